@@ -1,0 +1,1 @@
+"""The processes beside the training script: launcher, agents and coordinator."""

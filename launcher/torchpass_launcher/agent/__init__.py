@@ -1,0 +1,1 @@
+"""The process on each node that supervises its workers and holds its snapshots."""

@@ -1,0 +1,1 @@
+"""The torchpass-run and torchpass commands."""

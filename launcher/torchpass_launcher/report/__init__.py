@@ -1,0 +1,1 @@
+"""The job's record in the state directory."""

@@ -1,0 +1,27 @@
+"""What the coordinator asks of whoever owns the nodes."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+import msgspec
+
+
+class NodeFlag(msgspec.Struct, frozen=True):
+    """The scheduler wants a node emptied. `reason` is an admin's text, and may hold anything."""
+
+    kind: Literal["drain", "fail", "reboot", "maintenance", "down"]
+    reason: str = ""
+
+
+class SchedulerError(Exception):
+    """A request failed or was refused. The text says why, in one line."""
+
+
+class Scheduler(Protocol):
+    """Calls block, but each has a deadline."""
+
+    def poll(self, nodes: Sequence[str]) -> dict[str, NodeFlag]:
+        """The flags of those of `nodes` that have one."""
+
+    def release(self, nodes: Sequence[str]) -> dict[str, str]:
+        """Hand `nodes` back while the job runs. Returns those that stay allocated, each with the reason."""

@@ -1,0 +1,1 @@
+"""Process groups: tracking, the set-up record, and swapping their backends."""

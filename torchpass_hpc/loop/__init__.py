@@ -1,0 +1,1 @@
+"""Step and epoch loops, their boundaries, and the data position."""

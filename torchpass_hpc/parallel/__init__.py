@@ -1,0 +1,1 @@
+"""What each kind of parallelism needs after a swap."""

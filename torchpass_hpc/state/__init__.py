@@ -1,0 +1,1 @@
+"""What a rank must carry: registration, generators and snapshots."""

@@ -1,0 +1,1 @@
+"""Messages and framing, shared with the launcher. Never imports torch."""
