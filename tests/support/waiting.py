@@ -1,0 +1,19 @@
+"""Waiting for something that another process does."""
+
+import time
+
+POLL_INTERVAL = 0.05
+
+
+def wait_until(predicate, what, timeout=60):
+    """Return `predicate()`'s first true value. `what` completes "timed out waiting for ..."."""
+    __tracebackhide__ = True
+    deadline = time.monotonic() + timeout
+    while True:
+        # Read the clock first, so that a stalled machine still gets one look after the deadline.
+        expired = time.monotonic() >= deadline
+        if value := predicate():
+            return value
+        if expired:
+            raise AssertionError(f"timed out after {timeout} s waiting for {what}")
+        time.sleep(POLL_INTERVAL)
