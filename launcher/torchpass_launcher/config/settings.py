@@ -1,0 +1,96 @@
+"""The site's settings and their defaults.
+
+A field's type decides how the file's text is read, so a new key takes one line here and one in
+etc/config.yaml.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from msgspec import Struct
+
+Seconds = Annotated[float, "seconds"]
+Bytes = Annotated[int, "bytes"]
+Name = Annotated[str, "one word"]
+Command = Annotated[tuple[str, ...], "program and arguments"]
+
+MINUTE = 60.0
+GIB = 2**30
+
+
+class SlurmSettings(Struct, frozen=True):
+    poll_interval: Seconds = 10.0
+    release_drained: bool = True
+    maintenance_lead: Seconds = 30 * MINUTE
+
+
+class SparesSettings(Struct, frozen=True):
+    partition: Name | None = None
+
+
+class HeartbeatSettings(Struct, frozen=True):
+    timeout: Seconds = 10.0
+
+
+class RecoverySettings(Struct, frozen=True):
+    hang_timeout: Seconds | None = None
+
+
+class HealthCheck(Struct, frozen=True):
+    name: str
+    command: Command
+    timeout: Seconds = 10.0
+
+
+class HealthSettings(Struct, frozen=True):
+    interval: Seconds = 5.0
+    checks: tuple[HealthCheck, ...] = ()
+
+
+class LaunchSettings(Struct, frozen=True):
+    join_timeout: Seconds = 15 * MINUTE
+
+
+class MoveSettings(Struct, frozen=True):
+    prepare_timeout: Seconds = 30 * MINUTE
+    pause_timeout: Seconds = 10 * MINUTE
+    retry_interval: Seconds = MINUTE
+    setup_record_limit: Bytes = GIB
+
+
+class TransferSettings(Struct, frozen=True):
+    interface: Name | None = None
+
+
+class Settings(Struct, frozen=True):
+    slurm: SlurmSettings = SlurmSettings()
+    spares: SparesSettings = SparesSettings()
+    heartbeat: HeartbeatSettings = HeartbeatSettings()
+    recovery: RecoverySettings = RecoverySettings()
+    health: HealthSettings = HealthSettings()
+    launch: LaunchSettings = LaunchSettings()
+    move: MoveSettings = MoveSettings()
+    transfer: TransferSettings = TransferSettings()
+
+
+# health.interval is not acted on either, but it promises nothing without a check to run.
+_NOT_ACTED_ON = ("spares.partition", "health.checks")
+
+
+def flatten(settings: Settings) -> dict[str, object]:
+    """Every value by its dotted key, in the order of the fields."""
+    return {
+        f"{section_name}.{key}": value
+        for section_name, section in _fields(settings)
+        for key, value in _fields(section)
+    }
+
+
+def inactive_keys(settings: Settings) -> list[str]:
+    """The keys that the site has set and that this version does not act on."""
+    values, defaults = flatten(settings), flatten(Settings())
+    return [key for key in _NOT_ACTED_ON if values[key] != defaults[key]]
+
+
+def _fields(struct: Struct) -> Iterator[tuple[str, Any]]:
+    return ((name, getattr(struct, name)) for name in struct.__struct_fields__)
