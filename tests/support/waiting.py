@@ -2,10 +2,8 @@
 
 import time
 
-POLL_INTERVAL = 0.05
 
-
-def wait_until(predicate, what, timeout=60):
+def wait_until(predicate, what, timeout=60, interval=0.05):
     """Return `predicate()`'s first true value. `what` completes "timed out waiting for ..."."""
     __tracebackhide__ = True
     deadline = time.monotonic() + timeout
@@ -16,4 +14,4 @@ def wait_until(predicate, what, timeout=60):
             return value
         if expired:
             raise AssertionError(f"timed out after {timeout} s waiting for {what}")
-        time.sleep(POLL_INTERVAL)
+        time.sleep(interval)
