@@ -1,0 +1,59 @@
+# Site configuration for torchpass, with every key at its default. Keep only the keys that you change.
+#
+# Later wins, key by key: the defaults, /etc/torchpass/config.yaml, then the file in --site-config or else
+# in TORCHPASS_CONFIG. A list is replaced whole.
+#
+# Durations are seconds, or a number and one unit: 500ms, 30s, 5m, 1h, 2d.
+# Sizes are bytes, or a number and a unit: 512MiB, 2GiB (512M is 512MiB, as in Slurm; MB and GB are decimal).
+#
+#   torchpass config check FILE    validates a file
+#   torchpass config show          prints the merged settings and where each came from
+
+slurm:
+  # How often Slurm is asked about the job's nodes. There is one poller for the whole job.
+  poll_interval: 10s
+  # Hand back a vacated node that Slurm marks drained or failed, while the job runs.
+  release_drained: true
+  # Ranks leave a node this long before a maintenance reservation on it starts.
+  maintenance_lead: 30m
+
+spares:
+  # Validated, but not acted on yet. The partition in which to ask for a new spare whenever one is used.
+  partition: null
+
+heartbeat:
+  # A node this long silent is lost.
+  timeout: 10s
+
+recovery:
+  # A rank that keeps its peers waiting this long is hung. null: the script's collective timeout.
+  hang_timeout: null
+
+# Validated, but not acted on yet: no check is run.
+health:
+  # The time between rounds of checks.
+  interval: 5s
+  # Commands for every node, where a non-zero exit marks the node as bad. Each has a name of its own, a
+  # command as a list (no shell reads it) and a timeout, 10s if left out. For example:
+  #   checks:
+  #     - {name: scratch, command: [test, -d, /scratch], timeout: 10s}
+  checks: []
+
+launch:
+  # How long a job waits for its nodes' agents to join.
+  join_timeout: 15m
+
+move:
+  # How long a replacement may take to run the script's set-up. Training goes on meanwhile.
+  prepare_timeout: 30m
+  # The longest that ranks wait in a pause before the move is cancelled.
+  pause_timeout: 10m
+  # The wait before a cancelled move is tried again. It doubles each time.
+  retry_interval: 1m
+  # How much of a rank's set-up collectives is kept for replay. Past it, only checksums are kept.
+  setup_record_limit: 1GiB
+
+transfer:
+  # The network interface for state transfer, such as ib0. null: the one that NCCL_SOCKET_IFNAME or
+  # GLOO_SOCKET_IFNAME selects, else InfiniBand if present, else the one that reaches the coordinator.
+  interface: null

@@ -1,0 +1,77 @@
+"""Durations and sizes, from text and back. A ValueError's text completes the sentence '"<text>" ...'."""
+
+import re
+
+_SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_DURATION_SPELLINGS = {
+    "d": "d day days",
+    "h": "h hr hrs hour hours",
+    "m": "m min mins minute minutes",
+    "s": "s sec secs second seconds",
+    "ms": "ms msec millisecond milliseconds",
+}
+_MILLISECONDS_IN = {
+    spelling: 1 if unit == "ms" else 1000 * _SECONDS_IN[unit]
+    for unit, spellings in _DURATION_SPELLINGS.items()
+    for spelling in spellings.split()
+}
+_LONGEST_DAYS = 365
+
+_BYTES_IN = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+_SIZE_SPELLINGS = {
+    **{unit.lower(): size for unit, size in _BYTES_IN.items()},
+    # Slurm's --mem=512M is binary too.
+    **{unit[0].lower(): size for unit, size in _BYTES_IN.items()},
+    "tb": 10**12,
+    "gb": 10**9,
+    "mb": 10**6,
+    "kb": 10**3,
+    "b": 1,
+}
+_LARGEST_TIB = 1024
+
+_QUANTITY = re.compile(r"([+-]?(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
+
+
+def parse_duration(text: str) -> float:
+    if re.fullmatch(r"[\d-]+(:\d+)+", text):
+        raise ValueError("could mean hours or minutes. Write it with one unit, such as 90s or 90m.")
+    milliseconds = _quantity(text, _MILLISECONDS_IN, default_unit="s")
+    if milliseconds is None:
+        raise ValueError("is not a duration. Write seconds, or a number and one unit: 500ms, 30s, 5m, 1h.")
+    if milliseconds < 1:
+        raise ValueError("is not a positive duration. Write 1ms or more.")
+    if milliseconds > _LONGEST_DAYS * _MILLISECONDS_IN["d"]:
+        raise ValueError(f"is too long. Write {_LONGEST_DAYS}d or less.")
+    return round(milliseconds / 1000, 6)
+
+
+def parse_size(text: str) -> int:
+    size = _quantity(text, _SIZE_SPELLINGS, default_unit="b")
+    if size is None or (size % 1 and not text.rstrip()[-1].isalpha()):
+        raise ValueError("is not a size. Write whole bytes, or a number and a unit: 512MiB, 2GiB.")
+    if not 0 <= size <= _LARGEST_TIB * _BYTES_IN["TiB"]:
+        raise ValueError(f"is out of range. Write a size from 0 to {_LARGEST_TIB}TiB.")
+    return round(size)
+
+
+def format_duration(seconds: float) -> str:
+    return _in_whole_units(seconds, _SECONDS_IN) or f"{seconds}s"
+
+
+def format_size(size: int) -> str:
+    return _in_whole_units(size, _BYTES_IN) or str(size)
+
+
+def _quantity(text: str, units: dict[str, int], default_unit: str) -> float | None:
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    if match is None or (scale := units.get(match[2] or default_unit)) is None:
+        return None
+    return float(match[1]) * scale
+
+
+def _in_whole_units(value: float, units: dict[str, int]) -> str | None:
+    for unit, scale in units.items():
+        if value and value % scale == 0:
+            return f"{int(value // scale)}{unit}"
+    return None

@@ -1,0 +1,152 @@
+"""Reads a YAML node as the type that a setting declares."""
+
+import re
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, get_args, get_origin
+
+from msgspec import Struct, structs
+
+from torchpass_launcher.config.keys import advice_for_unknown, field_types
+from torchpass_launcher.config.messages import Problem, quoted
+from torchpass_launcher.config.settings import Bytes, Command, Name, Seconds
+from torchpass_launcher.config.text_file import UNDECODABLE
+from torchpass_launcher.config.units import parse_duration, parse_size
+from torchpass_launcher.config.yaml_tree import Entry, Mapping, Node, Scalar, Sequence, dotted, is_null
+
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "y", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "n", "off", "0"), False),
+}
+_CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e")
+# Invisible, but part of ordinary words in some scripts, and of emoji.
+_JOINERS = re.compile("[\u200c\u200d]")
+_NOT_TEXT = re.compile(f"[\0\ud800-\udfff{UNDECODABLE}]")
+
+
+def read_entries(node: Node, struct: type[Struct], key: str) -> dict[str, Entry]:
+    """The entries of a mapping, all of them fields of `struct`. An empty section has none."""
+    known = field_types(struct)
+    if is_null(node):
+        return {}
+    if not isinstance(node, Mapping):
+        advice = f'Write "key: value" lines, with a space after the colon; the keys are {", ".join(known)}.'
+        raise Problem(node.line, f"expected keys, found {_described(node)}. {advice}", key)
+    for name, entry in node.entries.items():
+        if name not in known:
+            raise Problem(entry.line, f"unknown key. {advice_for_unknown(name, struct)}", dotted(key, name))
+    return node.entries
+
+
+def read_value(node: Node, kind: Any, key: str) -> object:
+    if type(None) in get_args(kind):
+        return None if is_null(node) else read_value(node, get_args(kind)[0], key)
+    if kind == Command:
+        return _read_command(node, key)
+    if get_origin(kind) is tuple:
+        return _read_named_structs(node, get_args(kind)[0], key)
+    if is_null(node):
+        raise Problem(node.line, "has no value, and cannot be null. Give it one, or remove the key.", key)
+    if not isinstance(node, Scalar):
+        raise Problem(node.line, f"expected one value, found {_described(node)}. Write just the value.", key)
+    return _read_scalar(node, _PARSERS[kind], key)
+
+
+def _read_scalar(node: Scalar, parse: Callable[[str], object], key: str) -> object:
+    try:
+        if _NOT_TEXT.search(node.text):
+            raise ValueError("holds bytes that are not text. Type it again, and save the file as UTF-8.")
+        if node.bare and node.text.startswith(_CURLY_QUOTES):
+            raise ValueError("is in curly quotes. Use straight ones.")
+        return parse(node.text)
+    except ValueError as error:
+        raise Problem(node.line, f"{quoted(node.text)} {error}", key) from None
+
+
+def _read_named_structs(node: Node, struct: type[Struct], key: str) -> tuple[Struct, ...]:
+    if is_null(node):
+        return ()
+    if not isinstance(node, Sequence):
+        raise Problem(
+            node.line, f'expected a list, found {_described(node)}. Start each item with "- ".', key
+        )
+    by_name: dict[object, Struct] = {}
+    for index, item in enumerate(node.items):
+        fields = _read_fields(item, struct, f"{key}[{index}]")
+        if fields["name"] in by_name:
+            name = quoted(str(fields["name"]))
+            raise Problem(item.line, f"the name {name} is used twice. Give each its own.", f"{key}[{index}]")
+        by_name[fields["name"]] = struct(**fields)
+    return tuple(by_name.values())
+
+
+def _read_fields(node: Node, struct: type[Struct], key: str) -> dict[str, object]:
+    entries = read_entries(node, struct, key)
+    for field in structs.fields(struct):
+        if field.required and field.name not in entries:
+            raise Problem(node.line, f'has no {field.name}. Add "{field.name}: ...".', key)
+    kinds = field_types(struct)
+    return {name: read_value(entry.value, kinds[name], dotted(key, name)) for name, entry in entries.items()}
+
+
+def _read_command(node: Node, key: str) -> tuple[object, ...]:
+    if not isinstance(node, Sequence) or not node.items:
+        advice = 'Write [program, argument, ...], or [sh, -c, "..."] for a shell line.'
+        raise Problem(node.line, f"expected a command as a list, found {_described(node)}. {advice}", key)
+    words: list[Scalar] = []
+    for item in node.items:
+        if not isinstance(item, Scalar) or (item.bare and not item.text):
+            raise Problem(item.line, f"expected a word, found {_described(item)}. Put it in quotes.", key)
+        words.append(item)
+    _refuse_misplaced_commas(words, key)
+    return (_read_scalar(words[0], _parse_text, key), *(_read_scalar(word, str, key) for word in words[1:]))
+
+
+def _refuse_misplaced_commas(words: list[Scalar], key: str) -> None:
+    """Such a command would fail on every node, and a failed check moves ranks."""
+    program = words[0]
+    if program.bare and " " in program.text:
+        advice = "Put commas between the arguments, or quote a path that has spaces."
+        raise Problem(program.line, f"{quoted(program.text)} would be the program's name. {advice}", key)
+    for option, word in pairwise(words):
+        is_option_with_value = option.bare and option.text.startswith("-") and "=" in option.text
+        if is_option_with_value and word.follows_tight_comma and not word.text.startswith("-"):
+            advice = "Put it in quotes, or add a space after the comma."
+            text = quoted(f"{option.text},{word.text}")
+            raise Problem(word.line, f"YAML splits {text} at the comma. {advice}", key)
+
+
+def _described(node: Node) -> str:
+    if isinstance(node, Scalar):
+        return quoted(node.text) if node.text else "nothing"
+    if isinstance(node, Sequence):
+        return "a list" if node.items else "an empty list"
+    return f"the key {quoted(next(iter(node.entries)))}" if node.entries else "{}"
+
+
+def _parse_boolean(text: str) -> bool:
+    value = _BOOLEANS.get(text.strip().lower())
+    if value is None:
+        raise ValueError("is not a boolean. Write true or false.")
+    return value
+
+
+def _parse_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.,:@+-]*", text.strip()):
+        raise ValueError("is not a name. Write one word, or null for none.")
+    return text.strip()
+
+
+def _parse_text(text: str) -> str:
+    if not text.strip() or not _JOINERS.sub("", text).isprintable():
+        raise ValueError("is empty or holds an invisible character. Write one line of plain text.")
+    return text
+
+
+_PARSERS: dict[object, Callable[[str], object]] = {
+    Seconds: parse_duration,
+    Bytes: parse_size,
+    Name: _parse_name,
+    bool: _parse_boolean,
+    str: _parse_text,
+}
