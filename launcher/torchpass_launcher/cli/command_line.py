@@ -1,0 +1,240 @@
+"""Splits torchpass-run's command line into our flags, torchrun's options and the script. Needs no torch."""
+
+import shlex
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from torchpass_launcher.errors import UsageError
+
+# Our flags: the name of the value (None for a switch), and the help.
+OUR_FLAGS = {
+    "spares": ("N", "nodes held back; they are the last N in Slurm's order"),
+    "spare-gpus": ("N", "GPUs held back on each node"),
+    "transparent": (None, "protect a script that does not import the library"),
+    "snapshot-every": ("N", "steps between in-memory snapshots (default 1; 0 for none)"),
+    "state-dir": ("DIR", "the job's record, shared by all nodes (default .torchpass/<job id>)"),
+    "resume": ("DIR", "continue from the snapshot in an earlier job's state directory"),
+    "site-config": ("FILE", "settings on top of /etc/torchpass/config.yaml"),
+    "srun-args": ('"..."', "added to the launcher's own srun"),
+}
+
+# Every other option of torchrun takes exactly one value, which is how the script is found.
+SWITCHES = ("help", "standalone", "module", "no-python", "run-path", "virtual-local-rank")
+SHORT_SWITCHES = {"h": "help", "m": "module"}
+
+# The options whose values are needed before torch is there.
+EARLY_OPTIONS = (
+    "nnodes",
+    "nproc-per-node",
+    "node-rank",
+    "rdzv-backend",
+    "rdzv-endpoint",
+    "rdzv-id",
+    "rdzv-conf",
+    "master-addr",
+    "master-port",
+    "local-addr",
+    "start-method",
+)
+
+
+class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
+    spares: int | None = None
+    spare_gpus: int = 0
+    transparent: bool = False
+    snapshot_every: int | None = None
+    state_dir: str | None = None
+    resume: str | None = None
+    site_config: str | None = None
+    srun_args: list[str] = []
+
+    nnodes: tuple[int, int] | None = None
+    standalone: bool = False
+    node_rank: int | None = None
+    rdzv_backend: str = "static"
+    rdzv_endpoint: str = ""
+    rdzv_id: str | None = None
+    rdzv_conf: str = ""
+    master_addr: str | None = None
+    master_port: int | None = None
+    local_addr: str | None = None
+    help: bool = False
+
+    # The fork server's interpreter is started on these, before torchrun's parser can run.
+    nproc_per_node: str = "1"
+    module: bool = False
+    no_python: bool = False
+    run_path: bool = False
+    start_method: str = "spawn"
+
+    options: list[str] = []
+    script: str = ""
+    script_args: list[str] = []
+
+
+def parse(argv: Sequence[str], env: Mapping[str, str]) -> CommandLine:
+    """`argv` is without the program's name. If help is asked for, nothing else is filled in."""
+    words = deque(argv)
+    given = _from_environment(env)
+    options: list[str] = []
+    srun_args: list[str] = []
+    while words and words[0].startswith("-") and words[0] != "-":
+        word = words.popleft()
+        if word == "--":
+            break
+        name = word.partition("=")[0].removeprefix("--").replace("_", "-")
+        if name == "srun-args":
+            srun_args += _split_srun_args(_take_our_value(name, word, words))
+        elif name in OUR_FLAGS:
+            given[name] = _take_our_value(name, word, words)
+        else:
+            options += _take_torchrun_option(word, words, given)
+        if "help" in given:
+            return CommandLine(help=True)
+    if not words:
+        last = f" ({shlex.join(options[-2:])} names none)" if options else ""
+        raise UsageError(f"no script to run{last}. Use: torchpass-run [options] SCRIPT [arguments].")
+
+    return CommandLine(
+        spares=_count(given, "spares"),
+        spare_gpus=_count(given, "spare-gpus") or 0,
+        transparent="transparent" in given,
+        snapshot_every=_count(given, "snapshot-every"),
+        state_dir=given.get("state-dir"),
+        resume=given.get("resume"),
+        site_config=given.get("site-config"),
+        srun_args=srun_args,
+        nnodes=_node_range(given["nnodes"]) if "nnodes" in given else None,
+        standalone="standalone" in given,
+        node_rank=_count(given, "node-rank"),
+        rdzv_backend=given.get("rdzv-backend", "static"),
+        rdzv_endpoint=given.get("rdzv-endpoint", ""),
+        rdzv_id=given.get("rdzv-id"),
+        rdzv_conf=given.get("rdzv-conf", ""),
+        master_addr=given.get("master-addr"),
+        master_port=_count(given, "master-port", most=65535),
+        local_addr=given.get("local-addr"),
+        nproc_per_node=given.get("nproc-per-node", "1"),
+        module="module" in given,
+        no_python="no-python" in given,
+        run_path="run-path" in given,
+        start_method=given.get("start-method", "spawn"),
+        options=options,
+        script=words.popleft(),
+        script_args=list(words),
+    )
+
+
+def help_text() -> str:
+    lines = [
+        "usage: torchpass-run [options] [torchrun's options] SCRIPT [arguments]",
+        "",
+        "A stand-in for torchrun that moves a bad node's ranks to a spare while the job runs.",
+        "",
+        "options:",
+        *(f"  --{name} {value or ''}".ljust(24) + text for name, (value, text) in OUR_FLAGS.items()),
+        "",
+    ]
+    program = (
+        "import sys; sys.argv[0] = 'torchrun'; "
+        "from torch.distributed.run import get_args_parser; get_args_parser().print_help()"
+    )
+    child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    if child.returncode:
+        return "\n".join([*lines, "torchrun's options apply too. Listing them needs torch.", ""])
+    return "\n".join([*lines, "torchrun's options apply too:", "", child.stdout])
+
+
+def _from_environment(env: Mapping[str, str]) -> dict[str, str]:
+    given = {}
+    for name in (*EARLY_OPTIONS, *SWITCHES):
+        variable = "PET_" + name.upper().replace("-", "_")
+        if variable not in env or name == "help":
+            continue
+        try:
+            if name in EARLY_OPTIONS or int(env[variable]):
+                given[name] = env[variable]
+        except ValueError:
+            raise UsageError(f"{variable} is {env[variable]!r}. Set it to 0 or 1.") from None
+    return given
+
+
+def _take_our_value(name: str, word: str, words: deque[str]) -> str:
+    placeholder = OUR_FLAGS[name][0]
+    _, equals, value = word.partition("=")
+    if placeholder is None:
+        if equals:
+            raise UsageError(f"--{name} takes no value. Write it alone, or leave it out.")
+        return ""
+    dashes_allowed = name == "srun-args"
+    if not equals and words and (dashes_allowed or not words[0].startswith("--")):
+        value = words.popleft()
+    if not value and not dashes_allowed:
+        raise UsageError(f"--{name} needs a value. Write --{name} {placeholder}.")
+    return value
+
+
+def _take_torchrun_option(word: str, words: deque[str], given: dict[str, str]) -> list[str]:
+    """Notes the option in `given` if it is one that we need, and returns its words."""
+    if word.startswith("--"):
+        typed, equals, value = word.partition("=")
+        name = _expand(typed)
+        complete = bool(equals) or name in SWITCHES
+    else:
+        # Short switches may be bundled, and the last letter may have its value attached: -mr3.
+        rest = word[1:].lstrip("".join(SHORT_SWITCHES))
+        given.update({SHORT_SWITCHES[letter]: "" for letter in word[1 : len(word) - len(rest)]})
+        name, value, complete = None, "", len(rest) != 1
+    taken = [word]
+    if not complete:
+        if not words or (words[0].startswith("--") and " " not in words[0]):
+            raise UsageError(f"{word} needs a value, or is not an option. See torchpass-run --help.")
+        value = words.popleft()
+        taken.append(value)
+    if name:
+        given[name] = value
+    return taken
+
+
+def _expand(typed: str) -> str | None:
+    """The known option that `typed` abbreviates. torchrun's parser judges all others later."""
+    prefix = typed.removeprefix("--").replace("_", "-")
+    matches = [name for name in (*SWITCHES, *EARLY_OPTIONS) if name.startswith(prefix)]
+    if len(matches) > 1:
+        raise UsageError(f"{typed} could be --{' or --'.join(matches)}. Spell it out.")
+    return matches[0] if matches else None
+
+
+def _split_srun_args(value: str) -> list[str]:
+    try:
+        return shlex.split(value)
+    except ValueError as error:
+        raise UsageError(f"--srun-args {value!r}: {str(error).lower()}. Quote it as for a shell.") from None
+
+
+def _count(given: Mapping[str, str], name: str, most: int | None = None) -> int | None:
+    if name not in given:
+        return None
+    try:
+        number = int(given[name])
+    except ValueError:
+        number = -1
+    if number < 0 or (most is not None and number > most):
+        bounds = "0 or more" if most is None else f"from 0 to {most}"
+        raise UsageError(f"--{name} is {given[name]!r}. Give a whole number, {bounds}.")
+    return number
+
+
+def _node_range(value: str) -> tuple[int, int]:
+    low, colon, high = value.partition(":")
+    try:
+        least, most = int(low), int(high if colon else low)
+    except ValueError:
+        least = most = 0
+    if not 0 < least <= most:
+        raise UsageError(f"--nnodes is {value!r}. Give N or MIN:MAX, with 1 <= MIN <= MAX.")
+    return least, most

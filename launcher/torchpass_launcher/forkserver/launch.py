@@ -1,0 +1,65 @@
+"""Starts the fork server's interpreter, and undoes in it what that took."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+
+from torchpass_launcher.cli.command_line import CommandLine
+
+STARTUP_DIRECTORY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+RUN_PATH_SCRIPT = os.path.join(STARTUP_DIRECTORY, "run_path.py")
+
+# Holds the socket's number. Its padding is the room in which a worker shows its own variables.
+HANDOVER_VARIABLE = "TORCHPASS_FORK_SERVER"
+HANDOVER_SIZE = 8192
+
+# Slurm may signal every process of a job. The agent alone decides what follows.
+IGNORED_SIGNALS = (
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+)
+
+
+def launch(command: CommandLine, env: Mapping[str, str], theirs: socket.socket) -> subprocess.Popen[bytes]:
+    server_env = dict(env)
+    server_env["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP_DIRECTORY, env.get("PYTHONPATH")]))
+    server_env[HANDOVER_VARIABLE] = f"{theirs.fileno()} {int('PYTHONPATH' in env)}".ljust(HANDOVER_SIZE)
+    # The mask is inherited, and protects the server until it can ignore these signals.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, IGNORED_SIGNALS)
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-u", *_program(command), *command.script_args],
+            env=server_env,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # outlives a kill of the agent's process group, to clean up after it
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def arrive() -> socket.socket:
+    """In the server: restores the environment that was asked for, and returns the socket to the agent."""
+    for signum in IGNORED_SIGNALS:
+        signal.signal(signum, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    descriptor, had_python_path = map(int, os.environ.pop(HANDOVER_VARIABLE).split())
+    python_path = os.environ.pop("PYTHONPATH").partition(os.pathsep)[2]
+    if had_python_path:
+        os.environ["PYTHONPATH"] = python_path
+    os.set_inheritable(descriptor, False)
+    return socket.socket(fileno=descriptor)
+
+
+def _program(command: CommandLine) -> list[str]:
+    if command.run_path:
+        return [RUN_PATH_SCRIPT, command.start_method, command.script]
+    if command.no_python or command.script.startswith("-"):
+        return ["-c", "", command.script]
+    return ["-m", command.script] if command.module else [command.script]

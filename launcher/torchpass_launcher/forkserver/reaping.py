@@ -1,0 +1,55 @@
+"""Makes sure that no process outlives the one that answers for it."""
+
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+import psutil
+
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def become_subreaper() -> None:
+    """Orphaned descendants become children of this process, so they can still be found."""
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(signum: int, parent: int | None = None) -> None:
+    """Asks for `signum` when the thread that started this process ends.
+
+    Give the parent's pid to cover a parent that has died already.
+    """
+    _prctl(PR_SET_PDEATHSIG, signum)
+    if parent is not None and os.getppid() != parent:
+        os.kill(os.getpid(), signum)
+
+
+def kill_descendants(timeout: float = 5.0, keep: Collection[int] = ()) -> list[int]:
+    """Kills and reaps every descendant but the pids in `keep`. Returns those that outlast the timeout."""
+    deadline = time.monotonic() + timeout
+    while True:
+        left = [process for process in psutil.Process().children(recursive=True) if process.pid not in keep]
+        if not left or time.monotonic() > deadline:
+            return [process.pid for process in left]
+        send_signal(left, signal.SIGKILL)
+        time.sleep(0.005)
+        for process in left:
+            with suppress(ChildProcessError):
+                os.waitpid(process.pid, os.WNOHANG)
+
+
+def send_signal(processes: Iterable[psutil.Process], signum: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(signum)
+
+
+def _prctl(option: int, value: int) -> None:
+    if _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

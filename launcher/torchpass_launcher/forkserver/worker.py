@@ -1,0 +1,78 @@
+"""Turns a fresh fork of the server into a worker."""
+
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch.numa.binding import NumaOptions, _maybe_wrap_command_args_with_numa_binding
+
+from torchpass_launcher.forkserver.first_import import HiddenPackages
+from torchpass_launcher.forkserver.preload import Preload
+
+# Python ignores these from its start, and subprocess restores them for the programs it runs.
+IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+@dataclass
+class NewWorker(BaseException):
+    """Raised in the child, to leave the server's loop behind."""
+
+    local_rank: int
+    command: list[str]
+    env: dict[str, str]
+    variables: dict[str, str]  # the part of `env` that is this worker's own
+    redirects: dict[int, int]
+    numa_options: NumaOptions | None
+    cold: bool
+
+    def become(self, preload: Preload) -> None:
+        os.setsid()
+        for standard, file in self.redirects.items():
+            os.dup2(file, standard)
+            os.close(file)
+        for signum in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            # Handlers that native code has installed read as None, and stay.
+            if signal.getsignal(signum) == signal.SIG_IGN and (self.cold or signum not in IGNORED_BY_PYTHON):
+                signal.signal(signum, signal.SIG_DFL)
+        if self.cold:
+            self._execute()
+
+        for name in os.environ.keys() - self.env.keys():
+            del os.environ[name]
+        os.environ.update(self.env)
+        if arguments := len(sys.argv) - 1:
+            sys.argv[1:] = sys.orig_argv[-arguments:] = self.command[-arguments:]
+        _forget_the_server()
+        sys.meta_path.insert(0, HiddenPackages(preload.startup_filters))
+        # A signal that came meanwhile ends the process here, as it would a Python that is still starting.
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _execute(self) -> NoReturn:
+        command = _maybe_wrap_command_args_with_numa_binding(
+            tuple(self.command), gpu_index=self.local_rank, numa_options=self.numa_options
+        )
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        try:
+            os.execvpe(command[0], command, self.env)
+        except OSError as error:
+            print(f"torchpass: error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+            os._exit(127)
+
+
+def _forget_the_server() -> None:
+    """Draws again what an interpreter draws for itself. `random` and tempfile's names need no help."""
+    torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    multiprocessing.current_process().authkey = os.urandom(32)
+    tempfile.tempdir = None
+    importlib.invalidate_caches()
+    for name in [name for name in sys.modules if name.startswith(("torchpass_hpc", "torchpass_launcher"))]:
+        del sys.modules[name]
