@@ -1,0 +1,43 @@
+"""Runs Slurm's commands so that the user's settings cannot change what they print."""
+
+import os
+import subprocess
+
+from torchpass_launcher.scheduler.interface import SchedulerError
+
+DEADLINE = 30.0  # seconds; well above Slurm's default MessageTimeout, so that its own error comes first
+
+_SETTINGS = ("SINFO_", "SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS")
+# Free text comes last in a row and may hold newlines, so rows end with ASCII's record separator.
+_END_OF_ROW = "\x1e"
+
+
+def run(command: list[str], cwd: str | None = None) -> str:
+    """The command's output, decoded as a file name is. Raises SchedulerError if it fails or hangs."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
+    env["SLURM_TIME_FORMAT"] = "%s"
+    try:
+        result = subprocess.run(
+            command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=DEADLINE
+        )
+    except subprocess.TimeoutExpired:
+        raise SchedulerError(f"{command[0]} gave no answer in {DEADLINE:g} s") from None
+    except OSError as error:
+        raise SchedulerError(f"cannot run {command[0]}: {error.strerror}") from None
+    if result.returncode:
+        complaint = " ".join((result.stderr or result.stdout).decode(errors="replace").split())
+        raise SchedulerError(f"{command[0]} failed: {complaint or f'exit status {result.returncode}'}")
+    return os.fsdecode(result.stdout)
+
+
+def table(command: list[str], columns: list[str]) -> list[list[str]]:
+    """Rows from sinfo or squeue, hidden partitions included. Only the last column may hold free text."""
+    layout = ":|,".join(columns) + f":{_END_OF_ROW}"
+    output = run([*command, "--all", "--noheader", f"--Format={layout}"])
+    rows = (row.split("|", len(columns) - 1) for row in output.split(f"{_END_OF_ROW}\n"))
+    return [row for row in rows if len(row) == len(columns)]
+
+
+def printable(text: str) -> str:
+    """`text` from `run`, made safe to encode: bytes that are not UTF-8 become U+FFFD."""
+    return os.fsencode(text).decode(errors="replace")

@@ -1,0 +1,55 @@
+"""What Slurm knows of a job right now."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchpass_launcher.scheduler import commands
+from torchpass_launcher.scheduler.hostlist import expand
+from torchpass_launcher.scheduler.interface import SchedulerError
+
+_COLUMNS = [
+    "JobID",
+    "ArrayJobID",
+    "ArrayTaskID",
+    "NodeList",
+    "BatchHost",
+    "EndTime",
+    "Reservation",
+    "WorkDir",
+]
+
+
+@dataclass(frozen=True)
+class Job:
+    selector: str  # names this job and no other to scontrol
+    nodes: list[str]
+    batch_host: str
+    end_time: float
+    reservations: list[str]
+    work_dir: Path
+
+
+def read_job(job_id: str) -> Job:
+    """Raises SchedulerError if Slurm cannot be asked, or has forgotten the job."""
+    # One task of an array has the array's own id, which to squeue and scontrol means all of its tasks.
+    for row in commands.table(["squeue", f"--jobs={job_id}", "--states=all"], _COLUMNS):
+        row_id, array_id, array_task, hostlist, batch_host, end_time, reservations, directory = row
+        if row_id == job_id:
+            return Job(
+                selector=f"{array_id}_{array_task}" if array_task.isdecimal() else job_id,
+                nodes=read_hostlist(hostlist),
+                batch_host=batch_host,
+                end_time=int(end_time) if end_time.isdecimal() else math.inf,
+                reservations=[] if reservations == "(null)" else reservations.split(","),
+                work_dir=Path(directory),
+            )
+    raise SchedulerError(f"squeue does not list job {job_id}")
+
+
+def read_hostlist(text: str) -> list[str]:
+    """A host list from a command's output."""
+    try:
+        return [] if text == "(null)" else expand(text)
+    except ValueError as error:
+        raise SchedulerError(f"cannot read Slurm's node list: {error}") from None

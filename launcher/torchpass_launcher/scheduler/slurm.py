@@ -1,0 +1,133 @@
+"""Slurm as the job's scheduler: which nodes it wants emptied, and handing them back."""
+
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from torchpass_launcher.scheduler import commands
+from torchpass_launcher.scheduler.interface import NodeFlag, SchedulerError
+from torchpass_launcher.scheduler.jobs import read_hostlist, read_job
+
+# The first match wins. A reboot stands before a drain because `scontrol reboot ASAP` sets both.
+_KIND_OF_STATE: dict[str, Literal["down", "fail", "reboot", "drain"]] = {
+    "down": "down",
+    "fail": "fail",
+    "reboot_issued": "reboot",
+    "reboot_requested": "reboot",
+    "drain": "drain",
+}
+_RESERVATION = re.compile(
+    r"^ReservationName=(?P<name>.*?) StartTime=(?P<start>\d+) EndTime=(?P<end>\d+) "
+    r".*?\bNodes=(?P<nodes>\S*) .*?\bFlags=(?P<flags>\S*)",
+    re.MULTILINE,
+)
+_BATCH_HOST_STAYS = (
+    "it is the job's batch host, which Slurm never releases. "
+    "Setting it DOWN fails the whole job on Slurm before 25.11.6"
+)
+
+
+@dataclass(frozen=True)
+class _Maintenance:
+    name: str
+    start: int
+    nodes: frozenset[str]
+
+
+class Slurm:
+    """`maintenance_lead` is how many seconds before a maintenance reservation its nodes are flagged."""
+
+    def __init__(self, job_id: str, maintenance_lead: float) -> None:
+        self._job_id = job_id
+        self._maintenance_lead = maintenance_lead
+
+    @staticmethod
+    def available() -> bool:
+        return all(shutil.which(name) for name in ("sinfo", "squeue", "scontrol"))
+
+    def poll(self, nodes: Sequence[str]) -> dict[str, NodeFlag]:
+        """Runs two commands for any number of nodes, and a third when maintenance is near."""
+        if not nodes:
+            return {}
+        flags: dict[str, NodeFlag] = {}
+        under_maintenance: set[str] = set()
+        sinfo = ["sinfo", "--Node", f"--nodes={','.join(nodes)}"]
+        for node, state, reason in commands.table(sinfo, ["NodeList", "StateComplete", "Reason"]):
+            states = re.findall(r"\w+", state.lower())
+            if kind := next((kind for name, kind in _KIND_OF_STATE.items() if name in states), None):
+                flags[node] = NodeFlag(kind, "" if reason == "none" else commands.printable(reason))
+            elif "maintenance" in states:
+                under_maintenance.add(node)
+        flags = self._maintenance_flags(set(nodes), under_maintenance) | flags
+        return {node: flags[node] for node in nodes if node in flags}
+
+    def release(self, nodes: Sequence[str]) -> dict[str, str]:
+        if not nodes:
+            return {}
+        job = read_job(self._job_id)
+        leaving = set(nodes).intersection(job.nodes) - {job.batch_host}
+        refusal = "scontrol reported success, but the job still holds the node"
+        if leaving:
+            try:
+                _shrink(job.selector, [node for node in job.nodes if node not in leaving])
+            except SchedulerError as error:
+                refusal = str(error)
+            # An update may take effect although its answer was lost, so the node list decides.
+            job = read_job(self._job_id)
+        held = set(job.nodes)
+        return {node: refusal if node in leaving else _BATCH_HOST_STAYS for node in nodes if node in held}
+
+    def _maintenance_flags(self, nodes: set[str], under_maintenance: set[str]) -> dict[str, NodeFlag]:
+        now = time.time()
+        near = [
+            reservation
+            for reservation in _read_maintenance(now)
+            if reservation.start <= now + self._maintenance_lead and reservation.nodes & nodes
+        ]
+        # With PrivateData=reservations none is listed, and a node's state is the only sign.
+        unexplained = under_maintenance.difference(*(reservation.nodes for reservation in near))
+        flags = dict.fromkeys(unexplained, NodeFlag("maintenance", "a maintenance reservation is active"))
+        if not near:
+            return flags
+        job = read_job(self._job_id)
+        for reservation in sorted(near, key=lambda reservation: reservation.start):
+            if reservation.name not in job.reservations and reservation.start < job.end_time:
+                start = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(reservation.start))
+                flag = NodeFlag("maintenance", f"reservation {reservation.name} from {start}")
+                flags = dict.fromkeys(reservation.nodes, flag) | flags
+        return flags
+
+
+def work_dir(job_id: str) -> Path | None:
+    """The directory that a job runs in. None if Slurm cannot be asked, or has forgotten the job."""
+    try:
+        return read_job(job_id).work_dir
+    except SchedulerError:
+        return None
+
+
+def _read_maintenance(now: float) -> list[_Maintenance]:
+    found = []
+    for match in _RESERVATION.finditer(commands.run(["scontrol", "--oneliner", "show", "reservation"])):
+        flags = match["flags"].split(",")
+        # A floating reservation keeps its distance from the present, so it never begins.
+        if "MAINT" in flags and "TIME_FLOAT" not in flags and int(match["end"]) > now:
+            nodes = frozenset(read_hostlist(match["nodes"]))
+            found.append(_Maintenance(commands.printable(match["name"]), int(match["start"]), nodes))
+    return found
+
+
+def _shrink(selector: str, keep: list[str]) -> None:
+    try:
+        # scontrol drops slurm_job_*_resize scripts into its working directory.
+        with tempfile.TemporaryDirectory(prefix="torchpass-") as scratch:
+            commands.run(
+                ["scontrol", "update", f"jobid={selector}", f"nodelist={','.join(keep)}"], cwd=scratch
+            )
+    except OSError as error:
+        raise SchedulerError(f"no temporary directory to run scontrol in: {error}") from None

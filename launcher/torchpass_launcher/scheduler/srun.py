@@ -1,0 +1,111 @@
+"""The launcher's own `srun`: one task a node, holding everything that the job has there."""
+
+from collections.abc import Mapping
+
+from torchpass_launcher.scheduler.allocation import Allocation, read_variable
+from torchpass_launcher.scheduler.hostlist import expand, expand_counts
+from torchpass_launcher.scheduler.interface import SchedulerError
+from torchpass_launcher.scheduler.jobs import read_job
+
+# srun takes these for options. They describe the tasks that the job was sized for, or an enclosing step.
+_TASK_LAYOUT_PREFIXES = (
+    "SLURM_CPU_BIND",
+    "SLURM_CPUS_PER_",
+    "SLURM_DISTRIBUTION",
+    "SLURM_EXACT",
+    "SLURM_EXCLUSIVE",
+    "SLURM_GPU_BIND",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_MEM_BIND",
+    "SLURM_NPROCS",
+    "SLURM_NTASKS",
+    "SLURM_OVERCOMMIT",
+    "SLURM_PTY_",
+    "SLURM_TRES_BIND",
+    "SLURM_TRES_PER_TASK",
+    "SRUN_CPUS_PER_TASK",
+)
+_THREAD_LIMITS = ("SLURM_HINT", "SLURM_NTASKS_PER_CORE", "SLURM_THREADS_PER_CORE")
+
+
+def srun_command(
+    allocation: Allocation, env: Mapping[str, str], extra_args: list[str], command: list[str]
+) -> tuple[list[str], dict[str, str]]:
+    """The arguments and the environment that run `command` once on each of `allocation.job_nodes`.
+
+    `env` is the job's own, even if `job_nodes` has shrunk since. `extra_args` stand last, so they can
+    override an option or end in a wrapper. Output is passed on a line at a time: --unbuffered would give
+    the tasks a terminal, and mix different nodes' lines.
+    """
+    nodes = allocation.job_nodes
+    step_env = {name: value for name, value in env.items() if not name.startswith(_TASK_LAYOUT_PREFIXES)}
+    options = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", "--ntasks-per-node=1"]
+    # --no-kill alone does not override a site's KillOnBadExit and WaitTime.
+    options += ["--no-kill", "-K0", "--wait=0"]
+    export = "--export=ALL"
+    if cpus := _cpus_per_node(env):
+        options.append(f"--cpus-per-task={cpus}")
+    else:
+        # Without a count a step gets every CPU, but a site's default binding may pin its task to one.
+        options.append("--cpu-bind=none")
+        if asked := env.get("SLURM_CPUS_PER_TASK"):
+            # Scripts size their data loaders by this: the tasks keep it, though srun must not see it.
+            export += f",SLURM_CPUS_PER_TASK={asked}"
+    options += [export, *_gpu_options(env, nodes)]
+    if allocation.inside_step:
+        options.append("--overlap")
+    if nodes != _first_nodes(env):
+        hostlist, count = ",".join(nodes), str(len(nodes))
+        options.append(f"--nodelist={hostlist}")
+        step_env.update(
+            SLURM_JOB_NODELIST=hostlist,
+            SLURM_NODELIST=hostlist,
+            SLURM_JOB_NUM_NODES=count,
+            SLURM_NNODES=count,
+        )
+        step_env.pop("SLURM_GPUS", None)
+    return ["srun", *options, *extra_args, *command], step_env
+
+
+def current_nodes(job_id: str) -> list[str] | None:
+    """The nodes that the job holds now, after any release. None if Slurm cannot be asked."""
+    try:
+        return read_job(job_id).nodes or None
+    except SchedulerError:
+        return None
+
+
+def _cpus_per_node(env: Mapping[str, str]) -> int | None:
+    """The one count that a step can ask for to get all of the job's CPUs on every node, if there is one."""
+    # Under a thread limit the job's count includes threads that no step may ask for.
+    if "SLURM_JOB_CPUS_PER_NODE" not in env or any(name in env for name in _THREAD_LIMITS):
+        return None
+    counts = set(read_variable(env, "SLURM_JOB_CPUS_PER_NODE", expand_counts))
+    return counts.pop() if len(counts) == 1 else None
+
+
+def _gpu_options(env: Mapping[str, str], nodes: list[str]) -> list[str]:
+    """A step inherits the job's GPU request, which is wrong if that counts tasks or departed nodes."""
+    first_nodes = _first_nodes(env)
+    if "SLURM_GPUS_PER_TASK" in env:
+        tasks = read_variable(env, "SLURM_TASKS_PER_NODE", expand_counts)
+        tasks_on = dict(zip(first_nodes, tasks, strict=False))
+        total_tasks = sum(tasks_on.get(node, min(tasks)) for node in nodes)
+        requests = read_variable(env, "SLURM_GPUS_PER_TASK", _gpu_requests)
+        totals = [f"{model}{count * total_tasks}" for model, count in requests]
+    elif "SLURM_GPUS" in env and nodes != first_nodes:
+        requests = read_variable(env, "SLURM_GPUS", _gpu_requests)
+        totals = [f"{model}{count * len(nodes) // len(first_nodes)}" for model, count in requests]
+    else:
+        return []
+    return [f"--gpus={','.join(totals)}"]
+
+
+def _gpu_requests(text: str) -> list[tuple[str, int]]:
+    """`h100:2` is [("h100:", 2)], and `2` is [("", 2)]."""
+    parts = (request.rpartition(":") for request in text.split(","))
+    return [(model + colon, int(count)) for model, colon, count in parts]
+
+
+def _first_nodes(env: Mapping[str, str]) -> list[str]:
+    return read_variable(env, "SLURM_JOB_NODELIST", expand)

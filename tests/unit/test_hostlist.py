@@ -1,0 +1,40 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from torchpass_launcher.scheduler.hostlist import expand, expand_counts
+
+RECORDED = json.loads((Path(__file__).parent / "recorded/slurm_hostlists.json").read_text())["hostlists"]
+
+
+@pytest.mark.parametrize("text", RECORDED)
+def test_expands_as_scontrol_did(text):
+    assert expand(text) == RECORDED[text]
+
+
+def test_a_suffix_follows_every_number():
+    assert expand("n[1-2]-ib,r[1-2]n[3].x") == ["n1-ib", "n2-ib", "r1n3.x", "r2n3.x"]
+
+
+def test_an_empty_list_has_no_hosts():
+    assert expand("") == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["n[1-2", "n1]", "n[[1]]", "n[]", "n[3-1]", "n[a-b]", "n[1,]", f"n[0-{10**30}]", "a[0-9999]b[0-9999]"],
+)
+def test_a_malformed_list_is_refused(text):
+    with pytest.raises(ValueError):
+        expand(text)
+
+
+def test_counts_repeat():
+    assert expand_counts("4(x2),1,2(x1)") == [4, 4, 1, 2]
+
+
+@pytest.mark.parametrize("text", ["", "4(x0)", "4x2", "4,"])
+def test_malformed_counts_are_refused(text):
+    with pytest.raises(ValueError):
+        expand_counts(text)
