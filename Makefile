@@ -1,0 +1,41 @@
+# PYTHON=/path/to/python chooses the interpreter; PYTEST_ARGS="-m 'not cluster'" narrows the tests.
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+
+CANDIDATES := python3 python3.13 python3.12 python3.11 python3.10 /usr/bin/python3
+SUITABLE := import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 10))
+PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c '$(SUITABLE)' 2>/dev/null && echo $$p && break; done)
+
+.PHONY: demo test lint setup
+
+demo: $(VENV)/.installed
+	$(BIN)/torchpass demo
+
+test: setup
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: $(VENV)/.installed-dev
+
+$(BIN)/pip:
+	@"$(PYTHON)" -c '$(SUITABLE)' 2>/dev/null || { \
+		echo "Python 3.10+ with venv is needed: apt-get install python3-venv, or set PYTHON=/path/to/python" >&2; \
+		exit 1; }
+	"$(PYTHON)" -m venv $(VENV)
+
+# torch goes first and alone, so that pip never downloads another release while it resolves the rest.
+# Without numpy, torch warns at every import.
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) torch
+	$(INSTALL) numpy --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(INSTALL) --editable '.[dev]'
+	touch $@
