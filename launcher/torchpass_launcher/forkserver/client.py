@@ -155,8 +155,8 @@ class ForkServer:
         self._send(call, descriptors)
         if not self._connected:
             raise ForkServerLost("the fork server has gone")
-        answer = self._pending[call.number] = self._loop.create_future()
-        return await answer
+        self._pending[call.number] = self._loop.create_future()
+        return await self._pending[call.number]
 
     def _send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
         if self._connected:

@@ -5,7 +5,7 @@ import tempfile
 import uuid
 from contextlib import suppress
 
-from torch.distributed.elastic.timer import FileTimerServer
+from torch.distributed.elastic.timer.file_based_local_timer import FileTimerServer
 
 from torchpass_launcher.forkserver.children import start_helper, wait_until_killed
 

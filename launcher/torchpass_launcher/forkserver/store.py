@@ -3,7 +3,7 @@
 import os
 import socket
 
-from torch.distributed import TCPStore
+import torch.distributed as dist
 
 from torchpass_launcher.forkserver.children import start_helper, wait_until_killed
 
@@ -31,7 +31,7 @@ def _serve(listener: socket.socket) -> None:
     stderr = os.dup(2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     try:
-        _store = TCPStore(
+        _store = dist.TCPStore(  # type: ignore[attr-defined]
             _own_address(),
             listener.getsockname()[1],
             is_master=True,

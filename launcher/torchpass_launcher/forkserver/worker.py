@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
-from torch.numa.binding import NumaOptions, _maybe_wrap_command_args_with_numa_binding
+from torch.numa import binding
 
 from torchpass_launcher.forkserver.first_import import HiddenPackages
 from torchpass_launcher.forkserver.preload import Preload
@@ -28,7 +28,7 @@ class NewWorker(BaseException):
     env: dict[str, str]
     variables: dict[str, str]  # the part of `env` that is this worker's own
     redirects: dict[int, int]
-    numa_options: NumaOptions | None
+    numa_options: binding.NumaOptions | None
     cold: bool
 
     def become(self, preload: Preload) -> None:
@@ -55,15 +55,22 @@ class NewWorker(BaseException):
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def _execute(self) -> NoReturn:
-        command = _maybe_wrap_command_args_with_numa_binding(
-            tuple(self.command), gpu_index=self.local_rank, numa_options=self.numa_options
-        )
+        command = with_numa_binding(self.command, self.local_rank, self.numa_options)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:
             os.execvpe(command[0], command, self.env)
         except OSError as error:
             print(f"torchpass: error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
             os._exit(127)
+
+
+def with_numa_binding(command: list[str], local_rank: int, options: binding.NumaOptions | None) -> list[str]:
+    """Asks CUDA where the GPU is, so it must not run in the server."""
+    if options is None:
+        return command
+    name = "maybe_wrap_command_args_with_numa_binding"  # public in torch 2.10, private in 2.13
+    wrap = getattr(binding, name, None) or getattr(binding, f"_{name}")
+    return list(wrap(tuple(command), gpu_index=local_rank, numa_options=options))
 
 
 def _forget_the_server() -> None:
