@@ -1,0 +1,181 @@
+"""Cursors that reach a DataLoader's batch by skipping indices and restoring state, not by loading."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torchpass_hpc.loop.data import internals
+from torchpass_hpc.loop.data.cursor import PositionError, Unknown, attempt, diverged, known
+from torchpass_hpc.loop.data.holdings import Holdings, State
+from torchpass_hpc.loop.data.ledger import Start, holdings_of, is_iterable
+from torchpass_hpc.loop.data.passes import Host
+from torchpass_hpc.loop.data.reports import Reported, WorkerState
+from torchpass_hpc.loop.data.saved import Saved, checksum, reopen, save
+from torchpass_hpc.loop.data.sharing import Watch
+from torchpass_hpc.loop.data.tape import Recording, Tape, TapedIterator
+from torchpass_hpc.loop.data.tracking import new_pass
+from torchpass_hpc.loop.data.worker import Order
+
+
+@dataclass(frozen=True)
+class LoaderMark:
+    index: int
+    start: Start
+    sampler: Recording
+    now: State
+
+
+@dataclass(frozen=True)
+class InlineMark:
+    loader: LoaderMark
+    before: State
+    saved: Saved | None
+
+
+@dataclass(frozen=True)
+class WorkersMark:
+    loader: LoaderMark
+    orders: tuple[Order, ...] | None  # None: replay from the start
+    checksum: int
+
+
+class _LoaderCursor:
+    def __init__(
+        self, loader: Any, resumed: LoaderMark | None, orders: list[Order] | None, hold: bool
+    ) -> None:
+        self._loader, self._resumed = loader, resumed
+        self._holdings = holdings_of(loader)
+        self._watch = Watch(loader)
+        self._pass = new_pass(loader)
+        self._pass.begin(resumed.start if resumed else None, orders, hold)
+        self._pass.host = self._host = Host(loader)
+        roots = {"sampler": loader.sampler, "batch_sampler": loader.batch_sampler}
+        prefetched = 0 if hold else loader.num_workers * (loader.prefetch_factor or 0)
+        self._tape = Tape(
+            Holdings(roots, skip=[loader.dataset]), resumed.sampler if resumed else None, prefetched
+        )
+        self._indices: Iterator[Any] = iter(())
+        if not is_iterable(loader):
+            self._indices = internals.wrap_indices(self._pass.stock, partial(TapedIterator, tape=self._tape))
+
+    def _skip(self, batches: int) -> None:
+        for _ in range(0 if is_iterable(self._loader) else batches):
+            if next(self._indices, self) is self:
+                raise diverged("its sampler ended early")
+        internals.count_as_yielded(self._pass.stock, batches)
+        self._pass.yielded += batches
+
+    def _fetch(self) -> Any:
+        try:
+            batch = next(self._pass)
+        except StopIteration:
+            if self._resumed and self._pass.yielded <= self._resumed.index:
+                raise diverged("it ended early") from None
+            raise
+        self._watch.after_fetch()
+        return batch
+
+    def _mark(self) -> LoaderMark:
+        self._watch.check()
+        if not self._pass.is_unfinished():
+            raise PositionError(
+                "the step loop's loader was iterated again inside the loop, and its persistent workers "
+                "serve one pass at a time. Use a second loader for that."
+            )
+        start, now = self._pass.beginning(), known(attempt(self._holdings.capture))
+        return LoaderMark(self._pass.yielded - 1, start, self._tape.recording(), now)
+
+    def settle(self) -> None:
+        if self._resumed is not None:
+            self._pass.reattach()
+            self._holdings.restore(self._resumed.now)
+
+    def close(self) -> None:
+        self._host.close()
+        vars(self).pop("_pass", None)
+
+
+class InlineCursor(_LoaderCursor):
+    """A map-style dataset, loaded in the training process."""
+
+    def __init__(self, loader: Any, mark: InlineMark | None = None) -> None:
+        super().__init__(loader, mark.loader if mark else None, None, hold=False)
+        self._before: tuple[State, Saved | None] | Unknown = ({}, None)
+        self._to_refetch = mark
+        if mark is not None:
+            self._skip(mark.loader.index)
+
+    def __next__(self) -> Any:
+        dataset = self._loader.dataset
+        if (mark := self._to_refetch) is not None:
+            self._to_refetch = None
+            reopen(dataset, mark.saved, lambda: None, lambda _: None)
+            self._holdings.restore(mark.before)
+        self._before = attempt(lambda: (self._holdings.capture_with_globals(), save(dataset)))
+        return self._fetch()
+
+    def mark(self) -> InlineMark:
+        return InlineMark(self._mark(), *known(self._before))
+
+
+class WorkersCursor(_LoaderCursor):
+    """Any dataset, loaded in workers. Each new worker goes on from the old one's last used batch."""
+
+    def __init__(self, loader: Any, mark: WorkersMark | None = None) -> None:
+        orders = list(mark.orders) if mark and mark.orders else [Order()] * loader.num_workers
+        super().__init__(loader, mark.loader if mark else None, orders, hold=bool(mark and mark.orders))
+        self._first_worker = internals.first_worker(self._pass.stock)
+        self._can_skip = loader.in_order and not internals.has_fast_forwarded(self._pass.stock)
+        self._used: list[Reported] = [order.last for order in orders]
+        self._to_verify = mark if mark and mark.orders else None
+        if mark is None:
+            return
+        if mark.orders:
+            self._pass_blanks(mark.loader.index, sum(order.blanks for order in orders))
+        while self._pass.yielded < mark.loader.index:
+            next(self)
+
+    def __next__(self) -> Any:
+        if (previous := self._pass.report) is not None:
+            self._used[previous.worker] = previous.state
+        batch = self._fetch()
+        if (mark := self._to_verify) is not None:
+            self._to_verify = None
+            if checksum(self._latest()[1].holdings) != mark.checksum:
+                raise diverged("a worker's generators ended the same batch in another state")
+        return batch
+
+    def mark(self) -> WorkersMark:
+        if not self._loader.in_order:
+            raise PositionError(
+                "a loader with in_order=False yields its batches in an order that cannot be repeated. "
+                "Set in_order=True."
+            )
+        loader, (worker, state) = self._mark(), self._latest()
+        workers = self._loader.num_workers
+        stateless = is_iterable(self._loader) and state.saved is None
+        if stateless or not self._can_skip or loader.index < workers:
+            return WorkersMark(loader, None, 0)
+        turns = [(each - self._first_worker) % workers for each in range(workers)]
+        # One blank from every worker shows that it has taken its place. Those ahead in this round give two.
+        orders = tuple(
+            Order(last=known(last), blanks=1 + (turn < turns[worker]))
+            for last, turn in zip(self._used, turns, strict=True)
+        )
+        return WorkersMark(loader, orders, checksum(state.holdings))
+
+    def _latest(self) -> tuple[int, WorkerState]:
+        report = self._pass.report
+        if report is None or (state := known(report.state)) is None:
+            raise PositionError("a loader's worker did not report its state. Use a stock DataLoader.")
+        return report.worker, state
+
+    def _pass_blanks(self, index: int, blanks: int) -> None:
+        self._skip(index - blanks)
+        internals.prefetch(self._pass.stock)
+        for _ in range(blanks):
+            if next(self._pass.stock, self) is not None or self._pass.log is None:
+                raise diverged("its workers did not take their turns")
+            self._pass.log.pass_turn()
+        self._pass.yielded = index

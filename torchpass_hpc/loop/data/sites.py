@@ -1,0 +1,117 @@
+"""Names each loader by the call stack that made it, which is the same in every process of a rank."""
+
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchpass_hpc.loop.data.cursor import Unknown, attempt
+from torchpass_hpc.loop.data.holdings import Holdings, State
+from torchpass_hpc.loop.data.ledger import PARTS, holdings_of
+
+Stack = tuple[tuple[str, int], ...]
+
+
+@dataclass
+class Member:
+    """A loader made at a site."""
+
+    loader: "weakref.ref[Any]"
+    birth: State | Unknown
+    born: int
+    first_used: int | None = None
+    kept: bool = False  # used again after more training, so not one that the script makes anew each time
+    containers: tuple[int, State] | None = None  # read after that many passes
+
+
+@dataclass
+class Part:
+    """A dataset, sampler or generator given to a site's loaders. It may outlive them."""
+
+    name: str
+    thing: "weakref.ref[Any]"
+    birth: State
+    first_loader: "weakref.ref[Any]"
+    shared: bool = False
+
+    def capture(self) -> State:
+        return self.holdings().capture()
+
+    def holdings(self) -> Holdings:
+        return Holdings({self.name: self.thing()}, lookups=[self.name])
+
+
+@dataclass
+class Site:
+    members: list[Member] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    has_dropped: bool = False  # one of its loaders is gone
+    on_creation: Callable[[Any, Member], None] | None = None
+    inheritance: Any = None
+
+    def prune(self) -> None:
+        self.has_dropped |= any(member.loader() is None for member in self.members)
+        self.members = [member for member in self.members if member.loader() is not None]
+        self.parts = [part for part in self.parts if part.thing() is not None]
+
+
+registry: dict[Stack, Site] = {}
+_members: dict[int, Member] = {}
+_clock = 0
+
+
+def tick() -> None:
+    """Training has gone on."""
+    global _clock
+    _clock += 1
+
+
+def note_creation(loader: Any) -> Member:
+    site = registry.setdefault(_stack(), Site())
+    site.prune()
+    birth = attempt(lambda: holdings_of(loader).capture(deep=True))
+    member = _members[id(loader)] = Member(weakref.ref(loader), birth, _clock)
+    weakref.finalize(loader, _members.pop, id(loader), None)
+    site.members.append(member)
+    for name in PARTS:
+        attempt(lambda: _note_part(site, loader, name))  # noqa: B023
+    if site.on_creation is not None:
+        site.on_creation(loader, member)
+    return member
+
+
+def note_use(loader: Any) -> None:
+    member = _members.get(id(loader)) or note_creation(loader)  # a copy is made without __init__
+    if member.first_used is None:
+        member.first_used = _clock
+    member.kept |= member.first_used != _clock
+
+
+def describe(stack: Stack) -> str:
+    return "the DataLoader made in {} line {}".format(*stack[0]) if stack else "a DataLoader"
+
+
+def _note_part(site: Site, loader: Any, name: str) -> None:
+    thing = getattr(loader, name)
+    for part in site.parts:
+        if part.thing() is thing:
+            part.shared = True
+            return
+    if type(thing).__weakrefoffset__:
+        part = Part(name, weakref.ref(thing), {}, weakref.ref(loader))
+        part.birth = part.capture()
+        site.parts.append(part)
+
+
+def _stack() -> Stack:
+    """Up to the script's top level: what started the script differs between processes."""
+    calls = []
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith("torchpass_hpc."):
+            calls.append((module, frame.f_lineno))
+        frame = None if frame.f_code.co_name == "<module>" else frame.f_back
+    return tuple(calls)
