@@ -7,6 +7,7 @@ import itertools
 import os
 import socket
 import subprocess
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 
 from torchpass_hpc.wire.packets import ChannelClosed, Message, PacketChannel
@@ -122,7 +123,7 @@ class ForkServer:
 
     async def failure_report(self, exits: Sequence[WorkerExit]) -> str:
         """torchrun's summary of failed workers. Also writes the launcher's own TORCHELASTIC_ERROR_FILE."""
-        with open(os.memfd_create("failure-report"), errors="replace") as report:
+        with tempfile.TemporaryFile("w+", errors="replace") as report:
             await self._call(messages.ReportFailure(next(self._numbers), list(exits)), [report.fileno()])
             report.seek(0)
             text = report.read()
