@@ -13,7 +13,7 @@ from typing import Any
 from torchpass_hpc.loop.data import frozen
 from torchpass_hpc.loop.data.cursor import PositionError
 from torchpass_hpc.loop.data.frozen import Draws
-from torchpass_hpc.loop.data.walk import Path, attributes, is_custom, walk
+from torchpass_hpc.loop.data.walk import Path, attributes, forget_classes, is_custom, walk
 from torchpass_hpc.state import generators
 
 # A generator, a scalar in a tuple, a frozen container, or None for a change that is not carried.
@@ -141,6 +141,7 @@ def only_generators(state: State) -> State:
 
 def take_all_as_set_up() -> None:
     _first_sights.clear()
+    forget_classes()
 
 
 def _first_sight(thing: object) -> _FirstSight | None:
@@ -162,12 +163,12 @@ def _set_generator(path: Path, generator: object, owner: Any, draws: Draws) -> N
     elif isinstance(owner, dict | list):
         members: Any = owner
         members[path[-1]] = frozen.new_generator(draws)
-    elif owner is not None and is_custom(owner):
+    elif is_custom(owner) and str(path[-1]).isidentifier():
         object.__setattr__(owner, str(path[-1]), frozen.new_generator(draws))
     else:
         raise PositionError(
-            f"the generator at {'.'.join(map(str, path))} is in an object that the new process has not "
-            "built. Build that object in __init__ or in worker_init_fn."
+            f"the generator at {'.'.join(map(str, path))} was made on first use, where the new process "
+            "cannot put it back. Make it in __init__ or in worker_init_fn."
         )
 
 

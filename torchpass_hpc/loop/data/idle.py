@@ -63,13 +63,21 @@ def _restore_site(stack: Stack, saved: SavedSite, source: object) -> None:
     site.has_dropped |= saved.has_dropped
     site.inheritance = replace(saved, loaders=())
     _inherit_parts(site, site.parts)
-    if len(site.members) == len(saved.loaders):
-        for member, loader in zip(site.members, saved.loaders, strict=True):
+    loaders = _without_earlier_epochs(saved.loaders, len(site.members))
+    if len(site.members) == len(loaders):
+        for member, loader in zip(site.members, loaders, strict=True):
             resting.restore(member, loader, source, sites.describe(stack))
     else:
         awaited = tuple(each for each in saved.loaders if _is_awaited(each, stack, site, source))
         site.inheritance = replace(site.inheritance, loaders=awaited)
     site.on_creation = partial(_inherit, site)
+
+
+def _without_earlier_epochs(loaders: tuple[SavedLoader, ...], made_here: int) -> tuple[SavedLoader, ...]:
+    """Where each epoch makes the step loop's loader, earlier ones may linger until they are collected."""
+    if not made_here or any(each.kept or each.rest is None for each in loaders[:-made_here]):
+        return loaders
+    return loaders[-made_here:] if any(each.rest is None for each in loaders) else loaders
 
 
 def _is_awaited(saved: SavedLoader, stack: Stack, site: Site, source: object) -> bool:

@@ -148,6 +148,10 @@ def dataset_iterator(fetcher: Any) -> Any:
     return getattr(fetcher, "dataset_iter", None)
 
 
+def collate_of(fetcher: Any) -> object:
+    return fetcher.collate_fn
+
+
 def has_ended(fetcher: Any) -> bool:
     return bool(getattr(fetcher, "ended", False))
 

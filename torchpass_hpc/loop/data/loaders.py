@@ -92,8 +92,9 @@ class _LoaderCursor:
             self._holdings.restore(self._resumed.now)
 
     def close(self) -> None:
-        self._host.close()
-        vars(self).pop("_pass", None)
+        if vars(self):
+            self._host.close()
+            vars(self).clear()  # the workers end with the last reference to their iterator
 
 
 class InlineCursor(_LoaderCursor):
@@ -172,10 +173,13 @@ class WorkersCursor(_LoaderCursor):
         return report.worker, state
 
     def _pass_blanks(self, index: int, blanks: int) -> None:
+        if (log := self._pass.log) is None:
+            raise diverged("its workers do not report")
+        log.go_on_from(self._used)
         self._skip(index - blanks)
         internals.prefetch(self._pass.stock)
         for _ in range(blanks):
-            if next(self._pass.stock, self) is not None or self._pass.log is None:
+            if next(self._pass.stock, self) is not None:
                 raise diverged("its workers did not take their turns")
-            self._pass.log.pass_turn()
+            log.pass_turn()
         self._pass.yielded = index

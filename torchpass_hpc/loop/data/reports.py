@@ -86,6 +86,12 @@ class WorkerLog:
                 return queue.popleft()
         return None
 
+    def go_on_from(self, lasts: list[Reported]) -> None:
+        """For workers that take over in mid-lap: one with no batch left to load never reports."""
+        for worker, last in enumerate(lasts):
+            if last is not None and not self._iterable:
+                self._resting[worker] = last
+
     def pass_turn(self) -> None:
         self._turn = (self._turn + 1) % len(self._queues)
 

@@ -112,11 +112,9 @@ class StreamCursor:
         self._holdings.apply(now if self._tape else only_generators(now))
 
     def close(self) -> None:
-        self._host.close()
-        self._iterator = iter(())
-        self._holdings = Holdings({})
-        self._tape = self._iterable = None
-        self._watch = Watch(None)
+        if vars(self):
+            self._host.close()
+            vars(self).clear()  # a generator ends with the last reference to it
 
     def _inner_iterator(self) -> Any:
         if isinstance(self._iterator, Pass) and self._is_loader:

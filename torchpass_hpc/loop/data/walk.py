@@ -74,7 +74,15 @@ def _members(thing: Any, generators: tuple[type, ...]) -> Iterable[tuple[str | i
     if isinstance(thing, DataLoader):  # a subclass that iterates in its own way: only its own counters
         return []
     slots, shared = _class_members(kind)
-    return [*attributes(thing).items(), *((name, getattr(thing, name, None)) for name in slots), *shared]
+    return [
+        *attributes(thing).items(),
+        *((name, getattr(thing, name, None)) for name in slots),
+        *(
+            (f"shared {name}", space[name])
+            for space, name in shared
+            if isinstance(space.get(name), generators)
+        ),
+    ]
 
 
 def _is_model(thing: object) -> bool:
@@ -94,24 +102,30 @@ def _is_custom_module(module: str) -> bool:
 
 
 @functools.cache
-def _class_members(kind: type) -> tuple[list[str], list[tuple[str, Any]]]:
-    """Slot names, and the generators that the class holds or that its methods name as globals."""
-    slots, shared = [], []
+def _class_members(kind: type) -> tuple[list[str], list[tuple[Mapping[str, Any], str]]]:
+    """Slot names, and the class attributes and methods' globals that are generators or may become one."""
+    slots = []
+    shared: list[tuple[Mapping[str, Any], str]] = []
     for base in kind.__mro__:
         for name, member in vars(base).items():
             if isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(base):
                 slots.append(name)
-            elif isinstance(member, generator_types()):
-                shared.append((f"class {name}", member))
             elif isinstance(member, types.FunctionType):
-                shared += _named_generators(member.__code__, member.__globals__)
-    return slots, shared
+                shared += [(member.__globals__, each) for each in global_names(member.__code__)]
+            else:
+                shared.append((vars(base), name))
+    possible = (type(None), *generator_types())
+    return slots, [(space, name) for space, name in shared if isinstance(space.get(name, kind), possible)]
+
+
+def forget_classes() -> None:
+    _class_members.cache_clear()
 
 
 def _named_generators(code: types.CodeType, namespace: dict[str, Any]) -> list[tuple[str, Any]]:
     generators = generator_types()
     names = [name for name in global_names(code) if isinstance(namespace.get(name), generators)]
-    return [(f"global {name}", namespace[name]) for name in names]
+    return [(f"shared {name}", namespace[name]) for name in names]
 
 
 @functools.cache

@@ -41,12 +41,12 @@ class WorkerInit:
             info: Any = get_worker_info()
             reporter = _Reporter(self, worker, info.dataset)
             internals.intercept_fetchers(info.dataset, reporter.new_lap)
-            internals.send_with_end_notice(reporter.end_reports.popleft)
+            internals.send_with_end_notice(reporter.next_end_report)
 
 
 class _Reporter:
     def __init__(self, init: WorkerInit, worker: int, dataset: object) -> None:
-        self.end_reports: deque[Parcel] = deque()
+        self._end_reports: deque[Parcel] = deque()
         self._init, self._worker, self._dataset = init, worker, dataset
         self._iterable = isinstance(dataset, IterableDataset)
         self._order = init.orders[worker] if init.orders[worker] != Order() else None
@@ -60,7 +60,7 @@ class _Reporter:
         self._lap += 1
         self._ended = False
         if self._lap == 1:
-            self._watch(make(()).collate_fn)
+            self._watch(internals.collate_of(make(())))
         if self._order is not None:
             return _Fetcher(self, make, make(()))  # an order waits for the first lap that loads anything
         if self._iterable and self._lap > 1:
@@ -81,9 +81,12 @@ class _Reporter:
             batch = fetcher.stock.fetch(indices)
         except StopIteration:
             state = attempt(self._at_rest) if self._init.persistent else None
-            self.end_reports.append(self._parcel(state, has_batch=False))
+            self._end_reports.append(self._parcel(state, has_batch=False))
             raise
         return self._parcel(attempt(lambda: self._in_motion(fetcher.stock)), batch)
+
+    def next_end_report(self) -> Parcel | None:
+        return self._end_reports.popleft() if self._end_reports else None
 
     def _watch(self, collate: object) -> None:
         holdings.take_all_as_set_up()  # worker_init_fn's work is done again in a new worker

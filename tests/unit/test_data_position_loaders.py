@@ -1,0 +1,295 @@
+"""Map-style loaders: a moved run equals a plain loop, and gets there without loading earlier samples."""
+
+import multiprocessing
+import pickle
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    Subset,
+    WeightedRandomSampler,
+    get_worker_info,
+)
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+from torchpass_hpc.loop.data import PositionError, open_cursor, resume_cursor, tape
+from unit.test_data_position_kit import (
+    LOADS,
+    QUIET,
+    Noisy,
+    OwnGenerators,
+    Resumable,
+    Script,
+    assert_exact,
+    noise,
+)
+
+pytestmark = QUIET
+
+INLINE, WORKERS, PERSISTENT = {}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}
+every_mode = pytest.mark.parametrize(
+    "mode", [INLINE, WORKERS, PERSISTENT], ids=["inline", "workers", "persistent"]
+)
+MODULE_GENERATOR = random.Random()
+
+
+def seeded():
+    return torch.Generator().manual_seed(2)
+
+
+class LazyBatches:
+    """Draws from the global generators for each batch, counts its own epochs and shuffles in place."""
+
+    def __init__(self):
+        self.epoch, self.order, self.generator = 0, list(range(14)), np.random.default_rng(1)
+
+    def __iter__(self):
+        self.epoch += 1
+        self.generator.shuffle(self.order)
+        for first in self.order[:9]:
+            yield [first, (int(noise() * 100) + self.epoch) % 14]
+
+
+class SeededOnFirstUse(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.generator, self.epoch = None, 0
+
+    def __getitem__(self, index):
+        info = get_worker_info()
+        self.generator = self.generator or np.random.default_rng(info.seed if info else 0)
+        return index + self.generator.random() + self.epoch + (info.seed % 97 if info else 0)
+
+
+class OneShardCached(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.shard, self.rows = -1, None
+
+    def __getitem__(self, index):
+        if self.shard != index // 7:
+            self.shard, self.rows = index // 7, [index // 7 * 7 + row for row in range(7)]
+        return self.rows[index % 7]
+
+
+class OnAGlobal(Noisy):
+    def __getitem__(self, index):
+        return index + MODULE_GENERATOR.random()
+
+
+def rebind_module_generator(worker):
+    global MODULE_GENERATOR
+    MODULE_GENERATOR = random.Random(torch.initial_seed())
+
+
+def module_noise():
+    return MODULE_GENERATOR.random()
+
+
+def seed_worker(worker):
+    np.random.seed(worker)
+    get_worker_info().dataset.transform = partial(random.Random(torch.initial_seed()).uniform, 0, 1)
+
+
+def noisy_collate(samples):
+    return [sample + noise() for sample in samples]
+
+
+def nested():
+    parts = [Subset(Noisy(transform=OwnGenerators()), range(6)), Noisy(7, OwnGenerators())]
+    return ConcatDataset(parts)
+
+
+@every_mode
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_shuffle_with_augmentation(kind, mode):
+    assert_exact(Script(lambda: kind(Noisy(), 2, shuffle=True, **mode)))
+
+
+LOADERS = {
+    "own generator": lambda **mode: DataLoader(Noisy(), 2, shuffle=True, generator=seeded(), **mode),
+    "distributed": lambda **mode: DataLoader(
+        Noisy(), 2, sampler=DistributedSampler(range(14), 1, 0), pin_memory=True, **mode
+    ),
+    "weighted": lambda **mode: DataLoader(
+        Noisy(), 2, sampler=WeightedRandomSampler(range(1, 15), 13), drop_last=True, **mode
+    ),
+    "unbatched": lambda **mode: DataLoader(
+        Noisy(), None, sampler=RandomSampler(range(14), replacement=True, num_samples=35), **mode
+    ),
+    "lazy batch sampler": lambda **mode: DataLoader(Noisy(), batch_sampler=LazyBatches(), **mode),
+    "nested generators": lambda **mode: DataLoader(nested(), 2, shuffle=True, **mode),
+    "init and collate": lambda **mode: DataLoader(
+        Noisy(), 2, worker_init_fn=seed_worker, collate_fn=noisy_collate, **mode
+    ),
+    "cache": lambda **mode: DataLoader(OneShardCached(), 2, **mode),
+}
+
+
+@pytest.mark.parametrize("mode", [INLINE, PERSISTENT], ids=["inline", "persistent"])
+@pytest.mark.parametrize("name", LOADERS)
+def test_samplers_and_datasets(name, mode):
+    assert_exact(Script(partial(LOADERS[name], **mode)), [(0, 3), (1, 2), (1, 5)], [(2, 0)])
+
+
+def test_a_generator_that_the_transform_names_as_a_global():
+    def set_up():
+        MODULE_GENERATOR.seed(1)
+        return DataLoader(Noisy(transform=module_noise), 2)
+
+    assert_exact(Script(set_up))
+
+
+def test_a_global_generator_that_each_worker_replaces():
+    make = partial(DataLoader, OnAGlobal(), 2, worker_init_fn=rebind_module_generator, **WORKERS)
+    assert_exact(Script(make), [(1, 3)])
+
+
+@every_mode
+def test_a_generator_made_on_first_use_and_an_epoch_that_persistent_workers_never_see(mode):
+    def head(loader, epoch):
+        loader.dataset.epoch = epoch
+        return loader
+
+    assert_exact(Script(lambda: DataLoader(SeededOnFirstUse(), 2, **mode), head), [(1, 3), (2, 1)])
+
+
+def test_spawned_workers():
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
+    assert_exact(Script(lambda: DataLoader(Noisy(), 2, shuffle=True, **options)), [(1, 3)])
+
+
+@every_mode
+def test_epochs_left_by_break(mode):
+    script = Script(lambda: DataLoader(Noisy(40), 2, shuffle=True, **mode), leave_after=3)
+    assert_exact(script, [(1, 0), (1, 3), (2, 2)])
+
+
+def test_a_loader_built_each_epoch_around_a_lasting_sampler():
+    script = Script(LazyBatches, lambda batches, epoch: DataLoader(Noisy(), batch_sampler=batches))
+    assert_exact(script)
+
+
+def test_loaders_of_earlier_epochs_that_are_still_alive():
+    def head(earlier, epoch):
+        earlier.append(DataLoader(Noisy(), 2, shuffle=True, generator=seeded()))
+        return earlier[-1]
+
+    assert_exact(Script(list, head))
+
+
+def test_persistent_workers_that_the_set_up_peeked_into():
+    def set_up():
+        loader = DataLoader(Noisy(), 2, shuffle=True, **PERSISTENT)
+        next(iter(loader))
+        return loader
+
+    assert_exact(Script(set_up), [(0, 1), (0, 4), (1, 2)])
+
+
+@every_mode
+def test_a_registered_stateful_loader_and_sampler(mode):
+    def set_up():
+        return StatefulDataLoader(Noisy(), 2, sampler=StatefulDistributedSampler(range(14), 1, 0), **mode)
+
+    script = Script(set_up, registered=lambda loader: [loader, loader.sampler])
+    assert_exact(script, [(0, 0), (0, 3), (0, 3), (1, 6)])
+
+
+@every_mode
+@pytest.mark.parametrize("dataset", [partial(Noisy, 20), partial(Resumable, 20)], ids=["map", "iterable"])
+@pytest.mark.parametrize("batches", [3, 99], ids=["mid-epoch", "finished"])
+def test_a_stateful_loader_that_began_from_a_checkpoint(dataset, batches, mode):
+    earlier = StatefulDataLoader(dataset(), 2, **mode)
+    list(zip(range(batches), earlier, strict=False))
+    checkpoint = pickle.dumps(earlier.state_dict())
+
+    def set_up():
+        loader = StatefulDataLoader(dataset(), 2, **mode)
+        loader.load_state_dict(pickle.loads(checkpoint))
+        return loader
+
+    nothing_left = batches == 99 and dataset.func is Resumable and not mode
+    assert_exact(Script(set_up), [(1, 2)] if nothing_left else [(0, 0), (0, 3), (1, 2)])
+
+
+@every_mode
+def test_a_stateful_loader_asked_for_its_state_before_the_loop(mode):
+    def set_up():
+        loader = StatefulDataLoader(Noisy(), 2, shuffle=True, **mode)
+        loader.state_dict()
+        noise()
+        return loader
+
+    assert_exact(Script(set_up), [(0, 3), (1, 2)])
+
+
+@pytest.mark.parametrize("mode", [INLINE, WORKERS], ids=["inline", "workers"])
+@pytest.mark.parametrize("batch_size", [2, None])
+def test_a_checkpoint_taken_after_a_move_is_right(batch_size, mode):
+    make = partial(StatefulDataLoader, range(40), batch_size, **mode)
+    loader = make()
+    cursor = open_cursor(make())
+    for _ in range(8):
+        next(cursor)
+    next(resumed := resume_cursor(loader, cursor.mark()))
+    later = make()
+    later.load_state_dict(loader.state_dict())
+    assert str(next(iter(later))) == str(next(resumed)) == str(next(cursor))
+
+
+@every_mode
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("dataset", [Noisy, Resumable])
+def test_no_earlier_sample_is_loaded_and_marks_stay_small(dataset, kind, mode):
+    make = lambda: kind(dataset(600), 2, **mode)  # noqa: E731
+    cursor = open_cursor(make())
+    batches = [next(cursor) for _ in range(60)]
+    mark = pickle.dumps(cursor.mark())
+    cursor.close()
+    del cursor
+    LOADS.value = 0
+    assert torch.equal(next(resume_cursor(make(), pickle.loads(mark))), batches[-1])
+    assert LOADS.value <= 2 * (1 + 2 * mode.get("num_workers", 0))
+    assert len(mark) < 100_000
+
+
+def test_unordered_batches_train_but_do_not_move():
+    cursor = open_cursor(DataLoader(range(6), in_order=False, **WORKERS))
+    assert sorted(next(cursor).item() for _ in range(6)) == list(range(6))
+    with pytest.raises(PositionError, match="in_order"):
+        cursor.mark()
+
+
+def test_an_overlong_record_of_shared_draws_stops_moves_only(monkeypatch):
+    monkeypatch.setattr(tape, "LIMIT", 30_000)
+    cursor = open_cursor(DataLoader(Noisy(), batch_sampler=LazyBatches()))
+    for _ in range(9):
+        next(cursor)
+    with pytest.raises(PositionError, match="a generator of its own"):
+        cursor.mark()
+
+
+def test_a_dataset_that_shrank_is_refused():
+    cursor = open_cursor(DataLoader(range(9)))
+    for _ in range(7):
+        next(cursor)
+    with pytest.raises(PositionError, match="ended early"):
+        resume_cursor(DataLoader(range(3)), cursor.mark())
+
+
+def test_closing_ends_the_workers_as_break_does():
+    before = set(multiprocessing.active_children())
+    cursor = open_cursor(DataLoader(Noisy(), **WORKERS))
+    next(cursor)
+    assert len(set(multiprocessing.active_children()) - before) == 2
+    cursor.close()
+    assert not set(multiprocessing.active_children()) - before
