@@ -1,0 +1,52 @@
+"""The public functions. Each falls back to plain Python when no agent started this process."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar, overload
+
+from torchpass_hpc import attach
+
+Item = TypeVar("Item")
+
+
+def register(**parts: Any) -> None:
+    """Name the state that a rank takes with it.
+
+    A part has `state_dict` and `load_state_dict`, or is a tensor, a random generator, a list or a dict.
+    `save=` and `load=` are a pair of your own functions: `save()` returns a tree of tensors and picklable
+    values, and `load(tree)` puts it back.
+    """
+    if runtime := attach.runtime():
+        runtime.register(parts)
+
+
+@overload
+def steps(source: range) -> Iterator[int]: ...  # type: ignore[overload-overlap]
+@overload
+def steps(source: Iterable[Item]) -> Iterator[tuple[int, Item]]: ...
+def steps(source: Iterable[Any]) -> Iterator[Any]:
+    """The step loop. A range yields its numbers; anything else yields `(index, item)`."""
+    if runtime := attach.runtime():
+        return runtime.loops.steps(source)
+    return iter(source) if isinstance(source, range) else enumerate(source)
+
+
+def epochs(source: Iterable[Item]) -> Iterator[Item]:
+    """A loop around the step loop. In a replacement it starts where the job is."""
+    if runtime := attach.runtime():
+        return runtime.loops.epochs(source)
+    return iter(source)
+
+
+def step() -> AbstractContextManager[None]:
+    """Wraps one step's body."""
+    if runtime := attach.runtime():
+        return runtime.step(sys._getframe(1))
+    return nullcontext()
+
+
+def is_replacement() -> bool:
+    """True in a process that takes over a rank, and on every rank after a restart or requeue."""
+    return os.environ.get("TORCHPASS_REPLACEMENT") == "1"

@@ -1,0 +1,166 @@
+"""Records the collectives of a stretch of the script, and answers a replacement's from that record."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from torchpass_hpc.comms import intercept
+from torchpass_hpc.state.digest import checksum
+
+_MAX_CALLS = 50_000
+_ALWAYS_KEPT_BYTES = 4096
+
+
+@dataclass
+class Entry:
+    signature: str
+    outputs: list[torch.Tensor | str] = field(default_factory=list)
+    """A checksum stands for an output that was too large to keep."""
+
+
+@dataclass
+class Record:
+    entries: list[Entry] = field(default_factory=list)
+    gap: str = ""
+    """Why it cannot be replayed, if it cannot."""
+
+
+class Recorder:
+    def __init__(self, limit: int) -> None:
+        self.record = Record()
+        self._room = limit
+        self._receives: list[_Receive] = []
+        intercept.push(self)
+
+    def __call__(self, call: intercept.Call) -> dist.Work | None:
+        entry = Entry(_signature(call))
+        self.record.entries.append(entry)
+        work = call.run()
+        if call.name == "recv_any_source_":
+            self.give_up("it receives from any source")
+        elif len(self.record.entries) > _MAX_CALLS:
+            self.give_up(f"it makes over {_MAX_CALLS} collective calls")
+        elif work and call.name == "recv_":
+            # Waiting here would deadlock a script that posts its receives before its sends.
+            work = _Receive(work, lambda: self._keep(entry, call.outputs))
+            self._receives.append(work)
+        elif work and call.outputs:
+            work.wait()
+            self._keep(entry, call.outputs)
+        return work
+
+    def give_up(self, reason: str) -> None:
+        if not self.record.gap:
+            self.record = Record(gap=reason)
+            intercept.remove(self)
+
+    def finish(self) -> Record:
+        if not all(receive.done for receive in self._receives):
+            self.give_up("it leaves a receive pending")
+        if not self.record.gap:
+            intercept.remove(self)
+        _outlived.extend(receive for receive in self._receives if not receive.done)
+        return self.record
+
+    def _keep(self, entry: Entry, outputs: list[torch.Tensor]) -> None:
+        for output in outputs:
+            size = output.numel() * output.element_size()
+            if size <= max(self._room, _ALWAYS_KEPT_BYTES):
+                self._room -= size
+                entry.outputs.append(output.detach().to("cpu", copy=True))
+            else:
+                entry.outputs.append(checksum(output))
+
+
+class Replayer:
+    def __init__(self, record: Record, stretch: str, mismatch: Callable[[str], NoReturn]) -> None:
+        self._record = record
+        self._stretch = stretch
+        self._next = 0
+        self._mismatch = mismatch
+        if record.gap:
+            self.give_up(record.gap)
+        intercept.push(self)
+
+    def __call__(self, call: intercept.Call) -> dist.Work:
+        signature = _signature(call)
+        if self._next == len(self._record.entries):
+            self._differs(signature, "nothing more")
+        entry = self._record.entries[self._next]
+        if entry.signature != signature:
+            self._differs(signature, entry.signature)
+        self._next += 1
+        for output, recorded in zip(call.outputs, entry.outputs, strict=True):
+            if not isinstance(recorded, str):
+                output.detach().copy_(recorded)
+            elif checksum(output) != recorded:
+                self.give_up("its collectives move more than move.setup_record_limit")
+        return call.finished()
+
+    def give_up(self, reason: str) -> NoReturn:
+        self._mismatch(f"{self._stretch} cannot be replayed: {reason}")
+
+    def finish(self) -> Record:
+        if self._next < len(self._record.entries):
+            self._differs("nothing more", self._record.entries[self._next].signature)
+        intercept.remove(self)
+        return self._record
+
+    def _differs(self, found: str, recorded: str) -> NoReturn:
+        self._mismatch(
+            f"{self._stretch} does not match its record: call {self._next + 1} is {found}, "
+            f"and was {recorded} (does the script now find a checkpoint?)"
+        )
+
+
+def receive_own_broadcasts(is_replaying: Callable[[], bool]) -> None:
+    """Makes the source of a replayed object broadcast get back what it sent the first time.
+
+    Its peers still hold that value, a run name or a seed say, not the one that it has just made up.
+    """
+    broadcast = c10d.broadcast_object_list
+    signature = inspect.signature(broadcast)
+
+    @functools.wraps(broadcast)
+    def broadcast_or_receive(*args: Any, **kwargs: Any) -> Any:
+        arguments = signature.bind(*args, **kwargs).arguments
+        size = dist.get_world_size(arguments.get("group")) if is_replaying() else 0
+        if size > 1:
+            arguments.update(src=None, group_src=(dist.get_rank(arguments.get("group")) + 1) % size)
+        return broadcast(**arguments)
+
+    c10d.broadcast_object_list = dist.broadcast_object_list = broadcast_or_receive
+
+
+class _Receive(dist.Work):
+    def __init__(self, work: dist.Work, on_done: Callable[[], None]) -> None:
+        super().__init__()
+        self.done = False
+        self._work = work
+        self._on_done = on_done
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        if not self.done:
+            self._work.wait(timeout)
+            self.done = True
+            self._on_done()
+        return True
+
+
+_outlived: list[_Receive] = []
+"""torch's handle does not keep the Python half of a `_Receive` alive."""
+
+
+def _signature(call: intercept.Call) -> str:
+    shapes = ", ".join(
+        f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+        for tensor in (call.outputs if call.name != "send" else call.tensors)
+    )
+    return f"{call.name.strip('_')}({shapes}) among {call.group.size()} ranks"

@@ -1,0 +1,61 @@
+"""A worker's connection to the agent on its node."""
+
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from torchpass_hpc.state.archive import Writer
+from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire.packets import ChannelClosed, Message, PacketChannel
+
+_AGENT_GONE = 75
+
+
+class AgentLink:
+    def __init__(self, address: str) -> None:
+        name, key = address.split(":")
+        sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        sock.settimeout(None)  # The script may have set a default.
+        sock.connect("\0" + name)
+        _, owner, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if owner != os.getuid():
+            raise ConnectionError(f"torchpass: the socket {name} belongs to user {owner}, not to this job")
+        sock.send(bytes.fromhex(key))
+        self._channel: PacketChannel[m.ToWorker] = PacketChannel(sock, m.ToWorker)
+        self._channel.send(m.Attach(os.getpid()))
+        welcome, self.welcome_descriptors = self._channel.receive()
+        assert isinstance(welcome, m.Welcome)
+        self.welcome = welcome
+
+    def listen(self, on_order: Callable[[m.WorkerOrder, list[int]], None]) -> None:
+        """Calls back on a thread of its own, so that orders are heard in the middle of a step."""
+
+        def receive() -> None:
+            with suppress(ChannelClosed):
+                while True:
+                    order, descriptors = self._channel.receive()
+                    assert not isinstance(order, m.Welcome)
+                    on_order(order, descriptors)
+            os._exit(_AGENT_GONE)  # Nobody could stop this rank any more.
+
+        threading.Thread(target=receive, name="torchpass", daemon=True).start()
+
+    def send(self, message: Message, descriptors: tuple[int, ...] = ()) -> None:
+        with suppress(ChannelClosed):
+            self._channel.send(message, descriptors)
+
+    def refuse(self, attempt: int, reason: str, restart_would_help: bool = False) -> None:
+        self.send(m.Refused(attempt, f"rank {self.welcome.rank}: {shorten(reason)}", restart_would_help))
+
+    def hand_over(self, kind: m.PieceKind, writer: Writer) -> None:
+        self.send(m.Keep(kind, writer.finish()), (writer.descriptor,))
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+def shorten(text: str) -> str:
+    return text[: m.MAX_REASON].encode(errors="replace").decode()

@@ -1,0 +1,38 @@
+"""Keeps the agent told of what a move would do to this rank."""
+
+from torchpass_hpc.loop.agent_link import AgentLink, shorten
+from torchpass_hpc.wire import messages as m
+
+
+class Coverage:
+    def __init__(self, link: AgentLink) -> None:
+        self._link = link
+        self._phase: m.Level = "starting"
+        self._refusals: dict[str, str] = {}
+        self.obstacle = ""
+        self._told: m.Coverage | None = None
+        self._tell()
+
+    def enter(self, phase: m.Level) -> None:
+        self._phase = phase
+        self._tell()
+
+    def refuse(self, topic: str, reason: str) -> None:
+        """No move while this stands. An empty reason lifts it."""
+        self._refusals[topic] = reason
+        self._tell()
+
+    def needs_restart(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+        self._tell()
+
+    def _tell(self) -> None:
+        if refusal := next(filter(None, self._refusals.values()), ""):
+            coverage = m.Coverage("refused", shorten(refusal))
+        elif self._phase == "live" and self.obstacle:
+            coverage = m.Coverage("restart", self.obstacle)
+        else:
+            coverage = m.Coverage(self._phase)
+        if coverage != self._told:
+            self._told = coverage
+            self._link.send(coverage)

@@ -1,0 +1,67 @@
+"""Builds a coming generation's backends on a thread, so that a peer who never shows up holds nobody."""
+
+import atexit
+import threading
+
+from torchpass_hpc.comms.groups import Generation, Groups, LateGroups
+from torchpass_hpc.loop.agent_link import AgentLink
+from torchpass_hpc.refusal import describe
+from torchpass_hpc.wire import messages as m
+
+_EXIT_PATIENCE = 10.0
+
+
+class Reconnection:
+    def __init__(self, link: AgentLink, groups: Groups) -> None:
+        self.inherited: LateGroups | None = None
+        """In a replacement, the late groups of the process that it takes over from."""
+        self._link = link
+        self._groups = groups
+        self._lock = threading.Lock()
+        self._attempt: int | None = None
+        self._generation: Generation | None = None
+        self._threads: list[threading.Thread] = []
+        atexit.register(self._join)
+
+    def connect(self, order: m.Connect) -> None:
+        self._attempt = order.attempt
+        self._start(threading.Thread(target=self._connect, args=(order,), daemon=True))
+
+    def discard(self) -> None:
+        with self._lock:
+            self._attempt = self._generation = None
+
+    def commit(self) -> None:
+        assert self._generation
+        replaced = self._groups.switch(self._generation, self._late())
+        self.inherited = None
+        self.discard()
+        # Closing a backend joins its threads, which need not delay the next step.
+        self._start(threading.Thread(target=replaced.clear, daemon=True))
+
+    def _late(self) -> LateGroups:
+        return self.inherited or self._groups.late()
+
+    def _connect(self, order: m.Connect) -> None:
+        try:
+            generation = self._generation if order.late else Generation(order.attempt, order.store)
+            if generation is None:
+                return
+            links = self._late().links if order.late else dict(self._groups.setup_links)
+            generation.connect(links, self._link.welcome.rank)
+        except Exception as error:
+            self._link.refuse(order.attempt, f"cannot connect to its new peers: {describe(error)}")
+            return
+        with self._lock:
+            if self._attempt == order.attempt:
+                self._generation = generation
+                self._link.send(m.Connected(order.attempt))
+
+    def _start(self, thread: threading.Thread) -> None:
+        thread.start()
+        self._threads = [*(each for each in self._threads if each.is_alive()), thread]
+
+    def _join(self) -> None:
+        # A thread that comes back from torch's C++ while Python shuts down aborts the process.
+        for thread in self._threads:
+            thread.join(_EXIT_PATIENCE)

@@ -1,0 +1,9 @@
+"""Why a move cannot go ahead. These never reach the script: they become a line in the job's log."""
+
+
+class Refusal(Exception):
+    """This rank cannot be carried exactly. The text names the cause and the way out."""
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"

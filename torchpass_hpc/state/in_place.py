@@ -1,0 +1,154 @@
+"""Reads the state of one registered object, and writes it back into the same object."""
+
+import random
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchpass_hpc.refusal import Refusal
+
+Path = tuple[Any, ...]
+
+
+@dataclass
+class Original:
+    """Stands for a container's element that the script may also hold under a name of its own."""
+
+    path: Path
+    state: Any
+
+
+class Restorer:
+    """In a list or dict, elements that set-up put there are restored in place; the rest are replaced."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+        self._originals: dict[Path, Any] = {}
+        self._paths: dict[int, Path] = {}
+        self.note_originals()
+
+    def note_originals(self) -> None:
+        self._originals = dict(_elements(self.root, (), set()))
+        self._paths = {id(element): path for path, element in self._originals.items()}
+
+    def members(self) -> list[Any]:
+        return [self.root, *self._originals.values()]
+
+    def capture(self) -> Any:
+        if not is_restorable(self.root):
+            raise Refusal(
+                f"a {type(self.root).__name__} cannot be restored in place; keep it in a registered dict, "
+                "or give it state_dict and load_state_dict"
+            )
+        return self._state(self.root)
+
+    def restore(self, state: Any) -> None:
+        self._write(self.root, state)
+
+    def _state(self, value: Any) -> Any:
+        if _is_stateful(value):
+            return value.state_dict()
+        if isinstance(value, torch.Tensor):
+            return value.detach()
+        if isinstance(value, dict):
+            return {key: self._element(element) for key, element in value.items()}
+        if isinstance(value, list):
+            return [self._element(element) for element in value]
+        return _generator_state(value)
+
+    def _element(self, value: Any) -> Any:
+        if id(value) in self._paths:
+            return Original(self._paths[id(value)], self._state(value))
+        if _is_stateful(value) and not isinstance(value, torch.nn.Module):
+            # A copy would come back tied to copies of the model or optimizer, not to the script's.
+            raise Refusal(f"it holds a {type(value).__name__} made after set-up; register that by itself")
+        return value
+
+    def _write(self, target: Any, state: Any) -> None:
+        if isinstance(target, torch.optim.Optimizer):
+            _load_optimizer(target, state)
+        elif _is_stateful(target):
+            target.load_state_dict(state)
+        elif isinstance(target, torch.Tensor):
+            write_tensor(target, state)
+        elif isinstance(target, dict):
+            entries = {key: self._resolve(element) for key, element in state.items()}
+            target.clear()
+            for key, element in entries.items():
+                target[key] = element
+        elif isinstance(target, list):
+            target[:] = [self._resolve(element) for element in state]
+        else:
+            _set_generator_state(target, state)
+
+    def _resolve(self, element: Any) -> Any:
+        if not isinstance(element, Original):
+            return element
+        if element.path not in self._originals:
+            raise Refusal(f"this run's set-up put nothing at {list(element.path)} in it, as the first did")
+        self._write(self._originals[element.path], element.state)
+        return self._originals[element.path]
+
+
+def is_restorable(value: Any) -> bool:
+    return _is_stateful(value) or isinstance(value, (torch.Tensor, dict, list)) or is_generator(value)
+
+
+def is_generator(value: Any) -> bool:
+    numpy = sys.modules.get("numpy.random")
+    return isinstance(value, (torch.Generator, random.Random)) or bool(
+        numpy and isinstance(value, (numpy.Generator, numpy.RandomState))
+    )
+
+
+def write_tensor(target: torch.Tensor, source: torch.Tensor) -> None:
+    if (target.shape, target.dtype) == (source.shape, source.dtype):
+        with torch.no_grad():
+            target.copy_(source)
+    else:
+        target.data = source
+
+
+def _is_stateful(value: Any) -> bool:
+    # Asked of the class, since attribute dicts answer to any name.
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
+def _elements(container: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
+    if _is_stateful(container) or not isinstance(container, (dict, list)) or id(container) in seen:
+        return
+    seen.add(id(container))
+    for key, element in container.items() if isinstance(container, dict) else enumerate(container):
+        if not isinstance(element, (int, float, str)) and is_restorable(element):
+            yield (*path, key), element
+            yield from _elements(element, (*path, key), seen)
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    optimizer.load_state_dict(state)
+    # Loading casts each moment to its parameter's dtype, which rounds float32 moments of bfloat16 weights.
+    numbers = [number for group in state.get("param_groups", ()) for number in group["params"]]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for number, parameter in zip(numbers, parameters, strict=False):
+        for key, saved in state.get("state", {}).get(number, {}).items():
+            loaded = optimizer.state.get(parameter, {}).get(key)
+            if torch.is_tensor(saved) and torch.is_tensor(loaded) and loaded.dtype != saved.dtype:
+                optimizer.state[parameter][key] = saved
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.get_state() if hasattr(generator, "get_state") else generator.bit_generator.state
+
+
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state

@@ -1,0 +1,157 @@
+"""The parts that the script has registered."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchpass_hpc.refusal import Refusal, describe
+from torchpass_hpc.state import digest, in_place
+from torchpass_hpc.state.archive import Reader, Writer
+
+_SECTION = "part/"
+_SMALL_BYTES = 1 << 20
+
+
+@dataclass
+class _Functions:
+    save: Callable[[], Any] | None
+    load: Callable[[Any], object] | None
+
+    def capture(self) -> Any:
+        if not (callable(self.save) and callable(self.load)):
+            raise Refusal("save= and load= go together, and both are functions")
+        tree = self.save()
+        if tree is None:
+            raise Refusal("it returned nothing; return the state instead of writing it to a file")
+        return tree
+
+    def restore(self, tree: Any) -> None:
+        if self.load:
+            self.load(tree)
+
+
+class Parts:
+    def __init__(self) -> None:
+        self._parts: dict[str, in_place.Restorer | _Functions] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def add(self, parts: Mapping[str, Any]) -> list[str]:
+        """Returns the names under which they are kept. A name used before is taken over."""
+        added: dict[str, in_place.Restorer | _Functions] = {
+            name: in_place.Restorer(part) for name, part in parts.items() if name not in ("save", "load")
+        }
+        if "save" in parts or "load" in parts:
+            functions = _Functions(parts.get("save"), parts.get("load"))
+            added[self._name_for(functions)] = functions
+        self._parts.update(added)
+        return list(added)
+
+    def note_originals(self) -> None:
+        for restorer in self._restorers().values():
+            restorer.note_originals()
+
+    def members(self, kind: type[Any]) -> dict[str, Any]:
+        """The registered objects of one type, under names that are the same in a replacement."""
+        return {
+            f"{name}/{number}": member
+            for name, restorer in self._restorers().items()
+            for number, member in enumerate(each for each in restorer.members() if isinstance(each, kind))
+        }
+
+    def capture(self) -> dict[str, Any]:
+        """Live views, not copies."""
+        trees = {}
+        for name, part in self._parts.items():
+            with _blaming(name, "saved"):
+                trees[name] = part.capture()
+        return trees
+
+    def write(self, trees: Mapping[str, Any], writer: Writer) -> None:
+        for name, tree in trees.items():
+            with _blaming(name, "serialised"):
+                writer.add(_SECTION + name, tree)
+
+    def restore(self, reader: Reader, names: list[str]) -> None:
+        """Loads the named parts, as far as the snapshot has them."""
+        for name in names:
+            if _SECTION + name in reader.names():
+                with _blaming(name, "loaded"):
+                    self._parts[name].restore(reader.load(_SECTION + name))
+
+    def restore_what_fits(self, reader: Reader) -> None:
+        """For code that runs before the real restore, and may yet change which parts there are."""
+        for name in self._parts:
+            try:
+                self.restore(reader, [name])
+            except Refusal:
+                continue
+
+    def restore_all(self, reader: Reader) -> None:
+        """Loads every part, and checks that each then holds the tensors that it was given."""
+        saved = {name.removeprefix(_SECTION) for name in reader.names() if name.startswith(_SECTION)}
+        for name in saved ^ set(self._parts):
+            raise Refusal(
+                f"{label(name)} is registered in only one of the two processes; register it during set-up"
+            )
+        given = {}
+        for name, part in self._parts.items():
+            with _blaming(name, "loaded"):
+                tree = reader.load(_SECTION + name)
+                given[name] = digest.digest(tree, tensors_only=True)
+                part.restore(tree)
+        for name, expected in given.items():
+            try:
+                held = digest.digest(self._parts[name].capture(), tensors_only=True)
+            except Exception:
+                continue  # A save function may use variables that only a first step defines.
+            if path := digest.first_difference(expected, held):
+                raise Refusal(f"loading {label(name)} does not bring back {path} as it was saved")
+
+    def copy_small(self) -> dict[str, Any]:
+        """Copies of the counters and generators, which are what the head of an epoch tends to read."""
+        copies = {}
+        for name, restorer in self._restorers().items():
+            if any(hasattr(type(member), "state_dict") for member in restorer.members()):
+                continue
+            try:
+                tree = restorer.capture()
+                if sum(getattr(leaf, "nbytes", 8) for _, leaf in digest.leaves(tree)) < _SMALL_BYTES:
+                    with torch.no_grad():
+                        copies[name] = copy.deepcopy(tree)
+            except Exception:
+                continue  # A move reports it, by name.
+        return copies
+
+    def restore_small(self, copies: Mapping[str, Any]) -> None:
+        for name in copies.keys() & self._parts.keys():
+            with _blaming(name, "loaded"):
+                self._parts[name].restore(copy.deepcopy(copies[name]))
+
+    def _restorers(self) -> dict[str, in_place.Restorer]:
+        return {name: part for name, part in self._parts.items() if isinstance(part, in_place.Restorer)}
+
+    def _name_for(self, functions: _Functions) -> str:
+        """Registering the same function again replaces it; another of the same name joins it."""
+        save = functions.save
+        name = f"{getattr(save, '__name__', 'save')}()"
+        while isinstance(held := self._parts.get(name), _Functions) and held.save != save:
+            name += "'"
+        return name
+
+
+def label(name: str) -> str:
+    return f"the save/load pair {name}" if "(" in name else f"part {name!r}"
+
+
+@contextmanager
+def _blaming(name: str, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Refusal(f"{label(name)} cannot be {verb}: {describe(error)}") from error

@@ -1,0 +1,52 @@
+"""Watches the objects that train the model: optimizers, their schedulers and gradient scalers."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from torchpass_hpc.state.instances import Instances
+
+
+class Trainers:
+    def __init__(self, on_new_optimizer: Callable[[], None]) -> None:
+        self.optimizers = Instances(Optimizer)
+        self.scalers = Instances(torch.amp.GradScaler)
+        self._schedulers = (Instances(LRScheduler), Instances(ReduceLROnPlateau))
+        # Each optimizer that has stepped, with its settings at that first step.
+        self.stepped: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
+        self._just_stepped = False
+        self._on_new_optimizer = on_new_optimizer
+        register_optimizer_step_post_hook(self._after_step)
+
+    def schedulers(self) -> list[Any]:
+        return [scheduler for instances in self._schedulers for scheduler in instances.alive()]
+
+    def begin_turn(self) -> None:
+        self._just_stepped = False
+
+    def gradients_waiting(self) -> bool:
+        """Whether the last turn of the loop left gradients that no optimizer has used yet."""
+        return not self._just_stepped and any(
+            parameter.grad is not None
+            for optimizer in self.optimizers.alive()
+            for parameter in parameters_of(optimizer)
+        )
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._just_stepped = True
+        if not torch.compiler.is_compiling() and optimizer not in self.stepped:
+            self.stepped[optimizer] = settings_of(optimizer)
+            self._on_new_optimizer()
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def settings_of(optimizer: Optimizer) -> str:
+    return repr([{key: group[key] for key in group if key != "params"} for group in optimizer.param_groups])
