@@ -31,7 +31,7 @@ def _serve(listener: socket.socket) -> None:
     stderr = os.dup(2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     try:
-        _store = dist.TCPStore(  # type: ignore[attr-defined]
+        _store = dist.TCPStore(
             _own_address(),
             listener.getsockname()[1],
             is_master=True,

@@ -23,5 +23,8 @@ class Scheduler(Protocol):
     def poll(self, nodes: Sequence[str]) -> dict[str, NodeFlag]:
         """The flags of those of `nodes` that have one."""
 
+    def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
+        """Those of `nodes` that it is no use asking for, each with the reason."""
+
     def release(self, nodes: Sequence[str]) -> dict[str, str]:
         """Hand `nodes` back while the job runs. Returns those that stay allocated, each with the reason."""

@@ -11,5 +11,8 @@ class Local:
     def poll(self, nodes: Sequence[str]) -> dict[str, NodeFlag]:
         return {}
 
+    def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
+        return {}
+
     def release(self, nodes: Sequence[str]) -> dict[str, str]:
         return {}

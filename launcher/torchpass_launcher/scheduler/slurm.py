@@ -66,6 +66,10 @@ class Slurm:
         flags = self._maintenance_flags(set(nodes), under_maintenance) | flags
         return {node: flags[node] for node in nodes if node in flags}
 
+    def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
+        batch_host = read_job(self._job_id).batch_host
+        return {batch_host: _BATCH_HOST_STAYS} if batch_host in nodes else {}
+
     def release(self, nodes: Sequence[str]) -> dict[str, str]:
         if not nodes:
             return {}

@@ -1,0 +1,33 @@
+"""What an agent is told, or works out, before it starts."""
+
+from typing import Literal
+
+import msgspec
+
+from torchpass_hpc.wire.messages import Address
+from torchpass_launcher.config.settings import Settings
+
+VARIABLE = "TORCHPASS_ASSIGNMENT"
+"""How the launcher passes it to its agents. Unlike arguments, it is hidden from other users."""
+
+
+class Assignment(msgspec.Struct, frozen=True, kw_only=True):
+    job_id: str
+    run_id: str
+    """torchrun's name for the run, which workers see."""
+    state_dir: str
+    run_key: str
+    settings: Settings
+    scheduler: Literal["slurm", "local", "hosts"]
+    """Who owns the nodes: Slurm, this machine's launcher, or users who start a launcher on each host."""
+    seats: int
+    nodes: tuple[str, ...] | None
+    node: str = ""
+    """Empty where Slurm names it."""
+    node_rank: int | None = None
+    is_requeued: bool = False
+    launcher: tuple[Address, ...] = ()
+    """Empty where no launcher stands above the agents."""
+    secret: bytes = b""
+    endpoint: str | None = None
+    """The host at which the first coordinator is, if the user has named one."""

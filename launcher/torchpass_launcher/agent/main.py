@@ -1,0 +1,63 @@
+"""Runs this process as one node's agent."""
+
+import asyncio
+import os
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from torchpass_hpc.wire.framing import WireError
+from torchpass_launcher import errors
+from torchpass_launcher.agent.agent import Agent
+from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.agent.meeting import meet
+from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.forkserver import reaping
+from torchpass_launcher.forkserver.client import ForkServerLost
+from torchpass_launcher.network import addresses
+from torchpass_launcher.network.connection import dial
+from torchpass_launcher.report import registry
+from torchpass_launcher.report.output import announcement
+from torchpass_launcher.scheduler.relay import Complaint
+
+
+def run_agent(assignment: Assignment, command: CommandLine) -> NoReturn:
+    reaping.become_subreaper()
+    status = errors.OUT_OF_HARDWARE
+    try:
+        # Not asyncio.run, which would wait for threads that a stalled filesystem or peer still holds.
+        status = asyncio.new_event_loop().run_until_complete(_run(assignment, command))
+    except errors.UsageError as error:
+        print(announcement(str(error), "error"), file=sys.stderr)
+        status = errors.BAD_USAGE
+    except KeyboardInterrupt:
+        status = errors.SCRIPT_FAILED
+    except Exception:
+        traceback.print_exc()
+    reaping.kill_descendants()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+async def _run(assignment: Assignment, command: CommandLine) -> int:
+    listener = addresses.listen(loopback_only=assignment.scheduler == "local")
+    try:
+        assignment = await meet(assignment, listener.getsockname()[1])
+    except errors.UsageError as error:
+        with suppress(WireError):
+            (await dial(assignment.launcher, assignment.secret)).send(Complaint(str(error)))
+            return errors.FINISHED
+        raise
+    if not assignment.launcher:
+        registry.remember(assignment.job_id, Path(assignment.state_dir))
+    agent = Agent(assignment, command, listener)
+    try:
+        status = await agent.run()
+    except ForkServerLost:
+        status = errors.OUT_OF_HARDWARE
+    finally:
+        agent.console.flush()
+    # A launcher has the job's status from the coordinator. srun would only repeat it for every node.
+    return errors.FINISHED if assignment.launcher else status

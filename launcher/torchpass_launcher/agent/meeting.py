@@ -1,0 +1,127 @@
+"""How launchers that the user started one by one come to share a run directory, and check that they do."""
+
+import asyncio
+import itertools
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import filelock
+import psutil
+from msgspec.structs import replace
+
+from torchpass_hpc.wire.framing import WireError
+from torchpass_hpc.wire.messages import Address
+from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.network import addresses
+from torchpass_launcher.network.connection import dial
+from torchpass_launcher.report.output import announcement
+from torchpass_launcher.report.run_dir import Claim, RunDir
+
+Found = TypeVar("Found")
+
+_LOCAL_FILESYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "ramfs", "overlay"}
+_VISIBLE_WITHIN = 5.0
+_STARTED_WITHIN = 15.0
+_WAY_OUT = "Give --state-dir a directory on a filesystem that all nodes share."
+
+
+async def meet(assignment: Assignment, port: int) -> Assignment:
+    """Fills in the run's key and secret, and this node's name. `port` is this agent's."""
+    if assignment.launcher:
+        await _check_launchers_run_is_visible(assignment)
+        return assignment
+    if assignment.scheduler == "slurm":
+        run = await _meet_in_step(assignment)
+        return replace(assignment, secret=run.secret())
+    run, node = await _meet_at_endpoint(assignment, port)
+    return replace(assignment, run_key=run.key, secret=run.secret(), node=node)
+
+
+async def _check_launchers_run_is_visible(assignment: Assignment) -> None:
+    run = RunDir(Path(assignment.state_dir), assignment.run_key)
+    if not await _within(_VISIBLE_WITHIN, lambda: asyncio.to_thread(run.secret)):
+        raise UsageError(f"{assignment.node} does not see the state directory {run.state_dir}. {_WAY_OUT}")
+
+
+async def _meet_in_step(assignment: Assignment) -> RunDir:
+    """On a network filesystem a missing node may just be slow to start; on a local one, hardly."""
+    run = RunDir(Path(assignment.state_dir), assignment.run_key)
+    run.create()
+    run.sign_in(assignment.node)
+    expected = set(assignment.nodes or ())
+    if _is_local(run.path) and not await _within(
+        _STARTED_WITHIN, lambda: asyncio.to_thread(lambda: run.signed_in() >= expected)
+    ):
+        absent = min(expected - run.signed_in(), default="another node")
+        raise UsageError(
+            f"{assignment.node} and {absent} do not share the state directory {run.state_dir}. {_WAY_OUT}"
+        )
+    return run
+
+
+async def _meet_at_endpoint(assignment: Assignment, port: int) -> tuple[RunDir, str]:
+    """The run is the one whose founder answers at the endpoint's host. A launcher on that host founds it."""
+    state_dir, endpoint = Path(assignment.state_dir), assignment.endpoint or ""
+    hosts = addresses.resolve(endpoint)
+    if not hosts:
+        raise UsageError(f"the rendezvous host {endpoint!r} does not resolve. Give its address instead.")
+    if addresses.own_address_named(endpoint):
+        founded = RunDir(state_dir, f"{assignment.run_key}.{secrets.token_hex(4)}")
+        founded.create_parent()
+        async with filelock.AsyncFileLock(state_dir / "runs" / f"{assignment.run_key}.lock"):
+            if not (run := await _live_run(assignment, hosts)):
+                founded.create()
+                node = _sign_in(founded)
+                own = dict.fromkeys([*hosts, *addresses.own_hosts()])
+                founded.claim(Claim(0, node, tuple(Address(host, port) for host in own)))
+                return founded, node
+        return run, _sign_in(run)
+    timeout = assignment.settings.launch.join_timeout
+    waiting = f"no launcher on {endpoint} has shown up in the state directory {state_dir}"
+    run = await _within(min(timeout, _STARTED_WITHIN), lambda: _live_run(assignment, hosts))
+    if not run and timeout > _STARTED_WITHIN:
+        print(announcement(f"{waiting} yet. Do the hosts share it?", "warning"), file=sys.stderr)
+        run = await _within(timeout - _STARTED_WITHIN, lambda: _live_run(assignment, hosts))
+    if not run:
+        raise UsageError(f"{waiting} within {timeout:g} s. Is one running there? {_WAY_OUT}")
+    return run, _sign_in(run)
+
+
+async def _live_run(assignment: Assignment, hosts: list[str]) -> RunDir | None:
+    for run in RunDir.newest_first(Path(assignment.state_dir)):
+        claim, secret = run.claim_of(0), run.secret()
+        if run.key.startswith(assignment.run_key + ".") and claim and secret and not run.outcome():
+            with suppress(WireError):
+                (await dial([Address(host, claim.addresses[0].port) for host in hosts], secret)).close()
+                return run
+    return None
+
+
+def _sign_in(run: RunDir) -> str:
+    host = socket.gethostname().partition(".")[0]
+    names = itertools.chain([host], (f"{host}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if run.sign_in(name))
+
+
+def _is_local(path: Path) -> bool:
+    mounts = [
+        mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)
+    ]
+    return (
+        bool(mounts)
+        and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in _LOCAL_FILESYSTEMS
+    )
+
+
+async def _within(timeout: float, look: Callable[[], Awaitable[Found]]) -> Found:
+    deadline = time.monotonic() + timeout
+    while not (found := await look()) and time.monotonic() < deadline:
+        await asyncio.sleep(0.1)
+    return found

@@ -1,0 +1,191 @@
+"""The launcher above the agents: starts them, makes the coordinator's Slurm calls, and passes signals on."""
+
+import asyncio
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from torchpass_hpc.wire.framing import WireError
+from torchpass_hpc.wire.messages import Address
+from torchpass_launcher import errors
+from torchpass_launcher.agent import assignment as assignments
+from torchpass_launcher.agent.agent import HANDLED_SIGNALS, STOP_SIGNALS
+from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.forkserver import reaping
+from torchpass_launcher.network import addresses
+from torchpass_launcher.network.connection import Connection, serve
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous.wording import signal_name
+from torchpass_launcher.report import registry
+from torchpass_launcher.report.event_log import EventLog
+from torchpass_launcher.report.output import announcement
+from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.scheduler import relay
+from torchpass_launcher.scheduler.allocation import Allocation
+from torchpass_launcher.scheduler.choice import choose_scheduler
+from torchpass_launcher.scheduler.srun import srun_command
+
+_AGENT = "from torchpass_launcher.cli.run import main; main()"
+_INSTALLED_OR_OURS = (
+    f'if command -v torchpass-run >/dev/null; then exec torchpass-run "$@"; fi; exec "$0" -c "{_AGENT}" "$@"'
+)
+_LINGERING = 30.0
+
+
+class Launcher:
+    def __init__(self, assignment: Assignment, command: CommandLine, argv: Sequence[str]) -> None:
+        self._assignment = assignment
+        self._command = command
+        self._argv = list(argv)
+        self._run = RunDir(Path(assignment.state_dir), assignment.run_key)
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._coordinator: Connection | None = None
+        self._was_coordinated = False
+        self._unsent: list[p.Signalled | relay.Complaint] = []
+        self._outcome: p.Outcome | None = None
+        self._fallback: p.Outcome | None = None
+        """The outcome if no coordinator gives one."""
+        self._changed = asyncio.Event()
+
+    async def run(self, allocation: Allocation | None) -> int:
+        self._run.create()
+        registry.remember(self._assignment.job_id, self._run.state_dir)
+        secret, is_local = self._run.secret() or b"", self._assignment.scheduler == "local"
+        listener = addresses.listen(loopback_only=is_local)
+        hosts = [addresses.LOOPBACK] if is_local else addresses.own_hosts()
+        ways = tuple(Address(host, listener.getsockname()[1]) for host in hosts)
+        self._assignment = replace(self._assignment, launcher=ways, secret=secret)
+        serving = asyncio.create_task(serve(listener, secret, self._serve))
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGCHLD, self._changed.set)
+        for signum in HANDLED_SIGNALS:
+            loop.add_signal_handler(signum, self._on_signal, int(signum))
+        reaping.become_subreaper()
+        try:
+            if allocation and not is_local:
+                self._start_step(allocation)
+            else:
+                self._start_here()
+            await self._wait_for_children()
+        finally:
+            serving.cancel()
+            reaping.kill_descendants()
+        return self._conclude()
+
+    def _start_here(self) -> None:
+        for node in self._assignment.nodes or ():
+            self._start([sys.executable, "-c", _AGENT, *self._argv], dict(os.environ), node, signal.SIGKILL)
+
+    def _start_step(self, allocation: Allocation) -> None:
+        agent = [sys.executable, "-c", _AGENT]
+        if self._command.srun_args or not importlib.util.find_spec("torch"):
+            # A container has its own Python. Like `srun torchrun`, look there.
+            agent = ["sh", "-c", _INSTALLED_OR_OURS, sys.executable]
+        arguments, env = srun_command(allocation, os.environ, self._command.srun_args, [*agent, *self._argv])
+        try:
+            self._start(arguments, env, "", signal.SIGTERM)
+        except FileNotFoundError:
+            raise errors.UsageError(
+                "this is a Slurm job, but srun is not on PATH. Start torchpass-run outside the container and "
+                "name the container in --srun-args, or put srun before it."
+            ) from None
+
+    def _start(self, arguments: list[str], env: dict[str, str], node: str, orphan_signal: int) -> None:
+        env[assignments.VARIABLE] = msgspec.json.encode(replace(self._assignment, node=node)).decode()
+        parent = os.getpid()
+        self._children.append(
+            subprocess.Popen(
+                arguments,
+                env=env,
+                # A terminal's Ctrl-C is for this process, which stops the ranks together.
+                start_new_session=True,
+                preexec_fn=lambda: reaping.die_with_parent(orphan_signal, parent),
+            )
+        )
+
+    async def _wait_for_children(self) -> None:
+        while any(child.poll() is None for child in self._children):
+            try:
+                await asyncio.wait_for(self._changed.wait(), _LINGERING if self._outcome else None)
+            except asyncio.TimeoutError:
+                self._terminate_children()  # An srun waits for ever on a node that has died.
+                await asyncio.sleep(1)
+                return
+            self._changed.clear()
+
+    def _terminate_children(self) -> None:
+        for child in self._children:
+            child.terminate()
+
+    def _conclude(self) -> int:
+        if outcome := self._outcome or self._run.outcome():
+            return outcome.status
+        statuses = sorted({child.returncode for child in self._children if child.returncode})
+        starter = "the agents" if self._assignment.scheduler == "local" else "srun"
+        if self._fallback:
+            outcome = self._fallback
+        elif self._was_coordinated:
+            outcome = p.Outcome(
+                75, "the agents ended before the job did. Their logs are in the state directory."
+            )
+        else:
+            hint = " Check --srun-args." if self._command.srun_args else ""
+            outcome = p.Outcome(
+                2, f"{starter} ended with status {statuses[-1] if statuses else 0} at once.{hint}"
+            )
+        print(announcement(outcome.reason, "error"), file=sys.stderr)
+        with suppress(OSError):
+            self._run.conclude(outcome)
+        record = EventLog(self._run.state_dir)
+        record.record("job_ended", outcome.reason, {"status": outcome.status})
+        record.flush()
+        return outcome.status
+
+    def _on_signal(self, signum: int) -> None:
+        if signum in STOP_SIGNALS:
+            self._fallback = self._fallback or p.Outcome(1, f"stopped by {signal_name(signum)}")
+        if self._was_coordinated:
+            self._tell_coordinator(p.Signalled(signum))
+        elif signum in STOP_SIGNALS:
+            self._terminate_children()
+
+    def _tell_coordinator(self, message: p.Signalled | relay.Complaint) -> None:
+        if self._coordinator:
+            self._coordinator.send(message)
+        else:
+            self._unsent.append(message)
+
+    async def _serve(self, connection: Connection) -> None:
+        caller = relay.Caller(choose_scheduler(self._assignment), connection.send)
+        try:
+            with suppress(WireError):
+                while True:
+                    self._take(await connection.receive(relay.ToLauncher), connection, caller)
+        finally:
+            caller.close()
+            if self._coordinator is connection:
+                self._coordinator = None
+
+    def _take(self, message: relay.ToLauncher, connection: Connection, caller: relay.Caller) -> None:
+        match message:
+            case relay.Coordinating():
+                self._coordinator, self._was_coordinated = connection, True
+                while self._unsent:
+                    connection.send(self._unsent.pop(0))
+            case relay.Complaint(reason):
+                self._fallback = self._fallback or p.Outcome(2, reason)
+                self._tell_coordinator(message)
+            case p.Outcome():
+                self._outcome = message
+                self._changed.set()
+            case _:
+                caller.send(message)

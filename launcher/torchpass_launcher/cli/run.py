@@ -1,0 +1,85 @@
+"""The `torchpass-run` command."""
+
+import asyncio
+import dataclasses
+import os
+import sys
+from typing import NoReturn
+
+import msgspec
+
+from torchpass_launcher import errors
+from torchpass_launcher.agent import assignment as assignments
+from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.agent.main import run_agent
+from torchpass_launcher.cli import command_line
+from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.cli.launcher import Launcher
+from torchpass_launcher.cli.layout import lay_out
+from torchpass_launcher.report.output import announcement
+from torchpass_launcher.scheduler.allocation import Allocation
+from torchpass_launcher.scheduler.srun import current_nodes
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(_run(sys.argv[1:]))
+    except errors.UsageError as error:
+        print(announcement(str(error), "error"), file=sys.stderr)
+        sys.exit(errors.BAD_USAGE)
+
+
+def _run(argv: list[str]) -> int:
+    command = command_line.parse(argv, os.environ)
+    if command.help:
+        print(command_line.help_text(), end="")
+        return errors.FINISHED
+    if given := os.environ.pop(assignments.VARIABLE, None):
+        run_agent(_read_assignment(given), command)
+    # Imported late: agents, which are told their settings, start faster without YAML.
+    from torchpass_launcher.config.loader import load
+    from torchpass_launcher.config.settings import inactive_keys
+
+    _refuse_unbuilt(command)
+    settings = load(command.site_config, os.environ).settings
+    allocation = _current_allocation(command)
+    assignment = lay_out(command, settings, allocation, os.environ)
+    if (inactive := inactive_keys(settings)) and assignment.node in ("", (assignment.nodes or ("",))[0]):
+        print(
+            announcement(f"this version does not act on {' or '.join(inactive)}", "warning"), file=sys.stderr
+        )
+    if assignment.node or assignment.scheduler == "hosts":
+        run_agent(assignment, command)
+    return asyncio.run(Launcher(assignment, command, argv).run(allocation))
+
+
+def _read_assignment(given: str) -> Assignment:
+    try:
+        assignment = msgspec.json.decode(given, type=Assignment)
+    except msgspec.DecodeError as error:
+        raise errors.UsageError(
+            f"cannot read what the launcher sent ({error}). Install the same torchpass-hpc on both sides."
+        ) from None
+    if node := assignment.node or os.environ.get("SLURMD_NODENAME"):
+        return msgspec.structs.replace(assignment, node=node)
+    raise errors.UsageError("SLURMD_NODENAME is not set. Let the container see Slurm's variables.")
+
+
+def _current_allocation(command: CommandLine) -> Allocation | None:
+    allocation = Allocation.from_environment(os.environ)
+    if allocation and not allocation.step and not command.standalone:
+        # An earlier run in this job may have handed nodes back.
+        return dataclasses.replace(
+            allocation, job_nodes=current_nodes(allocation.job_id) or allocation.job_nodes
+        )
+    return allocation
+
+
+def _refuse_unbuilt(command: CommandLine) -> None:
+    for flag, given, way_out in (
+        ("--transparent", command.transparent, "Add the library's lines to the script"),
+        ("--spare-gpus", command.spare_gpus, "Hold whole nodes back with --spares"),
+        ("--resume", command.resume, "Let the script load its own checkpoint"),
+    ):
+        if given:
+            raise errors.UsageError(f"{flag} is not available in this version. {way_out}.")

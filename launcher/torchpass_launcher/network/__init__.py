@@ -1,0 +1,1 @@
+"""Sockets between nodes: addresses, authenticated connections and state transfer."""

@@ -1,0 +1,87 @@
+"""This node's addresses. Peers are given numbers, never names: a name may resolve only on its own node."""
+
+import ipaddress
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+
+import psutil
+
+LOOPBACK = "127.0.0.1"
+_BACKLOG = 4096
+
+
+def listen(loopback_only: bool) -> socket.socket:
+    """On a free port, for IPv4 and IPv6 alike where the host has both."""
+    if loopback_only:
+        sock = socket.create_server((LOOPBACK, 0), backlog=_BACKLOG)
+    elif socket.has_dualstack_ipv6():
+        sock = socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG)
+    else:
+        sock = socket.create_server(("", 0), backlog=_BACKLOG)
+    sock.setblocking(False)
+    return sock
+
+
+def own_hosts(preferred: str | None = None) -> list[str]:
+    """Where other nodes might reach this one, the likeliest first. Loopback only if there is nothing else."""
+    own = [host for hosts in interfaces().values() for host in hosts if not is_loopback(host)]
+    named = [host for name in filter(None, (preferred, socket.gethostname())) for host in resolve(name)]
+    return list(dict.fromkeys([*(host for host in named if host in own), *own])) or [LOOPBACK]
+
+
+def resolve(name: str) -> list[str]:
+    with suppress(OSError, UnicodeError):
+        found = socket.getaddrinfo(name.strip("[]"), None, type=socket.SOCK_STREAM)
+        return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+    return []
+
+
+def own_address_named(name: str) -> str | None:
+    """The address of this node that `name` stands for, if it stands for one."""
+    own = {host for hosts in interfaces().values() for host in hosts}
+    return next((host for host in resolve(name) if host in own or is_loopback(host)), None)
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback
+
+
+def interfaces() -> dict[str, list[str]]:
+    """The routable addresses of each interface that is up, IPv4 first."""
+    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    return {
+        name: [
+            entry.address
+            for family in (socket.AF_INET, socket.AF_INET6)
+            for entry in entries
+            if entry.family == family and "%" not in entry.address
+        ]
+        for name, entries in psutil.net_if_addrs().items()
+        if name in up
+    }
+
+
+def interface_of(host: str) -> str:
+    return next((name for name, hosts in interfaces().items() if host in hosts), host)
+
+
+def fast_host(
+    configured: str | None, env: Mapping[str, str], available: Mapping[str, list[str]]
+) -> str | None:
+    """This node's address on the network that state should cross: the one that the collectives use."""
+    selectors = [f"={configured}"] if configured else []
+    selectors += [env.get("NCCL_SOCKET_IFNAME", ""), "=" + env.get("GLOO_SOCKET_IFNAME", ""), "ib"]
+    for selector in selectors:
+        for name, hosts in available.items():
+            if hosts and not is_loopback(hosts[0]) and _selects(selector, name):
+                return hosts[0]
+    return None
+
+
+def _selects(selector: str, name: str) -> bool:
+    """NCCL's syntax: prefixes with commas between, `=` before them for whole names, `^` for all others."""
+    listed = selector.removeprefix("^")
+    patterns = [pattern for pattern in listed.removeprefix("=").split(",") if pattern]
+    matches = name in patterns if listed.startswith("=") else name.startswith(tuple(patterns))
+    return bool(patterns) and matches != selector.startswith("^")

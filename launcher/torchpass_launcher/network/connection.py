@@ -1,0 +1,167 @@
+"""A connection between two processes of one job, each of which has proved the job's secret."""
+
+import asyncio
+import functools
+import secrets
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from torchpass_hpc.wire import framing
+from torchpass_hpc.wire.framing import WireError
+from torchpass_hpc.wire.messages import Address
+
+_DIAL_TIMEOUT = 3.0
+_HANDSHAKE_TIMEOUT = 20.0
+_MAX_BACKLOG = 16 * framing.MAX_FRAME
+
+
+class Connection:
+    """Reads no further than the message asked for, so the socket can go on to carry raw bytes."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = sock
+        self._loop = asyncio.get_running_loop()
+        self._backlog = bytearray()
+
+    @property
+    def local_host(self) -> str:
+        return str(self.socket.getsockname()[0]).removeprefix("::ffff:")
+
+    @property
+    def remote_host(self) -> str:
+        return str(self.socket.getpeername()[0]).removeprefix("::ffff:")
+
+    def send(self, message: msgspec.Struct) -> None:
+        """Never waits, never raises: the reading side learns of a broken connection."""
+        self.write(framing.frame(message))
+
+    def write(self, data: bytes) -> None:
+        is_waiting = bool(self._backlog)
+        self._backlog += data
+        if len(self._backlog) > _MAX_BACKLOG:
+            self.hang_up()
+        elif not is_waiting:
+            self._push()
+            if self._backlog:
+                self._loop.add_writer(self.socket, self._push_more)
+
+    async def receive(self, kinds: Any) -> Any:
+        size = framing.body_size(await self.read(framing.LENGTH.size))
+        return framing.decode(_decoder(kinds), await self.read(size))
+
+    async def read(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            try:
+                chunk = await self._loop.sock_recv(self.socket, size - len(data))
+            except OSError as error:
+                raise WireError(str(error)) from error
+            if not chunk:
+                raise WireError("the connection was closed")
+            data += chunk
+        return bytes(data)
+
+    def hang_up(self) -> None:
+        """Ends any read, here and at the peer. Whoever reads closes the connection."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        if self.socket.fileno() >= 0:
+            self._loop.remove_reader(self.socket)
+            self._loop.remove_writer(self.socket)
+            self.socket.close()
+
+    def _push(self) -> None:
+        try:
+            del self._backlog[: self.socket.send(self._backlog, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            return
+        except OSError:
+            self._backlog.clear()
+
+    def _push_more(self) -> None:
+        self._push()
+        if not self._backlog:
+            self._loop.remove_writer(self.socket)
+
+
+async def dial(addresses: Sequence[Address], secret: bytes) -> Connection:
+    """The first of `addresses` at which someone knows the secret."""
+    failures = []
+    for address in addresses:
+        try:
+            return await _dial(address, secret)
+        except (OSError, asyncio.TimeoutError) as error:
+            failures.append(f"{address.host} port {address.port}: {str(error) or 'no answer'}")
+    raise WireError("; ".join(failures))
+
+
+async def serve(
+    listener: socket.socket, secret: bytes, handle: Callable[[Connection], Awaitable[None]]
+) -> None:
+    """Calls `handle` for each peer that proves the secret, and closes the connection afterwards."""
+    sessions: set[asyncio.Task[None]] = set()
+
+    async def session(sock: socket.socket) -> None:
+        with suppress(OSError, asyncio.TimeoutError), sock:
+            connection = Connection(sock)
+            try:
+                await asyncio.wait_for(_challenge(connection, secret), _HANDSHAKE_TIMEOUT)
+                await handle(connection)
+            finally:
+                connection.close()
+
+    while True:
+        try:
+            sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+        except OSError:
+            await asyncio.sleep(0.1)  # Out of descriptors, until some handshakes have timed out.
+            continue
+        task = asyncio.create_task(session(sock))
+        sessions.add(task)
+        task.add_done_callback(sessions.discard)
+
+
+async def _dial(address: Address, secret: bytes) -> Connection:
+    connection = Connection(socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET))
+    try:
+        connecting = asyncio.get_running_loop().sock_connect(connection.socket, (address.host, address.port))
+        await asyncio.wait_for(connecting, _DIAL_TIMEOUT)
+        await asyncio.wait_for(_respond(connection, secret), _HANDSHAKE_TIMEOUT)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+async def _challenge(connection: Connection, secret: bytes) -> None:
+    ours = secrets.token_bytes(framing.NONCE_BYTES)
+    connection.write(framing.GREETING + ours)
+    theirs = await connection.read(framing.NONCE_BYTES)
+    framing.check_proof(
+        await connection.read(framing.PROOF_BYTES), framing.proof(secret, b"client", ours, theirs)
+    )
+    connection.write(framing.proof(secret, b"server", ours, theirs))
+
+
+async def _respond(connection: Connection, secret: bytes) -> None:
+    if await connection.read(len(framing.GREETING)) != framing.GREETING:
+        raise WireError("this is not torchpass, or another version of it")
+    theirs = await connection.read(framing.NONCE_BYTES)
+    ours = secrets.token_bytes(framing.NONCE_BYTES)
+    connection.write(ours + framing.proof(secret, b"client", theirs, ours))
+    framing.check_proof(
+        await connection.read(framing.PROOF_BYTES), framing.proof(secret, b"server", theirs, ours)
+    )
+
+
+@functools.cache
+def _decoder(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kinds)

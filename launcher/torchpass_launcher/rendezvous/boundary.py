@@ -1,0 +1,51 @@
+"""Stops all ranks at one boundary."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.rendezvous import wording
+from torchpass_launcher.rendezvous.job import Node
+from torchpass_launcher.rendezvous.waiting import Attempt, Procedure, Setback
+
+_PROMISE_TIMEOUT = 30.0
+
+
+@dataclass(frozen=True)
+class Pause:
+    step: int
+    since: float
+    """When the first node stopped."""
+
+
+def stop_at_boundary(attempt: Attempt, saving: Collection[Node], timeout: float) -> Procedure[Pause]:
+    """The nodes in `saving` leave a snapshot with their agent. `timeout` runs from the first node's stop.
+
+    Until then nobody waits, however long the script takes to come to a boundary.
+    """
+    job = attempt.job
+    training = job.training()
+    savers = {node.name for node in saving}
+
+    def aim(boundary: m.Boundary) -> None:
+        for node in training:
+            job.send([node], m.StopAt(attempt.number, boundary, node.name in savers))
+
+    job.send(training, m.Promise(attempt.number))
+    promises = yield from attempt.gather(training, m.Promised, min(timeout, _PROMISE_TIMEOUT), "answer")
+    target = max(promise.boundary for promise in promises.values())
+    aim(target)
+    steps: dict[str, int] = {}
+    since = job.now
+    while len(steps) < len(training):
+        match (yield from attempt.next_reply()):
+            case _, m.Passed(boundary=boundary) if boundary > target:
+                target, steps = boundary, {}
+                aim(target)
+            case name, m.Stopped(boundary=boundary, step=step) if boundary == target:
+                since = since if steps else job.now
+                steps[name] = step
+            case None if steps and job.now > since + timeout:
+                late = wording.names(node.name for node in training if node.name not in steps)
+                raise Setback(f"{late} did not come to the boundary within {timeout:g} s of the others")
+    return Pause(steps[training[0].name], since)

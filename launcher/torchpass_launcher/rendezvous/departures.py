@@ -1,0 +1,79 @@
+"""Which nodes should give up their ranks, to whom, and what to say when they cannot."""
+
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous import wording
+from torchpass_launcher.rendezvous.job import Job, Node
+from torchpass_launcher.rendezvous.workers import Pairs
+
+_URGENCY = ("down", "fail", "signal", "drain", "reboot", "maintenance", "migrate")
+_IMPORT_TIME = 5.0
+SIGNAL_SPREAD = 1.0
+"""How long a signal that was meant for the whole job may take to reach a second node."""
+
+_NO_SPARE = "no spare is left. Ask for more nodes and hold them back with --spares"
+_NO_LIBRARY = (
+    "the script has not imported torchpass_hpc. With tp.register, tp.steps and tp.step in it, they would move"
+)
+
+
+def check_request(job: Job, request: p.Migrate) -> str:
+    """What is wrong with it, if anything."""
+    node = job.nodes.get(request.node)
+    if not (node and node.seat):
+        training = wording.names(each.name for each in job.training())
+        return (
+            f"{request.node} holds no ranks of job {job.plan.job_id}. Name one of {training or 'its nodes'}."
+        )
+    if node.request:
+        return f"{request.node} is already being moved. Wait for that move."
+    spares = [spare.name for spare in job.spares()]
+    if request.to and request.to not in spares:
+        choice = f"Name one of {wording.names(spares)}." if spares else "It has none left."
+        return f"{request.to} is not a healthy spare of job {job.plan.job_id}. {choice}"
+    return ""
+
+
+def leavers(job: Job) -> list[Node]:
+    """The most urgent first."""
+    wanting = [
+        node
+        for node in job.training()
+        if node.request
+        or (node.flag and job.now >= node.retry_at)
+        or (node.terminated and job.now >= node.terminated[1] + SIGNAL_SPREAD)
+    ]
+    return sorted(wanting, key=lambda node: _URGENCY.index(wording.trigger(node)))
+
+
+def pair_up(job: Job) -> Pairs:
+    """Leavers for whom there is no spare are turned down."""
+    spares = {spare.name: spare for spare in job.spares()}
+    pairs = []
+    for leaver in leavers(job):
+        wanted = leaver.request.request.to if leaver.request else None
+        spare = spares.pop(wanted or next(iter(spares), ""), None)
+        if spare is None:
+            _turn_down(job, leaver, f"{wanted} is no longer a healthy spare" if wanted else _NO_SPARE)
+        elif not spare.has_workers:
+            pairs.append((leaver, spare))
+    return pairs
+
+
+def explain_staying(job: Job) -> None:
+    """For when the script cannot be moved. One that is still starting, or ending, needs no advice."""
+    coverage = job.coverage()
+    for leaver in leavers(job):
+        if coverage.level == "refused":
+            _turn_down(job, leaver, coverage.reason)
+        elif coverage.level == "absent" and job.now >= job.started_at + _IMPORT_TIME:
+            _turn_down(job, leaver, _NO_LIBRARY)
+        elif coverage.level == "over":
+            job.answer(leaver, 1, "the script has left its step loop, so there is nothing to move")
+
+
+def _turn_down(job: Job, leaver: Node, cause: str) -> None:
+    assert leaver.seat
+    reason = f"{wording.why_leaving(leaver)}, but it keeps {wording.ranks(leaver.seat)}: {cause}"
+    if job.is_news(f"{leaver.name} stays: {cause}"):
+        job.warn("move_impossible", reason, node=leaver.name, trigger=wording.trigger(leaver))
+    job.answer(leaver, 1, reason)

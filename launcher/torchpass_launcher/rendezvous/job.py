@@ -1,0 +1,151 @@
+"""The coordinator's picture of the job, and the ways to act on it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.config.settings import Settings
+from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.scheduler.interface import NodeFlag
+
+LEVELS: tuple[m.Level, ...] = get_args(m.Level)
+
+
+@dataclass(frozen=True)
+class Plan:
+    job_id: str
+    seats: int
+    nodes: tuple[str, ...] | None
+    """In rank order, spares last. None where hosts make themselves known by joining."""
+    settings: Settings = field(default_factory=Settings)
+    is_requeued: bool = False
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    hello: p.Hello
+    host: str
+    standing: p.Standing
+    heard_at: float
+    seat: p.Seat | None = None
+    is_gone: bool = False
+    has_workers: bool = False
+    has_left: bool = False
+    """It has trained and been vacated."""
+    flag: NodeFlag | None = None
+    release: Literal["", "checking", "exiting", "asked", "refused"] = ""
+    request: e.Requested | None = None
+    terminated: tuple[int, float] | None = None
+    """The signal that asked this node alone to stop, and when."""
+    setbacks: int = 0
+    retry_at: float = 0.0
+
+    @property
+    def is_being_released(self) -> bool:
+        return self.release not in ("", "refused")
+
+    @property
+    def is_free(self) -> bool:
+        return not (self.seat or self.is_gone or self.flag or self.terminated or self.is_being_released)
+
+    @property
+    def addresses(self) -> tuple[m.Address, ...]:
+        hosts = dict.fromkeys(filter(None, (self.hello.contact.fast_host, self.host)))
+        return tuple(m.Address(host, self.hello.contact.port) for host in hosts)
+
+
+@dataclass(frozen=True)
+class Failure:
+    node: str
+    exit: p.Exit | None
+    """None if its workers wait for a rank that has finished."""
+
+
+class Job:
+    def __init__(self, plan: Plan, host: str, term: int, now: float) -> None:
+        self.plan = plan
+        self.settings = plan.settings
+        self.host = host
+        self.host_address = ""
+        self.term = term
+        self.now = now
+        self.nodes: dict[str, Node] = {}
+        self.attempt = 0
+        self.generation = 0
+        self.restarts = 0
+        self.needs_start = False
+        self.started_at = now
+        self.unfinished: set[str] = set()
+        """Training nodes on which a worker still runs."""
+        self.first_finish: tuple[int, float] | None = None
+        """The first rank to exit with status 0, and when."""
+        self.problem = ""
+        self.failure: Failure | None = None
+        self.loss = ""
+        """Why a training node is given up."""
+        self.stop_signal: int | None = None
+        self.signals: list[int] = []
+        self.actions: list[e.Action] = []
+        self._said: set[str] = set()
+
+    @property
+    def is_troubled(self) -> bool:
+        return bool(self.failure or self.loss or self.stop_signal)
+
+    @property
+    def first(self) -> p.Hello:
+        """The job-wide settings of torchrun are those of the first node."""
+        return next(iter(self.nodes.values())).hello
+
+    def present(self) -> list[Node]:
+        return [node for node in self.nodes.values() if not node.is_gone]
+
+    def training(self) -> list[Node]:
+        seated = [(node.seat.index, node) for node in self.nodes.values() if node.seat]
+        return [node for _, node in sorted(seated, key=lambda pair: pair[0])]
+
+    def spares(self) -> list[Node]:
+        """The best first."""
+        order = {name: number for number, name in enumerate(self.plan.nodes or self.nodes)}
+        free = [node for node in self.nodes.values() if node.is_free]
+        return sorted(free, key=lambda node: (node.setbacks, node.has_left, order[node.name]))
+
+    def coverage(self) -> m.Coverage:
+        coverages = (node.standing.coverage for node in self.nodes.values() if node.seat)
+        return min(coverages, key=lambda coverage: LEVELS.index(coverage.level))
+
+    def is_movable(self) -> bool:
+        return self.coverage().level in ("live", "restart") and not self.first_finish
+
+    def begin_attempt(self) -> int:
+        self.attempt += 1
+        return self.attempt
+
+    def send(self, nodes: Iterable[Node], message: p.ToAgent) -> None:
+        self.actions += [e.Send(node.name, message) for node in nodes if not node.is_gone]
+
+    def log(self, event: str, reason: str, **details: object) -> None:
+        self.actions.append(e.Log(event, reason, "info", details))
+
+    def note(self, event: str, reason: str, **details: object) -> None:
+        self.actions.append(e.Log(event, reason, "quiet", details))
+
+    def warn(self, event: str, reason: str, **details: object) -> None:
+        self.actions.append(e.Log(event, reason, "warning", details))
+
+    def warn_once(self, event: str, reason: str, **details: object) -> None:
+        if self.is_news(reason):
+            self.warn(event, reason, **details)
+
+    def is_news(self, topic: str) -> bool:
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
+
+    def answer(self, node: Node, status: Literal[0, 1, 2], reason: str) -> None:
+        if node.request:
+            self.actions.append(e.Answer(node.request.ticket, p.Outcome(status, reason)))
+            node.request = None

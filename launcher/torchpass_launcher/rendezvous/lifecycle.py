@@ -1,0 +1,153 @@
+"""The job from start to end: always the most urgent thing next, and one thing at a time."""
+
+import signal
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.rendezvous import departures, forming, releasing, signals, wording, workers
+from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous.job import Failure, Job
+from torchpass_launcher.rendezvous.move import Move
+from torchpass_launcher.rendezvous.waiting import Interrupted, Procedure, Setback
+
+_POLL_PATIENCE = 10.0
+
+Ending = p.Outcome | p.HandOver
+
+
+def run(job: Job) -> Procedure[Ending]:
+    if job.term == 0:
+        if outcome := (yield from forming.form(job)):
+            return outcome
+        job.needs_start = True
+    else:
+        yield from forming.rejoin(job)
+    while True:
+        if ending := (yield from _attend(job)):
+            return ending
+
+
+def _attend(job: Job) -> Procedure[Ending | None]:
+    if job.stop_signal:
+        return (yield from _stop(job, job.stop_signal))
+    if job.loss:
+        yield from workers.stop_all(job)
+        return p.Outcome(75, f"{job.loss}. Submit the job again, to go on from the script's own checkpoint.")
+    if job.failure:
+        return (yield from _restart_or_fail(job, job.failure))
+    if job.needs_start:
+        yield from _start(job)
+    elif not job.unfinished:
+        yield from workers.stop_all(job)
+        return p.Outcome(0, "all ranks finished")
+    elif job.signals:
+        yield from signals.forward(job, job.signals.pop(0))
+    elif departures.leavers(job) and job.is_movable() and (yield from _move(job)):
+        pass
+    elif hand_over := _hand_over(job):
+        return hand_over
+    else:
+        _tidy(job)
+        yield from _idle(job)
+    return None
+
+
+def _start(job: Job) -> Procedure[None]:
+    try:
+        yield from workers.start_afresh(job)
+        job.needs_start = False
+    except Interrupted:
+        pass
+    except Setback as setback:
+        job.loss = str(setback)
+
+
+def _move(job: Job) -> Procedure[bool]:
+    if job.spares() and any(not node.flag for node in departures.leavers(job)):
+        # No poll set this off, so the last one may be too old to show a spare's drain.
+        job.actions.append(e.Poll())
+        deadline = job.now + _POLL_PATIENCE
+        while not isinstance((yield), e.Polled) and job.now < deadline and not job.is_troubled:
+            pass
+        if job.is_troubled or not job.is_movable():
+            return True
+    if pairs := departures.pair_up(job):
+        yield from Move(job, pairs).run()
+    return bool(pairs)
+
+
+def _hand_over(job: Job) -> p.HandOver | None:
+    """The role leaves a vacated node, which Slurm may take away next."""
+    host = job.nodes.get(job.host)
+    if not host or host.seat or not (host.has_left or host.terminated):
+        return None
+    for node in job.nodes.values():
+        if node.request or node.is_being_released or (node.has_workers and not (node.seat or node.is_gone)):
+            return None
+    successor = min(job.training(), key=lambda node: bool(node.flag or node.terminated))
+    return p.HandOver(job.term + 1, successor.name, m.Address(successor.host, successor.hello.contact.port))
+
+
+def _tidy(job: Job) -> None:
+    if job.is_movable():
+        if job.is_news("protected"):
+            _announce_protection(job)
+    else:
+        departures.explain_staying(job)
+    releasing.advance(job)
+    for node in job.present():
+        if not node.terminated or job.now < node.terminated[1] + departures.SIGNAL_SPREAD:
+            continue
+        if node.seat and (node.setbacks or not (job.is_movable() and job.spares())):
+            job.stop_signal = node.terminated[0]
+        elif not (node.seat or node.has_workers or node.name == job.host):
+            job.log("node_left", f"{wording.why_leaving(node)} and leaves the job", node=node.name)
+            job.send([node], p.End(0))
+            node.is_gone = True
+    patience = job.settings.recovery.hang_timeout
+    if patience and job.first_finish and job.now > job.first_finish[1] + patience:
+        job.send([job.nodes[name] for name in sorted(job.unfinished)], m.Probe(job.attempt))
+
+
+def _announce_protection(job: Job) -> None:
+    coverage, spares = job.coverage(), len(job.spares())
+    how = "a live swap" if coverage.level == "live" else f"a warm restart ({coverage.reason})"
+    reason = f"protected: a drained node's ranks move by {how}; {wording.count(spares, 'spare')} ready"
+    (job.log if spares else job.note)("protected", reason, level=coverage.level, spares=spares)
+
+
+def _idle(job: Job) -> Procedure[None]:
+    """Agents' reports come in bursts, one from each node, so only the urgent ones end the wait."""
+    while not job.is_troubled:
+        event = yield
+        if not isinstance(event, (e.Heard, e.Joined)) or job.signals or not job.unfinished:
+            return
+        if isinstance(event, e.Heard) and isinstance(event.message, m.Waiting) and job.first_finish:
+            job.failure = Failure(event.node, None)
+
+
+def _stop(job: Job, signum: int) -> Procedure[p.Outcome]:
+    delivered = not job.needs_start and (yield from signals.raise_at_boundary(job, signum))
+    yield from workers.stop_all(job, 0 if delivered else signum)
+    return p.Outcome(1, f"stopped by {wording.signal_name(signum)}")
+
+
+def _restart_or_fail(job: Job, failure: Failure) -> Procedure[p.Outcome | None]:
+    cause = (
+        f"{wording.ending(failure.exit)} on {failure.node}"
+        if failure.exit
+        else f"{failure.node} waits in vain"
+    )
+    if job.first_finish:
+        cause += f", after rank {job.first_finish[0]} had exited with status 0"
+    job.note("worker_failed", cause, node=failure.node)
+    yield from workers.stop_all(job, signal.SIGTERM)
+    if job.is_troubled:
+        return None
+    if job.restarts >= job.first.max_restarts:
+        return p.Outcome(1, f"the script failed: {cause}")
+    job.restarts += 1
+    reason = f"{cause}; restarting all ranks ({job.restarts} of {job.first.max_restarts})"
+    job.warn("restart", reason, rung="cold_restart", restarts=job.restarts)
+    job.needs_start = True
+    return None

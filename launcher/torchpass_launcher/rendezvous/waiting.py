@@ -1,0 +1,81 @@
+"""Procedures are generators: each `yield` hands control back until the next event. These are their waits."""
+
+from collections.abc import Collection, Generator
+from typing import TypeVar
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import wording
+from torchpass_launcher.rendezvous.job import Job, Node
+
+Result = TypeVar("Result")
+Expected = TypeVar("Expected", bound=m.Reply)
+Procedure = Generator[None, e.Event, Result]
+
+
+class Setback(Exception):
+    """This attempt cannot go on. The text says why."""
+
+    def __init__(self, reason: str, restart_would_help: bool = False) -> None:
+        super().__init__(reason)
+        self.restart_would_help = restart_would_help
+
+
+class Interrupted(Setback):
+    """Something more urgent has come up, through no fault of the attempt."""
+
+
+class Attempt:
+    """One numbered exchange with the agents. It ends at the first refusal, or when a newcomer goes."""
+
+    def __init__(self, job: Job, newcomers: Collection[Node] = ()) -> None:
+        self.job = job
+        self.number = job.begin_attempt()
+        self.newcomers = {node.name: node for node in newcomers}
+        self.is_optional = False
+        """Whether it gives way to signals, to a newcomer's drain, and to the end of training."""
+
+    def next_reply(self) -> Procedure[tuple[str, m.Reply] | None]:
+        """None for any other event, so that the caller can look at the time."""
+        event = yield
+        self.check(event)
+        if not (isinstance(event, e.Heard) and isinstance(event.message, m.Reply)):
+            return None
+        if event.message.attempt != self.number:
+            return None
+        if isinstance(event.message, m.Refused):
+            raise Setback(event.message.reason, event.message.restart_would_help)
+        return event.node, event.message
+
+    def gather(
+        self, nodes: Collection[Node], kind: type[Expected], timeout: float, task: str
+    ) -> Procedure[dict[str, Expected]]:
+        deadline = self.job.now + timeout
+        pending = dict.fromkeys(node.name for node in nodes)
+        replies: dict[str, Expected] = {}
+        while pending:
+            heard = yield from self.next_reply()
+            if heard and heard[0] in pending and isinstance(heard[1], kind):
+                replies[heard[0]] = heard[1]
+                del pending[heard[0]]
+            elif self.job.now > deadline:
+                raise Setback(f"{wording.names(pending)} did not {task} within {timeout:g} s")
+        return replies
+
+    def check(self, event: e.Event) -> None:
+        job = self.job
+        if job.is_troubled:
+            raise Interrupted("the job is stopping" if job.stop_signal else "a worker has failed")
+        if self.is_optional and job.signals:
+            raise Interrupted("a signal is to be delivered first")
+        if self.is_optional and job.first_finish:
+            raise Interrupted("the script is ending")
+        if isinstance(event, e.Heard):
+            return
+        for node in self.newcomers.values():
+            if node.is_gone:
+                raise Interrupted(f"{node.name} has gone")
+            if self.is_optional and (node.flag or node.terminated):
+                raise Interrupted(wording.why_leaving(node))
+        if self.is_optional and job.coverage().level in ("over", "refused"):
+            raise Interrupted(job.coverage().reason or "the step loop has ended")

@@ -1,0 +1,61 @@
+"""The phrases that the log is made of."""
+
+import signal
+from collections.abc import Iterable
+
+from torchpass_launcher.rendezvous.job import Node
+from torchpass_launcher.rendezvous.protocol import Exit, Seat
+
+_FLAGS = {
+    "drain": "is draining",
+    "fail": "is marked as failing",
+    "reboot": "is to be rebooted",
+    "maintenance": "is reserved for maintenance",
+    "down": "is marked as down",
+}
+_NAMED = 5
+
+
+def ranks(seat: Seat) -> str:
+    return f"rank {seat.first_rank}" if seat.nproc == 1 else f"ranks {seat.first_rank}-{seat.ranks[-1]}"
+
+
+def why_leaving(node: Node) -> str:
+    if node.flag:
+        return f"{node.name} {_FLAGS[node.flag.kind]}" + (
+            f' ("{node.flag.reason}")' if node.flag.reason else ""
+        )
+    if node.terminated:
+        return f"{node.name} got {signal_name(node.terminated[0])}"
+    return f"{node.name} was asked to migrate"
+
+
+def trigger(node: Node) -> str:
+    return node.flag.kind if node.flag else "signal" if node.terminated else "migrate"
+
+
+def ending(exit: Exit) -> str:
+    if exit.status < 0:
+        return f"rank {exit.rank} was killed by {signal_name(-exit.status)}"
+    return f"rank {exit.rank} exited with status {exit.status}"
+
+
+def signal_name(signum: int) -> str:
+    return signal.Signals(signum).name if signum in set(signal.Signals) else f"signal {signum}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
+def names(nodes: Iterable[str]) -> str:
+    listed = list(nodes)
+    return ", ".join(listed[:_NAMED]) + (f" and {len(listed) - _NAMED} more" if len(listed) > _NAMED else "")
+
+
+def size(number: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if number < 999.5:
+            return f"{number:.3g} {unit}"
+        number /= 1000
+    return f"{number:.3g} TB"

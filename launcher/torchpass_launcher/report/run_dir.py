@@ -1,0 +1,118 @@
+"""Where the launchers of one run find each other: `runs/<key>` in the state directory, closed to other users.
+
+A state directory may see several runs: after a requeue, or when a batch script calls the launcher twice.
+"""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from torchpass_hpc.wire.messages import Address
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.rendezvous.protocol import Outcome
+
+Stored = TypeVar("Stored")
+
+_SECRET_BYTES = 32
+
+
+class Claim(msgspec.Struct, frozen=True):
+    """One agent's term as the coordinator."""
+
+    term: int
+    node: str
+    addresses: tuple[Address, ...]
+
+
+class RunDir:
+    def __init__(self, state_dir: Path, key: str) -> None:
+        self.state_dir = state_dir
+        self.key = key
+        self.path = state_dir / "runs" / key
+
+    @classmethod
+    def newest_first(cls, state_dir: Path) -> list["RunDir"]:
+        dated = [(path.stat().st_mtime, path.parent.name) for path in state_dir.glob("runs/*/secret")]
+        return [cls(state_dir, key) for _, key in sorted(dated, reverse=True)]
+
+    def create_parent(self) -> None:
+        with self._explaining():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if not os.access(self.path.parent, os.W_OK) or not os.access(self.state_dir, os.W_OK):
+                raise PermissionError(0, "Permission denied")
+
+    def create(self) -> None:
+        """Any number of launchers may do this at once: they end up with one secret."""
+        self.create_parent()
+        with self._explaining():
+            self.path.mkdir(mode=0o700, exist_ok=True)
+            if self.path.stat().st_uid != os.getuid() and self.path.stat().st_mode & 0o022:
+                raise PermissionError(0, f"another user has made {self.path}")
+            self._publish("secret", secrets.token_bytes(_SECRET_BYTES))
+
+    def secret(self) -> bytes | None:
+        return self._read("secret")
+
+    def sign_in(self, node: str) -> bool:
+        """False if that name is taken."""
+        return self._publish(f"node.{node}", b"")
+
+    def signed_in(self) -> set[str]:
+        return {path.name.removeprefix("node.") for path in self.path.glob("node.*")}
+
+    def claim(self, claim: Claim) -> bool:
+        """False if another agent has that term."""
+        return self._publish(f"coordinator.{claim.term}", msgspec.json.encode(claim))
+
+    def claim_of(self, term: int) -> Claim | None:
+        return self._load(f"coordinator.{term}", Claim)
+
+    def latest_claim(self) -> Claim | None:
+        terms = [int(path.suffix[1:]) for path in self.path.glob("coordinator.*")]
+        return self.claim_of(max(terms)) if terms else None
+
+    def conclude(self, outcome: Outcome) -> bool:
+        """False if the run already has an outcome."""
+        return self._publish("outcome", msgspec.json.encode(outcome))
+
+    def outcome(self) -> Outcome | None:
+        return self._load("outcome", Outcome)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UsageError(
+                f"cannot use the state directory {self.state_dir}: {error.strerror}. "
+                "Give --state-dir a directory that you can write to and that all nodes share."
+            ) from None
+
+    def _publish(self, name: str, content: bytes) -> bool:
+        """A link is exclusive even over NFS, and shows readers all of the file or none."""
+        draft = self.path / f".draft-{secrets.token_hex(8)}"
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.write(content)
+            os.link(draft, self.path / name)
+        except FileExistsError:
+            return False
+        finally:
+            draft.unlink(missing_ok=True)
+        return True
+
+    def _read(self, name: str) -> bytes | None:
+        try:
+            os.close(os.open(self.path, os.O_DIRECTORY))  # Makes NFS forget that the name was missing.
+            return (self.path / name).read_bytes()
+        except OSError:
+            return None
+
+    def _load(self, name: str, kind: type[Stored]) -> Stored | None:
+        content = self._read(name)
+        return msgspec.json.decode(content, type=kind) if content else None
