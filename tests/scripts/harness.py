@@ -1,0 +1,46 @@
+"""Shared by the tests' training scripts: writes down what a rank did, and lets a test pick a move's step."""
+
+import hashlib
+import json
+import os
+import socket
+import time
+from pathlib import Path
+
+import torch
+
+import torchpass_hpc as tp
+from torchpass_hpc import attach
+
+OUT = Path(os.environ["TEST_OUT"])
+RANK = int(os.environ["RANK"])
+FEATURES = set(os.environ.get("TEST_FEATURES", "").split())
+HOLDS = [int(step) for step in os.environ.get("TEST_HOLDS", "").split()]
+
+
+def note(kind, **values):
+    who = {"pid": os.getpid(), "host": socket.gethostname(), "replacement": tp.is_replacement()}
+    with open(OUT / f"rank{RANK}.jsonl", "a") as file:
+        file.write(json.dumps({"kind": kind, "who": who, **values}) + "\n")
+
+
+def end_step(step, loss):
+    """From each step in TEST_HOLDS on, goes no further than it takes to come to a pause, until let go."""
+    note("step", step=step, loss=float(loss).hex())
+    for number, first in enumerate(HOLDS):
+        if step >= first:
+            while not (OUT / f"go{number}").exists() and not _is_asked_to_stop():
+                (OUT / f"held{number}.{RANK}").touch()
+                time.sleep(0.02)
+
+
+def finish(*modules):
+    digest = hashlib.sha256()
+    for module in modules:
+        for tensor in module.state_dict().values():
+            digest.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+    note("final", weights=digest.hexdigest(), next_draw=torch.rand(1).item())
+
+
+def _is_asked_to_stop():
+    return attach.runtime()._rank.gate._stop is not None

@@ -1,0 +1,62 @@
+"""What the scripts in tests/scripts leave behind, and the checks that every move test makes on it."""
+
+import json
+from pathlib import Path
+
+from torchpass_launcher.report.event_log import read_events
+
+SCRIPTS = Path(__file__).resolve().parents[1] / "scripts"
+
+
+class Results:
+    def __init__(self, directory):
+        self.directory = Path(directory)
+
+    def environment(self, features="", holds=()):
+        return {
+            "TEST_OUT": str(self.directory),
+            "TEST_FEATURES": features,
+            "TEST_HOLDS": " ".join(map(str, holds)),
+        }
+
+    @property
+    def ranks(self):
+        return sorted(int(path.stem.removeprefix("rank")) for path in self.directory.glob("rank*.jsonl"))
+
+    def notes(self, rank, kind):
+        lines = (self.directory / f"rank{rank}.jsonl").read_text().splitlines()
+        return [note for note in map(json.loads, lines) if note["kind"] == kind]
+
+    def outcome(self):
+        """Every loss in order, so that a step run twice shows, and all that was noted at the end."""
+        return {
+            rank: [{**note, "who": None} for kind in ("step", "final") for note in self.notes(rank, kind)]
+            for rank in self.ranks
+        }
+
+    def processes(self, rank):
+        """Each process that has trained this rank, with its first step."""
+        first_steps = {}
+        for note in self.notes(rank, "step"):
+            first_steps.setdefault((note["who"]["host"], note["who"]["pid"]), note["step"])
+        return first_steps
+
+    def takeovers(self):
+        """For each rank, the steps at which a new process took over."""
+        return {rank: list(self.processes(rank).values())[1:] for rank in self.ranks}
+
+    def is_held(self, number, world_size):
+        return len(list(self.directory.glob(f"held{number}.*"))) == world_size
+
+    def let_go(self, number):
+        (self.directory / f"go{number}").touch()
+
+    def assert_identical_to(self, reference):
+        __tracebackhide__ = True
+        expected = reference.outcome()
+        assert expected and all(notes[-1]["kind"] == "final" for notes in expected.values())
+        assert self.outcome() == expected
+
+
+def events(state_dir, name=None):
+    return [event for event in read_events(Path(state_dir)) if name in (None, event["event"])]
