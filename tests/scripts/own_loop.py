@@ -34,7 +34,7 @@ progress = OUT / "progress"
 if "range" in FEATURES:
     tp.register(model=model, optimizer=optimizer)
     # As a script does that has found its own checkpoint.
-    numbers = tp.steps(range(int(progress.read_text()) if tp.is_replacement() else 0, STEPS))
+    numbers = tp.steps(range(int(progress.read_text()) if progress.exists() and tp.is_replacement() else 0, STEPS))
 else:
     if "finds_checkpoint" in FEATURES and progress.exists():
         dist.barrier()
