@@ -57,7 +57,11 @@ class Crew:
             case p.Start():
                 await self._start_workers(order)
             case p.Signal():
-                self._server.signal_workers(order.signum, group=False)
+                if not await self._server.workers_had(order.signum):
+                    self._server.signal_workers(order.signum, group=False)
+            case m.Raise():
+                had = await self._server.workers_had(order.signum)
+                self._hub.broadcast(m.Cancel(order.attempt) if had else order)
             case p.StopWorkers():
                 await self.stop(order.signum, order.vacate)
                 self._report(p.WorkersStopped(order.attempt))

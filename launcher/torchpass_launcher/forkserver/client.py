@@ -114,8 +114,12 @@ class ForkServer:
         """Signals running workers, or their process groups. A lost server has none, so this never raises."""
         self._send(messages.SignalWorkers(int(signum), _listed(local_ranks), group))
 
+    async def workers_had(self, signum: int) -> bool:
+        """Whether it has just reached them from outside. True once for each time that it has."""
+        return (await self._call(messages.TakeSignal(next(self._numbers), int(signum)))).had_signal
+
     async def stop_workers(self, signum: int, grace: float, local_ranks: Sequence[int] | None = None) -> None:
-        """Sends `signum` (nothing if 0), and SIGKILL after `grace`.
+        """Sends `signum` (nothing if 0, or if they have just had it), and SIGKILL after `grace`.
 
         Returns once the workers and their descendants are gone, their output is teed and `on_exit` has fired.
         """

@@ -75,6 +75,10 @@ class ReportFailure(Call, frozen=True):
     exits: list[WorkerExit]
 
 
+class TakeSignal(Call, frozen=True):
+    signum: int
+
+
 class SignalWorkers(Message, frozen=True):
     signum: int
     local_ranks: list[int] | None
@@ -87,6 +91,7 @@ class Reply(Message, frozen=True):
     torchrun: Torchrun | None = None
     started_cold: str | None = None
     port: int = 0
+    had_signal: bool = False
     pids: dict[int, int] = msgspec.field(default_factory=dict)
 
 
@@ -98,7 +103,16 @@ class Notice(Message, frozen=True):
     text: str
 
 
-ToServer = Configure | OpenStore | CloseStore | StartWorkers | StopWorkers | ReportFailure | SignalWorkers
+ToServer = (
+    Configure
+    | OpenStore
+    | CloseStore
+    | StartWorkers
+    | StopWorkers
+    | ReportFailure
+    | TakeSignal
+    | SignalWorkers
+)
 ToAgent = Reply | Exited | Notice
 
 

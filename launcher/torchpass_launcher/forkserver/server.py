@@ -12,12 +12,14 @@ from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver import children, file_timer, messages
 from torchpass_launcher.forkserver.failures import write_report
 from torchpass_launcher.forkserver.job import Job
+from torchpass_launcher.forkserver.launch import IGNORED_SIGNALS
 from torchpass_launcher.forkserver.messages import Reply
 from torchpass_launcher.forkserver.preload import Preload
 from torchpass_launcher.forkserver.reaping import kill_descendants
 from torchpass_launcher.forkserver.stopping import Stop
 from torchpass_launcher.forkserver.store import start_store
 from torchpass_launcher.forkserver.warmth import Warmth
+from torchpass_launcher.forkserver.witness import Witness
 from torchpass_launcher.forkserver.worker import NewWorker
 from torchpass_launcher.forkserver.workers import Workers
 
@@ -31,6 +33,7 @@ class Server:
         self._job = job
         self._warmth = Warmth(job, preload, self._notify)
         self._workers = Workers(job, lambda exit: channel.send(messages.Exited(exit)))
+        self._witness = Witness()
         self._helpers: dict[int, Callable[[int], None]] = {}  # what to do with each one's exit status
         self._stores: dict[int, int] = {}  # port to pid
         self._stops: dict[int, Iterator[float]] = {}  # by the number of the call
@@ -53,8 +56,7 @@ class Server:
         """Returns only in a new worker. The server itself leaves by an exception, with no process behind."""
         try:
             settings = self._job.settings(self._notify)
-            for signum in set(settings.stop_signals) - {signal.SIGCHLD}:
-                signal.signal(signum, signal.SIG_IGN)
+            self._witness.watch({*IGNORED_SIGNALS, *settings.stop_signals} - {signal.SIGCHLD})
             self._warmth.warm_up()
             reason = self._warmth.reason_for_cold(self._job.env)
             self._channel.send(Reply(request.number, torchrun=settings, started_cold=_sendable(reason)))
@@ -106,9 +108,11 @@ class Server:
                 case messages.SignalWorkers():
                     for worker in self._workers.select(request.local_ranks):
                         worker.send_signal(request.signum, request.group)
+                case messages.TakeSignal():
+                    self._channel.send(Reply(request.number, had_signal=self._witness.take(request.signum)))
                 case messages.StopWorkers():
                     stop = Stop(self._workers, lambda: {*self._helpers, *self._workers.tee_pids()}, request)
-                    self._stops[request.number] = stop.steps(self._notify)
+                    self._stops[request.number] = stop.steps(self._notify, self._witness.take(request.signum))
                 case messages.ReportFailure():
                     self._report_failure(request, descriptors[0])
         except ChannelClosed:
@@ -143,6 +147,7 @@ class Server:
         for worker in self._workers.select(list(request.extra_env)):
             if worker.running:
                 raise ValueError(f"local rank {worker.local_rank} is still running")
+        self._witness.forget()
         pids, cold = {}, None
         for local_rank, extra_env in sorted(request.extra_env.items()):
             pids[local_rank], reason = self._workers.start(
@@ -165,6 +170,7 @@ class Server:
     def _let_go(self) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._witness.look_away()
         os.close(self._child_ended)
         os.close(self._wakeup)
         self._channel.close()

@@ -25,11 +25,11 @@ class Stop:
         self._targets = workers.select(request.local_ranks)
         self._known: set[psutil.Process] = set()
 
-    def steps(self, notify: Callable[[str], None]) -> Iterator[float]:
+    def steps(self, notify: Callable[[str], None], have_signal: bool) -> Iterator[float]:
         """Yields the longest that it may be left alone. It must also be resumed whenever a child ends."""
         signum, deadline = self._request.signum, time.monotonic() + self._request.grace
         processes = self._processes()
-        if signum:
+        if signum and not have_signal:
             running = {worker.pid for worker in self._targets if worker.running}
             for worker in self._targets:
                 worker.send_signal(signum, group=True)

@@ -5,6 +5,7 @@ from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous import wording
 from torchpass_launcher.rendezvous.boundary import stop_at_boundary
+from torchpass_launcher.rendezvous.departures import SIGNAL_SPREAD
 from torchpass_launcher.rendezvous.job import Job
 from torchpass_launcher.rendezvous.waiting import Attempt, Procedure, Setback
 
@@ -27,6 +28,10 @@ def raise_at_boundary(job: Job, signum: int) -> Procedure[bool]:
 
 
 def forward(job: Job, signum: int) -> Procedure[None]:
+    """Waits first, since the same signal may be on its way to the workers. Their agents then hold it back."""
+    deadline = job.now + SIGNAL_SPREAD
+    while job.now < deadline and not job.is_troubled:
+        yield
     if not (yield from raise_at_boundary(job, signum)):
         job.send(job.training(), p.Signal(job.attempt, signum))
         job.note("signal", f"all ranks got {wording.signal_name(signum)}", signal=signum)
