@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -22,6 +23,8 @@ from torchpass_launcher.scheduler.srun import current_nodes
 
 
 def main() -> NoReturn:
+    for warning in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(warning, lambda *_: None)  # Until there are ranks to pass them to.
     try:
         sys.exit(_run(sys.argv[1:]))
     except errors.UsageError as error:

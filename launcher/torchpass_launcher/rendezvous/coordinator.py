@@ -1,5 +1,7 @@
 """The state machine: keeps the picture of the job up to date, and feeds events to the running procedure."""
 
+import signal
+
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import departures, lifecycle, releasing, wording
 from torchpass_launcher.rendezvous import events as e
@@ -7,6 +9,7 @@ from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Failure, Job, Node, Plan
 
 _SIGNAL_BURST = 5.0
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 _LAUNCHER = ""
 
 
@@ -62,7 +65,7 @@ class Coordinator:
                 else:
                     job.nodes[request.node].request = event
             case e.LauncherSignalled(signum):
-                stops_job = not job.nodes or signum in job.first.stop_signals
+                stops_job = signum in job.first.stop_signals if job.nodes else signum not in _WARNINGS
                 self._take_signal(_LAUNCHER, signum, stops_job)
             case e.Rejected(reason):
                 job.problem = job.problem or reason
@@ -129,6 +132,8 @@ class Coordinator:
         """Slurm sends one signal to every node, and the ranks are to get it once."""
         job = self.job
         if not stops_job:
+            if not (job.generation or job.term):
+                return  # It would kill the first workers before they had their handlers.
             since, sources = self._bursts.get(signum, (0.0, {source}))
             if source in sources or job.now > since + _SIGNAL_BURST:
                 self._bursts[signum] = (job.now, {source})
