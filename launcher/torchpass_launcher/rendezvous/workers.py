@@ -65,7 +65,8 @@ def order_stop(job: Job, nodes: Collection[Node], signum: int) -> None:
 def stop_all(job: Job, signum: int = signal.SIGTERM) -> Procedure[None]:
     """Nothing interrupts this. Agents kill what outlasts the grace period, so only a lost one is late."""
     nodes = [node for node in job.present() if node.has_workers]
-    job.send(nodes, m.Cancel(job.begin_attempt()))
+    if signum:  # Otherwise they are about to raise their signal, which this could overtake.
+        job.send(nodes, m.Cancel(job.begin_attempt()))
     order_stop(job, nodes, signum)
     yield from wait_until_stopped(job, nodes)
 
