@@ -55,6 +55,7 @@ class Agent:
         self._unsent: list[p.FromAgent] = []
         self._orders: asyncio.Queue[m.Order | p.End] = asyncio.Queue()
         self._silent_beats = 0
+        self._leaving_on = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
@@ -144,7 +145,9 @@ class Agent:
             while True:
                 contact = p.Contact(connection.local_host, self._port, connection.remote_host, fast)
                 standing = self._crew.standing if self._crew else p.Standing()
-                connection.send(replace(hello, contact=contact, standing=standing))
+                connection.send(
+                    replace(hello, contact=contact, standing=standing, leaving_on=self._leaving_on)
+                )
                 self._coordinator, self._silent_beats = connection, 0
                 while self._unsent:
                     connection.send(self._unsent.pop(0))
@@ -240,6 +243,8 @@ class Agent:
 
     def _on_signal(self, signum: int) -> None:
         if self._coordinator or (self._crew and self._crew.standing.attempt):
+            if signum in STOP_SIGNALS:
+                self._leaving_on = signum
             self._report(p.Signalled(signum))
         elif signum in STOP_SIGNALS:
             self._finish(errors.SCRIPT_FAILED)

@@ -81,6 +81,7 @@ class Coordinator:
             return False
         node = Node(hello.node, hello, hello.contact.host, standing, job.now, standing.seat)
         node.has_workers, node.has_left = standing.seat is not None, standing.has_left
+        node.terminated = (hello.leaving_on, job.now) if hello.leaving_on else None
         job.nodes[node.name] = node
         job.problem = job.problem or hello.problem
         job.attempt = max(job.attempt, standing.attempt)
@@ -140,11 +141,11 @@ class Coordinator:
                 job.signals.append(signum)
             else:
                 sources.add(source)
-        elif job.stop_signal:
+        elif job.stop_signal or (source in job.nodes and job.nodes[source].terminated):
             return
         elif source == _LAUNCHER or not job.generation or any(node.terminated for node in job.present()):
             job.stop_signal = signum
-        elif (job.is_movable() and job.spares()) or not job.nodes[source].seat:
+        elif not job.nodes[source].seat or (job.is_movable() and job.spares()):
             job.nodes[source].terminated = (signum, job.now)
         else:
             job.stop_signal = signum

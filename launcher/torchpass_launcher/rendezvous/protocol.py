@@ -65,6 +65,8 @@ class Hello(Message, frozen=True):
     exit_hazard: str = ""
     """Why no agent of that srun may exit early, either."""
     standing: Standing = Standing()
+    leaving_on: int = 0
+    """The signal that asked this node to stop under an earlier coordinator."""
 
 
 class Beat(Message, frozen=True):
