@@ -572,6 +572,7 @@ def test_stopping_one_worker_ends_its_descendants_alone(node):
         node.start((1,), again=True)
 
     assert node.stop(signal.SIGTERM, grace=0.1, ranks=[0]) == {0: -signal.SIGKILL}
+    assert node.notices.pop().startswith("killing rank 0 after the grace period of 0.1 s")
     assert not any(map(psutil.pid_exists, first[:-1]))
     assert not any(map(gone, second))
 

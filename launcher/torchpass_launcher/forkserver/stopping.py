@@ -36,6 +36,13 @@ class Stop:
             send_signal((p for p in self._in_groups(processes) if _group(p) not in running), signum)
         while any(worker.running for worker in self._targets) and time.monotonic() < deadline:
             yield deadline - time.monotonic()
+        if late := [
+            str(worker.rank) for worker in self._targets if worker.running and signum != signal.SIGKILL
+        ]:
+            notify(
+                f"killing rank {', '.join(late)} after the grace period of {self._request.grace:g} s; "
+                "--shutdown-timeout allows more"
+            )
         # A wrapper script dies at once, while the program under it may still be saving its work.
         while signum and self._in_groups(self._processes()) and time.monotonic() < deadline:
             yield POLL_INTERVAL
