@@ -40,6 +40,8 @@ class Node:
     request: e.Requested | None = None
     terminated: tuple[int, float] | None = None
     """The signal that asked this node alone to stop, and when."""
+    waiting: tuple[float, float] | None = None
+    """When it was first and last seen waiting for its peers, with no break between."""
     setbacks: int = 0
     retry_at: float = 0.0
 

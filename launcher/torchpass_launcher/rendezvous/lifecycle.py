@@ -6,11 +6,13 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import departures, forming, releasing, signals, wording, workers
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.job import Failure, Job
+from torchpass_launcher.rendezvous.job import Failure, Job, Node
 from torchpass_launcher.rendezvous.move import Move
 from torchpass_launcher.rendezvous.waiting import Interrupted, Procedure, Setback
 
 _POLL_PATIENCE = 10.0
+_BREAK_IN_WAITING = 1.0
+_SHORTEST_HANG = 2.0
 
 Ending = p.Outcome | p.HandOver
 
@@ -104,8 +106,7 @@ def _tidy(job: Job) -> None:
             job.log("node_left", f"{wording.why_leaving(node)} and leaves the job", node=node.name)
             job.send([node], p.End(0))
             node.is_gone = True
-    patience = job.settings.recovery.hang_timeout
-    if patience and job.first_finish and job.now > job.first_finish[1] + patience:
+    if job.settings.recovery.hang_timeout and job.first_finish:
         job.send([job.nodes[name] for name in sorted(job.unfinished)], m.Probe(job.attempt))
 
 
@@ -123,7 +124,15 @@ def _idle(job: Job) -> Procedure[None]:
         if not isinstance(event, (e.Heard, e.Joined)) or job.signals or not job.unfinished:
             return
         if isinstance(event, e.Heard) and isinstance(event.message, m.Waiting) and job.first_finish:
-            job.failure = Failure(event.node, None)
+            _note_waiting(job, job.nodes[event.node])
+
+
+def _note_waiting(job: Job, node: Node) -> None:
+    """A slow last rank also passes through torch.distributed, so one sighting there proves nothing."""
+    since = node.waiting[0] if node.waiting and job.now < node.waiting[1] + _BREAK_IN_WAITING else job.now
+    node.waiting = (since, job.now)
+    if job.now - since >= max(job.settings.recovery.hang_timeout or 0, _SHORTEST_HANG):
+        job.failure = Failure(node.name, None)
 
 
 def _stop(job: Job, signum: int) -> Procedure[p.Outcome]:
