@@ -1,11 +1,9 @@
 """Starts launchers on this machine, and ends what a failed test leaves of them."""
 
-import functools
-
 import pytest
 
 from support.local_job import Launch, Training
-from support.training import SCRIPTS, Results
+from support.training import SCRIPTS
 
 
 @pytest.fixture
@@ -35,29 +33,3 @@ def train(launches, tmp_path):
         return launches[-1]
 
     return start
-
-
-@pytest.fixture(scope="session")
-def reference(tmp_path_factory):
-    """The same script under plain torchrun, with no fault."""
-
-    @functools.cache
-    def run(features="", script="train.py", world_size=3, **variables):
-        results = Results(tmp_path_factory.mktemp("reference"))
-        env = results.environment(features) | variables
-        arguments = [
-            "--standalone",
-            "--local-addr",
-            "127.0.0.1",
-            "--nproc-per-node",
-            world_size,
-            SCRIPTS / script,
-        ]
-        torchrun = Launch(results.directory, "torchrun", *arguments, env=env)
-        try:
-            assert torchrun.wait() == 0, torchrun.stderr
-        finally:
-            torchrun.kill()
-        return results
-
-    return run

@@ -1,0 +1,90 @@
+"""Submits one of tests/scripts to a real Slurm, and brings faults about at chosen steps."""
+
+import itertools
+import json
+
+from support.slurm_cluster import Job
+from support.training import SCRIPTS, Results, events
+
+_numbers = itertools.count(1)
+
+
+def site_config(cluster, **sections):
+    """A file that makes a job see drains at once, and take no busy node for a lost one."""
+    settings = {"slurm": {"poll_interval": 0.3}, "heartbeat": {"timeout": 60}}
+    for name, values in sections.items():
+        settings[name] = settings.get(name, {}) | values
+    return cluster.write(f"site/{next(_numbers)}.yaml", json.dumps(settings))
+
+
+class Launched(Job):
+    """A batch script that calls torchpass-run. It gets all nodes, unless `options` say otherwise."""
+
+    def __init__(self, cluster, batch_script, *options, settings=None, env=None):
+        variables = {"TORCHPASS_CONFIG": site_config(cluster, **(settings or {})), "OMP_NUM_THREADS": "1"}
+        options = (f"--nodes={len(cluster.nodes)}", "--no-kill", "--cpus-per-task=2", *options)
+        super().__init__(cluster, cluster.sbatch(batch_script, *options, env=variables | (env or {})).id)
+
+    def events(self, name=None):
+        return events(self.state_dir, name)
+
+    def wait_for_event(self, name, **details):
+        __tracebackhide__ = True
+
+        def find():
+            return next((event for event in self.events(name) if details.items() <= event.items()), None)
+
+        return self.wait_for(find, f"the event {name} {details or ''}")
+
+    def moves(self):
+        return [
+            (move["node"], move["to"], move["trigger"], move["rung"]) for move in self.events("move_finished")
+        ]
+
+    def lines(self, start="torchpass: "):
+        return [line for line in self.output().splitlines() if line.startswith(start)]
+
+    def warnings(self):
+        return self.lines("torchpass: warning: ")
+
+
+class SlurmTraining(Launched):
+    """In `batch_script`, $SCRIPT is the training script. Its ranks wait at each step in `holds`."""
+
+    def __init__(
+        self,
+        cluster,
+        batch_script="torchpass-run --spares 1 $SCRIPT",
+        *options,
+        script="own_loop.py",
+        features="range",
+        holds=(),
+        world_size=3,
+        settings=None,
+        env=None,
+    ):
+        self.results = Results(cluster.write(f"results-{next(_numbers)}/keep", "").parent)
+        self._world_size = world_size
+        self._hold = 0
+        variables = self.results.environment(features, holds) | {"SCRIPT": SCRIPTS / script} | (env or {})
+        super().__init__(cluster, batch_script, *options, settings=settings, env=variables)
+
+    def wait_until_held(self):
+        __tracebackhide__ = True
+        self.wait_for(lambda: self.results.is_held(self._hold, self._world_size), "the ranks to be held")
+
+    def let_go(self):
+        self.results.let_go(self._hold)
+        self._hold += 1
+
+    def drain(self, node, reason="test"):
+        """At the next step in `holds`. Returns the move, with the ranks held at the step after it."""
+        __tracebackhide__ = True
+        self.wait_until_held()
+        earlier = len(self.events("move_finished"))
+        self.cluster.drain(node, reason)
+        return self.wait_for(lambda: self.events("move_finished")[earlier:], f"{node}'s ranks to move")[0]
+
+    def hosts(self):
+        """For each rank, the node of each process that has trained it."""
+        return {rank: [host for host, _ in self.results.processes(rank)] for rank in self.results.ranks}
