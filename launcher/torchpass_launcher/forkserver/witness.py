@@ -35,6 +35,6 @@ class Witness:
         self._seen.clear()
 
     def look_away(self) -> None:
-        """In a child of the server."""
+        """In a child of the server, whose signals are blocked. Ignoring one would discard it if pending."""
         for signum in self._watched:
-            signal.signal(signum, signal.SIG_IGN)
+            signal.signal(signum, signal.SIG_DFL)
