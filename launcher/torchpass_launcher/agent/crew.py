@@ -51,6 +51,8 @@ class Crew:
         self.standing = replace(self.standing, attempt=max(self.standing.attempt, order.attempt))
         match order:
             case p.OpenStore():
+                if not self._start:  # Frees the user's --master-port for a restart.
+                    await self._stores.close_all_but(None)
                 self._report(await self._stores.open(order.attempt))
             case p.Fetch():
                 self._fetching = asyncio.create_task(self._fetch(order))
@@ -131,7 +133,7 @@ class Crew:
             first_rank=seat.first_rank,
             nproc=seat.nproc,
             world_size=seat.world_size,
-            master_addr=order.store.host,
+            master_addr=await self._stores.name_of(order.attempt, order.store.host),
             master_port=order.store.port,
             restart_count=order.restarts,
         )
