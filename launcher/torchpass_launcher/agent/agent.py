@@ -116,6 +116,7 @@ class Agent:
         started, trouble = time.monotonic(), "no node has taken that role"
         while time.monotonic() - started < self._assignment.settings.launch.join_timeout:
             if outcome := await asyncio.to_thread(self._run.outcome):
+                self._explain(outcome)
                 self._finish(outcome.status)
                 return None
             if claim := await asyncio.to_thread(self._run.latest_claim):
@@ -182,7 +183,14 @@ class Agent:
             await self._crew.stop(signal.SIGTERM)
             if order.status == errors.SCRIPT_FAILED and self._crew.failure_report:
                 self.console.pass_on(self._crew.failure_report)
+        self._explain(order)
         self._finish(order.status)
+
+    def _explain(self, ending: p.End | p.Outcome) -> None:
+        """A launcher that was started by itself has its own terminal, which the coordinator's lines miss."""
+        has_said_so = self._role and not self._role.has_resigned
+        if self._assignment.scheduler == "hosts" and ending.status and ending.reason and not has_said_so:
+            self.console.say(ending.reason, "error")
 
     async def _beat(self) -> None:
         """Counts beats, not seconds: time in which this process did not run is nobody's silence."""

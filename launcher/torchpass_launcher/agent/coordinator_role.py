@@ -61,7 +61,10 @@ class CoordinatorRole:
         # One writer at a time: the successor must find this term's events written.
         await _briefly(asyncio.to_thread(self._record.flush))
         self._scheduler.close(ending.outcome if isinstance(ending, e.Finish) else None)
-        self._farewell = p.End(ending.outcome.status) if isinstance(ending, e.Finish) else ending.order
+        if isinstance(ending, e.Finish):
+            self._farewell = p.End(ending.outcome.status, ending.outcome.reason)
+        else:
+            self._farewell = ending.order
         for connection in self._agents.values():
             connection.send(self._farewell)
 
@@ -72,6 +75,8 @@ class CoordinatorRole:
         self._handle(e.Joined(hello))
         if is_twin or not (self.is_over or hello.node in self._machine.job.nodes):
             connection.send(p.End(2))
+            if not is_twin:
+                del self._agents[hello.node]
             return
         with suppress(WireError):
             while True:

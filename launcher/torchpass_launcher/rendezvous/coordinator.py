@@ -3,7 +3,7 @@
 import signal
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.rendezvous import departures, lifecycle, releasing, wording
+from torchpass_launcher.rendezvous import departures, forming, lifecycle, releasing, wording
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Failure, Job, Node, Plan
@@ -74,10 +74,12 @@ class Coordinator:
     def _join(self, hello: p.Hello) -> bool:
         job, standing = self.job, hello.standing
         is_stranger = job.plan.nodes is not None and hello.node not in job.plan.nodes
-        if is_stranger or hello.node in job.nodes or (hello.problem and job.generation):
-            job.warn(
-                "node_refused", f"{hello.node} cannot join: {hello.problem or 'the job does not expect it'}"
-            )
+        problem = (hello.problem or forming.rank_clash(job, hello)) if job.generation else ""
+        if is_stranger or hello.node in job.nodes or problem:
+            reason = f"{hello.node} cannot join: {problem or 'the job does not expect it'}"
+            job.warn("node_refused", reason)
+            if hello.node not in job.nodes:
+                job.actions.append(e.Send(hello.node, p.End(2, reason)))
             return False
         node = Node(hello.node, hello, hello.contact.host, standing, job.now, standing.seat)
         node.has_workers, node.has_left = standing.seat is not None, standing.has_left
@@ -90,6 +92,8 @@ class Coordinator:
         if node.seat:
             job.unfinished.add(node.name)
             self._take_standing(node, standing)
+        elif job.generation and not hello.standing.attempt and not job.term:
+            job.log("spare_joined", f"{node.name} has joined as a spare", node=node.name)
         # Any of its own addresses takes a node to itself. Only another node shows which one is of use.
         if node.name != job.host:
             job.host_address = hello.contact.dialled

@@ -61,6 +61,18 @@ def rejoin(job: Job) -> Procedure[None]:
     job.is_news("protected")
 
 
+def rank_clash(job: Job, hello: p.Hello) -> str:
+    """What is wrong with a latecomer's --node-rank. It may well belong to another job."""
+    if job.plan.nodes is None and hello.node_rank is not None and not hello.standing.attempt:
+        for node in job.present():
+            if node.hello.node_rank == hello.node_rank:
+                return (
+                    f"{node.name} has --node-rank {hello.node_rank} already. "
+                    "Give each host its own, and each job its own --master-port."
+                )
+    return ""
+
+
 def _in_order(job: Job) -> list[Node]:
     present = {node.name: node for node in job.present()}
     return [present[name] for name in job.plan.nodes or present if name in present]

@@ -130,6 +130,7 @@ class HandOver(Message, frozen=True):
 
 class End(Message, frozen=True):
     status: int
+    reason: str = ""
 
 
 class Migrate(Message, frozen=True):
