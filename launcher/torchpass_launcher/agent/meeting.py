@@ -69,20 +69,20 @@ async def _meet_in_step(assignment: Assignment) -> RunDir:
 async def _meet_at_endpoint(assignment: Assignment, port: int) -> tuple[RunDir, str]:
     """The run is the one whose founder answers at the endpoint's host. A launcher on that host founds it."""
     state_dir, endpoint = Path(assignment.state_dir), assignment.endpoint or ""
+    RunDir(state_dir, assignment.run_key).create_parent()
+    own_address = addresses.own_address_named(endpoint)
+    own = list(dict.fromkeys(filter(None, [own_address, *addresses.own_hosts()])))
+    # A job of one node waits for nobody. Joining another as its spare would leave this script unrun.
+    is_unnamed = assignment.node_rank is None and assignment.run_id == "none"
+    if assignment.seats == 1 and (assignment.node_rank == 0 or (own_address and is_unnamed)):
+        return _found(assignment, own, port)
+    if own_address:
+        async with filelock.AsyncFileLock(state_dir / "runs" / f"{assignment.run_key}.lock"):
+            run = await _live_run(assignment, own)
+            return (run, _sign_in(run)) if run else _found(assignment, own, port)
     hosts = addresses.resolve(endpoint)
     if not hosts:
         raise UsageError(f"the rendezvous host {endpoint!r} does not resolve. Give its address instead.")
-    if addresses.own_address_named(endpoint):
-        founded = RunDir(state_dir, f"{assignment.run_key}.{secrets.token_hex(4)}")
-        founded.create_parent()
-        async with filelock.AsyncFileLock(state_dir / "runs" / f"{assignment.run_key}.lock"):
-            if not (run := await _live_run(assignment, hosts)):
-                founded.create()
-                node = _sign_in(founded)
-                own = dict.fromkeys([*hosts, *addresses.own_hosts()])
-                founded.claim(Claim(0, node, tuple(Address(host, port) for host in own)))
-                return founded, node
-        return run, _sign_in(run)
     timeout = assignment.settings.launch.join_timeout
     waiting = f"no launcher on {endpoint} has shown up in the state directory {state_dir}"
     run = await _within(min(timeout, _STARTED_WITHIN), lambda: _live_run(assignment, hosts))
@@ -94,13 +94,30 @@ async def _meet_at_endpoint(assignment: Assignment, port: int) -> tuple[RunDir, 
     return run, _sign_in(run)
 
 
+def _found(assignment: Assignment, hosts: list[str], port: int) -> tuple[RunDir, str]:
+    run = RunDir(Path(assignment.state_dir), f"{assignment.run_key}.{secrets.token_hex(4)}")
+    run.create()
+    node = _sign_in(run)
+    run.claim(Claim(0, node, tuple(Address(host, port) for host in hosts)))
+    return run, node
+
+
 async def _live_run(assignment: Assignment, hosts: list[str]) -> RunDir | None:
+    """The run that was founded at `hosts`. Its founder may have left since."""
     for run in RunDir.newest_first(Path(assignment.state_dir)):
-        claim, secret = run.claim_of(0), run.secret()
-        if run.key.startswith(assignment.run_key + ".") and claim and secret and not run.outcome():
-            with suppress(WireError):
-                (await dial([Address(host, claim.addresses[0].port) for host in hosts], secret)).close()
-                return run
+        if not run.key.startswith(assignment.run_key + ".") or run.outcome():
+            continue
+        first, latest, secret = run.claim_of(0), run.latest_claim(), run.secret()
+        if not (first and latest and secret):
+            continue
+        ways = [Address(host, first.addresses[0].port) for host in hosts]
+        if latest.term and any(
+            way in first.addresses and not addresses.is_loopback(way.host) for way in ways
+        ):
+            ways = list(latest.addresses)
+        with suppress(WireError):
+            (await dial(ways, secret)).close()
+            return run
     return None
 
 

@@ -64,6 +64,11 @@ def _on_this_machine(base: Assignment, command: CommandLine) -> Assignment:
 
 
 def _on_hosts(base: Assignment, command: CommandLine, in_slurm: bool) -> Assignment:
+    if command.rdzv_backend not in ("static", "c10d"):
+        raise UsageError(
+            f"--rdzv-backend {command.rdzv_backend} is not supported. "
+            "Use c10d, with one of the job's hosts in --rdzv-endpoint."
+        )
     host, port = endpoint(command)
     if not port and command.rdzv_endpoint.endswith(":0"):  # torchrun's way to say "this host alone".
         return _on_this_machine(base, command)
