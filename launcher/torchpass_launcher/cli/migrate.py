@@ -62,7 +62,8 @@ def _find_run(job: str | None, node: str) -> RunDir:
             raise UsageError(
                 f"job {job} has not started, or belongs to another user. Only its owner can move it."
             )
-        return runs[0]
+        # Jobs that were started with the same endpoint's port share their default state directory.
+        return next((run for run in runs if not run.outcome() and node in run.signed_in()), runs[0])
     runs = [run for run in registry.running() if _has_node(run, node) and asyncio.run(_answers(run))]
     if not runs:
         raise UsageError(f"none of your running jobs has a node {node}. Name the job with --job.")

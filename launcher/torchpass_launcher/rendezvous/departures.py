@@ -30,6 +30,8 @@ def check_request(job: Job, request: p.Migrate) -> str:
     if request.to and request.to not in spares:
         choice = f"Name one of {wording.names(spares)}." if spares else "It has none left."
         return f"{request.to} is not a healthy spare of job {job.plan.job_id}. {choice}"
+    if not spares:
+        return f"{request.node} keeps {wording.ranks(node.seat)}: {_NO_SPARE}."
     return ""
 
 
