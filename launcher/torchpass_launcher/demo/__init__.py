@@ -1,0 +1,1 @@
+"""`torchpass demo`. Only `training`, the script that it launches, imports torch."""

@@ -1,0 +1,91 @@
+"""The demo from start to end: a run with faults, a run without, and the comparison."""
+
+import sys
+from collections.abc import Sequence
+
+from torchpass_launcher.demo import verdict
+from torchpass_launcher.demo.display import Display
+from torchpass_launcher.demo.failure import DemoFailed
+from torchpass_launcher.demo.faults import FAULTS, Fault
+from torchpass_launcher.demo.results import Results
+from torchpass_launcher.demo.runs import NODES, PlainRun, ProtectedRun
+from torchpass_launcher.demo.verdict import Finding
+from torchpass_launcher.demo.workspace import Workspace, open_workspace
+from torchpass_launcher.rendezvous.wording import count
+from torchpass_launcher.report.output import announcement
+
+SCRIPT = ("-m", "torchpass_launcher.demo.training.train")
+STEPS = 500
+
+_STEPS_AFTER_FAULT = 20
+
+
+def run_demo(script: Sequence[str] = SCRIPT, steps: int = STEPS, faults: Sequence[Fault] = FAULTS) -> int:
+    """The exit status: 0 if every fault was survived and no bit differs."""
+    display = Display()
+    display.say("Training a small GPT twice, with faults and without. Nodes are processes on this machine.")
+    display.say("Text: Python's language reference (Python Software Foundation, PSF License).", "dim")
+    with open_workspace() as workspace:
+        try:
+            ours, findings = _train_with_faults(workspace, display, script, steps, faults)
+            with display.run(f"2. Plain torchrun: {NODES} ranks, no fault", ours.steps_done):
+                plain = PlainRun(workspace, display, script, ours.steps_done).finish()
+        except DemoFailed as failure:
+            return _fail(workspace, str(failure))
+        findings.append(verdict.compare_losses(ours.ranks, plain.ranks))
+        findings.append(verdict.compare_weights(ours.ranks, plain.ranks))
+        _summarise(display, findings, ours)
+        if failed := [finding for finding in findings if not finding.holds]:
+            return _fail(workspace, failed[0].text)
+    display.say("Identical: the faults changed nothing.", "bold green")
+    return 0
+
+
+def _train_with_faults(
+    workspace: Workspace, display: Display, script: Sequence[str], steps: int, faults: Sequence[Fault]
+) -> tuple[Results, list[Finding]]:
+    findings = []
+    with display.run(f"1. torchpass-run: {NODES} nodes and {count(len(faults), 'spare')}", steps):
+        run = ProtectedRun(workspace, display, script, steps, spares=len(faults))
+        for number, fault in enumerate(faults, 1):
+            run.wait_for_steps(max(1, steps * number // (len(faults) + 1)))
+            findings += _survive(run, display, fault)
+        return run.finish(), findings
+
+
+def _survive(run: ProtectedRun, display: Display, fault: Fault) -> list[Finding]:
+    before, earlier = run.results.pids, len(run.events(fault.closing_event))
+    display.say(f"$ {fault.description}", "yellow")
+    fault.inject(run)
+    event = run.wait_for(lambda: run.events(fault.closing_event)[earlier:], f"a {fault.closing_event} event")[
+        0
+    ]
+    display.say(event["reason"], "cyan")
+    run.results.read_on()
+    run.wait_for_steps(run.results.steps_done + _STEPS_AFTER_FAULT)
+    ranks = ", ".join(map(str, event["ranks"]))
+    move = f"rank {ranks} moved {event['node']} -> {event['to']} at step {event['step']}"
+    cost = f"paused {event['pause_seconds']:.2f} s, {count(event['steps_redone'], 'step')} redone"
+    return [
+        Finding(bool(event["ranks"]), f"{move}: {cost}"),
+        *verdict.check_processes(event["ranks"], before, run.results.pids),
+    ]
+
+
+def _summarise(display: Display, findings: Sequence[Finding], results: Results) -> None:
+    display.say()
+    if final := results.ranks[0].final:
+        display.say(f"The model writes: {final.sample!a}", "dim")
+        display.say()
+    for finding in findings:
+        display.say(
+            f"{'ok' if finding.holds else 'FAILED':>6}  {finding.text}", "" if finding.holds else "red"
+        )
+    display.say()
+
+
+def _fail(workspace: Workspace, cause: str) -> int:
+    for program in workspace.programs:
+        print(f"--- output of {program.name} ---\n{program.output or '(none)'}", file=sys.stderr)
+    print(announcement(f"the demo failed: {cause}", "error"), file=sys.stderr)
+    return 1

@@ -1,0 +1,67 @@
+"""What the training script has written so far."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+import msgspec
+
+
+class Step(msgspec.Struct, frozen=True, tag_field="kind", tag="step"):
+    step: int
+    loss: str
+    """As `float.hex` gives it, so that equal text means equal bits."""
+    pid: int
+
+
+class Final(msgspec.Struct, frozen=True, tag_field="kind", tag="final"):
+    weights: str
+    sample: str
+
+
+@dataclass
+class RankResults:
+    steps: list[Step] = field(default_factory=list)
+    """In the order of running: a step that was redone is here twice."""
+    final: Final | None = None
+
+
+class Results:
+    def __init__(self, directory: Path, world_size: int) -> None:
+        self.ranks = [RankResults() for _ in range(world_size)]
+        self._directory = directory
+        self._offsets = [0] * world_size
+
+    def read_on(self) -> None:
+        for number, rank in enumerate(self.ranks):
+            for line in self._new_lines(number):
+                entry = msgspec.json.decode(line, type=Step | Final)
+                if isinstance(entry, Step):
+                    rank.steps.append(entry)
+                else:
+                    rank.final = entry
+
+    @property
+    def steps_done(self) -> int:
+        """By the rank that is furthest behind."""
+        return min(rank.steps[-1].step + 1 if rank.steps else 0 for rank in self.ranks)
+
+    @property
+    def latest_loss(self) -> float | None:
+        return fmean(float.fromhex(rank.steps[-1].loss) for rank in self.ranks) if self.steps_done else None
+
+    @property
+    def pids(self) -> list[int]:
+        """The process that ran each rank's latest step."""
+        return [rank.steps[-1].pid for rank in self.ranks]
+
+    def _new_lines(self, rank: int) -> list[bytes]:
+        """Leaves a line that is still being written for the next time."""
+        try:
+            with open(self._directory / f"rank{rank}.jsonl", "rb") as file:
+                file.seek(self._offsets[rank])
+                whole, newline, _ = file.read().rpartition(b"\n")
+        except FileNotFoundError:
+            return []
+        self._offsets[rank] += len(whole + newline)
+        return whole.splitlines()

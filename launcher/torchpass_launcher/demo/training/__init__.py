@@ -1,0 +1,1 @@
+"""The demo's training script: ordinary DDP, with the library's few lines."""
