@@ -32,6 +32,12 @@ def cluster(request, make_cluster):
     return make_cluster(nodes=size.args[0] if size else 5, conf="\n".join(lines))
 
 
+@pytest.fixture
+def light_reference(reference):
+    """Plain torchrun's results for what `SlurmTraining` runs by default."""
+    return reference("range", "own_loop.py", world_size=2)
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "nodes(count): the size of the test's cluster; 5 by default")
     config.addinivalue_line("markers", "slurm_conf(*lines): more lines for the cluster's slurm.conf")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import os
 import re
 import shlex
@@ -143,6 +144,14 @@ class Cluster:
         submitted = self.run(["sbatch", "--parsable", *options, script, *script_args], env=env)
         return Job(self, submitted.stdout.strip())
 
+    def salloc(self, script, *options, env=None):
+        """Run a script's text on the login host, inside an allocation, without waiting for its end."""
+        output = self.write(f"salloc-{next(self._script_numbers)}.out", "")
+        command = shlex.join(["setsid", "--fork", "salloc", *options, "bash", "-c", script])
+        self.run(f"{command} >>{output.name} 2>&1", env=env)
+        granted = wait_until(lambda: re.search(r"allocation (\d+)\n", output.read_text()), "an allocation")
+        return Job(self, granted[1], output)
+
     def scontrol(self, *arguments):
         """Run scontrol as the admin, and return its output."""
         return self.run(["scontrol", *arguments], user="root").stdout
@@ -170,6 +179,23 @@ class Cluster:
 
     def heal(self, node):
         self._control("heal", node)
+
+    def add_network(self, interface):
+        """Join the nodes by a second network, which no name leads to."""
+        for node in self.nodes:
+            self._control("wire", node, interface)
+
+    def bytes_received(self, node, interface):
+        shown = self.run(["ip", "-json", "-statistics", "link", "show", interface], node=node).stdout
+        return json.loads(shown)[0]["stats64"]["rx"]["bytes"]
+
+    def forget_names(self):
+        """Leave each node with its own name alone, on a loopback address as Debian has it."""
+        for node in self.nodes:
+            hosts = f"127.0.0.1 localhost\n127.0.1.1 {node}"
+            self.run(
+                f"echo '{hosts}' >/run/hosts && mount --bind /run/hosts /etc/hosts", user="root", node=node
+            )
 
     def processes(self, node):
         """The live processes that `trainer` has on `node`; none if the node has crashed."""
@@ -217,9 +243,10 @@ class Cluster:
 
 
 class Job:
-    def __init__(self, cluster, job_id):
+    def __init__(self, cluster, job_id, output_path=None):
         self.cluster = cluster
         self.id = job_id
+        self.output_path = output_path or Path(self.field("StdOut"))
         self.state_dir = cluster.home / ".torchpass" / job_id
 
     def field(self, name):
@@ -240,10 +267,6 @@ class Job:
         if hostlist in ("", "(null)"):
             return []
         return self.cluster.scontrol("show", "hostnames", hostlist).split()
-
-    @functools.cached_property
-    def output_path(self):
-        return Path(self.field("StdOut"))
 
     def output(self):
         return self.output_path.read_text(errors="replace") if self.output_path.exists() else ""

@@ -3,7 +3,7 @@
 import itertools
 import json
 
-from support.slurm_cluster import Job
+from support.slurm_cluster import Cluster, Job
 from support.training import SCRIPTS, Results, events
 
 _numbers = itertools.count(1)
@@ -20,10 +20,12 @@ def site_config(cluster, **sections):
 class Launched(Job):
     """A batch script that calls torchpass-run. It gets all nodes, unless `options` say otherwise."""
 
-    def __init__(self, cluster, batch_script, *options, settings=None, env=None):
-        variables = {"TORCHPASS_CONFIG": site_config(cluster, **(settings or {})), "OMP_NUM_THREADS": "1"}
-        options = (f"--nodes={len(cluster.nodes)}", "--no-kill", "--cpus-per-task=2", *options)
-        super().__init__(cluster, cluster.sbatch(batch_script, *options, env=variables | (env or {})).id)
+    def __init__(self, cluster, batch_script, *options, settings=None, env=None, submit=Cluster.sbatch):
+        variables = {"TORCHPASS_CONFIG": site_config(cluster, **(settings or {}))} | (env or {})
+        if isinstance(batch_script, str):  # A file has its own #SBATCH lines.
+            options = (f"--nodes={len(cluster.nodes)}", "--no-kill", "--cpus-per-task=2", *options)
+        job = submit(cluster, batch_script, *options, env=variables)
+        super().__init__(cluster, job.id, job.output_path)
 
     def events(self, name=None):
         return events(self.state_dir, name)
@@ -35,6 +37,9 @@ class Launched(Job):
             return next((event for event in self.events(name) if details.items() <= event.items()), None)
 
         return self.wait_for(find, f"the event {name} {details or ''}")
+
+    def nodes_in(self, event_name):
+        return [event["node"] for event in self.events(event_name)]
 
     def moves(self):
         return [
@@ -59,15 +64,16 @@ class SlurmTraining(Launched):
         script="own_loop.py",
         features="range",
         holds=(),
-        world_size=3,
-        settings=None,
+        world_size=2,
         env=None,
+        **submission,
     ):
         self.results = Results(cluster.write(f"results-{next(_numbers)}/keep", "").parent)
         self._world_size = world_size
         self._hold = 0
-        variables = self.results.environment(features, holds) | {"SCRIPT": SCRIPTS / script} | (env or {})
-        super().__init__(cluster, batch_script, *options, settings=settings, env=variables)
+        variables = self.results.environment(features, holds) | (env or {})
+        variables |= {"SCRIPT": SCRIPTS / script, "OMP_NUM_THREADS": "1"}
+        super().__init__(cluster, batch_script, *options, env=variables, **submission)
 
     def wait_until_held(self):
         __tracebackhide__ = True
@@ -77,13 +83,23 @@ class SlurmTraining(Launched):
         self.results.let_go(self._hold)
         self._hold += 1
 
-    def drain(self, node, reason="test"):
-        """At the next step in `holds`. Returns the move, with the ranks held at the step after it."""
+    def move_by(self, cause):
+        """Calls `cause` at the next step in `holds`. Returns the move, with the ranks held one step later."""
         __tracebackhide__ = True
         self.wait_until_held()
         earlier = len(self.events("move_finished"))
-        self.cluster.drain(node, reason)
-        return self.wait_for(lambda: self.events("move_finished")[earlier:], f"{node}'s ranks to move")[0]
+        cause()
+        return self.wait_for(lambda: self.events("move_finished")[earlier:], "the ranks to move")[0]
+
+    def drain(self, node, reason="test"):
+        __tracebackhide__ = True
+        return self.move_by(lambda: self.cluster.drain(node, reason))
+
+    def finish(self):
+        """Lets the ranks run to the end, and returns the job's final state."""
+        __tracebackhide__ = True
+        self.let_go()
+        return self.wait()
 
     def hosts(self):
         """For each rank, the node of each process that has trained it."""
