@@ -251,7 +251,7 @@ class Agent:
 
     def _on_signal(self, signum: int) -> None:
         if self._coordinator or (self._crew and self._crew.standing.attempt):
-            if signum in STOP_SIGNALS:
+            if signum in STOP_SIGNALS or (self._server and signum in self._server.torchrun.stop_signals):
                 self._leaving_on = signum
             self._report(p.Signalled(signum))
         elif signum in STOP_SIGNALS:

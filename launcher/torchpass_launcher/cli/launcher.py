@@ -38,6 +38,7 @@ _AGENT = "from torchpass_launcher.cli.run import main; main()"
 _INSTALLED_OR_OURS = (
     f'if command -v torchpass-run >/dev/null; then exec torchpass-run "$@"; fi; exec "$0" -c "{_AGENT}" "$@"'
 )
+_NOT_FOR_USERS = {"SIGKILL", "SIGSTOP", "SIGCHLD"}
 _LINGERING = 30.0
 
 
@@ -47,6 +48,8 @@ class Launcher:
         self._command = command
         self._argv = list(argv)
         self._run = RunDir(Path(assignment.state_dir), assignment.run_key)
+        named = {name.strip() for name in command.signals_to_handle.split(",")} - _NOT_FOR_USERS
+        self._stop_signals = {*STOP_SIGNALS, *(each for each in signal.Signals if each.name in named)}
         self._children: list[subprocess.Popen[bytes]] = []
         self._coordinator: Connection | None = None
         self._was_coordinated = False
@@ -67,7 +70,7 @@ class Launcher:
         serving = asyncio.create_task(serve(listener, secret, self._serve))
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGCHLD, self._changed.set)
-        for signum in HANDLED_SIGNALS:
+        for signum in {*HANDLED_SIGNALS, *self._stop_signals}:
             loop.add_signal_handler(signum, self._on_signal, int(signum))
         reaping.become_subreaper()
         try:
@@ -151,11 +154,11 @@ class Launcher:
         return outcome.status
 
     def _on_signal(self, signum: int) -> None:
-        if signum in STOP_SIGNALS:
+        if signum in self._stop_signals:
             self._fallback = self._fallback or p.Outcome(1, f"stopped by {signal_name(signum)}")
         if self._was_coordinated:
             self._tell_coordinator(p.Signalled(signum))
-        elif signum in STOP_SIGNALS:
+        elif signum in self._stop_signals:
             self._terminate_children()
 
     def _tell_coordinator(self, message: p.Signalled | relay.Complaint) -> None:
