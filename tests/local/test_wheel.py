@@ -1,0 +1,109 @@
+"""The wheel, built from the source archive and installed away from the checkout, runs the demo."""
+
+import re
+import subprocess
+import sys
+import venv
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from support.local_job import clean_environment
+
+ROOT = Path(__file__).resolve().parents[2]
+PACKAGES = (ROOT / "torchpass_hpc", ROOT / "launcher" / "torchpass_launcher")
+
+# Each of these would derail a launcher that saw it.
+STRAY_VARIABLES = {
+    "SLURM_JOB_ID": "811",
+    "SLURM_JOB_NODELIST": "gpu[1-5]",
+    "SLURM_STEP_ID": "0",
+    "PET_NPROC_PER_NODE": "gpu",
+    "PET_NO_PYTHON": "1",
+    "TORCHPASS_CONFIG": "/missing/config.yaml",
+    "GLOO_SOCKET_IFNAME": "missing0",
+    "PYTHON_EXEC": "/missing/python",
+}
+
+
+def run(*command, cwd):
+    env = clean_environment(cwd, PYTHONPATH="")
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def dependencies(distribution, extras=(), seen=None):
+    """The installed distributions that it declares, directly or not."""
+    seen = set() if seen is None else seen
+    for wanted in map(Requirement, distribution.requires or ()):
+        applies = not wanted.marker or any(wanted.marker.evaluate({"extra": each}) for each in ("", *extras))
+        if applies and wanted not in seen:
+            seen.add(wanted)
+            yield (found := metadata.distribution(wanted.name))
+            yield from dependencies(found, wanted.extras, seen)
+
+
+def link_into(site_packages, distribution):
+    for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+        if not (site_packages / name).exists():
+            (site_packages / name).symlink_to(distribution.locate_file(name))
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", directory, ROOT, cwd=directory)
+    (built,) = directory.glob("*.whl")
+    return built
+
+
+@pytest.fixture(scope="module")
+def prefix(wheel, tmp_path_factory):
+    """An environment with the wheel and only what it declares, borrowed from this one to save a download."""
+    directory = tmp_path_factory.mktemp("installed")
+    venv.create(directory, symlinks=True, with_pip=True)
+    (site_packages,) = directory.glob("lib/python*/site-packages")
+    (described,) = (path for path in zipfile.Path(wheel).iterdir() if path.name.endswith(".dist-info"))
+    for distribution in dependencies(metadata.PathDistribution(described)):
+        link_into(site_packages, distribution)
+    run(directory / "bin" / "pip", "install", "--no-index", wheel, cwd=directory)
+    return directory
+
+
+def test_it_holds_both_packages_and_nothing_else(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        held = {name for name in archive.namelist() if ".dist-info/" not in name}
+    modules = {str(path.relative_to(top.parent)) for top in PACKAGES for path in top.rglob("*.py")}
+    assert "torchpass_launcher/forkserver/startup/sitecustomize.py" in held
+    assert held == modules | {"torchpass_hpc/py.typed", "torchpass_launcher/py.typed"}
+
+
+def test_the_environment_has_neither_the_checkout_nor_numpy(prefix, tmp_path):
+    code = "import importlib.util, sys; print(getattr(importlib.util.find_spec(sys.argv[1]), 'origin', ''))"
+
+    def origin(module):
+        return run(prefix / "bin" / "python", "-c", code, module, cwd=tmp_path).strip()
+
+    assert all(Path(origin(top.name)).resolve().is_relative_to(prefix) for top in PACKAGES)
+    assert origin("numpy") == ""
+
+
+def test_torchpass_run_is_installed(prefix, tmp_path):
+    assert "--spares" in run(prefix / "bin" / "torchpass-run", "--help", cwd=tmp_path)
+
+
+@pytest.mark.timeout(900)
+def test_it_runs_the_demo(prefix, launch, tmp_path):
+    demo = launch(prefix / "bin" / "torchpass", "demo", env=STRAY_VARIABLES | {"PYTHONPATH": ""})
+    assert demo.wait(timeout=840) == 0
+    assert re.search(r"ok  rank 1 moved n2 -> n3 at step \d+: paused [\d.]+ s, 0 steps redone", demo.stdout)
+    assert "ok  rank 0 kept its process" in demo.stdout
+    assert demo.stdout.endswith("Identical: the faults changed nothing.\n")
+    losses = [float(loss) for loss in re.findall(r"^step \d+/\d+  loss (\S+)$", demo.stdout, re.MULTILINE)]
+    assert losses[-1] < losses[0] / 2
+    assert demo.stderr == ""
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["launcher.err", "launcher.out"]
