@@ -41,6 +41,7 @@ EARLY_OPTIONS = (
     "start-method",
     "signals-to-handle",
 )
+_DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 
 
 class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,7 +64,7 @@ class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
     master_addr: str | None = None
     master_port: int | None = None
     local_addr: str | None = None
-    signals_to_handle: str = ""
+    signals_to_handle: str = _DEFAULT_SIGNALS
     help: bool = False
 
     # The fork server's interpreter is started on these, before torchrun's parser can run.
@@ -120,7 +121,7 @@ def parse(argv: Sequence[str], env: Mapping[str, str]) -> CommandLine:
         master_addr=given.get("master-addr"),
         master_port=_count(given, "master-port", most=65535),
         local_addr=given.get("local-addr"),
-        signals_to_handle=given.get("signals-to-handle", ""),
+        signals_to_handle=given.get("signals-to-handle", _DEFAULT_SIGNALS),
         nproc_per_node=given.get("nproc-per-node", "1"),
         module="module" in given,
         no_python="no-python" in given,
