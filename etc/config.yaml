@@ -28,6 +28,16 @@ heartbeat:
 recovery:
   # A rank that keeps its peers waiting this long is hung. null: the script's collective timeout.
   hang_timeout: null
+  # How often a job that has no spare left goes back to the queue. After that it exits with status 75.
+  max_requeues: 3
+
+# The last safe snapshot goes to disk when no spare is left, on preemption and before the time limit.
+snapshots:
+  # Where it goes: an absolute path that all nodes share and all users can write to. Each snapshot gets a
+  # folder there that only its owner can open. null: the job's state directory.
+  directory: null
+  # It is written this long before the job's time limit.
+  time_limit_lead: 5m
 
 # Validated, but not acted on yet: no check is run.
 health:

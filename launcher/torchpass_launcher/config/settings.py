@@ -11,6 +11,8 @@ from msgspec import Struct
 
 Seconds = Annotated[float, "seconds"]
 Bytes = Annotated[int, "bytes"]
+Count = Annotated[int, "zero or more"]
+Directory = Annotated[str, "absolute path"]
 Name = Annotated[str, "one word"]
 Command = Annotated[tuple[str, ...], "program and arguments"]
 
@@ -34,6 +36,12 @@ class HeartbeatSettings(Struct, frozen=True):
 
 class RecoverySettings(Struct, frozen=True):
     hang_timeout: Seconds | None = None
+    max_requeues: Count = 3
+
+
+class SnapshotsSettings(Struct, frozen=True):
+    directory: Directory | None = None
+    time_limit_lead: Seconds = 5 * MINUTE
 
 
 class HealthCheck(Struct, frozen=True):
@@ -67,6 +75,7 @@ class Settings(Struct, frozen=True):
     spares: SparesSettings = SparesSettings()
     heartbeat: HeartbeatSettings = HeartbeatSettings()
     recovery: RecoverySettings = RecoverySettings()
+    snapshots: SnapshotsSettings = SnapshotsSettings()
     health: HealthSettings = HealthSettings()
     launch: LaunchSettings = LaunchSettings()
     move: MoveSettings = MoveSettings()

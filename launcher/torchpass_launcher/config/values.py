@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from torchpass_launcher.config.keys import advice_for_unknown, field_types
 from torchpass_launcher.config.messages import Problem, quoted
-from torchpass_launcher.config.settings import Bytes, Command, Name, Seconds
+from torchpass_launcher.config.settings import Bytes, Command, Count, Directory, Name, Seconds
 from torchpass_launcher.config.text_file import UNDECODABLE
 from torchpass_launcher.config.units import parse_duration, parse_size
 from torchpass_launcher.config.yaml_tree import Entry, Mapping, Node, Scalar, Sequence, dotted, is_null
@@ -131,6 +131,20 @@ def _parse_boolean(text: str) -> bool:
     return value
 
 
+def _parse_count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
+        raise ValueError("is not a count. Write a whole number from 0 to 999999999.")
+    return int(text)
+
+
+def _parse_directory(text: str) -> str:
+    if not _parse_text(text).startswith("/"):
+        raise ValueError("is not an absolute path. Start it with /, or write null for the default.")
+    if "$" in text:
+        raise ValueError("holds a variable, which nothing would expand. Write the path in full.")
+    return text
+
+
 def _parse_name(text: str) -> str:
     if not re.fullmatch(r"\w[\w.,:@+-]*", text.strip()):
         raise ValueError("is not a name. Write one word, or null for none.")
@@ -146,6 +160,8 @@ def _parse_text(text: str) -> str:
 _PARSERS: dict[object, Callable[[str], object]] = {
     Seconds: parse_duration,
     Bytes: parse_size,
+    Count: _parse_count,
+    Directory: _parse_directory,
     Name: _parse_name,
     bool: _parse_boolean,
     str: _parse_text,
