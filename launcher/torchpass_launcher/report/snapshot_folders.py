@@ -1,0 +1,94 @@
+"""The folders that hold the parts of snapshots.
+
+Each has an entry in `snapshots/` in its state directory: the folder itself, or a link to it in the site's
+directory. Folders are found through these entries alone, so a state directory can be moved.
+"""
+
+import os
+import re
+import secrets
+from pathlib import Path
+
+_ENTRIES = "snapshots"
+_OWNER = "state-directory"
+_FOLDER_NAME = re.compile(r"snapshot-[\w.-]*-[0-9a-f]{16}")
+_FILE_NAME = re.compile(rf"rank-\d+|\.draft-[0-9a-f]+|{_OWNER}")
+
+
+def parent(state_dir: Path, site_directory: str | None) -> Path:
+    """Where new folders go. Makes it if need be."""
+    (state_dir / _ENTRIES).mkdir(mode=0o700, parents=True, exist_ok=True)
+    if site_directory is None:
+        return state_dir.absolute() / _ENTRIES
+    # Not its parents: if they are missing, the filesystem is probably not mounted.
+    Path(site_directory).mkdir(exist_ok=True)
+    return Path(site_directory).absolute()
+
+
+def create(state_dir: Path, under: Path, job_id: str) -> Path:
+    label = re.sub(r"[^\w.-]", "_", job_id, flags=re.ASCII)[:64]
+    folder = under / f"snapshot-{label}-{secrets.token_hex(8)}"
+    if not under.samefile(state_dir / _ENTRIES):
+        # The link comes first, so that a crash leaves no folder that nothing knows of.
+        entry(state_dir, folder.name).symlink_to(folder)
+    folder.mkdir(mode=0o700)
+    with open(os.open(folder / _OWNER, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(os.fsencode(state_dir.resolve()))
+    return folder
+
+
+def entry(state_dir: Path, folder: str) -> Path:
+    return state_dir / _ENTRIES / Path(folder).name
+
+
+def entries(state_dir: Path) -> list[Path]:
+    return [path for path in (state_dir / _ENTRIES).glob("*") if is_named_as_one(path)]
+
+
+def is_named_as_one(folder: Path) -> bool:
+    return bool(_FOLDER_NAME.fullmatch(folder.name))
+
+
+def part_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}"
+
+
+def draft_file(directory: Path) -> Path:
+    return directory / f".draft-{secrets.token_hex(8)}"
+
+
+def owner(folder: Path) -> Path | None:
+    """The state directory that the folder was made for."""
+    try:
+        return Path(os.fsdecode((folder / _OWNER).read_bytes()))
+    except FileNotFoundError:
+        return None
+
+
+def remove_entry(path: Path) -> None:
+    if not path.is_symlink():
+        remove(path)
+        return
+    folder = path.readlink()
+    if folder.name == path.name and not _is_kept_elsewhere(folder, path.parent):
+        remove(folder)
+    path.unlink(missing_ok=True)
+
+
+def remove(folder: Path) -> None:
+    """Goes by names and follows no link, so that nothing else can be deleted by mistake."""
+    if not is_named_as_one(folder) or folder.is_symlink() or not folder.is_dir():
+        return
+    for file in folder.iterdir():
+        if _FILE_NAME.fullmatch(file.name):
+            file.unlink(missing_ok=True)
+    folder.rmdir()
+
+
+def _is_kept_elsewhere(folder: Path, own_entries: Path) -> bool:
+    """A copy of a state directory shares the site's folders with the original, which still needs them."""
+    original = owner(folder)
+    if original is None:
+        return False
+    link = entry(original, folder.name)
+    return link.exists() and not link.parent.samefile(own_entries)

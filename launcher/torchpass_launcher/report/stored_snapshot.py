@@ -1,0 +1,291 @@
+"""The last safe snapshot on disk: a file for each rank, and a manifest that makes them the snapshot.
+
+Any node may write parts. One caller at a time makes folders, publishes and deletes. All calls block.
+"""
+
+import hashlib
+import os
+import shutil
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from torchpass_hpc.wire import shared_memory
+from torchpass_launcher.report import snapshot_folders as folders
+
+VERSION = 1
+MANIFEST_NAME = "snapshot.json"
+
+_CHUNK = 4 * 2**20
+_WRITE_ELSEWHERE = "Make room there, or set snapshots.directory to a writable directory that all nodes share."
+
+
+class SnapshotError(Exception):
+    """The text is one line that names the file, the cause and the way out."""
+
+
+class Identity(msgspec.Struct, frozen=True):
+    script: str
+    checksum: str
+    """Empty if the script's file could not be read."""
+
+
+class Part(msgspec.Struct, frozen=True):
+    rank: int
+    size: int
+    checksum: str
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    folder: str
+    identity: Identity
+    world_size: int
+    step: int
+    boundary: tuple[int, int]
+    finished: int
+    parts: tuple[Part, ...]
+
+
+def identify(script: str, is_module: bool) -> Identity:
+    name = script if is_module else Path(script).name
+    for file in _module_files(script) if is_module else [Path(script)]:
+        with suppress(OSError):
+            if file.is_file():
+                return Identity(_as_text(name), hashlib.sha256(file.read_bytes()).hexdigest())
+    return Identity(_as_text(name), "")
+
+
+def new_folder(state_dir: Path, site_directory: str | None, job_id: str, total_bytes: int) -> Path:
+    with _explaining(f"cannot make a snapshot's folder in {site_directory or state_dir}", _WRITE_ELSEWHERE):
+        parent = folders.parent(state_dir, site_directory)
+        space = shutil.disk_usage(parent)
+        # Some network filesystems report no size at all.
+        if space.total and space.free < total_bytes:
+            raise OSError(f"it needs {total_bytes:,} bytes, and {space.free:,} are free")
+        return folders.create(state_dir, parent, job_id)
+
+
+def write_part(folder: Path, rank: int, descriptor: int, size: int) -> Part:
+    path = folders.part_file(folder, rank)
+    with _explaining(f"cannot write {path}", _WRITE_ELSEWHERE), _replacing(path) as file:
+        return Part(rank, size, _copy(descriptor, file, size))
+
+
+def publish(state_dir: Path, manifest: Manifest) -> None:
+    """An incomplete snapshot is refused, and the one before it stays."""
+    path = state_dir / MANIFEST_NAME
+    folder = folders.entry(state_dir, manifest.folder)
+    with _explaining(f"cannot write {path}", _WRITE_ELSEWHERE):
+        _check_consistent(manifest)
+        for part in manifest.parts:
+            with _open_part(folder, part):
+                pass
+        for directory in (folder.resolve().parent, folder.parent):
+            _sync(directory)
+        fields = msgspec.to_builtins(manifest) | {"checksum": _checksum(manifest)}
+        with _replacing(path) as file:
+            file.write(msgspec.json.encode(fields) + b"\n")
+    for entry in folders.entries(state_dir):
+        if entry != folder:
+            with suppress(OSError):  # The snapshot stands, and the next one tries again.
+                folders.remove_entry(entry)
+
+
+def abandon(folder: Path) -> None:
+    """Never fails, and spares a published folder. What stays behind goes with `publish` or `delete`."""
+    with suppress(OSError, SnapshotError):
+        state_dir = folders.owner(folder)
+        if state_dir and not _is_published(state_dir, folder):
+            folders.remove_entry(folders.entry(state_dir, folder.name))
+
+
+def delete(state_dir: Path) -> None:
+    with _explaining(f"cannot delete the snapshot in {state_dir}", "Delete it by hand."):
+        (state_dir / MANIFEST_NAME).unlink(missing_ok=True)
+        failure = None
+        for entry in folders.entries(state_dir):
+            try:
+                folders.remove_entry(entry)
+            except OSError as error:
+                failure = OSError(f"{error.filename}: {error.strerror}")
+        if failure:
+            raise failure
+
+
+def read_manifest(state_dir: Path) -> Manifest | None:
+    path = state_dir / MANIFEST_NAME
+    with _explaining(f"cannot use the snapshot {path}", _start_afresh(state_dir)):
+        try:
+            with _open_trusted(path) as file:
+                content = file.read()
+        except FileNotFoundError:
+            return None
+        try:
+            fields = msgspec.json.decode(content, type=dict[str, Any])
+            _refuse_newer(path, fields.get("version"))
+            manifest = msgspec.convert(fields, Manifest)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise OSError(f"it is damaged ({error})") from None
+        if fields.get("checksum") != _checksum(manifest):
+            raise OSError("it is damaged (its checksum does not match)")
+        _check_consistent(manifest)
+        return manifest
+
+
+def check_fits(manifest: Manifest, identity: Identity, world_size: int) -> None:
+    """Scripts are compared by content where both could be read, and otherwise by name."""
+    snapshot, saved = f"the snapshot {manifest.folder}", manifest.identity
+    or_afresh = "or start afresh: without --resume, and in a new state directory."
+    by_content = saved.checksum and identity.checksum
+    if saved.checksum != identity.checksum if by_content else saved.script != identity.script:
+        if saved.script == identity.script:
+            cause = f"is from another version of the script {saved.script}. Undo the changes to it"
+        else:
+            cause = f"is from another script: {saved.script}, not {identity.script}. Run that one"
+        raise SnapshotError(f"{snapshot} {cause}, {or_afresh}")
+    if manifest.world_size != world_size:
+        raise SnapshotError(
+            f"{snapshot} is from world size {manifest.world_size}, and this job has {world_size}. "
+            f"Run it with world size {manifest.world_size}, {or_afresh}"
+        )
+
+
+def read_part(state_dir: Path, manifest: Manifest, rank: int) -> tuple[int, int]:
+    """A descriptor of shared memory, which the caller closes, and its size."""
+    folder = folders.entry(state_dir, manifest.folder)
+    path = folders.part_file(Path(os.path.realpath(folder)), rank)
+    with _explaining(f"cannot use {path}", _start_afresh(state_dir)):
+        part = next((part for part in manifest.parts if part.rank == rank), None)
+        if part is None:
+            raise OSError(f"the snapshot has no rank {rank}")
+        with _open_part(folder, part) as file, open(shared_memory.create(), "wb") as memory:
+            if _copy(file.fileno(), memory, part.size) != part.checksum:
+                raise OSError("it is damaged (its checksum does not match)")
+            memory.seek(0)
+            return os.dup(memory.fileno()), part.size
+
+
+def _module_files(module: str) -> Iterator[Path]:
+    """Not through importlib, which would import the packages above the module."""
+    for root in (".", *sys.path):
+        stem = Path(root, *module.split("."))
+        yield stem / "__main__.py"
+        yield Path(f"{stem}.py")
+
+
+def _as_text(name: str) -> str:
+    return os.fsencode(name).decode(errors="replace")
+
+
+def _checksum(manifest: Manifest) -> str:
+    return hashlib.sha256(msgspec.json.encode(manifest)).hexdigest()
+
+
+def _refuse_newer(path: Path, version: object) -> None:
+    if isinstance(version, int) and version > VERSION:
+        raise SnapshotError(
+            f"the snapshot {path} has format version {version}, and this torchpass reads version {VERSION}. "
+            "Resume with the release that wrote it, or a later one."
+        )
+
+
+def _check_consistent(manifest: Manifest) -> None:
+    ranks = sorted(part.rank for part in manifest.parts)
+    if len(ranks) != manifest.world_size or ranks != list(range(len(ranks))):
+        raise OSError(f"it does not have one part for each of {manifest.world_size} ranks")
+    if not folders.is_named_as_one(Path(manifest.folder)):
+        raise OSError(f"{manifest.folder!r} is not a snapshot's folder")
+
+
+def _is_published(state_dir: Path, folder: Path) -> bool:
+    manifest = read_manifest(state_dir)
+    return manifest is not None and Path(manifest.folder).name == folder.name
+
+
+def _start_afresh(state_dir: Path) -> str:
+    return f"Restore a good copy, or delete {state_dir / MANIFEST_NAME} and start without it."
+
+
+@contextmanager
+def _explaining(what: str, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SnapshotError(f"{what}: {error.strerror or error}. {way_out}") from None
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """Readers see the old file or all of the new one, even after a loss of power."""
+    draft = folders.draft_file(path.parent)
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    _sync(path.parent)
+
+
+def _sync(directory: Path) -> None:
+    # Not every filesystem can sync a directory, and a site's may be closed to reading.
+    with suppress(OSError):
+        descriptor = os.open(directory, os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _open_trusted(path: Path) -> Iterator[BinaryIO]:
+    """What is read here gets unpickled, or vouches for what does."""
+    os.close(os.open(path.parent, os.O_DIRECTORY))  # Makes NFS forget that the name was missing.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError("it is not a regular file")
+        if status.st_uid != os.geteuid():
+            raise SnapshotError(
+                f"{path} belongs to another user (id {status.st_uid}), and loading a snapshot can run code. "
+                "If you trust it, resume from a copy of your own, made with cp -rL."
+            )
+        if status.st_mode & 0o022:
+            raise SnapshotError(
+                f"other users can write to {path}, and loading a snapshot can run code. "
+                "If you trust it, run chmod 600 on it."
+            )
+        yield file
+
+
+@contextmanager
+def _open_part(folder: Path, part: Part) -> Iterator[BinaryIO]:
+    path = folders.part_file(folder, part.rank)
+    try:
+        with _open_trusted(path) as file:
+            if (size := os.fstat(file.fileno()).st_size) != part.size:
+                raise OSError(f"{path.name} is damaged (it has {size:,} bytes, not {part.size:,})")
+            yield file
+    except FileNotFoundError:
+        raise OSError(f"{path.name} is missing") from None
+
+
+def _copy(source: int, target: BinaryIO, size: int) -> str:
+    """Returns the checksum of the very bytes that were copied."""
+    digest, offset = hashlib.sha256(), 0
+    while offset < size:
+        chunk = os.pread(source, min(_CHUNK, size - offset), offset)
+        if not chunk:
+            raise OSError(f"the data ends after {offset:,} of {size:,} bytes")
+        digest.update(chunk)
+        target.write(chunk)
+        offset += len(chunk)
+    return digest.hexdigest()
