@@ -7,7 +7,7 @@ from torchpass_launcher.scheduler.interface import SchedulerError
 
 DEADLINE = 30.0  # seconds; well above Slurm's default MessageTimeout, so that its own error comes first
 
-_SETTINGS = ("SINFO_", "SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS")
+_SETTINGS = ("SINFO_", "SQUEUE_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
 # Free text comes last in a row and may hold newlines, so rows end with ASCII's record separator.
 _END_OF_ROW = "\x1e"
 

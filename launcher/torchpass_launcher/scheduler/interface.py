@@ -13,6 +13,15 @@ class NodeFlag(msgspec.Struct, frozen=True):
     reason: str = ""
 
 
+class JobFacts(msgspec.Struct, frozen=True):
+    seconds_left: float | None
+    """To the time limit or a preemption's end of grace. None without a time limit, even if preempted."""
+    is_preempted: bool
+    can_requeue: bool
+    batch_host: str | None
+    """None unless it is a batch job."""
+
+
 class SchedulerError(Exception):
     """A request failed or was refused. The text says why, in one line."""
 
@@ -28,3 +37,15 @@ class Scheduler(Protocol):
 
     def release(self, nodes: Sequence[str]) -> dict[str, str]:
         """Hand `nodes` back while the job runs. Returns those that stay allocated, each with the reason."""
+
+    def facts(self) -> JobFacts:
+        """The job as it stands now."""
+
+    def requeue(self) -> None:
+        """Send the job back to the queue, which ends its processes, the caller included."""
+
+    def cancel(self) -> None:
+        """End the job and its processes, the caller included."""
+
+    def lacks_no_kill(self) -> bool:
+        """Whether, as far as can be seen, the loss of any one node would end the job."""

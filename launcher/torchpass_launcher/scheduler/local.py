@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torchpass_launcher.scheduler.interface import NodeFlag
+from torchpass_launcher.scheduler.interface import JobFacts, NodeFlag, SchedulerError
 
 
 class Local:
@@ -16,3 +16,15 @@ class Local:
 
     def release(self, nodes: Sequence[str]) -> dict[str, str]:
         return {}
+
+    def facts(self) -> JobFacts:
+        return JobFacts(seconds_left=None, is_preempted=False, can_requeue=False, batch_host=None)
+
+    def requeue(self) -> None:
+        raise SchedulerError("there is no queue outside Slurm")
+
+    def cancel(self) -> None:
+        """No allocation outlives the job's processes."""
+
+    def lacks_no_kill(self) -> bool:
+        return False

@@ -1,5 +1,6 @@
 """Slurm as the job's scheduler: which nodes it wants emptied, and handing them back."""
 
+import os
 import re
 import shutil
 import tempfile
@@ -9,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from torchpass_launcher.scheduler import commands
-from torchpass_launcher.scheduler.interface import NodeFlag, SchedulerError
+from torchpass_launcher.scheduler import commands, job_control
+from torchpass_launcher.scheduler.interface import JobFacts, NodeFlag, SchedulerError
 from torchpass_launcher.scheduler.jobs import read_hostlist, read_job
 
 # The first match wins. A reboot stands before a drain because `scontrol reboot ASAP` sets both.
@@ -85,6 +86,18 @@ class Slurm:
             job = read_job(self._job_id)
         held = set(job.nodes)
         return {node: refusal if node in leaving else _BATCH_HOST_STAYS for node in nodes if node in held}
+
+    def facts(self) -> JobFacts:
+        return job_control.read_facts(self._job_id)
+
+    def requeue(self) -> None:
+        job_control.requeue(self._job_id)
+
+    def cancel(self) -> None:
+        job_control.cancel(self._job_id)
+
+    def lacks_no_kill(self) -> bool:
+        return job_control.lacks_no_kill(self._job_id, os.environ)
 
     def _maintenance_flags(self, nodes: set[str], under_maintenance: set[str]) -> dict[str, NodeFlag]:
         now = time.time()

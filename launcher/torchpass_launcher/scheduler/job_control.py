@@ -1,0 +1,73 @@
+"""The job as a whole: how long it has, and ending it or sending it back to the queue."""
+
+import re
+import signal
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from torchpass_launcher.scheduler import commands, no_kill
+from torchpass_launcher.scheduler.interface import JobFacts, SchedulerError
+from torchpass_launcher.scheduler.jobs import read_job
+
+__all__ = ["JobFacts", "cancel", "lacks_no_kill", "read_facts", "requeue"]
+
+# Once a requeued job has left its nodes, Slurm holds it for two minutes unless its start time is still in
+# the future. So `now` would not do: this many seconds must outlast the job's exit and the epilog.
+_RESTART_DELAY = 15
+_COLUMNS = ["JobID", "BatchFlag", "Requeue", "StartTime", "EndTime", "PreemptTime", "BatchHost"]
+
+
+def read_facts(job_id: str) -> JobFacts:
+    # One task of an array has the array's own id, which to squeue means all of its tasks.
+    for row in commands.table(["squeue", f"--jobs={job_id}", "--states=all"], _COLUMNS):
+        row_id, batch_flag, may_requeue, start, end, preempted, batch_host = row
+        if row_id != job_id:
+            continue
+        is_batch = batch_flag != "0"
+        is_preempted = preempted.isdecimal() and start.isdecimal() and int(preempted) >= int(start)
+        return JobFacts(
+            seconds_left=max(0.0, int(end) - time.time()) if end.isdecimal() else None,
+            is_preempted=is_preempted,
+            can_requeue=is_batch and may_requeue == "1",
+            batch_host=batch_host if is_batch else None,
+        )
+    raise SchedulerError(f"squeue does not list job {job_id}")
+
+
+def requeue(job_id: str) -> None:
+    """Slurm sends the job SIGTERM at once. If the caller dies of it, the job only waits longer to start."""
+    selector = read_job(job_id).selector
+    with _sigterm_deferred():
+        commands.run(["scontrol", "requeue", selector])
+        with suppress(SchedulerError):
+            commands.run(["scontrol", "update", f"jobid={selector}", f"starttime=now+{_RESTART_DELAY}"])
+
+
+def cancel(job_id: str) -> None:
+    selector = read_job(job_id).selector
+    with _sigterm_deferred():
+        commands.run(["scancel", selector])
+
+
+def lacks_no_kill(job_id: str, env: Mapping[str, str]) -> bool:
+    """Slurm does not report the option, so this goes by hints. Before 25.11 the command line is not one."""
+    if read_facts(job_id).batch_host is None:
+        return False
+    selector = read_job(job_id).selector
+    # scontrol exits with 0 even if it cannot get the script.
+    script = commands.run(["scontrol", "write", "batch_script", selector, "-"])
+    if not script.startswith("#!"):
+        return False
+    submit_line = re.search(r"^ +SubmitLine=(.*)", commands.run(["scontrol", "show", "job", selector]), re.M)
+    return not no_kill.is_asked_for(script, env, submit_line[1] if submit_line else "")
+
+
+@contextmanager
+def _sigterm_deferred() -> Iterator[None]:
+    """Commands inherit this thread's mask, so they live through the signal that they bring about."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,0 +1,35 @@
+import pytest
+
+from torchpass_launcher.scheduler.no_kill import is_asked_for
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("#SBATCH --nodes=5 --no-kill", True),
+        ("\n  # a comment\n#SBATCH -k", True),
+        ("#SBATCH -vk", True),
+        ("#SBATCH --no-k", True),
+        ("#SBATCH --comment=it's --no-kill", True),
+        ("#SBATCH --no-kill=off", False),
+        ("#SBATCH -k\n#SBATCH -koff", False),
+        ("#SBATCH -Jk --comment='a -k b' # --no-kill", False),
+        ("##SBATCH --no-kill\n  #SBATCH --no-kill", False),
+        ("set -e\n#SBATCH --no-kill", False),
+        ("srun --no-kill train", False),
+    ],
+)
+def test_directives(lines, expected):
+    assert is_asked_for(f"#!/bin/bash\n{lines}\n", {}) == expected
+
+
+@pytest.mark.parametrize(("value", "expected"), [("set", True), ("", True), ("OFF", False), ("no", False)])
+def test_the_variable_wins_over_the_script(value, expected):
+    for script in ("#!/bin/sh\n", "#!/bin/sh\n#SBATCH -k\n"):
+        assert is_asked_for(script, {"SBATCH_NO_KILL": value}) == expected
+
+
+def test_the_command_line_wins_over_both():
+    assert is_asked_for("#!/bin/sh\n", {"SBATCH_NO_KILL": "off"}, "sbatch -N5 --no-kill job.sh")
+    assert not is_asked_for("#!/bin/sh\n#SBATCH -k\n", {"SBATCH_NO_KILL": "set"}, "sbatch -koff job.sh")
+    assert not is_asked_for("#!/bin/sh\n", {}, "sbatch job.sh -keep")
