@@ -125,6 +125,12 @@ print("late")
     assert log.read_bytes().startswith(FLOOD[:500_000])
 
 
+def test_output_can_be_kept_from_a_reader_that_is_known_to_be_dead(start, log):
+    process = start("relay.log_only(); sys.stdout.buffer.write(flood); relay.close(60); print('late')")
+    assert process.communicate() == (b"", b"")
+    assert log.read_bytes().startswith(FLOOD)
+
+
 def test_a_broken_pipe_costs_the_log_nothing(start, log):
     process = start("sys.stdout.buffer.write(flood); relay.close(60)")
     process.stdout.close()

@@ -25,6 +25,14 @@ class Relay:
         """What is written here does not reach the log. Writes can block. It stays open after `close`."""
         self._is_closed = False
 
+    def log_only(self) -> None:
+        """From now on, output goes to the log alone. Call it as soon as srun is known to be dead.
+
+        Slurm waits a minute for output that it cannot deliver, then drains the node: "Kill task failed".
+        """
+        for stream in self._streams:
+            stream.is_log_only = True
+
     def close(self, timeout: float = 10.0) -> None:
         """Delivers what has been written so far, and gives this process its descriptors back."""
         if self._is_closed:
@@ -54,6 +62,7 @@ def relay_output(log: Path) -> Relay:
 class _Stream:
     def __init__(self, number: int, name: str, log: Path) -> None:
         self._number = number
+        self.is_log_only = False
         self.original = os.dup(number)
         self._terminal = Destination(self.original, name)
         self._log = Destination(log, name)
@@ -78,7 +87,7 @@ class _Stream:
     def finish(self) -> None:
         self._log.flush()
         # A stuck descriptor is not given back: one more line would keep the process from exiting.
-        if self._terminal.flush():
+        if not self.is_log_only and self._terminal.flush():
             os.dup2(self.original, self._number)
 
     def _copy(self) -> None:
@@ -98,7 +107,8 @@ class _Stream:
                 data = os.read(self._pipe, fcntl.fcntl(self._pipe, fcntl.F_GETPIPE_SZ))
                 is_open = bool(data)
                 self._log_whole_lines(data)
-                self._terminal.put(data)
+                if not self.is_log_only:
+                    self._terminal.put(data)
             if is_asked or not is_open:
                 self._log_unfinished_line()
                 self._caught_up.set()
