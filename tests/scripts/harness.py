@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import signal
 import socket
 import time
 from pathlib import Path
@@ -16,12 +17,38 @@ OUT = Path(os.environ["TEST_OUT"])
 RANK = int(os.environ["RANK"])
 FEATURES = set(os.environ.get("TEST_FEATURES", "").split())
 HOLDS = [int(step) for step in os.environ.get("TEST_HOLDS", "").split()]
+FAULTS = os.environ.get("TEST_FAULTS", "").split()
+ERRORS = {
+    "device": RuntimeError("CUDA error: uncorrectable ECC error encountered"),
+    "network": torch.distributed.DistBackendError("NCCL error: unhandled system error"),
+    "bug": ZeroDivisionError("the script's own mistake"),
+}
 
 
 def note(kind, **values):
     who = {"pid": os.getpid(), "host": socket.gethostname(), "replacement": tp.is_replacement()}
     with open(OUT / f"rank{RANK}.jsonl", "a") as file:
         file.write(json.dumps({"kind": kind, "who": who, **values}) + "\n")
+
+
+def strike(step, place):
+    """Carries out TEST_FAULTS: each is `rank:step:place:how`, then perhaps `:times`, by default once."""
+    for number, fault in enumerate(FAULTS):
+        rank, at_step, at_place, how, *times = fault.split(":")
+        if (int(rank), int(at_step), at_place) == (RANK, step, place):
+            struck = len(list(OUT.glob(f"struck{number}.*")))
+            if struck < int(times[0] if times else 1):
+                (OUT / f"struck{number}.{struck}").touch()
+                _fail(how)
+
+
+def _fail(how):
+    if how.startswith("SIG"):
+        os.kill(os.getpid(), signal.Signals[how])
+    elif how == "stall":
+        time.sleep(3600)
+    else:
+        raise ERRORS[how]
 
 
 def end_step(step, loss):

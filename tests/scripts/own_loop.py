@@ -4,7 +4,7 @@ import os
 
 import torch
 import torch.distributed as dist
-from harness import FEATURES, OUT, RANK, end_step, finish, note
+from harness import FEATURES, OUT, RANK, end_step, finish, note, strike
 from torch import nn
 
 import torchpass_hpc as tp
@@ -34,7 +34,9 @@ progress = OUT / "progress"
 if "range" in FEATURES:
     tp.register(model=model, optimizer=optimizer)
     # As a script does that has found its own checkpoint.
-    numbers = tp.steps(range(int(progress.read_text()) if progress.exists() and tp.is_replacement() else 0, STEPS))
+    numbers = tp.steps(
+        range(int(progress.read_text()) if progress.exists() and tp.is_replacement() else 0, STEPS)
+    )
 else:
     if "finds_checkpoint" in FEATURES and progress.exists():
         dist.barrier()
@@ -50,8 +52,10 @@ try:
             with tp.step():
                 optimizer.zero_grad()
                 loss = (model(x) - step / STEPS).square().mean()
+                strike(step, "forward")
                 loss.backward()
                 optimizer.step()
+                strike(step, "optimizer")
                 position["next"] = step + 1
                 if RANK == 0 and step == 1:
                     progress.write_text("2")

@@ -1,6 +1,7 @@
 """A DDP script with what real ones have. TEST_FEATURES picks among them."""
 
 import contextlib
+import datetime
 import itertools
 import os
 import random
@@ -10,7 +11,7 @@ import uuid
 import numpy as np
 import torch
 import torch.distributed as dist
-from harness import FEATURES, OUT, RANK, end_step, finish, note
+from harness import FEATURES, OUT, RANK, end_step, finish, note, strike
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
@@ -135,7 +136,10 @@ def use_groups(step, loss, groups):
 
 
 def main():
-    dist.init_process_group("gloo")
+    dist.init_process_group(
+        "gloo", timeout=datetime.timedelta(seconds=int(os.environ.get("TEST_TIMEOUT", 1800)))
+    )
+    strike(int(tp.is_replacement()), "setup")
     run_name = [uuid.uuid4().hex]
     dist.broadcast_object_list(run_name)
     note("setup", run_name=run_name[0])
@@ -169,6 +173,8 @@ def main():
         with contextlib.nullcontext() if is_last else ddp.no_sync():
             with torch.autocast("cpu", torch.float16, enabled=scaler.is_enabled()):
                 loss = nn.functional.mse_loss(model(x), y)
+            strike(step, "forward")
+            loss.register_hook(lambda _: strike(step, "backward"))
             scaler.scale(loss).backward()
         return loss.detach()
 
@@ -188,20 +194,30 @@ def main():
                     backward(x.flip(1), y, is_last=False)
                 loss = backward(x + offset, y, is_last)
                 if is_last:
+                    scaler.unscale_(optimizer)
+                    strike(step, "before_optimizer")
                     scaler.step(optimizer)
+                    strike(step, "optimizer")
                     scaler.update()
                     scheduler.step()
                     optimizer.zero_grad(set_to_none="keep_gradients" not in FEATURES)
                 if groups:
                     use_groups(step, loss, groups)
+                if "mutate" in FEATURES:
+                    x.mul_(0)
+                if "log_reduce" in FEATURES:
+                    strike(step, "log_reduce")
+                    dist.all_reduce(loss)
                 totals["loss"] += loss
                 totals["step"] += 1
+            strike(step, "between")
             if "validate" in FEATURES and step % 3 == 1:
                 validate(ddp, validation, totals)
             if RANK == 0 and step % 3 == 1:
                 torch.save(net.state_dict(), OUT / "draft.pt")
                 os.replace(OUT / "draft.pt", CHECKPOINT)
             end_step(step, loss)
+        strike(epoch, "epoch_end")
     note("final", total=totals["loss"].item(), best=totals["best"], scale=scaler.get_scale())
     if "compile" in FEATURES:
         assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0

@@ -57,6 +57,18 @@ class Results:
         assert expected and all(notes[-1]["kind"] == "final" for notes in expected.values())
         assert self.outcome() == expected
 
+    def assert_identical_but_for_repeats(self, reference, most_repeats):
+        """Any step that a rank finished twice must have given the same loss both times."""
+        __tracebackhide__ = True
+        found = {rank: [json.dumps(note) for note in notes] for rank, notes in self.outcome().items()}
+        expected = {rank: [json.dumps(note) for note in notes] for rank, notes in reference.outcome().items()}
+        assert expected and {rank: list(dict.fromkeys(notes)) for rank, notes in found.items()} == expected
+        for rank in expected:
+            assert len(self.notes(rank, "step")) - len(reference.notes(rank, "step")) <= most_repeats
+
+    def strikes(self):
+        return len(list(self.directory.glob("struck*")))
+
 
 def events(state_dir, name=None):
     return [event for event in read_events(Path(state_dir)) if name in (None, event["event"])]

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from torchpass_hpc.comms import severing
+
 Backend = Any
 
 _RELEASE_RESOURCES = "_ZN4c10d12ProcessGroup17release_resourcesEv"
@@ -33,9 +35,10 @@ def obstacle(backend: str) -> str:
 
 def connect(store: dist.Store, name: str, ranks: Sequence[int], rank: int, timeout: timedelta) -> Backend:
     """Blocks until every rank in `ranks` has called it."""
-    backend: Backend = dist.ProcessGroupGloo(
-        dist.PrefixStore(name, store), ranks.index(rank), len(ranks), timeout
-    )
+    with severing.noting_backends():
+        backend: Backend = dist.ProcessGroupGloo(
+            dist.PrefixStore(name, store), ranks.index(rank), len(ranks), timeout
+        )
     backend.options.global_ranks_in_group = list(ranks)
     return backend
 

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torchpass_hpc.comms import gloo
+from torchpass_hpc.comms import gloo, severing
 from torchpass_hpc.wire.messages import Address
 
 _STORE_TIMEOUT = timedelta(seconds=60)
@@ -59,6 +59,8 @@ class Generation:
 class Groups:
     def __init__(self, on_obstacle: Callable[[str], None]) -> None:
         self.setup_links: dict[str, Link] = {}
+        self.calls = 0
+        """How often the script has asked for a group."""
         self._late_links: dict[str, Link] = {}
         self._keys: dict[str, str] = {}
         self._ready: dict[str, gloo.Backend] = {}
@@ -121,6 +123,7 @@ class Groups:
         return {group: self._keys[name] for group, name in c10d._world.pg_names.items() if name in self._keys}
 
     def _make_tracked_group(self, *args: Any, **kwargs: Any) -> Any:
+        self.calls += 1
         given = inspect.signature(self._make_group).bind(*args, **kwargs).arguments
         if obstacle := gloo.obstacle(given["backend"]):
             self._on_obstacle(obstacle)
@@ -130,7 +133,8 @@ class Groups:
             with gloo.unconnected():
                 group, store = self._make_group(*args, **kwargs)
         else:
-            group, store = self._make_group(*args, **kwargs)
+            with severing.noting_backends():
+                group, store = self._make_group(*args, **kwargs)
         if isinstance(group, dist.ProcessGroup) and group not in known:
             ranks = tuple(given["global_ranks_in_group"] or range(given["group_size"]))
             self._track(group, ranks, given["timeout"])

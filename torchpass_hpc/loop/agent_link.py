@@ -1,6 +1,8 @@
 """A worker's connection to the agent on its node."""
 
+import faulthandler
 import os
+import signal
 import socket
 import struct
 import threading
@@ -9,6 +11,7 @@ from contextlib import suppress
 
 from torchpass_hpc.state.archive import Writer
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.packets import ChannelClosed, Message, PacketChannel
 
 _AGENT_GONE = 75
@@ -25,20 +28,21 @@ class AgentLink:
             raise ConnectionError(f"torchpass: the socket {name} belongs to user {owner}, not to this job")
         sock.send(bytes.fromhex(key))
         self._channel: PacketChannel[m.ToWorker] = PacketChannel(sock, m.ToWorker)
-        self._channel.send(m.Attach(os.getpid()))
+        # Answered in C, so it works where no Python code can run any more.
+        stacks = shared_memory.create()
+        faulthandler.register(signal.SIGRTMIN + m.STACK_SIGNAL_OFFSET, stacks)
+        self._channel.send(m.Attach(os.getpid()), [stacks])
         welcome, self.welcome_descriptors = self._channel.receive()
         assert isinstance(welcome, m.Welcome)
         self.welcome = welcome
 
-    def listen(self, on_order: Callable[[m.WorkerOrder, list[int]], None]) -> None:
+    def listen(self, on_order: Callable[[m.ToWorker, list[int]], None]) -> None:
         """Calls back on a thread of its own, so that orders are heard in the middle of a step."""
 
         def receive() -> None:
             with suppress(ChannelClosed):
                 while True:
-                    order, descriptors = self._channel.receive()
-                    assert not isinstance(order, m.Welcome)
-                    on_order(order, descriptors)
+                    on_order(*self._channel.receive())
             os._exit(_AGENT_GONE)  # Nobody could stop this rank any more.
 
         threading.Thread(target=receive, name="torchpass", daemon=True).start()
@@ -50,8 +54,11 @@ class AgentLink:
     def refuse(self, attempt: int, reason: str, restart_would_help: bool = False) -> None:
         self.send(m.Refused(attempt, f"rank {self.welcome.rank}: {shorten(reason)}", restart_would_help))
 
-    def hand_over(self, kind: m.PieceKind, writer: Writer) -> None:
-        self.send(m.Keep(kind, writer.finish()), (writer.descriptor,))
+    def hand_over(self, writer: Writer, mark: m.Mark | None = None) -> None:
+        self.send(m.Keep(writer.finish(), mark), (writer.descriptor,))
+
+    def report(self, kind: m.FaultKind, text: str) -> None:
+        self.send(m.Fault(self.welcome.rank, kind, shorten(text)))
 
     def close(self) -> None:
         self._channel.close()

@@ -6,14 +6,14 @@ has gone the same way from its `load`, and the two processes can be compared.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from types import FrameType
 
 from torchpass_hpc.loop import data
+from torchpass_hpc.loop.gate import Aborted
 from torchpass_hpc.loop.loop_variables import loop_variables
 from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.loop.rank_state import unobtrusively
-from torchpass_hpc.refusal import Refusal, describe
+from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import digest, generators
 from torchpass_hpc.state.archive import Writer
 from torchpass_hpc.state.parts import label
@@ -21,12 +21,7 @@ from torchpass_hpc.wire import messages as m
 
 _GENERATORS = "the state of the random generators"
 _VARIABLES = "the loop's variable"
-
-
-@dataclass
-class _Stopping:
-    order: m.StopAt
-    writer: Writer | None
+_NO_WAY_BACK = "the script's own loop cannot go back a step"
 
 
 class Blocks:
@@ -34,7 +29,8 @@ class Blocks:
         self._rank = rank
         self._count = 0
         self._is_inside = False
-        self._stopping: _Stopping | None = None
+        self._stop: m.StopAt | None = None
+        self._writer: Writer | None = None
 
     def load_if_taking_over(self, names: list[str]) -> None:
         takeover = self._rank.takeover
@@ -50,47 +46,57 @@ class Blocks:
         if self._is_inside:
             yield
             return
-        self._enter(caller)
         self._is_inside = True
         try:
+            self._enter(caller)
+            self._count += 1
             yield
+            self._end()
+        except Exception as error:
+            if not (isinstance(error, Aborted) or self._rank.report_if_fault(error)):
+                raise
+            self._rank.wait_for_restart(_NO_WAY_BACK)
         finally:
             self._is_inside = False
-            self._count += 1
-        self._end()
+
+    @property
+    def _mark(self) -> m.Mark:
+        return m.Mark((0, self._count), self._count, self._rank.state.trainers.finished)
 
     def _enter(self, caller: FrameType) -> None:
-        if self._rank.in_setup:
-            self._rank.end_setup(plain_loop=True)
-            if self._rank.takeover:
+        rank = self._rank
+        if rank.in_setup:
+            rank.end_setup(plain_loop=True)
+            if rank.takeover:
                 self._take_over(caller)
-            self._rank.coverage.enter("live")
-        elif stopping := self._stopping:
-            self._stopping = None
-
-            def snapshot() -> Writer:
-                assert stopping.writer
-                stopping.writer.add("entry", self._entry(caller))
-                return stopping.writer
-
-            self._rank.pause(stopping.order, (0, self._count), self._count, snapshot)
-            if stopping.writer:
-                stopping.writer.close()
+            rank.coverage.enter("live")
+        stop, writer, self._stop, self._writer = self._stop, self._writer, None, None
+        if writer:
+            try:
+                writer.add("entry", self._entry(caller, with_parts=bool(stop and stop.save)))
+                rank.finish_snapshot(writer, self._mark)
+            except Exception as error:
+                rank.report_unsaved(stop, error)
+                writer = None
+        if stop and (writer or not stop.save):
+            rank.pause(stop, self._mark)
+        rank.gate.check()
 
     def _end(self) -> None:
-        if stop := self._rank.reach((0, self._count)):
-            try:
-                self._stopping = _Stopping(
-                    stop, self._rank.snapshot(None, self._count) if stop.save else None
-                )
-            except Exception as error:
-                self._rank.link.refuse(stop.attempt, describe(error))
+        safe, self._stop = self._rank.reach((0, self._count))
+        if safe and self._rank.wants_snapshot(self._stop, is_first=self._count == 1):
+            self._writer = self._rank.begin_snapshot(self._stop, self._describe)
 
-    def _entry(self, caller: FrameType) -> dict[str, digest.Digest]:
+    def _describe(self, writer: Writer) -> None:
+        writer.add("place", self._mark)
+        writer.add("loaders", data.capture_loaders(None))
+
+    def _entry(self, caller: FrameType, with_parts: bool) -> dict[str, digest.Digest]:
         """What must be equal in the two processes as they enter the step."""
-        entry = {label(name): digest.digest(tree) for name, tree in self._rank.state.capture_parts().items()}
+        trees = self._rank.state.capture_parts() if with_parts else {}
+        entry = {label(name): digest.digest(tree) for name, tree in trees.items()}
         entry[_GENERATORS] = {
-            (name,): repr(digest.digest(state)) for name, state in generators.capture().items()
+            (name,): generators.checksum(each) for name, each in generators.capture().items()
         }
         entry[_VARIABLES] = loop_variables(caller)
         return entry
@@ -100,16 +106,22 @@ class Blocks:
         assert takeover
         with takeover.guarded():
             snapshot = takeover.snapshot()
-            self._count = snapshot.load("place")
+            mark: m.Mark = snapshot.load("place")
+            self._count = mark.step
             with unobtrusively():
                 rank.state.restore_unregistered(snapshot)
                 data.restore_loaders(snapshot.load("loaders"), None)
-            found = self._entry(caller)
-            for what, expected in snapshot.load("entry").items():
-                if path := digest.first_difference(expected, found.get(what, {})):
+            expected, found = snapshot.load("entry"), self._entry(caller, with_parts=True)
+            if expected.keys() < found.keys():
+                # Checksums of all the state are too dear for every step. Its tensors can be had from here.
+                trees = rank.state.capture_parts()
+                expected |= {label(name): rank.state.parts.saved_tensors(snapshot, name) for name in trees}
+                found |= {label(name): digest.digest(tree, tensors_only=True) for name, tree in trees.items()}
+            for what in expected:
+                if path := digest.first_difference(expected[what], found.get(what, {})):
                     raise Refusal(
                         f"on entering step {self._count} in a new process, {what} differs ({path}); "
                         "load must restore the loop and data position, and nothing may change state or draw "
                         "random numbers between tp.register and the loop; or use tp.steps"
                     )
-        rank.finish_takeover((0, self._count))
+        rank.finish_takeover(mark)

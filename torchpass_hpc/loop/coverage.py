@@ -10,6 +10,7 @@ class Coverage:
         self._phase: m.Level = "starting"
         self._refusals: dict[str, str] = {}
         self.obstacle = ""
+        self._has_snapshots = link.welcome.snapshot_every > 0
         self._told: m.Coverage | None = None
         self._tell()
 
@@ -22,17 +23,26 @@ class Coverage:
         self._refusals[topic] = reason
         self._tell()
 
+    def set_snapshots(self, has_snapshots: bool) -> None:
+        if has_snapshots != self._has_snapshots:
+            self._has_snapshots = has_snapshots
+            self._tell()
+
+    @property
+    def is_refused(self) -> bool:
+        return any(self._refusals.values())
+
     def needs_restart(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
         self._tell()
 
     def _tell(self) -> None:
         if refusal := next(filter(None, self._refusals.values()), ""):
-            coverage = m.Coverage("refused", shorten(refusal))
+            coverage = m.Coverage("refused", shorten(refusal), has_snapshots=False)
         elif self._phase == "live" and self.obstacle:
-            coverage = m.Coverage("restart", self.obstacle)
+            coverage = m.Coverage("restart", self.obstacle, self._has_snapshots)
         else:
-            coverage = m.Coverage(self._phase)
+            coverage = m.Coverage(self._phase, "", self._has_snapshots)
         if coverage != self._told:
             self._told = coverage
             self._link.send(coverage)

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torchpass_hpc.comms.record import Record
 from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.state.generators import GeneratorStates
 
 
 @dataclass
@@ -15,6 +17,17 @@ class EpochMark:
     counts_up: bool
     """Whether the items so far were rising numbers, which a resumed script may start later."""
     remaining: range | None
+
+
+@dataclass
+class Epoch:
+    """One turn of a `tp.epochs` loop, with what its head found and did."""
+
+    mark: EpochMark
+    generators: GeneratorStates
+    small_parts: dict[str, Any]
+    head: Record | None = None
+    has_loop: bool = False
 
 
 def marked_items(source: Iterable[Any], start: EpochMark | None) -> Iterator[tuple[EpochMark, Any]]:

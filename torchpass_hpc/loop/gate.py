@@ -1,44 +1,64 @@
-"""Lets all ranks stop at one boundary, while an undisturbed step pays for one local lock."""
+"""Where the script's thread meets the agent's orders. An undisturbed step pays for one local lock."""
 
+import os
 import threading
 from collections.abc import Callable
 
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire.packets import Message
 
 Verdict = m.Commit | m.Cancel | m.Raise | m.Leave
 
 
-class Gate:
-    """The listening thread calls `promise`, `aim` and `decide`; the script's thread calls the rest."""
+class Aborted(Exception):
+    """The job is being recovered. Never reaches the script."""
 
-    def __init__(self, send: Callable[[m.Reply], None]) -> None:
+
+class Gate:
+    """The listening thread calls `post`; the script's thread calls the rest. An abort ends every wait."""
+
+    def __init__(self, send: Callable[[Message], None]) -> None:
+        self.abort: m.Abort | None = None
+        """One that this rank has not yet parked for."""
+        self.unacknowledged: m.Boundary | None = None
         self._send = send
         self._changed = threading.Condition()
         self._earliest: m.Boundary = (0, 0)
         self._promised = False
         self._stop: m.StopAt | None = None
         self._verdict: Verdict | None = None
+        self._snapshot: tuple[int, int] | None = None
+        self._closed_loop = -1
 
-    def promise(self, order: m.Promise) -> None:
+    def post(self, order: m.ToWorker, descriptors: list[int]) -> None:
         with self._changed:
-            self._promised, self._stop = True, None
-            self._send(m.Promised(order.attempt, self._earliest))
-
-    def aim(self, order: m.StopAt) -> None:
-        with self._changed:
-            self._promised, self._stop = False, order
-            self._changed.notify_all()
-
-    def decide(self, verdict: Verdict) -> None:
-        with self._changed:
-            self._promised, self._stop, self._verdict = False, None, verdict
+            match order:
+                case m.Promise():
+                    self._promised, self._stop = True, None
+                    self._send(m.Promised(order.attempt, self._earliest))
+                case m.StopAt():
+                    self._promised, self._stop = False, order
+                case m.Abort():
+                    self._promised, self._stop, self.abort = False, None, order
+                case m.Restore():
+                    if self._snapshot:
+                        os.close(self._snapshot[1])
+                    self._snapshot = (order.attempt, descriptors[0])
+                case m.Acknowledged() if order.boundary == self.unacknowledged:
+                    self.unacknowledged = None
+                case m.LoopEnded():
+                    self._closed_loop = order.loop
+                case m.Commit() | m.Cancel() | m.Raise() | m.Leave():
+                    self._promised, self._stop, self._verdict = False, None, order
+                    if isinstance(order, m.Commit) and order.boundary:
+                        self._closed_loop = -1
+                        self.unacknowledged = order.boundary  # Its copy goes to a new peer.
             self._changed.notify_all()
 
     def reach(self, boundary: m.Boundary, safe: bool) -> m.StopAt | None:
         """The order to stop here, if there is one."""
         with self._changed:
-            while self._promised:
-                self._changed.wait()
+            self._changed.wait_for(lambda: not self._promised)
             self._earliest = (boundary[0], boundary[1] + 1)
             stop = self._stop
             if stop is None or boundary < stop.boundary:
@@ -48,19 +68,57 @@ class Gate:
             return stop if safe else None
 
     def skip_to(self, boundary: m.Boundary) -> None:
-        """A loop has ended. A peer with more batches must not stop at one that this rank never had."""
+        """A peer with more batches must not stop at a boundary that this rank never comes to."""
         with self._changed:
-            while self._promised:
-                self._changed.wait()
+            self._changed.wait_for(lambda: not self._promised)
             self._earliest = boundary
             if self._stop and self._stop.boundary < boundary:
                 self._send(m.Passed(self._stop.attempt, boundary))
 
-    def hold(self, attempt: int, boundary: m.Boundary | None) -> Verdict | None:
+    def hold(self, attempt: int, boundary: m.Boundary | None = None) -> Verdict | None:
         """Waits for the attempt's verdict. None if it is to stop at a later boundary after all."""
         with self._changed:
             while not (self._verdict and self._verdict.attempt >= attempt):
+                self.check()
                 if boundary and self._stop and self._stop.boundary > boundary:
                     return None
                 self._changed.wait()
-            return self._verdict if self._verdict.attempt == attempt else None
+            is_mine = self._verdict.attempt == attempt or isinstance(self._verdict, m.Leave)
+            return self._verdict if is_mine else None
+
+    def wait_for_acknowledgement(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.unacknowledged is None or self.abort)
+
+    def wait_for_loop_end(self, loop: int, timeout: float) -> None:
+        with self._changed:
+            self._send(m.LoopEnded(loop))
+            self._changed.wait_for(lambda: self._closed_loop >= loop or self.abort, timeout)
+        self.check()
+
+    def take_abort(self, attempt: int) -> m.Abort | m.Leave:
+        """Waits for an abort, or for an order to leave that is no older than `attempt`."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.abort or self._leave(attempt))
+            order, self.abort = self.abort or self._leave(attempt), None
+            assert order
+            return order
+
+    def wait_for_snapshot(self, attempt: int) -> int:
+        """Raises Aborted if the attempt ends otherwise."""
+        with self._changed:
+            while not (self._snapshot and self._snapshot[0] >= attempt):
+                if self.abort or self._leave(attempt):
+                    raise Aborted
+                self._changed.wait()
+            (_, descriptor), self._snapshot = self._snapshot, None
+            return descriptor
+
+    def check(self) -> None:
+        if self.abort:
+            raise Aborted
+
+    def _leave(self, attempt: int) -> m.Leave | None:
+        return (
+            self._verdict if isinstance(self._verdict, m.Leave) and self._verdict.attempt >= attempt else None
+        )

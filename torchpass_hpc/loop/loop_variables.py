@@ -1,7 +1,8 @@
 """Reads the variables of the `for` loop around a block, to see whether a replacement is on the same turn."""
 
 import dis
-from types import FrameType
+import functools
+from types import CodeType, FrameType
 
 from torchpass_hpc.state import digest
 
@@ -9,17 +10,20 @@ from torchpass_hpc.state import digest
 def loop_variables(frame: FrameType) -> digest.Digest:
     """The batch if the loop yields one, since a resumed `enumerate` may count afresh; else its numbers."""
     scope = {**frame.f_globals, **frame.f_locals}
-    values = {name: scope[name] for name in _targets(frame) if name != "_" and name in scope}
+    values = {
+        name: scope[name] for name in _targets(frame.f_code, frame.f_lasti) if name != "_" and name in scope
+    }
     numbers = {name: value for name, value in values.items() if isinstance(value, int)}
     return digest.digest(values, tensors_only=True) or digest.digest(numbers)
 
 
-def _targets(frame: FrameType) -> list[str]:
-    instructions = list(dis.get_instructions(frame.f_code))
+@functools.cache
+def _targets(code: CodeType, offset: int) -> list[str]:
+    instructions = list(dis.get_instructions(code))
     heads = [
         position
         for position, instruction in enumerate(instructions)
-        if instruction.opname == "FOR_ITER" and instruction.offset < frame.f_lasti < instruction.argval
+        if instruction.opname == "FOR_ITER" and instruction.offset < offset < instruction.argval
     ]
     names: list[str] = []
     for instruction in instructions[heads[-1] + 1 :] if heads else ():

@@ -4,20 +4,15 @@ A replacement can only come to the first loop of the script, and to the first lo
 later one would mean running the code behind the earlier one, checkpoints and all, on the wrong weights.
 """
 
-import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from torchpass_hpc.comms.record import Record
-from torchpass_hpc.loop import data
-from torchpass_hpc.loop.epoch_cursor import EpochMark, RangeCursor, marked_items
+from torchpass_hpc.loop.epoch_cursor import Epoch, marked_items
 from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.loop.rank_state import unobtrusively
-from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state import digest, generators
-from torchpass_hpc.state.archive import Writer
-from torchpass_hpc.wire.messages import Boundary
+from torchpass_hpc.loop.step_loop import END, Place, StepLoop
+from torchpass_hpc.state import generators
 
 _SECOND_LOOP = (
     "the script is in a second step loop, which a replacement cannot reach; "
@@ -26,29 +21,12 @@ _SECOND_LOOP = (
 _NO_STEP_LOOP = "inside tp.epochs, a step must come from a tp.steps loop that begins in the same epoch"
 
 
-@dataclass
-class Epoch:
-    """One turn of a `tp.epochs` loop, with what its head found and did."""
-
-    mark: EpochMark
-    generators: generators.GeneratorStates
-    small_parts: dict[str, Any]
-    head: Record | None = None
-    has_loop: bool = False
-
-
-@dataclass
-class Place:
-    epochs: list[Epoch]
-    boundary: Boundary
-    step: int
-    mark: object
-    item: digest.Digest
-
-
 class Loops:
     def __init__(self, rank: Rank) -> None:
         self.have_begun = False
+        self.current: StepLoop | None = None
+        self.nested = 0
+        """How many step loops are running that a replacement cannot reach."""
         self._rank = rank
         self._epochs: list[Epoch] = []
         self._step_loops = 0
@@ -77,38 +55,32 @@ class Loops:
             self._leave(depth)
 
     def steps(self, source: Iterable[Any]) -> Iterator[Any]:
-        is_range = isinstance(source, range)
         if not self._enter():
-            yield from source if is_range else enumerate(source)
+            self.nested += 1
+            try:
+                yield from source if isinstance(source, range) else enumerate(source)
+            finally:
+                self.nested -= 1
             return
-        depth, epoch = len(self._epochs), self._epochs[-1:]
-        cursor: data.Cursor | None = None
+        rank, epochs = self._rank, list(self._epochs)
+        loop = self.current = StepLoop(rank, source, epochs, self._step_loops, self._step)
         try:
-            if self._goal:
-                first = self._goal.boundary[1] + 1
-                cursor, item = self._take_over(source, self._goal)
-                yield item if is_range else (first - 1, item)
-            else:
-                first = 0
-                cursor = RangeCursor(source) if isinstance(source, range) else data.open_cursor(source)
-                self._rank.coverage.enter("live")
-            for index in itertools.count(first):
-                try:
-                    item = next(cursor)
-                except StopIteration:
-                    return
-                if epoch and not (self._epochs and self._epochs[-1] is epoch[0]):
-                    self._rank.coverage.refuse("loops", _NO_STEP_LOOP)
-                else:
-                    self._boundary((self._step_loops, index), source, cursor, item)
-                yield item if is_range else (index, item)
+            if rank.takeover and self._goal:
+                goal, self._goal = self._goal, None
+                if len(goal.epochs) != len(epochs):
+                    rank.takeover.give_up("the script comes to tp.steps where the job is in tp.epochs")
+                yield loop.take_over(goal)
+            rank.coverage.enter("live")
+            while (value := loop.advance()) is not END:
+                yield value
+                if epochs and not (self._epochs and self._epochs[-1] is epochs[-1]):
+                    rank.coverage.refuse("loops", _NO_STEP_LOOP)
         finally:
-            if cursor:
-                cursor.close()
-            self._step_loops += 1
-            self._rank.gate.skip_to((self._step_loops, 0))
-            if not depth:
-                self._leave(depth)
+            loop.close()
+            self.current = None if self.current is loop else self.current
+            self._step_loops, self._step = loop.number + 1, loop.step
+            rank.gate.skip_to((self._step_loops, 0))
+            self._leave(len(epochs))
 
     def note_step(self) -> None:
         if self._epochs and not self._epochs[-1].has_loop:
@@ -120,7 +92,7 @@ class Loops:
         if self._epochs:
             if self._epochs[-1].has_loop:
                 return False
-            self._epochs[-1].has_loop, self._epochs[-1].head = True, rank.end_stretch()
+            self._epochs[-1].has_loop, self._epochs[-1].head = True, rank.stretches.end()
             return True
         if not rank.in_setup:
             if self._is_over:
@@ -148,73 +120,16 @@ class Loops:
     def _turn(self, epoch: Epoch, recorded: Record | None, item: Any) -> Iterator[Any]:
         depth = len(self._epochs)
         self._epochs.append(epoch)
-        self._rank.begin_stretch("the head of the epoch", recorded)
+        self._rank.stretches.begin("the head of the epoch", recorded)
         try:
             yield item
         finally:
             if self._rank.takeover:
                 self._rank.takeover.give_up("the script leaves the job's epoch before its step loop")
-            self._rank.end_stretch()
+            self._rank.stretches.end()
             del self._epochs[depth:]
 
     def _leave(self, depth: int) -> None:
         if not depth:
             self._is_over = True
             self._rank.coverage.enter("over")
-
-    def _boundary(self, boundary: Boundary, source: object, cursor: data.Cursor, item: Any) -> None:
-        if isinstance(source, range) and not self._epochs:
-            self._step = item
-        if stop := self._rank.reach(boundary):
-
-            def snapshot() -> Writer:
-                place = Place(self._epochs, boundary, self._step, _mark(cursor), digest.digest(item))
-                return self._rank.snapshot(source, place)
-
-            self._rank.pause(stop, boundary, self._step, snapshot)
-        self._step += 1
-
-    def _take_over(self, source: Iterable[Any], goal: Place) -> tuple[data.Cursor, Any]:
-        rank, takeover = self._rank, self._rank.takeover
-        assert takeover
-        with takeover.guarded():
-            if len(goal.epochs) != len(self._epochs):
-                raise Refusal("the script comes to tp.steps where the job is in tp.epochs")
-            snapshot = takeover.snapshot()
-            cursor, item = _resume(source, goal)
-            with unobtrusively():
-                rank.state.parts.restore_all(snapshot)
-                rank.state.restore_unregistered(snapshot)
-                data.restore_loaders(snapshot.load("loaders"), source)
-                cursor.settle()
-            generators.restore(snapshot.load("generators"))
-        self._goal, self._step_loops, self._step = None, goal.boundary[0], goal.step + 1
-        rank.finish_takeover(goal.boundary)
-        return cursor, item
-
-
-def _mark(cursor: data.Cursor) -> object:
-    try:
-        return cursor.mark()
-    except data.PositionError as error:
-        raise Refusal(f"its place in the data cannot be carried: {error}") from error
-
-
-def _resume(source: Iterable[Any], goal: Place) -> tuple[data.Cursor, Any]:
-    cursor: data.Cursor
-    try:
-        if isinstance(source, range) and isinstance(goal.mark, range):
-            cursor = RangeCursor(goal.mark)
-        else:
-            cursor = data.resume_cursor(source, goal.mark)
-        item = next(cursor)
-    except (data.PositionError, StopIteration) as error:
-        raise Refusal(
-            f"its place in the data cannot be found again: {str(error) or 'the data ends'}"
-        ) from error
-    if path := digest.first_difference(goal.item, digest.digest(item)):
-        raise Refusal(
-            f"batch {goal.boundary[1]} comes out differently in a new process (at {path}); "
-            "seed whatever shuffles or augments the data"
-        )
-    return cursor, item

@@ -1,119 +1,144 @@
-"""What both forms of loop do with their rank: end the set-up, stop at a boundary, leave, and take over."""
+"""What both forms of loop do with their rank: snapshot it, pause it, park it, and take it over."""
 
 import signal
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
+from typing import NoReturn
 
-from torchpass_hpc.comms import record
-from torchpass_hpc.comms.groups import Groups
+from torchpass_hpc.comms.errors import classify
 from torchpass_hpc.loop.agent_link import AgentLink, shorten
 from torchpass_hpc.loop.coverage import Coverage
-from torchpass_hpc.loop.gate import Gate
+from torchpass_hpc.loop.gate import Aborted, Gate
+from torchpass_hpc.loop.keeper import Keeper
 from torchpass_hpc.loop.leaving import leave
-from torchpass_hpc.loop.rank_state import RankState
+from torchpass_hpc.loop.rank_state import RankState, size_of
 from torchpass_hpc.loop.reconnect import Reconnection
+from torchpass_hpc.loop.stretches import Stretches
 from torchpass_hpc.loop.takeover import Takeover
+from torchpass_hpc.loop.watch import Watch
 from torchpass_hpc.parallel import layouts
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.state import generators
-from torchpass_hpc.state.archive import Writer
+from torchpass_hpc.state.archive import Reader, Writer
 from torchpass_hpc.wire import messages as m
+
+Fill = Callable[[Writer], None]
 
 
 class Rank:
     def __init__(self, link: AgentLink) -> None:
         self.link = link
         self.gate = Gate(link.send)
+        self.watch = Watch(link, self.gate)
         self.coverage = Coverage(link)
+        self.keeper = Keeper(link, self.gate, self.coverage)
         self.state = RankState(self._on_new_optimizer)
-        self.takeover = Takeover(link) if link.welcome.origin != "fresh" else None
+        self.takeover = Takeover(link, self.gate) if link.welcome.origin != "fresh" else None
+        self.stretches = Stretches(link, self.coverage, self.takeover)
+        self.reconnection = Reconnection(link, self.stretches.groups)
         self.in_setup = True
-        self.audit_due = False
+        self.audit_due = True
+        self._is_vetted = False
+        self._schedulers_seen = 0
         self._plain_loop = False
-        self._stretch: record.Recorder | record.Replayer | None = None
-        self._groups = Groups(self._on_obstacle)
-        self.reconnection = Reconnection(link, self._groups)
-        setup = None
-        if self.takeover and self.takeover.is_live:
-            setup = self.takeover.given.load("record")
-            self._groups.detach(link.welcome.rank, self.takeover.given.load("links"), self.takeover.mismatch)
-            record.receive_own_broadcasts(lambda: isinstance(self._stretch, record.Replayer))
-        self.begin_stretch("the set-up", setup)
-
-    def begin_stretch(self, name: str, recorded: record.Record | None) -> None:
-        """A stretch is code that a replacement runs again: the set-up, or the head of an epoch."""
-        if recorded and self.takeover and self.takeover.is_live:
-            self._stretch = record.Replayer(recorded, name, self.takeover.mismatch)
-        else:
-            self._stretch = record.Recorder(self.link.welcome.record_limit)
-            if self.coverage.obstacle:
-                self._stretch.give_up(self.coverage.obstacle)
-
-    def end_stretch(self) -> record.Record | None:
-        stretch, self._stretch = self._stretch, None
-        return stretch.finish() if stretch else None
 
     def end_setup(self, plain_loop: bool) -> None:
         self.in_setup, self._plain_loop = False, plain_loop
-        setup = self.end_stretch()
-        self._groups.end_setup()
         self.state.end_setup()
-        if setup and setup.gap:
-            self.coverage.needs_restart(f"the set-up cannot be replayed: {setup.gap}")
         if obstacle := self.state.ddp.obstacle() or layouts.obstacle():
             self.coverage.needs_restart(obstacle)
-        if self.takeover and self.takeover.is_live:
-            if self._groups.setup_links != self.takeover.given.load("links"):
-                self.takeover.mismatch("the set-up does not match its record: it makes other process groups")
-            return
-        try:
-            with closing(Writer()) as writer:
-                writer.add("plain loop", plain_loop)
-                writer.add("record", setup)
-                writer.add("links", self._groups.setup_links)
-                self.link.hand_over("record", writer)
-        except OSError as error:
-            self.coverage.needs_restart(f"the set-up's record cannot be kept: {error}")
+        self.stretches.end_setup(plain_loop)
 
-    def reach(self, boundary: m.Boundary) -> m.StopAt | None:
-        """The order to stop at this boundary, if there is one."""
-        safe = self.state.is_safe()
-        if self.audit_due and safe and boundary != (0, 0):
-            self._audit()
-        return self.gate.reach(boundary, safe)
+    def reach(self, boundary: m.Boundary, may_stop: bool = True) -> tuple[bool, m.StopAt | None]:
+        """Whether the boundary is safe, and the order to stop there if there is one."""
+        self.watch.note_turn()
+        safe = self.state.is_safe() and may_stop
+        started = sum(scheduler.last_epoch > 0 for scheduler in self.state.trainers.schedulers())
+        if safe and (self.audit_due or started != self._schedulers_seen):
+            self._schedulers_seen = started
+            self._audit(is_early=boundary == (0, 0))
+        return safe, self.gate.reach(boundary, safe)
 
-    def snapshot(self, source: object, place: object) -> Writer:
-        writer = Writer()
-        try:
+    def wants_snapshot(self, stop: m.StopAt | None, is_first: bool) -> bool:
+        if self.state.ddp.has_uneven_inputs():
+            self.keeper.stop("ranks inside DDP's join() have no common step to return to")
+        if stop and (stop.save or self.keeper.every):
+            return True
+        return not self.coverage.is_refused and self.keeper.is_due(self.state.trainers.finished, is_first)
+
+    def begin_snapshot(self, stop: m.StopAt | None, fill: Fill) -> Writer | None:
+        """None if it failed, which has then been reported."""
+
+        def fill_all(writer: Writer) -> None:
             writer.add("plain loop", self._plain_loop)
-            writer.add("place", place)
-            self.state.write(writer, source)
-        except BaseException:
-            writer.close()
-            raise
-        return writer
+            fill(writer)
+            self.state.write(writer, self._is_vetted and not (stop and stop.save))
 
-    def pause(self, stop: m.StopAt, boundary: m.Boundary, step: int, snapshot: Callable[[], Writer]) -> None:
-        """Returns when the script is to go on, with the old peers or with new ones."""
         try:
-            if stop.save:
-                with closing(snapshot()) as writer:
-                    writer.add("late groups", self._groups.late())
-                    self.link.hand_over("snapshot", writer)
+            return self.keeper.begin(fill_all)
         except Exception as error:
+            self.report_unsaved(stop, error)
+            return None
+
+    def report_unsaved(self, stop: m.StopAt | None, error: Exception) -> None:
+        if stop and stop.save:
             self.link.refuse(stop.attempt, describe(error))
-            return
-        self.link.send(m.Stopped(stop.attempt, boundary, step))
-        match self.gate.hold(stop.attempt, boundary):
+        if self.keeper.every:
+            self.keeper.fail(describe(error))
+
+    def finish_snapshot(self, writer: Writer, mark: m.Mark) -> None:
+        writer.add("late groups", self.stretches.groups.late())
+        self.keeper.finish(mark)
+
+    def pause(self, stop: m.StopAt, mark: m.Mark) -> None:
+        """Returns when the script is to go on, with the old peers or with new ones."""
+        self.link.send(m.Stopped(stop.attempt, mark))
+        match self.gate.hold(stop.attempt, mark.boundary):
             case m.Commit():
-                self.reconnection.commit()
-                self.link.send(m.Resumed(stop.attempt))
+                self._commit(stop.attempt, mark, reconnect=True)
             case m.Raise(signum=signum):
                 signal.raise_signal(signum)
             case m.Leave():
                 leave()
 
-    def finish_takeover(self, boundary: m.Boundary) -> None:
+    def report_if_fault(self, error: BaseException) -> bool:
+        """True if the error comes from a failure elsewhere, or from hardware, and a recovery will follow."""
+        kind = classify(error)
+        if kind == "device" or (kind and not self.gate.abort):
+            self.link.report(kind, describe(error))
+        return kind is not None
+
+    def recover(
+        self, earliest: m.Boundary | None, reason: str, restore: Callable[[Reader], m.Mark]
+    ) -> m.Mark:
+        """Parks until the job goes on. `restore` goes back to a snapshot no older than `earliest`."""
+        finished, attempt = self.state.trainers.finished, 0
+        while isinstance(order := self.gate.take_abort(attempt), m.Abort):
+            attempt = order.attempt
+            self.link.send(m.Parked(attempt, earliest, finished, shorten(reason)))
+            try:
+                with closing(Reader(self.gate.wait_for_snapshot(attempt))) as snapshot:
+                    mark = restore(snapshot)
+                    self.reconnection.inherited = snapshot.load("late groups")
+            except Aborted:
+                continue
+            except Exception as error:
+                earliest, reason = None, describe(error)
+                self.link.refuse(attempt, reason, restart_would_help=True)
+                continue
+            with suppress(Aborted):
+                if self._await_commit(attempt, mark, reconnect=True):
+                    return mark
+        leave()
+
+    def wait_for_restart(self, reason: str) -> NoReturn:
+        def refuse(_: Reader) -> NoReturn:
+            raise Refusal(reason)
+
+        while True:
+            self.recover(None, reason, refuse)
+
+    def finish_takeover(self, mark: m.Mark) -> None:
         """The state is in place. Returns once the whole job has agreed to go on with this process."""
         takeover, self.takeover = self.takeover, None
         assert takeover
@@ -121,37 +146,44 @@ class Rank:
             if takeover.is_live:
                 self.reconnection.inherited = takeover.snapshot().load("late groups")
             takeover.close()
-        self.gate.skip_to((boundary[0], boundary[1] + 1))
-        self.coverage.enter("live")
-        self.link.send(m.Restored(takeover.attempt))
-        if not isinstance(self.gate.hold(takeover.attempt, None), m.Commit):
-            takeover.give_up("the move was cancelled")
-        if takeover.is_live:
-            self.reconnection.commit()
-        self.link.send(m.Resumed(takeover.attempt))
+            self.coverage.enter("live")
+            if not self._await_commit(takeover.attempt, mark, reconnect=takeover.is_live):
+                raise Refusal("the move was cancelled")
 
-    def _audit(self) -> None:
-        self.audit_due = False
+    def _await_commit(self, attempt: int, mark: m.Mark, reconnect: bool) -> bool:
+        self.state.trainers.go_to(mark.finished)
+        self.gate.skip_to((mark.boundary[0], mark.boundary[1] + 1))
+        self.link.send(m.Restored(attempt))
+        if is_committed := isinstance(self.gate.hold(attempt), m.Commit):
+            self._commit(attempt, mark, reconnect)
+        return is_committed
+
+    def _commit(self, attempt: int, mark: m.Mark, reconnect: bool) -> None:
+        if reconnect:
+            self.reconnection.commit()
+        self.keeper.keep_only(mark.boundary)
+        self.watch.note_turn(counts=False)
+        self.link.send(m.Resumed(attempt))
+
+    def _audit(self, is_early: bool) -> None:
+        """Before the first step a save function may well fail, for want of the loop's variables."""
+        self.audit_due, self._is_vetted = is_early, False
         try:
             trees = self.state.capture_parts()
         except Refusal as refusal:
-            # It may work later, so a move will try again.
-            self.link.send(m.Notice(shorten(f"a move would be cancelled: {refusal}")))
+            if not is_early:  # It may work later, so a move will try again.
+                self.link.send(m.Notice(shorten(f"a move would be cancelled: {refusal}")))
             return
         try:
             if advice := self.state.check_complete(trees):
                 self.link.send(m.Notice(advice))
-            self.coverage.refuse("state", "")
         except Exception as error:
-            self.coverage.refuse("state", describe(error))
+            self.coverage.refuse("state", "" if is_early else describe(error))
+            return
+        self._is_vetted = True
+        self.coverage.refuse("state", "")
+        self.keeper.check_room(size_of(trees))
 
     def _on_new_optimizer(self) -> None:
         self.audit_due = True
-        if isinstance(self._stretch, record.Recorder):
-            # Also what ends the recording in a script that imports the library and never uses it.
-            self._stretch.give_up("it steps an optimizer")
-
-    def _on_obstacle(self, reason: str) -> None:
-        self.coverage.needs_restart(reason)
-        if self._stretch:
-            self._stretch.give_up(reason)
+        self.stretches.note_training()

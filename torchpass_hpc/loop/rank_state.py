@@ -1,7 +1,7 @@
 """Everything that one rank takes with it, apart from its place in the loops."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -36,12 +36,14 @@ class RankState:
 
     def is_safe(self) -> bool:
         """Called once at each boundary."""
-        safe = self.ddp.settle() and not self.trainers.gradients_waiting()
-        self.trainers.begin_turn()
-        return safe
+        safe = not self.trainers.gradients_waiting()
+        self.trainers.end_turn()
+        return self.ddp.settle() and safe
 
-    def capture_parts(self) -> dict[str, Any]:
-        with unobtrusively():
+    def capture_parts(self, is_vetted: bool = False) -> dict[str, Any]:
+        """Parts that have passed an audit are known to call no collective, which is dear to rule out."""
+        guard = nullcontext() if is_vetted else intercept.handling(intercept.forbid)
+        with generators.preserved(), data.unstarted_loaders_kept(), guard:
             return self.parts.capture()
 
     def check_complete(self, trees: dict[str, Any]) -> str:
@@ -53,16 +55,14 @@ class RankState:
             raise Refusal("the script registers nothing; pass its model and optimizer to tp.register")
         return _not_registered(doubtful) if doubtful else ""
 
-    def write(self, writer: Writer, source: object) -> None:
+    def write(self, writer: Writer, is_vetted: bool) -> None:
         writer.add("generators", generators.capture())
-        trees = self.capture_parts()
-        self.check_complete(trees)
-        with unobtrusively():
-            self.parts.write(trees, writer)
-            saved = {leaf.data_ptr() for _, leaf in digest.leaves(trees) if isinstance(leaf, torch.Tensor)}
-            writer.add("unlisted", unlisted.capture(self._modules(), self._parameters(), saved))
-            writer.add("ddp", self.ddp.capture())
-            writer.add("loaders", data.capture_loaders(source))
+        trees = self.capture_parts(is_vetted)
+        if not is_vetted:
+            self.check_complete(trees)
+        self.parts.write(trees, writer)
+        writer.add("unlisted", unlisted.capture(self._modules(), self._parameters(), writer.addresses))
+        writer.add("ddp", self.ddp.capture())
 
     def restore_unregistered(self, reader: Reader) -> None:
         self.ddp.restore(reader.load("ddp"))
@@ -80,6 +80,10 @@ class RankState:
             for name, optimizer in optimizers.items()
             for number, parameter in enumerate(parameters_of(optimizer))
         }
+
+
+def size_of(trees: dict[str, Any]) -> int:
+    return sum(getattr(leaf, "nbytes", 0) for _, leaf in digest.leaves(trees))
 
 
 def _not_registered(things: list[str]) -> str:

@@ -14,7 +14,7 @@ _EXIT_PATIENCE = 10.0
 class Reconnection:
     def __init__(self, link: AgentLink, groups: Groups) -> None:
         self.inherited: LateGroups | None = None
-        """In a replacement, the late groups of the process that it takes over from."""
+        """The late groups as of the snapshot that this process has loaded."""
         self._link = link
         self._groups = groups
         self._lock = threading.Lock()

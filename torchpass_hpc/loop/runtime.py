@@ -1,20 +1,18 @@
 """The library as it runs under an agent: routes the script's calls and the agent's orders."""
 
-import os
 import sys
-import threading
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from types import FrameType
+from contextlib import AbstractContextManager
+from types import FrameType, TracebackType
 from typing import Any
 
+from torchpass_hpc.comms import severing
 from torchpass_hpc.loop.agent_link import AgentLink
 from torchpass_hpc.loop.blocks import Blocks
 from torchpass_hpc.loop.loops import Loops
 from torchpass_hpc.loop.rank import Rank
+from torchpass_hpc.loop.step_block import StepBlock
 from torchpass_hpc.wire import messages as m
-
-_WAITING_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed.rendezvous")
 
 
 class Runtime:
@@ -23,6 +21,8 @@ class Runtime:
         self._rank = Rank(link)
         self._blocks = Blocks(self._rank)
         self.loops = Loops(self._rank)
+        self._is_detached = False
+        self._print_exception, sys.excepthook = sys.excepthook, self._on_uncaught
         link.listen(self._on_order)
 
     def register(self, parts: Mapping[str, Any]) -> None:
@@ -31,38 +31,37 @@ class Runtime:
         self._blocks.load_if_taking_over(names)
 
     def step(self, caller: FrameType) -> AbstractContextManager[None]:
-        if self.loops.have_begun:
-            self.loops.note_step()
-            return nullcontext()
-        return self._blocks.block(caller)
+        if not self.loops.have_begun:
+            return self._blocks.block(caller)
+        self.loops.note_step()
+        return StepBlock(self._rank, None if self.loops.nested else self.loops.current, caller)
 
     def detach(self) -> None:
         """In a forked child, which must not keep the rank's connection open."""
+        self._is_detached = True
+        self._rank.gate.unacknowledged = None
         self._link.close()
 
-    def _on_order(self, order: m.WorkerOrder, descriptors: list[int]) -> None:
+    def _on_order(self, order: m.ToWorker, descriptors: list[int]) -> None:
         rank = self._rank
-        match order:
-            case m.Connect():
-                rank.reconnection.connect(order)
-            case m.Promise():
-                rank.gate.promise(order)
-            case m.StopAt():
-                rank.gate.aim(order)
-            case m.Restore():
-                assert rank.takeover
-                rank.takeover.deliver(descriptors[0])
-            case m.Probe():
-                if _is_waiting_for_peers():
-                    self._link.send(m.Waiting(order.attempt))
-            case _:
-                rank.gate.decide(order)
-                if isinstance(order, m.Cancel):
-                    rank.reconnection.discard()
+        if isinstance(order, m.Connect):
+            rank.reconnection.connect(order)
+            return
+        rank.gate.post(order, descriptors)
+        if isinstance(order, m.Cancel):
+            rank.reconnection.discard()
+        elif isinstance(order, m.Abort):
+            severing.sever()
+            self._link.send(m.Aborting(order.attempt))
+            rank.watch.follow(order)
 
-
-def _is_waiting_for_peers() -> bool:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame and frame.f_code.co_filename.startswith(os.path.dirname(os.path.dirname(__file__))):
-        frame = frame.f_back
-    return bool(frame and frame.f_globals.get("__name__") in _WAITING_MODULES)
+    def _on_uncaught(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        """A peer's failure is not this rank's, so its echo is not printed."""
+        rank = self._rank
+        is_ours = not (self._is_detached or rank.takeover)
+        if is_ours and rank.report_if_fault(error):
+            rank.wait_for_restart("the failure met it outside tp.step()")
+        rank.watch.is_exiting = True
+        self._print_exception(kind, error, trace)

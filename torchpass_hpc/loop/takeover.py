@@ -1,37 +1,34 @@
 """A new process on its way to the boundary where the job has stopped."""
 
-import queue
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
 from torchpass_hpc.loop.agent_link import AgentLink
+from torchpass_hpc.loop.gate import Gate
 from torchpass_hpc.refusal import describe
 from torchpass_hpc.state.archive import Reader
 from torchpass_hpc.wire import messages as m
 
 
 class Takeover:
-    def __init__(self, link: AgentLink) -> None:
+    def __init__(self, link: AgentLink, gate: Gate) -> None:
         self.is_live = link.welcome.origin == "live"
         self.attempt = link.welcome.attempt
         self._link = link
-        self._delivered: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._gate = gate
         with self.guarded():
             self.given = Reader(link.welcome_descriptors[0])
             """The set-up record if the peers are live, else the snapshot."""
             self.plain_loop: bool = self.given.load("plain loop")
         self._snapshot = None if self.is_live else self.given
 
-    def deliver(self, descriptor: int) -> None:
-        self._delivered.put(descriptor)
-
     def snapshot(self) -> Reader:
         """The first call waits, while training goes on elsewhere, until the job has stopped for us."""
         if self._snapshot is None:
             self._link.send(m.Prepared(self.attempt))
-            self._snapshot = Reader(self._delivered.get())
+            self._snapshot = Reader(self._gate.wait_for_snapshot(self.attempt))
         return self._snapshot
 
     def close(self) -> None:

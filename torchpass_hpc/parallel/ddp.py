@@ -15,14 +15,18 @@ from torchpass_hpc.state.instances import Instances
 
 @dataclass
 class WrapperState:
-    buckets: list[list[int]] | None
-    """Indices of parameters; None while the constructor's layout stands."""
+    buckets: list[list[int]]
+    """Indices of parameters."""
+    is_rebuilt: bool
     sync_buffers_next: bool
 
 
 class DdpWrappers:
     def __init__(self) -> None:
         self._parameters: weakref.WeakKeyDictionary[Any, list[torch.Tensor]] = weakref.WeakKeyDictionary()
+        self._layouts: weakref.WeakKeyDictionary[Any, tuple[bool, list[list[int]]]] = (
+            weakref.WeakKeyDictionary()
+        )
         self.instances = Instances(DistributedDataParallel, self._note_parameters)
 
     def obstacle(self) -> str:
@@ -30,6 +34,10 @@ class DdpWrappers:
         if any(wrapper.static_graph for wrapper in self._parameters):
             return "DDP's static_graph makes collectives that only a first step has"
         return ""
+
+    def has_uneven_inputs(self) -> bool:
+        """Inside DDP's join(), ranks are at different steps on purpose."""
+        return any(wrapper._join_config.enable for wrapper in self._parameters)
 
     def settle(self) -> bool:
         """Does now the one rebuild of the buckets that the next forward pass would do.
@@ -48,7 +56,9 @@ class DdpWrappers:
 
     def capture(self) -> list[WrapperState]:
         return [
-            WrapperState(self._buckets(wrapper), wrapper.require_forward_param_sync)
+            WrapperState(
+                self._buckets(wrapper), wrapper._has_rebuilt_buckets, wrapper.require_forward_param_sync
+            )
             for wrapper in self._parameters
         ]
 
@@ -61,16 +71,27 @@ class DdpWrappers:
             )
         for wrapper, state in zip(wrappers, states, strict=True):
             wrapper.require_forward_param_sync = state.sync_buffers_next
-            if state.buckets is not None:
+            wrapper.reducer._reset_state()  # Forgets a backward pass that was cut short, and any rebuild.
+            if state.is_rebuilt or self._buckets(wrapper) != state.buckets:
                 _impose(wrapper, state.buckets)
+            if not state.is_rebuilt:
+                wrapper.reducer._reset_state()
+            wrapper._has_rebuilt_buckets = state.is_rebuilt
+            self._layouts[wrapper] = (state.is_rebuilt, state.buckets)
 
     def _note_parameters(self, wrapper: Any) -> None:
         if hasattr(wrapper, "reducer"):
             self._parameters[wrapper] = wrapper._build_params_for_reducer()[0]
 
-    def _buckets(self, wrapper: Any) -> list[list[int]] | None:
-        if not wrapper._has_rebuilt_buckets:
-            return None
+    def _buckets(self, wrapper: Any) -> list[list[int]]:
+        """Reading them allocates a model's worth of zeros, so it is done once for each layout."""
+        is_rebuilt, buckets = self._layouts.get(wrapper, (None, []))
+        if is_rebuilt != wrapper._has_rebuilt_buckets:
+            buckets = self._read_buckets(wrapper)
+            self._layouts[wrapper] = (wrapper._has_rebuilt_buckets, buckets)
+        return buckets
+
+    def _read_buckets(self, wrapper: Any) -> list[list[int]]:
         numbers = {id(parameter): number for number, parameter in enumerate(self._parameters[wrapper])}
         return [
             [numbers[id(parameter)] for parameter in bucket.parameters()]
@@ -89,9 +110,8 @@ def _impose(wrapper: Any, buckets: list[list[int]]) -> None:
         call.outputs[0].copy_(torch.tensor(answers.pop(0)))
         return call.finished()
 
-    wrapper.reducer._reset_state()
     wrapper.reducer._push_all_rebuilt_params()
     with intercept.handling(answer):
-        wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
+        wrapper.reducer._rebuild_buckets()
     if answers:
         raise Refusal(f"DDP in torch {torch.__version__} did not take the job's bucket layout")

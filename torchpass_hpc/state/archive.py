@@ -32,8 +32,14 @@ class _Section(msgspec.Struct):
 class Writer:
     def __init__(self) -> None:
         self.descriptor = shared_memory.create()
+        self.restart()
+
+    def restart(self) -> None:
+        """Writes over the same memory. Fresh pages cost several times as much as the copy itself."""
         self._end = _HEADER.size
         self._sections: dict[str, _Section] = {}
+        self.addresses: set[int] = set()
+        """Of the tensors written so far."""
 
     def add(self, name: str, tree: object) -> None:
         """Copies at once, so `tree` may change afterwards."""
@@ -112,6 +118,7 @@ class _Pickler(pickle.Pickler):
         if id(value) not in self.written:
             dense = tensors.dense_on_cpu(value)
             offset, _ = self.writer.append(tensors.memory(dense))
+            self.writer.addresses.add(value.data_ptr())
             tracked = value.requires_grad and value.is_leaf
             layout = (dense.dtype, tuple(dense.shape), dense.stride(), str(value.device), tracked)
             self.written[id(value)] = (value, (len(self.written), offset, *layout))

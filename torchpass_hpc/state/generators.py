@@ -2,11 +2,14 @@
 
 import random
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from torchpass_hpc.state.digest import digest
 
 GeneratorStates = dict[str, Any]
 
@@ -29,6 +32,11 @@ def restore(states: GeneratorStates) -> None:
         numpy.random.set_state(states["numpy"])
     if "cuda" in states:
         torch.cuda.set_rng_state(states["cuda"])
+
+
+def checksum(state: Any) -> str:
+    """Of one of the states that `capture` returns."""
+    return str(zlib.crc32(repr(state if isinstance(state, tuple) else digest(state)).encode()))
 
 
 @contextmanager

@@ -14,6 +14,12 @@ from torchpass_hpc.state.archive import Reader, Writer
 
 _SECTION = "part/"
 _SMALL_BYTES = 1 << 20
+_TRAINING = (
+    torch.nn.Module,
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+    torch.amp.GradScaler,
+)
 
 
 @dataclass
@@ -113,6 +119,9 @@ class Parts:
             if path := digest.first_difference(expected, held):
                 raise Refusal(f"loading {label(name)} does not bring back {path} as it was saved")
 
+    def saved_tensors(self, reader: Reader, name: str) -> digest.Digest:
+        return digest.digest(reader.load(_SECTION + name), tensors_only=True)
+
     def copy_small(self) -> dict[str, Any]:
         """Copies of the counters and generators, which are what the head of an epoch tends to read."""
         copies = {}
@@ -127,6 +136,14 @@ class Parts:
             except Exception:
                 continue  # A move reports it, by name.
         return copies
+
+    def is_transparent(self) -> bool:
+        """Whether `copy_small` holds all that fetching a batch could change."""
+        return len(self._restorers()) == len(self._parts) and all(
+            isinstance(member, _TRAINING) or not hasattr(type(member), "state_dict")
+            for restorer in self._restorers().values()
+            for member in restorer.members()
+        )
 
     def restore_small(self, copies: Mapping[str, Any]) -> None:
         for name in copies.keys() & self._parts.keys():

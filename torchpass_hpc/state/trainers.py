@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from torchpass_hpc.parallel.amp import forget_unscaling
 from torchpass_hpc.state.instances import Instances
 
 
@@ -20,14 +21,26 @@ class Trainers:
         # Each optimizer that has stepped, with its settings at that first step.
         self.stepped: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
         self._just_stepped = False
+        self._finished = 0
         self._on_new_optimizer = on_new_optimizer
         register_optimizer_step_post_hook(self._after_step)
 
     def schedulers(self) -> list[Any]:
         return [scheduler for instances in self._schedulers for scheduler in instances.alive()]
 
-    def begin_turn(self) -> None:
-        self._just_stepped = False
+    def end_turn(self) -> None:
+        self._finished, self._just_stepped = self.finished + (not self.optimizers.alive()), False
+
+    @property
+    def finished(self) -> int:
+        """How many turns of the loop have stepped an optimizer. Without any optimizer, each turn counts."""
+        return self._finished + self._just_stepped
+
+    def go_to(self, finished: int) -> None:
+        """To a boundary, from anywhere in a step."""
+        self._finished, self._just_stepped = finished, False
+        for scaler in self.scalers.alive():
+            forget_unscaling(scaler)
 
     def gradients_waiting(self) -> bool:
         """Whether the last turn of the loop left gradients that no optimizer has used yet."""

@@ -19,9 +19,11 @@ Origin = Literal["fresh", "live", "warm"]
 Level = Literal["absent", "starting", "refused", "over", "restart", "live"]
 """What a move would do to a rank, from worst to best."""
 
-PieceKind = Literal["record", "snapshot"]
+FaultKind = Literal["killed", "frozen", "device", "communication", "hang", "lost"]
 
 KEY_BYTES = 32
+STACK_SIGNAL_OFFSET = 7
+"""A worker writes down its stacks on this real-time signal."""
 MAX_REASON = 2000
 
 
@@ -30,7 +32,18 @@ class Address(msgspec.Struct, frozen=True):
     port: int
 
 
+class Mark(msgspec.Struct, frozen=True):
+    """Where a snapshot was taken."""
+
+    boundary: Boundary
+    step: int
+    finished: int
+    """Optimizer steps before it."""
+
+
 class Attach(Message, frozen=True):
+    """Attached: the file for this worker's stacks."""
+
     pid: int
 
 
@@ -41,24 +54,58 @@ class Welcome(Message, frozen=True):
     origin: Origin
     attempt: int
     record_limit: int
+    snapshot_every: int
+    memory_limit: int
+    """This rank's share of the node's."""
+    copies: int
+    """How many snapshots its node holds for each rank."""
+    hang_timeout: float | None
+    heartbeat_timeout: float
 
 
 class Coverage(Message, frozen=True):
     level: Level
     reason: str = ""
+    has_snapshots: bool = False
 
 
 class Notice(Message, frozen=True):
     """Something that the user should read, once however many ranks say it."""
 
     text: str
+    topic: str = ""
+    """Stands for the text where that holds a rank's own figures."""
 
 
 class Keep(Message, frozen=True):
-    """The attached memory is the agent's from now on."""
+    """The attached memory is the agent's from now on: a snapshot, or with no mark the set-up record."""
 
-    kind: PieceKind
     size: int
+    mark: Mark | None = None
+
+
+class Reusing(Message, frozen=True):
+    """That snapshot's memory is about to be overwritten."""
+
+    boundary: Boundary
+
+
+class Acknowledged(Message, frozen=True):
+    """That snapshot is in the memory of a second node."""
+
+    boundary: Boundary
+
+
+class LoopEnded(Message, frozen=True):
+    """From a worker: it has run the last step of this loop. To a worker: so have all."""
+
+    loop: int
+
+
+class Fault(Message, frozen=True):
+    rank: int
+    kind: FaultKind
+    text: str
 
 
 class Order(Message, frozen=True):
@@ -86,9 +133,14 @@ class StopAt(Order, frozen=True):
 class Restore(Order, frozen=True):
     """The snapshot is attached."""
 
+    boundary: Boundary
+
 
 class Commit(Order, frozen=True):
-    pass
+    boundary: Boundary | None = None
+    """Where the new generation begins. Snapshots of any other boundary are void."""
+    is_member: bool = True
+    """False for a node that has no ranks in it."""
 
 
 class Cancel(Order, frozen=True):
@@ -105,8 +157,10 @@ class Leave(Order, frozen=True):
     """Exit without running any more of the script."""
 
 
-class Probe(Order, frozen=True):
-    """Answer with `Waiting` if the script is inside torch.distributed."""
+class Abort(Order, frozen=True):
+    """Something has failed. Come out of any collective, and park."""
+
+    suspects_hang: bool = False
 
 
 class Reply(Message, frozen=True):
@@ -132,8 +186,7 @@ class Passed(Reply, frozen=True):
 
 
 class Stopped(Reply, frozen=True):
-    boundary: Boundary
-    step: int
+    mark: Mark
 
 
 class Restored(Reply, frozen=True):
@@ -144,8 +197,19 @@ class Resumed(Reply, frozen=True):
     pass
 
 
-class Waiting(Reply, frozen=True):
+class Aborting(Reply, frozen=True):
     pass
+
+
+class Parked(Reply, frozen=True):
+    earliest: Boundary | None
+    """How far back this process can go. None if only a new process can go on, for the `reason`."""
+    finished: int
+    reason: str = ""
+
+
+class Stuck(Reply, frozen=True):
+    is_in_collective: bool
 
 
 class Refused(Reply, frozen=True):
@@ -153,7 +217,8 @@ class Refused(Reply, frozen=True):
     restart_would_help: bool = False
 
 
-WorkerOrder = Connect | Promise | StopAt | Restore | Commit | Cancel | Raise | Leave | Probe
-WorkerReply = Prepared | Connected | Promised | Passed | Stopped | Restored | Resumed | Waiting | Refused
-ToWorker = Welcome | WorkerOrder
-FromWorker = Attach | Coverage | Notice | Keep | WorkerReply
+WorkerOrder = Connect | Promise | StopAt | Restore | Commit | Cancel | Raise | Leave | Abort
+WorkerReply = Prepared | Connected | Promised | Passed | Stopped | Restored | Resumed | Refused
+HaltReply = Aborting | Parked | Stuck
+ToWorker = Welcome | Acknowledged | LoopEnded | WorkerOrder
+FromWorker = Attach | Coverage | Notice | Keep | Reusing | LoopEnded | Fault | WorkerReply | HaltReply

@@ -6,6 +6,7 @@ import msgspec
 
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.config.settings import Settings
+from torchpass_launcher.rendezvous.job import Plan
 
 VARIABLE = "TORCHPASS_ASSIGNMENT"
 """How the launcher passes it to its agents. Unlike arguments, it is hidden from other users."""
@@ -25,9 +26,17 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     node: str = ""
     """Empty where Slurm names it."""
     node_rank: int | None = None
-    is_requeued: bool = False
+    requeues: int = 0
+    resumes: bool = False
+    """Whether the user has asked for --resume."""
     launcher: tuple[Address, ...] = ()
     """Empty where no launcher stands above the agents."""
     secret: bytes = b""
     endpoint: str | None = None
     """The host at which the first coordinator is, if the user has named one."""
+
+    def plan(self) -> Plan:
+        resume: Literal["", "asked", "requeued"] = (
+            "requeued" if self.requeues else "asked" if self.resumes else ""
+        )
+        return Plan(self.job_id, self.seats, self.nodes, self.settings, self.requeues, resume, self.state_dir)

@@ -1,43 +1,55 @@
-"""Runs the coordinator's state machine inside one agent: sockets, clock and files on the machine's behalf."""
+"""Runs the coordinator's state machine inside one agent, and stands in for its sockets, clock and files."""
 
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
 from contextlib import suppress
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.scheduler_link import SchedulerLink
+from torchpass_launcher.agent.uplink import Knock
 from torchpass_launcher.network.connection import Connection
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.coordinator import Coordinator
-from torchpass_launcher.rendezvous.job import Plan
 from torchpass_launcher.report.event_log import EventLog
 from torchpass_launcher.report.output import Console
 from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.scheduler import relay
+
+Result = TypeVar("Result")
 
 _TICK = 0.25
 _FILESYSTEM_PATIENCE = 3.0
+_TIME_TO_EXIT = 5.0
 
 
 class CoordinatorRole:
-    def __init__(self, assignment: Assignment, run: RunDir, term: int, console: Console) -> None:
-        plan = Plan(
-            assignment.job_id, assignment.seats, assignment.nodes, assignment.settings, assignment.is_requeued
-        )
-        self._machine = Coordinator(plan, assignment.node, term, 0.0)
+    def __init__(self, assignment: Assignment, run: RunDir, claim: p.Claim, console: Console) -> None:
+        self._machine = Coordinator(assignment.plan(), claim, 0.0)
+        self._claim = claim
         self._run = run
         self._console = console
         self._record = EventLog(run.state_dir)
         self._scheduler = SchedulerLink(assignment, self._handle)
         self._agents: dict[str, Connection] = {}
+        self._newcomer: tuple[str, Connection] | None = None
         self._tickets = itertools.count()
         self._answers: dict[int, asyncio.Future[p.Outcome]] = {}
-        self._ending: asyncio.Future[e.Resign | e.Finish] = asyncio.get_running_loop().create_future()
+        self._ending: asyncio.Future[e.Resign | e.Finish | e.StandDown] = (
+            asyncio.get_running_loop().create_future()
+        )
         self._farewell: p.HandOver | p.End | None = None
-        self._tick = min(_TICK, assignment.settings.heartbeat.timeout / 10)
+        self._is_orphaned = False
+        self._claiming = asyncio.Lock()
+        self._chores: set[asyncio.Task[None]] = set()
+        self._timeout = assignment.settings.heartbeat.timeout
+        self._tick = min(_TICK, self._timeout / 20)
         self._awake = 0.0
         self._last_event = time.monotonic()
 
@@ -47,50 +59,86 @@ class CoordinatorRole:
 
     @property
     def has_resigned(self) -> bool:
-        return self.is_over and isinstance(self._ending.result(), e.Resign)
+        return self.is_over and not isinstance(self._ending.result(), e.Finish)
 
     async def run(self) -> None:
         """Until the job ends, or the role passes on."""
-        await self._scheduler.open()
+        self._scheduler.open()
+        self._do(self._keep_pulse())
+        self._do(self._mute_if_orphaned(self._claim))
         while not self._ending.done():
             await asyncio.wait([self._ending], timeout=self._tick)
             self._handle(e.Tick())
-        ending = self._ending.result()
-        if isinstance(ending, e.Finish):
-            await _briefly(asyncio.to_thread(self._run.conclude, ending.outcome))
-        # One writer at a time: the successor must find this term's events written.
-        await _briefly(asyncio.to_thread(self._record.flush))
-        self._scheduler.close(ending.outcome if isinstance(ending, e.Finish) else None)
-        if isinstance(ending, e.Finish):
-            self._farewell = p.End(ending.outcome.status, ending.outcome.reason)
-        else:
-            self._farewell = ending.order
-        for connection in self._agents.values():
-            connection.send(self._farewell)
+        match ending := self._ending.result():
+            case e.Finish():
+                await self._finish(ending)
+            case e.Resign(order):
+                # One writer at a time: the successor must find this term's events written.
+                await _briefly(asyncio.to_thread(self._record.flush))
+                if await self._publish(order.claim):
+                    self._say_farewell(order)
+        self._scheduler.close()
+        for connection in self._agents.values() if not self._farewell else ():
+            connection.hang_up()
 
     async def serve_agent(self, connection: Connection, hello: p.Hello) -> None:
-        is_twin = self._agents.setdefault(hello.node, connection) is not connection
+        nodes = self._machine.job.nodes
+        is_known, self._newcomer = hello.node in nodes, (hello.node, connection)
+        self._handle(e.Joined(hello))
+        self._newcomer = None
         if self._farewell:
             connection.send(self._farewell)
-        self._handle(e.Joined(hello))
-        if is_twin or not (self.is_over or hello.node in self._machine.job.nodes):
-            connection.send(p.End(2))
-            if not is_twin:
-                del self._agents[hello.node]
+        if is_known or not (self.is_over or hello.node in nodes):
             return
+        self._agents[hello.node] = connection
+        if self._is_orphaned:
+            connection.send(p.LogOnly())
         with suppress(WireError):
             while True:
                 message = await connection.receive(p.FromAgent)
                 if self.is_over and isinstance(message, p.Beat):
                     connection.send(message)
                 self._handle(e.Heard(hello.node, message))
+        del self._agents[hello.node]
         self._handle(e.Disconnected(hello.node))
+
+    def serve_knock(self, connection: Connection, knock: Knock) -> None:
+        self._newcomer = (knock.node, connection)
+        self._handle(e.Heard(knock.node, knock.beat))
+        self._newcomer = None
 
     async def serve_request(self, connection: Connection, request: p.Migrate) -> None:
         ticket = next(self._tickets)
         answer = self._answers[ticket] = asyncio.get_running_loop().create_future()
         self._handle(e.Requested(ticket, request))
-        connection.send(await answer)
+        await asyncio.wait([answer, self._ending], return_when=asyncio.FIRST_COMPLETED)
+        if answer.done():
+            connection.send(answer.result())
+
+    async def _finish(self, finish: e.Finish) -> None:
+        await _briefly(asyncio.to_thread(self._record.flush))
+        await _briefly(asyncio.to_thread(self._run.conclude, finish.outcome))
+        self._scheduler.tell_launcher(finish.outcome)
+        end, own = p.End(finish.outcome.status, finish.outcome.reason), self._claim.node
+        if await self._scheduler.is_orphaned(finish.members):
+            # This agent is the last, since it has to end the allocation: nothing else would.
+            for name, connection in self._agents.items():
+                connection.send(end) if name != own else None
+            deadline = time.monotonic() + _TIME_TO_EXIT
+            while self._agents.keys() & set(finish.members) - {own} and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+            reason = "no batch script is left to end the job, so it is cancelled, whatever its outcome"
+            self._carry_out(e.Log("allocation_ended", reason, details={"status": finish.outcome.status}))
+            await _briefly(asyncio.to_thread(self._record.flush))
+            await _briefly(asyncio.to_thread(self._console.flush))
+            if refusal := await self._scheduler.cancel():
+                self._console.say(f"cannot end the allocation ({refusal}); cancel the job by hand", "error")
+        self._say_farewell(end)
+
+    def _say_farewell(self, farewell: p.HandOver | p.End) -> None:
+        self._farewell = farewell
+        for connection in self._agents.values():
+            connection.send(farewell)
 
     def _handle(self, event: e.Event) -> None:
         # Time in which this process did not run (a suspended job, a starved machine) is nobody's silence.
@@ -109,20 +157,68 @@ class CoordinatorRole:
     def _carry_out(self, action: e.Action) -> None:
         match action:
             case e.Send(node, message):
-                self._agents[node].send(message)
+                is_newcomer = self._newcomer and self._newcomer[0] == node
+                if (
+                    connection := self._newcomer[1]
+                    if self._newcomer and is_newcomer
+                    else self._agents.get(node)
+                ):
+                    connection.send(message)
             case e.Log(event, reason, level, details):
                 self._record.record(event, reason, details)
                 self._console.say(reason, level)
             case e.Poll():
                 self._scheduler.poll()
             case e.Release(nodes, only_check):
-                self._scheduler.release(nodes, only_check)
+                self._scheduler.send(relay.ReleaseCall(nodes, only_check))
+            case e.Inquire():
+                self._scheduler.inquire()
+            case e.Requeue():
+                self._do(self._requeue())
+            case e.Claim(claim):
+                self._do(self._renew(replace(claim, addresses=self._claim.addresses)))
             case e.Answer(ticket, outcome):
                 self._answers.pop(ticket).set_result(outcome)
-            case e.Resign() | e.Finish():
+            case e.Resign() | e.Finish() | e.StandDown():
                 self._ending.set_result(action)
 
+    async def _renew(self, claim: p.Claim) -> None:
+        self._handle(e.Claimed(await self._publish(claim)))
+        await self._mute_if_orphaned(claim)
 
-async def _briefly(writing: Awaitable[object]) -> None:
+    async def _mute_if_orphaned(self, claim: p.Claim) -> None:
+        if claim.seats and not self._is_orphaned and await self._scheduler.is_orphaned(claim.members):
+            self._is_orphaned = True
+            reason = (
+                f"the batch script's node is lost: the job's output goes on in {self._run.state_dir}/*.log"
+            )
+            self._carry_out(e.Log("batch_host_lost", reason, "warning"))
+            for connection in self._agents.values():
+                connection.send(p.LogOnly())
+
+    async def _publish(self, claim: p.Claim) -> bool:
+        """Where the filesystem fails, nobody else can claim either, and the job goes on by its majority."""
+        async with self._claiming:
+            return await _briefly(asyncio.to_thread(self._run.claim, claim)) is not False
+
+    async def _requeue(self) -> None:
+        await _briefly(asyncio.to_thread(self._record.flush))
+        await _briefly(asyncio.to_thread(self._console.flush))
+        self._scheduler.send(relay.RequeueCall())
+
+    async def _keep_pulse(self) -> None:
+        while not self.is_over:
+            with suppress(OSError):
+                await asyncio.to_thread(self._run.pulse)
+            await asyncio.sleep(self._timeout / 2)
+
+    def _do(self, chore: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+
+
+async def _briefly(writing: Awaitable[Result]) -> Result | None:
     with suppress(OSError, asyncio.TimeoutError):
-        await asyncio.wait_for(writing, _FILESYSTEM_PATIENCE)
+        return await asyncio.wait_for(writing, _FILESYSTEM_PATIENCE)
+    return None

@@ -2,16 +2,23 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+import signal
+from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.agent.memory import Memory
+from torchpass_launcher.agent.copying import Copier
+from torchpass_launcher.agent.halting import Halting
+from torchpass_launcher.agent.memory import BUFFERS, Memory
+from torchpass_launcher.agent.memory_limit import memory_limit
+from torchpass_launcher.agent.storage import Storage
 from torchpass_launcher.agent.stores import Stores
 from torchpass_launcher.agent.worker_hub import Tally, WorkerHub
-from torchpass_launcher.forkserver.client import ForkServer, Placement, WorkerExit
+from torchpass_launcher.agent.workers import Worker, Workers
+from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.forkserver.client import ForkServer, WorkerExit
 from torchpass_launcher.network.transfer import Piece
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous import wording
@@ -19,45 +26,63 @@ from torchpass_launcher.rendezvous.job import LEVELS
 from torchpass_launcher.report.output import Console
 
 _NOT_STARTED = 127
+_FAULT_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 
 
 class Crew:
     def __init__(
         self,
         assignment: Assignment,
+        command: CommandLine,
         server: ForkServer,
-        stores: Stores,
-        memory: Memory,
         console: Console,
         report: Callable[[p.FromAgent], None],
     ) -> None:
         self.standing = p.Standing()
         self.failure_report = ""
         self._assignment = assignment
+        self._snapshot_every = 1 if command.snapshot_every is None else command.snapshot_every
+        self._timeout = assignment.settings.heartbeat.timeout
         self._server = server
-        self._stores = stores
-        self._memory = memory
         self._console = console
         self._report = report
         self._hub = WorkerHub(self._on_message)
-        self._start: p.Start | None = None
-        self._is_stopping = False
-        self._tally = Tally(0)
-        self._coverages: dict[int, m.Coverage] = {}
-        self._exits: list[WorkerExit] = []
-        self._fetching: asyncio.Task[None] | None = None
+        self._stores = Stores(server, command, assignment.scheduler == "local")
+        self.memory = Memory(assignment.secret)
+        self.storage = Storage(assignment, command, self.memory)
+        self.workers = Workers(assignment, server, self._stores, self._hub, console)
+        self.copier = Copier(assignment.secret, self.memory, self._timeout, self._acknowledge, report)
+        self._halting = Halting(self.workers, self._hub, self.memory, self._timeout)
+        self._tally = Tally()
+        self._stale_ranks: set[int] = set()
+        self._errand: asyncio.Task[None] | None = None
 
-    async def obey(self, order: m.Order) -> None:
-        self.standing = replace(self.standing, attempt=max(self.standing.attempt, order.attempt))
+    async def obey(self, order: p.ToCrew) -> None:
+        if isinstance(order, m.Order):
+            self.standing = replace(self.standing, attempt=max(self.standing.attempt, order.attempt))
         match order:
+            case p.Guard():
+                self.copier.guard(order.addresses)
+            case p.LogOnly():
+                self._console.log_only()
             case p.OpenStore():
-                if not self._start:  # Frees the user's --master-port for a restart.
+                if not self.workers.by_rank:  # Frees the user's --master-port for a restart.
                     await self._stores.close_all_but(None)
                 self._report(await self._stores.open(order.attempt))
             case p.Fetch():
-                self._fetching = asyncio.create_task(self._fetch(order))
+                self._run_errand(self.memory.fetch(order))
+            case p.Survey():
+                self._report(p.Surveyed(order.attempt, self.memory.holdings()))
+            case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
+                self._run_errand(self.storage.obey(order))
+            case m.Abort():
+                self.copier.halt()
+                self._update(is_settled=False)
+                # A worker that waits on a store for a dead peer is freed by its closing.
+                await self._stores.close_all_but(None)
+                self._run_errand(self._halting.halt(order))
             case p.Start():
-                await self._start_workers(order)
+                await self._start(order)
             case p.Signal():
                 if not await self._server.workers_had(order.signum):
                     self._server.signal_workers(order.signum, group=False)
@@ -65,61 +90,84 @@ class Crew:
                 had = await self._server.workers_had(order.signum)
                 self._hub.broadcast(m.Cancel(order.attempt) if had else order)
             case p.StopWorkers():
-                await self.stop(order.signum, order.vacate)
+                await self.stop(order.signum, order.vacate, order.condemn)
                 self._report(p.WorkersStopped(order.attempt))
-            case m.Restore() if self._start:
-                for rank in self._start.seat.ranks:
-                    self._hub.send(rank, order, [self._memory.descriptor("snapshot", rank)])
-            case m.Commit() if self._start:
-                self._hub.broadcast(order)
-                self._update(seat=self._start.seat, generation=order.attempt)
-                self._memory.drop("snapshot")
-                await self._stores.close_all_but(order.attempt)
+            case m.Restore():
+                for worker in self.workers.running():
+                    self._hub.send(
+                        worker.rank, order, [self.memory.descriptor(p.Want(worker.rank, order.boundary))]
+                    )
+            case m.Commit():
+                await self._commit(order)
             case m.Cancel():
                 self._hub.broadcast(order)
-                if self._fetching:
-                    self._fetching.cancel()
-                self._memory.drop("snapshot")
+                self._drop_errand()
                 await self._stores.close(order.attempt)
             case _:
                 self._hub.broadcast(order)
 
-    async def stop(self, signum: int, vacate: bool = False) -> None:
-        has_failed = self.standing.seat and any(ended.status for ended in self._exits)
-        self._is_stopping = True
-        await self._server.stop_workers(signum, self._server.torchrun.shutdown_timeout)
-        self._hub.dismiss_all()
+    async def stop(self, signum: int, vacate: bool = False, condemn: bool = False) -> None:
+        self._drop_errand()
+        workers = list(self.workers)
+        has_failed = any(worker.exit and worker.exit.status and not worker.is_tentative for worker in workers)
+        await self.workers.stop(workers, signum)
+        await self._server.stop_workers(0, 0)  # Whatever they have left behind.
         if has_failed:
-            self.failure_report = await self._server.failure_report(
-                [each for each in self._exits if each.status]
-            )
-        self._start, self._exits, self._coverages = None, [], {}
-        self._update(seat=None, has_left=vacate or self.standing.has_left)
+            failed = [worker.exit for worker in workers if worker.exit and worker.exit.status]
+            self.failure_report = await self._server.failure_report(failed)
+        if vacate and self.standing.seat:
+            self._stale_ranks.clear()
+            self._update(seat=None, has_left=True, is_condemned=condemn)
+            self.copier.guard(())
+            self.memory.keep_only(None, ())
         if vacate:
-            self._memory.drop("snapshot", "record")
             await self._stores.close_all_but(None)
+        self._update(is_settled=False)
+
+    def look_for_frozen(self, interval: float) -> None:
+        self.workers.note_stopped(interval)
+        for worker in self.workers.running():
+            if worker.stopped_for - interval <= self._timeout < worker.stopped_for:
+                self._fail(worker, "frozen", f"it has been stopped for {self._timeout:g} s")
 
     def on_exit(self, ended: WorkerExit) -> None:
-        if not self._start:
+        worker = next((each for each in self.workers if each.local_rank == ended.local_rank), None)
+        if worker is None:
             return
-        self._exits.append(ended)
-        ending = wording.ending(self._exit_of(ended))
+        worker.exit = ended
+        self._halting.changed.set()
+        ending = self.workers.describe(worker)
         self._console.say(f"{ending} (pid {ended.pid})", "quiet")
-        if self._is_stopping:
+        if worker.is_dismissed:
             return
-        if self._start.origin == "fresh" or self.standing.seat:
-            self._update()
+        if -ended.status in _FAULT_SIGNALS:
+            self._fail(worker, "killed", f"it was killed by {wording.signal_name(-ended.status)}")
+        elif worker.is_tentative:
+            self._report(m.Refused(worker.start.attempt, f"{ending} before it could take over"))
         else:
-            self._report(m.Refused(self._start.attempt, f"{ending} before it could take over"))
+            self._update()
 
-    async def _fetch(self, order: p.Fetch) -> None:
-        self._report(await self._memory.fetch(order))
+    def _fail(self, worker: Worker, kind: m.FaultKind, text: str) -> None:
+        self._update(is_settled=False)
+        self._report(m.Fault(worker.rank, kind, text))
+        if worker.is_tentative:
+            self._report(
+                m.Refused(
+                    worker.start.attempt, f"rank {worker.rank} failed before it could take over: {text}"
+                )
+            )
 
-    async def _start_workers(self, order: p.Start) -> None:
+    async def _start(self, order: p.Start) -> None:
         seat = order.seat
-        self._start, self._is_stopping, self._tally = order, False, Tally(seat.nproc)
+        await self.workers.stop(
+            [worker for worker in self.workers if worker.rank in order.ranks], signal.SIGKILL
+        )
         self.failure_report = ""
-        self.standing = replace(self.standing, restarts=order.restarts, has_left=False)
+        self.standing = replace(self.standing, restarts=order.restarts, is_settled=False)
+        if order.origin == "fresh":
+            self.copier.halt()
+            self.memory.keep_only(None, ())
+            self._stale_ranks.clear()
         if seat.nproc > (cpus := len(os.sched_getaffinity(0))):
             advice = (
                 "; ask Slurm for more with --cpus-per-task" if self._assignment.scheduler == "slurm" else ""
@@ -127,70 +175,117 @@ class Crew:
             self._report(
                 m.Notice(f"{seat.nproc} workers on a node share {wording.count(cpus, 'CPU')}{advice}")
             )
-        placement = Placement(
-            group_rank=seat.index,
-            group_world_size=seat.seats,
-            first_rank=seat.first_rank,
-            nproc=seat.nproc,
-            world_size=seat.world_size,
-            master_addr=await self._stores.name_of(order.attempt, order.store.host),
-            master_port=order.store.port,
-            restart_count=order.restarts,
-        )
-        environments = {
-            rank - seat.first_rank: self._environment(order) | {"TORCHPASS_AGENT": self._hub.invite(rank)}
-            for rank in seat.ranks
-        }
         try:
-            pids = await self._server.start_workers(placement, environments)
+            await self.workers.start(order)
         except OSError as error:
             self._console.say(f"cannot start {wording.ranks(seat)}: {error}", "error")
-            self.on_exit(WorkerExit(local_rank=0, pid=0, status=_NOT_STARTED))
-            return
-        self._console.say(
-            f"started {wording.ranks(seat)} ({order.origin}): pids {list(pids.values())}", "quiet"
-        )
+            self.on_exit(WorkerExit(local_rank=order.ranks[0] - seat.first_rank, pid=0, status=_NOT_STARTED))
+        self._update(force=True)
 
-    def _environment(self, order: p.Start) -> dict[str, str]:
-        variables = {"TORCHPASS_REPLACEMENT": "1"} if order.is_replacement else {}
-        if self._assignment.scheduler == "slurm":
-            # As under `srun torchrun` in a job without spares.
-            counts = ("NNODES", "NTASKS", "NPROCS", "JOB_NUM_NODES", "STEP_NUM_NODES", "STEP_NUM_TASKS")
-            variables |= {f"SLURM_{name}": str(order.seat.seats) for name in counts}
-            variables |= {f"SLURM_{name}": str(order.seat.index) for name in ("NODEID", "PROCID")}
-        return variables
+    async def _commit(self, order: m.Commit) -> None:
+        """Spares get this too, since they may hold copies. So does a leaver, whose workers it is not for."""
+        members = list(self.workers) if order.is_member else []
+        ranks = [worker.rank for worker in members]
+        if order.boundary:
+            self.memory.keep_only(None if self._stale_ranks else order.boundary, ranks)
+        else:
+            self.memory.drop_copies(ranks)
+        for worker in members:
+            worker.is_tentative, worker.halt = False, None
+            self._hub.send(worker.rank, order)
+        self._tally = Tally()
+        self.copier.begin(order.attempt, ranks, order.boundary)
+        if members:
+            self._update(
+                seat=members[0].start.seat, has_left=False, generation=order.attempt, is_settled=True
+            )
+        await self._stores.close_all_but(order.attempt)
 
     def _on_message(self, rank: int, message: m.FromWorker, descriptors: list[int]) -> None:
-        start = self._start
-        assert start
+        worker = self.workers.by_rank[rank]
         match message:
             case m.Attach():
-                limit = self._assignment.settings.move.setup_record_limit
-                kind: m.PieceKind = "record" if start.origin == "live" else "snapshot"
-                is_taking_over = start.origin != "fresh" and not self.standing.seat
-                welcome = m.Welcome(rank, start.origin if is_taking_over else "fresh", start.attempt, limit)
-                self._hub.send(rank, welcome, [self._memory.descriptor(kind, rank)] if is_taking_over else [])
+                self._welcome(worker, message.pid, descriptors[0])
             case m.Keep():
-                self._memory.keep(message.kind, rank, Piece(descriptors[0], message.size))
+                self.memory.keep(rank, message.mark, Piece(descriptors[0], message.size))
+                if message.mark and rank in self._stale_ranks:
+                    self._acknowledge(rank, message.mark.boundary)
+                elif message.mark:
+                    self.copier.offer(rank, message.mark.boundary)
+            case m.Reusing():
+                self.memory.forget(rank, message.boundary)
             case m.Coverage():
-                self._coverages[rank] = message
+                worker.coverage = message
+                (self._stale_ranks.discard if message.has_snapshots else self._stale_ranks.add)(rank)
                 self._update()
             case m.Notice():
                 self._report(message)
+            case m.Fault():
+                self._fail(worker, message.kind, message.text)
+            case m.Aborting() | m.Parked() | m.Stuck():
+                # The worker's two threads answer in either order.
+                if message.attempt == self.standing.attempt and not isinstance(worker.halt, m.Parked):
+                    worker.halt = message
+                    self._halting.changed.set()
             case _:
-                if reply := self._tally.add(rank, message):
+                is_from_newcomers = isinstance(message, m.Prepared)
+                expected = sum(each.is_tentative or not is_from_newcomers for each in self.workers)
+                if reply := self._tally.add(rank, message, expected):
                     self._report(reply)
 
-    def _exit_of(self, ended: WorkerExit) -> p.Exit:
-        assert self._start
-        return p.Exit(self._start.seat.first_rank + ended.local_rank, ended.status)
+    def _welcome(self, worker: Worker, pid: int, stacks: int) -> None:
+        start, settings = worker.start, self._assignment.settings
+        # A wrapper's second program must not be given the first one's snapshots.
+        is_second = (
+            any(holding.rank == worker.rank for holding in self.memory.holdings()) and worker.script_pid
+        )
+        worker.script_pid, worker.stacks = pid, Piece(stacks, 0)
+        welcome = m.Welcome(
+            rank=worker.rank,
+            origin=start.origin if worker.is_tentative else "fresh",
+            attempt=start.attempt,
+            record_limit=settings.move.setup_record_limit,
+            snapshot_every=0 if is_second else self._snapshot_every,
+            memory_limit=memory_limit(os.environ) // start.seat.nproc,
+            copies=BUFFERS * min(start.seat.seats, 2),
+            hang_timeout=settings.recovery.hang_timeout,
+            heartbeat_timeout=self._timeout,
+        )
+        given = [self.memory.descriptor(p.Want(worker.rank, start.boundary))] if worker.is_tentative else []
+        self._hub.send(worker.rank, welcome, given)
 
-    def _update(self, **changes: object) -> None:
-        ranks = self._start.seat.ranks if self._start else ()
-        coverages = [self._coverages.get(rank, m.Coverage("absent")) for rank in ranks]
-        coverage = min(coverages, key=lambda each: LEVELS.index(each.level), default=m.Coverage("absent"))
-        exits = () if self._is_stopping else tuple(map(self._exit_of, self._exits))
-        standing = replace(self.standing, coverage=coverage, exits=exits, **changes)
-        if standing != self.standing:
+    def _acknowledge(self, rank: int, boundary: m.Boundary) -> None:
+        self._hub.send(rank, m.Acknowledged(boundary))
+
+    def _run_errand(self, work: Awaitable[p.FromAgent]) -> None:
+        """Slow work, which must not hold up later orders. The coordinator asks for one piece at a time."""
+
+        async def run_and_report() -> None:
+            self._report(await work)
+
+        self._drop_errand()
+        self._errand = asyncio.create_task(run_and_report())
+
+    def _drop_errand(self) -> None:
+        if self._errand:
+            self._errand.cancel()
+
+    def _update(self, force: bool = False, **changes: object) -> None:
+        workers = list(self.workers)
+        coverages = (worker.coverage for worker in workers)
+        standing = replace(
+            self.standing,
+            coverage=min(coverages, key=lambda each: LEVELS.index(each.level), default=m.Coverage("absent")),
+            exits=tuple(
+                p.Exit(worker.rank, worker.exit.status)
+                for worker in workers
+                if worker.exit
+                and not (worker.is_dismissed or worker.is_tentative or -worker.exit.status in _FAULT_SIGNALS)
+            ),
+            has_workers=bool(workers),
+            snapshots_are_stale=bool(self._stale_ranks),
+            **changes,
+        )
+        if force or standing != self.standing:
             self.standing = standing
             self._report(standing)

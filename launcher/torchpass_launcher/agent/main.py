@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -13,14 +14,16 @@ from torchpass_launcher import errors
 from torchpass_launcher.agent.agent import Agent
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.meeting import meet
+from torchpass_launcher.agent.output_relay import relay_output
 from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.forkserver import reaping
-from torchpass_launcher.forkserver.client import ForkServerLost
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import dial
 from torchpass_launcher.report import registry
-from torchpass_launcher.report.output import announcement
+from torchpass_launcher.report.output import Console, announcement
 from torchpass_launcher.scheduler.relay import Complaint
+
+_THREADS = 128
 
 
 def run_agent(assignment: Assignment, command: CommandLine) -> NoReturn:
@@ -52,12 +55,16 @@ async def _run(assignment: Assignment, command: CommandLine) -> int:
         raise
     if not assignment.launcher:
         registry.remember(assignment.job_id, Path(assignment.state_dir))
-    agent = Agent(assignment, command, listener)
+    # Each stream of state holds a thread for as long as it runs.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+    log = Path(assignment.state_dir) / f"{assignment.node}.log"
+    relay = relay_output(log) if assignment.scheduler == "slurm" else None
+    console = Console(log, relay.original_stderr, relay.log_only) if relay else Console(log)
     try:
-        status = await agent.run()
-    except ForkServerLost:
-        status = errors.OUT_OF_HARDWARE
+        status = await Agent(assignment, command, listener, console).run()
     finally:
-        agent.console.flush()
+        if relay:
+            relay.close()
+        console.flush()
     # A launcher has the job's status from the coordinator. srun would only repeat it for every node.
     return errors.FINISHED if assignment.launcher else status

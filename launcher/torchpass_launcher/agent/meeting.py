@@ -21,8 +21,9 @@ from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import dial
+from torchpass_launcher.rendezvous.protocol import Claim
 from torchpass_launcher.report.output import announcement
-from torchpass_launcher.report.run_dir import Claim, RunDir
+from torchpass_launcher.report.run_dir import RunDir
 
 Found = TypeVar("Found")
 
@@ -111,7 +112,7 @@ async def _live_run(assignment: Assignment, hosts: list[str]) -> RunDir | None:
         if not (first and latest and secret):
             continue
         ways = [Address(host, first.addresses[0].port) for host in hosts]
-        if latest.term and any(
+        if latest.since and any(
             way in first.addresses and not addresses.is_loopback(way.host) for way in ways
         ):
             ways = list(latest.addresses)

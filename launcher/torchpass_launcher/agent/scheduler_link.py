@@ -1,8 +1,10 @@
 """The coordinator's line to the scheduler: the job's one poller, through the launcher if there is one."""
 
 import asyncio
+import os
 import random
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from torchpass_hpc.wire.framing import WireError
@@ -12,51 +14,90 @@ from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.scheduler import relay
 from torchpass_launcher.scheduler.choice import choose_scheduler
+from torchpass_launcher.scheduler.interface import SchedulerError
 
 _JITTER = 0.1
 _MAX_BACKOFF = 8
+_CANCEL_PATIENCE = 600.0
+_SRUN_PATIENCE = 3.0
 
 
 class SchedulerLink:
     def __init__(self, assignment: Assignment, on_event: Callable[[e.Event], None]) -> None:
         self._assignment = assignment
         self._on_event = on_event
-        self._line: Connection | relay.Caller | None = None
+        self._scheduler = choose_scheduler(assignment)
+        self._own = relay.Caller(self._scheduler, self._take)
+        self._launcher: Connection | None = None
+        self._is_dialling = bool(assignment.launcher)
+        self._unanswered: list[relay.Call] = []
         self._is_polling = False
+        self._has_inquired = False
         self._failures = 0
         self._tasks: list[asyncio.Task[None]] = []
 
-    async def open(self) -> None:
-        self._line = self._own_line()
+    def open(self) -> None:
         if self._assignment.launcher:
-            with suppress(WireError):
-                connection = await dial(self._assignment.launcher, self._assignment.secret)
-                connection.send(relay.Coordinating())
-                self._line.close()
-                self._line = connection
-                self._tasks.append(asyncio.create_task(self._listen(connection)))
+            self._tasks.append(asyncio.create_task(self._talk_to_launcher()))
         if self._assignment.scheduler == "slurm":
             self._tasks.append(asyncio.create_task(self._keep_polling()))
 
+    def send(self, call: relay.Call) -> None:
+        if self._launcher or self._is_dialling:
+            self._unanswered.append(call)
+        if not self._is_dialling:
+            (self._launcher or self._own).send(call)
+
     def poll(self) -> None:
-        if self._line and not self._is_polling:
+        if not self._is_polling:
             self._is_polling = True
-            self._line.send(relay.PollCall(self._assignment.nodes or ()))
+            self.send(relay.PollCall(self._assignment.nodes or ()))
 
-    def release(self, nodes: tuple[str, ...], only_check: bool) -> None:
-        assert self._line
-        self._line.send(relay.ReleaseCall(nodes, only_check))
+    def inquire(self) -> None:
+        self.send(relay.InquiryCall(about_no_kill=not self._has_inquired))
+        self._has_inquired = True
 
-    def close(self, outcome: p.Outcome | None = None) -> None:
+    def tell_launcher(self, outcome: p.Outcome) -> None:
+        if self._launcher:
+            self._launcher.send(outcome)
+
+    async def is_orphaned(self, members: Collection[str]) -> bool:
+        """Whether the batch script has gone with its node, which leaves the job running for ever."""
+        if self._assignment.scheduler != "slurm" or len(members) == len(self._assignment.nodes or ()):
+            return False
+        return os.environ.get("ENVIRONMENT") == "BATCH" and not await self._reaches_batch_script()
+
+    async def cancel(self) -> str:
+        """Returns why Slurm would not, having tried for a while."""
+        deadline = time.monotonic() + _CANCEL_PATIENCE
+        while True:
+            try:
+                await asyncio.to_thread(self._scheduler.cancel)
+                return ""
+            except SchedulerError as error:
+                if time.monotonic() > deadline:
+                    return str(error)
+            await asyncio.sleep(self._assignment.settings.slurm.poll_interval)
+
+    def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        if outcome and isinstance(self._line, Connection):
-            self._line.send(outcome)
-        if self._line:
-            self._line.close()
+        self._own.close()
 
-    def _own_line(self) -> relay.Caller:
-        return relay.Caller(choose_scheduler(self._assignment), self._take)
+    async def _reaches_batch_script(self) -> bool:
+        try:
+            if self._assignment.launcher:
+                (await dial(self._assignment.launcher, self._assignment.secret)).close()
+            else:
+                srun = asyncio.open_connection(
+                    os.environ["SLURM_SRUN_COMM_HOST"], os.environ["SLURM_SRUN_COMM_PORT"]
+                )
+                (await asyncio.wait_for(srun, _SRUN_PATIENCE))[1].close()
+        except KeyError:
+            return True
+        except (OSError, asyncio.TimeoutError):
+            return False
+        return True
 
     async def _keep_polling(self) -> None:
         while True:
@@ -64,12 +105,25 @@ class SchedulerLink:
             interval = self._assignment.settings.slurm.poll_interval * min(2**self._failures, _MAX_BACKOFF)
             await asyncio.sleep(interval * random.uniform(1 - _JITTER, 1))
 
-    async def _listen(self, connection: Connection) -> None:
+    async def _talk_to_launcher(self) -> None:
+        """When the launcher's node is lost, this node's own Slurm commands take over."""
         with suppress(WireError):
-            while True:
-                self._take(await connection.receive(relay.FromLauncher))
-        connection.close()
-        self._line, self._is_polling = self._own_line(), False
+            connection = await dial(self._assignment.launcher, self._assignment.secret)
+            try:
+                connection.expire_after(self._assignment.settings.heartbeat.timeout * 2)
+                self._launcher, self._is_dialling = connection, False
+                for message in (relay.Coordinating(), *self._unanswered):
+                    connection.send(message)
+                while True:
+                    answer = await connection.receive(relay.FromLauncher)
+                    if isinstance(answer, relay.Result):
+                        self._unanswered.pop(0)
+                    self._take(answer)
+            finally:
+                connection.close()
+        self._launcher, self._is_dialling = None, False
+        while self._unanswered:
+            self._own.send(self._unanswered.pop(0))
 
     def _take(self, message: relay.FromLauncher) -> None:
         match message:
@@ -79,6 +133,10 @@ class SchedulerLink:
                 self._on_event(e.Polled(flags, trouble))
             case relay.ReleaseResult(nodes, kept):
                 self._on_event(e.Released(nodes, kept))
+            case relay.InquiryResult(facts, lacks_no_kill):
+                self._on_event(e.Informed(facts, lacks_no_kill))
+            case relay.RequeueResult(refusal):
+                self._on_event(e.Requeued(refusal))
             case p.Signalled(signum):
                 self._on_event(e.LauncherSignalled(signum))
             case relay.Complaint(reason):

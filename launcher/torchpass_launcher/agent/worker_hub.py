@@ -34,10 +34,15 @@ class WorkerHub:
         self._keys[rank] = secrets.token_bytes(m.KEY_BYTES)
         return f"{self._name}:{self._keys[rank].hex()}"
 
-    def dismiss_all(self) -> None:
-        self._keys.clear()
+    def dismiss(self, rank: int) -> None:
+        self.drain()
+        self._keys.pop(rank, None)
+        self._drop(rank)
+
+    def drain(self) -> None:
         for rank in list(self._channels):
-            self._drop(rank)
+            while rank in self._channels and self._receive(rank):
+                pass
 
     def send(self, rank: int, message: Message, descriptors: Sequence[int] = ()) -> None:
         if rank in self._channels:
@@ -71,15 +76,16 @@ class WorkerHub:
                     return
         sock.close()
 
-    def _receive(self, rank: int) -> None:
+    def _receive(self, rank: int) -> bool:
         try:
             message, descriptors = self._channels[rank].receive()
         except BlockingIOError:
-            return
+            return False
         except ChannelClosed:
             self._drop(rank)
-            return
+            return False
         self._on_message(rank, message, descriptors)
+        return True
 
     def _drop(self, rank: int) -> None:
         if channel := self._channels.pop(rank, None):
@@ -90,25 +96,37 @@ class WorkerHub:
 class Tally:
     """The coordinator hears once from each node, so its load does not grow with the ranks on one."""
 
-    def __init__(self, workers: int) -> None:
-        self._workers = workers
+    def __init__(self) -> None:
         self._attempt = 0
-        self._replies: dict[object, dict[int, m.WorkerReply]] = {}
+        self._replies: dict[object, dict[int, m.WorkerReply | m.LoopEnded]] = {}
 
-    def add(self, rank: int, reply: m.WorkerReply) -> m.WorkerReply | None:
+    def add(
+        self, rank: int, reply: m.WorkerReply | m.LoopEnded, expected: int
+    ) -> m.WorkerReply | m.LoopEnded | None:
         """The node's reply, if this one completes it."""
-        if reply.attempt < self._attempt:
-            return None
-        if reply.attempt > self._attempt:
-            self._attempt, self._replies = reply.attempt, {}
-        if isinstance(reply, (m.Refused, m.Waiting)):
+        if isinstance(reply, m.Reply):
+            if reply.attempt < self._attempt:
+                return None
+            if reply.attempt > self._attempt:
+                self._attempt = reply.attempt
+                self._replies = {
+                    topic: each for topic, each in self._replies.items() if isinstance(topic, m.LoopEnded)
+                }
+        if isinstance(reply, m.Refused):
             return reply
-        topic = (type(reply), reply.boundary) if isinstance(reply, (m.Stopped, m.Passed)) else type(reply)
+        topic = _topic(reply)
         replies = self._replies.setdefault(topic, {})
         replies[rank] = reply
         if isinstance(reply, m.Passed):
             return reply if len(replies) == 1 else None
-        if len(replies) < self._workers:
+        if len(replies) < expected:
             return None
         del self._replies[topic]
         return max(replies.values(), key=lambda each: getattr(each, "boundary", ()))
+
+
+def _topic(reply: m.WorkerReply | m.LoopEnded) -> object:
+    """Replies that can stand for each other have the same."""
+    if isinstance(reply, m.Stopped):
+        return reply.mark.boundary
+    return reply if isinstance(reply, (m.Passed, m.LoopEnded)) else type(reply)

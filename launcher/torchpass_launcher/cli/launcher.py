@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -39,7 +40,8 @@ _INSTALLED_OR_OURS = (
     f'if command -v torchpass-run >/dev/null; then exec torchpass-run "$@"; fi; exec "$0" -c "{_AGENT}" "$@"'
 )
 _NOT_FOR_USERS = {"SIGKILL", "SIGSTOP", "SIGCHLD"}
-_LINGERING = 30.0
+_LINGERING = 15.0
+_LOOK_INTERVAL = 1.0
 
 
 class Launcher:
@@ -116,14 +118,25 @@ class Launcher:
         )
 
     async def _wait_for_children(self) -> None:
+        while any(child.poll() is None for child in self._children) and not self._outcome:
+            await self._wait_for_change(_LOOK_INTERVAL)
+            if not self._coordinator:  # This node may be cut off from it.
+                self._outcome = self._outcome or await asyncio.to_thread(self._run.outcome)
+        if self._was_coordinated and not self._outcome and self._assignment.scheduler == "slurm":
+            # srun may have lost touch with a job that lives on, and the batch script's exit would end it.
+            self._outcome = await self._run.wait_for_end(self._assignment.settings.heartbeat.timeout)
+        deadline = time.monotonic() + _LINGERING
         while any(child.poll() is None for child in self._children):
-            try:
-                await asyncio.wait_for(self._changed.wait(), _LINGERING if self._outcome else None)
-            except asyncio.TimeoutError:
+            if time.monotonic() > deadline:
                 self._terminate_children()  # An srun waits for ever on a node that has died.
                 await asyncio.sleep(1)
                 return
-            self._changed.clear()
+            await self._wait_for_change(_LOOK_INTERVAL)
+
+    async def _wait_for_change(self, timeout: float) -> None:
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), timeout)
+        self._changed.clear()
 
     def _terminate_children(self) -> None:
         for child in self._children:
@@ -182,6 +195,7 @@ class Launcher:
         match message:
             case relay.Coordinating():
                 self._coordinator, self._was_coordinated = connection, True
+                connection.expire_after(self._assignment.settings.heartbeat.timeout * 2)
                 while self._unsent:
                     connection.send(self._unsent.pop(0))
             case relay.Complaint(reason):

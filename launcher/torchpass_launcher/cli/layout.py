@@ -36,7 +36,8 @@ def lay_out(
         scheduler="slurm",
         seats=least,
         nodes=None,
-        is_requeued=bool(allocation and allocation.restart_count),
+        requeues=allocation.restart_count if allocation else 0,
+        resumes=command.resume is not None,
     )
     step = allocation.step if allocation else None
     if step and step.most_tasks_per_node > 1:

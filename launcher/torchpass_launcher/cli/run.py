@@ -82,7 +82,6 @@ def _refuse_unbuilt(command: CommandLine) -> None:
     for flag, given, way_out in (
         ("--transparent", command.transparent, "Add the library's lines to the script"),
         ("--spare-gpus", command.spare_gpus, "Hold whole nodes back with --spares"),
-        ("--resume", command.resume, "Let the script load its own checkpoint"),
     ):
         if given:
             raise errors.UsageError(f"{flag} is not available in this version. {way_out}.")

@@ -19,6 +19,10 @@ _HANDSHAKE_TIMEOUT = 20.0
 _MAX_BACKLOG = 16 * framing.MAX_FRAME
 
 
+class PeerIsGone(WireError):
+    """The node answers, but nothing listens on that port."""
+
+
 class Connection:
     """Reads no further than the message asked for, so the socket can go on to carry raw bytes."""
 
@@ -67,6 +71,15 @@ class Connection:
             data += chunk
         return bytes(data)
 
+    def expire_after(self, seconds: float) -> None:
+        """Has the kernel break the connection if the peer's node stays silent that long."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            self.socket.setsockopt(socket.IPPROTO_TCP, option, min(max(1, int(seconds / 4)), 600))
+        self.socket.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(seconds * 1000), 2**31 - 1)
+        )
+
     def hang_up(self) -> None:
         """Ends any read, here and at the peer. Whoever reads closes the connection."""
         with suppress(OSError):
@@ -94,13 +107,14 @@ class Connection:
 
 async def dial(addresses: Sequence[Address], secret: bytes) -> Connection:
     """The first of `addresses` at which someone knows the secret."""
-    failures = []
+    failures, is_refused = [], True
     for address in addresses:
         try:
             return await _dial(address, secret)
         except (OSError, asyncio.TimeoutError) as error:
             failures.append(f"{address.host} port {address.port}: {str(error) or 'no answer'}")
-    raise WireError("; ".join(failures))
+            is_refused &= isinstance(error, ConnectionRefusedError)
+    raise (PeerIsGone if is_refused else WireError)("; ".join(failures))
 
 
 async def serve(

@@ -17,13 +17,8 @@ from torchpass_launcher.network.connection import Connection, dial
 
 _SIZE = struct.Struct("!Q")
 _CHECKSUM = struct.Struct("!I")
-_CHUNK = 4 << 20
+_CHUNK = 1 << 20
 _STALL_TIMEOUT = 60.0
-
-
-class Want(Message, frozen=True):
-    kind: m.PieceKind
-    rank: int
 
 
 @dataclass
@@ -41,43 +36,52 @@ async def send(connection: Connection, piece: Piece | None) -> None:
     if piece is None:
         connection.write(_SIZE.pack(0))
     else:
-        await asyncio.to_thread(_send, connection.socket, piece)
+        # A thread gets a descriptor of its own, which stays valid if this task is cancelled.
+        await asyncio.to_thread(_send, connection.socket.dup(), piece)
 
 
-async def fetch(sources: Sequence[m.Address], secret: bytes, want: Want) -> tuple[Piece, str]:
+async def receive(connection: Connection, reused: Piece | None = None) -> Piece:
+    return await asyncio.to_thread(_receive, connection.socket.dup(), reused)
+
+
+async def fetch(sources: Sequence[m.Address], secret: bytes, want: Message) -> tuple[Piece, str]:
     """The piece, and the local address at which it came in."""
     connection = await dial(sources, secret)
     try:
         connection.send(want)
         host = connection.local_host
-        # The thread has a descriptor of its own, which stays valid if this task is cancelled.
-        return await asyncio.to_thread(_receive, connection.socket.dup()), host
+        return await receive(connection), host
     finally:
         connection.hang_up()
         connection.close()
 
 
 def _send(sock: socket.socket, piece: Piece) -> None:
-    sock.settimeout(_STALL_TIMEOUT)
-    sock.sendall(_SIZE.pack(piece.size))
     checksum = 0
-    with mmap.mmap(piece.descriptor, piece.size, prot=mmap.PROT_READ) as memory, memoryview(memory) as view:
+    with (
+        sock,
+        mmap.mmap(piece.descriptor, piece.size, prot=mmap.PROT_READ) as memory,
+        memoryview(memory) as view,
+    ):
+        sock.settimeout(_STALL_TIMEOUT)
+        sock.sendall(_SIZE.pack(piece.size))
         for start in range(0, piece.size, _CHUNK):
             with view[start : start + _CHUNK] as chunk:
                 checksum = zlib.crc32(chunk, checksum)
                 sock.sendall(chunk)
-    sock.sendall(_CHECKSUM.pack(checksum))
+        sock.sendall(_CHECKSUM.pack(checksum))
 
 
-def _receive(sock: socket.socket) -> Piece:
+def _receive(sock: socket.socket, reused: Piece | None) -> Piece:
     with sock:
         sock.settimeout(_STALL_TIMEOUT)
         buffer = memoryview(bytearray(_CHUNK))
         (size,) = _SIZE.unpack(_fill(sock, buffer[: _SIZE.size]))
         if not size:
             raise WireError("the other node does not hold it")
-        piece = Piece(shared_memory.create(), size)
-        checksum = 0
+        piece = reused or Piece(shared_memory.create(), size)
+        piece.size, checksum = size, 0
+        os.lseek(piece.descriptor, 0, os.SEEK_SET)
         # Written, not mapped: running out of memory is then an error, where it would be a SIGBUS.
         with open(piece.descriptor, "wb", closefd=False) as memory:
             for start in range(0, size, _CHUNK):

@@ -13,7 +13,7 @@ _PROMISE_TIMEOUT = 30.0
 
 @dataclass(frozen=True)
 class Pause:
-    step: int
+    mark: m.Mark
     since: float
     """When the first node stopped."""
 
@@ -35,17 +35,17 @@ def stop_at_boundary(attempt: Attempt, saving: Collection[Node], timeout: float)
     promises = yield from attempt.gather(training, m.Promised, min(timeout, _PROMISE_TIMEOUT), "answer")
     target = max(promise.boundary for promise in promises.values())
     aim(target)
-    steps: dict[str, int] = {}
+    marks: dict[str, m.Mark] = {}
     since = job.now
-    while len(steps) < len(training):
+    while len(marks) < len(training):
         match (yield from attempt.next_reply()):
             case _, m.Passed(boundary=boundary) if boundary > target:
-                target, steps = boundary, {}
+                target, marks = boundary, {}
                 aim(target)
-            case name, m.Stopped(boundary=boundary, step=step) if boundary == target:
-                since = since if steps else job.now
-                steps[name] = step
-            case None if steps and job.now > since + timeout:
-                late = wording.names(node.name for node in training if node.name not in steps)
+            case name, m.Stopped(mark=mark) if mark.boundary == target:
+                since = since if marks else job.now
+                marks[name] = mark
+            case None if marks and job.now > since + timeout:
+                late = wording.names(node.name for node in training if node.name not in marks)
                 raise Setback(f"{late} did not come to the boundary within {timeout:g} s of the others")
-    return Pause(steps[training[0].name], since)
+    return Pause(marks[training[0].name], since)

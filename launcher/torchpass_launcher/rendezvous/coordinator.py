@@ -3,10 +3,10 @@
 import signal
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.rendezvous import departures, forming, lifecycle, releasing, wording
+from torchpass_launcher.rendezvous import departures, lifecycle, membership, releasing, storing, wording
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.job import Failure, Job, Node, Plan
+from torchpass_launcher.rendezvous.job import Fault, Job, Node, Plan
 
 _SIGNAL_BURST = 5.0
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -14,8 +14,9 @@ _LAUNCHER = ""
 
 
 class Coordinator:
-    def __init__(self, plan: Plan, host: str, term: int, now: float) -> None:
-        self.job = Job(plan, host, term, now)
+    def __init__(self, plan: Plan, claim: p.Claim, now: float) -> None:
+        self.job = Job(plan, claim, now)
+        self.job.lease = membership.LEASE * plan.settings.heartbeat.timeout
         self.has_ended = False
         self._bursts: dict[int, tuple[float, set[str]]] = {}
         self._procedure = lifecycle.run(self.job)
@@ -24,11 +25,18 @@ class Coordinator:
     def handle(self, event: e.Event, now: float) -> list[e.Action]:
         job = self.job
         job.now, job.actions = now, []
-        if not self.has_ended and self._absorb(event):
-            try:
-                self._procedure.send(event)
-            except StopIteration as stop:
-                self._end(stop.value)
+        if self.has_ended or not self._absorb(event):
+            return job.actions
+        if job.is_deposed:
+            self.has_ended = True
+            return [e.StandDown()]
+        # Before the procedure, which must find a lost node fenced out or about to be.
+        if not isinstance(event, e.Heard):
+            membership.renew_claim(job)
+        try:
+            self._procedure.send(event)
+        except StopIteration as stop:
+            self._end(stop.value)
         return job.actions
 
     def _end(self, ending: lifecycle.Ending) -> None:
@@ -40,7 +48,7 @@ class Coordinator:
             job.answer(node, 1, f"the job ended first: {ending.reason}")
         details = {"status": ending.status}
         job.actions.append(e.Log("job_ended", ending.reason, "error" if ending.status else "quiet", details))
-        job.actions.append(e.Finish(ending))
+        job.actions.append(e.Finish(ending, tuple(node.name for node in job.present())))
 
     def _absorb(self, event: e.Event) -> bool:
         """Whether the procedure needs to hear of it."""
@@ -50,11 +58,17 @@ class Coordinator:
                 node = job.nodes.get(name)
                 return node is not None and not node.is_gone and self._hear(node, message)
             case e.Joined(hello):
-                return self._join(hello)
+                return membership.join(job, hello)
             case e.Disconnected(name) if name in job.nodes:
-                self._lose(job.nodes[name], "its agent has gone")
+                membership.lose(job, job.nodes[name], "its agent has gone")
             case e.Tick():
-                self._check_silence()
+                membership.check_silence(job)
+                self._check_leavers()
+            case e.Claimed(is_ours):
+                job.open_claims -= 1
+                job.is_deposed |= not is_ours
+            case e.Informed():
+                storing.take_facts(job, event)
             case e.Polled():
                 self._take_flags(event)
             case e.Released():
@@ -71,73 +85,33 @@ class Coordinator:
                 job.problem = job.problem or reason
         return True
 
-    def _join(self, hello: p.Hello) -> bool:
-        job, standing = self.job, hello.standing
-        is_stranger = job.plan.nodes is not None and hello.node not in job.plan.nodes
-        problem = (hello.problem or forming.rank_clash(job, hello)) if job.generation else ""
-        if is_stranger or hello.node in job.nodes or problem:
-            reason = f"{hello.node} cannot join: {problem or 'the job does not expect it'}"
-            job.warn("node_refused", reason)
-            if hello.node not in job.nodes:
-                job.actions.append(e.Send(hello.node, p.End(2, reason)))
-            return False
-        node = Node(hello.node, hello, hello.contact.host, standing, job.now, standing.seat)
-        node.has_workers, node.has_left = standing.seat is not None, standing.has_left
-        node.terminated = (hello.leaving_on, job.now) if hello.leaving_on else None
-        job.nodes[node.name] = node
-        job.problem = job.problem or hello.problem
-        job.attempt = max(job.attempt, standing.attempt)
-        job.generation = max(job.generation, standing.generation)
-        job.restarts = max(job.restarts, standing.restarts)
-        if node.seat:
-            job.unfinished.add(node.name)
-            self._take_standing(node, standing)
-        elif job.generation and not hello.standing.attempt and not job.term:
-            job.log("spare_joined", f"{node.name} has joined as a spare", node=node.name)
-        # Any of its own addresses takes a node to itself. Only another node shows which one is of use.
-        if node.name != job.host:
-            job.host_address = hello.contact.dialled
-        if job.host in job.nodes and job.host_address:
-            job.nodes[job.host].host = job.host_address
-        return True
-
     def _hear(self, node: Node, message: p.FromAgent) -> bool:
         job = self.job
         node.heard_at = job.now
         match message:
-            case p.Beat():
-                job.send([node], message)
+            case p.Beat(sent_at):
+                job.send([node], p.Beat(sent_at, job.lease))
                 return False
-            case m.Notice(text):
-                job.warn_once("notice", text, node=node.name)
+            case m.Notice(text, topic):
+                if job.is_news(topic or text):
+                    job.warn("notice", text, node=node.name)
+            case m.Fault(rank, kind, text) if node.seat or (job.is_rejoining and node.standing.seat):
+                job.faults.append(Fault(node.name, rank, kind, text))
+            case m.LoopEnded(loop):
+                membership.note_loop_end(job, node, loop)
             case p.Standing():
-                self._take_standing(node, message)
+                membership.take_standing(job, node, message)
             case p.WorkersStopped():
                 node.has_workers = False
             case p.Signalled(signum):
                 self._take_signal(node.name, signum, signum in node.hello.stop_signals)
         return True
 
-    def _take_standing(self, node: Node, standing: p.Standing) -> None:
-        job = self.job
-        node.standing = standing
-        if not node.seat:
-            return
-        if standing.coverage.level == "refused":
-            job.warn_once("unprotected", f"not protected: {standing.coverage.reason}")
-        for ended in standing.exits:
-            if ended.status:
-                job.failure = job.failure or Failure(node.name, ended)
-            elif not job.failure:
-                job.first_finish = job.first_finish or (ended.rank, job.now)
-        if len(standing.exits) == node.seat.nproc:
-            job.unfinished.discard(node.name)
-
     def _take_signal(self, source: str, signum: int, stops_job: bool) -> None:
         """Slurm sends one signal to every node, and the ranks are to get it once."""
         job = self.job
         if not stops_job:
-            if not (job.generation or job.term):
+            if not (job.generation or job.is_successor):
                 return  # It would kill the first workers before they had their handlers.
             since, sources = self._bursts.get(signum, (0.0, {source}))
             if source in sources or job.now > since + _SIGNAL_BURST:
@@ -154,27 +128,16 @@ class Coordinator:
         else:
             job.stop_signal = signum
 
-    def _check_silence(self) -> None:
-        job, timeout = self.job, self.job.settings.heartbeat.timeout
-        for node in job.present():
-            if job.now - node.heard_at > timeout:
-                self._lose(node, f"it has been silent for {timeout:g} s")
-            elif node.seat and node.terminated and job.now > node.terminated[1] + node.hello.grace:
+    def _check_leavers(self) -> None:
+        job = self.job
+        for node in job.training():
+            if node.terminated and job.now > node.terminated[1] + node.hello.grace:
                 job.stop_signal = job.stop_signal or node.terminated[0]
-
-    def _lose(self, node: Node, cause: str) -> None:
-        if node.is_gone:
-            return
-        self.job.send([node], p.End(75))
-        node.is_gone = True
-        reason = f"{node.name} is lost: {cause}"
-        if node.seat:
-            self.job.loss = self.job.loss or reason
-        if not node.is_being_released:
-            self.job.warn("node_lost", reason, node=node.name)
 
     def _take_flags(self, polled: e.Polled) -> None:
         job = self.job
+        if job.is_rejoining:
+            return
         if polled.flags is None:
             if job.is_news("blind"):
                 job.warn("drain_watching_off", f"drain watching is off until Slurm answers: {polled.trouble}")
@@ -182,7 +145,7 @@ class Coordinator:
         for node in job.present():
             flag, before = polled.flags.get(node.name), node.flag
             node.flag = flag
-            if flag and not before and not (node.has_left and not node.seat and job.term):
+            if flag and not before and not (node.has_left and not node.seat and job.is_successor):
                 reason = wording.why_leaving(node) + ("" if node.seat else ", so it is not used as a spare")
                 (job.note if node.seat else job.log)("node_flagged", reason, node=node.name, flag=flag.kind)
             elif before and not flag:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.scheduler.interface import JobFacts as JobFacts
 from torchpass_launcher.scheduler.interface import NodeFlag
 
 
@@ -60,7 +61,27 @@ class Rejected:
     reason: str
 
 
-Event = Joined | Heard | Disconnected | Tick | Polled | Released | Requested | LauncherSignalled | Rejected
+@dataclass(frozen=True)
+class Claimed:
+    is_ours: bool
+
+
+@dataclass(frozen=True)
+class Informed:
+    facts: JobFacts | None
+    """None if the scheduler could not be asked."""
+    lacks_no_kill: bool = False
+
+
+@dataclass(frozen=True)
+class Requeued:
+    refusal: str
+
+
+_FromScheduler = Polled | Released | Informed | Requeued
+Event = (
+    Joined | Heard | Disconnected | Tick | Claimed | _FromScheduler | Requested | LauncherSignalled | Rejected
+)
 
 
 @dataclass(frozen=True)
@@ -90,6 +111,27 @@ class Release:
 
 
 @dataclass(frozen=True)
+class Inquire:
+    pass
+
+
+@dataclass(frozen=True)
+class Requeue:
+    """Close the record first, since success kills the job."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    claim: p.Claim
+    """Its addresses are for the agent to fill in."""
+
+
+@dataclass(frozen=True)
+class StandDown:
+    """Hang up on every agent, and record nothing more. A roll call will settle who goes on."""
+
+
+@dataclass(frozen=True)
 class Answer:
     ticket: int
     outcome: p.Outcome
@@ -97,7 +139,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Resign:
-    """Close the record, then tell every agent."""
+    """Close the record, make the successor's claim, then tell every agent."""
 
     order: p.HandOver
 
@@ -107,6 +149,7 @@ class Finish:
     """Record the outcome, then end every agent."""
 
     outcome: p.Outcome
+    members: tuple[str, ...] = ()
 
 
-Action = Send | Log | Poll | Release | Answer | Resign | Finish
+Action = Send | Log | Poll | Release | Inquire | Requeue | Claim | Answer | StandDown | Resign | Finish

@@ -1,14 +1,17 @@
 """The first membership, and a successor's picture of the current one."""
 
 import itertools
+import signal
 
+from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous import wording
-from torchpass_launcher.rendezvous.job import Job, Node
+from torchpass_launcher.rendezvous import wording, workers
+from torchpass_launcher.rendezvous.job import Fault, Job, Node
 from torchpass_launcher.rendezvous.waiting import Procedure
 
 _WAIT_FOR_SPARES = 30.0
+_ABSENT = "it has not answered the roll call"
 
 
 def form(job: Job) -> Procedure[p.Outcome | None]:
@@ -48,17 +51,36 @@ def form(job: Job) -> Procedure[p.Outcome | None]:
 
 
 def rejoin(job: Job) -> Procedure[None]:
-    """After a hand-over. Each agent's hello says what it holds."""
+    """After a hand-over or a roll call. Each agent's hello says what it holds."""
     deadline = job.now + job.settings.heartbeat.timeout
-    seated = 0
-    while seated < job.plan.seats:
-        event = yield
-        seated += isinstance(event, e.Joined) and event.hello.standing.seat is not None
-        if job.now > deadline:
-            job.loss = "a training node did not follow the coordinator to its new node"
-            return
+    while len(job.nodes) < len(job.members) and job.now < deadline:
+        yield
     job.note("coordinator_changed", f"{job.host} now coordinates the job", node=job.host, term=job.term)
     job.is_news("protected")
+    # The old coordinator may have been lost while some agents had begun a generation, and others not.
+    holders: dict[p.Seat, Node] = {}
+    for node in sorted(job.present(), key=lambda node: node.standing.generation):
+        if node.standing.seat:
+            holders[node.standing.seat] = node
+    for seat, node in holders.items():
+        node.seat = seat
+        job.unfinished.add(node.name)
+    for seat in job.vacant():
+        job.lose_seat(_last_holder(job, seat), seat, _ABSENT)
+    job.is_rejoining = False
+    job.send(job.present(), m.Cancel(job.begin_attempt()))
+    workers.order_stop(
+        job, [node for node in job.present() if node.has_workers and not node.seat], signal.SIGKILL
+    )
+    for node in holders.values():
+        if not (job.faults or (node.standing.is_settled and node.standing.generation == job.generation)):
+            job.faults.append(Fault("the coordinator", 0, "lost", "in the middle of a change"))
+
+
+def _last_holder(job: Job, seat: p.Seat) -> str:
+    name = job.holders[seat.index]
+    is_here = name in job.nodes and not job.nodes[name].is_gone
+    return name if name and not is_here else f"the node of {wording.ranks(seat)}"
 
 
 def rank_clash(job: Job, hello: p.Hello) -> str:
@@ -107,6 +129,7 @@ def _seat(job: Job, chosen: list[Node]) -> None:
         zip(chosen, itertools.accumulate(sizes, initial=0), strict=False)
     ):
         node.seat = p.Seat(index, first_rank, node.hello.nproc, len(chosen), world_size)
+    job.seats = tuple(node.seat for node in chosen if node.seat)
     spares = [node.name for node in job.spares()]
     reason = f"job {job.plan.job_id}: {wording.count(world_size, 'rank')} on "
     reason += wording.names(node.name for node in chosen)

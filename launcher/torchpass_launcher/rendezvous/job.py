@@ -8,6 +8,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous.strikes import Strikes
 from torchpass_launcher.scheduler.interface import NodeFlag
 
 LEVELS: tuple[m.Level, ...] = get_args(m.Level)
@@ -20,7 +21,9 @@ class Plan:
     nodes: tuple[str, ...] | None
     """In rank order, spares last. None where hosts make themselves known by joining."""
     settings: Settings = field(default_factory=Settings)
-    is_requeued: bool = False
+    requeues: int = 0
+    resume: Literal["", "asked", "requeued"] = ""
+    state_dir: str = ""
 
 
 @dataclass(eq=False)
@@ -40,8 +43,9 @@ class Node:
     request: e.Requested | None = None
     terminated: tuple[int, float] | None = None
     """The signal that asked this node alone to stop, and when."""
-    waiting: tuple[float, float] | None = None
-    """When it was first and last seen waiting for its peers, with no break between."""
+    is_condemned: bool = False
+    """A rank kept failing on it."""
+    guardian: tuple[m.Address, ...] | None = None
     setbacks: int = 0
     retry_at: float = 0.0
 
@@ -51,7 +55,8 @@ class Node:
 
     @property
     def is_free(self) -> bool:
-        return not (self.seat or self.is_gone or self.flag or self.terminated or self.is_being_released)
+        is_unfit = self.is_gone or self.is_condemned or self.flag or self.terminated
+        return not (self.seat or is_unfit or self.is_being_released)
 
     @property
     def addresses(self) -> tuple[m.Address, ...]:
@@ -64,15 +69,46 @@ class Failure:
     node: str
     exit: p.Exit | None
     """None if its workers wait for a rank that has finished."""
+    is_echo: bool = False
+    """Whether a fault came first."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    node: str
+    rank: int
+    kind: m.FaultKind
+    text: str
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether it is a failure itself, and cannot be the echo of one elsewhere."""
+        return self.kind not in ("communication", "hang")
 
 
 class Job:
-    def __init__(self, plan: Plan, host: str, term: int, now: float) -> None:
+    def __init__(self, plan: Plan, claim: p.Claim, now: float) -> None:
         self.plan = plan
         self.settings = plan.settings
-        self.host = host
+        self.host = claim.node
         self.host_address = ""
-        self.term = term
+        self.term = claim.term
+        self.is_successor = self.is_rejoining = bool(claim.seats)
+        self.members = claim.members
+        self.seats = claim.seats
+        self._since = claim.since
+        self.holders = claim.holders
+        self.open_claims = 0
+        self.is_deposed = False
+        self.lease = 0.0
+        self.lost: list[str] = []
+        self.faults: list[Fault] = []
+        self.strikes = Strikes()
+        self.stale_seats: set[int] = set()
+        """Their ranks have trained on without snapshots."""
+        self.loop_ends: dict[int, set[str]] = {}
+        self.save_at: float | None = None
+        self.lead = 0.0
         self.now = now
         self.nodes: dict[str, Node] = {}
         self.attempt = 0
@@ -87,7 +123,7 @@ class Job:
         self.problem = ""
         self.failure: Failure | None = None
         self.loss = ""
-        """Why a training node is given up."""
+        """Why the job cannot go on, where nobody is to blame."""
         self.stop_signal: int | None = None
         self.signals: list[int] = []
         self.actions: list[e.Action] = []
@@ -95,7 +131,7 @@ class Job:
 
     @property
     def is_troubled(self) -> bool:
-        return bool(self.failure or self.loss or self.stop_signal)
+        return bool(self.failure or self.faults or self.loss or self.stop_signal)
 
     @property
     def first(self) -> p.Hello:
@@ -109,6 +145,26 @@ class Job:
         seated = [(node.seat.index, node) for node in self.nodes.values() if node.seat]
         return [node for _, node in sorted(seated, key=lambda pair: pair[0])]
 
+    def next_claim(self, node: str, addresses: tuple[m.Address, ...] = ()) -> p.Claim:
+        members = tuple(each.name for each in self.present())
+        seated = {each.seat.index: each.name for each in self.training() if each.seat}
+        holders = tuple(seated.get(seat.index, "") for seat in self.seats)
+        since = self._since if node == self.host else self.term + 1
+        return p.Claim(self.term + 1, node, addresses, since, members, self.seats, holders)
+
+    def vacant(self) -> list[p.Seat]:
+        taken = {node.seat.index for node in self.nodes.values() if node.seat}
+        return [seat for seat in self.seats if seat.index not in taken]
+
+    def lose_seat(self, name: str, seat: p.Seat | None, cause: str) -> None:
+        self.lost.append(name)
+        self.warn("node_lost", f"{name} is lost: {cause}", node=name, ranks=list(seat.ranks) if seat else [])
+        # A node whose ranks have all finished is missed only if the job has to start again.
+        if seat and (
+            name in self.unfinished or not self.first_finish or self.is_troubled or self.is_rejoining
+        ):
+            self.faults.append(Fault(name, seat.first_rank, "lost", cause))
+
     def spares(self) -> list[Node]:
         """The best first."""
         order = {name: number for number, name in enumerate(self.plan.nodes or self.nodes)}
@@ -117,7 +173,7 @@ class Job:
 
     def coverage(self) -> m.Coverage:
         coverages = (node.standing.coverage for node in self.nodes.values() if node.seat)
-        return min(coverages, key=lambda coverage: LEVELS.index(coverage.level))
+        return min(coverages, key=lambda coverage: LEVELS.index(coverage.level), default=m.Coverage("absent"))
 
     def is_movable(self) -> bool:
         return self.coverage().level in ("live", "restart") and not self.first_finish

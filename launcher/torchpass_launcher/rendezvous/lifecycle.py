@@ -3,27 +3,41 @@
 import signal
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.rendezvous import departures, forming, releasing, signals, wording, workers
+from torchpass_launcher.rendezvous import (
+    departures,
+    forming,
+    guardians,
+    membership,
+    releasing,
+    signals,
+    storing,
+    wording,
+    workers,
+)
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.job import Failure, Job, Node
+from torchpass_launcher.rendezvous.job import Failure, Job
 from torchpass_launcher.rendezvous.move import Move
+from torchpass_launcher.rendezvous.recovery import Recovery
 from torchpass_launcher.rendezvous.waiting import Interrupted, Procedure, Setback
 
 _POLL_PATIENCE = 10.0
-_BREAK_IN_WAITING = 1.0
-_SHORTEST_HANG = 2.0
 
 Ending = p.Outcome | p.HandOver
 
 
 def run(job: Job) -> Procedure[Ending]:
-    if job.term == 0:
-        if outcome := (yield from forming.form(job)):
-            return outcome
-        job.needs_start = True
-    else:
+    if job.is_successor:
         yield from forming.rejoin(job)
+        for node in job.training():
+            membership.take_standing(job, node, node.standing)
+    elif outcome := (yield from forming.form(job)):
+        return outcome
+    else:
+        job.needs_start = True
+    job.actions.append(e.Inquire())
+    if job.needs_start and job.plan.resume and (outcome := (yield from storing.resume(job))):
+        return outcome
     while True:
         if ending := (yield from _attend(job)):
             return ending
@@ -35,6 +49,8 @@ def _attend(job: Job) -> Procedure[Ending | None]:
     if job.loss:
         yield from workers.stop_all(job)
         return p.Outcome(75, f"{job.loss}. Submit the job again, to go on from the script's own checkpoint.")
+    if job.faults or (job.needs_start and job.vacant()):
+        return (yield from Recovery(job).run())
     if job.failure:
         return (yield from _restart_or_fail(job, job.failure))
     if job.needs_start:
@@ -44,6 +60,8 @@ def _attend(job: Job) -> Procedure[Ending | None]:
         return p.Outcome(0, "all ranks finished")
     elif job.signals:
         yield from signals.forward(job, job.signals.pop(0))
+    elif job.save_at is not None and job.now >= job.save_at and job.is_movable():
+        yield from storing.save_before_time_limit(job)
     elif departures.leavers(job) and job.is_movable() and (yield from _move(job)):
         pass
     elif hand_over := _hand_over(job):
@@ -57,7 +75,6 @@ def _attend(job: Job) -> Procedure[Ending | None]:
 def _start(job: Job) -> Procedure[None]:
     try:
         yield from workers.start_afresh(job)
-        job.needs_start = False
     except Interrupted:
         pass
     except Setback as setback:
@@ -81,13 +98,15 @@ def _move(job: Job) -> Procedure[bool]:
 def _hand_over(job: Job) -> p.HandOver | None:
     """The role leaves a vacated node, which Slurm may take away next."""
     host = job.nodes.get(job.host)
-    if not host or host.seat or not (host.has_left or host.terminated):
+    if not host or host.seat or job.open_claims or job.vacant() or not (host.has_left or host.terminated):
         return None
     for node in job.nodes.values():
         if node.request or node.is_being_released or (node.has_workers and not (node.seat or node.is_gone)):
             return None
     successor = min(job.training(), key=lambda node: bool(node.flag or node.terminated))
-    return p.HandOver(job.term + 1, successor.name, m.Address(successor.host, successor.hello.contact.port))
+    return p.HandOver(
+        job.next_claim(successor.name, (m.Address(successor.host, successor.hello.contact.port),))
+    )
 
 
 def _tidy(job: Job) -> None:
@@ -97,6 +116,7 @@ def _tidy(job: Job) -> None:
     else:
         departures.explain_staying(job)
     releasing.advance(job)
+    guardians.assign(job)
     for node in job.present():
         if not node.terminated or job.now < node.terminated[1] + departures.SIGNAL_SPREAD:
             continue
@@ -106,14 +126,14 @@ def _tidy(job: Job) -> None:
             job.log("node_left", f"{wording.why_leaving(node)} and leaves the job", node=node.name)
             job.send([node], p.End(0))
             node.is_gone = True
-    if job.settings.recovery.hang_timeout and job.first_finish:
-        job.send([job.nodes[name] for name in sorted(job.unfinished)], m.Probe(job.attempt))
 
 
 def _announce_protection(job: Job) -> None:
     coverage, spares = job.coverage(), len(job.spares())
     how = "a live swap" if coverage.level == "live" else f"a warm restart ({coverage.reason})"
-    reason = f"protected: a drained node's ranks move by {how}; {wording.count(spares, 'spare')} ready"
+    failure = "costs at most one snapshot interval" if not job.stale_seats else "means a cold restart"
+    node = "a drained or lost node's ranks move" if spares else "a lost node ends this allocation"
+    reason = f"protected by {how}: a failed worker {failure}; {node}; {wording.count(spares, 'spare')} ready"
     (job.log if spares else job.note)("protected", reason, level=coverage.level, spares=spares)
 
 
@@ -123,21 +143,13 @@ def _idle(job: Job) -> Procedure[None]:
         event = yield
         if not isinstance(event, (e.Heard, e.Joined)) or job.signals or not job.unfinished:
             return
-        if isinstance(event, e.Heard) and isinstance(event.message, m.Waiting) and job.first_finish:
-            _note_waiting(job, job.nodes[event.node])
-
-
-def _note_waiting(job: Job, node: Node) -> None:
-    """A slow last rank also passes through torch.distributed, so one sighting there proves nothing."""
-    since = node.waiting[0] if node.waiting and job.now < node.waiting[1] + _BREAK_IN_WAITING else job.now
-    node.waiting = (since, job.now)
-    if job.now - since >= max(job.settings.recovery.hang_timeout or 0, _SHORTEST_HANG):
-        job.failure = Failure(node.name, None)
 
 
 def _stop(job: Job, signum: int) -> Procedure[p.Outcome]:
-    delivered = not job.needs_start and (yield from signals.raise_at_boundary(job, signum))
+    delivered = not (job.needs_start or job.faults) and (yield from signals.raise_at_boundary(job, signum))
     yield from workers.stop_all(job, 0 if delivered else signum)
+    if signum == signal.SIGTERM:
+        yield from storing.save_if_evicted(job)
     return p.Outcome(1, f"stopped by {wording.signal_name(signum)}")
 
 

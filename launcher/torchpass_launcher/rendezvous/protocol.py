@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.packets import Message
+from torchpass_launcher.report.stored_snapshot import Part
 
 
 class Seat(Struct, frozen=True):
@@ -35,7 +36,12 @@ class Standing(Message, frozen=True):
     generation: int = 0
     attempt: int = 0
     restarts: int = 0
+    has_workers: bool = False
+    is_settled: bool = False
+    """Whether its workers have run undisturbed since that generation began."""
     has_left: bool = False
+    is_condemned: bool = False
+    snapshots_are_stale: bool = False
     coverage: m.Coverage = m.Coverage("absent")
     exits: tuple[Exit, ...] = ()
 
@@ -69,8 +75,33 @@ class Hello(Message, frozen=True):
     """The signal that asked this node to stop under an earlier coordinator."""
 
 
+class Claim(Struct, frozen=True):
+    """One term: who coordinates, and who belongs to the job. It is a file in the state directory."""
+
+    term: int
+    node: str
+    addresses: tuple[m.Address, ...]
+    since: int = 0
+    """The term in which this node took the role."""
+    members: tuple[str, ...] = ()
+    seats: tuple[Seat, ...] = ()
+    holders: tuple[str, ...] = ()
+    """Who had each seat, for naming a node that is gone."""
+
+
 class Beat(Message, frozen=True):
-    pass
+    sent_at: float
+    """By the agent's clock. The coordinator sends it back."""
+    lease: float = 0.0
+    """For how long after that nobody will give this node up."""
+
+
+class LogOnly(Message, frozen=True):
+    """srun is dead. Output that is left waiting for it would get this node drained when the job ends."""
+
+
+class Fence(Message, frozen=True):
+    """The job has given this node up."""
 
 
 class Signalled(Message, frozen=True):
@@ -87,11 +118,51 @@ class StoreOpened(m.Reply, frozen=True):
     """The user's --master-addr, where that names this node."""
 
 
-class Fetch(m.Order, frozen=True):
-    kind: m.PieceKind
-    ranks: tuple[int, ...]
-    sources: tuple[m.Address, ...]
+class Want(Message, frozen=True):
+    """A rank's snapshot; with no boundary, its set-up record."""
+
+    rank: int
+    boundary: m.Boundary | None
+
+
+class Source(Struct, frozen=True):
+    want: Want
+    mark: m.Mark | None
+    addresses: tuple[m.Address, ...]
     """Ways to one agent, the best first."""
+
+
+class Holding(Struct, frozen=True):
+    rank: int
+    mark: m.Mark | None
+    size: int
+
+
+class Guard(Message, frozen=True):
+    """Send copies of this node's snapshots to that agent."""
+
+    addresses: tuple[m.Address, ...]
+
+
+class Survey(m.Order, frozen=True):
+    pass
+
+
+class Surveyed(m.Reply, frozen=True):
+    holdings: tuple[Holding, ...]
+
+
+class Halted(m.Reply, frozen=True):
+    """The answer to an abort. A rank that is not parked has no process any more."""
+
+    parked: dict[int, m.Parked]
+    hung: tuple[int, ...]
+    """Killed for not parking, although they were in no collective."""
+    holdings: tuple[Holding, ...]
+
+
+class Fetch(m.Order, frozen=True):
+    sources: tuple[Source, ...]
 
 
 class Fetched(m.Reply, frozen=True):
@@ -102,6 +173,9 @@ class Fetched(m.Reply, frozen=True):
 
 class Start(m.Order, frozen=True):
     seat: Seat
+    ranks: tuple[int, ...]
+    boundary: m.Boundary | None
+    """Of the snapshot that a warm start loads."""
     store: m.Address
     origin: m.Origin
     restarts: int
@@ -116,16 +190,51 @@ class StopWorkers(m.Order, frozen=True):
     signum: int
     """0 if they are already on their way out. After the grace period they are killed."""
     vacate: bool = False
+    condemn: bool = False
 
 
 class WorkersStopped(m.Reply, frozen=True):
     pass
 
 
+class OpenFolder(m.Order, frozen=True):
+    size: int
+
+
+class FolderOpened(m.Reply, frozen=True):
+    path: str
+
+
+class Write(m.Order, frozen=True):
+    folder: str
+    boundary: m.Boundary
+    ranks: tuple[int, ...]
+
+
+class Written(m.Reply, frozen=True):
+    parts: tuple[Part, ...]
+
+
+class Publish(m.Order, frozen=True):
+    folder: str
+    mark: m.Mark
+    parts: tuple[Part, ...]
+
+
+class Published(m.Reply, frozen=True):
+    pass
+
+
+class Load(m.Order, frozen=True):
+    seat: Seat
+
+
+class Loaded(m.Reply, frozen=True):
+    mark: m.Mark | None
+
+
 class HandOver(Message, frozen=True):
-    term: int
-    node: str
-    address: m.Address
+    claim: Claim
 
 
 class End(Message, frozen=True):
@@ -147,5 +256,12 @@ class Outcome(Message, frozen=True):
     reason: str
 
 
-ToAgent = m.WorkerOrder | OpenStore | Fetch | Start | Signal | StopWorkers | HandOver | End | Beat
-FromAgent = m.WorkerReply | m.Notice | Standing | Beat | Signalled | StoreOpened | Fetched | WorkersStopped
+StorageOrder = OpenFolder | Write | Publish | Load
+StorageReply = FolderOpened | Written | Published | Loaded
+NodeOrder = OpenStore | Fetch | Survey | Start | Signal | StopWorkers
+NodeReply = StoreOpened | Fetched | Surveyed | Halted | WorkersStopped
+ToCrew = m.WorkerOrder | NodeOrder | StorageOrder | Guard | LogOnly | m.LoopEnded
+ToAgent = ToCrew | HandOver | End | Fence | Beat
+FromAgent = (
+    m.WorkerReply | NodeReply | StorageReply | m.Notice | m.Fault | m.LoopEnded | Standing | Beat | Signalled
+)

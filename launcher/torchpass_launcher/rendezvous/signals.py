@@ -23,7 +23,9 @@ def raise_at_boundary(job: Job, signum: int) -> Procedure[bool]:
         job.send(job.training(), m.Cancel(attempt.number))
         return False
     job.send(job.training(), m.Raise(attempt.number, signum))
-    job.note("signal", f"all ranks got {wording.signal_name(signum)} at step {pause.step}", signal=signum)
+    job.note(
+        "signal", f"all ranks got {wording.signal_name(signum)} at step {pause.mark.step}", signal=signum
+    )
     return True
 
 
@@ -44,5 +46,5 @@ class _Hurried(Attempt):
 
     def check(self, event: e.Event) -> None:
         job = self.job
-        if job.failure or job.loss or job.first_finish or job.now > self._deadline:
+        if job.failure or job.faults or job.loss or job.first_finish or job.now > self._deadline:
             raise Setback("there is no time to wait for a boundary")

@@ -25,15 +25,26 @@ class Interrupted(Setback):
     """Something more urgent has come up, through no fault of the attempt."""
 
 
-class Attempt:
-    """One numbered exchange with the agents. It ends at the first refusal, or when a newcomer goes."""
+def wait_for(job: Job, kind: type[Result], timeout: float) -> Procedure[Result | None]:
+    deadline = job.now + timeout
+    while job.now <= deadline:
+        if isinstance(event := (yield), kind):
+            return event
+    return None
 
-    def __init__(self, job: Job, newcomers: Collection[Node] = ()) -> None:
+
+class Attempt:
+    """One numbered exchange with the agents. It ends at the first refusal, or when a node it needs goes."""
+
+    def __init__(
+        self, job: Job, newcomers: Collection[Node] = (), yields: bool = False, is_last: bool = False
+    ) -> None:
         self.job = job
         self.number = job.begin_attempt()
-        self.newcomers = {node.name: node for node in newcomers}
-        self.is_optional = False
-        """Whether it gives way to signals, to a newcomer's drain, and to the end of training."""
+        self.newcomers = newcomers
+        self.yields = yields
+        """Whether it also gives way to signals, to a newcomer's drain, and to the end of training."""
+        self._is_last = is_last  # The job is ending, so no trouble is more urgent.
 
     def next_reply(self) -> Procedure[tuple[str, m.Reply] | None]:
         """None for any other event, so that the caller can look at the time."""
@@ -50,10 +61,14 @@ class Attempt:
     def gather(
         self, nodes: Collection[Node], kind: type[Expected], timeout: float, task: str
     ) -> Procedure[dict[str, Expected]]:
-        deadline = self.job.now + timeout
-        pending = dict.fromkeys(node.name for node in nodes)
+        deadline, losses = self.job.now + timeout, -1
+        pending = {node.name: node for node in nodes}
         replies: dict[str, Expected] = {}
         while pending:
+            if losses != len(self.job.lost):
+                losses = len(self.job.lost)
+                for gone in (name for name, node in pending.items() if node.is_gone):
+                    raise Interrupted(f"{gone} has gone")
             heard = yield from self.next_reply()
             if heard and heard[0] in pending and isinstance(heard[1], kind):
                 replies[heard[0]] = heard[1]
@@ -64,18 +79,18 @@ class Attempt:
 
     def check(self, event: e.Event) -> None:
         job = self.job
-        if job.is_troubled:
-            raise Interrupted("the job is stopping" if job.stop_signal else "a worker has failed")
-        if self.is_optional and job.signals:
+        if job.is_troubled and not self._is_last:
+            raise Interrupted("the job is stopping" if job.stop_signal else "something has failed")
+        if self.yields and job.signals:
             raise Interrupted("a signal is to be delivered first")
-        if self.is_optional and job.first_finish:
+        if self.yields and job.first_finish:
             raise Interrupted("the script is ending")
         if isinstance(event, e.Heard):
             return
-        for node in self.newcomers.values():
+        for node in self.newcomers:
             if node.is_gone:
                 raise Interrupted(f"{node.name} has gone")
-            if self.is_optional and (node.flag or node.terminated):
+            if self.yields and (node.flag or node.terminated):
                 raise Interrupted(wording.why_leaving(node))
-        if self.is_optional and job.coverage().level in ("over", "refused"):
+        if self.yields and job.coverage().level in ("over", "refused"):
             raise Interrupted(job.coverage().reason or "the step loop has ended")

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Iterable
 
-from torchpass_launcher.rendezvous.job import Node
+from torchpass_launcher.rendezvous.job import Fault, Node
 from torchpass_launcher.rendezvous.protocol import Exit, Seat
 
 _FLAGS = {
@@ -38,6 +38,18 @@ def ending(exit: Exit) -> str:
     if exit.status < 0:
         return f"rank {exit.rank} was killed by {signal_name(-exit.status)}"
     return f"rank {exit.rank} exited with status {exit.status}"
+
+
+def fault(fault: Fault) -> str:
+    if fault.kind == "lost":
+        return f"{fault.node} is lost"
+    return f"rank {fault.rank} on {fault.node} has failed: {fault.text.splitlines()[0][:300]}"
+
+
+def redone(steps: int | None) -> str:
+    if steps is None:
+        return "the script goes on from its own checkpoint"
+    return f"{count(steps, 'step')} redone" if steps else "no step redone"
 
 
 def signal_name(signum: int) -> str:

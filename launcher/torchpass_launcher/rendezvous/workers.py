@@ -3,11 +3,14 @@
 import signal
 from collections.abc import Collection, Mapping
 
+from msgspec.structs import replace
+
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import guardians
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.job import Job, Node
-from torchpass_launcher.rendezvous.waiting import Attempt, Procedure
+from torchpass_launcher.rendezvous.job import Fault, Job, Node
+from torchpass_launcher.rendezvous.waiting import Attempt, Interrupted, Procedure, Setback
 
 _STORE_TIMEOUT = 120.0
 _REAPING_TIME = 60.0
@@ -23,32 +26,77 @@ def open_store(attempt: Attempt, node: Node) -> Procedure[m.Address]:
     return m.Address(replies[node.name].host or node.host, replies[node.name].port)
 
 
-def start(attempt: Attempt, seats: Mapping[str, p.Seat], store: m.Address, origin: m.Origin) -> None:
+def start(
+    attempt: Attempt,
+    ranks: Mapping[str, Collection[int]],
+    store: m.Address,
+    origin: m.Origin,
+    seats: Mapping[str, p.Seat] | None = None,
+    boundary: m.Boundary | None = None,
+) -> None:
+    """`seats` is for nodes that do not have theirs yet."""
     job = attempt.job
-    is_replacement = job.generation > 0 or job.plan.is_requeued
-    for name, seat in seats.items():
+    is_replacement = job.generation > 0 or job.plan.requeues > 0 or job.plan.resume != ""
+    for name, own in ranks.items():
         node = job.nodes[name]
-        node.has_workers, node.standing = True, p.Standing()
-        job.send([node], p.Start(attempt.number, seat, store, origin, job.restarts, is_replacement))
+        seat = seats[name] if seats else node.seat
+        assert seat
+        node.has_workers, node.standing = (
+            True,
+            replace(node.standing, coverage=m.Coverage("absent"), exits=()),
+        )
+        order = p.Start(
+            attempt.number, seat, tuple(own), boundary, store, origin, job.restarts, is_replacement
+        )
+        job.send([node], order)
 
 
 def start_afresh(job: Job) -> Procedure[None]:
     """All ranks run the script from the top."""
-    attempt = Attempt(job)
-    training = job.training()
+    commit((yield from _start_all(job, "fresh", None)), None)
+    job.stale_seats.clear()
+    job.needs_start, job.started_at = False, job.now
+
+
+def start_warm(job: Job, mark: m.Mark) -> Procedure[Attempt]:
+    """All ranks run the set-up, and load the snapshot that their agent holds. The caller commits."""
+    attempt = yield from _start_all(job, "warm", mark.boundary)
+    yield from attempt.gather(job.training(), m.Restored, job.settings.move.prepare_timeout, "load the state")
+    return attempt
+
+
+def _start_all(job: Job, origin: m.Origin, boundary: m.Boundary | None) -> Procedure[Attempt]:
+    if job.is_troubled:
+        raise Interrupted("something has failed")
+    attempt, training = Attempt(job), job.training()
     store = yield from open_store(attempt, training[0])
-    start(attempt, {node.name: node.seat for node in training if node.seat}, store, "fresh")
-    commit(attempt)
-    job.started_at = job.now
+    start(
+        attempt, {node.name: node.seat.ranks for node in training if node.seat}, store, origin, None, boundary
+    )
+    return attempt
 
 
-def commit(attempt: Attempt) -> None:
+def commit(attempt: Attempt, boundary: m.Boundary | None) -> None:
     """The seats as they now stand are the new generation. Agents close the stores of all others."""
     job = attempt.job
-    job.generation = attempt.number
+    job.generation, job.first_finish, job.needs_start = attempt.number, None, False
     job.unfinished = {node.name for node in job.training()}
-    job.first_finish = None
-    job.send(job.training(), m.Commit(attempt.number))
+    job.loop_ends.clear()
+    guardians.assign(job)
+    for node in job.present():
+        job.send([node], m.Commit(attempt.number, boundary, is_member=node.seat is not None))
+
+
+def confirm(attempt: Attempt) -> Procedure[None]:
+    """What fails after a commit is a new failure."""
+    job = attempt.job
+    attempt.yields = False
+    try:
+        yield from attempt.gather(job.training(), m.Resumed, job.settings.move.pause_timeout, "resume")
+    except Interrupted:
+        pass
+    except Setback as setback:
+        job.faults.append(Fault(job.training()[0].name, 0, "hang", str(setback)))
 
 
 def reseat(pairs: Pairs) -> None:
@@ -59,7 +107,7 @@ def reseat(pairs: Pairs) -> None:
 
 def order_stop(job: Job, nodes: Collection[Node], signum: int) -> None:
     for node in nodes:
-        job.send([node], p.StopWorkers(job.attempt, signum, vacate=node.has_left and not node.seat))
+        job.send([node], p.StopWorkers(job.attempt, signum, not node.seat, node.is_condemned))
 
 
 def stop_all(job: Job, signum: int = signal.SIGTERM) -> Procedure[None]:
@@ -72,6 +120,13 @@ def stop_all(job: Job, signum: int = signal.SIGTERM) -> Procedure[None]:
 
 
 def wait_until_stopped(job: Job, nodes: Collection[Node]) -> Procedure[None]:
+    """For all of the job's workers. Whatever went wrong with them meanwhile no longer matters."""
+    yield from wait_for_exits(job, nodes)
+    job.failure = None
+    job.faults = [fault for fault in job.faults if fault.kind == "lost"]
+
+
+def wait_for_exits(job: Job, nodes: Collection[Node]) -> Procedure[None]:
     deadline = job.now + job.first.grace + _REAPING_TIME
     pending = {node.name for node in nodes if node.has_workers and not node.is_gone}
     while pending:
@@ -82,4 +137,3 @@ def wait_until_stopped(job: Job, nodes: Collection[Node]) -> Procedure[None]:
         if job.now > deadline:
             job.loss = job.loss or f"the workers on {min(pending)} do not stop"
             return
-    job.failure = None

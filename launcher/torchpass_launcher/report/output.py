@@ -47,8 +47,9 @@ class LineWriter:
 class Console:
     """A node's lines, on standard error and in its log."""
 
-    def __init__(self, log: Path) -> None:
-        self._terminal = LineWriter(_STDERR)
+    def __init__(self, log: Path, terminal: int = _STDERR, mute: Callable[[], None] | None = None) -> None:
+        self._mute = mute
+        self._terminal = LineWriter(terminal)
         self._log = LineWriter(log)
 
     def say(self, text: str, level: Level = "info") -> None:
@@ -56,6 +57,15 @@ class Console:
         self._log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} [{os.getpid()}] {line}")
         if level != "quiet":
             self._terminal.write(line)
+
+    def log_only(self) -> None:
+        """From now on, for this process and its children."""
+        if self._mute:
+            self._mute()
+            self._mute, self._terminal = None, LineWriter(Path(os.devnull))
+
+    def log(self, text: str) -> None:
+        self._log.write(text)
 
     def pass_on(self, report: str) -> None:
         """Text of several lines from the script's own processes."""

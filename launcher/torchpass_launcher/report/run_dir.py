@@ -3,8 +3,10 @@
 A state directory may see several runs: after a requeue, or when a batch script calls the launcher twice.
 """
 
+import asyncio
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,19 +16,13 @@ import msgspec
 
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.rendezvous.protocol import Outcome
+from torchpass_launcher.rendezvous.protocol import Claim, Outcome
 
 Stored = TypeVar("Stored")
 
 _SECRET_BYTES = 32
-
-
-class Claim(msgspec.Struct, frozen=True):
-    """One agent's term as the coordinator."""
-
-    term: int
-    node: str
-    addresses: tuple[Address, ...]
+_LONGEST_GAP_IN_PULSE = 3
+"""In heartbeat timeouts: a coordinator's loss, and the roll call after it."""
 
 
 class RunDir:
@@ -82,6 +78,42 @@ class RunDir:
 
     def outcome(self) -> Outcome | None:
         return self._load("outcome", Outcome)
+
+    def pulse(self) -> None:
+        """Shows nodes that are cut off, but see the filesystem, that the job lives."""
+        with open(os.open(self.path / "pulse", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(secrets.token_bytes(8))
+
+    async def wait_for_end(self, heartbeat_timeout: float) -> Outcome | None:
+        """None if the job has died without a word."""
+        last, deadline = None, 0.0
+        while not (outcome := await asyncio.to_thread(self.outcome)):
+            pulse = await asyncio.to_thread(self._read, "pulse")
+            if pulse != last or not deadline:
+                last, deadline = pulse, time.monotonic() + _LONGEST_GAP_IN_PULSE * heartbeat_timeout + 5
+            if time.monotonic() > deadline:
+                return None
+            await asyncio.sleep(min(0.5, heartbeat_timeout))
+        return outcome
+
+    def answer_roll(self, term: int, node: str, addresses: tuple[Address, ...]) -> None:
+        self._publish(f"roll.{term}.{node}", msgspec.json.encode(addresses))
+
+    def roll_addresses(self, term: int, node: str) -> tuple[Address, ...]:
+        return self._load(f"roll.{term}.{node}", tuple[Address, ...]) or ()
+
+    def vote(self, term: int, node: str, choice: str, earlier: str) -> None:
+        """In the file's name, so that one listing counts all votes."""
+        if earlier:
+            os.replace(
+                self.path / f"vote.{term}@{node}@{earlier}", self.path / f"vote.{term}@{node}@{choice}"
+            )
+        else:
+            self._publish(f"vote.{term}@{node}@{choice}", b"")
+
+    def votes(self, term: int) -> dict[str, str]:
+        ballots = (path.name.split("@") for path in self.path.glob(f"vote.{term}@*"))
+        return {node: choice for _, node, choice in ballots}
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.rendezvous.protocol import Outcome, Signalled
-from torchpass_launcher.scheduler.interface import NodeFlag, Scheduler, SchedulerError
+from torchpass_launcher.scheduler.interface import JobFacts, NodeFlag, Scheduler, SchedulerError
 
 
 class PollCall(Message, frozen=True):
@@ -32,6 +32,23 @@ class ReleaseResult(Message, frozen=True):
     kept: dict[str, str]
 
 
+class InquiryCall(Message, frozen=True):
+    about_no_kill: bool
+
+
+class InquiryResult(Message, frozen=True):
+    facts: JobFacts | None
+    lacks_no_kill: bool = False
+
+
+class RequeueCall(Message, frozen=True):
+    pass
+
+
+class RequeueResult(Message, frozen=True):
+    refusal: str = ""
+
+
 class Coordinating(Message, frozen=True):
     """Opens the coordinator's connection to the launcher."""
 
@@ -42,8 +59,8 @@ class Complaint(Message, frozen=True):
     reason: str
 
 
-Call = PollCall | ReleaseCall
-Result = PollResult | ReleaseResult
+Call = PollCall | ReleaseCall | InquiryCall | RequeueCall
+Result = PollResult | ReleaseResult | InquiryResult | RequeueResult
 ToLauncher = Call | Coordinating | Complaint | Outcome
 FromLauncher = Result | Signalled | Complaint
 
@@ -72,12 +89,33 @@ class Caller:
 
     def _make(self, call: Call) -> Result:
         try:
-            if isinstance(call, PollCall):
-                return PollResult(self._scheduler.poll(call.nodes))
-            ask = self._scheduler.unreleasable if call.only_check else self._scheduler.release
-            return ReleaseResult(call.nodes, ask(call.nodes))
+            return self._ask(call)
         except Exception as error:  # A broken watcher must stop nothing.
-            trouble = str(error) if isinstance(error, SchedulerError) else repr(error)
-            if isinstance(call, PollCall):
-                return PollResult(None, trouble)
-            return ReleaseResult(call.nodes, dict.fromkeys(call.nodes, trouble))
+            return _failed(call, str(error) if isinstance(error, SchedulerError) else repr(error))
+
+    def _ask(self, call: Call) -> Result:
+        scheduler = self._scheduler
+        match call:
+            case PollCall(nodes):
+                return PollResult(scheduler.poll(nodes))
+            case ReleaseCall(nodes, only_check):
+                return ReleaseResult(
+                    nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes)
+                )
+            case InquiryCall(about_no_kill):
+                return InquiryResult(scheduler.facts(), about_no_kill and scheduler.lacks_no_kill())
+            case RequeueCall():
+                scheduler.requeue()
+                return RequeueResult()
+
+
+def _failed(call: Call, trouble: str) -> Result:
+    match call:
+        case PollCall():
+            return PollResult(None, trouble)
+        case ReleaseCall(nodes):
+            return ReleaseResult(nodes, dict.fromkeys(nodes, trouble))
+        case InquiryCall():
+            return InquiryResult(None)
+        case RequeueCall():
+            return RequeueResult(trouble)

@@ -2,6 +2,7 @@
 
 from torchpass_hpc.loop.data.cursor import Cursor, PositionError
 from torchpass_hpc.loop.data.idle import capture_loaders, restore_loaders
+from torchpass_hpc.loop.data.shelter import is_transparent, sheltered, side_passes, unstarted_loaders_kept
 from torchpass_hpc.loop.data.sources import open_cursor, resume_cursor
 from torchpass_hpc.loop.data.tracking import track_loaders
 
@@ -9,8 +10,12 @@ __all__ = [
     "Cursor",
     "PositionError",
     "capture_loaders",
+    "is_transparent",
     "open_cursor",
     "restore_loaders",
     "resume_cursor",
+    "sheltered",
+    "side_passes",
     "track_loaders",
+    "unstarted_loaders_kept",
 ]

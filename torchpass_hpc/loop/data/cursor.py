@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from torchpass_hpc.refusal import Refusal
+
 T = TypeVar("T")
 
 
-class PositionError(Exception):
+class PositionError(Refusal):
     """The data cannot be positioned exactly. The text names the cause and the way out."""
 
 

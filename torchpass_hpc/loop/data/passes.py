@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from torchpass_hpc.loop.data import internals
+from torchpass_hpc.loop.data import internals, sites
 from torchpass_hpc.loop.data.cursor import Unknown, attempt, known
 from torchpass_hpc.loop.data.ledger import (
     Start,
@@ -37,6 +37,7 @@ class Pass:
         self.loader = loader
         self.stock: Any = None
         self.yielded = 0
+        self.read_at = 0  # by the clock of `sites`, which stands at 0 during set-up
         self.ordinal = ledger_of(loader).passes
         self.host: Host | None = None
         self.log: WorkerLog | None = None
@@ -108,6 +109,7 @@ class Pass:
             _unfinished.discard(self)
             raise
         self.yielded += 1
+        self.read_at = sites.now()
         self.report = self.log.take() if self.log else None
         return batch
 

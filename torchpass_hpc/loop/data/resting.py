@@ -41,6 +41,7 @@ class SavedLoader:
     birth: State
     kept: bool
     from_set_up: bool
+    read_in_steps: bool  # one of its half-read iterators has been read since training began
 
     def is_mid_pass(self) -> bool:
         return bool(self.half_read)
@@ -59,7 +60,8 @@ def capture(member: Member, source: object) -> SavedLoader:
     birth = known(member.birth) if rest else {}
     wrapped = holdings_of(loader).capture() if rest is None and loader is not source else None
     count = ledger_of(loader).passes
-    return SavedLoader(rest, wrapped, half_read, unread, count, birth, member.kept, not member.born)
+    late = any(each.read_at for each in held)
+    return SavedLoader(rest, wrapped, half_read, unread, count, birth, member.kept, not member.born, late)
 
 
 def restore(member: Member, saved: SavedLoader, source: object, name: str) -> None:

@@ -60,12 +60,17 @@ class Site:
 registry: dict[Stack, Site] = {}
 _members: dict[int, Member] = {}
 _clock = 0
+uses = 0
 
 
 def tick() -> None:
     """Training has gone on."""
     global _clock
     _clock += 1
+
+
+def now() -> int:
+    return _clock
 
 
 def note_creation(loader: Any) -> Member:
@@ -82,7 +87,13 @@ def note_creation(loader: Any) -> Member:
     return member
 
 
+def loaders() -> list[Any]:
+    return [loader for member in list(_members.values()) if (loader := member.loader()) is not None]
+
+
 def note_use(loader: Any) -> None:
+    global uses
+    uses += 1
     member = _members.get(id(loader)) or note_creation(loader)  # a copy is made without __init__
     if member.first_used is None:
         member.first_used = _clock

@@ -39,7 +39,7 @@ def _cursor(source: Any, mark: Any) -> Cursor:
         mark = mark.inner
     kind: Any
     mark_kind: type
-    if _is_sequence(source):
+    if is_sequence(source):
         kind, mark_kind = _SequenceCursor, _SequenceMark
     elif is_stock_loader(source) and source.num_workers:
         kind, mark_kind = WorkersCursor, WorkersMark
@@ -53,7 +53,7 @@ def _cursor(source: Any, mark: Any) -> Cursor:
     return cursor
 
 
-def _is_sequence(source: object) -> bool:
+def is_sequence(source: object) -> bool:
     """Exact types only: a subclass may iterate in its own way."""
     is_array = type(source) in (torch.Tensor, getattr(sys.modules.get("numpy"), "ndarray", None))
     return type(source) in (list, tuple, range) or (is_array and getattr(source, "ndim", 0) > 0)

@@ -1,0 +1,155 @@
+"""Sends each snapshot of this node's ranks to its guardian, and takes in those of the node that it guards."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+
+from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire.framing import WireError
+from torchpass_hpc.wire.packets import Message
+from torchpass_launcher.agent.memory import Memory
+from torchpass_launcher.network import transfer
+from torchpass_launcher.network.connection import Connection, dial
+from torchpass_launcher.rendezvous import protocol as p
+
+_KEPT = b"\1"
+_RETRY_INTERVAL = 0.02
+_SMALL_RECORD = 64 << 20
+_PATIENCE = 4
+"""In heartbeat timeouts: long enough for a dead guardian to be given up first."""
+_REST_AFTER_FAILURE = 600.0
+
+
+class Offer(Message, frozen=True):
+    """The bytes follow. With no mark, they are the rank's set-up record."""
+
+    generation: int
+    rank: int
+    mark: m.Mark | None
+
+
+class Copier:
+    def __init__(
+        self,
+        secret: bytes,
+        memory: Memory,
+        heartbeat_timeout: float,
+        acknowledge: Callable[[int, m.Boundary], None],
+        report: Callable[[m.Notice], None],
+    ) -> None:
+        self._secret = secret
+        self._memory = memory
+        self._patience = _PATIENCE * heartbeat_timeout
+        self._acknowledge = acknowledge
+        self._report = report
+        self._generation: int | None = None
+        self._guardian: tuple[m.Address, ...] = ()
+        self._latest: dict[int, m.Boundary] = {}
+        self._queues: dict[int, asyncio.Queue[m.Boundary]] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._resting_until = 0.0
+
+    def begin(self, generation: int, ranks: Collection[int], boundary: m.Boundary | None) -> None:
+        self._generation, self._resting_until = generation, 0.0
+        self._latest = dict.fromkeys(ranks, boundary) if boundary else self._latest
+        self._restart()
+
+    def halt(self) -> None:
+        """Neither sends nor accepts anything until the next generation."""
+        self._generation, self._latest = None, {}
+        self._restart()
+
+    def guard(self, guardian: tuple[m.Address, ...]) -> None:
+        if guardian != self._guardian:
+            self._guardian, self._resting_until = guardian, 0.0
+            self._restart()
+
+    def offer(self, rank: int, boundary: m.Boundary) -> None:
+        self._latest[rank] = boundary
+        if self._generation is None:
+            return
+        if rank not in self._queues:
+            self._queues[rank] = asyncio.Queue()
+            self._tasks.append(asyncio.create_task(self._send_all(rank, self._queues[rank])))
+        self._queues[rank].put_nowait(boundary)
+
+    async def take_in(self, connection: Connection, offer: Offer) -> None:
+        """Hangs up on another generation. A sender that is merely ahead tries again."""
+        while offer.generation == self._generation:
+            reused = self._memory.take_oldest_copy(offer.rank) if offer.mark else None
+            piece = await transfer.receive(connection, reused)
+            if offer.generation != self._generation:
+                return
+            self._memory.keep(offer.rank, offer.mark, piece, is_copy=True)
+            connection.write(_KEPT)
+            offer = await connection.receive(Offer)
+
+    def _restart(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._tasks, self._queues = [], {}
+        for rank, boundary in list(self._latest.items()):
+            self.offer(rank, boundary)
+
+    async def _send_all(self, rank: int, boundaries: "asyncio.Queue[m.Boundary]") -> None:
+        line = _Line(self._guardian, self._secret, self._patience)
+        record = self._memory.find(p.Want(rank, None))
+        try:
+            while True:
+                boundary = await boundaries.get()
+                held = self._memory.held(rank, boundary)
+                is_wanted = held and self._guardian and time.monotonic() > self._resting_until
+                if is_wanted and record and record.size < _SMALL_RECORD:
+                    await self._send(line, rank, None, record)
+                    record = None
+                if is_wanted and held:
+                    await self._send(line, rank, held.mark, held.piece)
+                self._acknowledge(rank, boundary)
+                if is_wanted and record:  # A large one is not worth holding up the step for.
+                    await self._send(line, rank, None, record)
+                    record = None
+                del held
+        finally:
+            line.close()
+
+    async def _send(self, line: "_Line", rank: int, mark: m.Mark | None, piece: transfer.Piece) -> None:
+        assert self._generation is not None
+        if time.monotonic() > self._resting_until and (
+            error := await line.send(Offer(self._generation, rank, mark), piece)
+        ):
+            self._resting_until = time.monotonic() + _REST_AFTER_FAILURE
+            text = f"snapshots do not reach a second node ({error}), so a lost node would mean a cold restart"
+            self._report(m.Notice(text, topic="no copies"))
+
+
+class _Line:
+    """One rank's connection to the guardian."""
+
+    def __init__(self, guardian: tuple[m.Address, ...], secret: bytes, patience: float) -> None:
+        self._guardian = guardian
+        self._secret = secret
+        self._patience = patience
+        self._connection: Connection | None = None
+
+    async def send(self, offer: Offer, piece: transfer.Piece) -> str:
+        """Returns why it has given up, if it has."""
+        deadline, interval = time.monotonic() + self._patience, _RETRY_INTERVAL
+        while True:
+            try:
+                connection = self._connection = self._connection or await dial(self._guardian, self._secret)
+                connection.send(offer)
+                await transfer.send(connection, piece)
+                await asyncio.wait_for(connection.read(len(_KEPT)), self._patience)
+                return ""
+            except (WireError, OSError, asyncio.TimeoutError) as error:
+                self.close()
+                if time.monotonic() > deadline:
+                    return str(error) or "no answer"
+            await asyncio.sleep(interval)
+            interval = min(2 * interval, 1.0)
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.hang_up()
+            self._connection.close()
+            self._connection = None

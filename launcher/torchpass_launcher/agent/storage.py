@@ -1,0 +1,88 @@
+"""Carries out the orders that move snapshots between this node's memory and the disk."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.agent.memory import Memory
+from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.network.transfer import Piece
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.report import stored_snapshot as stored
+
+
+class Storage:
+    def __init__(self, assignment: Assignment, command: CommandLine, memory: Memory) -> None:
+        self._assignment = assignment
+        self._state_dir = Path(assignment.state_dir)
+        self._asked_for = Path(command.resume).absolute() if command.resume else None
+        self._memory = memory
+        # Now, before anybody can edit the script under the running job.
+        self._identity = stored.identify(command.script, command.module)
+
+    async def obey(self, order: p.StorageOrder) -> p.StorageReply | m.Refused:
+        try:
+            match order:
+                case p.OpenFolder():
+                    site, job_id = self._assignment.settings.snapshots.directory, self._assignment.job_id
+                    folder = await asyncio.to_thread(
+                        stored.new_folder, self._state_dir, site, job_id, order.size
+                    )
+                    return p.FolderOpened(order.attempt, str(folder))
+                case p.Write():
+                    parts = await asyncio.gather(*(self._write(order, rank) for rank in order.ranks))
+                    return p.Written(order.attempt, tuple(parts))
+                case p.Publish():
+                    await asyncio.to_thread(stored.publish, self._state_dir, self._manifest(order))
+                    return p.Published(order.attempt)
+                case p.Load():
+                    return p.Loaded(order.attempt, await self._load(order.seat))
+        except (stored.SnapshotError, OSError) as error:
+            if isinstance(order, (p.Write, p.Publish)):
+                await asyncio.to_thread(stored.abandon, Path(order.folder))
+            return m.Refused(order.attempt, str(error))
+
+    def delete_own(self) -> None:
+        """Training has finished. Another script of the same batch job may still need its snapshot."""
+        with suppress(stored.SnapshotError):
+            manifest = stored.read_manifest(self._state_dir)
+            if manifest and manifest.identity == self._identity:
+                stored.delete(self._state_dir)
+
+    async def _write(self, order: p.Write, rank: int) -> stored.Part:
+        piece = self._memory.find(p.Want(rank, order.boundary))
+        if piece is None:
+            raise OSError(f"the snapshot of rank {rank} is no longer in memory")
+        return await asyncio.to_thread(
+            stored.write_part, Path(order.folder), rank, piece.descriptor, piece.size
+        )
+
+    def _manifest(self, order: p.Publish) -> stored.Manifest:
+        return stored.Manifest(
+            folder=order.folder,
+            identity=self._identity,
+            world_size=len(order.parts),
+            step=order.mark.step,
+            boundary=order.mark.boundary,
+            finished=order.mark.finished,
+            parts=tuple(sorted(order.parts, key=lambda part: part.rank)),
+        )
+
+    async def _load(self, seat: p.Seat) -> m.Mark | None:
+        """After a requeue, this job's own snapshot is later than the one that it was asked to resume from."""
+        own = [self._state_dir] if self._assignment.requeues else []
+        for source in (*own, *filter(None, [self._asked_for])):
+            if manifest := await asyncio.to_thread(stored.read_manifest, source):
+                stored.check_fits(manifest, self._identity, seat.world_size)
+                mark = m.Mark(manifest.boundary, manifest.step, manifest.finished)
+                parts = (asyncio.to_thread(stored.read_part, source, manifest, rank) for rank in seat.ranks)
+                for rank, (descriptor, size) in zip(seat.ranks, await asyncio.gather(*parts), strict=True):
+                    self._memory.keep(rank, mark, Piece(descriptor, size))
+                return mark
+        if self._asked_for:
+            raise OSError(
+                f"{self._asked_for} holds no snapshot. Give the state directory that the earlier job named."
+            )
+        return None

@@ -1,0 +1,99 @@
+"""An agent's line to the coordinator, and the lease without which its workers may not run."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire.framing import WireError
+from torchpass_hpc.wire.packets import Message
+from torchpass_launcher.network.connection import Connection, dial
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous.election import PRESUMED_LOST
+from torchpass_launcher.rendezvous.membership import BEATS_PER_TIMEOUT, LEASE
+
+_OVERDUE_BEATS = 2
+
+
+class Knock(Message, frozen=True):
+    """A beat on a new connection. After an outage TCP may sit out the old one for as long again."""
+
+    node: str
+    beat: p.Beat
+
+
+class Uplink:
+    def __init__(self, node: str, secret: bytes, timeout: float, on_lease: Callable[[bool], None]) -> None:
+        self.interval = timeout / BEATS_PER_TIMEOUT
+        self.heard_at = time.monotonic()
+        self.own_host = ""
+        """The address from which this node last reached a coordinator ."""
+        self._node = node
+        self._secret = secret
+        self._timeout = timeout
+        self._on_lease = on_lease
+        self._connection: Connection | None = None
+        self._address: m.Address | None = None
+        self._unsent: list[p.FromAgent] = []
+        self._lease_ends: float | None = None
+        self._unanswered = 0
+        self._knocks: set[asyncio.Task[None]] = set()
+
+    def report(self, message: p.FromAgent) -> None:
+        if self._connection:
+            self._connection.send(message)
+        elif not isinstance(message, p.Standing):  # The next hello holds it.
+            self._unsent.append(message)
+
+    async def follow(
+        self, connection: Connection, hello: p.Hello, on_order: Callable[[p.ToCrew], None]
+    ) -> p.HandOver | p.End | p.Fence | None:
+        """None if the coordinator is lost."""
+        self._lease_ends = self._lease_ends or time.monotonic() + LEASE * self._timeout
+        try:
+            self._address = m.Address(connection.remote_host, connection.socket.getpeername()[1])
+            self._connection, self._unanswered = connection, 0
+            self.own_host = connection.local_host
+            for message in (hello, *self._unsent, p.Beat(time.monotonic())):
+                connection.send(message)
+            self._unsent = []
+            while True:
+                order: p.ToAgent = await connection.receive(p.ToAgent)
+                if isinstance(order, (p.HandOver, p.End, p.Fence)):
+                    return order
+                self._take_echo(order) if isinstance(order, p.Beat) else on_order(order)
+        except OSError:
+            return None
+        finally:
+            self._connection = None
+
+    def beat(self) -> None:
+        """Silence is counted in beats, so that time in which this process did not run is nobody's."""
+        if self._lease_ends and time.monotonic() > self._lease_ends:
+            self._on_lease(False)
+        if not (self._connection and self._address):
+            return
+        self._unanswered += 1
+        self._connection.send(p.Beat(time.monotonic()))
+        if self._unanswered > PRESUMED_LOST * BEATS_PER_TIMEOUT:
+            self._connection.hang_up()
+        elif self._unanswered > _OVERDUE_BEATS:
+            knock = asyncio.create_task(self._knock(self._address))
+            self._knocks.add(knock)
+            knock.add_done_callback(self._knocks.discard)
+
+    async def _knock(self, address: m.Address) -> None:
+        with suppress(WireError, asyncio.TimeoutError):
+            connection = await dial([address], self._secret)
+            try:
+                connection.send(Knock(self._node, p.Beat(time.monotonic())))
+                self._take_echo(await asyncio.wait_for(connection.receive(p.Beat), self._timeout))
+            finally:
+                connection.close()
+
+    def _take_echo(self, beat: p.Beat) -> None:
+        self.heard_at, self._unanswered = time.monotonic(), 0
+        self._lease_ends = max(self._lease_ends or 0.0, beat.sent_at + beat.lease)
+        if self._lease_ends > self.heard_at:
+            self._on_lease(True)

@@ -1,0 +1,107 @@
+"""Who is in the job: joining, heartbeats, losing a node, and the claims that fence a lost one out.
+
+Each change is a new term, claimed by an exclusive create in the state directory. Of two sides of a broken
+network only one can make that claim, and a node that is left out of it stops for good.
+"""
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import forming
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous.job import Failure, Job, Node
+
+BEATS_PER_TIMEOUT = 10
+LEASE = 0.9
+"""In heartbeat timeouts, like the next: an agent that is out of contact this long freezes its workers."""
+GIVE_UP = 1.1
+"""The timeout, and the interval in which the last beat may have been sent."""
+_IN_CONTACT = 0.5
+
+
+def join(job: Job, hello: p.Hello) -> bool:
+    standing = hello.standing
+    if standing.attempt and (hello.node in job.nodes or hello.node not in job.members):
+        job.actions.append(e.Send(hello.node, p.Fence()))
+        return False
+    is_stranger = job.plan.nodes is not None and hello.node not in job.plan.nodes
+    problem = (hello.problem or forming.rank_clash(job, hello)) if job.generation else ""
+    if is_stranger or hello.node in job.nodes or problem:
+        reason = f"{hello.node} cannot join: {problem or 'the job does not expect it'}"
+        job.warn("node_refused", reason)
+        job.actions.append(e.Send(hello.node, p.End(2, reason)))
+        return False
+    node = job.nodes[hello.node] = Node(hello.node, hello, hello.contact.host, standing, job.now)
+    node.has_workers, node.has_left = standing.has_workers, standing.has_left
+    node.is_condemned = standing.is_condemned
+    node.terminated = (hello.leaving_on, job.now) if hello.leaving_on else None
+    job.problem = job.problem or hello.problem
+    job.attempt = max(job.attempt, standing.attempt)
+    job.generation = max(job.generation, standing.generation)
+    job.restarts = max(job.restarts, standing.restarts)
+    if job.generation and hello.node not in job.members:
+        job.log("spare_joined", f"{node.name} has joined as a spare", node=node.name)
+    # Any of its own addresses takes a node to itself. Only another node shows which one is of use.
+    if node.name != job.host:
+        job.host_address = hello.contact.dialled
+    if job.host in job.nodes and job.host_address:
+        job.nodes[job.host].host = job.host_address
+    return True
+
+
+def take_standing(job: Job, node: Node, standing: p.Standing) -> None:
+    node.standing = standing
+    if not node.seat:
+        return
+    if standing.coverage.level == "refused":
+        job.warn_once("unprotected", f"not protected: {standing.coverage.reason}")
+    (job.stale_seats.add if standing.snapshots_are_stale else job.stale_seats.discard)(node.seat.index)
+    for ended in standing.exits:
+        if not ended.status:
+            job.first_finish = job.first_finish or (None if job.failure else (ended.rank, job.now))
+        elif not job.failure:
+            job.failure = Failure(node.name, ended, is_echo=any(fault.is_certain for fault in job.faults))
+    if len(standing.exits) == node.seat.nproc:
+        job.unfinished.discard(node.name)
+
+
+def note_loop_end(job: Job, node: Node, loop: int) -> None:
+    arrived = job.loop_ends.setdefault(loop, set())
+    arrived.add(node.name)
+    if len(arrived) == job.plan.seats:
+        job.loop_ends.clear()
+        job.send(job.training(), m.LoopEnded(loop))
+
+
+def check_silence(job: Job) -> None:
+    """A coordinator that hears no majority may be the one that is cut off, so it gives up nobody."""
+    timeout, present = job.settings.heartbeat.timeout, job.present()
+    silences = sorted(job.now - node.heard_at for node in present)
+    of_majority = silences[len(silences) // 2] if silences and job.seats else 0.0
+    job.lease = max(0.0, LEASE * timeout - of_majority)
+    for node in present:
+        if job.now - node.heard_at > GIVE_UP * timeout:
+            if of_majority > _IN_CONTACT * timeout:
+                job.is_deposed = True
+                return
+            lose(job, node, f"it has been silent for {timeout:g} s")
+
+
+def lose(job: Job, node: Node, cause: str) -> None:
+    if node.is_gone:
+        return
+    job.send([node], p.Fence())
+    node.is_gone = True
+    if not node.is_being_released:
+        job.lose_seat(node.name, node.seat, cause)
+    node.seat = None
+    job.answer(node, 1, f"{node.name} is lost: {cause}")
+
+
+def renew_claim(job: Job) -> None:
+    if not job.seats or job.is_rejoining:
+        return
+    claim = job.next_claim(job.host)
+    if set(claim.members) != set(job.members) or claim.holders != job.holders:
+        job.term, job.members, job.holders = claim.term, claim.members, claim.holders
+        job.open_claims += 1
+        job.actions.append(e.Claim(claim))

@@ -1,0 +1,287 @@
+"""After a failure that gave no warning: halt, see what is left, and go down the ladder as needed."""
+
+import signal
+from dataclasses import dataclass
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous import storing, wording, workers
+from torchpass_launcher.rendezvous.inventory import Inventory
+from torchpass_launcher.rendezvous.job import Failure, Fault, Job
+from torchpass_launcher.rendezvous.phases import Phases
+from torchpass_launcher.rendezvous.waiting import Attempt, Interrupted, Procedure, Setback
+
+
+@dataclass
+class _Scene:
+    """The job once everything in it has come to rest."""
+
+    inventory: Inventory
+    parked: dict[int, m.Parked]
+    mark: m.Mark | None
+
+
+class Recovery:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._limits = job.settings.move
+        self._phases = Phases(job)
+        self._causes: list[Fault] = []
+        self._finished = 0
+        self._no_swap = ""
+        self._no_warm_restart = ""
+        self._moved: dict[int, str] = {}
+
+    def run(self) -> Procedure[p.Outcome | None]:
+        """An outcome only if the job cannot go on. A fault on the way starts it over."""
+        job = self._job
+        while not (job.stop_signal or job.loss):
+            try:
+                return (yield from self._attempt())
+            except Interrupted:
+                continue
+            except Setback as setback:
+                if self._no_swap:
+                    self._no_warm_restart = str(setback)
+                else:
+                    self._no_swap = str(setback)
+        return None
+
+    def _attempt(self) -> Procedure[p.Outcome | None]:
+        job = self._job
+        halted = yield from self._halt()
+        faults, job.faults = job.faults, []
+        if self._is_scripts_fault(faults):
+            return None
+        culprits = self._name_culprits(faults, halted)
+        parked = {
+            rank: state
+            for node in job.training()
+            for rank, state in halted[node.name].parked.items()
+            if node.seat and rank in node.seat.ranks and rank not in {fault.rank for fault in culprits}
+        }
+        self._finished = max([self._finished, *(state.finished for state in parked.values())])
+        inventory = Inventory(job, {name: reply.holdings for name, reply in halted.items()})
+        scene = _Scene(inventory, parked, inventory.latest())
+        if job.failure or job.first_finish:
+            self._no_swap = self._no_swap or "the failure has ended ranks that were outside tp.step()"
+        job.failure = None
+        if verdict := self._judge(culprits, scene):
+            yield from workers.stop_all(job)
+            return p.Outcome(1, verdict)
+        if not self._fill_seats():
+            return (yield from storing.give_up_allocation(job, inventory, self._cause))
+        self._phases.end("halt")
+        self._no_swap = self._no_swap or self._obstacle_to_swap(scene)
+        if scene.mark and not self._no_swap:
+            yield from self._swap(scene, scene.mark)
+        elif scene.mark and not self._no_warm_restart:
+            yield from self._restart_warm(scene, scene.mark)
+        else:
+            yield from self._restart_cold(self._no_warm_restart or inventory.why_none())
+        return None
+
+    def _halt(self) -> Procedure[dict[str, p.Halted]]:
+        """Nothing interrupts this. It also waits until lost nodes are fenced out."""
+        job, nodes = self._job, self._job.present()
+        number, deadline = job.begin_attempt(), job.now + self._limits.pause_timeout
+        is_hang = any(fault.kind in ("hang", "frozen") for fault in job.faults) and not any(
+            fault.kind in ("killed", "lost", "device") for fault in job.faults
+        )
+        job.send(nodes, m.Abort(number, suspects_hang=is_hang))
+        pending, halted = {node.name for node in nodes}, {}
+        while pending or job.open_claims:
+            event = yield
+            if isinstance(event, e.Heard):
+                if isinstance(event.message, p.Halted) and event.message.attempt == number:
+                    halted[event.node] = event.message
+                    pending.discard(event.node)
+                continue
+            pending = {name for name in pending if not job.nodes[name].is_gone}
+            if job.stop_signal:
+                raise Interrupted("the job is stopping")
+            if pending and job.now > deadline:
+                job.loss = (
+                    f"{wording.names(sorted(pending))} did not halt within {self._limits.pause_timeout:g} s"
+                )
+                raise Interrupted(job.loss)
+        return halted
+
+    def _is_scripts_fault(self, faults: list[Fault]) -> bool:
+        """A rank that ends by itself makes its peers' collectives fail too."""
+        job = self._job
+        if self._causes or any(fault.kind == "lost" for fault in faults):
+            return False
+        if job.failure:
+            return not job.failure.is_echo
+        if job.first_finish and not any(fault.is_certain for fault in faults):
+            job.failure = Failure(faults[0].node, None)
+        return job.failure is not None
+
+    def _name_culprits(self, faults: list[Fault], halted: dict[str, p.Halted]) -> list[Fault]:
+        """Most errors only echo a failure. If nothing else has failed, the first to complain is replaced."""
+        culprits = [fault for fault in faults if fault.is_certain]
+        if faults and not culprits:
+            hung = [
+                Fault(
+                    name,
+                    rank,
+                    "frozen",
+                    f"it hangs outside the collective that rank {faults[0].rank} waits in",
+                )
+                for name, reply in halted.items()
+                for rank in reply.hung
+            ]
+            culprits = hung or faults[:1]
+        for fault in culprits:
+            if fault.kind != "lost":
+                self._job.warn(
+                    "worker_fault", wording.fault(fault), node=fault.node, rank=fault.rank, kind=fault.kind
+                )
+        self._causes += culprits
+        return culprits
+
+    def _judge(self, culprits: list[Fault], scene: _Scene) -> str:
+        """Sets aside a node on which a rank keeps failing. Returns why the job must end, if it must."""
+        job, finished = self._job, scene.mark.finished if scene.mark else 0
+        for fault in {fault.rank: fault for fault in culprits if fault.kind != "lost"}.values():
+            node = job.nodes[fault.node]
+            judgement = job.strikes.judge(fault.rank, finished, job.now)
+            if judgement == "give up":
+                return f"{wording.fault(fault)}, as on its previous node: the program is at fault"
+            if judgement == "move" and node.seat:
+                if len(job.spares()) <= len(job.vacant()):
+                    return f"{wording.fault(fault)}, again and again, and there is no spare to try it on"
+                job.warn("node_set_aside", f"rank {fault.rank} keeps failing on {node.name}", node=node.name)
+                node.seat, node.has_left, node.is_condemned = None, True, True
+        if culprits and job.strikes.is_going_nowhere(finished, job.now):
+            return (
+                f"the job keeps failing at one step ({wording.fault(culprits[0])}): the program is at fault"
+            )
+        return ""
+
+    def _fill_seats(self) -> bool:
+        vacant, spares = self._job.vacant(), self._job.spares()
+        if len(spares) < len(vacant):
+            return False
+        for seat, spare in zip(vacant, spares, strict=False):
+            spare.seat, spare.has_left = seat, False
+            self._moved[seat.index] = spare.name
+        return True
+
+    def _obstacle_to_swap(self, scene: _Scene) -> str:
+        for node in self._job.training():
+            if node.standing.coverage.level == "restart":
+                return node.standing.coverage.reason
+        if not scene.parked:
+            return "no rank has survived"
+        for rank, state in sorted(scene.parked.items()):
+            if not scene.mark or not state.earliest or state.earliest > scene.mark.boundary:
+                return f"rank {rank} cannot go back: {state.reason}"
+        replaced = [rank for ranks in self._replaced(scene).values() for rank in ranks]
+        return "a set-up record is lost" if scene.inventory.lacking(None, replaced) else ""
+
+    def _replaced(self, scene: _Scene) -> dict[str, list[int]]:
+        ranks = {
+            node.name: [rank for rank in node.seat.ranks if rank not in scene.parked]
+            for node in self._job.training()
+            if node.seat
+        }
+        return {name: missing for name, missing in ranks.items() if missing}
+
+    def _swap(self, scene: _Scene, mark: m.Mark) -> Procedure[None]:
+        job, attempt, timeout = self._job, Attempt(self._job), self._limits.pause_timeout
+        training, replaced = job.training(), self._replaced(scene)
+        store = yield from workers.open_store(attempt, training[0])
+        wants = self._snapshots(mark)
+        for name, ranks in replaced.items():
+            wants[name] += [p.Want(rank, None) for rank in ranks]
+        size = yield from scene.inventory.deliver(attempt, wants)
+        self._phases.end("transfer")
+        workers.start(attempt, replaced, store, "live")
+        newcomers = [job.nodes[name] for name in replaced]
+        yield from attempt.gather(newcomers, m.Prepared, self._limits.prepare_timeout, "finish the set-up")
+        self._phases.end("prepare")
+        job.send(training, m.Restore(attempt.number, mark.boundary))
+        yield from attempt.gather(training, m.Restored, timeout, "load the state")
+        self._phases.end("restore")
+        for late in (False, True):
+            job.send(training, m.Connect(attempt.number, store, late))
+            yield from attempt.gather(training, m.Connected, timeout, "connect")
+        yield from self._resume(attempt, mark)
+        self._report(
+            "live_swap", mark, "", sorted(rank for ranks in replaced.values() for rank in ranks), size
+        )
+
+    def _restart_warm(self, scene: _Scene, mark: m.Mark) -> Procedure[None]:
+        job = self._job
+        size = yield from scene.inventory.deliver(Attempt(job), self._snapshots(mark))
+        self._phases.end("transfer")
+        yield from workers.stop_all(job, signal.SIGKILL)
+        attempt = yield from workers.start_warm(job, mark)
+        self._phases.end("restore")
+        yield from self._resume(attempt, mark)
+        self._report("warm_restart", mark, self._no_swap, list(range(job.seats[0].world_size)), size)
+
+    def _restart_cold(self, why: str) -> Procedure[None]:
+        job = self._job
+        yield from workers.stop_all(job)
+        try:
+            yield from workers.start_afresh(job)
+        except Interrupted:
+            raise
+        except Setback as setback:
+            job.loss = str(setback)
+            return
+        self._phases.end("prepare")
+        self._report("cold_restart", None, why, list(range(job.seats[0].world_size)), 0)
+
+    def _snapshots(self, mark: m.Mark) -> dict[str, list[p.Want]]:
+        return {
+            node.name: [p.Want(rank, mark.boundary) for rank in node.seat.ranks]
+            for node in self._job.training()
+            if node.seat
+        }
+
+    def _resume(self, attempt: Attempt, mark: m.Mark) -> Procedure[None]:
+        job = self._job
+        workers.commit(attempt, mark.boundary)
+        workers.order_stop(
+            job, [node for node in job.present() if node.has_workers and not node.seat], signal.SIGKILL
+        )
+        yield from workers.confirm(attempt)
+        self._phases.end("reconnect")
+
+    @property
+    def _cause(self) -> str:
+        return wording.fault(self._causes[0]) if self._causes else "the coordinator was lost"
+
+    def _report(self, rung: str, mark: m.Mark | None, why: str, ranks: list[int], size: int) -> None:
+        job, seconds = self._job, self._phases.total
+        redone = max(0, self._finished - mark.finished) if mark else None
+        moves = [
+            f"{wording.ranks(job.seats[index])} on {name}" for index, name in sorted(self._moved.items())
+        ]
+        parts = [
+            f"recovered by a {rung.replace('_', ' ')}" + (f" at step {mark.step}" if mark else ""),
+            *([f"now {', '.join(moves)}"] if moves else []),
+            f"took {seconds:.2f} s",
+            wording.redone(redone),
+            f"{wording.count(len(job.spares()), 'spare')} left",
+        ]
+        (job.log if mark else job.warn)(
+            "recovery_finished",
+            "; ".join(parts) + (f" ({why})" if why else ""),
+            rung=rung,
+            cause=self._cause,
+            faults=[{"node": fault.node, "kind": fault.kind} for fault in self._causes],
+            generation=job.generation,
+            step=mark.step if mark else None,
+            steps_redone=redone,
+            ranks=ranks,
+            to=sorted(self._moved.values()),
+            pause_seconds=round(seconds, 4),
+            phases=self._phases.seconds,
+            bytes=size,
+        )

@@ -1,0 +1,159 @@
+"""The last rung: the snapshot goes to disk, for a later job to resume from."""
+
+import shlex
+import signal
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous import wording, workers
+from torchpass_launcher.rendezvous.boundary import stop_at_boundary
+from torchpass_launcher.rendezvous.inventory import Inventory, survey
+from torchpass_launcher.rendezvous.job import Job
+from torchpass_launcher.rendezvous.waiting import Attempt, Interrupted, Procedure, Setback, wait_for
+
+_SCHEDULER_PATIENCE = 45.0
+_SIGNAL_PATIENCE = 2.0
+_LIMIT_IS_NEAR = 90.0
+
+
+def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome]:
+    mark = inventory.latest()
+    is_stored = mark is not None and (yield from _store(job, inventory, mark, "no spare is left"))
+    yield from workers.stop_all(job)
+    where = f"at step {mark.step}" if mark and is_stored else "from the script's own checkpoint"
+    obstacle = yield from _obstacle_to_requeue(job)
+    if not obstacle:
+        reason = f"{cause}, and no spare is left: the job goes back to the queue, to go on {where}"
+        job.warn("requeue", reason, rung="requeue", step=mark.step if mark and is_stored else None)
+        job.actions.append(e.Requeue())
+        result = yield from wait_for(job, e.Requeued, _SCHEDULER_PATIENCE)
+        if result and not result.refusal:
+            return p.Outcome(75, "the job has been requeued")
+        obstacle = result.refusal if result else "Slurm does not answer"
+    resume = f" with --resume {shlex.quote(job.plan.state_dir)} before the script's name" if is_stored else ""
+    return p.Outcome(
+        75, f"{cause}, and no spare is left ({obstacle}). To go on {where}, run torchpass-run again{resume}"
+    )
+
+
+def save_before_time_limit(job: Job) -> Procedure[None]:
+    job.save_at = None
+    yield from _inquire(job, _SCHEDULER_PATIENCE)  # The limit may have been raised.
+    if job.is_troubled or (job.save_at and job.save_at > job.now):
+        return
+    attempt = Attempt(job, yields=True)
+    try:
+        pause = yield from stop_at_boundary(attempt, job.training(), job.settings.move.pause_timeout)
+        yield from _store(job, (yield from survey(attempt)), pause.mark, "the time limit is near")
+    except Interrupted:
+        job.save_at = job.now
+    except Setback as setback:
+        job.warn("snapshot_failed", f"no snapshot is written before the time limit: {setback}")
+        job.save_at = None
+    else:
+        job.save_at = None
+    job.send(job.training(), m.Cancel(attempt.number))
+
+
+def save_if_evicted(job: Job) -> Procedure[None]:
+    """The workers have been stopped by SIGTERM. A job that its owner has cancelled needs no snapshot."""
+    try:
+        inventory = yield from survey(Attempt(job, is_last=True))
+    except Setback:
+        return
+    if mark := inventory.latest():
+        facts = yield from _inquire(job, _SIGNAL_PATIENCE)
+        is_timed_out = facts and facts.seconds_left is not None and facts.seconds_left < _LIMIT_IS_NEAR
+        if facts is None or facts.is_preempted or is_timed_out:
+            yield from _store(job, inventory, mark, "Slurm is ending the job")
+
+
+def resume(job: Job) -> Procedure[p.Outcome | None]:
+    """From an earlier job's snapshot, if there is one. Otherwise the job still needs its start."""
+    attempt, training = Attempt(job), job.training()
+    for node, seat in zip(training, job.seats, strict=True):
+        job.send([node], p.Load(attempt.number, seat))
+    try:
+        loaded = yield from attempt.gather(
+            training, p.Loaded, job.settings.move.prepare_timeout, "read the snapshot"
+        )
+        marks = {reply.mark for reply in loaded.values()}
+        if marks == {None}:
+            return None
+        if len(marks) > 1 or not (mark := marks.pop()):
+            raise Setback("the nodes do not all see the same snapshot")
+        attempt = yield from workers.start_warm(job, mark)
+    except Interrupted:
+        return None
+    except Setback as setback:
+        yield from workers.stop_all(job, signal.SIGKILL)
+        if job.plan.resume == "asked":
+            return p.Outcome(2, f"cannot resume: {setback}")
+        job.warn(
+            "resume_refused", f"the script starts from its own checkpoint, not from the snapshot: {setback}"
+        )
+        return None
+    workers.commit(attempt, mark.boundary)
+    job.log(
+        "resumed", f"resumed from the stored snapshot at step {mark.step}", step=mark.step, rung="requeue"
+    )
+    return None
+
+
+def take_facts(job: Job, informed: e.Informed) -> None:
+    if informed.facts and informed.facts.seconds_left is not None:
+        # In a short job the usual lead would come at the very start.
+        job.lead = job.lead or min(job.settings.snapshots.time_limit_lead, informed.facts.seconds_left / 2)
+        job.save_at = job.now + informed.facts.seconds_left - job.lead - 1
+    if informed.lacks_no_kill and len(job.plan.nodes or ()) > 1 and not job.is_successor:
+        job.warn_once(
+            "no_kill_missing",
+            "the batch script has no `#SBATCH --no-kill`. Unless sbatch was given that flag, Slurm ends "
+            "the whole job when a node dies",
+        )
+
+
+def _inquire(job: Job, patience: float) -> Procedure[e.JobFacts | None]:
+    job.actions.append(e.Inquire())
+    informed = yield from wait_for(job, e.Informed, patience)
+    return informed.facts if informed else None
+
+
+def _obstacle_to_requeue(job: Job) -> Procedure[str]:
+    if job.plan.requeues >= job.settings.recovery.max_requeues:
+        return f"it has been requeued {wording.count(job.plan.requeues, 'time')}: recovery.max_requeues"
+    facts = yield from _inquire(job, _SCHEDULER_PATIENCE)
+    return "Slurm does not answer" if facts is None else "" if facts.can_requeue else "it cannot be requeued"
+
+
+def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Procedure[bool]:
+    attempt, timeout, host = (
+        Attempt(job, is_last=True),
+        job.settings.move.prepare_timeout,
+        job.nodes[job.host],
+    )
+    world_size = job.seats[0].world_size
+    try:
+        if lacking := inventory.lacking(mark.boundary):
+            raise Setback(f"rank {lacking[0]} has no snapshot")
+        job.send([host], p.OpenFolder(attempt.number, inventory.size(mark.boundary)))
+        folder = (yield from attempt.gather([host], p.FolderOpened, timeout, "make a folder"))[host.name].path
+        writers: dict[str, list[int]] = {}
+        for rank in range(world_size):
+            writers.setdefault(inventory.holder(p.Want(rank, mark.boundary)).name, []).append(rank)
+        for name, ranks in writers.items():
+            job.send([job.nodes[name]], p.Write(attempt.number, folder, mark.boundary, tuple(ranks)))
+        written = yield from attempt.gather(
+            [job.nodes[name] for name in writers], p.Written, timeout, "write"
+        )
+        parts = tuple(part for reply in written.values() for part in reply.parts)
+        job.send([host], p.Publish(attempt.number, folder, mark, parts))
+        yield from attempt.gather([host], p.Published, timeout, "publish the snapshot")
+    except Setback as setback:
+        job.warn("snapshot_failed", f"{occasion}, and the snapshot cannot be written: {setback}")
+        return False
+    size = inventory.size(mark.boundary)
+    reason = f"{occasion}: wrote the snapshot of step {mark.step} ({wording.size(size)}) to {folder}"
+    job.log("snapshot_stored", reason, step=mark.step, bytes=size, folder=folder)
+    return True

@@ -1,0 +1,60 @@
+"""Keeps the script's own `state_dict` and `load_state_dict` calls from moving loaders that are in use."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torchpass_hpc.loop.data import internals, sites
+from torchpass_hpc.loop.data.holdings import Holdings
+from torchpass_hpc.loop.data.ledger import holdings_of, pending_of, preserved, reset
+from torchpass_hpc.loop.data.passes import unfinished_passes
+from torchpass_hpc.loop.data.saved import is_stateful
+from torchpass_hpc.loop.data.sources import is_sequence, without_progress_bar
+from torchpass_hpc.loop.data.tracking import is_stock_loader
+from torchpass_hpc.loop.data.walk import attributes
+
+
+def side_passes() -> int:
+    """Grows whenever any loader begins a pass."""
+    return sites.uses
+
+
+def is_transparent(source: object) -> bool:
+    """Whether all that a fetch changes can be seen from the source itself."""
+    source = without_progress_bar(source)
+    return is_sequence(source) or is_stock_loader(source)
+
+
+@contextmanager
+def unstarted_loaders_kept() -> Iterator[None]:
+    """A StatefulDataLoader that is asked for its state before its first pass begins that pass."""
+    with ExitStack() as afterwards:
+        for loader in _stateful_loaders():
+            if internals.cached_iterator(loader) is None:
+                afterwards.enter_context(preserved(loader))
+                afterwards.callback(reset, loader, pending_of(loader))
+        yield
+
+
+@contextmanager
+def sheltered(source: Any, is_ahead: bool) -> Iterator[None]:
+    """For a rollback, in which the source stays where it is: ahead of the snapshot, or at it."""
+    source = without_progress_bar(source)
+    holdings = holdings_of(source) if is_stock_loader(source) else Holdings({"source": source})
+    held = [] if is_sequence(source) else holdings.objects().values()
+    loadable = [*_stateful_loaders(), *filter(is_stateful, held)]
+    before = [(attributes(thing), dict(attributes(thing))) for thing in loadable]
+    state = holdings.capture() if is_ahead and held else None
+    yield
+    for members, contents in before:
+        members.clear()
+        members.update(contents)
+    for loader in _stateful_loaders():
+        for running in unfinished_passes(loader):
+            running.reattach()
+    if state is not None:
+        holdings.restore(state)
+
+
+def _stateful_loaders() -> list[Any]:
+    return [loader for loader in sites.loaders() if internals.is_stateful_loader(loader)]

@@ -1,0 +1,67 @@
+"""A stretch is code that a replacement runs again: the script's set-up, or the head of an epoch."""
+
+from contextlib import closing
+
+from torchpass_hpc.comms import record
+from torchpass_hpc.comms.groups import Groups
+from torchpass_hpc.loop.agent_link import AgentLink
+from torchpass_hpc.loop.coverage import Coverage
+from torchpass_hpc.loop.takeover import Takeover
+from torchpass_hpc.state.archive import Writer
+
+
+class Stretches:
+    """Records each one's collectives; in a replacement beside live peers, answers them from the record."""
+
+    def __init__(self, link: AgentLink, coverage: Coverage, takeover: Takeover | None) -> None:
+        self._link = link
+        self._coverage = coverage
+        self._replaying = takeover if takeover and takeover.is_live else None
+        self._current: record.Recorder | record.Replayer | None = None
+        self.groups = Groups(self._on_obstacle)
+        setup = None
+        if replaying := self._replaying:
+            setup = replaying.given.load("record")
+            self.groups.detach(link.welcome.rank, replaying.given.load("links"), replaying.mismatch)
+            record.receive_own_broadcasts(lambda: isinstance(self._current, record.Replayer))
+        self.begin("the set-up", setup)
+
+    def begin(self, name: str, recorded: record.Record | None) -> None:
+        if recorded and self._replaying:
+            self._current = record.Replayer(recorded, name, self._replaying.mismatch)
+        else:
+            self._current = record.Recorder(self._link.welcome.record_limit)
+            if self._coverage.obstacle:
+                self._current.give_up(self._coverage.obstacle)
+
+    def end(self) -> record.Record | None:
+        stretch, self._current = self._current, None
+        return stretch.finish() if stretch else None
+
+    def end_setup(self, plain_loop: bool) -> None:
+        setup = self.end()
+        self.groups.end_setup()
+        if setup and setup.gap:
+            self._coverage.needs_restart(f"the set-up cannot be replayed: {setup.gap}")
+        if replaying := self._replaying:
+            if self.groups.setup_links != replaying.given.load("links"):
+                replaying.mismatch("the set-up does not match its record: it makes other process groups")
+            return
+        try:
+            with closing(Writer()) as writer:
+                writer.add("plain loop", plain_loop)
+                writer.add("record", setup)
+                writer.add("links", self.groups.setup_links)
+                self._link.hand_over(writer)
+        except OSError as error:
+            self._coverage.needs_restart(f"the set-up's record cannot be kept: {error}")
+
+    def note_training(self) -> None:
+        """Also what ends the recording in a script that imports the library and never uses it."""
+        if isinstance(self._current, record.Recorder):
+            self._current.give_up("it steps an optimizer")
+
+    def _on_obstacle(self, reason: str) -> None:
+        self._coverage.needs_restart(reason)
+        if self._current:
+            self._current.give_up(reason)
