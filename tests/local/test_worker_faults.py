@@ -35,5 +35,5 @@ def test_only_the_failed_rank_gets_a_new_process(train, reference, features, fau
     assert [event["ranks"] for event in recoveries] == [[int(fault[0])] for fault in faults.split()]
     assert not any(event["to"] for event in recoveries)
     assert job.results.takeovers()[2] == []
-    job.results.assert_identical_but_for_repeats(reference(features), count)
+    job.results.assert_identical_but_for_repeats(reference(features), count * (3 if "micro_batches" in features else 1))
     assert "Traceback" not in job.stderr

@@ -48,7 +48,7 @@ class Gate:
                     self.unacknowledged = None
                 case m.LoopEnded():
                     self._closed_loop = order.loop
-                case m.Commit() | m.Cancel() | m.Raise() | m.Leave():
+                case m.Commit() | m.Cancel() | m.Raise() | m.Leave() if not self._leave():
                     self._promised, self._stop, self._verdict = False, None, order
                     if isinstance(order, m.Commit) and order.boundary:
                         self._closed_loop = -1
@@ -78,13 +78,12 @@ class Gate:
     def hold(self, attempt: int, boundary: m.Boundary | None = None) -> Verdict | None:
         """Waits for the attempt's verdict. None if it is to stop at a later boundary after all."""
         with self._changed:
-            while not (self._verdict and self._verdict.attempt >= attempt):
+            while not (self._verdict and self._verdict.attempt >= attempt or self._leave()):
                 self.check()
                 if boundary and self._stop and self._stop.boundary > boundary:
                     return None
                 self._changed.wait()
-            is_mine = self._verdict.attempt == attempt or isinstance(self._verdict, m.Leave)
-            return self._verdict if is_mine else None
+            return self._verdict if self._verdict and self._verdict.attempt == attempt else self._leave()
 
     def wait_for_acknowledgement(self) -> None:
         with self._changed:
@@ -96,29 +95,27 @@ class Gate:
             self._changed.wait_for(lambda: self._closed_loop >= loop or self.abort, timeout)
         self.check()
 
-    def take_abort(self, attempt: int) -> m.Abort | m.Leave:
-        """Waits for an abort, or for an order to leave that is no older than `attempt`."""
+    def take_abort(self) -> m.Abort | m.Leave:
+        """Waits for an abort, or for the order to leave."""
         with self._changed:
-            self._changed.wait_for(lambda: self.abort or self._leave(attempt))
-            order, self.abort = self.abort or self._leave(attempt), None
+            self._changed.wait_for(lambda: self.abort or self._leave())
+            order, self.abort = self.abort or self._leave(), None
             assert order
             return order
 
-    def wait_for_snapshot(self, attempt: int) -> int:
-        """Raises Aborted if the attempt ends otherwise."""
+    def wait_for_snapshot(self, attempt: int) -> tuple[int, int]:
+        """The attempt that brings it, which is no older than `attempt`, and its descriptor."""
         with self._changed:
             while not (self._snapshot and self._snapshot[0] >= attempt):
-                if self.abort or self._leave(attempt):
+                if self.abort or self._leave():
                     raise Aborted
                 self._changed.wait()
-            (_, descriptor), self._snapshot = self._snapshot, None
-            return descriptor
+            delivered, self._snapshot = self._snapshot, None
+            return delivered
 
     def check(self) -> None:
         if self.abort:
             raise Aborted
 
-    def _leave(self, attempt: int) -> m.Leave | None:
-        return (
-            self._verdict if isinstance(self._verdict, m.Leave) and self._verdict.attempt >= attempt else None
-        )
+    def _leave(self) -> m.Leave | None:
+        return self._verdict if isinstance(self._verdict, m.Leave) else None

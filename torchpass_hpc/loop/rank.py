@@ -112,12 +112,13 @@ class Rank:
         self, earliest: m.Boundary | None, reason: str, restore: Callable[[Reader], m.Mark]
     ) -> m.Mark:
         """Parks until the job goes on. `restore` goes back to a snapshot no older than `earliest`."""
-        finished, attempt = self.state.trainers.finished, 0
-        while isinstance(order := self.gate.take_abort(attempt), m.Abort):
+        finished = self.state.trainers.finished
+        while isinstance(order := self.gate.take_abort(), m.Abort):
             attempt = order.attempt
             self.link.send(m.Parked(attempt, earliest, finished, shorten(reason)))
             try:
-                with closing(Reader(self.gate.wait_for_snapshot(attempt))) as snapshot:
+                attempt, descriptor = self.gate.wait_for_snapshot(attempt)
+                with closing(Reader(descriptor)) as snapshot:
                     mark = restore(snapshot)
                     self.reconnection.inherited = snapshot.load("late groups")
             except Aborted:

@@ -37,9 +37,9 @@ class _Turn:
 
     index: int
     item: Any
-    digest: digest.Digest = field(default_factory=dict)
+    checksums: digest.Digest = field(default_factory=dict)
     spare_item: Any = None
-    generators: generators.GeneratorStates = field(default_factory=dict)
+    draws: generators.GeneratorStates = field(default_factory=dict)
     changed_parts: dict[str, Any] = field(default_factory=dict)
     position: tuple[object, object] | None = None
     """Of the source, and of the other loaders. Only a turn with a snapshot has one."""
@@ -114,7 +114,7 @@ class StepLoop:
         if self._index <= self._fetched:
             turn = self._repeat(self._index - 1)
             self._rank.state.parts.restore_small(turn.changed_parts)
-            generators.restore(turn.generators)
+            generators.restore(turn.draws)
             return turn
         if self._cursor is None:
             source = self._source
@@ -160,7 +160,7 @@ class StepLoop:
         turn.position = (position, loaders)
         if not self._kept:
             self._keep(turn)
-        writer.add("place", Place(self._epochs, mark, position, turn.digest))
+        writer.add("place", Place(self._epochs, mark, position, turn.checksums))
         writer.add("loaders", loaders)
 
     def _wait_for_peers(self) -> None:
@@ -173,8 +173,8 @@ class StepLoop:
 
     def _keep(self, turn: _Turn) -> None:
         if turn.item is not END:
-            turn.digest, turn.spare_item = digest.digest(turn.item), _duplicate(turn.item)
-        turn.generators, turn.one_way_events = generators.capture(), self._one_way_events()
+            turn.checksums, turn.spare_item = digest.digest(turn.item), _duplicate(turn.item)
+        turn.draws, turn.one_way_events = generators.capture(), self._one_way_events()
         self._kept.append(turn)
 
     def _forget_before_previous_snapshot(self, turn: _Turn) -> None:
@@ -241,7 +241,7 @@ class StepLoop:
 
 
 def _is_intact(turn: _Turn, item: Any) -> bool:
-    return turn.item is END or digest.digest(item) == turn.digest
+    return turn.item is END or digest.digest(item) == turn.checksums
 
 
 def _duplicate(item: Any) -> Any:

@@ -28,7 +28,7 @@ class Takeover:
         """The first call waits, while training goes on elsewhere, until the job has stopped for us."""
         if self._snapshot is None:
             self._link.send(m.Prepared(self.attempt))
-            self._snapshot = Reader(self._gate.wait_for_snapshot(self.attempt))
+            self._snapshot = Reader(self._gate.wait_for_snapshot(self.attempt)[1])
         return self._snapshot
 
     def close(self) -> None:
