@@ -101,8 +101,7 @@ class Agent:
         self._crew = Crew(assignment, self._server, stores, self._memory, self.console, self._report)
         self._handle_signals(tuple(torchrun.stop_signals))
         if assignment.scheduler == "slurm" and not assignment.launcher:
-            is_first = assignment.node == (assignment.nodes or ("",))[0]
-            hazard = await asyncio.to_thread(exit_hazard, os.environ) if is_first else ""
+            hazard = await asyncio.to_thread(exit_hazard, os.environ)
             hello = replace(hello, is_users_task=True, exit_hazard=hazard)
         return replace(
             hello,

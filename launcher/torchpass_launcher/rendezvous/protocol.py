@@ -62,8 +62,8 @@ class Hello(Message, frozen=True):
     """Bad input that this agent found."""
     is_users_task: bool = False
     """Whether the user's own srun started it. That srun fails the job if a release kills the agent."""
-    exit_hazard: str = ""
-    """Why no agent of that srun may exit early, either."""
+    exit_hazard: str | None = ""
+    """Why no agent of that srun may exit early, either. None if this agent cannot tell."""
     standing: Standing = Standing()
     leaving_on: int = 0
     """The signal that asked this node to stop under an earlier coordinator."""

@@ -11,6 +11,11 @@ from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Job, Node
 
+_SRUN_OUT_OF_SIGHT = (
+    "its launcher would have to exit, and no node can see whether srun would then end the job. "
+    "Start torchpass-run without srun before it"
+)
+
 
 def advance(job: Job) -> None:
     """Nodes go together, since some Slurm versions let a job shrink only once."""
@@ -23,7 +28,10 @@ def advance(job: Job) -> None:
         return
     if any(node.has_workers or node.name == job.host for node in due):
         return
-    if hazard := next((node.hello.exit_hazard for node in job.nodes.values() if node.hello.exit_hazard), ""):
+    hazards = [node.hello.exit_hazard for node in job.nodes.values() if node.hello.exit_hazard is not None]
+    if not hazards and job.term and job.now < job.settings.heartbeat.timeout:
+        return  # The agent beside srun may still be on its way to this coordinator.
+    if hazard := max(hazards, default=_SRUN_OUT_OF_SIGHT):
         for node in due:
             _keep(job, node, hazard)
     else:

@@ -10,24 +10,33 @@ from torchpass_launcher.scheduler import commands
 from torchpass_launcher.scheduler.interface import SchedulerError
 
 
-def exit_hazard(env: Mapping[str, str]) -> str:
-    """Empty if nothing in sight says that the step would end. Only the batch host sees srun's arguments."""
-    wait = wait_option(_srun_arguments(env["SLURM_JOB_ID"])) or env.get("SLURM_WAIT") or _site_wait_time()
+def exit_hazard(env: Mapping[str, str]) -> str | None:
+    """Empty if the step would live on. None on any node but srun's own, which alone sees its arguments."""
+    arguments = _srun_arguments(env)
+    if not arguments:
+        return None
+    wait = wait_option(arguments) or env.get("SLURM_WAIT") or _site_wait_time()
     if wait in (None, "0"):
         return ""
     return f"srun would end the job {wait} s after any task exits. Give it --no-kill -K0 --wait=0"
 
 
 def wait_option(arguments: Sequence[str]) -> str | None:
-    found = re.findall(r"(?:^| )(?:-W ?|--wait[= ])(\d+)(?= |$)", " ".join(arguments))
+    """The training script may have an option of the same name."""
+    own = " ".join(arguments).partition("torchpass-run ")[0]
+    found = re.findall(r"(?:^| )(?:-W ?|--wait[= ])(\d+)(?= |$)", own)
     return found[-1] if found else None
 
 
-def _srun_arguments(job_id: str) -> list[str]:
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.name() == "srun" and process.environ().get("SLURM_JOB_ID") == job_id:
-                return process.cmdline()
+def _srun_arguments(env: Mapping[str, str]) -> list[str]:
+    """A job may have several sruns. This step's listens on the port that its tasks are told."""
+    with suppress(psutil.Error, OSError):
+        for entry in psutil.net_connections("tcp"):
+            is_listener = entry.pid and entry.status == psutil.CONN_LISTEN and entry.laddr
+            if is_listener and str(entry.laddr[-1]) == env.get("SLURM_SRUN_COMM_PORT"):
+                process = psutil.Process(entry.pid)
+                if process.name() == "srun" and process.environ().get("SLURM_JOB_ID") == env["SLURM_JOB_ID"]:
+                    return process.cmdline()
     return []
 
 
