@@ -16,7 +16,7 @@ from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.rendezvous.wording import count
 from torchpass_launcher.report.registry import DEFAULT_PARENT
-from torchpass_launcher.scheduler.allocation import Allocation, Step
+from torchpass_launcher.scheduler.allocation import Allocation, Step, first_nodes
 
 
 def lay_out(
@@ -51,6 +51,7 @@ def lay_out(
     elif step:
         assignment = _in_users_step(base, command, allocation, step, env)
     else:
+        command = _less_used_spares(command, allocation, env)
         seats = _seats(command, len(allocation.job_nodes), f"job {allocation.job_id}", "sbatch")
         assignment = replace(base, seats=seats, nodes=tuple(allocation.job_nodes))
     state_dir = command.state_dir or os.path.join(DEFAULT_PARENT, assignment.job_id)
@@ -104,6 +105,12 @@ def _in_users_step(
         nodes=tuple(step.nodes),
         node=step.node,
     )
+
+
+def _less_used_spares(command: CommandLine, allocation: Allocation, env: Mapping[str, str]) -> CommandLine:
+    """Each node that an earlier run in this job handed back has cost a spare, not a training node."""
+    released = len(first_nodes(env)) - len(allocation.job_nodes)
+    return replace(command, spares=max(command.spares - released, 0)) if command.spares else command
 
 
 def _seats(command: CommandLine, available: int, owner: str, asker: str) -> int:

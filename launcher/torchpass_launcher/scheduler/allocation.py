@@ -46,7 +46,7 @@ class Allocation:
                 f"job {job_id} is heterogeneous, which is not supported. "
                 "Ask for all nodes, spares included, in one component."
             )
-        job_nodes = read_variable(env, "SLURM_JOB_NODELIST", _hosts)
+        job_nodes = first_nodes(env)
         step = _read_step(env, job_nodes)
         return cls(
             job_id=job_id,
@@ -67,6 +67,11 @@ def read_variable(env: Mapping[str, str], name: str, parse: Callable[[str], T], 
         return parse(text)
     except ValueError:
         raise UsageError(f"{name}={text!r} is not a value that Slurm sets. {way_out}") from None
+
+
+def first_nodes(env: Mapping[str, str]) -> list[str]:
+    """The job's nodes before any release."""
+    return read_variable(env, "SLURM_JOB_NODELIST", _hosts)
 
 
 def _read_step(env: Mapping[str, str], job_nodes: list[str]) -> Step | None:

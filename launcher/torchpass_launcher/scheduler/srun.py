@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from torchpass_launcher.scheduler.allocation import Allocation, read_variable
-from torchpass_launcher.scheduler.hostlist import expand, expand_counts
+from torchpass_launcher.scheduler.allocation import Allocation, first_nodes, read_variable
+from torchpass_launcher.scheduler.hostlist import expand_counts
 from torchpass_launcher.scheduler.interface import SchedulerError
 from torchpass_launcher.scheduler.jobs import read_job
 
@@ -54,7 +54,7 @@ def srun_command(
     options += [export, *_gpu_options(env, nodes)]
     if allocation.inside_step:
         options.append("--overlap")
-    if nodes != _first_nodes(env):
+    if nodes != first_nodes(env):
         hostlist, count = ",".join(nodes), str(len(nodes))
         options.append(f"--nodelist={hostlist}")
         step_env.update(
@@ -86,16 +86,16 @@ def _cpus_per_node(env: Mapping[str, str]) -> int | None:
 
 def _gpu_options(env: Mapping[str, str], nodes: list[str]) -> list[str]:
     """A step inherits the job's GPU request, which is wrong if that counts tasks or departed nodes."""
-    first_nodes = _first_nodes(env)
+    at_first = first_nodes(env)
     if "SLURM_GPUS_PER_TASK" in env:
         tasks = read_variable(env, "SLURM_TASKS_PER_NODE", expand_counts)
-        tasks_on = dict(zip(first_nodes, tasks, strict=False))
+        tasks_on = dict(zip(at_first, tasks, strict=False))
         total_tasks = sum(tasks_on.get(node, min(tasks)) for node in nodes)
         requests = read_variable(env, "SLURM_GPUS_PER_TASK", _gpu_requests)
         totals = [f"{model}{count * total_tasks}" for model, count in requests]
-    elif "SLURM_GPUS" in env and nodes != first_nodes:
+    elif "SLURM_GPUS" in env and nodes != at_first:
         requests = read_variable(env, "SLURM_GPUS", _gpu_requests)
-        totals = [f"{model}{count * len(nodes) // len(first_nodes)}" for model, count in requests]
+        totals = [f"{model}{count * len(nodes) // len(at_first)}" for model, count in requests]
     else:
         return []
     return [f"--gpus={','.join(totals)}"]
@@ -105,7 +105,3 @@ def _gpu_requests(text: str) -> list[tuple[str, int]]:
     """`h100:2` is [("h100:", 2)], and `2` is [("", 2)]."""
     parts = (request.rpartition(":") for request in text.split(","))
     return [(model + colon, int(count)) for model, colon, count in parts]
-
-
-def _first_nodes(env: Mapping[str, str]) -> list[str]:
-    return read_variable(env, "SLURM_JOB_NODELIST", expand)
