@@ -19,7 +19,7 @@ from torchpass_launcher.forkserver.client import ForkServerLost
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import dial
 from torchpass_launcher.report import registry
-from torchpass_launcher.report.output import announcement
+from torchpass_launcher.report.refusal import refuse
 from torchpass_launcher.scheduler.relay import Complaint
 
 
@@ -30,7 +30,7 @@ def run_agent(assignment: Assignment, command: CommandLine) -> NoReturn:
         # Not asyncio.run, which would wait for threads that a stalled filesystem or peer still holds.
         status = asyncio.new_event_loop().run_until_complete(_run(assignment, command))
     except errors.UsageError as error:
-        print(announcement(str(error), "error"), file=sys.stderr)
+        refuse(error)
         status = errors.BAD_USAGE
     except KeyboardInterrupt:
         status = errors.SCRIPT_FAILED

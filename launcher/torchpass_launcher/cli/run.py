@@ -18,6 +18,7 @@ from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.cli.launcher import Launcher
 from torchpass_launcher.cli.layout import lay_out
 from torchpass_launcher.report.output import announcement
+from torchpass_launcher.report.refusal import refuse
 from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.srun import current_nodes
 
@@ -28,7 +29,7 @@ def main() -> NoReturn:
     try:
         sys.exit(_run(sys.argv[1:]))
     except errors.UsageError as error:
-        print(announcement(str(error), "error"), file=sys.stderr)
+        refuse(error)
         sys.exit(errors.BAD_USAGE)
 
 

@@ -37,6 +37,10 @@ def running() -> list[RunDir]:
     return [run for run in latest if run.latest_claim() and not run.outcome()]
 
 
+def users_directory() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "torchpass"
+
+
 def _candidates(job: str) -> Iterator[Path]:
     yield Path(job)
     if os.sep not in job:
@@ -47,4 +51,4 @@ def _candidates(job: str) -> Iterator[Path]:
 
 
 def _links() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "torchpass" / "jobs"
+    return users_directory() / "jobs"
