@@ -100,8 +100,9 @@ class Agent:
         stores = Stores(self._server, self._command, self._is_local)
         self._crew = Crew(assignment, self._server, stores, self._memory, self.console, self._report)
         self._handle_signals(tuple(torchrun.stop_signals))
-        if assignment.scheduler == "slurm" and not assignment.launcher:
-            hazard = await asyncio.to_thread(exit_hazard, os.environ)
+        if assignment.watched and not assignment.launcher:
+            is_only_task = assignment.scheduler == "hosts"
+            hazard = "" if is_only_task else await asyncio.to_thread(exit_hazard, os.environ)
             hello = replace(hello, is_users_task=True, exit_hazard=hazard)
         return replace(
             hello,

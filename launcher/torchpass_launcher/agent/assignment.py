@@ -22,6 +22,8 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     """Who owns the nodes: Slurm, this machine's launcher, or users who start a launcher on each host."""
     seats: int
     nodes: tuple[str, ...] | None
+    watched: tuple[str, ...] = ()
+    """The nodes to ask Slurm about. "hosts" has them too, where each launcher is a step of one job."""
     node: str = ""
     """Empty where Slurm names it."""
     node_rank: int | None = None

@@ -79,7 +79,7 @@ async def _meet_at_endpoint(assignment: Assignment, port: int) -> tuple[RunDir, 
     if own_address:
         async with filelock.AsyncFileLock(state_dir / "runs" / f"{assignment.run_key}.lock"):
             run = await _live_run(assignment, own)
-            return (run, _sign_in(run)) if run else _found(assignment, own, port)
+            return (run, _sign_in(run, assignment)) if run else _found(assignment, own, port)
     hosts = addresses.resolve(endpoint)
     if not hosts:
         raise UsageError(f"the rendezvous host {endpoint!r} does not resolve. Give its address instead.")
@@ -91,13 +91,13 @@ async def _meet_at_endpoint(assignment: Assignment, port: int) -> tuple[RunDir, 
         run = await _within(timeout - _STARTED_WITHIN, lambda: _live_run(assignment, hosts))
     if not run:
         raise UsageError(f"{waiting} within {timeout:g} s. Is one running there? {_WAY_OUT}")
-    return run, _sign_in(run)
+    return run, _sign_in(run, assignment)
 
 
 def _found(assignment: Assignment, hosts: list[str], port: int) -> tuple[RunDir, str]:
     run = RunDir(Path(assignment.state_dir), f"{assignment.run_key}.{secrets.token_hex(4)}")
     run.create()
-    node = _sign_in(run)
+    node = _sign_in(run, assignment)
     run.claim(Claim(0, node, tuple(Address(host, port) for host in hosts)))
     return run, node
 
@@ -121,8 +121,8 @@ async def _live_run(assignment: Assignment, hosts: list[str]) -> RunDir | None:
     return None
 
 
-def _sign_in(run: RunDir) -> str:
-    host = socket.gethostname().partition(".")[0]
+def _sign_in(run: RunDir, assignment: Assignment) -> str:
+    host = assignment.node or socket.gethostname().partition(".")[0]
     names = itertools.chain([host], (f"{host}-{number}" for number in itertools.count(2)))
     return next(name for name in names if run.sign_in(name))
 

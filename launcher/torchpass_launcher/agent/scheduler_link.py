@@ -35,13 +35,13 @@ class SchedulerLink:
                 self._line.close()
                 self._line = connection
                 self._tasks.append(asyncio.create_task(self._listen(connection)))
-        if self._assignment.scheduler == "slurm":
+        if self._assignment.watched:
             self._tasks.append(asyncio.create_task(self._keep_polling()))
 
     def poll(self) -> None:
         if self._line and not self._is_polling:
             self._is_polling = True
-            self._line.send(relay.PollCall(self._assignment.nodes or ()))
+            self._line.send(relay.PollCall(self._assignment.watched))
 
     def release(self, nodes: tuple[str, ...], only_check: bool) -> None:
         assert self._line

@@ -47,13 +47,15 @@ def lay_out(
     if command.standalone or (not allocation and not is_placed and most == 1 and not command.node_rank):
         assignment = _on_this_machine(base, command)
     elif not allocation or _is_one_of_many_steps(command, allocation):
-        assignment = _on_hosts(base, command, in_slurm=allocation is not None)
+        assignment = _on_hosts(base, command, allocation)
     elif step:
         assignment = _in_users_step(base, command, allocation, step, env)
     else:
         command = _less_used_spares(command, allocation, env)
         seats = _seats(command, len(allocation.job_nodes), f"job {allocation.job_id}", "sbatch")
         assignment = replace(base, seats=seats, nodes=tuple(allocation.job_nodes))
+    if assignment.scheduler == "slurm":
+        assignment = replace(assignment, watched=assignment.nodes or ())
     state_dir = command.state_dir or os.path.join(DEFAULT_PARENT, assignment.job_id)
     return replace(assignment, state_dir=os.path.abspath(state_dir))
 
@@ -64,7 +66,7 @@ def _on_this_machine(base: Assignment, command: CommandLine) -> Assignment:
     return replace(base, scheduler="local", nodes=tuple(f"n{number + 1}" for number in range(total)))
 
 
-def _on_hosts(base: Assignment, command: CommandLine, in_slurm: bool) -> Assignment:
+def _on_hosts(base: Assignment, command: CommandLine, allocation: Allocation | None) -> Assignment:
     if command.rdzv_backend not in ("static", "c10d"):
         raise UsageError(
             f"--rdzv-backend {command.rdzv_backend} is not supported. "
@@ -76,9 +78,11 @@ def _on_hosts(base: Assignment, command: CommandLine, in_slurm: bool) -> Assignm
     name = re.sub(r"[^\w-]", "_", command.rdzv_id or "none")[:100]
     return replace(
         base,
-        job_id=base.job_id if in_slurm else name if command.rdzv_id else f"port-{port}",
+        job_id=base.job_id if allocation else name if command.rdzv_id else f"port-{port}",
         run_key=f"{name}-{port}",
         scheduler="hosts",
+        watched=tuple(allocation.job_nodes) if allocation else (),
+        node=allocation.step.node if allocation and allocation.step else "",
         node_rank=(command.node_rank or 0) if command.rdzv_backend == "static" else None,
         endpoint=host,
     )

@@ -48,7 +48,8 @@ def _run(argv: list[str]) -> int:
     settings = load(command.site_config, os.environ).settings
     allocation = _current_allocation(command)
     assignment = lay_out(command, settings, allocation, os.environ)
-    if (inactive := inactive_keys(settings)) and assignment.node in ("", (assignment.nodes or ("",))[0]):
+    is_first = not assignment.nodes or assignment.node in ("", assignment.nodes[0])
+    if (inactive := inactive_keys(settings)) and is_first:
         print(
             announcement(f"this version does not act on {' or '.join(inactive)}", "warning"), file=sys.stderr
         )

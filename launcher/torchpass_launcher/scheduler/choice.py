@@ -7,6 +7,6 @@ from torchpass_launcher.scheduler.slurm import Slurm
 
 
 def choose_scheduler(assignment: Assignment) -> Scheduler:
-    if assignment.scheduler == "slurm":
+    if assignment.watched:
         return Slurm(assignment.job_id, assignment.settings.slurm.maintenance_lead)
     return Local()
