@@ -32,8 +32,8 @@ def _srun_arguments(env: Mapping[str, str]) -> list[str]:
     """A job may have several sruns. This step's listens on the port that its tasks are told."""
     with suppress(psutil.Error, OSError):
         for entry in psutil.net_connections("tcp"):
-            is_listener = entry.pid and entry.status == psutil.CONN_LISTEN and entry.laddr
-            if is_listener and str(entry.laddr[-1]) == env.get("SLURM_SRUN_COMM_PORT"):
+            port = entry.laddr.port if entry.laddr and entry.status == psutil.CONN_LISTEN else None
+            if entry.pid and port and str(port) == env.get("SLURM_SRUN_COMM_PORT"):
                 process = psutil.Process(entry.pid)
                 if process.name() == "srun" and process.environ().get("SLURM_JOB_ID") == env["SLURM_JOB_ID"]:
                     return process.cmdline()
