@@ -158,7 +158,7 @@ class Agent:
                         self._orders.put_nowait(message)
                     if isinstance(message, p.End):
                         return
-                self._coordinator = None
+                self._coordinator, hello = None, replace(hello, is_rejoining=True)
                 connection.close()
                 if message.node == self._assignment.node:
                     await self._assume_role(message.term)

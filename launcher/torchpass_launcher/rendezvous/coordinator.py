@@ -74,7 +74,8 @@ class Coordinator:
     def _join(self, hello: p.Hello) -> bool:
         job, standing = self.job, hello.standing
         is_stranger = job.plan.nodes is not None and hello.node not in job.plan.nodes
-        problem = (hello.problem or forming.rank_clash(job, hello)) if job.generation else ""
+        is_late = not hello.is_rejoining and bool(job.term or job.generation or job.training())
+        problem = (hello.problem or forming.rank_clash(job, hello)) if is_late else ""
         if is_stranger or hello.node in job.nodes or problem:
             reason = f"{hello.node} cannot join: {problem or 'the job does not expect it'}"
             job.warn("node_refused", reason)
@@ -92,7 +93,7 @@ class Coordinator:
         if node.seat:
             job.unfinished.add(node.name)
             self._take_standing(node, standing)
-        elif job.generation and not hello.standing.attempt and not job.term:
+        elif is_late:
             job.log("spare_joined", f"{node.name} has joined as a spare", node=node.name)
         # Any of its own addresses takes a node to itself. Only another node shows which one is of use.
         if node.name != job.host:

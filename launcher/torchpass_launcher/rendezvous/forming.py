@@ -63,7 +63,7 @@ def rejoin(job: Job) -> Procedure[None]:
 
 def rank_clash(job: Job, hello: p.Hello) -> str:
     """What is wrong with a latecomer's --node-rank. It may well belong to another job."""
-    if job.plan.nodes is None and hello.node_rank is not None and not hello.standing.attempt:
+    if job.plan.nodes is None and hello.node_rank is not None:
         for node in job.present():
             if node.hello.node_rank == hello.node_rank:
                 return (

@@ -65,6 +65,7 @@ class Hello(Message, frozen=True):
     exit_hazard: str | None = ""
     """Why no agent of that srun may exit early, either. None if this agent cannot tell."""
     standing: Standing = Standing()
+    is_rejoining: bool = False
     leaving_on: int = 0
     """The signal that asked this node to stop under an earlier coordinator."""
 
