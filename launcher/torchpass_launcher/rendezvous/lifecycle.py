@@ -11,6 +11,7 @@ from torchpass_launcher.rendezvous.move import Move
 from torchpass_launcher.rendezvous.waiting import Interrupted, Procedure, Setback
 
 _POLL_PATIENCE = 10.0
+_EXIT_TIME = 1.0
 _BREAK_IN_WAITING = 1.0
 _SHORTEST_HANG = 2.0
 
@@ -141,6 +142,16 @@ def _stop(job: Job, signum: int) -> Procedure[p.Outcome]:
     return p.Outcome(1, f"stopped by {wording.signal_name(signum)}")
 
 
+def _exiting_rank(job: Job) -> Procedure[int | None]:
+    """A rank's connections close before its process ends, so one that quits may fail its peers first."""
+    deadline = job.now + _EXIT_TIME
+    while job.unfinished and job.now < deadline and not (job.loss or job.stop_signal):
+        yield
+    return next(
+        (each.rank for node in job.training() for each in node.standing.exits if not each.status), None
+    )
+
+
 def _restart_or_fail(job: Job, failure: Failure) -> Procedure[p.Outcome | None]:
     cause = (
         f"{wording.ending(failure.exit)} on {failure.node}"
@@ -149,6 +160,8 @@ def _restart_or_fail(job: Job, failure: Failure) -> Procedure[p.Outcome | None]:
     )
     if job.first_finish:
         cause += f", after rank {job.first_finish[0]} had exited with status 0"
+    elif (rank := (yield from _exiting_rank(job))) is not None:
+        cause += f", and moments later rank {rank} had exited with status 0"
     job.note("worker_failed", cause, node=failure.node)
     yield from workers.stop_all(job, signal.SIGTERM)
     if job.is_troubled:
