@@ -18,6 +18,8 @@ class Coordinator:
         self.job = Job(plan, host, term, now)
         self.has_ended = False
         self._bursts: dict[int, tuple[float, set[str]]] = {}
+        self._requests: list[e.Requested] = []
+        self._rejoined_by = now + (plan.settings.heartbeat.timeout if term else 0)
         self._procedure = lifecycle.run(self.job)
         next(self._procedure)
 
@@ -33,6 +35,8 @@ class Coordinator:
 
     def _end(self, ending: lifecycle.Ending) -> None:
         job, self.has_ended = self.job, True
+        for waiting in self._requests:
+            job.actions.append(e.Answer(waiting.ticket, p.Outcome(1, "the job is changing. Try again.")))
         if isinstance(ending, p.HandOver):
             job.actions.append(e.Resign(ending))
             return
@@ -55,21 +59,31 @@ class Coordinator:
                 self._lose(job.nodes[name], "its agent has gone")
             case e.Tick():
                 self._check_silence()
+                self._take_requests()
             case e.Polled():
                 self._take_flags(event)
             case e.Released():
                 releasing.take_result(job, event)
-            case e.Requested(ticket, request):
-                if problem := departures.check_request(job, request):
-                    job.actions.append(e.Answer(ticket, p.Outcome(2, problem)))
-                else:
-                    job.nodes[request.node].request = event
+            case e.Requested():
+                self._requests.append(event)
+                self._take_requests()
             case e.LauncherSignalled(signum):
                 stops_job = signum in job.first.stop_signals if job.nodes else signum not in _WARNINGS
                 self._take_signal(_LAUNCHER, signum, stops_job)
             case e.Rejected(reason):
                 job.problem = job.problem or reason
         return True
+
+    def _take_requests(self) -> None:
+        """Just after a hand-over, a node that seems to be missing may still be on its way."""
+        job, requests, self._requests = self.job, self._requests, []
+        for asked in requests:
+            if not (problem := departures.check_request(job, asked.request)):
+                job.nodes[asked.request.node].request = asked
+            elif job.now < self._rejoined_by:
+                self._requests.append(asked)
+            else:
+                job.actions.append(e.Answer(asked.ticket, p.Outcome(2, problem)))
 
     def _join(self, hello: p.Hello) -> bool:
         job, standing = self.job, hello.standing
