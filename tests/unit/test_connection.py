@@ -1,0 +1,211 @@
+"""Connections and transfers between nodes, over loopback."""
+
+import asyncio
+import os
+import random
+import struct
+import zlib
+from contextlib import asynccontextmanager, closing, suppress
+
+import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+
+from torchpass_hpc.wire import framing, shared_memory
+from torchpass_hpc.wire.framing import WireError
+from torchpass_hpc.wire.messages import Address, Notice
+from torchpass_launcher.network import addresses, transfer
+from torchpass_launcher.network.connection import dial, serve
+from torchpass_launcher.network.transfer import Piece, Want
+
+SECRET = b"s" * 32
+WANT = Want("snapshot", 3)
+OPENING_BYTES = len(framing.GREETING) + framing.NONCE_BYTES
+ANSWER_BYTES = framing.NONCE_BYTES + framing.PROOF_BYTES
+untimed = settings(
+    deadline=None, database=None, max_examples=40, suppress_health_check=[HealthCheck.too_slow]
+)
+
+
+@asynccontextmanager
+async def server(handle, secret=SECRET):
+    with addresses.listen(loopback_only=True) as listener:
+        serving = asyncio.create_task(serve(listener, secret, handle))
+        try:
+            yield Address(*listener.getsockname())
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])
+
+
+async def echo(connection):
+    while True:
+        connection.send(await connection.receive(Notice))
+
+
+async def assert_echoes(*ways):
+    with closing(await dial(ways, SECRET)) as connection:
+        connection.send(Notice("hello"))
+        assert await connection.receive(Notice) == Notice("hello")
+
+
+async def reply_of(address, answer_to):
+    """What a server sends after its opening, to a client that answers with `answer_to(its nonce)`."""
+    reader, writer = await asyncio.open_connection(address.host, address.port)
+    with closing(writer):
+        writer.write(answer_to((await reader.readexactly(OPENING_BYTES))[len(framing.GREETING) :]))
+        writer.write_eof()
+        with suppress(ConnectionResetError):
+            return await reader.read()
+        return b""
+
+
+def test_dialling_passes_over_another_jobs_server():
+    admitted = []
+
+    async def admit(connection):
+        admitted.append(connection)
+
+    async def main():
+        async with server(admit, b"another job") as stranger, server(echo) as ours:
+            with pytest.raises(WireError, match=f"port {stranger.port}"):
+                await dial([stranger], SECRET)
+            await assert_echoes(stranger, ours)
+
+    asyncio.run(main())
+    assert admitted == []
+
+
+@untimed
+@given(st.binary(max_size=3 * ANSWER_BYTES))
+@example(bytes(ANSWER_BYTES) + framing.frame(Notice("let me in")))
+def test_garbage_gets_no_answer_and_the_server_goes_on(garbage):
+    async def main():
+        async with server(echo) as address:
+            assert await reply_of(address, lambda _: garbage) == b""
+            await assert_echoes(address)
+
+    asyncio.run(main())
+
+
+def test_a_proof_is_good_for_one_connection_only():
+    answers = []
+
+    def answer(nonce):
+        ours = b"c" * framing.NONCE_BYTES
+        answers.append(ours + framing.proof(SECRET, b"client", nonce, ours))
+        return answers[0]
+
+    async def main():
+        async with server(echo) as address:
+            return [len(await reply_of(address, answer)) for _ in range(2)]
+
+    assert asyncio.run(main()) == [framing.PROOF_BYTES, 0]
+
+
+@pytest.mark.parametrize(
+    ("greeting", "named"), [(framing.GREETING, "secret"), (b"HTTP/1.1 400", "not torchpass")]
+)
+def test_a_server_must_prove_the_secret_too(greeting, named):
+    async def reflect(reader, writer):
+        with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionResetError):
+            writer.write(greeting + bytes(framing.NONCE_BYTES))
+            writer.write((await reader.readexactly(ANSWER_BYTES))[framing.NONCE_BYTES :])
+
+    async def main():
+        async with await asyncio.start_server(reflect, addresses.LOOPBACK) as impostor:
+            await dial([Address(*impostor.sockets[0].getsockname())], SECRET)
+
+    with pytest.raises(WireError, match=named):
+        asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    "data",
+    [framing.LENGTH.pack(framing.MAX_FRAME + 1), framing.LENGTH.pack(1) + b"\xc1", framing.frame(WANT)],
+    ids=["oversized", "malformed", "of another kind"],
+)
+def test_a_bad_frame_ends_its_own_connection_alone(data):
+    async def main():
+        async with server(echo) as address:
+            with closing(await dial([address], SECRET)) as connection:
+                connection.write(data)
+                with pytest.raises(WireError):
+                    await connection.receive(Notice)
+            await assert_echoes(address)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("count", "is_cut_off"), [(12, False), (200, True)])
+def test_sending_never_waits_and_a_peer_that_falls_too_far_behind_is_cut_off(count, is_cut_off):
+    notices = [Notice(f"{number:3}" * 300_000) for number in range(count)]
+    received = []
+
+    async def flood(connection):
+        for notice in notices:
+            connection.send(notice)
+        await connection.read(1)
+
+    async def main():
+        async with server(flood) as address:
+            with closing(await dial([address], SECRET)) as connection, suppress(WireError):
+                while len(received) < count:
+                    received.append(await connection.receive(Notice))
+
+    asyncio.run(main())
+    assert received == notices[: len(received)]
+    assert (len(received) < count) == is_cut_off
+
+
+def fetch_from(handle):
+    async def answer(connection):
+        assert await connection.receive(Want) == WANT
+        await handle(connection)
+
+    async def main():
+        async with server(answer) as address:
+            return await transfer.fetch([address], SECRET, WANT)
+
+    piece, host = asyncio.run(main())
+    assert host == addresses.LOOPBACK
+    return os.pread(piece.descriptor, piece.size + 1, 0)
+
+
+def fetch_stream(stream):
+    async def write(connection):
+        connection.write(stream)
+
+    return fetch_from(write)
+
+
+def stream_of(content):
+    return struct.pack("!Q", len(content)) + content + struct.pack("!I", zlib.crc32(content))
+
+
+@pytest.mark.parametrize("size", [1, transfer._CHUNK, 2 * transfer._CHUNK + 1])
+def test_a_piece_arrives_whole(size):
+    content = random.Random(size).randbytes(size)
+    piece = Piece(shared_memory.create(), size)
+    os.write(piece.descriptor, content)
+
+    assert fetch_from(lambda connection: transfer.send(connection, piece)) == content
+
+
+def test_a_missing_piece_is_an_error():
+    with pytest.raises(WireError, match="does not hold it"):
+        fetch_from(lambda connection: transfer.send(connection, None))
+
+
+@untimed
+@given(st.binary(min_size=1, max_size=64), st.data())
+def test_a_transfer_with_a_flipped_bit_or_a_missing_end_is_refused(content, data):
+    stream = stream_of(content)
+    assert fetch_stream(stream) == content
+    place = data.draw(st.integers(0, len(stream) - 1))
+    flipped = bytearray(stream)
+    flipped[place] ^= 1 << data.draw(st.integers(0, 7))
+
+    for damaged in (bytes(flipped), stream[:place]):
+        with pytest.raises(WireError):
+            fetch_stream(damaged)
