@@ -4,8 +4,10 @@ import functools
 
 import pytest
 
-from support.local_job import Launch
-from support.training import SCRIPTS, Results
+pytest.register_assert_rewrite("support")
+
+from support.local_job import Launch  # noqa: E402
+from support.training import SCRIPTS, Results  # noqa: E402
 
 
 @pytest.fixture(scope="session")

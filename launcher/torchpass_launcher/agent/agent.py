@@ -139,7 +139,7 @@ class Agent:
             successor = ending.claim if isinstance(ending, p.HandOver) else ending or await self._elect(claim)
             if not isinstance(successor, p.Claim):
                 return successor
-            claim, connection = successor, None
+            claim, connection, hello = successor, None, replace(hello, is_rejoining=True)
             if claim.node == self._node and not (self._role and not self._role.is_over):
                 self._assume_role(claim)
 

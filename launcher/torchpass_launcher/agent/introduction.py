@@ -24,9 +24,9 @@ async def hello(assignment: Assignment, port: int, torchrun: Torchrun | None) ->
     greeting = p.Hello(assignment.node, p.Contact("", port, "", fast), assignment.node_rank)
     if torchrun is None:
         return greeting
-    if assignment.scheduler == "slurm" and not assignment.launcher:
-        is_first = assignment.node == (assignment.nodes or ("",))[0]
-        hazard = await asyncio.to_thread(exit_hazard, os.environ) if is_first else ""
+    if assignment.watched and not assignment.launcher:
+        is_only_task = assignment.scheduler == "hosts"
+        hazard = "" if is_only_task else await asyncio.to_thread(exit_hazard, os.environ)
         greeting = replace(greeting, is_users_task=True, exit_hazard=hazard)
     return replace(
         greeting,

@@ -20,7 +20,8 @@ from torchpass_launcher.forkserver import reaping
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import dial
 from torchpass_launcher.report import registry
-from torchpass_launcher.report.output import Console, announcement
+from torchpass_launcher.report.output import Console
+from torchpass_launcher.report.refusal import refuse
 from torchpass_launcher.scheduler.relay import Complaint
 
 _THREADS = 128
@@ -33,7 +34,7 @@ def run_agent(assignment: Assignment, command: CommandLine) -> NoReturn:
         # Not asyncio.run, which would wait for threads that a stalled filesystem or peer still holds.
         status = asyncio.new_event_loop().run_until_complete(_run(assignment, command))
     except errors.UsageError as error:
-        print(announcement(str(error), "error"), file=sys.stderr)
+        refuse(error)
         status = errors.BAD_USAGE
     except KeyboardInterrupt:
         status = errors.SCRIPT_FAILED
@@ -58,7 +59,7 @@ async def _run(assignment: Assignment, command: CommandLine) -> int:
     # Each stream of state holds a thread for as long as it runs.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     log = Path(assignment.state_dir) / f"{assignment.node}.log"
-    relay = relay_output(log) if assignment.scheduler == "slurm" else None
+    relay = relay_output(log) if assignment.watched else None
     console = Console(log, relay.original_stderr, relay.log_only) if relay else Console(log)
     try:
         status = await Agent(assignment, command, listener, console).run()

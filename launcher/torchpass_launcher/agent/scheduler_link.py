@@ -39,7 +39,7 @@ class SchedulerLink:
     def open(self) -> None:
         if self._assignment.launcher:
             self._tasks.append(asyncio.create_task(self._talk_to_launcher()))
-        if self._assignment.scheduler == "slurm":
+        if self._assignment.watched:
             self._tasks.append(asyncio.create_task(self._keep_polling()))
 
     def send(self, call: relay.Call) -> None:
@@ -51,7 +51,7 @@ class SchedulerLink:
     def poll(self) -> None:
         if not self._is_polling:
             self._is_polling = True
-            self.send(relay.PollCall(self._assignment.nodes or ()))
+            self.send(relay.PollCall(self._assignment.watched))
 
     def inquire(self) -> None:
         self.send(relay.InquiryCall(about_no_kill=not self._has_inquired))
@@ -63,7 +63,7 @@ class SchedulerLink:
 
     async def is_orphaned(self, members: Collection[str]) -> bool:
         """Whether the batch script has gone with its node, which leaves the job running for ever."""
-        if self._assignment.scheduler != "slurm" or len(members) == len(self._assignment.nodes or ()):
+        if len(members) >= len(self._assignment.watched):
             return False
         return os.environ.get("ENVIRONMENT") == "BATCH" and not await self._reaches_batch_script()
 

@@ -18,6 +18,7 @@ from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.cli.launcher import Launcher
 from torchpass_launcher.cli.layout import lay_out
 from torchpass_launcher.report.output import announcement
+from torchpass_launcher.report.refusal import refuse
 from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.srun import current_nodes
 
@@ -28,7 +29,7 @@ def main() -> NoReturn:
     try:
         sys.exit(_run(sys.argv[1:]))
     except errors.UsageError as error:
-        print(announcement(str(error), "error"), file=sys.stderr)
+        refuse(error)
         sys.exit(errors.BAD_USAGE)
 
 
@@ -47,7 +48,8 @@ def _run(argv: list[str]) -> int:
     settings = load(command.site_config, os.environ).settings
     allocation = _current_allocation(command)
     assignment = lay_out(command, settings, allocation, os.environ)
-    if (inactive := inactive_keys(settings)) and assignment.node in ("", (assignment.nodes or ("",))[0]):
+    is_first = not assignment.nodes or assignment.node in ("", assignment.nodes[0])
+    if (inactive := inactive_keys(settings)) and is_first:
         print(
             announcement(f"this version does not act on {' or '.join(inactive)}", "warning"), file=sys.stderr
         )

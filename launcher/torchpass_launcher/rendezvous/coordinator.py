@@ -19,6 +19,7 @@ class Coordinator:
         self.job.lease = membership.LEASE * plan.settings.heartbeat.timeout
         self.has_ended = False
         self._bursts: dict[int, tuple[float, set[str]]] = {}
+        self._requests: list[e.Requested] = []
         self._procedure = lifecycle.run(self.job)
         next(self._procedure)
 
@@ -64,6 +65,7 @@ class Coordinator:
             case e.Tick():
                 membership.check_silence(job)
                 self._check_leavers()
+                self._take_requests()
             case e.Claimed(is_ours):
                 job.open_claims -= 1
                 job.is_deposed |= not is_ours
@@ -73,17 +75,25 @@ class Coordinator:
                 self._take_flags(event)
             case e.Released():
                 releasing.take_result(job, event)
-            case e.Requested(ticket, request):
-                if problem := departures.check_request(job, request):
-                    job.actions.append(e.Answer(ticket, p.Outcome(2, problem)))
-                else:
-                    job.nodes[request.node].request = event
+            case e.Requested():
+                self._requests.append(event)
+                self._take_requests()
             case e.LauncherSignalled(signum):
                 stops_job = signum in job.first.stop_signals if job.nodes else signum not in _WARNINGS
                 self._take_signal(_LAUNCHER, signum, stops_job)
             case e.Rejected(reason):
                 job.problem = job.problem or reason
         return True
+
+    def _take_requests(self) -> None:
+        """Not just after a hand-over, when a node that seems to be missing may still be on its way."""
+        job = self.job
+        while self._requests and not job.is_rejoining:
+            asked = self._requests.pop(0)
+            if problem := departures.check_request(job, asked.request):
+                job.actions.append(e.Answer(asked.ticket, p.Outcome(2, problem)))
+            else:
+                job.nodes[asked.request.node].request = asked
 
     def _hear(self, node: Node, message: p.FromAgent) -> bool:
         job = self.job

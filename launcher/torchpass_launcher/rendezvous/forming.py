@@ -52,8 +52,8 @@ def form(job: Job) -> Procedure[p.Outcome | None]:
 
 def rejoin(job: Job) -> Procedure[None]:
     """After a hand-over or a roll call. Each agent's hello says what it holds."""
-    deadline = job.now + job.settings.heartbeat.timeout
-    while len(job.nodes) < len(job.members) and job.now < deadline:
+    deadline, members = job.now + job.settings.heartbeat.timeout, set(job.members)
+    while not job.nodes.keys() >= members and job.now < deadline:
         yield
     job.note("coordinator_changed", f"{job.host} now coordinates the job", node=job.host, term=job.term)
     job.is_news("protected")
@@ -85,7 +85,7 @@ def _last_holder(job: Job, seat: p.Seat) -> str:
 
 def rank_clash(job: Job, hello: p.Hello) -> str:
     """What is wrong with a latecomer's --node-rank. It may well belong to another job."""
-    if job.plan.nodes is None and hello.node_rank is not None and not hello.standing.attempt:
+    if job.plan.nodes is None and hello.node_rank is not None:
         for node in job.present():
             if node.hello.node_rank == hello.node_rank:
                 return (

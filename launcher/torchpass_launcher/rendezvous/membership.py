@@ -20,11 +20,12 @@ _IN_CONTACT = 0.5
 
 def join(job: Job, hello: p.Hello) -> bool:
     standing = hello.standing
-    if standing.attempt and (hello.node in job.nodes or hello.node not in job.members):
+    if hello.is_rejoining and (hello.node in job.nodes or hello.node not in job.members):
         job.actions.append(e.Send(hello.node, p.Fence()))
         return False
     is_stranger = job.plan.nodes is not None and hello.node not in job.plan.nodes
-    problem = (hello.problem or forming.rank_clash(job, hello)) if job.generation else ""
+    is_late = bool(job.seats) and not hello.is_rejoining
+    problem = (hello.problem or forming.rank_clash(job, hello)) if is_late else ""
     if is_stranger or hello.node in job.nodes or problem:
         reason = f"{hello.node} cannot join: {problem or 'the job does not expect it'}"
         job.warn("node_refused", reason)
@@ -38,7 +39,7 @@ def join(job: Job, hello: p.Hello) -> bool:
     job.attempt = max(job.attempt, standing.attempt)
     job.generation = max(job.generation, standing.generation)
     job.restarts = max(job.restarts, standing.restarts)
-    if job.generation and hello.node not in job.members:
+    if is_late:
         job.log("spare_joined", f"{node.name} has joined as a spare", node=node.name)
     # Any of its own addresses takes a node to itself. Only another node shows which one is of use.
     if node.name != job.host:
