@@ -45,8 +45,8 @@ def strike(step, place):
 def _fail(how):
     if how.startswith("SIG"):
         os.kill(os.getpid(), signal.Signals[how])
-    elif how == "stall":
-        time.sleep(3600)
+    elif how in ("dawdle", "stall"):
+        time.sleep(15 if how == "dawdle" else 3600)
     else:
         raise ERRORS[how]
 

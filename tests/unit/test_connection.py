@@ -16,10 +16,11 @@ from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.messages import Address, Notice
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import dial, serve
-from torchpass_launcher.network.transfer import Piece, Want
+from torchpass_launcher.network.transfer import Piece
+from torchpass_launcher.rendezvous.protocol import Want
 
 SECRET = b"s" * 32
-WANT = Want("snapshot", 3)
+WANT = Want(3, (0, 7))
 OPENING_BYTES = len(framing.GREETING) + framing.NONCE_BYTES
 ANSWER_BYTES = framing.NONCE_BYTES + framing.PROOF_BYTES
 untimed = settings(

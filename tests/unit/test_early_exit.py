@@ -16,7 +16,7 @@ def exit_of(rank, status):
 
 @pytest.fixture
 def coordinator():
-    coordinator = Coordinator(Plan("job", 2, NODES), "n1", 0, 0.0)
+    coordinator = Coordinator(Plan("job", 2, NODES), p.Claim(0, "n1", ()), 0.0)
     for node in NODES:
         coordinator.handle(e.Joined(p.Hello(node, p.Contact("host", 1, "host"))), 0.0)
     coordinator.handle(e.Heard("n1", p.StoreOpened(coordinator.job.attempt, 2)), 0.0)

@@ -6,10 +6,12 @@ from torchpass_launcher.rendezvous.coordinator import Coordinator
 from torchpass_launcher.rendezvous.job import Plan
 
 PLAN = Plan("job", 1, ("n1", "n2"))
+SEAT = p.Seat(0, 0, 1, 1, 1)
+CLAIM = p.Claim(1, "n2", (), 1, ("n1", "n2"), (SEAT,), ("n2",))
 
 
 def rejoin(node, seat=None):
-    standing = p.Standing(seat, generation=2)
+    standing = p.Standing(seat, generation=2, is_settled=True)
     return e.Joined(p.Hello(node, p.Contact("host", 1, "host"), standing=standing, is_rejoining=True))
 
 
@@ -19,19 +21,19 @@ def answers_to(coordinator, now, *events):
 
 
 def test_a_request_waits_for_its_node_and_for_the_spare():
-    coordinator = Coordinator(PLAN, "n2", 1, 0.0)
+    coordinator = Coordinator(PLAN, CLAIM, 0.0)
     request = e.Requested(0, p.Migrate("n2", "n1"))
 
-    events = (request, e.Tick(), rejoin("n2", p.Seat(0, 0, 1, 1, 1)), e.Tick(), rejoin("n1"), e.Tick())
+    events = (request, e.Tick(), rejoin("n2", SEAT), e.Tick(), rejoin("n1"), e.Tick())
 
     assert answers_to(coordinator, 0.0, *events) == []
     assert coordinator.job.nodes["n2"].request == request
 
 
 def test_a_bad_request_is_refused_once_the_agents_have_had_their_time():
-    coordinator = Coordinator(PLAN, "n2", 1, 0.0)
-    answers_to(coordinator, 0.0, e.Requested(0, p.Migrate("n9", None)), rejoin("n2", p.Seat(0, 0, 1, 1, 1)))
+    coordinator = Coordinator(PLAN, CLAIM, 0.0)
+    answers_to(coordinator, 0.0, e.Requested(0, p.Migrate("n9", None)), rejoin("n2", SEAT))
 
-    answers = answers_to(coordinator, PLAN.settings.heartbeat.timeout, e.Tick())
+    answers = answers_to(coordinator, PLAN.settings.heartbeat.timeout, e.Tick(), e.Tick())
 
     assert answers == [p.Outcome(2, "n9 holds no ranks of job job. Name one of n2.")]
