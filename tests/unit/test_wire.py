@@ -106,7 +106,6 @@ def test_any_packet_is_a_known_message_or_closes_the_channel_and_leaks_no_descri
         assert psutil.Process().num_fds() <= before
 
 
-@pytest.mark.xfail(raises=RecursionError, strict=True, reason="the decoder's RecursionError is let through")
 def test_a_deeply_nested_packet_closes_the_channel():
     ours, theirs = packet_pair()
     with ours, theirs:

@@ -52,7 +52,8 @@ class Loops:
                 epoch = Epoch(mark, generators.capture(), rank.state.parts.copy_small())
                 yield from self._turn(epoch, None, item)
         finally:
-            self._leave(depth)
+            if not rank.watch.is_exiting:
+                self._leave(depth)
 
     def steps(self, source: Iterable[Any]) -> Iterator[Any]:
         if not self._enter():
@@ -76,11 +77,15 @@ class Loops:
                 if epochs and not (self._epochs and self._epochs[-1] is epochs[-1]):
                     rank.coverage.refuse("loops", _NO_STEP_LOOP)
         finally:
-            loop.close()
-            self.current = None if self.current is loop else self.current
-            self._step_loops, self._step = loop.number + 1, loop.step
-            rank.gate.skip_to((self._step_loops, 0))
-            self._leave(len(epochs))
+            if not rank.watch.is_exiting:  # By then Python may have taken this module apart.
+                self._end(loop, len(epochs))
+
+    def _end(self, loop: StepLoop, depth: int) -> None:
+        loop.close()
+        self.current = None if self.current is loop else self.current
+        self._step_loops, self._step = loop.number + 1, loop.step
+        self._rank.gate.skip_to((self._step_loops, 0))
+        self._leave(depth)
 
     def note_step(self) -> None:
         if self._epochs and not self._epochs[-1].has_loop:
@@ -124,10 +129,11 @@ class Loops:
         try:
             yield item
         finally:
-            if self._rank.takeover:
-                self._rank.takeover.give_up("the script leaves the job's epoch before its step loop")
-            self._rank.stretches.end()
-            del self._epochs[depth:]
+            if self._rank.takeover:  # Or it would go on to the code after its loops, all by itself.
+                self._rank.takeover.give_up("the head of the job's epoch raises, or leaves it early")
+            if not self._rank.watch.is_exiting:
+                self._rank.stretches.end()
+                del self._epochs[depth:]
 
     def _leave(self, depth: int) -> None:
         if not depth:

@@ -24,6 +24,14 @@ class Way:
     block: range
     first_line: int
     assignment: CodeType
+    iterable_name: str | None
+
+    def leads_to(self, steps: CodeType, frame: FrameType) -> bool:
+        """Whether the loop runs over a generator with that code, or over a progress bar around one."""
+        if self.iterable_name is None:
+            return True
+        iterable = {**frame.f_globals, **frame.f_locals}.get(self.iterable_name)
+        return getattr(getattr(iterable, "iterable", iterable), "gi_code", None) is steps
 
 
 def find_way(frame: FrameType) -> Way | None:
@@ -78,34 +86,27 @@ def _find_way(code: CodeType, line: int) -> Way | None:
             loop = parents[block]
             while isinstance(loop, ast.If):
                 loop = parents[loop]
-            if isinstance(loop, ast.For) and _is_plain(loop, block, parents[loop]):
-                return Way(range(block.lineno, (block.end_lineno or line) + 1), _top(loop), _assignment(loop))
+            if isinstance(loop, ast.For) and _is_plain(loop, block):
+                lines = range(block.lineno, (block.end_lineno or line) + 1)
+                name = loop.iter.id if isinstance(loop.iter, ast.Name) else None
+                return Way(lines, _top(loop), _assignment(loop), name)
     return None
 
 
-def _is_plain(loop: ast.For, block: ast.With, around: ast.AST) -> bool:
+def _is_plain(loop: ast.For, block: ast.With) -> bool:
     has_names_only = not any(
         isinstance(node, (ast.Attribute, ast.Subscript)) for node in ast.walk(loop.target)
     )
     is_in_body = block.lineno <= (loop.body[-1].end_lineno or 0)
     is_ours = any(_called(item.context_expr) == "step" for item in block.items)
-    return has_names_only and is_in_body and is_ours and _yields_steps(loop.iter, around)
+    return has_names_only and is_in_body and is_ours and _yields_steps(loop.iter)
 
 
-def _yields_steps(expression: ast.expr, around: ast.AST) -> bool:
-    """Whether the loop gets what `tp.steps` yields, unchanged."""
-    if isinstance(expression, ast.Name):
-        values = [
-            node.value
-            for node in ast.walk(around)
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == expression.id
-        ]
-        return bool(values) and all(
-            isinstance(each, ast.Call) and _yields_steps(each, around) for each in values
-        )
+def _yields_steps(expression: ast.expr) -> bool:
+    """Whether the loop may get what `tp.steps` yields, unchanged. Of a name, only its value can tell."""
     if isinstance(expression, ast.Call) and _called(expression) in _PASS_THROUGH and expression.args:
         return _called(expression.args[0]) == "steps"
-    return _called(expression) == "steps"
+    return isinstance(expression, ast.Name) or _called(expression) == "steps"
 
 
 def _called(expression: ast.expr) -> str:

@@ -3,6 +3,7 @@
 from types import FrameType
 
 from torchpass_hpc.loop import skipping
+from torchpass_hpc.loop.loops import Loops
 from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.loop.step_loop import StepLoop
 
@@ -24,7 +25,7 @@ class StepBlock:
         rank, loop = self._rank, self._loop
         if error is None or not rank.report_if_fault(error):
             return False
-        if not (loop and self._way):
+        if not (loop and self._way and self._way.leads_to(Loops.steps.__code__, self._caller)):
             rank.wait_for_restart(_NO_WAY_BACK)
         loop.is_cut_short = True
         skipping.skip(self._caller, self._way, loop.advance, lambda: rank.wait_for_restart(_NO_WAY_BACK))

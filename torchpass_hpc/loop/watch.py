@@ -1,5 +1,6 @@
 """Watches the script's thread from the side: for a collective that waits too long, or outlasts an abort."""
 
+import atexit
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ _LEAST_PATIENCE = 60.0
 class Watch:
     def __init__(self, link: AgentLink, gate: Gate) -> None:
         self.is_exiting = False
+        atexit.register(setattr, self, "is_exiting", True)
         self._link = link
         self._gate = gate
         self._script = threading.get_ident()

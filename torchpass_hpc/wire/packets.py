@@ -54,7 +54,7 @@ class PacketChannel(Generic[Incoming]):
             if not packet or flags & socket.MSG_TRUNC:
                 raise ChannelClosed("an oversized packet" if packet else "closed by the peer")
             return self._decoder.decode(packet), descriptors
-        except (ChannelClosed, msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (ChannelClosed, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             for number in descriptors:
                 socket.close(number)
             raise ChannelClosed(str(error)) from error
