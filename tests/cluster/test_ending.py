@@ -44,6 +44,7 @@ def test_not_even_a_workers_daemon_is_left_after_a_swap_or_after_scancel(cluster
     assert job.wait() == "CANCELLED"
     assert [cluster.processes(node) for node in cluster.nodes] == [[]] * 3
     assert job.nodes_in("move_started") == ["n2"]
+    assert "ChildFailedError" not in job.output()
 
 
 @pytest.mark.parametrize("srun", ["", "srun --no-kill -K0 --wait=0"], ids=["alone", "users_srun"])

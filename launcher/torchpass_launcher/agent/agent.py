@@ -181,7 +181,8 @@ class Agent:
                 self._report(m.Refused(order.attempt, f"{self._assignment.node}: {error}"))
         if self._crew:
             await self._crew.stop(signal.SIGTERM)
-            if order.status == errors.SCRIPT_FAILED and self._crew.failure_report:
+            # scancel signals the workers along with their agent: their deaths are not the script's fault.
+            if order.status == errors.SCRIPT_FAILED and self._crew.failure_report and not self._leaving_on:
                 self.console.pass_on(self._crew.failure_report)
         self._explain(order)
         self._finish(order.status)
