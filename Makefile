@@ -1,4 +1,4 @@
-# PYTHON=/path/to/python chooses the interpreter; PYTEST_ARGS="-m 'not cluster'" narrows the tests.
+# PYTHON=/path/to/python chooses the interpreter; PYTEST_ARGS=tests/unit narrows the tests.
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
@@ -7,13 +7,16 @@ CANDIDATES := python3 python3.13 python3.12 python3.11 python3.10 /usr/bin/pytho
 SUITABLE := import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 10))
 PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c '$(SUITABLE)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: demo test lint setup
+.PHONY: demo test test-long lint setup
 
 demo: $(VENV)/.installed
 	$(BIN)/torchpass demo
 
 test: setup
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest -m "not long" $(PYTEST_ARGS)
+
+test-long: setup
+	$(BIN)/pytest -m long $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check
@@ -34,6 +37,7 @@ $(BIN)/pip:
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) torch
 	$(INSTALL) numpy --editable .
+	$(BIN)/python -m compileall -q torchpass_hpc launcher
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

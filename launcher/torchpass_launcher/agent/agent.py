@@ -175,7 +175,8 @@ class Agent:
         is_last = self._role and not self._role.has_resigned
         if self._crew:
             await self._crew.stop(signal.SIGTERM)
-            if end.status == errors.SCRIPT_FAILED and self._crew.failure_report:
+            # scancel signals the workers along with their agent: their deaths are not the script's fault.
+            if end.status == errors.SCRIPT_FAILED and self._crew.failure_report and not self._leaving_on:
                 self._console.pass_on(self._crew.failure_report)
             if end.status == errors.FINISHED and is_last:
                 await asyncio.to_thread(self._crew.storage.delete_own)
