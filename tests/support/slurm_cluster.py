@@ -9,7 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -180,6 +180,15 @@ class Cluster:
     def heal(self, node):
         self._control("heal", node)
 
+    @contextmanager
+    def controller_down(self):
+        """slurmctld does not run inside this block, so nothing in it may ask Slurm."""
+        self.scontrol("shutdown", "slurmctld")
+        wait_until(lambda: not self._has_controller(), "slurmctld to exit")
+        yield
+        self.run("slurmctld -i >/dev/null 2>&1", user="root")
+        wait_until(lambda: self.run(["squeue"], check=False).returncode == 0, "slurmctld to answer")
+
     def add_network(self, interface):
         """Join the nodes by a second network, which no name leads to."""
         for node in self.nodes:
@@ -215,6 +224,10 @@ class Cluster:
                         owned.append((pid, process.ppid(), tuple(process.cmdline())))
         return [Process(inner_pids[pid], pid, inner_pids.get(parent, 0), line) for pid, parent, line in owned]
 
+    def process(self, node, pid):
+        """By the pid that it knows itself by. None if it has gone."""
+        return next((process for process in self.processes(node) if process.pid == pid), None)
+
     def logs(self):
         """The end of every log: Slurm's, then the jobs' output and records."""
         sections = [_tail(path, 25) for path in sorted(self.directory.glob("log/slurmctld.log"))]
@@ -223,6 +236,9 @@ class Cluster:
         for pattern in ("*.out", "*.err", ".torchpass/*/**/*.log", ".torchpass/*/events.jsonl"):
             sections += [_tail(path, 100) for path in sorted(self.home.glob(pattern))]
         return "".join(sections)
+
+    def _has_controller(self):
+        return self.run("grep -qsx slurmctld /proc/[0-9]*/comm", user="root", check=False).returncode == 0
 
     def _control(self, *arguments, **settings):
         lifeline = self._lifeline[0]

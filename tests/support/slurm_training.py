@@ -2,9 +2,13 @@
 
 import itertools
 import json
+import re
 
 from support.slurm_cluster import Cluster, Job
 from support.training import SCRIPTS, Results, events
+
+QUICK_HEARTBEAT = {"heartbeat": {"timeout": 5}}
+USERS_SRUN = "srun --no-kill -K0 --wait=0"
 
 _numbers = itertools.count(1)
 
@@ -24,6 +28,7 @@ class Launched(Job):
         variables = {"TORCHPASS_CONFIG": site_config(cluster, **(settings or {}))} | (env or {})
         if isinstance(batch_script, str):  # A file has its own #SBATCH lines.
             options = (f"--nodes={len(cluster.nodes)}", "--no-kill", "--cpus-per-task=2", *options)
+            batch_script = f"#SBATCH --no-kill\n{batch_script}"  # Older Slurm does not show the flag.
         job = submit(cluster, batch_script, *options, env=variables)
         super().__init__(cluster, job.id, job.output_path)
 
@@ -45,6 +50,17 @@ class Launched(Job):
         return [
             (move["node"], move["to"], move["trigger"], move["rung"]) for move in self.events("move_finished")
         ]
+
+    def recoveries(self):
+        return [(event["rung"], event["ranks"], event["to"]) for event in self.events("recovery_finished")]
+
+    def log(self, node):
+        return (self.state_dir / f"{node}.log").read_text(errors="replace")
+
+    def agent(self, node):
+        """Its pid stamps the lines that it writes in the node's log."""
+        pid = int(re.findall(r"^\S+ \S+ \[(\d+)\] torchpass: ", self.log(node), re.MULTILINE)[-1])
+        return self.cluster.process(node, pid)
 
     def lines(self, start="torchpass: "):
         return [line for line in self.output().splitlines() if line.startswith(start)]
@@ -94,6 +110,27 @@ class SlurmTraining(Launched):
     def drain(self, node, reason="test"):
         __tracebackhide__ = True
         return self.move_by(lambda: self.cluster.drain(node, reason))
+
+    def fail_by(self, cause):
+        """Calls `cause` at the next step in `holds`, and lets the ranks run into it. Returns the recovery."""
+        __tracebackhide__ = True
+        self.wait_until_held()
+        earlier = len(self.events("recovery_finished"))
+        cause()
+        self.let_go()
+        return self.wait_for(lambda: self.events("recovery_finished")[earlier:], "the job to recover")[0]
+
+    def worker(self, rank):
+        """The process that trained `rank` last. None if it has gone."""
+        node, pid = list(self.results.processes(rank))[-1]
+        return self.cluster.process(node, pid)
+
+    def assert_exact(self, reference):
+        """Each recovery or requeue may have cost one step, and nothing else has changed."""
+        __tracebackhide__ = True
+        recoveries = self.events("recovery_finished")
+        assert all(event["steps_redone"] <= 1 for event in recoveries)
+        self.results.assert_identical_but_for_repeats(reference, len(recoveries + self.events("resumed")))
 
     def finish(self):
         """Lets the ranks run to the end, and returns the job's final state."""
