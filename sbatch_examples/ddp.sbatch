@@ -5,6 +5,7 @@
 #SBATCH --cpus-per-task=4
 #SBATCH --time=30
 #SBATCH --no-kill
+#SBATCH --open-mode=append  # A requeue would empty the output file otherwise.
 
 # Two nodes train and the third waits. Submit it from this directory, which all nodes must share:
 #
