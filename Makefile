@@ -7,7 +7,7 @@ CANDIDATES := python3 python3.13 python3.12 python3.11 python3.10 /usr/bin/pytho
 SUITABLE := import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 10))
 PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c '$(SUITABLE)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: demo test test-long lint setup
+.PHONY: demo test test-long soak lint setup
 
 demo: $(VENV)/.installed
 	$(BIN)/torchpass demo
@@ -17,6 +17,10 @@ test: setup
 
 test-long: setup
 	$(BIN)/pytest -m long $(PYTEST_ARGS)
+
+# FAULTS=200 says how many; SEED=N repeats an earlier plan.
+soak: setup
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m soak $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
 
 lint: setup
 	$(BIN)/ruff check

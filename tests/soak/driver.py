@@ -1,0 +1,81 @@
+"""The soak from start to end: a run with random faults, a run without, and what they show."""
+
+import time
+from collections import Counter
+from random import Random
+
+from soak import faults
+from soak.growth import Growth
+from soak.runs import PlainRun, ProtectedRun
+from torchpass_launcher.demo import verdict
+from torchpass_launcher.demo.verdict import Finding
+
+RUNGS = ("live_swap", "warm_restart", "cold_restart")
+
+_STEPS_BETWEEN_FAULTS = 13
+"""With 10 or fewer, the job rightly blames the program."""
+_LONGEST_DELAY = 0.1
+
+
+def soak(directory, count, seed, least_live=0.95):
+    """Returns findings that must all hold. Raises AssertionError if the job hangs or fails."""
+    plan, growth, closings = faults.plan(count, Random(seed)), Growth(), []
+    job = ProtectedRun(directory / "protected", spares=faults.lost_agents(count) + 1)
+    try:
+        job.wait_for_steps(_STEPS_BETWEEN_FAULTS)
+        for number, fault in enumerate(plan, 1):
+            closings.append(_survive(job, fault, Random(f"{seed}.{number}")))
+            growth.sample(job.pids[faults.WITNESS])
+            reasons = " | ".join(event["reason"] for event in closings[-1])
+            print(f"{number:>4}  {fault.__name__}: {reasons}", flush=True)
+        ours = job.finish()
+    finally:
+        job.kill()
+    plain = PlainRun(directory / "plain", ours.steps_done)
+    try:
+        plain.wait_for_steps(ours.steps_done)
+        theirs = plain.finish()
+    finally:
+        plain.kill()
+    kinds = ", ".join(f"{n} {fault.__name__}" for fault, n in Counter(plan).most_common())
+    return [
+        Finding(True, f"{count} faults in {ours.steps_done} steps: {kinds}"),
+        *_judge_recoveries(closings, least_live),
+        verdict.compare_losses(ours.ranks, theirs.ranks),
+        verdict.compare_weights(ours.ranks, theirs.ranks),
+        *growth.findings(),
+    ]
+
+
+def _survive(job, fault, random):
+    """Returns the events that closed it, once the job has trained on."""
+    time.sleep(random.uniform(0, _LONGEST_DELAY))
+    before, earlier = job.pids, len(_closing_events(job))
+    ranks = fault(job, random)
+    job.wait_for(lambda: all(job.pids[rank] != before[rank] for rank in ranks), "new processes", 180)
+    # What a killed process still wrote may be a step or two ahead.
+    job.wait_for_steps(job.steps_done + _STEPS_BETWEEN_FAULTS)
+    events = job.wait_for(lambda: _closing_events(job)[earlier:], "the record of the recovery")
+    if _rung(events) == "live_swap":
+        replaced = {rank for rank, pid in enumerate(job.pids) if pid != before[rank]}
+        assert replaced == ranks, f"ranks {replaced} have new processes, after a fault of ranks {ranks}"
+    return events
+
+
+def _closing_events(job):
+    return [event for event in job.events() if event["event"] in ("recovery_finished", "move_finished")]
+
+
+def _rung(events):
+    return max((event["rung"] for event in events), key=RUNGS.index)
+
+
+def _judge_recoveries(closings, least_live):
+    rungs = Counter(map(_rung, closings))
+    share = rungs["live_swap"] / len(closings)
+    counts = ", ".join(f"{rungs[rung]} {rung}" for rung in RUNGS)
+    redone = [event["steps_redone"] for events in closings for event in events]
+    return [
+        Finding(share >= least_live, f"{counts}: {share:.1%} live, where {least_live:.0%} is the least"),
+        Finding(set(redone) <= {0, 1}, f"recoveries and moves by steps redone: {dict(Counter(redone))}"),
+    ]

@@ -1,0 +1,28 @@
+"""A short soak, and the soak's own judgement."""
+
+from random import Random
+
+import pytest
+
+from soak import faults
+from soak.driver import soak
+from soak.growth import judge
+
+
+@pytest.mark.timeout(900)
+def test_ten_random_faults_change_no_bit(tmp_path):
+    # A kill between two steps is rightly a warm restart, and among ten faults one is already a tenth.
+    findings = soak(tmp_path, 10, seed=1, least_live=0.7)
+    assert [finding.text for finding in findings if not finding.holds] == []
+
+
+def test_a_seed_fixes_the_plan_and_even_a_short_one_has_each_kind_of_fault():
+    assert faults.plan(200, Random(1)) == faults.plan(200, Random(1)) != faults.plan(200, Random(2))
+    assert set(faults.plan(10, Random(1))) == set(faults.plan(200, Random(1))) - {faults.kill_agent}
+
+
+@pytest.mark.parametrize(("kind", "leak"), [("threads", 0.1), ("descriptors", 0.1), ("MiB", 0.1)])
+def test_a_slow_leak_fails_it_and_a_burst_does_not(kind, leak):
+    steady = {"threads": 9, "descriptors": 30, "MiB": 300}
+    assert not judge("rank", [steady | {kind: steady[kind] + swap * leak} for swap in range(200)]).holds
+    assert judge("rank", [*[steady] * 199, steady | {kind: 999}]).holds

@@ -1,0 +1,38 @@
+"""Finds the agents of a job under `torchpass-run --standalone`, and tells whether processes have ended."""
+
+import json
+from contextlib import suppress
+
+import psutil
+
+from torchpass_launcher.agent.assignment import VARIABLE
+from torchpass_launcher.report.run_dir import RunDir
+
+
+def agents(job):
+    """The living ones, by their node's name."""
+    found = {}
+    for child in psutil.Process(job.process.pid).children():
+        with suppress(psutil.Error, KeyError):
+            found[json.loads(child.environ()[VARIABLE])["node"]] = child
+    return found
+
+
+def node_of(job, pid):
+    ancestors = psutil.Process(pid).parents()
+    return next(node for node, agent in agents(job).items() if agent in ancestors)
+
+
+def run_dir(job):
+    return RunDir.newest_first(job.state_dir)[0]
+
+
+def coordinator(job):
+    return run_dir(job).latest_claim().node
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
