@@ -1,0 +1,129 @@
+"""The pieces of the loops that need no agent."""
+
+import itertools
+import subprocess
+import sys
+import types
+
+import pytest
+import torch.distributed as dist
+
+from torchpass_hpc.comms.errors import classify
+from torchpass_hpc.loop import skipping
+from torchpass_hpc.loop.epoch_cursor import marked_items
+from torchpass_hpc.loop.gate import Gate
+from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.wire import messages as m
+
+tp = types.SimpleNamespace(steps=iter)
+
+
+def test_with_no_agent_the_library_is_plain_python_and_imports_no_torch():
+    program = """
+import sys, torchpass_hpc as tp
+tp.register(anything=object())
+with tp.step():
+    print(list(tp.epochs("ab")), list(tp.steps(range(3, 5))), list(tp.steps("ab")), tp.is_replacement())
+print("torch" in sys.modules)
+"""
+    printed = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout
+    assert printed == "['a', 'b'] [3, 4] [(0, 'a'), (1, 'b')] False\nFalse\n"
+
+
+@pytest.mark.parametrize(
+    ("first", "again", "rest"),
+    [
+        (range(6), range(2, 9), [3, 4, 5]),
+        (itertools.count(), iter(range(2, 5)), [3, 4]),
+        ([8, 8, 8, 8, 16], [8, 8, 8, 8, 16], [8, 16]),
+        ([{}, {}, {}, {1: 2}], [{}, {}, {}, {1: 2}], [{1: 2}]),
+    ],
+)
+def test_epochs_go_on_from_the_jobs_turn(first, again, rest):
+    mark, _ = next(itertools.islice(marked_items(first, None), 3, None))
+    assert [item for _, item in marked_items(again, mark)] == rest
+
+
+def test_epochs_that_differ_are_refused():
+    mark, _ = list(marked_items("abc", None))[1]
+    with pytest.raises(Refusal, match="does not come to the job's epoch"):
+        list(marked_items("xyz", mark))
+
+
+def test_a_rank_stops_at_the_first_safe_boundary_and_says_which_it_passes():
+    sent = []
+    gate = Gate(sent.append)
+    assert gate.reach((0, 4), safe=True) is None
+    gate.post(m.Promise(1), [])
+    gate.post(stop := m.StopAt(1, (0, 6), save=False), [])
+    stops = [gate.reach((0, turn), safe=turn != 6) for turn in (5, 6, 7)]
+    assert stops == [None, None, stop]
+    assert sent == [m.Promised(1, (0, 5)), m.Passed(1, (0, 7)), m.Passed(1, (0, 7))]
+
+
+class Block:
+    """Swallows the first error, as a step does, and has the loop go round with `again`."""
+
+    def __init__(self, again=None):
+        self.again = again
+
+    def step(self):
+        self.frame = sys._getframe(1)
+        self.way = skipping.find_way(self.frame)
+        return self
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, *_):
+        if kind:
+            skipping.skip(self.frame, self.way, lambda: self.again, pytest.fail)
+        return True
+
+
+def test_the_statements_after_a_block_that_was_cut_short_are_skipped():
+    block, ran, tracer = Block(again=(0, ("a", 1))), [], sys.gettrace()
+    for turn, (letter, divisor) in tp.steps([(0, ("a", 0)), (1, ("b", 1))]):
+        ran.append(f"before {turn}{letter}")
+        if letter:
+            with block.step():
+                ran.append(1 // divisor)
+        ran.append(f"after {turn}{letter}")
+    assert ran == ["before 0a", "before 0a", 1, "after 0a", "before 1b", 1, "after 1b"]
+    assert sys.gettrace() is tracer
+
+
+def test_no_way_leads_out_of_another_block_or_through_a_wrapper():
+    block = Block()
+    for _ in enumerate(tp.steps([0])):
+        with block.step():
+            assert block.way is None
+    ways = [block.way]
+    for _ in tp.steps([0]):
+        try:
+            with block.step():
+                ways.append(block.way)
+        finally:
+            pass
+    assert ways == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (RuntimeError("[/gloo/transport/tcp/pair.cc:547] Connection closed by peer"), "communication"),
+        (RuntimeError("[unbound_buffer.cc:78] Timed out waiting 1800000ms for recv operation"), "hang"),
+        (dist.DistBackendError("NCCL error: unhandled system error"), "communication"),
+        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "device"),
+        (RuntimeError("CUDA error: out of memory"), None),
+        (RuntimeError("CUDA error: device-side assert triggered"), None),
+        (ConnectionResetError("Connection reset by peer"), None),
+        (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), None),
+    ],
+)
+def test_hardware_errors_are_told_from_the_scripts(error, kind):
+    wrapped = ValueError("the step failed")
+    wrapped.__cause__ = error
+    assert classify(error) == classify(wrapped) == kind

@@ -1,0 +1,125 @@
+"""Registered parts come back exactly, and in place."""
+
+import os
+import random
+from collections import OrderedDict
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.state import digest
+from torchpass_hpc.state.archive import Reader, Writer
+from torchpass_hpc.state.parts import Parts
+
+
+def reopened(fill):
+    with closing(Writer()) as writer:
+        fill(writer)
+        writer.finish()
+        return Reader(os.dup(writer.descriptor))
+
+
+def carry(source, target):
+    old, new = Parts(), Parts()
+    old.add(source() if callable(source) else source)
+    new.add(target)
+    with closing(reopened(lambda writer: old.write(old.capture(), writer))) as reader:
+        new.restore_all(reader)
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.tensor(-0.0),
+        torch.tensor([float("nan"), float("inf")], dtype=torch.bfloat16),
+        torch.empty(0, 3),
+        torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
+        torch.rand(4, 6).t(),
+        torch.tensor([True, False]),
+        torch.rand(3, dtype=torch.complex64).conj(),
+    ],
+)
+def test_a_tensor_keeps_its_bits_dtype_and_strides(tensor):
+    with closing(reopened(lambda writer: writer.add("x", [tensor, tensor]))) as reader:
+        first, second = reader.load("x")
+    assert first is second
+    assert (digest.checksum(first), first.stride()) == (digest.checksum(tensor), tensor.stride())
+
+
+def test_views_sparse_tensors_parameters_and_arrays_come_back_equal():
+    tree = OrderedDict(
+        view=torch.arange(1000.0)[::100],
+        sparse=torch.eye(3).to_sparse(),
+        parameter=nn.Parameter(torch.ones(2)),
+        array=np.arange(6).reshape(2, 3).T,
+    )
+    with closing(reopened(lambda writer: writer.add("x", tree))) as reader:
+        loaded = reader.load("x")
+    assert digest.digest(loaded) == digest.digest(tree)
+    assert isinstance(loaded["parameter"], nn.Parameter) and loaded["sparse"].is_sparse
+
+
+def test_tensors_and_arrays_do_not_go_through_pickle():
+    with closing(Writer()) as writer:
+        writer.add("x", {"tensor": torch.rand(100_000), "array": np.random.rand(100_000)})
+        assert writer._sections["x"].skeleton[1] < 1000 < 1_200_000 < writer.finish()
+
+
+def test_what_set_up_put_in_a_container_is_restored_in_place_and_the_rest_is_replaced():
+    def make(value):
+        return {"weight": torch.full((2,), value), "nested": [torch.Generator(), random.Random()], "gone": 1}
+
+    old, new, dataset = make(1.0), make(0.0), torch.zeros(4)
+    weight, (generator, stream) = new["weight"], new["nested"]
+    parts, target = Parts(), Parts()
+    parts.add({"state": old})
+    target.add({"state": new})
+    del old["gone"]
+    old["batch"], new["batch"] = torch.ones(2), dataset[:2]
+    old["nested"][0].manual_seed(5)
+    with closing(reopened(lambda writer: parts.write(parts.capture(), writer))) as reader:
+        target.restore_all(reader)
+
+    assert list(new) == ["weight", "nested", "batch"]
+    assert new["weight"] is weight and weight.tolist() == [1, 1]
+    assert new["batch"].tolist() == [1, 1] and not dataset.any()
+    assert generator.initial_seed() == 5 and stream.random() == old["nested"][1].random()
+
+
+def test_float32_moments_of_bfloat16_weights_are_not_rounded():
+    def make():
+        parameter = nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
+        return parameter, torch.optim.SGD([parameter], 0.1)
+
+    (old_parameter, old), (new_parameter, new) = make(), make()
+    old.state[old_parameter]["moment"] = moment = torch.rand(3)
+    carry({"optimizer": old}, {"optimizer": new})
+    assert torch.equal(new.state[new_parameter]["moment"], moment)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "phrase"),
+    [
+        ({"count": 3}, {"count": 0}, "part 'count' cannot be saved: a int cannot be restored in place"),
+        ({"save": dict}, {"save": dict}, "save= and load= go together"),
+        ({"a": [1]}, {"b": [1]}, "is registered in only one of the two processes"),
+        ({"model": nn.Linear(2, 2)}, {"model": nn.Linear(2, 3)}, "part 'model' cannot be loaded"),
+        ({"model": nn.Linear(2, 2)}, {"model": nn.Linear(2, 2).half()}, "does not bring back weight"),
+    ],
+)
+def test_what_cannot_be_carried_is_refused_by_name(source, target, phrase):
+    with pytest.raises(Refusal, match=phrase):
+        carry(source, target)
+
+
+def test_a_digest_sees_into_objects_and_names_what_differs():
+    class Batch:
+        def __init__(self, label):
+            self.image, self.label, self.itself = torch.zeros(2), label, self
+
+    assert digest.first_difference(digest.digest(Batch("a")), digest.digest(Batch("a"))) is None
+    assert digest.first_difference(digest.digest(Batch("a")), digest.digest(Batch("b"))) == "state.label"

@@ -1,0 +1,92 @@
+"""Pins what `comms` and `parallel` rely on in torch, so that a release that changes it fails here by name."""
+
+import inspect
+import threading
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from torchpass_hpc.comms import gloo, intercept, severing
+from torchpass_hpc.parallel import ddp
+
+TIMEOUT = timedelta(seconds=60)
+
+
+@pytest.fixture
+def group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_every_collective_of_the_dispatcher_is_intercepted():
+    operations = {name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")}
+    assert operations - {"check_for_nan"} == set(intercept.OPERATIONS)
+
+
+def test_groups_are_made_by_the_helper_and_kept_in_the_world(group):
+    names = set(inspect.signature(c10d._new_process_group_helper).parameters)
+    assert names >= {"group_size", "global_ranks_in_group", "backend", "timeout"}
+    assert c10d._world.pg_names[group] == group.group_name
+    assert c10d._world.pg_map[group][1] is c10d._get_process_group_store(group)
+    assert c10d._world.group_count == 1
+    assert "group_src" in inspect.signature(c10d.broadcast_object_list).parameters
+
+
+def test_a_group_takes_more_backends_than_it_has_types_and_leaks_none(group):
+    assert gloo.obstacle("gloo") == ""
+    process = psutil.Process()
+    before = process.num_threads(), process.num_fds()
+    for _ in range(300):
+        backend = gloo.connect(dist.HashStore(), "link", [0], 0, TIMEOUT)
+        gloo.install(group, backend)
+    assert group._get_backend(torch.device("cpu")) is backend
+    dist.all_reduce(torch.ones(1))
+    assert process.num_threads() <= before[0] + 3 and process.num_fds() <= before[1] + 3
+
+
+def test_other_backends_are_an_obstacle():
+    assert "the script uses gloo, nccl" in gloo.obstacle("cpu:gloo,cuda:nccl")
+
+
+def test_severing_frees_a_collective_whose_peer_never_comes(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store, peers = dist.HashStore(), []
+    peer = threading.Thread(
+        target=lambda: peers.append(dist.ProcessGroupGloo(dist.PrefixStore("x", store), 1, 2))
+    )
+    peer.start()
+    backend = gloo.connect(store, "x", [0, 1], 0, TIMEOUT)
+    work = backend.allreduce([torch.ones(1)])
+    peer.join()
+    severing.sever()
+    with pytest.raises(RuntimeError, match=r"closed|reset|pipe"):
+        work.wait()
+
+
+def test_ddp_takes_any_bucket_layout_and_can_be_put_back_before_its_rebuild(group, monkeypatch):
+    monkeypatch.setattr(
+        torch.nn.parallel.DistributedDataParallel, "__init__", ddp.DistributedDataParallel.__init__
+    )
+    wrappers = ddp.DdpWrappers()
+    model = ddp.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)))
+    (first,) = wrappers.capture()
+
+    wrappers.restore([ddp.WrapperState([[3], [0, 2], [1]], True, True)])
+    model(torch.ones(2)).sum().backward()
+    assert wrappers.settle() and wrappers._read_buckets(model) == [[3], [0, 2], [1]]
+
+    wrappers.restore([first])
+    assert wrappers._read_buckets(model) == first.buckets
+    model(torch.ones(2)).sum().backward()
+    assert wrappers.settle() and model._has_rebuilt_buckets
+    assert not wrappers.has_uneven_inputs()
+
+
+def test_a_scaler_keeps_its_unscaling_where_it_is_cleared():
+    assert torch.amp.GradScaler("cpu")._per_optimizer_states == {}
