@@ -28,7 +28,7 @@ def assert_refused(job, ranks, named):
         (["--site-config", "absent.yaml", PUPPET], "absent.yaml"),
         (["--transparent", PUPPET], "--transparent is not available"),
         (["--spare-gpus", 1, PUPPET], "--spare-gpus is not available"),
-        (["--resume", ".", PUPPET], "--resume is not available"),
+        (["--resume", ".", PUPPET], "holds no snapshot"),
     ],
 )
 def test_on_this_machine(launch, tmp_path, arguments, named):

@@ -61,7 +61,7 @@ def test_a_rank_that_exits_0_is_named_when_its_peers_fail(start, tmp_path):
     (tmp_path / "go").touch()
 
     assert job.wait() == 1
-    assert our_lines(job.stderr)[-1].endswith("on n1, after rank 1 had exited with status 0")
+    assert our_lines(job.stderr)[-1].endswith("n1 waits in vain, after rank 1 had exited with status 0")
 
 
 def test_a_rank_that_exits_0_while_peers_wait_on_it_ends_the_job_at_the_hang_timeout(start, tmp_path):

@@ -1,5 +1,6 @@
 """One launcher on each host, started with torchrun's multi-host flags."""
 
+import json
 import signal
 import subprocess
 from contextlib import closing
@@ -93,7 +94,8 @@ def test_on_ipv6_only_hosts_with_an_alias_as_endpoint_one_coordinator_starts_and
 
     assert [job.wait() for job in jobs] == [0, 0, 0]
     assert ranks.variable("WORLD_SIZE") == [["2"], ["2"]]
-    assert len(list(tmp_path.glob(".torchpass/demo/runs/*/coordinator.*"))) == 1
+    claims = [json.loads(path.read_text()) for path in tmp_path.glob(".torchpass/demo/runs/*/coordinator.*")]
+    assert len({claim["node"] for claim in claims}) == len(jobs[0].events("job_started")) == 1
     assert not any("error" in line or "warning" in line for job in jobs for line in our_lines(job.stderr))
 
 

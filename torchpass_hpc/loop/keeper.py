@@ -78,7 +78,8 @@ class Keeper:
         self._failures += 1
         self._to_skip = min(2**self._failures, _MAX_BACKOFF) - 2
         self._coverage.set_snapshots(False)
-        self._link.send(m.Notice(shorten(f"no snapshot, so a failure means a cold restart: {reason}")))
+        if self._failures > 1:  # Before the first step, a save function may lack the loop's variables.
+            self._link.send(m.Notice(shorten(f"no snapshot, so a failure means a cold restart: {reason}")))
 
     def stop(self, reason: str) -> None:
         if self.every:
