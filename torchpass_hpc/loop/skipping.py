@@ -8,6 +8,7 @@ import ast
 import functools
 import linecache
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -50,7 +51,9 @@ def skip(frame: FrameType, way: Way, advance: Callable[[], Any], give_up: Callab
             give_up()
         if frame.f_lineno >= way.first_line:  # Otherwise nothing follows, and the loop goes round by itself.
             try:
-                frame.f_lineno = way.first_line  # type: ignore[misc]
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # From 3.12 a jump sets unbound variables to None.
+                    frame.f_lineno = way.first_line  # type: ignore[misc]
             except ValueError:
                 give_up()
             _assign(frame, way.assignment, advance())
