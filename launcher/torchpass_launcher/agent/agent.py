@@ -25,7 +25,7 @@ from torchpass_launcher.agent.uplink import Knock, Uplink
 from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.forkserver.client import ForkServer, ForkServerLost, WorkerExit
 from torchpass_launcher.network import addresses, transfer
-from torchpass_launcher.network.connection import Connection, dial, serve
+from torchpass_launcher.network.connection import Connection, PeerIsGone, dial, serve
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.report.output import Console
 from torchpass_launcher.report.run_dir import RunDir
@@ -127,7 +127,7 @@ class Agent:
         while True:
             ending = None
             with suppress(OSError):
-                connection = connection or await self._dial(claim)
+                connection = connection or await self._dial_patiently(claim)
                 contact = replace(hello.contact, host=connection.local_host, dialled=connection.remote_host)
                 standing = self._crew.standing if self._crew else p.Standing()
                 hello = replace(hello, contact=contact, standing=standing, leaving_on=self._leaving_on)
@@ -139,6 +139,8 @@ class Agent:
             successor = ending.claim if isinstance(ending, p.HandOver) else ending or await self._elect(claim)
             if not isinstance(successor, p.Claim):
                 return successor
+            if successor.since != claim.since:
+                self._uplink.heard_at = time.monotonic()  # Its predecessor's silence is not its own.
             claim, connection, hello = successor, None, replace(hello, is_rejoining=True)
             if claim.node == self._node and not (self._role and not self._role.is_over):
                 self._assume_role(claim)
@@ -205,6 +207,16 @@ class Agent:
         named = await asyncio.to_thread(addresses.resolve, endpoint) if endpoint and not claim.since else []
         ways = [*(m.Address(host, claim.addresses[0].port) for host in named), *claim.addresses]
         return await dial(ways, self._assignment.secret)
+
+    async def _dial_patiently(self, claim: p.Claim) -> Connection:
+        """A successor waits for its members as long, so a link flap must not start a roll call against it."""
+        while True:
+            try:
+                return await self._dial(claim)
+            except WireError as error:
+                if isinstance(error, PeerIsGone) or time.monotonic() > self._uplink.heard_at + self._timeout:
+                    raise
+            await asyncio.sleep(self._uplink.interval)
 
     def _addresses(self) -> tuple[m.Address, ...]:
         is_local = self._assignment.scheduler == "local"

@@ -35,7 +35,7 @@ class RollCall:
         term, began = last.term + 1, time.monotonic()
         order = {name: number for number, name in enumerate(last.members)}
         probes = {last.node: asyncio.create_task(self._probe(last.addresses))}
-        vote = ""
+        vote, probed_at = "", began
         await asyncio.to_thread(self._run.answer_roll, term, self._node, self._addresses)
         try:
             while True:
@@ -43,6 +43,9 @@ class RollCall:
                     lambda: self._run.outcome() or self._run.claim_of(term)
                 ):
                     return decided
+                if vote not in ("", self._node) and time.monotonic() > probed_at + self._timeout:
+                    await self._probe_again(term, vote, probes)
+                    probed_at = time.monotonic()
                 votes = await asyncio.to_thread(self._run.votes, term)
                 lower = sorted(
                     (name for name in votes if order[name] < order[self._node]), key=order.__getitem__
@@ -74,6 +77,12 @@ class RollCall:
             if name in probes and _result(probes[name]) == "reached":
                 return name
         return self._node
+
+    async def _probe_again(self, term: int, name: str, probes: "dict[str, asyncio.Task[str]]") -> None:
+        """A candidate that has died since would keep this vote for ever."""
+        addresses = await asyncio.to_thread(self._run.roll_addresses, term, name)
+        probes[name] = asyncio.create_task(self._probe(addresses))
+        await probes[name]
 
     async def _probe(self, addresses: Sequence[m.Address]) -> str:
         try:

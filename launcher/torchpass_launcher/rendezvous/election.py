@@ -19,10 +19,18 @@ class Ballot:
     """For each agent that has answered, the node that it wants."""
     open_for: float
     silent_for: float
-    """Since the counting agent last heard from the coordinator."""
+    """Since the counting agent last heard from the coordinator, or learnt of its term."""
     coordinator_is_dead: bool
     """Its node is up, and nothing listens on its port."""
     timeout: float
+
+    @property
+    def window(self) -> float:
+        return max(_WINDOW * self.timeout, _LEAST_WINDOW)
+
+    @property
+    def presumed_lost(self) -> float:
+        return PRESUMED_LOST * self.timeout
 
 
 def decide(ballot: Ballot, node: str) -> tuple[str, ...]:
@@ -32,15 +40,29 @@ def decide(ballot: Ballot, node: str) -> tuple[str, ...]:
     support = Counter(votes.values())
     if votes.get(node) != node:
         return ()
-    if support[node] > len(electorate) / 2:
+    supporters = tuple(name for name in electorate if votes.get(name) == node)
+    if len(supporters) > len(electorate) / 2:
         # Those that have yet to answer get their chance to join.
-        return tuple(name for name in electorate if name != last.node or votes.get(name) == node)
-    window = max(_WINDOW * ballot.timeout, _LEAST_WINDOW)
-    has_stepped_aside = ballot.coordinator_is_dead or last.node in votes
-    is_closed = ballot.open_for > window and (
-        has_stepped_aside or ballot.silent_for > PRESUMED_LOST * ballot.timeout + window
-    )
-    winner = max((name for name in last.members if support[name]), key=support.__getitem__)
-    return (
-        tuple(name for name in electorate if votes.get(name) == node) if is_closed and winner == node else ()
-    )
+        members = tuple(name for name in electorate if name != last.node or name in supporters)
+        return members if len(members) == len(electorate) or _coordinator_is_frozen(ballot) else ()
+    # A candidate may die with its votes cast, so each gets a turn, and then the next may claim.
+    place = sorted(last.members, key=lambda name: -support[name]).index(node)
+    has_turn = ballot.open_for > place * 2 * (ballot.presumed_lost + ballot.window)
+    return supporters if has_turn and _is_closed(ballot, supporters) else ()
+
+
+def _coordinator_is_frozen(ballot: Ballot) -> bool:
+    has_stood_down = ballot.last.node in ballot.votes and ballot.open_for > ballot.window
+    return has_stood_down or ballot.silent_for > ballot.presumed_lost
+
+
+def _is_closed(ballot: Ballot, supporters: tuple[str, ...]) -> bool:
+    """Whether all that live have had time to answer, and those that are left out have no lease any more."""
+    last = ballot.last
+    if last.node in ballot.votes:
+        return ballot.open_for > ballot.window
+    # Others may have heard from the coordinator for longer than the counting agent has.
+    leaves_out_others = not {last.node, *supporters}.issuperset(last.members)
+    if ballot.open_for <= max(ballot.window, ballot.presumed_lost if leaves_out_others else 0.0):
+        return False
+    return ballot.coordinator_is_dead or ballot.silent_for > ballot.presumed_lost + ballot.window
