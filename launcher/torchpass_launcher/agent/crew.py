@@ -54,6 +54,7 @@ class Crew:
         self.copier = Copier(assignment.secret, self.memory, self._timeout, self._acknowledge, report)
         self._halting = Halting(self.workers, self._hub, self.memory, self._timeout)
         self._tally = Tally()
+        self._has_fault = False
         self._stale_ranks: set[int] = set()
         self._errand: asyncio.Task[None] | None = None
 
@@ -77,6 +78,7 @@ class Crew:
                 self._run_errand(self.storage.obey(order))
             case m.Abort():
                 self.copier.halt()
+                self._has_fault = False
                 self._update(is_settled=False)
                 # A worker that waits on a store for a dead peer is freed by its closing.
                 await self._stores.close_all_but(None)
@@ -122,6 +124,7 @@ class Crew:
             self.memory.keep_only(None, ())
         if vacate:
             await self._stores.close_all_but(None)
+        self._has_fault = False
         self._update(is_settled=False)
 
     def look_for_frozen(self, interval: float) -> None:
@@ -148,6 +151,7 @@ class Crew:
             self._update()
 
     def _fail(self, worker: Worker, kind: m.FaultKind, text: str) -> None:
+        self._has_fault = True
         self._update(is_settled=False)
         self._report(m.Fault(worker.rank, kind, text))
         if worker.is_tentative:
@@ -196,9 +200,9 @@ class Crew:
         self._tally = Tally()
         self.copier.begin(order.attempt, ranks, order.boundary)
         if members:
-            self._update(
-                seat=members[0].start.seat, has_left=False, generation=order.attempt, is_settled=True
-            )
+            # A fault that has crossed this order may have gone to a coordinator that is no more.
+            seat, is_settled = members[0].start.seat, not self._has_fault
+            self._update(seat=seat, has_left=False, generation=order.attempt, is_settled=is_settled)
         await self._stores.close_all_but(order.attempt)
 
     def _on_message(self, rank: int, message: m.FromWorker, descriptors: list[int]) -> None:
