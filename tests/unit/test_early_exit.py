@@ -42,6 +42,6 @@ def test_a_rank_that_exits_0_is_named_whichever_exit_is_heard_first(coordinator,
 def test_a_failure_does_not_wait_long_for_other_exits(coordinator):
     coordinator.handle(exit_of(0, 1), 0.0)
 
-    outcome = outcome_after(coordinator, 2.0, e.Tick())
+    outcome = outcome_after(coordinator, 2.0, e.Tick(), e.Claimed(True))
 
     assert outcome == p.Outcome(1, "the script failed: rank 0 exited with status 1 on n1")

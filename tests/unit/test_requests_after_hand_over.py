@@ -31,9 +31,10 @@ def test_a_request_waits_for_its_node_and_for_the_spare():
 
 
 def test_a_bad_request_is_refused_once_the_agents_have_had_their_time():
-    coordinator = Coordinator(PLAN, CLAIM, 0.0)
-    answers_to(coordinator, 0.0, e.Requested(0, p.Migrate("n9", None)), rejoin("n2", SEAT))
+    claim = p.Claim(1, "n2", (), 1, ("n1", "n2", "n3"), (SEAT,), ("n2",))
+    coordinator = Coordinator(Plan("job", 1, claim.members), claim, 0.0)
+    answers_to(coordinator, 0.0, e.Requested(0, p.Migrate("n9", None)), rejoin("n2", SEAT), rejoin("n3"))
 
-    answers = answers_to(coordinator, PLAN.settings.heartbeat.timeout, e.Tick(), e.Tick())
+    answers = answers_to(coordinator, PLAN.settings.heartbeat.timeout, e.Tick(), e.Claimed(True), e.Tick())
 
     assert answers == [p.Outcome(2, "n9 holds no ranks of job job. Name one of n2.")]

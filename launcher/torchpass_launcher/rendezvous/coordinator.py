@@ -20,6 +20,7 @@ class Coordinator:
         self.has_ended = False
         self._bursts: dict[int, tuple[float, set[str]]] = {}
         self._requests: list[e.Requested] = []
+        self._unrecorded: list[e.Action] = []
         self._procedure = lifecycle.run(self.job)
         next(self._procedure)
 
@@ -38,7 +39,15 @@ class Coordinator:
             self._procedure.send(event)
         except StopIteration as stop:
             self._end(stop.value)
-        return job.actions
+        return self._hold_back_records(job.actions)
+
+    def _hold_back_records(self, actions: list[e.Action]) -> list[e.Action]:
+        """While a claim is open the term may be another's, who then keeps the record alone."""
+        if self.job.open_claims and not self.has_ended:
+            self._unrecorded += [action for action in actions if isinstance(action, e.Log)]
+            return [action for action in actions if not isinstance(action, e.Log)]
+        actions, self._unrecorded = self._unrecorded + actions, []
+        return actions
 
     def _end(self, ending: lifecycle.Ending) -> None:
         job, self.has_ended = self.job, True
@@ -99,8 +108,9 @@ class Coordinator:
         job = self.job
         node.heard_at = job.now
         match message:
-            case p.Beat(sent_at):
-                job.send([node], p.Beat(sent_at, job.lease))
+            case p.Beat():
+                node.beat = message
+                job.echo(node)
                 return False
             case m.Notice(text, topic):
                 if job.is_news(topic or text):

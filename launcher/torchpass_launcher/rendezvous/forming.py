@@ -3,12 +3,14 @@
 import itertools
 import signal
 
+from msgspec.structs import replace
+
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous import wording, workers
 from torchpass_launcher.rendezvous.job import Fault, Job, Node
-from torchpass_launcher.rendezvous.waiting import Procedure
+from torchpass_launcher.rendezvous.waiting import Procedure, wait_for_claims
 
 _WAIT_FOR_SPARES = 30.0
 _ABSENT = "it has not answered the roll call"
@@ -55,6 +57,8 @@ def rejoin(job: Job) -> Procedure[None]:
     deadline, members = job.now + job.settings.heartbeat.timeout, set(job.members)
     while not job.nodes.keys() >= members and job.now < deadline:
         yield
+    if {node.name for node in job.present()} != members:
+        yield from _fence_absent(job)
     job.note("coordinator_changed", f"{job.host} now coordinates the job", node=job.host, term=job.term)
     job.is_news("protected")
     # The old coordinator may have been lost while some agents had begun a generation, and others not.
@@ -68,6 +72,8 @@ def rejoin(job: Job) -> Procedure[None]:
     for seat in job.vacant():
         job.lose_seat(_last_holder(job, seat), seat, _ABSENT)
     job.is_rejoining = False
+    for node in job.present():
+        job.echo(node)
     job.send(job.present(), m.Cancel(job.begin_attempt()))
     workers.order_stop(
         job, [node for node in job.present() if node.has_workers and not node.seat], signal.SIGKILL
@@ -75,6 +81,15 @@ def rejoin(job: Job) -> Procedure[None]:
     for node in holders.values():
         if not (job.faults or (node.standing.is_settled and node.standing.generation == job.generation)):
             job.faults.append(Fault("the coordinator", 0, "lost", "in the middle of a change"))
+
+
+def _fence_absent(job: Job) -> Procedure[None]:
+    """They may be holding a roll call. Against half of the members or more, only that can decide."""
+    if 2 * len(job.present()) <= len(job.members):
+        job.is_deposed = True
+        yield
+    job.renew_claim(replace(job.next_claim(job.host), holders=job.holders))
+    yield from wait_for_claims(job)
 
 
 def _last_holder(job: Job, seat: p.Seat) -> str:

@@ -29,6 +29,10 @@ class Inventory:
         complete = (boundary for boundary in sorted(self._marks, reverse=True) if not self.lacking(boundary))
         return next((self._marks[boundary] for boundary in complete), None)
 
+    def furthest(self) -> int:
+        """The most optimizer steps that any snapshot shows."""
+        return max((mark.finished for mark in self._marks.values()), default=0)
+
     def why_none(self) -> str:
         coverage = self._job.coverage()
         if coverage.level == "refused":

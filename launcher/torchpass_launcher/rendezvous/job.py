@@ -33,6 +33,7 @@ class Node:
     host: str
     standing: p.Standing
     heard_at: float
+    beat: p.Beat | None = None
     seat: p.Seat | None = None
     is_gone: bool = False
     has_workers: bool = False
@@ -152,6 +153,16 @@ class Job:
         since = self._since if node == self.host else self.term + 1
         return p.Claim(self.term + 1, node, addresses, since, members, self.seats, holders)
 
+    def renew_claim(self, claim: p.Claim) -> None:
+        self.term, self.members, self.holders = claim.term, claim.members, claim.holders
+        self.open_claims += 1
+        self.actions.append(e.Claim(claim))
+
+    def echo(self, node: Node) -> None:
+        """A successor gives no lease while an absent member may yet win the next term."""
+        if node.beat:
+            self.send([node], p.Beat(node.beat.sent_at, 0.0 if self.is_rejoining else self.lease))
+
     def vacant(self) -> list[p.Seat]:
         taken = {node.seat.index for node in self.nodes.values() if node.seat}
         return [seat for seat in self.seats if seat.index not in taken]
@@ -160,9 +171,8 @@ class Job:
         self.lost.append(name)
         self.warn("node_lost", f"{name} is lost: {cause}", node=name, ranks=list(seat.ranks) if seat else [])
         # A node whose ranks have all finished is missed only if the job has to start again.
-        if seat and (
-            name in self.unfinished or not self.first_finish or self.is_troubled or self.is_rejoining
-        ):
+        is_done = self.first_finish and name not in self.unfinished
+        if seat and (not is_done or self.needs_start or self.is_troubled or self.is_rejoining):
             self.faults.append(Fault(name, seat.first_rank, "lost", cause))
 
     def spares(self) -> list[Node]:

@@ -19,7 +19,7 @@ from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Failure, Job
 from torchpass_launcher.rendezvous.move import Move
 from torchpass_launcher.rendezvous.recovery import Recovery
-from torchpass_launcher.rendezvous.waiting import Interrupted, Procedure, Setback
+from torchpass_launcher.rendezvous.waiting import Interrupted, Procedure, Setback, wait_for_claims
 
 _POLL_PATIENCE = 10.0
 _EXIT_TIME = 1.0
@@ -41,6 +41,7 @@ def run(job: Job) -> Procedure[Ending]:
         return outcome
     while True:
         if ending := (yield from _attend(job)):
+            yield from wait_for_claims(job)
             return ending
 
 

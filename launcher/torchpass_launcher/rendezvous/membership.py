@@ -51,6 +51,7 @@ def join(job: Job, hello: p.Hello) -> bool:
 
 def take_standing(job: Job, node: Node, standing: p.Standing) -> None:
     node.standing = standing
+    node.is_condemned |= standing.is_condemned  # A predecessor's order may be carried out after the hello.
     if not node.seat:
         return
     if standing.coverage.level == "refused":
@@ -92,7 +93,8 @@ def lose(job: Job, node: Node, cause: str) -> None:
         return
     job.send([node], p.Fence())
     node.is_gone = True
-    if not node.is_being_released:
+    # A successor names the holders of empty seats once it has heard from all that are left.
+    if not (node.is_being_released or (job.is_rejoining and node.standing.seat)):
         job.lose_seat(node.name, node.seat, cause)
     node.seat = None
     job.answer(node, 1, f"{node.name} is lost: {cause}")
@@ -103,6 +105,4 @@ def renew_claim(job: Job) -> None:
         return
     claim = job.next_claim(job.host)
     if set(claim.members) != set(job.members) or claim.holders != job.holders:
-        job.term, job.members, job.holders = claim.term, claim.members, claim.holders
-        job.open_claims += 1
-        job.actions.append(e.Claim(claim))
+        job.renew_claim(claim)

@@ -7,7 +7,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous import storing, wording, workers
-from torchpass_launcher.rendezvous.inventory import Inventory
+from torchpass_launcher.rendezvous.inventory import Inventory, survey
 from torchpass_launcher.rendezvous.job import Failure, Fault, Job
 from torchpass_launcher.rendezvous.phases import Phases
 from torchpass_launcher.rendezvous.waiting import Attempt, Interrupted, Procedure, Setback
@@ -31,6 +31,7 @@ class Recovery:
         self._finished = 0
         self._no_swap = ""
         self._no_warm_restart = ""
+        self._setback = ""
         self._moved: dict[int, str] = {}
 
     def run(self) -> Procedure[p.Outcome | None]:
@@ -42,10 +43,7 @@ class Recovery:
             except Interrupted:
                 continue
             except Setback as setback:
-                if self._no_swap:
-                    self._no_warm_restart = str(setback)
-                else:
-                    self._no_swap = str(setback)
+                self._setback = str(setback)
         return None
 
     def _attempt(self) -> Procedure[p.Outcome | None]:
@@ -54,26 +52,25 @@ class Recovery:
         faults, job.faults = job.faults, []
         if self._is_scripts_fault(faults):
             return None
+        job.needs_start = True
+        self._weigh_setback(faults)
         culprits = self._name_culprits(faults, halted)
-        parked = {
-            rank: state
-            for node in job.training()
-            for rank, state in halted[node.name].parked.items()
-            if node.seat and rank in node.seat.ranks and rank not in {fault.rank for fault in culprits}
-        }
-        self._finished = max([self._finished, *(state.finished for state in parked.values())])
+        finished = (state.finished for state in self._survivors(halted, culprits).values())
+        self._finished = max([self._finished, *finished])
         inventory = Inventory(job, {name: reply.holdings for name, reply in halted.items()})
-        scene = _Scene(inventory, parked, inventory.latest())
         if job.failure or job.first_finish:
             self._no_swap = self._no_swap or "the failure has ended ranks that were outside tp.step()"
         job.failure = None
-        if verdict := self._judge(culprits, scene):
+        if verdict := self._judge(culprits, inventory.latest()):
             yield from workers.stop_all(job)
             return p.Outcome(1, verdict)
+        scene = _Scene(inventory, self._survivors(halted, culprits), inventory.latest())
         if not self._fill_seats():
             return (yield from storing.give_up_allocation(job, inventory, self._cause))
         self._phases.end("halt")
         self._no_swap = self._no_swap or self._obstacle_to_swap(scene)
+        if job.plan.resume and not (scene.mark or job.stale_seats or self._no_warm_restart):
+            scene = yield from self._fall_back_on_disk(scene)
         if scene.mark and not self._no_swap:
             yield from self._swap(scene, scene.mark)
         elif scene.mark and not self._no_warm_restart:
@@ -115,9 +112,34 @@ class Recovery:
             return False
         if job.failure:
             return not job.failure.is_echo
-        if job.first_finish and not any(fault.is_certain for fault in faults):
+        if job.first_finish and faults and not any(fault.is_certain for fault in faults):
             job.failure = Failure(faults[0].node, None)
         return job.failure is not None
+
+    def _weigh_setback(self, faults: list[Fault]) -> None:
+        """It rules out the rung that was tried, unless it was only the first sign of another failure."""
+        setback, self._setback = self._setback, ""
+        if not setback or any(fault.is_certain for fault in faults):
+            return
+        if self._no_swap:
+            self._no_warm_restart = setback
+        else:
+            self._no_swap = setback
+
+    def _survivors(self, halted: dict[str, p.Halted], culprits: list[Fault]) -> dict[int, m.Parked]:
+        return {
+            rank: state
+            for node in self._job.training()
+            for rank, state in halted[node.name].parked.items()
+            if node.seat and rank in node.seat.ranks and rank not in {fault.rank for fault in culprits}
+        }
+
+    def _fall_back_on_disk(self, scene: _Scene) -> Procedure[_Scene]:
+        """While a resumed job has not trained on, the snapshot that it came from is still its latest."""
+        mark = yield from storing.load(self._job)
+        if mark is None or mark.finished + 1 < max(self._finished, scene.inventory.furthest()):
+            return scene
+        return _Scene((yield from survey(Attempt(self._job))), {}, mark)
 
     def _name_culprits(self, faults: list[Fault], halted: dict[str, p.Halted]) -> list[Fault]:
         """Most errors only echo a failure. If nothing else has failed, the first to complain is replaced."""
@@ -142,9 +164,9 @@ class Recovery:
         self._causes += culprits
         return culprits
 
-    def _judge(self, culprits: list[Fault], scene: _Scene) -> str:
+    def _judge(self, culprits: list[Fault], mark: m.Mark | None) -> str:
         """Sets aside a node on which a rank keeps failing. Returns why the job must end, if it must."""
-        job, finished = self._job, scene.mark.finished if scene.mark else 0
+        job, finished = self._job, mark.finished if mark else 0
         for fault in {fault.rank: fault for fault in culprits if fault.kind != "lost"}.values():
             node = job.nodes[fault.node]
             judgement = job.strikes.judge(fault.rank, finished, job.now)
@@ -155,6 +177,7 @@ class Recovery:
                     return f"{wording.fault(fault)}, again and again, and there is no spare to try it on"
                 job.warn("node_set_aside", f"rank {fault.rank} keeps failing on {node.name}", node=node.name)
                 node.seat, node.has_left, node.is_condemned = None, True, True
+                job.answer(node, 1, f"{node.name} has lost its ranks first: {wording.fault(fault)}")
         if culprits and job.strikes.is_going_nowhere(finished, job.now):
             return (
                 f"the job keeps failing at one step ({wording.fault(culprits[0])}): the program is at fault"

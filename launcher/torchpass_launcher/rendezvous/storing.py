@@ -10,7 +10,14 @@ from torchpass_launcher.rendezvous import wording, workers
 from torchpass_launcher.rendezvous.boundary import stop_at_boundary
 from torchpass_launcher.rendezvous.inventory import Inventory, survey
 from torchpass_launcher.rendezvous.job import Job
-from torchpass_launcher.rendezvous.waiting import Attempt, Interrupted, Procedure, Setback, wait_for
+from torchpass_launcher.rendezvous.waiting import (
+    Attempt,
+    Interrupted,
+    Procedure,
+    Setback,
+    wait_for,
+    wait_for_claims,
+)
 
 _SCHEDULER_PATIENCE = 45.0
 _SIGNAL_PATIENCE = 2.0
@@ -23,6 +30,7 @@ def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[
     yield from workers.stop_all(job)
     where = f"at step {mark.step}" if mark and is_stored else "from the script's own checkpoint"
     obstacle = yield from _obstacle_to_requeue(job)
+    yield from wait_for_claims(job)
     if not obstacle:
         reason = f"{cause}, and no spare is left: the job goes back to the queue, to go on {where}"
         job.warn("requeue", reason, rung="requeue", step=mark.step if mark and is_stored else None)
@@ -71,18 +79,9 @@ def save_if_evicted(job: Job) -> Procedure[None]:
 
 def resume(job: Job) -> Procedure[p.Outcome | None]:
     """From an earlier job's snapshot, if there is one. Otherwise the job still needs its start."""
-    attempt, training = Attempt(job), job.training()
-    for node, seat in zip(training, job.seats, strict=True):
-        job.send([node], p.Load(attempt.number, seat))
     try:
-        loaded = yield from attempt.gather(
-            training, p.Loaded, job.settings.move.prepare_timeout, "read the snapshot"
-        )
-        marks = {reply.mark for reply in loaded.values()}
-        if marks == {None}:
+        if not (mark := (yield from load(job))):
             return None
-        if len(marks) > 1 or not (mark := marks.pop()):
-            raise Setback("the nodes do not all see the same snapshot")
         attempt = yield from workers.start_warm(job, mark)
     except Interrupted:
         return None
@@ -99,6 +98,18 @@ def resume(job: Job) -> Procedure[p.Outcome | None]:
         "resumed", f"resumed from the stored snapshot at step {mark.step}", step=mark.step, rung="requeue"
     )
     return None
+
+
+def load(job: Job) -> Procedure[m.Mark | None]:
+    """Each training node reads its ranks' part of the stored snapshot, if there is one."""
+    attempt, training, timeout = Attempt(job), job.training(), job.settings.move.prepare_timeout
+    for node, seat in zip(training, job.seats, strict=True):
+        job.send([node], p.Load(attempt.number, seat))
+    loaded = yield from attempt.gather(training, p.Loaded, timeout, "read the snapshot")
+    marks = {reply.mark for reply in loaded.values()}
+    if len(marks) > 1:
+        raise Setback("the nodes do not all see the same snapshot")
+    return marks.pop()
 
 
 def take_facts(job: Job, informed: e.Informed) -> None:

@@ -33,6 +33,12 @@ def wait_for(job: Job, kind: type[Result], timeout: float) -> Procedure[Result |
     return None
 
 
+def wait_for_claims(job: Job) -> Procedure[None]:
+    """Until lost nodes are fenced out. If one of them has won the term instead, this never returns."""
+    while job.open_claims:
+        yield
+
+
 class Attempt:
     """One numbered exchange with the agents. It ends at the first refusal, or when a node it needs goes."""
 
