@@ -30,14 +30,14 @@ def steps(source: Iterable[Any]) -> Iterator[Any]:
     """The step loop. A range yields its numbers; anything else yields `(index, item)`."""
     if runtime := attach.runtime():
         return runtime.loops.steps(source)
-    return iter(source) if isinstance(source, range) else enumerate(source)
+    return _lazily(source, numbered=not isinstance(source, range))
 
 
 def epochs(source: Iterable[Item]) -> Iterator[Item]:
     """A loop around the step loop. In a replacement it starts where the job is."""
     if runtime := attach.runtime():
         return runtime.loops.epochs(source)
-    return iter(source)
+    return _lazily(source, numbered=False)
 
 
 def step() -> AbstractContextManager[None]:
@@ -50,3 +50,8 @@ def step() -> AbstractContextManager[None]:
 def is_replacement() -> bool:
     """True in a process that takes over a rank, and on every rank after a restart or requeue."""
     return os.environ.get("TORCHPASS_REPLACEMENT") == "1"
+
+
+def _lazily(source: Iterable[Any], numbered: bool) -> Iterator[Any]:
+    """A loader draws its seed when it is first iterated, and that must be when it is under an agent."""
+    yield from enumerate(source) if numbered else source

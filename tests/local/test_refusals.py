@@ -32,6 +32,11 @@ def test_a_move_is_cancelled(train, reference, features, phrases):
     job.results.assert_identical_to(reference(world_size=2))
 
 
+def test_a_loader_that_is_read_beside_the_loop_even_after_it_has_run_out(train):
+    job = train("cycle", holds=[4], nodes=2)
+    assert_stayed(job, job.migrate("n2"), "the script reads the DataLoader made in", "beside its step loop")
+
+
 def test_data_that_a_new_process_cannot_repeat(train):
     job = train("unseeded_data", holds=[4], nodes=2)
     assert_stayed(job, job.migrate("n2"), "batch 5 comes out differently")

@@ -89,6 +89,7 @@ def register(parts):
         return {name: dict(part) if name == "totals" else part.state_dict() for name, part in parts.items()}
 
     def load(tree):
+        strike(int(tp.is_replacement()), "load")
         if "load_raises" in FEATURES:
             raise KeyError("no such thing")
         for name, part in parts.items():
@@ -167,6 +168,7 @@ def main():
     register(
         {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler, "totals": totals}
     )
+    endless = itertools.cycle(DataLoader(Samples(2 * BATCH), BATCH)) if "cycle" in FEATURES else None
     micro_batches = 3 if "micro_batches" in FEATURES else 1
 
     def backward(x, y, is_last):
@@ -208,6 +210,8 @@ def main():
                 if "log_reduce" in FEATURES:
                     strike(step, "log_reduce")
                     dist.all_reduce(loss)
+                if "cycle" in FEATURES:
+                    next(endless)
                 totals["loss"] += loss
                 totals["step"] += 1
             strike(step, "between")

@@ -2,8 +2,9 @@
 
 import os
 import random
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ def reopened(fill):
 
 def carry(source, target):
     old, new = Parts(), Parts()
-    old.add(source() if callable(source) else source)
+    old.add(source)
     new.add(target)
     with closing(reopened(lambda writer: old.write(old.capture(), writer))) as reader:
         new.restore_all(reader)
@@ -88,6 +89,29 @@ def test_what_set_up_put_in_a_container_is_restored_in_place_and_the_rest_is_rep
     assert new["weight"] is weight and weight.tolist() == [1, 1]
     assert new["batch"].tolist() == [1, 1] and not dataset.any()
     assert generator.initial_seed() == 5 and stream.random() == old["nested"][1].random()
+
+
+def test_meters_arrays_queues_and_parameter_groups_stay_the_objects_that_the_script_holds():
+    def make(value):
+        optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], value)
+        plain = {
+            "meter": SimpleNamespace(total=value),
+            "array": np.full(2, value),
+            "queue": deque([value], 2),
+        }
+        return {"optimizer": optimizer, "plain": plain, "seen": {value}}
+
+    new = make(1.0)
+    group, held = new["optimizer"].param_groups[0], dict(new["plain"])
+    carry(make(2.0), new)
+    assert new["optimizer"].param_groups[0] is group and group["lr"] == 2
+    assert all(new["plain"][name] is held[name] for name in held)
+    assert (held["meter"].total, list(held["array"]), list(held["queue"]), new["seen"]) == (
+        2,
+        [2, 2],
+        [2],
+        {2},
+    )
 
 
 def test_float32_moments_of_bfloat16_weights_are_not_rounded():

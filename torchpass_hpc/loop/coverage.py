@@ -29,6 +29,10 @@ class Coverage:
             self._tell()
 
     @property
+    def has_snapshots(self) -> bool:
+        return self._has_snapshots and not self.is_refused
+
+    @property
     def is_refused(self) -> bool:
         return any(self._refusals.values())
 

@@ -28,7 +28,7 @@ class Gate:
         self._stop: m.StopAt | None = None
         self._verdict: Verdict | None = None
         self._snapshot: tuple[int, int] | None = None
-        self._closed_loop = -1
+        self._closed_loop = self._announced_loop = -1
 
     def post(self, order: m.ToWorker, descriptors: list[int]) -> None:
         with self._changed:
@@ -51,7 +51,7 @@ class Gate:
                 case m.Commit() | m.Cancel() | m.Raise() | m.Leave() if not self._leave():
                     self._promised, self._stop, self._verdict = False, None, order
                     if isinstance(order, m.Commit) and order.boundary:
-                        self._closed_loop = -1
+                        self._closed_loop = self._announced_loop = -1
                         self.unacknowledged = order.boundary  # Its copy goes to a new peer.
             self._changed.notify_all()
 
@@ -78,7 +78,7 @@ class Gate:
     def hold(self, attempt: int, boundary: m.Boundary | None = None) -> Verdict | None:
         """Waits for the attempt's verdict. None if it is to stop at a later boundary after all."""
         with self._changed:
-            while not (self._verdict and self._verdict.attempt >= attempt or self._leave()):
+            while not ((self._verdict and self._verdict.attempt >= attempt) or self._leave()):
                 self.check()
                 if boundary and self._stop and self._stop.boundary > boundary:
                     return None
@@ -89,9 +89,15 @@ class Gate:
         with self._changed:
             self._changed.wait_for(lambda: self.unacknowledged is None or self.abort)
 
+    def announce_loop_end(self, loop: int) -> None:
+        with self._changed:
+            if loop > self._announced_loop:
+                self._announced_loop = loop
+                self._send(m.LoopEnded(loop))
+
     def wait_for_loop_end(self, loop: int, timeout: float) -> None:
         with self._changed:
-            self._send(m.LoopEnded(loop))
+            self.announce_loop_end(loop)
             self._changed.wait_for(lambda: self._closed_loop >= loop or self.abort, timeout)
         self.check()
 

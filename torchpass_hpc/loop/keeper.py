@@ -101,6 +101,11 @@ class Keeper:
                 f"snapshots do not fit in memory: a rank needs {needed / 2**20:.0f} MiB with them, and has "
                 f"{welcome.memory_limit / 2**20:.0f} MiB. Ask for more with --mem"
             )
+        elif self.every:
+            # Fresh pages are slow, so they are touched here and not in three later steps.
+            self._free += [Writer() for _ in range(_BUFFERS - len(self._held) - len(self._free))]
+            for writer in self._free:
+                writer.reserve(size)
 
     def wait(self) -> None:
         if self._gate.unacknowledged is None:

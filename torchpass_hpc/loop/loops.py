@@ -85,6 +85,7 @@ class Loops:
         self.current = None if self.current is loop else self.current
         self._step_loops, self._step = loop.number + 1, loop.step
         self._rank.gate.skip_to((self._step_loops, 0))
+        self._rank.gate.announce_loop_end(loop.number)  # A `break` must not keep the other ranks waiting.
         self._leave(depth)
 
     def note_step(self) -> None:

@@ -11,7 +11,7 @@ from torchpass_hpc.loop.coverage import Coverage
 from torchpass_hpc.loop.gate import Aborted, Gate
 from torchpass_hpc.loop.keeper import Keeper
 from torchpass_hpc.loop.leaving import leave
-from torchpass_hpc.loop.rank_state import RankState, size_of
+from torchpass_hpc.loop.rank_state import RankState
 from torchpass_hpc.loop.reconnect import Reconnection
 from torchpass_hpc.loop.stretches import Stretches
 from torchpass_hpc.loop.takeover import Takeover
@@ -183,7 +183,7 @@ class Rank:
             return
         self._is_vetted = True
         self.coverage.refuse("state", "")
-        self.keeper.check_room(size_of(trees))
+        self.keeper.check_room(self.state.size_of(trees))
 
     def _on_new_optimizer(self) -> None:
         self.audit_due = True

@@ -64,6 +64,11 @@ class RankState:
         writer.add("unlisted", unlisted.capture(self._modules(), self._parameters(), writer.addresses))
         writer.add("ddp", self.ddp.capture())
 
+    def size_of(self, trees: dict[str, Any]) -> int:
+        """About that of a snapshot, which also holds the gradients."""
+        gradients = unlisted.capture(self._modules(), self._parameters(), set()).parameters
+        return sum(getattr(leaf, "nbytes", 0) for _, leaf in digest.leaves([trees, gradients]))
+
     def restore_unregistered(self, reader: Reader) -> None:
         self.ddp.restore(reader.load("ddp"))
         unlisted.restore(reader.load("unlisted"), self._modules(), self._parameters())
@@ -80,10 +85,6 @@ class RankState:
             for name, optimizer in optimizers.items()
             for number, parameter in enumerate(parameters_of(optimizer))
         }
-
-
-def size_of(trees: dict[str, Any]) -> int:
-    return sum(getattr(leaf, "nbytes", 0) for _, leaf in digest.leaves(trees))
 
 
 def _not_registered(things: list[str]) -> str:

@@ -98,6 +98,7 @@ class StepLoop:
             self._keep(turn)
         self._index = self._fetched = turn.index + 1
         self.number, self.step = goal.mark.boundary[0], goal.mark.step + 1
+        data.note_turn()
         rank.finish_takeover(goal.mark)
         return self._value(turn)
 
@@ -110,6 +111,7 @@ class StepLoop:
         return turn.item if turn.item is END or isinstance(self._source, range) else (turn.index, turn.item)
 
     def _next_turn(self) -> _Turn:
+        data.note_turn()
         self._index += 1
         if self._index <= self._fetched:
             turn = self._repeat(self._index - 1)
@@ -148,8 +150,8 @@ class StepLoop:
                 self._forget_before_previous_snapshot(turn)
             elif stop and stop.save:
                 stop = None
-            if not (writer and rank.keeper.every) and self._index == self._fetched:
-                self._kept.clear()
+        if not rank.coverage.has_snapshots and self._index == self._fetched:
+            self._kept.clear()
         if stop:
             rank.pause(stop, mark)
         rank.gate.check()
@@ -167,8 +169,8 @@ class StepLoop:
         """A peer may yet fail in the last step, which this rank can repeat only from inside the loop."""
         rank = self._rank
         rank.gate.skip_to((self.number + 1, 0))
-        if self._kept:
-            rank.gate.wait_for_loop_end(self.number, _END_PATIENCE * rank.link.welcome.heartbeat_timeout)
+        patience = _END_PATIENCE * rank.link.welcome.heartbeat_timeout if self._kept else 0.0
+        rank.gate.wait_for_loop_end(self.number, patience)
         rank.gate.check()
 
     def _keep(self, turn: _Turn) -> None:
@@ -200,7 +202,9 @@ class StepLoop:
     def _earliest(self) -> tuple[m.Boundary | None, str]:
         """The earliest boundary that this process can return to, and why none before it."""
         earliest = None
-        is_seen_through = data.is_transparent(self._source) or self._rank.state.parts.is_transparent()
+        is_seen_through = data.is_transparent(self._source) or self._rank.state.parts.is_transparent(
+            self._source
+        )
         for turn in reversed(self._kept):
             if turn.one_way_events != self._one_way_events():
                 return earliest, "it has made a process group, or read another loader, since"

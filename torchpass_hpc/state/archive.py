@@ -8,6 +8,7 @@ import io
 import os
 import pickle
 import struct
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -40,6 +41,10 @@ class Writer:
         self._sections: dict[str, _Section] = {}
         self.addresses: set[int] = set()
         """Of the tensors written so far."""
+
+    def reserve(self, size: int) -> None:
+        with suppress(OSError):  # Writing will report it.
+            os.posix_fallocate(self.descriptor, 0, size)
 
     def add(self, name: str, tree: object) -> None:
         """Copies at once, so `tree` may change afterwards."""

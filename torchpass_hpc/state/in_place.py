@@ -2,8 +2,11 @@
 
 import random
 import sys
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -57,7 +60,14 @@ class Restorer:
             return {key: self._element(element) for key, element in value.items()}
         if isinstance(value, list):
             return [self._element(element) for element in value]
-        return _generator_state(value)
+        if is_generator(value):
+            return _generator_state(value)
+        if any(_is_stateful(member) for member in getattr(value, "__dict__", {}).values()):
+            raise Refusal(
+                f"a {type(value).__name__} in it holds a model or the like, and would come back with a copy; "
+                "give it state_dict and load_state_dict"
+            )
+        return value
 
     def _element(self, value: Any) -> Any:
         if id(value) in self._paths:
@@ -81,8 +91,10 @@ class Restorer:
                 target[key] = element
         elif isinstance(target, list):
             target[:] = [self._resolve(element) for element in state]
-        else:
+        elif is_generator(target):
             _set_generator_state(target, state)
+        else:
+            _write_plain(target, state)
 
     def _resolve(self, element: Any) -> Any:
         if not isinstance(element, Original):
@@ -94,7 +106,29 @@ class Restorer:
 
 
 def is_restorable(value: Any) -> bool:
-    return _is_stateful(value) or isinstance(value, (torch.Tensor, dict, list)) or is_generator(value)
+    is_container = isinstance(value, (torch.Tensor, dict, list, set, deque))
+    return is_container or _is_stateful(value) or is_generator(value) or _is_array(value) or _is_record(value)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def _is_record(value: Any) -> bool:
+    """An object that is its attributes, such as a dataclass or a meter."""
+    is_shared = isinstance(value, (type, FunctionType, MethodType, ModuleType, Enum, tuple, str, int, float))
+    return hasattr(value, "__dict__") and not is_shared
+
+
+def _write_plain(target: Any, source: Any) -> None:
+    if _is_array(target):
+        target[...] = source
+    elif isinstance(target, (set, deque)):
+        target.clear()
+        (target.update if isinstance(target, set) else target.extend)(source)
+    elif source is not target:  # A logger, say, unpickles as itself.
+        vars(target).clear()
+        vars(target).update(vars(source))
 
 
 def is_generator(value: Any) -> bool:
@@ -128,7 +162,19 @@ def _elements(container: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    groups, held = optimizer.param_groups, optimizer.state
     optimizer.load_state_dict(state)
+    # Loading makes new ones, and the script may hold the old: `group = optimizer.param_groups[0]`.
+    if optimizer.param_groups is not groups:
+        for old, new in zip(groups, optimizer.param_groups, strict=True):
+            if old is not new:
+                old.clear()
+                old.update(new)
+        optimizer.param_groups = groups
+    if optimizer.state is not held:
+        held.clear()
+        held.update(optimizer.state)
+        optimizer.state = held
     # Loading casts each moment to its parameter's dtype, which rounds float32 moments of bfloat16 weights.
     numbers = [number for group in state.get("param_groups", ()) for number in group["params"]]
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]

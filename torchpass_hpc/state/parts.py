@@ -137,10 +137,10 @@ class Parts:
                 continue  # A move reports it, by name.
         return copies
 
-    def is_transparent(self) -> bool:
-        """Whether `copy_small` holds all that fetching a batch could change."""
+    def is_transparent(self, source: object) -> bool:
+        """Whether fetching a batch can change nothing but the source, and what `copy_small` holds."""
         return len(self._restorers()) == len(self._parts) and all(
-            isinstance(member, _TRAINING) or not hasattr(type(member), "state_dict")
+            member is source or isinstance(member, _TRAINING) or not hasattr(type(member), "state_dict")
             for restorer in self._restorers().values()
             for member in restorer.members()
         )

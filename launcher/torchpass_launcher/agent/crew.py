@@ -49,7 +49,7 @@ class Crew:
         self._hub = WorkerHub(self._on_message)
         self._stores = Stores(server, command, assignment.scheduler == "local")
         self.memory = Memory(assignment.secret)
-        self.storage = Storage(assignment, command, self.memory)
+        self.storage = Storage(assignment, command, self.memory, report)
         self.workers = Workers(assignment, server, self._stores, self._hub, console)
         self.copier = Copier(assignment.secret, self.memory, self._timeout, self._acknowledge, report)
         self._halting = Halting(self.workers, self._hub, self.memory, self._timeout)

@@ -1,8 +1,12 @@
 """Carries out the orders that move snapshots between this node's memory and the disk."""
 
 import asyncio
+import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.assignment import Assignment
@@ -14,13 +18,17 @@ from torchpass_launcher.report import stored_snapshot as stored
 
 
 class Storage:
-    def __init__(self, assignment: Assignment, command: CommandLine, memory: Memory) -> None:
+    def __init__(
+        self, assignment: Assignment, command: CommandLine, memory: Memory, report: Callable[[m.Notice], None]
+    ) -> None:
+        self._report = report
         self._assignment = assignment
         self._state_dir = Path(assignment.state_dir)
         self._asked_for = Path(command.resume).absolute() if command.resume else None
         self._memory = memory
         # Now, before anybody can edit the script under the running job.
-        self._identity = stored.identify(command.script, command.module)
+        arguments = hashlib.sha256(ascii(command.script_args).encode()).hexdigest()
+        self._identity = replace(stored.identify(command.script, command.module), arguments=arguments)
 
     async def obey(self, order: p.StorageOrder) -> p.StorageReply | m.Refused:
         try:
@@ -76,6 +84,8 @@ class Storage:
         for source in (*own, *filter(None, [self._asked_for])):
             if manifest := await asyncio.to_thread(stored.read_manifest, source):
                 stored.check_fits(manifest, self._identity, seat.world_size)
+                if manifest.identity.arguments != self._identity.arguments:
+                    self._note_other_arguments(source)
                 mark = m.Mark(manifest.boundary, manifest.step, manifest.finished)
                 parts = (asyncio.to_thread(stored.read_part, source, manifest, rank) for rank in seat.ranks)
                 for rank, (descriptor, size) in zip(seat.ranks, await asyncio.gather(*parts), strict=True):
@@ -86,3 +96,10 @@ class Storage:
                 f"{self._asked_for} holds no snapshot. Give the state directory that the earlier job named."
             )
         return None
+
+    def _note_other_arguments(self, source: Path) -> None:
+        """A batch script may run one script several times, and a requeue starts it from the top."""
+        differ = f"the snapshot in {source} was taken with other script arguments"
+        if source != self._asked_for:
+            raise OSError(f"{differ}. To use it all the same, name it in --resume.")
+        self._report(m.Notice(f"{differ}; where they set registered state or a range's end, its values win"))

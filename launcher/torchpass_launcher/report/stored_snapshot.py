@@ -33,6 +33,8 @@ class Identity(msgspec.Struct, frozen=True):
     script: str
     checksum: str
     """Empty if the script's file could not be read."""
+    arguments: str = ""
+    """A checksum of the script's arguments."""
 
 
 class Part(msgspec.Struct, frozen=True):

@@ -3,6 +3,7 @@
 from torchpass_hpc.loop.data.cursor import Cursor, PositionError
 from torchpass_hpc.loop.data.idle import capture_loaders, restore_loaders
 from torchpass_hpc.loop.data.shelter import is_transparent, sheltered, side_passes, unstarted_loaders_kept
+from torchpass_hpc.loop.data.sites import note_turn
 from torchpass_hpc.loop.data.sources import open_cursor, resume_cursor
 from torchpass_hpc.loop.data.tracking import track_loaders
 
@@ -11,6 +12,7 @@ __all__ = [
     "PositionError",
     "capture_loaders",
     "is_transparent",
+    "note_turn",
     "open_cursor",
     "restore_loaders",
     "resume_cursor",

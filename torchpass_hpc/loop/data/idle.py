@@ -28,15 +28,13 @@ class SavedSite:
 
 def capture_loaders(current: object) -> object:
     """`current` is the source of the running step loop, or None. May raise PositionError."""
+    if current is not None and sites.read_beside_loop:
+        raise resting.read_outside_loop(sites.read_beside_loop)
     source = without_progress_bar(current)
     saved = {
         stack: known(attempt(partial(_capture_site, site, source)))
         for stack, site in list(sites.registry.items())
     }
-    for stack, site in saved.items():
-        # Set-up may have peeked into a loader; a replacement then does the same.
-        if source is not None and any(each.is_mid_pass() and each.read_in_steps for each in site.loaders):
-            raise resting.read_outside_loop(sites.describe(stack))
     sites.tick()
     return saved
 

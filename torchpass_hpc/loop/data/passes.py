@@ -37,7 +37,7 @@ class Pass:
         self.loader = loader
         self.stock: Any = None
         self.yielded = 0
-        self.read_at = 0  # by the clock of `sites`, which stands at 0 during set-up
+        self._begun_in = sites.turn
         self.ordinal = ledger_of(loader).passes
         self.host: Host | None = None
         self.log: WorkerLog | None = None
@@ -109,7 +109,8 @@ class Pass:
             _unfinished.discard(self)
             raise
         self.yielded += 1
-        self.read_at = sites.now()
+        if self.host is None:
+            sites.note_side_read(self.loader, self._begun_in)
         self.report = self.log.take() if self.log else None
         return batch
 

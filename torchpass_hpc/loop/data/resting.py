@@ -41,7 +41,6 @@ class SavedLoader:
     birth: State
     kept: bool
     from_set_up: bool
-    read_in_steps: bool  # one of its half-read iterators has been read since training began
 
     def is_mid_pass(self) -> bool:
         return bool(self.half_read)
@@ -60,8 +59,7 @@ def capture(member: Member, source: object) -> SavedLoader:
     birth = known(member.birth) if rest else {}
     wrapped = holdings_of(loader).capture() if rest is None and loader is not source else None
     count = ledger_of(loader).passes
-    late = any(each.read_at for each in held)
-    return SavedLoader(rest, wrapped, half_read, unread, count, birth, member.kept, not member.born, late)
+    return SavedLoader(rest, wrapped, half_read, unread, count, birth, member.kept, not member.born)
 
 
 def restore(member: Member, saved: SavedLoader, source: object, name: str) -> None:
@@ -96,8 +94,8 @@ def restore_late(member: Member, saved: SavedLoader) -> None:
 
 def read_outside_loop(name: str) -> PositionError:
     return PositionError(
-        f"the script holds a half-read iterator over {name}, and the new process cannot be brought to the "
-        "same place in it. Give that loader to tp.steps, or delete the iterator once it has served."
+        f"the script reads {name} beside its step loop, and the new process cannot be brought to the "
+        "same place in it. Give that loader to tp.steps, or make a new iterator for each use."
     )
 
 

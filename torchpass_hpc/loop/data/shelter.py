@@ -15,7 +15,7 @@ from torchpass_hpc.loop.data.walk import attributes
 
 
 def side_passes() -> int:
-    """Grows whenever any loader begins a pass."""
+    """Grows whenever a loader begins a pass, or is read beside the step loop."""
     return sites.uses
 
 
@@ -44,7 +44,7 @@ def sheltered(source: Any, is_ahead: bool) -> Iterator[None]:
     held = [] if is_sequence(source) else holdings.objects().values()
     loadable = [*_stateful_loaders(), *filter(is_stateful, held)]
     before = [(attributes(thing), dict(attributes(thing))) for thing in loadable]
-    state = holdings.capture() if is_ahead and held else None
+    state = holdings.capture(deep=True) if is_ahead and held else None
     yield
     for members, contents in before:
         members.clear()
@@ -53,7 +53,7 @@ def sheltered(source: Any, is_ahead: bool) -> Iterator[None]:
         for running in unfinished_passes(loader):
             running.reattach()
     if state is not None:
-        holdings.restore(state)
+        holdings.restore(state, deep=True)
 
 
 def _stateful_loaders() -> list[Any]:

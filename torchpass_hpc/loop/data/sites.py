@@ -61,6 +61,8 @@ registry: dict[Stack, Site] = {}
 _members: dict[int, Member] = {}
 _clock = 0
 uses = 0
+turn = 0
+read_beside_loop = ""
 
 
 def tick() -> None:
@@ -69,8 +71,21 @@ def tick() -> None:
     _clock += 1
 
 
-def now() -> int:
-    return _clock
+def note_turn() -> None:
+    """The step loop goes round."""
+    global turn
+    turn += 1
+
+
+def note_side_read(loader: Any, begun_in: int) -> None:
+    """An iterator that is read across steps is a position that no cursor has. That stays so when it has run
+    out, since `itertools.cycle` goes on from its own copy."""
+    global uses, read_beside_loop
+    uses += 1
+    if begun_in != turn and not read_beside_loop:
+        member = _members.get(id(loader))
+        made_at = (stack for stack, site in registry.items() if any(each is member for each in site.members))
+        read_beside_loop = describe(next(made_at, ()))
 
 
 def note_creation(loader: Any) -> Member:
