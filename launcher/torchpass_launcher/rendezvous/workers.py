@@ -10,7 +10,7 @@ from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import guardians
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Fault, Job, Node
-from torchpass_launcher.rendezvous.waiting import Attempt, Interrupted, Procedure, Setback
+from torchpass_launcher.rendezvous.waiting import Attempt, Interrupted, Procedure, Setback, wait_for_claims
 
 _STORE_TIMEOUT = 120.0
 _REAPING_TIME = 60.0
@@ -66,6 +66,7 @@ def start_warm(job: Job, mark: m.Mark) -> Procedure[Attempt]:
 
 
 def _start_all(job: Job, origin: m.Origin, boundary: m.Boundary | None) -> Procedure[Attempt]:
+    yield from wait_for_claims(job)
     if job.is_troubled:
         raise Interrupted("something has failed")
     attempt, training = Attempt(job), job.training()
