@@ -7,7 +7,7 @@ CANDIDATES := python3 python3.13 python3.12 python3.11 python3.10 /usr/bin/pytho
 SUITABLE := import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 10))
 PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c '$(SUITABLE)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: demo test test-long soak lint setup
+.PHONY: demo test test-long soak simulate lint setup
 
 demo: $(VENV)/.installed
 	$(BIN)/torchpass demo
@@ -21,6 +21,10 @@ test-long: setup
 # FAULTS=200 says how many; SEED=N repeats an earlier plan.
 soak: setup
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m soak $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
+
+# SCHEDULES=1 SEED=N prints the transcript of one schedule.
+simulate: setup
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m simulation.campaign $(or $(SCHEDULES),100000) $(SEED)
 
 lint: setup
 	$(BIN)/ruff check

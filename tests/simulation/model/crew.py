@@ -1,0 +1,245 @@
+"""Carries out orders on a node's workers. See agent/crew.py, halting.py, copying.py and storage.py."""
+
+import signal
+from collections import deque
+
+from msgspec.structs import replace
+
+from simulation.model.memory import Memory
+from simulation.model.worker import Phase, Worker, mark
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.agent.worker_hub import Tally
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous.job import LEVELS
+from torchpass_launcher.report.stored_snapshot import Part
+
+_FAULT_STATUSES = (-signal.SIGKILL, -signal.SIGSEGV)
+_COPY_PATIENCE = 40.0
+_DIAL_TIME = 5.0
+
+
+class Crew:
+    def __init__(self, world, name, report):
+        self.name = name
+        self.standing = p.Standing()
+        self.memory = Memory()
+        self.workers = {}
+        self.is_frozen = False
+        self.generation = None
+        """The one whose copies it sends and takes."""
+        self.refusals = 0
+        self._world = world
+        self._report = report
+        self._orders = deque()
+        self._is_busy = False
+        self._has_fault = False
+        self._guardian = ()
+        self._copy_fails_since = None
+        self._tally = Tally()
+        self._errand = None
+
+    def running(self):
+        return [each for each in self.workers.values() if each.status is None and not each.is_dismissed]
+
+    def take(self, order):
+        self._orders.append(order)
+        self._work_off()
+
+    def kill_all(self):
+        self._orders.clear()
+        self._errand = None
+        self._stop(list(self.workers.values()))
+
+    def takes_refusal(self):
+        refuses, self.refusals = self.refusals > 0, max(0, self.refusals - 1)
+        return refuses
+
+    def copy(self, worker):
+        """Whether the worker's latest snapshot is acknowledged."""
+        world = self._world
+        if self.generation is None:
+            return False
+        if self._guardian:
+            guardian = world.agents[self._guardian[0].host]
+            if not self._reaches(guardian) or guardian.crew.generation != self.generation:
+                self._copy_fails_since = self._copy_fails_since or world.now
+                return world.now > self._copy_fails_since + _COPY_PATIENCE
+            guardian.crew.memory.keep(worker.rank, worker.step, worker.origin)
+            guardian.crew.memory.records.add(worker.rank)
+        self._copy_fails_since = None
+        return True
+
+    def on_exit(self, worker):
+        if worker.is_dismissed:
+            return
+        if worker.status in _FAULT_STATUSES:
+            self.fail(worker, "killed", f"it was killed by {signal.Signals(-worker.status).name}")
+        elif worker.is_tentative:
+            self._report(m.Refused(worker.start.attempt, f"rank {worker.rank} exited before taking over"))
+        else:
+            self.update()
+
+    def fail(self, worker, kind, text):
+        self._has_fault = True
+        self.update(is_settled=False)
+        self._report(m.Fault(worker.rank, kind, text))
+        if worker.is_tentative:
+            self._report(m.Refused(worker.start.attempt, f"rank {worker.rank} failed before taking over"))
+
+    def on_reply(self, worker, reply):
+        is_from_newcomers = isinstance(reply, m.Prepared)
+        expected = sum(each.is_tentative or not is_from_newcomers for each in self.workers.values())
+        if reply := self._tally.add(worker.rank, reply, expected):
+            self._report(reply)
+
+    def update(self, force=False, **changes):
+        workers = self.workers.values()
+        coverages = (worker.coverage for worker in workers)
+        standing = replace(
+            self.standing,
+            coverage=min(coverages, key=lambda each: LEVELS.index(each.level), default=m.Coverage("absent")),
+            exits=tuple(
+                p.Exit(each.rank, each.status)
+                for each in workers
+                if not (each.is_dismissed or each.is_tentative or each.status in (None, *_FAULT_STATUSES))
+            ),
+            has_workers=bool(workers),
+            **changes,
+        )
+        if force or standing != self.standing:
+            self.standing = standing
+            self._report(standing)
+
+    def _work_off(self):
+        while self._orders and not self._is_busy:
+            self._obey(self._orders.popleft())
+
+    def _obey(self, order):
+        if isinstance(order, m.Order) and order.attempt > self.standing.attempt:
+            self.standing = replace(self.standing, attempt=order.attempt)
+        match order:
+            case p.Guard():
+                self._guardian, self._copy_fails_since = order.addresses, None
+            case p.OpenStore():
+                self._report(p.StoreOpened(order.attempt, 1))
+            case p.Fetch():
+                is_near = all(self._reaches(self._donor(source)) for source in order.sources)
+                self._run_errand(self._fetch, order, 0.0 if is_near else _DIAL_TIME)
+            case p.Survey():
+                self._report(p.Surveyed(order.attempt, self.memory.holdings()))
+            case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
+                self._run_errand(self._use_disk, order)
+            case m.Abort():
+                self.generation, self._has_fault = None, False
+                self.update(is_settled=False)
+                self._stop([each for each in self.workers.values() if each.is_tentative or each.is_dismissed])
+                self._run_errand(self._halt, order)
+            case p.Start():
+                self._start(order)
+            case p.Signal():
+                pass
+            case p.StopWorkers():
+                self._errand, self._is_busy = None, True
+                for worker in self.workers.values():
+                    worker.is_dismissed = True
+                    worker.exit(-signal.SIGTERM)
+                self._world.after(self._world.delay(1.0), self._finish_stopping, order)
+            case m.Restore():
+                for worker in self.running():
+                    worker.restore(order.attempt, order.boundary)
+            case m.Commit():
+                self._commit(order)
+            case _:
+                self._errand = None if isinstance(order, m.Cancel) else self._errand
+                for worker in self.running():
+                    worker.post(order)
+
+    def _stop(self, workers):
+        for worker in workers:
+            worker.is_dismissed = True
+            worker.exit(-signal.SIGKILL)
+            del self.workers[worker.rank]
+
+    def _finish_stopping(self, order):
+        self._stop(list(self.workers.values()))
+        if order.vacate and self.standing.seat:
+            self.update(seat=None, has_left=True, is_condemned=order.condemn)
+            self._guardian = ()
+            self.memory.keep_only(None, ())
+        self.update(is_settled=False)
+        self._report(p.WorkersStopped(order.attempt))
+        self._is_busy = self._has_fault = False
+        self._work_off()
+
+    def _start(self, order):
+        self._stop([self.workers[rank] for rank in order.ranks if rank in self.workers])
+        self.standing = replace(self.standing, restarts=order.restarts, is_settled=False)
+        if order.origin == "fresh":
+            self.generation = None
+            self.memory.keep_only(None, ())
+        for rank in order.ranks:
+            self.workers[rank] = Worker(self._world, self, rank, order)
+        assert self.workers.keys() <= set(order.seat.ranks), f"{self.name} has workers of two seats"
+        self.update(force=True)
+
+    def _commit(self, order):
+        members = list(self.workers.values()) if order.is_member else []
+        ranks = [worker.rank for worker in members]
+        if order.boundary:
+            self.memory.keep_only(order.boundary, ranks)
+        else:
+            self.memory.drop_copies(ranks)
+        self._tally, self.generation, self._copy_fails_since = Tally(), order.attempt, None
+        for worker in members:
+            worker.is_tentative = False
+        if members:
+            seat, is_settled = members[0].start.seat, not self._has_fault
+            self.update(seat=seat, has_left=False, generation=order.attempt, is_settled=is_settled)
+        for worker in self.running() if members else ():
+            worker.post(order)
+
+    def _run_errand(self, work, order, wait=0.0):
+        def finish():
+            if self._errand is order:
+                self._report(work(order))
+
+        self._errand = order
+        self._world.after(wait + self._world.delay(0.2), finish)
+
+    def _halt(self, order):
+        self._stop([each for each in self.running() if each.phase is Phase.SETUP and self._is_protected])
+        parked = {worker.rank: worker.park(order.attempt) for worker in self.running()}
+        return p.Halted(order.attempt, parked, (), self.memory.holdings())
+
+    @property
+    def _is_protected(self):
+        return self._world.shape.script != "unprotected"
+
+    def _donor(self, source):
+        return self._world.agents[source.addresses[0].host]
+
+    def _reaches(self, agent):
+        return agent.is_alive and self._world.network.reaches(self.name, agent.name)
+
+    def _fetch(self, order):
+        for source in order.sources:
+            donor = self._donor(source)
+            if not (self._reaches(donor) and donor.crew.memory.has(source.want)):
+                return m.Refused(order.attempt, f"the state could not be fetched from {donor.name}")
+            self.memory.take(source.want, donor.crew.memory)
+        return p.Fetched(order.attempt, 1000 * len(order.sources), 0.1, "ib0")
+
+    def _use_disk(self, order):
+        world = self._world
+        match order:
+            case p.OpenFolder():
+                return p.FolderOpened(order.attempt, "snapshot")
+            case p.Write():
+                origins = [self.memory.origin(rank, order.boundary[1]) for rank in order.ranks]
+                world.invariants.check_resumable(order.boundary[1], origins)
+                return p.Written(order.attempt, tuple(Part(rank, 1000, "") for rank in order.ranks))
+            case p.Publish():
+                return p.Published(order.attempt)
+        for rank in order.seat.ranks:
+            self.memory.keep(rank, world.shape.resume_from, 0)
+        return p.Loaded(order.attempt, mark(world.shape.resume_from))

@@ -1,0 +1,99 @@
+"""What can be done to a job. Scenario files and seeded schedules both call these by name."""
+
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from simulation.model.worker import ACTIVE
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.scheduler.interface import NodeFlag
+
+
+@dataclass
+class Tripwire:
+    count: int
+    kind: str
+    call: Callable[[], None]
+
+
+class Faults:
+    def __init__(self, world):
+        self._world = world
+
+    def inflict(self, kind, *arguments):
+        victims = {"crash": len(arguments), "partition": len(arguments) - 1}.get(kind, 1)
+        self._world.faults += [kind] * victims
+        self._world.transcript.add("", " ".join(map(str, (kind, *arguments))))
+        getattr(self, kind)(*arguments)
+
+    def kill(self, node, index=0):
+        if worker := self._worker(node, index):
+            worker.exit(-signal.SIGKILL)
+
+    def device_error(self, node, index=0):
+        if (worker := self._worker(node, index)) and worker.phase in ACTIVE:
+            worker.fail("device")
+
+    def fail_script(self, node, index=0):
+        if worker := self._worker(node, index):
+            worker.exit(1)
+
+    def curse(self, rank, step, node=""):
+        """The rank dies whenever it comes to that step: on one node, or on all."""
+        self._world.curses.append((rank, step, node))
+
+    def refuse(self, node, times=1):
+        self._world.agents[node].crew.refusals += times
+
+    def crash(self, *nodes):
+        for node in nodes:
+            self._world.network.down.add(node)
+            self._world.agents[node].exit()
+
+    def kill_agent(self, node):
+        self._world.agents[node].exit()
+
+    def partition(self, seconds, *nodes):
+        network = self._world.network
+        network.sides.update(dict.fromkeys(nodes, len(self._world.faults)))
+        self._world.after(seconds, network.heal, nodes)
+
+    flap = partition
+
+    def delay(self, seconds, node):
+        self._world.network.slow_until[node] = self._world.now + seconds
+
+    def echo(self, node):
+        """Its latest replies arrive once more. Where an attempt asks twice, it relies on TCP."""
+        agent = self._world.agents[node]
+        for reply in list(agent.replies):
+            if reply.attempt < agent.crew.standing.attempt or not isinstance(reply, (p.Fetched, m.Connected)):
+                agent.report(reply)
+
+    def drain(self, node):
+        self._world.scheduler.flags[node] = NodeFlag("drain", "fan swap")
+
+    def migrate(self, node, to=None):
+        if role := self._world.role:
+            role.tickets.add(ticket := len(self._world.faults))
+            role.handle(e.Requested(ticket, p.Migrate(node, to)))
+
+    def terminate(self, node):
+        self._world.agents[node].take_signal(signal.SIGTERM)
+
+    def cancel(self):
+        for node in self._world.agents:
+            self.terminate(node)
+
+    def warn(self):
+        for agent in self._world.agents.values():
+            agent.take_signal(signal.SIGUSR1)
+
+    def slurmctld_down(self, seconds):
+        self._world.scheduler.down_until = self._world.now + seconds
+
+    def _worker(self, node, index):
+        running = self._world.agents[node].crew.running()
+        return running[index % len(running)] if running else None

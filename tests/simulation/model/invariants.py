@@ -1,0 +1,140 @@
+"""What must hold whatever happens. It is judged by the world's own facts, not the coordinator's picture."""
+
+from collections import Counter
+
+from simulation.model.worker import Phase
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import protocol as p
+
+_HARMLESS = {"delay", "echo", "slurmctld_down", "flap", "warn"}
+_ANNOUNCED = {"drain", "migrate"}
+_SURVIVABLE = {"kill", "device_error", "crash", "kill_agent", "partition"}
+_EXCUSES_FOR_FAILING = {"fail_script", "curse", "terminate", "cancel"}
+
+
+class Invariants:
+    def __init__(self, world):
+        self.rungs = Counter()
+        self._world = world
+        self._history = [0] * (world.shape.resume_from + 1)
+        """For each boundary, the generation that has computed its state."""
+        self._runners = {}
+        self._unfit = {}
+        self._judged = None
+        self._has_stepped = False
+        self._newest_step = 0
+
+    def on_run(self, worker):
+        other, self._runners[worker.rank] = self._runners.get(worker.rank, worker), worker
+        assert other is worker or not other.is_active, (
+            f"rank {worker.rank} runs on both {other.crew.name} and {worker.crew.name}"
+        )
+
+    def on_step(self, worker):
+        history, self._has_stepped = self._history, True
+        if history[worker.step : worker.step + 1] != [worker.group]:
+            assert worker.group >= history[-1], "an older generation trains on"
+            history[worker.step :], self._newest_step = [worker.group], worker.step
+
+    def on_flags_told(self, role, flags):
+        spares = {
+            node.name for node in role.machine.job.present() if not node.seat and role.machine.job.seats
+        }
+        self._unfit.setdefault(role, set()).update(spares & flags.keys())
+
+    def on_action(self, role, action):
+        world = self._world
+        is_ruling = isinstance(action, (e.Log, e.Finish, e.Requeue, e.Release)) or (
+            isinstance(action, e.Send) and isinstance(action.message, (m.Commit, p.Start))
+        )
+        assert not is_ruling or world.claims[-1].since == role.since, f"{role.name} acts after its term"
+        match action:
+            case e.Send(name, p.Start() as order):
+                self._check_start(role, name, order)
+            case e.Send(_, m.Commit() as order) if self._judged != (role, order.attempt):
+                self._judged = (role, order.attempt)
+                self._check_fenced(role)
+                self._check_commit(role, order)
+            case e.Log():
+                self._check_log(action)
+            case e.Requeue():
+                self._check_fenced(role)
+            case e.Resign() | e.Finish():
+                assert not role.tickets, "a migrate request is left unanswered"
+                if isinstance(action, e.Finish) and action.outcome.status:
+                    self._check_fenced(role)
+
+    def on_end(self):
+        world, shape = self._world, self._world.shape
+        faults = [kind for kind in world.faults if kind not in _HARMLESS]
+        if not world.ending:
+            members = [world.agents[name] for name in world.claims[-1].members]
+            assert not any(agent.is_alive for agent in members), "living members have let the job die"
+            return
+        status, reason = world.ending.status, world.ending.reason
+        assert reason, "the ending has no reason"
+        if status == 0:
+            ranks = {rank for rank, worker in self._runners.items() if worker.status == 0}
+            assert len(ranks) == shape.seats * shape.nproc and len(self._history) > shape.steps, (
+                "exit 0, although not every rank has finished"
+            )
+        elif status == 1 and shape.script != "unprotected":
+            is_repeated = faults.count("kill") + faults.count("device_error") > 2
+            assert is_repeated or _EXCUSES_FOR_FAILING & set(faults), "the script is blamed for no reason"
+        if world.faults.count("flap") < 2 and len(world.claims) > 1:
+            self._check_cost([kind for kind in faults if kind not in _ANNOUNCED], faults, status)
+
+    def check_resumable(self, step, origins):
+        assert set(origins) == set(self._history[step : step + 1]), f"step {step} is of a voided timeline"
+        is_from_disk = step and step == self._world.shape.resume_from
+        assert step >= self._newest_step - 1 or is_from_disk, f"step {step} is more than one step behind"
+
+    def _check_cost(self, failures, faults, status):
+        shape = self._world.shape
+        if not failures:
+            assert status == 0 and not self.rungs["cold_restart"], "a job without failures has suffered"
+        elif len(faults) == 1 and faults[0] in _SURVIVABLE and shape.spares and shape.script != "unprotected":
+            assert status == 0, "one failure has ended a job that had a spare"
+
+    def _check_start(self, role, name, order):
+        world, shape = self._world, self._world.shape
+        seat, standing = order.seat, world.agents[name].crew.standing
+        expected = p.Seat(
+            seat.index, seat.index * shape.nproc, shape.nproc, shape.seats, shape.seats * shape.nproc
+        )
+        assert seat == expected and set(order.ranks) <= set(seat.ranks), "a seat has changed"
+        assert not standing.is_condemned, f"{name} is condemned"
+        assert name not in self._unfit.get(role, ()), f"{name} is draining"
+        if set(world.faults) <= {"fail_script"}:
+            assert name == f"n{seat.index + 1}", "a script's failure has used a spare"
+        if order.origin == "fresh":
+            self._check_fenced(role)
+            self._newest_step = 0
+            is_excused = self._has_stepped or {"refuse", "fail_script"} & set(world.faults)
+            assert not shape.resume_from or is_excused, "the stored snapshot is passed over"
+
+    def _check_fenced(self, role):
+        present = {node.name for node in role.machine.job.present()}
+        for name in self._world.claims[-1].members:
+            crew = self._world.agents[name].crew
+            assert name in present or not crew.running(), f"{name} is given up, but not fenced out"
+
+    def _check_commit(self, role, order):
+        world, training = self._world, role.machine.job.training()
+        assert [node.seat.index for node in training] == list(range(world.shape.seats)), "a seat is empty"
+        if order.boundary:
+            workers = [each for node in training for each in world.agents[node.name].crew.running()]
+            held = [worker for worker in workers if worker.phase is not Phase.BROKEN]
+            assert all(each.phase is Phase.HELD and (0, each.step) == order.boundary for each in held), (
+                "not all ranks are at the committed boundary"
+            )
+            if held:
+                self.check_resumable(order.boundary[1], [worker.origin for worker in held])
+
+    def _check_log(self, log):
+        assert log.reason, "an event has no reason"
+        # Nothing in the model is silent without being lost, so a wait that runs out has hidden a deadlock.
+        assert " within " not in log.reason or "training nodes joined" in log.reason, "a wait has run out"
+        if "rung" in log.details:
+            self.rungs[log.details["rung"]] += 1

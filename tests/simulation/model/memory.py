@@ -1,0 +1,47 @@
+"""A node's snapshots. See agent/memory.py."""
+
+from simulation.model.worker import mark
+from torchpass_launcher.rendezvous import protocol as p
+
+_BUFFERS = 3
+
+
+class Memory:
+    def __init__(self):
+        self.records = set()
+        self.snapshots = {}
+
+    def keep(self, rank, step, origin):
+        held = self.snapshots.setdefault(rank, {})
+        held[step] = origin
+        if len(held) > _BUFFERS:
+            del held[min(held)]
+
+    def has(self, want):
+        if want.boundary is None:
+            return want.rank in self.records
+        return want.boundary[1] in self.snapshots.get(want.rank, ())
+
+    def origin(self, rank, step):
+        assert self.has(p.Want(rank, (0, step))), f"rank {rank} is to resume from a snapshot that it lacks"
+        return self.snapshots[rank][step]
+
+    def take(self, want, donor):
+        if want.boundary is None:
+            self.records.add(want.rank)
+        else:
+            self.keep(want.rank, want.boundary[1], donor.origin(want.rank, want.boundary[1]))
+
+    def keep_only(self, boundary, own_ranks):
+        step = boundary[1] if boundary else None
+        self.records &= set(own_ranks)
+        self.snapshots = {rank: {step: held[step]} for rank, held in self.snapshots.items() if step in held}
+
+    def drop_copies(self, own_ranks):
+        self.records &= set(own_ranks)
+        self.snapshots = {rank: held for rank, held in self.snapshots.items() if rank in own_ranks}
+
+    def holdings(self):
+        records = [p.Holding(rank, None, 1) for rank in sorted(self.records)]
+        held = [p.Holding(rank, mark(step), 1000) for rank, steps in self.snapshots.items() for step in steps]
+        return (*records, *held)

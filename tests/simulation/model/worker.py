@@ -1,0 +1,199 @@
+"""One rank's process: a single step loop with one collective in each step. See torchpass_hpc/loop."""
+
+import signal
+from enum import Enum, auto
+
+from torchpass_hpc.wire import messages as m
+
+_LOOP_END_PATIENCE = 20.0
+
+
+class Phase(Enum):
+    SETUP = auto()
+    BOUNDARY = auto()
+    STEP = auto()
+    LOOP_END = auto()
+    EPILOGUE = auto()
+    HELD = auto()
+    """Stopped at a boundary, or restored: it waits for a verdict."""
+    BROKEN = auto()
+    PARKED = auto()
+    DEAD = auto()
+
+
+ACTIVE = (Phase.BOUNDARY, Phase.STEP, Phase.LOOP_END, Phase.EPILOGUE)
+
+
+def mark(step):
+    return m.Mark((0, step), step, step)
+
+
+class Worker:
+    def __init__(self, world, crew, rank, start):
+        self.rank = rank
+        self.start = start
+        self.crew = crew
+        self.phase = Phase.SETUP
+        self.is_tentative = start.origin != "fresh"
+        self.is_dismissed = False
+        self.status = None
+        self.coverage = m.Coverage("absent")
+        self.step = 0
+        self.origin = 0
+        """Stands for the state's bits: the generation that has computed it."""
+        self.group = self.attempt = start.attempt
+        self.is_copied = False
+        self._world = world
+        self._is_protected = world.shape.script != "unprotected"
+        self._earliest = (0, 0)
+        self._is_promised = False
+        self._stop = None
+        self._can_go_back = False
+        self._loop_closes_at = 0.0
+
+    @property
+    def is_active(self):
+        return self.phase in ACTIVE and not self.crew.is_frozen
+
+    def turn(self):
+        if self.phase is Phase.SETUP:
+            self._finish_setup()
+        elif self.phase in ACTIVE:
+            self._world.invariants.on_run(self)
+            if self.phase is Phase.STEP:
+                self._run_collective()
+            elif self.phase is Phase.EPILOGUE:
+                self.exit(0)
+            if self.phase is Phase.BOUNDARY and not self._is_promised:
+                self._reach_boundary()
+            if self.phase is Phase.LOOP_END and self._world.now >= self._loop_closes_at:
+                self.phase = Phase.EPILOGUE
+                self._cover("over")
+
+    def exit(self, status):
+        if self.phase is not Phase.DEAD:
+            self.phase, self.status = Phase.DEAD, status
+            self.crew.on_exit(self)
+
+    def fail(self, kind):
+        if self._is_protected:
+            self.phase = Phase.BROKEN
+            self.crew.fail(self, kind, f"a {kind} error")
+        else:
+            self.exit(1)
+
+    def park(self, attempt):
+        if not self._is_protected:
+            return m.Parked(attempt, None, 0, "it does not use the library")
+        self.phase, self._is_promised, self._stop = Phase.PARKED, False, None
+        earliest = (0, max(0, self.step - 1)) if self._can_go_back else None
+        return m.Parked(attempt, earliest, self.step, "" if earliest else "it is outside its step loop")
+
+    def restore(self, attempt, boundary):
+        if self.crew.takes_refusal():
+            self._say(m.Refused(attempt, f"rank {self.rank} cannot load its state", True))
+            return
+        self.origin = self.crew.memory.origin(self.rank, boundary[1])
+        self.phase, self.attempt, self.step = Phase.HELD, attempt, boundary[1]
+        self._earliest, self._can_go_back = (0, self.step + 1), True
+        self._cover(self._world.shape.script)
+        self._say(m.Restored(attempt))
+
+    def post(self, order):
+        if not self._is_protected:
+            return
+        match order:
+            case m.Connect():
+                self._say(m.Connected(order.attempt))
+            case m.Promise():
+                self._is_promised, self._stop = True, None
+                self._say(m.Promised(order.attempt, self._earliest))
+            case m.StopAt():
+                self._is_promised, self._stop = False, order
+                if self.phase is Phase.HELD and order.boundary > (0, self.step):
+                    self.phase = Phase.STEP
+            case m.LoopEnded():
+                self._loop_closes_at = 0.0
+            case m.Leave():
+                self.is_dismissed = True
+                self.exit(0)
+            case m.Commit() | m.Cancel() | m.Raise():
+                self._is_promised, self._stop = False, None
+                if self.phase is Phase.HELD and order.attempt >= self.attempt:
+                    self._take_verdict(order)
+
+    def _take_verdict(self, order):
+        if isinstance(order, m.Commit) and order.attempt == self.attempt:
+            self.phase, self.group, self.is_copied = Phase.STEP, order.attempt, False
+            self._world.join_group(self)
+            self._say(m.Resumed(order.attempt))
+        elif self.is_tentative or self.crew.generation is None:
+            self.phase = Phase.PARKED
+        elif isinstance(order, m.Raise) and order.signum == signal.SIGTERM:
+            self.exit(-order.signum)
+        else:
+            self.phase = Phase.STEP
+
+    def _finish_setup(self):
+        if self._is_protected:
+            self.crew.memory.records.add(self.rank)
+        if self.start.origin == "fresh":
+            self.phase = Phase.BOUNDARY
+            self._world.join_group(self)
+        elif self.start.origin == "warm":
+            self.phase = Phase.PARKED
+            self.restore(self.attempt, self.start.boundary)
+        else:
+            self.phase = Phase.PARKED
+            refusal = m.Refused(self.attempt, "the set-up does not match its record", True)
+            self._say(refusal if self.crew.takes_refusal() else m.Prepared(self.attempt))
+
+    def _reach_boundary(self):
+        stop, world = self._stop, self._world
+        if self.step == world.shape.steps:
+            self.phase, self._earliest = Phase.LOOP_END, (1, 0)
+            self._loop_closes_at = world.now + _LOOP_END_PATIENCE if self._is_protected else 0.0
+            if stop and stop.boundary < self._earliest:
+                self._say(m.Passed(stop.attempt, self._earliest))
+            self._say(m.LoopEnded(0))
+            return
+        self.phase, self._earliest, self.is_copied = Phase.STEP, (0, self.step + 1), not self._is_protected
+        if self._is_protected:
+            self._can_go_back = True
+            self._cover(world.shape.script)
+            self.crew.memory.keep(self.rank, self.step, self.origin)
+        if stop and stop.boundary <= (0, self.step):
+            self.phase, self.attempt = Phase.HELD, stop.attempt
+            self._say(m.Stopped(stop.attempt, mark(self.step)))
+        else:
+            self._enter_collective()
+
+    def _enter_collective(self):
+        self.is_copied = self.is_copied or self.crew.copy(self)
+        if self.is_copied:
+            self._world.entered.setdefault((self.group, self.step), set()).add(self.rank)
+
+    def _run_collective(self):
+        world = self._world
+        self._enter_collective()
+        if not self.is_copied:
+            return
+        name, peers = self.crew.name, world.groups[self.group]
+        near = [peer for peer in peers if world.network.reaches(name, peer.crew.name)]
+        if len(world.entered[self.group, self.step]) == len(near) == self.start.seat.world_size:
+            self.phase, self.step, self.origin = Phase.BOUNDARY, self.step + 1, self.group
+            world.invariants.on_step(self)
+            if world.is_cursed(self):
+                self.exit(-signal.SIGSEGV)
+        elif any(peer.phase is Phase.DEAD and peer.step < world.shape.steps for peer in near):
+            self.fail("communication")
+
+    def _cover(self, level):
+        if self._is_protected and level != self.coverage.level:
+            self.coverage = m.Coverage(level, "it cannot be rewound" if level == "restart" else "", True)
+            self._can_go_back = level != "over"
+            self.crew.update()
+
+    def _say(self, reply):
+        if self._is_protected:
+            self.crew.on_reply(self, reply)

@@ -1,0 +1,114 @@
+"""One job: its clock, its nodes and its state directory."""
+
+import heapq
+import itertools
+from dataclasses import dataclass
+
+from simulation.model.agent import Agent
+from simulation.model.invariants import Invariants
+from simulation.model.network import Network
+from simulation.model.scheduler import Scheduler
+from simulation.model.transcript import Transcript
+from torchpass_launcher.config.settings import LaunchSettings, MoveSettings, Settings, SlurmSettings
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous.job import Plan
+
+_SETTINGS = Settings(
+    slurm=SlurmSettings(poll_interval=2.0),
+    launch=LaunchSettings(join_timeout=60.0),
+    move=MoveSettings(prepare_timeout=120.0, pause_timeout=90.0, retry_interval=4.0),
+)
+_LONGEST_RUN = 600.0
+
+
+@dataclass(frozen=True)
+class Shape:
+    seats: int = 2
+    spares: int = 1
+    nproc: int = 1
+    steps: int = 10
+    script: str = "live"
+    """Its coverage, or "unprotected"."""
+    max_restarts: int = 0
+    can_requeue: bool = True
+    resume_from: int = 0
+    time_limit: int = 0
+    disk_delay: float = 0.02
+
+
+class World:
+    def __init__(self, shape, random=None):
+        """With no source of randomness, every delay is half of its limit."""
+        names = tuple(f"n{number + 1}" for number in range(shape.seats + shape.spares))
+        self.shape = shape
+        self.settings = _SETTINGS
+        resume = "requeued" if shape.resume_from else ""
+        self.plan = Plan("7", shape.seats, names, _SETTINGS, int(bool(resume)), resume, "state")
+        self.now = 0.0
+        self.ending = None
+        self.claims = [p.Claim(0, names[0], ())]
+        self.votes = {}
+        self.groups = {}
+        self.entered = {}
+        self.curses = []
+        self.faults = []
+        self.tripwires = []
+        self.transcript = Transcript(self)
+        self.network = Network(self)
+        self.scheduler = Scheduler(self)
+        self.invariants = Invariants(self)
+        self.agents = {name: Agent(self, name) for name in names}
+        self._draw = random.random if random else lambda: 0.5
+        self._agenda = []
+        self._order = itertools.count()
+        for agent in self.agents.values():
+            agent.follow(self.claims[0])
+            self.after(self.delay(1.0), agent.pulse)
+
+    def delay(self, limit=0.02):
+        return limit * self._draw()
+
+    def after(self, seconds, call, *arguments):
+        heapq.heappush(self._agenda, (self.now + seconds, next(self._order), call, arguments))
+
+    def run(self, seconds=None):
+        """With no time given, to the end."""
+        agenda, until = self._agenda, self.now + seconds if seconds else _LONGEST_RUN
+        while agenda and not self.ending and agenda[0][0] <= until:
+            self.now, _, call, arguments = heapq.heappop(agenda)
+            call(*arguments)
+        if seconds:
+            self.now = until
+        else:
+            assert self.ending or not agenda, "the job does not end"
+            self.invariants.on_end()
+
+    def claim(self, claim):
+        """The exclusive create."""
+        if is_first := claim.term == len(self.claims):
+            self.transcript.add(claim.node, claim)
+            self.claims.append(claim)
+        return is_first
+
+    def trip(self, message):
+        """Sets off a fault that waits for the delivery of some number of messages, or of one kind."""
+        if self.tripwires:
+            wire = self.tripwires[0]
+            wire.count -= wire.kind in ("", type(message).__name__)
+            if not wire.count:
+                self.tripwires.pop(0).call()
+
+    def join_group(self, worker):
+        self.groups.setdefault(worker.group, []).append(worker)
+
+    def is_cursed(self, worker):
+        return any(
+            worker.rank == rank and worker.step >= step and node in ("", worker.crew.name)
+            for rank, step, node in self.curses
+        )
+
+    @property
+    def role(self):
+        """That of the latest claim's node, if it is at work."""
+        role = self.agents[self.claims[-1].node].role
+        return role if role and not role.is_over else None

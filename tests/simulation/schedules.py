@@ -1,0 +1,100 @@
+"""Turns a seed into a job and its faults."""
+
+import functools
+import random
+
+from simulation.model.faults import Faults, Tripwire
+from simulation.model.world import Shape, World
+
+_WEIGHTS = {
+    "kill": 14,
+    "device_error": 3,
+    "curse": 3,
+    "fail_script": 5,
+    "crash": 10,
+    "kill_agent": 8,
+    "partition": 9,
+    "flap": 5,
+    "delay": 5,
+    "echo": 5,
+    "drain": 12,
+    "migrate": 8,
+    "refuse": 5,
+    "terminate": 2,
+    "cancel": 1,
+    "warn": 2,
+    "slurmctld_down": 3,
+}
+_MOMENTS = ("Commit", "Start", "Fetch", "Abort", "Halted", "Restore", "StopWorkers", "HandOver", "Hello")
+
+
+def build(seed):
+    """The first fault comes by the clock. Most others wait for a message, to land in a change under way."""
+    dice = random.Random(seed)
+    world = World(_shape(dice), dice)
+    faults = Faults(world)
+
+    def strike(left):
+        kind = dice.choices(list(_WEIGHTS), _WEIGHTS.values())[0]
+        faults.inflict(kind, *_arguments(kind, world, dice))
+        if left:
+            following, way = functools.partial(strike, left - 1), dice.random()
+            if way < 0.25:
+                world.after(dice.uniform(0, dice.choice((1, 15))), following)
+            elif way < 0.6:
+                world.tripwires.append(Tripwire(dice.randint(1, 30), "", following))
+            else:
+                world.tripwires.append(Tripwire(dice.randint(1, 2), dice.choice(_MOMENTS), following))
+
+    world.after(dice.uniform(0, world.shape.steps + 2), strike, dice.choice((0, 1, 2, 2, 3, 4, 6)))
+    return world
+
+
+def _shape(dice):
+    script = dice.choice(("live",) * 6 + ("restart", "unprotected"))
+    return Shape(
+        seats=dice.choice((1, 2, 2, 2, 3, 3, 4)),
+        spares=dice.choice((0, 1, 1, 2, 2)),
+        nproc=dice.choice((1, 1, 2)),
+        steps=dice.randint(4, 10),
+        script=script,
+        max_restarts=dice.randint(0, 1),
+        can_requeue=dice.random() < 0.5,
+        resume_from=2 if script != "unprotected" and dice.random() < 0.1 else 0,
+        time_limit=12 if dice.random() < 0.05 else 0,
+        disk_delay=dice.choice((0.02, 0.02, 2.0)),
+    )
+
+
+def _arguments(kind, world, dice):
+    names = [name for name, agent in world.agents.items() if agent.is_alive] or list(world.agents)
+    busy = [name for name in names if world.agents[name].crew.workers] or names
+    node = dice.choice((dice.choice(names), dice.choice(busy), dice.choice(busy), world.claims[-1].node))
+    some = sorted({node, dice.choice(names)}) if dice.random() < 0.25 else [node]
+    match kind:
+        case "kill" | "device_error" | "fail_script":
+            return dice.choice(busy), dice.randrange(2)
+        case "curse":
+            rank = dice.randrange(world.shape.seats * world.shape.nproc)
+            return (
+                rank,
+                dice.randint(1, world.shape.steps),
+                dice.choice(("", f"n{rank // world.shape.nproc + 1}")),
+            )
+        case "crash":
+            return some
+        case "partition":
+            return dice.choice((dice.randint(8, 30), 200)), *some
+        case "flap":
+            return dice.randint(1, 7), *some
+        case "delay":
+            return dice.randint(1, 10), node
+        case "refuse":
+            return dice.choice(names), dice.randint(1, 3)
+        case "migrate":
+            return node, dice.choice((None, None, dice.choice(names)))
+        case "slurmctld_down":
+            return (dice.randint(5, 60),)
+        case "cancel" | "warn":
+            return ()
+    return (node,)

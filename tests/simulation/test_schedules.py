@@ -1,0 +1,55 @@
+"""A quick share of `make simulate`, and proof that the simulation finds what it looks for."""
+
+import pytest
+
+from simulation import campaign
+from torchpass_launcher.rendezvous import election, membership, recovery
+from torchpass_launcher.rendezvous.inventory import Inventory
+from torchpass_launcher.rendezvous.job import Job, Node
+
+SEEDS = range(1500)
+ONCE_FAILED = (2019, 3338, 3740, 4277, 4877, 5257, 11535, 11715, 19359)
+
+
+def test_invariants_hold_on_every_rung():
+    summary = campaign.run([*SEEDS, *ONCE_FAILED])
+
+    assert not summary.failures, "\n".join(campaign.replay(seeds[0]) for seeds in summary.failures.values())
+    assert set(summary.rungs) == {"live_swap", "warm_restart", "cold_restart", "requeue"}
+    assert {"exit 0", "exit 1", "exit 75"} <= set(summary.endings)
+
+
+def test_a_seed_always_plays_the_same():
+    assert [campaign.replay(seed) for seed in range(20)] == [campaign.replay(seed) for seed in range(20)]
+
+
+def oldest_boundary(inventory):
+    complete = [mark for boundary, mark in inventory._marks.items() if not inventory.lacking(boundary)]
+    return min(complete, key=lambda mark: mark.boundary, default=None)
+
+
+def is_free_although_flagged(node):
+    return not (node.seat or node.is_gone or node.is_condemned or node.is_being_released)
+
+
+def win_at_once(ballot, node):
+    return tuple(name for name, choice in ballot.votes.items() if choice == node)
+
+
+PLANTED = {
+    "no wait for the fence": (Job, "open_claims", property(lambda job: 0), "not fenced out"),
+    "the oldest boundary": (Inventory, "latest", oldest_boundary, "more than one step behind"),
+    "a lease that outlasts the timeout": (membership, "LEASE", 3.0, "runs on both"),
+    "a draining spare": (Node, "is_free", property(is_free_although_flagged), "is draining"),
+    "a roll call without a count": (election, "decide", win_at_once, "a job that had a spare"),
+    "a lost answer": (Job, "answer", lambda *arguments: None, "unanswered"),
+    "a seat left empty": (recovery.Recovery, "_fill_seats", lambda self: True, "a seat is empty"),
+}
+
+
+@pytest.mark.parametrize("bug", PLANTED)
+def test_a_planted_bug_is_caught(bug, monkeypatch):
+    owner, name, replacement, symptom = PLANTED[bug]
+    monkeypatch.setattr(owner, name, replacement)
+
+    assert any(symptom in failure for seed in SEEDS for failure in campaign.run([seed]).failures)
