@@ -32,6 +32,7 @@ class Recovery:
         self._no_swap = ""
         self._no_warm_restart = ""
         self._setback = ""
+        self._losses = 0
         self._moved: dict[int, str] = {}
 
     def run(self) -> Procedure[p.Outcome | None]:
@@ -119,7 +120,8 @@ class Recovery:
     def _weigh_setback(self, faults: list[Fault]) -> None:
         """It rules out the rung that was tried, unless it was only the first sign of another failure."""
         setback, self._setback = self._setback, ""
-        if not setback or any(fault.is_certain for fault in faults):
+        losses, self._losses = self._losses, len(self._job.lost)
+        if not setback or self._losses > losses or any(fault.is_certain for fault in faults):
             return
         if self._no_swap:
             self._no_warm_restart = setback
@@ -139,6 +141,7 @@ class Recovery:
         mark = yield from storing.load(self._job)
         if mark is None or mark.finished + 1 < max(self._finished, scene.inventory.furthest()):
             return scene
+        self._no_swap = "only the stored snapshot is complete"
         return _Scene((yield from survey(Attempt(self._job))), {}, mark)
 
     def _name_culprits(self, faults: list[Fault], halted: dict[str, p.Halted]) -> list[Fault]:
