@@ -162,7 +162,7 @@ class Agent:
         term = last.term + 1
         if len(world.claims) == term:
             votes = world.votes.setdefault(term, {})
-            if votes.get(self.name) in probes and (world.now - began) % self._timeout > self._timeout - 1:
+            if votes.get(self.name) in probes and round(world.now - began + 1) % self._timeout == 0:
                 probes[votes[self.name]] = self._probe(votes[self.name])
             lower = [name for name in last.members[: last.members.index(self.name)] if name in votes]
             reached = (name for name in lower if probes.setdefault(name, self._probe(name)) == "reached")
