@@ -120,7 +120,7 @@ class CoordinatorRole:
         await _briefly(asyncio.to_thread(self._run.conclude, finish.outcome))
         self._scheduler.tell_launcher(finish.outcome)
         end, own = p.End(finish.outcome.status, finish.outcome.reason), self._claim.node
-        if await self._scheduler.is_orphaned(finish.members):
+        if await self._scheduler.is_orphaned(finish.members) and not await self._scheduler.is_ending():
             # This agent is the last, since it has to end the allocation: nothing else would.
             for name, connection in self._agents.items():
                 connection.send(end) if name != own else None
@@ -187,7 +187,10 @@ class CoordinatorRole:
         await self._mute_if_orphaned(claim)
 
     async def _mute_if_orphaned(self, claim: p.Claim) -> None:
-        if claim.seats and not self._is_orphaned and await self._scheduler.is_orphaned(claim.members):
+        if not claim.seats or self._is_orphaned:
+            return
+        # Another claim may have found it out during this wait.
+        if await self._scheduler.is_orphaned(claim.members) and not self._is_orphaned:
             self._is_orphaned = True
             reason = (
                 f"the batch script's node is lost: the job's output goes on in {self._run.state_dir}/*.log"

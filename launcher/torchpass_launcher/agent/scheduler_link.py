@@ -67,12 +67,19 @@ class SchedulerLink:
             return False
         return os.environ.get("ENVIRONMENT") == "BATCH" and not await self._reaches_batch_script()
 
+    async def is_ending(self) -> bool:
+        """Whether Slurm is already taking the nodes back, perhaps to run the job again."""
+        with suppress(SchedulerError):
+            return (await asyncio.to_thread(self._scheduler.facts)).is_ending
+        return False
+
     async def cancel(self) -> str:
-        """Returns why Slurm would not, having tried for a while."""
+        """Returns why Slurm would not, having tried for a while. It never cancels a job's next run."""
         deadline = time.monotonic() + _CANCEL_PATIENCE
         while True:
             try:
-                await asyncio.to_thread(self._scheduler.cancel)
+                if not (await asyncio.to_thread(self._scheduler.facts)).is_ending:
+                    await asyncio.to_thread(self._scheduler.cancel)
                 return ""
             except SchedulerError as error:
                 if time.monotonic() > deadline:

@@ -39,7 +39,7 @@ def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[
         if result and not result.refusal:
             return p.Outcome(75, "the job has been requeued")
         obstacle = result.refusal if result else "Slurm does not answer"
-    resume = f" with --resume {shlex.quote(job.plan.state_dir)} before the script's name" if is_stored else ""
+    resume = _resume_flag(job) if is_stored else ""
     return p.Outcome(
         75, f"{cause}, and no spare is left ({obstacle}). To go on {where}, run torchpass-run again{resume}"
     )
@@ -64,17 +64,18 @@ def save_before_time_limit(job: Job) -> Procedure[None]:
     job.send(job.training(), m.Cancel(attempt.number))
 
 
-def save_if_evicted(job: Job) -> Procedure[None]:
-    """The workers have been stopped by SIGTERM. A job that its owner has cancelled needs no snapshot."""
+def save_if_evicted(job: Job) -> Procedure[str]:
+    """The workers have been stopped by SIGTERM. Returns how to go on, if there is a snapshot for that."""
     try:
         inventory = yield from survey(Attempt(job, is_last=True))
     except Setback:
-        return
+        return ""
     if mark := inventory.latest():
         facts = yield from _inquire(job, _SIGNAL_PATIENCE)
-        is_timed_out = facts and facts.seconds_left is not None and facts.seconds_left < _LIMIT_IS_NEAR
-        if facts is None or facts.is_preempted or is_timed_out:
-            yield from _store(job, inventory, mark, "Slurm is ending the job")
+        if _is_eviction(facts) and (yield from _store(job, inventory, mark, "Slurm is ending the job")):
+            again = f"run torchpass-run again{_resume_flag(job)}"
+            return f". To go on at step {mark.step}, unless Slurm requeues the job, {again}"
+    return ""
 
 
 def resume(job: Job) -> Procedure[p.Outcome | None]:
@@ -123,6 +124,19 @@ def take_facts(job: Job, informed: e.Informed) -> None:
             "the batch script has no `#SBATCH --no-kill`. Unless sbatch was given that flag, Slurm ends "
             "the whole job when a node dies",
         )
+
+
+def _is_eviction(facts: e.JobFacts | None) -> bool:
+    """A job that its owner has cancelled needs no snapshot. If Slurm does not say, it gets one."""
+    if facts is None:
+        return True
+    if facts.stage != "running":
+        return facts.stage == "evicted"
+    return facts.is_preempted or (facts.seconds_left is not None and facts.seconds_left < _LIMIT_IS_NEAR)
+
+
+def _resume_flag(job: Job) -> str:
+    return f" with --resume {shlex.quote(job.plan.state_dir)} before the script's name"
 
 
 def _inquire(job: Job, patience: float) -> Procedure[e.JobFacts | None]:

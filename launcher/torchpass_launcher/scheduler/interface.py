@@ -20,6 +20,12 @@ class JobFacts(msgspec.Struct, frozen=True):
     can_requeue: bool
     batch_host: str | None
     """None unless it is a batch job."""
+    stage: Literal["running", "cancelled", "evicted"] = "running"
+    """Evicted: requeued, or ended by the scheduler. A preempted job runs on during its grace time."""
+
+    @property
+    def is_ending(self) -> bool:
+        return self.stage != "running" or self.is_preempted
 
 
 class SchedulerError(Exception):

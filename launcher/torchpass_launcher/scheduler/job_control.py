@@ -16,21 +16,26 @@ __all__ = ["JobFacts", "cancel", "lacks_no_kill", "read_facts", "requeue"]
 # the future. So `now` would not do: this many seconds must outlast the job's exit and the epilog.
 _RESTART_DELAY = 15
 _COLUMNS = ["JobID", "BatchFlag", "Requeue", "StartTime", "EndTime", "PreemptTime", "BatchHost"]
+_STAGE_COLUMNS = ["State", "RestartCnt", "Reason"]
 
 
-def read_facts(job_id: str) -> JobFacts:
+def read_facts(job_id: str, env: Mapping[str, str]) -> JobFacts:
     # One task of an array has the array's own id, which to squeue means all of its tasks.
-    for row in commands.table(["squeue", f"--jobs={job_id}", "--states=all"], _COLUMNS):
-        row_id, batch_flag, may_requeue, start, end, preempted, batch_host = row
+    for row in commands.table(["squeue", f"--jobs={job_id}", "--states=all"], _COLUMNS + _STAGE_COLUMNS):
+        row_id, batch_flag, may_requeue, start, end, preempted, batch_host, state, restarts, reason = row
         if row_id != job_id:
             continue
         is_batch = batch_flag != "0"
         is_preempted = preempted.isdecimal() and start.isdecimal() and int(preempted) >= int(start)
+        # An ending job is COMPLETING and has no time left, whoever has ended it. scancel gives no reason.
+        is_requeued = restarts != env.get("SLURM_RESTART_COUNT", "0")
+        is_evicted = is_preempted or is_requeued or reason != "None"
         return JobFacts(
             seconds_left=max(0.0, int(end) - time.time()) if end.isdecimal() else None,
             is_preempted=is_preempted,
             can_requeue=is_batch and may_requeue == "1",
             batch_host=batch_host if is_batch else None,
+            stage="running" if state == "RUNNING" else "evicted" if is_evicted else "cancelled",
         )
     raise SchedulerError(f"squeue does not list job {job_id}")
 
@@ -52,7 +57,7 @@ def cancel(job_id: str) -> None:
 
 def lacks_no_kill(job_id: str, env: Mapping[str, str]) -> bool:
     """Slurm does not report the option, so this goes by hints. Before 25.11 the command line is not one."""
-    if read_facts(job_id).batch_host is None:
+    if read_facts(job_id, env).batch_host is None:
         return False
     selector = read_job(job_id).selector
     # scontrol exits with 0 even if it cannot get the script.

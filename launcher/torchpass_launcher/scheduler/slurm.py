@@ -88,7 +88,7 @@ class Slurm:
         return {node: refusal if node in leaving else _BATCH_HOST_STAYS for node in nodes if node in held}
 
     def facts(self) -> JobFacts:
-        return job_control.read_facts(self._job_id)
+        return job_control.read_facts(self._job_id, os.environ)
 
     def requeue(self) -> None:
         job_control.requeue(self._job_id)
