@@ -37,6 +37,7 @@ def describe_from_inside(cluster, directives, env=None):
 def test_facts_and_hints_of_batch_jobs_and_of_salloc(cluster):
     plain = describe_from_inside(cluster, "--nodelist=n2 --time=10")
     assert 0 < plain.pop("seconds_left") <= 600
+    assert plain.pop("stage") == "running"
     assert plain == {"is_preempted": False, "can_requeue": True, "batch_host": "n2", "lacks": True}
 
     protected = describe_from_inside(cluster, "-k --no-requeue")
@@ -61,6 +62,21 @@ def test_a_preempted_job_has_its_grace_time_left(cluster):
     cluster.sbatch("true", "--nodes=2")
     job.wait_for(lambda: describe(job)["is_preempted"], "the preemption")
     assert 0 < describe(job)["seconds_left"] <= 300
+
+
+@pytest.mark.long
+def test_a_cancelled_job_is_told_from_a_requeued_one_and_from_one_out_of_time(cluster):
+    jobs = [cluster.sbatch("echo started; sleep infinity", "--mem=100", "--time=60") for _ in range(3)]
+    for job in jobs:
+        job.wait_for_output("started")
+    cancelled, requeued, late = jobs
+
+    cancelled.cancel()
+    cluster.scontrol("requeue", requeued.id)
+    cluster.scontrol("update", f"jobid={late.id}", "endtime=now+2")
+    assert late.wait() == "TIMEOUT"
+
+    assert [describe(job)["stage"] for job in jobs] == ["cancelled", "evicted", "evicted"]
 
 
 def test_an_array_task_requeues_and_then_cancels_itself_alone(cluster):
