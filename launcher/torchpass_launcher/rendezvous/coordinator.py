@@ -76,8 +76,7 @@ class Coordinator:
                 self._check_leavers()
                 self._take_requests()
             case e.Claimed(is_ours):
-                job.open_claims -= 1
-                job.is_deposed |= not is_ours
+                job.settle_claim(is_ours)
             case e.Informed():
                 storing.take_facts(job, event)
             case e.Polled():
@@ -109,8 +108,7 @@ class Coordinator:
         node.heard_at = job.now
         match message:
             case p.Beat():
-                node.beat = message
-                job.echo(node)
+                membership.take_beat(job, node, message)
                 return False
             case m.Notice(text, topic):
                 if job.is_news(topic or text):

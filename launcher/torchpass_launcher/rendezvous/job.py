@@ -99,8 +99,10 @@ class Job:
         self.seats = claim.seats
         self._since = claim.since
         self.holders = claim.holders
-        self.open_claims = 0
+        self._claims: list[p.Claim] = []
         self.is_deposed = False
+        self.has_overslept = False
+        """Its own node has stood still, and the others may have gone on without it."""
         self.lease = 0.0
         self.lost: list[str] = []
         self.faults: list[Fault] = []
@@ -131,6 +133,10 @@ class Job:
         self._said: set[str] = set()
 
     @property
+    def open_claims(self) -> int:
+        return len(self._claims)
+
+    @property
     def is_troubled(self) -> bool:
         return bool(self.failure or self.faults or self.loss or self.stop_signal)
 
@@ -155,13 +161,25 @@ class Job:
 
     def renew_claim(self, claim: p.Claim) -> None:
         self.term, self.members, self.holders = claim.term, claim.members, claim.holders
-        self.open_claims += 1
-        self.actions.append(e.Claim(claim))
+        self._claims.append(claim)
+        if len(self._claims) == 1:
+            self.actions.append(e.Claim(claim))
+
+    def settle_claim(self, is_ours: bool) -> None:
+        """One at a time: after a term that is another's, a later one may still be free, but is not ours."""
+        del self._claims[0]
+        if not is_ours:
+            self.is_deposed = True
+        elif self._claims:
+            self.actions.append(e.Claim(self._claims[0]))
+        else:
+            self.has_overslept = False
 
     def echo(self, node: Node) -> None:
-        """A successor gives no lease while an absent member may yet win the next term."""
+        """No lease is given while an absent member may yet win the next term, or may have won it."""
         if node.beat:
-            self.send([node], p.Beat(node.beat.sent_at, 0.0 if self.is_rejoining else self.lease))
+            lease = 0.0 if self.is_rejoining or self.has_overslept else self.lease
+            self.send([node], p.Beat(node.beat.sent_at, lease))
 
     def vacant(self) -> list[p.Seat]:
         taken = {node.seat.index for node in self.nodes.values() if node.seat}

@@ -66,6 +66,16 @@ def take_standing(job: Job, node: Node, standing: p.Standing) -> None:
         job.unfinished.discard(node.name)
 
 
+def take_beat(job: Job, node: Node, beat: p.Beat) -> None:
+    """`job.now` leaves out the time in which the coordinator did not run. Its own node's beats show it."""
+    gap = beat.sent_at - node.beat.sent_at if node.beat and node.name == job.host else 0.0
+    if gap > LEASE * job.settings.heartbeat.timeout and job.seats and not job.is_rejoining:
+        job.has_overslept = True
+        job.renew_claim(job.next_claim(job.host))
+    node.beat = beat
+    job.echo(node)
+
+
 def note_loop_end(job: Job, node: Node, loop: int) -> None:
     arrived = job.loop_ends.setdefault(loop, set())
     arrived.add(node.name)

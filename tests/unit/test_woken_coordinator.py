@@ -1,0 +1,52 @@
+"""A coordinator whose node has stood still may have been replaced meanwhile."""
+
+import pytest
+
+from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous.coordinator import Coordinator
+from torchpass_launcher.rendezvous.job import Plan
+
+NODES = ("n1", "n2", "n3")
+SEAT = p.Seat(0, 0, 1, 1, 1)
+
+
+@pytest.fixture
+def handle():
+    """Feeds events to the coordinator on n1, in term 1, for which no time passes."""
+    coordinator = Coordinator(Plan("job", 1, NODES), p.Claim(1, "n1", (), 1, NODES, (SEAT,), ("n1",)), 0.0)
+
+    def handle(*events):
+        return [action for event in events for action in coordinator.handle(event, 0.0)]
+
+    for node in NODES:
+        standing = p.Standing(SEAT if node == "n1" else None, generation=2, is_settled=True)
+        handle(e.Joined(p.Hello(node, p.Contact("host", 1, "host"), standing=standing, is_rejoining=True)))
+    handle(e.Tick(), beat(0.0))
+    return handle
+
+
+def beat(sent_at):
+    return e.Heard("n1", p.Beat(sent_at))
+
+
+def terms(actions):
+    return [action.claim.term for action in actions if isinstance(action, e.Claim)]
+
+
+def leases(actions):
+    return [action.message.lease for action in actions if isinstance(action, e.Send)]
+
+
+def test_its_workers_get_no_lease_until_it_has_won_another_term(handle):
+    assert leases(handle(beat(1.0))) == [9.0]
+    woken = handle(beat(60.0), beat(61.0))
+    assert (terms(woken), leases(woken)) == ([2], [0.0, 0.0])
+    handle(e.Claimed(True))
+    assert leases(handle(beat(62.0))) == [9.0]
+
+
+def test_it_claims_a_term_only_once_the_one_before_is_its_own(handle):
+    assert terms(handle(beat(60.0), e.Disconnected("n2"), e.Disconnected("n3"))) == [2]
+    assert terms(handle(e.Claimed(True))) == [3]
+    assert handle(e.Claimed(False)) == [e.StandDown()]
