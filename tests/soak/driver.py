@@ -75,7 +75,9 @@ def _judge_recoveries(closings, least_live):
     share = rungs["live_swap"] / len(closings)
     counts = ", ".join(f"{rungs[rung]} {rung}" for rung in RUNGS)
     redone = [event["steps_redone"] for events in closings for event in events]
+    overlaps = sum(len(event.get("faults", ())) > 1 for events in closings for event in events)
     return [
+        Finding(True, f"{overlaps} recoveries had to deal with a second failure"),
         Finding(share >= least_live, f"{counts}: {share:.1%} live, where {least_live:.0%} is the least"),
         Finding(set(redone) <= {0, 1}, f"recoveries and moves by steps redone: {dict(Counter(redone))}"),
     ]

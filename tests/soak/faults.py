@@ -43,14 +43,13 @@ def kill_two(job, random):
 def kill_a_survivor_too(job, random):
     ranks, pids = random.sample(_VICTIMS, 2), job.pids
     _kill_and_see_replacement(job, pids[ranks[0]], random)
-    with suppress(ProcessLookupError):  # A restart of all ranks has ended it.
-        os.kill(pids[ranks[1]], signal.SIGKILL)
+    _kill_unless_restarted(pids[ranks[1]])
     return set(ranks)
 
 
 def kill_the_replacement_too(job, random):
     rank = random.choice(_VICTIMS)
-    os.kill(_kill_and_see_replacement(job, job.pids[rank], random), signal.SIGKILL)
+    _kill_unless_restarted(_kill_and_see_replacement(job, job.pids[rank], random))
     return {rank}
 
 
@@ -99,6 +98,11 @@ def plan(count, random):
     faults += random.choices(list(_COMMON), list(_COMMON.values()), k=count - len(faults))
     random.shuffle(faults)
     return faults
+
+
+def _kill_unless_restarted(pid):
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
 
 
 def _kill_and_see_replacement(job, pid, random):

@@ -36,3 +36,15 @@ def has_ended(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def kill_agents(job, *nodes):
+    """All in the same instant, as far as they can tell. Returns what ran under them, once that has ended."""
+    doomed = [agents(job)[node] for node in nodes]
+    orphans = [process for agent in doomed for process in agent.children(recursive=True)]
+    for agent in doomed:
+        agent.suspend()
+    for agent in doomed:
+        agent.kill()
+    job.wait_for(lambda: all(map(has_ended, orphans)), "the orphans to end")
+    return orphans
