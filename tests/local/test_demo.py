@@ -4,9 +4,9 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
+from support.agents import has_ended
 from support.waiting import wait_until
 from torchpass_launcher.demo import verdict
 from torchpass_launcher.demo.results import Final, RankResults, Results, Step
@@ -14,8 +14,9 @@ from torchpass_launcher.demo.results import Final, RankResults, Results, Step
 ONE_STEP_DEMO = """
 import sys
 from torchpass_launcher.demo.driver import SCRIPT, run_demo
-from torchpass_launcher.demo.faults import Migration
-status = run_demo(sys.argv[2:] or SCRIPT, steps=1, faults=[Migration(sys.argv[1])])
+from torchpass_launcher.demo.faults import Kill, Migration
+fault = Kill(int(sys.argv[1])) if sys.argv[1].isdigit() else Migration(sys.argv[1])
+status = run_demo(sys.argv[2:] or SCRIPT, steps=1, faults=[fault])
 print("imported torch:", "torch" in sys.modules)
 sys.exit(status)
 """
@@ -40,6 +41,17 @@ def test_different_results_fail_it_and_a_move_is_in_time_even_for_one_step(launc
     assert "FAILED  rank 0's final weights differ" in demo.stdout
     assert "Identical" not in demo.stdout
     assert "imported torch: False" in demo.stdout
+
+
+@pytest.mark.long
+def test_a_killed_ranks_replacement_is_compared_too(launch, tmp_path):
+    (script := tmp_path / "drifting.py").write_text(DRIFTS_AFTER_A_MOVE)
+    demo = launch("python", "-c", ONE_STEP_DEMO, "0", script)
+    assert demo.wait() == 1
+    assert "$ kill -9 " in demo.stdout
+    assert "ok  rank 0 was killed, and came back by a " in demo.stdout
+    assert "ok  rank 0 has a new process" in demo.stdout
+    assert "FAILED  rank 0's loss differs at step" in demo.stdout
 
 
 def test_a_refused_move_fails_it_and_shows_why(launch):
@@ -69,12 +81,6 @@ def test_ctrl_c_leaves_no_process_and_no_file(launch, tmp_path):
 
 
 def test_training_does_not_outlive_a_killed_demo(launch):
-    def has_ended(process):
-        try:
-            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     demo = launch("torchpass", "demo")
     demo.wait_for(lambda: "loss" in demo.stdout, "the first step")
     processes = demo.descendants()
@@ -127,6 +133,12 @@ def test_every_rank_must_end_with_the_same_weights(weights, holds):
 )
 def test_only_the_moved_rank_may_have_a_new_pid(after, holds):
     assert [finding.holds for finding in verdict.check_processes([1], [10, 11], after)] == holds
+
+
+@pytest.mark.parametrize(("redone", "holds"), [(0, True), (1, True), (2, False), (None, False)])
+def test_a_fault_may_cost_one_step_at_most(redone, holds):
+    closing = {"ranks": [0], "step": 9, "pause_seconds": 0.1, "steps_redone": redone}
+    assert verdict.check_cost("rank 0 was killed", closing).holds == holds
 
 
 def test_a_half_written_line_is_read_when_it_is_whole(tmp_path):

@@ -102,6 +102,7 @@ def test_it_runs_the_demo(prefix, launch, tmp_path):
     assert demo.wait(timeout=840) == 0
     assert re.search(r"ok  rank 1 moved n2 -> n3 at step \d+: paused [\d.]+ s, 0 steps redone", demo.stdout)
     assert "ok  rank 0 kept its process" in demo.stdout
+    assert re.search(r"ok  rank 0 was killed, and came back by a .* [01] steps? redone", demo.stdout)
     assert demo.stdout.endswith("Identical: the faults changed nothing.\n")
     losses = [float(loss) for loss in re.findall(r"^step \d+/\d+  loss (\S+)$", demo.stdout, re.MULTILINE)]
     assert losses[-1] < losses[0] / 2

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "train a small GPT on this machine, move a node in mid-run, and compare with torchrun"
+    summary = "train a small GPT on this machine, move a node, kill a rank, and compare with torchrun"
     subparsers.add_parser("demo", help=summary, description=summary).set_defaults(handler=_demo)
 
 

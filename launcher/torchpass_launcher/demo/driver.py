@@ -18,6 +18,8 @@ SCRIPT = ("-m", "torchpass_launcher.demo.training.train")
 STEPS = 500
 
 _STEPS_AFTER_FAULT = 20
+_SPARES = 1
+"""Enough for any number of faults: a migrated node becomes the spare, and a kill uses none."""
 
 
 def run_demo(script: Sequence[str] = SCRIPT, steps: int = STEPS, faults: Sequence[Fault] = FAULTS) -> int:
@@ -45,8 +47,8 @@ def _train_with_faults(
     workspace: Workspace, display: Display, script: Sequence[str], steps: int, faults: Sequence[Fault]
 ) -> tuple[Results, list[Finding]]:
     findings = []
-    with display.run(f"1. torchpass-run: {NODES} nodes and {count(len(faults), 'spare')}", steps):
-        run = ProtectedRun(workspace, display, script, steps, spares=len(faults))
+    with display.run(f"1. torchpass-run: {NODES} nodes and {count(_SPARES, 'spare')}", steps):
+        run = ProtectedRun(workspace, display, script, steps, _SPARES)
         for number, fault in enumerate(faults, 1):
             run.wait_for_steps(max(1, steps * number // (len(faults) + 1)))
             findings += _survive(run, display, fault)
@@ -54,20 +56,16 @@ def _train_with_faults(
 
 
 def _survive(run: ProtectedRun, display: Display, fault: Fault) -> list[Finding]:
-    before, earlier = run.results.pids, len(run.events(fault.closing_event))
-    display.say(f"$ {fault.description}", "yellow")
+    closing = fault.closing_event
+    before, earlier = run.results.pids, len(run.events(closing))
+    display.say(f"$ {fault.command(run)}", "yellow")
     fault.inject(run)
-    event = run.wait_for(lambda: run.events(fault.closing_event)[earlier:], f"a {fault.closing_event} event")[
-        0
-    ]
+    event, *_ = run.wait_for(lambda: run.events(closing)[earlier:], f"a {closing} event")
     display.say(event["reason"], "cyan")
     run.results.read_on()
     run.wait_for_steps(run.results.steps_done + _STEPS_AFTER_FAULT)
-    ranks = ", ".join(map(str, event["ranks"]))
-    move = f"rank {ranks} moved {event['node']} -> {event['to']} at step {event['step']}"
-    cost = f"paused {event['pause_seconds']:.2f} s, {count(event['steps_redone'], 'step')} redone"
     return [
-        Finding(bool(event["ranks"]), f"{move}: {cost}"),
+        verdict.check_cost(fault.outcome(event), event),
         *verdict.check_processes(event["ranks"], before, run.results.pids),
     ]
 

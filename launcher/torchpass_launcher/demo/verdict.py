@@ -1,9 +1,11 @@
-"""Judges the runs by what the ranks wrote, not by what the launcher says of itself."""
+"""Judges the runs. Bits and processes are taken from what the ranks wrote, not from the launcher."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torchpass_launcher.demo.results import RankResults
+from torchpass_launcher.rendezvous.wording import count
 
 
 @dataclass(frozen=True)
@@ -12,8 +14,17 @@ class Finding:
     text: str
 
 
+def check_cost(outcome: str, closing: Mapping[str, Any]) -> Finding:
+    """A cold restart repeats the same losses too, so equal bits alone would not show it."""
+    redone = closing["steps_redone"]
+    if redone is None:
+        return Finding(False, f"{outcome}: the training so far was lost")
+    cost = f"paused {closing['pause_seconds']:.2f} s, {count(redone, 'step')} redone"
+    return Finding(bool(closing["ranks"]) and redone <= 1, f"{outcome} at step {closing['step']}: {cost}")
+
+
 def check_processes(moved: Collection[int], before: Sequence[int], after: Sequence[int]) -> Iterator[Finding]:
-    """The ranks that moved, and no others, have a new pid."""
+    """The ranks that were replaced, and no others, have a new pid."""
     for rank, (old, new) in enumerate(zip(before, after, strict=True)):
         fate = f"kept its process (pid {old})" if old == new else f"has a new process (pid {old} -> {new})"
         yield Finding((old != new) == (rank in moved), f"rank {rank} {fate}")
