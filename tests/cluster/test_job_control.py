@@ -65,18 +65,19 @@ def test_a_preempted_job_has_its_grace_time_left(cluster):
 
 
 @pytest.mark.long
-def test_a_cancelled_job_is_told_from_a_requeued_one_and_from_one_out_of_time(cluster):
-    jobs = [cluster.sbatch("echo started; sleep infinity", "--mem=100", "--time=60") for _ in range(3)]
+def test_a_cancelled_job_is_told_from_one_that_is_requeued_out_of_time_or_failed(cluster):
+    jobs = [cluster.sbatch("echo started; sleep infinity", "--mem=100", "--time=60") for _ in range(4)]
     for job in jobs:
         job.wait_for_output("started")
-    cancelled, requeued, late = jobs
+    cancelled, requeued, late, failed = jobs
 
     cancelled.cancel()
     cluster.scontrol("requeue", requeued.id)
     cluster.scontrol("update", f"jobid={late.id}", "endtime=now+2")
-    assert late.wait() == "TIMEOUT"
+    cluster.run(["scancel", "--batch", "--signal=USR1", failed.id])
+    assert (late.wait(), failed.wait()) == ("TIMEOUT", "FAILED")
 
-    assert [describe(job)["stage"] for job in jobs] == ["cancelled", "evicted", "evicted"]
+    assert [describe(job)["stage"] for job in jobs] == ["cancelled", "evicted", "evicted", "evicted"]
 
 
 def test_an_array_task_requeues_and_then_cancels_itself_alone(cluster):

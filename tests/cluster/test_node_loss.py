@@ -11,10 +11,6 @@ from support.waiting import wait_until
 
 pytestmark = pytest.mark.nodes(3)
 
-BOTH_STARTS = pytest.mark.parametrize(
-    "srun", [pytest.param("", id="alone"), pytest.param(USERS_SRUN, id="users_srun", marks=pytest.mark.long)]
-)
-
 
 def programs(cluster, node):
     return sorted(Path(process.cmdline[0]).name.rstrip("0123456789.") for process in cluster.processes(node))
@@ -47,15 +43,25 @@ def test_workers_are_replaced_in_place_and_a_dead_node_by_the_spare_without_slur
     assert [cluster.processes(node) for node in cluster.nodes] == [[]] * 3
 
 
-@BOTH_STARTS
-def test_the_job_outlives_its_batch_host_and_a_survivor_ends_the_allocation(cluster, light_reference, srun):
+@pytest.mark.parametrize(
+    ("srun", "outlasts_slurms_timeout"),
+    [
+        pytest.param("", False, id="alone"),
+        pytest.param(USERS_SRUN, True, id="users_srun", marks=pytest.mark.long),
+    ],
+)
+def test_the_job_outlives_its_batch_host_and_a_survivor_ends_the_allocation(
+    cluster, light_reference, srun, outlasts_slurms_timeout
+):
     # More than srun's dead connection would take without blocking.
     cluster.write("chatty.sh", 'python "$SCRIPT" && yes | head -n 2000000 && echo "rank $RANK is done"')
     batch_script = f"{srun} torchpass-run --spares 1 --no-python sh chatty.sh"
-    job = SlurmTraining(cluster, batch_script, holds=[6], settings=QUICK_HEARTBEAT)
+    job = SlurmTraining(cluster, batch_script, holds=[6, 10], settings=QUICK_HEARTBEAT)
 
     job.fail_by(lambda: cluster.crash("n1"))
-    assert job.wait() == "CANCELLED"
+    if outlasts_slurms_timeout:
+        job.wait_for(lambda: "n1" not in job.nodes(), "Slurm to give n1 up")
+    assert job.finish() == "CANCELLED"
 
     assert job.nodes_in("node_lost") == ["n1"]
     assert job.recoveries() == [("live_swap", [0], ["n3"])]
@@ -68,8 +74,8 @@ def test_the_job_outlives_its_batch_host_and_a_survivor_ends_the_allocation(clus
         ("job_ended", 0),
         ("allocation_ended", 0),
     ]
-    wait_until(lambda: "idle" in cluster.node_state("n2") & cluster.node_state("n3"), "the nodes to be free")
-    assert cluster.node_state("n2") == cluster.node_state("n3") == {"idle"}
+    assert "drain" not in cluster.node_state("n2") | cluster.node_state("n3")
+    assert cluster.sbatch("true", "--nodelist=n2,n3", "--exclusive").wait(60) == "COMPLETED"
 
 
 @pytest.mark.long

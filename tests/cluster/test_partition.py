@@ -80,6 +80,21 @@ def test_a_batch_host_that_comes_back_before_slurm_has_noticed_ends_the_job_in_o
 
 
 @pytest.mark.long
+@pytest.mark.nodes(2)
+def test_when_the_cut_off_side_wins_a_tie_the_other_still_ends_the_allocation(cluster):
+    job = SlurmTraining(cluster, "torchpass-run $SCRIPT", holds=[4], settings=QUICK_HEARTBEAT)
+    job.wait_until_held()
+
+    cluster.cut("n1")
+    assert job.finish() == "CANCELLED"
+
+    [ended] = job.events("job_ended")
+    assert ended["status"] == 75
+    assert "at step 4, run torchpass-run again with --resume" in ended["reason"]
+    assert "ending the allocation" in job.log("n2")
+
+
+@pytest.mark.long
 def test_a_link_flap_shorter_than_the_heartbeat_timeout_costs_nothing(cluster, light_reference):
     job = SlurmTraining(cluster, holds=[4, 10], settings={"heartbeat": {"timeout": 20}})
 

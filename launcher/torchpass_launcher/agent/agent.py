@@ -21,6 +21,7 @@ from torchpass_launcher.agent.coordinator_role import CoordinatorRole
 from torchpass_launcher.agent.copying import Offer
 from torchpass_launcher.agent.crew import Crew
 from torchpass_launcher.agent.roll_call import RollCall
+from torchpass_launcher.agent.scheduler_link import SchedulerLink
 from torchpass_launcher.agent.uplink import Knock, Uplink
 from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.forkserver.client import ForkServer, ForkServerLost, WorkerExit
@@ -171,7 +172,18 @@ class Agent:
         if self._crew:
             await self._crew.stop(signal.SIGKILL, vacate=True)
         outcome = await self._run.wait_for_end(self._timeout)
+        await self._cancel_if_abandoned()
         return p.End(outcome.status, outcome.reason) if outcome else p.End(errors.OUT_OF_HARDWARE)
+
+    async def _cancel_if_abandoned(self) -> None:
+        """The side that won a tied roll call may have been the one that could not reach Slurm."""
+        scheduler = SchedulerLink(self._assignment, lambda _: None)
+        if await scheduler.is_abandoned():
+            self._console.log_only()
+            self._console.say("the job is over and its batch host is down: ending the allocation")
+            await asyncio.to_thread(self._console.flush)
+            await scheduler.cancel()
+        scheduler.close()
 
     async def _end(self, end: p.End) -> None:
         is_last = self._role and not self._role.has_resigned

@@ -73,6 +73,20 @@ class SchedulerLink:
             return (await asyncio.to_thread(self._scheduler.facts)).is_ending
         return False
 
+    async def is_abandoned(self) -> bool:
+        """For a node that the job gave up. It may be cut off itself, so it waits for Slurm's word."""
+        deadline = time.monotonic() + _CANCEL_PATIENCE
+        with suppress(SchedulerError):
+            while time.monotonic() < deadline and await self.is_orphaned(()):
+                facts = await asyncio.to_thread(self._scheduler.facts)
+                if facts.is_ending or not facts.batch_host:
+                    return False
+                flags = await asyncio.to_thread(self._scheduler.poll, [facts.batch_host])
+                if any(flag.kind == "down" for flag in flags.values()):
+                    return True
+                await asyncio.sleep(self._assignment.settings.slurm.poll_interval)
+        return False
+
     async def cancel(self) -> str:
         """Returns why Slurm would not, having tried for a while. It never cancels a job's next run."""
         deadline = time.monotonic() + _CANCEL_PATIENCE
