@@ -56,6 +56,7 @@ class Agent:
         self._has_role = asyncio.Event()
         self._orders: asyncio.Queue[p.ToCrew] = asyncio.Queue()
         self._has_joined = False
+        self._last_connection: Connection | None = None
         self._leaving_on = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -134,7 +135,8 @@ class Agent:
                 hello = replace(hello, contact=contact, standing=standing, leaving_on=self._leaving_on)
                 ending = await self._uplink.follow(connection, hello, self._orders.put_nowait)
             if isinstance(ending, p.End):
-                return ending  # The connection closes with the process, which a release waits for.
+                self._last_connection = connection  # Closes with the process, which a release waits for.
+                return ending
             if connection:
                 connection.close()
             successor = ending.claim if isinstance(ending, p.HandOver) else ending or await self._elect(claim)

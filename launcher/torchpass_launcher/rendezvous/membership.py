@@ -102,7 +102,7 @@ def lose(job: Job, node: Node, cause: str) -> None:
     if node.is_gone:
         return
     job.send([node], p.Fence())
-    node.is_gone = True
+    node.is_gone, node.heard_at = True, job.now
     # A successor names the holders of empty seats once it has heard from all that are left.
     if not (node.is_being_released or (job.is_rejoining and node.standing.seat)):
         job.lose_seat(node.name, node.seat, cause)

@@ -11,6 +11,8 @@ from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Job, Node
 
+_EXIT_REPORT = 1.0
+"""For Slurm to tell srun of a task's exit. Nothing shows when it has."""
 _SRUN_OUT_OF_SIGHT = (
     "its launcher would have to exit, and no node can see whether srun would then end the job. "
     "Start torchpass-run without srun before it"
@@ -20,7 +22,7 @@ _SRUN_OUT_OF_SIGHT = (
 def advance(job: Job) -> None:
     """Nodes go together, since some Slurm versions let a job shrink only once."""
     if exiting := [node for node in job.nodes.values() if node.release == "exiting"]:
-        if all(node.is_gone for node in exiting):
+        if all(node.is_gone and job.now > node.heard_at + _EXIT_REPORT for node in exiting):
             _ask(job, exiting, "asked")
         return
     due = [node for node in job.present() if node.has_left and node.flag and not (node.seat or node.release)]
