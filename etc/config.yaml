@@ -30,6 +30,10 @@ recovery:
   hang_timeout: null
   # How often a job that has no spare left goes back to the queue. After that it exits with status 75.
   max_requeues: 3
+  # false: every move and recovery restarts all ranks from memory, and no communicator is aborted or rebuilt.
+  live_swap: true
+  # How long NCCL may take to abort or shut down. A rank that stays stuck gets a new process.
+  abort_timeout: 30s
 
 # The last safe snapshot goes to disk when no spare is left, on preemption and before the time limit.
 snapshots:
@@ -67,3 +71,5 @@ transfer:
   # The network interface for state transfer, such as ib0. null: the one that NCCL_SOCKET_IFNAME or
   # GLOO_SOCKET_IFNAME selects, else InfiniBand if present, else the one that reaches the coordinator.
   interface: null
+  # The most connections over which one piece of a rank's state is fetched at once.
+  streams: 4

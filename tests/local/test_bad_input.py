@@ -27,7 +27,7 @@ def assert_refused(job, ranks, named):
         (["--site-config", "bad.yaml", PUPPET], "heartbeat.timeout"),
         (["--site-config", "absent.yaml", PUPPET], "absent.yaml"),
         (["--transparent", PUPPET], "--transparent is not available"),
-        (["--spare-gpus", 1, PUPPET], "--spare-gpus is not available"),
+        (["--spare-gpus", 64, PUPPET], "--spare-gpus 64 leaves no GPU to train on"),
         (["--resume", ".", PUPPET], "holds no snapshot"),
     ],
 )

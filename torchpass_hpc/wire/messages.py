@@ -106,6 +106,8 @@ class Fault(Message, frozen=True):
     rank: int
     kind: FaultKind
     text: str
+    device: int | None = None
+    """The index of the GPU that the rank was using."""
 
 
 class Order(Message, frozen=True):

@@ -20,6 +20,7 @@ from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.coordinator_role import CoordinatorRole
 from torchpass_launcher.agent.copying import Offer
 from torchpass_launcher.agent.crew import Crew
+from torchpass_launcher.agent.gpus import Gpus
 from torchpass_launcher.agent.roll_call import RollCall
 from torchpass_launcher.agent.scheduler_link import SchedulerLink
 from torchpass_launcher.agent.uplink import Knock, Uplink
@@ -91,17 +92,19 @@ class Agent:
         """Starts the fork server. What is wrong with the command is the coordinator's to say, once."""
         assignment = self._assignment
         try:
+            gpus = Gpus(self._command.spare_gpus, os.environ)
             self._server = await ForkServer.start(
                 self._command,
                 assignment.run_id,
-                os.environ,
+                {**os.environ, **gpus.variables()},
                 on_exit=self._on_exit,
                 on_lost=self._on_server_lost,
                 on_notice=lambda text: self._uplink.report(m.Notice(text)),
             )
+            gpus.check_fits(self._server.torchrun.nproc)
         except errors.UsageError as error:
             return replace(await introduction.hello(assignment, self._port, None), problem=str(error))
-        self._crew = Crew(assignment, self._command, self._server, self._console, self._uplink.report)
+        self._crew = Crew(assignment, self._command, self._server, gpus, self._console, self._uplink.report)
         self._handle_signals(tuple(self._server.torchrun.stop_signals))
         if notice := introduction.interface_notice(assignment):
             self._uplink.report(notice)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.copying import Copier
+from torchpass_launcher.agent.gpus import Gpus
 from torchpass_launcher.agent.halting import Halting
 from torchpass_launcher.agent.memory import BUFFERS, Memory
 from torchpass_launcher.agent.memory_limit import memory_limit
@@ -35,6 +36,7 @@ class Crew:
         assignment: Assignment,
         command: CommandLine,
         server: ForkServer,
+        gpus: Gpus,
         console: Console,
         report: Callable[[p.FromAgent], None],
     ) -> None:
@@ -44,13 +46,14 @@ class Crew:
         self._snapshot_every = 1 if command.snapshot_every is None else command.snapshot_every
         self._timeout = assignment.settings.heartbeat.timeout
         self._server = server
+        self.gpus = gpus
         self._console = console
         self._report = report
         self._hub = WorkerHub(self._on_message)
         self._stores = Stores(server, command, assignment.scheduler == "local")
         self.memory = Memory(assignment.secret)
         self.storage = Storage(assignment, command, self.memory, report)
-        self.workers = Workers(assignment, server, self._stores, self._hub, console)
+        self.workers = Workers(assignment, server, self._stores, self._hub, gpus, console)
         self.copier = Copier(assignment.secret, self.memory, self._timeout, self._acknowledge, report)
         self._halting = Halting(self.workers, self._hub, self.memory, self._timeout)
         self._tally = Tally()
@@ -161,6 +164,13 @@ class Crew:
                 )
             )
 
+    def _replace_gpu(self, worker: Worker, index: int | None) -> None:
+        """Once for each GPU, however many errors its processes report."""
+        index = worker.local_rank if index is None else index
+        is_in_use = worker.gpus[index : index + 1] == self.gpus.in_use[index : index + 1]
+        if is_in_use and (change := self.gpus.replace(index)):
+            self._report(m.Notice(f"rank {worker.rank} on {self._assignment.node}: {change}"))
+
     async def _start(self, order: p.Start) -> None:
         seat = order.seat
         await self.workers.stop(
@@ -225,6 +235,8 @@ class Crew:
             case m.Notice():
                 self._report(message)
             case m.Fault():
+                if message.kind == "device":
+                    self._replace_gpu(worker, message.device)
                 self._fail(worker, message.kind, message.text)
             case m.Aborting() | m.Parked() | m.Stuck():
                 # The worker's two threads answer in either order.

@@ -21,7 +21,10 @@ async def hello(assignment: Assignment, port: int, torchrun: Torchrun | None) ->
     interface = assignment.settings.transfer.interface
     is_local = assignment.scheduler == "local"
     fast = None if is_local else addresses.fast_host(interface, os.environ, addresses.interfaces())
-    greeting = p.Hello(assignment.node, p.Contact("", port, "", fast), assignment.node_rank)
+    switches = () if is_local else tuple(os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:-1])
+    greeting = p.Hello(
+        assignment.node, p.Contact("", port, "", fast), assignment.node_rank, switches=switches
+    )
     if torchrun is None:
         return greeting
     if assignment.watched and not assignment.launcher:

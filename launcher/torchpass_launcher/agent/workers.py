@@ -11,6 +11,7 @@ import psutil
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.agent.gpus import Gpus
 from torchpass_launcher.agent.stores import Stores
 from torchpass_launcher.agent.worker_hub import WorkerHub
 from torchpass_launcher.forkserver.client import ForkServer, Placement, WorkerExit
@@ -30,6 +31,7 @@ class Worker:
     start: p.Start
     is_tentative: bool
     """Until the job has agreed to go on with it."""
+    gpus: list[str]
     pid: int = 0
     script_pid: int = 0
     """Of the process that has imported the library, which may be a wrapper's child."""
@@ -47,7 +49,13 @@ class Worker:
 
 class Workers:
     def __init__(
-        self, assignment: Assignment, server: ForkServer, stores: Stores, hub: WorkerHub, console: Console
+        self,
+        assignment: Assignment,
+        server: ForkServer,
+        stores: Stores,
+        hub: WorkerHub,
+        gpus: Gpus,
+        console: Console,
     ) -> None:
         self.by_rank: dict[int, Worker] = {}
         self.are_frozen = False
@@ -55,6 +63,7 @@ class Workers:
         self._server = server
         self._stores = stores
         self._hub = hub
+        self._gpus = gpus
         self._console = console
 
     def __iter__(self) -> Iterator[Worker]:
@@ -75,7 +84,9 @@ class Workers:
             master_port=order.store.port,
             restart_count=order.restarts,
         )
-        started = [Worker(rank, order, order.origin != "fresh") for rank in order.ranks]
+        started = [
+            Worker(rank, order, order.origin != "fresh", list(self._gpus.in_use)) for rank in order.ranks
+        ]
         self.by_rank.update((worker.rank, worker) for worker in started)
         environments = {
             worker.local_rank: self._environment(order) | {"TORCHPASS_AGENT": self._hub.invite(worker.rank)}
@@ -151,7 +162,7 @@ class Workers:
         return wording.ending(p.Exit(worker.rank, worker.exit.status))
 
     def _environment(self, order: p.Start) -> dict[str, str]:
-        variables = {"TORCHPASS_REPLACEMENT": "1"} if order.is_replacement else {}
+        variables = self._gpus.variables() | ({"TORCHPASS_REPLACEMENT": "1"} if order.is_replacement else {})
         if self._assignment.scheduler == "slurm":
             # As under `srun torchrun` in a job without spares.
             counts = ("NNODES", "NTASKS", "NPROCS", "JOB_NUM_NODES", "STEP_NUM_NODES", "STEP_NUM_TASKS")

@@ -81,9 +81,7 @@ def _current_allocation(command: CommandLine) -> Allocation | None:
 
 
 def _refuse_unbuilt(command: CommandLine) -> None:
-    for flag, given, way_out in (
-        ("--transparent", command.transparent, "Add the library's lines to the script"),
-        ("--spare-gpus", command.spare_gpus, "Hold whole nodes back with --spares"),
-    ):
-        if given:
-            raise errors.UsageError(f"{flag} is not available in this version. {way_out}.")
+    if command.transparent:
+        raise errors.UsageError(
+            "--transparent is not available in this version. Add the library's lines to the script."
+        )

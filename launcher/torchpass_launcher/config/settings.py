@@ -37,6 +37,8 @@ class HeartbeatSettings(Struct, frozen=True):
 class RecoverySettings(Struct, frozen=True):
     hang_timeout: Seconds | None = None
     max_requeues: Count = 3
+    live_swap: bool = True
+    abort_timeout: Seconds = 30.0
 
 
 class SnapshotsSettings(Struct, frozen=True):
@@ -68,6 +70,7 @@ class MoveSettings(Struct, frozen=True):
 
 class TransferSettings(Struct, frozen=True):
     interface: Name | None = None
+    streams: Count = 4
 
 
 class Settings(Struct, frozen=True):

@@ -42,6 +42,8 @@ class Standing(Message, frozen=True):
     has_left: bool = False
     is_condemned: bool = False
     snapshots_are_stale: bool = False
+    kinship: str = ""
+    """Equal on nodes whose ranks use the same replicated state."""
     coverage: m.Coverage = m.Coverage("absent")
     exits: tuple[Exit, ...] = ()
 
@@ -74,6 +76,8 @@ class Hello(Message, frozen=True):
     is_rejoining: bool = False
     leaving_on: int = 0
     """The signal that asked this node to stop under an earlier coordinator."""
+    switches: tuple[str, ...] = ()
+    """Above the node in Slurm's topology, from the top down."""
 
 
 class Claim(Struct, frozen=True):
@@ -120,10 +124,11 @@ class StoreOpened(m.Reply, frozen=True):
 
 
 class Want(Message, frozen=True):
-    """A rank's snapshot; with no boundary, its set-up record."""
+    """A rank's snapshot, or a share that it needs; with no boundary, its set-up record."""
 
     rank: int
     boundary: m.Boundary | None
+    share: str = ""
 
 
 class Source(Struct, frozen=True):
@@ -137,6 +142,9 @@ class Holding(Struct, frozen=True):
     rank: int
     mark: m.Mark | None
     size: int
+    needs: tuple[str, ...] = ()
+    shares: dict[str, int] = {}
+    """The sizes of those that are held with it."""
 
 
 class Guard(Message, frozen=True):
@@ -181,6 +189,8 @@ class Start(m.Order, frozen=True):
     origin: m.Origin
     restarts: int
     is_replacement: bool
+    is_even: bool = True
+    """Whether all seats have the same number of ranks."""
 
 
 class Signal(m.Order, frozen=True):
@@ -210,6 +220,7 @@ class Write(m.Order, frozen=True):
     folder: str
     boundary: m.Boundary
     ranks: tuple[int, ...]
+    shares: tuple[str, ...] = ()
 
 
 class Written(m.Reply, frozen=True):
