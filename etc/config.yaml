@@ -1,13 +1,14 @@
 # Site configuration for torchpass, with every key at its default. Keep only the keys that you change.
 #
 # Later wins, key by key: the defaults, /etc/torchpass/config.yaml, then the file in --site-config or else
-# in TORCHPASS_CONFIG. A list is replaced whole.
+# in TORCHPASS_CONFIG. In each file, the job's entry under `partitions` wins over the rest. A list is
+# replaced whole.
 #
 # Durations are seconds, or a number and one unit: 500ms, 30s, 5m, 1h, 2d.
 # Sizes are bytes, or a number and a unit: 512MiB, 2GiB (512M is 512MiB, as in Slurm; MB and GB are decimal).
 #
 #   torchpass config check FILE    validates a file
-#   torchpass config show          prints the merged settings and where each came from
+#   torchpass config show          prints the merged settings and where each came from (--partition NAME)
 
 slurm:
   # How often Slurm is asked about the job's nodes. There is one poller for the whole job.
@@ -16,10 +17,22 @@ slurm:
   release_drained: true
   # Ranks leave a node this long before a maintenance reservation on it starts.
   maintenance_lead: 30m
+  # List the job's spares, and the nodes that it has vacated but still holds, in its Comment.
+  comment: true
+  # A file that the site keeps fresh with `torchpass site publish`. Jobs read it, and do not poll Slurm.
+  node_state_file: null
+  # When that file is older than this, jobs poll Slurm themselves.
+  node_state_max_age: 1m
 
 spares:
+  # How many spares `sbatch --torchpass` adds. Other jobs get none unasked.
+  default: 1
+  # The most spare nodes that one job may hold. null: no cap. Once it is set, no later file can change it.
+  max: null
   # Validated, but not acted on yet. The partition in which to ask for a new spare whenever one is used.
   partition: null
+  # Validated, but not acted on yet. How long a hard failure waits for such a spare before the job requeues.
+  wait: 5m
 
 heartbeat:
   # A node this long silent is lost.
@@ -73,3 +86,18 @@ transfer:
   interface: null
   # The most connections over which one piece of a rank's state is fetched at once.
   streams: 4
+
+network:
+  # The ports on which the launcher, the agents and torch's store listen, such as 20000-20999. A job takes up
+  # to four on a node. NCCL and gloo choose their own. null: any free port.
+  port_range: null
+
+# Keys, or whole sections, that a later file or a flag cannot change: a job that tries is refused. For example:
+#   locked: [slurm.poll_interval, health]
+locked: []
+
+# Settings for the jobs of one Slurm partition. Each entry takes every section above, and `locked`:
+#   partitions:
+#     debug:
+#       spares: {max: 0}
+partitions: {}

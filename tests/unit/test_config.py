@@ -11,7 +11,9 @@ from hypothesis import HealthCheck as HypothesisCheck
 from hypothesis import given, strategies
 from hypothesis import settings as hypothesis_settings
 
+from torchpass_launcher.cli import command_line
 from torchpass_launcher.cli import config as config_command
+from torchpass_launcher.cli.endpoint import with_join_timeout
 from torchpass_launcher.config import loader
 from torchpass_launcher.config.settings import HealthCheck, Settings, flatten, inactive_keys
 from torchpass_launcher.errors import UsageError
@@ -41,6 +43,7 @@ SAMPLE_VALUES = flatten(Settings()) | {
 def system_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TORCHPASS_CONFIG", raising=False)
+    monkeypatch.delenv("SLURM_JOB_PARTITION", raising=False)
     monkeypatch.setattr(loader, "SYSTEM_FILE", "system.yaml")
     return Path("system.yaml")
 
@@ -108,6 +111,63 @@ def test_a_later_file_wins_key_by_key(system_file):
     assert loaded.origins["slurm.poll_interval"] == "site.yaml:2"
     assert loaded.origins["slurm.release_drained"] == "system.yaml:4"
     assert loaded.origins["heartbeat.timeout"] == "default"
+
+
+BY_PARTITION = """\
+partitions:
+  big:
+    slurm: {poll_interval: 60}
+    heartbeat: {timeout: 30}
+    locked: [move]
+slurm: {poll_interval: 20}
+locked: [slurm.poll_interval]
+"""
+
+
+def test_a_partition_wins_over_its_own_file_and_not_over_the_next(system_file):
+    write(BY_PARTITION, system_file)
+    for partition, expected in {"big": (60, 30), "small": (20, 10)}.items():
+        settings = loader.load(None, {"SLURM_JOB_PARTITION": partition}).settings
+        assert (settings.slurm.poll_interval, settings.heartbeat.timeout) == expected
+    assert loader.load(write("heartbeat: {timeout: 5}"), {}, "big").settings.heartbeat.timeout == 5
+
+
+def test_a_locked_key_can_be_repeated_but_not_changed(system_file):
+    write(BY_PARTITION, system_file)
+    big = {"SLURM_JOB_PARTITION": "big"}
+    assert (
+        loader.load(write("slurm: {poll_interval: 1m}"), big).origins["slurm.poll_interval"]
+        == "system.yaml:3"
+    )
+    for attempt in (
+        "locked: []\nslurm: {poll_interval: 1}",
+        "partitions:\n  big: {slurm: {poll_interval: 1}}",
+    ):
+        assert refusal(write(attempt), big).startswith(
+            "site.yaml:2: slurm.poll_interval: locked by system.yaml:7."
+        )
+    assert "locked by system.yaml:5" in refusal(write("move: {pause_timeout: 1}"), big)
+    assert loader.load("site.yaml", {}).settings.move.pause_timeout == 1
+
+
+def test_the_cap_on_spares_locks_itself(system_file):
+    write("spares: {max: 2}", system_file)
+    assert "spares.max: locked by system.yaml:1" in refusal(write("spares: {max: null}"))
+
+
+def test_a_flag_cannot_change_a_locked_key():
+    command = command_line.parse(["--rdzv-conf", "timeout=7", "train.py"], {})
+    assert with_join_timeout(command, Settings(), {}).launch.join_timeout == 7
+    loaded = loader.load(write("locked: launch"), {})
+    with pytest.raises(UsageError, match=r"locked by site\.yaml:1"):
+        with_join_timeout(command, loaded.settings, loaded.locks)
+
+
+def test_show_gives_a_partitions_values_and_locks(system_file, capsys):
+    write(BY_PARTITION, system_file)
+    assert torchpass("config", "show", "--partition", "big") == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "poll_interval: 1m # system.yaml:3, locked by system.yaml:7" in lines
 
 
 def test_the_flag_replaces_the_variable():
@@ -178,6 +238,7 @@ def test_empty_files_change_nothing(content):
         ("move.setup_record_limit", "512M", 512 * 2**20),
         ("move.setup_record_limit", "1.5 GB", 1_500_000_000),
         ("move.setup_record_limit", "0", 0),
+        ("network.port_range", "20000 - 20007", (20000, 20007)),
     ],
 )
 def test_spellings_of_values(key, text, expected):
@@ -222,6 +283,10 @@ def test_aliases_and_merges_are_followed():
         *(("recovery.max_requeues", text, "not a count") for text in ("-1", "1.5", "true", "9" * 30)),
         *(("snapshots.directory", text, "not an absolute path") for text in ("scratch", "~/scratch")),
         ("snapshots.directory", "/scratch/$USER", "holds a variable"),
+        ("slurm.node_state_file", "nodes.json", "not an absolute path"),
+        ("network.port_range", "20000", "not a range"),
+        *(("network.port_range", text, "out of range") for text in ("80-2000", "60000-65536")),
+        *(("network.port_range", text, "too narrow") for text in ("20000-20006", "30000-20000")),
         ("slurm.release_drained", "maybe", "true or false"),
         ("spares.partition", "two words", "not a name"),
         ("spares.partition", "\u201cgpu\u201d", "curly quotes"),
@@ -283,6 +348,17 @@ def test_a_command_that_would_not_run_as_meant(command, cause):
         ("heartbeat:\n  timeout: 1\n  timeout: 2", "3: heartbeat.timeout: duplicate key, first on line 2."),
         ("move:\nslurm:\nmove:\n", "3: move: duplicate key, first on line 1."),
         ("heartbeat:\n  timeout:10", '2: heartbeat: expected keys, found "timeout:10".'),
+        ("partitons:", "1: partitons: unknown key. Did you mean partitions?"),
+        ("partitions: [gpu]", "1: partitions: expected partitions, found a list."),
+        ("partitions:\n  a,b:", '2: partitions: "a,b" is not one partition'),
+        ("partitions:\n  a:\n    spares: {max: x}", '3: partitions.a.spares.max: "x" is not a count.'),
+        ("partitions:\n  a:\n    partitions:", "3: partitions.a.partitions: unknown key."),
+        (
+            "locked: [poll_interval]",
+            '1: locked: "poll_interval" is no key or section. Did you mean slurm.poll',
+        ),
+        ("locked:\n- helth", '2: locked: "helth" is no key or section. Did you mean health?'),
+        ("locked: {slurm: true}", "1: locked: expected a key's name"),
         ("- slurm", "1: expected keys, found a list."),
         ("heartbeat:\n\ttimeout: 1", "2: YAML does not allow a tab here."),
         ("slurm:\n---\nmove:\n", "2: a second YAML document"),
@@ -370,7 +446,7 @@ def test_show_on_an_ascii_terminal_keeps_the_settings(monkeypatch):
 def test_show_prints_a_harmless_file_with_the_same_settings(capsys):
     content = (
         SAMPLE + '    - {name: é, command: [echo, "\\e[2J\\x9b\\u202e"]}\nrecovery: {hang_timeout: 90}\n'
-    )
+    ) + "network: {port_range: 20000-20999}"
     torchpass("config", "show", "--site-config", write(content))
     shown = capsys.readouterr().out
     assert shown.replace("\n", "").isprintable()

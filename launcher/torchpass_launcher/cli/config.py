@@ -13,7 +13,7 @@ from msgspec import Struct
 from torchpass_launcher.config import loader
 from torchpass_launcher.config.keys import field_types, key_types
 from torchpass_launcher.config.messages import printable
-from torchpass_launcher.config.settings import Bytes, Seconds, Settings, flatten, inactive_keys
+from torchpass_launcher.config.settings import Bytes, Ports, Seconds, Settings, flatten, inactive_keys
 from torchpass_launcher.config.units import format_duration, format_size
 from torchpass_launcher.errors import FINISHED
 
@@ -38,10 +38,17 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
             metavar="FILE",
             help=f"read after {loader.SYSTEM_FILE} (default: ${loader.FILE_VARIABLE})",
         )
+    for action in (check, show):
+        action.add_argument(
+            "--partition", metavar="NAME", help=f"as for a job there (default: ${loader.PARTITION_VARIABLE})"
+        )
 
 
 def _check(args: argparse.Namespace) -> int:
-    loaded = loader.load(args.site_config, os.environ) if args.file is None else loader.load_alone(args.file)
+    if args.file is None:
+        loaded = loader.load(args.site_config, os.environ, args.partition)
+    else:
+        loaded = loader.load_alone(args.file, args.partition)
     for path in loaded.files:
         _print(f"{path}: ok")
     if not loaded.files:
@@ -52,14 +59,15 @@ def _check(args: argparse.Namespace) -> int:
 
 def _show(args: argparse.Namespace) -> int:
     """Prints YAML, so that the output can serve as a site's file."""
-    loaded = loader.load(args.site_config, os.environ)
+    loaded = loader.load(args.site_config, os.environ, args.partition)
     values = flatten(loaded.settings)
     for section, struct in field_types(Settings).items():
         print(f"{section}:")
         for name in field_types(struct):
             key = f"{section}.{name}"
             first, *rest = _yaml_lines(name, values[key], key_types()[key])
-            _print(f"{first:<{_COMMENT_COLUMN}} # {loaded.origins[key]}", *rest)
+            lock = f", locked by {loaded.locks[key]}" if key in loaded.locks else ""
+            _print(f"{first:<{_COMMENT_COLUMN}} # {loaded.origins[key]}{lock}", *rest)
     _warn_of_inactive_keys(loaded)
     return FINISHED
 
@@ -91,4 +99,6 @@ def _yaml_value(value: Any, kind: Any) -> str:
         return format_duration(value)
     if value is not None and Bytes in (kind, *get_args(kind)):
         return format_size(value)
+    if value is not None and Ports in (kind, *get_args(kind)):
+        return f"{value[0]}-{value[1]}"
     return printable(json.dumps(value, ensure_ascii=False))

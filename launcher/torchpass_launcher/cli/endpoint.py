@@ -1,6 +1,11 @@
 """What torchrun's rendezvous flags say about where the job meets."""
 
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
 from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
 
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400}
@@ -38,3 +43,15 @@ def join_timeout(command: CommandLine) -> float | None:
     if not text.strip().isdecimal():
         raise UsageError(f"--rdzv-conf has a timeout of {text!r}. Give whole seconds.")
     return float(text)
+
+
+def with_join_timeout(command: CommandLine, settings: Settings, locks: Mapping[str, str]) -> Settings:
+    """--rdzv-conf is the one flag that overrides a setting."""
+    timeout = join_timeout(command)
+    if not timeout or timeout == settings.launch.join_timeout:
+        return settings
+    if lock := locks.get("launch.join_timeout"):
+        raise UsageError(
+            f"--rdzv-conf sets launch.join_timeout, which is locked by {lock}. Take the timeout out of it."
+        )
+    return replace(settings, launch=replace(settings.launch, join_timeout=timeout))

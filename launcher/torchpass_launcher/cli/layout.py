@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.cli.command_line import CommandLine
-from torchpass_launcher.cli.endpoint import endpoint, join_timeout
+from torchpass_launcher.cli.endpoint import endpoint
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.rendezvous.wording import count
@@ -23,8 +23,6 @@ def lay_out(
     command: CommandLine, settings: Settings, allocation: Allocation | None, env: Mapping[str, str]
 ) -> Assignment:
     """This process is an agent if `node` is set or the scheduler is "hosts". Otherwise it starts them."""
-    if timeout := join_timeout(command):
-        settings = replace(settings, launch=replace(settings.launch, join_timeout=timeout))
     least, most = command.nnodes or (1, 1)
     is_placed = bool(command.rdzv_endpoint or command.master_addr or command.master_port is not None)
     base = Assignment(

@@ -15,6 +15,7 @@ from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.main import run_agent
 from torchpass_launcher.cli import command_line
 from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.cli.endpoint import with_join_timeout
 from torchpass_launcher.cli.launcher import Launcher
 from torchpass_launcher.cli.layout import lay_out
 from torchpass_launcher.report.output import announcement
@@ -45,7 +46,8 @@ def _run(argv: list[str]) -> int:
     from torchpass_launcher.config.settings import inactive_keys
 
     _refuse_unbuilt(command)
-    settings = load(command.site_config, os.environ).settings
+    loaded = load(command.site_config, os.environ)
+    settings = with_join_timeout(command, loaded.settings, loaded.locks)
     allocation = _current_allocation(command)
     assignment = lay_out(command, settings, allocation, os.environ)
     is_first = not assignment.nodes or assignment.node in ("", assignment.nodes[0])

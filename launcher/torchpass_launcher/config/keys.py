@@ -27,9 +27,15 @@ def key_types() -> dict[str, Any]:
     }
 
 
-def advice_for_unknown(name: str, struct: type[Struct]) -> str:
-    """What to write instead of `name`, which is no field of `struct`."""
-    known = list(field_types(struct))
+def advice_for_unknown_lock(name: str) -> str:
+    spelling = name.lower().replace("-", "_")
+    candidates = [key for key in key_types() if key.partition(".")[2] == spelling]
+    candidates += difflib.get_close_matches(spelling, [*key_types(), *field_types(Settings)], cutoff=_SIMILAR)
+    return f"Did you mean {candidates[0]}?" if candidates else "Write one such as slurm.poll_interval."
+
+
+def advice_for_unknown(name: str, known: list[str]) -> str:
+    """What to write instead of `name`, where only the `known` keys can stand."""
     spelling = name.lower().replace("-", "_")
     if not name.isprintable():
         return "It holds an invisible character: type the line again."

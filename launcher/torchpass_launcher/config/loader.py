@@ -1,51 +1,55 @@
 """Finds the site's files and merges them over the defaults, key by key."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from torchpass_launcher.config import yaml_tree
-from torchpass_launcher.config.keys import field_types, key_types
+from torchpass_launcher.config.keys import key_types
+from torchpass_launcher.config.layers import read_layers
 from torchpass_launcher.config.messages import Problem, printable
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.config.text_file import read_text
-from torchpass_launcher.config.values import read_entries, read_value
 from torchpass_launcher.errors import UsageError
 
 SYSTEM_FILE = "/etc/torchpass/config.yaml"
 FILE_VARIABLE = "TORCHPASS_CONFIG"
+PARTITION_VARIABLE = "SLURM_JOB_PARTITION"
 DEFAULT = "default"
+
+_CAP = "spares.max"
 
 
 @dataclass(frozen=True)
 class Loaded:
     settings: Settings
-    # Dotted key to "default" or "file:line". These and `files` are safe to print.
+    # Dotted key to "default" or "file:line". These, `locks` and `files` are safe to print.
     origins: dict[str, str]
+    # Dotted key to the "file:line" that forbids later files and flags to change it.
+    locks: dict[str, str]
     files: tuple[str, ...]
 
 
-def load(site_config: str | None, env: Mapping[str, str]) -> Loaded:
-    """The settings that a job gets. Raises UsageError for any fault in a file."""
-    loaded = _defaults()
+def load(site_config: str | None, env: Mapping[str, str], partition: str | None = None) -> Loaded:
+    """The settings that a job gets, by default in `env`'s partition. Raises UsageError for a faulty file."""
+    loaded, partition = _defaults(), partition or env.get(PARTITION_VARIABLE)
     if _is_present(SYSTEM_FILE):
-        loaded = _overlay(loaded, SYSTEM_FILE)
+        loaded = _overlay(loaded, SYSTEM_FILE, partition)
     if site_config is not None:
-        return _overlay(loaded, site_config, "--site-config")
+        return _overlay(loaded, site_config, partition, "--site-config")
     if env.get(FILE_VARIABLE):
-        return _overlay(loaded, env[FILE_VARIABLE], FILE_VARIABLE)
+        return _overlay(loaded, env[FILE_VARIABLE], partition, FILE_VARIABLE)
     return loaded
 
 
-def load_alone(path: str) -> Loaded:
+def load_alone(path: str, partition: str | None = None) -> Loaded:
     """One file over the defaults, whatever else this machine has."""
-    return _overlay(_defaults(), path)
+    return _overlay(_defaults(), path, partition)
 
 
 def _defaults() -> Loaded:
-    return Loaded(Settings(), dict.fromkeys(key_types(), DEFAULT), ())
+    return Loaded(Settings(), dict.fromkeys(key_types(), DEFAULT), {}, ())
 
 
 def _is_present(path: str) -> bool:
@@ -57,23 +61,30 @@ def _is_present(path: str) -> bool:
     return True
 
 
-def _overlay(base: Loaded, path: str, named_by: str | None = None) -> Loaded:
+def _overlay(base: Loaded, path: str, partition: str | None, named_by: str | None = None) -> Loaded:
     if not path:
         raise UsageError(f"{named_by or 'the file name'} is empty. Name a YAML file, or leave it out.")
     # A shell leaves the tilde in --site-config=~/x alone.
     path = os.path.expanduser(path)
-    settings, origins = base.settings, dict(base.origins)
+    settings, origins, locks = base.settings, dict(base.origins), {}
     try:
-        for section, name, value, line in _assignments(read_text(path, named_by)):
-            settings = replace(settings, **{section: replace(getattr(settings, section), **{name: value})})
-            origins[f"{section}.{name}"] = f"{printable(path)}:{line}"
+        layers = read_layers(read_text(path, named_by), partition)
+        # A file's locks bind what comes after it, and not its own partitions.
+        for key, (value, line) in {
+            key: each for layer in layers for key, each in layer.values.items()
+        }.items():
+            if key not in base.locks:
+                settings, origins[key] = _with_value(settings, key, value), f"{printable(path)}:{line}"
+            elif _with_value(settings, key, value) != settings:
+                raise Problem(line, f"locked by {base.locks[key]}. Remove it, or ask the site's admins.", key)
     except Problem as problem:
         raise problem.in_file(path) from None
-    return Loaded(settings, origins, (*base.files, printable(path)))
+    if settings.spares.max is not None:
+        locks[_CAP] = origins[_CAP]  # A cap that the next file could raise would be none.
+    locks |= {key: f"{printable(path)}:{line}" for layer in layers for key, line in layer.locks.items()}
+    return Loaded(settings, origins, locks | base.locks, (*base.files, printable(path)))
 
 
-def _assignments(text: str) -> Iterator[tuple[str, str, object, int]]:
-    for section, body in read_entries(yaml_tree.parse(text), Settings, "").items():
-        for name, entry in read_entries(body.value, field_types(Settings)[section], section).items():
-            key = f"{section}.{name}"
-            yield section, name, read_value(entry.value, key_types()[key], key), entry.line
+def _with_value(settings: Settings, key: str, value: object) -> Settings:
+    section, _, name = key.partition(".")
+    return replace(settings, **{section: replace(getattr(settings, section), **{name: value})})

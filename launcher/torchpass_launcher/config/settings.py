@@ -13,6 +13,8 @@ Seconds = Annotated[float, "seconds"]
 Bytes = Annotated[int, "bytes"]
 Count = Annotated[int, "zero or more"]
 Directory = Annotated[str, "absolute path"]
+File = Annotated[str, "absolute path of a file"]
+Ports = Annotated[tuple[int, int], "the first and the last"]
 Name = Annotated[str, "one word"]
 Command = Annotated[tuple[str, ...], "program and arguments"]
 
@@ -24,10 +26,16 @@ class SlurmSettings(Struct, frozen=True):
     poll_interval: Seconds = 10.0
     release_drained: bool = True
     maintenance_lead: Seconds = 30 * MINUTE
+    comment: bool = True
+    node_state_file: File | None = None
+    node_state_max_age: Seconds = MINUTE
 
 
 class SparesSettings(Struct, frozen=True):
+    default: Count = 1
+    max: Count | None = None
     partition: Name | None = None
+    wait: Seconds = 5 * MINUTE
 
 
 class HeartbeatSettings(Struct, frozen=True):
@@ -73,6 +81,10 @@ class TransferSettings(Struct, frozen=True):
     streams: Count = 4
 
 
+class NetworkSettings(Struct, frozen=True):
+    port_range: Ports | None = None
+
+
 class Settings(Struct, frozen=True):
     slurm: SlurmSettings = SlurmSettings()
     spares: SparesSettings = SparesSettings()
@@ -83,10 +95,11 @@ class Settings(Struct, frozen=True):
     launch: LaunchSettings = LaunchSettings()
     move: MoveSettings = MoveSettings()
     transfer: TransferSettings = TransferSettings()
+    network: NetworkSettings = NetworkSettings()
 
 
 # health.interval is not acted on either, but it promises nothing without a check to run.
-_NOT_ACTED_ON = ("spares.partition", "health.checks")
+_NOT_ACTED_ON = ("spares.partition", "spares.wait", "health.checks")
 
 
 def flatten(settings: Settings) -> dict[str, object]:

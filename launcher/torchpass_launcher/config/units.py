@@ -1,4 +1,4 @@
-"""Durations and sizes, from text and back. A ValueError's text completes the sentence '"<text>" ...'."""
+"""Durations, sizes and ports, from text and back. A ValueError completes the sentence '"<text>" ...'."""
 
 import re
 
@@ -30,6 +30,10 @@ _SIZE_SPELLINGS = {
 }
 _LARGEST_TIB = 1024
 
+_USER_PORTS = range(1024, 65536)
+# A node may hold the launcher, an agent and two stores, and ports that have only just been closed.
+_FEWEST_PORTS = 8
+
 _QUANTITY = re.compile(r"([+-]?(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
 
 
@@ -53,6 +57,18 @@ def parse_size(text: str) -> int:
     if not 0 <= size <= _LARGEST_TIB * _BYTES_IN["TiB"]:
         raise ValueError(f"is out of range. Write a size from 0 to {_LARGEST_TIB}TiB.")
     return round(size)
+
+
+def parse_ports(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,9}) *- *([0-9]{1,9})", text.strip())
+    if match is None:
+        raise ValueError("is not a range of ports. Write the first and the last: 20000-20999.")
+    first, last = int(match[1]), int(match[2])
+    if first not in _USER_PORTS or last not in _USER_PORTS:
+        raise ValueError(f"is out of range. Jobs can use ports {_USER_PORTS[0]} to {_USER_PORTS[-1]}.")
+    if last - first + 1 < _FEWEST_PORTS:
+        raise ValueError(f"is too narrow. Write the lowest port first, and allow {_FEWEST_PORTS} or more.")
+    return first, last
 
 
 def format_duration(seconds: float) -> str:

@@ -9,9 +9,9 @@ from msgspec import Struct, structs
 
 from torchpass_launcher.config.keys import advice_for_unknown, field_types
 from torchpass_launcher.config.messages import Problem, quoted
-from torchpass_launcher.config.settings import Bytes, Command, Count, Directory, Name, Seconds
+from torchpass_launcher.config.settings import Bytes, Command, Count, Directory, File, Name, Ports, Seconds
 from torchpass_launcher.config.text_file import UNDECODABLE
-from torchpass_launcher.config.units import parse_duration, parse_size
+from torchpass_launcher.config.units import parse_duration, parse_ports, parse_size
 from torchpass_launcher.config.yaml_tree import Entry, Mapping, Node, Scalar, Sequence, dotted, is_null
 
 _BOOLEANS = {
@@ -24,17 +24,17 @@ _JOINERS = re.compile("[\u200c\u200d]")
 _NOT_TEXT = re.compile(f"[\0\ud800-\udfff{UNDECODABLE}]")
 
 
-def read_entries(node: Node, struct: type[Struct], key: str) -> dict[str, Entry]:
-    """The entries of a mapping, all of them fields of `struct`. An empty section has none."""
-    known = field_types(struct)
+def read_entries(node: Node, struct: type[Struct], key: str, also: tuple[str, ...] = ()) -> dict[str, Entry]:
+    """The entries of a mapping, all of them fields of `struct` or in `also`. An empty section has none."""
+    known = [*field_types(struct), *also]
     if is_null(node):
         return {}
     if not isinstance(node, Mapping):
         advice = f'Write "key: value" lines, with a space after the colon; the keys are {", ".join(known)}.'
-        raise Problem(node.line, f"expected keys, found {_described(node)}. {advice}", key)
+        raise Problem(node.line, f"expected keys, found {described(node)}. {advice}", key)
     for name, entry in node.entries.items():
         if name not in known:
-            raise Problem(entry.line, f"unknown key. {advice_for_unknown(name, struct)}", dotted(key, name))
+            raise Problem(entry.line, f"unknown key. {advice_for_unknown(name, known)}", dotted(key, name))
     return node.entries
 
 
@@ -48,7 +48,7 @@ def read_value(node: Node, kind: Any, key: str) -> object:
     if is_null(node):
         raise Problem(node.line, "has no value, and cannot be null. Give it one, or remove the key.", key)
     if not isinstance(node, Scalar):
-        raise Problem(node.line, f"expected one value, found {_described(node)}. Write just the value.", key)
+        raise Problem(node.line, f"expected one value, found {described(node)}. Write just the value.", key)
     return _read_scalar(node, _PARSERS[kind], key)
 
 
@@ -67,9 +67,7 @@ def _read_named_structs(node: Node, struct: type[Struct], key: str) -> tuple[Str
     if is_null(node):
         return ()
     if not isinstance(node, Sequence):
-        raise Problem(
-            node.line, f'expected a list, found {_described(node)}. Start each item with "- ".', key
-        )
+        raise Problem(node.line, f'expected a list, found {described(node)}. Start each item with "- ".', key)
     by_name: dict[object, Struct] = {}
     for index, item in enumerate(node.items):
         fields = _read_fields(item, struct, f"{key}[{index}]")
@@ -92,11 +90,11 @@ def _read_fields(node: Node, struct: type[Struct], key: str) -> dict[str, object
 def _read_command(node: Node, key: str) -> tuple[object, ...]:
     if not isinstance(node, Sequence) or not node.items:
         advice = 'Write [program, argument, ...], or [sh, -c, "..."] for a shell line.'
-        raise Problem(node.line, f"expected a command as a list, found {_described(node)}. {advice}", key)
+        raise Problem(node.line, f"expected a command as a list, found {described(node)}. {advice}", key)
     words: list[Scalar] = []
     for item in node.items:
         if not isinstance(item, Scalar) or (item.bare and not item.text):
-            raise Problem(item.line, f"expected a word, found {_described(item)}. Put it in quotes.", key)
+            raise Problem(item.line, f"expected a word, found {described(item)}. Put it in quotes.", key)
         words.append(item)
     _refuse_misplaced_commas(words, key)
     return (_read_scalar(words[0], _parse_text, key), *(_read_scalar(word, str, key) for word in words[1:]))
@@ -116,7 +114,7 @@ def _refuse_misplaced_commas(words: list[Scalar], key: str) -> None:
             raise Problem(word.line, f"YAML splits {text} at the comma. {advice}", key)
 
 
-def _described(node: Node) -> str:
+def described(node: Node) -> str:
     if isinstance(node, Scalar):
         return quoted(node.text) if node.text else "nothing"
     if isinstance(node, Sequence):
@@ -137,7 +135,7 @@ def _parse_count(text: str) -> int:
     return int(text)
 
 
-def _parse_directory(text: str) -> str:
+def _parse_path(text: str) -> str:
     if not _parse_text(text).startswith("/"):
         raise ValueError("is not an absolute path. Start it with /, or write null for the default.")
     if "$" in text:
@@ -161,7 +159,9 @@ _PARSERS: dict[object, Callable[[str], object]] = {
     Seconds: parse_duration,
     Bytes: parse_size,
     Count: _parse_count,
-    Directory: _parse_directory,
+    Directory: _parse_path,
+    File: _parse_path,
+    Ports: parse_ports,
     Name: _parse_name,
     bool: _parse_boolean,
     str: _parse_text,
