@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import errors
 from torchpass_launcher.agent.agent import Agent
@@ -46,8 +48,9 @@ def run_agent(assignment: Assignment, command: CommandLine) -> NoReturn:
 
 
 async def _run(assignment: Assignment, command: CommandLine) -> int:
-    listener = addresses.listen(loopback_only=assignment.scheduler == "local")
+    command = replace(command, port_range=assignment.settings.network.port_range)
     try:
+        listener = addresses.listen(assignment.scheduler == "local", command.port_range)
         assignment = await meet(assignment, listener.getsockname()[1])
     except errors.UsageError as error:
         with suppress(WireError):

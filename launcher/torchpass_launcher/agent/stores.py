@@ -15,6 +15,7 @@ class Stores:
         self._master = static_master(command)
         self._own_name = self._master[0] if self._master else command.local_addr
         self._loopback_only = loopback_only
+        self._port_range = command.port_range
         self._ports: dict[int, int] = {}
 
     async def open(self, attempt: int) -> p.StoreOpened:
@@ -25,7 +26,9 @@ class Stores:
             host = name if host == addresses.LOOPBACK else "localhost"
         elif host and addresses.is_loopback(host):
             host = None
-        self._ports[attempt] = await self._server.open_store(self._loopback_only, wanted_port)
+        self._ports[attempt] = await self._server.open_store(
+            self._loopback_only, wanted_port, self._port_range
+        )
         return p.StoreOpened(attempt, self._ports[attempt], host)
 
     async def name_of(self, attempt: int, host: str) -> str:

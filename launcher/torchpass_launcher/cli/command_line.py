@@ -63,6 +63,8 @@ class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
     rdzv_conf: str = ""
     master_addr: str | None = None
     master_port: int | None = None
+    port_range: tuple[int, int] | None = None
+    """No flag: the site's bounds on --master-port and on the port that is chosen without one."""
     local_addr: str | None = None
     signals_to_handle: str = _DEFAULT_SIGNALS
     help: bool = False

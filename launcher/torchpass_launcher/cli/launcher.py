@@ -65,7 +65,7 @@ class Launcher:
         self._run.create()
         registry.remember(self._assignment.job_id, self._run.state_dir)
         secret, is_local = self._run.secret() or b"", self._assignment.scheduler == "local"
-        listener = addresses.listen(loopback_only=is_local)
+        listener = addresses.listen(is_local, self._assignment.settings.network.port_range)
         hosts = [addresses.LOOPBACK] if is_local else addresses.own_hosts()
         ways = tuple(Address(host, listener.getsockname()[1]) for host in hosts)
         self._assignment = replace(self._assignment, launcher=ways, secret=secret)

@@ -92,9 +92,12 @@ class ForkServer:
         server._on_lost = on_lost
         return server
 
-    async def open_store(self, loopback: bool, preferred_port: int = 0) -> int:
+    async def open_store(
+        self, loopback: bool, preferred_port: int = 0, port_range: tuple[int, int] | None = None
+    ) -> int:
         """Starts a TCPStore server and returns its port, which is a free one if the preferred is taken."""
-        return (await self._call(messages.OpenStore(next(self._numbers), loopback, preferred_port))).port
+        request = messages.OpenStore(next(self._numbers), loopback, preferred_port, port_range)
+        return (await self._call(request)).port
 
     async def close_store(self, port: int) -> None:
         await self._call(messages.CloseStore(next(self._numbers), port))

@@ -52,6 +52,7 @@ class Configure(Call, frozen=True):
 class OpenStore(Call, frozen=True):
     loopback: bool
     preferred_port: int
+    port_range: tuple[int, int] | None
 
 
 class CloseStore(Call, frozen=True):

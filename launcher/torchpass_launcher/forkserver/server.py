@@ -22,6 +22,7 @@ from torchpass_launcher.forkserver.warmth import Warmth
 from torchpass_launcher.forkserver.witness import Witness
 from torchpass_launcher.forkserver.worker import NewWorker
 from torchpass_launcher.forkserver.workers import Workers
+from torchpass_launcher.network.ports import RangeFull
 
 LONGEST_SLEEP = 3600.0
 LAST_TEE_TIMEOUT = 2.0
@@ -126,7 +127,12 @@ class Server:
                 self._notify(text)
 
     def _open_store(self, request: messages.OpenStore) -> None:
-        pid, port = start_store(request.loopback, request.preferred_port)
+        try:
+            pid, port = start_store(request.loopback, request.preferred_port, request.port_range)
+        except RangeFull as error:
+            # A port that a firewall may close is better than a failure that is certain.
+            pid, port = start_store(request.loopback, request.preferred_port, None)
+            self._notify(f"{error}, so torch's store listens on {port}")
 
         def ended_unasked(status: int) -> None:
             del self._stores[port]

@@ -2,20 +2,23 @@
 
 import os
 import socket
+from contextlib import suppress
 
 import torch.distributed as dist
 
 from torchpass_launcher.forkserver.children import start_helper, wait_until_killed
+from torchpass_launcher.network.ports import listen_within
 
 BACKLOG = 65535  # every rank connects at once; the kernel lowers this to its own limit
 
 
-def start_store(loopback: bool, preferred_port: int) -> tuple[int, int]:
+def start_store(loopback: bool, preferred_port: int, port_range: tuple[int, int] | None) -> tuple[int, int]:
     """The pid and the port. Clients may connect at once: they wait in the backlog until it serves."""
-    try:
-        listener = _listen(loopback, preferred_port)
-    except (OSError, OverflowError):
-        listener = _listen(loopback, 0)
+    listener = None
+    if not port_range or port_range[0] <= preferred_port <= port_range[1]:
+        with suppress(OSError, OverflowError):
+            listener = _listen(loopback, preferred_port)
+    listener = listener or listen_within(port_range, lambda port: _listen(loopback, port))
     with listener:
         return start_helper(lambda: _serve(listener)), listener.getsockname()[1]
 

@@ -7,18 +7,30 @@ from contextlib import suppress
 
 import psutil
 
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.network.ports import RangeFull, listen_within
+
 LOOPBACK = "127.0.0.1"
 _BACKLOG = 4096
 
 
-def listen(loopback_only: bool) -> socket.socket:
+def listen(loopback_only: bool, ports: tuple[int, int] | None = None) -> socket.socket:
     """On a free port, for IPv4 and IPv6 alike where the host has both."""
+    try:
+        return listen_within(ports, lambda port: _listen(loopback_only, port))
+    except RangeFull as error:
+        raise UsageError(f"{error}. Ask the site's admins for a wider range.") from None
+
+
+def _listen(loopback_only: bool, port: int) -> socket.socket:
     if loopback_only:
-        sock = socket.create_server((LOOPBACK, 0), backlog=_BACKLOG)
+        sock = socket.create_server((LOOPBACK, port), backlog=_BACKLOG)
     elif socket.has_dualstack_ipv6():
-        sock = socket.create_server(("::", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG)
+        sock = socket.create_server(
+            ("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG
+        )
     else:
-        sock = socket.create_server(("", 0), backlog=_BACKLOG)
+        sock = socket.create_server(("", port), backlog=_BACKLOG)
     sock.setblocking(False)
     return sock
 
