@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.agent.idle_nodes import idle_nodes
 from torchpass_launcher.agent.scheduler_link import SchedulerLink
 from torchpass_launcher.agent.uplink import Knock
 from torchpass_launcher.network.connection import Connection
@@ -32,11 +33,12 @@ _TIME_TO_EXIT = 5.0
 class CoordinatorRole:
     def __init__(self, assignment: Assignment, run: RunDir, claim: p.Claim, console: Console) -> None:
         self._machine = Coordinator(assignment.plan(), claim, 0.0)
+        self._assignment = assignment
         self._claim = claim
         self._run = run
         self._console = console
         self._record = EventLog(run.state_dir)
-        self._scheduler = SchedulerLink(assignment, self._handle)
+        self._scheduler = SchedulerLink(assignment, self._handle, self._log_aside)
         self._agents: dict[str, Connection] = {}
         self._newcomer: tuple[str, Connection] | None = None
         self._tickets = itertools.count()
@@ -63,7 +65,7 @@ class CoordinatorRole:
 
     async def run(self) -> None:
         """Until the job ends, or the role passes on."""
-        self._scheduler.open()
+        self._scheduler.open(self._idle_nodes)
         self._do(self._keep_pulse())
         self._do(self._mute_if_orphaned(self._claim))
         while not self._ending.done():
@@ -134,6 +136,18 @@ class CoordinatorRole:
             if refusal := await self._scheduler.cancel():
                 self._console.say(f"cannot end the allocation ({refusal}); cancel the job by hand", "error")
         self._say_farewell(end)
+
+    def _idle_nodes(self) -> relay.CommentCall | None:
+        if self.is_over or self._scheduler.flags is None:
+            return None
+        return idle_nodes(self._machine.job, self._assignment.watched, self._scheduler.flags)
+
+    def _log_aside(self, line: e.Log) -> None:
+        """Only in this node's log while the record may be another coordinator's."""
+        if self.is_over or self._machine.job.open_claims:
+            self._console.say(line.reason, line.level)
+        else:
+            self._carry_out(line)
 
     def _say_farewell(self, farewell: p.HandOver | p.End) -> None:
         self._farewell = farewell

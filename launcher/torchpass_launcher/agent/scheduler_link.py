@@ -14,33 +14,47 @@ from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.scheduler import relay
 from torchpass_launcher.scheduler.choice import choose_scheduler
-from torchpass_launcher.scheduler.interface import SchedulerError
+from torchpass_launcher.scheduler.interface import NodeFlag, SchedulerError
 
 _JITTER = 0.1
 _MAX_BACKOFF = 8
+_MAX_COMMENT_BACKOFF = 360
+_COMMENT_INTERVAL = 0.5
 _CANCEL_PATIENCE = 600.0
 _SRUN_PATIENCE = 3.0
 
 
 class SchedulerLink:
-    def __init__(self, assignment: Assignment, on_event: Callable[[e.Event], None]) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        on_event: Callable[[e.Event], None],
+        on_log: Callable[[e.Log], None] = lambda _: None,
+    ) -> None:
+        self.flags: dict[str, NodeFlag] | None = None
+        """As of the last poll that Slurm answered."""
         self._assignment = assignment
         self._on_event = on_event
+        self._on_log = on_log
         self._scheduler = choose_scheduler(assignment)
         self._own = relay.Caller(self._scheduler, self._take)
         self._launcher: Connection | None = None
         self._is_dialling = bool(assignment.launcher)
         self._unanswered: list[relay.Call] = []
         self._is_polling = False
+        self._polled = asyncio.Event()
+        self._commented: asyncio.Queue[relay.CommentResult] = asyncio.Queue()
         self._has_inquired = False
         self._failures = 0
         self._tasks: list[asyncio.Task[None]] = []
 
-    def open(self) -> None:
+    def open(self, idle_nodes: Callable[[], relay.CommentCall | None]) -> None:
         if self._assignment.launcher:
             self._tasks.append(asyncio.create_task(self._talk_to_launcher()))
         if self._assignment.watched:
             self._tasks.append(asyncio.create_task(self._keep_polling()))
+            if self._assignment.settings.slurm.comment:
+                self._tasks.append(asyncio.create_task(self._keep_commenting(idle_nodes)))
 
     def send(self, call: relay.Call) -> None:
         if self._launcher or self._is_dialling:
@@ -51,6 +65,7 @@ class SchedulerLink:
     def poll(self) -> None:
         if not self._is_polling:
             self._is_polling = True
+            self._polled.clear()
             self.send(relay.PollCall(self._assignment.watched))
 
     def inquire(self) -> None:
@@ -123,8 +138,29 @@ class SchedulerLink:
     async def _keep_polling(self) -> None:
         while True:
             self.poll()
-            interval = self._assignment.settings.slurm.poll_interval * min(2**self._failures, _MAX_BACKOFF)
-            await asyncio.sleep(interval * random.uniform(1 - _JITTER, 1))
+            # Counted from the answer, so that a slow controller gets its rest too.
+            await self._polled.wait()
+            await asyncio.sleep(self._pause(self._failures, _MAX_BACKOFF))
+
+    async def _keep_commenting(self, idle_nodes: Callable[[], relay.CommentCall | None]) -> None:
+        """Asks only when the nodes change. After a refusal it tries again, more and more rarely."""
+        shown, refusals, has_complained = None, 0, False
+        while True:
+            await asyncio.sleep(_COMMENT_INTERVAL)
+            if (call := idle_nodes()) is None or call == shown:
+                continue
+            self.send(call)
+            refusal = (await self._commented.get()).refusal
+            shown, refusals = (None, refusals + 1) if refusal else (call, 0)
+            if refusal and not has_complained:
+                has_complained = True
+                self._on_log(e.Log("comment_refused", f"cannot set the job's Comment: {refusal}", "quiet"))
+            if refusal:
+                await asyncio.sleep(self._pause(refusals, _MAX_COMMENT_BACKOFF))
+
+    def _pause(self, failures: int, max_backoff: int) -> float:
+        backoff: int = min(2**failures, max_backoff)
+        return self._assignment.settings.slurm.poll_interval * backoff * random.uniform(1 - _JITTER, 1)
 
     async def _talk_to_launcher(self) -> None:
         """When the launcher's node is lost, this node's own Slurm commands take over."""
@@ -138,7 +174,7 @@ class SchedulerLink:
                 while True:
                     answer = await connection.receive(relay.FromLauncher)
                     if isinstance(answer, relay.Result):
-                        self._unanswered.pop(0)
+                        self._strike_off(answer)
                     self._take(answer)
             finally:
                 connection.close()
@@ -146,12 +182,24 @@ class SchedulerLink:
         while self._unanswered:
             self._own.send(self._unanswered.pop(0))
 
+    def _strike_off(self, answer: relay.Result) -> None:
+        """Comments are answered in their order, and all other calls in theirs."""
+        is_comment = isinstance(answer, relay.CommentResult)
+        calls = (call for call in self._unanswered if isinstance(call, relay.CommentCall) == is_comment)
+        self._unanswered.remove(next(calls))
+
     def _take(self, message: relay.FromLauncher) -> None:
         match message:
-            case relay.PollResult(flags, trouble):
+            case relay.PollResult(flags, trouble, remarks):
                 self._is_polling = False
+                self._polled.set()
                 self._failures = min(self._failures + 1, _MAX_BACKOFF) if flags is None else 0
+                self.flags = self.flags if flags is None else flags
+                for remark in remarks:
+                    self._on_log(e.Log("node_state_source", remark.text, remark.level))
                 self._on_event(e.Polled(flags, trouble))
+            case relay.CommentResult():
+                self._commented.put_nowait(message)
             case relay.ReleaseResult(nodes, kept):
                 self._on_event(e.Released(nodes, kept))
             case relay.InquiryResult(facts, lacks_no_kill):

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 # The batch, extern and interactive steps have ids above this, which some releases print as negative.
 _LAST_ORDINARY_STEP = 0xFFFFFFF0
+_ASKED_NODES = "SLURM_TORCHPASS_NODES"
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,11 @@ def first_nodes(env: Mapping[str, str]) -> list[str]:
     return read_variable(env, "SLURM_JOB_NODELIST", _hosts)
 
 
+def asked_nodes(env: Mapping[str, str]) -> int | None:
+    """The job's size before the site's plugin added spares and set --no-kill. None if it did neither."""
+    return read_variable(env, _ASKED_NODES, _size) if env.get(_ASKED_NODES) else None
+
+
 def _read_step(env: Mapping[str, str], job_nodes: list[str]) -> Step | None:
     step_id = read_variable(env, "SLURM_STEP_ID", int, default="-1")
     if not 0 <= step_id <= _LAST_ORDINARY_STEP:
@@ -113,6 +119,12 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise ValueError(text)
     return int(text)
+
+
+def _size(text: str) -> int:
+    if not (size := _count(text)):
+        raise ValueError(text)
+    return size
 
 
 def _hosts(text: str) -> list[str]:

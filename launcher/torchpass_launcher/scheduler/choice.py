@@ -4,9 +4,12 @@ from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.scheduler.interface import Scheduler
 from torchpass_launcher.scheduler.local import Local
 from torchpass_launcher.scheduler.slurm import Slurm
+from torchpass_launcher.scheduler.state_file import StateFile
 
 
 def choose_scheduler(assignment: Assignment) -> Scheduler:
-    if assignment.watched:
-        return Slurm(assignment.job_id, assignment.settings.slurm.maintenance_lead)
-    return Local()
+    if not assignment.watched:
+        return Local()
+    site = assignment.settings.slurm
+    file = StateFile(site.node_state_file, site.node_state_max_age) if site.node_state_file else None
+    return Slurm(assignment.job_id, site.maintenance_lead, file)

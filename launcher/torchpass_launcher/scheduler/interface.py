@@ -28,6 +28,13 @@ class JobFacts(msgspec.Struct, frozen=True):
         return self.stage != "running" or self.is_preempted
 
 
+class Remark(msgspec.Struct, frozen=True):
+    """A line for the log about how the scheduler is being asked."""
+
+    text: str
+    level: Literal["quiet", "info", "warning"]
+
+
 class SchedulerError(Exception):
     """A request failed or was refused. The text says why, in one line."""
 
@@ -37,6 +44,12 @@ class Scheduler(Protocol):
 
     def poll(self, nodes: Sequence[str]) -> dict[str, NodeFlag]:
         """The flags of those of `nodes` that have one."""
+
+    def take_remarks(self) -> list[Remark]:
+        """What polls have had to say since the last call."""
+
+    def show_idle_nodes(self, spares: Sequence[str], vacated: Sequence[str]) -> None:
+        """Tell the admins which of the job's nodes do not train."""
 
     def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
         """Those of `nodes` that it is no use asking for, each with the reason."""

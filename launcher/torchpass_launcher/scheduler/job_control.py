@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from torchpass_launcher.scheduler import commands, no_kill
+from torchpass_launcher.scheduler.allocation import asked_nodes
 from torchpass_launcher.scheduler.interface import JobFacts, SchedulerError
 from torchpass_launcher.scheduler.jobs import read_job
 
@@ -57,7 +58,7 @@ def cancel(job_id: str) -> None:
 
 def lacks_no_kill(job_id: str, env: Mapping[str, str]) -> bool:
     """Slurm does not report the option, so this goes by hints. Before 25.11 the command line is not one."""
-    if read_facts(job_id, env).batch_host is None:
+    if asked_nodes(env) or read_facts(job_id, env).batch_host is None:
         return False
     selector = read_job(job_id).selector
     # scontrol exits with 0 even if it cannot get the script.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torchpass_launcher.scheduler.interface import JobFacts, NodeFlag, SchedulerError
+from torchpass_launcher.scheduler.interface import JobFacts, NodeFlag, Remark, SchedulerError
 
 
 class Local:
@@ -10,6 +10,12 @@ class Local:
 
     def poll(self, nodes: Sequence[str]) -> dict[str, NodeFlag]:
         return {}
+
+    def take_remarks(self) -> list[Remark]:
+        return []
+
+    def show_idle_nodes(self, spares: Sequence[str], vacated: Sequence[str]) -> None:
+        """There are no admins to tell."""
 
     def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
         return {}

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.rendezvous.protocol import Outcome, Signalled
-from torchpass_launcher.scheduler.interface import JobFacts, NodeFlag, Scheduler, SchedulerError
+from torchpass_launcher.scheduler.interface import JobFacts, NodeFlag, Remark, Scheduler, SchedulerError
 
 
 class PollCall(Message, frozen=True):
@@ -20,6 +20,16 @@ class PollCall(Message, frozen=True):
 class PollResult(Message, frozen=True):
     flags: dict[str, NodeFlag] | None
     trouble: str = ""
+    remarks: tuple[Remark, ...] = ()
+
+
+class CommentCall(Message, frozen=True):
+    spares: tuple[str, ...]
+    vacated: tuple[str, ...]
+
+
+class CommentResult(Message, frozen=True):
+    refusal: str = ""
 
 
 class ReleaseCall(Message, frozen=True):
@@ -59,30 +69,36 @@ class Complaint(Message, frozen=True):
     reason: str
 
 
-Call = PollCall | ReleaseCall | InquiryCall | RequeueCall
-Result = PollResult | ReleaseResult | InquiryResult | RequeueResult
+Call = PollCall | CommentCall | ReleaseCall | InquiryCall | RequeueCall
+Result = PollResult | CommentResult | ReleaseResult | InquiryResult | RequeueResult
 ToLauncher = Call | Coordinating | Complaint | Outcome
 FromLauncher = Result | Signalled | Complaint
 
 
 class Caller:
-    """Makes one call at a time on a thread, since Slurm can take long to answer."""
+    """Makes one call at a time on a thread, since Slurm can take long to answer.
+
+    Comments have a thread of their own: nothing that matters should wait for one.
+    """
 
     def __init__(self, scheduler: Scheduler, on_result: Callable[[Result], None]) -> None:
         self._scheduler = scheduler
         self._on_result = on_result
         self._loop = asyncio.get_running_loop()
         self._calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
-        threading.Thread(target=self._work, daemon=True).start()
+        self._comments: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        for calls in (self._calls, self._comments):
+            threading.Thread(target=self._work, args=[calls], daemon=True).start()
 
     def send(self, call: Call) -> None:
-        self._calls.put(call)
+        (self._comments if isinstance(call, CommentCall) else self._calls).put(call)
 
     def close(self) -> None:
         self._calls.put(None)
+        self._comments.put(None)
 
-    def _work(self) -> None:
-        while call := self._calls.get():
+    def _work(self, calls: queue.SimpleQueue[Call | None]) -> None:
+        while call := calls.get():
             result = self._make(call)
             if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(self._on_result, result)
@@ -97,7 +113,10 @@ class Caller:
         scheduler = self._scheduler
         match call:
             case PollCall(nodes):
-                return PollResult(scheduler.poll(nodes))
+                return PollResult(scheduler.poll(nodes), remarks=tuple(scheduler.take_remarks()))
+            case CommentCall(spares, vacated):
+                scheduler.show_idle_nodes(spares, vacated)
+                return CommentResult()
             case ReleaseCall(nodes, only_check):
                 return ReleaseResult(
                     nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes)
@@ -113,6 +132,8 @@ def _failed(call: Call, trouble: str) -> Result:
     match call:
         case PollCall():
             return PollResult(None, trouble)
+        case CommentCall():
+            return CommentResult(trouble)
         case ReleaseCall(nodes):
             return ReleaseResult(nodes, dict.fromkeys(nodes, trouble))
         case InquiryCall():

@@ -1,18 +1,19 @@
 """Slurm as the job's scheduler: which nodes it wants emptied, and handing them back."""
 
 import os
-import re
 import shutil
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from torchpass_launcher.scheduler import commands, job_control
-from torchpass_launcher.scheduler.interface import JobFacts, NodeFlag, SchedulerError
-from torchpass_launcher.scheduler.jobs import read_hostlist, read_job
+from torchpass_launcher.scheduler import commands, comment, job_control
+from torchpass_launcher.scheduler.interface import JobFacts, NodeFlag, Remark, SchedulerError
+from torchpass_launcher.scheduler.jobs import read_job
+from torchpass_launcher.scheduler.node_states import Maintenance
+from torchpass_launcher.scheduler.state_file import StateFile
+from torchpass_launcher.scheduler.state_sources import StateSources
 
 # The first match wins. A reboot stands before a drain because `scontrol reboot ASAP` sets both.
 _KIND_OF_STATE: dict[str, Literal["down", "fail", "reboot", "drain"]] = {
@@ -22,50 +23,45 @@ _KIND_OF_STATE: dict[str, Literal["down", "fail", "reboot", "drain"]] = {
     "reboot_requested": "reboot",
     "drain": "drain",
 }
-_RESERVATION = re.compile(
-    r"^ReservationName=(?P<name>.*?) StartTime=(?P<start>\d+) EndTime=(?P<end>\d+) "
-    r".*?\bNodes=(?P<nodes>\S*) .*?\bFlags=(?P<flags>\S*)",
-    re.MULTILINE,
-)
 _BATCH_HOST_STAYS = (
     "it is the job's batch host, which Slurm never releases. "
     "Setting it DOWN fails the whole job on Slurm before 25.11.6"
 )
 
 
-@dataclass(frozen=True)
-class _Maintenance:
-    name: str
-    start: int
-    nodes: frozenset[str]
-
-
 class Slurm:
     """`maintenance_lead` is how many seconds before a maintenance reservation its nodes are flagged."""
 
-    def __init__(self, job_id: str, maintenance_lead: float) -> None:
+    def __init__(self, job_id: str, maintenance_lead: float, state_file: StateFile | None = None) -> None:
         self._job_id = job_id
         self._maintenance_lead = maintenance_lead
+        self._sources = StateSources(state_file)
 
     @staticmethod
     def available() -> bool:
         return all(shutil.which(name) for name in ("sinfo", "squeue", "scontrol"))
 
     def poll(self, nodes: Sequence[str]) -> dict[str, NodeFlag]:
-        """Runs two commands for any number of nodes, and a third when maintenance is near."""
+        """Runs two commands, or none if the site publishes states, and one more when maintenance is near."""
         if not nodes:
             return {}
         flags: dict[str, NodeFlag] = {}
         under_maintenance: set[str] = set()
-        sinfo = ["sinfo", "--Node", f"--nodes={','.join(nodes)}"]
-        for node, state, reason in commands.table(sinfo, ["NodeList", "StateComplete", "Reason"]):
-            states = re.findall(r"\w+", state.lower())
-            if kind := next((kind for name, kind in _KIND_OF_STATE.items() if name in states), None):
-                flags[node] = NodeFlag(kind, "" if reason == "none" else commands.printable(reason))
-            elif "maintenance" in states:
+        states = self._sources.read(nodes)
+        for node, state in states.nodes.items():
+            if kind := next((kind for name, kind in _KIND_OF_STATE.items() if name in state.words), None):
+                flags[node] = NodeFlag(kind, state.reason)
+            elif "maintenance" in state.words:
                 under_maintenance.add(node)
-        flags = self._maintenance_flags(set(nodes), under_maintenance) | flags
+        flags = self._maintenance_flags(set(nodes), under_maintenance, states.maintenance) | flags
         return {node: flags[node] for node in nodes if node in flags}
+
+    def take_remarks(self) -> list[Remark]:
+        remarks, self._sources.remarks = self._sources.remarks, []
+        return remarks
+
+    def show_idle_nodes(self, spares: Sequence[str], vacated: Sequence[str]) -> None:
+        comment.show_idle_nodes(self._job_id, spares, vacated)
 
     def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
         batch_host = read_job(self._job_id).batch_host
@@ -99,11 +95,13 @@ class Slurm:
     def lacks_no_kill(self) -> bool:
         return job_control.lacks_no_kill(self._job_id, os.environ)
 
-    def _maintenance_flags(self, nodes: set[str], under_maintenance: set[str]) -> dict[str, NodeFlag]:
+    def _maintenance_flags(
+        self, nodes: set[str], under_maintenance: set[str], reservations: list[Maintenance]
+    ) -> dict[str, NodeFlag]:
         now = time.time()
         near = [
             reservation
-            for reservation in _read_maintenance(now)
+            for reservation in reservations
             if reservation.start <= now + self._maintenance_lead and reservation.nodes & nodes
         ]
         # With PrivateData=reservations none is listed, and a node's state is the only sign.
@@ -126,17 +124,6 @@ def work_dir(job_id: str) -> Path | None:
         return read_job(job_id).work_dir
     except SchedulerError:
         return None
-
-
-def _read_maintenance(now: float) -> list[_Maintenance]:
-    found = []
-    for match in _RESERVATION.finditer(commands.run(["scontrol", "--oneliner", "show", "reservation"])):
-        flags = match["flags"].split(",")
-        # A floating reservation keeps its distance from the present, so it never begins.
-        if "MAINT" in flags and "TIME_FLOAT" not in flags and int(match["end"]) > now:
-            nodes = frozenset(read_hostlist(match["nodes"]))
-            found.append(_Maintenance(commands.printable(match["name"]), int(match["start"]), nodes))
-    return found
 
 
 def _shrink(selector: str, keep: list[str]) -> None:

@@ -1,0 +1,22 @@
+"""The job's Comment, which shows admins the nodes that it holds without training on them."""
+
+import re
+from collections.abc import Sequence
+
+from torchpass_launcher.scheduler import commands
+from torchpass_launcher.scheduler.jobs import read_job
+
+_OURS = re.compile(r"(?:^|; )torchpass: spares=\S+ vacated=\S+\Z")
+
+
+def show_idle_nodes(job_id: str, spares: Sequence[str], vacated: Sequence[str]) -> None:
+    """After the owner's own comment. Nodes that the job no longer holds are left out."""
+    job = read_job(job_id)
+    spare_list, vacated_list = (
+        ",".join(node for node in nodes if node in job.nodes) or "none" for nodes in (spares, vacated)
+    )
+    rows = commands.table(["squeue", f"--jobs={job_id}", "--states=all"], ["JobID", "Comment"])
+    before = next((text for row_id, text in rows if row_id == job_id and text != "(null)"), "")
+    parts = [_OURS.sub("", before), f"torchpass: spares={spare_list} vacated={vacated_list}"]
+    if (after := "; ".join(filter(None, parts))) != before:
+        commands.run(["scontrol", "update", f"jobid={job.selector}", f"comment={after}"])
