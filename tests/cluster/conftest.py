@@ -1,4 +1,7 @@
-"""Gives each test here a Slurm cluster of its own, or skips it where none can run."""
+"""Gives each test here a Slurm cluster of its own, or skips it where none can run.
+
+TORCHPASS_TEST_SLURM_CONF adds settings, with spaces between them, to every cluster's slurm.conf.
+"""
 
 import os
 from contextlib import ExitStack
@@ -17,7 +20,8 @@ def make_cluster(request, tmp_path_factory):
     """Starts a cluster from `Cluster`'s keyword arguments, and stops it when the test ends."""
     with ExitStack() as running:
 
-        def start(**options):
+        def start(conf="", **options):
+            options["conf"] = "\n".join([conf, *os.environ.get("TORCHPASS_TEST_SLURM_CONF", "").split()])
             cluster = running.enter_context(Cluster(tmp_path_factory.mktemp("cluster"), **options))
             request.node.stash.setdefault(CLUSTERS, []).append(cluster)
             return cluster

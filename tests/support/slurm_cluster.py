@@ -206,6 +206,18 @@ class Cluster:
                 f"echo '{hosts}' >/run/hosts && mount --bind /run/hosts /etc/hosts", user="root", node=node
             )
 
+    def write_system_config(self, text):
+        """Give every host this /etc/torchpass/config.yaml, once. The machine's own /etc stays as it is."""
+        etc = self.directory / "etc"  # It has the hosts' own passwd and hosts too.
+        (etc / "torchpass").mkdir()
+        (etc / "torchpass/config.yaml").write_text(text)
+        for host in ["ctl", *self.nodes]:
+            self.run(
+                ["mount", "-t", "overlay", "-o", f"lowerdir={etc}:/etc", "site", "/etc"],
+                user="root",
+                node=host,
+            )
+
     def processes(self, node):
         """The live processes that `trainer` has on `node`; none if the node has crashed."""
         init = (self.directory / "pid" / node).read_text().split()[0]

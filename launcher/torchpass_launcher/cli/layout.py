@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.cli.endpoint import endpoint
+from torchpass_launcher.cli.site_spares import as_submitted, refuse_over_cap
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.rendezvous.wording import count
@@ -23,6 +24,8 @@ def lay_out(
     command: CommandLine, settings: Settings, allocation: Allocation | None, env: Mapping[str, str]
 ) -> Assignment:
     """This process is an agent if `node` is set or the scheduler is "hosts". Otherwise it starts them."""
+    if allocation:
+        command = as_submitted(command, allocation, env)
     least, most = command.nnodes or (1, 1)
     is_placed = bool(command.rdzv_endpoint or command.master_addr or command.master_port is not None)
     base = Assignment(
@@ -54,6 +57,7 @@ def lay_out(
         seats = _seats(command, len(allocation.job_nodes), f"job {allocation.job_id}", "sbatch")
         assignment = replace(base, seats=seats, nodes=tuple(allocation.job_nodes))
     if assignment.scheduler == "slurm":
+        refuse_over_cap(assignment.seats, len(assignment.nodes or ()), settings)
         assignment = replace(assignment, watched=assignment.nodes or ())
     state_dir = command.state_dir or os.path.join(DEFAULT_PARENT, assignment.job_id)
     return replace(assignment, state_dir=os.path.abspath(state_dir))

@@ -5,7 +5,7 @@ import sys
 from typing import NoReturn
 
 from torchpass_launcher import errors
-from torchpass_launcher.cli import config, migrate
+from torchpass_launcher.cli import config, migrate, site
 from torchpass_launcher.demo import command as demo
 from torchpass_launcher.report.output import announcement
 
@@ -17,7 +17,7 @@ def main() -> NoReturn:
         prog="torchpass", description="Tools for jobs that run under torchpass-run."
     )
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for module in (demo, migrate, config):
+    for module in (demo, migrate, config, site):
         module.add_parser(subparsers)
     args = parser.parse_args()
     try:

@@ -1,0 +1,58 @@
+"""How many nodes train in a job to which the site's plugin has added spares."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from torchpass_launcher.cli import command_line
+from torchpass_launcher.cli.layout import lay_out
+from torchpass_launcher.config.settings import Settings, SparesSettings
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.scheduler.allocation import Allocation, Step
+
+RECORDED = json.loads((Path(__file__).parent / "recorded/slurm_environments.json").read_text())
+NODES = ["n1", "n2", "n3", "n4", "n5"]
+ENV = RECORDED["environments"]["batch"] | {"SLURM_JOB_NODELIST": "n[1-5]", "SLURM_TORCHPASS_NODES": "3"}
+
+
+def seats(flags, held=NODES, step=None, cap=None, env=ENV):
+    allocation = Allocation("7", 0, held, step and Step("0", step, step[0], len(step), 1))
+    command = command_line.parse([*flags.split(), "train.py"], {})
+    return lay_out(command, Settings(spares=SparesSettings(max=cap)), allocation, env).seats
+
+
+@pytest.mark.parametrize("step", [None, NODES], ids=["alone", "users_srun"])
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", 3),
+        ("--spares 0", 3),
+        ("--nnodes 5", 3),
+        ("--nnodes 5 --spares 2", 3),
+        ("--nnodes 3", 3),
+        ("--nnodes 2:5", 2),
+        ("--nnodes 2 --spares 1", 2),
+    ],
+)
+def test_the_script_trains_on_the_nodes_that_it_asked_for(flags, expected, step):
+    assert seats(flags, step=step) == expected
+
+
+def test_a_release_costs_a_spare_and_a_narrower_step_keeps_its_size():
+    assert seats("--nnodes 5", held=NODES[:4]) == seats("", held=NODES[:4]) == 3
+    assert seats("", step=NODES[:2]) == 2
+    assert seats("--nnodes 5 --rdzv-endpoint n1:29500", step=["n2"]) == 3
+
+
+def test_spares_that_could_mean_either_are_refused():
+    with pytest.raises(UsageError, match="Say with --nnodes"):
+        seats("--spares 2")
+
+
+def test_the_cap_counts_every_node_that_does_not_train():
+    without_plugin = ENV | {"SLURM_TORCHPASS_NODES": ""}
+    assert seats("--spares 2", cap=2, env=without_plugin) == 3
+    for flags, step in [("--spares 3", None), ("--nnodes 2", NODES), ("--nnodes 2:5", None)]:
+        with pytest.raises(UsageError, match="holds 3 spares, and this site allows 2"):
+            seats(flags, step=step, cap=2, env=without_plugin)
