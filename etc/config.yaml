@@ -56,15 +56,27 @@ snapshots:
   # It is written this long before the job's time limit.
   time_limit_lead: 5m
 
-# Validated, but not acted on yet: no check is run.
+# Every node watches its GPUs and ports, and runs these checks. docs/health.md has the signals.
 health:
-  # The time between rounds of checks.
+  # The time between two looks at the hardware, and between two runs of a check.
   interval: 5s
-  # Commands for every node, where a non-zero exit marks the node as bad. Each has a name of its own, a
+  # Commands for every node, where a non-zero exit moves the node's ranks. Each has a name of its own, a
   # command as a list (no shell reads it) and a timeout, 10s if left out. For example:
   #   checks:
   #     - {name: scratch, command: [test, -d, /scratch], timeout: 10s}
   checks: []
+  # Changes to the policy. Each names a signal, and gives any of action (ignore, log, move or fail), limit
+  # and sustain. For example:
+  #   policy:
+  #     - {name: ecc_corrected, limit: 1000, sustain: 5m}
+  #     - {name: xid_109, action: fail}
+  policy: []
+  # true: say what the policy would do, and do none of it.
+  log_only: false
+  # How long NVML may take to answer. After that its process is replaced.
+  probe_timeout: 30s
+  # Where the kernel shows the InfiniBand and RoCE ports. null: they are not watched.
+  infiniband: /sys/class/infiniband
 
 launch:
   # How long a job waits for its nodes' agents to join.

@@ -183,7 +183,7 @@ def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch):
 
 def test_inactive_keys_are_those_that_were_set():
     assert inactive_keys(Settings()) == []
-    assert inactive_keys(loader.load(write(SAMPLE), {}).settings) == ["spares.partition", "health.checks"]
+    assert inactive_keys(loader.load(write(SAMPLE), {}).settings) == ["spares.partition"]
 
 
 SAVED_FORMS = {

@@ -5,7 +5,7 @@ etc/config.yaml.
 """
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
@@ -17,6 +17,7 @@ File = Annotated[str, "absolute path of a file"]
 Ports = Annotated[tuple[int, int], "the first and the last"]
 Name = Annotated[str, "one word"]
 Command = Annotated[tuple[str, ...], "program and arguments"]
+HealthAction = Literal["ignore", "log", "move", "fail"]
 
 MINUTE = 60.0
 GIB = 2**30
@@ -60,9 +61,20 @@ class HealthCheck(Struct, frozen=True):
     timeout: Seconds = 10.0
 
 
+class HealthRule(Struct, frozen=True):
+    name: str
+    action: HealthAction | None = None
+    limit: Count | None = None
+    sustain: Seconds | None = None
+
+
 class HealthSettings(Struct, frozen=True):
     interval: Seconds = 5.0
     checks: tuple[HealthCheck, ...] = ()
+    policy: tuple[HealthRule, ...] = ()
+    log_only: bool = False
+    probe_timeout: Seconds = 30.0
+    infiniband: Directory | None = "/sys/class/infiniband"
 
 
 class LaunchSettings(Struct, frozen=True):
@@ -98,8 +110,7 @@ class Settings(Struct, frozen=True):
     network: NetworkSettings = NetworkSettings()
 
 
-# health.interval is not acted on either, but it promises nothing without a check to run.
-_NOT_ACTED_ON = ("spares.partition", "spares.wait", "health.checks")
+_NOT_ACTED_ON = ("spares.partition", "spares.wait")
 
 
 def flatten(settings: Settings) -> dict[str, object]:

@@ -9,10 +9,22 @@ from msgspec import Struct, structs
 
 from torchpass_launcher.config.keys import advice_for_unknown, field_types
 from torchpass_launcher.config.messages import Problem, quoted
-from torchpass_launcher.config.settings import Bytes, Command, Count, Directory, File, Name, Ports, Seconds
+from torchpass_launcher.config.settings import (
+    Bytes,
+    Command,
+    Count,
+    Directory,
+    File,
+    HealthAction,
+    HealthRule,
+    Name,
+    Ports,
+    Seconds,
+)
 from torchpass_launcher.config.text_file import UNDECODABLE
 from torchpass_launcher.config.units import parse_duration, parse_ports, parse_size
 from torchpass_launcher.config.yaml_tree import Entry, Mapping, Node, Scalar, Sequence, dotted, is_null
+from torchpass_launcher.health.policy import objection
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "y", "on", "1"), True),
@@ -74,7 +86,9 @@ def _read_named_structs(node: Node, struct: type[Struct], key: str) -> tuple[Str
         if fields["name"] in by_name:
             name = quoted(str(fields["name"]))
             raise Problem(item.line, f"the name {name} is used twice. Give each its own.", f"{key}[{index}]")
-        by_name[fields["name"]] = struct(**fields)
+        value = by_name[fields["name"]] = struct(**fields)
+        if isinstance(value, HealthRule) and (problem := objection(value)):
+            raise Problem(item.line, f"{quoted(value.name)} {problem}", f"{key}[{index}]")
     return tuple(by_name.values())
 
 
@@ -129,6 +143,12 @@ def _parse_boolean(text: str) -> bool:
     return value
 
 
+def _parse_action(text: str) -> str:
+    if text.strip().lower() not in get_args(HealthAction):
+        raise ValueError("is not an action. Write ignore, log, move or fail.")
+    return text.strip().lower()
+
+
 def _parse_count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
         raise ValueError("is not a count. Write a whole number from 0 to 999999999.")
@@ -163,6 +183,7 @@ _PARSERS: dict[object, Callable[[str], object]] = {
     File: _parse_path,
     Ports: parse_ports,
     Name: _parse_name,
+    HealthAction: _parse_action,
     bool: _parse_boolean,
     str: _parse_text,
 }

@@ -1,0 +1,73 @@
+"""Probes this node by itself, with no job: `python -m torchpass_launcher.health.once`."""
+
+import os
+import socket
+import sys
+import threading
+import time
+
+from msgspec.structs import replace
+
+from torchpass_launcher import errors
+from torchpass_launcher.config import loader
+from torchpass_launcher.config.settings import HealthRule, HealthSettings, Settings
+from torchpass_launcher.health.policy import RULES, Policy
+from torchpass_launcher.health.watcher import Watcher
+
+# Slurm kills a HealthCheckProgram after a minute.
+_DEADLINE = 45.0
+_LONGEST_SUSTAIN = 20.0
+_LONGEST_INTERVAL = 2.0
+
+
+def condemnations(settings: Settings) -> list[str]:
+    """Why the policy would take ranks off this node, the worst first. Empty if it is healthy.
+
+    It runs the checks in `settings`, so a privileged caller must read those from the site's file alone.
+    Call it once in a process: the watcher ends with that.
+    """
+    health = _hurried(settings.health)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
+    looked = threading.Event()
+    node = env.get("SLURMD_NODENAME") or socket.gethostname()
+    watcher = Watcher(health, node, env, looked.set, from_boot=True)
+    deadline = time.monotonic() + _DEADLINE
+
+    def wait_for_looks(since: float) -> None:
+        while not watcher.has_looked(since) and looked.wait(deadline - time.monotonic()):
+            looked.clear()
+
+    watcher.start()
+    wait_for_looks(0.0)
+    # A rate takes two looks, and a check that fails must do so twice.
+    first = {finding.key for finding in watcher.findings()}
+    wait_for_looks(time.monotonic())
+    while watcher.suspected() and time.monotonic() < deadline:
+        looked.wait(deadline - time.monotonic())
+        looked.clear()
+    found = [
+        each for each in watcher.findings() if each.acts and (each.signal != "check" or each.key in first)
+    ]
+    return [] if health.log_only else [each.text for each in sorted(found, key=lambda each: each.urgency)]
+
+
+def _hurried(health: HealthSettings) -> HealthSettings:
+    policy, own = Policy(health), {rule.name: rule for rule in health.policy}
+    for name in RULES:
+        if (policy.rule(name).sustain or 0.0) > _LONGEST_SUSTAIN:
+            own[name] = replace(own.get(name, HealthRule(name)), sustain=_LONGEST_SUSTAIN)
+    return replace(health, interval=min(health.interval, _LONGEST_INTERVAL), policy=tuple(own.values()))
+
+
+def main() -> int:
+    try:
+        reasons = condemnations(loader.load(None, os.environ).settings)
+    except errors.UsageError as error:
+        print(f"torchpass: error: {error}", file=sys.stderr)
+        return errors.BAD_USAGE
+    print("\n".join(reasons) or "nothing condemns this node")
+    return 1 if reasons else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,80 @@
+"""Runs each source on a thread of its own, so that one that hangs holds up nothing else."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from torchpass_launcher.config.settings import HealthSettings
+from torchpass_launcher.health.checks import Check
+from torchpass_launcher.health.findings import Finding, Judge, Look
+from torchpass_launcher.health.gpus import GpuSource
+from torchpass_launcher.health.infiniband import Ports
+from torchpass_launcher.health.policy import Policy
+
+NODE_VARIABLE = "TORCHPASS_NODE"
+_GPUS = "GPUs"
+
+
+@dataclass(frozen=True)
+class _View:
+    began: float = -math.inf
+    """Of the latest look. Infinite once there will be no more."""
+    findings: tuple[Finding, ...] = ()
+    suspected: tuple[str, ...] = ()
+    gaps: tuple[str, ...] = ()
+
+
+class Watcher:
+    def __init__(
+        self,
+        settings: HealthSettings,
+        node: str,
+        env: Mapping[str, str],
+        on_look: Callable[[], object],
+        from_boot: bool = False,
+    ) -> None:
+        """`on_look` is called on the sources' threads."""
+        env = {**env, NODE_VARIABLE: node}
+        self.gpu_source = GpuSource(settings, env, from_boot)
+        self.patience = max([settings.probe_timeout, *(check.timeout for check in settings.checks)])
+        """For the first look of every source."""
+        self._policy = Policy(settings)
+        self._on_look = on_look
+        sources = {_GPUS: self.gpu_source.looks(), "InfiniBand ports": Ports(settings).looks()}
+        for check in settings.checks:
+            sources[f"the results of {check.name}"] = Check(check, settings.interval, env).looks()
+        self._views = dict.fromkeys(sources, _View())
+        self._threads = [
+            threading.Thread(target=self._follow, args=each, daemon=True) for each in sources.items()
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def has_looked(self, since: float = 0.0, only_at_gpus: bool = False) -> bool:
+        return all(
+            view.began >= since for name, view in self._views.items() if name == _GPUS or not only_at_gpus
+        )
+
+    def findings(self) -> list[Finding]:
+        return [finding for view in self._views.values() for finding in view.findings]
+
+    def suspected(self) -> tuple[str, ...]:
+        return tuple(sorted({signal for view in self._views.values() for signal in view.suspected}))
+
+    def gaps(self) -> tuple[str, ...]:
+        return tuple(gap for view in self._views.values() for gap in view.gaps)
+
+    def _follow(self, name: str, looks: Iterator[Look]) -> None:
+        judge = Judge(self._policy)
+        try:
+            for look in looks:
+                self._views[name] = _View(look.began, *judge.weigh(look.signs, time.monotonic()), look.gaps)
+                self._on_look()
+            self._views[name] = replace(self._views[name], began=math.inf)
+        except Exception as error:  # A broken watcher must stop nothing.
+            self._views[name] = _View(math.inf, gaps=(f"{name} are no longer watched: {error!r}",))
+        self._on_look()
