@@ -45,7 +45,9 @@ def test_a_release_costs_a_spare_and_a_narrower_step_keeps_its_size():
     assert seats("--nnodes 5 --rdzv-endpoint n1:29500", step=["n2"]) == 3
 
 
-def test_spares_that_could_mean_either_are_refused():
+def test_counts_that_may_include_the_added_nodes_are_refused():
+    with pytest.raises(UsageError, match="--nnodes 4 counts spares"):
+        seats("--nnodes 4")
     with pytest.raises(UsageError, match="Say with --nnodes"):
         seats("--spares 2")
 

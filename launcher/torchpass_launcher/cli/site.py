@@ -5,14 +5,20 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import socket
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from torchpass_launcher.config import loader
 from torchpass_launcher.errors import FINISHED, UsageError
+from torchpass_launcher.report.output import announcement
 from torchpass_launcher.scheduler import commands, state_file
 from torchpass_launcher.scheduler.interface import SchedulerError
+from torchpass_launcher.scheduler.node_states import ask_sinfo
+
+_LONGEST_REASON = 250
+_OUT_OF_SERVICE = frozenset({"drain", "fail", "down"})
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -27,6 +33,11 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
     spares.add_argument("--wanted", metavar="N", help="default: spares.default")
     spares.add_argument("--partition", metavar="NAMES", help="default: Slurm's default partition")
     spares.set_defaults(handler=partial(_asking_slurm, _spares))
+
+    check = actions.add_parser("health-check", help="probe this node, and drain it if it is bad")
+    check.add_argument("--partition", metavar="NAME", help="apply this partition's settings")
+    check.add_argument("--dry-run", action="store_true", help="print the reason, and do not drain")
+    check.set_defaults(handler=partial(_asking_slurm, _health_check))
 
 
 def _asking_slurm(action: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> int:
@@ -66,6 +77,23 @@ def _spares(args: argparse.Namespace) -> None:
                 f"(spares.max). Ask for {cap} or fewer."
             )
     print(int(args.wanted))
+
+
+def _health_check(args: argparse.Namespace) -> None:
+    """Root runs the checks that the settings name, so it reads no file but the site's, and no job's word."""
+    from torchpass_launcher.health.once import condemnations  # The filter should not wait for this import.
+
+    node = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+    reasons = condemnations(loader.load(None, {}, args.partition).settings)
+    if not reasons:
+        return
+    reason = announcement("; ".join(reasons))[:_LONGEST_REASON]
+    print(reason)
+    if args.dry_run:
+        return
+    state = ask_sinfo([node]).get(node)
+    if not (state and _OUT_OF_SERVICE.intersection(state.words)):  # Somebody else's reason stays.
+        commands.run(["scontrol", "update", f"nodename={node}", "state=drain", f"reason={reason}"])
 
 
 def _default_partition() -> str:

@@ -18,6 +18,12 @@ def as_submitted(command: CommandLine, allocation: Allocation, env: Mapping[str,
         return command
     if command.nnodes and command.nnodes[0] == total:  # --nnodes $SLURM_NNODES
         command = replace(command, nnodes=(asked, asked))
+    if command.nnodes and command.nnodes[0] > asked and not command.standalone:
+        raise UsageError(
+            f"--nnodes {command.nnodes[0]} counts spares: job {allocation.job_id} asked for "
+            f"{count(asked, 'node')}, and was given the rest on top. "
+            "Compute it from $SLURM_TORCHPASS_NODES."
+        )
     step = allocation.step
     if command.standalone or (step and len(step.nodes) < len(allocation.job_nodes)):
         return command
