@@ -508,6 +508,17 @@ def test_workers_meet_at_a_store_and_closing_it_frees_a_waiting_client(node):
     assert "DistNetworkError" in node.log("stderr.log")
 
 
+def test_a_store_keeps_to_the_sites_ports_unless_all_are_taken(node):
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        allowed, preferred = first.getsockname()[1], second.getsockname()[1]
+    ports = [node.call(node.server.open_store(True, preferred, (allowed, allowed))) for _ in range(2)]
+    for port in ports:
+        node.call(node.server.close_store(port))
+
+    assert ports == [allowed, preferred]
+    assert node.notices.pop().endswith(f"so torch's store listens on {preferred}")
+
+
 STORE_ON_ANY_ADDRESS = """
     import datetime, os, subprocess
     from torch.distributed import TCPStore
