@@ -11,7 +11,8 @@ def idle_nodes(job: Job, allocated: Sequence[str], flags: Mapping[str, NodeFlag]
     """None while it is not known who trains. `flags` are the last poll's, which `job` may not have yet."""
     if not job.seats or job.is_rejoining or job.vacant():
         return None
-    spares, vacated = [], []
+    spares: list[str] = []
+    vacated: list[str] = []
     for name in allocated:
         node, flag = job.nodes.get(name), flags.get(name)
         if flag and flag.kind == "down":

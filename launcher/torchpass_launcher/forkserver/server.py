@@ -131,7 +131,7 @@ class Server:
             pid, port = start_store(request.loopback, request.preferred_port, request.port_range)
         except RangeFull as error:
             # A port that a firewall may close is better than a failure that is certain.
-            pid, port = start_store(request.loopback, request.preferred_port, None)
+            pid, port = start_store(request.loopback, request.preferred_port)
             self._notify(f"{error}, so torch's store listens on {port}")
 
         def ended_unasked(status: int) -> None:

@@ -12,7 +12,9 @@ from torchpass_launcher.network.ports import listen_within
 BACKLOG = 65535  # every rank connects at once; the kernel lowers this to its own limit
 
 
-def start_store(loopback: bool, preferred_port: int, port_range: tuple[int, int] | None) -> tuple[int, int]:
+def start_store(
+    loopback: bool, preferred_port: int, port_range: tuple[int, int] | None = None
+) -> tuple[int, int]:
     """The pid and the port. Clients may connect at once: they wait in the backlog until it serves."""
     listener = None
     if not port_range or port_range[0] <= preferred_port <= port_range[1]:
