@@ -9,6 +9,7 @@ on MESSAGE COUNT FAULT ... the same, once that many messages of that kind have a
 """
 
 import functools
+import re
 
 from simulation.model.faults import Faults, Tripwire
 from simulation.model.world import Shape, World
@@ -50,4 +51,4 @@ class _Player:
 
 
 def _value(word):
-    return int(word) if word.isdigit() else word
+    return int(word) if word.isdigit() else float(word) if re.fullmatch(r"\d+\.\d+", word) else word

@@ -47,7 +47,27 @@ def build(seed):
                 world.tripwires.append(Tripwire(dice.randint(1, 2), dice.choice(_MOMENTS), following))
 
     world.after(dice.uniform(0, world.shape.steps + 2), strike, dice.choice((0, 1, 2, 2, 3, 4, 6)))
+    _add_health_faults(faults, world, random.Random(f"health {seed}"))
     return world
+
+
+def _add_health_faults(faults, world, dice):
+    """With dice of their own, so that all other seeds play as they would without."""
+    if dice.random() > 0.2:
+        return
+    for name in world.agents:
+        faults.inflict("equip", name, "H100", "a", dice.choice((0, 0, 1)))
+    for _ in range(dice.choice((1, 1, 2, 3))):
+        node = dice.choice(list(world.agents))
+        fault = dice.choice(
+            [
+                ("sicken", node, dice.choice(("ecc_corrected", "check", "gpu_lost", "xid_13"))),
+                ("sicken", node, dice.choice(("ecc_corrected", "gpu_lost"))),
+                ("corrupt", node, dice.choice((0, 0, 1, 3))),
+                ("heal", node),
+            ]
+        )
+        world.after(dice.uniform(0, world.shape.steps), faults.inflict, *fault)
 
 
 def _shape(dice):

@@ -21,6 +21,7 @@ from torchpass_launcher.agent.coordinator_role import CoordinatorRole
 from torchpass_launcher.agent.copying import Offer
 from torchpass_launcher.agent.crew import Crew
 from torchpass_launcher.agent.gpus import Gpus
+from torchpass_launcher.agent.health_link import HealthLink
 from torchpass_launcher.agent.roll_call import RollCall
 from torchpass_launcher.agent.scheduler_link import SchedulerLink
 from torchpass_launcher.agent.uplink import Knock, Uplink
@@ -51,11 +52,12 @@ class Agent:
         self._timeout = assignment.settings.heartbeat.timeout
         self._run = RunDir(Path(assignment.state_dir), assignment.run_key)
         self._uplink = Uplink(assignment.node, assignment.secret, self._timeout, self._on_lease)
+        self._health = HealthLink(assignment, self._uplink.report)
         self._server: ForkServer | None = None
         self._crew: Crew | None = None
         self._role: CoordinatorRole | None = None
         self._has_role = asyncio.Event()
-        self._orders: asyncio.Queue[p.ToCrew] = asyncio.Queue()
+        self._orders: asyncio.Queue[p.ToNode] = asyncio.Queue()
         self._has_joined = False
         self._last_connection: Connection | None = None
         self._leaving_on = 0
@@ -106,6 +108,7 @@ class Agent:
             return replace(await introduction.hello(assignment, self._port, None), problem=str(error))
         self._crew = Crew(assignment, self._command, self._server, gpus, self._console, self._uplink.report)
         self._handle_signals(tuple(self._server.torchrun.stop_signals))
+        await self._health.attach(self._crew)
         if notice := introduction.interface_notice(assignment):
             self._uplink.report(notice)
         return await introduction.hello(assignment, self._port, self._server.torchrun)
@@ -136,6 +139,7 @@ class Agent:
                 contact = replace(hello.contact, host=connection.local_host, dialled=connection.remote_host)
                 standing = self._crew.standing if self._crew else p.Standing()
                 hello = replace(hello, contact=contact, standing=standing, leaving_on=self._leaving_on)
+                hello = replace(hello, health=self._health.latest)
                 ending = await self._uplink.follow(connection, hello, self._orders.put_nowait)
             if isinstance(ending, p.End):
                 self._last_connection = connection  # Closes with the process, which a release waits for.
@@ -207,8 +211,12 @@ class Agent:
     async def _obey(self) -> None:
         while order := await self._orders.get():
             try:
-                if self._crew:
-                    await self._crew.obey(order)
+                if isinstance(order, p.Examine):
+                    self._spawn(self._health.examine(order))
+                elif self._crew:
+                    if not isinstance(order, p.Uphold):
+                        await self._crew.obey(order)
+                    self._health.take_order(order)
             except OSError as error:
                 self._uplink.report(m.Refused(getattr(order, "attempt", 0), f"{self._node}: {error}"))
 

@@ -58,7 +58,14 @@ class RollCall:
                 ballot = Ballot(last, votes, now - began, now - silent_since, is_dead, self._timeout)
                 if members := decide(ballot, self._node):
                     claim = p.Claim(
-                        term, self._node, self._addresses, term, members, last.seats, last.holders
+                        term,
+                        self._node,
+                        self._addresses,
+                        term,
+                        members,
+                        last.seats,
+                        last.holders,
+                        last.models,
                     )
                     await asyncio.to_thread(self._run.claim, claim)
                     continue

@@ -43,11 +43,11 @@ class Uplink:
     def report(self, message: p.FromAgent) -> None:
         if self._connection:
             self._connection.send(message)
-        elif not isinstance(message, p.Standing):  # The next hello holds it.
+        elif not isinstance(message, (p.Standing, p.Health)):  # The next hello holds these.
             self._unsent.append(message)
 
     async def follow(
-        self, connection: Connection, hello: p.Hello, on_order: Callable[[p.ToCrew], None]
+        self, connection: Connection, hello: p.Hello, on_order: Callable[[p.ToNode], None]
     ) -> p.HandOver | p.End | p.Fence | None:
         """None if the coordinator is lost."""
         self._lease_ends = self._lease_ends or time.monotonic() + LEASE * self._timeout

@@ -54,12 +54,21 @@ class Finding(Struct, frozen=True):
         return self.signal, self.subject
 
     @property
+    def topic(self) -> str:
+        return _topic(*self.key)
+
+    @property
     def acts(self) -> bool:
         return self.action in ACTING
 
     @property
     def urgency(self) -> tuple[bool, int]:
         return self.action != "fail", severity(self.signal)
+
+
+def _topic(signal: str, subject: str) -> str:
+    """Equal for findings on two nodes that may have one cause."""
+    return f"check {subject}" if signal == "check" else signal
 
 
 class Judge:
@@ -71,7 +80,7 @@ class Judge:
         self._found: dict[Key, Finding] = {}
 
     def weigh(self, signs: Iterable[Sign], now: float) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
-        """The findings, and the signals that will act if they last."""
+        """The findings, and the topics of signs that will act if they last."""
         since: dict[Key, float] = {}
         found: dict[Key, Finding] = {}
         suspected = set()
@@ -79,7 +88,7 @@ class Judge:
             key, rule = (sign.signal, sign.subject), self._policy.rule(sign.signal)
             since[key] = self._since.get(key, now)
             if now - since[key] < (rule.sustain or 0.0):
-                suspected |= {sign.signal} if rule.action in ACTING else set()
+                suspected |= {_topic(*key)} if rule.action in ACTING else set()
             elif rule.action != "ignore":
                 doubt = sign.clean_at if rule.taints and rule.action == "fail" else None
                 text = printable(sign.text)[:_LONGEST_TEXT]

@@ -20,7 +20,8 @@ from torchpass_launcher.health.patience import slices
 from torchpass_launcher.health.policy import Policy
 
 _LIBRARY = "libnvidia-ml.so.1"
-_MOST_CRASHES = 3
+_TRIES = 3
+_DYING = r.Blind("the process that asks NVML keeps dying", may_pass=True)
 _NOT_WATCHED = "GPUs are not watched"
 NO_DRIVER = f"{_NOT_WATCHED}: there is no {_LIBRARY}"
 
@@ -47,26 +48,26 @@ class GpuSource:
         except OSError:
             yield Look(time.monotonic(), gaps=(NO_DRIVER,))
             return
-        crashes = 0
-        while crashes < _MOST_CRASHES:
+        failures, blind = 0, _DYING
+        while failures < _TRIES and blind.may_pass:
+            blind = _DYING
             with self._start() as probe:  # Leaving waits for its end, so stuck ones never pile up.
                 try:
                     for answer in self._answers(probe):
                         if isinstance(answer, r.Blind):
-                            yield self._look(gap=f"{_NOT_WATCHED}: {answer.reason}")
-                            return
-                        if self._take(answer):
-                            crashes = 0
+                            blind = answer
+                        elif self._take(answer):
+                            failures = 0
                             yield self._look()
-                    crashes += 1
+                    failures += 1
                 except TimeoutError:
                     probe.kill()
                     text = f"NVML has not answered for {self._settings.probe_timeout:g} s"
                     yield self._look(Sign("driver_hang", "", text))
                 finally:
                     probe.kill()
-            time.sleep(min(1.0, self._settings.interval))
-        yield self._look(gap=f"{_NOT_WATCHED}: the process that asks NVML keeps dying")
+            time.sleep(min(1.0, self._settings.interval) if blind.may_pass else 0.0)
+        yield self._look(gap=f"{_NOT_WATCHED}: {blind.reason}")
 
     def _start(self) -> "subprocess.Popen[bytes]":
         brief = msgspec.json.encode(r.Brief(self._settings.interval, self.gpus))

@@ -125,10 +125,12 @@ def main() -> None:
         gpus = nvml_devices.find(os.environ) if brief.known is None else brief.known
         _send(r.Found(gpus))
         probe = Probe(gpus)
-    except (pynvml.NVMLError, nvml_devices.Unresolved) as error:
+    except pynvml.NVMLError as error:
+        _send(r.Blind(str(error), error.value in (pynvml.NVML_ERROR_NOT_READY, pynvml.NVML_ERROR_UNKNOWN)))
+    except nvml_devices.Unresolved as error:
         _send(r.Blind(str(error)))
-        return
-    probe.run(brief.interval)
+    else:
+        probe.run(brief.interval)
 
 
 if __name__ == "__main__":

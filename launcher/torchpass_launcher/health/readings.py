@@ -19,9 +19,8 @@ class Brief(Struct, frozen=True):
 
 
 class Blind(Struct, frozen=True, tag=True):
-    """There is nothing to watch, now or later."""
-
     reason: str
+    may_pass: bool = False
 
 
 class Found(Struct, frozen=True, tag=True):

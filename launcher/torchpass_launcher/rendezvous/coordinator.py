@@ -3,7 +3,16 @@
 import signal
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.rendezvous import departures, lifecycle, membership, releasing, storing, wording
+from torchpass_launcher.rendezvous import (
+    departures,
+    health,
+    lifecycle,
+    membership,
+    releasing,
+    storing,
+    stragglers,
+    wording,
+)
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Fault, Job, Node, Plan
@@ -73,6 +82,8 @@ class Coordinator:
                 membership.lose(job, job.nodes[name], "its agent has gone")
             case e.Tick():
                 membership.check_silence(job)
+                stragglers.review(job)
+                health.review(job)
                 self._check_leavers()
                 self._take_requests()
             case e.Claimed(is_ours):
@@ -115,10 +126,21 @@ class Coordinator:
                     job.warn("notice", text, node=node.name)
             case m.Fault(rank, kind, text) if node.seat or (job.is_rejoining and node.standing.seat):
                 job.faults.append(Fault(node.name, rank, kind, text))
+                if node.verdicts:
+                    health.review(job)
+            case p.Health():
+                health.take_report(job, node, message)
+                if message.taint:
+                    health.review(job)
+            case p.Pace(seconds):
+                node.pace = seconds
+                return False
             case m.LoopEnded(loop):
                 membership.note_loop_end(job, node, loop)
             case p.Standing():
                 membership.take_standing(job, node, message)
+                if node.verdicts:
+                    health.review(job)
             case p.WorkersStopped():
                 node.has_workers = False
             case p.Signalled(signum):
@@ -141,7 +163,7 @@ class Coordinator:
             return
         elif source == _LAUNCHER or not job.generation or any(node.terminated for node in job.present()):
             job.stop_signal = signum
-        elif not job.nodes[source].seat or (job.is_movable() and job.spares()):
+        elif not job.nodes[source].seat or (job.is_movable() and job.spares(job.nodes[source])):
             job.nodes[source].terminated = (signum, job.now)
         else:
             job.stop_signal = signum

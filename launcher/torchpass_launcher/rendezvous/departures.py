@@ -5,7 +5,7 @@ from torchpass_launcher.rendezvous import wording
 from torchpass_launcher.rendezvous.job import Job, Node
 from torchpass_launcher.rendezvous.workers import Pairs
 
-_URGENCY = ("down", "fail", "signal", "drain", "reboot", "maintenance", "migrate")
+_URGENCY = ("down", "fail", "signal", "health", "drain", "reboot", "maintenance", "migrate")
 _IMPORT_TIME = 5.0
 SIGNAL_SPREAD = 1.0
 """How long a signal that was meant for the whole job may take to reach a second node."""
@@ -26,12 +26,14 @@ def check_request(job: Job, request: p.Migrate) -> str:
         )
     if node.request:
         return f"{request.node} is already being moved. Wait for that move."
-    spares = [spare.name for spare in job.spares()]
+    spares = [spare.name for spare in job.spares(node)]
     if request.to and request.to not in spares:
         choice = f"Name one of {wording.names(spares)}." if spares else "It has none left."
+        if any(spare.name == request.to for spare in job.spares()):
+            return f"{request.to} has another GPU model than {request.node}. {choice}"
         return f"{request.to} is not a healthy spare of job {job.plan.job_id}. {choice}"
     if not spares:
-        return f"{request.node} keeps {wording.ranks(node.seat)}: {_NO_SPARE}."
+        return f"{request.node} keeps {wording.ranks(node.seat)}: {_no_spare(node, job.spares())}."
     return ""
 
 
@@ -41,22 +43,25 @@ def leavers(job: Job) -> list[Node]:
         node
         for node in job.training()
         if node.request
-        or (node.flag and job.now >= node.retry_at)
+        or ((node.flag or node.ailment) and job.now >= node.retry_at)
         or (node.terminated and job.now >= node.terminated[1] + SIGNAL_SPREAD)
     ]
-    return sorted(wanting, key=lambda node: _URGENCY.index(wording.trigger(node)))
+    return sorted(wanting, key=_urgency)
 
 
 def pair_up(job: Job) -> Pairs:
     """Leavers for whom there is no spare are turned down."""
-    spares = {spare.name: spare for spare in job.spares()}
+    left = job.spares()
     pairs = []
     for leaver in leavers(job):
         wanted = leaver.request.request.to if leaver.request else None
-        spare = spares.pop(wanted or next(iter(spares), ""), None)
-        if spare is None:
-            _turn_down(job, leaver, f"{wanted} is no longer a healthy spare" if wanted else _NO_SPARE)
-        elif not spare.has_workers:
+        fitting = (each for each in job.spares(leaver) if each in left and wanted in (None, each.name))
+        if (spare := next(fitting, None)) is None:
+            cause = f"{wanted} is no longer a healthy spare" if wanted else _no_spare(leaver, left)
+            _turn_down(job, leaver, cause)
+            continue
+        left.remove(spare)
+        if not spare.has_workers:
             pairs.append((leaver, spare))
     return pairs
 
@@ -71,6 +76,18 @@ def explain_staying(job: Job) -> None:
             _turn_down(job, leaver, _NO_LIBRARY)
         elif coverage.level == "over":
             job.answer(leaver, 1, "the script has left its step loop, so there is nothing to move")
+
+
+def _urgency(node: Node) -> tuple[int, tuple[bool, int]]:
+    """A node that is both sick and drained goes by the worse of the two."""
+    triggers = [wording.trigger(node), *(["health"] if node.ailment else [])]
+    return min(map(_URGENCY.index, triggers)), node.ailment.urgency if node.ailment else (True, 0)
+
+
+def _no_spare(leaver: Node, left: list[Node]) -> str:
+    if left:
+        return f"no spare has its GPU model, {leaver.health.model}. Ask for one model, with --constraint"
+    return _NO_SPARE
 
 
 def _turn_down(job: Job, leaver: Node, cause: str) -> None:

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import health, health_log, wording, workers
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous import wording, workers
 from torchpass_launcher.rendezvous.job import Fault, Job, Node
 from torchpass_launcher.rendezvous.waiting import Procedure, wait_for_claims
 
@@ -48,7 +48,9 @@ def form(job: Job) -> Procedure[p.Outcome | None]:
         )
     if missing:
         job.warn("nodes_missing", f"starting without {missing}, which did not join in time")
-    _seat(job, chosen)
+    health.review(job, at_launch=True)
+    _seat(job, _without_sick(job, chosen))
+    health_log.tell_of_launch(job)
     return None
 
 
@@ -67,11 +69,12 @@ def rejoin(job: Job) -> Procedure[None]:
         if node.standing.seat:
             holders[node.standing.seat] = node
     for seat, node in holders.items():
-        node.seat = seat
+        node.seat, job.homes[seat.index] = seat, node
         job.unfinished.add(node.name)
     for seat in job.vacant():
         job.lose_seat(_last_holder(job, seat), seat, _ABSENT)
     job.is_rejoining = False
+    health.review(job)
     for node in job.present():
         job.echo(node)
     job.send(job.present(), m.Cancel(job.begin_attempt()))
@@ -127,6 +130,17 @@ def _chosen(job: Job) -> list[Node]:
     return [by_rank[rank] for rank in range(seats) if rank in by_rank]
 
 
+def _without_sick(job: Job, chosen: list[Node]) -> list[Node]:
+    """A spare takes each sick node's place, so the others keep their ranks. With none left it trains."""
+    healthy = list(chosen)
+    for _, index in sorted((node.ailment.urgency, n) for n, node in enumerate(chosen) if node.ailment):
+        fitting = (
+            each for each in job.spares(chosen[index]) if each.hello.nproc == chosen[index].hello.nproc
+        )
+        healthy[index] = next((each for each in fitting if each not in healthy), chosen[index])
+    return healthy
+
+
 def _repeated_rank(job: Job, event: e.Event) -> bool:
     if job.plan.nodes is None and isinstance(event, e.Joined) and event.hello.node_rank is not None:
         rank = event.hello.node_rank
@@ -145,6 +159,7 @@ def _seat(job: Job, chosen: list[Node]) -> None:
     ):
         node.seat = p.Seat(index, first_rank, node.hello.nproc, len(chosen), world_size)
     job.seats = tuple(node.seat for node in chosen if node.seat)
+    job.homes = dict(enumerate(chosen))
     spares = [node.name for node in job.spares()]
     reason = f"job {job.plan.job_id}: {wording.count(world_size, 'rank')} on "
     reason += wording.names(node.name for node in chosen)

@@ -1,12 +1,15 @@
 """The coordinator's picture of the job, and the ways to act on it."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.config.settings import Settings
+from torchpass_launcher.health.findings import Finding, Key
 from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import placement
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.strikes import Strikes
 from torchpass_launcher.scheduler.interface import NodeFlag
@@ -49,6 +52,16 @@ class Node:
     guardian: tuple[m.Address, ...] | None = None
     setbacks: int = 0
     retry_at: float = 0.0
+    health: p.Health = field(default_factory=p.Health)
+    found_at: dict[Key, float] = field(default_factory=dict)
+    verdicts: dict[Key, Finding] = field(default_factory=dict)
+    """The findings that are no noise."""
+    ailment: Finding | None = None
+    """The worst of those for which it is to hold no ranks."""
+    failed_for: set[Key] = field(default_factory=set)
+    known_taint: p.Taint | None = None
+    pace: float | None = None
+    lags_since: float | None = None
 
     @property
     def is_being_released(self) -> bool:
@@ -56,7 +69,7 @@ class Node:
 
     @property
     def is_free(self) -> bool:
-        is_unfit = self.is_gone or self.is_condemned or self.flag or self.terminated
+        is_unfit = self.is_gone or self.is_condemned or self.flag or self.terminated or self.ailment
         return not (self.seat or is_unfit or self.is_being_released)
 
     @property
@@ -80,6 +93,8 @@ class Fault:
     rank: int
     kind: m.FaultKind
     text: str
+    is_sick: bool = False
+    """Whether the rank is lost only because the health watcher says so."""
 
     @property
     def is_certain(self) -> bool:
@@ -109,6 +124,13 @@ class Job:
         self.strikes = Strikes()
         self.stale_seats: set[int] = set()
         """Their ranks have trained on without snapshots."""
+        self.homes: dict[int, Node] = {}
+        """Who had each seat last."""
+        self._models = dict(enumerate(claim.models))
+        self.widespread_until: dict[str, float] = {}
+        self.unexplained: dict[str, str] = {}
+        self.times_told: Counter[str] = Counter()
+        self._taints: list[tuple[int, p.Taint]] = []
         self.loop_ends: dict[int, set[str]] = {}
         self.save_at: float | None = None
         self.lead = 0.0
@@ -157,7 +179,8 @@ class Job:
         seated = {each.seat.index: each.name for each in self.training() if each.seat}
         holders = tuple(seated.get(seat.index, "") for seat in self.seats)
         since = self._since if node == self.host else self.term + 1
-        return p.Claim(self.term + 1, node, addresses, since, members, self.seats, holders)
+        models = tuple(map(self.model_of, self.seats))
+        return p.Claim(self.term + 1, node, addresses, since, members, self.seats, holders, models)
 
     def renew_claim(self, claim: p.Claim) -> None:
         self.term, self.members, self.holders = claim.term, claim.members, claim.holders
@@ -193,11 +216,30 @@ class Job:
         if seat and (not is_done or self.needs_start or self.is_troubled or self.is_rejoining):
             self.faults.append(Fault(name, seat.first_rank, "lost", cause))
 
-    def spares(self) -> list[Node]:
-        """The best first."""
+    def spares(self, leaver: Node | None = None) -> list[Node]:
+        """The best first. With a leaver, those that can take its ranks."""
         order = {name: number for number, name in enumerate(self.plan.nodes or self.nodes)}
         free = [node for node in self.nodes.values() if node.is_free]
-        return sorted(free, key=lambda node: (node.setbacks, node.has_left, order[node.name]))
+        free.sort(key=lambda node: (node.setbacks, node.has_left, order[node.name]))
+        return placement.best_first(free, leaver.health.model, leaver) if leaver else free
+
+    def model_of(self, seat: p.Seat) -> str:
+        """Of the GPUs that it has trained on. A successor may never have met the node that had them."""
+        home = self.homes.get(seat.index)
+        return (home.health.model if home else "") or self._models.get(seat.index, "")
+
+    def distrust(self, taint: p.Taint) -> None:
+        self._taints = [
+            *(each for each in self._taints if each[0] == self.generation),
+            (self.generation, taint),
+        ]
+
+    def doubt(self, boundary: m.Boundary) -> str:
+        """Why that snapshot must not be used, if so."""
+        for generation, taint in self._taints:
+            if generation == self.generation and (taint.trusted is None or boundary > taint.trusted):
+                return taint.text
+        return ""
 
     def coverage(self) -> m.Coverage:
         coverages = (node.standing.coverage for node in self.nodes.values() if node.seat)

@@ -6,7 +6,9 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import (
     departures,
     forming,
+    gpu_swap,
     guardians,
+    health,
     membership,
     releasing,
     signals,
@@ -66,6 +68,8 @@ def _attend(job: Job) -> Procedure[Ending | None]:
         yield from storing.save_before_time_limit(job)
     elif departures.leavers(job) and job.is_movable() and (yield from _move(job)):
         pass
+    elif (swaps := gpu_swap.due(job)) and job.is_movable():
+        yield from gpu_swap.run(job, swaps)
     elif hand_over := _hand_over(job):
         return hand_over
     else:
@@ -84,7 +88,7 @@ def _start(job: Job) -> Procedure[None]:
 
 
 def _move(job: Job) -> Procedure[bool]:
-    if job.spares() and any(not node.flag for node in departures.leavers(job)):
+    if any(not node.flag and job.spares(node) for node in departures.leavers(job)):
         # No poll set this off, so the last one may be too old to show a spare's drain.
         job.actions.append(e.Poll())
         deadline = job.now + _POLL_PATIENCE
@@ -100,12 +104,15 @@ def _move(job: Job) -> Procedure[bool]:
 def _hand_over(job: Job) -> p.HandOver | None:
     """The role leaves a vacated node, which Slurm may take away next."""
     host = job.nodes.get(job.host)
-    if not host or host.seat or job.open_claims or job.vacant() or not (host.has_left or host.terminated):
+    if not host or host.seat or job.open_claims or job.vacant():
+        return None
+    # A sick spare waits until the ranks are under way, which no reply to their start would show.
+    if not (host.has_left or host.terminated or (host.ailment and job.is_movable())):
         return None
     for node in job.nodes.values():
         if node.request or node.is_being_released or (node.has_workers and not (node.seat or node.is_gone)):
             return None
-    successor = min(job.training(), key=lambda node: bool(node.flag or node.terminated))
+    successor = min(job.training(), key=lambda node: bool(node.flag or node.terminated or node.ailment))
     return p.HandOver(
         job.next_claim(successor.name, (m.Address(successor.host, successor.hello.contact.port),))
     )
@@ -122,7 +129,7 @@ def _tidy(job: Job) -> None:
     for node in job.present():
         if not node.terminated or job.now < node.terminated[1] + departures.SIGNAL_SPREAD:
             continue
-        if node.seat and (node.setbacks or not (job.is_movable() and job.spares())):
+        if node.seat and (node.setbacks or not (job.is_movable() and job.spares(node))):
             job.stop_signal = node.terminated[0]
         elif not (node.seat or node.has_workers or node.name == job.host):
             job.log("node_left", f"{wording.why_leaving(node)} and leaves the job", node=node.name)
@@ -174,6 +181,9 @@ def _restart_or_fail(job: Job, failure: Failure) -> Procedure[p.Outcome | None]:
         cause += f", after rank {job.first_finish[0]} had exited with status 0"
     elif (rank := (yield from _exiting_rank(job))) is not None:
         cause += f", and moments later rank {rank} had exited with status 0"
+    yield from health.examine(job)
+    if any(fault.is_sick for fault in job.faults):
+        return None
     job.note("worker_failed", cause, node=failure.node)
     yield from workers.stop_all(job, signal.SIGTERM)
     if job.is_troubled:

@@ -6,7 +6,7 @@ network only one can make that claim, and a node that is left out of it stops fo
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import forming
+from torchpass_launcher.rendezvous import forming, health
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Failure, Job, Node
 
@@ -35,6 +35,7 @@ def join(job: Job, hello: p.Hello) -> bool:
     node.has_workers, node.has_left = standing.has_workers, standing.has_left
     node.is_condemned = standing.is_condemned
     node.terminated = (hello.leaving_on, job.now) if hello.leaving_on else None
+    health.take_report(job, node, hello.health)
     job.problem = job.problem or hello.problem
     job.attempt = max(job.attempt, standing.attempt)
     job.generation = max(job.generation, standing.generation)

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.packets import Message
+from torchpass_launcher.health.findings import Finding
 from torchpass_launcher.report.stored_snapshot import Part
 
 
@@ -48,6 +49,47 @@ class Standing(Message, frozen=True):
     exits: tuple[Exit, ...] = ()
 
 
+class Taint(Struct, frozen=True):
+    """A GPU may have computed with wrong data, and through their collectives so may all ranks."""
+
+    trusted: m.Boundary | None
+    """The latest that is known to be from before."""
+    text: str
+
+
+class Health(Message, frozen=True):
+    """All that a node's watcher knows. Each replaces the one before."""
+
+    findings: tuple[Finding, ...] = ()
+    suspected: tuple[str, ...] = ()
+    """Topics of signs that have not lasted long enough yet."""
+    gaps: tuple[str, ...] = ()
+    has_gpus: bool = False
+    model: str = ""
+    nvlink_domain: str = ""
+    taint: Taint | None = None
+    """Until a generation has begun that is free of it."""
+
+
+class Pace(Message, frozen=True):
+    seconds: float
+    """For which the node's slowest rank computes by itself in a step."""
+
+
+class Uphold(Message, frozen=True):
+    """This finding is no noise. Keep it, for later coordinators too."""
+
+    finding: Finding
+
+
+class Examine(m.Order, frozen=True):
+    """Look at the GPUs now."""
+
+
+class Examined(m.Reply, frozen=True):
+    pass
+
+
 class Contact(Struct, frozen=True):
     host: str
     """The address from which this agent reaches the coordinator."""
@@ -78,6 +120,7 @@ class Hello(Message, frozen=True):
     """The signal that asked this node to stop under an earlier coordinator."""
     switches: tuple[str, ...] = ()
     """Above the node in Slurm's topology, from the top down."""
+    health: Health = Health()
 
 
 class Claim(Struct, frozen=True):
@@ -92,6 +135,8 @@ class Claim(Struct, frozen=True):
     seats: tuple[Seat, ...] = ()
     holders: tuple[str, ...] = ()
     """Who had each seat, for naming a node that is gone."""
+    models: tuple[str, ...] = ()
+    """Of each seat's GPUs."""
 
 
 class Beat(Message, frozen=True):
@@ -271,9 +316,9 @@ class Outcome(Message, frozen=True):
 StorageOrder = OpenFolder | Write | Publish | Load
 StorageReply = FolderOpened | Written | Published | Loaded
 NodeOrder = OpenStore | Fetch | Survey | Start | Signal | StopWorkers
-NodeReply = StoreOpened | Fetched | Surveyed | Halted | WorkersStopped
+NodeReply = StoreOpened | Fetched | Surveyed | Halted | WorkersStopped | Examined
 ToCrew = m.WorkerOrder | NodeOrder | StorageOrder | Guard | LogOnly | m.LoopEnded
-ToAgent = ToCrew | HandOver | End | Fence | Beat
-FromAgent = (
-    m.WorkerReply | NodeReply | StorageReply | m.Notice | m.Fault | m.LoopEnded | Standing | Beat | Signalled
-)
+ToNode = ToCrew | Uphold | Examine
+ToAgent = ToNode | HandOver | End | Fence | Beat
+_Report = m.Notice | m.Fault | m.LoopEnded | Pace | Standing | Health | Beat | Signalled
+FromAgent = m.WorkerReply | NodeReply | StorageReply | _Report

@@ -96,7 +96,7 @@ class Attempt:
         for node in self.newcomers:
             if node.is_gone:
                 raise Interrupted(f"{node.name} has gone")
-            if self.yields and (node.flag or node.terminated):
+            if self.yields and (node.flag or node.terminated or node.ailment):
                 raise Interrupted(wording.why_leaving(node))
         if self.yields and job.coverage().level in ("over", "refused"):
             raise Interrupted(job.coverage().reason or "the step loop has ended")

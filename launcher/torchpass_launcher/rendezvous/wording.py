@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterable
 
+from torchpass_launcher.health.findings import Finding
 from torchpass_launcher.rendezvous.job import Fault, Node
 from torchpass_launcher.rendezvous.protocol import Exit, Seat
 
@@ -27,11 +28,23 @@ def why_leaving(node: Node) -> str:
         )
     if node.terminated:
         return f"{node.name} got {signal_name(node.terminated[0])}"
+    if node.ailment:
+        return sickness(node.name, node.ailment)
     return f"{node.name} was asked to migrate"
 
 
+def sickness(node: str, finding: Finding) -> str:
+    return f"{node} is unhealthy ({finding.text})"
+
+
+def failed(node: str, cause: str) -> str:
+    return f"{node} is treated as failed ({cause})"
+
+
 def trigger(node: Node) -> str:
-    return node.flag.kind if node.flag else "signal" if node.terminated else "migrate"
+    if node.flag:
+        return node.flag.kind
+    return "signal" if node.terminated else "health" if node.ailment else "migrate"
 
 
 def ending(exit: Exit) -> str:
@@ -41,6 +54,8 @@ def ending(exit: Exit) -> str:
 
 
 def fault(fault: Fault) -> str:
+    if fault.is_sick:
+        return f"on {fault.node}, {fault.text}"
     if fault.kind == "lost":
         return f"{fault.node} is lost"
     return f"rank {fault.rank} on {fault.node} has failed: {fault.text.splitlines()[0][:300]}"

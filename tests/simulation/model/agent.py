@@ -3,6 +3,7 @@
 from collections import deque
 
 from simulation.model.crew import Crew
+from simulation.model.health import Watcher
 from simulation.model.network import HANG_UP, Link
 from simulation.model.role import Role
 from torchpass_hpc.wire import messages as m
@@ -18,6 +19,7 @@ class Agent:
     def __init__(self, world, name):
         self.name = name
         self.crew = Crew(world, name, self.report)
+        self.watcher = Watcher(world, self.crew, self.report)
         self.role = None
         self.is_alive = True
         self.is_fenced = False
@@ -67,7 +69,7 @@ class Agent:
             self.replies.append(message)
         if self._link:
             self._link.up.send(message)
-        elif not isinstance(message, p.Standing):
+        elif not isinstance(message, (p.Standing, p.Health)):
             self._unsent.append(message)
 
     def take_signal(self, signum):
@@ -85,6 +87,8 @@ class Agent:
             self._stay_fenced()
         elif isinstance(message, p.End):
             self.exit()
+        elif isinstance(message, (p.Uphold, p.Examine)):
+            self.watcher.take(message)
         else:
             self.crew.take(message)
 
@@ -137,6 +141,8 @@ class Agent:
                 standing=self.crew.standing,
                 is_rejoining=self._has_joined,
                 leaving_on=self._leaving_on,
+                switches=("top", self._world.shape.switches[int(self.name[1:]) - 1 :][:1]),
+                health=self.watcher.latest,
             )
             for message in (hello, *self._unsent):
                 self._link.up.send(message)
@@ -171,7 +177,7 @@ class Agent:
             ballot = election.Ballot(last, votes, world.now - began, silence, is_dead, self._timeout)
             if not (members := election.decide(ballot, self.name)):
                 return
-            world.claim(p.Claim(term, self.name, (), term, members, last.seats, last.holders))
+            world.claim(p.Claim(term, self.name, (), term, members, last.seats, last.holders, last.models))
         if self.name in world.claims[term].members:
             self.follow(world.claims[term])
         else:

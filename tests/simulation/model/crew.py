@@ -28,6 +28,7 @@ class Crew:
         self.generation = None
         """The one whose copies it sends and takes."""
         self.refusals = 0
+        self.after_order = lambda order: None
         self._world = world
         self._report = report
         self._orders = deque()
@@ -112,7 +113,8 @@ class Crew:
 
     def _work_off(self):
         while self._orders and not self._is_busy:
-            self._obey(self._orders.popleft())
+            self._obey(order := self._orders.popleft())
+            self.after_order(order)
 
     def _obey(self, order):
         if isinstance(order, m.Order) and order.attempt > self.standing.attempt:
@@ -169,6 +171,7 @@ class Crew:
         self.update(is_settled=False)
         self._report(p.WorkersStopped(order.attempt))
         self._is_busy = self._has_fault = False
+        self.after_order(order)
         self._work_off()
 
     def _start(self, order):

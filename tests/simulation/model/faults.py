@@ -75,6 +75,23 @@ class Faults:
     def drain(self, node):
         self._world.scheduler.flags[node] = NodeFlag("drain", "fan swap")
 
+    def sicken(self, node, signal="ecc_corrected"):
+        """With the action that the policy gives that signal."""
+        self._world.agents[node].watcher.find(signal)
+
+    def heal(self, node):
+        self._world.agents[node].watcher.clear()
+
+    def corrupt(self, node, steps=0):
+        """An uncorrected error, which is noticed that many snapshots later."""
+        self._world.agents[node].watcher.corrupt(steps)
+
+    def equip(self, node, model="H100", domain="", spare_gpus=0):
+        self._world.agents[node].watcher.equip(model, domain, spare_gpus)
+
+    def report_pace(self, node, milliseconds):
+        self._world.agents[node].report(p.Pace(milliseconds / 1000))
+
     def migrate(self, node, to=None):
         if role := self._world.role:
             role.tickets.add(ticket := len(self._world.faults))

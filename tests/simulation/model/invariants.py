@@ -7,7 +7,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 
-_HARMLESS = {"delay", "echo", "slurmctld_down", "flap", "warn"}
+_HARMLESS = {"delay", "echo", "slurmctld_down", "flap", "warn", "equip", "heal", "report_pace"}
 _ANNOUNCED = {"drain", "migrate"}
 _SURVIVABLE = {"kill", "device_error", "crash", "kill_agent", "partition"}
 _EXCUSES_FOR_FAILING = {"fail_script", "curse", "terminate", "cancel"}
@@ -24,6 +24,12 @@ class Invariants:
         self._judged = None
         self._has_stepped = False
         self._newest_step = 0
+        self._doubts = {}
+        """For each coordinator, the snapshots that it has been told are in doubt: (step, generation)."""
+
+    def on_taint_told(self, role, trusted):
+        first = trusted[1] + 1 if trusted else self._world.shape.resume_from + 1
+        self._doubts.setdefault(role, set()).update(list(enumerate(self._history))[first:])
 
     def on_run(self, worker):
         other, self._runners[worker.rank] = self._runners.get(worker.rank, worker), worker
@@ -88,7 +94,10 @@ class Invariants:
     def check_resumable(self, step, origins):
         assert set(origins) == set(self._history[step : step + 1]), f"step {step} is of a voided timeline"
         is_from_disk = step and step == self._world.shape.resume_from
-        assert step >= self._newest_step - 1 or is_from_disk, f"step {step} is more than one step behind"
+        doubts = self._doubts.get(self._world.role, ())
+        assert not any((step, origin) in doubts for origin in origins), f"step {step} is in doubt"
+        is_excused = is_from_disk or "corrupt" in self._world.faults
+        assert step >= self._newest_step - 1 or is_excused, f"step {step} is more than one step behind"
 
     def _check_cost(self, failures, faults, status):
         shape = self._world.shape
@@ -105,13 +114,16 @@ class Invariants:
         )
         assert seat == expected and set(order.ranks) <= set(seat.ranks), "a seat has changed"
         assert not standing.is_condemned, f"{name} is condemned"
+        node = role.machine.job.nodes[name]
+        is_newcomer = node.seat is None
+        assert not (is_newcomer and node.ailment), f"{name} is sick"
         assert name not in self._unfit.get(role, ()), f"{name} is draining"
         if set(world.faults) <= {"fail_script"}:
             assert name == f"n{seat.index + 1}", "a script's failure has used a spare"
         if order.origin == "fresh":
             self._check_fenced(role)
             self._newest_step = 0
-            is_excused = self._has_stepped or {"refuse", "fail_script"} & set(world.faults)
+            is_excused = self._has_stepped or {"refuse", "fail_script", "corrupt"} & set(world.faults)
             assert not shape.resume_from or is_excused, "the stored snapshot is passed over"
 
     def _check_fenced(self, role):

@@ -18,6 +18,7 @@ class Role:
         self._world = world
         self._began = world.now
         self._links = {}
+        self._taints = {}
         self._newcomer = None
         self._claims = deque()
         self._poll_at = 0.0
@@ -33,6 +34,13 @@ class Role:
         if isinstance(message, p.Hello):
             self._greet(link, message)
         elif self._links.get(link.name) is link:
+            if (
+                isinstance(message, p.Health)
+                and message.taint
+                and message.taint != self._taints.get(link.name)
+            ):
+                self._taints[link.name] = message.taint
+                self._world.invariants.on_taint_told(self, message.taint.trusted)
             self.handle(e.Disconnected(link.name) if message is HANG_UP else e.Heard(link.name, message))
 
     def close(self):

@@ -4,12 +4,21 @@ import heapq
 import itertools
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from simulation.model.agent import Agent
 from simulation.model.invariants import Invariants
 from simulation.model.network import Network
 from simulation.model.scheduler import Scheduler
 from simulation.model.transcript import Transcript
-from torchpass_launcher.config.settings import LaunchSettings, MoveSettings, Settings, SlurmSettings
+from torchpass_launcher.config.settings import (
+    HealthRule,
+    HealthSettings,
+    LaunchSettings,
+    MoveSettings,
+    Settings,
+    SlurmSettings,
+)
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Plan
 
@@ -34,6 +43,10 @@ class Shape:
     resume_from: int = 0
     time_limit: int = 0
     disk_delay: float = 0.02
+    switches: str = ""
+    """A letter for each node."""
+    log_only: bool = False
+    stragglers: str = "log"
 
 
 class World:
@@ -41,9 +54,10 @@ class World:
         """With no source of randomness, every delay is half of its limit."""
         names = tuple(f"n{number + 1}" for number in range(shape.seats + shape.spares))
         self.shape = shape
-        self.settings = _SETTINGS
+        policy = (HealthRule("straggler", shape.stragglers, sustain=3.0),)
+        self.settings = replace(_SETTINGS, health=HealthSettings(0.5, (), policy, bool(shape.log_only)))
         resume = "requeued" if shape.resume_from else ""
-        self.plan = Plan("7", shape.seats, names, _SETTINGS, int(bool(resume)), resume, "state")
+        self.plan = Plan("7", shape.seats, names, self.settings, int(bool(resume)), resume, "state")
         self.now = 0.0
         self.ending = None
         self.claims = [p.Claim(0, names[0], ())]

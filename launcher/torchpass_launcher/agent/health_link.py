@@ -1,0 +1,163 @@
+"""Runs the node's health watcher, puts spare GPUs in the place of sick ones, and tells the coordinator."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.agent.crew import Crew
+from torchpass_launcher.agent.gpus import Gpus
+from torchpass_launcher.agent.provenance import Provenance
+from torchpass_launcher.agent.workers import Worker
+from torchpass_launcher.health.findings import Finding, Key
+from torchpass_launcher.health.gpus import NO_DRIVER
+from torchpass_launcher.health.watcher import Watcher
+from torchpass_launcher.rendezvous import protocol as p
+
+_EXAMINATION = 5.0
+
+
+class HealthLink:
+    def __init__(self, assignment: Assignment, report: Callable[[p.FromAgent], None]) -> None:
+        self.latest = p.Health()
+        self._node = assignment.node
+        self._settings = assignment.settings.health
+        self._report = report
+        self._loop = asyncio.get_running_loop()
+        self._watcher = Watcher(self._settings, self._node, os.environ, self._on_look)
+        self._looked = asyncio.Event()
+        self._crew: Crew | None = None
+        self._upheld: dict[Key, Finding] = {}
+        self._benched: list[str] = []
+        self._provenance = Provenance()
+        self._taint: p.Taint | None = None
+        self._tainting_gpus: set[str] = set()
+        self._paces: dict[int, float] = {}
+        self._pace_sent_at = 0.0
+        self._watcher.start()
+
+    async def attach(self, crew: Crew) -> None:
+        """Waits for the first look, so that a node that is sick from the start is given no ranks."""
+        await self._wait(lambda: self._watcher.has_looked(), self._watcher.patience + 1.0)
+        self._crew, crew.observer = crew, self._observe
+        self.update()
+
+    async def examine(self, order: p.Examine) -> None:
+        asked = time.monotonic()
+        self._watcher.gpu_source.hurry()
+        await self._wait(lambda: self._watcher.has_looked(asked, only_at_gpus=True), _EXAMINATION)
+        self.update()
+        self._report(p.Examined(order.attempt))
+
+    def take_order(self, order: p.ToCrew | p.Uphold) -> None:
+        """Once the crew has carried it out."""
+        match order:
+            case p.Uphold(finding):
+                self._upheld[finding.key] = finding
+            case p.Start(origin="fresh"):
+                self._provenance.begin(None, ())
+                self._taint = None
+            case m.Commit(boundary=boundary) if self._crew:
+                if boundary or not order.is_member:
+                    ranks = [worker.rank for worker in self._crew.workers] if order.is_member else []
+                    self._provenance.begin(boundary, ranks)
+                trusted = self._taint.trusted if self._taint else None
+                if boundary is None or (trusted and boundary <= trusted):
+                    self._taint = None
+                self._paces.clear()
+        self.update()
+
+    def update(self) -> None:
+        if not self._crew:
+            return
+        findings, gaps = self._findings(), self._watcher.gaps()
+        if not self._settings.log_only:
+            self._note_taints(findings, [each for each in self._crew.workers if not each.is_tentative])
+            self._replace_gpus(
+                self._crew.gpus, {each.subject for each in findings if each.is_of_gpu and each.acts}
+            )
+        gpus = self._watcher.gpu_source.gpus or ()
+        health = p.Health(
+            findings=tuple(self._in_context(each, self._crew) for each in findings),
+            suspected=self._watcher.suspected(),
+            gaps=gaps,
+            has_gpus=NO_DRIVER not in gaps or bool(self._crew.gpus.in_use),
+            model=", ".join(sorted({gpu.model for gpu in gpus if gpu.model})),
+            nvlink_domain=next((gpu.nvlink_domain for gpu in gpus if gpu.nvlink_domain), ""),
+            taint=self._taint,
+        )
+        if health != self.latest:
+            self.latest = health
+            self._report(health)
+
+    def _findings(self) -> list[Finding]:
+        """Hardware that is no longer used looks well, so only a check that passes again is forgiven."""
+        found = {finding.key: finding for finding in self._watcher.findings()}
+        self._upheld = {
+            key: each for key, each in self._upheld.items() if each.signal != "check" or key in found
+        }
+        return list((found | self._upheld).values())
+
+    def _note_taints(self, findings: list[Finding], workers: list[Worker]) -> None:
+        for finding in findings:
+            gpu, since = finding.subject, finding.tainted_since
+            if since is None or gpu in self._tainting_gpus:
+                continue
+            if any(_uses(worker, gpu) for worker in workers) or self._provenance.has_used(gpu, since):
+                self._tainting_gpus.add(gpu)
+                trusted = self._provenance.trusted(gpu, since, [worker.rank for worker in workers])
+                if self._taint and trusted:
+                    trusted = self._taint.trusted and min(trusted, self._taint.trusted)
+                self._taint = p.Taint(trusted, finding.text)
+
+    def _replace_gpus(self, gpus: Gpus, sick: set[str]) -> None:
+        """For workers that start from now on. A GPU whose signal proves to be noise is a spare again."""
+        idle = [*gpus.spares, *self._benched]
+        gpus.spares[:] = [name for name in idle if name not in sick]
+        self._benched = [name for name in idle if name in sick]
+        for index, name in enumerate(gpus.in_use):
+            if name in sick and (change := gpus.replace(index)):
+                self._benched.append(name)
+                self._report(m.Notice(f"on {self._node}, for new workers, {change}"))
+
+    def _in_context(self, finding: Finding, crew: Crew) -> Finding:
+        gpu = finding.subject
+        if not (finding.is_of_gpu and finding.acts) or not crew.gpus.in_use or gpu in crew.gpus.in_use:
+            return replace(finding, is_replaced=False)
+        if any(_uses(worker, gpu) for worker in crew.workers):
+            return replace(finding, is_replaced=True)
+        return replace(finding, action="log", is_upheld=False, is_replaced=False)
+
+    def _observe(self, worker: Worker, message: m.FromWorker) -> None:
+        now = time.monotonic()
+        if isinstance(message, m.Keep) and message.mark:
+            self._provenance.note(worker.rank, message.mark.boundary, now, worker.gpus or None)
+        elif isinstance(message, m.Pace):
+            self._paces[worker.rank] = message.seconds
+            if now >= self._pace_sent_at + self._settings.interval:
+                self._pace_sent_at = now
+                self._report(p.Pace(max(self._paces.values())))
+
+    def _on_look(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._take_look)
+
+    def _take_look(self) -> None:
+        self._looked.set()
+        self.update()
+
+    async def _wait(self, is_done: Callable[[], bool], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        with suppress(asyncio.TimeoutError):
+            while not is_done():
+                self._looked.clear()
+                await asyncio.wait_for(self._looked.wait(), deadline - time.monotonic())
+
+
+def _uses(worker: Worker, gpu: str) -> bool:
+    return not worker.gpus or gpu in worker.gpus

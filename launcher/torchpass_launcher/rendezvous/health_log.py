@@ -1,0 +1,52 @@
+"""What the job's record says of the nodes' health: each thing once."""
+
+from torchpass_launcher.health.findings import Finding
+from torchpass_launcher.rendezvous import wording
+from torchpass_launcher.rendezvous.job import Job, Node
+
+_NODES_PRINTED = 5
+
+
+def tell_of_launch(job: Job) -> None:
+    for node in job.present():
+        tell_news(job, node)
+        for finding in node.verdicts.values():
+            tell_verdict(job, node, finding)
+
+
+def tell_news(job: Job, node: Node) -> None:
+    """What a node brings to a new coordinator, the old one has told."""
+    for gap in node.health.gaps:
+        if job.is_news(gap) and not job.is_rejoining:
+            (job.log if node.health.has_gpus else job.note)("health_unwatched", gap, node=node.name)
+    for finding in node.health.findings:
+        if not finding.acts:
+            tell_once(job, node, finding)
+
+
+def tell_once(job: Job, node: Node, finding: Finding) -> None:
+    if job.is_news(f"{node.name} {finding.key}") and not job.is_rejoining:
+        _tell(job, node, finding)
+
+
+def tell_verdict(job: Job, node: Node, finding: Finding) -> None:
+    job.is_news(f"{node.name} {finding.key}")
+    if job.settings.health.log_only:
+        would = "be treated as failed" if finding.action == "fail" else "hold no ranks"
+        _tell(job, node, finding, f". Without health.log_only it would {would}")
+    elif not node.seat and not node.has_left and finding is node.ailment:
+        reason = f"{wording.sickness(node.name, finding)}, so it gets no ranks"
+        job.warn("node_set_aside", reason, node=node.name, signal=finding.signal)
+    else:
+        _tell(job, node, finding)
+
+
+def _tell(job: Job, node: Node, finding: Finding, consequence: str = "") -> None:
+    job.times_told[finding.topic] += 1
+    (job.warn if job.times_told[finding.topic] <= _NODES_PRINTED else job.note)(
+        "health_signal",
+        f"{node.name}: {finding.text}{consequence}",
+        node=node.name,
+        signal=finding.signal,
+        action=finding.action,
+    )

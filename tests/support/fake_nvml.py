@@ -1,0 +1,65 @@
+"""Gives nodes GPUs that do as a test says, behind the real pynvml. fake_nvml.c reads these files."""
+
+import subprocess
+import time
+from pathlib import Path
+
+NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, LOST, RESET_REQUIRED, UNKNOWN = (
+    f"!{code}" for code in (3, 4, 9, 15, 16, 999)
+)
+_XID, _UNCORRECTED = 8, 2
+_HEALTHY = {
+    "init": 0,
+    "model": "NVIDIA H100",
+    "corrected": 0,
+    "uncorrected": 0,
+    "rows": 0,
+    "pending": 0,
+    "temperature": 50,
+    "slowdown_temperature": 90,
+    "clock_reasons": 0,
+    "event_types": 0xFF,
+    "field230_0": 0,
+    "field91_0": 2,
+    "link0": 1,
+    "link1": 1,
+}
+
+
+def rising(per_second):
+    return f"+{per_second} {time.time()}"
+
+
+class FakeNvml:
+    def __init__(self, directory, nodes, gpus=1):
+        self.directory = Path(directory)
+        self.directory.mkdir(exist_ok=True)
+        source, library = Path(__file__).with_suffix(".c"), self.directory / "libnvidia-ml.so.1"
+        subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, source], check=True)
+        self.env = {
+            "LD_LIBRARY_PATH": str(self.directory),
+            "FAKE_NVML": str(self.directory),
+            "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
+        }
+        for node in nodes:
+            (self.directory / node).mkdir()
+            (self.directory / node / "events").touch()
+            for gpu in range(gpus):
+                self.set(node, gpu, uuid=f"GPU-{gpu}{node}", **_HEALTHY)
+
+    def set(self, node, gpu=0, **values):
+        for key, value in values.items():
+            draft = self.directory / node / "draft"
+            draft.write_text(str(value))
+            draft.replace(draft.with_name(f"{gpu}.{key}"))
+
+    def raise_xid(self, node, code, gpu=0):
+        self._raise(node, gpu, _XID, code)
+
+    def raise_uncorrected_error(self, node, gpu=0):
+        self._raise(node, gpu, _UNCORRECTED, 0)
+        self.set(node, gpu, uncorrected=1)
+
+    def _raise(self, node, gpu, kind, data):
+        with open(self.directory / node / "events", "a") as events:
+            events.write(f"{gpu} {kind} {data}\n")

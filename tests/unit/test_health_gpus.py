@@ -1,0 +1,231 @@
+"""The watcher reads GPUs through the real pynvml, from a libnvidia-ml.so.1 that the tests script."""
+
+import ctypes.util
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from support import fake_nvml
+from support.fake_nvml import FakeNvml, rising
+from support.waiting import wait_until
+
+# In a process of its own, since the loader reads LD_LIBRARY_PATH only at the start.
+WATCH = """
+import msgspec, os, sys, threading
+from torchpass_launcher.config.settings import HealthSettings
+from torchpass_launcher.health.watcher import Watcher
+
+def show():
+    view = [watcher.findings(), watcher.gaps(), watcher.gpu_source.gpus, watcher.has_looked()]
+    os.write(1, msgspec.json.encode(view) + b"\\n")
+
+watcher = Watcher(msgspec.json.decode(sys.argv[1], type=HealthSettings), "n1", os.environ, show)
+watcher.start()
+threading.Event().wait()
+"""
+SUSTAINED = (
+    "ecc_corrected",
+    "nvlink_errors",
+    "nvlink_down",
+    "hw_slowdown",
+    "temperature",
+    "temperature_trend",
+)
+
+
+class Watching:
+    def __init__(self, directory, env, **settings):
+        policy = [{"name": name, "sustain": 0.4} for name in SUSTAINED]
+        self._path = directory / "views"
+        with open(self._path, "w") as views:
+            arguments = [
+                sys.executable,
+                "-c",
+                WATCH,
+                json.dumps({"interval": 0.05, "policy": policy} | settings),
+            ]
+            self.process = subprocess.Popen(arguments, env=os.environ | env, stdout=views)
+        wait_until(lambda: self._views() and self._views()[-1][3], "the first look")
+
+    def _views(self):
+        return [json.loads(line) for line in self._path.read_text().split("\n")[:-1]]
+
+    def findings(self):
+        return {(each["signal"], each["subject"]): each for each in self._views()[-1][0]}
+
+    def actions(self):
+        return {key: finding["action"] for key, finding in self.findings().items()}
+
+    def gaps(self):
+        return self._views()[-1][1]
+
+    def gpus(self):
+        return self._views()[-1][2]
+
+    def let_look(self, times=3):
+        seen = len(self._views())
+        wait_until(lambda: len(self._views()) >= seen + times, "more looks")
+
+    def probes(self):
+        return psutil.Process(self.process.pid).children()
+
+
+@pytest.fixture
+def watch(tmp_path):
+    started = []
+
+    def start(nvml, env=None, **settings):
+        started.append(Watching(tmp_path, nvml.env | (env or {}), **settings))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.process.kill()
+        each.process.wait()
+
+
+def test_each_signal_is_found_on_its_gpu_and_old_damage_is_not(tmp_path, watch):
+    faults = [
+        ("ecc_corrected", "move", {"corrected": rising(10**4)}),
+        ("ecc_uncorrected", "fail", {"uncorrected": 6}),
+        ("row_remap_failed", "move", {"remap_failed": 1}),
+        ("memory_repair", "log", {"rows": 10}),
+        ("temperature", "move", {"temperature": 88}),
+        ("hw_slowdown", "move", {"clock_reasons": 0x48}),
+        ("nvlink_errors", "move", {"field163_1": rising(100)}),
+        ("nvlink_errors", "move", {"field208_0": rising(100)}),
+        ("nvlink_down", "move", {"link0": 0}),
+        ("gpu_lost", "fail", {"every": fake_nvml.LOST}),
+        ("gpu_reset", "fail", {"field230_0": 1}),
+        ("gpu_reset", "fail", {"every": fake_nvml.RESET_REQUIRED}),
+        ("gpu_drain", "move", {"field230_0": 4}),
+        ("retired_pages", "move", {"pages": 40}),
+    ]
+    old, healthy = len(faults) - 1, len(faults)
+    nvml = FakeNvml(tmp_path, ["n1"], gpus=len(faults) + 1)
+    for gpu in range(healthy + 1):
+        nvml.set("n1", gpu, corrected=7, uncorrected=5, rows=9, link1=0, field163_1=3, field208_0=0)
+    nvml.set("n1", old, rows=fake_nvml.NOT_SUPPORTED, pages=30)
+    nvml.raise_xid("n1", 79)
+    watching = watch(nvml)
+    watching.let_look(15)
+    assert (watching.findings(), watching.gaps()) == ({}, [])
+
+    for gpu, (_, _, values) in enumerate(faults):
+        nvml.set("n1", gpu, **values)
+    # Counters that are reset, a power cap and software's own slowdown.
+    nvml.set("n1", healthy, corrected=0, uncorrected=0, clock_reasons=0x24)
+    expected = {(name, str(gpu)): action for gpu, (name, action, _) in enumerate(faults)}
+    expected["memory_repair", str(old)] = "log"
+    wait_until(lambda: watching.actions() == expected, "every signal, and no other")
+    tainting = [key for key, finding in watching.findings().items() if finding["tainted_since"]]
+    assert tainting == [("ecc_uncorrected", "1")]
+    assert watching.findings()["gpu_lost", "9"]["text"] == "GPU 9 (GPU-9n1) has fallen off the bus"
+
+
+def test_xids_arrive_between_rounds_and_only_from_the_jobs_own_gpus(tmp_path, watch):
+    nvml = FakeNvml(tmp_path, ["n1"], gpus=5)
+    nvml.set("n1", 0, uuid=fake_nvml.NO_PERMISSION)
+    nvml.set("n1", 3, clique=12)
+    policy = [{"name": "xid_109", "action": "move"}, {"name": "xid_63", "action": "ignore"}]
+    watching = watch(nvml, {"CUDA_VISIBLE_DEVICES": "GPU-3, 0,MIG-4n1"}, interval=3600, policy=policy)
+    found = [(gpu["name"], gpu["uuid"], gpu["nvlink_domain"]) for gpu in watching.gpus()]
+    assert found == [
+        ("GPU-3", "GPU-3n1", "07" * 16 + ".12"),
+        ("0", "GPU-1n1", ""),
+        ("MIG-4n1", "GPU-4n1", ""),
+    ]
+
+    nvml.raise_xid("n1", 79, gpu=2)
+    for code in (13, 31, 43, 45, 63, 94, 109, 119):
+        nvml.raise_xid("n1", code, gpu=1)
+    nvml.raise_xid("n1", 48, gpu=3)
+    wait_until(lambda: ("xid_48", "GPU-3") in watching.findings(), "the last Xid")
+    assert watching.actions() == {
+        **{(f"xid_{code}", "0"): "log" for code in (13, 31, 43, 45, 94)},
+        ("xid_109", "0"): "move",
+        ("xid_119", "0"): "fail",
+        ("xid_48", "GPU-3"): "fail",
+    }
+
+
+def test_a_hung_or_killed_probe_is_replaced_and_the_baseline_stays(tmp_path, watch):
+    nvml = FakeNvml(tmp_path, ["n1"])
+    watching = watch(nvml, probe_timeout=3)
+    wait_until(watching.gpus, "the GPUs")
+    watching.let_look()
+    (first,) = watching.probes()
+
+    nvml.set("n1", field230_0="hang")
+    wait_until(lambda: watching.actions() == {("driver_hang", ""): "log"}, "the hang")
+    wait_until(lambda: not first.is_running(), "the probe to be ended")
+    nvml.set("n1", uncorrected=1, field230_0=0)
+    wait_until(lambda: watching.actions() == {("ecc_uncorrected", "0"): "fail"}, "the error of that time")
+
+    (second,) = watching.probes()
+    nvml.set("n1", uuid="GPU-another")
+    second.send_signal(signal.SIGKILL)
+    wait_until(lambda: ("gpu_lost", "0") in watching.findings(), "the GPU to be missed by its UUID")
+    (third,) = watching.probes()
+    watching.process.kill()
+    wait_until(lambda: not third.is_running() or third.status() == psutil.STATUS_ZOMBIE, "it to follow")
+
+
+@pytest.mark.parametrize(
+    ("values", "visible", "gap"),
+    [
+        ({"init": fake_nvml.DRIVER_NOT_LOADED}, "0", "GPUs are not watched: Driver Not Loaded"),
+        ({"init": fake_nvml.UNKNOWN}, "0", "GPUs are not watched: Unknown Error"),
+        ({"corrected": fake_nvml.NOT_SUPPORTED}, "0,1", "NVML does not report ECC errors (Not Supported)"),
+        ({"temperature": fake_nvml.UNKNOWN}, "0", "NVML does not report temperature (Unknown Error)"),
+        ({"event_types": 0}, "0", "NVML does not report Xid events"),
+        ({}, "7", "CUDA_VISIBLE_DEVICES has 7, which names no single GPU"),
+        ({"model": "NVIDIA T400"}, "1", "Set CUDA_DEVICE_ORDER=PCI_BUS_ID"),
+    ],
+)
+def test_what_cannot_be_watched_is_no_fault(tmp_path, watch, values, visible, gap):
+    nvml = FakeNvml(tmp_path, ["n1"], gpus=2)
+    nvml.set("n1", **values)
+    watching = watch(nvml, {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": ""})
+    (said,) = wait_until(watching.gaps, "the gap")
+    assert gap in said
+    assert watching.findings() == {}
+
+
+def probe_once(directory, env, **health):
+    (directory / "site.yaml").write_text(json.dumps({"health": {"interval": 0.05} | health}))
+    env = os.environ | env | {"TORCHPASS_CONFIG": str(directory / "site.yaml"), "SLURMD_NODENAME": "n1"}
+    command = [sys.executable, "-m", "torchpass_launcher.health.once"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    return done.returncode, done.stdout.splitlines()
+
+
+def test_one_probe_with_no_job_says_why_it_condemns_the_node(tmp_path):
+    nvml = FakeNvml(tmp_path, ["n1"], gpus=3)
+    env = nvml.env | {"CUDA_VISIBLE_DEVICES": ""}
+    nvml.set("n1", 0, corrected=10**6, pending=1)
+    assert probe_once(tmp_path, env) == (0, ["nothing condemns this node"])
+
+    nvml.set("n1", 1, corrected=rising(1000))
+    nvml.set("n1", 2, uncorrected=1)
+    health = {
+        "checks": [{"name": "scratch", "command": ["test", "-d", str(tmp_path / "scratch")]}],
+        "policy": [{"name": "ecc_corrected", "sustain": 0.2}],
+    }
+    status, (uncorrected, check, corrected) = probe_once(tmp_path, env, **health)
+    assert (status, uncorrected) == (1, "GPU 2 (GPU-2n1) has had an uncorrected ECC error")
+    assert check == "the check scratch exits with status 1"
+    assert corrected.startswith("GPU 1 (GPU-1n1) corrects ")
+    assert probe_once(tmp_path, env, **health, log_only=True)[0] == 0
+
+
+@pytest.mark.skipif(bool(ctypes.util.find_library("nvidia-ml")), reason="this machine has a driver")
+def test_without_a_driver_no_process_is_started(tmp_path, watch):
+    watching = watch(FakeNvml(tmp_path, []), {"LD_LIBRARY_PATH": ""})
+    assert watching.gaps() == ["GPUs are not watched: there is no libnvidia-ml.so.1"]
+    assert (watching.findings(), watching.probes()) == ({}, [])

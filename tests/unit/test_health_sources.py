@@ -1,0 +1,212 @@
+"""Thresholds on a clock of the tests' own, ports in a made-up sysfs, real check commands, and the policy."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.waiting import wait_until
+from torchpass_launcher.agent.provenance import Provenance
+from torchpass_launcher.config import loader
+from torchpass_launcher.config.settings import HealthCheck, HealthSettings
+from torchpass_launcher.config.units import format_duration
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.health import readings as r
+from torchpass_launcher.health.checks import Check
+from torchpass_launcher.health.findings import Judge
+from torchpass_launcher.health.gpu_signs import GpuSigns
+from torchpass_launcher.health.infiniband import Ports
+from torchpass_launcher.health.policy import RULES, Policy, Rule
+
+POLICY = Policy(HealthSettings())
+TEN_MINUTES = range(0, 600, 5)
+
+
+def first_found(look):
+    """When each signal first became a finding, under the default policy."""
+    judge, found = Judge(POLICY), {}
+    for now in TEN_MINUTES:
+        for finding in judge.weigh(look(now), now)[0]:
+            found.setdefault(finding.signal, now)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "expected"),
+    [
+        ("corrected", lambda now: 10**9 * (now >= 100), {}),
+        ("corrected", lambda now: now, {}),
+        ("corrected", lambda now: 10 * max(0, now - 100), {"ecc_corrected": 135}),
+        ("corrected", lambda now: 1000 * (now // 10), {"ecc_corrected": 40}),
+        ("temperature", lambda now: 89 if 100 <= now < 200 else 60, {}),
+        ("temperature", lambda now: min(70, 30 + now // 5), {}),
+        ("temperature", lambda now: 65 + now // 20, {"temperature_trend": 320, "temperature": 560}),
+        ("clock_reasons", lambda now: 0x08 * (now == 100), {}),
+        ("clock_reasons", lambda now: 0x40 * (now % 30 == 0), {"hw_slowdown": 150}),
+    ],
+)
+def test_a_burst_or_a_trickle_is_noise_and_a_lasting_signal_is_not(field, value, expected):
+    signs = GpuSigns(r.Gpu("0", "GPU-a"), POLICY, 5)
+
+    def look(now):
+        signs.take_reading(r.Reading("0", slowdown_temperature=90, **{field: value(now)}), now)
+        return signs.current(now)
+
+    assert first_found(look) == expected
+
+
+def test_an_uncorrected_error_is_dated_by_its_event_or_else_by_the_reading_before():
+    def date(*events):
+        signs = GpuSigns(r.Gpu("0", "GPU-a"), POLICY, 5)
+        signs.take_reading(r.Reading("0", uncorrected=0), 100)
+        for event in events:
+            signs.take_event(event, 104)
+        signs.take_reading(r.Reading("0", uncorrected=1), 105)
+        return next(sign.clean_at for sign in signs.current(105) if sign.signal == "ecc_uncorrected")
+
+    assert (date(), date(r.Event("0", 13, 103.9)), date(r.Event("0", 94, 103.9))) == (100, 100, 103.9)
+
+
+def test_only_snapshots_from_before_an_error_are_trusted():
+    taken = Provenance()
+    for step in range(3):
+        for rank, delay in ((0, 0.0), (1, 0.2)):
+            taken.note(rank, (0, step), step + delay, ["0", "1"])
+    assert [taken.trusted("1", since, [0, 1]) for since in (0.1, 1.1, 1.3, 9)] == [
+        None,
+        (0, 0),
+        (0, 1),
+        (0, 2),
+    ]
+    assert taken.trusted("1", 9, [0, 1, 2]) is None
+    assert not taken.has_used("2", 0)
+
+    taken.begin((0, 2), [])  # The ranks have moved away, with a snapshot that is in doubt.
+    assert (taken.has_used("1", 1.3), taken.trusted("1", 1.3, [])) == (True, (0, 1))
+    taken.begin((0, 7), [4])
+    assert (taken.has_used("1", 1.3), taken.trusted("1", 1.3, [4])) == (False, (0, 7))
+
+
+def write_port(root, device, is_up=True, rate=400, **counters):
+    port = root / device / "ports" / "1"
+    (port / "counters").mkdir(parents=True, exist_ok=True)
+    (port / "state").write_text("4: ACTIVE\n" if is_up else "1: DOWN\n")
+    (port / "phys_state").write_text("5: LinkUp\n" if is_up else "2: Polling\n")
+    (port / "rate").write_text(f"{rate} Gb/sec (4X NDR)\n")
+    for name, value in ({"link_downed": 9, "symbol_error": 500} | counters).items():
+        (port / "counters" / name).write_text(f"{value}\n")
+
+
+@pytest.mark.parametrize(
+    ("port", "expected"),
+    [
+        (lambda now: {"is_up": False}, {}),
+        (lambda now: {"is_up": not 100 <= now < 120}, {}),
+        (lambda now: {"is_up": now < 100}, {"ib_down": 130}),
+        (lambda now: {"link_downed": 9 + now // 100}, {"ib_flap": 300}),
+        (lambda now: {"link_downed": "N/A (no PMA)", "is_up": now % 100 != 50}, {"ib_flap": 250}),
+        (lambda now: {"symbol_error": 500 + 10**4 * (now >= 100)}, {}),
+        (lambda now: {"symbol_error": 100 * now}, {"ib_errors": 125}),
+        (lambda now: {"rate": 400 if now < 100 else 200}, {"ib_slow": 130}),
+    ],
+)
+def test_ports(tmp_path, port, expected):
+    ports = Ports(HealthSettings(infiniband=str(tmp_path)))
+
+    def look(now):
+        write_port(tmp_path, "mlx5_0", **port(now))
+        return ports.look(now).signs
+
+    assert first_found(look) == expected
+
+
+def test_an_adapter_that_has_gone_is_down(tmp_path):
+    ports = Ports(HealthSettings(infiniband=str(tmp_path)))
+    write_port(tmp_path, "mlx5_0")
+    assert ports.look(0).signs == ()
+    shutil.rmtree(tmp_path / "mlx5_0")
+    assert [sign.text for sign in ports.look(5).signs] == ["port mlx5_0:1 is down (it has gone)"]
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        (["true"], None),
+        (
+            ["sh", "-c", "head -c 300000 /dev/zero; echo; echo full >&2; exit 3"],
+            'exits with status 3 ("full")',
+        ),
+        (["sh", "-c", r"printf '\033[2J\377'; false"], 'exits with status 1 ("\\x1b[2J\ufffd")'),
+        (["sh", "-c", "kill -USR1 $$"], None),
+        (["sh", "-c", "kill -SEGV $$"], "has crashed with SIGSEGV"),
+        (["/no/such"], "cannot be run: /no/such: No such file or directory"),
+    ],
+)
+def test_checks(command, expected):
+    look = next(Check(HealthCheck("a", tuple(command), 60), 1, os.environ).looks())
+    texts = [finding.text for finding in Judge(POLICY).weigh(look.signs, 0)[0]]
+    assert texts == ([f"the check a {expected}"] if expected else [])
+
+
+def test_a_check_that_hangs_fails_and_is_killed_with_its_children(tmp_path):
+    command = ("sh", "-c", f"sleep 600 & echo $! > {tmp_path}/pid; wait")
+    (sign,) = next(Check(HealthCheck("a", command, 0.5), 1, os.environ).looks()).signs
+    assert sign.text == "the check a has not ended within 0.5 s"
+
+    def has_ended():
+        try:
+            return psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(has_ended, "the child to end")
+
+
+def load_policy(directory, entries):
+    (directory / "site.yaml").write_text(f"health:\n  policy: [{entries}]\n")
+    return Policy(loader.load_alone(str(directory / "site.yaml")).settings.health)
+
+
+def test_a_site_overrides_single_fields_and_single_xids(tmp_path):
+    entries = (
+        "{name: ecc_corrected, sustain: 5m}, {name: xid_fatal, action: Move}, {name: xid_79, action: log}"
+    )
+    policy = load_policy(tmp_path, entries)
+    assert policy.rule("ecc_corrected") == Rule("move", limit=100, sustain=300)
+    assert [policy.rule(f"xid_{code}").action for code in (79, 119, 48, 999)] == [
+        "log",
+        "move",
+        "fail",
+        "log",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("entry", "complaint"),
+    [
+        ("{name: ecc_corected, action: log}", "is not a signal. Did you mean ecc_corrected?"),
+        ("{name: check, action: drain}", "Write ignore, log, move or fail."),
+        ("{name: xid_31, action: move}", "is a fault of the program"),
+        ("{name: xid_application, action: fail}", "is a fault of the program"),
+        ("{name: gpu_lost, limit: 3}", "has no limit"),
+        ("{name: ib_flap, limit: 0}", "would always fire"),
+        ("{name: xid_48, sustain: 1m}", "counts as soon as it happens"),
+    ],
+)
+def test_a_bad_rule_is_refused_with_its_line(tmp_path, entry, complaint):
+    with pytest.raises(UsageError, match=rf"site.yaml:2: health.policy\[0\].*{re.escape(complaint)}"):
+        load_policy(tmp_path, entry)
+
+
+def test_the_manuals_table_is_the_policy():
+    page = (Path(__file__).parents[2] / "docs" / "health.md").read_text()
+    rows = re.findall(
+        r"^\| `(\w+)` \|.*\| (ignore|log|move|fail) \| (\S*) ?\| (\S*) ?\|$", page, re.MULTILINE
+    )
+    assert rows == [
+        (name, rule.action, str(rule.limit or ""), format_duration(rule.sustain) if rule.sustain else "")
+        for name, rule in RULES.items()
+    ]
