@@ -5,5 +5,9 @@ class Refusal(Exception):
     """This rank cannot be carried exactly. The text names the cause and the way out."""
 
 
+class CollectiveRefused(Refusal):
+    """Code that runs on some ranks only has called a collective."""
+
+
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"

@@ -391,7 +391,8 @@ def test_no_python_keeps_earlier_logs_and_tees_each_line_once(tmp_path, capfd):
         assert node.run(WORD="first") == node.run(again=True, WORD="second") == {0: 0}
         assert capfd.readouterr() == ("[default0]:first 0\n[default0]:second 0\n", "")
         assert (node.log("stdout.log.1"), node.log()) == ("first 0\n", "second 0\n")
-        assert [int(mask, 16) for mask in node.log("stderr.log").split()[1::2]] == [0, 0]
+        # The C library's own two signals are ignored in whatever `make` starts.
+        assert [int(mask, 16) & ~(3 << 31) for mask in node.log("stderr.log").split()[1::2]] == [0, 0]
         assert [notice.split()[0] for notice in node.notices] == ["--event-log-handler"]
 
 

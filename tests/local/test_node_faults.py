@@ -3,15 +3,7 @@
 import psutil
 import pytest
 
-from support.agents import agents, coordinator, has_ended, kill_agents
-
-
-def lose_while_held(job, *nodes):
-    job.wait_until_held()
-    orphans = kill_agents(job, *nodes)
-    job.wait_for(lambda: len(job.events("node_lost")) >= len(nodes), "the loss to be noticed")
-    job.let_go()
-    return orphans
+from support.agents import agents, coordinator, has_ended, kill_agents, lose_while_held
 
 
 def recoveries(job):

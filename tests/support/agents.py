@@ -48,3 +48,11 @@ def kill_agents(job, *nodes):
         agent.kill()
     job.wait_for(lambda: all(map(has_ended, orphans)), "the orphans to end")
     return orphans
+
+
+def lose_while_held(job, *nodes):
+    job.wait_until_held()
+    orphans = kill_agents(job, *nodes)
+    job.wait_for(lambda: len(job.events("node_lost")) >= len(nodes), "the loss to be noticed")
+    job.let_go()
+    return orphans

@@ -117,7 +117,7 @@ def test_an_iterator_read_beside_the_step_loop_is_refused_unless_the_script_posi
         return capture_loaders(current)
 
     track_loaders()
-    with pytest.raises(PositionError, match="half-read"):
+    with pytest.raises(PositionError, match="beside its step loop"):
         in_new_process(run, in_new_process(run, None, range(5)), range(5))
     assert in_new_process(run, in_new_process(run, None, None), None) == 0
 

@@ -55,10 +55,10 @@ def test_epochs_that_differ_are_refused():
 def test_a_rank_stops_at_the_first_safe_boundary_and_says_which_it_passes():
     sent = []
     gate = Gate(sent.append)
-    assert gate.reach((0, 4), safe=True) is None
+    assert gate.reach((0, 4), lambda _: True) is None
     gate.post(m.Promise(1), [])
     gate.post(stop := m.StopAt(1, (0, 6), save=False), [])
-    stops = [gate.reach((0, turn), safe=turn != 6) for turn in (5, 6, 7)]
+    stops = [gate.reach((0, turn), lambda _, turn=turn: turn != 6) for turn in (5, 6, 7)]
     assert stops == [None, None, stop]
     assert sent == [m.Promised(1, (0, 5)), m.Passed(1, (0, 7)), m.Passed(1, (0, 7))]
 

@@ -13,15 +13,16 @@ from torch import nn
 
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import digest
-from torchpass_hpc.state.archive import Reader, Writer
 from torchpass_hpc.state.parts import Parts
+from torchpass_hpc.state.reader import Reader
+from torchpass_hpc.state.writer import Writer
 
 
 def reopened(fill):
     with closing(Writer()) as writer:
         fill(writer)
         writer.finish()
-        return Reader(os.dup(writer.descriptor))
+        return Reader([os.dup(writer.head.descriptor)])
 
 
 def carry(source, target):
@@ -67,7 +68,7 @@ def test_views_sparse_tensors_parameters_and_arrays_come_back_equal():
 def test_tensors_and_arrays_do_not_go_through_pickle():
     with closing(Writer()) as writer:
         writer.add("x", {"tensor": torch.rand(100_000), "array": np.random.rand(100_000)})
-        assert writer._sections["x"].skeleton[1] < 1000 < 1_200_000 < writer.finish()
+        assert writer._sections["x"].skeleton[1] < 1000 < 1_200_000 < writer.size
 
 
 def test_what_set_up_put_in_a_container_is_restored_in_place_and_the_rest_is_replaced():

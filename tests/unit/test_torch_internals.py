@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torchpass_hpc.comms import gloo, intercept, severing
+from torchpass_hpc.comms import backends, gloo, intercept, severing
 from torchpass_hpc.parallel import ddp
 
 TIMEOUT = timedelta(seconds=60)
@@ -39,19 +39,19 @@ def test_groups_are_made_by_the_helper_and_kept_in_the_world(group):
 
 
 def test_a_group_takes_more_backends_than_it_has_types_and_leaks_none(group):
-    assert gloo.obstacle("gloo") == ""
+    assert backends.obstacle(kinds := backends.kinds_of("gloo")) == ""
     process = psutil.Process()
     before = process.num_threads(), process.num_fds()
     for _ in range(300):
         backend = gloo.connect(dist.HashStore(), "link", [0], 0, TIMEOUT)
-        gloo.install(group, backend)
+        backends.install(group, kinds, {"gloo": backend})
     assert group._get_backend(torch.device("cpu")) is backend
     dist.all_reduce(torch.ones(1))
     assert process.num_threads() <= before[0] + 3 and process.num_fds() <= before[1] + 3
 
 
 def test_other_backends_are_an_obstacle():
-    assert "the script uses gloo, nccl" in gloo.obstacle("cpu:gloo,cuda:nccl")
+    assert "the script uses ucc" in backends.obstacle(backends.kinds_of("cpu:gloo,cuda:ucc"))
 
 
 def test_severing_frees_a_collective_whose_peer_never_comes(monkeypatch):
@@ -73,7 +73,7 @@ def test_ddp_takes_any_bucket_layout_and_can_be_put_back_before_its_rebuild(grou
     monkeypatch.setattr(
         torch.nn.parallel.DistributedDataParallel, "__init__", ddp.DistributedDataParallel.__init__
     )
-    wrappers = ddp.DdpWrappers()
+    wrappers = ddp.DdpWrappers(pytest.fail)
     model = ddp.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)))
     (first,) = wrappers.capture()
 

@@ -6,13 +6,16 @@ import torch.distributed as dist
 
 from torchpass_hpc.wire.messages import FaultKind
 
+ABANDONED = "the collective is abandoned, since a rank has failed"
+
 _SCRIPTS_OWN = re.compile(r"out of memory|device-side assert|invalid usage|invalid argument", re.IGNORECASE)
 _DEVICE = re.compile(
     r"CUDA (driver )?error|HIP error|CUBLAS_STATUS_(EXECUTION|INTERNAL)|CUDNN_STATUS_EXECUTION"
 )
 _TIMEOUT = re.compile(r"Timed out waiting|Watchdog caught collective|Application timeout", re.IGNORECASE)
 _COMMUNICATION = re.compile(
-    r"gloo/transport|Connection (closed|reset) by peer|NCCL (error|communicator)|nccl(System|Remote)Error",
+    r"gloo/transport|Connection (closed|reset) by peer|NCCL (error|communicator)|nccl(System|Remote)Error|"
+    + ABANDONED,
     re.IGNORECASE,
 )
 
@@ -30,5 +33,8 @@ def classify(error: BaseException | None) -> FaultKind | None:
                 return "communication"
             if _DEVICE.search(text):
                 return "device"
+        if type(error).__name__ == "CheckpointException":
+            failures = vars(error)["_failures"].values()
+            return next(filter(None, (classify(failure) for failure, _ in failures)), None)
         error = error.__cause__
     return None

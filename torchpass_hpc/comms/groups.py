@@ -1,18 +1,16 @@
-"""Tracks the script's process groups, and gives each a new backend when the membership changes.
+"""Tracks the script's process groups, and gives each new backends when the membership changes.
 
-A *link* is one connected set of ranks. A group from the set-up has a link of its own, which a replacement
-finds by running the set-up again. A *late* group, made during training, is known by the line that made it.
-A replacement may or may not come by that line again, alone (a group made on first use) or with everybody
-(a group for each validation). So after a move, every group made there gets the same, ready link.
+A group from the set-up has a link of its own, which a replacement finds by running the set-up again. A *late*
+group, made during training, is known by the line that made it. A replacement may or may not come by that line
+again, alone (a group made on first use) or with everybody (a group for each validation). So after a move,
+every group made there gets the same, ready link.
 """
 
 import inspect
 import os
 import sys
-import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -20,58 +18,37 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torchpass_hpc.comms import gloo, severing
-from torchpass_hpc.wire.messages import Address
+from torchpass_hpc.comms import backends, gloo, nccl, severing
+from torchpass_hpc.comms.backends import Backend, Kinds
+from torchpass_hpc.comms.links import Generation, LateGroups, Link
+from torchpass_hpc.parallel.replicas import abbreviate
 
-_STORE_TIMEOUT = timedelta(seconds=60)
+LATE_NCCL = "the script makes an NCCL group during training; make it during set-up"
+
+_NO_DEVICE: dict[str, Any] = {"device_id": None}
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
-@dataclass(frozen=True)
-class Link:
-    name: str
-    """The same on all its ranks."""
-    ranks: tuple[int, ...]
-    timeout: timedelta
-
-
-@dataclass
-class LateGroups:
-    links: dict[str, Link]
-    count: int
-
-
-class Generation:
-    """The backends of a membership to come. Dropping it changes nothing."""
-
-    def __init__(self, number: int, address: Address) -> None:
-        self.number = number
-        self.address = address
-        self.store = dist.TCPStore(address.host, address.port, is_master=False, timeout=_STORE_TIMEOUT)
-        self.backends: dict[str, gloo.Backend] = {}
-
-    def connect(self, links: dict[str, Link], rank: int) -> None:
-        # One order for all ranks, or two could wait for each other in different groups.
-        for key, link in sorted(links.items(), key=lambda pair: pair[1].name):
-            self.backends[key] = gloo.connect(self.store, link.name, link.ranks, rank, link.timeout)
-
-
 class Groups:
-    def __init__(self, on_obstacle: Callable[[str], None]) -> None:
+    def __init__(self, on_obstacle: Callable[[str], None], before_nccl: Callable[[], None]) -> None:
         self.setup_links: dict[str, Link] = {}
         self.calls = 0
         """How often the script has asked for a group."""
         self._late_links: dict[str, Link] = {}
-        self._keys: dict[str, str] = {}
+        self._tracked: dict[str, tuple[str, Link]] = {}
+        """By the group's name: its link, and the key to that."""
         self._ready: dict[str, gloo.Backend] = {}
         self._made: Counter[tuple[int, ...]] = Counter()
         self._in_setup = True
         self._detached = False
         self._generation: Generation | None = None
         self._on_obstacle = on_obstacle
+        self._before_nccl = before_nccl
         self._make_group = c10d._new_process_group_helper
+        self._split_group = dist.ProcessGroup.split_group
         self._rendezvous = c10d.rendezvous
         c10d._new_process_group_helper = self._make_tracked_group
+        dist.ProcessGroup.split_group = lambda *args, **kwargs: self._split(*args, **kwargs)  # type: ignore[method-assign]
         if dist.is_initialized():
             on_obstacle("torchpass_hpc was imported after init_process_group; import it at the top")
 
@@ -87,74 +64,139 @@ class Groups:
 
     def end_setup(self) -> None:
         self._in_setup = False
-        in_use = set(self._in_use().values())
+        in_use = {key for _, key, _ in self._in_use()}
         self.setup_links = {key: link for key, link in self.setup_links.items() if key in in_use}
 
     def late(self) -> LateGroups:
-        wanted = {*self._in_use().values(), *self._ready}
+        wanted = {*(key for _, key, _ in self._in_use()), *self._ready}
         links = {key: link for key, link in self._late_links.items() if key in wanted}
         return LateGroups(links, c10d._world.group_count)
 
-    def switch(self, generation: Generation, late: LateGroups) -> list[gloo.Backend]:
+    def communicators(self) -> list[Backend]:
+        """The NCCL backends, in an order that all ranks share."""
+        return [
+            backends.held(group, link.kinds)["nccl"] for group, _, link in self._in_use() if link.uses("nccl")
+        ]
+
+    def switch(self, generation: Generation, late: LateGroups) -> list[Backend]:
         """Points every group at the new generation. Returns the old backends, for the caller to drop."""
         replaced = list(self._ready.values())
-        for group, key in self._in_use().items():
-            if key in generation.backends:
-                replaced += gloo.install(group, generation.backends[key])
-            store = dist.PrefixStore(f"groups/{self._store_name(key, late)}", generation.store)
+        self._generation, self._detached = generation, False
+        for group, key, own in self._in_use():
+            link = self.setup_links.get(key) or late.links.get(key)
+            if link:
+                replaced += backends.held(group, own.kinds).values()
+                self._connect(group, link, generation.backends.get(key))
+            store = dist.PrefixStore(f"groups/{link.name if link else key}", generation.store)
             c10d._world.pg_map[group] = (c10d._world.pg_map[group][0], store)
         self._ready = {key: generation.backends[key] for key in late.links}
         self._late_links = dict(late.links)
         generation.backends = {}
-        self._generation, self._detached = generation, False
         self._made.clear()
         c10d._world.group_count = late.count
         c10d.rendezvous = self._rendezvous
-        # Emptying a group also dropped its own reference to the store.
-        dist.ProcessGroup.get_group_store = c10d._get_process_group_store  # type: ignore[method-assign, assignment]
+        dist.ProcessGroup.get_group_store = _store_of  # type: ignore[method-assign, assignment]
         os.environ.update(MASTER_ADDR=generation.address.host, MASTER_PORT=str(generation.address.port))
         return replaced
 
-    def _store_name(self, key: str, late: LateGroups) -> str:
-        link = self.setup_links.get(key) or late.links.get(key)
-        return link.name if link else key
+    def _in_use(self) -> list[tuple[dist.ProcessGroup, str, Link]]:
+        """In order of creation. Another thread may ask while the script makes one."""
+        names = list(c10d._world.pg_names.items())
+        return [(group, *self._tracked[name]) for group, name in names if name in self._tracked]
 
-    def _in_use(self) -> dict[dist.ProcessGroup, str]:
-        return {group: self._keys[name] for group, name in c10d._world.pg_names.items() if name in self._keys}
+    def _connect(self, group: dist.ProcessGroup, link: Link, connected: gloo.Backend | None) -> None:
+        assert self._generation
+        made = {"gloo": connected}
+        if link.uses("nccl"):
+            self._before_nccl()
+            like = backends.held(group, link.kinds)["nccl"].options
+            self._generation.store.set_timeout(like._timeout)
+            made["nccl"] = nccl.create(
+                self._generation.store, link.name, link.ranks, link.ranks[group.rank()], like
+            )
+        backends.install(group, link.kinds, made)
+        if group.bound_device_id and made.get("nccl"):
+            made["nccl"].eager_connect_single_device(group.bound_device_id)  # type: ignore[union-attr]
+
+    def _admits(self, kinds: Kinds) -> bool:
+        """A group is about to be made. Whether it can be tracked."""
+        self.calls += 1
+        if obstacle := backends.obstacle(kinds):
+            self._on_obstacle(obstacle)
+        elif "nccl" in kinds.values():
+            if not self._in_setup:
+                self._on_obstacle(LATE_NCCL)
+            self._before_nccl()
+        return not obstacle
 
     def _make_tracked_group(self, *args: Any, **kwargs: Any) -> Any:
-        self.calls += 1
         given = inspect.signature(self._make_group).bind(*args, **kwargs).arguments
-        if obstacle := gloo.obstacle(given["backend"]):
-            self._on_obstacle(obstacle)
-            return self._make_group(*args, **kwargs)
-        known = set(c10d._world.pg_names)
-        if self._detached or self._generation:
-            with gloo.unconnected():
-                group, store = self._make_group(*args, **kwargs)
+        kinds, known = backends.kinds_of(given["backend"]), set(c10d._world.pg_names)
+        is_tracked = self._admits(kinds)
+        if is_tracked and (self._detached or self._generation):
+            with backends.unconnected():
+                group, store = self._make_group(**given | _NO_DEVICE)
         else:
             with severing.noting_backends():
-                group, store = self._make_group(*args, **kwargs)
-        if isinstance(group, dist.ProcessGroup) and group not in known:
-            ranks = tuple(given["global_ranks_in_group"] or range(given["group_size"]))
-            self._track(group, ranks, given["timeout"])
+                group, store = self._make_group(**given)
+        if is_tracked and isinstance(group, dist.ProcessGroup) and group not in known:
+            group.bound_device_id = given.get("device_id")
+            self._track(
+                group, given["global_ranks_in_group"] or range(given["group_size"]), given["timeout"], kinds
+            )
         return group, store
 
-    def _track(self, group: dist.ProcessGroup, ranks: tuple[int, ...], timeout: timedelta) -> None:
-        members = _abbreviate(ranks)
-        since = self._generation.number if self._generation else 0
-        link = Link(f"{members}/{since}/{self._made[ranks]}", ranks, timeout)
+    def _split(self, parent: dist.ProcessGroup, members: list[int], **given: Any) -> dist.ProcessGroup | None:
+        """What `dist.split_group` and DeviceMesh come down to when the default group has a device."""
+        devices = {device.type for device in given.get("device_types") or parent._device_types}
+        kinds = {
+            device: kind
+            for device, kind in backends.kinds_of(dist.get_backend(parent)).items()
+            if device in devices
+        }
+        is_tracked = self._admits(kinds)
+        group: dist.ProcessGroup | None
+        if is_tracked and (self._detached or self._generation):
+            group = (
+                backends.unconnected_split(parent, kinds, members, given)
+                if parent.rank() in members
+                else None
+            )
+        else:
+            with severing.noting_backends():
+                group = self._split_group(parent, members, **given)
+        if is_tracked and group:
+            group.bound_device_id = parent.bound_device_id
+            self._track(
+                group, [dist.get_global_rank(parent, each) for each in members], given["timeout"], kinds
+            )
+        return group
+
+    def _track(
+        self, group: dist.ProcessGroup, ranks: Sequence[int], timeout: timedelta, kinds: Kinds
+    ) -> None:
+        ranks = tuple(ranks)
+        members, since = abbreviate(ranks), self._generation.number if self._generation else 0
+        link = Link(f"{members}/{since}/{self._made[ranks]}", ranks, timeout, kinds)
         key = link.name if self._in_setup else f"{members} at {_calling_line()}"
-        self._keys[group.group_name] = key
-        if key in self._ready:
-            gloo.install(group, self._ready[key])
+        self._tracked[group.group_name] = (key, link)
+        if key in self._ready and not link.uses("nccl"):
+            self._connect(group, link, self._ready[key])
             return
         self._made[ranks] += 1
         (self.setup_links if self._in_setup else self._late_links)[key] = link
-        if self._generation:
-            rank = ranks[group.rank()]
-            self._generation.store.set_timeout(timeout)
-            gloo.install(group, gloo.connect(self._generation.store, link.name, ranks, rank, timeout))
+        if generation := self._generation:
+            generation.store.set_timeout(timeout)
+            generation.connect({key: link}, ranks[group.rank()])
+            self._connect(group, link, generation.backends.pop(key, None))
+
+
+_own_store = dist.ProcessGroup.get_group_store
+
+
+def _store_of(group: dist.ProcessGroup) -> dist.Store:
+    """Emptying a group also drops its own reference to the store."""
+    return c10d._get_process_group_store(group) if group in c10d._world.pg_map else _own_store(group)
 
 
 class _Untouchable(dist.Store):
@@ -172,10 +214,6 @@ class _Untouchable(dist.Store):
 
 
 _kept_alive: list[_Untouchable] = []
-
-
-def _abbreviate(ranks: Sequence[int]) -> str:
-    return f"{ranks[0]}-{ranks[-1]}x{len(ranks)}-{zlib.crc32(repr(ranks).encode()):08x}"
 
 
 def _calling_line() -> str:

@@ -1,19 +1,20 @@
 """Routes collectives through a handler, including those that torch issues from C++.
 
-It works at the dispatcher, and is there only while a handler is set: a step never pays for it.
+It works at the dispatcher, and is there only while a handler is set.
 """
 
+import functools
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
 
-from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.refusal import CollectiveRefused
 
 OPERATIONS = (
     *("allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_", "gather_", "scatter_"),
@@ -35,13 +36,13 @@ class Call:
     def group(self) -> dist.ProcessGroup:
         return dist.ProcessGroup.unbox(self.arguments["process_group"])
 
-    @property
+    @functools.cached_property
     def tensors(self) -> list[torch.Tensor]:
-        return [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, torch.Tensor)]
+        return list(_tensors_in(self.arguments.values()))
 
     @property
     def outputs(self) -> list[torch.Tensor]:
-        return [] if self.name in _NO_OUTPUT else tree_leaves(next(iter(self.arguments.values())))
+        return [] if self.name in _NO_OUTPUT else list(_tensors_in([next(iter(self.arguments.values()))]))
 
     def finished(self) -> dist.Work:
         """A handle for a collective that was never issued."""
@@ -54,12 +55,14 @@ class Call:
 Handler = Callable[[Call], dist.Work | None]
 
 _handlers: list[Handler] = []
+_forbidding: list[int] = []
 _library: torch.library.Library | None = None
 
 
-def push(handler: Handler) -> None:
+def push(handler: Handler, is_last_resort: bool = False) -> None:
+    """The latest handler alone gets the calls."""
     global _library
-    _handlers.append(handler)
+    _handlers.insert(0 if is_last_resort else len(_handlers), handler)
     if _library is None:
         _library = torch.library.Library("c10d", "IMPL")
         for name in OPERATIONS:
@@ -91,10 +94,37 @@ def handling(handler: Handler) -> Iterator[None]:
 
 def forbid(call: Call) -> None:
     """For code that runs on some ranks only, where a collective would hang."""
-    raise Refusal(
-        f"it calls a collective ({call.name.strip('_')}), and only the moving ranks run it; "
-        "register this rank's own objects instead"
+    _refuse(call.name.strip("_"))
+
+
+@contextmanager
+def forbidden() -> Iterator[None]:
+    _forbidding.append(threading.get_ident())
+    try:
+        with handling(forbid):
+            yield
+    finally:
+        _forbidding.remove(threading.get_ident())
+
+
+def refuse_if_forbidden(collective: str) -> None:
+    if threading.get_ident() in _forbidding:
+        _refuse(collective)
+
+
+def _refuse(collective: str) -> None:
+    raise CollectiveRefused(
+        f"it calls a collective ({collective}), and only the moving ranks run it; "
+        "register this rank's own objects instead, as in tp.register(model=model, optimizer=optimizer)"
     )
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from _tensors_in(value)
 
 
 def _kernel(name: str) -> Callable[..., Any]:
@@ -103,19 +133,23 @@ def _kernel(name: str) -> Callable[..., Any]:
     returns = len(operation._schema.returns)
 
     def kernel(keys: Any, *args: Any) -> Any:
-        def redispatch() -> Any:
-            return operation.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args)
+        issued: list[tuple[Any, dist.Work | None]] = []
 
         def run() -> dist.Work | None:
-            result = redispatch()
-            return dist.Work.unbox(result[-1] if returns == 2 else result) if returns else None
+            result = operation.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args)
+            # NCCL gives no handle for a call that is not asynchronous.
+            work = dist.Work.unbox(result[-1] if returns == 2 else result) if returns else None
+            issued.append((result, work))
+            return work
 
         call = Call(name, dict(zip(names, args, strict=False)), run)
-        if not _handlers or any(tensor.is_meta for tensor in call.tensors):
-            return redispatch()
-        work = _handlers[-1](call)
+        is_handled = _handlers and not any(tensor.is_meta for tensor in call.tensors)
+        work = _handlers[-1](call) if is_handled else run()
+        if issued and work is issued[0][1]:
+            return issued[0][0]
         if work is None or not returns:
             return None
         return (args[0], work.boxed()) if returns == 2 else work.boxed()
 
-    return kernel
+    # Once the compiler is loaded, it would otherwise try to compile this at a graph break.
+    return torch.compiler.disable(kernel) if "torch._dynamo" in sys.modules else kernel

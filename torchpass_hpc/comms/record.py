@@ -2,7 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -32,6 +34,19 @@ class Record:
     """Why it cannot be replayed, if it cannot."""
 
 
+_left_out: list[int] = []
+
+
+@contextmanager
+def left_out() -> Iterator[None]:
+    """For this thread's collectives in code that a replacement skips."""
+    _left_out.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _left_out.remove(threading.get_ident())
+
+
 class Recorder:
     def __init__(self, limit: int) -> None:
         self.record = Record()
@@ -40,6 +55,8 @@ class Recorder:
         intercept.push(self)
 
     def __call__(self, call: intercept.Call) -> dist.Work | None:
+        if threading.get_ident() in _left_out:
+            return call.run()
         entry = Entry(_signature(call))
         self.record.entries.append(entry)
         work = call.run()
@@ -47,12 +64,15 @@ class Recorder:
             self.give_up("it receives from any source")
         elif len(self.record.entries) > _MAX_CALLS:
             self.give_up(f"it makes over {_MAX_CALLS} collective calls")
+        elif call.name == "recv_" and not work:
+            self.give_up("it receives in a batch of NCCL operations")
         elif work and call.name == "recv_":
             # Waiting here would deadlock a script that posts its receives before its sends.
             work = _Receive(work, lambda: self._keep(entry, call.outputs))
             self._receives.append(work)
-        elif work and call.outputs:
-            work.wait()
+        elif call.outputs:
+            if work:
+                work.wait()
             self._keep(entry, call.outputs)
         return work
 

@@ -9,9 +9,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from torchpass_hpc.state.archive import Writer
+import torch
+
+from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
+from torchpass_hpc.wire.archive_header import set_of
 from torchpass_hpc.wire.packets import ChannelClosed, Message, PacketChannel
 
 _AGENT_GONE = 75
@@ -55,10 +58,15 @@ class AgentLink:
         self.send(m.Refused(attempt, f"rank {self.welcome.rank}: {shorten(reason)}", restart_would_help))
 
     def hand_over(self, writer: Writer, mark: m.Mark | None = None) -> None:
-        self.send(m.Keep(writer.finish(), mark), (writer.descriptor,))
+        blocks = writer.finish()
+        sizes = {key: block.size for key, block in blocks.items()}
+        kinship = " ".join(sorted({set_of(share.name) for share in writer.shares if share.is_elsewhere}))
+        descriptors = (writer.head.descriptor, *(block.descriptor for block in blocks.values()))
+        self.send(m.Keep(writer.head.size, mark, sizes, kinship), descriptors)
 
     def report(self, kind: m.FaultKind, text: str) -> None:
-        self.send(m.Fault(self.welcome.rank, kind, shorten(text)))
+        device = torch.cuda.current_device() if kind == "device" and torch.cuda.is_initialized() else None
+        self.send(m.Fault(self.welcome.rank, kind, shorten(text), device))
 
     def close(self) -> None:
         self._channel.close()

@@ -12,11 +12,10 @@ from torchpass_hpc.loop import data
 from torchpass_hpc.loop.gate import Aborted
 from torchpass_hpc.loop.loop_variables import loop_variables
 from torchpass_hpc.loop.rank import Rank
-from torchpass_hpc.loop.rank_state import unobtrusively
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import digest, generators
-from torchpass_hpc.state.archive import Writer
 from torchpass_hpc.state.parts import label
+from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
 
 _GENERATORS = "the state of the random generators"
@@ -33,12 +32,12 @@ class Blocks:
         self._writer: Writer | None = None
 
     def load_if_taking_over(self, names: list[str]) -> None:
-        takeover = self._rank.takeover
+        rank, takeover = self._rank, self._rank.takeover
         if takeover and takeover.plain_loop:
             with takeover.guarded():
                 snapshot = takeover.snapshot()
-                with unobtrusively():
-                    self._rank.state.parts.restore(snapshot, names)
+                with rank.state.unobtrusively():
+                    rank.state.parts.restore(snapshot, names, rank.state.residents())
                 generators.restore(snapshot.load("generators"))
 
     @contextmanager
@@ -51,6 +50,8 @@ class Blocks:
             self._enter(caller)
             self._count += 1
             yield
+            if self._rank.freeing.is_step_spoilt():
+                raise Aborted
             self._end()
         except Exception as error:
             if not (isinstance(error, Aborted) or self._rank.report_if_fault(error)):
@@ -108,7 +109,7 @@ class Blocks:
             snapshot = takeover.snapshot()
             mark: m.Mark = snapshot.load("place")
             self._count = mark.step
-            with unobtrusively():
+            with rank.state.unobtrusively():
                 rank.state.restore_unregistered(snapshot)
                 data.restore_loaders(snapshot.load("loaders"), None)
             expected, found = snapshot.load("entry"), self._entry(caller, with_parts=True)

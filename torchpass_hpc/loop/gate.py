@@ -20,6 +20,7 @@ class Gate:
     def __init__(self, send: Callable[[Message], None]) -> None:
         self.abort: m.Abort | None = None
         """One that this rank has not yet parked for."""
+        self.aborts = 0
         self.unacknowledged: m.Boundary | None = None
         self._send = send
         self._changed = threading.Condition()
@@ -27,7 +28,7 @@ class Gate:
         self._promised = False
         self._stop: m.StopAt | None = None
         self._verdict: Verdict | None = None
-        self._snapshot: tuple[int, int] | None = None
+        self._snapshot: tuple[int, list[int]] | None = None
         self._closed_loop = self._announced_loop = -1
 
     def post(self, order: m.ToWorker, descriptors: list[int]) -> None:
@@ -40,10 +41,11 @@ class Gate:
                     self._promised, self._stop = False, order
                 case m.Abort():
                     self._promised, self._stop, self.abort = False, None, order
+                    self.aborts += 1
                 case m.Restore():
-                    if self._snapshot:
-                        os.close(self._snapshot[1])
-                    self._snapshot = (order.attempt, descriptors[0])
+                    for descriptor in self._snapshot[1] if self._snapshot else ():
+                        os.close(descriptor)
+                    self._snapshot = (order.attempt, descriptors)
                 case m.Acknowledged() if order.boundary == self.unacknowledged:
                     self.unacknowledged = None
                 case m.LoopEnded():
@@ -55,7 +57,7 @@ class Gate:
                         self.unacknowledged = order.boundary  # Its copy goes to a new peer.
             self._changed.notify_all()
 
-    def reach(self, boundary: m.Boundary, safe: bool) -> m.StopAt | None:
+    def reach(self, boundary: m.Boundary, may_stop: Callable[[m.StopAt], bool]) -> m.StopAt | None:
         """The order to stop here, if there is one."""
         with self._changed:
             self._changed.wait_for(lambda: not self._promised)
@@ -63,6 +65,7 @@ class Gate:
             stop = self._stop
             if stop is None or boundary < stop.boundary:
                 return None
+            safe = may_stop(stop)
             if not safe or boundary > stop.boundary:
                 self._send(m.Passed(stop.attempt, boundary if safe else self._earliest))
             return stop if safe else None
@@ -84,6 +87,15 @@ class Gate:
                     return None
                 self._changed.wait()
             return self._verdict if self._verdict and self._verdict.attempt == attempt else self._leave()
+
+    def unless_aborted(self, aborts: int, act: Callable[[], None]) -> None:
+        """Acts only if no abort has come since there were that many, and before the next is known."""
+        with self._changed:
+            if aborts == self.aborts and not self.abort:
+                act()
+
+    def is_cancelled(self, stop: m.StopAt) -> bool:
+        return self._stop is not stop
 
     def wait_for_acknowledgement(self) -> None:
         with self._changed:
@@ -109,8 +121,8 @@ class Gate:
             assert order
             return order
 
-    def wait_for_snapshot(self, attempt: int) -> tuple[int, int]:
-        """The attempt that brings it, which is no older than `attempt`, and its descriptor."""
+    def wait_for_snapshot(self, attempt: int) -> tuple[int, list[int]]:
+        """The attempt that brings it, which is no older than `attempt`, and its descriptors."""
         with self._changed:
             while not (self._snapshot and self._snapshot[0] >= attempt):
                 if self.abort or self._leave():

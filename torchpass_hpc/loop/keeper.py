@@ -5,23 +5,31 @@ knows that all ranks can return to its start, and the two snapshots before it ar
 """
 
 import functools
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 import psutil
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from torchpass_hpc.comms.errors import classify
 from torchpass_hpc.loop.agent_link import AgentLink, shorten
 from torchpass_hpc.loop.coverage import Coverage
 from torchpass_hpc.loop.gate import Gate
-from torchpass_hpc.state.archive import Writer
+from torchpass_hpc.refusal import describe
+from torchpass_hpc.state.residents import Residents
+from torchpass_hpc.state.shares import Sharing
+from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
 
 _BUFFERS = 3
 _MAX_BACKOFF = 64
 _REVIEW_SECONDS = 20.0
 _TOLERABLE_WAIT = 0.1
+_POLL_INTERVAL = 0.001
+_WORTH_TOUCHING = 1 << 20
 
 
 class Keeper:
@@ -30,6 +38,14 @@ class Keeper:
         self._link = link
         self._gate = gate
         self._coverage = coverage
+        first = link.welcome.first_rank
+        self.sharing = Sharing(
+            link.welcome.rank, range(first, first + link.welcome.nproc), is_alone=not self.every
+        )
+        self._overlaps = True
+        self._touched = 0
+        self._latest: Writer | None = None
+        self._handing_over: threading.Thread | None = None
         self._held: dict[m.Boundary, Writer] = {}
         self._free: list[Writer] = []
         self._failures = 0
@@ -38,6 +54,7 @@ class Keeper:
         self._since = time.monotonic()
         if self.every:
             self._wait_before_backward()
+            register_optimizer_step_pre_hook(lambda *_: self._latest.hold_back() if self._latest else None)
 
     def is_due(self, finished: int, is_first: bool) -> bool:
         if not self.every or not (is_first or finished % self.every == 0):
@@ -52,21 +69,36 @@ class Keeper:
             self._link.send(m.Reusing(oldest))
             self._free.append(self._held.pop(oldest))
         if not self._free:
-            self._free.append(Writer())
-        self._free[-1].restart()
-        fill(self._free[-1])
-        return self._free[-1]
+            self._free.append(Writer(self.sharing))
+        writer = self._free[-1]
+        writer.restart()
+        writer.overlaps = self._overlaps
+        fill(writer)
+        self._latest = writer if writer.is_staged else None
+        return writer
 
     def finish(self, mark: m.Mark) -> None:
         """Hands over what `begin` has filled."""
         writer = self._free.pop()
         self._gate.unacknowledged = mark.boundary
         self._coverage.set_snapshots(self.every > 0)
-        self._link.hand_over(writer, mark)
+        if writer.is_staged:
+            arguments = (writer, mark, self._gate.aborts)
+            self._handing_over = threading.Thread(target=self._hand_over_later, args=arguments, daemon=True)
+            self._handing_over.start()
+        else:
+            self._link.hand_over(writer, mark)
         if self.every:
             self._held[mark.boundary], self._failures = writer, 0
+            self._touch_like(writer)
         else:
+            self.wait_until_handed_over()
             writer.close()
+
+    def wait_until_handed_over(self) -> None:
+        if self._handing_over:
+            self._handing_over.join()
+            self._handing_over = None
 
     def keep_only(self, boundary: m.Boundary) -> None:
         """A generation begins there, and the agent has let go of all other snapshots."""
@@ -83,7 +115,8 @@ class Keeper:
 
     def stop(self, reason: str) -> None:
         if self.every:
-            self.every = 0
+            self.wait_until_handed_over()
+            self.every, self.sharing.is_alone = 0, True
             self._coverage.set_snapshots(False)
             self._link.send(m.Notice(f"{reason}. Going on as with --snapshot-every 0", topic="no snapshots"))
             for boundary in self._held:
@@ -92,20 +125,15 @@ class Keeper:
                 writer.close()
             self._held, self._free = {}, []
 
-    def check_room(self, size: int) -> None:
-        welcome = self._link.welcome
-        own = psutil.Process().memory_info()
-        needed = welcome.copies * size + own.rss - own.shared
+    def check_room(self, tensors: list[Any], residents: Residents) -> None:
+        welcome, own = self._link.welcome, psutil.Process().memory_info()
+        copied, sent = self.sharing.estimate(tensors, residents)
+        needed = _BUFFERS * (copied + (sent if welcome.has_guardian else 0)) + own.rss - own.shared
         if needed > welcome.memory_limit:
             self.stop(
                 f"snapshots do not fit in memory: a rank needs {needed / 2**20:.0f} MiB with them, and has "
                 f"{welcome.memory_limit / 2**20:.0f} MiB. Ask for more with --mem"
             )
-        elif self.every:
-            # Fresh pages are slow, so they are touched here and not in three later steps.
-            self._free += [Writer() for _ in range(_BUFFERS - len(self._held) - len(self._free))]
-            for writer in self._free:
-                writer.reserve(size)
 
     def wait(self) -> None:
         if self._gate.unacknowledged is None:
@@ -117,6 +145,32 @@ class Keeper:
         if now - self._since > _REVIEW_SECONDS:
             self._review(self._waited / (now - self._since), now - began)
             self._waited, self._since = 0.0, now
+
+    def _touch_like(self, writer: Writer) -> None:
+        """Fresh pages are slow, so they are touched as the state grows, and not in three later steps."""
+        if writer.size > self._touched + _WORTH_TOUCHING:
+            self._touched = writer.size
+            self._free += [Writer(self.sharing) for _ in range(_BUFFERS - len(self._held) - len(self._free))]
+            for other in (*self._free, *self._held.values()):
+                other.touch_like(writer)
+
+    def _hand_over_later(self, writer: Writer, mark: m.Mark, aborts: int) -> None:
+        """A copy that ends after an abort may hold what an aborted collective has left behind."""
+        try:
+            while not writer.is_done():
+                if self._gate.abort or self._gate.aborts != aborts:
+                    return
+                time.sleep(_POLL_INTERVAL)
+        except RuntimeError as error:
+            self._link.report(classify(error) or "device", describe(error))
+            return
+        if writer.is_intact():
+            self._gate.unless_aborted(aborts, lambda: self._link.hand_over(writer, mark))
+            return
+        self._overlaps = False
+        text = "the script writes to parameters before the optimizer does, so snapshots no longer overlap"
+        self._link.send(m.Notice(text))
+        self._gate.post(m.Acknowledged(mark.boundary), [])
 
     def _review(self, share: float, last_wait: float) -> None:
         # One long wait is a network that was down, not one that is slow.

@@ -10,7 +10,6 @@ from typing import Any
 from torchpass_hpc.comms.record import Record
 from torchpass_hpc.loop.epoch_cursor import Epoch, marked_items
 from torchpass_hpc.loop.rank import Rank
-from torchpass_hpc.loop.rank_state import unobtrusively
 from torchpass_hpc.loop.step_loop import END, Place, StepLoop
 from torchpass_hpc.state import generators
 
@@ -112,8 +111,8 @@ class Loops:
                 self._goal = takeover.snapshot().load("place")
                 if self._goal and self._goal.epochs:
                     # Should a head save or evaluate the model, let it at least be the trained one.
-                    with unobtrusively():
-                        rank.state.parts.restore_what_fits(takeover.snapshot())
+                    with rank.state.unobtrusively():
+                        rank.state.parts.restore_what_fits(takeover.snapshot(), rank.state.residents())
         return True
 
     def _goal_epoch(self, depth: int) -> Epoch | None:

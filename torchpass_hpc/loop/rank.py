@@ -8,6 +8,7 @@ from typing import NoReturn
 from torchpass_hpc.comms.errors import classify
 from torchpass_hpc.loop.agent_link import AgentLink, shorten
 from torchpass_hpc.loop.coverage import Coverage
+from torchpass_hpc.loop.freeing import Freeing
 from torchpass_hpc.loop.gate import Aborted, Gate
 from torchpass_hpc.loop.keeper import Keeper
 from torchpass_hpc.loop.leaving import leave
@@ -16,10 +17,12 @@ from torchpass_hpc.loop.reconnect import Reconnection
 from torchpass_hpc.loop.stretches import Stretches
 from torchpass_hpc.loop.takeover import Takeover
 from torchpass_hpc.loop.watch import Watch
-from torchpass_hpc.parallel import layouts
+from torchpass_hpc.parallel.checkpoints import Checkpoints
+from torchpass_hpc.parallel.layouts import Layouts
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.state import generators
-from torchpass_hpc.state.archive import Reader, Writer
+from torchpass_hpc.state.reader import Reader
+from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
 
 Fill = Callable[[Writer], None]
@@ -32,10 +35,14 @@ class Rank:
         self.watch = Watch(link, self.gate)
         self.coverage = Coverage(link)
         self.keeper = Keeper(link, self.gate, self.coverage)
-        self.state = RankState(self._on_new_optimizer)
+        if not link.welcome.may_swap:
+            self.coverage.needs_restart("the site has set recovery.live_swap to false")
+        self.freeing = Freeing(link, self.gate, self.coverage, lambda: self.stretches.groups.communicators())
         self.takeover = Takeover(link, self.gate) if link.welcome.origin != "fresh" else None
-        self.stretches = Stretches(link, self.coverage, self.takeover)
-        self.reconnection = Reconnection(link, self.stretches.groups)
+        self.stretches = Stretches(link, self.coverage, self.takeover, self.freeing.before_nccl)
+        self.state = RankState(self._on_new_optimizer, Layouts(self.stretches.on_obstacle, self.keeper.wait))
+        self.checkpoints = Checkpoints(lambda: self.takeover is not None, self.stretches.on_obstacle)
+        self.reconnection = Reconnection(link, self.stretches.groups, self.freeing)
         self.in_setup = True
         self.audit_due = True
         self._is_vetted = False
@@ -45,22 +52,27 @@ class Rank:
     def end_setup(self, plain_loop: bool) -> None:
         self.in_setup, self._plain_loop = False, plain_loop
         self.state.end_setup()
-        if obstacle := self.state.ddp.obstacle() or layouts.obstacle():
-            self.coverage.needs_restart(obstacle)
         self.stretches.end_setup(plain_loop)
+        self.freeing.end_setup()
 
     def reach(self, boundary: m.Boundary, may_stop: bool = True) -> tuple[bool, m.StopAt | None]:
         """Whether the boundary is safe, and the order to stop there if there is one."""
         self.watch.note_turn()
-        safe = self.state.is_safe() and may_stop
+        self.freeing.abandoning.tidy()
+        self.checkpoints.tidy()
+        if safe := self.state.is_safe() and may_stop:
+            self.state.layouts.fsdp.reshard()
         started = sum(scheduler.last_epoch > 0 for scheduler in self.state.trainers.schedulers())
         if safe and (self.audit_due or started != self._schedulers_seen):
             self._schedulers_seen = started
             self._audit(is_early=boundary == (0, 0))
-        return safe, self.gate.reach(boundary, safe)
+        stop = self.gate.reach(boundary, lambda order: safe and not self.checkpoints.delays(order.attempt))
+        if stop:
+            self.checkpoints.wait(is_in_vain=lambda: self.gate.is_cancelled(stop))
+        return safe, stop
 
     def wants_snapshot(self, stop: m.StopAt | None, is_first: bool) -> bool:
-        if self.state.ddp.has_uneven_inputs():
+        if self.state.layouts.ddp.has_uneven_inputs():
             self.keeper.stop("ranks inside DDP's join() have no common step to return to")
         if stop and (stop.save or self.keeper.every):
             return True
@@ -92,6 +104,8 @@ class Rank:
 
     def pause(self, stop: m.StopAt, mark: m.Mark) -> None:
         """Returns when the script is to go on, with the old peers or with new ones."""
+        self.keeper.wait_until_handed_over()
+        self.gate.check()
         self.link.send(m.Stopped(stop.attempt, mark))
         match self.gate.hold(stop.attempt, mark.boundary):
             case m.Commit():
@@ -115,10 +129,15 @@ class Rank:
         finished = self.state.trainers.finished
         while isinstance(order := self.gate.take_abort(), m.Abort):
             attempt = order.attempt
+            self.freeing.wait_until_free()
+            if self.checkpoints.is_cut_short():
+                earliest, reason = None, "its async_save has been cut short, and is abandoned"
+            elif self.freeing.obstacle:
+                earliest, reason = None, self.freeing.obstacle
             self.link.send(m.Parked(attempt, earliest, finished, shorten(reason)))
             try:
-                attempt, descriptor = self.gate.wait_for_snapshot(attempt)
-                with closing(Reader(descriptor)) as snapshot:
+                attempt, descriptors = self.gate.wait_for_snapshot(attempt)
+                with closing(Reader(descriptors)) as snapshot:
                     mark = restore(snapshot)
                     self.reconnection.inherited = snapshot.load("late groups")
             except Aborted:
@@ -161,7 +180,16 @@ class Rank:
 
     def _commit(self, attempt: int, mark: m.Mark, reconnect: bool) -> None:
         if reconnect:
-            self.reconnection.commit()
+            try:
+                self.reconnection.commit()
+            except (
+                RuntimeError
+            ) as error:  # Some of its groups may be in the old generation and some in the new.
+                if not self.report_if_fault(error):
+                    self.link.report("communication", describe(error))
+                self.wait_for_restart("it has failed to connect")
+            self.state.layouts.rejoin()
+            self.checkpoints.forget_plans()
         self.keeper.keep_only(mark.boundary)
         self.watch.note_turn(counts=False)
         self.link.send(m.Resumed(attempt))
@@ -183,7 +211,7 @@ class Rank:
             return
         self._is_vetted = True
         self.coverage.refuse("state", "")
-        self.keeper.check_room(self.state.size_of(trees))
+        self.keeper.check_room(self.state.tensors_in(trees), self.state.residents())
 
     def _on_new_optimizer(self) -> None:
         self.audit_due = True

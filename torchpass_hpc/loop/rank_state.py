@@ -8,51 +8,65 @@ import torch
 
 from torchpass_hpc.comms import intercept
 from torchpass_hpc.loop import data
-from torchpass_hpc.parallel.ddp import DdpWrappers
+from torchpass_hpc.parallel import zero
+from torchpass_hpc.parallel.layouts import Layouts, LayoutState
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import digest, generators, unlisted
-from torchpass_hpc.state.archive import Reader, Writer
 from torchpass_hpc.state.audit import audit
 from torchpass_hpc.state.parts import Parts
+from torchpass_hpc.state.reader import Reader
+from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.trainers import Trainers, parameters_of
-
-
-@contextmanager
-def unobtrusively() -> Iterator[None]:
-    """For calling the script's own code when its peers do not, and when a plain run would not."""
-    with generators.preserved(), intercept.handling(intercept.forbid):
-        yield
+from torchpass_hpc.state.writer import Writer
 
 
 class RankState:
-    def __init__(self, on_new_optimizer: Callable[[], None]) -> None:
+    def __init__(self, on_new_optimizer: Callable[[], None], layouts: Layouts) -> None:
         self.parts = Parts()
         self.trainers = Trainers(on_new_optimizer)
-        self.ddp = DdpWrappers()
+        self.layouts = layouts
         data.track_loaders()
 
     def end_setup(self) -> None:
         self.trainers.optimizers.end_setup()
+        self.layouts.ddp.end_setup()
 
     def is_safe(self) -> bool:
         """Called once at each boundary."""
         safe = not self.trainers.gradients_waiting()
         self.trainers.end_turn()
-        return self.ddp.settle() and safe
+        return self.layouts.settle() and safe
+
+    @contextmanager
+    def unobtrusively(self, is_vetted: bool = False) -> Iterator[None]:
+        """For calling the script's own code when its peers do not, and when a plain run would not.
+
+        Code that has passed an audit is known to call no collective, which is dear to rule out.
+        """
+        was_ignoring, self.trainers.is_ignoring = self.trainers.is_ignoring, True
+        try:
+            with generators.preserved(), nullcontext() if is_vetted else intercept.forbidden():
+                yield
+        finally:
+            self.trainers.is_ignoring = was_ignoring
 
     def capture_parts(self, is_vetted: bool = False) -> dict[str, Any]:
-        """Parts that have passed an audit are known to call no collective, which is dear to rule out."""
-        guard = nullcontext() if is_vetted else intercept.handling(intercept.forbid)
-        with generators.preserved(), data.unstarted_loaders_kept(), guard:
-            return self.parts.capture()
+        # torch's get_state_dict steps an optimizer that has no state yet, to give it one.
+        stateless = self.trainers.stateless()
+        try:
+            with self.unobtrusively(is_vetted), data.unstarted_loaders_kept():
+                return self.parts.capture()
+        finally:
+            self.trainers.empty(stateless)
 
     def check_complete(self, trees: dict[str, Any]) -> str:
         """Refuses if something trained is not in `trees`. Returns advice on what is only doubtful."""
-        missing, doubtful = audit(trees, self.trainers, self.ddp.instances.alive())
+        missing, doubtful = audit(trees, self.trainers, self.layouts.ddp.instances.alive())
         if missing:
             raise Refusal(_not_registered(missing))
         if not self.parts:
             raise Refusal("the script registers nothing; pass its model and optimizer to tp.register")
+        self._capture_layouts()
         return _not_registered(doubtful) if doubtful else ""
 
     def write(self, writer: Writer, is_vetted: bool) -> None:
@@ -60,29 +74,52 @@ class RankState:
         trees = self.capture_parts(is_vetted)
         if not is_vetted:
             self.check_complete(trees)
+        writer.residents = self.residents()
         self.parts.write(trees, writer)
         writer.add("unlisted", unlisted.capture(self._modules(), self._parameters(), writer.addresses))
-        writer.add("ddp", self.ddp.capture())
+        writer.add("stateless optimizers", self.trainers.stateless())
+        writer.add("layouts", self._capture_layouts())
+        writer.flush()
 
-    def size_of(self, trees: dict[str, Any]) -> int:
-        """About that of a snapshot, which also holds the gradients."""
+    def tensors_in(self, trees: dict[str, Any]) -> list[Any]:
+        """About what a snapshot holds, which is also the gradients."""
         gradients = unlisted.capture(self._modules(), self._parameters(), set()).parameters
-        return sum(getattr(leaf, "nbytes", 0) for _, leaf in digest.leaves([trees, gradients]))
+        return [leaf for _, leaf in digest.leaves([trees, gradients]) if hasattr(leaf, "nbytes")]
+
+    def residents(self) -> Residents:
+        parameters = unlisted.distinct(self._modules(), self._parameters())
+        return Residents(parameters, self._optimizers(), self.layouts.ddp.replicas())
+
+    def restore(self, reader: Reader) -> None:
+        """From anywhere in a step. The generators and the data position are the caller's."""
+        self.layouts.fsdp.reset()
+        for parameter in unlisted.distinct(self._modules(), self._parameters()).values():
+            parameter.grad = None
+        self.parts.restore_all(reader, self.residents())
 
     def restore_unregistered(self, reader: Reader) -> None:
-        self.ddp.restore(reader.load("ddp"))
+        self.trainers.empty(reader.load("stateless optimizers"))
+        self.layouts.restore(reader.load("layouts"))
         unlisted.restore(reader.load("unlisted"), self._modules(), self._parameters())
 
+    def _capture_layouts(self) -> LayoutState:
+        return self.layouts.capture({id(each) for each in self.parts.members(object).values()})
+
     def _modules(self) -> dict[str, torch.nn.Module]:
-        wrappers = {f"ddp/{number}": each for number, each in enumerate(self.ddp.instances.alive())}
+        wrappers = {f"ddp/{number}": each for number, each in enumerate(self.layouts.ddp.instances.alive())}
         return {**self.parts.members(torch.nn.Module), **wrappers}
 
-    def _parameters(self) -> dict[str, torch.Tensor]:
+    def _optimizers(self) -> dict[str, torch.optim.Optimizer]:
         made = {f"optimizer/{number}": each for number, each in self.trainers.optimizers.from_setup().items()}
-        optimizers = {**self.parts.members(torch.optim.Optimizer), **made}
+        named = {**self.parts.members(torch.optim.Optimizer), **made}
+        shards = [zero.local_optimizer(each) for each in named.values()]
+        names = {id(each): name for name, each in named.items() if each not in shards}
+        return {name: named[name] for name in names.values()}
+
+    def _parameters(self) -> dict[str, torch.Tensor]:
         return self.parts.members(torch.Tensor) | {
             f"{name}/{number}": parameter
-            for name, optimizer in optimizers.items()
+            for name, optimizer in self._optimizers().items()
             for number, parameter in enumerate(parameters_of(optimizer))
         }
 

@@ -3,8 +3,12 @@
 import atexit
 import threading
 
-from torchpass_hpc.comms.groups import Generation, Groups, LateGroups
+from torch.distributed import DistBackendError
+
+from torchpass_hpc.comms.groups import LATE_NCCL, Groups
+from torchpass_hpc.comms.links import Generation, LateGroups
 from torchpass_hpc.loop.agent_link import AgentLink
+from torchpass_hpc.loop.freeing import Freeing
 from torchpass_hpc.refusal import describe
 from torchpass_hpc.wire import messages as m
 
@@ -12,11 +16,12 @@ _EXIT_PATIENCE = 10.0
 
 
 class Reconnection:
-    def __init__(self, link: AgentLink, groups: Groups) -> None:
+    def __init__(self, link: AgentLink, groups: Groups, freeing: Freeing) -> None:
         self.inherited: LateGroups | None = None
         """The late groups as of the snapshot that this process has loaded."""
         self._link = link
         self._groups = groups
+        self._freeing = freeing
         self._lock = threading.Lock()
         self._attempt: int | None = None
         self._generation: Generation | None = None
@@ -33,7 +38,10 @@ class Reconnection:
 
     def commit(self) -> None:
         assert self._generation
+        if not self._freeing.disband():
+            raise DistBackendError("NCCL communicators will neither shut down nor abort")
         replaced = self._groups.switch(self._generation, self._late())
+        self._freeing.resume(replaced)
         self.inherited = None
         self.discard()
         # Closing a backend joins its threads, which need not delay the next step.
@@ -48,6 +56,9 @@ class Reconnection:
             if generation is None:
                 return
             links = self._late().links if order.late else dict(self._groups.setup_links)
+            if order.late and any(link.uses("nccl") for link in links.values()):
+                self._link.refuse(order.attempt, LATE_NCCL, restart_would_help=True)
+                return
             generation.connect(links, self._link.welcome.rank)
         except Exception as error:
             self._link.refuse(order.attempt, f"cannot connect to its new peers: {describe(error)}")

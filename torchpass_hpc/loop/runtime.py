@@ -1,12 +1,12 @@
 """The library as it runs under an agent: routes the script's calls and the agent's orders."""
 
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from types import FrameType, TracebackType
 from typing import Any
 
-from torchpass_hpc.comms import severing
 from torchpass_hpc.loop.agent_link import AgentLink
 from torchpass_hpc.loop.blocks import Blocks
 from torchpass_hpc.loop.loops import Loops
@@ -44,16 +44,22 @@ class Runtime:
 
     def _on_order(self, order: m.ToWorker, descriptors: list[int]) -> None:
         rank = self._rank
-        if isinstance(order, m.Connect):
-            rank.reconnection.connect(order)
-            return
-        rank.gate.post(order, descriptors)
-        if isinstance(order, m.Cancel):
-            rank.reconnection.discard()
-        elif isinstance(order, m.Abort):
-            severing.sever()
-            self._link.send(m.Aborting(order.attempt))
-            rank.watch.follow(order)
+        match order:
+            case m.Connect():
+                rank.reconnection.connect(order)
+            case m.Veto():
+                rank.keeper.sharing.vetoed.update(order.sets)
+            case m.Commit(is_member=False):
+                threading.Thread(target=rank.freeing.disband, daemon=True).start()
+            case m.Abort():
+                self._link.send(m.Aborting(order.attempt))
+                rank.freeing.obey(order)
+                rank.watch.follow(order)
+            case m.Cancel():
+                rank.gate.post(order, descriptors)
+                rank.reconnection.discard()
+            case _:
+                rank.gate.post(order, descriptors)
 
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None

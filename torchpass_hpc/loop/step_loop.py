@@ -12,10 +12,10 @@ from torchpass_hpc.loop import data
 from torchpass_hpc.loop.epoch_cursor import Epoch, RangeCursor
 from torchpass_hpc.loop.gate import Aborted
 from torchpass_hpc.loop.rank import Rank
-from torchpass_hpc.loop.rank_state import unobtrusively
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import digest, generators
-from torchpass_hpc.state.archive import Reader, Writer
+from torchpass_hpc.state.reader import Reader
+from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
 
 END = object()
@@ -88,8 +88,8 @@ class StepLoop:
             snapshot = takeover.snapshot()
             turn = _Turn(goal.mark.boundary[1], self._find(goal))
             assert self._cursor
-            with unobtrusively():
-                rank.state.parts.restore_all(snapshot)
+            with rank.state.unobtrusively():
+                rank.state.restore(snapshot)
                 rank.state.restore_unregistered(snapshot)
                 data.restore_loaders(snapshot.load("loaders"), self._source)
                 self._cursor.settle()
@@ -219,9 +219,9 @@ class StepLoop:
     def _restore(self, snapshot: Reader) -> m.Mark:
         state = self._rank.state
         mark: m.Mark = snapshot.load("place").mark
-        with unobtrusively():
+        with state.unobtrusively():
             with data.sheltered(self._source, is_ahead=mark.boundary[1] + 1 < self._fetched):
-                state.parts.restore_all(snapshot)
+                state.restore(snapshot)
             state.parts.restore(snapshot, list(state.parts.copy_small()))
             state.restore_unregistered(snapshot)
         generators.restore(snapshot.load("generators"))

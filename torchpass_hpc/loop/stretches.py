@@ -1,5 +1,6 @@
 """A stretch is code that a replacement runs again: the script's set-up, or the head of an epoch."""
 
+from collections.abc import Callable
 from contextlib import closing
 
 from torchpass_hpc.comms import record
@@ -7,18 +8,20 @@ from torchpass_hpc.comms.groups import Groups
 from torchpass_hpc.loop.agent_link import AgentLink
 from torchpass_hpc.loop.coverage import Coverage
 from torchpass_hpc.loop.takeover import Takeover
-from torchpass_hpc.state.archive import Writer
+from torchpass_hpc.state.writer import Writer
 
 
 class Stretches:
     """Records each one's collectives; in a replacement beside live peers, answers them from the record."""
 
-    def __init__(self, link: AgentLink, coverage: Coverage, takeover: Takeover | None) -> None:
+    def __init__(
+        self, link: AgentLink, coverage: Coverage, takeover: Takeover | None, before_nccl: Callable[[], None]
+    ) -> None:
         self._link = link
         self._coverage = coverage
         self._replaying = takeover if takeover and takeover.is_live else None
         self._current: record.Recorder | record.Replayer | None = None
-        self.groups = Groups(self._on_obstacle)
+        self.groups = Groups(self.on_obstacle, before_nccl)
         setup = None
         if replaying := self._replaying:
             setup = replaying.given.load("record")
@@ -61,7 +64,7 @@ class Stretches:
         if isinstance(self._current, record.Recorder):
             self._current.give_up("it steps an optimizer")
 
-    def _on_obstacle(self, reason: str) -> None:
+    def on_obstacle(self, reason: str) -> None:
         self._coverage.needs_restart(reason)
         if self._current:
             self._current.give_up(reason)

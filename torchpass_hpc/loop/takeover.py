@@ -8,7 +8,7 @@ from typing import NoReturn
 from torchpass_hpc.loop.agent_link import AgentLink
 from torchpass_hpc.loop.gate import Gate
 from torchpass_hpc.refusal import describe
-from torchpass_hpc.state.archive import Reader
+from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.wire import messages as m
 
 
@@ -19,7 +19,7 @@ class Takeover:
         self._link = link
         self._gate = gate
         with self.guarded():
-            self.given = Reader(link.welcome_descriptors[0])
+            self.given = Reader(link.welcome_descriptors)
             """The set-up record if the peers are live, else the snapshot."""
             self.plain_loop: bool = self.given.load("plain loop")
         self._snapshot = None if self.is_live else self.given

@@ -1,7 +1,8 @@
 """DDP's hidden state. Above all its bucket layout: that fixes the order of the sums, and so their bits."""
 
 import weakref
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from torchpass_hpc.comms import intercept
+from torchpass_hpc.parallel import comm_hooks
+from torchpass_hpc.parallel.replicas import Replicas, replicas
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state.instances import Instances
 
@@ -19,21 +22,35 @@ class WrapperState:
     """Indices of parameters."""
     is_rebuilt: bool
     sync_buffers_next: bool
+    hooks: list[dict[Any, Any] | None] = field(default_factory=list)
+    """The state of each communication hook; None where the script has registered it."""
 
 
 class DdpWrappers:
-    def __init__(self) -> None:
+    def __init__(self, on_obstacle: Callable[[str], None]) -> None:
+        self._on_obstacle = on_obstacle
+        self._replicas: weakref.WeakKeyDictionary[Any, Replicas | None] = weakref.WeakKeyDictionary()
         self._parameters: weakref.WeakKeyDictionary[Any, list[torch.Tensor]] = weakref.WeakKeyDictionary()
         self._layouts: weakref.WeakKeyDictionary[Any, tuple[bool, list[list[int]]]] = (
             weakref.WeakKeyDictionary()
         )
         self.instances = Instances(DistributedDataParallel, self._note_parameters)
 
-    def obstacle(self) -> str:
-        """Why a replacement could not join these wrappers' peers; empty if it could."""
-        if any(wrapper.static_graph for wrapper in self._parameters):
-            return "DDP's static_graph makes collectives that only a first step has"
-        return ""
+    def end_setup(self) -> None:
+        for wrapper in self._parameters:
+            if wrapper.static_graph and _is_unrenewable(wrapper):
+                self._on_obstacle(
+                    "DDP's static graph cannot start over with a built-in hook or mixed precision"
+                )
+
+    def replicas(self) -> dict[int, Replicas]:
+        """By the id of each parameter that DDP keeps equal."""
+        return {
+            id(parameter): ranks
+            for wrapper, ranks in self._replicas.items()
+            for name, parameter in wrapper.module.named_parameters()
+            if ranks and name not in wrapper.parameters_to_ignore
+        }
 
     def has_uneven_inputs(self) -> bool:
         """Inside DDP's join(), ranks are at different steps on purpose."""
@@ -42,7 +59,7 @@ class DdpWrappers:
     def settle(self) -> bool:
         """Does now the one rebuild of the buckets that the next forward pass would do.
 
-        Every rank calls this at every boundary. False while a reduction is under way.
+        False while a reduction is under way, and between the two steps that a static graph needs for it.
         """
         for wrapper in self._parameters:
             if not wrapper._has_rebuilt_buckets:
@@ -52,12 +69,18 @@ class DdpWrappers:
                     if "finished reduction" not in str(error):
                         raise
                     return False
-        return True
+        return all(each._has_rebuilt_buckets or not _has_traced(each) for each in self._parameters)
 
-    def capture(self) -> list[WrapperState]:
+    def capture(self, registered: Collection[int] = ()) -> list[WrapperState]:
         return [
             WrapperState(
-                self._buckets(wrapper), wrapper._has_rebuilt_buckets, wrapper.require_forward_param_sync
+                self._buckets(wrapper),
+                wrapper._has_rebuilt_buckets,
+                wrapper.require_forward_param_sync,
+                [
+                    None if id(state) in registered else comm_hooks.capture(state)
+                    for _, state in wrapper._comm_hooks
+                ],
             )
             for wrapper in self._parameters
         ]
@@ -71,17 +94,33 @@ class DdpWrappers:
             )
         for wrapper, state in zip(wrappers, states, strict=True):
             wrapper.require_forward_param_sync = state.sync_buffers_next
-            wrapper.reducer._reset_state()  # Forgets a backward pass that was cut short, and any rebuild.
-            if state.is_rebuilt or self._buckets(wrapper) != state.buckets:
-                _impose(wrapper, state.buckets)
-            if not state.is_rebuilt:
-                wrapper.reducer._reset_state()
-            wrapper._has_rebuilt_buckets = state.is_rebuilt
-            self._layouts[wrapper] = (state.is_rebuilt, state.buckets)
+            for (_, hook_state), carried in zip(wrapper._comm_hooks, state.hooks, strict=True):
+                if carried is not None:
+                    comm_hooks.restore(hook_state, carried)
+            self._start_over(wrapper, state.buckets, state.is_rebuilt)
+
+    def restart_static_graphs(self) -> None:
+        """A new process has to trace the graph, in a step with other collectives. So all ranks do."""
+        for wrapper in self._parameters:
+            if _has_traced(wrapper):
+                self._start_over(wrapper, self._buckets(wrapper), wrapper._has_rebuilt_buckets)
+
+    def _start_over(self, wrapper: Any, buckets: list[list[int]], is_rebuilt: bool) -> None:
+        if wrapper.static_graph and not _is_unrenewable(wrapper):
+            _renew_reducer(wrapper)
+            self._layouts.pop(wrapper, None)
+        wrapper.reducer._reset_state()  # Forgets a backward pass that was cut short, and any rebuild.
+        if is_rebuilt or self._buckets(wrapper) != buckets:
+            _impose(wrapper, buckets)
+        if not is_rebuilt:
+            wrapper.reducer._reset_state()
+        wrapper._has_rebuilt_buckets = is_rebuilt
+        self._layouts[wrapper] = (is_rebuilt, buckets)
 
     def _note_parameters(self, wrapper: Any) -> None:
         if hasattr(wrapper, "reducer"):
             self._parameters[wrapper] = wrapper._build_params_for_reducer()[0]
+            self._replicas[wrapper] = replicas(tuple(dist.get_process_group_ranks(wrapper.process_group)))
 
     def _buckets(self, wrapper: Any) -> list[list[int]]:
         """Reading them allocates a model's worth of zeros, so it is done once for each layout."""
@@ -97,6 +136,30 @@ class DdpWrappers:
             [numbers[id(parameter)] for parameter in bucket.parameters()]
             for bucket in wrapper.reducer._get_zeros_like_grad_buckets()
         ]
+
+
+def _has_traced(wrapper: Any) -> bool:
+    return bool(wrapper.static_graph and wrapper._static_graph_delay_allreduce_enqueued)
+
+
+def _is_unrenewable(wrapper: Any) -> bool:
+    has_built_in_hook = wrapper._get_ddp_logging_data().get("comm_hook") and not wrapper._comm_hooks
+    return bool(has_built_in_hook or wrapper.mixed_precision)
+
+
+def _renew_reducer(wrapper: Any) -> None:
+    """A reducer cannot forget its static graph."""
+    wrapper.reducer._remove_autograd_hooks()
+    wrapper.reducer = wrapper.logger = None  # Frees the old buckets before there are new ones.
+    parameters, are_sparse = wrapper._build_params_for_reducer()
+    wrapper._ddp_init_helper(
+        parameters, are_sparse, wrapper._build_debug_param_to_name_mapping(parameters), True
+    )
+    wrapper.reducer._set_static_graph()
+    wrapper.logger._set_static_graph()
+    wrapper._static_graph_delay_allreduce_enqueued = False
+    for hook, state in wrapper._comm_hooks:
+        dist._register_comm_hook(wrapper.reducer, state, hook)
 
 
 def _impose(wrapper: Any, buckets: list[list[int]]) -> None:

@@ -1,12 +1,67 @@
-"""Recognises the kinds of parallelism whose live objects this library cannot repair."""
+"""The state that torch's kinds of parallelism keep out of any `state_dict`."""
 
-import sys
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
-_FIRST_STEP_COLLECTIVES = {
-    "torch.distributed.pipelining": "pipeline stages exchange shapes in their first step",
-}
+import torch
+
+from torchpass_hpc.parallel import dtensor, fsdp1
+from torchpass_hpc.parallel.ddp import DdpWrappers, WrapperState
+from torchpass_hpc.parallel.fsdp2 import ShardedModules, Switches
+from torchpass_hpc.parallel.pipelines import Pipelines, Readiness
 
 
-def obstacle() -> str:
-    """Why only a restart of all ranks is safe; empty if nothing is known to stand in the way."""
-    return next((reason for module, reason in _FIRST_STEP_COLLECTIVES.items() if module in sys.modules), "")
+@dataclass
+class LayoutState:
+    ddp: list[WrapperState]
+    fsdp: Switches
+    pipelines: list[Readiness]
+    has_random_tracker: bool
+
+
+class Layouts:
+    def __init__(self, on_obstacle: Callable[[str], None], wait_for_snapshot: Callable[[], None]) -> None:
+        self.ddp = DdpWrappers(on_obstacle)
+        self.fsdp = ShardedModules()
+        self._pipelines = Pipelines(wait_for_snapshot)
+        dtensor.track_meshes()
+        fsdp1.watch(on_obstacle)
+        _watch_cuda_graphs(on_obstacle)
+
+    def settle(self) -> bool:
+        """Every rank calls this at every boundary. Whether another process could go on from there."""
+        return self.ddp.settle() and not self.fsdp.gradients_waiting()
+
+    def capture(self, registered: set[int]) -> LayoutState:
+        """`registered` holds the ids of the objects that the script carries itself."""
+        return LayoutState(
+            self.ddp.capture(registered),
+            self.fsdp.capture(),
+            self._pipelines.capture(),
+            dtensor.has_random_tracker(),
+        )
+
+    def restore(self, state: LayoutState) -> None:
+        self.ddp.restore(state.ddp)
+        self.fsdp.restore(state.fsdp)
+        self._pipelines.restore(state.pipelines)
+        dtensor.set_random_tracker(state.has_random_tracker)
+
+    def rejoin(self) -> None:
+        """As a generation begins: makes a survivor's next collectives those of a new process."""
+        self.ddp.restart_static_graphs()
+        self.fsdp.reset()
+        self._pipelines.restore(self._pipelines.capture())
+
+
+def _watch_cuda_graphs(on_obstacle: Callable[[str], None]) -> None:
+    begin = torch.cuda.CUDAGraph.capture_begin
+
+    @functools.wraps(begin)
+    def capture_begin(*args: Any, **kwargs: Any) -> None:
+        on_obstacle("a CUDA graph may hold the old communicators")
+        begin(*args, **kwargs)
+
+    torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign]

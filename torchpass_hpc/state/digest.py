@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.parallel import dtensor
 from torchpass_hpc.state import tensors
 
 Path = tuple[str, ...]
@@ -39,7 +40,7 @@ def digest(tree: Any, tensors_only: bool = False) -> Digest:
 
 def checksum(leaf: Any) -> str:
     if isinstance(leaf, torch.Tensor):
-        dense = tensors.dense_on_cpu(leaf).contiguous()
+        dense = tensors.dense(leaf).cpu().contiguous()
         return f"{leaf.dtype}{tuple(leaf.shape)}{zlib.crc32(tensors.memory(dense))}"
     if _is_array(leaf):
         return f"{leaf.dtype}{leaf.shape}{zlib.crc32(leaf.tobytes())}"
@@ -75,8 +76,11 @@ def _children(node: Any) -> Iterator[tuple[object, Any]]:
 
 
 def _inner_tensors(tensor: Any) -> list[Any]:
+    if (local := dtensor.local(tensor)) is not tensor:
+        return [local]
     if hasattr(tensor, "__tensor_flatten__"):
-        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [each for each in inner if isinstance(each, torch.Tensor)]
     if tensor.is_meta:
         return []
     if tensor.is_nested:

@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.parallel import zero
 from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.state import local_modules
+from torchpass_hpc.state.tensors import overwrite
 
 Path = tuple[Any, ...]
 
@@ -52,6 +55,10 @@ class Restorer:
         self._write(self.root, state)
 
     def _state(self, value: Any) -> Any:
+        if isinstance(value, torch.nn.Module):
+            return local_modules.capture(value)
+        if zero.is_zero(value):
+            return zero.capture(value)
         if _is_stateful(value):
             return value.state_dict()
         if isinstance(value, torch.Tensor):
@@ -78,12 +85,17 @@ class Restorer:
         return value
 
     def _write(self, target: Any, state: Any) -> None:
-        if isinstance(target, torch.optim.Optimizer):
+        if isinstance(target, torch.nn.Module):
+            local_modules.restore(target, state)
+        elif shard := zero.local_optimizer(target):
+            _load_optimizer(shard, state["shard"])
+            zero.restore_groups(target, state)
+        elif isinstance(target, torch.optim.Optimizer):
             _load_optimizer(target, state)
         elif _is_stateful(target):
             target.load_state_dict(state)
         elif isinstance(target, torch.Tensor):
-            write_tensor(target, state)
+            overwrite(target, state)
         elif isinstance(target, dict):
             entries = {key: self._resolve(element) for key, element in state.items()}
             target.clear()
@@ -136,14 +148,6 @@ def is_generator(value: Any) -> bool:
     return isinstance(value, (torch.Generator, random.Random)) or bool(
         numpy and isinstance(value, (numpy.Generator, numpy.RandomState))
     )
-
-
-def write_tensor(target: torch.Tensor, source: torch.Tensor) -> None:
-    if (target.shape, target.dtype) == (source.shape, source.dtype):
-        with torch.no_grad():
-            target.copy_(source)
-    else:
-        target.data = source
 
 
 def _is_stateful(value: Any) -> bool:

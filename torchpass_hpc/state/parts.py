@@ -10,7 +10,9 @@ import torch
 
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.state import digest, in_place
-from torchpass_hpc.state.archive import Reader, Writer
+from torchpass_hpc.state.reader import Reader
+from torchpass_hpc.state.residents import Residents
+from torchpass_hpc.state.writer import Writer
 
 _SECTION = "part/"
 _SMALL_BYTES = 1 << 20
@@ -83,22 +85,22 @@ class Parts:
             with _blaming(name, "serialised"):
                 writer.add(_SECTION + name, tree)
 
-    def restore(self, reader: Reader, names: list[str]) -> None:
+    def restore(self, reader: Reader, names: list[str], residents: Residents | None = None) -> None:
         """Loads the named parts, as far as the snapshot has them."""
         for name in names:
             if _SECTION + name in reader.names():
                 with _blaming(name, "loaded"):
-                    self._parts[name].restore(reader.load(_SECTION + name))
+                    self._parts[name].restore(reader.load(_SECTION + name, residents))
 
-    def restore_what_fits(self, reader: Reader) -> None:
+    def restore_what_fits(self, reader: Reader, residents: Residents) -> None:
         """For code that runs before the real restore, and may yet change which parts there are."""
         for name in self._parts:
             try:
-                self.restore(reader, [name])
+                self.restore(reader, [name], residents)
             except Refusal:
                 continue
 
-    def restore_all(self, reader: Reader) -> None:
+    def restore_all(self, reader: Reader, residents: Residents | None = None) -> None:
         """Loads every part, and checks that each then holds the tensors that it was given."""
         saved = {name.removeprefix(_SECTION) for name in reader.names() if name.startswith(_SECTION)}
         for name in saved ^ set(self._parts):
@@ -108,7 +110,7 @@ class Parts:
         given = {}
         for name, part in self._parts.items():
             with _blaming(name, "loaded"):
-                tree = reader.load(_SECTION + name)
+                tree = reader.load(_SECTION + name, residents)
                 given[name] = digest.digest(tree, tensors_only=True)
                 part.restore(tree)
         for name, expected in given.items():

@@ -4,6 +4,8 @@ import ctypes
 
 import torch
 
+from torchpass_hpc.parallel import dtensor
+
 
 def is_plain(value: object) -> bool:
     """Whether dtype, shape, strides and bytes say all that there is to say about it."""
@@ -14,17 +16,29 @@ def is_plain(value: object) -> bool:
     )
 
 
-def dense_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values in one unbroken block of host memory, in the same dimension order."""
-    tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+def identity(tensor: torch.Tensor) -> object:
+    """Equal for two objects that are the same view of the same memory."""
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in one unbroken block, in the same dimension order."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_contiguous():
         return tensor
     by_stride = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     return tensor if tensor.permute(by_stride).is_contiguous() else tensor.contiguous()
 
 
-def memory(dense: torch.Tensor) -> memoryview:
-    """Valid for as long as the caller holds `dense`."""
-    if not dense.nbytes:
+def overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
+    if (target.shape, target.dtype) == (source.shape, source.dtype):
+        dtensor.local(target).detach().copy_(dtensor.local(source).detach())
+    else:
+        target.data = source
+
+
+def memory(tensor: torch.Tensor) -> memoryview:
+    """Of a dense tensor on the CPU. Valid for as long as the caller holds that."""
+    if not tensor.nbytes:
         return memoryview(bytearray())
-    return memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())).cast("B")
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")

@@ -20,6 +20,7 @@ class Trainers:
         self._schedulers = (Instances(LRScheduler), Instances(ReduceLROnPlateau))
         # Each optimizer that has stepped, with its settings at that first step.
         self.stepped: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
+        self.is_ignoring = False
         self._just_stepped = False
         self._finished = 0
         self._on_new_optimizer = on_new_optimizer
@@ -50,7 +51,17 @@ class Trainers:
             for parameter in parameters_of(optimizer)
         )
 
+    def stateless(self) -> set[int]:
+        return {number for number, each in self.optimizers.from_setup().items() if not each.state}
+
+    def empty(self, stateless: set[int]) -> None:
+        for number, optimizer in self.optimizers.from_setup().items():
+            if number in stateless:
+                optimizer.state.clear()
+
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if self.is_ignoring:
+            return
         self._just_stepped = True
         if not torch.compiler.is_compiling() and optimizer not in self.stepped:
             self.stepped[optimizer] = settings_of(optimizer)

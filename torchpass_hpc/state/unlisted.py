@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from torchpass_hpc.parallel import dtensor
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state.in_place import write_tensor
+from torchpass_hpc.state.tensors import overwrite
 
 Modules = Mapping[str, torch.nn.Module]
 Parameters = Mapping[str, torch.Tensor]
@@ -23,8 +24,12 @@ def capture(modules: Modules, parameters: Parameters, saved: set[int]) -> Unlist
     """`saved` holds the addresses of the tensors that travel anyway."""
     return Unlisted(
         {name: module.training for name, module in _submodules(modules).items()},
-        {name: buffer for name, buffer in _buffers(modules).items() if buffer.data_ptr() not in saved},
-        {name: (each.requires_grad, each.grad) for name, each in _distinct(modules, parameters).items()},
+        {
+            name: buffer
+            for name, buffer in _buffers(modules).items()
+            if dtensor.local(buffer).data_ptr() not in saved
+        },
+        {name: (each.requires_grad, each.grad) for name, each in distinct(modules, parameters).items()},
     )
 
 
@@ -33,8 +38,8 @@ def restore(state: Unlisted, modules: Modules, parameters: Parameters) -> None:
         module.training = state.training.get(name, module.training)
     for name, buffer in _buffers(modules).items():
         if name in state.buffers:
-            write_tensor(buffer, state.buffers[name])
-    own = _distinct(modules, parameters)
+            overwrite(buffer, state.buffers[name])
+    own = distinct(modules, parameters)
     for name, (requires_grad, gradient) in state.parameters.items():
         if name in own:
             own[name].requires_grad_(requires_grad).grad = gradient
@@ -52,7 +57,7 @@ def _buffers(modules: Modules) -> dict[str, torch.Tensor]:
     return {name: each for prefix, root in modules.items() for name, each in root.named_buffers(prefix)}
 
 
-def _distinct(modules: Modules, parameters: Parameters) -> dict[str, torch.Tensor]:
+def distinct(modules: Modules, parameters: Parameters) -> dict[str, torch.Tensor]:
     named = [pair for prefix, root in modules.items() for pair in root.named_parameters(prefix)]
     first_names: dict[int, tuple[str, torch.Tensor]] = {}
     for name, parameter in (*named, *parameters.items()):

@@ -57,10 +57,15 @@ class Welcome(Message, frozen=True):
     snapshot_every: int
     memory_limit: int
     """This rank's share of the node's."""
-    copies: int
-    """How many snapshots its node holds for each rank."""
+    has_guardian: bool
+    """Whether its node also holds another's copies."""
     hang_timeout: float | None
     heartbeat_timeout: float
+    first_rank: int
+    nproc: int
+    """Of its node."""
+    may_swap: bool
+    abort_timeout: float
 
 
 class Coverage(Message, frozen=True):
@@ -82,6 +87,16 @@ class Keep(Message, frozen=True):
 
     size: int
     mark: Mark | None = None
+    shares: dict[str, int] = msgspec.field(default_factory=dict)
+    """The sizes of the further attachments, by their keys."""
+    kinship: str = ""
+    """The replica sets that reach beyond the node."""
+
+
+class Veto(Message, frozen=True):
+    """The ranks of this node differ in these replica sets, so none can copy a slice for another."""
+
+    sets: tuple[str, ...]
 
 
 class Reusing(Message, frozen=True):
@@ -222,5 +237,5 @@ class Refused(Reply, frozen=True):
 WorkerOrder = Connect | Promise | StopAt | Restore | Commit | Cancel | Raise | Leave | Abort
 WorkerReply = Prepared | Connected | Promised | Passed | Stopped | Restored | Resumed | Refused
 HaltReply = Aborting | Parked | Stuck
-ToWorker = Welcome | Acknowledged | LoopEnded | WorkerOrder
+ToWorker = Welcome | Acknowledged | Veto | LoopEnded | WorkerOrder
 FromWorker = Attach | Coverage | Notice | Keep | Reusing | LoopEnded | Fault | WorkerReply | HaltReply

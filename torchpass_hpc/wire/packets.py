@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 MAX_PACKET = 128 * 1024
-MAX_DESCRIPTORS = 8
+MAX_DESCRIPTORS = 128
 
 Incoming = TypeVar("Incoming")
 

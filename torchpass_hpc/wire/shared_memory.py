@@ -18,3 +18,10 @@ def create() -> int:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.fchmod(descriptor, 0o600)
     return descriptor
+
+
+def write(descriptor: int, data: memoryview, offset: int) -> None:
+    """Not through a mapping: running out of memory is then an error, where it would be a SIGBUS."""
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written

@@ -2,17 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire.archive_header import slice_of
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.packets import Message
-from torchpass_launcher.agent.memory import Memory
+from torchpass_launcher.agent.likeness import Likeness
+from torchpass_launcher.agent.memory import Held, Memory
 from torchpass_launcher.network import transfer
 from torchpass_launcher.network.connection import Connection, dial
 from torchpass_launcher.rendezvous import protocol as p
 
 _KEPT = b"\1"
+_LOOK_INTERVAL = 0.01
 _RETRY_INTERVAL = 0.02
 _SMALL_RECORD = 64 << 20
 _PATIENCE = 4
@@ -21,11 +24,18 @@ _REST_AFTER_FAILURE = 600.0
 
 
 class Offer(Message, frozen=True):
-    """The bytes follow. With no mark, they are the rank's set-up record."""
+    """A head's bytes follow. With no mark, they are the rank's set-up record."""
 
     generation: int
     rank: int
     mark: m.Mark | None
+    shares: tuple[str, ...] = ()
+
+
+class Choice(Message, frozen=True):
+    """The guardian has the head, and wants these of the shares."""
+
+    shares: tuple[str, ...]
 
 
 class Copier:
@@ -33,12 +43,15 @@ class Copier:
         self,
         secret: bytes,
         memory: Memory,
+        likeness: Likeness,
         heartbeat_timeout: float,
         acknowledge: Callable[[int, m.Boundary], None],
         report: Callable[[m.Notice], None],
     ) -> None:
         self._secret = secret
         self._memory = memory
+        self._likeness = likeness
+        self._has_met_own = False
         self._patience = _PATIENCE * heartbeat_timeout
         self._acknowledge = acknowledge
         self._report = report
@@ -50,7 +63,7 @@ class Copier:
         self._resting_until = 0.0
 
     def begin(self, generation: int, ranks: Collection[int], boundary: m.Boundary | None) -> None:
-        self._generation, self._resting_until = generation, 0.0
+        self._generation, self._resting_until, self._has_met_own = generation, 0.0, False
         self._latest = dict.fromkeys(ranks, boundary) if boundary else self._latest
         self._restart()
 
@@ -77,12 +90,36 @@ class Copier:
         """Hangs up on another generation. A sender that is merely ahead tries again."""
         while offer.generation == self._generation:
             reused = self._memory.take_oldest_copy(offer.rank) if offer.mark else None
-            piece = await transfer.receive(connection, reused)
+            piece = await transfer.receive(connection, reused.piece if reused else None)
+            if offer.shares:
+                await self._meet_own_ranks()
             if offer.generation != self._generation:
                 return
-            self._memory.keep(offer.rank, offer.mark, piece, is_copy=True)
-            connection.write(_KEPT)
+            if offer.mark:
+                copy = self._memory.keep(offer.rank, offer.mark, piece, is_copy=True)
+                await self._take_shares(connection, offer, copy, reused)
+            else:
+                self._memory.keep_record(offer.rank, piece)
+                connection.send(Choice(()))
             offer = await connection.receive(Offer)
+
+    async def _take_shares(
+        self, connection: Connection, offer: Offer, copy: Held, reused: Held | None
+    ) -> None:
+        chosen = self._likeness.choose(offer.rank, copy, offer.shares)
+        connection.send(Choice(tuple(chosen)))
+        buffers = {slice_of(key): piece for key, piece in reused.shares.items()} if reused else {}
+        for key in chosen:
+            copy.shares[key] = await transfer.receive(connection, buffers.pop(slice_of(key), None))
+        if chosen:
+            connection.write(_KEPT)
+
+    async def _meet_own_ranks(self) -> None:
+        """At the first boundary a ward may be ahead, and would send all that this node is about to have."""
+        deadline = time.monotonic() + self._patience / (2 * _PATIENCE)
+        while not (self._has_met_own or self._likeness.is_known()) and time.monotonic() < deadline:
+            await asyncio.sleep(_LOOK_INTERVAL)
+        self._has_met_own = True
 
     def _restart(self) -> None:
         for task in self._tasks:
@@ -103,7 +140,7 @@ class Copier:
                     await self._send(line, rank, None, record)
                     record = None
                 if is_wanted and held:
-                    await self._send(line, rank, held.mark, held.piece)
+                    await self._send(line, rank, held.mark, held.piece, dict(held.shares))
                 self._acknowledge(rank, boundary)
                 if is_wanted and record:  # A large one is not worth holding up the step for.
                     await self._send(line, rank, None, record)
@@ -112,10 +149,17 @@ class Copier:
         finally:
             line.close()
 
-    async def _send(self, line: "_Line", rank: int, mark: m.Mark | None, piece: transfer.Piece) -> None:
+    async def _send(
+        self,
+        line: "_Line",
+        rank: int,
+        mark: m.Mark | None,
+        piece: transfer.Piece,
+        shares: Mapping[str, transfer.Piece] = {},
+    ) -> None:
         assert self._generation is not None
         if time.monotonic() > self._resting_until and (
-            error := await line.send(Offer(self._generation, rank, mark), piece)
+            error := await line.send(Offer(self._generation, rank, mark, tuple(shares)), piece, shares)
         ):
             self._resting_until = time.monotonic() + _REST_AFTER_FAILURE
             text = f"snapshots do not reach a second node ({error}), so a lost node would mean a cold restart"
@@ -131,7 +175,7 @@ class _Line:
         self._patience = patience
         self._connection: Connection | None = None
 
-    async def send(self, offer: Offer, piece: transfer.Piece) -> str:
+    async def send(self, offer: Offer, piece: transfer.Piece, shares: Mapping[str, transfer.Piece]) -> str:
         """Returns why it has given up, if it has."""
         deadline, interval = time.monotonic() + self._patience, _RETRY_INTERVAL
         while True:
@@ -139,7 +183,11 @@ class _Line:
                 connection = self._connection = self._connection or await dial(self._guardian, self._secret)
                 connection.send(offer)
                 await transfer.send(connection, piece)
-                await asyncio.wait_for(connection.read(len(_KEPT)), self._patience)
+                choice = await asyncio.wait_for(connection.receive(Choice), self._patience)
+                for key in choice.shares:
+                    await transfer.send(connection, shares.get(key))
+                if choice.shares:
+                    await asyncio.wait_for(connection.read(len(_KEPT)), self._patience)
                 return ""
             except (WireError, OSError, asyncio.TimeoutError) as error:
                 self.close()

@@ -12,7 +12,8 @@ from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.copying import Copier
 from torchpass_launcher.agent.gpus import Gpus
 from torchpass_launcher.agent.halting import Halting
-from torchpass_launcher.agent.memory import BUFFERS, Memory
+from torchpass_launcher.agent.likeness import Likeness
+from torchpass_launcher.agent.memory import Memory
 from torchpass_launcher.agent.memory_limit import memory_limit
 from torchpass_launcher.agent.storage import Storage
 from torchpass_launcher.agent.stores import Stores
@@ -51,10 +52,13 @@ class Crew:
         self._report = report
         self._hub = WorkerHub(self._on_message)
         self._stores = Stores(server, command, assignment.scheduler == "local")
-        self.memory = Memory(assignment.secret)
+        self.memory = Memory(assignment.secret, assignment.settings.transfer.streams)
+        self._likeness = Likeness(self.memory)
         self.storage = Storage(assignment, command, self.memory, report)
         self.workers = Workers(assignment, server, self._stores, self._hub, gpus, console)
-        self.copier = Copier(assignment.secret, self.memory, self._timeout, self._acknowledge, report)
+        self.copier = Copier(
+            assignment.secret, self.memory, self._likeness, self._timeout, self._acknowledge, report
+        )
         self._halting = Halting(self.workers, self._hub, self.memory, self._timeout)
         self._tally = Tally()
         self._has_fault = False
@@ -100,7 +104,7 @@ class Crew:
             case m.Restore():
                 for worker in self.workers.running():
                     self._hub.send(
-                        worker.rank, order, [self.memory.descriptor(p.Want(worker.rank, order.boundary))]
+                        worker.rank, order, self.memory.descriptors(p.Want(worker.rank, order.boundary))
                     )
             case m.Commit():
                 await self._commit(order)
@@ -123,6 +127,7 @@ class Crew:
         if vacate and self.standing.seat:
             self._stale_ranks.clear()
             self._update(seat=None, has_left=True, is_condemned=condemn)
+            self._likeness.ranks = ()
             self.copier.guard(())
             self.memory.keep_only(None, ())
         if vacate:
@@ -197,7 +202,7 @@ class Crew:
         self._update(force=True)
 
     async def _commit(self, order: m.Commit) -> None:
-        """Spares get this too, since they may hold copies. So does a leaver, whose workers it is not for."""
+        """Spares get this too, since they may hold copies. So does a leaver, whose workers let go of NCCL."""
         members = list(self.workers) if order.is_member else []
         ranks = [worker.rank for worker in members]
         if order.boundary:
@@ -207,7 +212,9 @@ class Crew:
         for worker in members:
             worker.is_tentative, worker.halt = False, None
             self._hub.send(worker.rank, order)
-        self._tally = Tally()
+        if not order.is_member:
+            self._hub.broadcast(order)
+        self._tally, self._likeness.ranks = Tally(), ranks
         self.copier.begin(order.attempt, ranks, order.boundary)
         if members:
             # A fault that has crossed this order may have gone to a coordinator that is no more.
@@ -220,12 +227,10 @@ class Crew:
         match message:
             case m.Attach():
                 self._welcome(worker, message.pid, descriptors[0])
+            case m.Keep(mark=m.Mark() as mark):
+                self._keep(rank, mark, message, descriptors)
             case m.Keep():
-                self.memory.keep(rank, message.mark, Piece(descriptors[0], message.size))
-                if message.mark and rank in self._stale_ranks:
-                    self._acknowledge(rank, message.mark.boundary)
-                elif message.mark:
-                    self.copier.offer(rank, message.mark.boundary)
+                self.memory.keep_record(rank, Piece(descriptors[0], message.size))
             case m.Reusing():
                 self.memory.forget(rank, message.boundary)
             case m.Coverage():
@@ -249,6 +254,21 @@ class Crew:
                 if reply := self._tally.add(rank, message, expected):
                     self._report(reply)
 
+    def _keep(self, rank: int, mark: m.Mark, message: m.Keep, descriptors: list[int]) -> None:
+        head, *shares = map(Piece, descriptors, (message.size, *message.shares.values()))
+        self.memory.keep(rank, mark, head).shares.update(zip(message.shares, shares, strict=False))
+        if vetoed := self._likeness.take_own(rank, message.kinship, mark.boundary):
+            self._hub.broadcast(m.Veto(tuple(vetoed)))
+            self._console.say(
+                f"replicas differ between this node's ranks: {', '.join(sorted(vetoed))}", "quiet"
+            )
+        if (kinship := self._likeness.kinship) != self.standing.kinship:
+            self._update(kinship=kinship)
+        if rank in self._stale_ranks:
+            self._acknowledge(rank, mark.boundary)
+        else:
+            self.copier.offer(rank, mark.boundary)
+
     def _welcome(self, worker: Worker, pid: int, stacks: int) -> None:
         start, settings = worker.start, self._assignment.settings
         # A wrapper's second program must not be given the first one's snapshots.
@@ -263,12 +283,23 @@ class Crew:
             record_limit=settings.move.setup_record_limit,
             snapshot_every=0 if is_second else self._snapshot_every,
             memory_limit=memory_limit(os.environ) // start.seat.nproc,
-            copies=BUFFERS * min(start.seat.seats, 2),
+            has_guardian=start.seat.seats > 1,
             hang_timeout=settings.recovery.hang_timeout,
             heartbeat_timeout=self._timeout,
+            first_rank=start.seat.first_rank,
+            nproc=start.seat.nproc,
+            may_swap=settings.recovery.live_swap,
+            abort_timeout=settings.recovery.abort_timeout,
         )
-        given = [self.memory.descriptor(p.Want(worker.rank, start.boundary))] if worker.is_tentative else []
+        try:
+            given = (
+                self.memory.descriptors(p.Want(worker.rank, start.boundary)) if worker.is_tentative else []
+            )
+        except OSError as error:
+            self._report(m.Refused(start.attempt, str(error)))
+            return
         self._hub.send(worker.rank, welcome, given)
+        self._hub.send(worker.rank, m.Veto(tuple(self._likeness.vetoed)))
 
     def _acknowledge(self, rank: int, boundary: m.Boundary) -> None:
         self._hub.send(rank, m.Acknowledged(boundary))

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire.archive_header import read_needs
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.transfer import Piece
 from torchpass_launcher.rendezvous import protocol as p
@@ -17,47 +18,76 @@ BUFFERS = 3
 class Held:
     mark: m.Mark
     piece: Piece
+    """The snapshot's head."""
     is_copy: bool
     """Received from a peer as it trains, so the next copy may overwrite it."""
+    needs: tuple[str, ...]
+    shares: dict[str, Piece] = field(default_factory=dict)
+    """Those that came with it. Other ranks' snapshots may need them too, and hold others."""
+    declined: tuple[str, ...] = ()
+    """Of a copy: the shares that were left out, because this node's own ranks should have the same."""
 
 
 class Memory:
-    def __init__(self, secret: bytes) -> None:
+    def __init__(self, secret: bytes, streams: int = 1) -> None:
         self._secret = secret
+        self._streams = streams
         self._records: dict[int, Piece] = {}
         self._snapshots: dict[int, dict[m.Boundary, Held]] = {}
 
-    def keep(self, rank: int, mark: m.Mark | None, piece: Piece, is_copy: bool = False) -> None:
-        if mark is None:
-            self._records[rank] = piece
-            return
+    def keep_record(self, rank: int, piece: Piece) -> None:
+        self._records[rank] = piece
+
+    def keep(self, rank: int, mark: m.Mark, piece: Piece, is_copy: bool = False) -> Held:
         held = self._snapshots.setdefault(rank, {})
-        held[mark.boundary] = Held(mark, piece, is_copy)
+        kept = held[mark.boundary] = Held(mark, piece, is_copy, read_needs(piece.descriptor))
         if len(held) > BUFFERS:
             del held[min(held)]
+        if is_copy and len(held) == BUFFERS:
+            self._drop_copies_before(min(held))
+        return kept
 
     def find(self, want: p.Want) -> Piece | None:
         if want.boundary is None:
             return self._records.get(want.rank)
+        if want.share:
+            return self.shares_at(want.boundary).get(want.share)
         held = self.held(want.rank, want.boundary)
         return held.piece if held else None
 
     def held(self, rank: int, boundary: m.Boundary) -> Held | None:
         return self._snapshots.get(rank, {}).get(boundary)
 
-    def descriptor(self, want: p.Want) -> int:
-        if piece := self.find(want):
-            return piece.descriptor
-        raise OSError(f"the state of rank {want.rank} is not on its node")
+    def all_of(self, rank: int) -> list[Held]:
+        return list(self._snapshots.get(rank, {}).values())
+
+    def shares_at(self, boundary: m.Boundary, ranks: Iterable[int] | None = None) -> dict[str, Piece]:
+        snapshots = (self.held(rank, boundary) for rank in (self._snapshots if ranks is None else ranks))
+        return {key: piece for held in snapshots if held for key, piece in held.shares.items()}
+
+    def lacking(self, ranks: Iterable[int], boundary: m.Boundary) -> dict[str, int]:
+        """The shares that those ranks need and this node does not hold, each with a rank that needs it."""
+        here = self.shares_at(boundary)
+        snapshots = ((rank, self.held(rank, boundary)) for rank in ranks)
+        return {key: rank for rank, held in snapshots if held for key in held.needs if key not in here}
+
+    def descriptors(self, want: p.Want) -> list[int]:
+        """As a worker's reader takes them."""
+        held = self.held(want.rank, want.boundary) if want.boundary else None
+        shares = self.shares_at(held.mark.boundary) if held else {}
+        pieces = [self.find(want), *map(shares.get, held.needs if held else ())]
+        if not all(pieces):
+            raise OSError(f"the state of rank {want.rank} is not all on its node")
+        return [piece.descriptor for piece in pieces if piece]
 
     def forget(self, rank: int, boundary: m.Boundary) -> None:
         self._snapshots.get(rank, {}).pop(boundary, None)
 
-    def take_oldest_copy(self, rank: int) -> Piece | None:
+    def take_oldest_copy(self, rank: int) -> Held | None:
         """To be overwritten, once all of the rank's buffers are in use."""
         held = self._snapshots.get(rank, {})
         oldest = held.pop(min(held)) if len(held) >= BUFFERS else None
-        return oldest.piece if oldest and oldest.is_copy else None
+        return oldest if oldest and oldest.is_copy else None
 
     def keep_only(self, boundary: m.Boundary | None, own_ranks: Collection[int]) -> None:
         """A generation begins. Later snapshots belong to a run that it need not repeat bit for bit."""
@@ -75,22 +105,49 @@ class Memory:
     def holdings(self) -> tuple[p.Holding, ...]:
         records = (p.Holding(rank, None, piece.size) for rank, piece in self._records.items())
         snapshots = (
-            p.Holding(rank, each.mark, each.piece.size)
+            p.Holding(
+                rank, each.mark, each.piece.size, each.needs, {k: v.size for k, v in each.shares.items()}
+            )
             for rank, held in self._snapshots.items()
             for each in held.values()
         )
         return (*records, *snapshots)
 
     async def fetch(self, order: p.Fetch) -> p.Fetched | m.Refused:
-        """One stream for each piece."""
+        """A share that the order does not name is fetched from where the head that needs it came."""
         started = time.monotonic()
-        streams = (transfer.fetch(source.addresses, self._secret, source.want) for source in order.sources)
         try:
-            fetched = await asyncio.gather(*streams)
+            fetched = await self._fetch_all(order.sources)
+            heads = {each.want.rank: each for each in order.sources if each.mark and not each.want.share}
+            boundary = next((each.want.boundary for each in heads.values()), None)
+            fetched += await self._fetch_all(
+                p.Source(p.Want(rank, boundary, key), heads[rank].mark, heads[rank].addresses)
+                for key, rank in (self.lacking(heads, boundary) if boundary else {}).items()
+            )
         except OSError as error:
             return m.Refused(order.attempt, f"the state could not be fetched: {error}")
-        seconds = time.monotonic() - started
-        for source, (piece, _) in zip(order.sources, fetched, strict=True):
-            self.keep(source.want.rank, source.mark, piece)
         size = sum(piece.size for piece, _ in fetched)
-        return p.Fetched(order.attempt, size, seconds, addresses.interface_of(fetched[0][1]))
+        return p.Fetched(
+            order.attempt, size, time.monotonic() - started, addresses.interface_of(fetched[0][1])
+        )
+
+    async def _fetch_all(self, sources: Iterable[p.Source]) -> list[tuple[Piece, str]]:
+        ordered = sorted(sources, key=lambda source: bool(source.want.share))
+        fetched = await asyncio.gather(
+            *(transfer.fetch(each.addresses, self._secret, each.want, self._streams) for each in ordered)
+        )
+        for source, (piece, _) in zip(ordered, fetched, strict=True):
+            want = source.want
+            if source.mark is None:
+                self.keep_record(want.rank, piece)
+            elif not want.share:
+                self.keep(want.rank, source.mark, piece)
+            elif held := self.held(want.rank, source.mark.boundary):
+                held.shares[want.share] = piece
+        return fetched
+
+    def _drop_copies_before(self, boundary: m.Boundary) -> None:
+        """One rank no longer has those boundaries. This is how the copies of a former ward go."""
+        for held in self._snapshots.values():
+            for old in [old for old, each in held.items() if each.is_copy and old < boundary]:
+                del held[old]

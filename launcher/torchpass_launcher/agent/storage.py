@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,7 +40,8 @@ class Storage:
                     )
                     return p.FolderOpened(order.attempt, str(folder))
                 case p.Write():
-                    parts = await asyncio.gather(*(self._write(order, rank) for rank in order.ranks))
+                    pieces: list[int | str] = [*order.ranks, *order.shares]
+                    parts = await asyncio.gather(*(self._write(order, each) for each in pieces))
                     return p.Written(order.attempt, tuple(parts))
                 case p.Publish():
                     await asyncio.to_thread(stored.publish, self._state_dir, self._manifest(order))
@@ -59,23 +60,26 @@ class Storage:
             if manifest and manifest.identity == self._identity:
                 stored.delete(self._state_dir)
 
-    async def _write(self, order: p.Write, rank: int) -> stored.Part:
-        piece = self._memory.find(p.Want(rank, order.boundary))
+    async def _write(self, order: p.Write, which: int | str) -> stored.Part:
+        is_rank = isinstance(which, int)
+        piece = self._memory.find(
+            p.Want(int(which), order.boundary) if is_rank else p.Want(0, order.boundary, str(which))
+        )
         if piece is None:
-            raise OSError(f"the snapshot of rank {rank} is no longer in memory")
+            raise OSError(f"the snapshot of {'rank' if is_rank else 'share'} {which} is no longer in memory")
         return await asyncio.to_thread(
-            stored.write_part, Path(order.folder), rank, piece.descriptor, piece.size
+            stored.write_part, Path(order.folder), which, piece.descriptor, piece.size
         )
 
     def _manifest(self, order: p.Publish) -> stored.Manifest:
         return stored.Manifest(
             folder=order.folder,
             identity=self._identity,
-            world_size=len(order.parts),
+            world_size=sum(isinstance(part.piece, int) for part in order.parts),
             step=order.mark.step,
             boundary=order.mark.boundary,
             finished=order.mark.finished,
-            parts=tuple(sorted(order.parts, key=lambda part: part.rank)),
+            parts=order.parts,
         )
 
     async def _load(self, seat: p.Seat) -> m.Mark | None:
@@ -87,9 +91,16 @@ class Storage:
                 if manifest.identity.arguments != self._identity.arguments:
                     self._note_other_arguments(source)
                 mark = m.Mark(manifest.boundary, manifest.step, manifest.finished)
-                parts = (asyncio.to_thread(stored.read_part, source, manifest, rank) for rank in seat.ranks)
-                for rank, (descriptor, size) in zip(seat.ranks, await asyncio.gather(*parts), strict=True):
-                    self._memory.keep(rank, mark, Piece(descriptor, size))
+                heads = await _read(source, manifest, seat.ranks)
+                held = {
+                    rank: self._memory.keep(rank, mark, head)
+                    for rank, head in zip(seat.ranks, heads, strict=True)
+                }
+                lacking = self._memory.lacking(seat.ranks, mark.boundary)
+                for (key, rank), share in zip(
+                    lacking.items(), await _read(source, manifest, lacking), strict=True
+                ):
+                    held[rank].shares[key] = share
                 return mark
         if self._asked_for:
             raise OSError(
@@ -103,3 +114,10 @@ class Storage:
         if source != self._asked_for:
             raise OSError(f"{differ}. To use it all the same, name it in --resume.")
         self._report(m.Notice(f"{differ}; where they set registered state or a range's end, its values win"))
+
+
+async def _read(source: Path, manifest: stored.Manifest, pieces: Iterable[int | str]) -> list[Piece]:
+    def read(piece: int | str) -> Piece:
+        return Piece(*stored.read_part(source, manifest, piece))
+
+    return await asyncio.gather(*(asyncio.to_thread(read, piece) for piece in pieces))

@@ -1,15 +1,51 @@
-"""Chooses the node to which each training node sends copies of its snapshots."""
+"""Chooses the node to which each training node sends copies of its snapshots.
+
+A guardian with the same replicated state need not be sent that. So *kin* guard each other, even under one
+switch, whose loss would take all their replicas anyway. Otherwise a guardian is under another switch if one
+is to be had. No node guards two others, unless one of them has no kin.
+"""
+
+from collections import Counter
 
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.job import Job
+from torchpass_launcher.rendezvous.job import Job, Node
 
 
 def assign(job: Job) -> None:
-    """The next in a ring; for a lone training node, a spare."""
-    training = job.training()
-    ring = [*training[1:], *training[:1]] if len(training) > 1 else [next(iter(job.spares()), None)]
-    for node, guardian in zip(training, ring, strict=False):
+    for node, guardian in choose(job.training(), job.spares()).items():
         addresses = guardian.addresses if guardian else ()
         if addresses != node.guardian:
             node.guardian = addresses
             job.send([node], p.Guard(addresses))
+
+
+def choose(training: list[Node], spares: list[Node]) -> dict[Node, Node | None]:
+    sizes = Counter(node.standing.kinship for node in training)
+    rings: dict[str, list[Node]] = {}
+    for node in training:
+        rings.setdefault(node.standing.kinship if sizes[node.standing.kinship] > 1 else "", []).append(node)
+    chosen: dict[Node, Node | None] = {}
+    for ring in rings.values():
+        chosen |= _across_switches(ring)
+    unused = list(spares)
+    for node in rings.get("", ()):
+        guardian = chosen[node]
+        if guardian is node:
+            others = [other for other in (*training, *unused) if other is not node]
+            chosen[node] = min(others, key=lambda other: _share_switch(node, other), default=None)
+        elif guardian and _share_switch(node, guardian):
+            chosen[node] = next((spare for spare in unused if not _share_switch(node, spare)), guardian)
+            unused = [spare for spare in unused if spare is not chosen[node]]
+    return chosen
+
+
+def _across_switches(ring: list[Node]) -> dict[Node, Node]:
+    """With each switch's nodes side by side, skipping as many as the largest has leads to another."""
+    sizes = Counter(node.hello.switches for node in ring)
+    ordered = sorted(ring, key=lambda node: (-sizes[node.hello.switches], node.hello.switches))
+    skip = max(sizes.values()) % len(ring) or 1
+    return {node: ordered[(number + skip) % len(ring)] for number, node in enumerate(ordered)}
+
+
+def _share_switch(node: Node, other: Node) -> bool:
+    return node.hello.switches == other.hello.switches

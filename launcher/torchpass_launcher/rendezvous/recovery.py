@@ -223,7 +223,7 @@ class Recovery:
         wants = self._snapshots(mark)
         for name, ranks in replaced.items():
             wants[name] += [p.Want(rank, None) for rank in ranks]
-        size = yield from scene.inventory.deliver(attempt, wants)
+        fetched = yield from scene.inventory.deliver(attempt, wants)
         self._phases.end("transfer")
         workers.start(attempt, replaced, store, "live")
         newcomers = [job.nodes[name] for name in replaced]
@@ -237,18 +237,18 @@ class Recovery:
             yield from attempt.gather(training, m.Connected, timeout, "connect")
         yield from self._resume(attempt, mark)
         self._report(
-            "live_swap", mark, "", sorted(rank for ranks in replaced.values() for rank in ranks), size
+            "live_swap", mark, "", sorted(rank for ranks in replaced.values() for rank in ranks), fetched
         )
 
     def _restart_warm(self, scene: _Scene, mark: m.Mark) -> Procedure[None]:
         job = self._job
-        size = yield from scene.inventory.deliver(Attempt(job), self._snapshots(mark))
+        fetched = yield from scene.inventory.deliver(Attempt(job), self._snapshots(mark))
         self._phases.end("transfer")
         yield from workers.stop_all(job, signal.SIGKILL)
         attempt = yield from workers.start_warm(job, mark)
         self._phases.end("restore")
         yield from self._resume(attempt, mark)
-        self._report("warm_restart", mark, self._no_swap, list(range(job.seats[0].world_size)), size)
+        self._report("warm_restart", mark, self._no_swap, list(range(job.seats[0].world_size)), fetched)
 
     def _restart_cold(self, why: str) -> Procedure[None]:
         job = self._job
@@ -261,7 +261,7 @@ class Recovery:
             job.loss = str(setback)
             return
         self._phases.end("prepare")
-        self._report("cold_restart", None, why, list(range(job.seats[0].world_size)), 0)
+        self._report("cold_restart", None, why, list(range(job.seats[0].world_size)), [])
 
     def _snapshots(self, mark: m.Mark) -> dict[str, list[p.Want]]:
         return {
@@ -283,16 +283,22 @@ class Recovery:
     def _cause(self) -> str:
         return wording.fault(self._causes[0]) if self._causes else "the coordinator was lost"
 
-    def _report(self, rung: str, mark: m.Mark | None, why: str, ranks: list[int], size: int) -> None:
+    def _report(
+        self, rung: str, mark: m.Mark | None, why: str, ranks: list[int], fetched: list[p.Fetched]
+    ) -> None:
         job, seconds = self._job, self._phases.total
         redone = max(0, self._finished - mark.finished) if mark else None
         moves = [
             f"{wording.ranks(job.seats[index])} on {name}" for index, name in sorted(self._moved.items())
         ]
+        size = sum(each.size for each in fetched)
+        rate = size / max([1e-6, *(each.seconds for each in fetched)])
+        interface = fetched[0].interface if fetched else None
         parts = [
             f"recovered by a {rung.replace('_', ' ')}" + (f" at step {mark.step}" if mark else ""),
             *([f"now {', '.join(moves)}"] if moves else []),
             f"took {seconds:.2f} s",
+            *([f"{wording.size(size)} over {interface} at {wording.size(rate)}/s"] if fetched else []),
             wording.redone(redone),
             f"{wording.count(len(job.spares()), 'spare')} left",
         ]
@@ -310,4 +316,6 @@ class Recovery:
             pause_seconds=round(seconds, 4),
             phases=self._phases.seconds,
             bytes=size,
+            bytes_per_second=round(rate),
+            interface=interface,
         )

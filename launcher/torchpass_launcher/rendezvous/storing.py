@@ -162,13 +162,19 @@ def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Proce
     try:
         if lacking := inventory.lacking(mark.boundary):
             raise Setback(f"rank {lacking[0]} has no snapshot")
-        job.send([host], p.OpenFolder(attempt.number, inventory.size(mark.boundary)))
+        pieces = inventory.pieces(p.Want(rank, mark.boundary) for rank in range(world_size))
+        size = inventory.size(pieces)
+        job.send([host], p.OpenFolder(attempt.number, size))
         folder = (yield from attempt.gather([host], p.FolderOpened, timeout, "make a folder"))[host.name].path
-        writers: dict[str, list[int]] = {}
-        for rank in range(world_size):
-            writers.setdefault(inventory.holder(p.Want(rank, mark.boundary)).name, []).append(rank)
-        for name, ranks in writers.items():
-            job.send([job.nodes[name]], p.Write(attempt.number, folder, mark.boundary, tuple(ranks)))
+        writers: dict[str, list[p.Want]] = {}
+        for turn, piece in enumerate(pieces):
+            writers.setdefault(inventory.holder(piece, turn).name, []).append(piece)
+        for name, own in writers.items():
+            ranks, shares = (
+                [each.rank for each in own if not each.share],
+                [each.share for each in own if each.share],
+            )
+            job.send([job.nodes[name]], p.Write(attempt.number, folder, mark.boundary, (*ranks,), (*shares,)))
         written = yield from attempt.gather(
             [job.nodes[name] for name in writers], p.Written, timeout, "write"
         )
@@ -178,7 +184,6 @@ def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Proce
     except Setback as setback:
         job.warn("snapshot_failed", f"{occasion}, and the snapshot cannot be written: {setback}")
         return False
-    size = inventory.size(mark.boundary)
     reason = f"{occasion}: wrote the snapshot of step {mark.step} ({wording.size(size)}) to {folder}"
     job.log("snapshot_stored", reason, step=mark.step, bytes=size, folder=folder)
     return True

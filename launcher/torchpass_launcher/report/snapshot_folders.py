@@ -4,6 +4,7 @@ Each has an entry in `snapshots/` in its state directory: the folder itself, or 
 directory. Folders are found through these entries alone, so a state directory can be moved.
 """
 
+import hashlib
 import os
 import re
 import secrets
@@ -12,7 +13,7 @@ from pathlib import Path
 _ENTRIES = "snapshots"
 _OWNER = "state-directory"
 _FOLDER_NAME = re.compile(r"snapshot-[\w.-]*-[0-9a-f]{16}")
-_FILE_NAME = re.compile(rf"rank-\d+|\.draft-[0-9a-f]+|{_OWNER}")
+_FILE_NAME = re.compile(rf"rank-\d+|share-[0-9a-f]+|\.draft-[0-9a-f]+|{_OWNER}")
 
 
 def parent(state_dir: Path, site_directory: str | None) -> Path:
@@ -49,8 +50,11 @@ def is_named_as_one(folder: Path) -> bool:
     return bool(_FOLDER_NAME.fullmatch(folder.name))
 
 
-def part_file(folder: Path, rank: int) -> Path:
-    return folder / f"rank-{rank}"
+def part_file(folder: Path, piece: int | str) -> Path:
+    """Of a rank, or of the share with that key."""
+    if isinstance(piece, int):
+        return folder / f"rank-{piece}"
+    return folder / f"share-{hashlib.sha256(piece.encode()).hexdigest()[:32]}"
 
 
 def draft_file(directory: Path) -> Path:

@@ -1,4 +1,4 @@
-"""The last safe snapshot on disk: a file for each rank, and a manifest that makes them the snapshot.
+"""The last safe snapshot on disk: a file for each rank and each share, and a manifest that joins them.
 
 Any node may write parts. One caller at a time makes folders, publishes and deletes. All calls block.
 """
@@ -29,7 +29,7 @@ class SnapshotError(Exception):
     """The text is one line that names the file, the cause and the way out."""
 
 
-class Identity(msgspec.Struct, frozen=True):
+class Identity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     script: str
     checksum: str
     """Empty if the script's file could not be read."""
@@ -38,7 +38,8 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 class Part(msgspec.Struct, frozen=True):
-    rank: int
+    piece: int | str
+    """A rank, or the key of a share of replicated state."""
     size: int
     checksum: str
 
@@ -73,10 +74,10 @@ def new_folder(state_dir: Path, site_directory: str | None, job_id: str, total_b
         return folders.create(state_dir, parent, job_id)
 
 
-def write_part(folder: Path, rank: int, descriptor: int, size: int) -> Part:
-    path = folders.part_file(folder, rank)
+def write_part(folder: Path, piece: int | str, descriptor: int, size: int) -> Part:
+    path = folders.part_file(folder, piece)
     with _explaining(f"cannot write {path}", _WRITE_ELSEWHERE), _replacing(path) as file:
-        return Part(rank, size, _copy(descriptor, file, size))
+        return Part(piece, size, _copy(descriptor, file, size))
 
 
 def publish(state_dir: Path, manifest: Manifest) -> None:
@@ -158,14 +159,14 @@ def check_fits(manifest: Manifest, identity: Identity, world_size: int) -> None:
         )
 
 
-def read_part(state_dir: Path, manifest: Manifest, rank: int) -> tuple[int, int]:
+def read_part(state_dir: Path, manifest: Manifest, piece: int | str) -> tuple[int, int]:
     """A descriptor of shared memory, which the caller closes, and its size."""
     folder = folders.entry(state_dir, manifest.folder)
-    path = folders.part_file(Path(os.path.realpath(folder)), rank)
+    path = folders.part_file(Path(os.path.realpath(folder)), piece)
     with _explaining(f"cannot use {path}", _start_afresh(state_dir)):
-        part = next((part for part in manifest.parts if part.rank == rank), None)
+        part = next((part for part in manifest.parts if part.piece == piece), None)
         if part is None:
-            raise OSError(f"the snapshot has no rank {rank}")
+            raise OSError(f"the snapshot has no {path.name.replace('-', ' ')}")
         with _open_part(folder, part) as file, open(shared_memory.create(), "wb") as memory:
             if _copy(file.fileno(), memory, part.size) != part.checksum:
                 raise OSError("it is damaged (its checksum does not match)")
@@ -198,7 +199,7 @@ def _refuse_newer(path: Path, version: object) -> None:
 
 
 def _check_consistent(manifest: Manifest) -> None:
-    ranks = sorted(part.rank for part in manifest.parts)
+    ranks = sorted(part.piece for part in manifest.parts if isinstance(part.piece, int))
     if len(ranks) != manifest.world_size or ranks != list(range(len(ranks))):
         raise OSError(f"it does not have one part for each of {manifest.world_size} ranks")
     if not folders.is_named_as_one(Path(manifest.folder)):
@@ -270,7 +271,7 @@ def _open_trusted(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _open_part(folder: Path, part: Part) -> Iterator[BinaryIO]:
-    path = folders.part_file(folder, part.rank)
+    path = folders.part_file(folder, part.piece)
     try:
         with _open_trusted(path) as file:
             if (size := os.fstat(file.fileno()).st_size) != part.size:

@@ -1,0 +1,49 @@
+"""A *link* is one connected set of ranks. Each generation connects the links of the script's groups anew."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from torchpass_hpc.comms import gloo
+from torchpass_hpc.comms.backends import Kinds
+from torchpass_hpc.wire.messages import Address
+
+_STORE_TIMEOUT = timedelta(seconds=60)
+
+
+@dataclass(frozen=True)
+class Link:
+    name: str
+    """The same on all its ranks."""
+    ranks: tuple[int, ...]
+    timeout: timedelta
+    kinds: Kinds
+
+    def uses(self, kind: str) -> bool:
+        return kind in self.kinds.values()
+
+
+@dataclass
+class LateGroups:
+    links: dict[str, Link]
+    count: int
+
+
+class Generation:
+    """The gloo backends of a membership to come. Dropping it changes nothing.
+
+    NCCL connects only once training has paused, since doing so beside running collectives can deadlock.
+    """
+
+    def __init__(self, number: int, address: Address) -> None:
+        self.number = number
+        self.address = address
+        self.store = dist.TCPStore(address.host, address.port, is_master=False, timeout=_STORE_TIMEOUT)
+        self.backends: dict[str, gloo.Backend] = {}
+
+    def connect(self, links: dict[str, Link], rank: int) -> None:
+        # One order for all ranks, or two could wait for each other in different groups.
+        for key, link in sorted(links.items(), key=lambda pair: pair[1].name):
+            if link.uses("gloo"):
+                self.backends[key] = gloo.connect(self.store, link.name, link.ranks, rank, link.timeout)

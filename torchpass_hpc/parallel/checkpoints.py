@@ -1,0 +1,89 @@
+"""The script's own checkpoints by torch.distributed.checkpoint, whose collectives may run on a thread."""
+
+import functools
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from types import ModuleType
+from typing import Any
+
+from torchpass_hpc.comms import record
+from torchpass_hpc.comms.errors import classify
+from torchpass_hpc.imports import when_imported
+
+_PACKAGE = "torch.distributed.checkpoint"
+_LOOK_INTERVAL = 0.05
+
+
+class Checkpoints:
+    def __init__(self, is_taking_over: Callable[[], bool], on_obstacle: Callable[[str], None]) -> None:
+        self._is_taking_over = is_taking_over
+        self._on_obstacle = on_obstacle
+        self._saves: list[Future[Any]] = []
+        self._awaited: tuple[int, list[Future[Any]]] = (-1, [])
+        when_imported(f"{_PACKAGE}.state_dict_saver", self._track)
+
+    def delays(self, attempt: int) -> bool:
+        """Whether a save that was in flight when the attempt first asked for a pause still is."""
+        if attempt != self._awaited[0]:
+            self._awaited = (attempt, list(self._saves))
+        return not all(save.done() for save in self._awaited[1])
+
+    def wait(self, is_in_vain: Callable[[], bool]) -> None:
+        """For a script that always has one in flight."""
+        while wait(self._saves, _LOOK_INTERVAL).not_done and not is_in_vain():
+            pass
+
+    def tidy(self) -> None:
+        """At a boundary that no known failure has come before."""
+        self._saves = [save for save in self._saves if not save.done() or _is_cut_off(save)]
+
+    def is_cut_short(self) -> bool:
+        """The script holds the future, and must see neither its error nor a false success."""
+        return any(not save.done() or _is_cut_off(save) for save in self._saves)
+
+    def forget_plans(self) -> None:
+        """With plan caching, ranks send only what has changed since a save that a replacement never saw."""
+        planner = getattr(sys.modules.get(f"{_PACKAGE}.planner"), "SavePlanner", object)
+        for name, cache in vars(planner).items():
+            if name.startswith("_cached_"):
+                cache.clear()
+
+    def _track(self, saver: ModuleType) -> None:
+        save = saver._save_state_dict
+
+        @functools.wraps(save)
+        def save_unless_repeated(*args: Any, **kwargs: Any) -> Any:
+            if self._is_taking_over():  # The job has written this one, from other weights.
+                return saver.Metadata({})
+            with record.left_out():
+                return save(*args, **kwargs)
+
+        saver._save_state_dict = save_unless_repeated  # type: ignore[attr-defined]
+        self._track_executor(saver._ThreadBasedAsyncCheckpointExecutor, saver, "")
+        self._track_executor(
+            saver._ProcessBasedAsyncCheckpointExecutor,
+            saver,
+            "async_save's process has a process group of its own",
+        )
+
+    def _track_executor(self, executor: Any, saver: ModuleType, obstacle: str) -> None:
+        execute = executor.execute_save
+
+        @functools.wraps(execute)
+        def execute_save(*args: Any, **kwargs: Any) -> Future[Any]:
+            if self._is_taking_over():
+                skipped: Future[Any] = Future()
+                skipped.set_result(saver.Metadata({}))
+                return skipped
+            if obstacle:
+                self._on_obstacle(obstacle)
+            with record.left_out():
+                self._saves.append(execute(*args, **kwargs))
+            return self._saves[-1]
+
+        executor.execute_save = execute_save
+
+
+def _is_cut_off(save: Future[Any]) -> bool:
+    return not save.cancelled() and classify(save.exception()) is not None

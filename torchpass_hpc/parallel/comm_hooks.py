@@ -1,0 +1,67 @@
+"""The state of a DDP communication hook, such as PowerSGD's errors and generator."""
+
+import logging
+from collections import deque
+from enum import Enum
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.state.in_place import is_generator
+
+_FROM_SETUP = (dist.ProcessGroup, torch.nn.Module, torch.nn.Parameter, logging.Logger, torch.Stream)
+_VALUES = (type(None), str, bytes, int, float, complex, Enum, torch.dtype, torch.device, torch.Tensor)
+
+
+def capture(state: Any) -> dict[Any, Any]:
+    """Its attributes, or a container's items, without those that the set-up makes."""
+    carried = {name: value for name, value in _contents(state).items() if not _is_from_setup(value)}
+    for name, value in carried.items():
+        if not _is_data(value):
+            raise Refusal(
+                f"the state of a DDP communication hook holds a {type(value).__name__} ({name}), which "
+                "cannot be carried; give that state state_dict and load_state_dict, and register it"
+            )
+    return carried
+
+
+def restore(state: Any, carried: dict[Any, Any]) -> None:
+    for name in sorted(
+        capture(state).keys() - carried.keys(), key=lambda name: -name if type(name) is int else 0
+    ):
+        state.pop(name) if isinstance(state, (dict, list)) else delattr(state, name)
+    for name, value in carried.items():
+        if isinstance(state, list):
+            state[name : name + 1] = [value]
+        elif isinstance(state, dict):
+            state[name] = value
+        else:
+            setattr(state, name, value)
+
+
+def _contents(state: Any) -> dict[Any, Any]:
+    if isinstance(state, (dict, list)):
+        return dict(state.items() if isinstance(state, dict) else enumerate(state))
+    if _is_from_setup(state):
+        return {}
+    slots = [name for kind in type(state).__mro__ for name in getattr(kind, "__slots__", ())]
+    return {
+        name: getattr(state, name)
+        for name in (*slots, *getattr(state, "__dict__", ()))
+        if hasattr(state, name)
+    }
+
+
+def _is_from_setup(value: Any) -> bool:
+    return isinstance(value, _FROM_SETUP) or callable(value)
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_data, (*value, *value.values())))
+    if isinstance(value, (list, tuple, set, deque)):
+        return all(map(_is_data, value))
+    is_value = isinstance(value, _VALUES) or is_generator(value) or hasattr(value, "__array_interface__")
+    return is_value and not _is_from_setup(value)

@@ -1,0 +1,106 @@
+"""A DTensor travels as its local tensor, and comes back on the receiving process's own mesh."""
+
+import dataclasses
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from torchpass_hpc.parallel.replicas import Replicas, replicas
+from torchpass_hpc.state.instances import Instances
+
+_API = "torch.distributed.tensor._api"
+_RANDOM = "torch.distributed.tensor._random"
+
+_meshes: list[Instances[DeviceMesh]] = []
+_replicas: weakref.WeakKeyDictionary[DeviceMesh, dict[Any, Replicas | None]] = weakref.WeakKeyDictionary()
+
+
+def track_meshes() -> None:
+    if not _meshes:
+        _meshes.append(Instances(DeviceMesh))
+
+
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get(_API), "DTensor", ()))
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The tensor itself, if it is no DTensor."""
+    inner: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return inner.wait() if type(inner).__name__ == "AsyncCollectiveTensor" else inner  # type: ignore[attr-defined]
+
+
+def replicas_of(tensor: Any) -> Replicas | None:
+    """The ranks that differ from this one only along the dimensions on which it is `Replicate`."""
+    mesh, placements = tensor.device_mesh, tensor.placements
+    known = _replicas.setdefault(mesh, {})
+    if placements not in known:
+        own = mesh.get_coordinate() or ()
+        index = tuple(
+            slice(None) if each.is_replicate() else at for each, at in zip(placements, own, strict=False)
+        )
+        known[placements] = replicas(tuple(mesh.mesh[index].flatten().tolist())) if own else None
+    return known[placements]
+
+
+def reduce(value: Any) -> Any:
+    """For a pickler. NotImplemented leaves the value to it."""
+    if isinstance(value, DeviceMesh):
+        state = {name: each for name, each in vars(value).items() if name not in ("_hash", "_pg_registry")}
+        return _find_mesh, (_shape(value), state)
+    if is_dtensor(value):
+        spec = value._spec
+        fields = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec) if field.init}
+        return _rebuild, (local(value).detach(), fields, value.requires_grad and value.is_leaf)
+    if isinstance(value, torch.Tensor) and (inner := local(value)) is not value:
+        return _itself, (inner,)
+    return NotImplemented
+
+
+def has_random_tracker() -> bool:
+    return getattr(sys.modules.get(_RANDOM), "_rng_tracker", None) is not None
+
+
+def set_random_tracker(is_there: bool) -> None:
+    """On a GPU the first random operation makes one, with a broadcast that survivors would not repeat."""
+    if is_there != has_random_tracker():
+        module: Any = sys.modules[_RANDOM]
+        meshes = (mesh for mesh in _alive() if mesh.device_type != "cpu")
+        module._rng_tracker = (
+            module.OffsetBasedRNGTracker(next(meshes), run_state_sync=False) if is_there else None
+        )
+
+
+def _alive() -> list[DeviceMesh]:
+    return [mesh for instances in _meshes for mesh in instances.alive()]
+
+
+def _shape(mesh: DeviceMesh) -> object:
+    return mesh.device_type, mesh.mesh_dim_names, mesh.mesh.tolist()
+
+
+def _find_mesh(shape: object, state: dict[str, Any]) -> DeviceMesh:
+    """One that the set-up has not made is rebuilt on the groups of the same names."""
+    alike = [mesh for mesh in _alive() if _shape(mesh) == shape]
+    for mesh in alike:
+        if getattr(mesh, "_dim_group_names", None) == state.get("_dim_group_names"):
+            return mesh
+    if alike:
+        return alike[0]
+    mesh = DeviceMesh.__new__(DeviceMesh)
+    getattr(mesh, "__setstate__", vars(mesh).update)(state)
+    return mesh
+
+
+def _rebuild(inner: torch.Tensor, fields: dict[str, Any], requires_grad: bool) -> torch.Tensor:
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+    return DTensor(inner, DTensorSpec(**fields), requires_grad=False).requires_grad_(requires_grad)
+
+
+def _itself(value: Any) -> Any:
+    return value

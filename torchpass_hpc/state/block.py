@@ -1,0 +1,68 @@
+"""One stretch of shared memory that is filled again and again, by the CPU or by a GPU."""
+
+import mmap
+import os
+from contextlib import suppress
+
+import torch
+
+from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.wire import shared_memory
+
+Span = tuple[int, int]
+
+_ALIGNMENT = 64
+_PORTABLE = 1
+_HEADROOM = 1 << 20
+
+
+def aligned(offset: int) -> int:
+    return -(-offset // _ALIGNMENT) * _ALIGNMENT
+
+
+class Block:
+    def __init__(self) -> None:
+        self.descriptor = shared_memory.create()
+        self.size = 0
+        self._pinned: torch.Tensor | None = None
+
+    def claim(self, size: int) -> int:
+        offset = aligned(self.size)
+        self.size = offset + size
+        return offset
+
+    def append(self, data: memoryview) -> Span:
+        offset = self.claim(len(data))
+        self.write(data, offset)
+        return offset, len(data)
+
+    def write(self, data: memoryview, offset: int) -> None:
+        shared_memory.write(self.descriptor, data, offset)
+
+    def touch(self, size: int) -> None:
+        """Fresh pages cost several times as much as the copy itself. What is there stays."""
+        with suppress(OSError):  # Writing will report it.
+            os.posix_fallocate(self.descriptor, 0, size)
+
+    def pinned(self) -> torch.Tensor:
+        """The claimed bytes, locked so that a GPU can write to them while the CPU goes on."""
+        if self._pinned is None or len(self._pinned) < self.size:
+            self._unpin()
+            size = self.size + _HEADROOM
+            os.posix_fallocate(self.descriptor, 0, size)
+            memory = torch.frombuffer(mmap.mmap(self.descriptor, size), dtype=torch.uint8)
+            if error := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, _PORTABLE)):
+                raise Refusal(f"{size / 2**20:.0f} MiB cannot be pinned (CUDA status {error})")
+            self._pinned = memory
+        return self._pinned
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            self._unpin()
+            os.close(self.descriptor)
+            self.descriptor = -1
+
+    def _unpin(self) -> None:
+        if self._pinned is not None:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned.data_ptr())
+            self._pinned = None

@@ -1,0 +1,76 @@
+"""Reads an archive."""
+
+import io
+import os
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import torch
+
+from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.state import tensors
+from torchpass_hpc.state.residents import Residents
+from torchpass_hpc.state.writer import Section
+from torchpass_hpc.wire.archive_header import HEADER, MAGIC, VERSION
+
+
+class Reader:
+    def __init__(self, descriptors: Sequence[int]) -> None:
+        """The head's, and then its shares' in the order of its needs."""
+        self._descriptors = descriptors
+        magic, version, offset, size, *_ = HEADER.unpack(self._read(0, HEADER.size))
+        if (magic, version) != (MAGIC, VERSION):
+            raise Refusal("the state was written by another version of torchpass; install one on all nodes")
+        self._sections = msgspec.msgpack.decode(self._read(offset, size), type=dict[str, Section])
+
+    def names(self) -> list[str]:
+        return list(self._sections)
+
+    def load(self, name: str, residents: Residents | None = None) -> Any:
+        """A tree that shares no memory with the archive.
+
+        A tensor that was one of the `residents` is read straight into it, so a GPU needs no room for two.
+        """
+        section = self._sections[name]
+        arrays = [self._read(*span) for span in section.arrays]
+        unpickler = _Unpickler(io.BytesIO(self._read(*section.skeleton)), buffers=arrays)
+        unpickler.reader, unpickler.residents, unpickler.loaded = self, residents or Residents(), {}
+        return unpickler.load()
+
+    def read_into(self, target: memoryview, offset: int, block: int = 0) -> None:
+        while target:
+            count = os.preadv(self._descriptors[block], [target], offset)
+            if not count:
+                raise Refusal("the snapshot is cut short")
+            offset += count
+            target = target[count:]
+
+    def close(self) -> None:
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+
+    def _read(self, offset: int, size: int) -> bytearray:
+        data = bytearray(size)
+        self.read_into(memoryview(data), offset)
+        return data
+
+
+class _Unpickler(pickle.Unpickler):
+    reader: Reader
+    residents: Residents
+    loaded: dict[int, torch.Tensor]
+
+    def persistent_load(self, reference: Any) -> torch.Tensor:
+        number, tracked, block, offset, dtype, shape, strides, device, name = reference
+        if number not in self.loaded:
+            home = self.residents.take(name, (dtype, shape, strides, device))
+            is_direct = home is not None and home.is_cpu
+            tensor = home if is_direct else torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            assert tensor is not None
+            self.reader.read_into(tensors.memory(tensor), offset, block)
+            if not is_direct:
+                tensor = tensor.to(device) if home is None else home.copy_(tensor)
+            self.loaded[number] = tensor.requires_grad_(tracked)
+        return self.loaded[number]

@@ -1,0 +1,33 @@
+"""The start of an archive, which is all that an agent reads of one.
+
+A snapshot is a *head*, which is one rank's alone, and *shares*: slices of state that other ranks have too.
+A share's key is `<replica set>:<slice>#<fingerprint>`, so any share with that key will do.
+"""
+
+import os
+import struct
+
+import msgspec
+
+VERSION = 1
+MAGIC = b"torchpas"
+HEADER = struct.Struct("<8sIQQQQ")
+"""The magic and the version, then the offset and size of the table of contents, and of the needs."""
+
+
+def read_needs(descriptor: int) -> tuple[str, ...]:
+    """The keys of a head's shares. None for another version's, which the worker then refuses by name."""
+    magic, version, _, _, offset, size = HEADER.unpack(
+        os.pread(descriptor, HEADER.size, 0).ljust(HEADER.size)
+    )
+    if (magic, version) != (MAGIC, VERSION):
+        return ()
+    return msgspec.msgpack.decode(os.pread(descriptor, size, offset), type=tuple[str, ...])
+
+
+def slice_of(key: str) -> str:
+    return key.partition("#")[0]
+
+
+def set_of(key: str) -> str:
+    return key.partition(":")[0]
