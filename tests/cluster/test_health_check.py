@@ -2,6 +2,7 @@
 
 import json
 
+from support.fake_nvml import FakeNvml
 from support.slurm_plugin import TORCHPASS, make_install
 from support.waiting import wait_until
 
@@ -10,6 +11,7 @@ WRAPPER = """\
 #!/bin/sh
 [ -e /etc/torchpass/config.yaml ] || exit
 export SLURM_CONF=/etc/slurm.conf TORCHPASS_CONFIG={directory}/users.yaml
+export LD_LIBRARY_PATH={directory} FAKE_NVML={directory}
 {torchpass} "$@" >>{directory}/$SLURMD_NODENAME.log 2>&1
 echo "status $?" >>{directory}/$SLURMD_NODENAME.log
 """
@@ -21,13 +23,14 @@ def checking(name, *command):
 
 def test_only_what_root_finds_drains_a_node_and_an_admins_reason_stays(make_cluster, tmp_path):
     (site := tmp_path / "site").mkdir(0o755)
+    FakeNvml(site, ["n1", "n2", "n3", "n4"]).raise_uncorrected_error("n4")
     wrapper = site / "torchpass"
     wrapper.write_text(WRAPPER.format(directory=site, torchpass=TORCHPASS))
     wrapper.chmod(0o755)
     (site / "users.yaml").write_text(checking("a user's word", "false"))
     program = make_install(site, wrapper) / "health-check"
     cluster = make_cluster(
-        nodes=3, conf=f"HealthCheckProgram={program}\nHealthCheckInterval=3", expose=[site]
+        nodes=4, conf=f"HealthCheckProgram={program}\nHealthCheckInterval=3", expose=[site]
     )
     cluster.drain("n3", "fan swap")
     for node in ("n2", "n3"):
@@ -46,3 +49,5 @@ def test_only_what_root_finds_drains_a_node_and_an_admins_reason_stays(make_clus
     assert is_drained and reason.startswith("torchpass: ") and "scratch; $(id)" in reason
     assert verdict("n3") == (True, "fan swap")
     assert "scratch" in (site / "n3.log").read_text()
+    is_drained, reason = verdict("n4")
+    assert is_drained and "uncorrected" in reason
