@@ -5,10 +5,10 @@ import pytest
 from support.agents import lose_while_held
 
 long = pytest.mark.long
-# 38 MB of parameters, and messages of 4 to 17 MB: more than a socket takes at once.
-LARGE = {"TEST_WIDTH": "1024"}
+# 56 MB of state, and messages of up to 8 MB: more than a socket takes at once.
+LARGE = {"TEST_WIDTH": "724", "TEST_STEPS": "10"}
 # Here the messages are the activations.
-LONG_BATCHES = {"TEST_WIDTH": "256", "TEST_ROWS": "8192"}
+LONG_BATCHES = {"TEST_WIDTH": "64", "TEST_ROWS": "16384", "TEST_STEPS": "10"}
 
 
 def layout(features, nodes, nproc=1, size=LARGE, rung="live_swap", marks=()):
@@ -23,7 +23,7 @@ def layout(features, nodes, nproc=1, size=LARGE, rung="live_swap", marks=()):
         layout("fsdp2 gathering_hook", 2, size={}, marks=long),
         layout("hsdp", 2, 2),
         layout("tensor", 2, size=LONG_BATCHES, marks=long),
-        layout("pipeline", 3, size=LONG_BATCHES),
+        layout("pipeline", 2, size=LONG_BATCHES),
         layout("pipeline interleaved", 2, size=LONG_BATCHES, marks=long),
         layout("experts", 3, size=LONG_BATCHES, marks=long),
         layout("zero", 3, marks=long),
@@ -38,7 +38,7 @@ def layout(features, nodes, nproc=1, size=LARGE, rung="live_swap", marks=()):
 )
 def test_a_kill_a_move_and_a_lost_node(train, reference, features, nodes, nproc, size, rung):
     faults = {"TEST_FAULTS": "1:0:optimizer:SIGKILL 0:3:forward:SIGKILL"}
-    job = train(features, [4, 8], "layouts.py", nodes, nproc, env=size | faults)
+    job = train(features, [4, 7], "layouts.py", nodes, nproc, env=size | faults)
     assert job.migrate("n1").returncode == 0
     lose_while_held(job, "n2")
 

@@ -7,7 +7,6 @@ import pytest
     ("script", "features", "like", "cause"),
     [
         ("train.py", "finds_checkpoint sampler workers augment groups", None, "the set-up does not match"),
-        ("train.py", "static_graph", None, "static_graph"),
         ("own_loop.py", "finds_checkpoint", "", "the set-up does not match"),
     ],
 )
@@ -17,10 +16,9 @@ def test_all_ranks_restart_at_the_same_step(train, reference, script, features, 
     assert job.migrate("n2").returncode == 0
     assert job.wait() == 0
     # The second time, the record is that of a set-up which found the checkpoint.
-    second = "warm_restart" if "static_graph" in features else "live_swap"
-    assert [event["rung"] for event in job.events("move_finished")] == ["warm_restart", second]
+    assert [event["rung"] for event in job.events("move_finished")] == ["warm_restart", "live_swap"]
     assert cause in job.events("live_swap_ruled_out")[0]["reason"]
-    assert job.results.takeovers()[2] == ([5, 11] if second == "warm_restart" else [5])
+    assert job.results.takeovers()[2] == [5]
     assert job.results.notes(2, "step")[-1]["who"]["replacement"]
     job.results.assert_identical_to(reference(features if like is None else like, script))
 
@@ -35,7 +33,7 @@ def test_the_head_of_an_epoch_that_differs_is_found_in_the_pause(train, referenc
 
 
 def test_a_warm_restart_that_cannot_load_starts_over_and_says_so(train):
-    job = train("static_graph functions load_raises", holds=[2], nodes=2)
+    job = train("finds_checkpoint functions load_raises", holds=[2], nodes=2)
     done = job.migrate("n2")
     assert done.returncode == 1
     assert job.wait() == 0

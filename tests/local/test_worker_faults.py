@@ -1,8 +1,8 @@
 """A worker fails with no warning, and the job ends with the bits of a fault-free torchrun run."""
 
-import json
-
 import pytest
+
+from support.local_job import site_settings
 
 
 def strike(train, faults, features="range", script="own_loop.py", env=None, **options):
@@ -16,11 +16,6 @@ def recovered(job, strikes, rungs):
     assert [event["rung"] for event in recoveries] == rungs
     assert all(event["steps_redone"] <= 1 for event in recoveries)
     return recoveries
-
-
-def settings(directory, **sections):
-    (directory / "site.yaml").write_text(json.dumps(sections))
-    return {"TORCHPASS_CONFIG": str(directory / "site.yaml")}
 
 
 @pytest.mark.parametrize(
@@ -76,7 +71,7 @@ def test_a_death_that_follows_the_rank_to_a_spare_is_the_programs_fault(train):
 
 
 def test_frozen_and_stalled_ranks_are_named_and_replaced(train, reference, tmp_path):
-    env = settings(tmp_path, recovery={"hang_timeout": 6})
+    env = site_settings(tmp_path, recovery={"hang_timeout": 6})
     job = strike(train, "1:3:forward:stall 0:9:optimizer:SIGSTOP", env=env)
     recoveries = recovered(job, 2, ["live_swap"] * 2)
     assert [event["ranks"] for event in recoveries] == [[1], [0]]
@@ -103,7 +98,7 @@ def test_with_no_hang_timeout_the_collectives_own_decides_and_a_stopped_rank_doe
 def test_a_rank_that_keeps_its_peers_waiting_past_the_heartbeat_timeout_is_not_hung(
     train, reference, tmp_path
 ):
-    job = strike(train, "1:3:forward:dawdle", env=settings(tmp_path, heartbeat={"timeout": 5}))
+    job = strike(train, "1:3:forward:dawdle", env=site_settings(tmp_path, heartbeat={"timeout": 5}))
     recovered(job, 1, [])
     job.results.assert_identical_to(reference("range", "own_loop.py"))
 

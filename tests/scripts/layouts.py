@@ -217,7 +217,7 @@ def main():
     torch.manual_seed(0)
     if DEVICE.type == "cuda":
         torch.use_deterministic_algorithms(True)
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(RANK)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl", device_id=torch.device("cuda", torch.cuda.current_device())
         )

@@ -1,5 +1,6 @@
 """Runs torchpass-run and torchrun on this machine."""
 
+import json
 import os
 import subprocess
 import sys
@@ -23,6 +24,11 @@ def clean_environment(home, **variables):
     }
     own = {"XDG_STATE_HOME": str(home / "xdg"), "TMPDIR": str(home), "GLOO_SOCKET_IFNAME": "lo"}
     return inherited | own | {"PATH": f"{BIN}:{os.environ['PATH']}"} | variables
+
+
+def site_settings(directory, **sections):
+    (directory / "site.yaml").write_text(json.dumps(sections))
+    return {"TORCHPASS_CONFIG": str(directory / "site.yaml")}
 
 
 class Launch:

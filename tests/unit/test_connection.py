@@ -159,14 +159,14 @@ def test_sending_never_waits_and_a_peer_that_falls_too_far_behind_is_cut_off(cou
     assert (len(received) < count) == is_cut_off
 
 
-def fetch_from(handle):
+def fetch_from(handle, streams=1):
     async def answer(connection):
         assert await connection.receive(Want) == WANT
         await handle(connection)
 
     async def main():
         async with server(answer) as address:
-            return await transfer.fetch([address], SECRET, WANT)
+            return await transfer.fetch([address], SECRET, WANT, streams)
 
     piece, host = asyncio.run(main())
     assert host == addresses.LOOPBACK
@@ -191,6 +191,16 @@ def test_a_piece_arrives_whole(size):
     os.write(piece.descriptor, content)
 
     assert fetch_from(lambda connection: transfer.send(connection, piece)) == content
+
+
+@pytest.mark.parametrize(("most", "used"), [(0, 1), (2, 2), (9, 3)])
+def test_a_large_piece_comes_in_several_streams(most, used):
+    content = random.Random(0).randbytes(3 * transfer._WORTH_A_STREAM + 1)
+    piece, connections = Piece(shared_memory.create(), len(content)), []
+    os.write(piece.descriptor, content)
+
+    assert fetch_from(lambda each: connections.append(each) or transfer.send(each, piece), most) == content
+    assert len(connections) == used
 
 
 def test_a_missing_piece_is_an_error():

@@ -39,7 +39,8 @@ def test_groups_are_made_by_the_helper_and_kept_in_the_world(group):
 
 
 def test_a_group_takes_more_backends_than_it_has_types_and_leaks_none(group):
-    assert backends.obstacle(kinds := backends.kinds_of("gloo")) == ""
+    kinds = backends.kinds_of("gloo")
+    assert backends.obstacle(kinds) == ""
     process = psutil.Process()
     before = process.num_threads(), process.num_fds()
     for _ in range(300):

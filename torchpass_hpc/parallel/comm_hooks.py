@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
@@ -39,6 +40,27 @@ def restore(state: Any, carried: dict[Any, Any]) -> None:
             state[name] = value
         else:
             setattr(state, name, value)
+
+
+def numbering(hook: Callable[[Any, Any], Any], count: int) -> Callable[[Any, Any], Any]:
+    """In the step that traces a static graph, DDP calls every bucket the first. A later step would not."""
+    numbers = iter(range(count))
+
+    def with_true_index(state: Any, bucket: dist.GradBucket) -> Any:
+        number = next(numbers, None)
+        return hook(state, bucket if number is None else _Numbered(bucket, number, count))
+
+    return with_true_index
+
+
+class _Numbered:
+    def __init__(self, bucket: dist.GradBucket, number: int, count: int) -> None:
+        self._bucket = bucket
+        self.index = lambda: number
+        self.is_last = lambda: number + 1 == count
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bucket, name)
 
 
 def _contents(state: Any) -> dict[Any, Any]:

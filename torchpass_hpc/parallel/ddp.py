@@ -107,7 +107,7 @@ class DdpWrappers:
 
     def _start_over(self, wrapper: Any, buckets: list[list[int]], is_rebuilt: bool) -> None:
         if wrapper.static_graph and not _is_unrenewable(wrapper):
-            _renew_reducer(wrapper)
+            _renew_reducer(wrapper, len(buckets) if is_rebuilt else 0)
             self._layouts.pop(wrapper, None)
         wrapper.reducer._reset_state()  # Forgets a backward pass that was cut short, and any rebuild.
         if is_rebuilt or self._buckets(wrapper) != buckets:
@@ -147,7 +147,7 @@ def _is_unrenewable(wrapper: Any) -> bool:
     return bool(has_built_in_hook or wrapper.mixed_precision)
 
 
-def _renew_reducer(wrapper: Any) -> None:
+def _renew_reducer(wrapper: Any, buckets_to_number: int) -> None:
     """A reducer cannot forget its static graph."""
     wrapper.reducer._remove_autograd_hooks()
     wrapper.reducer = wrapper.logger = None  # Frees the old buckets before there are new ones.
@@ -159,7 +159,7 @@ def _renew_reducer(wrapper: Any) -> None:
     wrapper.logger._set_static_graph()
     wrapper._static_graph_delay_allreduce_enqueued = False
     for hook, state in wrapper._comm_hooks:
-        dist._register_comm_hook(wrapper.reducer, state, hook)
+        dist._register_comm_hook(wrapper.reducer, state, comm_hooks.numbering(hook, buckets_to_number))
 
 
 def _impose(wrapper: Any, buckets: list[list[int]]) -> None:

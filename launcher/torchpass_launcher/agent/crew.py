@@ -85,11 +85,10 @@ class Crew:
                 self._run_errand(self.storage.obey(order))
             case m.Abort():
                 self.copier.halt()
-                self._has_fault = False
                 self._update(is_settled=False)
                 # A worker that waits on a store for a dead peer is freed by its closing.
                 await self._stores.close_all_but(None)
-                self._run_errand(self._halting.halt(order))
+                self._run_errand(self._halt(order))
             case p.Start():
                 await self._start(order)
             case p.Signal():
@@ -168,6 +167,11 @@ class Crew:
                     worker.start.attempt, f"rank {worker.rank} failed before it could take over: {text}"
                 )
             )
+
+    async def _halt(self, order: m.Abort) -> p.Halted:
+        halted = await self._halting.halt(order)
+        self._has_fault = False  # Only now: the echo of a failure may come after the order to halt.
+        return halted
 
     def _replace_gpu(self, worker: Worker, index: int | None) -> None:
         """Once for each GPU, however many errors its processes report."""

@@ -1,0 +1,64 @@
+"""Replicated state is copied once for each node and never sent, unless it turns out to differ."""
+
+import os
+
+import pytest
+
+from support.agents import agents, lose_while_held
+
+WIDTH = 256
+STATE = 3 * 4 * 9 * WIDTH**2
+"""Of layouts.py: nine square matrices' worth of float32, each with AdamW's two moments."""
+
+
+def snapshot_memory(agent):
+    links = (f"/proc/{agent.pid}/fd/{number}" for number in os.listdir(f"/proc/{agent.pid}/fd"))
+    blocks = (os.stat(link) for link in links if "memfd:torchpass" in os.path.realpath(link))
+    return sum({block.st_ino: block.st_size for block in blocks}.values())
+
+
+@pytest.mark.parametrize(
+    ("features", "copies"),
+    [("", 3), pytest.param("own_rates", 12, marks=pytest.mark.long)],
+    ids=["equal", "unequal"],
+)
+def test_a_lost_nodes_replicated_state_comes_from_a_replica(train, reference, features, copies):
+    size = {"TEST_WIDTH": str(WIDTH)}
+    job = train(features, [6], "layouts.py", 2, 2, env=size | {"TEST_FAULTS": "2:2:optimizer:SIGKILL"})
+    job.wait_until_held()
+    assert snapshot_memory(agents(job)["n1"]) == pytest.approx(copies * STATE, rel=0.1)
+    lose_while_held(job, "n2")
+
+    assert job.wait() == 0
+    recoveries = job.events("recovery_finished")
+    assert [(event["rung"], event["ranks"]) for event in recoveries] == [
+        ("live_swap", [2]),
+        ("live_swap", [2, 3]),
+    ]
+    assert recoveries[1]["bytes"] < 1.5 * STATE * (2 if features else 1)
+    assert ("replicas differ" in (job.state_dir / "n1.log").read_text()) == bool(features)
+    job.results.assert_identical_but_for_repeats(reference(features, "layouts.py", 4, **size), 2)
+
+
+@pytest.mark.long
+def test_gradients_that_fsdp_holds_back_make_a_boundary_unsafe(train, reference):
+    features = "fsdp2 micro_batches"
+    job = train(features, [4], "layouts.py", 2, env={"TEST_FAULTS": "1:9:forward:SIGKILL"})
+    assert job.migrate("n2").returncode == 0
+    assert job.wait() == 0
+    changes = (*job.events("move_finished"), *job.events("recovery_finished"))
+    assert [(event["rung"], event["step"]) for event in changes] == [("live_swap", 6), ("live_swap", 8)]
+    job.results.assert_identical_but_for_repeats(reference(features, "layouts.py", 2), 1)
+
+
+@pytest.mark.parametrize(
+    "features", ["fsdp2 full_state", pytest.param("fsdp1 full_state", marks=pytest.mark.long)]
+)
+def test_a_save_function_that_gathers_is_told_what_to_register(train, reference, features):
+    job = train(features, [1], "layouts.py", 2)
+    job.wait_until_held()
+    job.wait_for(lambda: "tp.register(model=model, optimizer=optimizer)" in job.stderr, "the advice")
+    done = job.migrate("n2")
+    assert done.returncode == 1 and "calls a collective" in done.stderr
+    assert job.wait() == 0
+    job.results.assert_identical_to(reference(features, "layouts.py", 2))

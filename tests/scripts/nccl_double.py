@@ -1,0 +1,121 @@
+"""Stands in for NCCL and the GPU, and notes what is done to them. Import it before torchpass_hpc.
+
+torch's own code makes the groups. Tensors stay on the CPU, so the double carries no collective.
+"""
+
+import enum
+import json
+import os
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+OUT = Path(os.environ["TEST_OUT"])
+RANK = int(os.environ["RANK"])
+GPU = torch.device("cuda", 0)
+ErrorType = enum.Enum("ErrorType", "SUCCESS TIMEOUT")
+GLOO = c10d.ProcessGroupGloo
+
+_alive = []
+
+
+def record(call, **details):
+    with open(OUT / f"nccl{RANK}.jsonl", "a") as file:
+        file.write(json.dumps({"pid": os.getpid(), "call": call, **details}) + "\n")
+
+
+class Double(GLOO):
+    supports_splitting = True
+
+    class Options:
+        is_high_priority_stream = False
+        config = split_from = _timeout = None
+
+    def __init__(self, store, rank, size, options):
+        lone = {"enable_reconfigure": True} if hasattr(dist, "_reconfigure") else {}
+        GLOO.__init__(self, dist.HashStore(), *((rank, size) if lone else (0, 1)), **lone)
+        self._options, self._store, self._place = options, store, (rank, size)
+        self.ranks = list(options.global_ranks_in_group) or list(range(size))
+        self.error = ErrorType.SUCCESS
+        _alive.append(self)
+        handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+        is_urgent, is_split = options.is_high_priority_stream, options.split_from is not None
+        record("create", ranks=self.ranks, handling=handling, is_urgent=is_urgent, is_split=is_split)
+
+    @property
+    def options(self):
+        return self._options
+
+    def eager_connect_single_device(self, device):
+        """Like the real one, it returns only when all ranks of the group have come."""
+        rank, size = self._place
+        self._store.set(str(rank), "here")
+        self._store.wait([str(each) for each in range(size)])
+        record("connect", ranks=self.ranks)
+
+    def perform_nocolor_split(self, device):
+        record("split")
+
+    def shutdown(self):
+        record("shutdown", ranks=self.ranks)
+
+    def abort(self):
+        record("abort", ranks=self.ranks)
+        if (hang := OUT / f"abort-hangs{RANK}").exists():
+            hang.unlink()
+            threading.Event().wait()
+
+    def _group_start(self):
+        record("group_start")
+
+    def _group_end(self):
+        record("group_end")
+
+    def _set_sequence_number_for_group(self):
+        pass
+
+    def get_error(self):
+        return self.error
+
+
+def _split(parent, members, timeout, opts, group_name, group_desc, **_):
+    record("split")
+    if parent.rank() not in members:
+        return None
+    store = dist.PrefixStore(group_name, parent.get_group_store())
+    rank, size = members.index(parent.rank()), len(members)
+    group = dist.ProcessGroup(store, rank, size)
+    opts.global_ranks_in_group, opts._timeout = members, timeout
+    group._set_default_backend(group.BackendType.NCCL)
+    group._register_backend(torch.device("cpu"), group.BackendType.GLOO, GLOO(store, rank, size))
+    group._register_backend(GPU, group.BackendType.NCCL, Double(store, rank, size, opts))
+    group._set_group_name(group_name)
+    return group
+
+
+@contextmanager
+def with_accelerator():
+    """For the few calls that ask. The optimizer would go looking for streams."""
+    with mock.patch.multiple(
+        torch.accelerator,
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        current_accelerator=lambda *_, **__: GPU,
+    ):
+        yield
+
+
+c10d.ProcessGroupNCCL, c10d._NCCL_AVAILABLE = Double, True
+dist.ProcessGroup.split_group = _split
+torch.cuda.nccl.version = lambda: tuple(map(int, os.environ.get("TEST_NCCL_VERSION", "2.27.5").split(".")))
+torch.cuda.get_device_capability = lambda: (int(os.environ.get("TEST_GPU_GENERATION", 8)), 0)
+torch.cuda.current_device = lambda: 0
+torch.cuda.set_device = lambda _: None
+torch.cuda.synchronize = lambda: record("synchronize")
+torch.cuda.current_stream = lambda *_: SimpleNamespace(synchronize=lambda: None)

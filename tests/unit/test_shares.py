@@ -1,0 +1,153 @@
+"""Replicated state: how ranks share its copying, which copies a guardian takes, and who guards whom."""
+
+import os
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from torchpass_hpc.parallel.replicas import replicas
+from torchpass_hpc.state import fingerprints
+from torchpass_hpc.state.reader import Reader
+from torchpass_hpc.state.residents import Residents
+from torchpass_hpc.state.shares import Sharing
+from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.agent.likeness import Likeness
+from torchpass_launcher.agent.memory import Memory
+from torchpass_launcher.network.transfer import Piece
+from torchpass_launcher.rendezvous import guardians
+from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous.inventory import Inventory
+from torchpass_launcher.rendezvous.job import Node
+
+
+def model(seed=0):
+    torch.manual_seed(seed)
+    net = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(5)))
+    net[4].weight = net[0].weight
+    return net
+
+
+def residents(net, world=4):
+    parameters = dict(net.named_parameters())
+    return Residents(
+        parameters, {}, {id(each): replicas(tuple(range(world))) for each in parameters.values()}
+    )
+
+
+def keep(memory, rank, net, turn=0, is_copy=False, vetoed=()):
+    """Two ranks a node. Returns what is held, with the shares that a copy would be offered."""
+    first = rank - rank % 2
+    with closing(Writer(Sharing(rank, range(first, first + 2), set(vetoed)))) as writer:
+        writer.residents = residents(net)
+        writer.add("model", net.state_dict())
+        shares = {key: Piece(os.dup(block.descriptor), block.size) for key, block in writer.finish().items()}
+        head = Piece(os.dup(writer.head.descriptor), writer.head.size)
+    held = memory.keep(rank, m.Mark((0, turn), turn, turn), head, is_copy)
+    held.shares.update({} if is_copy else shares)
+    return held, shares
+
+
+def load(memory, rank, into=None):
+    with closing(Reader([*map(os.dup, memory.descriptors(p.Want(rank, (0, 0))))])) as reader:
+        return reader.load("model", into)
+
+
+def test_two_ranks_copy_half_each_and_either_is_restored_in_place_with_its_ties():
+    memory, net = Memory(b""), model()
+    sizes = [piece.size for rank in (0, 1) for piece in keep(memory, rank, net)[1].values()]
+    assert sizes == [2 * 64 * 64 * 4] * 2
+    other = model(1)
+    state = load(memory, 1, residents(other))
+    torch.testing.assert_close(other.state_dict(), net.state_dict(), rtol=0, atol=0)
+    assert (
+        state["4.weight"] is state["0.weight"] and state["0.weight"].data_ptr() == other[0].weight.data_ptr()
+    )
+
+
+def test_a_neighbours_slice_that_differs_is_never_used_and_vetoes_the_sharing():
+    memory, nets = Memory(b""), [model(), model()]
+    nets[1][1].weight.data[5, 5] += 1e-6
+    likeness = Likeness(memory)
+    likeness.ranks = [0, 1]
+    for rank, net in enumerate(nets):
+        keep(memory, rank, net)
+        vetoed = likeness.take_own(rank, "", (0, 0))
+    with pytest.raises(OSError, match="rank 0 is not all on its node"):
+        load(memory, 0)
+    keep(memory, 0, nets[0], vetoed=vetoed)
+    torch.testing.assert_close(load(memory, 0), nets[0].state_dict(), rtol=0, atol=0)
+
+
+def test_a_guardian_takes_a_share_only_once_its_own_has_differed():
+    memory = Memory(b"")
+    likeness = Likeness(memory)
+    likeness.ranks = [0, 1]
+    taken = []
+    for turn, seed in enumerate((0, 1, 1)):
+        copy, offered = keep(memory, 2, model(seed), turn, is_copy=True)
+        if turn == 0:
+            keep(memory, 0, model()), keep(memory, 1, model())
+        taken.append(len(likeness.choose(2, copy, list(offered))))
+        keep(memory, 0, model(), turn), keep(memory, 1, model(), turn)
+    assert taken == [0, 0, 1]
+
+
+@pytest.mark.parametrize("offset", range(4))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.bool])
+def test_a_fingerprint_sees_any_one_value_and_a_change_of_places(dtype, offset):
+    values = (torch.arange(5003) % 2).to(dtype)[offset:]
+    before = fingerprints.sample([values]).clone()
+    for place in (0, 2500, -1):
+        original = values[place].clone()
+        values[place] = not original
+        assert not torch.equal(fingerprints.sample([values]), before)
+        values[place] = original
+    values[[0, 801]] = values[[801, 0]]
+    assert not torch.equal(fingerprints.sample([values]), before)
+
+
+def inventory(**holdings):
+    nodes = {name: SimpleNamespace(name=name, is_gone=False) for name in holdings}
+    job = SimpleNamespace(nodes=nodes, seats=[p.Seat(0, 0, 1, 3, 3)], stale_seats=set())
+    job.coverage = lambda: m.Coverage("live")
+    return Inventory(job, holdings)
+
+
+def test_a_snapshot_is_whole_with_any_replica_and_the_log_names_what_is_lost():
+    mark, key = m.Mark((0, 4), 4, 4), "moments-cpu-0-1:0of1#ab"
+    heads = [p.Holding(rank, mark, 10, (key,) if rank < 2 else ()) for rank in range(3)]
+    assert inventory(n3=heads).latest() is None
+    assert inventory(n3=heads).why_none() == "the moments of rank 0, 1 are lost together with their replicas"
+    whole = inventory(n3=heads, n1=[p.Holding(0, mark, 10, (key,), {key: 500})])
+    assert whole.latest() == mark
+    assert whole.holder(p.Want(1, (0, 4), key)).name == "n1"
+    assert whole.size(whole.pieces(p.Want(rank, (0, 4)) for rank in range(3))) == 530
+
+
+@pytest.mark.parametrize(
+    ("switches", "kinships", "spares", "expected"),
+    [
+        ("aaaa", "    ", "a", [1, 2, 3, 0]),
+        ("aabb", "    ", "", [2, 3, 0, 1]),
+        ("abcaab", "      ", "", [1, 0, 4, 5, 2, 3]),
+        ("aaab", "    ", "ab", [3, 5, 1, 2]),
+        ("aabb", "xyxy", "", [2, 3, 0, 1]),
+        ("aaaa", "xyxz", "", [2, 3, 0, 1]),
+        ("aab", "xxy", "", [1, 0, 0]),
+        ("a", "x", "ab", [2]),
+        ("a", "x", "", [None]),
+    ],
+)
+def test_guardians_are_kin_or_under_another_switch(switches, kinships, spares, expected):
+    nodes = [
+        Node(
+            "", p.Hello("", p.Contact("", 0, ""), switches=(switch,)), "", p.Standing(kinship=kin.strip()), 0
+        )
+        for switch, kin in zip(switches + spares, kinships + " " * len(spares), strict=True)
+    ]
+    chosen = guardians.choose(nodes[: len(switches)], nodes[len(switches) :])
+    assert [chosen[node] and nodes.index(chosen[node]) for node in nodes[: len(switches)]] == expected

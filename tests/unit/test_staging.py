@@ -1,0 +1,170 @@
+"""The order of a snapshot's operations on a GPU, against a double that runs its streams when told to."""
+
+import os
+import threading
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from torchpass_hpc.loop.gate import Gate
+from torchpass_hpc.loop.keeper import Keeper
+from torchpass_hpc.parallel.replicas import replicas
+from torchpass_hpc.state import fingerprints, generators, staging
+from torchpass_hpc.state.reader import Reader
+from torchpass_hpc.state.residents import Residents
+from torchpass_hpc.wire import messages as m
+
+MARK = m.Mark((0, 0), 0, 0)
+
+
+class Gpu:
+    """CPU tensors play its memory. Work on the side stream happens in `run`, as late as it really might."""
+
+    def __init__(self, monkeypatch):
+        self.log, self.pinned, self._queued, self._stream = [], [], [], "main"
+        self._start, self._sample = staging.Copy.start, fingerprints.sample
+        runtime = SimpleNamespace(cudaHostRegister=self._pin, cudaHostUnregister=lambda _: None)
+        monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda _: Stream(self, "main"))
+        monkeypatch.setattr(torch.cuda, "stream", self._on)
+        monkeypatch.setattr(staging, "_side_stream", lambda _: Stream(self, "side"))
+        monkeypatch.setattr(staging, "is_on_gpu", lambda _: True)
+        monkeypatch.setattr(staging.Copy, "start", lambda copy: self._copy(copy))
+        monkeypatch.setattr(fingerprints, "sample", self._take_sample)
+
+    def queue(self, what, work):
+        self.log.append(f"{self._stream}: {what}")
+        self._queued.append(work) if self._stream == "side" else work()
+
+    def run(self):
+        while self._queued:
+            self._queued.pop(0)()
+
+    def _pin(self, address, size, flags):
+        self.pinned.append(size)
+        return 0
+
+    @contextmanager
+    def _on(self, stream):
+        self._stream = stream.name
+        yield
+        self._stream = "main"
+
+    def _copy(self, copy):
+        self.queue(f"copy {copy.source.numel()}", lambda: self._start(copy))
+
+    def _take_sample(self, tensors):
+        result = torch.zeros_like(self._sample(tensors))
+        self.queue("sample", lambda: result.copy_(self._sample(tensors)))
+        return result
+
+
+class Stream:
+    def __init__(self, gpu, name):
+        self.name, self._gpu = name, gpu
+
+    def wait_stream(self, other):
+        self._gpu.log.append(f"{self.name}: wait for {other.name}")
+
+    def wait_event(self, event):
+        self._gpu.log.append(f"{self.name}: wait for event {event.number}")
+
+    def record_event(self):
+        done, number = threading.Event(), sum(": event" in line for line in self._gpu.log) + 1
+        self._gpu.queue(f"event {number}", done.set)
+        return SimpleNamespace(number=number, query=done.is_set, synchronize=self._gpu.run)
+
+
+class Job:
+    def __init__(self, monkeypatch):
+        self.gpu, self.sent, self.handed_over = Gpu(monkeypatch), [], []
+        self.weight, self.buffer = torch.nn.Parameter(torch.rand(50, 100).t()), torch.rand(7)
+        welcome = SimpleNamespace(snapshot_every=1, rank=0, first_rank=0, nproc=1)
+        link = SimpleNamespace(welcome=welcome, send=self.sent.append, hand_over=self._take)
+        monkeypatch.setattr(torch.autograd, "backward", torch.autograd.backward)
+        monkeypatch.setattr("torchpass_hpc.loop.keeper.register_optimizer_step_pre_hook", self._note_hook)
+        self.gate = Gate(self.sent.append)
+        self.keeper = Keeper(link, self.gate, SimpleNamespace(set_snapshots=lambda _: None))
+
+    def snapshot(self):
+        def fill(writer):
+            writer.residents = Residents({"weight": self.weight}, {}, {id(self.weight): replicas((0, 1))})
+            writer.add("state", [self.weight.detach(), self.buffer])
+            writer.flush()
+
+        self.keeper.begin(fill)
+        self.keeper.finish(MARK)
+
+    def settle(self):
+        self.gpu.run()
+        self.keeper.wait_until_handed_over()
+
+    def _note_hook(self, hook):
+        self.before_optimizer = hook
+
+    def _take(self, writer, mark):
+        blocks = (writer.head, *writer.finish().values())
+        with closing(Reader([os.dup(block.descriptor) for block in blocks])) as reader:
+            self.handed_over.append(reader.load("state"))
+        self.gate.post(m.Acknowledged(mark.boundary), [])
+
+
+@pytest.fixture
+def job(monkeypatch):
+    return Job(monkeypatch)
+
+
+def test_the_step_waits_for_buffers_and_the_optimizer_for_parameters(job):
+    job.snapshot()
+    job.before_optimizer()
+    assert job.gpu.log == [
+        *("main: sample", "main: sample", "side: wait for main"),
+        *("side: copy 7", "side: event 1", "main: wait for event 1"),
+        *("side: copy 5000", "side: sample", "side: event 2", "main: wait for event 2"),
+    ]
+    assert job.handed_over == []
+    job.settle()
+    torch.testing.assert_close(
+        job.handed_over, [[job.weight.detach(), job.buffer]], rtol=0, atol=0, check_stride=True
+    )
+
+
+def test_each_buffer_is_pinned_once(job):
+    for turn in range(9):
+        job.keeper.keep_only((9, turn))
+        job.snapshot()
+        job.settle()
+    assert len(job.handed_over) == 9 and len(job.gpu.pinned) == 2
+
+
+def test_a_copy_that_ends_after_an_abort_does_not_count(job):
+    job.snapshot()
+    job.gate.post(m.Abort(1), [])
+    job.gate.take_abort()
+    job.settle()
+    assert job.handed_over == []
+
+
+def test_a_write_during_the_copy_voids_the_snapshot_and_ends_the_overlap(job):
+    job.snapshot()
+    job.weight.data[3, 3] += 1
+    job.settle()
+    assert job.handed_over == [] and job.gate.unacknowledged is None
+    assert "no longer overlap" in job.sent[-1].text
+
+    job.gpu.log.clear()
+    job.snapshot()
+    assert job.gpu.log.index("side: copy 5000") < job.gpu.log.index("main: wait for event 1")
+    job.settle()
+    assert len(job.handed_over) == 1
+
+
+def test_the_cuda_generator_is_carried(monkeypatch):
+    restored = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda: "seed and offset")
+    monkeypatch.setattr(torch.cuda, "set_rng_state", restored.append)
+    generators.restore(generators.capture())
+    assert restored == ["seed and offset"]
