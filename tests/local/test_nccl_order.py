@@ -30,7 +30,7 @@ def test_a_move_shuts_down_and_a_failure_aborts_as_one_group(train, reference, t
     assert [event["rung"] for event in (*job.events("move_finished"), *recoveries)] == ["live_swap"] * 3
     assert [event["ranks"] for event in recoveries] == [[0], [2]]
     assert "NCCL reports TIMEOUT" in recoveries[1]["cause"]
-    set_up, rebuild = "create connect create connect split create", " ".join(["create connect"] * 3)
+    set_up, rebuild = "create connect split create create connect", " ".join(["create connect"] * 3)
     shut_down, abort = (
         "shutdown shutdown shutdown synchronize",
         "group_start abort abort abort group_end synchronize",
@@ -43,8 +43,8 @@ def test_a_move_shuts_down_and_a_failure_aborts_as_one_group(train, reference, t
     assert {call["handling"] for call in created} == {"0"}
     assert [(call["ranks"], call["is_urgent"], call["is_split"]) for call in created[-3:]] == [
         ([0, 1, 2], False, False),
-        ([0, 1], True, False),
         ([1, 2], False, False),
+        ([0, 1], True, False),
     ]
     job.results.assert_identical_but_for_repeats(reference(script=SCRIPT), 2)
 

@@ -7,8 +7,8 @@ import pytest
 from support.agents import agents, lose_while_held
 
 WIDTH = 256
-STATE = 3 * 4 * 9 * WIDTH**2
-"""Of layouts.py: nine square matrices' worth of float32, each with AdamW's two moments."""
+WEIGHTS = 4 * 9 * WIDTH**2
+"""Of layouts.py, in bytes. AdamW's moments take twice that, and each rank's set-up record once."""
 
 
 def snapshot_memory(agent):
@@ -19,14 +19,14 @@ def snapshot_memory(agent):
 
 @pytest.mark.parametrize(
     ("features", "copies"),
-    [("", 3), pytest.param("own_rates", 12, marks=pytest.mark.long)],
+    [("", 1), pytest.param("own_rates", 4, marks=pytest.mark.long)],
     ids=["equal", "unequal"],
 )
 def test_a_lost_nodes_replicated_state_comes_from_a_replica(train, reference, features, copies):
     size = {"TEST_WIDTH": str(WIDTH)}
     job = train(features, [6], "layouts.py", 2, 2, env=size | {"TEST_FAULTS": "2:2:optimizer:SIGKILL"})
     job.wait_until_held()
-    assert snapshot_memory(agents(job)["n1"]) == pytest.approx(copies * STATE, rel=0.1)
+    assert snapshot_memory(agents(job)["n1"]) == pytest.approx((3 * (copies + 2) + 4) * WEIGHTS, rel=0.05)
     lose_while_held(job, "n2")
 
     assert job.wait() == 0
@@ -35,7 +35,7 @@ def test_a_lost_nodes_replicated_state_comes_from_a_replica(train, reference, fe
         ("live_swap", [2]),
         ("live_swap", [2, 3]),
     ]
-    assert recoveries[1]["bytes"] < 1.5 * STATE * (2 if features else 1)
+    assert recoveries[1]["bytes"] == pytest.approx((min(copies, 2) + 2 + 2) * WEIGHTS, rel=0.05)
     assert ("replicas differ" in (job.state_dir / "n1.log").read_text()) == bool(features)
     job.results.assert_identical_but_for_repeats(reference(features, "layouts.py", 4, **size), 2)
 

@@ -13,10 +13,10 @@ import torchpass_hpc as tp
 with nccl_double.with_accelerator():
     dist.init_process_group("cpu:gloo,cuda:nccl", device_id=nccl_double.GPU)
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"  # As a framework may.
+    split = dist.split_group(split_ranks=[[1, 2]])
     urgent = nccl_double.Double.Options()
     urgent.is_high_priority_stream = True
     pair = dist.new_group([0, 1], pg_options=urgent)
-    split = dist.split_group(split_ranks=[[1, 2]])
 
 torch.manual_seed(RANK)
 model = torch.nn.Linear(4, 4)

@@ -13,6 +13,10 @@ from torchpass_hpc.imports import when_imported
 from torchpass_hpc.state.instances import Instances
 
 _MODULE = "torch.distributed.fsdp.fully_sharded_data_parallel"
+_WAYS_TO_A_GATHER = {
+    "_state_dict_utils": "_enter_unshard_params_ctx",
+    "_unshard_param_utils": "_validate_unshard_params_args",
+}
 
 
 def watch(on_obstacle: Callable[[str], None]) -> None:
@@ -25,7 +29,8 @@ def watch(on_obstacle: Callable[[str], None]) -> None:
         )
 
     when_imported(_MODULE, track)
-    when_imported("torch.distributed.fsdp._unshard_param_utils", _refuse_before_gathering)
+    for module, function in _WAYS_TO_A_GATHER.items():
+        when_imported(f"torch.distributed.fsdp.{module}", functools.partial(_refuse_at, function))
 
 
 def is_inside(module: torch.nn.Module) -> bool:
@@ -33,13 +38,13 @@ def is_inside(module: torch.nn.Module) -> bool:
     return wrapper is not None and any(isinstance(each, wrapper) for each in module.modules())
 
 
-def _refuse_before_gathering(module: Any) -> None:
+def _refuse_at(name: str, module: ModuleType) -> None:
     """Refused at the all-gather itself, FSDP1 would take its empty buffer for the weights from then on."""
-    validate = module._validate_unshard_params_args
+    function = getattr(module, name)
 
-    @functools.wraps(validate)
-    def refuse_or_validate(*args: Any, **kwargs: Any) -> None:
+    @functools.wraps(function)
+    def refuse_or_call(*args: Any, **kwargs: Any) -> None:
         intercept.refuse_if_forbidden("an all-gather of FSDP's parameters")
-        validate(*args, **kwargs)
+        function(*args, **kwargs)
 
-    module._validate_unshard_params_args = refuse_or_validate
+    setattr(module, name, refuse_or_call)
