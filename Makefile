@@ -1,22 +1,46 @@
 # PYTHON=/path/to/python chooses the interpreter; PYTEST_ARGS=tests/unit narrows the tests.
 VENV := .venv
-BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --constraint constraints.txt
+# Tests on Slurm take turns in one process, while another runs the rest.
+SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup
+CORE_TESTS := -m "not long" $(addprefix tests/unit/test_,torch_internals.py cuda_names.py state.py) \
+	$(addprefix tests/local/test_,layouts.py checkpoints.py replicas.py) \
+	tests/local/test_worker_faults.py::test_only_the_failed_rank_gets_a_new_process
+
+define beside_own_torch
+	test -x $(BIN)/python || "$(PYTHON)" -m venv --system-site-packages $(VENV)
+	$(BIN)/python -m pip install $(1)
+	$(BIN)/python -m pip install --editable '.[dev]'
+endef
 
 CANDIDATES := python3 python3.13 python3.12 python3.11 python3.10 /usr/bin/python3
 SUITABLE := import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 10))
 PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c '$(SUITABLE)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: demo test test-long soak simulate lint setup
+.PHONY: demo test test-long test-gpu test-torch soak simulate lint setup
 
 demo: $(VENV)/.installed
 	$(BIN)/torchpass demo
 
 test: setup
-	$(BIN)/pytest -m "not long" $(PYTEST_ARGS)
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not long" $(PYTEST_ARGS)
 
 test-long: setup
-	$(BIN)/pytest -m long $(PYTEST_ARGS)
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m long $(PYTEST_ARGS)
+
+# On a node with GPUs, with PYTHON naming an interpreter whose torch is a CUDA build.
+test-gpu: VENV := .venv-gpu
+test-gpu:
+	$(call beside_own_torch,torch)
+	$(BIN)/pytest -s tests/gpu tests/unit/test_cuda_names.py $(PYTEST_ARGS)
+
+# TORCH=2.10 chooses the release. It is installed unless PYTHON has it.
+test-torch: VENV := .venv-$(TORCH)
+test-torch:
+	@test -n "$(TORCH)" || { echo "Name a release: make test-torch TORCH=2.10" >&2; exit 1; }
+	$(call beside_own_torch,'torch==$(TORCH).*')
+	$(BIN)/pytest $(SIDE_BY_SIDE) $(or $(PYTEST_ARGS),$(CORE_TESTS))
 
 # FAULTS=200 says how many; SEED=N repeats an earlier plan.
 soak: setup

@@ -52,6 +52,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if HERE in item.path.parents:
             item.add_marker(pytest.mark.cluster)
+            item.add_marker(pytest.mark.xdist_group("cluster"))
             if reason := why_unavailable():
                 item.add_marker(pytest.mark.skip(reason=reason))
 

@@ -10,17 +10,11 @@ from support.slurm_training import Launched
 EXAMPLES = CHECKOUT / "sbatch_examples"
 
 
-@pytest.fixture
-def under_torchrun(tmp_path):
-    arguments = [
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        4,
-        EXAMPLES / "train_ddp.py",
-    ]
-    torchrun = Launch(tmp_path, "torchrun", *arguments, env={"CUDA_VISIBLE_DEVICES": ""})
+def under_torchrun(directory, script, ranks_a_node):
+    layout = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 4]
+    # One torchrun plays both nodes.
+    as_two_nodes = ["--no-python", "env", f"LOCAL_WORLD_SIZE={ranks_a_node}", "python", "-u"]
+    torchrun = Launch(directory, "torchrun", *layout, *as_two_nodes, script, env={"CUDA_VISIBLE_DEVICES": ""})
     try:
         assert torchrun.wait() == 0, torchrun.stderr
     finally:
@@ -33,16 +27,27 @@ def under_torchrun(tmp_path):
 @pytest.mark.skipif(
     torch.cuda.is_available(), reason="the example would take Slurm's fake GPUs for real ones"
 )
-def test_the_ddp_example_runs_unedited_and_outlives_a_drain(under_torchrun, cluster):
-    cluster.write("train_ddp.py", (EXAMPLES / "train_ddp.py").read_text())
-    job = Launched(cluster, EXAMPLES / "ddp.sbatch")
-    job.wait_for_output("epoch 0 batch 0 ")
+@pytest.mark.parametrize(
+    ("name", "line", "weights"),
+    [
+        ("ddp", "epoch ", "model.pt"),
+        pytest.param("hsdp", "step ", None, marks=pytest.mark.long),
+        pytest.param("pipeline", "step ", "stage2.pt", marks=pytest.mark.long),
+    ],
+)
+def test_an_example_runs_unedited_and_outlives_a_drain(cluster, tmp_path, name, line, weights):
+    script = EXAMPLES / f"train_{name}.py"
+    torchrun = under_torchrun(tmp_path, script, 2)
+    cluster.write(script.name, script.read_text())
+    job = Launched(cluster, EXAMPLES / f"{name}.sbatch")
+    job.wait_for_output(f"{line}0 ")
 
     cluster.drain("n2")
     assert job.wait() == "COMPLETED"
 
     assert job.moves() == [("n2", "n3", "drain", "live_swap")]
     assert job.nodes_in("node_released") == ["n2"]
-    assert job.lines("epoch ") == under_torchrun.stdout.splitlines()
-    weights = [torch.load(directory / "model.pt") for directory in (cluster.home, under_torchrun.directory)]
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert job.lines(line) == torchrun.stdout.splitlines()
+    if weights:
+        saved = [torch.load(directory / weights) for directory in (cluster.home, torchrun.directory)]
+        torch.testing.assert_close(*saved, rtol=0, atol=0)
