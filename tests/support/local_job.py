@@ -31,6 +31,12 @@ def site_settings(directory, **sections):
     return {"TORCHPASS_CONFIG": str(directory / "site.yaml")}
 
 
+def _command(program):
+    """An environment that borrows its torch from another has no torchrun of its own."""
+    is_borrowed = program == "torchrun" and not (BIN / program).exists()
+    return [sys.executable, "-m", "torch.distributed.run"] if is_borrowed else [BIN / program]
+
+
 class Launch:
     """One launcher in the background, with its output in files."""
 
@@ -41,7 +47,7 @@ class Launch:
         self._stdout, self._stderr = self.directory / f"{name}.out", self.directory / f"{name}.err"
         with open(self._stdout, "w") as stdout, open(self._stderr, "w") as stderr:
             self.process = subprocess.Popen(
-                [BIN / program, *map(str, arguments)],
+                [*_command(program), *map(str, arguments)],
                 cwd=self.directory,
                 env=self.env,
                 stdin=subprocess.DEVNULL,

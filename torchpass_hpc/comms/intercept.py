@@ -21,6 +21,7 @@ OPERATIONS = (
     *("allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"),
     *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
     *("alltoall_", "alltoall_base_", "barrier", "monitored_barrier_", "send", "recv_", "recv_any_source_"),
+    *(name for name in ("gather_into_tensor_",) if hasattr(torch.ops.c10d, name)),  # From 2.14.
 )
 _NO_OUTPUT = ("barrier", "monitored_barrier_", "send")
 
