@@ -62,6 +62,32 @@ def test_sick_nodes_get_no_ranks_and_rising_ecc_moves_them_to_a_fitting_spare(wa
     job.results.assert_identical_to(reference("range", "own_loop.py", world_size=2))
 
 
+def test_a_straggler_is_named_and_an_uncorrected_error_undoes_the_steps_since(watched, reference, tmp_path):
+    nvml = FakeNvml(tmp_path / "nvml", NODES)
+    health = {"policy": [{"name": "straggler", "sustain": 0.5}], "probe_timeout": 300}
+    job = watched(nvml, holds=[6], health=health, script="sick_loop.py")
+    job.wait_for((tmp_path / "ready").exists, "step 5")
+    job.wait_for(
+        lambda: ("n2", "straggler") in details(job, "health_signal", "node", "signal"), "a straggler"
+    )
+
+    nvml.hold_after_a_clean_reading("n2")
+    (tmp_path / "flip").touch()
+    job.wait_until_held()
+    nvml.set("n2", uncorrected=1, temperature=50)
+    assert "uncorrected ECC error" in wait_for_event(job, "recovery_finished")["cause"]
+    job.let_go()
+
+    assert job.wait() == 0
+    assert details(job, "recovery_finished", "rung", "to", "step") == [("live_swap", ["n3"], 5)]
+    assert not job.events("move_started")
+    clean = reference("range", "own_loop.py", world_size=2)
+    for rank in (0, 1):
+        assert job.results.outcome()[rank][7:] == clean.outcome()[rank][5:]
+    assert job.results.outcome()[1][6] != clean.outcome()[1][6]
+
+
+@pytest.mark.long
 def test_one_bad_gpu_costs_one_gpu_and_the_next_costs_the_node(watched, reference, tmp_path):
     nvml = FakeNvml(tmp_path / "nvml", NODES, gpus=4)
     nvml.set("n2", 1, remap_failed=1)

@@ -132,8 +132,8 @@ def test_a_script_that_dies_of_its_gpu_is_not_blamed():
 @pytest.mark.parametrize(
     ("late", "outcome"),
     [
-        (0, "live swap at step 5; now rank 1 on n4"),
-        (2, "warm restart at step 3; now rank 1 on n4"),
+        (1, "live swap at step 3; now rank 1 on n4"),
+        (2, "warm restart at step 2; now rank 1 on n4"),
         (4, "cold restart; now rank 1 on n4"),
     ],
 )

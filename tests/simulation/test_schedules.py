@@ -8,7 +8,7 @@ from torchpass_launcher.rendezvous.inventory import Inventory
 from torchpass_launcher.rendezvous.job import Job, Node
 
 SEEDS = range(1500)
-ONCE_FAILED = (2019, 3338, 3740, 4277, 4877, 5257, 11535, 11715, 19359)
+ONCE_FAILED = (2019, 2603, 3338, 3740, 4277, 4877, 5257, 11535, 11715, 19359)
 
 
 def test_invariants_hold_on_every_rung():
@@ -43,6 +43,7 @@ PLANTED = {
     "a draining spare": (Node, "is_free", property(is_free_although_flagged), "is draining"),
     "a roll call without a count": (election, "decide", win_at_once, "a job that had a spare"),
     "a lost answer": (Job, "answer", lambda *arguments: None, "unanswered"),
+    "a snapshot in doubt": (Job, "doubt", lambda *arguments: "", "is in doubt"),
     "a seat left empty": (recovery.Recovery, "_fill_seats", lambda self: True, "a seat is empty"),
 }
 

@@ -15,22 +15,24 @@ typedef struct { unsigned version; unsigned char cluster[16]; unsigned status, c
 static struct { int index; u64 registered; } gpus[16];
 static long events_read;
 
-static FILE *open_file(const char *name) {
+static FILE *open_file(const char *name, const char *mode) {
     char path[4096];
     snprintf(path, sizeof path, "%s/%s/%s", getenv("FAKE_NVML"), getenv("TORCHPASS_NODE"), name);
-    return fopen(path, "r");
+    return fopen(path, mode);
 }
 
-/* "!N" is the error N, and "hang" blocks for as long as the file says so. */
+/* "!N" is the error N, and "hang" blocks for as long as the file says so, which "hung.<file>" shows. */
 static int read_text(int gpu, const char *key, char *text) {
     char name[64];
     snprintf(name, sizeof name, "%d.%s", gpu, key);
     for (;; usleep(20000)) {
-        FILE *file = open_file(name);
+        FILE *file = open_file(name, "r");
         if (!file) return NOT_SUPPORTED;
         text[fread(text, 1, 95, file)] = 0;
         fclose(file);
         if (strcmp(text, "hang")) return text[0] == '!' ? atoi(text + 1) : OK;
+        snprintf(text, 96, "hung.%s", name);
+        fclose(open_file(text, "w"));
     }
 }
 
@@ -139,7 +141,7 @@ int nvmlDeviceGetGpuFabricInfoV(Gpu gpu, Fabric *fabric) {
 
 /* As with the real one, nothing from before is seen. */
 int nvmlEventSetCreate(void **set) {
-    FILE *file = open_file("events");
+    FILE *file = open_file("events", "r");
     fseek(file, 0, SEEK_END);
     events_read = ftell(file);
     fclose(file);
@@ -151,7 +153,7 @@ int nvmlDeviceRegisterEvents(Gpu gpu, u64 types, void *set) { return gpu->regist
 /* Each line of the file "events" is a GPU's index, a type and its data. */
 int nvmlEventSetWait_v2(void *set, Event *event, unsigned milliseconds) {
     for (unsigned waited = 0;; waited += 20, usleep(20000)) {
-        FILE *file = open_file("events");
+        FILE *file = open_file("events", "r");
         int index;
         fseek(file, events_read, SEEK_SET);
         while (fscanf(file, "%d %llu %llu\n", &index, &event->type, &event->data) == 3) {

@@ -4,6 +4,8 @@ import subprocess
 import time
 from pathlib import Path
 
+from support.waiting import wait_until
+
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, LOST, RESET_REQUIRED, UNKNOWN = (
     f"!{code}" for code in (3, 4, 9, 15, 16, 999)
 )
@@ -52,6 +54,14 @@ class FakeNvml:
             draft = self.directory / node / "draft"
             draft.write_text(str(value))
             draft.replace(draft.with_name(f"{gpu}.{key}"))
+
+    def hold_after_a_clean_reading(self, node):
+        """Returns with the probe in a round that began after this call, past the ECC counters."""
+        for key, other in (("temperature", "field230_0"), ("field230_0", "temperature")) * 2:
+            marker = self.directory / node / f"hung.0.{other}"
+            marker.unlink(missing_ok=True)
+            self.set(node, **{other: "hang", key: _HEALTHY[key]})
+            wait_until(marker.exists, "the probe to hang")
 
     def raise_xid(self, node, code, gpu=0):
         self._raise(node, gpu, _XID, code)

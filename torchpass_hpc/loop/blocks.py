@@ -82,6 +82,7 @@ class Blocks:
         if stop and (writer or not stop.save):
             rank.pause(stop, self._mark)
         rank.gate.check()
+        rank.pace.begin_step()
 
     def _end(self) -> None:
         safe, self._stop = self._rank.reach((0, self._count))

@@ -12,6 +12,7 @@ from torchpass_hpc.loop.freeing import Freeing
 from torchpass_hpc.loop.gate import Aborted, Gate
 from torchpass_hpc.loop.keeper import Keeper
 from torchpass_hpc.loop.leaving import leave
+from torchpass_hpc.loop.pace import Pace
 from torchpass_hpc.loop.rank_state import RankState
 from torchpass_hpc.loop.reconnect import Reconnection
 from torchpass_hpc.loop.stretches import Stretches
@@ -35,6 +36,7 @@ class Rank:
         self.watch = Watch(link, self.gate)
         self.coverage = Coverage(link)
         self.keeper = Keeper(link, self.gate, self.coverage)
+        self.pace = Pace(link)  # After the keeper, whose wait before a backward pass it must leave out.
         if not link.welcome.may_swap:
             self.coverage.needs_restart("the site has set recovery.live_swap to false")
         self.freeing = Freeing(link, self.gate, self.coverage, lambda: self.stretches.groups.communicators())

@@ -155,6 +155,7 @@ class StepLoop:
         if stop:
             rank.pause(stop, mark)
         rank.gate.check()
+        rank.pace.begin_step()
 
     def _describe(self, turn: _Turn, mark: m.Mark, writer: Writer) -> None:
         assert self._cursor

@@ -117,6 +117,11 @@ class LoopEnded(Message, frozen=True):
     loop: int
 
 
+class Pace(Message, frozen=True):
+    seconds: float
+    """For which a rank computes by itself in a step. From an agent: its slowest rank."""
+
+
 class Fault(Message, frozen=True):
     rank: int
     kind: FaultKind
@@ -238,4 +243,4 @@ WorkerOrder = Connect | Promise | StopAt | Restore | Commit | Cancel | Raise | L
 WorkerReply = Prepared | Connected | Promised | Passed | Stopped | Restored | Resumed | Refused
 HaltReply = Aborting | Parked | Stuck
 ToWorker = Welcome | Acknowledged | Veto | LoopEnded | WorkerOrder
-FromWorker = Attach | Coverage | Notice | Keep | Reusing | LoopEnded | Fault | WorkerReply | HaltReply
+FromWorker = Attach | Coverage | Notice | Keep | Reusing | LoopEnded | Pace | Fault | WorkerReply | HaltReply

@@ -43,6 +43,7 @@ class Crew:
     ) -> None:
         self.standing = p.Standing()
         self.failure_report = ""
+        self.observer: Callable[[Worker, m.FromWorker], None] = lambda *_: None
         self._assignment = assignment
         self._snapshot_every = 1 if command.snapshot_every is None else command.snapshot_every
         self._timeout = assignment.settings.heartbeat.timeout
@@ -228,7 +229,10 @@ class Crew:
 
     def _on_message(self, rank: int, message: m.FromWorker, descriptors: list[int]) -> None:
         worker = self.workers.by_rank[rank]
+        self.observer(worker, message)
         match message:
+            case m.Pace():
+                pass
             case m.Attach():
                 self._welcome(worker, message.pid, descriptors[0])
             case m.Keep(mark=m.Mark() as mark):

@@ -141,7 +141,7 @@ class HealthLink:
             self._paces[worker.rank] = message.seconds
             if now >= self._pace_sent_at + self._settings.interval:
                 self._pace_sent_at = now
-                self._report(p.Pace(max(self._paces.values())))
+                self._report(m.Pace(max(self._paces.values())))
 
     def _on_look(self) -> None:
         with suppress(RuntimeError):  # The loop has closed.

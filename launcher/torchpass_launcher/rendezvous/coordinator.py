@@ -132,7 +132,7 @@ class Coordinator:
                 health.take_report(job, node, message)
                 if message.taint:
                     health.review(job)
-            case p.Pace(seconds):
+            case m.Pace(seconds):
                 node.pace = seconds
                 return False
             case m.LoopEnded(loop):

@@ -34,8 +34,7 @@ class Inventory:
     def latest(self) -> m.Mark | None:
         if self._job.stale_seats:
             return None
-        complete = (boundary for boundary in sorted(self._marks, reverse=True) if not self.lacking(boundary))
-        return next((self._marks[boundary] for boundary in complete), None)
+        return next((self._marks[each] for each in self._complete() if not self._job.doubt(each)), None)
 
     def furthest(self) -> int:
         """The most optimizer steps that any snapshot shows."""
@@ -49,6 +48,8 @@ class Inventory:
             return "the job keeps no snapshots"
         if not self._marks:
             return "the script has not come to a step of torchpass_hpc's"
+        if oldest := min(self._complete(), default=None):
+            return f"{self._job.doubt(oldest)}, and no snapshot is known to be from before that"
         boundary = min(sorted(self._marks, reverse=True), key=lambda each: len(self.lacking(each)))
         lost = self.lacking(boundary)
         if headless := [rank for rank in lost if (boundary, rank) not in self._holders]:
@@ -94,6 +95,9 @@ class Inventory:
             fetching, p.Fetched, job.settings.move.pause_timeout, "fetch the state"
         )
         return list(fetched.values())
+
+    def _complete(self) -> Iterable[m.Boundary]:
+        return (boundary for boundary in sorted(self._marks, reverse=True) if not self.lacking(boundary))
 
     def _pieces(self, want: p.Want) -> list[p.Want]:
         return [want, *(p.Want(want.rank, want.boundary, key) for key in self._needs.get(_key(want), ()))]

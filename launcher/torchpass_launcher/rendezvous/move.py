@@ -147,7 +147,9 @@ class Move:
                 leaver.retry_at = job.now + delay
                 leaver.setbacks += 1
                 spare.setbacks += 1
-                reason += ". Training goes on" + (f"; next try in {delay:g} s" if leaver.flag else "")
+                reason += ". Training goes on" + (
+                    f"; next try in {delay:g} s" if leaver.flag or leaver.ailment else ""
+                )
                 job.answer(leaver, 1, reason)
             job.warn("move_cancelled", reason, **self._details(leaver, spare))
 

@@ -71,11 +71,6 @@ class Health(Message, frozen=True):
     """Until a generation has begun that is free of it."""
 
 
-class Pace(Message, frozen=True):
-    seconds: float
-    """For which the node's slowest rank computes by itself in a step."""
-
-
 class Uphold(Message, frozen=True):
     """This finding is no noise. Keep it, for later coordinators too."""
 
@@ -234,8 +229,6 @@ class Start(m.Order, frozen=True):
     origin: m.Origin
     restarts: int
     is_replacement: bool
-    is_even: bool = True
-    """Whether all seats have the same number of ranks."""
 
 
 class Signal(m.Order, frozen=True):
@@ -320,5 +313,5 @@ NodeReply = StoreOpened | Fetched | Surveyed | Halted | WorkersStopped | Examine
 ToCrew = m.WorkerOrder | NodeOrder | StorageOrder | Guard | LogOnly | m.LoopEnded
 ToNode = ToCrew | Uphold | Examine
 ToAgent = ToNode | HandOver | End | Fence | Beat
-_Report = m.Notice | m.Fault | m.LoopEnded | Pace | Standing | Health | Beat | Signalled
+_Report = m.Notice | m.Fault | m.LoopEnded | m.Pace | Standing | Health | Beat | Signalled
 FromAgent = m.WorkerReply | NodeReply | StorageReply | _Report

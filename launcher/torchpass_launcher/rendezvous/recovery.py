@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.rendezvous import placement, storing, wording, workers
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous import storing, wording, workers
 from torchpass_launcher.rendezvous.inventory import Inventory, survey
 from torchpass_launcher.rendezvous.job import Failure, Fault, Job
 from torchpass_launcher.rendezvous.phases import Phases
@@ -139,7 +139,9 @@ class Recovery:
     def _fall_back_on_disk(self, scene: _Scene) -> Procedure[_Scene]:
         """While a resumed job has not trained on, the snapshot that it came from is still its latest."""
         mark = yield from storing.load(self._job)
-        if mark is None or mark.finished + 1 < max(self._finished, scene.inventory.furthest()):
+        if mark is None or self._job.doubt(mark.boundary):
+            return scene
+        if mark.finished + 1 < max(self._finished, scene.inventory.furthest()):
             return scene
         self._no_swap = "only the stored snapshot is complete"
         return _Scene((yield from survey(Attempt(self._job))), {}, mark)
@@ -176,7 +178,7 @@ class Recovery:
             if judgement == "give up":
                 return f"{wording.fault(fault)}, as on its previous node: the program is at fault"
             if judgement == "move" and node.seat:
-                if len(job.spares()) <= len(job.vacant()):
+                if len(job.spares(node)) <= len(job.vacant()):
                     return f"{wording.fault(fault)}, again and again, and there is no spare to try it on"
                 job.warn("node_set_aside", f"rank {fault.rank} keeps failing on {node.name}", node=node.name)
                 node.seat, node.has_left, node.is_condemned = None, True, True
@@ -188,10 +190,9 @@ class Recovery:
         return ""
 
     def _fill_seats(self) -> bool:
-        vacant, spares = self._job.vacant(), self._job.spares()
-        if len(spares) < len(vacant):
+        if (spares := placement.fill(self._job)) is None:
             return False
-        for seat, spare in zip(vacant, spares, strict=False):
+        for seat, spare in spares.items():
             spare.seat, spare.has_left = seat, False
             self._moved[seat.index] = spare.name
         return True
