@@ -59,6 +59,15 @@ def test_a_rank_whose_abort_hangs_is_restarted_in_place(train, reference, tmp_pa
     job.results.assert_identical_but_for_repeats(reference(script=SCRIPT), 1)
 
 
+@pytest.mark.long
+def test_a_rank_between_two_steps_is_replaced_and_never_given_garbage(train, reference):
+    job = train(script=SCRIPT, spares=0, env={"TEST_FAULTS": "1:5:between:stall 0:6:forward:SIGKILL"})
+    assert job.wait() == 0
+    assert [event["ranks"] for event in job.events("recovery_finished")] == [[0, 1]]
+    assert "abort" not in names(calls(job, 1)) and "abort" in names(calls(job, 2))
+    job.results.assert_identical_but_for_repeats(reference(script=SCRIPT), 1)
+
+
 @pytest.mark.parametrize(
     ("env", "recovery", "move", "cause"),
     [

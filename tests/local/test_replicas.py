@@ -41,6 +41,24 @@ def test_a_lost_nodes_replicated_state_comes_from_a_replica(train, reference, fe
 
 
 @pytest.mark.long
+def test_survivors_and_the_replacement_reshard_alike_in_repeated_steps(train, reference):
+    features = "fsdp2 validate coalesced"
+    env = {"TEST_FAULTS": "1:7:forward:SIGKILL"}
+    job = train(features, [], "layouts.py", 2, options=["--snapshot-every", 4], env=env)
+    assert job.wait() == 0
+    assert [(event["rung"], event["step"]) for event in job.events("recovery_finished")] == [("live_swap", 4)]
+    assert "still gathered" not in job.stderr
+    job.results.assert_identical_but_for_repeats(reference(features, "layouts.py", 2), 3)
+
+
+@pytest.mark.long
+def test_a_script_that_trains_on_stale_gathered_weights_is_warned(train):
+    job = train("fsdp2 validate stale", [], "layouts.py", 2, spares=0)
+    assert job.wait() == 0
+    assert job.stderr.count("call its reshard()") == 1
+
+
+@pytest.mark.long
 def test_gradients_that_fsdp_holds_back_make_a_boundary_unsafe(train, reference):
     features = "fsdp2 micro_batches"
     job = train(features, [4], "layouts.py", 2, env={"TEST_FAULTS": "1:9:forward:SIGKILL"})

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from harness import FEATURES, OUT, RANK, end_step, hold_checkpoint, note, strike, wait_for_gloo_to_rest
 from torch import nn
+from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -22,6 +23,7 @@ ROWS = int(os.environ.get("TEST_ROWS", 8))
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
 WORLD = int(os.environ["WORLD_SIZE"])
 MICROBATCHES = 4
+NOISE = torch.Generator().manual_seed(1)
 
 
 class Block(nn.Module):
@@ -49,7 +51,7 @@ class Net(nn.Module):
         self.uses_all = False
 
     def forward(self, x):
-        x = self.first(x)
+        x = self.first(x + torch.rand((), generator=NOISE).item())
         for block in self.blocks:
             x = block(x)
         return self.last(self.rarely(x) if self.uses_all else x)
@@ -236,7 +238,7 @@ def main():
     )
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.8)
     register(model, optimizer)
-    tp.register(scheduler=scheduler)
+    tp.register(scheduler=scheduler, noise=NOISE)
     checkpoints = dist.new_group(backend="gloo") if FEATURES & {"async_save", "save"} else None
     saving = None
     torch.manual_seed(100 + RANK)
@@ -264,6 +266,13 @@ def main():
             if "validate" in FEATURES:
                 with torch.no_grad():
                     loss = loss + model(x).mean()
+            if "stale" in FEATURES:
+                optimizer.param_groups[0]["params"][0].detach().mul_(0.99)
+            if "coalesced" in FEATURES:
+                sums = functional.all_reduce_coalesced(
+                    [loss.detach().repeat(20_000)] * 2, "sum", dist.group.WORLD
+                )
+                loss = sums[0][0] + sums[1][0]
         if checkpoints and step % 4 == 1:
             saving = checkpoint(model, step, checkpoints, saving)
         end_step(step, local(loss))

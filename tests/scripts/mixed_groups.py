@@ -42,5 +42,6 @@ for step in tp.steps(range(12)):
                     dist.all_reduce(model.weight.grad, group=group)
             optimizer.step()
             optimizer.zero_grad()
+    strike(step, "between")
     end_step(step, loss.detach())
 finish(model)

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pynvml
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -114,8 +115,10 @@ def with_accelerator():
 c10d.ProcessGroupNCCL, c10d._NCCL_AVAILABLE = Double, True
 dist.ProcessGroup.split_group = _split
 torch.cuda.nccl.version = lambda: tuple(map(int, os.environ.get("TEST_NCCL_VERSION", "2.27.5").split(".")))
-torch.cuda.get_device_capability = lambda: (int(os.environ.get("TEST_GPU_GENERATION", 8)), 0)
+pynvml.nvmlInit = pynvml.nvmlShutdown = lambda: None
+pynvml.nvmlDeviceGetCount, pynvml.nvmlDeviceGetHandleByIndex = lambda: 1, lambda index: index
+pynvml.nvmlDeviceGetCudaComputeCapability = lambda _: (int(os.environ.get("TEST_GPU_GENERATION", 8)), 0)
 torch.cuda.current_device = lambda: 0
 torch.cuda.set_device = lambda _: None
-torch.cuda.synchronize = lambda: record("synchronize")
+torch.cuda.synchronize = lambda _: record("synchronize")
 torch.cuda.current_stream = lambda *_: SimpleNamespace(synchronize=lambda: None)

@@ -161,10 +161,11 @@ def test_a_write_during_the_copy_voids_the_snapshot_and_ends_the_overlap(job):
     assert len(job.handed_over) == 1
 
 
-def test_the_cuda_generator_is_carried(monkeypatch):
+def test_the_generator_of_each_gpu_is_carried(monkeypatch):
     restored = []
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda: "seed and offset")
-    monkeypatch.setattr(torch.cuda, "set_rng_state", restored.append)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_rng_state_all", lambda: ["of cuda:0", "of cuda:1"])
+    monkeypatch.setattr(torch.cuda, "set_rng_state_all", restored.extend)
     generators.restore(generators.capture())
-    assert restored == ["seed and offset"]
+    assert restored == ["of cuda:0", "of cuda:1"]

@@ -27,19 +27,18 @@ _NO_TIMEOUT = timedelta(0)
 class Abandoning:
     def __init__(self) -> None:
         self._is_given_up = False
-        # torch's handle does not keep the Python half of an operation alive.
+        # torch's handle does not keep the Python half of an operation alive, and may be waited for twice.
         self._open: dict[_Operation, None] = {}
-        self._unclaimed: deque[_Operation] = deque(maxlen=4096)
+        self._closed: deque[_Operation] = deque(maxlen=4096)
         self._abandoned: list[_Operation] = []
 
     def __call__(self, call: intercept.Call) -> dist.Work | None:
         if self._is_given_up:  # It could queue for ever behind a stuck one.
             raise dist.DistBackendError(ABANDONED)
         work = call.run()
-        if (
-            work is None
-            or sum(tensor.nbytes for tensor in call.tensors if not tensor.is_sparse) < _LARGE_BYTES
-        ):
+        # Waiting for a GPU's tensors orders the waiting thread's own stream.
+        size = sum(tensor.nbytes for tensor in call.tensors if tensor.is_cpu and not tensor.is_sparse)
+        if work is None or size < _LARGE_BYTES or call.name == "recv_any_source_":
             return work
         operation = _Operation(work, call.outputs, self._close)
         self._open[operation] = None
@@ -50,9 +49,9 @@ class Abandoning:
     def tidy(self) -> None:
         """Lets go of the tensors of finished operations that nobody has waited for."""
         for operation in list(self._open):
-            if operation.lay_down():
+            if operation.is_completed():
+                operation.watch()
                 self._close(operation)
-                self._unclaimed.append(operation)
 
     def give_up(self) -> None:
         """Blocks for a moment. Until `resume`, every collective raises."""
@@ -73,7 +72,9 @@ class Abandoning:
         self._is_given_up, self._open, self._abandoned = False, {}, []
 
     def _close(self, operation: "_Operation") -> None:
-        self._open.pop(operation, None)
+        if self._open.pop(operation, False) is None:
+            self._closed.append(operation)
+            operation.drop_tensors()
 
 
 class _Operation(dist.Work):
@@ -105,7 +106,8 @@ class _Operation(dist.Work):
     def get_future(self) -> torch.futures.Future[Any]:
         with self._guard:
             future = self._future = self._future or torch.futures.Future()
-            if self._is_settled and not future.done():
+            if self._is_settled:
+                future, self._future = torch.futures.Future(), None
                 self._complete(future)
         self.watch()
         # C++ sees an error only in a future that follows the one that was given it.
@@ -116,10 +118,6 @@ class _Operation(dist.Work):
 
     def result(self) -> list[torch.Tensor]:
         return [output for reference in self._outputs if (output := reference()) is not None]
-
-    def _source_rank(self) -> int:
-        assert self._work
-        return self._work._source_rank()
 
     def watch(self, timeout: timedelta = _NO_TIMEOUT) -> None:
         with self._guard:
@@ -138,14 +136,11 @@ class _Operation(dist.Work):
             self._is_settled, self._error, future = True, error, self._future
         self._unsettled.release()
         if future:
-            self._close(self)
             self._complete(future)
+            self._close(self)
 
-    def lay_down(self) -> bool:
-        if is_completed := self.is_completed():
-            self.watch()
-            self._work = None
-        return is_completed
+    def drop_tensors(self) -> None:
+        self._work, self._future = None, None
 
     def _await(self, timeout: timedelta, is_inference: bool) -> None:
         error = None

@@ -3,18 +3,21 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from torchpass_hpc.comms import devices
+
 Backend = Any
 
 _FIRST_SAFE = (2, 26, 2)
 _CRASHING = ((2, 28, 3), (2, 28, 8))
-_FIRST_WITH_NVLS = (9, 0)
-# By default each of these ends a process whose peer has failed, or reads a store that may be gone.
+_FIRST_WITH_NVLS = 9
+# By default each of these ends or stalls a process whose peer has failed, or reads a store that may be gone.
 LENIENT_WATCHDOG = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_DESYNC_DEBUG": "0",
@@ -22,6 +25,7 @@ LENIENT_WATCHDOG = {
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
 }
 
 
@@ -44,7 +48,10 @@ def obstacle() -> str:
 
 def obstacle_to_abort() -> str:
     """Turning NVLink SHARP off changes the order of the sums, so that is the user's choice."""
-    if os.environ.get("NCCL_NVLS_ENABLE") != "0" and torch.cuda.get_device_capability() >= _FIRST_WITH_NVLS:
+    if (
+        os.environ.get("NCCL_NVLS_ENABLE") != "0"
+        and (devices.generation() or _FIRST_WITH_NVLS) >= _FIRST_WITH_NVLS
+    ):
         return "a communicator that may use NVLink SHARP cannot be aborted; set NCCL_NVLS_ENABLE=0"
     return ""
 
@@ -74,12 +81,16 @@ def shut_down(backends: Sequence[Backend]) -> None:
 
 
 def abort(backends: Sequence[Backend]) -> None:
-    """As one NCCL group: one by one, each could wait for a kernel that another holds up."""
+    """One by one, each could wait for a kernel that another holds up.
+
+    So they are one NCCL group, as in torch's own abort. Since a group covers only its own thread, and torch
+    aborts on another, they also start side by side.
+    """
     if backends:
         backends[0]._group_start()
         try:
-            for backend in backends:
-                backend.abort()
+            with ThreadPool(len(backends)) as pool:  # Unlike an executor's, its threads let the process end.
+                pool.map(lambda backend: backend.abort(), backends, chunksize=1)
         finally:
             backends[0]._group_end()
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import torch
 
+from torchpass_hpc.comms import devices
 from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
@@ -65,7 +66,7 @@ class AgentLink:
         self.send(m.Keep(writer.head.size, mark, sizes, kinship), descriptors)
 
     def report(self, kind: m.FaultKind, text: str) -> None:
-        device = torch.cuda.current_device() if kind == "device" and torch.cuda.is_initialized() else None
+        device = devices.in_use()[0] if kind == "device" and torch.cuda.is_initialized() else None
         self.send(m.Fault(self.welcome.rank, kind, shorten(text), device))
 
     def close(self) -> None:

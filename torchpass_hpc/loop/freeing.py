@@ -8,7 +8,7 @@ import torch
 from torch.distributed import DistBackendError
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torchpass_hpc.comms import intercept, nccl, severing
+from torchpass_hpc.comms import devices, intercept, nccl, severing
 from torchpass_hpc.comms.abandoning import Abandoning
 from torchpass_hpc.comms.errors import ABANDONED
 from torchpass_hpc.loop.agent_link import AgentLink
@@ -18,6 +18,7 @@ from torchpass_hpc.wire import messages as m
 
 _POLL_INTERVAL = 1.0
 _TIME_TO_PARK = 2.0
+_TIME_BETWEEN_STEPS = 10.0
 
 
 class Freeing:
@@ -32,7 +33,9 @@ class Freeing:
         self._communicators = communicators
         self._timeout = link.welcome.abort_timeout
         self._may_abort = False
-        self._device = 0
+        self._devices: list[int] = []
+        self.is_covered = threading.Event()
+        """Set in a step, and while parking. Elsewhere the script would keep what an abort leaves behind."""
         self._has_ended = False
         """Whether the present communicators have been aborted or shut down."""
         self._is_free = threading.Event()
@@ -54,7 +57,7 @@ class Freeing:
 
     def end_setup(self) -> None:
         if self.uses_nccl:
-            self._device = torch.cuda.current_device()
+            self._devices = devices.in_use()
         elif self._link.welcome.snapshot_every and not self._coverage.obstacle:
             intercept.push(self.abandoning, is_last_resort=True)
 
@@ -66,12 +69,16 @@ class Freeing:
         threading.Thread(target=self._free, args=(order, is_free), daemon=True).start()
 
     def wait_until_free(self) -> None:
+        self.is_covered.set()
         self._is_free.wait()
+        self.is_covered.clear()
 
     def is_step_spoilt(self) -> bool:
         """An aborted NCCL collective raises nothing. So a step is over only when the GPU has done it."""
         if self._may_abort and not self._gate.abort:
-            torch.cuda.current_stream().synchronize()
+            for device in self._devices:
+                torch.cuda.current_stream(device).synchronize()
+        self.is_covered.clear()  # Before the look at the gate, so that no abort can come between the two.
         return self._may_abort and self._gate.abort is not None
 
     def disband(self) -> bool:
@@ -89,6 +96,8 @@ class Freeing:
                 is_free.set()
                 time.sleep(_TIME_TO_PARK)
                 is_stuck = self._gate.abort is order
+            elif self.uses_nccl and not self.is_covered.wait(_TIME_BETWEEN_STEPS):
+                is_stuck = True
             elif not (is_stuck := not self._end_communicators(nccl.abort)):
                 is_free.set()
         if is_stuck:
@@ -103,9 +112,11 @@ class Freeing:
         """Either way of ending them can hang, so it gets a thread and a deadline."""
 
         def run() -> None:
-            torch.cuda.set_device(self._device)
+            used = self._devices or devices.in_use()
+            torch.cuda.set_device(used[0])
             end(self._communicators())
-            torch.cuda.synchronize()
+            for device in used:
+                torch.cuda.synchronize(device)
             self._has_ended = True
 
         if self.uses_nccl and not self._has_ended:

@@ -19,7 +19,6 @@ from torchpass_hpc.loop.stretches import Stretches
 from torchpass_hpc.loop.takeover import Takeover
 from torchpass_hpc.loop.watch import Watch
 from torchpass_hpc.parallel.checkpoints import Checkpoints
-from torchpass_hpc.parallel.layouts import Layouts
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.state import generators
 from torchpass_hpc.state.reader import Reader
@@ -42,7 +41,7 @@ class Rank:
         self.freeing = Freeing(link, self.gate, self.coverage, lambda: self.stretches.groups.communicators())
         self.takeover = Takeover(link, self.gate) if link.welcome.origin != "fresh" else None
         self.stretches = Stretches(link, self.coverage, self.takeover, self.freeing.before_nccl)
-        self.state = RankState(self._on_new_optimizer, Layouts(self.stretches.on_obstacle, self.keeper.wait))
+        self.state = RankState(self._on_new_optimizer, self.stretches.on_obstacle, self.keeper.wait)
         self.checkpoints = Checkpoints(lambda: self.takeover is not None, self.stretches.on_obstacle)
         self.reconnection = Reconnection(link, self.stretches.groups, self.freeing)
         self.in_setup = True
@@ -62,8 +61,10 @@ class Rank:
         self.watch.note_turn()
         self.freeing.abandoning.tidy()
         self.checkpoints.tidy()
-        if safe := self.state.is_safe() and may_stop:
-            self.state.layouts.fsdp.reshard()
+        # Alike on all ranks, which `may_stop` is not.
+        if (is_settled := self.state.is_safe()) and (advice := self.state.layouts.fsdp.reshard()):
+            self.link.send(m.Notice(advice))
+        safe = is_settled and may_stop
         started = sum(scheduler.last_epoch > 0 for scheduler in self.state.trainers.schedulers())
         if safe and (self.audit_due or started != self._schedulers_seen):
             self._schedulers_seen = started

@@ -21,10 +21,15 @@ from torchpass_hpc.state.writer import Writer
 
 
 class RankState:
-    def __init__(self, on_new_optimizer: Callable[[], None], layouts: Layouts) -> None:
+    def __init__(
+        self,
+        on_new_optimizer: Callable[[], None],
+        on_obstacle: Callable[[str], None],
+        wait_for_snapshot: Callable[[], None],
+    ) -> None:
         self.parts = Parts()
         self.trainers = Trainers(on_new_optimizer)
-        self.layouts = layouts
+        self.layouts = Layouts(on_obstacle, wait_for_snapshot, self._without_trace)
         data.track_loaders()
 
     def end_setup(self) -> None:
@@ -101,6 +106,14 @@ class RankState:
         self.trainers.empty(reader.load("stateless optimizers"))
         self.layouts.restore(reader.load("layouts"))
         unlisted.restore(reader.load("unlisted"), self._modules(), self._parameters())
+
+    @contextmanager
+    def _without_trace(self) -> Iterator[None]:
+        """For a pass through the model that a plain run would not make."""
+        small = self.parts.copy_small()
+        with generators.preserved():
+            yield
+        self.parts.restore_small(small)
 
     def _capture_layouts(self) -> LayoutState:
         return self.layouts.capture({id(each) for each in self.parts.members(object).values()})

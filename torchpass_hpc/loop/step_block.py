@@ -19,11 +19,12 @@ class StepBlock:
         self._way = skipping.find_way(caller)
 
     def __enter__(self) -> None:
-        pass
+        self._rank.freeing.is_covered.set()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         rank, loop = self._rank, self._loop
         if not (rank.report_if_fault(error) if error else self._is_spoilt()):
+            rank.freeing.is_covered.clear()
             return False
         if not (loop and self._way and self._way.leads_to(Loops.steps.__code__, self._caller)):
             rank.wait_for_restart(_NO_WAY_BACK)

@@ -17,6 +17,12 @@ _PENDING_IN_GROUP = (
 )
 _PENDING_IN_CONTEXT = ("all_gather_state", "reduce_scatter_state")
 _QUEUES_IN_CONTEXT = ("reduce_scatter_states", "_last_post_reduce_events", "post_forward_order")
+_LOOKS_FOR_STALE = 20
+_STALE = (
+    "a module under fully_shard is still gathered while its shards are changed. Under torchrun it would keep "
+    "the old weights, and here it gets the new, so results differ; "
+    "call its reshard() after a pass without backward"
+)
 
 Switches = list[tuple[bool, list[list[bool]]]]
 
@@ -24,6 +30,7 @@ Switches = list[tuple[bool, list[list[bool]]]]
 class ShardedModules:
     def __init__(self) -> None:
         self._instances: list[Instances[Any]] = []
+        self._looks = 0
         when_imported("torch.distributed.fsdp._fully_shard._fsdp_state", self._track)
 
     def gradients_waiting(self) -> bool:
@@ -38,10 +45,17 @@ class ShardedModules:
             for group in self._groups()
         )
 
-    def reshard(self) -> None:
-        """A pass without backward leaves the root gathered. `state_dict` would end that on one rank only."""
+    def reshard(self) -> str:
+        """A pass without backward leaves the root gathered. `state_dict` would end that on one rank only.
+
+        Returns a warning if the gathered weights were out of date, since a plain run would go on with them.
+        """
+        gathered = [group for group in self._groups() if group.is_unsharded]
+        self._looks += bool(gathered)
+        is_stale = self._looks <= _LOOKS_FOR_STALE and any(map(_is_stale, gathered))
         for group in self._groups():
             group._to_sharded()
+        return _STALE if is_stale else ""
 
     def capture(self) -> Switches:
         return [
@@ -95,6 +109,22 @@ class ShardedModules:
 def _groups_of(state: Any) -> list[Any]:
     groups = getattr(state, "_fsdp_param_groups", None)
     return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+
+
+def _is_stale(group: Any) -> bool:
+    mesh = group.mesh_info
+    size, rank = getattr(mesh, "shard_mesh_size", 1), getattr(mesh, "shard_mesh_rank", 0)
+    for parameter in group.fsdp_params:
+        own, outputs = parameter._sharded_param_data, parameter.all_gather_outputs
+        if (
+            len(outputs) == 1
+            and outputs[0].numel() == size * own.numel()
+            and parameter.fsdp_placement.dim == 0
+        ):
+            gathered = outputs[0].view(size, -1)[rank]
+            if not hasattr(own, "fsdp_pre_all_gather") and not gathered.equal(own.to(gathered)):
+                return True
+    return False
 
 
 def _forget(holder: Any, pending: tuple[str, ...], queues: tuple[str, ...]) -> None:

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from torchpass_hpc.imports import when_imported
 from torchpass_hpc.parallel import dtensor, fsdp1
 from torchpass_hpc.parallel.ddp import DdpWrappers, WrapperState
 from torchpass_hpc.parallel.fsdp2 import ShardedModules, Switches
@@ -22,13 +24,23 @@ class LayoutState:
 
 
 class Layouts:
-    def __init__(self, on_obstacle: Callable[[str], None], wait_for_snapshot: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        on_obstacle: Callable[[str], None],
+        wait_for_snapshot: Callable[[], None],
+        without_trace: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         self.ddp = DdpWrappers(on_obstacle)
         self.fsdp = ShardedModules()
-        self._pipelines = Pipelines(wait_for_snapshot)
+        self._pipelines = Pipelines(wait_for_snapshot, without_trace)
         dtensor.track_meshes()
         fsdp1.watch(on_obstacle)
-        _watch_cuda_graphs(on_obstacle)
+        _rule_out(
+            torch.cuda.CUDAGraph, "capture_begin", "a CUDA graph may hold the old communicators", on_obstacle
+        )
+        when_imported(
+            "torch.distributed._symmetric_memory", functools.partial(_rule_out_symmetric_memory, on_obstacle)
+        )
 
     def settle(self) -> bool:
         """Every rank calls this at every boundary. Whether another process could go on from there."""
@@ -56,12 +68,20 @@ class Layouts:
         self._pipelines.restore(self._pipelines.capture())
 
 
-def _watch_cuda_graphs(on_obstacle: Callable[[str], None]) -> None:
-    begin = torch.cuda.CUDAGraph.capture_begin
+def _rule_out_symmetric_memory(on_obstacle: Callable[[str], None], module: Any) -> None:
+    for name in ("rendezvous", "enable_symm_mem_for_group", "get_symm_mem_workspace", "get_mem_pool"):
+        if hasattr(module, name):
+            _rule_out(module, name, "symmetric memory is mapped from the old peers", on_obstacle)
 
-    @functools.wraps(begin)
-    def capture_begin(*args: Any, **kwargs: Any) -> None:
-        on_obstacle("a CUDA graph may hold the old communicators")
-        begin(*args, **kwargs)
 
-    torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign]
+def _rule_out(holder: object, name: str, obstacle: str, on_obstacle: Callable[[str], None]) -> None:
+    """No live swap once that function has been called."""
+    function = getattr(holder, name)
+
+    @functools.wraps(function)
+    def note_and_call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            on_obstacle(obstacle)
+        return function(*args, **kwargs)
+
+    setattr(holder, name, note_and_call)

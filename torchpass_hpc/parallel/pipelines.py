@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +18,6 @@ import torch
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.parallel import dtensor
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state import generators
 from torchpass_hpc.state.instances import Instances
 
 Readiness = tuple[bool, bool]
@@ -26,13 +25,18 @@ Readiness = tuple[bool, bool]
 
 
 class Pipelines:
-    def __init__(self, before_last_microbatch: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        before_last_microbatch: Callable[[], None],
+        without_trace: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         self._instances: list[Instances[Any]] = []
         self._unused: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         """Each stage and schedule as it was before its first step."""
         self._undisturbed: weakref.WeakKeyDictionary[Any, Readiness] = weakref.WeakKeyDictionary()
         """For a schedule that has yet to start over: how it would stand without the swap."""
         self._before_last_microbatch = before_last_microbatch
+        self._without_trace = without_trace
         when_imported("torch.distributed.pipelining.schedules", self._track)
 
     def capture(self) -> list[Readiness]:
@@ -79,7 +83,7 @@ class Pipelines:
                 if each not in self._unused:
                     self._unused[each] = _working_attributes(each)
             if schedule in self._undisturbed and self._is_extra(schedule):
-                with generators.preserved(), _left_as_they_are(_stages(schedule)):
+                with self._without_trace(), _left_as_they_are(_stages(schedule)):
                     initialise(schedule, *args, **kwargs)
             else:
                 initialise(schedule, *args, **kwargs)
@@ -130,7 +134,14 @@ def _left_as_they_are(stages: list[Any]) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
     ]
     gradients = [(each, each.grad) for module in modules for each in module.parameters(recurse=False)]
+    extras = [
+        (module, copy.deepcopy(module.get_extra_state()))
+        for module in modules
+        if type(module).get_extra_state is not torch.nn.Module.get_extra_state
+    ]
     yield
+    for module, extra in extras:
+        module.set_extra_state(extra)
     for module, name, buffer, values in buffers:
         setattr(module, name, buffer)
         dtensor.local(buffer).detach().copy_(values)

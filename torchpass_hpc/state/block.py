@@ -52,6 +52,8 @@ class Block:
             os.posix_fallocate(self.descriptor, 0, size)
             memory = torch.frombuffer(mmap.mmap(self.descriptor, size), dtype=torch.uint8)
             if error := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, _PORTABLE)):
+                with suppress(RuntimeError):  # Or the script's next kernel would be given this error.
+                    torch.zeros(1, device="cuda").add_(1)
                 raise Refusal(f"{size / 2**20:.0f} MiB cannot be pinned (CUDA status {error})")
             self._pinned = memory
         return self._pinned

@@ -19,7 +19,7 @@ def capture() -> GeneratorStates:
     if "numpy.random" in sys.modules:
         states["numpy"] = sys.modules["numpy.random"].get_state(legacy=False)
     if torch.cuda.is_initialized():
-        states["cuda"] = torch.cuda.get_rng_state()
+        states["cuda"] = torch.cuda.get_rng_state_all()  # The script's GPU need not be the current one.
     return states
 
 
@@ -31,7 +31,7 @@ def restore(states: GeneratorStates) -> None:
 
         numpy.random.set_state(states["numpy"])
     if "cuda" in states:
-        torch.cuda.set_rng_state(states["cuda"])
+        torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
 
 
 def checksum(state: Any) -> str:

@@ -1,8 +1,8 @@
 """Chooses the node to which each training node sends copies of its snapshots.
 
-A guardian with the same replicated state need not be sent that. So *kin* guard each other, even under one
-switch, whose loss would take all their replicas anyway. Otherwise a guardian is under another switch if one
-is to be had. No node guards two others, unless one of them has no kin.
+A guardian with the same replicated state need not be sent that. So *kin* guard each other, unless they are
+all under one switch of several. As far as the nodes can be paired so, a guardian is under another switch. No
+node guards two others, unless one of them has no kin.
 """
 
 from collections import Counter
@@ -20,10 +20,14 @@ def assign(job: Job) -> None:
 
 
 def choose(training: list[Node], spares: list[Node]) -> dict[Node, Node | None]:
-    sizes = Counter(node.standing.kinship for node in training)
-    rings: dict[str, list[Node]] = {}
+    kin: dict[str, list[Node]] = {}
     for node in training:
-        rings.setdefault(node.standing.kinship if sizes[node.standing.kinship] > 1 else "", []).append(node)
+        kin.setdefault(node.standing.kinship, []).append(node)
+    rings: dict[str, list[Node]] = {}
+    least_switches = min(2, _count_switches(training))
+    for kinship, nodes in kin.items():
+        is_ring = len(nodes) > 1 and _count_switches(nodes) >= least_switches
+        rings.setdefault(kinship if is_ring else "", []).extend(nodes)
     chosen: dict[Node, Node | None] = {}
     for ring in rings.values():
         chosen |= _across_switches(ring)
@@ -45,6 +49,10 @@ def _across_switches(ring: list[Node]) -> dict[Node, Node]:
     ordered = sorted(ring, key=lambda node: (-sizes[node.hello.switches], node.hello.switches))
     skip = max(sizes.values()) % len(ring) or 1
     return {node: ordered[(number + skip) % len(ring)] for number, node in enumerate(ordered)}
+
+
+def _count_switches(nodes: list[Node]) -> int:
+    return len({node.hello.switches for node in nodes})
 
 
 def _share_switch(node: Node, other: Node) -> bool:
