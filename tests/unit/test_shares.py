@@ -112,7 +112,7 @@ def test_a_fingerprint_sees_any_one_value_and_a_change_of_places(dtype, offset):
 
 def inventory(**holdings):
     nodes = {name: SimpleNamespace(name=name, is_gone=False) for name in holdings}
-    job = SimpleNamespace(nodes=nodes, seats=[p.Seat(0, 0, 1, 3, 3)], stale_seats=set(), doubt=None)
+    job = SimpleNamespace(nodes=nodes, seats=[p.Seat(0, 0, 1, 3, 3)], stale_seats=set(), doubt=lambda _: "")
     job.coverage = lambda: m.Coverage("live")
     return Inventory(job, holdings)
 
