@@ -73,6 +73,7 @@ def test_each_node_is_drained_in_turn_starting_with_the_batch_host(cluster, ligh
 
 @pytest.mark.nodes(4)
 @pytest.mark.slurm_conf("MaxStepCount=1")
+@pytest.mark.long
 def test_two_nodes_of_two_ranks_move_at_once_with_no_new_job_step(cluster, reference):
     job = SlurmTraining(
         cluster, "torchpass-run --spares 2 --nproc-per-node 2 $SCRIPT", holds=[4], world_size=4
@@ -180,6 +181,7 @@ def test_an_unprotected_script_runs_on_and_a_hostile_drain_reason_stays_text(clu
     assert not (cluster.home / "pwned").exists()
 
 
+@pytest.mark.long
 def test_a_script_that_now_finds_a_checkpoint_moves_by_a_warm_restart(cluster, reference):
     job = SlurmTraining(cluster, features="finds_checkpoint", holds=[4])
 

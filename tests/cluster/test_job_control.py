@@ -80,6 +80,7 @@ def test_a_cancelled_job_is_told_from_one_that_is_requeued_out_of_time_or_failed
     assert [describe(job)["stage"] for job in jobs] == ["cancelled", "evicted", "evicted", "evicted"]
 
 
+@pytest.mark.long
 def test_an_array_task_requeues_and_then_cancels_itself_alone(cluster):
     cluster.write(
         "task.py",

@@ -58,6 +58,7 @@ def test_ranks_follow_slurms_order_and_a_spare_takes_the_leavers_place_with_its_
     job.results.assert_identical_to(light_reference)
 
 
+@pytest.mark.long
 def test_with_no_dns_between_nodes_the_job_forms_and_state_takes_the_configured_interface(
     cluster, light_reference
 ):
@@ -80,6 +81,7 @@ def test_with_no_dns_between_nodes_the_job_forms_and_state_takes_the_configured_
 
 
 @pytest.mark.nodes(2)
+@pytest.mark.long
 def test_two_jobs_share_nodes_on_which_torchruns_ports_are_taken(cluster):
     cluster.write("hold.py", HOLD_PORTS)
     cluster.write("sum.py", SUM_JOB_IDS)

@@ -40,6 +40,7 @@ def python_without_torch(cluster):
     return python
 
 
+@pytest.mark.long
 def test_in_an_salloc_shell_on_the_login_host(cluster, light_reference):
     job = SlurmTraining(cluster, holds=[4], submit=Cluster.salloc)
 
@@ -71,6 +72,7 @@ def test_under_the_users_srun_a_node_is_released_and_the_batch_hosts_launcher_st
     job.results.assert_identical_to(light_reference)
 
 
+@pytest.mark.long
 def test_under_an_srun_that_ends_with_its_first_task_no_node_is_released(cluster, light_reference):
     # An earlier srun of the job, still running, must not be taken for this one.
     batch_script = f"""
@@ -107,6 +109,7 @@ def test_under_an_srun_on_the_login_host_whose_options_no_node_sees_none_is_rele
     assert "Start torchpass-run without srun" in warning
 
 
+@pytest.mark.long
 def test_with_one_srun_for_each_node(cluster, light_reference):
     batch_script = """
         rank=0
@@ -129,6 +132,7 @@ def test_with_one_srun_for_each_node(cluster, light_reference):
     job.results.assert_identical_to(light_reference)
 
 
+@pytest.mark.long
 def test_a_second_call_after_a_release_keeps_the_world_size(cluster, light_reference):
     batch_script = f"torchpass-run --spares 1 $SCRIPT && torchpass-run --spares 1 {SAY_RANK}"
     job = SlurmTraining(cluster, batch_script, holds=[4])

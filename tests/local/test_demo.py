@@ -31,6 +31,7 @@ train.main()
 """
 
 
+@pytest.mark.long
 def test_different_results_fail_it_and_a_move_is_in_time_even_for_one_step(launch, tmp_path):
     (script := tmp_path / "drifting.py").write_text(DRIFTS_AFTER_A_MOVE)
     demo = launch("python", "-c", ONE_STEP_DEMO, "n2", script)

@@ -99,6 +99,7 @@ def test_on_ipv6_only_hosts_with_an_alias_as_endpoint_one_coordinator_starts_and
     assert not any("error" in line or "warning" in line for job in jobs for line in our_lines(job.stderr))
 
 
+@pytest.mark.long
 def test_the_endpoints_host_can_leave_and_come_back_as_a_spare(network, start, tmp_path):
     hosts = [network.add(name, knows=ALIAS) for name in "abc"]
     ranks = Puppets(tmp_path, 2)
@@ -171,6 +172,7 @@ def test_a_second_job_with_the_same_endpoint_never_joins_the_first(network, star
 @pytest.mark.parametrize(
     "flags", [["--master-port", 29500], ["--rdzv-backend", "c10d", "--rdzv-endpoint", "localhost"]]
 )
+@pytest.mark.long
 def test_two_jobs_share_a_host_on_which_the_default_ports_are_taken(network, start, launch, tmp_path, flags):
     host = network.add("a")
     occupy = (

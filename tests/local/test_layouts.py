@@ -21,7 +21,7 @@ def layout(features, nodes, nproc=1, size=LARGE, rung="live_swap", marks=()):
         layout("fsdp2 validate", 3),
         layout("fsdp2 get_state_dict", 2, size={}, marks=long),
         layout("fsdp2 gathering_hook", 2, size={}, marks=long),
-        layout("hsdp", 2, 2),
+        layout("hsdp", 2, 2, marks=long),
         layout("tensor", 2, size=LONG_BATCHES, marks=long),
         layout("pipeline", 2, size=LONG_BATCHES),
         layout("pipeline interleaved", 2, size=LONG_BATCHES, marks=long),

@@ -15,12 +15,12 @@ def move_and_finish(job, *nodes):
     "features",
     [
         "augment validate keep_gradients",
-        "sampler workers augment accumulate",
+        pytest.param("sampler workers augment accumulate", marks=pytest.mark.long),
         "sampler workers persistent augment functions",
-        "sampler stateful workers scaler",
+        pytest.param("sampler stateful workers scaler", marks=pytest.mark.long),
         "iterable augment groups",
-        "wrapped find_unused_parameters",
-        "compile",
+        pytest.param("wrapped find_unused_parameters", marks=pytest.mark.long),
+        pytest.param("compile", marks=pytest.mark.long),
     ],
 )
 def test_two_moves_in_different_epochs(train, reference, features):
@@ -30,6 +30,7 @@ def test_two_moves_in_different_epochs(train, reference, features):
     job.results.assert_identical_to(reference(features))
 
 
+@pytest.mark.long
 def test_several_ranks_a_node_moved_again_and_again(train, reference):
     job = train("range", holds=[0, 1, 7, 14], script="own_loop.py", nodes=2, nproc=2)
     move_and_finish(job, "n1", "n3", "n2", "n1")

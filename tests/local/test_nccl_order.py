@@ -49,6 +49,7 @@ def test_a_move_shuts_down_and_a_failure_aborts_as_one_group(train, reference, t
     job.results.assert_identical_but_for_repeats(reference(script=SCRIPT), 2)
 
 
+@pytest.mark.long
 def test_a_rank_whose_abort_hangs_is_restarted_in_place(train, reference, tmp_path):
     (tmp_path / "abort-hangs1").touch()
     env = site_settings(tmp_path, recovery={"abort_timeout": 3}) | {"TEST_FAULTS": "0:6:forward:SIGKILL"}

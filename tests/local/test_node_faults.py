@@ -47,6 +47,7 @@ def test_the_coordinators_agent_is_killed_and_then_its_successors(train, referen
     job.results.assert_identical_but_for_repeats(reference(), 2)
 
 
+@pytest.mark.long
 def test_a_frozen_coordinator_that_wakes_up_neither_takes_over_nor_trains(train, reference):
     job = train(holds=[4, 12])
     job.wait_until_held()

@@ -42,6 +42,7 @@ def stalled_move(train, launch):
     return start
 
 
+@pytest.mark.long
 def test_a_replacement_dies_in_its_set_up_and_another_as_it_loads(train, reference):
     faults = "1:2:forward:SIGKILL 1:1:setup:SIGKILL 0:18:forward:SIGKILL 0:1:load:SIGSEGV"
     job = train(FEATURES, env={"TEST_FAULTS": faults})

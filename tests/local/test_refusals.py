@@ -17,12 +17,22 @@ def assert_stayed(job, done, *phrases):
     ("features", "phrases"),
     [
         ("functions save_raises", ["save()", "the disk is on fire"]),
-        ("functions save_returns_nothing", ["save()", "returned nothing"]),
-        ("functions save_is_collective", ["save()", "calls a collective (barrier)"]),
-        ("functions load_raises", ["save()", "cannot be loaded", "no such thing"]),
+        pytest.param(
+            "functions save_returns_nothing", ["save()", "returned nothing"], marks=pytest.mark.long
+        ),
+        pytest.param(
+            "functions save_is_collective", ["save()", "calls a collective (barrier)"], marks=pytest.mark.long
+        ),
+        pytest.param(
+            "functions load_raises", ["save()", "cannot be loaded", "no such thing"], marks=pytest.mark.long
+        ),
         ("functions load_forgets", ["save()", "does not bring back optimizer.state"]),
         ("unpicklable", ["part 'extras'", "cannot be serialised"]),
-        ("replacement_crashes", ["rank 1 exited with status 1 before it could take over"]),
+        pytest.param(
+            "replacement_crashes",
+            ["rank 1 exited with status 1 before it could take over"],
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_a_move_is_cancelled(train, reference, features, phrases):
@@ -46,7 +56,7 @@ def test_data_that_a_new_process_cannot_repeat(train):
     ("features", "phrase"),
     [
         ("no_model no_optimizer", "the model and the optimizer (AdamW) are trained but not registered"),
-        ("functions scaler no_scaler no_scheduler", "the GradScaler"),
+        pytest.param("functions scaler no_scaler no_scheduler", "the GradScaler", marks=pytest.mark.long),
         ("plain_epochs", "put the loop or the phases around them in tp.epochs"),
     ],
 )
@@ -60,7 +70,10 @@ def test_a_script_that_cannot_move_is_told_before_anyone_asks(train, features, p
 
 @pytest.mark.parametrize(
     ("features", "phrase"),
-    [("starts_over", "the loop's variable differs"), ("draws_after_register", "random generators differs")],
+    [
+        ("starts_over", "the loop's variable differs"),
+        pytest.param("draws_after_register", "random generators differs", marks=pytest.mark.long),
+    ],
 )
 def test_a_plain_loop_that_does_not_come_to_the_same_place(train, reference, features, phrase):
     job = train(features, holds=[4], script="own_loop.py", nodes=2)

@@ -6,7 +6,13 @@ import pytest
 @pytest.mark.parametrize(
     ("script", "features", "like", "cause"),
     [
-        ("train.py", "finds_checkpoint sampler workers augment groups", None, "the set-up does not match"),
+        pytest.param(
+            "train.py",
+            "finds_checkpoint sampler workers augment groups",
+            None,
+            "the set-up does not match",
+            marks=pytest.mark.long,
+        ),
         ("own_loop.py", "finds_checkpoint", "", "the set-up does not match"),
     ],
 )

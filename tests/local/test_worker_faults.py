@@ -70,6 +70,7 @@ def test_a_death_that_follows_the_rank_to_a_spare_is_the_programs_fault(train):
     assert "the program is at fault" in job.stderr
 
 
+@pytest.mark.long
 def test_frozen_and_stalled_ranks_are_named_and_replaced(train, reference, tmp_path):
     env = site_settings(tmp_path, recovery={"hang_timeout": 6})
     job = strike(train, "1:3:forward:stall 0:9:optimizer:SIGSTOP", env=env)

@@ -10,6 +10,7 @@ from soak.growth import judge
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_ten_random_faults_change_no_bit(tmp_path):
     # A kill between two steps is rightly a warm restart, and among ten faults one is already a tenth.
     findings = soak(tmp_path, 10, seed=1, least_live=0.7)

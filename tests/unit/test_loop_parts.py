@@ -4,12 +4,13 @@ import itertools
 import subprocess
 import sys
 import types
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
 
 from torchpass_hpc.comms.errors import classify
-from torchpass_hpc.loop import skipping
+from torchpass_hpc.loop import keeper, skipping
 from torchpass_hpc.loop.epoch_cursor import marked_items
 from torchpass_hpc.loop.gate import Gate
 from torchpass_hpc.refusal import Refusal
@@ -61,6 +62,24 @@ def test_a_rank_stops_at_the_first_safe_boundary_and_says_which_it_passes():
     stops = [gate.reach((0, turn), lambda _, turn=turn: turn != 6) for turn in (5, 6, 7)]
     assert stops == [None, None, stop]
     assert sent == [m.Promised(1, (0, 5)), m.Passed(1, (0, 7)), m.Passed(1, (0, 7))]
+
+
+def test_snapshots_that_hold_up_the_steps_come_with_an_interval_that_would_fit(monkeypatch):
+    sent, clock = [], SimpleNamespace(now=0.0)
+
+    def wait():
+        clock.now += 0.25
+
+    monkeypatch.setattr(keeper, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    welcome = SimpleNamespace(snapshot_every=0, rank=0, first_rank=0, nproc=1)
+    gate = SimpleNamespace(unacknowledged=(0, 0), wait_for_acknowledgement=wait)
+    waiting = keeper.Keeper(SimpleNamespace(welcome=welcome, send=sent.append), gate, None)
+    waiting.every = 1
+    for _ in range(21):
+        clock.now += 0.75
+        waiting.wait()
+    (notice,) = sent
+    assert "costs 25% of the time. --snapshot-every 7 would fit" in notice.text
 
 
 class Block:
