@@ -50,3 +50,21 @@ def test_a_kill_a_move_and_a_lost_node(train, reference, features, nodes, nproc,
     if rung == "live_swap":
         assert [event["ranks"] for event in recoveries] == [[1], [0], list(range(nproc, 2 * nproc))]
     job.results.assert_identical_but_for_repeats(reference(features, "layouts.py", nodes * nproc, **size), 3)
+
+
+@long
+@pytest.mark.parametrize(
+    ("features", "size", "victims"),
+    [("fsdp2", LARGE, [0, 1, 2, 0, 1, 2]), ("pipeline", LONG_BATCHES, [0, 1, 0, 1])],
+    ids=["fsdp2", "pipeline"],
+)
+def test_kills_in_the_middle_of_large_messages_cost_no_survivor(train, reference, features, size, victims):
+    size = size | {"TEST_STEPS": "14"}
+    faults = " ".join(f"{rank}:{2 * number + 1}:forward:mid_message" for number, rank in enumerate(victims))
+    job = train(features, [], "layouts.py", spares=0, env=size | {"TEST_FAULTS": faults})
+    assert job.wait() == 0
+    recoveries = job.events("recovery_finished")
+    assert [(event["rung"], event["ranks"]) for event in recoveries] == [
+        ("live_swap", [each]) for each in victims
+    ]
+    job.results.assert_identical_but_for_repeats(reference(features, "layouts.py", **size), len(victims))

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -47,10 +48,23 @@ def strike(step, place):
 def _fail(how):
     if how.startswith("SIG"):
         os.kill(os.getpid(), signal.Signals[how])
+    elif how == "mid_message":
+        threading.Thread(target=_die_in_mid_message, args=(_bytes_written(),), daemon=True).start()
     elif how in ("dawdle", "stall"):
         time.sleep(15 if how == "dawdle" else 3600)
     else:
         raise ERRORS[how]
+
+
+def _bytes_written():
+    return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
+def _die_in_mid_message(before):
+    """As soon as the step has begun to send something large."""
+    while _bytes_written() < before + 100_000:
+        time.sleep(0.0002)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def end_step(step, loss):
