@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,14 +62,16 @@ class Cluster:
 
     Commands start in `home` with a clean environment. All hosts share `home`; /dev/shm is a host's own.
     `conf` adds lines to slurm.conf, and `expose` names more directories that `trainer` must reach.
+    `files` holds, by name, the text of more files to put beside slurm.conf.
     """
 
-    def __init__(self, directory, nodes=5, conf="", expose=()):
+    def __init__(self, directory, nodes=5, conf="", expose=(), files=None):
         self.directory = Path(directory).resolve()
         self.home = self.directory / "home"
         self.nodes = [f"n{number}" for number in range(1, nodes + 1)]
         self.path = f"{Path(sys.executable).parent}:{SYSTEM_PATH}"
         self._conf = conf
+        self._files = files or {}
         self._exposed = [CHECKOUT, Path(sys.prefix), Path(sys.base_prefix), *map(Path, expose)]
         self._script_numbers = itertools.count(1)
         self._lifeline = ()
@@ -91,12 +94,16 @@ class Cluster:
         self._lifeline = os.pipe()
         # Link targets go first: a link leads nowhere until its target is exposed.
         exposed = dict.fromkeys([*sorted(path.resolve() for path in self._exposed), *self._exposed])
-        self._control(
-            "up",
-            len(self.nodes),
-            MINISLURM_CONF=self._conf,
-            MINISLURM_EXPOSE="\n".join(map(str, exposed)),
-        )
+        with tempfile.TemporaryDirectory() as files:
+            for name, text in self._files.items():
+                Path(files, name).write_text(text)
+            self._control(
+                "up",
+                len(self.nodes),
+                MINISLURM_CONF=self._conf,
+                MINISLURM_FILES=files,
+                MINISLURM_EXPOSE="\n".join(map(str, exposed)),
+            )
         probe = self.run(["python", "-c", "import torchpass_launcher"], check=False)
         assert probe.returncode == 0, (
             f"the user trainer cannot run the package. Are its files readable by all?\n{probe.stderr}"
