@@ -29,9 +29,9 @@ spares:
   default: 1
   # The most spare nodes that one job may hold. null: no cap. Once it is set, no later file can change it.
   max: null
-  # Validated, but not acted on yet. The partition in which to ask for a new spare whenever one is used.
+  # The partition in which a job asks for a new spare when it has used one, or holds none. null: it never asks.
   partition: null
-  # Validated, but not acted on yet. How long a hard failure waits for such a spare before the job requeues.
+  # How long a hard failure waits for such a spare before the job requeues.
   wait: 5m
 
 heartbeat:

@@ -15,7 +15,7 @@ from torchpass_launcher.cli import command_line
 from torchpass_launcher.cli import config as config_command
 from torchpass_launcher.cli.endpoint import with_join_timeout
 from torchpass_launcher.config import loader
-from torchpass_launcher.config.settings import HealthCheck, Settings, flatten, inactive_keys
+from torchpass_launcher.config.settings import HealthCheck, Settings, flatten
 from torchpass_launcher.errors import UsageError
 
 ANNOTATED_FILE = Path(__file__).parents[2] / "etc" / "config.yaml"
@@ -179,11 +179,6 @@ def test_the_flag_replaces_the_variable():
 def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert flatten(loader.load(f"~/{write(SAMPLE)}", {}).settings) == SAMPLE_VALUES
-
-
-def test_inactive_keys_are_those_that_were_set():
-    assert inactive_keys(Settings()) == []
-    assert inactive_keys(loader.load(write(SAMPLE), {}).settings) == ["spares.partition"]
 
 
 SAVED_FORMS = {
@@ -408,12 +403,12 @@ def test_a_damaged_file_loads_or_gives_one_line(position, damage):
         assert msgspec.json.decode(msgspec.json.encode(settings), type=Settings) == settings
 
 
-def test_check_reads_a_named_file_alone_and_warns_of_inactive_keys(system_file, capsys):
+def test_check_reads_a_named_file_alone(system_file, capsys):
     write("broken", system_file)
     assert torchpass("config", "check", write(SAMPLE)) == 0
     out, err = capsys.readouterr()
     assert out == "site.yaml: ok\n"
-    assert "site.yaml:6: spares.partition is valid, but this version does not act on it" in err
+    assert err == ""
 
 
 def test_check_without_a_file_reads_what_a_job_would(system_file, monkeypatch, capsys):

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import errors
-from torchpass_launcher.agent import introduction
+from torchpass_launcher.agent import introduction, spare_role
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.coordinator_role import CoordinatorRole
 from torchpass_launcher.agent.copying import Offer
@@ -156,6 +156,8 @@ class Agent:
                 self._assume_role(claim)
 
     async def _elect(self, followed: p.Claim) -> p.Claim | p.End | p.Fence:
+        if await spare_role.is_left_behind(self._assignment):
+            return p.Fence()
         latest = await asyncio.to_thread(self._run.latest_claim) or followed
         result: p.Claim | p.Outcome = max(latest, followed, key=lambda claim: claim.term)
         if isinstance(result, p.Claim) and result.since == followed.since and self._node in result.members:
@@ -175,6 +177,11 @@ class Agent:
 
     async def _stay_fenced(self) -> p.End:
         """An exit could end the step, or with the batch script the job, for those that go on."""
+        if self._assignment.spare_job:  # Its step and its job are its own.
+            if self._crew:
+                await self._crew.stop(signal.SIGKILL, vacate=True)
+            self._console.say(f"{self._node} no longer belongs to job {self._assignment.job_id}")
+            return p.End(errors.OUT_OF_HARDWARE)
         self._console.say(
             f"the job has given {self._node} up: ending its workers, and waiting for the job's end", "quiet"
         )
@@ -299,7 +306,11 @@ class Agent:
 
     def _on_signal(self, signum: int) -> None:
         stops = signum in STOP_SIGNALS or (self._server and signum in self._server.torchrun.stop_signals)
-        if self._has_joined:
+        if stops and self._assignment.spare_job:
+            # Slurm is ending this job alone. To the others that is a lost node, and no reason to stop.
+            self._console.say(f"{self._node} leaves: its spare job is ending")
+            self._finish(errors.OUT_OF_HARDWARE)
+        elif self._has_joined:
             self._leaving_on = signum if stops else self._leaving_on
             self._uplink.report(p.Signalled(signum))
         elif stops:

@@ -7,6 +7,7 @@ import msgspec
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.rendezvous.job import Plan
+from torchpass_launcher.scheduler.interface import SpareJob
 
 VARIABLE = "TORCHPASS_ASSIGNMENT"
 """How the launcher passes it to its agents. Unlike arguments, it is hidden from other users."""
@@ -36,9 +37,26 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     secret: bytes = b""
     endpoint: str | None = None
     """The host at which the first coordinator is, if the user has named one."""
+    spare_job: SpareJob | None = None
+    """The job in which this agent runs, if that is not the main one."""
+
+    @property
+    def has_queue(self) -> bool:
+        """Whether the job asks Slurm for more spares."""
+        spares = self.settings.spares
+        return self.scheduler == "slurm" and spares.partition is not None and spares.max != 0
 
     def plan(self) -> Plan:
         resume: Literal["", "asked", "requeued"] = (
             "requeued" if self.requeues else "asked" if self.resumes else ""
         )
-        return Plan(self.job_id, self.seats, self.nodes, self.settings, self.requeues, resume, self.state_dir)
+        return Plan(
+            self.job_id,
+            self.seats,
+            self.nodes,
+            self.settings,
+            self.requeues,
+            resume,
+            self.state_dir,
+            self.has_queue,
+        )

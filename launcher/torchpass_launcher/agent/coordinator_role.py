@@ -19,9 +19,10 @@ from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.coordinator import Coordinator
 from torchpass_launcher.report.event_log import EventLog
-from torchpass_launcher.report.output import Console
+from torchpass_launcher.report.output import Console, announcement
 from torchpass_launcher.report.run_dir import RunDir
 from torchpass_launcher.scheduler import relay
+from torchpass_launcher.scheduler.interface import SpareJob
 
 Result = TypeVar("Result")
 
@@ -38,7 +39,7 @@ class CoordinatorRole:
         self._run = run
         self._console = console
         self._record = EventLog(run.state_dir)
-        self._scheduler = SchedulerLink(assignment, self._handle, self._log_aside)
+        self._scheduler = SchedulerLink(assignment, self._handle, self._log_aside, self._spare_nodes)
         self._agents: dict[str, Connection] = {}
         self._newcomer: tuple[str, Connection] | None = None
         self._tickets = itertools.count()
@@ -120,6 +121,7 @@ class CoordinatorRole:
     async def _finish(self, finish: e.Finish) -> None:
         await _briefly(asyncio.to_thread(self._record.flush))
         await _briefly(asyncio.to_thread(self._run.conclude, finish.outcome))
+        await _briefly(self._scheduler.wait_for_spares_arranged())
         self._scheduler.tell_launcher(finish.outcome)
         end, own = p.End(finish.outcome.status, finish.outcome.reason), self._claim.node
         if await self._scheduler.is_orphaned(finish.members) and not await self._scheduler.is_ending():
@@ -141,6 +143,11 @@ class CoordinatorRole:
         if self.is_over or self._scheduler.flags is None:
             return None
         return idle_nodes(self._machine.job, self._assignment.watched, self._scheduler.flags)
+
+    def _spare_nodes(self) -> dict[str, SpareJob]:
+        return {
+            node.name: node.hello.spare_job for node in self._machine.job.present() if node.hello.spare_job
+        }
 
     def _log_aside(self, line: e.Log) -> None:
         """Only in this node's log while the record may be another coordinator's."""
@@ -181,12 +188,16 @@ class CoordinatorRole:
             case e.Log(event, reason, level, details):
                 self._record.record(event, reason, details)
                 self._console.say(reason, level)
+                if self._assignment.spare_job and level != "quiet":
+                    self._scheduler.tell_launcher(relay.Line(announcement(reason, level)))
             case e.Poll():
                 self._scheduler.poll()
             case e.Release(nodes, only_check):
                 self._scheduler.send(relay.ReleaseCall(nodes, only_check))
             case e.Inquire():
                 self._scheduler.inquire()
+            case e.ArrangeSpares(wish):
+                self._scheduler.arrange_spares(wish)
             case e.Requeue():
                 self._do(self._requeue())
             case e.Claim(claim):

@@ -23,7 +23,11 @@ async def hello(assignment: Assignment, port: int, torchrun: Torchrun | None) ->
     fast = None if is_local else addresses.fast_host(interface, os.environ, addresses.interfaces())
     switches = () if is_local else tuple(os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:-1])
     greeting = p.Hello(
-        assignment.node, p.Contact("", port, "", fast), assignment.node_rank, switches=switches
+        assignment.node,
+        p.Contact("", port, "", fast),
+        assignment.node_rank,
+        switches=switches,
+        spare_job=assignment.spare_job,
     )
     if torchrun is None:
         return greeting

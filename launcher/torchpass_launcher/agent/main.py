@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import errors
+from torchpass_launcher.agent import spare_role
 from torchpass_launcher.agent.agent import Agent
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.meeting import meet
@@ -49,10 +50,15 @@ def run_agent(assignment: Assignment, command: CommandLine) -> NoReturn:
 
 async def _run(assignment: Assignment, command: CommandLine) -> int:
     command = replace(command, port_range=assignment.settings.network.port_range)
+    if assignment.spare_job:
+        command = replace(command, local_addr=None)  # It names the node whose command line this was.
     try:
         listener = addresses.listen(assignment.scheduler == "local", command.port_range)
         assignment = await meet(assignment, listener.getsockname()[1])
+        spare_role.prepare(assignment)
     except errors.UsageError as error:
+        if assignment.spare_job:
+            raise  # The job goes on without it.
         with suppress(WireError):
             (await dial(assignment.launcher, assignment.secret)).send(Complaint(str(error)))
             return errors.FINISHED

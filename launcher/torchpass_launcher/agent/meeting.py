@@ -35,7 +35,7 @@ _WAY_OUT = "Give --state-dir a directory on a filesystem that all nodes share."
 
 async def meet(assignment: Assignment, port: int) -> Assignment:
     """Fills in the run's key and secret, and this node's name. `port` is this agent's."""
-    if assignment.launcher:
+    if assignment.launcher or assignment.spare_job:
         await _check_launchers_run_is_visible(assignment)
         return assignment
     if assignment.scheduler == "slurm":

@@ -4,7 +4,7 @@ import asyncio
 import os
 import random
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 from torchpass_hpc.wire.framing import WireError
@@ -13,8 +13,8 @@ from torchpass_launcher.network.connection import Connection, dial
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.scheduler import relay
-from torchpass_launcher.scheduler.choice import choose_scheduler
-from torchpass_launcher.scheduler.interface import NodeFlag, SchedulerError
+from torchpass_launcher.scheduler.choice import choose_scheduler, spare_jobs_of
+from torchpass_launcher.scheduler.interface import NodeFlag, SchedulerError, SpareJob, SparesWish
 
 _JITTER = 0.1
 _MAX_BACKOFF = 8
@@ -30,14 +30,18 @@ class SchedulerLink:
         assignment: Assignment,
         on_event: Callable[[e.Event], None],
         on_log: Callable[[e.Log], None] = lambda _: None,
+        spare_nodes: Callable[[], Mapping[str, SpareJob]] = dict,
     ) -> None:
         self.flags: dict[str, NodeFlag] | None = None
         """As of the last poll that Slurm answered."""
         self._assignment = assignment
         self._on_event = on_event
         self._on_log = on_log
+        self._spare_nodes = spare_nodes
+        self._expiring: tuple[str, ...] = ()
+        self._open_wishes = 0
         self._scheduler = choose_scheduler(assignment)
-        self._own = relay.Caller(self._scheduler, self._take)
+        self._own = relay.Caller(self._scheduler, spare_jobs_of(assignment), self._take)
         self._launcher: Connection | None = None
         self._is_dialling = bool(assignment.launcher)
         self._unanswered: list[relay.Call] = []
@@ -66,19 +70,29 @@ class SchedulerLink:
         if not self._is_polling:
             self._is_polling = True
             self._polled.clear()
-            self.send(relay.PollCall(self._assignment.watched))
+            hosts = [*self._assignment.watched, *(job.host for job in self._spare_nodes().values())]
+            self.send(relay.PollCall(tuple(dict.fromkeys(hosts))))
+
+    def arrange_spares(self, wish: SparesWish) -> None:
+        self._open_wishes += 1
+        self.send(relay.SparesCall(wish))
+
+    async def wait_for_spares_arranged(self) -> None:
+        while self._open_wishes:
+            await asyncio.sleep(0.02)
 
     def inquire(self) -> None:
         self.send(relay.InquiryCall(about_no_kill=not self._has_inquired))
         self._has_inquired = True
 
-    def tell_launcher(self, outcome: p.Outcome) -> None:
+    def tell_launcher(self, message: p.Outcome | relay.Line) -> None:
         if self._launcher:
-            self._launcher.send(outcome)
+            self._launcher.send(message)
 
     async def is_orphaned(self, members: Collection[str]) -> bool:
         """Whether the batch script has gone with its node, which leaves the job running for ever."""
-        if len(members) >= len(self._assignment.watched):
+        own = [name for name in members if name in (self._assignment.nodes or members)]
+        if len(own) >= len(self._assignment.watched):
             return False
         return os.environ.get("ENVIRONMENT") == "BATCH" and not await self._reaches_batch_script()
 
@@ -188,13 +202,22 @@ class SchedulerLink:
         calls = (call for call in self._unanswered if isinstance(call, relay.CommentCall) == is_comment)
         self._unanswered.remove(next(calls))
 
+    def _flags_of_spare_nodes(self, flags: Mapping[str, NodeFlag]) -> dict[str, NodeFlag]:
+        """By the job's names for them, which need not be Slurm's."""
+        return {
+            name: flags.get(job.host, NodeFlag("expiry"))
+            for name, job in self._spare_nodes().items()
+            if job.host in flags or job.id in self._expiring
+        }
+
     def _take(self, message: relay.FromLauncher) -> None:
         match message:
             case relay.PollResult(flags, trouble, remarks):
                 self._is_polling = False
                 self._polled.set()
                 self._failures = min(self._failures + 1, _MAX_BACKOFF) if flags is None else 0
-                self.flags = self.flags if flags is None else flags
+                if flags is not None:
+                    self.flags = flags = flags | self._flags_of_spare_nodes(flags)
                 for remark in remarks:
                     self._on_log(e.Log("node_state_source", remark.text, remark.level))
                 self._on_event(e.Polled(flags, trouble))
@@ -206,6 +229,10 @@ class SchedulerLink:
                 self._on_event(e.Informed(facts, lacks_no_kill))
             case relay.RequeueResult(refusal):
                 self._on_event(e.Requeued(refusal))
+            case relay.SparesResult(report, trouble):
+                self._open_wishes -= 1
+                self._expiring = report.expiring if report else self._expiring
+                self._on_event(e.SparesArranged(report, trouble))
             case p.Signalled(signum):
                 self._on_event(e.LauncherSignalled(signum))
             case relay.Complaint(reason):

@@ -13,7 +13,7 @@ from msgspec import Struct
 from torchpass_launcher.config import loader
 from torchpass_launcher.config.keys import field_types, key_types
 from torchpass_launcher.config.messages import printable
-from torchpass_launcher.config.settings import Bytes, Ports, Seconds, Settings, flatten, inactive_keys
+from torchpass_launcher.config.settings import Bytes, Ports, Seconds, Settings, flatten
 from torchpass_launcher.config.units import format_duration, format_size
 from torchpass_launcher.errors import FINISHED
 
@@ -53,7 +53,6 @@ def _check(args: argparse.Namespace) -> int:
         _print(f"{path}: ok")
     if not loaded.files:
         print(f"There is no {loader.SYSTEM_FILE} and {loader.FILE_VARIABLE} is not set: the defaults apply.")
-    _warn_of_inactive_keys(loaded)
     return FINISHED
 
 
@@ -68,14 +67,7 @@ def _show(args: argparse.Namespace) -> int:
             first, *rest = _yaml_lines(name, values[key], key_types()[key])
             lock = f", locked by {loaded.locks[key]}" if key in loaded.locks else ""
             _print(f"{first:<{_COMMENT_COLUMN}} # {loaded.origins[key]}{lock}", *rest)
-    _warn_of_inactive_keys(loaded)
     return FINISHED
-
-
-def _warn_of_inactive_keys(loaded: loader.Loaded) -> None:
-    for key in inactive_keys(loaded.settings):
-        warning = f"{loaded.origins[key]}: {key} is valid, but this version does not act on it."
-        print(f"torchpass: warning: {warning}", file=sys.stderr)
 
 
 def _print(*lines: str) -> None:

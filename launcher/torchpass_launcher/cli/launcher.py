@@ -32,12 +32,13 @@ from torchpass_launcher.report.output import announcement
 from torchpass_launcher.report.run_dir import RunDir
 from torchpass_launcher.scheduler import relay
 from torchpass_launcher.scheduler.allocation import Allocation
-from torchpass_launcher.scheduler.choice import choose_scheduler
-from torchpass_launcher.scheduler.srun import srun_command
+from torchpass_launcher.scheduler.choice import choose_scheduler, spare_jobs_of
+from torchpass_launcher.scheduler.spare_recipe import Recipe
+from torchpass_launcher.scheduler.srun import AGENT_CODE, srun_command
 
-_AGENT = "from torchpass_launcher.cli.run import main; main()"
 _INSTALLED_OR_OURS = (
-    f'if command -v torchpass-run >/dev/null; then exec torchpass-run "$@"; fi; exec "$0" -c "{_AGENT}" "$@"'
+    'if command -v torchpass-run >/dev/null; then exec torchpass-run "$@"; fi; '
+    f'exec "$0" -c "{AGENT_CODE}" "$@"'
 )
 _NOT_FOR_USERS = {"SIGKILL", "SIGSTOP", "SIGCHLD"}
 _LINGERING = 15.0
@@ -84,18 +85,25 @@ class Launcher:
         finally:
             serving.cancel()
             reaping.kill_descendants()
-        return self._conclude()
+        status = self._conclude()
+        spare_jobs_of(self._assignment).close()
+        return status
 
     def _start_here(self) -> None:
         for node in self._assignment.nodes or ():
-            self._start([sys.executable, "-c", _AGENT, *self._argv], dict(os.environ), node, signal.SIGKILL)
+            self._start(
+                [sys.executable, "-c", AGENT_CODE, *self._argv], dict(os.environ), node, signal.SIGKILL
+            )
 
     def _start_step(self, allocation: Allocation) -> None:
-        agent = [sys.executable, "-c", _AGENT]
+        agent = [sys.executable, "-c", AGENT_CODE]
         if self._command.srun_args or not importlib.util.find_spec("torch"):
             # A container has its own Python. Like `srun torchrun`, look there.
             agent = ["sh", "-c", _INSTALLED_OR_OURS, sys.executable]
-        arguments, env = srun_command(allocation, os.environ, self._command.srun_args, [*agent, *self._argv])
+        agent += self._argv
+        if self._assignment.has_queue:
+            Recipe.store(self._run, self._assignment, [*self._command.srun_args, *agent])
+        arguments, env = srun_command(allocation, os.environ, self._command.srun_args, agent)
         try:
             self._start(arguments, env, "", signal.SIGTERM)
         except FileNotFoundError:
@@ -169,6 +177,8 @@ class Launcher:
     def _on_signal(self, signum: int) -> None:
         if signum in self._stop_signals:
             self._fallback = self._fallback or p.Outcome(1, f"stopped by {signal_name(signum)}")
+            # Slurm's SIGKILL may come before this process's end.
+            asyncio.get_running_loop().run_in_executor(None, spare_jobs_of(self._assignment).close)
         if self._was_coordinated:
             self._tell_coordinator(p.Signalled(signum))
         elif signum in self._stop_signals:
@@ -181,7 +191,9 @@ class Launcher:
             self._unsent.append(message)
 
     async def _serve(self, connection: Connection) -> None:
-        caller = relay.Caller(choose_scheduler(self._assignment), connection.send)
+        caller = relay.Caller(
+            choose_scheduler(self._assignment), spare_jobs_of(self._assignment), connection.send
+        )
         try:
             with suppress(WireError):
                 while True:
@@ -201,6 +213,8 @@ class Launcher:
             case relay.Complaint(reason):
                 self._fallback = self._fallback or p.Outcome(2, reason)
                 self._tell_coordinator(message)
+            case relay.Line(text):
+                print(text, file=sys.stderr, flush=True)
             case p.Outcome():
                 self._outcome = message
                 self._changed.set()

@@ -18,7 +18,6 @@ from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.cli.endpoint import with_join_timeout
 from torchpass_launcher.cli.launcher import Launcher
 from torchpass_launcher.cli.layout import lay_out
-from torchpass_launcher.report.output import announcement
 from torchpass_launcher.report.refusal import refuse
 from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.srun import current_nodes
@@ -43,18 +42,12 @@ def _run(argv: list[str]) -> int:
         run_agent(_read_assignment(given), command)
     # Imported late: agents, which are told their settings, start faster without YAML.
     from torchpass_launcher.config.loader import load
-    from torchpass_launcher.config.settings import inactive_keys
 
     _refuse_unbuilt(command)
     loaded = load(command.site_config, os.environ)
     settings = with_join_timeout(command, loaded.settings, loaded.locks)
     allocation = _current_allocation(command)
     assignment = lay_out(command, settings, allocation, os.environ)
-    is_first = not assignment.nodes or assignment.node in ("", assignment.nodes[0])
-    if (inactive := inactive_keys(settings)) and is_first:
-        print(
-            announcement(f"this version does not act on {' or '.join(inactive)}", "warning"), file=sys.stderr
-        )
     if assignment.node or assignment.scheduler == "hosts":
         run_agent(assignment, command)
     return asyncio.run(Launcher(assignment, command, argv).run(allocation))

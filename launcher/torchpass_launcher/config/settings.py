@@ -110,9 +110,6 @@ class Settings(Struct, frozen=True):
     network: NetworkSettings = NetworkSettings()
 
 
-_NOT_ACTED_ON = ("spares.partition", "spares.wait")
-
-
 def flatten(settings: Settings) -> dict[str, object]:
     """Every value by its dotted key, in the order of the fields."""
     return {
@@ -120,12 +117,6 @@ def flatten(settings: Settings) -> dict[str, object]:
         for section_name, section in _fields(settings)
         for key, value in _fields(section)
     }
-
-
-def inactive_keys(settings: Settings) -> list[str]:
-    """The keys that the site has set and that this version does not act on."""
-    values, defaults = flatten(settings), flatten(Settings())
-    return [key for key in _NOT_ACTED_ON if values[key] != defaults[key]]
 
 
 def _fields(struct: Struct) -> Iterator[tuple[str, Any]]:

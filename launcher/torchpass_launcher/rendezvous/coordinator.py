@@ -8,6 +8,7 @@ from torchpass_launcher.rendezvous import (
     health,
     lifecycle,
     membership,
+    queue_spares,
     releasing,
     storing,
     stragglers,
@@ -48,6 +49,8 @@ class Coordinator:
             self._procedure.send(event)
         except StopIteration as stop:
             self._end(stop.value)
+        if isinstance(event, e.Tick) and not self.has_ended:
+            queue_spares.review(job)
         return self._hold_back_records(job.actions)
 
     def _hold_back_records(self, actions: list[e.Action]) -> list[e.Action]:
@@ -65,6 +68,7 @@ class Coordinator:
             return
         for node in job.nodes.values():
             job.answer(node, 1, f"the job ended first: {ending.reason}")
+        queue_spares.close(job)
         details = {"status": ending.status}
         job.actions.append(e.Log("job_ended", ending.reason, "error" if ending.status else "quiet", details))
         job.actions.append(e.Finish(ending, tuple(node.name for node in job.present())))
@@ -94,6 +98,8 @@ class Coordinator:
                 self._take_flags(event)
             case e.Released():
                 releasing.take_result(job, event)
+            case e.SparesArranged():
+                queue_spares.take_report(job, event)
             case e.Requested():
                 self._requests.append(event)
                 self._take_requests()
@@ -182,6 +188,7 @@ class Coordinator:
             if job.is_news("blind"):
                 job.warn("drain_watching_off", f"drain watching is off until Slurm answers: {polled.trouble}")
             return
+        job.requisition.knows_flags = True
         for node in job.present():
             flag, before = polled.flags.get(node.name), node.flag
             node.flag = flag

@@ -1,11 +1,11 @@
 """Which nodes should give up their ranks, to whom, and what to say when they cannot."""
 
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous import wording
+from torchpass_launcher.rendezvous import queue_spares, wording
 from torchpass_launcher.rendezvous.job import Job, Node
 from torchpass_launcher.rendezvous.workers import Pairs
 
-_URGENCY = ("down", "fail", "signal", "health", "drain", "reboot", "maintenance", "migrate")
+_URGENCY = ("down", "fail", "signal", "health", "drain", "reboot", "maintenance", "expiry", "migrate")
 _IMPORT_TIME = 5.0
 SIGNAL_SPREAD = 1.0
 """How long a signal that was meant for the whole job may take to reach a second node."""
@@ -32,7 +32,7 @@ def check_request(job: Job, request: p.Migrate) -> str:
         if any(spare.name == request.to for spare in job.spares()):
             return f"{request.to} has another GPU model than {request.node}. {choice}"
         return f"{request.to} is not a healthy spare of job {job.plan.job_id}. {choice}"
-    if not spares:
+    if not (spares or queue_spares.is_expected(job, node)):
         return f"{request.node} keeps {wording.ranks(node.seat)}: {_no_spare(node, job.spares())}."
     return ""
 
@@ -57,8 +57,12 @@ def pair_up(job: Job) -> Pairs:
         wanted = leaver.request.request.to if leaver.request else None
         fitting = (each for each in job.spares(leaver) if each in left and wanted in (None, each.name))
         if (spare := next(fitting, None)) is None:
-            cause = f"{wanted} is no longer a healthy spare" if wanted else _no_spare(leaver, left)
-            _turn_down(job, leaver, cause)
+            if wanted:
+                _turn_down(job, leaver, f"{wanted} is no longer a healthy spare")
+            elif queue_spares.is_expected(job, leaver):
+                _tell_of_wait(job, leaver)
+            else:
+                _turn_down(job, leaver, _no_spare(leaver, left))
             continue
         left.remove(spare)
         if not spare.has_workers:
@@ -88,6 +92,12 @@ def _no_spare(leaver: Node, left: list[Node]) -> str:
     if left:
         return f"no spare has its GPU model, {leaver.health.model}. Ask for one model, with --constraint"
     return _NO_SPARE
+
+
+def _tell_of_wait(job: Job, leaver: Node) -> None:
+    if job.is_news(f"{leaver.name} waits in generation {job.generation}"):
+        reason = f"{wording.why_leaving(leaver)}: training goes on there until a spare comes from the queue"
+        job.log("move_waiting", reason, node=leaver.name, trigger=wording.trigger(leaver))
 
 
 def _turn_down(job: Job, leaver: Node, cause: str) -> None:

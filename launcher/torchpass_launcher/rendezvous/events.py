@@ -6,7 +6,7 @@ from typing import Literal
 
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.scheduler.interface import JobFacts as JobFacts
-from torchpass_launcher.scheduler.interface import NodeFlag
+from torchpass_launcher.scheduler.interface import NodeFlag, SparesReport, SparesWish
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,13 @@ class Requeued:
     refusal: str
 
 
-_FromScheduler = Polled | Released | Informed | Requeued
+@dataclass(frozen=True)
+class SparesArranged:
+    report: SparesReport | None
+    trouble: str = ""
+
+
+_FromScheduler = Polled | Released | Informed | Requeued | SparesArranged
 Event = (
     Joined | Heard | Disconnected | Tick | Claimed | _FromScheduler | Requested | LauncherSignalled | Rejected
 )
@@ -113,6 +119,11 @@ class Release:
 @dataclass(frozen=True)
 class Inquire:
     pass
+
+
+@dataclass(frozen=True)
+class ArrangeSpares:
+    wish: SparesWish
 
 
 @dataclass(frozen=True)
@@ -152,4 +163,5 @@ class Finish:
     members: tuple[str, ...] = ()
 
 
-Action = Send | Log | Poll | Release | Inquire | Requeue | Claim | Answer | StandDown | Resign | Finish
+_ToScheduler = Poll | Release | Inquire | ArrangeSpares | Requeue
+Action = Send | Log | _ToScheduler | Claim | Answer | StandDown | Resign | Finish

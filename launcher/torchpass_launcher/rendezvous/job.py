@@ -11,6 +11,7 @@ from torchpass_launcher.health.findings import Finding, Key
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import placement
 from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous.requisition import Requisition
 from torchpass_launcher.rendezvous.strikes import Strikes
 from torchpass_launcher.scheduler.interface import NodeFlag
 
@@ -27,6 +28,8 @@ class Plan:
     requeues: int = 0
     resume: Literal["", "asked", "requeued"] = ""
     state_dir: str = ""
+    has_queue: bool = False
+    """Whether Slurm is asked for more spares."""
 
 
 @dataclass(eq=False)
@@ -122,6 +125,7 @@ class Job:
         self.lost: list[str] = []
         self.faults: list[Fault] = []
         self.strikes = Strikes()
+        self.requisition = Requisition()
         self.stale_seats: set[int] = set()
         """Their ranks have trained on without snapshots."""
         self.homes: dict[int, Node] = {}
@@ -220,7 +224,7 @@ class Job:
         """The best first. With a leaver, those that can take its ranks."""
         order = {name: number for number, name in enumerate(self.plan.nodes or self.nodes)}
         free = [node for node in self.nodes.values() if node.is_free]
-        free.sort(key=lambda node: (node.setbacks, node.has_left, order[node.name]))
+        free.sort(key=lambda node: (node.setbacks, node.has_left, order.get(node.name, len(order))))
         return placement.best_first(free, leaver.health.model, leaver) if leaver else free
 
     def model_of(self, seat: p.Seat) -> str:

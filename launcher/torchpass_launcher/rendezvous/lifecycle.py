@@ -10,6 +10,7 @@ from torchpass_launcher.rendezvous import (
     guardians,
     health,
     membership,
+    queue_spares,
     releasing,
     signals,
     storing,
@@ -107,12 +108,15 @@ def _hand_over(job: Job) -> p.HandOver | None:
     if not host or host.seat or job.open_claims or job.vacant():
         return None
     # A sick spare waits until the ranks are under way, which no reply to their start would show.
-    if not (host.has_left or host.terminated or (host.ailment and job.is_movable())):
+    if not (host.has_left or host.terminated or host.hello.spare_job or (host.ailment and job.is_movable())):
         return None
     for node in job.nodes.values():
         if node.request or node.is_being_released or (node.has_workers and not (node.seat or node.is_gone)):
             return None
-    successor = min(job.training(), key=lambda node: bool(node.flag or node.terminated or node.ailment))
+    successor = min(
+        job.training(),
+        key=lambda node: (bool(node.flag or node.terminated or node.ailment), bool(node.hello.spare_job)),
+    )
     return p.HandOver(
         job.next_claim(successor.name, (m.Address(successor.host, successor.hello.contact.port),))
     )
@@ -124,6 +128,7 @@ def _tidy(job: Job) -> None:
             _announce_protection(job)
     else:
         departures.explain_staying(job)
+    queue_spares.give_back(job)
     releasing.advance(job)
     guardians.assign(job)
     for node in job.present():
@@ -142,6 +147,8 @@ def _announce_protection(job: Job) -> None:
     how = "a live swap" if coverage.level == "live" else f"a warm restart ({coverage.reason})"
     failure = "costs at most one snapshot interval" if not job.stale_seats else "means a cold restart"
     node = "a drained or lost node's ranks move" if spares else "a lost node ends this allocation"
+    if job.plan.has_queue and not spares:
+        node = "a drained or lost node's ranks wait for a spare from the queue"
     reason = f"protected by {how}: a failed worker {failure}; {node}; {wording.count(spares, 'spare')} ready"
     (job.log if spares else job.note)("protected", reason, level=coverage.level, spares=spares)
 

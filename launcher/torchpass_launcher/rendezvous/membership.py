@@ -23,7 +23,7 @@ def join(job: Job, hello: p.Hello) -> bool:
     if hello.is_rejoining and (hello.node in job.nodes or hello.node not in job.members):
         job.actions.append(e.Send(hello.node, p.Fence()))
         return False
-    is_stranger = job.plan.nodes is not None and hello.node not in job.plan.nodes
+    is_stranger = job.plan.nodes is not None and hello.node not in job.plan.nodes and not hello.spare_job
     is_late = bool(job.seats) and not hello.is_rejoining
     problem = (hello.problem or forming.rank_clash(job, hello)) if is_late else ""
     if is_stranger or hello.node in job.nodes or problem:
@@ -40,7 +40,13 @@ def join(job: Job, hello: p.Hello) -> bool:
     job.attempt = max(job.attempt, standing.attempt)
     job.generation = max(job.generation, standing.generation)
     job.restarts = max(job.restarts, standing.restarts)
-    if is_late:
+    if is_late and hello.spare_job:
+        reason = f"{node.name} has joined as a spare, in job {hello.spare_job.id}"
+        log = f"{job.plan.state_dir}/{node.name}.log"
+        job.log(
+            "spare_joined", f"{reason}; its output is in {log}", node=node.name, spare_job=hello.spare_job.id
+        )
+    elif is_late:
         job.log("spare_joined", f"{node.name} has joined as a spare", node=node.name)
     # Any of its own addresses takes a node to itself. Only another node shows which one is of use.
     if node.name != job.host:

@@ -8,6 +8,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.health.findings import Finding
 from torchpass_launcher.report.stored_snapshot import Part
+from torchpass_launcher.scheduler.interface import SpareJob
 
 
 class Seat(Struct, frozen=True):
@@ -116,6 +117,7 @@ class Hello(Message, frozen=True):
     switches: tuple[str, ...] = ()
     """Above the node in Slurm's topology, from the top down."""
     health: Health = Health()
+    spare_job: SpareJob | None = None
 
 
 class Claim(Struct, frozen=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import placement, storing, wording, workers
+from torchpass_launcher.rendezvous import placement, queue_spares, storing, wording, workers
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.inventory import Inventory, survey
 from torchpass_launcher.rendezvous.job import Failure, Fault, Job
@@ -34,6 +34,7 @@ class Recovery:
         self._setback = ""
         self._losses = 0
         self._moved: dict[int, str] = {}
+        self._spares_due: float | None = None
 
     def run(self) -> Procedure[p.Outcome | None]:
         """An outcome only if the job cannot go on. A fault on the way starts it over."""
@@ -67,6 +68,8 @@ class Recovery:
             return p.Outcome(1, verdict)
         scene = _Scene(inventory, self._survivors(halted, culprits), inventory.latest())
         if not self._fill_seats():
+            if job.plan.has_queue:
+                yield from self._wait_for_spares()
             return (yield from storing.give_up_allocation(job, inventory, self._cause))
         self._phases.end("halt")
         self._no_swap = self._no_swap or self._obstacle_to_swap(scene)
@@ -196,6 +199,15 @@ class Recovery:
             spare.seat, spare.has_left = seat, False
             self._moved[seat.index] = spare.name
         return True
+
+    def _wait_for_spares(self) -> Procedure[None]:
+        """Returns only if none comes. Otherwise the recovery starts over, with the newcomer in it."""
+        if self._spares_due is None:
+            self._spares_due = queue_spares.deadline_of_wait(self._job, self._cause)
+        has_changed = yield from queue_spares.wait_for_spares(self._job, self._spares_due)
+        self._phases.end("queue")
+        if has_changed:
+            raise Interrupted("the job's nodes have changed")
 
     def _obstacle_to_swap(self, scene: _Scene) -> str:
         for node in self._job.training():

@@ -26,6 +26,7 @@ def advance(job: Job) -> None:
             _ask(job, exiting, "asked")
         return
     due = [node for node in job.present() if node.has_left and node.flag and not (node.seat or node.release)]
+    due = [node for node in due if not node.hello.spare_job]
     if not due or not job.settings.slurm.release_drained:
         return
     if any(node.has_workers or node.name == job.host for node in due):

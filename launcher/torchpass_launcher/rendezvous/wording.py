@@ -13,6 +13,7 @@ _FLAGS = {
     "reboot": "is to be rebooted",
     "maintenance": "is reserved for maintenance",
     "down": "is marked as down",
+    "expiry": "is near its spare job's time limit",
 }
 _NAMED = 5
 

@@ -56,10 +56,24 @@ class RunDir:
 
     def sign_in(self, node: str) -> bool:
         """False if that name is taken."""
-        return self._publish(f"node.{node}", b"")
+        return self.mark("node", node)
 
     def signed_in(self) -> set[str]:
-        return {path.name.removeprefix("node.") for path in self.path.glob("node.*")}
+        return self.marks("node")
+
+    def mark(self, kind: str, name: str) -> bool:
+        """False if it is there already."""
+        return self._publish(f"{kind}.{name}", b"")
+
+    def marks(self, kind: str) -> set[str]:
+        return {path.name.removeprefix(f"{kind}.") for path in self.path.glob(f"{kind}.*")}
+
+    def keep(self, name: str, value: object) -> None:
+        """The first value stays."""
+        self._publish(name, msgspec.json.encode(value))
+
+    def kept(self, name: str, kind: type[Stored]) -> Stored | None:
+        return self._load(name, kind)
 
     def claim(self, claim: Claim) -> bool:
         """False if another agent has that term."""
@@ -74,7 +88,9 @@ class RunDir:
 
     def conclude(self, outcome: Outcome) -> bool:
         """False if the run already has an outcome."""
-        return self._publish("outcome", msgspec.json.encode(outcome))
+        is_first = self._publish("outcome", msgspec.json.encode(outcome))
+        (self.path / "recipe").unlink(missing_ok=True)  # It has the job's environment, tokens and all.
+        return is_first
 
     def outcome(self) -> Outcome | None:
         return self._load("outcome", Outcome)

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Mapping
 
 from torchpass_launcher.scheduler.interface import SchedulerError
 
@@ -12,10 +13,11 @@ _SETTINGS = ("SINFO_", "SQUEUE_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
 _END_OF_ROW = "\x1e"
 
 
-def run(command: list[str], cwd: str | None = None) -> str:
+def run(command: list[str], cwd: str | None = None, env: Mapping[str, str] | None = None) -> str:
     """The command's output, decoded as a file name is. Raises SchedulerError if it fails or hangs."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
-    env["SLURM_TIME_FORMAT"] = "%s"
+    if env is None:
+        env = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
+        env["SLURM_TIME_FORMAT"] = "%s"
     try:
         result = subprocess.run(
             command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=DEADLINE

@@ -9,7 +9,7 @@ import msgspec
 class NodeFlag(msgspec.Struct, frozen=True):
     """The scheduler wants a node emptied. `reason` is an admin's text, and may hold anything."""
 
-    kind: Literal["drain", "fail", "reboot", "maintenance", "down"]
+    kind: Literal["drain", "fail", "reboot", "maintenance", "down", "expiry"]
     reason: str = ""
 
 
@@ -26,6 +26,33 @@ class JobFacts(msgspec.Struct, frozen=True):
     @property
     def is_ending(self) -> bool:
         return self.stage != "running" or self.is_preempted
+
+
+class SpareJob(msgspec.Struct, frozen=True):
+    """A job of one node, submitted to give the running job a spare."""
+
+    id: str
+    host: str
+
+
+class SparesWish(msgspec.Struct, frozen=True):
+    term: int
+    present: tuple[str, ...]
+    """The spare jobs whose nodes belong to the job in that term."""
+    wanted: int
+    """How many more should be on their way."""
+    may_submit: bool = False
+    shunned: tuple[str, ...] = ()
+
+
+class SparesReport(msgspec.Struct, frozen=True):
+    coming: tuple[str, ...]
+    """The spare jobs that have yet to join."""
+    submitted: str = ""
+    refusal: str = ""
+    expiring: tuple[str, ...] = ()
+    """Those that have joined, and will soon reach a time limit that is not the job's."""
+    is_job_over: bool = False
 
 
 class Remark(msgspec.Struct, frozen=True):

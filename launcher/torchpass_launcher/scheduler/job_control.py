@@ -29,14 +29,17 @@ def read_facts(job_id: str, env: Mapping[str, str]) -> JobFacts:
         is_batch = batch_flag != "0"
         is_preempted = preempted.isdecimal() and start.isdecimal() and int(preempted) >= int(start)
         # An ending job is COMPLETING and has no time left, whoever has ended it. scancel gives no reason.
-        is_requeued = restarts != env.get("SLURM_RESTART_COUNT", "0")
+        own_restarts = env.get("SLURM_RESTART_COUNT") or "0"
+        is_requeued = restarts != own_restarts
+        # A spare job can outlive this run, and see the job's next one.
+        is_running = state == "RUNNING" and int(restarts) <= int(own_restarts)
         is_evicted = is_preempted or is_requeued or reason != "None"
         return JobFacts(
             seconds_left=max(0.0, int(end) - time.time()) if end.isdecimal() else None,
             is_preempted=is_preempted,
             can_requeue=is_batch and may_requeue == "1",
             batch_host=batch_host if is_batch else None,
-            stage="running" if state == "RUNNING" else "evicted" if is_evicted else "cancelled",
+            stage="running" if is_running else "evicted" if is_evicted else "cancelled",
         )
     raise SchedulerError(f"squeue does not list job {job_id}")
 

@@ -10,7 +10,16 @@ from collections.abc import Callable
 
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.rendezvous.protocol import Outcome, Signalled
-from torchpass_launcher.scheduler.interface import JobFacts, NodeFlag, Remark, Scheduler, SchedulerError
+from torchpass_launcher.scheduler.interface import (
+    JobFacts,
+    NodeFlag,
+    Remark,
+    Scheduler,
+    SchedulerError,
+    SparesReport,
+    SparesWish,
+)
+from torchpass_launcher.scheduler.spare_jobs import SpareJobs
 
 
 class PollCall(Message, frozen=True):
@@ -59,6 +68,21 @@ class RequeueResult(Message, frozen=True):
     refusal: str = ""
 
 
+class SparesCall(Message, frozen=True):
+    wish: SparesWish
+
+
+class SparesResult(Message, frozen=True):
+    report: SparesReport | None
+    trouble: str = ""
+
+
+class Line(Message, frozen=True):
+    """For the job's output, from a coordinator whose own goes to a spare job's."""
+
+    text: str
+
+
 class Coordinating(Message, frozen=True):
     """Opens the coordinator's connection to the launcher."""
 
@@ -69,9 +93,9 @@ class Complaint(Message, frozen=True):
     reason: str
 
 
-Call = PollCall | CommentCall | ReleaseCall | InquiryCall | RequeueCall
-Result = PollResult | CommentResult | ReleaseResult | InquiryResult | RequeueResult
-ToLauncher = Call | Coordinating | Complaint | Outcome
+Call = PollCall | CommentCall | ReleaseCall | InquiryCall | RequeueCall | SparesCall
+Result = PollResult | CommentResult | ReleaseResult | InquiryResult | RequeueResult | SparesResult
+ToLauncher = Call | Coordinating | Complaint | Line | Outcome
 FromLauncher = Result | Signalled | Complaint
 
 
@@ -81,8 +105,11 @@ class Caller:
     Comments have a thread of their own: nothing that matters should wait for one.
     """
 
-    def __init__(self, scheduler: Scheduler, on_result: Callable[[Result], None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, spare_jobs: SpareJobs, on_result: Callable[[Result], None]
+    ) -> None:
         self._scheduler = scheduler
+        self._spare_jobs = spare_jobs
         self._on_result = on_result
         self._loop = asyncio.get_running_loop()
         self._calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
@@ -126,6 +153,8 @@ class Caller:
             case RequeueCall():
                 scheduler.requeue()
                 return RequeueResult()
+            case SparesCall(wish):
+                return SparesResult(self._spare_jobs.arrange(wish))
 
 
 def _failed(call: Call, trouble: str) -> Result:
@@ -140,3 +169,5 @@ def _failed(call: Call, trouble: str) -> Result:
             return InquiryResult(None)
         case RequeueCall():
             return RequeueResult(trouble)
+        case SparesCall():
+            return SparesResult(None, trouble)

@@ -7,6 +7,8 @@ from torchpass_launcher.scheduler.hostlist import expand_counts
 from torchpass_launcher.scheduler.interface import SchedulerError
 from torchpass_launcher.scheduler.jobs import read_job
 
+AGENT_CODE = "from torchpass_launcher.cli.run import main; main()"
+
 # srun takes these for options. They describe the tasks that the job was sized for, or an enclosing step.
 _TASK_LAYOUT_PREFIXES = (
     "SLURM_CPU_BIND",

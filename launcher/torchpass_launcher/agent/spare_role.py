@@ -1,0 +1,43 @@
+"""An agent's part in spares from the queue: as one of the main job, or as the one in a spare job."""
+
+import asyncio
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.scheduler import spare_recipe
+from torchpass_launcher.scheduler.choice import choose_scheduler
+from torchpass_launcher.scheduler.interface import SchedulerError
+from torchpass_launcher.scheduler.srun import AGENT_CODE
+
+_PATIENCE = 1.0
+"""Less than a roll call stays open."""
+
+
+def prepare(assignment: Assignment) -> None:
+    """Before the fork server starts, since workers inherit its environment."""
+    run = RunDir(Path(assignment.state_dir), assignment.run_key)
+    if assignment.spare_job:
+        if not spare_recipe.assume_identity(run):
+            raise UsageError(f"{assignment.node} cannot read the job's variables in {run.path}.")
+    elif assignment.has_queue:
+        spare_recipe.store_identity(run)
+        if not assignment.launcher:
+            # The user's srun may have taken fewer CPUs than the job has, and torch counts them.
+            cpus = os.environ.get("SLURM_CPUS_ON_NODE")
+            options = [f"--cpus-per-task={cpus}"] if cpus else []
+            step = [*options, sys.executable, "-c", AGENT_CODE, *sys.argv[1:]]
+            spare_recipe.Recipe.store(run, assignment, step)
+
+
+async def is_left_behind(assignment: Assignment) -> bool:
+    """Slurm ends a job without a word to its spare jobs, which must not carry it on among themselves."""
+    if assignment.spare_job:
+        with suppress(SchedulerError, asyncio.TimeoutError):
+            facts = await asyncio.wait_for(asyncio.to_thread(choose_scheduler(assignment).facts), _PATIENCE)
+            return facts.stage != "running"
+    return False
