@@ -55,6 +55,17 @@ def joined(job, number):
     return spare, job.wait_for_event("spare_joined", spare_job=spare.id)["node"]
 
 
+def recover_by_the_queue(job, cause, meanwhile=lambda: None):
+    """Lets the ranks run into a failure, and only then lets a spare job start. Returns the spare's node."""
+    __tracebackhide__ = True
+    cause()
+    job.let_go()
+    job.wait_for_event("spare_awaited")
+    meanwhile()
+    open_partition(job.cluster)
+    return job.wait_for_event("recovery_finished")["to"][0]
+
+
 def assert_all_end(cluster, count):
     __tracebackhide__ = True
     spares = spare_jobs(cluster)
@@ -130,12 +141,7 @@ def test_drains_wait_for_spares_that_preempt_other_work_and_end_with_the_job(clu
 def test_a_failure_waits_for_a_spare_and_so_does_that_spares_cancellation(cluster, light_reference, srun):
     job = start(cluster, f"{srun} {NO_SPARES}", holds=[3, 7])
 
-    def kill_and_open():
-        job.agent("n2").kill(signal.SIGKILL)
-        job.wait_for_event("spare_awaited")
-        open_partition(cluster)
-
-    [a] = job.fail_by(kill_and_open)["to"]
+    a = recover_by_the_queue(job, lambda: job.agent("n2").kill(signal.SIGKILL))
     second, b = joined(job, 2)
     job.fail_by(requested(job, 1).cancel)
     assert job.wait() == "COMPLETED"
@@ -180,18 +186,15 @@ def test_a_successor_keeps_the_pending_job_and_replaces_a_spare_that_died_coordi
     job.wait_for_event("coordinator_changed", node=b)
     third = requested(job, 3)
 
-    def crash_and_open():
-        cluster.crash(b)
-        job.wait_for_event("spare_awaited")
+    def check_the_queue():
         job.wait_for(lambda: second.state() != "RUNNING", "the dead node's job to be ended")
         assert len(spare_jobs(cluster)) == 3
-        open_partition(cluster)
 
-    job.fail_by(crash_and_open)
+    c = recover_by_the_queue(job, lambda: cluster.crash(b), check_the_queue)
     assert job.wait() == "COMPLETED"
 
-    assert job.recoveries() == [("live_swap", [0], third.nodes())]
-    assert job.hosts() == {0: ["n1", b, *third.nodes()], 1: ["n2", a]}
+    assert job.recoveries() == [("live_swap", [0], [c])] and third.nodes() == [c]
+    assert job.hosts() == {0: ["n1", b, c], 1: ["n2", a]}
     assert_all_end(cluster, len(job.events("spare_requested")))
     job.assert_exact(light_reference)
 
@@ -213,6 +216,23 @@ def test_a_spare_near_its_own_time_limit_is_left_in_time_and_a_request_waits(clu
     assert job.moves() == [("n2", a, "migrate", "live_swap"), (a, "n2", "expiry", "live_swap")]
     assert_all_end(cluster, len(job.events("spare_requested")))
     job.results.assert_identical_to(light_reference)
+
+
+@pytest.mark.long
+@pytest.mark.nodes(2)
+def test_a_spare_that_joins_a_job_of_one_node_keeps_copies_of_its_state(cluster, light_reference):
+    job = start(cluster, "torchpass-run --nproc-per-node 2 $SCRIPT", "--nodes=1", holds=[3, 7])
+    open_partition(cluster)
+    joined(job, 1)
+    job.let_go()
+    job.wait_until_held()
+
+    job.agent("n1").kill(signal.SIGKILL)
+    job.wait_for_event("recovery_finished")
+    assert job.finish() == "COMPLETED"
+
+    assert job.recoveries() == [("warm_restart", [0, 1], ["n2"])] and not job.events("notice")
+    job.assert_exact(light_reference)
 
 
 def end_by(cluster, job, how):
@@ -257,12 +277,7 @@ def test_a_training_and_a_pending_spare_job_end_when_slurm_ends_the_job(cluster,
 def test_a_job_without_its_batch_host_still_gets_spares_and_ends_them(cluster, light_reference):
     job = start(cluster, NO_SPARES, settings=QUICK_HEARTBEAT, holds=[3, 7])
 
-    def crash_and_open():
-        cluster.crash("n1")
-        job.wait_for_event("spare_awaited")
-        open_partition(cluster)
-
-    [a] = job.fail_by(crash_and_open)["to"]
+    a = recover_by_the_queue(job, lambda: cluster.crash("n1"))
     joined(job, 2)
     assert job.finish() == "CANCELLED"
 

@@ -1,5 +1,6 @@
 """Turns a seed into a job and its faults."""
 
+import dataclasses
 import functools
 import random
 
@@ -29,9 +30,15 @@ _MOMENTS = ("Commit", "Start", "Fetch", "Abort", "Halted", "Restore", "StopWorke
 
 
 def build(seed):
-    """The first fault comes by the clock. Most others wait for a message, to land in a change under way."""
+    """The first fault comes by the clock. Most others wait for a message, to land in a change under way.
+
+    The job of a negative seed gets spares from the queue.
+    """
     dice = random.Random(seed)
-    world = World(_shape(dice), dice)
+    shape = _shape(dice)
+    if seed < 0:
+        shape = dataclasses.replace(shape, queue_time=dice.choice((1, 1, 5, 15, 150)))
+    world = World(shape, dice)
     faults = Faults(world)
 
     def strike(left):

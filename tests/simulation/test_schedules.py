@@ -19,6 +19,13 @@ def test_invariants_hold_on_every_rung():
     assert {"exit 0", "exit 1", "exit 75"} <= set(summary.endings)
 
 
+def test_invariants_hold_with_spares_from_the_queue():
+    summary = campaign.run([*range(-400, 0), -3095])
+
+    assert not summary.failures, "\n".join(campaign.replay(seeds[0]) for seeds in summary.failures.values())
+    assert set(summary.rungs) == {"live_swap", "warm_restart", "cold_restart", "requeue"}
+
+
 def test_a_seed_always_plays_the_same():
     assert [campaign.replay(seed) for seed in range(20)] == [campaign.replay(seed) for seed in range(20)]
 

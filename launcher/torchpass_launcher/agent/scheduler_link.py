@@ -91,7 +91,7 @@ class SchedulerLink:
 
     async def is_orphaned(self, members: Collection[str]) -> bool:
         """Whether the batch script has gone with its node, which leaves the job running for ever."""
-        own = [name for name in members if name in (self._assignment.nodes or members)]
+        own = set(members).intersection(self._assignment.nodes or members)
         if len(own) >= len(self._assignment.watched):
             return False
         return os.environ.get("ENVIRONMENT") == "BATCH" and not await self._reaches_batch_script()

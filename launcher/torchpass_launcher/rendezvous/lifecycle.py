@@ -35,6 +35,7 @@ def run(job: Job) -> Procedure[Ending]:
         yield from forming.rejoin(job)
         for node in job.training():
             membership.take_standing(job, node, node.standing)
+        yield from queue_spares.learn_flags(job)
     elif outcome := (yield from forming.form(job)):
         return outcome
     else:
@@ -106,6 +107,9 @@ def _hand_over(job: Job) -> p.HandOver | None:
     """The role leaves a vacated node, which Slurm may take away next."""
     host = job.nodes.get(job.host)
     if not host or host.seat or job.open_claims or job.vacant():
+        return None
+    # A successor knows no strikes, and would give a broken program one node of the queue after another.
+    if job.plan.has_queue and job.strikes.is_trying_a_move(job.now) and not (host.flag or host.terminated):
         return None
     # A sick spare waits until the ranks are under way, which no reply to their start would show.
     if not (host.has_left or host.terminated or host.hello.spare_job or (host.ailment and job.is_movable())):

@@ -5,15 +5,17 @@ import signal
 
 from msgspec.structs import replace
 
+from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import placement, wording
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Job, Node
-from torchpass_launcher.rendezvous.waiting import Procedure
+from torchpass_launcher.rendezvous.waiting import Procedure, wait_for
 from torchpass_launcher.scheduler.interface import SparesWish
 
 _LONGEST_PAUSE = 3600.0
 _PAUSES_WHEN_BLIND = 4
+_POLL_PATIENCE = 5.0
 
 
 def review(job: Job) -> None:
@@ -22,7 +24,7 @@ def review(job: Job) -> None:
     if not job.plan.has_queue or not job.seats or job.is_rejoining or job.open_claims or state.unanswered:
         return
     # Until a successor has polled, a drained node looks like a spare.
-    if not (state.knows_flags or job.vacant()):
+    if not state.knows_flags:
         if job.is_news("flags for the queue"):
             job.actions.append(e.Poll())
         return
@@ -34,12 +36,25 @@ def review(job: Job) -> None:
         _send(job, wish)
 
 
+def welcome(job: Job, node: Node) -> None:
+    """As a guardian it takes copies only of a generation that it knows. This must precede any other order."""
+    if node.hello.spare_job and job.generation and not job.is_rejoining:
+        job.send([node], m.Commit(job.generation, None, is_member=False))
+
+
+def learn_flags(job: Job) -> Procedure[None]:
+    """For a successor that has to recover: a vacated node is drained more often than not."""
+    if job.plan.has_queue and job.vacant() and any(node.has_left for node in job.spares()):
+        job.actions.append(e.Poll())
+        yield from wait_for(job, e.Polled, _POLL_PATIENCE)
+
+
 def take_report(job: Job, event: e.SparesArranged) -> None:
     state, report, interval = job.requisition, event.report, job.settings.slurm.poll_interval
     state.unanswered -= 1
     state.ask_at = job.now + interval * (1 if report else _PAUSES_WHEN_BLIND)
     if report is None or not state.wish:
-        if job.is_news(event.trouble):
+        if event.trouble and job.is_news(event.trouble):
             job.note("spare_jobs_unknown", f"cannot look after the job's spare jobs: {event.trouble}")
         return
     if report.is_job_over:  # Slurm has not signalled the spare jobs, which may be all that is left.
@@ -91,7 +106,8 @@ def wait_for_spares(job: Job, deadline: float) -> Procedure[bool]:
     """False if none will come in time. True if enough have, or something else has happened."""
     state = job.requisition
     while not (job.is_troubled or placement.fill(job) is not None):
-        if job.now > deadline or state.refusal:
+        is_hopeless = state.refusal and len(state.coming) + len(_usable(job)) < len(job.vacant())
+        if job.now > deadline or is_hopeless:
             close(job)
             return False
         yield

@@ -39,6 +39,10 @@ class Strikes:
         run.has_moved = run.count >= _ON_ONE_NODE
         return "move" if run.has_moved else "retry"
 
+    def is_trying_a_move(self, now: float) -> bool:
+        """Whether a rank's next failure would show that its node was not the cause."""
+        return any(run.has_moved and now <= run.at + _FORGIVEN_AFTER_SECONDS for run in self._ranks.values())
+
     def is_going_nowhere(self, finished: int, now: float) -> bool:
         """For failures that strike a different rank each time. Any finished step is progress."""
         previous = self._job if finished <= self._job.finished else _Run()

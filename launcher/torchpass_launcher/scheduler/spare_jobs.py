@@ -42,14 +42,17 @@ class SpareJobs:
         self._name = f"torchpass-spare.{job_id}.{run.key}"
         self._unanswered_since: dict[int, float] = {}
 
-    def arrange(self, wish: SparesWish) -> SparesReport:
-        """Cancels what is of no use, and submits at most one job. Any number of callers may do so at once."""
+    def arrange(self, wish: SparesWish) -> SparesReport | None:
+        """Cancels what is of no use, and submits at most one job. Any number of callers may do so at once.
+
+        None if the wish is of an earlier term.
+        """
         # In this order: a successor's marks come after its claim, and an answered submission is listed.
         joined, ticket = self._run.marks("joined"), self._free_ticket()
         claim, listed = self._run.latest_claim(), self._list()
         present = [job for job in listed if job.id in wish.present]
         if claim and claim.term > wish.term:
-            raise SchedulerError("the job's members have changed meanwhile")
+            return None
         for job_id in set(wish.present) - joined:
             self._run.mark("joined", job_id)
         for host in wish.shunned:

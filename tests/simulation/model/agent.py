@@ -16,8 +16,9 @@ _STOP_SIGNALS = (15,)
 
 
 class Agent:
-    def __init__(self, world, name):
+    def __init__(self, world, name, spare_job=None):
         self.name = name
+        self.spare_job = spare_job
         self.crew = Crew(world, name, self.report)
         self.watcher = Watcher(world, self.crew, self.report)
         self.role = None
@@ -34,8 +35,8 @@ class Agent:
         self._leaving_on = 0
         self._unsent = []
         self._unanswered = 0
-        self._heard_at = 0.0
-        self._lease_ends = membership.LEASE * self._timeout
+        self._heard_at = world.now
+        self._lease_ends = world.now + membership.LEASE * self._timeout
 
     def follow(self, claim):
         if self._claim and claim.since != self._claim.since:
@@ -73,6 +74,9 @@ class Agent:
             self._unsent.append(message)
 
     def take_signal(self, signum):
+        if self.spare_job and signum in _STOP_SIGNALS:
+            self.exit()
+            return
         self._leaving_on = signum if signum in _STOP_SIGNALS else self._leaving_on
         self.report(p.Signalled(signum))
 
@@ -143,6 +147,7 @@ class Agent:
                 leaving_on=self._leaving_on,
                 switches=("top", self._world.shape.switches[int(self.name[1:]) - 1 :][:1]),
                 health=self.watcher.latest,
+                spare_job=self.spare_job,
             )
             for message in (hello, *self._unsent):
                 self._link.up.send(message)

@@ -101,7 +101,7 @@ class Faults:
         self._world.agents[node].take_signal(signal.SIGTERM)
 
     def cancel(self):
-        for node in self._world.agents:
+        for node in self._world.plan.nodes:
             self.terminate(node)
 
     def warn(self):

@@ -54,11 +54,14 @@ class Invariants:
         is_ruling = isinstance(action, (e.Log, e.Finish, e.Requeue, e.Release)) or (
             isinstance(action, e.Send) and isinstance(action.message, (m.Commit, p.Start))
         )
+        if isinstance(action, e.Send) and isinstance(action.message, m.Commit):
+            # To a newcomer it only names the generation that is under way.
+            is_ruling = action.message.is_member or not world.agents[action.node].spare_job
         assert not is_ruling or world.claims[-1].since == role.since, f"{role.name} acts after its term"
         match action:
             case e.Send(name, p.Start() as order):
                 self._check_start(role, name, order)
-            case e.Send(_, m.Commit() as order) if self._judged != (role, order.attempt):
+            case e.Send(_, m.Commit(is_member=True) as order) if self._judged != (role, order.attempt):
                 self._judged = (role, order.attempt)
                 self._check_fenced(role)
                 self._check_commit(role, order)
@@ -101,9 +104,11 @@ class Invariants:
 
     def _check_cost(self, failures, faults, status):
         shape = self._world.shape
+        is_queue_quick = 0 < shape.queue_time < 20 and "slurmctld_down" not in self._world.faults
+        has_spare = shape.spares or (is_queue_quick and not shape.time_limit)
         if not failures:
             assert status == 0 and not self.rungs["cold_restart"], "a job without failures has suffered"
-        elif len(faults) == 1 and faults[0] in _SURVIVABLE and shape.spares and shape.script != "unprotected":
+        elif len(faults) == 1 and faults[0] in _SURVIVABLE and has_spare and shape.script != "unprotected":
             assert status == 0, "one failure has ended a job that had a spare"
 
     def _check_start(self, role, name, order):

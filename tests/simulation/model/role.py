@@ -80,7 +80,7 @@ class Role:
                 is_newcomer = self._newcomer and self._newcomer.name == node
                 if link := self._newcomer if is_newcomer else self._links.get(node):
                     link.down.send(message)
-            case e.Poll() | e.Release() | e.Inquire() | e.Requeue():
+            case e.Poll() | e.Release() | e.Inquire() | e.ArrangeSpares() | e.Requeue():
                 self._ask(action)
             case e.Claim(claim):
                 self._claims.append(claim)

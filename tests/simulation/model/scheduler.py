@@ -23,6 +23,8 @@ class Scheduler:
             case e.Inquire():
                 left = world.shape.time_limit - world.now if world.shape.time_limit else None
                 return e.Informed(None if is_down else e.JobFacts(left, False, world.shape.can_requeue, None))
+            case e.ArrangeSpares(wish):
+                return e.SparesArranged(None, _SILENCE) if is_down else world.queue.arrange(wish)
             case e.Release(nodes):
                 for name in () if is_down else nodes:
                     world.agents[name].exit()

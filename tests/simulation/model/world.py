@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from simulation.model.agent import Agent
 from simulation.model.invariants import Invariants
 from simulation.model.network import Network
+from simulation.model.queue import Queue
 from simulation.model.scheduler import Scheduler
 from simulation.model.transcript import Transcript
 from torchpass_launcher.config.settings import (
@@ -18,12 +19,14 @@ from torchpass_launcher.config.settings import (
     MoveSettings,
     Settings,
     SlurmSettings,
+    SparesSettings,
 )
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Plan
 
 _SETTINGS = Settings(
     slurm=SlurmSettings(poll_interval=2.0),
+    spares=SparesSettings(partition="spare", wait=60.0),
     launch=LaunchSettings(join_timeout=60.0),
     move=MoveSettings(prepare_timeout=120.0, pause_timeout=90.0, retry_interval=4.0),
 )
@@ -47,6 +50,8 @@ class Shape:
     """A letter for each node."""
     log_only: bool = False
     stragglers: str = "log"
+    queue_time: int = 0
+    """The longest that a spare job takes to start. With 0 the job asks for none."""
 
 
 class World:
@@ -57,7 +62,9 @@ class World:
         policy = (HealthRule("straggler", shape.stragglers, sustain=3.0),)
         self.settings = replace(_SETTINGS, health=HealthSettings(0.5, (), policy, bool(shape.log_only)))
         resume = "requeued" if shape.resume_from else ""
-        self.plan = Plan("7", shape.seats, names, self.settings, int(bool(resume)), resume, "state")
+        self.plan = Plan(
+            "7", shape.seats, names, self.settings, int(bool(resume)), resume, "state", bool(shape.queue_time)
+        )
         self.now = 0.0
         self.ending = None
         self.claims = [p.Claim(0, names[0], ())]
@@ -70,6 +77,7 @@ class World:
         self.transcript = Transcript(self)
         self.network = Network(self)
         self.scheduler = Scheduler(self)
+        self.queue = Queue(self)
         self.invariants = Invariants(self)
         self.agents = {name: Agent(self, name) for name in names}
         self._draw = random.random if random else lambda: 0.5
