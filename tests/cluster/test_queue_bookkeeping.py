@@ -7,7 +7,7 @@ import pytest
 from support.slurm_cluster import Job
 
 pytestmark = [
-    pytest.mark.nodes(3),
+    pytest.mark.nodes(4),
     pytest.mark.slurm_conf("SelectTypeParameters=CR_Core_Memory", "PartitionName=spare Nodes=ALL State=DOWN"),
 ]
 
@@ -46,13 +46,13 @@ print(json.dumps(found))
 
 
 def test_a_spare_job_is_submitted_once_and_is_shaped_like_one_node_of_its_job(cluster):
-    cluster.scontrol("update", "nodename=n[1-3]", "availablefeatures=a,b", "activefeatures=a,b")
+    cluster.scontrol("update", "nodename=n[1-4]", "availablefeatures=a,b", "activefeatures=a,b")
     shapes = {
-        "--ntasks=3 --cpus-per-task=2 --mem-per-cpu=100 --gpus-per-task=1 --constraint=a*1&b --exclude=n3": {
+        "--ntasks=3 --cpus-per-task=2 --mem-per-cpu=100 --gpus-per-task=1 --constraint=a*1&b --exclude=n4": {
             "NumCPUs": "4",
             "MinMemoryNode": "400M",
             "Features": "b",
-            "ExcNodeList": "n[1-3]",
+            "ExcNodeList": "n[1-2,4]",
             "OverSubscribe": "OK",
         },
         "--exclusive --mem=0 --gres=gpu:2 --constraint=[a|b] --job-name=Account=x": {

@@ -37,9 +37,9 @@ def open_partition(cluster, state="up"):
 
 
 def spare_jobs(cluster):
-    """All that were ever submitted, the oldest first."""
-    listed = cluster.run(["squeue", "--noheader", "--states=all", "--partition=spare", "--format=%i"]).stdout
-    return [Job(cluster, job_id) for job_id in sorted(listed.split(), key=int)]
+    """All that Slurm ever accepted. It refuses one while the job still holds every node."""
+    listed = cluster.run("squeue --noheader --states=all --partition=spare --format='%i %r'").stdout
+    return [Job(cluster, line.split()[0]) for line in listed.splitlines() if "BadConstraints" not in line]
 
 
 def requested(job, number):
@@ -73,10 +73,12 @@ def assert_all_end(cluster, count):
     wait_until(lambda: all(spare.state() in ENDED for spare in spares), "the spare jobs to end")
 
 
+@pytest.mark.nodes(5)
 @pytest.mark.slurm_conf("CliFilterPlugins=lua", "SelectTypeParameters=CR_Core_Memory", "DefMemPerNode=100")
 def test_drains_wait_for_spares_that_preempt_other_work_and_end_with_the_job(cluster, light_reference):
     load_plugin(cluster)
-    cluster.scontrol("update", "nodename=n[1-4]", "availablefeatures=fast", "activefeatures=fast")
+    cluster.drain("n5")
+    cluster.scontrol("update", "nodename=n[1-5]", "availablefeatures=fast", "activefeatures=fast")
     others = [cluster.sbatch("sleep 600", "-plow", "-c4", f"--nodelist={node}") for node in ("n3", "n4")]
     shape = ["--gpus=2", "--mem=900", "--constraint=fast", "--account=vision", "--time=90"]
     job = start(
@@ -144,7 +146,8 @@ def test_a_failure_waits_for_a_spare_and_so_does_that_spares_cancellation(cluste
     a = recover_by_the_queue(job, lambda: job.agent("n2").kill(signal.SIGKILL))
     second, b = joined(job, 2)
     job.fail_by(requested(job, 1).cancel)
-    assert job.wait() == "COMPLETED"
+    assert job.wait() == ("FAILED" if srun else "COMPLETED")  # The user's srun reports the killed task.
+    assert job.events("job_ended")[0]["status"] == 0
 
     assert job.nodes_in("node_lost") == ["n2", a]
     assert job.recoveries() == [("live_swap", [1], [a]), ("live_swap", [1], [b])]
