@@ -112,7 +112,7 @@ def test_a_fingerprint_sees_any_one_value_and_a_change_of_places(dtype, offset):
 
 def inventory(**holdings):
     nodes = {name: SimpleNamespace(name=name, is_gone=False) for name in holdings}
-    job = SimpleNamespace(nodes=nodes, seats=[p.Seat(0, 0, 1, 3, 3)], stale_seats=set())
+    job = SimpleNamespace(nodes=nodes, seats=[p.Seat(0, 0, 1, 3, 3)], stale_seats=set(), doubt=None)
     job.coverage = lambda: m.Coverage("live")
     return Inventory(job, holdings)
 
@@ -137,7 +137,8 @@ def test_a_snapshot_is_whole_with_any_replica_and_the_log_names_what_is_lost():
         ("aaab", "    ", "ab", [3, 5, 1, 2]),
         ("aabb", "xyxy", "", [2, 3, 0, 1]),
         ("aaaa", "xyxz", "", [2, 3, 0, 1]),
-        ("aab", "xxy", "", [1, 0, 0]),
+        ("aabb", "xxyy", "", [2, 3, 0, 1]),
+        ("aaa", "xxy", "", [1, 0, 0]),
         ("a", "x", "ab", [2]),
         ("a", "x", "", [None]),
     ],
