@@ -2,6 +2,7 @@
 
 import base64
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -238,6 +239,15 @@ def test_a_spare_that_joins_a_job_of_one_node_keeps_copies_of_its_state(cluster,
     job.assert_exact(light_reference)
 
 
+def kill_outright(cluster):
+    """All of the main job's processes, before any of them can notice."""
+    processes = [*cluster.processes("n1"), *cluster.processes("n2")]
+    for signum in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            with suppress(ProcessLookupError):
+                process.kill(signum)
+
+
 def end_by(cluster, job, how):
     if how == "scancel":
         job.cancel()
@@ -246,10 +256,9 @@ def end_by(cluster, job, how):
     elif how == "time_limit":
         cluster.scontrol("update", f"jobid={job.id}", "endtime=now+1")
     else:
-        job.cancel("--signal=KILL", "--full")
+        kill_outright(cluster)
 
 
-@pytest.mark.nodes(3)
 @pytest.mark.parametrize(
     ("how", "srun"),
     [
@@ -262,8 +271,10 @@ def end_by(cluster, job, how):
     ],
 )
 def test_a_training_and_a_pending_spare_job_end_when_slurm_ends_the_job(cluster, how, srun):
+    cluster.drain("n4")
     open_partition(cluster)
-    job = start(cluster, f"{srun} {NO_SPARES}", "--time=30")
+    # After a release, Slurm 22.05 would not let the test change the job's time limit.
+    job = start(cluster, f"{srun} {NO_SPARES}", "--time=30", settings={"slurm": {"release_drained": False}})
     job.drain("n2")
     training, pending = requested(job, 1), requested(job, 2)
     assert (training.state(), pending.state()) == ("RUNNING", "PENDING")
@@ -272,8 +283,8 @@ def test_a_training_and_a_pending_spare_job_end_when_slurm_ends_the_job(cluster,
 
     assert_all_end(cluster, 2)
     assert pending.state() == "CANCELLED" and cluster.processes("n3") == []
-    ended = {"scancel": "CANCELLED", "requeue": "PENDING", "time_limit": "TIMEOUT", "sigkill": "CANCELLED"}
-    wait_until(lambda: job.state() in (ended[how], "FAILED"), "the job to end")
+    ended = {"scancel": "CANCELLED", "requeue": "PENDING", "time_limit": "TIMEOUT", "sigkill": "FAILED"}
+    wait_until(lambda: job.state() == ended[how], "the job to end")
 
 
 @pytest.mark.long
@@ -294,8 +305,8 @@ def test_a_job_without_its_batch_host_still_gets_spares_and_ends_them(cluster, l
 def test_a_spare_job_that_starts_after_the_job_was_killed_outright_ends_at_once(cluster):
     job = start(cluster)
     late = requested(job, 1)
-    job.cancel("--signal=KILL", "--full")
-    job.wait()
+    kill_outright(cluster)
+    assert job.wait() == "FAILED"
     assert late.state() == "PENDING"
 
     open_partition(cluster)
