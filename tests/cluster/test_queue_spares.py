@@ -259,15 +259,12 @@ def end_by(cluster, job, how):
         kill_outright(cluster)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("how", "srun"),
     [
-        pytest.param("scancel", "", id="scancel"),
-        pytest.param("scancel", USERS_SRUN, id="scancel_srun", marks=pytest.mark.long),
-        *(
-            pytest.param(how, "", id=how, marks=pytest.mark.long)
-            for how in ("requeue", "time_limit", "sigkill")
-        ),
+        *(pytest.param(how, "", id=how) for how in ("scancel", "requeue", "time_limit", "sigkill")),
+        pytest.param("scancel", USERS_SRUN, id="scancel_srun"),
     ],
 )
 def test_a_training_and_a_pending_spare_job_end_when_slurm_ends_the_job(cluster, how, srun):
