@@ -166,3 +166,27 @@ def test_stragglers(action, expected):
     (said,) = reasons(events, "health_signal")
     assert said == "n2: its ranks compute for 0.2 s in a step, and their peers for 0.11 s"
     assert moves(events) == expected
+
+
+def test_a_doubt_outlives_the_coordinator_whose_gpu_raised_it():
+    def step_returned_to(*commands):
+        events = run("run 6", "corrupt n1 2", *commands)
+        return re.search(r"at step (\d+)", reasons(events, "recovery_finished")[-1])[1]
+
+    assert step_returned_to("run 0.05", "crash n1") == step_returned_to()
+
+
+def test_a_check_that_fails_wherever_the_ranks_are_stops_moving_them():
+    under_load = [
+        each for node in ("n1", "n2") * 2 for each in (f"sicken {node} check", "run 5", f"heal {node}")
+    ]
+    events = run("run 2", *under_load, shape="seats=1 spares=1")
+    assert moves(events) == ["n1 -> n2", "n2 -> n1"]
+    assert "has followed its ranks from n1 and n2" in reasons(events, "health_widespread")[0]
+
+
+def test_the_script_is_not_blamed_when_most_of_its_gpus_are_gone():
+    faults = ("sicken n1 gpu_lost", "sicken n2 gpu_lost", "run 3", "fail_script n1")
+    events = run("run 3", *faults, shape="seats=2 spares=2")
+    assert len(reasons(events, "node_set_aside")) == 2
+    assert events[-1] == ("job_ended", "all ranks finished")

@@ -34,6 +34,8 @@ class HealthLink:
         self._crew: Crew | None = None
         self._upheld: dict[Key, Finding] = {}
         self._benched: list[str] = []
+        self._failed_gpus: set[str] = set()
+        """These stay benched after their event has expired."""
         self._provenance = Provenance()
         self._taint: p.Taint | None = None
         self._tainting_gpus: set[str] = set()
@@ -78,9 +80,11 @@ class HealthLink:
         findings, gaps = self._findings(), self._watcher.gaps()
         if not self._settings.log_only:
             self._note_taints(findings, [each for each in self._crew.workers if not each.is_tentative])
-            self._replace_gpus(
-                self._crew.gpus, {each.subject for each in findings if each.is_of_gpu and each.acts}
-            )
+            self._failed_gpus |= {
+                each.subject for each in findings if each.is_of_gpu and each.action == "fail"
+            }
+            sick = {each.subject for each in findings if each.is_of_gpu and each.acts}
+            self._replace_gpus(self._crew.gpus, sick | self._failed_gpus)
         gpus = self._watcher.gpu_source.gpus or ()
         health = p.Health(
             findings=tuple(self._in_context(each, self._crew) for each in findings),

@@ -13,7 +13,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher.network.connection import PeerIsGone, dial
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.election import Ballot, decide
+from torchpass_launcher.rendezvous.election import Ballot, decide, succession
 from torchpass_launcher.report.run_dir import RunDir
 
 _INTERVAL = 0.05
@@ -57,16 +57,7 @@ class RollCall:
                 now, is_dead = time.monotonic(), _result(probes[last.node]) == "gone"
                 ballot = Ballot(last, votes, now - began, now - silent_since, is_dead, self._timeout)
                 if members := decide(ballot, self._node):
-                    claim = p.Claim(
-                        term,
-                        self._node,
-                        self._addresses,
-                        term,
-                        members,
-                        last.seats,
-                        last.holders,
-                        last.models,
-                    )
+                    claim = succession(last, self._node, self._addresses, members)
                     await asyncio.to_thread(self._run.claim, claim)
                     continue
                 await asyncio.sleep(_INTERVAL)

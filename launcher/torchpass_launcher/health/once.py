@@ -18,6 +18,8 @@ from torchpass_launcher.health.watcher import Watcher
 _DEADLINE = 45.0
 _LONGEST_SUSTAIN = 20.0
 _LONGEST_INTERVAL = 2.0
+# In so short a look, a hot room or a power cap would condemn every busy node.
+_PASSING = ("hw_slowdown", "temperature", "temperature_trend")
 
 
 def condemnations(settings: Settings) -> list[str]:
@@ -40,13 +42,15 @@ def condemnations(settings: Settings) -> list[str]:
     watcher.start()
     wait_for_looks(0.0)
     # A rate takes two looks, and a check that fails must do so twice.
-    first = {finding.key for finding in watcher.findings()}
+    first = {*watcher.suspected(), *(finding.topic for finding in watcher.findings())}
     wait_for_looks(time.monotonic())
     while watcher.suspected() and time.monotonic() < deadline:
         looked.wait(deadline - time.monotonic())
         looked.clear()
     found = [
-        each for each in watcher.findings() if each.acts and (each.signal != "check" or each.key in first)
+        each
+        for each in watcher.findings()
+        if each.acts and each.signal not in _PASSING and (each.signal != "check" or each.topic in first)
     ]
     return [] if health.log_only else [each.text for each in sorted(found, key=lambda each: each.urgency)]
 

@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.rendezvous import protocol as p
 
 PRESUMED_LOST = 1.2
@@ -66,3 +69,9 @@ def _is_closed(ballot: Ballot, supporters: tuple[str, ...]) -> bool:
     if ballot.open_for <= max(ballot.window, ballot.presumed_lost if leaves_out_others else 0.0):
         return False
     return ballot.coordinator_is_dead or ballot.silent_for > ballot.presumed_lost + ballot.window
+
+
+def succession(last: p.Claim, node: str, addresses: tuple[Address, ...], members: tuple[str, ...]) -> p.Claim:
+    """The winner's claim. All that the last one knew of the job carries over."""
+    term = last.term + 1
+    return replace(last, term=term, node=node, addresses=addresses, since=term, members=members)

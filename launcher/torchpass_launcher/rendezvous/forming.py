@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import health, health_log, queue_spares, wording, workers
+from torchpass_launcher.rendezvous import health, health_log, wording, workers
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Fault, Job, Node
 from torchpass_launcher.rendezvous.waiting import Procedure, wait_for_claims
@@ -78,7 +78,7 @@ def rejoin(job: Job) -> Procedure[None]:
     for node in job.present():
         job.echo(node)
         if not node.hello.is_rejoining:
-            queue_spares.welcome(job, node)
+            job.welcome(node)
     job.send(job.present(), m.Cancel(job.begin_attempt()))
     workers.order_stop(
         job, [node for node in job.present() if node.has_workers and not node.seat], signal.SIGKILL

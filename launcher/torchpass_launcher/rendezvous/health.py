@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from torchpass_launcher.health.findings import Finding
 from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import health_log, wording
+from torchpass_launcher.rendezvous import health_log, trails, wording
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Failure, Fault, Job, Node
 from torchpass_launcher.rendezvous.waiting import Procedure
@@ -34,7 +34,7 @@ def take_report(job: Job, node: Node, report: p.Health) -> None:
 
 def take_straggler(job: Job, node: Node, finding: Finding) -> None:
     """Only the coordinator sees this one, and never on most nodes."""
-    if finding.acts and finding.key not in node.verdicts:
+    if finding.acts and finding.key not in node.verdicts and not trails.is_following(job, node, finding):
         _uphold(job, node, finding)
     elif not finding.acts:
         health_log.tell_once(job, node, finding)
@@ -112,19 +112,24 @@ def _topics(node: Node) -> set[str]:
 
 
 def _is_excused(job: Job, finding: Finding) -> bool:
-    """No program and no room causes an uncorrected error."""
+    """No program and no room causes an uncorrected error. Nor is a script to blame for a GPU that is gone."""
+    if job.failure and finding.signal in ("gpu_lost", "gpu_reset"):
+        return False
     return finding.tainted_since is None and job.now < job.widespread_until.get(finding.topic, 0.0)
 
 
 def _is_due(job: Job, node: Node, finding: Finding, at_launch: bool) -> bool:
-    if at_launch or finding.tainted_since is not None:
+    # A node from the queue costs nothing to turn away, and would otherwise be given ranks first.
+    if at_launch or finding.tainted_since is not None or (node.hello.spare_job and not node.seat):
         return not _is_excused(job, finding)
     hold = _EVENT_SPREAD if finding.action == "fail" and finding.is_of_gpu else _spread(job)
-    return job.now >= node.found_at[finding.key] + hold and not _is_excused(job, finding)
+    is_due = job.now >= node.found_at[finding.key] + hold and not _is_excused(job, finding)
+    return is_due and not trails.is_following(job, node, finding)
 
 
 def _uphold(job: Job, node: Node, finding: Finding) -> None:
     node.verdicts[finding.key] = finding
+    trails.note(job, node, finding)
     _diagnose(job, node)
     job.send([node], p.Uphold(replace(finding, is_upheld=True)))
     if job.seats:

@@ -134,7 +134,10 @@ class Job:
         self.widespread_until: dict[str, float] = {}
         self.unexplained: dict[str, str] = {}
         self.times_told: Counter[str] = Counter()
-        self._taints: list[tuple[int, p.Taint]] = []
+        self._taints = list(claim.taints)
+        self.trails = {trail.seat: trail for trail in claim.trails}
+        self.has_started_over = claim.has_started_over
+        self.trail_seen_at: dict[int, float] = {}
         self.loop_ends: dict[int, set[str]] = {}
         self.save_at: float | None = None
         self.lead = 0.0
@@ -184,7 +187,19 @@ class Job:
         holders = tuple(seated.get(seat.index, "") for seat in self.seats)
         since = self._since if node == self.host else self.term + 1
         models = tuple(map(self.model_of, self.seats))
-        return p.Claim(self.term + 1, node, addresses, since, members, self.seats, holders, models)
+        return p.Claim(
+            self.term + 1,
+            node,
+            addresses,
+            since,
+            members,
+            self.seats,
+            holders,
+            models,
+            (*self._taints,),
+            (*self.trails.values(),),
+            self.has_started_over,
+        )
 
     def renew_claim(self, claim: p.Claim) -> None:
         self.term, self.members, self.holders = claim.term, claim.members, claim.holders
@@ -207,6 +222,11 @@ class Job:
         if node.beat:
             lease = 0.0 if self.is_rejoining or self.has_overslept else self.lease
             self.send([node], p.Beat(node.beat.sent_at, lease))
+
+    def welcome(self, latecomer: Node) -> None:
+        """As a guardian it takes copies only of a generation that it knows. This precedes any other order."""
+        if self.generation and not self.is_rejoining:
+            self.send([latecomer], m.Commit(self.generation, None, is_member=False))
 
     def vacant(self) -> list[p.Seat]:
         taken = {node.seat.index for node in self.nodes.values() if node.seat}
@@ -237,6 +257,7 @@ class Job:
             *(each for each in self._taints if each[0] == self.generation),
             (self.generation, taint),
         ]
+        self.renew_claim(self.next_claim(self.host))
 
     def doubt(self, boundary: m.Boundary) -> str:
         """Why that snapshot must not be used, if so."""

@@ -6,7 +6,7 @@ network only one can make that claim, and a node that is left out of it stops fo
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import forming, health, queue_spares
+from torchpass_launcher.rendezvous import forming, health
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Failure, Job, Node
 
@@ -40,8 +40,9 @@ def join(job: Job, hello: p.Hello) -> bool:
     job.attempt = max(job.attempt, standing.attempt)
     job.generation = max(job.generation, standing.generation)
     job.restarts = max(job.restarts, standing.restarts)
+    if is_late:
+        job.welcome(node)
     if is_late and hello.spare_job:
-        queue_spares.welcome(job, node)
         reason = f"{node.name} has joined as a spare, in job {hello.spare_job.id}"
         log = f"{job.plan.state_dir}/{node.name}.log"
         job.log(

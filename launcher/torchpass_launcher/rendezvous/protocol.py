@@ -120,6 +120,14 @@ class Hello(Message, frozen=True):
     spare_job: SpareJob | None = None
 
 
+class Trail(Struct, frozen=True):
+    """The nodes that one seat's ranks have left, one after another, for the same health signal."""
+
+    seat: int
+    topic: str
+    nodes: tuple[str, ...]
+
+
 class Claim(Struct, frozen=True):
     """One term: who coordinates, and who belongs to the job. It is a file in the state directory."""
 
@@ -134,6 +142,11 @@ class Claim(Struct, frozen=True):
     """Who had each seat, for naming a node that is gone."""
     models: tuple[str, ...] = ()
     """Of each seat's GPUs."""
+    taints: tuple[tuple[int, Taint], ...] = ()
+    """Each with its generation. The node that reported one may be lost next."""
+    trails: tuple[Trail, ...] = ()
+    has_started_over: bool = False
+    """Since it was resumed. The stored snapshot then belongs to a run that this one need not repeat."""
 
 
 class Beat(Message, frozen=True):

@@ -5,7 +5,6 @@ import signal
 
 from msgspec.structs import replace
 
-from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import placement, wording
 from torchpass_launcher.rendezvous import protocol as p
@@ -34,12 +33,6 @@ def review(job: Job) -> None:
     has_changed = not state.wish or replace(state.wish, may_submit=wish.may_submit) != wish
     if has_changed or (job.now >= state.ask_at and (wish.wanted or wish.present or state.coming)):
         _send(job, wish)
-
-
-def welcome(job: Job, node: Node) -> None:
-    """As a guardian it takes copies only of a generation that it knows. This must precede any other order."""
-    if node.hello.spare_job and job.generation and not job.is_rejoining:
-        job.send([node], m.Commit(job.generation, None, is_member=False))
 
 
 def learn_flags(job: Job) -> Procedure[None]:

@@ -73,7 +73,8 @@ class Recovery:
             return (yield from storing.give_up_allocation(job, inventory, self._cause))
         self._phases.end("halt")
         self._no_swap = self._no_swap or self._obstacle_to_swap(scene)
-        if job.plan.resume and not (scene.mark or job.stale_seats or self._no_warm_restart):
+        may_load = job.plan.resume and not job.has_started_over
+        if may_load and not (scene.mark or job.stale_seats or self._no_warm_restart):
             scene = yield from self._fall_back_on_disk(scene)
         if scene.mark and not self._no_swap:
             yield from self._swap(scene, scene.mark)

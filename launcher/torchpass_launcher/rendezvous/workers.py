@@ -53,6 +53,9 @@ def start(
 
 def start_afresh(job: Job) -> Procedure[None]:
     """All ranks run the script from the top."""
+    if job.plan.resume and not job.has_started_over:
+        job.has_started_over = True
+        job.renew_claim(job.next_claim(job.host))
     commit((yield from _start_all(job, "fresh", None)), None)
     job.stale_seats.clear()
     job.needs_start, job.started_at = False, job.now

@@ -17,6 +17,7 @@ __all__ = ["JobFacts", "cancel", "lacks_no_kill", "read_facts", "requeue"]
 # the future. So `now` would not do: this many seconds must outlast the job's exit and the epilog.
 _RESTART_DELAY = 15
 _COLUMNS = ["JobID", "BatchFlag", "Requeue", "StartTime", "EndTime", "PreemptTime", "BatchHost"]
+_HOLDING_NODES = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "CONFIGURING")
 _STAGE_COLUMNS = ["State", "RestartCnt", "Reason"]
 
 
@@ -32,7 +33,7 @@ def read_facts(job_id: str, env: Mapping[str, str]) -> JobFacts:
         own_restarts = env.get("SLURM_RESTART_COUNT") or "0"
         is_requeued = restarts != own_restarts
         # A spare job can outlive this run, and see the job's next one.
-        is_running = state == "RUNNING" and int(restarts) <= int(own_restarts)
+        is_running = state in _HOLDING_NODES and int(restarts) <= int(own_restarts)
         is_evicted = is_preempted or is_requeued or reason != "None"
         return JobFacts(
             seconds_left=max(0.0, int(end) - time.time()) if end.isdecimal() else None,

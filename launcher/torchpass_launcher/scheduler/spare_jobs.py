@@ -5,6 +5,7 @@ Slurm has it, under a name that is the run's own. Marks in the run's directory a
 
 import math
 import os
+import re
 import shlex
 import time
 from contextlib import suppress
@@ -22,6 +23,7 @@ _NEEDED_TO_START = (
     *("HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "LOGNAME", "PATH", "USER"),
     *("PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE", "SLURM_CONF", "SLURM_CONF_SERVER"),
 )
+_NO_ANSWER = re.compile("gave no answer|Unable to contact slurm controller|timed out")
 _SUBMISSION_TIME = commands.DEADLINE + 15
 
 
@@ -68,6 +70,8 @@ class SpareJobs:
             try:
                 submitted = self._submit(ticket, facts.seconds_left, [job.host for job in present + coming])
             except SchedulerError as error:
+                if _NO_ANSWER.search(str(error)):
+                    raise
                 refusal = str(error)
         return SparesReport(
             coming=(*(job.id for job in coming), *filter(None, [submitted])),

@@ -182,7 +182,7 @@ class Agent:
             ballot = election.Ballot(last, votes, world.now - began, silence, is_dead, self._timeout)
             if not (members := election.decide(ballot, self.name)):
                 return
-            world.claim(p.Claim(term, self.name, (), term, members, last.seats, last.holders, last.models))
+            world.claim(election.succession(last, self.name, (), members))
         if self.name in world.claims[term].members:
             self.follow(world.claims[term])
         else:
