@@ -28,20 +28,19 @@ def test_a_failed_gpus_rank_moves_to_the_nodes_spare_gpu_and_no_other_rank_moves
 
 @pytest.mark.long
 def test_a_job_outlives_a_whole_switch(make_cluster, reference):
-    switches = "SwitchName=a Nodes=n[1-2]\nSwitchName=b Nodes=n[3-6]\nSwitchName=top Switches=a,b\n"
+    switches = "SwitchName=a Nodes=n[1-2,5-6]\nSwitchName=b Nodes=n[3-4]\nSwitchName=top Switches=a,b\n"
     cluster = make_cluster(nodes=6, conf="TopologyPlugin=topology/tree", files={"topology.conf": switches})
     batch_script = "torchpass-run --spares 2 $SCRIPT"
     job = SlurmTraining(
         cluster,
         batch_script,
-        "--batch=n6",
         script="layouts.py",
         features="fsdp2",
         holds=[4],
         world_size=4,
         settings=QUICK_HEARTBEAT,
     )
-    job.fail_by(lambda: [cluster.crash(node) for node in ("n1", "n2")])
-    job.finish()
-    assert job.recoveries() == [("live_swap", [0, 1], ["n5", "n6"])]
+    job.fail_by(lambda: [cluster.crash(node) for node in ("n3", "n4")])
+    assert job.finish() == "COMPLETED"
+    assert job.recoveries() == [("live_swap", [2, 3], ["n5", "n6"])]
     job.assert_exact(reference("fsdp2", "layouts.py", 4))

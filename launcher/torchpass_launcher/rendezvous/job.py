@@ -1,7 +1,7 @@
 """The coordinator's picture of the job, and the ways to act on it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -182,7 +182,8 @@ class Job:
         return [node for _, node in sorted(seated, key=lambda pair: pair[0])]
 
     def next_claim(self, node: str, addresses: tuple[m.Address, ...] = ()) -> p.Claim:
-        members = tuple(each.name for each in self.present())
+        # A tied roll call goes to the side with the first of these.
+        members = tuple(each.name for each in sorted(self.present(), key=self._place_of()))
         seated = {each.seat.index: each.name for each in self.training() if each.seat}
         holders = tuple(seated.get(seat.index, "") for seat in self.seats)
         since = self._since if node == self.host else self.term + 1
@@ -242,10 +243,15 @@ class Job:
 
     def spares(self, leaver: Node | None = None) -> list[Node]:
         """The best first. With a leaver, those that can take its ranks."""
-        order = {name: number for number, name in enumerate(self.plan.nodes or self.nodes)}
+        place_of = self._place_of()
         free = [node for node in self.nodes.values() if node.is_free]
-        free.sort(key=lambda node: (node.setbacks, node.has_left, order.get(node.name, len(order))))
+        free.sort(key=lambda node: (node.setbacks, node.has_left, place_of(node)))
         return placement.best_first(free, leaver.health.model, leaver) if leaver else free
+
+    def _place_of(self) -> Callable[[Node], int]:
+        """In Slurm's order; else in that of joining."""
+        order = {name: number for number, name in enumerate(self.plan.nodes or self.nodes)}
+        return lambda node: order.get(node.name, len(order))
 
     def model_of(self, seat: p.Seat) -> str:
         """Of the GPUs that it has trained on. A successor may never have met the node that had them."""
