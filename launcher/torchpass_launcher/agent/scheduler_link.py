@@ -110,8 +110,9 @@ class SchedulerLink:
                 facts = await asyncio.to_thread(self._scheduler.facts)
                 if facts.is_ending or not facts.batch_host:
                     return False
-                flags = await asyncio.to_thread(self._scheduler.poll, [facts.batch_host])
-                if any(flag.kind == "down" for flag in flags.values()):
+                # Asked about one node alone, sinfo 22.05 may show a down one as mixed.
+                flags = await asyncio.to_thread(self._scheduler.poll, self._assignment.watched)
+                if facts.batch_host in flags and flags[facts.batch_host].kind == "down":
                     return True
                 await asyncio.sleep(self._assignment.settings.slurm.poll_interval)
         return False
