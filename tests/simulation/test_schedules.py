@@ -8,7 +8,23 @@ from torchpass_launcher.rendezvous.inventory import Inventory
 from torchpass_launcher.rendezvous.job import Job, Node
 
 SEEDS = range(1500)
-ONCE_FAILED = (2019, 2603, -3266, 3338, 3740, 4277, 4877, 5257, 11535, 11715, 19359)
+ONCE_FAILED = (
+    2019,
+    2603,
+    -3266,
+    3338,
+    3740,
+    4277,
+    4877,
+    5257,
+    11535,
+    11715,
+    19359,
+    21519,
+    28992,
+    33003,
+    72905,
+)
 
 
 def test_invariants_hold_on_every_rung():

@@ -41,8 +41,8 @@ class Memory:
     def keep(self, rank: int, mark: m.Mark, piece: Piece, is_copy: bool = False) -> Held:
         held = self._snapshots.setdefault(rank, {})
         kept = held[mark.boundary] = Held(mark, piece, is_copy, read_needs(piece.descriptor))
-        if len(held) > BUFFERS:
-            del held[min(held)]
+        if len(held) > BUFFERS:  # A recovery may fetch one that is older than all that are here.
+            del held[min(held.keys() - {mark.boundary})]
         if is_copy and len(held) == BUFFERS:
             self._drop_copies_before(min(held))
         return kept

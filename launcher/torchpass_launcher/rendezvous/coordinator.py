@@ -63,6 +63,10 @@ class Coordinator:
 
     def _end(self, ending: lifecycle.Ending) -> None:
         job, self.has_ended = self.job, True
+        for asked in self._requests:
+            job.actions.append(
+                e.Answer(asked.ticket, p.Outcome(1, "the job has ended or changed hands first"))
+            )
         if isinstance(ending, p.HandOver):
             job.actions.append(e.Resign(ending))
             return

@@ -79,10 +79,10 @@ def rejoin(job: Job) -> Procedure[None]:
         job.echo(node)
         if not node.hello.is_rejoining:
             job.welcome(node)
-    job.send(job.present(), m.Cancel(job.begin_attempt()))
-    workers.order_stop(
-        job, [node for node in job.present() if node.has_workers and not node.seat], signal.SIGKILL
-    )
+    # A leaver that is still paused must not be told to go on, not even for a moment.
+    unseated = [node for node in job.present() if node.has_workers and not node.seat]
+    job.send([node for node in job.present() if node not in unseated], m.Cancel(job.begin_attempt()))
+    workers.order_stop(job, unseated, signal.SIGKILL)
     for node in holders.values():
         if not (job.faults or (node.standing.is_settled and node.standing.generation == job.generation)):
             job.faults.append(Fault("the coordinator", 0, "lost", "in the middle of a change"))

@@ -12,7 +12,10 @@ from torchpass_launcher.rendezvous.job import Job, Node
 
 
 def assign(job: Job) -> None:
-    for node, guardian in choose(job.training(), job.spares()).items():
+    # A lone node is better guarded by a spare that may not train than by none.
+    unfit = [node for node in job.present() if not (node.seat or node.is_being_released)]
+    spares = job.spares() or (unfit if len(job.seats) == 1 else [])
+    for node, guardian in choose(job.training(), spares).items():
         addresses = guardian.addresses if guardian else ()
         if addresses != node.guardian:
             node.guardian = addresses

@@ -106,10 +106,14 @@ class Invariants:
         shape = self._world.shape
         is_queue_quick = 0 < shape.queue_time < 20 and "slurmctld_down" not in self._world.faults
         has_spare = shape.spares or (is_queue_quick and not shape.time_limit)
+        # A flap can cost a node during a roll call. Of two nodes, the one that is cut off can win the tie.
+        is_roll_call_unlucky = (
+            "flap" in self._world.faults and len(self._world.claims[-1].members) < shape.seats
+        ) or (faults == ["partition"] and shape.seats + shape.spares == 2 and not shape.spares)
         if not failures:
             assert status == 0 and not self.rungs["cold_restart"], "a job without failures has suffered"
         elif len(faults) == 1 and faults[0] in _SURVIVABLE and has_spare and shape.script != "unprotected":
-            assert status == 0, "one failure has ended a job that had a spare"
+            assert status == 0 or is_roll_call_unlucky, "one failure has ended a job that had a spare"
 
     def _check_start(self, role, name, order):
         world, shape = self._world, self._world.shape

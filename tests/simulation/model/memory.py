@@ -15,7 +15,7 @@ class Memory:
         held = self.snapshots.setdefault(rank, {})
         held[step] = origin
         if len(held) > _BUFFERS:
-            del held[min(held)]
+            del held[min(held.keys() - {step})]
 
     def has(self, want):
         if want.boundary is None:
