@@ -190,3 +190,10 @@ def test_the_script_is_not_blamed_when_most_of_its_gpus_are_gone():
     events = run("run 3", *faults, shape="seats=2 spares=2")
     assert len(reasons(events, "node_set_aside")) == 2
     assert events[-1] == ("job_ended", "all ranks finished")
+
+
+def test_a_signal_is_told_once_whenever_it_comes_around_a_hand_over():
+    for delay in range(150, 400, 2):
+        events = run("run 3", "migrate n1 n4", f"run {delay / 100}", "sicken n2 xid_31")
+        assert reasons(events, "coordinator_changed")
+        assert reasons(events, "health_signal") == ["n2: GPU 0 shows xid_31"], delay

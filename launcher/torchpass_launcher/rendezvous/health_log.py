@@ -15,8 +15,7 @@ def tell_of_launch(job: Job) -> None:
 
 
 def tell_news(job: Job, node: Node) -> None:
-    """What a node brings to a new coordinator, the old one has told."""
-    for gap in node.health.gaps:
+    for gap in node.health.gaps:  # One that a node brings to a new coordinator, the old one has told.
         if job.is_news(gap) and not job.is_rejoining:
             (job.log if node.health.has_gpus else job.note)("health_unwatched", gap, node=node.name)
     for finding in node.health.findings:
@@ -25,12 +24,13 @@ def tell_news(job: Job, node: Node) -> None:
 
 
 def tell_once(job: Job, node: Node, finding: Finding) -> None:
-    if job.is_news(f"{node.name} {finding.key}") and not job.is_rejoining:
+    if (key := f"{node.name} {finding.key}") not in job.told:
+        job.told[key] = None
         _tell(job, node, finding)
 
 
 def tell_verdict(job: Job, node: Node, finding: Finding) -> None:
-    job.is_news(f"{node.name} {finding.key}")
+    job.told[f"{node.name} {finding.key}"] = None
     if job.settings.health.log_only:
         would = "be treated as failed" if finding.action == "fail" else "hold no ranks"
         _tell(job, node, finding, f". Without health.log_only it would {would}")

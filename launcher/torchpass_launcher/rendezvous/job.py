@@ -16,6 +16,7 @@ from torchpass_launcher.rendezvous.strikes import Strikes
 from torchpass_launcher.scheduler.interface import NodeFlag
 
 LEVELS: tuple[m.Level, ...] = get_args(m.Level)
+_FINDINGS_HANDED_OVER = 500
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,7 @@ class Job:
         self._taints = list(claim.taints)
         self.trails = {trail.seat: trail for trail in claim.trails}
         self.has_started_over = claim.has_started_over
+        self.told = dict.fromkeys(claim.told)
         self.trail_seen_at: dict[int, float] = {}
         self.loop_ends: dict[int, set[str]] = {}
         self.save_at: float | None = None
@@ -200,6 +202,7 @@ class Job:
             (*self._taints,),
             (*self.trails.values(),),
             self.has_started_over,
+            tuple(self.told)[-_FINDINGS_HANDED_OVER:],
         )
 
     def renew_claim(self, claim: p.Claim) -> None:

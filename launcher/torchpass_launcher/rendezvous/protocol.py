@@ -147,6 +147,8 @@ class Claim(Struct, frozen=True):
     trails: tuple[Trail, ...] = ()
     has_started_over: bool = False
     """Since it was resumed. The stored snapshot then belongs to a run that this one need not repeat."""
+    told: tuple[str, ...] = ()
+    """The latest findings that are in the record."""
 
 
 class Beat(Message, frozen=True):
