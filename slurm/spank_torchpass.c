@@ -51,7 +51,7 @@ int slurm_spank_init_post_opt(spank_t spank, int argc, char **argv)
     if (!getenv(ASKED_NODES)) {
         slurm_error("torchpass: no spares were added, since this site's cli_filter.lua does not call "
                     "torchpass.lua. Tell its admins; meanwhile raise --nodes and use torchpass-run --spares.");
-        return -1;
+        exit(1); /* Slurm passes over the errors of an optional plugin. */
     }
     for (size_t i = 0; i < sizeof handed_down / sizeof *handed_down; i++) {
         unsetenv(handed_down[i]);

@@ -130,7 +130,8 @@ def test_after_a_requeue_every_rank_is_a_replacement(cluster):
 
     cluster.run(["scontrol", "requeue", job.id])
     job.wait_for(lambda: job.state() == "PENDING", "the job to be back in the queue")
-    cluster.run(["scontrol", "update", f"jobid={job.id}", "starttime=now"])
+    # In the second of the requeue itself, the node would take the new credential for the revoked one.
+    cluster.run(["scontrol", "update", f"jobid={job.id}", "starttime=now+2"])
 
     assert job.wait() == "COMPLETED"
     assert job.lines("replacement ") == ["replacement False", "replacement True"]

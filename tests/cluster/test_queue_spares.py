@@ -166,7 +166,7 @@ def test_a_failure_that_waits_in_vain_requeues_and_leaves_no_spare_job(cluster, 
     job.let_go()
     job.wait_for(lambda: job.field("Restarts") == "1" and job.state() != "COMPLETING", "the requeue")
     assert pending.state() == "CANCELLED"
-    cluster.run(["scontrol", "update", f"jobid={job.id}", "starttime=now"], user="root", check=False)
+    cluster.run(["scontrol", "update", f"jobid={job.id}", "starttime=now+2"], user="root", check=False)
     requested(job, 2)
     assert job.finish() == "COMPLETED"
 

@@ -36,7 +36,7 @@ def steps(job, event_name):
 def start_again_now(job):
     """As an admin who would not wait out Slurm's delay. The job may have started by itself."""
     job.wait_for(lambda: job.field("Restarts") == "1" and job.state() != "COMPLETING", "the requeue")
-    job.cluster.run(["scontrol", "update", f"jobid={job.id}", "starttime=now"], user="root", check=False)
+    job.cluster.run(["scontrol", "update", f"jobid={job.id}", "starttime=now+2"], user="root", check=False)
 
 
 def resume_in_new_job(job, flags):
