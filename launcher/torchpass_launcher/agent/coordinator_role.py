@@ -124,7 +124,7 @@ class CoordinatorRole:
         await _briefly(self._scheduler.wait_for_spares_arranged())
         self._scheduler.tell_launcher(finish.outcome)
         end, own = p.End(finish.outcome.status, finish.outcome.reason), self._claim.node
-        if await self._is_orphaned(finish.members) and not await self._scheduler.is_ending():
+        if await self._has_lost_batch_script(finish.members) and not await self._scheduler.is_ending():
             # This agent is the last, since it has to end the allocation: nothing else would.
             for name, connection in self._agents.items():
                 connection.send(end) if name != own else None
@@ -139,7 +139,7 @@ class CoordinatorRole:
                 self._console.say(f"cannot end the allocation ({refusal}); cancel the job by hand", "error")
         self._say_farewell(end)
 
-    async def _is_orphaned(self, members: tuple[str, ...]) -> bool:
+    async def _has_lost_batch_script(self, members: tuple[str, ...]) -> bool:
         """srun logs an error when it is probed, so it is not while its own node is still in the job."""
         hellos = [node.hello for node in self._machine.job.present() if node.name in members]
         has_srun = any(hello.is_users_task and hello.exit_hazard is not None for hello in hellos)
@@ -223,7 +223,7 @@ class CoordinatorRole:
         if not claim.seats or self._is_orphaned:
             return
         # Another claim may have found it out during this wait.
-        if await self._is_orphaned(claim.members) and not self._is_orphaned:
+        if await self._has_lost_batch_script(claim.members) and not self._is_orphaned:
             self._is_orphaned = True
             reason = (
                 f"the batch script's node is lost: the job's output goes on in {self._run.state_dir}/*.log"
