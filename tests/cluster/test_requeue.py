@@ -101,6 +101,7 @@ def test_requeues_are_bounded_and_the_sites_directory_holds_only_the_latest_snap
     assert not any(path.is_dir() and not path.is_symlink() for path in job.state_dir.glob("snapshots/*"))
 
 
+@pytest.mark.long
 def test_a_job_that_cannot_be_requeued_exits_75_with_the_flag_that_resumes_it(cluster, light_reference):
     job = SlurmTraining(cluster, NO_SPARES, "--no-requeue", holds=[6])
     job.wait_until_held()

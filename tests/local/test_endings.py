@@ -71,6 +71,7 @@ def test_a_rank_that_exits_0_while_peers_wait_on_it_ends_the_job_at_the_hang_tim
     assert our_lines(job.stderr)[-1].endswith("n1 waits in vain, after rank 1 had exited with status 0")
 
 
+@pytest.mark.long
 def test_the_coordinator_and_the_store_outlive_the_slowest_rank_which_is_never_taken_for_hung(
     start, tmp_path
 ):

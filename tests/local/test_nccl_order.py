@@ -73,12 +73,11 @@ def test_a_rank_between_two_steps_is_replaced_and_never_given_garbage(train, ref
     ("env", "recovery", "move", "cause"),
     [
         ({"TEST_NCCL_VERSION": "2.28.5"}, {}, "warm_restart", "NCCL 2.28.5 can hang or crash"),
-        pytest.param({}, {"live_swap": False}, "warm_restart", "recovery.live_swap", marks=pytest.mark.long),
-        pytest.param(
-            {"TEST_GPU_GENERATION": "9"}, {}, "live_swap", "NCCL_NVLS_ENABLE=0", marks=pytest.mark.long
-        ),
+        ({}, {"live_swap": False}, "warm_restart", "recovery.live_swap"),
+        ({"TEST_GPU_GENERATION": "9"}, {}, "live_swap", "NCCL_NVLS_ENABLE=0"),
     ],
 )
+@pytest.mark.long
 def test_where_an_abort_is_unsafe_all_ranks_restart(train, reference, tmp_path, env, recovery, move, cause):
     env = env | site_settings(tmp_path, recovery=recovery) | {"TEST_FAULTS": "0:6:forward:SIGKILL"}
     job = train(holds=[3], script=SCRIPT, env=env)

@@ -69,9 +69,8 @@ def test_gradients_that_fsdp_holds_back_make_a_boundary_unsafe(train, reference)
     job.results.assert_identical_but_for_repeats(reference(features, "layouts.py", 2), 1)
 
 
-@pytest.mark.parametrize(
-    "features", ["fsdp2 full_state", pytest.param("fsdp1 full_state", marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("features", ["fsdp2 full_state", "fsdp1 full_state"])
+@pytest.mark.long
 def test_a_save_function_that_gathers_is_told_what_to_register(train, reference, features):
     job = train(features, [1], "layouts.py", 2)
     job.wait_until_held()

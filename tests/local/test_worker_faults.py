@@ -115,6 +115,7 @@ def test_failures_outside_the_step_are_warm_restarts(train, reference):
     assert "Traceback" not in job.stderr
 
 
+@pytest.mark.long
 def test_a_failure_in_the_scripts_own_loop_is_a_warm_restart(train, reference):
     job = strike(train, "1:6:optimizer:SIGKILL", features="")
     (recovery,) = recovered(job, 1, ["warm_restart"])
