@@ -159,3 +159,32 @@ def test_a_missing_no_kill_and_too_little_memory_are_told_at_the_start(cluster, 
     assert "--snapshot-every 0" in memory
     assert move["rung"] == "live_swap"
     job.results.assert_identical_to(reference("range", "own_loop.py", world_size=2, **wide))
+
+
+@pytest.mark.long
+@pytest.mark.nodes(4)
+def test_faults_that_strike_during_a_recovery_and_during_a_move(cluster, reference):
+    faults = {"TEST_FAULTS": "0:2:forward:device 0:1:setup:SIGKILL 1:1:load:stall"}
+    job = SlurmTraining(
+        cluster,
+        "torchpass-run --spares 2 $SCRIPT",
+        script="train.py",
+        features="functions",
+        holds=[6],
+        env=faults,
+        settings=QUICK_HEARTBEAT,
+    )
+    job.wait_until_held()
+    cluster.drain("n2")
+    job.wait_for(lambda: job.results.strikes() == 3, "the spare to stall in the pause")
+
+    job.move_by(lambda: cluster.crash("n3"))
+    job.let_go()
+    job.wait_for_event("job_ended", status=0)
+
+    (recovery,) = job.events("recovery_finished")
+    assert [fault["kind"] for fault in recovery["faults"]] == ["device", "killed"]
+    assert job.recoveries() == [("live_swap", [0], [])]
+    assert [event["to"] for event in job.events("move_cancelled")] == ["n3"]
+    assert job.moves() == [("n2", "n4", "drain", "live_swap")]
+    job.assert_exact(reference("functions", world_size=2))
