@@ -92,14 +92,16 @@ class Freeing:
     def _free(self, order: m.Abort, is_free: threading.Event) -> None:
         with self._one_at_a_time:
             self.abandoning.give_up()
-            if self.uses_nccl and not (self._may_abort and not self._coverage.obstacle):
+            if self.uses_nccl and (self._coverage.obstacle or not self._may_abort):
                 is_free.set()
                 time.sleep(_TIME_TO_PARK)
                 is_stuck = self._gate.abort is order
             elif self.uses_nccl and not self.is_covered.wait(_TIME_BETWEEN_STEPS):
                 is_stuck = True
-            elif not (is_stuck := not self._end_communicators(nccl.abort)):
-                is_free.set()
+            else:
+                is_stuck = not self._end_communicators(nccl.abort)
+                if not is_stuck:
+                    is_free.set()
         if is_stuck:
             self._link.send(m.Stuck(order.attempt, is_in_collective=True))
 

@@ -4,7 +4,6 @@ Before its first backward pass a step waits until its snapshot is on a second no
 knows that all ranks can return to its start, and the two snapshots before it are no longer needed.
 """
 
-import functools
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchpass_hpc.comms.errors import classify
+from torchpass_hpc.hooks import call_before
 from torchpass_hpc.loop.agent_link import AgentLink, shorten
 from torchpass_hpc.loop.coverage import Coverage
 from torchpass_hpc.loop.gate import Gate
@@ -53,7 +53,7 @@ class Keeper:
         self._waited = 0.0
         self._since = time.monotonic()
         if self.every:
-            self._wait_before_backward()
+            call_before(torch.autograd, "backward", self.wait)
             register_optimizer_step_pre_hook(lambda *_: self._latest.hold_back() if self._latest else None)
 
     def is_due(self, finished: int, is_first: bool) -> bool:
@@ -181,14 +181,3 @@ class Keeper:
                 f"--snapshot-every {fitting} would fit, and redo up to {fitting} steps after a failure"
             )
             self._link.send(m.Notice(text, topic="slow snapshots"))
-
-    def _wait_before_backward(self) -> None:
-        backward = torch.autograd.backward
-
-        @functools.wraps(backward)
-        def wait_then_backward(*args: Any, **kwargs: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self.wait()
-            backward(*args, **kwargs)
-
-        torch.autograd.backward = wait_then_backward

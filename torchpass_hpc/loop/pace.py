@@ -3,7 +3,6 @@
 Whole steps take equally long on all ranks, since the fast ones wait for the slow in their collectives.
 """
 
-import functools
 import statistics
 import time
 from collections import deque
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.hooks import call_before
 from torchpass_hpc.loop.agent_link import AgentLink
 from torchpass_hpc.wire import messages as m
 
@@ -25,15 +25,7 @@ class Pace:
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
         self._timer: _Timer | None = None
         self._due_at = 0.0
-        backward = torch.autograd.backward
-
-        @functools.wraps(backward)
-        def stop_then_backward(*args: Any, **kwargs: Any) -> None:
-            if not torch.compiler.is_compiling() and self._timer:
-                self._timer.stop()
-            backward(*args, **kwargs)
-
-        torch.autograd.backward = stop_then_backward
+        call_before(torch.autograd, "backward", lambda: self._timer.stop() if self._timer else None)
 
     def begin_step(self) -> None:
         if self._timer and self._timer.is_stopped:

@@ -4,11 +4,11 @@ import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import torch
 
 from torchpass_hpc.comms import intercept
+from torchpass_hpc.hooks import call_before
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.state.instances import Instances
 
@@ -40,11 +40,4 @@ def is_inside(module: torch.nn.Module) -> bool:
 
 def _refuse_at(name: str, module: ModuleType) -> None:
     """Refused at the all-gather itself, FSDP1 would take its empty buffer for the weights from then on."""
-    function = getattr(module, name)
-
-    @functools.wraps(function)
-    def refuse_or_call(*args: Any, **kwargs: Any) -> None:
-        intercept.refuse_if_forbidden("an all-gather of FSDP's parameters")
-        function(*args, **kwargs)
-
-    setattr(module, name, refuse_or_call)
+    call_before(module, name, lambda: intercept.refuse_if_forbidden("an all-gather of FSDP's parameters"))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.hooks import call_before
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.parallel import dtensor, fsdp1
 from torchpass_hpc.parallel.ddp import DdpWrappers, WrapperState
@@ -76,12 +77,4 @@ def _rule_out_symmetric_memory(on_obstacle: Callable[[str], None], module: Any) 
 
 def _rule_out(holder: object, name: str, obstacle: str, on_obstacle: Callable[[str], None]) -> None:
     """No live swap once that function has been called."""
-    function = getattr(holder, name)
-
-    @functools.wraps(function)
-    def note_and_call(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            on_obstacle(obstacle)
-        return function(*args, **kwargs)
-
-    setattr(holder, name, note_and_call)
+    call_before(holder, name, lambda: on_obstacle(obstacle))

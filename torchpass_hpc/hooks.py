@@ -1,0 +1,20 @@
+"""Gets a word in before one of torch's functions runs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def call_before(holder: object, name: str, callback: Callable[[], None]) -> None:
+    """The latest callback goes first. The compiler, which could not trace one, sees none."""
+    function = getattr(holder, name)
+
+    @functools.wraps(function)
+    def call_back_first(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            callback()
+        return function(*args, **kwargs)
+
+    setattr(holder, name, call_back_first)
