@@ -188,3 +188,27 @@ def test_faults_that_strike_during_a_recovery_and_during_a_move(cluster, referen
     assert [event["to"] for event in job.events("move_cancelled")] == ["n3"]
     assert job.moves() == [("n2", "n4", "drain", "live_swap")]
     job.assert_exact(reference("functions", world_size=2))
+
+
+@pytest.mark.long
+def test_a_rank_hangs_outside_a_collective_and_a_leaver_dies_in_its_move(cluster, reference):
+    job = SlurmTraining(
+        cluster,
+        script="train.py",
+        features="functions",
+        holds=[6],
+        env={"TEST_FAULTS": "0:2:forward:stall 1:1:load:stall"},
+        settings=QUICK_HEARTBEAT | {"recovery": {"hang_timeout": 4}},
+    )
+    job.wait_until_held()
+    cluster.drain("n2")
+    job.wait_for(lambda: job.results.strikes() == 2, "the spare to stall in the pause")
+
+    cluster.crash("n2")
+    job.let_go()
+    job.wait_for_event("job_ended", status=0)
+
+    assert job.recoveries() == [("live_swap", [0], []), ("live_swap", [1], ["n3"])]
+    assert "stacks of rank 0" in job.log("n1") and "stacks of rank 1" in job.log("n2")
+    assert (job.nodes_in("move_cancelled"), job.moves()) == (["n2"], [])
+    job.assert_exact(reference("functions", world_size=2))
