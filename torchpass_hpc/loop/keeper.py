@@ -14,6 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchpass_hpc.comms.errors import classify
+from torchpass_hpc.garbage import uncollected
 from torchpass_hpc.hooks import call_before
 from torchpass_hpc.loop.agent_link import AgentLink, shorten
 from torchpass_hpc.loop.coverage import Coverage
@@ -73,7 +74,8 @@ class Keeper:
         writer = self._free[-1]
         writer.restart()
         writer.overlaps = self._overlaps
-        fill(writer)
+        with uncollected():
+            fill(writer)
         self._latest = writer if writer.is_staged else None
         return writer
 

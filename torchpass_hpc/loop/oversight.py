@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchpass_hpc.garbage import uncollected
 from torchpass_hpc.state.parts import Parts
 
 if TYPE_CHECKING:
@@ -51,6 +52,10 @@ class Oversight:
                 variable = name if name in holders else holders[0]
                 self._registrations[name] = _Registration(caller.f_code, caller.f_lineno, variable, part)
 
+    def go_on_from(self, turns: int) -> None:
+        """The rank's last process has had the early looks, which would slow this one's first steps."""
+        self._series["step"] = _Series(turns)
+
     def note_turn(self, unit: str, loop: object = None, source: object = None) -> None:
         """Only two turns of one `loop` are compared: a head may set what it likes."""
         series = self._series.setdefault(unit, _Series())
@@ -58,7 +63,7 @@ class Oversight:
         is_first_of_pair = turn.bit_count() == 1
         if (is_first_of_pair or series.latest) and len(self._warned) < _MOST_WARNINGS:
             earlier, series.latest = series.latest if series.loop == loop else None, None
-            with suppress(Exception):  # Advice is not worth a job.
+            with suppress(Exception), uncollected():  # Advice is not worth a job.
                 from torchpass_hpc.transparent.unregistered import Look
 
                 look = Look(sys._getframe(), self._parts, source)

@@ -17,6 +17,8 @@ from torchpass_hpc.wire import messages as m
 
 _GAP = 0.25
 """Between two samples, so that short steps pay for few."""
+_REPORT_INTERVAL = 1.0
+"""Each report wakes the agent, which may take this rank's core."""
 _SAMPLES = 9
 
 
@@ -25,17 +27,20 @@ class Pace:
         self._link = link
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
         self._timer: _Timer | None = None
-        self._due_at = 0.0
+        self._due_at = self._report_due_at = 0.0
         call_before(torch.autograd, "backward", lambda: self._timer.stop() if self._timer else None)
 
     def begin_step(self) -> None:
+        now = time.monotonic()
         if self._timer and self._timer.is_stopped:
             if (seconds := self._timer.seconds()) is None:
                 return
             self._samples.append(seconds)
-            self._link.send(m.Pace(statistics.median(self._samples)))
+            if now >= self._report_due_at:
+                self._report_due_at = now + _REPORT_INTERVAL
+                self._link.send(m.Pace(statistics.median(self._samples)))
         self._timer = None
-        if (now := time.monotonic()) >= self._due_at:
+        if now >= self._due_at:
             self._due_at, self._timer = now + _GAP, _Timer()
 
 

@@ -197,6 +197,7 @@ class Rank:
         with takeover.guarded(), generators.preserved():
             if takeover.is_live:
                 self.reconnection.inherited = takeover.snapshot().load("late groups")
+                self.oversight.go_on_from(mark.finished)
             takeover.close()
             self.coverage.enter("live")
             if not self._await_commit(takeover.attempt, mark, reconnect=takeover.is_live):

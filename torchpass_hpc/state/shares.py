@@ -15,7 +15,7 @@ from torchpass_hpc.state.block import Block, aligned
 from torchpass_hpc.state.residents import Residents
 
 _MAX_SLICES = 8
-_CACHED_BYTES = 1 << 18
+_CACHED_BYTES = 1 << 20
 _SIZE = operator.attrgetter("size")
 
 
@@ -50,9 +50,9 @@ class Share:
             data = tensors.memory(on_host)
             for start in range(0, len(data), _CACHED_BYTES):
                 chunk = data[start : start + _CACHED_BYTES]
+                digest.update(chunk)
                 if into:
                     into.write(chunk, offset + start)
-                digest.update(chunk)
         return digest.digest()
 
 

@@ -1,6 +1,5 @@
 """All that the script's variables lead to, as one registered part."""
 
-import gc
 import importlib
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.garbage import uncollected
 from torchpass_hpc.parallel import fsdp2
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state.audit import Whole
@@ -186,13 +186,8 @@ class Program(Carrier):
     def _look(self, purpose: Purpose, is_passed_over: Callable[[Any], bool] | None = None) -> Encoder:
         encoder = Encoder(self._anchors, purpose)
         encoder.is_passed_over = is_passed_over
-        was_collecting = gc.isenabled()
-        gc.disable()  # The nodes hold no cycles, and making them would set off many collections.
-        try:
+        with uncollected():
             encoder.take(self._roots())
-        finally:
-            if was_collecting:
-                gc.enable()
         return encoder
 
     def _pack(self, encoder: Encoder) -> Tree:
