@@ -23,7 +23,9 @@ from torchpass_launcher.network.connection import Connection, dial
 _SIZE = struct.Struct("!Q")
 _CHECKSUM_BYTES = 8
 _PORTION = struct.Struct("!BB")
-_CHUNK = 1 << 19
+_CHUNK = 1 << 20
+_BATCHES_IN_A_BUFFER = 8
+"""An old kernel would wait for ever for a batch that the socket's buffer cannot hold."""
 _WORTH_A_THREAD = 1 << 18
 _WORTH_A_STREAM = 4 << 20
 _MOST_STREAMS = 64
@@ -60,7 +62,7 @@ async def send(connection: Connection, piece: Piece | None) -> None:
 
 async def receive(connection: Connection, reused: Piece | None = None) -> Piece:
     size = await _read_size(connection)
-    if reused and reused.size >= _WORTH_A_THREAD and not reused.mapped:
+    if reused and reused.size - len(reused.mapped or ()) >= _WORTH_A_THREAD:
         await asyncio.to_thread(reused.touch)
     piece = reused or Piece(shared_memory.create(), size)
     piece.size = size
@@ -142,7 +144,7 @@ def _chunks(size: int, number: int, count: int) -> Iterator[tuple[int, int]]:
 
 def _send(sock: socket.socket, piece: Piece) -> None:
     checksum, size = xxhash.xxh3_64(), piece.size
-    with sock, mmap.mmap(piece.descriptor, size, prot=mmap.PROT_READ) as memory, memoryview(memory) as view:
+    with sock:
         sock.settimeout(_STALL_TIMEOUT)
         sock.sendall(_SIZE.pack(size))
         number, count = 0, 1
@@ -150,11 +152,14 @@ def _send(sock: socket.socket, piece: Piece) -> None:
             number, count = _PORTION.unpack(_fill(sock, memoryview(bytearray(_PORTION.size))))
         if number >= count:
             raise WireError("there is no such stream")
-        for start, end in _chunks(size, number, count):
-            with view[start:end] as chunk:
-                checksum.update(chunk)
-            _send_pages(sock, piece, start, end)
-        sock.sendall(checksum.digest())
+        # Mapping all pages at once is quicker, if this stream is to read them all.
+        flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if count == 1 else 0)
+        with mmap.mmap(piece.descriptor, size, flags, mmap.PROT_READ) as memory, memoryview(memory) as view:
+            for start, end in _chunks(size, number, count):
+                with view[start:end] as chunk:
+                    checksum.update(chunk)
+                _send_pages(sock, piece, start, end)
+            sock.sendall(checksum.digest())
 
 
 def _send_pages(sock: socket.socket, piece: Piece, start: int, end: int) -> None:
@@ -179,24 +184,29 @@ def _receive(sock: socket.socket, piece: Piece, number: int, count: int) -> None
                 sock.sendall(_PORTION.pack(number, count))
             except OSError as error:
                 raise WireError(str(error)) from error
-        checksum, buffer = xxhash.xxh3_64(), memoryview(bytearray(_CHUNK))
+        checksum, buffer = xxhash.xxh3_64(), memoryview(bytearray())
         for start, end in _chunks(piece.size, number, count):
-            mapped = piece.mapped[start:end] if piece.mapped and end <= len(piece.mapped) else None
-            chunk = _fill(sock, mapped or buffer[: end - start])
-            checksum.update(chunk)
-            if not mapped:
-                shared_memory.write(piece.descriptor, chunk, start)
-        _check(_fill(sock, buffer[:_CHECKSUM_BYTES]), checksum.digest())
+            mapped = piece.mapped[start:end] if piece.mapped else buffer[:0]
+            if mapped:
+                checksum.update(_fill(sock, mapped))
+            if rest := end - start - len(mapped):
+                buffer = buffer if len(buffer) >= rest else memoryview(bytearray(rest))
+                checksum.update(_fill(sock, buffer[:rest]))
+                shared_memory.write(piece.descriptor, buffer[:rest], end - rest)
+        _check(_fill(sock, memoryview(bytearray(_CHECKSUM_BYTES))), checksum.digest())
 
 
 def _fill(sock: socket.socket, buffer: memoryview) -> memoryview:
-    filled = 0
-    while filled < len(buffer):
-        try:
-            count = sock.recv_into(buffer[filled:])
-        except OSError as error:
-            raise WireError(str(error)) from error
-        if not count:
-            raise WireError("the other node closed the connection")
-        filled += count
+    """Sleeps until much has come: to be woken for each packet costs more than the copy."""
+    filled, batch = 0, sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // _BATCHES_IN_A_BUFFER
+    try:
+        while filled < len(buffer):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(batch, len(buffer) - filled))
+            if not (count := sock.recv_into(buffer[filled:])):
+                raise ConnectionError("the other node closed the connection")
+            filled += count
+    except OSError as error:
+        raise WireError(str(error)) from error
+    finally:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
     return buffer
