@@ -1,9 +1,10 @@
 """What protection costs a healthy step.
 
-The machine's speed drifts by more than that. So the jobs are all up at once, and take turns of a few steps.
+The machine's speed drifts by more than that. So the jobs are all up at once, and take turns of one step.
 """
 
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,9 +19,9 @@ from benchmarks.run import Run
 ROWS = {"ddp": 1, "hsdp": 2, "fsdp2": 1}
 """With the ranks of a node. HSDP needs two to shard among."""
 
-_TURN = 4
-_ROUNDS_PER_REPEAT = 5
-_WARM_UP_TURNS = 2
+_ROUNDS_PER_REPEAT = 80
+_TOY_ROUNDS = 5
+_WARM_UP_TURNS = 10
 
 
 def measure(bench: Bench, rows: list[str]) -> Iterator[tuple[str, dict]]:
@@ -29,8 +30,8 @@ def measure(bench: Bench, rows: list[str]) -> Iterator[tuple[str, dict]]:
 
 
 def _measure(bench: Bench, layout: str, per_node: int) -> dict:
-    rounds = max(1, bench.repeats * _ROUNDS_PER_REPEAT // per_node)
-    workload = bench.workload(_TURN * (_WARM_UP_TURNS + rounds + 1), layout=layout, turn=_TURN)
+    rounds = _TOY_ROUNDS if bench.is_toy else bench.repeats * _ROUNDS_PER_REPEAT // per_node
+    workload = bench.workload(_WARM_UP_TURNS + rounds + 1, layout=layout, turn=1)
     contestants = {
         "torchrun": systems.torchrun(per_node),
         "snapshots": systems.torchpass("", per_node),
@@ -45,16 +46,14 @@ def _measure(bench: Bench, layout: str, per_node: int) -> dict:
         runs[name].take_turn()
     agents = {name: _agents(run) for name, run in runs.items()}
     step, boundary, agent_time = defaultdict(list), defaultdict(list), defaultdict(list)
-    for _, name in interleaved(list(runs), rounds):
+    for number, name in interleaved(list(runs), rounds):
         run, before = runs[name], _cpu_time(agents[name])
-        steps = run.take_turn()
-        finished = run.finished_at()
-        # A turn's first step only warms the caches up again.
-        step[name].append((finished[steps[-1]] - finished[steps[0]]) / (_TURN - 1))
-        boundary[name].append(
-            statistics.mean(n["boundary"] for n in run.notes("step") if n["step"] in steps[1:])
-        )
-        agent_time[name].append((_cpu_time(agents[name]) - before) / _TURN)
+        began = run.release(until=_WARM_UP_TURNS + number + 1)
+        run.wait_at_turn()
+        notes = run.notes("step")[-run.ranks :]
+        step[name].append(max(note["time"] for note in notes) - began)
+        boundary[name].append(statistics.mean(note["boundary"] for note in notes))
+        agent_time[name].append(_cpu_time(agents[name]) - before)
     _check(runs)
     return {
         name: {
@@ -94,4 +93,9 @@ def _agents(run: Run) -> list[psutil.Process]:
 
 def _cpu_time(processes: list[psutil.Process]) -> float:
     """One of Slurm's commands that was running as they were listed has gone by now."""
-    return sum(sum(process.cpu_times()[:2]) for process in processes if process.is_running())
+    return sum(time.clock_gettime(_cpu_clock(process.pid)) for process in processes if process.is_running())
+
+
+def _cpu_clock(pid: int) -> int:
+    """As clock_getcpuclockid gives it. /proc counts in ticks of 10 ms."""
+    return ~pid << 3 | 2

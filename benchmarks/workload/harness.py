@@ -37,7 +37,8 @@ def note(kind: str, rank: int, **details: object) -> None:
 
 
 def wait_for_turn(step: int, rank: int, optimizer: torch.optim.Optimizer) -> None:
-    if ARGS.turn and step % ARGS.turn == 0 and step >= int((ARGS.out / "until").read_text()):
+    """Before the boundary of `step`, so that a turn pays for its own snapshots and for no others."""
+    if ARGS.turn and step % ARGS.turn == 0 and int((ARGS.out / "until").read_text()) <= step < ARGS.steps:
         held = [each for parameter, state in optimizer.state.items() for each in (parameter, *state.values())]
         note("waiting", rank, step=step, state_bytes=sum(gpt.local(each).nbytes for each in held))
         with open(ARGS.out / f"turn{rank}", "rb", buffering=0) as turns:

@@ -43,16 +43,17 @@ def main() -> None:
     optimizer = gpt.optimizer_for(model)
     tp.register(model=model, optimizer=optimizer)
     first = 0 if tp.is_replacement() else harness.resume(net, optimizer)
+    harness.wait_for_turn(first, rank, optimizer)
     left_at = time.perf_counter()
     for step in tp.steps(range(first, ARGS.steps)):
         with tp.step():
             boundary = time.perf_counter() - left_at
-            harness.wait_for_turn(step, rank, optimizer)
             loss = model(gpt.batch(step, rank, ARGS.tokens))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             harness.end_step(step, rank, net, optimizer, loss=loss.item(), boundary=boundary)
+            harness.wait_for_turn(step + 1, rank, optimizer)
             left_at = time.perf_counter()
     harness.finish(rank, net)
     dist.destroy_process_group()

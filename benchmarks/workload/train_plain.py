@@ -14,15 +14,16 @@ def main() -> None:
     rank, net = dist.get_rank(), gpt.GPT(ARGS.width, ARGS.layers)
     model = torch.nn.parallel.DistributedDataParallel(net)
     optimizer = gpt.optimizer_for(model)
+    harness.wait_for_turn(0, rank, optimizer)
     left_at = time.perf_counter()
     for step in range(ARGS.steps):
         boundary = time.perf_counter() - left_at
-        harness.wait_for_turn(step, rank, optimizer)
         loss = model(gpt.batch(step, rank, ARGS.tokens))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         harness.end_step(step, rank, net, optimizer, loss=loss.item(), boundary=boundary)
+        harness.wait_for_turn(step + 1, rank, optimizer)
         left_at = time.perf_counter()
     harness.finish(rank, net)
     dist.destroy_process_group()
