@@ -37,14 +37,14 @@ def frame(message: msgspec.Struct) -> bytes:
     return LENGTH.pack(len(body)) + body
 
 
-def body_size(header: bytes) -> int:
-    size: int = LENGTH.unpack(header)[0]
+def body_size(start: bytes | bytearray) -> int:
+    size: int = LENGTH.unpack_from(start)[0]
     if size > MAX_FRAME:
         raise WireError(f"a message of {size} bytes; the limit is {MAX_FRAME}")
     return size
 
 
-def decode(decoder: msgspec.msgpack.Decoder[Any], body: bytes) -> Any:
+def decode(decoder: msgspec.msgpack.Decoder[Any], body: bytes | bytearray) -> Any:
     try:
         return decoder.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, OverflowError) as error:

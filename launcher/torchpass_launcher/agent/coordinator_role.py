@@ -160,7 +160,8 @@ class CoordinatorRole:
 
     async def _has_lost_batch_script(self, members: tuple[str, ...]) -> bool:
         """srun logs an error when it is probed, so it is not while its own node is still in the job."""
-        hellos = [node.hello for node in self._machine.job.present() if node.name in members]
+        named = set(members)
+        hellos = [node.hello for node in self._machine.job.present() if node.name in named]
         has_srun = any(hello.is_users_task and hello.exit_hazard is not None for hello in hellos)
         if has_srun and self._assignment.scheduler == "slurm":
             return False

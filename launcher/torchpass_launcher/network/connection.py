@@ -55,14 +55,13 @@ class Connection:
         self.write(framing.frame(message))
 
     def write(self, data: bytes) -> None:
-        is_waiting = bool(self._backlog)
-        self._backlog += data
+        if self._backlog:
+            self._backlog += data
+        elif (sent := self._push(data)) < len(data):
+            self._backlog += memoryview(data)[sent:]
+            self._loop.add_writer(self.socket.fileno(), self._push_more)
         if len(self._backlog) > _MAX_BACKLOG:
             self.hang_up()
-        elif not is_waiting:
-            self._push()
-            if self._backlog:
-                self._loop.add_writer(self.socket, self._push_more)
 
     async def flush(self, timeout: float) -> None:
         """Closing would drop what the socket has not taken yet."""
@@ -83,35 +82,26 @@ class Connection:
 
         def take() -> None:
             try:
-                unread.extend(self._read_ahead())
+                unread.extend(self._take(_READ_AHEAD))
                 while len(unread) >= header and not ended.done():
-                    end = header + framing.body_size(bytes(unread[:header]))
+                    end = header + framing.body_size(unread)
                     if len(unread) < end:
                         return
-                    message = framing.decode(decoder, bytes(unread[header:end]))
+                    message = framing.decode(decoder, unread[header:end])
                     del unread[:end]
                     on_message(message)
             except Exception as error:
                 if not ended.done():
                     ended.set_exception(error)
 
-        self._loop.add_reader(self.socket, take)
-        try:
-            await ended
-        finally:
-            if self.socket.fileno() >= 0:
-                self._loop.remove_reader(self.socket)
+        await self._watch(take, ended)
 
     async def read(self, size: int) -> bytes:
-        data = bytearray()
+        data = bytearray(self._take(size))
         while len(data) < size:
-            try:
-                chunk = await self._loop.sock_recv(self.socket, size - len(data))
-            except OSError as error:
-                raise WireError(str(error)) from error
-            if not chunk:
-                raise WireError("the connection was closed")
-            data += chunk
+            is_ready: asyncio.Future[None] = self._loop.create_future()
+            await self._watch(functools.partial(_settle, is_ready), is_ready)
+            data += self._take(size - len(data))
         return bytes(data)
 
     def expire_after(self, seconds: float) -> None:
@@ -129,34 +119,46 @@ class Connection:
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        if self.socket.fileno() >= 0:
-            self._loop.remove_reader(self.socket)
-            self._loop.remove_writer(self.socket)
+        if (descriptor := self.socket.fileno()) >= 0:
+            self._loop.remove_reader(descriptor)
+            if self._backlog:
+                self._loop.remove_writer(descriptor)
             self.socket.close()
 
-    def _read_ahead(self) -> bytes:
+    async def _watch(self, on_readable: Callable[[], None], until: "asyncio.Future[None]") -> None:
+        # Given the socket itself, the loop would spell out its addresses for an error that it then drops.
+        self._loop.add_reader(self.socket.fileno(), on_readable)
         try:
-            chunk = self.socket.recv(_READ_AHEAD)
+            await until
+        finally:
+            if (descriptor := self.socket.fileno()) >= 0:
+                self._loop.remove_reader(descriptor)
+
+    def _take(self, most: int) -> bytes:
+        """What has come, which may be nothing."""
+        try:
+            chunk = self.socket.recv(most)
         except BlockingIOError:
             return b""
         except OSError as error:
             raise WireError(str(error)) from error
-        if not chunk:
+        if most and not chunk:
             raise WireError("the connection was closed")
         return chunk
 
-    def _push(self) -> None:
+    def _push(self, data: bytes | bytearray) -> int:
+        """How much of it is done with. On a broken connection, that is all."""
         try:
-            del self._backlog[: self.socket.send(self._backlog, socket.MSG_NOSIGNAL)]
+            return self.socket.send(data, socket.MSG_NOSIGNAL)
         except BlockingIOError:
-            return
+            return 0
         except OSError:
-            self._backlog.clear()
+            return len(data)
 
     def _push_more(self) -> None:
-        self._push()
+        del self._backlog[: self._push(self._backlog)]
         if not self._backlog:
-            self._loop.remove_writer(self.socket)
+            self._loop.remove_writer(self.socket.fileno())
 
 
 async def dial(addresses: Sequence[Address], secret: bytes) -> Connection:
@@ -180,11 +182,15 @@ async def serve(
     async def session(sock: socket.socket) -> None:
         with suppress(OSError, asyncio.TimeoutError), sock:
             connection = Connection(sock)
+            # `wait_for` would cost a task, and a new coordinator lets in all nodes at once.
+            expiry = asyncio.get_running_loop().call_later(_HANDSHAKE_TIMEOUT, connection.hang_up)
             try:
-                await asyncio.wait_for(_challenge(connection, secret), _HANDSHAKE_TIMEOUT)
+                await _challenge(connection, secret)
+                expiry.cancel()
                 await handle(connection)
                 await connection.flush(_HANDSHAKE_TIMEOUT)
             finally:
+                expiry.cancel()
                 connection.close()
 
     while True:
@@ -213,10 +219,9 @@ async def _dial(address: Address, secret: bytes) -> Connection:
 async def _challenge(connection: Connection, secret: bytes) -> None:
     ours = secrets.token_bytes(framing.NONCE_BYTES)
     connection.write(framing.GREETING + ours)
-    theirs = await connection.read(framing.NONCE_BYTES)
-    framing.check_proof(
-        await connection.read(framing.PROOF_BYTES), framing.proof(secret, b"client", ours, theirs)
-    )
+    answer = await connection.read(framing.NONCE_BYTES + framing.PROOF_BYTES)
+    theirs, proof = answer[: framing.NONCE_BYTES], answer[framing.NONCE_BYTES :]
+    framing.check_proof(proof, framing.proof(secret, b"client", ours, theirs))
     connection.write(framing.proof(secret, b"server", ours, theirs))
 
 
@@ -229,6 +234,11 @@ async def _respond(connection: Connection, secret: bytes) -> None:
     framing.check_proof(
         await connection.read(framing.PROOF_BYTES), framing.proof(secret, b"server", theirs, ours)
     )
+
+
+def _settle(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 @functools.cache

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import Struct
+
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.scheduler.interface import JobFacts as JobFacts
 from torchpass_launcher.scheduler.interface import NodeFlag, SparesReport, SparesWish
@@ -14,8 +16,9 @@ class Joined:
     hello: p.Hello
 
 
-@dataclass(frozen=True)
-class Heard:
+class Heard(Struct, frozen=True):
+    """This and `Send` come several times for each node, and a Struct is made much more quickly."""
+
     node: str
     message: p.FromAgent
 
@@ -90,8 +93,7 @@ Event = (
 )
 
 
-@dataclass(frozen=True)
-class Send:
+class Send(Struct, frozen=True):
     node: str
     message: p.ToAgent
 

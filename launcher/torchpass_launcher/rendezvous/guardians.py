@@ -19,6 +19,11 @@ def assign(job: Job) -> None:
     # Nodes that have only spoken first would pair off, and send their whole state elsewhere a moment later.
     known = job.kinships if len(job.kinships) == len(job.seats) else {}
     training = {node: known.get(node.seat.index, "") for node in job.training() if node.seat}
+    # This runs at every tick, and the choice is dear.
+    basis = (list(training.items()), spares, job.host_address)
+    if basis == job.guarding_basis:
+        return
+    job.guarding_basis = basis
     for node, guardian in choose(training, spares).items():
         addresses = guardian.addresses if guardian else ()
         if addresses != node.guardian:

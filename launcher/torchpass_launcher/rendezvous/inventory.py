@@ -17,18 +17,39 @@ class _Shelf:
         self.stocks = stocks
         self.heads: dict[int, str] = {}
         """The first node that holds each."""
-        self.shares: dict[str, list[str]] = {}
         self.needs: dict[int, tuple[str, ...]] = {}
+        self.shares: set[str] = set()
+        self._holders: dict[str, list[str]] = {}
         for name, stock in reversed(list(stocks.items())):
             self.heads.update(dict.fromkeys(stock.heads, name))
-        for name, stock in stocks.items():
-            for key in stock.shares:
-                self.shares.setdefault(key, []).append(name)
+            self.shares.update(stock.shares)
+        self._short: set[int] = set()
+        """The ranks that need a share which nobody holds."""
+        for stock in stocks.values():
             for needs, ranks in stock.needs.items():
                 self.needs.update(dict.fromkeys(ranks, needs))
+                (self._short.difference_update if self.shares.issuperset(needs) else self._short.update)(
+                    ranks
+                )
 
     def is_whole(self, rank: int) -> bool:
-        return rank in self.heads and all(map(self.shares.__contains__, self.needs[rank]))
+        return rank in self.heads and rank not in self._short
+
+    def holders(self, share: str) -> list[str]:
+        if not self._holders:
+            for name, stock in self.stocks.items():
+                for key in stock.shares:
+                    self._holders.setdefault(key, []).append(name)
+        return self._holders[share]
+
+    def is_all_on(self, name: str, ranks: Iterable[int]) -> bool:
+        """A quick look, which is enough for most nodes of a large job."""
+        stock = self.stocks.get(name)
+        return bool(
+            stock
+            and all(map(stock.heads.__contains__, ranks))
+            and all(map(stock.shares.__contains__, itertools.chain(*stock.needs)))
+        )
 
     def size_on(self, name: str, want: p.Want) -> int | None:
         """None if that node lacks it."""
@@ -101,13 +122,16 @@ class Inventory:
     def holder(self, want: p.Want, turn: int = 0) -> Node:
         """Successive turns spread the load over a share's replicas."""
         shelf = self._shelf(want.boundary)
-        names = shelf.shares[want.share] if want.share else [shelf.heads[want.rank]]
+        names = shelf.holders(want.share) if want.share else [shelf.heads[want.rank]]
         return self._job.nodes[names[turn % len(names)]]
 
     def deliver(self, attempt: Attempt, wants: Mapping[str, list[p.Want]]) -> Procedure[list[p.Fetched]]:
         """Brings each node what it wants and lacks."""
         job, fetching, turns = self._job, [], itertools.count()
         for name, wanted in wants.items():
+            boundary, *others = {want.boundary for want in wanted} or {None}
+            if not others and self._shelf(boundary).is_all_on(name, [want.rank for want in wanted]):
+                continue
             sources = tuple(
                 p.Source(
                     want,

@@ -143,6 +143,8 @@ class Job:
         """Their ranks have trained on without snapshots."""
         self.kinships: dict[int, str] = {}
         """By seat, so that a replacement has its guardian and its ward before it has taken a snapshot."""
+        self.guarding_basis: object = None
+        """All that the guardians were last chosen by."""
         self.homes: dict[int, Node] = {}
         """Who had each seat last."""
         self._models = dict(enumerate(claim.models))

@@ -115,23 +115,24 @@ class RunDir:
         return outcome
 
     def answer_roll(self, term: int, node: str, addresses: tuple[Address, ...]) -> None:
-        self._publish(f"roll.{term}.{node}", msgspec.json.encode(addresses))
+        """In a directory of its own, since every voter lists this one for the latest claim."""
+        (self.path / f"roll.{term}").mkdir(0o700, exist_ok=True)
+        self._publish(f"roll.{term}/answer@{node}", msgspec.json.encode(addresses))
 
     def roll_addresses(self, term: int, node: str) -> tuple[Address, ...]:
-        return self.kept(f"roll.{term}.{node}", tuple[Address, ...]) or ()
+        return self.kept(f"roll.{term}/answer@{node}", tuple[Address, ...]) or ()
 
     def vote(self, term: int, node: str, choice: str, earlier: str) -> None:
         """In the file's name, so that one listing counts all votes."""
+        ballot = f"roll.{term}/vote@{node}@"
         if earlier:
-            os.replace(
-                self.path / f"vote.{term}@{node}@{earlier}", self.path / f"vote.{term}@{node}@{choice}"
-            )
+            os.replace(self.path / f"{ballot}{earlier}", self.path / f"{ballot}{choice}")
         else:
-            self._publish(f"vote.{term}@{node}@{choice}", b"")
+            self._publish(f"{ballot}{choice}", b"")
 
     def votes(self, term: int) -> dict[str, str]:
-        ballots = (path.name.split("@") for path in self.path.glob(f"vote.{term}@*"))
-        return {node: choice for _, node, choice in ballots}
+        ballots = (name.split("@") for name in os.listdir(self.path / f"roll.{term}"))
+        return {words[1]: words[2] for words in ballots if words[0] == "vote"}
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -145,7 +146,7 @@ class RunDir:
 
     def _publish(self, name: str, content: bytes) -> bool:
         """A link is exclusive even over NFS, and shows readers all of the file or none."""
-        draft = draft_file(self.path)
+        draft = draft_file((self.path / name).parent)
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(content)
@@ -157,8 +158,9 @@ class RunDir:
         return True
 
     def _read(self, name: str) -> bytes | None:
+        file = self.path / name
         try:
-            os.close(os.open(self.path, os.O_DIRECTORY))  # Makes NFS forget that the name was missing.
-            return (self.path / name).read_bytes()
+            os.close(os.open(file.parent, os.O_DIRECTORY))  # Makes NFS forget that the name was missing.
+            return file.read_bytes()
         except OSError:
             return None
