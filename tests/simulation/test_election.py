@@ -1,4 +1,4 @@
-"""The heartbeat timeout is 10 s here: a roll call's window is 5 s, and a node is presumed lost after 12 s."""
+"""The heartbeat timeout is 10 s here: a roll call's window is 5 s, and a node is presumed lost after 11 s."""
 
 import pytest
 
@@ -21,8 +21,9 @@ def test_a_dead_coordinator_does_not_count_towards_the_majority():
     assert winners("ab", "bb", 0.1, 0.1, is_dead=True) == {"b": "b"}
 
 
-def test_a_majority_waits_until_a_silent_coordinator_has_frozen_its_workers():
-    assert winners("abc", "bb cb", 0.1, 3.0) == {}
+@pytest.mark.parametrize(("silent_for", "expected"), [(9.9, {}), (10.1, {"b": "bc"})])
+def test_a_majority_waits_until_a_silent_coordinator_has_frozen_its_workers(silent_for, expected):
+    assert winners("abc", "bb cb", 0.1, silent_for) == expected
 
 
 def test_a_coordinator_that_votes_with_the_majority_stays_a_member():

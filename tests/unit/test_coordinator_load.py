@@ -115,6 +115,16 @@ def test_an_agent_knocks_after_an_outage_but_not_at_a_busy_coordinator(is_acknow
     assert knock.call_count == (0 if is_acknowledged else 3)
 
 
+def test_an_agent_leaves_a_silent_coordinator_after_one_timeout(mocker):
+    hang_up = mocker.patch.object(Connection, "hang_up")
+
+    async def main():
+        async with linked() as (uplink, _):
+            return [uplink.beat() or hang_up.called for _ in range(10)]
+
+    assert asyncio.run(main()) == [False] * 9 + [True]
+
+
 def test_what_the_peers_kernel_has_not_taken_is_unacknowledged():
     async def main():
         async with server(lambda _: asyncio.Event().wait()) as address:

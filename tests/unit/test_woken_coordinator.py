@@ -1,4 +1,4 @@
-"""A coordinator whose node has stood still may have been replaced meanwhile."""
+"""A coordinator whose node has stood still, or been cut off, may have been replaced meanwhile."""
 
 import pytest
 
@@ -13,11 +13,11 @@ SEAT = p.Seat(0, 0, 1, 1, 1)
 
 @pytest.fixture
 def handle():
-    """Feeds events to the coordinator on n1, in term 1, for which no time passes."""
+    """Feeds events to the coordinator on n1, in term 1, whose clock stands at `now`."""
     coordinator = Coordinator(Plan("job", 1, NODES), p.Claim(1, "n1", (), 1, NODES, (SEAT,), ("n1",)), 0.0)
 
-    def handle(*events):
-        return [action for event in events for action in coordinator.handle(event, 0.0)]
+    def handle(*events, now=0.0):
+        return [action for event in events for action in coordinator.handle(event, now)]
 
     for node in NODES:
         standing = p.Standing(SEAT if node == "n1" else None, generation=2, is_settled=True)
@@ -50,3 +50,21 @@ def test_it_claims_a_term_only_once_the_one_before_is_its_own(handle):
     assert terms(handle(beat(60.0), e.Disconnected("n2"), e.Disconnected("n3"))) == [2]
     assert terms(handle(e.Claimed(True))) == [3]
     assert handle(e.Claimed(False)) == [e.StandDown()]
+
+
+def test_its_own_lease_ends_on_time_however_old_the_last_tick_is(handle):
+    handle(e.Tick(), now=8.0)
+    assert leases(handle(beat(8.5), now=8.5)) == [0.5]
+
+
+def test_one_that_has_just_been_cut_off_leaves_a_hang_up_to_the_roll_call(handle):
+    handle(e.Tick(), now=9.5)
+    late_beats = [e.Heard(node, p.Beat(1.0)) for node in NODES]
+    handle(*late_beats, e.Tick(), now=9.8)
+    assert handle(e.Disconnected("n3"), now=9.9) == [e.StandDown()]
+
+
+def test_once_it_has_been_in_contact_for_a_while_a_hang_up_is_a_loss_again(handle):
+    handle(e.Tick(), now=6.0)
+    handle(*(e.Heard(node, p.Beat(1.0)) for node in NODES), now=11.0)
+    assert terms(handle(e.Disconnected("n3"), now=11.1)) == [2]

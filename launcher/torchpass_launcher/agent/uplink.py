@@ -10,7 +10,6 @@ from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.network.connection import Connection, dial
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.election import PRESUMED_LOST
 from torchpass_launcher.rendezvous.membership import BEATS_PER_TIMEOUT, LEASE
 
 _OVERDUE_BEATS = 2
@@ -87,10 +86,11 @@ class Uplink:
         if self._unanswered and not self._connection.is_acknowledged:
             self._has_stalled = True
         self._unanswered += 1
-        self._connection.send(p.Beat(time.monotonic()))
-        if self._unanswered > PRESUMED_LOST * BEATS_PER_TIMEOUT:
+        if self._unanswered >= BEATS_PER_TIMEOUT:
             self._connection.hang_up()
-        elif self._unanswered > _OVERDUE_BEATS and self._has_stalled:
+            return
+        self._connection.send(p.Beat(time.monotonic()))
+        if self._unanswered > _OVERDUE_BEATS and self._has_stalled:
             knock = asyncio.create_task(self._knock(self._address))
             self._knocks.add(knock)
             knock.add_done_callback(self._knocks.discard)

@@ -87,7 +87,7 @@ class Coordinator:
             case e.Joined(hello):
                 return membership.join(job, hello)
             case e.Disconnected(name) if name in job.nodes:
-                membership.lose(job, job.nodes[name], "its agent has gone")
+                membership.take_hang_up(job, job.nodes[name])
             case e.Tick():
                 membership.check_silence(job)
                 stragglers.review(job)

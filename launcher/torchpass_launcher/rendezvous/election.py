@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.rendezvous import protocol as p
 
-PRESUMED_LOST = 1.1
+_PRESUMED_LOST = 1.1
 """In heartbeat timeouts: by then a coordinator with a majority has fenced a silent node out."""
 _WINDOW = 0.5
 _LEAST_WINDOW = 2.0
@@ -33,7 +33,7 @@ class Ballot:
 
     @property
     def presumed_lost(self) -> float:
-        return PRESUMED_LOST * self.timeout
+        return _PRESUMED_LOST * self.timeout
 
 
 def decide(ballot: Ballot, node: str) -> tuple[str, ...]:
@@ -55,8 +55,9 @@ def decide(ballot: Ballot, node: str) -> tuple[str, ...]:
 
 
 def _coordinator_is_frozen(ballot: Ballot) -> bool:
+    """Its own lease is shorter than the timeout, and runs from when it last heard a majority."""
     has_stood_down = ballot.last.node in ballot.votes and ballot.open_for > ballot.window
-    return has_stood_down or ballot.silent_for > ballot.presumed_lost
+    return has_stood_down or ballot.silent_for > ballot.timeout
 
 
 def _is_closed(ballot: Ballot, supporters: tuple[str, ...]) -> bool:

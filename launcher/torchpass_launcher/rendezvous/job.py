@@ -134,7 +134,10 @@ class Job:
         self.is_deposed = False
         self.has_overslept = False
         """Its own node has stood still, and the others may have gone on without it."""
+        self.doubted_until = now
+        """A little longer than it has heard no majority."""
         self.lease = 0.0
+        self.lease_set_at = now
         self.lost: list[str] = []
         self.faults: list[Fault] = []
         self.strikes = Strikes()
@@ -246,7 +249,9 @@ class Job:
     def echo(self, node: Node) -> None:
         """No lease is given while an absent member may yet win the next term, or may have won it."""
         if node.beat:
-            lease = 0.0 if self.is_rejoining or self.has_overslept else self.lease
+            # A roll call gives up this node as soon as it may, so its own lease has no tick to spare.
+            age = self.now - self.lease_set_at if node.name == self.host else 0.0
+            lease = 0.0 if self.is_rejoining or self.has_overslept else max(0.0, self.lease - age)
             self.send([node], p.Beat(node.beat.sent_at, lease))
 
     def welcome(self, latecomer: Node) -> None:

@@ -98,13 +98,24 @@ def check_silence(job: Job) -> None:
     timeout, present = job.settings.heartbeat.timeout, job.present()
     silences = sorted(job.now - node.heard_at for node in present)
     of_majority = silences[len(silences) // 2] if silences and job.seats else 0.0
-    job.lease = max(0.0, LEASE * timeout - of_majority)
+    job.lease, job.lease_set_at = max(0.0, LEASE * timeout - of_majority), job.now
+    is_cut_off = of_majority > _IN_CONTACT * timeout
+    if is_cut_off:
+        job.doubted_until = job.now + _IN_CONTACT * timeout
     for node in present:
         if job.now - node.heard_at > timeout:
-            if of_majority > _IN_CONTACT * timeout:
+            if is_cut_off:
                 job.is_deposed = True
                 return
             lose(job, node, f"it has been silent for {timeout:g} s")
+
+
+def take_hang_up(job: Job, node: Node) -> None:
+    """If the coordinator has just been cut off, that node may live, and have left for a roll call."""
+    if job.now < job.doubted_until and not node.is_gone:
+        job.is_deposed = True
+    else:
+        lose(job, node, "its agent has gone")
 
 
 def out_of_contact(job: Job) -> list[Node]:

@@ -111,7 +111,7 @@ class Agent:
     def _beat(self):
         role = self._link.role
         self._unanswered += 1
-        if self._unanswered > election.PRESUMED_LOST * membership.BEATS_PER_TIMEOUT:
+        if self._unanswered >= membership.BEATS_PER_TIMEOUT:
             self.receive(HANG_UP)
         elif self._world.network.reaches(self.name, role.name):
             role.handle(e.Heard(self.name, p.Beat(self._world.now)))
