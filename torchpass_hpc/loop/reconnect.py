@@ -52,14 +52,17 @@ class Reconnection:
 
     def _connect(self, order: m.Connect) -> None:
         try:
-            generation = self._generation if order.late else Generation(order.attempt, order.store)
+            is_second_part = order.groups == "late"
+            generation = self._generation if is_second_part else Generation(order.attempt, order.store)
             if generation is None:
                 return
-            links = self._late().links if order.late else dict(self._groups.setup_links)
-            if order.late and any(link.uses("nccl") for link in links.values()):
+            late = self._late().links if order.groups != "early" else {}
+            if any(link.uses("nccl") for link in late.values()):
                 self._link.refuse(order.attempt, LATE_NCCL, restart_would_help=True)
                 return
-            generation.connect(links, self._link.welcome.rank)
+            if not is_second_part:
+                generation.connect(dict(self._groups.setup_links), self._link.welcome.rank)
+            generation.connect(late, self._link.welcome.rank)
         except Exception as error:
             self._link.refuse(order.attempt, f"cannot connect to its new peers: {describe(error)}")
             return

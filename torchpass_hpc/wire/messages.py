@@ -141,7 +141,7 @@ class Connect(Order, frozen=True):
     """Build new backends beside the old: the set-up's while training goes on, later groups' in the pause."""
 
     store: Address
-    late: bool
+    groups: Literal["early", "late", "all"]
 
 
 class Promise(Order, frozen=True):

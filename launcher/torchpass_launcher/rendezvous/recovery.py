@@ -263,9 +263,8 @@ class Recovery:
         job.send(training, m.Restore(attempt.number, mark.boundary))
         yield from attempt.gather(training, m.Restored, timeout, "load the state")
         self._phases.end("restore")
-        for late in (False, True):
-            job.send(training, m.Connect(attempt.number, store, late))
-            yield from attempt.gather(training, m.Connected, timeout, "connect")
+        job.send(training, m.Connect(attempt.number, store, "all"))
+        yield from attempt.gather(training, m.Connected, timeout, "connect")
         yield from self._resume(attempt, mark)
         self._report(
             "live_swap", mark, "", sorted(rank for ranks in replaced.values() for rank in ranks), fetched

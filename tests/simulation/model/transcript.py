@@ -68,7 +68,7 @@ def _details(order):
             return "without ranks"
         case m.Commit(boundary=(0, step)) | m.Restore(boundary=(0, step)) | m.StopAt(boundary=(0, step)):
             return f"step {step}"
-        case m.Connect(late=True):
+        case m.Connect(groups="late"):
             return "late"
         case p.StopWorkers():
             return "condemn" if order.condemn else "vacate" if order.vacate else ""
