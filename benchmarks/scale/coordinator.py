@@ -37,6 +37,7 @@ def report(sizes: Sequence[int], repeats: int) -> str:
         _table("CPU seconds", events, lambda cost: cost.cpu, ".3f"),
         _table("Messages", events, lambda cost: cost.traffic.messages, ",.0f"),
         _table("MB", events, lambda cost: cost.traffic.bytes / 1e6, ".2f"),
+        _table("MB of claims that agents read", events, lambda cost: cost.traffic.claim_bytes / 1e6, ".1f"),
         _table("Steady state, % of a core", steady, lambda cost: 100 * cost.cpu / cost.seconds, ".1f"),
         _table("Steady state, messages a second", steady, _message_rate, ",.0f"),
         _table("Slurm commands", slurm, float, ".0f"),
@@ -52,6 +53,7 @@ async def faults(rig: Rig) -> dict[str, Cost]:
             "lost node": await rig.lose_node(),
             "drain": await rig.drain(),
             "drain of the coordinator's node": await rig.drain_coordinator(),
+            "loss of the coordinator's node": await rig.lose_coordinator(),
         }
         await rig.drain_all()
         return costs | {"lost node and no spare": await rig.lose_node_without_spare()}

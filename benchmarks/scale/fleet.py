@@ -5,6 +5,7 @@ import ipaddress
 import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection as Pipe
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,10 +15,12 @@ from torchpass_hpc.wire import framing
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.pace_report import PaceReport
+from torchpass_launcher.agent.roll_call import RollCall
 from torchpass_launcher.agent.uplink import Uplink
 from torchpass_launcher.network.addresses import LOOPBACK
 from torchpass_launcher.network.connection import Connection, dial
 from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.report.run_dir import RunDir
 
 _NODES_ON_A_SWITCH = 32
 _DIALS_AT_ONCE = 128
@@ -31,6 +34,8 @@ class Traffic:
     bytes: int = 0
     routine: int = 0
     """Heartbeats and paces, which the other two leave out."""
+    claim_bytes: int = 0
+    """What the agents read of claims in the state directory, in a roll call."""
 
     def add(self, message: msgspec.Struct) -> None:
         if isinstance(message, (p.Beat, m.Pace)):
@@ -40,17 +45,37 @@ class Traffic:
             self.bytes += len(framing.frame(message))
 
 
+class _CountingRunDir(RunDir):
+    """Decodes each claim once, where real agents would each do so on a core of their own."""
+
+    def __init__(self, state_dir: Path, key: str) -> None:
+        super().__init__(state_dir, key)
+        self.sizes: list[int] = []
+        self._claims: dict[int, p.Claim] = {}
+
+    def claim_of(self, term: int) -> p.Claim | None:
+        if claim := self._claims.get(term) or super().claim_of(term):
+            self._claims[term] = claim
+            self.sizes.append((self.path / f"coordinator.{term}").stat().st_size)
+        return claim
+
+
 class Fleet:
     """Its public methods are the commands that come down the pipe."""
 
-    def __init__(self, assignment: Assignment, port: int) -> None:
+    def __init__(self, assignment: Assignment, first: m.Address, elected: m.Address) -> None:
+        """Whichever node wins a roll call is found at `elected`."""
         self._assignment = assignment
-        self._address = m.Address(LOOPBACK, port)
+        self._address = first
+        self._elected = elected
+        self._run = _CountingRunDir(Path(assignment.state_dir), assignment.run_key)
         self._traffic = Traffic()
         self._nodes: dict[str, Node] = {}
         self._by_host: dict[str, Node] = {}
         self._paces: dict[Node, PaceReport] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._winner: p.Claim
+        self._successor: asyncio.Future[m.Address] = asyncio.get_running_loop().create_future()
         self._dialling = asyncio.Semaphore(_DIALS_AT_ONCE)
 
     async def join(self) -> None:
@@ -72,6 +97,23 @@ class Fleet:
     async def kill_agent(self, name: str) -> None:
         self._tasks[name].cancel()
 
+    async def hold_roll_call(self) -> None:
+        """Apart from what follows, since one process takes long for what real agents do side by side."""
+
+        async def vote(name: str) -> p.Claim | p.Outcome:
+            last = self._run.latest_claim()
+            secret, timeout = self._assignment.secret, self._assignment.settings.heartbeat.timeout
+            return await RollCall(self._run, name, (self._elected,), secret, timeout).hold(last, 0.0)
+
+        members = set(self._run.latest_claim().members)
+        self._run.sizes.clear()
+        voters = [name for name, task in self._tasks.items() if name in members and not task.done()]
+        (self._winner,) = set(await asyncio.gather(*map(vote, voters)))
+
+    async def follow_winner(self) -> None:
+        self._traffic.claim_bytes = sum(self._run.sizes)
+        self._successor.set_result(self._winner.addresses[0])
+
     async def take_traffic(self) -> Traffic:
         traffic, self._traffic = self._traffic, Traffic()
         return traffic
@@ -83,25 +125,29 @@ class Fleet:
         node = self._nodes[name] = self._by_host[host] = Node(name, uplink.report)
         self._paces[node] = PaceReport(settings.health.interval, uplink.report)
         contact = p.Contact(LOOPBACK, self._address.port, LOOPBACK, host)
-        switches, ending = ("top", f"leaf{number // _NODES_ON_A_SWITCH}"), None
+        switches = ("top", f"leaf{number // _NODES_ON_A_SWITCH}")
+        address, has_joined = self._address, False
         beating = asyncio.create_task(self._beat(uplink, number / len(self._assignment.nodes or ())))
         try:
             while True:
                 async with self._dialling:
-                    connection = self._counted(await dial([self._address], secret))
+                    connection = self._counted(await dial([address], secret))
                 hello = p.Hello(
                     name,
                     contact,
                     nproc=NPROC,
                     standing=node.standing,
-                    is_rejoining=ending is not None,
+                    is_rejoining=has_joined,
                     switches=switches,
                 )
                 try:
                     ending = await uplink.follow(connection, hello, lambda order: self._obey(node, order))
                 finally:
                     connection.close()
-                if not isinstance(ending, p.HandOver):
+                has_joined = True
+                if ending is None:
+                    address = await self._successor
+                elif not isinstance(ending, p.HandOver):
                     return
         finally:
             beating.cancel()
@@ -134,9 +180,9 @@ class Fleet:
         return connection
 
 
-def run(assignment: Assignment, port: int, pipe: Pipe) -> None:
+def run(assignment: Assignment, first: m.Address, elected: m.Address, pipe: Pipe) -> None:
     async def obey() -> None:
-        fleet = Fleet(assignment, port)
+        fleet = Fleet(assignment, first, elected)
         while command := await asyncio.to_thread(pipe.recv):
             pipe.send(await getattr(fleet, command[0])(*command[1:]))
 

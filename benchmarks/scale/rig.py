@@ -2,8 +2,9 @@
 
 import asyncio
 import multiprocessing
+import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, serve
 from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.rendezvous.events import StandDown
 from torchpass_launcher.rendezvous.job import Job
 from torchpass_launcher.report.event_log import read_events
 from torchpass_launcher.report.output import Console, Level
@@ -69,32 +71,36 @@ class Rig:
         self.slurm = Slurm("7", self.names)
         self._console = _Console(directory / "coordinator.log")
         self._role: CoordinatorRole
+        self._listener: socket.socket
+        self._tasks: list[asyncio.Task[None]] = []
         self._pipe, self._fleets_end = multiprocessing.Pipe()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Rig"]:
         open_files.raise_limit()
         with (
-            addresses.listen(loopback_only=True) as listener,
+            addresses.listen(loopback_only=True) as self._listener,
+            addresses.listen(loopback_only=True) as second,
             self.slurm.standing_in(),
         ):
-            address = Address(*listener.getsockname())
+            first, elected = (Address(*each.getsockname()) for each in (self._listener, second))
             process = multiprocessing.get_context("spawn").Process(
-                target=fleet.run, args=(self._assignment, address.port, self._fleets_end)
+                target=fleet.run, args=(self._assignment, first, elected, self._fleets_end)
             )
             process.start()
             self._fleets_end.close()
-            self._run.claim(p.Claim(0, self.names[0], (address,)))
+            self._run.claim(p.Claim(0, self.names[0], (first,)))
             self._assume_role()
-            chores = (self._coordinate(), serve(listener, self._assignment.secret, self._serve))
-            tasks = [asyncio.create_task(chore) for chore in chores]
+            secret = self._assignment.secret
+            self._spawn(self._coordinate(), serve(self._listener, secret, self._serve))
+            serving = asyncio.create_task(serve(second, secret, self._serve))
             try:
                 yield self
             finally:
                 self._role._scheduler.close()
                 process.kill()
                 process.join()
-                for task in tasks:
+                for task in (*self._tasks, serving):
                     task.cancel()
 
     async def start(self) -> Cost:
@@ -125,6 +131,24 @@ class Rig:
         await self._wait_until(lambda: self._job.nodes[leaver].is_gone and not self._job.open_claims)
         return cost
 
+    async def lose_coordinator(self) -> Cost:
+        """The cost is the successor's: its meeting with all nodes, and the recovery."""
+        role = self._role
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+        self._listener.close()
+        role._ending.set_result(StandDown())
+        role._machine.has_ended = True
+        role._scheduler.close()
+        role._monitor.flush()
+        await self._command("kill_agent", self._job.host)
+        for connection in role._agents.values():
+            connection.hang_up()
+        await self._wait_until(lambda: not role._agents)
+        await self._command("hold_roll_call")
+        return await self._measure(self._succeed(), "recovered by a live swap")
+
     async def drain_all(self) -> Cost:
         return await self._measure(self._drain(*self.names), "but it keeps")
 
@@ -147,6 +171,11 @@ class Rig:
         await self._role._scheduler._polled.wait()
         self.slurm.draining.update(names)
         self._role._scheduler.poll()
+
+    async def _succeed(self) -> None:
+        self._assume_role()
+        self._spawn(self._coordinate())
+        await self._command("follow_winner")
 
     async def _measure(self, cause: Awaitable[object], last_words: str = "") -> Cost:
         """Until the log has those words, and the coordinator has no more files to write."""
@@ -173,6 +202,9 @@ class Rig:
     async def _command(self, *command: object) -> Any:
         self._pipe.send(command)
         return await asyncio.to_thread(self._pipe.recv)
+
+    def _spawn(self, *chores: Coroutine[Any, Any, None]) -> None:
+        self._tasks += map(asyncio.create_task, chores)
 
     def _assume_role(self) -> None:
         claim = self._run.latest_claim()

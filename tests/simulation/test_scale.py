@@ -13,9 +13,9 @@ LONGER_NUMBERS = 1.25
 
 async def live(rig):
     costs = await faults(rig)
-    assert [each["rung"] for each in rig.events("recovery_finished")] == ["live_swap"] * 2
+    assert [each["rung"] for each in rig.events("recovery_finished")] == ["live_swap"] * 3
     counts = [len(rig.events(each)) for each in ("move_finished", "node_released", "snapshot_stored")]
-    assert counts == [2, 2, 1]
+    assert counts == [2, 2, 1] and len(rig.events("coordinator_changed")) == 2
     return costs, rig.slurm.commands
 
 
