@@ -8,10 +8,10 @@ from pathlib import Path
 
 from benchmarks import figures
 from benchmarks.bench import Bench, new_cluster
-from benchmarks.rows import launch, memory, step_time, time_lost, transfer, whole_job
+from benchmarks.rows import launch, memory, profile, step_time, time_lost, transfer, whole_job
 from support.slurm_cluster import CHECKOUT, why_unavailable
 
-_MEASUREMENTS = (time_lost, step_time, transfer, memory, launch, whole_job)
+_MEASUREMENTS = (time_lost, step_time, profile, transfer, memory, launch, whole_job)
 _ROWS = [row for measurement in _MEASUREMENTS for row in measurement.ROWS]
 
 

@@ -13,8 +13,8 @@ def kill(run: Run, step: int, phase: float) -> None:
     _in_step(run, step, phase, run.killer(run.wait_for_step(step - 2, VICTIM)))
 
 
-def crash(run: Run, step: int, phase: float) -> None:
-    node = run.wait_for_step(step - 2, VICTIM)["node"]
+def crash(run: Run, step: int, phase: float, rank: int = VICTIM) -> None:
+    node = run.wait_for_step(step - 2, rank)["node"]
     _in_step(run, step, phase, lambda: run.cluster.crash(node))
 
 
@@ -53,7 +53,7 @@ def check_live_swaps(run: Run, recoveries: int, moves: int) -> list[dict]:
     return [*recovered, *moved]
 
 
-def check_new_processes(run: Run, faults: int) -> None:
-    processes = {(note["node"], note["pid"]) for note in run.notes("step") if note["rank"] == VICTIM}
+def check_new_processes(run: Run, faults: int, rank: int = VICTIM) -> None:
+    processes = {(note["node"], note["pid"]) for note in run.notes("step") if note["rank"] == rank}
     if len(processes) != faults + 1:
         raise RuntimeError(f"{run.system.name}: {len(processes)} processes trained through {faults} faults")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import platform
 import statistics
@@ -29,6 +30,13 @@ def figure(samples: Iterable[float]) -> Figure:
 def ratio(over: Iterable[float], under: Iterable[float]) -> Figure:
     """Of samples from the same round."""
     return figure(a / b for a, b in zip(over, under, strict=True))
+
+
+def interval(of: Figure) -> Figure:
+    """With a spread that holds the true median with a confidence of 95%, or the whole range of a few."""
+    values = sorted(of["samples"])
+    outside = max(0, math.floor(len(values) / 2 - 0.98 * math.sqrt(len(values))) - 1)
+    return of | {"low": values[outside], "high": values[-1 - outside]}
 
 
 def longest_gaps(run: dict[str, Any], count: int) -> dict[int, float]:

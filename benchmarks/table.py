@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from benchmarks.figures import Figure, longest_gaps, ratio
+from benchmarks.figures import Figure, interval, longest_gaps, ratio
 
 Results = dict[str, Any]
 Verdict = tuple[str, bool | None]
@@ -18,6 +18,13 @@ _CASES = {
     "transparent": "`--transparent`",
 }
 _PHASES = ("halt", "prepare", "save", "transfer", "restore", "reconnect")
+_PARTS = {
+    "copy": "Copy and hash",
+    "state_dict": "`state_dict`",
+    "listing": "Finding replicas",
+    "layout": "Laying out",
+    "rest": "The rest",
+}
 _WORDS = {True: "met", False: "**missed**", None: "within noise"}
 _HEADS = 1.005
 """A snapshot is a little more than its tensors: generators, and the shape of the state."""
@@ -34,6 +41,7 @@ def tables(results: Results) -> dict[str, str]:
             ["Layout", "Under", "Step, s", "Ratio", "Between steps, ms", "Agents' CPU, ms"],
             _steps(results),
         ),
+        "profile": _table(["CPU, ms", *_PARTS.values()], _profiles(results)),
         "phases": _table(["Milliseconds", *map(str.capitalize, _PHASES)], _phases(results)),
         "whole-job": _whole_job_section(results),
         "in-turns": _table(["Seconds", "Steps", "torchrun", "torchpass", "Ratio"], _turns(results)),
@@ -61,7 +69,10 @@ def _targets(results: Results) -> Iterator[list[str]]:
     yield line("Time lost to a killed worker", "1/5 of the best full-batch peer", "kill", _kill)
     yield line("Time lost to a drain", "1/20 of torchrun's restart", "drain", _drain)
     yield line("", "half a step", "drain", _drain_in_steps)
-    yield line("Time lost to a dead node", "the heartbeat timeout plus a kill's", "dead-node", _dead_node)
+    for name, fault in (("a dead node", "crash"), ("the coordinator's node", "coordinator's crash")):
+        yield line(
+            f"Time lost to {name}", "the heartbeat timeout plus a kill's", "dead-node", _dead_node, fault
+        )
     for row, (name, most) in _LAYOUTS.items():
         yield line(f"Step time with snapshots, {name}", f"{most} x torchrun", row, _step, "snapshots", most)
     for row, (name, _) in _LAYOUTS.items():
@@ -95,8 +106,9 @@ def _drain_in_steps(result: dict) -> Verdict:
     return f"{_spread(share)} of a step", share["median"] < 1 / 2
 
 
-def _dead_node(result: dict) -> Verdict:
-    (dead, killed), timeout = (each["lost"] for each in result["cases"]), result["heartbeat_timeout"]
+def _dead_node(result: dict, fault: str) -> Verdict:
+    lost = {case["fault"]: case["lost"] for case in result["cases"]}
+    dead, killed, timeout = lost[fault], lost["kill"], result["heartbeat_timeout"]
     measured = f"{_spread(dead)} s, against {timeout} + {killed['median']:.2f}"
     return measured, dead["median"] <= timeout + killed["median"]
 
@@ -108,7 +120,7 @@ def _step(result: dict, case: str, most: float) -> Verdict:
     in_agents = (ours["agents_cpu"] - plain["agents_cpu"]) / result["machine"]["cores"]
     accounted = 1 + (in_library + in_agents) / plain["step"]["median"]
     is_met = accounted <= most and (ours["ratio"]["median"] <= most or None)
-    return f"{_spread(ours['ratio'], 3)}; accounted for: {accounted:.4f}", is_met
+    return f"{_spread(interval(ours['ratio']), 3)}; accounted for: {accounted:.4f}", is_met
 
 
 def _transfer(result: dict, link: str) -> Verdict:
@@ -170,6 +182,12 @@ def _steps(results: Results) -> Iterator[list[str]]:
                 _spread(ours["boundary"], 2, 1000),
                 f"{1000 * ours['agents_cpu']:.1f}",
             ]
+
+
+def _profiles(results: Results) -> Iterator[list[str]]:
+    for row, (name, _) in _LAYOUTS.items():
+        if parts := results.get("profile", {}).get(row):
+            yield [name, *(_spread(parts[part], 1, 1000) for part in _PARTS)]
 
 
 def _phases(results: Results) -> Iterator[list[str]]:

@@ -15,9 +15,10 @@ _OURS = systems.torchpass()
 ROWS = {
     "kill": [(system, "kill") for system in (_OURS, *systems.peers(faults=1))],
     "drain": [(_OURS, "drain"), (systems.torchrun_restart(), "kill")],
-    "dead-node": [(_OURS, "crash"), (_OURS, "kill")],
+    "dead-node": [(_OURS, "crash"), (_OURS, "coordinator's crash"), (_OURS, "kill")],
 }
 
+_CRASHED_RANKS = {"crash": faults.VICTIM, "coordinator's crash": 0}
 _SAVE_EVERY = 10
 _FAULT_AT = 15
 _STEPS = 19
@@ -30,7 +31,7 @@ def measure(bench: Bench, rows: list[str]) -> Iterator[tuple[str, dict]]:
     samples, weights = defaultdict(list), defaultdict(set)
     for number, (system, fault) in interleaved(cases, bench.repeats):
         phase = (number + 0.5) / bench.repeats
-        if fault == "crash":
+        if fault in _CRASHED_RANKS:
             with new_cluster() as cluster:
                 sample = _sample(bench, cluster, system, fault, phase)
         else:
@@ -52,24 +53,29 @@ def _sample(bench: Bench, cluster: Cluster, system: System, fault: str, phase: f
     # Where training goes on, the next checkpoint would pass for a part of the loss.
     workload = bench.workload(steps, save_every=0 if goes_on else _SAVE_EVERY)
     run = Run(cluster, system, workload, poll_interval=2 if fault == "drain" else 10)
+    victim = _CRASHED_RANKS.get(fault, faults.VICTIM)
     if fault == "drain":
         faults.drain(run, _FAULT_AT)
+    elif fault == "kill":
+        faults.kill(run, _FAULT_AT, phase)
     else:
-        (faults.kill if fault == "kill" else faults.crash)(run, _FAULT_AT, phase)
-    weights = run.wait_for_weights() if fault == "crash" else run.finish()
-    faults.check_new_processes(run, 1)
+        faults.crash(run, _FAULT_AT, phase, victim)
+    weights = run.wait_for_weights() if fault in _CRASHED_RANKS else run.finish()
+    faults.check_new_processes(run, 1, victim)
     gaps = [later - earlier for earlier, later in itertools.pairwise(run.finished_at()[_FAULT_AT - 1 :])]
-    survivors = [note["step"] for note in run.notes("step") if note["rank"] != faults.VICTIM]
+    survivors = [note["step"] for note in run.notes("step") if note["rank"] != victim]
     sample = {
         "steps": steps,
         "step": run.ordinary_step(),
         "lost": max(gaps) - run.ordinary_step(),
         "redone": len(survivors) - len(set(survivors)),
-        "dropped": steps - len({note["step"] for note in run.notes("step") if note["rank"] == faults.VICTIM}),
+        "dropped": steps - len({note["step"] for note in run.notes("step") if note["rank"] == victim}),
         "weights": weights,
     }
     if system is _OURS:
         (event,) = faults.check_live_swaps(run, recoveries=fault != "drain", moves=fault == "drain")
+        if len(run.job.events("coordinator_changed")) != (victim == 0):
+            raise RuntimeError(f"the {fault} has met the wrong node:\n{run.job.output()}")
         sample["phases"] = event["phases"]
     return sample
 

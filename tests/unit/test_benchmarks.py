@@ -39,3 +39,9 @@ def test_a_lucky_ratio_does_not_hide_what_a_step_is_known_to_cost(ratio, boundar
     ddp = {"machine": MACHINE, "torchrun": case(1, 0, 0), "snapshots": ours, "no snapshots": ours}
     lines = table.tables({"ddp": ddp})["targets"].splitlines()
     assert next(line for line in lines if "with snapshots, DDP" in line).split(" | ")[-2] == verdict
+
+
+@pytest.mark.parametrize(("count", "ends"), [(3, (1, 3)), (100, (40, 61))])
+def test_the_interval_of_a_median_is_that_of_the_sign_test(count, ends):
+    interval = figures.interval(figures.figure(range(count, 0, -1)))
+    assert (interval["low"], interval["high"]) == ends

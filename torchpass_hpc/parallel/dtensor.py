@@ -49,16 +49,18 @@ def replicas_of(tensor: Any) -> Replicas | None:
 
 def reduce(value: Any, specs: dict[int, Any]) -> Any:
     """For a pickler, whose `specs` let it write each only once. NotImplemented leaves the value to it."""
-    if isinstance(value, DeviceMesh):
-        state = {name: each for name, each in vars(value).items() if name not in ("_hash", "_pg_registry")}
-        return _find_mesh, (_shape(value), state)
     if is_dtensor(value):
         spec = value._spec
         if id(spec) not in specs:
             specs[id(spec)] = spec, {name: getattr(spec, name) for name in _field_names(spec.__class__)}
-        return _rebuild, (local(value).detach(), specs[id(spec)][1], value.requires_grad and value.is_leaf)
-    if isinstance(value, torch.Tensor) and (inner := local(value)) is not value:
-        return _itself, (inner,)
+        inner = local(value)
+        inner = inner.detach() if inner.requires_grad else inner
+        return _rebuild, (inner, specs[id(spec)][1], value.requires_grad and value.is_leaf)
+    if isinstance(value, torch.Tensor):
+        return (_itself, (inner,)) if (inner := local(value)) is not value else NotImplemented
+    if isinstance(value, DeviceMesh):
+        state = {name: each for name, each in vars(value).items() if name not in ("_hash", "_pg_registry")}
+        return _find_mesh, (_shape(value), state)
     return NotImplemented
 
 
