@@ -21,6 +21,7 @@ from torchpass_hpc.state.block import Block
 from torchpass_hpc.state.parts import Parts
 from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.archive_header import HEADER, MAGIC
 
 
@@ -171,6 +172,18 @@ def test_an_archive_of_version_1_is_still_read():
         contents = block.append(memoryview(msgspec.msgpack.encode(sections)))
         block.write(memoryview(HEADER.pack(MAGIC, 1, *contents, 0, 0)), 0)
         assert torch.equal(Reader([block.descriptor]).load("x")["weight"], tensor)
+
+
+def test_a_writer_that_is_used_again_maps_its_memory_and_keeps_up_as_the_state_grows(mocker):
+    unmapped = mocker.spy(shared_memory, "write")
+    with closing(Writer()) as writer:
+        for size, is_mapped in ((1000, False), (1000, True), (9000, False), (9000, True)):
+            writer.restart()
+            unmapped.reset_mock()
+            writer.add("state", tensor := torch.rand(size))
+            writer.finish()
+            assert unmapped.called != is_mapped
+            assert Reader([writer.head.descriptor]).load("state").equal(tensor)
 
 
 def test_a_block_is_written_inside_its_touched_pages_and_across_their_end():

@@ -149,8 +149,8 @@ class Keeper:
             self._waited, self._since = 0.0, now
 
     def _touch_like(self, writer: Writer) -> None:
-        """Fresh pages are slow, so they are touched as the state grows, and not in three later steps."""
-        if writer.size > self._touched + _WORTH_TOUCHING:
+        """Fresh pages are slow. A move must not be the first to use a buffer, but the next step may be."""
+        if self.every > 1 and writer.size > self._touched + _WORTH_TOUCHING:
             self._touched = writer.size
             self._free += [Writer(self.sharing) for _ in range(_BUFFERS - len(self._held) - len(self._free))]
             for other in (*self._free, *self._held.values()):

@@ -13,6 +13,7 @@ Span = tuple[int, int]
 _ALIGNMENT = 64
 _PORTABLE = 1
 _HEADROOM = 1 << 20
+_GROWTH = 1.01
 _NOTHING = memoryview(bytearray())
 
 
@@ -49,6 +50,11 @@ class Block:
         if size > len(self._mapped):
             with suppress(OSError):  # Writing will report it.
                 self._mapped = shared_memory.touch(self.descriptor, size)
+
+    def map_written(self) -> None:
+        """Before it is filled again. A few bytes more than last time are not worth a new mapping."""
+        if self.size > len(self._mapped) * _GROWTH:
+            self.touch(self.size)
 
     def pinned(self) -> torch.Tensor:
         """The claimed bytes, locked so that a GPU can write to them while the CPU goes on."""

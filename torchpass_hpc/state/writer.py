@@ -38,6 +38,8 @@ class Writer:
 
     def restart(self) -> None:
         self._wait()
+        for block in (self.head, *self._blocks.values()):
+            block.map_written()
         self.head.size = archive_header.HEADER.size
         self.residents = Residents()
         self.addresses: set[int] = set()
