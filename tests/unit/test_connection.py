@@ -79,6 +79,21 @@ def test_garbage_gets_no_answer_and_the_server_goes_on(garbage):
     asyncio.run(main())
 
 
+def test_a_client_that_says_nothing_is_hung_up_on_and_one_that_was_let_in_is_not(mocker):
+    mocker.patch("torchpass_launcher.network.connection._HANDSHAKE_TIMEOUT", 1.0)
+
+    async def main():
+        async with server(echo) as address:
+            with closing(await dial([address], SECRET)) as admitted:
+                reader, writer = await asyncio.open_connection(address.host, address.port)
+                with closing(writer):
+                    assert len(await reader.read()) == OPENING_BYTES
+                admitted.send(Notice("still here"))
+                return await admitted.receive(Notice)
+
+    assert asyncio.run(main()) == Notice("still here")
+
+
 def test_a_proof_is_good_for_one_connection_only():
     answers = []
 
@@ -210,6 +225,32 @@ def test_pieces_that_the_socket_cannot_take_at_once_arrive_whole_and_in_order(si
                 return [await transfer.receive(connection) for _ in sizes]
 
     assert [os.pread(each.descriptor, each.size, 0) for each in asyncio.run(receive_all())] == contents
+
+
+def test_a_reused_piece_takes_copies_of_any_size_and_is_mapped_as_it_grows():
+    sizes = [300_000, 300_007, 3 * transfer._CHUNK, 3 * transfer._CHUNK + 5, 280_000]
+    contents = [os.urandom(size) for size in sizes]
+
+    async def send_all(connection):
+        for content in contents:
+            piece = Piece(shared_memory.create(), len(content))
+            shared_memory.write(piece.descriptor, memoryview(content), 0)
+            await transfer.send(connection, piece)
+            await connection.read(1)
+        connection.write(b"!")
+
+    async def receive_all():
+        async with server(send_all) as address:
+            with closing(await dial([address], SECRET)) as connection:
+                piece = None
+                for content in contents:
+                    piece = await transfer.receive(connection, piece)
+                    assert os.pread(piece.descriptor, piece.size, 0) == content
+                    connection.write(b"!")
+                assert await connection.read(1) == b"!"  # One byte wakes a reader again.
+                return len(piece.mapped)
+
+    assert asyncio.run(receive_all()) == sizes[2]
 
 
 def test_a_missing_piece_is_an_error():

@@ -7,6 +7,7 @@ import sysconfig
 from types import CodeType, FrameType, ModuleType
 
 _INSTALLED = {"site-packages", "dist-packages"}
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
 # Never the script's own, even when they are run from a checkout.
 _LIBRARIES = {
     *("torch", "numpy", "torchpass_hpc", "torchpass_launcher"),
@@ -34,7 +35,7 @@ def is_own_file(path: str) -> bool:
     for depth, folder in enumerate(folders, 1):
         if folder in _LIBRARIES and _is_package(os.sep.join(folders[:depth])):
             return False
-    is_installed = _INSTALLED.intersection(folders) or path.startswith(sysconfig.get_path("stdlib") + os.sep)
+    is_installed = _INSTALLED.intersection(folders) or path.startswith(_STANDARD)
     return not is_installed or path.startswith(tuple(_claimed))
 
 
