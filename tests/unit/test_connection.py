@@ -237,7 +237,6 @@ def test_a_reused_piece_takes_copies_of_any_size_and_is_mapped_as_it_grows():
             shared_memory.write(piece.descriptor, memoryview(content), 0)
             await transfer.send(connection, piece)
             await connection.read(1)
-        connection.write(b"!")
 
     async def receive_all():
         async with server(send_all) as address:
@@ -247,7 +246,7 @@ def test_a_reused_piece_takes_copies_of_any_size_and_is_mapped_as_it_grows():
                     piece = await transfer.receive(connection, piece)
                     assert os.pread(piece.descriptor, piece.size, 0) == content
                     connection.write(b"!")
-                assert await connection.read(1) == b"!"  # One byte wakes a reader again.
+                assert connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) == 1
                 return len(piece.mapped)
 
     assert asyncio.run(receive_all()) == sizes[2]

@@ -125,6 +125,30 @@ def test_an_agent_leaves_a_silent_coordinator_after_one_timeout(mocker):
     assert asyncio.run(main()) == [False] * 9 + [True]
 
 
+def test_an_agent_that_has_left_knocks_no_more(mocker):
+    mocker.patch.object(Connection, "is_acknowledged", False)
+    mocker.patch.object(Uplink, "_knock", lambda *_: asyncio.Event().wait())
+
+    async def main():
+        async with linked() as (uplink, _):
+            for _ in range(10):
+                uplink.beat()
+            done, pending = await asyncio.wait(uplink._knocks, timeout=30)
+            return len(done), len(pending)
+
+    assert asyncio.run(main()) == (7, 0)
+
+
+def test_a_beat_tells_of_the_latest_echo():
+    async def main():
+        async with linked() as (uplink, heard):
+            uplink._take_echo(p.Beat(0.0, echoed_at=7.0))
+            uplink.beat()
+            return await heard.get()
+
+    assert asyncio.run(main()).echoed_at == 7.0
+
+
 def test_what_the_peers_kernel_has_not_taken_is_unacknowledged():
     async def main():
         async with server(lambda _: asyncio.Event().wait()) as address:

@@ -7,7 +7,7 @@ from torchpass_hpc.state.parts import Parts
 
 
 @pytest.mark.parametrize(("first", "looks"), [(0, [1, 2, 3, 4, 5, 8, 9, 16, 17]), (10, [16, 17])])
-def test_a_replacement_looks_when_its_peers_do(first, looks, mocker):
+def test_a_replacement_skips_the_early_looks(first, looks, mocker):
     look = mocker.patch("torchpass_hpc.transparent.unregistered.Look")
     oversight, found = Oversight(Parts(), pytest.fail), []
     oversight.go_on_from(first)

@@ -16,8 +16,8 @@ def handle():
     """Feeds events to the coordinator on n1, in term 1, whose clock stands at `now`."""
     coordinator = Coordinator(Plan("job", 1, NODES), p.Claim(1, "n1", (), 1, NODES, (SEAT,), ("n1",)), 0.0)
 
-    def handle(*events, now=0.0):
-        return [action for event in events for action in coordinator.handle(event, now)]
+    def handle(*events, now=0.0, slept=0.0):
+        return [action for event in events for action in coordinator.handle(event, now, slept)]
 
     for node in NODES:
         standing = p.Standing(SEAT if node == "n1" else None, generation=2, is_settled=True)
@@ -52,19 +52,31 @@ def test_it_claims_a_term_only_once_the_one_before_is_its_own(handle):
     assert handle(e.Claimed(False)) == [e.StandDown()]
 
 
-def test_its_own_lease_ends_on_time_however_old_the_last_tick_is(handle):
+def beats_of_all(echoed_at):
+    return [e.Heard(node, p.Beat(1.0, echoed_at=echoed_at)) for node in NODES]
+
+
+@pytest.mark.parametrize(("now", "slept"), [(8.5, 0.0), (1.0, 7.5)], ids=["echoes lost", "stalled"])
+def test_its_own_lease_runs_from_the_last_echo_that_a_majority_has_got(handle, now, slept):
+    handle(*beats_of_all(echoed_at=0.0), e.Tick(), now=now, slept=slept)
+    assert leases(handle(beat(2.0), now=now, slept=slept)) == [0.5]
+    handle(*beats_of_all(echoed_at=8.5), e.Tick(), now=now, slept=slept)
+    assert leases(handle(beat(2.0), now=now, slept=slept)) == [9.0]
+
+
+def test_one_that_has_just_stalled_leaves_a_hang_up_to_the_roll_call(handle):
+    assert handle(e.Disconnected("n3"), now=1.0, slept=8.4) == [e.StandDown()]
+
+
+@pytest.mark.parametrize(("now", "stands_down"), [(9.9, True), (15.0, False)])
+def test_so_does_one_that_was_cut_off_until_it_has_been_back_for_a_while(handle, now, stands_down):
+    handle(*beats_of_all(echoed_at=0.0), e.Tick(), now=9.5)
+    handle(*beats_of_all(echoed_at=9.5)[:2], e.Tick(), now=9.8)
+    actions = handle(e.Disconnected("n3"), now=now)
+    assert (actions == [e.StandDown()], terms(actions)) == (stands_down, [] if stands_down else [2])
+
+
+def test_a_node_that_has_had_an_echo_since_has_not_left_for_a_roll_call(handle):
     handle(e.Tick(), now=8.0)
-    assert leases(handle(beat(8.5), now=8.5)) == [0.5]
-
-
-def test_one_that_has_just_been_cut_off_leaves_a_hang_up_to_the_roll_call(handle):
-    handle(e.Tick(), now=9.5)
-    late_beats = [e.Heard(node, p.Beat(1.0)) for node in NODES]
-    handle(*late_beats, e.Tick(), now=9.8)
-    assert handle(e.Disconnected("n3"), now=9.9) == [e.StandDown()]
-
-
-def test_once_it_has_been_in_contact_for_a_while_a_hang_up_is_a_loss_again(handle):
-    handle(e.Tick(), now=6.0)
-    handle(*(e.Heard(node, p.Beat(1.0)) for node in NODES), now=11.0)
-    assert terms(handle(e.Disconnected("n3"), now=11.1)) == [2]
+    handle(*beats_of_all(echoed_at=8.0), now=8.5)
+    assert terms(handle(e.Disconnected("n3"), now=9.5)) == [2]

@@ -138,7 +138,7 @@ class Order(Message, frozen=True):
 
 
 class Connect(Order, frozen=True):
-    """Build new backends beside the old: the set-up's while training goes on, later groups' in the pause."""
+    """Build new backends beside the old. A move builds the set-up's early, while training goes on."""
 
     store: Address
     groups: Literal["early", "late", "all"]

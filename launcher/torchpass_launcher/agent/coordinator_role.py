@@ -59,7 +59,7 @@ class CoordinatorRole:
         self._timeout = assignment.settings.heartbeat.timeout
         self._tick = min(_TICK, self._timeout / 20)
         self._awake = 0.0
-        self._last_event = time.monotonic()
+        self._began = self._last_event = time.monotonic()
 
     @property
     def is_over(self) -> bool:
@@ -197,7 +197,7 @@ class CoordinatorRole:
         if isinstance(event, e.Informed):
             self._monitor.take_facts(event)
         try:
-            actions = self._machine.handle(event, self._awake)
+            actions = self._machine.handle(event, self._awake, now - self._began - self._awake)
         except Exception as error:
             if not self._ending.done():
                 self._ending.set_exception(error)

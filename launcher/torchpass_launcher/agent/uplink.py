@@ -40,6 +40,7 @@ class Uplink:
         self._unsent: list[p.FromAgent] = []
         self._lease_ends: float | None = None
         self._unanswered = 0
+        self._echoed_at = 0.0
         self._has_stalled = False
         self._has_complained = False
         self._knocks: set[asyncio.Task[None]] = set()
@@ -62,9 +63,9 @@ class Uplink:
         self._lease_ends = self._lease_ends or time.monotonic() + LEASE * self._timeout
         try:
             self._address = m.Address(connection.remote_host, connection.socket.getpeername()[1])
-            self._connection, self._unanswered = connection, 0
+            self._connection, self._unanswered, self._echoed_at = connection, 0, 0.0
             self.own_host = connection.local_host
-            for message in (hello, *self._unsent, p.Beat(time.monotonic())):
+            for message in (hello, *self._unsent, self._new_beat()):
                 connection.send(message)
             self._unsent = []
             while True:
@@ -77,6 +78,8 @@ class Uplink:
             return None
         finally:
             self._connection = None
+            for knock in self._knocks:  # An agent that has left must neither get a lease nor earn one.
+                knock.cancel()
 
     def beat(self) -> None:
         """Silence is counted in beats, so that time in which this process did not run is nobody's."""
@@ -89,11 +92,14 @@ class Uplink:
         if self._unanswered >= BEATS_PER_TIMEOUT:
             self._connection.hang_up()
             return
-        self._connection.send(p.Beat(time.monotonic()))
+        self._connection.send(self._new_beat())
         if self._unanswered > _OVERDUE_BEATS and self._has_stalled:
             knock = asyncio.create_task(self._knock(self._address))
             self._knocks.add(knock)
             knock.add_done_callback(self._knocks.discard)
+
+    def _new_beat(self) -> p.Beat:
+        return p.Beat(time.monotonic(), echoed_at=self._echoed_at)
 
     def _watch_lease(self) -> None:
         """It ends on time, and not at the next beat, by when the node may have been given up."""
@@ -108,13 +114,14 @@ class Uplink:
         with suppress(WireError, asyncio.TimeoutError):
             connection = await dial([address], self._secret)
             try:
-                connection.send(Knock(self._node, p.Beat(time.monotonic())))
+                connection.send(Knock(self._node, self._new_beat()))
                 self._take_echo(await asyncio.wait_for(connection.receive(p.Beat), self._timeout))
             finally:
                 connection.close()
 
     def _take_echo(self, beat: p.Beat) -> None:
         self.heard_at, self._unanswered = time.monotonic(), 0
+        self._echoed_at = max(self._echoed_at, beat.echoed_at)
         self._lease_ends = max(self._lease_ends or 0.0, beat.sent_at + beat.lease)
         if self._lease_ends > self.heard_at:
             self._on_lease(True)

@@ -27,6 +27,7 @@ class Coordinator:
     def __init__(self, plan: Plan, claim: p.Claim, now: float) -> None:
         self.job = Job(plan, claim, now)
         self.job.lease = membership.LEASE * plan.settings.heartbeat.timeout
+        self.job.own_lease_ends = now + self.job.lease
         self.has_ended = False
         self._bursts: dict[int, tuple[float, set[str]]] = {}
         self._requests: list[e.Requested] = []
@@ -34,9 +35,10 @@ class Coordinator:
         self._procedure = lifecycle.run(self.job)
         next(self._procedure)
 
-    def handle(self, event: e.Event, now: float) -> list[e.Action]:
+    def handle(self, event: e.Event, now: float, slept: float = 0.0) -> list[e.Action]:
+        """`slept` is all the time in which the coordinator has not run, and which `now` leaves out."""
         job = self.job
-        job.now, job.actions = now, []
+        job.now, job.real_time, job.actions = now, now + slept, []
         if self.has_ended or not self._absorb(event):
             return job.actions
         if job.is_deposed:
@@ -90,6 +92,7 @@ class Coordinator:
                 membership.take_hang_up(job, job.nodes[name])
             case e.Tick():
                 membership.check_silence(job)
+                membership.renew_own_lease(job)
                 stragglers.review(job)
                 health.review(job)
                 self._check_leavers()

@@ -55,7 +55,7 @@ def decide(ballot: Ballot, node: str) -> tuple[str, ...]:
 
 
 def _coordinator_is_frozen(ballot: Ballot) -> bool:
-    """Its own lease is shorter than the timeout, and runs from when it last heard a majority."""
+    """Its own lease is shorter than the timeout, and runs from the last echo that a majority has got."""
     has_stood_down = ballot.last.node in ballot.votes and ballot.open_for > ballot.window
     return has_stood_down or ballot.silent_for > ballot.timeout
 

@@ -44,6 +44,8 @@ class Node:
     host: str
     standing: p.Standing
     heard_at: float
+    answered_at: float = 0.0
+    """The `real_time` of the latest echo that it is known to have got. It stays for a lease after that."""
     beat: p.Beat | None = None
     seat: p.Seat | None = None
     is_gone: bool = False
@@ -134,10 +136,13 @@ class Job:
         self.is_deposed = False
         self.has_overslept = False
         """Its own node has stood still, and the others may have gone on without it."""
-        self.doubted_until = now
-        """A little longer than it has heard no majority."""
         self.lease = 0.0
-        self.lease_set_at = now
+        self.real_time = now
+        """Unlike `now`, it includes the time in which the coordinator did not run."""
+        self.own_lease_ends = now
+        """Until that `real_time`, no majority can have left for a roll call."""
+        self.doubted_until = now
+        """Until that `real_time`, some may have."""
         self.lost: list[str] = []
         self.faults: list[Fault] = []
         self.strikes = Strikes()
@@ -249,10 +254,10 @@ class Job:
     def echo(self, node: Node) -> None:
         """No lease is given while an absent member may yet win the next term, or may have won it."""
         if node.beat:
-            # A roll call gives up this node as soon as it may, so its own lease has no tick to spare.
-            age = self.now - self.lease_set_at if node.name == self.host else 0.0
-            lease = 0.0 if self.is_rejoining or self.has_overslept else max(0.0, self.lease - age)
-            self.send([node], p.Beat(node.beat.sent_at, lease))
+            lease = 0.0 if self.is_rejoining or self.has_overslept else self.lease
+            if node.name == self.host:
+                lease = max(0.0, min(lease, self.own_lease_ends - self.real_time))
+            self.send([node], p.Beat(node.beat.sent_at, lease, self.real_time))
 
     def welcome(self, latecomer: Node) -> None:
         """As a guardian it takes copies only of a generation that it knows. This precedes any other order."""

@@ -14,6 +14,7 @@ BEATS_PER_TIMEOUT = 10
 LEASE = 0.9
 """In heartbeat timeouts, like the next: an agent that is out of contact this long freezes its workers."""
 _IN_CONTACT = 0.5
+_NEARLY_OVER = 0.2
 
 
 def join(job: Job, hello: p.Hello) -> bool:
@@ -30,6 +31,7 @@ def join(job: Job, hello: p.Hello) -> bool:
         job.actions.append(e.Send(hello.node, p.End(2, reason)))
         return False
     node = job.nodes[hello.node] = Node(hello.node, hello, hello.contact.host, standing, job.now)
+    node.answered_at = job.real_time
     node.has_workers, node.has_left = standing.has_workers, standing.has_left
     node.is_condemned = standing.is_condemned
     node.terminated = (hello.leaving_on, job.now) if hello.leaving_on else None
@@ -81,7 +83,7 @@ def take_beat(job: Job, node: Node, beat: p.Beat) -> None:
     if gap > LEASE * job.settings.heartbeat.timeout and job.seats and not job.is_rejoining:
         job.has_overslept = True
         job.renew_claim(job.next_claim(job.host))
-    node.beat = beat
+    node.beat, node.answered_at = beat, max(node.answered_at, beat.echoed_at)
     job.echo(node)
 
 
@@ -98,24 +100,37 @@ def check_silence(job: Job) -> None:
     timeout, present = job.settings.heartbeat.timeout, job.present()
     silences = sorted(job.now - node.heard_at for node in present)
     of_majority = silences[len(silences) // 2] if silences and job.seats else 0.0
-    job.lease, job.lease_set_at = max(0.0, LEASE * timeout - of_majority), job.now
-    is_cut_off = of_majority > _IN_CONTACT * timeout
-    if is_cut_off:
-        job.doubted_until = job.now + _IN_CONTACT * timeout
+    job.lease = max(0.0, LEASE * timeout - of_majority)
     for node in present:
         if job.now - node.heard_at > timeout:
-            if is_cut_off:
+            if of_majority > _IN_CONTACT * timeout:
                 job.is_deposed = True
                 return
             lose(job, node, f"it has been silent for {timeout:g} s")
 
 
+def renew_own_lease(job: Job) -> None:
+    """To hear a majority is not enough for the coordinator's own node: they leave if they do not hear it."""
+    _note_doubt(job)
+    answers = sorted((node.answered_at for node in job.present()), reverse=True)
+    of_majority = answers[len(answers) // 2] if answers and job.seats else job.real_time
+    job.own_lease_ends = of_majority + LEASE * job.settings.heartbeat.timeout
+
+
 def take_hang_up(job: Job, node: Node) -> None:
-    """If the coordinator has just been cut off, that node may live, and have left for a roll call."""
-    if job.now < job.doubted_until and not node.is_gone:
+    """After the coordinator's own silence that node may live, and have left for a roll call."""
+    _note_doubt(job)
+    may_have_left = job.real_time >= node.answered_at + LEASE * job.settings.heartbeat.timeout
+    if may_have_left and job.real_time < job.doubted_until and not (node.is_gone or node.is_being_released):
         job.is_deposed = True
     else:
         lose(job, node, "its agent has gone")
+
+
+def _note_doubt(job: Job) -> None:
+    timeout = job.settings.heartbeat.timeout
+    if job.seats and job.real_time > job.own_lease_ends - _NEARLY_OVER * timeout:
+        job.doubted_until = job.real_time + _IN_CONTACT * timeout
 
 
 def out_of_contact(job: Job) -> list[Node]:

@@ -160,6 +160,8 @@ class Beat(Message, frozen=True):
     """By the agent's clock. The coordinator sends it back."""
     lease: float = 0.0
     """For how long after that nobody will give this node up."""
+    echoed_at: float = 0.0
+    """By the coordinator's clock. The agent sends back the latest that it has got."""
 
 
 class LogOnly(Message, frozen=True):

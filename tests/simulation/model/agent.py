@@ -35,6 +35,7 @@ class Agent:
         self._leaving_on = 0
         self._unsent = []
         self._unanswered = 0
+        self._echoed_at = 0.0
         self._heard_at = world.now
         self._lease_ends = world.now + membership.LEASE * self._timeout
 
@@ -98,6 +99,7 @@ class Agent:
 
     def take_echo(self, beat):
         self._heard_at, self._unanswered = self._world.now, 0
+        self._echoed_at = beat.echoed_at
         self._lease_ends = max(self._lease_ends, beat.sent_at + beat.lease)
         self.crew.is_frozen = self.crew.is_frozen and self._lease_ends <= self._world.now
 
@@ -114,7 +116,7 @@ class Agent:
         if self._unanswered >= membership.BEATS_PER_TIMEOUT:
             self.receive(HANG_UP)
         elif self._world.network.reaches(self.name, role.name):
-            role.handle(e.Heard(self.name, p.Beat(self._world.now)))
+            role.handle(e.Heard(self.name, p.Beat(self._world.now, echoed_at=self._echoed_at)))
 
     def _hang_up(self):
         if self._link:
@@ -135,7 +137,7 @@ class Agent:
         host, waited = self._world.agents[self._claim.node], self._world.now - self._dialling_since
         probe = self._probe(host.name)
         if probe == "reached" and host.role and not host.role.is_over:
-            self._link, self._unanswered = Link(self._world, self, host.role), 0
+            self._link, self._unanswered, self._echoed_at = Link(self._world, self, host.role), 0, 0.0
             hello = p.Hello(
                 self.name,
                 p.Contact(self.name, 1, host.name),
