@@ -57,7 +57,7 @@ class Faults:
 
     def partition(self, seconds, *nodes):
         network = self._world.network
-        network.sides.update(dict.fromkeys(nodes, len(self._world.faults)))
+        network.split_off(nodes, len(self._world.faults))
         self._world.after(seconds, network.heal, nodes)
 
     flap = partition

@@ -18,9 +18,17 @@ class Network:
             return False
         return self.sides.get(one) == self.sides.get(other)
 
+    def split_off(self, nodes, side):
+        """An earlier cut may have run between them."""
+        self.sides.update(dict.fromkeys(nodes, side))
+        self._resume()
+
     def heal(self, nodes):
         for name in nodes:
             self.sides.pop(name, None)
+        self._resume()
+
+    def _resume(self):
         stalled, self.stalled = self.stalled, []
         for pipe in stalled:
             self._world.after(self._world.delay(), pipe.deliver)
