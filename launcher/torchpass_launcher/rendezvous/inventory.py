@@ -1,5 +1,6 @@
 """Which agent holds which snapshot, and the latest boundary that all ranks can return to."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Mapping
 
@@ -19,7 +20,6 @@ class _Shelf:
         """The first node that holds each."""
         self.needs: dict[int, tuple[str, ...]] = {}
         self.shares: set[str] = set()
-        self._holders: dict[str, list[str]] = {}
         for name, stock in reversed(list(stocks.items())):
             self.heads.update(dict.fromkeys(stock.heads, name))
             self.shares.update(stock.shares)
@@ -28,19 +28,22 @@ class _Shelf:
         for stock in stocks.values():
             for needs, ranks in stock.needs.items():
                 self.needs.update(dict.fromkeys(ranks, needs))
-                (self._short.difference_update if self.shares.issuperset(needs) else self._short.update)(
-                    ranks
-                )
+                if self.shares.issuperset(needs):
+                    self._short.difference_update(ranks)
+                else:
+                    self._short.update(ranks)
 
     def is_whole(self, rank: int) -> bool:
         return rank in self.heads and rank not in self._short
 
-    def holders(self, share: str) -> list[str]:
-        if not self._holders:
-            for name, stock in self.stocks.items():
-                for key in stock.shares:
-                    self._holders.setdefault(key, []).append(name)
-        return self._holders[share]
+    @functools.cached_property
+    def holders(self) -> dict[str, list[str]]:
+        """Of each share. Only a recovery that fetches one needs them."""
+        holders: dict[str, list[str]] = {}
+        for name, stock in self.stocks.items():
+            for key in stock.shares:
+                holders.setdefault(key, []).append(name)
+        return holders
 
     def is_all_on(self, name: str, ranks: Iterable[int]) -> bool:
         """A quick look, which is enough for most nodes of a large job."""
@@ -122,7 +125,7 @@ class Inventory:
     def holder(self, want: p.Want, turn: int = 0) -> Node:
         """Successive turns spread the load over a share's replicas."""
         shelf = self._shelf(want.boundary)
-        names = shelf.holders(want.share) if want.share else [shelf.heads[want.rank]]
+        names = shelf.holders[want.share] if want.share else [shelf.heads[want.rank]]
         return self._job.nodes[names[turn % len(names)]]
 
     def deliver(self, attempt: Attempt, wants: Mapping[str, list[p.Want]]) -> Procedure[list[p.Fetched]]:
