@@ -12,15 +12,13 @@ import torch.distributed as dist
 from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.loop.rank_state import RankState
 from torchpass_hpc.loop.step_loop import StepLoop
-from torchpass_hpc.state.block import Block
-from torchpass_hpc.state.shares import Share
 from torchpass_hpc.state.writer import Writer
 
 _PARTS = {
-    "copy": [(Share, "digest"), (Block, "write")],
+    "copy": [(Writer, "_copy")],
     "state_dict": [(RankState, "capture_parts")],
     "listing": [(RankState, "_survey"), (RankState, "_residents")],
-    "layout": [(Writer, "add")],
+    "layout": [(Writer, "add"), (Writer, "flush")],
     "rest": [(StepLoop, "_next_turn"), (Rank, "reach"), (Rank, "begin_snapshot"), (Rank, "finish_snapshot")],
 }
 

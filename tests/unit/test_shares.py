@@ -20,7 +20,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.likeness import Likeness
 from torchpass_launcher.agent.memory import Memory
 from torchpass_launcher.network import transfer
-from torchpass_launcher.network.transfer import Piece
+from torchpass_launcher.network.piece import Piece
 from torchpass_launcher.rendezvous import guardians, membership
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.inventory import Inventory

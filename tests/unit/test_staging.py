@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
@@ -129,6 +130,15 @@ def test_the_step_waits_for_buffers_and_the_optimizer_for_parameters(job):
     torch.testing.assert_close(
         job.handed_over, [[job.weight.detach(), job.buffer]], rtol=0, atol=0, check_stride=True
     )
+
+
+def test_a_snapshot_that_fails_keeps_no_tensor_alive(job):
+    tree = [torch.rand(3), threading.Lock()]
+    alive = weakref.ref(tree[0])
+    with pytest.raises(TypeError, match="cannot pickle"):
+        job.keeper.begin(lambda writer: writer.add("state", tree))
+    tree.clear()
+    assert alive() is None
 
 
 def test_each_buffer_is_pinned_once(job):

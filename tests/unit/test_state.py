@@ -6,12 +6,14 @@ import pickle
 import random
 from collections import OrderedDict, deque
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from torchpass_hpc.parallel.modules import Census
@@ -20,6 +22,7 @@ from torchpass_hpc.state import digest
 from torchpass_hpc.state.block import Block
 from torchpass_hpc.state.parts import Parts
 from torchpass_hpc.state.reader import Reader
+from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.archive_header import HEADER, MAGIC
@@ -75,6 +78,7 @@ def test_views_sparse_tensors_parameters_and_arrays_come_back_equal():
 def test_tensors_and_arrays_do_not_go_through_pickle():
     with closing(Writer()) as writer:
         writer.add("x", {"tensor": torch.rand(100_000), "array": np.random.rand(100_000)})
+        writer.flush()
         assert writer._sections["x"].skeleton[1] < 1000 < 1_200_000 < writer.size
 
 
@@ -172,6 +176,22 @@ def test_an_archive_of_version_1_is_still_read():
         contents = block.append(memoryview(msgspec.msgpack.encode(sections)))
         block.write(memoryview(HEADER.pack(MAGIC, 1, *contents, 0, 0)), 0)
         assert torch.equal(Reader([block.descriptor]).load("x")["weight"], tensor)
+
+
+def test_an_archive_of_version_2_is_still_read(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    folder, weight = Path(__file__).with_name("archive_v2"), nn.Parameter(torch.zeros(2, 3))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with closing(
+            Reader([os.open(folder / f"{each}.bin", os.O_RDONLY) for each in ("head", "share")])
+        ) as old:
+            tree = old.load("x", Residents({"weight": weight}))
+        assert tree["sharded"].placements[0].is_shard() and tree["sharded"].to_local().tolist() == [1, 1]
+    finally:
+        dist.destroy_process_group()
+    assert tree["tied"] is tree["weight"] and weight.tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert tree["turned"].tolist() == [[0, 2], [1, 3]] and tree["array"].tolist() == [0, 1, 2]
 
 
 def test_a_writer_that_is_used_again_maps_its_memory_and_keeps_up_as_the_state_grows(mocker):

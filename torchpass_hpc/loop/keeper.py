@@ -74,8 +74,12 @@ class Keeper:
         writer = self._free[-1]
         writer.restart()
         writer.overlaps = self._overlaps
-        with uncollected():
-            fill(writer)
+        try:
+            with uncollected():
+                fill(writer)
+        except BaseException:
+            writer.restart()  # Or it would keep the tensors that it has found alive.
+            raise
         self._latest = writer if writer.is_staged else None
         return writer
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import operator
+import pickle
 import sys
 import weakref
 from typing import Any
@@ -25,13 +27,21 @@ def track_meshes() -> None:
 
 
 def is_dtensor(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get(_API), "DTensor", ()))
+    return _is_dtensor_class(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(256)
+def _is_dtensor_class(kind: type) -> bool:
+    return issubclass(kind, getattr(sys.modules.get(_API), "DTensor", ()))
 
 
 def local(tensor: Any) -> torch.Tensor:
     """The tensor itself, if it is no DTensor."""
-    inner: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
-    return inner.wait() if type(inner).__name__ == "AsyncCollectiveTensor" else inner  # type: ignore[attr-defined]
+    return _settled(tensor._local_tensor if is_dtensor(tensor) else tensor)
+
+
+def _settled(tensor: Any) -> torch.Tensor:
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor  # type: ignore[no-any-return]
 
 
 def replicas_of(tensor: Any) -> Replicas | None:
@@ -47,15 +57,38 @@ def replicas_of(tensor: Any) -> Replicas | None:
     return known[placements]
 
 
-def reduce(value: Any, specs: dict[int, Any]) -> Any:
-    """For a pickler, whose `specs` let it write each only once. NotImplemented leaves the value to it."""
+def placement_key(tensor: Any) -> object:
+    """Equal for two that are placed alike, while both live. To compare placements themselves is slow."""
+    spec = tensor._spec
+    return id(spec.mesh), *map(id, spec.placements)
+
+
+class PackedSpecs:
+    """Pickles each spec once, and not at every snapshot. Its mesh is left out."""
+
+    def __init__(self) -> None:
+        self._used: dict[int, tuple[dict[str, Any], bytes]] = {}
+        self._earlier: dict[int, tuple[dict[str, Any], bytes]] = {}
+
+    def forget_unused(self) -> None:
+        self._earlier, self._used = self._used, {}
+
+    def pack(self, spec: Any) -> bytes:
+        known = self._used.get(id(spec)) or self._earlier.get(id(spec))
+        # By identity: the id may be another spec's by now, and placements of two kinds can be equal.
+        if not (known and all(map(operator.is_, map(vars(spec).get, known[0]), known[0].values()))):
+            fields = {name: getattr(spec, name) for name in _field_names(spec.__class__) if name != "mesh"}
+            known = fields, pickle.dumps(fields, 5)
+        self._used[id(spec)] = known
+        return known[1]
+
+
+def reduce(value: Any, specs: PackedSpecs) -> Any:
+    """For a pickler. NotImplemented leaves the value to it."""
     if is_dtensor(value):
-        spec = value._spec
-        if id(spec) not in specs:
-            specs[id(spec)] = spec, {name: getattr(spec, name) for name in _field_names(spec.__class__)}
-        inner = local(value)
+        spec, inner = value._spec, _settled(value._local_tensor)
         inner = inner.detach() if inner.requires_grad else inner
-        return _rebuild, (inner, specs[id(spec)][1], value.requires_grad and value.is_leaf)
+        return _unpack, (inner, spec.mesh, specs.pack(spec), value.requires_grad and value.is_leaf)
     if isinstance(value, torch.Tensor):
         return (_itself, (inner,)) if (inner := local(value)) is not value else NotImplemented
     if isinstance(value, DeviceMesh):
@@ -104,7 +137,12 @@ def _find_mesh(shape: object, state: dict[str, Any]) -> DeviceMesh:
     return mesh
 
 
+def _unpack(inner: torch.Tensor, mesh: DeviceMesh, spec: bytes, requires_grad: bool) -> torch.Tensor:
+    return _rebuild(inner, {"mesh": mesh, **pickle.loads(spec)}, requires_grad)
+
+
 def _rebuild(inner: torch.Tensor, fields: dict[str, Any], requires_grad: bool) -> torch.Tensor:
+    """An archive of version 2 names this itself."""
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
 

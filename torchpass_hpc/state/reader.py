@@ -11,6 +11,7 @@ import torch
 
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import tensors
+from torchpass_hpc.state.block import Span
 from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.writer import Section, stored_tensor
 from torchpass_hpc.wire.archive_header import HEADER, is_readable
@@ -24,6 +25,7 @@ class Reader:
         if not is_readable(magic, version):
             raise Refusal("the state was written by another version of torchpass; install one on all nodes")
         self._sections = msgspec.msgpack.decode(self._read(offset, size), type=dict[str, Section])
+        self._tables: dict[Span, list[tuple[Any, ...]]] = {}
 
     def names(self) -> list[str]:
         return list(self._sections)
@@ -37,7 +39,13 @@ class Reader:
         arrays = [self._read(*span) for span in section.arrays]
         unpickler = _Unpickler(io.BytesIO(self._read(*section.skeleton)), buffers=arrays)
         unpickler.reader, unpickler.residents, unpickler.loaded = self, residents or Residents(), {}
+        unpickler.section = section
         return unpickler.load()
+
+    def table(self, span: Span) -> list[tuple[Any, ...]]:
+        if span not in self._tables:
+            self._tables[span] = pickle.loads(self._read(*span))
+        return self._tables[span]
 
     def read_into(self, target: memoryview, offset: int, block: int = 0) -> None:
         while target:
@@ -59,12 +67,17 @@ class Reader:
 
 class _Unpickler(pickle.Unpickler):
     reader: Reader
+    section: Section
     residents: Residents
     loaded: dict[int, torch.Tensor]
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return (lambda *reference: self.persistent_load(reference)) if found is stored_tensor else found
+        return self._stored_tensor if found is stored_tensor else found
+
+    def _stored_tensor(self, *reference: Any) -> torch.Tensor:
+        table = self.section.table
+        return self.persistent_load(self.reader.table(table)[reference[0]] if table else reference)
 
     def persistent_load(self, reference: Any) -> torch.Tensor:
         """pickle calls this itself in an archive of version 1."""
@@ -74,7 +87,9 @@ class _Unpickler(pickle.Unpickler):
             is_direct = home is not None and home.is_cpu
             tensor = home if is_direct else torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
             assert tensor is not None
-            self.reader.read_into(tensors.memory(tensor), offset, block)
+            self.reader.read_into(
+                tensors.memory(tensor), offset + (0 if block else self.section.start), block
+            )
             if not is_direct:
                 tensor = tensor.to(device) if home is None else home.copy_(tensor)
             self.loaded[number] = tensor.requires_grad_(tracked)

@@ -3,7 +3,7 @@
 import operator
 from array import array
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,15 +11,14 @@ import xxhash
 
 from torchpass_hpc.parallel.replicas import Replicas
 from torchpass_hpc.state import tensors
-from torchpass_hpc.state.block import Block, aligned
+from torchpass_hpc.state.block import aligned
 from torchpass_hpc.state.residents import Residents
 
 _MAX_SLICES = 8
-_CACHED_BYTES = 1 << 20
 _SIZE = operator.attrgetter("size")
 
 
-@dataclass
+@dataclass(eq=False)
 class Share:
     name: str
     is_mine: bool
@@ -29,31 +28,14 @@ class Share:
     number: int = 0
     """Of its block in the archive. 0 is the head, for as long as it has no block."""
     size: int = 0
-    contents: list[tuple[int, torch.Tensor]] = field(default_factory=list)
     extents: "array[int]" = field(default_factory=lambda: array("q"))
     """Where each tensor ends."""
-    sample: bytes | torch.Tensor = b""
-    """A digest of the contents. A GPU gives its fingerprints instead, and fills them in later."""
 
-    def add(self, dense: torch.Tensor) -> int:
+    def claim(self, size: int) -> int:
         offset = aligned(self.size)
-        self.size = offset + dense.nbytes
-        self.contents.append((offset, dense))
+        self.size = offset + size
         self.extents.append(self.size)
         return offset
-
-    def digest(self, into: Block | None) -> bytes:
-        """Copies as it goes, so that each byte comes from memory once, and then from the cache."""
-        digest = xxhash.xxh3_128()
-        for offset, dense in self.contents:
-            on_host = dense if dense.is_cpu else dense.cpu()
-            data = tensors.memory(on_host)
-            for start in range(0, len(data), _CACHED_BYTES):
-                chunk = data[start : start + _CACHED_BYTES]
-                digest.update(chunk)
-                if into:
-                    into.write(chunk, offset + start)
-        return digest.digest()
 
 
 @dataclass
@@ -65,6 +47,10 @@ class Sharing:
     """Replica sets that have turned out to differ within the node. Of those each rank copies all slices."""
     is_alone: bool = False
     """Whether to count on no neighbour at all."""
+
+    def as_it_stands(self) -> "Sharing":
+        """Vetoes come in on another thread."""
+        return replace(self, vetoed=set(self.vetoed))
 
     def slices(self, replicas: Replicas, kind: str, device: str) -> list[Share]:
         name, here = f"{kind}-{device.partition(':')[0]}-{replicas.name}", replicas.among(self.neighbours)
@@ -80,8 +66,7 @@ class Sharing:
         copied = sent = 0
         distinct = {tensors.identity(leaf) if torch.is_tensor(leaf) else id(leaf): leaf for leaf in leaves}
         for leaf in distinct.values():
-            resident = residents.find(leaf) if torch.is_tensor(leaf) else None
-            ranks = resident.replicas if resident else None
+            ranks = residents.replicas_of(leaf) if torch.is_tensor(leaf) else None
             here = len(ranks.among(self.neighbours)) if ranks else 1
             copied += leaf.nbytes // min(here, _MAX_SLICES)
             sent += 0 if ranks and here < len(ranks) else leaf.nbytes // min(here, _MAX_SLICES)
@@ -92,9 +77,8 @@ def lightest(slices: Collection[Share]) -> Share:
     return min(slices, key=_SIZE)
 
 
-def key_of(share: Share) -> str:
+def key_of(share: Share, sample: bytes | torch.Tensor) -> str:
     """Equal keys mean the same bytes in the same places. What they stand for is in each rank's own head."""
     digest = xxhash.xxh3_128(share.extents)
-    sample = share.sample
     digest.update(sample if isinstance(sample, bytes) else tensors.memory(sample))
     return f"{share.name}#{digest.hexdigest()[:24]}"

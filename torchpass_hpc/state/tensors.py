@@ -14,11 +14,11 @@ _ALL_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B"
 
 def is_plain(value: object) -> bool:
     """Whether dtype, shape, strides and bytes say all that there is to say about it."""
-    return (
-        type(value) is torch.Tensor
-        and value.layout is torch.strided
-        and not (value.is_quantized or value.is_nested or value.is_meta)
-    )
+    return type(value) is torch.Tensor and is_strided(value)
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -44,5 +44,8 @@ def overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
 
 def memory(tensor: torch.Tensor) -> memoryview:
     """Of a dense tensor on the CPU. Valid for as long as the caller holds that."""
-    address = tensor.data_ptr()
-    return _ALL_MEMORY[address : address + tensor.nbytes]
+    return memory_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    return _ALL_MEMORY[address : address + size]

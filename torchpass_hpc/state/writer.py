@@ -9,19 +9,26 @@ from typing import Any
 
 import msgspec
 import torch
+import xxhash
 
 from torchpass_hpc.parallel import dtensor
 from torchpass_hpc.state import shares, staging, tensors
+from torchpass_hpc.state.arrangement import Arrangement, Slot, forms_of
 from torchpass_hpc.state.block import Block, Span
-from torchpass_hpc.state.residents import Resident, Residents
+from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.shares import Share, Sharing
 from torchpass_hpc.wire import archive_header
-from torchpass_hpc.wire.packets import MAX_DESCRIPTORS
+
+_CACHED_BYTES = 1 << 20
 
 
 class Section(msgspec.Struct):
     skeleton: Span
     arrays: list[Span]
+    table: Span | None = None
+    """Of its tensors. Before version 3 the skeleton described each of them itself."""
+    start: int = 0
+    """Where the table's offsets in the head count from."""
 
 
 class Writer:
@@ -34,6 +41,8 @@ class Writer:
         self._sharing = sharing or Sharing()
         self._blocks: dict[str, Block] = {}
         self._stagings: list[staging.Staging] = []
+        self._arrangement: Arrangement | None = None
+        self._specs = dtensor.PackedSpecs()
         self.restart()
 
     def restart(self) -> None:
@@ -42,67 +51,43 @@ class Writer:
             block.map_written()
         self.head.size = archive_header.HEADER.size
         self.residents = Residents()
+        """For the first flush."""
         self.addresses: set[int] = set()
-        """Of the tensors written so far."""
-        self.shares: list[Share] = []
-        self.keys: list[str] = []
+        """Of the tensors added so far."""
+        self.shares: dict[Share, bytes | torch.Tensor] = {}
+        """Each with a digest of its contents. A GPU gives fingerprints instead, and fills them in later."""
         self._sections: dict[str, Section] = {}
-        self._slices: dict[object, list[Share]] = {}
-        self._copies: list[staging.Copy] = []
+        self._unflushed: list[Section] = []
+        self._found: list[torch.Tensor] = []
+        self._specs.forget_unused()
 
     def add(self, name: str, tree: object) -> None:
         """`tree` may change once it has been flushed."""
-        skeleton = io.BytesIO()
+        skeleton, known = io.BytesIO(), len(self._found)
         arrays: list[Span] = []
         pickler = _Pickler(
             skeleton, 5, buffer_callback=lambda array: arrays.append(self.head.append(array.raw()))
         )
-        pickler.writer, pickler.written, pickler.specs = self, {}, {}
+        pickler.found, pickler.specs = self._found, self._specs
         pickler.dump(tree)
+        self.addresses.update(map(torch.Tensor.data_ptr, self._found[known:]))
         self._sections[name] = Section(self.head.append(skeleton.getbuffer()), arrays)
-
-    def place(self, tensor: torch.Tensor, device: str, is_dense: bool) -> tuple[Any, ...]:
-        """Returns what a reader needs to find it."""
-        resident = self.residents.find(tensor)
-        dense = tensor if is_dense else tensors.dense(tensor)
-        share = self._share_for(resident, device) if resident else None
-        offset = share.add(dense) if share else self.head.claim(dense.nbytes)
-        if not share:
-            self._copy(dense, self.head, offset)
-        home = resident.name if resident and resident.kind != "gradients" else None
-        return (
-            share.number if share else 0,
-            offset,
-            dense.dtype,
-            (*dense.shape,),
-            dense.stride(),
-            device,
-            home,
-        )
+        self._unflushed.append(self._sections[name])
 
     def flush(self) -> None:
-        """Copies what is replicated, and starts to copy what is on a GPU."""
-        on_gpus: dict[torch.device, list[Share]] = {}
-        for share in (share for share in self.shares if share.contents):
-            block, first = None, share.contents[0][1]
-            if share.is_mine:
-                block = self._blocks[share.name] = self._blocks.get(share.name) or Block()
-                block.size = share.size
-            if staging.is_on_gpu(first):
-                on_gpus.setdefault(first.device, []).append(share)
-                if block:
-                    for offset, dense in share.contents:
-                        self._copy(dense, block, offset)
-            else:
-                share.sample, share.contents = share.digest(into=block), []
-        for device in {*on_gpus, *(copy.source.device for copy in self._copies)}:
-            sampled = on_gpus.get(device, [])
-            copies = [copy for copy in self._copies if copy.source.device == device]
-            started = staging.Staging(device, copies, [[each for _, each in s.contents] for s in sampled])
-            self._stagings.append(started)
-            for share, sample in zip(sampled, started.samples, strict=True):
-                share.sample, share.contents = sample, []
-        self.residents, self._slices, self._copies = Residents(), {}, []
+        """Copies the tensors that are on the CPU, and starts to copy those on a GPU."""
+        found, sections, residents = self._found, self._unflushed, self.residents
+        self._found, self._unflushed, self.residents = [], [], Residents()
+        if not found:
+            return
+        forms = forms_of(found, residents)
+        if not (self._arrangement and self._arrangement.fits(forms, self._sharing)):
+            self._arrangement = Arrangement(found, forms, self._sharing)
+        table = self.head.append(memoryview(self._arrangement.table))
+        start = self.head.claim(self._arrangement.own_size)
+        for section in sections:
+            section.table, section.start = table, start
+        self._copy(found, self._arrangement, start)
 
     def is_done(self) -> bool:
         return all(each.is_done() for each in self._stagings)
@@ -124,17 +109,17 @@ class Writer:
 
     def finish(self) -> dict[str, Block]:
         """Returns the shares that this rank has copied, by their keys."""
-        if self._copies or self._slices:
+        if self._found:
             self.flush()
             self._wait()
-        self.keys = [shares.key_of(share) for share in self.shares]
+        keys = [shares.key_of(share, sample) for share, sample in self.shares.items()]
         contents = self.head.append(memoryview(msgspec.msgpack.encode(self._sections)))
-        needs = self.head.append(memoryview(msgspec.msgpack.encode(self.keys)))
+        needs = self.head.append(memoryview(msgspec.msgpack.encode(keys)))
         header = archive_header.HEADER.pack(archive_header.MAGIC, archive_header.VERSION, *contents, *needs)
         self.head.write(memoryview(header), 0)
         return {
             key: self._blocks[share.name]
-            for key, share in zip(self.keys, self.shares, strict=True)
+            for key, share in zip(keys, self.shares, strict=True)
             if share.is_mine
         }
 
@@ -149,26 +134,46 @@ class Writer:
         for block in (self.head, *self._blocks.values()):
             block.close()
 
-    def _copy(self, dense: torch.Tensor, block: Block, offset: int) -> None:
-        if staging.is_on_gpu(dense) and dense.nbytes:
-            resident = self.residents.find(dense)
-            is_steady = self.overlaps and resident is not None and resident.kind != "gradients"
-            self._copies.append(staging.Copy(dense, block, offset, is_steady))
-        else:
-            on_host = dense.cpu()
-            block.write(tensors.memory(on_host), offset)
+    def _copy(self, found: list[torch.Tensor], arrangement: Arrangement, start: int) -> None:
+        copies: list[staging.Copy] = []
+        sampled: dict[Share, list[torch.Tensor]] = {}
 
-    def _share_for(self, resident: Resident, device: str) -> Share | None:
-        if not resident.replicas:
+        def stage(slot: Slot, dense: torch.Tensor, block: Block, start: int = 0) -> None:
+            copies.append(staging.Copy(dense, block, start + slot.offset, self.overlaps and slot.is_steady))
+
+        for slot in arrangement.own:
+            tensor = found[slot.number]
+            if not slot.is_raw and slot.size and staging.is_on_gpu(tensor):
+                stage(slot, tensors.dense(tensor), self.head, start)
+            else:
+                on_host = _on_host(tensor, slot)
+                self.head.write(tensors.memory_at(on_host.data_ptr(), slot.size), start + slot.offset)
+        for share, slots in arrangement.shares.items():
+            block = self._block_of(share)
+            if not staging.is_on_gpu(found[slots[0].number]):
+                self.shares[share] = _digest(found, slots, into=block)
+                continue
+            self.shares[share], sampled[share] = b"", [tensors.dense(found[slot.number]) for slot in slots]
+            for slot, dense in zip(slots, sampled[share], strict=True):
+                if block:
+                    stage(slot, dense, block)
+        self._start(copies, sampled)
+
+    def _block_of(self, share: Share) -> Block | None:
+        if not share.is_mine:
             return None
-        topic = (resident.replicas, resident.kind, device)
-        if not (slices := self._slices.get(topic)):
-            slices = self._slices[topic] = self._sharing.slices(*topic)
-        share = shares.lightest(slices)
-        if not share.number and len(self.shares) < MAX_DESCRIPTORS - 1:
-            self.shares.append(share)
-            share.number = len(self.shares)
-        return share if share.number else None
+        block = self._blocks[share.name] = self._blocks.get(share.name) or Block()
+        block.size = share.size
+        return block
+
+    def _start(self, copies: list[staging.Copy], sampled: dict[Share, list[torch.Tensor]]) -> None:
+        for device in {*(each[0].device for each in sampled.values()), *(c.source.device for c in copies)}:
+            here = {share: each for share, each in sampled.items() if each[0].device == device}
+            started = staging.Staging(
+                device, [copy for copy in copies if copy.source.device == device], list(here.values())
+            )
+            self._stagings.append(started)
+            self.shares.update(zip(here, started.samples, strict=True))
 
     def _wait(self) -> None:
         stagings, self._stagings = self._stagings, []
@@ -182,25 +187,32 @@ class _Pickler(pickle.Pickler):
     `persistent_id` would be called for every number and string too.
     """
 
-    writer: Writer
-    written: dict[object, tuple[torch.Tensor, tuple[Any, ...]]]
-    specs: dict[int, Any]
+    found: list[torch.Tensor]
+    specs: dtensor.PackedSpecs
 
     def reducer_override(self, value: Any) -> Any:
         if not tensors.is_plain(value):
             return dtensor.reduce(value, self.specs)
-        # Tied weights are two objects in a state_dict.
-        has_grad, identity = value.requires_grad, tensors.identity(value)
-        tracked = has_grad and value.is_leaf
-        same = (identity, tracked) if value.nbytes else id(value)
-        if not (known := self.written.get(same)):
-            address, *_, is_conj, is_neg = identity
-            self.writer.addresses.add(address)
-            device = "cpu" if value.is_cpu else str(value.device)
-            is_dense = device == "cpu" and value.is_contiguous() and not (has_grad or is_conj or is_neg)
-            reference = (len(self.written), tracked, *self.writer.place(value, device, is_dense))
-            known = self.written[same] = (value, reference)
-        return stored_tensor, known[1]
+        self.found.append(value)
+        return stored_tensor, (len(self.found) - 1,)
+
+
+def _on_host(tensor: torch.Tensor, slot: Slot) -> torch.Tensor:
+    return tensor if slot.is_raw else tensors.dense(tensor).cpu()
+
+
+def _digest(found: list[torch.Tensor], slots: list[Slot], into: Block | None) -> bytes:
+    """Copies as it goes, so that each byte comes from memory once, and then from the cache."""
+    digest = xxhash.xxh3_128()
+    for slot in slots:
+        on_host = _on_host(found[slot.number], slot)
+        address = on_host.data_ptr()
+        for start in range(0, slot.size, _CACHED_BYTES):
+            chunk = tensors.memory_at(address + start, min(_CACHED_BYTES, slot.size - start))
+            digest.update(chunk)
+            if into:
+                into.write(chunk, slot.offset + start)
+    return digest.digest()
 
 
 def stored_tensor(*reference: Any) -> torch.Tensor:
