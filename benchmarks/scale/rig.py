@@ -1,6 +1,7 @@
 """The real coordinator role, with its sockets, files and Slurm poller, alone in this process."""
 
 import asyncio
+import gc
 import multiprocessing
 import socket
 import time
@@ -147,6 +148,7 @@ class Rig:
             connection.hang_up()
         await self._wait_until(lambda: not role._agents)
         await self._command("hold_roll_call")
+        gc.collect()  # A real successor has no earlier coordinators' garbage.
         return await self._measure(self._succeed(), "recovered by a live swap")
 
     async def drain_all(self) -> Cost:

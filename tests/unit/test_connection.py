@@ -1,10 +1,14 @@
 """Connections and transfers between nodes, over loopback."""
 
 import asyncio
+import functools
 import os
+import queue
 import random
 import socket
 import struct
+import threading
+import weakref
 from contextlib import closing, suppress
 
 import pytest
@@ -15,10 +19,11 @@ from hypothesis import strategies as st
 from support.loopback import SECRET, server
 from torchpass_hpc.wire import framing, shared_memory
 from torchpass_hpc.wire.framing import WireError
-from torchpass_hpc.wire.messages import Address, Notice
+from torchpass_hpc.wire.messages import Address, Mark, Notice
+from torchpass_launcher.agent.memory import Memory
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import dial
-from torchpass_launcher.network.transfer import Piece
+from torchpass_launcher.network.piece import Piece
 from torchpass_launcher.rendezvous.protocol import Want
 
 WANT = Want(3, (0, 7))
@@ -250,6 +255,45 @@ def test_a_reused_piece_takes_copies_of_any_size_and_is_mapped_as_it_grows():
                 return len(piece.mapped)
 
     assert asyncio.run(receive_all()) == sizes[2]
+
+
+def test_memory_that_is_sent_again_is_mapped_once_and_other_memory_inherits_no_mapping(mocker):
+    mapped, memory = mocker.spy(transfer.mmap, "mmap"), Memory(SECRET)
+    first, second = shared_memory.create(), shared_memory.create()
+    turns = [(first, 300_000, 1), (first, 300_007, 1), (second, 300_000, 2), (second, 900_000, 3)]
+    for turn, (descriptor, size, mappings) in enumerate(turns):
+        memory.forget(0, (0, turn - 1), comes_back=True)
+        shared_memory.write(descriptor, memoryview(content := os.urandom(size)), 0)
+        piece = memory.keep(0, Mark((0, turn), turn, turn), Piece(os.dup(descriptor), size)).piece
+        assert fetch_from(functools.partial(transfer.send, piece=piece)) == content
+        assert mapped.call_count == mappings
+
+
+def test_a_large_piece_is_freed_by_another_thread_than_the_one_that_drops_it(mocker):
+    piece, events, close = Piece(shared_memory.create(), 32 << 20), queue.SimpleQueue(), os.close
+    piece.touch()
+    descriptor = piece.descriptor
+
+    def close_and_tell(closed):
+        close(closed)
+        if closed == descriptor:
+            events.put(("closed", threading.get_ident()))
+
+    weakref.finalize(piece.mapped.obj, lambda: events.put(("unmapped", threading.get_ident())))
+    mocker.patch("os.close", close_and_tell)
+    del piece
+    threads = dict(events.get(timeout=60) for _ in range(2))
+    assert threads["closed"] == threads["unmapped"] != threading.get_ident()
+
+
+def test_a_read_gives_up_after_its_timeout():
+    async def main():
+        async with server(lambda connection: connection.read(1)) as address:
+            with closing(await dial([address], SECRET)) as connection:
+                await connection.read(1, 0.01)
+
+    with pytest.raises(WireError, match="does not answer"):
+        asyncio.run(main())
 
 
 def test_a_missing_piece_is_an_error():

@@ -26,6 +26,7 @@ from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, dial
+from torchpass_launcher.network.switchboard import Switchboard
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.election import last_known
 from torchpass_launcher.report.run_dir import RunDir
@@ -39,7 +40,7 @@ async def linked(timeout=3600.0, on_lease=lambda _: None):
     heard = asyncio.Queue()
 
     async def take(connection):
-        await connection.listen(p.Hello | Knock | p.FromAgent, heard.put_nowait)
+        await Switchboard().listen(connection, p.Hello | Knock | p.FromAgent, heard.put_nowait)
 
     async with server(take) as address:
         uplink, hello = Uplink("n2", SECRET, timeout, on_lease), p.Hello("n2", p.Contact("", 1, ""))
@@ -206,11 +207,36 @@ def test_listening_passes_on_each_whole_message_and_then_raises(ending):
     async def main():
         async with server(talk) as address:
             with closing(await dial([address], SECRET)) as connection:
-                await connection.listen(m.Notice, heard.append)
+                await Switchboard().listen(connection, m.Notice, heard.append)
 
     with pytest.raises(WireError, match="malformed" if ending else "closed"):
         asyncio.run(main())
     assert heard == notices
+
+
+@pytest.mark.parametrize("many", [2, 100], ids=["in rounds", "as they come"])
+def test_a_switchboard_hears_each_line_until_that_one_ends_and_can_be_used_again(many, mocker):
+    mocker.patch("torchpass_launcher.network.switchboard._MANY", many)
+
+    async def main():
+        board, heard = Switchboard(), asyncio.Queue()
+
+        async def take(connection):
+            try:
+                await board.listen(connection, m.Notice, lambda notice: heard.put_nowait(notice.text))
+            finally:
+                heard.put_nowait("ended")
+
+        async with server(take) as address:
+            for _ in range(2):
+                lines = [await dial([address], SECRET) for _ in range(3)]
+                for number, line in enumerate(lines):
+                    line.send(m.Notice(f"{number}"))
+                    assert await heard.get() == f"{number}"
+                    line.close()
+                    assert await heard.get() == "ended"
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize(("absent", "head_start"), [(1, 0.2), (9, 0.0)], ids=["the first", "the first nine"])
@@ -234,6 +260,16 @@ def test_in_a_roll_call_only_the_first_members_list_the_votes(absent, head_start
     assert claim.node in runs and claim.members == members[1:]
     listers = {name for name, listing in listings.items() if listing.called}
     assert claim.node in listers and (absent > 8 or listers <= set(members[:8]))
+
+
+@pytest.mark.parametrize("nodes", [2, 2048])
+def test_a_claim_comes_back_whole_and_takes_few_bytes_for_each_node(nodes, tmp_path):
+    (run := RunDir(tmp_path, "run")).create()
+    names = tuple(f"gpu-node{number:04}" for number in range(nodes))
+    seats = tuple(p.Seat(index, 8 * index, 8, nodes, 8 * nodes) for index in range(nodes))
+    claim = p.Claim(3, names[0], (), 0, names, seats, names)
+    assert run.claim(claim) and run.latest_claim() == claim
+    assert (run.path / "coordinator.3").stat().st_size < 500 + 16 * nodes
 
 
 def test_a_hand_over_that_the_state_directory_lacks_keeps_the_members():

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from torchpass_hpc.wire.framing import WireError
+from torchpass_hpc.wire.framing import WireError, frame
 from torchpass_hpc.wire.progress import Progress
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.idle_nodes import idle_nodes
@@ -18,6 +18,7 @@ from torchpass_launcher.agent.monitor import Monitor
 from torchpass_launcher.agent.scheduler_link import SchedulerLink
 from torchpass_launcher.agent.uplink import Knock
 from torchpass_launcher.network.connection import Connection
+from torchpass_launcher.network.switchboard import Switchboard
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.coordinator import Coordinator
@@ -46,6 +47,7 @@ class CoordinatorRole:
         self._monitor = Monitor(assignment, run, self._machine.job, console)
         self._scheduler = SchedulerLink(assignment, self._handle, self._log_aside, self._spare_nodes)
         self._agents: dict[str, Connection] = {}
+        self._switchboard = Switchboard()
         self._newcomer: tuple[str, Connection] | None = None
         self._tickets = itertools.count()
         self._answers: dict[int, asyncio.Future[p.Outcome]] = {}
@@ -108,14 +110,14 @@ class CoordinatorRole:
             connection.send(p.LogOnly())
 
         def hear(message: p.FromAgent) -> None:
-            if self.is_over and isinstance(message, p.Beat):
+            if type(message) is p.Beat and self.is_over:
                 connection.send(message)
             self._monitor.hear(hello.node, message)
-            if not isinstance(message, Progress):
+            if type(message) is not Progress:
                 self._handle(e.Heard(hello.node, message))
 
         with suppress(WireError):
-            await connection.listen(p.FromAgent, hear)
+            await self._switchboard.listen(connection, p.FromAgent, hear)
         del self._agents[hello.node]
         self._monitor.hear(hello.node)
         self._handle(e.Disconnected(hello.node))
@@ -202,15 +204,30 @@ class CoordinatorRole:
             if not self._ending.done():
                 self._ending.set_exception(error)
             raise
+        if actions:
+            for action in self._send(actions):
+                self._carry_out(action)
+
+    def _send(self, actions: list[e.Action]) -> list[e.Action]:
+        """Returns the other actions. Each node gets one packet, and what all are sent is encoded once."""
+        others: list[e.Action] = []
+        packets: dict[str, bytes] = {}
+        message, framed = None, b""
         for action in actions:
-            self._carry_out(action)
+            if type(action) is not e.Send:
+                others.append(action)
+                continue
+            if action.message is not message:
+                message, framed = action.message, frame(action.message)
+            packets[action.node] = packets.get(action.node, b"") + framed
+        newcomer = self._newcomer
+        for node, packet in packets.items():
+            if connection := newcomer[1] if newcomer and newcomer[0] == node else self._agents.get(node):
+                connection.write(packet)
+        return others
 
     def _carry_out(self, action: e.Action) -> None:
         match action:
-            case e.Send(node, message):
-                newcomer = self._newcomer
-                if connection := newcomer[1] if newcomer and newcomer[0] == node else self._agents.get(node):
-                    connection.send(message)
             case e.Log(_, reason, level):
                 self._monitor.record(action)
                 self._console.say(reason, level)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Mapping
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.archive_header import slice_of
-from torchpass_hpc.wire.framing import WireError
+from torchpass_hpc.wire.framing import frame
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.agent.likeness import Likeness
 from torchpass_launcher.agent.memory import Held, Memory
 from torchpass_launcher.network import transfer
 from torchpass_launcher.network.connection import Connection, dial
+from torchpass_launcher.network.piece import Piece
 from torchpass_launcher.rendezvous import protocol as p
 
 _KEPT = b"\1"
@@ -154,8 +155,8 @@ class Copier:
         line: "_Line",
         rank: int,
         mark: m.Mark | None,
-        piece: transfer.Piece,
-        shares: Mapping[str, transfer.Piece] = {},
+        piece: Piece,
+        shares: Mapping[str, Piece] = {},
     ) -> None:
         assert self._generation is not None
         if time.monotonic() > self._resting_until and (
@@ -175,21 +176,20 @@ class _Line:
         self._patience = patience
         self._connection: Connection | None = None
 
-    async def send(self, offer: Offer, piece: transfer.Piece, shares: Mapping[str, transfer.Piece]) -> str:
+    async def send(self, offer: Offer, piece: Piece, shares: Mapping[str, Piece]) -> str:
         """Returns why it has given up, if it has."""
         deadline, interval = time.monotonic() + self._patience, _RETRY_INTERVAL
         while True:
             try:
                 connection = self._connection = self._connection or await dial(self._guardian, self._secret)
-                connection.send(offer)
-                await transfer.send(connection, piece)
-                choice = await asyncio.wait_for(connection.receive(Choice), self._patience)
+                await transfer.send(connection, piece, frame(offer))
+                choice = await connection.receive(Choice, self._patience)
                 for key in choice.shares:
                     await transfer.send(connection, shares.get(key))
                 if choice.shares:
-                    await asyncio.wait_for(connection.read(len(_KEPT)), self._patience)
+                    await connection.read(len(_KEPT), self._patience)
                 return ""
-            except (WireError, OSError, asyncio.TimeoutError) as error:
+            except OSError as error:
                 self.close()
                 if time.monotonic() > deadline:
                     return str(error) or "no answer"

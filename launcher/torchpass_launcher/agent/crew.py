@@ -22,7 +22,7 @@ from torchpass_launcher.agent.worker_hub import WorkerHub
 from torchpass_launcher.agent.workers import Worker, Workers
 from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.forkserver.client import ForkServer, WorkerExit
-from torchpass_launcher.network.transfer import Piece
+from torchpass_launcher.network.piece import Piece
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous import wording
 from torchpass_launcher.rendezvous.job import weakest
@@ -244,7 +244,7 @@ class Crew:
             case m.Keep():
                 self.memory.keep_record(rank, Piece(descriptors[0], message.size))
             case m.Reusing():
-                self.memory.forget(rank, message.boundary)
+                self.memory.forget(rank, message.boundary, comes_back=rank not in self._stale_ranks)
             case m.Coverage():
                 worker.coverage = message
                 (self._stale_ranks.discard if message.has_snapshots else self._stale_ranks.add)(rank)

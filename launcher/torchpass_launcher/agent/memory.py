@@ -11,7 +11,7 @@ from torchpass_hpc.wire.archive_header import read_needs, slice_of
 from torchpass_launcher.agent import reserve
 from torchpass_launcher.agent.reserve import Reserve
 from torchpass_launcher.network import addresses, transfer
-from torchpass_launcher.network.transfer import Piece
+from torchpass_launcher.network.piece import Piece
 from torchpass_launcher.rendezvous import protocol as p
 
 BUFFERS = 3
@@ -43,11 +43,14 @@ class Memory:
         self.reserve = Reserve()
         self._records: dict[int, Piece] = {}
         self._snapshots: dict[int, dict[m.Boundary, Held]] = {}
+        self._lent: dict[int, Piece] = {}
 
     def keep_record(self, rank: int, piece: Piece) -> None:
         self._records[rank] = piece
 
     def keep(self, rank: int, mark: m.Mark, piece: Piece, is_copy: bool = False) -> Held:
+        if lent := self._lent.pop(rank, None):
+            piece.inherit_mapping(lent)
         held = self._snapshots.setdefault(rank, {})
         kept = held[mark.boundary] = Held(mark, piece, is_copy, read_needs(piece.descriptor))
         if len(held) > BUFFERS:  # A recovery may fetch one that is older than all that are here.
@@ -91,8 +94,12 @@ class Memory:
             raise OSError(f"the state of rank {want.rank} is not all on its node")
         return [piece.descriptor for piece in pieces if piece]
 
-    def forget(self, rank: int, boundary: m.Boundary) -> None:
-        self._snapshots.get(rank, {}).pop(boundary, None)
+    def forget(self, rank: int, boundary: m.Boundary, comes_back: bool = False) -> None:
+        """If the rank fills that memory again, its mapping is worth keeping."""
+        held = self._snapshots.get(rank, {}).pop(boundary, None)
+        self._lent.pop(rank, None)
+        if held and comes_back:
+            self._lent[rank] = held.piece
 
     def take_oldest_copy(self, rank: int) -> Held | None:
         """To be overwritten, once all of the rank's buffers are in use."""
@@ -167,6 +174,7 @@ class Memory:
         self._records = {rank: piece for rank, piece in self._records.items() if rank in own_ranks}
         self.warm_ups = {rank: piece for rank, piece in self.warm_ups.items() if rank in own_ranks}
         self.reserve.clear()
+        self._lent.clear()
 
     async def _fetch_all(self, sources: Iterable[p.Source]) -> list[tuple[Piece, str]]:
         ordered = sorted(sources, key=lambda source: bool(source.want.share))

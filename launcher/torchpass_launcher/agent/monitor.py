@@ -59,12 +59,12 @@ class Monitor:
     def hear(self, node: str, message: object = None) -> None:
         """With no message: its connection has closed, which a death does at once."""
         now = time.time()
-        if isinstance(message, Progress):
+        if type(message) is Progress:
             if self._gauge.take(node, message):
                 self._progress.add(message)
-        elif isinstance(message, m.Stopped) and message.attempt != self._paused[0]:
+        elif type(message) is m.Stopped and message.attempt != self._paused[0]:
             self._paused = (message.attempt, now)
-        if message or (node in self._job.nodes and not self._job.nodes[node].is_gone):
+        if message is not None or (node in self._job.nodes and not self._job.nodes[node].is_gone):
             self._heard_at[node] = now
 
     def take_facts(self, informed: e.Informed) -> None:

@@ -6,7 +6,7 @@ import os
 import msgspec
 
 from torchpass_hpc.wire import shared_memory
-from torchpass_launcher.network.transfer import Piece
+from torchpass_launcher.network.piece import Piece
 
 
 class Reserve:

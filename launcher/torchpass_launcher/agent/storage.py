@@ -13,7 +13,7 @@ from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.memory import Memory
 from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.config.messages import printable
-from torchpass_launcher.network.transfer import Piece
+from torchpass_launcher.network.piece import Piece
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.report import stored_snapshot as stored
 

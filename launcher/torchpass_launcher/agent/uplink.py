@@ -111,11 +111,11 @@ class Uplink:
             asyncio.get_running_loop().call_later(left, self._watch_lease)
 
     async def _knock(self, address: m.Address) -> None:
-        with suppress(WireError, asyncio.TimeoutError):
+        with suppress(WireError):
             connection = await dial([address], self._secret)
             try:
                 connection.send(Knock(self._node, self._new_beat()))
-                self._take_echo(await asyncio.wait_for(connection.receive(p.Beat), self._timeout))
+                self._take_echo(await connection.receive(p.Beat, self._timeout))
             finally:
                 connection.close()
 

@@ -15,7 +15,7 @@ from torchpass_launcher.agent.gpus import Gpus
 from torchpass_launcher.agent.stores import Stores
 from torchpass_launcher.agent.worker_hub import WorkerHub
 from torchpass_launcher.forkserver.client import ForkServer, Placement, WorkerExit
-from torchpass_launcher.network.transfer import Piece
+from torchpass_launcher.network.piece import Piece
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.report.output import Console
 

@@ -8,6 +8,7 @@ import socket
 import termios
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -19,12 +20,22 @@ from torchpass_hpc.wire.messages import Address
 _DIAL_TIMEOUT = 3.0
 _HANDSHAKE_TIMEOUT = 20.0
 _MAX_BACKLOG = 32 << 20
-_READ_AHEAD = 1 << 16
 _FLUSH_INTERVAL = 0.002
 
 
 class PeerIsGone(WireError):
     """The node answers, but nothing listens on that port."""
+
+
+@dataclass(slots=True)
+class _Reading:
+    data: bytearray
+    size: int
+    ended: "asyncio.Future[None]"
+
+    def expire(self) -> None:
+        if not self.ended.done():
+            self.ended.set_exception(WireError("the other node does not answer"))
 
 
 class Connection:
@@ -36,6 +47,8 @@ class Connection:
         self.socket = sock
         self._loop = asyncio.get_running_loop()
         self._backlog = bytearray()
+        self._reading: _Reading | None = None
+        self._is_watched = False
 
     @property
     def local_host(self) -> str:
@@ -71,38 +84,44 @@ class Connection:
                 raise WireError("the other node takes no more")
             await asyncio.sleep(_FLUSH_INTERVAL)
 
-    async def receive(self, kinds: Any) -> Any:
-        size = framing.body_size(await self.read(framing.LENGTH.size))
-        return framing.decode(_decoder(kinds), await self.read(size))
+    async def receive(self, kinds: Any, timeout: float | None = None) -> Any:
+        size = framing.body_size(await self.read(framing.LENGTH.size, timeout))
+        return framing.decode(decoder_of(kinds), await self.read(size, timeout))
 
-    async def listen(self, kinds: Any, on_message: Callable[[Any], None]) -> None:
-        """Until it raises. It reads ahead, and costs a fraction of `receive` for each message."""
-        decoder, unread, header = _decoder(kinds), bytearray(), framing.LENGTH.size
-        ended: asyncio.Future[None] = self._loop.create_future()
+    async def read(self, size: int, timeout: float | None = None) -> bytes:
+        """After a timeout the connection is of no more use."""
+        if len(data := self.take(size)) == size:
+            return data
+        reading = self._reading = _Reading(bytearray(data), size, self._loop.create_future())
+        if not self._is_watched:
+            # Given the socket itself, the loop would spell out its addresses for an error that it then drops.
+            self._loop.add_reader(self.socket.fileno(), self._read_more)
+            self._is_watched = True
+        expiry = None if timeout is None else self._loop.call_later(timeout, reading.expire)
+        try:
+            await reading.ended
+        finally:
+            self._reading = None
+            if expiry:
+                expiry.cancel()
+        return bytes(reading.data)
 
-        def take() -> None:
-            try:
-                unread.extend(self._take(_READ_AHEAD))
-                while len(unread) >= header and not ended.done():
-                    end = header + framing.body_size(unread)
-                    if len(unread) < end:
-                        return
-                    message = framing.decode(decoder, unread[header:end])
-                    del unread[:end]
-                    on_message(message)
-            except Exception as error:
-                if not ended.done():
-                    ended.set_exception(error)
+    def take(self, most: int) -> bytes:
+        """What has come, which may be nothing."""
+        try:
+            chunk = self.socket.recv(most)
+        except BlockingIOError:
+            return b""
+        except OSError as error:
+            raise WireError(str(error)) from error
+        if most and not chunk:
+            raise WireError("the connection was closed")
+        return chunk
 
-        await self._watch(take, ended)
-
-    async def read(self, size: int) -> bytes:
-        data = bytearray(self._take(size))
-        while len(data) < size:
-            is_ready: asyncio.Future[None] = self._loop.create_future()
-            await self._watch(functools.partial(_settle, is_ready), is_ready)
-            data += self._take(size - len(data))
-        return bytes(data)
+    def unwatch(self) -> None:
+        if self._is_watched:
+            self._is_watched = False
+            self._loop.remove_reader(self.socket.fileno())
 
     def expire_after(self, seconds: float) -> None:
         """Has the kernel break the connection if the peer's node stays silent that long."""
@@ -120,31 +139,22 @@ class Connection:
 
     def close(self) -> None:
         if (descriptor := self.socket.fileno()) >= 0:
-            self._loop.remove_reader(descriptor)
+            self.unwatch()
             if self._backlog:
                 self._loop.remove_writer(descriptor)
             self.socket.close()
 
-    async def _watch(self, on_readable: Callable[[], None], until: "asyncio.Future[None]") -> None:
-        # Given the socket itself, the loop would spell out its addresses for an error that it then drops.
-        self._loop.add_reader(self.socket.fileno(), on_readable)
-        try:
-            await until
-        finally:
-            if (descriptor := self.socket.fileno()) >= 0:
-                self._loop.remove_reader(descriptor)
-
-    def _take(self, most: int) -> bytes:
-        """What has come, which may be nothing."""
-        try:
-            chunk = self.socket.recv(most)
-        except BlockingIOError:
-            return b""
-        except OSError as error:
-            raise WireError(str(error)) from error
-        if most and not chunk:
-            raise WireError("the connection was closed")
-        return chunk
+    def _read_more(self) -> None:
+        """The loop goes on watching between two reads, which saves two system calls for each."""
+        if not (reading := self._reading):
+            self.unwatch()
+        elif not reading.ended.done():
+            try:
+                reading.data += self.take(reading.size - len(reading.data))
+            except WireError as error:
+                reading.ended.set_exception(error)
+            if len(reading.data) == reading.size:
+                reading.ended.set_result(None)
 
     def _push(self, data: bytes | bytearray) -> int:
         """How much of it is done with. On a broken connection, that is all."""
@@ -236,11 +246,6 @@ async def _respond(connection: Connection, secret: bytes) -> None:
     )
 
 
-def _settle(future: "asyncio.Future[None]") -> None:
-    if not future.done():
-        future.set_result(None)
-
-
 @functools.cache
-def _decoder(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
+def decoder_of(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kinds)

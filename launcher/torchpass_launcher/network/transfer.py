@@ -10,7 +10,6 @@ import select
 import socket
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import xxhash
 
@@ -19,6 +18,7 @@ from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.network.connection import Connection, dial
+from torchpass_launcher.network.piece import Piece
 
 _SIZE = struct.Struct("!Q")
 _CHECKSUM_BYTES = 8
@@ -32,37 +32,25 @@ _MOST_STREAMS = 64
 _STALL_TIMEOUT = 60.0
 
 
-@dataclass
-class Piece:
-    """Memory that lives as long as anything refers to this object, or holds a copy of its descriptor."""
-
-    descriptor: int
-    size: int
-    mapped: memoryview | None = None
-    """As much of it as a socket can be read straight into."""
-
-    def touch(self) -> None:
-        self.mapped = shared_memory.touch(self.descriptor, self.size)
-
-    def __del__(self) -> None:
-        os.close(self.descriptor)
-
-
-async def send(connection: Connection, piece: Piece | None) -> None:
+async def send(connection: Connection, piece: Piece | None, preface: bytes = b"") -> None:
+    """With a small piece the `preface` shares a packet, so the other node wakes only once."""
+    size = piece.size if piece else 0  # Read once: a copy's buffer may be reused while this waits.
+    preface += _SIZE.pack(size)
     if piece is None:
-        connection.write(_SIZE.pack(0))
-    elif piece.size < _WORTH_A_THREAD:
-        content = os.pread(piece.descriptor, piece.size, 0)
-        connection.write(_SIZE.pack(piece.size) + content + xxhash.xxh3_64_digest(content))
+        connection.write(preface)
+    elif size < _WORTH_A_THREAD:
+        content = os.pread(piece.descriptor, size, 0)
+        connection.write(b"".join((preface, content, xxhash.xxh3_64_digest(content))))
     else:
-        await connection.flush(_STALL_TIMEOUT)  # Or these bytes would overtake an earlier piece's.
+        connection.write(preface)
+        await connection.flush(_STALL_TIMEOUT)  # Or the thread's bytes would overtake those.
         # A thread gets a descriptor of its own, which stays valid if this task is cancelled.
-        await asyncio.to_thread(_send, connection.socket.dup(), piece)
+        await asyncio.to_thread(_send, connection.socket.dup(), piece, size)
 
 
 async def receive(connection: Connection, reused: Piece | None = None) -> Piece:
     size = await _read_size(connection)
-    if reused and reused.size - len(reused.mapped or ()) >= _WORTH_A_THREAD:
+    if reused and reused.has_outgrown_mapping:
         await asyncio.to_thread(reused.touch)
     piece = reused or Piece(shared_memory.create(), size)
     piece.size = size
@@ -109,24 +97,17 @@ async def fetch(
 
 
 async def _read_size(connection: Connection) -> int:
-    size: int = _SIZE.unpack(await _read(connection, _SIZE.size))[0]
+    size: int = _SIZE.unpack(await connection.read(_SIZE.size, _STALL_TIMEOUT))[0]
     if not size:
         raise WireError("the other node does not hold it")
     return size
-
-
-async def _read(connection: Connection, size: int) -> bytes:
-    try:
-        return await asyncio.wait_for(connection.read(size), _STALL_TIMEOUT)
-    except asyncio.TimeoutError:
-        raise WireError("the other node does not answer") from None
 
 
 async def _take(connection: Connection, piece: Piece, number: int, count: int) -> None:
     if piece.size >= _WORTH_A_THREAD:
         await asyncio.to_thread(_receive, connection.socket.dup(), piece, number, count)
         return
-    data = memoryview(await _read(connection, piece.size + _CHECKSUM_BYTES))
+    data = memoryview(await connection.read(piece.size + _CHECKSUM_BYTES, _STALL_TIMEOUT))
     _check(data[piece.size :], xxhash.xxh3_64_digest(data[: piece.size]))
     shared_memory.write(piece.descriptor, data[: piece.size], 0)
 
@@ -142,24 +123,32 @@ def _chunks(size: int, number: int, count: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + _CHUNK, end)) for start in range(size * number // count, end, _CHUNK))
 
 
-def _send(sock: socket.socket, piece: Piece) -> None:
-    checksum, size = xxhash.xxh3_64(), piece.size
+def _send(sock: socket.socket, piece: Piece, size: int) -> None:
+    checksum = xxhash.xxh3_64()
     with sock:
         sock.settimeout(_STALL_TIMEOUT)
-        sock.sendall(_SIZE.pack(size))
         number, count = 0, 1
         if size >= 2 * _WORTH_A_STREAM:
             number, count = _PORTION.unpack(_fill(sock, memoryview(bytearray(_PORTION.size))))
         if number >= count:
             raise WireError("there is no such stream")
-        # Mapping all pages at once is quicker, if this stream is to read them all.
-        flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if count == 1 else 0)
-        with mmap.mmap(piece.descriptor, size, flags, mmap.PROT_READ) as memory, memoryview(memory) as view:
-            for start, end in _chunks(size, number, count):
-                with view[start:end] as chunk:
-                    checksum.update(chunk)
-                _send_pages(sock, piece, start, end)
-            sock.sendall(checksum.digest())
+        view = _view(piece, size, is_only_stream=count == 1)
+        for start, end in _chunks(size, number, count):
+            checksum.update(mapped := view[start:end])
+            if rest := end - start - len(mapped):
+                checksum.update(os.pread(piece.descriptor, rest, end - rest))
+            _send_pages(sock, piece, start, end)
+        sock.sendall(checksum.digest())
+
+
+def _view(piece: Piece, size: int, is_only_stream: bool) -> memoryview:
+    """Of nearly all of it. To map all pages at once is quicker, if this stream is to read them all."""
+    if piece.mapped and not piece.has_outgrown_mapping:
+        return piece.mapped
+    if not is_only_stream:
+        return memoryview(mmap.mmap(piece.descriptor, size, mmap.MAP_SHARED, mmap.PROT_READ))
+    view = piece.mapped = memoryview(mmap.mmap(piece.descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+    return view
 
 
 def _send_pages(sock: socket.socket, piece: Piece, start: int, end: int) -> None:

@@ -16,11 +16,13 @@ from torchpass_launcher.rendezvous import (
 )
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.job import Fault, Job, Node, Plan
+from torchpass_launcher.rendezvous.job import Fault, Job, Plan
 
 _SIGNAL_BURST = 5.0
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 _LAUNCHER = ""
+_PLAIN_REPLIES = frozenset({p.Halted, m.Promised, m.Stopped, m.Restored, m.Connected, m.Resumed})
+"""They come from every node, and concern only the procedure."""
 
 
 class Coordinator:
@@ -39,7 +41,7 @@ class Coordinator:
         """`slept` is all the time in which the coordinator has not run, and which `now` leaves out."""
         job = self.job
         job.now, job.real_time, job.actions = now, now + slept, []
-        if self.has_ended or not self._absorb(event):
+        if self.has_ended or not (self._hear(event) if type(event) is e.Heard else self._absorb(event)):
             return job.actions
         if job.is_deposed:
             self.has_ended = True
@@ -60,6 +62,8 @@ class Coordinator:
         if self.job.open_claims and not self.has_ended:
             self._unrecorded += [action for action in actions if isinstance(action, e.Log)]
             return [action for action in actions if not isinstance(action, e.Log)]
+        if not self._unrecorded:
+            return actions
         actions, self._unrecorded = self._unrecorded + actions, []
         return actions
 
@@ -83,9 +87,6 @@ class Coordinator:
         """Whether the procedure needs to hear of it."""
         job = self.job
         match event:
-            case e.Heard(name, message):
-                node = job.nodes.get(name)
-                return node is not None and not node.is_gone and self._hear(node, message)
             case e.Joined(hello):
                 return membership.join(job, hello)
             case e.Disconnected(name) if name in job.nodes:
@@ -127,13 +128,25 @@ class Coordinator:
             else:
                 job.nodes[asked.request.node].request = asked
 
-    def _hear(self, node: Node, message: p.FromAgent) -> bool:
-        job = self.job
+    def _hear(self, heard: e.Heard) -> bool:
+        """Whether the procedure needs to hear of it."""
+        job, message = self.job, heard.message
+        if (node := job.nodes.get(heard.node)) is None or node.is_gone:
+            return False
         node.heard_at = job.now
+        if type(message) in _PLAIN_REPLIES:
+            return True
         match message:
             case p.Beat():
                 membership.take_beat(job, node, message)
                 return False
+            case m.Pace():
+                node.pace = message.seconds
+                return False
+            case p.Standing():
+                membership.take_standing(job, node, message)
+                if node.verdicts:
+                    health.review(job)
             case m.Notice(text, topic):
                 if job.is_news(topic or text):
                     job.warn("notice", text, node=node.name)
@@ -145,15 +158,8 @@ class Coordinator:
                 health.take_report(job, node, message)
                 if message.taint:
                     health.review(job)
-            case m.Pace(seconds):
-                node.pace = seconds
-                return False
             case m.LoopEnded(loop):
                 membership.note_loop_end(job, node, loop)
-            case p.Standing():
-                membership.take_standing(job, node, message)
-                if node.verdicts:
-                    health.review(job)
             case m.Prepared(attempt):
                 node.prepared_in = max(attempt, node.prepared_in)
             case m.Refused(attempt):

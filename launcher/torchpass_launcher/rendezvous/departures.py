@@ -38,24 +38,22 @@ def check_request(job: Job, request: p.Migrate) -> str:
 
 
 def leavers(job: Job) -> list[Node]:
-    """The most urgent first."""
-    wanting = [
+    return [
         node
         for node in job.training()
         if node.request
         or ((node.flag or node.ailment) and job.now >= node.retry_at)
         or (node.terminated and job.now >= node.terminated[1] + SIGNAL_SPREAD)
     ]
-    return sorted(wanting, key=_urgency)
 
 
 def pair_up(job: Job) -> Pairs:
     """Leavers for whom there is no spare are turned down."""
     left = job.spares()
     pairs = []
-    for leaver in leavers(job):
+    for leaver in sorted(leavers(job), key=_urgency):
         wanted = leaver.request.request.to if leaver.request else None
-        suited = placement.best_first(left, leaver.health.model, leaver)
+        suited = placement.best_first(left, leaver.health.model, leaver) if left else ()
         fitting = (each for each in suited if wanted in (None, each.name))
         if (spare := next(fitting, None)) is None:
             if wanted:
@@ -74,7 +72,7 @@ def pair_up(job: Job) -> Pairs:
 def explain_staying(job: Job) -> None:
     """For when the script cannot be moved. One that is still starting, or ending, needs no advice."""
     coverage = job.coverage()
-    for leaver in leavers(job):
+    for leaver in sorted(leavers(job), key=_urgency):
         if coverage.level == "refused":
             _turn_down(job, leaver, coverage.reason)
         elif coverage.level == "absent" and job.now >= job.started_at + _IMPORT_TIME:
@@ -103,7 +101,10 @@ def _tell_of_wait(job: Job, leaver: Node) -> None:
 
 def _turn_down(job: Job, leaver: Node, cause: str) -> None:
     assert leaver.seat
+    is_news = job.is_news(f"{leaver.name} stays: {cause}")
+    if not (is_news or leaver.request):
+        return
     reason = f"{wording.why_leaving(leaver)}, but it keeps {wording.ranks(leaver.seat)}: {cause}"
-    if job.is_news(f"{leaver.name} stays: {cause}"):
+    if is_news:
         job.warn("move_impossible", reason, node=leaver.name, trigger=wording.trigger(leaver))
     job.answer(leaver, 1, reason)

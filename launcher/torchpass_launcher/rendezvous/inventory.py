@@ -16,49 +16,53 @@ class _Shelf:
 
     def __init__(self, stocks: Mapping[str, p.Stock]) -> None:
         self.stocks = stocks
-        self.heads: dict[int, str] = {}
-        """The first node that holds each."""
-        self.needs: dict[int, tuple[str, ...]] = {}
-        self.shares: set[str] = set()
-        for name, stock in reversed(list(stocks.items())):
-            self.heads.update(dict.fromkeys(stock.heads, name))
-            self.shares.update(stock.shares)
-        self._short: set[int] = set()
-        """The ranks that need a share which nobody holds."""
-        for stock in stocks.values():
-            for needs, ranks in stock.needs.items():
-                self.needs.update(dict.fromkeys(ranks, needs))
-                if self.shares.issuperset(needs):
-                    self._short.difference_update(ranks)
-                else:
-                    self._short.update(ranks)
+        self._keys = functools.cache(str.splitlines)
+        self.ranks = set(itertools.chain.from_iterable(stock.ranks() for stock in stocks.values()))
+        """Those whose head is held."""
+        by_shares: dict[tuple[str, ...], list[str]] = {}
+        for name, stock in stocks.items():
+            by_shares.setdefault((stock.lacks, *stock.needs), []).append(name)
+        self._alike = list(by_shares.values())
+        distinct = [stocks[names[0]] for names in self._alike]
+        self.shares = {key for stock in distinct for key in stock.shares()}
+        needs = {keys for stock in distinct for keys in stock.needs}
+        unmet = {keys for keys in needs if not self.shares.issuperset(self._keys(keys))}
+        self.whole = self.ranks
+        """Those that need no share which nobody holds, either."""
+        if unmet:
+            self.whole = {rank for rank in self.ranks if self._needs[rank] not in unmet}
 
-    def is_whole(self, rank: int) -> bool:
-        return rank in self.heads and rank not in self._short
+    def needs_of(self, rank: int) -> list[str]:
+        return self._keys(self._needs.get(rank, ""))
+
+    @functools.cached_property
+    def heads(self) -> dict[int, str]:
+        """The first node that holds each."""
+        return {rank: name for name, stock in reversed(list(self.stocks.items())) for rank in stock.ranks()}
 
     @functools.cached_property
     def holders(self) -> dict[str, list[str]]:
         """Of each share. Only a recovery that fetches one needs them."""
         holders: dict[str, list[str]] = {}
-        for name, stock in self.stocks.items():
-            for key in stock.shares:
-                holders.setdefault(key, []).append(name)
+        for names in self._alike:
+            for key in self.stocks[names[0]].shares():
+                holders.setdefault(key, []).extend(names)
         return holders
 
     def is_all_on(self, name: str, ranks: Iterable[int]) -> bool:
         """A quick look, which is enough for most nodes of a large job."""
         stock = self.stocks.get(name)
-        return bool(
-            stock
-            and all(map(stock.heads.__contains__, ranks))
-            and all(map(stock.shares.__contains__, itertools.chain(*stock.needs)))
-        )
+        return bool(stock and not stock.lacks and set(stock.ranks()).issuperset(ranks))
 
-    def size_on(self, name: str, want: p.Want) -> int | None:
-        """None if that node lacks it."""
+    def is_on(self, name: str, want: p.Want) -> bool:
         if not (stock := self.stocks.get(name)):
-            return None
-        return stock.shares.get(want.share) if want.share else stock.heads.get(want.rank)
+            return False
+        return want.share in stock.shares() if want.share else want.rank in stock.ranks()
+
+    @functools.cached_property
+    def _needs(self) -> dict[int, str]:
+        all_needs = (each for stock in self.stocks.values() for each in stock.needs.items())
+        return {rank: keys for keys, ranks in all_needs for rank in ranks}
 
 
 class Inventory:
@@ -94,23 +98,23 @@ class Inventory:
             return f"{self._job.doubt(oldest)}, and no snapshot is known to be from before that"
         boundary = min(sorted(self._marks, reverse=True), key=lambda each: len(self.lacking(each)))
         lost, shelf = self.lacking(boundary), self._shelf(boundary)
-        if headless := [rank for rank in lost if rank not in shelf.heads]:
+        if headless := [rank for rank in lost if rank not in shelf.ranks]:
             return f"the state of rank {wording.names(map(str, headless))} is lost together with its copy"
-        share = next(key for key in shelf.needs[lost[0]] if key not in shelf.shares)
+        share = next(key for key in shelf.needs_of(lost[0]) if key not in shelf.shares)
         kind = share.partition("-")[0]
         return f"the {kind} of rank {wording.names(map(str, lost))} are lost together with their replicas"
 
     def lacking(self, boundary: m.Boundary | None, ranks: Iterable[int] | None = None) -> list[int]:
         """With no boundary: the ranks whose set-up record is lost."""
         ranks = range(self._job.seats[0].world_size) if ranks is None else ranks
-        return list(itertools.filterfalse(self._shelf(boundary).is_whole, ranks))
+        return list(itertools.filterfalse(self._shelf(boundary).whole.__contains__, ranks))
 
     def pieces(self, wants: Iterable[p.Want]) -> list[p.Want]:
         """Those, and once each the shares that they need."""
         pieces: list[p.Want] = []
         named: dict[m.Boundary | None, set[str]] = {}
         for want in wants:
-            needs = self._shelf(want.boundary).needs.get(want.rank, ())
+            needs = self._shelf(want.boundary).needs_of(want.rank)
             pieces.append(want)
             if not (shares := named.setdefault(want.boundary, set())).issuperset(needs):
                 pieces += [p.Want(want.rank, want.boundary, key) for key in needs if key not in shares]
@@ -118,9 +122,8 @@ class Inventory:
         return pieces
 
     def size(self, pieces: Iterable[p.Want]) -> int:
-        return sum(
-            self._shelf(piece.boundary).size_on(self.holder(piece).name, piece) or 0 for piece in pieces
-        )
+        sizes = functools.cache(lambda boundary, name: self._stocks[boundary][name].unpack_sizes())
+        return sum(sizes(each.boundary, self.holder(each).name)[each.share or each.rank] for each in pieces)
 
     def holder(self, want: p.Want, turn: int = 0) -> Node:
         """Successive turns spread the load over a share's replicas."""
@@ -142,7 +145,7 @@ class Inventory:
                     self.holder(want, next(turns)).addresses,
                 )
                 for want in self.pieces(wanted)
-                if self._shelf(want.boundary).size_on(name, want) is None
+                if not self._shelf(want.boundary).is_on(name, want)
             )
             if sources:
                 job.send([job.nodes[name]], p.Fetch(attempt.number, sources))

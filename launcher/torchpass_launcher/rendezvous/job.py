@@ -37,7 +37,7 @@ class Plan:
     """Whether Slurm is asked for more spares."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     name: str
     hello: p.Hello

@@ -1,9 +1,10 @@
 """What agents and the coordinator say to each other, beside the orders and replies that agents pass on."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.packets import Message
@@ -210,26 +211,56 @@ class Holding(Struct, frozen=True):
     """The sizes of those that are held with it."""
 
 
-class Stock(Struct):
-    """A node's holdings of one boundary; with no mark, its set-up records."""
+class Stock(Struct, frozen=True):
+    """A node's holdings of one boundary; with no mark, its set-up records.
+
+    Shares' keys are the lines of a text. Most nodes have the same, which is then split only once.
+    """
 
     mark: m.Mark | None
-    heads: dict[int, int] = {}
-    """The size of each rank's."""
-    needs: dict[tuple[str, ...], list[int]] = {}
-    """With the ranks that need those shares. Replicas need the same, which are then named once."""
-    shares: dict[str, int] = {}
+    needs: dict[str, list[int]]
+    """With the ranks that need those shares. Their heads are held."""
+    lacks: str
+    """Those of all these shares that are not."""
+    sizes: bytes
+    """Of the heads and of the other shares, in that order. Packed, since only a snapshot's storing asks."""
+
+    def ranks(self) -> Iterable[int]:
+        return itertools.chain.from_iterable(self.needs.values())
+
+    def shares(self) -> list[str]:
+        lacks = set(self.lacks.splitlines())
+        return [key for key in _keys_in(self.needs) if key not in lacks]
+
+    def unpack_sizes(self) -> dict[int | str, int]:
+        """By rank, and by key."""
+        pieces: list[int | str] = [*self.ranks(), *self.shares()]
+        return dict(zip(pieces, msgpack.decode(self.sizes, type=list[int]), strict=True))
 
 
 def take_stock(holdings: Iterable[Holding]) -> tuple[Stock, ...]:
     """One for each boundary, though its ranks may differ in their step and their optimizers' count."""
-    stocks: dict[m.Boundary | None, Stock] = {}
+    by_boundary: dict[m.Boundary | None, list[Holding]] = {}
     for holding in holdings:
-        stock = stocks.setdefault(holding.mark.boundary if holding.mark else None, Stock(holding.mark))
-        stock.heads[holding.rank] = holding.size
-        stock.needs.setdefault(holding.needs, []).append(holding.rank)
-        stock.shares.update(holding.shares)
-    return tuple(stocks.values())
+        by_boundary.setdefault(holding.mark.boundary if holding.mark else None, []).append(holding)
+    return tuple(map(_stock_of, by_boundary.values()))
+
+
+def _stock_of(holdings: list[Holding]) -> Stock:
+    needs: dict[str, list[int]] = {}
+    shares: dict[str, int] = {}
+    for holding in holdings:
+        needs.setdefault("\n".join(holding.needs), []).append(holding.rank)
+        shares.update(holding.shares)
+    heads, keys = {holding.rank: holding.size for holding in holdings}, _keys_in(needs)
+    sizes = [heads[rank] for ranks in needs.values() for rank in ranks]
+    sizes += [shares[key] for key in keys if key in shares]
+    lacks = "\n".join(key for key in keys if key not in shares)
+    return Stock(holdings[0].mark, needs, lacks, msgpack.encode(sizes))
+
+
+def _keys_in(texts: Iterable[str]) -> Iterable[str]:
+    return dict.fromkeys(itertools.chain.from_iterable(map(str.splitlines, texts)))
 
 
 class Guard(Message, frozen=True):

@@ -20,6 +20,7 @@ class _Scene:
 
     inventory: Inventory
     parked: dict[int, m.Parked]
+    """In the order of the ranks."""
     mark: m.Mark | None
 
 
@@ -144,13 +145,13 @@ class Recovery:
             self._no_swap = setback
 
     def _survivors(self, halted: dict[str, p.Halted], culprits: list[Fault]) -> dict[int, m.Parked]:
-        blamed = {fault.rank for fault in culprits}
-        return {
-            rank: state
-            for node in self._job.training()
-            for rank, state in halted[node.name].parked.items()
-            if node.seat and rank in node.seat.ranks and rank not in blamed
-        }
+        survivors: dict[int, m.Parked] = {}
+        for node in self._job.training():
+            parked, own = halted[node.name].parked, node.seat.ranks if node.seat else ()
+            survivors.update({rank: parked[rank] for rank in own if rank in parked})
+        for fault in culprits:
+            survivors.pop(fault.rank, None)
+        return survivors
 
     def _fall_back_on_disk(self, scene: _Scene) -> Procedure[_Scene]:
         """While a resumed job has not trained on, the snapshot that it came from is still its latest."""
@@ -228,7 +229,7 @@ class Recovery:
                 return node.standing.coverage.reason
         if not scene.parked:
             return "no rank has survived"
-        for rank, state in sorted(scene.parked.items()):
+        for rank, state in scene.parked.items():
             if not scene.mark or not state.earliest or state.earliest > scene.mark.boundary:
                 return f"rank {rank} cannot go back: {state.reason}"
         replaced = [rank for ranks in self._replaced(scene).values() for rank in ranks]

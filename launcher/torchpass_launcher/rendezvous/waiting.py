@@ -54,7 +54,9 @@ class Attempt:
 
     def next_reply(self) -> Procedure[tuple[str, m.Reply] | None]:
         """None for any other event, so that the caller can look at the time."""
-        event = yield
+        return self._reply_in((yield))
+
+    def _reply_in(self, event: e.Event) -> tuple[str, m.Reply] | None:
         self.check(event)
         if not (isinstance(event, e.Heard) and isinstance(event.message, m.Reply)):
             return None
@@ -75,7 +77,7 @@ class Attempt:
                 losses = len(self.job.lost)
                 for gone in (name for name, node in pending.items() if node.is_gone):
                     raise Interrupted(f"{gone} has gone")
-            heard = yield from self.next_reply()
+            heard = self._reply_in((yield))
             if heard and heard[0] in pending and isinstance(heard[1], kind):
                 replies[heard[0]] = heard[1]
                 del pending[heard[0]]

@@ -87,8 +87,9 @@ def commit(attempt: Attempt, boundary: m.Boundary | None) -> None:
     job.unfinished = {node.name for node in job.training()}
     job.loop_ends.clear()
     guardians.assign(job)
-    for node in job.present():
-        job.send([node], m.Commit(attempt.number, boundary, is_member=node.seat is not None))
+    for is_member in (True, False):
+        nodes = (node for node in job.present() if is_member == (node.seat is not None))
+        job.send(nodes, m.Commit(attempt.number, boundary, is_member=is_member))
 
 
 def confirm(attempt: Attempt) -> Procedure[None]:

@@ -7,6 +7,7 @@ import asyncio
 import os
 import secrets
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,7 @@ from torchpass_launcher.report.whole_files import draft_file
 Stored = TypeVar("Stored")
 
 _SECRET_BYTES = 32
+_WORTH_PACKING = 4096
 LONGEST_SILENCE = 3
 """In heartbeat timeouts: a coordinator's loss, and the roll call after it."""
 
@@ -79,10 +81,15 @@ class RunDir:
 
     def claim(self, claim: Claim) -> bool:
         """False if another agent has that term."""
-        return self._publish(f"coordinator.{claim.term}", msgspec.json.encode(claim))
+        content = msgspec.json.encode(claim)
+        # It names all nodes, and in a roll call all of them read it.
+        packed = zlib.compress(content) if len(content) > _WORTH_PACKING else content
+        return self._publish(f"coordinator.{claim.term}", packed)
 
     def claim_of(self, term: int) -> Claim | None:
-        return self.kept(f"coordinator.{term}", Claim)
+        if not (content := self._read(f"coordinator.{term}")):
+            return None
+        return msgspec.json.decode(content if content[:1] == b"{" else zlib.decompress(content), type=Claim)
 
     def latest_claim(self) -> Claim | None:
         terms = [int(path.suffix[1:]) for path in self.path.glob("coordinator.*")]

@@ -20,6 +20,7 @@ from torchpass_launcher.doctor.mesh import talk
 from torchpass_launcher.errors import FINISHED
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import Connection, dial, serve
+from torchpass_launcher.network.piece import Piece
 
 Order = TypeVar("Order")
 
@@ -77,8 +78,8 @@ def _secret_of(node: str, brief: talk.Brief) -> bytes:
     return brief.secret + node.encode()
 
 
-def _make_sample() -> transfer.Piece:
-    sample, noise = transfer.Piece(shared_memory.create(), _SAMPLE_BYTES), memoryview(os.urandom(1 << 20))
+def _make_sample() -> Piece:
+    sample, noise = Piece(shared_memory.create(), _SAMPLE_BYTES), memoryview(os.urandom(1 << 20))
     for offset in range(0, _SAMPLE_BYTES, len(noise)):
         shared_memory.write(sample.descriptor, noise, offset)
     return sample
