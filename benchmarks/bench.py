@@ -12,6 +12,12 @@ from support.slurm_cluster import Cluster
 
 Case = TypeVar("Case")
 
+# Jobs that take turns are all up at once, and may be more than a node has CPUs.
+_SLURM_CONF = """\
+SelectTypeParameters=CR_CPU
+SlurmdTimeout=300
+PartitionName=shared Nodes=ALL Default=YES MaxTime=INFINITE OverSubscribe=FORCE"""
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -44,7 +50,7 @@ def new_cluster() -> Iterator[Cluster]:
     """Its hosts have a network of their own, with no way out."""
     with tempfile.TemporaryDirectory() as directory:
         exposed = [PEERS] if PEERS.exists() else []
-        with Cluster(directory, 3, "SelectTypeParameters=CR_CPU\nSlurmdTimeout=300", exposed) as cluster:
+        with Cluster(directory, 3, _SLURM_CONF, exposed) as cluster:
             yield cluster
 
 

@@ -13,6 +13,7 @@ Verdict = tuple[str, bool | None]
 _LAYOUTS = {"ddp": ("DDP", 1.02), "hsdp": ("HSDP", 1.02), "fsdp2": ("FSDP2", 1.05)}
 _CASES = {
     "torchrun": "torchrun",
+    "bare copy": "torchrun and a bare copy",
     "snapshots": "torchpass",
     "no snapshots": "`--snapshot-every 0`",
     "transparent": "`--transparent`",

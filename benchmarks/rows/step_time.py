@@ -34,6 +34,7 @@ def _measure(bench: Bench, layout: str, per_node: int) -> dict:
     workload = bench.workload(_WARM_UP_TURNS + rounds + 1, layout=layout, turn=1)
     contestants = {
         "torchrun": systems.torchrun(per_node),
+        "bare copy": systems.torchrun(per_node, "--bare-copy"),
         "snapshots": systems.torchpass("", per_node),
         "no snapshots": systems.torchpass("--snapshot-every 0", per_node),
     }
@@ -53,7 +54,7 @@ def _measure(bench: Bench, layout: str, per_node: int) -> dict:
         notes = run.notes("step")[-run.ranks :]
         step[name].append(max(note["time"] for note in notes) - began)
         boundary[name].append(statistics.mean(note["boundary"] for note in notes))
-        agent_time[name].append(_cpu_time(agents[name]) - before)
+        agent_time[name].append(_cpu_time(agents[name]) - before + sum(note.get("aside", 0) for note in notes))
     _check(runs)
     return {
         name: {

@@ -19,6 +19,7 @@ _parser.add_argument("--tokens", type=int, required=True, help="of one rank, in 
 _parser.add_argument("--steps", type=int, required=True)
 _parser.add_argument("--save-every", type=int, required=True, help="0: never")
 _parser.add_argument("--turn", type=int, required=True, help="wait for a turn every so many steps; 0: never")
+_parser.add_argument("--bare-copy", action="store_true", help="of the state, at each step")
 ARGS = _parser.parse_args()
 
 _CHECKPOINT = ARGS.out / "checkpoint.pt"

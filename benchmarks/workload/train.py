@@ -7,6 +7,7 @@ import gpt
 import harness
 import torch
 import torch.distributed as dist
+from bare_copy import BareCopy
 from harness import ARGS
 
 import torchpass_hpc as tp
@@ -43,16 +44,20 @@ def main() -> None:
     optimizer = gpt.optimizer_for(model)
     tp.register(model=model, optimizer=optimizer)
     first = 0 if tp.is_replacement() else harness.resume(net, optimizer)
+    copy = BareCopy(optimizer, sends=ARGS.layout == "fsdp2") if ARGS.bare_copy else None
     harness.wait_for_turn(first, rank, optimizer)
     left_at = time.perf_counter()
     for step in tp.steps(range(first, ARGS.steps)):
         with tp.step():
+            if copy:
+                copy.take()
             boundary = time.perf_counter() - left_at
             loss = model(gpt.batch(step, rank, ARGS.tokens))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            harness.end_step(step, rank, net, optimizer, loss=loss.item(), boundary=boundary)
+            aside = copy.wait() if copy else 0
+            harness.end_step(step, rank, net, optimizer, loss=loss.item(), boundary=boundary, aside=aside)
             harness.wait_for_turn(step + 1, rank, optimizer)
             left_at = time.perf_counter()
     harness.finish(rank, net)

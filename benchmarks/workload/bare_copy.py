@@ -1,0 +1,83 @@
+"""The least that any snapshot of each step must do: copy the state, and send what no other node has.
+
+It has no checksum, no description of the tensors and no agent, so nothing could be recovered from it.
+"""
+
+import itertools
+import mmap
+import os
+import socket
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import gpt
+import torch
+import torch.distributed as dist
+
+_BUFFERS = 3
+
+
+class _Buffer:
+    def __init__(self, like: list[torch.Tensor]) -> None:
+        sizes = [each.nbytes for each in like]
+        self.file = open(os.memfd_create("bare-copy"), "r+b", buffering=0)  # noqa: SIM115
+        self.file.truncate(sum(sizes))
+        self.memory = mmap.mmap(self.file.fileno(), sum(sizes))
+        parts = torch.frombuffer(self.memory, dtype=torch.uint8).zero_().split(sizes)
+        self.parts = [part.numpy().data for part in parts]
+
+
+class BareCopy:
+    """For two nodes. The tensors are listed once, after the optimizer has made its state."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, sends: bool) -> None:
+        self._optimizer = optimizer
+        self._peer = _meet_peer() if sends else None
+        self._threads = ThreadPoolExecutor(2)
+        self._sources: list[memoryview] = []
+        self._chores: list[Future[float]] = []
+
+    def take(self) -> None:
+        if not (self._sources or self._list_state()):
+            return
+        own, peers = next(self._buffers)
+        for target, source in zip(own.parts, self._sources, strict=True):
+            target[:] = source
+        if self._peer:
+            self._chores = [self._threads.submit(self._send, own), self._threads.submit(self._receive, peers)]
+
+    def wait(self) -> float:
+        """Returns the CPU seconds of sending and receiving."""
+        return sum(chore.result() for chore in self._chores)
+
+    def _list_state(self) -> bool:
+        state = self._optimizer.state
+        tensors = [gpt.local(each).detach() for key in state for each in (key, *state[key].values())]
+        if tensors := [each for each in tensors if each.ndim]:
+            self._sources = [each.numpy().data.cast("B") for each in tensors]
+            self._buffers = itertools.cycle([(_Buffer(tensors), _Buffer(tensors)) for _ in range(_BUFFERS)])
+        return bool(tensors)
+
+    def _send(self, buffer: _Buffer) -> float:
+        assert self._peer
+        began, sent = time.thread_time(), 0
+        while left := len(buffer.memory) - sent:
+            sent += os.sendfile(self._peer.fileno(), buffer.file.fileno(), sent, left)
+        return time.thread_time() - began
+
+    def _receive(self, buffer: _Buffer) -> float:
+        assert self._peer
+        began = time.thread_time()
+        if self._peer.recv_into(buffer.memory, 0, socket.MSG_WAITALL) < len(buffer.memory):
+            raise ConnectionError("the other rank has sent less than this one")
+        return time.thread_time() - began
+
+
+def _meet_peer() -> socket.socket:
+    address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]) + 1)
+    if dist.get_rank():
+        dist.barrier()
+        return socket.create_connection(address)
+    with socket.create_server(("", address[1])) as listener:
+        dist.barrier()
+        return listener.accept()[0]
