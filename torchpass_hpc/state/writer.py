@@ -19,7 +19,8 @@ from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.shares import Share, Sharing
 from torchpass_hpc.wire import archive_header
 
-_CACHED_BYTES = 1 << 20
+_CACHED_BYTES = 1 << 18
+"""A chunk and its copy both fit in a core's own cache."""
 
 
 class Section(msgspec.Struct):
