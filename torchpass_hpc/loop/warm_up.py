@@ -1,7 +1,8 @@
-"""Keeps torch.compile out of a move's pause.
+"""Keeps torch.compile and fresh memory out of a move's pause.
 
-A rank leaves the compiler's cache, and each compiled model's first call, with its agent. A replacement
-repeats those calls while training goes on elsewhere. What they change is overwritten by the rank's state.
+A rank leaves with its agent the compiler's cache, each compiled model's first call, and how far its steps
+grow the heap. A replacement touches that much and repeats those calls, while training goes on elsewhere. What
+they change is overwritten by the rank's state.
 """
 
 import functools
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
 from torchpass_hpc.comms import intercept
+from torchpass_hpc.loop import heap
 from torchpass_hpc.loop.agent_link import AgentLink, shorten
 from torchpass_hpc.loop.rank_state import RankState
 from torchpass_hpc.parallel.compiler import Compiler
@@ -26,6 +28,7 @@ from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
 
 _DDPS_OWN = ("allreduce_", "broadcast_")
+_STEPS_TO_GROW = 2
 
 
 @dataclass
@@ -41,10 +44,11 @@ class WarmUp:
         self._state = state
         self._compiler = Compiler()
         self._calls: dict[str, Call] = {}
-        self._graphs = 0
+        self._graphs = self._steps = self._top_after_setup = self._growth = 0
 
     def end_setup(self, plain_loop: bool) -> None:
         """In a script's own loop the state is already loaded, and a pipeline's first pass has peers."""
+        self._top_after_setup = heap.top()
         is_repeatable = not (plain_loop or self._state.layouts.has_pipelines())
         models = self._compiler.models(self._state.modules()) if is_repeatable else {}
         if self._link.welcome.origin == "live" and len(self._link.welcome_descriptors) > 1:
@@ -57,19 +61,26 @@ class WarmUp:
             _watched[models[name]] = (hook, functools.partial(self._calls.__setitem__, name))
 
     def at_boundary(self) -> None:
-        if (graphs := self._compiler.graphs()) == self._graphs:
+        graphs, growth = self._compiler.graphs(), self._growth
+        if self._steps == _STEPS_TO_GROW:
+            growth = heap.worth_touching(heap.top() - self._top_after_setup)
+        self._steps += 1
+        if (graphs, growth) == (self._graphs, self._growth):
             return
-        self._graphs = graphs
+        self._graphs, self._growth = graphs, growth
         try:
             with closing(Writer()) as writer:
-                cache = torch.compiler.save_cache_artifacts()
+                cache = torch.compiler.save_cache_artifacts() if graphs else None
                 writer.add("cache", cache[0] if cache else b"")
                 writer.add("calls", self._calls)
+                writer.add("growth", growth)
                 self._link.hand_over(writer, is_warm_up=True)
         except Exception as error:
-            self._give_notice(error)
+            if graphs:
+                self._give_notice(error)
 
     def _rehearse(self, given: Reader, models: dict[str, torch.nn.Module]) -> None:
+        heap.touch(given.load("growth"))
         if cache := given.load("cache"):
             torch.compiler.load_cache_artifacts(cache)
         self._calls = given.load("calls")
