@@ -18,7 +18,7 @@ _CASES = {
     "no snapshots": "`--snapshot-every 0`",
     "transparent": "`--transparent`",
 }
-_PHASES = ("halt", "prepare", "save", "transfer", "restore", "reconnect")
+_PHASES = ("halt", "prepare", "save", "transfer", "restore", "reconnect", "lost at the move")
 _PARTS = {
     "copy": "Copy and hash",
     "state_dict": "`state_dict`",

@@ -54,7 +54,9 @@ def _measure(bench: Bench, layout: str, per_node: int) -> dict:
         notes = run.notes("step")[-run.ranks :]
         step[name].append(max(note["time"] for note in notes) - began)
         boundary[name].append(statistics.mean(note["boundary"] for note in notes))
-        agent_time[name].append(_cpu_time(agents[name]) - before + sum(note.get("aside", 0) for note in notes))
+        agent_time[name].append(
+            _cpu_time(agents[name]) - before + sum(note.get("aside", 0) for note in notes)
+        )
     _check(runs)
     return {
         name: {

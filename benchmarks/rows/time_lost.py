@@ -77,7 +77,18 @@ def _sample(bench: Bench, cluster: Cluster, system: System, fault: str, phase: f
         if len(run.job.events("coordinator_changed")) != (victim == 0):
             raise RuntimeError(f"the {fault} has met the wrong node:\n{run.job.output()}")
         sample["phases"] = event["phases"]
+        if fault == "drain":
+            sample["phases"]["lost at the move"] = _gap_with_takeover(run, victim) - sample["step"]
     return sample
+
+
+def _gap_with_takeover(run: Run, rank: int) -> float:
+    """It holds the pause, and the new process's first step."""
+    first, *later = (note for note in run.notes("step") if note["rank"] == rank)
+    step = next(
+        note["step"] for note in later if (note["node"], note["pid"]) != (first["node"], first["pid"])
+    )
+    return run.finished_at()[step] - run.finished_at()[step - 1]
 
 
 def _summary(system: System, fault: str, samples: list[dict]) -> dict:
