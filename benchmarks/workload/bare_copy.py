@@ -67,9 +67,14 @@ class BareCopy:
 
     def _receive(self, buffer: _Buffer) -> float:
         assert self._peer
-        began = time.thread_time()
-        if self._peer.recv_into(buffer.memory, 0, socket.MSG_WAITALL) < len(buffer.memory):
-            raise ConnectionError("the other rank has sent less than this one")
+        began, left = time.thread_time(), memoryview(buffer.memory)
+        batch = self._peer.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // 8
+        while left:
+            # As the agents do, since to wake for each packet costs more.
+            self._peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(batch, len(left)))
+            if not (count := self._peer.recv_into(left)):
+                raise ConnectionError("the other rank has sent less than this one")
+            left = left[count:]
         return time.thread_time() - began
 
 
