@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from torchpass_hpc.parallel.replicas import replicas
+from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import writer as writing
 from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.state.residents import Residents
@@ -101,3 +102,22 @@ def test_a_spec_that_is_changed_in_place_is_packed_again(mesh):
         assert read(write(writer, tensor)).placements == (Shard(0),)
         tensor._spec.placements, tensor._spec.shard_order = (Replicate(),), ()
         assert read(write(writer, tensor)).placements == (Replicate(),)
+
+
+class Scribbler:
+    def __init__(self, scratch, value):
+        self.scratch, self.value = scratch, value
+
+    def __getstate__(self):
+        return {"value": self.scratch.fill_(self.value)}
+
+
+def test_a_tensor_that_is_overwritten_before_its_copy_is_refused():
+    scratch = torch.zeros(2)
+    with closing(Writer()) as writer:
+        with pytest.raises(Refusal, match="return a clone"):
+            write(writer, [Scribbler(scratch, 1), Scribbler(scratch[:], 2)])
+        with torch.inference_mode():
+            uncounted = torch.ones(2)
+        first, second = read(write(writer, [Scribbler(scratch, 3), uncounted]))
+    assert (first.value.tolist(), second.tolist()) == ([3, 3], [1, 1])

@@ -21,6 +21,11 @@ def is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
+def writes_to(tensor: torch.Tensor) -> int:
+    """As far as torch counts them."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for two objects that are the same view of the same memory."""
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()

@@ -12,6 +12,7 @@ import torch
 import xxhash
 
 from torchpass_hpc.parallel import dtensor
+from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import shares, staging, tensors
 from torchpass_hpc.state.arrangement import Arrangement, Slot, forms_of
 from torchpass_hpc.state.block import Block, Span
@@ -21,6 +22,10 @@ from torchpass_hpc.wire import archive_header
 
 _CACHED_BYTES = 1 << 18
 """A chunk and its copy both fit in a core's own cache."""
+_OVERWRITTEN = (
+    "saving one object writes to a tensor that another has given to be saved; "
+    "let `__getstate__` or `__reduce__` return a clone"
+)
 
 
 class Section(msgspec.Struct):
@@ -60,6 +65,7 @@ class Writer:
         self._sections: dict[str, Section] = {}
         self._unflushed: list[Section] = []
         self._found: list[torch.Tensor] = []
+        self._writes: list[int] = []
         self._specs.forget_unused()
 
     def add(self, name: str, tree: object) -> None:
@@ -69,7 +75,7 @@ class Writer:
         pickler = _Pickler(
             skeleton, 5, buffer_callback=lambda array: arrays.append(self.head.append(array.raw()))
         )
-        pickler.found, pickler.specs = self._found, self._specs
+        pickler.found, pickler.writes, pickler.specs = self._found, self._writes, self._specs
         pickler.dump(tree)
         self.addresses.update(map(torch.Tensor.data_ptr, self._found[known:]))
         self._sections[name] = Section(self.head.append(skeleton.getbuffer()), arrays)
@@ -77,10 +83,12 @@ class Writer:
 
     def flush(self) -> None:
         """Copies the tensors that are on the CPU, and starts to copy those on a GPU."""
-        found, sections, residents = self._found, self._unflushed, self.residents
-        self._found, self._unflushed, self.residents = [], [], Residents()
+        found, writes, sections, residents = self._found, self._writes, self._unflushed, self.residents
+        self._found, self._writes, self._unflushed, self.residents = [], [], [], Residents()
         if not found:
             return
+        if writes != list(map(tensors.writes_to, found)):
+            raise Refusal(_OVERWRITTEN)
         forms = forms_of(found, residents)
         if not (self._arrangement and self._arrangement.fits(forms, self._sharing)):
             self._arrangement = Arrangement(found, forms, self._sharing)
@@ -189,12 +197,14 @@ class _Pickler(pickle.Pickler):
     """
 
     found: list[torch.Tensor]
+    writes: list[int]
     specs: dtensor.PackedSpecs
 
     def reducer_override(self, value: Any) -> Any:
         if not tensors.is_plain(value):
             return dtensor.reduce(value, self.specs)
         self.found.append(value)
+        self.writes.append(tensors.writes_to(value))
         return stored_tensor, (len(self.found) - 1,)
 
 

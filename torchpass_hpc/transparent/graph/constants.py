@@ -133,7 +133,7 @@ def glance(thing: Any) -> str:
 def _hint(thing: Any) -> object:
     """Shows many changes at no cost."""
     if isinstance(thing, torch.Tensor):
-        return thing.data_ptr(), 0 if thing.is_inference() else thing._version
+        return thing.data_ptr(), tensors.writes_to(thing)
     return len(thing) if isinstance(thing, list | dict | set) else None
 
 
