@@ -259,9 +259,21 @@ def test_a_spare_that_joins_a_job_of_one_node_keeps_copies_of_its_state(cluster,
     job.assert_exact(light_reference)
 
 
+def children_first(processes):
+    parents = {process.pid: process.parent_pid for process in processes}
+
+    def depth(pid):
+        return 1 + depth(parents[pid]) if pid in parents else 0
+
+    return sorted(processes, key=lambda process: -depth(process.pid))
+
+
 def kill_outright(cluster):
-    """All of the main job's processes, before any of them can notice."""
-    processes = [*cluster.processes("n1"), *cluster.processes("n2")]
+    """All of the main job's processes, before any of them can notice.
+
+    Children go first: a parent's death would bring a stopped child SIGHUP and SIGCONT.
+    """
+    processes = [each for node in ("n2", "n1") for each in children_first(cluster.processes(node))]
     for signum in (signal.SIGSTOP, signal.SIGKILL):
         for process in processes:
             with suppress(ProcessLookupError):
