@@ -89,20 +89,24 @@ class Copier:
 
     async def take_in(self, connection: Connection, offer: Offer) -> None:
         """Hangs up on another generation. A sender that is merely ahead tries again."""
-        while offer.generation == self._generation:
-            reused = self._memory.take_oldest_copy(offer.rank) if offer.mark else None
-            piece = await transfer.receive(connection, reused.piece if reused else None)
-            if offer.shares:
-                await self._meet_own_ranks()
-            if offer.generation != self._generation:
-                return
-            if offer.mark:
-                copy = self._memory.keep(offer.rank, offer.mark, piece, is_copy=True)
-                await self._take_shares(connection, offer, copy, reused)
-            else:
-                self._memory.keep_record(offer.rank, piece)
-                connection.send(Choice(()))
+        while offer.generation == self._generation and await self._take(connection, offer):
             offer = await connection.receive(Offer)
+
+    async def _take(self, connection: Connection, offer: Offer) -> bool:
+        """Apart from the wait for the next offer, which must hold no memory: a dead ward never ends it."""
+        reused = self._memory.take_oldest_copy(offer.rank) if offer.mark else None
+        piece = await transfer.receive(connection, reused.piece if reused else None)
+        if offer.shares:
+            await self._meet_own_ranks()
+        if offer.generation != self._generation:
+            return False
+        if offer.mark:
+            copy = self._memory.keep(offer.rank, offer.mark, piece, is_copy=True)
+            await self._take_shares(connection, offer, copy, reused)
+        else:
+            self._memory.keep_record(offer.rank, piece)
+            connection.send(Choice(()))
+        return True
 
     async def _take_shares(
         self, connection: Connection, offer: Offer, copy: Held, reused: Held | None

@@ -31,11 +31,12 @@ class PeerIsGone(WireError):
 class _Reading:
     data: bytearray
     size: int
-    ended: "asyncio.Future[None]"
+    ended: "asyncio.Future[str]"
+    """With why it has failed. An exception here would be in a cycle, with all that its callers hold."""
 
     def expire(self) -> None:
         if not self.ended.done():
-            self.ended.set_exception(WireError("the other node does not answer"))
+            self.ended.set_result("the other node does not answer")
 
 
 class Connection:
@@ -99,11 +100,13 @@ class Connection:
             self._is_watched = True
         expiry = None if timeout is None else self._loop.call_later(timeout, reading.expire)
         try:
-            await reading.ended
+            failure = await reading.ended
         finally:
             self._reading = None
             if expiry:
                 expiry.cancel()
+        if len(reading.data) < size:
+            raise WireError(failure)
         return bytes(reading.data)
 
     def take(self, most: int) -> bytes:
@@ -152,9 +155,9 @@ class Connection:
             try:
                 reading.data += self.take(reading.size - len(reading.data))
             except WireError as error:
-                reading.ended.set_exception(error)
+                reading.ended.set_result(str(error))
             if len(reading.data) == reading.size:
-                reading.ended.set_result(None)
+                reading.ended.set_result("")
 
     def _push(self, data: bytes | bytearray) -> int:
         """How much of it is done with. On a broken connection, that is all."""

@@ -74,23 +74,27 @@ async def fetch(
         return connection, await _read_size(connection)
 
     async def stream(number: int, count: int) -> None:
-        connection, size = await ask() if number else (first, piece.size)
-        if size != piece.size:
+        connection, found = await ask() if number else (first, size)
+        if found != size:
             raise WireError("it has changed on the other node")
-        await _take(connection, piece, number, count)
+        await _take(connection, filling[0], number, count)
 
+    # Emptied at the end: a failed stream's traceback can be in a cycle, which must not keep the piece.
+    filling: list[Piece] = []
     streams: list[asyncio.Task[None]] = []
     try:
         first, size = await ask()
         piece = reused or Piece(shared_memory.create(), size)
         piece.size = size
+        filling.append(piece)
         count = max(1, min(most_streams, _MOST_STREAMS, size // _WORTH_A_STREAM))
         streams = [asyncio.create_task(stream(number, count)) for number in range(count)]
         await asyncio.gather(*streams)
         return piece, first.local_host
     finally:
-        for each in streams:
-            each.cancel()
+        filling.clear()
+        while streams:
+            streams.pop().cancel()
         for connection in connections:
             connection.hang_up()
             connection.close()

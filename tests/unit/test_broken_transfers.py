@@ -1,0 +1,88 @@
+"""A transfer that breaks lets go of its memory at once. The collector may not come by for days."""
+
+import asyncio
+import gc
+import struct
+import weakref
+from contextlib import closing
+
+import pytest
+
+from support.loopback import SECRET, server
+from torchpass_hpc.garbage import uncollected
+from torchpass_hpc.wire import shared_memory
+from torchpass_hpc.wire.messages import Mark, Refused
+from torchpass_launcher.agent.copying import Choice, Copier, Offer
+from torchpass_launcher.agent.likeness import Likeness
+from torchpass_launcher.agent.memory import Memory
+from torchpass_launcher.network import transfer
+from torchpass_launcher.network.connection import dial
+from torchpass_launcher.network.piece import Piece
+from torchpass_launcher.rendezvous import protocol as p
+
+SIZES = {"small": 1000, "on a thread": 1 << 20, "in streams": 16 << 20}
+
+
+@pytest.fixture
+def pieces(monkeypatch):
+    """Weak references to those that a receiver makes."""
+    made = []
+
+    def make(*arguments):
+        made.append(weakref.ref(piece := Piece(*arguments)))
+        return piece
+
+    monkeypatch.setattr(transfer, "Piece", make)
+    gc.collect()
+    with uncollected():
+        yield made
+
+
+def new_memory():
+    return Memory(SECRET, 4)
+
+
+@pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
+def test_a_fetch_that_is_cut_short(pieces, size):
+    async def promise_and_leave(connection):
+        await connection.receive(p.Want)
+        connection.write(struct.pack("!Q", size))
+
+    async def main():
+        async with server(promise_and_leave) as address:
+            source = p.Source(p.Want(0, (0, 1)), Mark((0, 1), 1, 1), (address,))
+            return await new_memory().fetch(p.Fetch(1, (source,)))
+
+    assert isinstance(asyncio.run(main()), Refused)
+    assert [piece() for piece in pieces] == [None]
+
+
+@pytest.mark.parametrize("size", [SIZES["small"], SIZES["on a thread"]], ids=["small", "on a thread"])
+@pytest.mark.parametrize("is_whole", [False, True], ids=["in a copy", "between copies"])
+def test_a_ward_that_hangs_up(pieces, size, is_whole):
+    async def main():
+        memory, has_ended = new_memory(), asyncio.Event()
+        copier = Copier(SECRET, memory, Likeness(memory), 10, print, print)
+        copier.begin(1, [], None)
+
+        async def guard(connection):
+            try:
+                await copier.take_in(connection, await connection.receive(Offer))
+            finally:
+                has_ended.set()
+
+        async with server(guard) as address:
+            with closing(await dial([address], SECRET)) as ward:
+                ward.send(Offer(1, 0, None))
+                if is_whole:
+                    record = Piece(shared_memory.create(), size)
+                    record.touch()
+                    await transfer.send(ward, record)
+                    await ward.receive(Choice)
+                    memory.keep_only(None, ())
+                else:
+                    ward.write(struct.pack("!Q", size))
+            await has_ended.wait()
+
+    asyncio.run(main())
+    assert [piece() for piece in pieces] == [None]
