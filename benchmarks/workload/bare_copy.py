@@ -6,6 +6,7 @@ It has no checksum, no description of the tensors and no agent, so nothing could
 import itertools
 import mmap
 import os
+import select
 import socket
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -72,7 +73,8 @@ class BareCopy:
         while left:
             # As the agents do, since to wake for each packet costs more.
             self._peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(batch, len(left)))
-            if not (count := self._peer.recv_into(left)):
+            select.select([self._peer], [], [])  # A blocking read may take a part, and then never be woken.
+            if not (count := self._peer.recv_into(left, 0, socket.MSG_DONTWAIT)):
                 raise ConnectionError("the other rank has sent less than this one")
             left = left[count:]
         return time.thread_time() - began
