@@ -4,7 +4,6 @@ It has no checksum, no description of the tensors and no agent, so nothing could
 """
 
 import itertools
-import mmap
 import os
 import select
 import socket
@@ -15,17 +14,18 @@ import gpt
 import torch
 import torch.distributed as dist
 
+from torchpass_hpc.wire import shared_memory
+
 _BUFFERS = 3
 
 
 class _Buffer:
     def __init__(self, like: list[torch.Tensor]) -> None:
         sizes = [each.nbytes for each in like]
-        self.file = open(os.memfd_create("bare-copy"), "r+b", buffering=0)  # noqa: SIM115
-        self.file.truncate(sum(sizes))
-        self.memory = mmap.mmap(self.file.fileno(), sum(sizes))
-        parts = torch.frombuffer(self.memory, dtype=torch.uint8).zero_().split(sizes)
-        self.parts = [part.numpy().data for part in parts]
+        self.descriptor = shared_memory.create()
+        self.memory = shared_memory.touch(self.descriptor, sum(sizes))
+        edges = itertools.accumulate(sizes, initial=0)
+        self.parts = [self.memory[start:end] for start, end in itertools.pairwise(edges)]
 
 
 class BareCopy:
@@ -63,12 +63,12 @@ class BareCopy:
         assert self._peer
         began, sent = time.thread_time(), 0
         while left := len(buffer.memory) - sent:
-            sent += os.sendfile(self._peer.fileno(), buffer.file.fileno(), sent, left)
+            sent += os.sendfile(self._peer.fileno(), buffer.descriptor, sent, left)
         return time.thread_time() - began
 
     def _receive(self, buffer: _Buffer) -> float:
         assert self._peer
-        began, left = time.thread_time(), memoryview(buffer.memory)
+        began, left = time.thread_time(), buffer.memory
         batch = self._peer.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // 8
         while left:
             # As the agents do, since to wake for each packet costs more.
