@@ -18,6 +18,7 @@ from torchpass_hpc.transparent.graph import comparison, naming, undo
 from torchpass_hpc.transparent.graph.anchors import Anchors
 from torchpass_hpc.transparent.graph.decoding import Decoder
 from torchpass_hpc.transparent.graph.encoding import Encoder, Purpose
+from torchpass_hpc.transparent.graph.exemptions import Exemptions
 from torchpass_hpc.transparent.graph.forms.base import made_too_late
 from torchpass_hpc.transparent.graph.forms.frames import Roots
 from torchpass_hpc.transparent.graph.forms.models import is_wrapper
@@ -62,6 +63,9 @@ class Program(Carrier):
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._leftovers: set[int] = set()
         self._from_head: set[int] | None = None
+
+    def exempt(self, exemptions: Exemptions) -> None:
+        self._anchors.exemptions = exemptions
 
     def anchor(self, trainers: list[Any]) -> None:
         """Ends the set-up. Those of `trainers` that no variable leads to are carried all the same."""

@@ -20,7 +20,8 @@ Origin = Literal["fresh", "live", "warm"]
 Level = Literal["absent", "starting", "refused", "over", "restart", "live"]
 """What a move would do to a rank, from worst to best."""
 
-FaultKind = Literal["killed", "frozen", "device", "communication", "hang", "lost"]
+FaultKind = Literal["killed", "frozen", "device", "communication", "hang", "lost", "mismatch"]
+"""A mismatch is a step that came out differently after a recovery. The job must stop."""
 
 KEY_BYTES = 32
 STACK_SIGNAL_OFFSET = 7
@@ -49,7 +50,7 @@ class Attach(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """Attached: a live replacement's set-up record, or a restarted worker's snapshot."""
+    """Attached: the rank's step digests, then a live replacement's set-up record or else its snapshot."""
 
     rank: int
     origin: Origin

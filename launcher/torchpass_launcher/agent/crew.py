@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.copying import Copier
 from torchpass_launcher.agent.gpus import Gpus
@@ -65,6 +66,8 @@ class Crew:
         self._tally = Tally()
         self._has_fault = False
         self._stale_ranks: set[int] = set()
+        self._step_digests: dict[int, Piece] = {}
+        """Each rank writes down its recent steps there, and its next process compares its own with them."""
         self._errand: asyncio.Task[None] | None = None
 
     async def obey(self, order: p.ToCrew) -> None:
@@ -128,6 +131,7 @@ class Crew:
             self.failure_report = await self._server.failure_report(failed)
         if vacate and self.standing.seat:
             self._stale_ranks.clear()
+            self._step_digests.clear()
             self._update(seat=None, has_left=True, is_condemned=condemn)
             self._likeness.ranks = ()
             self.copier.guard(())
@@ -312,7 +316,9 @@ class Crew:
             return
         if welcome.origin == "live" and (warm_up := self.memory.warm_ups.get(worker.rank)):
             given.append(warm_up.descriptor)
-        self._hub.send(worker.rank, welcome, given)
+        if welcome.origin == "fresh" or worker.rank not in self._step_digests:
+            self._step_digests[worker.rank] = Piece(shared_memory.create(), 0)
+        self._hub.send(worker.rank, welcome, [self._step_digests[worker.rank].descriptor, *given])
         self._hub.send(worker.rank, m.Veto(tuple(self._likeness.vetoed)))
 
     def _acknowledge(self, rank: int, boundary: m.Boundary) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchpass_hpc.transparent.graph import nodes
 from torchpass_hpc.transparent.graph.constants import Constants
+from torchpass_hpc.transparent.graph.exemptions import Exemptions
 from torchpass_hpc.transparent.graph.nodes import Picture
 
 _PICTURES_REMEMBERED = 4
@@ -16,6 +17,7 @@ _PASSING = ("roots", "scope", "generator", "reading", "left")
 class Anchors:
     def __init__(self) -> None:
         self.constants = Constants()
+        self.exemptions = Exemptions()
         self.own: dict[int, dict[Any, Any]] = {}
         """By an object's id: the values in it that stay this process's own."""
         self.packed_outline = b""

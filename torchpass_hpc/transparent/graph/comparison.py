@@ -31,7 +31,7 @@ def first_difference(
             return type(their) is type(our) and (their is our or their == our or repr(their) == repr(our))
         if not their:
             return our is not _ABSENT
-        if theirs.nodes[their[0]].form == "left":
+        if theirs.nodes[their[0]].form in ("left", "exempt"):
             return True
         if type(our) is not list or not our:
             return False

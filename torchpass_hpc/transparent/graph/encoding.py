@@ -1,6 +1,6 @@
 """Walks the objects under some roots, and takes their picture."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum, auto
 from typing import Any
 
@@ -137,6 +137,9 @@ class Encoder:
         if not self.is_strict:
             return
         way = way_to(self.picture.nodes, number)
+        holders, labels = [self.objects[each] for each, _ in way], [label for _, label in way]
+        if self.anchors.exemptions.excuses(holders, labels, self.objects[number]):
+            return
         data_sets = {id(self.objects[each]) for each, _ in way if isinstance(self.objects[each], Dataset)}
         if data_sets and not data_sets.isdisjoint(map(id, readings.objects_being_read())):
             return
@@ -167,6 +170,9 @@ class Encoder:
         assert form
         if self.is_passed_over and self.is_passed_over(thing):
             return Node("left", type(thing).__name__)
+        if self.anchors.exemptions.is_saved_elsewhere(thing):
+            # An iterator must not be anchored, which would keep it from ending.
+            return Node("left" if isinstance(thing, Iterator) else "exempt", type(thing).__name__)
         if (home := self.anchors.constants.home_of(thing)) and not self.is_setup:
             return Node("element", type(thing).__name__, home[1], items=[self.value(home[0])])
         try:

@@ -15,12 +15,13 @@ import torch
 from torchpass_hpc.loop.data.frozen import generator_types
 from torchpass_hpc.transparent.graph import kinds
 from torchpass_hpc.transparent.graph.forms import arrays, code, frames, models, natives, objects
-from torchpass_hpc.transparent.graph.forms.base import Form, Left
+from torchpass_hpc.transparent.graph.forms.base import Exempt, Form, Left
 from torchpass_hpc.transparent.readings import Reading
 from torchpass_hpc.transparent.source.ownership import is_own_module
 
 NAMED: dict[str, Form] = {
     "left": Left(),
+    "exempt": Exempt(),
     "object": objects.Plain(),
     "mixed": objects.Mixed(),
     "handle": models.Handle(),

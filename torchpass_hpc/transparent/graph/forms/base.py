@@ -36,6 +36,13 @@ class Left(Form):
         return MISSING
 
 
+class Exempt(Form):
+    """What is saved by other means. Each process keeps its own."""
+
+    def obtain(self, node: Node, live: Any, decoder: Decoder) -> Any:
+        return live
+
+
 def made_too_late(kind: str) -> Obstacle:
     return Obstacle(
         f"is a {kind} that was made during training, and a new process would lack it",

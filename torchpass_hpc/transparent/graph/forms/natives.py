@@ -78,7 +78,9 @@ class Own(Form):
 
     def fill(self, thing: Any, node: Node, decoder: Decoder) -> None:
         decoder.elements(node.items)
-        for name, value in decoder.resolve(thing, node.attributes.items(), {}).items():
+        for name, value in decoder.resolve(
+            thing, node.attributes.items(), getattr(thing, "__dict__", {})
+        ).items():
             setattr(thing, name, value)
 
 
