@@ -12,14 +12,14 @@ Item = TypeVar("Item")
 
 
 def register(**parts: Any) -> None:
-    """Name the state that a rank takes with it.
+    """Say how to save a part of the state. Other variables are found and saved as they are.
 
     A part has `state_dict` and `load_state_dict`, or is a tensor, a random generator, a list or a dict.
     `save=` and `load=` are a pair of your own functions: `save()` returns a tree of tensors and picklable
     values, and `load(tree)` puts it back.
     """
     if runtime := attach.runtime():
-        runtime.register(parts, sys._getframe(1))
+        runtime.register(parts)
 
 
 @overload
@@ -28,27 +28,28 @@ def steps(source: range) -> Iterator[int]: ...  # type: ignore[overload-overlap]
 def steps(source: Iterable[Item]) -> Iterator[tuple[int, Item]]: ...
 def steps(source: Iterable[Any]) -> Iterator[Any]:
     """The step loop. A range yields its numbers; anything else yields `(index, item)`."""
+    numbered = not isinstance(source, range)
     if runtime := attach.runtime():
-        return runtime.loops.steps(source)
-    return _lazily(source, numbered=not isinstance(source, range))
+        return runtime.loops.steps(source) if runtime.claim_loops() else _found(source, numbered)
+    return _lazily(source, numbered)
 
 
 def epochs(source: Iterable[Item]) -> Iterator[Item]:
     """A loop around the step loop. In a replacement it starts where the job is."""
     if runtime := attach.runtime():
-        return runtime.loops.epochs(source)
+        return runtime.loops.epochs(source) if runtime.claim_loops() else _found(source, numbered=False)
     return _lazily(source, numbered=False)
 
 
 def step() -> AbstractContextManager[None]:
     """Wraps one step's body."""
-    if runtime := attach.runtime():
-        return runtime.step(sys._getframe(1))
+    if (runtime := attach.runtime()) and runtime.claim_loops():
+        return runtime.step()
     return nullcontext()
 
 
 def is_replacement() -> bool:
-    """True in a process that takes over a rank, and on every rank after a restart or requeue."""
+    """True in a process whose set-up the job has completed before: after a move, a restart or a requeue."""
     return os.environ.get("TORCHPASS_REPLACEMENT") == "1"
 
 
@@ -58,6 +59,13 @@ def protect() -> None:
         from torchpass_hpc.transparent import runner
 
         runner.run_again(sys._getframe(1))
+
+
+def _found(source: Iterable[Any], numbered: bool) -> Iterator[Any]:
+    """Under --transparent, once it has found a training loop of the script's own, it finds this one too."""
+    from torchpass_hpc.transparent import calls
+
+    return enumerate(calls.Unopened(source)) if numbered else calls.Unopened(source)
 
 
 def _lazily(source: Iterable[Any], numbered: bool) -> Iterator[Any]:

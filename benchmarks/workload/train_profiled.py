@@ -19,7 +19,7 @@ _PARTS = {
     "state_dict": [(RankState, "capture_parts")],
     "listing": [(RankState, "_survey"), (RankState, "_residents")],
     "layout": [(Writer, "add"), (Writer, "flush")],
-    "rest": [(StepLoop, "_next_turn"), (Rank, "reach"), (Rank, "begin_snapshot"), (Rank, "finish_snapshot")],
+    "rest": [(StepLoop, "_fetch"), (Rank, "reach"), (Rank, "begin_snapshot"), (Rank, "finish_snapshot")],
 }
 
 

@@ -55,8 +55,6 @@ def test_data_that_a_new_process_cannot_repeat(train):
 @pytest.mark.parametrize(
     ("features", "phrase"),
     [
-        ("no_model no_optimizer", "the model and the optimizer (AdamW) are trained but not registered"),
-        pytest.param("functions scaler no_scaler no_scheduler", "the GradScaler", marks=pytest.mark.long),
         ("plain_epochs", "put the loop or the phases around them in tp.epochs"),
     ],
 )

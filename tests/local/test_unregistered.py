@@ -1,28 +1,62 @@
-"""A script that uses the library is told which of its variables a move would leave behind."""
+"""In a script that uses the library, what is not registered is saved all the same, or refused by name."""
 
-import re
+import pytest
 
+from support.agents import lose_while_held
 from support.training import SCRIPTS
 
+SCRIPT = "forgetful.py"
+long = pytest.mark.long
 
-def test_each_is_named_with_its_line_and_nothing_else_is(train):
-    job = train(script="forgetful.py", nodes=2)
+
+@pytest.mark.parametrize(
+    ("features", "options", "rung"),
+    [
+        ("", [], "live_swap"),
+        pytest.param("", ["--transparent"], "live_swap", marks=long),
+        pytest.param("generator", [], "live_swap", marks=long),
+        ("own_loop", [], "warm_restart"),
+        pytest.param("own_loop", ["--transparent"], "live_swap", marks=long),
+    ],
+)
+def test_variables_come_through_a_kill_a_move_and_a_lost_node(train, reference, features, options, rung):
+    faults = {"TEST_FAULTS": "1:3:forward:SIGKILL"}
+    job = train(features, [8, 14], SCRIPT, nodes=2, options=options, env=faults)
+    done = job.migrate("n1")
+    assert done.returncode == 0, done.stderr
+    lose_while_held(job, "n2")
+
     assert job.wait() == 0
-
-    lines = (SCRIPTS / "forgetful.py").read_text().splitlines()
-    found = {}
-    for event in job.events("notice"):
-        name, line, problem = re.match(r"`(\S+)`.* line (\d+)\W+ (\w+ \w+ \w+)", event["reason"]).groups()
-        assert name.rpartition(".")[2] in lines[int(line) - 1]
-        found[name] = problem
-    each_step = dict.fromkeys(["rng", "curriculum.level", "average", "running"], "changes from step")
-    assert found == each_step | {"best": "changes from epoch", "stats": "has been given"}
+    assert job.results.strikes() == 1
+    assert [event["rung"] for event in job.events("move_finished")] == ["live_swap"]
+    assert [event["rung"] for event in job.events("recovery_finished")] == [rung] * 2
+    assert not job.events("unprotected") + job.events("notice")
+    job.results.assert_identical_but_for_repeats(reference(features, SCRIPT, 2), 2)
 
 
-def test_the_temporaries_of_a_module_that_trains_as_it_is_imported_are_not_named(train, tmp_path):
-    (tmp_path / "entry.py").write_text("import own_loop\n")
-    job = train("range", [12], tmp_path / "entry.py", nodes=1, spares=0, env={"PYTHONPATH": str(SCRIPTS)})
-    job.wait_for(lambda: job.events("protected"), "the loop")
-    job.let_go()
+@pytest.mark.parametrize(
+    ("features", "phrases"),
+    [
+        ("hidden_state", ["checksum`", "whose state cannot be seen", "TORCHPASS_LEAVE="]),
+        pytest.param("enumerated", ["reads tp.steps through enumerate"], marks=long),
+    ],
+)
+def test_what_cannot_be_saved_is_refused_and_never_called_protected(train, features, phrases):
+    job = train(features, script=SCRIPT, nodes=2)
     assert job.wait() == 0
-    assert not job.events("notice")
+    (event,) = job.events("unprotected")
+    assert all(phrase in event["reason"] for phrase in phrases)
+    assert not job.events("protected")
+
+
+@long
+def test_the_library_in_a_branch_that_is_never_taken_leaves_transparent_mode_on(train, reference, tmp_path):
+    script = tmp_path / "branch.py"
+    unused = "import torchpass_hpc as tp\nif not tp:\n    for _ in tp.steps(range(3)):\n        tp.step()\n"
+    script.write_text(unused + (SCRIPTS / "plain/nested_epochs.py").read_text())
+    env = {"PYTHONPATH": f"{SCRIPTS}:{SCRIPTS / 'plain'}"}
+    faults = {"TEST_FAULTS": "1:4:optimizer:SIGKILL"}
+    job = train(script=script, nodes=2, options=["--transparent"], env=env | faults)
+    assert job.wait() == 0
+    assert [event["rung"] for event in job.events("recovery_finished")] == ["live_swap"]
+    job.results.assert_identical_but_for_repeats(reference("", script, 2, **env), 1)

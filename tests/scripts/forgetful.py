@@ -1,52 +1,110 @@
-"""Uses the library, but leaves some of its state out."""
+"""Uses the library's loops, but registers little of its state. TEST_FEATURES picks the form of the loop."""
 
-import time
+import hashlib
+import itertools
 
 import harness
 import numpy as np
 import torch
+from harness import FEATURES
 from plain import toy
 
 import torchpass_hpc as tp
 
+TOKENS = 0
+guard, batches_of = tp.step, tp.steps
+
 
 class Curriculum:
+    """Its state_dict forgets the level."""
+
     def __init__(self):
-        self.level = 0
+        self.level, self.seen = 0, 0
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+class Tally:
+    """Nothing can see into its generator, but `load` builds that again."""
+
+    def __init__(self):
+        self.go_to(0)
+
+    def go_to(self, count):
+        self.count, self.squares = count, (n * n + m for n in itertools.count(count) for m in [0])
+
+    def take(self):
+        self.count += 1
+        return next(self.squares)
+
+
+class Fading(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (1 + 1 / self.calls)
 
 
 def main():
     toy.start()
-    model, loader = toy.model(), toy.loader()
+    model, fading, loader = toy.model(), Fading(), toy.loader()
     optimizer = torch.optim.AdamW(model.parameters())
-    stats, history, saved = {"loss": 0.0}, [], {"seen": 0}
-    tp.register(model=model, optimizer=optimizer, stats=stats, history=history)
-    tp.register(save=lambda: dict(saved), load=saved.update)
-    rng, curriculum, average = np.random.default_rng(0), Curriculum(), torch.zeros(1)
-    best, began = float("inf"), time.time()
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
+    stats, curriculum, tally, position = {"loss": 0.0}, Curriculum(), Tally(), {"next": 0}
+    tp.register(fading=fading, variables=stats, curriculum=curriculum, position=position)
+    tp.register(save=lambda: tally.count, load=lambda count: tally.go_to(count))
+    rng, average, ticks = np.random.default_rng(0), torch.zeros(1), itertools.count()
+    checksum = hashlib.sha1() if "hidden_state" in FEATURES else None
+    best, running = 9.0, 0.0
 
-    def mean():
-        return running / len(loader)
+    def train(x, y):
+        global TOKENS
+        nonlocal stats, running
+        step = position["next"]
+        TOKENS += len(x)
+        curriculum.level += 1
+        shift = rng.random() + (TOKENS + curriculum.level + tally.take() + next(ticks)) / 1000 + best
+        loss = (model(fading(x) + shift) - y - average).square().mean()
+        harness.strike(step, "forward")
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        harness.strike(step, "optimizer")
+        scheduler.step()
+        average.lerp_(loss.detach(), 0.01)
+        running += loss.item()
+        stats = {"loss": stats["loss"] + loss.item()}
+        if checksum:
+            checksum.update(b"step")
+        position["next"] += 1
+        harness.end_step(step, loss.detach())
 
-    for epoch in tp.epochs(range(4)):
-        running, rate = 0.0, 0.01 / (1 + epoch)
-        for _, (x, y) in tp.steps(loader):
-            with tp.step():
-                for group in optimizer.param_groups:
-                    group["lr"] = rate
-                loss = (model(x + rng.random()) - y).square().mean()
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                average.data.lerp_(loss.detach(), 0.1)
-                running += loss.item()
-                stats = {"loss": stats["loss"] + loss.item()}
-                history.append(loss.item())
-                saved["seen"] += 1
-                curriculum.level += 1
-                _, began = time.time() - began, time.time()
-        best = min(best, -epoch + 0 * mean())
+    if "own_loop" in FEATURES:
+        for step in range(position["next"], 18):
+            x = torch.randn(4, 8)
+            with guard():
+                train(x, x.sum(1, True) + step)
+    elif "enumerated" in FEATURES:
+        for number, (_, (x, y)) in enumerate(batches_of(loader)):
+            with guard():
+                train(x + number, y)
+    else:
+        for epoch in tp.epochs(range(3)):
+            loader.sampler.set_epoch(epoch + TOKENS)
+            best = min(best, running / 100)
+            source = (each for each in loader) if "generator" in FEATURES else loader
+            for _, (x, y) in batches_of(source):
+                with guard():
+                    train(x, y)
+    harness.note("final", stats=stats, running=running, best=best, tokens=TOKENS)
+    harness.finish(model)
 
 
 main()
-harness.wait_for_gloo_to_rest()

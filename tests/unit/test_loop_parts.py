@@ -1,5 +1,6 @@
 """The pieces of the loops that need no agent."""
 
+import heapq
 import itertools
 import subprocess
 import sys
@@ -7,15 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
+from tqdm import tqdm
 
 from torchpass_hpc.comms.errors import classify
-from torchpass_hpc.loop import keeper, skipping
+from torchpass_hpc.loop import consumers, keeper, skipping
 from torchpass_hpc.loop.epoch_cursor import marked_items
 from torchpass_hpc.loop.gate import Gate
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.wire import messages as m
-
-tp = SimpleNamespace(steps=iter)
 
 
 def test_with_no_agent_the_library_is_plain_python_and_imports_no_torch():
@@ -87,13 +87,13 @@ class Block:
     def __init__(self, again=None):
         self.again = again
 
-    def step(self):
-        self.frame = sys._getframe(1)
-        self.way = skipping.find_way(self.frame)
-        return self
-
     def __enter__(self):
-        pass
+        self.frame = sys._getframe(1)
+        self.way = skipping.find_way(self.frame, self.loop_line)
+
+    def steps(self, items):
+        self.loop_line = sys._getframe(1).f_lineno
+        yield from items
 
     def __exit__(self, kind, *_):
         if kind:
@@ -103,29 +103,42 @@ class Block:
 
 def test_the_statements_after_a_block_that_was_cut_short_are_skipped():
     block, ran, tracer = Block(again=(0, ("a", 1))), [], sys.gettrace()
-    for turn, (letter, divisor) in tp.steps([(0, ("a", 0)), (1, ("b", 1))]):
+    for turn, (letter, divisor) in block.steps([(0, ("a", 0)), (1, ("b", 1))]):
         ran.append(f"before {turn}{letter}")
         if letter:
-            with block.step():
+            with block:
                 ran.append(1 // divisor)
         ran.append(f"after {turn}{letter}")
     assert ran == ["before 0a", "before 0a", 1, "after 0a", "before 1b", 1, "after 1b"]
     assert sys.gettrace() is tracer
 
 
-def test_no_way_leads_out_of_another_block_or_through_a_wrapper():
-    block = Block()
-    for _ in enumerate(tp.steps([0])):
-        with block.step():
-            assert block.way is None
-    ways = [block.way]
-    for _ in tp.steps([0]):
+def test_no_way_leads_out_of_another_block_or_an_inner_loop():
+    block, ways = Block(), []
+    for _ in block.steps([0]):
+        for _ in range(1):
+            with block:
+                ways.append(block.way)
         try:
-            with block.step():
+            with block:
                 ways.append(block.way)
         finally:
             pass
     assert ways == [None, None]
+
+
+def reporting():
+    yield consumers.wrapper_around(sys._getframe())
+
+
+def test_what_stands_between_a_loop_and_the_script_is_told_by_its_value():
+    numbered = enumerate
+    assert next(iter(reporting())) == ("", False)
+    assert next(iter(tqdm(reporting(), disable=True))) == ("", False)
+    assert next(map(tuple, reporting())) == ("map", False)
+    assert next(numbered(tqdm(reporting(), disable=True))) == (0, ("enumerate", True))
+    assert next(zip(range(9), map(tuple, reporting()), strict=False)) == (0, ("zip", True))
+    assert next(heapq.merge(reporting())) == ("heapq.merge", True)
 
 
 @pytest.mark.parametrize(

@@ -1,35 +1,51 @@
 """`with tp.step():` in the script's own loop, where only the script knows how to find its place again.
 
-The snapshot is taken as a block ends, and the job stops as the next one is entered. By then a replacement
-has gone the same way from its `load`, and the two processes can be compared.
+The boundary is the entry of a block. What the script has registered is saved as the block before it ends,
+ahead of the loop's next fetch. A replacement loads that in `tp.register`, and so comes to the same entry.
 """
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FrameType
+from typing import Any
+
+import torch
 
 from torchpass_hpc.loop import data
-from torchpass_hpc.loop.gate import Aborted
+from torchpass_hpc.loop.library_search import LibrarySearch
 from torchpass_hpc.loop.loop_variables import loop_variables
+from torchpass_hpc.loop.machine import StepMachine
 from torchpass_hpc.loop.rank import Rank
+from torchpass_hpc.loop.rank_state import Registered
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import digest, generators
+from torchpass_hpc.state.in_place import Original
 from torchpass_hpc.state.parts import label
+from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
 
 _GENERATORS = "the state of the random generators"
 _VARIABLES = "the loop's variable"
-_NO_WAY_BACK = "the script's own loop cannot go back a step"
+_LARGEST_COPY = 1 << 14
 
 
-class Blocks:
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
-        self._count = 0
-        self._is_inside = False
-        self._stop: m.StopAt | None = None
-        self._writer: Writer | None = None
+@dataclass
+class _BlockEnd:
+    registered: Registered
+    loaders: object
+
+
+class Blocks(StepMachine):
+    """The script's own loop on the step machine. It cannot go back, so a failure means a warm restart."""
+
+    def __init__(self, rank: Rank, search: LibrarySearch) -> None:
+        super().__init__(rank, number=0)
+        self._search = search
+        self._caller: FrameType | None = None
+        self._block_end: _BlockEnd | Exception | None = None
 
     def load_if_taking_over(self, names: list[str]) -> None:
         rank, takeover = self._rank, self._rank.takeover
@@ -42,90 +58,112 @@ class Blocks:
 
     @contextmanager
     def block(self, caller: FrameType) -> Iterator[None]:
-        if self._is_inside:
+        if self._caller:
             yield
             return
-        self._is_inside = True
+        self._caller = caller
         try:
-            self._enter(caller)
-            self._count += 1
-            yield
-            if self._rank.freeing.is_step_spoilt():
-                raise Aborted
-            self._end()
-        except Exception as error:
-            if not (isinstance(error, Aborted) or self._rank.report_if_fault(error)):
-                raise
-            self._rank.wait_for_restart(_NO_WAY_BACK)
-        finally:
-            self._is_inside = False
-
-    @property
-    def _mark(self) -> m.Mark:
-        return m.Mark((0, self._count), self._count, self._rank.state.trainers.finished)
-
-    def _enter(self, caller: FrameType) -> None:
-        rank = self._rank
-        if rank.in_setup:
-            rank.end_setup(plain_loop=True)
-            if rank.takeover:
-                self._take_over(caller)
-            rank.coverage.enter("live")
-        rank.progress.begin_step(self._count)
-        rank.oversight.note_turn("step")
-        stop, writer, self._stop, self._writer = self._stop, self._writer, None, None
-        if writer:
+            if self._rank.in_setup:
+                self._search.end_setup(plain_loop=True)
+            self.take_over() if self._rank.takeover else self.advance()
             try:
-                writer.add("entry", self._entry(caller, with_parts=bool(stop and stop.save)))
-                rank.finish_snapshot(writer, self._mark)
+                yield
             except Exception as error:
-                rank.report_unsaved(stop, error)
-                writer = None
-        if stop and (writer or not stop.save):
-            rank.pause(stop, self._mark)
-        rank.gate.check()
-        rank.pace.begin_step()
+                if not self.end_step(error):
+                    raise
+            else:
+                self.end_step(None)
+            self.advance() if self.is_cut_short else self._end_block()
+        finally:
+            self._caller = None
 
-    def _end(self) -> None:
-        safe, self._stop = self._rank.reach((0, self._count))
-        if safe and self._rank.wants_snapshot(self._stop, is_first=self._count == 1):
-            self._writer = self._rank.begin_snapshot(self._stop, self._describe)
+    def _begin_step(self, is_restored: bool) -> None:
+        if self.index and not is_restored:
+            self._pass_boundary(self.index, may_stop=self._block_end is not None)
+        else:
+            self._rank.progress.begin_step(self.index)
+            self._rank.coverage.enter("live")
+        self._block_end = None
+        self._enter_step(self.index)
+        self._rank.pace.begin_step()
 
-    def _describe(self, writer: Writer) -> None:
-        writer.add("place", self._mark)
-        writer.add("loaders", data.capture_loaders(None))
+    def _end_block(self) -> None:
+        rank = self._rank
+        rank.step_digests.end_step()
+        every, trainers = rank.keeper.every, rank.state.trainers
+        finished = trainers.finished + (not trainers.optimizers.alive())  # As the boundary will count it.
+        is_due = every and (self.index == 1 or not finished % every)
+        if is_due or rank.gate.is_stop_coming:
+            try:
+                registered = rank.capture_registered(is_for_move=rank.gate.is_stop_coming)
+                self._block_end = _BlockEnd(_detached(registered), data.capture_loaders(None))
+            except Exception as error:
+                self._block_end = error
 
-    def _entry(self, caller: FrameType, with_parts: bool) -> dict[str, digest.Digest]:
+    def _describe(self, mark: m.Mark, writer: Writer, is_stopping: bool) -> Registered:
+        assert self._block_end is not None
+        if isinstance(self._block_end, Exception):
+            raise self._block_end
+        writer.add("place", mark)
+        writer.add("loaders", self._block_end.loaders)
+        writer.add("entry", self._entry(with_parts=is_stopping))
+        return self._block_end.registered
+
+    def _entry(self, with_parts: bool) -> dict[str, digest.Digest]:
         """What must be equal in the two processes as they enter the step."""
+        assert self._caller
         trees = self._rank.state.capture_parts() if with_parts else {}
         entry = {label(name): digest.digest(tree) for name, tree in trees.items()}
         entry[_GENERATORS] = {
             (name,): generators.checksum(each) for name, each in generators.capture().items()
         }
-        entry[_VARIABLES] = loop_variables(caller)
+        entry[_VARIABLES] = loop_variables(self._caller)
         return entry
 
-    def _take_over(self, caller: FrameType) -> None:
-        rank, takeover = self._rank, self._rank.takeover
-        assert takeover
-        with takeover.guarded():
-            snapshot = takeover.snapshot()
-            mark: m.Mark = snapshot.load("place")
-            self._count = mark.step
-            with rank.state.unobtrusively():
-                rank.state.restore_unregistered(snapshot)
-                data.restore_loaders(snapshot.load("loaders"), None)
-            expected, found = snapshot.load("entry"), self._entry(caller, with_parts=True)
-            if expected.keys() < found.keys():
-                # Checksums of all the state are too dear for every step. Its tensors can be had from here.
-                trees = rank.state.capture_parts()
-                expected |= {label(name): rank.state.parts.saved_tensors(snapshot, name) for name in trees}
-                found |= {label(name): digest.digest(tree, tensors_only=True) for name, tree in trees.items()}
-            for what in expected:
-                if path := digest.first_difference(expected[what], found.get(what, {})):
-                    raise Refusal(
-                        f"on entering step {self._count} in a new process, {what} differs ({path}); "
-                        "load must restore the loop and data position, and nothing may change state or draw "
-                        "random numbers between tp.register and the loop; or use tp.steps"
-                    )
-        rank.finish_takeover(mark)
+    def _obstacle_to_return(self, index: int) -> str:
+        return "the script's own loop cannot go back a step"
+
+    def _restore(self, snapshot: Reader) -> m.Mark:
+        with generators.preserved():  # The snapshot's are those of the last block's end.
+            return super()._restore(snapshot)
+
+    def _load(self, snapshot: Reader) -> m.Mark:
+        state = self._rank.state
+        mark: m.Mark = snapshot.load("place")
+        state.restore_hidden(snapshot)
+        data.restore_loaders(snapshot.load("loaders"), None)
+        expected, found = snapshot.load("entry"), self._entry(with_parts=True)
+        if expected.keys() < found.keys():
+            # Checksums of all the state are too dear for every step. Its tensors can be had from here.
+            trees = state.capture_parts()
+            expected |= {label(name): state.parts.saved_tensors(snapshot, name) for name in trees}
+            found |= {label(name): digest.digest(tree, tensors_only=True) for name, tree in trees.items()}
+        for what in expected:
+            if path := digest.first_difference(expected[what], found.get(what, {})):
+                raise Refusal(
+                    f"on entering step {mark.step} in a new process, {what} differs ({path}); "
+                    "load must restore the loop and data position, and nothing may change state or draw "
+                    "random numbers between tp.register and the loop; or use tp.steps"
+                )
+        state.restore_variables(snapshot)
+        state.restore_hidden(snapshot)
+        return mark
+
+
+def _detached(registered: Registered) -> Registered:
+    """A copy that the loop's next fetch cannot change. Large tensors are left where they are."""
+    memo = {
+        id(each): each.detach().clone() if each.nbytes <= _LARGEST_COPY and each.is_cpu else each
+        for each in _tensors_in(registered.trees)
+    }
+    return Registered(registered.generators, copy.deepcopy(registered.trees, memo))
+
+
+def _tensors_in(tree: Any) -> Iterator[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        yield tree
+    elif isinstance(tree, Original):
+        yield from _tensors_in(tree.state)
+    elif isinstance(tree, Mapping | list | tuple):
+        for each in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _tensors_in(each)

@@ -28,6 +28,8 @@ class Epoch:
     small_parts: dict[str, Any]
     head: Record | None = None
     has_loop: bool = False
+    variables: dict[str, Any] | None = None
+    """Their small values. A snapshot of version 3 lacks them."""
 
 
 def marked_items(source: Iterable[Any], start: EpochMark | None) -> Iterator[tuple[EpochMark, Any]]:

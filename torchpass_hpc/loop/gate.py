@@ -94,6 +94,10 @@ class Gate:
             if aborts == self.aborts and not self.abort:
                 act()
 
+    @property
+    def is_stop_coming(self) -> bool:
+        return self._promised or self._stop is not None
+
     def is_cancelled(self, stop: m.StopAt) -> bool:
         return self._stop is not stop
 

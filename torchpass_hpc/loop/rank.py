@@ -1,9 +1,9 @@
-"""What both forms of loop do with their rank: snapshot it, pause it, park it, and take it over."""
+"""What the step machine does with its rank: snapshot it, pause it, park it, and take it over."""
 
 import signal
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from torchpass_hpc.comms.errors import classify
 from torchpass_hpc.loop.agent_link import AgentLink, shorten
@@ -12,11 +12,12 @@ from torchpass_hpc.loop.freeing import Freeing
 from torchpass_hpc.loop.gate import Aborted, Gate
 from torchpass_hpc.loop.keeper import Keeper
 from torchpass_hpc.loop.leaving import leave
-from torchpass_hpc.loop.oversight import Oversight
 from torchpass_hpc.loop.pace import Pace
 from torchpass_hpc.loop.progress import ProgressReporter
-from torchpass_hpc.loop.rank_state import RankState
+from torchpass_hpc.loop.rank_state import RankState, Registered
 from torchpass_hpc.loop.reconnect import Reconnection
+from torchpass_hpc.loop.replica_check import ReplicaCheck
+from torchpass_hpc.loop.step_digests import StepDigests
 from torchpass_hpc.loop.stretches import Stretches
 from torchpass_hpc.loop.takeover import Takeover
 from torchpass_hpc.loop.warm_up import WarmUp
@@ -26,9 +27,11 @@ from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.state import generators
 from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.transparent.graph.exemptions import Exemptions
+from torchpass_hpc.transparent.program import Program
 from torchpass_hpc.wire import messages as m
 
-Fill = Callable[[Writer], None]
+Fill = Callable[[Writer], Registered | None]
 
 _END_PATIENCE = 3
 """In heartbeat timeouts. A rank that gives up waiting for its peers only forgoes a live swap."""
@@ -48,24 +51,41 @@ class Rank:
         self.freeing = Freeing(link, self.gate, self.coverage, lambda: self.stretches.groups.communicators())
         self.takeover = Takeover(link, self.gate) if link.welcome.origin != "fresh" else None
         self.stretches = Stretches(link, self.coverage, self.takeover, self.freeing.before_nccl)
-        self.state = RankState(self._on_new_optimizer, self.stretches.on_obstacle, self.keeper.wait)
-        self.oversight = Oversight(self.state.parts, lambda text: link.send(m.Notice(shorten(text))))
+        self.state = RankState(
+            self._on_new_optimizer,
+            self.stretches.on_obstacle,
+            self.keeper.wait,
+            lambda: self.step_digests.suspended(),
+        )
+        self.step_digests = StepDigests(
+            link.step_digests,
+            self.state.trainers,
+            self._is_aborted,
+            self.stop_for_mismatch,
+            self._on_unrepeatable,
+        )
+        self.replicas = ReplicaCheck(
+            link.welcome.rank, self.state, self._is_aborted, link.welcome.heartbeat_timeout
+        )
         self.checkpoints = Checkpoints(lambda: self.takeover is not None, self.stretches.on_obstacle)
         self.reconnection = Reconnection(link, self.stretches.groups, self.freeing)
         self.after_takeover: list[Callable[[], None]] = []
         self._warm_up = WarmUp(link, self.state)
         self.in_setup = True
+        self.loops_of: Literal["library", "script"] | None = None
+        """Whose loops are followed: whichever has come first."""
         self.audit_due = True
         self._is_vetted = False
-        self._schedulers_seen = 0
         self._plain_loop = False
 
-    def end_setup(self, plain_loop: bool) -> None:
+    def end_setup(self, plain_loop: bool, search: Program, exemptions: Exemptions) -> None:
         self.in_setup, self._plain_loop = False, plain_loop
         self.state.end_setup()
         self.stretches.end_setup(plain_loop)
         self.freeing.end_setup()
         self._warm_up.end_setup(plain_loop)
+        self.step_digests.follows_inputs = not self.state.layouts.has_pipelines()
+        self.state.begin_search(search, exemptions)
 
     def reach(self, boundary: m.Boundary, may_stop: bool = True) -> tuple[bool, m.StopAt | None]:
         """Whether the boundary is safe, and the order to stop there if there is one."""
@@ -77,9 +97,7 @@ class Rank:
         if (is_settled := self.state.is_safe()) and (advice := self.state.layouts.fsdp.reshard()):
             self.link.send(m.Notice(advice))
         safe = is_settled and may_stop
-        started = sum(scheduler.last_epoch > 0 for scheduler in self.state.trainers.schedulers())
-        if safe and (self.audit_due or started != self._schedulers_seen):
-            self._schedulers_seen = started
+        if safe and self.audit_due:
             self._audit(is_early=boundary == (0, 0))
         stop = self.gate.reach(boundary, lambda order: safe and not self.checkpoints.delays(order.attempt))
         if stop:
@@ -93,13 +111,16 @@ class Rank:
             return True
         return not self.coverage.is_refused and self.keeper.is_due(self.state.trainers.finished, is_first)
 
+    def capture_registered(self, is_for_move: bool) -> Registered:
+        return Registered(generators.capture(), self.state.capture_parts(self._is_vetted and not is_for_move))
+
     def begin_snapshot(self, stop: m.StopAt | None, fill: Fill) -> Writer | None:
         """None if it failed, which has then been reported."""
 
         def fill_all(writer: Writer) -> None:
             writer.add("plain loop", self._plain_loop)
-            fill(writer)
-            self.state.write(writer, self._is_vetted and not (stop and stop.save))
+            self.replicas.save(writer)
+            self.state.write(writer, fill(writer) or self.capture_registered(bool(stop and stop.save)))
 
         try:
             return self.keeper.begin(fill_all)
@@ -190,6 +211,11 @@ class Rank:
         while True:
             self.recover(None, reason, refuse)
 
+    def stop_for_mismatch(self, difference: str) -> NoReturn:
+        """No rung can be trusted to do better, so the job stores its snapshot and ends."""
+        self.link.report("mismatch", difference)
+        self.wait_for_restart(difference)
+
     def finish_takeover(self, mark: m.Mark) -> None:
         """The state is in place. Returns once the whole job has agreed to go on with this process."""
         takeover, self.takeover = self.takeover, None
@@ -197,7 +223,6 @@ class Rank:
         with takeover.guarded(), generators.preserved():
             if takeover.is_live:
                 self.reconnection.inherited = takeover.snapshot().load("late groups")
-                self.oversight.go_on_from(mark.finished)
             takeover.close()
             self.coverage.enter("live")
             if not self._await_commit(takeover.attempt, mark, reconnect=takeover.is_live):
@@ -224,6 +249,7 @@ class Rank:
                 self.wait_for_restart("it has failed to connect")
             self.state.layouts.rejoin()
             self.checkpoints.forget_plans()
+            self.replicas.begin()
         self.keeper.keep_only(mark.boundary)
         self.watch.note_turn(counts=False)
         self.link.send(m.Resumed(attempt))
@@ -238,14 +264,22 @@ class Rank:
                 self.link.send(m.Notice(shorten(f"a move would be cancelled: {refusal}")))
             return
         try:
-            if advice := self.state.check_complete(trees):
-                self.link.send(m.Notice(advice))
+            self.state.capture_layouts()
         except Exception as error:
             self.coverage.refuse("state", "" if is_early else describe(error))
             return
         self._is_vetted = True
         self.coverage.refuse("state", "")
         self.keeper.check_room(self.state.tensors_in(trees), self.state.residents())
+
+    def _is_aborted(self) -> bool:
+        return self.gate.abort is not None
+
+    def _on_unrepeatable(self, difference: str) -> None:
+        text = (
+            f"{difference}: the script's kernels are not repeatable, so no two runs of it have the same bits"
+        )
+        self.link.send(m.Notice(text, topic="unrepeatable"))
 
     def _on_new_optimizer(self) -> None:
         self.audit_due = True

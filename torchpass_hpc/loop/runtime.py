@@ -4,11 +4,12 @@ import sys
 import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any
 
 from torchpass_hpc.loop.agent_link import AgentLink
 from torchpass_hpc.loop.blocks import Blocks
+from torchpass_hpc.loop.library_search import LibrarySearch
 from torchpass_hpc.loop.loops import Loops
 from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.loop.step_block import StepBlock
@@ -19,8 +20,9 @@ class Runtime:
     def __init__(self, link: AgentLink) -> None:
         self._link = link
         self._rank = Rank(link)
-        self._blocks = Blocks(self._rank)
-        self.loops = Loops(self._rank)
+        search = LibrarySearch(self._rank)
+        self._blocks = Blocks(self._rank, search)
+        self.loops = Loops(self._rank, search)
         self._is_detached = False
         self._print_exception, sys.excepthook = sys.excepthook, self._on_uncaught
         link.listen(self._on_order)
@@ -29,17 +31,18 @@ class Runtime:
     def rank(self) -> Rank:
         return self._rank
 
-    def register(self, parts: Mapping[str, Any], caller: FrameType) -> None:
-        self._rank.oversight.note_registration(parts, caller)
+    def register(self, parts: Mapping[str, Any]) -> None:
         names = self._rank.state.parts.add(parts)
         self._rank.audit_due = True
         self._blocks.load_if_taking_over(names)
 
-    def step(self, caller: FrameType) -> AbstractContextManager[None]:
-        if not self.loops.have_begun:
-            return self._blocks.block(caller)
-        self.loops.note_step()
-        return StepBlock(self._rank, None if self.loops.nested else self.loops.current, caller)
+    def claim_loops(self) -> bool:
+        """The script calls one of the library's loops. False if a loop that was found for it runs already."""
+        self._rank.loops_of = self._rank.loops_of or "library"
+        return self._rank.loops_of == "library"
+
+    def step(self) -> AbstractContextManager[None]:
+        return StepBlock(self._rank, self.loops, self._blocks.block)
 
     def detach(self) -> None:
         """In a forked child, which must not keep the rank's connection open."""
@@ -51,6 +54,7 @@ class Runtime:
         rank = self._rank
         match order:
             case m.Connect():
+                rank.replicas.store_address = order.store
                 rank.reconnection.connect(order)
             case m.Veto():
                 rank.keeper.sharing.vetoed.update(order.sets)

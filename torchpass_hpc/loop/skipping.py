@@ -6,7 +6,6 @@ frame, it jumps to the top of the loop's body and gives the loop's variables the
 
 import ast
 import functools
-import linecache
 import sys
 import warnings
 from collections.abc import Callable
@@ -14,8 +13,9 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
+from torchpass_hpc.transparent.source import files
+
 _VALUE = "__torchpass_value__"
-_PASS_THROUGH = ("tqdm", "track")
 
 
 @dataclass(frozen=True)
@@ -25,19 +25,11 @@ class Way:
     block: range
     first_line: int
     assignment: CodeType
-    iterable_name: str | None
-
-    def leads_to(self, steps: CodeType, frame: FrameType) -> bool:
-        """Whether the loop runs over a generator with that code, or over a progress bar around one."""
-        if self.iterable_name is None:
-            return True
-        iterable = {**frame.f_globals, **frame.f_locals}.get(self.iterable_name)
-        return getattr(getattr(iterable, "iterable", iterable), "gi_code", None) is steps
 
 
-def find_way(frame: FrameType) -> Way | None:
-    """None unless the block stands in a loop over `tp.steps`, under nothing but `if`."""
-    return _find_way(frame.f_code, frame.f_lineno)
+def find_way(frame: FrameType, loop_line: int) -> Way | None:
+    """For a frame that is leaving a block. None unless that is in the `for` on that line, under only `if`."""
+    return _find_way(frame.f_code.co_filename, frame.f_lineno, loop_line)
 
 
 def skip(frame: FrameType, way: Way, advance: Callable[[], Any], give_up: Callable[[], object]) -> None:
@@ -76,44 +68,26 @@ def _assign(frame: FrameType, assignment: CodeType, value: Any) -> None:
 
 
 @functools.cache
-def _find_way(code: CodeType, line: int) -> Way | None:
-    try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
-    except (SyntaxError, ValueError):
-        return None
-    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-    for block in parents:
-        if isinstance(block, ast.With) and block.lineno <= line < block.body[0].lineno + (
-            block.lineno == line
-        ):
-            loop = parents[block]
-            while isinstance(loop, ast.If):
-                loop = parents[loop]
-            if isinstance(loop, ast.For) and _is_plain(loop, block):
+def _find_way(path: str, line: int, loop_line: int) -> Way | None:
+    file = files.read(path)
+    for loop in ast.walk(file.tree) if file else ():
+        if isinstance(loop, ast.For) and loop.lineno <= loop_line < loop.body[0].lineno:
+            has_names_only = not any(
+                isinstance(node, ast.Attribute | ast.Subscript) for node in ast.walk(loop.target)
+            )
+            if has_names_only and (block := _block_at(loop.body, line)):
                 lines = range(block.lineno, (block.end_lineno or line) + 1)
-                name = loop.iter.id if isinstance(loop.iter, ast.Name) else None
-                return Way(lines, _top(loop), _assignment(loop), name)
+                return Way(lines, _top(loop), _assignment(loop))
     return None
 
 
-def _is_plain(loop: ast.For, block: ast.With) -> bool:
-    has_names_only = not any(
-        isinstance(node, (ast.Attribute, ast.Subscript)) for node in ast.walk(loop.target)
-    )
-    is_in_body = block.lineno <= (loop.body[-1].end_lineno or 0)
-    is_ours = any(_called(item.context_expr) == "step" for item in block.items)
-    return has_names_only and is_in_body and is_ours and _yields_steps(loop.iter)
-
-
-def _yields_steps(expression: ast.expr) -> bool:
-    """Whether the loop may get what `tp.steps` yields, unchanged. Of a name, only its value can tell."""
-    if isinstance(expression, ast.Call) and _called(expression) in _PASS_THROUGH and expression.args:
-        return _called(expression.args[0]) == "steps"
-    return isinstance(expression, ast.Name) or _called(expression) == "steps"
-
-
-def _called(expression: ast.expr) -> str:
-    return ast.unparse(expression.func).rpartition(".")[2] if isinstance(expression, ast.Call) else ""
+def _block_at(statements: list[ast.stmt], line: int) -> ast.With | None:
+    for each in statements:
+        if isinstance(each, ast.With) and each.lineno <= line < max(each.body[0].lineno, each.lineno + 1):
+            return each
+        if isinstance(each, ast.If) and (found := _block_at([*each.body, *each.orelse], line)):
+            return found
+    return None
 
 
 def _top(loop: ast.For) -> int:

@@ -1,32 +1,45 @@
 """`with tp.step():` inside a `tp.steps` loop: ends the body early when the job has to be recovered."""
 
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
 
 from torchpass_hpc.loop import skipping
 from torchpass_hpc.loop.loops import Loops
 from torchpass_hpc.loop.rank import Rank
-from torchpass_hpc.loop.step_loop import StepLoop
+
+_Block = AbstractContextManager[None]
 
 _NO_WAY_BACK = "its tp.step() block does not stand directly in a `for` loop over tp.steps"
 
 
 class StepBlock:
-    def __init__(self, rank: Rank, loop: StepLoop | None, caller: FrameType) -> None:
+    """What `tp.step()` returns. Only on entry does it know its loop, so the script may keep and reuse it."""
+
+    def __init__(self, rank: Rank, loops: Loops, own_loop: Callable[[FrameType], _Block]) -> None:
         self._rank = rank
-        self._loop = loop
-        self._caller = caller
-        # Now, while the file on disk is still the one that is running.
-        self._way = skipping.find_way(caller)
+        self._loops = loops
+        self._own_loop = own_loop
+        self._entered: list[_Block | None] = []
 
     def __enter__(self) -> None:
-        self._rank.freeing.is_covered.set()
+        block = None if self._loops.have_begun else self._own_loop(sys._getframe(1))
+        if block:
+            block.__enter__()
+        else:
+            self._loops.note_step()
+            self._rank.freeing.is_covered.set()
+        self._entered.append(block)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        rank, loop = self._rank, self._loop
-        if not rank.end_step(error):
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> bool:
+        if block := self._entered.pop():
+            return bool(block.__exit__(kind, error, error.__traceback__ if error else None))
+        rank, caller = self._rank, sys._getframe(1)
+        loop = None if self._loops.nested else self._loops.current
+        if not (loop.end_step(error) if loop else rank.end_step(error)):
             return False
-        if not (loop and self._way and self._way.leads_to(Loops.steps.__code__, self._caller)):
+        if not (loop and (way := self._loops.way_from(caller))):
             rank.wait_for_restart(_NO_WAY_BACK)
-        loop.is_cut_short = True
-        skipping.skip(self._caller, self._way, loop.advance, lambda: rank.wait_for_restart(_NO_WAY_BACK))
+        skipping.skip(caller, way, loop.advance, lambda: rank.wait_for_restart(_NO_WAY_BACK))
         return True

@@ -1,10 +1,9 @@
 """The parts that the script has registered."""
 
 import copy
-import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +17,6 @@ from torchpass_hpc.state.writer import Writer
 
 _SECTION = "part/"
 _SMALL_BYTES = 1 << 20
-_DEEPEST_CALL = 2
-_TRAINING = (
-    torch.nn.Module,
-    torch.optim.Optimizer,
-    torch.optim.lr_scheduler.LRScheduler,
-    torch.amp.GradScaler,
-)
 
 
 @dataclass
@@ -61,22 +53,28 @@ class Carrier(ABC):
     def preserved(self) -> AbstractContextManager[None]: ...
 
 
-_Part = in_place.Restorer | _Functions | Carrier
+_Part = in_place.Restorer | _Functions
 
 
 class Parts:
+    """What the script has given to `tp.register`, by name."""
+
     def __init__(self) -> None:
         self._parts: dict[str, _Part] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._parts)
+    def __contains__(self, name: str) -> bool:
+        return name in self._parts
+
+    def has(self, thing: object) -> bool:
+        return any(thing is each for part in self._restorers().values() for each in part.members())
+
+    def load_functions(self) -> list[Callable[[Any], object]]:
+        return [part.load for part in self._parts.values() if isinstance(part, _Functions) and part.load]
 
     def add(self, parts: Mapping[str, Any]) -> list[str]:
         """Returns the names under which they are kept. A name used before is taken over."""
         added: dict[str, _Part] = {
-            name: part if isinstance(part, Carrier) else in_place.Restorer(part)
-            for name, part in parts.items()
-            if name not in ("save", "load")
+            name: in_place.Restorer(part) for name, part in parts.items() if name not in ("save", "load")
         }
         if "save" in parts or "load" in parts:
             functions = _Functions(parts.get("save"), parts.get("load"))
@@ -96,11 +94,6 @@ class Parts:
             if not isinstance(part, _Functions)
             for number, member in enumerate(each for each in part.members() if isinstance(each, kind))
         }
-
-    def names_in_functions(self) -> set[str]:
-        """The variables and attributes that the save functions mention, and so presumably save."""
-        saves = (part.save for part in self._parts.values() if isinstance(part, _Functions))
-        return {name for save in saves for name in _names_in(save, _DEEPEST_CALL)}
 
     def capture(self) -> dict[str, Any]:
         """Live views, not copies."""
@@ -130,18 +123,17 @@ class Parts:
             except Refusal:
                 continue
 
-    def restore_all(self, reader: Reader, residents: Residents | None = None) -> None:
+    def restore_all(
+        self, reader: Reader, residents: Residents | None = None, ignored: Collection[str] = ()
+    ) -> None:
         """Loads every part, and checks that each then holds the tensors that it was given."""
         saved = {name.removeprefix(_SECTION) for name in reader.names() if name.startswith(_SECTION)}
-        for name in saved ^ set(self._parts):
+        for name in saved.difference(ignored) ^ set(self._parts):
             raise Refusal(
                 f"{label(name)} is registered in only one of the two processes; register it during set-up"
             )
         given = {}
         for name, part in self._parts.items():
-            if isinstance(part, Carrier):
-                part.restore(reader.load(_SECTION + name, residents))
-                continue
             with _blaming(name, "loaded"):
                 tree = reader.load(_SECTION + name, residents)
                 given[name] = digest.digest(tree, tensors_only=True)
@@ -154,11 +146,8 @@ class Parts:
             if path := digest.first_difference(expected, held):
                 raise Refusal(f"loading {label(name)} does not bring back {path} as it was saved")
 
-    def saved(self, reader: Reader, name: str) -> Any:
-        return reader.load(_SECTION + name)
-
     def saved_tensors(self, reader: Reader, name: str) -> digest.Digest:
-        return digest.digest(self.saved(reader, name), tensors_only=True)
+        return digest.digest(reader.load(_SECTION + name), tensors_only=True)
 
     def copy_small(self) -> dict[str, Any]:
         """Copies of the counters and generators, which are what the head of an epoch tends to read."""
@@ -179,20 +168,8 @@ class Parts:
     def preserved(self) -> Iterator[None]:
         """Takes back what the body does to the small values, in the middle of a step."""
         small = self.copy_small()
-        with ExitStack() as carriers:
-            for part in self._parts.values():
-                if isinstance(part, Carrier):
-                    carriers.enter_context(part.preserved())
-            yield
+        yield
         self.restore_small(small)
-
-    def is_transparent(self, source: object) -> bool:
-        """Whether fetching a batch can change nothing but the source, and what `copy_small` holds."""
-        return len(self._restorers()) == len(self._parts) and all(
-            member is source or isinstance(member, _TRAINING) or not hasattr(type(member), "state_dict")
-            for restorer in self._restorers().values()
-            for member in restorer.members()
-        )
 
     def restore_small(self, copies: Mapping[str, Any]) -> None:
         for name in copies.keys() & self._parts.keys():
@@ -209,18 +186,6 @@ class Parts:
         while isinstance(held := self._parts.get(name), _Functions) and held.save != save:
             name += "'"
         return name
-
-
-def _names_in(function: Any, depth: int) -> set[str]:
-    function = getattr(function, "func", function)
-    codes = [function.__code__] if hasattr(function, "__code__") else []
-    names: set[str] = set()
-    while codes:
-        code = codes.pop()
-        names.update(code.co_names, code.co_freevars)
-        codes += [each for each in code.co_consts if isinstance(each, type(code))]
-    called = (function.__globals__.get(name) for name in names) if depth else ()
-    return names.union(*(_names_in(each, depth - 1) for each in called if inspect.isfunction(each)))
 
 
 def label(name: str) -> str:

@@ -21,6 +21,11 @@ def is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Sharded training frees the memory under a tensor, and keeps its shape."""
+    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
+
+
 def writes_to(tensor: torch.Tensor) -> int:
     """As far as torch counts them."""
     return 0 if tensor.is_inference() else tensor._version

@@ -1,13 +1,11 @@
-"""Watches the objects that train the model: optimizers, their schedulers and gradient scalers."""
+"""Watches the objects that train the model: optimizers and gradient scalers."""
 
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchpass_hpc.parallel.amp import forget_unscaling
@@ -18,17 +16,12 @@ class Trainers:
     def __init__(self, on_new_optimizer: Callable[[], None]) -> None:
         self.optimizers = Instances(Optimizer)
         self.scalers = Instances(torch.amp.GradScaler)
-        self._schedulers = (Instances(LRScheduler), Instances(ReduceLROnPlateau))
-        # Each optimizer that has stepped, with its settings at that first step.
-        self.stepped: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.is_ignoring = False
         self._just_stepped = self._are_gradients_used = False
         self._finished = 0
         self._on_new_optimizer = on_new_optimizer
         register_optimizer_step_post_hook(self._after_step)
-
-    def schedulers(self) -> list[Any]:
-        return [scheduler for instances in self._schedulers for scheduler in instances.alive()]
 
     @contextmanager
     def ignored(self) -> Iterator[None]:
@@ -78,14 +71,10 @@ class Trainers:
         if self.is_ignoring:
             return
         self._just_stepped = True
-        if not torch.compiler.is_compiling() and optimizer not in self.stepped:
-            self.stepped[optimizer] = settings_of(optimizer)
+        if not torch.compiler.is_compiling() and optimizer not in self._stepped:
+            self._stepped.add(optimizer)
             self._on_new_optimizer()
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def settings_of(optimizer: Optimizer) -> str:
-    return repr([{key: group[key] for key in group if key != "params"} for group in optimizer.param_groups])

@@ -30,9 +30,13 @@ def install() -> None:
     global _is_installed
     if not _is_installed:
         _is_installed = True
-        setattr(builtins, CALLS, sys.modules[__name__])
+        install_builtin()
         address = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT") if name in os.environ}
         attach.when_started(functools.partial(_start, address, os.getcwd()))
+
+
+def install_builtin() -> None:
+    setattr(builtins, CALLS, sys.modules[__name__])
 
 
 def route() -> Route | None:
@@ -92,6 +96,23 @@ class Forever:
         if self.is_over:
             raise StopIteration
         return self
+
+
+class Unopened:
+    """Opens its source only at the first item, since a loader draws its seed then."""
+
+    def __init__(self, source: Iterable[Any]) -> None:
+        is_open = isinstance(source, Iterator)
+        self.source = None if is_open else source
+        self.items: Iterator[Any] | None = iter(readable(source, True)) if is_open else None
+
+    def __iter__(self) -> Unopened:
+        return self
+
+    def __next__(self) -> Any:
+        if self.items is None:
+            self.items = iter(readable(self.source, True))
+        return next(self.items)
 
 
 class _Ordinary:

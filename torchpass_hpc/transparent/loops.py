@@ -5,19 +5,18 @@ A step loop's boundary is the moment before it fetches its next item. Its iterat
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CellType, FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torchpass_hpc.comms import counting
 from torchpass_hpc.comms.record import Record
 from torchpass_hpc.loop import data
-from torchpass_hpc.loop.gate import Aborted
-from torchpass_hpc.state import generators
+from torchpass_hpc.loop.machine import StepMachine
+from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.transparent import call_stack
@@ -27,13 +26,6 @@ from torchpass_hpc.wire import messages as m
 
 if TYPE_CHECKING:
     from torchpass_hpc.transparent.route import Hop, Route
-
-_KEPT_SNAPSHOTS = 3
-_FIRST_LOOKS = 3
-_LOOK_AGAIN_EVERY = 16
-_MISSED_CHANGE = (
-    "a large value from the set-up has changed, perhaps before the last snapshot, which does not hold it"
-)
 
 
 @dataclass
@@ -45,12 +37,6 @@ class Place:
     """The checksum of each of the script's files."""
     shared_sites: set[str]
     layers_trained: int
-
-
-class _Snapshot(NamedTuple):
-    turn: int
-    groups_made: int
-    loader_uses: int
 
 
 class Loop:
@@ -73,7 +59,7 @@ class Loop:
         """In a replacement: it is about to fetch the job's current item."""
         self.record_after: Record | None = None
         self._route = route
-        self._rank = route.rank
+        self._rank: Rank = route.rank
 
     @property
     def turn(self) -> _Turn:
@@ -88,7 +74,7 @@ class Loop:
                 f"it leaves the loop in {self.site} early" + (f", with {error!r}" if error else "")
             )
         if error and self._rank.report_if_fault(error):
-            self._wait_for_restart("the failure met it between two step loops")
+            self._rank.wait_for_restart("the failure met it between two step loops")
         self._end()
         self._route.leave(self)
         if self.is_skipped:
@@ -121,14 +107,6 @@ class Loop:
         """A `while` loop has found its condition false, in a turn that does not count."""
         return isinstance(self.iterator, Forever) and self.iterator.is_over
 
-    def _before_parking(self) -> None:
-        if self._route.program.has_missed_change():
-            self._rank.coverage.refuse("constants", _MISSED_CHANGE)
-
-    def _wait_for_restart(self, reason: str) -> NoReturn:
-        self._before_parking()
-        self._rank.wait_for_restart(reason)
-
 
 class _Turn:
     def __init__(self, loop: Loop) -> None:
@@ -152,122 +130,75 @@ class EpochLoop(Loop):
         return next(self.iterator, END)
 
 
-class StepLoop(Loop):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._number = self._route.step_loops
-        self._index = 0
-        self._is_cut_short = False
-        self._has_boundaries = False
+class StepLoop(Loop, StepMachine):
+    """A loop around an optimizer's step, on the step machine."""
+
+    def __init__(self, route: Route, *arguments: Any) -> None:
+        Loop.__init__(self, route, *arguments)
+        StepMachine.__init__(self, route.rank, route.step_loops)
         self._is_for_some_ranks = call_stack.is_for_some_ranks(self.stack)
-        self._steps_seen = self._route.optimizer_steps
-        self._counts_before = self._route.step, self._rank.state.trainers.finished
+        self._steps_seen = route.optimizer_steps
+        self._counts_before = route.step, self._rank.state.trainers.finished
         self._collectives_before = counting.collectives_made()
-        self._snapshots: deque[_Snapshot] = deque(maxlen=_KEPT_SNAPSHOTS)
 
     def begin_turn(self) -> None:
         self._rank.freeing.is_covered.set()
 
     def end_turn(self, error: BaseException | None) -> bool:
-        self._is_cut_short = self._rank.end_step(error)
-        return self._is_cut_short
+        return self.end_step(error)
 
     def _advance(self) -> Any:
-        rank, is_at_boundary = self._rank, False
-        if goal := self._route.goal:
-            self._take_over(goal)
-            is_at_boundary = True
-        while True:
-            try:
-                if self._is_cut_short or (rank.gate.abort and self._snapshots):
-                    raise Aborted
-                if self._is_done():
-                    self._route.step -= 1
-                elif not is_at_boundary:
-                    self._boundary()
-                return self._fetch()
-            except Aborted:
-                pass
-            except Exception as error:
-                if not rank.report_if_fault(error):
-                    raise
-            self._before_parking()
-            self._go_on_from(rank.recover(*self._earliest(), self._restore))
-            is_at_boundary = True
+        route = self._route
+        if not (goal := route.goal):
+            return self.advance()
+        route.goal, route.shared_sites, route.layers_trained = None, goal.shared_sites, goal.layers_trained
+        return self.take_over()
 
-    def _fetch(self) -> Any:
-        rank = self._rank
+    def _begin_step(self, is_restored: bool) -> Any:
+        rank, route = self._rank, self._route
+        if self._is_done():
+            route.step -= 1
+        elif not is_restored:
+            self._boundary()
         data.note_turn()
-        self._index += 1
+        self._enter_step(route.step)
         if (item := next(self.iterator, END)) is not END:
-            self._route.step += 1
+            route.step += 1
+            rank.step_digests.note_batch(item)
             rank.pace.begin_step()
-        elif self._has_boundaries:
-            rank.wait_for_peers(self._number, can_repeat=rank.coverage.has_snapshots)
+        elif self.has_boundaries:
+            self._wait_for_peers()
         return item
 
     def _end(self) -> None:
-        if self._is_cut_short:
-            self._wait_for_restart("it has left its step loop")
-        if not self._has_boundaries:  # Other ranks may not have run it.
+        if self.is_cut_short:
+            self._rank.wait_for_restart("it has left its step loop")
+        if self.has_boundaries:
+            self._route.step_loops = self.number + 1
+            self.leave()
+        else:  # Other ranks may not have run it.
             self._route.step, finished = self._counts_before
             self._rank.state.trainers.go_to(finished)
-        else:
-            self._route.step_loops = self._number + 1
-            self._rank.gate.skip_to((self._number + 1, 0))
-            # A `break` must not keep the other ranks waiting.
-            self._rank.gate.announce_loop_end(self._number)
 
     def _boundary(self) -> None:
-        rank, route, program = self._rank, self._route, self._route.program
+        rank, route = self._rank, self._route
         has_stepped, self._steps_seen = route.optimizer_steps > self._steps_seen, route.optimizer_steps
-        has_stepped |= bool(self._index) and not rank.state.trainers.optimizers.alive()
-        if has_stepped and self._index == 1:
+        has_stepped |= bool(self.index) and not rank.state.trainers.optimizers.alive()
+        if has_stepped and self.index == 1:
             route.layers_trained = self._layers_in_training()
-        if not (self._has_boundaries or self._is_run_by_all(has_stepped)):
+        if not (self.has_boundaries or self._is_run_by_all(has_stepped)):
             return
-        is_first, self._has_boundaries = not self._has_boundaries, True
-        if is_first:
-            program.begin_loop(route.leftovers())
-        if not (self._index or route.has_unused_gradients):
+        if not (self.index or route.has_unused_gradients):
             rank.state.trainers.note_gradients_used()
         route.note_boundary()
-        try:
-            safe, stop = rank.reach((self._number, self._index), may_stop=has_stepped or not self._index)
-            mark = m.Mark((self._number, self._index), route.step, rank.state.trainers.finished)
-            rank.progress.begin_step(mark.step)
-            if safe and not self._save(stop, mark, is_first):
-                stop = None
-        finally:
-            program.release()
-        if stop:
-            rank.pause(stop, mark)
-        rank.gate.check()
+        self._pass_boundary(route.step, may_stop=has_stepped or not self.index)
 
-    def _save(self, stop: m.StopAt | None, mark: m.Mark, is_first: bool) -> bool:
-        """False if the job is stopping for a snapshot that there will not be."""
-        rank, program = self._rank, self._route.program
-        is_needed = bool(stop and stop.save)
-        is_looking = is_first or mark.finished < _FIRST_LOOKS or mark.finished.bit_count() == 1
-        is_looking |= bool(program.obstacle) and mark.finished % _LOOK_AGAIN_EVERY == 0
-        was_refused, is_wanted = rank.coverage.is_refused, rank.wants_snapshot(stop, is_first)
-        if is_wanted or is_looking:
-            with rank.state.unobtrusively(is_vetted=True):
-                program.prepare(is_thorough=is_needed)
-            rank.coverage.refuse("variables", program.obstacle)
-            is_wanted = is_wanted or (was_refused and rank.wants_snapshot(stop, is_first))
-        if mark.finished > 1:  # By now each variable has been used once after it was given a value.
-            rank.coverage.enter("live")
-        if program.obstacle:
-            if stop and is_needed:
-                rank.link.refuse(stop.attempt, program.obstacle)
-            return not is_needed
-        if not is_wanted:
-            return True
-        if writer := rank.begin_snapshot(stop, lambda writer: self._describe(mark, writer)):
-            rank.finish_snapshot(writer, mark)
-            self._note_snapshot(self._index)
-        return bool(writer) or not is_needed
+    def _leftovers(self) -> set[int]:
+        return self._route.leftovers()
+
+    def _is_proven(self, mark: m.Mark) -> bool:
+        """By then each variable has been used once after it was given a value."""
+        return mark.finished > 1
 
     def _is_run_by_all(self, has_stepped: bool) -> bool:
         """All ranks must count the same loops. One alone may train a probe, or evaluate with this one."""
@@ -278,7 +209,7 @@ class StepLoop(Loop):
             is_shared = is_known or counting.collectives_made() != self._collectives_before
         else:
             is_training = torch.is_grad_enabled() and self._layers_in_training() >= route.layers_trained
-            is_shared = is_known and is_training and not self._index
+            is_shared = is_known and is_training and not self.index
         if is_shared:
             route.shared_sites.add(self.site.name)
         return is_shared
@@ -287,53 +218,22 @@ class StepLoop(Loop):
         models = (each for each in self._route.program.members() if isinstance(each, torch.nn.Module))
         return sum(layer.training for model in models for layer in model.modules())
 
-    def _describe(self, mark: m.Mark, writer: Writer) -> None:
+    def _describe(self, mark: m.Mark, writer: Writer, is_stopping: bool) -> None:
         writer.add("place", self._route.place(self, mark))
         writer.add("loaders", data.capture_loaders(data.EVERY_CURSOR))
 
-    def _note_snapshot(self, turn: int) -> None:
-        self._snapshots.append(_Snapshot(turn, self._rank.stretches.groups.calls, data.side_passes()))
-
-    def _earliest(self) -> tuple[m.Boundary | None, str]:
-        """The earliest boundary that this process can return to, and why none before it."""
-        turns = [
-            each.turn for each in self._snapshots if each.groups_made == self._rank.stretches.groups.calls
-        ]
-        if len(turns) < len(self._snapshots):
-            reason = "it has made a process group since"
-        else:
-            reason = "it has left that step loop, or has no snapshot of it"
-        return ((self._number, turns[0]) if turns else None), reason
-
-    def _restore(self, snapshot: Reader) -> m.Mark:
+    def _load(self, snapshot: Reader) -> m.Mark:
         state = self._rank.state
         mark: m.Mark = snapshot.load("place").mark
-        # A loader's workers are not started afresh unless it has been used since.
-        uses = [each.loader_uses for each in self._snapshots if each.turn == mark.boundary[1]]
-        has_other_loaders = uses != [data.side_passes()]
-        with state.unobtrusively():
-            state.restore(snapshot)
-            state.restore_unregistered(snapshot)
-            self._route.program.relink_gradients()
-            if has_other_loaders:
-                data.restore_loaders(snapshot.load("loaders"), data.EVERY_CURSOR)
-        generators.restore(snapshot.load("generators"))
-        self._snapshots.clear()
-        self._note_snapshot(mark.boundary[1])
+        has_other_loaders = self._has_used_loaders_since(mark)
+        state.restore_registered(snapshot)
+        state.restore_variables(snapshot)
+        state.restore_hidden(snapshot)
+        if has_other_loaders:
+            data.restore_loaders(snapshot.load("loaders"), data.EVERY_CURSOR)
         return mark
 
-    def _take_over(self, goal: Place) -> None:
-        rank, takeover = self._rank, self._rank.takeover
-        assert takeover
-        with takeover.guarded():
-            self._restore(takeover.snapshot())
-        route = self._route
-        route.goal, route.shared_sites, route.layers_trained = None, goal.shared_sites, goal.layers_trained
-        self._go_on_from(goal.mark)
-        rank.finish_takeover(goal.mark)
-
     def _go_on_from(self, mark: m.Mark) -> None:
+        super()._go_on_from(mark)
         route = self._route
-        (self._number, self._index), route.step = mark.boundary, mark.step
-        self._is_cut_short, self._has_boundaries = False, True
-        self._steps_seen, route.has_unused_gradients = route.optimizer_steps, False
+        route.step, route.has_unused_gradients, self._steps_seen = mark.step, False, route.optimizer_steps

@@ -5,7 +5,6 @@ training loop that has ended meanwhile. A replacement runs the code between two 
 values that the original had, with its collectives answered from the record and the job's files shielded.
 """
 
-import gc
 import sys
 import threading
 from collections.abc import Iterable
@@ -21,6 +20,8 @@ from torchpass_hpc.comms.errors import classify
 from torchpass_hpc.comms.record import Record
 from torchpass_hpc.hooks import call_before
 from torchpass_hpc.loop.rank import Rank
+from torchpass_hpc.loop.rank_state import has_variables
+from torchpass_hpc.loop.registered import RegisteredExemptions
 from torchpass_hpc.state import generators
 from torchpass_hpc.transparent import adoption, call_stack, readings, scopes, shield
 from torchpass_hpc.transparent.graph.forms.frames import Roots, read_frame
@@ -29,8 +30,6 @@ from torchpass_hpc.transparent.program import Program, Tree
 from torchpass_hpc.transparent.source import files, ownership, roles
 from torchpass_hpc.transparent.source.rewriting import Site, sites
 from torchpass_hpc.wire import messages as m
-
-PART = "variables"
 
 _MOST_HOPS = 16
 _MOST_STRAY_CALLS = 8
@@ -71,13 +70,15 @@ class Route:
         readings.follow_loaders(self.is_on_its_thread)
         register_optimizer_step_post_hook(lambda *_: self._note_training(is_step=True))
         call_before(torch.autograd, "backward", lambda: self._note_training(is_step=False))
+        if rank.takeover and not rank.takeover.is_live and not has_variables(rank.takeover.given):
+            rank.loops_of = "library"  # Before version 4, any use of the library's loops decided that.
         if not rank.takeover:
             shield.lower()  # After a cold restart the script begins as it would under torchrun.
         rank.after_takeover.append(shield.lower)
 
     def is_on_its_thread(self) -> bool:
-        """Whether rewritten code has anything to do. The library's loops, if used, have it all."""
-        is_ours = (self._has_begun or self.rank.in_setup) and attach.is_started()
+        """Whether rewritten code has anything to do. If the library's loops come first, they have it all."""
+        is_ours = self.rank.loops_of != "library" and attach.is_started()
         return is_ours and threading.get_ident() == self._thread and not torch.compiler.is_compiling()
 
     def readable(self, source: Any, is_loops_own: bool) -> Any:
@@ -159,16 +160,11 @@ class Route:
 
     def _end_setup(self) -> None:
         rank, self._has_begun = self.rank, True
-        rank.end_setup(plain_loop=False)
+        rank.loops_of = "script"
         shield.end_setup()
         for text in adoption.untested:
             rank.link.send(m.Notice(f"{text}; each move checks that its state has come across"))
-        gc.collect()  # Optimizers that the set-up has dropped must not count.
-        self.program.anchor(
-            [*rank.state.trainers.optimizers.alive(), *rank.state.layouts.ddp.instances.alive()]
-        )
-        rank.state.parts.add({PART: self.program})
-        rank.state.parts.note_originals()
+        rank.end_setup(False, self.program, RegisteredExemptions(rank.state.parts))
         if takeover := rank.takeover:
             with takeover.guarded():
                 goal: Place = takeover.snapshot().load("place")
@@ -180,8 +176,7 @@ class Route:
                         takeover.give_up(f"{path} has been edited since the job began")
                 self.goal = goal
                 if goal.hops:
-                    # Should a head save the model where no shield reaches, let it be the trained one.
-                    self.program.restore_weights(rank.state.parts.saved(takeover.snapshot(), PART))
+                    rank.state.restore_weights(takeover.snapshot())
 
     def _head_for(self, loop: Loop, goal: Place) -> None:
         """A loop that has ended may not be there this time, if the script has found a checkpoint."""
@@ -234,7 +229,7 @@ class Route:
             return
         self.optimizer_steps += is_step
         self.has_unused_gradients = not is_step
-        is_stray = (self._has_begun or self.rank.in_setup) and not self._is_in_step()
+        is_stray = self.rank.loops_of != "library" and not self._is_in_step()
         if is_stray and (is_step or not self._has_begun):
             self._stray_calls += 1
             if self._stray_calls == _MOST_STRAY_CALLS:

@@ -12,7 +12,6 @@ from torchpass_hpc.transparent.source.roles import Role
 from torchpass_hpc.transparent.source.templates import CALLS, expression, fill
 
 _WRAPPING = ("enumerate", "zip", "islice", "itertools.islice")
-_LIBRARY_LOOPS = ("steps", "epochs", "step")
 
 
 @dataclass(eq=False)
@@ -37,8 +36,6 @@ Choice = Callable[[Loop], Role | None]
 
 def compile_file(file: File) -> CodeType | None:
     """None if there is nothing to rewrite."""
-    if any(map(_uses_library_loops, files.indexed)):
-        return None
     rewriter, tree = _Rewriter(file, None), file.parse_again()
     rewriter.visit(tree)
     return compile(tree, file.path, "exec", dont_inherit=True) if rewriter.has_changed else None
@@ -55,27 +52,6 @@ def compile_function(file: File, code: CodeType, choose: Choice) -> CodeType:
     while (waiting[-1].co_name, waiting[-1].co_firstlineno) != place:
         waiting += [each for each in waiting.pop().co_consts if isinstance(each, CodeType)]
     return waiting[-1]
-
-
-def _uses_library_loops(file: File) -> bool:
-    if "torchpass_hpc" not in file.text:
-        return False
-    nodes = list(ast.walk(file.tree))
-    imports = (alias for node in nodes if isinstance(node, ast.Import) for alias in node.names)
-    prefixes = {alias.asname or alias.name for alias in imports if alias.name == "torchpass_hpc"}
-    return any(
-        (
-            isinstance(node, ast.Attribute)
-            and node.attr in _LIBRARY_LOOPS
-            and ast.unparse(node.value) in prefixes
-        )
-        or (
-            isinstance(node, ast.ImportFrom)
-            and node.module == "torchpass_hpc"
-            and any(alias.name in _LIBRARY_LOOPS for alias in node.names)
-        )
-        for node in nodes
-    )
 
 
 class _Rewriter(ast.NodeTransformer):

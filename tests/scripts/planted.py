@@ -1,0 +1,48 @@
+"""Has a planted bug: a counter in C's memory, which no snapshot holds. TEST_FEATURES says what it steers."""
+
+import ctypes
+import os
+
+import harness
+import torch
+from harness import FEATURES
+from plain import toy
+
+
+def lost_count():
+    """libc's generator, which starts alike in every process and which nothing restores."""
+    return ctypes.CDLL(None).rand() % 1000 / 1000
+
+
+def unrepeatable(value):
+    return value * (1 + int.from_bytes(os.urandom(2), "big") / 1e6)
+
+
+toy.start()
+model = toy.model()
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(24):
+    x = torch.randn(4, 8)
+    if "rate" in FEATURES:
+        optimizer.param_groups[0]["lr"] = lost_count() / 100
+    if "input" in FEATURES:
+        x += lost_count()
+    loss = (model(x) - 1).square().mean()
+    if "draws" in FEATURES:
+        torch.rand(int(1000 * lost_count()))
+    if "noisy_forward" in FEATURES:
+        loss = unrepeatable(loss)
+    if "noisy_backward" in FEATURES:
+        loss.register_hook(unrepeatable)
+    optimizer.zero_grad()
+    loss.backward()
+    if "noisy_backward" in FEATURES:
+        optimizer.param_groups[0]["lr"] = 0.01 / (1 + float(model.module[0].weight.grad.norm()))
+    optimizer.step()
+    if "noisy_forward" in FEATURES:
+        optimizer.param_groups[0]["lr"] = 0.01 / (1 + toy.mean_over_ranks(loss.detach()))
+    if "decay" in FEATURES:
+        model.module[4].weight.data.mul_(1 - lost_count() / 100)
+    harness.strike(step, "optimizer")
+    harness.end_step(step, loss.detach())
+harness.finish(model)

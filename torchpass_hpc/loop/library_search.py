@@ -1,0 +1,124 @@
+"""The search for state in a script that uses the library's loops.
+
+It is the search of transparent mode. It starts from the frame that runs the loop, and leaves to the data
+cursor, or to the script's own `load`, the iterators that the loop reads.
+"""
+
+import ast
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType, FrameType, GeneratorType
+from typing import Any
+
+import torch
+
+from torchpass_hpc import frameworks
+from torchpass_hpc.loop import data
+from torchpass_hpc.loop.data.passes import Pass
+from torchpass_hpc.loop.data.sources import without_progress_bar
+from torchpass_hpc.loop.rank import Rank
+from torchpass_hpc.loop.registered import RegisteredExemptions
+from torchpass_hpc.transparent import calls, scopes
+from torchpass_hpc.transparent.graph.forms.frames import Roots, read_frame
+from torchpass_hpc.transparent.program import Program
+from torchpass_hpc.transparent.source import files, ownership
+
+_LIBRARY = "torchpass_hpc.loop."
+
+
+class LibrarySearch(RegisteredExemptions):
+    """Gives the search its roots, and tells it what the library's loops save by themselves."""
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__(rank.state.parts)
+        self.sources: list[Iterable[Any]] = []
+        """Of the running `tp.epochs` and `tp.steps` loops."""
+        self._rank = rank
+        self._is_plain_loop = False
+        self._loop: tuple[int, int] = (0, 0)
+        """The id of the frame that has last asked a loop for an item, and its line."""
+        self._read_by_for: set[int] = set()
+        self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def end_setup(self, plain_loop: bool) -> None:
+        self._is_plain_loop = plain_loop
+        calls.install_builtin()
+        frameworks.attach_on_import()
+        for module in scopes._own_modules().values():
+            files.index(str(module.__file__))
+        rank = self._rank
+        program = Program(self._roots, refuse=lambda reason: rank.coverage.refuse("history", reason))
+        rank.end_setup(plain_loop, program, self)
+
+    def note_loop(self) -> None:
+        """The script is asking for an item. After a failure the frame may be on another line by then."""
+        if frame := ownership.own_caller():
+            self._loop = id(frame), frame.f_lineno
+
+    def loop_line(self, frame: FrameType | None) -> int:
+        """0 unless it is that frame."""
+        return self._loop[1] if id(frame) == self._loop[0] else 0
+
+    def note_source(self, source: Iterable[Any]) -> None:
+        self.sources.append(source)
+        behind = data.objects_behind(source, with_loaders=False)
+        self._streams.update((id(each), each) for each in behind if _is_stream(each))
+
+    def is_saved_elsewhere(self, thing: object) -> bool:
+        if isinstance(thing, Iterator):
+            is_ours = type(thing) is GeneratorType and _is_library_loop(thing)
+            if is_ours or isinstance(thing, Pass) or id(thing) in self._read_by_for:
+                return True
+            if any(thing is without_progress_bar(each) for each in self.sources):
+                return True
+        if type(thing).__module__.startswith(_LIBRARY):
+            return True
+        return _is_stream(thing) and (
+            self._is_plain_loop or id(thing) in self._streams or self._parts.has(thing)
+        )
+
+    def excuses(self, holders: Sequence[object], labels: Sequence[Any], thing: object) -> bool:
+        """The data position is checked by the batch that it leads to."""
+        if self._is_plain_loop and isinstance(thing, Iterator):
+            return True
+        sources = {id(without_progress_bar(each)) for each in self.sources if not data.is_transparent(each)}
+        return not sources.isdisjoint(map(id, holders)) or super().excuses(holders, labels, thing)
+
+    def _roots(self) -> Roots:
+        frame = ownership.own_caller()
+        if self._is_plain_loop:
+            self._read_by_for = set(map(id, _read_by_for(frame)))
+            return scopes.roots(frame)
+        return scopes.roots(frame, self.loop_line(frame))
+
+
+def _is_library_loop(generator: Any) -> bool:
+    frame = generator.gi_frame
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith(_LIBRARY)
+
+
+def _is_stream(thing: object) -> bool:
+    """One that goes to its place by `load_state_dict`, and may then have read further than the original."""
+    kind = type(thing)
+    is_loadable = hasattr(kind, "load_state_dict") and hasattr(kind, "__iter__")
+    return is_loadable and not (isinstance(thing, torch.nn.Module) or data.is_stock_loader(thing))
+
+
+def _read_by_for(frame: FrameType | None) -> Iterator[object]:
+    """A running `for` would keep its iterator, and the variable get another."""
+    while frame:
+        if ownership.is_own_code(frame.f_code) and (names := _names_in_loops(frame.f_code, frame.f_lineno)):
+            is_module = frame.f_code.co_name == "<module>"
+            variables = frame.f_globals if is_module else frame.f_globals | read_frame(frame)
+            yield from map(variables.get, names)
+        frame = frame.f_back
+
+
+@functools.cache
+def _names_in_loops(code: CodeType, line: int) -> list[str]:
+    file = files.read(code.co_filename)
+    scope = file and file.scope(code.co_name, code.co_firstlineno)
+    loops = (each for each in files.in_scope(scope) if isinstance(each, ast.For)) if scope else ()
+    around = (each.iter for each in loops if each.lineno <= line <= (each.end_lineno or 0))
+    return [node.id for source in around for node in ast.walk(source) if isinstance(node, ast.Name)]
