@@ -11,7 +11,7 @@ import pytest
 from support.hosts import Network
 from support.puppets import PUPPET, Puppets
 
-OUR_VARIABLES = {"TORCHPASS_AGENT", "TORCHPASS_REPLACEMENT"}
+OUR_VARIABLES = {"TORCHPASS_AGENT", "TORCHPASS_REPLACEMENT", "TORCHPASS_SETUP_DIR", "TORCHPASS_SEED"}
 SCRIPT_ARGUMENTS = ["--r=16", "--spares", "9", "--nnodes=7", "-m", "", "two words", "--", "${local_rank}"]
 DRAWN = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|torchelastic_\w+|(?<=_)\w{8}(?=/attempt_)")
 

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.report import stored_snapshot as stored
-from torchpass_launcher.report.stored_snapshot import Identity, Manifest, SnapshotError
+from torchpass_launcher.report.script_identity import Identity, identify
+from torchpass_launcher.report.stored_snapshot import Manifest, SnapshotError
 
 SCRIPT = Identity("train.py", "abc")
 BLOCKS = [bytes(range(251)) * 20_000, b"second", b""]
@@ -193,8 +194,8 @@ def test_no_damage_to_the_manifest_goes_unnoticed(state_dir):
 def test_a_newer_format_is_not_called_damaged(state_dir):
     file = state_dir / stored.MANIFEST_NAME
     file.touch(mode=0o600)
-    file.write_text('{"version": 2, "shards": []}')
-    assert "format version 2" in refusal(stored.read_manifest, state_dir)
+    file.write_text('{"version": 3, "shards": []}')
+    assert "format version 3" in refusal(stored.read_manifest, state_dir)
 
 
 def test_only_the_same_script_and_world_size_fit(state_dir):
@@ -217,9 +218,9 @@ def test_a_script_is_known_by_its_content_and_never_imported(tmp_path, monkeypat
     Path("recipes").mkdir()
     for name in ("__init__", "__main__", "train"):
         Path(f"recipes/{name}.py").write_text(f"# {name}")
-    script = stored.identify("recipes/train.py", False)
-    assert script == stored.identify(shutil.copy("recipes/train.py", tmp_path), False)
-    assert script.checksum == stored.identify("recipes.train", True).checksum
-    assert stored.identify("recipes", True).checksum not in ("", script.checksum)
-    assert stored.identify("bin/absent", False) == Identity("absent", "")
+    script = identify("recipes/train.py", False)
+    assert script == identify(shutil.copy("recipes/train.py", tmp_path), False)
+    assert script.checksum == identify("recipes.train", True).checksum
+    assert identify("recipes", True).checksum not in ("", script.checksum)
+    assert identify("bin/absent", False) == Identity("absent", "")
     assert "recipes" not in sys.modules

@@ -102,7 +102,7 @@ class Agent:
             self._server = await ForkServer.start(
                 self._command,
                 assignment.run_id,
-                {**os.environ, **gpus.variables()},
+                {**os.environ, **gpus.variables(), **assignment.worker_variables()},
                 on_exit=self._on_exit,
                 on_lost=self._on_server_lost,
                 on_notice=lambda text: self._uplink.report(m.Notice(text)),
@@ -215,7 +215,7 @@ class Agent:
             if end.status == errors.SCRIPT_FAILED and self._crew.failure_report and not self._leaving_on:
                 self._console.pass_on(self._crew.failure_report)
             if end.status == errors.FINISHED and is_last:
-                await asyncio.to_thread(self._crew.storage.delete_own)
+                await asyncio.to_thread(self._crew.storage.finish)
         # A launcher that was started by itself has its own terminal, which the coordinator's lines miss.
         if self._assignment.scheduler == "hosts" and end.status and end.reason and not is_last:
             self._console.say(end.reason, "error")

@@ -1,6 +1,7 @@
 """What an agent is told, or works out, before it starts."""
 
 import zlib
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.rendezvous.job import Plan
+from torchpass_launcher.report.launch_dir import LaunchDir
 from torchpass_launcher.scheduler.interface import SpareJob
 
 VARIABLE = "TORCHPASS_ASSIGNMENT"
@@ -38,6 +40,9 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     requeues: int = 0
     resumes: bool = False
     """Whether the user has asked for --resume."""
+    launch: str = ""
+    """Names this call of torchpass-run over the job's requeues. Empty until it has been chosen."""
+    seed: int = 0
     launcher: tuple[Address, ...] = ()
     """Empty where no launcher stands above the agents."""
     secret: bytes = b""
@@ -61,6 +66,13 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
         return replace(
             self, nodes=nodes, watched=(nodes or ()) if watched is None else watched, packed_names=b""
         )
+
+    @property
+    def launch_dir(self) -> LaunchDir:
+        return LaunchDir(Path(self.state_dir), self.launch)
+
+    def worker_variables(self) -> dict[str, str]:
+        return {"TORCHPASS_SETUP_DIR": str(self.launch_dir.setup), "TORCHPASS_SEED": str(self.seed)}
 
     @property
     def has_queue(self) -> bool:

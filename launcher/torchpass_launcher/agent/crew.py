@@ -166,8 +166,10 @@ class Crew:
 
     def _fail(self, worker: Worker, kind: m.FaultKind, text: str) -> None:
         self._has_fault = True
-        self._update(is_settled=False)
-        self._report(m.Fault(worker.rank, kind, text))
+        fault = m.Fault(worker.rank, kind, text)
+        mismatch = self.standing.mismatch or (fault if kind == "mismatch" else None)
+        self._update(is_settled=False, mismatch=mismatch)
+        self._report(fault)
         if worker.is_tentative:
             self._report(
                 m.Refused(

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import errors
-from torchpass_launcher.agent import spare_role
+from torchpass_launcher.agent import launch_choice, spare_role
 from torchpass_launcher.agent.agent import Agent
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.meeting import meet
@@ -55,6 +55,7 @@ async def _run(assignment: Assignment, command: CommandLine) -> int:
     try:
         listener = addresses.listen(assignment.scheduler == "local", command.port_range)
         assignment = await meet(assignment, listener.getsockname()[1])
+        assignment = await asyncio.to_thread(launch_choice.join, assignment, command)
         spare_role.prepare(assignment)
     except errors.UsageError as error:
         if assignment.spare_job:

@@ -1,12 +1,10 @@
 """Carries out the orders that move snapshots between this node's memory and the disk."""
 
 import asyncio
-import hashlib
+import functools
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.assignment import Assignment
@@ -15,7 +13,9 @@ from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.config.messages import printable
 from torchpass_launcher.network.piece import Piece
 from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.report import snapshot_folders as folders
 from torchpass_launcher.report import stored_snapshot as stored
+from torchpass_launcher.report.launch_dir import Launch
 
 
 class Storage:
@@ -27,9 +27,6 @@ class Storage:
         self._state_dir = Path(assignment.state_dir)
         self._asked_for = Path(command.resume).absolute() if command.resume else None
         self._memory = memory
-        # Now, before anybody can edit the script under the running job.
-        arguments = hashlib.sha256(ascii(command.script_args).encode()).hexdigest()
-        self._identity = replace(stored.identify(command.script, command.module), arguments=arguments)
 
     async def obey(self, order: p.StorageOrder) -> p.StorageReply | m.Refused:
         try:
@@ -37,7 +34,7 @@ class Storage:
                 case p.OpenFolder():
                     site, job_id = self._assignment.settings.snapshots.directory, self._assignment.job_id
                     folder = await asyncio.to_thread(
-                        stored.new_folder, self._state_dir, site, job_id, order.size
+                        stored.new_folder, self._state_dir, site, job_id, order.size, self._assignment.launch
                     )
                     return p.FolderOpened(order.attempt, str(folder))
                 case p.Write():
@@ -45,7 +42,7 @@ class Storage:
                     parts = await asyncio.gather(*(self._write(order, each) for each in pieces))
                     return p.Written(order.attempt, tuple(parts))
                 case p.Publish():
-                    await asyncio.to_thread(stored.publish, self._state_dir, self._manifest(order))
+                    await asyncio.to_thread(self._publish, order)
                     return p.Published(order.attempt)
                 case p.Load():
                     return p.Loaded(order.attempt, await self._load(order.seat))
@@ -54,12 +51,39 @@ class Storage:
                 await asyncio.to_thread(stored.abandon, Path(order.folder))
             return m.Refused(order.attempt, printable(str(error)))  # A path need not be UTF-8.
 
-    def delete_own(self) -> None:
-        """Training has finished. Another script of the same batch job may still need its snapshot."""
-        with suppress(stored.SnapshotError):
-            manifest = stored.read_manifest(self._state_dir)
-            if manifest and manifest.identity == self._identity:
-                stored.delete(self._state_dir)
+    def finish(self) -> None:
+        """Training has finished."""
+        with suppress(stored.SnapshotError, OSError):
+            self._assignment.launch_dir.mark("finished")
+            stored.delete(self._state_dir, self._assignment.launch)
+            self._delete_inherited()
+
+    @functools.cached_property
+    def _launch(self) -> Launch:
+        return self._assignment.launch_dir.read()
+
+    def _publish(self, order: p.Publish) -> None:
+        manifest = stored.Manifest(
+            folder=order.folder,
+            identity=self._launch.identity,
+            world_size=sum(isinstance(part.piece, int) for part in order.parts),
+            step=order.mark.step,
+            boundary=order.mark.boundary,
+            finished=order.mark.finished,
+            parts=order.parts,
+            launch=self._assignment.launch,
+        )
+        stored.publish(self._state_dir, manifest)
+        with suppress(stored.SnapshotError, OSError):
+            self._delete_inherited()
+            stored.take_first_name(self._state_dir, manifest.launch)
+
+    def _delete_inherited(self) -> None:
+        """The snapshot in this state directory that the launch has gone on from is its own from then on."""
+        is_resumed_here = self._asked_for and self._asked_for.samefile(self._state_dir)
+        manifest = self._asked_manifest() if is_resumed_here else self._unnamed_manifest()
+        if manifest and manifest.launch != self._assignment.launch:
+            stored.delete(self._state_dir, manifest.launch)
 
     async def _write(self, order: p.Write, which: int | str) -> stored.Part:
         is_rank = isinstance(which, int)
@@ -72,50 +96,56 @@ class Storage:
             stored.write_part, Path(order.folder), which, piece.descriptor, piece.size
         )
 
-    def _manifest(self, order: p.Publish) -> stored.Manifest:
-        return stored.Manifest(
-            folder=order.folder,
-            identity=self._identity,
-            world_size=sum(isinstance(part.piece, int) for part in order.parts),
-            step=order.mark.step,
-            boundary=order.mark.boundary,
-            finished=order.mark.finished,
-            parts=order.parts,
+    async def _load(self, seat: p.Seat) -> m.Mark | None:
+        if not (found := await asyncio.to_thread(self._find)):
+            return None
+        source, manifest = found
+        identity = await asyncio.to_thread(lambda: self._launch.identity)
+        stored.check_fits(manifest, identity, seat.world_size)
+        if manifest.identity.arguments != identity.arguments:
+            text = (
+                f"the snapshot in {source} was taken with other script arguments; "
+                "where they set registered state or a range's end, its values win"
+            )
+            self._report(m.Notice(printable(text)))
+        mark = m.Mark(manifest.boundary, manifest.step, manifest.finished)
+        heads = await _read(source, manifest, seat.ranks)
+        held = {
+            rank: self._memory.keep(rank, mark, head) for rank, head in zip(seat.ranks, heads, strict=True)
+        }
+        lacking = self._memory.lacking(seat.ranks, mark.boundary)
+        for (key, rank), share in zip(lacking.items(), await _read(source, manifest, lacking), strict=True):
+            held[rank].shares[key] = share
+        return mark
+
+    def _find(self) -> tuple[Path, stored.Manifest] | None:
+        """This launch's own snapshot is later than the one that it was asked to resume from."""
+        if own := stored.read_manifest(self._state_dir, self._assignment.launch) or self._unnamed_manifest():
+            return self._state_dir, own
+        if not self._asked_for:
+            return None
+        if asked := self._asked_manifest():
+            return self._asked_for, asked
+        if self._launch.resumed:
+            raise OSError(
+                f"the launch in {self._asked_for} that is most like this one has finished, and the snapshot "
+                "there is another's. Leave this launch out, or run it without --resume."
+            )
+        raise OSError(
+            f"{self._asked_for} holds no snapshot. Give the state directory that the earlier job named."
         )
 
-    async def _load(self, seat: p.Seat) -> m.Mark | None:
-        """After a requeue, this job's own snapshot is later than the one that it was asked to resume from."""
-        own = [self._state_dir] if self._assignment.requeues else []
-        for source in (*own, *filter(None, [self._asked_for])):
-            if manifest := await asyncio.to_thread(stored.read_manifest, source):
-                stored.check_fits(manifest, self._identity, seat.world_size)
-                if manifest.identity.arguments != self._identity.arguments:
-                    self._note_other_arguments(source)
-                mark = m.Mark(manifest.boundary, manifest.step, manifest.finished)
-                heads = await _read(source, manifest, seat.ranks)
-                held = {
-                    rank: self._memory.keep(rank, mark, head)
-                    for rank, head in zip(seat.ranks, heads, strict=True)
-                }
-                lacking = self._memory.lacking(seat.ranks, mark.boundary)
-                for (key, rank), share in zip(
-                    lacking.items(), await _read(source, manifest, lacking), strict=True
-                ):
-                    held[rank].shares[key] = share
-                return mark
-        if self._asked_for:
-            raise OSError(
-                f"{self._asked_for} holds no snapshot. Give the state directory that the earlier job named."
-            )
-        return None
+    def _asked_manifest(self) -> stored.Manifest | None:
+        return stored.read_manifest(self._asked_for, self._launch.resumed) if self._asked_for else None
 
-    def _note_other_arguments(self, source: Path) -> None:
-        """A batch script may run one script several times, and a requeue starts it from the top."""
-        differ = f"the snapshot in {source} was taken with other script arguments"
-        if source != self._asked_for:
-            raise OSError(f"{differ}. To use it all the same, name it in --resume.")
-        text = f"{differ}; where they set registered state or a range's end, its values win"
-        self._report(m.Notice(printable(text)))
+    def _unnamed_manifest(self) -> stored.Manifest | None:
+        """Version 1 names no launch. After a requeue, it is that of the same script and arguments."""
+        if not (self._assignment.requeues and folders.entries(self._state_dir, "")):
+            return None
+        manifest, own = stored.read_manifest(self._state_dir), self._launch.identity
+        if not manifest or manifest.launch or manifest.identity.arguments != own.arguments:
+            return None
+        return manifest if manifest.identity.is_same_script(own) else None
 
 
 async def _read(source: Path, manifest: stored.Manifest, pieces: Iterable[int | str]) -> list[Piece]:

@@ -17,6 +17,7 @@ from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher import errors
 from torchpass_launcher.agent import assignment as assignments
+from torchpass_launcher.agent import launch_choice
 from torchpass_launcher.agent.agent import HANDLED_SIGNALS, STOP_SIGNALS
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.cli.command_line import CommandLine
@@ -60,6 +61,7 @@ class Launcher:
 
     async def run(self, allocation: Allocation | None) -> int:
         self._run.create()
+        self._assignment = launch_choice.join(self._assignment, self._command)
         registry.remember(self._assignment.job_id, self._run.state_dir)
         secret, is_local = self._run.secret() or b"", self._assignment.scheduler == "local"
         listener = addresses.listen(is_local, self._assignment.settings.network.port_range)

@@ -162,6 +162,7 @@ class Job:
         self._taints = list(claim.taints)
         self.trails = {trail.seat: trail for trail in claim.trails}
         self.has_started_over = claim.has_started_over
+        self.mismatch = claim.mismatch
         self.told = dict.fromkeys(claim.told)
         self.trail_seen_at: dict[int, float] = {}
         self.loop_ends: dict[int, set[str]] = {}
@@ -193,7 +194,7 @@ class Job:
 
     @property
     def is_troubled(self) -> bool:
-        return bool(self.failure or self.faults or self.loss or self.stop_signal)
+        return bool(self.failure or self.faults or self.loss or self.stop_signal or self.mismatch)
 
     @property
     def first(self) -> p.Hello:
@@ -233,6 +234,7 @@ class Job:
             (*self.trails.values(),),
             self.has_started_over,
             tuple(self.told)[-_FINDINGS_HANDED_OVER:],
+            self.mismatch,
         )
 
     def renew_claim(self, claim: p.Claim) -> None:

@@ -34,7 +34,7 @@ Ending = p.Outcome | p.HandOver
 def run(job: Job) -> Procedure[Ending]:
     if job.is_successor:
         yield from forming.rejoin(job)
-        for node in job.training():
+        for node in job.present():
             membership.take_standing(job, node, node.standing)
         yield from queue_spares.learn_flags(job)
     elif outcome := (yield from forming.form(job)):
@@ -51,6 +51,8 @@ def run(job: Job) -> Procedure[Ending]:
 
 
 def _attend(job: Job) -> Procedure[Ending | None]:
+    if job.mismatch and not job.loss:
+        return (yield from Recovery(job).stop_for_mismatch())
     if job.stop_signal:
         return (yield from _stop(job, job.stop_signal))
     if job.loss:

@@ -8,7 +8,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import forming, health
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.job import Failure, Job, Node
+from torchpass_launcher.rendezvous.job import Failure, Fault, Job, Node
 
 BEATS_PER_TIMEOUT = 10
 LEASE = 0.9
@@ -61,6 +61,13 @@ def join(job: Job, hello: p.Hello) -> bool:
 def take_standing(job: Job, node: Node, standing: p.Standing) -> None:
     node.standing = standing
     node.is_condemned |= standing.is_condemned  # A predecessor's order may be carried out after the hello.
+    if (fault := standing.mismatch) and not job.mismatch:
+        job.mismatch = (
+            f"rank {fault.rank} on {node.name} did not come out as before the recovery: {fault.text}"
+        )
+        job.faults.append(Fault(node.name, fault.rank, fault.kind, fault.text))
+        if not job.is_rejoining:
+            job.renew_claim(job.next_claim(job.host))
     if not node.seat:
         return
     if standing.coverage.level == "refused":

@@ -51,6 +51,8 @@ class Standing(Message, frozen=True):
     """Equal on nodes whose ranks use the same replicated state. None until each has taken a snapshot."""
     coverage: m.Coverage = m.Coverage("absent")
     exits: tuple[Exit, ...] = ()
+    mismatch: m.Fault | None = None
+    """Never withdrawn, so that no later coordinator lets training go on."""
 
 
 class Taint(Struct, frozen=True):
@@ -154,6 +156,8 @@ class Claim(Struct, frozen=True):
     """Since it was resumed. The stored snapshot then belongs to a run that this one need not repeat."""
     told: tuple[str, ...] = ()
     """The latest findings that are in the record."""
+    mismatch: str = ""
+    """What came out differently after a recovery. The node that reported it may be lost next."""
 
 
 class Beat(Message, frozen=True):

@@ -42,7 +42,7 @@ class Recovery:
     def run(self) -> Procedure[p.Outcome | None]:
         """An outcome only if the job cannot go on. A fault on the way starts it over."""
         job = self._job
-        while not (job.stop_signal or job.loss):
+        while not (job.stop_signal or job.loss or job.mismatch):
             try:
                 return (yield from self._attempt())
             except Interrupted:
@@ -51,11 +51,23 @@ class Recovery:
                 self._setback = str(setback)
         return None
 
+    def stop_for_mismatch(self) -> Procedure[p.Outcome]:
+        """No rung is tried, since each would restore the same state, and no node is to blame."""
+        job = self._job
+        try:
+            halted = yield from self._halt(None)
+        except Interrupted:
+            halted = {}
+        inventory = Inventory(job, {name: reply.holdings for name, reply in halted.items()})
+        return (yield from storing.store_and_stop(job, inventory, job.mismatch))
+
     def _attempt(self) -> Procedure[p.Outcome | None]:
         job, understudy, self._understudy = self._job, self._understudy, None
         halted = yield from self._halt(understudy)
         if understudy and not understudy.is_of_use(job):
             halted, understudy = (yield from self._halt(None)), None
+        if job.mismatch:
+            raise Interrupted(job.mismatch)
         faults, job.faults = job.faults, []
         if self._is_scripts_fault(faults):
             return None
@@ -113,7 +125,7 @@ class Recovery:
                     pending.discard(event.node)
                 continue
             pending = {name for name in pending if not job.nodes[name].is_gone}
-            if job.stop_signal:
+            if job.stop_signal and not job.mismatch:
                 raise Interrupted("the job is stopping")
             if pending and job.now > deadline:
                 job.loss = (

@@ -45,6 +45,17 @@ def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[
     )
 
 
+def store_and_stop(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome]:
+    mark = inventory.latest()
+    is_stored = mark is not None and (yield from _store(job, inventory, mark, "training must stop"))
+    yield from workers.stop_all(job)
+    if mark and is_stored:
+        return p.Outcome(
+            75, f"{cause}. To go on at step {mark.step}, run torchpass-run again{_resume_flag(job)}"
+        )
+    return p.Outcome(1, f"{cause}. No snapshot is stored: go on from the script's own checkpoint")
+
+
 def save_before_time_limit(job: Job) -> Procedure[None]:
     job.save_at = None
     yield from _inquire(job, _SCHEDULER_PATIENCE)  # The limit may have been raised.

@@ -26,8 +26,8 @@ def parent(state_dir: Path, site_directory: str | None) -> Path:
     return Path(site_directory).absolute()
 
 
-def create(state_dir: Path, under: Path, job_id: str) -> Path:
-    label = re.sub(r"[^\w.-]", "_", job_id, flags=re.ASCII)[:64]
+def create(state_dir: Path, under: Path, job_id: str, launch: str) -> Path:
+    label = re.sub(r"[^\w.-]", "_", job_id, flags=re.ASCII)[:64] + (f"-launch.{launch}" if launch else "")
     folder = under / f"snapshot-{label}-{secrets.token_hex(8)}"
     if not under.samefile(state_dir / _ENTRIES):
         # The link comes first, so that a crash leaves no folder that nothing knows of.
@@ -42,8 +42,14 @@ def entry(state_dir: Path, folder: str) -> Path:
     return state_dir / _ENTRIES / Path(folder).name
 
 
-def entries(state_dir: Path) -> list[Path]:
-    return [path for path in (state_dir / _ENTRIES).glob("*") if is_named_as_one(path)]
+def entries(state_dir: Path, launch: str) -> list[Path]:
+    paths = (state_dir / _ENTRIES).glob("*")
+    return [path for path in paths if is_named_as_one(path) and launch_of(path) == launch]
+
+
+def launch_of(folder: Path) -> str:
+    match = re.search(r"-launch\.(\w+)-\w+$", folder.name)
+    return match[1] if match else ""
 
 
 def is_named_as_one(folder: Path) -> bool:

@@ -1,13 +1,13 @@
 """The last safe snapshot on disk: a file for each rank and each share, and a manifest that joins them.
 
-Any node may write parts. One caller at a time makes folders, publishes and deletes. All calls block.
+Each launch has at most one. The first to store one gets snapshot.json, and others snapshot.<launch>.json.
+Any node may write parts. One caller for each launch makes folders, publishes and deletes. All calls block.
 """
 
 import hashlib
 import os
 import shutil
 import stat
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,9 +17,10 @@ import msgspec
 
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.report import snapshot_folders as folders
+from torchpass_launcher.report.script_identity import Identity
 from torchpass_launcher.report.whole_files import draft_file
 
-VERSION = 1
+VERSION = 2
 MANIFEST_NAME = "snapshot.json"
 
 _CHUNK = 4 * 2**20
@@ -28,14 +29,6 @@ _WRITE_ELSEWHERE = "Make room there, or set snapshots.directory to a writable di
 
 class SnapshotError(Exception):
     """The text is one line that names the file, the cause and the way out."""
-
-
-class Identity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    script: str
-    checksum: str
-    """Empty if the script's file could not be read."""
-    arguments: str = ""
-    """A checksum of the script's arguments."""
 
 
 class Part(msgspec.Struct, frozen=True):
@@ -54,25 +47,20 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     boundary: tuple[int, int]
     finished: int
     parts: tuple[Part, ...]
+    launch: str = ""
+    """Empty in version 1."""
 
 
-def identify(script: str, is_module: bool) -> Identity:
-    name = script if is_module else Path(script).name
-    for file in _module_files(script) if is_module else [Path(script)]:
-        with suppress(OSError):
-            if file.is_file():
-                return Identity(_as_text(name), hashlib.sha256(file.read_bytes()).hexdigest())
-    return Identity(_as_text(name), "")
-
-
-def new_folder(state_dir: Path, site_directory: str | None, job_id: str, total_bytes: int) -> Path:
+def new_folder(
+    state_dir: Path, site_directory: str | None, job_id: str, total_bytes: int, launch: str = ""
+) -> Path:
     with _explaining(f"cannot make a snapshot's folder in {site_directory or state_dir}", _WRITE_ELSEWHERE):
         parent = folders.parent(state_dir, site_directory)
         space = shutil.disk_usage(parent)
         # Some network filesystems report no size at all.
         if space.total and space.free < total_bytes:
             raise OSError(f"it needs {total_bytes:,} bytes, and {space.free:,} are free")
-        return folders.create(state_dir, parent, job_id)
+        return folders.create(state_dir, parent, job_id, launch)
 
 
 def write_part(folder: Path, piece: int | str, descriptor: int, size: int) -> Part:
@@ -83,22 +71,29 @@ def write_part(folder: Path, piece: int | str, descriptor: int, size: int) -> Pa
 
 def publish(state_dir: Path, manifest: Manifest) -> None:
     """An incomplete snapshot is refused, and the one before it stays."""
-    path = state_dir / MANIFEST_NAME
+    path = manifest_path(state_dir, manifest.launch)
     folder = folders.entry(state_dir, manifest.folder)
-    with _explaining(f"cannot write {path}", _WRITE_ELSEWHERE):
+    with _explaining(f"cannot write {state_dir / MANIFEST_NAME}", _WRITE_ELSEWHERE):
         _check_consistent(manifest)
         for part in manifest.parts:
             with _open_part(folder, part):
                 pass
         for directory in (folder.resolve().parent, folder.parent):
             _sync(directory)
-        fields = msgspec.to_builtins(manifest) | {"checksum": _checksum(manifest)}
-        with _replacing(path) as file:
-            file.write(msgspec.json.encode(fields) + b"\n")
-    for entry in folders.entries(state_dir):
+        fields = msgspec.to_builtins(manifest)
+        with _replacing(path, rather=None if path.exists() else state_dir / MANIFEST_NAME) as file:
+            file.write(msgspec.json.encode(fields | {"checksum": _checksum(fields)}) + b"\n")
+    for entry in folders.entries(state_dir, manifest.launch):
         if entry != folder:
             with suppress(OSError):  # The snapshot stands, and the next one tries again.
                 folders.remove_entry(entry)
+
+
+def take_first_name(state_dir: Path, launch: str) -> None:
+    """Raises an OSError unless snapshot.json has become free."""
+    own = manifest_path(state_dir, launch)
+    os.link(own, state_dir / MANIFEST_NAME)
+    own.unlink()
 
 
 def abandon(folder: Path) -> None:
@@ -109,11 +104,11 @@ def abandon(folder: Path) -> None:
             folders.remove_entry(folders.entry(state_dir, folder.name))
 
 
-def delete(state_dir: Path) -> None:
+def delete(state_dir: Path, launch: str = "") -> None:
     with _explaining(f"cannot delete the snapshot in {state_dir}", "Delete it by hand."):
-        (state_dir / MANIFEST_NAME).unlink(missing_ok=True)
+        manifest_path(state_dir, launch).unlink(missing_ok=True)
         failure = None
-        for entry in folders.entries(state_dir):
+        for entry in folders.entries(state_dir, launch):
             try:
                 folders.remove_entry(entry)
             except OSError as error:
@@ -122,9 +117,26 @@ def delete(state_dir: Path) -> None:
             raise failure
 
 
-def read_manifest(state_dir: Path) -> Manifest | None:
-    path = state_dir / MANIFEST_NAME
-    with _explaining(f"cannot use the snapshot {path}", _start_afresh(state_dir)):
+def manifest_path(state_dir: Path, launch: str) -> Path:
+    """A snapshot.json that is too damaged to name its launch counts as that of the launch with parts."""
+    first, own = state_dir / MANIFEST_NAME, state_dir / f"snapshot.{launch}.json"
+    if not launch:
+        return first
+    try:
+        manifest = read_manifest(state_dir)
+    except SnapshotError:
+        return first if folders.entries(state_dir, launch) and not own.exists() else own
+    return first if manifest and manifest.launch == launch else own
+
+
+def exists(state_dir: Path, launch: str) -> bool:
+    return manifest_path(state_dir, launch).exists()
+
+
+def read_manifest(state_dir: Path, launch: str = "") -> Manifest | None:
+    """With no launch: snapshot.json, whichever launch that is from."""
+    path = manifest_path(state_dir, launch)
+    with _explaining(f"cannot use the snapshot {path}", _start_afresh(path)):
         try:
             with _open_trusted(path) as file:
                 content = file.read()
@@ -136,18 +148,16 @@ def read_manifest(state_dir: Path) -> Manifest | None:
             manifest = msgspec.convert(fields, Manifest)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise OSError(f"it is damaged ({error})") from None
-        if fields.get("checksum") != _checksum(manifest):
+        if fields.pop("checksum", None) != _checksum(fields):
             raise OSError("it is damaged (its checksum does not match)")
         _check_consistent(manifest)
         return manifest
 
 
 def check_fits(manifest: Manifest, identity: Identity, world_size: int) -> None:
-    """Scripts are compared by content where both could be read, and otherwise by name."""
     snapshot, saved = f"the snapshot {manifest.folder}", manifest.identity
     or_afresh = "or start afresh: without --resume, and in a new state directory."
-    by_content = saved.checksum and identity.checksum
-    if saved.checksum != identity.checksum if by_content else saved.script != identity.script:
+    if not saved.is_same_script(identity):
         if saved.script == identity.script:
             cause = f"is from another version of the script {saved.script}. Undo the changes to it"
         else:
@@ -164,7 +174,7 @@ def read_part(state_dir: Path, manifest: Manifest, piece: int | str) -> tuple[in
     """A descriptor of shared memory, which the caller closes, and its size."""
     folder = folders.entry(state_dir, manifest.folder)
     path = folders.part_file(Path(os.path.realpath(folder)), piece)
-    with _explaining(f"cannot use {path}", _start_afresh(state_dir)):
+    with _explaining(f"cannot use {path}", _start_afresh(manifest_path(state_dir, manifest.launch))):
         part = next((part for part in manifest.parts if part.piece == piece), None)
         if part is None:
             raise OSError(f"the snapshot has no {path.name.replace('-', ' ')}")
@@ -175,20 +185,8 @@ def read_part(state_dir: Path, manifest: Manifest, piece: int | str) -> tuple[in
             return os.dup(memory.fileno()), part.size
 
 
-def _module_files(module: str) -> Iterator[Path]:
-    """Not through importlib, which would import the packages above the module."""
-    for root in (".", *sys.path):
-        stem = Path(root, *module.split("."))
-        yield stem / "__main__.py"
-        yield Path(f"{stem}.py")
-
-
-def _as_text(name: str) -> str:
-    return os.fsencode(name).decode(errors="replace")
-
-
-def _checksum(manifest: Manifest) -> str:
-    return hashlib.sha256(msgspec.json.encode(manifest)).hexdigest()
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(msgspec.json.encode(fields)).hexdigest()
 
 
 def _refuse_newer(path: Path, version: object) -> None:
@@ -208,12 +206,12 @@ def _check_consistent(manifest: Manifest) -> None:
 
 
 def _is_published(state_dir: Path, folder: Path) -> bool:
-    manifest = read_manifest(state_dir)
+    manifest = read_manifest(state_dir, folders.launch_of(folder))
     return manifest is not None and Path(manifest.folder).name == folder.name
 
 
-def _start_afresh(state_dir: Path) -> str:
-    return f"Restore a good copy, or delete {state_dir / MANIFEST_NAME} and start without it."
+def _start_afresh(manifest: Path) -> str:
+    return f"Restore a good copy, or delete {manifest} and start without it."
 
 
 @contextmanager
@@ -225,15 +223,18 @@ def _explaining(what: str, way_out: str) -> Iterator[None]:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """Readers see the old file or all of the new one, even after a loss of power."""
+def _replacing(path: Path, rather: Path | None = None) -> Iterator[BinaryIO]:
+    """Readers see the old file or all of the new, even after a loss of power. `rather` is used if free."""
     draft = draft_file(path.parent)
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        try:
+            os.link(draft, rather or path)
+        except OSError:
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
     _sync(path.parent)

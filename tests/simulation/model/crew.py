@@ -82,8 +82,11 @@ class Crew:
 
     def fail(self, worker, kind, text):
         self._has_fault = True
-        self.update(is_settled=False)
-        self._report(m.Fault(worker.rank, kind, text))
+        fault = m.Fault(worker.rank, kind, text)
+        self.update(
+            is_settled=False, mismatch=self.standing.mismatch or (fault if kind == "mismatch" else None)
+        )
+        self._report(fault)
         if worker.is_tentative:
             self._report(m.Refused(worker.start.attempt, f"rank {worker.rank} failed before taking over"))
 

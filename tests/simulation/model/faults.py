@@ -36,6 +36,10 @@ class Faults:
         if (worker := self._worker(node, index)) and worker.phase in ACTIVE:
             worker.fail("device")
 
+    def mismatch(self, node, index=0):
+        if (worker := self._worker(node, index)) and worker.phase in ACTIVE:
+            worker.fail("mismatch")
+
     def fail_script(self, node, index=0):
         if worker := self._worker(node, index):
             worker.exit(1)

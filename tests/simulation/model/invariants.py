@@ -10,7 +10,7 @@ from torchpass_launcher.rendezvous import protocol as p
 _HARMLESS = {"delay", "echo", "slurmctld_down", "flap", "warn", "equip", "heal", "report_pace"}
 _ANNOUNCED = {"drain", "migrate"}
 _SURVIVABLE = {"kill", "device_error", "crash", "kill_agent", "partition"}
-_EXCUSES_FOR_FAILING = {"fail_script", "curse", "terminate", "cancel"}
+_EXCUSES_FOR_FAILING = {"fail_script", "curse", "terminate", "cancel", "mismatch"}
 
 
 class Invariants:

@@ -1,0 +1,119 @@
+"""Decides which earlier launch this call of torchpass-run continues, or else begins a new one."""
+
+import hashlib
+import os
+import secrets
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.report import status_file, stored_snapshot
+from torchpass_launcher.report.launch_dir import Launch, LaunchDir
+from torchpass_launcher.report.launch_traits import Comparison
+from torchpass_launcher.report.output import announcement
+from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.report.script_identity import Identity, identify, read_script
+
+_CHOOSERS_TIME = 30.0
+
+
+def join(assignment: Assignment, command: CommandLine) -> Assignment:
+    """Fills in the launch and its seed. The first process of a run chooses for all. Blocks."""
+    if assignment.launch:
+        return assignment
+    run = RunDir(Path(assignment.state_dir), assignment.run_key)
+    try:
+        deadline = 0.0 if run.mark("role", "chooser") else time.monotonic() + _CHOOSERS_TIME
+        while not (chosen := run.kept("launch", tuple[str, int])):
+            if time.monotonic() < deadline:
+                time.sleep(0.02)
+            else:
+                folder = _choose(assignment, command)
+                run.keep("launch", (folder.id, folder.read().seed))
+    except OSError as error:
+        raise UsageError(
+            f"cannot use the state directory {run.state_dir}: {error.strerror or error}. "
+            "Give --state-dir a directory that you can write to and that all nodes share."
+        ) from None
+    return replace(assignment, launch=chosen[0], seed=chosen[1])
+
+
+def _choose(assignment: Assignment, command: CommandLine) -> LaunchDir:
+    state_dir, this_run = Path(assignment.state_dir), f"run.{assignment.requeues}"
+    source = read_script(command.script, command.module) or b""
+    hosts = assignment.watched or assignment.nodes or ()
+    own = Comparison(command.script, command.script_args, source, os.environ, hosts, _idle_since(state_dir))
+    siblings = {
+        folder: launch
+        for folder, launch in LaunchDir.oldest_first(state_dir).items()
+        if launch.job_id == assignment.job_id and launch.traits.command == own.traits.command
+    }
+    turn = sum(folder.has(this_run) for folder in siblings)
+    folder, is_continued = (
+        _claim_earlier(own, siblings, this_run, turn) if assignment.requeues else (None, False)
+    )
+    folder = folder or LaunchDir(state_dir, secrets.token_hex(6))
+    if not is_continued:
+        arguments = hashlib.sha256(ascii(command.script_args).encode()).hexdigest()
+        identity = replace(identify(command.script, command.module), arguments=arguments)
+        resumed = _find_resumed(Path(command.resume), own, identity) if command.resume else None
+        launch = Launch(
+            job_id=assignment.job_id,
+            created=siblings[folder].created if folder in siblings else time.time(),
+            turn=turn,
+            seed=resumed.read().seed if resumed else secrets.randbits(64),
+            identity=identity,
+            traits=own.traits,
+            resumed=resumed.id if resumed else "",
+        )
+        folder.create(launch, resumed)
+        folder.mark(this_run)
+    folder.unmark("finished")
+    return folder
+
+
+def _claim_earlier(
+    own: Comparison, siblings: dict[LaunchDir, Launch], this_run: str, turn: int
+) -> tuple[LaunchDir | None, bool]:
+    """The folder to use, if an earlier one, and whether what it holds is this launch's."""
+    all_traits = [launch.traits for launch in siblings.values()]
+    for folder, launch in sorted(siblings.items(), key=lambda each: own.distance(each[1].traits)):
+        if folder.has(this_run):
+            continue
+        if objections := own.objections(launch.traits, all_traits, is_in_turn=turn == launch.turn):
+            if not folder.has("finished"):
+                text = (
+                    f"this launch starts afresh, since it differs in {', '.join(objections[:5])} from the "
+                    "one that the requeue has interrupted. If it is that one, give it --resume"
+                )
+                print(announcement(f"{text} {folder.path.parent.parent}", "warning"), file=sys.stderr)
+            break
+        if folder.mark(this_run):
+            # A finished launch has nothing to lose, so any doubt starts it over.
+            return folder, not (folder.has("finished") and own.differences(launch.traits))
+    return None, False
+
+
+def _find_resumed(source: Path, own: Comparison, identity: Identity) -> LaunchDir | None:
+    """Of the launches in that state directory, the one that is most like this. Loading says what is wrong."""
+    candidates = {}
+    for folder, launch in LaunchDir.oldest_first(source).items():
+        has_snapshot = stored_snapshot.exists(source, folder.id)
+        if launch.identity.is_same_script(identity) and (has_snapshot or folder.has("finished")):
+            distance = launch.identity.arguments != identity.arguments, own.distance(launch.traits)[:2]
+            candidates[folder] = (distance, not has_snapshot, -launch.created)
+    if not any(stored_snapshot.exists(source, folder.id) for folder in candidates):
+        return None
+    return min(candidates, key=lambda folder: candidates[folder])
+
+
+def _idle_since(state_dir: Path) -> float:
+    with suppress(OSError):
+        return (state_dir / status_file.FILE_NAME).stat().st_mtime
+    return 0.0
