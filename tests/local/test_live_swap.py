@@ -20,6 +20,8 @@ def move_and_finish(job, *nodes):
         pytest.param("sampler stateful workers scaler", marks=pytest.mark.long),
         pytest.param("iterable augment groups", marks=pytest.mark.long),
         pytest.param("wrapped find_unused_parameters", marks=pytest.mark.long),
+        pytest.param("wrapped functions load_forgets", marks=pytest.mark.long),
+        pytest.param("scaler no_model no_optimizer no_scaler no_scheduler no_totals", marks=pytest.mark.long),
         pytest.param("compile", marks=pytest.mark.long),
     ],
 )

@@ -26,7 +26,6 @@ def assert_stayed(job, done, *phrases):
         pytest.param(
             "functions load_raises", ["save()", "cannot be loaded", "no such thing"], marks=pytest.mark.long
         ),
-        ("functions load_forgets", ["save()", "does not bring back optimizer.state"]),
         ("unpicklable", ["part 'extras'", "cannot be serialised"]),
         pytest.param(
             "replacement_crashes",

@@ -40,7 +40,7 @@ def carry(source, target):
     old.add(source)
     new.add(target)
     with closing(reopened(lambda writer: old.write(old.capture(), writer))) as reader:
-        new.restore_all(reader)
+        new.check(new.restore_all(reader))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,15 @@ def test_views_sparse_tensors_parameters_and_arrays_come_back_equal():
         loaded = reader.load("x")
     assert digest.digest(loaded) == digest.digest(tree)
     assert isinstance(loaded["parameter"], nn.Parameter) and loaded["sparse"].is_sparse
+
+
+def test_a_load_function_that_forgets_a_tensor_is_refused_by_name():
+    def functions(value):
+        tree = {"kept": torch.tensor(value), "forgotten": torch.tensor(value)}
+        return {"save": lambda: tree, "load": lambda given: tree.update(kept=given["kept"])}
+
+    with pytest.raises(Refusal, match="does not bring back forgotten"):
+        carry(functions(1), functions(0))
 
 
 def test_tensors_and_arrays_do_not_go_through_pickle():

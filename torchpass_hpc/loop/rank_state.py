@@ -137,16 +137,20 @@ class RankState:
 
     @contextmanager
     def restoring(self, snapshot: Reader) -> Iterator[None]:
-        """Around the three `restore_` methods, from anywhere in a step."""
+        """Around `restore` and `restore_hidden`, from anywhere in a step."""
         self.layouts.fsdp.reset()
         for parameter in self._survey()[1].values():
             parameter.grad = None
         with self._named_as_in(snapshot):
             yield
 
-    def restore_registered(self, snapshot: Reader) -> None:
+    def restore(self, snapshot: Reader, around_loading: AbstractContextManager[None] | None = None) -> None:
+        """The registered parts first, so that the search has the last word."""
         ignored = [_VARIABLES] if self._variables_section(snapshot) == _VARIABLES_IN_VERSION_3 else []
-        self.parts.restore_all(snapshot, self.residents(), ignored)
+        with around_loading or nullcontext():
+            incomplete = self.parts.restore_all(snapshot, self.residents(), ignored)
+        self.restore_variables(snapshot)
+        self.parts.check(incomplete)
 
     def restore_variables(self, snapshot: Reader) -> None:
         if section := self._variables_section(snapshot):

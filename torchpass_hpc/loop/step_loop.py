@@ -113,9 +113,7 @@ class StepLoop(StepMachine):
         if is_here and self._is_one_shot and digest.digest(self._item) != place.item:
             self._item = self._spare_item
         if is_here and digest.digest(self._item) == place.item:
-            with data.sheltered(self._source, is_ahead=False):
-                state.restore_registered(snapshot)
-            state.restore_variables(snapshot)
+            state.restore(snapshot, data.sheltered(self._source, is_ahead=False))
             if self._has_used_loaders_since(place.mark):
                 data.restore_loaders(snapshot.load("loaders"), self._source)
         else:
@@ -123,8 +121,7 @@ class StepLoop(StepMachine):
             if data.is_transparent(self._source) and not isinstance(self._source, range):
                 state.restore_variables(snapshot)
             cursor = self._find(place)
-            state.restore_registered(snapshot)
-            state.restore_variables(snapshot)
+            state.restore(snapshot)
             data.restore_loaders(snapshot.load("loaders"), self._source)
             cursor.settle()
         state.restore_hidden(snapshot)

@@ -125,8 +125,8 @@ class Parts:
 
     def restore_all(
         self, reader: Reader, residents: Residents | None = None, ignored: Collection[str] = ()
-    ) -> None:
-        """Loads every part, and checks that each then holds the tensors that it was given."""
+    ) -> dict[str, digest.Digest]:
+        """Loads every part. Returns those that do not then hold the tensors that they were given."""
         saved = {name.removeprefix(_SECTION) for name in reader.names() if name.startswith(_SECTION)}
         for name in saved.difference(ignored) ^ set(self._parts):
             raise Refusal(
@@ -138,12 +138,12 @@ class Parts:
                 tree = reader.load(_SECTION + name, residents)
                 given[name] = digest.digest(tree, tensors_only=True)
                 part.restore(tree)
-        for name, expected in given.items():
-            try:
-                held = digest.digest(self._parts[name].capture(), tensors_only=True)
-            except Exception:
-                continue  # A save function may use variables that only a first step defines.
-            if path := digest.first_difference(expected, held):
+        return {name: expected for name, expected in given.items() if self._difference(name, expected)}
+
+    def check(self, incomplete: Mapping[str, digest.Digest]) -> None:
+        """For what `restore_all` has returned, once the search has restored what it has found."""
+        for name, expected in incomplete.items():
+            if path := self._difference(name, expected):
                 raise Refusal(f"loading {label(name)} does not bring back {path} as it was saved")
 
     def saved_tensors(self, reader: Reader, name: str) -> digest.Digest:
@@ -175,6 +175,13 @@ class Parts:
         for name in copies.keys() & self._parts.keys():
             with _blaming(name, "loaded"):
                 self._parts[name].restore(copy.deepcopy(copies[name]))
+
+    def _difference(self, name: str, expected: digest.Digest) -> str | None:
+        try:
+            held = digest.digest(self._parts[name].capture(), tensors_only=True)
+        except Exception:
+            return None  # A save function may use variables that only a first step defines.
+        return digest.first_difference(expected, held)
 
     def _restorers(self) -> dict[str, in_place.Restorer]:
         return {name: part for name, part in self._parts.items() if isinstance(part, in_place.Restorer)}

@@ -226,8 +226,7 @@ class StepLoop(Loop, StepMachine):
         state = self._rank.state
         mark: m.Mark = snapshot.load("place").mark
         has_other_loaders = self._has_used_loaders_since(mark)
-        state.restore_registered(snapshot)
-        state.restore_variables(snapshot)
+        state.restore(snapshot)
         state.restore_hidden(snapshot)
         if has_other_loaders:
             data.restore_loaders(snapshot.load("loaders"), data.EVERY_CURSOR)
