@@ -45,6 +45,16 @@ ROLES = {
         for loss in losses:
             print(loss, optimizer)
     """,
+    "an optimizer of the script's own": """
+        class SharpnessAware:
+            def step(self, closure):
+                closure().backward()
+                self.base_optimizer.step()
+        for epoch in r:  # EPOCHS
+            for batch in loader:  # STEPS
+                optimizer.step(closure)
+            lr_scheduler.step(epoch)
+    """,
     "calls": """
         class Trainer:
             def one(self):

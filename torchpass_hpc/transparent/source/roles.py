@@ -8,6 +8,7 @@ import inspect
 import re
 from collections.abc import Iterable, Mapping
 from enum import Enum, Flag, auto
+from types import FunctionType
 from typing import Any
 
 from torchpass_hpc.transparent.source import files
@@ -124,6 +125,9 @@ class _Reader:
         handed = (files.functions.get(each.id, ()) for each in call.args if isinstance(each, ast.Name))
         for callee in (*self._callees(call), *(each for found in handed for each in found)):
             does |= self._function(callee)
+        # A scheduler may wrap an optimizer. But a `step` with a backward pass is some optimizer's own.
+        if name == "step" and isinstance(call.func, ast.Attribute) and not self._step(call.func.value):
+            return does & ~Does.BACKWARD
         return does
 
     def _is_handed_an_optimizer(self, call: ast.Call) -> bool:
@@ -166,6 +170,8 @@ class _Reader:
             method = inspect.getattr_static(value, name, None)
             if inspect.isroutine(method) and not is_own_module(getattr(method, "__module__", None)):
                 return []
+            if inspect.isfunction(method) and (definition := _definition(method, name)):
+                return [definition]
         elif name == "train" and not re.search(r"self$|train|runner|engine", ast.unparse(receiver), re.I):
             return []  # model.train()
         return files.methods.get(name, [])
@@ -190,6 +196,14 @@ class _Reader:
         else:
             value = None
         return _UNKNOWN if value is None else value
+
+
+def _definition(function: FunctionType, name: str) -> Function | None:
+    """None if a decorator hides it."""
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    file = files.read(code.co_filename) if code.co_name == name else None
+    found = file and file.scope(code.co_name, code.co_firstlineno)
+    return found if isinstance(found, Function) else None
 
 
 def _member(owner: object, name: str) -> object:
