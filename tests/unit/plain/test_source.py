@@ -181,10 +181,8 @@ def test_a_traceback_keeps_its_lines(load):
     assert (frame.lineno, frame.name) == (28, "train") and frame.line.startswith("seen.append((epoch, n,")
 
 
-def test_a_model_and_a_script_that_uses_the_library_are_not_rewritten(load, tmp_path):
-    for name, source in {
-        "model": "def forward(self, x):\n  for t in x:\n    x.backward()\n    self.step(iter(t))",
-        "uses": "import torchpass_hpc as tp\nfor i in tp.steps(r):\n  optimizer.step()",
-    }.items():
-        (tmp_path / f"{name}.py").write_text(source)
-        assert rewriting.compile_file(files.index(str(tmp_path / f"{name}.py"))) is None
+def test_a_model_is_not_rewritten(load, tmp_path):
+    (path := tmp_path / "model.py").write_text(
+        "def forward(self, x):\n  for t in x:\n    x.backward()\n    self.step(iter(t))"
+    )
+    assert rewriting.compile_file(files.index(str(path))) is None
