@@ -42,6 +42,7 @@ recovery:
   # A rank that keeps its peers waiting this long is hung. null: the script's collective timeout.
   hang_timeout: null
   # How often a job that has no spare left goes back to the queue. After that it exits with status 75.
+  # So does one that has been requeued more often than this (and than 3) without saving any progress.
   max_requeues: 3
   # false: every move and recovery restarts all ranks from memory, and no communicator is aborted or rebuilt.
   live_swap: true
@@ -83,7 +84,8 @@ launch:
   join_timeout: 15m
 
 move:
-  # How long a replacement may take to run the script's set-up. Training goes on meanwhile.
+  # The longest that a set-up may take. One that takes far longer in a replacement than it did at the start
+  # becomes a warm restart before that.
   prepare_timeout: 30m
   # The longest that ranks wait in a pause before the move is cancelled.
   pause_timeout: 10m

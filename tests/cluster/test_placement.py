@@ -119,15 +119,17 @@ def test_workers_get_the_jobs_cpus_per_task_and_too_few_cpus_bring_a_warning(clu
 
 
 @pytest.mark.nodes(1)
-def test_after_a_requeue_every_rank_is_a_replacement(cluster):
+def test_after_a_requeue_every_rank_of_a_script_that_has_trained_is_a_replacement(cluster):
     cluster.write(
         "tell.py",
-        "import time, torchpass_hpc as tp\n"
+        "import time, torch, torchpass_hpc as tp\n"
+        "torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()\n"
         "print('replacement', tp.is_replacement())\n"
         "time.sleep(0 if tp.is_replacement() else 600)\n",
     )
     job = Launched(cluster, "torchpass-run tell.py", "--open-mode=append")
     job.wait_for_output("replacement False")
+    job.wait_for(lambda: list(job.state_dir.glob("launches/*/set-up")), "the set-up to be on record")
 
     cluster.run(["scontrol", "requeue", job.id])
     job.wait_for(lambda: job.state() == "PENDING", "the job to be back in the queue")

@@ -164,3 +164,27 @@ def test_the_snapshot_is_stored_before_the_time_limit_and_not_again_on_scancel(c
     assert "the time limit is near" in stored["reason"]
     assert steps(job, "snapshot_stored") == steps(later, "resumed") == [stored["step"]]
     job.results.assert_identical_but_for_repeats(light_reference, 8 - stored["step"])
+
+
+@pytest.mark.long
+@pytest.mark.slurm_conf("KillWait=30")
+def test_a_sweep_that_is_requeued_in_its_second_launch_resumes_that_one_from_before_its_handler(cluster):
+    batch_script = """
+        export MASTER_PORT=$((20000 + RANDOM % 1000)) STARTED=$(date)
+        for rate in 0.01 0.1; do RATE=$rate torchpass-run --transparent $SCRIPT || exit; done
+        for rate in 0.01 0.1; do RATE=$rate torchrun --standalone --nproc-per-node 2 $SCRIPT >>expected; done
+    """
+    env = {
+        "SCRIPT": SCRIPTS / "plain" / "interruptible.py",
+        "TEST_FEATURES": "requeue",
+        "OMP_NUM_THREADS": "1",
+    }
+    expected = cluster.write("expected", "")
+    job = Launched(cluster, batch_script, "--open-mode=append", env=env)
+
+    start_again_now(job)
+    assert job.wait() == "COMPLETED"
+
+    assert steps(job, "snapshot_stored") == steps(job, "resumed") in ([22], [23])
+    results = {line for line in expected.read_text().splitlines() if line.startswith("result")}
+    assert len(results) == 4 and set(job.lines("result")) == results

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shutil
@@ -189,6 +190,29 @@ def test_no_damage_to_the_manifest_goes_unnoticed(state_dir):
             with file.open("ab") as damaged:
                 damaged.write(good[:position] + rest)
             assert str(file) in refusal(stored.read_manifest, state_dir)
+
+
+def test_version_1_is_still_read(state_dir):
+    manifest, file = save(state_dir), state_dir / stored.MANIFEST_NAME
+    fields = json.loads(file.read_text()) | {"version": 1}
+    del fields["checksum"], fields["launch"], fields["identity"]["code"]
+    checksum = hashlib.sha256(json.dumps(fields, separators=(",", ":")).encode()).hexdigest()
+    file.write_text(json.dumps(fields | {"checksum": checksum}))
+
+    assert stored.read_manifest(state_dir) == replace(manifest, version=1)
+    stored.check_fits(stored.read_manifest(state_dir), replace(SCRIPT, code="new"), 3)
+    assert load(state_dir) == BLOCKS
+
+
+def test_comments_and_layout_do_not_change_a_script_but_code_does(tmp_path):
+    def identity(text):
+        (tmp_path / "train.py").write_text(text)
+        return identify(str(tmp_path / "train.py"), False)
+
+    original = identity("def rate(): return max(0.1, 0)")
+    assert original.is_same_script(identity('# Why\ndef rate():\n  "How"\n  return max(\n0.1,\n0,\n)\n'))
+    assert not original.is_same_script(identity("def rate(): return max(0.2, 0)"))
+    assert not identity("exec python a.py").is_same_script(identity("exec python b.py"))
 
 
 def test_a_newer_format_is_not_called_damaged(state_dir):

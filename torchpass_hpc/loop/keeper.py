@@ -1,7 +1,8 @@
 """Takes this rank's snapshots, into three blocks of memory in turn, and hands them to the agent.
 
 Before its first backward pass a step waits until its snapshot is on a second node. So whoever finishes a step
-knows that all ranks can return to its start, and the two snapshots before it are no longer needed.
+knows that all ranks can return to its start, and the two snapshots before it are no longer needed. That
+leaves one block free to be pinned while a signal handler's effect lasts.
 """
 
 import threading
@@ -19,6 +20,7 @@ from torchpass_hpc.hooks import call_before
 from torchpass_hpc.loop.agent_link import AgentLink, shorten
 from torchpass_hpc.loop.coverage import Coverage
 from torchpass_hpc.loop.gate import Gate
+from torchpass_hpc.loop.signal_handlers import SignalHandlers
 from torchpass_hpc.refusal import describe
 from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.shares import Sharing
@@ -30,7 +32,11 @@ _MAX_BACKOFF = 64
 _REVIEW_SECONDS = 20.0
 _TOLERABLE_WAIT = 0.1
 _POLL_INTERVAL = 0.001
+_PIN_PATIENCE = 3.0
 _WORTH_TOUCHING = 1 << 20
+_BEFORE_ALL: m.Boundary = (-1, 0)
+_BACKWARD_PASSES_OF_TRAINING = 3
+"""For a script with no optimizer. A set-up may well try one or two."""
 
 
 class Keeper:
@@ -53,11 +59,23 @@ class Keeper:
         self._to_skip = 0
         self._waited = 0.0
         self._since = time.monotonic()
+        self._last_boundary = _BEFORE_ALL
+        self._pinned: m.Boundary | None = None
+        self._asked_to_pin: m.Boundary | None = None
+        self._handlers = SignalHandlers(self._on_signal_handler)
+        self._backward_passes = 0
+        self._has_trained = False
+        call_before(torch.autograd, "backward", self._before_backward)
+        register_optimizer_step_pre_hook(self._before_optimizer_step)
         if self.every:
-            call_before(torch.autograd, "backward", self.wait)
-            register_optimizer_step_pre_hook(lambda *_: self._latest.hold_back() if self._latest else None)
+            self._handlers.install()
+
+    def pin(self, boundary: m.Boundary | None) -> None:
+        """Called on the listening thread."""
+        self._pinned = boundary
 
     def is_due(self, finished: int, is_first: bool) -> bool:
+        self._handlers.note_step()
         if not self.every or not (is_first or finished % self.every == 0):
             return False
         self._to_skip -= 1
@@ -65,8 +83,9 @@ class Keeper:
 
     def begin(self, fill: Callable[[Writer], None]) -> Writer:
         self.wait()
+        self._wait_until_pinned()
         if len(self._held) + len(self._free) >= _BUFFERS and not self._free:
-            oldest = next(iter(self._held))
+            oldest = next(each for each in self._held if each != self._pinned)
             self._link.send(m.Reusing(oldest))
             self._free.append(self._held.pop(oldest))
         if not self._free:
@@ -86,7 +105,7 @@ class Keeper:
     def finish(self, mark: m.Mark) -> None:
         """Hands over what `begin` has filled."""
         writer = self._free.pop()
-        self._gate.unacknowledged = mark.boundary
+        self._gate.unacknowledged = self._last_boundary = mark.boundary
         self._coverage.set_snapshots(self.every > 0)
         if writer.is_staged:
             arguments = (writer, mark, self._gate.aborts)
@@ -109,6 +128,7 @@ class Keeper:
     def keep_only(self, boundary: m.Boundary) -> None:
         """A generation begins there, and the agent has let go of all other snapshots."""
         self._free += [self._held.pop(other) for other in list(self._held) if other != boundary]
+        self._last_boundary = boundary
         self._waited, self._since = 0.0, time.monotonic()
 
     def fail(self, reason: str) -> None:
@@ -151,6 +171,36 @@ class Keeper:
         if now - self._since > _REVIEW_SECONDS:
             self._review(self._waited / (now - self._since), now - began)
             self._waited, self._since = 0.0, now
+
+    def _before_backward(self) -> None:
+        self._backward_passes += 1
+        if self._backward_passes == _BACKWARD_PASSES_OF_TRAINING and not self._has_trained:
+            self._link.send(m.Trained())
+        if self.every:
+            self.wait()
+
+    def _before_optimizer_step(self, *_: object) -> None:
+        if not self._has_trained:
+            self._has_trained = True
+            self._link.send(m.Trained())
+        if self._latest:
+            self._latest.hold_back()
+
+    def _on_signal_handler(self, has_effect: bool) -> None:
+        """Runs between any two lines of the script's thread, so it takes no lock."""
+        self._asked_to_pin = self._last_boundary if has_effect else None
+        self._link.send(m.Pin(self._asked_to_pin))
+
+    def _wait_until_pinned(self) -> None:
+        """Peers that have had no signal must hear of it before they overwrite that snapshot."""
+        if (asked := self._asked_to_pin) is None:
+            return
+        self._asked_to_pin, deadline = None, time.monotonic() + _PIN_PATIENCE
+        while (pinned := self._pinned) is None or pinned > asked:
+            if self._gate.abort or time.monotonic() > deadline:
+                self._pinned = asked
+                return
+            time.sleep(_POLL_INTERVAL)
 
     def _touch_like(self, writer: Writer) -> None:
         """Fresh pages are slow. A move must not be the first to use a buffer, but the next step may be."""

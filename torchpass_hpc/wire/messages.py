@@ -27,6 +27,8 @@ KEY_BYTES = 32
 STACK_SIGNAL_OFFSET = 7
 """A worker writes down its stacks on this real-time signal."""
 MAX_REASON = 2000
+LONGEST_PIN = 1800.0
+"""Seconds. A script that trains on for so long after a signal has not taken it as a request to stop."""
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -101,6 +103,17 @@ class Veto(Message, frozen=True):
     """The ranks of this node differ in these replica sets, so none can copy a slice for another."""
 
     sets: tuple[str, ...]
+
+
+class Pin(Message, frozen=True):
+    """From a worker: its last snapshot before a signal handler ran. To a worker: keep that one."""
+
+    boundary: Boundary | None
+    """None withdraws it."""
+
+
+class Trained(Message, frozen=True):
+    """This process has begun to train, so its set-up is over, whether or not it has a step loop."""
 
 
 class Reusing(Message, frozen=True):
@@ -246,6 +259,6 @@ class Refused(Reply, frozen=True):
 WorkerOrder = Connect | Promise | StopAt | Restore | Commit | Cancel | Raise | Leave | Abort
 WorkerReply = Prepared | Connected | Promised | Passed | Stopped | Restored | Resumed | Refused
 HaltReply = Aborting | Parked | Stuck
-ToWorker = Welcome | Acknowledged | Veto | LoopEnded | WorkerOrder
-_News = Coverage | Notice | Progress
+ToWorker = Welcome | Acknowledged | Veto | Pin | LoopEnded | WorkerOrder
+_News = Coverage | Notice | Progress | Pin | Trained
 FromWorker = Attach | _News | Keep | Reusing | LoopEnded | Pace | Fault | WorkerReply | HaltReply

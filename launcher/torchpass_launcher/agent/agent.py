@@ -144,7 +144,7 @@ class Agent:
                 standing = self._crew.standing if self._crew else p.Standing()
                 hello = replace(hello, contact=contact, standing=standing, leaving_on=self._leaving_on)
                 hello = replace(hello, health=self._health.latest)
-                ending = await self._uplink.follow(connection, hello, self._orders.put_nowait)
+                ending = await self._uplink.follow(connection, hello, self._take_order)
             if isinstance(ending, p.End):
                 self._last_connection = connection  # Closes with the process, which a release waits for.
                 return ending
@@ -214,12 +214,19 @@ class Agent:
             # scancel signals the workers along with their agent: their deaths are not the script's fault.
             if end.status == errors.SCRIPT_FAILED and self._crew.failure_report and not self._leaving_on:
                 self._console.pass_on(self._crew.failure_report)
-            if end.status == errors.FINISHED and is_last:
+            # A script that exits after a signal may only have saved its work, for the requeued job.
+            if end.status == errors.FINISHED and is_last and not self._crew.pinned:
                 await asyncio.to_thread(self._crew.storage.finish)
         # A launcher that was started by itself has its own terminal, which the coordinator's lines miss.
         if self._assignment.scheduler == "hosts" and end.status and end.reason and not is_last:
             self._console.say(end.reason, "error")
         self._finish(end.status)
+
+    def _take_order(self, order: p.ToNode) -> None:
+        if isinstance(order, m.Pin) and self._crew:
+            self._crew.pin(order)  # At once: an earlier order may be waiting for the workers to exit.
+        else:
+            self._orders.put_nowait(order)
 
     async def _obey(self) -> None:
         while order := await self._orders.get():

@@ -38,8 +38,8 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     node_rank: int | None = None
     spare_gpus: int = 0
     requeues: int = 0
-    resumes: bool = False
-    """Whether the user has asked for --resume."""
+    resume_dir: str = ""
+    """What the user has given to --resume."""
     launch: str = ""
     """Names this call of torchpass-run over the job's requeues. Empty until it has been chosen."""
     seed: int = 0
@@ -66,6 +66,10 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
         return replace(
             self, nodes=nodes, watched=(nodes or ()) if watched is None else watched, packed_names=b""
         )
+
+    @property
+    def resumes(self) -> bool:
+        return bool(self.resume_dir)
 
     @property
     def launch_dir(self) -> LaunchDir:

@@ -1,6 +1,7 @@
 """Runs the coordinator's state machine inside one agent, and stands in for its sockets, clock and files."""
 
 import asyncio
+import dataclasses
 import gc
 import itertools
 import time
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire.framing import WireError, frame
 from torchpass_hpc.wire.progress import Progress
+from torchpass_launcher.agent import step_notes
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.idle_nodes import idle_nodes
 from torchpass_launcher.agent.monitor import Monitor
@@ -39,7 +41,10 @@ _YOUNG_OBJECTS_A_NODE = 64
 class CoordinatorRole:
     def __init__(self, assignment: Assignment, run: RunDir, claim: p.Claim, console: Console) -> None:
         gc.set_threshold(max(gc.get_threshold()[0], _YOUNG_OBJECTS_A_NODE * assignment.seats))
-        self._machine = Coordinator(assignment.plan(), claim, 0.0)
+        is_set_up = assignment.launch_dir.has("set-up")
+        stalled = "" if claim.seats else step_notes.why_stalled(assignment)
+        plan = dataclasses.replace(assignment.plan(), is_set_up=is_set_up, stalled=stalled)
+        self._machine = Coordinator(plan, claim, 0.0)
         self._assignment = assignment
         self._claim = claim
         self._run = run
@@ -243,12 +248,17 @@ class CoordinatorRole:
                 self._scheduler.arrange_spares(wish)
             case e.Requeue():
                 self._do(self._requeue())
+            case e.RecordSetUp():
+                self._do(self._record_set_up())
             case e.Claim(claim):
                 self._do(self._renew(replace(claim, addresses=self._claim.addresses)))
             case e.Answer(ticket, outcome):
                 self._answers.pop(ticket).set_result(outcome)
             case e.Resign() | e.Finish() | e.StandDown():
                 self._ending.set_result(action)
+
+    async def _record_set_up(self) -> None:
+        await _briefly(asyncio.to_thread(self._assignment.launch_dir.mark, "set-up"))
 
     async def _renew(self, claim: p.Claim) -> None:
         self._handle(e.Claimed(await self._publish(claim)))

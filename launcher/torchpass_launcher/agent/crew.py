@@ -3,7 +3,9 @@
 import asyncio
 import os
 import signal
+import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -64,6 +66,10 @@ class Crew:
         )
         self._halting = Halting(self.workers, self._hub, self.memory, self._timeout)
         self._tally = Tally()
+        self.pinned: m.Boundary | None = None
+        """As the coordinator has last ordered."""
+        self._pins: dict[int, m.Boundary] = {}
+        self._may_be_opaque = command.no_python
         self._has_fault = False
         self._stale_ranks: set[int] = set()
         self._step_digests: dict[int, Piece] = {}
@@ -88,6 +94,8 @@ class Crew:
                 self._report(p.Surveyed(order.attempt, p.take_stock(self.memory.holdings())))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
                 self._run_errand(self.storage.obey(order))
+            case p.Discard():
+                await asyncio.to_thread(self.storage.discard)
             case m.Abort():
                 self.copier.halt()
                 self._update(is_settled=False)
@@ -119,6 +127,10 @@ class Crew:
                 await self._stores.close(order.attempt)
             case _:
                 self._hub.broadcast(order)
+
+    def pin(self, order: m.Pin) -> None:
+        self.pinned = order.boundary
+        self._hub.broadcast(order)
 
     async def stop(self, signum: int, vacate: bool = False, condemn: bool = False) -> None:
         self._drop_errand()
@@ -200,6 +212,11 @@ class Crew:
             self.copier.halt()
             self.memory.keep_only(None, ())
             self._stale_ranks.clear()
+            self._pins.clear()
+        if self._may_be_opaque and order.is_repeat and not order.is_replacement:
+            # A program that never loads the library cannot say when its set-up is over.
+            has_library = await asyncio.to_thread(self._assignment.launch_dir.has, "library")
+            order = replace(order, is_replacement=not has_library)
         if seat.nproc > (cpus := len(os.sched_getaffinity(0))):
             advice = (
                 "; ask Slurm for more with --cpus-per-task" if self._assignment.scheduler == "slurm" else ""
@@ -243,6 +260,14 @@ class Crew:
                 pass
             case m.Attach():
                 self._welcome(worker, message.pid, descriptors[0])
+                if self._may_be_opaque:
+                    with suppress(OSError):
+                        self._assignment.launch_dir.mark("library")
+            case m.Trained():
+                self._note_set_up(worker)
+                self._update()
+            case m.Pin():
+                self._take_pin(rank, message.boundary)
             case m.Keep(mark=m.Mark() as mark):
                 self._keep(rank, mark, message, descriptors)
             case m.Keep(is_warm_up=True):
@@ -253,6 +278,8 @@ class Crew:
                 self.memory.forget(rank, message.boundary, comes_back=rank not in self._stale_ranks)
             case m.Coverage():
                 worker.coverage = message
+                if message.level in ("live", "restart") and worker.setup_seconds is None:
+                    self._note_set_up(worker)
                 (self._stale_ranks.discard if message.has_snapshots else self._stale_ranks.add)(rank)
                 self._update()
             case m.Notice() | m.Progress():
@@ -271,6 +298,23 @@ class Crew:
                 expected = sum(each.is_tentative or not is_from_newcomers for each in self.workers)
                 if reply := self._tally.add(rank, message, expected):
                     self._report(reply)
+
+    def _note_set_up(self, worker: Worker) -> None:
+        """Only a set-up that all ranks run together is a measure: a replacement's includes its waiting."""
+        worker.setup_seconds = 0.0 if worker.start.origin == "live" else time.monotonic() - worker.started_at
+
+    def _take_pin(self, rank: int, boundary: m.Boundary | None) -> None:
+        def expire() -> None:
+            """The rank's next process knows nothing of the signal, though its state does."""
+            if self._pins.get(rank) == boundary:
+                self._take_pin(rank, None)
+
+        if boundary is None:
+            self._pins.pop(rank, None)
+        else:
+            self._pins[rank] = boundary
+            asyncio.get_running_loop().call_later(m.LONGEST_PIN, expire)
+        self._update()
 
     def _keep(self, rank: int, mark: m.Mark, message: m.Keep, descriptors: list[int]) -> None:
         head, *shares = map(Piece, descriptors, (message.size, *message.shares.values()))
@@ -322,6 +366,8 @@ class Crew:
             self._step_digests[worker.rank] = Piece(shared_memory.create(), 0)
         self._hub.send(worker.rank, welcome, [self._step_digests[worker.rank].descriptor, *given])
         self._hub.send(worker.rank, m.Veto(tuple(self._likeness.vetoed)))
+        if self.pinned:
+            self._hub.send(worker.rank, m.Pin(self.pinned))
 
     def _acknowledge(self, rank: int, boundary: m.Boundary) -> None:
         self._hub.send(rank, m.Acknowledged(boundary))
@@ -341,8 +387,13 @@ class Crew:
 
     def _update(self, force: bool = False, **changes: object) -> None:
         workers = list(self.workers)
+        set_ups = [worker.setup_seconds for worker in workers if worker.setup_seconds is not None]
+        is_set_up = workers and len(set_ups) == workers[0].start.seat.nproc
+        known = self.standing.setup_seconds
         standing = replace(
             self.standing,
+            setup_seconds=max(known or 0.0, *set_ups) if is_set_up else known,
+            pin=min(self._pins.values(), default=None),
             coverage=weakest(worker.coverage for worker in workers),
             exits=tuple(
                 p.Exit(worker.rank, worker.exit.status)

@@ -18,7 +18,7 @@ from torchpass_launcher.report.launch_dir import Launch, LaunchDir
 from torchpass_launcher.report.launch_traits import Comparison
 from torchpass_launcher.report.output import announcement
 from torchpass_launcher.report.run_dir import RunDir
-from torchpass_launcher.report.script_identity import Identity, identify, read_script
+from torchpass_launcher.report.script_identity import Identity, identify
 
 _CHOOSERS_TIME = 30.0
 
@@ -46,14 +46,14 @@ def join(assignment: Assignment, command: CommandLine) -> Assignment:
 
 def _choose(assignment: Assignment, command: CommandLine) -> LaunchDir:
     state_dir, this_run = Path(assignment.state_dir), f"run.{assignment.requeues}"
-    source = read_script(command.script, command.module) or b""
     hosts = assignment.watched or assignment.nodes or ()
-    own = Comparison(command.script, command.script_args, source, os.environ, hosts, _idle_since(state_dir))
-    siblings = {
+    own = Comparison(command, os.environ, hosts, assignment.requeues, _idle_since(state_dir))
+    alike = {
         folder: launch
         for folder, launch in LaunchDir.oldest_first(state_dir).items()
-        if launch.job_id == assignment.job_id and launch.traits.command == own.traits.command
+        if launch.traits.command == own.traits.command
     }
+    siblings = {folder: launch for folder, launch in alike.items() if launch.job_id == assignment.job_id}
     turn = sum(folder.has(this_run) for folder in siblings)
     folder, is_continued = (
         _claim_earlier(own, siblings, this_run, turn) if assignment.requeues else (None, False)
@@ -63,7 +63,17 @@ def _choose(assignment: Assignment, command: CommandLine) -> LaunchDir:
         arguments = hashlib.sha256(ascii(command.script_args).encode()).hexdigest()
         identity = replace(identify(command.script, command.module), arguments=arguments)
         resumed = _find_resumed(Path(command.resume), own, identity) if command.resume else None
+        superseded = [
+            each.id
+            for each, other in alike.items()
+            if each not in siblings and not own.leaves_doubt(other.traits)
+        ]
+        if command.resume and Path(command.resume).resolve() == state_dir.resolve():
+            superseded.append(resumed.id if resumed else "")
+        elif _has_unnamed_snapshot(state_dir, identity):
+            superseded.append("")
         launch = Launch(
+            supersedes=tuple(superseded),
             job_id=assignment.job_id,
             created=siblings[folder].created if folder in siblings else time.time(),
             turn=turn,
@@ -96,7 +106,7 @@ def _claim_earlier(
             break
         if folder.mark(this_run):
             # A finished launch has nothing to lose, so any doubt starts it over.
-            return folder, not (folder.has("finished") and own.differences(launch.traits))
+            return folder, not (folder.has("finished") and own.leaves_doubt(launch.traits))
     return None, False
 
 
@@ -111,6 +121,17 @@ def _find_resumed(source: Path, own: Comparison, identity: Identity) -> LaunchDi
     if not any(stored_snapshot.exists(source, folder.id) for folder in candidates):
         return None
     return min(candidates, key=lambda folder: candidates[folder])
+
+
+def _has_unnamed_snapshot(state_dir: Path, identity: Identity) -> bool:
+    """Version 1 names no launch, so it counts as that of the same script with the same arguments."""
+    with suppress(stored_snapshot.SnapshotError):
+        if (manifest := stored_snapshot.read_manifest(state_dir)) and not manifest.launch:
+            return (
+                manifest.identity.is_same_script(identity)
+                and manifest.identity.arguments == identity.arguments
+            )
+    return False
 
 
 def _idle_since(state_dir: Path) -> float:

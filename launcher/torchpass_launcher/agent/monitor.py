@@ -11,6 +11,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.progress import Progress
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.step_gauge import StepGauge
+from torchpass_launcher.agent.step_notes import StepNotes
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import outlook
 from torchpass_launcher.rendezvous.job import Job
@@ -42,6 +43,7 @@ class Monitor:
         self._events = EventLog(run.state_dir)
         self._progress = ProgressLog(run.state_dir)
         self._gauge = StepGauge()
+        self._steps = StepNotes(assignment)
         settings = assignment.settings.monitoring
 
         self._publisher = Publisher(run.state_dir, assignment.job_id, settings.metrics_directory, self._warn)
@@ -62,6 +64,7 @@ class Monitor:
         if type(message) is Progress:
             if self._gauge.take(node, message):
                 self._progress.add(message)
+                self._steps.note(message.step, message.is_absolute)
         elif type(message) is m.Stopped and message.attempt != self._paused[0]:
             self._paused = (message.attempt, now)
         if message is not None or (node in self._job.nodes and not self._job.nodes[node].is_gone):
@@ -80,6 +83,8 @@ class Monitor:
         self._events.record(line.event, line.reason, line.level, {**self._timing(line), **line.details})
         self._events.then(self._hook.wake)
         self._has_news = True
+        if line.event == "resumed" and isinstance(step := line.details["step"], int):
+            self._steps.note(step, is_absolute=True)
         if line.event == "move_started":
             self._moving.add(str(line.details["node"]))
         elif line.event == "requeue":
@@ -91,6 +96,7 @@ class Monitor:
     def flush(self) -> None:
         self._progress.flush()
         self._events.flush()
+        self._steps.write()
 
     async def keep_publishing(self) -> None:
         self._hook.start()

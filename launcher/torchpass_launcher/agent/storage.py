@@ -7,13 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchpass_hpc.wire import messages as m
+from torchpass_launcher.agent import step_notes
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.memory import Memory
 from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.config.messages import printable
 from torchpass_launcher.network.piece import Piece
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.report import snapshot_folders as folders
+from torchpass_launcher.report import reached_steps
 from torchpass_launcher.report import stored_snapshot as stored
 from torchpass_launcher.report.launch_dir import Launch
 
@@ -55,8 +56,13 @@ class Storage:
         """Training has finished."""
         with suppress(stored.SnapshotError, OSError):
             self._assignment.launch_dir.mark("finished")
+            self._assignment.launch_dir.mark(f"finished.{self._assignment.requeues}")
+            self.discard()
+            self._delete_superseded()
+
+    def discard(self) -> None:
+        with suppress(stored.SnapshotError):
             stored.delete(self._state_dir, self._assignment.launch)
-            self._delete_inherited()
 
     @functools.cached_property
     def _launch(self) -> Launch:
@@ -75,15 +81,14 @@ class Storage:
         )
         stored.publish(self._state_dir, manifest)
         with suppress(stored.SnapshotError, OSError):
-            self._delete_inherited()
+            self._delete_superseded()
             stored.take_first_name(self._state_dir, manifest.launch)
 
-    def _delete_inherited(self) -> None:
-        """The snapshot in this state directory that the launch has gone on from is its own from then on."""
-        is_resumed_here = self._asked_for and self._asked_for.samefile(self._state_dir)
-        manifest = self._asked_manifest() if is_resumed_here else self._unnamed_manifest()
-        if manifest and manifest.launch != self._assignment.launch:
-            stored.delete(self._state_dir, manifest.launch)
+    def _delete_superseded(self) -> None:
+        for launch in self._launch.supersedes:
+            manifest = stored.read_manifest(self._state_dir, launch)
+            if manifest and manifest.launch == launch:
+                stored.delete(self._state_dir, launch)
 
     async def _write(self, order: p.Write, which: int | str) -> stored.Part:
         is_rank = isinstance(which, int)
@@ -120,32 +125,59 @@ class Storage:
 
     def _find(self) -> tuple[Path, stored.Manifest] | None:
         """This launch's own snapshot is later than the one that it was asked to resume from."""
-        if own := stored.read_manifest(self._state_dir, self._assignment.launch) or self._unnamed_manifest():
-            return self._state_dir, own
-        if not self._asked_for:
+        found = self._find_own() or self._find_asked_for()
+        if found and self._assignment.requeues:
+            self._check_not_in_circles(*found)
+        return found
+
+    def _find_own(self) -> tuple[Path, stored.Manifest] | None:
+        manifest = stored.read_manifest(self._state_dir, self._assignment.launch)
+        if not manifest and self._assignment.requeues and "" in self._launch.supersedes:
+            first = stored.read_manifest(self._state_dir)
+            manifest = first if first and not first.launch else None
+        return (self._state_dir, manifest) if manifest else None
+
+    def _find_asked_for(self) -> tuple[Path, stored.Manifest] | None:
+        if not (source := self._asked_for):
             return None
-        if asked := self._asked_manifest():
-            return self._asked_for, asked
+        if manifest := stored.read_manifest(source, self._launch.resumed):
+            self._check_not_overtaken(source, manifest)
+            return source, manifest
         if self._launch.resumed:
             raise OSError(
-                f"the launch in {self._asked_for} that is most like this one has finished, and the snapshot "
-                "there is another's. Leave this launch out, or run it without --resume."
+                f"the launch in {source} that is most like this one has finished, and the snapshot there is "
+                "another's. Leave this launch out, or run it without --resume."
             )
-        raise OSError(
-            f"{self._asked_for} holds no snapshot. Give the state directory that the earlier job named."
-        )
+        raise OSError(f"{source} holds no snapshot. Give the state directory that the earlier job named.")
 
-    def _asked_manifest(self) -> stored.Manifest | None:
-        return stored.read_manifest(self._asked_for, self._launch.resumed) if self._asked_for else None
+    def _check_not_overtaken(self, source: Path, manifest: stored.Manifest) -> None:
+        """Going back would overwrite what the later job has written."""
+        passed = reached_steps.beyond(source, manifest.launch, manifest.step)
+        if later := [each for each in passed if each.launch != self._assignment.launch]:
+            furthest = max(later, key=lambda each: each.last)
+            has_own = stored.exists(Path(furthest.state_dir), furthest.launch)
+            way_on = (
+                f"Give --resume {furthest.state_dir}"
+                if has_own
+                else "Leave --resume out, to go on from the script's own checkpoint"
+            )
+            notes = " ".join(str(reached_steps.path_of(source, each)) for each in later)
+            raise OSError(
+                f"the snapshot in {source} is of step {manifest.step}, and job {furthest.job_id} has since "
+                f"reached step {furthest.last}. {way_on}. To go back all the same, delete {notes}"
+            )
 
-    def _unnamed_manifest(self) -> stored.Manifest | None:
-        """Version 1 names no launch. After a requeue, it is that of the same script and arguments."""
-        if not (self._assignment.requeues and folders.entries(self._state_dir, "")):
-            return None
-        manifest, own = stored.read_manifest(self._state_dir), self._launch.identity
-        if not manifest or manifest.launch or manifest.identity.arguments != own.arguments:
-            return None
-        return manifest if manifest.identity.is_same_script(own) else None
+    def _check_not_in_circles(self, source: Path, manifest: stored.Manifest) -> None:
+        """A script that ends its runs by itself stores nothing later, and this would undo each run's work."""
+        launch_dir, mark = self._assignment.launch_dir, f"passed.{Path(manifest.folder).name}"
+        runs = step_notes.repeated_runs(self._assignment)
+        if sum(each.first == manifest.step and each.last > manifest.step + 1 for each in runs) > 1:
+            launch_dir.mark(mark)
+        if launch_dir.has(mark):
+            raise OSError(
+                f"the job has twice trained on from step {manifest.step} in {source}, and has been requeued "
+                "with no later snapshot"
+            )
 
 
 async def _read(source: Path, manifest: stored.Manifest, pieces: Iterable[int | str]) -> list[Piece]:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -40,6 +41,9 @@ class Worker:
     is_dismissed: bool = False
     halt: m.HaltReply | None = None
     stopped_for: float = 0.0
+    started_at: float = field(default_factory=time.monotonic)
+    setup_seconds: float | None = None
+    """Up to its first step, and later up to the end of that, which a replacement may rehearse."""
 
     @property
     def local_rank(self) -> int:

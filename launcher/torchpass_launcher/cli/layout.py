@@ -13,6 +13,7 @@ from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.cli.endpoint import endpoint
 from torchpass_launcher.cli.site_spares import as_submitted, refuse_over_cap
+from torchpass_launcher.config.messages import printable
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.rendezvous.wording import count
@@ -39,7 +40,7 @@ def lay_out(
         nodes=None,
         spare_gpus=command.spare_gpus,
         requeues=allocation.restart_count if allocation else 0,
-        resumes=command.resume is not None,
+        resume_dir=printable(os.path.abspath(command.resume)) if command.resume else "",
     )
     step = allocation.step if allocation else None
     if step and step.most_tasks_per_node > 1:

@@ -8,6 +8,7 @@ from torchpass_launcher.rendezvous import (
     health,
     lifecycle,
     membership,
+    pinning,
     queue_spares,
     releasing,
     storing,
@@ -95,6 +96,7 @@ class Coordinator:
                 membership.check_silence(job)
                 membership.renew_own_lease(job)
                 stragglers.review(job)
+                pinning.review(job)
                 health.review(job)
                 self._check_leavers()
                 self._take_requests()

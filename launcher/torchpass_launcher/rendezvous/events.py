@@ -134,6 +134,11 @@ class Requeue:
 
 
 @dataclass(frozen=True)
+class RecordSetUp:
+    """Note for later runs of this launch that all ranks have completed the set-up."""
+
+
+@dataclass(frozen=True)
 class Claim:
     claim: p.Claim
     """Its addresses are for the agent to fill in."""
@@ -166,4 +171,4 @@ class Finish:
 
 
 _ToScheduler = Poll | Release | Inquire | ArrangeSpares | Requeue
-Action = Send | Log | _ToScheduler | Claim | Answer | StandDown | Resign | Finish
+Action = Send | Log | _ToScheduler | RecordSetUp | Claim | Answer | StandDown | Resign | Finish

@@ -82,6 +82,16 @@ class Inventory:
             return None
         return next((self._marks[each] for each in self._complete() if not self._job.doubt(each)), None)
 
+    def to_store(self) -> m.Mark | None:
+        """The latest, unless a signal handler has run. A later job must not find what that has set."""
+        job = self._job
+        if not job.pin:
+            return self.latest()
+        boundary = job.pin.boundary
+        if job.stored and job.stored.boundary == boundary:
+            return job.stored
+        return None if job.doubt(boundary) or self.lacking(boundary) else self._marks[boundary]
+
     def furthest(self) -> int:
         """The most optimizer steps that any snapshot shows."""
         return max((mark.finished for mark in self._marks.values()), default=0)

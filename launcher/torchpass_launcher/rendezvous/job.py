@@ -35,6 +35,22 @@ class Plan:
     state_dir: str = ""
     has_queue: bool = False
     """Whether Slurm is asked for more spares."""
+    is_set_up: bool = False
+    """Whether all ranks have completed the set-up in an earlier run, or under an earlier coordinator."""
+    stalled: str = ""
+    """Why there is no use in starting again after this requeue."""
+
+
+@dataclass
+class Pin:
+    """The snapshot from before the script's signal handler ran, which is the one to store."""
+
+    boundary: m.Boundary
+    since: float
+    nodes: set[str]
+    """Those on which the handler's effect lasts."""
+    is_tried: bool = False
+    """Whether storing it has been tried."""
 
 
 @dataclass(eq=False, slots=True)
@@ -70,6 +86,8 @@ class Node:
     """The worst of those for which it is to hold no ranks."""
     failed_for: set[Key] = field(default_factory=set)
     known_taint: p.Taint | None = None
+    pin: m.Boundary | None = None
+    """As last reported."""
     pace: float | None = None
     lags_since: float | None = None
     lag: Finding | None = None
@@ -163,6 +181,14 @@ class Job:
         self.trails = {trail.seat: trail for trail in claim.trails}
         self.has_started_over = claim.has_started_over
         self.mismatch = claim.mismatch
+        self.no_lone_setup = claim.no_lone_setup
+        self.is_set_up = plan.is_set_up
+        self.set_up_seats: set[int] = set()
+        self.setup_seconds = 0.0
+        self.pin: Pin | None = None
+        self.stored: m.Mark | None = None
+        """The snapshot that this coordinator has last written to disk."""
+        self.is_stored_for_signal = False
         self.told = dict.fromkeys(claim.told)
         self.trail_seen_at: dict[int, float] = {}
         self.loop_ends: dict[int, set[str]] = {}
@@ -235,6 +261,7 @@ class Job:
             self.has_started_over,
             tuple(self.told)[-_FINDINGS_HANDED_OVER:],
             self.mismatch,
+            self.no_lone_setup,
         )
 
     def renew_claim(self, claim: p.Claim) -> None:

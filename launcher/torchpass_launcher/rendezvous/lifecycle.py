@@ -39,6 +39,8 @@ def run(job: Job) -> Procedure[Ending]:
         yield from queue_spares.learn_flags(job)
     elif outcome := (yield from forming.form(job)):
         return outcome
+    elif job.plan.stalled:
+        return p.Outcome(75, job.plan.stalled)
     else:
         job.needs_start = True
     job.actions.append(e.Inquire())
@@ -66,9 +68,12 @@ def _attend(job: Job) -> Procedure[Ending | None]:
         yield from _start(job)
     elif not job.unfinished:
         yield from workers.stop_all(job)
+        yield from storing.save_pinned(job)
         return p.Outcome(0, "all ranks finished")
     elif job.signals:
         yield from signals.forward(job, job.signals.pop(0))
+    elif job.pin and not job.pin.is_tried and job.now >= job.pin.since + departures.SIGNAL_SPREAD:
+        yield from storing.save_pinned(job)
     elif job.save_at is not None and job.now >= job.save_at and job.is_movable():
         yield from storing.save_before_time_limit(job)
     elif roles := understudy.cast(job):
@@ -141,6 +146,7 @@ def _tidy(job: Job) -> None:
             _announce_protection(job)
     else:
         departures.explain_staying(job)
+    storing.discard_unpinned(job)
     queue_spares.give_back(job)
     releasing.advance(job)
     guardians.assign(job)
@@ -209,6 +215,7 @@ def _restart_or_fail(job: Job, failure: Failure) -> Procedure[p.Outcome | None]:
     if job.is_troubled:
         return None
     if job.restarts >= job.first.max_restarts:
+        yield from storing.save_pinned(job)
         return p.Outcome(1, f"the script failed: {cause}")
     job.restarts += 1
     reason = f"{cause}; restarting all ranks ({job.restarts} of {job.first.max_restarts})"

@@ -6,7 +6,7 @@ network only one can make that claim, and a node that is left out of it stops fo
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import forming, health
+from torchpass_launcher.rendezvous import forming, health, pinning
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Failure, Fault, Job, Node
 
@@ -60,6 +60,9 @@ def join(job: Job, hello: p.Hello) -> bool:
 
 def take_standing(job: Job, node: Node, standing: p.Standing) -> None:
     node.standing = standing
+    if standing.pin != node.pin:
+        node.pin = standing.pin
+        pinning.take_report(job, node, standing.pin)
     node.is_condemned |= standing.is_condemned  # A predecessor's order may be carried out after the hello.
     if (fault := standing.mismatch) and not job.mismatch:
         job.mismatch = (
@@ -70,6 +73,8 @@ def take_standing(job: Job, node: Node, standing: p.Standing) -> None:
             job.renew_claim(job.next_claim(job.host))
     if not node.seat:
         return
+    if standing.setup_seconds is not None:
+        _note_set_up(job, node.seat, standing.setup_seconds)
     if standing.coverage.level == "refused":
         job.warn_once("unprotected", f"not protected: {standing.coverage.reason}")
     (job.stale_seats.add if standing.snapshots_are_stale else job.stale_seats.discard)(node.seat.index)
@@ -82,6 +87,14 @@ def take_standing(job: Job, node: Node, standing: p.Standing) -> None:
             job.failure = Failure(node.name, ended, is_echo=any(fault.is_certain for fault in job.faults))
     if len(standing.exits) == node.seat.nproc:
         job.unfinished.discard(node.name)
+
+
+def _note_set_up(job: Job, seat: p.Seat, seconds: float) -> None:
+    job.setup_seconds = max(job.setup_seconds, seconds)
+    job.set_up_seats.add(seat.index)
+    if len(job.set_up_seats) == len(job.seats) and not job.is_set_up:
+        job.is_set_up = True
+        job.actions.append(e.RecordSetUp())
 
 
 def take_beat(job: Job, node: Node, beat: p.Beat) -> None:

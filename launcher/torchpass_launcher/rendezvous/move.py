@@ -4,7 +4,7 @@ import signal
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous import wording, workers
+from torchpass_launcher.rendezvous import setup_wait, wording, workers
 from torchpass_launcher.rendezvous.boundary import Pause, stop_at_boundary
 from torchpass_launcher.rendezvous.job import Job, Node
 from torchpass_launcher.rendezvous.phases import Phases
@@ -26,6 +26,7 @@ class Move:
         self._triggers = {leaver.name: wording.trigger(leaver) for leaver in self._leavers}
         self._phases = Phases(job)
         self._fetched: dict[str, p.Fetched] = {}
+        self._overdue: setup_wait.SetupOverdue | None = None
         self._attempt: Attempt
 
     def run(self) -> Procedure[None]:
@@ -35,7 +36,7 @@ class Move:
             taken = wording.ranks(self._seats[spare.name])
             reason = f"{wording.why_leaving(leaver)}: preparing {spare.name} to take {taken}"
             job.log("move_started", reason, **self._details(leaver, spare))
-        obstacle = job.coverage().reason
+        obstacle = job.coverage().reason or job.no_lone_setup
         try:
             if not obstacle:
                 try:
@@ -45,6 +46,7 @@ class Move:
                     if not setback.restart_would_help:
                         raise
                     obstacle = str(setback)
+                    self._overdue = setback if isinstance(setback, setup_wait.SetupOverdue) else None
                     self._cancel()
                     yield from workers.wait_for_exits(job, self._spares)
             job.log("live_swap_ruled_out", f"all ranks will restart from memory (warm restart): {obstacle}")
@@ -60,7 +62,7 @@ class Move:
         yield from self._fetch(None, limits.prepare_timeout)
         ranks = {name: seat.ranks for name, seat in self._seats.items()}
         workers.start(attempt, ranks, store, "live", self._seats)
-        yield from attempt.gather(self._spares, m.Prepared, limits.prepare_timeout, "finish the set-up")
+        yield from setup_wait.wait_until_prepared(attempt, self._spares, is_training=True)
         self._job.send(members, m.Connect(attempt.number, store, "early"))
         yield from attempt.gather(members, m.Connected, limits.pause_timeout, "connect")
         pause = yield from self._pause_and_transfer(self._leavers)
@@ -82,6 +84,7 @@ class Move:
         job.needs_start = True
         self._dismiss(before)
         yield from workers.wait_until_stopped(job, before)
+        began, limit = job.now, setup_wait.patience(job)
         try:
             attempt = yield from workers.start_warm(job, pause.mark)
         except Interrupted:
@@ -96,6 +99,8 @@ class Move:
                 job.answer(leaver, 1, reason)
             yield from workers.stop_all(job, signal.SIGKILL)
         else:
+            if self._overdue:
+                setup_wait.remember(job, self._overdue, limit, job.now - began)
             self._phases.end("restore")
             yield from self._resume(attempt, pause, "warm_restart")
 

@@ -51,6 +51,10 @@ class Standing(Message, frozen=True):
     """Equal on nodes whose ranks use the same replicated state. None until each has taken a snapshot."""
     coverage: m.Coverage = m.Coverage("absent")
     exits: tuple[Exit, ...] = ()
+    setup_seconds: float | None = None
+    """How long its slowest rank took to come to its first step. None until all have, once."""
+    pin: m.Boundary | None = None
+    """The last boundary before a signal handler ran on any of its ranks, while its effect may last."""
     mismatch: m.Fault | None = None
     """Never withdrawn, so that no later coordinator lets training go on."""
 
@@ -158,6 +162,8 @@ class Claim(Struct, frozen=True):
     """The latest findings that are in the record."""
     mismatch: str = ""
     """What came out differently after a recovery. The node that reported it may be lost next."""
+    no_lone_setup: str = ""
+    """Why no replacement is to run the set-up beside running peers."""
 
 
 class Beat(Message, frozen=True):
@@ -309,6 +315,9 @@ class Start(m.Order, frozen=True):
     origin: m.Origin
     restarts: int
     is_replacement: bool
+    """Whether all ranks have once completed the set-up."""
+    is_repeat: bool = False
+    """Whether workers may have been started before."""
 
 
 class Signal(m.Order, frozen=True):
@@ -355,6 +364,10 @@ class Published(m.Reply, frozen=True):
     pass
 
 
+class Discard(Message, frozen=True):
+    """Delete this launch's stored snapshot."""
+
+
 class Load(m.Order, frozen=True):
     seat: Seat
 
@@ -398,7 +411,7 @@ StorageOrder = OpenFolder | Write | Publish | Load
 StorageReply = FolderOpened | Written | Published | Loaded
 NodeOrder = OpenStore | Fetch | Survey | Start | Signal | StopWorkers
 NodeReply = StoreOpened | Fetched | Surveyed | Halted | WorkersStopped | Examined
-ToCrew = m.WorkerOrder | NodeOrder | StorageOrder | Guard | LogOnly | m.LoopEnded
+ToCrew = m.WorkerOrder | NodeOrder | StorageOrder | Discard | Guard | LogOnly | m.LoopEnded | m.Pin
 ToNode = ToCrew | Uphold | Examine
 ToAgent = ToNode | HandOver | End | Fence | Beat
 _Report = m.Notice | m.Fault | m.LoopEnded | m.Pace | Standing | Health | Beat | Signalled

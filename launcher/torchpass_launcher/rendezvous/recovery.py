@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import placement, queue_spares, storing, wording, workers
+from torchpass_launcher.rendezvous import placement, queue_spares, setup_wait, storing, wording, workers
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.inventory import Inventory, survey
 from torchpass_launcher.rendezvous.job import Failure, Fault, Job
@@ -35,6 +35,7 @@ class Recovery:
         self._no_swap = ""
         self._no_warm_restart = ""
         self._setback = ""
+        self._overdue: setup_wait.SetupOverdue | None = None
         self._losses = 0
         self._moved: dict[int, str] = {}
         self._spares_due: float | None = None
@@ -47,6 +48,8 @@ class Recovery:
                 return (yield from self._attempt())
             except Interrupted:
                 continue
+            except setup_wait.SetupOverdue as overdue:
+                self._overdue, self._no_swap = overdue, str(overdue)
             except Setback as setback:
                 self._setback = str(setback)
         return None
@@ -236,6 +239,8 @@ class Recovery:
             raise Interrupted("the job's nodes have changed")
 
     def _obstacle_to_swap(self, scene: _Scene) -> str:
+        if self._job.no_lone_setup:
+            return self._job.no_lone_setup
         for node in self._job.training():
             if node.standing.coverage.level == "restart":
                 return node.standing.coverage.reason
@@ -271,7 +276,7 @@ class Recovery:
         self._phases.end("transfer")
         workers.start(attempt, unstarted, store, "live")
         newcomers = [job.nodes[name] for name in replaced if job.nodes[name].prepared_in != attempt.number]
-        yield from attempt.gather(newcomers, m.Prepared, self._limits.prepare_timeout, "finish the set-up")
+        yield from setup_wait.wait_until_prepared(attempt, newcomers, is_training=False)
         self._phases.end("prepare")
         job.send(training, m.Restore(attempt.number, mark.boundary))
         yield from attempt.gather(training, m.Restored, timeout, "load the state")
@@ -288,7 +293,10 @@ class Recovery:
         fetched = yield from scene.inventory.deliver(Attempt(job), self._snapshots(mark))
         self._phases.end("transfer")
         yield from workers.stop_all(job, signal.SIGKILL)
+        began, limit = job.now, setup_wait.patience(job)
         attempt = yield from workers.start_warm(job, mark)
+        if self._overdue:
+            setup_wait.remember(job, self._overdue, limit, job.now - began)
         self._phases.end("restore")
         yield from self._resume(attempt, mark)
         self._report("warm_restart", mark, self._no_swap, list(range(job.seats[0].world_size)), fetched)

@@ -22,10 +22,11 @@ from torchpass_launcher.rendezvous.waiting import (
 _SCHEDULER_PATIENCE = 45.0
 _SIGNAL_PATIENCE = 2.0
 _LIMIT_IS_NEAR = 90.0
+_AFTER_A_SIGNAL = 15.0
 
 
 def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome]:
-    mark = inventory.latest()
+    mark = inventory.to_store()
     is_stored = mark is not None and (yield from _store(job, inventory, mark, "no spare is left"))
     yield from workers.stop_all(job)
     where = f"at step {mark.step}" if mark and is_stored else "from the script's own checkpoint"
@@ -46,7 +47,7 @@ def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[
 
 
 def store_and_stop(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome]:
-    mark = inventory.latest()
+    mark = inventory.to_store()
     is_stored = mark is not None and (yield from _store(job, inventory, mark, "training must stop"))
     yield from workers.stop_all(job)
     if mark and is_stored:
@@ -61,10 +62,17 @@ def save_before_time_limit(job: Job) -> Procedure[None]:
     yield from _inquire(job, _SCHEDULER_PATIENCE)  # The limit may have been raised.
     if job.is_troubled or (job.save_at and job.save_at > job.now):
         return
+    if job.pin:  # The warning of the time limit, most likely. If its effect passes, this is tried again.
+        yield from save_pinned(job)
+        job.save_at = job.now + _AFTER_A_SIGNAL
+        return
     attempt = Attempt(job, yields=True)
     try:
         pause = yield from stop_at_boundary(attempt, job.training(), job.settings.move.pause_timeout)
-        yield from _store(job, (yield from survey(attempt)), pause.mark, "the time limit is near")
+        inventory = yield from survey(attempt)
+        if job.pin:
+            raise Interrupted("a signal handler has run")
+        yield from _store(job, inventory, pause.mark, "the time limit is near")
     except Interrupted:
         job.save_at = job.now
     except Setback as setback:
@@ -75,13 +83,35 @@ def save_before_time_limit(job: Job) -> Procedure[None]:
     job.send(job.training(), m.Cancel(attempt.number))
 
 
+def save_pinned(job: Job) -> Procedure[None]:
+    """Training may go on meanwhile. In memory, that snapshot would outlast neither a recovery nor a move."""
+    if not job.pin or job.pin.is_tried:
+        return
+    job.pin.is_tried = True
+    try:
+        inventory = yield from survey(Attempt(job, is_last=True))
+    except Setback:
+        return
+    if job.pin and (mark := inventory.to_store()):
+        is_only_one = job.is_stored_for_signal or not (job.stored or job.plan.resume or job.is_successor)
+        if (yield from _store(job, inventory, mark, "the script has handled a signal")):
+            job.is_stored_for_signal = is_only_one
+
+
+def discard_unpinned(job: Job) -> None:
+    """The script has trained on. After a sudden requeue, its own checkpoints will be the later ones."""
+    if job.is_stored_for_signal and not job.pin:
+        job.is_stored_for_signal, job.stored = False, None
+        job.send([job.nodes[job.host]], p.Discard())
+
+
 def save_if_evicted(job: Job) -> Procedure[str]:
     """The workers have been stopped by SIGTERM. Returns how to go on, if there is a snapshot for that."""
     try:
         inventory = yield from survey(Attempt(job, is_last=True))
     except Setback:
         return ""
-    if mark := inventory.latest():
+    if mark := inventory.to_store():
         facts = yield from _inquire(job, _SIGNAL_PATIENCE)
         if _is_eviction(facts) and (yield from _store(job, inventory, mark, "Slurm is ending the job")):
             again = f"run torchpass-run again{_resume_flag(job)}"
@@ -164,6 +194,9 @@ def _obstacle_to_requeue(job: Job) -> Procedure[str]:
 
 
 def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Procedure[bool]:
+    job.is_stored_for_signal = False
+    if job.pin and mark == job.stored:
+        return True
     attempt, timeout, host = (
         Attempt(job, is_last=True),
         job.settings.move.prepare_timeout,
@@ -197,6 +230,7 @@ def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Proce
     except Setback as setback:
         job.warn("snapshot_failed", f"{occasion}, and the snapshot cannot be written: {setback}")
         return False
+    job.stored = mark
     reason = f"{occasion}: wrote the snapshot of step {mark.step} ({wording.size(size)}) to {folder}"
     job.log("snapshot_stored", reason, step=mark.step, bytes=size, folder=folder)
     return True

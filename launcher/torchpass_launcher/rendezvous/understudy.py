@@ -34,6 +34,8 @@ def cast(job: Job) -> tuple[Node, Node] | None:
     silent = membership.out_of_contact(job)
     if len(silent) != 1 or job.stale_seats or job.first_finish or job.coverage().level != "live":
         return None
+    if job.no_lone_setup:
+        return None
     node = silent[0]
     if not (node.seat and node.guardian) or node.suspected_since == node.heard_at:
         return None

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import guardians
+from torchpass_launcher.rendezvous import guardians, pinning
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Fault, Job, Node
 from torchpass_launcher.rendezvous.waiting import Attempt, Interrupted, Procedure, Setback, wait_for_claims
@@ -36,7 +36,8 @@ def start(
 ) -> None:
     """`seats` is for nodes that do not have theirs yet."""
     job = attempt.job
-    is_replacement = job.generation > 0 or job.plan.requeues > 0 or job.plan.resume != ""
+    is_replacement = job.is_set_up or origin != "fresh"
+    is_repeat = job.generation > 0 or job.plan.resume != ""
     for name, own in ranks.items():
         node = job.nodes[name]
         seat = seats[name] if seats else node.seat
@@ -46,7 +47,7 @@ def start(
             replace(node.standing, coverage=m.Coverage("absent"), exits=()),
         )
         order = p.Start(
-            attempt.number, seat, tuple(own), boundary, store, origin, job.restarts, is_replacement
+            attempt.number, seat, tuple(own), boundary, store, origin, job.restarts, is_replacement, is_repeat
         )
         job.send([node], order)
 
@@ -56,6 +57,8 @@ def start_afresh(job: Job) -> Procedure[None]:
     if job.plan.resume and not job.has_started_over:
         job.has_started_over = True
         job.renew_claim(job.next_claim(job.host))
+    pinning.release(job)
+    job.stored = None
     commit((yield from _start_all(job, "fresh", None)), None)
     job.stale_seats.clear()
     job.started_at = job.now

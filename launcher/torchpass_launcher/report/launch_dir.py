@@ -27,6 +27,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     traits: Traits
     resumed: str = ""
     """The launch whose snapshot --resume asks for. Empty for whichever snapshot.json names."""
+    supersedes: tuple[str, ...] = ()
+    """Earlier jobs' launches in this state directory, whose snapshots go when this one stores or finishes."""
 
 
 class LaunchDir:

@@ -11,24 +11,32 @@ import os
 import re
 import socket
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.report.script_identity import read_script
+
 _OF_THE_ALLOCATION = re.compile(
-    r"(SLURMD?|SRUN|SBATCH|PMIX?|OMPI|TORCHPASS|TORCHELASTIC|PET|SSH|XDG|DBUS|GLOO|UCX)_.*"
+    r"(?!SLURM_ARRAY_TASK_ID)(SLURMD?|SRUN|SBATCH|PMIX?|OMPI|TORCHPASS|TORCHELASTIC|PET|SSH|XDG|DBUS|GLOO|UCX)_.*"
     r"|(CUDA|ROCR|HIP|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|KRB5CCNAME"
     r"|((NODE|GROUP|MACHINE|LOCAL)_)?RANK|OLDPWD|SHLVL|_"
 )
 _OF_THE_ATTEMPT = re.compile(
     r"(\b|_)(PORT|ADDR|ADDRESS|IP|HOST|HOSTNAME|HOSTFILE|NODE|NODELIST|ENDPOINT|RDZV|IFNAME|PID"
-    r"|RESTART|REQUEUE|ATTEMPT|RETRY|RETRIES|DEADLINE|TIMESTAMP|TMP|TMPDIR)S?(\b|_)",
+    r"|RESTARTS?|RESTARTED|REQUEUE[DS]?|RESUMED?|ATTEMPTS?|(RE)?TRY|RETRIES|DEADLINE|TIMESTAMP"
+    r"|TMP|TMPDIR|PORTS|HOSTS)(\b|_)",
     re.IGNORECASE,
 )
-_DATE_FORMATS = ("%Y-%m-%d", "%Y%m%d", "%Y_%m_%d", "%Y/%m/%d", "%Y.%m.%d", "%y%m%d", "%m%d", "%m-%d", "%b %e")
-_DATE_FORMATS += ("%b %d", "%b%d", "%d %b", "%m/%d", "%d-%m", "%d.%m.", "%d/%m")
+_OF_A_SERIES = re.compile("SEED|FOLD|SPLIT|TRIAL|TASK|INDEX", re.IGNORECASE)
+"""Such a variable may count from 0 like the restarts, and be another launch's for all that."""
+_DATE_FORMATS = (
+    *("%Y-%m-%d", "%Y%m%d", "%Y_%m_%d", "%Y/%m/%d", "%Y.%m.%d", "%y%m%d", "%m%d", "%m-%d", "%m/%d"),
+    *("%b %e", "%b %d", "%b%d", "%d %b", "%d-%m", "%d.%m.", "%d/%m"),
+)
 _TIME_OF_DAY = r"(?:[-_T. ]?\d\d(?:[-_:.h]?\d\d){0,2})?"
 _DAY = 86400
 _LARGEST_FILE = 1 << 20
@@ -43,7 +51,9 @@ class Traits(msgspec.Struct, frozen=True):
     values: dict[str, str]
     """Of each variable, as `$NAME`, and of each small file that the script or its arguments name."""
     masked: dict[str, str] = {}
-    """The variables that hold a current host name, address or date, with those left out."""
+    """The variables that hold a current host, address, date or restart count, with those left out."""
+    hints: dict[str, str] = {}
+    """What may change at a requeue, and so only decides between launches that are otherwise alike."""
 
 
 class Comparison:
@@ -51,23 +61,31 @@ class Comparison:
 
     def __init__(
         self,
-        script: str,
-        arguments: Sequence[str],
-        source: bytes,
+        command: CommandLine,
         env: Mapping[str, str],
         hosts: Collection[str],
+        requeues: int,
         idle_since: float,
     ) -> None:
         """`idle_since` is when a launch last ran. An older file may be its output, and says nothing."""
-        text = source.decode(errors="replace")
+        arguments = command.script_args
+        text = (read_script(command.script, command.module) or b"").decode(errors="replace")
         self._words = set(re.findall(r"\w+", " ".join([text, *arguments])))
-        values, masked = {"the script": _checksum(text)}, {}
-        current = _current_facts(hosts)
+        values = {"the script": _checksum(text), "--nproc-per-node": _checksum(command.nproc_per_node)}
+        masked, current = {}, _current_facts(hosts)
         for name, value in env.items():
             if not _OF_THE_ALLOCATION.fullmatch(name):
-                values[key := f"${name!a}".replace("'", "")] = _checksum(value)
-                if (rest := current.sub(_mask, value)) != value:
+                values[key := f"${ascii(name)[1:-1]}"] = _checksum(value)
+                rest = current.sub(_mask, value)
+                if not _OF_A_SERIES.search(name):
+                    rest = re.sub(rf"(?<!\d)(?<!\d\.){requeues}(?!\.?\d)", "", rest)
+                if rest != value:
                     masked[key] = _checksum(rest)
+        hints = {
+            "options": _checksum(command.options),
+            "output": _checksum(os.path.realpath("/proc/self/fd/1")),
+            "GPUs": _checksum(env.get("CUDA_VISIBLE_DEVICES")),
+        }
         self._old_files: set[str] = set()
         named = [word.rpartition("=")[2] for word in arguments] + re.findall(
             r"[\"']([\w./-]+\.\w+)[\"']", text
@@ -77,20 +95,26 @@ class Comparison:
                 if (file := Path(name)).is_file() and (status := file.stat()).st_size <= _LARGEST_FILE:
                     values[key := f"the file {name!a}"] = _checksum(file.read_bytes())
                     self._old_files |= {key} if status.st_mtime < idle_since else set()
-        self.traits = Traits(_checksum((script, [*arguments], os.getcwd())), values, masked)
+        self.traits = Traits(_checksum((command.script, arguments, os.getcwd())), values, masked, hints)
 
     def distance(self, other: Traits) -> tuple[bool, int, int]:
-        return other.command != self.traits.command, len(self.differences(other)), len(self._changes(other))
+        hints = len(self.traits.hints.items() - other.hints.items())
+        is_other = other.command != self.traits.command
+        return is_other, len(self.differences(other)), len(self._changes(other)) + hints
 
     def differences(self, other: Traits) -> list[str]:
         """Those that a new allocation does not explain."""
-        masked = self.traits.masked
         return [
             key
             for key in self._changes(other)
             if not (key.startswith("$") and _OF_THE_ATTEMPT.search(key))
-            and not (key in masked and masked[key] == other.masked.get(key))
+            and _masked(self.traits, key) != _masked(other, key)
         ]
+
+    def leaves_doubt(self, other: Traits) -> bool:
+        """Whether anything differs that is unexplained, or that the script names."""
+        named = (key for key in self._changes(other) if key[1:] in self._words)
+        return bool(self.differences(other)) or any(not key.startswith("$MASTER_") for key in named)
 
     def objections(self, other: Traits, siblings: Collection[Traits], is_in_turn: bool) -> list[str]:
         """The differences that make this another launch: the script names them, or launches differ in them.
@@ -109,6 +133,11 @@ class Comparison:
         # A file that only the other had may have been deleted by it.
         keys = {*own, *(key for key in other.values if key.startswith("$"))} - self._old_files
         return sorted(key for key in keys if own.get(key) != other.values.get(key))
+
+
+def _masked(traits: Traits, key: str) -> str:
+    """Slurm's restart count is not set in the first run."""
+    return traits.masked.get(key) or traits.values.get(key) or _checksum("")
 
 
 def _current_facts(hosts: Collection[str]) -> re.Pattern[str]:

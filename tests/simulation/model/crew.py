@@ -140,7 +140,9 @@ class Crew:
                 self._run_errand(self._halt, order)
             case p.Start():
                 self._start(order)
-            case p.Signal():
+            case m.Pin():
+                self.memory.pinned = order.boundary and order.boundary[1]
+            case p.Signal() | p.Discard():
                 pass
             case p.StopWorkers():
                 self._errand, self._is_busy = None, True
@@ -241,7 +243,7 @@ class Crew:
                 return p.FolderOpened(order.attempt, "snapshot")
             case p.Write():
                 origins = [self.memory.origin(rank, order.boundary[1]) for rank in order.ranks]
-                world.invariants.check_resumable(order.boundary[1], origins)
+                world.invariants.check_resumable(order.boundary[1], origins, self.memory.pinned)
                 return p.Written(order.attempt, tuple(Part(rank, 1000, "") for rank in order.ranks))
             case p.Publish():
                 return p.Published(order.attempt)

@@ -40,6 +40,14 @@ class Faults:
         if (worker := self._worker(node, index)) and worker.phase in ACTIVE:
             worker.fail("mismatch")
 
+    def run_handler(self, node):
+        """The script's handler of a signal sets a flag there."""
+        if worker := self._worker(node, 0):
+            worker.crew.update(pin=(0, worker.step))
+
+    def reset_flag(self, node):
+        self._world.agents[node].crew.update(pin=None)
+
     def fail_script(self, node, index=0):
         if worker := self._worker(node, index):
             worker.exit(1)

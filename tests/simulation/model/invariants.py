@@ -97,10 +97,10 @@ class Invariants:
         if world.faults.count("flap") < 2 and len(world.claims) > 1:
             self._check_cost([kind for kind in faults if kind not in _ANNOUNCED], faults, status)
 
-    def check_resumable(self, step, origins):
+    def check_resumable(self, step, origins, pinned=None):
         assert set(origins) == set(self._history[step : step + 1]), f"step {step} is of a voided timeline"
         is_from_disk = step and step == self._world.shape.resume_from
-        is_excused = is_from_disk or "corrupt" in self._world.faults
+        is_excused = is_from_disk or step == pinned or "corrupt" in self._world.faults
         assert step >= self._newest_step - 1 or is_excused, f"step {step} is more than one step behind"
 
     def _check_trusted(self, step, origins):

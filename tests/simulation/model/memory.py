@@ -10,12 +10,13 @@ class Memory:
     def __init__(self):
         self.records = set()
         self.snapshots = {}
+        self.pinned = None
 
     def keep(self, rank, step, origin):
         held = self.snapshots.setdefault(rank, {})
         held[step] = origin
         if len(held) > _BUFFERS:
-            del held[min(held.keys() - {step})]
+            del held[min(held.keys() - {step, self.pinned})]
 
     def has(self, want):
         if want.boundary is None:

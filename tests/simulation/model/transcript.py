@@ -68,6 +68,8 @@ def _details(order):
             return "without ranks"
         case m.Commit(boundary=(0, step)) | m.Restore(boundary=(0, step)) | m.StopAt(boundary=(0, step)):
             return f"step {step}"
+        case m.Pin():
+            return f"step {order.boundary[1]}" if order.boundary else "nothing"
         case m.Connect(groups="late"):
             return "late"
         case p.StopWorkers():

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from torchpass_hpc.wire import messages as m
 
 _LOOP_END_PATIENCE = 20.0
+_SETUP_SECONDS = 1.0
 
 
 class Phase(Enum):
@@ -135,6 +136,8 @@ class Worker:
             self.phase = Phase.STEP
 
     def _finish_setup(self):
+        if self.start.origin == "live" and self._world.shape.setup == "waits":
+            return
         if self._is_protected:
             self.crew.memory.records.add(self.rank)
         if self.start.origin == "fresh":
@@ -192,7 +195,7 @@ class Worker:
         if self._is_protected and level != self.coverage.level:
             self.coverage = m.Coverage(level, "it cannot be rewound" if level == "restart" else "", True)
             self._can_go_back = level != "over"
-            self.crew.update()
+            self.crew.update(setup_seconds=self.crew.standing.setup_seconds or _SETUP_SECONDS)
 
     def _say(self, reply):
         if self._is_protected:

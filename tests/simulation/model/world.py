@@ -41,6 +41,8 @@ class Shape:
     steps: int = 10
     script: str = "live"
     """Its coverage, or "unprotected"."""
+    setup: str = ""
+    """With "waits", it does not end unless all ranks run it."""
     max_restarts: int = 0
     can_requeue: bool = True
     resume_from: int = 0

@@ -1,0 +1,85 @@
+"""Keeps this run's entry in `reached/` up to date, and judges the earlier runs' entries."""
+
+import itertools
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.report import reached_steps, stored_snapshot
+from torchpass_launcher.report.reached_steps import Reached
+
+_LEAST_REPEATS = 3
+
+
+class StepNotes:
+    """`note` only remembers; `write` waits for filesystems."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._first: int | None = None
+        self._last: int | None = None
+        self._written: Reached | None = None
+        self._writing = threading.Lock()
+
+    def note(self, step: int, is_absolute: bool) -> None:
+        if self._last is None and is_absolute:
+            self._first = step
+        self._last = max(step, self._last or 0)
+
+    def write(self) -> None:
+        with self._writing, suppress(OSError):
+            if self._last is not None and not (self._written and self._written.last >= self._last):
+                self._write(self._last)
+
+    def _write(self, last: int) -> None:
+        assignment, state_dir = self._assignment, Path(self._assignment.state_dir)
+        launch = assignment.launch_dir.read()
+        # An earlier coordinator may have begun it.
+        runs = [self._written] if self._written else reached_steps.runs_of(state_dir, assignment.launch)
+        begun = next((each for each in runs if each.requeues == assignment.requeues), None)
+        self._written = Reached(
+            job_id=assignment.job_id,
+            launch=assignment.launch,
+            requeues=assignment.requeues,
+            first=begun.first if begun else self._first,
+            last=max(last, begun.last) if begun else last,
+            state_dir=assignment.state_dir,
+            follows=(*launch.supersedes, *([launch.resumed] if assignment.resumes else [])),
+            directory=reached_steps.working_directory(),
+        )
+        reached_steps.write(state_dir, self._written)
+        if assignment.resume_dir:
+            reached_steps.write(Path(assignment.resume_dir), self._written)
+
+
+def repeated_runs(assignment: Assignment) -> list[Reached]:
+    """The launch's latest runs before this one, as long as they began at the same step and did not finish."""
+    runs = reached_steps.runs_of(Path(assignment.state_dir), assignment.launch)
+    runs = [each for each in runs if each.requeues < assignment.requeues]
+
+    def is_repeat(run: Reached) -> bool:
+        has_finished = assignment.launch_dir.has(f"finished.{run.requeues}")
+        return run.first is not None and run.first == runs[0].first and not has_finished
+
+    return list(itertools.takewhile(is_repeat, runs))
+
+
+def why_stalled(assignment: Assignment) -> str:
+    """Empty unless the job has been requeued again and again, and is about to begin at the same step."""
+    runs = repeated_runs(assignment) if assignment.requeues else []
+    if len(runs) <= max(_LEAST_REPEATS, assignment.settings.recovery.max_requeues):
+        return ""
+    manifest = None
+    with suppress(stored_snapshot.SnapshotError):
+        manifest = stored_snapshot.read_manifest(Path(assignment.state_dir), assignment.launch)
+    # The latest run may have got far enough for a snapshot, or for a checkpoint of the script's.
+    if runs[0].last > max(each.last for each in runs[1:]) or (
+        manifest and manifest.step > (runs[0].first or 0)
+    ):
+        return ""
+    return (
+        f"the job has begun at step {runs[0].first} {len(runs)} times in a row, and has been requeued "
+        "each time with no progress saved. Find out what requeues it, or give it more time, and submit it"
+        + (f" with --resume {assignment.state_dir}" if manifest else "")
+    )
