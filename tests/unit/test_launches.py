@@ -65,10 +65,11 @@ class Call:
         reply = self._obey(p.Load(1, p.Seat(0, 0, 1, 1, 1)))
         return reply.reason if isinstance(reply, m.Refused) else reply.mark and reply.mark.step
 
-    def train(self, first, last):
+    def train(self, first, last, *circumstances):
         notes = step_notes.StepNotes(self.assignment)
         notes.note(first, is_absolute=True)
         notes.note(last, is_absolute=True)
+        notes.circumstances = frozenset(circumstances)
         notes.write()
         return self
 
@@ -222,7 +223,25 @@ def test_a_snapshot_that_would_undo_each_runs_work_is_passed_over_for_good():
         assert Call(requeues).train(20, 40).load() == 20
 
     assert "has twice trained on from step 20" in Call(3).train(40, 60).load()
-    assert "has twice trained on from step 20" in Call(4).load()
+    assert "has passed over the snapshot of step 20" in Call(4).load()
+
+
+@pytest.mark.parametrize(
+    ("runs", "is_passed_over"),
+    [
+        ([["left its loop"]], True),
+        ([[], []], True),
+        ([[]], False),
+        ([["lost its nodes", "left its loop"], ["lost its nodes"]], False),
+    ],
+)
+def test_a_snapshot_that_makes_the_script_requeue_itself_at_once_is_passed_over(runs, is_passed_over):
+    Call().train(0, 20).store(20)
+    for requeues, circumstances in enumerate(runs, 1):
+        Call(requeues).train(19 + requeues, 20 + requeues, "resumed", *circumstances).store(20 + requeues)
+
+    loaded = Call(len(runs) + 1).load()
+    assert "requeued as soon as it had resumed" in loaded if is_passed_over else loaded == 20 + len(runs)
 
 
 @pytest.mark.parametrize(("last_stored", "is_stalled"), [(20, True), (21, False)])

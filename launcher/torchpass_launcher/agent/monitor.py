@@ -14,6 +14,7 @@ from torchpass_launcher.agent.step_gauge import StepGauge
 from torchpass_launcher.agent.step_notes import StepNotes
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import outlook
+from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Job
 from torchpass_launcher.report.event_log import EventLog
 from torchpass_launcher.report.hook import Hook
@@ -65,6 +66,8 @@ class Monitor:
             if self._gauge.take(node, message):
                 self._progress.add(message)
                 self._steps.note(message.step, message.is_absolute)
+        elif type(message) is p.Standing and message.coverage.level == "over":
+            self._steps.circumstances |= {"left its loop"}
         elif type(message) is m.Stopped and message.attempt != self._paused[0]:
             self._paused = (message.attempt, now)
         if message is not None or (node in self._job.nodes and not self._job.nodes[node].is_gone):
@@ -73,6 +76,8 @@ class Monitor:
     def take_facts(self, informed: e.Informed) -> None:
         """Only the first answer tells of --no-kill, and a later one may fail."""
         known = self._informed
+        if informed.facts and informed.facts.is_preempted:
+            self._steps.circumstances |= {"lost its nodes"}
         self._informed = e.Informed(
             informed.facts or known.facts, informed.lacks_no_kill or known.lacks_no_kill
         )
@@ -85,6 +90,9 @@ class Monitor:
         self._has_news = True
         if line.event == "resumed" and isinstance(step := line.details["step"], int):
             self._steps.note(step, is_absolute=True)
+            self._steps.circumstances |= {"resumed"}
+        elif line.event == "requeue":
+            self._steps.circumstances |= {"lost its nodes"}
         if line.event == "move_started":
             self._moving.add(str(line.details["node"]))
         elif line.event == "requeue":

@@ -7,15 +7,17 @@ from pathlib import Path
 
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.report import reached_steps, stored_snapshot
-from torchpass_launcher.report.reached_steps import Reached
+from torchpass_launcher.report.reached_steps import Circumstance, Reached
 
 _LEAST_REPEATS = 3
+_HARDLY_ANY_STEPS = 2
 
 
 class StepNotes:
     """`note` only remembers; `write` waits for filesystems."""
 
     def __init__(self, assignment: Assignment) -> None:
+        self.circumstances: frozenset[Circumstance] = frozenset()
         self._assignment = assignment
         self._first: int | None = None
         self._last: int | None = None
@@ -29,8 +31,11 @@ class StepNotes:
 
     def write(self) -> None:
         with self._writing, suppress(OSError):
-            if self._last is not None and not (self._written and self._written.last >= self._last):
-                self._write(self._last)
+            last, written = self._last, self._written
+            if last is None:
+                return
+            if not (written and written.last >= last and written.circumstances >= self.circumstances):
+                self._write(last)
 
     def _write(self, last: int) -> None:
         assignment, state_dir = self._assignment, Path(self._assignment.state_dir)
@@ -44,6 +49,7 @@ class StepNotes:
             requeues=assignment.requeues,
             first=begun.first if begun else self._first,
             last=max(last, begun.last) if begun else last,
+            circumstances=self.circumstances.union(begun.circumstances if begun else ()),
             state_dir=assignment.state_dir,
             follows=(*launch.supersedes, *([launch.resumed] if assignment.resumes else [])),
             directory=reached_steps.working_directory(),
@@ -63,6 +69,24 @@ def repeated_runs(assignment: Assignment) -> list[Reached]:
         return run.first is not None and run.first == runs[0].first and not has_finished
 
     return list(itertools.takewhile(is_repeat, runs))
+
+
+def why_pass_over(assignment: Assignment, step: int) -> str:
+    """Empty unless the snapshot of that step keeps a script that ends its runs by itself from getting on."""
+    if sum(each.first == step and each.last > step + 1 for each in repeated_runs(assignment)) > 1:
+        return f"the job has twice trained on from step {step}, and has been requeued with no later snapshot"
+
+    def is_futile(run: Reached) -> bool:
+        is_short = run.first is not None and run.first <= step and run.last <= run.first + _HARDLY_ANY_STEPS
+        return is_short and "resumed" in run.circumstances and "lost its nodes" not in run.circumstances
+
+    runs = reached_steps.runs_of(Path(assignment.state_dir), assignment.launch)
+    futile = list(
+        itertools.takewhile(is_futile, (each for each in runs if each.requeues < assignment.requeues))
+    )
+    if len(futile) > 1 or (futile and "left its loop" in futile[0].circumstances):
+        return f"the job was requeued as soon as it had resumed, so the state of step {step} may ask for that"
+    return ""
 
 
 def why_stalled(assignment: Assignment) -> str:

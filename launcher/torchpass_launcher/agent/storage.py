@@ -127,7 +127,7 @@ class Storage:
         """This launch's own snapshot is later than the one that it was asked to resume from."""
         found = self._find_own() or self._find_asked_for()
         if found and self._assignment.requeues:
-            self._check_not_in_circles(*found)
+            self._check_not_in_circles(found[1])
         return found
 
     def _find_own(self) -> tuple[Path, stored.Manifest] | None:
@@ -167,17 +167,13 @@ class Storage:
                 f"reached step {furthest.last}. {way_on}. To go back all the same, delete {notes}"
             )
 
-    def _check_not_in_circles(self, source: Path, manifest: stored.Manifest) -> None:
-        """A script that ends its runs by itself stores nothing later, and this would undo each run's work."""
+    def _check_not_in_circles(self, manifest: stored.Manifest) -> None:
         launch_dir, mark = self._assignment.launch_dir, f"passed.{Path(manifest.folder).name}"
-        runs = step_notes.repeated_runs(self._assignment)
-        if sum(each.first == manifest.step and each.last > manifest.step + 1 for each in runs) > 1:
+        if reason := step_notes.why_pass_over(self._assignment, manifest.step):
             launch_dir.mark(mark)
+            raise OSError(reason)
         if launch_dir.has(mark):
-            raise OSError(
-                f"the job has twice trained on from step {manifest.step} in {source}, and has been requeued "
-                "with no later snapshot"
-            )
+            raise OSError(f"an earlier run has passed over the snapshot of step {manifest.step}")
 
 
 async def _read(source: Path, manifest: stored.Manifest, pieces: Iterable[int | str]) -> list[Piece]:

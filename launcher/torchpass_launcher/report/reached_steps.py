@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -11,6 +12,8 @@ from torchpass_launcher.report.whole_files import replace_file
 
 VERSION = 1
 _FOLDER = "reached"
+
+Circumstance = Literal["resumed", "left its loop", "lost its nodes"]
 
 
 class Reached(msgspec.Struct, frozen=True, kw_only=True):
@@ -23,6 +26,7 @@ class Reached(msgspec.Struct, frozen=True, kw_only=True):
     first: int | None
     """The step at which this run began. None if it counts from 0 wherever the script goes on."""
     last: int
+    circumstances: frozenset[Circumstance] = frozenset()
     state_dir: str
     follows: tuple[str, ...]
     """The launches whose snapshots it has gone on from, or has made out of date."""
