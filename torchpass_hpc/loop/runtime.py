@@ -58,6 +58,8 @@ class Runtime:
                 rank.reconnection.connect(order)
             case m.Veto():
                 rank.keeper.sharing.vetoed.update(order.sets)
+            case m.Pin():
+                rank.keeper.pin(order.boundary)
             case m.Commit(is_member=False):
                 threading.Thread(target=rank.freeing.disband, daemon=True).start()
             case m.Abort():
