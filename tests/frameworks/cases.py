@@ -42,6 +42,7 @@ class Case:
 
 CASES = {
     "huggingface": Case("hf_trainer"),
+    "huggingface-data-set": Case("hf_trainer", "data_set"),
     "accelerate": Case("accelerate_loop"),
     "lightning": Case("lightning_fit"),
     "deepspeed-zero1": Case("deepspeed_loop", "zero1"),

@@ -25,7 +25,7 @@ def test_a_drain_and_a_lost_node(train, reference, case):
     (move,), (recovery,) = job.events("move_finished"), job.events("recovery_finished")
     assert move["rung"] == "live_swap"
     assert not job.events("unprotected")
-    assert recovery["rung"] in ("live_swap", "warm_restart") and recovery["steps_redone"] <= 1
+    assert recovery["rung"] == "live_swap" and recovery["steps_redone"] <= 1
     assert [event["node"] for event in job.events("node_lost")] == ["n2"]
     assert_same_run(job.results, expected, most_repeats=1)
 

@@ -19,7 +19,7 @@ def assert_same_checkpoints(*directories):
 
 
 @pytest.mark.long
-def test_a_move_waits_for_an_async_save_and_a_failure_abandons_one(train, reference, tmp_path):
+def test_a_move_waits_for_an_async_save_and_a_failure_repeats_one(train, reference, tmp_path):
     features = "fsdp2 async_save"
     (slow := tmp_path / "slow1").touch()
     job = train(features, [1], "layouts.py", 2, env={"TEST_FAULTS": "1:9:checkpoint:SIGKILL"})
@@ -38,11 +38,10 @@ def test_a_move_waits_for_an_async_save_and_a_failure_abandons_one(train, refere
     assert [(event["rung"], event["step"]) for event in job.events("move_finished")] == [("live_swap", 6)]
     (recovery,) = job.events("recovery_finished")
     assert job.results.strikes() == 1 and recovery["rung"] == "warm_restart"
-    # Only if the failure came before the next boundary is that step done again, and its checkpoint with it.
-    assert published(tmp_path) == ([1, 5, 9] if recovery["step"] == 9 else [1, 5])
+    assert recovery["step"] == 9 and published(tmp_path) == [1, 5, 9]
     expected = reference(features, "layouts.py", 2)
     assert_same_checkpoints(tmp_path, expected.directory)
-    job.results.assert_identical_but_for_repeats(expected, 1)
+    job.results.assert_identical_but_for_repeats(expected, 3)
 
 
 @pytest.mark.long

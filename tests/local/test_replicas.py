@@ -47,15 +47,18 @@ def test_survivors_and_the_replacement_reshard_alike_in_repeated_steps(train, re
     job = train(features, [], "layouts.py", 2, options=["--snapshot-every", 4], env=env)
     assert job.wait() == 0
     assert [(event["rung"], event["step"]) for event in job.events("recovery_finished")] == [("live_swap", 4)]
-    assert "still gathered" not in job.stderr
     job.results.assert_identical_but_for_repeats(reference(features, "layouts.py", 2), 3)
 
 
 @pytest.mark.long
-def test_a_script_that_trains_on_stale_gathered_weights_is_warned(train):
-    job = train("fsdp2 validate stale", [], "layouts.py", 2, spares=0)
+def test_stale_gathered_weights_stay_as_under_torchrun(train, reference):
+    features = "fsdp2 validate stale"
+    job = train(features, [2], "layouts.py", 2, env={"TEST_FAULTS": "1:7:backward:SIGKILL"})
+    assert job.migrate("n1").returncode == 0
     assert job.wait() == 0
-    assert job.stderr.count("call its reshard()") == 1
+    changes = (*job.events("move_finished"), *job.events("recovery_finished"))
+    assert job.results.strikes() == 1 and [event["rung"] for event in changes] == ["live_swap"] * 2
+    job.results.assert_identical_but_for_repeats(reference(features, "layouts.py", 2), 1)
 
 
 @pytest.mark.long

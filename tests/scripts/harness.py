@@ -22,7 +22,7 @@ FEATURES = set(os.environ.get("TEST_FEATURES", "").split())
 HOLDS = [int(step) for step in os.environ.get("TEST_HOLDS", "").split()]
 FAULTS = os.environ.get("TEST_FAULTS", "").split()
 ERRORS = {
-    "device": RuntimeError("CUDA error: uncorrectable ECC error encountered"),
+    "device": torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered"),
     "network": torch.distributed.DistBackendError("NCCL error: unhandled system error"),
     "bug": ZeroDivisionError("the script's own mistake"),
 }

@@ -7,10 +7,8 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import torch.distributed as dist
 from tqdm import tqdm
 
-from torchpass_hpc.comms.errors import classify
 from torchpass_hpc.loop import consumers, keeper, skipping
 from torchpass_hpc.loop.epoch_cursor import marked_items
 from torchpass_hpc.loop.gate import Gate
@@ -139,22 +137,3 @@ def test_what_stands_between_a_loop_and_the_script_is_told_by_its_value():
     assert next(numbered(tqdm(reporting(), disable=True))) == (0, ("enumerate", True))
     assert next(zip(range(9), map(tuple, reporting()), strict=False)) == (0, ("zip", True))
     assert next(heapq.merge(reporting())) == ("heapq.merge", True)
-
-
-@pytest.mark.parametrize(
-    ("error", "kind"),
-    [
-        (RuntimeError("[/gloo/transport/tcp/pair.cc:547] Connection closed by peer"), "communication"),
-        (RuntimeError("[unbound_buffer.cc:78] Timed out waiting 1800000ms for recv operation"), "hang"),
-        (dist.DistBackendError("NCCL error: unhandled system error"), "communication"),
-        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "device"),
-        (RuntimeError("CUDA error: out of memory"), None),
-        (RuntimeError("CUDA error: device-side assert triggered"), None),
-        (ConnectionResetError("Connection reset by peer"), None),
-        (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), None),
-    ],
-)
-def test_hardware_errors_are_told_from_the_scripts(error, kind):
-    wrapped = ValueError("the step failed")
-    wrapped.__cause__ = error
-    assert classify(error) == classify(wrapped) == kind

@@ -1,40 +1,87 @@
-"""Tells the exceptions by which hardware fails from the script's own."""
+"""Tells the exceptions by which hardware fails from the script's own, first by where they were raised."""
 
+import dis
+import os
 import re
+import traceback
+from collections.abc import Callable
+from types import TracebackType
 
+import torch
 import torch.distributed as dist
 
 from torchpass_hpc.wire.messages import FaultKind
 
 ABANDONED = "the collective is abandoned, since a rank has failed"
 
-_SCRIPTS_OWN = re.compile(r"out of memory|device-side assert|invalid usage|invalid argument", re.IGNORECASE)
+_TORCH = os.path.dirname(torch.__file__)
+_HERE = os.path.dirname(__file__)
+_GROUPS = (f"{_TORCH}/distributed/distributed_c10d.py", f"{_HERE}/groups.py", f"{_HERE}/links.py")
+_COLLECTIVES = (
+    *(f"{_TORCH}/{part}" for part in ("distributed/", "autograd/", "nn/parallel/", "futures/", "_ops.py")),
+    f"{_HERE}/",
+)
+_STORES = f"{_HERE}/stores.py"
+_RAISE = dis.opmap["RAISE_VARARGS"]
+
+_SCRIPTS_OWN = re.compile(
+    r"out of memory|device-side assert|invalid usage|invalid argument|in DataLoader worker", re.IGNORECASE
+)
 _DEVICE = re.compile(
     r"CUDA (driver )?error|HIP error|CUBLAS_STATUS_(EXECUTION|INTERNAL)|CUDNN_STATUS_EXECUTION"
 )
 _TIMEOUT = re.compile(r"Timed out waiting|Watchdog caught collective|Application timeout", re.IGNORECASE)
-_COMMUNICATION = re.compile(
-    r"gloo/transport|Connection (closed|reset) by peer|NCCL (error|communicator)|nccl(System|Remote)Error|"
-    + ABANDONED,
+_CONNECTION = re.compile(r"Connection (closed|reset) by peer", re.IGNORECASE)
+_BACKEND = re.compile(
+    r"gloo/transport|caused pair closure|NCCL (error|communicator)|nccl(System|Remote)Error|" + ABANDONED,
     re.IGNORECASE,
 )
 
+is_aborted: Callable[[], bool] = bool
+"""Whether this rank has been ordered to abort. The runtime sets it."""
+
 
 def classify(error: BaseException | None) -> FaultKind | None:
-    """None for the script's own. Follows `raise ... from`, since frameworks wrap what they catch."""
+    """None for the script's own. Follows the chain of causes, since frameworks wrap what they catch."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        text = str(error)
-        if isinstance(error, RuntimeError) and not _SCRIPTS_OWN.search(text) and "DataLoader" not in text:
-            if _TIMEOUT.search(text):
-                return "hang"
-            if isinstance(error, dist.DistError) or _COMMUNICATION.search(text):
-                return "communication"
-            if _DEVICE.search(text):
-                return "device"
         if type(error).__name__ == "CheckpointException":
+            # These may come from another rank, with a summary in place of the traceback.
             failures = vars(error)["_failures"].values()
-            return next(filter(None, (classify(failure) for failure, _ in failures)), None)
-        error = error.__cause__
+            kinds = (_kind(failure, [frame.filename for frame in stack]) for failure, stack in failures)
+            return next(filter(None, kinds), None)
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if kind := _kind(error, files):
+            return kind
+        error = error.__cause__ or (error.__context__ if isinstance(error, Exception) else None)
     return None
+
+
+def _kind(error: BaseException, files: list[str]) -> FaultKind | None:
+    """`files` are those of its traceback."""
+    if not isinstance(error, RuntimeError) or _SCRIPTS_OWN.search(text := str(error)):
+        return None
+    is_from_collective = bool(files) and files[-1].startswith(_COLLECTIVES) and files[-1] != _STORES
+    is_from_torch = is_from_collective or _is_from_native_code(error.__traceback__)
+    if isinstance(error, dist.DistStoreError | dist.DistNetworkError):
+        # The script may have a store of its own, on another service.
+        is_fault = is_aborted() or any(file in _GROUPS for file in files)
+    elif isinstance(error, dist.DistError):
+        is_fault = True
+    elif is_from_collective or is_aborted():
+        is_fault = any(pattern.search(text) for pattern in (_TIMEOUT, _CONNECTION, _BACKEND))
+    else:  # `work.wait()` fails in the script's own frame, and gloo's errors have no type.
+        is_fault = is_from_torch and bool(_BACKEND.search(text))
+    if is_fault:
+        return "hang" if _TIMEOUT.search(text) else "communication"
+    if (is_from_torch or isinstance(error, torch.AcceleratorError)) and _DEVICE.search(text):
+        return "device"
+    return None
+
+
+def _is_from_native_code(trace: TracebackType | None) -> bool:
+    """As opposed to a `raise` statement."""
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return trace is not None and trace.tb_frame.f_code.co_code[trace.tb_lasti] != _RAISE

@@ -21,6 +21,7 @@ from torch.distributed import distributed_c10d as c10d
 from torchpass_hpc.comms import backends, gloo, nccl, severing
 from torchpass_hpc.comms.backends import Backend, Kinds
 from torchpass_hpc.comms.links import Generation, LateGroups, Link
+from torchpass_hpc.comms.stores import STORES
 from torchpass_hpc.parallel.replicas import abbreviate
 
 LATE_NCCL = "the script makes an NCCL group during training; make it during set-up"
@@ -63,7 +64,7 @@ class Groups:
         c10d.rendezvous = rendezvous  # type: ignore[assignment]
 
     def end_setup(self) -> None:
-        self._in_setup = False
+        self._in_setup = STORES.in_setup = False
         in_use = {key for _, key, _ in self._in_use()}
         self.setup_links = {key: link for key, link in self.setup_links.items() if key in in_use}
 
@@ -88,7 +89,10 @@ class Groups:
                 replaced += backends.held(group, own.kinds).values()
                 self._connect(group, link, generation.backends.get(key))
             store = dist.PrefixStore(f"groups/{link.name if link else key}", generation.store)
+            STORES.note_successor(c10d._world.pg_map[group][1], store)
             c10d._world.pg_map[group] = (c10d._world.pg_map[group][0], store)
+        if dist.is_initialized():
+            STORES.move_to(generation.store)
         self._ready = {key: generation.backends[key] for key in late.links}
         self._late_links = dict(late.links)
         generation.backends = {}
@@ -134,6 +138,8 @@ class Groups:
     def _make_tracked_group(self, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(self._make_group).bind(*args, **kwargs).arguments
         kinds, known = backends.kinds_of(given["backend"]), set(c10d._world.pg_names)
+        if not dist.is_initialized():
+            STORES.note_default(given["store"])
         is_tracked = self._admits(kinds)
         if is_tracked and (self._detached or self._generation):
             with backends.unconnected():

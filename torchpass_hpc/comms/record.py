@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from torchpass_hpc.comms import intercept
+from torchpass_hpc.comms.stores import STORES, Answers
 from torchpass_hpc.state.digest import checksum
 
 _MAX_CALLS = 50_000
@@ -32,6 +33,8 @@ class Record:
     entries: list[Entry] = field(default_factory=list)
     gap: str = ""
     """Why it cannot be replayed, if it cannot."""
+    store_answers: Answers | None = None
+    """Older stored snapshots lack them."""
 
 
 _left_out: list[int] = []
@@ -48,7 +51,9 @@ def left_out() -> Iterator[None]:
 
 
 class Recorder:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, earlier: Record | None = None) -> None:
+        """After a restart collectives run again, but the store lacks what it held in the `earlier` run."""
+        STORES.begin_stretch(earlier.store_answers if earlier else None, None)
         self.record = Record()
         self._room = limit
         self._receives: list[_Receive] = []
@@ -87,6 +92,7 @@ class Recorder:
         if not self.record.gap:
             intercept.remove(self)
         _outlived.extend(receive for receive in self._receives if not receive.done)
+        self.record.store_answers = STORES.end_stretch()
         return self.record
 
     def _keep(self, entry: Entry, outputs: list[torch.Tensor]) -> None:
@@ -107,6 +113,7 @@ class Replayer:
         self._mismatch = mismatch
         if record.gap:
             self.give_up(record.gap)
+        STORES.begin_stretch(record.store_answers, mismatch)
         intercept.push(self)
 
     def __call__(self, call: intercept.Call) -> dist.Work:
@@ -131,6 +138,7 @@ class Replayer:
         if self._next < len(self._record.entries):
             self._differs("nothing more", self._record.entries[self._next].signature)
         intercept.remove(self)
+        STORES.end_stretch()
         return self._record
 
     def _differs(self, found: str, recorded: str) -> NoReturn:

@@ -1,5 +1,8 @@
 """Gets this process out of its collectives after a failure, and ends its communicators before a move."""
 
+import functools
+import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -8,11 +11,13 @@ import torch
 from torch.distributed import DistBackendError
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torchpass_hpc.comms import devices, intercept, nccl, severing
+from torchpass_hpc.comms import devices, errors, intercept, nccl, severing
 from torchpass_hpc.comms.abandoning import Abandoning
 from torchpass_hpc.comms.errors import ABANDONED
-from torchpass_hpc.loop.agent_link import AgentLink
+from torchpass_hpc.comms.stores import STORES
+from torchpass_hpc.loop.agent_link import AgentLink, shorten
 from torchpass_hpc.loop.coverage import Coverage
+from torchpass_hpc.loop.data.dead_workers import watch_workers
 from torchpass_hpc.loop.gate import Gate
 from torchpass_hpc.parallel.backward_passes import BackwardPasses
 from torchpass_hpc.wire import messages as m
@@ -43,6 +48,9 @@ class Freeing:
         self._is_free = threading.Event()
         self._is_free.set()
         self._one_at_a_time = threading.Lock()
+        errors.is_aborted = lambda: gate.abort is not None
+        is_restarting = link.welcome.origin not in ("fresh", "live")
+        STORES.follow(is_restarting, coverage.needs_restart, functools.partial(coverage.refuse, "store"))
 
     def before_nccl(self) -> None:
         """Where an abort is ruled out, the stock watchdog stays in charge."""
@@ -58,6 +66,7 @@ class Freeing:
             nccl.make_watchdog_lenient()
 
     def end_setup(self) -> None:
+        watch_workers(self._die_with_loader)
         if self.uses_nccl:
             self._devices = devices.in_use()
         elif self._link.welcome.snapshot_every and not self._coverage.obstacle:
@@ -92,6 +101,16 @@ class Freeing:
     def resume(self, old_backends: list[nccl.Backend]) -> None:
         self._has_ended = False
         self.abandoning.resume(old_backends)
+
+    def _die_with_loader(self, cause: str) -> None:
+        """The batches that its worker owed are lost. A new process finds them again from the snapshot."""
+        if self._coverage.has_snapshots:
+            notice = m.Notice(shorten(f"{cause}, so rank {self._link.welcome.rank} gets a new process"))
+            # This may be a signal handler, which must not wait for a lock that its own thread holds.
+            telling = threading.Thread(target=self._link.send, args=(notice,), daemon=True)
+            telling.start()
+            telling.join(_POLL_INTERVAL)
+            os.kill(os.getpid(), signal.SIGKILL)
 
     def _free(self, order: m.Abort, is_free: threading.Event) -> None:
         with self._one_at_a_time:

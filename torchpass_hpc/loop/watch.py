@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 
+from torchpass_hpc.comms import stores
 from torchpass_hpc.loop.agent_link import AgentLink
 from torchpass_hpc.loop.gate import Gate
 from torchpass_hpc.wire import messages as m
@@ -69,7 +70,9 @@ class Watch:
 
     def is_inside_torch(self) -> bool:
         frame = sys._current_frames().get(self._script)
-        return bool(frame and frame.f_globals.get("__name__", "").startswith(_WAITING_MODULES))
+        module: str = frame.f_globals.get("__name__", "") if frame else ""
+        # Scripts wait on a store for as long as they like, since that is no collective.
+        return module.startswith(_WAITING_MODULES) and module != stores.__name__
 
 
 class _Stopwatch:

@@ -1,13 +1,18 @@
 """What `fully_shard` keeps between steps. It decides which all-gathers a rank skips or sends ahead.
 
-A replacement has none of it, so after a swap every rank goes back to having none.
+A replacement has none of it, so after a swap every rank goes back to having none, but for gathered weights.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from torchpass_hpc.imports import when_imported
-from torchpass_hpc.parallel import fsdp2_settings
+from torchpass_hpc.parallel import fsdp2_gathered, fsdp2_settings
+from torchpass_hpc.parallel.fsdp2_gathered import Gathered
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state.instances import Instances
 
@@ -18,20 +23,22 @@ _PENDING_IN_GROUP = (
 )
 _PENDING_IN_CONTEXT = ("all_gather_state", "reduce_scatter_state")
 _QUEUES_IN_CONTEXT = ("reduce_scatter_states", "_last_post_reduce_events", "post_forward_order")
-_LOOKS_FOR_STALE = 20
-_STALE = (
-    "a module under fully_shard is still gathered while its shards are changed. Under torchrun it would keep "
-    "the old weights, and here it gets the new, so results differ; "
-    "call its reshard() after a pass without backward"
-)
 
 Switches = list[tuple[bool, list[list[bool]]]]
+Place = tuple[int, int, torch.dtype, tuple[Any, ...] | None]
+"""A parameter's number, the size and type of its gathered memory, and any view of that."""
+
+_looked_at: list["ShardedModules"] = []
+"""While `as_sharded` is in force."""
 
 
 class ShardedModules:
     def __init__(self) -> None:
         self._instances: list[Instances[Any]] = []
-        self._looks = 0
+        self._hidden: dict[Any, Any] = {}
+        """The groups that `as_sharded` has found gathered, with their states."""
+        self._gathered_memory: dict[int, int] = {}
+        """By a storage's address: the number of its parameter."""
         when_imported("torch.distributed.fsdp._fully_shard._fsdp_state", self._track)
 
     def gradients_waiting(self) -> bool:
@@ -46,17 +53,36 @@ class ShardedModules:
             for group in self._groups()
         )
 
-    def reshard(self) -> str:
-        """A pass without backward leaves the root gathered. `state_dict` would end that on one rank only.
+    @contextmanager
+    def as_sharded(self) -> Iterator[None]:
+        """Modules show their shards, so that `state_dict` does not end a gathering that the script left."""
+        if _looked_at or not self._instances:
+            yield
+            return
+        _looked_at.append(self)
+        try:
+            self._hide()
+            yield
+        finally:
+            _looked_at.clear()
+            self._show()
 
-        Returns a warning if the gathered weights were out of date, since a plain run would go on with them.
-        """
-        gathered = [group for group in self._groups() if group.is_unsharded]
-        self._looks += bool(gathered)
-        is_stale = self._looks <= _LOOKS_FOR_STALE and any(map(_is_stale, gathered))
-        for group in self._groups():
-            group._to_sharded()
-        return _STALE if is_stale else ""
+    def capture_gathered(self) -> dict[int, Gathered]:
+        """By the group's number."""
+        with self.as_sharded():
+            return {
+                number: fsdp2_gathered.capture(group, self._hidden[group])
+                for number, group in enumerate(self._groups())
+                if group in self._hidden
+            }
+
+    def restore_gathered(self, saved: dict[int, Gathered]) -> None:
+        with self.as_sharded():
+            self._reshard()
+            groups = self._groups()
+            for number, gathered in saved.items():
+                fsdp2_gathered.restore(groups[number], gathered)
+            self._hide()
 
     def capture(self) -> Switches:
         return [
@@ -88,7 +114,12 @@ class ShardedModules:
         fsdp2_settings.restore(states, list(map(_groups_of, states)), saved)
 
     def reset(self) -> None:
-        """From anywhere in a step, on an idle device. `reset_iter_state` would keep stale gradients."""
+        """From anywhere in a step, on an idle device."""
+        self.forget_passes()
+        self._reshard()
+
+    def forget_passes(self) -> None:
+        """`reset_iter_state` would keep stale gradients, and drop the gathered weights."""
         for state in self._states():
             context, idle = state._state_ctx, type(state._training_state).IDLE
             context.iter_forward_root = context.post_optim_event = None
@@ -99,11 +130,29 @@ class ShardedModules:
             for group in _groups_of(state):
                 _forget(group, _PENDING_IN_GROUP, ("_post_forward_indices",))
                 group._training_state = idle
-                group._to_sharded()
                 for parameter in group.fsdp_params:
                     parameter.unsharded_accumulated_grad = None
                     if hasattr(parameter, "_unsharded_param"):
                         parameter._unsharded_param.grad = None
+
+    def _reshard(self) -> None:
+        self._show()
+        for group in self._groups():
+            group._to_sharded()
+
+    def _hide(self) -> None:
+        self._hidden = {group: fsdp2_gathered.hide(group) for group in self._groups() if not group.is_sharded}
+        for number, (group, parameter) in enumerate(self._parameters() if self._hidden else ()):
+            if group in self._hidden:
+                self._gathered_memory[parameter.all_gather_outputs[0].untyped_storage()._cdata] = number
+
+    def _show(self) -> None:
+        self._gathered_memory.clear()
+        while self._hidden:
+            fsdp2_gathered.show(*self._hidden.popitem())
+
+    def _parameters(self) -> list[tuple[Any, Any]]:
+        return [(group, parameter) for group in self._groups() for parameter in group.fsdp_params]
 
     def _track(self, module: ModuleType) -> None:
         self._instances.append(Instances(module.FSDPState))
@@ -124,20 +173,30 @@ def _groups_of(state: Any) -> list[Any]:
     return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
 
 
-def _is_stale(group: Any) -> bool:
-    mesh = group.mesh_info
-    size, rank = getattr(mesh, "shard_mesh_size", 1), getattr(mesh, "shard_mesh_rank", 0)
-    for parameter in group.fsdp_params:
-        own, outputs = parameter._sharded_param_data, parameter.all_gather_outputs
-        if (
-            len(outputs) == 1
-            and outputs[0].numel() == size * own.numel()
-            and parameter.fsdp_placement.dim == 0
-        ):
-            gathered = outputs[0].view(size, -1)[rank]
-            if not hasattr(own, "fsdp_pre_all_gather") and not gathered.equal(own.to(gathered)):
-                return True
-    return False
+def place_in_gathered(tensor: torch.Tensor) -> Place | None:
+    """None for any other tensor, and outside `as_sharded`."""
+    if not (_looked_at and (modules := _looked_at[0])._gathered_memory):
+        return None
+    local = getattr(tensor, "_local_tensor", tensor)
+    if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout is not torch.strided:
+        return None
+    if (number := modules._gathered_memory.get(local.untyped_storage()._cdata)) is None:
+        return None
+    parameter = modules._parameters()[number][1]
+    is_parameter, output = tensor is parameter._unsharded_param, parameter.all_gather_outputs[0]
+    if not (is_parameter or (local is tensor and tensor.dtype == output.dtype)):
+        raise Refusal("it is a view of FSDP's gathered weights; keep the parameter itself")
+    view = None if is_parameter else (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+    return number, output.numel(), output.dtype, view
+
+
+def tensor_at(place: Place) -> torch.Tensor:
+    """Its values come with `restore_gathered`."""
+    (number, size, dtype, view), modules = place, _looked_at[0]
+    group, parameter = modules._parameters()[number]
+    output = fsdp2_gathered.allocate(group, parameter, size, dtype)
+    modules._gathered_memory[output.untyped_storage()._cdata] = number
+    return output.data.as_strided(*view) if view else parameter._unsharded_param
 
 
 def _forget(holder: Any, pending: tuple[str, ...], queues: tuple[str, ...]) -> None:

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.comms.stores import STORES, Log
 from torchpass_hpc.hooks import call_before
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.parallel import dtensor, fsdp1
 from torchpass_hpc.parallel.ddp import DdpWrappers, WrapperState
 from torchpass_hpc.parallel.fsdp2 import ShardedModules, Switches
+from torchpass_hpc.parallel.fsdp2_gathered import Gathered
 from torchpass_hpc.parallel.fsdp2_settings import Settings
 from torchpass_hpc.parallel.pipelines import Pipelines, Readiness
 
@@ -24,7 +26,9 @@ class LayoutState:
     pipelines: list[Readiness]
     has_random_tracker: bool
     fsdp_settings: list[Settings] | None = None
-    """Older stored snapshots lack them."""
+    """Older stored snapshots lack this and what follows."""
+    fsdp_gathered: dict[int, Gathered] | None = None
+    store_log: Log | None = None
 
 
 class Layouts:
@@ -61,6 +65,8 @@ class Layouts:
             self._pipelines.capture(),
             dtensor.has_random_tracker(),
             self.fsdp.capture_settings(),
+            self.fsdp.capture_gathered(),
+            STORES.capture(),
         )
 
     def restore(self, state: LayoutState) -> None:
@@ -68,13 +74,15 @@ class Layouts:
         self.fsdp.restore(state.fsdp)
         if state.fsdp_settings:
             self.fsdp.restore_settings(state.fsdp_settings)
+        self.fsdp.restore_gathered(state.fsdp_gathered or {})
+        STORES.restore(state.store_log)
         self._pipelines.restore(state.pipelines)
         dtensor.set_random_tracker(state.has_random_tracker)
 
     def rejoin(self) -> None:
         """As a generation begins: makes a survivor's next collectives those of a new process."""
         self.ddp.restart_static_graphs()
-        self.fsdp.reset()
+        self.fsdp.forget_passes()
         self._pipelines.restore(self._pipelines.capture())
 
 

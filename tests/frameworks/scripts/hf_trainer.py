@@ -1,16 +1,30 @@
 """The Hugging Face Trainer on a tiny GPT-2."""
 
 import torch
-from harness import RANK, end_step, strike
+from harness import FEATURES, RANK, end_step, strike
 from reporting import CHECKPOINTS, EPOCHS, STEPS_AN_EPOCH, WORLD_SIZE, finish
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import (
+    EarlyStoppingCallback,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 
 BATCH, ACCUMULATION, VOCABULARY, LENGTH = 2, 2, 32, 8
 
 
 def make_dataset(rows, seed):
     tokens = torch.randint(VOCABULARY, (rows, LENGTH), generator=torch.Generator().manual_seed(seed))
-    return [{"input_ids": row, "labels": row} for row in tokens]
+    if "data_set" not in FEATURES:
+        return [{"input_ids": row, "labels": row} for row in tokens]
+    import datasets
+
+    # The Trainer makes another data set without the last column, at its first evaluation.
+    columns = {"input_ids": tokens.tolist(), "labels": tokens.tolist(), "unused": ["text"] * rows}
+    return datasets.Dataset.from_dict(columns).shuffle(seed=seed)
 
 
 class Tracker(TrainerCallback):
@@ -39,6 +53,7 @@ class TrackedTrainer(Trainer):
         return loss
 
 
+keeps_best = "data_set" in FEATURES
 arguments = TrainingArguments(
     output_dir=str(CHECKPOINTS),
     use_cpu=True,
@@ -51,7 +66,8 @@ arguments = TrainingArguments(
     logging_steps=3,
     eval_strategy="steps",
     eval_steps=4,
-    save_steps=5,
+    save_steps=4 if keeps_best else 5,
+    load_best_model_at_end=keeps_best,
     save_total_limit=2,
     report_to="none",
 )
@@ -66,7 +82,7 @@ trainer = TrackedTrainer(
     args=arguments,
     train_dataset=make_dataset(STEPS_AN_EPOCH * BATCH * ACCUMULATION * WORLD_SIZE, seed=1),
     eval_dataset=make_dataset(8, seed=2),
-    callbacks=[tracker],
+    callbacks=[tracker, *([EarlyStoppingCallback(2)] if keeps_best else [])],
 )
 torch.manual_seed(RANK)
 output = trainer.train()
@@ -75,6 +91,7 @@ untimed = ("step", "epoch", "loss", "grad_norm", "learning_rate", "eval_loss", "
 finish(
     model,
     mean_loss=output.training_loss,
+    best=(trainer.state.best_global_step, trainer.state.best_metric),
     smoothed=tracker.smoothed,
     evaluations=tracker.evaluations,
     history=[{key: entry[key] for key in untimed if key in entry} for entry in trainer.state.log_history],

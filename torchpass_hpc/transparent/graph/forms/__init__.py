@@ -14,7 +14,16 @@ import torch
 
 from torchpass_hpc.loop.data.frozen import generator_types
 from torchpass_hpc.transparent.graph import kinds
-from torchpass_hpc.transparent.graph.forms import arrays, code, frames, models, natives, objects
+from torchpass_hpc.transparent.graph.forms import (
+    arrays,
+    code,
+    data_sets,
+    frames,
+    gathered,
+    models,
+    natives,
+    objects,
+)
 from torchpass_hpc.transparent.graph.forms.base import Exempt, Form, Left
 from torchpass_hpc.transparent.readings import Reading
 from torchpass_hpc.transparent.source.ownership import is_own_module
@@ -30,7 +39,7 @@ NAMED: dict[str, Form] = {
     "element": objects.Element(),
     "number": objects.Number(),
     "model": models.Model(),
-    **dict.fromkeys(("tensor", "hollow", "whole"), arrays.Tensor()),
+    **dict.fromkeys(("tensor", "hollow", "whole", "gathered"), gathered.Tensor()),
     **dict.fromkeys(("array", "slice", "mapped"), arrays.Array()),
     "draws": arrays.Draws(),
     "named": code.Named(),
@@ -42,6 +51,7 @@ NAMED: dict[str, Form] = {
     "member": code.Member(),
     "weakref": code.WeakReference(),
     "own": natives.Own(),
+    "table": data_sets.Table(),
     "file": natives.File(),
     "future": natives.Promise(),
     "pickled": natives.Pickled(),
@@ -94,6 +104,8 @@ def form_of(kind: type) -> Form | None:
         return code.Wrapper()
     if is_own_module(kind.__module__) and kinds.is_machinery(kind):
         return NAMED["mixed"]
+    if issubclass(kind, getattr(sys.modules.get("datasets.table"), "Table", ())):
+        return NAMED["table"]
     if kinds.is_pickled(kind):
         return NAMED["pickled"]
     if kinds.is_machinery(kind) or kind.__name__ == "ufunc" or issubclass(kind, torch.autograd.graph.Node):

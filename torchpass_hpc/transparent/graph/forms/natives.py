@@ -12,12 +12,17 @@ import sys
 import threading
 import warnings
 from collections.abc import Collection, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
+
+from torchpass_hpc.comms.stores import STORES
 from torchpass_hpc.transparent import shield
+from torchpass_hpc.transparent.graph import background, kinds
+from torchpass_hpc.transparent.graph.forms import objects
 from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
 from torchpass_hpc.transparent.graph.naming import Obstacle
 from torchpass_hpc.transparent.graph.nodes import Node
@@ -30,7 +35,21 @@ if TYPE_CHECKING:
 _FIX = "keep what it holds in tensors or plain Python values"
 _LOOKED_THROUGH = ("submod", "_stage", "_stages", "writer")
 _ANNOTATIONS = ("inspect", "typing", "types")
-_ROWS_COMPARED = 32
+# Made during training, these are values like any other. The first are carried as pickles.
+_PICKLED_IF_LATE = (
+    *(
+        "torch.distributed.checkpoint.metadata.",
+        "datasets.info.",
+        "datasets.features.",
+        "tokenizers.Encoding",
+    ),
+    *("pyarrow.lib.",),
+)
+_PLAIN_IF_LATE = (
+    *("torch.distributed.checkpoint.", "datasets.arrow_dataset.Column", "subprocess.CompletedProcess"),
+    *("transformers.tokenization_utils_base.BatchEncoding", "contextlib.nullcontext"),
+)
+_VALUE = "value"
 _STAND_INS = {"lock": threading.Lock, "RLock": threading.RLock}
 
 
@@ -56,7 +75,9 @@ class Own(Form):
                 f"is a {kind.__name__}, whose place cannot be seen", "loop over a DataLoader or a list"
             )
         if kind.__module__ == "datasets.arrow_dataset" and "_indices" in members:
-            held = _choice_of_rows(thing)
+            return _describe_data_set(thing, encoder)
+        if not encoder.is_anchored(thing) and (node := _describe_late(thing, encoder)):
+            return node
         if isinstance(thing, logging.Logger):
             return Node("own", kind.__name__, recipe=(logging.getLogger, thing.name))
         if isinstance(thing, threading.Thread) and thing.ident and not thing.is_alive():
@@ -73,6 +94,10 @@ class Own(Form):
             "own", kind.__name__, items=encoder.values(held), recipe=stand_in and (_lock, kind.__name__)
         )
 
+    def obtain(self, node: Node, live: Any, decoder: Decoder) -> Any:
+        """The one that this process has in a late value's place may be another step's."""
+        return super().obtain(node, MISSING if node.data == _VALUE else live, decoder)
+
     def build(self, node: Node, decoder: Decoder) -> Any:
         return node.recipe[0](*node.recipe[1:]) if node.recipe else super().build(node, decoder)
 
@@ -84,11 +109,46 @@ class Own(Form):
             setattr(thing, name, value)
 
 
-def _choice_of_rows(data_set: Any) -> list[Any]:
-    """Enough to tell one shuffle or selection of a Hugging Face data set from another."""
-    count, table = data_set.num_rows, data_set._indices
-    starts = () if table is None else (0, max(0, count - _ROWS_COMPARED))
-    return [count, *(str(table.column(0).slice(each, _ROWS_COMPARED).to_pylist()) for each in starts)]
+def _describe_data_set(data_set: Any, encoder: Encoder) -> Node:
+    """A Hugging Face one is its tables, format and features. Search indexes stay the set-up's own."""
+    members = dict(vars(data_set))
+    if encoder.is_anchored(data_set):
+        members.pop("_indexes", None)
+    attributes = dict(zip(members, encoder.values(members.values()), strict=True))
+    return Node("own", type(data_set).__name__, None, attributes, recipe=(_blank, type(data_set)))
+
+
+def _describe_late(thing: Any, encoder: Encoder) -> Node | None:
+    """None unless a new process can make the same."""
+    kind, name = type(thing), kinds.full_name(type(thing))
+    if name.startswith(_PICKLED_IF_LATE):
+        with suppress(TypeError, pickle.PicklingError):
+            pickled = pickle.dumps(thing) if encoder.has_contents else None
+            return Node("own", kind.__name__, _VALUE, recipe=(pickle.loads, pickled))
+    elif name.startswith(_PLAIN_IF_LATE) and kinds.native_base(kind) is object:
+        return objects.Plain().describe(thing, encoder)
+    elif isinstance(thing, dist.Store) and (prefix := STORES.prefix_of(thing)) is not None:
+        return Node("own", "PrefixStore", _VALUE, recipe=(_store_at, prefix, thing.timeout))
+    elif kind is ThreadPoolExecutor and getattr(thing, "_initializer", True) is None:
+        return Node("own", kind.__name__, _VALUE, recipe=(_pool, thing._max_workers, thing._shutdown))
+    elif isinstance(thing, threading.Thread) and thing.is_alive():
+        background.note_running(thing)
+    return None
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _store_at(prefix: str, timeout: Any) -> dist.Store:
+    return STORES.view_at(prefix, timeout)
+
+
+def _pool(workers: int, is_shut_down: bool) -> ThreadPoolExecutor:
+    pool = ThreadPoolExecutor(workers)
+    if is_shut_down:
+        pool.shutdown()
+    return pool
 
 
 def _operator_name(thing: Any) -> tuple[str, str] | None:
@@ -166,14 +226,25 @@ class File(Form):
 
 
 class Promise(Form):
+    """A future that has ended. `data` says how, unless it was with a result."""
+
     def describe(self, thing: Any, encoder: Encoder) -> Node:
-        if not thing.done() or thing.cancelled() or thing.exception():
-            raise Obstacle("is a future whose work is under way", "wait for its result within the step")
+        if not thing.done():
+            background.note_running(thing)
+            raise Obstacle("is a future whose work does not end", "wait for its result within the step")
+        if thing.cancelled():
+            return Node("future", "Future", "cancelled")
+        if error := thing.exception():
+            return Node("future", "Future", "failed", items=[encoder.value(error)])
         return Node("future", "Future", items=[encoder.value(thing.result())])
 
     def obtain(self, node: Node, live: Any, decoder: Decoder) -> Any:
         future: Future[Any] = Future()
-        future.set_result(*decoder.elements(node.items))
+        if node.data == "cancelled":
+            future.cancel()
+            future.set_running_or_notify_cancel()
+        else:
+            (future.set_exception if node.data else future.set_result)(*decoder.elements(node.items))
         return future
 
 

@@ -1,0 +1,53 @@
+"""A store, kept futures, stale gathered weights and a killed loader worker, all in one script."""
+
+import pytest
+
+from support.agents import lose_while_held
+from support.training import SCRIPTS
+
+SCRIPT = "plain/ordinary.py"
+PATH = {"PYTHONPATH": str(SCRIPTS)}
+
+
+def files(directory):
+    found = (*directory.glob("checkpoint*/*"), *directory.glob("note*"))
+    return sorted(path.relative_to(directory) for path in found)
+
+
+def rungs(job, event):
+    return [each["rung"] for each in job.events(event)]
+
+
+def assert_as_under_torchrun(job, reference, most_repeats):
+    expected = reference("", SCRIPT, 2, **PATH)
+    assert not job.events("unprotected")
+    assert files(job.results.directory) == files(expected.directory)
+    job.results.assert_identical_but_for_repeats(expected, most_repeats)
+
+
+def test_a_move_a_kill_beside_a_store_and_a_killed_loader_worker(train, reference):
+    env = PATH | {"TEST_FAULTS": "1:7:store:SIGKILL 0:52:loader:SIGKILL"}
+    job = train("", [4], SCRIPT, 2, options=["--transparent"], env=env)
+    assert job.migrate("n1").returncode == 0
+
+    assert job.wait() == 0
+    assert job.results.strikes() == 2 and "so rank 0 gets a new process" in job.stderr
+    assert rungs(job, "move_finished") == ["live_swap"]
+    assert [event["rank"] for event in job.events("worker_fault")] == [1, 0]
+    assert rungs(job, "recovery_finished") == ["live_swap"] * 2
+    assert_as_under_torchrun(job, reference, 2)
+
+
+@pytest.mark.long
+def test_a_save_that_is_in_flight_as_its_node_is_lost_is_written_again(train, reference, tmp_path):
+    (slow := tmp_path / "slow8").touch()
+    job = train("", [11], SCRIPT, 2, options=["--transparent"], env=PATH)
+    job.wait_until_held()
+    assert not (tmp_path / "checkpoint8/.metadata").exists()
+    lose_while_held(job, "n2")
+    job.wait_for(lambda: job.events("recovery_finished"), "the recovery")
+    slow.unlink()
+
+    assert job.wait() == 0
+    assert [(each["rung"], each["step"]) for each in job.events("recovery_finished")] == [("warm_restart", 8)]
+    assert_as_under_torchrun(job, reference, 4)

@@ -1,0 +1,79 @@
+"""An error is a fault by where it was raised, not by its text alone."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from torchpass_hpc.comms import errors
+from torchpass_hpc.comms.errors import classify
+
+CLOSED = "[/gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+TIMED_OUT = "[/gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 1800000ms for recv operation"
+ECC = "CUDA error: uncorrectable ECC error encountered"
+
+
+def caught(function, *arguments):
+    with pytest.raises(Exception) as raised:
+        function(*arguments)
+    return raised.value
+
+
+def throw(error):
+    raise error
+
+
+def by_the_script(text):
+    return caught(throw, RuntimeError(text))
+
+
+def by_native_code(text):
+    return caught(lambda: torch._assert_async(torch.tensor(False), text))
+
+
+@pytest.mark.parametrize(
+    ("make", "text", "kind"),
+    [
+        (by_native_code, CLOSED, "communication"),
+        (by_native_code, TIMED_OUT, "hang"),
+        (by_native_code, ECC, "device"),
+        (by_native_code, "the reward server: Connection reset by peer", None),
+        (by_native_code, "CUDA error: out of memory", None),
+        (by_native_code, "CUDA error: device-side assert triggered", None),
+        (by_the_script, "upload failed: Connection reset by peer", None),
+        (by_the_script, "Timed out waiting for the reward server", None),
+        (by_the_script, f"the reward server says: {CLOSED}", None),
+        (by_the_script, f"the reward server says: {ECC}", None),
+        (dist.DistBackendError, "NCCL error: unhandled system error", "communication"),
+        (dist.DistBackendError, "Caught DistBackendError in DataLoader worker process 0", None),
+        (torch.AcceleratorError, ECC, "device"),
+        (ConnectionResetError, "Connection reset by peer", None),
+    ],
+)
+def test_hardware_errors_are_told_from_the_scripts(make, text, kind):
+    error, wrapped, followed = make(text), ValueError("the step failed"), ValueError("the step failed")
+    wrapped.__cause__ = followed.__context__ = error
+    assert classify(error) == classify(wrapped) == classify(followed) == kind
+
+
+def test_the_scripts_own_error_in_a_backward_pass_stays_its_own():
+    loss = torch.ones((), requires_grad=True) * 2
+    loss.register_hook(lambda _: throw(RuntimeError("Connection reset by peer")))
+    assert classify(caught(loss.backward)) is None
+
+
+def test_the_errors_of_another_services_store_are_the_scripts():
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    client = dist.TCPStore("127.0.0.1", server.port, timeout=timedelta(seconds=10))
+    timed_out = caught(client.wait, ["never"], timedelta(milliseconds=1))
+    del server
+    lost = caught(client.get, "never")
+    assert (type(timed_out), type(lost)) == (dist.DistStoreError, dist.DistNetworkError)
+    assert classify(timed_out) is classify(lost) is None
+
+
+def test_after_an_abort_a_broken_connection_is_its_echo(monkeypatch):
+    monkeypatch.setattr(errors, "is_aborted", lambda: True)
+    assert classify(by_the_script("Connection reset by peer")) == "communication"
+    assert classify(by_the_script("mat1 and mat2 shapes cannot be multiplied")) is None
