@@ -75,6 +75,22 @@ def test_one_that_is_made_during_training_is_carried_and_rolled_back(holding, ch
         saved = snapshot(program)
 
 
+def test_a_tokenizers_settings_and_a_kept_batch_are_carried(holding):
+    import tokenizers
+    import transformers
+
+    def tokenizer(_):
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1}, "?"))
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+
+    held, program = holding(tokenizer)
+    held[0].padding_side = "left"
+    held.append(held[0](["a", "b"], return_tensors="pt"))
+    second, other = holding(tokenizer)
+    other.restore(snapshot(program))
+    assert second[0].padding_side == "left" and second[1]["input_ids"].tolist() == [[1], [0]]
+
+
 def test_columns_from_the_set_up_are_not_copied(holding):
     held, program = holding()
     held.append(held[0].remove_columns("x").select(range(1, ROWS)))

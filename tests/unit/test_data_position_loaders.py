@@ -77,6 +77,20 @@ class OneShardCached(Noisy):
         return self.rows[index % 7]
 
 
+class Mixing(Noisy):
+    """Each sample depends on the one that its worker loaded a while ago."""
+
+    def __init__(self, padding):
+        super().__init__(30)
+        self.earlier, self.padding, self.mean, self.last = [], padding, torch.zeros(()), "0"
+
+    def __getitem__(self, index):
+        self.earlier.append((index + noise(), self.padding))
+        self.mean.lerp_(torch.tensor(float(index)), 0.1)
+        last, self.last = self.last, str(index)
+        return self.earlier[len(self.earlier) // 2][0] + self.mean.item() + int(last)
+
+
 class OnAGlobal(Noisy):
     def __getitem__(self, index):
         return index + MODULE_GENERATOR.random()
@@ -135,6 +149,15 @@ LOADERS = {
 @pytest.mark.parametrize("name", LOADERS)
 def test_samplers_and_datasets(name, mode):
     assert_exact(Script(partial(LOADERS[name], **mode)), [(0, 3), (1, 2), (1, 5)], [(2, 0)])
+
+
+@pytest.mark.parametrize(
+    ("padding", "mode"),
+    [(None, WORKERS), (None, PERSISTENT), (object(), WORKERS)],
+    ids=["carried", "carried across epochs", "replayed"],
+)
+def test_a_buffer_of_samples_in_each_worker(padding, mode):
+    assert_exact(Script(lambda: DataLoader(Mixing(padding), 2, **mode)), [(0, 2), (0, 9), (1, 7), (2, 0)])
 
 
 def test_a_generator_that_the_transform_names_as_a_global():

@@ -230,7 +230,7 @@ class Stores:
             raise answer
         return answer
 
-    def _on_the_jobs(self, store: dist.Store, prefix: str, name: str, *args: Any) -> Any:
+    def _on_the_jobs(self, store: Any, prefix: str, name: str, *args: Any) -> Any:
         _raise_if_aborted()
         try:
             if name in ("num_keys", "list_keys"):

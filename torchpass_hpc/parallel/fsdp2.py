@@ -18,7 +18,7 @@ from torchpass_hpc.state.instances import Instances
 
 _SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "unshard_in_backward")
 _PENDING_IN_GROUP = (
-    *("_all_gather_result", "_post_reduce_event", "_reshard_after_forward_event"),
+    *("_post_reduce_event", "_reshard_after_forward_event"),
     *("_partial_reduce_output", "_all_reduce_state"),
 )
 _PENDING_IN_CONTEXT = ("all_gather_state", "reduce_scatter_state")
@@ -84,6 +84,17 @@ class ShardedModules:
                 fsdp2_gathered.restore(groups[number], gathered)
             self._hide()
 
+    def capture_prefetches(self) -> dict[int, Any]:
+        """By the group's number. Like gathered weights, they do not follow the shards."""
+        found = enumerate(map(fsdp2_gathered.finished_prefetch, self._groups()))
+        return {number: result for number, result in found if result is not None}
+
+    def restore_prefetches(self, saved: dict[int, Any]) -> None:
+        for number, group in enumerate(self._groups()):
+            if number in saved:
+                group.lazy_init()
+            group._all_gather_result = saved.get(number)
+
     def capture(self) -> Switches:
         return [
             (
@@ -116,6 +127,7 @@ class ShardedModules:
     def reset(self) -> None:
         """From anywhere in a step, on an idle device."""
         self.forget_passes()
+        self.restore_prefetches({})
         self._reshard()
 
     def forget_passes(self) -> None:

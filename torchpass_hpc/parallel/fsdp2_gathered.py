@@ -62,6 +62,17 @@ def restore(group: Any, saved: Gathered) -> None:
         group._to_sharded_post_forward()
 
 
+def finished_prefetch(group: Any) -> Any:
+    """The all-gather that the script has started ahead of the next pass, as plain data. Usually None."""
+    if (result := group._all_gather_result) is None:
+        return None
+    if result.all_gather_work is not None:
+        result.all_gather_work.wait()
+    if result.all_gather_event is not None:
+        group.device_handle.current_stream().wait_event(result.all_gather_event)
+    return result._replace(all_gather_event=None, all_gather_work=None)
+
+
 def allocate(group: Any, parameter: Any, size: int, dtype: torch.dtype) -> torch.Tensor:
     """The memory that an all-gather fills. A new process has not had one yet."""
     if not parameter.all_gather_outputs:

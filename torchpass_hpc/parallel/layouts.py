@@ -28,6 +28,7 @@ class LayoutState:
     fsdp_settings: list[Settings] | None = None
     """Older stored snapshots lack this and what follows."""
     fsdp_gathered: dict[int, Gathered] | None = None
+    fsdp_prefetches: dict[int, Any] | None = None
     store_log: Log | None = None
 
 
@@ -66,6 +67,7 @@ class Layouts:
             dtensor.has_random_tracker(),
             self.fsdp.capture_settings(),
             self.fsdp.capture_gathered(),
+            self.fsdp.capture_prefetches(),
             STORES.capture(),
         )
 
@@ -75,6 +77,7 @@ class Layouts:
         if state.fsdp_settings:
             self.fsdp.restore_settings(state.fsdp_settings)
         self.fsdp.restore_gathered(state.fsdp_gathered or {})
+        self.fsdp.restore_prefetches(state.fsdp_prefetches or {})
         STORES.restore(state.store_log)
         self._pipelines.restore(state.pipelines)
         dtensor.set_random_tracker(state.has_random_tracker)

@@ -88,6 +88,9 @@ for epoch in range(3):
                 own.lerp_(other, 0.1)
             for each in gathered:
                 each.mul_(0.9)
+        student[0].unshard(async_op=True)
+        with torch.no_grad():
+            optimizer.param_groups[0]["params"][0].mul_(0.99)
         try:
             raise RuntimeError("upload failed: Connection reset by peer")
         except RuntimeError:
@@ -101,6 +104,7 @@ for epoch in range(3):
             writing = pool.submit(write_slowly, step)
         harness.end_step(step, loss.item())
 
+student(x).sum().backward()
 saving.result()
 pool.shutdown()
 sums = [each.full_tensor().sum().item() for each in (*shards, *student.parameters())]

@@ -22,7 +22,7 @@ _TIME_TO_DIE = 1.0
 def watch_workers(on_killed: Callable[[str], None]) -> None:
     """If `on_killed` returns, the script gets torch's error."""
     process = os.getpid()
-    check = signal_handling._error_if_any_worker_fails  # type: ignore[attr-defined]
+    check = signal_handling._error_if_any_worker_fails
 
     def tell(cause: str) -> None:
         if os.getpid() == process:
@@ -57,6 +57,6 @@ def watch_workers(on_killed: Callable[[str], None]) -> None:
     def watch_torchdata(module: ModuleType) -> None:
         watch_queue(module._StatefulMultiProcessingDataLoaderIter)
 
-    signal_handling._error_if_any_worker_fails = check_and_tell  # type: ignore[attr-defined]
+    signal_handling._error_if_any_worker_fails = check_and_tell
     watch_queue(dataloader._MultiProcessingDataLoaderIter)
     when_imported("torchdata.stateful_dataloader.stateful_dataloader", watch_torchdata)

@@ -159,6 +159,8 @@ class WorkersCursor(_LoaderCursor):
         worker, state = self._latest()
         if not self._can_skip or (is_iterable(self._loader) and state.saved is None):
             return WorkersMark(loader, None, 0)
+        if not all(each.is_complete for each in self._used if isinstance(each, WorkerState)):
+            return WorkersMark(loader, None, 0)
         turns = [(each - self._first_worker) % workers for each in range(workers)]
         # One blank from every worker shows that it has taken its place. Those ahead in this round give two.
         orders = tuple(

@@ -13,6 +13,7 @@ from typing import Any
 from torchpass_hpc.loop.data.cursor import Unknown
 from torchpass_hpc.loop.data.holdings import State
 from torchpass_hpc.loop.data.saved import Saved
+from torchpass_hpc.loop.data.worker_memory import Carried
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class WorkerState:
     holdings: State
     saved: Saved | None = None
     ended: bool = False
+    memory: Carried | None = None
+    is_complete: bool = True
+    """If not, only a replay brings a new worker to this state."""
 
 
 Reported = WorkerState | Unknown | None  # None: as the worker started

@@ -11,6 +11,7 @@ from torchpass_hpc.loop.data import holdings, internals
 from torchpass_hpc.loop.data.cursor import attempt
 from torchpass_hpc.loop.data.reports import Parcel, Report, Reported, WorkerState
 from torchpass_hpc.loop.data.saved import reopen, save
+from torchpass_hpc.loop.data.worker_memory import WorkerMemory
 
 MakeFetcher = Callable[[object], Any]
 
@@ -51,6 +52,7 @@ class _Reporter:
         self._iterable = isinstance(dataset, IterableDataset)
         self._order = init.orders[worker] if init.orders[worker] != Order() else None
         self._holdings = holdings.Holdings({})
+        self._memory = WorkerMemory({})
         self._seeded = holdings.capture_globals()
         self._lap = self._blanks = 0
         self._lap_start: Reported = None
@@ -91,10 +93,14 @@ class _Reporter:
     def _watch(self, collate: object) -> None:
         holdings.take_all_as_set_up()  # worker_init_fn's work is done again in a new worker
         lookups = ["collate"] if self._iterable else ["collate", "dataset"]
-        self._holdings = holdings.Holdings({"dataset": self._dataset, "collate": collate}, lookups)
+        roots = {"dataset": self._dataset, "collate": collate}
+        self._holdings = holdings.Holdings(roots, lookups)
+        self._memory = WorkerMemory({name: roots[name] for name in lookups})
         attempt(lambda: self._holdings.capture(deep=self._init.persistent))
 
     def _obey(self, order: Order, make: MakeFetcher) -> Any:
+        if (latest := order.last or order.lap_start) is not None:
+            self._memory.restore(latest.memory or {})
         if order.lap_start is not None:
             self._holdings.restore(order.lap_start.holdings, deep=True)
         last = order.last or (None if self._iterable else order.lap_start)
@@ -112,10 +118,12 @@ class _Reporter:
     def _in_motion(self, stock: Any) -> WorkerState:
         ended = internals.has_ended(stock)
         saved = save(self._dataset, internals.dataset_iterator(stock))
-        return WorkerState(self._capture(deep=ended and self._init.persistent), saved, ended)
+        return WorkerState(
+            self._capture(deep=ended and self._init.persistent), saved, ended, *self._memory.capture()
+        )
 
     def _at_rest(self) -> WorkerState:
-        return WorkerState(self._capture(deep=True))
+        return WorkerState(self._capture(deep=True), None, False, *self._memory.capture())
 
     def _capture(self, deep: bool) -> holdings.State:
         state = self._holdings.capture_with_globals(deep)

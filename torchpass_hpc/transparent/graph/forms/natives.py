@@ -78,6 +78,8 @@ class Own(Form):
             return _describe_data_set(thing, encoder)
         if not encoder.is_anchored(thing) and (node := _describe_late(thing, encoder)):
             return node
+        if (settings := _settings_of(thing)) is not None:
+            return Node("own", kind.__name__, None, encoder.attributes(thing, settings))
         if isinstance(thing, logging.Logger):
             return Node("own", kind.__name__, recipe=(logging.getLogger, thing.name))
         if isinstance(thing, threading.Thread) and thing.ident and not thing.is_alive():
@@ -118,6 +120,16 @@ def _describe_data_set(data_set: Any, encoder: Encoder) -> Node:
     return Node("own", type(data_set).__name__, None, attributes, recipe=(_blank, type(data_set)))
 
 
+def _settings_of(thing: Any) -> dict[str, Any] | None:
+    """A tokenizer or a processor decides the batches, and scripts change it, say to pad on the left."""
+    bases = {base.__name__ for base in type(thing).__mro__ if base.__module__.startswith("transformers.")}
+    if "ProcessorMixin" in bases:
+        return dict(vars(thing))
+    if "PreTrainedTokenizerBase" in bases:
+        return {name: value for name, value in vars(thing).items() if kinds.is_scalar(value)}
+    return None
+
+
 def _describe_late(thing: Any, encoder: Encoder) -> Node | None:
     """None unless a new process can make the same."""
     kind, name = type(thing), kinds.full_name(type(thing))
@@ -127,7 +139,7 @@ def _describe_late(thing: Any, encoder: Encoder) -> Node | None:
             return Node("own", kind.__name__, _VALUE, recipe=(pickle.loads, pickled))
     elif name.startswith(_PLAIN_IF_LATE) and kinds.native_base(kind) is object:
         return objects.Plain().describe(thing, encoder)
-    elif isinstance(thing, dist.Store) and (prefix := STORES.prefix_of(thing)) is not None:
+    elif (prefix := STORES.prefix_of(thing)) is not None:
         return Node("own", "PrefixStore", _VALUE, recipe=(_store_at, prefix, thing.timeout))
     elif kind is ThreadPoolExecutor and getattr(thing, "_initializer", True) is None:
         return Node("own", kind.__name__, _VALUE, recipe=(_pool, thing._max_workers, thing._shutdown))

@@ -1,0 +1,57 @@
+"""The script's own use of stores, in a process of its own since torch's classes are patched."""
+
+import subprocess
+import sys
+
+from support.local_job import clean_environment
+
+SCRIPT = """
+import copy, sys
+from datetime import timedelta
+import pytest, torch.distributed as dist
+from torchpass_hpc.comms import errors
+from torchpass_hpc.comms.stores import STORES
+
+restarts, refusals = [], []
+service = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+STORES.follow(False, restarts.append, refusals.append)
+dist.init_process_group("gloo", f"file://{sys.argv[1]}/meeting", rank=0, world_size=1)
+store = dist.PrefixStore("mine", dist.distributed_c10d._get_default_store())
+STORES.note_default(store)
+STORES.in_setup = False
+
+store.multi_set(["a", "gone"], ["1", "2"])
+store.append("a", "2")
+store.delete_key("gone")
+store.compare_set("first", "", "won"), store.compare_set("first", "", "lost")
+store.add("count", 3), store.add("count", 4)
+saved = copy.deepcopy(STORES.capture())
+store.add("count", 100), store.set("later", "")
+for _ in range(2):
+    STORES.restore(saved)
+    STORES.move_to(dist.HashStore())
+    assert store.multi_get(["a", "first"]) == [b"12", b"won"] and store.add("count", 0) == 7
+    assert not store.check(["gone"]) and not store.clone().check(["later"])
+
+with pytest.raises(dist.DistStoreError) as timed_out:
+    store.wait(["never"], timedelta(milliseconds=1))
+assert errors.classify(timed_out.value) is None
+looks = iter([False, False, True])
+errors.is_aborted = lambda: next(looks, True)
+with pytest.raises(dist.DistBackendError):
+    store.get("never")
+
+dist.TCPStore("127.0.0.1", service.port).set("metric", "1")
+assert restarts == refusals == []
+dist.FileStore(f"{sys.argv[1]}/own", -1).add("count", 1)
+assert "the FileStore" in refusals.pop()
+served = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+dist.TCPStore("127.0.0.1", served.port).set("key", "1")
+assert "serves a TCPStore" in restarts.pop() and f"port {served.port}" in refusals.pop()
+"""
+
+
+def test_the_jobs_store_goes_back_to_a_snapshot_and_private_ones_are_refused(tmp_path):
+    command = [sys.executable, "-c", SCRIPT, tmp_path]
+    done = subprocess.run(command, env=clean_environment(tmp_path), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
