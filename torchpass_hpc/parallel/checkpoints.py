@@ -27,7 +27,7 @@ class Checkpoints:
         self._awaited: tuple[int, list[Future[Any]]] = (-1, [])
         self._may_pass = False
         """Whether training may go on beside the saves in flight, with no snapshot."""
-        self._has_settled = False
+        self._has_settled = is_taking_over()
         """Whether a boundary has had no save in flight since the latest one began."""
         self._metadata = ""
         """The file that the latest save writes last."""
