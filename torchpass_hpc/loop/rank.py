@@ -93,16 +93,14 @@ class Rank:
         self.freeing.abandoning.tidy()
         self.checkpoints.tidy()
         self._warm_up.at_boundary()
-        # Alike on all ranks, which `may_stop` is not.
-        if (is_settled := self.state.is_safe()) and (advice := self.state.layouts.fsdp.reshard()):
-            self.link.send(m.Notice(advice))
-        safe = is_settled and may_stop
-        if safe and self.audit_due:
+        safe = self.state.is_safe() and may_stop
+        is_quiet = safe and self.checkpoints.settle(self.coverage.has_snapshots)
+        if is_quiet and self.audit_due:
             self._audit(is_early=boundary == (0, 0))
         stop = self.gate.reach(boundary, lambda order: safe and not self.checkpoints.delays(order.attempt))
         if stop:
-            self.checkpoints.wait(is_in_vain=lambda: self.gate.is_cancelled(stop))
-        return safe, stop
+            is_quiet = self.checkpoints.wait(is_in_vain=lambda: self.gate.is_cancelled(stop))
+        return is_quiet, stop
 
     def wants_snapshot(self, stop: m.StopAt | None, is_first: bool) -> bool:
         if self.state.layouts.ddp.has_uneven_inputs():

@@ -84,7 +84,7 @@ class RankState:
         Code that has passed an audit is known to call no collective, which is dear to rule out.
         """
         guard = nullcontext() if is_vetted else intercept.forbidden()
-        with self.trainers.ignored(), generators.preserved(), guard:
+        with self.trainers.ignored(), generators.preserved(), guard, self.layouts.fsdp.as_sharded():
             yield
 
     def capture_parts(self, is_vetted: bool = False) -> dict[str, Any]:
@@ -112,7 +112,12 @@ class RankState:
         with self.unobtrusively(is_vetted=True):
             variables = self.search.capture()
         gradients = [parameter.grad for parameter in self._survey()[1].values()]
-        return [leaf for _, leaf in digest.leaves([trees, variables, gradients]) if hasattr(leaf, "nbytes")]
+        gathered = [each.weights for each in self.layouts.fsdp.capture_gathered().values()]
+        return [
+            leaf
+            for _, leaf in digest.leaves([trees, variables, gradients, gathered])
+            if hasattr(leaf, "nbytes")
+        ]
 
     def residents(self) -> Residents:
         return self._residents(self._survey()[1])
@@ -215,7 +220,8 @@ class RankState:
 
     def _survey(self) -> tuple[Census, dict[str, torch.Tensor]]:
         """The modules as they are now, and every parameter under the first of its names."""
-        census = Census(self.modules())
+        with self.layouts.fsdp.as_sharded():
+            census = Census(self.modules())
         names: dict[int, tuple[str, torch.Tensor]] = {}
         for name, parameter in (*census.parameters.items(), *self._members(torch.Tensor).items()):
             names.setdefault(id(parameter), (name, parameter))

@@ -33,7 +33,7 @@ class Stretches:
         if recorded and self._replaying:
             self._current = record.Replayer(recorded, name, self._replaying.mismatch)
         else:
-            self._current = record.Recorder(self._link.welcome.record_limit)
+            self._current = record.Recorder(self._link.welcome.record_limit, recorded)
             if self._coverage.obstacle:
                 self._current.give_up(self._coverage.obstacle)
 

@@ -14,7 +14,7 @@ from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state.audit import Whole
 from torchpass_hpc.state.parts import Carrier
 from torchpass_hpc.transparent import readings
-from torchpass_hpc.transparent.graph import comparison, naming, undo
+from torchpass_hpc.transparent.graph import background, comparison, naming, undo
 from torchpass_hpc.transparent.graph.anchors import Anchors
 from torchpass_hpc.transparent.graph.decoding import Decoder
 from torchpass_hpc.transparent.graph.encoding import Encoder, Purpose
@@ -159,7 +159,7 @@ class Program(Carrier):
     def _take(self) -> None:
         self._pictures += 1
         try:
-            encoder = self._look(Purpose.SNAPSHOT)
+            encoder = background.when_finished(lambda: self._look(Purpose.SNAPSHOT))
             self._check_newcomers(encoder)
         except Refusal as refusal:
             self._tree, self.obstacle = Whole(), str(refusal)
