@@ -1,7 +1,6 @@
 """Lets `torchpass-run` move this rank to another node. Under any other launcher it does nothing."""
 
 import os as _os
-import sys as _sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -20,9 +19,6 @@ def __getattr__(name: str) -> Any:
 
 
 if "TORCHPASS_AGENT" in _os.environ:
-    # The fork server has loaded the other modules ahead, unless the script has found another copy of them.
-    _sys.modules.update(vars(_sys).pop("_torchpass_preloaded", {}).get(__file__, {}))
+    from torchpass_hpc.attach import on_import as _on_import
 
-    from torchpass_hpc.attach import attach as _attach
-
-    _attach()
+    _on_import()

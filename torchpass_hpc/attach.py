@@ -1,19 +1,31 @@
-"""Connects a worker to its agent on import, and starts the runtime once the script has imported torch."""
+"""Connects a worker to its agent, and starts the runtime once the script has imported torch.
+
+The launcher attaches before the script's first line, so that the runtime sees the whole set-up. It is dormant
+until the script imports the library: it tells the agent nothing, and a failure ends as under torchrun.
+"""
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
+import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from torchpass_hpc.imports import when_imported
+from torchpass_hpc.imports import HiddenModule, when_imported
+from torchpass_hpc.setup import process
 
 if TYPE_CHECKING:
     from torchpass_hpc.loop.runtime import Runtime
 
+_ADDRESS = "TORCHPASS_AGENT"
+_WRAPPERS = {"DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel", "_PipelineStageBase"}
+
 _runtime: Runtime | None = None
 _waiting_for_torch = False
+_is_dormant = False
+_hidden: HiddenModule | None = None
 _when_started: list[Callable[[Runtime], None]] = []
 
 
@@ -36,25 +48,69 @@ def runtime() -> Runtime | None:
     return _runtime
 
 
-def attach() -> None:
+def before_script(is_read_by_python: bool = True) -> None:
+    """Called by the launcher as the interpreter starts."""
+    global _is_dormant, _hidden
+    process.begin(is_early=True)
+    if is_read_by_python:
+        process.check_main_script()
+    _is_dormant, _hidden = True, HiddenModule("torchpass_hpc", on_import)
+    _connect_after_torch(os.environ[_ADDRESS])
+
+
+def on_import() -> None:
+    """The script uses the library. Behind --no-python this is the first that is heard of it."""
+    global _is_dormant
+    if _ADDRESS not in os.environ or (process.is_running_stored_script() and not _is_dormant):
+        return
+    process.begin(is_early=False)
+    process.share_with_spawned_children()
+    # Taken out of the environment, so that the script's own children do not pass for this rank. It stays
+    # until now, because a script that does not use the library may start a program that does.
+    address, _is_dormant = os.environ.pop(_ADDRESS), False
+    if not (_waiting_for_torch or (_runtime and _runtime.rank.link.wake())):
+        _connect_after_torch(address)
+
+
+def _connect_after_torch(address: str) -> None:
     global _waiting_for_torch
-    # Taken out of the environment, so that the script's own children do not pass for this rank.
-    address = os.environ.pop("TORCHPASS_AGENT")
     os.register_at_fork(after_in_child=_detach)
+    is_late = "torch" in sys.modules
     # Importing torch here would hide from it the variables that the script is about to set.
     _waiting_for_torch = True
-    when_imported("torch", lambda _: _start(address) if _waiting_for_torch else None)
+    when_imported("torch", lambda _: _start(address, is_late) if _waiting_for_torch else None)
 
 
-def _start(address: str) -> None:
+def _start(address: str, is_late: bool) -> None:
     global _runtime, _waiting_for_torch
     _waiting_for_torch = False
+    stock_hook = sys.excepthook
+    if _hidden:
+        _hidden.show()  # The library's own imports are no sign that the script uses it.
     from torchpass_hpc.loop.agent_link import AgentLink
     from torchpass_hpc.loop.runtime import Runtime
 
-    _runtime = Runtime(AgentLink(address))
+    _runtime = Runtime(link := AgentLink(address, _is_dormant))
+    if _hidden and _is_dormant:
+        _hidden.hide()
+        own_hook = sys.excepthook
+        sys.excepthook = lambda *error: (stock_hook if link.is_dormant else own_hook)(*error)
+    if is_late and (missed := _missed_wrapper()):
+        _runtime.rank.coverage.refuse(
+            "late import",
+            f"torchpass_hpc was imported after a {missed} had been made, whose state cannot be followed; "
+            "import it at the top",
+        )
     for callback in _when_started:
         callback(_runtime)
+
+
+def _missed_wrapper() -> str:
+    distributed: Any = sys.modules["torch"].distributed
+    kinds = set(map(type, gc.get_objects())) if distributed.is_initialized() else ()
+    return min(
+        (kind.__name__ for kind in kinds if _WRAPPERS & {base.__name__ for base in kind.__mro__}), default=""
+    )
 
 
 def _detach() -> None:

@@ -1,9 +1,10 @@
 """Acts on a module once the script has imported it. Importing it for the script would cost seconds."""
 
+import copy
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
 
@@ -12,6 +13,36 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
         callback(sys.modules[name])
     else:
         sys.meta_path.insert(0, _AfterImport(name, callback))
+
+
+class HiddenModule:
+    """Keeps a loaded module out of `sys.modules`, to call back when the script imports it."""
+
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self._module = sys.modules[name]
+        self._callback = callback
+        self.hide()
+
+    def hide(self) -> None:
+        del sys.modules[self._module.__name__]
+        sys.meta_path.insert(0, self)
+
+    def show(self) -> None:
+        sys.modules[self._module.__name__] = self._module
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self._module.__name__ or not (spec := copy.copy(self._module.__spec__)):
+            return None
+
+        def show_then_call_back(module: ModuleType) -> None:
+            self.show()  # An import returns whatever is in sys.modules afterwards.
+            self._callback()
+
+        spec.loader = SourceFileLoader(name, str(spec.origin))
+        spec.loader.exec_module = show_then_call_back  # type: ignore[method-assign]
+        return spec
 
 
 class _AfterImport:

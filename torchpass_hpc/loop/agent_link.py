@@ -22,7 +22,11 @@ _AGENT_GONE = 75
 
 
 class AgentLink:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, is_dormant: bool = False) -> None:
+        self.is_dormant = is_dormant
+        """Until the script imports the library. The agent must take it for one that never does."""
+        self._held: list[Message] = []
+        self._is_lost = False
         name, key = address.split(":")
         sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         sock.settimeout(None)  # The script may have set a default.
@@ -47,11 +51,26 @@ class AgentLink:
             with suppress(ChannelClosed):
                 while True:
                     on_order(*self._channel.receive())
-            os._exit(_AGENT_GONE)  # Nobody could stop this rank any more.
+            self._is_lost = True
+            if not self.is_dormant:  # Else a program that the script has started may have taken its place.
+                os._exit(_AGENT_GONE)  # Nobody could stop this rank any more.
 
         threading.Thread(target=receive, name="torchpass", daemon=True).start()
 
+    def wake(self) -> bool:
+        """False if the connection has been lost in the meantime."""
+        if self._is_lost:
+            return False
+        self.is_dormant = False
+        while self._held:
+            self.send(self._held.pop(0))
+        return True
+
     def send(self, message: Message, descriptors: tuple[int, ...] = ()) -> None:
+        if self.is_dormant and not isinstance(message, m.Refused):
+            if isinstance(message, m.Coverage | m.Notice):
+                self._held.append(message)
+            return
         with suppress(ChannelClosed):
             self._channel.send(message, descriptors)
 

@@ -1,14 +1,17 @@
 """A stretch is code that a replacement runs again: the script's set-up, or the head of an epoch."""
 
+import importlib
 from collections.abc import Callable
 from contextlib import closing
 
 from torchpass_hpc.comms import record
 from torchpass_hpc.comms.groups import Groups
-from torchpass_hpc.loop.agent_link import AgentLink
+from torchpass_hpc.loop.agent_link import AgentLink, shorten
 from torchpass_hpc.loop.coverage import Coverage
 from torchpass_hpc.loop.takeover import Takeover
+from torchpass_hpc.setup import process
 from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.wire import messages as m
 
 
 class Stretches:
@@ -21,7 +24,8 @@ class Stretches:
         self._coverage = coverage
         self._replaying = takeover if takeover and takeover.is_live else None
         self._current: record.Recorder | record.Replayer | None = None
-        self.groups = Groups(self.on_obstacle, before_nccl)
+        self._before_nccl = before_nccl
+        self.groups = Groups(self.on_obstacle, self._on_nccl)
         setup = None
         if replaying := self._replaying:
             setup = replaying.given.load("record")
@@ -42,6 +46,10 @@ class Stretches:
         return stretch.finish() if stretch else None
 
     def end_setup(self, plain_loop: bool) -> None:
+        process.end_setup()
+        if edited := process.edited_files():
+            text = f"{', '.join(edited)} changed after the job began, which goes on with the earlier text"
+            self._link.send(m.Notice(shorten(text)))
         setup = self.end()
         self.groups.end_setup()
         if setup and setup.gap:
@@ -61,6 +69,8 @@ class Stretches:
 
     def note_training(self) -> None:
         """Also what ends the recording in a script that imports the library and never uses it."""
+        if self._link.is_dormant:
+            process.end_setup()
         if isinstance(self._current, record.Recorder):
             self._current.give_up("it steps an optimizer")
 
@@ -68,3 +78,15 @@ class Stretches:
         self._coverage.needs_restart(reason)
         if self._current:
             self._current.give_up(reason)
+
+    def _on_nccl(self) -> None:
+        """A live swap needs NCCL's watchdog switched off, which a script without the library must keep."""
+        if self._link.is_dormant and process.sources().mention(
+            b"import torchpass_hpc", b"from torchpass_hpc"
+        ):
+            importlib.import_module("torchpass_hpc")
+        elif self._link.is_dormant:
+            self.on_obstacle(
+                "an NCCL group was made before any file that imports torchpass_hpc had been read"
+            )
+        self._before_nccl()

@@ -8,6 +8,7 @@ from typing import NoReturn
 from torchpass_hpc.loop.agent_link import AgentLink
 from torchpass_hpc.loop.gate import Gate
 from torchpass_hpc.refusal import describe
+from torchpass_hpc.setup import process
 from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.wire import messages as m
 
@@ -23,12 +24,17 @@ class Takeover:
             """The set-up record if the peers are live, else the snapshot."""
             self.plain_loop: bool = self.given.load("plain loop")
         self._snapshot = None if self.is_live else self.given
+        self._has_caught_up = False
 
     def snapshot(self) -> Reader:
         """The first call waits, while training goes on elsewhere, until the job has stopped for us."""
         if self._snapshot is None:
             self._link.send(m.Prepared(self.attempt))
             self._snapshot = Reader(self._gate.wait_for_snapshot(self.attempt)[1])
+        if not self._has_caught_up:
+            self._has_caught_up = True
+            with self.guarded():  # Before the head of an epoch runs again, which may read a clock.
+                process.take_over(self._snapshot)
         return self._snapshot
 
     def close(self) -> None:

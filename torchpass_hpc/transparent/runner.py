@@ -1,7 +1,6 @@
 """Runs a script as `python` would, with its loops rewritten."""
 
 import ast
-import builtins
 import importlib.util
 import os
 import sys
@@ -9,6 +8,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, FrameType, ModuleType
 
 from torchpass_hpc import frameworks
+from torchpass_hpc.setup import main_module
 from torchpass_hpc.transparent import calls, shield
 from torchpass_hpc.transparent.source import files, ownership, rewriting
 
@@ -47,31 +47,12 @@ def run(arguments: list[str]) -> None:
     frameworks.attach_on_import()
     shield.raise_if_replacement()
     _rewrite_on_import()
-    script = ModuleType("__main__")
-    vars(script).update(__builtins__=builtins, __annotations__={})
-    try:
-        code = _find_module(sys.argv[0], script) if is_module else _find_script(sys.argv[0], script)
-        script.__torchpass_runner__, sys.modules["__main__"] = sys.modules["__main__"], script  # type: ignore[attr-defined]
-        exec(code, vars(script))
-    except Exception as error:
-        trace = error.__traceback__
-        while trace and trace.tb_frame.f_globals is globals():
-            trace = trace.tb_next
-        sys.excepthook(type(error), error.with_traceback(trace), trace)
-        sys.exit(1)
+    main_module.run(_find_module if is_module else _find_script)
 
 
 def _find_script(path: str, script: ModuleType) -> CodeType:
-    is_on_path = not getattr(sys.flags, "safe_path", False)
-    if os.path.isdir(path):
-        sys.path[:is_on_path] = [path]
-        path = os.path.join(path, "__main__.py")
-    elif is_on_path:
-        sys.path[0] = os.path.dirname(os.path.realpath(path))
-    path = os.path.join(os.getcwd(), path)
-    loader = SourceFileLoader("__main__", path)
-    vars(script).update(__file__=path, __cached__=None, __loader__=loader)
-    return _rewritten(path) or compile(loader.get_data(path), path, "exec", dont_inherit=True)
+    code = main_module.from_script(path, script)
+    return _rewritten(code.co_filename) or code
 
 
 def _find_module(name: str, script: ModuleType) -> CodeType:
@@ -99,14 +80,15 @@ def _rewrite_on_import() -> None:
         execute(loader, module)
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-        path = os.fspath(loader.path)
-        return (_rewritten(path) if ownership.is_own_file(path) else None) or stock(loader, name)
+        path, code = os.fspath(loader.path), stock(loader, name)  # That also settles which text runs.
+        return (_rewritten(path) if ownership.is_own_file(path) else None) or code
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
     SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
 
 
 def _rewritten(path: str) -> CodeType | None:
+    files.forget_if_changed(path)
     if not (file := files.index(path)):
         return None
     file.has_run = True

@@ -31,12 +31,16 @@ class Halting:
         if order.suspects_hang:
             for worker in frozen:
                 worker.is_dismissed = True
-            await workers.log_stacks([worker for worker in workers if not worker.exit])
+            await workers.log_stacks(
+                [worker for worker in workers if _uses_library(worker) and not worker.exit]
+            )
         await workers.stop(doomed, signal.SIGKILL)
         for worker in workers.running():
             worker.halt = None
-            self._hub.send(worker.rank, order)
-        stuck = await self._wait_for_parking(order)
+        told = [worker.rank for worker in workers.running() if _uses_library(worker)]
+        for rank in told:
+            self._hub.send(rank, order)
+        stuck = await self._wait_for_parking(order, told)
         if not order.suspects_hang:
             await workers.log_stacks(stuck)
         hung = [
@@ -59,11 +63,11 @@ class Halting:
             p.take_stock(self._memory.holdings()),
         )
 
-    async def _wait_for_parking(self, order: m.Abort) -> list[Worker]:
+    async def _wait_for_parking(self, order: m.Abort, told: list[int]) -> list[Worker]:
         """A worker that has heard the order judges its own delay. One that has not can run no Python."""
         patience = _HANG_PATIENCE if order.suspects_hang else max(self._timeout, _HANG_PATIENCE)
         while True:
-            attached = [worker for worker in self._workers.running() if worker.script_pid]
+            attached = [worker for worker in self._workers.running() if worker.rank in told]
             unsettled = [
                 worker
                 for worker in attached
@@ -76,3 +80,8 @@ class Halting:
                 await asyncio.wait_for(self.changed.wait(), _LOOK_INTERVAL)
                 continue
             patience -= 0 if self._workers.are_frozen else _LOOK_INTERVAL
+
+
+def _uses_library(worker: Worker) -> bool:
+    """A script that does not is connected all the same."""
+    return worker.coverage.level != "absent"

@@ -1,6 +1,7 @@
 """The job as torchrun's own parser understands it, and the environment that torchrun gives a worker."""
 
 import argparse
+import glob
 import os
 import shutil
 import signal
@@ -36,6 +37,7 @@ class Job:
     is_module: bool
     is_run_path: bool
     has_slurm_tasks: bool
+    is_python: bool
 
     @property
     def first_directory(self) -> str | None:
@@ -115,14 +117,24 @@ def read_job(request: Configure, script_args: list[str]) -> Job:
         command = [sys.executable, "-u", RUN_PATH_SCRIPT, config.start_method, *arguments]
         name = entrypoint.__name__
     is_module = args.module and not args.run_path
+    is_python = args.run_path or not args.no_python
     env = dict(os.environ)
     if request.accelerate_args is not None:
         env |= launch_variables(list(map(os.fsdecode, request.accelerate_args)))
     job = Job(
-        config, request.run_id, name, command, env, script, is_module, args.run_path, request.slurm_tasks
+        config,
+        request.run_id,
+        name,
+        command,
+        env,
+        script,
+        is_module,
+        args.run_path,
+        request.slurm_tasks,
+        is_python,
     )
     _check_counts(job)
-    _check_program(job, is_python=args.run_path or not args.no_python)
+    _check_program(job)
     return job
 
 
@@ -161,12 +173,12 @@ def _check_counts(job: Job) -> None:
         )
 
 
-def _check_program(job: Job, is_python: bool) -> None:
+def _check_program(job: Job) -> None:
     program = job.command[0]
     if not shutil.which(program):
-        way_out = "Correct PYTHON_EXEC" if is_python else "Give its path, and make it executable"
+        way_out = "Correct PYTHON_EXEC" if job.is_python else "Give its path, and make it executable"
         raise UsageError(f"{program} is not an executable file, or is not on PATH. {way_out}.")
-    if not is_python or "$" in job.script:
+    if not job.is_python or "$" in job.script or _has_run_before(job):
         return
     if not job.is_module and not os.access(job.script, os.R_OK):
         raise UsageError(
@@ -176,3 +188,9 @@ def _check_program(job: Job, is_python: bool) -> None:
         raise UsageError(
             f"there is no module {job.script} to run from {os.getcwd()}. Check its name and PYTHONPATH."
         )
+
+
+def _has_run_before(job: Job) -> bool:
+    """Then workers have the script's stored text, even if the file has been deleted."""
+    folder = job.env.get("TORCHPASS_SETUP_DIR")
+    return bool(folder and glob.glob(os.path.join(glob.escape(folder), "*", "ranks")))

@@ -17,6 +17,7 @@ RUNNER = ("-m", "torchpass_hpc.transparent")
 # Holds the socket's number. Its padding is the room in which a worker shows its own variables.
 HANDOVER_VARIABLE = "TORCHPASS_FORK_SERVER"
 HANDOVER_SIZE = 8192
+_LARGEST_HASH_SEED = 2**32 - 1
 
 # Slurm may signal every process of a job. The agent alone decides what follows.
 IGNORED_SIGNALS = (
@@ -30,9 +31,11 @@ IGNORED_SIGNALS = (
 
 
 def launch(command: CommandLine, env: Mapping[str, str], theirs: socket.socket) -> subprocess.Popen[bytes]:
-    server_env = dict(env)
-    server_env["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP_DIRECTORY, env.get("PYTHONPATH")]))
-    server_env[HANDOVER_VARIABLE] = f"{theirs.fileno()} {int('PYTHONPATH' in env)}".ljust(HANDOVER_SIZE)
+    server_env = with_startup_directory(env)
+    server_env[HANDOVER_VARIABLE] = str(theirs.fileno()).ljust(HANDOVER_SIZE)
+    if "TORCHPASS_SEED" in env and env.get("PYTHONHASHSEED", "") in ("", "random"):
+        # Workers and their children inherit it, so a set of strings has one order in all of them.
+        server_env["PYTHONHASHSEED"] = str(1 + int(env["TORCHPASS_SEED"]) % _LARGEST_HASH_SEED)
     # The mask is inherited, and protects the server until it can ignore these signals.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, IGNORED_SIGNALS)
     try:
@@ -46,15 +49,20 @@ def launch(command: CommandLine, env: Mapping[str, str], theirs: socket.socket) 
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def with_startup_directory(env: Mapping[str, str]) -> dict[str, str]:
+    """Makes an interpreter run our `sitecustomize`, which takes the directory out again."""
+    paths = [STARTUP_DIRECTORY, *([env["PYTHONPATH"]] if "PYTHONPATH" in env else [])]
+    if env.get("PYTHONPATH") == "":  # An empty entry would stand for the working directory.
+        paths[1] = STARTUP_DIRECTORY
+    return {**env, "PYTHONPATH": os.pathsep.join(paths)}
+
+
 def arrive() -> socket.socket:
     """In the server: restores the environment that was asked for, and returns the socket to the agent."""
     for signum in IGNORED_SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    descriptor, had_python_path = map(int, os.environ.pop(HANDOVER_VARIABLE).split())
-    python_path = os.environ.pop("PYTHONPATH").partition(os.pathsep)[2]
-    if had_python_path:
-        os.environ["PYTHONPATH"] = python_path
+    descriptor = int(os.environ.pop(HANDOVER_VARIABLE))
     os.set_inheritable(descriptor, False)
     return socket.socket(fileno=descriptor)
 

@@ -16,6 +16,7 @@ from torchpass_launcher.errors import UsageError
 EXTRA_MODULES = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor")
 # A hundred files that a replacement would read while its peers wait. Importing them patches nothing.
 LIBRARY = "torchpass_hpc.loop.runtime"
+ATTACH = "torchpass_hpc.attach"
 
 
 class Preload:
@@ -33,7 +34,7 @@ class Preload:
         if guess:
             os.environ["OMP_NUM_THREADS"] = "1"
         try:
-            self._import("torch", "torch.distributed.run")
+            self._import("torch", "torch.distributed.run", ATTACH)
         except Exception as error:
             raise UsageError(
                 f"{sys.executable} cannot import torch ({error}). Install torch 2.10 or later there."

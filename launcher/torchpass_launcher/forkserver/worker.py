@@ -13,7 +13,8 @@ import torch
 from torch.numa import binding
 
 from torchpass_launcher.forkserver.first_import import HiddenPackages
-from torchpass_launcher.forkserver.preload import Preload
+from torchpass_launcher.forkserver.launch import with_startup_directory
+from torchpass_launcher.forkserver.preload import ATTACH, Preload
 
 # Python ignores these from its start, and subprocess restores them for the programs it runs.
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -30,9 +31,14 @@ class NewWorker(BaseException):
     redirects: dict[int, int]
     numa_options: binding.NumaOptions | None
     cold: bool
+    is_python: bool
 
     def become(self, preload: Preload) -> None:
         os.setsid()
+        attach = None
+        if "TORCHPASS_AGENT" in self.env and not self.cold:
+            attach = importlib.import_module(ATTACH)
+            self.cold = attach.process.has_edited_sources(self.env)
         for standard, file in self.redirects.items():
             os.dup2(file, standard)
             os.close(file)
@@ -48,17 +54,21 @@ class NewWorker(BaseException):
         os.environ.update(self.env)
         if arguments := len(sys.argv) - 1:
             sys.argv[1:] = sys.orig_argv[-arguments:] = self.command[-arguments:]
-        _forget_the_server()
+        _forget_the_server(keeps_library=attach is not None)
         sys.meta_path.insert(0, HiddenPackages(preload.startup_filters))
         # A signal that came meanwhile ends the process here, as it would a Python that is still starting.
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        if attach:
+            attach.before_script()
 
     def _execute(self) -> NoReturn:
         command = with_numa_binding(self.command, self.local_rank, self.numa_options)
+        # Another program would pass the variable on to all that it starts, Python or not.
+        can_attach = self.is_python and "TORCHPASS_AGENT" in self.env
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:
-            os.execvpe(command[0], command, self.env)
+            os.execvpe(command[0], command, with_startup_directory(self.env) if can_attach else self.env)
         except OSError as error:
             print(f"torchpass: error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
             os._exit(127)
@@ -73,7 +83,7 @@ def with_numa_binding(command: list[str], local_rank: int, options: binding.Numa
     return list(wrap(tuple(command), gpu_index=local_rank, numa_options=options))
 
 
-def _forget_the_server() -> None:
+def _forget_the_server(keeps_library: bool) -> None:
     """Draws again what an interpreter draws for itself. `random` and tempfile's names need no help."""
     torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
@@ -81,8 +91,6 @@ def _forget_the_server() -> None:
     multiprocessing.current_process().authkey = os.urandom(32)
     tempfile.tempdir = None
     importlib.invalidate_caches()
-    # Out of the script's sight, until its import of the library takes them back.
-    library = {name: module for name, module in sys.modules.items() if name.startswith("torchpass_hpc.")}
-    vars(sys)["_torchpass_preloaded"] = {sys.modules["torchpass_hpc"].__file__: library}
-    for name in [name for name in sys.modules if name.startswith(("torchpass_hpc", "torchpass_launcher"))]:
+    ours = "torchpass_launcher" if keeps_library else "torchpass_"
+    for name in [name for name in sys.modules if name.startswith(ours)]:
         del sys.modules[name]

@@ -81,7 +81,14 @@ class Workers:
         if pid == 0:
             cold = reason is not None
             raise NewWorker(
-                local_rank, command, env, variables, logs.redirects, job.config.numa_options, cold
+                local_rank,
+                command,
+                env,
+                variables,
+                logs.redirects,
+                job.config.numa_options,
+                cold,
+                job.is_python,
             )
         logs.close_files()
         self.by_pid[pid] = Worker(local_rank, placement.first_rank + local_rank, pid, logs)

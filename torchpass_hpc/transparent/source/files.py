@@ -2,15 +2,16 @@
 
 import ast
 import functools
+import importlib.util
 import os
 import sys
-import tokenize
 import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torchpass_hpc.setup import process
 from torchpass_hpc.transparent.source.ownership import is_own_file
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -56,12 +57,19 @@ def read(path: str) -> File | None:
     """None if Python will have its own complaint."""
     if path not in _files:
         try:
-            with tokenize.open(path) as file:
-                text = file.read()
+            text = _text(path)
             _files[path] = File(path, text, _parse(text, path))
         except (OSError, SyntaxError, ValueError, RecursionError):
             _files[path] = None
     return _files[path]
+
+
+def forget_if_changed(path: str) -> None:
+    """The set-up may have written a module after it was indexed."""
+    if path in _files and ((file := _files[path]) is None or file.text != _text(path)):
+        del _files[path]
+        if file in indexed:
+            indexed.remove(file)
 
 
 def index(path: str) -> File | None:
@@ -89,6 +97,10 @@ def in_scope(node: ast.AST) -> Iterator[ast.AST]:
         yield child
         if not isinstance(child, Function | ast.ClassDef | ast.Lambda):
             yield from in_scope(child)
+
+
+def _text(path: str) -> str:
+    return importlib.util.decode_source(process.sources().read(os.path.abspath(path)))
 
 
 def _parse(text: str, path: str) -> ast.Module:
@@ -126,13 +138,13 @@ def _imported(file: File) -> Iterator[str]:
 def _chain(root: str, parts: list[str]) -> list[str]:
     """The files that importing a.b.c would run. A namespace package has an empty name."""
     found: list[str] = []
-    stem = os.path.abspath(root)
+    stem, sources = os.path.abspath(root), process.sources()
     if not is_own_file(os.path.join(stem, parts[0], "__init__.py")):
         return found
     for part in parts:
         stem = os.path.join(stem, part)
-        path = next(filter(os.path.isfile, (os.path.join(stem, "__init__.py"), stem + ".py")), "")
-        if not (path or os.path.isdir(stem)):
+        path = next(filter(sources.exists, (os.path.join(stem, "__init__.py"), stem + ".py")), "")
+        if not (path or os.path.isdir(stem) or sources.is_stored_folder(stem)):
             break
         found.append(path)
     return found

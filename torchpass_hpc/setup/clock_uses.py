@@ -1,0 +1,141 @@
+"""Works out from the source what a reading of the wall clock is for.
+
+It matters only after a wait in the queue, when elapsed time and the true time differ. A reading counts as
+elapsed time unless it is plainly only written out, or compared with a time from outside the script.
+"""
+
+import ast
+import enum
+import functools
+import linecache
+from types import FrameType
+
+END_TIME = "SLURM_JOB_END_TIME"
+
+_CLOCKS = {"time", "time_ns", "now", "utcnow", "today"}
+_CONVERSIONS = {"int", "float", "round", "dict", "timestamp", "astimezone", "replace"}
+_OUTPUTS = {
+    *("print", "str", "repr", "format", "write", "writerow", "dump", "dumps", "add_scalar"),
+    *("log", "debug", "info", "warning", "error", "utime"),
+    *("strftime", "isoformat", "ctime", "localtime", "gmtime", "date"),
+}
+_OUTSIDE_TIMES = {"getmtime", "getctime", "st_mtime", "st_ctime", "strptime", "fromisoformat", "mktime"}
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class Use(enum.Enum):
+    ELAPSED = enum.auto()
+    TRUE_TIME = enum.auto()
+    KEPT_DEADLINE = enum.auto()
+    """It is compared with a value that the set-up has worked out from the end of the Slurm job."""
+
+
+def use_of(caller: FrameType) -> Use:
+    return _use_at(caller.f_code.co_filename, caller.f_lineno)
+
+
+@functools.cache
+def _use_at(path: str, line: int) -> Use:
+    file = _parse(path)
+    uses = {file.use_of(call) for call in file.calls_at(line)} if file else set()
+    return uses.pop() if len(uses) == 1 else Use.ELAPSED
+
+
+@functools.cache
+def _parse(path: str) -> "_File | None":
+    try:
+        return _File(ast.parse("".join(linecache.getlines(path))))
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
+class _File:
+    """A parsed file, in which values are followed by the names that hold them."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        self._parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+        self._holders_of_end = self._holders({END_TIME})
+        self._holders_of_outside = self._holders(_OUTSIDE_TIMES)
+
+    def calls_at(self, line: int) -> list[ast.Call]:
+        calls = (node for node in self._parents if isinstance(node, ast.Call) and _name(node.func) in _CLOCKS)
+        return [call for call in calls if line in (call.lineno, call.func.end_lineno)]
+
+    def use_of(self, value: ast.AST, followed: frozenset[str] = frozenset()) -> Use:
+        parent = self._parents[value]
+        match parent:
+            case ast.FormattedValue() | ast.BinOp(op=ast.Mod(), left=ast.Constant(value=str())):
+                return Use.TRUE_TIME
+            case ast.Attribute() | ast.Call() if _called(parent) in _OUTPUTS:
+                return Use.TRUE_TIME
+            case ast.Attribute() | ast.Call() if _called(parent) in _CONVERSIONS:
+                return self.use_of(parent, followed)
+            case ast.Dict() | ast.List() | ast.Tuple() | ast.keyword():
+                return self.use_of(parent, followed)
+            case ast.Assign(targets=[ast.Name(id=name)]) if name not in followed:
+                uses = {self.use_of(each, followed | {name}) for each in self._reads(name, parent)}
+                return uses.pop() if len(uses) == 1 else Use.ELAPSED
+            case ast.BinOp() | ast.Compare():
+                return self._use_in_arithmetic(parent)
+        return Use.ELAPSED
+
+    def _use_in_arithmetic(self, expression: ast.AST) -> Use:
+        while isinstance(self._parents[expression], ast.BinOp | ast.Compare):
+            expression = self._parents[expression]
+        words = _words(expression)
+        if holders := [self._holders_of_end[word] for word in words & self._holders_of_end.keys()]:
+            block = self._block(expression)
+            is_read_anew = all(isinstance(each, _Function) or self._block(each) is block for each in holders)
+            return Use.TRUE_TIME if is_read_anew else Use.KEPT_DEADLINE
+        is_outside = words & {END_TIME, *_OUTSIDE_TIMES, *self._holders_of_outside}
+        return Use.TRUE_TIME if is_outside else Use.ELAPSED
+
+    def _holders(self, origins: set[str]) -> dict[str, ast.AST]:
+        """The variables and functions whose values come from `origins`, with the statements that make them."""
+        made: list[tuple[str, ast.AST, set[str]]] = []
+        for node in self._parents:
+            if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                made += [(_name(target), node, _words(node.value)) for target in targets]
+            elif isinstance(node, ast.Return) and isinstance(function := self._scope(node), _Function):
+                made.append((function.name, function, _words(node)))
+        holders: dict[str, ast.AST] = {}
+        while found := {
+            name: node for name, node, words in made if name not in holders and words & {*origins, *holders}
+        }:
+            holders |= found
+        holders.pop("", None)
+        return holders
+
+    def _reads(self, name: str, assignment: ast.AST) -> list[ast.Name]:
+        scope = self._scope(assignment)
+        if any(
+            isinstance(node, ast.Global | ast.Nonlocal) and name in node.names for node in ast.walk(scope)
+        ):
+            return []
+        names = (node for node in ast.walk(scope) if isinstance(node, ast.Name))
+        return [node for node in names if node.id == name and isinstance(node.ctx, ast.Load)]
+
+    def _scope(self, node: ast.AST) -> ast.AST:
+        while not isinstance(node := self._parents[node], _Function | ast.Module):
+            pass
+        return node
+
+    def _block(self, node: ast.AST) -> ast.AST:
+        while not isinstance(node := self._parents[node], _Function | ast.Module | ast.For | ast.While):
+            pass
+        return node
+
+
+def _name(node: ast.AST) -> str:
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def _called(node: ast.Attribute | ast.Call) -> str:
+    return _name(node.func if isinstance(node, ast.Call) else node)
+
+
+def _words(expression: ast.AST) -> set[str]:
+    nodes = list(ast.walk(expression))
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and node.value == END_TIME}
+    return {*filter(None, map(_name, nodes)), *map(str, texts)}

@@ -1,0 +1,99 @@
+"""Makes the script's clocks go on from a snapshot, despite another uptime or a wait in the queue.
+
+No value of the script's is changed. A replacement's clocks are shifted instead, and only for the code whose
+variables are carried: the user's and the training frameworks'. All other code, with its timeouts, time stamps
+and signed requests, reads the true clocks.
+"""
+
+import datetime
+import os
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torchpass_hpc.setup.clock_uses import END_TIME, Use, use_of
+from torchpass_hpc.setup.libraries import is_users_frame, package_of
+from torchpass_hpc.setup.patches import as_builtin, set_attribute
+
+_FRAMEWORKS = {
+    *("accelerate", "composer", "deepspeed", "detectron2", "fairseq", "ignite", "lightning", "megatron"),
+    *("lightning_fabric", "mmengine", "nemo", "pytorch_lightning", "timm", "torchtitan", "torchtune"),
+    *("transformers", "trl", "codetiming", "fvcore"),
+}
+_SECOND = 10**9
+# Bound before any is replaced.
+_TRUE = {"time": time.time_ns, "monotonic": time.monotonic_ns, "perf_counter": time.perf_counter_ns}
+
+
+class Clocks:
+    """How far the script's clocks are from this node's, in nanoseconds."""
+
+    def __init__(self, run: str) -> None:
+        """`run` names this run of the job. The time between two runs does not count."""
+        self._run = run
+        self._shifts = dict.fromkeys(_TRUE, 0)
+        self._first_end = self._end = _end_of_job()
+
+    def install(self) -> None:
+        """Before the script can keep a clock under a name of its own."""
+        for clock in _TRUE:
+            for name, in_seconds in ((clock, True), (f"{clock}_ns", False)):
+                setattr(time, name, as_builtin("time", name, self._reader(clock, in_seconds)))
+        if timeit := sys.modules.get("timeit"):
+            vars(timeit)["default_timer"] = time.perf_counter
+
+    def capture(self) -> dict[str, Any]:
+        readings = {clock: read() + self._shifts[clock] for clock, read in _TRUE.items()}
+        return {"run": self._run, "at": _TRUE["time"](), "readings": readings, "end": self._first_end}
+
+    def go_on_from(self, saved: dict[str, Any]) -> None:
+        now = _TRUE["time"]()
+        # This node's wall clock may be behind the other's.
+        pause = max(0, now - saved["at"]) if saved["run"] == self._run else 0
+        self._shifts = {clock: saved["readings"][clock] + pause - read() for clock, read in _TRUE.items()}
+        self._first_end = saved["end"]
+        if abs(self._shifts["time"]) < _SECOND // 1000:  # Only the time between two readings.
+            self._shifts["time"] = 0
+        else:
+            self._shift_datetime()
+
+    def _shift(self, clock: str, caller: FrameType | None) -> int:
+        shift = self._shifts[clock]
+        if not (shift and caller and (package_of(caller) in _FRAMEWORKS or is_users_frame(caller))):
+            return 0
+        use = use_of(caller) if clock == "time" else Use.ELAPSED
+        if use is Use.KEPT_DEADLINE and self._first_end and self._end:
+            # The script holds the first run's end. This leaves it the time that the present run has left.
+            return (self._first_end - self._end) * _SECOND
+        return 0 if use is Use.TRUE_TIME else shift
+
+    def _reader(self, clock: str, in_seconds: bool) -> Callable[[], float]:
+        true = _TRUE[clock]
+
+        def read() -> float:
+            reading = true() + self._shift(clock, sys._getframe().f_back)
+            return reading / _SECOND if in_seconds else reading
+
+        return read
+
+    def _shift_datetime(self) -> None:
+        """`today` needs no help, since it calls `time.time`."""
+
+        def seconds() -> float:
+            return (_TRUE["time"]() + self._shift("time", sys._getframe(1).f_back)) / _SECOND
+
+        def now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> datetime.datetime:
+            return cls.fromtimestamp(seconds(), tz)
+
+        def utcnow(cls: type[datetime.datetime]) -> datetime.datetime:
+            return cls.fromtimestamp(seconds(), datetime.timezone.utc).replace(tzinfo=None)
+
+        set_attribute(datetime.datetime, "now", classmethod(now))
+        set_attribute(datetime.datetime, "utcnow", classmethod(utcnow))
+
+
+def _end_of_job() -> int:
+    value = os.environ.get(END_TIME, "")
+    return int(value) if value.isdecimal() else 0

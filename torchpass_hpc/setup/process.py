@@ -1,0 +1,168 @@
+"""The parts of this package as one process uses them. In one that no agent has started, they do nothing."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from torchpass_hpc.imports import when_imported
+from torchpass_hpc.setup.clocks import Clocks
+from torchpass_hpc.setup.config_files import ConfigFiles
+from torchpass_hpc.setup.journal import Journal
+from torchpass_hpc.setup.libraries import is_users_file
+from torchpass_hpc.setup.seeds import Seeds
+from torchpass_hpc.setup.sources import Sources
+
+if TYPE_CHECKING:
+    from torchpass_hpc.state.reader import Reader
+    from torchpass_hpc.state.writer import Writer
+
+_SECTION = "process"
+_START = "TORCHPASS_START"
+"""The worker's origin, and a name for this run of the job."""
+_STORED_SCRIPT = "torchpass_hpc.setup.stored_script"
+
+
+class _Process:
+    """Installs the hooks, for a first start and for a replacement alike."""
+
+    def __init__(self, is_early: bool) -> None:
+        origin, _, run = os.environ.get(_START, "fresh").partition(" ")
+        self.journal = journal = _journal(os.environ)
+        was_started = origin == "fresh" and journal.clear()
+        journal.read()
+        journal.start_writing()
+        # As under torchrun, a restart draws other numbers. A first start needs no journal.
+        restart = journal.earlier.get("restart", os.urandom(8).hex() if was_started else "")
+        journal.add("restart", restart)
+        seed = os.environ.get("TORCHPASS_SEED") or os.urandom(8).hex()
+        self.sources = Sources(journal)
+        self.config_files = ConfigFiles(journal)
+        self.seeds = Seeds(journal, f"{seed} {journal.rank} {restart}")
+        self.clocks = Clocks(run)
+        self.sources.install()
+        self.config_files.install()
+        self.seeds.install(is_early)
+        if origin != "fresh":
+            self.clocks.install()
+
+
+_process: _Process | None = None
+
+
+def begin(is_early: bool) -> None:
+    """`is_early` means that Python has not looked at the script yet."""
+    global _process
+    if _process:
+        return
+    _process = _Process(is_early)
+    if not is_early:
+        for name, module in list(sys.modules.items()):
+            path = getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(path, str) and path.endswith(".py") and is_users_file(path, name):
+                _process.sources.note_loaded(os.path.abspath(path))
+
+
+def check_main_script() -> None:
+    """Python is about to read the file itself, which no hook can prevent. After an edit it starts anew."""
+    if not sys.argv[0].startswith("-") and sources().exists(script := os.path.abspath(sys.argv[0])):
+        if sources().is_edited(script):
+            options = sys.orig_argv[1 : -len(sys.argv)]
+            os.execv(sys.executable, [sys.executable, *options, "-m", _STORED_SCRIPT, *sys.argv])
+        sources().load(script)
+
+
+def is_running_stored_script() -> bool:
+    return _STORED_SCRIPT in sys.orig_argv
+
+
+def has_edited_sources(env: Mapping[str, str]) -> bool:
+    """For the fork server, which has judged by the files as they now are whether a worker may be forked."""
+    if env.get(_START, "fresh").startswith("fresh"):
+        return False
+    journal = _journal(env)
+    journal.read()
+    return Sources(journal).has_edits()
+
+
+def share_with_spawned_children() -> None:
+    """A spawned loader worker imports the script again, and must find the text that its parent runs."""
+
+    def patch(spawn: ModuleType) -> None:
+        stock = spawn.get_preparation_data
+        vars(spawn)["get_preparation_data"] = functools.wraps(stock)(
+            lambda name: stock(name) | {"torchpass": _ForChild()}
+        )
+
+    when_imported("multiprocessing.spawn", patch)
+
+
+def end_setup() -> None:
+    """From here on, seeds and configuration files are what the script says and finds."""
+    if _process:
+        _process.sources.in_setup = False
+        _process.config_files.end_setup()
+        _process.seeds.end_setup()
+
+
+def take_over(snapshot: Reader) -> None:
+    """As soon as a replacement has its snapshot. Raises Refusal if it runs other source text."""
+    end_setup()
+    if _process:
+        _process.journal.read()  # The original may have imported more in the meantime.
+        _process.sources.note_journal()
+    if _process and (saved := _section(snapshot)):
+        _process.sources.check(saved["sources"])
+        _process.clocks.go_on_from(saved["clocks"])
+
+
+def sources() -> Sources:
+    return _process.sources if _process else Sources(Journal("", ""))
+
+
+def edited_files() -> list[str]:
+    return sorted(_process.sources.edited | _process.config_files.edited) if _process else []
+
+
+def write(writer: Writer) -> None:
+    """With each snapshot."""
+    if _process:
+        sources, draws, clocks = (
+            _process.sources.capture(),
+            dict(_process.seeds.draws),
+            _process.clocks.capture(),
+        )
+        writer.add(_SECTION, {"sources": sources, "draws": draws, "clocks": clocks})
+
+
+def restore(snapshot: Reader) -> None:
+    """With each snapshot that is restored, by a replacement or by a survivor."""
+    if _process and (saved := _section(snapshot)):
+        _process.seeds.draws = Counter(saved["draws"])
+
+
+def _section(snapshot: Reader) -> Any:
+    return snapshot.load(_SECTION) if _SECTION in snapshot.names() else None
+
+
+def _journal(env: Mapping[str, str]) -> Journal:
+    return Journal(env.get("TORCHPASS_SETUP_DIR", ""), env.get("RANK", "0"))
+
+
+class _ForChild:
+    """The child unpickles this before it imports anything of the user's."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        assert _process
+        return _follow_parent, (_process.journal.folder, _process.journal.rank)
+
+
+def _follow_parent(folder: str, rank: str) -> None:
+    journal = Journal(folder, rank)
+    journal.read()
+    Sources(journal).install()
