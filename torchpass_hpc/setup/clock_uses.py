@@ -91,7 +91,7 @@ class _File:
         return Use.TRUE_TIME if is_outside else Use.ELAPSED
 
     def _holders(self, origins: set[str]) -> dict[str, ast.AST]:
-        """The variables and functions whose values come from `origins`, with the statements that make them."""
+        """The names whose values come from `origins`, each with its assignment or function."""
         made: list[tuple[str, ast.AST, set[str]]] = []
         for node in self._parents:
             if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:

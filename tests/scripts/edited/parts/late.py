@@ -1,0 +1,2 @@
+def weight(step):
+    return 1 + step % 3
