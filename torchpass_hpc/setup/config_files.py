@@ -33,11 +33,14 @@ class ConfigFiles:
         self._reads: Counter[str] = Counter()
         self._written: set[str] = set()
         self._patches = Patches()
-        self._is_on = True
 
     def install(self) -> None:
-        # A partial, like `open` and unlike a function, does not bind when a class holds it.
-        stand_in = functools.update_wrapper(functools.partial(self._open, io.open), io.open)
+        global _installed
+        _installed = self
+        # A partial, like `open` and unlike a function, does not bind when a class holds it. It refers to no
+        # object of this process, since a script may keep it in a variable that is carried.
+        stand_in = functools.partial(_open)
+        vars(stand_in).update(__name__="open", __qualname__="open")
         for module in (builtins, io):
             self._patches.set(module, "open", stand_in)
         accessor = getattr(sys.modules.get("pathlib"), "_normal_accessor", None)  # Python 3.10's.
@@ -45,19 +48,11 @@ class ConfigFiles:
             self._patches.set(accessor, "open", stand_in)
 
     def end_setup(self) -> None:
-        self._is_on = False
+        global _installed
+        _installed = None
         self._patches.undo()
 
-    def _open(self, stock: Any, /, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
-        try:
-            if self._is_on and len(args) < 6 and (text := self._earlier_text(file, mode)) is not None:
-                kwargs["opener"] = lambda *_: _in_memory(text)
-            return stock(file, mode, *args, **kwargs)
-        except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # Hides this frame.
-            raise
-
-    def _earlier_text(self, file: Any, mode: Any) -> bytes | None:
+    def earlier_text(self, file: Any, mode: Any) -> bytes | None:
         """None if the file itself will do."""
         if not (isinstance(file, str | bytes | os.PathLike) and _is_configuration(os.fsdecode(file))):
             return None
@@ -76,6 +71,20 @@ class ConfigFiles:
             return None
         self.edited.add(path)
         return earlier
+
+
+_installed: ConfigFiles | None = None
+_stock_open: Any = open
+
+
+def _open(file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+    try:
+        if _installed and len(args) < 6 and (text := _installed.earlier_text(file, mode)) is not None:
+            kwargs["opener"] = lambda *_: _in_memory(text)
+        return _stock_open(file, mode, *args, **kwargs)
+    except BaseException as error:
+        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # Hides this frame.
+        raise
 
 
 def _is_configuration(path: str) -> bool:

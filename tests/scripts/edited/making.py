@@ -16,6 +16,9 @@ import torch
 import torch.distributed as dist
 import yaml
 
+# The set-up has stand-ins for these, which must not upset the search for state.
+KEPT = [open, np.random.seed, random.seed, time.time]
+
 
 def draws():
     found = [random.random(), np.random.rand(), torch.rand(1, dtype=torch.float64).item()]
