@@ -119,6 +119,8 @@ class Seeds:
                 args = (*args[:position], self._replay(args[position], _caller()), *args[position + 1 :])
             return stock(*args, **kwargs)
 
+        # The script may keep the stand-in, and the search for state must not be led on to native code.
+        del with_originals_seed.__wrapped__
         if self._in_setup:
             self._for_setup.set(holder, name, with_originals_seed)
 
