@@ -13,6 +13,7 @@ from torchpass_hpc.loop import data
 from torchpass_hpc.parallel import dtensor, zero
 from torchpass_hpc.parallel.layouts import Layouts, LayoutState
 from torchpass_hpc.parallel.modules import Census
+from torchpass_hpc.setup import process
 from torchpass_hpc.state import digest, generators, unlisted
 from torchpass_hpc.state.parts import Parts
 from torchpass_hpc.state.reader import Reader
@@ -98,6 +99,7 @@ class RankState:
 
     def write(self, writer: Writer, registered: Registered) -> None:
         writer.add("generators", registered.generators)
+        process.write(writer)
         census, parameters = self._survey()
         writer.residents = self._residents(parameters)
         self.parts.write(registered.trees, writer)
@@ -162,6 +164,7 @@ class RankState:
             self.search.restore(snapshot.load(section, self.residents()))
 
     def restore_hidden(self, snapshot: Reader) -> None:
+        process.restore(snapshot)
         self.trainers.empty(snapshot.load("stateless optimizers"))
         self.layouts.restore(snapshot.load("layouts"))
         unlisted.restore(snapshot.load("unlisted"), *self._survey())

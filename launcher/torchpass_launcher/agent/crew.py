@@ -334,8 +334,8 @@ class Crew:
     def _welcome(self, worker: Worker, pid: int, stacks: int) -> None:
         start, settings = worker.start, self._assignment.settings
         # A wrapper's second program must not be given the first one's snapshots.
-        is_second = (
-            any(holding.rank == worker.rank for holding in self.memory.holdings()) and worker.script_pid
+        is_second = worker.coverage.level != "absent" and any(
+            holding.rank == worker.rank for holding in self.memory.holdings()
         )
         worker.script_pid, worker.stacks = pid, Piece(stacks, 0)
         welcome = m.Welcome(

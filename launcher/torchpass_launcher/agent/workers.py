@@ -34,7 +34,7 @@ class Worker:
     gpus: list[str]
     pid: int = 0
     script_pid: int = 0
-    """Of the process that has imported the library, which may be a wrapper's child."""
+    """Of the process that has connected, which may be a wrapper's child."""
     stacks: Piece | None = None
     coverage: m.Coverage = field(default_factory=lambda: m.Coverage("absent"))
     exit: WorkerExit | None = None
@@ -166,6 +166,7 @@ class Workers:
 
     def _environment(self, order: p.Start) -> dict[str, str]:
         variables = self._gpus.variables() | ({"TORCHPASS_REPLACEMENT": "1"} if order.is_replacement else {})
+        variables["TORCHPASS_START"] = f"{order.origin} {self._assignment.run_key}"
         if self._assignment.scheduler == "slurm":
             # As under `srun torchrun` in a job without spares.
             counts = ("NNODES", "NTASKS", "NPROCS", "JOB_NUM_NODES", "STEP_NUM_NODES", "STEP_NUM_TASKS")

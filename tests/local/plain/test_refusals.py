@@ -44,13 +44,17 @@ def test_it_is_named_and_falls_back_on_a_cold_restart(train, reference, feature,
 
 
 @long
-def test_a_replacement_that_would_run_edited_code_is_turned_down(train, reference, tmp_path):
+def test_a_replacement_that_would_run_edited_code_for_want_of_the_stored_text_is_turned_down(
+    train, reference, tmp_path
+):
     script = shutil.copytree(SCRIPTS / "plain", tmp_path / "code") / "while_true.py"
     job = train("", [3, 8], script, nodes=2, options=["--transparent"], env=ENV)
     job.wait_until_held()
     script.write_text("# A comment changes nothing.\n" + script.read_text())
     assert job.migrate("n1").returncode == 0
     job.wait_until_held()
+    (texts,) = job.state_dir.glob("**/v1/texts")
+    shutil.rmtree(texts)
     script.write_text(script.read_text().replace(".square()", ".abs()"))
     done = job.migrate("n2")
 

@@ -41,6 +41,7 @@ _MACHINERY = """
     torch._ torch.Stream torch.Event torch.Script torch.jit torch.fx torch.library torch.cuda.streams
     torch.cuda.graphs torch.profiler torch.autograd.profiler torch.utils.tensorboard torch.utils.hooks
     torch.distributed torchpass_hpc.comms torchpass_hpc.loop.runtime torchpass_hpc.transparent.loops
+    torchpass_hpc.setup
 """.split()  # noqa: SIM905
 _NO_MACHINERY = (
     *("torch.distributed.optim", "torch.distributed.algorithms", "torch.distributed.elastic.utils.data"),
