@@ -101,16 +101,29 @@ def test_a_guardian_takes_a_share_only_once_its_own_has_differed():
 
 @pytest.mark.parametrize("offset", range(4))
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.bool])
-def test_a_fingerprint_sees_any_one_value_and_a_change_of_places(dtype, offset):
+@pytest.mark.parametrize("sample", [fingerprints.sample, fingerprints.weighted_sums])
+def test_a_fingerprint_sees_any_one_value_and_a_change_of_places(sample, dtype, offset):
     values = (torch.arange(5003) % 2).to(dtype)[offset:]
-    before = fingerprints.sample([values]).clone()
+    before = sample([values]).clone()
     for place in (0, 2500, -1):
         original = values[place].clone()
         values[place] = not original
-        assert not torch.equal(fingerprints.sample([values]), before)
+        assert not torch.equal(sample([values]), before)
         values[place] = original
     values[[0, 801]] = values[[801, 0]]
-    assert not torch.equal(fingerprints.sample([values]), before)
+    assert not torch.equal(sample([values]), before)
+
+
+@pytest.mark.parametrize("sample", [fingerprints.sample, fingerprints.weighted_sums])
+@pytest.mark.parametrize("columns", [127, 254, 4096])
+def test_a_fingerprint_sees_rows_change_places_and_changes_that_cancel(sample, columns):
+    values = torch.arange(1.0, 100 * columns + 1).view(100, columns)
+    moved, negated = values.clone(), values.clone()
+    moved[0, 0] += 1
+    moved[1, 0] -= 1
+    negated[:2, 1] *= -1
+    others = [values, values.flip(0), moved, negated]
+    assert len({tuple(sample([each]).tolist()) for each in others}) == len(others)
 
 
 def inventory(**holdings):

@@ -1,23 +1,59 @@
-"""Tells whether two tensors hold the same bits, at the speed of memory and without leaving their GPU."""
+"""Tells whether two tensors hold the same bits, without their leaving the GPU."""
 
-from collections.abc import Iterable
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator
 
 import torch
+import xxhash
 
-_COLUMNS = 127
-"""Summing in columns notices values that have only changed places. A prime, so that no shape lines up."""
-_WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
+from torchpass_hpc.state import tensors
+
+_ROW = 1 << 12
+"""How many 32-bit words go into one sum."""
+_PIECE_BYTES = 1 << 25
+"""The products of one piece take twice as much memory as this."""
+_MOST_SUMS = 32
 
 
 def sample(dense: Iterable[torch.Tensor]) -> torch.Tensor:
-    """At most 2 kB for each of the tensors, which are on one device and have no gaps."""
-    return torch.cat([part.view(torch.uint8) for tensor in dense for part in _parts(tensor)])
+    """A few bytes that depend on every bit of the tensors, which are on one device and have no gaps."""
+    listed = list(dense)
+    if not listed[0].is_cpu:
+        return weighted_sums(listed)
+    digest = xxhash.xxh3_128()
+    for each in listed:
+        digest.update(tensors.memory(each))
+    return torch.frombuffer(bytearray(digest.digest()), dtype=torch.uint8)
 
 
-def _parts(dense: torch.Tensor) -> list[torch.Tensor]:
-    flat = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-    word = next(each for each in _WORDS if not flat.storage_offset() % each.itemsize)
-    whole = len(flat) - len(flat) % (_COLUMNS * word.itemsize)
-    if not whole:
-        return [flat]
-    return [flat[:whole].view(word).view(-1, _COLUMNS).sum(0, dtype=torch.int64), flat[whole:]]
+def weighted_sums(dense: Iterable[torch.Tensor]) -> torch.Tensor:
+    """A multilinear hash: each 32-bit word is multiplied by a random 64-bit weight for its position.
+
+    The sums of the rows are hashed again with other weights, so that rows cannot change places either.
+    """
+    level, sums = 0, torch.cat([part for tensor in dense for part in _row_sums(tensor, 0)])
+    while len(sums) > _MOST_SUMS:
+        level += 1
+        sums = torch.cat(list(_row_sums(sums, level)))
+    return sums.view(torch.uint8)
+
+
+def _row_sums(dense: torch.Tensor, level: int) -> Iterator[torch.Tensor]:
+    weights = _weights(dense.device, level)
+    for piece in dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).split(_PIECE_BYTES):
+        if piece.storage_offset() % 4 or len(piece) % 4:
+            piece = torch.cat([piece, piece.new_zeros(-len(piece) % 4)])
+        words = piece.view(torch.int32)
+        whole = len(words) - len(words) % _ROW
+        if whole:
+            yield (words[:whole].view(-1, _ROW) * weights).sum(1)
+        if whole < len(words) or not whole:
+            yield (words[whole:] * weights[: len(words) - whole]).sum(0, keepdim=True)
+
+
+@functools.cache
+def _weights(device: torch.device, level: int) -> torch.Tensor:
+    """The same in every process, and drawn from no generator of the script's."""
+    random_bytes = hashlib.shake_128(bytes([level])).digest(8 * _ROW)
+    return (torch.frombuffer(bytearray(random_bytes), dtype=torch.int64) | 1).to(device)

@@ -23,16 +23,12 @@ from torchpass_hpc.transparent.graph.forms.base import made_too_late
 from torchpass_hpc.transparent.graph.forms.frames import Roots
 from torchpass_hpc.transparent.graph.forms.models import is_wrapper
 from torchpass_hpc.transparent.graph.histories import Histories
-from torchpass_hpc.transparent.graph.nodes import Node, Picture, way_to
-from torchpass_hpc.transparent.source import mentions
+from torchpass_hpc.transparent.graph.nodes import VERSION, Node, Picture
+from torchpass_hpc.transparent.installed import Libraries
 from torchpass_hpc.transparent.switches import Switches
-
-VERSION = 1
-"""Of the stored form of a picture."""
 
 Tree = dict[str, Any]
 
-_THOROUGH_PICTURES = 3
 _IRREPLACEABLE = ("own", "mixed", "buffer", "file")
 
 
@@ -54,10 +50,10 @@ class Program(Carrier):
         self._refuse = refuse
         self._histories = Histories(refuse)
         self._anchors = Anchors()
+        self._libraries = Libraries(self._anchors)
         self._strays: list[Any] = []
         self._switches = Switches(started_in)
         self._tree: Tree | None = None
-        self._pictures = 0
         self._members: list[Callable[[], Any]] = []
         self._hook_states: list[Any] = []
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -75,10 +71,8 @@ class Program(Carrier):
             self._strays = strays
             encoder = self._look(Purpose.SETUP)
         self._anchors.fix(encoder.picture, encoder.objects)
-        for thing in self._anchors.constants.things():
-            way = way_to(encoder.picture.nodes, encoder.numbers[id(thing)])
-            if mentions.is_written_after_setup(naming.last_own_name(way)):
-                self._anchors.constants.suspect(thing)
+        with uncollected():
+            self._libraries.end_setup()
         self._note_members(encoder)
 
     def begin_loop(self, leftovers: set[int]) -> None:
@@ -87,8 +81,7 @@ class Program(Carrier):
 
     def prepare(self, is_thorough: bool) -> bool:
         """Takes the picture that `capture` gives until `release`. False if there is an `obstacle`."""
-        changed = self._anchors.constants.review(is_thorough or self._pictures < _THOROUGH_PICTURES)
-        if changed or self._tree is None:
+        if self._review() or self._tree is None:
             self._take()
         return not self.obstacle
 
@@ -97,6 +90,7 @@ class Program(Carrier):
 
     def capture(self) -> Tree:
         if self._tree is None:
+            self._review()
             self._take()
         return self._tree or Whole()
 
@@ -106,7 +100,7 @@ class Program(Carrier):
     def restore(self, tree: Tree) -> None:
         picture = self._unpack(tree)
         expected = comparison.checksums(picture)
-        self._anchors.constants.review(is_thorough=True)
+        self._anchors.constants.review()
         if self._apply(picture, tree):  # Finding a loader's place has run some of the script.
             self._apply(picture, tree, is_again=True)
         encoder = self._look(Purpose.CHECK)
@@ -119,6 +113,7 @@ class Program(Carrier):
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
+        self._libraries.review()
         before = self._look_in_step()
         expected, take_back = comparison.checksums(before.picture), undo.prepare(before)
         yield
@@ -137,13 +132,9 @@ class Program(Carrier):
             tensor, gradient = self._gradients.pop()
             tensor.grad = gradient
 
-    def has_missed_change(self) -> bool:
-        """Whether the latest snapshot may lack a change to something large. For after a failure."""
-        self._anchors.constants.review(is_thorough=True)
-        return self._anchors.constants.may_have_missed_change
-
     def sketch(self) -> Tree:
         """The small values, from which a replacement runs a piece of the script again."""
+        self._review()
         encoder = self._look(Purpose.EPOCH)
         self.irreplaceable = [encoder.objects[number] for number in _irreplaceable(encoder)]
         return self._pack(encoder)
@@ -156,8 +147,12 @@ class Program(Carrier):
             self._unpack(tree), tree["outline"], self._anchors, self._roots(), True
         ).memory.restore_in_place()
 
+    def _review(self) -> bool:
+        """Whether something that was left out has changed."""
+        with uncollected():
+            return self._anchors.constants.review() | self._libraries.review()
+
     def _take(self) -> None:
-        self._pictures += 1
         try:
             encoder = background.when_finished(lambda: self._look(Purpose.SNAPSHOT))
             self._check_newcomers(encoder)
@@ -173,11 +168,12 @@ class Program(Carrier):
     def _roots(self) -> Roots:
         roots = self._find_roots()
         roots["strays"], roots["switches"] = self._strays, tuple(self._switches.changes().items())
+        self._libraries.add_to(roots)
         return roots
 
     def _look_in_step(self) -> Encoder:
         """A forward pass may leave gathered parameters in the place of FSDP's shards."""
-        self._anchors.constants.review(is_thorough=True)
+        self._anchors.constants.review()
         models = (each for each in self.members() if isinstance(each, torch.nn.Module))
         tables = {
             id(layer._parameters)
@@ -195,10 +191,11 @@ class Program(Carrier):
         return encoder
 
     def _pack(self, encoder: Encoder) -> Tree:
-        return Whole(encoder.picture.pack(), version=VERSION, outline=self._anchors.packed_outline)
+        outline, libraries = self._anchors.packed_outline, self._libraries.addresses()
+        return Whole(encoder.picture.pack(), outline=outline, libraries=libraries)
 
     def _unpack(self, tree: Tree) -> Picture:
-        if tree.get("version") != VERSION:
+        if tree.get("version") not in (1, VERSION):
             raise Refusal("they were saved by another version of torchpass; install one on all nodes")
         picture = Picture.unpack(tree)
         for node in picture.nodes:
@@ -208,12 +205,15 @@ class Program(Carrier):
         return picture
 
     def _apply(self, picture: Picture, tree: Tree, is_lenient: bool = False, is_again: bool = False) -> bool:
+        if "libraries" in tree:
+            self._libraries.follow(tree["libraries"], takes_back_others=not is_lenient)
         roots = self._roots()
         decoder = Decoder(picture, tree["outline"], self._anchors, roots, is_lenient)
         if is_again:
             decoder.keeps_tensors, decoder.untouched = True, readings.reloaded_streams()
         has_run_script = decoder.apply()
         self._put_back(roots)
+        self._libraries.put_back(roots)
         self._switches.apply(dict(roots["switches"]))
         self._gradients = decoder.gradients
         return has_run_script

@@ -1,9 +1,10 @@
 """The roots of a picture: the script's running functions and its modules."""
 
+import functools
 import re
 import sys
 from collections.abc import Mapping
-from types import CellType, FrameType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 
 from torchpass_hpc.transparent.graph.forms.frames import Roots, Scope
 from torchpass_hpc.transparent.source import liveness, ownership
@@ -18,12 +19,10 @@ def roots(
     frame: FrameType | None,
     loop_line: int = 0,
     cells: Mapping[FrameType, tuple[CellType, ...]] = {},
-    is_audit: bool = False,
 ) -> Roots:
     """`frame` is between two turns of the loop on `loop_line`, or else in a call.
 
-    A module that trains as it is imported is carried whole, since its importer may read any of it. An audit
-    goes by what the module itself reads again.
+    A module that trains as it is imported is carried whole, since its importer may read any of it.
     """
     found, functions = Roots(), []
     modules = {name: Scope(module) for name, module in _own_modules().items()}
@@ -35,9 +34,7 @@ def roots(
             if code.co_name != "<module>":
                 functions.append(Scope(frame, dead, line, cells=cells.get(frame, ())))
             elif frame.f_globals is vars(sys.modules["__main__"]):
-                modules["__main__"] = Scope(sys.modules["__main__"], dead, line)
-            elif is_audit and (running := modules.get(frame.f_globals.get("__name__", ""))):
-                modules[frame.f_globals["__name__"]] = Scope(running.holder, dead, line)
+                modules["__main__"] = Scope(sys.modules["__main__"], dead - _used_by_strangers(frame), line)
         frame, loop_line = frame.f_back, 0
     for depth, scope in enumerate(reversed(functions)):
         found[f"frame {depth}"] = scope
@@ -46,6 +43,22 @@ def roots(
     for name, (module, pattern) in foreign.items():
         found[f"module {name}"] = Scope(module, only=pattern)
     return found
+
+
+def _used_by_strangers(frame: FrameType) -> set[str]:
+    """The globals of functions that are not in the module's source, since `exec` has made them."""
+    members = list(frame.f_globals.values())
+    members += [each for kind in members if type(kind) is type for each in vars(kind).values()]
+    functions = (
+        each for each in members if type(each) is FunctionType and each.__globals__ is frame.f_globals
+    )
+    strangers = (each.__code__ for each in functions if each.__code__.co_filename != frame.f_code.co_filename)
+    return {name for code in strangers for name in _globals_of(code)}
+
+
+@functools.cache
+def _globals_of(code: CodeType) -> frozenset[str]:
+    return frozenset(liveness.globals_used(code))
 
 
 def _own_modules() -> dict[str, ModuleType]:

@@ -58,7 +58,7 @@ class Switches:
 
     def end_setup(self) -> None:
         self._from_setup = _read()
-        if OwnValues().includes(None, _directory()):
+        if OwnValues().facts_in(None, _directory()):
             self._home = _directory()
 
     def changes(self) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Scripts that know nothing of torchpass keep torchrun's bits through a kill, a drain and a lost node."""
 
+import shutil
+
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -12,10 +14,10 @@ long = pytest.mark.long
 
 @pytest.fixture
 def survive(train, reference):
-    def run(style):
+    def run(style, env=ENV):
         script = f"plain/{style}.py"
         faults = {"TEST_FAULTS": "1:4:optimizer:SIGKILL"}
-        job = train("", [8, 14], script, nodes=2, options=["--transparent"], env=ENV | faults)
+        job = train("", [8, 14], script, nodes=2, options=["--transparent"], env=env | faults)
         done = job.migrate("n1")
         assert done.returncode == 0, done.stderr
         lose_while_held(job, "n2")
@@ -27,7 +29,7 @@ def survive(train, reference):
         assert [event["rung"] for event in (move, *recoveries)] == ["live_swap"] * 3
         assert move["steps_redone"] == 0 and all(event["steps_redone"] <= 1 for event in recoveries)
         assert job.results.takeovers()[0] == [9]
-        expected = reference("", script, 2, **ENV)
+        expected = reference("", script, 2, **env)
         job.results.assert_identical_but_for_repeats(expected, 2)
         return job, expected
 
@@ -54,6 +56,23 @@ def survive(train, reference):
 )
 def test_a_style(survive, style):
     survive(style)
+
+
+def test_subclasses_of_loaders_and_the_globals_of_an_installed_library(survive, tmp_path):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "schedules-1.0.dist-info").mkdir()
+    (site / "schedules.py").write_text(
+        "CALLS = 0\ndef next_rate():\n  global CALLS\n  CALLS += 1\n  return 0.01 / CALLS"
+    )
+    survive("loader_subclasses", {"PYTHONPATH": f"{SCRIPTS}:{site}"})
+
+
+@long
+def test_a_training_loop_in_the_users_installed_package(survive, tmp_path):
+    site = tmp_path / "site-packages"
+    (site / "trainer-1.0.dist-info").mkdir(parents=True)
+    shutil.copy(SCRIPTS / "plain/nested_epochs.py", site / "trainer.py")
+    survive("entry_point", {"PYTHONPATH": f"{SCRIPTS}:{site}"})
 
 
 @long

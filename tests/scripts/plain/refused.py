@@ -49,7 +49,7 @@ if "queue" in harness.FEATURES:
     inbox = queue.Queue(2)
     threading.Thread(target=produce, daemon=True).start()
 if "unseeded" in harness.FEATURES:
-    table = torch.from_numpy(np.random.default_rng().random(100_000, np.float32))
+    table = torch.from_numpy(np.random.default_rng().random(3_000_000, np.float32))
 
 
 def trial(first):

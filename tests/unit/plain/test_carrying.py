@@ -1,19 +1,17 @@
 """A second copy of a script, given the first one's picture, goes on as that does. So does a rollback."""
 
-import functools
 import os
 import textwrap
 
-import psutil
 import pytest
 import torch
 
+from support.pictures import snapshot
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import generators
-from torchpass_hpc.state.reader import Reader
-from torchpass_hpc.state.writer import Writer
-from torchpass_hpc.transparent.graph import constants
+from torchpass_hpc.transparent.graph import constants, pages
 from torchpass_hpc.transparent.graph.forms.frames import Roots, Scope
+from torchpass_hpc.transparent.installed import Libraries
 from torchpass_hpc.transparent.program import Program
 
 IMPORTS = """
@@ -238,6 +236,52 @@ CASES = {
         "pool = ThreadPoolExecutor(1); future = pool.submit(int); future.result()",
         "global future\nlast = future.result(); future = pool.submit(int, last + n); return future.result()",
     ),
+    "wide list of lists": (
+        "rows = [{'seen': [0]} for _ in range(600)]; seen = rows[5]['seen']",
+        "seen[0] += n > 0; return rows[5]['seen'][0]",
+    ),
+    "array on a late tensor": (
+        "t = a = None",
+        "global t, a\nif t is None: t = torch.zeros(4); a = t.numpy()[1:]\nt += n; return a.tolist()",
+    ),
+    "late tensor on an array": (
+        "a = np.zeros(4); t = None",
+        "global t\nif t is None: t = torch.from_numpy(a[1:])\nt += n; return a.tolist()",
+    ),
+    "set with a history": (
+        "s = set(range(100)); s -= set(range(3, 100))",
+        "s.update((n * 64 + 9, n * 37 + 5, str(n))); s.discard(n * 64 - 55); return s.pop(), list(s)",
+    ),
+    "set of parameters": (
+        "ps = nn.ParameterList([torch.zeros(1) for _ in range(20)]); s = set(ps); order = list(s)",
+        "return [a is b for a, b in zip(s, order)], all(p in s for p in ps), isinstance(s, set)",
+    ),
+    "optimizer over a set": (
+        "m = nn.Sequential(nn.Sequential(*(nn.Linear(2, 2) for _ in range(5))))\n"
+        "o = torch.optim.Adam(list(set(m.parameters()))); kept = [weakref.ref(p) for p in m.parameters()]",
+        "o.zero_grad(); m(torch.ones(2)).sum().backward(); o.step()\n"
+        "return [p.tolist() for p in m.parameters()]",
+    ),
+    "cache that is filled late": (
+        "@functools.cache\ndef stats(): return {}\n"
+        "@functools.lru_cache(2, typed=True)\ndef at(i, k=0): return torch.rand(1).item() + len(stats())",
+        "stats()[n] = 1; return at(n % 2, k=n > 4), at(0), len(stats())",
+    ),
+    "cache in a closure": (
+        "def make():\n  ids = itertools.count()\n  return functools.cache(lambda key: next(ids))\n"
+        "id_of = make()",
+        "return id_of(n % 4), id_of(1)",
+    ),
+    "special names": (
+        "__calls__ = 0\nclass C:\n  __total__ = 0\nc = C(); c.__n__ = 0; t = torch.ones(1); t._fsdp_age = 0",
+        "global __calls__\n__calls__ += 1; C.__total__ += n; c.__n__ += 2; t._fsdp_age += 1\n"
+        "return __calls__, C.__total__, c.__n__, t._fsdp_age",
+    ),
+    "computed name on a subclass of a handler": (
+        "class H(logging.Handler): pass\nh = H()",
+        "setattr(h, 'to' + 'tal', getattr(h, 'total', 0) + n); return h.total",
+    ),
+    "attribute of a logger": ("log = logging.Logger('x'); log.seen = 0", "log.seen += n; return log.seen"),
     "things of the process": (
         "lock = threading.Lock(); log = logging.getLogger('x'); pack = struct.Struct('i'); "
         "parser = argparse.ArgumentParser()",
@@ -248,27 +292,26 @@ CASES = {
 NOT_TAKEN_BACK = {
     *("handles", "change of class", "shared counter", "iterators", "late list iterator", "generator"),
     *("generator expression", "generator in a handler", "late optimizer", "averaged model"),
-    *("native buffers", "file read in pieces", "section of a configuration"),
+    *("native buffers", "file read in pieces", "section of a configuration", "attribute of a logger"),
+    *("cache in a closure", "optimizer over a set"),
 }
 
 REFUSED = {
     "hash": ("h = hashlib.md5()", "h.update(b'x')", r"`h` \(.*script.py line 8\) is a _hashlib.HASH"),
-    "cache": ("@functools.cache\ndef stats(): return {}", "stats()[n] = 1", r"`stats` .* has cached a value"),
-    "cached draw": (
-        "@functools.cache\ndef at(i): return random.randint(0, 9)\nat(0)",
-        "at(n)",
-        r"`at` .* has cached",
-    ),
     "cursor": (
         "import sqlite3; rows = sqlite3.connect(':memory:').execute('values (1), (2), (3)')",
         "rows.fetchone()",
         r"`rows` .* is a Cursor, whose place cannot be seen",
     ),
-    "cached layer": ("@functools.cache\ndef net(): return nn.Linear(1, 1)", "net()", r"`net` .* has cached"),
-    "cached iterator": (
-        "@functools.lru_cache(1)\ndef ids(): return itertools.count()",
-        "next(ids())",
-        r"`ids` .* has cached",
+    "attribute read by a computed name": (
+        "class C:\n  def __init__(self):\n    self.sum = hashlib.md5()\nc = C()",
+        "getattr(c, 'SUM'.lower()).update(b'x')",
+        r"`c.sum` .* is a _hashlib.HASH",
+    ),
+    "attribute read by a library": (
+        "class C(collections.UserList):\n  def __init__(self):\n    self.data = queue.Queue()\nc = C()",
+        "pass",
+        r"`c.data` .* is a queue.Queue",
     ),
     "data set with no loader": (
         "class D(torch.utils.data.Dataset):\n  def __init__(self):\n    self.q = queue.Queue()\nd = D()",
@@ -296,7 +339,10 @@ REFUSED = {
 
 
 @pytest.fixture
-def start(load):
+def start(load, monkeypatch):
+    monkeypatch.setattr(constants, "ALWAYS_CARRIED_BYTES", 100_000)
+    monkeypatch.setattr(Libraries, "watch", lambda *_: None)  # They have tests of their own.
+
     def run(setup, step, refuse=print):
         module = load(f"{IMPORTS}{setup}\ndef step(n):\n{textwrap.indent(step, '  ')}\n")
         program = Program(lambda: Roots({"module script": Scope(module)}), refuse=refuse)
@@ -305,16 +351,6 @@ def start(load):
 
     yield run
     assert torch.is_grad_enabled(), "this case would break the tests after it"
-
-
-def snapshot(program):
-    """Through an archive, as in a move."""
-    assert program.prepare(is_thorough=False), program.obstacle
-    writer = Writer()
-    writer.add("tree", program.capture())
-    writer.finish()
-    program.release()
-    return lambda: Reader([writer.head.descriptor]).load("tree")
 
 
 def run(module, steps):
@@ -395,11 +431,75 @@ def test_values_from_the_set_up_are_the_originals_unless_they_describe_the_proce
     monkeypatch.setenv("FOUND", "0")
     saved = snapshot(start(setup, "pass")[1])
     monkeypatch.setenv("FOUND", "2")
-    monkeypatch.setattr("psutil.Process", functools.partial(psutil.Process, os.getpid()))
     monkeypatch.setattr("os.getpid", lambda: 4_000_000)
     second, program = start(setup, "pass")
     program.restore(saved())
     assert (second.first_epoch, second.me, second.log) == (0, 4_000_000, "run-4000000.txt")
+
+
+def test_a_value_is_not_left_out_for_its_name_or_for_being_like_the_pid(start, monkeypatch):
+    setup = "node = port = device = first_step = int(os.environ['FOUND']); began = node / 1"
+    monkeypatch.setenv("FOUND", "4000000")
+    monkeypatch.setattr("os.getpid", lambda: 4_000_000)
+    saved = snapshot(start(setup, "pass")[1])
+    monkeypatch.setenv("FOUND", "7")
+    monkeypatch.setattr("os.getpid", lambda: 4_000_001)
+    second, program = start(setup, "pass")
+    program.restore(saved())
+    assert {second.node, second.port, second.device, second.first_step, second.began} == {4_000_000}
+
+
+def test_a_port_and_a_temporary_folder_stay_each_processs_own(start):
+    setup = (
+        "import socket, tempfile; server = socket.create_server(('127.0.0.1', 0))\n"
+        "number = server.getsockname()[1]; folder = tempfile.mkdtemp()"
+    )
+    first, program = start(setup, "pass")
+    saved = snapshot(program)
+    second, program = start(setup, "pass")
+    own = second.number, second.folder
+    program.restore(saved())
+    assert (second.number, second.folder) == own
+    for module in (first, second):
+        module.server.close()
+        os.rmdir(module.folder)
+
+
+def test_a_hook_from_a_module_with_a_trackers_name_is_carried(start, load):
+    hook = "class Hook:\n  n = 0\n  def __call__(self, *_): self.n += 1; return self.n"
+    load(hook, "aim")
+    setup = "import aim; m = nn.Identity(); m.register_forward_hook(aim.Hook()) and None"
+    first, program = start(setup, "return m(0)")
+    run(first, range(3))
+    saved = snapshot(program)
+    second, program = start(setup, "return m(0)")
+    program.restore(saved())
+    assert second.step(3) == 4
+
+
+def test_parameters_are_restored_in_place_whatever_their_order_in_the_optimizer(start, monkeypatch):
+    setup = (
+        "m = nn.Sequential(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))\n"
+        "o = torch.optim.SGD(list(m.parameters())[:: int(os.environ['ORDER'])])"
+    )
+    monkeypatch.setenv("ORDER", "1")
+    saved = snapshot(start(setup, "pass")[1])
+    monkeypatch.setenv("ORDER", "-1")
+    second, program = start(setup, "pass")
+    before = list(map(id, second.m.parameters()))
+    program.restore(saved())
+    assert list(map(id, second.m.parameters())) == before == list(map(id, second.o.param_groups[0]["params"]))
+
+
+def test_a_few_megabytes_need_not_come_out_the_same(start, monkeypatch):
+    monkeypatch.setattr(constants, "ALWAYS_CARRIED_BYTES", 1 << 23)
+    setup = "data = np.random.rand(100_000); names = os.urandom(5000).hex().split('a')\n"
+    setup += "text = os.urandom(1 << 19)"
+    first, program = start(setup, "pass")
+    saved = snapshot(program)
+    second, program = start(setup, "pass")
+    program.restore(saved())
+    assert (second.data == first.data).all() and (second.names, second.text) == (first.names, first.text)
 
 
 def test_large_data_is_not_carried_but_must_come_out_the_same(start):
@@ -411,8 +511,11 @@ def test_large_data_is_not_carried_but_must_come_out_the_same(start):
         start(setup, "pass")[1].restore(saved())
 
 
-def test_a_long_tuple_must_come_out_the_same(start):
-    setup = "order = tuple(random.sample(range(20_000), 20_000))"
+@pytest.mark.parametrize(
+    "value", ["tuple(random.sample(range(20_000), 20_000))", "os.urandom(1 << 18).hex()"]
+)
+def test_a_long_tuple_or_string_must_come_out_the_same(start, value):
+    setup = f"order = {value}"
     saved = snapshot(start(setup, "pass")[1])
     with pytest.raises(Refusal, match=r"`order` .* is large, .* but it is different here"):
         start(setup, "pass")[1].restore(saved())
@@ -438,16 +541,43 @@ def test_splits_of_large_data_are_not_carried(start):
     assert snapshot(program)()["payloads"] == []
 
 
-def test_a_change_that_was_seen_late_is_owned_up_to(start, monkeypatch):
-    monkeypatch.setattr(constants, "_ALWAYS_AFFORDABLE", 0)
-    monkeypatch.setattr(constants, "_SHARE_OF_TIME", 0)
-    module, program = start("a, b = np.zeros(100_000), np.zeros(100_000)", "a[n] = n > 3")
-    for n in range(5):
-        module.step(n)
-        saved = snapshot(program)
-    assert len(saved()["payloads"]) == 1 and not program.has_missed_change()
-    module.b[0] = 1
-    assert len(snapshot(program)()["payloads"]) == 1 and program.has_missed_change()
+@pytest.mark.parametrize(
+    ("value", "change"),
+    [
+        ("[1.0] * 5000", "x[7] = 1"),
+        ("[0.5 + i for i in range(5000)]", "x[7] += 1; x[7] += 1"),
+        ("{str(i): None for i in range(5000)}", "x['other'] = x.pop('4999')"),
+        ("[[i, i] for i in range(5000)]", "x[8].insert(0, x[7].pop())"),
+        ("[types.SimpleNamespace(a=[0]) for _ in range(600)]", "x[7].a[0] = 1"),
+        ("[torch.zeros(2) for _ in range(600)]", "x[7].numpy()[0] = 1"),
+        ("set(range(5000))", "x.remove(7); x.add(-1)"),
+        ("np.arange(2000 * 127).reshape(2000, 127)", "x[[0, 1]] = x[[1, 0]]"),
+        ("np.zeros(1 << 21)", "x[1 << 20] = 1"),
+        ("torch.zeros(1 << 22)", "x.data[-1] = 1"),
+    ],
+)
+def test_a_change_to_a_large_value_is_in_the_very_next_snapshot(start, value, change):
+    first, program = start(f"x = {value}", change)
+    for _ in range(2):
+        saved = snapshot(program)()
+        assert len(saved["nodes"]) < 5000 and not saved["payloads"]
+    first.step(0)
+    saved = snapshot(program)
+    second, program = start(f"x = {value}", change)
+    program.restore(saved())
+    contents = [each.x.tolist() if hasattr(each.x, "tolist") else each.x for each in (first, second)]
+    assert repr(contents[0]) == repr(contents[1])
+
+
+def test_the_kernel_tells_of_a_write_by_a_system_call_too():
+    values = torch.zeros(pages.LEAST_BYTES, dtype=torch.uint8)
+    if not (written := pages.WrittenPages.of(values)):
+        pytest.skip("this kernel does not track writes to pages")
+    assert written.are_untouched(values)
+    with open("/dev/urandom", "rb", buffering=0) as source:
+        source.readinto(values.numpy()[100_000:100_100])
+    assert not written.are_untouched(values)
+    assert written.are_untouched(values)
 
 
 def test_a_restore_that_does_not_take_is_found_out(start):
@@ -464,7 +594,7 @@ def test_a_restore_that_does_not_take_is_found_out(start):
 def test_a_picture_of_another_version_is_refused(start):
     program = start("x = 1", "pass")[1]
     with pytest.raises(Refusal, match="another version"):
-        program.restore(snapshot(program)() | {"version": 2})
+        program.restore(snapshot(program)() | {"version": 3})
 
 
 def test_the_environment_and_torchs_switches_are_carried_and_rolled_back(start, monkeypatch):

@@ -101,7 +101,15 @@ def test_at_run_time_a_value_outweighs_its_name(load):
         ("if a: x = 1\nelse: x = 2\nuse(x)", "", True),
         ("for x in a: pass\nuse(x)", "", False),
         ("try:\n  a(); x = 1\nexcept E: pass\nuse(x)", "", False),
-        ("with a:\n  x = 1\nuse(x)", "", True),
+        ("with a:\n  x = a()\nuse(x)", "", False),
+        ("with ignoring_errors():\n  x = a()\nuse(x)", "", False),
+        ("with torch.no_grad(), open(a), a.no_sync():\n  x = a()\nuse(x)", "", True),
+        ("c = torch.no_grad() if a else torch.enable_grad()\nwith c:\n  x = a()\nuse(x)", "", True),
+        ("c = torch.no_grad() if a else a\nwith c:\n  x = a()\nuse(x)", "", False),
+        ("with a, open(a) as x: pass\nuse(x)", "", False),
+        ("match a:\n  case 1: x = 1\nuse(x)", "", False),
+        ("look = locals; use(look())", "", False),
+        ("use(sys._getframe().f_locals)", "", False),
         ("with suppress(E):\n  x = a()\nuse(x)", "", False),
         ("use([x for x in a])", "", True),
         ("use(lambda: x)", "", False),
@@ -110,7 +118,7 @@ def test_at_run_time_a_value_outweighs_its_name(load):
     ],
 )
 def test_a_variable_is_dead_only_if_no_way_reads_it_first(load, body, after, is_dead):
-    source = f"def f(a):\n  x = 0\n  for _ in a:\n{textwrap.indent(body, '    ')}\n  {after}"
+    source = f"def f(a):\n  x = 0\n  for _ in a:\n{textwrap.indent(body, '    ')}\n  {after}\nimport torch"
     assert ("x" in liveness.dead_variables(load(source).f.__code__, 3, True)) is is_dead
 
 
@@ -124,6 +132,21 @@ def test_a_variable_is_dead_only_if_no_way_reads_it_first(load, body, after, is_
 def test_a_loop_in_a_handler_or_under_finally_knows_what_follows(load, source):
     function = load(f"def f(a, x):\n{textwrap.indent(source, '  ')}").f
     assert "x" not in liveness.dead_variables(function.__code__, 4, True)
+
+
+@pytest.mark.parametrize(
+    ("other", "is_dead"),
+    [
+        ("if __name__ == '__main__': pass", True),
+        ("import __main__", False),
+        ("import sys; main = sys.modules['__main__']", False),
+        ("import sys; me = sys.modules[__name__]", False),
+    ],
+)
+def test_a_global_is_not_dead_if_another_module_can_reach_it(load, other, is_dead):
+    load(other, "other")
+    path = load("x = 0\nfor _ in (): x = 1").__file__
+    assert ("x" in liveness.dead_variables(compile("", path, "exec"), 2, True)) is is_dead
 
 
 CONTROL = """

@@ -8,6 +8,7 @@ from torchpass_hpc.transparent.graph import nodes
 from torchpass_hpc.transparent.graph.constants import Constants
 from torchpass_hpc.transparent.graph.exemptions import Exemptions
 from torchpass_hpc.transparent.graph.nodes import Picture
+from torchpass_hpc.transparent.graph.own_values import Personal
 
 _PICTURES_REMEMBERED = 4
 _ADOPTED = -1
@@ -19,7 +20,9 @@ class Anchors:
         self.constants = Constants()
         self.exemptions = Exemptions()
         self.own: dict[int, dict[Any, Any]] = {}
-        """By an object's id: the values in it that stay this process's own."""
+        """By an object's id: the code in it that stays this process's own."""
+        self.personal: dict[int, dict[Any, Personal]] = {}
+        """By an object's id: the values in it that seem to describe this process."""
         self.packed_outline = b""
         self.numbers: dict[int, int] = {}
         """By an object's id."""
@@ -30,6 +33,7 @@ class Anchors:
     def fix(self, picture: Picture, objects: list[Any]) -> None:
         """Frames and iterators are left out: holding them would keep them from ending."""
         self.packed_outline = pickle.dumps(nodes.outline(picture.nodes))
+        self.constants.end_setup()
         for number, each in enumerate(objects):
             form = picture.nodes[number].form
             if form not in _PASSING and not (form == "reduced" and isinstance(each, Iterator)):
@@ -58,5 +62,6 @@ class Anchors:
             for identity in self._objects.keys() - self._seen:
                 del self._objects[identity], self.numbers[identity]
                 self.own.pop(identity, None)
+                self.personal.pop(identity, None)
                 self.constants.forget(identity)
             self._seen = set()

@@ -6,7 +6,9 @@ from collections.abc import Container
 from typing import Any
 
 from torchpass_hpc.state import digest
+from torchpass_hpc.transparent.graph import version1
 from torchpass_hpc.transparent.graph.nodes import Node, Picture, Value
+from torchpass_hpc.transparent.graph.own_values import Personal
 
 _WITHOUT_IDENTITY = ("tuple", "number", "named", "method", "reduced", "pickled", "weakref", "member")
 _ABSENT: Any = object()
@@ -24,9 +26,11 @@ def first_difference(
     our_sums = checksums(ours)
     pairs, back = {0: 0}, {0: 0}
     blocks: dict[int, int] = {}
-    waiting = deque([(0, 0)])
+    waiting, is_old = deque([(0, 0)]), theirs.version == 1
 
     def is_same(their: Value, our: Value) -> object:
+        if type(their) is Personal:
+            return our is not _ABSENT
         if type(their) is not list:
             return type(their) is type(our) and (their is our or their == our or repr(their) == repr(our))
         if not their:
@@ -49,6 +53,10 @@ def first_difference(
             return blocks.get(their.recipe) == our.recipe
         blocks[their.recipe] = our.recipe
         block, other = theirs.blocks[their.recipe], ours.blocks[our.recipe]
+        if is_old and block.how == "constant":
+            return True
+        if block.how == other.how == "borrowed":
+            return block.detail[1:] == other.detail[1:] and is_same([block.detail[0]], [other.detail[0]])
         if block.how != other.how or block.how == "constant":
             return block == other
         return their_sums[block.detail] == our_sums[other.detail]
@@ -56,7 +64,7 @@ def first_difference(
     while waiting:
         number, counterpart = waiting.popleft()
         their, our = theirs.nodes[number], ours.nodes[counterpart]
-        if counterpart in passed_over:
+        if counterpart in passed_over or (is_old and version1.is_described_otherwise(their, our)):
             continue
         if their.form == our.form == "own":
             if not all(map(is_same, their.items, our.items)):
@@ -72,14 +80,16 @@ def first_difference(
         extra = [
             name
             for name, value in our.attributes.items()
-            if name not in their.attributes and value is not None
+            if name not in their.attributes
+            and value is not None
+            and not (is_old and version1.may_lack(their, name))
         ]
         if extra and their.form != "roots":
             return number, extra[0]
         if len(their.items) != len(our.items):
             return number, None
         if their.form == "set":
-            if _plain(their.items) != _plain(our.items):
+            if _plain(their.items, is_old) != _plain(our.items, is_old):
                 return number, None
         elif not all(map(is_same, [*their.items, *(their.keys or ())], [*our.items, *(our.keys or ())])):
             return number, None
@@ -94,5 +104,6 @@ def first_changed_pickle(picture: Picture, objects: list[Any]) -> tuple[int, Non
     return None
 
 
-def _plain(values: list[Value]) -> list[str]:
-    return sorted(repr(each) for each in values if type(each) is not list)
+def _plain(values: list[Value], in_any_order: bool) -> list[str]:
+    found = [repr(each) for each in values if type(each) is not list]
+    return sorted(found) if in_any_order else found

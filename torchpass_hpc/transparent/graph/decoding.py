@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torchpass_hpc.refusal import Refusal, describe
-from torchpass_hpc.transparent.graph import forms, memory, naming, nodes
+from torchpass_hpc.transparent.graph import forms, memory, naming, nodes, version1
 from torchpass_hpc.transparent.graph.anchors import Anchors
 from torchpass_hpc.transparent.graph.encoding import Encoder, Purpose
 from torchpass_hpc.transparent.graph.forms.base import MISSING
 from torchpass_hpc.transparent.graph.naming import Obstacle
 from torchpass_hpc.transparent.graph.nodes import CLASS, Node, Picture, Value, is_special
+from torchpass_hpc.transparent.graph.own_values import Personal
 
 _CONTAINERS = ("list", "dict", "set", "deque", "tuple")
 _BY_IDENTITY: Any = object.__hash__
@@ -53,7 +54,7 @@ class Decoder:
     def get(self, value: Value) -> Any:
         """An object that may not be filled yet, or MISSING."""
         if type(value) is not list:
-            return value
+            return value.value if type(value) is Personal else value
         if not value:
             return MISSING
         if (number := value[0]) not in self._made:
@@ -102,7 +103,9 @@ class Decoder:
     ) -> dict[Any, Any]:
         own, resolved = self.anchors.own.get(id(owner), {}), {}
         for key, value in entries:
-            if (thing := self.get(value)) is MISSING:
+            if type(value) is Personal:
+                thing = self._choose(owner, key, value)
+            elif (thing := self.get(value)) is MISSING:
                 thing = present.get(key, MISSING) if value else own.get(key, present.get(key, MISSING))
             if thing is not MISSING:
                 resolved[key] = thing
@@ -119,13 +122,28 @@ class Decoder:
         changed = {name: each for name, each in resolved.items() if present.get(name, MISSING) is not each}
         own = self.live_node() if is_live or owner is self.live.get(self.number) else None
         before = own.attributes if own else {}
-        return changed, [name for name in before if name not in node.attributes and not is_special(name)]
+        deleted = [name for name in before if name not in node.attributes and not is_special(name)]
+        if self.picture.version == 1:
+            deleted = [name for name in deleted if not version1.may_lack(node, name)]
+        return changed, deleted
+
+    def fingerprint(self, thing: Any) -> str | None:
+        """Of one of this process's constants, to compare with the picture's."""
+        return self.anchors.constants.fingerprint_in(self.picture.version, thing)
 
     def class_of(self, node: Node) -> Any:
         return self.complete(node.attributes[CLASS])
 
     def live_node(self) -> Node | None:
         return self._live_nodes.get(self.number)
+
+    def _choose(self, owner: object, key: Any, theirs: Personal) -> Any:
+        personal = self.anchors.personal.setdefault(id(owner), {})
+        if key not in personal:
+            return theirs.value
+        if not theirs.gives_way_to(personal[key]):
+            personal[key] = theirs
+        return personal[key].value
 
     def _fill(self, number: int) -> None:
         del self._unfilled[number]

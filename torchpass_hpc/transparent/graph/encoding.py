@@ -12,6 +12,7 @@ from torchpass_hpc.transparent.graph import constants, forms, kinds, memory, nam
 from torchpass_hpc.transparent.graph.anchors import Anchors
 from torchpass_hpc.transparent.graph.naming import Obstacle
 from torchpass_hpc.transparent.graph.nodes import OWN, Node, Picture, Value, is_special, way_to
+from torchpass_hpc.transparent.graph.own_values import Personal
 from torchpass_hpc.transparent.source import mentions
 
 MOST_NODES = 300_000
@@ -27,7 +28,6 @@ class Purpose(Enum):
     """Enough for a head to take the same way: small values, and whatever can be had of the rest."""
     PAIRING = auto()
     CHECK = auto()
-    AUDIT = auto()
 
 
 class Encoder:
@@ -48,6 +48,7 @@ class Encoder:
         self.is_passed_over: Callable[[Any], bool] | None = None
         self._own = own_values.OwnValues() if self.is_setup else None
         self._omits_own = purpose in (Purpose.SNAPSHOT, Purpose.EPOCH)
+        self._texts = anchors.constants.texts
         self._left = naming.names_to_leave()
         self.number = 0
         """Of the node that is being described."""
@@ -71,12 +72,12 @@ class Encoder:
 
     def value(self, thing: Any) -> Value:
         kind = type(thing)
-        if kind in _PLAIN or (kind is int and thing < _LEAST_ADDRESS):
+        if (kind in _PLAIN and id(thing) not in self._texts) or (kind is int and thing < _LEAST_ADDRESS):
             return thing
         if (number := self.numbers.get(id(thing))) is None:
             if kind is tuple and self._is_plain(thing):
                 return thing
-            if forms.form_of(kind) is None:
+            if kind not in _PLAIN and forms.form_of(kind) is None:
                 return thing
             number = self.numbers[id(thing)] = len(self.objects)
             self.objects.append(thing)
@@ -84,8 +85,10 @@ class Encoder:
 
     def values(self, things: Iterable[Any]) -> list[Value]:
         listed = list(things)
-        if len(listed) > 16 and _PLAIN.issuperset(map(type, listed)):
-            return listed
+        if len(listed) > 16:
+            types = set(map(type, listed))
+            if types <= _PLAIN or (types <= {int, float} and all(map(_LEAST_ADDRESS.__gt__, _ints(listed)))):
+                return listed
         return list(map(self.value, listed))
 
     def attributes(self, owner: object, members: Mapping[str, Any]) -> dict[str, Value]:
@@ -98,15 +101,19 @@ class Encoder:
         return dict(zip(carried, self.entries(owner, carried), strict=True))
 
     def entries(self, owner: object, members: Mapping[Any, Any]) -> list[Value]:
-        if self._own and (
-            own := {key: each for key, each in members.items() if self._own.includes(key, each)}
-        ):
-            self.anchors.own.setdefault(id(owner), {}).update(own)
-        own = self.anchors.own.get(id(owner), {}) if self._omits_own or self._own else {}
-        if not own:
+        if self._own:
+            self._note_own(self._own, owner, members)
+        if not (self._omits_own or self._own):
+            return self.values(members.values())
+        code, personal = self.anchors.own.get(id(owner), {}), self.anchors.personal.get(id(owner), {})
+        if not (code or personal):
             return self.values(members.values())
         return [
-            OWN if own.get(key, OWN) is each and not _has_learnt(each) else self.value(each)
+            OWN
+            if code.get(key, OWN) is each and not _has_learnt(each)
+            else personal[key]
+            if key in personal and personal[key].value is each
+            else self.value(each)
             for key, each in members.items()
         ]
 
@@ -115,8 +122,6 @@ class Encoder:
 
     def constant(self, thing: object) -> str | None:
         """The fingerprint of a large thing that is as the set-up left it."""
-        if self.purpose is Purpose.AUDIT:
-            return constants.glance(thing)
         if self.is_setup:
             self.anchors.constants.note(thing)
         return self.anchors.constants.fingerprint(thing)
@@ -133,7 +138,7 @@ class Encoder:
         return _PENDING
 
     def refuse_unless_idle(self, number: int, obstacle: Obstacle) -> None:
-        """It does not matter if the script never looks at it, or if a loader's batches would show it."""
+        """It does not matter if nothing can look at it, or if a loader's batches would show it."""
         if not self.is_strict:
             return
         way = way_to(self.picture.nodes, number)
@@ -145,8 +150,40 @@ class Encoder:
             return
         name = naming.last_own_name(way)
         is_variable = any(self.picture.nodes[each].form == "scope" and label == name for each, label in way)
-        if is_variable or not name or mentions.is_read_after_setup(name) or not mentions.is_in_source(name):
+        owners = (type(holder) for holder, label in zip(holders, labels, strict=True) if label == name)
+        is_for_library = any(name in kinds.names_in_libraries(each) for each in owners)
+        if (
+            is_variable
+            or is_for_library
+            or not mentions.is_assigned_attribute(name)
+            or mentions.may_be_read(name)
+        ):
             raise Refusal(naming.explain(self.picture.nodes, number, obstacle))
+
+    def _note_own(self, process: own_values.OwnValues, owner: object, members: Mapping[Any, Any]) -> None:
+        for key, each in members.items():
+            if type(each) in (str, bytes) and len(each) > constants.LARGE_BYTES:
+                self.anchors.constants.note(each)
+            elif facts := process.facts_in(key, each):
+                self.anchors.personal.setdefault(id(owner), {})[key] = Personal(each, facts)
+            # A hook's number may be another in a new process.
+            elif own_values.is_mere_code(each) and not (isinstance(key, str) and "_hooks " in key):
+                self.anchors.own.setdefault(id(owner), {})[key] = each
+
+    def _with_assigned(self, thing: Any, node: Node) -> Node:
+        """What the script sets on a tokenizer or a logger is carried, though the object is not."""
+        members = getattr(thing, "__dict__", None)
+        if type(members) is not dict or type(thing).__name__ == "function":
+            return node
+        assigned = {
+            name: members[name]
+            for name in sorted(members.keys() & mentions.assigned_from_outside())
+            if name not in node.attributes
+            and not (callable(members[name]) or kinds.is_machinery(type(members[name])))
+        }
+        return (
+            node._replace(attributes=node.attributes | self.attributes(thing, assigned)) if assigned else node
+        )
 
     def _is_plain(self, thing: Any) -> bool:
         kind = type(thing)
@@ -166,6 +203,8 @@ class Encoder:
             self.number += 1
 
     def _describe(self, thing: Any) -> Node:
+        if id(thing) in self._texts:
+            return Node("constant", type(thing).__name__, self.constant(thing))
         form = forms.form_of(type(thing))
         assert form
         if self.is_passed_over and self.is_passed_over(thing):
@@ -180,13 +219,18 @@ class Encoder:
                 raise Obstacle(
                     f"is one of over {MOST_NODES} objects to carry", "keep such data in tensors or arrays"
                 )
-            return form.describe(thing, self)
+            node = form.describe(thing, self)
+            return self._with_assigned(thing, node) if node.form == "own" else node
         except Obstacle as found:
             obstacle = found
         except Exception as error:
             obstacle = Obstacle(f"cannot be read ({describe(error)})")
         self.refuse_unless_idle(self.number, obstacle)
         return Node("left", type(thing).__name__)
+
+
+def _ints(numbers: list[Any]) -> Iterator[int]:
+    return filter(int.__instancecheck__, numbers)
 
 
 def _has_learnt(value: Any) -> bool:

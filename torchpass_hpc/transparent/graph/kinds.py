@@ -9,10 +9,12 @@ import re
 import struct
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import dataloader
 
 from torchpass_hpc.transparent.source.ownership import is_own_module
 
@@ -57,13 +59,10 @@ _PICKLED = (
     "torch.distributed.tensor.placement_types",
 )
 
-_LEFT_ATTRIBUTES = {
-    "torch.utils.data.dataloader.DataLoader": {
-        "_iterator",
-        "next_iter_state",
-        "_initial_iter_for_state_dict",
-    },
-}
+OF_LOADERS = ("_iterator", "next_iter_state", "_initial_iter_for_state_dict")
+"""The attributes in which torch's and torchdata's loaders keep their passes."""
+CACHE = "cache"
+"""The `data` of a node for a function with an `lru_cache`."""
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _POINTER = struct.calcsize("P")
@@ -84,9 +83,13 @@ def full_name(named: Any) -> str:
 
 def is_machinery_name(name: str) -> bool:
     """A package's name must match whole, so that `aim` is not `aiming`."""
-    return not name.startswith(_NO_MACHINERY) and name.startswith(
-        tuple(each if "." in each else each + "." for each in _MACHINERY)
-    )
+    if name.startswith(_NO_MACHINERY) or is_own_module(name.partition(".")[0]):
+        return False
+    return name.startswith(tuple(each if "." in each else each + "." for each in _MACHINERY))
+
+
+def machinery_packages() -> list[str]:
+    return [each for each in _MACHINERY if "." not in each]
 
 
 @per_type
@@ -108,15 +111,62 @@ def is_scalar(value: object) -> bool:
     return type(value) in ATOMS or type(value) is int
 
 
+def are_scalars(values: Iterable[object]) -> bool:
+    return set(map(type, values)) - {int} <= ATOMS
+
+
+def is_numeric_array(thing: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return bool(numpy and issubclass(type(thing), numpy.ndarray) and not thing.dtype.hasobject)
+
+
 def is_atom(kind: type) -> bool:
     """For types that are not in `ATOMS` yet."""
     numpy = sys.modules.get("numpy")
     return bool(numpy and issubclass(kind, numpy.number | numpy.bool_ | numpy.str_ | numpy.dtype))
 
 
+def kept_by_loader(loader: Any) -> list[str]:
+    """Its attributes that the data position looks after. A subclass may use their names for its own ends."""
+    members = vars(loader)
+    is_stateful = any(base.__module__.startswith("torchdata.") for base in type(loader).__mro__)
+    iterator = members.get("_iterator")
+    is_cached = isinstance(iterator, dataloader._BaseDataLoaderIter) and (
+        is_stateful or members.get("persistent_workers")
+    )
+    return [*OF_LOADERS[:1] * bool(iterator is None or is_cached), *OF_LOADERS[1:] * is_stateful]
+
+
 @per_type
-def left_attributes(kind: type) -> frozenset[str]:
-    return frozenset(name for base in kind.__mro__ for name in _LEFT_ATTRIBUTES.get(full_name(base), ()))
+def names_in_libraries(kind: type) -> frozenset[str]:
+    """The names that the code around its base classes uses, where those are not the script's."""
+    bases = (base.__module__ for base in kind.__mro__ if base is not torch.nn.Module)
+    return frozenset().union(*(_names_in_package(each) for each in bases if not is_own_module(each)))
+
+
+@functools.cache
+def _names_in_package(module: str) -> frozenset[str]:
+    """Of that module and those beside it, unless they are a whole library."""
+    package = module.rpartition(".")[0]
+    beside = [name for name in list(sys.modules) if "." in package and name.startswith(f"{package}.")]
+    waiting = [each for name in {module, *beside} for each in _members(sys.modules.get(name))]
+    waiting += [each for kind in waiting if issubclass(type(kind), type) for each in _members(kind)]
+    names: set[str] = set()
+    for each in waiting:
+        if type(each) is CodeType:
+            names.update(each.co_names, (text for text in each.co_consts if type(text) is str))
+            waiting += (inner for inner in each.co_consts if type(inner) is CodeType)
+        elif type(each) is FunctionType:
+            waiting += (each.__code__, vars(each).get("__wrapped__"))
+        elif type(each) is property:
+            waiting += (each.fget, each.fset)
+        elif type(each) is functools.cached_property:
+            names.add(str(each.attrname))
+    return frozenset(names)
+
+
+def _members(namespace: object) -> list[Any]:
+    return list(getattr(namespace, "__dict__", {}).values())
 
 
 @per_type

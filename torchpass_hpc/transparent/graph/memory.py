@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
+import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from torchpass_hpc.state import tensors
+from torchpass_hpc.transparent.graph import kinds
 from torchpass_hpc.transparent.graph.constants import LARGE_BYTES
 from torchpass_hpc.transparent.graph.naming import Obstacle
 from torchpass_hpc.transparent.graph.nodes import Block
@@ -68,22 +71,53 @@ def block_of(encoder: Encoder, tensor: torch.Tensor) -> int | None:
 
 def lay_out(encoder: Encoder) -> None:
     picture, trained = encoder.picture, _held_for_training(encoder)
+    arrays = _arrays(encoder)
     for block, numbers in encoder.storages.values():
         group = [encoder.objects[number] for number in numbers]
         is_model = any(id(each) in trained or issubclass(type(each), torch.nn.Parameter) for each in group)
         first = group[0]
+        borrowed = _borrowed(encoder, group, arrays) if arrays else None
         if (
-            len(group) == 1
+            not borrowed
+            and len(group) == 1
             and not first.storage_offset()
             and first.is_contiguous()
             and (is_model or first.nbytes <= LARGE_BYTES)
         ):
             picture.blocks[block] = carry(encoder, "view", first.detach(), is_model)
             continue
-        picture.blocks[block], start = _block(encoder, group, is_model)
+        picture.blocks[block], start = (borrowed, 0) if borrowed else _block(encoder, group, is_model)
         for number, each in zip(numbers, group, strict=True):
             node = picture.nodes[number]
             picture.nodes[number] = node._replace(data=(_start(each) - start, *node.data[1:]))
+
+
+def _arrays(encoder: Encoder) -> list[tuple[int, int, int]]:
+    """The start, the end and the node of each that a tensor could have been made from, in order."""
+    numbers = (
+        each for form in ("array", "constant", "mapped", "element") for each in encoder.by_form.get(form, ())
+    )
+    found = (
+        (encoder.objects[each], each) for each in numbers if kinds.is_numeric_array(encoder.objects[each])
+    )
+    return sorted(
+        (each.ctypes.data, each.ctypes.data + each.nbytes, number)
+        for each, number in found
+        if each.flags.forc
+    )
+
+
+def _borrowed(
+    encoder: Encoder, group: list[torch.Tensor], arrays: list[tuple[int, int, int]]
+) -> Block | None:
+    """For what `torch.from_numpy` has made during training. The set-up's tensors are restored in place."""
+    storage = group[0].untyped_storage()
+    if storage.resizable() or not group[0].is_cpu or any(map(encoder.is_anchored, group)):
+        return None
+    address = storage.data_ptr()
+    start, end, number = arrays[bisect.bisect(arrays, address, key=lambda each: each[0]) - 1]
+    is_inside = start <= address and address + storage.nbytes() <= end
+    return Block("borrowed", (number, address - start, storage.nbytes())) if is_inside else None
 
 
 def _held_for_training(encoder: Encoder) -> set[int]:
@@ -155,6 +189,11 @@ class Memory:
             if block.how == "constant":
                 self._check_constant(number, block, home)
                 assert home
+            elif block.how == "borrowed":
+                array, offset, size = self._decoder.complete([block.detail[0]]), *block.detail[1:]
+                with warnings.catch_warnings():  # The script has been warned of a read-only array.
+                    warnings.simplefilter("ignore")
+                    home = torch.from_numpy(array.ravel("K").view("uint8")[offset : offset + size]), 0
             else:
                 payload = self._decoder.picture.payloads[block.detail]
                 source = _bytes(payload, _start(payload), payload.nbytes)
@@ -192,8 +231,8 @@ class Memory:
         return None
 
     def _check_constant(self, number: int, block: Block, home: object) -> None:
-        constants, live = self._decoder.anchors.constants, self._decoder.live
-        own = {constants.fingerprint(live.get(each)) for each in self._members[number]}
+        live = self._decoder.live
+        own = {self._decoder.fingerprint(live[each]) for each in self._members[number] if each in live}
         if not (home and own.issuperset(block.detail)):
             raise differs_from_setup()
 

@@ -11,11 +11,23 @@ Value = Any
 
 OWN: Value = []
 CLASS = "__class__"
+VERSION = 2
+"""Of the stored form of a picture."""
+
+_SPECIAL = frozenset(
+    f"__{name}__"
+    for name in """
+        name qualname doc module package loader spec file cached builtins path all annotations annotate
+        conditional_annotations warningregistry wrapped dict weakref slots slotnames firstlineno type_params
+        static_attributes orig_class signature class defaults kwdefaults default_factory grad self state
+    """.split()  # noqa: SIM905
+)
+_TENSORS = ("Tensor", "Parameter", "DTensor")
 
 
 def is_special(name: str) -> bool:
     """Python's own, or one under which a form keeps something that is no attribute."""
-    return name[:2] == "__" == name[-2:]
+    return name[:2] == "__" and (name in _SPECIAL or name.startswith(("__cell ", "__torchpass")))
 
 
 class Node(NamedTuple):
@@ -48,7 +60,10 @@ class Block(NamedTuple):
     """The memory that some tensors share, or an array's."""
 
     how: str
-    """`view`: the payload is its only tensor. `span`: its bytes. `constant` and `absent` have no payload."""
+    """`view`: the payload is its only tensor. `span`: its bytes. `constant` and `absent` have no payload.
+
+    `borrowed`: it is part of an array, and `detail` is that array's node, an offset and a size.
+    """
     detail: Any = None
 
 
@@ -60,16 +75,18 @@ class Picture:
     """For each anchored node, its number in the picture of the set-up."""
     blocks: list[Block] = field(default_factory=list)
     payloads: list[Any] = field(default_factory=list)
+    version: int = VERSION
 
     def pack(self) -> dict[str, Any]:
         """Only the payloads need the archive's pickler, which is slow."""
         plain = (list(map(tuple, self.nodes)), self.anchors, list(map(tuple, self.blocks)))
-        return {"nodes": pickle.dumps(plain, 5), "payloads": self.payloads}
+        return {"nodes": pickle.dumps(plain, 5), "payloads": self.payloads, "version": self.version}
 
     @staticmethod
     def unpack(packed: dict[str, Any]) -> "Picture":
         nodes, anchors, blocks = pickle.loads(packed["nodes"])
-        return Picture([*map(Node._make, nodes)], anchors, [*map(Block._make, blocks)], packed["payloads"])
+        nodes, blocks = [*map(Node._make, nodes)], [*map(Block._make, blocks)]
+        return Picture(nodes, anchors, blocks, packed["payloads"], packed["version"])
 
 
 Outline = list[tuple[str, dict[Any, int]]]
@@ -83,18 +100,30 @@ def outline(nodes: list[Node]) -> Outline:
 def pair(
     theirs: Outline, ours: Outline, pairs: dict[int, int], may_pair: Callable[[int, int], bool] | None = None
 ) -> dict[int, int]:
-    """Extends `pairs`, nearest first, by the nodes of one kind that the same way leads to."""
-    waiting, taken = deque(pairs.items()), set(pairs.values())
-    while waiting:
-        their, our = waiting.popleft()
+    """Extends `pairs`, nearest first, by the nodes of one kind that the same way leads to.
+
+    Names count before positions, since a list that was made from a set has another order in each process.
+    """
+    by_name, by_position, tensors_by_position = (deque[tuple[int, int]]() for _ in range(3))
+    taken = set(pairs.values())
+
+    def offer_children(their: int, our: int) -> None:
         for label, child in theirs[their][1].items():
-            match = ours[our][1].get(label)
-            if match is None or child in pairs or match in taken or theirs[child][0] != ours[match][0]:
+            if (match := ours[our][1].get(label)) is None or theirs[child][0] != ours[match][0]:
                 continue
-            if may_pair is None or may_pair(child, match):
-                pairs[child] = match
-                taken.add(match)
-                waiting.append((child, match))
+            if type(label) is str or type(label[-1]) is str:
+                by_name.append((child, match))
+            else:
+                (tensors_by_position if theirs[child][0] in _TENSORS else by_position).append((child, match))
+
+    for seed in pairs.items():
+        offer_children(*seed)
+    while waiting := by_name or by_position or tensors_by_position:
+        child, match = waiting.popleft()
+        if child not in pairs and match not in taken and (may_pair is None or may_pair(child, match)):
+            pairs[child] = match
+            taken.add(match)
+            offer_children(child, match)
     return pairs
 
 

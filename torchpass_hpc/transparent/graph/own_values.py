@@ -3,58 +3,114 @@
 All others are carried, changed or not: a replacement's set-up may have found a checkpoint, or made up a name.
 """
 
+import functools
 import os
 import re
 import socket
+import stat
 import sys
 import tempfile
-import time
 import types
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import psutil
 
 from torchpass_hpc.transparent.graph import kinds
 from torchpass_hpc.transparent.source.ownership import is_own_code, is_own_module
 
-_HANDLE = re.compile(r"(^|_)(fd|fileno|pid|port|host|hostname|node|addr|device)$", re.I)
+Facts = dict[str, object]
+"""What a value has of its process, as in `{"pid": 4711}`."""
+
+_DESCRIPTOR = re.compile(r"(^|_)(fd|fileno)$", re.I)
 _PLACES = ("MASTER_ADDR", "MASTER_PORT", "SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES")
-_LONG = 1 << 14
+_LONGEST_PATH = 4096
+_PORTS = range(1024, 1 << 16)
+
+
+class Personal(NamedTuple):
+    """In a picture, a value from the set-up that seems to describe its process.
+
+    That may be chance. It is not if the other process's set-up has put the same facts about itself there.
+    """
+
+    value: Any
+    facts: Facts
+
+    def gives_way_to(self, own: "Personal") -> bool:
+        return any(own.facts.get(name, fact) != fact for name, fact in self.facts.items())
 
 
 class OwnValues:
-    def __init__(self) -> None:
-        now = time.monotonic()
-        self._places = {os.environ.get(name) for name in _PLACES}
-        self._temporary = re.compile(
-            re.escape(os.path.join(tempfile.gettempdir(), "")) + r".*?[a-z0-9_]{8}(/|$)"
-        )
-        self._uptimes = (now - (time.time() - psutil.Process().create_time()) - 1, now)
+    """What this process knows about itself at the end of its set-up."""
 
-    def includes(self, key: object, value: Any) -> bool:
-        kind = type(value)
-        if isinstance(key, str) and "_hooks " in key:  # Its number may be another in a new process.
-            return False
-        if not kinds.is_scalar(value):
-            return is_mere_code(value)
-        if kind in (str, bytes) and len(value) > _LONG:
-            return True
-        if value is not None and isinstance(key, str) and _HANDLE.search(key):
-            return True
-        if kind is int:
-            return value in (os.getpid(), os.getppid())
-        if kind is float:
-            return bool(self._uptimes[0] <= value <= self._uptimes[1])
-        if kind is str or isinstance(value, os.PathLike):
+    def __init__(self) -> None:
+        self._places = {name: os.environ[name] for name in _PLACES if os.environ.get(name)}
+        self._temporary = os.path.join(tempfile.gettempdir(), "")
+
+    def facts_in(self, key: object, value: Any) -> Facts:
+        if type(value) is int:
+            return self._in_number(key, value)
+        if kinds.is_scalar(value) and isinstance(value, str | os.PathLike):
             text = os.fsdecode(value)
-            return text in self._places or names_this_process(text) or bool(self._temporary.match(text))
-        return False
+            return self._in_text(text) if len(text) <= _LONGEST_PATH else {}
+        return {}
+
+    def _in_number(self, key: object, number: int) -> Facts:
+        found = {"pid": number == os.getpid(), "parent": number == os.getppid()}
+        if number in _PORTS:
+            found["port"] = str(number) == self._places.get("MASTER_PORT") or number in self._ports
+        # Nearly any small number is an open descriptor, so here the name has to agree.
+        if isinstance(key, str) and _DESCRIPTOR.search(key):
+            found["descriptor"] = os.path.lexists(f"/proc/self/fd/{number}")
+        return {name: number for name, is_so in found.items() if is_so}
+
+    def _in_text(self, text: str) -> Facts:
+        words = {**_names(), **{name: self._places.get(name, "") for name in _PLACES[:2]}}
+        facts: Facts = {name: word for name, word in words.items() if word and _has_word(text, word)}
+        facts |= {name: text for name, place in self._places.items() if text == place}
+        if text in self._addresses:
+            facts["address"] = text
+        if text.startswith(self._temporary) and (path := self._made_by_tempfile(text)):
+            facts["temporary"] = path
+        return facts
+
+    def _made_by_tempfile(self, path: str) -> str:
+        """The innermost such file or folder on the path. Only its owner may use it."""
+        while len(path) > len(self._temporary):
+            with suppress(OSError, ValueError):
+                is_private = stat.S_IMODE(os.stat(path).st_mode) in (0o600, 0o700)
+                if is_private and re.search("[a-z0-9_]{8}", os.path.basename(path)):
+                    return path
+            path = os.path.dirname(path)
+        return ""
+
+    @functools.cached_property
+    def _ports(self) -> set[int]:
+        """Those that its sockets are bound to."""
+        process = psutil.Process()
+        with suppress(psutil.Error, OSError):
+            connections = (getattr(process, "net_connections", None) or process.connections)()
+            return {each.laddr.port for each in connections if each.laddr and not each.raddr}
+        return set()
+
+    @functools.cached_property
+    def _addresses(self) -> set[str]:
+        with suppress(OSError):
+            return {each.address for found in psutil.net_if_addrs().values() for each in found}
+        return set()
 
 
 def names_this_process(text: str) -> bool:
-    host = socket.gethostname()
-    words = (str(os.getpid()), host, host.partition(".")[0])
-    return any(word in text and re.search(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", text) for word in words)
+    return any(_has_word(text, word) for word in _names().values())
+
+
+def _names() -> dict[str, str]:
+    return {"pid": str(os.getpid()), "host": socket.gethostname().partition(".")[0]}
+
+
+def _has_word(text: str, word: str) -> bool:
+    return word in text and bool(re.search(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", text))
 
 
 def is_mere_code(value: Any) -> bool:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from torchpass_hpc.loop.data import frozen
-from torchpass_hpc.transparent.graph import kinds
+from torchpass_hpc.transparent.graph import caches, forms, kinds, sets
 from torchpass_hpc.transparent.graph.encoding import Encoder
 from torchpass_hpc.transparent.graph.forms import models, objects
 from torchpass_hpc.transparent.graph.forms.base import MISSING
-from torchpass_hpc.transparent.graph.nodes import Node, is_special
+from torchpass_hpc.transparent.graph.nodes import is_special
 
 Reversal = Callable[[], object]
 
@@ -25,21 +25,32 @@ _LARGEST_COPY = 1 << 20
 def prepare(encoder: Encoder) -> Reversal:
     """For attributes, containers, generators and small arrays. The caller looks for what stays changed."""
     pairs = zip(encoder.objects, encoder.picture.nodes, strict=True)
-    reversals = [reversal for thing, node in pairs for reversal in _reversals(thing, node)]
+    reversals = [reversal for thing, node in pairs for reversal in _reversals(thing, node.form)]
     return lambda: [reverse() for reverse in reversals]
 
 
-def _reversals(thing: Any, node: Node) -> Iterator[Reversal]:
-    if node.form in ("object", "mixed", "function", "model", "draws") and not models.is_wrapper(type(thing)):
+def of_object(thing: Any) -> list[Reversal]:
+    """For one that is in no picture. Empty if there is no way back."""
+    form = forms.form_of(type(thing))
+    return list(_reversals(thing, next((name for name, each in forms.NAMED.items() if each is form), "")))
+
+
+def _reversals(thing: Any, form: str) -> Iterator[Reversal]:
+    if form == "function" and hasattr(thing, "cache_info"):
+        entries = caches.entries(thing)
+        yield lambda: caches.refill(thing, entries)
+    elif form in ("object", "mixed", "function", "model", "draws") and not models.is_wrapper(type(thing)):
         yield _bindings(lambda: objects.members_of(thing), lambda *pair: objects.set_member(thing, *pair))
-    match node.form:
+    match form:
         case "module":
             yield _bindings(thing.read, lambda *pair: _set_attribute(thing.holder, *pair))
         case "class":
             yield _bindings(lambda: dict(vars(thing)), lambda *pair: _set_attribute(thing, *pair))
         case "cell":
             yield _bindings(lambda: _cell(thing), lambda *pair: _set_attribute(thing, *pair))
-        case "dict" | "list" | "deque" | "set" if not isinstance(thing, frozenset):
+        case "dict" | "list" | "deque" | "set" if isinstance(thing, set):
+            yield _set(thing)
+        case "dict" | "list" | "deque" if not isinstance(thing, tuple | frozenset):
             yield _container(thing)
         case "draws":
             state = frozen.freeze_generator(thing)
@@ -91,7 +102,19 @@ def _container(thing: Any) -> Reversal:
             for key, value in zip(before[::2], before[1::2], strict=True):
                 base.__setitem__(thing, key, value)
         else:
-            (base.update if base is set else base.extend)(thing, before)
+            base.extend(thing, before)
+
+    return reverse
+
+
+def _set(thing: set[Any]) -> Reversal:
+    members, layout = sets.members(thing), sets.layout(thing)
+
+    def reverse() -> None:
+        if sets.layout(thing) != layout:
+            set.clear(thing)
+            set.update(thing, members)
+            sets.arrange(thing, members, layout)
 
     return reverse
 

@@ -2,31 +2,50 @@
 
 import ast
 import functools
-import re
+import sys
 from collections.abc import Iterable, Iterator
 
 from torchpass_hpc.transparent.source import files
 from torchpass_hpc.transparent.source.files import File, last_name
 
-_CHANGES = re.compile(r"^[a-z].*[a-z]_$|^(fill|shuffle|sort|put|copyto|update|at)$")
+_BY_COMPUTED_NAME = ("vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__", "eval", "exec")
 
 
-def is_read_after_setup(name: str) -> bool:
-    """Whether a loop, or any function but a constructor, reads a variable or an attribute of that name."""
-    return any(name in _read_late(file) for file in files.indexed)
+def may_be_read(name: str) -> bool:
+    """Whether anything in the source could get at an attribute of that name once training has begun."""
+    return any(name in _read_late(file) or _computes_names(file) for file in files.indexed)
 
 
 def is_assigned_attribute(name: str) -> bool:
     return any(name in _assigned_attributes(file) for file in files.indexed)
 
 
-def is_written_after_setup(name: str) -> bool:
-    """Whether a loop or a function looks as if it changed, in place, what has that name."""
-    return any(name in _written_late(file) for file in files.indexed)
+def is_used_as_attribute(name: str) -> bool:
+    return any(name in _attributes(file) for file in files.indexed)
 
 
-def is_in_source(name: str) -> bool:
-    return any(name in file.text for file in files.indexed)
+def assigned_from_outside() -> frozenset[str]:
+    """The attributes that are assigned on anything but `self`."""
+    return _assigned_from_outside(tuple(files.indexed))
+
+
+def assigned_in_modules() -> Iterator[tuple[tuple[str, str], str]]:
+    """For `a.b.c = ...` under `import a`: the module, the way from there to the owner, and the attribute."""
+    for file in files.indexed:
+        for node in _stores(file):
+            parts = full_name(file, node.value).split(".")
+            module = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in sys.modules), 0)
+            if module:
+                yield (".".join(parts[:module]), ".".join(parts[module:])), node.attr
+
+
+def full_name(file: File, node: ast.expr) -> str:
+    """Of `nn.Linear` after `from torch import nn`, "torch.nn.Linear". Empty if it is no imported name."""
+    if isinstance(node, ast.Attribute):
+        owner = full_name(file, node.value)
+        return owner and f"{owner}.{node.attr}"
+    found = _imports(file).get(node.id, set()) if isinstance(node, ast.Name) else set()
+    return next(iter(found)) if len(found) == 1 else ""
 
 
 def where_assigned(name: str, path: str | None, scope: ast.AST | None, line: int) -> str:
@@ -49,38 +68,71 @@ def _assignments(nodes: Iterable[ast.AST], name: str, kind: type[ast.Name | ast.
     return sorted(node.lineno for node in stored if last_name(node) == name)
 
 
-def _late_nodes(file: File) -> Iterator[ast.AST]:
-    for holder in ast.walk(file.tree):
-        is_code = isinstance(holder, files.Loop | files.Function | ast.Lambda)
-        if is_code and getattr(holder, "name", "") != "__init__":
-            yield from ast.walk(holder)
+@functools.cache
+def _imports(file: File) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for node in ast.walk(file.tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                name = alias.name if alias.asname else alias.name.partition(".")[0]
+                found.setdefault(alias.asname or name, set()).add(name)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                full = "" if node.level else f"{node.module}.{alias.name}"
+                found.setdefault(alias.asname or alias.name, set()).add(full)
+    return found
 
 
 @functools.cache
 def _read_late(file: File) -> frozenset[str]:
+    """The set-up may call a method of an attribute. Any other use of it may hand it on."""
+    repeated = (
+        each
+        for each in ast.walk(file.tree)
+        if isinstance(each, files.Loop | files.Function | ast.Lambda)
+        and getattr(each, "name", "") != "__init__"
+    )
+    late = {node for each in repeated for node in ast.walk(each)}
+    calls = (node.func for node in ast.walk(file.tree) if isinstance(node, ast.Call) and node not in late)
+    used_in_setup = {each.value for each in calls if isinstance(each, ast.Attribute)}
     return frozenset(
         node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else last_name(node)
-        for node in _late_nodes(file)
-        if not isinstance(getattr(node, "ctx", None), ast.Store)
+        for node in ast.walk(file.tree)
+        if not isinstance(getattr(node, "ctx", None), ast.Store) and node not in used_in_setup
     )
 
 
 @functools.cache
-def _written_late(file: File) -> frozenset[str]:
-    written: list[ast.AST] = []
-    for node in _late_nodes(file):
-        if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
-            written.append(node.value)
-        elif isinstance(node, ast.AugAssign):
-            written.append(node.target)
-        elif isinstance(node, ast.Call) and _CHANGES.search(last_name(node.func)):
-            written += [node.func, *node.args[:1]]
-        elif isinstance(node, ast.For) and any(_CHANGES.search(last_name(each)) for each in ast.walk(node)):
-            written.append(node.iter)
-    return frozenset(last_name(each) for node in written for each in ast.walk(node))
+def _computes_names(file: File) -> bool:
+    for node in ast.walk(file.tree):
+        if isinstance(node, ast.Call) and last_name(node.func) == "getattr":
+            if not any(isinstance(each, ast.Constant) for each in node.args[1:2]):
+                return True
+        elif last_name(node) in _BY_COMPUTED_NAME and (
+            last_name(node) != "eval" or isinstance(node, ast.Name)
+        ):
+            return True
+    return False
+
+
+@functools.cache
+def _stores(file: File) -> list[ast.Attribute]:
+    attributes = (node for node in ast.walk(file.tree) if isinstance(node, ast.Attribute))
+    return [node for node in attributes if isinstance(node.ctx, ast.Store)]
 
 
 @functools.cache
 def _assigned_attributes(file: File) -> frozenset[str]:
-    attributes = (node for node in ast.walk(file.tree) if isinstance(node, ast.Attribute))
-    return frozenset(node.attr for node in attributes if isinstance(node.ctx, ast.Store))
+    return frozenset(node.attr for node in _stores(file))
+
+
+@functools.cache
+def _attributes(file: File) -> frozenset[str]:
+    return frozenset(node.attr for node in ast.walk(file.tree) if isinstance(node, ast.Attribute))
+
+
+@functools.lru_cache(1)
+def _assigned_from_outside(indexed: tuple[File, ...]) -> frozenset[str]:
+    return frozenset(
+        node.attr for file in indexed for node in _stores(file) if last_name(node.value) != "self"
+    )

@@ -6,13 +6,25 @@ import sys
 import sysconfig
 from types import CodeType, FrameType, ModuleType
 
+from torchpass_hpc.transparent.source import packages
+
 _INSTALLED = {"site-packages", "dist-packages"}
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-# Never the script's own, even when they are run from a checkout.
-_LIBRARIES = {
-    *("torch", "numpy", "torchpass_hpc", "torchpass_launcher"),
-    *("accelerate", "deepspeed", "lightning", "pytorch_lightning", "megatron", "torchtitan", "transformers"),
+LIBRARIES = {
+    "torch": "_tensor.py",
+    "numpy": "linalg",
+    "torchpass_hpc": "wire",
+    "torchpass_launcher": "agent",
+    "accelerate": "accelerator.py",
+    "deepspeed": "runtime/engine.py",
+    "lightning": "fabric",
+    "lightning_fabric": "fabric.py",
+    "pytorch_lightning": "trainer/connectors",
+    "megatron": "core",
+    "torchtitan": "components",
+    "transformers": "modeling_utils.py",
 }
+"""Never the script's own, even in a checkout. Each has what tells it from a folder that only has its name."""
 
 _claimed: list[str] = []
 loaded: dict[str, ModuleType] = {}
@@ -31,12 +43,23 @@ def claim(place: str) -> None:
 def is_own_file(path: str) -> bool:
     if not path.endswith(".py"):
         return False
-    folders = path.split(os.sep)[:-1]
-    for depth, folder in enumerate(folders, 1):
-        if folder in _LIBRARIES and _is_package(os.sep.join(folders[:depth])):
+    parts = path.split(os.sep)
+    for depth, folder in enumerate(parts[:-1], 1):
+        if folder in LIBRARIES and os.path.exists(os.sep.join([*parts[:depth], LIBRARIES[folder]])):
             return False
-    is_installed = _INSTALLED.intersection(folders) or path.startswith(_STANDARD)
-    return not is_installed or path.startswith(tuple(_claimed))
+    if path.startswith(tuple(_claimed)):
+        return True
+    if place := _place_of_installed(path):
+        return packages.is_users(*place)
+    return not path.startswith(_STANDARD)
+
+
+def distribution_of(package: str) -> str:
+    """Of an imported package. Empty if it has none."""
+    members = getattr(sys.modules.get(package), "__dict__", {})
+    path = members.get("__file__") or next(iter(members.get("__path__") or ()), "")
+    place = _place_of_installed(path) if isinstance(path, str) else None
+    return packages.distribution(*place) if place else ""
 
 
 def is_own_module(name: object) -> bool:
@@ -63,6 +86,8 @@ def _is_script(path: str) -> bool:
     return main.__spec__ is None and path == getattr(main, "__file__", None)
 
 
-def _is_package(directory: str) -> bool:
-    """Megatron's is a namespace package. A folder that only has a library's name holds scripts."""
-    return any(os.path.exists(os.path.join(directory, *inner, "__init__.py")) for inner in ((), ("core",)))
+def _place_of_installed(path: str) -> tuple[str, str] | None:
+    """The folder of installed packages that it is under, and its package's entry there."""
+    parts = path.split(os.sep)
+    depth = max((depth for depth, folder in enumerate(parts[:-1], 1) if folder in _INSTALLED), default=0)
+    return (os.sep.join(parts[:depth]), parts[depth]) if depth else None

@@ -18,6 +18,7 @@ from torchpass_hpc.transparent.graph.forms import code, natives, objects
 from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
 from torchpass_hpc.transparent.graph.memory import GRADIENT, View
 from torchpass_hpc.transparent.graph.nodes import CLASS, Node
+from torchpass_hpc.transparent.source import mentions
 
 if TYPE_CHECKING:
     from torchpass_hpc.transparent.graph.decoding import Decoder
@@ -103,7 +104,9 @@ def _members(tensor: Any) -> dict[str, Any]:
     if not members or "_is_flat_param" in members or not _is_plain(tensor):
         return hooks.of_tensor(tensor)
     return {
-        name: each for name, each in members.items() if not name.startswith(_TORCHS_OWN)
+        name: each
+        for name, each in members.items()
+        if not name.startswith(_TORCHS_OWN) or mentions.is_assigned_attribute(name)
     } | hooks.of_tensor(tensor)
 
 
@@ -139,6 +142,9 @@ class Array(Form):
             return Node(
                 "slice", kind, (thing.dtype, thing.shape, thing.strides, offset), items=[encoder.value(root)]
             )
+        if _is_view_of_tensor(thing) and not encoder.is_anchored(thing):
+            layout = (thing.dtype, thing.shape, thing.strides, 0)
+            return Node("slice", kind, layout, items=[encoder.value(thing.base)])
         if getattr(thing, "filename", None) and thing.mode != "c":  # Its contents are the file's.
             return Node(
                 "mapped",
@@ -163,6 +169,8 @@ class Array(Form):
             return numpy.memmap(node.recipe[0], dtype, node.recipe[1], offset, shape)
         if node.form == "slice":
             root, (dtype, shape, strides, offset) = decoder.complete(node.items[0]), node.data
+            if isinstance(root, torch.Tensor):
+                return root.numpy()
             if (
                 live is not MISSING
                 and (live.dtype, live.shape, live.strides, live.ctypes.data - root.ctypes.data) == node.data
@@ -183,6 +191,11 @@ class Array(Form):
         if live.flags.writeable:
             live[...] = payload
         return live
+
+
+def _is_view_of_tensor(array: Any) -> bool:
+    """As `Tensor.numpy` gives it."""
+    return type(array.base) is torch.Tensor and array.size > 0 and array.shape == array.base.shape
 
 
 class Draws(Form):

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import enum
 import functools
-import gc
 import importlib
-import io
 import marshal
-import re
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator, MutableMapping, MutableSequence, MutableSet
 from typing import TYPE_CHECKING, Any
 
-from torchpass_hpc.transparent.graph import kinds, own_values
+from torchpass_hpc.transparent.graph import caches, kinds, own_values
 from torchpass_hpc.transparent.graph.forms import objects
 from torchpass_hpc.transparent.graph.forms.base import MISSING, Form, made_too_late
 from torchpass_hpc.transparent.graph.naming import Obstacle
 from torchpass_hpc.transparent.graph.nodes import Node, is_special
+from torchpass_hpc.transparent.source import mentions
 from torchpass_hpc.transparent.source.ownership import is_own_code, is_own_module
 
 if TYPE_CHECKING:
@@ -28,9 +25,6 @@ if TYPE_CHECKING:
 
 _GLOBAL_GENERATORS = (("torch", "default_generator"), ("random", "_inst"), ("numpy.random.mtrand", "_rand"))
 _CONTENTS = "value"
-_MUTABLE = (MutableMapping, MutableSequence, MutableSet, Iterator, types.SimpleNamespace)
-_DRAWS = re.compile("rand|normal|uniform|choice|permut|shuffle|multinomial|bernoulli")
-_DRAWS_NUMBERS = re.compile("rand|uniform|choice|uuid")
 
 
 def global_generator_name(thing: object) -> tuple[str, str] | None:
@@ -89,6 +83,8 @@ class Function(Form):
         return Node("function", f"function {code.co_name}", None, attributes, recipe=recipe)
 
     def obtain(self, node: Node, live: Any, decoder: Decoder) -> Any:
+        if node.data == kinds.CACHE:
+            return _obtain_cache(node, live, decoder)
         module, name, recipe = node.recipe
         code = marshal.loads(recipe)
         cells = [node.attributes.get(f"__cell {each}__") for each in code.co_freevars]
@@ -108,6 +104,9 @@ class Function(Form):
         return made
 
     def fill(self, thing: Any, node: Node, decoder: Decoder) -> None:
+        if node.data == kinds.CACHE:
+            _fill_cache(thing, node, decoder)
+            return
         objects.fill_attributes(thing, node, decoder)
         thing.__defaults__, thing.__kwdefaults__ = decoder.elements(
             node.attributes[each] for each in ("__defaults__", "__kwdefaults__")
@@ -138,7 +137,7 @@ class Class(Form):
         if not is_own_module(thing.__module__) or isinstance(thing, enum.EnumMeta):
             return Named().describe(thing, encoder)
         members = {
-            name.strip("_") + " method" if is_special(name) else name: each
+            name.strip("_") + " method" if _is_dunder(name) and callable(each) else name: each
             for name, each in _class_members(thing)
         }
         attributes = encoder.attributes(thing, members)
@@ -167,13 +166,24 @@ class Class(Form):
 
 
 def _class_members(kind: type) -> list[tuple[str, Any]]:
-    """Of the special ones, only methods: they may have defaults that change."""
+    """Special methods may have defaults that change. Other special names are mostly a library's tables."""
     return [
         (name, each)
         for name, each in vars(kind).items()
         if (type(each) is types.FunctionType and is_own_code(each.__code__))
-        or (not is_special(name) and name != "_abc_impl" and not hasattr(type(each), "__set__"))
+        or (_is_class_variable(name, each) and not hasattr(type(each), "__set__"))
     ]
+
+
+def _is_class_variable(name: str, value: Any) -> bool:
+    if not _is_dunder(name):
+        return name != "_abc_impl"
+    is_data = type(value) in (int, float) or (mentions.is_used_as_attribute(name) and not callable(value))
+    return is_data and not is_special(name) and not name.startswith(("__dataclass", "__pydantic"))
+
+
+def _is_dunder(name: str) -> bool:
+    return name[:2] == "__" == name[-2:]
 
 
 class Method(Form):
@@ -223,7 +233,7 @@ class Partial(Form):
 
 
 class Wrapper(Form):
-    """`staticmethod`, `property`, `lru_cache` and the like. A cache may hand out something that changes."""
+    """`staticmethod`, `property`, `lru_cache` and the like. A cache is carried with what it holds."""
 
     def describe(self, thing: Any, encoder: Encoder) -> Node:
         inner = (
@@ -233,50 +243,30 @@ class Wrapper(Form):
         )
         if not is_own_module(getattr(inner, "__module__", None)):
             return Named().describe(thing, encoder)
-        held = _cached(thing) if hasattr(thing, "cache_info") else []
-        names = getattr(getattr(inner, "__code__", None), "co_names", ())
-        results = [each for each in held if _may_change(each, any(map(_DRAWS.search, names)))]
-        has_drawn = held and any(map(_DRAWS_NUMBERS.match, names)) and _has_missed_since_setup(thing, encoder)
-        if has_drawn or not all(map(encoder.is_anchored, results)):
-            raise Obstacle(
-                "has cached a value during training that may change, or was drawn at random",
-                "call it in the set-up",
-            )
-        return Node("own", type(thing).__name__, items=encoder.values([inner, *results]))
+        if not hasattr(thing, "cache_info"):
+            return Node("own", type(thing).__name__, items=encoder.values([inner]))
+        entries = caches.entries(thing)
+        if entries and not isinstance(inner, types.FunctionType):
+            raise Obstacle("has cached what a class or a method gave", "put the cache on a plain function")
+        # The function and the results are in the places where version 1 had them.
+        items = encoder.values([inner, *(result for _, result in entries), *(call for call, _ in entries)])
+        return Node(
+            "function", type(thing).__name__, kinds.CACHE, items=items, recipe=thing.cache_parameters()
+        )
 
 
-def _has_missed_since_setup(cache: Any, encoder: Encoder) -> bool:
-    misses, at_setup = cache.cache_info().misses, encoder.anchors.own.setdefault(id(cache), {})
-    if encoder.is_setup:
-        at_setup["cache misses"] = misses
-    return bool(misses > at_setup.get("cache misses", 0))
+def _obtain_cache(node: Node, live: Any, decoder: Decoder) -> Any:
+    inner = decoder.get(node.items[0])
+    if live is not MISSING and (inner is MISSING or inner is live.__wrapped__):
+        return live
+    return functools.lru_cache(**node.recipe)(decoder.complete(node.items[0]))
 
 
-def _cached(cache: Any) -> list[Any]:
-    """A bounded one refers to each result itself, ahead of its table. In any other the table has them."""
-    held = gc.get_referents(cache)
-    table = max(place for place, each in enumerate(held) if type(each) is dict and each is not vars(cache))
-    keys = set(map(id, held[table]))
-    is_bounded = cache.cache_info().maxsize
-    waiting = (
-        [each for each in held[:table] if id(each) not in keys] if is_bounded else [*held[table].values()]
-    )
-    return list(_out_of_tuples(waiting))
-
-
-def _out_of_tuples(things: Iterable[Any]) -> Iterator[Any]:
-    for each in things:
-        yield from _out_of_tuples(each) if isinstance(each, tuple) else [each]
-
-
-def _may_change(thing: object, was_drawn: bool) -> bool:
-    kind = type(thing)
-    if "Generator" in kind.__name__ or "Random" in kind.__name__ or is_own_module(kind.__module__):
-        return True
-    if hasattr(kind, "shape"):
-        return was_drawn or getattr(thing, "requires_grad", False) is True
-    is_stateful = issubclass(kind, _MUTABLE) or hasattr(kind, "state_dict")
-    return is_stateful and not (kinds.is_machinery(kind) or issubclass(kind, io.IOBase))
+def _fill_cache(cache: Any, node: Node, decoder: Decoder) -> None:
+    count = len(node.items) // 2
+    results = [decoder.get(each) for each in node.items[1 : 1 + count]]
+    entries = zip(decoder.keys(node.items[1 + count :]), results, strict=True)
+    caches.refill(cache, [(call, result) for call, result in entries if call and result is not MISSING])
 
 
 class Member(Form):

@@ -13,7 +13,6 @@ from torchpass_hpc.transparent.graph import hooks, kinds
 from torchpass_hpc.transparent.graph.forms import objects
 from torchpass_hpc.transparent.graph.forms.base import Form
 from torchpass_hpc.transparent.graph.nodes import Node
-from torchpass_hpc.transparent.source import mentions
 
 if TYPE_CHECKING:
     from torchpass_hpc.transparent.graph.decoding import Decoder
@@ -27,11 +26,9 @@ _WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "OptimizedMo
 class Model(Form):
     def describe(self, thing: Any, encoder: Encoder) -> Node:
         everything = objects.members_of(thing)
-        members = {
-            name: value for name, value in everything.items() if name not in _STOCK and name[:2] != "__"
-        }
+        members = {name: value for name, value in everything.items() if name not in _STOCK}
         if is_wrapper(type(thing)):
-            members = {name: value for name, value in members.items() if _is_the_scripts(name, value)}
+            members = {name: value for name, value in members.items() if _is_the_scripts(thing, name, value)}
         members["training"] = thing.training
         members.update(
             (name, everything[name])
@@ -83,11 +80,11 @@ def is_wrapper(kind: type) -> bool:
     return any(base.__name__ in _WRAPPERS and base.__module__.startswith("torch.") for base in kind.__mro__)
 
 
-def _is_the_scripts(name: str, value: Any) -> bool:
+def _is_the_scripts(wrapper: Any, name: str, value: Any) -> bool:
     """Whether the script may have put it on a wrapper. `parallel/` looks after the rest."""
     is_setting = name[0] != "_" and kinds.is_scalar(value)
-    is_named = mentions.is_assigned_attribute(name) and not kinds.is_machinery(type(value))
-    return is_setting or is_named or name == "_comm_hooks"
+    is_added = objects.is_added(wrapper, name) and not kinds.is_machinery(type(value))
+    return is_setting or is_added or name == "_comm_hooks"
 
 
 class Handle(Form):

@@ -8,7 +8,9 @@ from operator import is_
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from torchpass_hpc.transparent.graph import kinds, memory
+from torch.utils.data import DataLoader
+
+from torchpass_hpc.transparent.graph import baseline, kinds, memory, sets
 from torchpass_hpc.transparent.graph.constants import WIDE
 from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
 from torchpass_hpc.transparent.graph.nodes import CLASS, Node, Value
@@ -29,9 +31,15 @@ def members_of(thing: Any) -> dict[str, Any]:
         members = members | {
             name: value for name, slot in slots.items() if (value := _slot(slot, thing)) is not MISSING
         }
-    if left := kinds.left_attributes(kind):
+    if DataLoader in kind.__mro__:
+        left = kinds.kept_by_loader(thing)
         members = {name: value for name, value in members.items() if name not in left}
     return members
+
+
+def is_added(thing: Any, name: str) -> bool:
+    """Whether an attribute may be the script's, on an object whose other attributes are a library's."""
+    return mentions.is_assigned_attribute(name) or name not in kinds.names_in_libraries(type(thing))
 
 
 def describe_attributes(thing: Any, members: dict[str, Any], encoder: Encoder) -> dict[str, Value]:
@@ -55,7 +63,9 @@ def fill_attributes(thing: Any, node: Node, decoder: Decoder) -> None:
 def set_member(thing: Any, name: str, value: Any) -> None:
     """MISSING deletes it."""
     slot = kinds.slots_of(type(thing)).get(name)
-    if value is MISSING:
+    if value is MISSING and name == "_iterator" and isinstance(thing, DataLoader):
+        thing._iterator = None
+    elif value is MISSING:
         slot.__delete__(thing) if slot else _dict_of(thing).pop(name, None)
     else:
         slot.__set__(thing, value) if slot else _dict_of(thing).__setitem__(name, value)
@@ -85,8 +95,8 @@ class Plain(Form):
     def build(self, node: Node, decoder: Decoder) -> Any:
         kind = decoder.class_of(node)
         thing = kinds.native_base(kind).__new__(kind)
-        for name in kinds.left_attributes(kind):
-            _dict_of(thing)[name] = None
+        if issubclass(kind, DataLoader):
+            _dict_of(thing).update(dict.fromkeys(kinds.kept_by_loader(thing)))
         return thing
 
     def fill(self, thing: Any, node: Node, decoder: Decoder) -> None:
@@ -97,9 +107,7 @@ class Mixed(Form):
     """The script's subclass of a thread or a logger: it stays, but what the script keeps in it counts."""
 
     def describe(self, thing: Any, encoder: Encoder) -> Node:
-        members = {
-            name: each for name, each in members_of(thing).items() if mentions.is_assigned_attribute(name)
-        }
+        members = {name: each for name, each in members_of(thing).items() if is_added(thing, name)}
         return Node("mixed", type(thing).__name__, None, encoder.attributes(thing, members))
 
     def fill(self, thing: Any, node: Node, decoder: Decoder) -> None:
@@ -110,12 +118,14 @@ class Container(Form):
     """Uses the built-in type's own methods, whatever a subclass makes of them."""
 
     def describe(self, thing: Any, encoder: Encoder) -> Node:
-        kind: Any = type(thing)
+        kind: Any = sets.plain_type(type(thing))
         base: Any = kind if kind in _BUILT_IN else kinds.native_base(kind)
         if base.__len__(thing) > WIDE and (fingerprint := encoder.constant(thing)):
             return Node("constant", kind.__name__, fingerprint)
         attributes = (
-            {} if kind in (list, dict, tuple, set) else describe_attributes(thing, members_of(thing), encoder)
+            {}
+            if kind in (list, dict, tuple, set)
+            else encoder.attributes(thing, members_of(thing)) | {CLASS: encoder.value(kind)}
         )
         if issubclass(base, dict):
             is_own_dict = bool(kind.__dictoffset__) and _dict_of(thing) is thing
@@ -130,11 +140,17 @@ class Container(Form):
                 encoder.entries(thing, entries),
                 encoder.values(entries),
             )
-        # A set's order differs between processes, so it must not be the first way to anything.
+        # A set's order may differ between processes, so it must not be the first way to anything.
         if base in (set, frozenset):
+            members, layout = sets.members(thing), sets.layout(thing)
             return encoder.later(
                 lambda: Node(
-                    "set", kind.__name__, base is frozenset, attributes, encoder.values(base.__iter__(thing))
+                    "set",
+                    kind.__name__,
+                    base is frozenset,
+                    attributes,
+                    encoder.values(members),
+                    recipe=layout,
                 )
             )
         items = encoder.values(base.__iter__(thing))
@@ -164,7 +180,10 @@ class Container(Form):
         if node.attributes:
             fill_attributes(thing, node, decoder)
         base: Any = kinds.native_base(type(thing))
-        if base in (tuple, frozenset):
+        if node.form == "set":
+            self._fill_set(thing, node, decoder)
+            return
+        if base is tuple:
             return
         if node.form == "dict":
             self._fill_dict(thing, base, node, decoder)
@@ -175,14 +194,19 @@ class Container(Form):
                 old if decoder.get(value) is MISSING else new
                 for value, old, new in zip(node.items, present, items, strict=True)
             ]
-        is_same = (
-            set(items) == thing
-            if base is set
-            else len(items) == len(present) and all(map(is_, items, present))
-        )
-        if not is_same:
+        if len(items) != len(present) or not all(map(is_, items, present)):
             base.clear(thing)
-            (base.update if base is set else base.extend)(thing, items)
+            base.extend(thing, items)
+
+    def _fill_set(self, thing: Any, node: Node, decoder: Decoder) -> None:
+        items = _items(node, decoder)
+        if isinstance(thing, set):
+            if decoder.is_lenient and any(decoder.get(each) is MISSING for each in node.items):
+                return
+            set.clear(thing)
+            set.update(thing, items)
+        if node.recipe:
+            sets.arrange(thing, items, node.recipe)
 
     def _fill_dict(self, thing: Any, base: Any, node: Node, decoder: Decoder) -> None:
         if base is defaultdict:
@@ -208,16 +232,16 @@ def _is_equal_key(one: object, other: object) -> bool:
 
 class Constant(Form):
     def obtain(self, node: Node, live: Any, decoder: Decoder) -> Any:
-        if decoder.anchors.constants.fingerprint(live) != node.data:
+        if live is MISSING or decoder.fingerprint(live) != node.data:
             raise memory.differs_from_setup()
         return live
 
 
 class Element(Form):
-    """Of a constant container."""
+    """Of a constant, at any depth."""
 
     def obtain(self, node: Node, live: Any, decoder: Decoder) -> Any:
-        return decoder.complete(node.items[0])[node.data]
+        return baseline.child(decoder.complete(node.items[0]), node.data)
 
 
 class Number(Form):

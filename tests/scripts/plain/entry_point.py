@@ -1,0 +1,3 @@
+"""A script that only starts an installed package, which trains as it is imported."""
+
+import trainer  # noqa: F401
