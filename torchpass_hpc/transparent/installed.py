@@ -25,6 +25,7 @@ from torchpass_hpc.transparent.graph import baseline, forms, kinds, naming, own_
 from torchpass_hpc.transparent.graph.anchors import Anchors
 from torchpass_hpc.transparent.graph.baseline import ATTRIBUTE, CODE, Baseline, Sort
 from torchpass_hpc.transparent.graph.forms.base import MISSING
+from torchpass_hpc.transparent.graph.forms.code import global_generator_name
 from torchpass_hpc.transparent.graph.forms.frames import Roots
 from torchpass_hpc.transparent.graph.nodes import is_special
 from torchpass_hpc.transparent.source import mentions, ownership
@@ -37,7 +38,7 @@ _NAMESPACES = (*CODE, types.CellType)
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 # Beside the frameworks, the standard library and what `kinds` leaves to each process.
 _TOOLS = """
-    datasets pandas polars scipy PIL setuptools pkg_resources _distutils_hack
+    datasets pandas polars scipy PIL omegaconf hydra google numba setuptools pkg_resources _distutils_hack
     pytest _pytest xdist coverage debugpy IPython
 """.split()  # noqa: SIM905
 
@@ -76,6 +77,7 @@ class Libraries:
         with self._lock:
             for name, module in modules.items():
                 self._modules.setdefault(id(module), name)
+            self._baseline.ignored.update(map(id, vars(sys).values()))  # A library may hold `sys.modules`.
             for thing in self._baseline.add(modules.values()):
                 if issubclass(type(thing), _NAMESPACES):
                     self._first[id(thing)] = baseline.attributes(thing)
@@ -114,10 +116,16 @@ class Libraries:
                 (address, read(each).get(address[-1], MISSING)) for address, each in self._carried.items()
             )
             roots[label] = {_name(address): each for address, each in values if each is not MISSING}
+        # An iterator is always made anew.
+        roots[_AT_FIRST] = {
+            name: each for name, each in roots[_AT_FIRST].items() if not isinstance(each, Iterator)
+        }
 
     def put_back(self, roots: Roots) -> None:
         for address, namespace in self._carried.items():
-            _assign(namespace, address[-1], roots[_NOW].get(_name(address), MISSING))
+            if (name := _name(address)) in roots[_AT_FIRST]:
+                self._first[id(namespace)][address[-1]] = roots[_AT_FIRST][name]
+            _assign(namespace, address[-1], roots[_NOW].get(name, MISSING))
 
     def _watch_assigned(self) -> None:
         """What the script puts into a module or class that is not watched, as in `builtins.STEP = 1`."""
@@ -240,7 +248,7 @@ def _assign(namespace: Any, name: str, value: Any) -> None:
 
 
 def _is_resource(thing: Any, sort: Sort, is_old: bool) -> bool:
-    if isinstance(thing, (weakref.ref, *weakref.ProxyTypes)):
+    if issubclass(type(thing), (weakref.ref, *weakref.ProxyTypes)) or thing is sys.modules:
         return True
     if sort is Sort.CODE:
         return not (is_old or _is_imported(thing) or ownership.is_own_module(thing.__module__))
@@ -266,6 +274,8 @@ def _is_imported(value: Any) -> bool:
 
 def _may_advance(native: Any) -> bool:
     kind = type(native)
+    if global_generator_name(native):
+        return False
     is_data = issubclass(kind, (torch.Tensor, bytearray, *frozen.generator_types()))
     return is_data or issubclass(kind, Iterator) or kinds.is_numeric_array(native) or kind.__name__ == "array"
 

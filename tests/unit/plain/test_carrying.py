@@ -292,7 +292,7 @@ CASES = {
 NOT_TAKEN_BACK = {
     *("handles", "change of class", "shared counter", "iterators", "late list iterator", "generator"),
     *("generator expression", "generator in a handler", "late optimizer", "averaged model"),
-    *("native buffers", "file read in pieces", "section of a configuration", "attribute of a logger"),
+    *("native buffers", "file read in pieces", "section of a configuration", "special names"),
     *("cache in a closure", "optimizer over a set"),
 }
 

@@ -61,6 +61,8 @@ class Sort(enum.Enum):
 def sort_of(kind: type) -> Sort:
     if issubclass(kind, CODE):
         return Sort.CODE
+    if not isinstance(kind.__module__, str):  # One of Cython's own.
+        return Sort.IGNORED
     if issubclass(kind, (torch.Tensor, *frozen.generator_types())):
         return Sort.NATIVE
     is_value = kind in kinds.ATOMS or kind is int or kinds.is_atom(kind) or issubclass(kind, enum.Enum)
@@ -102,7 +104,7 @@ class Baseline:
                 continue
             holders.append(thing)
             for key, child in children(thing):
-                if kinds.is_scalar(child) or id(child) in self.parents:
+                if kinds.is_scalar(child) or id(child) in self.parents or id(child) in self.ignored:
                     continue
                 if self._is_watched(child):
                     self.parents[id(child)] = thing, key

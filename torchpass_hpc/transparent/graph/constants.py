@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from torchpass_hpc.transparent.graph import baseline, hashing, version1
 from torchpass_hpc.transparent.graph.baseline import Baseline
 
@@ -45,7 +47,9 @@ class Constants:
         before, is_text = Baseline(), type(thing) in (str, bytes)
         inside = [] if is_text else before.add([thing])[1:]
         items = sum(len(each) for each in (thing, *inside) if type(each) in (list, tuple, dict, set))
-        cost = hashing.size_of(found) + items * _BYTES_PER_ITEM + len(inside) * _BYTES_PER_OBJECT
+        # A tensor that is carried takes along all that shares its memory.
+        size = thing.untyped_storage().nbytes() if isinstance(thing, torch.Tensor) else hashing.size_of(found)
+        cost = size + items * _BYTES_PER_ITEM + len(inside) * _BYTES_PER_OBJECT
         # A DTensor's placement has nothing that a set-up could make differently.
         if cost <= self._room and not type(thing).__module__.startswith("torch.distributed"):
             self._room -= cost

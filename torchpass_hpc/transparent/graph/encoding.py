@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum, auto
 from typing import Any
 
+import torch
 from torch.utils.data import Dataset
 
 from torchpass_hpc.refusal import Refusal, describe
@@ -173,13 +174,14 @@ class Encoder:
     def _with_assigned(self, thing: Any, node: Node) -> Node:
         """What the script sets on a tokenizer or a logger is carried, though the object is not."""
         members = getattr(thing, "__dict__", None)
-        if type(members) is not dict or type(thing).__name__ == "function":
+        is_frozen = getattr(getattr(type(thing), "__dataclass_params__", None), "frozen", False)
+        if type(members) is not dict or is_frozen:
             return node
         assigned = {
             name: members[name]
-            for name in sorted(members.keys() & mentions.assigned_from_outside())
-            if name not in node.attributes
-            and not (callable(members[name]) or kinds.is_machinery(type(members[name])))
+            for name in sorted((members.keys() & mentions.assigned_from_outside()) - node.attributes.keys())
+            if (kinds.is_scalar(members[name]) or type(members[name]) in (list, dict, set, torch.Tensor))
+            and not hasattr(getattr(type(thing), name, None), "__set__")
         }
         return (
             node._replace(attributes=node.attributes | self.attributes(thing, assigned)) if assigned else node

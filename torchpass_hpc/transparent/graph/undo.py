@@ -16,6 +16,7 @@ from torchpass_hpc.transparent.graph.encoding import Encoder
 from torchpass_hpc.transparent.graph.forms import models, objects
 from torchpass_hpc.transparent.graph.forms.base import MISSING
 from torchpass_hpc.transparent.graph.nodes import is_special
+from torchpass_hpc.transparent.source import mentions
 
 Reversal = Callable[[], object]
 
@@ -42,6 +43,10 @@ def _reversals(thing: Any, form: str) -> Iterator[Reversal]:
     elif form in ("object", "mixed", "function", "model", "draws") and not models.is_wrapper(type(thing)):
         yield _bindings(lambda: objects.members_of(thing), lambda *pair: objects.set_member(thing, *pair))
     match form:
+        case "own" if not isinstance(thing, type) and (
+            names := mentions.assigned_from_outside().intersection(getattr(thing, "__dict__", ()))
+        ):
+            yield _bindings(lambda: {name: vars(thing).get(name) for name in names}, vars(thing).__setitem__)
         case "module":
             yield _bindings(thing.read, lambda *pair: _set_attribute(thing.holder, *pair))
         case "class":

@@ -203,6 +203,8 @@ class Container(Form):
         if isinstance(thing, set):
             if decoder.is_lenient and any(decoder.get(each) is MISSING for each in node.items):
                 return
+            if not node.recipe and set(items) == thing:  # Version 1 has no order to give it.
+                return
             set.clear(thing)
             set.update(thing, items)
         if node.recipe:
