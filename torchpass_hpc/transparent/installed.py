@@ -111,15 +111,14 @@ class Libraries:
         """The first values come first, so that each is restored in place whoever holds it now."""
         if not self._carried:
             return
-        for label, read in ((_AT_FIRST, lambda each: self._first[id(each)]), (_NOW, baseline.attributes)):
-            values = (
-                (address, read(each).get(address[-1], MISSING)) for address, each in self._carried.items()
-            )
-            roots[label] = {_name(address): each for address, each in values if each is not MISSING}
-        # An iterator is always made anew.
-        roots[_AT_FIRST] = {
-            name: each for name, each in roots[_AT_FIRST].items() if not isinstance(each, Iterator)
-        }
+        first, now = {}, {}
+        for address, namespace in self._carried.items():
+            value = self._first[id(namespace)].get(address[-1], MISSING)
+            if value is not MISSING and not isinstance(value, Iterator):  # An iterator is always made anew.
+                first[_name(address)] = value
+            if (value := baseline.attributes(namespace).get(address[-1], MISSING)) is not MISSING:
+                now[_name(address)] = value
+        roots[_AT_FIRST], roots[_NOW] = first, now
 
     def put_back(self, roots: Roots) -> None:
         for address, namespace in self._carried.items():

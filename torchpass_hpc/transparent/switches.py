@@ -42,6 +42,15 @@ _OF_TORCH: dict[str, Switch] = {
     "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "number of threads": (torch.get_num_threads, torch.set_num_threads),
     "deterministic algorithms": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "cuDNN": _attribute(torch.backends.cudnn, "enabled"),
+    "oneDNN": _attribute(torch.backends.mkldnn, "enabled"),
+    **{
+        f"{kernel} attention": (
+            getattr(torch.backends.cuda, f"{kernel}_sdp_enabled"),
+            getattr(torch.backends.cuda, f"enable_{kernel}_sdp"),
+        )
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
+    },
     "cuDNN benchmark": _attribute(torch.backends.cudnn, "benchmark"),
     "cuDNN determinism": _attribute(torch.backends.cudnn, "deterministic"),
     "float32 matmul": _older(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),

@@ -281,6 +281,10 @@ CASES = {
         "class H(logging.Handler): pass\nh = H()",
         "setattr(h, 'to' + 'tal', getattr(h, 'total', 0) + n); return h.total",
     ),
+    "context variable": (
+        "import contextvars; v = contextvars.ContextVar('v', default=0)",
+        "v.set(v.get() + n); return v.get()",
+    ),
     "attribute of a logger": ("log = logging.Logger('x'); log.seen = 0", "log.seen += n; return log.seen"),
     "things of the process": (
         "lock = threading.Lock(); log = logging.getLogger('x'); pack = struct.Struct('i'); "
@@ -293,7 +297,7 @@ NOT_TAKEN_BACK = {
     *("handles", "change of class", "shared counter", "iterators", "late list iterator", "generator"),
     *("generator expression", "generator in a handler", "late optimizer", "averaged model"),
     *("native buffers", "file read in pieces", "section of a configuration", "special names"),
-    *("cache in a closure", "optimizer over a set"),
+    *("cache in a closure", "optimizer over a set", "context variable"),
 }
 
 REFUSED = {

@@ -150,6 +150,12 @@ def test_a_users_project_is_told_from_a_library(tmp_path, monkeypatch, source, o
     assert ownership.is_own_file(install(tmp_path / "site-packages", source, origin)) is is_own
 
 
+def test_what_an_environment_runs_at_its_start_is_not_the_scripts(tmp_path):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "_virtualenv.py").touch()
+    assert not ownership.is_own_file(str(site / "_virtualenv.py"))
+
+
 def test_a_folder_that_only_has_a_librarys_name_is_the_scripts(tmp_path):
     (tmp_path / "lightning").mkdir()
     (tmp_path / "lightning/__init__.py").touch()

@@ -174,6 +174,8 @@ class Encoder:
     def _with_assigned(self, thing: Any, node: Node) -> Node:
         """What the script sets on a tokenizer or a logger is carried, though the object is not."""
         members = getattr(thing, "__dict__", None)
+        if hasattr(type(thing), "added_tokens_decoder"):
+            self._check_vocabulary(thing)
         is_frozen = getattr(getattr(type(thing), "__dataclass_params__", None), "frozen", False)
         if type(members) is not dict or is_frozen:
             return node
@@ -186,6 +188,14 @@ class Encoder:
         return (
             node._replace(attributes=node.attributes | self.attributes(thing, assigned)) if assigned else node
         )
+
+    def _check_vocabulary(self, tokenizer: Any) -> None:
+        try:
+            count = len(tokenizer.added_tokens_decoder)
+        except (NotImplementedError, AttributeError):
+            return
+        if self.anchors.own.setdefault(id(tokenizer), {}).setdefault("added tokens", count) != count:
+            raise Obstacle("is a tokenizer that has been given new tokens", "add them in the set-up")
 
     def _is_plain(self, thing: Any) -> bool:
         kind = type(thing)

@@ -190,7 +190,8 @@ class Memory:
                 self._check_constant(number, block, home)
                 assert home
             elif block.how == "borrowed":
-                array, offset, size = self._decoder.complete([block.detail[0]]), *block.detail[1:]
+                owner, offset, size = block.detail
+                array = self._decoder.complete([owner])
                 with warnings.catch_warnings():  # The script has been warned of a read-only array.
                     warnings.simplefilter("ignore")
                     home = torch.from_numpy(array.ravel("K").view("uint8")[offset : offset + size]), 0

@@ -5,7 +5,7 @@ A restore could not: it makes new objects, and the running step holds the old on
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import ModuleType
+from types import CellType, ModuleType
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ def _reversals(thing: Any, form: str) -> Iterator[Reversal]:
             yield _bindings(thing.read, lambda *pair: _set_attribute(thing.holder, *pair))
         case "class":
             yield _bindings(lambda: dict(vars(thing)), lambda *pair: _set_attribute(thing, *pair))
-        case "cell":
+        case "cell" if type(thing) is CellType:
             yield _bindings(lambda: _cell(thing), lambda *pair: _set_attribute(thing, *pair))
         case "dict" | "list" | "deque" | "set" if isinstance(thing, set):
             yield _set(thing)

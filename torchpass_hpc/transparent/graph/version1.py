@@ -26,7 +26,8 @@ def may_lack(node: Node, name: str) -> bool:
 
 def is_described_otherwise(their: Node, our: Node) -> bool:
     """Whether the two cannot be compared. A constant has been checked by its fingerprint."""
-    return their.form == "constant" or "element" in (their.form, our.form) or our.data == kinds.CACHE
+    was_left = their.form == "own" and our.form in ("function", "cell")  # A cache or a context variable.
+    return was_left or their.form == "constant" or "element" in (their.form, our.form)
 
 
 def fingerprint(thing: Any) -> str | None:

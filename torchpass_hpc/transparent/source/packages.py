@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 
 _METADATA = (".dist-info", ".egg-info")
+_OF_THE_ENVIRONMENT = ("_", "sitecustomize", "usercustomize", "apport")
+"""What Python runs as it starts, such as `_virtualenv`, has no metadata either."""
 _STEP = re.compile(rb"\.step\(")
 _BACKWARD = re.compile(rb"\.backward\(|\.zero_grad\(")
 
@@ -23,7 +25,7 @@ _BACKWARD = re.compile(rb"\.backward\(|\.zero_grad\(")
 def is_users(site: str, entry: str) -> bool:
     """`entry` is the package's folder or file in `site`."""
     path, name = Path(site, entry), entry.removesuffix(".py")
-    if not path.exists():
+    if not path.exists() or name.startswith(_OF_THE_ENVIRONMENT):
         return False
     metadata = _metadata(site, entry)
     origin = _origin(metadata) if metadata else {}
@@ -81,10 +83,11 @@ def _is_built_by_site() -> bool:
 
 @functools.cache
 def _imported_by_script() -> set[str]:
-    """But for the standard library. A console entry point imports one package."""
+    """By one that does not train itself, but for the standard library. An entry point imports one package."""
     names: set[str] = set()
     with suppress(SyntaxError, ValueError, IndexError):
-        for node in ast.walk(ast.parse(_read(Path(sys.argv[0])))):
+        text = _read(Path(sys.argv[0]))
+        for node in () if _STEP.search(text) else ast.walk(ast.parse(text)):
             if isinstance(node, ast.Import):
                 names.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):

@@ -9,6 +9,7 @@ import marshal
 import sys
 import types
 import weakref
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from torchpass_hpc.transparent.graph import caches, kinds, own_values
@@ -114,18 +115,24 @@ class Function(Form):
 
 
 class Cell(Form):
+    """Of a closure, or a context variable."""
+
     def describe(self, thing: Any, encoder: Encoder) -> Node:
         try:
-            members = {_CONTENTS: thing.cell_contents}
-        except ValueError:
+            members = {_CONTENTS: thing.get() if type(thing) is ContextVar else thing.cell_contents}
+        except (ValueError, LookupError):
             members = {}
-        return Node("cell", "cell", None, encoder.attributes(thing, members))
+        return Node("cell", type(thing).__name__, None, encoder.attributes(thing, members))
 
     def build(self, node: Node, decoder: Decoder) -> Any:
-        return types.CellType()
+        return types.CellType() if node.kind == "cell" else super().build(node, decoder)
 
     def fill(self, thing: Any, node: Node, decoder: Decoder) -> None:
-        if contents := decoder.resolve(thing, node.attributes.items(), {}):
+        contents = decoder.resolve(thing, node.attributes.items(), {})
+        if type(thing) is ContextVar:
+            if contents:
+                thing.set(contents[_CONTENTS])
+        elif contents:
             thing.cell_contents = contents[_CONTENTS]
         elif not node.attributes:
             thing.cell_contents = None
