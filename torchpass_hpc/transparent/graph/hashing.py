@@ -7,7 +7,7 @@ import torch
 import xxhash
 
 from torchpass_hpc.state import fingerprints, tensors
-from torchpass_hpc.transparent.graph import kinds
+from torchpass_hpc.transparent.graph import kinds, pages
 
 _HASHED_BY_VALUE = {str, bytes, int, float, bool}
 
@@ -37,14 +37,19 @@ def size_of(fingerprint: str) -> int:
 def of_tensor(tensor: torch.Tensor) -> str:
     dense = tensors.dense(tensor)
     contents = dense if dense.is_cpu else fingerprints.sample([dense]).cpu()
-    digest = xxhash.xxh3_128_hexdigest(tensors.memory(contents))
+    digest = _digest(dense, tensors.memory(contents))
     return f"{tensor.nbytes} {tensor.dtype}{tuple(tensor.shape)}{dense.stride()} {digest}"
 
 
 def of_array(array: Any) -> str:
     flat = array.ravel("K")
-    digest = xxhash.xxh3_128_hexdigest(tensors.memory_at(flat.__array_interface__["data"][0], flat.nbytes))
+    digest = _digest(flat, tensors.memory_at(flat.__array_interface__["data"][0], flat.nbytes))
     return f"{array.nbytes} {array.dtype.str}{array.shape}{array.strides} {digest}"
+
+
+def _digest(thing: Any, memory: memoryview) -> str:
+    """A mapped file is not read, since it may be far larger than the memory."""
+    return "file" if pages.is_read_only_file(thing) else xxhash.xxh3_128_hexdigest(memory)
 
 
 def _has_repeatable_order(members: Any) -> bool:

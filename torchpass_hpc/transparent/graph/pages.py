@@ -52,16 +52,15 @@ class WrittenPages:
         """None if the kernel cannot tell."""
         if not _is_large_block(thing):
             return None
-        modes = _modes(*_layout(thing)[:2])
-        pages = WrittenPages(thing, all(mode[1] != "w" and is_file for mode, is_file in modes))
-        is_private = all(mode[3] == "p" for mode, _ in modes)
-        return pages if modes and (pages._is_read_only or (is_private and pages._track())) else None
+        pages = WrittenPages(thing, is_read_only_file(thing))
+        is_private = {mode[3] for mode, _ in _modes(*_layout(thing)[:2])} == {"p"}
+        return pages if pages._is_read_only or (is_private and pages._track()) else None
 
     def are_untouched(self, thing: Any) -> bool:
         """Since this was last asked. False means only that it may have changed."""
         if _layout(thing) != self._layout or os.getpid() != self._process or _is_pinned(thing):
             return False
-        if self._is_read_only:  # Its contents are a file's.
+        if self._is_read_only:
             return True
         try:
             is_written = self._scan()
@@ -101,6 +100,12 @@ class WrittenPages:
         start, size = self._layout[:2]
         head = tensors.memory_at(start, self._start - start)
         return bytes(head) + bytes(tensors.memory_at(self._end, start + size - self._end))
+
+
+def is_read_only_file(thing: Any) -> bool:
+    """Whether it is a large mapping whose contents lie outside the process."""
+    modes = _modes(*_layout(thing)[:2]) if _is_large_block(thing) else []
+    return bool(modes) and all(mode[1] != "w" and is_file for mode, is_file in modes)
 
 
 @functools.cache
