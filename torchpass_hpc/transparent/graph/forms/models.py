@@ -20,13 +20,19 @@ if TYPE_CHECKING:
 
 _STOCK = frozenset(vars(torch.nn.Module()))
 _CONTENTS = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+_OF_FSDP2 = "__composable_api_"
+"""torch ends these names with a new UUID in each process. `parallel/` looks after what they hold."""
 _WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "OptimizedModule", "ScriptModule"}
 
 
 class Model(Form):
     def describe(self, thing: Any, encoder: Encoder) -> Node:
         everything = objects.members_of(thing)
-        members = {name: value for name, value in everything.items() if name not in _STOCK}
+        members = {
+            name: value
+            for name, value in everything.items()
+            if name not in _STOCK and not name.startswith(_OF_FSDP2)
+        }
         if is_wrapper(type(thing)):
             members = {name: value for name, value in members.items() if _is_the_scripts(thing, name, value)}
         members["training"] = thing.training
