@@ -226,4 +226,13 @@ class Place(Form):
 
     def fill(self, thing: Reading, node: Node, decoder: Decoder) -> None:
         source, (count, is_over) = decoder.get(node.attributes["source"]), node.data
-        decoder.afterwards.append((decoder.number, lambda: thing.go_to(source, count, is_over, node.recipe)))
+
+        def go_to_place() -> bool:
+            """A new pass clears a loader's `_iterator`, where a subclass may keep this very reading."""
+            kept = getattr(source, "__dict__", {}).get("_iterator")
+            has_moved = thing.go_to(source, count, is_over, node.recipe)
+            if type(kept) is Reading:
+                vars(source)["_iterator"] = kept
+            return has_moved
+
+        decoder.afterwards.append((decoder.number, go_to_place))
