@@ -171,6 +171,8 @@ class Decoder:
         anchored = {
             number: counterparts[each] for number, each in theirs.anchors.items() if each in counterparts
         }
+        if theirs.version == 1:
+            anchored |= version1.cached_results(theirs.nodes, anchored)
         encoder = Encoder(self.anchors, Purpose.PAIRING)
         ours = encoder.take(root, anchored.values())
         seeds = {

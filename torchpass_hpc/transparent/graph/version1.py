@@ -1,14 +1,16 @@
 """What it takes to restore a picture of version 1, which had other fingerprints and held less."""
 
 import io
+import itertools
 import pickle
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from torchpass_hpc.state import tensors
-from torchpass_hpc.transparent.graph import kinds
+from torchpass_hpc.transparent.graph import caches, kinds
 from torchpass_hpc.transparent.graph.nodes import Node
 
 _COLUMNS = 127
@@ -28,6 +30,26 @@ def is_described_otherwise(their: Node, our: Node) -> bool:
     """Whether the two cannot be compared. A constant has been checked by its fingerprint."""
     was_left = their.form == "own" and our.form in ("function", "cell")  # A cache or a context variable.
     return was_left or their.form == "constant" or "element" in (their.form, our.form)
+
+
+def cached_results(nodes: list[Node], counterparts: dict[int, Any]) -> dict[int, Any]:
+    """Our objects for what their caches held. Version 1 listed only mutable results, taken out of tuples."""
+    found = {}
+    for number, cache in counterparts.items():
+        if nodes[number].form == "own" and hasattr(type(cache), "cache_info"):
+            results = _out_of_tuples(tuple(result for _, result in caches.entries(cache)))
+            for (item,) in nodes[number].items[1:]:
+                alike = (each for each in results if type(each).__name__ == nodes[item].kind)
+                found.update((item, each) for each in itertools.islice(alike, 1))
+    return found
+
+
+def _out_of_tuples(thing: Any) -> Iterator[Any]:
+    if isinstance(thing, tuple):
+        for each in thing:
+            yield from _out_of_tuples(each)
+    else:
+        yield thing
 
 
 def fingerprint(thing: Any) -> str | None:

@@ -255,7 +255,6 @@ class Wrapper(Form):
         entries = caches.entries(thing)
         if entries and not isinstance(inner, types.FunctionType):
             raise Obstacle("has cached what a class or a method gave", "put the cache on a plain function")
-        # The function and the results are in the places where version 1 had them.
         items = encoder.values([inner, *(result for _, result in entries), *(call for call, _ in entries)])
         return Node(
             "function", type(thing).__name__, kinds.CACHE, items=items, recipe=thing.cache_parameters()
