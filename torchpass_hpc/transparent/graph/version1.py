@@ -34,7 +34,7 @@ def is_described_otherwise(their: Node, our: Node) -> bool:
 
 def cached_results(nodes: list[Node], counterparts: dict[int, Any]) -> dict[int, Any]:
     """Our objects for what their caches held. Version 1 listed only mutable results, taken out of tuples."""
-    found = {}
+    found: dict[int, Any] = {}
     for number, cache in counterparts.items():
         if nodes[number].form == "own" and hasattr(type(cache), "cache_info"):
             results = _out_of_tuples(tuple(result for _, result in caches.entries(cache)))
