@@ -41,7 +41,7 @@ class Reading:
 
     def __init__(self, source: Any, as_stock: bool = False) -> None:
         self.source, self._as_stock = source, as_stock
-        self.is_one_shot = isinstance(source, Iterator)
+        self.is_one_shot = isinstance(source, Iterator) and not as_stock
         self._name = os.urandom(8)
         _all.add(self)
         with _fetching():

@@ -9,6 +9,7 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from concurrent.futures import Future
+from contextvars import ContextVar
 
 import torch
 
@@ -72,7 +73,7 @@ _BY_BASE: list[tuple[type | tuple[type, ...], str]] = [
     (type, "class"),
     (enum.Enum, "member"),
     (types.FunctionType, "function"),
-    (types.CellType, "cell"),
+    ((types.CellType, ContextVar), "cell"),
     ((types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType), "method"),
     ((types.ModuleType, types.MethodDescriptorType, types.WrapperDescriptorType), "named"),
     (types.GeneratorType, "generator"),
