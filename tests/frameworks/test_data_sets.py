@@ -32,7 +32,7 @@ def holding(request, tmp_path):
 
 def snapshot(program):
     program.release()
-    assert program.prepare(is_thorough=False), program.obstacle
+    assert program.prepare(), program.obstacle
     return pickle.loads(pickle.dumps(program.capture()))
 
 

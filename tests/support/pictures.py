@@ -6,7 +6,7 @@ from torchpass_hpc.state.writer import Writer
 
 def snapshot(program):
     """Through an archive, as in a move."""
-    assert program.prepare(is_thorough=False), program.obstacle
+    assert program.prepare(), program.obstacle
     writer = Writer()
     writer.add("tree", program.capture())
     writer.finish()

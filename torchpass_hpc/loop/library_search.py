@@ -6,12 +6,9 @@ cursor, or to the script's own `load`, the iterators that the loop reads.
 
 import ast
 import functools
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType, GeneratorType
 from typing import Any
-
-import torch
 
 from torchpass_hpc import frameworks
 from torchpass_hpc.loop import data
@@ -19,7 +16,8 @@ from torchpass_hpc.loop.data.passes import Pass
 from torchpass_hpc.loop.data.sources import without_progress_bar
 from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.loop.registered import RegisteredExemptions
-from torchpass_hpc.transparent import calls, scopes
+from torchpass_hpc.setup import process
+from torchpass_hpc.transparent import calls, readings, scopes
 from torchpass_hpc.transparent.graph.forms.frames import Roots, read_frame
 from torchpass_hpc.transparent.program import Program
 from torchpass_hpc.transparent.source import files, ownership
@@ -39,13 +37,14 @@ class LibrarySearch(RegisteredExemptions):
         self._loop: tuple[int, int] = (0, 0)
         """The id of the frame that has last asked a loop for an item, and its line."""
         self._read_by_for: set[int] = set()
-        self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._streams: set[int] = set()
+        """The ids of the streams behind the latest source."""
 
     def end_setup(self, plain_loop: bool) -> None:
         self._is_plain_loop = plain_loop
         calls.install_builtin()
         frameworks.attach_on_import()
-        for module in scopes._own_modules().values():
+        for module in scopes.own_modules().values():
             files.index(str(module.__file__))
         rank = self._rank
         program = Program(self._roots, refuse=lambda reason: rank.coverage.refuse("history", reason))
@@ -62,8 +61,7 @@ class LibrarySearch(RegisteredExemptions):
 
     def note_source(self, source: Iterable[Any]) -> None:
         self.sources.append(source)
-        behind = data.objects_behind(source, with_loaders=False)
-        self._streams.update((id(each), each) for each in behind if _is_stream(each))
+        self._streams = readings.streams_behind([without_progress_bar(source)])
 
     def is_saved_elsewhere(self, thing: object) -> bool:
         if isinstance(thing, Iterator):
@@ -74,9 +72,13 @@ class LibrarySearch(RegisteredExemptions):
                 return True
         if type(thing).__module__.startswith(_LIBRARY):
             return True
-        return _is_stream(thing) and (
-            self._is_plain_loop or id(thing) in self._streams or self._parts.has(thing)
-        )
+        if not readings.is_stream(thing) or data.is_stock_loader(thing) or id(thing) in self._streams:
+            return False
+        return self._is_plain_loop or self._parts.has(thing)
+
+    def stays(self, own: object, saved: object) -> bool:
+        """Such as the output folder of a job that resumes another."""
+        return process.is_given_anew(own, saved)
 
     def excuses(self, holders: Sequence[object], labels: Sequence[Any], thing: object) -> bool:
         """The data position is checked by the batch that it leads to."""
@@ -96,13 +98,6 @@ class LibrarySearch(RegisteredExemptions):
 def _is_library_loop(generator: Any) -> bool:
     frame = generator.gi_frame
     return frame is not None and str(frame.f_globals.get("__name__")).startswith(_LIBRARY)
-
-
-def _is_stream(thing: object) -> bool:
-    """One that goes to its place by `load_state_dict`, and may then have read further than the original."""
-    kind = type(thing)
-    is_loadable = hasattr(kind, "load_state_dict") and hasattr(kind, "__iter__")
-    return is_loadable and not (isinstance(thing, torch.nn.Module) or data.is_stock_loader(thing))
 
 
 def _read_by_for(frame: FrameType | None) -> Iterator[object]:

@@ -152,7 +152,7 @@ class StepMachine(ABC):
         was_refused, is_wanted = rank.coverage.is_refused, rank.wants_snapshot(stop, is_first)
         if is_wanted or is_searching:
             with rank.state.unobtrusively(is_vetted=True):
-                search.prepare(is_thorough=is_needed)
+                search.prepare()
             rank.coverage.refuse("variables", search.obstacle)
             is_wanted = is_wanted or (was_refused and rank.wants_snapshot(stop, is_first))
         if self._is_proven(mark):

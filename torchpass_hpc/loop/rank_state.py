@@ -1,7 +1,7 @@
 """Everything that one rank takes with it, apart from its place in the loops."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -151,17 +151,22 @@ class RankState:
         with self._named_as_in(snapshot):
             yield
 
-    def restore(self, snapshot: Reader, around_loading: AbstractContextManager[None] | None = None) -> None:
+    def restore(
+        self,
+        snapshot: Reader,
+        streams: Collection[int] = (),
+        around_loading: AbstractContextManager[None] | None = None,
+    ) -> None:
         """The registered parts first, so that the search has the last word."""
         ignored = [_VARIABLES] if self._variables_section(snapshot) == _VARIABLES_IN_VERSION_3 else []
         with around_loading or nullcontext():
             incomplete = self.parts.restore_all(snapshot, self.residents(), ignored)
-        self.restore_variables(snapshot)
+        self.restore_variables(snapshot, streams)
         self.parts.check(incomplete)
 
-    def restore_variables(self, snapshot: Reader) -> None:
+    def restore_variables(self, snapshot: Reader, streams: Collection[int] = ()) -> None:
         if section := self._variables_section(snapshot):
-            self.search.restore(snapshot.load(section, self.residents()))
+            self.search.restore(snapshot.load(section, self.residents()), streams)
 
     def restore_hidden(self, snapshot: Reader) -> None:
         process.restore(snapshot)

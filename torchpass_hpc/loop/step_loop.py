@@ -16,6 +16,7 @@ from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import digest
 from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.transparent import readings
 from torchpass_hpc.wire import messages as m
 
 END = object()
@@ -109,19 +110,20 @@ class StepLoop(StepMachine):
 
     def _load(self, snapshot: Reader) -> m.Mark:
         state, place = self._rank.state, snapshot.load("place")
+        streams = readings.streams_behind([without_progress_bar(self._source)])
         is_here = place.mark.boundary[1] == self._fetched
         if is_here and self._is_one_shot and digest.digest(self._item) != place.item:
             self._item = self._spare_item
         if is_here and digest.digest(self._item) == place.item:
-            state.restore(snapshot, data.sheltered(self._source, is_ahead=False))
+            state.restore(snapshot, streams, data.sheltered(self._source))
             if self._has_used_loaders_since(place.mark):
                 data.restore_loaders(snapshot.load("loaders"), self._source)
         else:
             # A sample may depend on a variable. A source that is replayed needs those of the epoch's start.
-            if data.is_transparent(self._source) and not isinstance(self._source, range):
+            if streams or (data.is_transparent(self._source) and not isinstance(self._source, range)):
                 state.restore_variables(snapshot)
             cursor = self._find(place)
-            state.restore(snapshot)
+            state.restore(snapshot, streams)
             data.restore_loaders(snapshot.load("loaders"), self._source)
             cursor.settle()
         state.restore_hidden(snapshot)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.setup.clocks import Clocks
 from torchpass_hpc.setup.config_files import ConfigFiles
+from torchpass_hpc.setup.inputs import Inputs
 from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.setup.libraries import is_users_file
 from torchpass_hpc.setup.seeds import Seeds
@@ -45,6 +46,8 @@ class _Process:
         self.config_files = ConfigFiles(journal)
         self.seeds = Seeds(journal, f"{seed} {journal.rank} {restart}")
         self.clocks = Clocks(run)
+        self.inputs = Inputs()
+        self.is_live = origin == "live"
         self.sources.install()
         self.config_files.install()
         self.seeds.install(is_early)
@@ -119,6 +122,13 @@ def take_over(snapshot: Reader) -> None:
     if _process and (saved := _section(snapshot)):
         _process.sources.check(saved["sources"])
         _process.clocks.go_on_from(saved["clocks"])
+        if not _process.is_live:
+            _process.inputs.compare_with(saved["inputs"])
+
+
+def is_given_anew(own: object, saved: object) -> bool:
+    """Whether the two differ only because this job has another argument or variable than the snapshot's."""
+    return _process is not None and _process.inputs.explain_difference(own, saved)
 
 
 def sources() -> Sources:
@@ -132,12 +142,13 @@ def edited_files() -> list[str]:
 def write(writer: Writer) -> None:
     """With each snapshot."""
     if _process:
-        sources, draws, clocks = (
-            _process.sources.capture(),
-            dict(_process.seeds.draws),
-            _process.clocks.capture(),
-        )
-        writer.add(_SECTION, {"sources": sources, "draws": draws, "clocks": clocks})
+        saved = {
+            "sources": _process.sources.capture(),
+            "draws": dict(_process.seeds.draws),
+            "clocks": _process.clocks.capture(),
+            "inputs": _process.inputs.summary,
+        }
+        writer.add(_SECTION, saved)
 
 
 def restore(snapshot: Reader) -> None:

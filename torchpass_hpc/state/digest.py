@@ -56,6 +56,12 @@ def first_difference(expected: Digest, found: Digest) -> str | None:
     return None
 
 
+def reduce(thing: Any) -> Any:
+    """As pickle does it."""
+    reducer = copyreg.dispatch_table.get(type(thing))
+    return reducer(thing) if reducer else thing.__reduce_ex__(4)
+
+
 def _is_array(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return bool(numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and not value.dtype.hasobject)
@@ -96,8 +102,7 @@ def _inner_tensors(tensor: Any) -> list[Any]:
 
 def _reduced(node: Any) -> list[tuple[object, Any]]:
     try:
-        reducer = copyreg.dispatch_table.get(type(node))
-        reduction = reducer(node) if reducer else node.__reduce_ex__(4)
+        reduction = reduce(node)
         if isinstance(reduction, str):
             return []
         _, arguments, state, items, entries = (*reduction, None, None, None)[:5]

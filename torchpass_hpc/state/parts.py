@@ -1,9 +1,8 @@
 """The parts that the script has registered."""
 
 import copy
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,22 +34,6 @@ class _Functions:
     def restore(self, tree: Any) -> None:
         if self.load:
             self.load(tree)
-
-
-class Carrier(ABC):
-    """A part that finds its own members, checks its own restores, and names its own culprits."""
-
-    @abstractmethod
-    def capture(self) -> Any: ...
-
-    @abstractmethod
-    def restore(self, tree: Any) -> None: ...
-
-    @abstractmethod
-    def members(self) -> list[Any]: ...
-
-    @abstractmethod
-    def preserved(self) -> AbstractContextManager[None]: ...
 
 
 _Part = in_place.Restorer | _Functions

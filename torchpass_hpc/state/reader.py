@@ -16,6 +16,9 @@ from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.writer import Section, stored_tensor
 from torchpass_hpc.wire.archive_header import HEADER, is_readable
 
+_MOVED = {("torchpass_hpc.state.audit", "Whole"): ("builtins", "dict")}
+"""Classes that stored snapshots name, and what stands for each now."""
+
 
 class Reader:
     def __init__(self, descriptors: Sequence[int]) -> None:
@@ -72,7 +75,7 @@ class _Unpickler(pickle.Unpickler):
     loaded: dict[int, torch.Tensor]
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
+        found = super().find_class(*_MOVED.get((module, name), (module, name)))
         return self._stored_tensor if found is stored_tensor else found
 
     def _stored_tensor(self, *reference: Any) -> torch.Tensor:

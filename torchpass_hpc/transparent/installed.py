@@ -21,6 +21,7 @@ import torch
 
 from torchpass_hpc.loop.data import frozen
 from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.state import digest
 from torchpass_hpc.transparent.graph import baseline, forms, kinds, naming, own_values, undo
 from torchpass_hpc.transparent.graph.anchors import Anchors
 from torchpass_hpc.transparent.graph.baseline import ATTRIBUTE, CODE, Baseline, Sort
@@ -260,7 +261,7 @@ def _is_resource(thing: Any, sort: Sort, is_old: bool) -> bool:
 
 def _can_reduce(thing: Any) -> bool:
     try:
-        return isinstance(thing, types.MappingProxyType) or bool(thing.__reduce_ex__(4))
+        return isinstance(thing, types.MappingProxyType) or bool(digest.reduce(thing))
     except Exception:
         return False
 

@@ -1,8 +1,8 @@
-"""All that the script's variables lead to, as one registered part."""
+"""All that the script's variables lead to, found by a search, saved and restored."""
 
 import importlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,8 +11,6 @@ import torch
 from torchpass_hpc.garbage import uncollected
 from torchpass_hpc.parallel import fsdp2
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state.audit import Whole
-from torchpass_hpc.state.parts import Carrier
 from torchpass_hpc.transparent import readings
 from torchpass_hpc.transparent.graph import background, comparison, naming, undo
 from torchpass_hpc.transparent.graph.anchors import Anchors
@@ -32,7 +30,9 @@ Tree = dict[str, Any]
 _IRREPLACEABLE = ("own", "mixed", "buffer", "file")
 
 
-class Program(Carrier):
+class Program:
+    """The search for state, in all modes. It runs on the script's thread, and checks its own restores."""
+
     def __init__(
         self,
         find_roots: Callable[[], Roots],
@@ -79,7 +79,7 @@ class Program(Carrier):
         """But for those, what is there now the head has made, and a replacement's head will make again."""
         self._from_head, self._leftovers = None, leftovers
 
-    def prepare(self, is_thorough: bool) -> bool:
+    def prepare(self) -> bool:
         """Takes the picture that `capture` gives until `release`. False if there is an `obstacle`."""
         if self._review() or self._tree is None:
             self._take()
@@ -92,22 +92,25 @@ class Program(Carrier):
         if self._tree is None:
             self._review()
             self._take()
-        return self._tree or Whole()
+        return self._tree or {}
 
     def members(self) -> list[Any]:
         return [*(member for find in self._members if (member := find()) is not None), *self._hook_states]
 
-    def restore(self, tree: Tree) -> None:
+    def restore(self, tree: Tree, streams: Collection[int] = ()) -> None:
+        """`streams` are the ids of sources that are in their place already, and must be left as they are."""
         picture = self._unpack(tree)
         expected = comparison.checksums(picture)
         self._anchors.constants.review()
-        if self._apply(picture, tree):  # Finding a loader's place has run some of the script.
-            self._apply(picture, tree, is_again=True)
+        if self._apply(
+            picture, tree, untouched=streams
+        ):  # Finding a loader's place has run some of the script.
+            self._apply(picture, tree, is_again=True, untouched={*streams, *readings.reloaded_streams()})
         encoder = self._look(Purpose.CHECK)
         self._note_members(encoder)
         self._from_head = None
-        streams = {encoder.numbers.get(each) for each in readings.reloaded_streams()}
-        if found := comparison.first_difference(picture, expected, encoder.picture, streams):
+        passed_over = {encoder.numbers.get(each) for each in (*streams, *readings.reloaded_streams())}
+        if found := comparison.first_difference(picture, expected, encoder.picture, passed_over):
             differs = naming.Obstacle("does not come out as it was saved")
             raise Refusal(naming.explain(picture.nodes, found[0], differs, found[1]))
 
@@ -157,7 +160,7 @@ class Program(Carrier):
             encoder = background.when_finished(lambda: self._look(Purpose.SNAPSHOT))
             self._check_newcomers(encoder)
         except Refusal as refusal:
-            self._tree, self.obstacle = Whole(), str(refusal)
+            self._tree, self.obstacle = {}, str(refusal)
             return
         self._tree, self.obstacle = self._pack(encoder), ""
         self._anchors.note_seen(encoder.numbers)
@@ -192,7 +195,7 @@ class Program(Carrier):
 
     def _pack(self, encoder: Encoder) -> Tree:
         outline, libraries = self._anchors.packed_outline, self._libraries.addresses()
-        return Whole(encoder.picture.pack(), outline=outline, libraries=libraries)
+        return dict(encoder.picture.pack(), outline=outline, libraries=libraries)
 
     def _unpack(self, tree: Tree) -> Picture:
         if tree.get("version") not in (1, VERSION):
@@ -204,13 +207,19 @@ class Program(Carrier):
                     importlib.import_module(node.data)
         return picture
 
-    def _apply(self, picture: Picture, tree: Tree, is_lenient: bool = False, is_again: bool = False) -> bool:
+    def _apply(
+        self,
+        picture: Picture,
+        tree: Tree,
+        is_lenient: bool = False,
+        is_again: bool = False,
+        untouched: Collection[int] = (),
+    ) -> bool:
         if "libraries" in tree:
             self._libraries.follow(tree["libraries"], takes_back_others=not is_lenient)
         roots = self._roots()
         decoder = Decoder(picture, tree["outline"], self._anchors, roots, is_lenient)
-        if is_again:
-            decoder.keeps_tensors, decoder.untouched = True, readings.reloaded_streams()
+        decoder.keeps_tensors, decoder.untouched = is_again, set(untouched)
         has_run_script = decoder.apply()
         self._put_back(roots)
         self._libraries.put_back(roots)

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from types import GeneratorType, ModuleType
 from typing import Any
 
+from torch.nn import Module
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchpass_hpc.imports import when_imported
@@ -169,13 +170,19 @@ def reloaded_streams() -> set[int]:
 
     Such a one gives the same batches, but may have read further ahead than the original had.
     """
-    open_sources = (each.source for each in list(_all) if not each.is_over)
-    open_here = [each for each in open_sources if not getattr(each, "num_workers", 0)]
+    return streams_behind(each.source for each in list(_all) if not each.is_over)
+
+
+def streams_behind(sources: Iterable[Any]) -> set[int]:
+    open_here = [each for each in sources if not getattr(each, "num_workers", 0)]
     streams = [getattr(each, "dataset", each) if data.is_stock_loader(each) else each for each in open_here]
     behind = data.objects_behind(*(each for each in streams if hasattr(each, "__iter__")), with_loaders=False)
-    return {
-        id(each) for each in behind if hasattr(type(each), "load_state_dict") and hasattr(each, "__iter__")
-    }
+    return {id(each) for each in behind if is_stream(each)}
+
+
+def is_stream(thing: object) -> bool:
+    is_loadable = hasattr(type(thing), "load_state_dict") and hasattr(thing, "__iter__")
+    return is_loadable and not isinstance(thing, Module)
 
 
 def follow_loaders(is_followed: Callable[[], object]) -> None:

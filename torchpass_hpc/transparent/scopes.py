@@ -25,7 +25,7 @@ def roots(
     A module that trains as it is imported is carried whole, since its importer may read any of it.
     """
     found, functions = Roots(), []
-    modules = {name: Scope(module) for name, module in _own_modules().items()}
+    modules = {name: Scope(module) for name, module in own_modules().items()}
     while frame:
         code = frame.f_code
         if ownership.is_own_code(code) or code in ownership.adopted:
@@ -61,7 +61,7 @@ def _globals_of(code: CodeType) -> frozenset[str]:
     return frozenset(liveness.globals_used(code))
 
 
-def _own_modules() -> dict[str, ModuleType]:
+def own_modules() -> dict[str, ModuleType]:
     global _known
     if _known[0] != (count := len(sys.modules) + len(ownership.loaded)):
         listed = (module for name, module in list(sys.modules.items()) if ownership.is_own_module(name))

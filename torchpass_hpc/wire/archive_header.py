@@ -9,7 +9,7 @@ import struct
 
 import msgspec
 
-VERSION = 3
+VERSION = 4
 MAGIC = b"torchpas"
 HEADER = struct.Struct("<8sIQQQQ")
 """The magic and the version, then the offset and size of the table of contents, and of the needs."""

@@ -58,10 +58,10 @@ def start(load):
 )
 def test_a_new_process_gets_it_as_it_ends(start, made, holds):
     module, program = start()
-    assert program.prepare(is_thorough=False)
+    assert program.prepare()
     program.release()
     module.kept = eval(made, vars(module))
-    assert program.prepare(is_thorough=False), program.obstacle
+    assert program.prepare(), program.obstacle
 
     second, other = start()
     other.restore(program.capture())
@@ -71,6 +71,6 @@ def test_a_new_process_gets_it_as_it_ends(start, made, holds):
 def test_a_future_that_waits_for_the_script_is_named(start):
     module, program = start()
     module.kept = module.pool.submit(module.go.wait, 30)
-    assert not program.prepare(is_thorough=False)
+    assert not program.prepare()
     assert not module.kept.done() and "`kept`" in program.obstacle
     module.go.set()

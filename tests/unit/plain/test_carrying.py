@@ -30,6 +30,20 @@ CASES = {
         "held = [cfg.loss, cfg.loss.terms[0]]",
         "cfg.loss.terms[0].beta += n; return held[0].terms[0].beta, held[1].beta",
     ),
+    "the bytes of a checkpoint": (
+        "import pickle; state = {}",
+        "state.setdefault('step', n); state.setdefault('key' + str(n % 2), n)\n"
+        "return pickle.dumps([{'step': n, 'key0': n}, state])",
+    ),
+    "a type that only copyreg can pickle": (
+        "import copyreg, select; copyreg.pickle(select.epoll, lambda _: (select.epoll, ()))\n"
+        "poller = select.epoll()",
+        "return n, poller.closed",
+    ),
+    "function of Cython's": (
+        "from numpy.random.bit_generator import _coerce_to_uint32_array as words",
+        "return words(n).tolist()",
+    ),
     "long tuple": ("order = tuple(range(20_000))", "global order; order = order[n > 2 :]; return order[0]"),
     "cursor that writes": (
         "import sqlite3; out = sqlite3.connect(':memory:').execute('create table t (n)')",
@@ -414,7 +428,7 @@ def test_what_cannot_be_carried_is_named(start, setup, step, reason):
     module, program = start(setup, step)
     for n in range(2):
         module.step(n)
-        program.prepare(is_thorough=False)
+        program.prepare()
         program.release()
     with pytest.raises(Refusal, match=reason):
         raise Refusal(program.obstacle)

@@ -117,7 +117,7 @@ def test_a_library_makes_its_own_threads_again(start):
 def test_a_librarys_generator_is_refused_by_name(start):
     program = start()
     call("stream")
-    assert not program.prepare(is_thorough=False)
+    assert not program.prepare()
     assert "library.STREAM" in program.obstacle
 
 

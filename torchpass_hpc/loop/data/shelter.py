@@ -49,14 +49,13 @@ def unstarted_loaders_kept() -> Iterator[None]:
 
 
 @contextmanager
-def sheltered(source: Any, is_ahead: bool) -> Iterator[None]:
-    """For a rollback, in which the source stays where it is: ahead of the snapshot, or at it."""
+def sheltered(source: Any) -> Iterator[None]:
+    """For a rollback to the source's latest item, in which the source stays where it is."""
     source = without_progress_bar(source)
     holdings = holdings_of(source) if is_stock_loader(source) else Holdings({"source": source})
     held = [] if is_sequence(source) else holdings.objects().values()
     loadable = [*_stateful_loaders(), *filter(is_stateful, held)]
     before = [(attributes(thing), dict(attributes(thing))) for thing in loadable]
-    state = holdings.capture(deep=True) if is_ahead and held else None
     yield
     for members, contents in before:
         members.clear()
@@ -64,8 +63,6 @@ def sheltered(source: Any, is_ahead: bool) -> Iterator[None]:
     for loader in _stateful_loaders():
         for running in unfinished_passes(loader):
             running.reattach()
-    if state is not None:
-        holdings.restore(state, deep=True)
 
 
 def _stateful_loaders() -> list[Any]:

@@ -10,7 +10,7 @@ from torchpass_hpc.transparent.graph.anchors import Anchors
 from torchpass_hpc.transparent.graph.encoding import Encoder, Purpose
 from torchpass_hpc.transparent.graph.forms.base import MISSING
 from torchpass_hpc.transparent.graph.naming import Obstacle
-from torchpass_hpc.transparent.graph.nodes import CLASS, Node, Picture, Value, is_special
+from torchpass_hpc.transparent.graph.nodes import CLASS, OWN, Node, Picture, Value, is_special
 from torchpass_hpc.transparent.graph.own_values import Personal
 
 _CONTAINERS = ("list", "dict", "set", "deque", "tuple")
@@ -107,6 +107,8 @@ class Decoder:
                 thing = self._choose(owner, key, value)
             elif (thing := self.get(value)) is MISSING:
                 thing = present.get(key, MISSING) if value else own.get(key, present.get(key, MISSING))
+            elif type(thing) is str and type(present.get(key)) is str and present[key] == thing:
+                thing = present[key]  # A pickle's bytes depend on which strings are one object.
             if thing is not MISSING:
                 resolved[key] = thing
             elif value and not self.is_lenient:
@@ -188,6 +190,18 @@ class Decoder:
         )
         self.live = {their: encoder.objects[our] for their, our in pairs.items()}
         self._live_nodes = {their: ours.nodes[our] for their, our in pairs.items()}
+        for their, our in self._live_nodes.items():
+            self._leave_what_stays(theirs.nodes[their], our)
+
+    def _leave_what_stays(self, their: Node, our: Node) -> None:
+        stays = self.anchors.exemptions.stays
+        for name in their.attributes.keys() & our.attributes.keys():
+            if stays(our.attributes[name], their.attributes[name]):
+                their.attributes[name] = OWN
+        if their.keys and their.keys == our.keys:
+            their.items[:] = [
+                OWN if stays(*pair) else pair[1] for pair in zip(our.items, their.items, strict=True)
+            ]
 
 
 class _Explained(Refusal):

@@ -17,3 +17,7 @@ class Exemptions:
         `holders` and `labels` are the way to it from the roots.
         """
         return False
+
+    def stays(self, own: object, saved: object) -> bool:
+        """Whether a plain value of this process's is to be kept in place of the one that was saved."""
+        return False

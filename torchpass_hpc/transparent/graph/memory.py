@@ -34,11 +34,6 @@ class View(NamedTuple):
     requires_grad: bool
 
 
-def has_memory(tensor: torch.Tensor) -> bool:
-    """Sharded training frees the memory under a tensor, and keeps its shape."""
-    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
-
-
 def is_kept(decoder: Decoder, number: int, live: object) -> bool:
     """Whether this process's own tensor or array for that node is to be restored in place."""
     return number in decoder.picture.anchors or decoder.keeps_tensors or isinstance(live, torch.nn.Parameter)
@@ -224,7 +219,7 @@ class Memory:
             if (
                 live.layout is not torch.strided
                 or (live.dtype, live.shape, live.stride()) != view[1:4]
-                or not has_memory(live)
+                or not tensors.has_memory(live)
             ):
                 continue
             if _start(live) >= view.offset and _storage(live) not in self._taken:

@@ -1,6 +1,8 @@
 """A picture of an object graph, as plain data."""
 
+import ctypes
 import pickle
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -28,6 +30,12 @@ _TENSORS = ("Tensor", "Parameter", "DTensor")
 def is_special(name: str) -> bool:
     """Python's own, or one under which a form keeps something that is no attribute."""
     return name[:2] == "__" and (name in _SPECIAL or name.startswith(("__cell ", "__torchpass")))
+
+
+def is_interned(text: str) -> bool:
+    """Then it is one object with the same word in the script, and a pickle holds it only once."""
+    flags = id(text) + object.__basicsize__ + 2 * ctypes.sizeof(ctypes.c_ssize_t)
+    return bool(ctypes.c_uint.from_address(flags).value & 3)
 
 
 class Node(NamedTuple):
@@ -80,12 +88,22 @@ class Picture:
     def pack(self) -> dict[str, Any]:
         """Only the payloads need the archive's pickler, which is slow."""
         plain = (list(map(tuple, self.nodes)), self.anchors, list(map(tuple, self.blocks)))
-        return {"nodes": pickle.dumps(plain, 5), "payloads": self.payloads, "version": self.version}
+        keys = {key for node in self.nodes if node.keys for key in node.keys if type(key) is str}
+        return {
+            "nodes": pickle.dumps(plain, 5),
+            "interned": list(filter(is_interned, keys)),
+            "payloads": self.payloads,
+            "version": self.version,
+        }
 
     @staticmethod
     def unpack(packed: dict[str, Any]) -> "Picture":
         nodes, anchors, blocks = pickle.loads(packed["nodes"])
         nodes, blocks = [*map(Node._make, nodes)], [*map(Block._make, blocks)]
+        interned = {key: sys.intern(key) for key in packed.get("interned", ())}
+        for node in nodes:
+            if node.keys and interned:
+                node.keys[:] = [interned.get(key, key) if type(key) is str else key for key in node.keys]
         return Picture(nodes, anchors, blocks, packed["payloads"], packed["version"])
 
 

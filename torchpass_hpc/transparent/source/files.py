@@ -40,7 +40,7 @@ class File:
 
     @functools.cached_property
     def _functions(self) -> dict[tuple[str, int], Function]:
-        found = (node for node in ast.walk(self.tree) if isinstance(node, Function))
+        found = (node for _, node in _statements(self.tree) if isinstance(node, Function))
         return {(each.name, first_line(each)): each for each in found}
 
 
@@ -109,17 +109,24 @@ def _parse(text: str, path: str) -> ast.Module:
         return ast.parse(text, path)
 
 
+def _statements(node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
+    """Each with what holds it. Passing over the expressions makes a large project many times quicker."""
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for child in getattr(node, field, ()):
+            yield node, child
+            yield from _statements(child)
+
+
 def _note_functions(tree: ast.Module) -> None:
-    for node in ast.walk(tree):
-        for child in ast.iter_child_nodes(node):
-            if isinstance(child, Function):
-                (methods if isinstance(node, ast.ClassDef) else functions)[child.name].append(child)
-                if isinstance(node, ast.ClassDef) and child.name == "__init__":
-                    functions[node.name].append(child)
+    for node, child in _statements(tree):
+        if isinstance(child, Function):
+            (methods if isinstance(node, ast.ClassDef) else functions)[child.name].append(child)
+            if isinstance(node, ast.ClassDef) and child.name == "__init__":
+                functions[node.name].append(child)
 
 
 def _imported(file: File) -> Iterator[str]:
-    for node in ast.walk(file.tree):
+    for _, node in _statements(file.tree):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
         is_from = isinstance(node, ast.ImportFrom)

@@ -56,7 +56,7 @@ class Tensor(Form):
         is_kept = live is not MISSING and memory.is_kept(decoder, decoder.number, live)
         if node.form == "hollow":
             dtype, shape, device, requires_grad = node.data
-            if is_kept and (live.dtype, live.shape, memory.has_memory(live)) == (dtype, shape, False):
+            if is_kept and (live.dtype, live.shape, tensors.has_memory(live)) == (dtype, shape, False):
                 return live
             made = torch.empty(shape, dtype=dtype, device=device)
             made.untyped_storage().resize_(0)

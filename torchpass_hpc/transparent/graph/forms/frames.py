@@ -157,8 +157,8 @@ class Generator(Form):
             raise Obstacle(
                 f"is a live generator ({body.co_name} in {body.co_filename} line {body.co_firstlineno}) "
                 "that cannot be resumed",
-                "make it a function of the script's own, with no `with` or `finally` around its yield; "
-                "or loop over it directly",
+                "under --transparent, make it a function of the script's own, with no `with` or `finally` "
+                "around its yield; or loop over it directly",
             )
         variables = read_frame(frame)
         own = {name: each for name, each in variables.items() if name not in body.co_freevars}

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from torchpass_hpc.comms.stores import STORES
+from torchpass_hpc.state import digest
 from torchpass_hpc.transparent import shield
 from torchpass_hpc.transparent.graph import background, kinds
 from torchpass_hpc.transparent.graph.forms import objects
@@ -302,9 +303,13 @@ class Native(Form):
             return Node("reduced", name, None, {"__state__": None}, items)
         try:
             with _quietly():
-                make, arguments, *more = thing.__reduce_ex__(4)
+                reduction = digest.reduce(thing)
         except Exception:
             return Opaque().describe(thing, encoder)
+        if isinstance(reduction, str):  # A function of Cython's, for one.
+            is_found = look_up(module := getattr(thing, "__module__", None), reduction) is thing
+            return Node("named", name, (module, reduction)) if is_found else Opaque().describe(thing, encoder)
+        make, arguments, *more = reduction
         state = more.pop(0) if more else None
         if not callable(make) or any(more):
             return Opaque().describe(thing, encoder)
@@ -333,7 +338,7 @@ def _read_only(mapping: Any) -> Any:
 
 
 def _has_arguments(thing: Any, arguments: list[Any]) -> bool:
-    own = gc.get_referents(thing) if isinstance(thing, MappingProxyType) else thing.__reduce_ex__(4)[1]
+    own = gc.get_referents(thing) if isinstance(thing, MappingProxyType) else digest.reduce(thing)[1]
     return len(own) == len(arguments) and all(
         a is b or (type(a) is type(b) and isinstance(a, int | float | str | bytes) and a == b)
         for a, b in zip(own, arguments, strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
 from operator import is_
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 from torchpass_hpc.transparent.graph import baseline, kinds, memory, sets
 from torchpass_hpc.transparent.graph.constants import WIDE
 from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
-from torchpass_hpc.transparent.graph.nodes import CLASS, Node, Value
+from torchpass_hpc.transparent.graph.nodes import CLASS, Node, Value, is_interned
 from torchpass_hpc.transparent.source import mentions
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def set_member(thing: Any, name: str, value: Any) -> None:
     elif value is MISSING:
         slot.__delete__(thing) if slot else _dict_of(thing).pop(name, None)
     else:
-        slot.__set__(thing, value) if slot else _dict_of(thing).__setitem__(name, value)
+        slot.__set__(thing, value) if slot else _dict_of(thing).__setitem__(sys.intern(name), value)
 
 
 def _dict_of(thing: Any) -> Any:
@@ -228,8 +229,10 @@ def _items(node: Node, decoder: Decoder) -> list[Any]:
     return decoder.keys(node.items) if node.form == "set" else decoder.elements(node.items)
 
 
-def _is_equal_key(one: object, other: object) -> bool:
-    return type(one) is type(other) and type(one) in (str, int, tuple) and repr(one) == repr(other)
+def _is_equal_key(saved: object, own: object) -> bool:
+    if type(saved) is str and is_interned(saved):
+        return saved is own
+    return type(saved) is type(own) and type(saved) in (str, int, tuple) and repr(saved) == repr(own)
 
 
 class Constant(Form):

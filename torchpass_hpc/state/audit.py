@@ -1,5 +1,0 @@
-from typing import Any
-
-
-class Whole(dict[str, Any]):
-    pass
