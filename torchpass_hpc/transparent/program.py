@@ -201,7 +201,10 @@ class Program:
         if tree.get("version") not in (1, VERSION):
             raise Refusal("they were saved by another version of torchpass; install one on all nodes")
         picture = Picture.unpack(tree)
+        left = naming.names_to_leave()  # A job that resumes another may leave more than that did.
         for node in picture.nodes:
+            for name in left.intersection(node.attributes):
+                del node.attributes[name]
             if node.form == "module":
                 with suppress(ImportError):  # One that was loaded by its path.
                     importlib.import_module(node.data)

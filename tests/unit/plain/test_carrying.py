@@ -444,6 +444,14 @@ def test_a_name_can_be_left_to_each_process(start, monkeypatch):
     assert second.count == [1] and second.h.digest() != module.h.digest()
 
 
+def test_a_later_job_can_leave_a_name_that_the_snapshot_has(start, monkeypatch):
+    saved = snapshot(start("interval, total = 10, 5", "return interval, total")[1])
+    monkeypatch.setenv("TORCHPASS_LEAVE", "interval")
+    module, program = start("interval, total = 20, 0", "return interval, total")
+    program.restore(saved())
+    assert module.step(0) == (20, 5)
+
+
 def test_values_from_the_set_up_are_the_originals_unless_they_describe_the_process(start, monkeypatch):
     setup = "first_epoch = int(os.environ['FOUND']); me = os.getpid(); log = f'run-{os.getpid()}.txt'"
     monkeypatch.setenv("FOUND", "0")
