@@ -147,6 +147,7 @@ class Blocks(StepMachine):
                 )
         state.restore_variables(snapshot)
         state.restore_hidden(snapshot)
+        data.restore_loaders(snapshot.load("loaders"), None)  # Again, for those that the search has built.
         return mark
 
 

@@ -51,6 +51,7 @@ def survive(train, reference):
         pytest.param("endless_generator", marks=long),
         pytest.param("own_checkpoint", marks=long),
         pytest.param("stream", marks=long),
+        pytest.param("late_loaders", marks=long),
         pytest.param("sharded", marks=long),
     ],
 )

@@ -11,7 +11,7 @@ from torchpass_hpc.loop.data.shelter import (
     side_passes,
     unstarted_loaders_kept,
 )
-from torchpass_hpc.loop.data.sites import note_turn
+from torchpass_hpc.loop.data.sites import key_of, note_found, note_turn
 from torchpass_hpc.loop.data.sources import open_cursor, resume_cursor
 from torchpass_hpc.loop.data.tracking import is_stock_loader, open_loaders_with, track_loaders
 
@@ -23,6 +23,8 @@ __all__ = [
     "current_host",
     "is_stock_loader",
     "is_transparent",
+    "key_of",
+    "note_found",
     "note_turn",
     "objects_behind",
     "open_cursor",

@@ -66,12 +66,16 @@ def _restore_site(stack: Stack, saved: SavedSite, source: object) -> None:
     site.inheritance = replace(saved, loaders=())
     _inherit_parts(site, site.parts)
     loaders = _without_earlier_epochs(saved.loaders, len(site.members))
-    if len(site.members) == len(loaders):
-        for member, loader in zip(site.members, loaders, strict=True):
-            resting.restore(member, loader, source, sites.describe(stack))
-    else:
-        awaited = tuple(each for each in saved.loaders if _is_awaited(each, stack, site, source))
+    pairs = list(zip(site.members, loaders, strict=False))
+    is_in_order = all(sites.found.get(each.key, member.loader()) is member.loader() for member, each in pairs)
+    if len(site.members) != len(loaders) or not is_in_order:
+        found = [(sites.found[each.key], each) for each in saved.loaders if each.key in sites.found]
+        others = (each for each in saved.loaders if each.key not in sites.found)
+        awaited = tuple(each for each in others if _is_awaited(each, stack, site, source))
         site.inheritance = replace(site.inheritance, loaders=awaited)
+        pairs = [(sites.member_for(loader, site, each.birth), each) for loader, each in found]
+    for member, loader in pairs:
+        resting.restore(member, loader, source, sites.describe(stack))
     site.on_creation = partial(_inherit, site)
 
 

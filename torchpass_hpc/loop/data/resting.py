@@ -44,6 +44,7 @@ class SavedLoader:
     birth: State
     kept: bool
     from_set_up: bool
+    key: bytes = b""
 
     def is_mid_pass(self) -> bool:
         return bool(self.half_read)
@@ -63,7 +64,9 @@ def capture(member: Member, source: object) -> SavedLoader:
     is_wrapped = rest is None and loader is not source and source is not EVERY_CURSOR
     wrapped = holdings_of(loader).capture() if is_wrapped else None
     count = ledger_of(loader).passes
-    return SavedLoader(rest, wrapped, half_read, unread, count, birth, member.kept, not member.born)
+    return SavedLoader(
+        rest, wrapped, half_read, unread, count, birth, member.kept, not member.born, member.key
+    )
 
 
 def restore(member: Member, saved: SavedLoader, source: object, name: str) -> None:

@@ -1,5 +1,6 @@
 """Names each loader by the call stack that made it, which is the same in every process of a rank."""
 
+import os
 import sys
 import types
 import weakref
@@ -24,6 +25,7 @@ class Member:
     first_used: int | None = None
     kept: bool = False  # used again after more training, so not one that the script makes anew each time
     containers: tuple[int, State] | None = None  # read after that many passes
+    key: bytes = field(default_factory=lambda: os.urandom(8))
 
 
 @dataclass
@@ -59,6 +61,8 @@ class Site:
 
 registry: dict[Stack, Site] = {}
 _members: dict[int, Member] = {}
+found: "weakref.WeakValueDictionary[bytes, Any]" = weakref.WeakValueDictionary()
+"""The loaders that the search for state has restored or built, by the key that each was saved under."""
 _clock = 0
 uses = 0
 turn = 0
@@ -91,14 +95,32 @@ def note_side_read(loader: Any, begun_in: int) -> None:
 def note_creation(loader: Any) -> Member:
     site = registry.setdefault(_stack(), Site())
     site.prune()
-    birth = attempt(lambda: holdings_of(loader).capture(deep=True))
-    member = _members[id(loader)] = Member(weakref.ref(loader), birth, _clock)
-    weakref.finalize(loader, _members.pop, id(loader), None)
-    site.members.append(member)
+    member = _add(site, loader, attempt(lambda: holdings_of(loader).capture(deep=True)))
     for name in PARTS:
         attempt(lambda: _note_part(site, loader, name))  # noqa: B023
     if site.on_creation is not None:
         site.on_creation(loader, member)
+    return member
+
+
+def key_of(loader: Any) -> bytes | None:
+    member = _members.get(id(loader))
+    return member.key if member else None
+
+
+def note_found(loader: Any, key: bytes) -> None:
+    found[key] = loader
+
+
+def member_for(loader: Any, site: Site, birth: State) -> Member:
+    """One that the search has built joins the site that made the original."""
+    return _members.get(id(loader)) or _add(site, loader, birth)
+
+
+def _add(site: Site, loader: Any, birth: State | Unknown) -> Member:
+    member = _members[id(loader)] = Member(weakref.ref(loader), birth, _clock)
+    weakref.finalize(loader, _members.pop, id(loader), None)
+    site.members.append(member)
     return member
 
 

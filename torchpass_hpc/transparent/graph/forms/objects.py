@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
+from torchpass_hpc.loop import data
 from torchpass_hpc.transparent.graph import baseline, kinds, memory, sets
 from torchpass_hpc.transparent.graph.constants import WIDE
 from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
@@ -89,9 +90,8 @@ def _slot(slot: Any, thing: Any) -> Any:
 
 class Plain(Form):
     def describe(self, thing: Any, encoder: Encoder) -> Node:
-        return Node(
-            "object", type(thing).__name__, None, describe_attributes(thing, members_of(thing), encoder)
-        )
+        attributes = describe_attributes(thing, members_of(thing), encoder)
+        return Node("object", type(thing).__name__, None, attributes, recipe=data.key_of(thing))
 
     def build(self, node: Node, decoder: Decoder) -> Any:
         kind = decoder.class_of(node)
@@ -102,6 +102,8 @@ class Plain(Form):
 
     def fill(self, thing: Any, node: Node, decoder: Decoder) -> None:
         fill_attributes(thing, node, decoder)
+        if node.recipe:  # A loader, whose workers the data position carries.
+            data.note_found(thing, node.recipe)
 
 
 class Mixed(Form):
