@@ -52,6 +52,14 @@ class Fading(torch.nn.Module):
         return x * (1 + 1 / self.calls)
 
 
+def annealing():
+    value = 1.0
+    while True:
+        for factor in (0.9, 0.95):
+            value *= factor
+            yield value
+
+
 def main():
     toy.start()
     model, fading, loader = toy.model(), Fading(), toy.loader()
@@ -60,7 +68,7 @@ def main():
     stats, curriculum, tally, position = {"loss": 0.0}, Curriculum(), Tally(), {"next": 0}
     tp.register(fading=fading, variables=stats, curriculum=curriculum, position=position)
     tp.register(save=lambda: tally.count, load=lambda count: tally.go_to(count))
-    rng, average, ticks = np.random.default_rng(0), torch.zeros(1), itertools.count()
+    rng, average, ticks = np.random.default_rng(0), torch.zeros(1), annealing()
     checksum = hashlib.sha1() if "hidden_state" in FEATURES else None
     best, running = 9.0, 0.0
 
@@ -87,10 +95,10 @@ def main():
         harness.end_step(step, loss.detach())
 
     if "own_loop" in FEATURES:
-        for step in range(position["next"], 18):
-            x = torch.randn(4, 8)
+        offset, rows = position["next"], torch.arange(18 * 32.0).sin().view(18, 4, 8)
+        for number, x in enumerate(rows[offset:]):
             with guard():
-                train(x, x.sum(1, True) + step)
+                train(x, x.sum(1, True) + offset + number)
     elif "enumerated" in FEATURES:
         for number, (_, (x, y)) in enumerate(batches_of(loader)):
             with guard():

@@ -136,4 +136,5 @@ def test_what_stands_between_a_loop_and_the_script_is_told_by_its_value():
     assert next(map(tuple, reporting())) == ("map", False)
     assert next(numbered(tqdm(reporting(), disable=True))) == (0, ("enumerate", True))
     assert next(zip(range(9), map(tuple, reporting()), strict=False)) == (0, ("zip", True))
+    assert next(enumerate(each for each in reporting())) == (0, ("enumerate", True))
     assert next(heapq.merge(reporting())) == ("heapq.merge", True)

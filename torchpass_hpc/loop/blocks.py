@@ -6,14 +6,14 @@ ahead of the loop's next fetch. A replacement loads that in `tp.register`, and s
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
 
-from torchpass_hpc.loop import data
+from torchpass_hpc.loop import data, own_place
 from torchpass_hpc.loop.library_search import LibrarySearch
 from torchpass_hpc.loop.loop_variables import loop_variables
 from torchpass_hpc.loop.machine import StepMachine
@@ -29,6 +29,7 @@ from torchpass_hpc.wire import messages as m
 
 _GENERATORS = "the state of the random generators"
 _VARIABLES = "the loop's variable"
+_COUNTS = "counts"
 _LARGEST_COPY = 1 << 14
 
 
@@ -46,6 +47,7 @@ class Blocks(StepMachine):
         self._search = search
         self._caller: FrameType | None = None
         self._block_end: _BlockEnd | Exception | None = None
+        self._first_counts: dict[tuple[int, str], int] = {}
 
     def load_if_taking_over(self, names: list[str]) -> None:
         rank, takeover = self._rank, self._rank.takeover
@@ -65,6 +67,7 @@ class Blocks(StepMachine):
         try:
             if self._rank.in_setup:
                 self._search.end_setup(plain_loop=True)
+                self._first_counts = own_place.read(caller).values
             self.take_over() if self._rank.takeover else self.advance()
             try:
                 yield
@@ -101,11 +104,12 @@ class Blocks(StepMachine):
                 self._block_end = error
 
     def _describe(self, mark: m.Mark, writer: Writer, is_stopping: bool) -> Registered:
-        assert self._block_end is not None
+        assert self._caller and self._block_end is not None
         if isinstance(self._block_end, Exception):
             raise self._block_end
         writer.add("place", mark)
         writer.add("loaders", self._block_end.loaders)
+        writer.add(_COUNTS, (self._first_counts, own_place.read(self._caller).values))
         writer.add("entry", self._entry(with_parts=is_stopping))
         return self._block_end.registered
 
@@ -145,7 +149,11 @@ class Blocks(StepMachine):
                     "load must restore the loop and data position, and nothing may change state or draw "
                     "random numbers between tp.register and the loop; or use tp.steps"
                 )
-        state.restore_variables(snapshot)
+        assert self._caller
+        counts = snapshot.load(_COUNTS) if _COUNTS in snapshot.names() else None
+        with own_place.kept(self._caller, *counts) if counts else nullcontext():
+            state.restore_variables(snapshot)
+        self._first_counts = counts[0] if counts else self._first_counts
         state.restore_hidden(snapshot)
         data.restore_loaders(snapshot.load("loaders"), None)  # Again, for those that the search has built.
         return mark

@@ -4,6 +4,7 @@
 """
 
 import gc
+import inspect
 import itertools
 from collections.abc import Iterator
 from types import CodeType, FrameType, GeneratorType
@@ -24,7 +25,7 @@ def wrapper_around(loop: FrameType) -> tuple[str, bool]:
     The name is empty if they reach the script's own code as they are, perhaps through a progress bar.
     """
     frames = [loop]
-    while (frame := frames[-1].f_back) and not ownership.is_own_code(frame.f_code):
+    while (frame := frames[-1].f_back) and not _is_reader(frame.f_code):
         frames.append(frame)
     if frame is None:
         return "", False
@@ -33,10 +34,15 @@ def wrapper_around(loop: FrameType) -> tuple[str, bool]:
     return _known[site]
 
 
+def _is_reader(code: CodeType) -> bool:
+    """A generator of the script's passes the items on, and its variables are carried."""
+    return ownership.is_own_code(code) and not code.co_flags & inspect.CO_GENERATOR
+
+
 def _look(frames: list[FrameType]) -> tuple[str, bool]:
     for frame in frames[1:]:
         module = str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] not in _PROGRESS_BARS:
+        if module.partition(".")[0] not in _PROGRESS_BARS and not ownership.is_own_code(frame.f_code):
             return f"{module}.{frame.f_code.co_name}", True
     kinds = _COUNTING | _CHANGING
     wrappers = [each for each in gc.get_objects() if type(each) in kinds]

@@ -4,21 +4,20 @@ It is the search of transparent mode. It starts from the frame that runs the loo
 cursor, or to the script's own `load`, the iterators that the loop reads.
 """
 
-import ast
-import functools
+import gc
 from collections.abc import Iterable, Iterator, Sequence
-from types import CodeType, FrameType, GeneratorType
+from types import FrameType, GeneratorType
 from typing import Any
 
 from torchpass_hpc import frameworks
-from torchpass_hpc.loop import data
+from torchpass_hpc.loop import data, own_place
 from torchpass_hpc.loop.data.passes import Pass
 from torchpass_hpc.loop.data.sources import without_progress_bar
 from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.loop.registered import RegisteredExemptions
 from torchpass_hpc.setup import process
 from torchpass_hpc.transparent import calls, readings, scopes
-from torchpass_hpc.transparent.graph.forms.frames import Roots, read_frame
+from torchpass_hpc.transparent.graph.forms.frames import Roots
 from torchpass_hpc.transparent.program import Program
 from torchpass_hpc.transparent.source import files, ownership
 
@@ -82,7 +81,7 @@ class LibrarySearch(RegisteredExemptions):
 
     def excuses(self, holders: Sequence[object], labels: Sequence[Any], thing: object) -> bool:
         """The data position is checked by the batch that it leads to."""
-        if self._is_plain_loop and isinstance(thing, Iterator):
+        if self._is_plain_loop and _reads_loader(thing):  # Its place is for the script's `load` to find.
             return True
         sources = {id(without_progress_bar(each)) for each in self.sources if not data.is_transparent(each)}
         return not sources.isdisjoint(map(id, holders)) or super().excuses(holders, labels, thing)
@@ -90,7 +89,7 @@ class LibrarySearch(RegisteredExemptions):
     def _roots(self) -> Roots:
         frame = ownership.own_caller()
         if self._is_plain_loop:
-            self._read_by_for = set(map(id, _read_by_for(frame)))
+            self._read_by_for = set(map(id, own_place.read_by_for(frame)))
             return scopes.roots(frame)
         return scopes.roots(frame, self.loop_line(frame))
 
@@ -100,20 +99,6 @@ def _is_library_loop(generator: Any) -> bool:
     return frame is not None and str(frame.f_globals.get("__name__")).startswith(_LIBRARY)
 
 
-def _read_by_for(frame: FrameType | None) -> Iterator[object]:
-    """A running `for` would keep its iterator, and the variable get another."""
-    while frame:
-        if ownership.is_own_code(frame.f_code) and (names := _names_in_loops(frame.f_code, frame.f_lineno)):
-            is_module = frame.f_code.co_name == "<module>"
-            variables = frame.f_globals if is_module else frame.f_globals | read_frame(frame)
-            yield from map(variables.get, names)
-        frame = frame.f_back
-
-
-@functools.cache
-def _names_in_loops(code: CodeType, line: int) -> list[str]:
-    file = files.read(code.co_filename)
-    scope = file and file.scope(code.co_name, code.co_firstlineno)
-    loops = (each for each in files.in_scope(scope) if isinstance(each, ast.For)) if scope else ()
-    around = (each.iter for each in loops if each.lineno <= line <= (each.end_lineno or 0))
-    return [node.id for source in around for node in ast.walk(source) if isinstance(node, ast.Name)]
+def _reads_loader(thing: object, depth: int = 3) -> bool:
+    held = gc.get_referents(thing) if depth and isinstance(thing, Iterator | FrameType) else ()
+    return isinstance(thing, Pass) or any(_reads_loader(each, depth - 1) for each in held)

@@ -275,7 +275,8 @@ class Rank:
 
     def _on_unrepeatable(self, difference: str) -> None:
         text = (
-            f"{difference}: the script's kernels are not repeatable, so no two runs of it have the same bits"
+            f"{difference}. That is to be expected if the script's kernels are not repeatable, or if it "
+            "goes by the clock. Otherwise it has state outside Python, which no snapshot holds"
         )
         self.link.send(m.Notice(text, topic="unrepeatable"))
 

@@ -4,7 +4,8 @@ A step's digest is a series of checksums: of its random states and learning rate
 the model is called with. They lie in memory that the agent keeps, so the rank's next process has them too.
 
 Kernels need not be repeatable, and what they compute may steer the rest. So the digest also has samples of
-the loss and the gradients. Once one of those differs, nothing later is compared.
+the loss and the gradients. Once one of those differs, nothing later is compared. Nor does a
+difference prove anything in a script that goes by the clock.
 """
 
 import os
@@ -27,8 +28,10 @@ from torch.utils.hooks import RemovableHandle
 from torchpass_hpc.hooks import call_with_arguments_before
 from torchpass_hpc.parallel import dtensor
 from torchpass_hpc.parallel.compiler import Compiler
+from torchpass_hpc.setup.clock_uses import steers_training
 from torchpass_hpc.state import tensors
 from torchpass_hpc.state.trainers import Trainers, parameters_of
+from torchpass_hpc.transparent.source import files
 from torchpass_hpc.wire import messages as m
 
 _SLOTS, _SLOT_BYTES = 4096, 2048
@@ -117,14 +120,16 @@ class StepDigests:
     def _is_following(self) -> bool:
         if torch.compiler.is_compiling() or self._boundary is None or self._trainers.is_ignoring:
             return False
+        if torch._C._are_functorch_transforms_active():  # Under vmap or grad, no tensor shows its memory.
+            return False
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return False
         # What an aborted collective returns is garbage.
         return self._thread == (os.getpid(), threading.get_ident()) and not self._is_aborted()
 
-    def _before_model(self, _: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+    def _before_model(self, module: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
         """Only the step's first call: a later one may be given what a kernel has computed."""
-        if self._is_following():
+        if self._is_following() and next(module.parameters(), None) is not None:  # Not a data transform.
             self._remove_hook()
             self._has_called_model = True
             if torch.is_grad_enabled():
@@ -171,7 +176,7 @@ class StepDigests:
         assert self._boundary
         found = self._found[entry.what] = _checksum(entry.values)
         if self._expected.get(entry.what, found) != found:
-            if not entry.is_computed:
+            if not (entry.is_computed or any(steers_training(each.path) for each in files.indexed)):
                 self._boundary = None
                 self._on_mismatch(f"when step {self._step} ran again, {entry.what} was not as the first time")
             self._on_unrepeatable(f"when step {self._step} ran again, {entry.what} came out differently")

@@ -13,6 +13,7 @@ from types import FrameType
 END_TIME = "SLURM_JOB_END_TIME"
 
 _CLOCKS = {"time", "time_ns", "now", "utcnow", "today"}
+_ALL_CLOCKS = {*_CLOCKS, "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns", "default_timer"}
 _CONVERSIONS = {"int", "float", "round", "dict", "timestamp", "astimezone", "replace"}
 _OUTPUTS = {
     *("print", "str", "repr", "format", "write", "writerow", "dump", "dumps", "add_scalar"),
@@ -32,6 +33,12 @@ class Use(enum.Enum):
 
 def use_of(caller: FrameType) -> Use:
     return _use_at(caller.f_code.co_filename, caller.f_lineno)
+
+
+def steers_training(path: str) -> bool:
+    """Whether a clock's reading flows into a branch or a learning rate in that file."""
+    file = _parse(path)
+    return file is not None and file.is_steered()
 
 
 @functools.cache
@@ -60,6 +67,10 @@ class _File:
     def calls_at(self, line: int) -> list[ast.Call]:
         calls = (node for node in self._parents if isinstance(node, ast.Call) and _name(node.func) in _CLOCKS)
         return [call for call in calls if line in (call.lineno, call.func.end_lineno)]
+
+    def is_steered(self) -> bool:
+        timed = {*_ALL_CLOCKS, *self._holders(_ALL_CLOCKS)}
+        return any(timed & _words(each) for node in self._parents for each in _steering(node))
 
     def use_of(self, value: ast.AST, followed: frozenset[str] = frozenset()) -> Use:
         parent = self._parents[value]
@@ -94,7 +105,7 @@ class _File:
         """The names whose values come from `origins`, each with its assignment or function."""
         made: list[tuple[str, ast.AST, set[str]]] = []
         for node in self._parents:
-            if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
                 targets = node.targets if isinstance(node, ast.Assign) else [node.target]
                 made += [(_name(target), node, _words(node.value)) for target in targets]
             elif isinstance(node, ast.Return) and isinstance(function := self._scope(node), _Function):
@@ -125,6 +136,17 @@ class _File:
         while not isinstance(node := self._parents[node], _Function | ast.Module | ast.For | ast.While):
             pass
         return node
+
+
+def _steering(node: ast.AST) -> list[ast.AST]:
+    match node:
+        case ast.If() | ast.While() | ast.IfExp():
+            return [node.test]
+        case ast.Assign(targets=[ast.Subscript(slice=ast.Constant(value="lr"))]):
+            return [node.value]
+        case ast.Call() if _name(node.func).endswith("LR"):
+            return [node]
+    return []
 
 
 def _name(node: ast.AST) -> str:

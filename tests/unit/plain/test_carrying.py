@@ -1,7 +1,10 @@
 """A second copy of a script, given the first one's picture, goes on as that does. So does a rollback."""
 
+import itertools
 import os
+import sys
 import textwrap
+import types
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ import torch
 from support.pictures import snapshot
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import generators
+from torchpass_hpc.transparent import calls
 from torchpass_hpc.transparent.graph import constants, pages
 from torchpass_hpc.transparent.graph.forms.frames import Roots, Scope
 from torchpass_hpc.transparent.installed import Libraries
@@ -397,6 +401,49 @@ def test_state_is_carried_and_rolled_back(start, setup, step, cut):
     program.restore(saved())
     torch.set_rng_state(state)
     assert run(third, range(5, 7)) == expected[5 - cut :]
+
+
+UNREWRITTEN = """
+def inner(scale):
+    for low in range(2):
+        yield low * scale
+def outer(start, *, by):
+    total = start
+    yield -1
+    while True:
+        for letter in "ab":
+            for number, _ in enumerate([1, 2]):
+                total += by
+                yield (
+                    letter, number, total
+                )
+            yield from inner(total)
+        else:
+            yield (lambda: total)()
+items = outer(5, by=3)
+"""
+
+
+@pytest.mark.parametrize("cut", [0, 1, 2, 4, 10])
+def test_a_generator_that_was_not_rewritten_goes_on_where_it_was(load, tmp_path, monkeypatch, cut):
+    def begin():
+        module = types.ModuleType("as_written")
+        module.__file__ = str(tmp_path / "as_written.py")
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        exec(compile(UNREWRITTEN, module.__file__, "exec"), vars(module))
+        program = Program(lambda: Roots({"module script": Scope(module)}))
+        program.anchor([])
+        return module, program
+
+    monkeypatch.setattr(Libraries, "watch", lambda *_: None)
+    (tmp_path / "as_written.py").write_text(UNREWRITTEN)
+    calls.install_builtin()
+    first, program = begin()
+    list(itertools.islice(first.items, cut))
+    saved, expected = snapshot(program), list(itertools.islice(first.items, 12))
+    second, program = begin()
+    program.restore(saved())
+    assert list(itertools.islice(second.items, 12)) == expected
 
 
 # An event is there for other threads to set, at any time.

@@ -138,14 +138,20 @@ class Encoder:
         self._later.append((self.number, describe))
         return _PENDING
 
+    def is_excused(self, thing: object) -> bool:
+        """Whether the script has said how to save it."""
+        way = way_to(self.picture.nodes, self.numbers[id(thing)])
+        holders, labels = [self.objects[each] for each, _ in way], [label for _, label in way]
+        return self.anchors.exemptions.excuses(holders, labels, thing)
+
     def refuse_unless_idle(self, number: int, obstacle: Obstacle) -> None:
         """It does not matter if nothing can look at it, or if a loader's batches would show it."""
         if not self.is_strict:
             return
+        if self.is_excused(self.objects[number]):
+            return
         way = way_to(self.picture.nodes, number)
         holders, labels = [self.objects[each] for each, _ in way], [label for _, label in way]
-        if self.anchors.exemptions.excuses(holders, labels, self.objects[number]):
-            return
         data_sets = {id(self.objects[each]) for each, _ in way if isinstance(self.objects[each], Dataset)}
         if data_sets and not data_sets.isdisjoint(map(id, readings.objects_being_read())):
             return

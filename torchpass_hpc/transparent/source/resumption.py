@@ -7,6 +7,7 @@ variables, so that its variables are all there is to a generator that waits ther
 import ast
 import dis
 from types import CodeType
+from typing import NamedTuple
 
 from torchpass_hpc.transparent.source import files
 from torchpass_hpc.transparent.source.templates import CALLS, expression, fill
@@ -20,6 +21,20 @@ _HARMLESS_DECORATORS = ("staticmethod", "classmethod", "no_grad", "inference_mod
 
 class _Unsuitable(Exception):
     pass
+
+
+class Yield(NamedTuple):
+    lines: range
+    iterators: tuple[str, ...]
+    """The variables for the iterators of the loops around it, from the outermost."""
+    is_in_handler: bool
+
+
+def yields_of(function: ast.FunctionDef) -> list[Yield]:
+    """Of one that can be made resumable, in the order of their numbers."""
+    rewriter = _Rewriter()
+    rewriter.block(function.body)
+    return rewriter.yields
 
 
 def is_resumable(code: CodeType) -> bool:
@@ -54,8 +69,18 @@ class _Rewriter:
     """Numbers the yields from 1, in the order of the source. The original statements are not changed."""
 
     def __init__(self) -> None:
-        self._yields = 0
+        self.yields: list[Yield] = []
         self._iterators = 0
+        self._open: list[str] = []
+        self._handlers = 0
+
+    @property
+    def _yields(self) -> int:
+        return len(self.yields)
+
+    def _note_yield(self, node: ast.stmt, *delegate: str) -> None:
+        lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+        self.yields.append(Yield(lines, (*self._open, *delegate), self._handlers > 0))
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
@@ -86,14 +111,14 @@ class _Rewriter:
         raise _Unsuitable
 
     def _yield(self, node: ast.Expr | ast.Assign, value: ast.expr) -> list[ast.stmt]:
-        self._yields += 1
+        self._note_yield(node)
         new = expression(f"(yield ({_SKIP} := 0) if {_SKIP} else VALUE)", node, VALUE=_plain(value))
         statement = ast.Assign(node.targets, new) if isinstance(node, ast.Assign) else ast.Expr(new)
         return [*fill(f"{PLACE} = {self._yields}", node), ast.copy_location(statement, node)]
 
     def _delegation(self, node: ast.stmt, source: ast.expr) -> list[ast.stmt]:
-        self._yields += 1
         iterator = self._new_iterator()
+        self._note_yield(node, iterator)
         template = f"""
 {PLACE} = {self._yields}
 if {_SKIP}:
@@ -108,11 +133,14 @@ del {iterator}"""
         self, keyword: str, node: ast.If | files.Loop, test: ast.expr, first: list[ast.stmt]
     ) -> list[ast.stmt]:
         body, last = [*first, *self.block(node.body)], self._yields
+        if isinstance(node, ast.For):
+            self._open.pop()
         template = f"{keyword} {_SKIP} <= {last} if {_SKIP} else TEST: BODY\nelse: OTHERWISE"
         return fill(template, node, TEST=_plain(test), BODY=body, OTHERWISE=self.block(node.orelse))
 
     def _for(self, node: ast.For) -> list[ast.stmt]:
         iterator = self._new_iterator()
+        self._open.append(iterator)
         test = expression(f"({_ITEM} := {CALLS}.fetch({iterator})) is not {CALLS}.END", node)
         first = fill(f"if not {_SKIP}: TARGET = {_ITEM}", node, TARGET=node.target)
         template = f"if not {_SKIP}: {iterator} = {CALLS}.iterate(SOURCE)\nLOOP\n{iterator} = None"
@@ -122,7 +150,9 @@ del {iterator}"""
         """A handler is entered by raising its exception."""
         body, handlers = self.block(node.body), []
         for handler in node.handlers:
+            self._handlers += 1
             before, handled = self._yields, self.block(handler.body)
+            self._handlers -= 1
             if self._yields > before:
                 if not isinstance(handler.type, ast.Name) or len(node.handlers) > 1:
                     raise _Unsuitable

@@ -21,7 +21,7 @@ from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
 from torchpass_hpc.transparent.graph.naming import Obstacle
 from torchpass_hpc.transparent.graph.nodes import Node
 from torchpass_hpc.transparent.readings import Reading
-from torchpass_hpc.transparent.source import resumption
+from torchpass_hpc.transparent.source import resumption, unrewritten
 from torchpass_hpc.transparent.source.ownership import is_own_module
 
 if TYPE_CHECKING:
@@ -153,14 +153,19 @@ class Generator(Form):
         body, frame = thing.gi_code, thing.gi_frame
         if frame is None:
             return Node("generator", "generator")
+        added: dict[str, Any] = {}
+        if not (resumption.is_resumable(body) or thing.gi_running):
+            if encoder.is_excused(thing):
+                return Node("left", "generator")
+            body, added = unrewritten.as_rewritten(thing) or (body, added)
         if not resumption.is_resumable(body) or thing.gi_running:
             raise Obstacle(
                 f"is a live generator ({body.co_name} in {body.co_filename} line {body.co_firstlineno}) "
                 "that cannot be resumed",
-                "under --transparent, make it a function of the script's own, with no `with` or `finally` "
-                "around its yield; or loop over it directly",
+                "make it a function of the script's own, with no `with` or `finally` around its yield; "
+                "or loop over it directly",
             )
-        variables = read_frame(frame)
+        variables = read_frame(frame) | added
         own = {name: each for name, each in variables.items() if name not in body.co_freevars}
         own = {".0": own[".0"]} if ".0" in own else own
         recipe = (code.recipe_of(body, body.co_filename), frame.f_globals["__name__"])

@@ -1,0 +1,44 @@
+"""What the check of a repeated step leaves alone."""
+
+import pytest
+import torch
+
+from torchpass_hpc.loop.step_digests import StepDigests
+from torchpass_hpc.setup.clock_uses import steers_training
+from torchpass_hpc.state.trainers import Trainers
+from torchpass_hpc.wire import shared_memory
+
+
+def test_a_model_may_be_called_under_vmap_and_its_next_call_is_still_compared():
+    def stop(difference):
+        raise ValueError(difference)
+
+    digests = StepDigests(shared_memory.create(), Trainers(lambda: None), lambda: False, stop, pytest.fail)
+    model = torch.nn.Linear(2, 1)
+
+    def step(value):
+        digests.begin_step((0, 1), 1)
+        torch.func.vmap(model)(torch.ones(3, 2))
+        torch.nn.Identity()(torch.ones(2))
+        model(torch.full((2,), value))
+        digests.end_step()
+        digests.expect_repeats()
+
+    step(1.0)
+    step(1.0)
+    with pytest.raises(ValueError, match="the model's input was not as the first time"):
+        step(2.0)
+
+
+@pytest.mark.parametrize(
+    ("use", "steers"),
+    [
+        ("print(spent)", False),
+        ("if step % 10 == 0: log(spent)", False),
+        ("if spent > 60: evaluate()", True),
+        ("rate = decay(spent)\ngroup['lr'] = rate", True),
+    ],
+)
+def test_a_clock_that_is_only_logged_excuses_no_difference(tmp_path, use, steers):
+    (path := tmp_path / "timed.py").write_text(f"spent = time.monotonic() - began\n{use}\n")
+    assert steers_training(str(path)) == steers
