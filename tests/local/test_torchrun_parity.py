@@ -12,7 +12,7 @@ from support.hosts import Network
 from support.puppets import PUPPET, Puppets
 
 OUR_VARIABLES = {"TORCHPASS_AGENT", "TORCHPASS_REPLACEMENT", "TORCHPASS_SETUP_DIR", "TORCHPASS_SEED"}
-OUR_VARIABLES |= {"TORCHPASS_START", "PYTHONHASHSEED"}
+OUR_VARIABLES |= {"TORCHPASS_START"}
 SCRIPT_ARGUMENTS = ["--r=16", "--spares", "9", "--nnodes=7", "-m", "", "two words", "--", "${local_rank}"]
 DRAWN = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|torchelastic_\w+|(?<=_)\w{8}(?=/attempt_)")
 

@@ -51,17 +51,23 @@ def left_out() -> Iterator[None]:
 
 
 class Recorder:
-    def __init__(self, limit: int, earlier: Record | None = None) -> None:
+    def __init__(self, limit: int, earlier: Record | None = None, obstacle: Callable[[], str] = str) -> None:
         """After a restart collectives run again, but the store lacks what it held in the `earlier` run."""
         STORES.begin_stretch(earlier.store_answers if earlier else None, None)
         self.record = Record()
         self._room = limit
+        self._obstacle = obstacle
         self._receives: list[_Receive] = []
         intercept.push(self)
 
     def __call__(self, call: intercept.Call) -> dist.Work | None:
         if threading.get_ident() in _left_out:
             return call.run()
+        if reason := self._obstacle():
+            try:
+                return call.run()
+            finally:
+                self.give_up(reason)
         entry = Entry(_signature(call))
         self.record.entries.append(entry)
         work = call.run()

@@ -20,6 +20,7 @@ from torchpass_hpc.loop.machine import StepMachine
 from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.loop.rank_state import Registered
 from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.setup import process
 from torchpass_hpc.state import digest, generators
 from torchpass_hpc.state.in_place import Original
 from torchpass_hpc.state.parts import label
@@ -56,7 +57,9 @@ class Blocks(StepMachine):
                 snapshot = takeover.snapshot()
                 with rank.state.unobtrusively():
                     rank.state.parts.restore(snapshot, names, rank.state.residents())
-                generators.restore(snapshot.load("generators"))
+                states = snapshot.load("generators")
+                states.pop(generators.UNSEEDED, None)  # The set-up may yet make generators.
+                generators.restore(states)
 
     @contextmanager
     def block(self, caller: FrameType) -> Iterator[None]:
@@ -119,7 +122,9 @@ class Blocks(StepMachine):
         trees = self._rank.state.capture_parts() if with_parts else {}
         entry = {label(name): digest.digest(tree) for name, tree in trees.items()}
         entry[_GENERATORS] = {
-            (name,): generators.checksum(each) for name, each in generators.capture().items()
+            (name,): generators.checksum(each)
+            for name, each in generators.capture().items()
+            if name != generators.UNSEEDED
         }
         entry[_VARIABLES] = loop_variables(self._caller)
         return entry
@@ -129,7 +134,9 @@ class Blocks(StepMachine):
 
     def _restore(self, snapshot: Reader) -> m.Mark:
         with generators.preserved():  # The snapshot's are those of the last block's end.
-            return super()._restore(snapshot)
+            mark = super()._restore(snapshot)
+        process.restore(snapshot)
+        return mark
 
     def _load(self, snapshot: Reader) -> m.Mark:
         state = self._rank.state

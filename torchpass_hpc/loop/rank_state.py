@@ -169,7 +169,6 @@ class RankState:
             self.search.restore(snapshot.load(section, self.residents()), streams)
 
     def restore_hidden(self, snapshot: Reader) -> None:
-        process.restore(snapshot)
         self.trainers.empty(snapshot.load("stateless optimizers"))
         self.layouts.restore(snapshot.load("layouts"))
         unlisted.restore(snapshot.load("unlisted"), *self._survey())

@@ -6,6 +6,7 @@ A handler's request to stop is meant for this job. A stored snapshot that held i
 import _signal  # type: ignore[import-not-found]
 import functools
 import logging
+import math
 import os
 import signal
 import time
@@ -15,6 +16,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from torchpass_hpc.wire import messages as m
 
 _ROUTINE = {signal.SIGCHLD, signal.SIGWINCH, signal.SIGPROF, signal.SIGVTALRM, signal.SIGPIPE, signal.SIGIO}
@@ -23,6 +26,7 @@ _STEPS_IF_UNSEEN = 20
 """For a handler that changes nothing that can be found from here."""
 _MOST_OBJECTS = 2000
 _MOST_ITEMS = 200
+_LARGEST_FLAG = 8
 _DEPTH = 5
 _PLAIN = (bool, int, float, str, bytes, type(None))
 
@@ -40,7 +44,7 @@ class SignalHandlers:
         self._pid = os.getpid()
         self._since: float | None = None
         self._changes: list[tuple[_Probe, object]] = []
-        self._steps_left = 0
+        self._steps_left: float = 0
 
     def install(self) -> None:
         """Below the signal module, so that the script sees its own handlers, however it imports that."""
@@ -73,7 +77,8 @@ class SignalHandlers:
         is_timer = signum == signal.SIGALRM  # That mostly sets a deadline for a call.
         before: list[tuple[_Probe, object]] = []
         if not is_timer:
-            self._begin(_STEPS_AFTER_RESET)
+            # The job is ending, and the script may hold that wish anywhere by now.
+            self._begin(math.inf if signum == signal.SIGTERM else _STEPS_AFTER_RESET)
         with suppress(Exception):
             before.extend((probe, probe()) for probe in _probes(handler))
         try:
@@ -84,7 +89,7 @@ class SignalHandlers:
                 self._begin(_STEPS_AFTER_RESET if changes else _STEPS_IF_UNSEEN)
                 self._changes += changes
 
-    def _begin(self, steps: int) -> None:
+    def _begin(self, steps: float) -> None:
         self._steps_left = max(self._steps_left, steps)
         if self._since is None:
             self._since = time.monotonic()
@@ -130,6 +135,9 @@ def _probes(handler: object) -> Iterator[_Probe]:
         elif issubclass(kind, (list, set, deque, tuple)):
             yield functools.partial(_in_container, value)
             further = [*value] if len(value) <= _MOST_ITEMS else []
+        elif issubclass(kind, torch.Tensor) or kind.__name__ == "ndarray":
+            if math.prod(value.shape) <= _LARGEST_FLAG:
+                yield functools.partial(_in_array, value)
         elif issubclass(kind, dict):
             scope = value
         else:
@@ -156,6 +164,13 @@ def _in_cell(cell: types.CellType) -> object:
 
 def _in_container(container: Any) -> object:
     return [*map(_summary, list(container))] if len(container) <= _MOST_ITEMS else len(container)
+
+
+def _in_array(array: Any) -> object:
+    """A tensor is not read, since that may wait for a GPU. So it never counts as set back."""
+    if isinstance(array, torch.Tensor):
+        return None if array.is_inference() else array._version
+    return array.tobytes()
 
 
 def _summary(value: object) -> object:

@@ -37,7 +37,7 @@ class Stretches:
         if recorded and self._replaying:
             self._current = record.Replayer(recorded, name, self._replaying.mismatch)
         else:
-            self._current = record.Recorder(self._link.welcome.record_limit, recorded)
+            self._current = record.Recorder(self._link.welcome.record_limit, recorded, self._why_not_record)
             if self._coverage.obstacle:
                 self._current.give_up(self._coverage.obstacle)
 
@@ -79,14 +79,22 @@ class Stretches:
         if self._current:
             self._current.give_up(reason)
 
+    def _why_not_record(self) -> str:
+        """Recording waits for each collective, which a script without the library must be spared."""
+        if self._link.is_dormant and not _may_use_library():
+            return "a collective came before any file that imports torchpass_hpc had been read"
+        return ""
+
     def _on_nccl(self) -> None:
         """A live swap needs NCCL's watchdog switched off, which a script without the library must keep."""
-        if self._link.is_dormant and process.sources().mention(
-            b"import torchpass_hpc", b"from torchpass_hpc"
-        ):
+        if self._link.is_dormant and _may_use_library():
             importlib.import_module("torchpass_hpc")
         elif self._link.is_dormant:
             self.on_obstacle(
                 "an NCCL group was made before any file that imports torchpass_hpc had been read"
             )
         self._before_nccl()
+
+
+def _may_use_library() -> bool:
+    return process.sources().mention(b"import torchpass_hpc", b"from torchpass_hpc")

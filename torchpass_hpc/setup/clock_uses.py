@@ -62,6 +62,12 @@ class _File:
     def __init__(self, tree: ast.Module) -> None:
         self._parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
         self._holders_of_end = self._holders({END_TIME})
+        self._readings = {
+            _name(target)
+            for node in self._parents
+            if isinstance(node, ast.Assign | ast.AnnAssign) and node.value and _reads_clock(node.value)
+            for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
+        } - {""}
         self._holders_of_outside = self._holders(_OUTSIDE_TIMES)
 
     def calls_at(self, line: int) -> list[ast.Call]:
@@ -87,10 +93,13 @@ class _File:
                 uses = {self.use_of(each, followed | {name}) for each in self._reads(name, parent)}
                 return uses.pop() if len(uses) == 1 else Use.ELAPSED
             case ast.BinOp() | ast.Compare():
-                return self._use_in_arithmetic(parent)
+                return self._use_in_arithmetic(parent, value)
         return Use.ELAPSED
 
-    def _use_in_arithmetic(self, expression: ast.AST) -> Use:
+    def _use_in_arithmetic(self, expression: ast.AST, reading: ast.AST) -> Use:
+        others = (each for each in ast.iter_child_nodes(expression) if each is not reading)
+        # What the script's own reading is taken from is elapsed time, whatever it is then compared with.
+        is_interval = any(_name(each) in self._readings for each in others)
         while isinstance(self._parents[expression], ast.BinOp | ast.Compare):
             expression = self._parents[expression]
         words = _words(expression)
@@ -99,7 +108,7 @@ class _File:
             is_read_anew = all(isinstance(each, _Function) or self._block(each) is block for each in holders)
             return Use.TRUE_TIME if is_read_anew else Use.KEPT_DEADLINE
         is_outside = words & {END_TIME, *_OUTSIDE_TIMES, *self._holders_of_outside}
-        return Use.TRUE_TIME if is_outside else Use.ELAPSED
+        return Use.TRUE_TIME if is_outside and not is_interval else Use.ELAPSED
 
     def _holders(self, origins: set[str]) -> dict[str, ast.AST]:
         """The names whose values come from `origins`, each with its assignment or function."""
@@ -151,6 +160,10 @@ def _steering(node: ast.AST) -> list[ast.AST]:
 
 def _name(node: ast.AST) -> str:
     return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def _reads_clock(expression: ast.AST) -> bool:
+    return any(isinstance(node, ast.Call) and _name(node.func) in _CLOCKS for node in ast.walk(expression))
 
 
 def _called(node: ast.Attribute | ast.Call) -> str:

@@ -42,6 +42,7 @@ class _Process:
         restart = journal.earlier.get("restart", os.urandom(8).hex() if was_started else "")
         journal.add("restart", restart)
         seed = os.environ.get("TORCHPASS_SEED") or os.urandom(8).hex()
+        _hide_hash_seed(seed)
         self.sources = Sources(journal)
         self.config_files = ConfigFiles(journal)
         self.seeds = Seeds(journal, f"{seed} {journal.rank} {restart}")
@@ -157,8 +158,24 @@ def restore(snapshot: Reader) -> None:
         _process.seeds.draws = Counter(saved["draws"])
 
 
+def unseeded_draws() -> tuple[tuple[str, int], ...]:
+    """How many seeds each place has had. Like a generator's state, it decides what comes next."""
+    return tuple(sorted(_process.seeds.draws.items())) if _process else ()
+
+
+def set_unseeded_draws(draws: tuple[tuple[str, int], ...]) -> None:
+    if _process:
+        _process.seeds.draws = Counter(dict(draws))
+
+
 def _section(snapshot: Reader) -> Any:
     return snapshot.load(_SECTION) if _SECTION in snapshot.names() else None
+
+
+def _hide_hash_seed(seed: str) -> None:
+    """Children inherit it. A script that saw it would take it for its user's choice, and not make its own."""
+    if seed.isdecimal() and os.environ.get("PYTHONHASHSEED") == str(1 + int(seed) % (2**32 - 1)):
+        del os.environ._data[b"PYTHONHASHSEED"]  # type: ignore[attr-defined]
 
 
 def _journal(env: Mapping[str, str]) -> Journal:

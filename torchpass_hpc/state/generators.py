@@ -9,13 +9,17 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.setup import process
 from torchpass_hpc.state.digest import digest
 
 GeneratorStates = dict[str, Any]
+UNSEEDED = "unseeded"
+"""Where the seeds of generators that are yet to be made come from."""
 
 
 def capture() -> GeneratorStates:
     states: GeneratorStates = {"random": random.getstate(), "torch": torch.get_rng_state()}
+    states[UNSEEDED] = process.unseeded_draws()
     if "numpy.random" in sys.modules:
         states["numpy"] = sys.modules["numpy.random"].get_state(legacy=False)
     if torch.cuda.is_initialized():
@@ -26,6 +30,8 @@ def capture() -> GeneratorStates:
 def restore(states: GeneratorStates) -> None:
     random.setstate(states["random"])
     torch.set_rng_state(states["torch"])
+    if UNSEEDED in states:
+        process.set_unseeded_draws(states[UNSEEDED])
     if "numpy" in states:
         import numpy.random
 

@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.metadata
 import io
+import logging
 import re
 import sys
 import threading
@@ -14,6 +15,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
@@ -36,6 +38,8 @@ Address = tuple[Any, ...]
 
 _NOW, _AT_FIRST = "libraries", "libraries at first"
 _NAMESPACES = (*CODE, types.CellType)
+_REMADE = (logging.Logger, type(threading.Lock()), type(threading.RLock()), threading.Event)
+"""A picture can make these anew, so they are no reason to leave out what lies beside them."""
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 # Beside the frameworks, the standard library and what `kinds` leaves to each process.
 _TOOLS = """
@@ -250,6 +254,8 @@ def _assign(namespace: Any, name: str, value: Any) -> None:
 def _is_resource(thing: Any, sort: Sort, is_old: bool) -> bool:
     if issubclass(type(thing), (weakref.ref, *weakref.ProxyTypes)) or thing is sys.modules:
         return True
+    if issubclass(type(thing), _REMADE) or (type(thing) is types.FunctionType and _is_watched_code(thing)):
+        return False
     if sort is Sort.CODE:
         return not (is_old or _is_imported(thing) or ownership.is_own_module(thing.__module__))
     form = forms.form_of(type(thing))
@@ -276,6 +282,8 @@ def _may_advance(native: Any) -> bool:
     kind = type(native)
     if global_generator_name(native):
         return False
+    if issubclass(kind, (threading.local, ContextVar)) or kinds.is_pickled(kind):
+        return True
     is_data = issubclass(kind, (torch.Tensor, bytearray, *frozen.generator_types()))
     return is_data or issubclass(kind, Iterator) or kinds.is_numeric_array(native) or kind.__name__ == "array"
 

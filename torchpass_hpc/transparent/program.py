@@ -21,6 +21,7 @@ from torchpass_hpc.transparent.graph.forms.base import made_too_late
 from torchpass_hpc.transparent.graph.forms.frames import Roots
 from torchpass_hpc.transparent.graph.forms.models import is_wrapper
 from torchpass_hpc.transparent.graph.histories import Histories
+from torchpass_hpc.transparent.graph.hooks import GlobalHooks
 from torchpass_hpc.transparent.graph.nodes import VERSION, Node, Picture
 from torchpass_hpc.transparent.installed import Libraries
 from torchpass_hpc.transparent.switches import Switches
@@ -52,6 +53,7 @@ class Program:
         self._anchors = Anchors()
         self._libraries = Libraries(self._anchors)
         self._strays: list[Any] = []
+        self._hooks = GlobalHooks()
         self._switches = Switches(started_in)
         self._tree: Tree | None = None
         self._members: list[Callable[[], Any]] = []
@@ -171,6 +173,7 @@ class Program:
     def _roots(self) -> Roots:
         roots = self._find_roots()
         roots["strays"], roots["switches"] = self._strays, tuple(self._switches.changes().items())
+        roots["global hooks"] = self._hooks.read()
         self._libraries.add_to(roots)
         return roots
 
@@ -226,6 +229,7 @@ class Program:
         has_run_script = decoder.apply()
         self._put_back(roots)
         self._libraries.put_back(roots)
+        self._hooks.write(roots["global hooks"])
         self._switches.apply(dict(roots["switches"]))
         self._gradients = decoder.gradients
         return has_run_script

@@ -225,7 +225,7 @@ class Agent:
     def _take_order(self, order: p.ToNode) -> None:
         if isinstance(order, m.Pin) and self._crew:
             self._crew.pin(order)  # At once: an earlier order may be waiting for the workers to exit.
-        else:
+        elif not (isinstance(order, m.LoopEnded) and self._crew and self._crew.tell_if_stopping(order)):
             self._orders.put_nowait(order)
 
     async def _obey(self) -> None:

@@ -69,6 +69,7 @@ class Crew:
         self.pinned: m.Boundary | None = None
         """As the coordinator has last ordered."""
         self._pins: dict[int, m.Boundary] = {}
+        self._is_stopping = False
         self._may_be_opaque = command.no_python
         self._has_fault = False
         self._stale_ranks: set[int] = set()
@@ -132,11 +133,21 @@ class Crew:
         self.pinned = order.boundary
         self._hub.broadcast(order)
 
+    def tell_if_stopping(self, order: m.LoopEnded) -> bool:
+        """Other orders wait until the workers have exited. They may need this one to get that far."""
+        if self._is_stopping:
+            self._hub.broadcast(order)
+        return self._is_stopping
+
     async def stop(self, signum: int, vacate: bool = False, condemn: bool = False) -> None:
         self._drop_errand()
         workers = list(self.workers)
         has_failed = any(worker.exit and worker.exit.status and not worker.is_tentative for worker in workers)
-        await self.workers.stop(workers, signum)
+        self._is_stopping = True
+        try:
+            await self.workers.stop(workers, signum)
+        finally:
+            self._is_stopping = False
         await self._server.stop_workers(0, 0)  # Whatever they have left behind.
         if has_failed:
             failed = [worker.exit for worker in workers if worker.exit and worker.exit.status]

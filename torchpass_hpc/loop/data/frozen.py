@@ -14,6 +14,7 @@ import torch
 from torchpass_hpc.state import generators
 
 PLAIN_LIMIT = 32 << 20
+_ALL_GPUS = "all GPUs"
 
 
 class Draws(NamedTuple):
@@ -29,11 +30,15 @@ def generator_types() -> tuple[type, ...]:
 
 
 def freeze_draws(kind: str, state: Any) -> Draws:
+    if isinstance(state, list):  # One for each GPU. Equal tensors do not give equal pickles.
+        return Draws(_ALL_GPUS, pickle.dumps([_tensor_bytes(each) for each in state]))
     return Draws(kind, _tensor_bytes(state) if isinstance(state, torch.Tensor) else pickle.dumps(state))
 
 
 def thaw_draws(draws: Draws) -> Any:
-    if draws.kind in ("random", "numpy", "numpy.Generator"):
+    if draws.kind == _ALL_GPUS:
+        return [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in pickle.loads(draws.data)]
+    if draws.kind in ("random", "numpy", "numpy.Generator", generators.UNSEEDED):
         return pickle.loads(draws.data)
     return torch.frombuffer(bytearray(draws.data), dtype=torch.uint8)
 

@@ -130,9 +130,13 @@ def capture_globals() -> State:
 
 
 def restore_globals(state: State) -> None:
-    draws = [value for path, value in state.items() if path[0] == _GLOBAL and isinstance(value, Draws)]
-    if draws:
-        generators.restore(generators.capture() | {each.kind: frozen.thaw_draws(each) for each in draws})
+    states = {
+        str(path[1]): frozen.thaw_draws(value)
+        for path, value in state.items()
+        if path[0] == _GLOBAL and isinstance(value, Draws)
+    }
+    if states:
+        generators.restore(generators.capture() | states)
 
 
 def only_generators(state: State) -> State:

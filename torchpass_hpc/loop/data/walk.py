@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchpass_hpc.loop.data.frozen import generator_types
+from torchpass_hpc.transparent.source.ownership import is_own_module
 
 Path = tuple[str | int, ...]
 
@@ -63,7 +64,8 @@ def _members(thing: Any, generators: tuple[type, ...]) -> Iterable[tuple[str | i
     if kind is functools.partial:
         return [("func", thing.func), ("args", thing.args), ("keywords", thing.keywords)]
     if kind is types.FunctionType:
-        return [*_closure(thing), *_named_generators(thing.__code__, thing.__globals__)]
+        named = _named_generators(thing.__code__, thing.__globals__)
+        return [*_closure(thing), *named, *_distant_generators(thing, generators)]
     if kind is types.GeneratorType:
         frame = thing.gi_frame
         return [*frame.f_locals.items(), *_named_generators(frame.f_code, frame.f_globals)] if frame else None
@@ -82,7 +84,45 @@ def _members(thing: Any, generators: tuple[type, ...]) -> Iterable[tuple[str | i
             for space, name in shared
             if isinstance(space.get(name), generators)
         ),
+        *_distant_generators(kind, generators),
     ]
+
+
+def _distant_generators(code: Any, generators: tuple[type, ...]) -> list[tuple[str, Any]]:
+    """Those that it gets at through a helper, a global transform, or another module."""
+    found = ((f"shared {space['__name__']}.{name}", space.get(name)) for space, name in globals_reached(code))
+    return [
+        (name, each)
+        for name, each in found
+        if isinstance(each, generators) or (callable(each) and is_own_module(type(each).__module__))
+    ]
+
+
+@functools.lru_cache(256)
+def globals_reached(code: Any) -> list[tuple[dict[str, Any], str]]:
+    """The script's globals that a function or a class's methods name, and so on for the code among those."""
+    found: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
+    waiting, seen = [code], set()
+    for each in waiting:
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, type):
+            own = (base for base in each.__mro__ if is_own_module(base.__module__))
+            waiting += (member for base in own for member in vars(base).values())
+        elif type(each) in (staticmethod, classmethod):
+            waiting.append(each.__func__)
+        elif type(each) is types.FunctionType and is_own_module(each.__globals__.get("__name__")):
+            names, spaces = global_names(each.__code__), [each.__globals__]
+            for space in spaces:
+                for name in names:
+                    if name in space and not name.startswith("__"):
+                        found[id(space), name] = space, name
+                        waiting.append(value := space[name])
+                        is_own = type(value) is types.ModuleType and is_own_module(value.__name__)
+                        if is_own and not any(vars(value) is other for other in spaces):
+                            spaces.append(vars(value))
+    return list(found.values())
 
 
 def _is_model(thing: object) -> bool:
@@ -120,6 +160,7 @@ def _class_members(kind: type) -> tuple[list[str], list[tuple[Mapping[str, Any],
 
 def forget_classes() -> None:
     _class_members.cache_clear()
+    globals_reached.cache_clear()
 
 
 def _named_generators(code: types.CodeType, namespace: dict[str, Any]) -> list[tuple[str, Any]]:

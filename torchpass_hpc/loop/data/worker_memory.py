@@ -5,6 +5,7 @@ so the loader is then replayed from the start of its pass.
 """
 
 import pickle
+import types
 from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchpass_hpc.loop.data import frozen
-from torchpass_hpc.loop.data.walk import Path, attributes, walk
+from torchpass_hpc.loop.data.walk import Path, attributes, globals_reached, walk
 
 Carried = dict[Path, tuple[bytes, bool]]
 """Each changed attribute's value, and whether it is still the set-up's object."""
@@ -31,6 +32,12 @@ class _Look(NamedTuple):
 class WorkerMemory:
     def __init__(self, roots: Mapping[str, object]) -> None:
         self._owners = {path: attributes(thing) for path, thing in walk(roots) if attributes(thing)}
+        self._names: dict[Path, set[str]] = {}
+        """Of a module's globals, only those that the dataset's code names."""
+        for _, thing in walk(roots):
+            for space, name in globals_reached(thing if type(thing) is types.FunctionType else type(thing)):
+                self._owners[path := ("module", space["__name__"])] = space
+                self._names.setdefault(path, set()).add(name)
         self._unreadable: set[Path] = set()
         self._first = {path: self._look(path) for path in self._owners}
         self._latest = dict(self._first)
@@ -73,6 +80,8 @@ class WorkerMemory:
     def _look(self, path: Path) -> dict[str, _Look]:
         looks, generators = {}, frozen.generator_types()
         for name, value in list(self._owners[path].items()):
+            if path in self._names and name not in self._names[path]:
+                continue
             if type(value) in _SCALARS:
                 looks[name] = _Look(0, 0, pickle.dumps(value))
             elif not isinstance(value, generators):  # `Holdings` has those.

@@ -10,11 +10,14 @@ import enum
 import functools
 import gc
 import io
+import threading
 import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -32,6 +35,7 @@ ATTRIBUTE = "attribute"
 CODE = (types.ModuleType, type, types.FunctionType)
 
 _GROUP = 256
+_SMALL_BYTES = 1 << 16
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 _ITEMS_OF_A_LIST = list.__basicsize__ - 2 * _POINTER
 _SEPARATOR = (object(),)
@@ -63,7 +67,7 @@ def sort_of(kind: type) -> Sort:
         return Sort.CODE
     if not isinstance(kind.__module__, str):  # One of Cython's own.
         return Sort.IGNORED
-    if issubclass(kind, (torch.Tensor, *frozen.generator_types())):
+    if issubclass(kind, (torch.Tensor, threading.local, ContextVar, *frozen.generator_types())):
         return Sort.NATIVE
     is_value = kind in kinds.ATOMS or kind is int or kinds.is_atom(kind) or issubclass(kind, enum.Enum)
     if is_value or kinds.is_machinery(kind) or issubclass(kind, (io.IOBase, weakref.ref)):
@@ -91,16 +95,21 @@ class Baseline:
         self._opens_code = opens_code
         self._hashes = hashes
         self._groups: list[_Group] = []
-        self._natives: dict[int, _Native] = {}
+        self._natives: list[_Native] = []
+        self._samples: list[_Samples] = []
 
     def add(self, roots: Iterable[Any]) -> list[Any]:
         """Returns the objects that are newly watched."""
         found = [each for each in roots if id(each) not in self.parents]
         self.parents.update((id(each), (None, None)) for each in found)
         holders = []
+        small: dict[type, list[Any]] = {}
         for thing in found:
             if sort_of(type(thing)) is Sort.NATIVE:
-                self._natives[id(thing)] = _Native(thing)
+                if _is_small_block(thing):
+                    small.setdefault(type(thing), []).append(thing)
+                else:
+                    self._natives.append(_Native(thing))
                 continue
             holders.append(thing)
             for key, child in children(thing):
@@ -112,12 +121,16 @@ class Baseline:
                 elif type(child) is not tuple:
                     self.ignored.add(id(child))
         self._groups += (_Group(holders[start : start + _GROUP]) for start in range(0, len(holders), _GROUP))
+        for alike in small.values():
+            self._samples += (_Samples(alike[at : at + _GROUP]) for at in range(0, len(alike), _GROUP))
         return found
 
     def changed(self) -> Iterator[Any]:
         for group in self._groups:
             yield from group.changed()
-        yield from [each.thing for each in self._natives.values() if each.has_changed()]
+        for samples in self._samples:
+            yield from samples.changed()
+        yield from [each.thing for each in self._natives if each.has_changed()]
 
     def _is_watched(self, thing: Any) -> bool:
         sort = sort_of(type(thing))
@@ -229,6 +242,45 @@ def _addresses(things: list[Any]) -> int:
     return xxhash.xxh3_128_intdigest(tensors.memory_at(start, _POINTER * len(things)) if things else b"")
 
 
+def _is_small_block(thing: Any) -> bool:
+    if type(thing) is torch.Tensor:
+        is_block = tensors.is_plain(thing) and thing.is_cpu and thing.is_contiguous() and thing.data_ptr()
+    else:
+        is_block = kinds.is_numeric_array(thing) and thing.flags.c_contiguous and thing.dtype.kind in "biufc"
+    return bool(is_block) and thing.nbytes <= _SMALL_BYTES
+
+
+class _Samples:
+    """Small tensors, or small arrays, of which a data set may have very many. No Python runs for each."""
+
+    def __init__(self, things: list[Any]) -> None:
+        self._things = things
+        self._is_of_tensors = type(things[0]) is torch.Tensor
+        self._memory = things
+        if self._is_of_tensors:  # The storages keep the memory alive if a tensor is given another.
+            self._storages = [each.untyped_storage() for each in things]
+            self._memory = [tensors.memory_at(each.data_ptr(), each.nbytes) for each in things]
+        self._layouts = self._read_layouts()
+        self._digests = list(map(xxhash.xxh3_128_intdigest, self._memory))
+
+    def changed(self) -> list[Any]:
+        if self._read_layouts() != self._layouts:  # Their memory may be gone.
+            return self._things
+        digests = list(map(xxhash.xxh3_128_intdigest, self._memory))
+        if digests == self._digests:
+            return []
+        each = zip(self._things, digests, self._digests, strict=True)
+        return [thing for thing, now, before in each if now != before]
+
+    def _read_layouts(self) -> list[list[Any]]:
+        readers: list[Any] = [attrgetter("shape"), attrgetter("dtype")]
+        if self._is_of_tensors:
+            readers += (torch.Tensor.data_ptr, torch.Tensor.is_contiguous)
+        else:
+            readers.append(attrgetter("strides"))
+        return [list(map(read, self._things)) for read in readers]
+
+
 class _Native:
     def __init__(self, thing: Any) -> None:
         self.thing = thing
@@ -248,10 +300,13 @@ def _state_of(thing: Any) -> object:
         if is_plain and not thing.untyped_storage().nbytes():
             return thing.shape
         return hashing.of_tensor(thing) if is_plain else digest.digest(thing)
+    if isinstance(thing, threading.local | ContextVar):
+        held = {"": thing.get(None)} if isinstance(thing, ContextVar) else vars(thing)
+        return [(name, hashing.fingerprint(each) or id(each)) for name, each in held.items()]
     if isinstance(thing, types.GeneratorType):
         frame = thing.gi_frame
-        held = (each for each in gc.get_referents(thing) if not isinstance(each, CODE))
-        return frame and (frame.f_lasti, [hashing.fingerprint(each) for each in held])
+        inside = (each for each in gc.get_referents(thing) if not isinstance(each, CODE))
+        return frame and (frame.f_lasti, [hashing.fingerprint(each) for each in inside])
     if isinstance(thing, frozen.generator_types()):
         return digest.digest(tuple(frozen.freeze_generator(thing)))
     return hashing.fingerprint(thing)

@@ -3,10 +3,12 @@
 Those of torch's own machinery are left out: they come and go by themselves.
 """
 
+import sys
 import weakref
 from typing import Any
 
 import torch
+from torch.nn.modules import module
 from torch.utils.hooks import RemovableHandle
 
 from torchpass_hpc.transparent.graph import kinds
@@ -17,6 +19,44 @@ _OF_TENSORS = {
     "_backward_hooks": "register_hook",
     "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
 }
+_GLOBAL = {
+    name: table
+    for holder in (module, sys.modules["torch.optim.optimizer"])
+    for name, table in vars(holder).items()
+    if name.startswith("_global_") and isinstance(table, dict)
+}
+
+
+class GlobalHooks:
+    """Those for all layers or all optimizers. Their numbers differ between processes, so they go by order."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[str, int], tuple[int, Any]] = {}
+        """The number that the script's handle has for each hook that was ever seen, which is kept alive."""
+
+    def read(self) -> list[tuple[str, Any, tuple[str, ...]]]:
+        found = []
+        for name, table in _GLOBAL.items():
+            for number, hook in table.items():
+                if not name.endswith(_MARKS) and not is_machinery(hook):
+                    self._numbers[name, id(hook)] = number, hook
+                    marks = tuple(mark for mark in _MARKS if number in _GLOBAL.get(name + mark, ()))
+                    found.append((name, hook, marks))
+        return found
+
+    def write(self, wanted: list[tuple[str, Any, tuple[str, ...]]]) -> None:
+        present = self.read()
+        if [(name, id(hook)) for name, hook, _ in present] == [(name, id(hook)) for name, hook, _ in wanted]:
+            return
+        for name, hook, marks in present:
+            for table in (name, *(name + mark for mark in marks)):
+                _GLOBAL[table].pop(self._numbers[name, id(hook)][0], None)
+        for name, hook, marks in wanted:
+            known = self._numbers.get((name, id(hook)))
+            number = known[0] if known else RemovableHandle(_GLOBAL[name]).id
+            _GLOBAL[name][number] = hook
+            for mark in marks:
+                _GLOBAL[name + mark][number] = True
 
 
 def is_hook(name: str) -> bool:
