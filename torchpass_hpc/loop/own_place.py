@@ -37,8 +37,10 @@ def read(frame: FrameType) -> Counts:
         )
         for targets, sources in _loops_around(each.f_code, each.f_lineno):
             for name in sources:
-                if isinstance(value := variables.get(name), list | tuple) or getattr(value, "ndim", 0):
-                    counts.values[depth, name] = len(value)  # type: ignore[arg-type]
+                value: Any = variables.get(name)
+                # Asks the class: a configuration object may answer an unknown name with any error.
+                if isinstance(value, list | tuple) or (hasattr(type(value), "ndim") and value.ndim):
+                    counts.values[depth, name] = len(value)
             if is_inner:
                 counts.of_inner_loop.update((depth, name) for name in targets + sources)
             else:
@@ -65,8 +67,8 @@ def kept(frame: FrameType, first: dict[_Key, int], saved: dict[_Key, int]) -> It
     yield
     for each, items in contents:
         each[:] = items
-    for each, view in views:
-        each.data = view
+    for tensor, view in views:
+        tensor.data = view
     for (depth, name), value in values.items():
         if frames[depth].f_code.co_name == "<module>":
             frames[depth].f_globals[name] = value
