@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 
+from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.agent import launch_choice, step_notes
@@ -125,6 +126,19 @@ def test_a_variable_that_the_script_names_makes_another_launch(capsys):
     assert Call(1, LR="0.2").load() is None
     assert "differs in $LR" in capsys.readouterr().err
     assert Call(1, LR="0.1").load() == 20
+
+
+@pytest.mark.parametrize(
+    ("text", "is_named"),
+    [("os.getenv('DECAY')", True), ("decay: ${oc.env:DECAY,0}", True), ("DECAY = 0.1", False)],
+)
+def test_so_does_one_that_another_of_the_users_files_names(capsys, text, is_named):
+    journal = Journal(Call(DECAY="0.1").store(20).variables["TORCHPASS_SETUP_DIR"], "0")
+    journal.start_writing()
+    journal.add_text("helper", text.encode())
+
+    assert Call(1, DECAY="0.2").load() == (None if is_named else 20)
+    assert ("differs in $DECAY" in capsys.readouterr().err) == is_named
 
 
 def test_a_new_launch_does_not_get_the_set_up_of_a_finished_one():

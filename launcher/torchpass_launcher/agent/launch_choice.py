@@ -96,6 +96,7 @@ def _claim_earlier(
     for folder, launch in sorted(siblings.items(), key=lambda each: own.distance(each[1].traits)):
         if folder.has(this_run):
             continue
+        own.add_texts(folder.stored_texts())
         if objections := own.objections(launch.traits, all_traits, is_in_turn=turn == launch.turn):
             if not folder.has("finished"):
                 text = (

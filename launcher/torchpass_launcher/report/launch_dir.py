@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -70,6 +71,12 @@ class LaunchDir:
             return msgspec.json.decode((self.path / "launch.json").read_bytes(), type=Launch)
         except msgspec.DecodeError as error:
             raise OSError(f"{self.path / 'launch.json'} is damaged ({error})") from None
+
+    def stored_texts(self) -> Iterator[bytes]:
+        """The user's modules and configuration files, as the workers have read them."""
+        for path in self.setup.glob("*/texts/*"):
+            with suppress(OSError):
+                yield path.read_bytes()
 
     def mark(self, name: str) -> bool:
         """False if it has that mark already."""

@@ -11,7 +11,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,6 +38,8 @@ _DATE_FORMATS = (
     *("%b %e", "%b %d", "%b%d", "%d %b", "%d-%m", "%d.%m.", "%d/%m"),
 )
 _TIME_OF_DAY = r"(?:[-_T. ]?\d\d(?:[-_:.h]?\d\d){0,2})?"
+_AS_A_VARIABLE = re.compile(rb"""(?:["'$]|\$\{|env:)(\w+)""")
+"""In quotes, or as a shell or a configuration file names one."""
 _DAY = 86400
 _LARGEST_FILE = 1 << 20
 _MOST_FILES = 200
@@ -96,6 +98,10 @@ class Comparison:
                     values[key := f"the file {name!a}"] = _checksum(file.read_bytes())
                     self._old_files |= {key} if status.st_mtime < idle_since else set()
         self.traits = Traits(_checksum((command.script, arguments, os.getcwd())), values, masked, hints)
+
+    def add_texts(self, texts: Iterable[bytes]) -> None:
+        """What the user's modules and configuration files name counts as named by the script."""
+        self._words.update(word.decode() for text in texts for word in _AS_A_VARIABLE.findall(text))
 
     def distance(self, other: Traits) -> tuple[bool, int, int]:
         hints = len(self.traits.hints.items() - other.hints.items())
