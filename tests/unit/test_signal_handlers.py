@@ -2,14 +2,20 @@
 
 import _signal
 import functools
+import math
+import multiprocessing
 import signal
+import sys
 import threading
 import types
 
+import numpy as np
 import pytest
+import torch
 
 from torchpass_hpc.loop import signal_handlers
 from torchpass_hpc.loop.signal_handlers import SignalHandlers
+from torchpass_hpc.transparent.graph.forms import frames
 
 FLAG = False
 
@@ -52,6 +58,21 @@ def by_event():
     return lambda *_: event.set(), event.clear
 
 
+def by_shared_event():
+    event = multiprocessing.Event()
+    return lambda *_: event.set(), event.clear
+
+
+def by_shared_value():
+    flag = multiprocessing.Value("b", 0)
+    return lambda *_: setattr(flag, "value", 1), lambda: setattr(flag, "value", 0)
+
+
+def by_array():
+    flag = np.zeros(1)
+    return lambda *_: flag.fill(1), lambda: flag.fill(0)
+
+
 def by_list():
     received = []
     return lambda number, _: received.append(number), received.clear
@@ -72,7 +93,10 @@ def pass_steps(handlers, count):
         handlers.note_step()
 
 
-@pytest.mark.parametrize("make", [by_global, by_closure, by_event, by_list, by_attribute])
+@pytest.mark.parametrize(
+    "make",
+    [by_global, by_closure, by_event, by_shared_event, by_shared_value, by_array, by_list, by_attribute],
+)
 def test_the_effect_lasts_until_the_flag_is_reset(watched, make):
     (handlers, changes), (handler, reset) = watched, make()
     signal.signal(signal.SIGUSR1, handler)
@@ -86,16 +110,67 @@ def test_the_effect_lasts_until_the_flag_is_reset(watched, make):
     assert changes == [True, False]
 
 
-def test_an_effect_that_is_not_seen_or_never_ends_passes_all_the_same(watched, monkeypatch):
-    handlers, changes = watched
-    signal.signal(signal.SIGUSR1, lambda *_: None)
-    signal.signal(signal.SIGUSR2, by_list()[0])
+def by_tensor():
+    flag, (handler, reset) = torch.zeros(1), by_list()
+    return lambda *args: (flag.fill_(1), handler(*args)), reset
 
-    signal.raise_signal(signal.SIGUSR1)
-    pass_steps(handlers, 20)
+
+@pytest.mark.parametrize(
+    ("number", "make"),
+    [
+        (signal.SIGTERM, by_list),
+        (signal.SIGUSR1, by_tensor),
+        (signal.SIGUSR1, lambda: (lambda *_: None, lambda: None)),
+    ],
+    ids=["SIGTERM", "tensor", "unseen"],
+)
+def test_an_effect_whose_end_cannot_be_seen_passes_only_with_time(watched, monkeypatch, number, make):
+    (handlers, changes), (handler, reset) = watched, make()
+    signal.signal(number, handler)
+
+    signal.raise_signal(number)
+    reset()
+    pass_steps(handlers, 100)
     assert changes == [True]
-    pass_steps(handlers, 1)
-    signal.raise_signal(signal.SIGUSR2)
     monkeypatch.setattr(signal_handlers.m, "LONGEST_PIN", -1.0)
     pass_steps(handlers, 1)
-    assert changes == [True, False, True, False]
+    assert changes == [True, False]
+
+
+@pytest.mark.parametrize(
+    "copy", ["none", "local", "attribute", "new key", "last step", "countdown", "tensor"]
+)
+def test_a_flag_that_the_loop_resets_lasts_if_it_was_copied(watched, copy):
+    (handlers, changes), received = watched, []
+    signal.signal(signal.SIGUSR1, lambda number, _: received.append(number))
+    stopping, last_step, left, votes = False, 1000, math.inf, torch.zeros(1)
+    trainer = types.SimpleNamespace(stopping=False, control={"epoch": 1}, updates=1, losses=[])
+
+    for step in range(40):
+        handlers.note_step()
+        if step == 5:
+            signal.raise_signal(signal.SIGUSR1)
+        is_asked = bool(received)
+        received.clear()
+        stopping |= is_asked and copy == "local"
+        trainer.stopping |= is_asked and copy == "attribute"
+        trainer.control |= {"stop": True} if is_asked and copy == "new key" else {}
+        last_step = step + 100 if is_asked and copy == "last step" else last_step
+        left = 100 if is_asked and copy == "countdown" else left - 1
+        votes += is_asked and copy == "tensor"
+        trainer.updates += step % 8 == 0
+        trainer.losses.append(1 / (1 + step))
+
+    assert changes == ([True, False] if copy == "none" else [True])
+
+
+def test_a_signal_does_not_undo_a_variable_that_is_being_restored(watched):
+    signal.signal(signal.SIGUSR1, by_list()[0])
+
+    def interrupting():
+        signal.raise_signal(signal.SIGUSR1)
+        yield from ()
+
+    position = 0
+    frames.write_frame(sys._getframe(), {"position": 7}, interrupting())
+    assert (position, watched[1]) == (7, [True])

@@ -3,7 +3,9 @@
 A handler's request to stop is meant for this job. A stored snapshot that held it would stop the next one too.
 """
 
+import _multiprocessing
 import _signal  # type: ignore[import-not-found]
+import ctypes
 import functools
 import logging
 import math
@@ -18,12 +20,11 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.loop.flag_copies import FlagCopies
 from torchpass_hpc.wire import messages as m
 
 _ROUTINE = {signal.SIGCHLD, signal.SIGWINCH, signal.SIGPROF, signal.SIGVTALRM, signal.SIGPIPE, signal.SIGIO}
 _STEPS_AFTER_RESET = 3
-_STEPS_IF_UNSEEN = 20
-"""For a handler that changes nothing that can be found from here."""
 _MOST_OBJECTS = 2000
 _MOST_ITEMS = 200
 _LARGEST_FLAG = 8
@@ -36,7 +37,7 @@ _Probe = Callable[[], object]
 class SignalHandlers:
     """Calls back with True when a handler is about to run, and with False once its effect has passed.
 
-    What it finds only decides how old a stored snapshot is. Either one is exact.
+    That is when all that it has set is back, and no copy is left. If in doubt, the effect lasts.
     """
 
     def __init__(self, on_change: Callable[[bool], None]) -> None:
@@ -44,6 +45,7 @@ class SignalHandlers:
         self._pid = os.getpid()
         self._since: float | None = None
         self._changes: list[tuple[_Probe, object]] = []
+        self._copies: FlagCopies | None = None
         self._steps_left: float = 0
 
     def install(self) -> None:
@@ -64,10 +66,8 @@ class SignalHandlers:
     def note_step(self) -> None:
         if self._since is None:
             return
-        if all(probe() == before for probe, before in self._changes):
-            self._steps_left -= 1
-        if self._steps_left < 0 or time.monotonic() > self._since + m.LONGEST_PIN:
-            self._since, self._changes, self._steps_left = None, [], 0
+        if time.monotonic() > self._since + m.LONGEST_PIN or self._has_passed():
+            self._since, self._changes, self._copies, self._steps_left = None, [], None, 0
             self._on_change(False)
 
     def run(self, handler: Callable[..., Any], signum: int, frame: types.FrameType | None) -> None:
@@ -79,15 +79,32 @@ class SignalHandlers:
         if not is_timer:
             # The job is ending, and the script may hold that wish anywhere by now.
             self._begin(math.inf if signum == signal.SIGTERM else _STEPS_AFTER_RESET)
+        copies = None
         with suppress(Exception):
             before.extend((probe, probe()) for probe in _probes(handler))
+            copies = self._copies or (FlagCopies() if self._steps_left < math.inf else None)
         try:
             handler(signum, frame)
         finally:
             changes = [(probe, value) for probe, value in before if probe() != value]
             if changes or not is_timer:
-                self._begin(_STEPS_AFTER_RESET if changes else _STEPS_IF_UNSEEN)
+                # What has not been seen to be set cannot be seen to be reset.
+                self._begin(_STEPS_AFTER_RESET if changes and copies else math.inf)
                 self._changes += changes
+                if copies:
+                    self._copies = copies
+                    copies.note_signal()
+
+    def _has_passed(self) -> bool:
+        if self._steps_left == math.inf or not self._copies:
+            return False
+        if any(probe() != before for probe, before in self._changes):
+            self._steps_left = max(self._steps_left, _STEPS_AFTER_RESET)
+            return False
+        self._steps_left -= 1
+        with suppress(Exception):
+            return not self._copies.look() and self._steps_left < 0
+        return False
 
     def _begin(self, steps: float) -> None:
         self._steps_left = max(self._steps_left, steps)
@@ -138,6 +155,11 @@ def _probes(handler: object) -> Iterator[_Probe]:
         elif issubclass(kind, torch.Tensor) or kind.__name__ == "ndarray":
             if math.prod(value.shape) <= _LARGEST_FLAG:
                 yield functools.partial(_in_array, value)
+        elif kind is _multiprocessing.SemLock:  # What a multiprocessing.Event keeps its flag in.
+            yield value._get_value
+        elif issubclass(kind, (ctypes._SimpleCData, ctypes.Array)):
+            if ctypes.sizeof(value) <= _MOST_ITEMS:
+                yield functools.partial(bytes, value)
         elif issubclass(kind, dict):
             scope = value
         else:
