@@ -120,9 +120,12 @@ def test_failures_outside_the_step_are_warm_restarts(train, reference):
 
 @pytest.mark.long
 def test_a_failure_in_the_scripts_own_loop_is_a_warm_restart(train, reference):
-    job = strike(train, "1:6:optimizer:SIGKILL", features="")
+    job = strike(train, "1:6:optimizer:SIGKILL", features="unseeded")
     (recovery,) = recovered(job, 1, ["warm_restart"])
     assert "own loop cannot go back" in recovery["reason"]
+    draws = [(note["step"], note["draw"]) for note in job.results.notes(1, "unseeded")]
+    # The set-up and step 6 have run twice, and each has drawn its own number again.
+    assert (len(draws), len(set(draws)), len({draw for _, draw in draws})) == (19, 17, 17)
     job.results.assert_identical_but_for_repeats(reference("", "own_loop.py"), 1)
 
 

@@ -1,6 +1,7 @@
 """Loops over step numbers: `tp.steps(range(...))`, and the shortest form, in a loop of the script's own."""
 
 import os
+import random
 
 import torch
 import torch.distributed as dist
@@ -44,12 +45,16 @@ else:
     numbers = range(0 if "starts_over" in FEATURES else position["next"], STEPS)
 if "draws_after_register" in FEATURES:
     torch.rand(1)
+if "unseeded" in FEATURES:
+    note("unseeded", step=-1, draw=random.Random().random())
 
 try:
     with open(OUT / f"buffered{RANK}.txt", "a") as buffered:
         for step in numbers:
             x = torch.randn(4, WIDTH)
             with tp.step():
+                if "unseeded" in FEATURES:
+                    note("unseeded", step=step, draw=random.Random().random())
                 optimizer.zero_grad()
                 loss = (model(x) - step / STEPS).square().mean()
                 strike(step, "forward")

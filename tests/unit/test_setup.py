@@ -5,13 +5,16 @@ import os
 import subprocess
 import sys
 from textwrap import dedent
+from types import SimpleNamespace
 
 import pytest
 
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.setup import libraries
+from torchpass_hpc.setup import clock_uses, libraries
 from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.setup.sources import Sources
+from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.forkserver import launch
 
 PRELUDE = """
 import json, sys
@@ -104,6 +107,20 @@ def test_seeds_follow_the_launch_and_the_rank_even_with_no_folder(run):
     assert len({*first, *run(source, RANK="1"), *run(source, TORCHPASS_SEED="8")}) == 9
 
 
+@pytest.mark.parametrize("exported", [None, "12"])
+def test_the_script_sees_only_its_users_hash_seed_and_children_get_either(run, mocker, exported):
+    env = {"TORCHPASS_SEED": str(2**63 + 5)} | ({"PYTHONHASHSEED": exported} if exported else {})
+    started = mocker.patch.object(launch, "subprocess").Popen
+    launch.launch(CommandLine(script="main.py"), env, mocker.Mock())
+    env["PYTHONHASHSEED"] = started.call_args.kwargs["env"]["PYTHONHASHSEED"]
+    source = """
+        import os, subprocess
+        child = subprocess.check_output([sys.executable, "-c", "print(hash('word'))"])
+        show(os.environ.get("PYTHONHASHSEED"), int(child) == hash("word"))
+    """
+    assert run(source, **env) == [exported, True]
+
+
 def test_a_text_that_could_not_be_stored_is_refused_by_name(tmp_path):
     (path := tmp_path / "loss.py").write_text("POWER = 2\n")
     original, replacement = (Sources(Journal("", "0")) for _ in range(2))
@@ -189,3 +206,21 @@ def test_time_stamps_deadlines_and_the_standard_library_keep_the_true_time(run):
     """
     source = after_snapshot("earlier-run", end=1_000_000_000) + source
     assert run(source, "warm", SLURM_JOB_END_TIME="4000000000") == [0] * 5
+
+
+@pytest.mark.parametrize(
+    ("outside", "use", "expected"),
+    [
+        (
+            "load(max(files, key=os.path.getmtime))['step']",
+            "(time.time() - began) / (step - value)",
+            "ELAPSED",
+        ),
+        ("datetime.strptime(limit, '%M').minute * 60", "time.time() - began > value", "ELAPSED"),
+        ("os.path.getmtime('heartbeat')", "time.time() - value > 60", "TRUE_TIME"),
+    ],
+)
+def test_an_interval_is_elapsed_time_whatever_it_is_compared_with(tmp_path, outside, use, expected):
+    (path := tmp_path / "timed.py").write_text(f"value = {outside}\nbegan = time.time()\nresult = {use}\n")
+    caller = SimpleNamespace(f_code=SimpleNamespace(co_filename=str(path)), f_lineno=3)
+    assert clock_uses.use_of(caller).name == expected

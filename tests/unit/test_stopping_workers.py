@@ -1,0 +1,48 @@
+"""A worker that has been told to stop may have to leave its loop first, for which it needs its agent."""
+
+import asyncio
+import signal
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.agent.agent import Agent
+from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.agent.crew import Crew
+from torchpass_launcher.agent.gpus import Gpus
+from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.config.settings import Settings
+
+
+def test_the_end_of_a_loop_overtakes_other_orders_only_while_workers_are_stopping(tmp_path, mocker):
+    (script := tmp_path / "train.py").touch()
+    command = CommandLine(script=str(script))
+    assignment = Assignment(
+        job_id="7",
+        run_id="none",
+        state_dir=str(tmp_path),
+        run_key="run",
+        settings=Settings(),
+        scheduler="local",
+        seats=1,
+        nodes=("n1",),
+    )
+
+    async def main():
+        agent = Agent(assignment, command, mocker.MagicMock(), mocker.Mock())
+        agent._crew = crew = Crew(
+            assignment, command, mocker.AsyncMock(), Gpus(0, {}), mocker.Mock(), mocker.Mock()
+        )
+        broadcast = mocker.patch.object(crew._hub, "broadcast")
+
+        def while_stopping(*_):
+            agent._take_order(m.Cancel(1))
+            agent._take_order(m.LoopEnded(1))
+
+        mocker.patch.object(crew.workers, "stop", side_effect=while_stopping)
+        agent._take_order(m.LoopEnded(0))
+        await crew.stop(signal.SIGTERM)
+        agent._take_order(m.LoopEnded(2))
+        return broadcast.call_args_list, [agent._orders.get_nowait() for _ in range(agent._orders.qsize())]
+
+    at_once, queued = asyncio.run(main())
+    assert at_once == [mocker.call(m.LoopEnded(1))]
+    assert queued == [m.LoopEnded(0), m.Cancel(1), m.LoopEnded(2)]
