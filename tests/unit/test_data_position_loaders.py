@@ -1,6 +1,7 @@
 """Map-style loaders: a moved run equals a plain loop, and gets there without loading earlier samples."""
 
 import multiprocessing
+import os
 import pickle
 import random
 from functools import partial
@@ -40,6 +41,7 @@ from unit.test_data_position_kit import (
 pytestmark = QUIET
 
 MODULE_GENERATOR = random.Random()
+CALLS, TALLY, SHARD, ROWS = 0, {}, None, None
 
 
 class LazyBatches:
@@ -105,6 +107,41 @@ def module_noise():
     return MODULE_GENERATOR.random()
 
 
+class OpensAFile(Noisy):
+    file, calls = None, 0
+
+    def __getitem__(self, index):
+        self.file = self.file or open(os.devnull)  # noqa: SIM115
+        self.calls += 1
+        return index + self.calls / 100
+
+
+class ThroughHelpers(Noisy):
+    def __getitem__(self, index):
+        return index + module_noise() + count_call()
+
+
+class GlobalShard(Noisy):
+    def __getitem__(self, index):
+        global SHARD, ROWS
+        if (shard := index // 7) != SHARD:
+            SHARD, ROWS = shard, np.arange(7) + 7 * shard
+        return ROWS[index % 7]
+
+
+def count_call():
+    global CALLS
+    CALLS += 1
+    TALLY["calls"] = TALLY.get("calls", 0) + 100
+    return CALLS + TALLY["calls"]
+
+
+def with_new_globals(dataset, **mode):
+    globals().update(CALLS=0, TALLY={}, SHARD=None, ROWS=None)
+    MODULE_GENERATOR.seed(1)
+    return DataLoader(dataset, 2, **mode)
+
+
 def seed_worker(worker):
     np.random.seed(worker)
     get_worker_info().dataset.transform = partial(random.Random(torch.initial_seed()).uniform, 0, 1)
@@ -166,6 +203,19 @@ def test_a_generator_that_the_transform_names_as_a_global():
         return DataLoader(Noisy(transform=module_noise), 2)
 
     assert_exact(Script(set_up))
+
+
+@every_mode
+def test_globals_that_a_dataset_changes_through_helpers(mode):
+    assert_exact(Script(lambda: with_new_globals(ThroughHelpers(), **mode)), [(0, 4), (1, 0), (1, 3), (1, 3)])
+
+
+def test_the_key_of_a_global_cache_is_not_set_without_the_cache():
+    assert_exact(Script(lambda: with_new_globals(GlobalShard())), [(0, 3), (0, 5)])
+
+
+def test_a_counter_beside_a_file_that_a_persistent_worker_has_opened():
+    assert_exact(Script(lambda: DataLoader(OpensAFile(), 2, **PERSISTENT)), [(1, 0), (1, 4), (2, 3)])
 
 
 def test_a_global_generator_that_each_worker_replaces():

@@ -24,6 +24,7 @@ import torch
 from torchpass_hpc.loop.data import frozen
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import digest
+from torchpass_hpc.transparent.cached_generators import CachedGenerators
 from torchpass_hpc.transparent.graph import baseline, forms, kinds, naming, own_values, undo
 from torchpass_hpc.transparent.graph.anchors import Anchors
 from torchpass_hpc.transparent.graph.baseline import ATTRIBUTE, CODE, Baseline, Sort
@@ -36,7 +37,7 @@ from torchpass_hpc.transparent.source import mentions, ownership
 Address = tuple[Any, ...]
 """Of a variable: a module's name, the keys that lead to its namespace, and its own name."""
 
-_NOW, _AT_FIRST = "libraries", "libraries at first"
+_NOW, _AT_FIRST, _CACHED = "libraries", "libraries at first", "cached generators"
 _NAMESPACES = (*CODE, types.CellType)
 _REMADE = (logging.Logger, type(threading.Lock()), type(threading.RLock()), threading.Event)
 """A picture can make these anew, so they are no reason to leave out what lies beside them."""
@@ -66,8 +67,7 @@ class Libraries:
         self._carried: dict[Address, Any] = {}
         """The namespace of each variable."""
         self._left: set[Address] = set()
-        self._with_resources: set[str] = set()
-        """The packages of those."""
+        self._cached = CachedGenerators()
         self._lock = threading.RLock()
 
     def end_setup(self) -> None:
@@ -82,6 +82,7 @@ class Libraries:
         with self._lock:
             for name, module in modules.items():
                 self._modules.setdefault(id(module), name)
+                self._cached.watch(name, module)
             self._baseline.ignored.update(map(id, vars(sys).values()))  # A library may hold `sys.modules`.
             for thing in self._baseline.add(modules.values()):
                 if issubclass(type(thing), _NAMESPACES):
@@ -114,18 +115,24 @@ class Libraries:
 
     def add_to(self, roots: Roots) -> None:
         """The first values come first, so that each is restored in place whoever holds it now."""
+        with self._lock:
+            roots[_CACHED] = self._cached.read()
         if not self._carried:
             return
         first, now = {}, {}
         for address, namespace in self._carried.items():
             value = self._first[id(namespace)].get(address[-1], MISSING)
-            if value is not MISSING and not isinstance(value, Iterator):  # An iterator is always made anew.
+            is_patched = address in self._assigned and callable(value)  # Each process has the original.
+            if (
+                value is not MISSING and not is_patched and not isinstance(value, Iterator)
+            ):  # Always made anew.
                 first[_name(address)] = value
             if (value := baseline.attributes(namespace).get(address[-1], MISSING)) is not MISSING:
                 now[_name(address)] = value
         roots[_AT_FIRST], roots[_NOW] = first, now
 
     def put_back(self, roots: Roots) -> None:
+        self._cached.write(roots[_CACHED])
         for address, namespace in self._carried.items():
             if (name := _name(address)) in roots[_AT_FIRST]:
                 self._first[id(namespace)][address[-1]] = roots[_AT_FIRST][name]
@@ -162,7 +169,8 @@ class Libraries:
         for address, namespace in self._assigned.items():
             value = vars(namespace).get(address[-1], MISSING)
             is_rebound = value is not self._first[id(namespace)].get(address[-1], MISSING)
-            if (is_rebound and kinds.is_scalar(value)) or type(value) in (list, dict, set, torch.Tensor):
+            is_set = is_rebound and (kinds.is_scalar(value) or _is_patch(value, address[-1]))
+            if is_set or type(value) in (list, dict, set, torch.Tensor):
                 changes.append((address, namespace, namespace))
         return changes
 
@@ -191,23 +199,28 @@ class Libraries:
         return found
 
     def _portable(self, variables: dict[Address, Any]) -> dict[Address, Any]:
-        """A library opens its connections again in a new process, if no flag tells it that it has."""
+        """A library opens its connections again in a new process, if no flag tells it that it has.
+
+        So a flag stays behind too if it has changed along with one.
+        """
         values = {
             address: baseline.attributes(namespace).get(address[-1])
             for address, namespace in variables.items()
             if address not in self._left
         }
-        for address, value in values.items():
+        with_resources = set()
+        for address, value in list(values.items()):
             first = self._first[id(variables[address])].get(address[-1])
-            if self._holds_resource([first, value]):
+            if address in self._assigned and value is first and callable(value):
+                del values[address]  # The script has taken its patch off.
+            elif address in self._assigned and _is_patch(value, address[-1]):
+                continue
+            elif self._holds_resource([first, value]):
                 self._left.add(address)
-                self._with_resources.add(_package(address[0]))
-        return {
-            address: variables[address]
-            for address, value in values.items()
-            if address not in self._left
-            and not (type(value) is bool and _package(address[0]) in self._with_resources)
-        }
+                with_resources.add(_package(address[0]))
+        flags = (each for each, value in values.items() if type(value) is bool and each not in self._carried)
+        self._left.update(each for each in flags if _package(each[0]) in with_resources)
+        return {address: variables[address] for address in values if address not in self._left}
 
     def _holds_resource(self, value: Any) -> bool:
         """Whether it leads to a thread, a socket or the like. If not, what the baseline had is anchored."""
@@ -215,6 +228,8 @@ class Libraries:
         for thing, is_old in waiting:
             kind, is_watched = type(thing), id(thing) in self._baseline.parents
             if kinds.is_scalar(thing) or (id(thing) in self._anchors.numbers and not is_watched):
+                continue
+            if kind is weakref.ref and self._is_trained(thing()):
                 continue
             sort = baseline.sort_of(kind)
             if _is_resource(thing, sort, is_old or is_watched):
@@ -228,6 +243,11 @@ class Libraries:
         for thing in known:
             self._anchors.adopt(thing)
         return False
+
+    def _is_trained(self, thing: Any) -> bool:
+        """Whether it is a layer or an optimizer that a picture has, and that a weak reference can follow."""
+        is_trainer = issubclass(type(thing), torch.nn.Module | torch.optim.Optimizer)
+        return is_trainer and id(thing) in self._anchors.numbers and id(thing) not in self._baseline.parents
 
     def _take_back(self, address: Address, namespace: Any, thing: Any) -> None:
         if thing is namespace:
@@ -249,6 +269,18 @@ def _assign(namespace: Any, name: str, value: Any) -> None:
     if baseline.attributes(namespace).get(name, MISSING) is not value:
         base: Any = type if isinstance(namespace, type) else object
         base.__delattr__(namespace, name) if value is MISSING else base.__setattr__(namespace, name, value)
+
+
+def _is_patch(value: Any, name: str) -> bool:
+    """The script's own code, or a function from elsewhere. A library may have put its own there."""
+    if isinstance(value, functools.partial):
+        return _is_patch(value.func, "")
+    if not callable(value):
+        return False
+    module, own_name = getattr(value, "__module__", None), getattr(value, "__name__", name)
+    home = value.__globals__.get("__name__") if type(value) is types.FunctionType else module
+    is_elsewhere = own_name != name and own_values.look_up(module, own_name) is value
+    return ownership.is_own_module(home) or (is_elsewhere and _package(str(module)) == "torch")
 
 
 def _is_resource(thing: Any, sort: Sort, is_old: bool) -> bool:

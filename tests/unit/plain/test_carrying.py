@@ -304,6 +304,10 @@ CASES = {
         "v.set(v.get() + n); return v.get()",
     ),
     "attribute of a logger": ("log = logging.Logger('x'); log.seen = 0", "log.seen += n; return log.seen"),
+    "store in memory": (
+        "s = torch.distributed.HashStore()",
+        "had = s.check([str(n)]); s.set(str(n), 'x'); return had, s.add('count', n)",
+    ),
     "things of the process": (
         "lock = threading.Lock(); log = logging.getLogger('x'); pack = struct.Struct('i'); "
         "parser = argparse.ArgumentParser()",
@@ -315,7 +319,7 @@ NOT_TAKEN_BACK = {
     *("handles", "change of class", "shared counter", "iterators", "late list iterator", "generator"),
     *("generator expression", "generator in a handler", "late optimizer", "averaged model"),
     *("native buffers", "file read in pieces", "section of a configuration", "special names"),
-    *("cache in a closure", "optimizer over a set", "context variable"),
+    *("cache in a closure", "optimizer over a set", "context variable", "store in memory"),
 }
 
 REFUSED = {
@@ -623,6 +627,10 @@ def test_splits_of_large_data_are_not_carried(start):
         ("[[i, i] for i in range(5000)]", "x[8].insert(0, x[7].pop())"),
         ("[types.SimpleNamespace(a=[0]) for _ in range(600)]", "x[7].a[0] = 1"),
         ("[torch.zeros(2) for _ in range(600)]", "x[7].numpy()[0] = 1"),
+        ("[torch.zeros(2) for _ in range(600)]", "x[300].data = torch.ones(2)"),
+        ("[torch.zeros(2) for _ in range(600)]", "x[599].unsqueeze_(0)"),
+        ("[np.zeros(2) for _ in range(600)]", "x[599][1] = 1"),
+        ("[np.zeros(2) for _ in range(600)]", "x[300].shape = (2, 1)"),
         ("set(range(5000))", "x.remove(7); x.add(-1)"),
         ("np.arange(2000 * 127).reshape(2000, 127)", "x[[0, 1]] = x[[1, 0]]"),
         ("np.zeros(1 << 21)", "x[1 << 20] = 1"),
@@ -640,6 +648,66 @@ def test_a_change_to_a_large_value_is_in_the_very_next_snapshot(start, value, ch
     program.restore(saved())
     contents = [each.x.tolist() if hasattr(each.x, "tolist") else each.x for each in (first, second)]
     assert repr(contents[0]) == repr(contents[1])
+
+
+@pytest.mark.parametrize("value", ["torch.zeros(100_000)", "np.zeros(100_000)", "[0] * 5000"])
+def test_a_rollback_past_the_first_change_of_a_large_value_says_so(start, value):
+    module, program = start(f"x = {value}", "x[n] += 1")
+    saved = snapshot(program)
+    module.step(0)
+    with pytest.raises(Refusal, match=r"`x` .* has changed for the first time since the snapshot"):
+        program.restore(saved())
+
+
+@pytest.mark.parametrize("cut", [0, 2, 4])
+def test_hooks_for_all_layers_are_carried_and_rolled_back(start, cut):
+    setup = """
+add = nn.modules.module.register_module_forward_hook
+def counting(calls):
+  return lambda layer, inputs, output: calls.append(1) or output + len(calls)
+first, m = add(counting([])), nn.Identity()"""
+    step = """
+if n == 1: add(lambda layer, inputs, keywords, output: output * 2, with_kwargs=True)
+if n == 3: first.remove()
+return m(torch.ones(())).item()"""
+
+    def remove_all():
+        torch.nn.modules.module._global_forward_hooks.clear()
+        torch.nn.modules.module._global_forward_hooks_with_kwargs.clear()
+
+    try:
+        first, program = start(setup, step)
+        run(first, range(cut))
+        saved, expected = snapshot(program), [2, 6, 8, 2, 2][cut:]
+        assert run(first, range(cut, 5)) == expected
+        program.restore(saved())
+        assert run(first, range(cut, 5)) == expected
+        remove_all()
+        second, program = start(setup, step)
+        program.restore(saved())
+        assert run(second, range(cut, 5)) == expected
+    finally:
+        remove_all()
+
+
+@pytest.mark.parametrize("patch", ["functools.wraps(stock)(lambda x: stock(x) * n)", "torch.neg"])
+@pytest.mark.parametrize("cut", [1, 2, 4])
+def test_a_patch_of_torch_is_carried_and_rolled_back(start, monkeypatch, patch, cut):
+    setup = "import torch.nn.functional as F\nstock = F.relu6"
+    step = f"if n in (1, 5): F.relu6 = {patch}\nif n == 3: F.relu6 = stock\n"
+    step += "return F.relu6(torch.tensor(7.0)).item() + (F.relu6 is stock)"
+    monkeypatch.setattr(torch.nn.functional, "relu6", stock := torch.nn.functional.relu6)
+    first, program = start(setup, step)
+    for n in range(cut):
+        first.step(n)
+        saved = snapshot(program)
+    expected = run(first, range(cut, 6))
+    program.restore(saved())
+    assert run(first, range(cut, 6)) == expected
+    torch.nn.functional.relu6 = stock
+    second, program = start(setup, step)
+    program.restore(saved())
+    assert run(second, range(cut, 6)) == expected
 
 
 def test_the_kernel_tells_of_a_write_by_a_system_call_too():

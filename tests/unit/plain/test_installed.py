@@ -5,6 +5,7 @@ import json
 import sys
 
 import pytest
+import torch
 
 from support.pictures import snapshot
 from torchpass_hpc.transparent.graph.forms.frames import Roots
@@ -12,7 +13,7 @@ from torchpass_hpc.transparent.program import Program
 from torchpass_hpc.transparent.source import ownership, packages
 
 LIBRARY = """
-import itertools, logging, random, threading, types
+import collections, functools, itertools, logging, random, threading, types, weakref
 import torch
 
 CALLS, LOG, TOTAL, IDS, RANDOM = 0, [], torch.zeros(1), itertools.count(), random.Random(0)
@@ -52,6 +53,39 @@ def connect():
         WORKER, HAS_WORKER = threading.Thread(), True
     return WORKER
 
+class Meter:
+    def __init__(self):
+        self.n, self.lock, self.log = 0, threading.Lock(), logging.getLogger("meter")
+        self.done = threading.Event()
+
+METER, TABLE = None, collections.defaultdict(lambda: collections.defaultdict(lambda: 0))
+USES, IS_WARM = weakref.WeakKeyDictionary(), False
+
+def meter():
+    global METER
+    METER = METER or Meter()
+    METER.n += 1
+    return METER.n
+
+def tally():
+    TABLE["a"]["b"] += 1
+    return TABLE["a"]["b"]
+
+@functools.lru_cache
+def generator(seed):
+    return random.Random(seed)
+
+def draw(cached=generator):
+    return cached(0).random() + cached(seed=1).random()
+
+def use(layer):
+    USES[layer] = USES.get(layer, 0) + 1
+    return USES[layer]
+
+def warm_up():
+    global IS_WARM
+    IS_WARM = True
+
 def stream():
     global STREAM
     STREAM = (a * b for a in range(9) for b in range(9))
@@ -76,11 +110,11 @@ def start(load, tmp_path, monkeypatch):
     install(tmp_path / "site-packages", LIBRARY, {})
     monkeypatch.syspath_prepend(tmp_path / "site-packages")
 
-    def run(is_imported_late=False):
+    def run(is_imported_late=False, **variables):
         sys.modules.pop("library", None)
         if not is_imported_late:
             importlib.import_module("library")
-        program = Program(Roots)
+        program = Program(lambda: Roots(variables))
         program.anchor([])
         return program
 
@@ -112,6 +146,38 @@ def test_a_library_makes_its_own_threads_again(start):
     saved = snapshot(program)
     start().restore(saved())
     assert call("connect") != [None] and call("step")[0][0] == 2
+
+
+@pytest.mark.parametrize("name", ["meter", "tally", "draw"])
+@pytest.mark.parametrize("cut", [0, 2])
+def test_what_a_library_makes_on_first_use_is_carried_and_rolled_back(start, name, cut):
+    program = start()
+    call(name, cut)
+    saved, expected = snapshot(program), call(name, 2)
+    program.restore(saved())
+    assert call(name, 2) == expected
+    start().restore(saved())
+    assert call(name, 2) == expected
+
+
+def test_what_a_library_notes_about_a_layer_under_a_weak_key_is_carried(start):
+    program = start(layer=(layer := torch.nn.Identity()))
+    sys.modules["library"].use(layer)
+    saved = snapshot(program)
+    for _ in range(2):
+        assert sys.modules["library"].use(layer) == 2
+        program.restore(saved())
+    start(layer=(layer := torch.nn.Identity())).restore(saved())
+    assert sys.modules["library"].use(layer) == 2
+
+
+def test_a_flag_that_changes_apart_from_a_librarys_thread_is_carried(start):
+    program = start()
+    call("connect"), snapshot(program), call("warm_up")
+    for _ in range(2):
+        saved = snapshot(program)
+        (program := start()).restore(saved())
+        assert sys.modules["library"].IS_WARM and call("connect") != [None]
 
 
 def test_a_librarys_generator_is_refused_by_name(start):

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchpass_hpc.loop.data import internals
 from torchpass_hpc.loop.data.cursor import PositionError, Unknown, attempt, diverged, known
+from torchpass_hpc.loop.data.fetch_globals import Changes, FetchGlobals
 from torchpass_hpc.loop.data.holdings import Holdings, State
 from torchpass_hpc.loop.data.ledger import Start, holdings_of, is_iterable
 from torchpass_hpc.loop.data.passes import Host
@@ -31,6 +32,7 @@ class InlineMark:
     loader: LoaderMark
     before: State
     saved: Saved | None
+    changed_globals: Changes | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ class InlineCursor(_LoaderCursor):
     def __init__(self, loader: Any, mark: InlineMark | None = None) -> None:
         super().__init__(loader, mark.loader if mark else None, None, hold=False)
         self._before: tuple[State, Saved | None] | Unknown = ({}, None)
+        self._globals = FetchGlobals({"dataset": loader.dataset, "collate": loader.collate_fn})
         self._to_refetch = mark if mark and mark.loader.index >= 0 else None
         if self._to_refetch is not None:
             self._skip(self._to_refetch.loader.index)
@@ -114,10 +117,11 @@ class InlineCursor(_LoaderCursor):
             reopen(dataset, mark.saved, lambda: None, lambda _: None)
             self._holdings.restore(mark.before)
         self._before = attempt(lambda: (self._holdings.capture_with_globals(), save(dataset)))
-        return self._fetch()
+        with self._globals.fetching((mark.changed_globals or {}) if mark else {}):
+            return self._fetch()
 
     def mark(self) -> InlineMark:
-        return InlineMark(self._mark(), *known(self._before))
+        return InlineMark(self._mark(), *known(self._before), self._globals.changes())
 
 
 class WorkersCursor(_LoaderCursor):

@@ -98,6 +98,12 @@ def _distant_generators(code: Any, generators: tuple[type, ...]) -> list[tuple[s
     ]
 
 
+def globals_named(roots: Mapping[str, object]) -> Iterator[tuple[dict[str, Any], str]]:
+    """The script's globals that the code of anything under `roots` may get at, each with its namespace."""
+    for _, thing in walk(roots):
+        yield from globals_reached(thing if type(thing) is types.FunctionType else type(thing))
+
+
 @functools.lru_cache(256)
 def globals_reached(code: Any) -> list[tuple[dict[str, Any], str]]:
     """The script's globals that a function or a class's methods name, and so on for the code among those."""

@@ -1,11 +1,10 @@
 """What a map-style dataset or a collate function remembers inside a worker, such as a buffer of samples.
 
 Small plain values are carried. Anything else that keeps changing may be a cache or may decide the next batch,
-so the loader is then replayed from the start of its pass.
+so the loader is then replayed from the start of its pass. Counters beside it are carried to the next pass.
 """
 
 import pickle
-import types
 from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 from torchpass_hpc.loop.data import frozen
-from torchpass_hpc.loop.data.walk import Path, attributes, globals_reached, walk
+from torchpass_hpc.loop.data.walk import Path, attributes, globals_named, walk
 
 Carried = dict[Path, tuple[bytes, bool]]
 """Each changed attribute's value, and whether it is still the set-up's object."""
 
 _MOST_ITEMS, _MOST_BYTES = 4096, 1 << 18
+_NUMBER_BYTES = 32
 _SCALARS = (type(None), bool, int, float, str)
 _CONTAINERS = (list, tuple, dict, set, deque)
 
@@ -34,15 +34,16 @@ class WorkerMemory:
         self._owners = {path: attributes(thing) for path, thing in walk(roots) if attributes(thing)}
         self._names: dict[Path, set[str]] = {}
         """Of a module's globals, only those that the dataset's code names."""
-        for _, thing in walk(roots):
-            for space, name in globals_reached(thing if type(thing) is types.FunctionType else type(thing)):
-                self._owners[path := ("module", space["__name__"])] = space
-                self._names.setdefault(path, set()).add(name)
+        for space, name in globals_named(roots):
+            self._owners[path := ("module", space["__name__"])] = space
+            self._names.setdefault(path, set()).add(name)
         self._unreadable: set[Path] = set()
         self._first = {path: self._look(path) for path in self._owners}
         self._latest = dict(self._first)
         self._has_lost: set[Path] = set()
         self._keeps_changing = False
+        self._counters: set[Path] = set()
+        self._no_counters: set[Path] = set()
 
     def capture(self) -> tuple[Carried, bool]:
         """Also whether that is all. A new worker opens a file on first use as this one did."""
@@ -52,17 +53,21 @@ class WorkerMemory:
             before, now = self._latest[path], self._look(path)
             self._latest[path] = now
             changed = {name: look for name, look in now.items() if look != first.get(name)}
-            if all(look.contents is not None for look in changed.values()):
-                for name, look in changed.items():
-                    is_in_place = name in first and look.identity == first[name].identity != 0
-                    carried[(*path, name)] = (look.contents or b"", is_in_place)
-            elif now != before:
-                self._keeps_changing |= path in self._has_lost
-                self._has_lost.add(path)
-                is_complete = False
+            if any(look.contents is None for look in changed.values()):
+                if now != before:
+                    self._keeps_changing |= path in self._has_lost
+                    self._has_lost.add(path)
+                    is_complete = False
+                    self._note_counters(path, before, now)
+                changed = {name: look for name, look in changed.items() if (*path, name) in self._counters}
+            for name, look in changed.items():
+                is_in_place = name in first and look.identity == first[name].identity != 0
+                carried[(*path, name)] = (look.contents or b"", is_in_place)
         return carried, is_complete and not self._keeps_changing
 
     def restore(self, carried: Carried) -> None:
+        mixed = {path[:-1] for path, (contents, _) in carried.items() if _number(contents) is None}
+        self._counters.update(path for path in carried if path[:-1] not in mixed)
         for path, (contents, is_in_place) in carried.items():
             members, name, value = self._owners[path[:-1]], str(path[-1]), pickle.loads(contents)
             old = members.get(name)
@@ -76,6 +81,18 @@ class WorkerMemory:
                 old.extend(value)
             else:
                 members[name][...] = value
+
+    def _note_counters(self, path: Path, before: dict[str, _Look], now: dict[str, _Look]) -> None:
+        """A number that only grows, also while no handle or cache changes, is not the key of one."""
+        moved = {name: look for name, look in now.items() if look != before.get(name)}
+        is_alone = all(look.contents is not None for look in moved.values())
+        for name, look in moved.items():
+            old, new = _number(before[name].contents) if name in before else 0, _number(look.contents)
+            if old is None or new is None or new < old:
+                self._no_counters.add((*path, name))
+            elif is_alone:
+                self._counters.add((*path, name))
+        self._counters -= self._no_counters
 
     def _look(self, path: Path) -> dict[str, _Look]:
         looks, generators = {}, frozen.generator_types()
@@ -96,6 +113,11 @@ class WorkerMemory:
                 return contents
         self._unreadable.add(path)
         return None
+
+
+def _number(contents: bytes | None) -> float | None:
+    value = pickle.loads(contents) if contents and len(contents) <= _NUMBER_BYTES else None
+    return value if type(value) in (int, float) else None
 
 
 def _is_private_and_small(value: Any) -> bool:

@@ -35,6 +35,7 @@ class Constants:
         """The ids of those that are strings or bytes."""
         self._known: dict[int, _Constant] = {}
         self._carried: dict[int, Any] = {}
+        self._changed: set[int] = set()
         self._room = ALWAYS_CARRIED_BYTES
         self._owners: dict[int, _Constant] = {}
         """By the id of each object inside one."""
@@ -68,6 +69,9 @@ class Constants:
         known = self._known.get(id(thing))
         return known.fingerprint if known else None
 
+    def has_changed(self, thing: Any) -> bool:
+        return id(thing) in self._changed
+
     def fingerprint_in(self, version: int, thing: Any) -> str | None:
         """As a picture of that version would have it."""
         return version1.fingerprint(thing) if version == 1 else self.fingerprint(thing)
@@ -94,4 +98,5 @@ class Constants:
         changed = [key for key, each in self._known.items() if any(True for _ in each.baseline.changed())]
         for identity in changed:
             self.forget(identity)
+        self._changed.update(changed)
         return bool(changed)

@@ -228,12 +228,17 @@ class Memory:
 
     def _check_constant(self, number: int, block: Block, home: object) -> None:
         live = self._decoder.live
-        own = {self._decoder.fingerprint(live[each]) for each in self._members[number] if each in live}
-        if not (home and own.issuperset(block.detail)):
-            raise differs_from_setup()
+        own = [live[each] for each in self._members[number] if each in live]
+        if not (home and set(map(self._decoder.fingerprint, own)).issuperset(block.detail)):
+            raise differs_from_setup(any(map(self._decoder.anchors.constants.has_changed, own)))
 
 
-def differs_from_setup() -> Obstacle:
+def differs_from_setup(has_changed: bool) -> Obstacle:
+    if has_changed:
+        return Obstacle(
+            "is large and has changed for the first time since the snapshot, which has no copy of it",
+            "change it in the first step, so that it is carried from the start",
+        )
     return Obstacle(
         "is large, so it is not carried unless it changes, but it is different here",
         "have the set-up make it the same every time, with a seed",

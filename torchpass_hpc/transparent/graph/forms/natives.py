@@ -79,6 +79,8 @@ class Own(Form):
             return _describe_data_set(thing, encoder)
         if not encoder.is_anchored(thing) and (node := _describe_late(thing, encoder)):
             return node
+        if kind is dist.HashStore:
+            return Node("own", kind.__name__, items=[_keys_in(thing)])
         if (settings := _settings_of(thing)) is not None:
             return Node("own", kind.__name__, None, encoder.attributes(thing, settings))
         if isinstance(thing, logging.Logger):
@@ -106,6 +108,8 @@ class Own(Form):
 
     def fill(self, thing: Any, node: Node, decoder: Decoder) -> None:
         decoder.elements(node.items)
+        if type(thing) is dist.HashStore and node.items:
+            _set_keys(thing, dict(node.items[0]))
         for name, value in decoder.resolve(
             thing, node.attributes.items(), getattr(thing, "__dict__", {})
         ).items():
@@ -119,6 +123,22 @@ def _describe_data_set(data_set: Any, encoder: Encoder) -> Node:
         members.pop("_indexes", None)
     attributes = dict(zip(members, encoder.values(members.values()), strict=True))
     return Node("own", type(data_set).__name__, None, attributes, recipe=(_blank, type(data_set)))
+
+
+def _keys_in(store: Any) -> tuple[tuple[str, bytes], ...]:
+    """Of a store that lies in this process's memory."""
+    if not hasattr(store, "list_keys"):
+        if store.num_keys():
+            raise Obstacle("is a HashStore, whose keys this version of torch cannot list", "use a dict")
+        return ()
+    return tuple((key, store.get(key)) for key in sorted(store.list_keys()))
+
+
+def _set_keys(store: Any, wanted: dict[str, bytes]) -> None:
+    for key in dict(_keys_in(store)).keys() - wanted.keys():
+        store.delete_key(key)
+    for key, value in wanted.items():
+        store.set(key, value)
 
 
 def _settings_of(thing: Any) -> dict[str, Any] | None:

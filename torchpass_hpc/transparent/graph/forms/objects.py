@@ -240,7 +240,7 @@ def _is_equal_key(saved: object, own: object) -> bool:
 class Constant(Form):
     def obtain(self, node: Node, live: Any, decoder: Decoder) -> Any:
         if live is MISSING or decoder.fingerprint(live) != node.data:
-            raise memory.differs_from_setup()
+            raise memory.differs_from_setup(decoder.anchors.constants.has_changed(live))
         return live
 
 
