@@ -496,9 +496,10 @@ def test_a_name_can_be_left_to_each_process(start, monkeypatch):
 
 
 def test_a_later_job_can_leave_a_name_that_the_snapshot_has(start, monkeypatch):
-    saved = snapshot(start("interval, total = 10, 5", "return interval, total")[1])
+    setup = "interval, total = (20, 0) if 'TORCHPASS_LEAVE' in os.environ else (10, 5)"
+    saved = snapshot(start(setup, "return interval, total")[1])
     monkeypatch.setenv("TORCHPASS_LEAVE", "interval")
-    module, program = start("interval, total = 20, 0", "return interval, total")
+    module, program = start(setup, "return interval, total")
     program.restore(saved())
     assert module.step(0) == (20, 5)
 

@@ -68,7 +68,8 @@ def meter():
     return METER.n
 
 def tally():
-    TABLE["a"]["b"] += 1
+    TABLE.setdefault("unit", lambda: 1)
+    TABLE["a"]["b"] += TABLE["unit"]()
     return TABLE["a"]["b"]
 
 @functools.lru_cache
