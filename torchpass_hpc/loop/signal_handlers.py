@@ -3,7 +3,7 @@
 A handler's request to stop is meant for this job. A stored snapshot that held it would stop the next one too.
 """
 
-import _multiprocessing
+import _multiprocessing  # type: ignore[import-not-found]
 import _signal  # type: ignore[import-not-found]
 import ctypes
 import functools

@@ -123,9 +123,8 @@ class Libraries:
         for address, namespace in self._carried.items():
             value = self._first[id(namespace)].get(address[-1], MISSING)
             is_patched = address in self._assigned and callable(value)  # Each process has the original.
-            if (
-                value is not MISSING and not is_patched and not isinstance(value, Iterator)
-            ):  # Always made anew.
+            # An iterator is always made anew.
+            if value is not MISSING and not is_patched and not isinstance(value, Iterator):
                 first[_name(address)] = value
             if (value := baseline.attributes(namespace).get(address[-1], MISSING)) is not MISSING:
                 now[_name(address)] = value

@@ -101,7 +101,8 @@ def _distant_generators(code: Any, generators: tuple[type, ...]) -> list[tuple[s
 def globals_named(roots: Mapping[str, object]) -> Iterator[tuple[dict[str, Any], str]]:
     """The script's globals that the code of anything under `roots` may get at, each with its namespace."""
     for _, thing in walk(roots):
-        yield from globals_reached(thing if type(thing) is types.FunctionType else type(thing))
+        code: Any = thing if type(thing) is types.FunctionType else type(thing)
+        yield from globals_reached(code)
 
 
 @functools.lru_cache(256)
