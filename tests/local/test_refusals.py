@@ -47,7 +47,7 @@ def test_a_loader_that_is_read_beside_the_loop_even_after_it_has_run_out(train):
 
 
 def test_data_that_a_new_process_cannot_repeat(train):
-    job = train("unseeded_data", holds=[4], nodes=2)
+    job = train("urandom_data", holds=[4], nodes=2)
     assert_stayed(job, job.migrate("n2"), "batch 5 comes out differently")
 
 

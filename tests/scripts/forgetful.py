@@ -98,7 +98,7 @@ def main():
         offset, rows = position["next"], torch.arange(18 * 32.0).sin().view(18, 4, 8)
         for number, x in enumerate(rows[offset:]):
             with guard():
-                train(x, x.sum(1, True) + offset + number)
+                train(x, x.sum(1, True) + (offset + number))
     elif "enumerated" in FEATURES:
         for number, (_, (x, y)) in enumerate(batches_of(loader)):
             with guard():

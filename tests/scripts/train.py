@@ -25,8 +25,8 @@ def sample(index):
     x = torch.sin(torch.arange(WIDTH) * (index + 1.0))
     if "augment" in FEATURES:
         x = x + torch.randn(WIDTH) * random.random() * np.random.rand()
-    if "unseeded_data" in FEATURES:
-        x = x + np.random.default_rng().random()
+    if "urandom_data" in FEATURES:
+        x = x + random.SystemRandom().random()
     return x.float(), torch.cos(x).float()
 
 

@@ -75,7 +75,8 @@ class _File:
         return [call for call in calls if line in (call.lineno, call.func.end_lineno)]
 
     def is_steered(self) -> bool:
-        timed = {*_ALL_CLOCKS, *self._holders(_ALL_CLOCKS)}
+        calls = {f"{name}()" for name in _ALL_CLOCKS}  # A variable may be called `now` too.
+        timed = {*calls, *self._holders(calls)}
         return any(timed & _words(each) for node in self._parents for each in _steering(node))
 
     def use_of(self, value: ast.AST, followed: frozenset[str] = frozenset()) -> Use:
@@ -173,4 +174,5 @@ def _called(node: ast.Attribute | ast.Call) -> str:
 def _words(expression: ast.AST) -> set[str]:
     nodes = list(ast.walk(expression))
     texts = {node.value for node in nodes if isinstance(node, ast.Constant) and node.value == END_TIME}
-    return {*filter(None, map(_name, nodes)), *map(str, texts)}
+    calls = {f"{_name(node.func)}()" for node in nodes if isinstance(node, ast.Call)}
+    return {*filter(None, map(_name, nodes)), *map(str, texts), *calls}
