@@ -48,7 +48,8 @@ def test_the_job_exits_75_and_the_printed_flag_resumes_it_exactly(stranded, trai
     for notes in stranded.directory.glob("rank*.jsonl"):
         shutil.copy(notes, tmp_path)
 
-    job = train(FEATURES, spares=0, options=shlex.split(printed[1]))
+    # The steps to hold at are numbers, which would otherwise be the snapshot's.
+    job = train(FEATURES, spares=0, options=shlex.split(printed[1]), env={"TORCHPASS_LEAVE": "HOLDS"})
 
     assert job.wait() == 0
     assert [(event["rung"], event["step"]) for event in job.events("resumed")] == [("requeue", 10)]

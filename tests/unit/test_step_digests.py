@@ -35,6 +35,7 @@ def test_a_model_may_be_called_under_vmap_and_its_next_call_is_still_compared():
     [
         ("print(spent)", False),
         ("if step % 10 == 0: log(spent)", False),
+        ("if now := states(): time.sleep(1)", False),
         ("if spent > 60: evaluate()", True),
         ("rate = decay(spent)\ngroup['lr'] = rate", True),
     ],
