@@ -1,5 +1,6 @@
 """Map-style loaders: a moved run equals a plain loop, and gets there without loading earlier samples."""
 
+import dataclasses
 import multiprocessing
 import os
 import pickle
@@ -21,7 +22,7 @@ from torch.utils.data import (
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-from torchpass_hpc.loop.data import PositionError, open_cursor, resume_cursor, tape
+from torchpass_hpc.loop.data import PositionError, idle, open_cursor, resting, resume_cursor, sites, tape
 from unit.test_data_position_kit import (
     INLINE,
     LOADS,
@@ -254,6 +255,27 @@ def test_loaders_of_earlier_epochs_that_are_still_alive():
         return earlier[-1]
 
     assert_exact(Script(list, head))
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_an_earlier_epochs_loader_that_was_read_twice_counts_only_if_the_search_finds_it(is_held):
+    def make():
+        return DataLoader(Noisy(), 2, shuffle=True, generator=seeded())
+
+    earlier, current = [make() for _ in range(2)]
+    (site,) = (each for each in sites.registry.values() if any(m.loader() is current for m in each.members))
+    for _ in range(2):
+        list(earlier)
+        sites.tick()
+    at_rest, other = (resting.capture(member, current) for member in site.members)
+    being_read = dataclasses.replace(other, rest=None)
+    sites.note_found(current, being_read.key)
+    if is_held:
+        sites.note_found(earlier, at_rest.key)
+
+    assert at_rest.kept
+    expected = (at_rest, being_read) if is_held else (being_read,)
+    assert idle._without_earlier_epochs((at_rest, being_read), 1) == expected
 
 
 def test_persistent_workers_that_the_set_up_peeked_into():

@@ -26,7 +26,8 @@ def assert_as_under_torchrun(job, reference, most_repeats):
 
 
 def test_a_move_a_kill_beside_a_store_and_a_killed_loader_worker(train, reference):
-    env = PATH | {"TEST_FAULTS": "1:7:store:SIGKILL 0:52:loader:SIGKILL"}
+    # A row that is fetched in mid-epoch: before an epoch's first snapshot it would take a warm restart.
+    env = PATH | {"TEST_FAULTS": "1:7:store:SIGKILL 0:64:loader:SIGKILL"}
     job = train("", [4], SCRIPT, 2, options=["--transparent"], env=env)
     assert job.migrate("n1").returncode == 0
 

@@ -81,9 +81,14 @@ def _restore_site(stack: Stack, saved: SavedSite, source: object) -> None:
 
 def _without_earlier_epochs(loaders: tuple[SavedLoader, ...], made_here: int) -> tuple[SavedLoader, ...]:
     """Where each epoch makes the step loop's loader, earlier ones may linger until they are collected."""
-    if not made_here or any(each.kept or each.rest is None for each in loaders[:-made_here]):
+    earlier, latest = loaders[:-made_here], loaders[-made_here:]
+    being_read = [each for each in latest if each.rest is None]
+    if not made_here or not being_read or any(each.rest is None for each in earlier):
         return loaders
-    return loaders[-made_here:] if any(each.rest is None for each in loaders) else loaders
+    # One that has been read twice, if only for a rollback, may be kept. The search would have come to it.
+    was_searched = all(each.key in sites.found for each in being_read)
+    may_be_held = (each.kept and (each.key in sites.found or not was_searched) for each in earlier)
+    return loaders if any(may_be_held) else latest
 
 
 def _is_awaited(saved: SavedLoader, stack: Stack, site: Site, source: object) -> bool:
