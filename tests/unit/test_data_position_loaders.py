@@ -263,11 +263,11 @@ def test_an_earlier_epochs_loader_that_was_read_twice_counts_only_if_the_search_
         return DataLoader(Noisy(), 2, shuffle=True, generator=seeded())
 
     earlier, current = [make() for _ in range(2)]
-    (site,) = (each for each in sites.registry.values() if any(m.loader() is current for m in each.members))
+    members = [sites.member_for(each, sites.Site(), {}) for each in (earlier, current)]
     for _ in range(2):
-        list(earlier)
+        sites.note_use(earlier)
         sites.tick()
-    at_rest, other = (resting.capture(member, current) for member in site.members)
+    at_rest, other = (resting.capture(member, current) for member in members)
     being_read = dataclasses.replace(other, rest=None)
     sites.note_found(current, being_read.key)
     if is_held:
