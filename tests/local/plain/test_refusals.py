@@ -65,10 +65,10 @@ def test_a_replacement_that_would_run_edited_code_for_want_of_the_stored_text_is
 
 @long
 def test_a_replacement_whose_state_differs_from_the_leavers_cancels_the_move(train, reference):
-    job = train("unseeded", [5], SCRIPT, nodes=2, options=["--transparent"], env=ENV)
+    job = train("urandom", [5], SCRIPT, nodes=2, options=["--transparent"], env=ENV)
     done = job.migrate("n1")
 
     assert done.returncode == 1 and re.search(r"`table` .* is large, .* it is different here", done.stderr)
     assert job.wait() == 0
     assert job.events("move_cancelled") and job.results.takeovers() == {0: [], 1: []}
-    job.results.assert_identical_to(reference("unseeded", SCRIPT, 2, **ENV))
+    job.results.assert_identical_to(reference("urandom", SCRIPT, 2, **ENV))

@@ -1,6 +1,7 @@
 """Holds what cannot be carried, as the feature says, and resumes from its own checkpoint."""
 
 import hashlib
+import os
 import queue
 import threading
 
@@ -28,7 +29,7 @@ def one_step(step):
         checksum.update(b"step")
     if "queue" in harness.FEATURES:
         x = x + inbox.get()
-    if "unseeded" in harness.FEATURES:
+    if "urandom" in harness.FEATURES:
         x = x + 0 * table[step]
     loss = model(x).square().mean()
     if "history" in harness.FEATURES:
@@ -48,8 +49,8 @@ if "native" in harness.FEATURES:
 if "queue" in harness.FEATURES:
     inbox = queue.Queue(2)
     threading.Thread(target=produce, daemon=True).start()
-if "unseeded" in harness.FEATURES:
-    table = torch.from_numpy(np.random.default_rng().random(3_000_000, np.float32))
+if "urandom" in harness.FEATURES:
+    table = torch.from_numpy(np.frombuffer(os.urandom(3_000_000), np.uint8).astype(np.float32))
 
 
 def trial(first):
