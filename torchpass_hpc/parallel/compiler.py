@@ -8,12 +8,13 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from torchpass_hpc.imports import when_imported
-from torchpass_hpc.parallel import fsdp1
+from torchpass_hpc.parallel import compiler_globals, fsdp1
 from torchpass_hpc.state.instances import Instances
 
 
 class Compiler:
     def __init__(self) -> None:
+        compiler_globals.watch()
         self._wrappers: list[Instances[Module]] = []
         when_imported(
             "torch._dynamo.eval_frame",

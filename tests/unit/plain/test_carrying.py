@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from support.pictures import snapshot
+from torchpass_hpc.parallel import compiler_globals
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import generators
 from torchpass_hpc.transparent import calls
@@ -493,6 +494,30 @@ def test_a_name_can_be_left_to_each_process(start, monkeypatch):
     second, program = start("h = hashlib.md5(); count = [0]", "")
     program.restore(saved())
     assert second.count == [1] and second.h.digest() != module.h.digest()
+
+
+def test_the_globals_that_the_compiler_adds_stay_with_their_process(start):
+    compiler_globals.watch()
+    setup = """
+calls = 0
+@torch.compile(backend="eager")
+def scaled(x):
+    x = torch.nn.functional.relu(x) * len(x)
+    torch._dynamo.graph_break()
+    return x + 1
+"""
+    step = "global calls; calls += 1; return scaled(torch.ones(2)).sum().item() + calls"
+    first, program = start(setup, step)
+    before = snapshot(program)
+    assert run(first, range(2)) == [7, 8]
+    assert any(name.startswith("__compiled_fn") for name in vars(first))
+    after = snapshot(program)
+
+    program.restore(before())
+    assert first.step(0) == 7
+    second, program = start(setup, step)
+    program.restore(after())
+    assert second.step(2) == 9
 
 
 def test_a_later_job_can_leave_a_name_that_the_snapshot_has(start, monkeypatch):

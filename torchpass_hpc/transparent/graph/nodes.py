@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torchpass_hpc.parallel import compiler_globals
+
 Value = Any
 """An immutable value as it is, or a list: `[n]` is node n, and `[]` is what this process's set-up gave."""
 
@@ -24,12 +26,15 @@ _SPECIAL = frozenset(
         static_attributes orig_class signature class defaults kwdefaults default_factory grad self state
     """.split()  # noqa: SIM905
 )
+_SPECIAL_PREFIXES = ("__cell ", "__torchpass", compiler_globals.ALIAS)
 _TENSORS = ("Tensor", "Parameter", "DTensor")
 
 
 def is_special(name: str) -> bool:
-    """Python's own, or one under which a form keeps something that is no attribute."""
-    return name[:2] == "__" and (name in _SPECIAL or name.startswith(("__cell ", "__torchpass")))
+    """Python's or the compiler's own, or one under which a form keeps something that is no attribute."""
+    if name in compiler_globals.names:
+        return True
+    return name[:2] == "__" and (name in _SPECIAL or name.startswith(_SPECIAL_PREFIXES))
 
 
 def is_interned(text: str) -> bool:
