@@ -30,20 +30,22 @@ def steps(source: Iterable[Any]) -> Iterator[Any]:
     """The step loop. A range yields its numbers; anything else yields `(index, item)`."""
     numbered = not isinstance(source, range)
     if runtime := attach.runtime():
-        return runtime.loops.steps(source) if runtime.claim_loops() else _found(source, numbered)
+        is_ours = runtime.claim_loops(sys._getframe(1))
+        return runtime.loops.steps(source) if is_ours else _found(source, numbered)
     return _lazily(source, numbered)
 
 
 def epochs(source: Iterable[Item]) -> Iterator[Item]:
     """A loop around the step loop. In a replacement it starts where the job is."""
     if runtime := attach.runtime():
-        return runtime.loops.epochs(source) if runtime.claim_loops() else _found(source, numbered=False)
+        is_ours = runtime.claim_loops(sys._getframe(1))
+        return runtime.loops.epochs(source) if is_ours else _found(source, numbered=False)
     return _lazily(source, numbered=False)
 
 
 def step() -> AbstractContextManager[None]:
     """Wraps one step's body."""
-    if (runtime := attach.runtime()) and runtime.claim_loops():
+    if (runtime := attach.runtime()) and runtime.claim_loops(sys._getframe(1)):
         return runtime.step()
     return nullcontext()
 

@@ -34,6 +34,26 @@ def test_variables_come_through_a_kill_a_move_and_a_lost_node(train, reference, 
     job.results.assert_identical_but_for_repeats(reference(features, SCRIPT, 2), 2)
 
 
+@long
+def test_the_loops_may_be_in_a_package_from_an_index(train, reference, tmp_path):
+    (site := tmp_path / "site-packages").mkdir()
+    (record := site / "recipes-1.0.dist-info").mkdir()
+    (record / "RECORD").write_text("recipes.py,,\n")
+    (record / "INSTALLER").write_text("pip\n")
+    (site / "recipes.py").write_text((SCRIPTS / SCRIPT).read_text().removesuffix("main()\n"))
+    (script := tmp_path / "cook.py").write_text("import harness, numpy, recipes, tqdm\nrecipes.main()\n")
+    env = {"PYTHONPATH": f"{SCRIPTS}:{site}"}
+    job = train("", [8], script, nodes=2, env=env | {"TEST_FAULTS": "1:3:forward:SIGKILL"})
+    done = job.migrate("n1")
+    assert done.returncode == 0, done.stderr
+
+    assert job.wait() == 0
+    assert job.results.strikes() == 1
+    finished = job.events("recovery_finished") + job.events("move_finished")
+    assert [event["rung"] for event in finished] == ["live_swap"] * 2
+    job.results.assert_identical_but_for_repeats(reference("", SCRIPT, 2), 1)
+
+
 @pytest.mark.parametrize(
     ("features", "phrases"),
     [

@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from torchpass_hpc.loop.agent_link import AgentLink
@@ -13,6 +13,7 @@ from torchpass_hpc.loop.library_search import LibrarySearch
 from torchpass_hpc.loop.loops import Loops
 from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.loop.step_block import StepBlock
+from torchpass_hpc.transparent.source import ownership
 from torchpass_hpc.wire import messages as m
 
 
@@ -36,8 +37,9 @@ class Runtime:
         self._rank.audit_due = True
         self._blocks.load_if_taking_over(names)
 
-    def claim_loops(self) -> bool:
+    def claim_loops(self, caller: FrameType) -> bool:
         """The script calls one of the library's loops. False if a loop that was found for it runs already."""
+        ownership.claim_caller(caller)
         self._rank.loops_of = self._rank.loops_of or "library"
         return self._rank.loops_of == "library"
 

@@ -63,7 +63,7 @@ def _globals_of(code: CodeType) -> frozenset[str]:
 
 def own_modules() -> dict[str, ModuleType]:
     global _known
-    if _known[0] != (count := len(sys.modules) + len(ownership.loaded)):
+    if _known[0] != (count := len(sys.modules) + len(ownership.loaded) + len(ownership.callers)):
         listed = (module for name, module in list(sys.modules.items()) if ownership.is_own_module(name))
         _known = count, {module.__name__: module for module in (*ownership.loaded.values(), *listed)}
     return _known[1]

@@ -27,6 +27,8 @@ LIBRARIES = {
 """Never the script's own, even in a checkout. Each has what tells it from a folder that only has its name."""
 
 _claimed: list[str] = []
+callers: set[str] = set()
+"""The files, among libraries' too, that call the public functions."""
 loaded: dict[str, ModuleType] = {}
 """The script's modules that were loaded by their path, and are not in `sys.modules`."""
 adopted: set[CodeType] = set()
@@ -39,10 +41,24 @@ def claim(place: str) -> None:
     is_own_file.cache_clear()
 
 
+def claim_caller(frame: FrameType) -> None:
+    """Code that runs the library's loops is the script's own, with its package, wherever it is installed."""
+    path, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
+    if path in callers or is_own_code(frame.f_code):
+        return
+    if package == "torchpass_hpc" or package in sys.stdlib_module_names:
+        return
+    callers.add(path)
+    place = _place_of_installed(path)
+    claim(os.path.join(*place) if place else path)
+
+
 @functools.cache
 def is_own_file(path: str) -> bool:
     if not path.endswith(".py"):
         return False
+    if path in callers:
+        return True
     parts = path.split(os.sep)
     for depth, folder in enumerate(parts[:-1], 1):
         if folder in LIBRARIES and os.path.exists(os.sep.join([*parts[:depth], LIBRARIES[folder]])):
