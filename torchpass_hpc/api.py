@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, overload
 
-from torchpass_hpc import attach
+from torchpass_hpc import attach, guard
 
 Item = TypeVar("Item")
 
@@ -52,6 +52,7 @@ def step() -> AbstractContextManager[None]:
 
 def is_replacement() -> bool:
     """True in a process whose set-up the job has completed before: after a move, a restart or a requeue."""
+    guard.show_products()
     return os.environ.get("TORCHPASS_REPLACEMENT") == "1"
 
 

@@ -125,6 +125,7 @@ class StepMachine(ABC):
     def _enter_step(self, step: int) -> None:
         """The boundary is behind the loop, and what follows may have run before."""
         if self.has_boundaries:
+            self._rank.follow_files()
             self._rank.step_digests.begin_step((self.number, self.index), step)
         self.index += 1
 
@@ -169,8 +170,9 @@ class StepMachine(ABC):
         return bool(writer) or not is_needed
 
     def _restore(self, snapshot: Reader) -> m.Mark:
-        self._rank.step_digests.end_step()
-        with self._rank.state.unobtrusively(), self._rank.state.restoring(snapshot):
+        rank = self._rank
+        rank.step_digests.end_step()
+        with rank.restoring_files(snapshot), rank.state.unobtrusively(), rank.state.restoring(snapshot):
             mark = self._load(snapshot)
         generators.restore(snapshot.load("generators"))
         self._rank.replicas.restore(snapshot, mark.finished)

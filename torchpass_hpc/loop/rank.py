@@ -1,10 +1,11 @@
 """What the step machine does with its rank: snapshot it, pause it, park it, and take it over."""
 
 import signal
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Literal, NoReturn
 
+from torchpass_hpc import guard
 from torchpass_hpc.comms.errors import classify
 from torchpass_hpc.loop.agent_link import AgentLink, shorten
 from torchpass_hpc.loop.coverage import Coverage
@@ -33,6 +34,7 @@ from torchpass_hpc.wire import messages as m
 
 Fill = Callable[[Writer], Registered | None]
 
+_FILES = "files"
 _END_PATIENCE = 3
 """In heartbeat timeouts. A rank that gives up waiting for its peers only forgoes a live swap."""
 
@@ -69,12 +71,14 @@ class Rank:
         )
         self.checkpoints = Checkpoints(lambda: self.takeover is not None, self.stretches.on_obstacle)
         self.reconnection = Reconnection(link, self.stretches.groups, self.freeing)
-        self.after_takeover: list[Callable[[], None]] = []
         self._warm_up = WarmUp(link, self.state)
         self.in_setup = True
         self.loops_of: Literal["library", "script"] | None = None
         """Whose loops are followed: whichever has come first."""
         self.audit_due = True
+        self._snapshot_boundary: m.Boundary | None = None
+        self._attempt = 0
+        """Of the latest recovery."""
         self._is_vetted = False
         self._plain_loop = False
 
@@ -82,6 +86,7 @@ class Rank:
         self.in_setup, self._plain_loop = False, plain_loop
         self.state.end_setup()
         self.stretches.end_setup(plain_loop)
+        self.coverage.refuse("files", guard.obstacle_to_setup())
         self.freeing.end_setup()
         self._warm_up.end_setup(plain_loop)
         self.step_digests.follows_inputs = not self.state.layouts.has_pipelines()
@@ -105,6 +110,8 @@ class Rank:
     def wants_snapshot(self, stop: m.StopAt | None, is_first: bool) -> bool:
         if self.state.layouts.ddp.has_uneven_inputs():
             self.keeper.stop("ranks inside DDP's join() have no common step to return to")
+        if obstacle := guard.obstacle_to_steps():
+            self.keeper.stop(obstacle)
         if stop and (stop.save or self.keeper.every):
             return True
         return not self.coverage.is_refused and self.keeper.is_due(self.state.trainers.finished, is_first)
@@ -134,7 +141,25 @@ class Rank:
 
     def finish_snapshot(self, writer: Writer, mark: m.Mark) -> None:
         writer.add("late groups", self.stretches.groups.late())
+        writer.add(_FILES, (mark.boundary, guard.flush()))
         self.keeper.finish(mark)
+        self._snapshot_boundary = mark.boundary
+
+    def follow_files(self) -> None:
+        """The script goes on. If it may have to return to the latest snapshot, so may its files."""
+        guard.mark(self._snapshot_boundary if self.coverage.has_snapshots else None)
+
+    @contextmanager
+    def restoring_files(self, snapshot: Reader) -> Iterator[None]:
+        """Around the restoring of the state, which may open them."""
+        boundary, offsets = snapshot.load(_FILES) if _FILES in snapshot.names() else (None, {})
+        if boundary:
+            guard.roll_back(
+                boundary, self.takeover.attempt if self.takeover else self._attempt, self.gate.check
+            )
+        yield
+        guard.go_on(offsets)
+        self._snapshot_boundary = boundary
 
     def pause(self, stop: m.StopAt, mark: m.Mark) -> None:
         """Returns when the script is to go on, with the old peers or with new ones."""
@@ -185,9 +210,11 @@ class Rank:
                 earliest, reason = None, "its async_save has been cut short, and is abandoned"
             elif self.freeing.obstacle:
                 earliest, reason = None, self.freeing.obstacle
+            guard.park()
             self.link.send(m.Parked(attempt, earliest, finished, shorten(reason)))
             try:
                 attempt, descriptors = self.gate.wait_for_snapshot(attempt)
+                self._attempt = attempt
                 with closing(Reader(descriptors)) as snapshot:
                     mark = restore(snapshot)
                     self.reconnection.inherited = snapshot.load("late groups")
@@ -225,8 +252,6 @@ class Rank:
             self.coverage.enter("live")
             if not self._await_commit(takeover.attempt, mark, reconnect=takeover.is_live):
                 raise Refusal("the move was cancelled")
-        for callback in self.after_takeover:
-            callback()
 
     def _await_commit(self, attempt: int, mark: m.Mark, reconnect: bool) -> bool:
         self.state.trainers.go_to(mark.finished)

@@ -13,10 +13,6 @@ import os
 import shutil
 from contextlib import suppress
 from io import FileIO
-
-# Bound now, so that the write guard of a replacement does not apply.
-from os import makedirs, replace
-from os import open as open_descriptor
 from typing import Any
 
 _FORMAT = "v1"
@@ -46,8 +42,8 @@ class Journal:
     def start_writing(self) -> None:
         if self.folder:
             with suppress(OSError):
-                makedirs(self._texts, 0o700, exist_ok=True)
-                makedirs(self._processes, 0o700, exist_ok=True)
+                os.makedirs(self._texts, 0o700, exist_ok=True)
+                os.makedirs(self._processes, 0o700, exist_ok=True)
                 self._own = f"{len(self._names()):06}-{os.getpid()}.jsonl"
 
     def read(self) -> None:
@@ -70,7 +66,7 @@ class Journal:
             with suppress(OSError):
                 if not os.path.exists(path):
                     _append(partial := f"{path}.{os.urandom(8).hex()}", content)
-                    replace(partial, path)
+                    os.replace(partial, path)
                 self.add(key, name)
 
     def text(self, key: str) -> bytes | None:
@@ -100,6 +96,6 @@ def _content(path: str) -> bytes:
 
 
 def _append(path: str, content: bytes) -> None:
-    with FileIO(open_descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "a") as file:
+    with FileIO(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "a") as file:
         while content:
             content = content[file.write(content) :]

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from torchpass_hpc import guard
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.setup.clocks import Clocks
 from torchpass_hpc.setup.config_files import ConfigFiles
@@ -54,6 +55,7 @@ class _Process:
         self.seeds.install(is_early)
         if origin != "fresh":
             self.clocks.install()
+        guard.begin(journal)
 
 
 _process: _Process | None = None
@@ -112,6 +114,7 @@ def end_setup() -> None:
         _process.sources.in_setup = False
         _process.config_files.end_setup()
         _process.seeds.end_setup()
+        guard.end_setup()
 
 
 def take_over(snapshot: Reader) -> None:

@@ -23,7 +23,7 @@ from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.loop.rank_state import has_variables
 from torchpass_hpc.loop.registered import RegisteredExemptions
 from torchpass_hpc.state import generators
-from torchpass_hpc.transparent import adoption, call_stack, readings, scopes, shield
+from torchpass_hpc.transparent import adoption, call_stack, readings, scopes
 from torchpass_hpc.transparent.graph.forms.frames import Roots, read_frame
 from torchpass_hpc.transparent.loops import EpochLoop, Loop, Place, StepLoop
 from torchpass_hpc.transparent.program import Program, Tree
@@ -72,9 +72,6 @@ class Route:
         call_before(torch.autograd, "backward", lambda: self._note_training(is_step=False))
         if rank.takeover and not rank.takeover.is_live and not has_variables(rank.takeover.given):
             rank.loops_of = "library"  # Before version 4, any use of the library's loops decided that.
-        if not rank.takeover:
-            shield.lower()  # After a cold restart the script begins as it would under torchrun.
-        rank.after_takeover.append(shield.lower)
 
     def is_on_its_thread(self) -> bool:
         """Whether rewritten code has anything to do. If the library's loops come first, they have it all."""
@@ -161,7 +158,6 @@ class Route:
     def _end_setup(self) -> None:
         rank, self._has_begun = self.rank, True
         rank.loops_of = "script"
-        shield.end_setup()
         for text in adoption.untested:
             rank.link.send(m.Notice(f"{text}; each move checks that its state has come across"))
         rank.end_setup(False, self.program, RegisteredExemptions(rank.state.parts))

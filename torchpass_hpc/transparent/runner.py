@@ -9,7 +9,7 @@ from types import CodeType, FrameType, ModuleType
 
 from torchpass_hpc import frameworks
 from torchpass_hpc.setup import main_module
-from torchpass_hpc.transparent import calls, shield
+from torchpass_hpc.transparent import calls
 from torchpass_hpc.transparent.source import files, ownership, rewriting
 
 _has_run = False
@@ -45,7 +45,6 @@ def run(arguments: list[str]) -> None:
     sys.argv[:] = arguments[is_module:]
     calls.install()
     frameworks.attach_on_import()
-    shield.raise_if_replacement()
     _rewrite_on_import()
     main_module.run(_find_module if is_module else _find_script)
 

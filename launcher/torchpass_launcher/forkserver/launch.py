@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
+from torchpass_hpc.wire import guard_library
 from torchpass_launcher.cli.command_line import CommandLine
 
 STARTUP_DIRECTORY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
@@ -36,6 +37,8 @@ def launch(command: CommandLine, env: Mapping[str, str], theirs: socket.socket) 
     if "TORCHPASS_SEED" in env and env.get("PYTHONHASHSEED", "") in ("", "random"):
         # Workers and their children inherit it, so a set of strings has one order in all of them.
         server_env["PYTHONHASHSEED"] = str(1 + int(env["TORCHPASS_SEED"]) % _LARGEST_HASH_SEED)
+    if "TORCHPASS_SETUP_DIR" in env and (library := _loadable_guard()):
+        server_env["LD_PRELOAD"] = ":".join([library, *filter(None, [env.get("LD_PRELOAD")])])
     # The mask is inherited, and protects the server until it can ignore these signals.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, IGNORED_SIGNALS)
     try:
@@ -65,6 +68,15 @@ def arrive() -> socket.socket:
     descriptor = int(os.environ.pop(HANDOVER_VARIABLE))
     os.set_inheritable(descriptor, False)
     return socket.socket(fileno=descriptor)
+
+
+def _loadable_guard() -> str:
+    """A name for the write guard's library in LD_PRELOAD, which takes spaces and colons for separators."""
+    if not (library := guard_library.build()):
+        return ""
+    if " " in str(library) or ":" in str(library):
+        return f"/proc/{os.getpid()}/fd/{os.open(library, os.O_RDONLY)}"
+    return str(library)
 
 
 def _program(command: CommandLine) -> list[str]:

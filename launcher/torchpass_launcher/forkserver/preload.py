@@ -17,6 +17,7 @@ EXTRA_MODULES = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.t
 # A hundred files that a replacement would read while its peers wait. Importing them patches nothing.
 LIBRARY = "torchpass_hpc.loop.runtime"
 ATTACH = "torchpass_hpc.attach"
+GUARD = "torchpass_hpc.guard"
 
 
 class Preload:

@@ -14,7 +14,7 @@ from torch.numa import binding
 
 from torchpass_launcher.forkserver.first_import import HiddenPackages
 from torchpass_launcher.forkserver.launch import with_startup_directory
-from torchpass_launcher.forkserver.preload import ATTACH, Preload
+from torchpass_launcher.forkserver.preload import ATTACH, GUARD, Preload
 
 # Python ignores these from its start, and subprocess restores them for the programs it runs.
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -66,6 +66,8 @@ class NewWorker(BaseException):
         command = with_numa_binding(self.command, self.local_rank, self.numa_options)
         # Another program would pass the variable on to all that it starts, Python or not.
         can_attach = self.is_python and "TORCHPASS_AGENT" in self.env
+        if "TORCHPASS_AGENT" in self.env and not self.is_python:
+            importlib.import_module(GUARD).begin_for_program(self.env)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:
             os.execvpe(command[0], command, with_startup_directory(self.env) if can_attach else self.env)

@@ -11,7 +11,6 @@ import torch
 from torchpass_hpc.loop.data import frozen
 from torchpass_hpc.parallel import dtensor
 from torchpass_hpc.state import tensors
-from torchpass_hpc.transparent import shield
 from torchpass_hpc.transparent.graph import hooks, memory
 from torchpass_hpc.transparent.graph.constants import LARGE_BYTES
 from torchpass_hpc.transparent.graph.forms import code, natives, objects
@@ -163,8 +162,7 @@ class Array(Form):
             dtype, shape, offset = node.data
             is_own_copy = decoder.number in decoder.picture.anchors and node.recipe[1] == "r"
             is_same = live is not MISSING and (is_own_copy or str(live.filename) == node.recipe[0])
-            # The set-up's `w+` has been given a scratch file.
-            if is_same and (decoder.is_lenient or live.mode != "w+" or not shield.has_spared(live.filename)):
+            if is_same:
                 return live
             return numpy.memmap(node.recipe[0], dtype, node.recipe[1], offset, shape)
         if node.form == "slice":

@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from torchpass_hpc import guard
 from torchpass_hpc.comms.stores import STORES
 from torchpass_hpc.state import digest
-from torchpass_hpc.transparent import shield
 from torchpass_hpc.transparent.graph import background, kinds
 from torchpass_hpc.transparent.graph.forms import objects
 from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
@@ -51,6 +51,7 @@ _PLAIN_IF_LATE = (
     *("transformers.tokenization_utils_base.BatchEncoding", "contextlib.nullcontext"),
 )
 _VALUE = "value"
+_COMPRESSORS = ("gzip", "bz2", "lzma")
 _STAND_INS = {"lock": threading.Lock, "RLock": threading.RLock}
 
 
@@ -226,6 +227,11 @@ class File(Form):
                 ) from None
         elif thing.readable() and not thing.writable() and name != "<stdin>":
             raise Obstacle("is a stream that cannot be read again", "read it in the set-up")
+        if thing.writable() and type(getattr(thing, "buffer", thing)).__module__ in _COMPRESSORS:
+            raise Obstacle(
+                "is a compressed file that is kept open, whose compressor's state cannot be seen",
+                'open it with "a" for each write',
+            )
         if type(thing).__module__ != "_io" or not isinstance(name, str):
             return Node("file", "file", offset)
         path = os.readlink(f"/proc/self/fd/{thing.fileno()}")
@@ -246,7 +252,7 @@ class File(Form):
         )
         if live is not MISSING and not live.closed and is_same:
             if node.recipe and node.recipe[4] and not decoder.is_lenient:
-                shield.continue_in(live, node.recipe[3])
+                guard.continue_in(live, node.recipe[3])
             return live
         if not node.recipe:
             return self.build(node, decoder)

@@ -1,0 +1,206 @@
+"""Steps that run again leave no second mark."""
+
+import random
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+SETUP = """
+    import glob, logging, logging.handlers
+    os.makedirs('out', exist_ok=True)
+    written, appended = open('out/written', 'w'), open('out/appended', 'a')
+    slots = open('out/slots', 'w+b')
+    logger = logging.getLogger('train')
+    logger.addHandler(logging.handlers.RotatingFileHandler('out/log', maxBytes=60, backupCount=2))
+"""
+# Several depend on what they find, so a mark that a rollback has missed spreads.
+OPERATIONS = [
+    "print({n}, file=written)",
+    "print({n}, file=appended)",
+    "slots.seek({n} % 7 * 3); slots.write(b'{n}')",
+    "logger.error('step {n} of the training')",
+    "new = not os.path.exists('out/{name}.csv')\nwith open('out/{name}.csv', 'a') as f: f.write('head\\n' * new + '{n}\\n')",
+    "Path('out/{name}').write_text('{n}')",
+    "Path('out/{name}.big').write_bytes(b'{n}' * 1_100_000)",
+    "Path('out/count').write_text(str(1 + int(open('out/count').read())) if os.path.exists('out/count') else '0')",
+    "open('out/once{n}', 'x').close()",
+    "os.mkdir('out/ckpt{n}.tmp'); Path('out/ckpt{n}.tmp/w').write_text('{n}'); os.rename('out/ckpt{n}.tmp', 'out/ckpt{n}')",
+    "for old in sorted(glob.glob('out/ckpt*'))[:1]: shutil.rmtree(old)",
+    "for old in glob.glob('out/{name}.*'): os.remove(old)",
+    "for old in glob.glob('out/{name}'): os.replace(old, 'out/{other}')",
+    "for old in glob.glob('out/{name}'): shutil.copy(old, 'out/{other}.copy')",
+    "for old in glob.glob('out/{name}.csv'): os.truncate(old, os.path.getsize(old) // 2)",
+    "Path('out/latest').unlink(missing_ok=True); os.symlink('ckpt{n}', 'out/latest')",
+    "Path(f'out/number{{len(os.listdir(\"out\"))}}').touch()",
+    "subprocess.run(['bash', '-c', 'echo {n} >>out/shell; expr {n} + 1 >>out/shell'])",
+]
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.long) for n in range(8, 60))]
+)
+def test_random_operations_that_run_again_from_a_random_point_leave_the_same_tree(job, calm, seed):
+    dice = random.Random(seed)
+    steps = [
+        dice.choice(OPERATIONS).format(n=n, name=dice.choice("abc"), other=dice.choice("de"))
+        for n in range(150)
+    ]
+    plain = calm.start(LD_PRELOAD="", TORCHPASS_SETUP_DIR="")
+    for code in (SETUP, *steps, "written.close(); appended.close(); slots.close()"):
+        plain(code)
+
+    worker, every = job.start(), dice.choice([1, 7, 40])
+    worker(SETUP)
+    faults, snapshots, step = sorted(dice.sample(range(150), 5)), [], 0
+    while step < len(steps):
+        if step % every == 0 and (not snapshots or snapshots[-1][0] != step):
+            snapshots = [*snapshots[-1:], worker.snapshot(step)]
+        worker(steps[step])
+        step += 1
+        if faults and step > faults[0]:
+            faults.pop(0)
+            if dice.random() < 0.5:
+                worker.park()
+            else:
+                worker.kill()
+                (worker := job.start("live"))(SETUP)
+            job.attempt += 1
+            snapshots = [dice.choice(snapshots)]
+            worker.restore(snapshots[0])
+            step = snapshots[0][0]
+    worker("written.close(); appended.close(); slots.close()")
+    assert job.attempt == 6 and job.tree() == calm.tree()
+
+
+def test_anothers_lines_are_never_cut_away(job):
+    worker, log = job.start(), job.folder / "log"
+    worker("import time; log = open('log', 'a', buffering=1)")
+    snapshot = worker.snapshot(0)
+    for job.attempt, steps in enumerate((3, 1, 5)):
+        for step in range(steps):
+            worker(f"print(time.time(), 'step', {step}, file=log)")
+            with log.open("a") as file:
+                print("other", file=file)
+        if steps < 5:
+            worker.park()
+            worker.restore(snapshot)
+    lines = log.read_text().splitlines()
+    assert lines.count("other") == 9
+    assert [line.split()[-1] for line in lines if "step" in line] == list("01234")
+
+
+def test_ranks_that_share_a_log_and_a_checkpoint_go_back_together(job):
+    first, second = job.start(rank=0), job.start(rank=1)
+
+    def step(number):
+        first(f"os.mkdir('tmp'); print('first', {number}, file=open('log', 'a'))")
+        second("Path('tmp/shard').touch()")
+        first(f"os.rename('tmp', 'ckpt{number}')")
+
+    first.snapshot(0), second.snapshot(0)
+    step(0)
+    early = first.snapshot(1)
+    first("print('first ahead', file=open('log', 'a'))")
+    second("print('second behind', file=open('log', 'a'))")
+    late = second.snapshot(1)
+    step(1)
+    first.park(), second.park()
+    second.restore(late), first.restore(early)
+    assert not (job.folder / "ckpt1").exists()
+    first("print('first ahead', file=open('log', 'a'))")
+    step(1)
+    assert job.tree() == {
+        **dict.fromkeys(["ckpt0", "ckpt1"]),
+        **dict.fromkeys(["ckpt0/shard", "ckpt1/shard"], b""),
+        "log": b"first 0\nfirst ahead\nsecond behind\nfirst 1\n",
+    }
+
+
+def test_a_background_writers_lines_from_before_the_snapshot_are_not_lost(job):
+    worker = job.start()
+    worker("""
+        from concurrent.futures import ThreadPoolExecutor
+        pool, log = ThreadPoolExecutor(1), open('log', 'w', buffering=1)
+        say = lambda line: pool.submit(log.write, line + '\\n').result()
+        say('header')
+    """)
+    snapshot = worker.snapshot(1)
+    worker("say('step 0, late'); say('step 1')")
+    worker.park()
+    worker.restore(snapshot)
+    worker("say('step 1'); say('step 2')")
+    assert job.tree() == {"log": b"header\nstep 0, late\nstep 1\nstep 2\n"}
+
+
+def test_a_buffer_that_only_standard_output_leads_to_is_flushed(job):
+    worker = job.start()
+    worker("""
+        class Tee:
+            def __init__(self): self.file = open('log', 'w')
+            def write(self, text): self.file.write(text)
+            def flush(self): pass
+        sys.stdout = Tee()
+        print('step 0')
+    """)
+    worker.snapshot(1)
+    worker.kill()
+    assert job.tree() == {"log": b"step 0\n"}
+
+
+def test_a_checkpoint_that_cannot_come_back_may_be_deleted_again_and_the_new_one_stays(job):
+    worker = job.start()
+    worker("Path('old').write_bytes(bytes(2 << 20))")
+    snapshot = worker.snapshot(0)
+    step = "os.mkdir('new'); open('new/weights', 'x').write('w'); os.remove('old'); open('log', 'a').write('saved')"
+    worker(step)
+    shutil.rmtree(job.setup.parent / "files")
+    worker.park()
+    worker.restore(snapshot)
+    assert job.tree() == {"new": None, "new/weights": b"w"}
+    worker(step)
+    assert job.tree() == {"new": None, "new/weights": b"w", "log": b"saved"}
+
+
+def test_a_requeued_job_takes_back_its_lines_but_no_checkpoint(job):
+    worker = job.start()
+    snapshot = worker.snapshot(0)
+    worker("Path('last.pt').write_text('w'); open('log', 'a').write('step 0\\n')")
+    worker.kill()
+    job.run = "second"
+    job.start("warm").restore(snapshot)
+    assert job.tree() == {"last.pt": b"w"}
+
+
+def test_a_deleted_checkpoint_takes_room_only_while_a_snapshot_needs_it(job):
+    worker, trash = job.start(), job.setup.parent / "files/0"
+    worker("Path('old').write_bytes(bytes(2 << 20))")
+    worker.snapshot(0)
+    worker("os.remove('old')")
+    assert [bool(worker.snapshot(step) and list(trash.iterdir())) for step in (1, 2, 3)] == [
+        True,
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_rows_go_back_unless_another_has_added_some(job, journal, is_shared):
+    worker = job.start()
+    worker(f"""
+        import sqlite3
+        db = sqlite3.connect('db', isolation_level=None)
+        db.execute('pragma journal_mode={journal}'); db.execute('create table loss (step)')
+    """)
+    snapshot = worker.snapshot(0)
+    worker("db.execute('insert into loss values (0)')")
+    if is_shared:
+        with closing(sqlite3.connect(job.folder / "db", isolation_level=None)) as database:
+            database.execute("insert into loss values ('other')")
+    worker("db.execute('insert into loss values (1)')")
+    worker.park()
+    worker.restore(snapshot)
+    found = worker("result = [*db.execute('select * from loss'), *db.execute('pragma integrity_check')]")
+    assert found == ([[0], ["other"], [1], ["ok"]] if is_shared else [["ok"]])

@@ -1,0 +1,268 @@
+"""What a replacement's set-up finds, and what it does to the files that the job has written."""
+
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+
+SPOILERS = {
+    "open": "open('out/log', 'w').close()",
+    "append": "open('out/log', 'a').write('new')",
+    "update": "open('out/log', 'r+').write('new')",
+    "unlink": "os.remove('out/log'); assert not os.path.exists('out/log') and 'log' not in os.listdir('out')",
+    "truncate": "os.truncate('out/log', 0); assert not os.path.getsize('out/log')",
+    "mode": "os.chmod('out/log', 0)",
+    "tree": "shutil.rmtree('out'); assert not os.path.exists('out'); os.mkdir('out'); assert not os.listdir('out')",
+    "move away": "shutil.move('out', 'bak'); os.mkdir('out'); assert open('bak/log').read() == 'old\\n'",
+    "move and write": "os.rename('out/log', 'out/log.1'); open('out/log.1', 'w').close()",
+    "copy over": "shutil.copy2('/etc/passwd', 'out/log')",
+    "rename over": "Path('new').write_text('new'); os.replace('new', 'out/log'); assert open('out/log').read() == 'new'",
+    "through a link": "open('latest/log', 'w').close(); os.remove('latest'); os.symlink('out/deep', 'latest')",
+    "hard link": "os.link('out/log', 'twin'); open('twin', 'w').close(); os.remove('twin')",
+    "by a folder's descriptor": "os.unlink('log', dir_fd=os.open('out/deep/..', os.O_RDONLY))",
+    "mapping": "import mmap; f = open('out/log', 'r+b'); mmap.mmap(f.fileno(), 0)[:3] = b'new'",
+    "stdio": "import ctypes; assert ctypes.CDLL(None).fopen(b'out/log', b'w')",
+    "shell": "assert not os.system('rm -rf out/* && mkdir -p out && echo new >out/log')",
+    "bash": "subprocess.run(['bash', '-ec', 'echo new >>out/log; mv out/log out/deep/file'], check=True)",
+    "find": "subprocess.run(['find', 'out', '-type', 'f', '-delete'], check=True)",
+    "sed": "subprocess.run(['sed', '-i', 's/old/new/', 'out/log'], check=True)",
+    "bare environment": "subprocess.run(['/bin/rm', '-r', 'out'], env={}, check=True)",
+    "pool": "import multiprocessing as m; p = m.Pool(1); p.map(os.remove, ['out/log']); p.terminate()",
+}
+
+
+def trained(job, setup="", training=""):
+    original = job.start()
+    original(setup)
+    snapshot = original.snapshot(0)
+    original(training)
+    return original, original.snapshot(1) if training else snapshot
+
+
+@pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
+def test_what_the_job_has_written_stays(job, spoil):
+    _, snapshot = trained(
+        job,
+        training="os.makedirs('out/deep'); os.symlink('out', 'latest')\n"
+        "Path('out/log').write_text('old\\n'); Path('out/deep/file').write_text('deep')",
+    )
+    before, mode = job.tree(), (job.folder / "out/log").stat().st_mode
+    replacement = job.start("live")
+    replacement(spoil)
+    assert before.items() <= job.tree().items()
+    replacement.restore(snapshot)
+    assert job.tree() == before and (job.folder / "out/log").stat().st_mode == mode
+    assert not list(job.temporary.glob("torchpass-view-*"))
+
+
+def test_a_set_up_finds_what_the_originals_found(job):
+    setup = """
+        assert not os.path.exists('out')
+        os.mkdir('out')
+        assert not os.listdir('out')
+        assert not os.path.exists('out/last.pt')
+        open('out/config', 'x').write('config')
+        assert open('out/config').read() == 'config'
+    """
+    _, snapshot = trained(job, setup, "Path('out/last.pt').write_text('weights')")
+    replacement = job.start("live")
+    replacement(setup)
+    replacement.restore(snapshot)
+    assert replacement("result = sorted(os.listdir('out')), open('out/last.pt').read()") == [
+        ["config", "last.pt"],
+        "weights",
+    ]
+
+
+def test_a_file_that_the_set_up_waits_for_arrives(job):
+    original = job.start()
+    original("assert not os.path.exists('ready')")
+    (job.folder / "ready").touch()
+    original("assert os.path.exists('ready')")
+    original.snapshot(0)
+    assert job.start("live")("result = [os.path.exists('ready') for _ in range(2)]") == [False, True]
+
+
+def test_a_script_that_knows_itself_a_replacement_finds_what_the_original_made(job):
+    trained(
+        job, "shutil.rmtree('out', ignore_errors=True); os.mkdir('out'); Path('out/data').write_text('x')"
+    )
+    code = "guard.show_products(); result = os.path.isdir('out'), open('out/data', 'a+').seek(0, 2)"
+    assert job.start("live")(code) == [True, 1]
+
+
+def test_data_is_really_copied_to_a_disk_that_lacks_it(job):
+    (job.folder / "data").mkdir()
+    (job.folder / "data/shard").write_text("rows")
+    setup = "if not os.path.exists('local'): shutil.copytree('data', 'local.tmp'); os.rename('local.tmp', 'local')"
+    _, snapshot = trained(job, setup)
+    before = job.tree()
+    subprocess.run(["rm", "-r", job.folder / "local"], check=True)
+    replacement = job.start("live")
+    replacement(setup)
+    assert job.tree() == before
+    replacement.restore(snapshot)
+    assert job.tree() == before
+
+
+def test_a_large_cache_is_not_made_again(job):
+    setup = """
+        if result := not os.path.exists('cache.done'):
+            os.mkdir('cache'); open('cache/rows', 'w').truncate(300 << 20); Path('cache.done').touch()
+    """
+    trained(job, setup)
+    assert not job.start("live")(setup)
+
+
+def test_what_the_job_has_deleted_does_not_come_back(job):
+    setup = "os.mkdir('step0'); Path('step0/weights').touch(); Path('first.pt').touch()"
+    _, snapshot = trained(job, setup, "shutil.rmtree('step0'); os.remove('first.pt')")
+    replacement = job.start("live")
+    replacement(setup)
+    replacement.restore(snapshot)
+    assert job.tree() == {}
+
+
+@pytest.mark.parametrize("size", [10, 2 << 20])
+def test_resume_code_meets_no_half_written_checkpoint(job, size):
+    (job.folder / "last.pt").write_text("a" * size)
+    original, _ = trained(job, "open('last.pt').read()")
+    original("open('last.pt', 'w').write('torn'); open('next.pt', 'w').write('torn')")
+    original.kill()
+    assert job.start("live")("result = os.listdir(), open('last.pt').read()") == [["last.pt"], "a" * size]
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "log = open('log', 'w')",
+        "log = open('log', 'a')",
+        "log = open(os.dup(os.open('log', os.O_WRONLY | os.O_CREAT | os.O_TRUNC)), 'w')",
+    ],
+)
+def test_an_open_log_goes_on_where_the_job_has_got_to(job, opening):
+    setup = f"{opening}; log.write('header\\n')"
+    original, _ = trained(job, setup)
+    replacement = job.start("live")
+    replacement(setup)
+    original("log.write('meanwhile\\n')")
+    replacement.restore(original.snapshot(1))
+    replacement("log.write('next\\n'); log.close()")
+    assert job.tree() == {"log": b"header\nmeanwhile\nnext\n"}
+
+
+def test_a_childs_log_goes_on_too(job):
+    setup = """
+        tee = subprocess.Popen(['tee', 'log'], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        def say(line):
+            tee.stdin.write(line); tee.stdout.read(len(line))
+            while not open(f'/proc/{tee.pid}/fd/3', 'rb').read().endswith(line): pass
+        say(b'header\\n')
+    """
+    _, snapshot = trained(job, setup, "say(b'step 0\\n')")
+    replacement = job.start("live")
+    replacement(setup)
+    replacement.restore(snapshot)
+    replacement("say(b'step 1\\n')")
+    assert job.tree() == {"log": b"header\nstep 0\nstep 1\n"}
+
+
+@pytest.mark.parametrize(("mode", "size"), [("w+b", 4096), ("r+b", 4096), ("r+b", 100 << 20)])
+def test_a_mapping_shows_the_jobs_file_after_the_takeover(job, mode, size):
+    with open(job.folder / "scores", "wb") as file:
+        file.truncate(size)
+    setup = f"""
+        import mmap
+        with open('scores', '{mode}') as file:
+            if 'w' in '{mode}': file.truncate({size})
+            scores = mmap.mmap(file.fileno(), 0)
+        scores[:3] = b'---'
+    """
+    _, snapshot = trained(job, setup, "scores[0:1] = b'a'")
+    replacement = job.start("live")
+    replacement(setup)
+    replacement.restore(snapshot)
+    replacement("scores[1:2] = b'b'")
+    with open(job.folder / "scores", "rb") as file:
+        assert file.read(3) == b"ab-"
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+@pytest.mark.parametrize("is_new", [True, False])
+def test_an_open_database_goes_on(job, journal, is_new):
+    if not is_new:
+        with closing(sqlite3.connect(job.folder / "db")) as database:
+            database.execute("create table loss (old)")
+    setup = f"""
+        import sqlite3
+        db = sqlite3.connect('db', isolation_level=None)
+        db.execute('pragma journal_mode={journal}')
+        {"" if is_new else "db.execute('drop table loss')"}
+        db.execute('create table loss (step)')
+    """
+    original, snapshot = trained(job, setup, "db.execute('insert into loss values (0)')")
+    original("db.execute('insert into loss values (1)')")
+    original.kill()
+    replacement = job.start("live")
+    replacement(setup)
+    replacement.restore(snapshot)
+    replacement("db.execute('insert into loss values (1)'); db.close()")
+    with closing(sqlite3.connect(job.folder / "db")) as database:
+        assert database.execute("select * from loss").fetchall() == [(0,), (1,)]
+        assert database.execute("pragma integrity_check").fetchall() == [("ok",)]
+
+
+def test_a_trials_changes_reach_the_files_only_when_they_are_kept(job, calm):
+    setup = """
+        open('last.pt').read()
+        log = open('log', 'a'); log.write('resumed\\n')
+        os.rename('config', 'config.old'); Path('config').write_text('new')
+        shutil.rmtree('samples')
+    """
+    for each in (job, calm):
+        (each.folder / "samples").mkdir()
+        for name in ("last.pt", "log", "config", "samples/one"):
+            (each.folder / name).write_text(name)
+    before = job.tree()
+    trial, plain = job.start(TORCHPASS_TRIAL="1"), calm.start()
+    trial(setup)
+    assert job.tree() == before
+    assert str(job.folder / "last.pt") in trial("result = guard.files_read()")
+    trial("guard.keep_changes(); log.write('next'); log.close()")
+    plain(setup)
+    plain("log.write('next'); log.close()")
+    assert job.tree() == calm.tree()
+
+
+def test_a_static_program_in_the_set_up_is_named(job, tmp_path):
+    (tmp_path / "tool.c").write_text("int main(void) { return 0; }")
+    subprocess.run(["cc", "-static", "-o", tmp_path / "tool", tmp_path / "tool.c"], check=True)
+    for program, is_refused in (("/bin/true", False), (tmp_path / "tool", True)):
+        original, _ = trained(job, f"os.system('{program}')")
+        assert (str(program) in original("result = guard.obstacle_to_setup()")) == is_refused
+
+
+def test_the_script_sees_none_of_the_guards_variables(job):
+    assert not {"LD_PRELOAD", "TORCHPASS_GUARD"} & set(job.start()("result = list(os.environ)"))
+
+
+@pytest.mark.parametrize(
+    ("setup", "training", "named"),
+    [
+        ("import tempfile; os.makedirs('out'); tempfile.TemporaryFile(); open(os.devnull, 'w')", "", None),
+        ("", "open('last.pt', 'w')", None),
+        ("open('log', 'w')", "", "the set-up writes to"),
+        ("os.system('true')", "", "the set-up runs"),
+        ("import sqlite3; sqlite3.connect('db')", "", "the set-up writes to"),
+        ("import multiprocessing as m; m.Pool(1).apply(os.system, ['true'])", "", "the set-up runs"),
+        ("", "open('log', 'a')", "training writes to"),
+    ],
+)
+def test_without_the_library_what_would_happen_twice_is_named(job, setup, training, named):
+    original = job.start(LD_PRELOAD="")
+    original(setup)
+    original.snapshot(0)
+    original(training)
+    obstacle = original("result = guard.obstacle_to_setup() + guard.obstacle_to_steps()")
+    assert obstacle.startswith(named) and "C compiler" in obstacle if named else not obstacle

@@ -1,0 +1,175 @@
+"""The write guard: work that runs again leaves no second mark on the job's files.
+
+A replacement's set-up runs in a private view of the files (view.py), and a rollback undoes what the steps since
+the snapshot have done (journal.py). These functions do nothing in a process that no agent has started.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torchpass_hpc.guard.library import Flag
+from torchpass_hpc.guard.without_library import Watch
+from torchpass_hpc.guard.worker import Guard
+from torchpass_hpc.setup.journal import Journal
+from torchpass_hpc.wire.guard_library import VARIABLE
+
+# Libraries fill these by themselves, under names that stand for the content.
+_CACHES = {
+    "TORCHINDUCTOR_CACHE_DIR": (),
+    "TRITON_CACHE_DIR": ("~/.triton",),
+    "CUDA_CACHE_PATH": ("~/.nv",),
+    "TORCH_EXTENSIONS_DIR": ("~/.cache/torch_extensions", "~/.cache/torch/kernels"),
+    "HF_HUB_CACHE": ("~/.cache/huggingface/hub",),
+    "HF_DATASETS_CACHE": ("~/.cache/huggingface/datasets",),
+    "HF_MODULES_CACHE": ("~/.cache/huggingface/modules",),
+}
+
+_guard: Guard | None = None
+_watch: Watch | None = None
+_unguarded: list[str] = []
+_before_snapshot: list[Callable[[], None]] = []
+_before_lowering: list[Callable[[], None]] = []
+_continued: list[tuple[Any, str]] = []
+
+
+def begin(journal: Journal, environment: Mapping[str, str] = os.environ) -> None:
+    global _guard, _watch
+    if not journal.folder:
+        return
+    folders = [each for name, usual in _CACHES.items() for each in (environment.get(name), *usual) if each]
+    folders.append(os.path.dirname(journal.folder))
+    _unguarded.extend(os.path.realpath(os.path.expanduser(each)) for each in folders)
+    try:
+        _guard = Guard(journal, environment, _unguarded)
+    except AttributeError:
+        _watch = Watch(_unguarded)
+        return
+    # The script sees the variables that it would under torchrun. Its children are guarded all the same.
+    variables = os.environ._data  # type: ignore[attr-defined]
+    variables.pop(VARIABLE.encode(), None)
+    preloaded = variables.pop(b"LD_PRELOAD", b"").split(b":")
+    if others := [each for each in preloaded if each != _guard.library.shared.library]:
+        variables[b"LD_PRELOAD"] = b":".join(others)
+
+
+def begin_for_program(environment: Mapping[str, str]) -> None:
+    """In a process that is about to become a program other than Python."""
+    journal = Journal(environment.get("TORCHPASS_SETUP_DIR", ""), environment.get("RANK", "0"))
+    if not environment.get("TORCHPASS_START", "fresh").startswith("fresh"):
+        journal.read()
+    begin(journal, environment)
+    if _guard:
+        os.set_inheritable(_guard.library.descriptor, True)
+
+
+def is_available() -> bool:
+    return _guard is not None
+
+
+def is_up() -> bool:
+    """Whether a replacement has yet to take over."""
+    return bool(_guard and _guard.is_up)
+
+
+def unguarded(folder: str | os.PathLike[str]) -> None:
+    """Nothing under it is hidden, made private or undone."""
+    _unguarded.append(path := os.path.realpath(folder))
+    if _guard:
+        _guard.library.set(path, Flag.UNGUARDED)
+
+
+def drained(path: str | os.PathLike[str]) -> None:
+    """A background thread writes this file, and a `before_snapshot` callback waits for it."""
+    if _guard:
+        _guard.library.set(os.path.realpath(path), Flag.DRAINED)
+
+
+def before_snapshot(callback: Callable[[], None]) -> None:
+    """It is also called before the rank parks."""
+    _before_snapshot.append(callback)
+
+
+def before_lowering(callback: Callable[[], None]) -> None:
+    _before_lowering.append(callback)
+
+
+def has_written(thread: int) -> int:
+    """How many files the thread with that native id has opened for writing."""
+    return int(_guard.library.entry(f"thread {thread}").listings) if _guard else 0
+
+
+def files_read() -> list[str]:
+    """By the set-up of a trial."""
+    return sorted({path for kind, path, _ in _guard.library.notes() if kind == "O"}) if _guard else []
+
+
+def keep_changes() -> None:
+    """Ends a trial, whose set-up was the job's after all."""
+    if _guard and _guard.is_up:
+        _guard.end_setup()
+        _guard.keep_changes()
+
+
+def show_products() -> None:
+    if _guard:
+        _guard.show_products()
+
+
+def continue_in(file: Any, path: str) -> None:
+    """The set-up has made up another name for a log this time. From the takeover on, the job's is written."""
+    if is_up() and os.path.isfile(path):
+        _continued.append((file, path))
+
+
+def end_setup() -> None:
+    if _guard:
+        _guard.end_setup()
+    elif _watch:
+        _watch.in_setup = False
+
+
+def obstacle_to_setup() -> str:
+    """Why the set-up must not run again."""
+    return _guard.obstacle if _guard else _watch.obstacle(in_setup=True) if _watch else ""
+
+
+def obstacle_to_steps() -> str:
+    return _watch.obstacle(in_setup=False) if _watch else ""
+
+
+def flush() -> dict[str, int]:
+    """With each snapshot. Returns the offsets of the open files."""
+    for callback in _before_snapshot:
+        callback()
+    return _guard.files.flush() if _guard else {}
+
+
+def mark(boundary: tuple[int, int] | None) -> None:
+    """A rollback to the snapshot at that boundary undoes what follows. With None, no rollback does."""
+    if _guard:
+        _guard.mark(boundary)
+
+
+def park() -> None:
+    flush()
+    if _guard:
+        _guard.park()
+
+
+def roll_back(boundary: tuple[int, int], attempt: int, check: Callable[[], None]) -> None:
+    if _guard:
+        _guard.roll_back(boundary, attempt, check)
+
+
+def go_on(offsets: dict[str, int]) -> None:
+    """Once the state is restored. In a replacement this lowers the guard."""
+    if _guard and _guard.is_up:
+        for callback in _before_lowering:
+            callback()
+        _guard.lower(_continued)
+        _continued.clear()
+    if _guard:
+        _guard.return_to(offsets)

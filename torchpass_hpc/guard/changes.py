@@ -1,0 +1,158 @@
+"""The journal of what training has done to files, as native/journal.c writes it.
+
+    v1/changes/RANK/TIME-SNAPSHOT-NODE-LAUNCH-RUN   a segment: records, from that snapshot on
+    v1/changes/rollbacks/NAME.json                  which records a rollback has undone
+
+A snapshot is named by its boundary, as one number.
+"""
+
+import enum
+import json
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROLLBACKS = "rollbacks"
+IS_LOST, IS_LINK = 1, 2
+
+_HEADER = struct.Struct("8I6q")
+
+
+class Kind(enum.IntEnum):
+    APPEND = 1
+    WRITE = 2
+    RESIZE = 3
+    CREATE = 4
+    REPLACE = 5
+    UNLINK = 6
+    MKDIR = 7
+    RMDIR = 8
+    RENAME = 9
+    SNAPSHOT = 10
+
+
+class Segment(NamedTuple):
+    path: Path
+    rank: str
+    time: int
+    snapshot: int
+    node: str
+    launch: str
+    run: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.rank}/{self.path.name}"
+
+
+@dataclass(eq=False)
+class Change:
+    """One record. It was written before the change, which may then have failed or been cut short."""
+
+    segment: Segment
+    place: int
+    kind: Kind
+    flags: int
+    mode: int
+    snapshot: int
+    """The latest before it."""
+    born: int
+    """The snapshot after which its thread began."""
+    time: int
+    offset: int
+    length: int
+    file_size: int
+    path: str
+    other: str
+    """The new name, the target of a link, or the old content's place in the trash."""
+    old: bytes = field(repr=False)
+    new: bytes = field(repr=False)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether what it destroyed cannot be had back."""
+        is_in_trash = self.kind in (Kind.REPLACE, Kind.UNLINK) and self.other and not self.flags & IS_LINK
+        return bool(self.flags & IS_LOST or (is_in_trash and not os.path.exists(self.other)))
+
+
+def number(boundary: tuple[int, int]) -> int:
+    return boundary[0] << 40 | boundary[1]
+
+
+def segments(folder: Path, rank: str | None = None) -> dict[str, list[Segment]]:
+    """By rank, oldest first."""
+    found: dict[str, list[Segment]] = {}
+    for each in [rank] if rank else filter(str.isdecimal, names_in(folder)):
+        for name in names_in(folder / each):
+            with suppress(ValueError, TypeError):
+                time, snapshot, *more = name.split("-")
+                found.setdefault(each, []).append(
+                    Segment(folder / each / name, each, int(time), int(snapshot), *more)
+                )
+    return found
+
+
+def read(segment: Segment) -> Iterator[Change]:
+    """Up to a record that its writer did not finish."""
+    try:
+        data = segment.path.read_bytes()
+    except OSError:
+        return
+    place = 0
+    while place + _HEADER.size <= len(data):
+        kind, flags, mode, *sizes, _, snapshot, born, time, offset, length, file_size = _HEADER.unpack_from(
+            data, place
+        )
+        end, parts = place + _HEADER.size, []
+        for size in sizes:
+            parts.append(data[end : (end := end + size)])
+        if end > len(data) or not Kind.APPEND <= kind <= Kind.SNAPSHOT:
+            return
+        path, other = map(os.fsdecode, parts[:2])
+        numbers = (flags, mode, snapshot, born, time, offset, length, file_size)
+        yield Change(segment, place, Kind(kind), *numbers, path, other, *parts[2:])
+        place = end
+
+
+def rollbacks(folder: Path) -> list[dict[str, Any]]:
+    found = []
+    for name in names_in(folder / ROLLBACKS):
+        with suppress(OSError, ValueError):
+            found += [json.loads((folder / ROLLBACKS / name).read_bytes())] if name.endswith(".json") else []
+    return found
+
+
+def standing(folder: Path, snapshot: int, rank: str | None = None) -> list[Change]:
+    """What no rollback has undone, from that snapshot on and somewhat before, in the order of time."""
+    earlier, found = rollbacks(folder), []
+    with_kept = {name for each in earlier for name in each["kept"]}
+    for own in segments(folder, rank).values():
+        first = max((index for index, each in enumerate(own) if each.snapshot < snapshot), default=0)
+        for segment in (each for index, each in enumerate(own) if index >= first or each.name in with_kept):
+            found += _not_undone(segment, earlier)
+    return sorted(found, key=lambda each: each.time)
+
+
+def unfinished(folder: Path) -> list[Change]:
+    """What each rank has done since its latest snapshot. A file among these may be half written."""
+    earlier, found = rollbacks(folder), []
+    for own in segments(folder).values():
+        latest = _not_undone(own[-1], earlier)
+        found += [each for each in latest if each.snapshot == latest[-1].snapshot]
+    return sorted(found, key=lambda each: each.time)
+
+
+def names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def _not_undone(segment: Segment, earlier: list[dict[str, Any]]) -> list[Change]:
+    undone = {place for each in earlier for place in each["undone"].get(segment.name, ())}
+    return [each for each in read(segment) if each.place not in undone]

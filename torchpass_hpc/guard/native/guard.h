@@ -1,0 +1,151 @@
+/* The write guard: a library that is preloaded into every worker and the programs that it starts.
+ *
+ *   calls.c    the C library's functions, each reduced to one of a few operations
+ *   view.c     what a set-up finds, and a replacement's private view of the files
+ *   journal.c  what training changes, so that a rollback can undo it
+ *   shared.c   the memory that a rank's processes share, and paths
+ */
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <time.h>
+#include <unistd.h>
+
+/* The oldest version, so that the library also loads in a container with an older glibc. */
+#if defined(__x86_64__)
+__asm__(".symver dlsym,dlsym@GLIBC_2.2.5");
+#elif defined(__aarch64__)
+__asm__(".symver dlsym,dlsym@GLIBC_2.17");
+#endif
+
+#define EXPORT __attribute__((visibility("default")))
+#define REAL(name) \
+    ({ static void *next; (__typeof__(&name))(next ? next : (next = dlsym(RTLD_NEXT, #name))); })
+#define ADD(place, amount) __atomic_fetch_add(&(place), amount, __ATOMIC_SEQ_CST)
+
+/* library.py has the same constants and structures. */
+enum {
+    UNGUARDED = 1 << 0, /* a folder that is left alone, with all under it */
+    OWN = 1 << 1,       /* really made by this replacement, with all under it */
+    GONE = 1 << 2,      /* deleted in the view only */
+    PRIVATE = 1 << 3,   /* stands in the private folder */
+    ALIAS = 1 << 4,     /* its private entry is a link to the content, which has not been copied */
+    LAZY = 1 << 5,      /* opened for writing, but too large to copy before it is written to */
+    CREATED = 1 << 6,   /* made by the original's set-up */
+    REMOVED = 1 << 7,   /* and deleted since */
+    UNLISTED = 1 << 8,  /* not in its folder when the original's set-up listed that */
+    MISSED = 1 << 9,    /* sought in vain by this set-up */
+    UNDONE = 1 << 10,   /* a folder that a rollback has removed */
+    REPEATED = 1 << 11, /* changed by a step that runs again, and not undone */
+    DRAINED = 1 << 12,  /* written in the background, but in full by each snapshot */
+    NATIVE = 1 << 13,   /* kept open by native code, which a rollback does not take back */
+    APPENDED = 1 << 14, /* its private copy was made for appending, from `listings` bytes on */
+};
+enum { RECORDING = 1, UP = 2, HIDING = 4, NOTING_READS = 8 };
+enum { ENTRIES = 1 << 18, NOTES = 1 << 24, NO_SNAPSHOT = -1 };
+#define MAGIC 0x7470677561726431
+
+struct entry {
+    uint64_t key;
+    uint32_t flags;
+    int32_t misses;   /* how many more lookups fail */
+    int32_t listings; /* how many more listings leave out what is UNLISTED */
+    int32_t repeated; /* where in `notes` the lines stand that a rollback has left in this file */
+};
+
+struct shared {
+    uint64_t magic;
+    int64_t snapshot; /* the boundary of the latest one */
+    uint32_t mode, generation, segment, noted, opens, trashed, repeats, has_journalled;
+    uint64_t streams[4]; /* device and inode of the worker's standard output and error */
+    char private_folder[PATH_MAX], journal[PATH_MAX], trash[PATH_MAX], library[PATH_MAX], address[64];
+    struct entry entries[ENTRIES];
+    char notes[NOTES];
+};
+
+extern struct shared *shared;
+static inline bool in_mode(uint32_t mode) { return shared && (shared->mode & mode); }
+static inline bool is_journalling(void) { return shared && shared->snapshot != NO_SNAPSHOT; }
+static inline int fail(int error) { errno = error; return -1; }
+
+/* The guard's own calls go straight to the kernel. */
+static inline int raw_open(const char *path, int flags, int mode) {
+    return syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC, mode);
+}
+static inline int raw_stat(int folder, const char *path, struct stat *status, int flags) {
+    return syscall(SYS_newfstatat, folder, path, status, flags);
+}
+static inline int raw_lstat(const char *path, struct stat *status) {
+    return raw_stat(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW);
+}
+static inline int raw_fstat(int fd, struct stat *status) { return syscall(SYS_fstat, fd, status); }
+static inline int raw_unlink(const char *path) { return syscall(SYS_unlinkat, AT_FDCWD, path, 0); }
+static inline int raw_close(int fd) { return syscall(SYS_close, fd); }
+static inline bool exists(const char *path) { struct stat status; return !raw_lstat(path, &status); }
+
+/* A note's letter says what has happened to its path:
+ *   M missed      F found after all    C created    R removed since    L listed, with its names
+ *   X executed    O opened to read     G gone       P mapped privately D made to hold renamed files */
+
+/* shared.c */
+struct entry *tp_entry(const char *path, bool adds);
+uint32_t flags_of(const char *path);
+uint32_t inherited_flags(const char *path);
+int set_flags(const char *path, uint32_t set, uint32_t cleared);
+void note(char kind, const char *path, const char *more);
+bool join(char *out, const char *first, const char *separator, const char *second);
+bool read_link(const char *path, char *out);
+bool path_of(int fd, char *out);
+bool is_guarded(const char *path);
+bool resolve(int folder, const char *path, bool follows, char *out);
+void make_parents(const char *path);
+int copy_file(const char *from, const char *to);
+int reopen(int fd, const char *path, int flags);
+int each_name(const char *folder, int (*visit)(const char *name, void *context), void *context);
+
+/* view.c */
+const char *look_up(int folder, const char *path, int *flags, char *buffer);
+void note_lookup(int folder, const char *path, bool follows, bool is_found);
+void note_made(const char *path);
+void note_removed(const char *path);
+void disguise(int fd, const char *private_path, uint64_t *device, uint64_t *inode);
+int view_open(const char *path, int flags, mode_t mode, bool may_be_lazy);
+int view_mkdir(const char *path, mode_t mode);
+int view_remove(const char *path, int flags);
+int view_rename(const char *from, const char *to, unsigned flags);
+int view_link(const char *target, const char *path, bool is_symbolic);
+const char *view_for_attributes(int folder, const char *path, int flags, char *buffer);
+bool is_lazy(int fd);
+bool make_writable(int fd);
+void begin_listing(DIR *stream);
+struct dirent *view_readdir(DIR *stream);
+void end_listing(DIR *stream);
+void tp_leave_view(void);
+
+/* journal.c */
+enum change { APPEND = 1, WRITE, RESIZE, CREATE, REPLACE, UNLINK, MKDIR, RMDIR, RENAME, SNAPSHOT };
+extern __thread int64_t born __attribute__((tls_model("initial-exec")));
+void journal_name(enum change change, const char *path, const char *other);
+void journal_removal(const char *path);
+int journal_open(const char *path, int flags, mode_t mode);
+void journal_resize(int fd, off_t length);
+ssize_t journal_write(int fd, const void *data, size_t length, off_t offset);
+bool is_followed(int fd);
+void note_unseen_writes(int fd);
+void forget_descriptor(int fd);
+void follow_stream(int fd);
+bool is_forgiven(const char *path);
+bool makes_room(void);
+void catch_up(void);

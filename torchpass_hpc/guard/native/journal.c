@@ -1,0 +1,323 @@
+/* Writes down each change to a file before it is made, with what it takes to undo it. changes.py reads this. */
+#include "guard.h"
+
+enum { MOST_DESCRIPTORS = 1 << 16, LARGEST_INLINE = 1 << 20, LARGEST_OVERWRITE = 64 << 20 };
+enum { LONGEST_APPEND = 1 << 16, SAMPLE = 256, JOURNAL_DESCRIPTOR = 900 };
+enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4 };
+
+/* Followed by the path, another path, the old content, and the start of the new. */
+struct record {
+    uint32_t change, flags, mode, path_size, other_size, old_size, new_size, padding;
+    int64_t snapshot, born, time, offset, length, file_size;
+};
+
+/* The snapshot after which this thread began. A rollback to that one or an earlier one starts it again. */
+__thread int64_t born = NO_SNAPSHOT;
+
+/* Only a cache: whatever is UNKNOWN is looked up at the next write. */
+static struct descriptor {
+    enum { UNKNOWN, IGNORED, FOLLOWED } state;
+    bool appends, is_stream;
+    int64_t made_after; /* Undoing the file's creation undoes all writes since that snapshot. */
+    off_t end;
+} descriptors[MOST_DESCRIPTORS];
+static int journal = -1, highest;
+static uint32_t segment, generation;
+
+static bool open_journal(void) {
+    if (journal >= 0 && segment == shared->segment) return true;
+    int fd = raw_open(shared->journal, O_WRONLY | O_CREAT | O_APPEND, 0600);
+    if (fd < 0) return false;
+    if (journal >= 0)
+        syscall(SYS_dup3, fd, journal, O_CLOEXEC);
+    else /* Out of the way of the numbers that a shell script names. */
+        journal = syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, JOURNAL_DESCRIPTOR);
+    raw_close(fd);
+    segment = shared->segment;
+    return journal >= 0;
+}
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+/* A journal that cannot be written costs the undoing, never the script's own write. */
+static void add(struct record record, const char *path, const char *other, const void *old, const void *new) {
+    int error = errno;
+    uint32_t flags = flags_of(path);
+    record.snapshot = shared->snapshot, record.time = now();
+    record.born = flags & DRAINED ? INT64_MAX : flags & NATIVE ? NO_SNAPSHOT : born;
+    record.path_size = strlen(path), record.other_size = strlen(other);
+    struct iovec parts[] = {{&record, sizeof record}, {(void *)path, record.path_size}, {(void *)other, record.other_size},
+                            {(void *)old, record.old_size}, {(void *)new, record.new_size}};
+    if (open_journal()) syscall(SYS_writev, journal, parts, 5);
+    shared->has_journalled = true;
+    errno = error;
+}
+
+/* Fills in `old_size`, or IS_LOST. The caller frees the result. */
+static void *read_old(int fd, off_t offset, off_t length, struct record *record) {
+    if (length <= 0) return NULL;
+    char link[40];
+    snprintf(link, sizeof link, "/proc/thread-self/fd/%d", fd);
+    /* Closing a second descriptor would drop the process's locks on the file, so only where it must be. */
+    int readable = (syscall(SYS_fcntl, fd, F_GETFL) & O_ACCMODE) == O_WRONLY ? raw_open(link, O_RDONLY, 0) : fd;
+    void *old = length <= LARGEST_OVERWRITE ? malloc(length) : NULL;
+    if (old && syscall(SYS_pread64, readable, old, length, offset) == length)
+        record->old_size = length;
+    else
+        record->flags |= IS_LOST;
+    if (readable != fd) raw_close(readable);
+    return old;
+}
+
+void journal_name(enum change change, const char *path, const char *other) {
+    if (is_journalling()) add((struct record){.change = change}, path, other, NULL, NULL);
+}
+
+/* A small file goes into the journal. A large one gets a second name in the trash, which copies nothing. */
+static bool keep_content(enum change change, const char *path, const struct stat *status, bool may_link) {
+    struct record record = {.change = change, .mode = status->st_mode, .file_size = status->st_size};
+    char other[PATH_MAX] = "", name[64];
+    void *old = NULL;
+    snprintf(name, sizeof name, "%lld-%lld-%d", (long long)shared->snapshot, (long long)now(), getpid());
+    if (S_ISLNK(status->st_mode)) {
+        record.flags = read_link(path, other) ? IS_LINK : IS_LOST;
+    } else if (status->st_size > LARGEST_INLINE && may_link && join(other, shared->trash, "/", name) &&
+               (make_parents(other), !syscall(SYS_linkat, AT_FDCWD, path, AT_FDCWD, other, 0))) {
+        ADD(shared->trashed, 1);
+    } else {
+        int fd = raw_open(path, O_RDONLY, 0);
+        old = read_old(fd, 0, status->st_size, &record);
+        raw_close(fd);
+        *other = 0;
+    }
+    add(record, path, other, old, NULL);
+    free(old);
+    return *other;
+}
+
+void journal_removal(const char *path) {
+    struct stat status;
+    if (!is_journalling() || raw_lstat(path, &status)) return;
+    if (S_ISDIR(status.st_mode))
+        add((struct record){.change = RMDIR, .mode = status.st_mode}, path, "", NULL, NULL);
+    else if (S_ISREG(status.st_mode) || S_ISLNK(status.st_mode))
+        keep_content(UNLINK, path, &status, true);
+}
+
+static struct descriptor *look_at(int fd) {
+    static struct descriptor out_of_range = {IGNORED};
+    if (fd < 0 || fd >= MOST_DESCRIPTORS) return &out_of_range;
+    struct descriptor *known = &descriptors[fd];
+    if (known->state != UNKNOWN) return known;
+    char path[PATH_MAX];
+    struct stat status;
+    int error = errno, flags = syscall(SYS_fcntl, fd, F_GETFL);
+    bool is_file = flags >= 0 && flags & O_ACCMODE && !raw_fstat(fd, &status) && S_ISREG(status.st_mode) && status.st_nlink;
+    for (int stream = 0; is_file && stream < 4; stream += 2)
+        is_file = status.st_dev != shared->streams[stream] || status.st_ino != shared->streams[stream + 1];
+    is_file = is_file && path_of(fd, path) && is_guarded(path);
+    *known = (struct descriptor){is_file ? FOLLOWED : IGNORED, flags & O_APPEND, false, NO_SNAPSHOT, is_file ? status.st_size : 0};
+    if (fd > highest) highest = fd;
+    errno = error;
+    return known;
+}
+
+bool is_followed(int fd) { return is_journalling() && look_at(fd)->state == FOLLOWED; }
+
+void forget_descriptor(int fd) {
+    if (fd >= 0 && fd < MOST_DESCRIPTORS) descriptors[fd].state = UNKNOWN;
+    if (fd == journal) journal = -1;
+}
+
+int journal_open(const char *path, int flags, mode_t mode) {
+    struct stat status;
+    bool is_there = !raw_lstat(path, &status), is_emptied = is_there && S_ISREG(status.st_mode) && flags & O_TRUNC;
+    if (is_there && flags & O_CREAT && flags & O_EXCL) {
+        if (!is_forgiven(path)) return fail(EEXIST);
+        flags = (flags & ~O_EXCL) | O_TRUNC, is_emptied = true;
+    }
+    if (!is_there && flags & O_CREAT) journal_name(CREATE, path, "");
+    /* The trash keeps the old inode, so the path gets a new one, which nobody must be able to tell. */
+    bool may_link = is_emptied && status.st_nlink == 1 && status.st_uid == geteuid() && status.st_mode & S_IWUSR;
+    if (is_emptied && keep_content(REPLACE, path, &status, may_link) && !raw_unlink(path)) {
+        int fd = raw_open(path, O_WRONLY | O_CREAT, 0600);
+        syscall(SYS_fchown, fd, -1, status.st_gid);
+        syscall(SYS_fchmod, fd, status.st_mode & 07777);
+        raw_close(fd);
+    }
+    int fd = REAL(openat)(AT_FDCWD, path, flags, mode);
+    forget_descriptor(fd);
+    if (fd >= 0 && (!is_there || is_emptied) && !(flags & O_APPEND)) look_at(fd)->made_after = shared->snapshot;
+    return fd;
+}
+
+void journal_resize(int fd, off_t length) {
+    char path[PATH_MAX];
+    struct stat status;
+    if (!is_followed(fd) || raw_fstat(fd, &status) || !path_of(fd, path)) return;
+    descriptors[fd].end = length;
+    if (descriptors[fd].made_after == shared->snapshot) return;
+    struct record record = {.change = RESIZE, .offset = length, .file_size = status.st_size};
+    void *old = read_old(fd, length, status.st_size - length, &record);
+    add(record, path, "", old, NULL);
+    free(old);
+}
+
+/* ---- Lines that a rollback could not cut away, and that must not be written again ---- */
+
+struct repeat {
+    uint32_t size, done, is_exact;
+    char text[];
+};
+
+static struct repeat *repeat_in(const char *path) {
+    struct entry *entry = shared->repeats ? tp_entry(path, false) : NULL;
+    return entry && entry->repeated ? (struct repeat *)(shared->notes + entry->repeated) : NULL;
+}
+
+/* How much of the data's start is in the file already. The script's own lines are counted, since they may
+ * hold the time. A background writer's are compared, since its first ones may be older than the snapshot. */
+static size_t repeated_length(struct repeat *repeat, const char *data, size_t length) {
+    size_t skipped = 0;
+    while (skipped < length && repeat->done < repeat->size) {
+        const char *text = repeat->text + repeat->done, *end = memchr(data + skipped, '\n', length - skipped);
+        size_t left = repeat->size - repeat->done, line = end ? end + 1 - (data + skipped) : length - skipped;
+        const char *found = repeat->is_exact ? memmem(text, left, data + skipped, line) : memchr(text, '\n', left);
+        if (repeat->is_exact) {
+            if (!found) break;
+            repeat->done = found + line - repeat->text;
+        } else if (!found) {
+            repeat->done += line = line < left ? line : left;
+        } else if (end) {
+            repeat->done = found + 1 - repeat->text;
+        }
+        skipped += line;
+    }
+    return skipped;
+}
+
+bool is_forgiven(const char *path) { return shared->repeats && flags_of(path) & REPEATED && !set_flags(path, 0, REPEATED); }
+
+static int empty_trash(const char *name, void *count) {
+    char path[PATH_MAX];
+    *(int *)count += join(path, shared->trash, "/", name) && !raw_unlink(path);
+    return 0;
+}
+
+/* After a failed call. The script may have deleted its last checkpoint to have room for the next. */
+bool makes_room(void) {
+    int error = errno, count = 0;
+    if (shared && shared->trashed && (error == ENOSPC || error == EDQUOT)) each_name(shared->trash, empty_trash, &count);
+    errno = error;
+    return count;
+}
+
+/* ---- Writes ---- */
+
+static ssize_t plain_write(int fd, const void *data, size_t length, off_t offset) {
+    ssize_t written;
+    do written = offset < 0 ? REAL(write)(fd, data, length) : REAL(pwrite)(fd, data, length, offset);
+    while (written < 0 && (makes_room() || (errno == EBADF && make_writable(fd))));
+    return written;
+}
+
+/* An offset of -1 means the descriptor's own. */
+ssize_t journal_write(int fd, const void *data, size_t length, off_t offset) {
+    char path[PATH_MAX];
+    struct stat status;
+    if (!length || !is_followed(fd)) return plain_write(fd, data, length, offset);
+    struct descriptor *known = &descriptors[fd];
+    if (known->made_after == shared->snapshot) {
+        known->end = -1;
+        return plain_write(fd, data, length, offset);
+    }
+    off_t place = offset < 0 ? lseek(fd, 0, SEEK_CUR) : offset;
+    if (place < 0 || !path_of(fd, path)) {
+        forget_descriptor(fd);
+        return plain_write(fd, data, length, offset);
+    }
+    struct repeat *repeat = known->appends || (offset < 0 && place == known->end) ? repeat_in(path) : NULL;
+    size_t skipped = repeat ? repeated_length(repeat, data, length) : 0;
+    if (skipped) {
+        ssize_t more = skipped < length ? journal_write(fd, (const char *)data + skipped, length - skipped, offset) : 0;
+        return skipped + (more < 0 ? 0 : more);
+    }
+    if (known->appends) {
+        /* Others may have appended since, so the offset is the least that it can be. */
+        add((struct record){.change = APPEND, .offset = known->end, .length = length, .new_size = length > LONGEST_APPEND ? SAMPLE : length},
+            path, "", NULL, data);
+        ssize_t written = plain_write(fd, data, length, offset);
+        if (written > 0 && offset < 0) known->end = lseek(fd, 0, SEEK_CUR);
+        return written;
+    }
+    /* On a network file system, asking for the size would flush the file. */
+    off_t size = place == known->end && offset < 0 ? place : raw_fstat(fd, &status) ? 0 : status.st_size;
+    struct record record = {.change = WRITE, .offset = place, .length = length, .file_size = size, .new_size = length < SAMPLE ? length : SAMPLE};
+    void *old = read_old(fd, place, (off_t)length < size - place ? (off_t)length : size - place, &record);
+    add(record, path, "", old, data);
+    free(old);
+    ssize_t written = plain_write(fd, data, length, offset);
+    known->end = written > 0 && place + written > size ? place + written : size;
+    return written;
+}
+
+/* stdio writes without passing through this library. Its descriptor's offset shows afterwards how far. */
+void follow_stream(int fd) {
+    if (!is_followed(fd)) return;
+    struct stat status;
+    struct descriptor *known = &descriptors[fd];
+    note_unseen_writes(fd);
+    known->is_stream = true;
+    if ((known->end < 0 || known->appends) && !raw_fstat(fd, &status)) known->end = status.st_size;
+}
+
+void note_unseen_writes(int fd) {
+    char path[PATH_MAX];
+    if (!is_journalling() || fd < 0 || fd >= MOST_DESCRIPTORS) return;
+    struct descriptor *known = &descriptors[fd];
+    if (known->state != FOLLOWED || !known->is_stream) return;
+    int error = errno;
+    off_t end = lseek(fd, 0, SEEK_CUR);
+    if (known->made_after != shared->snapshot && known->end >= 0 && end > known->end && path_of(fd, path))
+        add((struct record){.change = APPEND, .flags = IS_UNSEEN, .offset = known->end, .length = end - known->end}, path, "", NULL, NULL);
+    if (end > known->end) known->end = end;
+    errno = error;
+}
+
+/* In a child process that has outlived a takeover or a rollback. Python does the same for the worker. */
+void catch_up(void) {
+    if (!shared || generation == shared->generation) return;
+    int error = errno;
+    struct stat status;
+    generation = shared->generation;
+    tp_leave_view();
+    for (int fd = 0; fd <= highest; fd++) {
+        if (descriptors[fd].state == FOLLOWED && !raw_fstat(fd, &status) && lseek(fd, 0, SEEK_CUR) > status.st_size)
+            lseek(fd, 0, SEEK_END);
+        descriptors[fd].state = UNKNOWN;
+    }
+    errno = error;
+}
+
+static int add_if_written(const char *number, void *list) {
+    int *found = list, fd = atoi(number);
+    if (fd < MOST_DESCRIPTORS && descriptors[fd].state == FOLLOWED && syscall(SYS_fcntl, fd, F_GETFD) < 0) forget_descriptor(fd);
+    if (look_at(fd)->state == FOLLOWED) found[++*found] = fd;
+    return *found == 4095;
+}
+
+/* Fills 4096 places with a count, and the descriptors that are open for writing to guarded files. */
+EXPORT void tp_list_written(int *list) { *list = 0, each_name("/proc/self/fd", add_if_written, list); }
+
+/* Tells a replacement that the files which were being written until now are whole. */
+EXPORT void tp_note_snapshot(void) { journal_name(SNAPSHOT, "", ""); }
+
+EXPORT void tp_mark(int64_t snapshot) {
+    born = INT64_MAX;
+    catch_up();
+    shared->snapshot = snapshot;
+}

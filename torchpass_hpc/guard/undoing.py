@@ -1,0 +1,244 @@
+"""Takes files back to a snapshot. What cannot safely be undone stays, and the replay is told to expect it."""
+
+import mmap
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from torchpass_hpc.guard.changes import IS_LINK, Change, Kind
+
+Reach = Literal["all", "logs", "nothing"]
+Span = tuple[int, int]
+
+_OF_CONTENT = (Kind.APPEND, Kind.WRITE, Kind.RESIZE)
+_BESIDE_DATABASE = ("-journal", "-wal", "-shm")
+_INDEX_HEADER = 96
+_PAGE = 4096
+
+
+@dataclass
+class Outcome:
+    kept: set[Change] = field(default_factory=set)
+    lines: dict[Change, Span] = field(default_factory=dict)
+    """Where the text of a kept change stands."""
+    removed_folders: list[str] = field(default_factory=list)
+
+
+def undo(changes: list[Change], snapshot: int, reach: Reach) -> Outcome:
+    """`changes` are in the order of time, and may begin before the snapshot."""
+    return _Undoing(changes, snapshot, reach).run()
+
+
+def is_done_again(change: Change, snapshot: int) -> bool:
+    """An older thread or process may have been busy with something from before the snapshot."""
+    return change.snapshot >= snapshot and change.born >= snapshot
+
+
+class _Undoing:
+    def __init__(self, changes: list[Change], snapshot: int, reach: Reach) -> None:
+        changes = [each for each in changes if each.kind is not Kind.SNAPSHOT]
+        self._due = [each for each in changes if each.snapshot >= snapshot]
+        self._chosen = {each for each in self._due if is_done_again(each, snapshot) and reach != "nothing"}
+        # Or a new checkpoint would go while the old one cannot come back.
+        if reach == "logs" or any(each.is_lost for each in self._chosen):
+            logs = _logs(self._due)
+            self._chosen = {each for each in self._chosen if each.path in logs and not each.is_lost}
+        self._last_kept = {each.path: each.time for each in changes if each not in self._chosen}
+        self._appended = {each.path for each in changes if each.kind is Kind.APPEND}
+        self._outcome = Outcome()
+
+    def run(self) -> Outcome:
+        databases = self._choose_databases()
+        waiting: dict[str, list[Change]] = defaultdict(list)
+        for change in reversed(self._due):
+            if change.kind in _OF_CONTENT:
+                waiting[change.path].append(change)
+                continue
+            for path in list(waiting) if change.kind is Kind.RENAME else waiting.keys() & {change.path}:
+                self._undo_content(path, waiting.pop(path))
+            try:
+                is_undone = change in self._chosen and self._undo_name(change)
+            except OSError:
+                is_undone = False
+            if not is_undone:
+                self._outcome.kept.add(change)
+        for path, writes in waiting.items():
+            self._undo_content(path, writes)
+        for path in databases:
+            # It is written through a mapping. With no header, SQLite builds it again.
+            with suppress(OSError), open(f"{path}-shm", "r+b") as index:
+                index.write(bytes(_INDEX_HEADER))
+        return self._outcome
+
+    def _choose_databases(self) -> list[str]:
+        """An SQLite database and the files beside it go back together, or not at all."""
+        families: dict[str, list[Change]] = defaultdict(list)
+        bases = {each.path.rpartition("-")[0] for each in self._due if each.path.endswith(_BESIDE_DATABASE)}
+        for each in self._due:
+            base = each.path.rpartition("-")[0] if each.path.endswith(_BESIDE_DATABASE) else each.path
+            if base in bases:
+                families[base].append(each)
+        chosen = []
+        for base, family in families.items():
+            paths = [base, f"{base}-journal", f"{base}-wal"]
+            is_ours = self._chosen.issuperset(family) and all(
+                self._last_kept.get(path, 0) < family[0].time
+                and _can_rewind(path, _last_writes(path, family))
+                for path in paths
+            )
+            self._chosen -= {each for each in family if not is_ours or each.path not in paths}
+            chosen += [base] if is_ours else []
+        return chosen
+
+    def _undo_content(self, path: str, writes: list[Change]) -> None:
+        """`writes` are the newest first."""
+        is_ours = self._chosen.issuperset(writes)
+        try:
+            if all(map(_is_at_end, writes)):
+                spans, size = _locate(path, writes)
+                if is_ours and _are_the_end(list(spans.values()), size):
+                    os.truncate(path, min((start for start, _ in spans.values()), default=size))
+                else:
+                    self._outcome.lines.update(spans)
+                    self._outcome.kept.update(spans)
+                return
+            if is_ours and self._last_kept.get(path, 0) < writes[-1].time and _can_rewind(path, writes):
+                _rewind(path, writes)
+                return
+        except OSError:
+            pass
+        self._outcome.kept.update(writes)
+
+    def _undo_name(self, change: Change) -> bool:
+        path, is_there = change.path, os.path.lexists(change.path)
+        if change.kind in (Kind.CREATE, Kind.REPLACE) and is_there:
+            has_others_lines = path in self._appended and os.lstat(path).st_size
+            if has_others_lines or self._last_kept.get(path, 0) > change.time:
+                return False
+        match change.kind:
+            case Kind.CREATE if is_there:
+                os.unlink(path)
+            case Kind.MKDIR if is_there:
+                os.rmdir(path)
+                self._outcome.removed_folders.append(path)
+            case Kind.RMDIR if not is_there:
+                os.mkdir(path)
+                os.chmod(path, stat.S_IMODE(change.mode))
+            case Kind.RENAME if not is_there:
+                os.rename(change.other, path)
+            case Kind.RENAME:
+                return False
+            case Kind.REPLACE:
+                put_back(change, path)
+            case Kind.UNLINK if not is_there:
+                put_back(change, path)
+        return True
+
+
+def put_back(change: Change, path: str) -> None:
+    if change.flags & IS_LINK:
+        os.symlink(change.other, path)
+    elif change.other:
+        os.replace(change.other, path)
+    else:
+        Path(path).write_bytes(change.old)
+        os.chmod(path, stat.S_IMODE(change.mode))
+
+
+def _logs(changes: list[Change]) -> set[str]:
+    """The files that are added to, and the names that they are rotated through."""
+    paths = {each.path for each in changes if each.kind in _OF_CONTENT}
+    renames = [{each.path, each.other} for each in changes if each.kind is Kind.RENAME]
+    while more := {path for pair in renames if pair & paths for path in pair} - paths:
+        paths |= more
+    return paths | {path + ending for path in paths for ending in _BESIDE_DATABASE}
+
+
+def _last_writes(path: str, changes: list[Change]) -> list[Change]:
+    """To the file that has that name now, newest first."""
+    writes = []
+    for each in (each for each in reversed(changes) if each.path == path):
+        if each.kind not in _OF_CONTENT:
+            break
+        writes.append(each)
+    return writes
+
+
+def _is_at_end(change: Change) -> bool:
+    return change.kind is Kind.APPEND or (change.kind is Kind.WRITE and change.offset == change.file_size)
+
+
+@contextmanager
+def _content(path: str) -> Iterator[bytes | mmap.mmap]:
+    with open(path, "rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            yield b""
+            return
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            yield content
+
+
+def _locate(path: str, writes: list[Change]) -> tuple[dict[Change, Span], int]:
+    """Where each stands in the file, if it has arrived there, and the file's size."""
+    spans, taken = {}, set()
+    with _content(path) as content:
+        for each in reversed(writes):
+            limit = len(content) if each.kind is Kind.APPEND else each.offset + len(each.new)
+            start = content.find(each.new, each.offset, limit)
+            while start in taken:
+                start = content.find(each.new, start + each.length, limit)
+            if 0 <= start < len(content):
+                taken.add(start)
+                spans[each] = (start, min(start + each.length, len(content)))
+        return spans, len(content)
+
+
+def _are_the_end(spans: list[Span], size: int) -> bool:
+    """Whether nothing else stands between or after them."""
+    spans.sort()
+    return [end for _, end in spans] == [*(start for start, _ in spans[1:]), size][: len(spans)]
+
+
+def _can_rewind(path: str, writes: list[Change]) -> bool:
+    """Goes through the undoing in memory. Each write must find what it left, or somebody else has written."""
+    if not writes:
+        return True
+    pages: dict[int, bytearray] = {}
+
+    def pieces(offset: int, length: int) -> Iterator[memoryview]:
+        for number in range(offset // _PAGE, (offset + length + _PAGE - 1) // _PAGE):
+            if number not in pages:
+                pages[number] = bytearray(content[number * _PAGE : (number + 1) * _PAGE].ljust(_PAGE, b"\0"))
+            start = number * _PAGE
+            yield memoryview(pages[number])[max(offset - start, 0) : offset + length - start]
+
+    with suppress(OSError), _content(path) as content:
+        size = len(content)
+        for each in writes:
+            expected = (
+                each.offset if each.kind is Kind.RESIZE else max(each.file_size, each.offset + each.length)
+            )
+            has_arrived = size == expected and b"".join(pieces(each.offset, len(each.new))) == each.new
+            was_cut_short = each is writes[0] and min(each.file_size, expected) <= size <= max(
+                each.file_size, expected
+            )
+            if each.kind is Kind.APPEND or each.is_lost or not (has_arrived or was_cut_short):
+                return False
+            size, done = each.file_size, 0
+            for piece in pieces(each.offset, len(each.old)):
+                piece[:] = each.old[done : (done := done + len(piece))]
+        return True
+    return False
+
+
+def _rewind(path: str, writes: list[Change]) -> None:
+    with open(path, "r+b") as file:
+        for each in writes:
+            file.seek(each.offset)
+            file.write(each.old)
+        file.truncate(writes[-1].file_size)

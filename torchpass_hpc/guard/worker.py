@@ -1,0 +1,145 @@
+"""The write guard of one worker, from its start to its end."""
+
+import atexit
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torchpass_hpc.guard import changes, open_files, setup_record, view
+from torchpass_hpc.guard.journal import ChangeJournal
+from torchpass_hpc.guard.library import NO_SNAPSHOT, Flag, Library, Mode
+from torchpass_hpc.setup.journal import Journal
+from torchpass_hpc.wire.guard_library import VARIABLE
+
+_RECORD, _REMOVED = "files", "removed "
+
+
+class Guard:
+    """Used on the script's thread. Raises AttributeError if the C library has not been preloaded."""
+
+    def __init__(self, journal: Journal, environment: Mapping[str, str], unguarded: list[str]) -> None:
+        self.library = library = Library()
+        self.obstacle = ""
+        self.files = open_files.OpenFiles(library)
+        origin, _, run = environment.get("TORCHPASS_START", "fresh").partition(" ")
+        self.changes = ChangeJournal(library, Path(journal.folder), journal.rank, run)
+        self._journal = journal
+        self._record: setup_record.Record | None = journal.earlier.get(_RECORD)
+        self._noted = 0
+        self._has_setup_ended = False
+        self._pid = os.getpid()
+        if not library.is_inherited:
+            self._begin(origin == "fresh", environment.get("TORCHPASS_TRIAL") == "1", unguarded)
+        os.putenv(VARIABLE, os.fsdecode(library.shared.address))
+        atexit.register(self._at_exit)
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self.library.shared.mode & Mode.UP)
+
+    def show_products(self) -> None:
+        if self._record and self.library.shared.mode & Mode.HIDING:
+            setup_record.show_products(self._record, self.library)
+
+    def end_setup(self) -> None:
+        shared, has_ended, self._has_setup_ended = self.library.shared, self._has_setup_ended, True
+        if shared.mode & Mode.RECORDING and not has_ended:
+            shared.mode &= ~Mode.RECORDING.value
+            notes = list(self.library.notes())
+            self._journal.add(_RECORD, setup_record.summarise(notes))
+            self._note_removals()
+            if program := setup_record.static_program(notes):
+                self.obstacle = (
+                    f"the set-up runs {program}, which is statically linked, so a replacement could not be "
+                    "kept from changing the job's files; run it in the batch script"
+                )
+        elif shared.mode & Mode.HIDING:
+            view.end_setup(self.library)
+
+    def mark(self, boundary: tuple[int, int] | None) -> None:
+        self.changes.mark(changes.number(boundary) if boundary else NO_SNAPSHOT)
+        if self.library.shared.noted != self._noted:
+            self._note_removals()
+
+    def park(self) -> None:
+        self.files.note_paths()
+        self.mark(None)
+        self.changes.flush()
+
+    def roll_back(self, boundary: tuple[int, int], attempt: int, check: Callable[[], None]) -> None:
+        shared = self.library.shared
+        mode, shared.mode = shared.mode, 0
+        try:
+            self.changes.roll_back(changes.number(boundary), attempt, check)
+        finally:
+            shared.mode = mode
+
+    def lower(self, continued: list[tuple[Any, str]]) -> None:
+        """`continued` are files that the set-up has named anew, each with the path of the job's."""
+        library = self.library
+        open_files.flush_all()
+        strays = {
+            open_files.path_of(file.fileno()): (file, path) for file, path in continued if not file.closed
+        }
+        strays = {own: each for own, each in strays.items() if own != each[1]}
+        made = [own for own in strays if Flag.OWN in library.flags(own)]
+        view.lower(library)
+        for file, path in strays.values():
+            open_files.switch(file.fileno(), path)
+        for path in made:
+            with suppress(OSError):
+                os.unlink(path)
+        self._noted = library.shared.noted
+        for path in self._record["created"] if self._record else ():
+            library.set(path, Flag.CREATED)
+        self.files.note_paths()
+
+    def return_to(self, offsets: dict[str, int]) -> None:
+        self.files.return_to(offsets, self.changes.repeats)
+        open_files.lock_databases(self.library)
+        self.library.shared.generation += 1
+
+    def keep_changes(self) -> None:
+        open_files.flush_all()
+        view.publish(self.library)
+        self.lower([])
+        open_files.lock_databases(self.library)
+
+    def _begin(self, is_fresh: bool, is_trial: bool, unguarded: list[str]) -> None:
+        library = self.library
+        for folder in unguarded:
+            library.set(folder, Flag.UNGUARDED)
+        library.shared.library = os.environb[b"LD_PRELOAD"].partition(b":")[0]
+        for stream in (1, 2):
+            with suppress(OSError):
+                found = os.fstat(stream)
+                library.shared.streams[2 * stream - 2 : 2 * stream] = (found.st_dev, found.st_ino)
+        if is_fresh:
+            self.changes.clear()
+        if is_fresh and not is_trial:
+            library.shared.mode = Mode.RECORDING
+            return
+        view.make_folder(library)
+        if self._record:
+            setup_record.apply(self._record, library)
+        for key in self._journal.earlier:
+            if key.startswith(_REMOVED):
+                library.set(key.removeprefix(_REMOVED), Flag.REMOVED)
+        if not is_trial:
+            view.hide_unfinished(library, changes.unfinished(self.changes.folder), self.changes.trash)
+            library.shared.trashed = 1
+        library.shared.mode = Mode.UP | (Mode.NOTING_READS | Mode.RECORDING if is_trial else Mode.HIDING)
+
+    def _note_removals(self) -> None:
+        notes = list(self.library.notes(self._noted))
+        self._noted = self.library.shared.noted
+        for kind, path, _ in notes:
+            if kind == "R":
+                self._journal.add(_REMOVED + path, True)
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid and not self.is_up:
+            self.mark(None)
+            self.changes.empty_trash()
