@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import torchpass_hpc as tp
-from torchpass_hpc import attach
+from torchpass_hpc import attach, guard
 
 OUT = Path(os.environ["TEST_OUT"])
 RANK = int(os.environ["RANK"])
@@ -26,6 +26,14 @@ ERRORS = {
     "network": torch.distributed.DistBackendError("NCCL error: unhandled system error"),
     "bug": ZeroDivisionError("the script's own mistake"),
 }
+
+# The tests must see a step that runs twice, and a fault must not be taken back with it.
+for name in (
+    f"rank{RANK}.jsonl",
+    *(f"struck{number}.{time}" for number in range(len(FAULTS)) for time in range(20)),
+    *(f"held{number}.{RANK}" for number in range(len(HOLDS))),
+):
+    guard.unguarded(OUT / name)
 
 
 def note(kind, **values):

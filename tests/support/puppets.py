@@ -14,7 +14,7 @@ class Puppets:
         self.directory = Path(directory)
         self.directory.mkdir(exist_ok=True)
         self.ranks = range(world_size)
-        self.env = {"TEST_OUT": str(self.directory)}
+        self.env = dict.fromkeys(("TEST_OUT", "TORCHPASS_UNGUARDED"), str(self.directory))
 
     def order(self, code="", ranks=None, restart=0):
         """With no code they exit with status 0."""

@@ -1,7 +1,7 @@
 """The write guard: work that runs again leaves no second mark on the job's files.
 
-A replacement's set-up runs in a private view of the files (view.py), and a rollback undoes what the steps since
-the snapshot have done (journal.py). These functions do nothing in a process that no agent has started.
+A replacement's set-up runs in a private view of the files (view.py), and a rollback undoes what the steps
+since the snapshot have done (journal.py). These functions do nothing in a process that no agent has started.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ def begin(journal: Journal, environment: Mapping[str, str] = os.environ) -> None
         return
     folders = [each for name, usual in _CACHES.items() for each in (environment.get(name), *usual) if each]
     folders.append(os.path.dirname(journal.folder))
+    folders += filter(None, environment.get("TORCHPASS_UNGUARDED", "").split(":"))
     _unguarded.extend(os.path.realpath(os.path.expanduser(each)) for each in folders)
     try:
         _guard = Guard(journal, environment, _unguarded)

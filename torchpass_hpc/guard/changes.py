@@ -10,6 +10,7 @@ import enum
 import json
 import os
 import struct
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -144,6 +145,39 @@ def unfinished(folder: Path) -> list[Change]:
         latest = _not_undone(own[-1], earlier)
         found += [each for each in latest if each.snapshot == latest[-1].snapshot]
     return sorted(found, key=lambda each: each.time)
+
+
+def markers(changes: list[Change]) -> set[Change]:
+    """Those that have made an empty folder, or as a rank's last deed an empty file.
+
+    Scripts note in this way that something has happened, a failure above all, and it has. Not so one that is
+    named after another file, such as a checkpoint's `.done`.
+    """
+    touched = {path for each in changes for path in (each.path, each.other) if path}
+    parents = {os.path.dirname(each) for each in touched}
+    uses = Counter(path for each in changes for path in (each.path, each.other))
+    folders = {each.path for each in changes if each.kind is Kind.MKDIR}
+    found, has_more = set(), set()
+    for each in (each for each in reversed(changes) if Kind.CREATE <= each.kind <= Kind.RENAME):
+        is_alone = uses[each.path] == 1 and os.path.dirname(each.path) not in folders
+        if each.kind is Kind.MKDIR:
+            is_marker = is_alone and each.path not in parents
+        else:
+            is_marker = is_alone and each.kind is Kind.CREATE and each.segment.rank not in has_more
+            is_marker = is_marker and _is_empty(each.path) and not _is_named_after(each.path, touched)
+        found.add(each) if is_marker else has_more.add(each.segment.rank)
+    return found
+
+
+def _is_empty(path: str) -> bool:
+    return os.path.isfile(path) and not os.path.islink(path) and not os.path.getsize(path)
+
+
+def _is_named_after(path: str, others: set[str]) -> bool:
+    stem = os.path.splitext(path)[0]
+    return any(
+        each != path and stem in (each, os.path.splitext(each)[0]) and not _is_empty(each) for each in others
+    )
 
 
 def names_in(folder: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """One rank's part in the journal of changes: its segments, its trash, and its share of each rollback."""
 
+import itertools
 import json
 import os
 import shutil
@@ -176,7 +177,7 @@ class ChangeJournal:
             for folder in (self.folder.parent, self.folder, self.folder / self._rank):
                 folder.mkdir(0o700, exist_ok=True)
         own = changes.segments(self.folder, self._rank).get(self._rank, [])
-        for older, newer in zip(own, own[1:], strict=False):
+        for older, newer in itertools.pairwise(own):
             if newer.snapshot < self._snapshots[0] and time.time() - newer.time / 1e9 > _KEPT_SECONDS:
                 with suppress(OSError):
                     older.path.unlink()
@@ -199,7 +200,7 @@ def _report(due: list[Change], outcome: undoing.Outcome, snapshot: int) -> dict[
     lines = defaultdict(list)
     for each, span in sorted(outcome.lines.items(), key=lambda item: item[1]):
         lines[each.segment.rank].append((each.path, *span, not undoing.is_done_again(each, snapshot)))
-    with_names = (each for each in outcome.kept if each.kind >= Kind.CREATE)
+    with_names = (each for each in outcome.kept | outcome.markers if each.kind >= Kind.CREATE)
     names = {
         path for each in with_names for path in (each.path, each.other)[: 1 + (each.kind is Kind.RENAME)]
     }

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from torchpass_hpc.guard.changes import IS_LINK, Change, Kind
+from torchpass_hpc.guard.changes import IS_LINK, Change, Kind, markers
 
 Reach = Literal["all", "logs", "nothing"]
 Span = tuple[int, int]
@@ -26,6 +26,8 @@ class Outcome:
     kept: set[Change] = field(default_factory=set)
     lines: dict[Change, Span] = field(default_factory=dict)
     """Where the text of a kept change stands."""
+    markers: set[Change] = field(default_factory=set)
+    """These stay for good."""
     removed_folders: list[str] = field(default_factory=list)
 
 
@@ -43,6 +45,8 @@ class _Undoing:
     def __init__(self, changes: list[Change], snapshot: int, reach: Reach) -> None:
         changes = [each for each in changes if each.kind is not Kind.SNAPSHOT]
         self._due = [each for each in changes if each.snapshot >= snapshot]
+        self._outcome = Outcome(markers=markers(self._due))
+        self._due = [each for each in self._due if each not in self._outcome.markers]
         self._chosen = {each for each in self._due if is_done_again(each, snapshot) and reach != "nothing"}
         # Or a new checkpoint would go while the old one cannot come back.
         if reach == "logs" or any(each.is_lost for each in self._chosen):
@@ -50,7 +54,6 @@ class _Undoing:
             self._chosen = {each for each in self._chosen if each.path in logs and not each.is_lost}
         self._last_kept = {each.path: each.time for each in changes if each not in self._chosen}
         self._appended = {each.path for each in changes if each.kind is Kind.APPEND}
-        self._outcome = Outcome()
 
     def run(self) -> Outcome:
         databases = self._choose_databases()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchpass_hpc.guard import open_files, undoing
-from torchpass_hpc.guard.changes import IS_LINK, Change, Kind
+from torchpass_hpc.guard.changes import IS_LINK, Change, Kind, markers
 from torchpass_hpc.guard.library import Flag, Library, Mode
 
 _PREFIX = "torchpass-view-"
@@ -30,7 +30,11 @@ def make_folder(library: Library) -> None:
 def hide_unfinished(library: Library, unfinished: list[Change], held: Path) -> None:
     """Shows files as they were at the last snapshot, so that resume code meets none that is half written."""
     renamed = {path for each in unfinished if each.kind is Kind.RENAME for path in (each.path, each.other)}
-    first = {each.path: each for each in reversed(unfinished) if each.kind >= Kind.CREATE}
+    # An empty file may be a checkpoint that has only just been opened, so only folders count as markers here.
+    shown = {each for each in markers(unfinished) if each.kind is Kind.MKDIR}
+    first = {
+        each.path: each for each in reversed(unfinished) if each.kind >= Kind.CREATE and each not in shown
+    }
     for number, (path, change) in enumerate(first.items()):
         if path in renamed or change.kind not in (Kind.CREATE, Kind.MKDIR, Kind.REPLACE, Kind.UNLINK):
             continue

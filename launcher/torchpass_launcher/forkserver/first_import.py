@@ -12,6 +12,7 @@ from torchpass_launcher.forkserver.variables import READ_LATE, differing
 
 # Each package, with those that importing it brings in.
 PACKAGES = {"numpy": ("numpy",), "torch": ("numpy", "torch")}
+_READ_AT_START = ("PYTHONHASHSEED", "LD_PRELOAD")
 
 
 class HiddenPackages:
@@ -46,7 +47,7 @@ class HiddenPackages:
     def _check_environment(self) -> None:
         # Starting again would repeat whatever the script has done so far, so this can only repair and tell.
         missed = [name for name in differing(self._env, dict(os.environ)) if not name.startswith(READ_LATE)]
-        missed = [name for name in missed if name != "PYTHONHASHSEED"]  # Only a starting Python reads it.
+        missed = [name for name in missed if name not in _READ_AT_START]
         threads = os.environ.get("OMP_NUM_THREADS", "")
         if "OMP_NUM_THREADS" in missed and threads.isdecimal() and int(threads):
             sys.modules["torch"].set_num_threads(int(threads))

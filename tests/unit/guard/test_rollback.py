@@ -21,19 +21,21 @@ OPERATIONS = [
     "print({n}, file=appended)",
     "slots.seek({n} % 7 * 3); slots.write(b'{n}')",
     "logger.error('step {n} of the training')",
-    "new = not os.path.exists('out/{name}.csv')\nwith open('out/{name}.csv', 'a') as f: f.write('head\\n' * new + '{n}\\n')",
+    "new = not os.path.exists('out/{name}.csv')\n"
+    "with open('out/{name}.csv', 'a') as f: f.write('head\\n' * new + '{n}\\n')",
     "Path('out/{name}').write_text('{n}')",
     "Path('out/{name}.big').write_bytes(b'{n}' * 1_100_000)",
-    "Path('out/count').write_text(str(1 + int(open('out/count').read())) if os.path.exists('out/count') else '0')",
-    "open('out/once{n}', 'x').close()",
-    "os.mkdir('out/ckpt{n}.tmp'); Path('out/ckpt{n}.tmp/w').write_text('{n}'); os.rename('out/ckpt{n}.tmp', 'out/ckpt{n}')",
+    "count = Path('out/count'); count.write_text(str(1 + int(count.read_text())) if count.exists() else '0')",
+    "open('out/once{n}', 'x').write('x')",
+    "os.mkdir('out/ckpt{n}.tmp'); Path('out/ckpt{n}.tmp/w').write_text('{n}')\n"
+    "os.rename('out/ckpt{n}.tmp', 'out/ckpt{n}')",
     "for old in sorted(glob.glob('out/ckpt*'))[:1]: shutil.rmtree(old)",
     "for old in glob.glob('out/{name}.*'): os.remove(old)",
     "for old in glob.glob('out/{name}'): os.replace(old, 'out/{other}')",
     "for old in glob.glob('out/{name}'): shutil.copy(old, 'out/{other}.copy')",
     "for old in glob.glob('out/{name}.csv'): os.truncate(old, os.path.getsize(old) // 2)",
     "Path('out/latest').unlink(missing_ok=True); os.symlink('ckpt{n}', 'out/latest')",
-    "Path(f'out/number{{len(os.listdir(\"out\"))}}').touch()",
+    "Path(f'out/number{{len(os.listdir(\"out\"))}}').write_text('x')",
     "subprocess.run(['bash', '-c', 'echo {n} >>out/shell; expr {n} + 1 >>out/shell'])",
 ]
 
@@ -153,7 +155,10 @@ def test_a_checkpoint_that_cannot_come_back_may_be_deleted_again_and_the_new_one
     worker = job.start()
     worker("Path('old').write_bytes(bytes(2 << 20))")
     snapshot = worker.snapshot(0)
-    step = "os.mkdir('new'); open('new/weights', 'x').write('w'); os.remove('old'); open('log', 'a').write('saved')"
+    step = """
+        os.mkdir('new'); open('new/weights', 'x').write('w')
+        os.remove('old'); open('log', 'a').write('saved')
+    """
     worker(step)
     shutil.rmtree(job.setup.parent / "files")
     worker.park()
@@ -161,6 +166,17 @@ def test_a_checkpoint_that_cannot_come_back_may_be_deleted_again_and_the_new_one
     assert job.tree() == {"new": None, "new/weights": b"w"}
     worker(step)
     assert job.tree() == {"new": None, "new/weights": b"w", "log": b"saved"}
+
+
+def test_a_scripts_note_of_its_failure_stays(job):
+    worker = job.start()
+    snapshot = worker.snapshot(0)
+    worker("os.mkdir('tried'); Path('last.pt').write_text('w'); Path('last.done').touch()")
+    for job.attempt in (1, 2):
+        worker.park()
+        worker.restore(snapshot)
+        assert job.tree() == {"tried": None} | ({"failed": b""} if job.attempt == 2 else {})
+        worker("Path('last.pt').write_text('w'); Path('failed').touch()")
 
 
 def test_a_requeued_job_takes_back_its_lines_but_no_checkpoint(job):

@@ -13,12 +13,13 @@ SPOILERS = {
     "unlink": "os.remove('out/log'); assert not os.path.exists('out/log') and 'log' not in os.listdir('out')",
     "truncate": "os.truncate('out/log', 0); assert not os.path.getsize('out/log')",
     "mode": "os.chmod('out/log', 0)",
-    "tree": "shutil.rmtree('out'); assert not os.path.exists('out'); os.mkdir('out'); assert not os.listdir('out')",
+    "tree": "shutil.rmtree('out'); os.mkdir('out'); assert not os.listdir('out')",
     "move away": "shutil.move('out', 'bak'); os.mkdir('out'); assert open('bak/log').read() == 'old\\n'",
     "move and write": "os.rename('out/log', 'out/log.1'); open('out/log.1', 'w').close()",
     "copy over": "shutil.copy2('/etc/passwd', 'out/log')",
-    "rename over": "Path('new').write_text('new'); os.replace('new', 'out/log'); assert open('out/log').read() == 'new'",
-    "through a link": "open('latest/log', 'w').close(); os.remove('latest'); os.symlink('out/deep', 'latest')",
+    "rename over": "Path('new').write_text('new'); os.replace('new', 'out/log')\n"
+    "assert open('out/log').read() == 'new'",
+    "by a link": "open('latest/log', 'w').close(); os.remove('latest'); os.symlink('out/deep', 'latest')",
     "hard link": "os.link('out/log', 'twin'); open('twin', 'w').close(); os.remove('twin')",
     "by a folder's descriptor": "os.unlink('log', dir_fd=os.open('out/deep/..', os.O_RDONLY))",
     "mapping": "import mmap; f = open('out/log', 'r+b'); mmap.mmap(f.fileno(), 0)[:3] = b'new'",
@@ -95,7 +96,7 @@ def test_a_script_that_knows_itself_a_replacement_finds_what_the_original_made(j
 def test_data_is_really_copied_to_a_disk_that_lacks_it(job):
     (job.folder / "data").mkdir()
     (job.folder / "data/shard").write_text("rows")
-    setup = "if not os.path.exists('local'): shutil.copytree('data', 'local.tmp'); os.rename('local.tmp', 'local')"
+    setup = "if not os.path.exists('local'): shutil.copytree('data', 'part'); os.rename('part', 'local')"
     _, snapshot = trained(job, setup)
     before = job.tree()
     subprocess.run(["rm", "-r", job.folder / "local"], check=True)
