@@ -44,6 +44,7 @@ class Run:
         self._turns = [_fifo(self._directory / f"turn{rank}") for rank in range(ranks)]
         self.stop_at(0)
         arguments = {"ARGS": f"--out {self._directory} {workload.arguments}", "PORT": 20000 + 20 * number}
+        arguments["TORCHPASS_UNGUARDED"] = str(self._journal)  # It must show the steps that run twice.
         self.job = Launched(
             cluster,
             f"date +%s.%N >{self._directory}/began\n{system.script}\ntouch {self._directory}/ended",

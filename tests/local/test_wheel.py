@@ -12,6 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from support.local_job import clean_environment
+from torchpass_hpc.wire import guard_library
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = (ROOT / "torchpass_hpc", ROOT / "launcher" / "torchpass_launcher")
@@ -79,7 +80,10 @@ def test_it_holds_both_packages_and_nothing_else(wheel):
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
     modules = {str(path.relative_to(top.parent)) for top in PACKAGES for path in top.rglob("*.py")}
     assert "torchpass_launcher/forkserver/startup/sitecustomize.py" in held
-    assert held == modules | {"torchpass_hpc/py.typed", "torchpass_launcher/py.typed"}
+    native = {
+        str(path.relative_to(ROOT)) for path in (guard_library.path(), *ROOT.glob("torchpass_hpc/**/*.[ch]"))
+    }
+    assert held == modules | native | {"torchpass_hpc/py.typed", "torchpass_launcher/py.typed"}
 
 
 def test_the_environment_has_neither_the_checkout_nor_numpy(prefix, tmp_path):

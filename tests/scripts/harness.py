@@ -30,7 +30,7 @@ ERRORS = {
 # The tests must see a step that runs twice, and a fault must not be taken back with it.
 for name in (
     f"rank{RANK}.jsonl",
-    *(f"struck{number}.{time}" for number in range(len(FAULTS)) for time in range(20)),
+    *(f"struck{number}.{turn}" for number in range(len(FAULTS)) for turn in range(20)),
     *(f"held{number}.{RANK}" for number in range(len(HOLDS))),
 ):
     guard.unguarded(OUT / name)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from torchpass_hpc.comms import intercept
+from torchpass_hpc.comms.siblings import Siblings
 from torchpass_hpc.comms.stores import STORES, Answers
 from torchpass_hpc.state.digest import checksum
 
@@ -117,6 +118,7 @@ class Replayer:
         self._stretch = stretch
         self._next = 0
         self._mismatch = mismatch
+        self._siblings = Siblings()  # Only the first to ask, which is the set-up's, has any.
         if record.gap:
             self.give_up(record.gap)
         STORES.begin_stretch(record.store_answers, mismatch)
@@ -130,6 +132,7 @@ class Replayer:
         if entry.signature != signature:
             self._differs(signature, entry.signature)
         self._next += 1
+        self._siblings.meet(call)
         for output, recorded in zip(call.outputs, entry.outputs, strict=True):
             if not isinstance(recorded, str):
                 output.detach().copy_(recorded)

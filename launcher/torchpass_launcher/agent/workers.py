@@ -68,6 +68,7 @@ class Workers:
         self._hub = hub
         self._gpus = gpus
         self._console = console
+        self._counters: int | None = None
 
     def __iter__(self) -> Iterator[Worker]:
         return iter(list(self.by_rank.values()))
@@ -91,8 +92,9 @@ class Workers:
             Worker(rank, order, order.origin != "fresh", list(self._gpus.in_use)) for rank in order.ranks
         ]
         self.by_rank.update((worker.rank, worker) for worker in started)
+        common = self._environment(order) | self._counters_for(order)
         environments = {
-            worker.local_rank: self._environment(order) | {"TORCHPASS_AGENT": self._hub.invite(worker.rank)}
+            worker.local_rank: common | {"TORCHPASS_AGENT": self._hub.invite(worker.rank)}
             for worker in started
         }
         pids = await self._server.start_workers(placement, environments)
@@ -163,6 +165,17 @@ class Workers:
         for worker, stacks in asked:
             text = os.pread(stacks.descriptor, _MAX_STACKS, 0).decode(errors="replace") or "(no answer)"
             self._console.log(f"stacks of rank {worker.rank} (pid {worker.script_pid}):\n{text.rstrip()}")
+
+    def _counters_for(self, order: p.Start) -> dict[str, str]:
+        """Replacements that start together keep in step by these."""
+        if order.origin != "live" or len(order.ranks) < 2:
+            return {}
+        if self._counters is not None:
+            os.close(self._counters)
+        self._counters = os.memfd_create("torchpass-siblings")
+        os.ftruncate(self._counters, 8 * len(order.ranks))
+        words = (f"/proc/{os.getpid()}/fd/{self._counters}", *map(str, order.ranks))
+        return {"TORCHPASS_SIBLINGS": " ".join(words)}
 
     def _environment(self, order: p.Start) -> dict[str, str]:
         variables = self._gpus.variables() | ({"TORCHPASS_REPLACEMENT": "1"} if order.is_replacement else {})

@@ -78,7 +78,9 @@ class Workspace:
 
     def _environment(self) -> dict[str, str]:
         kept = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN_VARIABLES)}
-        return kept | _OWN_VARIABLES | dict.fromkeys(("TMPDIR", "XDG_STATE_HOME"), str(self.directory))
+        # Unguarded, so that a step that runs twice shows in the results.
+        folders = ("TMPDIR", "XDG_STATE_HOME", "TORCHPASS_UNGUARDED")
+        return kept | _OWN_VARIABLES | dict.fromkeys(folders, str(self.directory))
 
 
 @contextmanager

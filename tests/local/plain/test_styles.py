@@ -91,13 +91,8 @@ def test_logs_keep_what_the_job_has_written(survive):
     for rank in range(2):
         folder = job.directory / f"logs{rank}"
         for original in (expected.directory / f"logs{rank}").glob("*.[tcl]*"):
-            lines, wanted = (
-                (folder / original.name).read_text().splitlines(),
-                original.read_text().splitlines(),
-            )
-            assert list(dict.fromkeys(lines)) == wanted
-            assert len(lines) <= len(wanted) + 2 and lines.count(wanted[0]) == 1
-        (named_anew,) = (path for path in folder.glob("run-*") if path.read_text())
-        assert list(dict.fromkeys(named_anew.read_text().split())) == list(map(str, range(18)))
+            assert (folder / original.name).read_text() == original.read_text()
+        (named_anew,) = folder.glob("run-*")
+        assert named_anew.read_text().split() == list(map(str, range(18)))
         board = EventAccumulator(str(folder / "board")).Reload()
         assert {event.step for event in board.Scalars("loss")} == set(range(18))
