@@ -17,8 +17,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torchpass_hpc import guard
-
 OUT = Path(os.environ["TEST_OUT"])
 RANK = int(os.environ["RANK"])
 GPU = torch.device("cuda", 0)
@@ -26,7 +24,6 @@ ErrorType = enum.Enum("ErrorType", "SUCCESS TIMEOUT")
 GLOO = c10d.ProcessGroupGloo
 
 _alive = []
-guard.unguarded(OUT / f"nccl{RANK}.jsonl")
 
 
 def record(call, **details):

@@ -15,6 +15,7 @@ class Results:
     def environment(self, features="", holds=()):
         return {
             "TEST_OUT": str(self.directory),
+            "TORCHPASS_UNGUARDED": ":".join(str(self.directory / f"nccl{rank}.jsonl") for rank in range(4)),
             "TEST_FEATURES": features,
             "TEST_HOLDS": " ".join(map(str, holds)),
         }

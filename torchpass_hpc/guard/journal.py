@@ -13,6 +13,7 @@ from typing import Any
 
 from torchpass_hpc.guard import changes, undoing
 from torchpass_hpc.guard.changes import ROLLBACKS, Change, Kind
+from torchpass_hpc.guard.disks import Disks
 from torchpass_hpc.guard.library import NO_SNAPSHOT, Flag, Library
 from torchpass_hpc.setup.journal import digest
 
@@ -21,7 +22,7 @@ _KEPT_SECONDS = 3600
 """A snapshot on disk may be that much older than the job's last step."""
 _KEPT_SNAPSHOTS = 3
 _POLL_INTERVAL = 0.005
-_LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "ramfs", "overlay")
+_SEGMENT_KILOBYTES, _KEPT_BYTES = 16 << 10, 64 << 20
 
 
 class ChangeJournal:
@@ -57,20 +58,21 @@ class ChangeJournal:
             self._snapshots.append(snapshot)
         if shared.repeats and snapshot > self._repeats_until:
             self._expect({}, [], [])
-        is_old = shared.has_journalled and time.monotonic() - self._segment_began > _SEGMENT_SECONDS
+        is_old = shared.journalled and time.monotonic() - self._segment_began > _SEGMENT_SECONDS
+        is_old = is_old or shared.journalled > _SEGMENT_KILOBYTES
         if is_new := not self._segment_began or is_old:
             self._begin_segment(snapshot)
         native.tp_mark(snapshot)
         if is_new or shared.opens != self._opens:
             self._opens = shared.opens
-            if shared.has_journalled or is_old:
+            if shared.journalled or is_old:
                 native.tp_note_snapshot()
         if shared.trashed:
             self._prune_trash()
 
     def flush(self) -> None:
         """Another node is about to read it."""
-        if self._library.shared.has_journalled:
+        if self._library.shared.journalled:
             with suppress(OSError), open(self._library.shared.journal, "ab") as segment:
                 os.fsync(segment.fileno())
 
@@ -141,21 +143,10 @@ class ChangeJournal:
         _write(self.folder / ROLLBACKS / f"{name}.json", {"undone": undone, "kept": kept_in})
 
     def _on_local_disks(self, standing: list[Change]) -> list[Change]:
-        """Those that no other node can see. The state directory's disk is shared, whatever its kind."""
-        import psutil  # This module is loaded before the script, which may have a module of any name.
-
-        mounts = {each.mountpoint: each.fstype for each in psutil.disk_partitions(all=True)}
-
-        def mount_of(path: Path) -> str:
-            return next((str(each) for each in (path, *path.parents) if str(each) in mounts), "/")
-
-        shared = mount_of(self.folder.resolve())
-        folders = {os.path.dirname(each.path) or str(self.folder) for each in standing}
-        local = {
-            each
-            for each in folders
-            if (mount := mount_of(Path(each))) != shared and mounts.get(mount) in _LOCAL
-        }
+        """Those that no other node can see."""
+        disks = Disks(self.folder)
+        folders = {os.path.dirname(each.path) for each in standing if each.path}
+        local = {each for each in folders if disks.mount_of(each) in disks.local}
         return [each for each in standing if os.path.dirname(each.path) in local]
 
     def _expect(self, texts: dict[str, tuple[bytes, bool]], names: list[str], folders: list[str]) -> None:
@@ -177,13 +168,16 @@ class ChangeJournal:
             for folder in (self.folder.parent, self.folder, self.folder / self._rank):
                 folder.mkdir(0o700, exist_ok=True)
         own = changes.segments(self.folder, self._rank).get(self._rank, [])
-        for older, newer in itertools.pairwise(own):
-            if newer.snapshot < self._snapshots[0] and time.time() - newer.time / 1e9 > _KEPT_SECONDS:
-                with suppress(OSError):
+        size = 0
+        for newer, older in itertools.pairwise(reversed(own)):
+            with suppress(OSError):
+                size += older.path.stat().st_size
+                is_spare = size > _KEPT_BYTES or time.time() - newer.time / 1e9 > _KEPT_SECONDS
+                if is_spare and newer.snapshot < self._snapshots[0]:
                     older.path.unlink()
         shared.journal = os.fsencode(self.folder / self._rank / name)
         shared.segment += 1
-        shared.has_journalled = False
+        shared.journalled = 0
 
     def _prune_trash(self) -> None:
         self._library.shared.trashed = 0

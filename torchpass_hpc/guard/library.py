@@ -31,6 +31,8 @@ class Flag(enum.IntFlag):
     DRAINED = 1 << 12
     NATIVE = 1 << 13
     APPENDED = 1 << 14
+    NEW_DISK = 1 << 15
+    MOUNT = 1 << 16
 
 
 class Mode(enum.IntFlag):
@@ -51,7 +53,7 @@ class Shared(ctypes.Structure):
     _fields_ = (
         *(("magic", c_uint64), ("snapshot", c_int64)),
         *((name, c_uint32) for name in ("mode", "generation", "segment", "noted", "opens", "trashed")),
-        *(("repeats", c_uint32), ("has_journalled", c_uint32), ("streams", c_uint64 * 4)),
+        *(("repeats", c_uint32), ("journalled", c_uint32), ("streams", c_uint64 * 4)),
         *((name, _PATH) for name in ("private_folder", "journal", "trash", "library")),
         *(("address", c_char * 64), ("entries", Entry * _ENTRIES), ("notes", c_char * _NOTES)),
     )
@@ -116,7 +118,9 @@ class Library:
         os.ftruncate(first, ctypes.sizeof(Shared))
         os.pwrite(first, bytes(c_uint64(_MAGIC)) + bytes(c_int64(NO_SNAPSHOT)), 0)
         # Out of the way of the numbers that a shell script names.
-        self.descriptor = fcntl.fcntl(first, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+        self.descriptor = fcntl.fcntl(
+            first, fcntl.F_DUPFD_CLOEXEC, min(_HIGH_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") // 2)
+        )
         os.close(first)
         address = f"/proc/{os.getpid()}/fd/{self.descriptor}".encode()
         memory: int = self.native.tp_attach(address)

@@ -3,25 +3,42 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from torchpass_hpc.guard import open_files, undoing
 from torchpass_hpc.guard.changes import IS_LINK, Change, Kind, markers
+from torchpass_hpc.guard.disks import Disks
 from torchpass_hpc.guard.library import Flag, Library, Mode
 
 _PREFIX = "torchpass-view-"
 _CHANGED = Flag.GONE | Flag.PRIVATE | Flag.ALIAS | Flag.UNLISTED
 
 
-def make_folder(library: Library) -> None:
-    """Also clears away those of replacements that were killed."""
+def open_new_disks(library: Library, disks: Disks, new: set[str]) -> None:
+    """There the set-up does what it would on any node that it comes to."""
+    for mount in disks.mounts if new else ():
+        library.set(mount, Flag.MOUNT | (Flag.NEW_DISK if mount in new else Flag(0)))
+    for name in os.listdir("/") if "/" in new else ():
+        if f"/{name}" not in disks.mounts:
+            library.set(f"/{name}", Flag.NEW_DISK)
+
+
+def make_folder(library: Library, name: str, is_on_new_disk: Callable[[str], bool]) -> None:
+    """Also clears up after an earlier replacement of that name, which was killed before it took over."""
     parent, tempfile.tempdir = Path(tempfile.gettempdir()).resolve(), None
-    prefix = f"{_PREFIX}{os.uname().nodename}-"
+    prefix = f"{_PREFIX}{os.uname().nodename}-{name}-"
     for each in parent.glob(f"{prefix}*"):
         owner = each.name.removeprefix(prefix).partition("-")[0]
-        if owner.isdecimal() and not os.path.exists(f"/proc/{owner}"):
-            shutil.rmtree(each, ignore_errors=True)
+        if os.path.exists(f"/proc/{owner}") or not _is_users(each):
+            continue
+        made = os.fsdecode((each / ".made").read_bytes()) if (each / ".made").exists() else ""
+        for path in filter(is_on_new_disk, made.split("\0")[:-1]):
+            shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):
+                os.unlink(path)
+        shutil.rmtree(each, ignore_errors=True)
     folder = tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-", dir=parent)
     library.shared.private_folder = os.fsencode(folder)
     library.set(folder, Flag.UNGUARDED)
@@ -73,7 +90,7 @@ def lower(library: Library) -> None:
     library.shared.generation += 1
     library.native.tp_leave_view()
     open_files.map_real_files(library, _folder(library), {path for kind, path, _ in notes if kind == "P"})
-    library.clear_all(_CHANGED | Flag.OWN)
+    library.clear_all(_CHANGED | Flag.OWN | Flag.NEW_DISK)
     shutil.rmtree(_folder(library), ignore_errors=True)
 
 
@@ -108,6 +125,12 @@ def publish(library: Library) -> None:
             with suppress(OSError):
                 os.rmdir(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
     library.clear_all(Flag.OWN)
+
+
+def _is_users(path: Path) -> bool:
+    with suppress(OSError):
+        return path.lstat().st_uid == os.geteuid()
+    return False
 
 
 def _folder(library: Library) -> str:

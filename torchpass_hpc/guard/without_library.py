@@ -58,7 +58,7 @@ class Watch:
             return
         if not isinstance(arguments[0], str | bytes | os.PathLike) or arguments[0] == ":memory:":
             return
-        flags = arguments[2] if event == "open" else os.O_RDWR | os.O_APPEND
+        flags = arguments[2] if event == "open" else os.O_RDWR | (0 if event == "os.rename" else os.O_APPEND)
         if not flags & (os.O_WRONLY | os.O_RDWR) or flags & os.O_DIRECTORY:
             return
         path = os.path.abspath(os.fsdecode(arguments[0]))

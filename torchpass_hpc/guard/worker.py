@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from torchpass_hpc.guard import changes, open_files, setup_record, view
+from torchpass_hpc.guard.disks import Disks
 from torchpass_hpc.guard.journal import ChangeJournal
 from torchpass_hpc.guard.library import NO_SNAPSHOT, Flag, Library, Mode
-from torchpass_hpc.setup.journal import Journal
+from torchpass_hpc.setup.journal import Journal, digest
 from torchpass_hpc.wire.guard_library import VARIABLE
 
-_RECORD, _REMOVED = "files", "removed "
+_RECORD, _REMOVED, _DISK = "files", "removed ", "disk "
 
 
 class Guard:
@@ -31,7 +32,7 @@ class Guard:
         self._has_setup_ended = False
         self._pid = os.getpid()
         if not library.is_inherited:
-            self._begin(origin == "fresh", environment.get("TORCHPASS_TRIAL") == "1", unguarded)
+            self._begin(origin == "fresh", environment, unguarded)
         os.putenv(VARIABLE, os.fsdecode(library.shared.address))
         atexit.register(self._at_exit)
 
@@ -50,6 +51,7 @@ class Guard:
             notes = list(self.library.notes())
             self._journal.add(_RECORD, setup_record.summarise(notes))
             self._note_removals()
+            self._note_disks()
             if program := setup_record.static_program(notes):
                 self.obstacle = (
                     f"the set-up runs {program}, which is statically linked, so a replacement could not be "
@@ -95,6 +97,7 @@ class Guard:
         for path in self._record["created"] if self._record else ():
             library.set(path, Flag.CREATED)
         self.files.note_paths()
+        self._note_disks()
 
     def return_to(self, offsets: dict[str, int]) -> None:
         self.files.return_to(offsets, self.changes.repeats)
@@ -107,8 +110,8 @@ class Guard:
         self.lower([])
         open_files.lock_databases(self.library)
 
-    def _begin(self, is_fresh: bool, is_trial: bool, unguarded: list[str]) -> None:
-        library = self.library
+    def _begin(self, is_fresh: bool, environment: Mapping[str, str], unguarded: list[str]) -> None:
+        library, is_trial = self.library, environment.get("TORCHPASS_TRIAL") == "1"
         for folder in unguarded:
             library.set(folder, Flag.UNGUARDED)
         library.shared.library = os.environb[b"LD_PRELOAD"].partition(b":")[0]
@@ -121,16 +124,29 @@ class Guard:
         if is_fresh and not is_trial:
             library.shared.mode = Mode.RECORDING
             return
-        view.make_folder(library)
+        disks, earlier = Disks(self.changes.folder), self._journal.earlier
+        known = [each.removeprefix(_DISK) for each in earlier if each.startswith(_DISK)]
+        # Elsewhere a disk may have been taken from one machine to the next, with the job's files on it.
+        new = disks.other_than(known) if self._record and "SLURM_JOB_ID" in environment else set()
+        name = f"{digest(os.fsencode(self._journal.folder))[:8]}.{environment.get('LOCAL_RANK')}"
+        view.make_folder(library, name, lambda path: disks.mount_of(path) in new)
+        view.open_new_disks(library, disks, new)
         if self._record:
             setup_record.apply(self._record, library)
-        for key in self._journal.earlier:
+        for key in earlier:
             if key.startswith(_REMOVED):
                 library.set(key.removeprefix(_REMOVED), Flag.REMOVED)
         if not is_trial:
-            view.hide_unfinished(library, changes.unfinished(self.changes.folder), self.changes.trash)
+            unfinished = changes.unfinished(self.changes.folder)
+            unfinished = [each for each in unfinished if disks.mount_of(each.path) not in new]
+            view.hide_unfinished(library, unfinished, self.changes.trash)
             library.shared.trashed = 1
         library.shared.mode = Mode.UP | (Mode.NOTING_READS | Mode.RECORDING if is_trial else Mode.HIDING)
+
+    def _note_disks(self) -> None:
+        """From now on they may hold files of the job's."""
+        for name in Disks(self.changes.folder).names():
+            self._journal.add(_DISK + name, True)
 
     def _note_removals(self) -> None:
         notes = list(self.library.notes(self._noted))

@@ -2,7 +2,7 @@
 
 The way there is a series of hops: into the current turn of each loop around the step loop, and over each
 training loop that has ended meanwhile. A replacement runs the code between two hops again, from the small
-values that the original had, with its collectives answered from the record and the job's files shielded.
+values that the original had, with its collectives answered from the record and the job's files guarded.
 """
 
 import sys

@@ -1,10 +1,13 @@
 """What a replacement's set-up finds, and what it does to the files that the job has written."""
 
+import os
 import sqlite3
 import subprocess
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
+
+from support.guarded import tree
 
 SPOILERS = {
     "open": "open('out/log', 'w').close()",
@@ -105,6 +108,42 @@ def test_data_is_really_copied_to_a_disk_that_lacks_it(job):
     assert job.tree() == before
     replacement.restore(snapshot)
     assert job.tree() == before
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="mounts file systems")
+def test_another_nodes_disk_gets_the_data_whatever_it_holds(job, tmp_path):
+    """Each tmpfs stands for one node's disk. The job's log on the first is guarded as any file is."""
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    setup = f"""
+        Path('{disk}/index').write_text('index'); open('{disk}/log', 'w')
+        if not os.path.exists('{disk}/data'):
+            os.mkdir('{disk}/data'); Path('{disk}/data/rows').write_text('rows')
+    """
+
+    def replace(snapshot):
+        (replacement := job.start("live", SLURM_JOB_ID="1"))(setup)
+        replacement.restore(snapshot)
+        return tree(disk)
+
+    with mounted(disk):
+        _, snapshot = trained(job, setup, f"Path('{disk}/log').write_text('step')")
+        whole = tree(disk)
+        assert replace(snapshot) == whole
+        with mounted(disk):
+            (disk / "index").write_text("another job's")
+            (cancelled := job.start("live", SLURM_JOB_ID="1"))(f"os.mkdir('{disk}/data')")
+            cancelled.kill()
+            assert replace(snapshot) == whole | {"log": b""}
+
+
+@contextmanager
+def mounted(folder):
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def test_a_large_cache_is_not_made_again(job):

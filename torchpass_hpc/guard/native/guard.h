@@ -52,6 +52,8 @@ enum {
     DRAINED = 1 << 12,  /* written in the background, but in full by each snapshot */
     NATIVE = 1 << 13,   /* kept open by native code, which a rollback does not take back */
     APPENDED = 1 << 14, /* its private copy was made for appending, from `listings` bytes on */
+    NEW_DISK = 1 << 15, /* a node's own disk, which holds nothing of the job's yet */
+    MOUNT = 1 << 16,    /* where a NEW_DISK ends */
 };
 enum { RECORDING = 1, UP = 2, HIDING = 4, NOTING_READS = 8 };
 enum { ENTRIES = 1 << 18, NOTES = 1 << 24, NO_SNAPSHOT = -1 };
@@ -68,7 +70,8 @@ struct entry {
 struct shared {
     uint64_t magic;
     int64_t snapshot; /* the boundary of the latest one */
-    uint32_t mode, generation, segment, noted, opens, trashed, repeats, has_journalled;
+    uint32_t mode, generation, segment, noted, opens, trashed, repeats;
+    uint32_t journalled; /* about how many kilobytes the current segment has */
     uint64_t streams[4]; /* device and inode of the worker's standard output and error */
     char private_folder[PATH_MAX], journal[PATH_MAX], trash[PATH_MAX], library[PATH_MAX], address[64];
     struct entry entries[ENTRIES];

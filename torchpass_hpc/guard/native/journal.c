@@ -31,7 +31,8 @@ static bool open_journal(void) {
     if (journal >= 0)
         syscall(SYS_dup3, fd, journal, O_CLOEXEC);
     else /* Out of the way of the numbers that a shell script names. */
-        journal = syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, JOURNAL_DESCRIPTOR);
+        for (int least = JOURNAL_DESCRIPTOR; least && journal < 0; least /= 2)
+            journal = syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, least);
     raw_close(fd);
     segment = shared->segment;
     return journal >= 0;
@@ -53,7 +54,7 @@ static void add(struct record record, const char *path, const char *other, const
     struct iovec parts[] = {{&record, sizeof record}, {(void *)path, record.path_size}, {(void *)other, record.other_size},
                             {(void *)old, record.old_size}, {(void *)new, record.new_size}};
     if (open_journal()) syscall(SYS_writev, journal, parts, 5);
-    shared->has_journalled = true;
+    ADD(shared->journalled, 1 + (record.old_size + record.new_size) / 1024);
     errno = error;
 }
 

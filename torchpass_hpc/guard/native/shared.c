@@ -50,7 +50,7 @@ uint32_t inherited_flags(const char *path) {
     for (uint64_t hash = HASH_START; *path;) {
         hash = HASH_STEP(hash, *path++);
         struct entry *entry = *path == '/' || !*path ? find(hash, false) : NULL;
-        if (entry) flags |= entry->flags;
+        if (entry) flags = (entry->flags & MOUNT ? flags & ~NEW_DISK : flags) | entry->flags;
     }
     return flags;
 }

@@ -29,8 +29,19 @@ void note_lookup(int folder, const char *path, bool follows, bool is_found) {
     errno = error;
 }
 
+/* Should this replacement be killed half way through a copy, the next one must not take that for whole. */
+static void list_for_successor(const char *path) {
+    char list[PATH_MAX];
+    int fd = join(list, shared->private_folder, "/", ".made") ? raw_open(list, O_WRONLY | O_CREAT | O_APPEND, 0600) : -1;
+    syscall(SYS_write, fd, path, strlen(path) + 1);
+    raw_close(fd);
+}
+
 void note_made(const char *path) {
-    if (in_mode(UP) && !(inherited_flags(path) & OWN) && !set_flags(path, OWN, GONE | PRIVATE)) note('C', path, "");
+    if (in_mode(UP) && !(inherited_flags(path) & OWN) && !set_flags(path, OWN, GONE | PRIVATE)) {
+        note('C', path, "");
+        if (inherited_flags(path) & NEW_DISK) list_for_successor(path);
+    }
     if (in_mode(RECORDING) && !in_mode(UP) && !set_flags(path, CREATED, 0)) note('C', path, "");
 }
 
@@ -52,14 +63,14 @@ static const char *public_path(const char *path) {
     return length && !strncmp(path, shared->private_folder, length) && path[length] == '/' ? path + length : NULL;
 }
 
-static bool is_own(const char *path) { return inherited_flags(path) & OWN && !(flags_of(path) & PRIVATE); }
+static bool is_own(const char *path) { return inherited_flags(path) & (OWN | NEW_DISK) && !(flags_of(path) & PRIVATE); }
 
 /* Whether the view lacks it though it may be there. `counts` uses up one of the original's failed lookups. */
 static bool is_hidden(const char *path, bool counts) {
     struct entry *entry = tp_entry(path, false);
     if (!entry || (entry->flags & PRIVATE && !(entry->flags & ALIAS))) return false;
     if (entry->flags & GONE) return true;
-    if (!in_mode(HIDING) || entry->misses <= 0 || inherited_flags(path) & OWN) return false;
+    if (!in_mode(HIDING) || entry->misses <= 0 || inherited_flags(path) & (OWN | NEW_DISK)) return false;
     if (counts) ADD(entry->misses, -1);
     return true;
 }
@@ -91,7 +102,7 @@ static const char *clear_private(const char *path, char *buffer) {
 
 /* Whether a new file there is one that the job lacks: a cache, or data on a new node's disk. */
 static bool is_new(const char *path) {
-    return !exists(path) && (!(flags_of(path) & REMOVED) || inherited_flags(path) & OWN);
+    return !exists(path) && (!(flags_of(path) & REMOVED) || inherited_flags(path) & (OWN | NEW_DISK));
 }
 
 static bool has_parent(const char *path) {
@@ -198,7 +209,7 @@ int view_mkdir(const char *path, mode_t mode) {
 static bool is_listed(const char *folder, const char *name, bool as_at_first) {
     char path[PATH_MAX];
     uint32_t flags = join(path, folder, "/", name) ? flags_of(path) : 0;
-    return !(flags & GONE) && !(as_at_first && flags & UNLISTED);
+    return !(flags & GONE) && !(as_at_first && flags & UNLISTED && !is_own(path));
 }
 
 static bool is_only_private(const char *folder, const char *name) {
