@@ -103,7 +103,7 @@ def publish(library: Library) -> None:
     ]
     copies = [each for each in copies if Flag.PRIVATE in library.flags(str(each).removeprefix(private))]
     # The files that were only renamed come first, before anything takes their old names.
-    staged = {}
+    staged: dict[str, str] = {}
     for copy in sorted(
         copies, key=lambda each: Flag.ALIAS not in library.flags(str(each).removeprefix(private))
     ):
