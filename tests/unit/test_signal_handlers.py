@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchpass_hpc.loop import signal_handlers
+from torchpass_hpc.loop import flag_copies, signal_handlers
 from torchpass_hpc.loop.signal_handlers import SignalHandlers
 from torchpass_hpc.transparent.graph.forms import frames
 
@@ -162,6 +162,60 @@ def test_a_flag_that_the_loop_resets_lasts_if_it_was_copied(watched, copy):
         trainer.losses.append(1 / (1 + step))
 
     assert changes == ([True, False] if copy == "none" else [True])
+
+
+class Slotted:
+    __slots__ = ("stop",)
+
+
+def in_slots():
+    holder = Slotted()
+    holder.stop = False
+    return holder, lambda holder: setattr(holder, "stop", True)
+
+
+def far_down():
+    chain = functools.reduce(lambda inner, _: [inner], range(12), {"stop": False})
+    return chain, lambda chain: functools.reduce(lambda outer, _: outer[0], range(12), chain).update(
+        stop=True
+    )
+
+
+def in_a_wide_dict():
+    return dict.fromkeys(range(1000), False), lambda table: table.update({500: True})
+
+
+def in_a_class():
+    return type("Control", (), {"stop": False}), lambda kind: setattr(kind, "stop", True)
+
+
+def in_a_closure():
+    handler, _ = by_closure()
+    return handler, lambda handler: handler()
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+@pytest.mark.parametrize("make", [in_slots, far_down, in_a_wide_dict, in_a_class, in_a_closure])
+def test_a_copy_is_found_wherever_it_is(watched, make, is_copied):
+    (handlers, changes), (handler, reset), (holder, copy) = watched, by_list(), make()
+    signal.signal(signal.SIGUSR1, handler)
+    signal.raise_signal(signal.SIGUSR1)
+    if is_copied:
+        copy(holder)
+    reset()
+    pass_steps(handlers, 10)
+    assert changes == ([True] if is_copied else [True, False])
+
+
+def test_the_effect_lasts_if_there_are_too_many_variables_to_read(watched):
+    (handlers, changes), (handler, reset) = watched, by_list()
+    samples = [[number] for number in range(flag_copies._MOST_VALUES)]
+    signal.signal(signal.SIGUSR1, handler)
+    signal.raise_signal(signal.SIGUSR1)
+    samples[-1][0] = True
+    reset()
+    pass_steps(handlers, 10)
+    assert changes == [True]
 
 
 def test_a_signal_does_not_undo_a_variable_that_is_being_restored(watched):

@@ -5,35 +5,37 @@ import sys
 import types
 from collections import Counter, deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from torchpass_hpc.setup.libraries import is_users_file, is_users_frame
+from torchpass_hpc.transparent.graph import baseline, kinds
 from torchpass_hpc.transparent.graph.forms import frames
 
-_MOST_VALUES = 5000
+_MOST_VALUES = 20_000
 _MOST_ITEMS = 200
 _LARGEST_FLAG = 8
-_DEPTH = 4
 _PLAIN = (bool, int, float, str, bytes, type(None))
 _UNSET = (None, 0, -1, math.inf, "")
-_CODE = (type, types.FunctionType, types.MethodType)
+_CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 
 _Key = tuple[int, object]
-"""The id of a function's code, a dict or a container, and the name or index in it."""
+"""The id of a function's code, a module's globals or an object, and the name or index in it."""
 
 
 class FlagCopies:
     """Compares the script's variables with what they were before the handler ran. Keeps none of them alive.
 
     One that has changed once may hold the request. One that goes on changing is a counter or a measurement,
-    unless it was unset before, as a countdown is.
+    unless it was unset before, as a countdown is. If there are too many to read, any may hold it.
     """
 
     def __init__(self) -> None:
         self._before = _read(is_interrupting=True)
         self._last = dict(self._before)
+        self._is_too_many = len(self._before) > _MOST_VALUES
         self._changes: Counter[_Key] = Counter()
 
     def note_signal(self) -> None:
@@ -41,10 +43,13 @@ class FlagCopies:
 
     def look(self) -> bool:
         """Whether there may be a copy. To be called at each step."""
+        if self._is_too_many:
+            return True
         values = _read(is_interrupting=False)
+        self._is_too_many = len(values) > _MOST_VALUES
         self._changes.update(key for key, value in values.items() if self._last.get(key, value) != value)
         self._last = values
-        return any(self._may_be_copy(key, value) for key, value in values.items())
+        return self._is_too_many or any(self._may_be_copy(key, value) for key, value in values.items())
 
     def _may_be_copy(self, key: _Key, value: object) -> bool:
         if key not in self._before:
@@ -53,18 +58,22 @@ class FlagCopies:
 
 
 def _read(is_interrupting: bool) -> dict[_Key, object]:
-    """The script's variables, and then what they hold, nearest first."""
-    queue = deque((place, variables, 0) for place, variables in _scopes(is_interrupting))
-    seen = {place for place, _, _ in queue}
+    """The script's variables, and then what they hold. It stops once it has over `_MOST_VALUES`."""
+    scopes = list(_scopes(is_interrupting))
+    queue = deque((place, iter(list(variables.items()))) for place, variables in scopes)
+    seen: dict[int, object] = dict(scopes)
     values: dict[_Key, object] = {}
-    while queue and len(values) < _MOST_VALUES:
-        place, scope, depth = queue.popleft()
-        for name, value in list(scope.items() if isinstance(scope, dict) else enumerate(scope)):
-            if type(name) in _PLAIN and name != "__builtins__":
-                values[place, name] = _summary(value)
-                if depth < _DEPTH and (inner := _inside(value)) and id(inner) not in seen:
-                    seen.add(id(inner))
-                    queue.append((id(inner), inner, depth + 1))
+    while queue:
+        place, members = queue.popleft()
+        for name, value in members:
+            if name == "__builtins__":
+                continue
+            values[place, name] = _summary(value)
+            if len(values) > _MOST_VALUES:
+                return values
+            if type(value) not in _PLAIN and id(value) not in seen:
+                seen[id(value)] = value
+                queue.append((id(value), _inside(value)))
     return values
 
 
@@ -81,19 +90,41 @@ def _scopes(is_interrupting: bool) -> Iterator[tuple[int, Any]]:
         frame = frame.f_back
 
 
-def _inside(value: Any) -> Any:
+def _inside(value: Any) -> Iterator[tuple[object, Any]]:
     kind = type(value)
-    if kind in _PLAIN or issubclass(kind, _CODE):
-        return None
     if str(kind.__module__).partition(".")[0] in ("torch", "torchpass_hpc", "logging"):
-        return None
-    if issubclass(kind, (dict, list, tuple)):
-        return value if len(value) <= _MOST_ITEMS else None
-    scope = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else None
-    if scope and issubclass(kind, types.ModuleType):
-        path = scope.get("__file__")
-        return scope if isinstance(path, str) and is_users_file(path, scope.get("__name__", "")) else None
-    return scope
+        return
+    if issubclass(kind, baseline.CODE) and not _is_users(value):
+        return
+    if issubclass(kind, _CONTAINERS):
+        yield from _items(value)
+    with suppress(AttributeError, TypeError):
+        for name, each in baseline.attributes(value).items():
+            yield (baseline.ATTRIBUTE, name), each
+
+
+def _items(container: Any) -> Iterator[tuple[object, Any]]:
+    """Many plain values count as one."""
+    base = next(each for each in _CONTAINERS if issubclass(type(container), each))
+    items = list(dict.values(container) if base is dict else base.__iter__(container))
+    if len(items) > _MOST_ITEMS and kinds.are_scalars(items):
+        yield None, hash(tuple(items))
+    elif base is dict:
+        keys = (key if type(key) in _PLAIN else id(key) for key in list(dict.keys(container)))
+        yield from zip(keys, items, strict=False)
+    else:
+        yield from enumerate(items)
+
+
+def _is_users(code: Any) -> bool:
+    """Of a module, a class or a function."""
+    if type(code) is types.FunctionType:
+        scope = code.__globals__
+    else:
+        module = sys.modules.get(code.__module__) if issubclass(type(code), type) else code
+        scope = baseline.attributes(module)
+    path = scope.get("__file__")
+    return isinstance(path, str) and is_users_file(path, scope.get("__name__", ""))
 
 
 def _summary(value: Any) -> object:
