@@ -48,6 +48,31 @@ assert "the FileStore" in refusals.pop()
 served = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 dist.TCPStore("127.0.0.1", served.port).set("key", "1")
 assert "serves a TCPStore" in restarts.pop() and f"port {served.port}" in refusals.pop()
+
+from torchpass_hpc.transparent.graph.forms.frames import Roots
+from torchpass_hpc.transparent.program import Program
+
+def start():
+    stores = dist.HashStore(), dist.PrefixStore("a", dist.PrefixStore("b", dist.HashStore()))
+    program = Program(lambda: Roots(stores=stores))
+    program.anchor([])
+    return program, stores
+
+program, stores = start()
+for each in stores:
+    each.queue_push("work", "1"), each.queue_push("work", "2")
+saved = copy.deepcopy(program.capture())
+for each in stores:
+    assert each.queue_pop("work", False) == b"1"
+    each.queue_push("later", "3")
+for is_new_process in (False, True):
+    if is_new_process:
+        STORES.queue_names.clear()
+        program, stores = start()
+    program.restore(saved)
+    for each in stores:
+        assert [each.queue_pop("work", False) for _ in range(each.queue_len("work"))] == [b"1", b"2"]
+        assert not each.queue_len("later")
 """
 
 

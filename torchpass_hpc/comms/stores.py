@@ -62,6 +62,8 @@ class Stores:
 
     def __init__(self) -> None:
         self.in_setup = True
+        self.queue_names: set[str] = set()
+        """Of the queues in any HashStore, with their prefixes. torch has no way to list them."""
         self._views: dict[int, _View] = {}
         self._log = Log()
         self._logged = 0
@@ -87,6 +89,9 @@ class Stores:
             for name in (*_WRITES, *_READS, "clone"):
                 if hasattr(_STOCK, name):
                     setattr(kind, name, self._method(name))
+        if hasattr(_STOCK, "queue_push"):
+            self._follow_queues(dist.HashStore)
+            self._follow_queues(dist.PrefixStore)
 
     def note_default(self, store: dist.Store) -> None:
         """The default group is about to be made on it."""
@@ -109,6 +114,14 @@ class Stores:
         """None unless it is a view of the job's store."""
         view = self._views.get(id(store))
         return view.prefix if view and view.server.is_the_jobs else None
+
+    def in_memory(self, store: object) -> dist.Store | None:
+        """The HashStore that it is, or that it is a PrefixStore over, unless that stands for the job's."""
+        if type(store) is dist.PrefixStore and self.prefix_of(store) is not None:
+            return None
+        while type(store) is dist.PrefixStore:
+            store = store.underlying_store
+        return store if type(store) is dist.HashStore else None
 
     def view_at(self, prefix: str, timeout: timedelta) -> dist.Store:
         """For a restore, after which all its calls are sent on."""
@@ -162,6 +175,18 @@ class Stores:
                 self._note_tcp(store, bool(args[3] if len(args) > 3 else kwargs.get("is_master")))
 
         kind.__init__ = construct_and_note
+
+    def _follow_queues(self, kind: Any) -> None:
+        push = kind.queue_push
+
+        @functools.wraps(push)
+        def queue_push(store: dist.Store, key: str, value: Any) -> None:
+            if self.in_memory(store):
+                view = self._views.get(id(store))
+                self.queue_names.add((view.prefix if view else "") + key)
+            push(store, key, value)
+
+        kind.queue_push = queue_push
 
     def _note_tcp(self, store: dist.TCPStore, is_master: bool) -> None:
         server = _Server(f"the TCPStore on port {store.port}", store.port, is_private=is_master)

@@ -309,6 +309,10 @@ CASES = {
         "s = torch.distributed.HashStore()",
         "had = s.check([str(n)]); s.set(str(n), 'x'); return had, s.add('count', n)",
     ),
+    "store in memory under a prefix": (
+        "s = torch.distributed.PrefixStore('mine', torch.distributed.HashStore())",
+        "had = s.check([str(n)]); s.set(str(n), 'x'); return had, s.add('count', n)",
+    ),
     "things of the process": (
         "lock = threading.Lock(); log = logging.getLogger('x'); pack = struct.Struct('i'); "
         "parser = argparse.ArgumentParser()",
@@ -321,6 +325,7 @@ NOT_TAKEN_BACK = {
     *("generator expression", "generator in a handler", "late optimizer", "averaged model"),
     *("native buffers", "file read in pieces", "section of a configuration", "special names"),
     *("cache in a closure", "optimizer over a set", "context variable", "store in memory"),
+    "store in memory under a prefix",
 }
 
 REFUSED = {

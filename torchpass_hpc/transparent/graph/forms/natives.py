@@ -79,8 +79,8 @@ class Own(Form):
             return _describe_data_set(thing, encoder)
         if not encoder.is_anchored(thing) and (node := _describe_late(thing, encoder)):
             return node
-        if kind is dist.HashStore:
-            return Node("own", kind.__name__, items=[_keys_in(thing)])
+        if store := STORES.in_memory(thing):
+            return Node("own", kind.__name__, items=[_keys_in(store), _queues_in(store)])
         if (settings := _settings_of(thing)) is not None:
             return Node("own", kind.__name__, None, encoder.attributes(thing, settings))
         if isinstance(thing, logging.Logger):
@@ -108,8 +108,9 @@ class Own(Form):
 
     def fill(self, thing: Any, node: Node, decoder: Decoder) -> None:
         decoder.elements(node.items)
-        if type(thing) is dist.HashStore and node.items:
-            _set_keys(thing, dict(node.items[0]))
+        if node.items and (store := STORES.in_memory(thing)):
+            _set_keys(store, dict(node.items[0]))
+            _set_queues(store, dict(node.items[1]))
         for name, value in decoder.resolve(
             thing, node.attributes.items(), getattr(thing, "__dict__", {})
         ).items():
@@ -139,6 +140,24 @@ def _set_keys(store: Any, wanted: dict[str, bytes]) -> None:
         store.delete_key(key)
     for key, value in wanted.items():
         store.set(key, value)
+
+
+def _queues_in(store: Any) -> tuple[tuple[str, tuple[bytes, ...]], ...]:
+    """A queue can be read only by emptying it."""
+    queues = {name: values for name in sorted(STORES.queue_names) if (values := _empty_queue(store, name))}
+    _set_queues(store, queues)
+    return tuple(queues.items())
+
+
+def _set_queues(store: Any, wanted: dict[str, tuple[bytes, ...]]) -> None:
+    for name in STORES.queue_names | wanted.keys():
+        _empty_queue(store, name)
+        for value in wanted.get(name, ()):
+            store.queue_push(name, value)
+
+
+def _empty_queue(store: Any, name: str) -> tuple[bytes, ...]:
+    return tuple(store.queue_pop(name, False) for _ in range(store.queue_len(name)))
 
 
 def _settings_of(thing: Any) -> dict[str, Any] | None:
