@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import random
+from collections import deque
 from functools import partial
 
 import numpy as np
@@ -35,6 +36,7 @@ from unit.test_data_position_kit import (
     Script,
     assert_exact,
     every_mode,
+    moved,
     noise,
     seeded,
 )
@@ -196,6 +198,59 @@ def test_samplers_and_datasets(name, mode):
 )
 def test_a_buffer_of_samples_in_each_worker(padding, mode):
     assert_exact(Script(lambda: DataLoader(Mixing(padding), 2, **mode)), [(0, 2), (0, 9), (1, 7), (2, 0)])
+
+
+class Remembering(Noisy):
+    def __init__(self, memory, remember):
+        super().__init__(30)
+        self.memory, self.remember = memory, remember
+
+    def __getitem__(self, index):
+        return index + noise() + self.remember(self.memory, index)
+
+
+def append(memory, index):
+    memory.append(object())
+    return 0
+
+
+def count_visit(memory, index):
+    memory[index] += 1
+    return 0
+
+
+def load_once(memory, index):
+    if memory.get(index) is None if isinstance(memory, dict) else memory[index] is None:
+        memory[index] = torch.full((1 << 16,), float(index))
+    return memory[index][0].item()
+
+
+def add_up(memory, index):
+    memory[-1] += index
+    return float(memory[-1]) * (index == 29)
+
+
+@pytest.mark.parametrize(
+    ("memory", "remember"),
+    [([], append), (deque(maxlen=8), append), (dict.fromkeys(range(5000), 0), count_visit)],
+    ids=["list", "window", "counts"],
+)
+def test_a_buffer_that_persistent_workers_would_lose_is_refused_by_name(memory, remember):
+    script = Script(lambda: DataLoader(Remembering(memory, remember), 2, **PERSISTENT))
+    with pytest.raises(PositionError, match=r"persistent workers keep `dataset\.memory`"):
+        moved(script, [(1, 0)])
+
+
+@pytest.mark.parametrize("memory", [{}, [None] * 30], ids=["dict", "list"])
+def test_a_large_cache_is_filled_again(memory):
+    assert_exact(
+        Script(lambda: DataLoader(Remembering(memory, load_once), 2, **PERSISTENT)), [(1, 3), (2, 0)]
+    )
+
+
+@pytest.mark.parametrize("make", [np.zeros, torch.zeros], ids=["array", "tensor"])
+def test_a_large_array_that_a_worker_writes_to_is_replayed(make):
+    assert_exact(Script(lambda: DataLoader(Remembering(make(1 << 17), add_up), 2, **WORKERS)), [(0, 9)])
 
 
 def test_a_generator_that_the_transform_names_as_a_global():

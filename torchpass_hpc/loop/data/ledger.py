@@ -45,6 +45,12 @@ class Crew:
     origin: State | Unknown
 
     def as_veterans(self, states: list[Reported]) -> Veterans:
+        for state in states:
+            if isinstance(state, WorkerState) and state.buffer:
+                raise PositionError(
+                    f"a loader's persistent workers keep `{state.buffer}` from one epoch to the next, and it "
+                    "is too large to carry or holds other than plain values. Set persistent_workers=False."
+                )
         return Veterans(self.seed, known(self.origin), tuple(known(state) for state in states))
 
 

@@ -24,6 +24,8 @@ class WorkerState:
     memory: Carried | None = None
     is_complete: bool = True
     """If not, only a replay brings a new worker to this state."""
+    buffer: str = ""
+    """The name of something that `memory` lacks, and that a replay of this pass would not bring back."""
 
 
 Reported = WorkerState | Unknown | None  # None: as the worker started

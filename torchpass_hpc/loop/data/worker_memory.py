@@ -2,6 +2,7 @@
 
 Small plain values are carried. Anything else that keeps changing may be a cache or may decide the next batch,
 so the loader is then replayed from the start of its pass. Counters beside it are carried to the next pass.
+Persistent workers' next pass would lack the rest, which is refused unless it behaves as a cache.
 """
 
 import pickle
@@ -10,14 +11,17 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 
 from torchpass_hpc.loop.data import frozen
+from torchpass_hpc.loop.data.buffers import Buffers
 from torchpass_hpc.loop.data.walk import Path, attributes, globals_named, walk
 
 Carried = dict[Path, tuple[bytes, bool]]
 """Each changed attribute's value, and whether it is still the set-up's object."""
 
 _MOST_ITEMS, _MOST_BYTES = 4096, 1 << 18
+_MOST_HASHED_BYTES = 1 << 22
 _NUMBER_BYTES = 32
 _SCALARS = (type(None), bool, int, float, str)
 _CONTAINERS = (list, tuple, dict, set, deque)
@@ -26,6 +30,7 @@ _CONTAINERS = (list, tuple, dict, set, deque)
 class _Look(NamedTuple):
     identity: int
     size: int
+    """Or, of a large tensor or array, a number that changes with it."""
     contents: bytes | None
 
 
@@ -38,6 +43,7 @@ class WorkerMemory:
             self._owners[path := ("module", space["__name__"])] = space
             self._names.setdefault(path, set()).add(name)
         self._unreadable: set[Path] = set()
+        self._buffers = Buffers()
         self._first = {path: self._look(path) for path in self._owners}
         self._latest = dict(self._first)
         self._has_lost: set[Path] = set()
@@ -45,8 +51,11 @@ class WorkerMemory:
         self._counters: set[Path] = set()
         self._no_counters: set[Path] = set()
 
-    def capture(self) -> tuple[Carried, bool]:
-        """Also whether that is all. A new worker opens a file on first use as this one did."""
+    def capture(self) -> tuple[Carried, bool, str]:
+        """Also whether that is all, and the name of something that is left out though it is no cache.
+
+        A new worker opens a file on first use as this one did.
+        """
         carried: Carried = {}
         is_complete = True
         for path, first in self._first.items():
@@ -63,7 +72,7 @@ class WorkerMemory:
             for name, look in changed.items():
                 is_in_place = name in first and look.identity == first[name].identity != 0
                 carried[(*path, name)] = (look.contents or b"", is_in_place)
-        return carried, is_complete and not self._keeps_changing
+        return carried, is_complete and not (self._keeps_changing or self._buffers.found), self._buffers.found
 
     def restore(self, carried: Carried) -> None:
         mixed = {path[:-1] for path, (contents, _) in carried.items() if _number(contents) is None}
@@ -103,7 +112,10 @@ class WorkerMemory:
                 looks[name] = _Look(0, 0, pickle.dumps(value))
             elif not isinstance(value, generators):  # `Holdings` has those.
                 size = len(value) if isinstance(value, _CONTAINERS) else 0
-                looks[name] = _Look(id(value), size, self._contents((*path, name), value, size))
+                contents = self._contents((*path, name), value, size)
+                if contents is None and isinstance(value, list | deque | dict):
+                    self._buffers.look((*path, name), value)
+                looks[name] = _Look(id(value), size if contents else size or _version(value), contents)
         return looks
 
     def _contents(self, path: Path, value: Any, size: int) -> bytes | None:
@@ -118,6 +130,14 @@ class WorkerMemory:
 def _number(contents: bytes | None) -> float | None:
     value = pickle.loads(contents) if contents and len(contents) <= _NUMBER_BYTES else None
     return value if type(value) in (int, float) else None
+
+
+def _version(value: Any) -> int:
+    if isinstance(value, torch.Tensor):
+        return 0 if value.is_inference() else value._version
+    is_array = type(value).__name__ == "ndarray" and value.flags.owndata and value.flags.c_contiguous
+    is_hashed = is_array and value.dtype.kind in "biufc" and value.nbytes <= _MOST_HASHED_BYTES
+    return xxhash.xxh3_64_intdigest(value) if is_hashed else 0
 
 
 def _is_private_and_small(value: Any) -> bool:
