@@ -30,13 +30,16 @@ def assigned_from_outside() -> frozenset[str]:
 
 
 def assigned_in_modules() -> Iterator[tuple[tuple[str, str], str]]:
-    """For `a.b.c = ...` under `import a`: the module, the way from there to the owner, and the attribute."""
+    """For `a.b.c = ...` under `import a`: the module, the way from there to the owner, and the attribute.
+
+    `setattr(a.b, "c", ...)` counts too.
+    """
     for file in files.indexed:
-        for node in _stores(file):
-            parts = full_name(file, node.value).split(".")
+        for owner, name in (*((node.value, node.attr) for node in _stores(file)), *_setattr_calls(file)):
+            parts = full_name(file, owner).split(".")
             module = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in sys.modules), 0)
             if module:
-                yield (".".join(parts[:module]), ".".join(parts[module:])), node.attr
+                yield (".".join(parts[:module]), ".".join(parts[module:])), name
 
 
 def full_name(file: File, node: ast.expr) -> str:
@@ -119,6 +122,13 @@ def _computes_names(file: File) -> bool:
 def _stores(file: File) -> list[ast.Attribute]:
     attributes = (node for node in ast.walk(file.tree) if isinstance(node, ast.Attribute))
     return [node for node in attributes if isinstance(node.ctx, ast.Store)]
+
+
+def _setattr_calls(file: File) -> Iterator[tuple[ast.expr, str]]:
+    for node in ast.walk(file.tree):
+        match node:
+            case ast.Call(func=ast.Name(id="setattr"), args=[owner, ast.Constant(value=str(name)), _]):
+                yield owner, name
 
 
 @functools.cache
