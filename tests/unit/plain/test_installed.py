@@ -3,17 +3,23 @@
 import importlib
 import json
 import sys
+import tempfile
+import types
 
+import numpy as np
 import pytest
 import torch
 
 from support.pictures import snapshot
+from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.transparent import patches
 from torchpass_hpc.transparent.graph.forms.frames import Roots
 from torchpass_hpc.transparent.program import Program
 from torchpass_hpc.transparent.source import ownership, packages
+from torchpass_hpc.transparent.switches import Switches
 
 LIBRARY = """
-import collections, functools, itertools, logging, random, threading, types, weakref
+import collections, functools, itertools, logging, queue, random, threading, types, weakref
 import torch
 
 CALLS, LOG, TOTAL, IDS, RANDOM = 0, [], torch.zeros(1), itertools.count(), random.Random(0)
@@ -90,6 +96,97 @@ def warm_up():
 def stream():
     global STREAM
     STREAM = (a * b for a in range(9) for b in range(9))
+
+class Client:
+    def __init__(self):
+        self.n, self.jobs, self.link, self.state = 0, queue.Queue(), None, "closed"
+
+    def send(self):
+        if self.state == "closed":
+            self.link, self.state = threading.Thread(), "open"
+        self.n += 1
+        self.jobs.put(self.n)
+        return self.n, self.link.name[:6], self.jobs.get() if self.jobs.qsize() > 2 else None
+
+CLIENT, LATE_CLIENT = Client(), None
+POOL = {"parts": [None, queue.SimpleQueue(), {"n": 0}], "n": 0}
+WATCHER = types.SimpleNamespace(target=weakref.ref(Client), n=0)
+
+def send():
+    return CLIENT.send()
+
+def pool():
+    POOL["n"] += 1
+    POOL["parts"][2]["n"] += 2
+    WATCHER.n += 3
+    return POOL["n"], POOL["parts"][2]["n"], WATCHER.n
+
+def send_late():
+    global LATE_CLIENT
+    LATE_CLIENT = LATE_CLIENT or Client()
+    return LATE_CLIENT.send()
+
+class Reporter:
+    def __init__(self):
+        self.link, self.sent, self.place = threading.Thread(), 0, 0
+
+REPORTER = None
+
+def report():
+    global REPORTER
+    REPORTER = REPORTER or Reporter()
+    REPORTER.sent += 1
+
+def take_turn():
+    report()
+    place = REPORTER.place
+    REPORTER.place = place + 1
+
+@functools.cache
+def notes(name):
+    return {"seen": [], "total": torch.zeros(1)}
+
+def note():
+    notes("a")["seen"].append(1)
+    return len(notes("a")["seen"]), notes("a")["total"].add_(2).item()
+
+TURNS = 0
+
+class Tables:
+    @staticmethod
+    @functools.lru_cache(4)
+    def first_turn():
+        return TURNS
+
+    @functools.cache
+    def offset(self):
+        return OWN_RANDOM.random()
+
+TABLES, OWN_RANDOM = Tables(), random.Random(1)
+
+def impure():
+    global TURNS
+    TURNS += 1
+    return Tables.first_turn(), TABLES.offset(), OWN_RANDOM.random()
+
+@functools.cache
+def table():
+    return torch.zeros(1 << 20)
+
+def add_to_table():
+    return table()[0].add_(1).item()
+
+@functools.cache
+def load_kernels():
+    print("loading")
+
+def patch():
+    stock, calls = torch.tanh, []
+    def tanh(x):
+        calls.append(1)
+        return stock(x) + len(calls)
+    torch.tanh = tanh
+    torch.nn.Identity.gain = 2
 """
 TRAINS = "def train():\n  for x in data:\n    loss.backward()\n    optimizer.step()"
 
@@ -149,7 +246,7 @@ def test_a_library_makes_its_own_threads_again(start):
     assert call("connect") != [None] and call("step")[0][0] == 2
 
 
-@pytest.mark.parametrize("name", ["meter", "tally", "draw"])
+@pytest.mark.parametrize("name", ["meter", "tally", "draw", "send", "pool", "note", "impure"])
 @pytest.mark.parametrize("cut", [0, 2])
 def test_what_a_library_makes_on_first_use_is_carried_and_rolled_back(start, name, cut):
     program = start()
@@ -172,13 +269,172 @@ def test_what_a_library_notes_about_a_layer_under_a_weak_key_is_carried(start):
     assert sys.modules["library"].use(layer) == 2
 
 
-def test_a_flag_that_changes_apart_from_a_librarys_thread_is_carried(start):
+def test_a_flag_that_has_nothing_to_do_with_a_librarys_thread_is_carried(start):
     program = start()
-    call("connect"), snapshot(program), call("warm_up")
+    call("connect"), call("warm_up")
     for _ in range(2):
         saved = snapshot(program)
         (program := start()).restore(saved())
         assert sys.modules["library"].IS_WARM and call("connect") != [None]
+
+
+@pytest.mark.parametrize(
+    ("name", "counter"), [("send_late", "LATE_CLIENT.n"), ("take_turn", "REPORTER.place"), ("report", None)]
+)
+def test_a_counter_beside_a_late_resource_is_refused_by_name_if_it_is_read(start, monkeypatch, name, counter):
+    program = start()
+    for _ in range(2):
+        call(name), program.release(), program.prepare()
+    if counter:
+        assert f"library.{counter}" in program.obstacle
+    else:
+        assert program.obstacle == ""
+    monkeypatch.setenv("TORCHPASS_LEAVE", str(counter).rpartition(".")[2])
+    program = start()
+    for _ in range(2):
+        call(name), snapshot(program)
+
+
+def test_a_large_cached_result_is_carried_only_once_it_has_changed(start):
+    program = start()
+    call("table")
+    assert not program.capture()["payloads"]
+    program.release(), call("add_to_table")
+    saved = snapshot(program)
+    start().restore(saved())
+    assert call("add_to_table") == [2]
+
+
+def test_a_function_that_is_cached_so_as_to_run_once_runs_in_a_new_process(start, capsys):
+    program = start()
+    call("load_kernels")
+    saved = snapshot(program)
+    start().restore(saved())
+    call("load_kernels")
+    assert capsys.readouterr().out.count("loading") == 2
+
+
+@pytest.fixture
+def unpatch():
+    """Makes torch what a new process has."""
+    spaces = [torch, torch.nn.Identity, torch.nn.functional, torch.backends.mha, torch.utils.data]
+    before = [dict(vars(each)) for each in spaces]
+
+    def run():
+        for space, first in zip(spaces, before, strict=True):
+            for name, value in list(vars(space).items()):
+                if name not in first and not isinstance(value, types.ModuleType):
+                    delattr(space, name)
+                elif first.get(name, value) is not value:
+                    setattr(space, name, first[name])
+
+    yield run
+    run()
+
+
+PATCHES = """
+import library, torch
+F = torch.nn.functional
+
+def patch():
+    library.patch()
+    stock = F.relu
+    for owner, name, value in [
+        (F, "relu", lambda x: stock(x) * 2),
+        (F, "silu", F.gelu),
+        (F, "elu", torch.no_grad()(lambda x: x * 5)),
+        (torch.nn.Identity, "forward", lambda self, x: x + self.gain),
+        (torch.utils.data, "turns", []),
+    ]:
+        setattr(owner, name, value)
+    torch.backends.mha.set_fastpath_enabled(False)
+
+def step():
+    turns, x = getattr(torch.utils.data, "turns", []), torch.ones(())
+    turns.append(1)
+    results = [torch.tanh(x), F.relu(x), F.silu(x), F.elu(x), torch.nn.Identity()(x)]
+    return [each.item() for each in results], len(turns), torch.backends.mha.get_fastpath_enabled()
+"""
+
+
+@pytest.mark.parametrize("has_versions", [True, False])
+def test_what_is_put_into_torch_during_training_is_carried_and_rolled_back(
+    start, load, unpatch, monkeypatch, has_versions
+):
+    if not has_versions:
+        monkeypatch.setattr(patches, "_has_versions", lambda: False)
+    program, script = start(), load(PATCHES)
+    unpatched, plain = snapshot(program), script.step()
+    script.patch(), script.step()
+    saved, expected = snapshot(program), [script.step(), script.step()]
+    program.restore(saved())
+    assert [script.step(), script.step()] == expected
+    program.restore(unpatched())
+    assert script.step() == plain
+
+    for _ in range(2):
+        unpatch()
+        (program := start()).restore(saved())
+        saved = snapshot(program)
+        assert [script.step(), script.step()] == expected
+
+
+def test_what_a_patch_from_the_set_up_remembers_is_carried(start, unpatch):
+    def begin():
+        unpatch(), start(), call("patch")
+        (program := Program(Roots)).anchor([])
+        return program
+
+    program, x = begin(), torch.zeros(())
+    torch.tanh(x)
+    saved = snapshot(program)
+    begin().restore(saved())
+    assert torch.tanh(x) == 2
+
+
+def test_a_patch_that_an_import_makes_is_carried_and_refuses_to_go_back(start, unpatch, tmp_path):
+    (tmp_path / "site-packages/library/eager.py").write_text("import library\nlibrary.patch()")
+    program = start()
+    before = snapshot(program)
+    importlib.import_module("library.eager")
+    del sys.modules["library.eager"]
+    saved = snapshot(program)
+    with pytest.raises(Refusal, match=r"`torch\..*` has been set since by an import"):
+        program.restore(before())
+    unpatch()
+    start().restore(saved())
+    assert torch.tanh(torch.zeros(())) == 1
+
+
+def test_what_python_assigns_itself_stays_with_the_process(start, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    program = start()
+    tempfile.gettempdir()
+    assert tempfile.tempdir and program.capture()["libraries"] == []
+
+
+def test_settings_are_carried_and_rolled_back(start):
+    config = importlib.import_module("torch._dynamo.config")
+
+    def read():
+        flushes = torch.tensor(1e-40).mul(1).item() == 0
+        return config.recompile_limit, torch.is_autocast_enabled("cpu"), np.geterr()["over"], flushes
+
+    program, first = start(), read()
+    before = snapshot(program)
+    config.recompile_limit = 99
+    torch.set_autocast_enabled("cpu", True), np.seterr(over="raise"), torch.set_flush_denormal(True)
+    saved, changed = snapshot(program), read()
+    for picture, expected in ((before, first), (saved, changed), (before, first)):
+        program.restore(picture())
+        assert read() == expected
+
+
+def test_a_snapshot_of_the_first_release_leaves_autocast_as_the_script_has_it():
+    switches = Switches("")
+    with torch.autocast("cpu"):
+        switches.apply({})
+        assert torch.is_autocast_enabled("cpu")
 
 
 def test_a_librarys_generator_is_refused_by_name(start):

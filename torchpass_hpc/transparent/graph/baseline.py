@@ -156,7 +156,7 @@ def children(thing: Any) -> Iterator[tuple[Key, Any]]:
 
 def attributes(thing: Any) -> dict[str, Any]:
     kind = type(thing)
-    found = dict(_namespace(thing) or ())
+    found = dict(namespace_of(thing) or ())
     if kind is types.FunctionType:
         cells = zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
         found.update((f"cell {name}", cell) for name, cell in cells)
@@ -188,7 +188,7 @@ def _slots(kind: type) -> dict[str, Any]:
     return kinds.slots_of(kind) | {name: vars(base)[name] for name in _PARTS.get(base, ())}
 
 
-def _namespace(thing: Any) -> dict[str, Any] | None:
+def namespace_of(thing: Any) -> dict[str, Any] | None:
     if issubclass(type(thing), type):
         namespace: dict[str, Any] = gc.get_referents(type.__dict__["__dict__"].__get__(thing))[0]
         return namespace
@@ -208,18 +208,18 @@ class _Group:
         self._dicts = [each for each in self._all if issubclass(type(each), dict)]
         self._kept = _contents(self._all, self._dicts)
         self._addresses = _addresses(self._kept)
-        self._each = [_addresses_in(parts) for parts in self._parts] if len(holders) > 1 else [-1]
+        self._each = [addresses_in(parts) for parts in self._parts] if len(holders) > 1 else [-1]
 
     def changed(self) -> list[Any]:
         if _addresses(_contents(self._all, self._dicts)) == self._addresses:
             return []
         each = zip(self._holders, self._parts, self._each, strict=True)
-        return [holder for holder, parts, before in each if _addresses_in(parts) != before]
+        return [holder for holder, parts, before in each if addresses_in(parts) != before]
 
 
 def _parts_of(holder: Any) -> list[Any]:
     """What to ask the garbage collector about. It would list much else for a module or a class."""
-    namespace = _namespace(holder)
+    namespace = namespace_of(holder)
     if issubclass(type(holder), (types.ModuleType, type)):
         return [namespace]
     return [holder] if namespace is None else [holder, namespace]
@@ -232,7 +232,7 @@ def _contents(parts: list[Any], dicts: list[Any]) -> list[Any]:
     return contents
 
 
-def _addresses_in(parts: list[Any]) -> int:
+def addresses_in(parts: list[Any]) -> int:
     return _addresses(_contents(parts, [each for each in parts if issubclass(type(each), dict)]))
 
 
@@ -286,15 +286,15 @@ class _Native:
         self.thing = thing
         self._has_changed = False
         self._pages = WrittenPages.of(thing)
-        self._state = _state_of(thing)
+        self._state = state_of(thing)
 
     def has_changed(self) -> bool:
         if not (self._has_changed or (self._pages and self._pages.are_untouched(self.thing))):
-            self._has_changed = _state_of(self.thing) != self._state
+            self._has_changed = state_of(self.thing) != self._state
         return self._has_changed
 
 
-def _state_of(thing: Any) -> object:
+def state_of(thing: Any) -> object:
     if isinstance(thing, torch.Tensor):
         is_plain = type(thing) in (torch.Tensor, torch.nn.Parameter) and tensors.is_strided(thing)
         if is_plain and not thing.untyped_storage().nbytes():

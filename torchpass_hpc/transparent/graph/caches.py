@@ -15,6 +15,10 @@ def entries(cache: Any) -> list[tuple[Call, Any]]:
     return [(_call(key, is_typed), result) for key, result in _table(cache)]
 
 
+def results(cache: Any) -> list[Any]:
+    return [result for _, result in _table(cache)]
+
+
 def refill(cache: Any, wanted: list[tuple[Call, Any]]) -> None:
     """A cache takes entries only from its function, which is therefore made to give them for a moment."""
     cache.cache_clear()

@@ -25,7 +25,7 @@ from torchpass_hpc.transparent.graph.forms import (
     natives,
     objects,
 )
-from torchpass_hpc.transparent.graph.forms.base import Exempt, Form, Left
+from torchpass_hpc.transparent.graph.forms.base import Exempt, Form, Left, Refused, Unsaved
 from torchpass_hpc.transparent.readings import Reading
 from torchpass_hpc.transparent.source.ownership import is_own_module
 
@@ -95,6 +95,8 @@ def form_of(kind: type) -> Form | None:
     """None for a plain value."""
     if kind is int:
         return NAMED["number"]
+    if kind is Unsaved:
+        return Refused()
     if kinds.is_atom(kind):
         kinds.ATOMS.add(kind)
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torchpass_hpc.transparent.graph.naming import Obstacle
@@ -41,6 +42,19 @@ class Exempt(Form):
 
     def obtain(self, node: Node, live: Any, decoder: Decoder) -> Any:
         return live
+
+
+@dataclass
+class Unsaved:
+    """Stands in a picture for state that has been found and cannot be carried."""
+
+    what: str
+    fix: str
+
+
+class Refused(Form):
+    def describe(self, thing: Unsaved, encoder: Encoder) -> Node:
+        raise Obstacle(thing.what, thing.fix)
 
 
 def made_too_late(kind: str) -> Obstacle:
