@@ -91,13 +91,13 @@ class Patches:
     def with_memory(self) -> Iterator[tuple[Path, Any]]:
         """The closures and objects that others have put there already."""
         is_foreign = functools.cache(_is_foreign_module)
-        is_foreign_class = functools.cache(lambda kind: is_foreign(str(kind.__module__)))
+        is_foreign_class = kinds.per_type(lambda kind: is_foreign(str(kind.__module__)))
         for space in self._namespaces.values():
             for name, each in space.first.items():
                 if type(each) is types.FunctionType:
                     is_found = is_foreign(each.__globals__.get("__name__"))
                 else:
-                    is_found = type(each).__flags__ & _HEAP_TYPE and is_foreign_class(type(each))
+                    is_found = bool(type(each).__flags__ & _HEAP_TYPE) and is_foreign_class(type(each))
                 if is_found and not issubclass(type(each), baseline.CODE[:2]) and _may_be_set(space, name):
                     yield (*space.path, (ATTRIBUTE, name)), each
 
