@@ -105,7 +105,7 @@ def test_pet_variables_and_no_python_and_a_users_thread_count_is_never_replaced(
     finish(theirs, ours)
 
     # Nothing of ours runs first to hide the seed and the write guard.
-    unlike = ("MASTER_ADDR", "MASTER_PORT", "PYTHONHASHSEED", "LD_PRELOAD")
+    unlike = ("MASTER_ADDR", "MASTER_PORT", "PYTHONHASHSEED", "LD_PRELOAD", "TORCHPASS_GUARD")
     assert ours.seen(*unlike) == theirs.seen(*unlike)
     assert ours.ranks.variable("OMP_NUM_THREADS") == [["3"], ["3"]]
 

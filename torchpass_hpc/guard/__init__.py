@@ -22,9 +22,9 @@ _CACHES = {
     "TRITON_CACHE_DIR": ("~/.triton",),
     "CUDA_CACHE_PATH": ("~/.nv",),
     "TORCH_EXTENSIONS_DIR": ("~/.cache/torch_extensions", "~/.cache/torch/kernels"),
-    "HF_HUB_CACHE": ("~/.cache/huggingface/hub",),
-    "HF_DATASETS_CACHE": ("~/.cache/huggingface/datasets",),
-    "HF_MODULES_CACHE": ("~/.cache/huggingface/modules",),
+    "HF_HUB_CACHE": (),
+    "HF_DATASETS_CACHE": (),
+    "HF_MODULES_CACHE": (),
 }
 
 _guard: Guard | None = None
@@ -39,8 +39,7 @@ def begin(journal: Journal, environment: Mapping[str, str] = os.environ) -> None
     global _guard, _watch
     if not journal.folder:
         return
-    folders = [each for name, usual in _CACHES.items() for each in (environment.get(name), *usual) if each]
-    folders.append(os.path.dirname(journal.folder))
+    folders = [*_caches(environment), os.path.dirname(journal.folder)]
     folders += filter(None, environment.get("TORCHPASS_UNGUARDED", "").split(":"))
     _unguarded.extend(os.path.realpath(os.path.expanduser(each)) for each in folders)
     try:
@@ -126,6 +125,8 @@ def continue_in(file: Any, path: str) -> None:
 
 
 def end_setup() -> None:
+    for folder in _caches(os.environ):  # The script may have named them itself.
+        unguarded(os.path.expanduser(folder))
     if _guard:
         _guard.end_setup()
     elif _watch:
@@ -174,3 +175,9 @@ def go_on(offsets: dict[str, int]) -> None:
         _continued.clear()
     if _guard:
         _guard.return_to(offsets)
+
+
+def _caches(environment: Mapping[str, str]) -> list[str]:
+    named = [each for name, usual in _CACHES.items() for each in (environment.get(name), *usual) if each]
+    home = environment.get("HF_HOME") or "~/.cache/huggingface"
+    return [*named, *(f"{home}/{name}" for name in ("hub", "datasets", "modules"))]
