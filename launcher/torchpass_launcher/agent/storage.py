@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,9 @@ from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.report import reached_steps
 from torchpass_launcher.report import stored_snapshot as stored
 from torchpass_launcher.report.launch_dir import Launch
+
+_TIME_FOR_THE_CAUSE = 2.0
+"""A node that cannot write removes the folder under the others. Its reason is the one to reach the log."""
 
 
 class Storage:
@@ -40,17 +44,22 @@ class Storage:
                     return p.FolderOpened(order.attempt, str(folder))
                 case p.Write():
                     pieces: list[int | str] = [*order.ranks, *order.shares]
-                    parts = await asyncio.gather(*(self._write(order, each) for each in pieces))
-                    return p.Written(order.attempt, tuple(parts))
+                    writes = [asyncio.ensure_future(self._write(order, each)) for each in pieces]
+                    # All come to an end before any failure counts, or they would fill the folder again.
+                    await asyncio.gather(*writes, return_exceptions=True)
+                    return p.Written(order.attempt, tuple(write.result() for write in writes))
                 case p.Publish():
                     await asyncio.to_thread(self._publish, order)
                     return p.Published(order.attempt)
                 case p.Load():
                     return p.Loaded(order.attempt, await self._load(order.seat))
         except (stored.SnapshotError, OSError) as error:
+            if isinstance(order, p.Write) and not await asyncio.to_thread(os.path.isdir, order.folder):
+                await asyncio.sleep(_TIME_FOR_THE_CAUSE)
             if isinstance(order, (p.Write, p.Publish)):
                 await asyncio.to_thread(stored.abandon, Path(order.folder))
-            return m.Refused(order.attempt, printable(str(error)))  # A path need not be UTF-8.
+            earlier = "" if isinstance(order, p.Load) else await asyncio.to_thread(self._name_earlier)
+            return m.Refused(order.attempt, printable(f"{error}{earlier}"))  # A path need not be UTF-8.
 
     def finish(self) -> None:
         """Training has finished."""
@@ -63,6 +72,12 @@ class Storage:
     def discard(self) -> None:
         with suppress(stored.SnapshotError):
             stored.delete(self._state_dir, self._assignment.launch)
+
+    def _name_earlier(self) -> str:
+        with suppress(stored.SnapshotError, OSError):
+            if manifest := stored.read_manifest(self._state_dir, self._assignment.launch):
+                return f" The snapshot of step {manifest.step} is still in {self._state_dir}, for --resume."
+        return ""
 
     @functools.cached_property
     def _launch(self) -> Launch:

@@ -56,6 +56,8 @@ def new_folder(
 ) -> Path:
     with _explaining(f"cannot make a snapshot's folder in {site_directory or state_dir}", _WRITE_ELSEWHERE):
         parent = folders.parent(state_dir, site_directory)
+        if shutil.disk_usage(parent).free < total_bytes:
+            _remove_unpublished(state_dir, launch)
         space = shutil.disk_usage(parent)
         # Some network filesystems report no size at all.
         if space.total and space.free < total_bytes:
@@ -203,6 +205,15 @@ def _check_consistent(manifest: Manifest) -> None:
         raise OSError(f"it does not have one part for each of {manifest.world_size} ranks")
     if not folders.is_named_as_one(Path(manifest.folder)):
         raise OSError(f"{manifest.folder!r} is not a snapshot's folder")
+
+
+def _remove_unpublished(state_dir: Path, launch: str) -> None:
+    """What a failed or killed attempt has left may take the very room that this one needs."""
+    with suppress(OSError, SnapshotError):
+        manifest = read_manifest(state_dir, launch)
+        for entry in folders.entries(state_dir, launch):
+            if not manifest or entry.name != Path(manifest.folder).name:
+                folders.remove_entry(entry)
 
 
 def _is_published(state_dir: Path, folder: Path) -> bool:
