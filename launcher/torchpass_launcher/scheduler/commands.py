@@ -16,8 +16,7 @@ _END_OF_ROW = "\x1e"
 def run(command: list[str], cwd: str | None = None, env: Mapping[str, str] | None = None) -> str:
     """The command's output, decoded as a file name is. Raises SchedulerError if it fails or hangs."""
     if env is None:
-        env = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
-        env["SLURM_TIME_FORMAT"] = "%s"
+        env = _environment()
     try:
         result = subprocess.run(
             command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=DEADLINE
@@ -32,6 +31,12 @@ def run(command: list[str], cwd: str | None = None, env: Mapping[str, str] | Non
     return os.fsdecode(result.stdout)
 
 
+def start_detached(command: list[str]) -> None:
+    """It outlives this process, and nothing waits for it."""
+    null = subprocess.DEVNULL
+    subprocess.Popen(command, cwd="/", env=_environment(), stdin=null, stdout=null, stderr=null)
+
+
 def table(command: list[str], columns: list[str]) -> list[list[str]]:
     """Rows from sinfo or squeue, hidden partitions included. Only the last column may hold free text."""
     layout = ":|,".join(columns) + f":{_END_OF_ROW}"
@@ -43,3 +48,8 @@ def table(command: list[str], columns: list[str]) -> list[list[str]]:
 def printable(text: str) -> str:
     """`text` from `run`, made safe to encode: bytes that are not UTF-8 become U+FFFD."""
     return os.fsencode(text).decode(errors="replace")
+
+
+def _environment() -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
+    return kept | {"SLURM_TIME_FORMAT": "%s"}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torchpass_launcher.scheduler import commands
 from torchpass_launcher.scheduler.jobs import own_rows, read_job
 
-_OURS = re.compile(r"(?:^|; )torchpass: spares=\S+ vacated=\S+\Z")
+_OURS = re.compile(r"(?:^|; )torchpass: (?:spares=\S+ vacated=\S+|ended: .*)\Z")
 
 
 def show_idle_nodes(job_id: str, spares: Sequence[str], vacated: Sequence[str]) -> None:
@@ -15,7 +15,15 @@ def show_idle_nodes(job_id: str, spares: Sequence[str], vacated: Sequence[str]) 
     spare_list, vacated_list = (
         ",".join(node for node in nodes if node in job.nodes) or "none" for nodes in (spares, vacated)
     )
+    _show(job_id, job.selector, f"spares={spare_list} vacated={vacated_list}")
+
+
+def show_ending(job_id: str, reason: str) -> None:
+    _show(job_id, read_job(job_id).selector, f"ended: {reason}")
+
+
+def _show(job_id: str, selector: str, ours: str) -> None:
     before = next((text for (text,) in own_rows(job_id, ["Comment"]) if text != "(null)"), "")
-    parts = [_OURS.sub("", before), f"torchpass: spares={spare_list} vacated={vacated_list}"]
+    parts = [_OURS.sub("", before), f"torchpass: {ours}"]
     if (after := "; ".join(filter(None, parts))) != before:
-        commands.run(["scontrol", "update", f"jobid={job.selector}", f"comment={after}"])
+        commands.run(["scontrol", "update", f"jobid={selector}", f"comment={after}"])

@@ -1,12 +1,14 @@
 """The job as a whole: how long it has, and ending it or sending it back to the queue."""
 
+import os
 import re
 import signal
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from torchpass_launcher.scheduler import commands, no_kill
+from torchpass_launcher.report.output import announcement
+from torchpass_launcher.scheduler import commands, comment, no_kill, output_files
 from torchpass_launcher.scheduler.allocation import asked_nodes
 from torchpass_launcher.scheduler.interface import JobFacts, SchedulerError
 from torchpass_launcher.scheduler.jobs import read_job, read_row
@@ -14,6 +16,7 @@ from torchpass_launcher.scheduler.jobs import read_job, read_row
 # Once a requeued job has left its nodes, Slurm holds it for two minutes unless its start time is still in
 # the future. So `now` would not do: this many seconds must outlast the job's exit and the epilog.
 _RESTART_DELAY = 15
+_TIME_TO_EXIT = 15
 _COLUMNS = ["BatchFlag", "Requeue", "StartTime", "EndTime", "PreemptTime", "BatchHost"]
 _HOLDING_NODES = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "CONFIGURING")
 _STAGE_COLUMNS = ["State", "RestartCnt", "Reason"]
@@ -39,19 +42,41 @@ def read_facts(job_id: str, env: Mapping[str, str]) -> JobFacts:
     )
 
 
-def requeue(job_id: str) -> None:
+def requeue(job_id: str, env: Mapping[str, str]) -> None:
     """Slurm sends the job SIGTERM at once. If the caller dies of it, the job only waits longer to start."""
     selector = read_job(job_id).selector
+    files, restart = [], output_files.restart_count(env) + 1
+    with suppress(SchedulerError):  # The copy in the state directory is then put beside the output.
+        files = output_files.emptied_by_requeue(job_id, env)
     with _sigterm_deferred():
         commands.run(["scontrol", "requeue", selector])
+        next_files = output_files.redirect_next_run(selector, files, restart)
         with suppress(SchedulerError):
             commands.run(["scontrol", "update", f"jobid={selector}", f"starttime=now+{_RESTART_DELAY}"])
+        output_files.keep(files, next_files, restart)
 
 
 def cancel(job_id: str) -> None:
     selector = read_job(job_id).selector
     with _sigterm_deferred():
         commands.run(["scancel", selector])
+
+
+def cancel_unless_exited(job_id: str) -> None:
+    """For a process about to exit. Some filesystems hold it for ever, and Slurm would wait for it."""
+    with suppress(SchedulerError, OSError):
+        script = f'sleep {_TIME_TO_EXIT} && kill -0 "$0" && exec scancel "$1"'
+        commands.start_detached(["/bin/sh", "-c", script, str(os.getpid()), read_job(job_id).selector])
+
+
+def leave_reason(job_id: str, env: Mapping[str, str], reason: str, in_comment: bool) -> None:
+    """Why the job ends, for when neither srun nor the state directory can pass that on."""
+    if in_comment:
+        with suppress(SchedulerError):
+            comment.show_ending(job_id, reason)
+    with suppress(SchedulerError, OSError):
+        for file in output_files.read_files(job_id, env)[1:]:
+            output_files.append_line(file, announcement(reason, "error"))
 
 
 def lacks_no_kill(job_id: str, env: Mapping[str, str]) -> bool:

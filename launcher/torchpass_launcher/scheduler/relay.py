@@ -93,9 +93,16 @@ class Complaint(Message, frozen=True):
     reason: str
 
 
+class GaveUp(Message, frozen=True):
+    """From an agent that has lost the coordinator, and has found that no other can be chosen."""
+
+    reason: str
+    is_disk_hanging: bool
+
+
 Call = PollCall | CommentCall | ReleaseCall | InquiryCall | RequeueCall | SparesCall
 Result = PollResult | CommentResult | ReleaseResult | InquiryResult | RequeueResult | SparesResult
-ToLauncher = Call | Coordinating | Complaint | Line | Outcome
+ToLauncher = Call | Coordinating | Complaint | GaveUp | Line | Outcome
 FromLauncher = Result | Signalled | Complaint
 
 

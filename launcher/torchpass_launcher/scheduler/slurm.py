@@ -82,7 +82,7 @@ class Slurm:
         return job_control.read_facts(self._job_id, os.environ)
 
     def requeue(self) -> None:
-        job_control.requeue(self._job_id)
+        job_control.requeue(self._job_id, os.environ)
 
     def cancel(self) -> None:
         job_control.cancel(self._job_id)

@@ -1,0 +1,137 @@
+"""The batch job's output files, which Slurm empties at the start of each run unless it appends to them."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchpass_launcher.report.output import announcement
+from torchpass_launcher.scheduler import commands
+from torchpass_launcher.scheduler.interface import SchedulerError
+from torchpass_launcher.scheduler.jobs import read_job, read_row
+
+_COLUMNS = ["BatchFlag", "ArrayJobID", "ArrayTaskID", "BatchHost", "UserName", "Name"]
+_NO_TASK = "4294967294"
+_WIDEST = 10
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    """Standard output or standard error of one run of a job."""
+
+    pattern: str
+    """As sbatch takes it, with %j and the like."""
+    path: Path
+    job_id: str
+
+    def earlier(self, restart: int) -> Path:
+        """Where the output of the run before that restart is kept."""
+        return Path(f"{self.path}{self._label()}.before-restart{restart}")
+
+    def suffixed(self, restart: int) -> "OutputFile":
+        """The file for the run after that restart."""
+        pattern, path = (re.sub(r"\.restart\d+$", "", str(name)) for name in (self.pattern, self.path))
+        suffix = f"{self._label()}.restart{restart}"
+        return OutputFile(pattern + suffix, Path(path + suffix), self.job_id)
+
+    def _label(self) -> str:
+        """Jobs that share a name such as train.log must not overwrite each other's further files."""
+        return "" if re.search(rf"(?<!\d)0*{self.job_id}(?!\d)", self.path.name) else f".{self.job_id}"
+
+
+def restart_count(env: Mapping[str, str]) -> int:
+    return int(env.get("SLURM_RESTART_COUNT") or 0)
+
+
+def read_files(job_id: str, env: Mapping[str, str]) -> list[OutputFile]:
+    """Standard output, then standard error. Empty unless it is a batch job."""
+    batch_flag, array_id, task, host, user, name = read_row(job_id, _COLUMNS)
+    if batch_flag == "0":
+        return []
+    is_array = task.isdecimal()
+    number = task if is_array else _NO_TASK
+    values = {"A": array_id, "a": number, "b": number[-1], "J": job_id, "j": job_id, "N": host}
+    values |= {"n": "0", "r": str(restart_count(env)), "s": "batch", "t": "0", "u": user, "x": name}
+    directory, files = read_job(job_id).work_dir, list[OutputFile]()
+    default = str(directory / ("slurm-%A_%a.out" if is_array else "slurm-%j.out"))
+    for column in ("STDOUT", "STDERR"):
+        (pattern,) = read_row(job_id, [column])
+        # For a file that the user has not named, squeue makes a name up, and a wrong one in an array.
+        if pattern in ("", "N/A", "(null)", str(directory / f"slurm-{job_id}.out")):
+            pattern = files[0].pattern if files else default
+        files.append(OutputFile(pattern, directory / expand(pattern, values), job_id))
+    return files
+
+
+def expand(pattern: str, values: Mapping[str, str]) -> str:
+    """By the rules under "filename pattern" in sbatch(1)."""
+    if "\\" in pattern:
+        return re.sub(r"\\(.?)", r"\1", pattern)
+
+    def value_of(match: re.Match[str]) -> str:
+        width, letter = match.groups()
+        if letter not in values:
+            return "%" if match[0] == "%%" else match[0]
+        return values[letter].zfill(0 if letter in "Nsux" else min(int(width or 0), _WIDEST))
+
+    return re.sub(r"%(\d*)(.)", value_of, pattern)
+
+
+def emptied_by_requeue(job_id: str, env: Mapping[str, str]) -> list[OutputFile]:
+    """As `read_files`, but empty if Slurm appends."""
+    mode = env.get("SLURM_OPEN_MODE")
+    if not mode:
+        config = commands.run(["scontrol", "show", "config"])
+        mode = "a" if re.search(r"^JobFileAppend *= *(1|yes)", config, re.M | re.I) else "t"
+    return [] if mode.startswith("a") else read_files(job_id, env)
+
+
+def redirect_next_run(selector: str, files: list[OutputFile], restart: int) -> list[OutputFile]:
+    """Returns the next run's files. Slurm takes new names only between two runs, and may refuse them."""
+    if not files:
+        return []
+    output, errors = files
+    new_output, new_errors = (_redirect(selector, "stdout", output, restart), errors)
+    if errors.path != output.path:
+        new_errors = _redirect(selector, "stderr", errors, restart)
+    elif new_output != output:
+        # Standard error follows by itself, unless the user has named the same file twice.
+        with suppress(SchedulerError):
+            if read_row(output.job_id, ["STDERR"]) != [errors.pattern]:
+                return [new_output, new_output]
+        new_errors = _redirect(selector, "stderr", errors, restart)
+        if new_errors == errors:
+            with suppress(SchedulerError):
+                commands.run(["scontrol", "update", f"jobid={selector}", f"stdout={output.pattern}"])
+                new_output = output
+    return [new_output, new_errors]
+
+
+def keep(files: list[OutputFile], next_files: list[OutputFile], restart: int) -> None:
+    """Ends each file with the name of the next, and renames those that the next run would empty."""
+    reused = {each.path for each in next_files}
+    for file, following in {
+        old.path: (old, new) for old, new in zip(files, next_files, strict=True)
+    }.values():
+        with suppress(OSError):
+            append_line(file, announcement(f"the job's next run writes to {following.path}"))
+        with suppress(OSError):
+            if file.path in reused and file.path.is_file():
+                file.path.resolve().rename(file.earlier(restart))
+
+
+def append_line(file: OutputFile, line: str) -> None:
+    if file.path.is_file():
+        with open(file.path, "ab") as stream:
+            stream.write(line.encode() + b"\n")
+
+
+def _redirect(selector: str, stream: str, file: OutputFile, restart: int) -> OutputFile:
+    if file.path != Path(os.devnull):
+        following = file.suffixed(restart)
+        with suppress(SchedulerError):
+            commands.run(["scontrol", "update", f"jobid={selector}", f"{stream}={following.pattern}"])
+            return following
+    return file
