@@ -70,6 +70,16 @@ def test_one_that_fails_or_hangs_is_told_of_once_and_called_again(site, command,
     assert len(site.warnings) == 1 and warning in site.warnings[0]
 
 
+def test_a_record_that_was_deleted_is_delivered_from_its_new_start(site):
+    hook = site.hook(NOTE)
+    site.tell(hook, "first", "second")
+    wait_until(lambda: len(site.got()) == 2, "both events")
+    (site.job.path / "events.jsonl").unlink()
+    site.tell(hook, "third")
+    hook.finish()
+    assert site.got() == ["first", "second", "third"]
+
+
 def test_a_missing_program_is_named(site):
     hook = site.hook(("/missing/alert",))
     site.tell(hook, "first")

@@ -22,28 +22,33 @@ from torchpass_launcher.agent.copying import Offer
 from torchpass_launcher.agent.crew import Crew
 from torchpass_launcher.agent.gpus import Gpus
 from torchpass_launcher.agent.health_link import HealthLink
-from torchpass_launcher.agent.roll_call import RollCall
-from torchpass_launcher.agent.scheduler_link import SchedulerLink
+from torchpass_launcher.agent.repair import Repair
+from torchpass_launcher.agent.scheduler_link import SchedulerLink, relay_to_launcher
+from torchpass_launcher.agent.succession import Inquiry, NoSuccessor, Succession
 from torchpass_launcher.agent.uplink import Knock, Uplink
 from torchpass_launcher.cli.command_line import CommandLine
 from torchpass_launcher.forkserver.client import ForkServer, ForkServerLost, WorkerExit
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import Connection, PeerIsGone, dial, serve
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.election import last_known
+from torchpass_launcher.report import background
 from torchpass_launcher.report.output import Console
 from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.scheduler import relay
 
 STOP_SIGNALS = introduction.STOP_SIGNALS
 HANDLED_SIGNALS = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 
 _FIRST_NODES_HEAD_START = 20.0
+_TIME_TO_TIDY = 10.0
 
 
 class Agent:
     def __init__(
         self, assignment: Assignment, command: CommandLine, listener: socket.socket, console: Console
     ) -> None:
+        self.may_be_unable_to_exit = False
+        """It has given the job up, and has threads that wait for a hanging filesystem."""
         self._console = console
         self._assignment = assignment
         self._node = assignment.node
@@ -52,7 +57,11 @@ class Agent:
         self._port: int = listener.getsockname()[1]
         self._timeout = assignment.settings.heartbeat.timeout
         self._run = RunDir(Path(assignment.state_dir), assignment.run_key)
-        self._uplink = Uplink(assignment.node, assignment.secret, self._timeout, self._on_lease)
+        self._repair = Repair(assignment, self._run, console)
+        self._succession = Succession(assignment, self._run, self._repair, console)
+        self._uplink = Uplink(
+            assignment.node, assignment.secret, self._timeout, self._on_lease, self._succession.take_term
+        )
         self._health = HealthLink(assignment, self._uplink.report)
         self._server: ForkServer | None = None
         self._crew: Crew | None = None
@@ -78,6 +87,7 @@ class Agent:
 
     async def _take_part(self) -> None:
         first = (self._assignment.nodes or ("",))[0]
+        await asyncio.to_thread(self._repair.remember)
         claim = await asyncio.to_thread(self._run.claim_of, 0)
         if (claim.node if claim else first) == self._node:
             await self._claim_first_term()
@@ -85,7 +95,11 @@ class Agent:
         found = await self._find_coordinator()
         obeying = self._spawn(self._obey())
         self._spawn(self._keep_time())
-        ending = found if isinstance(found, p.End) else await self._follow(*found, hello)
+        try:
+            ending = found if isinstance(found, p.End) else await self._follow(*found, hello)
+        except NoSuccessor as trouble:
+            obeying.cancel()
+            ending = await self._give_up(trouble)
         obeying.cancel()
         if isinstance(ending, p.Fence):
             ending = await self._stay_fenced()
@@ -138,6 +152,7 @@ class Agent:
         self._has_joined = True
         while True:
             ending = None
+            self._succession.learn(claim)
             with suppress(OSError):
                 connection = connection or await self._dial_patiently(claim)
                 contact = replace(hello.contact, host=connection.local_host, dialled=connection.remote_host)
@@ -162,18 +177,9 @@ class Agent:
     async def _elect(self, followed: p.Claim) -> p.Claim | p.End | p.Fence:
         if await spare_role.is_left_behind(self._assignment):
             return p.Fence()
-        result: p.Claim | p.Outcome = last_known(await asyncio.to_thread(self._run.latest_claim), followed)
-        if isinstance(result, p.Claim) and result.since == followed.since and self._node in result.members:
-            self._console.say(
-                f"{self._node} has lost the coordinator, {followed.node}: holding a roll call", "quiet"
-            )
-            roll_call = RollCall(
-                self._run, self._node, self._addresses(), self._assignment.secret, self._timeout
-            )
-            holding = roll_call.hold(result, self._uplink.heard_at)
-            if (decided := await spare_role.unless_left_behind(self._assignment, holding)) is None:
-                return p.Fence()
-            result = decided
+        finding = self._succession.find(followed, self._addresses(), self._uplink.heard_at)
+        if (result := await spare_role.unless_left_behind(self._assignment, finding)) is None:
+            return p.Fence()
         if isinstance(result, p.Outcome):
             return p.End(result.status, result.reason)
         if not result.seats:
@@ -194,13 +200,40 @@ class Agent:
         if self._crew:
             await self._crew.stop(signal.SIGKILL, vacate=True)
         outcome = await self._run.wait_for_end(self._timeout)
-        await self._cancel_if_abandoned()
+        while not outcome and await self._succession.is_job_alive():  # The disk may not take its pulse.
+            outcome = await self._run.wait_for_end(self._timeout)
+        await self._cancel_if_abandoned(has_ended=bool(outcome))
         return p.End(outcome.status, outcome.reason) if outcome else p.End(errors.OUT_OF_HARDWARE)
 
-    async def _cancel_if_abandoned(self) -> None:
+    async def _give_up(self, trouble: NoSuccessor) -> p.End | p.Fence:
+        """With neither a coordinator nor a state directory, the reason goes to the launcher or to Slurm."""
+        if self._assignment.spare_job or await self._succession.is_job_alive():
+            return p.Fence()
+        # This node may be the one that is cut off. A full disk still takes the coordinator's pulse.
+        if not trouble.is_hang and await self._run.has_pulse(self._timeout):
+            return p.Fence()
+        reason = (
+            f"the coordinator is lost, and no other can be chosen: the state directory {self._run.state_dir} "
+            f"{trouble}. Mend that, or give --state-dir another, and submit the job again"
+        )
+        must_end_job = await self._succession.speaks_for_job() and not await relay_to_launcher(
+            self._assignment, relay.GaveUp(reason, trouble.is_hang)
+        )
+        self._console.say(reason, "error" if must_end_job else "quiet")
+        if self._crew:
+            await self._crew.stop(signal.SIGKILL, vacate=True)
+        if must_end_job:
+            self.may_be_unable_to_exit = trouble.is_hang
+            await self._cancel_if_abandoned(has_ended=False, reason=reason)
+        return p.End(errors.OUT_OF_HARDWARE)
+
+    async def _cancel_if_abandoned(self, has_ended: bool, reason: str = "") -> None:
         """The side that won a tied roll call may have been the one that could not reach Slurm."""
         scheduler = SchedulerLink(self._assignment, lambda _: None)
-        if await scheduler.is_abandoned():
+        # Not later: some Slurm versions refuse to change the Comment once the job has lost a node.
+        if reason and await scheduler.is_orphaned(()):
+            await scheduler.leave_reason(reason)
+        if await scheduler.is_abandoned() and (has_ended or not await self._succession.is_job_alive()):
             self._console.log_only()
             self._console.say("the job is over and its batch host is down: ending the allocation")
             await asyncio.to_thread(self._console.flush)
@@ -216,7 +249,7 @@ class Agent:
                 self._console.pass_on(self._crew.failure_report)
             # A script that exits after a signal may only have saved its work, for the requeued job.
             if end.status == errors.FINISHED and is_last and not self._crew.pinned:
-                await asyncio.to_thread(self._crew.storage.finish)
+                await background.attempt(self._crew.storage.finish, _TIME_TO_TIDY)
         # A launcher that was started by itself has its own terminal, which the coordinator's lines miss.
         if self._assignment.scheduler == "hosts" and end.status and end.reason and not is_last:
             self._console.say(end.reason, "error")
@@ -234,6 +267,8 @@ class Agent:
                 if isinstance(order, p.Examine):
                     self._spawn(self._health.examine(order))
                 elif self._crew:
+                    if isinstance(order, p.OpenFolder):
+                        await background.attempt(self._repair.restore, self._timeout)
                     if not isinstance(order, p.Uphold):
                         await self._crew.obey(order)
                     self._health.take_order(order)
@@ -276,12 +311,12 @@ class Agent:
             self._assume_role(first)
 
     def _assume_role(self, claim: p.Claim) -> None:
-        self._role = CoordinatorRole(self._assignment, self._run, claim, self._console)
+        self._role = CoordinatorRole(self._assignment, self._run, claim, self._console, self._repair)
         self._has_role.set()
         self._spawn(self._role.run())
 
     async def _serve(self, connection: Connection) -> None:
-        opening = await connection.receive(p.Hello | p.Migrate | p.Want | Offer | Knock)
+        opening = await connection.receive(p.Hello | p.Migrate | p.Want | Offer | Knock | Inquiry)
         role = self._role if self._role and not self._role.is_over else None
         match opening:
             case p.Want() if self._crew:
@@ -290,6 +325,8 @@ class Agent:
                 await self._crew.copier.take_in(connection, opening)
             case Knock() if role:
                 role.serve_knock(connection, opening)
+            case Inquiry():
+                connection.send(self._succession.answer(opening, self._uplink.is_connected))
             case p.Migrate() if role:
                 await role.serve_request(connection, opening)
             case p.Hello():

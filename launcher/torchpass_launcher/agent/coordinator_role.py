@@ -6,6 +6,7 @@ import gc
 import itertools
 import time
 from collections.abc import Awaitable, Coroutine
+from concurrent import futures
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -17,13 +18,16 @@ from torchpass_launcher.agent import step_notes
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.idle_nodes import idle_nodes
 from torchpass_launcher.agent.monitor import Monitor
-from torchpass_launcher.agent.scheduler_link import SchedulerLink
-from torchpass_launcher.agent.uplink import Knock
+from torchpass_launcher.agent.repair import Repair
+from torchpass_launcher.agent.scheduler_link import SchedulerLink, relay_to_launcher
+from torchpass_launcher.agent.uplink import Knock, Term
 from torchpass_launcher.network.connection import Connection
 from torchpass_launcher.network.switchboard import Switchboard
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.coordinator import Coordinator
+from torchpass_launcher.rendezvous.election import DEPUTIES
+from torchpass_launcher.report import background
 from torchpass_launcher.report.output import Console, announcement
 from torchpass_launcher.report.run_dir import RunDir
 from torchpass_launcher.scheduler import relay
@@ -39,14 +43,23 @@ _YOUNG_OBJECTS_A_NODE = 64
 
 
 class CoordinatorRole:
-    def __init__(self, assignment: Assignment, run: RunDir, claim: p.Claim, console: Console) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        run: RunDir,
+        claim: p.Claim,
+        console: Console,
+        repair: Repair | None = None,
+    ) -> None:
         gc.set_threshold(max(gc.get_threshold()[0], _YOUNG_OBJECTS_A_NODE * assignment.seats))
-        is_set_up = assignment.launch_dir.has("set-up")
+        is_set_up = _has_mark(assignment, claim, "set-up")
         stalled = "" if claim.seats else step_notes.why_stalled(assignment)
         plan = dataclasses.replace(assignment.plan(), is_set_up=is_set_up, stalled=stalled)
         self._machine = Coordinator(plan, claim, 0.0)
         self._assignment = assignment
-        self._claim = claim
+        self._claim = self._latest_claim = claim
+        self._announced: p.Claim | None = None
+        self._repair = repair or Repair(assignment, run, console)
         self._run = run
         self._console = console
         self._monitor = Monitor(assignment, run, self._machine.job, console)
@@ -85,6 +98,7 @@ class CoordinatorRole:
         while not self._ending.done():
             await asyncio.wait([self._ending], timeout=self._tick)
             self._handle(e.Tick())
+            self._announce_term()
         publishing.cancel()
         match ending := self._ending.result():
             case e.Finish():
@@ -142,7 +156,9 @@ class CoordinatorRole:
 
     async def _finish(self, finish: e.Finish) -> None:
         await _briefly(asyncio.to_thread(self._monitor.flush))
-        await _briefly(asyncio.to_thread(self._run.conclude, finish.outcome))
+        if await _briefly(asyncio.to_thread(self._run.conclude, finish.outcome)) is None:
+            # A launcher that has been cut off would have read it there.
+            await relay_to_launcher(self._assignment, finish.outcome)
         await _briefly(self._monitor.conclude(finish.outcome.status))
         await _briefly(self._scheduler.wait_for_spares_arranged())
         self._scheduler.tell_launcher(finish.outcome)
@@ -261,8 +277,23 @@ class CoordinatorRole:
         await _briefly(asyncio.to_thread(self._assignment.launch_dir.mark, "set-up"))
 
     async def _renew(self, claim: p.Claim) -> None:
-        self._handle(e.Claimed(await self._publish(claim)))
+        if is_ours := await self._publish(claim):
+            self._latest_claim = claim
+            self._announce_term()
+        self._handle(e.Claimed(is_ours))
         await self._mute_if_orphaned(claim)
+
+    def _announce_term(self) -> None:
+        claim, job = self._latest_claim, self._machine.job
+        if self._announced is claim or not claim.seats or job.is_rejoining or self.is_over:
+            return
+        self._announced = claim
+        present = (job.nodes[name] for name in claim.members if name in job.nodes)
+        deputies = {node.name: node.addresses for node in itertools.islice(present, DEPUTIES)}
+        whole = frame(Term(claim, deputies))
+        brief = frame(Term(p.Claim(claim.term, claim.node, claim.addresses, claim.since), deputies))
+        for name, connection in self._agents.items():
+            connection.write(whole if name in deputies else brief)
 
     async def _mute_if_orphaned(self, claim: p.Claim) -> None:
         if not claim.seats or self._is_orphaned:
@@ -289,14 +320,27 @@ class CoordinatorRole:
 
     async def _keep_pulse(self) -> None:
         while not self.is_over:
+            # When a failed disk is back, the claim must be there before a cut-off node can make its own.
+            pause = self._timeout / 10
+            with suppress(OSError):
+                await asyncio.to_thread(self._repair.restore, self._latest_claim)
+                pause = self._timeout / 2
             with suppress(OSError):
                 await asyncio.to_thread(self._run.pulse)
-            await asyncio.sleep(self._timeout / 2)
+            await asyncio.sleep(pause)
 
     def _do(self, chore: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(chore)
         self._chores.add(task)
         task.add_done_callback(self._chores.discard)
+
+
+def _has_mark(assignment: Assignment, claim: p.Claim, name: str) -> bool:
+    """True in doubt. A successor does not wait long for the disk, since its agents wait for it."""
+    looking = background.start(lambda: assignment.launch_dir.has(name))
+    with suppress(OSError, futures.TimeoutError):
+        return looking.result(assignment.settings.heartbeat.timeout / 10 if claim.seats else None)
+    return True
 
 
 async def _briefly(writing: Awaitable[Result]) -> Result | None:

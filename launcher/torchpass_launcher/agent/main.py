@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -25,6 +25,8 @@ from torchpass_launcher.network.connection import dial
 from torchpass_launcher.report import registry
 from torchpass_launcher.report.output import Console
 from torchpass_launcher.report.refusal import refuse
+from torchpass_launcher.scheduler import job_control
+from torchpass_launcher.scheduler.output_copy import OutputCopy
 from torchpass_launcher.scheduler.relay import Complaint
 
 _THREADS = 128
@@ -32,10 +34,10 @@ _THREADS = 128
 
 def run_agent(assignment: Assignment, command: CommandLine) -> NoReturn:
     reaping.become_subreaper()
-    status = errors.OUT_OF_HARDWARE
+    status, at_exit = errors.OUT_OF_HARDWARE, ExitStack()
     try:
         # Not asyncio.run, which would wait for threads that a stalled filesystem or peer still holds.
-        status = asyncio.new_event_loop().run_until_complete(_run(assignment.unpacked(), command))
+        status = asyncio.new_event_loop().run_until_complete(_run(assignment.unpacked(), command, at_exit))
     except errors.UsageError as error:
         refuse(error)
         status = errors.BAD_USAGE
@@ -44,11 +46,12 @@ def run_agent(assignment: Assignment, command: CommandLine) -> NoReturn:
     except Exception:
         traceback.print_exc()
     reaping.kill_descendants()
+    at_exit.close()
     sys.stderr.flush()
     os._exit(status)
 
 
-async def _run(assignment: Assignment, command: CommandLine) -> int:
+async def _run(assignment: Assignment, command: CommandLine, at_exit: ExitStack) -> int:
     command = replace(command, port_range=assignment.settings.network.port_range)
     if assignment.spare_job:
         command = replace(command, local_addr=None)  # It names the node whose command line this was.
@@ -71,11 +74,19 @@ async def _run(assignment: Assignment, command: CommandLine) -> int:
     log = Path(assignment.state_dir) / f"{assignment.node}.log"
     relay = relay_output(log) if assignment.watched else None
     console = Console(log, relay.original_stderr, relay.log_only) if relay else Console(log)
+    output_copy = OutputCopy(Path(assignment.state_dir), os.environ)
+    is_first = (assignment.node,) == (assignment.nodes or assignment.watched)[:1]
+    if is_first and not (assignment.launcher or assignment.spare_job):
+        output_copy.start()
+    agent = Agent(assignment, command, listener, console)
     try:
-        status = await Agent(assignment, command, listener, console).run()
+        status = await agent.run()
+        if agent.may_be_unable_to_exit and assignment.watched:
+            at_exit.callback(job_control.cancel_unless_exited, assignment.job_id)
     finally:
         if relay:
             relay.close()
         console.flush()
+        output_copy.close()
     # A launcher has the job's status from the coordinator. srun would only repeat it for every node.
     return errors.FINISHED if assignment.launcher else status

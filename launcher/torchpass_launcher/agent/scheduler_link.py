@@ -12,7 +12,8 @@ from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.network.connection import Connection, dial
 from torchpass_launcher.rendezvous import events as e
 from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.scheduler import relay
+from torchpass_launcher.report import background
+from torchpass_launcher.scheduler import job_control, relay
 from torchpass_launcher.scheduler.choice import choose_scheduler, spare_jobs_of
 from torchpass_launcher.scheduler.interface import NodeFlag, SchedulerError, SpareJob, SparesWish
 
@@ -23,6 +24,17 @@ _COMMENT_INTERVAL = 0.5
 _COMMENT_PATIENCE = 5.0
 _CANCEL_PATIENCE = 600.0
 _SRUN_PATIENCE = 3.0
+_REASON_PATIENCE = 10.0
+
+
+async def relay_to_launcher(assignment: Assignment, message: p.Outcome | relay.GaveUp) -> bool:
+    """On a connection of its own. False if there is no launcher, or it cannot be reached."""
+    with suppress(WireError):
+        connection = await dial(assignment.launcher, assignment.secret)
+        connection.send(message)
+        connection.close()
+        return True
+    return False
 
 
 class SchedulerLink:
@@ -121,6 +133,12 @@ class SchedulerLink:
                     return True
                 await asyncio.sleep(self._assignment.settings.slurm.poll_interval)
         return False
+
+    async def leave_reason(self, reason: str) -> None:
+        job_id, in_comment = self._assignment.job_id, self._assignment.settings.slurm.comment
+        await background.attempt(
+            lambda: job_control.leave_reason(job_id, os.environ, reason, in_comment), _REASON_PATIENCE
+        )
 
     async def cancel(self) -> str:
         """Returns why Slurm would not, having tried for a while. It never cancels a job's next run."""

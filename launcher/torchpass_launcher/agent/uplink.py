@@ -25,8 +25,25 @@ class Knock(Message, frozen=True):
     beat: p.Beat
 
 
+class Term(Message, frozen=True):
+    """For choosing a successor without the state directory. Only deputies get the whole claim."""
+
+    claim: p.Claim
+    deputies: dict[str, tuple[m.Address, ...]]
+
+
+_FROM_COORDINATOR = p.ToAgent | Term
+
+
 class Uplink:
-    def __init__(self, node: str, secret: bytes, timeout: float, on_lease: Callable[[bool], None]) -> None:
+    def __init__(
+        self,
+        node: str,
+        secret: bytes,
+        timeout: float,
+        on_lease: Callable[[bool], None],
+        on_term: Callable[[Term], None] = lambda _: None,
+    ) -> None:
         self.interval = timeout / BEATS_PER_TIMEOUT
         self.heard_at = time.monotonic()
         self.own_host = ""
@@ -35,6 +52,7 @@ class Uplink:
         self._secret = secret
         self._timeout = timeout
         self._on_lease = on_lease
+        self._on_term = on_term
         self._connection: Connection | None = None
         self._address: m.Address | None = None
         self._unsent: list[p.FromAgent] = []
@@ -44,6 +62,10 @@ class Uplink:
         self._has_stalled = False
         self._has_complained = False
         self._knocks: set[asyncio.Task[None]] = set()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None
 
     def report(self, message: p.FromAgent) -> None:
         # One failure breaks the collectives of all ranks, and a node's first word of that is enough.
@@ -69,11 +91,14 @@ class Uplink:
                 connection.send(message)
             self._unsent = []
             while True:
-                order: p.ToAgent = await connection.receive(p.ToAgent)
+                order: p.ToAgent | Term = await connection.receive(_FROM_COORDINATOR)
                 self._has_stalled = self._has_complained = False
                 if isinstance(order, (p.HandOver, p.End, p.Fence)):
                     return order
-                self._take_echo(order) if isinstance(order, p.Beat) else on_order(order)
+                if isinstance(order, Term):
+                    self._on_term(order)
+                else:
+                    self._take_echo(order) if isinstance(order, p.Beat) else on_order(order)
         except OSError:
             return None
         finally:

@@ -14,6 +14,9 @@ _PRESUMED_LOST = 1.1
 _WINDOW = 0.5
 _LEAST_WINDOW = 2.0
 
+DEPUTIES = 8
+"""So many of the first members count the votes, and have the whole claim in memory."""
+
 
 @dataclass(frozen=True)
 class Ballot:
@@ -35,23 +38,39 @@ class Ballot:
     def presumed_lost(self) -> float:
         return _PRESUMED_LOST * self.timeout
 
+    @property
+    def electorate(self) -> list[str]:
+        return [
+            name for name in self.last.members if not (self.coordinator_is_dead and name == self.last.node)
+        ]
+
+    def supporters(self, node: str) -> tuple[str, ...]:
+        return tuple(name for name in self.electorate if self.votes.get(name) == node)
+
 
 def decide(ballot: Ballot, node: str) -> tuple[str, ...]:
     """The members of the next term, if `node` has won it."""
     last, votes = ballot.last, ballot.votes
-    electorate = [name for name in last.members if not (ballot.coordinator_is_dead and name == last.node)]
     support = Counter(votes.values())
     if votes.get(node) != node:
         return ()
-    supporters = tuple(name for name in electorate if votes.get(name) == node)
-    if len(supporters) > len(electorate) / 2:
-        # Those that have yet to answer get their chance to join.
-        members = tuple(name for name in electorate if name != last.node or name in supporters)
-        return members if len(members) == len(electorate) or _coordinator_is_frozen(ballot) else ()
+    supporters = ballot.supporters(node)
+    if len(supporters) > len(ballot.electorate) / 2:
+        return by_majority(ballot, node)
     # A candidate may die with its votes cast, so each gets a turn, and then the next may claim.
     place = sorted(last.members, key=lambda name: -support[name]).index(node)
     has_turn = ballot.open_for > place * 2 * (ballot.presumed_lost + ballot.window)
     return supporters if has_turn and _is_closed(ballot, supporters) else ()
+
+
+def by_majority(ballot: Ballot, node: str) -> tuple[str, ...]:
+    """As `decide`, for votes that no claim in the state directory can arbitrate."""
+    electorate, supporters = ballot.electorate, ballot.supporters(node)
+    if len(supporters) <= len(electorate) / 2:
+        return ()
+    # Those that have yet to answer get their chance to join.
+    members = tuple(name for name in electorate if name != ballot.last.node or name in supporters)
+    return members if len(members) == len(electorate) or _coordinator_is_frozen(ballot) else ()
 
 
 def _coordinator_is_frozen(ballot: Ballot) -> bool:

@@ -116,7 +116,11 @@ class Hook:
     def _unread(self) -> Iterator[tuple[bytes, int]]:
         """Whole lines, each with the offset after it."""
         with suppress(OSError, ValueError), open(self._events, "rb") as file:
-            file.seek(int(self._bookmark.read_bytes()) if self._offset is None else self._offset)
+            offset = self._offset
+            if offset is None:
+                offset = int(self._bookmark.read_bytes()) if self._bookmark.exists() else 0
+            # A record that was deleted starts again.
+            file.seek(offset if offset <= os.fstat(file.fileno()).st_size else 0)
             while (line := file.readline()).endswith(b"\n"):
                 yield line, file.tell()
 

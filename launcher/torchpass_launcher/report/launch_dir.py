@@ -62,6 +62,15 @@ class LaunchDir:
         self.setup.chmod(0o700)
         replace_file(self.path / "launch.json", msgspec.json.encode(launch), 0o600)
 
+    def restore(self, launch: Launch, requeues: int) -> None:
+        """After it was deleted under a running job, whose snapshots need it to be stored and resumed."""
+        if not (self.path / "launch.json").exists():
+            self.setup.mkdir(0o700, parents=True, exist_ok=True)
+            self.path.chmod(0o700)
+            self.mark(f"run.{requeues}")
+            self.mark("set-up")  # In doubt, since a set-up that runs again must change nothing.
+            replace_file(self.path / "launch.json", msgspec.json.encode(launch), 0o600)
+
     def read(self) -> Launch:
         """Workers run the code that is in this folder, so it must be the user's own."""
         status = self.path.stat()

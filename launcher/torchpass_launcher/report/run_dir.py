@@ -18,6 +18,7 @@ import msgspec
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.rendezvous.protocol import Claim, Outcome
+from torchpass_launcher.report import background
 from torchpass_launcher.report.whole_files import draft_file
 
 Stored = TypeVar("Stored")
@@ -45,14 +46,14 @@ class RunDir:
             if not os.access(self.path.parent, os.W_OK) or not os.access(self.state_dir, os.W_OK):
                 raise PermissionError(0, "Permission denied")
 
-    def create(self) -> None:
-        """Any number of launchers may do this at once: they end up with one secret."""
+    def create(self, secret: bytes = b"") -> bool:
+        """Any number of launchers may do this at once: they end up with one secret. True for the first."""
         self.create_parent()
         with self._explaining():
             self.path.mkdir(mode=0o700, exist_ok=True)
             if self.path.stat().st_uid != os.getuid() and self.path.stat().st_mode & 0o022:
                 raise PermissionError(0, f"another user has made {self.path}")
-            self._publish("secret", secrets.token_bytes(_SECRET_BYTES))
+            return self._publish("secret", secret or secrets.token_bytes(_SECRET_BYTES))
 
     def secret(self) -> bytes | None:
         return self._read("secret")
@@ -80,11 +81,16 @@ class RunDir:
         return msgspec.json.decode(content, type=kind) if content else None
 
     def claim(self, claim: Claim) -> bool:
-        """False if another agent has that term."""
+        """False if another agent has that term, or a later one: a failing disk leaves gaps."""
+        if max(self._terms(), default=-1) >= claim.term:
+            return False
         content = msgspec.json.encode(claim)
         # It names all nodes, and in a roll call all of them read it.
         packed = zlib.compress(content) if len(content) > _WORTH_PACKING else content
         return self._publish(f"coordinator.{claim.term}", packed)
+
+    def has_claim(self, term: int) -> bool:
+        return (self.path / f"coordinator.{term}").exists()
 
     def claim_of(self, term: int) -> Claim | None:
         if not (content := self._read(f"coordinator.{term}")):
@@ -92,7 +98,7 @@ class RunDir:
         return msgspec.json.decode(content if content[:1] == b"{" else zlib.decompress(content), type=Claim)
 
     def latest_claim(self) -> Claim | None:
-        terms = [int(path.suffix[1:]) for path in self.path.glob("coordinator.*")]
+        terms = self._terms()
         return self.claim_of(max(terms)) if terms else None
 
     def conclude(self, outcome: Outcome) -> bool:
@@ -109,22 +115,29 @@ class RunDir:
         with open(os.open(self.path / "pulse", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(secrets.token_bytes(8))
 
-    async def wait_for_end(self, heartbeat_timeout: float) -> Outcome | None:
-        """None if the job has died without a word."""
-        last, deadline = None, 0.0
-        while not (outcome := await asyncio.to_thread(self.outcome)):
-            pulse = await asyncio.to_thread(self._read, "pulse")
-            if pulse != last or not deadline:
-                last, deadline = pulse, time.monotonic() + LONGEST_SILENCE * heartbeat_timeout + 5
-            if time.monotonic() > deadline:
-                return None
-            await asyncio.sleep(min(0.5, heartbeat_timeout))
-        return outcome
+    async def has_pulse(self, heartbeat_timeout: float) -> bool:
+        before = await background.attempt(lambda: self._read("pulse"), heartbeat_timeout)
+        await asyncio.sleep(heartbeat_timeout)
+        return await background.attempt(lambda: self._read("pulse"), heartbeat_timeout) not in (None, before)
 
-    def answer_roll(self, term: int, node: str, addresses: tuple[Address, ...]) -> None:
-        """In a directory of its own, since every voter lists this one for the latest claim."""
+    async def wait_for_end(self, heartbeat_timeout: float) -> Outcome | None:
+        """None if the job has died without a word, or the directory hangs."""
+        patience = LONGEST_SILENCE * heartbeat_timeout + 5
+        last, deadline = None, time.monotonic() + patience
+        while seen := await background.attempt(lambda: (self.outcome(), self._read("pulse")), patience):
+            outcome, pulse = seen
+            if pulse != last:
+                last, deadline = pulse, time.monotonic() + patience
+            if outcome or time.monotonic() > deadline:
+                return outcome
+            await asyncio.sleep(min(0.5, heartbeat_timeout))
+        return None
+
+    def answer_roll(self, term: int, node: str, addresses: tuple[Address, ...]) -> bool:
+        """False if it has answered already."""
+        # In a directory of its own, since every voter lists this one for the latest claim.
         (self.path / f"roll.{term}").mkdir(0o700, exist_ok=True)
-        self._publish(f"roll.{term}/answer@{node}", msgspec.json.encode(addresses))
+        return self._publish(f"roll.{term}/answer@{node}", msgspec.json.encode(addresses))
 
     def roll_addresses(self, term: int, node: str) -> tuple[Address, ...]:
         return self.kept(f"roll.{term}/answer@{node}", tuple[Address, ...]) or ()
@@ -140,6 +153,9 @@ class RunDir:
     def votes(self, term: int) -> dict[str, str]:
         ballots = (name.split("@") for name in os.listdir(self.path / f"roll.{term}"))
         return {words[1]: words[2] for words in ballots if words[0] == "vote"}
+
+    def _terms(self) -> list[int]:
+        return [int(path.suffix[1:]) for path in self.path.glob("coordinator.*")]
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
