@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from concurrent import futures
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,20 +27,23 @@ from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, serve
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.wording import signal_name
-from torchpass_launcher.report import registry
+from torchpass_launcher.report import background, registry
 from torchpass_launcher.report.event_log import EventLog
 from torchpass_launcher.report.hook import Hook
 from torchpass_launcher.report.output import announcement
 from torchpass_launcher.report.run_dir import RunDir
-from torchpass_launcher.scheduler import relay
+from torchpass_launcher.scheduler import job_control, relay
 from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.choice import choose_scheduler, spare_jobs_of
+from torchpass_launcher.scheduler.output_copy import OutputCopy
 from torchpass_launcher.scheduler.spare_recipe import Recipe
 from torchpass_launcher.scheduler.srun import AGENT_CODE, own_program, srun_command
 
 _NOT_FOR_USERS = {"SIGKILL", "SIGSTOP", "SIGCHLD"}
 _LINGERING = 15.0
 _LOOK_INTERVAL = 1.0
+_FILESYSTEM_PATIENCE = 5.0
+_TIME_TO_RECORD = 25.0
 
 
 class Launcher:
@@ -57,6 +61,7 @@ class Launcher:
         self._outcome: p.Outcome | None = None
         self._fallback: p.Outcome | None = None
         """The outcome if no coordinator gives one."""
+        self._given_up: relay.GaveUp | None = None
         self._changed = asyncio.Event()
 
     async def run(self, allocation: Allocation | None) -> int:
@@ -74,18 +79,28 @@ class Launcher:
         for signum in {*HANDLED_SIGNALS, *self._stop_signals}:
             loop.add_signal_handler(signum, self._on_signal, int(signum))
         reaping.become_subreaper()
+        output_copy = OutputCopy(self._run.state_dir, os.environ)
         try:
             if allocation and not is_local:
                 self._start_step(allocation)
             else:
                 self._start_here()
+            output_copy.start()
             await self._wait_for_children()
         finally:
             serving.cancel()
             reaping.kill_descendants()
         status = self._conclude()
-        spare_jobs_of(self._assignment).close()
+        if self._assignment.has_queue:
+            await background.attempt(spare_jobs_of(self._assignment).close, _TIME_TO_RECORD)
+        output_copy.close()
+        if self._is_disk_hanging and self._assignment.watched:
+            job_control.cancel_unless_exited(self._assignment.job_id)
         return status
+
+    @property
+    def _is_disk_hanging(self) -> bool:
+        return bool(self._given_up and self._given_up.is_disk_hanging)
 
     def _start_here(self) -> None:
         for node in self._assignment.nodes or ():
@@ -121,20 +136,28 @@ class Launcher:
         )
 
     async def _wait_for_children(self) -> None:
-        while any(child.poll() is None for child in self._children) and not self._outcome:
+        watching = asyncio.create_task(self._watch_outcome())
+        while any(child.poll() is None for child in self._children) and not (self._outcome or self._given_up):
             await self._wait_for_change(_LOOK_INTERVAL)
-            if not (self._coordinator or self._outcome):  # This node may be cut off from it.
-                self._learn(await asyncio.to_thread(self._run.outcome))
-        if self._was_coordinated and not self._outcome and self._assignment.scheduler == "slurm":
+        watching.cancel()
+        if self._given_up:
+            self._fallback = self._fallback or p.Outcome(errors.OUT_OF_HARDWARE, self._given_up.reason)
+        elif self._was_coordinated and not self._outcome and self._assignment.scheduler == "slurm":
             # srun may have lost touch with a job that lives on, and the batch script's exit would end it.
             self._learn(await self._run.wait_for_end(self._assignment.settings.heartbeat.timeout))
-        deadline = time.monotonic() + _LINGERING
+        deadline = time.monotonic() + (_LOOK_INTERVAL if self._is_disk_hanging else _LINGERING)
         while any(child.poll() is None for child in self._children):
             if time.monotonic() > deadline:
                 self._terminate_children()  # An srun waits for ever on a node that has died.
                 await asyncio.sleep(1)
                 return
             await self._wait_for_change(_LOOK_INTERVAL)
+
+    async def _watch_outcome(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_INTERVAL)
+            if not self._coordinator:  # This node may be cut off from it.
+                self._learn(await background.attempt(self._run.outcome, None))
 
     def _learn(self, outcome: p.Outcome | None) -> None:
         """The coordinator may have sent one while the state directory was being read."""
@@ -150,7 +173,11 @@ class Launcher:
             child.terminate()
 
     def _conclude(self) -> int:
-        if outcome := self._outcome or self._run.outcome():
+        if self._outcome:
+            return self._outcome.status
+        reading = background.start(self._run.outcome)
+        is_hanging = self._is_disk_hanging or not futures.wait([reading], _FILESYSTEM_PATIENCE).done
+        if not is_hanging and (outcome := reading.result()):
             return outcome.status
         statuses = sorted({child.returncode for child in self._children if child.returncode})
         starter = "the agents" if self._assignment.scheduler == "local" else "srun"
@@ -168,9 +195,8 @@ class Launcher:
                 f"{starter} ended with status {statuses[-1] if statuses else 0} at once.{hint}",
             )
         print(announcement(outcome.reason, "error"), file=sys.stderr)
-        with suppress(OSError):
-            self._run.conclude(outcome)
-        self._record_end(outcome)
+        if not is_hanging:
+            futures.wait([background.start(lambda: self._record_end(outcome))], _TIME_TO_RECORD)
         return outcome.status
 
     def _record_end(self, outcome: p.Outcome) -> None:
@@ -179,6 +205,8 @@ class Launcher:
         def warn(text: str) -> None:
             print(announcement(text, "warning"), file=sys.stderr)
 
+        with suppress(OSError):
+            self._run.conclude(outcome)
         hook = Hook(self._assignment.settings.monitoring, self._run, self._assignment.job_id, warn)
         hook.skip_earlier_runs()
         record = EventLog(self._run.state_dir)
@@ -190,7 +218,7 @@ class Launcher:
         if signum in self._stop_signals:
             self._fallback = self._fallback or p.Outcome(1, f"stopped by {signal_name(signum)}")
             # Slurm's SIGKILL may come before this process's end.
-            asyncio.get_running_loop().run_in_executor(None, spare_jobs_of(self._assignment).close)
+            background.start(spare_jobs_of(self._assignment).close)
         if self._was_coordinated:
             self._tell_coordinator(p.Signalled(signum))
         elif signum in self._stop_signals:
@@ -225,6 +253,9 @@ class Launcher:
             case relay.Complaint(reason):
                 self._fallback = self._fallback or p.Outcome(errors.BAD_USAGE, reason)
                 self._tell_coordinator(message)
+            case relay.GaveUp():
+                self._given_up = message
+                self._changed.set()
             case relay.Line(text):
                 print(text, file=sys.stderr, flush=True)
             case p.Outcome():
