@@ -46,6 +46,10 @@ recovery:
   max_requeues: 3
   # false: every move and recovery restarts all ranks from memory, and no communicator is aborted or rebuilt.
   live_swap: true
+  # Whether a job that cannot go on from a snapshot runs the script again from its first line. auto: if
+  # --max-restarts allows it, or the script is seen to load a checkpoint that this job wrote. always: also if it
+  # would train from the start, and overwrite its files. never: not even with --max-restarts.
+  cold_restart: auto
   # How long NCCL may take to abort or shut down. A rank that stays stuck gets a new process.
   abort_timeout: 30s
 

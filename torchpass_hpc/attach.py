@@ -1,7 +1,7 @@
 """Connects a worker to its agent, and starts the runtime once the script has imported torch.
 
 The launcher attaches before the script's first line, so that the runtime sees the whole set-up. It is dormant
-until the script imports the library: it tells the agent nothing, and a failure ends as under torchrun.
+until the script imports the library: it takes no snapshots, and an error ends it as under torchrun.
 """
 
 from __future__ import annotations
@@ -13,7 +13,9 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torchpass_hpc import guard
 from torchpass_hpc.imports import HiddenModule, when_imported
+from torchpass_hpc.loop.held_output import HeldOutput
 from torchpass_hpc.setup import process
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ _runtime: Runtime | None = None
 _waiting_for_torch = False
 _is_dormant = False
 _hidden: HiddenModule | None = None
+_held_output: HeldOutput | None = None
 _when_started: list[Callable[[Runtime], None]] = []
 
 
@@ -50,12 +53,15 @@ def runtime() -> Runtime | None:
 
 def before_script(is_read_by_python: bool = True) -> None:
     """Called by the launcher as the interpreter starts."""
-    global _is_dormant, _hidden
+    global _is_dormant, _hidden, _held_output
     process.begin(is_early=True)
     if is_read_by_python:
         process.check_main_script()
+    _held_output = HeldOutput() if os.environ.get("TORCHPASS_TRIAL") == "1" else None
     _is_dormant, _hidden = True, HiddenModule("torchpass_hpc", on_import)
     _connect_after_torch(os.environ[_ADDRESS])
+    if _held_output and not guard.is_up():
+        runtime()  # It refuses the trial, before the script's first line.
 
 
 def on_import() -> None:
@@ -90,7 +96,7 @@ def _start(address: str, is_late: bool) -> None:
     from torchpass_hpc.loop.agent_link import AgentLink
     from torchpass_hpc.loop.runtime import Runtime
 
-    _runtime = Runtime(link := AgentLink(address, _is_dormant))
+    _runtime = Runtime(link := AgentLink(address, _is_dormant), _held_output)
     if _hidden and _is_dormant:
         _hidden.hide()
         own_hook = sys.excepthook

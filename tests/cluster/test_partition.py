@@ -119,7 +119,8 @@ def test_a_link_flap_shorter_than_the_heartbeat_timeout_costs_nothing(cluster, l
 def test_an_unprotected_script_restarts_cold_and_never_writes_beside_its_older_self(cluster, node):
     cluster.write("writer.sh", WRITER)
     checkpoints = cluster.write("checkpoints", "")
-    job = Launched(cluster, "torchpass-run --spares 1 --no-python sh writer.sh", settings=QUICK_HEARTBEAT)
+    batch_script = "torchpass-run --spares 1 --max-restarts 1 --no-python sh writer.sh"
+    job = Launched(cluster, batch_script, settings=QUICK_HEARTBEAT)
     before = {"0 n1 0", "1 n2 0"}
     after = {line.replace(node, "n3")[:-1] + "1" for line in before}
 

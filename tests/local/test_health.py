@@ -144,7 +144,7 @@ def test_log_only_changes_nothing(watched, reference, tmp_path):
 @pytest.mark.long
 def test_a_script_without_the_library_that_dies_of_its_gpu_restarts_on_a_spare(launch, tmp_path):
     nvml = FakeNvml(tmp_path / "nvml", NODES)
-    (tmp_path / "site.yaml").write_text("health: {interval: 1h}")
+    (tmp_path / "site.yaml").write_text("health: {interval: 1h}\nrecovery: {cold_restart: always}")
     once = f"""
     test $RANK = 1 && mkdir struck || exit 0
     printf {fake_nvml.LOST} > {nvml.directory}/n2/0.every; exit 1

@@ -111,7 +111,8 @@ def test_a_job_is_followed_through_a_move_a_kill_and_the_loss_of_its_coordinator
 @pytest.mark.long
 def test_a_cold_restart_is_measured_by_the_scripts_own_steps(train, ask):
     env = {"TEST_FAULTS": "1:11:forward:SIGKILL"}
-    job = train("range", [10], "own_loop.py", nodes=2, spares=0, options=["--snapshot-every", 0], env=env)
+    options = ["--snapshot-every", 0, "--max-restarts", 1]
+    job = train("range", [10], "own_loop.py", nodes=2, spares=0, options=options, env=env)
     assert outlook(wait_for_status(job, ask, state="training", step=10)) == [None, "cold_restart", None]
     job.let_go()
     assert job.wait() == 0

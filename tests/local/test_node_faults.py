@@ -114,7 +114,7 @@ def test_two_nodes_at_once_whose_copies_survive(train, reference):
 
 @pytest.mark.long
 def test_state_that_is_lost_with_its_copy_means_a_cold_restart_that_names_the_rank(train, reference):
-    job = train(holds=[4], spares=2)
+    job = train(holds=[4], spares=2, options=["--max-restarts", 1])
     lose_while_held(job, "n2", "n3")
     assert job.wait() == 0
     assert recoveries(job) == [("cold_restart", [0, 1, 2], ["n4", "n5"])]

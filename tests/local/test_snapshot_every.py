@@ -17,7 +17,8 @@ def test_a_failure_goes_back_to_every_third_step_or_to_the_epochs_first(train, r
 
 @pytest.mark.long
 def test_with_no_snapshots_a_move_is_live_and_a_failure_is_a_cold_restart(train, reference):
-    job = train(holds=[4], options=["--snapshot-every", 0], env={"TEST_FAULTS": "0:6:forward:SIGKILL"})
+    options = ["--snapshot-every", 0, "--max-restarts", 1]
+    job = train(holds=[4], options=options, env={"TEST_FAULTS": "0:6:forward:SIGKILL"})
     assert job.migrate("n2").returncode == 0
     assert job.wait() == 0
     assert [event["rung"] for event in job.events("move_finished")] == ["live_swap"]

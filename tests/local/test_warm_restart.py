@@ -2,6 +2,8 @@
 
 import pytest
 
+from support.local_job import site_settings
+
 
 @pytest.mark.long
 @pytest.mark.parametrize(
@@ -35,12 +37,24 @@ def test_the_head_of_an_epoch_that_differs_is_found_in_the_pause(train, referenc
 
 
 @pytest.mark.long
-def test_a_warm_restart_that_cannot_load_starts_over_and_says_so(train):
+def test_a_warm_restart_that_cannot_load_stores_the_snapshot_and_stops(train, tmp_path):
+    env = site_settings(tmp_path, recovery={"cold_restart": "never"})
+    job = train("finds_checkpoint functions load_raises", holds=[2], nodes=2, env=env)
+    done = job.migrate("n2")
+    assert done.returncode == 1 and "no such thing" in done.stderr
+    assert job.wait() == 75
+    assert [event["step"] for event in job.events("snapshot_stored")] == [3]
+    assert "To go on at step 3, run torchpass-run again with --resume" in job.stderr
+    assert [note["step"] for note in job.results.notes(1, "step")] == [0, 1, 2]
+
+
+@pytest.mark.long
+def test_a_warm_restart_that_cannot_load_falls_back_on_the_scripts_checkpoint_and_says_so(train):
     job = train("finds_checkpoint functions load_raises", holds=[2], nodes=2)
     done = job.migrate("n2")
     assert done.returncode == 1
     assert job.wait() == 0
-    (restart,) = job.events("restart")
-    assert restart["rung"] == "cold_restart"
-    assert "no such thing" in restart["reason"]
+    stored, restart = (event for event in job.events() if event["event"] in ("snapshot_stored", "restart"))
+    assert (stored["step"], restart["rung"]) == (3, "cold_restart")
+    assert "no such thing" in restart["reason"] and restart["reason"].endswith("checkpoint.pt")
     assert [note["step"] for note in job.results.notes(1, "step")] == [0, 1, 2, *range(24)]

@@ -66,8 +66,9 @@ def test_a_rank_that_keeps_dying_moves_to_a_spare_with_its_neighbour(train, refe
 
 def test_a_death_that_follows_the_rank_to_a_spare_is_the_programs_fault(train):
     job = strike(train, "1:5:forward:SIGSEGV:99", nodes=2, spares=2)
-    assert job.wait() == 1
+    assert job.wait() == 75
     assert job.results.strikes() == 4
+    assert [event["step"] for event in job.events("snapshot_stored")] == [5]
     assert "rank 1 on n3 has failed: it was killed by SIGSEGV" in job.events("job_ended")[0]["reason"]
     assert "the program is at fault" in job.stderr
 

@@ -38,6 +38,9 @@ def build(seed):
     shape = _shape(dice)
     if seed < 0:
         shape = dataclasses.replace(shape, queue_time=dice.choice((1, 1, 5, 15, 150)))
+    own = random.Random(f"restarts {seed}")
+    policy = own.choice(("auto", "auto", "always", "never"))
+    shape = dataclasses.replace(shape, cold_restart=policy, resumes=own.random() < 0.5)
     world = World(shape, dice)
     faults = Faults(world)
 

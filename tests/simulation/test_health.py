@@ -123,7 +123,7 @@ def test_a_failed_node_with_no_spare_trains_on_until_a_rank_fails():
 
 def test_a_script_that_dies_of_its_gpu_is_not_blamed():
     commands = ("equip n2", "run 3", "sicken n2 gpu_lost", "device_error n2")
-    events = run(*commands, shape="seats=2 spares=1 script=unprotected")
+    events = run(*commands, shape="seats=2 spares=1 script=unprotected resumes=1")
     (recovery,) = reasons(events, "recovery_finished")
     assert recovery.startswith("recovered by a cold restart; now rank 1 on n3")
     assert events[-1] == ("job_ended", "all ranks finished")
@@ -138,7 +138,9 @@ def test_a_script_that_dies_of_its_gpu_is_not_blamed():
     ],
 )
 def test_after_an_uncorrected_error_the_job_goes_back_to_before_it(late, outcome):
-    (recovery,) = reasons(run("run 6", f"corrupt n2 {late}"), "recovery_finished")
+    (recovery,) = reasons(
+        run("run 6", f"corrupt n2 {late}", shape="seats=3 spares=1 resumes=1"), "recovery_finished"
+    )
     assert recovery.startswith(f"recovered by a {outcome}")
 
 
@@ -180,7 +182,7 @@ def test_a_snapshot_that_comes_into_doubt_while_it_is_written_is_not_published()
     events = run("run 6", "crash n3", "on FolderOpened 1 corrupt n2 1", shape="seats=3 spares=0")
     assert not reasons(events, "snapshot_stored")
     assert "on n2, GPU 0 shows ecc_uncorrected" in reasons(events, "snapshot_failed")[0]
-    assert reasons(events, "requeue")[0].endswith("from the script's own checkpoint")
+    assert reasons(events, "requeue")[0].endswith("if the script loads a checkpoint of its own")
 
 
 def test_a_doubted_snapshot_before_the_time_limit_is_taken_again():

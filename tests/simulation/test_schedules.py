@@ -67,6 +67,7 @@ PLANTED = {
     "a roll call without a count": (election, "decide", win_at_once, "a job that had a spare"),
     "a lost answer": (Job, "answer", lambda *arguments: None, "unanswered"),
     "a snapshot in doubt": (Job, "doubt", lambda *arguments: "", "is in doubt"),
+    "a restart for any script": (Job, "is_cold_restart_allowed", True, "starts over unasked"),
     "a seat left empty": (recovery.Recovery, "_fill_seats", lambda self: True, "a seat is empty"),
 }
 

@@ -19,9 +19,9 @@ def test_ten_steps_forgive_even_a_move():
     assert judgements(*[(0, 5, 0.0)] * 3, (0, 14, 0.0))[-1] == "give up"
 
 
-def test_time_forgives_only_a_script_that_shows_no_steps():
-    assert judgements((0, 0, 0.0), (0, 0, 1.0), (0, 0, 700.0))[-1] == "retry"
-    assert judgements((0, 5, 0.0), (0, 5, 1.0), (0, 5, 700.0))[-1] == "move"
+def test_time_forgives_nothing():
+    for finished in (0, 5):
+        assert judgements(*[(0, finished, hour * 3600.0) for hour in range(4)])[-2:] == ["move", "give up"]
 
 
 def test_eleven_failures_at_one_step_are_going_nowhere():

@@ -291,6 +291,7 @@ def test_aliases_and_merges_are_followed():
         *(("network.port_range", text, "too narrow") for text in ("20000-20006", "30000-20000")),
         ("slurm.release_drained", "maybe", "true or false"),
         ("spares.partition", "two words", "not a name"),
+        ("recovery.cold_restart", "true", "Write auto, always or never"),
         ("spares.partition", "\u201cgpu\u201d", "curly quotes"),
         ("move.setup_record_limit", "-1", "out of range"),
         ("move.setup_record_limit", "1e999", "not a size"),

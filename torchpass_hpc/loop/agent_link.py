@@ -19,6 +19,8 @@ from torchpass_hpc.wire.archive_header import set_of
 from torchpass_hpc.wire.packets import ChannelClosed, Message, PacketChannel
 
 _AGENT_GONE = 75
+_SENT_WHILE_DORMANT = (m.Refused, m.Trained, m.Ending, m.Tried)
+"""They decide whether any script, protected or not, may be started again."""
 
 
 class AgentLink:
@@ -67,7 +69,7 @@ class AgentLink:
         return True
 
     def send(self, message: Message, descriptors: tuple[int, ...] = ()) -> None:
-        if self.is_dormant and not isinstance(message, m.Refused):
+        if self.is_dormant and not isinstance(message, _SENT_WHILE_DORMANT):
             if isinstance(message, m.Coverage | m.Notice):
                 self._held.append(message)
             return

@@ -137,7 +137,7 @@ class Keeper:
         self._to_skip = min(2**self._failures, _MAX_BACKOFF) - 2
         self._coverage.set_snapshots(False)
         if self._failures > 1:  # Before the first step, a save function may lack the loop's variables.
-            self._link.send(m.Notice(shorten(f"no snapshot, so a failure means a cold restart: {reason}")))
+            self._link.send(m.Notice(shorten(f"no snapshot to go back to after a failure: {reason}")))
 
     def stop(self, reason: str) -> None:
         if self.every:

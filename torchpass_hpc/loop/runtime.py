@@ -9,21 +9,27 @@ from typing import Any
 
 from torchpass_hpc.loop.agent_link import AgentLink
 from torchpass_hpc.loop.blocks import Blocks
+from torchpass_hpc.loop.ending import EndingReporter
+from torchpass_hpc.loop.held_output import HeldOutput
 from torchpass_hpc.loop.library_search import LibrarySearch
 from torchpass_hpc.loop.loops import Loops
 from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.loop.step_block import StepBlock
+from torchpass_hpc.loop.trial import Trial
 from torchpass_hpc.transparent.source import ownership
 from torchpass_hpc.wire import messages as m
 
 
 class Runtime:
-    def __init__(self, link: AgentLink) -> None:
+    def __init__(self, link: AgentLink, output: HeldOutput | None) -> None:
         self._link = link
         self._rank = Rank(link)
         search = LibrarySearch(self._rank)
         self._blocks = Blocks(self._rank, search)
         self.loops = Loops(self._rank, search)
+        EndingReporter(link)
+        # After the rank's, so that its hooks come first.
+        self._trial = Trial(link, link.welcome.trial, output) if link.welcome.trial else None
         self._is_detached = False
         self._print_exception, sys.excepthook = sys.excepthook, self._on_uncaught
         link.listen(self._on_order)
@@ -68,6 +74,8 @@ class Runtime:
                 self._link.send(m.Aborting(order.attempt))
                 rank.freeing.obey(order)
                 rank.watch.follow(order)
+            case m.Admit() if self._trial:
+                self._trial.admit()
             case m.Cancel():
                 rank.gate.post(order, descriptors)
                 rank.reconnection.discard()

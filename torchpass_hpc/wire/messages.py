@@ -23,6 +23,9 @@ Level = Literal["absent", "starting", "refused", "over", "restart", "live"]
 FaultKind = Literal["killed", "frozen", "device", "communication", "hang", "lost", "mismatch"]
 """A mismatch is a step that came out differently after a recovery. The job must stop."""
 
+EndingStage = Literal["", "closed", "returned"]
+"""How near a script is to its end: it has destroyed its process group, or has run its last line."""
+
 KEY_BYTES = 32
 STACK_SIGNAL_OFFSET = 7
 """A worker writes down its stacks on this real-time signal."""
@@ -70,6 +73,8 @@ class Welcome(Message, frozen=True):
     """Of its node."""
     may_swap: bool
     abort_timeout: float
+    trial: tuple[int, int] | None = None
+    """In a trial: the times, as files have them, between which the job has written its checkpoints."""
 
 
 class Coverage(Message, frozen=True):
@@ -114,6 +119,11 @@ class Pin(Message, frozen=True):
 
 class Trained(Message, frozen=True):
     """This process has begun to train, so its set-up is over, whether or not it has a step loop."""
+
+
+class Ending(Message, frozen=True):
+    stage: EndingStage
+    """Empty if it trains on after all."""
 
 
 class Reusing(Message, frozen=True):
@@ -196,6 +206,10 @@ class Leave(Order, frozen=True):
     """Exit without running any more of the script."""
 
 
+class Admit(Order, frozen=True):
+    """The trial has passed. Apply the changes to files, release the output and train."""
+
+
 class Abort(Order, frozen=True):
     """Something has failed. Come out of any collective, and park."""
 
@@ -251,14 +265,24 @@ class Stuck(Reply, frozen=True):
     is_in_collective: bool
 
 
+class Tried(Reply, frozen=True):
+    """What a rank on trial has loaded. It waits until it is admitted or killed."""
+
+    rank: int
+    checkpoint: str = ""
+    written_at: int = 0
+
+
 class Refused(Reply, frozen=True):
     reason: str
     restart_would_help: bool = False
+    passed_over: Mark | None = None
+    """A stored snapshot that has not been read, although it is sound."""
 
 
-WorkerOrder = Connect | Promise | StopAt | Restore | Commit | Cancel | Raise | Leave | Abort
-WorkerReply = Prepared | Connected | Promised | Passed | Stopped | Restored | Resumed | Refused
+WorkerOrder = Connect | Promise | StopAt | Restore | Commit | Cancel | Raise | Leave | Admit | Abort
+WorkerReply = Prepared | Connected | Promised | Passed | Stopped | Restored | Resumed | Tried | Refused
 HaltReply = Aborting | Parked | Stuck
 ToWorker = Welcome | Acknowledged | Veto | Pin | LoopEnded | WorkerOrder
-_News = Coverage | Notice | Progress | Pin | Trained
+_News = Coverage | Notice | Progress | Pin | Trained | Ending
 FromWorker = Attach | _News | Keep | Reusing | LoopEnded | Pace | Fault | WorkerReply | HaltReply

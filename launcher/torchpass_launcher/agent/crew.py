@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
+from torchpass_launcher.agent import training_start
 from torchpass_launcher.agent.assignment import Assignment
 from torchpass_launcher.agent.copying import Copier
 from torchpass_launcher.agent.gpus import Gpus
@@ -72,6 +73,10 @@ class Crew:
         self._is_stopping = False
         self._may_be_opaque = command.no_python
         self._has_fault = False
+        self._endings: dict[int, m.EndingStage] = {}
+        self._trial: tuple[int, int] | None = None
+        """What the workers of the latest start are told, if that was a trial."""
+        self._is_on_trial = False
         self._stale_ranks: set[int] = set()
         self._step_digests: dict[int, Piece] = {}
         """Each rank writes down its recent steps there, and its next process compares its own with them."""
@@ -99,6 +104,8 @@ class Crew:
                 await asyncio.to_thread(self.storage.discard)
             case m.Abort():
                 self.copier.halt()
+                for worker in self.workers if self._is_on_trial else ():
+                    worker.is_dismissed = True
                 self._update(is_settled=False)
                 # A worker that waits on a store for a dead peer is freed by its closing.
                 await self._stores.close_all_but(None)
@@ -121,6 +128,10 @@ class Crew:
                     )
             case m.Commit():
                 await self._commit(order)
+            case m.Admit():
+                self._is_on_trial = False
+                self._hub.broadcast(order)
+                self._update(is_settled=not self._has_fault)
             case m.Cancel():
                 self._hub.broadcast(order)
                 self._drop_errand()
@@ -219,6 +230,11 @@ class Crew:
         )
         self.failure_report = ""
         self.standing = replace(self.standing, restarts=order.restarts, is_settled=False)
+        self._endings = {rank: stage for rank, stage in self._endings.items() if rank not in order.ranks}
+        self._is_on_trial, self._trial = order.is_trial, None
+        if order.is_trial and (obstacle := await self._prepare_trial()):
+            self._report(m.Refused(order.attempt, obstacle))
+            return
         if order.origin == "fresh":
             self.copier.halt()
             self.memory.keep_only(None, ())
@@ -242,6 +258,16 @@ class Crew:
             self.on_exit(WorkerExit(local_rank=order.ranks[0] - seat.first_rank, pid=0, status=_NOT_STARTED))
         self._update(force=True)
 
+    async def _prepare_trial(self) -> str:
+        """Returns why there can be none, if so."""
+        if self._may_be_opaque:
+            return "under --no-python it cannot be seen whether it loads a checkpoint"
+        try:
+            self._trial = await training_start.until_now(self._assignment.launch_dir)
+        except OSError as error:
+            return str(error)
+        return ""
+
     async def _commit(self, order: m.Commit) -> None:
         """Spares get this too, since they may hold copies. So does a leaver, whose workers let go of NCCL."""
         members = list(self.workers) if order.is_member else []
@@ -259,7 +285,7 @@ class Crew:
         self.copier.begin(order.attempt, ranks, order.boundary)
         if members:
             # A fault that has crossed this order may have gone to a coordinator that is no more.
-            seat, is_settled = members[0].start.seat, not self._has_fault
+            seat, is_settled = members[0].start.seat, not (self._has_fault or self._is_on_trial)
             self._update(seat=seat, has_left=False, generation=order.attempt, is_settled=is_settled)
         await self._stores.close_all_but(order.attempt)
 
@@ -275,7 +301,13 @@ class Crew:
                     with suppress(OSError):
                         self._assignment.launch_dir.mark("library")
             case m.Trained():
-                self._note_set_up(worker)
+                if worker.coverage.level != "absent":
+                    self._note_set_up(worker)
+                if not self.standing.has_trained:
+                    training_start.note(self._assignment.launch_dir)
+                self._update(has_trained=True)
+            case m.Ending():
+                self._endings[rank] = message.stage
                 self._update()
             case m.Pin():
                 self._take_pin(rank, message.boundary)
@@ -293,7 +325,9 @@ class Crew:
                     self._note_set_up(worker)
                 (self._stale_ranks.discard if message.has_snapshots else self._stale_ranks.add)(rank)
                 self._update()
-            case m.Notice() | m.Progress():
+            case m.Progress() if self._is_on_trial:
+                pass
+            case m.Notice() | m.Progress() | m.Tried():
                 self._report(message)
             case m.Fault():
                 if message.kind == "device":
@@ -363,6 +397,7 @@ class Crew:
             nproc=start.seat.nproc,
             may_swap=settings.recovery.live_swap,
             abort_timeout=settings.recovery.abort_timeout,
+            trial=self._trial,
         )
         try:
             given = (
@@ -377,6 +412,8 @@ class Crew:
             self._step_digests[worker.rank] = Piece(shared_memory.create(), 0)
         self._hub.send(worker.rank, welcome, [self._step_digests[worker.rank].descriptor, *given])
         self._hub.send(worker.rank, m.Veto(tuple(self._likeness.vetoed)))
+        if self._trial and not self._is_on_trial:
+            self._hub.send(worker.rank, m.Admit(start.attempt))
         if self.pinned:
             self._hub.send(worker.rank, m.Pin(self.pinned))
 
@@ -401,8 +438,12 @@ class Crew:
         set_ups = [worker.setup_seconds for worker in workers if worker.setup_seconds is not None]
         is_set_up = workers and len(set_ups) == workers[0].start.seat.nproc
         known = self.standing.setup_seconds
+        endings = {worker.rank: stage for worker in workers if (stage := self._endings.get(worker.rank))}
+        in_loop = {worker.rank for worker in workers if worker.coverage.level in ("live", "restart")}
         standing = replace(
             self.standing,
+            endings=endings,
+            is_in_loop=not in_loop <= endings.keys(),
             setup_seconds=max(known or 0.0, *set_ups) if is_set_up else known,
             pin=min(self._pins.values(), default=None),
             coverage=weakest(worker.coverage for worker in workers),

@@ -18,6 +18,7 @@ Ports = Annotated[tuple[int, int], "the first and the last"]
 Name = Annotated[str, "one word"]
 Command = Annotated[tuple[str, ...], "program and arguments"]
 HealthAction = Literal["ignore", "log", "move", "fail"]
+ColdRestart = Literal["auto", "always", "never"]
 
 MINUTE = 60.0
 GIB = 2**30
@@ -47,6 +48,7 @@ class RecoverySettings(Struct, frozen=True):
     hang_timeout: Seconds | None = None
     max_requeues: Count = 3
     live_swap: bool = True
+    cold_restart: ColdRestart = "auto"
     abort_timeout: Seconds = 30.0
 
 

@@ -11,6 +11,7 @@ from torchpass_launcher.config.keys import advice_for_unknown, field_types
 from torchpass_launcher.config.messages import Problem, quoted
 from torchpass_launcher.config.settings import (
     Bytes,
+    ColdRestart,
     Command,
     Count,
     Directory,
@@ -149,6 +150,12 @@ def _parse_action(text: str) -> str:
     return text.strip().lower()
 
 
+def _parse_cold_restart(text: str) -> str:
+    if text.strip().lower() not in get_args(ColdRestart):
+        raise ValueError("does not say when to restart. Write auto, always or never.")
+    return text.strip().lower()
+
+
 def _parse_count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
         raise ValueError("is not a count. Write a whole number from 0 to 999999999.")
@@ -184,6 +191,7 @@ _PARSERS: dict[object, Callable[[str], object]] = {
     Ports: parse_ports,
     Name: _parse_name,
     HealthAction: _parse_action,
+    ColdRestart: _parse_cold_restart,
     bool: _parse_boolean,
     str: _parse_text,
 }

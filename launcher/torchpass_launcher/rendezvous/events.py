@@ -132,6 +132,9 @@ class ArrangeSpares:
 class Requeue:
     """Close the record first, since success kills the job."""
 
+    has_trained: bool = True
+    """Note it for the next run, which must then not start over unasked."""
+
 
 @dataclass(frozen=True)
 class RecordSetUp:

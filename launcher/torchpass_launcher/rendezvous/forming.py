@@ -71,6 +71,8 @@ def rejoin(job: Job) -> Procedure[None]:
     for seat, node in holders.items():
         node.seat, job.homes[seat.index] = seat, node
         job.unfinished.add(node.name)
+    # All that could tell may be lost.
+    job.has_trained |= bool(job.attempt and not holders)
     for seat in job.vacant():
         job.lose_seat(_last_holder(job, seat), seat, _ABSENT)
     job.is_rejoining = False
@@ -86,6 +88,7 @@ def rejoin(job: Job) -> Procedure[None]:
     for node in holders.values():
         if not (job.faults or (node.standing.is_settled and node.standing.generation == job.generation)):
             job.faults.append(Fault("the coordinator", 0, "lost", "in the middle of a change"))
+    job.is_on_trial &= bool(job.faults)  # Ranks on trial are not settled.
 
 
 def _fence_absent(job: Job) -> Procedure[None]:

@@ -4,8 +4,6 @@ A rank's new process cannot be prepared beside its old one, so the job waits for
 It is a warm restart, then, which also lets NCCL find the node's links anew.
 """
 
-import signal
-
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.health.findings import Finding
 from torchpass_launcher.rendezvous import wording, workers
@@ -71,7 +69,7 @@ def run(job: Job, swaps: dict[Node, Finding]) -> Procedure[None]:
 
 def _restart(paused: Attempt, pause: Pause, phases: Phases) -> Procedure[bool]:
     job, training = paused.job, paused.job.training()
-    job.needs_start = True
+    job.needs_start, job.paused_at = True, pause.mark
     job.send(training, m.Leave(paused.number))
     workers.order_stop(job, training, signum=0)
     yield from workers.wait_until_stopped(job, training)
@@ -80,8 +78,7 @@ def _restart(paused: Attempt, pause: Pause, phases: Phases) -> Procedure[bool]:
     except Interrupted:
         return False
     except Setback as setback:
-        job.warn("restart", wording.starting_over(str(setback)), rung="cold_restart")
-        yield from workers.stop_all(job, signal.SIGKILL)
+        job.no_warm_restart = f"the warm restart has failed: {setback}"
         return False
     phases.end("restore")
     workers.commit(attempt, pause.mark.boundary)

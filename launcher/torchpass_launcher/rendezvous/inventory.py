@@ -78,9 +78,13 @@ class Inventory:
                     self._marks[stock.mark.boundary] = stock.mark
 
     def latest(self) -> m.Mark | None:
-        if self._job.stale_seats:
-            return None
-        return next((self._marks[each] for each in self._complete() if not self._job.doubt(each)), None)
+        job = self._job
+        trusted = (self._marks[each] for each in self._complete() if not job.doubt(each))
+        if job.stale_seats:
+            return next(
+                (each for each in trusted if job.paused_at and each.boundary == job.paused_at.boundary), None
+            )
+        return next(trusted, None)
 
     def to_store(self) -> m.Mark | None:
         """The latest, unless a signal handler has run. A later job must not find what that has set."""
@@ -102,6 +106,8 @@ class Inventory:
             return coverage.reason
         if self._job.stale_seats:
             return "the job keeps no snapshots"
+        if coverage.level == "absent" and not self._job.uses_library:
+            return "the script is not protected"
         if not self._marks:
             return "the script has not come to a step of torchpass_hpc's"
         if oldest := min(self._complete(), default=None):
@@ -175,8 +181,10 @@ class Inventory:
         return self._shelves[boundary]
 
 
-def survey(attempt: Attempt) -> Procedure[Inventory]:
+def survey(attempt: Attempt, timeout: float | None = None) -> Procedure[Inventory]:
     job, nodes = attempt.job, attempt.job.present()
     job.send(nodes, p.Survey(attempt.number))
-    replies = yield from attempt.gather(nodes, p.Surveyed, job.settings.move.pause_timeout, "answer")
+    replies = yield from attempt.gather(
+        nodes, p.Surveyed, timeout or job.settings.move.pause_timeout, "answer"
+    )
     return Inventory(job, {name: reply.holdings for name, reply in replies.items()})

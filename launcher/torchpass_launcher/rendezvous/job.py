@@ -17,6 +17,8 @@ from torchpass_launcher.scheduler.interface import NodeFlag
 
 LEVELS: tuple[m.Level, ...] = get_args(m.Level)
 _FINDINGS_HANDED_OVER = 500
+_MOST_COLD_RESTARTS = 10
+"""Beside those that --max-restarts allows."""
 
 
 def weakest(coverages: Iterable[m.Coverage]) -> m.Coverage:
@@ -39,6 +41,8 @@ class Plan:
     """Whether all ranks have completed the set-up in an earlier run, or under an earlier coordinator."""
     stalled: str = ""
     """Why there is no use in starting again after this requeue."""
+    has_trained: bool = False
+    """Whether the run before this one had, and then requeued the job for want of a spare."""
 
 
 @dataclass
@@ -199,6 +203,17 @@ class Job:
         self.attempt = 0
         self.generation = 0
         self.restarts = 0
+        self.cold_restarts = claim.cold_restarts
+        """Those that have not counted against --max-restarts."""
+        self.is_on_trial = claim.is_on_trial
+        self.checkpoint_written_at = 0
+        """Of the latest that a trial has loaded."""
+        self.has_trained = plan.has_trained or claim.has_trained
+        self.uses_library = False
+        self.paused_at: m.Mark | None = None
+        """The snapshot that an announced warm restart has saved, until a generation has begun."""
+        self.no_warm_restart = ""
+        """Why a move or a requeued job cannot go on from its snapshot, until a recovery deals with it."""
         self.needs_start = False
         self.started_at = now
         self.unfinished: set[str] = set()
@@ -226,6 +241,34 @@ class Job:
     def first(self) -> p.Hello:
         """The job-wide settings of torchrun are those of the first node."""
         return next(iter(self.nodes.values())).hello
+
+    @property
+    def is_before_first_start(self) -> bool:
+        return not (self.generation or self.has_trained)
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether it is known that a start from the top would repeat no training."""
+        return not self.has_trained and (self.uses_library or not self.generation)
+
+    @property
+    def has_restarts_left(self) -> bool:
+        return self.settings.recovery.cold_restart != "never" and self.restarts < self.first.max_restarts
+
+    @property
+    def is_cold_restart_allowed(self) -> bool:
+        """By the user, whatever the script then does."""
+        return self.has_restarts_left or self.settings.recovery.cold_restart == "always"
+
+    def obstacle_to_cold_restart(self) -> str:
+        """What rules out even a trial, if anything."""
+        if self.is_before_first_start or self.has_restarts_left:
+            return ""
+        if self.settings.recovery.cold_restart == "never":
+            return "recovery.cold_restart is never"
+        if self.cold_restarts >= _MOST_COLD_RESTARTS:
+            return f"the job has had {self.cold_restarts} cold restarts (--max-restarts N allows N more)"
+        return ""
 
     def present(self) -> list[Node]:
         return [node for node in self.nodes.values() if not node.is_gone]
@@ -262,6 +305,9 @@ class Job:
             tuple(self.told)[-_FINDINGS_HANDED_OVER:],
             self.mismatch,
             self.no_lone_setup,
+            self.has_trained,
+            self.cold_restarts,
+            self.is_on_trial,
         )
 
     def renew_claim(self, claim: p.Claim) -> None:
@@ -331,6 +377,8 @@ class Job:
 
     def doubt(self, boundary: m.Boundary) -> str:
         """Why that snapshot must not be used, if so."""
+        if self.is_on_trial:
+            return "a cold restart has been cut short"
         for generation, taint in self._taints:
             if generation == self.generation and (taint.trusted is None or boundary > taint.trusted):
                 return taint.text

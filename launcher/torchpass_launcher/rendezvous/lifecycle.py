@@ -58,9 +58,8 @@ def _attend(job: Job) -> Procedure[Ending | None]:
     if job.stop_signal:
         return (yield from _stop(job, job.stop_signal))
     if job.loss:
-        yield from workers.stop_all(job)
-        return p.Outcome(75, f"{job.loss}. Submit the job again, to go on from the script's own checkpoint.")
-    if job.faults or (job.needs_start and job.vacant()):
+        return (yield from storing.stop_for_loss(job, job.loss))
+    if job.faults or job.no_warm_restart or (job.needs_start and job.vacant()):
         return (yield from Recovery(job).run())
     if job.failure:
         return (yield from _restart_or_fail(job, job.failure))
@@ -164,7 +163,9 @@ def _tidy(job: Job) -> None:
 def _announce_protection(job: Job) -> None:
     coverage, spares = job.coverage(), len(job.spares())
     how = "a live swap" if coverage.level == "live" else f"a warm restart ({coverage.reason})"
-    failure = "costs at most one snapshot interval" if not job.stale_seats else "means a cold restart"
+    failure = (
+        "costs at most one snapshot interval" if not job.stale_seats else "has no snapshot to go back to"
+    )
     node = "a drained or lost node's ranks move" if spares else "a lost node ends this allocation"
     if job.plan.has_queue and not spares:
         node = "a drained or lost node's ranks wait for a spare from the queue"
@@ -214,8 +215,10 @@ def _restart_or_fail(job: Job, failure: Failure) -> Procedure[p.Outcome | None]:
     yield from workers.stop_all(job, signal.SIGTERM)
     if job.is_troubled:
         return None
-    if job.restarts >= job.first.max_restarts:
+    if not job.has_restarts_left:
         yield from storing.save_pinned(job)
+        if job.restarts < job.first.max_restarts:
+            cause += "; recovery.cold_restart is never, so --max-restarts does not apply"
         return p.Outcome(1, f"the script failed: {cause}")
     job.restarts += 1
     reason = f"{cause}; restarting all ranks ({job.restarts} of {job.first.max_restarts})"

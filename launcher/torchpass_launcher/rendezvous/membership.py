@@ -60,6 +60,8 @@ def join(job: Job, hello: p.Hello) -> bool:
 
 def take_standing(job: Job, node: Node, standing: p.Standing) -> None:
     node.standing = standing
+    job.has_trained |= standing.has_trained
+    job.uses_library |= standing.coverage.level != "absent"
     if standing.pin != node.pin:
         node.pin = standing.pin
         pinning.take_report(job, node, standing.pin)

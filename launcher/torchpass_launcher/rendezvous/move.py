@@ -81,7 +81,7 @@ class Move:
         pause = yield from self._pause_and_transfer(before)
         # Every snapshot is now where it will be needed. From here there is no way back.
         workers.reseat(self._pairs)
-        job.needs_start = True
+        job.needs_start, job.paused_at = True, pause.mark
         self._dismiss(before)
         yield from workers.wait_until_stopped(job, before)
         began, limit = job.now, setup_wait.patience(job)
@@ -93,11 +93,9 @@ class Move:
                     leaver, 1, f"{leaver.name} is vacated, but a failure has cut into the warm restart"
                 )
         except Setback as setback:
-            reason = wording.starting_over(str(setback))
-            job.warn("restart", reason, rung="cold_restart")
+            job.no_warm_restart = f"the warm restart has failed: {setback}"
             for leaver in self._leavers:
-                job.answer(leaver, 1, reason)
-            yield from workers.stop_all(job, signal.SIGKILL)
+                job.answer(leaver, 1, job.no_warm_restart)
         else:
             if self._overdue:
                 setup_wait.remember(job, self._overdue, limit, job.now - began)

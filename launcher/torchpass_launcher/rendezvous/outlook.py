@@ -80,7 +80,13 @@ def _after_drain(job: Job, spares: int) -> Prospect:
 def _after_failure(job: Job, has_survivor: bool) -> Prospect:
     coverage = job.coverage()
     if why := _why_no_snapshot(job):
-        return Prospect("cold_restart", f"a cold restart, from the script's own checkpoint: {why}")
+        if obstacle := job.obstacle_to_cold_restart():
+            return Prospect(None, f"the job stops, since {obstacle}: {why}")
+        if job.is_untrained or job.is_cold_restart_allowed:
+            return Prospect("cold_restart", f"a cold restart, from the script's first line: {why}")
+        return Prospect(
+            "cold_restart", f"a cold restart if the script loads its own checkpoint, or else a stop: {why}"
+        )
     if coverage.level == "live" and has_survivor:
         return Prospect("live_swap", "a live swap, from the latest snapshot")
     why = coverage.reason or _obstacle(job) or "no rank would survive"
@@ -94,8 +100,9 @@ def _why_no_snapshot(job: Job) -> str:
 
 
 def _without_spare(job: Job, can_requeue: bool) -> Prospect:
-    source = "the script's own checkpoint" if _why_no_snapshot(job) else "a stored snapshot"
+    source = "the script's own checkpoint, if it loads one" if _why_no_snapshot(job) else "a stored snapshot"
     wait = "unless one comes from the queue in time " if job.plan.has_queue else ""
+    can_requeue &= not (_why_no_snapshot(job) and job.obstacle_to_cold_restart())
     if can_requeue and job.plan.requeues < job.settings.recovery.max_requeues:
         return Prospect(
             "requeue", f"no spare is left, so {wait}the job is requeued, and goes on from {source}"

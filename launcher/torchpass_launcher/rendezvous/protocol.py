@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Literal
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.packets import Message
@@ -57,6 +57,12 @@ class Standing(Message, frozen=True):
     """The last boundary before a signal handler ran on any of its ranks, while its effect may last."""
     mismatch: m.Fault | None = None
     """Never withdrawn, so that no later coordinator lets training go on."""
+    has_trained: bool = False
+    """Whether any worker here has, in any generation."""
+    is_in_loop: bool = False
+    """Whether any of its ranks is in a step loop, or has died in one."""
+    endings: dict[int, m.EndingStage] = field(default_factory=dict)
+    """By rank, for those that are near their end."""
 
 
 class Taint(Struct, frozen=True):
@@ -164,6 +170,9 @@ class Claim(Struct, frozen=True):
     """What came out differently after a recovery. The node that reported it may be lost next."""
     no_lone_setup: str = ""
     """Why no replacement is to run the set-up beside running peers."""
+    has_trained: bool = False
+    cold_restarts: int = 0
+    is_on_trial: bool = False
 
 
 class Beat(Message, frozen=True):
@@ -318,6 +327,7 @@ class Start(m.Order, frozen=True):
     """Whether all ranks have once completed the set-up."""
     is_repeat: bool = False
     """Whether workers may have been started before."""
+    is_trial: bool = False
 
 
 class Signal(m.Order, frozen=True):

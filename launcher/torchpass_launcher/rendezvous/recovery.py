@@ -4,8 +4,17 @@ import signal
 from dataclasses import dataclass
 
 from torchpass_hpc.wire import messages as m
+from torchpass_launcher.rendezvous import (
+    cold_restart,
+    late_failure,
+    placement,
+    queue_spares,
+    setup_wait,
+    storing,
+    wording,
+    workers,
+)
 from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import placement, queue_spares, setup_wait, storing, wording, workers
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.inventory import Inventory, survey
 from torchpass_launcher.rendezvous.job import Failure, Fault, Job
@@ -32,8 +41,9 @@ class Recovery:
         self._phases = Phases(job)
         self._causes: list[Fault] = []
         self._finished = 0
-        self._no_swap = ""
-        self._no_warm_restart = ""
+        self._noticed_at = job.now
+        self._first_setback, job.no_warm_restart = job.no_warm_restart, ""
+        self._no_swap = self._no_warm_restart = self._first_setback
         self._setback = ""
         self._overdue: setup_wait.SetupOverdue | None = None
         self._losses = 0
@@ -80,14 +90,19 @@ class Recovery:
         finished = (state.finished for state in self._survivors(halted, culprits).values())
         self._finished = max([self._finished, *finished])
         inventory = Inventory(job, {name: reply.holdings for name, reply in halted.items()})
+        job.has_trained |= bool(self._finished or inventory.furthest())
+        scene = _Scene(inventory, self._survivors(halted, culprits), inventory.latest())
+        is_first = not (self._causes or self._first_setback)
+        if is_first and (yield from late_failure.is_late(job, culprits, bool(scene.mark), self._noticed_at)):
+            return (yield from late_failure.stop(job, inventory, culprits, scene.parked))
+        self._record(culprits)
         if job.failure or job.first_finish:
             self._no_swap = self._no_swap or "the failure has ended ranks that were outside tp.step()"
         job.failure = None
-        mark = inventory.latest()
-        if verdict := self._judge(culprits, mark):
-            yield from workers.stop_all(job)
-            return p.Outcome(1, verdict)
-        scene = _Scene(inventory, self._survivors(halted, culprits), mark)
+        # With no snapshot, --max-restarts is the bound, as under torchrun.
+        if (verdict := self._judge(culprits, scene.mark)) and (scene.mark or not job.has_restarts_left):
+            return (yield from storing.store_and_stop(job, inventory, verdict))
+        scene.parked = self._survivors(halted, culprits)  # Without those of a node that has been set aside.
         if not self._fill_seats():
             if job.plan.has_queue:
                 yield from self._wait_for_spares()
@@ -102,7 +117,7 @@ class Recovery:
         elif scene.mark and not self._no_warm_restart:
             yield from self._restart_warm(scene, scene.mark)
         else:
-            yield from self._restart_cold(self._no_warm_restart or inventory.why_none())
+            return (yield from self._restart_cold(inventory))
         return None
 
     def _halt(self, understudy: Understudy | None) -> Procedure[dict[str, p.Halted]]:
@@ -193,13 +208,15 @@ class Recovery:
                 for rank in reply.hung
             ]
             culprits = hung or faults[:1]
+        return culprits
+
+    def _record(self, culprits: list[Fault]) -> None:
         for fault in culprits:
             if fault.kind != "lost":
                 self._job.warn(
                     "worker_fault", wording.fault(fault), node=fault.node, rank=fault.rank, kind=fault.kind
                 )
         self._causes += culprits
-        return culprits
 
     def _judge(self, culprits: list[Fault], mark: m.Mark | None) -> str:
         """Sets aside a node on which a rank keeps failing. Returns why the job must end, if it must."""
@@ -301,18 +318,25 @@ class Recovery:
         yield from self._resume(attempt, mark)
         self._report("warm_restart", mark, self._no_swap, list(range(job.seats[0].world_size)), fetched)
 
-    def _restart_cold(self, why: str) -> Procedure[None]:
+    def _restart_cold(self, inventory: Inventory) -> Procedure[p.Outcome | None]:
         job = self._job
-        yield from workers.stop_all(job)
+        why = self._no_warm_restart = self._no_warm_restart or inventory.why_none()
+        cause = why if why == self._cause else f"{self._cause}, and no snapshot can be used ({why})"
         try:
-            yield from workers.start_afresh(job)
+            result = yield from cold_restart.run(job, inventory, cause)
         except Interrupted:
             raise
         except Setback as setback:
             job.loss = str(setback)
-            return
+            return None
+        if isinstance(result, p.Outcome):
+            return result
         self._phases.end("prepare")
-        self._report("cold_restart", None, why, list(range(job.seats[0].world_size)), [])
+        if self._first_setback and not self._causes:
+            job.warn("restart", f"{why}; {result}", rung="cold_restart")
+        else:
+            self._report("cold_restart", result, why, list(range(job.seats[0].world_size)), [])
+        return None
 
     def _snapshots(self, mark: m.Mark) -> dict[str, list[p.Want]]:
         return {
@@ -332,12 +356,16 @@ class Recovery:
 
     @property
     def _cause(self) -> str:
-        return wording.fault(self._causes[0]) if self._causes else "the coordinator was lost"
+        if self._causes:
+            return wording.fault(self._causes[0])
+        return self._first_setback or "the coordinator was lost"
 
     def _report(
-        self, rung: str, mark: m.Mark | None, why: str, ranks: list[int], fetched: list[p.Fetched]
+        self, rung: str, start: m.Mark | str, why: str, ranks: list[int], fetched: list[p.Fetched]
     ) -> None:
+        """`start` is the snapshot, or else says where the script goes on from."""
         job, seconds = self._job, self._phases.total
+        mark = start if isinstance(start, m.Mark) else None
         redone = max(0, self._finished - mark.finished) if mark else None
         moves = [
             f"{wording.ranks(job.seats[index])} on {name}" for index, name in sorted(self._moved.items())
@@ -350,7 +378,7 @@ class Recovery:
             *([f"now {', '.join(moves)}"] if moves else []),
             f"took {seconds:.2f} s",
             *([f"{wording.size(size)} over {interface} at {wording.size(rate)}/s"] if fetched else []),
-            wording.redone(redone),
+            start if isinstance(start, str) else wording.redone(redone or 0),
             f"{wording.count(len(job.spares()), 'spare')} left",
         ]
         (job.log if mark else job.warn)(

@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+from contextlib import suppress
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
@@ -20,41 +21,69 @@ from torchpass_launcher.rendezvous.waiting import (
 )
 
 _SCHEDULER_PATIENCE = 45.0
+_SURVEY_PATIENCE = 30.0
 _SIGNAL_PATIENCE = 2.0
 _LIMIT_IS_NEAR = 90.0
 _AFTER_A_SIGNAL = 15.0
 
 
 def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome]:
-    mark = inventory.to_store()
-    is_stored = mark is not None and (yield from _store(job, inventory, mark, "no spare is left"))
+    mark = yield from store_best(job, inventory, "no spare is left")
     yield from workers.stop_all(job)
-    where = f"at step {mark.step}" if mark and is_stored else "from the script's own checkpoint"
-    obstacle = yield from _obstacle_to_requeue(job)
+    obstacle = "" if mark else job.obstacle_to_cold_restart()
+    obstacle = obstacle or (yield from _obstacle_to_requeue(job))
     yield from wait_for_claims(job)
+    may_start_over = job.is_untrained or job.is_cold_restart_allowed
     if not obstacle:
-        reason = f"{cause}, and no spare is left: the job goes back to the queue, to go on {where}"
-        job.warn("requeue", reason, rung="requeue", step=mark.step if mark and is_stored else None)
-        job.actions.append(e.Requeue())
+        if mark:
+            how = f"to go on at step {mark.step}"
+        elif may_start_over:
+            how = "to start the script again from its first line"
+        else:
+            how = "to go on if the script loads a checkpoint of its own"
+        reason = f"{cause}, and no spare is left: the job goes back to the queue, {how}"
+        job.warn("requeue", reason, rung="requeue", step=mark.step if mark else None)
+        job.actions.append(e.Requeue(has_trained=not job.is_untrained))
         result = yield from wait_for(job, e.Requeued, _SCHEDULER_PATIENCE)
         if result and not result.refusal:
             return p.Outcome(75, "the job has been requeued")
         obstacle = result.refusal if result else "Slurm does not answer"
-    resume = _resume_flag(job) if is_stored else ""
-    return p.Outcome(
-        75, f"{cause}, and no spare is left ({obstacle}). To go on {where}, run torchpass-run again{resume}"
-    )
+    outcome = stopped(job, f"{cause}, and no spare is left ({obstacle})")
+    return p.Outcome(75, outcome.reason) if may_start_over else outcome
 
 
 def store_and_stop(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome]:
-    mark = inventory.to_store()
-    is_stored = mark is not None and (yield from _store(job, inventory, mark, "training must stop"))
+    yield from store_best(job, inventory, "training must stop")
     yield from workers.stop_all(job)
-    if mark and is_stored:
+    yield from wait_for_claims(job)
+    return stopped(job, cause)
+
+
+def stop_for_loss(job: Job, cause: str) -> Procedure[p.Outcome]:
+    """The status is 75 even with no snapshot, since the hardware is to blame."""
+    with suppress(Setback):
+        inventory = yield from survey(Attempt(job, is_last=True), _SURVEY_PATIENCE)
+        yield from store_best(job, inventory, "training must stop")
+    yield from workers.stop_all(job)
+    return p.Outcome(75, stopped(job, cause).reason)
+
+
+def store_best(job: Job, inventory: Inventory, occasion: str) -> Procedure[m.Mark | None]:
+    """Returns the snapshot that is then on disk, which may be an earlier one."""
+    if mark := inventory.to_store():
+        yield from _store(job, inventory, mark, occasion)
+    return job.stored
+
+
+def stopped(job: Job, cause: str) -> p.Outcome:
+    """The ending of a job that could have trained on, with the way to do that."""
+    if mark := job.stored:
         return p.Outcome(
             75, f"{cause}. To go on at step {mark.step}, run torchpass-run again{_resume_flag(job)}"
         )
-    return p.Outcome(1, f"{cause}. No snapshot is stored: go on from the script's own checkpoint")
+    return p.Outcome(
+        1, f"{cause}. No snapshot is stored. To go on, run the script again from a checkpoint of its own"
+    )
 
 
 def save_before_time_limit(job: Job) -> Procedure[None]:
@@ -123,6 +152,7 @@ def resume(job: Job) -> Procedure[p.Outcome | None]:
     """From an earlier job's snapshot, if there is one. Otherwise the job still needs its start."""
     try:
         if not (mark := (yield from load(job))):
+            job.no_warm_restart = "the job has been requeued with no snapshot" if job.has_trained else ""
             return None
         attempt = yield from workers.start_warm(job, mark)
     except Interrupted:
@@ -131,9 +161,8 @@ def resume(job: Job) -> Procedure[p.Outcome | None]:
         yield from workers.stop_all(job, signal.SIGKILL)
         if job.plan.resume == "asked":
             return p.Outcome(2, f"cannot resume: {setback}")
-        job.warn(
-            "resume_refused", f"the script starts from its own checkpoint, not from the snapshot: {setback}"
-        )
+        job.no_warm_restart = f"the job cannot go on from its stored snapshot: {str(setback).rstrip('.')}"
+        job.warn("resume_refused", job.no_warm_restart)
         return None
     workers.commit(attempt, mark.boundary)
     job.log(
@@ -147,8 +176,14 @@ def load(job: Job) -> Procedure[m.Mark | None]:
     attempt, training, timeout = Attempt(job), job.training(), job.settings.move.prepare_timeout
     for node, seat in zip(training, job.seats, strict=True):
         job.send([node], p.Load(attempt.number, seat))
-    loaded = yield from attempt.gather(training, p.Loaded, timeout, "read the snapshot")
+    try:
+        loaded = yield from attempt.gather(training, p.Loaded, timeout, "read the snapshot")
+    except Setback as setback:
+        job.has_trained |= not isinstance(setback, Interrupted)
+        job.stored = setback.passed_over or job.stored
+        raise
     marks = {reply.mark for reply in loaded.values()}
+    job.has_trained |= any(marks)
     if len(marks) > 1:
         raise Setback("the nodes do not all see the same snapshot")
     return marks.pop()

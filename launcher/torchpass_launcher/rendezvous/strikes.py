@@ -6,7 +6,7 @@ from typing import Literal
 _ON_ONE_NODE = 3
 _IN_ALL = 10
 _FORGIVEN_AFTER_STEPS = 10
-_FORGIVEN_AFTER_SECONDS = 600.0
+_MOVE_IS_RECENT = 600.0
 
 Judgement = Literal["retry", "move", "give up"]
 
@@ -21,9 +21,8 @@ class _Run:
     has_moved: bool = False
 
     def extended(self, finished: int, now: float) -> "_Run":
-        # An unprotected script shows no steps, so time has to do.
-        has_trained = finished >= self.finished + _FORGIVEN_AFTER_STEPS
-        run = _Run() if has_trained or (not finished and now > self.at + _FORGIVEN_AFTER_SECONDS) else self
+        # Only steps forgive. An attempt may last for hours, and still get nowhere.
+        run = _Run() if finished >= self.finished + _FORGIVEN_AFTER_STEPS else self
         return _Run(run.count + 1, finished, now, run.has_moved)
 
 
@@ -41,7 +40,7 @@ class Strikes:
 
     def is_trying_a_move(self, now: float) -> bool:
         """Whether a rank's next failure would show that its node was not the cause."""
-        return any(run.has_moved and now <= run.at + _FORGIVEN_AFTER_SECONDS for run in self._ranks.values())
+        return any(run.has_moved and now <= run.at + _MOVE_IS_RECENT for run in self._ranks.values())
 
     def is_going_nowhere(self, finished: int, now: float) -> bool:
         """For failures that strike a different rank each time. Any finished step is progress."""

@@ -16,8 +16,11 @@ Procedure = Generator[None, e.Event, Result]
 class Setback(Exception):
     """This attempt cannot go on. The text says why."""
 
-    def __init__(self, reason: str, restart_would_help: bool = False) -> None:
+    def __init__(
+        self, reason: str, restart_would_help: bool = False, passed_over: m.Mark | None = None
+    ) -> None:
         super().__init__(reason)
+        self.passed_over = passed_over
         self.restart_would_help = restart_would_help
 
 
@@ -63,7 +66,7 @@ class Attempt:
         if event.message.attempt != self.number:
             return None
         if isinstance(event.message, m.Refused):
-            raise Setback(event.message.reason, event.message.restart_would_help)
+            raise Setback(event.message.reason, event.message.restart_would_help, event.message.passed_over)
         return event.node, event.message
 
     def gather(

@@ -62,13 +62,7 @@ def fault(fault: Fault) -> str:
     return f"rank {fault.rank} on {fault.node} has failed: {fault.text.splitlines()[0][:300]}"
 
 
-def starting_over(cause: str) -> str:
-    return f"the warm restart failed, so the script starts over from its own checkpoint: {cause}"
-
-
-def redone(steps: int | None) -> str:
-    if steps is None:
-        return "the script goes on from its own checkpoint"
+def redone(steps: int) -> str:
     return f"{count(steps, 'step')} redone" if steps else "no step redone"
 
 

@@ -47,21 +47,34 @@ def start(
             replace(node.standing, coverage=m.Coverage("absent"), exits=()),
         )
         order = p.Start(
-            attempt.number, seat, tuple(own), boundary, store, origin, job.restarts, is_replacement, is_repeat
+            attempt.number,
+            seat,
+            tuple(own),
+            boundary,
+            store,
+            origin,
+            job.restarts,
+            is_replacement,
+            is_repeat,
+            is_trial=job.is_on_trial,
         )
         job.send([node], order)
 
 
-def start_afresh(job: Job) -> Procedure[None]:
-    """All ranks run the script from the top."""
-    if job.plan.resume and not job.has_started_over:
-        job.has_started_over = True
+def start_afresh(job: Job, is_trial: bool = False) -> Procedure[Attempt]:
+    """All ranks run the script from the top. A trial leaves the stored snapshot as the way to go on."""
+    is_news = job.generation or is_trial or (job.plan.resume and not job.has_started_over)
+    job.has_started_over, job.is_on_trial = bool(job.plan.resume), is_trial
+    job.has_trained |= is_trial  # Or it would have needed none.
+    if is_news:
         job.renew_claim(job.next_claim(job.host))
     pinning.release(job)
-    job.stored = None
-    commit((yield from _start_all(job, "fresh", None)), None)
+    job.stored = job.stored if is_trial else None
+    attempt = yield from _start_all(job, "fresh", None)
+    commit(attempt, None)
     job.stale_seats.clear()
     job.started_at = job.now
+    return attempt
 
 
 def start_warm(job: Job, mark: m.Mark) -> Procedure[Attempt]:
@@ -88,6 +101,7 @@ def commit(attempt: Attempt, boundary: m.Boundary | None) -> None:
     job = attempt.job
     job.generation, job.first_finish, job.needs_start = attempt.number, None, False
     job.unfinished = {node.name for node in job.training()}
+    job.paused_at = None
     job.loop_ends.clear()
     guardians.assign(job)
     for is_member in (True, False):

@@ -31,7 +31,8 @@ def line_of(text):
 )
 def test_it_is_named_and_falls_back_on_a_cold_restart(train, reference, feature, reason, line):
     faults = {"TEST_FAULTS": "1:8:optimizer:SIGKILL"}
-    job = train(feature, [5], SCRIPT, nodes=2, options=["--transparent"], env=ENV | faults)
+    options = ["--transparent", "--max-restarts", 1]
+    job = train(feature, [5], SCRIPT, nodes=2, options=options, env=ENV | faults)
     done = job.migrate("n1")
 
     assert done.returncode == 1 and re.search(reason.format(line_of(line)), done.stderr)

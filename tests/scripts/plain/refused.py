@@ -1,4 +1,4 @@
-"""Holds what cannot be carried, as the feature says, and resumes from its own checkpoint."""
+"""Holds what cannot be carried, as the feature says."""
 
 import hashlib
 import os

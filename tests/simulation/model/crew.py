@@ -30,7 +30,7 @@ class Crew:
         self.refusals = 0
         self.after_order = lambda order: None
         self._world = world
-        self._report = report
+        self.report = report
         self._orders = deque()
         self._is_busy = False
         self._has_fault = False
@@ -76,7 +76,7 @@ class Crew:
         if worker.status in _FAULT_STATUSES:
             self.fail(worker, "killed", f"it was killed by {signal.Signals(-worker.status).name}")
         elif worker.is_tentative:
-            self._report(m.Refused(worker.start.attempt, f"rank {worker.rank} exited before taking over"))
+            self.report(m.Refused(worker.start.attempt, f"rank {worker.rank} exited before taking over"))
         else:
             self.update()
 
@@ -86,15 +86,15 @@ class Crew:
         self.update(
             is_settled=False, mismatch=self.standing.mismatch or (fault if kind == "mismatch" else None)
         )
-        self._report(fault)
+        self.report(fault)
         if worker.is_tentative:
-            self._report(m.Refused(worker.start.attempt, f"rank {worker.rank} failed before taking over"))
+            self.report(m.Refused(worker.start.attempt, f"rank {worker.rank} failed before taking over"))
 
     def on_reply(self, worker, reply):
         is_from_newcomers = isinstance(reply, m.Prepared)
         expected = sum(each.is_tentative or not is_from_newcomers for each in self.workers.values())
         if reply := self._tally.add(worker.rank, reply, expected):
-            self._report(reply)
+            self.report(reply)
 
     def update(self, force=False, **changes):
         workers = self.workers.values()
@@ -107,11 +107,12 @@ class Crew:
                 if not (each.is_dismissed or each.is_tentative or each.status in (None, *_FAULT_STATUSES))
             ),
             has_workers=bool(workers),
+            is_in_loop=any(each.coverage.level in ("live", "restart") for each in workers),
             **changes,
         )
         if force or standing != self.standing:
             self.standing = standing
-            self._report(standing)
+            self.report(standing)
 
     def _work_off(self):
         while self._orders and not self._is_busy:
@@ -125,18 +126,21 @@ class Crew:
             case p.Guard():
                 self._guardian, self._copy_fails_since = order.addresses, None
             case p.OpenStore():
-                self._report(p.StoreOpened(order.attempt, 1))
+                self.report(p.StoreOpened(order.attempt, 1))
             case p.Fetch():
                 is_near = all(self._reaches(self._donor(source)) for source in order.sources)
                 self._run_errand(self._fetch, order, 0.0 if is_near else _DIAL_TIME)
             case p.Survey():
-                self._report(p.Surveyed(order.attempt, p.take_stock(self.memory.holdings())))
+                self.report(p.Surveyed(order.attempt, p.take_stock(self.memory.holdings())))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
                 self._run_errand(self._use_disk, order)
             case m.Abort():
                 self.generation, self._has_fault = None, False
                 self.update(is_settled=False)
-                self._stop([each for each in self.workers.values() if each.is_tentative or each.is_dismissed])
+                workers = self.workers.values()
+                self._stop(
+                    [each for each in workers if each.is_tentative or each.is_dismissed or each.is_on_trial]
+                )
                 self._run_errand(self._halt, order)
             case p.Start():
                 self._start(order)
@@ -155,6 +159,10 @@ class Crew:
                     worker.restore(order.attempt, order.boundary)
             case m.Commit():
                 self._commit(order)
+            case m.Admit():
+                for worker in self.workers.values():
+                    worker.post(order)
+                self.update(is_settled=not self._has_fault)
             case _:
                 self._errand = None if isinstance(order, m.Cancel) else self._errand
                 for worker in self.running():
@@ -173,7 +181,7 @@ class Crew:
             self._guardian = ()
             self.memory.keep_only(None, ())
         self.update(is_settled=False)
-        self._report(p.WorkersStopped(order.attempt))
+        self.report(p.WorkersStopped(order.attempt))
         self._is_busy = self._has_fault = False
         self.after_order(order)
         self._work_off()
@@ -200,7 +208,7 @@ class Crew:
         for worker in members:
             worker.is_tentative = False
         if members:
-            seat, is_settled = members[0].start.seat, not self._has_fault
+            seat, is_settled = members[0].start.seat, not (self._has_fault or members[0].is_on_trial)
             self.update(seat=seat, has_left=False, generation=order.attempt, is_settled=is_settled)
         for worker in self.running() if members else ():
             worker.post(order)
@@ -208,7 +216,7 @@ class Crew:
     def _run_errand(self, work, order, wait=0.0):
         def finish():
             if self._errand is order:
-                self._report(work(order))
+                self.report(work(order))
 
         self._errand = order
         self._world.after(wait + self._world.delay(0.2), finish)
@@ -247,6 +255,15 @@ class Crew:
                 return p.Written(order.attempt, tuple(Part(rank, 1000, "") for rank in order.ranks))
             case p.Publish():
                 return p.Published(order.attempt)
+        match world.shape.stored:
+            case "damaged":
+                return m.Refused(order.attempt, "rank-0 is damaged")
+            case "passed_over":
+                return m.Refused(
+                    order.attempt, "it leads in circles", passed_over=mark(world.shape.resume_from)
+                )
+            case "missing":
+                return p.Loaded(order.attempt, None)
         for rank in order.seat.ranks:
             self.memory.keep(rank, world.shape.resume_from, 0)
         return p.Loaded(order.attempt, mark(world.shape.resume_from))

@@ -68,6 +68,8 @@ class Invariants:
             case e.Send(_, p.Publish() as order):
                 step = order.mark.boundary[1]
                 self._check_trusted(step, self._history[step : step + 1])
+            case e.Send(_, m.Admit()):
+                assert world.shape.resumes, "a script that has loaded no checkpoint is let train"
             case e.Log():
                 self._check_log(action)
             case e.Requeue():
@@ -91,11 +93,22 @@ class Invariants:
             assert len(ranks) == shape.seats * shape.nproc and len(self._history) > shape.steps, (
                 "exit 0, although not every rank has finished"
             )
-        elif status == 1 and shape.script != "unprotected":
+        elif status == 1 and shape.script != "unprotected" and self._is_blame(reason):
             is_repeated = faults.count("kill") + faults.count("device_error") > 2
             assert is_repeated or _EXCUSES_FOR_FAILING & set(faults), "the script is blamed for no reason"
         if world.faults.count("flap") < 2 and len(world.claims) > 1:
             self._check_cost([kind for kind in faults if kind not in _ANNOUNCED], faults, status)
+
+    def _is_blame(self, reason):
+        return "the script failed" in reason or "is at fault" in reason or "stopped by" in reason
+
+    def _may_stop(self):
+        """Before any step is safe, or after the last, a failure leaves nothing to go on from or with."""
+        shape, reason = self._world.shape, self._world.ending.reason
+        if "so nothing runs again" in reason:
+            assert len(self._history) > shape.steps, "the job stops as finished, in the middle of training"
+            return True
+        return not self._has_stepped and "No snapshot is stored" in reason
 
     def check_resumable(self, step, origins, pinned=None):
         assert set(origins) == set(self._history[step : step + 1]), f"step {step} is of a voided timeline"
@@ -115,10 +128,13 @@ class Invariants:
         is_roll_call_unlucky = (
             "flap" in self._world.faults and len(self._world.claims[-1].members) < shape.seats
         ) or (faults == ["partition"] and shape.seats == 2 and not shape.spares)
-        if not failures:
+        may_stop = self._may_stop()
+        if not (failures or shape.stored):
             assert status == 0 and not self.rungs["cold_restart"], "a job without failures has suffered"
         elif len(faults) == 1 and faults[0] in _SURVIVABLE and has_spare and shape.script != "unprotected":
-            assert status == 0 or is_roll_call_unlucky, "one failure has ended a job that had a spare"
+            assert status == 0 or is_roll_call_unlucky or may_stop, (
+                "one failure has ended a job that had a spare"
+            )
 
     def _check_start(self, role, name, order):
         world, shape = self._world, self._world.shape
@@ -137,7 +153,13 @@ class Invariants:
         if order.origin == "fresh":
             self._check_fenced(role)
             self._newest_step = 0
+            is_asked = shape.cold_restart == "always" or (shape.cold_restart == "auto" and order.restarts)
+            is_tried = shape.cold_restart == "auto" and order.is_trial
+            assert is_asked or is_tried or len(self._history) <= shape.resume_from + 2, (
+                "it starts over unasked"
+            )
             is_excused = self._has_stepped or {"refuse", "fail_script", "corrupt"} & set(world.faults)
+            is_excused = is_excused or shape.stored
             assert not shape.resume_from or is_excused, "the stored snapshot is passed over"
 
     def _check_fenced(self, role):

@@ -55,7 +55,7 @@ def _describe(entry):
 def _details(order):
     match order:
         case p.Start():
-            return f"{order.origin} ranks {','.join(map(str, order.ranks))}"
+            return f"{'trial' if order.is_trial else order.origin} ranks {','.join(map(str, order.ranks))}"
         case p.Fetch():
             return ", ".join(
                 f"{f'step {each.mark.step}' if each.mark else 'record'} of rank {each.want.rank} "

@@ -19,6 +19,7 @@ class Phase(Enum):
     """Stopped at a boundary, or restored: it waits for a verdict."""
     BROKEN = auto()
     PARKED = auto()
+    TRIED = auto()
     DEAD = auto()
 
 
@@ -37,6 +38,7 @@ class Worker:
         self.phase = Phase.SETUP
         self.is_tentative = start.origin != "fresh"
         self.is_dismissed = False
+        self.is_on_trial = start.is_trial
         self.status = None
         self.coverage = m.Coverage("absent")
         self.step = 0
@@ -51,6 +53,8 @@ class Worker:
         self._stop = None
         self._can_go_back = False
         self._loop_closes_at = 0.0
+        if self._is_protected:
+            self.coverage = m.Coverage("starting", "", True)
 
     @property
     def is_active(self):
@@ -101,6 +105,9 @@ class Worker:
         self._say(m.Restored(attempt))
 
     def post(self, order):
+        if isinstance(order, m.Admit):
+            self.is_on_trial = False
+            self.phase = Phase.BOUNDARY if self.phase is Phase.TRIED else self.phase
         if not self._is_protected:
             return
         match order:
@@ -143,6 +150,8 @@ class Worker:
         if self.start.origin == "fresh":
             self.phase = Phase.BOUNDARY
             self._world.join_group(self)
+            if self.is_on_trial:
+                self._report_trial()
         elif self.start.origin == "warm":
             self.phase = Phase.PARKED
             self.restore(self.attempt, self.start.boundary)
@@ -150,6 +159,12 @@ class Worker:
             self.phase = Phase.PARKED
             refusal = m.Refused(self.attempt, "the set-up does not match its record", True)
             self._say(refusal if self.crew.takes_refusal() else m.Prepared(self.attempt))
+
+    def _report_trial(self):
+        world = self._world
+        has_loaded = world.shape.resumes and self.rank == 0
+        self.phase = Phase.TRIED
+        self.crew.report(m.Tried(self.attempt, self.rank, "last.pt" if has_loaded else ""))
 
     def _reach_boundary(self):
         stop, world = self._stop, self._world
@@ -186,6 +201,8 @@ class Worker:
         if len(world.entered[self.group, self.step]) == len(near) == self.start.seat.world_size:
             self.phase, self.step, self.origin = Phase.BOUNDARY, self.step + 1, self.group
             world.invariants.on_step(self)
+            if not self.crew.standing.has_trained:
+                self.crew.update(has_trained=True)
             if world.is_cursed(self):
                 self.exit(-signal.SIGSEGV)
         elif any(peer.phase is Phase.DEAD and peer.step < world.shape.steps for peer in near):

@@ -1,5 +1,6 @@
 """One job: its clock, its nodes and its state directory."""
 
+import dataclasses
 import heapq
 import itertools
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from torchpass_launcher.config.settings import (
     HealthSettings,
     LaunchSettings,
     MoveSettings,
+    RecoverySettings,
     Settings,
     SlurmSettings,
     SparesSettings,
@@ -44,8 +46,13 @@ class Shape:
     setup: str = ""
     """With "waits", it does not end unless all ranks run it."""
     max_restarts: int = 0
+    cold_restart: str = "auto"
+    resumes: bool = False
+    """Whether its set-up loads a checkpoint of its own, which it has from its first step on."""
     can_requeue: bool = True
     resume_from: int = 0
+    stored: str = ""
+    """What is wrong with the snapshot that it resumes from: "damaged", "passed_over" or "missing"."""
     time_limit: int = 0
     disk_delay: float = 0.02
     switches: str = ""
@@ -63,10 +70,12 @@ class World:
         self.shape = shape
         policy = (HealthRule("straggler", shape.stragglers, sustain=3.0),)
         self.settings = replace(_SETTINGS, health=HealthSettings(0.5, (), policy, bool(shape.log_only)))
+        self.settings = replace(self.settings, recovery=RecoverySettings(cold_restart=shape.cold_restart))
         resume = "requeued" if shape.resume_from else ""
         self.plan = Plan(
             "7", shape.seats, names, self.settings, int(bool(resume)), resume, "state", bool(shape.queue_time)
         )
+        self.plan = dataclasses.replace(self.plan, has_trained=shape.stored == "missing")
         self.now = 0.0
         self.ending = None
         self.claims = [p.Claim(0, names[0], ())]

@@ -1,0 +1,124 @@
+"""A worker's part in a cold restart that may go on only if the script loads a checkpoint of this job's."""
+
+import gc
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from torchpass_hpc import guard
+from torchpass_hpc.hooks import call_before
+from torchpass_hpc.loop import loaded_weights
+from torchpass_hpc.loop.agent_link import AgentLink, shorten
+from torchpass_hpc.loop.held_output import HeldOutput
+from torchpass_hpc.refusal import describe
+from torchpass_hpc.state.instances import Instances
+from torchpass_hpc.state.trainers import parameters_of
+from torchpass_hpc.wire import messages as m
+
+_MOST_BACKWARD_PASSES = 3
+"""A set-up may try one or two before it loads."""
+_MOST_STEPS_WITHOUT_GRADIENTS = 8
+"""torch.distributed.checkpoint steps each optimizer once, to have a state to load into."""
+_TIME_TO_NOTICE = 10.0
+
+
+class Trial:
+    """Looks at the weights as training begins, or as the script ends, and waits there for the verdict.
+
+    Until this rank is admitted, the guard keeps its changes to files private and its output is held back.
+    A rank that is not admitted is killed.
+    """
+
+    def __init__(self, link: AgentLink, window: tuple[int, int], output: HeldOutput | None) -> None:
+        if not (output and output.pid == os.getpid() and guard.is_up()):
+            link.refuse(link.welcome.attempt, _why_unguarded())
+            threading.Event().wait()
+        assert output
+        self._link = link
+        self._window = window
+        self._output = output
+        self._admitted = threading.Event()
+        self._ending = threading.Lock()
+        self._is_over = False
+        self._backward_passes = self._steps = 0
+        self._optimizers: list[Optimizer] = []
+        """Kept alive, for a script that finds nothing left to train and returns."""
+        Instances(Optimizer, lambda new: None if self._is_over else self._optimizers.append(new))
+        call_before(torch.autograd, "backward", self._while_on_trial(self._before_backward))
+        register_optimizer_step_pre_hook(self._while_on_trial(self._before_step))
+        threading._register_atexit(self._while_on_trial(self._at_exit))  # type: ignore[attr-defined]
+
+    def admit(self) -> None:
+        """Called on the listening thread. A rank that does not train may come to no hook for hours."""
+
+        def end_if_unnoticed() -> None:
+            time.sleep(_TIME_TO_NOTICE)
+            self._end()
+
+        self._admitted.set()
+        threading.Thread(target=end_if_unnoticed, daemon=True).start()
+
+    def _while_on_trial(self, hook: Callable[[], None]) -> Callable[..., None]:
+        def call(*_: object) -> None:
+            if not (self._is_over or torch.compiler.is_compiling()) and os.getpid() == self._output.pid:
+                hook()
+
+        return call
+
+    def _before_backward(self) -> None:
+        self._backward_passes += 1
+        self._look(is_last_chance=self._backward_passes >= _MOST_BACKWARD_PASSES)
+
+    def _before_step(self) -> None:
+        self._steps += 1
+        self._look(is_last_chance=bool(self._backward_passes) or self._steps > _MOST_STEPS_WITHOUT_GRADIENTS)
+
+    def _at_exit(self) -> None:
+        self._output.errors.release()  # It may say why the script has ended.
+        if self._admitted.is_set() or not hasattr(sys, "last_value"):
+            self._look(is_last_chance=True)
+
+    def _look(self, is_last_chance: bool) -> None:
+        if not self._admitted.is_set():
+            files = loaded_weights.written_between(guard.files_read(), *self._window)
+            path = loaded_weights.source_of(self._weights(), files) if files else ""
+            if not (path or is_last_chance):
+                return
+            welcome = self._link.welcome
+            self._link.send(m.Tried(welcome.attempt, welcome.rank, shorten(path), files.get(path, 0)))
+            self._admitted.wait()
+        self._end()
+
+    def _weights(self) -> list[torch.Tensor]:
+        """An optimizer's own copies of the weights may need no gradients. Frozen ones do not count."""
+        held = [each for optimizer in self._optimizers for each in parameters_of(optimizer)]
+        found = held or [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+        return [each for each in found if each.is_leaf and each.requires_grad] or held
+
+    def _end(self) -> None:
+        with self._ending:
+            if self._is_over:
+                return
+            self._output.out.release()
+            self._output.errors.release()
+            self._optimizers.clear()
+            try:
+                guard.keep_changes()
+            except OSError as error:
+                print(
+                    f"torchpass: error: the set-up's files cannot be kept: {describe(error)}", file=sys.stderr
+                )
+                os._exit(1)
+            self._is_over = True
+
+
+def _why_unguarded() -> str:
+    if guard.is_available():
+        return "its files cannot be guarded while it is tried"
+    return "trying it needs the write guard, which was not built: install torchpass-hpc with a C compiler"
