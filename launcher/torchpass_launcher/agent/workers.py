@@ -179,6 +179,7 @@ class Workers:
 
     def _environment(self, order: p.Start) -> dict[str, str]:
         variables = self._gpus.variables() | ({"TORCHPASS_REPLACEMENT": "1"} if order.is_replacement else {})
+        variables |= {"TORCHPASS_TRIAL": "1"} if order.is_trial else {}
         variables["TORCHPASS_START"] = f"{order.origin} {self._assignment.run_key}"
         if self._assignment.scheduler == "slurm":
             # As under `srun torchrun` in a job without spares.
