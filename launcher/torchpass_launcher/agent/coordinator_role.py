@@ -43,7 +43,10 @@ class CoordinatorRole:
         gc.set_threshold(max(gc.get_threshold()[0], _YOUNG_OBJECTS_A_NODE * assignment.seats))
         is_set_up = assignment.launch_dir.has("set-up")
         stalled = "" if claim.seats else step_notes.why_stalled(assignment)
-        plan = dataclasses.replace(assignment.plan(), is_set_up=is_set_up, stalled=stalled)
+        has_trained = assignment.launch_dir.has(f"requeued.{assignment.requeues - 1}")
+        plan = dataclasses.replace(
+            assignment.plan(), is_set_up=is_set_up, stalled=stalled, has_trained=has_trained
+        )
         self._machine = Coordinator(plan, claim, 0.0)
         self._assignment = assignment
         self._claim = claim
@@ -246,8 +249,8 @@ class CoordinatorRole:
                 self._scheduler.inquire()
             case e.ArrangeSpares(wish):
                 self._scheduler.arrange_spares(wish)
-            case e.Requeue():
-                self._do(self._requeue())
+            case e.Requeue(has_trained):
+                self._do(self._requeue(has_trained))
             case e.RecordSetUp():
                 self._do(self._record_set_up())
             case e.Claim(claim):
@@ -282,7 +285,10 @@ class CoordinatorRole:
         async with self._claiming:
             return await _briefly(asyncio.to_thread(self._run.claim, claim)) is not False
 
-    async def _requeue(self) -> None:
+    async def _requeue(self, has_trained: bool) -> None:
+        if has_trained:
+            mark = f"requeued.{self._assignment.requeues}"
+            await _briefly(asyncio.to_thread(self._assignment.launch_dir.mark, mark))
         await _briefly(asyncio.to_thread(self._monitor.flush))
         await _briefly(asyncio.to_thread(self._console.flush))
         self._scheduler.send(relay.RequeueCall())

@@ -167,7 +167,7 @@ class Copier:
             error := await line.send(Offer(self._generation, rank, mark, tuple(shares)), piece, shares)
         ):
             self._resting_until = time.monotonic() + _REST_AFTER_FAILURE
-            text = f"snapshots do not reach a second node ({error}), so a lost node would mean a cold restart"
+            text = f"snapshots do not reach a second node ({error}), so a lost node would lose its state"
             self._report(m.Notice(text, topic="no copies"))
 
 

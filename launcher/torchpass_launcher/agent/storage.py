@@ -19,6 +19,14 @@ from torchpass_launcher.report import stored_snapshot as stored
 from torchpass_launcher.report.launch_dir import Launch
 
 
+class _PassedOver(Exception):
+    """The snapshot is sound, but resuming from it has led the job in circles."""
+
+    def __init__(self, reason: str, manifest: stored.Manifest) -> None:
+        super().__init__(reason)
+        self.mark = m.Mark(manifest.boundary, manifest.step, manifest.finished)
+
+
 class Storage:
     def __init__(
         self, assignment: Assignment, command: CommandLine, memory: Memory, report: Callable[[m.Notice], None]
@@ -47,6 +55,8 @@ class Storage:
                     return p.Published(order.attempt)
                 case p.Load():
                     return p.Loaded(order.attempt, await self._load(order.seat))
+        except _PassedOver as passed:
+            return m.Refused(order.attempt, str(passed), passed_over=passed.mark)
         except (stored.SnapshotError, OSError) as error:
             if isinstance(order, (p.Write, p.Publish)):
                 await asyncio.to_thread(stored.abandon, Path(order.folder))
@@ -171,9 +181,11 @@ class Storage:
         launch_dir, mark = self._assignment.launch_dir, f"passed.{Path(manifest.folder).name}"
         if reason := step_notes.why_pass_over(self._assignment, manifest.step):
             launch_dir.mark(mark)
-            raise OSError(reason)
+            raise _PassedOver(reason, manifest)
         if launch_dir.has(mark):
-            raise OSError(f"an earlier run has passed over the snapshot of step {manifest.step}")
+            raise _PassedOver(
+                f"an earlier run has passed over the snapshot of step {manifest.step}", manifest
+            )
 
 
 async def _read(source: Path, manifest: stored.Manifest, pieces: Iterable[int | str]) -> list[Piece]:
