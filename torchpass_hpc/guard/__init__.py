@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torchpass_hpc.guard import view
 from torchpass_hpc.guard.library import Flag
 from torchpass_hpc.guard.without_library import Watch
 from torchpass_hpc.guard.worker import Guard
@@ -112,6 +113,12 @@ def keep_changes() -> None:
     if _guard and _guard.is_up:
         _guard.end_setup()
         _guard.keep_changes()
+
+
+def drop_changes() -> None:
+    """Ends a trial that has failed. The process must exit at once."""
+    if _guard and _guard.is_up:
+        view.discard(_guard.library)
 
 
 def show_products() -> None:

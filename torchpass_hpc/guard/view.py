@@ -110,5 +110,17 @@ def publish(library: Library) -> None:
     library.clear_all(Flag.OWN)
 
 
+def discard(library: Library) -> None:
+    """Removes what has been made under new names, one by one: a new folder may hold another's files.
+
+    The guard stays up, since the script may still be running.
+    """
+    for path in [path for kind, path, _ in library.notes() if kind == "C"][::-1]:
+        if Flag.OWN in library.flags(path):
+            with suppress(OSError):
+                os.rmdir(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
+    shutil.rmtree(_folder(library), ignore_errors=True)
+
+
 def _folder(library: Library) -> str:
     return os.fsdecode(library.shared.private_folder)

@@ -236,6 +236,19 @@ def test_a_trials_changes_reach_the_files_only_when_they_are_kept(job, calm):
     assert job.tree() == calm.tree()
 
 
+def test_a_failed_trial_leaves_nothing_of_its_own(job):
+    (job.folder / "last.pt").write_text("weights")
+    before, trial = job.tree(), job.start(TORCHPASS_TRIAL="1")
+    trial("""
+        os.makedirs('runs/2/samples'); Path('runs/2/samples/0').touch(); Path('log.2').touch()
+        os.rename('last.pt', 'runs/2/old.pt'); os.mkdir('shared')
+    """)
+    (job.folder / "shared/other").write_text("another job's")
+    trial("guard.drop_changes()")
+    assert job.tree() == before | {"shared": None, "shared/other": b"another job's"}
+    assert not list(job.temporary.iterdir())
+
+
 def test_a_static_program_in_the_set_up_is_named(job, tmp_path):
     (tmp_path / "tool.c").write_text("int main(void) { return 0; }")
     subprocess.run(["cc", "-static", "-o", tmp_path / "tool", tmp_path / "tool.c"], check=True)

@@ -30,7 +30,8 @@ void note_lookup(int folder, const char *path, bool follows, bool is_found) {
 }
 
 void note_made(const char *path) {
-    if (in_mode(UP) && !(inherited_flags(path) & OWN) && !set_flags(path, OWN, GONE | PRIVATE)) note('C', path, "");
+    bool is_noted = in_mode(NOTING_READS) || (in_mode(UP) && !(inherited_flags(path) & OWN));
+    if (is_noted && !set_flags(path, OWN, GONE | PRIVATE)) note('C', path, "");
     if (in_mode(RECORDING) && !in_mode(UP) && !set_flags(path, CREATED, 0)) note('C', path, "");
 }
 
