@@ -42,6 +42,7 @@ def start(launch, tmp_path):
 
 def assert_files_are_the_first_runs(job, step):
     assert torch.load(job.directory / "out/last.pt")["step"] == step
+    assert sorted(path.name for path in job.directory.glob("out/*")) == ["config.json", "last.pt", "log.0"]
     assert json.loads((job.directory / "out/config.json").read_text()) == {"has_checkpoint": False}
 
 

@@ -69,7 +69,7 @@ def test_files_from_before_training_or_from_the_trial_itself_are_left_out(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("ending", "shown"), [("", b""), ("held.out.release(); print('after')", b"before\nafter\nchild\n")]
+    ("ending", "shown"), [("", b""), ("held.release(); print('after')", b"before\nafter\nchild\n")]
 )
 def test_output_is_shown_only_once_it_is_released_and_then_a_childs_too(ending, shown):
     program = f"""

@@ -13,7 +13,7 @@ _PIECE = 1 << 16
 _FORWARDING_INTERVAL = 0.2
 
 
-class HeldStream:
+class _HeldStream:
     """Points a standard descriptor at a file in memory, until `release`."""
 
     def __init__(self, number: int) -> None:
@@ -21,21 +21,22 @@ class HeldStream:
         self._real = os.dup(number)
         self._held = shared_memory.create()
         self._forwarded = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._is_released = False
         fcntl.fcntl(self._held, fcntl.F_SETFL, os.O_APPEND)
         os.dup2(self._held, number)
 
     def release(self) -> None:
         """Children and copies of the descriptor go on writing to the file, so that is forwarded for good."""
-        if self._is_released:
-            return
-        self._is_released, pid = True, os.getpid()
-        self._forward()
-        with suppress(OSError):
-            if os.path.sameopenfile(self._number, self._held):  # Or the script has redirected it.
-                os.dup2(self._real, self._number)
-        self._forward()
+        with self._lock:
+            if self._is_released:
+                return
+            self._is_released, pid = True, os.getpid()
+            self._forward()
+            with suppress(OSError):
+                if os.path.sameopenfile(self._number, self._held):  # Or the script has redirected it.
+                    os.dup2(self._real, self._number)
+            self._forward()
         atexit.register(lambda: self._forward() if os.getpid() == pid else None)
         with suppress(RuntimeError):  # The interpreter is ending.
             threading.Thread(target=self._keep_forwarding, name="torchpass-output", daemon=True).start()
@@ -52,6 +53,13 @@ class HeldStream:
 
 
 class HeldOutput:
+    """Both streams of this process. What is never released goes with it."""
+
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.out, self.errors = HeldStream(1), HeldStream(2)
+        self._out, self._errors = _HeldStream(1), _HeldStream(2)
+
+    def release(self, only_errors: bool = False) -> None:
+        if not only_errors:
+            self._out.release()
+        self._errors.release()

@@ -33,6 +33,8 @@ class Runtime:
         self._is_detached = False
         self._print_exception, sys.excepthook = sys.excepthook, self._on_uncaught
         link.listen(self._on_order)
+        if self._trial:
+            self._trial.refuse_if_unguarded()
 
     @property
     def rank(self) -> Rank:
@@ -76,6 +78,9 @@ class Runtime:
                 rank.watch.follow(order)
             case m.Admit() if self._trial:
                 self._trial.admit()
+            case m.Leave() if self._trial:
+                self._trial.turn_down()
+                rank.gate.post(order, descriptors)
             case m.Cancel():
                 rank.gate.post(order, descriptors)
                 rank.reconnection.discard()

@@ -25,27 +25,24 @@ _MOST_BACKWARD_PASSES = 3
 """A set-up may try one or two before it loads."""
 _MOST_STEPS_WITHOUT_GRADIENTS = 8
 """torch.distributed.checkpoint steps each optimizer once, to have a state to load into."""
-_TIME_TO_NOTICE = 10.0
+_TIME_FOR_PEERS = 0.3
+"""To hear the verdict too. Otherwise they would print the errors that this rank's exit gives them."""
 
 
 class Trial:
     """Looks at the weights as training begins, or as the script ends, and waits there for the verdict.
 
     Until this rank is admitted, the guard keeps its changes to files private and its output is held back.
-    A rank that is not admitted is killed.
+    A rank that is turned down exits, and leaves no file behind.
     """
 
     def __init__(self, link: AgentLink, window: tuple[int, int], output: HeldOutput | None) -> None:
-        if not (output and output.pid == os.getpid() and guard.is_up()):
-            link.refuse(link.welcome.attempt, _why_unguarded())
-            threading.Event().wait()
-        assert output
         self._link = link
         self._window = window
-        self._output = output
+        self._pid = os.getpid()
+        self._output = output if output and output.pid == self._pid else None
         self._admitted = threading.Event()
-        self._ending = threading.Lock()
-        self._is_over = False
+        self._is_over = self._is_turned_down = False
         self._backward_passes = self._steps = 0
         self._optimizers: list[Optimizer] = []
         """Kept alive, for a script that finds nothing left to train and returns."""
@@ -54,19 +51,28 @@ class Trial:
         register_optimizer_step_pre_hook(self._while_on_trial(self._before_step))
         threading._register_atexit(self._while_on_trial(self._at_exit))  # type: ignore[attr-defined]
 
+    def refuse_if_unguarded(self) -> None:
+        if not (self._output and guard.is_up()):
+            self._link.refuse(self._link.welcome.attempt, _why_unguarded())
+            threading.Event().wait()
+
     def admit(self) -> None:
-        """Called on the listening thread. A rank that does not train may come to no hook for hours."""
-
-        def end_if_unnoticed() -> None:
-            time.sleep(_TIME_TO_NOTICE)
-            self._end()
-
+        """Called on the listening thread. Only the script's own can lower the guard, at its next hook."""
         self._admitted.set()
-        threading.Thread(target=end_if_unnoticed, daemon=True).start()
+        if self._output:
+            self._output.release()
+
+    def turn_down(self) -> None:
+        """Called on the listening thread."""
+        if not self._admitted.is_set():
+            self._is_turned_down = True
+            time.sleep(_TIME_FOR_PEERS)
+            guard.drop_changes()
+            os._exit(0)
 
     def _while_on_trial(self, hook: Callable[[], None]) -> Callable[..., None]:
         def call(*_: object) -> None:
-            if not (self._is_over or torch.compiler.is_compiling()) and os.getpid() == self._output.pid:
+            if not (self._is_over or torch.compiler.is_compiling()) and os.getpid() == self._pid:
                 hook()
 
         return call
@@ -80,9 +86,12 @@ class Trial:
         self._look(is_last_chance=bool(self._backward_passes) or self._steps > _MOST_STEPS_WITHOUT_GRADIENTS)
 
     def _at_exit(self) -> None:
-        self._output.errors.release()  # It may say why the script has ended.
+        if self._output and not self._is_turned_down:
+            self._output.release(only_errors=True)  # They may say why the script has ended.
         if self._admitted.is_set() or not hasattr(sys, "last_value"):
             self._look(is_last_chance=True)
+        else:
+            guard.drop_changes()
 
     def _look(self, is_last_chance: bool) -> None:
         if not self._admitted.is_set():
@@ -102,20 +111,15 @@ class Trial:
         return [each for each in found if each.is_leaf and each.requires_grad] or held
 
     def _end(self) -> None:
-        with self._ending:
-            if self._is_over:
-                return
-            self._output.out.release()
-            self._output.errors.release()
-            self._optimizers.clear()
-            try:
-                guard.keep_changes()
-            except OSError as error:
-                print(
-                    f"torchpass: error: the set-up's files cannot be kept: {describe(error)}", file=sys.stderr
-                )
-                os._exit(1)
-            self._is_over = True
+        self._is_over = True
+        self._optimizers.clear()
+        if self._output:
+            self._output.release()
+        try:
+            guard.keep_changes()
+        except OSError as error:  # The script must not catch it, and train on with half of them.
+            print(f"torchpass: error: the set-up's files cannot be kept: {describe(error)}", file=sys.stderr)
+            os._exit(1)
 
 
 def _why_unguarded() -> str:

@@ -266,7 +266,7 @@ class Stuck(Reply, frozen=True):
 
 
 class Tried(Reply, frozen=True):
-    """What a rank on trial has loaded. It waits until it is admitted or killed."""
+    """What a rank on trial has loaded. It waits for `Admit` or `Leave`."""
 
     rank: int
     checkpoint: str = ""

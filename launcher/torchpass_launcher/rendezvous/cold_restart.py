@@ -4,8 +4,6 @@ Unless the user has, it begins as a trial: the workers change no file and print 
 seen to have loaded a checkpoint that this job wrote.
 """
 
-import signal
-
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous import setup_wait, storing, wording, workers
@@ -35,7 +33,8 @@ def run(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome | str
     except Interrupted:
         raise
     except Setback as setback:
-        yield from workers.stop_all(job, signal.SIGKILL)
+        job.send(job.training(), m.Leave(attempt.number))
+        yield from workers.stop_all(job, signum=0)
         return storing.stopped(
             job, f"{cause}. The script is not started over, since {setback} ({_HOW_TO_ALLOW})"
         )

@@ -39,6 +39,7 @@ if RANK == 0:
         shutil.rmtree(OUT, ignore_errors=True)
     OUT.mkdir(exist_ok=True)
     (OUT / "config.json").write_text(json.dumps({"has_checkpoint": CHECKPOINT.exists()}))
+    (OUT / f"log.{len(list(OUT.glob('log.*')))}").touch()
     echo = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
 dist.barrier()
 torch.manual_seed(0)
