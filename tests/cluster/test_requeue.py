@@ -188,3 +188,20 @@ def test_a_sweep_that_is_requeued_in_its_second_launch_resumes_that_one_from_bef
     assert steps(job, "snapshot_stored") == steps(job, "resumed") in ([22], [23])
     results = {line for line in expected.read_text().splitlines() if line.startswith("result")}
     assert len(results) == 4 and set(job.lines("result")) == results
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("features", "state"), [("resumes", "COMPLETED"), ("clears", "FAILED")])
+def test_a_job_that_is_requeued_with_no_snapshot_goes_on_only_from_its_checkpoint(cluster, features, state):
+    env = {"SCRIPT": SCRIPTS / "plain" / "restarting.py", "TEST_FEATURES": f"{features} stalls killed_at_25"}
+    job = Launched(cluster, NO_SPARES, "--open-mode=append", env=env)
+    job.wait_for_output("stalled")
+
+    job.agent("n2").kill(signal.SIGKILL)
+    start_again_now(job)
+    assert job.wait() == state
+
+    assert steps(job, "requeue") == [None]
+    assert len(job.events("restart")) == len(job.lines("result")) == (features == "resumes")
+    assert len(job.lines("step 0")) == 2
+    assert (job.state_dir.parents[1] / "out/last.pt").exists()

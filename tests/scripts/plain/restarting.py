@@ -29,6 +29,9 @@ def strike(moment):
     struck = len(list(Path().glob(f"struck-{moment}-*")))
     if RANK == 1 and struck < FEATURES.count(f"killed_at_{moment}"):
         os.mkdir(f"struck-{moment}-{struck}")
+        if "stalls" in FEATURES:  # For the test to take its node away.
+            say("stalled")
+            time.sleep(3600)
         os.kill(os.getpid(), signal.SIGKILL)
 
 
