@@ -77,6 +77,8 @@ class Crew:
         self._trial: tuple[int, int] | None = None
         """What the workers of the latest start are told, if that was a trial."""
         self._is_on_trial = False
+        self._verdict: m.Admit | m.Leave | None = None
+        """For a worker that connects only after its trial has been decided."""
         self._stale_ranks: set[int] = set()
         self._step_digests: dict[int, Piece] = {}
         """Each rank writes down its recent steps there, and its next process compares its own with them."""
@@ -129,9 +131,12 @@ class Crew:
             case m.Commit():
                 await self._commit(order)
             case m.Admit():
-                self._is_on_trial = False
+                self._is_on_trial, self._verdict = False, order
                 self._hub.broadcast(order)
                 self._update(is_settled=not self._has_fault)
+            case m.Leave() if self._is_on_trial:
+                self._verdict = order
+                self._hub.broadcast(order)
             case m.Cancel():
                 self._hub.broadcast(order)
                 self._drop_errand()
@@ -231,7 +236,7 @@ class Crew:
         self.failure_report = ""
         self.standing = replace(self.standing, restarts=order.restarts, is_settled=False)
         self._endings = {rank: stage for rank, stage in self._endings.items() if rank not in order.ranks}
-        self._is_on_trial, self._trial = order.is_trial, None
+        self._is_on_trial, self._trial, self._verdict = order.is_trial, None, None
         if order.is_trial and (obstacle := await self._prepare_trial()):
             self._report(m.Refused(order.attempt, obstacle))
             return
@@ -412,8 +417,8 @@ class Crew:
             self._step_digests[worker.rank] = Piece(shared_memory.create(), 0)
         self._hub.send(worker.rank, welcome, [self._step_digests[worker.rank].descriptor, *given])
         self._hub.send(worker.rank, m.Veto(tuple(self._likeness.vetoed)))
-        if self._trial and not self._is_on_trial:
-            self._hub.send(worker.rank, m.Admit(start.attempt))
+        if self._verdict:
+            self._hub.send(worker.rank, self._verdict)
         if self.pinned:
             self._hub.send(worker.rank, m.Pin(self.pinned))
 
