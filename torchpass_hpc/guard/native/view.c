@@ -38,7 +38,8 @@ static void list_for_successor(const char *path) {
 }
 
 void note_made(const char *path) {
-    if (in_mode(UP) && !(inherited_flags(path) & OWN) && !set_flags(path, OWN, GONE | PRIVATE)) {
+    bool is_noted = in_mode(NOTING_READS) || (in_mode(UP) && !(inherited_flags(path) & OWN));
+    if (is_noted && !set_flags(path, OWN, GONE | PRIVATE)) {
         note('C', path, "");
         if (inherited_flags(path) & NEW_DISK) list_for_successor(path);
     }
