@@ -97,7 +97,7 @@ def test_sound_scripts_get_no_complaint(script, text):
         (HEAD + f"#SBATCH --time=5 five minutes\n{RUN}", ["error 3...'five'"]),
         (HEAD + f"#SBATCH --nodes=$N\n{RUN}", ["note...--sbatch-args", "error 3...does not expand"]),
         (HEAD + f"#SBATCH hetjob\n{RUN}", ["error 3...heterogeneous"]),
-        (HEAD + f"#SBATCH --open-mode=truncate\n{RUN}", ["warning 3...empty the job's output"]),
+        (HEAD + f"#SBATCH --open-mode=truncate\n{RUN}", ["warning 3...split the job's output"]),
         (HEAD + f"#SBATCH --no-requeue\n{RUN}", ["note 3...exits with 75"]),
         (HEAD + f"#SBATCH --ntasks=4\n{RUN}", ["error 3...lower --nodes=5 to 4"]),
         (HEAD + f"#SBATCH -G h100:32\n{RUN}", ["error 3...cannot share --gpus=32"]),

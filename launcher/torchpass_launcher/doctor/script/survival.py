@@ -28,7 +28,7 @@ def check_job(request: Request, config: Mapping[str, str]) -> Iterator[Finding]:
     if not request.options.get("open-mode", site_mode).lower().startswith("a"):
         fix = "Add #SBATCH --open-mode=append."
         yield warning(
-            "requeue", "a requeue would empty the job's output file", fix, request.lines.get("open-mode")
+            "requeue", "a requeue would split the job's output", fix, request.lines.get("open-mode")
         )
 
 
