@@ -1,60 +1,34 @@
 """The script's own checkpoints by torch.distributed.checkpoint, whose collectives may run on a thread."""
 
 import functools
-import os
+import math
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 
-import torch.distributed as dist
-
 from torchpass_hpc.comms import errors, record
 from torchpass_hpc.imports import when_imported
+from torchpass_hpc.writes.work import Work
 
 _PACKAGE = "torch.distributed.checkpoint"
-_LOOK_INTERVAL = 0.05
 
 
 class Checkpoints:
-    """No snapshot is taken while a save is in flight, so a failure goes back to before it, and repeats it."""
+    """Reports each `async_save` as a write in flight, and skips the saves that a replacement would repeat."""
 
-    def __init__(self, is_taking_over: Callable[[], bool], on_obstacle: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        is_taking_over: Callable[[], bool],
+        on_obstacle: Callable[[str], None],
+        on_start: Callable[[Work], None],
+    ) -> None:
+        self._on_start = on_start
         self._is_taking_over = is_taking_over
         self._on_obstacle = on_obstacle
         self._saves: list[Future[Any]] = []
-        self._awaited: tuple[int, list[Future[Any]]] = (-1, [])
-        self._may_pass = False
-        """Whether training may go on beside the saves in flight, with no snapshot."""
-        self._has_settled = is_taking_over()
-        """Whether a boundary has had no save in flight since the latest one began."""
-        self._metadata = ""
-        """The file that the latest save writes last."""
         when_imported(f"{_PACKAGE}.state_dict_saver", self._track)
-
-    def delays(self, attempt: int) -> bool:
-        """Whether a save that was in flight when the attempt first asked for a pause still is."""
-        if attempt != self._awaited[0]:
-            self._awaited = (attempt, list(self._saves))
-        return not all(save.done() for save in self._awaited[1])
-
-    def wait(self, is_in_vain: Callable[[], bool]) -> bool:
-        """Whether all saves have ended, and none by a failure. Their collectives' timeout is the deadline."""
-        while wait(self._saves, _LOOK_INTERVAL).not_done and not is_in_vain():
-            pass
-        self._has_settled = not self.is_cut_short()
-        return self._has_settled
-
-    def settle(self, has_snapshots: bool) -> bool:
-        """At a boundary: whether a snapshot may be taken.
-
-        Once the metadata is there, other ranks may be taking snapshots again, and this one must keep up.
-        """
-        if self._saves and has_snapshots and (not self._may_pass or os.path.exists(self._metadata)):
-            return self.wait(errors.is_aborted)
-        self._has_settled = not self.is_cut_short()
-        return self._has_settled
 
     def tidy(self) -> None:
         """At a boundary that no known failure has come before."""
@@ -70,14 +44,6 @@ class Checkpoints:
         for name, cache in vars(planner).items():
             if name.startswith("_cached_"):
                 cache.clear()
-
-    def _note_start(self, options: dict[str, Any]) -> None:
-        """All ranks must skip the same snapshots, and saves that follow on must leave room for one."""
-        is_of_all = not options.get("no_dist") and dist.is_initialized()
-        is_of_all = is_of_all and dist.get_world_size(options.get("process_group")) == dist.get_world_size()
-        self._may_pass, self._has_settled = is_of_all and self._has_settled, False
-        folder = options.get("checkpoint_id") or getattr(options.get("storage_writer"), "path", None)
-        self._metadata = f"{folder}/.metadata"
 
     def _track(self, saver: ModuleType) -> None:
         save = saver._save_state_dict
@@ -108,10 +74,11 @@ class Checkpoints:
                 return skipped
             if obstacle:
                 self._on_obstacle(obstacle)
-            self._note_start(kwargs)
             with record.left_out():
-                self._saves.append(execute(*args, **kwargs))
-            return self._saves[-1]
+                save: Future[Any] = execute(*args, **kwargs)
+            self._saves.append(save)
+            self._on_start(Work("an async_save", save.done, math.inf))  # Its collectives have a timeout.
+            return save
 
         executor.execute_save = execute_save
 

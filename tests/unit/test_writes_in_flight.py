@@ -1,0 +1,175 @@
+"""Which background work rules a snapshot out, and which snapshot the job keeps meanwhile."""
+
+import concurrent.futures
+import multiprocessing.pool
+import queue
+import sqlite3
+import subprocess
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from support.waiting import wait_until
+from torchpass_hpc.wire import messages as m
+from torchpass_hpc.writes import work
+from torchpass_hpc.writes.in_flight import Writes
+from torchpass_hpc.writes.retention import Retention
+from torchpass_launcher.rendezvous import retaining
+
+PATCHED = [
+    (threading.Thread, "start"),
+    (ThreadPoolExecutor, "submit"),
+    (ProcessPoolExecutor, "submit"),
+    (subprocess.Popen, "__init__"),
+    (multiprocessing.process.BaseProcess, "start"),
+    *((multiprocessing.pool.Pool, name) for name in ("apply_async", "map_async", "starmap_async")),
+    *((queue.Queue, name) for name in ("put", "get")),
+    *((module, "connect") for module in (sqlite3, sqlite3.dbapi2)),
+]
+
+
+class Rank:
+    """Its job answers at once."""
+
+    def __init__(self):
+        self.asked, self.told, self.step = [], [], 0
+        self.retention = Retention(self._answer, lambda: False)
+        self.writes = Writes(self.retention, self.told.append)
+        self.writes.install()
+        self.writes.end_setup()
+        assert self.takes_snapshot()
+
+    def takes_snapshot(self):
+        if is_allowed := self.writes.allows_snapshot(True, lambda: False):
+            self.retention.note_snapshot((0, self.step))
+        self.step += 1
+        return is_allowed
+
+    def _answer(self, message):
+        self.asked.append(message.boundary)
+        self.retention.obey(m.Retained((message.boundary,) if message.boundary else ()))
+
+
+@pytest.fixture
+def rank(monkeypatch, tmp_path):
+    for holder, name in PATCHED:
+        monkeypatch.setattr(holder, name, getattr(holder, name))
+    monkeypatch.chdir(tmp_path)
+    return Rank()
+
+
+@pytest.fixture
+def go():
+    yield (event := threading.Event())
+    event.set()
+
+
+def save_when(go):
+    while not go.is_set():
+        time.sleep(0.005)
+    with open("saved", "w") as file:
+        file.write("weights")
+
+
+def test_steps_go_on_beside_a_write_and_the_snapshot_before_it_is_retained(rank, go):
+    (thread := threading.Thread(target=save_when, args=(go,), daemon=True)).start()
+    assert not any(rank.takes_snapshot() for _ in range(20))
+    assert rank.writes.delays(attempt=1) and rank.asked == [(0, 0)]
+    go.set()
+    thread.join()
+    assert all(rank.takes_snapshot() for _ in range(3))
+    assert not rank.writes.delays(attempt=1) and rank.asked == [(0, 0), None]
+
+
+def monitor(go):
+    while not go.wait(0.005):
+        print(end="")
+
+
+def prefetch(go, batches):
+    batches.put(0)
+    go.wait()
+    batches.put(None)
+
+
+def test_a_monitor_and_a_prefetcher_cost_no_snapshots(rank, go):
+    threading.Thread(target=monitor, args=(go,)).start()
+    threading.Thread(target=prefetch, args=(go, batches := queue.Queue())).start()
+    batches.get()
+    wait_until(rank.takes_snapshot, "a snapshot", 20)
+    assert all(rank.takes_snapshot() for _ in range(100)) and not rank.told
+
+
+def test_a_task_that_has_never_written_is_not_waited_for_and_one_that_has_is(rank, go):
+    outcomes = {}
+    with ThreadPoolExecutor() as pool:
+        for task in (threading.Event.wait, save_when):
+            for is_first in (True, False):
+                go.set() if is_first else go.clear()
+                future = pool.submit(task, go)
+                if is_first:
+                    future.result()
+            outcomes[task] = rank.takes_snapshot()
+            go.set()
+            future.result()
+    assert list(outcomes.values()) == [True, False]
+
+
+def test_a_write_in_every_step_leaves_room_for_snapshots(rank, go):
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(save_when, go)
+        assert not rank.takes_snapshot()
+        second = pool.submit(lambda: (go.set(), time.sleep(0.1)))
+        assert rank.takes_snapshot() and not concurrent.futures.wait([first, second], 0).not_done
+
+
+def test_work_that_neither_ends_nor_writes_is_named_and_left(rank, go, monkeypatch):
+    threading.Thread(target=save_when, args=(go,)).start()
+    assert not rank.takes_snapshot()
+    later = time.monotonic() + work.PATIENCE + 1
+    monkeypatch.setattr(work, "time", SimpleNamespace(monotonic=lambda: later))
+    assert rank.takes_snapshot()
+    assert "the thread begun at test_writes_in_flight.py line" in rank.told[0]
+
+
+def test_a_transaction_is_in_flight_until_it_ends_and_a_failure_rolls_it_back(rank):
+    database = sqlite3.connect("log.db")
+    database.execute("create table steps (number)")
+    assert rank.takes_snapshot()
+    for end in (database.commit, rank.writes.bring_to_rest):
+        database.execute("insert into steps values (1)")
+        assert not rank.takes_snapshot() and rank.writes.obstacle().startswith(
+            "the open transaction on log.db"
+        )
+        end()
+        assert rank.takes_snapshot()
+    assert database.execute("select count(*) from steps").fetchone() == (1,)
+
+
+@pytest.mark.parametrize(
+    ("reports", "kept"),
+    [
+        ("a:3 b:5", 3),
+        ("a:5 b:3", 3),
+        ("a:3 b:5 a:", 3),
+        ("a:3 b:5 a: b:", None),
+        ("a:3 a:9", 9),
+        ("a:3 b:3 a:9", 3),
+        ("a:3 b:3 a:9 b:9", 9),
+    ],
+)
+def test_the_job_retains_the_last_snapshot_that_all_ranks_have(reports, kept):
+    nodes, orders = {name: SimpleNamespace(retains=()) for name in "ab"}, {}
+
+    def send(receivers, order):
+        orders.update({id(node): order for node in receivers})
+
+    job = SimpleNamespace(retained=(0, ()), generation=1, training=nodes.values, send=send)
+    for name, turn in (each.split(":") for each in reports.split()):
+        nodes[name].standing = SimpleNamespace(retains=((0, int(turn)),) if turn else ())
+        retaining.take_report(job, nodes[name])
+    everything = [(0, turn) for turn in range(10)]
+    assert [orders[id(node)].among(everything) for node in nodes.values()] == [kept and (0, kept)] * 2

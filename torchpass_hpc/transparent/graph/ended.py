@@ -1,0 +1,96 @@
+"""Handles of background work that has ended, which a new process can make again from the outcome."""
+
+import importlib
+import subprocess
+import sys
+import threading
+from typing import Any
+
+from torchpass_hpc.transparent.graph import background, kinds
+from torchpass_hpc.writes import work
+
+kinds.leave("multiprocessing.pool.ApplyResult")
+
+
+def recipe(thing: Any) -> tuple[Any, ...] | None:
+    """A function and its arguments. None for anything else, and for work that still runs."""
+    if isinstance(thing, threading.Thread):
+        if is_over(thing):
+            return finished_thread, threading.Thread
+    elif isinstance(thing, subprocess.Popen):
+        has_pipes = any(pipe and not pipe.closed for pipe in (thing.stdin, thing.stdout, thing.stderr))
+        if not has_pipes and thing.poll() is not None:
+            return _child, thing.args, thing.pid, thing.returncode
+    elif _is_a(thing, "multiprocessing.process", "BaseProcess"):
+        if not thing._closed and thing.exitcode is not None:
+            return _process, thing.name, thing.pid, thing.exitcode
+    elif _is_a(thing, "multiprocessing.pool", "ApplyResult"):
+        if thing.ready():
+            return _result, thing._success, thing._value
+    elif _is_a(thing, "concurrent.futures.process", "ProcessPoolExecutor") and thing._initializer is None:
+        method = thing._mp_context.get_start_method()
+        return _executor, thing._max_workers, method, thing._shutdown_thread
+    return None
+
+
+def is_over(thread: threading.Thread) -> bool:
+    """A monitor counts as such: a new process goes on without it. Any other thread is waited for."""
+    if thread.is_alive() and thread not in work.monitors:
+        background.note_running(thread)
+        return False
+    return thread.ident is not None
+
+
+def _is_a(thing: Any, module: str, name: str) -> bool:
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+
+
+def _child(arguments: Any, pid: int, status: int) -> "subprocess.Popen[bytes]":
+    child = subprocess.Popen([sys.executable, "-ISc", ""])
+    child.wait()
+    child.args, child.pid, child.returncode = arguments, pid, status
+    return child
+
+
+class _Exit:
+    """Stands for multiprocessing's handle of a process."""
+
+    def __init__(self, pid: int, status: int) -> None:
+        self.pid, self.returncode = pid, status
+
+    def poll(self, *_: object) -> int:
+        return self.returncode
+
+    wait = terminate = kill = close = poll
+
+
+def _process(name: str, pid: int, status: int) -> Any:
+    process = importlib.import_module("multiprocessing").Process(name=name)
+    process._popen = _Exit(pid, status)
+    return process
+
+
+def _result(is_success: bool, value: Any) -> Any:
+    result = object.__new__(importlib.import_module("multiprocessing.pool").ApplyResult)
+    result._success, result._value, result._event = is_success, value, threading.Event()
+    result._event.set()
+    return result
+
+
+def _executor(workers: int, method: str, is_shut_down: bool) -> Any:
+    context = importlib.import_module("multiprocessing").get_context(method)
+    executor = importlib.import_module("concurrent.futures").ProcessPoolExecutor(workers, context)
+    if is_shut_down:
+        executor.shutdown()
+    return executor
+
+
+def finished_thread(kind: type[threading.Thread]) -> threading.Thread:
+    """`kind` may be a subclass of the script's, none of whose code is to run."""
+    thread = object.__new__(kind)
+    threading.Thread.__init__(thread)
+    vars(thread)["run"] = int
+    threading.Thread.start(thread)
+    threading.Thread.join(thread)
+    del vars(thread)["run"]
+    return thread

@@ -1,0 +1,85 @@
+"""Follows `queue.Queue`: the script either hands work to a thread through one, or is fed by it."""
+
+import functools
+import os
+import queue
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchpass_hpc.transparent.source import ownership
+from torchpass_hpc.writes.starts import Starts
+from torchpass_hpc.writes.work import Call, Work
+
+
+@dataclass
+class _Traffic:
+    given: int = 0
+    """Items that the script has put."""
+    taken: dict[int, int] = field(default_factory=dict)
+    """For each thread that reads it, how many items it has dealt with. It has once it asks for the next."""
+    in_hand: set[threading.Thread] = field(default_factory=set)
+    producers: weakref.WeakSet[Call] = field(default_factory=weakref.WeakSet)
+    is_filled_by_threads: bool = False
+
+    def dealt_with(self) -> int:
+        ended = sum(not thread.is_alive() for thread in list(self.in_hand))
+        return sum(list(self.taken.values())) + ended
+
+
+_traffic: weakref.WeakKeyDictionary[Any, _Traffic] = weakref.WeakKeyDictionary()
+
+
+def is_idle(thing: Any, is_setup: bool) -> bool:
+    """Whether it only hands the script's work to a thread, and is empty. Then it holds no state."""
+    if not isinstance(thing, queue.Queue) or thing.qsize():
+        return False
+    traffic = _traffic.get(thing) or _Traffic()
+    return not traffic.is_filled_by_threads and (is_setup or bool(traffic.taken))
+
+
+def follow(starts: Starts, on_start: Callable[[Work], None]) -> None:
+    stock_put, stock_get = queue.Queue.put, queue.Queue.get
+
+    @functools.wraps(stock_put)
+    def put(self: Any, *args: Any, **kwargs: Any) -> None:
+        traffic = _traffic.get(self) or _traffic.setdefault(self, _Traffic())
+        if not (is_script := starts.is_on_script_thread()):
+            traffic.is_filled_by_threads = True
+            if call := starts.current_call():
+                traffic.producers.add(call)
+        stock_put(self, *args, **kwargs)
+        if not is_script:
+            return
+        traffic.given = number = traffic.given + 1
+        caller = sys._getframe(1)
+        caller = caller.f_back if caller.f_back and caller.f_globals is vars(queue) else caller
+        if traffic.taken and ownership.is_own_code(caller.f_code):
+            name = f"the item put at {os.path.basename(caller.f_code.co_filename)} line {caller.f_lineno}"
+            on_start(Work(name, lambda: traffic.dealt_with() >= number or _is_abandoned(traffic)))
+
+    @functools.wraps(stock_get)
+    def get(self: Any, *args: Any, **kwargs: Any) -> Any:
+        traffic = _traffic.get(self) or _traffic.setdefault(self, _Traffic())
+        if starts.is_on_script_thread():
+            item = stock_get(self, *args, **kwargs)
+            traffic.given -= not traffic.is_filled_by_threads
+            for call in list(traffic.producers):
+                call.feeds_script = True
+            return item
+        thread, ident = threading.current_thread(), threading.get_ident()
+        traffic.taken[ident] = traffic.taken.get(ident, 0) + (thread in traffic.in_hand)
+        traffic.in_hand.discard(thread)
+        item = stock_get(self, *args, **kwargs)
+        traffic.in_hand.add(thread)
+        return item
+
+    queue.Queue.put = put  # type: ignore[method-assign]
+    queue.Queue.get = get  # type: ignore[method-assign]
+
+
+def _is_abandoned(traffic: _Traffic) -> bool:
+    return sys._current_frames().keys().isdisjoint(list(traffic.taken))

@@ -1,0 +1,76 @@
+"""Tells from a thread's stack, innermost frame first, what it is waiting for."""
+
+import ast
+import functools
+import linecache
+import queue
+import threading
+from types import CodeType, FrameType
+
+_QUEUE_METHODS = (queue.Queue.put.__code__, queue.Queue.get.__code__)
+_RESTS = ("sleep", "wait")
+
+
+def waits_on_queue(stack: list[FrameType]) -> bool:
+    """Such a thread has nothing to do until another one acts."""
+    return len(stack) > 1 and _is_waiting(stack[0]) and stack[1].f_code in _QUEUE_METHODS
+
+
+def waits_without_timeout(stack: list[FrameType]) -> bool:
+    return bool(stack) and _is_waiting(stack[0]) and stack[0].f_locals.get("timeout") is None
+
+
+def rests_between_turns(stack: list[FrameType]) -> bool:
+    """Whether it sleeps in a `while` loop after which it calls nothing more, as a monitor does."""
+    stack = [frame for frame in stack if frame.f_code.co_filename != threading.__file__]
+    places = [(frame.f_code, frame.f_lineno or 0) for frame in stack]
+    if not places or not _is_rest(*places[0]):
+        return False
+    for place in reversed(places):
+        is_in_loop, is_last = _position(*place)
+        if is_in_loop or not is_last:
+            return is_last
+    return False
+
+
+def _is_waiting(frame: FrameType) -> bool:
+    return frame.f_code is threading.Condition.wait.__code__
+
+
+@functools.cache
+def _is_rest(code: CodeType, line: int) -> bool:
+    calls = (node for node in _nodes(code) if isinstance(node, ast.Call) and _covers(node, line))
+    return any(getattr(call.func, "attr", getattr(call.func, "id", "")) in _RESTS for call in calls)
+
+
+@functools.cache
+def _position(code: CodeType, line: int) -> tuple[bool, bool]:
+    """Whether the line is in a `while` loop, and whether no call follows that loop, or else the line."""
+    nodes = _nodes(code)
+    loops = [node for node in nodes if isinstance(node, ast.While) and _covers(node, line)]
+    end = max((loop.body[-1].end_lineno or line for loop in loops), default=line)
+    is_followed = any(isinstance(node, ast.Call) and node.lineno > end for node in nodes)
+    is_repeated = any(isinstance(node, ast.For) and _covers(node, line) for node in nodes)
+    return bool(loops), bool(nodes) and not is_followed and (bool(loops) or not is_repeated)
+
+
+def _covers(node: ast.stmt | ast.expr, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+@functools.cache
+def _nodes(code: CodeType) -> list[ast.AST]:
+    """Of the function. Empty if its source cannot be read."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    except (SyntaxError, ValueError):
+        return []
+    wanted = code.co_name, code.co_firstlineno
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and (node.name, _first_line(node)) == wanted:
+            return [inner for statement in node.body for inner in ast.walk(statement)]
+    return []
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return min(each.lineno for each in (function, *function.decorator_list))

@@ -1,0 +1,170 @@
+"""Notices the threads, pool tasks and child processes that the script begins."""
+
+import functools
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from types import FrameType, ModuleType
+from typing import Any
+
+import psutil
+
+from torchpass_hpc.imports import when_imported
+from torchpass_hpc.transparent.source import ownership
+from torchpass_hpc.writes.work import Call, Child, Work
+
+_PLUMBING = ("concurrent.futures.", "multiprocessing.")
+"""Their threads and processes last as long as a pool. Its tasks are followed instead."""
+
+
+class Starts:
+    """Calls `on_start` on the thread that begins the work: the script's, or one of its work in flight."""
+
+    def __init__(self, on_start: Callable[[Work], None]) -> None:
+        self._on_start = on_start
+        self._script = os.getpid(), threading.get_ident()
+        self._local = threading.local()
+
+    def install(self) -> None:
+        self._follow_threads()
+        self._follow_thread_pools()
+        self._follow_subprocesses()
+        when_imported("multiprocessing.process", self._follow_processes)
+        when_imported("multiprocessing.pool", self._follow_process_pools)
+        when_imported("concurrent.futures.process", self._follow_process_executors)
+
+    def is_on_script_thread(self) -> bool:
+        return (os.getpid(), threading.get_ident()) == self._script
+
+    def current_call(self) -> Call | None:
+        """The one that this thread runs."""
+        return getattr(self._local, "call", None) if os.getpid() == self._script[0] else None
+
+    def _is_followed(self, caller: FrameType) -> bool:
+        if str(caller.f_globals.get("__name__")).startswith((*_PLUMBING, "torchpass_hpc.")):
+            return False
+        call = self.current_call()
+        return self.is_on_script_thread() or bool(call and not call.feeds_script)
+
+    def _run(self, call: Call, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._local.call = call
+        call.begin(sys._getframe())
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._local.call = None
+            call.end()
+
+    def _follow_threads(self) -> None:
+        stock = threading.Thread.start
+
+        @functools.wraps(stock)
+        def start(thread: Any) -> None:
+            caller = sys._getframe(1)
+            # A library's daemon thread is a service of its own, which Python does not wait for either.
+            if thread.ident or not self._is_followed(caller) or (thread.daemon and not _is_own(caller)):
+                return stock(thread)
+            name, place = _describe("thread", getattr(thread, "_target", None) or thread.run, caller)
+            call = Call(name, place, lambda: not thread.is_alive(), thread.daemon)
+            run, was_assigned = thread.run, "run" in vars(thread)
+
+            def run_followed() -> None:
+                setattr(thread, "run", run) if was_assigned else delattr(thread, "run")
+                self._run(call, run)
+
+            thread.run = run_followed
+            stock(thread)
+            self._on_start(call)
+
+        threading.Thread.start = start  # type: ignore[method-assign, assignment]
+
+    def _follow_thread_pools(self) -> None:
+        stock = ThreadPoolExecutor.submit
+
+        @functools.wraps(stock)
+        def submit(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+            caller = _past_pools(sys._getframe(1))
+            if not self._is_followed(caller):
+                return stock(pool, function, *args, **kwargs)
+            call = Call(*_describe("task", function, caller), lambda: future.done(), not _is_own(caller))
+            future = stock(pool, self._run, call, function, *args, **kwargs)
+            self._on_start(call)
+            return future
+
+        ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
+
+    def _follow_subprocesses(self) -> None:
+        def note(child: Any, _: object, caller: FrameType) -> None:
+            if call := self.current_call():
+                call.has_begun_child = True
+            if _is_own(caller):  # A library's is a server, such as a tracker's or the compiler's.
+                self._note_child(child.pid, caller)
+
+        self._call_after(subprocess.Popen, "__init__", note)
+
+    def _follow_processes(self, module: ModuleType) -> None:
+        def note(process: Any, _: object, caller: FrameType) -> None:
+            if _is_own(caller) or not process.daemon:  # Not a loader's workers.
+                self._note_child(process.pid, caller)
+
+        self._call_after(module.BaseProcess, "start", note)
+
+    def _follow_process_pools(self, module: ModuleType) -> None:
+        def note(_: object, result: Any, caller: FrameType) -> None:
+            self._on_start(Work(f"the task begun at {_line(caller)}", result.ready))
+
+        for name in ("apply_async", "map_async", "starmap_async"):
+            self._call_after(module.Pool, name, note)
+
+    def _follow_process_executors(self, module: ModuleType) -> None:
+        def note(_: object, future: Any, caller: FrameType) -> None:
+            self._on_start(Work(f"the task begun at {_line(caller)}", future.done))
+
+        self._call_after(module.ProcessPoolExecutor, "submit", note)
+
+    def _call_after(self, kind: type, name: str, note: Callable[[Any, Any, FrameType], None]) -> None:
+        stock = getattr(kind, name)
+
+        @functools.wraps(stock)
+        def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = stock(owner, *args, **kwargs)
+            if self._is_followed(caller := _past_pools(sys._getframe(1))):
+                note(owner, result, caller)
+            return result
+
+        setattr(kind, name, method)
+
+    def _note_child(self, pid: int, caller: FrameType) -> None:
+        with suppress(psutil.Error):
+            self._on_start(Child(f"the child process begun at {_line(caller)}", pid))
+
+
+def _is_own(frame: FrameType) -> bool:
+    return ownership.is_own_code(frame.f_code)
+
+
+def _past_pools(frame: FrameType) -> FrameType:
+    """An executor's `map` submits on its caller's behalf."""
+    while frame.f_back and frame.f_globals.get("__name__") == "concurrent.futures._base":
+        frame = frame.f_back
+    return frame
+
+
+def _line(frame: FrameType) -> str:
+    return f"{os.path.basename(frame.f_code.co_filename)} line {frame.f_lineno}"
+
+
+def _describe(kind: str, function: Any, caller: FrameType) -> tuple[str, tuple[object, ...]]:
+    """A name for messages, and a place that is the same only for the same function by the same calls."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    place: list[object] = [getattr(function, "__code__", None) or getattr(function, "__qualname__", None)]
+    frame: FrameType | None = caller
+    while frame:
+        place += (frame.f_code, frame.f_lasti)
+        frame = frame.f_back
+    return f"the {kind} begun at {_line(ownership.own_caller() or caller)}", tuple(place)
