@@ -26,6 +26,7 @@ from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.shares import Sharing
 from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.writes.retention import Retention
 
 _BUFFERS = 3
 _MAX_BACKOFF = 64
@@ -49,6 +50,7 @@ class Keeper:
         self.sharing = Sharing(
             link.welcome.rank, range(first, first + link.welcome.nproc), is_alone=not self.every
         )
+        self.retention = Retention(link.send, lambda: gate.abort is not None)
         self._overlaps = True
         self._touched = 0
         self._latest: Writer | None = None
@@ -74,6 +76,10 @@ class Keeper:
         """Called on the listening thread."""
         self._pinned = boundary
 
+    @property
+    def retained(self) -> m.Boundary | None:
+        return self.retention.order.among(self._held)
+
     def is_due(self, finished: int, is_first: bool) -> bool:
         self._handlers.note_step()
         if not self.every or not (is_first or finished % self.every == 0):
@@ -85,7 +91,7 @@ class Keeper:
         self.wait()
         self._wait_until_pinned()
         if len(self._held) + len(self._free) >= _BUFFERS and not self._free:
-            oldest = next(each for each in self._held if each != self._pinned)
+            oldest = next(each for each in self._held if each not in (self._pinned, self.retained))
             self._link.send(m.Reusing(oldest))
             self._free.append(self._held.pop(oldest))
         if not self._free:
@@ -106,6 +112,7 @@ class Keeper:
         """Hands over what `begin` has filled."""
         writer = self._free.pop()
         self._gate.unacknowledged = self._last_boundary = mark.boundary
+        self.retention.note_snapshot(mark.boundary)
         self._coverage.set_snapshots(self.every > 0)
         if writer.is_staged:
             arguments = (writer, mark, self._gate.aborts)
@@ -129,6 +136,7 @@ class Keeper:
         """A generation begins there, and the agent has let go of all other snapshots."""
         self._free += [self._held.pop(other) for other in list(self._held) if other != boundary]
         self._last_boundary = boundary
+        self.retention.begin_generation(boundary)
         self._waited, self._since = 0.0, time.monotonic()
 
     def fail(self, reason: str) -> None:

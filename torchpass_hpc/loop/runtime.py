@@ -62,6 +62,8 @@ class Runtime:
                 rank.keeper.sharing.vetoed.update(order.sets)
             case m.Pin():
                 rank.keeper.pin(order.boundary)
+            case m.Retained():
+                rank.keeper.retention.obey(order)
             case m.Commit(is_member=False):
                 threading.Thread(target=rank.freeing.disband, daemon=True).start()
             case m.Abort():

@@ -4,6 +4,7 @@ Every order and reply carries the number of the attempt that it belongs to; one 
 dropped. An attempt that changes the membership gives its number to the new generation.
 """
 
+from collections.abc import Container
 from typing import Literal
 
 import msgspec
@@ -110,6 +111,22 @@ class Pin(Message, frozen=True):
 
     boundary: Boundary | None
     """None withdraws it."""
+
+
+class Retain(Message, frozen=True):
+    """This rank takes no snapshots for now, and that one is its last. None withdraws it."""
+
+    boundary: Boundary | None
+
+
+class Retained(Message, frozen=True):
+    """Do not overwrite the first of `boundaries` that you hold. `heard` are those that ranks ask for."""
+
+    boundaries: tuple[Boundary, ...] = ()
+    heard: tuple[Boundary, ...] = ()
+
+    def among(self, held: Container[Boundary]) -> Boundary | None:
+        return next((each for each in self.boundaries if each in held), None)
 
 
 class Trained(Message, frozen=True):
@@ -259,6 +276,6 @@ class Refused(Reply, frozen=True):
 WorkerOrder = Connect | Promise | StopAt | Restore | Commit | Cancel | Raise | Leave | Abort
 WorkerReply = Prepared | Connected | Promised | Passed | Stopped | Restored | Resumed | Refused
 HaltReply = Aborting | Parked | Stuck
-ToWorker = Welcome | Acknowledged | Veto | Pin | LoopEnded | WorkerOrder
-_News = Coverage | Notice | Progress | Pin | Trained
+ToWorker = Welcome | Acknowledged | Veto | Pin | Retained | LoopEnded | WorkerOrder
+_News = Coverage | Notice | Progress | Pin | Retain | Trained
 FromWorker = Attach | _News | Keep | Reusing | LoopEnded | Pace | Fault | WorkerReply | HaltReply

@@ -69,6 +69,7 @@ class Crew:
         self.pinned: m.Boundary | None = None
         """As the coordinator has last ordered."""
         self._pins: dict[int, m.Boundary] = {}
+        self._retains: dict[int, m.Boundary | None] = {}
         self._is_stopping = False
         self._may_be_opaque = command.no_python
         self._has_fault = False
@@ -126,11 +127,17 @@ class Crew:
                 self._drop_errand()
                 self.memory.reserve.clear()
                 await self._stores.close(order.attempt)
+            case m.Retained():
+                self._retain(order)
             case _:
                 self._hub.broadcast(order)
 
     def pin(self, order: m.Pin) -> None:
         self.pinned = order.boundary
+        self._hub.broadcast(order)
+
+    def _retain(self, order: m.Retained) -> None:
+        self.memory.retained = order
         self._hub.broadcast(order)
 
     def tell_if_stopping(self, order: m.LoopEnded) -> bool:
@@ -224,6 +231,7 @@ class Crew:
             self.memory.keep_only(None, ())
             self._stale_ranks.clear()
             self._pins.clear()
+            self._retains.clear()
         if self._may_be_opaque and order.is_repeat and not order.is_replacement:
             # A program that never loads the library cannot say when its set-up is over.
             has_library = await asyncio.to_thread(self._assignment.launch_dir.has, "library")
@@ -247,6 +255,8 @@ class Crew:
         members = list(self.workers) if order.is_member else []
         ranks = [worker.rank for worker in members]
         if order.boundary:
+            self._retains.clear()
+            self._retain(m.Retained())
             self.memory.keep_only(None if self._stale_ranks else order.boundary, ranks)
         else:
             self.memory.drop_copies(ranks)
@@ -279,6 +289,9 @@ class Crew:
                 self._update()
             case m.Pin():
                 self._take_pin(rank, message.boundary)
+            case m.Retain():
+                self._retains[rank] = message.boundary
+                self._update()
             case m.Keep(mark=m.Mark() as mark):
                 self._keep(rank, mark, message, descriptors)
             case m.Keep(is_warm_up=True):
@@ -405,6 +418,7 @@ class Crew:
             self.standing,
             setup_seconds=max(known or 0.0, *set_ups) if is_set_up else known,
             pin=min(self._pins.values(), default=None),
+            retains=tuple(sorted({each for each in self._retains.values() if each})),
             coverage=weakest(worker.coverage for worker in workers),
             exits=tuple(
                 p.Exit(worker.rank, worker.exit.status)

@@ -41,6 +41,7 @@ class Memory:
         self.warm_ups: dict[int, Piece] = {}
         """What spares a rank's next process its compiling."""
         self.reserve = Reserve()
+        self.retained = m.Retained()
         self._records: dict[int, Piece] = {}
         self._snapshots: dict[int, dict[m.Boundary, Held]] = {}
         self._lent: dict[int, Piece] = {}
@@ -54,7 +55,7 @@ class Memory:
         held = self._snapshots.setdefault(rank, {})
         kept = held[mark.boundary] = Held(mark, piece, is_copy, read_needs(piece.descriptor))
         if len(held) > BUFFERS:  # A recovery may fetch one that is older than all that are here.
-            del held[min(held.keys() - {mark.boundary})]
+            del held[min(held.keys() - {mark.boundary, self.retained.among(held)})]
         if is_copy and len(held) == BUFFERS:
             self._drop_copies_before(min(held))
         return kept
@@ -104,7 +105,7 @@ class Memory:
     def take_oldest_copy(self, rank: int) -> Held | None:
         """To be overwritten, once all of the rank's buffers are in use."""
         held = self._snapshots.get(rank, {})
-        oldest = held.pop(min(held)) if len(held) >= BUFFERS else None
+        oldest = held.pop(min(held.keys() - {self.retained.among(held)})) if len(held) >= BUFFERS else None
         return oldest if oldest and oldest.is_copy else None
 
     def keep_only(self, boundary: m.Boundary | None, own_ranks: Collection[int]) -> None:
@@ -204,7 +205,8 @@ class Memory:
         """One rank no longer has those boundaries. This is how the copies of a former ward go."""
         for held in self._snapshots.values():
             for old in [old for old, each in held.items() if each.is_copy and old < boundary]:
-                del held[old]
+                if old not in self.retained.boundaries:
+                    del held[old]
 
 
 def _place_of(want: p.Want) -> str:

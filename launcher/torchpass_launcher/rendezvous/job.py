@@ -88,6 +88,7 @@ class Node:
     known_taint: p.Taint | None = None
     pin: m.Boundary | None = None
     """As last reported."""
+    retains: tuple[m.Boundary, ...] = ()
     pace: float | None = None
     lags_since: float | None = None
     lag: Finding | None = None
@@ -186,6 +187,8 @@ class Job:
         self.set_up_seats: set[int] = set()
         self.setup_seconds = 0.0
         self.pin: Pin | None = None
+        self.retained: tuple[int, tuple[m.Boundary, ...]] = (0, ())
+        """The generation in which it was ordered, and the order."""
         self.stored: m.Mark | None = None
         """The snapshot that this coordinator has last written to disk."""
         self.is_stored_for_signal = False

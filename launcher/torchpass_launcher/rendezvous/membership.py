@@ -6,7 +6,7 @@ network only one can make that claim, and a node that is left out of it stops fo
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import forming, health, pinning
+from torchpass_launcher.rendezvous import forming, health, pinning, retaining
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous.job import Failure, Fault, Job, Node
 
@@ -63,6 +63,8 @@ def take_standing(job: Job, node: Node, standing: p.Standing) -> None:
     if standing.pin != node.pin:
         node.pin = standing.pin
         pinning.take_report(job, node, standing.pin)
+    if standing.retains != node.retains:
+        retaining.take_report(job, node)
     node.is_condemned |= standing.is_condemned  # A predecessor's order may be carried out after the hello.
     if (fault := standing.mismatch) and not job.mismatch:
         job.mismatch = (

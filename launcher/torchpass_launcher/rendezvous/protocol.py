@@ -55,6 +55,8 @@ class Standing(Message, frozen=True):
     """How long its slowest rank took to come to its first step. None until all have, once."""
     pin: m.Boundary | None = None
     """The last boundary before a signal handler ran on any of its ranks, while its effect may last."""
+    retains: tuple[m.Boundary, ...] = ()
+    """The last snapshots of its ranks that take none, because of a write in flight."""
     mismatch: m.Fault | None = None
     """Never withdrawn, so that no later coordinator lets training go on."""
 
@@ -411,7 +413,9 @@ StorageOrder = OpenFolder | Write | Publish | Load
 StorageReply = FolderOpened | Written | Published | Loaded
 NodeOrder = OpenStore | Fetch | Survey | Start | Signal | StopWorkers
 NodeReply = StoreOpened | Fetched | Surveyed | Halted | WorkersStopped | Examined
-ToCrew = m.WorkerOrder | NodeOrder | StorageOrder | Discard | Guard | LogOnly | m.LoopEnded | m.Pin
+ToCrew = (
+    m.WorkerOrder | NodeOrder | StorageOrder | Discard | Guard | LogOnly | m.LoopEnded | m.Pin | m.Retained
+)
 ToNode = ToCrew | Uphold | Examine
 ToAgent = ToNode | HandOver | End | Fence | Beat
 _Report = m.Notice | m.Fault | m.LoopEnded | m.Pace | Standing | Health | Beat | Signalled
