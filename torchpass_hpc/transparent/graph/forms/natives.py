@@ -22,12 +22,13 @@ import torch.distributed as dist
 from torchpass_hpc import guard
 from torchpass_hpc.comms.stores import STORES
 from torchpass_hpc.state import digest
-from torchpass_hpc.transparent.graph import background, kinds
+from torchpass_hpc.transparent.graph import background, ended, kinds
 from torchpass_hpc.transparent.graph.forms import objects
 from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
 from torchpass_hpc.transparent.graph.naming import Obstacle
 from torchpass_hpc.transparent.graph.nodes import Node
 from torchpass_hpc.transparent.graph.own_values import look_up, names_this_process
+from torchpass_hpc.writes import hdf5, queues
 
 if TYPE_CHECKING:
     from torchpass_hpc.transparent.graph.decoding import Decoder
@@ -59,6 +60,7 @@ class Own(Form):
     """Each process keeps its own. What its `items` lead to is carried, but never put into it."""
 
     def describe(self, thing: Any, encoder: Encoder) -> Node:
+        hdf5.refuse_if_open_for_writing(thing)
         kind, members = type(thing), getattr(thing, "__dict__", {})
         held = [
             members[name]
@@ -165,8 +167,8 @@ def _describe_late(thing: Any, encoder: Encoder) -> Node | None:
         return Node("own", "PrefixStore", _VALUE, recipe=(_store_at, prefix, thing.timeout))
     elif kind is ThreadPoolExecutor and getattr(thing, "_initializer", True) is None:
         return Node("own", kind.__name__, _VALUE, recipe=(_pool, thing._max_workers, thing._shutdown))
-    elif isinstance(thing, threading.Thread) and thing.is_alive():
-        background.note_running(thing)
+    elif recipe := ended.recipe(thing):
+        return Node("own", kind.__name__, _VALUE, recipe=recipe)
     return None
 
 
@@ -311,6 +313,8 @@ class Pickled(Form):
 class Opaque(Form):
     def describe(self, thing: Any, encoder: Encoder) -> Node:
         kind = type(thing)
+        if queues.is_idle(thing, encoder.is_setup):
+            return Node("own", kind.__name__)
         raise Obstacle(f"is a {kind.__module__}.{kind.__name__}, whose state cannot be seen", _FIX)
 
 

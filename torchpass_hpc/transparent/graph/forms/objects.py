@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader
 
 from torchpass_hpc.loop import data
-from torchpass_hpc.transparent.graph import baseline, kinds, memory, sets
+from torchpass_hpc.transparent.graph import baseline, ended, kinds, memory, sets
 from torchpass_hpc.transparent.graph.constants import WIDE
 from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
 from torchpass_hpc.transparent.graph.nodes import CLASS, Node, Value, is_interned
@@ -111,7 +111,13 @@ class Mixed(Form):
 
     def describe(self, thing: Any, encoder: Encoder) -> Node:
         members = {name: each for name, each in members_of(thing).items() if is_added(thing, name)}
+        if isinstance(thing, threading.Thread) and not encoder.is_anchored(thing) and ended.is_over(thing):
+            attributes = describe_attributes(thing, members, encoder)
+            return Node("mixed", type(thing).__name__, None, attributes, recipe=True)
         return Node("mixed", type(thing).__name__, None, encoder.attributes(thing, members))
+
+    def build(self, node: Node, decoder: Decoder) -> Any:
+        return ended.finished_thread(decoder.class_of(node)) if node.recipe else super().build(node, decoder)
 
     def fill(self, thing: Any, node: Node, decoder: Decoder) -> None:
         fill_attributes(thing, node, decoder)
