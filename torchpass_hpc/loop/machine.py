@@ -109,7 +109,7 @@ class StepMachine(ABC):
         if is_first:
             rank.state.search.begin_loop(self._leftovers())
         try:
-            safe, stop = rank.reach((self.number, self.index), may_stop)
+            safe, stop = rank.reach((self.number, self.index), may_stop, is_first)
             mark = m.Mark((self.number, self.index), step, rank.state.trainers.finished)
             rank.progress.begin_step(step, is_absolute)
             if safe and (difference := rank.replicas.difference(mark.finished)):
@@ -181,6 +181,11 @@ class StepMachine(ABC):
         return mark
 
     def _note_snapshot(self, index: int) -> None:
+        is_full = len(self._snapshots) == _KEPT_SNAPSHOTS
+        for position in range(_KEPT_SNAPSHOTS if is_full else 0):
+            if (self.number, self._snapshots[position].turn) != self._rank.keeper.retained:
+                del self._snapshots[position]
+                break
         self._snapshots.append(_Snapshot(index, self._rank.stretches.groups.calls, data.side_passes()))
 
     def _earliest(self) -> tuple[m.Boundary | None, str]:

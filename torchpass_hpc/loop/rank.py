@@ -31,6 +31,7 @@ from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.transparent.graph.exemptions import Exemptions
 from torchpass_hpc.transparent.program import Program
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.writes.in_flight import Writes
 
 Fill = Callable[[Writer], Registered | None]
 
@@ -69,7 +70,11 @@ class Rank:
         self.replicas = ReplicaCheck(
             link.welcome.rank, self.state, self._is_aborted, link.welcome.heartbeat_timeout
         )
-        self.checkpoints = Checkpoints(lambda: self.takeover is not None, self.stretches.on_obstacle)
+        self.writes = Writes(self.keeper.retention, lambda text: link.send(m.Notice(shorten(text))))
+        self.writes.install()
+        self.checkpoints = Checkpoints(
+            lambda: self.takeover is not None, self.stretches.on_obstacle, self.writes.add
+        )
         self.reconnection = Reconnection(link, self.stretches.groups, self.freeing)
         self._warm_up = WarmUp(link, self.state)
         self.in_setup = True
@@ -85,6 +90,7 @@ class Rank:
     def end_setup(self, plain_loop: bool, search: Program, exemptions: Exemptions) -> None:
         self.in_setup, self._plain_loop = False, plain_loop
         self.state.end_setup()
+        self.writes.end_setup()
         self.stretches.end_setup(plain_loop)
         self.coverage.refuse("files", guard.obstacle_to_setup())
         self.freeing.end_setup()
@@ -92,19 +98,26 @@ class Rank:
         self.step_digests.follows_inputs = not self.state.layouts.has_pipelines()
         self.state.begin_search(search, exemptions)
 
-    def reach(self, boundary: m.Boundary, may_stop: bool = True) -> tuple[bool, m.StopAt | None]:
+    def reach(self, boundary: m.Boundary, may_stop: bool, is_first: bool) -> tuple[bool, m.StopAt | None]:
         """Whether the boundary is safe, and the order to stop there if there is one."""
         self.watch.note_turn()
         self.freeing.abandoning.tidy()
         self.checkpoints.tidy()
         self._warm_up.at_boundary()
         safe = self.state.is_safe() and may_stop
-        is_quiet = safe and self.checkpoints.settle(self.coverage.has_snapshots)
+        every = self.keeper.every if self.coverage.has_snapshots else 0
+        is_due = bool(every) and (is_first or self.state.trainers.finished % every == 0)
+        is_quiet = safe and self.writes.allows_snapshot(is_due, self._is_aborted)
+        is_quiet = is_quiet and not self.checkpoints.is_cut_short()
         if is_quiet and self.audit_due:
             self._audit(is_early=boundary == (0, 0))
-        stop = self.gate.reach(boundary, lambda order: safe and not self.checkpoints.delays(order.attempt))
+        stop = self.gate.reach(boundary, lambda order: safe and not self.writes.delays(order.attempt))
         if stop:
-            is_quiet = self.checkpoints.wait(is_in_vain=lambda: self.gate.is_cancelled(stop))
+            is_quiet = self.writes.wait(is_in_vain=lambda: self.gate.is_cancelled(stop))
+            if not (is_quiet or self.gate.is_cancelled(stop)) and (stop.save or every):
+                self.link.refuse(stop.attempt, self.writes.obstacle())
+                return False, None
+            is_quiet = is_quiet and not self.checkpoints.is_cut_short()
         return is_quiet, stop
 
     def wants_snapshot(self, stop: m.StopAt | None, is_first: bool) -> bool:
@@ -210,6 +223,8 @@ class Rank:
                 earliest, reason = None, "its async_save has been cut short, and is abandoned"
             elif self.freeing.obstacle:
                 earliest, reason = None, self.freeing.obstacle
+            elif writer := self.writes.bring_to_rest():
+                earliest, reason = None, writer
             guard.park()
             self.link.send(m.Parked(attempt, earliest, finished, shorten(reason)))
             try:
@@ -243,6 +258,7 @@ class Rank:
 
     def finish_takeover(self, mark: m.Mark) -> None:
         """The state is in place. Returns once the whole job has agreed to go on with this process."""
+        self.writes.wait(self._is_aborted)  # What this process has begun again must end behind the guard.
         takeover, self.takeover = self.takeover, None
         assert takeover
         with takeover.guarded(), generators.preserved():
