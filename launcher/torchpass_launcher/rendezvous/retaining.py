@@ -10,9 +10,10 @@ def take_report(job: Job, node: Node) -> None:
     asked = {boundary for each in job.training() for boundary in each.retains}
     generation, kept = job.retained
     kept = kept if generation == job.generation else ()
+    is_agreed = len(asked) == 1 and asked <= set(node.retains) - set(earlier)
     if not asked:
         wanted: tuple[m.Boundary, ...] = ()
-    elif not kept or min(asked) < kept[0] or (len(asked) == 1 and asked.isdisjoint((*earlier, kept[0]))):
+    elif not kept or min(asked) < kept[0] or (is_agreed and min(asked) != kept[0]):
         wanted = (min(asked), *kept[:1])
     else:
         wanted = kept  # A later one may fall in the time when another rank took none.
