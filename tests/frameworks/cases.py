@@ -9,6 +9,7 @@ from pathlib import Path
 
 from support import training
 from support.local_job import Launch
+from support.tracked import OFFLINE
 from support.training import Results
 
 HERE = Path(__file__).resolve().parent
@@ -21,6 +22,7 @@ ENVIRONMENT = {
     "DS_ACCELERATOR": "cpu",
     "HF_HUB_OFFLINE": "1",
     "TORCHDYNAMO_DISABLE": "1",
+    **OFFLINE,
 }
 
 

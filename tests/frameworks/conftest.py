@@ -32,10 +32,10 @@ def train(tmp_path):
     """Starts a case under `torchpass-run --transparent`, with one spare."""
     jobs = []
 
-    def start(case, holds, **variables):
-        layout = case.nodes, case.nproc, 1
+    def start(case, holds, spares=1, options=(), **variables):
+        layout, options = (case.nodes, case.nproc, spares), ["--transparent", *options]
         env = ENVIRONMENT | variables
-        jobs.append(Training(tmp_path, case.script, case.features, holds, *layout, ["--transparent"], env))
+        jobs.append(Training(tmp_path, case.script, case.features, holds, *layout, options, env))
         return jobs[-1]
 
     yield start

@@ -69,7 +69,7 @@ arguments = TrainingArguments(
     save_steps=4 if keeps_best else 5,
     load_best_model_at_end=keeps_best,
     save_total_limit=2,
-    report_to="none",
+    report_to=["tensorboard", "wandb", "mlflow"] if "trackers" in FEATURES else "none",
 )
 set_seed(0)
 config = GPT2Config(

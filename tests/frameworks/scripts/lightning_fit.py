@@ -4,9 +4,9 @@ import os
 
 import lightning
 import torch
-from harness import OUT, RANK, end_step, strike
+from harness import FEATURES, OUT, RANK, end_step, strike
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from regression import make_dataset, make_model
 from reporting import CHECKPOINTS, EPOCHS, STEPS, STEPS_AN_EPOCH, WORLD_SIZE, finish
 from torch.nn.functional import mse_loss
@@ -47,6 +47,10 @@ class Regressor(lightning.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
+def trackers():
+    return [TensorBoardLogger(OUT), WandbLogger(), MLFlowLogger(tracking_uri="file:mlruns")]
+
+
 def main():
     lightning.seed_everything(0)
     module = Regressor()
@@ -60,7 +64,7 @@ def main():
         max_epochs=EPOCHS,
         gradient_clip_val=1.0,
         log_every_n_steps=2,
-        logger=CSVLogger(OUT),
+        logger=trackers() if "trackers" in FEATURES else CSVLogger(OUT),
         callbacks=[best],
     )
     torch.manual_seed(RANK)

@@ -1,0 +1,64 @@
+"""Each tracker ends with one run that has torchrun's points, whatever has happened to the rank that logs."""
+
+import h5py
+import pytest
+
+from frameworks.cases import Case
+from support.agents import lose_while_held
+from support.local_job import site_settings
+from support.tracked import tracked
+from torchpass_hpc.transparent.graph.forms.frames import Roots
+from torchpass_hpc.transparent.program import Program
+
+CASES = {
+    "plain": Case("tracked_loop"),
+    "library": Case("tracked_loop", "library"),
+    "begun-in-a-step": Case("tracked_loop", "late"),
+    "lightning": Case("lightning_fit", "trackers"),
+    "huggingface": Case("hf_trainer", "trackers"),
+}
+
+
+def assert_same_points(job, expected):
+    wanted = tracked(expected.directory)
+    assert all(wanted.values())
+    assert tracked(job.directory) == wanted
+
+
+def rungs(job):
+    return [
+        event["rung"] for event in job.events() if event["event"].endswith(("move_finished", "y_finished"))
+    ]
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_kills_a_move_and_a_lost_node(train, reference, case):
+    job = train(case, holds=[6, 9], spares=2, TEST_FAULTS="1:2:forward:SIGKILL 0:4:forward:SIGKILL")
+    assert job.migrate("n1").returncode == 0
+    lose_while_held(job, "n3")
+
+    assert job.wait() == 0
+    assert rungs(job) == ["live_swap"] * 4 and len(job.results.processes(0)) > 2
+    assert_same_points(job, reference(case))
+
+
+def test_warm_restarts_that_repeat_many_steps(train, reference, tmp_path):
+    case, settings = CASES["plain"], site_settings(tmp_path, recovery={"live_swap": False})
+    faults = "0:4:forward:SIGKILL 1:8:forward:SIGKILL"
+    job = train(case, holds=[], options=["--snapshot-every", 5], TEST_FAULTS=faults, **settings)
+
+    assert job.wait() == 0
+    assert rungs(job) == ["warm_restart"] * 2 and job.events("recovery_finished")[0]["steps_redone"] > 3
+    assert_same_points(job, reference(case))
+
+
+@pytest.mark.parametrize("mode", ["r", "a"])
+def test_an_hdf5_file_that_is_kept_open_for_writing_is_refused_by_name(tmp_path, mode):
+    with h5py.File(tmp_path / "log.h5", "w") as file:
+        file["losses"] = [0.0]
+    with h5py.File(tmp_path / "log.h5", mode) as file:
+        kept = {"losses": file["losses"]}
+        program = Program(lambda: Roots(kept))
+        program.anchor([])
+        assert program.prepare() == (mode == "r")
+    assert ("log.h5 open for writing" in program.obstacle) == (mode == "a")

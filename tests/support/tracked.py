@@ -1,0 +1,63 @@
+"""Reads what the trackers have stored under a folder: for each run, the points of each metric in order."""
+
+import json
+import re
+from collections import defaultdict
+
+from torchpass_hpc.trackers.wandb_records import read_run_file
+
+OFFLINE = {
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_SILENT": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "MLFLOW_TRACKING_URI": "file:mlruns",
+}
+_TIMED = re.compile(r"^_|runtime|per_second")
+
+
+def tensorboard_runs(directory):
+    """One for each event file."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    for path in directory.rglob("events.out.tfevents.*"):
+        events = LegacyEventFileLoader(str(path)).Load()
+        yield _run(
+            (each.tag, event.step, each.simple_value) for event in events for each in event.summary.value
+        )
+
+
+def wandb_runs(directory):
+    """One for each `.wandb` file."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for path in directory.rglob("run-*.wandb"):
+        with open(path, "rb") as file:
+            rows = [Record.FromString(record).history for record in read_run_file(file)]
+        yield _run(
+            (item.key or ".".join(item.nested_key), row.step.num, json.loads(item.value_json))
+            for row in rows
+            for item in row.item
+        )
+
+
+def mlflow_runs(directory):
+    for path in directory.glob("mlruns/*/*/meta.yaml"):
+        if (metrics := path.parent / "metrics").is_dir():
+            files = (each for each in metrics.rglob("*") if each.is_file())
+            lines = ((file, line.split()) for file in files for line in file.read_text().splitlines())
+            run = _run((str(file.relative_to(metrics)), int(line[2]), line[1]) for file, line in lines)
+            yield run | {"status": re.search(r"status: (\d)", path.read_text())[1]}
+
+
+def tracked(directory):
+    readers = {"tensorboard": tensorboard_runs, "wandb": wandb_runs, "mlflow": mlflow_runs}
+    return {name: sorted(read(directory), key=repr) for name, read in readers.items()}
+
+
+def _run(points):
+    run = defaultdict(list)
+    for name, step, value in points:
+        run[name].append((step, None if _TIMED.search(name) else value))
+    return dict(sorted(run.items()))

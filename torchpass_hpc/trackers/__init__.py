@@ -1,0 +1,1 @@
+"""Makes experiment trackers go on as one run in a new process, with each step logged once."""

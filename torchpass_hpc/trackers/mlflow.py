@@ -1,0 +1,164 @@
+"""MLflow. A new process gets the job's runs, and a metric that the store has already is not logged again."""
+
+import functools
+import importlib
+import time
+from collections import deque
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torchpass_hpc.trackers.base import Place, Tracker
+
+_WRITES = (
+    *("log_param", "set_tag", "delete_tag", "update_run", "log_inputs", "log_outputs", "set_terminated"),
+    *("log_artifact", "log_artifacts", "_record_logged_model"),
+)
+Series = tuple[str, str]
+"""A run's id and a metric's name."""
+
+
+class MLflow(Tracker):
+    """Acts on the client behind `mlflow.log_metric`, `MlflowClient` and the frameworks' loggers."""
+
+    def __init__(self, place: Place, module: ModuleType) -> None:
+        super().__init__(place)
+        self._client = client = module.TrackingServiceClient
+        self._done = functools.partial(module.RunOperations, [])
+        self._latest: dict[Series, tuple[int, int]] = {}
+        """The time stamp of the latest point of each, and how many points have that one."""
+        self._logged: dict[Series, dict[int, deque[int]]] | None = None
+        """After a restore: by step, the time stamps of the store's points from after the snapshot."""
+        self._active: list[str] = []
+        self._restored_at = 0
+        self._replace("create_run", self._create_run)
+        self._replace("create_experiment", self._create_experiment)
+        self._replace("log_metric", self._log_metric)
+        self._replace("log_batch", self._log_batch)
+        for name in _WRITES:
+            if hasattr(client, name):
+                self._replace(name, self._unless_taking_over)
+
+    def capture(self) -> dict[str, Any] | None:
+        active = [run.info.run_id for run in _stack()]
+        if not (active or self._place.identities or self._latest):
+            return None
+        return {"active": active, "latest": dict(self._latest), "at": time.time_ns() // 10**6}
+
+    def restore(self, saved: dict[str, Any] | None) -> None:
+        self._logged = {}
+        self._latest = dict(saved["latest"]) if saved else {}
+        self._active, self._restored_at = (saved["active"], saved["at"]) if saved else ([], 0)
+        if not self._place.is_taking_over:
+            self.take_over()
+
+    def take_over(self) -> None:
+        """Makes the runs active that were, though the script may have begun them as it trained."""
+        fluent, stack = importlib.import_module("mlflow.tracking.fluent"), _stack()
+        own = {run.info.run_id: run for run in stack}
+        if self._active and own.keys() - self._active and not own.keys() & self._active:
+            return  # This job logs to another store.
+        stack[:] = [own.get(each) or fluent.ActiveRun(fluent.get_run(each)) for each in self._active]
+
+    def _replace(self, name: str, act: Callable[..., Any]) -> None:
+        stock = getattr(self._client, name)
+
+        @functools.wraps(stock)
+        def method(client: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._place.is_own_process():
+                return stock(client, *args, **kwargs)
+            return act(stock, client, *args, **kwargs)
+
+        setattr(self._client, name, method)
+
+    def _create_run(self, stock: Callable[..., Any], client: Any, *args: Any, **kwargs: Any) -> Any:
+        key, identity = self._place.next_run("mlflow")
+        if identity and identity["store"] == client.tracking_uri:
+            run = client.get_run(identity["id"])
+        else:
+            run = stock(client, *args, **kwargs)
+        self._place.remember(key, {"id": run.info.run_id, "store": client.tracking_uri})
+        return run
+
+    def _create_experiment(
+        self, stock: Callable[..., Any], client: Any, name: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._place.is_taking_over and (found := client.get_experiment_by_name(name)):
+            return found.experiment_id
+        return stock(client, name, *args, **kwargs)
+
+    def _unless_taking_over(self, stock: Callable[..., Any], client: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._place.is_taking_over:
+            return stock(client, *args, **kwargs)
+        return None if kwargs.get("synchronous", True) else self._done()
+
+    def _log_metric(
+        self,
+        stock: Callable[..., Any],
+        client: Any,
+        run_id: str,
+        key: str,
+        value: Any,
+        timestamp: int | None = None,
+        step: int | None = None,
+        synchronous: bool = True,
+        **more: Any,
+    ) -> Any:
+        timestamp = time.time_ns() // 10**6 if timestamp is None else timestamp
+        result = None
+        if not self._place.is_taking_over and self._is_new(client, (run_id, key), step or 0, timestamp):
+            result = stock(
+                client, run_id, key, value, timestamp, step, synchronous or _is_local(client), **more
+            )
+        return None if synchronous else result or self._done()
+
+    def _log_batch(
+        self,
+        stock: Callable[..., Any],
+        client: Any,
+        run_id: str,
+        metrics: Any = (),
+        params: Any = (),
+        tags: Any = (),
+        synchronous: bool = True,
+    ) -> Any:
+        result = None
+        if not self._place.is_taking_over:
+            new = [
+                each
+                for each in metrics
+                if self._is_new(client, (run_id, each.key), each.step, each.timestamp)
+            ]
+            result = stock(client, run_id, new, params, tags, synchronous or _is_local(client))
+        return None if synchronous else result or self._done()
+
+    def _is_new(self, client: Any, series: Series, step: int, timestamp: int) -> bool:
+        if self._logged is not None and series not in self._logged:
+            self._logged[series] = self._points_since_snapshot(client, series)
+        stamps = self._logged[series].get(step) if self._logged else None
+        is_new = not stamps
+        timestamp = stamps.popleft() if stamps else timestamp
+        latest, count = self._latest.get(series, (0, 0))
+        if timestamp >= latest:
+            self._latest[series] = timestamp, count + 1 if timestamp == latest else 1
+        return is_new
+
+    def _points_since_snapshot(self, client: Any, series: Series) -> dict[int, deque[int]]:
+        latest, count = self._latest.get(series, (self._restored_at, 0))
+        points = (each for each in client.get_metric_history(*series) if each.timestamp >= latest)
+        stamps: dict[int, deque[int]] = {}
+        for point in sorted(points, key=lambda each: each.timestamp)[count:]:
+            stamps.setdefault(point.step, deque()).append(point.timestamp)
+        return stamps
+
+
+def _stack() -> list[Any]:
+    """The runs that are active on this thread."""
+    stack = importlib.import_module("mlflow.tracking.fluent")._active_run_stack
+    return stack if isinstance(stack, list) else stack.get()  # type: ignore[no-any-return]
+
+
+def _is_local(client: Any) -> bool:
+    """What waits in MLflow's queue would die with the process, and a local store is quick enough without."""
+    uri = str(client.tracking_uri)
+    return uri.startswith(("file:", "sqlite:")) or (":" not in uri and not uri.startswith("databricks"))

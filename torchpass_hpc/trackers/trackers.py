@@ -1,0 +1,91 @@
+"""Attaches the adapters, and tells them of steps, snapshots and takeovers."""
+
+import functools
+import importlib
+from collections import Counter
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torchpass_hpc.imports import when_imported
+from torchpass_hpc.refusal import describe
+from torchpass_hpc.state.reader import Reader
+from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.trackers.base import Place, Tracker
+from torchpass_hpc.wire import messages as m
+
+_SECTION = "trackers"
+_ADAPTERS = {
+    "mlflow.tracking._tracking_service.client": ("mlflow", "MLflow"),
+    "tensorboard.summary.writer.event_file_writer": ("tensorboard", "TensorBoard"),
+    "tensorboardX.event_file_writer": ("tensorboard", "TensorBoard"),
+    "wandb": ("wandb", "Wandb"),
+}
+"""By the module whose import attaches it."""
+
+
+class Trackers:
+    """Of one rank. Called on the script's thread."""
+
+    def __init__(self, is_taking_over: bool, tell: Callable[[str], None]) -> None:
+        self._place = Place(is_taking_over, tell)
+        self._adapters: dict[str, Tracker] = {}
+
+    def install(self) -> None:
+        for trigger in _ADAPTERS:
+            when_imported(trigger, functools.partial(self._attach, trigger))
+
+    def expect(self, snapshot: Reader) -> None:
+        """Before the set-up. A job that resumes another has only the snapshot to tell it of the runs."""
+        self._place.identities |= _section(snapshot).get("identities", {})
+
+    def end_setup(self, snapshot: Callable[[], Reader] | None) -> None:
+        """`snapshot` gives a replacement's."""
+        if snapshot:
+            self._place.head_counts = lambda: _section(snapshot()).get("counts", {})
+
+    def begin_step(self, boundary: m.Boundary) -> None:
+        self._place.boundary = boundary
+
+    def save(self, writer: Writer) -> None:
+        if self._adapters:
+            parts = {trigger: adapter.capture() for trigger, adapter in self._adapters.items()}
+            place = self._place
+            saved = {"parts": parts, "counts": dict(place.counts), "identities": dict(place.identities)}
+            writer.add(_SECTION, saved)
+
+    def restore(self, snapshot: Reader) -> None:
+        saved = _section(snapshot)
+        self._place.counts = Counter(saved.get("counts", {}))
+        self._place.identities |= saved.get("identities", {})
+        self._place.head_counts = lambda: None
+        parts = saved.get("parts", {})
+        for trigger in [each for each in parts if parts[each]]:
+            importlib.import_module(trigger.partition(".")[0])  # The script may import it as it trains.
+            importlib.import_module(trigger)
+        for trigger, adapter in self._adapters.items():
+            adapter.restore(parts.get(trigger))
+
+    def take_over(self) -> None:
+        self._place.is_taking_over = False
+        for trigger, adapter in list(self._adapters.items()):
+            try:
+                adapter.take_over()
+            except Exception as error:  # The job has gone on, and a tracker is no reason to end it.
+                self._tell_failure(trigger, error)
+
+    def _attach(self, trigger: str, module: ModuleType) -> None:
+        name, kind = _ADAPTERS[trigger]
+        try:
+            adapter = getattr(importlib.import_module(f"{__package__}.{name}"), kind)
+            self._adapters[trigger] = adapter(self._place, module)
+        except (ImportError, AttributeError) as error:
+            self._tell_failure(trigger, error)
+
+    def _tell_failure(self, trigger: str, error: Exception) -> None:
+        package = trigger.partition(".")[0]
+        self._place.tell(f"this release of {package} cannot be made to go on as one run: {describe(error)}")
+
+
+def _section(snapshot: Reader) -> dict[str, Any]:
+    return snapshot.load(_SECTION) if _SECTION in snapshot.names() else {}
