@@ -127,6 +127,7 @@ class StepMachine(ABC):
         if self.has_boundaries:
             self._rank.follow_files()
             self._rank.step_digests.begin_step((self.number, self.index), step)
+            self._rank.trackers.begin_step((self.number, self.index))
         self.index += 1
 
     def _wait_for_peers(self) -> None:
@@ -174,6 +175,7 @@ class StepMachine(ABC):
         rank.step_digests.end_step()
         with rank.restoring_files(snapshot), rank.state.unobtrusively(), rank.state.restoring(snapshot):
             mark = self._load(snapshot)
+        self._rank.trackers.restore(snapshot)
         generators.restore(snapshot.load("generators"))
         self._rank.replicas.restore(snapshot, mark.finished)
         self._snapshots.clear()

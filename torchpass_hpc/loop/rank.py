@@ -28,6 +28,7 @@ from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.state import generators
 from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.trackers.trackers import Trackers
 from torchpass_hpc.transparent.graph.exemptions import Exemptions
 from torchpass_hpc.transparent.program import Program
 from torchpass_hpc.wire import messages as m
@@ -70,8 +71,12 @@ class Rank:
         self.replicas = ReplicaCheck(
             link.welcome.rank, self.state, self._is_aborted, link.welcome.heartbeat_timeout
         )
-        self.writes = Writes(self.keeper.retention, lambda text: link.send(m.Notice(shorten(text))))
+        self.writes = Writes(self.keeper.retention, self._tell)
         self.writes.install()
+        self.trackers = Trackers(self.takeover is not None, self._tell)
+        if self.takeover:
+            self.trackers.expect(self.takeover.given)
+        self.trackers.install()
         self.checkpoints = Checkpoints(
             lambda: self.takeover is not None, self.stretches.on_obstacle, self.writes.add
         )
@@ -91,6 +96,7 @@ class Rank:
         self.in_setup, self._plain_loop = False, plain_loop
         self.state.end_setup()
         self.writes.end_setup()
+        self.trackers.end_setup(self.takeover.snapshot if self.takeover else None)
         self.stretches.end_setup(plain_loop)
         self.coverage.refuse("files", guard.obstacle_to_setup())
         self.freeing.end_setup()
@@ -138,6 +144,7 @@ class Rank:
         def fill_all(writer: Writer) -> None:
             writer.add("plain loop", self._plain_loop)
             self.replicas.save(writer)
+            self.trackers.save(writer)
             self.state.write(writer, fill(writer) or self.capture_registered(bool(stop and stop.save)))
 
         try:
@@ -268,6 +275,8 @@ class Rank:
             self.coverage.enter("live")
             if not self._await_commit(takeover.attempt, mark, reconnect=takeover.is_live):
                 raise Refusal("the move was cancelled")
+        with generators.preserved():
+            self.trackers.take_over()
 
     def _await_commit(self, attempt: int, mark: m.Mark, reconnect: bool) -> bool:
         self.state.trainers.go_to(mark.finished)
@@ -310,6 +319,9 @@ class Rank:
         self._is_vetted = True
         self.coverage.refuse("state", "")
         self.keeper.check_room(self.state.tensors_in(trees), self.state.residents())
+
+    def _tell(self, text: str) -> None:
+        self.link.send(m.Notice(shorten(text)))
 
     def _is_aborted(self) -> bool:
         return self.gate.abort is not None

@@ -139,6 +139,10 @@ def sources() -> Sources:
     return _process.sources if _process else Sources(Journal("", ""))
 
 
+def journal() -> Journal:
+    return _process.journal if _process else Journal("", "")
+
+
 def edited_files() -> list[str]:
     return sorted(_process.sources.edited | _process.config_files.edited) if _process else []
 
