@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from random import Random
 
-from soak import faults
+from soak import faults, trees
 from soak.growth import Growth
 from soak.runs import PlainRun, ProtectedRun
 from torchpass_launcher.demo import verdict
@@ -15,23 +15,29 @@ RUNGS = ("live_swap", "warm_restart", "cold_restart")
 _STEPS_BETWEEN_FAULTS = 13
 """With 10 or fewer, the job rightly blames the program."""
 _LONGEST_DELAY = 0.1
+_LONGEST_WRITE = 86
+"""In steps: the script waits for a write before it begins the next of its kind, and two kinds may overlap."""
 
 
-def soak(directory, count, seed, least_live=0.95):
+def soak(directory, count, seed, least_live=0.95, has_files=False, snapshot_every=1):
     """Returns findings that must all hold. Raises AssertionError if the job hangs or fails."""
     plan, growth, closings = faults.plan(count, Random(seed)), Growth(), []
-    job = ProtectedRun(directory / "protected", spares=faults.lost_agents(count) + 1)
+    arguments = ["--files"] * has_files
+    most_redone = snapshot_every + _LONGEST_WRITE * has_files
+    # A fault must not come before the job has got past the one before it.
+    gap = _STEPS_BETWEEN_FAULTS + 2 * (snapshot_every - 1)
+    job = ProtectedRun(directory / "protected", faults.lost_agents(count) + 1, snapshot_every, arguments)
     try:
-        job.wait_for_steps(_STEPS_BETWEEN_FAULTS)
+        job.wait_for_steps(gap)
         for number, fault in enumerate(plan, 1):
-            closings.append(_survive(job, fault, Random(f"{seed}.{number}")))
+            closings.append(_survive(job, fault, Random(f"{seed}.{number}"), gap))
             growth.sample(job.pids[faults.WITNESS])
             reasons = " | ".join(event["reason"] for event in closings[-1])
             print(f"{number:>4}  {fault.__name__}: {reasons}", flush=True)
         ours = job.finish()
     finally:
         job.kill()
-    plain = PlainRun(directory / "plain", ours.steps_done)
+    plain = PlainRun(directory / "plain", ours.steps_done, arguments)
     try:
         plain.wait_for_steps(ours.steps_done)
         theirs = plain.finish()
@@ -40,21 +46,22 @@ def soak(directory, count, seed, least_live=0.95):
     kinds = ", ".join(f"{n} {fault.__name__}" for fault, n in Counter(plan).most_common())
     return [
         Finding(True, f"{count} faults in {ours.steps_done} steps: {kinds}"),
-        *_judge_recoveries(closings, least_live),
+        *_judge_recoveries(closings, least_live, most_redone),
         verdict.compare_losses(ours.ranks, theirs.ranks),
         verdict.compare_weights(ours.ranks, theirs.ranks),
+        *([trees.compare(job.directory / "out", plain.directory / "out")] if has_files else []),
         *growth.findings(),
     ]
 
 
-def _survive(job, fault, random):
+def _survive(job, fault, random, gap):
     """Returns the events that closed it, once the job has trained on."""
     time.sleep(random.uniform(0, _LONGEST_DELAY))
     before, earlier = job.pids, len(_closing_events(job))
     ranks = fault(job, random)
     job.wait_for(lambda: all(job.pids[rank] != before[rank] for rank in ranks), "new processes", 180)
     # What a killed process still wrote may be a step or two ahead.
-    job.wait_for_steps(job.steps_done + _STEPS_BETWEEN_FAULTS)
+    job.wait_for_steps(job.steps_done + gap)
     events = job.wait_for(lambda: _closing_events(job)[earlier:], "the record of the recovery")
     if _rung(events) == "live_swap":
         replaced = {rank for rank, pid in enumerate(job.pids) if pid != before[rank]}
@@ -70,7 +77,7 @@ def _rung(events):
     return max((event["rung"] for event in events), key=RUNGS.index)
 
 
-def _judge_recoveries(closings, least_live):
+def _judge_recoveries(closings, least_live, most_redone):
     rungs = Counter(map(_rung, closings))
     share = rungs["live_swap"] / len(closings)
     counts = ", ".join(f"{rungs[rung]} {rung}" for rung in RUNGS)
@@ -79,5 +86,8 @@ def _judge_recoveries(closings, least_live):
     return [
         Finding(True, f"{overlaps} recoveries had to deal with a second failure"),
         Finding(share >= least_live, f"{counts}: {share:.1%} live, where {least_live:.0%} is the least"),
-        Finding(set(redone) <= {0, 1}, f"recoveries and moves by steps redone: {dict(Counter(redone))}"),
+        Finding(
+            set(redone) <= set(range(most_redone + 1)),
+            f"recoveries and moves by steps redone: {dict(Counter(redone))}",
+        ),
     ]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from support.local_job import Launch
+from support.tracked import OFFLINE
 from torchpass_launcher.demo.results import Results
 
 RANKS = 3
@@ -13,7 +14,7 @@ _PATIENCE = 180
 
 class Run(Launch):
     def __init__(self, directory, *command):
-        super().__init__(directory, *command, env={"OMP_NUM_THREADS": "1"})
+        super().__init__(directory, *command, env={"OMP_NUM_THREADS": "1"} | OFFLINE)
         self.results = Results(self.directory, RANKS)
 
     @property
@@ -40,12 +41,14 @@ class Run(Launch):
 class ProtectedRun(Run):
     """Trains on until `finish` is called, so no fault can come too late."""
 
-    def __init__(self, directory, spares):
+    def __init__(self, directory, spares, snapshot_every, arguments):
         directory.mkdir()
         self._go_on = directory / "go-on"
         self._go_on.touch()
-        layout = ["--standalone", "--nnodes", RANKS, "--spares", spares]
-        super().__init__(directory, "torchpass-run", *layout, _SCRIPT, "--go-on-while", self._go_on)
+        layout = ["--standalone", "--nnodes", RANKS, "--spares", spares, "--snapshot-every", snapshot_every]
+        super().__init__(
+            directory, "torchpass-run", *layout, _SCRIPT, "--go-on-while", self._go_on, *arguments
+        )
 
     def finish(self):
         self._go_on.unlink()
@@ -53,6 +56,6 @@ class ProtectedRun(Run):
 
 
 class PlainRun(Run):
-    def __init__(self, directory, steps):
+    def __init__(self, directory, steps, arguments):
         layout = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", RANKS]
-        super().__init__(directory, "torchrun", *layout, _SCRIPT, "--steps", steps)
+        super().__init__(directory, "torchrun", *layout, _SCRIPT, "--steps", steps, *arguments)

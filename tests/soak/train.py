@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import importlib
 import itertools
 import json
 import os
@@ -22,7 +23,7 @@ def record(**entry):
         file.write(json.dumps(entry) + "\n")
 
 
-def train(model, totals, steps, go_on):
+def train(model, totals, steps, go_on, outputs):
     inputs = torch.randn(BATCH * BATCHES, WIDTH)
     loader = DataLoader(TensorDataset(inputs, inputs.roll(1, 1).sin()), BATCH, shuffle=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
@@ -41,6 +42,8 @@ def train(model, totals, steps, go_on):
                 dist.all_reduce(logged)
                 totals["loss"] += logged[0]
                 step = epoch * BATCHES + index
+                if outputs:
+                    outputs.step(step, loss.item())
                 record(kind="step", step=step, loss=loss.item().hex(), pid=os.getpid())
                 if step + 1 >= steps and not logged[1]:
                     return
@@ -50,6 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--go-on-while", type=Path, default="go-on", help="train on while this file exists")
+    parser.add_argument("--files", action="store_true", help="also write files, in many ways")
     args = parser.parse_args()
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
@@ -57,7 +61,11 @@ def main():
         nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Dropout(0.1), nn.Tanh(), nn.Linear(WIDTH, WIDTH)
     )
     totals = {"loss": torch.zeros(())}
-    train(nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.003), totals, args.steps, args.go_on_while)
+    outputs = importlib.import_module("outputs").Outputs(net) if args.files else None
+    model = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.003)
+    train(model, totals, args.steps, args.go_on_while, outputs)
+    if outputs:
+        outputs.close()
     tensors = (*net.state_dict().values(), totals["loss"], torch.rand(1))
     checksum = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors))
     record(kind="final", weights=checksum.hexdigest(), sample="")

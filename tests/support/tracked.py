@@ -30,9 +30,9 @@ def tensorboard_runs(directory):
 
 def wandb_runs(directory):
     """One for each `.wandb` file."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
     for path in directory.rglob("run-*.wandb"):
+        from wandb.proto.wandb_internal_pb2 import Record
+
         with open(path, "rb") as file:
             rows = [Record.FromString(record).history for record in read_run_file(file)]
         yield _run(

@@ -155,7 +155,7 @@ class MLflow(Tracker):
 def _stack() -> list[Any]:
     """The runs that are active on this thread."""
     stack = importlib.import_module("mlflow.tracking.fluent")._active_run_stack
-    return stack if isinstance(stack, list) else stack.get()  # type: ignore[no-any-return]
+    return stack if isinstance(stack, list) else stack.get()
 
 
 def _is_local(client: Any) -> bool:

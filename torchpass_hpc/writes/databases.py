@@ -31,7 +31,7 @@ class Transaction(Work):
             is_always_open = getattr(connection, "autocommit", None) is False
             return connection.in_transaction and (
                 not is_always_open or connection.total_changes > self._committed
-            )  # type: ignore[no-any-return]
+            )
         return False
 
     def note_end(self, connection: Any) -> None:

@@ -73,4 +73,4 @@ def _nodes(code: CodeType) -> list[ast.AST]:
 
 
 def _first_line(function: ast.FunctionDef) -> int:
-    return min(each.lineno for each in (function, *function.decorator_list))
+    return min([function.lineno, *(each.lineno for each in function.decorator_list)])

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import FrameType, ModuleType
 from typing import Any
@@ -83,10 +83,10 @@ class Starts:
         threading.Thread.start = start  # type: ignore[method-assign, assignment]
 
     def _follow_thread_pools(self) -> None:
-        stock = ThreadPoolExecutor.submit
+        stock: Any = ThreadPoolExecutor.submit
 
         @functools.wraps(stock)
-        def submit(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        def submit(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             caller = _past_pools(sys._getframe(1))
             if not self._is_followed(caller):
                 return stock(pool, function, *args, **kwargs)
