@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import multiprocessing.pool
+import os
 import queue
 import sqlite3
 import subprocess
@@ -21,6 +22,8 @@ from torchpass_launcher.rendezvous import retaining
 
 PATCHED = [
     (threading.Thread, "start"),
+    (os, "system"),
+    (os, "fork"),
     (ThreadPoolExecutor, "submit"),
     (ProcessPoolExecutor, "submit"),
     (subprocess.Popen, "__init__"),
@@ -82,6 +85,19 @@ def test_steps_go_on_beside_a_write_and_the_snapshot_before_it_is_retained(rank,
     thread.join()
     assert all(rank.takes_snapshot() for _ in range(3))
     assert not rank.writes.delays(attempt=1) and rank.asked == [(0, 0), None]
+
+
+@pytest.mark.parametrize("run", ["os.system(command)", "subprocess.run(command, shell=True)"])
+def test_a_command_that_a_shell_leaves_running_is_in_flight(rank, tmp_path, run):
+    os.mkfifo("gate")
+    (script := tmp_path / "script.py").write_text(run)
+    names = {"os": os, "subprocess": subprocess, "command": "cat gate >saved &", "__name__": "script"}
+    exec(compile(run, str(script), "exec"), names)
+    try:
+        assert not rank.takes_snapshot()
+    finally:
+        (tmp_path / "gate").write_text("weights")
+    assert rank.writes.wait(lambda: False) and (tmp_path / "saved").read_text() == "weights"
 
 
 def monitor(go):
@@ -167,7 +183,9 @@ def test_the_job_retains_the_last_snapshot_that_all_ranks_have(reports, kept):
     def send(receivers, order):
         orders.update({id(node): order for node in receivers})
 
-    job = SimpleNamespace(retained=(0, ()), generation=1, training=nodes.values, send=send)
+    job = SimpleNamespace(
+        retained=(0, ()), generation=1, training=nodes.values, present=nodes.values, send=send
+    )
     for name, turn in (each.split(":") for each in reports.split()):
         nodes[name].standing = SimpleNamespace(retains=((0, int(turn)),) if turn else ())
         retaining.take_report(job, nodes[name])

@@ -83,4 +83,5 @@ class Databases:
             return connection
 
         del connect.__wrapped__
+        connect.__module__ = "sqlite3"  # Where a snapshot finds it, if a variable holds it.
         vars(sqlite3)["connect"] = vars(sqlite3.dbapi2)["connect"] = connect

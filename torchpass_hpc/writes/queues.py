@@ -30,14 +30,16 @@ class _Traffic:
         return sum(list(self.taken.values())) + ended
 
 
-_traffic: weakref.WeakKeyDictionary[Any, _Traffic] = weakref.WeakKeyDictionary()
+def _traffic_of(channel: Any) -> _Traffic:
+    members: dict[str, _Traffic] = vars(channel)
+    return members.get("_torchpass") or members.setdefault("_torchpass", _Traffic())
 
 
 def is_idle(thing: Any, is_setup: bool) -> bool:
     """Whether it only hands the script's work to a thread, and is empty. Then it holds no state."""
     if not isinstance(thing, queue.Queue) or thing.qsize():
         return False
-    traffic = _traffic.get(thing) or _Traffic()
+    traffic = _traffic_of(thing)
     return not traffic.is_filled_by_threads and (is_setup or bool(traffic.taken))
 
 
@@ -46,7 +48,7 @@ def follow(starts: Starts, on_start: Callable[[Work], None]) -> None:
 
     @functools.wraps(stock_put)
     def put(self: Any, *args: Any, **kwargs: Any) -> None:
-        traffic = _traffic.get(self) or _traffic.setdefault(self, _Traffic())
+        traffic = _traffic_of(self)
         if not (is_script := starts.is_on_script_thread()):
             traffic.is_filled_by_threads = True
             if call := starts.current_call():
@@ -63,7 +65,7 @@ def follow(starts: Starts, on_start: Callable[[Work], None]) -> None:
 
     @functools.wraps(stock_get)
     def get(self: Any, *args: Any, **kwargs: Any) -> Any:
-        traffic = _traffic.get(self) or _traffic.setdefault(self, _Traffic())
+        traffic = _traffic_of(self)
         if starts.is_on_script_thread():
             item = stock_get(self, *args, **kwargs)
             traffic.given -= not traffic.is_filled_by_threads

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -15,8 +16,9 @@ import psutil
 
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.transparent.source import ownership
-from torchpass_hpc.writes.work import Call, Child, Work
+from torchpass_hpc.writes.work import Call, Child, ShellJobs, Work
 
+_BACKGROUND = re.compile(r"(?<![&>])&(?![&>])")
 _PLUMBING = ("concurrent.futures.", "multiprocessing.")
 """Their threads and processes last as long as a pool. Its tasks are followed instead."""
 
@@ -87,7 +89,7 @@ class Starts:
 
         @functools.wraps(stock)
         def submit(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            caller = _past_pools(sys._getframe(1))
+            caller = _past(sys._getframe(1), "concurrent.futures._base")
             if not self._is_followed(caller):
                 return stock(pool, function, *args, **kwargs)
             call = Call(*_describe("task", function, caller), lambda: future.done(), not _is_own(caller))
@@ -98,13 +100,44 @@ class Starts:
         ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
 
     def _follow_subprocesses(self) -> None:
-        def note(child: Any, _: object, caller: FrameType) -> None:
-            if call := self.current_call():
-                call.has_begun_child = True
-            if _is_own(caller):  # A library's is a server, such as a tracker's or the compiler's.
-                self._note_child(child.pid, caller)
+        stock_start, stock_system, stock_fork = subprocess.Popen.__init__, os.system, os.fork
 
-        self._call_after(subprocess.Popen, "__init__", note)
+        @functools.wraps(stock_start)
+        def start(child: Any, args: Any, *more: Any, **kwargs: Any) -> None:
+            caller = _past(sys._getframe(1), "subprocess", "os")
+            earlier = self._before_command(args, caller)
+            stock_start(child, args, *more, **kwargs)
+            # A library's is a server, such as a tracker's or the compiler's.
+            if self._is_followed(caller) and _is_own(caller):
+                shell = self._note_child(child.pid, caller)
+                self._after_command(earlier, caller, shell.is_done if shell else lambda: True)
+
+        def system(command: Any) -> int:
+            earlier = self._before_command(command, caller := sys._getframe(1))
+            status = stock_system(command)
+            self._after_command(earlier, caller, lambda: True)
+            return status
+
+        def fork() -> int:
+            if (pid := stock_fork()) and self._is_followed(caller := sys._getframe(1)) and _is_own(caller):
+                self._note_child(pid, caller)
+            return pid
+
+        subprocess.Popen.__init__ = start  # type: ignore[method-assign, assignment]
+        for wrapper in (system, fork):
+            wrapper.__module__, wrapper.__qualname__ = "os", wrapper.__name__
+            setattr(os, wrapper.__name__, wrapper)
+
+    def _before_command(self, command: Any, caller: FrameType) -> set[int]:
+        """The machine's processes, if the command may leave one running."""
+        if call := self.current_call():
+            call.has_begun_child = True
+        may_leave_one = _BACKGROUND.search(str(command)) and self._is_followed(caller) and _is_own(caller)
+        return set(psutil.pids()) if may_leave_one else set()
+
+    def _after_command(self, earlier: set[int], caller: FrameType, has_ended: Callable[[], bool]) -> None:
+        if earlier:
+            self._on_start(ShellJobs(f"the command begun at {_line(caller)}", earlier, has_ended))
 
     def _follow_processes(self, module: ModuleType) -> None:
         def note(process: Any, _: object, caller: FrameType) -> None:
@@ -132,24 +165,26 @@ class Starts:
         @functools.wraps(stock)
         def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = stock(owner, *args, **kwargs)
-            if self._is_followed(caller := _past_pools(sys._getframe(1))):
+            if self._is_followed(caller := _past(sys._getframe(1), "concurrent.futures._base")):
                 note(owner, result, caller)
             return result
 
         setattr(kind, name, method)
 
-    def _note_child(self, pid: int, caller: FrameType) -> None:
+    def _note_child(self, pid: int, caller: FrameType) -> Child | None:
         with suppress(psutil.Error):
-            self._on_start(Child(f"the child process begun at {_line(caller)}", pid))
+            self._on_start(child := Child(f"the child process begun at {_line(caller)}", pid))
+            return child
+        return None
 
 
 def _is_own(frame: FrameType) -> bool:
     return ownership.is_own_code(frame.f_code)
 
 
-def _past_pools(frame: FrameType) -> FrameType:
-    """An executor's `map` submits on its caller's behalf."""
-    while frame.f_back and frame.f_globals.get("__name__") == "concurrent.futures._base":
+def _past(frame: FrameType, *modules: str) -> FrameType:
+    """Those act on their caller's behalf, as an executor's `map` does."""
+    while frame.f_back and frame.f_globals.get("__name__") in modules:
         frame = frame.f_back
     return frame
 

@@ -1,5 +1,6 @@
 """The kinds of work that the script leaves running beside its steps, and that may write a file."""
 
+import os
 import re
 import sys
 import threading
@@ -75,6 +76,27 @@ class Child(Work):
             return not self._process.is_running() or self._process.status() == psutil.STATUS_ZOMBIE
         except psutil.Error:
             return True
+
+
+class ShellJobs(Child):
+    """What a shell has left running, as with `cp a b &`. They are no children, but in our process group."""
+
+    def __init__(self, name: str, earlier: set[int], has_shell_ended: Callable[[], bool]) -> None:
+        """`earlier` are the machine's processes from before the command."""
+        Work.__init__(self, name, self._has_ended, PATIENCE)
+        self._earlier, self._has_shell_ended = earlier, has_shell_ended
+        self._jobs: list[Child] | None = None
+
+    def bytes_written(self) -> int:
+        return sum(each.bytes_written() for each in self._jobs or ())
+
+    def _has_ended(self) -> bool:
+        if self._jobs is None and self._has_shell_ended():
+            self._jobs, own = [], {each.pid for each in psutil.Process().children(recursive=True)}
+            for pid in set(psutil.pids()) - self._earlier - own:
+                with suppress(OSError, psutil.Error):
+                    self._jobs += [Child(self.name, pid)] if os.getpgid(pid) == os.getpgrp() else []
+        return self._jobs is not None and all(each.is_done() for each in self._jobs)
 
 
 class Call(Work):

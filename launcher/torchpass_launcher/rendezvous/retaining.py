@@ -19,4 +19,5 @@ def take_report(job: Job, node: Node) -> None:
         wanted = kept  # A later one may fall in the time when another rank took none.
     job.retained = job.generation, wanted
     is_for_all = wanted != kept or not wanted
-    job.send(job.training() if is_for_all else [node], m.Retained(wanted, tuple(sorted(asked))))
+    receivers = job.present() if is_for_all else [node]  # A spare may hold copies.
+    job.send(receivers, m.Retained(wanted, tuple(sorted(asked))))
