@@ -7,9 +7,11 @@ the snapshot have done (journal.py). These functions do nothing in a process tha
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from torchpass_hpc.guard import changes
 from torchpass_hpc.guard.library import Flag
 from torchpass_hpc.guard.without_library import Watch
 from torchpass_hpc.guard.worker import Guard
@@ -81,6 +83,20 @@ def unguarded(folder: str | os.PathLike[str]) -> None:
         _guard.library.set(path, Flag.UNGUARDED)
 
 
+@contextmanager
+def unguarded_meanwhile(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """For a library's own changes to a folder that the script may write to as well."""
+    entry = _guard.library.entry(os.path.realpath(folder)) if _guard else None
+    if entry is None or entry.flags & Flag.UNGUARDED:
+        yield
+        return
+    entry.flags |= Flag.UNGUARDED
+    try:
+        yield
+    finally:
+        entry.flags &= ~Flag.UNGUARDED.value
+
+
 def drained(path: str | os.PathLike[str]) -> None:
     """A background thread writes this file, and a `before_snapshot` callback waits for it."""
     if _guard:
@@ -147,9 +163,13 @@ def flush() -> dict[str, int]:
     return _guard.files.flush() if _guard else {}
 
 
-def mark(boundary: tuple[int, int] | None) -> None:
-    """A rollback to the snapshot at that boundary undoes what follows. With None, no rollback does."""
+def mark(boundary: tuple[int, int] | None, retained: tuple[int, int] | None = None) -> None:
+    """A rollback to the snapshot at that boundary undoes what follows. With None, no rollback does.
+
+    `retained` is an older snapshot that the job may still go back to.
+    """
     if _guard:
+        _guard.changes.retained = changes.number(retained) if retained else None
         _guard.mark(boundary)
 
 

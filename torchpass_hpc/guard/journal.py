@@ -33,6 +33,7 @@ class ChangeJournal:
         self._library, self._rank = library, rank
         self._node, self._launch, self._run = map(_word, (os.uname().nodename, setup_folder.parent.name, run))
         self._snapshots: deque[int] = deque(maxlen=_KEPT_SNAPSHOTS)
+        self.retained: int | None = None
         self._segment_began = 0.0
         self._opens = 0
         self._repeats_until = NO_SNAPSHOT
@@ -177,17 +178,21 @@ class ChangeJournal:
                 folder.mkdir(0o700, exist_ok=True)
         own = changes.segments(self.folder, self._rank).get(self._rank, [])
         for older, newer in zip(own, own[1:], strict=False):
-            if newer.snapshot < self._snapshots[0] and time.time() - newer.time / 1e9 > _KEPT_SECONDS:
+            if newer.snapshot < self._oldest() and time.time() - newer.time / 1e9 > _KEPT_SECONDS:
                 with suppress(OSError):
                     older.path.unlink()
         shared.journal = os.fsencode(self.folder / self._rank / name)
         shared.segment += 1
         shared.has_journalled = False
 
+    def _oldest(self) -> int:
+        """Of the snapshots that the job may go back to."""
+        return self._snapshots[0] if self.retained is None else min(self._snapshots[0], self.retained)
+
     def _prune_trash(self) -> None:
         self._library.shared.trashed = 0
         for name in changes.names_in(self.trash):
-            if (snapshot := name.partition("-")[0]).isdecimal() and int(snapshot) >= self._snapshots[0]:
+            if (snapshot := name.partition("-")[0]).isdecimal() and int(snapshot) >= self._oldest():
                 self._library.shared.trashed = 1
             else:
                 with suppress(OSError):

@@ -167,11 +167,13 @@ class Rank:
 
     def follow_files(self) -> None:
         """The script goes on. If it may have to return to the latest snapshot, so may its files."""
-        guard.mark(self._snapshot_boundary if self.coverage.has_snapshots else None)
+        guard.mark(self._snapshot_boundary if self.coverage.has_snapshots else None, self.keeper.retained)
 
     @contextmanager
     def restoring_files(self, snapshot: Reader) -> Iterator[None]:
         """Around the restoring of the state, which may open them."""
+        if self.takeover:  # What it has begun again must end while the guard is up.
+            self.writes.wait(self._is_aborted)
         boundary, offsets = snapshot.load(_FILES) if _FILES in snapshot.names() else (None, {})
         if boundary:
             guard.roll_back(
@@ -265,7 +267,6 @@ class Rank:
 
     def finish_takeover(self, mark: m.Mark) -> None:
         """The state is in place. Returns once the whole job has agreed to go on with this process."""
-        self.writes.wait(self._is_aborted)  # What this process has begun again must end behind the guard.
         takeover, self.takeover = self.takeover, None
         assert takeover
         with takeover.guarded(), generators.preserved():
