@@ -12,7 +12,7 @@ from torchpass_hpc.transparent.program import Program
 
 CASES = {
     "plain": Case("tracked_loop"),
-    "library": Case("tracked_loop", "library"),
+    "library": Case("tracked_loop", "library database"),
     "begun-in-a-step": Case("tracked_loop", "late"),
     "lightning": Case("lightning_fit", "trackers"),
     "huggingface": Case("hf_trainer", "trackers"),

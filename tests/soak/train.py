@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchpass_hpc as tp
+from torchpass_hpc import guard
 
 WIDTH, BATCH, BATCHES = 32, 8, 300
 
@@ -56,6 +57,7 @@ def main():
     parser.add_argument("--files", action="store_true", help="also write files, in many ways")
     args = parser.parse_args()
     dist.init_process_group("gloo")
+    guard.unguarded(f"rank{dist.get_rank()}.jsonl")  # The driver follows it, and counts the repeated steps.
     torch.manual_seed(dist.get_rank())
     net = nn.Sequential(
         nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Dropout(0.1), nn.Tanh(), nn.Linear(WIDTH, WIDTH)

@@ -2,7 +2,9 @@
 
 import json
 import re
+import sqlite3
 from collections import defaultdict
+from contextlib import closing
 
 from torchpass_hpc.trackers.wandb_records import read_run_file
 
@@ -43,6 +45,11 @@ def wandb_runs(directory):
 
 
 def mlflow_runs(directory):
+    for path in directory.glob("mlflow.db"):
+        with closing(sqlite3.connect(path)) as database:
+            for run, status in database.execute("select run_uuid, status from runs").fetchall():
+                query = "select key, step, value from metrics where run_uuid = ? order by timestamp, rowid"
+                yield _run(database.execute(query, (run,))) | {"status": status}
     for path in directory.glob("mlruns/*/*/meta.yaml"):
         if (metrics := path.parent / "metrics").is_dir():
             files = (each for each in metrics.rglob("*") if each.is_file())

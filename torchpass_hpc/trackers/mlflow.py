@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from torchpass_hpc.trackers import mlflow_stores
 from torchpass_hpc.trackers.base import Place, Tracker
 
 _WRITES = (
@@ -31,6 +32,7 @@ class MLflow(Tracker):
         """After a restore: by step, the time stamps of the store's points from after the snapshot."""
         self._active: list[str] = []
         self._restored_at = 0
+        mlflow_stores.install()
         self._replace("create_run", self._create_run)
         self._replace("create_experiment", self._create_experiment)
         self._replace("log_metric", self._log_metric)

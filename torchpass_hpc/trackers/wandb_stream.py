@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
+from torchpass_hpc import guard
 from torchpass_hpc.trackers import wandb_records
 from torchpass_hpc.trackers.base import SETUP, Place
 from torchpass_hpc.wire import messages as m
@@ -46,8 +47,10 @@ class Stream:
 
     def connect(self, inform_init: Any, service: Any, settings: Any, run_id: str) -> Any:
         self._inform_init, self._service, self._settings, self._id = inform_init, service, settings, run_id
+        guard.unguarded(settings.sync_file.value)
         if self.is_waiting:
             self._scratch = tempfile.mkdtemp(prefix="wandb-")
+            guard.unguarded(self._scratch)
             settings, run_id = _in_scratch(settings, self._scratch), f"{run_id}-setup"
         self._interface = interface = inform_init(service, settings, run_id)
         self._send, deliver = interface._publish, interface._deliver

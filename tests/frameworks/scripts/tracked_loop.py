@@ -25,6 +25,8 @@ is_late = "late" in FEATURES
 if RANK == 0:
     board, board_x = SummaryWriter(f"boards/{time.time_ns()}"), tensorboardX.SummaryWriter("boards/x")
     board.add_scalar("set-up", 1)
+if "database" in FEATURES:
+    mlflow.set_tracking_uri("sqlite:///mlflow.db")
 if RANK == 0 and not is_late:
     wandb.init(project="toy", config={"rate": 0.01}).log({"set-up": 1})
     mlflow.start_run(experiment_id=mlflow.create_experiment("toy"))
