@@ -34,6 +34,7 @@ def rungs(job):
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_kills_a_move_and_a_lost_node(train, reference, case):
     job = train(case, holds=[6, 9], spares=2, TEST_FAULTS="1:2:forward:SIGKILL 0:4:forward:SIGKILL")
+    job.wait_for(lambda: len(rungs(job)) == 2, "two recoveries", 480)
     assert job.migrate("n1").returncode == 0
     lose_while_held(job, "n3")
 

@@ -21,7 +21,10 @@ import torch.distributed.checkpoint as dcp
 from torch.utils.tensorboard import SummaryWriter
 
 OUT = Path("out")
-h5py, mlflow, wandb = (find_spec(name) and import_module(name) for name in ("h5py", "mlflow", "wandb"))
+h5py = find_spec("h5py") and import_module("h5py")
+mlflow, wandb = (
+    os.environ["RANK"] == "0" and find_spec(name) and import_module(name) for name in ("mlflow", "wandb")
+)
 
 
 class Tee:
@@ -71,9 +74,9 @@ class Outputs:
         self.group, self.threads = dist.new_group(backend="gloo"), ThreadPoolExecutor(1)
         self.best, self.saving, self.task, self.child = float("inf"), None, None, None
         self.board = SummaryWriter(own / "board")
-        if self.rank == 0 and wandb:
+        if wandb:
             wandb.init(dir=OUT)
-        if self.rank == 0 and mlflow:
+        if mlflow:
             mlflow.set_tracking_uri(f"file:{OUT}/mlruns")
             mlflow.start_run()
 
@@ -95,9 +98,9 @@ class Outputs:
             each.close()
         sys.stdout = sys.__stdout__
         self.losses.flush()
-        if self.rank == 0 and wandb:
+        if wandb:
             wandb.finish()
-        if self.rank == 0 and mlflow:
+        if mlflow:
             mlflow.end_run()
 
     def _log(self, step, loss):
@@ -116,9 +119,9 @@ class Outputs:
                 file["losses"].resize((len(file["losses"]) + 1,))
                 file["losses"][-1] = loss
         self.board.add_scalar("loss", loss, step)
-        if self.rank == 0 and wandb:
+        if wandb:
             wandb.log({"loss": loss})
-        if self.rank == 0 and mlflow:
+        if mlflow:
             mlflow.log_metric("loss", loss, step)
 
     def _checkpoint(self, step, weights):

@@ -2,19 +2,21 @@
 
 import time
 
-import mlflow
-import tensorboardX
 import torch
 import torch.distributed as dist
-import wandb
 from harness import FEATURES, RANK, end_step, strike
 from regression import make_dataset, make_model
 from reporting import EPOCHS, STEPS_AN_EPOCH, finish
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader
-from torch.utils.tensorboard import SummaryWriter
 
 import torchpass_hpc as tp
+
+if RANK == 0:
+    import mlflow
+    import tensorboardX
+    import wandb
+    from torch.utils.tensorboard import SummaryWriter
 
 dist.init_process_group("gloo")
 torch.manual_seed(RANK)
@@ -25,7 +27,7 @@ is_late = "late" in FEATURES
 if RANK == 0:
     board, board_x = SummaryWriter(f"boards/{time.time_ns()}"), tensorboardX.SummaryWriter("boards/x")
     board.add_scalar("set-up", 1)
-if "database" in FEATURES:
+if RANK == 0 and "database" in FEATURES:
     mlflow.set_tracking_uri("sqlite:///mlflow.db")
 if RANK == 0 and not is_late:
     wandb.init(project="toy", config={"rate": 0.01}).log({"set-up": 1})
