@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from torchpass_hpc.setup import process
 from torchpass_hpc.trackers import mlflow_stores
 from torchpass_hpc.trackers.base import Place, Tracker
 
@@ -32,6 +33,9 @@ class MLflow(Tracker):
         """After a restore: by step, the time stamps of the store's points from after the snapshot."""
         self._active: list[str] = []
         self._restored_at = 0
+        self._is_own_run_kept = False
+        self._created: set[str] = set()
+        """The runs that this process has really begun."""
         mlflow_stores.install()
         self._replace("create_run", self._create_run)
         self._replace("create_experiment", self._create_experiment)
@@ -51,6 +55,8 @@ class MLflow(Tracker):
         self._logged = {}
         self._latest = dict(saved["latest"]) if saved else {}
         self._active, self._restored_at = (saved["active"], saved["at"]) if saved else ([], 0)
+        # A job that resumes another may have been given a store or a run of its own.
+        self._is_own_run_kept = self._place.is_taking_over
         if not self._place.is_taking_over:
             self.take_over()
 
@@ -58,8 +64,8 @@ class MLflow(Tracker):
         """Makes the runs active that were, though the script may have begun them as it trained."""
         fluent, stack = importlib.import_module("mlflow.tracking.fluent"), _stack()
         own = {run.info.run_id: run for run in stack}
-        if self._active and own.keys() - self._active and not own.keys() & self._active:
-            return  # This job logs to another store.
+        if self._is_own_run_kept and not (self._restored_at and self._created.isdisjoint(own)):
+            return
         stack[:] = [own.get(each) or fluent.ActiveRun(fluent.get_run(each)) for each in self._active]
 
     def _replace(self, name: str, act: Callable[..., Any]) -> None:
@@ -75,11 +81,14 @@ class MLflow(Tracker):
 
     def _create_run(self, stock: Callable[..., Any], client: Any, *args: Any, **kwargs: Any) -> Any:
         key, identity = self._place.next_run("mlflow")
-        if identity and identity["store"] == client.tracking_uri:
+        name = kwargs.get("run_name") or next(iter(args[3:]), None)
+        is_known = identity and identity["store"] == client.tracking_uri
+        if is_known and not process.is_given_anew(name, identity["name"]):
             run = client.get_run(identity["id"])
         else:
             run = stock(client, *args, **kwargs)
-        self._place.remember(key, {"id": run.info.run_id, "store": client.tracking_uri})
+            self._created.add(run.info.run_id)
+        self._place.remember(key, {"id": run.info.run_id, "store": client.tracking_uri, "name": name})
         return run
 
     def _create_experiment(
@@ -90,7 +99,7 @@ class MLflow(Tracker):
         return stock(client, name, *args, **kwargs)
 
     def _unless_taking_over(self, stock: Callable[..., Any], client: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._place.is_taking_over:
+        if not self._is_repeat(args[0] if args else kwargs.get("run_id")):
             return stock(client, *args, **kwargs)
         return None if kwargs.get("synchronous", True) else self._done()
 
@@ -108,7 +117,7 @@ class MLflow(Tracker):
     ) -> Any:
         timestamp = time.time_ns() // 10**6 if timestamp is None else timestamp
         result = None
-        if not self._place.is_taking_over and self._is_new(client, (run_id, key), step or 0, timestamp):
+        if not self._is_repeat(run_id) and self._is_new(client, (run_id, key), step or 0, timestamp):
             result = stock(
                 client, run_id, key, value, timestamp, step, synchronous or _is_local(client), **more
             )
@@ -125,7 +134,7 @@ class MLflow(Tracker):
         synchronous: bool = True,
     ) -> Any:
         result = None
-        if not self._place.is_taking_over:
+        if not self._is_repeat(run_id):
             new = [
                 each
                 for each in metrics
@@ -133,6 +142,9 @@ class MLflow(Tracker):
             ]
             result = stock(client, run_id, new, params, tags, synchronous or _is_local(client))
         return None if synchronous else result or self._done()
+
+    def _is_repeat(self, run_id: Any) -> bool:
+        return self._place.is_taking_over and run_id not in self._created
 
     def _is_new(self, client: Any, series: Series, step: int, timestamp: int) -> bool:
         if self._logged is not None and series not in self._logged:

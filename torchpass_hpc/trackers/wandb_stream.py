@@ -118,10 +118,15 @@ class Stream:
             for record in records:
                 self._send(record)
         finally:
-            with self._lock:
-                backlog, self._backlog = self._backlog, None
-                for record in backlog or ():
-                    self._send(record)
+            while (record := self._next_in_backlog()) is not None:
+                self._send(record)
+
+    def _next_in_backlog(self) -> Any:
+        with self._lock:
+            if self._backlog:
+                return self._backlog.popleft()
+            self._backlog = None
+            return None
 
     def _publish(self, record: Any, **options: Any) -> None:
         if self.is_waiting or not self._place.is_own_process() or (kind := _kind(record)) in _NOT_LOGGED:
