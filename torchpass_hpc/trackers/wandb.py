@@ -12,6 +12,7 @@ from torchpass_hpc.trackers.wandb_stream import Stream
 
 _GIVEN = ("root_dir", "project", "run_id", "run_name")
 """A job that resumes another with other arguments for these wants a run of its own."""
+_SERVICE = "WANDB_SERVICE"
 _KEPT = (*_GIVEN, "entity", "x_start_time", "x_sync_dir_suffix")
 
 
@@ -29,6 +30,7 @@ class Wandb(Tracker):
         self._forced_key = ""
         self._stream: Stream | None = None
         self._identity: dict[str, Any] = {}
+        self._service = os.environ.get(_SERVICE)
         starter = importlib.import_module("wandb.sdk.wandb_init")._WandbInit
         service = importlib.import_module("wandb.sdk.lib.service.service_connection").ServiceConnection
         name_folder, start, connect = starter.set_sync_dir_suffix, starter.init, service.inform_init
@@ -44,6 +46,7 @@ class Wandb(Tracker):
 
         @functools.wraps(connect)
         def inform_init(own: Any, settings: Any, run_id: str) -> Any:
+            self._service = os.environ.get(_SERVICE)
             if self._stream:
                 return self._stream.connect(connect, own, settings, run_id)
             return connect(own, settings, run_id)
@@ -63,6 +66,8 @@ class Wandb(Tracker):
 
     def restore(self, saved: dict[str, dict[str, Any]] | None) -> None:
         self._saved = saved or {}
+        os.environ.pop(_SERVICE, None)  # The snapshot may have brought the address of another process's.
+        os.environ.update({_SERVICE: self._service} if self._service else {})
         for key, stream in self._streams.items():
             stream.begin_step_again()
             stream.run._local_step = self._saved.get(key, {}).get("step", 0)
