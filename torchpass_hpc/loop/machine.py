@@ -109,7 +109,7 @@ class StepMachine(ABC):
         if is_first:
             rank.state.search.begin_loop(self._leftovers())
         try:
-            safe, stop = rank.reach((self.number, self.index), may_stop)
+            safe, stop = rank.reach((self.number, self.index), may_stop, is_first)
             mark = m.Mark((self.number, self.index), step, rank.state.trainers.finished)
             rank.progress.begin_step(step, is_absolute)
             if safe and (difference := rank.replicas.difference(mark.finished)):
@@ -127,6 +127,7 @@ class StepMachine(ABC):
         if self.has_boundaries:
             self._rank.follow_files()
             self._rank.step_digests.begin_step((self.number, self.index), step)
+            self._rank.trackers.begin_step((self.number, self.index))
         self.index += 1
 
     def _wait_for_peers(self) -> None:
@@ -174,6 +175,7 @@ class StepMachine(ABC):
         rank.step_digests.end_step()
         with rank.restoring_files(snapshot), rank.state.unobtrusively(), rank.state.restoring(snapshot):
             mark = self._load(snapshot)
+        self._rank.trackers.restore(snapshot)
         generators.restore(snapshot.load("generators"))
         self._rank.replicas.restore(snapshot, mark.finished)
         self._snapshots.clear()
@@ -181,6 +183,11 @@ class StepMachine(ABC):
         return mark
 
     def _note_snapshot(self, index: int) -> None:
+        is_full = len(self._snapshots) == _KEPT_SNAPSHOTS
+        for position in range(_KEPT_SNAPSHOTS if is_full else 0):
+            if (self.number, self._snapshots[position].turn) != self._rank.keeper.retained:
+                del self._snapshots[position]
+                break
         self._snapshots.append(_Snapshot(index, self._rank.stretches.groups.calls, data.side_passes()))
 
     def _earliest(self) -> tuple[m.Boundary | None, str]:

@@ -54,7 +54,9 @@ class CoordinatorRole:
         gc.set_threshold(max(gc.get_threshold()[0], _YOUNG_OBJECTS_A_NODE * assignment.seats))
         is_set_up = _has_mark(assignment, claim, "set-up")
         stalled = "" if claim.seats else step_notes.why_stalled(assignment)
-        has_trained = assignment.launch_dir.has(f"requeued.{assignment.requeues - 1}")
+        has_trained = assignment.requeues > 0 and _has_mark(
+            assignment, claim, f"requeued.{assignment.requeues - 1}"
+        )
         plan = dataclasses.replace(
             assignment.plan(), is_set_up=is_set_up, stalled=stalled, has_trained=has_trained
         )
