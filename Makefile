@@ -91,7 +91,7 @@ $(BIN)/pip:
 
 # torch goes first and alone, so that pip never downloads another release while it resolves the rest.
 # Without numpy, torch warns at every import.
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.installed: pyproject.toml constraints.txt $(wildcard torchpass_hpc/guard/native/*.[ch]) | $(BIN)/pip
 	$(INSTALL) torch
 	$(INSTALL) numpy --editable .
 	$(BIN)/python -m compileall -q torchpass_hpc launcher
