@@ -39,7 +39,7 @@ if "range" in FEATURES:
         range(int(progress.read_text()) if progress.exists() and tp.is_replacement() else 0, STEPS)
     )
 else:
-    if "finds_checkpoint" in FEATURES and progress.exists():
+    if "finds_checkpoint" in FEATURES and tp.is_replacement():  # The guard would hide the file.
         dist.barrier()
     tp.register(save=save, load=load)
     numbers = range(0 if "starts_over" in FEATURES else position["next"], STEPS)

@@ -165,6 +165,7 @@ def main():
     validation = DataLoader(Samples(2 * BATCH), BATCH, num_workers=1, persistent_workers=True)
     if "finds_checkpoint" in FEATURES and CHECKPOINT.exists():
         net.load_state_dict(torch.load(CHECKPOINT))
+    if "finds_checkpoint" in FEATURES and tp.is_replacement():  # The guard would hide the file.
         dist.barrier()
     register(
         {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler, "totals": totals}
