@@ -4,7 +4,7 @@ import h5py
 import pytest
 
 from frameworks.cases import Case
-from support.agents import lose_while_held
+from support.agents import kill_agents, lose_while_held
 from support.local_job import site_settings
 from support.tracked import tracked
 from torchpass_hpc.transparent.graph.forms.frames import Roots
@@ -51,6 +51,20 @@ def test_warm_restarts_that_repeat_many_steps(train, reference, tmp_path):
     assert job.wait() == 0
     assert rungs(job) == ["warm_restart"] * 2 and job.events("recovery_finished")[0]["steps_redone"] > 3
     assert_same_points(job, reference(case))
+
+
+def test_a_job_that_resumes_a_stored_snapshot(train, reference):
+    case, options = CASES["plain"], ["--snapshot-every", 5]
+    first = train(case, holds=[7], spares=0, options=options)
+    first.wait_until_held()
+    kill_agents(first, "n1")
+    first.let_go()
+    assert first.wait() == 75
+    assert [event["step"] for event in first.events("snapshot_stored")] == [6]  # An epoch begins there.
+
+    second = train(case, holds=[], spares=0, options=[*options, "--resume", first.state_dir])
+    assert second.wait() == 0
+    assert_same_points(second, reference(case))
 
 
 @pytest.mark.parametrize("mode", ["r", "a"])
