@@ -143,12 +143,14 @@ def test_a_write_in_every_step_leaves_room_for_snapshots(rank, go):
 
 
 def test_work_that_neither_ends_nor_writes_is_named_and_left(rank, go, monkeypatch):
-    threading.Thread(target=save_when, args=(go,)).start()
+    (thread := threading.Thread(target=save_when, args=(go,))).start()
     assert not rank.takes_snapshot()
     later = time.monotonic() + work.PATIENCE + 1
     monkeypatch.setattr(work, "time", SimpleNamespace(monotonic=lambda: later))
     assert rank.takes_snapshot()
     assert "the thread begun at test_writes_in_flight.py line" in rank.told[0]
+    go.set()
+    thread.join()  # Or it would write after the test has left its folder.
 
 
 def test_a_transaction_is_in_flight_until_it_ends_and_a_failure_rolls_it_back(rank):
