@@ -56,9 +56,9 @@ test-frameworks: setup-frameworks
 test-frameworks-quick: setup-frameworks
 	$(FRAMEWORKS)/bin/python -m pytest --numprocesses 2 tests/frameworks/test_drains.py $(PYTEST_ARGS)
 
-# FAULTS=200 says how many; SEED=N repeats an earlier plan.
+# FAULTS=200 says how many; SEED=N repeats an earlier plan; FILES=1 also compares the output files.
 soak: setup
-	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m soak $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m soak $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED)) $(if $(FILES),--files)
 
 # SCHEDULES=1 SEED=N prints the transcript of one schedule.
 simulate: setup

@@ -3,7 +3,7 @@
 A group from the set-up has a link of its own, which a replacement finds by running the set-up again. A *late*
 group, made during training, is known by the line that made it. A replacement may or may not come by that line
 again, alone (a group made on first use) or with everybody (a group for each validation). So after a move,
-every group made there gets the same, ready link.
+every group made there gets the same, ready link. One that a variable holds is made again with the variable.
 """
 
 import inspect
@@ -28,10 +28,30 @@ LATE_NCCL = "the script makes an NCCL group during training; make it during set-
 
 _NO_DEVICE: dict[str, Any] = {"device_id": None}
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_REMADE_NAMES = 1 << 30
+"""torch numbers its groups. From here on no number is taken."""
+
+_current: "Groups | None" = None
+
+
+def late_group_recipe(group: dist.ProcessGroup) -> tuple[Any, ...] | None:
+    """A function and its arguments, by which the group's members make it again in new processes."""
+    found = _current.tracked(group) if _current else None
+    if not (_current and found and group.group_name.isdecimal()) or found[0] in _current.setup_links:
+        return None
+    number = int(group.group_name) % _REMADE_NAMES + _REMADE_NAMES
+    return _remake, found[0], number, found[1].ranks, found[1].timeout, str(dist.get_backend(group))
+
+
+def _remake(*arguments: Any) -> dist.ProcessGroup:
+    assert _current
+    return _current.remake(*arguments)
 
 
 class Groups:
     def __init__(self, on_obstacle: Callable[[str], None], before_nccl: Callable[[], None]) -> None:
+        global _current
+        _current = self
         self.setup_links: dict[str, Link] = {}
         self.calls = 0
         """How often the script has asked for a group."""
@@ -40,6 +60,7 @@ class Groups:
         """By the group's name: its link, and the key to that."""
         self._ready: dict[str, gloo.Backend] = {}
         self._made: Counter[tuple[int, ...]] = Counter()
+        self._remade_key = ""
         self._in_setup = True
         self._detached = False
         self._generation: Generation | None = None
@@ -72,6 +93,26 @@ class Groups:
         wanted = {*(key for _, key, _ in self._in_use()), *self._ready}
         links = {key: link for key, link in self._late_links.items() if key in wanted}
         return LateGroups(links, c10d._world.group_count)
+
+    def tracked(self, group: dist.ProcessGroup) -> tuple[str, Link] | None:
+        return self._tracked.get(c10d._world.pg_names.get(group, ""))
+
+    def remake(
+        self, key: str, number: int, ranks: tuple[int, ...], timeout: timedelta, backend: str
+    ) -> dist.ProcessGroup:
+        """Ranks outside it take no part, so it must not count among the groups that all have made."""
+        if known := [group for group, name in c10d._world.pg_names.items() if name == str(number)]:
+            return known[0]
+        count, c10d._world.group_count, self._remade_key = c10d._world.group_count, number, key
+        try:
+            group: dist.ProcessGroup = dist.new_group(list(ranks), timeout, backend)
+        finally:
+            c10d._world.group_count, self._remade_key = count, ""
+        return group
+
+    def count_on_from(self, late: LateGroups) -> None:
+        """After a warm restart, so that no later group gets the number of one that has been made again."""
+        c10d._world.group_count = max(c10d._world.group_count, late.count)
 
     def communicators(self) -> list[Backend]:
         """The NCCL backends, in an order that all ranks share."""
@@ -186,7 +227,7 @@ class Groups:
         ranks = tuple(ranks)
         members, since = abbreviate(ranks), self._generation.number if self._generation else 0
         link = Link(f"{members}/{since}/{self._made[ranks]}", ranks, timeout, kinds)
-        key = link.name if self._in_setup else f"{members} at {_calling_line()}"
+        key = link.name if self._in_setup else self._remade_key or f"{members} at {_calling_line()}"
         self._tracked[group.group_name] = (key, link)
         if key in self._ready and not link.uses("nccl"):
             self._connect(group, link, self._ready[key])

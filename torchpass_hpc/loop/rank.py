@@ -272,6 +272,8 @@ class Rank:
         with takeover.guarded(), generators.preserved():
             if takeover.is_live:
                 self.reconnection.inherited = takeover.snapshot().load("late groups")
+            else:
+                self.stretches.groups.count_on_from(takeover.snapshot().load("late groups"))
             takeover.close()
             self.coverage.enter("live")
             if not self._await_commit(takeover.attempt, mark, reconnect=takeover.is_live):

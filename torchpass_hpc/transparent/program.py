@@ -271,9 +271,7 @@ def _irreplaceable(encoder: Encoder) -> list[int]:
 
 
 def _flush_outputs(encoder: Encoder) -> None:
-    """What the script has written must not be lost with this process, or land after its successor's."""
-    for form in ("file", "own", "mixed"):
-        for output in map(encoder.objects.__getitem__, encoder.by_form.get(form, ())):
-            if form == "file" or any(kind.__name__ == "SummaryWriter" for kind in type(output).__mro__):
-                with suppress(Exception):
-                    output.flush()
+    """The write guard flushes files too, but it may not have been built."""
+    for number in encoder.by_form.get("file", ()):
+        with suppress(Exception):
+            encoder.objects[number].flush()

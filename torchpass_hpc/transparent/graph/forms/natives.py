@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from torchpass_hpc import guard
+from torchpass_hpc.comms.groups import late_group_recipe
 from torchpass_hpc.comms.stores import STORES
 from torchpass_hpc.state import digest
 from torchpass_hpc.transparent.graph import background, ended, kinds
@@ -184,6 +185,8 @@ def _describe_late(thing: Any, encoder: Encoder) -> Node | None:
         return objects.Plain().describe(thing, encoder)
     elif (prefix := STORES.prefix_of(thing)) is not None:
         return Node("own", "PrefixStore", _VALUE, recipe=(_store_at, prefix, thing.timeout))
+    elif kind is dist.ProcessGroup and (recipe := late_group_recipe(thing)):
+        return Node("own", kind.__name__, recipe=recipe)
     elif kind is ThreadPoolExecutor and getattr(thing, "_initializer", True) is None:
         return Node("own", kind.__name__, _VALUE, recipe=(_pool, thing._max_workers, thing._shutdown))
     elif recipe := ended.recipe(thing):
