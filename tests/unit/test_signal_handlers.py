@@ -24,6 +24,8 @@ FLAG = False
 def watched(monkeypatch):
     for name in ("signal", "getsignal"):
         monkeypatch.setattr(_signal, name, getattr(_signal, name))
+    # pytest's own frames lead to the whole session, which is more than the search will read.
+    monkeypatch.setattr(flag_copies, "is_users_frame", lambda frame: frame.f_globals is globals())
     before = {number: signal.getsignal(number) for number in signal.valid_signals()}
     changes = []
     handlers = SignalHandlers(changes.append)

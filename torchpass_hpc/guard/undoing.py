@@ -1,5 +1,6 @@
 """Takes files back to a snapshot. What cannot safely be undone stays, and the replay is told to expect it."""
 
+import itertools
 import mmap
 import os
 import stat
@@ -100,6 +101,14 @@ class _Undoing:
 
     def _undo_content(self, path: str, writes: list[Change]) -> None:
         """`writes` are the newest first."""
+        runs = [list(run) for _, run in itertools.groupby(writes, _is_at_end)]
+        if len(runs) > 1 and any(each.kind is Kind.APPEND for each in writes):  # A log that has been cut.
+            for run in runs:
+                if self._outcome.kept.isdisjoint(writes):
+                    self._undo_content(path, run)
+                else:
+                    self._outcome.kept.update(run)
+            return
         is_ours = self._chosen.issuperset(writes)
         try:
             if all(map(_is_at_end, writes)):

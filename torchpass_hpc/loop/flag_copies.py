@@ -66,7 +66,7 @@ def _read(is_interrupting: bool) -> dict[_Key, object]:
     while queue:
         place, members = queue.popleft()
         for name, value in members:
-            if name == "__builtins__":
+            if name in ("__builtins__", "__loader__", "__spec__"):
                 continue
             values[place, name] = _summary(value)
             if len(values) > _MOST_VALUES:

@@ -76,6 +76,16 @@ def test_random_operations_that_run_again_from_a_random_point_leave_the_same_tre
     assert job.attempt == 6 and job.tree() == calm.tree()
 
 
+def test_a_log_that_a_step_has_cut_short_comes_back(job):
+    worker = job.start()
+    worker("log = open('log', 'a', buffering=1); log.write('before\\n')")
+    snapshot = worker.snapshot(0)
+    worker("log.write('one\\n'); os.truncate('log', 2); log.write('two\\n')")
+    worker.park()
+    worker.restore(snapshot)
+    assert job.tree() == {"log": b"before\n"}
+
+
 def test_anothers_lines_are_never_cut_away(job):
     worker, log = job.start(), job.folder / "log"
     worker("import time; log = open('log', 'a', buffering=1)")

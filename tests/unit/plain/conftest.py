@@ -1,8 +1,17 @@
 import functools
+import sys
 
 import pytest
 
 from support import rewritten
+from torchpass_hpc.transparent import trust
+
+
+@pytest.fixture(autouse=True)
+def only_the_tests_own_libraries(monkeypatch):
+    """Those that pytest has loaded lead to its whole session, which takes seconds to walk."""
+    loaded, is_watched = set(sys.modules) - {"library"}, trust.is_watched
+    monkeypatch.setattr(trust, "is_watched", lambda module: is_watched(module) and module not in loaded)
 
 
 @pytest.fixture
