@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from torchpass_hpc.guard import changes, view
@@ -148,7 +149,7 @@ def continue_in(file: Any, path: str) -> None:
 
 def end_setup() -> None:
     for folder in _caches(os.environ):  # The script may have named them itself.
-        unguarded(os.path.expanduser(folder))
+        unguarded(folder)
     if _guard:
         _guard.end_setup()
     elif _watch:
@@ -204,6 +205,13 @@ def go_on(offsets: dict[str, int]) -> None:
 
 
 def _caches(environment: Mapping[str, str]) -> list[str]:
+    """Not a folder that also holds the job, as when a variable names the user's whole scratch space."""
     named = [each for name, usual in _CACHES.items() for each in (environment.get(name), *usual) if each]
     home = environment.get("HF_HOME") or "~/.cache/huggingface"
-    return [*named, *(f"{home}/{name}" for name in ("hub", "datasets", "modules"))]
+    named += (f"{home}/{name}" for name in ("hub", "datasets", "modules"))
+    own = [
+        Path(os.path.realpath(each))
+        for each in ("/proc/self/cwd", environment.get("TORCHPASS_SETUP_DIR", ""))
+    ]
+    folders = (os.path.realpath(os.path.expanduser(each)) for each in named)
+    return [each for each in folders if not any(place.is_relative_to(each) for place in own)]

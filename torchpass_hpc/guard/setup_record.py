@@ -14,6 +14,7 @@ from typing import Any
 from torchpass_hpc.guard.library import Flag, Library
 
 _ALWAYS = 2**31 - 1
+_MOST_LOOKS = 4
 _LARGE_BYTES, _LARGE_COUNT = 256 << 20, 2000
 _INTERPRETER = 3
 _STATIC_AND_HARMLESS = ("ldconfig", "wandb-core")
@@ -33,6 +34,9 @@ def summarise(notes: Iterable[tuple[str, str, str]]) -> Record:
             created |= {path} if kind == "C" else set()
         elif kind == "L" and listed.setdefault(path, [names, 0])[0] == names:
             listed[path][1] += 1
+    for path in found - created:  # The set-up has waited for it, and a replacement need not wait as long.
+        if missed[path] > _MOST_LOOKS:
+            missed[path] = 1
     return {
         "ended": time.time(),
         "missed": {path: count if path in found else _ALWAYS for path, count in missed.items()},

@@ -79,9 +79,16 @@ def test_a_set_up_finds_what_the_originals_found(job):
     ]
 
 
-def test_a_file_that_the_set_up_waits_for_arrives(job):
+def test_a_cache_variable_that_names_the_jobs_own_folder_leaves_it_guarded(job):
+    trained(job, training="Path('last.pt').write_text('weights')")
+    job.start("live", TRITON_CACHE_DIR=str(job.folder))("os.remove('last.pt')")
+    assert job.tree() == {"last.pt": b"weights"}
+
+
+@pytest.mark.parametrize("looks", [1, 100])
+def test_a_file_that_the_set_up_waits_for_arrives(job, looks):
     original = job.start()
-    original("assert not os.path.exists('ready')")
+    original(f"assert not any(os.path.exists('ready') for _ in range({looks}))")
     (job.folder / "ready").touch()
     original("assert os.path.exists('ready')")
     original.snapshot(0)

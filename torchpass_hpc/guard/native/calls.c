@@ -12,7 +12,8 @@
 #undef fwrite_unlocked
 #define VARIABLE "TORCHPASS_GUARD"
 /* A second name for the same function, without the header's other types for it. */
-#define ALSO(name, other) EXPORT extern __typeof__(name) also_##other __asm__(#other) __attribute__((alias(#name)))
+#define ALSO(name, other)                                                                                    \
+    EXPORT extern __typeof__(name) also_##other __asm__(#other) __attribute__((alias(#name)))
 
 static bool is_watching(void) { return in_mode(UP | RECORDING) || is_journalling(); }
 static int64_t birth(void) { return shared && shared->snapshot < born ? shared->snapshot : born; }
@@ -65,7 +66,9 @@ static int open_to_write(const char *path, int flags, mode_t mode, bool may_be_l
     if (in_mode(UP)) return view_open(path, flags, mode, may_be_lazy);
     if (is_journalling()) {
         int fd = journal_open(path, flags, mode);
-        return fd < 0 && (makes_room() || (flags & O_CREAT && remakes_parents(path))) ? journal_open(path, flags, mode) : fd;
+        return fd < 0 && (makes_room() || (flags & O_CREAT && remakes_parents(path)))
+                   ? journal_open(path, flags, mode)
+                   : fd;
     }
     bool is_made = in_mode(RECORDING) && flags & O_CREAT && !exists(path);
     int fd = REAL(openat)(AT_FDCWD, path, flags, mode);
@@ -94,17 +97,33 @@ static int open_any(int folder, const char *path, int flags, mode_t mode, bool m
     return fd;
 }
 
-#define MODE(flags) ({ \
-    va_list rest; va_start(rest, flags); \
-    mode_t mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(rest, mode_t) : 0; \
-    va_end(rest); mode; })
+#define MODE(flags)                                                                                          \
+    ({                                                                                                       \
+        va_list rest;                                                                                        \
+        va_start(rest, flags);                                                                               \
+        mode_t mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(rest, mode_t) : 0;        \
+        va_end(rest);                                                                                        \
+        mode;                                                                                                \
+    })
 
-EXPORT int open(const char *path, int flags, ...) { return open_any(AT_FDCWD, path, flags, MODE(flags), true); }
-EXPORT int openat(int folder, const char *path, int flags, ...) { return open_any(folder, path, flags, MODE(flags), true); }
-EXPORT int creat(const char *path, mode_t mode) { return open_any(AT_FDCWD, path, O_WRONLY | O_CREAT | O_TRUNC, mode, true); }
+EXPORT int open(const char *path, int flags, ...) {
+    return open_any(AT_FDCWD, path, flags, MODE(flags), true);
+}
+EXPORT int openat(int folder, const char *path, int flags, ...) {
+    return open_any(folder, path, flags, MODE(flags), true);
+}
+EXPORT int creat(const char *path, mode_t mode) {
+    return open_any(AT_FDCWD, path, O_WRONLY | O_CREAT | O_TRUNC, mode, true);
+}
 EXPORT int __open_2(const char *path, int flags) { return open_any(AT_FDCWD, path, flags, 0, true); }
-EXPORT int __openat_2(int folder, const char *path, int flags) { return open_any(folder, path, flags, 0, true); }
-ALSO(open, open64); ALSO(openat, openat64); ALSO(creat, creat64); ALSO(__open_2, __open64_2); ALSO(__openat_2, __openat64_2);
+EXPORT int __openat_2(int folder, const char *path, int flags) {
+    return open_any(folder, path, flags, 0, true);
+}
+ALSO(open, open64);
+ALSO(openat, openat64);
+ALSO(creat, creat64);
+ALSO(__open_2, __open64_2);
+ALSO(__openat_2, __openat64_2);
 
 static int flags_for(const char *mode) {
     int flags = *mode == 'w' ? O_CREAT | O_TRUNC : *mode == 'a' ? O_CREAT | O_APPEND : 0;
@@ -134,7 +153,8 @@ EXPORT FILE *freopen(const char *path, const char *mode, FILE *stream) {
     if (stream) forget_descriptor(fileno(stream)), follow_stream(fileno(stream));
     return stream;
 }
-ALSO(fopen, fopen64); ALSO(freopen, freopen64);
+ALSO(fopen, fopen64);
+ALSO(freopen, freopen64);
 
 static void after_making(enum change change, const char *path) {
     char full[PATH_MAX];
@@ -152,7 +172,10 @@ EXPORT int mkostemps(char *pattern, int suffix, int flags) {
 EXPORT int mkstemp(char *pattern) { return mkostemps(pattern, 0, 0); }
 EXPORT int mkostemp(char *pattern, int flags) { return mkostemps(pattern, 0, flags); }
 EXPORT int mkstemps(char *pattern, int suffix) { return mkostemps(pattern, suffix, 0); }
-ALSO(mkostemps, mkostemps64); ALSO(mkstemp, mkstemp64); ALSO(mkostemp, mkostemp64); ALSO(mkstemps, mkstemps64);
+ALSO(mkostemps, mkostemps64);
+ALSO(mkstemp, mkstemp64);
+ALSO(mkostemp, mkostemp64);
+ALSO(mkstemps, mkstemps64);
 
 EXPORT char *mkdtemp(char *pattern) {
     char *made = REAL(mkdtemp)(pattern);
@@ -182,9 +205,13 @@ EXPORT int close(int fd) {
 }
 EXPORT int dup(int fd) { return after_copying(REAL(dup)(fd)); }
 EXPORT int dup2(int from, int to) { return before_closing(to), after_copying(REAL(dup2)(from, to)); }
-EXPORT int dup3(int from, int to, int flags) { return before_closing(to), after_copying(REAL(dup3)(from, to, flags)); }
+EXPORT int dup3(int from, int to, int flags) {
+    return before_closing(to), after_copying(REAL(dup3)(from, to, flags));
+}
 
-EXPORT ssize_t write(int fd, const void *data, size_t length) { return catch_up(), journal_write(fd, data, length, -1); }
+EXPORT ssize_t write(int fd, const void *data, size_t length) {
+    return catch_up(), journal_write(fd, data, length, -1);
+}
 EXPORT ssize_t pwrite(int fd, const void *data, size_t length, off_t offset) {
     return offset < 0 ? fail(EINVAL) : (catch_up(), journal_write(fd, data, length, offset));
 }
@@ -225,7 +252,8 @@ EXPORT size_t fwrite_unlocked(const void *data, size_t size, size_t count, FILE 
     catch_up();
     if (size && is_followed(fd) && stream->_IO_buf_end - stream->_IO_buf_base == 1) { /* It has no buffer. */
         size_t done = 0;
-        for (ssize_t more; done < size * count && (more = journal_write(fd, (const char *)data + done, size * count - done, -1)) > 0;)
+        for (ssize_t more; done < size * count && (more = journal_write(fd, (const char *)data + done,
+                                                                        size * count - done, -1)) > 0;)
             done += more;
         return done / size;
     }
@@ -247,7 +275,8 @@ EXPORT int truncate(const char *path, off_t length) {
     errno = error;
     return result;
 }
-ALSO(ftruncate, ftruncate64); ALSO(truncate, truncate64);
+ALSO(ftruncate, ftruncate64);
+ALSO(truncate, truncate64);
 
 EXPORT void *mmap(void *address, size_t length, int protection, int flags, int fd, off_t offset) {
     /* An allocator may come here while the dynamic linker is in no state to be asked. */
@@ -266,10 +295,15 @@ ALSO(mmap, mmap64);
 /* ---- Looking ---- */
 
 /* `call` uses `seen` and `how`. */
-#define LOOK(folder, path, flags, call) ({ \
-    char buffer[PATH_MAX]; int how = flags; const char *seen = look_up(folder, path, &how, buffer); \
-    long result = seen || !path ? (call) : -1; \
-    note_lookup(folder, path, !(how & AT_SYMLINK_NOFOLLOW), result >= 0); result; })
+#define LOOK(folder, path, flags, call)                                                                      \
+    ({                                                                                                       \
+        char buffer[PATH_MAX];                                                                               \
+        int how = flags;                                                                                     \
+        const char *seen = look_up(folder, path, &how, buffer);                                              \
+        long result = seen || !path ? (call) : -1;                                                           \
+        note_lookup(folder, path, !(how & AT_SYMLINK_NOFOLLOW), result >= 0);                                \
+        result;                                                                                              \
+    })
 
 static int stat_seen(int folder, const char *seen, struct stat *status, int how) {
     int result = raw_stat(folder, seen, status, how);
@@ -282,16 +316,28 @@ EXPORT int fstatat(int folder, const char *path, struct stat *status, int flags)
     return LOOK(folder, path, flags, stat_seen(folder, seen, status, how));
 }
 EXPORT int stat(const char *path, struct stat *status) { return fstatat(AT_FDCWD, path, status, 0); }
-EXPORT int lstat(const char *path, struct stat *status) { return fstatat(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW); }
-EXPORT int fstat(int fd, struct stat *status) { return fd < 0 ? fail(EBADF) : stat_seen(fd, "", status, AT_EMPTY_PATH); }
-ALSO(fstatat, fstatat64); ALSO(stat, stat64); ALSO(lstat, lstat64); ALSO(fstat, fstat64);
+EXPORT int lstat(const char *path, struct stat *status) {
+    return fstatat(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW);
+}
+EXPORT int fstat(int fd, struct stat *status) {
+    return fd < 0 ? fail(EBADF) : stat_seen(fd, "", status, AT_EMPTY_PATH);
+}
+ALSO(fstatat, fstatat64);
+ALSO(stat, stat64);
+ALSO(lstat, lstat64);
+ALSO(fstat, fstat64);
 
 /* What programs that were built against glibc before 2.33 call, as Python's wheels are. */
-EXPORT int __fxstatat(int version, int folder, const char *path, struct stat *status, int flags) { return fstatat(folder, path, status, flags); }
+EXPORT int __fxstatat(int version, int folder, const char *path, struct stat *status, int flags) {
+    return fstatat(folder, path, status, flags);
+}
 EXPORT int __xstat(int version, const char *path, struct stat *status) { return stat(path, status); }
 EXPORT int __lxstat(int version, const char *path, struct stat *status) { return lstat(path, status); }
 EXPORT int __fxstat(int version, int fd, struct stat *status) { return fstat(fd, status); }
-ALSO(__fxstatat, __fxstatat64); ALSO(__xstat, __xstat64); ALSO(__lxstat, __lxstat64); ALSO(__fxstat, __fxstat64);
+ALSO(__fxstatat, __fxstatat64);
+ALSO(__xstat, __xstat64);
+ALSO(__lxstat, __lxstat64);
+ALSO(__fxstat, __fxstat64);
 
 EXPORT int statx(int folder, const char *path, int flags, unsigned mask, struct statx *status) {
     return LOOK(folder, path, flags, REAL(statx)(folder, seen, how, mask, status));
@@ -300,13 +346,18 @@ EXPORT int faccessat(int folder, const char *path, int mode, int flags) {
     return LOOK(folder, path, flags, REAL(faccessat)(folder, seen, mode, how));
 }
 EXPORT int access(const char *path, int mode) { return LOOK(AT_FDCWD, path, 0, REAL(access)(seen, mode)); }
-EXPORT int euidaccess(const char *path, int mode) { return LOOK(AT_FDCWD, path, 0, REAL(euidaccess)(seen, mode)); }
+EXPORT int euidaccess(const char *path, int mode) {
+    return LOOK(AT_FDCWD, path, 0, REAL(euidaccess)(seen, mode));
+}
 ALSO(euidaccess, eaccess);
 
 EXPORT ssize_t readlinkat(int folder, const char *path, char *target, size_t size) {
-    return LOOK(folder, path, AT_SYMLINK_NOFOLLOW, how ? syscall(SYS_readlinkat, folder, seen, target, size) : fail(EINVAL));
+    return LOOK(folder, path, AT_SYMLINK_NOFOLLOW,
+                how ? syscall(SYS_readlinkat, folder, seen, target, size) : fail(EINVAL));
 }
-EXPORT ssize_t readlink(const char *path, char *target, size_t size) { return readlinkat(AT_FDCWD, path, target, size); }
+EXPORT ssize_t readlink(const char *path, char *target, size_t size) {
+    return readlinkat(AT_FDCWD, path, target, size);
+}
 EXPORT ssize_t listxattr(const char *path, char *names, size_t size) {
     return LOOK(AT_FDCWD, path, 0, REAL(listxattr)(seen, names, size));
 }
@@ -362,14 +413,17 @@ static int remove_tree(const char *name, void *folder) {
 }
 
 static int plain_rename(int from_folder, const char *from, int to_folder, const char *to, unsigned flags) {
-    return flags ? syscall(SYS_renameat2, from_folder, from, to_folder, to, flags) : REAL(renameat)(from_folder, from, to_folder, to);
+    return flags ? syscall(SYS_renameat2, from_folder, from, to_folder, to, flags)
+                 : REAL(renameat)(from_folder, from, to_folder, to);
 }
 
 EXPORT int renameat2(int from_folder, const char *from, int to_folder, const char *to, unsigned flags) {
     char source[PATH_MAX] = "", target[PATH_MAX] = "";
     if (!is_watching()) return plain_rename(from_folder, from, to_folder, to, flags);
-    bool guards_source = resolve(from_folder, from, false, source), guards_target = resolve(to_folder, to, false, target);
-    if (!(guards_source || guards_target) || !*source || !*target) return plain_rename(from_folder, from, to_folder, to, flags);
+    bool guards_source = resolve(from_folder, from, false, source),
+         guards_target = resolve(to_folder, to, false, target);
+    if (!(guards_source || guards_target) || !*source || !*target)
+        return plain_rename(from_folder, from, to_folder, to, flags);
     if (in_mode(UP)) {
         if (!guards_source) set_flags(source, OWN, 0);
         return guards_target ? view_rename(source, target, flags) : fail(EXDEV);
@@ -380,12 +434,15 @@ EXPORT int renameat2(int from_folder, const char *from, int to_folder, const cha
         journal_removal(target);
         journal_name(RENAME, source, target);
     }
-    if (plain_rename(from_folder, from, to_folder, to, flags)) return errno == ENOENT && is_forgiven(source) ? 0 : -1;
+    if (plain_rename(from_folder, from, to_folder, to, flags))
+        return errno == ENOENT && is_forgiven(source) ? 0 : -1;
     note_removed(source);
     if (!is_taken) note_made(target);
     return 0;
 }
-EXPORT int renameat(int from_folder, const char *from, int to_folder, const char *to) { return renameat2(from_folder, from, to_folder, to, 0); }
+EXPORT int renameat(int from_folder, const char *from, int to_folder, const char *to) {
+    return renameat2(from_folder, from, to_folder, to, 0);
+}
 EXPORT int rename(const char *from, const char *to) { return renameat2(AT_FDCWD, from, AT_FDCWD, to, 0); }
 
 static int after_linking(int result, const char *path) {
@@ -398,13 +455,15 @@ static int after_linking(int result, const char *path) {
 EXPORT int symlinkat(const char *target, int folder, const char *path) {
     char full[PATH_MAX];
     if (!is_watching() || !resolve(folder, path, false, full)) return REAL(symlinkat)(target, folder, path);
-    return in_mode(UP) ? view_link(target, full, true) : after_linking(REAL(symlinkat)(target, folder, path), full);
+    return in_mode(UP) ? view_link(target, full, true)
+                       : after_linking(REAL(symlinkat)(target, folder, path), full);
 }
 EXPORT int symlink(const char *target, const char *path) { return symlinkat(target, AT_FDCWD, path); }
 
 EXPORT int linkat(int from_folder, const char *from, int folder, const char *path, int flags) {
     char source[PATH_MAX] = "", full[PATH_MAX];
-    if (!is_watching() || !resolve(folder, path, false, full)) return REAL(linkat)(from_folder, from, folder, path, flags);
+    if (!is_watching() || !resolve(folder, path, false, full))
+        return REAL(linkat)(from_folder, from, folder, path, flags);
     if (!in_mode(UP)) return after_linking(REAL(linkat)(from_folder, from, folder, path, flags), full);
     resolve(from_folder, from, flags & AT_SYMLINK_FOLLOW, source);
     return view_link(source, full, false);
@@ -413,22 +472,35 @@ EXPORT int link(const char *from, const char *path) { return linkat(AT_FDCWD, fr
 
 /* ---- Attributes ---- */
 
-#define CHANGE(folder, path, flags, call) ({ \
-    char buffer[PATH_MAX]; const char *seen = view_for_attributes(folder, path, flags, buffer); \
-    seen || !path ? (call) : 0; })
+#define CHANGE(folder, path, flags, call)                                                                    \
+    ({                                                                                                       \
+        char buffer[PATH_MAX];                                                                               \
+        const char *seen = view_for_attributes(folder, path, flags, buffer);                                 \
+        seen || !path ? (call) : 0;                                                                          \
+    })
 
-EXPORT int fchmodat(int folder, const char *path, mode_t mode, int flags) { return CHANGE(folder, path, flags, REAL(fchmodat)(folder, seen, mode, flags)); }
+EXPORT int fchmodat(int folder, const char *path, mode_t mode, int flags) {
+    return CHANGE(folder, path, flags, REAL(fchmodat)(folder, seen, mode, flags));
+}
 EXPORT int chmod(const char *path, mode_t mode) { return fchmodat(AT_FDCWD, path, mode, 0); }
 EXPORT int fchownat(int folder, const char *path, uid_t user, gid_t group, int flags) {
     return CHANGE(folder, path, flags, REAL(fchownat)(folder, seen, user, group, flags));
 }
-EXPORT int chown(const char *path, uid_t user, gid_t group) { return fchownat(AT_FDCWD, path, user, group, 0); }
-EXPORT int lchown(const char *path, uid_t user, gid_t group) { return fchownat(AT_FDCWD, path, user, group, AT_SYMLINK_NOFOLLOW); }
+EXPORT int chown(const char *path, uid_t user, gid_t group) {
+    return fchownat(AT_FDCWD, path, user, group, 0);
+}
+EXPORT int lchown(const char *path, uid_t user, gid_t group) {
+    return fchownat(AT_FDCWD, path, user, group, AT_SYMLINK_NOFOLLOW);
+}
 EXPORT int utimensat(int folder, const char *path, const struct timespec times[2], int flags) {
     return CHANGE(folder, path, flags, REAL(utimensat)(folder, seen, times, flags));
 }
-EXPORT int utimes(const char *path, const struct timeval times[2]) { return CHANGE(AT_FDCWD, path, 0, REAL(utimes)(seen, times)); }
-EXPORT int utime(const char *path, const struct utimbuf *times) { return CHANGE(AT_FDCWD, path, 0, REAL(utime)(seen, times)); }
+EXPORT int utimes(const char *path, const struct timeval times[2]) {
+    return CHANGE(AT_FDCWD, path, 0, REAL(utimes)(seen, times));
+}
+EXPORT int utime(const char *path, const struct utimbuf *times) {
+    return CHANGE(AT_FDCWD, path, 0, REAL(utime)(seen, times));
+}
 EXPORT int setxattr(const char *path, const char *name, const void *value, size_t size, int flags) {
     return CHANGE(AT_FDCWD, path, 0, REAL(setxattr)(seen, name, value, size, flags));
 }
@@ -447,7 +519,8 @@ static void *start_thread(void *given) {
     return start.function(start.argument);
 }
 
-EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*function)(void *), void *argument) {
+EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*function)(void *),
+                          void *argument) {
     struct start *start = is_journalling() ? malloc(sizeof *start) : NULL;
     if (!start) return REAL(pthread_create)(thread, attributes, function, argument);
     *start = (struct start){function, argument, birth()};
@@ -463,7 +536,8 @@ static size_t count_of(char *const *list) {
 }
 
 /* A child is guarded whatever environment the script gives it. */
-static char *const *with_guard(const char *program, char *const *given, char **list, char *preload, char *address) {
+static char *const *with_guard(const char *program, char *const *given, char **list, char *preload,
+                               char *address) {
     if (!shared) return given;
     const char *others = "";
     char **next = list;
@@ -474,7 +548,8 @@ static char *const *with_guard(const char *program, char *const *given, char **l
         else if (strncmp(*given, VARIABLE "=", sizeof VARIABLE))
             *next++ = *given;
     bool has_it = strstr(others, shared->library);
-    if (join(preload, "LD_PRELOAD=", has_it ? "" : shared->library, *others && !has_it ? ":" : "") && join(preload, preload, "", others))
+    if (join(preload, "LD_PRELOAD=", has_it ? "" : shared->library, *others && !has_it ? ":" : "") &&
+        join(preload, preload, "", others))
         *next++ = preload;
     join(*next++ = address, VARIABLE, "=", shared->address);
     *next = NULL;
@@ -482,12 +557,17 @@ static char *const *with_guard(const char *program, char *const *given, char **l
 }
 
 /* `call` uses `seen` and `guarded`. */
-#define START(program, environment, call) ({ \
-    char *list[count_of(environment) + 3], preload[PATH_MAX], address[PATH_MAX], buffer[PATH_MAX]; int how = 0; \
-    char *const *guarded = with_guard(program, environment, list, preload, address); \
-    const char *seen = strchr(program, '/') ? look_up(AT_FDCWD, program, &how, buffer) : NULL; \
-    if (!seen || strncmp(seen, shared ? shared->private_folder : "", shared ? strlen(shared->private_folder) : 0)) seen = program; \
-    call; })
+#define START(program, environment, call)                                                                    \
+    ({                                                                                                       \
+        char *list[count_of(environment) + 3], preload[PATH_MAX], address[PATH_MAX], buffer[PATH_MAX];       \
+        int how = 0;                                                                                         \
+        char *const *guarded = with_guard(program, environment, list, preload, address);                     \
+        const char *seen = strchr(program, '/') ? look_up(AT_FDCWD, program, &how, buffer) : NULL;           \
+        if (!seen || strncmp(seen, shared ? shared->private_folder : "",                                     \
+                             shared ? strlen(shared->private_folder) : 0))                                   \
+            seen = program;                                                                                  \
+        call;                                                                                                \
+    })
 
 EXPORT int execve(const char *program, char *const arguments[], char *const environment[]) {
     return START(program, environment, REAL(execve)(seen, arguments, guarded));
@@ -496,15 +576,21 @@ EXPORT int execvpe(const char *program, char *const arguments[], char *const env
     return START(program, environment, REAL(execvpe)(seen, arguments, guarded));
 }
 EXPORT int execv(const char *program, char *const arguments[]) { return execve(program, arguments, environ); }
-EXPORT int execvp(const char *program, char *const arguments[]) { return execvpe(program, arguments, environ); }
+EXPORT int execvp(const char *program, char *const arguments[]) {
+    return execvpe(program, arguments, environ);
+}
 
 EXPORT int posix_spawn(pid_t *child, const char *program, const posix_spawn_file_actions_t *actions,
-                       const posix_spawnattr_t *attributes, char *const arguments[], char *const environment[]) {
-    return START(program, environment, REAL(posix_spawn)(child, seen, actions, attributes, arguments, guarded));
+                       const posix_spawnattr_t *attributes, char *const arguments[],
+                       char *const environment[]) {
+    return START(program, environment,
+                 REAL(posix_spawn)(child, seen, actions, attributes, arguments, guarded));
 }
 EXPORT int posix_spawnp(pid_t *child, const char *program, const posix_spawn_file_actions_t *actions,
-                        const posix_spawnattr_t *attributes, char *const arguments[], char *const environment[]) {
-    return START(program, environment, REAL(posix_spawnp)(child, seen, actions, attributes, arguments, guarded));
+                        const posix_spawnattr_t *attributes, char *const arguments[],
+                        char *const environment[]) {
+    return START(program, environment,
+                 REAL(posix_spawnp)(child, seen, actions, attributes, arguments, guarded));
 }
 
 /* These two start their shell without passing through the functions above. */
@@ -516,4 +602,6 @@ static void mend_environment(void) {
     setenv(VARIABLE, shared->address, true);
 }
 EXPORT int system(const char *command) { return mend_environment(), REAL(system)(command); }
-EXPORT FILE *popen(const char *command, const char *mode) { return mend_environment(), REAL(popen)(command, mode); }
+EXPORT FILE *popen(const char *command, const char *mode) {
+    return mend_environment(), REAL(popen)(command, mode);
+}

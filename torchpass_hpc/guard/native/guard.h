@@ -31,8 +31,11 @@ __asm__(".symver dlsym,dlsym@GLIBC_2.17");
 #endif
 
 #define EXPORT __attribute__((visibility("default")))
-#define REAL(name) \
-    ({ static void *next; (__typeof__(&name))(next ? next : (next = dlsym(RTLD_NEXT, #name))); })
+#define REAL(name)                                                                                           \
+    ({                                                                                                       \
+        static void *next;                                                                                   \
+        (__typeof__(&name))(next ? next : (next = dlsym(RTLD_NEXT, #name)));                                 \
+    })
 #define ADD(place, amount) __atomic_fetch_add(&(place), amount, __ATOMIC_SEQ_CST)
 
 /* library.py has the same constants and structures. */
@@ -81,7 +84,10 @@ struct shared {
 extern struct shared *shared;
 static inline bool in_mode(uint32_t mode) { return shared && (shared->mode & mode); }
 static inline bool is_journalling(void) { return shared && shared->snapshot != NO_SNAPSHOT; }
-static inline int fail(int error) { errno = error; return -1; }
+static inline int fail(int error) {
+    errno = error;
+    return -1;
+}
 
 /* The guard's own calls go straight to the kernel. */
 static inline int raw_open(const char *path, int flags, int mode) {
@@ -96,7 +102,10 @@ static inline int raw_lstat(const char *path, struct stat *status) {
 static inline int raw_fstat(int fd, struct stat *status) { return syscall(SYS_fstat, fd, status); }
 static inline int raw_unlink(const char *path) { return syscall(SYS_unlinkat, AT_FDCWD, path, 0); }
 static inline int raw_close(int fd) { return syscall(SYS_close, fd); }
-static inline bool exists(const char *path) { struct stat status; return !raw_lstat(path, &status); }
+static inline bool exists(const char *path) {
+    struct stat status;
+    return !raw_lstat(path, &status);
+}
 
 /* A note's letter says what has happened to its path:
  *   M missed      F found after all    C created    R removed since    L listed, with its names

@@ -1,4 +1,5 @@
-/* Writes down each change to a file before it is made, with what it takes to undo it. changes.py reads this. */
+/* Writes down each change to a file before it is made, with what it takes to undo it. changes.py reads this.
+ */
 #include "guard.h"
 
 enum { MOST_DESCRIPTORS = 1 << 16, LARGEST_INLINE = 1 << 20, LARGEST_OVERWRITE = 64 << 20 };
@@ -51,8 +52,11 @@ static void add(struct record record, const char *path, const char *other, const
     record.snapshot = shared->snapshot, record.time = now();
     record.born = flags & DRAINED ? INT64_MAX : flags & NATIVE ? NO_SNAPSHOT : born;
     record.path_size = strlen(path), record.other_size = strlen(other);
-    struct iovec parts[] = {{&record, sizeof record}, {(void *)path, record.path_size}, {(void *)other, record.other_size},
-                            {(void *)old, record.old_size}, {(void *)new, record.new_size}};
+    struct iovec parts[] = {{&record, sizeof record},
+                            {(void *)path, record.path_size},
+                            {(void *)other, record.other_size},
+                            {(void *)old, record.old_size},
+                            {(void *)new, record.new_size}};
     if (open_journal()) syscall(SYS_writev, journal, parts, 5);
     ADD(shared->journalled, 1 + (record.old_size + record.new_size) / 1024);
     errno = error;
@@ -64,7 +68,8 @@ static void *read_old(int fd, off_t offset, off_t length, struct record *record)
     char link[40];
     snprintf(link, sizeof link, "/proc/thread-self/fd/%d", fd);
     /* Closing a second descriptor would drop the process's locks on the file, so only where it must be. */
-    int readable = (syscall(SYS_fcntl, fd, F_GETFL) & O_ACCMODE) == O_WRONLY ? raw_open(link, O_RDONLY, 0) : fd;
+    int readable =
+        (syscall(SYS_fcntl, fd, F_GETFL) & O_ACCMODE) == O_WRONLY ? raw_open(link, O_RDONLY, 0) : fd;
     void *old = length <= LARGEST_OVERWRITE ? malloc(length) : NULL;
     if (old && syscall(SYS_pread64, readable, old, length, offset) == length)
         record->old_size = length;
@@ -117,11 +122,13 @@ static struct descriptor *look_at(int fd) {
     char path[PATH_MAX];
     struct stat status;
     int error = errno, flags = syscall(SYS_fcntl, fd, F_GETFL);
-    bool is_file = flags >= 0 && flags & O_ACCMODE && !raw_fstat(fd, &status) && S_ISREG(status.st_mode) && status.st_nlink;
+    bool is_file = flags >= 0 && flags & O_ACCMODE && !raw_fstat(fd, &status) && S_ISREG(status.st_mode) &&
+                   status.st_nlink;
     for (int stream = 0; is_file && stream < 4; stream += 2)
         is_file = status.st_dev != shared->streams[stream] || status.st_ino != shared->streams[stream + 1];
     is_file = is_file && path_of(fd, path) && is_guarded(path);
-    *known = (struct descriptor){is_file ? FOLLOWED : IGNORED, flags & O_APPEND, false, NO_SNAPSHOT, is_file ? status.st_size : 0};
+    *known = (struct descriptor){is_file ? FOLLOWED : IGNORED, flags & O_APPEND, false, NO_SNAPSHOT,
+                                 is_file ? status.st_size : 0};
     if (fd > highest) highest = fd;
     errno = error;
     return known;
@@ -136,14 +143,16 @@ void forget_descriptor(int fd) {
 
 int journal_open(const char *path, int flags, mode_t mode) {
     struct stat status;
-    bool is_there = !raw_lstat(path, &status), is_emptied = is_there && S_ISREG(status.st_mode) && flags & O_TRUNC;
+    bool is_there = !raw_lstat(path, &status),
+         is_emptied = is_there && S_ISREG(status.st_mode) && flags & O_TRUNC;
     if (is_there && flags & O_CREAT && flags & O_EXCL) {
         if (!is_forgiven(path)) return fail(EEXIST);
         flags = (flags & ~O_EXCL) | O_TRUNC, is_emptied = true;
     }
     if (!is_there && flags & O_CREAT) journal_name(CREATE, path, "");
     /* The trash keeps the old inode, so the path gets a new one, which nobody must be able to tell. */
-    bool may_link = is_emptied && status.st_nlink == 1 && status.st_uid == geteuid() && status.st_mode & S_IWUSR;
+    bool may_link =
+        is_emptied && status.st_nlink == 1 && status.st_uid == geteuid() && status.st_mode & S_IWUSR;
     if (is_emptied && keep_content(REPLACE, path, &status, may_link) && !raw_unlink(path)) {
         int fd = raw_open(path, O_WRONLY | O_CREAT, 0600);
         syscall(SYS_fchown, fd, -1, status.st_gid);
@@ -152,7 +161,8 @@ int journal_open(const char *path, int flags, mode_t mode) {
     }
     int fd = REAL(openat)(AT_FDCWD, path, flags, mode);
     forget_descriptor(fd);
-    if (fd >= 0 && (!is_there || is_emptied) && !(flags & O_APPEND)) look_at(fd)->made_after = shared->snapshot;
+    if (fd >= 0 && (!is_there || is_emptied) && !(flags & O_APPEND))
+        look_at(fd)->made_after = shared->snapshot;
     return fd;
 }
 
@@ -187,7 +197,8 @@ static size_t repeated_length(struct repeat *repeat, const char *data, size_t le
     while (skipped < length && repeat->done < repeat->size) {
         const char *text = repeat->text + repeat->done, *end = memchr(data + skipped, '\n', length - skipped);
         size_t left = repeat->size - repeat->done, line = end ? end + 1 - (data + skipped) : length - skipped;
-        const char *found = repeat->is_exact ? memmem(text, left, data + skipped, line) : memchr(text, '\n', left);
+        const char *found =
+            repeat->is_exact ? memmem(text, left, data + skipped, line) : memchr(text, '\n', left);
         if (repeat->is_exact) {
             if (!found) break;
             repeat->done = found + line - repeat->text;
@@ -201,7 +212,9 @@ static size_t repeated_length(struct repeat *repeat, const char *data, size_t le
     return skipped;
 }
 
-bool is_forgiven(const char *path) { return shared->repeats && flags_of(path) & REPEATED && !set_flags(path, 0, REPEATED); }
+bool is_forgiven(const char *path) {
+    return shared->repeats && flags_of(path) & REPEATED && !set_flags(path, 0, REPEATED);
+}
 
 static int empty_trash(const char *name, void *count) {
     char path[PATH_MAX];
@@ -212,7 +225,8 @@ static int empty_trash(const char *name, void *count) {
 /* After a failed call. The script may have deleted its last checkpoint to have room for the next. */
 bool makes_room(void) {
     int error = errno, count = 0;
-    if (shared && shared->trashed && (error == ENOSPC || error == EDQUOT)) each_name(shared->trash, empty_trash, &count);
+    if (shared && shared->trashed && (error == ENOSPC || error == EDQUOT))
+        each_name(shared->trash, empty_trash, &count);
     errno = error;
     return count;
 }
@@ -244,12 +258,16 @@ ssize_t journal_write(int fd, const void *data, size_t length, off_t offset) {
     struct repeat *repeat = known->appends || (offset < 0 && place == known->end) ? repeat_in(path) : NULL;
     size_t skipped = repeat ? repeated_length(repeat, data, length) : 0;
     if (skipped) {
-        ssize_t more = skipped < length ? journal_write(fd, (const char *)data + skipped, length - skipped, offset) : 0;
+        ssize_t more =
+            skipped < length ? journal_write(fd, (const char *)data + skipped, length - skipped, offset) : 0;
         return skipped + (more < 0 ? 0 : more);
     }
     if (known->appends) {
         /* Others may have appended since, so the offset is the least that it can be. */
-        add((struct record){.change = APPEND, .offset = known->end, .length = length, .new_size = length > LONGEST_APPEND ? SAMPLE : length},
+        add((struct record){.change = APPEND,
+                            .offset = known->end,
+                            .length = length,
+                            .new_size = length > LONGEST_APPEND ? SAMPLE : length},
             path, "", NULL, data);
         ssize_t written = plain_write(fd, data, length, offset);
         if (written > 0 && offset < 0) known->end = lseek(fd, 0, SEEK_CUR);
@@ -257,7 +275,11 @@ ssize_t journal_write(int fd, const void *data, size_t length, off_t offset) {
     }
     /* On a network file system, asking for the size would flush the file. */
     off_t size = place == known->end && offset < 0 ? place : raw_fstat(fd, &status) ? 0 : status.st_size;
-    struct record record = {.change = WRITE, .offset = place, .length = length, .file_size = size, .new_size = length < SAMPLE ? length : SAMPLE};
+    struct record record = {.change = WRITE,
+                            .offset = place,
+                            .length = length,
+                            .file_size = size,
+                            .new_size = length < SAMPLE ? length : SAMPLE};
     void *old = read_old(fd, place, (off_t)length < size - place ? (off_t)length : size - place, &record);
     add(record, path, "", old, data);
     free(old);
@@ -284,7 +306,10 @@ void note_unseen_writes(int fd) {
     int error = errno;
     off_t end = lseek(fd, 0, SEEK_CUR);
     if (known->made_after != shared->snapshot && known->end >= 0 && end > known->end && path_of(fd, path))
-        add((struct record){.change = APPEND, .flags = IS_UNSEEN, .offset = known->end, .length = end - known->end}, path, "", NULL, NULL);
+        add(
+            (struct record){
+                .change = APPEND, .flags = IS_UNSEEN, .offset = known->end, .length = end - known->end},
+            path, "", NULL, NULL);
     if (end > known->end) known->end = end;
     errno = error;
 }
@@ -297,7 +322,8 @@ void catch_up(void) {
     generation = shared->generation;
     tp_leave_view();
     for (int fd = 0; fd <= highest; fd++) {
-        if (descriptors[fd].state == FOLLOWED && !raw_fstat(fd, &status) && lseek(fd, 0, SEEK_CUR) > status.st_size)
+        if (descriptors[fd].state == FOLLOWED && !raw_fstat(fd, &status) &&
+            lseek(fd, 0, SEEK_CUR) > status.st_size)
             lseek(fd, 0, SEEK_END);
         descriptors[fd].state = UNKNOWN;
     }
@@ -306,7 +332,8 @@ void catch_up(void) {
 
 static int add_if_written(const char *number, void *list) {
     int *found = list, fd = atoi(number);
-    if (fd < MOST_DESCRIPTORS && descriptors[fd].state == FOLLOWED && syscall(SYS_fcntl, fd, F_GETFD) < 0) forget_descriptor(fd);
+    if (fd < MOST_DESCRIPTORS && descriptors[fd].state == FOLLOWED && syscall(SYS_fcntl, fd, F_GETFD) < 0)
+        forget_descriptor(fd);
     if (look_at(fd)->state == FOLLOWED) found[++*found] = fd;
     return *found == 4095;
 }

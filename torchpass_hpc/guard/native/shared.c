@@ -11,7 +11,8 @@ EXPORT void *tp_attach(const char *address) {
     struct stat status;
     int fd = raw_open(address, O_RDWR, 0);
     bool fits = fd >= 0 && !raw_fstat(fd, &status) && status.st_size == sizeof *shared;
-    struct shared *found = fits ? mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
+    struct shared *found =
+        fits ? mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) : MAP_FAILED;
     raw_close(fd);
     shared = found != MAP_FAILED && found->magic == MAGIC ? found : NULL;
     return shared;
@@ -95,11 +96,14 @@ static bool starts_with(const char *text, const char *start) { return !strncmp(t
 
 /* Not the kernel's files, nor what Python and torch keep for themselves and make again when it is missing. */
 bool is_guarded(const char *path) {
-    if (starts_with(path, "/dev/") && (!starts_with(path, "/dev/shm/") || starts_with(path, "/dev/shm/torch_") ||
-                                       starts_with(path, "/dev/shm/nccl-") || starts_with(path, "/dev/shm/sem.")))
+    if (starts_with(path, "/dev/") &&
+        (!starts_with(path, "/dev/shm/") || starts_with(path, "/dev/shm/torch_") ||
+         starts_with(path, "/dev/shm/nccl-") || starts_with(path, "/dev/shm/sem.")))
         return false;
-    if (starts_with(path, "/proc/") || starts_with(path, "/sys/") || starts_with(path, "/memfd:")) return false;
-    if (strstr(path, "/__pycache__") || strstr(path, "/pymp-") || strstr(path, "/torchinductor_")) return false;
+    if (starts_with(path, "/proc/") || starts_with(path, "/sys/") || starts_with(path, "/memfd:"))
+        return false;
+    if (strstr(path, "/__pycache__") || strstr(path, "/pymp-") || strstr(path, "/torchinductor_"))
+        return false;
     return !(inherited_flags(path) & UNGUARDED);
 }
 
@@ -125,7 +129,9 @@ static bool resolve_folder(char *path) {
 bool resolve(int folder, const char *path, bool follows, char *out) {
     char name[PATH_MAX];
     int error = errno;
-    bool is_good = path && *path && (*path == '/' ? join(out, path, "", "") : path_of(folder, out) && join(out, out, "/", path));
+    bool is_good =
+        path && *path &&
+        (*path == '/' ? join(out, path, "", "") : path_of(folder, out) && join(out, out, "/", path));
     for (int links = 0; is_good && links < MOST_LINKS; links++) {
         for (size_t length = strlen(out); length > 1 && out[length - 1] == '/';) out[--length] = 0;
         char *slash = strrchr(out, '/');
@@ -139,7 +145,8 @@ bool resolve(int folder, const char *path, bool follows, char *out) {
         uint32_t flags = is_good && in_mode(UP) ? flags_of(out) : 0;
         if (!is_good || !follows || flags & (GONE | ALIAS)) break;
         char link[PATH_MAX];
-        if (!join(link, flags & PRIVATE ? shared->private_folder : "", "", out) || !read_link(link, name)) break;
+        if (!join(link, flags & PRIVATE ? shared->private_folder : "", "", out) || !read_link(link, name))
+            break;
         *strrchr(out, '/') = 0;
         is_good = *name == '/' ? join(out, name, "", "") : join(out, out, "/", name);
     }

@@ -8,7 +8,9 @@ enum { LARGEST_COPY = 64 << 20, MOST_LISTINGS = 128 };
 
 /* ---- The original ---- */
 
-static bool is_installed(const char *path) { return strstr(path, "/lib/python3") || strstr(path, "-packages/"); }
+static bool is_installed(const char *path) {
+    return strstr(path, "/lib/python3") || strstr(path, "-packages/");
+}
 
 static const char *last_part(const char *path) {
     const char *end = path + strlen(path);
@@ -32,7 +34,9 @@ void note_lookup(int folder, const char *path, bool follows, bool is_found) {
 /* Should this replacement be killed half way through a copy, the next one must not take that for whole. */
 static void list_for_successor(const char *path) {
     char list[PATH_MAX];
-    int fd = join(list, shared->private_folder, "/", ".made") ? raw_open(list, O_WRONLY | O_CREAT | O_APPEND, 0600) : -1;
+    int fd = join(list, shared->private_folder, "/", ".made")
+                 ? raw_open(list, O_WRONLY | O_CREAT | O_APPEND, 0600)
+                 : -1;
     syscall(SYS_write, fd, path, strlen(path) + 1);
     raw_close(fd);
 }
@@ -47,7 +51,8 @@ void note_made(const char *path) {
 }
 
 void note_removed(const char *path) {
-    if ((flags_of(path) & (CREATED | REMOVED)) == CREATED && !set_flags(path, REMOVED, 0)) note('R', path, "");
+    if ((flags_of(path) & (CREATED | REMOVED)) == CREATED && !set_flags(path, REMOVED, 0))
+        note('R', path, "");
     set_flags(path, 0, OWN);
 }
 
@@ -61,10 +66,13 @@ static const char *private_path(const char *path, char *buffer) {
 
 static const char *public_path(const char *path) {
     size_t length = strlen(shared->private_folder);
-    return length && !strncmp(path, shared->private_folder, length) && path[length] == '/' ? path + length : NULL;
+    return length && !strncmp(path, shared->private_folder, length) && path[length] == '/' ? path + length
+                                                                                           : NULL;
 }
 
-static bool is_own(const char *path) { return inherited_flags(path) & (OWN | NEW_DISK) && !(flags_of(path) & PRIVATE); }
+static bool is_own(const char *path) {
+    return inherited_flags(path) & (OWN | NEW_DISK) && !(flags_of(path) & PRIVATE);
+}
 
 /* Whether the view lacks it though it may be there. `counts` uses up one of the original's failed lookups. */
 static bool is_hidden(const char *path, bool counts) {
@@ -79,7 +87,8 @@ static bool is_hidden(const char *path, bool counts) {
 /* For a call that makes it: also what the original's set-up made counts as not there yet. */
 static bool is_free(const char *path) {
     uint32_t flags = flags_of(path);
-    bool is_awaited = in_mode(HIDING) && flags & CREATED && (!(flags & PRIVATE) || flags & ALIAS) && !is_own(path);
+    bool is_awaited =
+        in_mode(HIDING) && flags & CREATED && (!(flags & PRIVATE) || flags & ALIAS) && !is_own(path);
     return is_hidden(path, false) || is_awaited || (!(flags & PRIVATE) && !exists(path));
 }
 
@@ -149,8 +158,10 @@ int view_open(const char *path, int flags, mode_t mode, bool may_be_lazy) {
     bool is_there = !raw_lstat(path, &status), is_empty = flags & O_TRUNC;
     size_t length = strlen(path);
     /* A lock is of use only if all take the same one. */
-    bool is_lock = is_there && !status.st_size && flags & O_RDWR && length > 5 && !strcmp(path + length - 5, ".lock");
-    if (is_there && (is_own(path) || (is_lock && !(flags & O_EXCL)) || !(S_ISREG(status.st_mode) || flags_of(path) & (GONE | PRIVATE))))
+    bool is_lock =
+        is_there && !status.st_size && flags & O_RDWR && length > 5 && !strcmp(path + length - 5, ".lock");
+    if (is_there && (is_own(path) || (is_lock && !(flags & O_EXCL)) ||
+                     !(S_ISREG(status.st_mode) || flags_of(path) & (GONE | PRIVATE))))
         return REAL(openat)(AT_FDCWD, path, flags, mode);
     if (flags & O_CREAT ? is_free(path) : is_hidden(path, true) || !(is_there || flags_of(path) & PRIVATE)) {
         if (!(flags & O_CREAT) || !has_parent(path)) return fail(ENOENT);
@@ -166,7 +177,8 @@ int view_open(const char *path, int flags, mode_t mode, bool may_be_lazy) {
         if (!(flags & O_APPEND) || is_empty) set_flags(path, 0, APPENDED);
         return REAL(openat)(AT_FDCWD, private_path(path, private), flags, mode);
     }
-    if (is_there && !(flags_of(path) & (GONE | PRIVATE)) && syscall(SYS_faccessat, AT_FDCWD, path, W_OK)) return -1;
+    if (is_there && !(flags_of(path) & (GONE | PRIVATE)) && syscall(SYS_faccessat, AT_FDCWD, path, W_OK))
+        return -1;
     bool is_large = is_there && status.st_size > LARGEST_COPY && !(flags_of(path) & ALIAS);
     if (!is_empty && is_large && may_be_lazy && flags & O_RDWR && !(flags & O_APPEND) && !is_database(path))
         return set_flags(path, LAZY, 0) ? -1 : REAL(openat)(AT_FDCWD, path, flags & ~(O_RDWR | O_CREAT));
@@ -175,7 +187,8 @@ int view_open(const char *path, int flags, mode_t mode, bool may_be_lazy) {
     if (is_copied ? copy_up(path) : reveal(path, PRIVATE)) return -1;
     is_copied ? private_path(path, private) : clear_private(path, private);
     int fd = REAL(openat)(AT_FDCWD, private, (flags | O_CREAT) & ~O_EXCL, flags & O_CREAT ? mode : 0666);
-    if (fd >= 0 && appends && !raw_fstat(fd, &status) && status.st_size <= INT32_MAX && !set_flags(path, APPENDED, 0))
+    if (fd >= 0 && appends && !raw_fstat(fd, &status) && status.st_size <= INT32_MAX &&
+        !set_flags(path, APPENDED, 0))
         tp_entry(path, false)->listings = status.st_size;
     return fd;
 }
@@ -195,7 +208,8 @@ bool make_writable(int fd) {
     if (!is_lazy(fd) || !path_of(fd, path)) return false;
     off_t offset = lseek(fd, 0, SEEK_CUR);
     if (in_mode(UP) && !(flags_of(path) & PRIVATE) && copy_up(path)) return false;
-    return !reopen(fd, in_mode(UP) ? private_path(path, private) : path, O_RDWR) && lseek(fd, offset, SEEK_SET) >= 0;
+    return !reopen(fd, in_mode(UP) ? private_path(path, private) : path, O_RDWR) &&
+           lseek(fd, offset, SEEK_SET) >= 0;
 }
 
 int view_mkdir(const char *path, mode_t mode) {
@@ -227,7 +241,8 @@ int view_remove(const char *path, int flags) {
     if (is_own(path)) return REAL(unlinkat)(AT_FDCWD, path, flags) ? -1 : set_flags(path, 0, OWN);
     if (is_hidden(path, true)) return fail(ENOENT);
     if (raw_lstat(flags_of(path) & PRIVATE ? private_path(path, private) : path, &status)) return -1;
-    if (S_ISDIR(status.st_mode) != !!(flags & AT_REMOVEDIR)) return fail(flags & AT_REMOVEDIR ? ENOTDIR : EISDIR);
+    if (S_ISDIR(status.st_mode) != !!(flags & AT_REMOVEDIR))
+        return fail(flags & AT_REMOVEDIR ? ENOTDIR : EISDIR);
     if (S_ISDIR(status.st_mode) && (each_name(path, find_listed, (void *)path) ||
                                     each_name(private_path(path, private), find_private, (void *)path)))
         return fail(ENOTEMPTY);
@@ -239,7 +254,9 @@ static int move_file(const char *from, const char *to) {
     char target[PATH_MAX];
     if (!REAL(renameat)(AT_FDCWD, from, AT_FDCWD, to)) return 0;
     if (errno != EXDEV) return -1;
-    return (read_link(from, target) ? REAL(symlinkat)(target, AT_FDCWD, to) : copy_file(from, to)) ? -1 : raw_unlink(from);
+    return (read_link(from, target) ? REAL(symlinkat)(target, AT_FDCWD, to) : copy_file(from, to))
+               ? -1
+               : raw_unlink(from);
 }
 
 static int rename_child(const char *name, void *context) {
@@ -268,7 +285,8 @@ int view_rename(const char *from, const char *to, unsigned flags) {
         const char *folders[] = {from, to};
         if (view_mkdir(to, status.st_mode & 07777) && errno != EEXIST) return -1;
         if (!is_made_here) note('D', to, ""); /* It holds only links, which go at the takeover. */
-        if (each_name(from, rename_child, folders) || each_name(private_path(from, source), rename_child, folders))
+        if (each_name(from, rename_child, folders) ||
+            each_name(private_path(from, source), rename_child, folders))
             return -1;
         return view_remove(from, AT_REMOVEDIR);
     } else {
@@ -302,7 +320,8 @@ int view_link(const char *target, const char *path, bool is_symbolic) {
 /* Whose mode, owner or times to change. NULL if nobody's. */
 const char *view_for_attributes(int folder, const char *path, int flags, char *buffer) {
     char full[PATH_MAX];
-    if (!in_mode(UP) || !resolve(folder, path, !(flags & AT_SYMLINK_NOFOLLOW), full) || is_own(full)) return path;
+    if (!in_mode(UP) || !resolve(folder, path, !(flags & AT_SYMLINK_NOFOLLOW), full) || is_own(full))
+        return path;
     if ((flags_of(full) & (PRIVATE | ALIAS)) == PRIVATE) return private_path(full, buffer);
     return exists(full) || flags_of(full) & ALIAS ? NULL : path;
 }
@@ -324,7 +343,8 @@ static struct listing *listing_of(DIR *stream) {
 void begin_listing(DIR *stream) {
     char folder[PATH_MAX], names[PATH_MAX] = "";
     if (!stream || !in_mode(UP | RECORDING) || !path_of(dirfd(stream), folder) || !is_guarded(folder)) return;
-    if (in_mode(RECORDING) && !is_installed(folder) && !each_name(folder, add_name, names)) note('L', folder, names);
+    if (in_mode(RECORDING) && !is_installed(folder) && !each_name(folder, add_name, names))
+        note('L', folder, names);
     for (struct listing *each = listings; in_mode(UP) && each < listings + MOST_LISTINGS; each++)
         if (__sync_bool_compare_and_swap(&each->stream, NULL, stream)) {
             struct entry *entry = tp_entry(folder, false);
@@ -341,7 +361,8 @@ struct dirent *view_readdir(DIR *stream) {
     while ((found = REAL(readdir)(stream)))
         if (!listing || is_listed(listing->folder, found->d_name, listing->as_at_first)) return found;
     int error = errno;
-    if (listing && !listing->private) listing->private = REAL(opendir)(private_path(listing->folder, private));
+    if (listing && !listing->private)
+        listing->private = REAL(opendir)(private_path(listing->folder, private));
     while (listing && listing->private && (found = REAL(readdir)(listing->private)))
         if (is_only_private(listing->folder, found->d_name)) {
             found->d_type = DT_UNKNOWN;
@@ -371,7 +392,8 @@ static int leave_private_file(const char *number, void *unused) {
     if (deleted && !exists(path)) return 0; /* A temporary file. */
     off_t offset = lseek(fd, 0, SEEK_CUR);
     bool is_at_end = flags & O_ACCMODE && offset >= lseek(fd, 0, SEEK_END);
-    bool is_switched = !reopen(fd, path, (flags & (O_ACCMODE | O_APPEND)) | (flags & O_ACCMODE ? O_CREAT : 0));
+    bool is_switched =
+        !reopen(fd, path, (flags & (O_ACCMODE | O_APPEND)) | (flags & O_ACCMODE ? O_CREAT : 0));
     lseek(fd, is_switched && is_at_end ? 0 : offset, is_switched && is_at_end ? SEEK_END : SEEK_SET);
     return 0;
 }
