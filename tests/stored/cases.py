@@ -34,4 +34,5 @@ def start(case, directory, *options, holds=(), env=None):
     # A snapshot's checksum of a source file is compared only if the file's path is the same, as it is when
     # a user resumes. This path is the same in every directory.
     script = f"/proc/self/cwd/{case.script}"
+    env = {"TMPDIR": str(directory.parent)} | (env or {})  # A loader's socket must have a short path.
     return Training(directory, script, case.layout, holds, WORLD_SIZE, 1, 0, [*case.options, *options], env)

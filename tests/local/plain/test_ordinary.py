@@ -25,6 +25,7 @@ def assert_as_under_torchrun(job, reference, most_repeats):
     job.results.assert_identical_but_for_repeats(expected, most_repeats)
 
 
+@pytest.mark.long
 def test_a_move_a_kill_beside_a_store_and_a_killed_loader_worker(train, reference):
     # A row that is fetched in mid-epoch: before an epoch's first snapshot it would take a warm restart.
     env = PATH | {"TEST_FAULTS": "1:7:store:SIGKILL 0:64:loader:SIGKILL"}
