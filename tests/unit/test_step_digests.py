@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from torchpass_hpc.loop.step_digests import StepDigests
 from torchpass_hpc.setup.clock_uses import steers_training
@@ -9,7 +10,10 @@ from torchpass_hpc.state.trainers import Trainers
 from torchpass_hpc.wire import shared_memory
 
 
-def test_a_model_may_be_called_under_vmap_and_its_next_call_is_still_compared():
+def test_a_model_may_be_called_under_vmap_and_its_next_call_is_still_compared(monkeypatch):
+    # Inputs are not followed once anything has been compiled, as other tests in this process do.
+    monkeypatch.setitem(counters["stats"], "unique_graphs", 0)
+
     def stop(difference):
         raise ValueError(difference)
 
