@@ -100,6 +100,23 @@ def test_a_command_that_a_shell_leaves_running_is_in_flight(rank, tmp_path, run)
     assert rank.writes.wait(lambda: False) and (tmp_path / "saved").read_text() == "weights"
 
 
+@pytest.mark.parametrize(
+    "run", ["os.system(command + ' &')", "child = subprocess.Popen(command, shell=True)"]
+)
+def test_a_request_for_a_move_does_not_hold_the_move_up(rank, tmp_path, run):
+    os.mkfifo("gate")
+    (script := tmp_path / "script.py").write_text(run)
+    command = "(: torchpass migrate n1; cat gate)"
+    names = {"os": os, "subprocess": subprocess, "command": command, "__name__": "script"}
+    exec(compile(run, str(script), "exec"), names)
+    try:
+        assert rank.takes_snapshot()
+    finally:
+        (tmp_path / "gate").write_text("")
+        if "child" in names:
+            names["child"].wait()
+
+
 def monitor(go):
     while not go.wait(0.005):
         print(end="")

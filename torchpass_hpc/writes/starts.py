@@ -18,6 +18,8 @@ from torchpass_hpc.imports import when_imported
 from torchpass_hpc.transparent.source import ownership
 from torchpass_hpc.writes.work import Call, Child, ShellJobs, Work
 
+_AWAITS_THE_JOB = re.compile(r"\btorchpass\W+migrate\b")
+"""It ends when the move has, so the move must not wait for it."""
 _BACKGROUND = re.compile(r"(?<![&>])&(?![&>])")
 _PLUMBING = ("concurrent.futures.", "multiprocessing.")
 """Their threads and processes last as long as a pool. Its tasks are followed instead."""
@@ -108,7 +110,7 @@ class Starts:
             earlier = self._before_command(args, caller)
             stock_start(child, args, *more, **kwargs)
             # A library's is a server, such as a tracker's or the compiler's.
-            if self._is_followed(caller) and _is_own(caller):
+            if self._is_followed(caller) and _is_own(caller) and not _AWAITS_THE_JOB.search(str(args)):
                 shell = self._note_child(child.pid, caller)
                 self._after_command(earlier, caller, shell.is_done if shell else lambda: True)
 
@@ -130,6 +132,8 @@ class Starts:
 
     def _before_command(self, command: Any, caller: FrameType) -> set[int]:
         """The machine's processes, if the command may leave one running."""
+        if _AWAITS_THE_JOB.search(str(command)):
+            return set()
         if call := self.current_call():
             call.has_begun_child = True
         may_leave_one = _BACKGROUND.search(str(command)) and self._is_followed(caller) and _is_own(caller)
