@@ -87,6 +87,8 @@ def lower(library: Library) -> None:
         flags = library.flags(path)
         if Flag.OWN in flags and (Flag.REMOVED in flags or path in for_links):
             shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):
+                os.unlink(path)
     library.shared.generation += 1
     library.native.tp_leave_view()
     open_files.map_real_files(library, _folder(library), {path for kind, path, _ in notes if kind == "P"})

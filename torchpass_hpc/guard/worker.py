@@ -87,6 +87,7 @@ class Guard:
         }
         strays = {own: each for own, each in strays.items() if own != each[1]}
         made = [own for own in strays if Flag.OWN in library.flags(own)]
+        self._mark_removed()
         view.lower(library)
         for file, path in strays.values():
             open_files.switch(file.fileno(), path)
@@ -133,15 +134,21 @@ class Guard:
         view.open_new_disks(library, disks, new)
         if self._record:
             setup_record.apply(self._record, library)
-        for key in earlier:
-            if key.startswith(_REMOVED):
-                library.set(key.removeprefix(_REMOVED), Flag.REMOVED)
+        # After a restart nothing trains, and ranks may signal to each other through such a file.
+        if environment.get("TORCHPASS_START", "").startswith("live"):
+            self._mark_removed()
         if not is_trial:
             unfinished = changes.unfinished(self.changes.folder)
             unfinished = [each for each in unfinished if disks.mount_of(each.path) not in new]
             view.hide_unfinished(library, unfinished, self.changes.trash)
             library.shared.trashed = 1
         library.shared.mode = Mode.UP | (Mode.NOTING_READS | Mode.RECORDING if is_trial else Mode.HIDING)
+
+    def _mark_removed(self) -> None:
+        """What the original's set-up made, and the job has deleted since."""
+        for key in self._journal.earlier:
+            if key.startswith(_REMOVED):
+                self.library.set(key.removeprefix(_REMOVED), Flag.REMOVED)
 
     def _note_disks(self) -> None:
         """From now on they may hold files of the job's."""

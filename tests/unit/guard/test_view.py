@@ -162,10 +162,17 @@ def test_a_large_cache_is_not_made_again(job):
     assert not job.start("live")(setup)
 
 
-def test_what_the_job_has_deleted_does_not_come_back(job):
+def test_restarted_ranks_can_signal_to_each_other_through_a_file(job):
+    trained(job, "Path('ready').touch(); os.remove('ready')")
+    job.start("warm")("Path('ready').touch()")
+    assert job.start("warm", rank=1)("result = os.path.exists('ready')")
+
+
+@pytest.mark.parametrize("origin", ["live", "warm"])
+def test_what_the_job_has_deleted_does_not_come_back(job, origin):
     setup = "os.mkdir('step0'); Path('step0/weights').touch(); Path('first.pt').touch()"
     _, snapshot = trained(job, setup, "shutil.rmtree('step0'); os.remove('first.pt')")
-    replacement = job.start("live")
+    replacement = job.start(origin)
     replacement(setup)
     replacement.restore(snapshot)
     assert job.tree() == {}
