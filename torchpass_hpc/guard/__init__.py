@@ -33,8 +33,6 @@ _CACHES = {
 _guard: Guard | None = None
 _watch: Watch | None = None
 _unguarded: list[str] = []
-_before_snapshot: list[Callable[[], None]] = []
-_before_lowering: list[Callable[[], None]] = []
 _continued: list[tuple[Any, str]] = []
 
 
@@ -98,26 +96,6 @@ def unguarded_meanwhile(folder: str | os.PathLike[str]) -> Iterator[None]:
         entry.flags &= ~Flag.UNGUARDED.value
 
 
-def drained(path: str | os.PathLike[str]) -> None:
-    """A background thread writes this file, and a `before_snapshot` callback waits for it."""
-    if _guard:
-        _guard.library.set(os.path.realpath(path), Flag.DRAINED)
-
-
-def before_snapshot(callback: Callable[[], None]) -> None:
-    """It is also called before the rank parks."""
-    _before_snapshot.append(callback)
-
-
-def before_lowering(callback: Callable[[], None]) -> None:
-    _before_lowering.append(callback)
-
-
-def has_written(thread: int) -> int:
-    """How many files the thread with that native id has opened for writing."""
-    return int(_guard.library.entry(f"thread {thread}").listings) if _guard else 0
-
-
 def files_read() -> list[str]:
     """By the set-up of a trial."""
     return sorted({path for kind, path, _ in _guard.library.notes() if kind == "O"}) if _guard else []
@@ -167,8 +145,6 @@ def obstacle_to_steps() -> str:
 
 def flush() -> dict[str, int]:
     """With each snapshot. Returns the offsets of the open files."""
-    for callback in _before_snapshot:
-        callback()
     return _guard.files.flush() if _guard else {}
 
 
@@ -183,7 +159,6 @@ def mark(boundary: tuple[int, int] | None, retained: tuple[int, int] | None = No
 
 
 def park() -> None:
-    flush()
     if _guard:
         _guard.park()
 
@@ -196,8 +171,6 @@ def roll_back(boundary: tuple[int, int], attempt: int, check: Callable[[], None]
 def go_on(offsets: dict[str, int]) -> None:
     """Once the state is restored. In a replacement this lowers the guard."""
     if _guard and _guard.is_up:
-        for callback in _before_lowering:
-            callback()
         _guard.lower(_continued)
         _continued.clear()
     if _guard:

@@ -28,7 +28,6 @@ class Flag(enum.IntFlag):
     UNLISTED = 1 << 8
     UNDONE = 1 << 10
     REPEATED = 1 << 11
-    DRAINED = 1 << 12
     NATIVE = 1 << 13
     APPENDED = 1 << 14
     NEW_DISK = 1 << 15

@@ -29,7 +29,6 @@ class Guard:
         self._journal = journal
         self._record: setup_record.Record | None = journal.earlier.get(_RECORD)
         self._noted = 0
-        self._has_setup_ended = False
         self._pid = os.getpid()
         if not library.is_inherited:
             self._begin(origin == "fresh", environment, unguarded)
@@ -45,8 +44,8 @@ class Guard:
             setup_record.show_products(self._record, self.library)
 
     def end_setup(self) -> None:
-        shared, has_ended, self._has_setup_ended = self.library.shared, self._has_setup_ended, True
-        if shared.mode & Mode.RECORDING and not has_ended:
+        shared = self.library.shared
+        if shared.mode & Mode.RECORDING:
             shared.mode &= ~Mode.RECORDING.value
             notes = list(self.library.notes())
             self._journal.add(_RECORD, setup_record.summarise(notes))

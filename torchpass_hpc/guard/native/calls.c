@@ -46,14 +46,6 @@ __attribute__((destructor)) static void unload(void) {
 
 /* ---- Opening ---- */
 
-static void count_for_thread(void) {
-    char name[32];
-    snprintf(name, sizeof name, "thread %ld", (long)syscall(SYS_gettid));
-    struct entry *entry = tp_entry(name, true);
-    if (entry) ADD(entry->listings, 1);
-    ADD(shared->opens, 1);
-}
-
 /* A library may remember a folder that it has made, while a rollback has taken that away. */
 static bool remakes_parents(const char *path) {
     if (errno != ENOENT || !is_journalling() || !(inherited_flags(path) & UNDONE)) return false;
@@ -62,7 +54,7 @@ static bool remakes_parents(const char *path) {
 }
 
 static int open_to_write(const char *path, int flags, mode_t mode, bool may_be_lazy) {
-    count_for_thread();
+    ADD(shared->opens, 1);
     if (in_mode(UP)) return view_open(path, flags, mode, may_be_lazy);
     if (is_journalling()) {
         int fd = journal_open(path, flags, mode);

@@ -52,7 +52,6 @@ enum {
     MISSED = 1 << 9,    /* sought in vain by this set-up */
     UNDONE = 1 << 10,   /* a folder that a rollback has removed */
     REPEATED = 1 << 11, /* changed by a step that runs again, and not undone */
-    DRAINED = 1 << 12,  /* written in the background, but in full by each snapshot */
     NATIVE = 1 << 13,   /* kept open by native code, which a rollback does not take back */
     APPENDED = 1 << 14, /* its private copy was made for appending, from `listings` bytes on */
     NEW_DISK = 1 << 15, /* a node's own disk, which holds nothing of the job's yet */

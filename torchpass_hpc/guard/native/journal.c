@@ -48,9 +48,8 @@ static int64_t now(void) {
 /* A journal that cannot be written costs the undoing, never the script's own write. */
 static void add(struct record record, const char *path, const char *other, const void *old, const void *new) {
     int error = errno;
-    uint32_t flags = flags_of(path);
     record.snapshot = shared->snapshot, record.time = now();
-    record.born = flags & DRAINED ? INT64_MAX : flags & NATIVE ? NO_SNAPSHOT : born;
+    record.born = flags_of(path) & NATIVE ? NO_SNAPSHOT : born;
     record.path_size = strlen(path), record.other_size = strlen(other);
     struct iovec parts[] = {{&record, sizeof record},
                             {(void *)path, record.path_size},
