@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from torchpass_hpc.guard import changes, view
-from torchpass_hpc.guard.library import Flag
+from torchpass_hpc.guard.library import Flag, is_preloaded
 from torchpass_hpc.guard.without_library import Watch
 from torchpass_hpc.guard.worker import Guard
 from torchpass_hpc.setup.journal import Journal
@@ -43,11 +43,10 @@ def begin(journal: Journal, environment: Mapping[str, str] = os.environ) -> None
     folders = [*_caches(environment), os.path.dirname(journal.folder)]
     folders += filter(None, environment.get("TORCHPASS_UNGUARDED", "").split(":"))
     _unguarded.extend(os.path.realpath(os.path.expanduser(each)) for each in folders)
-    try:
-        _guard = Guard(journal, environment, _unguarded)
-    except AttributeError:
+    if not is_preloaded():
         _watch = Watch(_unguarded)
         return
+    _guard = Guard(journal, environment, _unguarded)
     # The script sees the variables that it would under torchrun. Its children are guarded all the same.
     variables = os.environ._data  # type: ignore[attr-defined]
     variables.pop(VARIABLE.encode(), None)

@@ -24,11 +24,16 @@ class Disks:
             each for each, kind in kinds.items() if kind in _LOCAL and self._devices[each] != shared
         }
         self.mounts = set(kinds)
+        self._served = {each for each, kind in kinds.items() if kind not in _LOCAL}
 
     def mount_of(self, path: str) -> str:
         return next(
             (str(each) for each in (Path(path), *Path(path).parents) if str(each) in self._devices), "/"
         )
+
+    def is_served(self, path: str) -> bool:
+        """Whether its content is kept on another machine."""
+        return self.mount_of(path) in self._served
 
     def names(self) -> list[str]:
         """Of the local ones, for a later process to know them by."""

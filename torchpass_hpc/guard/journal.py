@@ -28,11 +28,12 @@ _SEGMENT_KILOBYTES, _KEPT_BYTES = 16 << 10, 64 << 20
 class ChangeJournal:
     """Used on the script's thread."""
 
-    def __init__(self, library: Library, setup_folder: Path, rank: str, run: str) -> None:
+    def __init__(self, library: Library, disks: Disks, setup_folder: Path, rank: str, run: str) -> None:
         self.folder = setup_folder / "v1" / "changes"
         self.trash = setup_folder.parent / "files" / rank
         self.repeats: dict[str, tuple[bytes, bool]] = {}
-        self._library, self._rank = library, rank
+        self._library, self._disks, self._rank = library, disks, rank
+        self._is_served = disks.is_served(os.path.realpath(setup_folder))
         self._node, self._launch, self._run = map(_word, (os.uname().nodename, setup_folder.parent.name, run))
         self._snapshots: deque[int] = deque(maxlen=_KEPT_SNAPSHOTS)
         self.retained: int | None = None
@@ -68,6 +69,8 @@ class ChangeJournal:
             self._opens = shared.opens
             if shared.journalled or is_old:
                 native.tp_note_snapshot()
+        if shared.journalled and self._is_served:
+            native.tp_start_sending(-1)
         if shared.trashed:
             self._prune_trash()
 
@@ -145,9 +148,8 @@ class ChangeJournal:
 
     def _on_local_disks(self, standing: list[Change]) -> list[Change]:
         """Those that no other node can see."""
-        disks = Disks(self.folder)
         folders = {os.path.dirname(each.path) for each in standing if each.path}
-        local = {each for each in folders if disks.mount_of(each) in disks.local}
+        local = {each for each in folders if self._disks.mount_of(each) in self._disks.local}
         return [each for each in standing if os.path.dirname(each.path) in local]
 
     def _expect(self, texts: dict[str, tuple[bytes, bool]], names: list[str], folders: list[str]) -> None:

@@ -58,9 +58,11 @@ class Shared(ctypes.Structure):
     )
 
 
-class Library:
-    """Raises AttributeError if the library has not been preloaded."""
+def is_preloaded() -> bool:
+    return hasattr(ctypes.CDLL(None), "tp_attach")
 
+
+class Library:
     def __init__(self) -> None:
         self.native = ctypes.CDLL(None, use_errno=True)
         self.native.tp_attach.restype = ctypes.c_void_p

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from torchpass_hpc.guard.disks import Disks
 from torchpass_hpc.guard.library import Flag, Library
 
 _LAYERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
@@ -26,8 +27,9 @@ _SQLITE_LOCKS = {"-shm": (1, 128), "": (510, 0x40000002)}
 class OpenFiles:
     """Used on the script's thread."""
 
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    def __init__(self, library: Library, disks: Disks) -> None:
+        self._library, self._disks = library, disks
+        self._served: list[int] = []
         self._opens = -1
         self._objects: dict[int, list[weakref.ref[Any]]] = {}
         self._native: set[tuple[int, str]] = set()
@@ -45,6 +47,8 @@ class OpenFiles:
                     file.flush()
             if self._files(descriptor) and not _appends(descriptor):
                 offsets[self._paths[descriptor]] = os.lseek(descriptor, 0, os.SEEK_CUR)
+        for descriptor in self._served:
+            self._library.native.tp_start_sending(descriptor)
         return offsets
 
     def note_paths(self) -> None:
@@ -95,6 +99,7 @@ class OpenFiles:
             if path not in with_objects and not _is_database(descriptor, path):
                 self._library.set(path, Flag.NATIVE)
         self._paths = paths
+        self._served = [each for each, path in paths.items() if self._disks.is_served(path)]
 
 
 def flush_all() -> None:

@@ -35,9 +35,7 @@ def make_folder(library: Library, name: str, is_on_new_disk: Callable[[str], boo
             continue
         made = os.fsdecode((each / ".made").read_bytes()) if (each / ".made").exists() else ""
         for path in filter(is_on_new_disk, made.split("\0")[:-1]):
-            shutil.rmtree(path, ignore_errors=True)
-            with suppress(OSError):
-                os.unlink(path)
+            _remove(path, with_content=True)
         shutil.rmtree(each, ignore_errors=True)
     folder = tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-", dir=parent)
     library.shared.private_folder = os.fsencode(folder)
@@ -86,9 +84,7 @@ def lower(library: Library) -> None:
     for path in (path for kind, path, _ in reversed(notes) if kind == "C"):
         flags = library.flags(path)
         if Flag.OWN in flags and (Flag.REMOVED in flags or path in for_links):
-            shutil.rmtree(path, ignore_errors=True)
-            with suppress(OSError):
-                os.unlink(path)
+            _remove(path, with_content=True)
     library.shared.generation += 1
     library.native.tp_leave_view()
     open_files.map_real_files(library, _folder(library), {path for kind, path, _ in notes if kind == "P"})
@@ -124,8 +120,7 @@ def publish(library: Library) -> None:
         os.replace(partial, path)
     for path in sorted({path for kind, path, _ in notes if kind == "G"}, reverse=True):
         if Flag.GONE in library.flags(path):
-            with suppress(OSError):
-                os.rmdir(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
+            _remove(path, with_content=False)
     library.clear_all(Flag.OWN)
 
 
@@ -142,9 +137,18 @@ def discard(library: Library) -> None:
     """
     for path in [path for kind, path, _ in library.notes() if kind == "C"][::-1]:
         if Flag.OWN in library.flags(path):
-            with suppress(OSError):
-                os.rmdir(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
+            _remove(path, with_content=False)
     shutil.rmtree(_folder(library), ignore_errors=True)
+
+
+def _remove(path: str, with_content: bool) -> None:
+    with suppress(OSError):
+        if os.path.islink(path) or not os.path.isdir(path):
+            os.unlink(path)
+        elif with_content:
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            os.rmdir(path)
 
 
 def _folder(library: Library) -> str:

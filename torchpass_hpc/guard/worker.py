@@ -1,16 +1,18 @@
 """The write guard of one worker, from its start to its end."""
 
 import atexit
+import functools
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchpass_hpc.guard import changes, open_files, setup_record, view
+from torchpass_hpc.guard import changes, memmaps, open_files, setup_record, view
 from torchpass_hpc.guard.disks import Disks
 from torchpass_hpc.guard.journal import ChangeJournal
 from torchpass_hpc.guard.library import NO_SNAPSHOT, Flag, Library, Mode
+from torchpass_hpc.imports import when_imported
 from torchpass_hpc.setup.journal import Journal, digest
 from torchpass_hpc.wire.guard_library import VARIABLE
 
@@ -18,14 +20,15 @@ _RECORD, _REMOVED, _DISK = "files", "removed ", "disk "
 
 
 class Guard:
-    """Used on the script's thread. Raises AttributeError if the C library has not been preloaded."""
+    """Used on the script's thread."""
 
     def __init__(self, journal: Journal, environment: Mapping[str, str], unguarded: list[str]) -> None:
         self.library = library = Library()
         self.obstacle = ""
-        self.files = open_files.OpenFiles(library)
+        self._disks = Disks(Path(journal.folder))
+        self.files = open_files.OpenFiles(library, self._disks)
         origin, _, run = environment.get("TORCHPASS_START", "fresh").partition(" ")
-        self.changes = ChangeJournal(library, Path(journal.folder), journal.rank, run)
+        self.changes = ChangeJournal(library, self._disks, Path(journal.folder), journal.rank, run)
         self._journal = journal
         self._record: setup_record.Record | None = journal.earlier.get(_RECORD)
         self._noted = 0
@@ -33,6 +36,7 @@ class Guard:
         if not library.is_inherited:
             self._begin(origin == "fresh", environment, unguarded)
         os.putenv(VARIABLE, os.fsdecode(library.shared.address))
+        when_imported("numpy", functools.partial(memmaps.follow, library))
         atexit.register(self._at_exit)
 
     @property
@@ -124,7 +128,7 @@ class Guard:
         if is_fresh and not is_trial:
             library.shared.mode = Mode.RECORDING
             return
-        disks, earlier = Disks(self.changes.folder), self._journal.earlier
+        disks, earlier = self._disks, self._journal.earlier
         known = [each.removeprefix(_DISK) for each in earlier if each.startswith(_DISK)]
         # Elsewhere a disk may have been taken from one machine to the next, with the job's files on it.
         new = disks.other_than(known) if self._record and "SLURM_JOB_ID" in environment else set()
@@ -151,7 +155,7 @@ class Guard:
 
     def _note_disks(self) -> None:
         """From now on they may hold files of the job's."""
-        for name in Disks(self.changes.folder).names():
+        for name in self._disks.names():
             self._journal.add(_DISK + name, True)
 
     def _note_removals(self) -> None:

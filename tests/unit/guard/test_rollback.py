@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+import numpy
 import pytest
 
 SETUP = """
@@ -74,6 +75,51 @@ def test_random_operations_that_run_again_from_a_random_point_leave_the_same_tre
             step = snapshots[0][0]
     worker("written.close(); appended.close(); slots.close()")
     assert job.attempt == 6 and job.tree() == calm.tree()
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_changes_to_a_memmap_go_back_but_anothers_part_of_it_stays(job, is_killed):
+    setup = """
+        import numpy
+        table = numpy.lib.format.open_memmap('table.npy', 'w+', 'i4', (6, 4))
+        table[:] = numpy.arange(24).reshape(6, 4)
+    """
+    (worker := job.start())(setup)
+    snapshot = worker.snapshot(0)
+    worker("""
+        table[0, 1] += 5
+        table[[4, 0, 4], :3] = -1
+        table[table == 9] = 0
+        column = table[::2, 2]; column *= 7
+        table[2].fill(3)
+    """)
+    expected = numpy.arange(24).reshape(6, 4)
+    numpy.load(job.folder / "table.npy", "r+")[1::2] = expected[1::2] = 99
+    if is_killed:
+        worker.kill()
+        (worker := job.start("live"))(setup)
+    else:
+        worker.park()
+    worker.restore(snapshot)
+    assert (
+        worker("result = table.tolist()")
+        == numpy.load(job.folder / "table.npy").tolist()
+        == expected.tolist()
+    )
+
+
+def test_steps_go_back_though_the_state_directory_was_deleted_earlier(job):
+    worker = job.start()
+    worker("log = open('log', 'a', buffering=1)")
+    worker.snapshot(0)
+    worker("log.write('one\\n')")
+    shutil.rmtree(job.setup.parent)
+    snapshot = worker.snapshot(1)
+    worker("log.write('two\\n')")
+    worker.park()
+    worker.restore(snapshot)
+    assert job.tree() == {"log": b"one\n"}
+    assert job.setup.parent.stat().st_mode & 0o777 == 0o700
 
 
 def test_a_log_that_a_step_has_cut_short_comes_back(job):

@@ -49,7 +49,7 @@ __attribute__((destructor)) static void unload(void) {
 /* A library may remember a folder that it has made, while a rollback has taken that away. */
 static bool remakes_parents(const char *path) {
     if (errno != ENOENT || !is_journalling() || !(inherited_flags(path) & UNDONE)) return false;
-    make_parents(path);
+    make_parents(path, 0777);
     return true;
 }
 

@@ -121,7 +121,7 @@ bool read_link(const char *path, char *out);
 bool path_of(int fd, char *out);
 bool is_guarded(const char *path);
 bool resolve(int folder, const char *path, bool follows, char *out);
-void make_parents(const char *path);
+void make_parents(const char *path, mode_t mode);
 int copy_file(const char *from, const char *to);
 int reopen(int fd, const char *path, int flags);
 int each_name(const char *folder, int (*visit)(const char *name, void *context), void *context);

@@ -25,9 +25,15 @@ static struct descriptor {
 static int journal = -1, highest;
 static uint32_t segment, generation;
 
+/* Looks once after each snapshot whether somebody has deleted the state directory. */
 static bool open_journal(void) {
-    if (journal >= 0 && segment == shared->segment) return true;
-    int fd = raw_open(shared->journal, O_WRONLY | O_CREAT | O_APPEND, 0600);
+    static int64_t looked = NO_SNAPSHOT;
+    bool is_open = journal >= 0 && segment == shared->segment;
+    if (is_open && (looked == shared->snapshot || !syscall(SYS_faccessat, AT_FDCWD, shared->journal, F_OK)))
+        return looked = shared->snapshot, true;
+    int flags = O_WRONLY | O_CREAT | O_APPEND, fd = raw_open(shared->journal, flags, 0600);
+    if (fd < 0 && errno == ENOENT)
+        make_parents(shared->journal, 0700), fd = raw_open(shared->journal, flags, 0600);
     if (fd < 0) return false;
     if (journal >= 0)
         syscall(SYS_dup3, fd, journal, O_CLOEXEC);
@@ -91,7 +97,7 @@ static bool keep_content(enum change change, const char *path, const struct stat
     if (S_ISLNK(status->st_mode)) {
         record.flags = read_link(path, other) ? IS_LINK : IS_LOST;
     } else if (status->st_size > LARGEST_INLINE && may_link && join(other, shared->trash, "/", name) &&
-               (make_parents(other), !syscall(SYS_linkat, AT_FDCWD, path, AT_FDCWD, other, 0))) {
+               (make_parents(other, 0700), !syscall(SYS_linkat, AT_FDCWD, path, AT_FDCWD, other, 0))) {
         ADD(shared->trashed, 1);
     } else {
         int fd = raw_open(path, O_RDONLY, 0);
@@ -175,6 +181,20 @@ void journal_resize(int fd, off_t length) {
     void *old = read_old(fd, length, status.st_size - length, &record);
     add(record, path, "", old, NULL);
     free(old);
+}
+
+/* For a write through a mapping, which `old` points into. */
+EXPORT void tp_note_overwrite(const char *path, int64_t offset, const void *old, int64_t length) {
+    struct stat status;
+    if (!is_journalling() || !is_guarded(path) || raw_lstat(path, &status)) return;
+    bool is_lost = length > LARGEST_OVERWRITE;
+    add((struct record){.change = WRITE,
+                        .flags = is_lost ? IS_LOST : 0,
+                        .offset = offset,
+                        .length = length,
+                        .file_size = status.st_size,
+                        .old_size = is_lost ? 0 : length},
+        path, "", old, NULL);
 }
 
 /* ---- Lines that a rollback could not cut away, and that must not be written again ---- */
@@ -342,6 +362,11 @@ EXPORT void tp_list_written(int *list) { *list = 0, each_name("/proc/self/fd", a
 
 /* Tells a replacement that the files which were being written until now are whole. */
 EXPORT void tp_note_snapshot(void) { journal_name(SNAPSHOT, "", ""); }
+
+/* A file server's client may keep written data for half a minute, and it would be lost with the node. */
+EXPORT void tp_start_sending(int fd) {
+    syscall(SYS_sync_file_range, fd < 0 ? journal : fd, 0, 0, SYNC_FILE_RANGE_WRITE);
+}
 
 EXPORT void tp_mark(int64_t snapshot) {
     born = INT64_MAX;

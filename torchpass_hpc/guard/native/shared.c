@@ -154,12 +154,12 @@ bool resolve(int folder, const char *path, bool follows, char *out) {
     return is_good && is_guarded(out);
 }
 
-void make_parents(const char *path) {
+void make_parents(const char *path, mode_t mode) {
     char folder[PATH_MAX];
     strcpy(folder, path);
     for (char *slash = folder; (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = 0;
-        syscall(SYS_mkdirat, AT_FDCWD, folder, 0777);
+        syscall(SYS_mkdirat, AT_FDCWD, folder, mode);
     }
 }
 

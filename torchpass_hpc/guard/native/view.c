@@ -105,7 +105,7 @@ static int mark_gone(const char *path) {
 
 /* Empties its place in the private folder. */
 static const char *clear_private(const char *path, char *buffer) {
-    make_parents(private_path(path, buffer));
+    make_parents(private_path(path, buffer), 0700);
     raw_unlink(buffer);
     return buffer;
 }

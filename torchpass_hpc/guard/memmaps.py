@@ -1,0 +1,61 @@
+"""Notes what a NumPy memmap is about to overwrite. Such a write calls nothing that the C library could see."""
+
+import ctypes
+import functools
+import mmap
+import os
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from torchpass_hpc.guard.library import NO_SNAPSHOT, Library
+
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_IN_PLACE = ("fill", "put", "sort", "partition", *(f"__i{name}__" for name in _OPERATORS.split()))
+
+
+def follow(library: Library, numpy: ModuleType) -> None:
+    note = library.native.tp_note_overwrite
+    note.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+
+    def before_writing(array: Any, key: Any) -> None:
+        is_shared = array._mmap is not None and array.filename and array.mode in ("r+", "w+")
+        if not is_shared or library.shared.snapshot == NO_SNAPSHOT:
+            return
+        path, aligned = os.fsencode(os.path.realpath(array.filename)), array.offset // mmap.PAGESIZE
+        file_start = numpy.frombuffer(array._mmap, "u1").ctypes.data - aligned * mmap.PAGESIZE
+        for address, length in _runs(numpy, array.view(numpy.ndarray), key):
+            note(path, address - file_start, address, length)
+
+    def noting(name: str) -> Any:
+        stock = getattr(numpy.ndarray, name)
+
+        @functools.wraps(stock)
+        def method(array: Any, *args: Any, **kwargs: Any) -> Any:
+            before_writing(array, args[0] if name == "__setitem__" else ())
+            return stock(array, *args, **kwargs)
+
+        return method
+
+    for name in ("__setitem__", *_IN_PLACE):
+        setattr(numpy.memmap, name, noting(name))
+
+
+def _runs(numpy: ModuleType, array: Any, key: Any) -> Iterator[tuple[int, int]]:
+    """The address and length of each stretch that `key` selects. Other ranks may own what lies between."""
+    parts = key if isinstance(key, tuple) else (key,)
+    is_field = isinstance(key, str) or (isinstance(key, list) and any(isinstance(each, str) for each in key))
+    # With an ellipsis, even a single element comes as a view.
+    chosen = array[key if is_field or any(each is ... for each in parts) else (*parts, ...)]
+    if not chosen.size:
+        return
+    if numpy.may_share_memory(chosen, array):
+        if chosen.flags.forc:
+            yield chosen.ctypes.data, chosen.nbytes
+            return
+        array, key = chosen, ...
+    axes = zip(numpy.indices(array.shape, sparse=True), array.strides, strict=True)
+    offsets = sum(numpy.broadcast_to(places * stride, array.shape)[key] for places, stride in axes)
+    offsets = numpy.unique(offsets) + array.ctypes.data
+    for run in numpy.split(offsets, numpy.flatnonzero(numpy.diff(offsets) != array.itemsize) + 1):
+        yield int(run[0]), len(run) * array.itemsize
