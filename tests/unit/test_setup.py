@@ -147,6 +147,36 @@ def test_a_package_that_the_user_has_installed_from_a_folder_is_the_users(tmp_pa
     assert not libraries.is_users_file(json.__file__)
 
 
+def test_a_replacements_setup_makes_up_the_same_names_but_times_its_waits_truly(run, tmp_path):
+    source = """
+        import logging, time, uuid
+        from datetime import date, datetime
+        class Formatter(logging.Formatter):
+            converter = time.gmtime
+        Formatter().formatTime(logging.makeLogRecord({}))
+        began, beat = datetime.now(), time.time()
+        names = [f"{began:%F_%T.%f}", f"run{time.time_ns()}", str(date.today()), time.strftime("%F_%T")]
+        names += [time.strftime("%F", time.localtime()), time.ctime(), uuid.uuid4().hex]
+        waits = [(datetime.now() - began).total_seconds() for _ in range(20)]
+        process.end_setup()
+        late = uuid.uuid4().hex
+        show(names, late, max(waits) < 3600, time.clock_gettime(time.CLOCK_REALTIME) - beat < 3600)
+    """
+    first = run(source)
+    assert run(source, "live")[0] == first[0]
+    # As if the original had begun a year ago.
+    journal = min(tmp_path.glob("setup/v1/ranks/0/*"))
+    entries = [json.loads(line) for line in journal.read_text().splitlines()]
+    aged = [
+        [key, value - 8760 * HOUR * SECOND if key.startswith("date") else value] for key, value in entries
+    ]
+    journal.write_text("".join(f"{json.dumps(each)}\n" for each in aged))
+    names, late, *are_short = run(source, "live")
+    assert are_short == [True, True] and late != first[1]
+    assert [name == earlier for name, earlier in zip(names, first[0], strict=True)] == [False] * 6 + [True]
+    assert run(source)[0][-1] != first[0][-1]
+
+
 def after_snapshot(run_name, end=0):
     """Of an hour ago, on a node that had been up for ten years longer."""
     return f"""
@@ -161,6 +191,7 @@ def after_snapshot(run_name, end=0):
         for name in ("monotonic", "perf_counter"):
             readings[name] += {87600 * HOUR * SECOND}
         wall, began, counter = (readings[name] / 1e9 for name in ("time", "monotonic", "perf_counter"))
+        process.end_setup()
         clocks.go_on_from(saved)
         def hours(*spans): show(*(round(span / {HOUR}) for span in spans))
     """

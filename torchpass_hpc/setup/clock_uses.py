@@ -26,7 +26,9 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 class Use(enum.Enum):
     ELAPSED = enum.auto()
+    WRITTEN = enum.auto()
     TRUE_TIME = enum.auto()
+    """It is compared with a time from outside the script."""
     KEPT_DEADLINE = enum.auto()
     """It is compared with a value that the set-up has worked out from the end of the Slurm job."""
 
@@ -44,7 +46,12 @@ def steers_training(path: str) -> bool:
 @functools.cache
 def _use_at(path: str, line: int) -> Use:
     file = _parse(path)
-    uses = {file.use_of(call) for call in file.calls_at(line)} if file else set()
+    return _joined({file.use_of(call) for call in file.calls_at(line)} if file else set())
+
+
+def _joined(uses: set[Use]) -> Use:
+    if uses == {Use.WRITTEN, Use.TRUE_TIME}:
+        return Use.TRUE_TIME
     return uses.pop() if len(uses) == 1 else Use.ELAPSED
 
 
@@ -83,16 +90,15 @@ class _File:
         parent = self._parents[value]
         match parent:
             case ast.FormattedValue() | ast.BinOp(op=ast.Mod(), left=ast.Constant(value=str())):
-                return Use.TRUE_TIME
+                return Use.WRITTEN
             case ast.Attribute() | ast.Call() if _called(parent) in _OUTPUTS:
-                return Use.TRUE_TIME
+                return Use.WRITTEN
             case ast.Attribute() | ast.Call() if _called(parent) in _CONVERSIONS:
                 return self.use_of(parent, followed)
             case ast.Dict() | ast.List() | ast.Tuple() | ast.keyword():
                 return self.use_of(parent, followed)
             case ast.Assign(targets=[ast.Name(id=name)]) if name not in followed:
-                uses = {self.use_of(each, followed | {name}) for each in self._reads(name, parent)}
-                return uses.pop() if len(uses) == 1 else Use.ELAPSED
+                return _joined({self.use_of(each, followed | {name}) for each in self._reads(name, parent)})
             case ast.BinOp() | ast.Compare():
                 return self._use_in_arithmetic(parent, value)
         return Use.ELAPSED

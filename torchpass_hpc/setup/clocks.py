@@ -14,14 +14,12 @@ from types import FrameType
 from typing import Any
 
 from torchpass_hpc.setup.clock_uses import END_TIME, Use, use_of
-from torchpass_hpc.setup.libraries import is_users_frame, package_of
+from torchpass_hpc.setup.dates import Dates
+from torchpass_hpc.setup.libraries import FRAMEWORKS, is_users_frame, package_of
 from torchpass_hpc.setup.patches import as_builtin, set_attribute
 
-_FRAMEWORKS = {
-    *("accelerate", "composer", "deepspeed", "detectron2", "fairseq", "ignite", "lightning", "megatron"),
-    *("lightning_fabric", "mmengine", "nemo", "pytorch_lightning", "timm", "torchtitan", "torchtune"),
-    *("transformers", "trl", "codetiming", "fvcore"),
-}
+_CALENDAR = {"strftime": 1, "localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0}
+"""With the number of arguments that come before the time, which may be left out."""
 _SECOND = 10**9
 # Bound before any is replaced.
 _TRUE = {"time": time.time_ns, "monotonic": time.monotonic_ns, "perf_counter": time.perf_counter_ns}
@@ -30,19 +28,27 @@ _TRUE = {"time": time.time_ns, "monotonic": time.monotonic_ns, "perf_counter": t
 class Clocks:
     """How far the script's clocks are from this node's, in nanoseconds."""
 
-    def __init__(self, run: str) -> None:
+    def __init__(self, run: str, dates: Dates) -> None:
         """`run` names this run of the job. The time between two runs does not count."""
         self._run = run
+        self._dates: Dates | None = dates
+        """Until the end of the set-up."""
         self._shifts = dict.fromkeys(_TRUE, 0)
         self._first_end = self._end = _end_of_job()
 
-    def install(self) -> None:
+    def install(self, is_replacement: bool) -> None:
         """Before the script can keep a clock under a name of its own."""
-        for clock in _TRUE:
+        for clock in _TRUE if is_replacement else ["time"]:
             for name, in_seconds in ((clock, True), (f"{clock}_ns", False)):
                 setattr(time, name, as_builtin("time", name, self._reader(clock, in_seconds)))
+        for name in _CALENDAR:
+            setattr(time, name, as_builtin("time", name, self._calendar_reader(name)))
+        self._replace_datetimes()
         if timeit := sys.modules.get("timeit"):
             vars(timeit)["default_timer"] = time.perf_counter
+
+    def end_setup(self) -> None:
+        self._dates = None
 
     def capture(self) -> dict[str, Any]:
         readings = {clock: read() + self._shifts[clock] for clock, read in _TRUE.items()}
@@ -56,33 +62,45 @@ class Clocks:
         self._first_end = saved["end"]
         if abs(self._shifts["time"]) < _SECOND // 1000:  # Only the time between two readings.
             self._shifts["time"] = 0
-        else:
-            self._shift_datetime()
+
+    def _read(self, clock: str, caller: FrameType | None, is_number: bool) -> int:
+        if (dates := self._dates) and clock == "time":
+            return dates.read(_TRUE[clock](), caller, is_number)
+        return _TRUE[clock]() + self._shift(clock, caller)
 
     def _shift(self, clock: str, caller: FrameType | None) -> int:
         shift = self._shifts[clock]
-        if not (shift and caller and (package_of(caller) in _FRAMEWORKS or is_users_frame(caller))):
+        if not (shift and caller and (package_of(caller) in FRAMEWORKS or is_users_frame(caller))):
             return 0
         use = use_of(caller) if clock == "time" else Use.ELAPSED
         if use is Use.KEPT_DEADLINE and self._first_end and self._end:
             # The script holds the first run's end. This leaves it the time that the present run has left.
             return (self._first_end - self._end) * _SECOND
-        return 0 if use is Use.TRUE_TIME else shift
+        return 0 if use in (Use.WRITTEN, Use.TRUE_TIME) else shift
 
     def _reader(self, clock: str, in_seconds: bool) -> Callable[[], float]:
-        true = _TRUE[clock]
-
         def read() -> float:
-            reading = true() + self._shift(clock, sys._getframe().f_back)
+            reading = self._read(clock, sys._getframe().f_back, is_number=True)
             return reading / _SECOND if in_seconds else reading
 
         return read
 
-    def _shift_datetime(self) -> None:
+    def _calendar_reader(self, name: str) -> Callable[..., Any]:
+        stock, to_tuple = getattr(time, name), time.localtime
+
+        def read(*args: Any) -> Any:
+            if not self._dates or len(args) != _CALENDAR[name]:
+                return stock(*args)
+            seconds = self._read("time", sys._getframe().f_back, is_number=False) // _SECOND
+            return stock(*args, to_tuple(seconds) if name in ("strftime", "asctime") else seconds)
+
+        return read
+
+    def _replace_datetimes(self) -> None:
         """`today` needs no help, since it calls `time.time`."""
 
         def seconds() -> float:
-            return (_TRUE["time"]() + self._shift("time", sys._getframe(1).f_back)) / _SECOND
+            return self._read("time", sys._getframe(1).f_back, is_number=False) / _SECOND
 
         def now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> datetime.datetime:
             return cls.fromtimestamp(seconds(), tz)

@@ -8,6 +8,12 @@ from types import FrameType
 
 from torchpass_hpc.setup.journal import read_file
 
+FRAMEWORKS = {
+    *("accelerate", "composer", "deepspeed", "detectron2", "fairseq", "ignite", "lightning", "megatron"),
+    *("lightning_fabric", "mmengine", "nemo", "pytorch_lightning", "timm", "torchtitan", "torchtune"),
+    *("transformers", "trl", "codetiming", "fvcore"),
+}
+"""Their variables are carried, like the user's."""
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = ("site-packages", "dist-packages")
 # The fork server has loaded these before any worker exists, wherever they are.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-_METH_NOARGS = 4
+_METH_VARARGS = 1
 
 
 class Patches:
@@ -47,17 +47,17 @@ class _MethodDefinition(ctypes.Structure):
     )
 
 
-def as_builtin(module: str, name: str, function: Callable[[], Any]) -> Any:
-    """A built-in function of that name and module, which calls `function` with no arguments.
+def as_builtin(module: str, name: str, function: Callable[..., Any]) -> Any:
+    """A built-in function of that name and module, which calls `function`. It takes no keywords.
 
     Unlike a Python function it does not bind in a class, and pickle, the compiler and the search for state
     take it for the one that it replaces. So processes with it and without it can share snapshots.
     """
     api = ctypes.pythonapi
-    # CPython will call PyObject_CallObject(owner, NULL), and wants the owner to be a module.
+    # CPython will call PyObject_CallObject(owner, arguments), and wants the owner to be a module.
     owner = type("module", (ModuleType,), {"__call__": staticmethod(function)})(module)
     call = ctypes.cast(api.PyObject_CallObject, ctypes.c_void_p)
-    definition = _MethodDefinition(name.encode(), call, _METH_NOARGS, None)
+    definition = _MethodDefinition(name.encode(), call, _METH_VARARGS, None)
     api.Py_IncRef(ctypes.py_object(definition))  # It must outlive the function, even at exit.
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
     return signature(("PyCFunction_NewEx", api))(ctypes.addressof(definition), owner, module)

@@ -14,6 +14,7 @@ from torchpass_hpc import guard
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.setup.clocks import Clocks
 from torchpass_hpc.setup.config_files import ConfigFiles
+from torchpass_hpc.setup.dates import Dates
 from torchpass_hpc.setup.inputs import Inputs
 from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.setup.libraries import is_users_file
@@ -47,14 +48,13 @@ class _Process:
         self.sources = Sources(journal)
         self.config_files = ConfigFiles(journal)
         self.seeds = Seeds(journal, f"{seed} {journal.rank} {restart}")
-        self.clocks = Clocks(run)
+        self.clocks = Clocks(run, Dates(journal))
         self.inputs = Inputs()
         self.is_live = origin == "live"
         self.sources.install()
         self.config_files.install()
         self.seeds.install(is_early)
-        if origin != "fresh":
-            self.clocks.install()
+        self.clocks.install(is_replacement=origin != "fresh")
         guard.begin(journal)
 
 
@@ -114,6 +114,7 @@ def end_setup() -> None:
         _process.sources.in_setup = False
         _process.config_files.end_setup()
         _process.seeds.end_setup()
+        _process.clocks.end_setup()
         guard.end_setup()
 
 

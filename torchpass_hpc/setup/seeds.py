@@ -2,7 +2,7 @@
 
 Where a generator would ask the system for a seed, it gets one that follows from the launch's seed, the rank
 and the place of the call. A seed that the set-up makes up itself, from the clock say, is kept in the journal.
-`os.urandom`, `secrets`, `uuid` and `tempfile` stay as they are.
+So is a UUID, which may name a log. `os.urandom`, `secrets` and `tempfile` stay as they are.
 """
 
 import functools
@@ -46,6 +46,7 @@ class Seeds:
         # A forked worker gets numpy.random with no import of it, along with either of the others.
         for name in ("numpy.random", "numpy", "torch"):
             when_imported(name, for_numpy)
+        when_imported("uuid", self._install_uuid)
         when_imported("torch", functools.partial(self._install_torch, is_untouched["torch"]))
 
     def end_setup(self) -> None:
@@ -109,6 +110,19 @@ class Seeds:
 
         set_attribute(torch.Generator, "seed", seed)
         self._replay_during_setup(torch.Generator, "manual_seed", position=1)
+
+    def _install_uuid(self, uuid: ModuleType) -> None:
+        def replayed(stock: Any) -> Any:
+            @functools.wraps(stock, updated=())
+            def make(*args: Any, **kwargs: Any) -> Any:
+                made, caller = stock(*args, **kwargs), _caller()
+                return uuid.UUID(int=self._replay(made.int, caller)) if is_users_frame(caller) else made
+
+            del make.__wrapped__
+            return make
+
+        for name in ("uuid1", "uuid4"):
+            setattr(uuid, name, replayed(getattr(uuid, name)))
 
     def _replay_during_setup(self, holder: Any, name: str, position: int = 0) -> None:
         stock = getattr(holder, name)
