@@ -22,9 +22,11 @@ def assert_same(job, expected):
 @pytest.mark.parametrize(
     ("features", "options"),
     [
-        ("shell unkept sqlite", ["--transparent"]),
-        pytest.param("thread subclass future queue process pool executor", ["--transparent"], marks=long),
-        pytest.param("library unkept future queue shell sqlite", [], marks=long),
+        ("shell late_queue monitor sqlite", ["--transparent"]),
+        pytest.param(
+            "unkept thread subclass future queue process pool executor", ["--transparent"], marks=long
+        ),
+        pytest.param("library unkept monitor future queue shell sqlite", [], marks=long),
     ],
 )
 def test_a_failure_goes_back_to_before_the_write(train, reference, features, options):

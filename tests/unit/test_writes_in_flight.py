@@ -14,8 +14,9 @@ from types import SimpleNamespace
 import pytest
 
 from support.waiting import wait_until
+from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.wire import messages as m
-from torchpass_hpc.writes import work
+from torchpass_hpc.writes import monitors, work
 from torchpass_hpc.writes.in_flight import Writes
 from torchpass_hpc.writes.retention import Retention
 from torchpass_launcher.rendezvous import retaining
@@ -65,9 +66,14 @@ def rank(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def go():
+def go(rank):
+    earlier = set(threading.enumerate())
     yield (event := threading.Event())
     event.set()
+    for thread in (
+        set(threading.enumerate()) - earlier
+    ):  # Or it would write after the test has left its folder.
+        thread.join()
 
 
 def save_when(go):
@@ -136,19 +142,53 @@ def test_a_monitor_and_a_prefetcher_cost_no_snapshots(rank, go):
     assert all(rank.takes_snapshot() for _ in range(100)) and not rank.told
 
 
-def test_a_task_that_has_never_written_is_not_waited_for_and_one_that_has_is(rank, go):
-    outcomes = {}
+def poll(go, pending, writing):
+    """Writes what it finds."""
+    while not go.wait(0.005):
+        while pending:
+            pending.pop()
+            writing.set()
+            save_when(go)
+
+
+def test_a_monitor_is_in_flight_during_a_turn(rank, go):
+    pending, writing = [], threading.Event()
+    threading.Thread(target=poll, args=(go, pending, writing), daemon=True).start()
+    wait_until(rank.takes_snapshot, "a snapshot", 20)
+    pending.append("weights")
+    writing.wait()
+    assert not rank.takes_snapshot()
+
+
+def count_turns(go):
+    turns = 0
+    while not go.wait(0.005):
+        turns += 1
+
+
+def test_only_a_monitor_that_can_be_begun_again_is_left_out(rank, go):
+    (plain := threading.Thread(target=monitor, args=(go,))).start()
+    wait_until(rank.takes_snapshot, "a snapshot", 20)
+    assert monitors.includes(plain)
+    with pytest.raises(Refusal, match="newer than the snapshot"):
+        monitors.restore(())
+    (counting := threading.Thread(target=count_turns, args=(go,))).start()
+    assert not any(rank.takes_snapshot() for _ in range(1000))
+    go.set()
+    plain.join(), counting.join()
+    assert rank.takes_snapshot() and not monitors.capture()
+
+
+def test_a_task_is_in_flight_though_its_earlier_runs_wrote_nothing(rank, go):
     with ThreadPoolExecutor() as pool:
-        for task in (threading.Event.wait, save_when):
-            for is_first in (True, False):
-                go.set() if is_first else go.clear()
-                future = pool.submit(task, go)
-                if is_first:
-                    future.result()
-            outcomes[task] = rank.takes_snapshot()
-            go.set()
-            future.result()
-    assert list(outcomes.values()) == [True, False]
+        for is_first in (True, False):
+            go.set() if is_first else go.clear()
+            future = pool.submit(go.wait)
+            if is_first:
+                future.result()
+        is_allowed = rank.takes_snapshot()
+        go.set()
+    assert not is_allowed
 
 
 def test_a_write_in_every_step_leaves_room_for_snapshots(rank, go):
@@ -159,15 +199,20 @@ def test_a_write_in_every_step_leaves_room_for_snapshots(rank, go):
         assert rank.takes_snapshot() and not concurrent.futures.wait([first, second], 0).not_done
 
 
-def test_work_that_neither_ends_nor_writes_is_named_and_left(rank, go, monkeypatch):
+def test_work_that_does_not_end_is_no_longer_waited_for_and_then_refused_by_name(rank, go, monkeypatch):
+    def seconds_later(seconds):
+        monkeypatch.setattr(work, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + seconds))
+
     (thread := threading.Thread(target=save_when, args=(go,))).start()
     assert not rank.takes_snapshot()
-    later = time.monotonic() + work.PATIENCE + 1
-    monkeypatch.setattr(work, "time", SimpleNamespace(monotonic=lambda: later))
-    assert rank.takes_snapshot()
-    assert "the thread begun at test_writes_in_flight.py line" in rank.told[0]
+    seconds_later(61)
+    assert not (rank.takes_snapshot() or rank.writes.wait(lambda: False) or rank.writes.refusal)
+    seconds_later(601)
+    assert not rank.takes_snapshot()
+    assert "the thread begun at test_writes_in_flight.py line" in rank.writes.refusal
     go.set()
-    thread.join()  # Or it would write after the test has left its folder.
+    thread.join()
+    assert rank.takes_snapshot() and not rank.writes.refusal
 
 
 def test_a_transaction_is_in_flight_until_it_ends_and_a_failure_rolls_it_back(rank):

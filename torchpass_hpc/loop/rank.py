@@ -114,6 +114,7 @@ class Rank:
         every = self.keeper.every if self.coverage.has_snapshots else 0
         is_due = bool(every) and (is_first or self.state.trainers.finished % every == 0)
         is_quiet = safe and self.writes.allows_snapshot(is_due, self._is_aborted)
+        self.coverage.refuse("writes", self.writes.refusal)
         is_quiet = is_quiet and not self.checkpoints.is_cut_short()
         if is_quiet and self.audit_due:
             self._audit(is_early=boundary == (0, 0))
@@ -302,6 +303,7 @@ class Rank:
             self.checkpoints.forget_plans()
             self.replicas.begin()
         self.keeper.keep_only(mark.boundary)
+        self.writes.start_monitors()
         self.watch.note_turn(counts=False)
         self.link.send(m.Resumed(attempt))
 

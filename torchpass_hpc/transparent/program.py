@@ -25,6 +25,7 @@ from torchpass_hpc.transparent.graph.hooks import GlobalHooks
 from torchpass_hpc.transparent.graph.nodes import VERSION, Node, Picture
 from torchpass_hpc.transparent.installed import Libraries
 from torchpass_hpc.transparent.switches import Switches
+from torchpass_hpc.writes import monitors
 
 Tree = dict[str, Any]
 
@@ -174,6 +175,8 @@ class Program:
         roots = self._find_roots()
         roots["strays"], roots["switches"] = self._strays, tuple(self._switches.changes().items())
         roots["global hooks"] = self._hooks.read()
+        if running := monitors.capture():
+            roots["monitors"] = running
         self._libraries.add_to(roots)
         return roots
 
@@ -231,6 +234,8 @@ class Program:
         self._libraries.put_back(roots)
         self._hooks.write(roots["global hooks"])
         self._switches.apply(dict(roots["switches"]))
+        if not is_lenient:
+            monitors.restore(roots.get("monitors", ()))
         self._gradients = decoder.gradients
         return has_run_script
 

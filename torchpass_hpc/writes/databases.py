@@ -17,12 +17,12 @@ _FACTORY = 4
 class Transaction(Work):
     """Whichever transaction a connection has open."""
 
-    can_be_awaited = False
+    ends_by_itself = False
 
     def __init__(self, connection: Any, name: str) -> None:
         self._connection = weakref.ref(connection)
         self._committed = 0
-        super().__init__(f"the open transaction on {name}", lambda: self._connection() is None, float("inf"))
+        super().__init__(f"the open transaction on {name}", lambda: self._connection() is None)
 
     def is_in_flight(self) -> bool:
         connection: Any = self._connection()
@@ -50,8 +50,8 @@ class Databases:
     def install(self) -> None:
         when_imported("sqlite3", self._follow)
 
-    def open_transactions(self) -> list[Transaction]:
-        return [each for each in list(self._transactions.values()) if each.is_in_flight()]
+    def all(self) -> list[Transaction]:
+        return list(self._transactions.values())
 
     def _follow(self, sqlite3: ModuleType) -> None:
         stock, transactions = sqlite3.connect, self._transactions

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection
 
-from torchpass_hpc.writes import queues
+from torchpass_hpc.writes import monitors, queues
 from torchpass_hpc.writes.databases import Databases
 from torchpass_hpc.writes.retention import Retention
 from torchpass_hpc.writes.starts import Starts
@@ -14,6 +14,11 @@ _PATIENCE_WHILE_BLOCKED = 1.0
 """A thread that waits for an event may well be waiting for the script."""
 _PATIENCE_WITH_SETUP = 5.0
 _PATIENCE_AT_FAILURE = 20.0
+_PATIENCE_WITH_TURN = 0.05
+"""Most turns of a monitor are over so soon that a wait costs less than a skipped snapshot."""
+_LONGEST_STALL = 600.0
+"""Beyond this the retained snapshot is worse than the script's own checkpoints are likely to be."""
+_WAY_OUT = "end it within the step, or begin it before the training loop"
 _MANY = 256
 
 
@@ -36,11 +41,13 @@ class Writes:
         self._blocked: set[Work] = set()
         self._awaited: tuple[int, float, list[Work]] = (-1, 0.0, [])
         self._is_told = False
+        self._starts = Starts(self.add)
+        self.refusal = ""
+        """Why the rank was not protected at the latest boundary."""
 
     def install(self) -> None:
-        starts = Starts(self.add)
-        starts.install()
-        queues.follow(starts, self.add)
+        self._starts.install()
+        queues.follow(self._starts, self.add)
         self._databases.install()
 
     def add(self, work: Work) -> None:
@@ -48,7 +55,7 @@ class Writes:
         if self._in_setup and isinstance(work, Child):
             return
         if self._in_setup and isinstance(work, Call):
-            work.patience, work.is_renewed = _PATIENCE_WITH_SETUP, False
+            work.patience, work.is_from_setup = _PATIENCE_WITH_SETUP, True
         if len(self._work) % _MANY == _MANY - 1:
             self._forget([each for each in list(self._work) if each.is_done()])
         self._work[work] = self._due
@@ -56,17 +63,29 @@ class Writes:
     def end_setup(self) -> None:
         self._in_setup = False
 
+    def start_monitors(self) -> None:
+        """After a restore, once their writes reach the job's files."""
+        monitors.start_missing(self._starts.start_thread)
+
     def allows_snapshot(self, is_due: bool, is_aborted: Callable[[], bool]) -> bool:
         """At a boundary where the job does not stop."""
         flying = self._in_flight()
-        if not is_due:
+        if is_due and flying and all(each.is_periodic for each in flying):
+            deadline = time.monotonic() + _PATIENCE_WITH_TURN
+            flying = [] if self.wait(lambda: time.monotonic() > deadline) else flying
+        stalled = next((each for each in flying if each.stalled_for() > _LONGEST_STALL), None)
+        self.refusal = (
+            f"{stalled.name} does not end, and a new process would lack it; {_WAY_OUT}" if stalled else ""
+        )
+        if not is_due or stalled:
             return not flying
-        if any(self._work.get(each) == self._due for each in flying):
+        if any(self._work.get(each) == self._due and not each.is_periodic for each in flying):
             self._begun_before, self._last_begun = self._last_begun, self._due
         is_new, self._due = self._last_begun == self._due, self._due + 1
         # Writes that follow on each other, on any ranks, must leave room for a snapshot.
-        is_crowded = self._last_begun == self._begun_before + 1 or self._retention.age > PATIENCE
-        if not flying or (is_new and is_crowded and self.wait(is_aborted)):
+        is_crowded = is_new and self._last_begun == self._begun_before + 1
+        is_overdue = self._retention.age > PATIENCE and (is_new or all(each.is_periodic for each in flying))
+        if not flying or ((is_crowded or is_overdue) and self.wait(is_aborted)):
             return True
         if not self._retention.skip() and self.wait(is_aborted):
             return True
@@ -82,8 +101,9 @@ class Writes:
             self._awaited = (attempt, time.monotonic() + PATIENCE, flying)
         _, deadline, earlier = self._awaited
         return any(
-            (each in earlier if each.can_be_awaited else time.monotonic() < deadline)
-            or (each in self._blocked and each.can_be_awaited)
+            (each in earlier or each in self._blocked)
+            if each.can_be_awaited()
+            else time.monotonic() < deadline
             for each in flying
         )
 
@@ -94,7 +114,9 @@ class Writes:
         """Whether nothing is in flight any longer. Each piece of work has its own deadline."""
         active = time.monotonic()
         while flying := self._in_flight():
-            if is_in_vain() or not all(each.can_be_awaited and each not in self._blocked for each in flying):
+            if is_in_vain() or not all(
+                each.can_be_awaited() and each not in self._blocked for each in flying
+            ):
                 return False
             if not all(each.waits_for_script() for each in flying):
                 active = time.monotonic()
@@ -105,7 +127,7 @@ class Writes:
 
     def bring_to_rest(self) -> str:
         """Before files go back to a snapshot. Returns what may still write to them, if anything."""
-        for transaction in self._databases.open_transactions():
+        for transaction in self._databases.all():
             try:
                 transaction.roll_back()
             except Exception:
@@ -115,20 +137,17 @@ class Writes:
         return self.obstacle()
 
     def _in_flight(self) -> list[Work]:
-        flying: list[Work] = [*self._databases.open_transactions()]
-        for work in list(self._work):
+        flying = []
+        for work in (*self._databases.all(), *list(self._work)):
             if work.is_done():
                 self._forget([work])
-            elif work.is_in_flight():
-                if not work.is_stalled():
-                    flying.append(work)
-                    continue
+            elif not work.is_in_flight():
+                work.note_rest()
+                self._blocked.discard(work)
+            elif work.is_from_setup and not work.can_be_awaited():
                 self._forget([work])
-                if work.patience >= PATIENCE:
-                    self._tell(
-                        f"{work.name} has neither ended nor written much for {work.patience:g} s, so "
-                        "snapshots go on beside it, and a new process would not run it again"
-                    )
+            else:
+                flying.append(work)
         return flying
 
     def _forget(self, ended: Collection[Work]) -> None:

@@ -77,6 +77,8 @@ def follow(starts: Starts, on_start: Callable[[Work], None]) -> None:
         traffic.in_hand.discard(thread)
         item = stock_get(self, *args, **kwargs)
         traffic.in_hand.add(thread)
+        if call := starts.current_call():
+            call.is_fed_by_threads = traffic.is_filled_by_threads
         return item
 
     queue.Queue.put = put  # type: ignore[method-assign]

@@ -7,13 +7,16 @@ import queue
 import threading
 from types import CodeType, FrameType
 
-_QUEUE_METHODS = (queue.Queue.put.__code__, queue.Queue.get.__code__)
+_PUT, _GET = queue.Queue.put.__code__, queue.Queue.get.__code__
 _RESTS = ("sleep", "wait")
 
 
-def waits_on_queue(stack: list[FrameType]) -> bool:
-    """Such a thread has nothing to do until another one acts."""
-    return len(stack) > 1 and _is_waiting(stack[0]) and stack[1].f_code in _QUEUE_METHODS
+def waits_to_put(stack: list[FrameType]) -> bool:
+    return len(stack) > 1 and _is_waiting(stack[0]) and stack[1].f_code is _PUT
+
+
+def waits_to_get(stack: list[FrameType]) -> bool:
+    return len(stack) > 1 and _is_waiting(stack[0]) and stack[1].f_code is _GET
 
 
 def waits_without_timeout(stack: list[FrameType]) -> bool:
@@ -22,14 +25,36 @@ def waits_without_timeout(stack: list[FrameType]) -> bool:
 
 def rests_between_turns(stack: list[FrameType]) -> bool:
     """Whether it sleeps in a `while` loop after which it calls nothing more, as a monitor does."""
-    stack = [frame for frame in stack if frame.f_code.co_filename != threading.__file__]
-    places = [(frame.f_code, frame.f_lineno or 0) for frame in stack]
+    places = _places(stack)
     if not places or not _is_rest(*places[0]):
         return False
     for place in reversed(places):
         is_in_loop, is_last = _position(*place)
         if is_in_loop or not is_last:
             return is_last
+    return False
+
+
+def is_mere_loop(stack: list[FrameType]) -> bool:
+    """Whether the thread's function begins with the loop that it is in, so that it can be begun again."""
+    return any(_is_in_first_loop(*place) for place in _places(stack)[-1:])
+
+
+def _places(stack: list[FrameType]) -> list[tuple[CodeType, int]]:
+    return [
+        (each.f_code, each.f_lineno or 0) for each in stack if each.f_code.co_filename != threading.__file__
+    ]
+
+
+@functools.cache
+def _is_in_first_loop(code: CodeType, line: int) -> bool:
+    for node in _nodes(code):
+        match node:
+            case ast.Global() | ast.Nonlocal() | ast.Expr(value=ast.Constant()) | ast.Constant():
+                continue
+            case ast.While() | ast.For(iter=ast.Call(func=ast.Name(id="iter"), args=[_, _])):
+                return _covers(node, line)
+        break
     return False
 
 

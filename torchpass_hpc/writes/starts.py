@@ -32,6 +32,7 @@ class Starts:
         self._on_start = on_start
         self._script = os.getpid(), threading.get_ident()
         self._local = threading.local()
+        self._stock_start = threading.Thread.start
 
     def install(self) -> None:
         self._follow_threads()
@@ -63,26 +64,26 @@ class Starts:
             self._local.call = None
             call.end()
 
-    def _follow_threads(self) -> None:
-        stock = threading.Thread.start
+    def start_thread(self, thread: Any, name: str) -> None:
+        call = Call(name, lambda: not thread.is_alive(), is_task=False, is_own=True)
+        run, was_assigned = thread.run, "run" in vars(thread)
 
-        @functools.wraps(stock)
+        def run_followed() -> None:
+            setattr(thread, "run", run) if was_assigned else delattr(thread, "run")
+            self._run(call, run)
+
+        thread.run = run_followed
+        self._stock_start(thread)
+        self._on_start(call)
+
+    def _follow_threads(self) -> None:
+        @functools.wraps(self._stock_start)
         def start(thread: Any) -> None:
             caller = sys._getframe(1)
             # A library's daemon thread is a service of its own, which Python does not wait for either.
             if thread.ident or not self._is_followed(caller) or (thread.daemon and not _is_own(caller)):
-                return stock(thread)
-            name, place = _describe("thread", getattr(thread, "_target", None) or thread.run, caller)
-            call = Call(name, place, lambda: not thread.is_alive(), thread.daemon)
-            run, was_assigned = thread.run, "run" in vars(thread)
-
-            def run_followed() -> None:
-                setattr(thread, "run", run) if was_assigned else delattr(thread, "run")
-                self._run(call, run)
-
-            thread.run = run_followed
-            stock(thread)
-            self._on_start(call)
+                return self._stock_start(thread)
+            self.start_thread(thread, _describe("thread", caller))
 
         threading.Thread.start = start  # type: ignore[method-assign, assignment]
 
@@ -94,7 +95,9 @@ class Starts:
             caller = _past(sys._getframe(1), "concurrent.futures._base")
             if not self._is_followed(caller):
                 return stock(pool, function, *args, **kwargs)
-            call = Call(*_describe("task", function, caller), lambda: future.done(), not _is_own(caller))
+            call = Call(
+                _describe("task", caller), lambda: future.done(), is_task=True, is_own=_is_own(caller)
+            )
             future = stock(pool, self._run, call, function, *args, **kwargs)
             self._on_start(call)
             return future
@@ -134,8 +137,6 @@ class Starts:
         """The machine's processes, if the command may leave one running."""
         if _AWAITS_THE_JOB.search(str(command)):
             return set()
-        if call := self.current_call():
-            call.has_begun_child = True
         may_leave_one = _BACKGROUND.search(str(command)) and self._is_followed(caller) and _is_own(caller)
         return set(psutil.pids()) if may_leave_one else set()
 
@@ -197,13 +198,5 @@ def _line(frame: FrameType) -> str:
     return f"{os.path.basename(frame.f_code.co_filename)} line {frame.f_lineno}"
 
 
-def _describe(kind: str, function: Any, caller: FrameType) -> tuple[str, tuple[object, ...]]:
-    """A name for messages, and a place that is the same only for the same function by the same calls."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    place: list[object] = [getattr(function, "__code__", None) or getattr(function, "__qualname__", None)]
-    frame: FrameType | None = caller
-    while frame:
-        place += (frame.f_code, frame.f_lasti)
-        frame = frame.f_back
-    return f"the {kind} begun at {_line(ownership.own_caller() or caller)}", tuple(place)
+def _describe(kind: str, caller: FrameType) -> str:
+    return f"the {kind} begun at {_line(ownership.own_caller() or caller)}"

@@ -5,39 +5,34 @@ import re
 import sys
 import threading
 import time
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
 import psutil
 
-from torchpass_hpc.writes import stacks
+from torchpass_hpc.writes import monitors, stacks
 
 PATIENCE = 60.0
-"""Work that goes this long without ending or writing much is no checkpoint."""
+"""Nothing waits for work that has gone this long without ending or writing much."""
 _PATIENCE_UNSEEN = 600.0
 _MUCH = 1 << 20
 _LOOK_INTERVAL = 1.0
-
-has_written: dict[Hashable, bool] = {}
-"""By the place that begins the work: whether any of it that has ended wrote anything."""
-monitors: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-"""Threads that wake now and then for as long as the script runs."""
 
 
 class Work:
     """Work of which only the end can be seen, such as a task in another process."""
 
-    can_be_awaited = True
-    """False if only the script can end it."""
+    ends_by_itself = True
+    is_from_setup = False
+    """A replacement's set-up begins it again."""
+    is_periodic = False
+    """It has been seen at rest between two turns."""
 
     def __init__(self, name: str, is_done: Callable[[], bool], patience: float = _PATIENCE_UNSEEN) -> None:
         self.name = name
         self.is_done = is_done
         self.patience = patience
-        self.is_renewed = True
-        """Whether its patience begins anew whenever it has written much."""
         self._progressed = self._looked = time.monotonic()
         self._bytes = 0
 
@@ -50,13 +45,20 @@ class Work:
     def bytes_written(self) -> int:
         return 0
 
-    def is_stalled(self) -> bool:
+    def note_rest(self) -> None:
+        self._progressed = time.monotonic()
+
+    def stalled_for(self) -> float:
+        """Seconds since it began, was last at rest, or last wrote much."""
         now = time.monotonic()
-        if self.is_renewed and now > self._looked + _LOOK_INTERVAL:
+        if not self.is_from_setup and now > self._looked + _LOOK_INTERVAL:
             self._looked = now
             if (written := self.bytes_written()) >= self._bytes + _MUCH:
                 self._bytes, self._progressed = written, now
-        return now > self._progressed + self.patience
+        return now - self._progressed
+
+    def can_be_awaited(self) -> bool:
+        return self.ends_by_itself and self.stalled_for() <= self.patience
 
 
 class Child(Work):
@@ -67,7 +69,7 @@ class Child(Work):
     def bytes_written(self) -> int:
         with suppress(psutil.Error):
             family = [self._process, *self._process.children(recursive=True)]
-            return sum(_bytes_written(f"/proc/{each.pid}/io") or 0 for each in family)
+            return sum(_bytes_written(f"/proc/{each.pid}/io") for each in family)
         return 0
 
     def _has_ended(self) -> bool:
@@ -100,19 +102,17 @@ class ShellJobs(Child):
 
 
 class Call(Work):
-    """A function that runs on another thread: as its target, as a pool's task, or for an item of a queue."""
+    """A function that runs on another thread, as its target or as a pool's task."""
 
-    def __init__(self, name: str, place: Hashable, is_done: Callable[[], bool], is_daemon: bool) -> None:
+    def __init__(self, name: str, is_done: Callable[[], bool], is_task: bool, is_own: bool) -> None:
         super().__init__(name, is_done, PATIENCE)
         self.feeds_script = False
         """The script has taken something from a queue that this fills, so it prefetches."""
-        self.has_begun_child = False
-        self._place = place
-        self._is_daemon = is_daemon
-        self._is_periodic = False
+        self.is_fed_by_threads = False
+        self._is_task, self._is_own = is_task, is_own
         self._thread: threading.Thread | None = None
         self._base: FrameType | None = None
-        self._written_before: int | None = None
+        self._written_before = 0
 
     def begin(self, base: FrameType | None) -> None:
         """On its thread. `base` is the frame that calls the function."""
@@ -121,33 +121,34 @@ class Call(Work):
 
     def end(self) -> None:
         """On its thread."""
-        has_written[self._place] = has_written.get(self._place, False) or self._may_have_written()
+        monitors.discard(self._thread)
         self._thread = self._base = None
 
     def is_in_flight(self) -> bool:
+        thread, stack = self._thread, self._stack()
         if self.is_done() or self.feeds_script:
+            monitors.discard(thread)
             return False
-        if has_written.get(self._place) is False and not self._may_have_written():
+        if stacks.waits_to_put(stack) or (self.is_fed_by_threads and stacks.waits_to_get(stack)):
             return False
-        stack = self._stack()
-        self._is_periodic = self._is_periodic or stacks.rests_between_turns(stack)
-        if self._is_periodic and (self._is_daemon or not self._may_have_written()):
-            monitors.update(filter(None, [self._thread]))
-            return False
-        return not stacks.waits_on_queue(stack)
+        if not (stacks.waits_to_get(stack) or stacks.rests_between_turns(stack)):
+            return True
+        # At rest. That is enough only if a new process would have it too.
+        if not (self.is_from_setup or (self._is_task and not self._is_own)):
+            if self._is_task or not thread or not stacks.is_mere_loop(stack):
+                return True
+            monitors.add(thread, self.name)
+        self.is_periodic, self.patience = True, PATIENCE
+        return False
 
     def waits_for_script(self) -> bool:
-        return stacks.waits_without_timeout(self._stack())
+        stack = self._stack()
+        return stacks.waits_without_timeout(stack) or stacks.rests_between_turns(stack)
 
     def bytes_written(self) -> int:
-        thread, before = self._thread, self._written_before
-        if not thread or before is None:
+        if not (thread := self._thread):
             return 0
-        return (_bytes_written(f"/proc/self/task/{thread.native_id}/io") or before) - before
-
-    def _may_have_written(self) -> bool:
-        is_unknown = self._thread is not None and self._written_before is None
-        return is_unknown or self.has_begun_child or self.bytes_written() > 0
+        return _bytes_written(f"/proc/self/task/{thread.native_id}/io") - self._written_before
 
     def _stack(self) -> list[FrameType]:
         """Innermost first."""
@@ -159,11 +160,11 @@ class Call(Work):
         return stack if frame else []
 
 
-def _bytes_written(path: str) -> int | None:
-    """The kernel's count covers native libraries too. None where it keeps none."""
+def _bytes_written(path: str) -> int:
+    """The kernel's count covers native libraries too."""
     try:
         with open(path, "rb", buffering=0) as file:
             found = re.search(rb"wchar: (\d+)", file.read())
     except OSError:
-        return None
-    return int(found[1]) if found else None
+        return 0
+    return int(found[1]) if found else 0

@@ -35,15 +35,16 @@ class Saver(threading.Thread):
         save(*self.job)
 
 
-def serve():
-    while True:
-        save(*jobs.get())
-        jobs.task_done()
+def serve(jobs):
+    while job := jobs.get():
+        save(*job)
 
 
-def monitor():
+def monitor(pending):
     while True:
-        time.sleep(0.05)
+        if pending:
+            save(*pending.pop())
+        time.sleep(0.005)
 
 
 def started(work):
@@ -63,6 +64,12 @@ def begin(way, text):
         return threads.submit(save, text, way)
     elif way == "queue":
         jobs.put((text, way))
+    elif way == "late_queue":
+        late_jobs.put((text, way))
+    elif way == "monitor":
+        pending.append((text, way))
+        while pending:
+            time.sleep(0.005)
     elif way == "shell":
         wait = f"until [ -e {way}.go ]; do sleep 0.01; done"
         return subprocess.Popen(f"{wait}; echo '{text}' >{way}.saved", shell=True)
@@ -86,7 +93,8 @@ def end(way):
 pool = multiprocessing.get_context("fork").Pool(1) if "pool" in WAYS else None
 processes = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
 threads, jobs, kept = ThreadPoolExecutor(1), queue.Queue(), []
-threading.Thread(target=serve, daemon=True).start()
+late_jobs, pending, servers = queue.Queue(), [], []
+threading.Thread(target=serve, args=(jobs,), daemon=True).start()
 rank = toy.start()
 database = sqlite3.connect(f"rank{rank}.db")
 database.execute("create table if not exists saved (text)")
@@ -101,7 +109,8 @@ def train(step):
     harness.strike(step, "optimizer")
     optimizer.step()
     if step == 0:
-        kept.append(started(threading.Thread(target=monitor, daemon=True)))
+        threading.Thread(target=monitor, args=(pending,), daemon=True).start()
+        servers.append(started(threading.Thread(target=serve, args=(late_jobs,), daemon=True)))
     if rank == 0 and step % PERIOD == BEGIN:
         kept.append(begin(WAYS[step // PERIOD], loss.item().hex()))
     if rank == 0 and step % PERIOD == END:
@@ -117,7 +126,10 @@ if "library" in harness.FEATURES:
 else:
     for step in range(PERIOD * len(WAYS)):
         train(step)
-for each in kept[1:]:
+open(f"last{rank}.go", "w").close()
+late_jobs.put(("the end", f"last{rank}"))
+late_jobs.put(None)
+for each in (*kept, *servers):
     for name in ("join", "wait", "result"):
         getattr(each, name, int)()
 processes.shutdown()

@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from torchpass_hpc.transparent.graph import background, kinds
-from torchpass_hpc.writes import work
+from torchpass_hpc.writes import monitors
 
 kinds.leave("multiprocessing.pool.ApplyResult")
 
@@ -34,8 +34,8 @@ def recipe(thing: Any) -> tuple[Any, ...] | None:
 
 
 def is_over(thread: threading.Thread) -> bool:
-    """A monitor counts as such: a new process goes on without it. Any other thread is waited for."""
-    if thread.is_alive() and thread not in work.monitors:
+    """A monitor counts as such, since a new process starts it again. Any other thread is waited for."""
+    if thread.is_alive() and not monitors.includes(thread):
         background.note_running(thread)
         return False
     return thread.ident is not None

@@ -29,7 +29,7 @@ from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
 from torchpass_hpc.transparent.graph.naming import Obstacle
 from torchpass_hpc.transparent.graph.nodes import Node
 from torchpass_hpc.transparent.graph.own_values import look_up, names_this_process
-from torchpass_hpc.writes import hdf5, queues
+from torchpass_hpc.writes import hdf5, monitors, queues
 
 if TYPE_CHECKING:
     from torchpass_hpc.transparent.graph.decoding import Decoder
@@ -190,7 +190,8 @@ def _describe_late(thing: Any, encoder: Encoder) -> Node | None:
     elif kind is ThreadPoolExecutor and getattr(thing, "_initializer", True) is None:
         return Node("own", kind.__name__, _VALUE, recipe=(_pool, thing._max_workers, thing._shutdown))
     elif recipe := ended.recipe(thing):
-        return Node("own", kind.__name__, _VALUE, recipe=recipe)
+        is_monitor = isinstance(thing, threading.Thread) and monitors.includes(thing)  # A survivor keeps it.
+        return Node("own", kind.__name__, None if is_monitor else _VALUE, recipe=recipe)
     return None
 
 
