@@ -35,6 +35,24 @@ def test_with_a_full_disk_the_job_outlives_its_batch_host_and_ends_the_allocatio
     job.results.assert_identical_but_for_repeats(light_reference, 1)
 
 
+def test_a_job_that_cannot_note_that_it_has_trained_is_not_requeued_to_start_over(make_cluster, tmp_path):
+    with Disk(tmp_path / "disk") as disk:
+        cluster = make_cluster(nodes=2, expose=[disk.path])
+        batch_script = f"torchpass-run --state-dir {disk.path}/state $SCRIPT"
+        job = SlurmTraining(cluster, batch_script, holds=[4], settings=QUICK_HEARTBEAT)
+        job.state_dir = disk.path / "state"
+        job.wait_until_held()
+        agent = job.agent("n2")
+        disk.make_read_only()
+        agent.kill(signal.SIGKILL)
+        job.let_go()
+
+        assert job.finish() == "FAILED"
+
+    assert "/state cannot be written" in job.lines("torchpass: error: ")[-1]
+    assert job.field("Restarts") == "0"
+
+
 def test_a_batch_host_that_is_cut_off_beside_a_full_disk_does_not_end_the_job(
     make_cluster, light_reference, tmp_path
 ):

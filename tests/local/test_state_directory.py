@@ -125,6 +125,15 @@ def test_where_no_coordinator_can_be_chosen_the_job_ends_with_the_reason(
     assert all(map(has_ended, processes))
 
 
+def test_a_launch_does_not_wait_for_ever_for_a_disk_that_hangs(train, disk, tmp_path):
+    disk.hang()
+    settings = site_settings(tmp_path, launch={"join_timeout": 1})
+    job = train(options=["--state-dir", disk.path], env=settings, **TRAINING)
+
+    assert job.wait() == 2
+    assert f"the state directory {disk.path} has not answered for 1 s" in last_error(job)
+
+
 @pytest.mark.long
 def test_a_hang_that_passes_only_delays_the_recovery(train, expected, tmp_path):
     with Disk(tmp_path / "disk", can_freeze=True) as disk:

@@ -321,7 +321,10 @@ class CoordinatorRole:
     async def _requeue(self, has_trained: bool) -> None:
         if has_trained:
             mark = f"requeued.{self._assignment.requeues}"
-            await _briefly(asyncio.to_thread(self._assignment.launch_dir.mark, mark))
+            if await _briefly(asyncio.to_thread(self._assignment.launch_dir.mark, mark)) is None:
+                # The next run would take itself for the first, and start over.
+                self._handle(e.Requeued(f"the state directory {self._run.state_dir} cannot be written"))
+                return
         await _briefly(asyncio.to_thread(self._monitor.flush))
         await _briefly(asyncio.to_thread(self._console.flush))
         self._scheduler.send(relay.RequeueCall())

@@ -5,7 +5,6 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -30,6 +29,7 @@ from torchpass_launcher.network.piece import Piece
 from torchpass_launcher.rendezvous import protocol as p
 from torchpass_launcher.rendezvous import wording
 from torchpass_launcher.rendezvous.job import weakest
+from torchpass_launcher.report import background
 from torchpass_launcher.report.output import Console
 
 _NOT_STARTED = 127
@@ -313,8 +313,7 @@ class Crew:
             case m.Attach():
                 self._welcome(worker, message.pid, descriptors[0])
                 if self._may_be_opaque:
-                    with suppress(OSError):
-                        self._assignment.launch_dir.mark("library")
+                    background.start(lambda: self._assignment.launch_dir.mark("library"))
             case m.Trained():
                 if worker.coverage.level != "absent":
                     self._note_set_up(worker)

@@ -35,25 +35,25 @@ _WAY_OUT = "Give --state-dir a directory on a filesystem that all nodes share."
 
 async def meet(assignment: Assignment, port: int) -> Assignment:
     """Fills in the run's key and secret, and this node's name. `port` is this agent's."""
+    run = RunDir(Path(assignment.state_dir), assignment.run_key)
+    await run.check_answers(assignment.settings.launch.join_timeout)
     if assignment.launcher or assignment.spare_job:
-        await _check_launchers_run_is_visible(assignment)
+        await _check_launchers_run_is_visible(assignment, run)
         return assignment
     if assignment.scheduler == "slurm":
-        run = await _meet_in_step(assignment)
+        await _meet_in_step(assignment, run)
         return replace(assignment, secret=run.secret())
     run, node = await _meet_at_endpoint(assignment, port)
     return replace(assignment, run_key=run.key, secret=run.secret(), node=node)
 
 
-async def _check_launchers_run_is_visible(assignment: Assignment) -> None:
-    run = RunDir(Path(assignment.state_dir), assignment.run_key)
+async def _check_launchers_run_is_visible(assignment: Assignment, run: RunDir) -> None:
     if not await _within(_VISIBLE_WITHIN, lambda: asyncio.to_thread(run.secret)):
         raise UsageError(f"{assignment.node} does not see the state directory {run.state_dir}. {_WAY_OUT}")
 
 
-async def _meet_in_step(assignment: Assignment) -> RunDir:
+async def _meet_in_step(assignment: Assignment, run: RunDir) -> None:
     """On a network filesystem a missing node may just be slow to start; on a local one, hardly."""
-    run = RunDir(Path(assignment.state_dir), assignment.run_key)
     run.create()
     run.sign_in(assignment.node)
     expected = set(assignment.nodes or ())
@@ -64,7 +64,6 @@ async def _meet_in_step(assignment: Assignment) -> RunDir:
         raise UsageError(
             f"{assignment.node} and {absent} do not share the state directory {run.state_dir}. {_WAY_OUT}"
         )
-    return run
 
 
 async def _meet_at_endpoint(assignment: Assignment, port: int) -> tuple[RunDir, str]:

@@ -65,6 +65,7 @@ class Launcher:
         self._changed = asyncio.Event()
 
     async def run(self, allocation: Allocation | None) -> int:
+        await self._run.check_answers(self._assignment.settings.launch.join_timeout)
         self._run.create()
         self._assignment = launch_choice.join(self._assignment, self._command)
         registry.remember(self._assignment.job_id, self._run.state_dir)

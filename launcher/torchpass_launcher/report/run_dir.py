@@ -40,6 +40,14 @@ class RunDir:
         dated = [(path.stat().st_mtime, path.parent.name) for path in state_dir.glob("runs/*/secret")]
         return [cls(state_dir, key) for _, key in sorted(dated, reverse=True)]
 
+    async def check_answers(self, patience: float) -> None:
+        """Before the first call that would wait for ever."""
+        if await background.attempt(lambda: os.path.exists(self.path), patience) is None:
+            raise UsageError(
+                f"the state directory {self.state_dir} has not answered for {patience:g} s. "
+                "Give --state-dir a directory on a filesystem that works."
+            )
+
     def create_parent(self) -> None:
         with self._explaining():
             self.path.parent.mkdir(parents=True, exist_ok=True)
