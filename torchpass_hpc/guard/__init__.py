@@ -142,6 +142,11 @@ def obstacle_to_steps() -> str:
     return _watch.obstacle(in_setup=False) if _watch else ""
 
 
+def journal_failure() -> str:
+    """Why a change could not be noted, if that has happened."""
+    return os.strerror(number) if _guard and (number := _guard.library.shared.failure) else ""
+
+
 def flush() -> dict[str, int]:
     """With each snapshot. Returns the offsets of the open files."""
     return _guard.files.flush() if _guard else {}

@@ -52,7 +52,7 @@ class Shared(ctypes.Structure):
     _fields_ = (
         *(("magic", c_uint64), ("snapshot", c_int64)),
         *((name, c_uint32) for name in ("mode", "generation", "segment", "noted", "opens", "trashed")),
-        *(("repeats", c_uint32), ("journalled", c_uint32), ("streams", c_uint64 * 4)),
+        *(("repeats", c_uint32), ("journalled", c_uint32), ("failure", c_int64), ("streams", c_uint64 * 4)),
         *((name, _PATH) for name in ("private_folder", "journal", "trash", "library")),
         *(("address", c_char * 64), ("entries", Entry * _ENTRIES), ("notes", c_char * _NOTES)),
     )

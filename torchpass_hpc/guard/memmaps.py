@@ -1,4 +1,4 @@
-"""Notes what a NumPy memmap is about to overwrite. Such a write calls nothing that the C library could see."""
+"""Notes what a NumPy memmap is about to overwrite. The C library sees no call for such a write."""
 
 import ctypes
 import functools

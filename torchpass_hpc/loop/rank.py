@@ -89,7 +89,7 @@ class Rank:
         self._snapshot_boundary: m.Boundary | None = None
         self._attempt = 0
         """Of the latest recovery."""
-        self._is_vetted = False
+        self._is_vetted = self._is_failure_told = False
         self._plain_loop = False
 
     def end_setup(self, plain_loop: bool, search: Program, exemptions: Exemptions) -> None:
@@ -169,6 +169,12 @@ class Rank:
     def follow_files(self) -> None:
         """The script goes on. If it may have to return to the latest snapshot, so may its files."""
         guard.mark(self._snapshot_boundary if self.coverage.has_snapshots else None, self.keeper.retained)
+        if not self._is_failure_told and (failure := guard.journal_failure()):
+            self._is_failure_told = True
+            self._tell(
+                f"changes to files cannot be noted in the state directory ({failure}). Until that is mended, "
+                "a step that runs again may write its lines again"
+            )
 
     @contextmanager
     def restoring_files(self, snapshot: Reader) -> Iterator[None]:

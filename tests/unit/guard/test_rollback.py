@@ -122,6 +122,24 @@ def test_steps_go_back_though_the_state_directory_was_deleted_earlier(job):
     assert job.setup.parent.stat().st_mode & 0o777 == 0o700
 
 
+def test_a_record_that_found_no_room_does_not_spoil_the_later_ones(job):
+    worker = job.start()
+    worker("Path('old').write_bytes(bytes(20_000)); Path('kept').write_text('as it was')")
+    snapshot = worker.snapshot(0)
+    worker("""
+        import resource
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+        os.unlink('old')
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        Path('kept').write_text('changed')
+    """)
+    assert worker("result = guard.journal_failure()") == "No space left on device"
+    worker.park()
+    worker.restore(snapshot)
+    assert job.tree() == {"kept": b"as it was"}
+
+
 def test_a_log_that_a_step_has_cut_short_comes_back(job):
     worker = job.start()
     worker("log = open('log', 'a', buffering=1); log.write('before\\n')")

@@ -74,6 +74,7 @@ struct shared {
     int64_t snapshot; /* the boundary of the latest one */
     uint32_t mode, generation, segment, noted, opens, trashed, repeats;
     uint32_t journalled; /* about how many kilobytes the current segment has */
+    int64_t failure;     /* errno of the latest record that could not be written */
     uint64_t streams[4]; /* device and inode of the worker's standard output and error */
     char private_folder[PATH_MAX], journal[PATH_MAX], trash[PATH_MAX], library[PATH_MAX], address[64];
     struct entry entries[ENTRIES];

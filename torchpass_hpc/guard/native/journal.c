@@ -4,7 +4,7 @@
 
 enum { MOST_DESCRIPTORS = 1 << 16, LARGEST_INLINE = 1 << 20, LARGEST_OVERWRITE = 64 << 20 };
 enum { LONGEST_APPEND = 1 << 16, SAMPLE = 256, JOURNAL_DESCRIPTOR = 900 };
-enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4 };
+enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4, IS_MAPPED = 8 };
 
 /* Followed by the path, another path, the old content, and the start of the new. */
 struct record {
@@ -55,14 +55,18 @@ static int64_t now(void) {
 static void add(struct record record, const char *path, const char *other, const void *old, const void *new) {
     int error = errno;
     record.snapshot = shared->snapshot, record.time = now();
-    record.born = flags_of(path) & NATIVE ? NO_SNAPSHOT : born;
+    record.born = flags_of(path) & NATIVE && !(record.flags & IS_MAPPED) ? NO_SNAPSHOT : born;
     record.path_size = strlen(path), record.other_size = strlen(other);
     struct iovec parts[] = {{&record, sizeof record},
                             {(void *)path, record.path_size},
                             {(void *)other, record.other_size},
                             {(void *)old, record.old_size},
                             {(void *)new, record.new_size}};
-    if (open_journal()) syscall(SYS_writev, journal, parts, 5);
+    ssize_t size = 0, written = open_journal() ? syscall(SYS_writev, journal, parts, 5) : -1;
+    for (int part = 0; part < 5; part++) size += parts[part].iov_len;
+    if (written < size) shared->failure = written < 0 ? errno : ENOSPC;
+    /* The next record would be read as the rest of this one. */
+    if (written > 0 && written < size) syscall(SYS_ftruncate, journal, lseek(journal, 0, SEEK_CUR) - written);
     ADD(shared->journalled, 1 + (record.old_size + record.new_size) / 1024);
     errno = error;
 }
@@ -189,7 +193,7 @@ EXPORT void tp_note_overwrite(const char *path, int64_t offset, const void *old,
     if (!is_journalling() || !is_guarded(path) || raw_lstat(path, &status)) return;
     bool is_lost = length > LARGEST_OVERWRITE;
     add((struct record){.change = WRITE,
-                        .flags = is_lost ? IS_LOST : 0,
+                        .flags = IS_MAPPED | (is_lost ? IS_LOST : 0),
                         .offset = offset,
                         .length = length,
                         .file_size = status.st_size,
