@@ -151,9 +151,20 @@ def poll(go, pending, writing):
             save_when(go)
 
 
-def test_a_monitor_is_in_flight_during_a_turn(rank, go):
+def poll_and_dawdle(go, pending, writing):
+    while not go.is_set():
+        if not pending:
+            time.sleep(0.005)
+            continue
+        writing.set()
+        go.wait()
+        save_when(go)
+
+
+@pytest.mark.parametrize("loop", [poll, poll_and_dawdle])
+def test_a_monitor_is_in_flight_during_a_turn(rank, go, loop):
     pending, writing = [], threading.Event()
-    threading.Thread(target=poll, args=(go, pending, writing), daemon=True).start()
+    threading.Thread(target=loop, args=(go, pending, writing), daemon=True).start()
     wait_until(rank.takes_snapshot, "a snapshot", 20)
     pending.append("weights")
     writing.wait()

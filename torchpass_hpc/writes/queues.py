@@ -35,12 +35,9 @@ def _traffic_of(channel: Any) -> _Traffic:
     return members.get("_torchpass") or members.setdefault("_torchpass", _Traffic())
 
 
-def is_idle(thing: Any, is_setup: bool) -> bool:
-    """Whether it only hands the script's work to a thread, and is empty. Then it holds no state."""
-    if not isinstance(thing, queue.Queue) or thing.qsize():
-        return False
-    traffic = _traffic_of(thing)
-    return not traffic.is_filled_by_threads and (is_setup or bool(traffic.taken))
+def is_idle(thing: Any) -> bool:
+    """Whether it is empty, and only the script fills it. Then it holds no state."""
+    return isinstance(thing, queue.Queue) and not (thing.qsize() or _traffic_of(thing).is_filled_by_threads)
 
 
 def follow(starts: Starts, on_start: Callable[[Work], None]) -> None:
@@ -69,8 +66,8 @@ def follow(starts: Starts, on_start: Callable[[Work], None]) -> None:
         if starts.is_on_script_thread():
             item = stock_get(self, *args, **kwargs)
             traffic.given -= not traffic.is_filled_by_threads
-            for call in list(traffic.producers):
-                call.feeds_script = True
+            for producer in list(traffic.producers):
+                producer.feeds_script = True
             return item
         thread, ident = threading.current_thread(), threading.get_ident()
         traffic.taken[ident] = traffic.taken.get(ident, 0) + (thread in traffic.in_hand)

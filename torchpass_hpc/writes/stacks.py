@@ -28,11 +28,8 @@ def rests_between_turns(stack: list[FrameType]) -> bool:
     places = _places(stack)
     if not places or not _is_rest(*places[0]):
         return False
-    for place in reversed(places):
-        is_in_loop, is_last = _position(*place)
-        if is_in_loop or not is_last:
-            return is_last
-    return False
+    positions = [_position(*place) for place in places]
+    return any(is_in_loop for is_in_loop, _ in positions) and all(is_last for _, is_last in positions)
 
 
 def is_mere_loop(stack: list[FrameType]) -> bool:
@@ -76,7 +73,25 @@ def _position(code: CodeType, line: int) -> tuple[bool, bool]:
     end = max((loop.body[-1].end_lineno or line for loop in loops), default=line)
     is_followed = any(isinstance(node, ast.Call) and node.lineno > end for node in nodes)
     is_repeated = any(isinstance(node, ast.For) and _covers(node, line) for node in nodes)
+    is_followed = is_followed or any(_is_amid_turn(loop, line) for loop in loops)
     return bool(loops), bool(nodes) and not is_followed and (bool(loops) or not is_repeated)
+
+
+def _is_amid_turn(loop: ast.While, line: int) -> bool:
+    """Whether one turn of the loop makes calls both before the line and after it."""
+    sides = set()
+    for node in ast.walk(loop):
+        for block in (getattr(node, name, None) for name in ("body", "orelse", "finalbody")):
+            if isinstance(block, list) and any(_covers(each, line) for each in block):
+                if isinstance(block[-1], ast.Continue):  # The turn ends with this block.
+                    return any(_has_call(each) for each in block if each.lineno > line)
+                others = (each for each in block if _has_call(each) and not _covers(each, line))
+                sides |= {each.lineno < line for each in others}
+    return len(sides) == 2
+
+
+def _has_call(node: ast.AST) -> bool:
+    return any(isinstance(each, ast.Call) for each in ast.walk(node))
 
 
 def _covers(node: ast.stmt | ast.expr, line: int) -> bool:

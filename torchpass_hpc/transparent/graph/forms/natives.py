@@ -336,8 +336,9 @@ class Pickled(Form):
 class Opaque(Form):
     def describe(self, thing: Any, encoder: Encoder) -> Node:
         kind = type(thing)
-        if queues.is_idle(thing, encoder.is_setup):
-            return Node("own", kind.__name__)
+        if queues.is_idle(thing):
+            is_stock = kind.__module__ == "queue"
+            return Node("own", kind.__name__, recipe=(kind, thing.maxsize) if is_stock else None)
         raise Obstacle(f"is a {kind.__module__}.{kind.__name__}, whose state cannot be seen", _FIX)
 
 
