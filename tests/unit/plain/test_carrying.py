@@ -341,7 +341,8 @@ REFUSED = {
         r"`c.sum` .* is a _hashlib.HASH",
     ),
     "attribute read by a library": (
-        "class C(collections.UserList):\n  def __init__(self):\n    self.data = queue.Queue()\nc = C()\nc.data.put(1)",
+        "class C(collections.UserList):\n  def __init__(self):\n    self.data = queue.Queue()\n"
+        "c = C()\nc.data.put(1)",
         "pass",
         r"`c.data` .* is a queue.Queue",
     ),
