@@ -53,3 +53,13 @@ def test_a_save_that_is_in_flight_as_its_node_is_lost_is_written_again(train, re
     assert job.wait() == 0
     assert [(each["rung"], each["step"]) for each in job.events("recovery_finished")] == [("warm_restart", 8)]
     assert_as_under_torchrun(job, reference, 4)
+
+
+def test_a_script_may_import_any_patched_function_by_name(train, reference):
+    script, env = "plain/imported_names.py", PATH | {"TEST_FAULTS": "1:4:optimizer:SIGKILL"}
+    job = train("", [], script, 2, options=["--transparent"], env=env)
+
+    assert job.wait() == 0 and not job.events("unprotected")
+    assert {"torch.distributed..destroy_process_group", "os..system"} <= set(job.stdout.split())
+    assert rungs(job, "recovery_finished") == ["live_swap"]
+    job.results.assert_identical_but_for_repeats(reference("", script, 2, **PATH), 1)

@@ -52,6 +52,25 @@ def _by_name(thing: Any) -> Node | None:
     return None
 
 
+def _is_our_patch(function: types.FunctionType) -> bool:
+    """It stands for a library's function, and its closure leads into this package."""
+    home = str(function.__globals__.get("__name__"))
+    return (
+        home.startswith("torchpass_hpc.")
+        and function.__module__ != home
+        and not is_own_module(function.__module__)
+    )
+
+
+def _by_package(function: types.FunctionType) -> Node | None:
+    """A patch may stand only where a package exports the function."""
+    package = "os." if function.__module__ == "posix" else str(function.__module__)
+    while package := package.rpartition(".")[0]:
+        if own_values.look_up(package, function.__qualname__) is function:
+            return Node("named", "function", (package, function.__qualname__))
+    return None
+
+
 class Named(Form):
     """What a new process finds by importing it."""
 
@@ -71,7 +90,9 @@ class Function(Form):
             is_machinery = kinds.is_machinery_name(f"{module}.")
             if not is_own_module(thing.__module__) and (named := _by_name(thing)):
                 return named
-            if is_machinery or module in sys.stdlib_module_names:
+            if (is_patch := _is_our_patch(thing)) and (named := _by_package(thing)):
+                return named
+            if is_machinery or is_patch or module in sys.stdlib_module_names:
                 return Node("own", "function", items=encoder.values([getattr(thing, "__wrapped__", None)]))
         attributes = encoder.attributes(thing, vars(thing))
         attributes["__defaults__"], attributes["__kwdefaults__"] = encoder.values(
