@@ -6,7 +6,7 @@ import pytest
 from frameworks.cases import Case
 from support.agents import kill_agents, lose_while_held
 from support.local_job import site_settings
-from support.tracked import tracked
+from support.tracked import mlflow_models, tracked
 from torchpass_hpc.transparent.graph.forms.frames import Roots
 from torchpass_hpc.transparent.program import Program
 
@@ -23,6 +23,7 @@ def assert_same_points(job, expected):
     wanted = tracked(expected.directory)
     assert all(wanted.values())
     assert tracked(job.directory) == wanted
+    assert mlflow_models(job.directory) == mlflow_models(expected.directory)
 
 
 def rungs(job):

@@ -58,6 +58,13 @@ def mlflow_runs(directory):
             yield run | {"status": re.search(r"status: (\d)", path.read_text())[1]}
 
 
+def mlflow_models(directory):
+    """The names of each one's files."""
+    return sorted(
+        sorted(each.name for each in path.rglob("*")) for path in directory.glob("mlruns/*/models/*")
+    )
+
+
 def tracked(directory):
     readers = {"tensorboard": tensorboard_runs, "wandb": wandb_runs, "mlflow": mlflow_runs}
     return {name: sorted(read(directory), key=repr) for name, read in readers.items()}

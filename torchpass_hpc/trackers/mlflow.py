@@ -1,4 +1,4 @@
-"""MLflow. A new process gets the job's runs, and a metric that the store has already is not logged again."""
+"""MLflow. A new process gets the job's runs, and what the store has already is not logged again."""
 
 import functools
 import importlib
@@ -13,11 +13,11 @@ from torchpass_hpc.trackers import mlflow_stores
 from torchpass_hpc.trackers.base import Place, Tracker
 
 _WRITES = (
-    *("log_param", "set_tag", "delete_tag", "update_run", "log_inputs", "log_outputs", "set_terminated"),
+    *("log_param", "set_tag", "delete_tag", "update_run", "log_inputs", "set_terminated"),
     *("log_artifact", "log_artifacts", "_record_logged_model"),
 )
 Series = tuple[str, str]
-"""A run's id and a metric's name."""
+"""A run's id, and the name of a metric or a model."""
 
 
 class MLflow(Tracker):
@@ -36,11 +36,16 @@ class MLflow(Tracker):
         self._is_own_run_kept = False
         self._created: set[str] = set()
         """The runs that this process has really begun."""
+        self._models: dict[Series, int] = {}
+        """How many models of each name the job has logged to each run, counting the run's older ones."""
         mlflow_stores.install()
         self._replace("create_run", self._create_run)
         self._replace("create_experiment", self._create_experiment)
         self._replace("log_metric", self._log_metric)
         self._replace("log_batch", self._log_batch)
+        if hasattr(client, "create_logged_model"):
+            self._replace("create_logged_model", self._create_logged_model)
+            self._replace("log_outputs", self._log_outputs)
         for name in _WRITES:
             if hasattr(client, name):
                 self._replace(name, self._unless_taking_over)
@@ -49,11 +54,13 @@ class MLflow(Tracker):
         active = [run.info.run_id for run in _stack()]
         if not (active or self._place.identities or self._latest):
             return None
-        return {"active": active, "latest": dict(self._latest), "at": time.time_ns() // 10**6}
+        now = time.time_ns() // 10**6
+        return {"active": active, "latest": dict(self._latest), "models": dict(self._models), "at": now}
 
     def restore(self, saved: dict[str, Any] | None) -> None:
         self._logged = {}
         self._latest = dict(saved["latest"]) if saved else {}
+        self._models = dict(saved["models"]) if saved else {}
         self._active, self._restored_at = (saved["active"], saved["at"]) if saved else ([], 0)
         # A job that resumes another may have been given a store or a run of its own.
         self._is_own_run_kept = self._place.is_taking_over
@@ -97,6 +104,35 @@ class MLflow(Tracker):
         if self._place.is_taking_over and (found := client.get_experiment_by_name(name)):
             return found.experiment_id
         return stock(client, name, *args, **kwargs)
+
+    def _create_logged_model(
+        self,
+        stock: Callable[..., Any],
+        client: Any,
+        experiment_id: str,
+        name: str | None = None,
+        source_run_id: str | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """A repeated step gets the model that it has begun before, and writes its files again."""
+        if source_run_id:
+            series = source_run_id, name or ""
+            stored = _models_of(client, experiment_id, series)
+            if self._is_repeat(source_run_id) and stored:
+                return stored[0]
+            restored_at = float("inf") if self._logged is None else self._restored_at
+            number = self._models.get(series, sum(each.creation_timestamp < restored_at for each in stored))
+            self._models[series] = number + 1
+            if self._logged is not None and number < len(stored):
+                return stored[number]
+        return stock(client, experiment_id, name, source_run_id, *args, **kwargs)
+
+    def _log_outputs(self, stock: Callable[..., Any], client: Any, run_id: str, models: list[Any]) -> None:
+        if not self._is_repeat(run_id):
+            outputs = client.get_run(run_id).outputs
+            known = {each.model_id for each in outputs.model_outputs} if outputs else set()
+            stock(client, run_id, [each for each in models if each.model_id not in known])
 
     def _unless_taking_over(self, stock: Callable[..., Any], client: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._is_repeat(args[0] if args else kwargs.get("run_id")):
@@ -164,6 +200,18 @@ class MLflow(Tracker):
         for point in sorted(points, key=lambda each: each.timestamp)[count:]:
             stamps.setdefault(point.step, deque()).append(point.timestamp)
         return stamps
+
+
+def _models_of(client: Any, experiment_id: str, series: Series) -> list[Any]:
+    """Oldest first."""
+    found, token = [], None
+    while True:
+        page = client.search_logged_models(
+            [experiment_id], f"source_run_id = '{series[0]}'", page_token=token
+        )
+        found += [each for each in page if series[1] in ("", each.name)]
+        if not (token := page.token):
+            return sorted(found, key=lambda each: each.creation_timestamp)
 
 
 def _stack() -> list[Any]:

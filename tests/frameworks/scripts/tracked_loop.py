@@ -51,6 +51,9 @@ def log(name, value, step):
 def train(step, inputs, targets):
     loss = mse_loss(model(inputs), targets)
     log("loss", loss.item(), step)
+    if RANK == 0 and step in (1, 2, 4, 8):
+        options = {"serialization_format": "pickle", "pip_requirements": []}
+        mlflow.pytorch.log_model(model.module, name="best", step=step, **options)
     strike(step, "forward")
     optimizer.zero_grad()
     loss.backward()

@@ -64,7 +64,7 @@ def _is_our_patch(function: types.FunctionType) -> bool:
 
 def _by_package(function: types.FunctionType) -> Node | None:
     """A patch may stand only where a package exports the function."""
-    package = "os." if function.__module__ == "posix" else str(function.__module__)
+    package = str(function.__module__)
     while package := package.rpartition(".")[0]:
         if own_values.look_up(package, function.__qualname__) is function:
             return Node("named", "function", (package, function.__qualname__))
