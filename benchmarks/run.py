@@ -13,7 +13,7 @@ from benchmarks.bench import Workload
 from benchmarks.systems import System
 from support.slurm_cluster import Cluster
 from support.slurm_training import Launched
-from torchpass_launcher.report.whole_files import replace_file
+from torchpass_launcher.files import replace_file
 
 Note = dict[str, Any]
 

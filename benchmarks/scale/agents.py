@@ -15,8 +15,8 @@ from typing import Any
 
 import psutil
 
-from torchpass_launcher.agent.assignment import VARIABLE
-from torchpass_launcher.report.event_log import read_events
+from torchpass_launcher.assignment import VARIABLE
+from torchpass_launcher.statedir.event_log import read_events
 
 _SPARES = 2
 _STEADY_SECONDS = 20.0

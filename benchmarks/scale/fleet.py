@@ -13,14 +13,14 @@ import msgspec
 from benchmarks.scale.node import NPROC, Node
 from torchpass_hpc.wire import framing
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.agent.pace_report import PaceReport
-from torchpass_launcher.agent.roll_call import RollCall
-from torchpass_launcher.agent.uplink import Uplink
+from torchpass_launcher.agent.election import RollCall
+from torchpass_launcher.agent.heartbeat import Uplink
+from torchpass_launcher.agent.workers.pace_report import PaceReport
+from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.network.addresses import LOOPBACK
 from torchpass_launcher.network.connection import Connection, dial
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.statedir.run_dir import RunDir
 
 _NODES_ON_A_SWITCH = 32
 _DIALS_AT_ONCE = 128

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.memory import BUFFERS
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.report.stored_snapshot import Part
+from torchpass_launcher.agent.snapshots.cache import BUFFERS
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.messages import Part
 
 NPROC = 8
 _KINDS = ("parameters", "moments")

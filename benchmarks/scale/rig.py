@@ -17,18 +17,18 @@ from benchmarks.scale import fleet
 from benchmarks.scale.slurm import Slurm
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.agent import open_files
-from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.agent.coordinator_role import CoordinatorRole
-from torchpass_launcher.agent.uplink import Knock
+from torchpass_launcher.agent.heartbeat import Knock
+from torchpass_launcher.agent.leader.host import CoordinatorRole
+from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.settings import Settings
+from torchpass_launcher.console import Console, Level
+from torchpass_launcher.coordinator.events import StandDown
+from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, serve
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.events import StandDown
-from torchpass_launcher.rendezvous.job import Job
-from torchpass_launcher.report.event_log import read_events
-from torchpass_launcher.report.output import Console, Level
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.statedir.event_log import read_events
+from torchpass_launcher.statedir.run_dir import RunDir
 
 _SPARES = 4
 _LOOK_INTERVAL = 0.02

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from unittest import mock
 
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands, pyslurm_states
-from torchpass_launcher.scheduler.interface import SchedulerError
 
 
 class Slurm:

@@ -16,11 +16,11 @@ import json, sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.settings import Settings, SparesSettings
-from torchpass_launcher.rendezvous.protocol import Claim
-from torchpass_launcher.report.run_dir import RunDir
-from torchpass_launcher.scheduler.interface import SparesWish
+from torchpass_launcher.protocol.messages import Claim
+from torchpass_launcher.statedir.run_dir import RunDir
+from torchpass_launcher.protocol.scheduler import SparesWish
 from torchpass_launcher.scheduler.spare_jobs import SpareJobs
 from torchpass_launcher.scheduler.spare_recipe import Recipe
 

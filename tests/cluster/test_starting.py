@@ -156,7 +156,7 @@ def test_in_containers_without_slurm_or_the_site_file_from_a_python_without_torc
     cluster.add_network("fast0")
     enter = f'rm -f "$TORCHPASS_CONFIG"; PATH={path_without_slurm(cluster)} exec "$@"'
     container = cluster.write("container", f"#!/bin/sh\n{enter}\n", executable=True)
-    launcher = f"{python_without_torch(cluster)} -c 'from torchpass_launcher.cli.run import main; main()'"
+    launcher = f"{python_without_torch(cluster)} -c 'from torchpass_launcher.launch.main import main; main()'"
     batch_script = f"{launcher} --spares 1 --srun-args {container} $SCRIPT"
     job = SlurmTraining(cluster, batch_script, holds=[4], settings={"transfer": {"interface": "fast0"}})
 

@@ -14,7 +14,7 @@ from torchpass_hpc.wire import framing
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.network.connection import dial
 from torchpass_launcher.network.transfer import fetch
-from torchpass_launcher.rendezvous.protocol import Migrate, Want
+from torchpass_launcher.protocol.messages import Migrate, Want
 
 
 def own_ports(job):

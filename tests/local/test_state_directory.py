@@ -10,7 +10,7 @@ from support.agents import agents, has_ended, kill_agents
 from support.disks import Disk
 from support.local_job import site_settings
 from support.training import events
-from torchpass_launcher.report import stored_snapshot
+from torchpass_launcher.statedir import stored_snapshot
 
 TRAINING = {"features": "range", "script": "own_loop.py", "nodes": 2}
 

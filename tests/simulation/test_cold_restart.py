@@ -55,7 +55,7 @@ def test_restarts_are_bounded_and_max_restarts_is_honoured(shape, restarts):
 
 
 def test_restarts_are_bounded_even_if_each_seems_to_make_progress(monkeypatch):
-    monkeypatch.setattr("torchpass_launcher.rendezvous.recovery.Recovery._judge", lambda *_: "")
+    monkeypatch.setattr("torchpass_launcher.coordinator.recovery.Recovery._judge", lambda *_: "")
     story = Story("script=unprotected resumes=1", "curse 1 5")
 
     assert (story.starts.count("trial"), story.status) == (10, 1)

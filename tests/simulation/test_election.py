@@ -2,8 +2,8 @@
 
 import pytest
 
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.election import Ballot, decide
+from torchpass_launcher.coordinator.election import Ballot, decide
+from torchpass_launcher.protocol import messages as p
 
 
 def winners(members, votes, open_for, silent_for, is_dead=False):

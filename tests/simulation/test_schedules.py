@@ -3,9 +3,10 @@
 import pytest
 
 from simulation import campaign
-from torchpass_launcher.rendezvous import election, membership, recovery
-from torchpass_launcher.rendezvous.inventory import Inventory
-from torchpass_launcher.rendezvous.job import Job, Node
+from torchpass_launcher.coordinator import election, membership, recovery
+from torchpass_launcher.coordinator.inventory import Inventory
+from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.node import Node
 
 SEEDS = range(1500)
 ONCE_FAILED = (

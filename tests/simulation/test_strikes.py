@@ -1,4 +1,4 @@
-from torchpass_launcher.rendezvous.strikes import Strikes
+from torchpass_launcher.coordinator.retry_budget import Strikes
 
 
 def judgements(*failures):

@@ -10,7 +10,7 @@ from soak.runs import RANKS
 from support.agents import agents, coordinator, node_of, run_dir
 from support.waiting import wait_until
 from torchpass_launcher.cli.migrate import request_move
-from torchpass_launcher.rendezvous.protocol import Migrate
+from torchpass_launcher.protocol.messages import Migrate
 
 WITNESS = RANKS - 1
 """No fault is aimed at this rank or its node, so that whatever a swap leaks piles up there."""

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import psutil
 
-from torchpass_launcher.agent.assignment import VARIABLE
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.assignment import VARIABLE
+from torchpass_launcher.statedir.run_dir import RunDir
 
 
 def agents(job):

@@ -10,7 +10,7 @@ from textwrap import dedent
 import pytest
 
 from support.waiting import wait_until
-from torchpass_launcher.cli.command_line import CommandLine, parse
+from torchpass_launcher.config.command_line import CommandLine, parse
 from torchpass_launcher.forkserver.client import ForkServer, Placement
 
 BASE_ENV = {"PATH": os.environ["PATH"], "LANG": "C.UTF-8", "GLOO_SOCKET_IFNAME": "lo"}

@@ -1,8 +1,9 @@
 """A coordinator's view of a job that trains, with no agents behind it."""
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.job import Job, Node, Plan
+from torchpass_launcher.coordinator.job import Job, Plan
+from torchpass_launcher.coordinator.node import Node
+from torchpass_launcher.protocol import messages as p
 
 
 def job_with(level="live", seats=2, spares=1, **plan):

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from torchpass_launcher.cli.main import main
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands
-from torchpass_launcher.scheduler.interface import SchedulerError
 
 EPOCH = 1_700_000_000.0
 NODES = {"n1": [0, 1, 2, 3], "n2": [4, 5, 6, 7]}

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from torchpass_launcher.report.event_log import read_events
+from torchpass_launcher.statedir.event_log import read_events
 
 SCRIPTS = Path(__file__).resolve().parents[1] / "scripts"
 

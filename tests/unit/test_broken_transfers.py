@@ -12,13 +12,13 @@ from support.loopback import SECRET, server
 from torchpass_hpc.garbage import uncollected
 from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.messages import Mark, Refused
-from torchpass_launcher.agent.copying import Choice, Copier, Offer
-from torchpass_launcher.agent.likeness import Likeness
-from torchpass_launcher.agent.memory import Memory
+from torchpass_launcher.agent.snapshots.cache import Memory
+from torchpass_launcher.agent.snapshots.replica_check import Likeness
+from torchpass_launcher.agent.snapshots.replication import Choice, Copier, Offer
 from torchpass_launcher.network import transfer
 from torchpass_launcher.network.connection import dial
-from torchpass_launcher.network.piece import Piece
-from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.protocol import messages as p
 
 SIZES = {"small": 1000, "on a thread": 1 << 20, "in streams": 16 << 20}
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from torchpass_launcher.cli import command_line
-from torchpass_launcher.cli.command_line import CommandLine, help_text, parse
+from torchpass_launcher.config import command_line
+from torchpass_launcher.config.command_line import CommandLine, help_text, parse
 from torchpass_launcher.errors import UsageError
 
 
@@ -170,7 +170,7 @@ def test_help_works_without_torch(tmp_path, monkeypatch):
 
 def test_what_the_launcher_and_the_agent_use_imports_no_torch():
     program = (
-        "import sys, torchpass_launcher.cli.command_line, torchpass_launcher.forkserver.client, "
-        "torchpass_launcher.forkserver.reaping; print('torch' in sys.modules)"
+        "import sys, torchpass_launcher.config.command_line, torchpass_launcher.forkserver.client, "
+        "torchpass_launcher.reaping; print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -11,10 +11,9 @@ from hypothesis import HealthCheck as HypothesisCheck
 from hypothesis import given, strategies
 from hypothesis import settings as hypothesis_settings
 
-from torchpass_launcher.cli import command_line
 from torchpass_launcher.cli import config as config_command
-from torchpass_launcher.cli.endpoint import with_join_timeout
-from torchpass_launcher.config import loader
+from torchpass_launcher.config import command_line, loader
+from torchpass_launcher.config.endpoint import with_join_timeout
 from torchpass_launcher.config.settings import HealthCheck, Settings, flatten
 from torchpass_launcher.errors import UsageError
 

@@ -20,11 +20,11 @@ from support.loopback import SECRET, server
 from torchpass_hpc.wire import framing, shared_memory
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.messages import Address, Mark, Notice
-from torchpass_launcher.agent.memory import Memory
+from torchpass_launcher.agent.snapshots.cache import Memory
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import dial
-from torchpass_launcher.network.piece import Piece
-from torchpass_launcher.rendezvous.protocol import Want
+from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.protocol.messages import Want
 
 WANT = Want(3, (0, 7))
 OPENING_BYTES = len(framing.GREETING) + framing.NONCE_BYTES

@@ -14,22 +14,22 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.framing import WireError, frame
 from torchpass_launcher.agent import open_files
-from torchpass_launcher.agent.assignment import VARIABLE, Assignment
-from torchpass_launcher.agent.crew import Crew
-from torchpass_launcher.agent.gpus import Gpus
+from torchpass_launcher.agent.election import RollCall
 from torchpass_launcher.agent.health_link import HealthLink
-from torchpass_launcher.agent.roll_call import RollCall
-from torchpass_launcher.agent.uplink import Knock, Uplink
-from torchpass_launcher.agent.workers import Worker
-from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.agent.heartbeat import Knock, Uplink
+from torchpass_launcher.agent.workers.gpus import Gpus
+from torchpass_launcher.agent.workers.processes import Worker
+from torchpass_launcher.agent.workers.supervisor import Crew
+from torchpass_launcher.assignment import VARIABLE, Assignment
+from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
+from torchpass_launcher.coordinator.election import last_known
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, dial
-from torchpass_launcher.network.switchboard import Switchboard
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.election import last_known
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.network.poller import Switchboard
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.statedir.run_dir import RunDir
 
 SEAT = p.Seat(0, 0, 1, 1, 1)
 
@@ -52,7 +52,7 @@ async def linked(timeout=3600.0, on_lease=lambda _: None):
 
 
 def test_a_minute_of_training_costs_the_same_messages_at_any_step_rate(tmp_path, mocker):
-    clock = mocker.patch("torchpass_launcher.agent.pace_report.time")
+    clock = mocker.patch("torchpass_launcher.agent.workers.pace_report.time")
     (script := tmp_path / "train.py").touch()
     assignment = Assignment(
         job_id="7",
@@ -216,7 +216,7 @@ def test_listening_passes_on_each_whole_message_and_then_raises(ending):
 
 @pytest.mark.parametrize("many", [2, 100], ids=["in rounds", "as they come"])
 def test_a_switchboard_hears_each_line_until_that_one_ends_and_can_be_used_again(many, mocker):
-    mocker.patch("torchpass_launcher.network.switchboard._MANY", many)
+    mocker.patch("torchpass_launcher.network.poller._MANY", many)
 
     async def main():
         board, heard = Switchboard(), asyncio.Queue()
@@ -241,7 +241,7 @@ def test_a_switchboard_hears_each_line_until_that_one_ends_and_can_be_used_again
 
 @pytest.mark.parametrize(("absent", "head_start"), [(1, 0.2), (9, 0.0)], ids=["the first", "the first nine"])
 def test_in_a_roll_call_only_the_first_members_list_the_votes(absent, head_start, tmp_path, mocker):
-    mocker.patch("torchpass_launcher.agent.roll_call._HEAD_START", head_start)
+    mocker.patch("torchpass_launcher.agent.election._HEAD_START", head_start)
     members = tuple(f"n{number}" for number in range(1, 41))
     runs = {name: RunDir(tmp_path, "run") for name in members[absent:]}
     listings = {name: mocker.spy(run, "votes") for name, run in runs.items()}

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from support.records import torchpass
-from torchpass_launcher.cli import command_line
-from torchpass_launcher.config import loader
+from torchpass_launcher.config import command_line, loader
 from torchpass_launcher.config.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -2,10 +2,10 @@
 
 import pytest
 
-from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.coordinator import Coordinator
-from torchpass_launcher.rendezvous.job import Plan
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.job import Plan
+from torchpass_launcher.coordinator.machine import Coordinator
+from torchpass_launcher.protocol import messages as p
 
 NODES = ("n1", "n2")
 

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from support.disks import Disk
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
-from torchpass_launcher.agent.storage import Storage
-from torchpass_launcher.cli import command_line
-from torchpass_launcher.network.piece import Piece
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.report import stored_snapshot as stored
-from torchpass_launcher.report.script_identity import Identity
+from torchpass_launcher.agent.snapshots.disk import Storage
+from torchpass_launcher.config import command_line
+from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.statedir import stored_snapshot as stored
+from torchpass_launcher.statedir.script_identity import Identity
 from unit.test_poller import ASSIGNMENT
 
 PAGE = os.sysconf("SC_PAGESIZE")

@@ -10,19 +10,19 @@ import pytest
 
 from support.formed_job import job_with
 from support.waiting import has_ended, wait_until
-from torchpass_launcher.agent.provenance import Provenance
+from torchpass_launcher.agent.snapshots.history import Provenance
 from torchpass_launcher.config import loader
+from torchpass_launcher.config.health_policy import RULES, Policy, Rule
 from torchpass_launcher.config.settings import HealthCheck, HealthSettings, Settings
 from torchpass_launcher.config.units import format_duration
+from torchpass_launcher.coordinator import health
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.health import readings as r
 from torchpass_launcher.health.checks import Check
 from torchpass_launcher.health.findings import Judge, Sign
 from torchpass_launcher.health.gpu_signs import GpuSigns
 from torchpass_launcher.health.infiniband import Ports
-from torchpass_launcher.health.policy import RULES, Policy, Rule
-from torchpass_launcher.rendezvous import health
-from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.protocol import messages as p
 
 POLICY = Policy(HealthSettings())
 TEN_MINUTES = range(0, 600, 5)

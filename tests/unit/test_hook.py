@@ -6,9 +6,9 @@ import pytest
 
 from support.records import Written
 from support.waiting import wait_until
+from torchpass_launcher.agent.leader.hook import Hook
 from torchpass_launcher.config.settings import MonitoringSettings
-from torchpass_launcher.report.hook import Hook
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.statedir.run_dir import RunDir
 
 NOTE = 'cat >> "$TORCHPASS_STATE_DIR/got"'
 

@@ -4,10 +4,10 @@ import asyncio
 
 from msgspec.structs import replace
 
-from torchpass_launcher.cli import command_line
-from torchpass_launcher.cli.launcher import Launcher
-from torchpass_launcher.rendezvous.protocol import Outcome
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.config import command_line
+from torchpass_launcher.launch.launcher import Launcher
+from torchpass_launcher.protocol.messages import Outcome
+from torchpass_launcher.statedir.run_dir import RunDir
 from unit.test_poller import ASSIGNMENT
 
 

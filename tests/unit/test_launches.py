@@ -14,13 +14,13 @@ from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.agent import launch_choice, step_notes
-from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.agent.storage import Storage
-from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.agent.snapshots.disk import Storage
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
-from torchpass_launcher.network.piece import Piece
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.statedir.run_dir import RunDir
 
 
 @pytest.fixture(autouse=True)

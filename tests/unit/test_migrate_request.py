@@ -11,8 +11,8 @@ import asyncio, pathlib, subprocess, sys
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.cli import migrate
 from torchpass_launcher.network import addresses, connection
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.statedir.run_dir import RunDir
 
 async def vanish(peer):
     await peer.receive(p.Migrate)

@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
-from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.agent.scheduler_link import SchedulerLink
+from torchpass_launcher.agent.leader.scheduler_link import SchedulerLink
+from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.settings import Settings
-from torchpass_launcher.rendezvous import events as e
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import relay
-from torchpass_launcher.scheduler.interface import SchedulerError
 from torchpass_launcher.scheduler.local import Local
 
 ASSIGNMENT = Assignment(
@@ -29,7 +29,7 @@ ASSIGNMENT = Assignment(
 @pytest.fixture
 def scheduler(mocker):
     scheduler = mocker.Mock(wraps=Local())
-    mocker.patch("torchpass_launcher.agent.scheduler_link.choose_scheduler", return_value=scheduler)
+    mocker.patch("torchpass_launcher.agent.leader.scheduler_link.choose_scheduler", return_value=scheduler)
     return scheduler
 
 

@@ -3,14 +3,14 @@
 import pytest
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.cli import spare_job
 from torchpass_launcher.config.settings import Settings, SparesSettings
-from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.coordinator import Coordinator
-from torchpass_launcher.rendezvous.job import Plan
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.job import Plan
+from torchpass_launcher.coordinator.machine import Coordinator
+from torchpass_launcher.launch import spare_job
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError, SpareJob, SparesReport
 from torchpass_launcher.scheduler import commands
-from torchpass_launcher.scheduler.interface import NodeFlag, SchedulerError, SpareJob, SparesReport
 
 DRAIN = NodeFlag("drain")
 

@@ -7,9 +7,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.records import Written, eventful, picked, torchpass
-from torchpass_launcher.report import metrics
-from torchpass_launcher.report.event_log import EventLog, read_events
-from torchpass_launcher.report.status_file import NodeStatus, Status
+from torchpass_launcher.agent.leader import metrics
+from torchpass_launcher.protocol.status import NodeStatus
+from torchpass_launcher.statedir.event_log import EventLog, read_events
+from torchpass_launcher.statedir.status_file import Status
 
 HOSTILE = (
     '</title></svg><script>alert(1)</script>" onload="x [bold red]:warning: \x1b[2J\x9b\n\u202e\udcff {a}\\'

@@ -13,7 +13,7 @@ from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.setup import clock_uses, libraries
 from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.setup.sources import Sources
-from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.forkserver import launch
 
 PRELUDE = """

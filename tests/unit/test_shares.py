@@ -17,14 +17,15 @@ from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.shares import Sharing
 from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.likeness import Likeness
-from torchpass_launcher.agent.memory import Memory
+from torchpass_launcher.agent.snapshots.cache import Memory
+from torchpass_launcher.agent.snapshots.replica_check import Likeness
+from torchpass_launcher.coordinator import backup_peers, membership
+from torchpass_launcher.coordinator.inventory import Inventory
+from torchpass_launcher.coordinator.job import Job, Plan
+from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.network import transfer
-from torchpass_launcher.network.piece import Piece
-from torchpass_launcher.rendezvous import guardians, membership
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.inventory import Inventory
-from torchpass_launcher.rendezvous.job import Job, Node, Plan
+from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.protocol import messages as p
 
 
 def model(seed=0):
@@ -170,7 +171,7 @@ def test_guardians_are_kin_or_under_another_switch(switches, kinships, spares, e
         for switch in switches + spares
     ]
     training = dict(zip(nodes[: len(switches)], map(str.strip, kinships), strict=True))
-    chosen = guardians.choose(training, nodes[len(switches) :])
+    chosen = backup_peers.choose(training, nodes[len(switches) :])
     assert [chosen[node] and nodes.index(chosen[node]) for node in nodes[: len(switches)]] == expected
 
 
@@ -186,7 +187,7 @@ def test_guardians_change_only_once_all_kinships_are_known_and_a_replacement_has
         for name, kinship in kinships.items():
             node = job.nodes[name]
             membership.take_standing(job, node, p.Standing(seat=node.seat, kinship=kinship))
-        guardians.assign(job)
+        backup_peers.assign(job)
         return [node.guardian[0].host for node in job.training()]
 
     for index in range(4):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from torchpass_launcher.cli import command_line
-from torchpass_launcher.cli.layout import lay_out
+from torchpass_launcher.config import command_line
 from torchpass_launcher.config.settings import Settings, SparesSettings
 from torchpass_launcher.errors import UsageError
+from torchpass_launcher.launch.layout import lay_out
 from torchpass_launcher.scheduler.allocation import Allocation, Step
 
 RECORDED = json.loads((Path(__file__).parent / "recorded/slurm_environments.json").read_text())

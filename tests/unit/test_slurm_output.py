@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
 from torchpass_launcher.scheduler import commands
-from torchpass_launcher.scheduler.interface import NodeFlag, SchedulerError
 from torchpass_launcher.scheduler.local import Local
 from torchpass_launcher.scheduler.slurm import Slurm, work_dir
 from torchpass_launcher.scheduler.srun import current_nodes

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from torchpass_launcher.agent import spare_role
 from torchpass_launcher.config.settings import Settings, SlurmSettings
-from torchpass_launcher.scheduler.interface import SpareJob
+from torchpass_launcher.protocol.scheduler import SpareJob
 
 ASSIGNMENT = SimpleNamespace(
     spare_job=SpareJob("7", "n9"), settings=Settings(slurm=SlurmSettings(poll_interval=0.01))

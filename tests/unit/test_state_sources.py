@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
 from torchpass_launcher.scheduler import state_file
-from torchpass_launcher.scheduler.interface import NodeFlag, SchedulerError
 from torchpass_launcher.scheduler.slurm import Slurm
 from torchpass_launcher.scheduler.state_file import StateFile
 

@@ -11,22 +11,23 @@ from msgspec.structs import replace
 from support.formed_job import job_with
 from support.records import EPOCH, NO_SLURM, NODES, Written, eventful, picked, torchpass
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.step_gauge import StepGauge
+from torchpass_launcher.agent.leader import publisher
+from torchpass_launcher.agent.leader.step_rate import StepGauge
 from torchpass_launcher.cli.main import main
-from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import outlook, stragglers
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.report import publisher, registry
-from torchpass_launcher.report.status_file import Status, read_status, write_status
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator import stragglers, survivability
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
+from torchpass_launcher.report import registry
 from torchpass_launcher.scheduler import users_srun
-from torchpass_launcher.scheduler.interface import NodeFlag, SchedulerError
+from torchpass_launcher.statedir.status_file import Status, read_status, write_status
 
 REQUEUEABLE = e.Informed(e.JobFacts(None, False, True, "n1"))
 FORGOTTEN = SchedulerError("squeue failed: slurm_load_jobs error: Invalid job id specified")
 
 
 def rungs(job, informed=REQUEUEABLE):
-    found = outlook.outlook_of(job, informed)
+    found = survivability.outlook_of(job, informed)
     return found.drain.rung, found.worker_failure.rung, found.node_loss.rung
 
 
@@ -34,7 +35,7 @@ def publish(state_dir, when, job=None, **changes):
     job = job or job_with()
     known = {"job": "811", "coordinator": "n1", "phase": "training", "stale_after": 40.0}
     pace = {"step": 4120, "step_began": when, "steps_per_second": 0.25}
-    view = {"nodes": outlook.nodes_of(job), "survives": outlook.outlook_of(job, REQUEUEABLE)}
+    view = {"nodes": survivability.nodes_of(job), "survives": survivability.outlook_of(job, REQUEUEABLE)}
     write_status(
         state_dir, replace(Status(coordinating_since=EPOCH, time=when, **known, **pace, **view), **changes)
     )
@@ -81,7 +82,7 @@ def test_a_drained_spare_or_one_with_other_gpus_is_no_cover():
     for name, model in (("n1", "H100"), ("n2", "H100"), ("n4", "A100")):
         job.nodes[name].health = p.Health(model=model)
     assert rungs(job, e.Informed(None)) == (None, "live_swap", None)
-    drained = outlook.nodes_of(job)[2]
+    drained = survivability.nodes_of(job)[2]
     assert (drained.role, drained.health, drained.note) == ("vacated", "flagged", 'is draining ("fan swap")')
 
 
@@ -219,7 +220,7 @@ def test_a_straggler_or_a_node_with_unwatched_gpus_is_not_shown_as_well():
     job.nodes["n3"].health = p.Health(gaps=("GPUs are not watched: Unknown Error",), has_gpus=True)
     for job.now in (0.0, 600.0):
         stragglers.review(job)
-    assert [node.health for node in outlook.nodes_of(job)] == ["ok", "warning", "unknown"]
+    assert [node.health for node in survivability.nodes_of(job)] == ["ok", "warning", "unknown"]
 
 
 def test_an_arrays_task_is_found_by_the_id_that_squeue_shows(tmp_path, status, monkeypatch):

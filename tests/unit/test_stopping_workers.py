@@ -5,10 +5,10 @@ import signal
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.agent import Agent
-from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.agent.crew import Crew
-from torchpass_launcher.agent.gpus import Gpus
-from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.agent.workers.gpus import Gpus
+from torchpass_launcher.agent.workers.supervisor import Crew
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
 
 

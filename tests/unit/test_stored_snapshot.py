@@ -10,9 +10,9 @@ import pytest
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import shared_memory
-from torchpass_launcher.report import stored_snapshot as stored
-from torchpass_launcher.report.script_identity import Identity, identify
-from torchpass_launcher.report.stored_snapshot import Manifest, SnapshotError
+from torchpass_launcher.statedir import stored_snapshot as stored
+from torchpass_launcher.statedir.script_identity import Identity, identify
+from torchpass_launcher.statedir.stored_snapshot import Manifest, SnapshotError
 
 SCRIPT = Identity("train.py", "abc")
 BLOCKS = [bytes(range(251)) * 20_000, b"second", b""]

@@ -11,14 +11,14 @@ import pytest
 from msgspec.structs import replace
 
 from torchpass_hpc.wire.messages import Address
+from torchpass_launcher.agent.failover import Inquiry, NoSuccessor, Succession
+from torchpass_launcher.agent.heartbeat import Term
 from torchpass_launcher.agent.repair import Repair
-from torchpass_launcher.agent.succession import Inquiry, NoSuccessor, Succession
-from torchpass_launcher.agent.uplink import Term
+from torchpass_launcher.coordinator.election import DEPUTIES
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import serve
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.election import DEPUTIES
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.statedir.run_dir import RunDir
 from unit.test_poller import ASSIGNMENT
 
 SECRET = bytes(32)

@@ -5,7 +5,7 @@ import socket
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.packets import PacketChannel
-from torchpass_launcher.agent.worker_hub import WorkerHub
+from torchpass_launcher.agent.workers.server import WorkerHub
 
 
 def test_orders_reach_a_worker_only_after_its_welcome():

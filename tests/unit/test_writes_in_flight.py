@@ -19,7 +19,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.writes import monitors, work
 from torchpass_hpc.writes.in_flight import Writes
 from torchpass_hpc.writes.retention import Retention
-from torchpass_launcher.rendezvous import retaining
+from torchpass_launcher.coordinator import retaining
 
 PATCHED = [
     (threading.Thread, "start"),

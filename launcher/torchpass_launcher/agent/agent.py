@@ -14,27 +14,27 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
-from torchpass_launcher import errors
-from torchpass_launcher.agent import introduction, open_files, spare_role
-from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.agent.coordinator_role import CoordinatorRole
-from torchpass_launcher.agent.copying import Offer
-from torchpass_launcher.agent.crew import Crew
-from torchpass_launcher.agent.gpus import Gpus
+from torchpass_launcher import background, errors
+from torchpass_launcher.agent import hello as introduction
+from torchpass_launcher.agent import open_files, spare_role
+from torchpass_launcher.agent.failover import Inquiry, NoSuccessor, Succession
 from torchpass_launcher.agent.health_link import HealthLink
+from torchpass_launcher.agent.heartbeat import Knock, Uplink
+from torchpass_launcher.agent.leader.host import CoordinatorRole
+from torchpass_launcher.agent.leader.scheduler_link import SchedulerLink, relay_to_launcher
 from torchpass_launcher.agent.repair import Repair
-from torchpass_launcher.agent.scheduler_link import SchedulerLink, relay_to_launcher
-from torchpass_launcher.agent.succession import Inquiry, NoSuccessor, Succession
-from torchpass_launcher.agent.uplink import Knock, Uplink
-from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.agent.snapshots.replication import Offer
+from torchpass_launcher.agent.workers.gpus import Gpus
+from torchpass_launcher.agent.workers.supervisor import Crew
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.config.command_line import CommandLine
+from torchpass_launcher.console import Console
 from torchpass_launcher.forkserver.client import ForkServer, ForkServerLost, WorkerExit
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import Connection, PeerIsGone, dial, serve
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.report import background
-from torchpass_launcher.report.output import Console
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.scheduler import relay
+from torchpass_launcher.statedir.run_dir import RunDir
 
 STOP_SIGNALS = introduction.STOP_SIGNALS
 HANDLED_SIGNALS = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)

@@ -9,16 +9,16 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.agent.crew import Crew
-from torchpass_launcher.agent.gpus import Gpus
-from torchpass_launcher.agent.pace_report import PaceReport
-from torchpass_launcher.agent.provenance import Provenance
-from torchpass_launcher.agent.workers import Worker
-from torchpass_launcher.health.findings import Finding, Key
+from torchpass_launcher.agent.snapshots.history import Provenance
+from torchpass_launcher.agent.workers.gpus import Gpus
+from torchpass_launcher.agent.workers.pace_report import PaceReport
+from torchpass_launcher.agent.workers.processes import Worker
+from torchpass_launcher.agent.workers.supervisor import Crew
+from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.health.gpus import NO_DRIVER
 from torchpass_launcher.health.watcher import Watcher
-from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.findings import Finding, Key
 
 _EXAMINATION = 5.0
 

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.config.command_line import CommandLine
+from torchpass_launcher.console import announcement
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.report import status_file, stored_snapshot
-from torchpass_launcher.report.launch_dir import Launch, LaunchDir
-from torchpass_launcher.report.launch_traits import Comparison
-from torchpass_launcher.report.output import announcement
-from torchpass_launcher.report.run_dir import RunDir
-from torchpass_launcher.report.script_identity import Identity, identify
+from torchpass_launcher.statedir import status_file, stored_snapshot
+from torchpass_launcher.statedir.launch_dir import Launch, LaunchDir
+from torchpass_launcher.statedir.launch_traits import Comparison
+from torchpass_launcher.statedir.run_dir import RunDir
+from torchpass_launcher.statedir.script_identity import Identity, identify
 
 _CHOOSERS_TIME = 30.0
 

@@ -12,19 +12,18 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from torchpass_hpc.wire.framing import WireError
-from torchpass_launcher import errors
+from torchpass_launcher import errors, reaping
 from torchpass_launcher.agent import launch_choice, spare_role
 from torchpass_launcher.agent.agent import Agent
-from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.agent.meeting import meet
 from torchpass_launcher.agent.output_relay import relay_output
-from torchpass_launcher.cli.command_line import CommandLine
-from torchpass_launcher.forkserver import reaping
+from torchpass_launcher.agent.refusal import refuse
+from torchpass_launcher.agent.rendezvous import meet
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.config.command_line import CommandLine
+from torchpass_launcher.console import Console
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import dial
 from torchpass_launcher.report import registry
-from torchpass_launcher.report.output import Console
-from torchpass_launcher.report.refusal import refuse
 from torchpass_launcher.scheduler import job_control
 from torchpass_launcher.scheduler.output_copy import OutputCopy
 from torchpass_launcher.scheduler.relay import Complaint

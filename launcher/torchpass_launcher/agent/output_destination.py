@@ -8,7 +8,7 @@ import time
 from collections import deque
 from pathlib import Path
 
-from torchpass_launcher.report.output import announcement
+from torchpass_launcher.console import announcement
 
 PATIENCE = 5.0  # seconds for which a destination may take nothing before it is skipped
 

@@ -3,12 +3,12 @@
 import threading
 from contextlib import suppress
 
-from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.console import Console
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.report.launch_dir import Launch
-from torchpass_launcher.report.output import Console
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.statedir.launch_dir import Launch
+from torchpass_launcher.statedir.run_dir import RunDir
 
 
 class Repair:

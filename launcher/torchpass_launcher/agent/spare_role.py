@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from torchpass_launcher.agent.assignment import Assignment
+from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import spare_recipe
 from torchpass_launcher.scheduler.choice import choose_scheduler
-from torchpass_launcher.scheduler.interface import SchedulerError
 from torchpass_launcher.scheduler.srun import AGENT_CODE
+from torchpass_launcher.statedir.run_dir import RunDir
 
 Result = TypeVar("Result")
 

@@ -5,9 +5,9 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.report import reached_steps, stored_snapshot
-from torchpass_launcher.report.reached_steps import Circumstance, Reached
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.statedir import reached_steps, stored_snapshot
+from torchpass_launcher.statedir.reached_steps import Circumstance, Reached
 
 _LEAST_REPEATS = 3
 _HARDLY_ANY_STEPS = 2

@@ -1,1 +1,1 @@
-"""The torchpass-run and torchpass commands."""
+"""The `torchpass` command: one file for each subcommand."""

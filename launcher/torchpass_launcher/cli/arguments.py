@@ -2,8 +2,9 @@
 
 import argparse
 
-from torchpass_launcher.config.messages import printable, quoted
+from torchpass_launcher.config.problems import quoted
 from torchpass_launcher.config.units import parse_duration
+from torchpass_launcher.wording import printable
 
 
 def duration(text: str) -> float:

@@ -6,9 +6,8 @@ import sys
 from typing import NoReturn
 
 from torchpass_launcher import errors
-from torchpass_launcher.cli import config, doctor, migrate, plan, report, site, status
-from torchpass_launcher.demo import command as demo
-from torchpass_launcher.report.output import announcement
+from torchpass_launcher.cli import config, demo, doctor, migrate, plan, report, site, status
+from torchpass_launcher.console import announcement
 
 _COMMANDS = (
     demo,

@@ -8,13 +8,13 @@ import time
 from typing import Any
 
 from torchpass_hpc.wire.framing import WireError
+from torchpass_launcher.console import announcement
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network.connection import Connection, dial
-from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.report import registry
-from torchpass_launcher.report.event_log import read_events
-from torchpass_launcher.report.output import announcement
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.statedir.event_log import read_events
+from torchpass_launcher.statedir.run_dir import RunDir
 
 _HAND_OVER_TIME = 5.0
 _LONGEST_SILENCE = 60.0

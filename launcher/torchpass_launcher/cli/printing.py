@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from torchpass_launcher.report.output import announcement
+from torchpass_launcher.console import announcement
 from torchpass_launcher.report.record import Record
 
 

@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from torchpass_launcher.config import loader
+from torchpass_launcher.console import announcement
 from torchpass_launcher.errors import FINISHED, UsageError
-from torchpass_launcher.report.output import announcement
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands, state_file
-from torchpass_launcher.scheduler.interface import SchedulerError
 from torchpass_launcher.scheduler.node_states import ask_sinfo
 
 _LONGEST_REASON = 250

@@ -10,10 +10,11 @@ from typing import Any
 
 from torchpass_launcher.cli.printing import print_json, warn_of_reuse
 from torchpass_launcher.errors import FINISHED, UsageError
-from torchpass_launcher.rendezvous.wording import names
-from torchpass_launcher.report import event_log, registry
+from torchpass_launcher.report import registry
 from torchpass_launcher.report.overview import Overview, overview_of
 from torchpass_launcher.report.record import Record, read_record
+from torchpass_launcher.statedir import event_log
+from torchpass_launcher.wording import names
 
 _INTERVAL = 1.0
 _SLURM_INTERVAL = 30.0

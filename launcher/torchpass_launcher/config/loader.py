@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from torchpass_launcher.config.keys import key_types
 from torchpass_launcher.config.layers import read_layers
-from torchpass_launcher.config.messages import Problem, printable
+from torchpass_launcher.config.problems import Problem
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.config.text_file import read_text
 from torchpass_launcher.errors import UsageError
+from torchpass_launcher.wording import printable
 
 SYSTEM_FILE = "/etc/torchpass/config.yaml"
 FILE_VARIABLE = "TORCHPASS_CONFIG"

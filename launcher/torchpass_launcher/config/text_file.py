@@ -2,8 +2,8 @@
 
 import codecs
 
-from torchpass_launcher.config.messages import printable
 from torchpass_launcher.errors import UsageError
+from torchpass_launcher.wording import printable
 
 # Stands for bytes that are not UTF-8. They are harmless in a comment, so only values refuse it.
 UNDECODABLE = "\ufffd"

@@ -7,8 +7,9 @@ from typing import Any, get_args, get_origin
 
 from msgspec import Struct, structs
 
+from torchpass_launcher.config.health_policy import objection
 from torchpass_launcher.config.keys import advice_for_unknown, field_types
-from torchpass_launcher.config.messages import Problem, quoted
+from torchpass_launcher.config.problems import Problem, quoted
 from torchpass_launcher.config.settings import (
     Bytes,
     ColdRestart,
@@ -25,7 +26,6 @@ from torchpass_launcher.config.settings import (
 from torchpass_launcher.config.text_file import UNDECODABLE
 from torchpass_launcher.config.units import parse_duration, parse_ports, parse_size
 from torchpass_launcher.config.yaml_tree import Entry, Mapping, Node, Scalar, Sequence, dotted, is_null
-from torchpass_launcher.health.policy import objection
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "y", "on", "1"), True),

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from torchpass_launcher.config.messages import Problem, quoted, shortened
+from torchpass_launcher.config.problems import Problem, quoted, shortened
 
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _HARMLESS_TAGS = {_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}

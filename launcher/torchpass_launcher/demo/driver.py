@@ -4,23 +4,20 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchpass_launcher.config.messages import printable
-from torchpass_launcher.demo import verdict
-from torchpass_launcher.demo.command import PAGE
+from torchpass_launcher.console import announcement
+from torchpass_launcher.demo import PAGE, verdict
 from torchpass_launcher.demo.display import Display
-from torchpass_launcher.demo.failure import DemoFailed
 from torchpass_launcher.demo.faults import FAULTS, Fault
 from torchpass_launcher.demo.results import Results
-from torchpass_launcher.demo.runs import NODES, PlainRun, ProtectedRun
+from torchpass_launcher.demo.runs import NODES, DemoFailed, PlainRun, ProtectedRun
 from torchpass_launcher.demo.verdict import Finding
 from torchpass_launcher.demo.workspace import Workspace, open_workspace
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.rendezvous.wording import count
-from torchpass_launcher.report.output import announcement
 from torchpass_launcher.report.record import Record
 from torchpass_launcher.report.savings import Assumptions
 from torchpass_launcher.report.summary import TARGET, summarise
 from torchpass_launcher.report.views.page import write
+from torchpass_launcher.wording import count, printable
 
 SCRIPT = ("-m", "torchpass_launcher.demo.training.train")
 STEPS = 500

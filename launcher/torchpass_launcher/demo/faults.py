@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from torchpass_launcher.demo.failure import DemoFailed
-from torchpass_launcher.demo.runs import ProtectedRun
+from torchpass_launcher.demo.runs import DemoFailed, ProtectedRun
 
 Event = Mapping[str, Any]
 

@@ -9,10 +9,9 @@ import yaml
 
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.demo.display import Display
-from torchpass_launcher.demo.failure import DemoFailed
 from torchpass_launcher.demo.results import Results
 from torchpass_launcher.demo.workspace import Program, Workspace
-from torchpass_launcher.report.event_log import read_events
+from torchpass_launcher.statedir.event_log import read_events
 
 Found = TypeVar("Found")
 
@@ -20,6 +19,10 @@ NODES = 2
 
 _POLL_INTERVAL = 0.1
 _PATIENCE = 600.0
+
+
+class DemoFailed(Exception):
+    """It cannot get as far as a comparison. The text is one line that says why."""
 
 
 class Run:

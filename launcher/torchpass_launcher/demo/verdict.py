@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchpass_launcher.demo.results import RankResults
-from torchpass_launcher.rendezvous.wording import count
+from torchpass_launcher.wording import count
 
 
 @dataclass(frozen=True)

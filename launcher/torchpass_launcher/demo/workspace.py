@@ -13,11 +13,11 @@ from typing import NoReturn
 
 import psutil
 
-from torchpass_launcher.forkserver import reaping
+from torchpass_launcher import reaping
 
 _MODULES = {
     "torchpass": "torchpass_launcher.cli.main",
-    "torchpass-run": "torchpass_launcher.cli.run",
+    "torchpass-run": "torchpass_launcher.launch.main",
     "torchrun": "torch.distributed.run",
 }
 _FOREIGN_VARIABLES = (

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from torchpass_launcher.doctor.findings import Finding
-from torchpass_launcher.rendezvous.wording import count, names
 from torchpass_launcher.report.views import terminal
+from torchpass_launcher.wording import count, names
 
 _TITLES = {"site": "The site", "script": "The batch script", "host": "This host", "nodes": "The nodes"}
 _STYLES = {"ok": "green", "note": "cyan", "warning": "yellow", "error": "bold red"}

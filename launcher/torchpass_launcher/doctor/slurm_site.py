@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor.findings import Finding, error, note, ok, warning
 from torchpass_launcher.doctor.script.request import Request, number
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands
-from torchpass_launcher.scheduler.interface import SchedulerError
 from torchpass_launcher.scheduler.state_file import StateFile
 
 _COMMANDS = ("scontrol", "sinfo", "squeue", "srun", "sbatch", "scancel")

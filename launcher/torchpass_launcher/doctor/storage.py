@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from torchpass_hpc.wire import shared_memory
-from torchpass_launcher.agent.memory_limit import memory_limit
+from torchpass_launcher.agent.snapshots.memory_limit import memory_limit
 from torchpass_launcher.doctor.findings import Finding, error, ok, warning
-from torchpass_launcher.rendezvous.wording import size
+from torchpass_launcher.wording import size
 
 _SHM = "/dev/shm"
 _LITTLE = 2**30

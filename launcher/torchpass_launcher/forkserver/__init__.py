@@ -1,6 +1,6 @@
 """The agent's child that imports torch once and starts the node's workers.
 
-The agent uses `client`, `launch`, `messages` and `reaping`, which never import torch. The rest runs in
+The agent uses `client`, `launch` and `messages`, which never import torch. The rest runs in
 the server.
 
 The server is started with the workers' own command, `python -u train.py ...`, and serves from inside

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from torchpass_launcher.forkserver.reaping import die_with_parent
+from torchpass_launcher.reaping import die_with_parent
 
 # Run in every child, to drop what belongs to the server alone.
 after_fork: list[Callable[[], None]] = []

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 
 from torchpass_hpc.wire.packets import ChannelClosed, Message, PacketChannel
-from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver import messages
 from torchpass_launcher.forkserver.launch import launch

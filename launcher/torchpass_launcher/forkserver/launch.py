@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 
 from torchpass_hpc.wire import guard_library
-from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.config.command_line import CommandLine
 
 STARTUP_DIRECTORY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 RUN_PATH_SCRIPT = os.path.join(STARTUP_DIRECTORY, "run_path.py")

@@ -9,7 +9,7 @@ from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver import launch, messages
 from torchpass_launcher.forkserver.preload import Preload
 from torchpass_launcher.forkserver.process_title import ProcessTitle
-from torchpass_launcher.forkserver.reaping import become_subreaper
+from torchpass_launcher.reaping import become_subreaper
 
 
 def serve(startup_modules: frozenset[str]) -> None:

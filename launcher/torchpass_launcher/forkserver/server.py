@@ -11,18 +11,18 @@ from torchpass_hpc.wire.packets import ChannelClosed, PacketChannel
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver import children, file_timer, messages
 from torchpass_launcher.forkserver.failures import write_report
+from torchpass_launcher.forkserver.fork_safety import Warmth
 from torchpass_launcher.forkserver.job import Job
 from torchpass_launcher.forkserver.launch import IGNORED_SIGNALS
 from torchpass_launcher.forkserver.messages import Reply
 from torchpass_launcher.forkserver.preload import Preload
-from torchpass_launcher.forkserver.reaping import kill_descendants
+from torchpass_launcher.forkserver.signal_tracker import Witness
 from torchpass_launcher.forkserver.stopping import Stop
 from torchpass_launcher.forkserver.store import start_store
-from torchpass_launcher.forkserver.warmth import Warmth
-from torchpass_launcher.forkserver.witness import Witness
 from torchpass_launcher.forkserver.worker import NewWorker
 from torchpass_launcher.forkserver.workers import Workers
 from torchpass_launcher.network.ports import RangeFull
+from torchpass_launcher.reaping import kill_descendants
 
 LONGEST_SLEEP = 3600.0
 LAST_TEE_TIMEOUT = 2.0

@@ -9,8 +9,8 @@ from contextlib import suppress
 import psutil
 
 from torchpass_launcher.forkserver.messages import StopWorkers
-from torchpass_launcher.forkserver.reaping import send_signal
 from torchpass_launcher.forkserver.workers import Workers
+from torchpass_launcher.reaping import send_signal
 
 KILL_TIMEOUT = 10.0  # a process in uninterruptible sleep may never go
 TEE_TIMEOUT = 10.0  # nor may a tee whose console is blocked

@@ -12,7 +12,7 @@ from typing import NoReturn
 import torch
 from torch.numa import binding
 
-from torchpass_launcher.forkserver.first_import import HiddenPackages
+from torchpass_launcher.forkserver.hidden_imports import HiddenPackages
 from torchpass_launcher.forkserver.launch import with_startup_directory
 from torchpass_launcher.forkserver.preload import ATTACH, GUARD, Preload
 

@@ -4,16 +4,14 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from torchpass_launcher.config.messages import printable
-from torchpass_launcher.config.settings import MINUTE, HealthAction, HealthSettings
-from torchpass_launcher.health.policy import ACTING, Policy, severity
+from torchpass_launcher.config.health_policy import ACTING, Policy
+from torchpass_launcher.config.settings import MINUTE
+from torchpass_launcher.protocol.findings import Finding, Key, topic_of
+from torchpass_launcher.wording import printable
 
 _LONGEST_TEXT = 300
-
-Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -37,49 +35,6 @@ class Look:
     """What cannot be watched, and why."""
 
 
-class Finding(Struct, frozen=True):
-    signal: str
-    subject: str
-    text: str
-    action: HealthAction
-    is_of_gpu: bool = False
-    tainted_since: float | None = None
-    """From when on the GPU's results are in doubt, by its node's monotonic clock."""
-    is_upheld: bool = False
-    """A coordinator has ruled out noise."""
-    is_replaced: bool = False
-    """A spare GPU has taken this one's place, for all but the workers that are running."""
-    is_first_failure: bool = False
-    """Of a check, whose next run has not ended yet."""
-
-    @property
-    def key(self) -> Key:
-        return self.signal, self.subject
-
-    @property
-    def topic(self) -> str:
-        return _topic(*self.key)
-
-    @property
-    def acts(self) -> bool:
-        return self.action in ACTING
-
-    @property
-    def urgency(self) -> tuple[bool, int]:
-        return self.action != "fail", severity(self.signal)
-
-
-def time_for_retry(finding: Finding, settings: HealthSettings) -> float:
-    """A check that has failed once may pass next time. If that run takes longer than this, it is stuck."""
-    timeouts = (check.timeout for check in settings.checks if check.name == finding.subject)
-    return settings.interval + max(timeouts, default=0.0) if finding.is_first_failure else 0.0
-
-
-def _topic(signal: str, subject: str) -> str:
-    """Equal for findings on two nodes that may have one cause."""
-    return f"check {subject}" if signal == "check" else signal
-
-
 class Judge:
     """Of one source's signs. Each becomes a finding once it has lasted for its rule's time."""
 
@@ -97,7 +52,7 @@ class Judge:
             key, rule = (sign.signal, sign.subject), self._policy.rule(sign.signal)
             since[key] = self._since.get(key, now)
             if now - since[key] < (rule.sustain or 0.0):
-                suspected |= {_topic(*key)} if rule.action in ACTING else set()
+                suspected |= {topic_of(*key)} if rule.action in ACTING else set()
             elif rule.action != "ignore":
                 doubt = sign.clean_at if rule.taints and rule.action == "fail" else None
                 text = printable(sign.text)[:_LONGEST_TEXT]

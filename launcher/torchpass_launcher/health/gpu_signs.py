@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from torchpass_launcher.config.health_policy import XID_GROUPS, Policy
 from torchpass_launcher.config.settings import MINUTE
 from torchpass_launcher.health import readings as r
 from torchpass_launcher.health.findings import Counter, Series, Sign
-from torchpass_launcher.health.policy import XID_GROUPS, Policy
 
 _EVENTS_LAST = MINUTE
 _CONTAINED_ERROR = 94

@@ -11,12 +11,12 @@ from contextlib import suppress
 
 import msgspec
 
+from torchpass_launcher.config.health_policy import Policy
 from torchpass_launcher.config.settings import HealthSettings
 from torchpass_launcher.health import readings as r
 from torchpass_launcher.health.findings import Look, Sign
 from torchpass_launcher.health.gpu_signs import GpuSigns
 from torchpass_launcher.health.patience import is_readable, slices
-from torchpass_launcher.health.policy import Policy
 
 _LIBRARY = "libnvidia-ml.so.1"
 _TRIES = 3

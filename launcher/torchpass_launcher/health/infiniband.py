@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from torchpass_launcher.config.health_policy import Policy
 from torchpass_launcher.config.settings import MINUTE, HealthSettings
 from torchpass_launcher.health.findings import Counter, Look, Sign
-from torchpass_launcher.health.policy import Policy
 
 _ACTIVE = 4
 _LINK_UP = 5

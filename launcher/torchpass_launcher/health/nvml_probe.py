@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import pynvml
 
-from torchpass_launcher.forkserver import reaping
+from torchpass_launcher import reaping
 from torchpass_launcher.health import nvml_devices
 from torchpass_launcher.health import readings as r
 from torchpass_launcher.health.nvml_counters import LOST, Meter

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from torchpass_launcher import errors
 from torchpass_launcher.config import loader
+from torchpass_launcher.config.health_policy import RULES, Policy
 from torchpass_launcher.config.settings import HealthRule, HealthSettings, Settings
-from torchpass_launcher.health.findings import time_for_retry
-from torchpass_launcher.health.policy import RULES, Policy
+from torchpass_launcher.console import announcement
 from torchpass_launcher.health.watcher import Watcher
-from torchpass_launcher.report.output import announcement
+from torchpass_launcher.protocol.findings import time_for_retry
 
 # Slurm kills a HealthCheckProgram after a minute.
 _DEADLINE = 45.0

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from torchpass_launcher.config.health_policy import Policy
 from torchpass_launcher.config.settings import HealthSettings
 from torchpass_launcher.health.checks import Check
-from torchpass_launcher.health.findings import Finding, Judge, Look
+from torchpass_launcher.health.findings import Judge, Look
 from torchpass_launcher.health.gpus import GpuSource
 from torchpass_launcher.health.infiniband import Ports
-from torchpass_launcher.health.policy import Policy
+from torchpass_launcher.protocol.findings import Finding
 
 NODE_VARIABLE = "TORCHPASS_NODE"
 _GPUS = "GPUs"

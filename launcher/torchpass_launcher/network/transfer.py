@@ -18,7 +18,7 @@ from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.network.connection import Connection, dial
-from torchpass_launcher.network.piece import Piece
+from torchpass_launcher.network.shared_buffer import Piece
 
 _SIZE = struct.Struct("!Q")
 _CHECKSUM_BYTES = 8

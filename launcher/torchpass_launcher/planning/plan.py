@@ -8,7 +8,7 @@ from torchpass_launcher.errors import UsageError
 from torchpass_launcher.planning import forecast
 from torchpass_launcher.planning.forecast import Assumptions, Forecast
 from torchpass_launcher.planning.measured import Measured
-from torchpass_launcher.rendezvous.wording import count
+from torchpass_launcher.wording import count
 
 PUBLISHED_RATE = 6.5
 """Of the cluster RSC-1, in Kokolis et al., arXiv 2410.21680."""

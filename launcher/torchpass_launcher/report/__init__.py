@@ -1,1 +1,1 @@
-"""The job's record in the state directory."""
+"""Reads a job's record, for `torchpass status` and `torchpass report`."""

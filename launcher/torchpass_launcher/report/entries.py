@@ -9,8 +9,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.report import event_log, progress_log
-from torchpass_launcher.report.json_lines import Decoder, lines_of
+from torchpass_launcher.statedir import event_log, progress_log
+from torchpass_launcher.statedir.json_lines import Decoder, lines_of
 
 _Seconds = Annotated[float, Meta(ge=-1e11, le=1e11)]
 

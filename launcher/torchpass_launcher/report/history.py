@@ -6,15 +6,21 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from torchpass_launcher.config.settings import MINUTE
-from torchpass_launcher.report import roster
+from torchpass_launcher.report import node_timeline
+from torchpass_launcher.report.downtime import Ledger
 from torchpass_launcher.report.entries import Entries, Event, Sample
 from torchpass_launcher.report.interruption import Interruption
-from torchpass_launcher.report.ledger import Ledger
 
 CHECKPOINT_INTERVAL = 60 * MINUTE
 REQUEUED = "the job has been requeued"
 
-_EVENTS = roster.EVENTS | {"protected", "move_started", "move_cancelled", "worker_fault", "worker_failed"}
+_EVENTS = node_timeline.EVENTS | {
+    "protected",
+    "move_started",
+    "move_cancelled",
+    "worker_fault",
+    "worker_failed",
+}
 _EVENTS |= {"restart", "snapshot_stored", "requeue", "resumed", "job_ended"}
 _ALSO_WHILE_FORMING = ("node_flagged", "node_cleared", "node_lost")
 _SEEN_AT_ONCE = ("killed", "device", "health", "script")
@@ -56,7 +62,7 @@ class History:
         """The latest entry that cannot be from a next launch, which records some before it has formed."""
         self.gaps = 0.0
         """Seconds between launches that have nothing to do with each other."""
-        self.roster = roster.Roster()
+        self.roster = node_timeline.Roster()
         self.failed_spares: list[Event] = []
         self.ledger = Ledger(0.0, checkpoint_interval)
         self._trouble: Interruption | None = None

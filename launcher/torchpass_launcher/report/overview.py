@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
+from torchpass_launcher.protocol.status import NodeStatus, Outlook
 from torchpass_launcher.report.record import Record, State
-from torchpass_launcher.report.status_file import NodeStatus, Outlook
 from torchpass_launcher.report.summary import InterruptionLine, line_of
 
 VERSION = 1

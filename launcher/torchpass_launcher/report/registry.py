@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.report import event_log
-from torchpass_launcher.report.run_dir import RunDir
-from torchpass_launcher.report.whole_files import draft_file
+from torchpass_launcher.files import draft_file
 from torchpass_launcher.scheduler.slurm import work_dir
+from torchpass_launcher.statedir import event_log
+from torchpass_launcher.statedir.run_dir import RunDir
 
 DEFAULT_PARENT = ".torchpass"
 

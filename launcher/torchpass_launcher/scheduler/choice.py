@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.report.run_dir import RunDir
-from torchpass_launcher.scheduler.interface import Scheduler
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.protocol.scheduler import Scheduler
 from torchpass_launcher.scheduler.local import Local
 from torchpass_launcher.scheduler.slurm import Slurm
 from torchpass_launcher.scheduler.spare_jobs import SpareJobs
 from torchpass_launcher.scheduler.state_file import StateFile
+from torchpass_launcher.statedir.run_dir import RunDir
 
 
 def choose_scheduler(assignment: Assignment) -> Scheduler:

@@ -4,7 +4,7 @@ import os
 import subprocess
 from collections.abc import Mapping
 
-from torchpass_launcher.scheduler.interface import SchedulerError
+from torchpass_launcher.protocol.scheduler import SchedulerError
 
 DEADLINE = 30.0  # seconds; well above Slurm's default MessageTimeout, so that its own error comes first
 

@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from torchpass_launcher.report.output import announcement
+from torchpass_launcher.console import announcement
+from torchpass_launcher.protocol.scheduler import JobFacts, SchedulerError
 from torchpass_launcher.scheduler import commands, comment, no_kill, output_files
 from torchpass_launcher.scheduler.allocation import asked_nodes
-from torchpass_launcher.scheduler.interface import JobFacts, SchedulerError
 from torchpass_launcher.scheduler.jobs import read_job, read_row
 
 # Once a requeued job has left its nodes, Slurm holds it for two minutes unless its start time is still in

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands
 from torchpass_launcher.scheduler.hostlist import expand
-from torchpass_launcher.scheduler.interface import SchedulerError
 
 _COLUMNS = ["ArrayJobID", "ArrayTaskID", "NodeList", "BatchHost", "EndTime", "Reservation", "WorkDir"]
 _ENDED = (

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torchpass_launcher.scheduler.interface import JobFacts, NodeFlag, Remark, SchedulerError
+from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, SchedulerError
 
 
 class Local:

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import job_control, output_files
-from torchpass_launcher.scheduler.interface import SchedulerError
 from torchpass_launcher.scheduler.output_files import OutputFile
 
 _FOLDER = "output"

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchpass_launcher.report.output import announcement
+from torchpass_launcher.console import announcement
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands
-from torchpass_launcher.scheduler.interface import SchedulerError
 from torchpass_launcher.scheduler.jobs import read_job, read_row
 
 _COLUMNS = ["BatchFlag", "ArrayJobID", "ArrayTaskID", "BatchHost", "UserName", "Name"]

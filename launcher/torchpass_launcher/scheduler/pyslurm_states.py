@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import msgspec
 
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands
-from torchpass_launcher.scheduler.interface import SchedulerError
 from torchpass_launcher.scheduler.node_states import NodeState
 
 _PROGRAM = """\

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable
 
 from torchpass_hpc.wire.packets import Message
-from torchpass_launcher.rendezvous.protocol import Outcome, Signalled
-from torchpass_launcher.scheduler.interface import (
+from torchpass_launcher.protocol.messages import Outcome, Signalled
+from torchpass_launcher.protocol.scheduler import (
     JobFacts,
     NodeFlag,
     Remark,

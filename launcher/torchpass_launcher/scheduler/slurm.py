@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, SchedulerError
 from torchpass_launcher.scheduler import commands, comment, job_control
-from torchpass_launcher.scheduler.interface import JobFacts, NodeFlag, Remark, SchedulerError
 from torchpass_launcher.scheduler.jobs import read_job
 from torchpass_launcher.scheduler.node_states import NEVER, Maintenance
 from torchpass_launcher.scheduler.state_file import StateFile

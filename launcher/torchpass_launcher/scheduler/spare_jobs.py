@@ -12,11 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from torchpass_launcher.config.settings import Settings
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.protocol.scheduler import SchedulerError, SparesReport, SparesWish
 from torchpass_launcher.scheduler import commands, job_control, spare_shape
-from torchpass_launcher.scheduler.interface import SchedulerError, SparesReport, SparesWish
 from torchpass_launcher.scheduler.jobs import read_job
 from torchpass_launcher.scheduler.spare_recipe import Recipe
+from torchpass_launcher.statedir.run_dir import RunDir
 
 # Slurm records a job's environment, and sbatch and its plugins take options from it.
 _NEEDED_TO_START = (
@@ -116,7 +116,7 @@ class SpareJobs:
         # With its own nodes excluded, a spare partition of a higher tier cannot preempt the job itself.
         excluded = {*job.nodes, *taken, *self._run.marks("shunned"), *spare_shape.excluded_nodes(description)}
         state_dir = str(self._run.state_dir)
-        keeper = [recipe.python, "-m", "torchpass_launcher.cli.spare_job", state_dir, self._run.key]
+        keeper = [recipe.python, "-m", "torchpass_launcher.launch.spare_job", state_dir, self._run.key]
         sbatch = [
             *("sbatch", "--parsable", "--no-requeue", f"--job-name={self._name}"),
             f"--partition={self._settings.spares.partition}",

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import msgspec
 
-from torchpass_launcher.agent.assignment import Assignment
-from torchpass_launcher.report.run_dir import RunDir
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.statedir.run_dir import RunDir
 
 _SLURMS = ("SLURM_", "SLURMD_")
 _OF_THE_NODE = (

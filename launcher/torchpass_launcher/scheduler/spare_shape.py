@@ -3,7 +3,7 @@
 import math
 import re
 
-from torchpass_launcher.scheduler.interface import SchedulerError
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler.jobs import read_hostlist
 
 _COPIED = {"Account": "--account", "QOS": "--qos"}

@@ -3,12 +3,12 @@
 import sys
 from collections.abc import Mapping
 
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler.allocation import Allocation, first_nodes, read_variable
 from torchpass_launcher.scheduler.hostlist import expand_counts
-from torchpass_launcher.scheduler.interface import SchedulerError
 from torchpass_launcher.scheduler.jobs import read_job
 
-AGENT_CODE = "from torchpass_launcher.cli.run import main; main()"
+AGENT_CODE = "from torchpass_launcher.launch.main import main; main()"
 
 # srun takes these for options. They describe the tasks that the job was sized for, or an enclosing step.
 _TASK_LAYOUT_PREFIXES = (

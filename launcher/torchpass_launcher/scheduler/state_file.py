@@ -11,7 +11,7 @@ from typing import Literal
 
 import msgspec
 
-from torchpass_launcher.scheduler.interface import SchedulerError
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler.node_states import NodeStates, ask_sinfo, read_maintenance
 
 PATIENCE = 3.0

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from torchpass_launcher.protocol.scheduler import Remark, SchedulerError
 from torchpass_launcher.scheduler import pyslurm_states
-from torchpass_launcher.scheduler.interface import Remark, SchedulerError
 from torchpass_launcher.scheduler.node_states import NodeState, NodeStates, ask_sinfo, read_maintenance
 from torchpass_launcher.scheduler.state_file import StateFile
 

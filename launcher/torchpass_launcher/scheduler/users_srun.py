@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands, options
-from torchpass_launcher.scheduler.interface import SchedulerError
 from torchpass_launcher.scheduler.srun_endings import endings_of
 
 _FIX = "Give it --no-kill -K0 --wait=0"

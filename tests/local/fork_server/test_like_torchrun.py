@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from support.fork_server import BASE_ENV, Node, torchrun, write
-from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver.client import Torchrun
 

@@ -136,7 +136,7 @@ def test_workers_and_stores_die_with_a_killed_server(tmp_path):
 
 AGENT = """
     import asyncio, os
-    from torchpass_launcher.cli.command_line import parse
+    from torchpass_launcher.config.command_line import parse
     from torchpass_launcher.forkserver.client import ForkServer, Placement
 
     async def main():

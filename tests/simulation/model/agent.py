@@ -7,9 +7,9 @@ from simulation.model.health import Watcher
 from simulation.model.network import HANG_UP, Link
 from simulation.model.role import Role
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.rendezvous import election, membership
-from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.coordinator import election, membership
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.protocol import messages as p
 
 _DIAL_TIME = 3.0
 _STOP_SIGNALS = (15,)

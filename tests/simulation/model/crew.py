@@ -8,10 +8,9 @@ from msgspec.structs import replace
 from simulation.model.memory import Memory
 from simulation.model.worker import Phase, Worker, mark
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.tally import Tally
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.job import weakest
-from torchpass_launcher.report.stored_snapshot import Part
+from torchpass_launcher.agent.workers.replies import Tally
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.messages import Part, weakest
 
 _FAULT_STATUSES = (-signal.SIGKILL, -signal.SIGSEGV)
 _COPY_PATIENCE = 40.0

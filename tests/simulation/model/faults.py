@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from simulation.model.worker import ACTIVE
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.scheduler.interface import NodeFlag
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.scheduler import NodeFlag
 
 
 @dataclass

@@ -3,9 +3,9 @@
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.health.findings import Finding
-from torchpass_launcher.health.policy import Policy
-from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.config.health_policy import Policy
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.findings import Finding
 
 
 class Watcher:

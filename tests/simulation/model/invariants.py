@@ -4,8 +4,8 @@ from collections import Counter
 
 from simulation.model.worker import Phase
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.protocol import messages as p
 
 _HARMLESS = {"delay", "echo", "slurmctld_down", "flap", "warn", "equip", "heal", "report_pace"}
 _ANNOUNCED = {"drain", "migrate"}

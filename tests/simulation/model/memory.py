@@ -1,7 +1,7 @@
 """A node's snapshots. See agent/memory.py."""
 
 from simulation.model.worker import mark
-from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.protocol import messages as p
 
 _BUFFERS = 3
 

@@ -1,8 +1,8 @@
 """Spare jobs, which start some time after they are submitted. See scheduler/spare_jobs.py."""
 
 from simulation.model.agent import Agent
-from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.scheduler.interface import SpareJob, SparesReport
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.protocol.scheduler import SpareJob, SparesReport
 
 
 class Queue:

@@ -3,9 +3,9 @@
 from collections import deque
 
 from simulation.model.network import HANG_UP
-from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.coordinator import Coordinator
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.machine import Coordinator
+from torchpass_launcher.protocol import messages as p
 
 
 class Role:

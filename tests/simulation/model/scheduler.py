@@ -1,7 +1,7 @@
 """Slurm, as far as the coordinator sees it."""
 
-from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.protocol import messages as p
 
 _SILENCE = "slurmctld does not answer"
 

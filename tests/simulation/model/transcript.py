@@ -1,8 +1,8 @@
 """What the coordinators did, and what was done to them, as lines of text."""
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.rendezvous import events as e
-from torchpass_launcher.rendezvous import protocol as p
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.protocol import messages as p
 
 
 class Transcript:

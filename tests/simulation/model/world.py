@@ -23,8 +23,8 @@ from torchpass_launcher.config.settings import (
     SlurmSettings,
     SparesSettings,
 )
-from torchpass_launcher.rendezvous import protocol as p
-from torchpass_launcher.rendezvous.job import Plan
+from torchpass_launcher.coordinator.job import Plan
+from torchpass_launcher.protocol import messages as p
 
 _SETTINGS = Settings(
     slurm=SlurmSettings(poll_interval=2.0),

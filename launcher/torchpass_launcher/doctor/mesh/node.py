@@ -20,7 +20,7 @@ from torchpass_launcher.doctor.mesh import talk
 from torchpass_launcher.errors import FINISHED
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import Connection, dial, serve
-from torchpass_launcher.network.piece import Piece
+from torchpass_launcher.network.shared_buffer import Piece
 
 Order = TypeVar("Order")
 

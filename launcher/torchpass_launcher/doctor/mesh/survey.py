@@ -14,12 +14,12 @@ from typing import TypeVar
 
 import msgspec
 
+from torchpass_launcher import reaping
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor import torch_build
 from torchpass_launcher.doctor.findings import Finding, error
 from torchpass_launcher.doctor.mesh import talk, verdicts
 from torchpass_launcher.doctor.storage import nearest_existing
-from torchpass_launcher.forkserver import reaping
 from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.srun import own_program, srun_command
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from torchpass_launcher.doctor.findings import Finding, error, ok, warning
 from torchpass_launcher.doctor.mesh.talk import Measured
-from torchpass_launcher.rendezvous.wording import count, names, size
+from torchpass_launcher.wording import count, names, size
 
 _MUST_BE_ALIKE = {
     "torch": "Use one environment on all nodes.",

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor.findings import Finding, error, note, refusal, warning
 from torchpass_launcher.doctor.script import counts, form, survival

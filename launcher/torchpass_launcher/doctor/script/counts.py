@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from torchpass_launcher.cli.command_line import CommandLine
-from torchpass_launcher.cli.layout import lay_out
+from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor.findings import Finding, error, note, ok, refusal, warning
 from torchpass_launcher.doctor.script.launches import Launch
 from torchpass_launcher.doctor.script.request import Request, number
 from torchpass_launcher.doctor.script.words import UNKNOWN
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.rendezvous.wording import count
+from torchpass_launcher.launch.layout import lay_out
 from torchpass_launcher.scheduler.allocation import Allocation, Step
+from torchpass_launcher.wording import count
 
 _JOB = "?"
 _SIZES = ("nodes", "ntasks", "ntasks-per-node")

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchpass_launcher.cli import command_line
-from torchpass_launcher.cli.command_line import CommandLine
+from torchpass_launcher.config import command_line
+from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.doctor.script.shell import read_commands
 from torchpass_launcher.doctor.script.words import UNKNOWN, Variables
 from torchpass_launcher.scheduler import options

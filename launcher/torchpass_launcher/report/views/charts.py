@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from torchpass_launcher.rendezvous import wording
-from torchpass_launcher.report.roster import Span
+from torchpass_launcher import wording
+from torchpass_launcher.report.node_timeline import Span
 from torchpass_launcher.report.summary import InterruptionLine
 from torchpass_launcher.report.views import phrases
 from torchpass_launcher.report.views.markup import Markup, tag

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from torchpass_launcher.config.messages import printable
+from torchpass_launcher.wording import printable
 
 
 class Markup(str):

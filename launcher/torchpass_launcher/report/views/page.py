@@ -3,8 +3,8 @@
 from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from torchpass_launcher import wording
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.rendezvous import wording
 from torchpass_launcher.report.record import Record
 from torchpass_launcher.report.summary import Figures, JobSummary, Summary
 from torchpass_launcher.report.views import phrases

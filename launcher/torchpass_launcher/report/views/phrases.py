@@ -4,8 +4,8 @@ import itertools
 import time
 from collections.abc import Iterable, Sequence
 
-from torchpass_launcher.rendezvous.wording import count, names
 from torchpass_launcher.report.summary import FailingNode, Figures, InterruptionLine, JobSummary, Summary
+from torchpass_launcher.wording import count, names
 
 _PHASE_COLUMNS = ("Detect", "Prepare", "Transfer", "Reconnect")
 INTERRUPTION_COLUMNS = ("When", "Cause", "Rung", "Step", "Redone", "Downtime", *_PHASE_COLUMNS, "Repeated")

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from torchpass_launcher.rendezvous.wording import count
+from torchpass_launcher.protocol.status import NodeStatus, Outlook, Prospect
 from torchpass_launcher.report.overview import Overview
-from torchpass_launcher.report.status_file import NodeStatus, Outlook, Prospect
 from torchpass_launcher.report.views import phrases
 from torchpass_launcher.report.views.terminal import facts, table, text
+from torchpass_launcher.wording import count
 
 _STATE_STYLES = {"training": "green", "finished": "green", "failed": "red", "stale": "red"}
 _HEALTH_STYLES = {"ok": "green", "warning": "yellow", "flagged": "yellow", "unhealthy": "red"}

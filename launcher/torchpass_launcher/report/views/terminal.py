@@ -8,7 +8,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from torchpass_launcher.config.messages import printable
+from torchpass_launcher.wording import printable
 
 _WIDTH_OF_A_FILE = 200
 

@@ -1,0 +1,87 @@
+"""The job's figures in Prometheus's text format, for node_exporter's textfile collector."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, get_args
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from torchpass_launcher.report.interruption import Interruption
+from torchpass_launcher.statedir.status_file import Phase, Status
+from torchpass_launcher.wording import printable
+
+_RUNGS = ("live_swap", "warm_restart", "cold_restart", "requeue")
+
+_Samples = Mapping[Any, float | None]
+"""By a tuple of the values of their labels. One that is not known is left out."""
+
+
+def render(status: Status, interruptions: Sequence[Interruption], exit_status: int | None) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Job(status, interruptions, exit_status))
+    return generate_latest(registry)
+
+
+class _Job(Collector):
+    def __init__(
+        self, status: Status, interruptions: Sequence[Interruption], exit_status: int | None
+    ) -> None:
+        self._status = status
+        self._interruptions = interruptions
+        self._exit_status = exit_status
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._gauges()
+        yield from self._counters()
+
+    def _gauges(self) -> Iterator[Metric]:
+        status, is_running = self._status, self._exit_status is None
+        yield self._one("updated_timestamp_seconds", "When this file was written.", status.time)
+        yield self._one("exit_status", "Once the job has ended.", self._exit_status)
+        yield self._one("step", "The latest step that the job has begun.", status.step)
+        yield self._one("step_timestamp_seconds", "When it began.", status.step_began)
+        yield self._one("steps_per_second", "Over the last minute.", status.steps_per_second)
+        phases = {(each,): is_running and each == status.phase for each in get_args(Phase)}
+        yield self._family("phase", "1 for what the job is doing.", ["phase"], phases)
+        roles = Counter(node.role for node in status.nodes)
+        counts = {(role,): roles[role] for role in ("training", "spare", "vacated")}
+        yield self._family("nodes", "Nodes that the job holds, by their role.", ["role"], counts)
+        unwell = {
+            (node.name, node.health): 1 for node in status.nodes if node.health not in ("ok", "unknown")
+        }
+        yield self._family("node_trouble", "1 for each node with a finding.", ["node", "health"], unwell)
+        outlook = status.survives if is_running else None
+        covered = {
+            (trouble,): bool(outlook) and getattr(outlook, trouble).is_from_memory
+            for trouble in ("drain", "worker_failure", "node_loss")
+        }
+        yield self._family("survives", "1 if training would go on from memory.", ["trouble"], covered)
+
+    def _counters(self) -> Iterator[Metric]:
+        booked = self._interruptions
+        rungs = Counter(each.rung for each in booked)
+        by_rung = {(rung,): rungs[rung] for rung in _RUNGS}
+        yield self._family("interruptions_total", "Interruptions that were recovered.", ["rung"], by_rung)
+        lossless = sum(each.steps_redone == 0 for each in booked)
+        yield self._one("lossless_interruptions_total", "Those that lost no progress.", lossless)
+        cancelled = sum(each.outcome == "cancelled" for each in booked)
+        yield self._one("cancelled_moves_total", "Moves that were given up.", cancelled)
+        redone = sum(each.steps_redone or 0 for each in booked)
+        yield self._one("steps_redone_total", "Steps that ran again, where that is known.", redone)
+        downtime = sum(each.downtime for each in booked)
+        yield self._one("downtime_seconds_total", "Time in which training stood still.", round(downtime, 4))
+
+    def _one(self, name: str, meaning: str, value: float | None) -> Metric:
+        return self._family(name, meaning, [], {(): value})
+
+    def _family(self, name: str, meaning: str, labels: Sequence[str], samples: _Samples) -> Metric:
+        kind = "counter" if name.endswith("_total") else "gauge"
+        family = Metric(f"torchpass_{name.removesuffix('_total')}", meaning, kind)
+        for values, value in samples.items():
+            if value is not None:
+                # Prometheus keeps the label `job` for itself.
+                named = zip(["job_id", *labels], map(printable, (self._status.job, *values)), strict=True)
+                family.add_sample(f"torchpass_{name}", dict(named), float(value))
+        return family

@@ -1,0 +1,201 @@
+"""All that the coordinator's agent tells the world: events, progress, status, metrics and the hook.
+
+The state machine knows none of this, and nothing here is waited for until the job has ended.
+"""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire.progress import Progress
+from torchpass_launcher.agent.leader.hook import Hook
+from torchpass_launcher.agent.leader.publisher import Publisher
+from torchpass_launcher.agent.leader.step_rate import StepGauge
+from torchpass_launcher.agent.step_notes import StepNotes
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.console import Console
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator import survivability
+from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.statedir.event_log import EventLog
+from torchpass_launcher.statedir.progress_log import ProgressLog
+from torchpass_launcher.statedir.run_dir import LONGEST_SILENCE, RunDir
+from torchpass_launcher.statedir.status_file import Phase, Status, read_status
+
+_INTERVAL = 2.0
+_NODES_A_SECOND = 200
+_GLANCES = 4
+"""In each interval, for news."""
+_REST = 20
+"""For each second of work, so that a long record cannot keep the agent busy."""
+_ENDS_OF_PAUSES = ("move_finished", "move_cancelled", "recovery_finished", "restart", "resumed")
+
+
+class Monitor:
+    def __init__(self, assignment: Assignment, run: RunDir, job: Job, console: Console) -> None:
+        self._informed = e.Informed(None)
+        self._assignment = assignment
+        self._job = job
+        self._console = console
+        self._has_failed = False
+        self._since = time.time()
+        self._events = EventLog(run.state_dir)
+        self._progress = ProgressLog(run.state_dir)
+        self._gauge = StepGauge()
+        self._steps = StepNotes(assignment)
+        settings = assignment.settings.monitoring
+
+        self._publisher = Publisher(run.state_dir, assignment.job_id, settings.metrics_directory, self._warn)
+        self._hook = Hook(settings, run, assignment.job_id, self._warn)
+        if not job.is_successor:
+            self._hook.skip_earlier_runs()
+        self._writer = ThreadPoolExecutor(1)
+        self._predecessors_status = self._writer.submit(read_status, run.state_dir)
+        self._has_news = True
+        self._heard_at: dict[str, float] = {}
+        self._paused: tuple[int, float] = (-1, 0.0)
+        """The latest attempt for which a node has stopped at a boundary, and when the first did."""
+        self._moving: set[str] = set()
+
+    def hear(self, node: str, message: object = None) -> None:
+        """With no message: its connection has closed, which a death does at once."""
+        now = time.time()
+        if type(message) is Progress:
+            if self._gauge.take(node, message):
+                self._progress.add(message)
+                self._steps.note(message.step, message.is_absolute)
+        elif type(message) is p.Standing and message.coverage.level == "over":
+            self._steps.circumstances |= {"left its loop"}
+        elif type(message) is m.Stopped and message.attempt != self._paused[0]:
+            self._paused = (message.attempt, now)
+        if message is not None or (node in self._job.nodes and not self._job.nodes[node].is_gone):
+            self._heard_at[node] = now
+
+    def take_facts(self, informed: e.Informed) -> None:
+        """Only the first answer tells of --no-kill, and a later one may fail."""
+        known = self._informed
+        if informed.facts and informed.facts.is_preempted:
+            self._steps.circumstances |= {"lost its nodes"}
+        self._informed = e.Informed(
+            informed.facts or known.facts, informed.lacks_no_kill or known.lacks_no_kill
+        )
+        self._has_news = True
+
+    def record(self, line: e.Log) -> None:
+        self._progress.mark_event()
+        self._events.record(line.event, line.reason, line.level, {**self._timing(line), **line.details})
+        self._events.then(self._hook.wake)
+        self._has_news = True
+        if line.event == "resumed" and isinstance(step := line.details["step"], int):
+            self._steps.note(step, is_absolute=True)
+            self._steps.circumstances |= {"resumed"}
+        elif line.event == "requeue":
+            self._steps.circumstances |= {"lost its nodes"}
+        if line.event == "move_started":
+            self._moving.add(str(line.details["node"]))
+        elif line.event == "requeue":
+            self._hook.hurry()
+        elif line.event in _ENDS_OF_PAUSES:
+            self._moving.clear()
+            self._gauge.restart(time.time())
+
+    def flush(self) -> None:
+        self._progress.flush()
+        self._events.flush()
+        self._steps.write()
+
+    async def keep_publishing(self) -> None:
+        self._hook.start()
+        due_at = 0.0
+        while True:
+            interval, worked = max(_INTERVAL, len(self._job.nodes) / _NODES_A_SECOND), 0.0
+            if (self._has_news or time.monotonic() >= due_at) and self._is_entitled():
+                self._has_news, due_at = False, time.monotonic() + interval
+                worked = await self._publish(interval, None)
+            await asyncio.sleep(max(interval / _GLANCES, min(_REST * worked, interval * _GLANCES)))
+
+    async def conclude(self, exit_status: int) -> None:
+        await self._publish(_INTERVAL, exit_status)
+
+    async def deliver_last_events(self) -> None:
+        await asyncio.to_thread(self._hook.finish)
+
+    def step_down(self) -> None:
+        self._hook.stop()
+        self._writer.submit(self._publisher.withdraw)
+
+    def _is_entitled(self) -> bool:
+        """Not while the term may be another's."""
+        return not (self._job.open_claims or self._job.has_overslept or self._job.is_rejoining)
+
+    async def _publish(self, interval: float, exit_status: int | None) -> float:
+        """Returns the processor time that it took."""
+
+        def write(status: Status) -> float:
+            self.flush()
+            began = time.thread_time()
+            self._publisher.publish(status, exit_status)
+            return time.thread_time() - began
+
+        try:
+            return await asyncio.wrap_future(self._writer.submit(write, self._status(interval)))
+        except Exception as error:  # A broken watcher stops nothing.
+            if not self._has_failed:
+                self._has_failed = True
+                self._warn(f"the job's status and metrics are not kept up to date: {error!r}")
+            return 0.0
+
+    def _warn(self, text: str) -> None:
+        """Not as an event, for which the hook would be called again."""
+        self._console.say(text, "warning")
+
+    def _status(self, interval: float) -> Status:
+        job, latest = self._job, self._gauge.latest
+        return Status(
+            job=self._assignment.job_id,
+            coordinator=job.host,
+            coordinating_since=self._since,
+            time=time.time(),
+            stale_after=interval * (_GLANCES + 1) + LONGEST_SILENCE * job.settings.heartbeat.timeout,
+            phase=self._phase(),
+            step=latest.step if latest else None,
+            step_began=latest.time if latest else None,
+            steps_per_second=self._gauge.steps_per_second,
+            nodes=survivability.nodes_of(job),
+            survives=survivability.outlook_of(job, self._informed),
+        )
+
+    def _phase(self) -> Phase:
+        job = self._job
+        if job.faults or job.failure or job.vacant():
+            return "recovering"
+        if self._moving:
+            return "moving"
+        if job.needs_start and job.generation:
+            return "recovering"
+        return "starting" if not job.generation or job.coverage().level == "starting" else "training"
+
+    def _timing(self, line: e.Log) -> dict[str, object]:
+        """What a report needs of an event, and only a real clock or the assignment can tell."""
+        assignment, now = self._assignment, time.time()
+        match line.event:
+            case "job_started":
+                return {
+                    "is_continuation": bool(assignment.requeues or assignment.resumes),
+                    "earlier_launch_seen_at": self._predecessor_seen_at(),
+                    "spare_gpus": assignment.spare_gpus,
+                }
+            case "move_cancelled":
+                attempt, since = self._paused
+                return {"pause_seconds": round(now - since, 4) if attempt == self._job.attempt else 0.0}
+            case "node_lost" if heard_at := self._heard_at.get(str(line.details["node"])):
+                return {"struck_at": round(heard_at, 4)}
+            case "node_lost":
+                return {"struck_after": self._predecessor_seen_at()}
+        return {}
+
+    def _predecessor_seen_at(self) -> float | None:
+        status = self._predecessors_status.result() if self._predecessors_status.done() else None
+        return round(status.time, 4) if status else None

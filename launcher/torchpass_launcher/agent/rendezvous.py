@@ -1,0 +1,144 @@
+"""How launchers that the user started one by one come to share a run directory, and check that they do."""
+
+import asyncio
+import itertools
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import filelock
+import psutil
+from msgspec.structs import replace
+
+from torchpass_hpc.wire.framing import WireError
+from torchpass_hpc.wire.messages import Address
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.console import announcement
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.network import addresses
+from torchpass_launcher.network.connection import dial
+from torchpass_launcher.protocol.messages import Claim
+from torchpass_launcher.statedir.run_dir import RunDir
+
+Found = TypeVar("Found")
+
+_LOCAL_FILESYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "ramfs", "overlay"}
+_VISIBLE_WITHIN = 5.0
+_STARTED_WITHIN = 15.0
+_WAY_OUT = "Give --state-dir a directory on a filesystem that all nodes share."
+
+
+async def meet(assignment: Assignment, port: int) -> Assignment:
+    """Fills in the run's key and secret, and this node's name. `port` is this agent's."""
+    run = RunDir(Path(assignment.state_dir), assignment.run_key)
+    await run.check_answers(assignment.settings.launch.join_timeout)
+    if assignment.launcher or assignment.spare_job:
+        await _check_launchers_run_is_visible(assignment, run)
+        return assignment
+    if assignment.scheduler == "slurm":
+        await _meet_in_step(assignment, run)
+        return replace(assignment, secret=run.secret())
+    run, node = await _meet_at_endpoint(assignment, port)
+    return replace(assignment, run_key=run.key, secret=run.secret(), node=node)
+
+
+async def _check_launchers_run_is_visible(assignment: Assignment, run: RunDir) -> None:
+    if not await _within(_VISIBLE_WITHIN, lambda: asyncio.to_thread(run.secret)):
+        raise UsageError(f"{assignment.node} does not see the state directory {run.state_dir}. {_WAY_OUT}")
+
+
+async def _meet_in_step(assignment: Assignment, run: RunDir) -> None:
+    """On a network filesystem a missing node may just be slow to start; on a local one, hardly."""
+    run.create()
+    run.sign_in(assignment.node)
+    expected = set(assignment.nodes or ())
+    if _is_local(run.path) and not await _within(
+        _STARTED_WITHIN, lambda: asyncio.to_thread(lambda: run.signed_in() >= expected)
+    ):
+        absent = min(expected - run.signed_in(), default="another node")
+        raise UsageError(
+            f"{assignment.node} and {absent} do not share the state directory {run.state_dir}. {_WAY_OUT}"
+        )
+
+
+async def _meet_at_endpoint(assignment: Assignment, port: int) -> tuple[RunDir, str]:
+    """The run is the one whose founder answers at the endpoint's host. A launcher on that host founds it."""
+    state_dir, endpoint = Path(assignment.state_dir), assignment.endpoint or ""
+    RunDir(state_dir, assignment.run_key).create_parent()
+    own_address = addresses.own_address_named(endpoint)
+    own = list(dict.fromkeys(filter(None, [own_address, *addresses.own_hosts()])))
+    # A job of one node waits for nobody. Joining another as its spare would leave this script unrun.
+    is_unnamed = assignment.node_rank is None and assignment.run_id == "none"
+    if assignment.seats == 1 and (assignment.node_rank == 0 or (own_address and is_unnamed)):
+        return _found(assignment, own, port)
+    if own_address:
+        async with filelock.AsyncFileLock(state_dir / "runs" / f"{assignment.run_key}.lock"):
+            run = await _live_run(assignment, own)
+            return (run, _sign_in(run, assignment)) if run else _found(assignment, own, port)
+    hosts = addresses.resolve(endpoint)
+    if not hosts:
+        raise UsageError(f"the rendezvous host {endpoint!r} does not resolve. Give its address instead.")
+    timeout = assignment.settings.launch.join_timeout
+    waiting = f"no launcher on {endpoint} has shown up in the state directory {state_dir}"
+    run = await _within(min(timeout, _STARTED_WITHIN), lambda: _live_run(assignment, hosts))
+    if not run and timeout > _STARTED_WITHIN:
+        print(announcement(f"{waiting} yet. Do the hosts share it?", "warning"), file=sys.stderr)
+        run = await _within(timeout - _STARTED_WITHIN, lambda: _live_run(assignment, hosts))
+    if not run:
+        raise UsageError(f"{waiting} within {timeout:g} s. Is one running there? {_WAY_OUT}")
+    return run, _sign_in(run, assignment)
+
+
+def _found(assignment: Assignment, hosts: list[str], port: int) -> tuple[RunDir, str]:
+    run = RunDir(Path(assignment.state_dir), f"{assignment.run_key}.{secrets.token_hex(4)}")
+    run.create()
+    node = _sign_in(run, assignment)
+    run.claim(Claim(0, node, tuple(Address(host, port) for host in hosts)))
+    return run, node
+
+
+async def _live_run(assignment: Assignment, hosts: list[str]) -> RunDir | None:
+    """The run that was founded at `hosts`. Its founder may have left since."""
+    for run in RunDir.newest_first(Path(assignment.state_dir)):
+        if not run.key.startswith(assignment.run_key + ".") or run.outcome():
+            continue
+        first, latest, secret = run.claim_of(0), run.latest_claim(), run.secret()
+        if not (first and latest and secret):
+            continue
+        ways = [Address(host, first.addresses[0].port) for host in hosts]
+        if latest.since and any(
+            way in first.addresses and not addresses.is_loopback(way.host) for way in ways
+        ):
+            ways = list(latest.addresses)
+        with suppress(WireError):
+            (await dial(ways, secret)).close()
+            return run
+    return None
+
+
+def _sign_in(run: RunDir, assignment: Assignment) -> str:
+    host = assignment.node or socket.gethostname().partition(".")[0]
+    names = itertools.chain([host], (f"{host}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if run.sign_in(name))
+
+
+def _is_local(path: Path) -> bool:
+    mounts = [
+        mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)
+    ]
+    return (
+        bool(mounts)
+        and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in _LOCAL_FILESYSTEMS
+    )
+
+
+async def _within(timeout: float, look: Callable[[], Awaitable[Found]]) -> Found:
+    deadline = time.monotonic() + timeout
+    while not (found := await look()) and time.monotonic() < deadline:
+        await asyncio.sleep(0.1)
+    return found

@@ -1,0 +1,214 @@
+"""The node's snapshot memory: its own ranks' and a peer's. It is the agent's, so it outlives the workers."""
+
+import asyncio
+import time
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire.archive_header import read_needs, slice_of
+from torchpass_launcher.agent.snapshots import preallocation
+from torchpass_launcher.agent.snapshots.preallocation import Reserve
+from torchpass_launcher.network import addresses, transfer
+from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.protocol import messages as p
+
+BUFFERS = 3
+
+_SIZES, _WARM_UP = "sizes", "warm-up"
+"""What else can be asked for beside a rank's set-up record, in the place of a share's key."""
+
+
+@dataclass
+class Held:
+    mark: m.Mark
+    piece: Piece
+    """The snapshot's head."""
+    is_copy: bool
+    """Received from a peer as it trains, so the next copy may overwrite it."""
+    needs: tuple[str, ...]
+    shares: dict[str, Piece] = field(default_factory=dict)
+    """Those that came with it. Other ranks' snapshots may need them too, and hold others."""
+    declined: tuple[str, ...] = ()
+    """Of a copy: the shares that were left out, because this node's own ranks should have the same."""
+
+
+class Memory:
+    def __init__(self, secret: bytes, streams: int = 1) -> None:
+        self._secret = secret
+        self._streams = streams
+        self.warm_ups: dict[int, Piece] = {}
+        """What spares a rank's next process its compiling."""
+        self.reserve = Reserve()
+        self.retained = m.Retained()
+        self._records: dict[int, Piece] = {}
+        self._snapshots: dict[int, dict[m.Boundary, Held]] = {}
+        self._lent: dict[int, Piece] = {}
+
+    def keep_record(self, rank: int, piece: Piece) -> None:
+        self._records[rank] = piece
+
+    def keep(self, rank: int, mark: m.Mark, piece: Piece, is_copy: bool = False) -> Held:
+        if lent := self._lent.pop(rank, None):
+            piece.inherit_mapping(lent)
+        held = self._snapshots.setdefault(rank, {})
+        kept = held[mark.boundary] = Held(mark, piece, is_copy, read_needs(piece.descriptor))
+        if len(held) > BUFFERS:  # A recovery may fetch one that is older than all that are here.
+            del held[min(held.keys() - {mark.boundary, self.retained.among(held)})]
+        if is_copy and len(held) == BUFFERS:
+            self._drop_copies_before(min(held))
+        return kept
+
+    def find(self, want: p.Want) -> Piece | None:
+        if want.share == _SIZES:
+            return self._sizes_of(want.rank)
+        if want.boundary is None:
+            return (self.warm_ups if want.share == _WARM_UP else self._records).get(want.rank)
+        if want.share:
+            return self.shares_at(want.boundary).get(want.share)
+        held = self.held(want.rank, want.boundary)
+        return held.piece if held else None
+
+    def held(self, rank: int, boundary: m.Boundary) -> Held | None:
+        return self._snapshots.get(rank, {}).get(boundary)
+
+    def all_of(self, rank: int) -> list[Held]:
+        return list(self._snapshots.get(rank, {}).values())
+
+    def shares_at(self, boundary: m.Boundary, ranks: Iterable[int] | None = None) -> dict[str, Piece]:
+        snapshots = (self.held(rank, boundary) for rank in (self._snapshots if ranks is None else ranks))
+        return {key: piece for held in snapshots if held for key, piece in held.shares.items()}
+
+    def lacking(self, ranks: Iterable[int], boundary: m.Boundary) -> dict[str, int]:
+        """The shares that those ranks need and this node does not hold, each with a rank that needs it."""
+        here = self.shares_at(boundary)
+        snapshots = ((rank, self.held(rank, boundary)) for rank in ranks)
+        return {key: rank for rank, held in snapshots if held for key in held.needs if key not in here}
+
+    def descriptors(self, want: p.Want) -> list[int]:
+        """As a worker's reader takes them."""
+        held = self.held(want.rank, want.boundary) if want.boundary else None
+        shares = self.shares_at(held.mark.boundary) if held else {}
+        pieces = [self.find(want), *map(shares.get, held.needs if held else ())]
+        if not all(pieces):
+            raise OSError(f"the state of rank {want.rank} is not all on its node")
+        return [piece.descriptor for piece in pieces if piece]
+
+    def forget(self, rank: int, boundary: m.Boundary, comes_back: bool = False) -> None:
+        """If the rank fills that memory again, its mapping is worth keeping."""
+        held = self._snapshots.get(rank, {}).pop(boundary, None)
+        self._lent.pop(rank, None)
+        if held and comes_back:
+            self._lent[rank] = held.piece
+
+    def take_oldest_copy(self, rank: int) -> Held | None:
+        """To be overwritten, once all of the rank's buffers are in use."""
+        held = self._snapshots.get(rank, {})
+        oldest = held.pop(min(held.keys() - {self.retained.among(held)})) if len(held) >= BUFFERS else None
+        return oldest if oldest and oldest.is_copy else None
+
+    def keep_only(self, boundary: m.Boundary | None, own_ranks: Collection[int]) -> None:
+        """A generation begins. Later snapshots belong to a run that it need not repeat bit for bit."""
+        self._keep_set_ups(own_ranks)
+        self._snapshots = {
+            rank: {boundary: held[boundary]}
+            for rank, held in self._snapshots.items()
+            if boundary is not None and boundary in held
+        }
+
+    def drop_copies(self, own_ranks: Collection[int]) -> None:
+        self._keep_set_ups(own_ranks)
+        self._snapshots = {rank: held for rank, held in self._snapshots.items() if rank in own_ranks}
+
+    def holdings(self) -> tuple[p.Holding, ...]:
+        records = (p.Holding(rank, None, piece.size) for rank, piece in self._records.items())
+        snapshots = (
+            p.Holding(
+                rank, each.mark, each.piece.size, each.needs, {k: v.size for k, v in each.shares.items()}
+            )
+            for rank, held in self._snapshots.items()
+            for each in held.values()
+        )
+        return (*records, *snapshots)
+
+    async def fetch(self, order: p.Fetch) -> p.Fetched | m.Refused:
+        """A share that the order does not name is fetched from where the head that needs it came."""
+        started = time.monotonic()
+        try:
+            fetched = await self._fetch_all(order.sources)
+            heads = {each.want.rank: each for each in order.sources if each.mark and not each.want.share}
+            boundary = next((each.want.boundary for each in heads.values()), None)
+            fetched += await self._fetch_all(
+                p.Source(p.Want(rank, boundary, key), heads[rank].mark, heads[rank].addresses)
+                for key, rank in (self.lacking(heads, boundary) if boundary else {}).items()
+            )
+        except OSError as error:
+            return m.Refused(order.attempt, f"the state could not be fetched: {error}")
+        size, seconds = sum(piece.size for piece, _ in fetched), time.monotonic() - started
+        if not any(each.mark or self.all_of(each.want.rank) for each in order.sources):
+            await self._prepare_for(order.sources)
+        return p.Fetched(order.attempt, size, seconds, addresses.interface_of(fetched[0][1]))
+
+    async def _prepare_for(self, records: Iterable[p.Source]) -> None:
+        """Those ranks are coming, and training goes on until they are ready. None of this is needed."""
+        for source in records:
+            rank = source.want.rank
+            with suppress(OSError):
+                sizes, _ = await transfer.fetch(source.addresses, self._secret, p.Want(rank, None, _SIZES))
+                await self.reserve.make_room(sizes)
+            with suppress(OSError):
+                want = p.Want(rank, None, _WARM_UP)
+                self.warm_ups[rank], _ = await transfer.fetch(source.addresses, self._secret, want)
+
+    def _sizes_of(self, rank: int) -> Piece | None:
+        if not (held := max(self.all_of(rank), key=lambda each: each.mark.boundary, default=None)):
+            return None
+        shares = {slice_of(key): each for mate in self._all() for key, each in mate.shares.items()}
+        wanted = {name: shares[name].size for name in map(slice_of, held.needs) if name in shares}
+        return preallocation.pack({_place_of(p.Want(rank, held.mark.boundary)): held.piece.size, **wanted})
+
+    def _all(self) -> list[Held]:
+        return [each for held in self._snapshots.values() for each in held.values()]
+
+    def _keep_set_ups(self, own_ranks: Collection[int]) -> None:
+        self._records = {rank: piece for rank, piece in self._records.items() if rank in own_ranks}
+        self.warm_ups = {rank: piece for rank, piece in self.warm_ups.items() if rank in own_ranks}
+        self.reserve.clear()
+        self._lent.clear()
+
+    async def _fetch_all(self, sources: Iterable[p.Source]) -> list[tuple[Piece, str]]:
+        ordered = sorted(sources, key=lambda source: bool(source.want.share))
+        fetched = await asyncio.gather(
+            *(
+                transfer.fetch(
+                    each.addresses,
+                    self._secret,
+                    each.want,
+                    self._streams,
+                    self.reserve.take(_place_of(each.want)),
+                )
+                for each in ordered
+            )
+        )
+        for source, (piece, _) in zip(ordered, fetched, strict=True):
+            want = source.want
+            if source.mark is None:
+                self.keep_record(want.rank, piece)
+            elif not want.share:
+                self.keep(want.rank, source.mark, piece)
+            elif held := self.held(want.rank, source.mark.boundary):
+                held.shares[want.share] = piece
+        return fetched
+
+    def _drop_copies_before(self, boundary: m.Boundary) -> None:
+        """One rank no longer has those boundaries. This is how the copies of a former ward go."""
+        for held in self._snapshots.values():
+            for old in [old for old, each in held.items() if each.is_copy and old < boundary]:
+                if old not in self.retained.boundaries:
+                    del held[old]
+
+
+def _place_of(want: p.Want) -> str:
+    """The same at every boundary."""
+    return slice_of(want.share) or (f"head of {want.rank}" if want.boundary else "")

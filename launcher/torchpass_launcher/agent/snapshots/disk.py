@@ -1,0 +1,211 @@
+"""Carries out the orders that move snapshots between this node's memory and the disk."""
+
+import asyncio
+import functools
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.agent import step_notes
+from torchpass_launcher.agent.snapshots.cache import Memory
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.config.command_line import CommandLine
+from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.protocol import messages
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.statedir import reached_steps
+from torchpass_launcher.statedir import stored_snapshot as stored
+from torchpass_launcher.statedir.launch_dir import Launch
+from torchpass_launcher.wording import printable
+
+_TIME_FOR_THE_CAUSE = 2.0
+"""A node that cannot write removes the folder under the others. Its reason is the one to reach the log."""
+
+
+class _PassedOver(Exception):
+    """The snapshot is sound, but resuming from it has led the job in circles."""
+
+    def __init__(self, reason: str, manifest: stored.Manifest) -> None:
+        super().__init__(reason)
+        self.mark = m.Mark(manifest.boundary, manifest.step, manifest.finished)
+
+
+class Storage:
+    def __init__(
+        self, assignment: Assignment, command: CommandLine, memory: Memory, report: Callable[[m.Notice], None]
+    ) -> None:
+        self._report = report
+        self._assignment = assignment
+        self._state_dir = Path(assignment.state_dir)
+        self._asked_for = Path(command.resume).absolute() if command.resume else None
+        self._memory = memory
+
+    async def obey(self, order: p.StorageOrder) -> p.StorageReply | m.Refused:
+        try:
+            match order:
+                case p.OpenFolder():
+                    site, job_id = self._assignment.settings.snapshots.directory, self._assignment.job_id
+                    folder = await asyncio.to_thread(
+                        stored.new_folder, self._state_dir, site, job_id, order.size, self._assignment.launch
+                    )
+                    return p.FolderOpened(order.attempt, str(folder))
+                case p.Write():
+                    pieces: list[int | str] = [*order.ranks, *order.shares]
+                    writes = [asyncio.ensure_future(self._write(order, each)) for each in pieces]
+                    # All come to an end before any failure counts, or they would fill the folder again.
+                    await asyncio.gather(*writes, return_exceptions=True)
+                    return p.Written(order.attempt, tuple(write.result() for write in writes))
+                case p.Publish():
+                    await asyncio.to_thread(self._publish, order)
+                    return p.Published(order.attempt)
+                case p.Load():
+                    return p.Loaded(order.attempt, await self._load(order.seat))
+        except _PassedOver as passed:
+            return m.Refused(order.attempt, str(passed), passed_over=passed.mark)
+        except (stored.SnapshotError, OSError) as error:
+            if isinstance(order, p.Write) and not await asyncio.to_thread(os.path.isdir, order.folder):
+                await asyncio.sleep(_TIME_FOR_THE_CAUSE)
+            if isinstance(order, (p.Write, p.Publish)):
+                await asyncio.to_thread(stored.abandon, Path(order.folder))
+            earlier = "" if isinstance(order, p.Load) else await asyncio.to_thread(self._name_earlier)
+            return m.Refused(order.attempt, printable(f"{error}{earlier}"))  # A path need not be UTF-8.
+
+    def finish(self) -> None:
+        """Training has finished."""
+        with suppress(stored.SnapshotError, OSError):
+            self._assignment.launch_dir.mark("finished")
+            self._assignment.launch_dir.mark(f"finished.{self._assignment.requeues}")
+            self.discard()
+            self._delete_superseded()
+
+    def discard(self) -> None:
+        with suppress(stored.SnapshotError):
+            stored.delete(self._state_dir, self._assignment.launch)
+
+    def _name_earlier(self) -> str:
+        with suppress(stored.SnapshotError, OSError):
+            if manifest := stored.read_manifest(self._state_dir, self._assignment.launch):
+                return f" The snapshot of step {manifest.step} is still in {self._state_dir}, for --resume."
+        return ""
+
+    @functools.cached_property
+    def _launch(self) -> Launch:
+        return self._assignment.launch_dir.read()
+
+    def _publish(self, order: p.Publish) -> None:
+        manifest = stored.Manifest(
+            folder=order.folder,
+            identity=self._launch.identity,
+            world_size=sum(isinstance(part.piece, int) for part in order.parts),
+            step=order.mark.step,
+            boundary=order.mark.boundary,
+            finished=order.mark.finished,
+            parts=order.parts,
+            launch=self._assignment.launch,
+        )
+        stored.publish(self._state_dir, manifest)
+        with suppress(stored.SnapshotError, OSError):
+            self._delete_superseded()
+            stored.take_first_name(self._state_dir, manifest.launch)
+
+    def _delete_superseded(self) -> None:
+        for launch in self._launch.supersedes:
+            manifest = stored.read_manifest(self._state_dir, launch)
+            if manifest and manifest.launch == launch:
+                stored.delete(self._state_dir, launch)
+
+    async def _write(self, order: p.Write, which: int | str) -> messages.Part:
+        is_rank = isinstance(which, int)
+        piece = self._memory.find(
+            p.Want(int(which), order.boundary) if is_rank else p.Want(0, order.boundary, str(which))
+        )
+        if piece is None:
+            raise OSError(f"the snapshot of {'rank' if is_rank else 'share'} {which} is no longer in memory")
+        return await asyncio.to_thread(
+            stored.write_part, Path(order.folder), which, piece.descriptor, piece.size
+        )
+
+    async def _load(self, seat: p.Seat) -> m.Mark | None:
+        if not (found := await asyncio.to_thread(self._find)):
+            return None
+        source, manifest = found
+        identity = await asyncio.to_thread(lambda: self._launch.identity)
+        stored.check_fits(manifest, identity, seat.world_size)
+        if manifest.identity.arguments != identity.arguments:
+            text = (
+                f"the snapshot in {source} was taken with other script arguments; "
+                "where they set registered state or a range's end, its values win"
+            )
+            self._report(m.Notice(printable(text)))
+        mark = m.Mark(manifest.boundary, manifest.step, manifest.finished)
+        heads = await _read(source, manifest, seat.ranks)
+        held = {
+            rank: self._memory.keep(rank, mark, head) for rank, head in zip(seat.ranks, heads, strict=True)
+        }
+        lacking = self._memory.lacking(seat.ranks, mark.boundary)
+        for (key, rank), share in zip(lacking.items(), await _read(source, manifest, lacking), strict=True):
+            held[rank].shares[key] = share
+        return mark
+
+    def _find(self) -> tuple[Path, stored.Manifest] | None:
+        """This launch's own snapshot is later than the one that it was asked to resume from."""
+        found = self._find_own() or self._find_asked_for()
+        if found and self._assignment.requeues:
+            self._check_not_in_circles(found[1])
+        return found
+
+    def _find_own(self) -> tuple[Path, stored.Manifest] | None:
+        manifest = stored.read_manifest(self._state_dir, self._assignment.launch)
+        if not manifest and self._assignment.requeues and "" in self._launch.supersedes:
+            first = stored.read_manifest(self._state_dir)
+            manifest = first if first and not first.launch else None
+        return (self._state_dir, manifest) if manifest else None
+
+    def _find_asked_for(self) -> tuple[Path, stored.Manifest] | None:
+        if not (source := self._asked_for):
+            return None
+        if manifest := stored.read_manifest(source, self._launch.resumed):
+            self._check_not_overtaken(source, manifest)
+            return source, manifest
+        if self._launch.resumed:
+            raise OSError(
+                f"the launch in {source} that is most like this one has finished, and the snapshot there is "
+                "another's. Leave this launch out, or run it without --resume."
+            )
+        raise OSError(f"{source} holds no snapshot. Give the state directory that the earlier job named.")
+
+    def _check_not_overtaken(self, source: Path, manifest: stored.Manifest) -> None:
+        """Going back would overwrite what the later job has written."""
+        passed = reached_steps.beyond(source, manifest.launch, manifest.step)
+        if later := [each for each in passed if each.launch != self._assignment.launch]:
+            furthest = max(later, key=lambda each: each.last)
+            has_own = stored.exists(Path(furthest.state_dir), furthest.launch)
+            way_on = (
+                f"Give --resume {furthest.state_dir}"
+                if has_own
+                else "Leave --resume out, to go on from the script's own checkpoint"
+            )
+            notes = " ".join(str(reached_steps.path_of(source, each)) for each in later)
+            raise OSError(
+                f"the snapshot in {source} is of step {manifest.step}, and job {furthest.job_id} has since "
+                f"reached step {furthest.last}. {way_on}. To go back all the same, delete {notes}"
+            )
+
+    def _check_not_in_circles(self, manifest: stored.Manifest) -> None:
+        launch_dir, mark = self._assignment.launch_dir, f"passed.{Path(manifest.folder).name}"
+        if reason := step_notes.why_pass_over(self._assignment, manifest.step):
+            launch_dir.mark(mark)
+            raise _PassedOver(reason, manifest)
+        if launch_dir.has(mark):
+            raise _PassedOver(
+                f"an earlier run has passed over the snapshot of step {manifest.step}", manifest
+            )
+
+
+async def _read(source: Path, manifest: stored.Manifest, pieces: Iterable[int | str]) -> list[Piece]:
+    def read(piece: int | str) -> Piece:
+        return Piece(*stored.read_part(source, manifest, piece))
+
+    return await asyncio.gather(*(asyncio.to_thread(read, piece) for piece in pieces))

@@ -1,0 +1,1 @@
+"""The agent's part that starts, watches and stops the node's workers."""

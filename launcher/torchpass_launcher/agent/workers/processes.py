@@ -1,0 +1,189 @@
+"""The worker processes of one node: starting, stopping and freezing them, and reading their stacks."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.agent.workers.gpus import Gpus
+from torchpass_launcher.agent.workers.server import WorkerHub
+from torchpass_launcher.agent.workers.stores import Stores
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.console import Console
+from torchpass_launcher.forkserver.client import ForkServer, Placement, WorkerExit
+from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.protocol import messages as p
+
+_TIME_TO_FLUSH = 5.0
+_TIME_FOR_STACKS = 0.3
+_MAX_STACKS = 1 << 16
+
+
+@dataclass
+class Worker:
+    rank: int
+    start: p.Start
+    is_tentative: bool
+    """Until the job has agreed to go on with it."""
+    gpus: list[str]
+    pid: int = 0
+    script_pid: int = 0
+    """Of the process that has connected, which may be a wrapper's child."""
+    stacks: Piece | None = None
+    coverage: m.Coverage = field(default_factory=lambda: m.Coverage("absent"))
+    exit: WorkerExit | None = None
+    is_dismissed: bool = False
+    halt: m.HaltReply | None = None
+    stopped_for: float = 0.0
+    started_at: float = field(default_factory=time.monotonic)
+    setup_seconds: float | None = None
+    """Up to its first step, and later up to the end of that, which a replacement may rehearse."""
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank - self.start.seat.first_rank
+
+
+class Workers:
+    def __init__(
+        self,
+        assignment: Assignment,
+        server: ForkServer,
+        stores: Stores,
+        hub: WorkerHub,
+        gpus: Gpus,
+        console: Console,
+    ) -> None:
+        self.by_rank: dict[int, Worker] = {}
+        self.are_frozen = False
+        self._assignment = assignment
+        self._server = server
+        self._stores = stores
+        self._hub = hub
+        self._gpus = gpus
+        self._console = console
+        self._counters: int | None = None
+
+    def __iter__(self) -> Iterator[Worker]:
+        return iter(list(self.by_rank.values()))
+
+    def running(self) -> list[Worker]:
+        return [worker for worker in self if not (worker.exit or worker.is_dismissed)]
+
+    async def start(self, order: p.Start) -> None:
+        seat = order.seat
+        placement = Placement(
+            group_rank=seat.index,
+            group_world_size=seat.seats,
+            first_rank=seat.first_rank,
+            nproc=seat.nproc,
+            world_size=seat.world_size,
+            master_addr=await self._stores.name_of(order.attempt, order.store.host),
+            master_port=order.store.port,
+            restart_count=order.restarts,
+        )
+        started = [
+            Worker(rank, order, order.origin != "fresh", list(self._gpus.in_use)) for rank in order.ranks
+        ]
+        self.by_rank.update((worker.rank, worker) for worker in started)
+        common = self._environment(order) | self._counters_for(order)
+        environments = {
+            worker.local_rank: common | {"TORCHPASS_AGENT": self._hub.invite(worker.rank)}
+            for worker in started
+        }
+        pids = await self._server.start_workers(placement, environments)
+        for worker in started:
+            worker.pid = pids[worker.local_rank]
+            self._console.say(f"started rank {worker.rank} ({order.origin}): pid {worker.pid}", "quiet")
+        if reason := self._server.started_cold:
+            self._console.say(
+                f"a fresh interpreter takes a few seconds longer than a fork: {reason}", "quiet"
+            )
+        if self.are_frozen:
+            self._server.signal_workers(signal.SIGSTOP)
+
+    async def stop(self, workers: Collection[Worker], signum: int) -> None:
+        """A parked worker is asked to leave instead, so that what it has written reaches its files."""
+        if not workers:
+            return
+        grace, others = self._server.torchrun.shutdown_timeout, []
+        for worker in workers:
+            worker.is_dismissed = True
+            if isinstance(worker.halt, m.Parked) and not (worker.exit or self.are_frozen):
+                self._hub.send(worker.rank, m.Leave(worker.halt.attempt))
+            else:
+                others.append(worker.local_rank)
+        parked = [worker.local_rank for worker in workers if worker.local_rank not in others]
+        stopping = [self._server.stop_workers(signal.SIGKILL if self.are_frozen else signum, grace, others)]
+        patience = min(grace, _TIME_TO_FLUSH) if signum == signal.SIGKILL else grace
+        stopping += [self._server.stop_workers(0, patience, parked)] if parked else []
+        await asyncio.gather(*stopping)
+        for worker in workers:
+            if self.by_rank.get(worker.rank) is worker:
+                self._hub.dismiss(worker.rank)
+                del self.by_rank[worker.rank]
+
+    def freeze(self, are_frozen: bool) -> None:
+        if are_frozen != self.are_frozen:
+            self.are_frozen = are_frozen
+            self._server.signal_workers(signal.SIGSTOP if are_frozen else signal.SIGCONT)
+            if self.running():
+                what = "out of contact: froze" if are_frozen else "in contact again: thawed"
+                self._console.say(f"{what} this node's workers", "quiet")
+
+    def note_stopped(self, interval: float) -> None:
+        """Adds up how long each has been stopped by someone else. Under a debugger it has another status."""
+        for worker in self.running():
+            with suppress(psutil.Error):
+                pid = worker.script_pid or worker.pid
+                is_stopped = pid and psutil.Process(pid).status() == psutil.STATUS_STOPPED
+                worker.stopped_for = (
+                    worker.stopped_for + interval if is_stopped and not self.are_frozen else 0.0
+                )
+
+    async def log_stacks(self, workers: Collection[Worker]) -> None:
+        """A stopped process has to be woken for this, so ask only for those that may run on or are to die."""
+        asked = [(worker, worker.stacks) for worker in workers if worker.stacks]
+        for worker, stacks in asked:
+            with suppress(OSError):
+                os.ftruncate(stacks.descriptor, 0)
+                os.lseek(stacks.descriptor, 0, os.SEEK_SET)
+                os.kill(worker.script_pid, signal.SIGRTMIN + m.STACK_SIGNAL_OFFSET)
+                if not self.are_frozen:
+                    os.kill(worker.script_pid, signal.SIGCONT)
+        for _ in range(10):
+            if all(os.fstat(stacks.descriptor).st_size for _, stacks in asked):
+                break
+            await asyncio.sleep(_TIME_FOR_STACKS / 3)
+        await asyncio.sleep(_TIME_FOR_STACKS / 3 if asked else 0)
+        for worker, stacks in asked:
+            text = os.pread(stacks.descriptor, _MAX_STACKS, 0).decode(errors="replace") or "(no answer)"
+            self._console.log(f"stacks of rank {worker.rank} (pid {worker.script_pid}):\n{text.rstrip()}")
+
+    def _counters_for(self, order: p.Start) -> dict[str, str]:
+        """Replacements that start together keep in step by these."""
+        if order.origin != "live" or len(order.ranks) < 2:
+            return {}
+        if self._counters is not None:
+            os.close(self._counters)
+        self._counters = os.memfd_create("torchpass-siblings")
+        os.ftruncate(self._counters, 8 * len(order.ranks))
+        words = (f"/proc/{os.getpid()}/fd/{self._counters}", *map(str, order.ranks))
+        return {"TORCHPASS_SIBLINGS": " ".join(words)}
+
+    def _environment(self, order: p.Start) -> dict[str, str]:
+        variables = self._gpus.variables() | ({"TORCHPASS_REPLACEMENT": "1"} if order.is_replacement else {})
+        variables |= {"TORCHPASS_TRIAL": "1"} if order.is_trial else {}
+        variables["TORCHPASS_START"] = f"{order.origin} {self._assignment.run_key}"
+        if self._assignment.scheduler == "slurm":
+            # As under `srun torchrun` in a job without spares.
+            counts = ("NNODES", "NTASKS", "NPROCS", "JOB_NUM_NODES", "STEP_NUM_NODES", "STEP_NUM_TASKS")
+            variables |= {f"SLURM_{name}": str(order.seat.seats) for name in counts}
+            variables |= {f"SLURM_{name}": str(order.seat.index) for name in ("NODEID", "PROCID")}
+        return variables

@@ -1,0 +1,481 @@
+"""The workers of one node: carries out the coordinator's orders on them, and reports how they stand."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire import shared_memory
+from torchpass_launcher import background, wording
+from torchpass_launcher.agent.snapshots.cache import Memory
+from torchpass_launcher.agent.snapshots.disk import Storage
+from torchpass_launcher.agent.snapshots.memory_limit import memory_limit
+from torchpass_launcher.agent.snapshots.replica_check import Likeness
+from torchpass_launcher.agent.snapshots.replication import Copier
+from torchpass_launcher.agent.workers import training_start
+from torchpass_launcher.agent.workers.gpus import Gpus
+from torchpass_launcher.agent.workers.halting import Halting
+from torchpass_launcher.agent.workers.processes import Worker, Workers
+from torchpass_launcher.agent.workers.replies import Tally
+from torchpass_launcher.agent.workers.server import WorkerHub
+from torchpass_launcher.agent.workers.stores import Stores
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.config.command_line import CommandLine
+from torchpass_launcher.console import Console
+from torchpass_launcher.coordinator import describe
+from torchpass_launcher.forkserver.client import ForkServer, WorkerExit
+from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.messages import weakest
+
+_NOT_STARTED = 127
+_FAULT_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+
+
+class Crew:
+    def __init__(
+        self,
+        assignment: Assignment,
+        command: CommandLine,
+        server: ForkServer,
+        gpus: Gpus,
+        console: Console,
+        report: Callable[[p.FromAgent], None],
+    ) -> None:
+        self.standing = p.Standing()
+        self.failure_report = ""
+        self.observer: Callable[[Worker, m.FromWorker], None] = lambda *_: None
+        self._assignment = assignment
+        self._snapshot_every = 1 if command.snapshot_every is None else command.snapshot_every
+        self._timeout = assignment.settings.heartbeat.timeout
+        self._server = server
+        self.gpus = gpus
+        self._console = console
+        self._report = report
+        self._hub = WorkerHub(self._on_message)
+        self._stores = Stores(server, command, assignment.scheduler == "local")
+        self.memory = Memory(assignment.secret, assignment.settings.transfer.streams)
+        self._likeness = Likeness(self.memory)
+        self.storage = Storage(assignment, command, self.memory, report)
+        self.workers = Workers(assignment, server, self._stores, self._hub, gpus, console)
+        self.copier = Copier(
+            assignment.secret, self.memory, self._likeness, self._timeout, self._acknowledge, report
+        )
+        self._halting = Halting(self.workers, self._hub, self.memory, self._timeout)
+        self._tally = Tally()
+        self.pinned: m.Boundary | None = None
+        """As the coordinator has last ordered."""
+        self._pins: dict[int, m.Boundary] = {}
+        self._retains: dict[int, m.Boundary | None] = {}
+        self._is_stopping = False
+        self._may_be_opaque = command.no_python
+        self._has_fault = False
+        self._endings: dict[int, m.EndingStage] = {}
+        self._trial: tuple[int, int] | None = None
+        """What the workers of the latest start are told, if that was a trial."""
+        self._is_on_trial = False
+        self._verdict: m.Admit | m.Leave | None = None
+        """For a worker that connects only after its trial has been decided."""
+        self._stale_ranks: set[int] = set()
+        self._step_digests: dict[int, Piece] = {}
+        """Each rank writes down its recent steps there, and its next process compares its own with them."""
+        self._errand: asyncio.Task[None] | None = None
+
+    async def obey(self, order: p.ToCrew) -> None:
+        if isinstance(order, m.Order):
+            self.standing = replace(self.standing, attempt=max(self.standing.attempt, order.attempt))
+        match order:
+            case p.Guard():
+                self.copier.guard(order.addresses)
+            case p.LogOnly():
+                self._console.log_only()
+            case p.OpenStore():
+                if not self.workers.by_rank:  # Frees the user's --master-port for a restart.
+                    await self._stores.close_all_but(None)
+                self._report(await self._stores.open(order.attempt))
+            case p.Fetch():
+                self._run_errand(self.memory.fetch(order))
+            case p.Survey():
+                self._report(p.Surveyed(order.attempt, p.take_stock(self.memory.holdings())))
+            case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
+                self._run_errand(self.storage.obey(order))
+            case p.Discard():
+                await asyncio.to_thread(self.storage.discard)
+            case m.Abort():
+                self.copier.halt()
+                for worker in self.workers if self._is_on_trial else ():
+                    worker.is_dismissed = True
+                self._update(is_settled=False)
+                # A worker that waits on a store for a dead peer is freed by its closing.
+                await self._stores.close_all_but(None)
+                self._run_errand(self._halt(order))
+            case p.Start():
+                await self._start(order)
+            case p.Signal():
+                if not await self._server.workers_had(order.signum):
+                    self._server.signal_workers(order.signum, group=False)
+            case m.Raise():
+                had = await self._server.workers_had(order.signum)
+                self._hub.broadcast(m.Cancel(order.attempt) if had else order)
+            case p.StopWorkers():
+                await self.stop(order.signum, order.vacate, order.condemn)
+                self._report(p.WorkersStopped(order.attempt))
+            case m.Restore():
+                for worker in self.workers.running():
+                    self._hub.send(
+                        worker.rank, order, self.memory.descriptors(p.Want(worker.rank, order.boundary))
+                    )
+            case m.Commit():
+                await self._commit(order)
+            case m.Admit():
+                self._is_on_trial, self._verdict = False, order
+                self._hub.broadcast(order)
+                self._update(is_settled=not self._has_fault)
+            case m.Leave() if self._is_on_trial:
+                self._verdict = order
+                self._hub.broadcast(order)
+            case m.Cancel():
+                self._hub.broadcast(order)
+                self._drop_errand()
+                self.memory.reserve.clear()
+                await self._stores.close(order.attempt)
+            case m.Retained():
+                self._retain(order)
+            case _:
+                self._hub.broadcast(order)
+
+    def pin(self, order: m.Pin) -> None:
+        self.pinned = order.boundary
+        self._hub.broadcast(order)
+
+    def _retain(self, order: m.Retained) -> None:
+        self.memory.retained = order
+        self._hub.broadcast(order)
+
+    def tell_if_stopping(self, order: m.LoopEnded) -> bool:
+        """Other orders wait until the workers have exited. They may need this one to get that far."""
+        if self._is_stopping:
+            self._hub.broadcast(order)
+        return self._is_stopping
+
+    async def stop(self, signum: int, vacate: bool = False, condemn: bool = False) -> None:
+        self._drop_errand()
+        workers = list(self.workers)
+        has_failed = any(worker.exit and worker.exit.status and not worker.is_tentative for worker in workers)
+        self._is_stopping = True
+        try:
+            await self.workers.stop(workers, signum)
+        finally:
+            self._is_stopping = False
+        await self._server.stop_workers(0, 0)  # Whatever they have left behind.
+        if has_failed:
+            failed = [worker.exit for worker in workers if worker.exit and worker.exit.status]
+            self.failure_report = await self._server.failure_report(failed)
+        if vacate and self.standing.seat:
+            self._stale_ranks.clear()
+            self._step_digests.clear()
+            self._update(seat=None, has_left=True, is_condemned=condemn)
+            self._likeness.ranks = ()
+            self.copier.guard(())
+            self.memory.keep_only(None, ())
+        if vacate:
+            await self._stores.close_all_but(None)
+        self._has_fault = False
+        self._update(is_settled=False)
+
+    def look_for_frozen(self, interval: float) -> None:
+        self.workers.note_stopped(interval)
+        for worker in self.workers.running():
+            if worker.stopped_for - interval <= self._timeout < worker.stopped_for:
+                self._fail(worker, "frozen", f"it has been stopped for {self._timeout:g} s")
+
+    def on_exit(self, ended: WorkerExit) -> None:
+        worker = next((each for each in self.workers if each.local_rank == ended.local_rank), None)
+        if worker is None:
+            return
+        worker.exit = ended
+        self._halting.changed.set()
+        ending = describe.ending(p.Exit(worker.rank, ended.status))
+        self._console.say(f"{ending} (pid {ended.pid})", "quiet")
+        if worker.is_dismissed:
+            return
+        if -ended.status in _FAULT_SIGNALS:
+            self._fail(worker, "killed", f"it was killed by {wording.signal_name(-ended.status)}")
+        elif worker.is_tentative:
+            self._report(m.Refused(worker.start.attempt, f"{ending} before it could take over"))
+        else:
+            self._update()
+
+    def _fail(self, worker: Worker, kind: m.FaultKind, text: str) -> None:
+        self._has_fault = True
+        fault = m.Fault(worker.rank, kind, text)
+        mismatch = self.standing.mismatch or (fault if kind == "mismatch" else None)
+        self._update(is_settled=False, mismatch=mismatch)
+        self._report(fault)
+        if worker.is_tentative:
+            self._report(
+                m.Refused(
+                    worker.start.attempt, f"rank {worker.rank} failed before it could take over: {text}"
+                )
+            )
+
+    async def _halt(self, order: m.Abort) -> p.Halted:
+        halted = await self._halting.halt(order)
+        self._has_fault = False  # Only now: the echo of a failure may come after the order to halt.
+        return halted
+
+    def _replace_gpu(self, worker: Worker, index: int | None) -> None:
+        """Once for each GPU, however many errors its processes report."""
+        index = worker.local_rank if index is None else index
+        is_in_use = worker.gpus[index : index + 1] == self.gpus.in_use[index : index + 1]
+        if is_in_use and (change := self.gpus.replace(index)):
+            self._report(m.Notice(f"rank {worker.rank} on {self._assignment.node}: {change}"))
+
+    async def _start(self, order: p.Start) -> None:
+        seat = order.seat
+        await self.workers.stop(
+            [worker for worker in self.workers if worker.rank in order.ranks], signal.SIGKILL
+        )
+        self.failure_report = ""
+        self.standing = replace(self.standing, restarts=order.restarts, is_settled=False)
+        self._endings = {rank: stage for rank, stage in self._endings.items() if rank not in order.ranks}
+        self._is_on_trial, self._trial, self._verdict = order.is_trial, None, None
+        if order.is_trial and (obstacle := await self._prepare_trial()):
+            self._report(m.Refused(order.attempt, obstacle))
+            return
+        if order.origin == "fresh":
+            self.copier.halt()
+            self.memory.keep_only(None, ())
+            self._stale_ranks.clear()
+            self._pins.clear()
+            self._retains.clear()
+        if self._may_be_opaque and order.is_repeat and not order.is_replacement:
+            # A program that never loads the library cannot say when its set-up is over.
+            has_library = await asyncio.to_thread(self._assignment.launch_dir.has, "library")
+            order = replace(order, is_replacement=not has_library)
+        if seat.nproc > (cpus := len(os.sched_getaffinity(0))):
+            advice = (
+                "; ask Slurm for more with --cpus-per-task" if self._assignment.scheduler == "slurm" else ""
+            )
+            self._report(
+                m.Notice(f"{seat.nproc} workers on a node share {wording.count(cpus, 'CPU')}{advice}")
+            )
+        try:
+            await self.workers.start(order)
+        except OSError as error:
+            self._console.say(f"cannot start {describe.ranks(seat)}: {error}", "error")
+            self.on_exit(WorkerExit(local_rank=order.ranks[0] - seat.first_rank, pid=0, status=_NOT_STARTED))
+        self._update(force=True)
+
+    async def _prepare_trial(self) -> str:
+        """Returns why there can be none, if so."""
+        if self._may_be_opaque:
+            return "under --no-python it cannot be seen whether it loads a checkpoint"
+        try:
+            self._trial = await training_start.until_now(self._assignment.launch_dir)
+        except OSError as error:
+            return str(error)
+        return ""
+
+    async def _commit(self, order: m.Commit) -> None:
+        """Spares get this too, since they may hold copies. So does a leaver, whose workers let go of NCCL."""
+        members = list(self.workers) if order.is_member else []
+        ranks = [worker.rank for worker in members]
+        if order.boundary:
+            self._retains.clear()
+            self._retain(m.Retained())
+            self.memory.keep_only(None if self._stale_ranks else order.boundary, ranks)
+        else:
+            self.memory.drop_copies(ranks)
+        for worker in members:
+            worker.is_tentative, worker.halt = False, None
+            self._hub.send(worker.rank, order)
+        if not order.is_member:
+            self._hub.broadcast(order)
+        self._tally, self._likeness.ranks = Tally(), ranks
+        self.copier.begin(order.attempt, ranks, order.boundary)
+        if members:
+            # A fault that has crossed this order may have gone to a coordinator that is no more.
+            seat, is_settled = members[0].start.seat, not (self._has_fault or self._is_on_trial)
+            self._update(seat=seat, has_left=False, generation=order.attempt, is_settled=is_settled)
+        await self._stores.close_all_but(order.attempt)
+
+    def _on_message(self, rank: int, message: m.FromWorker, descriptors: list[int]) -> None:
+        worker = self.workers.by_rank[rank]
+        self.observer(worker, message)
+        match message:
+            case m.Pace():
+                pass
+            case m.Attach():
+                self._welcome(worker, message.pid, descriptors[0])
+                if self._may_be_opaque:
+                    background.start(lambda: self._assignment.launch_dir.mark("library"))
+            case m.Trained():
+                if worker.coverage.level != "absent":
+                    self._note_set_up(worker)
+                if not self.standing.has_trained:
+                    training_start.note(self._assignment.launch_dir)
+                self._update(has_trained=True)
+            case m.Ending():
+                self._endings[rank] = message.stage
+                self._update()
+            case m.Pin():
+                self._take_pin(rank, message.boundary)
+            case m.Retain():
+                self._retains[rank] = message.boundary
+                self._update()
+            case m.Keep(mark=m.Mark() as mark):
+                self._keep(rank, mark, message, descriptors)
+            case m.Keep(is_warm_up=True):
+                self.memory.warm_ups[rank] = Piece(descriptors[0], message.size)
+            case m.Keep():
+                self.memory.keep_record(rank, Piece(descriptors[0], message.size))
+            case m.Reusing():
+                self.memory.forget(rank, message.boundary, comes_back=rank not in self._stale_ranks)
+            case m.Coverage():
+                worker.coverage = message
+                if message.level in ("live", "restart") and worker.setup_seconds is None:
+                    self._note_set_up(worker)
+                (self._stale_ranks.discard if message.has_snapshots else self._stale_ranks.add)(rank)
+                self._update()
+            case m.Progress() if self._is_on_trial:
+                pass
+            case m.Notice() | m.Progress() | m.Tried():
+                self._report(message)
+            case m.Fault():
+                if message.kind == "device":
+                    self._replace_gpu(worker, message.device)
+                self._fail(worker, message.kind, message.text)
+            case m.Aborting() | m.Parked() | m.Stuck():
+                # The worker's two threads answer in either order.
+                if message.attempt == self.standing.attempt and not isinstance(worker.halt, m.Parked):
+                    worker.halt = message
+                    self._halting.changed.set()
+            case _:
+                is_from_newcomers = isinstance(message, m.Prepared)
+                expected = sum(each.is_tentative or not is_from_newcomers for each in self.workers)
+                if reply := self._tally.add(rank, message, expected):
+                    self._report(reply)
+
+    def _note_set_up(self, worker: Worker) -> None:
+        """Only a set-up that all ranks run together is a measure: a replacement's includes its waiting."""
+        worker.setup_seconds = 0.0 if worker.start.origin == "live" else time.monotonic() - worker.started_at
+
+    def _take_pin(self, rank: int, boundary: m.Boundary | None) -> None:
+        def expire() -> None:
+            """The rank's next process knows nothing of the signal, though its state does."""
+            if self._pins.get(rank) == boundary:
+                self._take_pin(rank, None)
+
+        if boundary is None:
+            self._pins.pop(rank, None)
+        else:
+            self._pins[rank] = boundary
+            asyncio.get_running_loop().call_later(m.LONGEST_PIN, expire)
+        self._update()
+
+    def _keep(self, rank: int, mark: m.Mark, message: m.Keep, descriptors: list[int]) -> None:
+        head, *shares = map(Piece, descriptors, (message.size, *message.shares.values()))
+        self.memory.keep(rank, mark, head).shares.update(zip(message.shares, shares, strict=False))
+        if vetoed := self._likeness.take_own(rank, message.kinship, mark.boundary):
+            self._hub.broadcast(m.Veto(tuple(vetoed)))
+            self._console.say(
+                f"replicas differ between this node's ranks: {', '.join(sorted(vetoed))}", "quiet"
+            )
+        if self._likeness.kinship != self.standing.kinship:
+            self._update()
+        if rank in self._stale_ranks:
+            self._acknowledge(rank, mark.boundary)
+        else:
+            self.copier.offer(rank, mark.boundary)
+
+    def _welcome(self, worker: Worker, pid: int, stacks: int) -> None:
+        start, settings = worker.start, self._assignment.settings
+        # A wrapper's second program must not be given the first one's snapshots.
+        is_second = worker.coverage.level != "absent" and any(
+            holding.rank == worker.rank for holding in self.memory.holdings()
+        )
+        worker.script_pid, worker.stacks = pid, Piece(stacks, 0)
+        welcome = m.Welcome(
+            rank=worker.rank,
+            origin=start.origin if worker.is_tentative else "fresh",
+            attempt=start.attempt,
+            record_limit=settings.move.setup_record_limit,
+            snapshot_every=0 if is_second else self._snapshot_every,
+            memory_limit=memory_limit(os.environ) // start.seat.nproc,
+            has_guardian=start.seat.seats > 1,
+            hang_timeout=settings.recovery.hang_timeout,
+            heartbeat_timeout=self._timeout,
+            first_rank=start.seat.first_rank,
+            nproc=start.seat.nproc,
+            may_swap=settings.recovery.live_swap,
+            abort_timeout=settings.recovery.abort_timeout,
+            trial=self._trial,
+        )
+        try:
+            given = (
+                self.memory.descriptors(p.Want(worker.rank, start.boundary)) if worker.is_tentative else []
+            )
+        except OSError as error:
+            self._report(m.Refused(start.attempt, str(error)))
+            return
+        if welcome.origin == "live" and (warm_up := self.memory.warm_ups.get(worker.rank)):
+            given.append(warm_up.descriptor)
+        if welcome.origin == "fresh" or worker.rank not in self._step_digests:
+            self._step_digests[worker.rank] = Piece(shared_memory.create(), 0)
+        self._hub.send(worker.rank, welcome, [self._step_digests[worker.rank].descriptor, *given])
+        self._hub.send(worker.rank, m.Veto(tuple(self._likeness.vetoed)))
+        if self._verdict:
+            self._hub.send(worker.rank, self._verdict)
+        if self.pinned:
+            self._hub.send(worker.rank, m.Pin(self.pinned))
+
+    def _acknowledge(self, rank: int, boundary: m.Boundary) -> None:
+        self._hub.send(rank, m.Acknowledged(boundary))
+
+    def _run_errand(self, work: Awaitable[p.FromAgent]) -> None:
+        """Slow work, which must not hold up later orders. The coordinator asks for one piece at a time."""
+
+        async def run_and_report() -> None:
+            self._report(await work)
+
+        self._drop_errand()
+        self._errand = asyncio.create_task(run_and_report())
+
+    def _drop_errand(self) -> None:
+        if self._errand:
+            self._errand.cancel()
+
+    def _update(self, force: bool = False, **changes: object) -> None:
+        workers = list(self.workers)
+        set_ups = [worker.setup_seconds for worker in workers if worker.setup_seconds is not None]
+        is_set_up = workers and len(set_ups) == workers[0].start.seat.nproc
+        known = self.standing.setup_seconds
+        endings = {worker.rank: stage for worker in workers if (stage := self._endings.get(worker.rank))}
+        in_loop = {worker.rank for worker in workers if worker.coverage.level in ("live", "restart")}
+        standing = replace(
+            self.standing,
+            endings=endings,
+            is_in_loop=not in_loop <= endings.keys(),
+            setup_seconds=max(known or 0.0, *set_ups) if is_set_up else known,
+            pin=min(self._pins.values(), default=None),
+            retains=tuple(sorted({each for each in self._retains.values() if each})),
+            coverage=weakest(worker.coverage for worker in workers),
+            exits=tuple(
+                p.Exit(worker.rank, worker.exit.status)
+                for worker in workers
+                if worker.exit
+                and not (worker.is_dismissed or worker.is_tentative or -worker.exit.status in _FAULT_SIGNALS)
+            ),
+            has_workers=bool(workers),
+            snapshots_are_stale=bool(self._stale_ranks),
+            kinship=self._likeness.kinship,
+            **changes,
+        )
+        if force or standing != self.standing:
+            self.standing = standing
+            self._report(standing)

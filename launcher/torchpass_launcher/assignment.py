@@ -1,0 +1,84 @@
+"""What an agent is told, or works out, before it starts."""
+
+import zlib
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from torchpass_hpc.wire.messages import Address
+from torchpass_launcher.config.settings import Settings
+from torchpass_launcher.protocol.scheduler import SpareJob
+from torchpass_launcher.statedir.launch_dir import LaunchDir
+
+VARIABLE = "TORCHPASS_ASSIGNMENT"
+"""How the launcher passes it to its agents. Unlike arguments, it is hidden from other users."""
+
+_Names = tuple[tuple[str, ...] | None, tuple[str, ...] | None]
+"""The nodes, and the watched ones if those are others."""
+
+
+class Assignment(msgspec.Struct, frozen=True, kw_only=True):
+    job_id: str
+    run_id: str
+    """torchrun's name for the run, which workers see."""
+    state_dir: str
+    run_key: str
+    settings: Settings
+    scheduler: Literal["slurm", "local", "hosts"]
+    """Who owns the nodes: Slurm, this machine's launcher, or users who start a launcher on each host."""
+    seats: int
+    nodes: tuple[str, ...] | None
+    watched: tuple[str, ...] = ()
+    """The nodes to ask Slurm about. "hosts" has them too, where each launcher is a step of one job."""
+    node: str = ""
+    """Empty where Slurm names it."""
+    node_rank: int | None = None
+    spare_gpus: int = 0
+    requeues: int = 0
+    resume_dir: str = ""
+    """What the user has given to --resume."""
+    launch: str = ""
+    """Names this call of torchpass-run over the job's requeues. Empty until it has been chosen."""
+    seed: int = 0
+    launcher: tuple[Address, ...] = ()
+    """Empty where no launcher stands above the agents."""
+    secret: bytes = b""
+    endpoint: str | None = None
+    """The host at which the first coordinator is, if the user has named one."""
+    spare_job: SpareJob | None = None
+    """The job in which this agent runs, if that is not the main one."""
+    packed_names: bytes = b""
+    """In the variable, this stands for `nodes` and `watched`."""
+
+    def pack(self) -> str:
+        """For the variable, to which Linux allows 128 kB."""
+        names: _Names = self.nodes, None if self.watched == self.nodes else self.watched
+        packed = zlib.compress(msgspec.json.encode(names))
+        return msgspec.json.encode(replace(self, nodes=None, watched=(), packed_names=packed)).decode()
+
+    def unpacked(self) -> "Assignment":
+        if not self.packed_names:
+            return self
+        nodes, watched = msgspec.json.decode(zlib.decompress(self.packed_names), type=_Names)
+        return replace(
+            self, nodes=nodes, watched=(nodes or ()) if watched is None else watched, packed_names=b""
+        )
+
+    @property
+    def resumes(self) -> bool:
+        return bool(self.resume_dir)
+
+    @property
+    def launch_dir(self) -> LaunchDir:
+        return LaunchDir(Path(self.state_dir), self.launch)
+
+    def worker_variables(self) -> dict[str, str]:
+        return {"TORCHPASS_SETUP_DIR": str(self.launch_dir.setup), "TORCHPASS_SEED": str(self.seed)}
+
+    @property
+    def has_queue(self) -> bool:
+        """Whether the job asks Slurm for more spares."""
+        spares = self.settings.spares
+        return self.scheduler == "slurm" and spares.partition is not None and spares.max != 0

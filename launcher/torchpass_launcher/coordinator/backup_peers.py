@@ -1,0 +1,73 @@
+"""Chooses the node to which each training node sends copies of its snapshots.
+
+A guardian with the same replicated state need not be sent that. So *kin* guard each other, unless they are
+all under one switch of several. As far as the nodes can be paired so, a guardian is under another switch. No
+node guards two others, unless one of them has no kin.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.node import Node
+from torchpass_launcher.protocol import messages as p
+
+
+def assign(job: Job) -> None:
+    # A lone node is better guarded by a spare that may not train than by none.
+    unfit = [node for node in job.present() if not (node.seat or node.is_being_released)]
+    spares = job.spares() or (unfit if len(job.seats) == 1 else [])
+    # Nodes that have only spoken first would pair off, and send their whole state elsewhere a moment later.
+    known = job.kinships if len(job.kinships) == len(job.seats) else {}
+    training = {node: known.get(node.seat.index, "") for node in job.training() if node.seat}
+    # This runs at every tick, and the choice is dear.
+    basis = (list(training.items()), spares, job.host_address)
+    if basis == job.guarding_basis:
+        return
+    job.guarding_basis = basis
+    for node, guardian in choose(training, spares).items():
+        addresses = guardian.addresses if guardian else ()
+        if addresses != node.guardian:
+            node.guardian = addresses
+            job.send([node], p.Guard(addresses))
+
+
+def choose(training: Mapping[Node, str], spares: list[Node]) -> dict[Node, Node | None]:
+    """`training` gives each node's kinship."""
+    kin: dict[str, list[Node]] = {}
+    for node, kinship in training.items():
+        kin.setdefault(kinship, []).append(node)
+    rings: dict[str, list[Node]] = {}
+    least_switches = min(2, _count_switches(training))
+    for kinship, nodes in kin.items():
+        is_ring = len(nodes) > 1 and _count_switches(nodes) >= least_switches
+        rings.setdefault(kinship if is_ring else "", []).extend(nodes)
+    chosen: dict[Node, Node | None] = {}
+    for ring in rings.values():
+        chosen |= _across_switches(ring)
+    unused = list(spares)
+    for node in rings.get("", ()):
+        guardian = chosen[node]
+        if guardian is node:
+            others = [other for other in (*training, *unused) if other is not node]
+            chosen[node] = min(others, key=lambda other: _share_switch(node, other), default=None)
+        elif guardian and _share_switch(node, guardian):
+            chosen[node] = next((spare for spare in unused if not _share_switch(node, spare)), guardian)
+            unused = [spare for spare in unused if spare is not chosen[node]]
+    return chosen
+
+
+def _across_switches(ring: list[Node]) -> dict[Node, Node]:
+    """With each switch's nodes side by side, skipping as many as the largest has leads to another."""
+    sizes = Counter(node.hello.switches for node in ring)
+    ordered = sorted(ring, key=lambda node: (-sizes[node.hello.switches], node.hello.switches))
+    skip = max(sizes.values()) % len(ring) or 1
+    return {node: ordered[(number + skip) % len(ring)] for number, node in enumerate(ordered)}
+
+
+def _count_switches(nodes: Iterable[Node]) -> int:
+    return len({node.hello.switches for node in nodes})
+
+
+def _share_switch(node: Node, other: Node) -> bool:
+    return node.hello.switches == other.hello.switches

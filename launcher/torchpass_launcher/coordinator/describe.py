@@ -1,0 +1,64 @@
+"""The phrases that the log is made of."""
+
+from torchpass_launcher.coordinator.job import Fault
+from torchpass_launcher.coordinator.node import Node
+from torchpass_launcher.protocol.findings import Finding
+from torchpass_launcher.protocol.messages import Exit, Seat
+from torchpass_launcher.wording import count, signal_name
+
+_FLAGS = {
+    "drain": "is draining",
+    "fail": "is marked as failing",
+    "reboot": "is to be rebooted",
+    "maintenance": "is reserved for maintenance",
+    "down": "is marked as down",
+    "expiry": "is near its spare job's time limit",
+}
+
+
+def ranks(seat: Seat) -> str:
+    return f"rank {seat.first_rank}" if seat.nproc == 1 else f"ranks {seat.first_rank}-{seat.ranks[-1]}"
+
+
+def why_leaving(node: Node) -> str:
+    if node.flag:
+        return f"{node.name} {_FLAGS[node.flag.kind]}" + (
+            f' ("{node.flag.reason}")' if node.flag.reason else ""
+        )
+    if node.terminated:
+        return f"{node.name} got {signal_name(node.terminated[0])}"
+    if node.ailment:
+        return sickness(node.name, node.ailment)
+    return f"{node.name} was asked to migrate"
+
+
+def sickness(node: str, finding: Finding) -> str:
+    return f"{node} is unhealthy ({finding.text})"
+
+
+def failed(node: str, cause: str) -> str:
+    return f"{node} is treated as failed ({cause})"
+
+
+def trigger(node: Node) -> str:
+    if node.flag:
+        return node.flag.kind
+    return "signal" if node.terminated else "health" if node.ailment else "migrate"
+
+
+def ending(exit: Exit) -> str:
+    if exit.status < 0:
+        return f"rank {exit.rank} was killed by {signal_name(-exit.status)}"
+    return f"rank {exit.rank} exited with status {exit.status}"
+
+
+def fault(fault: Fault) -> str:
+    if fault.is_sick:
+        return f"on {fault.node}, {fault.text}"
+    if fault.kind == "lost":
+        return f"{fault.node} is lost"
+    return f"rank {fault.rank} on {fault.node} has failed: {fault.text.splitlines()[0][:300]}"
+
+
+def redone(steps: int) -> str:
+    return f"{count(steps, 'step')} redone" if steps else "no step redone"

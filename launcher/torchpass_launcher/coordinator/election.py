@@ -1,0 +1,108 @@
+"""Counts a roll call."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from torchpass_hpc.wire.messages import Address
+from torchpass_launcher.protocol import messages as p
+
+_PRESUMED_LOST = 1.1
+"""In heartbeat timeouts: by then a coordinator with a majority has fenced a silent node out."""
+_WINDOW = 0.5
+_LEAST_WINDOW = 2.0
+
+DEPUTIES = 8
+"""So many of the first members count the votes, and have the whole claim in memory."""
+
+
+@dataclass(frozen=True)
+class Ballot:
+    last: p.Claim
+    votes: Mapping[str, str]
+    """For each agent that has answered, the node that it wants."""
+    open_for: float
+    silent_for: float
+    """Since the counting agent last heard from the coordinator, or learnt of its term."""
+    coordinator_is_dead: bool
+    """Its node is up, and nothing listens on its port."""
+    timeout: float
+
+    @property
+    def window(self) -> float:
+        return max(_WINDOW * self.timeout, _LEAST_WINDOW)
+
+    @property
+    def presumed_lost(self) -> float:
+        return _PRESUMED_LOST * self.timeout
+
+    @property
+    def electorate(self) -> list[str]:
+        return [
+            name for name in self.last.members if not (self.coordinator_is_dead and name == self.last.node)
+        ]
+
+    def supporters(self, node: str) -> tuple[str, ...]:
+        return tuple(name for name in self.electorate if self.votes.get(name) == node)
+
+
+def decide(ballot: Ballot, node: str) -> tuple[str, ...]:
+    """The members of the next term, if `node` has won it."""
+    last, votes = ballot.last, ballot.votes
+    support = Counter(votes.values())
+    if votes.get(node) != node:
+        return ()
+    supporters = ballot.supporters(node)
+    if len(supporters) > len(ballot.electorate) / 2:
+        return by_majority(ballot, node)
+    # A candidate may die with its votes cast, so each gets a turn, and then the next may claim.
+    place = sorted(last.members, key=lambda name: -support[name]).index(node)
+    has_turn = ballot.open_for > place * 2 * (ballot.presumed_lost + ballot.window)
+    return supporters if has_turn and _is_closed(ballot, supporters) else ()
+
+
+def by_majority(ballot: Ballot, node: str) -> tuple[str, ...]:
+    """As `decide`, for votes that no claim in the state directory can arbitrate."""
+    electorate, supporters = ballot.electorate, ballot.supporters(node)
+    if len(supporters) <= len(electorate) / 2:
+        return ()
+    # Those that have yet to answer get their chance to join.
+    members = tuple(name for name in electorate if name != ballot.last.node or name in supporters)
+    return members if len(members) == len(electorate) or _coordinator_is_frozen(ballot) else ()
+
+
+def _coordinator_is_frozen(ballot: Ballot) -> bool:
+    """Its own lease is shorter than the timeout, and runs from the last echo that a majority has got."""
+    has_stood_down = ballot.last.node in ballot.votes and ballot.open_for > ballot.window
+    return has_stood_down or ballot.silent_for > ballot.timeout
+
+
+def _is_closed(ballot: Ballot, supporters: tuple[str, ...]) -> bool:
+    """Whether all that live have had time to answer, and those that are left out have no lease any more."""
+    last = ballot.last
+    if last.node in ballot.votes:
+        return ballot.open_for > ballot.window
+    # Others may have heard from the coordinator for longer than the counting agent has.
+    leaves_out_others = not {last.node, *supporters}.issuperset(last.members)
+    if ballot.open_for <= max(ballot.window, ballot.presumed_lost if leaves_out_others else 0.0):
+        return False
+    return ballot.coordinator_is_dead or ballot.silent_for > ballot.presumed_lost + ballot.window
+
+
+def last_known(stored: p.Claim | None, followed: p.Claim) -> p.Claim:
+    """The state directory may lack the latest claim, and a hand-over tells only whom to follow."""
+    if stored is None or stored.term >= followed.term:
+        return stored or followed
+    if followed.members:
+        return followed
+    return replace(
+        stored, term=followed.term, node=followed.node, addresses=followed.addresses, since=followed.since
+    )
+
+
+def succession(last: p.Claim, node: str, addresses: tuple[Address, ...], members: tuple[str, ...]) -> p.Claim:
+    """The winner's claim. All that the last one knew of the job carries over."""
+    term = last.term + 1
+    return replace(last, term=term, node=node, addresses=addresses, since=term, members=members)

@@ -1,0 +1,191 @@
+"""Which agent holds which snapshot, and the latest boundary that all ranks can return to."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher import wording
+from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.node import Node
+from torchpass_launcher.coordinator.procedure import Attempt, Procedure
+from torchpass_launcher.protocol import messages as p
+
+
+class _Shelf:
+    """The whole job's pieces of one boundary: ranks' heads, and shares, which any rank may want."""
+
+    def __init__(self, stocks: Mapping[str, p.Stock]) -> None:
+        self.stocks = stocks
+        self._keys = functools.cache(str.splitlines)
+        self.ranks = set(itertools.chain.from_iterable(stock.ranks() for stock in stocks.values()))
+        """Those whose head is held."""
+        by_shares: dict[tuple[str, ...], list[str]] = {}
+        for name, stock in stocks.items():
+            by_shares.setdefault((stock.lacks, *stock.needs), []).append(name)
+        self._alike = list(by_shares.values())
+        distinct = [stocks[names[0]] for names in self._alike]
+        self.shares = {key for stock in distinct for key in stock.shares()}
+        needs = {keys for stock in distinct for keys in stock.needs}
+        unmet = {keys for keys in needs if not self.shares.issuperset(self._keys(keys))}
+        self.whole = self.ranks
+        """Those that need no share which nobody holds, either."""
+        if unmet:
+            self.whole = {rank for rank in self.ranks if self._needs[rank] not in unmet}
+
+    def needs_of(self, rank: int) -> list[str]:
+        return self._keys(self._needs.get(rank, ""))
+
+    @functools.cached_property
+    def heads(self) -> dict[int, str]:
+        """The first node that holds each."""
+        return {rank: name for name, stock in reversed(list(self.stocks.items())) for rank in stock.ranks()}
+
+    @functools.cached_property
+    def holders(self) -> dict[str, list[str]]:
+        """Of each share. Only a recovery that fetches one needs them."""
+        holders: dict[str, list[str]] = {}
+        for names in self._alike:
+            for key in self.stocks[names[0]].shares():
+                holders.setdefault(key, []).extend(names)
+        return holders
+
+    def is_all_on(self, name: str, ranks: Iterable[int]) -> bool:
+        """A quick look, which is enough for most nodes of a large job."""
+        stock = self.stocks.get(name)
+        return bool(stock and not stock.lacks and set(stock.ranks()).issuperset(ranks))
+
+    def is_on(self, name: str, want: p.Want) -> bool:
+        if not (stock := self.stocks.get(name)):
+            return False
+        return want.share in stock.shares() if want.share else want.rank in stock.ranks()
+
+    @functools.cached_property
+    def _needs(self) -> dict[int, str]:
+        all_needs = (each for stock in self.stocks.values() for each in stock.needs.items())
+        return {rank: keys for keys, ranks in all_needs for rank in ranks}
+
+
+class Inventory:
+    def __init__(self, job: Job, holdings: Mapping[str, Iterable[p.Stock]]) -> None:
+        self._job = job
+        self._stocks: dict[m.Boundary | None, dict[str, p.Stock]] = {}
+        self._shelves: dict[m.Boundary | None, _Shelf] = {}
+        self._marks: dict[m.Boundary, m.Mark] = {}
+        for name, stocks in holdings.items():
+            for stock in stocks if not job.nodes[name].is_gone else ():
+                self._stocks.setdefault(stock.mark.boundary if stock.mark else None, {})[name] = stock
+                if stock.mark:
+                    self._marks[stock.mark.boundary] = stock.mark
+
+    def latest(self) -> m.Mark | None:
+        job = self._job
+        trusted = (self._marks[each] for each in self._complete() if not job.doubt(each))
+        if job.stale_seats:
+            return next(
+                (each for each in trusted if job.paused_at and each.boundary == job.paused_at.boundary), None
+            )
+        return next(trusted, None)
+
+    def to_store(self) -> m.Mark | None:
+        """The latest, unless a signal handler has run. A later job must not find what that has set."""
+        job = self._job
+        if not job.pin:
+            return self.latest()
+        boundary = job.pin.boundary
+        if job.stored and job.stored.boundary == boundary:
+            return job.stored
+        return None if job.doubt(boundary) or self.lacking(boundary) else self._marks[boundary]
+
+    def furthest(self) -> int:
+        """The most optimizer steps that any snapshot shows."""
+        return max((mark.finished for mark in self._marks.values()), default=0)
+
+    def why_none(self) -> str:
+        coverage = self._job.coverage()
+        if coverage.level == "refused":
+            return coverage.reason
+        if self._job.stale_seats:
+            return "the job keeps no snapshots"
+        if coverage.level == "absent" and not self._job.uses_library:
+            return "the script is not protected"
+        if not self._marks:
+            return "the script has not come to a step of torchpass_hpc's"
+        if oldest := min(self._complete(), default=None):
+            return f"{self._job.doubt(oldest)}, and no snapshot is known to be from before that"
+        boundary = min(sorted(self._marks, reverse=True), key=lambda each: len(self.lacking(each)))
+        lost, shelf = self.lacking(boundary), self._shelf(boundary)
+        if headless := [rank for rank in lost if rank not in shelf.ranks]:
+            return f"the state of rank {wording.names(map(str, headless))} is lost together with its copy"
+        share = next(key for key in shelf.needs_of(lost[0]) if key not in shelf.shares)
+        kind = share.partition("-")[0]
+        return f"the {kind} of rank {wording.names(map(str, lost))} are lost together with their replicas"
+
+    def lacking(self, boundary: m.Boundary | None, ranks: Iterable[int] | None = None) -> list[int]:
+        """With no boundary: the ranks whose set-up record is lost."""
+        ranks = range(self._job.seats[0].world_size) if ranks is None else ranks
+        return list(itertools.filterfalse(self._shelf(boundary).whole.__contains__, ranks))
+
+    def pieces(self, wants: Iterable[p.Want]) -> list[p.Want]:
+        """Those, and once each the shares that they need."""
+        pieces: list[p.Want] = []
+        named: dict[m.Boundary | None, set[str]] = {}
+        for want in wants:
+            needs = self._shelf(want.boundary).needs_of(want.rank)
+            pieces.append(want)
+            if not (shares := named.setdefault(want.boundary, set())).issuperset(needs):
+                pieces += [p.Want(want.rank, want.boundary, key) for key in needs if key not in shares]
+                shares.update(needs)
+        return pieces
+
+    def size(self, pieces: Iterable[p.Want]) -> int:
+        sizes = functools.cache(lambda boundary, name: self._stocks[boundary][name].unpack_sizes())
+        return sum(sizes(each.boundary, self.holder(each).name)[each.share or each.rank] for each in pieces)
+
+    def holder(self, want: p.Want, turn: int = 0) -> Node:
+        """Successive turns spread the load over a share's replicas."""
+        shelf = self._shelf(want.boundary)
+        names = shelf.holders[want.share] if want.share else [shelf.heads[want.rank]]
+        return self._job.nodes[names[turn % len(names)]]
+
+    def deliver(self, attempt: Attempt, wants: Mapping[str, list[p.Want]]) -> Procedure[list[p.Fetched]]:
+        """Brings each node what it wants and lacks."""
+        job, fetching, turns = self._job, [], itertools.count()
+        for name, wanted in wants.items():
+            boundary, *others = {want.boundary for want in wanted} or {None}
+            if not others and self._shelf(boundary).is_all_on(name, [want.rank for want in wanted]):
+                continue
+            sources = tuple(
+                p.Source(
+                    want,
+                    self._marks[want.boundary] if want.boundary else None,
+                    self.holder(want, next(turns)).addresses,
+                )
+                for want in self.pieces(wanted)
+                if not self._shelf(want.boundary).is_on(name, want)
+            )
+            if sources:
+                job.send([job.nodes[name]], p.Fetch(attempt.number, sources))
+                fetching.append(job.nodes[name])
+        fetched = yield from attempt.gather(
+            fetching, p.Fetched, job.settings.move.pause_timeout, "fetch the state"
+        )
+        return list(fetched.values())
+
+    def _complete(self) -> Iterable[m.Boundary]:
+        return (boundary for boundary in sorted(self._marks, reverse=True) if not self.lacking(boundary))
+
+    def _shelf(self, boundary: m.Boundary | None) -> _Shelf:
+        """Made on demand, since the latest boundary is mostly the only one that matters."""
+        if boundary not in self._shelves:
+            self._shelves[boundary] = _Shelf(self._stocks.get(boundary, {}))
+        return self._shelves[boundary]
+
+
+def survey(attempt: Attempt, timeout: float | None = None) -> Procedure[Inventory]:
+    job, nodes = attempt.job, attempt.job.present()
+    job.send(nodes, p.Survey(attempt.number))
+    replies = yield from attempt.gather(
+        nodes, p.Surveyed, timeout or job.settings.move.pause_timeout, "answer"
+    )
+    return Inventory(job, {name: reply.holdings for name, reply in replies.items()})

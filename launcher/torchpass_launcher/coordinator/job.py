@@ -1,0 +1,367 @@
+"""The coordinator's picture of the job, and the ways to act on it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.config.settings import Settings
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.node import Node, best_first
+from torchpass_launcher.coordinator.retry_budget import Strikes
+from torchpass_launcher.coordinator.spare_requests import Requisition
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.messages import weakest
+
+_FINDINGS_HANDED_OVER = 500
+_MOST_COLD_RESTARTS = 10
+"""Beside those that --max-restarts allows."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    job_id: str
+    seats: int
+    nodes: tuple[str, ...] | None
+    """In rank order, spares last. None where hosts make themselves known by joining."""
+    settings: Settings = field(default_factory=Settings)
+    requeues: int = 0
+    resume: Literal["", "asked", "requeued"] = ""
+    state_dir: str = ""
+    has_queue: bool = False
+    """Whether Slurm is asked for more spares."""
+    is_set_up: bool = False
+    """Whether all ranks have completed the set-up in an earlier run, or under an earlier coordinator."""
+    stalled: str = ""
+    """Why there is no use in starting again after this requeue."""
+    has_trained: bool = False
+    """Whether the run before this one had, and then requeued the job for want of a spare."""
+
+
+@dataclass
+class Pin:
+    """The snapshot from before the script's signal handler ran, which is the one to store."""
+
+    boundary: m.Boundary
+    since: float
+    nodes: set[str]
+    """Those on which the handler's effect lasts."""
+    is_tried: bool = False
+    """Whether storing it has been tried."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    node: str
+    exit: p.Exit | None
+    """None if its workers wait for a rank that has finished."""
+    is_echo: bool = False
+    """Whether a fault came first."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    node: str
+    rank: int
+    kind: m.FaultKind
+    text: str
+    is_sick: bool = False
+    """Whether the rank is lost only because the health watcher says so."""
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether it is a failure itself, and cannot be the echo of one elsewhere."""
+        return self.kind not in ("communication", "hang")
+
+
+class Job:
+    def __init__(self, plan: Plan, claim: p.Claim, now: float) -> None:
+        self.plan = plan
+        self.settings = plan.settings
+        self.host = claim.node
+        self.host_address = ""
+        self.term = claim.term
+        self.is_successor = self.is_rejoining = bool(claim.seats)
+        self.members = frozenset(claim.members)
+        self.places = {name: number for number, name in enumerate(plan.nodes or ())}
+        self.seats = claim.seats
+        self._since = claim.since
+        self.holders = claim.holders
+        self._claims: list[p.Claim] = []
+        self.is_deposed = False
+        self.has_overslept = False
+        """Its own node has stood still, and the others may have gone on without it."""
+        self.lease = 0.0
+        self.real_time = now
+        """Unlike `now`, it includes the time in which the coordinator did not run."""
+        self.own_lease_ends = now
+        """Until that `real_time`, no majority can have left for a roll call."""
+        self.doubted_until = now
+        """Until that `real_time`, some may have."""
+        self.lost: list[str] = []
+        self.faults: list[Fault] = []
+        self.strikes = Strikes()
+        self.requisition = Requisition()
+        self.stale_seats: set[int] = set()
+        """Their ranks have trained on without snapshots."""
+        self.kinships: dict[int, str] = {}
+        """By seat, so that a replacement has its guardian and its ward before it has taken a snapshot."""
+        self.guarding_basis: object = None
+        """All that the guardians were last chosen by."""
+        self.homes: dict[int, Node] = {}
+        """Who had each seat last."""
+        self._models = dict(enumerate(claim.models))
+        self.widespread_until: dict[str, float] = {}
+        self.unexplained: dict[str, str] = {}
+        self.times_told: Counter[str] = Counter()
+        self._taints = list(claim.taints)
+        self.trails = {trail.seat: trail for trail in claim.trails}
+        self.has_started_over = claim.has_started_over
+        self.mismatch = claim.mismatch
+        self.no_lone_setup = claim.no_lone_setup
+        self.is_set_up = plan.is_set_up
+        self.set_up_seats: set[int] = set()
+        self.setup_seconds = 0.0
+        self.pin: Pin | None = None
+        self.retained: tuple[int, tuple[m.Boundary, ...]] = (0, ())
+        """The generation in which it was ordered, and the order."""
+        self.stored: m.Mark | None = None
+        """The snapshot that this coordinator has last written to disk."""
+        self.is_stored_for_signal = False
+        self.told = dict.fromkeys(claim.told)
+        self.trail_seen_at: dict[int, float] = {}
+        self.loop_ends: dict[int, set[str]] = {}
+        self.save_at: float | None = None
+        self.lead = 0.0
+        self.now = now
+        self.nodes: dict[str, Node] = {}
+        self.attempt = 0
+        self.generation = 0
+        self.restarts = 0
+        self.cold_restarts = claim.cold_restarts
+        """Those that have not counted against --max-restarts."""
+        self.is_on_trial = claim.is_on_trial
+        self.checkpoint_written_at = 0
+        """Of the latest that a trial has loaded."""
+        self.has_trained = plan.has_trained or claim.has_trained
+        self.uses_library = False
+        self.paused_at: m.Mark | None = None
+        """The snapshot that an announced warm restart has saved, until a generation has begun."""
+        self.no_warm_restart = ""
+        """Why a move or a requeued job cannot go on from its snapshot, until a recovery deals with it."""
+        self.needs_start = False
+        self.started_at = now
+        self.unfinished: set[str] = set()
+        """Training nodes on which a worker still runs."""
+        self.first_finish: tuple[int, float] | None = None
+        """The first rank to exit with status 0, and when."""
+        self.problem = ""
+        self.failure: Failure | None = None
+        self.loss = ""
+        """Why the job cannot go on, where nobody is to blame."""
+        self.stop_signal: int | None = None
+        self.signals: list[int] = []
+        self.actions: list[e.Action] = []
+        self._said: set[str] = set()
+
+    @property
+    def open_claims(self) -> int:
+        return len(self._claims)
+
+    @property
+    def is_troubled(self) -> bool:
+        return bool(self.failure or self.faults or self.loss or self.stop_signal or self.mismatch)
+
+    @property
+    def first(self) -> p.Hello:
+        """The job-wide settings of torchrun are those of the first node."""
+        return next(iter(self.nodes.values())).hello
+
+    @property
+    def is_before_first_start(self) -> bool:
+        return not (self.generation or self.has_trained)
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether it is known that a start from the top would repeat no training."""
+        return not self.has_trained and (self.uses_library or not self.generation)
+
+    @property
+    def has_restarts_left(self) -> bool:
+        return self.settings.recovery.cold_restart != "never" and self.restarts < self.first.max_restarts
+
+    @property
+    def is_cold_restart_allowed(self) -> bool:
+        """By the user, whatever the script then does."""
+        return self.has_restarts_left or self.settings.recovery.cold_restart == "always"
+
+    def obstacle_to_cold_restart(self) -> str:
+        """What rules out even a trial, if anything."""
+        if self.is_before_first_start or self.has_restarts_left:
+            return ""
+        if self.settings.recovery.cold_restart == "never":
+            return "recovery.cold_restart is never"
+        if self.cold_restarts >= _MOST_COLD_RESTARTS:
+            return f"the job has had {self.cold_restarts} cold restarts (--max-restarts N allows N more)"
+        return ""
+
+    def present(self) -> list[Node]:
+        return [node for node in self.nodes.values() if not node.is_gone]
+
+    def training(self) -> list[Node]:
+        seated = {node.seat.index: node for node in self.nodes.values() if node.seat}
+        return [seated[index] for index in sorted(seated)]
+
+    def seated(self) -> tuple[str, ...]:
+        """Who has each seat. Empty for a vacant one."""
+        names = [""] * len(self.seats)
+        for node in self.nodes.values():
+            if node.seat:
+                names[node.seat.index] = node.name
+        return tuple(names)
+
+    def next_claim(self, node: str, addresses: tuple[m.Address, ...] = ()) -> p.Claim:
+        # A tied roll call goes to the side with the first of these.
+        members = tuple(each.name for each in sorted(self.present(), key=self._place_of()))
+        since = self._since if node == self.host else self.term + 1
+        models = tuple(map(self.model_of, self.seats))
+        return p.Claim(
+            self.term + 1,
+            node,
+            addresses,
+            since,
+            members,
+            self.seats,
+            self.seated(),
+            models,
+            (*self._taints,),
+            (*self.trails.values(),),
+            self.has_started_over,
+            tuple(self.told)[-_FINDINGS_HANDED_OVER:],
+            self.mismatch,
+            self.no_lone_setup,
+            self.has_trained,
+            self.cold_restarts,
+            self.is_on_trial,
+        )
+
+    def renew_claim(self, claim: p.Claim) -> None:
+        self.term, self.members, self.holders = claim.term, frozenset(claim.members), claim.holders
+        self._claims.append(claim)
+        if len(self._claims) == 1:
+            self.actions.append(e.Claim(claim))
+
+    def settle_claim(self, is_ours: bool) -> None:
+        """One at a time: after a term that is another's, a later one may still be free, but is not ours."""
+        del self._claims[0]
+        if not is_ours:
+            self.is_deposed = True
+        elif self._claims:
+            self.actions.append(e.Claim(self._claims[0]))
+        else:
+            self.has_overslept = False
+
+    def echo(self, node: Node) -> None:
+        """No lease is given while an absent member may yet win the next term, or may have won it."""
+        if node.beat:
+            lease = 0.0 if self.is_rejoining or self.has_overslept else self.lease
+            if node.name == self.host:
+                lease = max(0.0, min(lease, self.own_lease_ends - self.real_time))
+            self.send([node], p.Beat(node.beat.sent_at, lease, self.real_time))
+
+    def welcome(self, latecomer: Node) -> None:
+        """As a guardian it takes copies only of a generation that it knows. This precedes any other order."""
+        if self.generation and not self.is_rejoining:
+            self.send([latecomer], m.Commit(self.generation, None, is_member=False))
+
+    def vacant(self) -> list[p.Seat]:
+        taken = {node.seat.index for node in self.nodes.values() if node.seat}
+        return [seat for seat in self.seats if seat.index not in taken]
+
+    def lose_seat(self, name: str, seat: p.Seat | None, cause: str) -> None:
+        self.lost.append(name)
+        self.warn("node_lost", f"{name} is lost: {cause}", node=name, ranks=list(seat.ranks) if seat else [])
+        # A node whose ranks have all finished is missed only if the job has to start again.
+        is_done = self.first_finish and name not in self.unfinished
+        if seat and (not is_done or self.needs_start or self.is_troubled or self.is_rejoining):
+            self.faults.append(Fault(name, seat.first_rank, "lost", cause))
+
+    def spares(self, leaver: Node | None = None) -> list[Node]:
+        """The best first. With a leaver, those that can take its ranks."""
+        place_of = self._place_of()
+        free = [node for node in self.nodes.values() if not node.seat and node.is_free]
+        free.sort(key=lambda node: (node.setbacks, node.has_left, place_of(node)))
+        return best_first(free, leaver.health.model, leaver) if leaver else free
+
+    def fill_vacancies(self) -> dict[p.Seat, Node] | None:
+        """A spare for each vacant seat, or None if there are too few."""
+        chosen: dict[p.Seat, Node] = {}
+        for seat in self.vacant():
+            left = (spare for spare in self.spares() if spare not in chosen.values())
+            if not (fitting := best_first(left, self.model_of(seat), self.homes.get(seat.index))):
+                return None
+            chosen[seat] = fitting[0]
+        return chosen
+
+    def _place_of(self) -> Callable[[Node], int]:
+        """In Slurm's order; else in that of joining."""
+        order = self.places or {name: number for number, name in enumerate(self.nodes)}
+        return lambda node: order.get(node.name, len(order))
+
+    def model_of(self, seat: p.Seat) -> str:
+        """Of the GPUs that it has trained on. A successor may never have met the node that had them."""
+        home = self.homes.get(seat.index)
+        return (home.health.model if home else "") or self._models.get(seat.index, "")
+
+    def distrust(self, taint: p.Taint) -> None:
+        self._taints = [
+            *(each for each in self._taints if each[0] == self.generation),
+            (self.generation, taint),
+        ]
+        self.renew_claim(self.next_claim(self.host))
+
+    def doubt(self, boundary: m.Boundary) -> str:
+        """Why that snapshot must not be used, if so."""
+        if self.is_on_trial:
+            return "a cold restart has been cut short"
+        for generation, taint in self._taints:
+            if generation == self.generation and (taint.trusted is None or boundary > taint.trusted):
+                return taint.text
+        return ""
+
+    def coverage(self) -> m.Coverage:
+        return weakest({node.standing.coverage: None for node in self.nodes.values() if node.seat})
+
+    def is_movable(self) -> bool:
+        return self.coverage().level in ("live", "restart") and not self.first_finish
+
+    def begin_attempt(self) -> int:
+        self.attempt += 1
+        return self.attempt
+
+    def send(self, nodes: Iterable[Node], message: p.ToAgent) -> None:
+        self.actions += [e.Send(node.name, message) for node in nodes if not node.is_gone]
+
+    def log(self, event: str, reason: str, **details: object) -> None:
+        self.actions.append(e.Log(event, reason, "info", details))
+
+    def note(self, event: str, reason: str, **details: object) -> None:
+        self.actions.append(e.Log(event, reason, "quiet", details))
+
+    def warn(self, event: str, reason: str, **details: object) -> None:
+        self.actions.append(e.Log(event, reason, "warning", details))
+
+    def warn_once(self, event: str, reason: str, **details: object) -> None:
+        if self.is_news(reason):
+            self.warn(event, reason, **details)
+
+    def is_news(self, topic: str) -> bool:
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
+
+    def answer(self, node: Node, status: Literal[0, 1, 2], reason: str) -> None:
+        if node.request:
+            self.actions.append(e.Answer(node.request.ticket, p.Outcome(status, reason)))
+            node.request = None

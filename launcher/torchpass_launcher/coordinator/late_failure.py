@@ -1,0 +1,75 @@
+"""A failure that comes after training has finished. It ends the job, and nothing runs again."""
+
+from collections.abc import Collection
+
+from torchpass_launcher.coordinator import describe, persist, workers
+from torchpass_launcher.coordinator.inventory import Inventory
+from torchpass_launcher.coordinator.job import Fault, Job
+from torchpass_launcher.coordinator.procedure import Procedure
+from torchpass_launcher.protocol import messages as p
+
+_TIME_TO_END = 3.0
+"""For the other ranks of an unprotected script, which does not say when its loop is over."""
+
+
+def is_late(job: Job, culprits: list[Fault], has_snapshot: bool, noticed_at: float) -> Procedure[bool]:
+    """Leaving a step loop proves little by itself, since another may follow."""
+    if job.is_on_trial or not culprits:
+        return False
+    if job.has_trained and all(_ending(job, fault) for fault in culprits):
+        return True
+    standings = _standings(job, culprits)
+    levels = {standing.coverage.level for standing in standings}
+    if "starting" in levels or any(standing.is_in_loop for standing in standings):
+        return False
+    if levels == {"over"}:
+        return bool(job.first_finish) or (
+            not has_snapshot and all(each.node in job.nodes for each in culprits)
+        )
+    # An exit with status 0 that follows the failure may come from a script that catches every error.
+    if job.is_cold_restart_allowed:
+        return bool(job.has_trained and job.first_finish and job.first_finish[1] < noticed_at)
+    while job.has_trained and levels == {"absent"} and not (job.first_finish or job.is_troubled):
+        is_ending = any(node.standing.endings for node in job.training())
+        if job.now > noticed_at + (job.first.grace if is_ending else _TIME_TO_END):
+            break
+        yield
+    return bool(job.first_finish)
+
+
+def stop(
+    job: Job, inventory: Inventory, culprits: list[Fault], survivors: Collection[int]
+) -> Procedure[p.Outcome]:
+    cause = describe.fault(culprits[0])
+    job.note("worker_failed", cause, node=culprits[0].node)
+    # Ranks that use the library have had their time while the job halted. The others may still be saving.
+    deadline = job.now + job.first.grace if job.coverage().level == "absent" else 0.0
+    while job.now < deadline and not (job.stop_signal or _have_exited(job, survivors)):
+        yield
+    is_known = job.coverage().level == "over" or _ending(job, culprits[0]) or not job.first_finish
+    proof = "Training had finished" if is_known else "Another rank has exited with status 0"
+    cause += f". {proof}, so nothing runs again"
+    is_in_loop = any(standing.is_in_loop for standing in _standings(job, culprits))
+    has_more_to_do = is_in_loop or any(_ending(job, fault) != "returned" for fault in culprits)
+    if has_more_to_do and inventory.to_store():
+        return (yield from persist.store_and_stop(job, inventory, cause))
+    yield from workers.stop_all(job)
+    yield from persist.save_pinned(job)
+    return p.Outcome(1, cause)
+
+
+def _ending(job: Job, fault: Fault) -> str:
+    standing = job.nodes[fault.node].standing if fault.node in job.nodes else p.Standing()
+    if fault.kind == "lost" and standing.seat and len(standing.endings) < standing.seat.nproc:
+        return ""
+    return standing.endings.get(fault.rank, "")
+
+
+def _standings(job: Job, culprits: list[Fault]) -> list[p.Standing]:
+    """A lost node's last one counts too, if this coordinator has met it."""
+    struck = (job.nodes[fault.node] for fault in culprits if fault.node in job.nodes)
+    return [node.standing for node in (*job.training(), *struck)]
+
+
+def _have_exited(job: Job, ranks: Collection[int]) -> bool:
+    return {each.rank for node in job.training() for each in node.standing.exits}.issuperset(ranks)

@@ -1,0 +1,228 @@
+"""The job from start to end: always the most urgent thing next, and one thing at a time."""
+
+import signal
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher import wording
+from torchpass_launcher.coordinator import (
+    backup_peers,
+    describe,
+    gpu_swap,
+    health,
+    membership,
+    migration_plan,
+    persist,
+    queue_spares,
+    releasing,
+    rendezvous,
+    signals,
+    speculation,
+    workers,
+)
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.job import Failure, Job
+from torchpass_launcher.coordinator.migration import Move
+from torchpass_launcher.coordinator.procedure import Interrupted, Procedure, Setback, wait_for_claims
+from torchpass_launcher.coordinator.recovery import Recovery
+from torchpass_launcher.protocol import messages as p
+
+_POLL_PATIENCE = 10.0
+_EXIT_TIME = 1.0
+
+Ending = p.Outcome | p.HandOver
+
+
+def run(job: Job) -> Procedure[Ending]:
+    if job.is_successor:
+        yield from rendezvous.rejoin(job)
+        for node in job.present():
+            membership.take_standing(job, node, node.standing)
+        yield from queue_spares.learn_flags(job)
+    elif outcome := (yield from rendezvous.form(job)):
+        return outcome
+    elif job.plan.stalled:
+        return p.Outcome(75, job.plan.stalled)
+    else:
+        job.needs_start = True
+    job.actions.append(e.Inquire())
+    if job.needs_start and job.plan.resume and (outcome := (yield from persist.resume(job))):
+        return outcome
+    while True:
+        if ending := (yield from _attend(job)):
+            yield from wait_for_claims(job)
+            return ending
+
+
+def _attend(job: Job) -> Procedure[Ending | None]:
+    if job.mismatch and not job.loss:
+        return (yield from Recovery(job).stop_for_mismatch())
+    if job.stop_signal:
+        return (yield from _stop(job, job.stop_signal))
+    if job.loss:
+        return (yield from persist.stop_for_loss(job, job.loss))
+    if job.faults or job.no_warm_restart or (job.needs_start and job.vacant()):
+        return (yield from Recovery(job).run())
+    if job.failure:
+        return (yield from _restart_or_fail(job, job.failure))
+    if job.needs_start:
+        yield from _start(job)
+    elif not job.unfinished:
+        yield from workers.stop_all(job)
+        yield from persist.save_pinned(job)
+        return p.Outcome(0, "all ranks finished")
+    elif job.signals:
+        yield from signals.forward(job, job.signals.pop(0))
+    elif job.pin and not job.pin.is_tried and job.now >= job.pin.since + migration_plan.SIGNAL_SPREAD:
+        yield from persist.save_pinned(job)
+    elif job.save_at is not None and job.now >= job.save_at and job.is_movable():
+        yield from persist.save_before_time_limit(job)
+    elif roles := speculation.cast(job):
+        if prepared := (yield from speculation.prepare(job, *roles)):
+            return (yield from Recovery(job, prepared).run())
+    elif migration_plan.leavers(job) and job.is_movable() and (yield from _move(job)):
+        pass
+    elif (swaps := gpu_swap.due(job)) and job.is_movable():
+        yield from gpu_swap.run(job, swaps)
+    elif hand_over := _hand_over(job):
+        return hand_over
+    else:
+        _tidy(job)
+        yield from _idle(job)
+    return None
+
+
+def _start(job: Job) -> Procedure[None]:
+    try:
+        yield from workers.start_afresh(job)
+    except Interrupted:
+        pass
+    except Setback as setback:
+        job.loss = str(setback)
+
+
+def _move(job: Job) -> Procedure[bool]:
+    if any(not node.flag and job.spares(node) for node in migration_plan.leavers(job)):
+        # No poll set this off, so the last one may be too old to show a spare's drain.
+        job.actions.append(e.Poll())
+        deadline = job.now + _POLL_PATIENCE
+        while not isinstance((yield), e.Polled) and job.now < deadline and not job.is_troubled:
+            pass
+        if job.is_troubled or not job.is_movable():
+            return True
+    if pairs := migration_plan.pair_up(job):
+        yield from Move(job, pairs).run()
+    return bool(pairs)
+
+
+def _hand_over(job: Job) -> p.HandOver | None:
+    """The role leaves a vacated node, which Slurm may take away next."""
+    host = job.nodes.get(job.host)
+    if not host or host.seat or job.open_claims or job.vacant():
+        return None
+    # A successor knows no strikes, and would give a broken program one node of the queue after another.
+    if job.plan.has_queue and job.strikes.is_trying_a_move(job.now) and not (host.flag or host.terminated):
+        return None
+    # Only this coordinator hears the new spare job's id, and can put it on record.
+    if queue_spares.may_be_submitting(job) and not host.terminated:
+        return None
+    # A sick spare waits until the ranks are under way, which no reply to their start would show.
+    if not (host.has_left or host.terminated or host.hello.spare_job or (host.ailment and job.is_movable())):
+        return None
+    for node in job.nodes.values():
+        if node.request or node.is_being_released or (node.has_workers and not (node.seat or node.is_gone)):
+            return None
+    successor = min(
+        job.training(),
+        key=lambda node: (bool(node.flag or node.terminated or node.ailment), bool(node.hello.spare_job)),
+    )
+    return p.HandOver(
+        job.next_claim(successor.name, (m.Address(successor.host, successor.hello.contact.port),))
+    )
+
+
+def _tidy(job: Job) -> None:
+    if job.is_movable():
+        if job.is_news("protected"):
+            _announce_protection(job)
+    else:
+        migration_plan.explain_staying(job)
+    persist.discard_unpinned(job)
+    queue_spares.give_back(job)
+    releasing.advance(job)
+    backup_peers.assign(job)
+    for node in job.present():
+        if not node.terminated or job.now < node.terminated[1] + migration_plan.SIGNAL_SPREAD:
+            continue
+        if node.seat and (node.setbacks or not (job.is_movable() and job.spares(node))):
+            job.stop_signal = node.terminated[0]
+        elif not (node.seat or node.has_workers or node.name == job.host):
+            job.log("node_left", f"{describe.why_leaving(node)} and leaves the job", node=node.name)
+            job.send([node], p.End(0))
+            node.is_gone = True
+
+
+def _announce_protection(job: Job) -> None:
+    coverage, spares = job.coverage(), len(job.spares())
+    how = "a live swap" if coverage.level == "live" else f"a warm restart ({coverage.reason})"
+    failure = (
+        "costs at most one snapshot interval" if not job.stale_seats else "has no snapshot to go back to"
+    )
+    node = "a drained or lost node's ranks move" if spares else "a lost node ends this allocation"
+    if job.plan.has_queue and not spares:
+        node = "a drained or lost node's ranks wait for a spare from the queue"
+    reason = f"protected by {how}: a failed worker {failure}; {node}; {wording.count(spares, 'spare')} ready"
+    (job.log if spares else job.note)("protected", reason, level=coverage.level, spares=spares)
+
+
+def _idle(job: Job) -> Procedure[None]:
+    """Agents' reports come in bursts, one from each node, so only the urgent ones end the wait."""
+    while not job.is_troubled:
+        event = yield
+        if not isinstance(event, (e.Heard, e.Joined)) or job.signals or not job.unfinished:
+            return
+
+
+def _stop(job: Job, signum: int) -> Procedure[p.Outcome]:
+    delivered = not (job.needs_start or job.faults) and (yield from signals.raise_at_boundary(job, signum))
+    yield from workers.stop_all(job, 0 if delivered else signum)
+    way_on = (yield from persist.save_if_evicted(job)) if signum == signal.SIGTERM else ""
+    return p.Outcome(1, f"stopped by {wording.signal_name(signum)}{way_on}")
+
+
+def _exiting_rank(job: Job) -> Procedure[int | None]:
+    """A rank's connections close before its process ends, so one that quits may fail its peers first."""
+    deadline = job.now + _EXIT_TIME
+    while job.unfinished and job.now < deadline and not (job.loss or job.stop_signal):
+        yield
+    return next(
+        (each.rank for node in job.training() for each in node.standing.exits if not each.status), None
+    )
+
+
+def _restart_or_fail(job: Job, failure: Failure) -> Procedure[p.Outcome | None]:
+    cause = (
+        f"{describe.ending(failure.exit)} on {failure.node}"
+        if failure.exit
+        else f"{failure.node} waits in vain"
+    )
+    if job.first_finish:
+        cause += f", after rank {job.first_finish[0]} had exited with status 0"
+    elif (rank := (yield from _exiting_rank(job))) is not None:
+        cause += f", and moments later rank {rank} had exited with status 0"
+    yield from health.examine(job)
+    if any(fault.is_sick for fault in job.faults):
+        return None
+    job.note("worker_failed", cause, node=failure.node)
+    yield from workers.stop_all(job, signal.SIGTERM)
+    if job.is_troubled:
+        return None
+    if not job.has_restarts_left:
+        yield from persist.save_pinned(job)
+        if job.restarts < job.first.max_restarts:
+            cause += "; recovery.cold_restart is never, so --max-restarts does not apply"
+        return p.Outcome(1, f"the script failed: {cause}")
+    job.restarts += 1
+    reason = f"{cause}; restarting all ranks ({job.restarts} of {job.first.max_restarts})"
+    job.warn("restart", reason, rung="cold_restart", restarts=job.restarts)
+    job.needs_start = True
+    return None

@@ -1,0 +1,43 @@
+"""Notices a signal that follows ranks from node to node. Its cause is then their load, and not the nodes."""
+
+from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.node import Node
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.findings import Finding
+
+_CAUSED_BY_LOAD = ("check", "hw_slowdown", "straggler", "temperature", "temperature_trend")
+_MOST_MOVES = 2
+_FORGOTTEN_AFTER = 1800.0
+
+
+def note(job: Job, node: Node, finding: Finding) -> None:
+    """The node's ranks are to move for this."""
+    if node.seat and finding.signal in _CAUSED_BY_LOAD:
+        job.trails[node.seat.index] = p.Trail(
+            node.seat.index, finding.topic, (*_left(job, node, finding), node.name)
+        )
+        job.trail_seen_at[node.seat.index] = job.now
+
+
+def is_following(job: Job, node: Node, finding: Finding) -> bool:
+    left = _left(job, node, finding)
+    if len(left) < _MOST_MOVES or not node.seat:
+        return False
+    # A check that goes on failing without the ranks was the node's after all.
+    if finding.signal == "check" and all(name in job.nodes and job.nodes[name].ailment for name in left[-1:]):
+        return False
+    job.trail_seen_at[node.seat.index] = job.now
+    if job.is_news(f"{finding.topic} follows seat {node.seat.index}"):
+        reason = f"{node.name}: {finding.text}. That has followed its ranks from {' and '.join(left[-2:])}"
+        job.warn("health_widespread", f"{reason}, so they stay", node=node.name, signal=finding.signal)
+    return True
+
+
+def _left(job: Job, node: Node, finding: Finding) -> tuple[str, ...]:
+    """The nodes that these ranks have lately left for that signal."""
+    trail = job.trails.get(node.seat.index) if node.seat else None
+    if not trail or trail.topic != finding.topic:
+        return ()
+    if job.now > job.trail_seen_at.setdefault(trail.seat, job.now) + _FORGOTTEN_AFTER:
+        return ()
+    return trail.nodes[:-1] if trail.nodes[-1] == node.name else trail.nodes[-_MOST_MOVES:]

@@ -1,0 +1,182 @@
+"""Who is in the job: joining, heartbeats, losing a node, and the claims that fence a lost one out.
+
+Each change is a new term, claimed by an exclusive create in the state directory. Of two sides of a broken
+network only one can make that claim, and a node that is left out of it stops for good.
+"""
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator import health, pinning, rendezvous, retaining
+from torchpass_launcher.coordinator.job import Failure, Fault, Job
+from torchpass_launcher.coordinator.node import Node
+from torchpass_launcher.protocol import messages as p
+
+BEATS_PER_TIMEOUT = 10
+LEASE = 0.9
+"""In heartbeat timeouts, like the next: an agent that is out of contact this long freezes its workers."""
+_IN_CONTACT = 0.5
+_NEARLY_OVER = 0.2
+
+
+def join(job: Job, hello: p.Hello) -> bool:
+    standing = hello.standing
+    if hello.is_rejoining and (hello.node in job.nodes or hello.node not in job.members):
+        job.actions.append(e.Send(hello.node, p.Fence()))
+        return False
+    is_stranger = job.plan.nodes is not None and hello.node not in job.places and not hello.spare_job
+    is_late = bool(job.seats) and not hello.is_rejoining
+    problem = (hello.problem or rendezvous.rank_clash(job, hello)) if is_late else ""
+    if is_stranger or hello.node in job.nodes or problem:
+        reason = f"{hello.node} cannot join: {problem or 'the job does not expect it'}"
+        job.warn("node_refused", reason)
+        job.actions.append(e.Send(hello.node, p.End(2, reason)))
+        return False
+    node = job.nodes[hello.node] = Node(hello.node, hello, hello.contact.host, standing, job.now)
+    node.answered_at = job.real_time
+    node.has_workers, node.has_left = standing.has_workers, standing.has_left
+    node.is_condemned = standing.is_condemned
+    node.terminated = (hello.leaving_on, job.now) if hello.leaving_on else None
+    health.take_report(job, node, hello.health)
+    job.problem = job.problem or hello.problem
+    job.attempt = max(job.attempt, standing.attempt)
+    job.generation = max(job.generation, standing.generation)
+    job.restarts = max(job.restarts, standing.restarts)
+    if is_late:
+        job.welcome(node)
+    if is_late and hello.spare_job:
+        reason = f"{node.name} has joined as a spare, in job {hello.spare_job.id}"
+        log = f"{job.plan.state_dir}/{node.name}.log"
+        job.log(
+            "spare_joined", f"{reason}; its output is in {log}", node=node.name, spare_job=hello.spare_job.id
+        )
+    elif is_late:
+        job.log("spare_joined", f"{node.name} has joined as a spare", node=node.name)
+    # Any of its own addresses takes a node to itself. Only another node shows which one is of use.
+    if node.name != job.host:
+        job.host_address = hello.contact.dialled
+    if job.host in job.nodes and job.host_address:
+        job.nodes[job.host].host = job.host_address
+    return True
+
+
+def take_standing(job: Job, node: Node, standing: p.Standing) -> None:
+    node.standing = standing
+    job.has_trained |= standing.has_trained
+    job.uses_library |= standing.coverage.level != "absent"
+    if standing.pin != node.pin:
+        node.pin = standing.pin
+        pinning.take_report(job, node, standing.pin)
+    if standing.retains != node.retains:
+        retaining.take_report(job, node)
+    node.is_condemned |= standing.is_condemned  # A predecessor's order may be carried out after the hello.
+    if (fault := standing.mismatch) and not job.mismatch:
+        job.mismatch = (
+            f"rank {fault.rank} on {node.name} did not come out as before the recovery: {fault.text}"
+        )
+        job.faults.append(Fault(node.name, fault.rank, fault.kind, fault.text))
+        if not job.is_rejoining:
+            job.renew_claim(job.next_claim(job.host))
+    if not node.seat:
+        return
+    if standing.setup_seconds is not None:
+        _note_set_up(job, node.seat, standing.setup_seconds)
+    if standing.coverage.level == "refused":
+        job.warn_once("unprotected", f"not protected: {standing.coverage.reason}")
+    (job.stale_seats.add if standing.snapshots_are_stale else job.stale_seats.discard)(node.seat.index)
+    if standing.kinship is not None and standing.seat == node.seat:
+        job.kinships[node.seat.index] = standing.kinship
+    for ended in standing.exits:
+        if not ended.status:
+            job.first_finish = job.first_finish or (None if job.failure else (ended.rank, job.now))
+        elif not job.failure:
+            job.failure = Failure(node.name, ended, is_echo=any(fault.is_certain for fault in job.faults))
+    if len(standing.exits) == node.seat.nproc:
+        job.unfinished.discard(node.name)
+
+
+def _note_set_up(job: Job, seat: p.Seat, seconds: float) -> None:
+    job.setup_seconds = max(job.setup_seconds, seconds)
+    job.set_up_seats.add(seat.index)
+    if len(job.set_up_seats) == len(job.seats) and not job.is_set_up:
+        job.is_set_up = True
+        job.actions.append(e.RecordSetUp())
+
+
+def take_beat(job: Job, node: Node, beat: p.Beat) -> None:
+    """`job.now` leaves out the time in which the coordinator did not run. Its own node's beats show it."""
+    gap = beat.sent_at - node.beat.sent_at if node.beat and node.name == job.host else 0.0
+    if gap > LEASE * job.settings.heartbeat.timeout and job.seats and not job.is_rejoining:
+        job.has_overslept = True
+        job.renew_claim(job.next_claim(job.host))
+    node.beat, node.answered_at = beat, max(node.answered_at, beat.echoed_at)
+    job.echo(node)
+
+
+def note_loop_end(job: Job, node: Node, loop: int) -> None:
+    arrived = job.loop_ends.setdefault(loop, set())
+    arrived.add(node.name)
+    if len(arrived) == job.plan.seats:
+        job.loop_ends.clear()
+        job.send(job.training(), m.LoopEnded(loop))
+
+
+def check_silence(job: Job) -> None:
+    """A coordinator that hears no majority may be the one that is cut off, so it gives up nobody."""
+    timeout, present = job.settings.heartbeat.timeout, job.present()
+    silences = sorted(job.now - node.heard_at for node in present)
+    of_majority = silences[len(silences) // 2] if silences and job.seats else 0.0
+    job.lease = max(0.0, LEASE * timeout - of_majority)
+    for node in present:
+        if job.now - node.heard_at > timeout:
+            if of_majority > _IN_CONTACT * timeout:
+                job.is_deposed = True
+                return
+            lose(job, node, f"it has been silent for {timeout:g} s")
+
+
+def renew_own_lease(job: Job) -> None:
+    """To hear a majority is not enough for the coordinator's own node: they leave if they do not hear it."""
+    _note_doubt(job)
+    answers = sorted((node.answered_at for node in job.present()), reverse=True)
+    of_majority = answers[len(answers) // 2] if answers and job.seats else job.real_time
+    job.own_lease_ends = of_majority + LEASE * job.settings.heartbeat.timeout
+
+
+def take_hang_up(job: Job, node: Node) -> None:
+    """After the coordinator's own silence that node may live, and have left for a roll call."""
+    _note_doubt(job)
+    may_have_left = job.real_time >= node.answered_at + LEASE * job.settings.heartbeat.timeout
+    if may_have_left and job.real_time < job.doubted_until and not (node.is_gone or node.is_being_released):
+        job.is_deposed = True
+    else:
+        lose(job, node, "its agent has gone")
+
+
+def _note_doubt(job: Job) -> None:
+    timeout = job.settings.heartbeat.timeout
+    if job.seats and job.real_time > job.own_lease_ends - _NEARLY_OVER * timeout:
+        job.doubted_until = job.real_time + _IN_CONTACT * timeout
+
+
+def out_of_contact(job: Job) -> list[Node]:
+    since = job.now - _IN_CONTACT * job.settings.heartbeat.timeout
+    return [node for node in job.nodes.values() if node.heard_at < since and not node.is_gone]
+
+
+def lose(job: Job, node: Node, cause: str) -> None:
+    if node.is_gone:
+        return
+    job.send([node], p.Fence())
+    node.is_gone, node.heard_at = True, job.now
+    # A successor names the holders of empty seats once it has heard from all that are left.
+    if not (node.is_being_released or (job.is_rejoining and node.standing.seat)):
+        job.lose_seat(node.name, node.seat, cause)
+    node.seat = None
+    job.answer(node, 1, f"{node.name} is lost: {cause}")
+
+
+def renew_claim(job: Job) -> None:
+    if not job.seats or job.is_rejoining:
+        return
+    if {node.name for node in job.present()} != job.members or job.seated() != job.holders:
+        job.renew_claim(job.next_claim(job.host))

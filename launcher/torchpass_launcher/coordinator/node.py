@@ -1,0 +1,91 @@
+"""One node as the coordinator sees it, and which spare suits which node."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.findings import Finding, Key
+from torchpass_launcher.protocol.scheduler import NodeFlag
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    name: str
+    hello: p.Hello
+    host: str
+    standing: p.Standing
+    heard_at: float
+    answered_at: float = 0.0
+    """The `real_time` of the latest echo that it is known to have got. It stays for a lease after that."""
+    beat: p.Beat | None = None
+    seat: p.Seat | None = None
+    is_gone: bool = False
+    has_workers: bool = False
+    has_left: bool = False
+    """It has trained and been vacated."""
+    flag: NodeFlag | None = None
+    release: Literal["", "checking", "exiting", "asked", "refused"] = ""
+    request: e.Requested | None = None
+    terminated: tuple[int, float] | None = None
+    """The signal that asked this node alone to stop, and when."""
+    is_condemned: bool = False
+    """A rank kept failing on it."""
+    guardian: tuple[m.Address, ...] | None = None
+    setbacks: int = 0
+    retry_at: float = 0.0
+    health: p.Health = field(default_factory=p.Health)
+    found_at: dict[Key, float] = field(default_factory=dict)
+    verdicts: dict[Key, Finding] = field(default_factory=dict)
+    """The findings that are no noise."""
+    ailment: Finding | None = None
+    """The worst of those for which it is to hold no ranks."""
+    failed_for: set[Key] = field(default_factory=set)
+    known_taint: p.Taint | None = None
+    pin: m.Boundary | None = None
+    """As last reported."""
+    retains: tuple[m.Boundary, ...] = ()
+    pace: float | None = None
+    lags_since: float | None = None
+    lag: Finding | None = None
+    """Once that has lasted."""
+    suspected_since: float | None = None
+    """When the last silence began for which a replacement was started."""
+    prepared_in: int = 0
+    refused_in: int = 0
+    """The last attempts with those answers, which an understudy gives while nobody waits for them."""
+
+    @property
+    def is_being_released(self) -> bool:
+        return self.release not in ("", "refused")
+
+    @property
+    def is_free(self) -> bool:
+        is_unfit = self.is_gone or self.is_condemned or self.flag or self.terminated or self.ailment
+        return not (self.seat or is_unfit or self.is_being_released)
+
+    @property
+    def addresses(self) -> tuple[m.Address, ...]:
+        hosts = dict.fromkeys(filter(None, (self.hello.contact.fast_host, self.host)))
+        return tuple(m.Address(host, self.hello.contact.port) for host in hosts)
+
+
+def best_first(spares: Iterable[Node], model: str, leaver: Node | None) -> list[Node]:
+    """Another model may round differently. Nearness counts only among spares that give no cause for doubt."""
+
+    def rank(spare: Node) -> tuple[object, ...]:
+        is_suspect = bool(spare.health.suspected) or any(each.acts for each in spare.health.findings)
+        distance = _distance(spare, leaver) if leaver else ()
+        return bool(model) and not spare.health.model, is_suspect, spare.setbacks, distance
+
+    return sorted((spare for spare in spares if not model or spare.health.model in ("", model)), key=rank)
+
+
+def _distance(spare: Node, leaver: Node) -> tuple[bool, int]:
+    paths = zip(spare.hello.switches, leaver.hello.switches, strict=False)
+    shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], paths)))
+    domain = leaver.health.nvlink_domain
+    return bool(domain) and spare.health.nvlink_domain != domain, -shared

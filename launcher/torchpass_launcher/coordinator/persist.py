@@ -1,0 +1,272 @@
+"""The last rung: the snapshot goes to disk, for a later job to resume from."""
+
+import shlex
+import signal
+from contextlib import suppress
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher import wording
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator import workers
+from torchpass_launcher.coordinator.boundary import stop_at_boundary
+from torchpass_launcher.coordinator.inventory import Inventory, survey
+from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.procedure import (
+    Attempt,
+    Interrupted,
+    Procedure,
+    Setback,
+    wait_for,
+    wait_for_claims,
+)
+from torchpass_launcher.protocol import messages as p
+
+_SCHEDULER_PATIENCE = 45.0
+_SURVEY_PATIENCE = 30.0
+_SIGNAL_PATIENCE = 2.0
+_LIMIT_IS_NEAR = 90.0
+_AFTER_A_SIGNAL = 15.0
+
+
+def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome]:
+    mark = yield from store_best(job, inventory, "no spare is left")
+    yield from workers.stop_all(job)
+    obstacle = "" if mark else job.obstacle_to_cold_restart()
+    obstacle = obstacle or (yield from _obstacle_to_requeue(job))
+    yield from wait_for_claims(job)
+    may_start_over = job.is_untrained or job.is_cold_restart_allowed
+    if not obstacle:
+        if mark:
+            how = f"to go on at step {mark.step}"
+        elif may_start_over:
+            how = "to start the script again from its first line"
+        else:
+            how = "to go on if the script loads a checkpoint of its own"
+        reason = f"{cause}, and no spare is left: the job goes back to the queue, {how}"
+        job.warn("requeue", reason, rung="requeue", step=mark.step if mark else None)
+        job.actions.append(e.Requeue(has_trained=not job.is_untrained))
+        result = yield from wait_for(job, e.Requeued, _SCHEDULER_PATIENCE)
+        if result and not result.refusal:
+            return p.Outcome(75, "the job has been requeued")
+        obstacle = result.refusal if result else "Slurm does not answer"
+    outcome = stopped(job, f"{cause}, and no spare is left ({obstacle})")
+    return p.Outcome(75, outcome.reason) if may_start_over else outcome
+
+
+def store_and_stop(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome]:
+    yield from store_best(job, inventory, "training must stop")
+    yield from workers.stop_all(job)
+    yield from wait_for_claims(job)
+    return stopped(job, cause)
+
+
+def stop_for_loss(job: Job, cause: str) -> Procedure[p.Outcome]:
+    """The status is 75 even with no snapshot, since the hardware is to blame."""
+    with suppress(Setback):
+        inventory = yield from survey(Attempt(job, is_last=True), _SURVEY_PATIENCE)
+        yield from store_best(job, inventory, "training must stop")
+    yield from workers.stop_all(job)
+    return p.Outcome(75, stopped(job, cause).reason)
+
+
+def store_best(job: Job, inventory: Inventory, occasion: str) -> Procedure[m.Mark | None]:
+    """Returns the snapshot that is then on disk, which may be an earlier one."""
+    if mark := inventory.to_store():
+        yield from _store(job, inventory, mark, occasion)
+    return job.stored
+
+
+def stopped(job: Job, cause: str) -> p.Outcome:
+    """The ending of a job that could have trained on, with the way to do that."""
+    if mark := job.stored:
+        return p.Outcome(
+            75, f"{cause}. To go on at step {mark.step}, run torchpass-run again{_resume_flag(job)}"
+        )
+    return p.Outcome(
+        1, f"{cause}. No snapshot is stored. To go on, run the script again from a checkpoint of its own"
+    )
+
+
+def save_before_time_limit(job: Job) -> Procedure[None]:
+    job.save_at = None
+    yield from _inquire(job, _SCHEDULER_PATIENCE)  # The limit may have been raised.
+    if job.is_troubled or (job.save_at and job.save_at > job.now):
+        return
+    if job.pin:  # The warning of the time limit, most likely. If its effect passes, this is tried again.
+        yield from save_pinned(job)
+        job.save_at = job.now + _AFTER_A_SIGNAL
+        return
+    attempt = Attempt(job, yields=True)
+    try:
+        pause = yield from stop_at_boundary(attempt, job.training(), job.settings.move.pause_timeout)
+        inventory = yield from survey(attempt)
+        if job.pin:
+            raise Interrupted("a signal handler has run")
+        yield from _store(job, inventory, pause.mark, "the time limit is near")
+    except Interrupted:
+        job.save_at = job.now
+    except Setback as setback:
+        job.warn("snapshot_failed", f"no snapshot is written before the time limit: {setback}")
+        job.save_at = None
+    else:
+        job.save_at = job.now if job.doubt(pause.mark.boundary) else None
+    job.send(job.training(), m.Cancel(attempt.number))
+
+
+def save_pinned(job: Job) -> Procedure[None]:
+    """Training may go on meanwhile. In memory, that snapshot would outlast neither a recovery nor a move."""
+    if not job.pin or job.pin.is_tried:
+        return
+    job.pin.is_tried = True
+    try:
+        inventory = yield from survey(Attempt(job, is_last=True))
+    except Setback:
+        return
+    if job.pin and (mark := inventory.to_store()):
+        is_only_one = job.is_stored_for_signal or not (job.stored or job.plan.resume or job.is_successor)
+        if (yield from _store(job, inventory, mark, "the script has handled a signal")):
+            job.is_stored_for_signal = is_only_one
+
+
+def discard_unpinned(job: Job) -> None:
+    """The script has trained on. After a sudden requeue, its own checkpoints will be the later ones."""
+    if job.is_stored_for_signal and not job.pin:
+        job.is_stored_for_signal, job.stored = False, None
+        job.send([job.nodes[job.host]], p.Discard())
+
+
+def save_if_evicted(job: Job) -> Procedure[str]:
+    """The workers have been stopped by SIGTERM. Returns how to go on, if there is a snapshot for that."""
+    try:
+        inventory = yield from survey(Attempt(job, is_last=True))
+    except Setback:
+        return ""
+    if mark := inventory.to_store():
+        facts = yield from _inquire(job, _SIGNAL_PATIENCE)
+        if _is_eviction(facts) and (yield from _store(job, inventory, mark, "Slurm is ending the job")):
+            again = f"run torchpass-run again{_resume_flag(job)}"
+            return f". To go on at step {mark.step}, unless Slurm requeues the job, {again}"
+    return ""
+
+
+def resume(job: Job) -> Procedure[p.Outcome | None]:
+    """From an earlier job's snapshot, if there is one. Otherwise the job still needs its start."""
+    try:
+        if not (mark := (yield from load(job))):
+            job.no_warm_restart = "the job has been requeued with no snapshot" if job.has_trained else ""
+            return None
+        attempt = yield from workers.start_warm(job, mark)
+    except Interrupted:
+        return None
+    except Setback as setback:
+        yield from workers.stop_all(job, signal.SIGKILL)
+        if job.plan.resume == "asked":
+            return p.Outcome(2, f"cannot resume: {setback}")
+        job.no_warm_restart = f"the job cannot go on from its stored snapshot: {str(setback).rstrip('.')}"
+        job.warn("resume_refused", job.no_warm_restart)
+        return None
+    workers.commit(attempt, mark.boundary)
+    job.log(
+        "resumed", f"resumed from the stored snapshot at step {mark.step}", step=mark.step, rung="requeue"
+    )
+    return None
+
+
+def load(job: Job) -> Procedure[m.Mark | None]:
+    """Each training node reads its ranks' part of the stored snapshot, if there is one."""
+    attempt, training, timeout = Attempt(job), job.training(), job.settings.move.prepare_timeout
+    for node, seat in zip(training, job.seats, strict=True):
+        job.send([node], p.Load(attempt.number, seat))
+    try:
+        loaded = yield from attempt.gather(training, p.Loaded, timeout, "read the snapshot")
+    except Setback as setback:
+        job.has_trained |= not isinstance(setback, Interrupted)
+        job.stored = setback.passed_over or job.stored
+        raise
+    marks = {reply.mark for reply in loaded.values()}
+    job.has_trained |= any(marks)
+    if len(marks) > 1:
+        raise Setback("the nodes do not all see the same snapshot")
+    return marks.pop()
+
+
+def take_facts(job: Job, informed: e.Informed) -> None:
+    if informed.facts and informed.facts.seconds_left is not None:
+        # In a short job the usual lead would come at the very start.
+        job.lead = job.lead or min(job.settings.snapshots.time_limit_lead, informed.facts.seconds_left / 2)
+        job.save_at = job.now + informed.facts.seconds_left - job.lead - 1
+    if informed.lacks_no_kill and len(job.plan.nodes or ()) > 1 and not job.is_successor:
+        job.warn_once(
+            "no_kill_missing",
+            "the batch script has no `#SBATCH --no-kill`. Unless sbatch was given that flag, Slurm ends "
+            "the whole job when a node dies",
+        )
+
+
+def _is_eviction(facts: e.JobFacts | None) -> bool:
+    """A job that its owner has cancelled needs no snapshot. If Slurm does not say, it gets one."""
+    if facts is None:
+        return True
+    if facts.stage != "running":
+        return facts.stage == "evicted"
+    return facts.is_preempted or (facts.seconds_left is not None and facts.seconds_left < _LIMIT_IS_NEAR)
+
+
+def _resume_flag(job: Job) -> str:
+    return f" with --resume {shlex.quote(job.plan.state_dir)} before the script's name"
+
+
+def _inquire(job: Job, patience: float) -> Procedure[e.JobFacts | None]:
+    job.actions.append(e.Inquire())
+    informed = yield from wait_for(job, e.Informed, patience)
+    return informed.facts if informed else None
+
+
+def _obstacle_to_requeue(job: Job) -> Procedure[str]:
+    if job.plan.requeues >= job.settings.recovery.max_requeues:
+        return f"it has been requeued {wording.count(job.plan.requeues, 'time')}: recovery.max_requeues"
+    facts = yield from _inquire(job, _SCHEDULER_PATIENCE)
+    return "Slurm does not answer" if facts is None else "" if facts.can_requeue else "it cannot be requeued"
+
+
+def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Procedure[bool]:
+    job.is_stored_for_signal = False
+    if job.pin and mark == job.stored:
+        return True
+    attempt, timeout, host = (
+        Attempt(job, is_last=True),
+        job.settings.move.prepare_timeout,
+        job.nodes[job.host],
+    )
+    world_size = job.seats[0].world_size
+    try:
+        if lacking := inventory.lacking(mark.boundary):
+            raise Setback(f"rank {lacking[0]} has no snapshot")
+        pieces = inventory.pieces(p.Want(rank, mark.boundary) for rank in range(world_size))
+        size = inventory.size(pieces)
+        job.send([host], p.OpenFolder(attempt.number, size))
+        folder = (yield from attempt.gather([host], p.FolderOpened, timeout, "make a folder"))[host.name].path
+        writers: dict[str, list[p.Want]] = {}
+        for turn, piece in enumerate(pieces):
+            writers.setdefault(inventory.holder(piece, turn).name, []).append(piece)
+        for name, own in writers.items():
+            ranks, shares = (
+                [each.rank for each in own if not each.share],
+                [each.share for each in own if each.share],
+            )
+            job.send([job.nodes[name]], p.Write(attempt.number, folder, mark.boundary, (*ranks,), (*shares,)))
+        written = yield from attempt.gather(
+            [job.nodes[name] for name in writers], p.Written, timeout, "write"
+        )
+        if doubt := job.doubt(mark.boundary):  # A later job would know nothing of it.
+            raise Setback(doubt)
+        parts = tuple(part for reply in written.values() for part in reply.parts)
+        job.send([host], p.Publish(attempt.number, folder, mark, parts))
+        yield from attempt.gather([host], p.Published, timeout, "publish the snapshot")
+    except Setback as setback:
+        job.warn("snapshot_failed", f"{occasion}, and the snapshot cannot be written: {setback}")
+        return False
+    job.stored = mark
+    reason = f"{occasion}: wrote the snapshot of step {mark.step} ({wording.size(size)}) to {folder}"
+    job.log("snapshot_stored", reason, step=mark.step, bytes=size, folder=folder)
+    return True

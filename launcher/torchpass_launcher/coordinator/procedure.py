@@ -1,0 +1,109 @@
+"""Procedures are generators: each `yield` hands control back until the next event. These are their waits."""
+
+from collections.abc import Collection, Generator
+from typing import TypeVar
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher import wording
+from torchpass_launcher.coordinator import describe
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.node import Node
+
+Result = TypeVar("Result")
+Expected = TypeVar("Expected", bound=m.Reply)
+Procedure = Generator[None, e.Event, Result]
+
+
+class Setback(Exception):
+    """This attempt cannot go on. The text says why."""
+
+    def __init__(
+        self, reason: str, restart_would_help: bool = False, passed_over: m.Mark | None = None
+    ) -> None:
+        super().__init__(reason)
+        self.passed_over = passed_over
+        self.restart_would_help = restart_would_help
+
+
+class Interrupted(Setback):
+    """Something more urgent has come up, through no fault of the attempt."""
+
+
+def wait_for(job: Job, kind: type[Result], timeout: float) -> Procedure[Result | None]:
+    deadline = job.now + timeout
+    while job.now <= deadline:
+        if isinstance(event := (yield), kind):
+            return event
+    return None
+
+
+def wait_for_claims(job: Job) -> Procedure[None]:
+    """Until lost nodes are fenced out. If one of them has won the term instead, this never returns."""
+    while job.open_claims:
+        yield
+
+
+class Attempt:
+    """One numbered exchange with the agents. It ends at the first refusal, or when a node it needs goes."""
+
+    def __init__(
+        self, job: Job, newcomers: Collection[Node] = (), yields: bool = False, is_last: bool = False
+    ) -> None:
+        self.job = job
+        self.number = job.begin_attempt()
+        self.newcomers = newcomers
+        self.yields = yields
+        """Whether it also gives way to signals, to a newcomer's drain, and to the end of training."""
+        self._is_last = is_last  # The job is ending, so no trouble is more urgent.
+
+    def next_reply(self) -> Procedure[tuple[str, m.Reply] | None]:
+        """None for any other event, so that the caller can look at the time."""
+        return self._reply_in((yield))
+
+    def _reply_in(self, event: e.Event) -> tuple[str, m.Reply] | None:
+        self.check(event)
+        if not (isinstance(event, e.Heard) and isinstance(event.message, m.Reply)):
+            return None
+        if event.message.attempt != self.number:
+            return None
+        if isinstance(event.message, m.Refused):
+            raise Setback(event.message.reason, event.message.restart_would_help, event.message.passed_over)
+        return event.node, event.message
+
+    def gather(
+        self, nodes: Collection[Node], kind: type[Expected], timeout: float, task: str
+    ) -> Procedure[dict[str, Expected]]:
+        deadline, losses = self.job.now + timeout, -1
+        pending = {node.name: node for node in nodes}
+        replies: dict[str, Expected] = {}
+        while pending:
+            if losses != len(self.job.lost):
+                losses = len(self.job.lost)
+                for gone in (name for name, node in pending.items() if node.is_gone):
+                    raise Interrupted(f"{gone} has gone")
+            heard = self._reply_in((yield))
+            if heard and heard[0] in pending and isinstance(heard[1], kind):
+                replies[heard[0]] = heard[1]
+                del pending[heard[0]]
+            elif self.job.now > deadline:
+                raise Setback(f"{wording.names(pending)} did not {task} within {timeout:g} s")
+        return replies
+
+    def check(self, event: e.Event) -> None:
+        job = self.job
+        if job.is_troubled and not self._is_last:
+            raise Interrupted("the job is stopping" if job.stop_signal else "something has failed")
+        if self.yields and job.signals:
+            raise Interrupted("a signal is to be delivered first")
+        if self.yields and job.first_finish:
+            raise Interrupted("the script is ending")
+        if isinstance(event, e.Heard):
+            return
+        for node in self.newcomers:
+            if node.is_gone:
+                raise Interrupted(f"{node.name} has gone")
+            if self.yields and (node.flag or node.terminated or node.ailment):
+                raise Interrupted(describe.why_leaving(node))
+        if self.yields and job.coverage().level in ("over", "refused"):
+            raise Interrupted(job.coverage().reason or "the step loop has ended")

@@ -1,0 +1,400 @@
+"""After a failure that gave no warning: halt, see what is left, and go down the ladder as needed."""
+
+import signal
+from dataclasses import dataclass
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher import wording
+from torchpass_launcher.coordinator import (
+    cold_restart,
+    describe,
+    late_failure,
+    persist,
+    queue_spares,
+    setup_wait,
+    workers,
+)
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.inventory import Inventory, survey
+from torchpass_launcher.coordinator.job import Failure, Fault, Job
+from torchpass_launcher.coordinator.phase_timer import Phases
+from torchpass_launcher.coordinator.procedure import Attempt, Interrupted, Procedure, Setback
+from torchpass_launcher.coordinator.speculation import Understudy
+from torchpass_launcher.protocol import messages as p
+
+
+@dataclass
+class _Scene:
+    """The job once everything in it has come to rest."""
+
+    inventory: Inventory
+    parked: dict[int, m.Parked]
+    """In the order of the ranks."""
+    mark: m.Mark | None
+
+
+class Recovery:
+    def __init__(self, job: Job, understudy: Understudy | None = None) -> None:
+        self._job = job
+        self._understudy = understudy
+        self._limits = job.settings.move
+        self._phases = Phases(job)
+        self._causes: list[Fault] = []
+        self._finished = 0
+        self._noticed_at = job.now
+        self._first_setback, job.no_warm_restart = job.no_warm_restart, ""
+        self._no_swap = self._no_warm_restart = self._first_setback
+        self._setback = ""
+        self._overdue: setup_wait.SetupOverdue | None = None
+        self._losses = 0
+        self._moved: dict[int, str] = {}
+        self._spares_due: float | None = None
+
+    def run(self) -> Procedure[p.Outcome | None]:
+        """An outcome only if the job cannot go on. A fault on the way starts it over."""
+        job = self._job
+        while not (job.stop_signal or job.loss or job.mismatch):
+            try:
+                return (yield from self._attempt())
+            except Interrupted:
+                continue
+            except setup_wait.SetupOverdue as overdue:
+                self._overdue, self._no_swap = overdue, str(overdue)
+            except Setback as setback:
+                self._setback = str(setback)
+        return None
+
+    def stop_for_mismatch(self) -> Procedure[p.Outcome]:
+        """No rung is tried, since each would restore the same state, and no node is to blame."""
+        job = self._job
+        try:
+            halted = yield from self._halt(None)
+        except Interrupted:
+            halted = {}
+        inventory = Inventory(job, {name: reply.holdings for name, reply in halted.items()})
+        return (yield from persist.store_and_stop(job, inventory, job.mismatch))
+
+    def _attempt(self) -> Procedure[p.Outcome | None]:
+        job, understudy, self._understudy = self._job, self._understudy, None
+        halted = yield from self._halt(understudy)
+        if understudy and not understudy.is_of_use(job):
+            halted, understudy = (yield from self._halt(None)), None
+        if job.mismatch:
+            raise Interrupted(job.mismatch)
+        faults, job.faults = job.faults, []
+        if self._is_scripts_fault(faults):
+            return None
+        job.needs_start = True
+        self._weigh_setback(faults)
+        culprits = self._name_culprits(faults, halted)
+        finished = (state.finished for state in self._survivors(halted, culprits).values())
+        self._finished = max([self._finished, *finished])
+        inventory = Inventory(job, {name: reply.holdings for name, reply in halted.items()})
+        job.has_trained |= bool(self._finished or inventory.furthest())
+        scene = _Scene(inventory, self._survivors(halted, culprits), inventory.latest())
+        is_first = not (self._causes or self._first_setback)
+        if is_first and (yield from late_failure.is_late(job, culprits, bool(scene.mark), self._noticed_at)):
+            return (yield from late_failure.stop(job, inventory, culprits, scene.parked))
+        self._record(culprits)
+        if job.failure or job.first_finish:
+            self._no_swap = self._no_swap or "the failure has ended ranks that were outside tp.step()"
+        job.failure = None
+        # With no snapshot, --max-restarts is the bound, as under torchrun.
+        if (verdict := self._judge(culprits, scene.mark)) and (scene.mark or not job.has_restarts_left):
+            return (yield from persist.store_and_stop(job, inventory, verdict))
+        scene.parked = self._survivors(halted, culprits)  # Without those of a node that has been set aside.
+        if not self._fill_seats():
+            if job.plan.has_queue:
+                yield from self._wait_for_spares()
+            return (yield from persist.give_up_allocation(job, inventory, self._cause))
+        self._phases.end("halt")
+        self._no_swap = self._no_swap or self._obstacle_to_swap(scene)
+        may_load = job.plan.resume and not job.has_started_over
+        if may_load and not (scene.mark or job.stale_seats or self._no_warm_restart):
+            scene = yield from self._fall_back_on_disk(scene)
+        if scene.mark and not self._no_swap:
+            yield from self._swap(scene, scene.mark, understudy)
+        elif scene.mark and not self._no_warm_restart:
+            yield from self._restart_warm(scene, scene.mark)
+        else:
+            return (yield from self._restart_cold(inventory))
+        return None
+
+    def _halt(self, understudy: Understudy | None) -> Procedure[dict[str, p.Halted]]:
+        """Nothing interrupts this. It also waits until lost nodes are fenced out."""
+        job, nodes = self._job, self._job.present()
+        number = understudy.halt_number if understudy else job.begin_attempt()
+        deadline = job.now + self._limits.pause_timeout
+        is_hang = any(fault.kind in ("hang", "frozen") for fault in job.faults) and not any(
+            fault.kind in ("killed", "lost", "device") for fault in job.faults
+        )
+        spared = [understudy.spare] if understudy else []
+        job.send(spared, p.Survey(number))
+        job.send((node for node in nodes if node not in spared), m.Abort(number, suspects_hang=is_hang))
+        pending, halted = {node.name for node in nodes}, {}
+        while pending or job.open_claims:
+            event = yield
+            if isinstance(event, e.Heard):
+                reply = event.message
+                if isinstance(reply, p.Surveyed):
+                    reply = p.Halted(reply.attempt, {}, (), reply.holdings)
+                if isinstance(reply, p.Halted) and reply.attempt == number:
+                    halted[event.node] = reply
+                    pending.discard(event.node)
+                continue
+            pending = {name for name in pending if not job.nodes[name].is_gone}
+            if job.stop_signal and not job.mismatch:
+                raise Interrupted("the job is stopping")
+            if pending and job.now > deadline:
+                job.loss = (
+                    f"{wording.names(sorted(pending))} did not halt within {self._limits.pause_timeout:g} s"
+                )
+                raise Interrupted(job.loss)
+        return halted
+
+    def _is_scripts_fault(self, faults: list[Fault]) -> bool:
+        """A rank that ends by itself makes its peers' collectives fail too."""
+        job = self._job
+        if self._causes or any(fault.kind == "lost" for fault in faults):
+            return False
+        if job.failure:
+            return not job.failure.is_echo
+        if job.first_finish and faults and not any(fault.is_certain for fault in faults):
+            job.failure = Failure(faults[0].node, None)
+        return job.failure is not None
+
+    def _weigh_setback(self, faults: list[Fault]) -> None:
+        """It rules out the rung that was tried, unless it was only the first sign of another failure."""
+        setback, self._setback = self._setback, ""
+        losses, self._losses = self._losses, len(self._job.lost)
+        if not setback or self._losses > losses or any(fault.is_certain for fault in faults):
+            return
+        if self._no_swap:
+            self._no_warm_restart = setback
+        else:
+            self._no_swap = setback
+
+    def _survivors(self, halted: dict[str, p.Halted], culprits: list[Fault]) -> dict[int, m.Parked]:
+        survivors: dict[int, m.Parked] = {}
+        for node in self._job.training():
+            parked, own = halted[node.name].parked, node.seat.ranks if node.seat else ()
+            survivors.update({rank: parked[rank] for rank in own if rank in parked})
+        for fault in culprits:
+            survivors.pop(fault.rank, None)
+        return survivors
+
+    def _fall_back_on_disk(self, scene: _Scene) -> Procedure[_Scene]:
+        """While a resumed job has not trained on, the snapshot that it came from is still its latest."""
+        mark = yield from persist.load(self._job)
+        if mark is None or self._job.doubt(mark.boundary):
+            return scene
+        if mark.finished + 1 < max(self._finished, scene.inventory.furthest()):
+            return scene
+        self._no_swap = "only the stored snapshot is complete"
+        return _Scene((yield from survey(Attempt(self._job))), {}, mark)
+
+    def _name_culprits(self, faults: list[Fault], halted: dict[str, p.Halted]) -> list[Fault]:
+        """Most errors only echo a failure. If nothing else has failed, the first to complain is replaced."""
+        culprits = [fault for fault in faults if fault.is_certain]
+        if faults and not culprits:
+            hung = [
+                Fault(
+                    name,
+                    rank,
+                    "frozen",
+                    f"it hangs outside the collective that rank {faults[0].rank} waits in",
+                )
+                for name, reply in halted.items()
+                for rank in reply.hung
+            ]
+            culprits = hung or faults[:1]
+        return culprits
+
+    def _record(self, culprits: list[Fault]) -> None:
+        for fault in culprits:
+            if fault.kind != "lost":
+                self._job.warn(
+                    "worker_fault", describe.fault(fault), node=fault.node, rank=fault.rank, kind=fault.kind
+                )
+        self._causes += culprits
+
+    def _judge(self, culprits: list[Fault], mark: m.Mark | None) -> str:
+        """Sets aside a node on which a rank keeps failing. Returns why the job must end, if it must."""
+        job, finished = self._job, mark.finished if mark else 0
+        for fault in {fault.rank: fault for fault in culprits if fault.kind != "lost"}.values():
+            node = job.nodes[fault.node]
+            judgement = job.strikes.judge(fault.rank, finished, job.now)
+            if judgement == "give up":
+                return f"{describe.fault(fault)}, as on its previous node: the program is at fault"
+            if judgement == "move" and node.seat:
+                if len(job.spares(node)) <= len(job.vacant()):
+                    return f"{describe.fault(fault)}, again and again, and there is no spare to try it on"
+                job.warn("node_set_aside", f"rank {fault.rank} keeps failing on {node.name}", node=node.name)
+                node.seat, node.has_left, node.is_condemned = None, True, True
+                job.answer(node, 1, f"{node.name} has lost its ranks first: {describe.fault(fault)}")
+        if culprits and job.strikes.is_going_nowhere(finished, job.now):
+            return (
+                f"the job keeps failing at one step ({describe.fault(culprits[0])}): the program is at fault"
+            )
+        return ""
+
+    def _fill_seats(self) -> bool:
+        if (spares := self._job.fill_vacancies()) is None:
+            return False
+        for seat, spare in spares.items():
+            spare.seat, spare.has_left = seat, False
+            self._moved[seat.index] = spare.name
+        return True
+
+    def _wait_for_spares(self) -> Procedure[None]:
+        """Returns only if none comes. Otherwise the recovery starts over, with the newcomer in it."""
+        if self._spares_due is None:
+            self._spares_due = queue_spares.deadline_of_wait(self._job, self._cause)
+        has_changed = yield from queue_spares.wait_for_spares(self._job, self._spares_due)
+        self._phases.end("queue")
+        if has_changed:
+            raise Interrupted("the job's nodes have changed")
+
+    def _obstacle_to_swap(self, scene: _Scene) -> str:
+        if self._job.no_lone_setup:
+            return self._job.no_lone_setup
+        for node in self._job.training():
+            if node.standing.coverage.level == "restart":
+                return node.standing.coverage.reason
+        if not scene.parked:
+            return "no rank has survived"
+        for rank, state in scene.parked.items():
+            if not scene.mark or not state.earliest or state.earliest > scene.mark.boundary:
+                return f"rank {rank} cannot go back: {state.reason}"
+        replaced = [rank for ranks in self._replaced(scene).values() for rank in ranks]
+        return "a set-up record is lost" if scene.inventory.lacking(None, replaced) else ""
+
+    def _replaced(self, scene: _Scene) -> dict[str, list[int]]:
+        ranks = {
+            node.name: [rank for rank in node.seat.ranks if rank not in scene.parked]
+            for node in self._job.training()
+            if node.seat
+        }
+        return {name: missing for name, missing in ranks.items() if missing}
+
+    def _swap(self, scene: _Scene, mark: m.Mark, understudy: Understudy | None) -> Procedure[None]:
+        job, timeout = self._job, self._limits.pause_timeout
+        training, replaced = job.training(), self._replaced(scene)
+        if understudy:
+            attempt, store = understudy.attempt, understudy.store
+            unstarted = {name: ranks for name, ranks in replaced.items() if name != understudy.spare.name}
+        else:
+            attempt, unstarted = Attempt(job), replaced
+            store = yield from workers.open_store(attempt, training[0])
+        wants = self._snapshots(mark)
+        for name, ranks in replaced.items():
+            wants[name] += [p.Want(rank, None) for rank in ranks]
+        fetched = yield from scene.inventory.deliver(attempt, wants)
+        self._phases.end("transfer")
+        workers.start(attempt, unstarted, store, "live")
+        newcomers = [job.nodes[name] for name in replaced if job.nodes[name].prepared_in != attempt.number]
+        yield from setup_wait.wait_until_prepared(attempt, newcomers, is_training=False)
+        self._phases.end("prepare")
+        job.send(training, m.Restore(attempt.number, mark.boundary))
+        yield from attempt.gather(training, m.Restored, timeout, "load the state")
+        self._phases.end("restore")
+        job.send(training, m.Connect(attempt.number, store, "all"))
+        yield from attempt.gather(training, m.Connected, timeout, "connect")
+        yield from self._resume(attempt, mark)
+        self._report(
+            "live_swap", mark, "", sorted(rank for ranks in replaced.values() for rank in ranks), fetched
+        )
+
+    def _restart_warm(self, scene: _Scene, mark: m.Mark) -> Procedure[None]:
+        job = self._job
+        fetched = yield from scene.inventory.deliver(Attempt(job), self._snapshots(mark))
+        self._phases.end("transfer")
+        yield from workers.stop_all(job, signal.SIGKILL)
+        began, limit = job.now, setup_wait.patience(job)
+        attempt = yield from workers.start_warm(job, mark)
+        if self._overdue:
+            setup_wait.remember(job, self._overdue, limit, job.now - began)
+        self._phases.end("restore")
+        yield from self._resume(attempt, mark)
+        self._report("warm_restart", mark, self._no_swap, list(range(job.seats[0].world_size)), fetched)
+
+    def _restart_cold(self, inventory: Inventory) -> Procedure[p.Outcome | None]:
+        job = self._job
+        why = self._no_warm_restart = self._no_warm_restart or inventory.why_none()
+        cause = why if why == self._cause else f"{self._cause}, and no snapshot can be used ({why})"
+        try:
+            result = yield from cold_restart.run(job, inventory, cause)
+        except Interrupted:
+            raise
+        except Setback as setback:
+            job.loss = str(setback)
+            return None
+        if isinstance(result, p.Outcome):
+            return result
+        self._phases.end("prepare")
+        if self._first_setback and not self._causes:
+            job.warn("restart", f"{why}; {result}", rung="cold_restart")
+        else:
+            self._report("cold_restart", result, why, list(range(job.seats[0].world_size)), [])
+        return None
+
+    def _snapshots(self, mark: m.Mark) -> dict[str, list[p.Want]]:
+        return {
+            node.name: [p.Want(rank, mark.boundary) for rank in node.seat.ranks]
+            for node in self._job.training()
+            if node.seat
+        }
+
+    def _resume(self, attempt: Attempt, mark: m.Mark) -> Procedure[None]:
+        job = self._job
+        workers.commit(attempt, mark.boundary)
+        workers.order_stop(
+            job, [node for node in job.present() if node.has_workers and not node.seat], signal.SIGKILL
+        )
+        yield from workers.confirm(attempt)
+        self._phases.end("reconnect")
+
+    @property
+    def _cause(self) -> str:
+        if self._causes:
+            return describe.fault(self._causes[0])
+        return self._first_setback or "the coordinator was lost"
+
+    def _report(
+        self, rung: str, start: m.Mark | str, why: str, ranks: list[int], fetched: list[p.Fetched]
+    ) -> None:
+        """`start` is the snapshot, or else says where the script goes on from."""
+        job, seconds = self._job, self._phases.total
+        mark = start if isinstance(start, m.Mark) else None
+        redone = max(0, self._finished - mark.finished) if mark else None
+        moves = [
+            f"{describe.ranks(job.seats[index])} on {name}" for index, name in sorted(self._moved.items())
+        ]
+        size = sum(each.size for each in fetched)
+        rate = size / max([1e-6, *(each.seconds for each in fetched)])
+        interface = fetched[0].interface if fetched else None
+        parts = [
+            f"recovered by a {rung.replace('_', ' ')}" + (f" at step {mark.step}" if mark else ""),
+            *([f"now {', '.join(moves)}"] if moves else []),
+            f"took {seconds:.2f} s",
+            *([f"{wording.size(size)} over {interface} at {wording.size(rate)}/s"] if fetched else []),
+            start if isinstance(start, str) else describe.redone(redone or 0),
+            f"{wording.count(len(job.spares()), 'spare')} left",
+        ]
+        (job.log if mark else job.warn)(
+            "recovery_finished",
+            "; ".join(parts) + (f" ({why})" if why else ""),
+            rung=rung,
+            cause=self._cause,
+            faults=[{"node": fault.node, "kind": fault.kind} for fault in self._causes],
+            generation=job.generation,
+            step=mark.step if mark else None,
+            steps_redone=redone,
+            ranks=ranks,
+            to=sorted(self._moved.values()),
+            pause_seconds=round(seconds, 4),
+            phases=self._phases.seconds,
+            bytes=size,
+            bytes_per_second=round(rate),
+            interface=interface,
+        )

@@ -1,0 +1,180 @@
+"""The first membership, and a successor's picture of the current one."""
+
+import itertools
+import signal
+
+from msgspec.structs import replace
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher import wording
+from torchpass_launcher.coordinator import describe, health, health_log, workers
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.job import Fault, Job
+from torchpass_launcher.coordinator.node import Node
+from torchpass_launcher.coordinator.procedure import Procedure, wait_for_claims
+from torchpass_launcher.protocol import messages as p
+
+_WAIT_FOR_SPARES = 30.0
+_ABSENT = "it has not answered the roll call"
+
+
+def form(job: Job) -> Procedure[p.Outcome | None]:
+    """Seats the first nodes. Returns an outcome only if the job cannot start."""
+    plan, timeout = job.plan, job.settings.launch.join_timeout
+    deadline = job.now + timeout
+    while len(job.nodes) < len(plan.nodes or range(plan.seats)) or len(_chosen(job)) < plan.seats:
+        event = yield
+        if isinstance(event, e.Tick) and (job.problem or len(_chosen(job)) == plan.seats):
+            deadline = min(deadline, job.now + _WAIT_FOR_SPARES)
+        if (
+            job.now > deadline
+            or job.stop_signal
+            or isinstance(event, e.Rejected)
+            or _repeated_rank(job, event)
+        ):
+            break
+    if job.problem:
+        return p.Outcome(2, job.problem)
+    if job.stop_signal:
+        return p.Outcome(1, f"stopped by {wording.signal_name(job.stop_signal)} before the workers started")
+    chosen = _chosen(job) if plan.nodes is None else _in_order(job)[: plan.seats]
+    missing = wording.names(
+        name for name in plan.nodes or () if name not in job.nodes or job.nodes[name].is_gone
+    )
+    if len(chosen) < plan.seats:
+        return p.Outcome(
+            75,
+            f"only {len(chosen)} of {plan.seats} training nodes joined within {timeout:g} s"
+            + (f" (missing: {missing})" if missing else "")
+            + ". Check that each runs the launcher, reaches the others and sees the state directory.",
+        )
+    if missing:
+        job.warn("nodes_missing", f"starting without {missing}, which did not join in time")
+    health.review(job, at_launch=True)
+    _seat(job, _without_sick(job, chosen))
+    health_log.tell_of_launch(job)
+    return None
+
+
+def rejoin(job: Job) -> Procedure[None]:
+    """After a hand-over or a roll call. Each agent's hello says what it holds."""
+    deadline, members = job.now + job.settings.heartbeat.timeout, job.members
+    while not job.nodes.keys() >= members and job.now < deadline:
+        yield
+    if {node.name for node in job.present()} != members:
+        yield from _fence_absent(job)
+    job.note("coordinator_changed", f"{job.host} now coordinates the job", node=job.host, term=job.term)
+    job.is_news("protected")
+    # The old coordinator may have been lost while some agents had begun a generation, and others not.
+    holders: dict[p.Seat, Node] = {}
+    for node in sorted(job.present(), key=lambda node: node.standing.generation):
+        if node.standing.seat:
+            holders[node.standing.seat] = node
+    for seat, node in holders.items():
+        node.seat, job.homes[seat.index] = seat, node
+        job.unfinished.add(node.name)
+    # All that could tell may be lost.
+    job.has_trained |= bool(job.attempt and not holders)
+    for seat in job.vacant():
+        job.lose_seat(_last_holder(job, seat), seat, _ABSENT)
+    job.is_rejoining = False
+    health.review(job)
+    for node in job.present():
+        job.echo(node)
+        if not node.hello.is_rejoining:
+            job.welcome(node)
+    # A leaver that is still paused must not be told to go on, not even for a moment.
+    unseated = [node for node in job.present() if node.has_workers and not node.seat]
+    job.send([node for node in job.present() if node not in unseated], m.Cancel(job.begin_attempt()))
+    workers.order_stop(job, unseated, signal.SIGKILL)
+    for node in holders.values():
+        if not (job.faults or (node.standing.is_settled and node.standing.generation == job.generation)):
+            job.faults.append(Fault("the coordinator", 0, "lost", "in the middle of a change"))
+    job.is_on_trial &= bool(job.faults)  # Ranks on trial are not settled.
+
+
+def _fence_absent(job: Job) -> Procedure[None]:
+    """They may be holding a roll call. Against half of the members or more, only that can decide."""
+    if 2 * len(job.present()) <= len(job.members):
+        job.is_deposed = True
+        yield
+    job.renew_claim(replace(job.next_claim(job.host), holders=job.holders))
+    yield from wait_for_claims(job)
+
+
+def _last_holder(job: Job, seat: p.Seat) -> str:
+    name = job.holders[seat.index]
+    is_here = name in job.nodes and not job.nodes[name].is_gone
+    return name if name and not is_here else f"the node of {describe.ranks(seat)}"
+
+
+def rank_clash(job: Job, hello: p.Hello) -> str:
+    """What is wrong with a latecomer's --node-rank. It may well belong to another job."""
+    if job.plan.nodes is None and hello.node_rank is not None:
+        for node in job.present():
+            if node.hello.node_rank == hello.node_rank:
+                return (
+                    f"{node.name} has --node-rank {hello.node_rank} already. "
+                    "Give each host its own, and each job its own --master-port."
+                )
+    return ""
+
+
+def _in_order(job: Job) -> list[Node]:
+    present = {node.name: node for node in job.present()}
+    return [present[name] for name in job.plan.nodes or present if name in present]
+
+
+def _chosen(job: Job) -> list[Node]:
+    """Those of the nodes that are meant to train which have joined."""
+    seats = job.plan.seats
+    if job.plan.nodes is not None:
+        wanted = set(job.plan.nodes[:seats])
+        return [node for node in _in_order(job) if node.name in wanted]
+    by_rank = {node.hello.node_rank: node for node in job.present()}
+    if None in by_rank:
+        return _in_order(job)[:seats]
+    return [by_rank[rank] for rank in range(seats) if rank in by_rank]
+
+
+def _without_sick(job: Job, chosen: list[Node]) -> list[Node]:
+    """A spare takes each sick node's place, so the others keep their ranks. With none left it trains."""
+    healthy = list(chosen)
+    for _, index in sorted((node.ailment.urgency, n) for n, node in enumerate(chosen) if node.ailment):
+        fitting = (
+            each for each in job.spares(chosen[index]) if each.hello.nproc == chosen[index].hello.nproc
+        )
+        healthy[index] = next((each for each in fitting if each not in healthy), chosen[index])
+    return healthy
+
+
+def _repeated_rank(job: Job, event: e.Event) -> bool:
+    if job.plan.nodes is None and isinstance(event, e.Joined) and event.hello.node_rank is not None:
+        rank = event.hello.node_rank
+        twins = [node.name for node in job.present() if node.hello.node_rank == rank]
+        if len(twins) > 1:
+            job.problem = f"{wording.names(twins)} were all given --node-rank {rank}. Give each host its own."
+            return True
+    return False
+
+
+def _seat(job: Job, chosen: list[Node]) -> None:
+    sizes = [node.hello.nproc for node in chosen]
+    world_size = sum(sizes)
+    for index, (node, first_rank) in enumerate(
+        zip(chosen, itertools.accumulate(sizes, initial=0), strict=False)
+    ):
+        node.seat = p.Seat(index, first_rank, node.hello.nproc, len(chosen), world_size)
+    job.seats = tuple(node.seat for node in chosen if node.seat)
+    job.homes = dict(enumerate(chosen))
+    spares = [node.name for node in job.spares()]
+    reason = f"job {job.plan.job_id}: {wording.count(world_size, 'rank')} on "
+    reason += wording.names(node.name for node in chosen)
+    (job.log if spares else job.note)(
+        "job_started",
+        reason + (f"; held back: {wording.names(spares)}" if spares else ""),
+        job=job.plan.job_id,
+        world_size=world_size,
+        nodes={node.name: list(node.seat.ranks) for node in chosen if node.seat},
+        spares=spares,
+    )

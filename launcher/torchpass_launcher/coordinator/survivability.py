@@ -1,0 +1,111 @@
+"""Describes the job for `torchpass status`: its nodes, and what the next trouble would do to it."""
+
+from torchpass_launcher.coordinator import describe
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.node import Node, best_first
+from torchpass_launcher.protocol.status import Health, NodeStatus, Outlook, Prospect, Role
+
+_WHY_UNPROTECTED = {
+    "absent": "the script has not imported torchpass_hpc so far",
+    "starting": "the script has not come to its first step",
+    "over": "the script has left its step loop",
+}
+_NO_KILL = " (if sbatch was given --no-kill: the batch script lacks it)"
+
+
+def nodes_of(job: Job) -> tuple[NodeStatus, ...]:
+    names = dict.fromkeys([*(job.plan.nodes or ()), *job.nodes])
+    return tuple(
+        _node(job.nodes[name]) if name in job.nodes else NodeStatus(name, "absent") for name in names
+    )
+
+
+def outlook_of(job: Job, informed: e.Informed) -> Outlook | None:
+    """None until the job has formed. `informed` is the scheduler's latest word."""
+    if not job.seats:
+        return None
+    free = job.spares()
+    models = {job.model_of(seat) for seat in job.seats}
+    spares = max(0, min(len(best_first(free, model, None)) for model in models) - len(job.vacant()))
+    if spares:
+        loss = _after_failure(job, has_survivor=len(job.seats) > 1)
+    else:
+        loss = _without_spare(job, bool(informed.facts and informed.facts.can_requeue))
+    if hazard := max(node.hello.loss_hazard for node in job.nodes.values()):
+        loss = Prospect(None, f"the job ends: {hazard}")
+    elif informed.lacks_no_kill and len(job.plan.nodes or ()) > 1:
+        loss = Prospect(loss.rung, loss.text + _NO_KILL)
+    return Outlook(_after_drain(job, spares), _after_failure(job, job.seats[0].world_size > 1), loss, spares)
+
+
+def _node(node: Node) -> NodeStatus:
+    if node.is_gone:
+        return NodeStatus(node.name, "absent")
+    role: Role = "training" if node.seat else "spare" if node.is_free else "vacated"
+    return NodeStatus(node.name, role, tuple(node.seat.ranks) if node.seat else (), *_health(node))
+
+
+def _health(node: Node) -> tuple[Health, str]:
+    if node.ailment:
+        return "unhealthy", node.ailment.text
+    if node.is_condemned:
+        return "unhealthy", "a rank kept failing on it"
+    if node.flag or node.terminated:
+        return "flagged", describe.why_leaving(node).removeprefix(f"{node.name} ")
+    if findings := [*node.verdicts.values(), *node.health.findings, *filter(None, [node.lag])]:
+        return "warning", min(findings, key=lambda each: (not each.acts, each.urgency)).text
+    if node.health.has_gpus and node.health.gaps and not node.health.model:
+        return "unknown", node.health.gaps[0]
+    return "ok", ""
+
+
+def _obstacle(job: Job) -> str:
+    """Why no rank can be moved, if none can."""
+    coverage = job.coverage()
+    return coverage.reason if coverage.level == "refused" else _WHY_UNPROTECTED.get(coverage.level, "")
+
+
+def _after_drain(job: Job, spares: int) -> Prospect:
+    coverage = job.coverage()
+    if obstacle := _obstacle(job):
+        return Prospect(None, f"the ranks stay on the node: {obstacle}")
+    if not spares:
+        wait = " until a spare comes from the queue" if job.plan.has_queue else ": no spare is left"
+        return Prospect(None, f"the ranks stay on the node{wait}")
+    if coverage.level == "live":
+        return Prospect("live_swap", "a live swap, with no step redone")
+    return Prospect("warm_restart", f"a warm restart, with no step redone: {coverage.reason}")
+
+
+def _after_failure(job: Job, has_survivor: bool) -> Prospect:
+    coverage = job.coverage()
+    if why := _why_no_snapshot(job):
+        if obstacle := job.obstacle_to_cold_restart():
+            return Prospect(None, f"the job stops, since {obstacle}: {why}")
+        if job.is_untrained or job.is_cold_restart_allowed:
+            return Prospect("cold_restart", f"a cold restart, from the script's first line: {why}")
+        return Prospect(
+            "cold_restart", f"a cold restart if the script loads its own checkpoint, or else a stop: {why}"
+        )
+    if coverage.level == "live" and has_survivor:
+        return Prospect("live_swap", "a live swap, from the latest snapshot")
+    why = coverage.reason or _obstacle(job) or "no rank would survive"
+    return Prospect("warm_restart", f"a warm restart, from the latest snapshot: {why}")
+
+
+def _why_no_snapshot(job: Job) -> str:
+    if job.coverage().level in ("absent", "starting", "refused"):
+        return _obstacle(job)
+    return "the job keeps no snapshots" if job.stale_seats else ""
+
+
+def _without_spare(job: Job, can_requeue: bool) -> Prospect:
+    source = "the script's own checkpoint, if it loads one" if _why_no_snapshot(job) else "a stored snapshot"
+    wait = "unless one comes from the queue in time " if job.plan.has_queue else ""
+    can_requeue &= not (_why_no_snapshot(job) and job.obstacle_to_cold_restart())
+    if can_requeue and job.plan.requeues < job.settings.recovery.max_requeues:
+        return Prospect(
+            "requeue", f"no spare is left, so {wait}the job is requeued, and goes on from {source}"
+        )
+    return Prospect(None, f"no spare is left, so {wait}the job ends; a new one can go on from {source}")

@@ -1,0 +1,162 @@
+"""Starting and stopping the workers of whole nodes."""
+
+import signal
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.coordinator import backup_peers, pinning
+from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.job import Fault, Job
+from torchpass_launcher.coordinator.node import Node
+from torchpass_launcher.coordinator.procedure import Attempt, Interrupted, Procedure, Setback, wait_for_claims
+from torchpass_launcher.protocol import messages as p
+
+_STORE_TIMEOUT = 120.0
+_REAPING_TIME = 60.0
+
+Pairs = list[tuple[Node, Node]]
+"""Each leaver, with the node that takes its seat."""
+
+
+def open_store(attempt: Attempt, node: Node) -> Procedure[m.Address]:
+    """Each generation has a store of its own, beside rank 0, so that no old key is ever read."""
+    attempt.job.send([node], p.OpenStore(attempt.number))
+    replies = yield from attempt.gather([node], p.StoreOpened, _STORE_TIMEOUT, "open a store")
+    return m.Address(replies[node.name].host or node.host, replies[node.name].port)
+
+
+def start(
+    attempt: Attempt,
+    ranks: Mapping[str, Collection[int]],
+    store: m.Address,
+    origin: m.Origin,
+    seats: Mapping[str, p.Seat] | None = None,
+    boundary: m.Boundary | None = None,
+) -> None:
+    """`seats` is for nodes that do not have theirs yet."""
+    job = attempt.job
+    is_replacement = job.is_set_up or origin != "fresh"
+    is_repeat = job.generation > 0 or job.plan.resume != ""
+    for name, own in ranks.items():
+        node = job.nodes[name]
+        seat = seats[name] if seats else node.seat
+        assert seat
+        node.has_workers, node.standing = (
+            True,
+            replace(node.standing, coverage=m.Coverage("absent"), exits=()),
+        )
+        order = p.Start(
+            attempt.number,
+            seat,
+            tuple(own),
+            boundary,
+            store,
+            origin,
+            job.restarts,
+            is_replacement,
+            is_repeat,
+            is_trial=job.is_on_trial,
+        )
+        job.send([node], order)
+
+
+def start_afresh(job: Job, is_trial: bool = False) -> Procedure[Attempt]:
+    """All ranks run the script from the top. A trial leaves the stored snapshot as the way to go on."""
+    is_news = job.generation or is_trial or (job.plan.resume and not job.has_started_over)
+    job.has_started_over, job.is_on_trial = bool(job.plan.resume), is_trial
+    job.has_trained |= is_trial  # Or it would have needed none.
+    if is_news:
+        job.renew_claim(job.next_claim(job.host))
+    pinning.release(job)
+    job.stored = job.stored if is_trial else None
+    attempt = yield from _start_all(job, "fresh", None)
+    commit(attempt, None)
+    job.stale_seats.clear()
+    job.started_at = job.now
+    return attempt
+
+
+def start_warm(job: Job, mark: m.Mark) -> Procedure[Attempt]:
+    """All ranks run the set-up, and load the snapshot that their agent holds. The caller commits."""
+    attempt = yield from _start_all(job, "warm", mark.boundary)
+    yield from attempt.gather(job.training(), m.Restored, job.settings.move.prepare_timeout, "load the state")
+    return attempt
+
+
+def _start_all(job: Job, origin: m.Origin, boundary: m.Boundary | None) -> Procedure[Attempt]:
+    yield from wait_for_claims(job)
+    if job.is_troubled:
+        raise Interrupted("something has failed")
+    attempt, training = Attempt(job), job.training()
+    store = yield from open_store(attempt, training[0])
+    start(
+        attempt, {node.name: node.seat.ranks for node in training if node.seat}, store, origin, None, boundary
+    )
+    return attempt
+
+
+def commit(attempt: Attempt, boundary: m.Boundary | None) -> None:
+    """The seats as they now stand are the new generation. Agents close the stores of all others."""
+    job = attempt.job
+    job.generation, job.first_finish, job.needs_start = attempt.number, None, False
+    job.unfinished = {node.name for node in job.training()}
+    job.paused_at = None
+    job.loop_ends.clear()
+    backup_peers.assign(job)
+    for is_member in (True, False):
+        nodes = (node for node in job.present() if is_member == (node.seat is not None))
+        job.send(nodes, m.Commit(attempt.number, boundary, is_member=is_member))
+
+
+def confirm(attempt: Attempt) -> Procedure[None]:
+    """What fails after a commit is a new failure."""
+    job = attempt.job
+    attempt.yields = False
+    try:
+        yield from attempt.gather(job.training(), m.Resumed, job.settings.move.pause_timeout, "resume")
+    except Interrupted:
+        pass
+    except Setback as setback:
+        job.faults.append(Fault(job.training()[0].name, 0, "hang", str(setback)))
+
+
+def reseat(pairs: Pairs) -> None:
+    for leaver, spare in pairs:
+        spare.seat, leaver.seat, leaver.has_left = leaver.seat, None, True
+        spare.setbacks = leaver.setbacks = 0
+
+
+def order_stop(job: Job, nodes: Collection[Node], signum: int) -> None:
+    for node in nodes:
+        job.send([node], p.StopWorkers(job.attempt, signum, not node.seat, node.is_condemned))
+
+
+def stop_all(job: Job, signum: int = signal.SIGTERM) -> Procedure[None]:
+    """Nothing interrupts this. Agents kill what outlasts the grace period, so only a lost one is late."""
+    nodes = [node for node in job.present() if node.has_workers]
+    if signum:  # Otherwise they are about to raise their signal, which this could overtake.
+        job.send(nodes, m.Cancel(job.begin_attempt()))
+    order_stop(job, nodes, signum)
+    yield from wait_until_stopped(job, nodes)
+
+
+def wait_until_stopped(job: Job, nodes: Collection[Node]) -> Procedure[None]:
+    """For all of the job's workers. Whatever went wrong with them meanwhile no longer matters."""
+    yield from wait_for_exits(job, nodes)
+    job.failure = None
+    job.faults = [fault for fault in job.faults if fault.kind == "lost"]
+
+
+def wait_for_exits(job: Job, nodes: Collection[Node]) -> Procedure[None]:
+    deadline = job.now + job.first.grace + _REAPING_TIME
+    pending = {node.name for node in nodes if node.has_workers and not node.is_gone}
+    while pending:
+        event = yield
+        for name in [event.node] if isinstance(event, e.Heard) else list(pending):
+            if job.nodes[name].is_gone or not job.nodes[name].has_workers:
+                pending.discard(name)
+        if job.now > deadline:
+            job.loss = job.loss or f"the workers on {min(pending)} do not stop"
+            return

@@ -1,5 +1,0 @@
-"""How the demo gives up."""
-
-
-class DemoFailed(Exception):
-    """It cannot get as far as a comparison. The text is one line that says why."""

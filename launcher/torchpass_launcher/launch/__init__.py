@@ -1,0 +1,1 @@
+"""The `torchpass-run` command, and the process that starts the agents."""

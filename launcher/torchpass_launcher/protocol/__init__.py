@@ -1,0 +1,1 @@
+"""What the agents, the coordinator and the scheduler say to each other."""

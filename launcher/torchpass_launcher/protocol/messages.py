@@ -1,0 +1,444 @@
+"""What agents and the coordinator say to each other, beside the orders and replies that agents pass on."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Literal, get_args
+
+from msgspec import Struct, field, msgpack
+
+from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire.packets import Message
+from torchpass_hpc.wire.progress import Progress
+from torchpass_launcher.protocol.findings import Finding
+from torchpass_launcher.protocol.scheduler import SpareJob
+
+LEVELS: tuple[m.Level, ...] = get_args(m.Level)
+
+
+def weakest(coverages: Iterable[m.Coverage]) -> m.Coverage:
+    return min(coverages, key=lambda coverage: LEVELS.index(coverage.level), default=m.Coverage("absent"))
+
+
+class Seat(Struct, frozen=True):
+    """The ranks of one training node. They stay together, whichever node holds them."""
+
+    index: int
+    first_rank: int
+    nproc: int
+    seats: int
+    world_size: int
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + self.nproc)
+
+
+class Exit(Struct, frozen=True):
+    rank: int
+    status: int
+    """Negative: killed by that signal."""
+
+
+class Standing(Message, frozen=True):
+    """All that an agent knows of its part in the job. A new coordinator needs nothing else."""
+
+    seat: Seat | None = None
+    generation: int = 0
+    attempt: int = 0
+    restarts: int = 0
+    has_workers: bool = False
+    is_settled: bool = False
+    """Whether its workers have run undisturbed since that generation began."""
+    has_left: bool = False
+    is_condemned: bool = False
+    snapshots_are_stale: bool = False
+    kinship: str | None = None
+    """Equal on nodes whose ranks use the same replicated state. None until each has taken a snapshot."""
+    coverage: m.Coverage = m.Coverage("absent")
+    exits: tuple[Exit, ...] = ()
+    setup_seconds: float | None = None
+    """How long its slowest rank took to come to its first step. None until all have, once."""
+    pin: m.Boundary | None = None
+    """The last boundary before a signal handler ran on any of its ranks, while its effect may last."""
+    retains: tuple[m.Boundary, ...] = ()
+    """The last snapshots of its ranks that take none, because of a write in flight."""
+    mismatch: m.Fault | None = None
+    """Never withdrawn, so that no later coordinator lets training go on."""
+    has_trained: bool = False
+    """Whether any worker here has, in any generation."""
+    is_in_loop: bool = False
+    """Whether any of its ranks is in a step loop, or has died in one."""
+    endings: dict[int, m.EndingStage] = field(default_factory=dict)
+    """By rank, for those that are near their end."""
+
+
+class Taint(Struct, frozen=True):
+    """A GPU may have computed with wrong data, and through their collectives so may all ranks."""
+
+    trusted: m.Boundary | None
+    """The latest that is known to be from before."""
+    text: str
+
+
+class Health(Message, frozen=True):
+    """All that a node's watcher knows. Each replaces the one before."""
+
+    findings: tuple[Finding, ...] = ()
+    suspected: tuple[str, ...] = ()
+    """Topics of signs that have not lasted long enough yet."""
+    gaps: tuple[str, ...] = ()
+    has_gpus: bool = False
+    model: str = ""
+    nvlink_domain: str = ""
+    taint: Taint | None = None
+    """Until a generation has begun that is free of it."""
+
+
+class Uphold(Message, frozen=True):
+    """This finding is no noise. Keep it, for later coordinators too."""
+
+    finding: Finding
+
+
+class Examine(m.Order, frozen=True):
+    """Look at the GPUs now."""
+
+
+class Examined(m.Reply, frozen=True):
+    pass
+
+
+class Contact(Struct, frozen=True):
+    host: str
+    """The address from which this agent reaches the coordinator."""
+    port: int
+    dialled: str
+    """The address at which it does."""
+    fast_host: str | None = None
+    """Its address on the interface for state transfers."""
+
+
+class Hello(Message, frozen=True):
+    node: str
+    contact: Contact
+    node_rank: int | None = None
+    nproc: int = 1
+    max_restarts: int = 0
+    grace: float = 30.0
+    stop_signals: tuple[int, ...] = ()
+    problem: str = ""
+    """Bad input that this agent found."""
+    is_users_task: bool = False
+    """Whether the user's own srun started it. That srun fails the job if a release kills the agent."""
+    exit_hazard: str | None = ""
+    """Why no agent of that srun may exit early, either. None if this agent cannot tell."""
+    loss_hazard: str = ""
+    """Why that srun would not outlive a node."""
+    standing: Standing = Standing()
+    is_rejoining: bool = False
+    leaving_on: int = 0
+    """The signal that asked this node to stop under an earlier coordinator."""
+    switches: tuple[str, ...] = ()
+    """Above the node in Slurm's topology, from the top down."""
+    health: Health = Health()
+    spare_job: SpareJob | None = None
+
+
+class Trail(Struct, frozen=True):
+    """The nodes that one seat's ranks have left, one after another, for the same health signal."""
+
+    seat: int
+    topic: str
+    nodes: tuple[str, ...]
+
+
+class Claim(Struct, frozen=True):
+    """One term: who coordinates, and who belongs to the job. It is a file in the state directory."""
+
+    term: int
+    node: str
+    addresses: tuple[m.Address, ...]
+    since: int = 0
+    """The term in which this node took the role."""
+    members: tuple[str, ...] = ()
+    seats: tuple[Seat, ...] = ()
+    holders: tuple[str, ...] = ()
+    """Who had each seat, for naming a node that is gone."""
+    models: tuple[str, ...] = ()
+    """Of each seat's GPUs."""
+    taints: tuple[tuple[int, Taint], ...] = ()
+    """Each with its generation. The node that reported one may be lost next."""
+    trails: tuple[Trail, ...] = ()
+    has_started_over: bool = False
+    """Since it was resumed. The stored snapshot then belongs to a run that this one need not repeat."""
+    told: tuple[str, ...] = ()
+    """The latest findings that are in the record."""
+    mismatch: str = ""
+    """What came out differently after a recovery. The node that reported it may be lost next."""
+    no_lone_setup: str = ""
+    """Why no replacement is to run the set-up beside running peers."""
+    has_trained: bool = False
+    cold_restarts: int = 0
+    is_on_trial: bool = False
+
+
+class Beat(Message, frozen=True):
+    sent_at: float
+    """By the agent's clock. The coordinator sends it back."""
+    lease: float = 0.0
+    """For how long after that nobody will give this node up."""
+    echoed_at: float = 0.0
+    """By the coordinator's clock. The agent sends back the latest that it has got."""
+
+
+class LogOnly(Message, frozen=True):
+    """srun is dead. Output that is left waiting for it would get this node drained when the job ends."""
+
+
+class Fence(Message, frozen=True):
+    """The job has given this node up."""
+
+
+class Signalled(Message, frozen=True):
+    signum: int
+
+
+class OpenStore(m.Order, frozen=True):
+    pass
+
+
+class StoreOpened(m.Reply, frozen=True):
+    port: int
+    host: str | None = None
+    """The user's --master-addr, where that names this node."""
+
+
+class Want(Message, frozen=True):
+    """A rank's snapshot, or a share that it needs; with no boundary, its set-up record."""
+
+    rank: int
+    boundary: m.Boundary | None
+    share: str = ""
+
+
+class Source(Struct, frozen=True):
+    want: Want
+    mark: m.Mark | None
+    addresses: tuple[m.Address, ...]
+    """Ways to one agent, the best first."""
+
+
+class Holding(Struct, frozen=True):
+    rank: int
+    mark: m.Mark | None
+    size: int
+    needs: tuple[str, ...] = ()
+    shares: dict[str, int] = {}
+    """The sizes of those that are held with it."""
+
+
+class Stock(Struct, frozen=True):
+    """A node's holdings of one boundary; with no mark, its set-up records.
+
+    Shares' keys are the lines of a text. Most nodes have the same, which is then split only once.
+    """
+
+    mark: m.Mark | None
+    needs: dict[str, list[int]]
+    """With the ranks that need those shares. Their heads are held."""
+    lacks: str
+    """Those of all these shares that are not."""
+    sizes: bytes
+    """Of the heads and of the other shares, in that order. Packed, since only a snapshot's storing asks."""
+
+    def ranks(self) -> Iterable[int]:
+        return itertools.chain.from_iterable(self.needs.values())
+
+    def shares(self) -> list[str]:
+        lacks = set(self.lacks.splitlines())
+        return [key for key in _keys_in(self.needs) if key not in lacks]
+
+    def unpack_sizes(self) -> dict[int | str, int]:
+        """By rank, and by key."""
+        pieces: list[int | str] = [*self.ranks(), *self.shares()]
+        return dict(zip(pieces, msgpack.decode(self.sizes, type=list[int]), strict=True))
+
+
+def take_stock(holdings: Iterable[Holding]) -> tuple[Stock, ...]:
+    """One for each boundary, though its ranks may differ in their step and their optimizers' count."""
+    by_boundary: dict[m.Boundary | None, list[Holding]] = {}
+    for holding in holdings:
+        by_boundary.setdefault(holding.mark.boundary if holding.mark else None, []).append(holding)
+    return tuple(map(_stock_of, by_boundary.values()))
+
+
+def _stock_of(holdings: list[Holding]) -> Stock:
+    needs: dict[str, list[int]] = {}
+    shares: dict[str, int] = {}
+    for holding in holdings:
+        needs.setdefault("\n".join(holding.needs), []).append(holding.rank)
+        shares.update(holding.shares)
+    heads, keys = {holding.rank: holding.size for holding in holdings}, _keys_in(needs)
+    sizes = [heads[rank] for ranks in needs.values() for rank in ranks]
+    sizes += [shares[key] for key in keys if key in shares]
+    lacks = "\n".join(key for key in keys if key not in shares)
+    return Stock(holdings[0].mark, needs, lacks, msgpack.encode(sizes))
+
+
+def _keys_in(texts: Iterable[str]) -> Iterable[str]:
+    return dict.fromkeys(itertools.chain.from_iterable(map(str.splitlines, texts)))
+
+
+class Guard(Message, frozen=True):
+    """Send copies of this node's snapshots to that agent."""
+
+    addresses: tuple[m.Address, ...]
+
+
+class Survey(m.Order, frozen=True):
+    pass
+
+
+class Surveyed(m.Reply, frozen=True):
+    holdings: tuple[Stock, ...]
+
+
+class Halted(m.Reply, frozen=True):
+    """The answer to an abort. A rank that is not parked has no process any more."""
+
+    parked: dict[int, m.Parked]
+    hung: tuple[int, ...]
+    """Killed for not parking, although they were in no collective."""
+    holdings: tuple[Stock, ...]
+
+
+class Fetch(m.Order, frozen=True):
+    sources: tuple[Source, ...]
+
+
+class Fetched(m.Reply, frozen=True):
+    size: int
+    seconds: float
+    interface: str
+
+
+class Start(m.Order, frozen=True):
+    seat: Seat
+    ranks: tuple[int, ...]
+    boundary: m.Boundary | None
+    """Of the snapshot that a warm start loads."""
+    store: m.Address
+    origin: m.Origin
+    restarts: int
+    is_replacement: bool
+    """Whether all ranks have once completed the set-up."""
+    is_repeat: bool = False
+    """Whether workers may have been started before."""
+    is_trial: bool = False
+
+
+class Signal(m.Order, frozen=True):
+    signum: int
+
+
+class StopWorkers(m.Order, frozen=True):
+    signum: int
+    """0 if they are already on their way out. After the grace period they are killed."""
+    vacate: bool = False
+    condemn: bool = False
+
+
+class WorkersStopped(m.Reply, frozen=True):
+    pass
+
+
+class Part(Struct, frozen=True):
+    piece: int | str
+    """A rank, or the key of a share of replicated state."""
+    size: int
+    checksum: str
+
+
+class OpenFolder(m.Order, frozen=True):
+    size: int
+
+
+class FolderOpened(m.Reply, frozen=True):
+    path: str
+
+
+class Write(m.Order, frozen=True):
+    folder: str
+    boundary: m.Boundary
+    ranks: tuple[int, ...]
+    shares: tuple[str, ...] = ()
+
+
+class Written(m.Reply, frozen=True):
+    parts: tuple[Part, ...]
+
+
+class Publish(m.Order, frozen=True):
+    folder: str
+    mark: m.Mark
+    parts: tuple[Part, ...]
+
+
+class Published(m.Reply, frozen=True):
+    pass
+
+
+class Discard(Message, frozen=True):
+    """Delete this launch's stored snapshot."""
+
+
+class Load(m.Order, frozen=True):
+    seat: Seat
+
+
+class Loaded(m.Reply, frozen=True):
+    mark: m.Mark | None
+
+
+class HandOver(Message, frozen=True):
+    claim: Claim
+
+
+class End(Message, frozen=True):
+    status: int
+    reason: str = ""
+
+
+def addressed(farewell: HandOver | End, node: str) -> HandOver | End:
+    """A claim names all nodes, so only the successor is sent it whole. The others learn whom to follow."""
+    if isinstance(farewell, End) or node == farewell.claim.node:
+        return farewell
+    claim = farewell.claim
+    return HandOver(Claim(claim.term, claim.node, claim.addresses, claim.since))
+
+
+class Migrate(Message, frozen=True):
+    """From `torchpass migrate`."""
+
+    node: str
+    to: str | None
+
+
+class Outcome(Message, frozen=True):
+    """How a request, or the whole job, ended."""
+
+    status: Literal[0, 1, 2, 75]
+    reason: str
+
+
+StorageOrder = OpenFolder | Write | Publish | Load
+StorageReply = FolderOpened | Written | Published | Loaded
+NodeOrder = OpenStore | Fetch | Survey | Start | Signal | StopWorkers
+NodeReply = StoreOpened | Fetched | Surveyed | Halted | WorkersStopped | Examined
+ToCrew = (
+    m.WorkerOrder | NodeOrder | StorageOrder | Discard | Guard | LogOnly | m.LoopEnded | m.Pin | m.Retained
+)
+ToNode = ToCrew | Uphold | Examine
+ToAgent = ToNode | HandOver | End | Fence | Beat
+_Report = m.Notice | m.Fault | m.LoopEnded | m.Pace | Standing | Health | Beat | Signalled
+FromAgent = Progress | m.WorkerReply | NodeReply | StorageReply | _Report

@@ -1,0 +1,36 @@
+"""What the coordinator says of the job for status.json. The fields are part of that format."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Role = Literal["training", "spare", "vacated", "lost", "released", "absent"]
+Health = Literal["ok", "warning", "unhealthy", "flagged", "unknown"]
+
+
+class NodeStatus(Struct, frozen=True):
+    name: str
+    role: Role
+    ranks: tuple[int, ...] = ()
+    health: Health = "unknown"
+    note: str = ""
+
+
+class Prospect(Struct, frozen=True):
+    """What one kind of trouble would do to the job."""
+
+    rung: str | None
+    """None if the ranks would stay where they are, or the job would end."""
+    text: str
+
+    @property
+    def is_from_memory(self) -> bool:
+        return self.rung in ("live_swap", "warm_restart")
+
+
+class Outlook(Struct, frozen=True):
+    drain: Prospect
+    worker_failure: Prospect
+    node_loss: Prospect
+    spares: int
+    """How many nodes can be replaced at once."""

@@ -1,0 +1,142 @@
+"""Books each interruption's time, so that no second is counted twice."""
+
+from torchpass_launcher.report.entries import Sample
+from torchpass_launcher.report.goodput import Odometer
+from torchpass_launcher.report.interruption import Interruption
+
+
+class Ledger:
+    def __init__(self, now: float, checkpoint_interval: float) -> None:
+        self.interruptions: list[Interruption] = []
+        self.odometer = Odometer(now)
+        self.gpus = 0
+        self.restarting: list[Interruption] = []
+        """Cold restarts and requeues with no step since: the next one shows what they have cost."""
+        self._checkpoint_interval = checkpoint_interval
+        self._earliest = now
+        self._has_samples = False
+        self._first_step: tuple[float, float] | None = None
+        """Where no sample tells better, step 0 is taken to have begun at this time and reading."""
+        self._furthest = 0
+        self._reading_at_restart = self._reading_at_start = 0.0
+
+    @property
+    def awaits_sample(self) -> bool:
+        return bool(self.restarting) and self._has_samples
+
+    def begin_anew(self, ended: float, now: float) -> None:
+        """A launch that owes nothing to the one before."""
+        self.odometer.stop(ended)
+        self.odometer.forget_steps()
+        self.odometer.start(now)
+        self._earliest, self._has_samples, self._furthest = now, False, 0
+        self._reading_at_restart = self._reading_at_start = self.odometer.reading(now)
+        self._first_step = (now, self._reading_at_start)
+
+    def note_training(self, now: float) -> None:
+        if self._first_step:
+            self._first_step = (now, self.odometer.reading(now))
+
+    def note_overrun(self, step: int) -> None:
+        """A step that a rank has begun after a fault."""
+        self._furthest = max(self._furthest, step)
+
+    def note_sample(self, sample: Sample) -> None:
+        self._has_samples, self._first_step = True, None
+        if self.restarting and sample.time >= self.restarting[-1].ended:
+            stored = self.restarting[-1].step
+            if stored is not None and sample.step >= stored:  # It has overtaken the event that says so.
+                self.resume(sample.time, stored)
+            else:
+                self._settle(sample.time, sample.step if sample.is_absolute else None)
+        if not self.restarting:
+            self._furthest = sample.step
+            self.odometer.note(sample.step, sample.time)
+
+    def stalled_since(self) -> float | None:
+        return self.odometer.stalled_since() if self._has_samples and not self.restarting else None
+
+    def note_cancelled(self, move: Interruption) -> None:
+        """Most are cancelled before anything has paused."""
+        reading_at_start = self._reading_at_start
+        if move.downtime:
+            self.open(move)
+            self.go_on(move)
+        else:
+            self.interruptions.append(move)
+        self._reading_at_start = reading_at_start
+
+    def open(self, interruption: Interruption) -> None:
+        """Training has stopped."""
+        began = max(interruption.began, self._earliest)
+        if interruption.detection:
+            interruption.detection = max(0.0, interruption.detection - (began - interruption.began))
+        interruption.began, interruption.ended = began, max(began, interruption.ended)
+        self.give_up_on_steps(began, is_final=False)
+        self.odometer.stop(began)
+        interruption.gpus = self.gpus
+        interruption.trained_before = max(0.0, self.odometer.reading(began) - self._reading_at_start)
+        self.interruptions.append(interruption)
+        self._earliest = interruption.ended
+
+    def go_on(self, interruption: Interruption) -> None:
+        """From a snapshot, or from where it stood."""
+        self.give_up_on_steps(interruption.began)
+        if interruption.step is not None:
+            self.odometer.stop(interruption.began)
+            self._reach(interruption.step + (interruption.steps_redone or 0), interruption.began)
+            if not interruption.is_announced:
+                interruption.repeated = self.odometer.rewind(interruption.step)
+                interruption.is_estimated = not self._has_samples and interruption.repeated > 0
+            self._furthest = interruption.step
+        self._start(interruption.ended)
+
+    def await_steps(self, interruption: Interruption) -> None:
+        self.restarting.append(interruption)
+        self._earliest = interruption.ended
+
+    def resume(self, now: float, step: int) -> None:
+        """From a stored snapshot, which may be another job's."""
+        if self.restarting:
+            self.restarting[-1].has_snapshot = True
+            self._settle(now, step)
+        self._first_step = None
+        self.odometer.reach(step, now)
+
+    def give_up_on_steps(self, now: float, is_final: bool = True) -> None:
+        """A script that shows steps has been down until now. One that does not, until it was started."""
+        if self.awaits_sample:
+            self.restarting[-1].ended = max(now, self.restarting[-1].ended)
+        if self.restarting and (is_final or not self._has_samples):
+            self._settle(self.restarting[-1].ended, None)
+
+    def _settle(self, now: float, step: int | None) -> None:
+        """Training has begun again. What was lost, the first of several restarts has lost."""
+        first, last = self.restarting[0], self.restarting[-1]
+        last.ended = max(now, last.ended)
+        if step is None:
+            since_restart = max(0.0, self.odometer.reading(now) - self._reading_at_restart)
+            first.repeated, first.is_estimated = min(self._checkpoint_interval / 2, since_restart), True
+            self.odometer.lose(first.repeated)
+        else:
+            if self._has_samples and self.odometer.step is not None:
+                first.steps_redone = max(0, self._furthest - step)
+            self._reach(max(step, self._furthest), first.began)
+            first.repeated = self.odometer.rewind(step)
+        for each in self.restarting:
+            each.step = step
+        self._furthest = step or 0
+        self.restarting, self._first_step = [], None
+        self._start(last.ended)
+        if not last.has_snapshot:
+            self._reading_at_restart = self._reading_at_start
+
+    def _reach(self, step: int, now: float) -> None:
+        if self._first_step:
+            self.odometer.assume_start(*self._first_step)
+            self._first_step = None
+        self.odometer.reach(step, now)
+
+    def _start(self, now: float) -> None:
+        self.odometer.start(now)
+        self._earliest, self._reading_at_start = now, self.odometer.reading(now)

@@ -1,0 +1,1 @@
+"""The files in a job's state directory, and their formats."""

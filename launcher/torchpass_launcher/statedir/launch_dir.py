@@ -1,0 +1,106 @@
+"""`launches/<id>` in the state directory: what one call of torchpass-run keeps over the job's requeues."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from torchpass_launcher.files import replace_file
+from torchpass_launcher.statedir.launch_traits import Traits
+from torchpass_launcher.statedir.script_identity import Identity
+
+VERSION = 1
+
+
+class Launch(msgspec.Struct, frozen=True, kw_only=True):
+    """What is fixed when a launch first starts."""
+
+    version: int = VERSION
+    job_id: str
+    created: float
+    turn: int
+    """How many launches of the same command had come before it in that run of the batch script."""
+    seed: int
+    identity: Identity
+    traits: Traits
+    resumed: str = ""
+    """The launch whose snapshot --resume asks for. Empty for whichever snapshot.json names."""
+    supersedes: tuple[str, ...] = ()
+    """Earlier jobs' launches in this state directory, whose snapshots go when this one stores or finishes."""
+
+
+class LaunchDir:
+    """One launch's folder, which is closed to other users."""
+
+    def __init__(self, state_dir: Path, launch_id: str) -> None:
+        self.id = launch_id
+        self.path = state_dir / "launches" / launch_id
+        self.setup = self.path / "setup"
+        """The workers keep there what makes a later set-up come out as the first."""
+
+    @classmethod
+    def oldest_first(cls, state_dir: Path) -> dict["LaunchDir", Launch]:
+        found = []
+        for path in state_dir.glob("launches/*"):
+            with suppress(OSError):
+                folder = cls(state_dir, path.name)
+                found.append((folder, folder.read()))
+        return dict(sorted(found, key=lambda each: each[1].created))
+
+    def create(self, launch: Launch, earlier: "LaunchDir | None" = None) -> None:
+        """Also starts a launch over. With `earlier`, it goes on from that one's set-up."""
+        self.path.parent.mkdir(exist_ok=True)
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        shutil.rmtree(self.setup, ignore_errors=True)
+        self.unmark("set-up")
+        if earlier and earlier.setup.is_dir():
+            shutil.copytree(earlier.setup, self.setup)
+        self.setup.mkdir(exist_ok=True)
+        self.setup.chmod(0o700)
+        replace_file(self.path / "launch.json", msgspec.json.encode(launch), 0o600)
+
+    def restore(self, launch: Launch, requeues: int) -> None:
+        """After it was deleted under a running job, whose snapshots need it to be stored and resumed."""
+        if not (self.path / "launch.json").exists():
+            self.setup.mkdir(0o700, parents=True, exist_ok=True)
+            self.path.chmod(0o700)
+            self.mark(f"run.{requeues}")
+            self.mark("set-up")  # In doubt, since a set-up that runs again must change nothing.
+            replace_file(self.path / "launch.json", msgspec.json.encode(launch), 0o600)
+
+    def read(self) -> Launch:
+        """Workers run the code that is in this folder, so it must be the user's own."""
+        status = self.path.stat()
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise PermissionError(f"other users can write to {self.path}")
+        try:
+            return msgspec.json.decode((self.path / "launch.json").read_bytes(), type=Launch)
+        except msgspec.DecodeError as error:
+            raise OSError(f"{self.path / 'launch.json'} is damaged ({error})") from None
+
+    def stored_texts(self) -> Iterator[bytes]:
+        """The user's modules and configuration files, as the workers have read them."""
+        for path in self.setup.glob("*/texts/*"):
+            with suppress(OSError):
+                yield path.read_bytes()
+
+    def mark(self, name: str) -> bool:
+        """False if it has that mark already."""
+        try:
+            (self.path / name).touch(0o600, exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def unmark(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+    def has(self, name: str) -> bool:
+        try:
+            os.close(os.open(self.path, os.O_DIRECTORY))  # Makes NFS forget that the name was missing.
+        except OSError:
+            return False
+        return (self.path / name).exists()

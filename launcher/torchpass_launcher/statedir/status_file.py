@@ -1,0 +1,46 @@
+"""status.json: how the job stands, replaced every few seconds by the coordinator."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from torchpass_launcher.files import replace_file
+from torchpass_launcher.protocol.status import NodeStatus, Outlook
+from torchpass_launcher.statedir.json_lines import Decoder
+
+VERSION = 1
+FILE_NAME = "status.json"
+
+Phase = Literal["starting", "training", "moving", "recovering"]
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    job: str
+    coordinator: str
+    coordinating_since: float
+    time: float
+    stale_after: float
+    """Seconds without a newer one, after which no coordinator can be at work."""
+    phase: Phase
+    step: int | None
+    step_began: float | None
+    steps_per_second: float | None
+    nodes: tuple[NodeStatus, ...]
+    survives: Outlook | None
+
+
+def write_status(state_dir: Path, status: Status) -> None:
+    replace_file(state_dir / FILE_NAME, json.dumps(msgspec.to_builtins(status)).encode())
+
+
+def read_status(state_dir: Path) -> Status | None:
+    """None if there is none that this release can read. The events then tell most of it."""
+    try:
+        status = Decoder(Status).decode((state_dir / FILE_NAME).read_bytes())
+    except OSError:
+        return None
+    return status if status and status.version == VERSION else None

@@ -1,0 +1,301 @@
+"""The last safe snapshot on disk: a file for each rank and each share, and a manifest that joins them.
+
+Each launch has at most one. The first to store one gets snapshot.json, and others snapshot.<launch>.json.
+Any node may write parts. One caller for each launch makes folders, publishes and deletes. All calls block.
+"""
+
+import hashlib
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from torchpass_hpc.wire import shared_memory
+from torchpass_launcher.files import draft_file
+from torchpass_launcher.protocol.messages import Part
+from torchpass_launcher.statedir import snapshot_folders as folders
+from torchpass_launcher.statedir.script_identity import Identity
+
+VERSION = 2
+MANIFEST_NAME = "snapshot.json"
+
+_CHUNK = 4 * 2**20
+_WRITE_ELSEWHERE = "Make room there, or set snapshots.directory to a writable directory that all nodes share."
+
+
+class SnapshotError(Exception):
+    """The text is one line that names the file, the cause and the way out."""
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    folder: str
+    identity: Identity
+    world_size: int
+    step: int
+    boundary: tuple[int, int]
+    finished: int
+    parts: tuple[Part, ...]
+    launch: str = ""
+    """Empty in version 1."""
+
+
+def new_folder(
+    state_dir: Path, site_directory: str | None, job_id: str, total_bytes: int, launch: str = ""
+) -> Path:
+    with _explaining(f"cannot make a snapshot's folder in {site_directory or state_dir}", _WRITE_ELSEWHERE):
+        parent = folders.parent(state_dir, site_directory)
+        if shutil.disk_usage(parent).free < total_bytes:
+            _remove_unpublished(state_dir, launch)
+        space = shutil.disk_usage(parent)
+        # Some network filesystems report no size at all.
+        if space.total and space.free < total_bytes:
+            raise OSError(f"it needs {total_bytes:,} bytes, and {space.free:,} are free")
+        return folders.create(state_dir, parent, job_id, launch)
+
+
+def write_part(folder: Path, piece: int | str, descriptor: int, size: int) -> Part:
+    path = folders.part_file(folder, piece)
+    with _explaining(f"cannot write {path}", _WRITE_ELSEWHERE), _replacing(path) as file:
+        return Part(piece, size, _copy(descriptor, file, size))
+
+
+def publish(state_dir: Path, manifest: Manifest) -> None:
+    """An incomplete snapshot is refused, and the one before it stays."""
+    path = manifest_path(state_dir, manifest.launch)
+    folder = folders.entry(state_dir, manifest.folder)
+    with _explaining(f"cannot write {state_dir / MANIFEST_NAME}", _WRITE_ELSEWHERE):
+        _check_consistent(manifest)
+        for part in manifest.parts:
+            with _open_part(folder, part):
+                pass
+        for directory in (folder.resolve().parent, folder.parent):
+            _sync(directory)
+        fields = msgspec.to_builtins(manifest)
+        with _replacing(path, rather=None if path.exists() else state_dir / MANIFEST_NAME) as file:
+            file.write(msgspec.json.encode(fields | {"checksum": _checksum(fields)}) + b"\n")
+    for entry in folders.entries(state_dir, manifest.launch):
+        if entry != folder:
+            with suppress(OSError):  # The snapshot stands, and the next one tries again.
+                folders.remove_entry(entry)
+
+
+def take_first_name(state_dir: Path, launch: str) -> None:
+    """Raises an OSError unless snapshot.json has become free."""
+    own = manifest_path(state_dir, launch)
+    os.link(own, state_dir / MANIFEST_NAME)
+    own.unlink()
+
+
+def abandon(folder: Path) -> None:
+    """Never fails, and spares a published folder. What stays behind goes with `publish` or `delete`."""
+    with suppress(OSError, SnapshotError):
+        state_dir = folders.owner(folder)
+        if state_dir and not _is_published(state_dir, folder):
+            folders.remove_entry(folders.entry(state_dir, folder.name))
+
+
+def delete(state_dir: Path, launch: str = "") -> None:
+    with _explaining(f"cannot delete the snapshot in {state_dir}", "Delete it by hand."):
+        manifest_path(state_dir, launch).unlink(missing_ok=True)
+        failure = None
+        for entry in folders.entries(state_dir, launch):
+            try:
+                folders.remove_entry(entry)
+            except OSError as error:
+                failure = OSError(f"{error.filename}: {error.strerror}")
+        if failure:
+            raise failure
+
+
+def manifest_path(state_dir: Path, launch: str) -> Path:
+    """A snapshot.json that is too damaged to name its launch counts as that of the launch with parts."""
+    first, own = state_dir / MANIFEST_NAME, state_dir / f"snapshot.{launch}.json"
+    if not launch:
+        return first
+    try:
+        manifest = read_manifest(state_dir)
+    except SnapshotError:
+        return first if folders.entries(state_dir, launch) and not own.exists() else own
+    return first if manifest and manifest.launch == launch else own
+
+
+def exists(state_dir: Path, launch: str) -> bool:
+    return manifest_path(state_dir, launch).exists()
+
+
+def read_manifest(state_dir: Path, launch: str = "") -> Manifest | None:
+    """With no launch: snapshot.json, whichever launch that is from."""
+    path = manifest_path(state_dir, launch)
+    with _explaining(f"cannot use the snapshot {path}", _start_afresh(path)):
+        try:
+            with _open_trusted(path) as file:
+                content = file.read()
+        except FileNotFoundError:
+            return None
+        try:
+            fields = msgspec.json.decode(content, type=dict[str, Any])
+            _refuse_newer(path, fields.get("version"))
+            manifest = msgspec.convert(fields, Manifest)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise OSError(f"it is damaged ({error})") from None
+        if fields.pop("checksum", None) != _checksum(fields):
+            raise OSError("it is damaged (its checksum does not match)")
+        _check_consistent(manifest)
+        return manifest
+
+
+def check_fits(manifest: Manifest, identity: Identity, world_size: int) -> None:
+    snapshot, saved = f"the snapshot {manifest.folder}", manifest.identity
+    or_afresh = "or start afresh: without --resume, and in a new state directory."
+    if not saved.is_same_script(identity):
+        if saved.script == identity.script:
+            cause = f"is from another version of the script {saved.script}. Undo the changes to it"
+        else:
+            cause = f"is from another script: {saved.script}, not {identity.script}. Run that one"
+        raise SnapshotError(f"{snapshot} {cause}, {or_afresh}")
+    if manifest.world_size != world_size:
+        raise SnapshotError(
+            f"{snapshot} is from world size {manifest.world_size}, and this job has {world_size}. "
+            f"Run it with world size {manifest.world_size}, {or_afresh}"
+        )
+
+
+def read_part(state_dir: Path, manifest: Manifest, piece: int | str) -> tuple[int, int]:
+    """A descriptor of shared memory, which the caller closes, and its size."""
+    folder = folders.entry(state_dir, manifest.folder)
+    path = folders.part_file(Path(os.path.realpath(folder)), piece)
+    with _explaining(f"cannot use {path}", _start_afresh(manifest_path(state_dir, manifest.launch))):
+        part = next((part for part in manifest.parts if part.piece == piece), None)
+        if part is None:
+            raise OSError(f"the snapshot has no {path.name.replace('-', ' ')}")
+        with _open_part(folder, part) as file, open(shared_memory.create(), "wb") as memory:
+            if _copy(file.fileno(), memory, part.size) != part.checksum:
+                raise OSError("it is damaged (its checksum does not match)")
+            memory.seek(0)
+            return os.dup(memory.fileno()), part.size
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(msgspec.json.encode(fields)).hexdigest()
+
+
+def _refuse_newer(path: Path, version: object) -> None:
+    if isinstance(version, int) and version > VERSION:
+        raise SnapshotError(
+            f"the snapshot {path} has format version {version}, and this torchpass reads version {VERSION}. "
+            "Resume with the release that wrote it, or a later one."
+        )
+
+
+def _check_consistent(manifest: Manifest) -> None:
+    ranks = sorted(part.piece for part in manifest.parts if isinstance(part.piece, int))
+    if len(ranks) != manifest.world_size or ranks != list(range(len(ranks))):
+        raise OSError(f"it does not have one part for each of {manifest.world_size} ranks")
+    if not folders.is_named_as_one(Path(manifest.folder)):
+        raise OSError(f"{manifest.folder!r} is not a snapshot's folder")
+
+
+def _remove_unpublished(state_dir: Path, launch: str) -> None:
+    """What a failed or killed attempt has left may take the very room that this one needs."""
+    with suppress(OSError, SnapshotError):
+        manifest = read_manifest(state_dir, launch)
+        for entry in folders.entries(state_dir, launch):
+            if not manifest or entry.name != Path(manifest.folder).name:
+                folders.remove_entry(entry)
+
+
+def _is_published(state_dir: Path, folder: Path) -> bool:
+    manifest = read_manifest(state_dir, folders.launch_of(folder))
+    return manifest is not None and Path(manifest.folder).name == folder.name
+
+
+def _start_afresh(manifest: Path) -> str:
+    return f"Restore a good copy, or delete {manifest} and start without it."
+
+
+@contextmanager
+def _explaining(what: str, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SnapshotError(f"{what}: {error.strerror or error}. {way_out}") from None
+
+
+@contextmanager
+def _replacing(path: Path, rather: Path | None = None) -> Iterator[BinaryIO]:
+    """Readers see the old file or all of the new, even after a loss of power. `rather` is used if free."""
+    draft = draft_file(path.parent)
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            os.link(draft, rather or path)
+        except OSError:
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    _sync(path.parent)
+
+
+def _sync(directory: Path) -> None:
+    # Not every filesystem can sync a directory, and a site's may be closed to reading.
+    with suppress(OSError):
+        descriptor = os.open(directory, os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _open_trusted(path: Path) -> Iterator[BinaryIO]:
+    """What is read here gets unpickled, or vouches for what does."""
+    os.close(os.open(path.parent, os.O_DIRECTORY))  # Makes NFS forget that the name was missing.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError("it is not a regular file")
+        if status.st_uid != os.geteuid():
+            raise SnapshotError(
+                f"{path} belongs to another user (id {status.st_uid}), and loading a snapshot can run code. "
+                "If you trust it, resume from a copy of your own, made with cp -rL."
+            )
+        if status.st_mode & 0o022:
+            raise SnapshotError(
+                f"other users can write to {path}, and loading a snapshot can run code. "
+                "If you trust it, run chmod 600 on it."
+            )
+        yield file
+
+
+@contextmanager
+def _open_part(folder: Path, part: Part) -> Iterator[BinaryIO]:
+    path = folders.part_file(folder, part.piece)
+    try:
+        with _open_trusted(path) as file:
+            if (size := os.fstat(file.fileno()).st_size) != part.size:
+                raise OSError(f"{path.name} is damaged (it has {size:,} bytes, not {part.size:,})")
+            yield file
+    except FileNotFoundError:
+        raise OSError(f"{path.name} is missing") from None
+
+
+def _copy(source: int, target: BinaryIO, size: int) -> str:
+    """Returns the checksum of the very bytes that were copied."""
+    digest, offset = hashlib.sha256(), 0
+    while offset < size:
+        chunk = os.pread(source, min(_CHUNK, size - offset), offset)
+        if not chunk:
+            raise OSError(f"the data ends after {offset:,} of {size:,} bytes")
+        digest.update(chunk)
+        target.write(chunk)
+        offset += len(chunk)
+    return digest.hexdigest()
