@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from harness import FEATURES, OUT, RANK, end_step, finish, note
 from torch import nn
-from torch._dynamo.utils import counters
 
 import torchpass_hpc as tp
 
@@ -19,6 +18,11 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.layers(x).square().mean()
+
+
+def counted():
+    """Not a variable, which a replacement would get from the snapshot."""
+    return torch._dynamo.utils.counters
 
 
 # As on a node of its own.
@@ -36,14 +40,14 @@ tp.register(net=net, optimizer=optimizer)
 
 for step in tp.steps(range(8)):
     with tp.step():
-        graphs = counters["stats"]["unique_graphs"]
+        graphs = counted()["stats"]["unique_graphs"]
         with torch.autocast("cpu", enabled="inside" in FEATURES):
             loss = model(torch.randn(4, 8))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        hits = counters["inductor"]["fxgraph_cache_hit"]
-        note("compiler", graphs=counters["stats"]["unique_graphs"] - graphs, cache_hits=hits)
+        hits = counted()["inductor"]["fxgraph_cache_hit"]
+        note("compiler", graphs=counted()["stats"]["unique_graphs"] - graphs, cache_hits=hits)
     end_step(step, loss)
 finish(net)
 dist.destroy_process_group()

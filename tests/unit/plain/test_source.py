@@ -1,13 +1,15 @@
 """Which loops train, which variables are dead, and that rewritten code does what it did."""
 
 import ast
+import sys
 import textwrap
 import traceback
 
 import pytest
 import torch
+from torch._inductor.runtime import compile_tasks
 
-from torchpass_hpc.transparent.source import files, liveness, rewriting, roles
+from torchpass_hpc.transparent.source import files, liveness, ownership, rewriting, roles
 
 ROLES = {
     "accumulation": """
@@ -209,3 +211,11 @@ def test_a_model_is_not_rewritten(load, tmp_path):
         "def forward(self, x):\n  for t in x:\n    x.backward()\n    self.step(iter(t))"
     )
     assert rewriting.compile_file(files.index(str(path))) is None
+
+
+def test_a_module_that_the_compiler_has_written_is_not_the_scripts(tmp_path, monkeypatch):
+    (path := tmp_path / "kernel.py").write_text("")
+    module = compile_tasks._reload_python_module("kernel", str(path), set_sys_modules=False)
+    for name in (module.__name__, "kernel"):
+        monkeypatch.setitem(sys.modules, name, module)
+    assert ownership.is_own_module("kernel") and not ownership.is_own_module(module.__name__)

@@ -79,7 +79,10 @@ def distribution_of(package: str) -> str:
 
 
 def is_own_module(name: object) -> bool:
-    module = loaded.get(name) or sys.modules.get(name) if isinstance(name, str) else None
+    # torch's compiler writes modules of its own into a cache folder, which may be anywhere.
+    if not isinstance(name, str) or name.startswith("torch."):
+        return False
+    module = loaded.get(name) or sys.modules.get(name)
     path = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(path, str) and (is_own_file(path) or (name == "__main__" and _is_script(path)))
 
