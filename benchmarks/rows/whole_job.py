@@ -21,7 +21,7 @@ _MARGIN = 3
 """Steps between a fault and either end of its turn."""
 
 Fault = tuple[str, int, float]
-Plan = list[Fault]
+JobSpec = list[Fault]
 
 
 def measure(bench: Bench, rows: list[str]) -> Iterator[tuple[str, dict]]:
@@ -36,7 +36,7 @@ def measure(bench: Bench, rows: list[str]) -> Iterator[tuple[str, dict]]:
             yield "whole-job", {"faults": plan, "runs": runs}
 
 
-def _plan(kinds: list[str]) -> Plan:
+def _plan(kinds: list[str]) -> JobSpec:
     """One fault in the first half of each stretch. A drain comes as a checkpoint is written."""
     dice, stretch = random.Random(_SEED), _STEPS // len(kinds)
     plan = []
@@ -46,7 +46,7 @@ def _plan(kinds: list[str]) -> Plan:
     return plan
 
 
-def _alone(bench: Bench, system: System, plan: Plan) -> dict:
+def _alone(bench: Bench, system: System, plan: JobSpec) -> dict:
     workload = bench.workload(_STEPS, save_every=_SAVE_EVERY)
     run = Run(bench.cluster, system, workload, poll_interval=1 if bench.is_toy else 10)
     for fault in plan:
@@ -57,7 +57,7 @@ def _alone(bench: Bench, system: System, plan: Plan) -> dict:
     return result | {"finished_at": [round(each - began, 2) for each in finished]}
 
 
-def _in_turns(bench: Bench, plan: Plan) -> dict:
+def _in_turns(bench: Bench, plan: JobSpec) -> dict:
     """torchpass and the fault-free run take turns, so that the machine's drift falls on both alike."""
     workload = bench.workload(_STEPS, save_every=_SAVE_EVERY, turn=_TURN)
     seconds: dict[Run, list[float]] = {}
@@ -102,7 +102,7 @@ def _strike(run: Run, fault: Fault) -> None:
         (faults.drain if run.system == systems.torchpass() else faults.restart_after_checkpoint)(run, step)
 
 
-def _finish(run: Run, plan: Plan) -> dict:
+def _finish(run: Run, plan: JobSpec) -> dict:
     weights = run.finish()
     faults.check_new_processes(run, len(plan))
     if run.system == systems.torchpass():

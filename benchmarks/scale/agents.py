@@ -43,10 +43,10 @@ def report(count: int) -> str:
 
 class _Job:
     def __init__(self, count: int, directory: Path) -> None:
-        self._seats = count - _SPARES
+        self._slots = count - _SPARES
         self._directory = directory
         self._state_dir = directory / "state"
-        options = {"nnodes": self._seats, "spares": _SPARES, "state-dir": self._state_dir}
+        options = {"nnodes": self._slots, "spares": _SPARES, "state-dir": self._state_dir}
         self.launcher = subprocess.Popen(
             [
                 Path(sys.executable).with_name("torchpass-run"),

@@ -25,14 +25,14 @@ def report(sizes: Sequence[int], repeats: int) -> str:
     events: dict[int, Costs] = defaultdict(lambda: defaultdict(list))
     steady: dict[int, Costs] = defaultdict(lambda: defaultdict(list))
     slurm: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for _, seats in itertools.product(range(repeats), sizes):
+    for _, slots in itertools.product(range(repeats), sizes):
         for life, settings, costs in ((faults, UNHURRIED, events), (_steady_state, Settings(), steady)):
             with tempfile.TemporaryDirectory() as directory:
-                rig = Rig(seats, Path(directory), settings)
+                rig = Rig(slots, Path(directory), settings)
                 for name, cost in asyncio.run(life(rig)).items():
-                    costs[seats][name].append(cost)
+                    costs[slots][name].append(cost)
             if life is faults:
-                slurm[seats]["the start and all faults"].append(rig.slurm.commands.total())
+                slurm[slots]["the start and all faults"].append(rig.slurm.commands.total())
     tables = [
         _table("CPU seconds", events, lambda cost: cost.cpu, ".3f"),
         _table("Messages", events, lambda cost: cost.traffic.messages, ",.0f"),
@@ -82,7 +82,7 @@ def _table(
         low, median, high = (format(pick(values), form) for pick in (min, statistics.median, max))
         return median if low == high else f"{median} ({low} to {high})"
 
-    rows = [[title, *(f"{seats:,} nodes" for seats in by_size)], ["---"] * (len(by_size) + 1)]
+    rows = [[title, *(f"{slots:,} nodes" for slots in by_size)], ["---"] * (len(by_size) + 1)]
     rows += [
         [name, *(cell(costs[name]) for costs in by_size.values())] for name in next(iter(by_size.values()))
     ]

@@ -13,8 +13,8 @@ import msgspec
 from benchmarks.scale.node import NPROC, Node
 from torchpass_hpc.wire import framing
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.election import RollCall
-from torchpass_launcher.agent.heartbeat import Uplink
+from torchpass_launcher.agent.election import Election
+from torchpass_launcher.agent.heartbeat import CoordinatorClient
 from torchpass_launcher.agent.workers.pace_report import PaceReport
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.network.addresses import LOOPBACK
@@ -35,10 +35,10 @@ class Traffic:
     routine: int = 0
     """Heartbeats and paces, which the other two leave out."""
     claim_bytes: int = 0
-    """What the agents read of claims in the state directory, in a roll call."""
+    """What the agents read of claims in the state directory, in an election."""
 
     def add(self, message: msgspec.Struct) -> None:
-        if isinstance(message, (p.Beat, m.Pace)):
+        if isinstance(message, (p.Heartbeat, m.Pace)):
             self.routine += 1
         else:
             self.messages += 1
@@ -64,7 +64,7 @@ class Fleet:
     """Its public methods are the commands that come down the pipe."""
 
     def __init__(self, assignment: Assignment, first: m.Address, elected: m.Address) -> None:
-        """Whichever node wins a roll call is found at `elected`."""
+        """Whichever node wins an election is found at `elected`."""
         self._assignment = assignment
         self._address = first
         self._elected = elected
@@ -87,8 +87,8 @@ class Fleet:
         for step in range(round(steps_a_second * seconds)):
             for node, paces in self._paces.items():
                 node.step += 1
-                if seat := node.standing.seat:
-                    paces.note(seat.first_rank, 0.5 / steps_a_second)
+                if slot := node.agent_status.slot:
+                    paces.note(slot.first_rank, 0.5 / steps_a_second)
             await asyncio.sleep(began + (step + 1) / steps_a_second - time.monotonic())
 
     async def kill_worker(self, name: str) -> None:
@@ -97,13 +97,13 @@ class Fleet:
     async def kill_agent(self, name: str) -> None:
         self._tasks[name].cancel()
 
-    async def hold_roll_call(self) -> None:
+    async def hold_election(self) -> None:
         """Apart from what follows, since one process takes long for what real agents do side by side."""
 
         async def vote(name: str) -> p.Claim | p.Outcome:
             last = self._run.latest_claim()
             secret, timeout = self._assignment.secret, self._assignment.settings.heartbeat.timeout
-            return await RollCall(self._run, name, (self._elected,), secret, timeout).hold(last, 0.0)
+            return await Election(self._run, name, (self._elected,), secret, timeout).hold(last, 0.0)
 
         members = set(self._run.latest_claim().members)
         self._run.sizes.clear()
@@ -120,14 +120,16 @@ class Fleet:
 
     async def _live(self, name: str, number: int) -> None:
         settings, secret = self._assignment.settings, self._assignment.secret
-        uplink = Uplink(name, secret, settings.heartbeat.timeout, lambda _: None)
+        coordinator_client = CoordinatorClient(name, secret, settings.heartbeat.timeout, lambda _: None)
         host = str(ipaddress.ip_address(LOOPBACK) + number + 1)  # Only a label: no state is sent there.
-        node = self._nodes[name] = self._by_host[host] = Node(name, uplink.report)
-        self._paces[node] = PaceReport(settings.health.interval, uplink.report)
+        node = self._nodes[name] = self._by_host[host] = Node(name, coordinator_client.report)
+        self._paces[node] = PaceReport(settings.health.interval, coordinator_client.report)
         contact = p.Contact(LOOPBACK, self._address.port, LOOPBACK, host)
         switches = ("top", f"leaf{number // _NODES_ON_A_SWITCH}")
         address, has_joined = self._address, False
-        beating = asyncio.create_task(self._beat(uplink, number / len(self._assignment.nodes or ())))
+        beating = asyncio.create_task(
+            self._heartbeat(coordinator_client, number / len(self._assignment.nodes or ()))
+        )
         try:
             while True:
                 async with self._dialling:
@@ -136,12 +138,14 @@ class Fleet:
                     name,
                     contact,
                     nproc=NPROC,
-                    standing=node.standing,
+                    agent_status=node.agent_status,
                     is_rejoining=has_joined,
                     switches=switches,
                 )
                 try:
-                    ending = await uplink.follow(connection, hello, lambda order: self._obey(node, order))
+                    ending = await coordinator_client.follow(
+                        connection, hello, lambda order: self._obey(node, order)
+                    )
                 finally:
                     connection.close()
                 has_joined = True
@@ -152,17 +156,20 @@ class Fleet:
         finally:
             beating.cancel()
 
-    async def _beat(self, uplink: Uplink, phase: float) -> None:
+    async def _heartbeat(self, coordinator_client: CoordinatorClient, phase: float) -> None:
         """Spread evenly, which costs the coordinator the most wake-ups."""
-        due = time.monotonic() // uplink.interval * uplink.interval + phase * uplink.interval
+        due = (
+            time.monotonic() // coordinator_client.interval * coordinator_client.interval
+            + phase * coordinator_client.interval
+        )
         while True:
-            await asyncio.sleep((due - time.monotonic()) % uplink.interval)
-            uplink.beat()
-            await asyncio.sleep(uplink.interval / 2)
+            await asyncio.sleep((due - time.monotonic()) % coordinator_client.interval)
+            coordinator_client.heartbeat()
+            await asyncio.sleep(coordinator_client.interval / 2)
 
     def _obey(self, node: Node, order: p.ToNode) -> None:
-        if isinstance(order, p.Guard) and order.addresses:
-            self._by_host[order.addresses[0].host].ward = node
+        if isinstance(order, p.SetBackupPeer) and order.addresses:
+            self._by_host[order.addresses[0].host].source = node
         node.obey(order)
 
     def _counted(self, connection: Connection) -> Connection:

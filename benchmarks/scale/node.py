@@ -21,42 +21,42 @@ _ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by pee
 class Node:
     def __init__(self, name: str, report: Callable[[p.FromAgent], None]) -> None:
         self.name = name
-        self.standing = p.Standing(kinship="all")
+        self.agent_status = p.AgentStatus(replica_signature="all")
         self.step = BUFFERS
-        self.ward: Node | None = None
+        self.source: Node | None = None
         self._report = report
-        self._seat: p.Seat | None = None
+        self._slot: p.Slot | None = None
         self._dead: set[int] = set()
 
     def kill_worker(self) -> None:
-        assert self._seat
-        self._dead.add(self._seat.first_rank)
-        self._report(m.Fault(self._seat.first_rank, "killed", "it was killed by SIGKILL"))
+        assert self._slot
+        self._dead.add(self._slot.first_rank)
+        self._report(m.Fault(self._slot.first_rank, "killed", "it was killed by SIGKILL"))
 
     def obey(self, order: p.ToNode) -> None:
         if not isinstance(order, m.Order):
             return
         attempt, mark = order.attempt, _mark(self.step)
-        self.standing = replace(self.standing, attempt=max(attempt, self.standing.attempt))
+        self.agent_status = replace(self.agent_status, attempt=max(attempt, self.agent_status.attempt))
         match order:
             case m.Abort():
                 self._halt(attempt)
             case p.Start():
-                self._seat, self._dead = order.seat, set()
+                self._slot, self._dead = order.slot, set()
                 self._update(has_workers=True, coverage=m.Coverage("live", has_snapshots=True))
                 if order.origin == "live":
                     self._report(m.Prepared(attempt))
             case m.Commit(is_member=True):
-                self._update(seat=self._seat, generation=attempt, is_settled=True)
+                self._update(slot=self._slot, generation=attempt, is_settled=True)
                 if order.boundary:
                     self._report(m.Resumed(attempt))
             case p.StopWorkers():
-                self._update(seat=None, has_workers=False, has_left=self.standing.seat is not None)
+                self._update(slot=None, has_workers=False, has_left=self.agent_status.slot is not None)
                 self._report(p.WorkersStopped(attempt))
             case p.OpenStore():
                 self._report(p.StoreOpened(attempt, 29500))
-            case p.Survey():
-                self._report(p.Surveyed(attempt, p.take_stock(self._holdings())))
+            case p.ListSnapshots():
+                self._report(p.SnapshotsListed(attempt, p.take_inventory(self._holdings())))
             case p.Fetch():
                 self._report(p.Fetched(attempt, _SHARE_BYTES * len(order.sources), 1.0, "ib0"))
             case m.Connect():
@@ -77,28 +77,28 @@ class Node:
 
     def _halt(self, attempt: int) -> None:
         """The worst case: every survivor's collective has failed before the order came."""
-        seat = self.standing.seat
-        survivors = [rank for rank in seat.ranks if rank not in self._dead] if seat else []
+        slot = self.agent_status.slot
+        survivors = [rank for rank in slot.ranks if rank not in self._dead] if slot else []
         self._update(is_settled=False)
         for rank in survivors:
             self._report(m.Fault(rank, "communication", _ECHO))
         parked = dict.fromkeys(survivors, m.Parked(attempt, (0, self.step - 1), self.step))
-        self._report(p.Halted(attempt, parked, (), p.take_stock(self._holdings())))
+        self._report(p.Halted(attempt, parked, (), p.take_inventory(self._holdings())))
 
-    def _holdings(self) -> Iterator[p.Holding]:
+    def _holdings(self) -> Iterator[p.BlobInfo]:
         """Its own snapshots, each with a slice of the replicas, and the heads of the node that it guards."""
-        for node in filter(None, (self, self.ward)):
-            for rank in node.standing.seat.ranks if node.standing.seat else ():
-                yield p.Holding(rank, None, _HEAD_BYTES)
+        for node in filter(None, (self, self.source)):
+            for rank in node.agent_status.slot.ranks if node.agent_status.slot else ():
+                yield p.BlobInfo(rank, None, _HEAD_BYTES)
                 for step in range(self.step - BUFFERS + 1, self.step + 1):
                     own = _keys(step)[rank % NPROC :: NPROC] if node is self else ()
                     shares = dict.fromkeys(own, _SHARE_BYTES)
-                    yield p.Holding(rank, _mark(step), _HEAD_BYTES, _keys(step), shares)
+                    yield p.BlobInfo(rank, _mark(step), _HEAD_BYTES, _keys(step), shares)
 
     def _update(self, **changes: object) -> None:
-        before, self.standing = self.standing, replace(self.standing, **changes)
-        if self.standing != before:
-            self._report(self.standing)
+        before, self.agent_status = self.agent_status, replace(self.agent_status, **changes)
+        if self.agent_status != before:
+            self._report(self.agent_status)
 
 
 def _mark(step: int) -> m.Mark:

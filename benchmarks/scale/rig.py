@@ -17,12 +17,12 @@ from benchmarks.scale import fleet
 from benchmarks.scale.slurm import Slurm
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.agent import open_files
-from torchpass_launcher.agent.heartbeat import Knock
-from torchpass_launcher.agent.leader.host import CoordinatorRole
+from torchpass_launcher.agent.heartbeat import HeartbeatProbe
+from torchpass_launcher.agent.leader.host import CoordinatorHost
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.console import Console, Level
-from torchpass_launcher.coordinator.events import StandDown
+from torchpass_launcher.coordinator.events import StepDown
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, serve
@@ -53,8 +53,8 @@ class _Console(Console):
 
 
 class Rig:
-    def __init__(self, seats: int, directory: Path, settings: Settings) -> None:
-        self.names = tuple(f"gpu-node{number:04}" for number in range(seats + _SPARES))
+    def __init__(self, slots: int, directory: Path, settings: Settings) -> None:
+        self.names = tuple(f"gpu-node{number:04}" for number in range(slots + _SPARES))
         self._run = RunDir(directory, "run")
         self._run.create()
         self._assignment = Assignment(
@@ -64,14 +64,14 @@ class Rig:
             run_key="run",
             settings=settings,
             scheduler="slurm",
-            seats=seats,
+            slots=slots,
             nodes=self.names,
             watched=self.names,
             secret=self._run.secret() or b"",
         )
         self.slurm = Slurm("7", self.names)
         self._console = _Console(directory / "coordinator.log")
-        self._role: CoordinatorRole
+        self._role: CoordinatorHost
         self._listener: socket.socket
         self._tasks: list[asyncio.Task[None]] = []
         self._pipe, self._fleets_end = multiprocessing.Pipe()
@@ -82,7 +82,7 @@ class Rig:
         with (
             addresses.listen(loopback_only=True) as self._listener,
             addresses.listen(loopback_only=True) as second,
-            self.slurm.standing_in(),
+            self.slurm.agent_status_in(),
         ):
             first, elected = (Address(*each.getsockname()) for each in (self._listener, second))
             process = multiprocessing.get_context("spawn").Process(
@@ -108,7 +108,7 @@ class Rig:
         async def join() -> None:
             await self._command("join")
             await self._wait_until(lambda: self._job.generation > 0)
-            await self._wait_until(lambda: all(node.standing.is_settled for node in self._job.training()))
+            await self._wait_until(lambda: all(node.agent_status.is_settled for node in self._job.training()))
 
         return await self._measure(join(), "protected by")
 
@@ -139,7 +139,7 @@ class Rig:
             task.cancel()
         await asyncio.wait(self._tasks)
         self._listener.close()
-        role._ending.set_result(StandDown())
+        role._ending.set_result(StepDown())
         role._machine.has_ended = True
         role._scheduler.close()
         role._monitor.flush()
@@ -147,7 +147,7 @@ class Rig:
         for connection in role._agents.values():
             connection.hang_up()
         await self._wait_until(lambda: not role._agents)
-        await self._command("hold_roll_call")
+        await self._command("hold_election")
         gc.collect()  # A real successor has no earlier coordinators' garbage.
         return await self._measure(self._succeed(), "recovered by a live swap")
 
@@ -167,7 +167,7 @@ class Rig:
 
     @property
     def _victim(self) -> str:
-        return self._job.training()[len(self._job.seats) // 2].name
+        return self._job.training()[len(self._job.slots) // 2].name
 
     async def _drain(self, *names: str) -> None:
         await self._role._scheduler._polled.wait()
@@ -205,13 +205,13 @@ class Rig:
         self._pipe.send(command)
         return await asyncio.to_thread(self._pipe.recv)
 
-    def _spawn(self, *chores: Coroutine[Any, Any, None]) -> None:
-        self._tasks += map(asyncio.create_task, chores)
+    def _spawn(self, *tasks: Coroutine[Any, Any, None]) -> None:
+        self._tasks += map(asyncio.create_task, tasks)
 
     def _assume_role(self) -> None:
         claim = self._run.latest_claim()
         assert claim
-        self._role = CoordinatorRole(
+        self._role = CoordinatorHost(
             replace(self._assignment, node=claim.node), self._run, claim, self._console
         )
 
@@ -223,8 +223,8 @@ class Rig:
             await self._role.run()
 
     async def _serve(self, connection: Connection) -> None:
-        match opening := await connection.receive(p.Hello | Knock):
+        match opening := await connection.receive(p.Hello | HeartbeatProbe):
             case p.Hello():
                 await self._role.serve_agent(connection, opening)
-            case Knock():
-                self._role.serve_knock(connection, opening)
+            case HeartbeatProbe():
+                self._role.serve_heartbeat_probe(connection, opening)

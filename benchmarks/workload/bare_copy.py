@@ -36,7 +36,7 @@ class BareCopy:
         self._peer = _meet_peer() if sends else None
         self._threads = ThreadPoolExecutor(2)
         self._sources: list[memoryview] = []
-        self._chores: list[Future[float]] = []
+        self._tasks: list[Future[float]] = []
 
     def take(self) -> None:
         if not (self._sources or self._list_state()):
@@ -45,11 +45,11 @@ class BareCopy:
         for target, source in zip(own.parts, self._sources, strict=True):
             target[:] = source
         if self._peer:
-            self._chores = [self._threads.submit(self._send, own), self._threads.submit(self._receive, peers)]
+            self._tasks = [self._threads.submit(self._send, own), self._threads.submit(self._receive, peers)]
 
     def wait(self) -> float:
         """Returns the CPU seconds of sending and receiving."""
-        return sum(chore.result() for chore in self._chores)
+        return sum(task.result() for task in self._tasks)
 
     def _list_state(self) -> bool:
         state = self._optimizer.state

@@ -28,7 +28,7 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     settings: Settings
     scheduler: Literal["slurm", "local", "hosts"]
     """Who owns the nodes: Slurm, this machine's launcher, or users who start a launcher on each host."""
-    seats: int
+    slots: int
     nodes: tuple[str, ...] | None
     watched: tuple[str, ...] = ()
     """The nodes to ask Slurm about. "hosts" has them too, where each launcher is a step of one job."""

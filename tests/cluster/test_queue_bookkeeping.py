@@ -27,7 +27,7 @@ from torchpass_launcher.scheduler.spare_recipe import Recipe
 job_id, settings = sys.argv[1], Settings(spares=SparesSettings(partition="spare"))
 run = RunDir(Path("100% $(odd) 'dir'").absolute(), job_id)
 run.create()
-fields = dict(job_id=job_id, run_id="", state_dir="", run_key="", scheduler="slurm", seats=2, nodes=())
+fields = dict(job_id=job_id, run_id="", state_dir="", run_key="", scheduler="slurm", slots=2, nodes=())
 Recipe.store(run, Assignment(settings=settings, **fields), ["caf\\udce9"])
 
 def arrange(wanted, term=1):

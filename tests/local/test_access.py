@@ -14,7 +14,7 @@ from torchpass_hpc.wire import framing
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.network.connection import dial
 from torchpass_launcher.network.transfer import fetch
-from torchpass_launcher.protocol.messages import Migrate, Want
+from torchpass_launcher.protocol.messages import BlobKey, Migrate
 
 
 def own_ports(job):
@@ -74,7 +74,7 @@ def test_training_does_not_notice_strangers_and_the_secret_stays_in_its_file(tra
         for data in (b"GET / HTTP/1.1\r\n" * 9, framing.frame(Migrate("n1", None)) * 9):
             assert len(reply_to(address, data)) <= len(framing.GREETING) + framing.NONCE_BYTES
         with pytest.raises(framing.WireError):
-            asyncio.run(fetch([address], b"another job's secret", Want(0, None)))
+            asyncio.run(fetch([address], b"another job's secret", BlobKey(0, None)))
         for data in (framing.LENGTH.pack(framing.MAX_FRAME + 1), framing.LENGTH.pack(3) + b"\xc1\xc1\xc1"):
             asyncio.run(assert_dropped_after(address, secret, data))
     assert job.torchpass("migrate", "n2").returncode == 0

@@ -143,8 +143,8 @@ def test_a_hang_that_passes_only_delays_the_recovery(train, expected, tmp_path):
         agents(job)["n1"].suspend()
         disk.freeze()
         agents(job)["n1"].kill()
-        # One thread is writing to the node's log, and the other answers the roll call.
-        job.wait_for(lambda: waiting_threads(survivor) >= 2, "the roll call to hang")
+        # One thread is writing to the node's log, and the other answers the election.
+        job.wait_for(lambda: waiting_threads(survivor) >= 2, "the election to hang")
         disk.thaw()
         job.let_go()
         assert job.wait() == 0

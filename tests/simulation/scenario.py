@@ -1,6 +1,6 @@
 """Plays a scenario file: blocks of commands, each followed by `----` and the transcript that it produces.
 
-job seats=2 spares=1 ...   the job, with any field of model.world.Shape
+job slots=2 spares=1 ...   the job, with any field of model.world.Shape
 run SECONDS                lets time pass
 skip SECONDS               the same, and shows nothing
 finish                     runs to the end

@@ -83,7 +83,7 @@ def _add_health_faults(faults, world, dice):
 def _shape(dice):
     script = dice.choice(("live",) * 6 + ("restart", "unprotected"))
     return Shape(
-        seats=dice.choice((1, 2, 2, 2, 3, 3, 4)),
+        slots=dice.choice((1, 2, 2, 2, 3, 3, 4)),
         spares=dice.choice((0, 1, 1, 2, 2)),
         nproc=dice.choice((1, 1, 2)),
         steps=dice.randint(4, 10),
@@ -98,14 +98,14 @@ def _shape(dice):
 
 def _arguments(kind, world, dice):
     names = [name for name, agent in world.agents.items() if agent.is_alive] or list(world.agents)
-    busy = [name for name in names if world.agents[name].crew.workers] or names
+    busy = [name for name in names if world.agents[name].supervisor.workers] or names
     node = dice.choice((dice.choice(names), dice.choice(busy), dice.choice(busy), world.claims[-1].node))
     some = sorted({node, dice.choice(names)}) if dice.random() < 0.25 else [node]
     match kind:
         case "kill" | "device_error" | "fail_script":
             return dice.choice(busy), dice.randrange(2)
         case "curse":
-            rank = dice.randrange(world.shape.seats * world.shape.nproc)
+            rank = dice.randrange(world.shape.slots * world.shape.nproc)
             return (
                 rank,
                 dice.randint(1, world.shape.steps),

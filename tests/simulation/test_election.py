@@ -1,16 +1,16 @@
-"""The heartbeat timeout is 10 s here: a roll call's window is 5 s, and a node is presumed lost after 11 s."""
+"""The heartbeat timeout is 10 s here: an election's window is 5 s, and a node is presumed lost after 11 s."""
 
 import pytest
 
-from torchpass_launcher.coordinator.election import Ballot, decide
+from torchpass_launcher.coordinator.election import VoteCount, decide
 from torchpass_launcher.protocol import messages as p
 
 
 def winners(members, votes, open_for, silent_for, is_dead=False):
     """Nodes are letters, and `a` has been the coordinator. A vote "cb" is c's for b."""
     last = p.Claim(1, "a", (), members=tuple(members))
-    ballot = Ballot(last, dict(votes.split()), open_for, silent_for, is_dead, 10.0)
-    return {node: "".join(won) for node in members if (won := decide(ballot, node))}
+    vote_count = VoteCount(last, dict(votes.split()), open_for, silent_for, is_dead, 10.0)
+    return {node: "".join(won) for node in members if (won := decide(vote_count, node))}
 
 
 def test_a_majority_wins_at_once_and_keeps_those_that_have_yet_to_answer():

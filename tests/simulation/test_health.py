@@ -7,7 +7,7 @@ import pytest
 from simulation.scenario import play
 
 
-def run(*commands, shape="seats=3 spares=1"):
+def run(*commands, shape="slots=3 spares=1"):
     """The job's events, each as its name and reason."""
     transcript = play("\n".join([f"job steps=30 {shape}", *commands, "finish"]))
     return re.findall(r"\[(\w+)\] (.*)", transcript)
@@ -35,9 +35,9 @@ def test_the_worst_signal_gets_the_only_spare():
 @pytest.mark.parametrize(
     ("signal", "nodes", "shape"),
     [
-        ("check", "n1 n2 n3", "seats=3 spares=2"),
-        ("temperature", "n1 n2", "seats=2 spares=3"),
-        ("xid_119", "n1 n2", "seats=3 spares=2"),
+        ("check", "n1 n2 n3", "slots=3 spares=2"),
+        ("temperature", "n1 n2", "slots=2 spares=3"),
+        ("xid_119", "n1 n2", "slots=3 spares=2"),
     ],
 )
 def test_a_signal_on_most_nodes_moves_nothing_as_it_comes_or_goes(signal, nodes, shape):
@@ -55,7 +55,7 @@ def test_a_node_that_stays_sick_after_an_outage_is_moved():
 
 
 def test_nodes_that_fall_sick_one_after_another_are_each_moved():
-    events = run("run 3", "sicken n1", "run 8", "sicken n2", "run 8", "sicken n3", shape="seats=1 spares=3")
+    events = run("run 3", "sicken n1", "run 8", "sicken n2", "run 8", "sicken n3", shape="slots=1 spares=3")
     assert moves(events) == ["n1 -> n2", "n2 -> n3", "n3 -> n4"]
 
 
@@ -67,7 +67,7 @@ def test_a_passing_signal_and_an_applications_xid_move_nothing():
 
 def test_log_only_says_what_it_would_do():
     faults = ("sicken n1 check", "corrupt n2", "sicken n4 ecc_corrected")
-    events = run("run 3", *faults, "run 5", "drain n3", shape="seats=3 spares=1 log_only=1")
+    events = run("run 3", *faults, "run 5", "drain n3", shape="slots=3 spares=1 log_only=1")
     said = sorted(reason.rpartition("it would ")[2] for reason in reasons(events, "health_signal"))
     assert said == ["be treated as failed", "hold no ranks", "hold no ranks"]
     assert moves(events) == ["n3 -> n4"] and not reasons(events, "recovery_finished")
@@ -77,7 +77,7 @@ def test_sick_nodes_stay_out_under_a_new_coordinator_unless_a_check_passes_again
     events = run(
         *("run 3", "sicken n3 temperature", "sicken n4 check", "run 3", "heal n3", "sicken n1", "run 7"),
         *("heal n1", "heal n4", "run 1", "drain n2"),
-        shape="seats=2 spares=3",
+        shape="slots=2 spares=3",
     )
     assert [reason[:2] for reason in reasons(events, "node_set_aside")] == ["n3", "n4"]
     assert len(reasons(events, "coordinator_changed")) == 1
@@ -98,32 +98,32 @@ NODES = ("equip n1 H100 a", "equip n2 H100 b", "equip n3 A100 b")
     ],
 )
 def test_the_nearest_spare_of_the_same_model_is_chosen(fault, spares, switches, chosen):
-    events = run(*NODES, *spares, "run 3", fault, shape=f"seats=2 spares=3 switches={switches}")
+    events = run(*NODES, *spares, "run 3", fault, shape=f"slots=2 spares=3 switches={switches}")
     (done,) = reasons(events, "move_finished") + reasons(events, "recovery_finished")
     assert re.search(r"(?:->|rank 1 on) (n\d)", done)[1] == chosen
 
 
 def test_a_spare_of_another_model_is_no_spare():
-    events = run(*NODES, "run 3", "sicken n2", "run 5", "crash n2", shape="seats=2 spares=1")
+    events = run(*NODES, "run 3", "sicken n2", "run 5", "crash n2", shape="slots=2 spares=1")
     assert "no spare has its GPU model, H100" in reasons(events, "move_impossible")[0]
     assert reasons(events, "requeue") and not reasons(events, "move_started")
 
 
 def test_a_successor_knows_the_model_of_a_node_that_was_lost_with_the_coordinator():
     nodes = ("equip n1 A100", "equip n2 H100", "equip n3 H100", "equip n4 A100")
-    (recovery,) = reasons(run(*nodes, "run 3", "crash n1", shape="seats=2 spares=2"), "recovery_finished")
+    (recovery,) = reasons(run(*nodes, "run 3", "crash n1", shape="slots=2 spares=2"), "recovery_finished")
     assert "now rank 0 on n4" in recovery
 
 
 def test_a_failed_node_with_no_spare_trains_on_until_a_rank_fails():
-    assert_undisturbed(run("run 3", "sicken n2 gpu_lost", shape="seats=2 spares=0"))
-    events = run("run 3", "sicken n2 gpu_lost", "run 4", "device_error n2", shape="seats=2 spares=0")
+    assert_undisturbed(run("run 3", "sicken n2 gpu_lost", shape="slots=2 spares=0"))
+    events = run("run 3", "sicken n2 gpu_lost", "run 4", "device_error n2", shape="slots=2 spares=0")
     assert reasons(events, "snapshot_stored") and reasons(events, "requeue")
 
 
 def test_a_script_that_dies_of_its_gpu_is_not_blamed():
     commands = ("equip n2", "run 3", "sicken n2 gpu_lost", "device_error n2")
-    events = run(*commands, shape="seats=2 spares=1 script=unprotected resumes=1")
+    events = run(*commands, shape="slots=2 spares=1 script=unprotected resumes=1")
     (recovery,) = reasons(events, "recovery_finished")
     assert recovery.startswith("recovered by a cold restart; now rank 1 on n3")
     assert events[-1] == ("job_ended", "all ranks finished")
@@ -139,7 +139,7 @@ def test_a_script_that_dies_of_its_gpu_is_not_blamed():
 )
 def test_after_an_uncorrected_error_the_job_goes_back_to_before_it(late, outcome):
     (recovery,) = reasons(
-        run("run 6", f"corrupt n2 {late}", shape="seats=3 spares=1 resumes=1"), "recovery_finished"
+        run("run 6", f"corrupt n2 {late}", shape="slots=3 spares=1 resumes=1"), "recovery_finished"
     )
     assert recovery.startswith(f"recovered by a {outcome}")
 
@@ -153,7 +153,7 @@ def test_after_an_uncorrected_error_the_job_goes_back_to_before_it(late, outcome
     ],
 )
 def test_a_spare_gpu_is_used_first_and_the_node_next(fault, event, outcome):
-    events = run("equip n2 H100 a 1", "run 5", fault, "run 8", "sicken n2", shape="seats=2 spares=1 nproc=2")
+    events = run("equip n2 H100 a 1", "run 5", fault, "run 8", "sicken n2", shape="slots=2 spares=1 nproc=2")
     first, second = [each for each in events if each[0] in ("move_finished", "recovery_finished")]
     assert first[0] == event and first[1].startswith(outcome) and first[1].endswith("1 spare left")
     assert "moved n2 -> n3" in second[1]
@@ -163,7 +163,7 @@ def test_a_spare_gpu_is_used_first_and_the_node_next(fault, event, outcome):
 def test_stragglers(action, expected):
     paces = ("report_pace n1 100", "report_pace n2 200", "report_pace n3 900")
     events = run(
-        "run 3", *paces, "run 1", "report_pace n3 110", shape=f"seats=3 spares=1 stragglers={action}"
+        "run 3", *paces, "run 1", "report_pace n3 110", shape=f"slots=3 spares=1 stragglers={action}"
     )
     (said,) = reasons(events, "health_signal")
     assert said == "n2: its ranks compute for 0.2 s in a step, and their peers for 0.11 s"
@@ -179,14 +179,14 @@ def test_a_doubt_outlives_the_coordinator_whose_gpu_raised_it():
 
 
 def test_a_snapshot_that_comes_into_doubt_while_it_is_written_is_not_published():
-    events = run("run 6", "crash n3", "on FolderOpened 1 corrupt n2 1", shape="seats=3 spares=0")
+    events = run("run 6", "crash n3", "on FolderOpened 1 corrupt n2 1", shape="slots=3 spares=0")
     assert not reasons(events, "snapshot_stored")
     assert "on n2, GPU 0 shows ecc_uncorrected" in reasons(events, "snapshot_failed")[0]
     assert reasons(events, "requeue")[0].endswith("if the script loads a checkpoint of its own")
 
 
 def test_a_doubted_snapshot_before_the_time_limit_is_taken_again():
-    events = run("on FolderOpened 1 corrupt n2 1", shape="seats=3 spares=1 time_limit=20")
+    events = run("on FolderOpened 1 corrupt n2 1", shape="slots=3 spares=1 time_limit=20")
     story = [event for event, _ in events if event.startswith(("snapshot_", "recovery_"))]
     assert story[:3] == ["snapshot_failed", "recovery_finished", "snapshot_stored"]
 
@@ -195,14 +195,14 @@ def test_a_check_that_fails_wherever_the_ranks_are_stops_moving_them():
     under_load = [
         each for node in ("n1", "n2") * 2 for each in (f"sicken {node} check", "run 5", f"heal {node}")
     ]
-    events = run("run 2", *under_load, shape="seats=1 spares=1")
+    events = run("run 2", *under_load, shape="slots=1 spares=1")
     assert moves(events) == ["n1 -> n2", "n2 -> n1"]
     assert "has followed its ranks from n1 and n2" in reasons(events, "health_widespread")[0]
 
 
 def test_the_script_is_not_blamed_when_most_of_its_gpus_are_gone():
     faults = ("sicken n1 gpu_lost", "sicken n2 gpu_lost", "run 3", "fail_script n1")
-    events = run("run 3", *faults, shape="seats=2 spares=2")
+    events = run("run 3", *faults, shape="slots=2 spares=2")
     assert len(reasons(events, "node_set_aside")) == 2
     assert events[-1] == ("job_ended", "all ranks finished")
 

@@ -53,11 +53,11 @@ def oldest_boundary(inventory):
 
 
 def is_free_although_flagged(node):
-    return not (node.seat or node.is_gone or node.is_condemned or node.is_being_released)
+    return not (node.slot or node.is_gone or node.is_condemned or node.is_being_released)
 
 
-def win_at_once(ballot, node):
-    return tuple(name for name, choice in ballot.votes.items() if choice == node)
+def win_at_once(vote_count, node):
+    return tuple(name for name, choice in vote_count.votes.items() if choice == node)
 
 
 PLANTED = {
@@ -65,11 +65,11 @@ PLANTED = {
     "the oldest boundary": (Inventory, "latest", oldest_boundary, "more than one step behind"),
     "a lease that outlasts the timeout": (membership, "LEASE", 3.0, "runs on both"),
     "a draining spare": (Node, "is_free", property(is_free_although_flagged), "is draining"),
-    "a roll call without a count": (election, "decide", win_at_once, "a job that had a spare"),
+    "an election without a count": (election, "decide", win_at_once, "a job that had a spare"),
     "a lost answer": (Job, "answer", lambda *arguments: None, "unanswered"),
     "a snapshot in doubt": (Job, "doubt", lambda *arguments: "", "is in doubt"),
     "a restart for any script": (Job, "is_cold_restart_allowed", True, "starts over unasked"),
-    "a seat left empty": (recovery.Recovery, "_fill_seats", lambda self: True, "a seat is empty"),
+    "a slot left empty": (recovery.Recovery, "_fill_slots", lambda self: True, "a slot is empty"),
 }
 
 

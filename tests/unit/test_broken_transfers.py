@@ -12,12 +12,12 @@ from support.loopback import SECRET, server
 from torchpass_hpc.garbage import uncollected
 from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.messages import Mark, Refused
-from torchpass_launcher.agent.snapshots.cache import Memory
-from torchpass_launcher.agent.snapshots.replica_check import Likeness
-from torchpass_launcher.agent.snapshots.replication import Choice, Copier, Offer
+from torchpass_launcher.agent.snapshots.cache import SnapshotCache
+from torchpass_launcher.agent.snapshots.replica_check import ReplicaChecker
+from torchpass_launcher.agent.snapshots.replication import ReplicaOffer, Replicator, SharesWanted
 from torchpass_launcher.network import transfer
 from torchpass_launcher.network.connection import dial
-from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 SIZES = {"small": 1000, "on a thread": 1 << 20, "in streams": 16 << 20}
@@ -29,28 +29,28 @@ def pieces(monkeypatch):
     made = []
 
     def make(*arguments):
-        made.append(weakref.ref(piece := Piece(*arguments)))
+        made.append(weakref.ref(piece := SharedBuffer(*arguments)))
         return piece
 
-    monkeypatch.setattr(transfer, "Piece", make)
+    monkeypatch.setattr(transfer, "SharedBuffer", make)
     gc.collect()
     with uncollected():
         yield made
 
 
 def new_memory():
-    return Memory(SECRET, 4)
+    return SnapshotCache(SECRET, 4)
 
 
 @pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
 def test_a_fetch_that_is_cut_short(pieces, size):
     async def promise_and_leave(connection):
-        await connection.receive(p.Want)
+        await connection.receive(p.BlobKey)
         connection.write(struct.pack("!Q", size))
 
     async def main():
         async with server(promise_and_leave) as address:
-            source = p.Source(p.Want(0, (0, 1)), Mark((0, 1), 1, 1), (address,))
+            source = p.Source(p.BlobKey(0, (0, 1)), Mark((0, 1), 1, 1), (address,))
             return await new_memory().fetch(p.Fetch(1, (source,)))
 
     assert isinstance(asyncio.run(main()), Refused)
@@ -62,26 +62,26 @@ def test_a_fetch_that_is_cut_short(pieces, size):
 def test_a_ward_that_hangs_up(pieces, size, is_whole):
     async def main():
         memory, has_ended = new_memory(), asyncio.Event()
-        copier = Copier(SECRET, memory, Likeness(memory), 10, print, print)
-        copier.begin(1, [], None)
+        replicator = Replicator(SECRET, memory, ReplicaChecker(memory), 10, print, print)
+        replicator.begin(1, [], None)
 
         async def guard(connection):
             try:
-                await copier.take_in(connection, await connection.receive(Offer))
+                await replicator.take_in(connection, await connection.receive(ReplicaOffer))
             finally:
                 has_ended.set()
 
         async with server(guard) as address:
-            with closing(await dial([address], SECRET)) as ward:
-                ward.send(Offer(1, 0, None))
+            with closing(await dial([address], SECRET)) as sender:
+                sender.send(ReplicaOffer(1, 0, None))
                 if is_whole:
-                    record = Piece(shared_memory.create(), size)
+                    record = SharedBuffer(shared_memory.create(), size)
                     record.touch()
-                    await transfer.send(ward, record)
-                    await ward.receive(Choice)
+                    await transfer.send(sender, record)
+                    await sender.receive(SharesWanted)
                     memory.keep_only(None, ())
                 else:
-                    ward.write(struct.pack("!Q", size))
+                    sender.write(struct.pack("!Q", size))
             await has_ended.wait()
 
     asyncio.run(main())

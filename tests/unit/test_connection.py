@@ -20,13 +20,13 @@ from support.loopback import SECRET, server
 from torchpass_hpc.wire import framing, shared_memory
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.messages import Address, Mark, Notice
-from torchpass_launcher.agent.snapshots.cache import Memory
+from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import dial
-from torchpass_launcher.network.shared_buffer import Piece
-from torchpass_launcher.protocol.messages import Want
+from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.protocol.messages import BlobKey
 
-WANT = Want(3, (0, 7))
+WANT = BlobKey(3, (0, 7))
 OPENING_BYTES = len(framing.GREETING) + framing.NONCE_BYTES
 ANSWER_BYTES = framing.NONCE_BYTES + framing.PROOF_BYTES
 untimed = settings(
@@ -171,7 +171,7 @@ def test_sending_never_waits_and_a_peer_that_falls_too_far_behind_is_cut_off(cou
 
 def fetch_from(handle, streams=1):
     async def answer(connection):
-        assert await connection.receive(Want) == WANT
+        assert await connection.receive(BlobKey) == WANT
         await handle(connection)
 
     async def main():
@@ -197,7 +197,7 @@ def stream_of(content):
 @pytest.mark.parametrize("size", [1, transfer._CHUNK, 2 * transfer._CHUNK + 1])
 def test_a_piece_arrives_whole(size):
     content = random.Random(size).randbytes(size)
-    piece = Piece(shared_memory.create(), size)
+    piece = SharedBuffer(shared_memory.create(), size)
     os.write(piece.descriptor, content)
 
     assert fetch_from(lambda connection: transfer.send(connection, piece)) == content
@@ -206,7 +206,7 @@ def test_a_piece_arrives_whole(size):
 @pytest.mark.parametrize(("most", "used"), [(0, 1), (2, 2), (9, 3)])
 def test_a_large_piece_comes_in_several_streams(most, used):
     content = random.Random(0).randbytes(3 * transfer._WORTH_A_STREAM + 1)
-    piece, connections = Piece(shared_memory.create(), len(content)), []
+    piece, connections = SharedBuffer(shared_memory.create(), len(content)), []
     os.write(piece.descriptor, content)
 
     assert fetch_from(lambda each: connections.append(each) or transfer.send(each, piece), most) == content
@@ -220,7 +220,7 @@ def test_pieces_that_the_socket_cannot_take_at_once_arrive_whole_and_in_order(si
     async def send_all(connection):
         connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # As on a new real link.
         for content in contents:
-            piece = Piece(shared_memory.create(), len(content))
+            piece = SharedBuffer(shared_memory.create(), len(content))
             shared_memory.write(piece.descriptor, memoryview(content), 0)
             await transfer.send(connection, piece)
 
@@ -238,7 +238,7 @@ def test_a_reused_piece_takes_copies_of_any_size_and_is_mapped_as_it_grows():
 
     async def send_all(connection):
         for content in contents:
-            piece = Piece(shared_memory.create(), len(content))
+            piece = SharedBuffer(shared_memory.create(), len(content))
             shared_memory.write(piece.descriptor, memoryview(content), 0)
             await transfer.send(connection, piece)
             await connection.read(1)
@@ -258,19 +258,19 @@ def test_a_reused_piece_takes_copies_of_any_size_and_is_mapped_as_it_grows():
 
 
 def test_memory_that_is_sent_again_is_mapped_once_and_other_memory_inherits_no_mapping(mocker):
-    mapped, memory = mocker.spy(transfer.mmap, "mmap"), Memory(SECRET)
+    mapped, memory = mocker.spy(transfer.mmap, "mmap"), SnapshotCache(SECRET)
     first, second = shared_memory.create(), shared_memory.create()
     turns = [(first, 300_000, 1), (first, 300_007, 1), (second, 300_000, 2), (second, 900_000, 3)]
     for turn, (descriptor, size, mappings) in enumerate(turns):
         memory.forget(0, (0, turn - 1), comes_back=True)
         shared_memory.write(descriptor, memoryview(content := os.urandom(size)), 0)
-        piece = memory.keep(0, Mark((0, turn), turn, turn), Piece(os.dup(descriptor), size)).piece
+        piece = memory.keep(0, Mark((0, turn), turn, turn), SharedBuffer(os.dup(descriptor), size)).piece
         assert fetch_from(functools.partial(transfer.send, piece=piece)) == content
         assert mapped.call_count == mappings
 
 
 def test_a_large_piece_is_freed_by_another_thread_than_the_one_that_drops_it(mocker):
-    piece, events, close = Piece(shared_memory.create(), 32 << 20), queue.SimpleQueue(), os.close
+    piece, events, close = SharedBuffer(shared_memory.create(), 32 << 20), queue.SimpleQueue(), os.close
     piece.touch()
     descriptor = piece.descriptor
 

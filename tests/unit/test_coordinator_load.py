@@ -14,12 +14,12 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.framing import WireError, frame
 from torchpass_launcher.agent import open_files
-from torchpass_launcher.agent.election import RollCall
+from torchpass_launcher.agent.election import Election
 from torchpass_launcher.agent.health_link import HealthLink
-from torchpass_launcher.agent.heartbeat import Knock, Uplink
+from torchpass_launcher.agent.heartbeat import CoordinatorClient, HeartbeatProbe
 from torchpass_launcher.agent.workers.gpus import Gpus
 from torchpass_launcher.agent.workers.processes import Worker
-from torchpass_launcher.agent.workers.supervisor import Crew
+from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import VARIABLE, Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
@@ -27,11 +27,11 @@ from torchpass_launcher.coordinator.election import last_known
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, dial
-from torchpass_launcher.network.poller import Switchboard
+from torchpass_launcher.network.poller import ConnectionPoller
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir.run_dir import RunDir
 
-SEAT = p.Seat(0, 0, 1, 1, 1)
+SLOT = p.Slot(0, 0, 1, 1, 1)
 
 
 @asynccontextmanager
@@ -40,14 +40,17 @@ async def linked(timeout=3600.0, on_lease=lambda _: None):
     heard = asyncio.Queue()
 
     async def take(connection):
-        await Switchboard().listen(connection, p.Hello | Knock | p.FromAgent, heard.put_nowait)
+        await ConnectionPoller().listen(connection, p.Hello | HeartbeatProbe | p.FromAgent, heard.put_nowait)
 
     async with server(take) as address:
-        uplink, hello = Uplink("n2", SECRET, timeout, on_lease), p.Hello("n2", p.Contact("", 1, ""))
+        coordinator_client, hello = (
+            CoordinatorClient("n2", SECRET, timeout, on_lease),
+            p.Hello("n2", p.Contact("", 1, "")),
+        )
         with closing(await dial([address], SECRET)) as connection:
-            following = asyncio.create_task(uplink.follow(connection, hello, lambda _: None))
-            assert [type(await heard.get()) for _ in range(2)] == [p.Hello, p.Beat]
-            yield uplink, heard
+            following = asyncio.create_task(coordinator_client.follow(connection, hello, lambda _: None))
+            assert [type(await heard.get()) for _ in range(2)] == [p.Hello, p.Heartbeat]
+            yield coordinator_client, heard
             following.cancel()
 
 
@@ -61,13 +64,13 @@ def test_a_minute_of_training_costs_the_same_messages_at_any_step_rate(tmp_path,
         run_key="run",
         settings=Settings(),
         scheduler="local",
-        seats=1,
+        slots=1,
         nodes=("n1",),
     )
 
     async def train(steps_a_second):
         reports = []
-        crew = Crew(
+        supervisor = WorkerSupervisor(
             assignment,
             CommandLine(script=str(script)),
             mocker.AsyncMock(),
@@ -75,16 +78,16 @@ def test_a_minute_of_training_costs_the_same_messages_at_any_step_rate(tmp_path,
             mocker.Mock(),
             reports.append,
         )
-        await HealthLink(assignment, reports.append).attach(crew)
-        crew.workers.by_rank[0] = Worker(
-            0, p.Start(1, SEAT, (0,), None, m.Address("", 1), "fresh", 0, False), False, []
+        await HealthLink(assignment, reports.append).attach(supervisor)
+        supervisor.workers.by_rank[0] = Worker(
+            0, p.Start(1, SLOT, (0,), None, m.Address("", 1), "fresh", 0, False), False, []
         )
         reports.clear()
         for step in range(60 * steps_a_second):
             clock.monotonic.return_value = step / steps_a_second
-            crew._on_message(0, m.Reusing((0, step - 3)), [])
-            crew._on_message(0, m.Keep(0, m.Mark((0, step), step, step)), [shared_memory.create()])
-            crew._on_message(0, m.Pace(0.01), [])
+            supervisor._on_message(0, m.Reusing((0, step - 3)), [])
+            supervisor._on_message(0, m.Keep(0, m.Mark((0, step), step, step)), [shared_memory.create()])
+            supervisor._on_message(0, m.Pace(0.01), [])
         return reports
 
     assert asyncio.run(train(1)) == asyncio.run(train(32)) == [m.Pace(0.01)] * 12
@@ -94,9 +97,9 @@ def test_a_node_tells_of_one_broken_collective_and_of_every_dead_rank():
     faults = [m.Fault(rank, kind, "") for kind in ("communication", "killed") for rank in range(2)]
 
     async def main():
-        async with linked() as (uplink, heard):
+        async with linked() as (coordinator_client, heard):
             for fault in faults:
-                uplink.report(fault)
+                coordinator_client.report(fault)
             return [await heard.get() for _ in range(3)]
 
     assert asyncio.run(main()) == [faults[0], *faults[2:]]
@@ -105,46 +108,46 @@ def test_a_node_tells_of_one_broken_collective_and_of_every_dead_rank():
 @pytest.mark.parametrize("is_acknowledged", [True, False])
 def test_an_agent_knocks_after_an_outage_but_not_at_a_busy_coordinator(is_acknowledged, mocker):
     mocker.patch.object(Connection, "is_acknowledged", is_acknowledged)
-    knock = mocker.patch.object(Uplink, "_knock")
+    heartbeat_probe = mocker.patch.object(CoordinatorClient, "_heartbeat_probe")
 
     async def main():
-        async with linked() as (uplink, _):
+        async with linked() as (coordinator_client, _):
             for _ in range(5):
-                uplink.beat()
+                coordinator_client.heartbeat()
 
     asyncio.run(main())
-    assert knock.call_count == (0 if is_acknowledged else 3)
+    assert heartbeat_probe.call_count == (0 if is_acknowledged else 3)
 
 
 def test_an_agent_leaves_a_silent_coordinator_after_one_timeout(mocker):
     hang_up = mocker.patch.object(Connection, "hang_up")
 
     async def main():
-        async with linked() as (uplink, _):
-            return [uplink.beat() or hang_up.called for _ in range(10)]
+        async with linked() as (coordinator_client, _):
+            return [coordinator_client.heartbeat() or hang_up.called for _ in range(10)]
 
     assert asyncio.run(main()) == [False] * 9 + [True]
 
 
 def test_an_agent_that_has_left_knocks_no_more(mocker):
     mocker.patch.object(Connection, "is_acknowledged", False)
-    mocker.patch.object(Uplink, "_knock", lambda *_: asyncio.Event().wait())
+    mocker.patch.object(CoordinatorClient, "_heartbeat_probe", lambda *_: asyncio.Event().wait())
 
     async def main():
-        async with linked() as (uplink, _):
+        async with linked() as (coordinator_client, _):
             for _ in range(10):
-                uplink.beat()
-            done, pending = await asyncio.wait(uplink._knocks, timeout=30)
+                coordinator_client.heartbeat()
+            done, pending = await asyncio.wait(coordinator_client._knocks, timeout=30)
             return len(done), len(pending)
 
     assert asyncio.run(main()) == (7, 0)
 
 
-def test_a_beat_tells_of_the_latest_echo():
+def test_a_heartbeat_tells_of_the_latest_echo():
     async def main():
-        async with linked() as (uplink, heard):
-            uplink._take_echo(p.Beat(0.0, echoed_at=7.0))
-            uplink.beat()
+        async with linked() as (coordinator_client, heard):
+            coordinator_client._take_echo(p.Heartbeat(0.0, echoed_at=7.0))
+            coordinator_client.heartbeat()
             return await heard.get()
 
     assert asyncio.run(main()).echoed_at == 7.0
@@ -164,20 +167,20 @@ def test_what_the_peers_kernel_has_not_taken_is_unacknowledged():
 def test_a_lease_ends_between_two_beats_even_if_it_has_been_renewed_a_little():
     async def main():
         leases = asyncio.Queue()
-        async with linked(3600.0, leases.put_nowait) as (uplink, _):
-            uplink._lease_ends = asyncio.get_running_loop().time() + 0.05
-            uplink.beat()
-            uplink._lease_ends += 0.01
+        async with linked(3600.0, leases.put_nowait) as (coordinator_client, _):
+            coordinator_client._lease_ends = asyncio.get_running_loop().time() + 0.05
+            coordinator_client.heartbeat()
+            coordinator_client._lease_ends += 0.01
             return await leases.get()
 
     assert asyncio.run(main()) is False
 
 
-def test_workers_that_a_late_echo_has_thawed_are_frozen_again_before_the_next_beat():
+def test_workers_that_a_late_echo_has_thawed_are_frozen_again_before_the_next_heartbeat():
     async def main():
         leases = asyncio.Queue()
-        uplink = Uplink("n2", SECRET, 3600.0, leases.put_nowait)
-        uplink._take_echo(p.Beat(asyncio.get_running_loop().time(), 0.5))
+        coordinator_client = CoordinatorClient("n2", SECRET, 3600.0, leases.put_nowait)
+        coordinator_client._take_echo(p.Heartbeat(asyncio.get_running_loop().time(), 0.5))
         return [await asyncio.wait_for(leases.get(), 30) for _ in range(2)]
 
     assert asyncio.run(main()) == [True, False]
@@ -188,7 +191,7 @@ def test_thousands_of_long_names_fit_in_the_variable_that_agents_get():
     words = dict.fromkeys(("job_id", "run_id", "state_dir", "run_key"), "")
     for nodes, watched in ((names, names), (names, ()), (None, names)):
         sent = Assignment(
-            **words, settings=Settings(), scheduler="slurm", seats=1, nodes=nodes, watched=watched
+            **words, settings=Settings(), scheduler="slurm", slots=1, nodes=nodes, watched=watched
         )
         child = subprocess.run(["printenv", VARIABLE], env={VARIABLE: sent.pack()}, capture_output=True)
         assert msgspec.json.decode(child.stdout, type=Assignment).unpacked() == sent
@@ -207,7 +210,7 @@ def test_listening_passes_on_each_whole_message_and_then_raises(ending):
     async def main():
         async with server(talk) as address:
             with closing(await dial([address], SECRET)) as connection:
-                await Switchboard().listen(connection, m.Notice, heard.append)
+                await ConnectionPoller().listen(connection, m.Notice, heard.append)
 
     with pytest.raises(WireError, match="malformed" if ending else "closed"):
         asyncio.run(main())
@@ -215,11 +218,11 @@ def test_listening_passes_on_each_whole_message_and_then_raises(ending):
 
 
 @pytest.mark.parametrize("many", [2, 100], ids=["in rounds", "as they come"])
-def test_a_switchboard_hears_each_line_until_that_one_ends_and_can_be_used_again(many, mocker):
+def test_a_connection_poller_hears_each_line_until_that_one_ends_and_can_be_used_again(many, mocker):
     mocker.patch("torchpass_launcher.network.poller._MANY", many)
 
     async def main():
-        board, heard = Switchboard(), asyncio.Queue()
+        board, heard = ConnectionPoller(), asyncio.Queue()
 
         async def take(connection):
             try:
@@ -240,7 +243,7 @@ def test_a_switchboard_hears_each_line_until_that_one_ends_and_can_be_used_again
 
 
 @pytest.mark.parametrize(("absent", "head_start"), [(1, 0.2), (9, 0.0)], ids=["the first", "the first nine"])
-def test_in_a_roll_call_only_the_first_members_list_the_votes(absent, head_start, tmp_path, mocker):
+def test_in_an_election_only_the_first_members_list_the_votes(absent, head_start, tmp_path, mocker):
     mocker.patch("torchpass_launcher.agent.election._HEAD_START", head_start)
     members = tuple(f"n{number}" for number in range(1, 41))
     runs = {name: RunDir(tmp_path, "run") for name in members[absent:]}
@@ -250,7 +253,7 @@ def test_in_a_roll_call_only_the_first_members_list_the_votes(absent, head_start
     async def main(dead):
         last = p.Claim(1, "n1", (dead,), 0, members)
         async with server(lambda _: asyncio.sleep(0)) as address:
-            calls = (RollCall(run, name, (address,), SECRET, 3600.0) for name, run in runs.items())
+            calls = (Election(run, name, (address,), SECRET, 3600.0) for name, run in runs.items())
             return await asyncio.gather(*(call.hold(last, 0.0) for call in calls))
 
     with socket.socket() as deaf:
@@ -266,15 +269,15 @@ def test_in_a_roll_call_only_the_first_members_list_the_votes(absent, head_start
 def test_a_claim_comes_back_whole_and_takes_few_bytes_for_each_node(nodes, tmp_path):
     (run := RunDir(tmp_path, "run")).create()
     names = tuple(f"gpu-node{number:04}" for number in range(nodes))
-    seats = tuple(p.Seat(index, 8 * index, 8, nodes, 8 * nodes) for index in range(nodes))
-    claim = p.Claim(3, names[0], (), 0, names, seats, names)
+    slots = tuple(p.Slot(index, 8 * index, 8, nodes, 8 * nodes) for index in range(nodes))
+    claim = p.Claim(3, names[0], (), 0, names, slots, names)
     assert run.claim(claim) and run.latest_claim() == claim
     assert (run.path / "coordinator.3").stat().st_size < 500 + 16 * nodes
 
 
 def test_a_hand_over_that_the_state_directory_lacks_keeps_the_members():
-    stored = p.Claim(3, "n1", (), 0, ("n1", "n2", "n3"), (SEAT,), ("n2",))
-    whole = p.Claim(4, "n2", (m.Address("n2", 1),), 4, stored.members, stored.seats, stored.holders)
+    stored = p.Claim(3, "n1", (), 0, ("n1", "n2", "n3"), (SLOT,), ("n2",))
+    whole = p.Claim(4, "n2", (m.Address("n2", 1),), 4, stored.members, stored.slots, stored.holders)
     brief = p.addressed(p.HandOver(whole), "n3").claim
 
     assert not brief.members and p.addressed(p.HandOver(whole), "n2").claim == whole

@@ -3,7 +3,7 @@
 import pytest
 
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.job import Plan
+from torchpass_launcher.coordinator.job import JobSpec
 from torchpass_launcher.coordinator.machine import Coordinator
 from torchpass_launcher.protocol import messages as p
 
@@ -11,12 +11,12 @@ NODES = ("n1", "n2")
 
 
 def exit_of(rank, status):
-    return e.Heard(NODES[rank], p.Standing(exits=(p.Exit(rank, status),)))
+    return e.Heard(NODES[rank], p.AgentStatus(exits=(p.Exit(rank, status),)))
 
 
 @pytest.fixture
 def coordinator():
-    coordinator = Coordinator(Plan("job", 2, NODES), p.Claim(0, "n1", ()), 0.0)
+    coordinator = Coordinator(JobSpec("job", 2, NODES), p.Claim(0, "n1", ()), 0.0)
     for node in NODES:
         coordinator.handle(e.Joined(p.Hello(node, p.Contact("host", 1, "host"))), 0.0)
     coordinator.handle(e.Heard("n1", p.StoreOpened(coordinator.job.attempt, 2)), 0.0)

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from support.disks import Disk
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
-from torchpass_launcher.agent.snapshots.disk import Storage
+from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
 from torchpass_launcher.config import command_line
-from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir import stored_snapshot as stored
 from torchpass_launcher.statedir.script_identity import Identity
@@ -27,9 +27,9 @@ class Node:
 
     def __init__(self, state_dir, mocker):
         self._block = shared_memory.create()
-        memory = mocker.Mock(find=lambda _: Piece(os.dup(self._block), SIZE))
+        memory = mocker.Mock(find=lambda _: SharedBuffer(os.dup(self._block), SIZE))
         assignment = replace(ASSIGNMENT, state_dir=str(state_dir), launch="abc")
-        self._storage = Storage(assignment, command_line.parse(["train.py"], {}), memory, print)
+        self._storage = DiskSnapshots(assignment, command_line.parse(["train.py"], {}), memory, print)
         self._storage._launch = mocker.Mock(identity=Identity("train.py", "abc"), supersedes=())
 
     def obey(self, order):

@@ -10,7 +10,7 @@ import pytest
 
 from support.formed_job import job_with
 from support.waiting import has_ended, wait_until
-from torchpass_launcher.agent.snapshots.history import Provenance
+from torchpass_launcher.agent.snapshots.history import SnapshotHistory
 from torchpass_launcher.config import loader
 from torchpass_launcher.config.health_policy import RULES, Policy, Rule
 from torchpass_launcher.config.settings import HealthCheck, HealthSettings, Settings
@@ -74,7 +74,7 @@ def test_an_uncorrected_error_is_dated_by_its_event_or_else_by_the_reading_befor
 
 
 def test_only_snapshots_from_before_an_error_are_trusted():
-    taken = Provenance()
+    taken = SnapshotHistory()
     for step in range(3):
         for rank, delay in ((0, 0.0), (1, 0.2)):
             taken.note(rank, (0, step), step + delay, ["0", "1"])
@@ -186,7 +186,7 @@ def test_a_slow_check_is_given_its_second_run_unless_that_is_stuck(failures, act
         health.take_report(job, job.nodes["n2"], p.Health(findings))
     for job.now, is_sick in ((acted_on_after - 1, False), (acted_on_after, True)):
         health.review(job)
-        assert bool(job.nodes["n2"].ailment) == is_sick
+        assert bool(job.nodes["n2"].worst_finding) == is_sick
 
 
 def load_policy(directory, entries):

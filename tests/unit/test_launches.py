@@ -14,11 +14,11 @@ from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.agent import launch_choice, step_notes
-from torchpass_launcher.agent.snapshots.disk import Storage
+from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
-from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir.run_dir import RunDir
 
@@ -43,7 +43,7 @@ class Call:
             run_key=run.key,
             settings=Settings(),
             scheduler="slurm",
-            seats=1,
+            slots=1,
             nodes=(f"n{requeues + 1}",),
             requeues=requeues,
             resume_dir=os.path.abspath(resume) if resume else "",
@@ -52,8 +52,8 @@ class Call:
             self.assignment = launch_choice.join(self.given, self.command)
         self.variables = self.assignment.worker_variables()
         memory = mock.Mock(**{"lacking.return_value": {}})
-        memory.find.side_effect = lambda _: Piece(shared_memory.create(), 0)
-        self.storage = Storage(self.assignment, self.command, memory, lambda _: None)
+        memory.find.side_effect = lambda _: SharedBuffer(shared_memory.create(), 0)
+        self.storage = DiskSnapshots(self.assignment, self.command, memory, lambda _: None)
 
     def store(self, step):
         folder = self._obey(p.OpenFolder(1, 0)).path
@@ -63,7 +63,7 @@ class Call:
 
     def load(self):
         """The step, None, or the refusal."""
-        reply = self._obey(p.Load(1, p.Seat(0, 0, 1, 1, 1)))
+        reply = self._obey(p.Load(1, p.Slot(0, 0, 1, 1, 1)))
         return reply.reason if isinstance(reply, m.Refused) else reply.mark and reply.mark.step
 
     def train(self, first, last, *circumstances):

@@ -20,7 +20,7 @@ ASSIGNMENT = Assignment(
     run_key="",
     settings=Settings(),
     scheduler="slurm",
-    seats=1,
+    slots=1,
     nodes=("n1",),
     watched=("n1",),
 )
@@ -73,7 +73,7 @@ def test_polls_do_not_pile_up_at_a_slow_controller_or_wait_for_a_comment(schedul
         link.close()
         return answers
 
-    assert asyncio.run(ask()) == [e.Polled, e.Informed]
+    assert asyncio.run(ask()) == [e.Polled, e.JobQueried]
 
 
 def test_a_release_comes_after_the_comment_that_it_would_freeze(scheduler):

@@ -5,7 +5,7 @@ import pytest
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.config.settings import Settings, SparesSettings
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.job import Plan
+from torchpass_launcher.coordinator.job import JobSpec
 from torchpass_launcher.coordinator.machine import Coordinator
 from torchpass_launcher.launch import spare_job
 from torchpass_launcher.protocol import messages as p
@@ -16,19 +16,19 @@ DRAIN = NodeFlag("drain")
 
 
 class Successor:
-    """Has just taken over a job that trains on the first `seats` of its nodes, all of which keep beating."""
+    """Has just taken over a job that trains on the first `slots` of its nodes, all of which keep beating."""
 
-    def __init__(self, nodes, seats=1, cap=None, model=""):
+    def __init__(self, nodes, slots=1, cap=None, model=""):
         names = tuple(f"n{number + 1}" for number in range(nodes))
-        self._seats = tuple(p.Seat(index, index, 1, seats, seats) for index in range(seats))
+        self._slots = tuple(p.Slot(index, index, 1, slots, slots) for index in range(slots))
         settings = Settings(spares=SparesSettings(max=cap, partition="spare"))
-        claim = p.Claim(1, "n1", (), 1, names, self._seats, names[:seats])
-        self.coordinator = Coordinator(Plan("1", seats, names, settings, has_queue=True), claim, 0.0)
+        claim = p.Claim(1, "n1", (), 1, names, self._slots, names[:slots])
+        self.coordinator = Coordinator(JobSpec("1", slots, names, settings, has_queue=True), claim, 0.0)
         self.now, self.actions = 0.0, []
         for index, name in enumerate(names):
-            seat = self._seats[index] if index < seats else None
-            standing = p.Standing(seat, generation=2, is_settled=True, coverage=m.Coverage("live"))
-            self.join(name, model, standing=standing, is_rejoining=True)
+            slot = self._slots[index] if index < slots else None
+            agent_status = p.AgentStatus(slot, generation=2, is_settled=True, coverage=m.Coverage("live"))
+            self.join(name, model, agent_status=agent_status, is_rejoining=True)
 
     def join(self, name, model="", **fields):
         self.handle(
@@ -46,7 +46,7 @@ class Successor:
         """What the next tick asks for, if anything."""
         self.now, seen = self.now + seconds_later, len(self.actions)
         for node in self.coordinator.job.present():
-            self.handle(e.Heard(node.name, p.Beat(0.0)))
+            self.handle(e.Heard(node.name, p.Heartbeat(0.0)))
         self.handle(e.Tick())
         return next((each.wish for each in self.actions[seen:] if isinstance(each, e.ArrangeSpares)), None)
 
@@ -72,8 +72,8 @@ def test_a_job_keeps_as_many_spares_as_it_began_with_and_at_least_one():
 
 def test_each_leaver_gets_a_spare_within_the_sites_cap():
     flags = dict.fromkeys(["n1", "n2", "n3"], DRAIN)
-    assert Successor(3, seats=3).wish_after_poll(**flags).wanted == 3
-    assert Successor(3, seats=3, cap=2).wish_after_poll(**flags).wanted == 2
+    assert Successor(3, slots=3).wish_after_poll(**flags).wanted == 3
+    assert Successor(3, slots=3, cap=2).wish_after_poll(**flags).wanted == 2
 
 
 def test_spare_jobs_that_come_to_nothing_are_tried_more_and_more_rarely():

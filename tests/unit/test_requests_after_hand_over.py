@@ -1,18 +1,18 @@
 """`torchpass migrate` may reach a new coordinator before the agents do."""
 
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.job import Plan
+from torchpass_launcher.coordinator.job import JobSpec
 from torchpass_launcher.coordinator.machine import Coordinator
 from torchpass_launcher.protocol import messages as p
 
-PLAN = Plan("job", 1, ("n1", "n2"))
-SEAT = p.Seat(0, 0, 1, 1, 1)
-CLAIM = p.Claim(1, "n2", (), 1, ("n1", "n2"), (SEAT,), ("n2",))
+PLAN = JobSpec("job", 1, ("n1", "n2"))
+SLOT = p.Slot(0, 0, 1, 1, 1)
+CLAIM = p.Claim(1, "n2", (), 1, ("n1", "n2"), (SLOT,), ("n2",))
 
 
-def rejoin(node, seat=None):
-    standing = p.Standing(seat, generation=2, is_settled=True)
-    return e.Joined(p.Hello(node, p.Contact("host", 1, "host"), standing=standing, is_rejoining=True))
+def rejoin(node, slot=None):
+    agent_status = p.AgentStatus(slot, generation=2, is_settled=True)
+    return e.Joined(p.Hello(node, p.Contact("host", 1, "host"), agent_status=agent_status, is_rejoining=True))
 
 
 def answers_to(coordinator, now, *events):
@@ -24,16 +24,16 @@ def test_a_request_waits_for_its_node_and_for_the_spare():
     coordinator = Coordinator(PLAN, CLAIM, 0.0)
     request = e.Requested(0, p.Migrate("n2", "n1"))
 
-    events = (request, e.Tick(), rejoin("n2", SEAT), e.Tick(), rejoin("n1"), e.Tick())
+    events = (request, e.Tick(), rejoin("n2", SLOT), e.Tick(), rejoin("n1"), e.Tick())
 
     assert answers_to(coordinator, 0.0, *events) == []
     assert coordinator.job.nodes["n2"].request == request
 
 
 def test_a_bad_request_is_refused_once_the_agents_have_had_their_time():
-    claim = p.Claim(1, "n2", (), 1, ("n1", "n2", "n3"), (SEAT,), ("n2",))
-    coordinator = Coordinator(Plan("job", 1, claim.members), claim, 0.0)
-    answers_to(coordinator, 0.0, e.Requested(0, p.Migrate("n9", None)), rejoin("n2", SEAT), rejoin("n3"))
+    claim = p.Claim(1, "n2", (), 1, ("n1", "n2", "n3"), (SLOT,), ("n2",))
+    coordinator = Coordinator(JobSpec("job", 1, claim.members), claim, 0.0)
+    answers_to(coordinator, 0.0, e.Requested(0, p.Migrate("n9", None)), rejoin("n2", SLOT), rejoin("n3"))
 
     answers = answers_to(coordinator, PLAN.settings.heartbeat.timeout, e.Tick(), e.Claimed(True), e.Tick())
 

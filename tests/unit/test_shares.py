@@ -1,4 +1,4 @@
-"""Replicated state: how ranks share its copying, which copies a guardian takes, and who guards whom."""
+"""Replicated state: how ranks share its copying, which copies a backup peer takes, and who guards whom."""
 
 import asyncio
 import os
@@ -17,14 +17,14 @@ from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.shares import Sharing
 from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.snapshots.cache import Memory
-from torchpass_launcher.agent.snapshots.replica_check import Likeness
+from torchpass_launcher.agent.snapshots.cache import SnapshotCache
+from torchpass_launcher.agent.snapshots.replica_check import ReplicaChecker
 from torchpass_launcher.coordinator import backup_peers, membership
 from torchpass_launcher.coordinator.inventory import Inventory
-from torchpass_launcher.coordinator.job import Job, Plan
+from torchpass_launcher.coordinator.job import Job, JobSpec
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.network import transfer
-from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 
@@ -48,20 +48,22 @@ def keep(memory, rank, net, turn=0, is_copy=False, vetoed=()):
     with closing(Writer(Sharing(rank, range(first, first + 2), set(vetoed)))) as writer:
         writer.residents = residents(net)
         writer.add("model", net.state_dict())
-        shares = {key: Piece(os.dup(block.descriptor), block.size) for key, block in writer.finish().items()}
-        head = Piece(os.dup(writer.head.descriptor), writer.head.size)
+        shares = {
+            key: SharedBuffer(os.dup(block.descriptor), block.size) for key, block in writer.finish().items()
+        }
+        head = SharedBuffer(os.dup(writer.head.descriptor), writer.head.size)
     held = memory.keep(rank, m.Mark((0, turn), turn, turn), head, is_copy)
     held.shares.update({} if is_copy else shares)
     return held, shares
 
 
 def load(memory, rank, into=None):
-    with closing(Reader([*map(os.dup, memory.descriptors(p.Want(rank, (0, 0))))])) as reader:
+    with closing(Reader([*map(os.dup, memory.descriptors(p.BlobKey(rank, (0, 0))))])) as reader:
         return reader.load("model", into)
 
 
 def test_two_ranks_copy_half_each_and_either_is_restored_in_place_with_its_ties():
-    memory, net = Memory(b""), model()
+    memory, net = SnapshotCache(b""), model()
     sizes = [piece.size for rank in (0, 1) for piece in keep(memory, rank, net)[1].values()]
     assert sizes == [2 * 64 * 64 * 4] * 2
     other = model(1)
@@ -73,29 +75,29 @@ def test_two_ranks_copy_half_each_and_either_is_restored_in_place_with_its_ties(
 
 
 def test_a_neighbours_slice_that_differs_is_never_used_and_vetoes_the_sharing():
-    memory, nets = Memory(b""), [model(), model()]
+    memory, nets = SnapshotCache(b""), [model(), model()]
     nets[1][1].weight.data[5, 5] += 1e-6
-    likeness = Likeness(memory)
-    likeness.ranks = [0, 1]
+    replica_checker = ReplicaChecker(memory)
+    replica_checker.ranks = [0, 1]
     for rank, net in enumerate(nets):
         keep(memory, rank, net)
-        vetoed = likeness.take_own(rank, "", (0, 0))
+        vetoed = replica_checker.take_own(rank, "", (0, 0))
     with pytest.raises(OSError, match="rank 0 is not all on its node"):
         load(memory, 0)
     keep(memory, 0, nets[0], vetoed=vetoed)
     torch.testing.assert_close(load(memory, 0), nets[0].state_dict(), rtol=0, atol=0)
 
 
-def test_a_guardian_takes_a_share_only_once_its_own_has_differed():
-    memory = Memory(b"")
-    likeness = Likeness(memory)
-    likeness.ranks = [0, 1]
+def test_a_backup_peer_takes_a_share_only_once_its_own_has_differed():
+    memory = SnapshotCache(b"")
+    replica_checker = ReplicaChecker(memory)
+    replica_checker.ranks = [0, 1]
     taken = []
     for turn, seed in enumerate((0, 1, 1)):
         copy, offered = keep(memory, 2, model(seed), turn, is_copy=True)
         if turn == 0:
             keep(memory, 0, model()), keep(memory, 1, model())
-        taken.append(len(likeness.choose(2, copy, list(offered))))
+        taken.append(len(replica_checker.choose(2, copy, list(offered))))
         keep(memory, 0, model(), turn), keep(memory, 1, model(), turn)
     assert taken == [0, 0, 1]
 
@@ -129,29 +131,29 @@ def test_a_fingerprint_sees_rows_change_places_and_changes_that_cancel(sample, c
 
 def inventory(**holdings):
     nodes = {name: SimpleNamespace(name=name, is_gone=False) for name in holdings}
-    job = SimpleNamespace(nodes=nodes, seats=[p.Seat(0, 0, 1, 3, 3)], stale_seats=set(), doubt=lambda _: "")
+    job = SimpleNamespace(nodes=nodes, slots=[p.Slot(0, 0, 1, 3, 3)], stale_slots=set(), doubt=lambda _: "")
     job.coverage = lambda: m.Coverage("live")
-    return Inventory(job, {name: p.take_stock(held) for name, held in holdings.items()})
+    return Inventory(job, {name: p.take_inventory(held) for name, held in holdings.items()})
 
 
 def test_a_snapshot_is_whole_with_any_replica_and_the_log_names_what_is_lost():
     mark, key = m.Mark((0, 4), 4, 4), "moments-cpu-0-1:0of1#ab"
-    heads = [p.Holding(rank, mark, 10, (key,) if rank < 2 else ()) for rank in range(3)]
+    heads = [p.BlobInfo(rank, mark, 10, (key,) if rank < 2 else ()) for rank in range(3)]
     assert inventory(n3=heads).latest() is None
     assert inventory(n3=heads).why_none() == "the moments of rank 0, 1 are lost together with their replicas"
-    whole = inventory(n3=heads, n1=[p.Holding(0, mark, 10, (key,), {key: 500})])
+    whole = inventory(n3=heads, n1=[p.BlobInfo(0, mark, 10, (key,), {key: 500})])
     assert whole.latest() == mark
-    assert whole.holder(p.Want(1, (0, 4), key)).name == "n1"
-    assert whole.size(whole.pieces(p.Want(rank, (0, 4)) for rank in range(3))) == 530
+    assert whole.holder(p.BlobKey(1, (0, 4), key)).name == "n1"
+    assert whole.size(whole.pieces(p.BlobKey(rank, (0, 4)) for rank in range(3))) == 530
 
 
 def test_a_snapshot_is_whole_though_one_nodes_ranks_number_their_steps_differently():
-    heads = [p.Holding(rank, m.Mark((0, 4), 12 + rank, 4), 10, ()) for rank in range(3)]
+    heads = [p.BlobInfo(rank, m.Mark((0, 4), 12 + rank, 4), 10, ()) for rank in range(3)]
     assert inventory(n1=heads).lacking((0, 4)) == []
 
 
 @pytest.mark.parametrize(
-    ("switches", "kinships", "spares", "expected"),
+    ("switches", "replica_signatures", "spares", "expected"),
     [
         ("aaaa", "    ", "a", [1, 2, 3, 0]),
         ("aabb", "    ", "", [2, 3, 0, 1]),
@@ -165,59 +167,61 @@ def test_a_snapshot_is_whole_though_one_nodes_ranks_number_their_steps_different
         ("a", "x", "", [None]),
     ],
 )
-def test_guardians_are_kin_or_under_another_switch(switches, kinships, spares, expected):
+def test_backup_peers_are_kin_or_under_another_switch(switches, replica_signatures, spares, expected):
     nodes = [
-        Node("", p.Hello("", p.Contact("", 0, ""), switches=(switch,)), "", p.Standing(), 0)
+        Node("", p.Hello("", p.Contact("", 0, ""), switches=(switch,)), "", p.AgentStatus(), 0)
         for switch in switches + spares
     ]
-    training = dict(zip(nodes[: len(switches)], map(str.strip, kinships), strict=True))
+    training = dict(zip(nodes[: len(switches)], map(str.strip, replica_signatures), strict=True))
     chosen = backup_peers.choose(training, nodes[len(switches) :])
     assert [chosen[node] and nodes.index(chosen[node]) for node in nodes[: len(switches)]] == expected
 
 
-def test_guardians_change_only_once_all_kinships_are_known_and_a_replacement_has_its_seats():
-    job = Job(Plan("1", 4, None), p.Claim(0, "n0", ()), 0.0)
-    job.seats = [p.Seat(index, index, 1, 4, 4) for index in range(4)]
+def test_backup_peers_change_only_once_all_replica_signatures_are_known_and_a_replacement_has_its_slots():
+    job = Job(JobSpec("1", 4, None), p.Claim(0, "n0", ()), 0.0)
+    job.slots = [p.Slot(index, index, 1, 4, 4) for index in range(4)]
 
-    def seat(name, index):
+    def slot(name, index):
         hello = p.Hello(name, p.Contact(name, 1, name))
-        job.nodes[name] = Node(name, hello, name, p.Standing(), 0, seat=job.seats[index])
+        job.nodes[name] = Node(name, hello, name, p.AgentStatus(), 0, slot=job.slots[index])
 
-    def guardians_after(**kinships):
-        for name, kinship in kinships.items():
+    def backup_peers_after(**replica_signatures):
+        for name, replica_signature in replica_signatures.items():
             node = job.nodes[name]
-            membership.take_standing(job, node, p.Standing(seat=node.seat, kinship=kinship))
+            membership.take_agent_status(
+                job, node, p.AgentStatus(slot=node.slot, replica_signature=replica_signature)
+            )
         backup_peers.assign(job)
-        return [node.guardian[0].host for node in job.training()]
+        return [node.backup_peer[0].host for node in job.training()]
 
     for index in range(4):
-        seat(f"n{index}", index)
-    assert guardians_after() == guardians_after(n0="x", n2="x") == ["n1", "n2", "n3", "n0"]
-    assert guardians_after(n1="y", n3="y") == ["n2", "n3", "n0", "n1"]
+        slot(f"n{index}", index)
+    assert backup_peers_after() == backup_peers_after(n0="x", n2="x") == ["n1", "n2", "n3", "n0"]
+    assert backup_peers_after(n1="y", n3="y") == ["n2", "n3", "n0", "n1"]
     del job.nodes["n2"]
-    seat("spare", 2)
-    assert guardians_after(spare=None) == ["spare", "n3", "n0", "n1"]
+    slot("spare", 2)
+    assert backup_peers_after(spare=None) == ["spare", "n3", "n0", "n1"]
 
 
 def test_a_spare_has_touched_the_memory_that_the_state_then_arrives_in():
-    leaver, spare, net = Memory(b"k"), Memory(b"k"), model()
+    leaver, spare, net = SnapshotCache(b"k"), SnapshotCache(b"k"), model()
     for rank in (0, 1):
         keep(leaver, rank, net)
-        leaver.keep_record(rank, leaver.find(p.Want(rank, (0, 0))))
+        leaver.keep_record(rank, leaver.find(p.BlobKey(rank, (0, 0))))
 
     async def answer(connection):
-        await transfer.send(connection, leaver.find(await connection.receive(p.Want)))
+        await transfer.send(connection, leaver.find(await connection.receive(p.BlobKey)))
 
     async def fetch(mark):
         async with server(answer, b"k") as address:
             ways = (address,)
-            sources = [p.Source(p.Want(rank, mark and mark.boundary), mark, ways) for rank in (0, 1)]
+            sources = [p.Source(p.BlobKey(rank, mark and mark.boundary), mark, ways) for rank in (0, 1)]
             assert isinstance(await spare.fetch(p.Fetch(1, tuple(sources))), p.Fetched)
 
     asyncio.run(fetch(None))
     reserved = list(spare.reserve._pieces.values())
     assert all(512 * os.fstat(piece.descriptor).st_blocks >= piece.size for piece in reserved)
     asyncio.run(fetch(m.Mark((0, 0), 0, 0)))
-    used = {descriptor for rank in (0, 1) for descriptor in spare.descriptors(p.Want(rank, (0, 0)))}
+    used = {descriptor for rank in (0, 1) for descriptor in spare.descriptors(p.BlobKey(rank, (0, 0)))}
     assert used == {piece.descriptor for piece in reserved}
     torch.testing.assert_close(load(spare, 1), net.state_dict(), rtol=0, atol=0)

@@ -19,12 +19,12 @@ def slurm_says(monkeypatch, *stages):
     return left
 
 
-def test_a_roll_call_is_given_up_when_slurm_learns_of_the_jobs_end_late(monkeypatch):
+def test_an_election_is_given_up_when_slurm_learns_of_the_jobs_end_late(monkeypatch):
     unsaid = slurm_says(monkeypatch, "running", "running", "cancelled")
     assert asyncio.run(spare_role.unless_left_behind(ASSIGNMENT, asyncio.Event().wait())) is None
     assert not unsaid
 
 
-def test_a_roll_call_of_a_running_job_is_seen_through(monkeypatch):
+def test_an_election_of_a_running_job_is_seen_through(monkeypatch):
     slurm_says(monkeypatch, "running")
     assert asyncio.run(spare_role.unless_left_behind(ASSIGNMENT, asyncio.sleep(0.05, "won"))) == "won"

@@ -12,7 +12,7 @@ from support.formed_job import job_with
 from support.records import EPOCH, NO_SLURM, NODES, Written, eventful, picked, torchpass
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.leader import publisher
-from torchpass_launcher.agent.leader.step_rate import StepGauge
+from torchpass_launcher.agent.leader.step_rate import StepRate
 from torchpass_launcher.cli.main import main
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator import stragglers, survivability
@@ -22,7 +22,7 @@ from torchpass_launcher.report import registry
 from torchpass_launcher.scheduler import users_srun
 from torchpass_launcher.statedir.status_file import Status, read_status, write_status
 
-REQUEUEABLE = e.Informed(e.JobFacts(None, False, True, "n1"))
+REQUEUEABLE = e.JobQueried(e.JobFacts(None, False, True, "n1"))
 FORGOTTEN = SchedulerError("squeue failed: slurm_load_jobs error: Invalid job id specified")
 
 
@@ -58,7 +58,7 @@ def status(capsys):
     [
         ({}, ("live_swap", "live_swap", "live_swap")),
         ({"level": "restart"}, ("warm_restart", "warm_restart", "warm_restart")),
-        ({"seats": 1}, ("live_swap", "warm_restart", "warm_restart")),
+        ({"slots": 1}, ("live_swap", "warm_restart", "warm_restart")),
         ({"level": "absent"}, (None, "cold_restart", "cold_restart")),
         ({"level": "refused"}, (None, "cold_restart", "cold_restart")),
         ({"spares": 0}, (None, "live_swap", "requeue")),
@@ -72,7 +72,7 @@ def test_what_a_job_would_survive(layout, expected):
 
 def test_with_no_snapshots_only_a_drain_is_live():
     job = job_with()
-    job.stale_seats.add(1)
+    job.stale_slots.add(1)
     assert rungs(job) == ("live_swap", "cold_restart", "cold_restart")
 
 
@@ -81,13 +81,13 @@ def test_a_drained_spare_or_one_with_other_gpus_is_no_cover():
     job.nodes["n3"].flag = NodeFlag("drain", "fan swap")
     for name, model in (("n1", "H100"), ("n2", "H100"), ("n4", "A100")):
         job.nodes[name].health = p.Health(model=model)
-    assert rungs(job, e.Informed(None)) == (None, "live_swap", None)
+    assert rungs(job, e.JobQueried(None)) == (None, "live_swap", None)
     drained = survivability.nodes_of(job)[2]
     assert (drained.role, drained.health, drained.note) == ("vacated", "flagged", 'is draining ("fan swap")')
 
 
-def test_the_rate_leaves_out_pauses_and_a_lagging_rank_is_no_setback():
-    gauge = StepGauge()
+def test_the_rate_leaves_out_pauses_and_a_lagging_rank_is_no_failed_attempt():
+    gauge = StepRate()
     reports = [("n1", 0, 0), ("n1", 10, 5), ("n2", 9, 5.1), ("n1", 10, 5), ("n2", 20, 10)]
     taken = [gauge.take(node, m.Progress(step, when, True)) for node, step, when in reports]
     assert (taken, gauge.steps_per_second) == ([True, True, False, False, True], 2)
@@ -178,7 +178,7 @@ def test_the_record_is_not_read_again_while_the_ranks_wait(tmp_path, mocker):
 
 
 def test_a_large_job_fits_on_a_screen(tmp_path, capsys):
-    job, large = Written(tmp_path / "811"), job_with(seats=2040, spares=8)
+    job, large = Written(tmp_path / "811"), job_with(slots=2040, spares=8)
     job.start(0)
     large.nodes["n700"].flag = NodeFlag("drain", "fan swap")
     publish(job.path, time.time(), large)
@@ -214,7 +214,7 @@ def test_an_srun_that_dies_with_a_node_leaves_no_cover(given, site, is_covered, 
 
 
 def test_a_straggler_or_a_node_with_unwatched_gpus_is_not_shown_as_well():
-    job = job_with(seats=3, spares=0)
+    job = job_with(slots=3, spares=0)
     for node, pace in zip(job.nodes.values(), (1.0, 9.0, 1.0), strict=True):
         node.pace = pace
     job.nodes["n3"].health = p.Health(gaps=("GPUs are not watched: Unknown Error",), has_gpus=True)

@@ -6,7 +6,7 @@ import signal
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.agent import Agent
 from torchpass_launcher.agent.workers.gpus import Gpus
-from torchpass_launcher.agent.workers.supervisor import Crew
+from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
@@ -22,24 +22,24 @@ def test_the_end_of_a_loop_overtakes_other_orders_only_while_workers_are_stoppin
         run_key="run",
         settings=Settings(),
         scheduler="local",
-        seats=1,
+        slots=1,
         nodes=("n1",),
     )
 
     async def main():
         agent = Agent(assignment, command, mocker.MagicMock(), mocker.Mock())
-        agent._crew = crew = Crew(
+        agent._supervisor = supervisor = WorkerSupervisor(
             assignment, command, mocker.AsyncMock(), Gpus(0, {}), mocker.Mock(), mocker.Mock()
         )
-        broadcast = mocker.patch.object(crew._hub, "broadcast")
+        broadcast = mocker.patch.object(supervisor._hub, "broadcast")
 
         def while_stopping(*_):
             agent._take_order(m.Cancel(1))
             agent._take_order(m.LoopEnded(1))
 
-        mocker.patch.object(crew.workers, "stop", side_effect=while_stopping)
+        mocker.patch.object(supervisor.workers, "stop", side_effect=while_stopping)
         agent._take_order(m.LoopEnded(0))
-        await crew.stop(signal.SIGTERM)
+        await supervisor.stop(signal.SIGTERM)
         agent._take_order(m.LoopEnded(2))
         return broadcast.call_args_list, [agent._orders.get_nowait() for _ in range(agent._orders.qsize())]
 

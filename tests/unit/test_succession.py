@@ -51,7 +51,7 @@ class Nodes:
                 each.bind((addresses.LOOPBACK, 0))
                 each.setblocking(False)
             ways = {name: (Address(*each.getsockname()),) for name, each in sockets.items()}
-            claim = p.Claim(3, "n1", ways["n1"], 0, self.names, (p.Seat(0, 0, 1, 1, 1),))
+            claim = p.Claim(3, "n1", ways["n1"], 0, self.names, (p.Slot(0, 0, 1, 1, 1),))
             self.run.claim(claim)
             deputies = {name: ways[name] for name in self.names[:DEPUTIES]}
             first, living = p.Claim(0, "n1", ways["n1"]), {}
@@ -96,7 +96,7 @@ def test_a_deleted_directory_is_made_again_with_the_secret_and_the_next_claim(no
     job = nodes()
     (claim,) = set(job.elect(lambda: shutil.rmtree(job.run.state_dir)).values())
 
-    assert (claim.term, claim.members, len(claim.seats)) == (4, job.names[1:], 1)
+    assert (claim.term, claim.members, len(claim.slots)) == (4, job.names[1:], 1)
     assert job.run.latest_claim() == claim and job.run.secret() == SECRET
     assert job.run.path.stat().st_mode & 0o077 == 0
 
@@ -110,7 +110,7 @@ def test_without_the_directory_a_majority_elects_the_first_deputy_that_lives(nod
     assert not (tmp_path / "nowhere").exists()
 
 
-def test_nodes_that_alone_lack_the_directory_follow_the_winner_of_the_roll_call(nodes):
+def test_nodes_that_alone_lack_the_directory_follow_the_winner_of_the_election(nodes):
     job = nodes(unmounted=("n2", "n11"))
     (claim,) = set(job.elect().values())
 

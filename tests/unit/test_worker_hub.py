@@ -5,7 +5,7 @@ import socket
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.packets import PacketChannel
-from torchpass_launcher.agent.workers.server import WorkerHub
+from torchpass_launcher.agent.workers.server import WorkerServer
 
 
 def test_orders_reach_a_worker_only_after_its_welcome():
@@ -13,7 +13,7 @@ def test_orders_reach_a_worker_only_after_its_welcome():
 
     async def first_two_messages():
         attached = asyncio.Event()
-        hub = WorkerHub(lambda *_: attached.set())
+        hub = WorkerServer(lambda *_: attached.set())
         name, key = hub.invite(0).split(":")
         heard = []
         for _ in ("a wrapper's first program", "and its second"):

@@ -262,7 +262,7 @@ def test_the_job_retains_the_last_snapshot_that_all_ranks_have(reports, kept):
         retained=(0, ()), generation=1, training=nodes.values, present=nodes.values, send=send
     )
     for name, turn in (each.split(":") for each in reports.split()):
-        nodes[name].standing = SimpleNamespace(retains=((0, int(turn)),) if turn else ())
+        nodes[name].agent_status = SimpleNamespace(retains=((0, int(turn)),) if turn else ())
         retaining.take_report(job, nodes[name])
     everything = [(0, turn) for turn in range(10)]
     assert [orders[id(node)].among(everything) for node in nodes.values()] == [kept and (0, kept)] * 2

@@ -82,9 +82,11 @@ class AgentLink:
     def hand_over(self, writer: Writer, mark: m.Mark | None = None, is_warm_up: bool = False) -> None:
         blocks = writer.finish()
         sizes = {key: block.size for key, block in blocks.items()}
-        kinship = " ".join(sorted({set_of(share.name) for share in writer.shares if share.is_elsewhere}))
+        replica_signature = " ".join(
+            sorted({set_of(share.name) for share in writer.shares if share.is_elsewhere})
+        )
         descriptors = (writer.head.descriptor, *(block.descriptor for block in blocks.values()))
-        self.send(m.Keep(writer.head.size, mark, sizes, kinship, is_warm_up), descriptors)
+        self.send(m.Keep(writer.head.size, mark, sizes, replica_signature, is_warm_up), descriptors)
 
     def report(self, kind: m.FaultKind, text: str) -> None:
         device = devices.in_use()[0] if kind == "device" and torch.cuda.is_initialized() else None

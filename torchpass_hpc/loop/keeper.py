@@ -162,7 +162,7 @@ class Keeper:
     def check_room(self, tensors: list[Any], residents: Residents) -> None:
         welcome, own = self._link.welcome, psutil.Process().memory_info()
         copied, sent = self.sharing.estimate(tensors, residents)
-        needed = _BUFFERS * (copied + (sent if welcome.has_guardian else 0)) + own.rss - own.shared
+        needed = _BUFFERS * (copied + (sent if welcome.has_backup_peer else 0)) + own.rss - own.shared
         if needed > welcome.memory_limit:
             self.stop(
                 f"snapshots do not fit in memory: a rank needs {needed / 2**20:.0f} MiB with them, and has "

@@ -65,7 +65,7 @@ class Welcome(Message, frozen=True):
     snapshot_every: int
     memory_limit: int
     """This rank's share of the node's."""
-    has_guardian: bool
+    has_backup_peer: bool
     """Whether its node also holds another's copies."""
     hang_timeout: float | None
     heartbeat_timeout: float
@@ -99,7 +99,7 @@ class Keep(Message, frozen=True):
     mark: Mark | None = None
     shares: dict[str, int] = msgspec.field(default_factory=dict)
     """The sizes of the further attachments, by their keys."""
-    kinship: str = ""
+    replica_signature: str = ""
     """The replica sets that reach beyond the node."""
     is_warm_up: bool = False
     """Neither of the two, but what spares the rank's next process its compiling."""

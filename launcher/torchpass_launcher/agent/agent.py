@@ -19,13 +19,13 @@ from torchpass_launcher.agent import hello as introduction
 from torchpass_launcher.agent import open_files, spare_role
 from torchpass_launcher.agent.failover import Inquiry, NoSuccessor, Succession
 from torchpass_launcher.agent.health_link import HealthLink
-from torchpass_launcher.agent.heartbeat import Knock, Uplink
-from torchpass_launcher.agent.leader.host import CoordinatorRole
+from torchpass_launcher.agent.heartbeat import CoordinatorClient, HeartbeatProbe
+from torchpass_launcher.agent.leader.host import CoordinatorHost
 from torchpass_launcher.agent.leader.scheduler_link import SchedulerLink, relay_to_launcher
 from torchpass_launcher.agent.repair import Repair
-from torchpass_launcher.agent.snapshots.replication import Offer
+from torchpass_launcher.agent.snapshots.replication import ReplicaOffer
 from torchpass_launcher.agent.workers.gpus import Gpus
-from torchpass_launcher.agent.workers.supervisor import Crew
+from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.console import Console
@@ -59,13 +59,13 @@ class Agent:
         self._run = RunDir(Path(assignment.state_dir), assignment.run_key)
         self._repair = Repair(assignment, self._run, console)
         self._succession = Succession(assignment, self._run, self._repair, console)
-        self._uplink = Uplink(
+        self._coordinator_client = CoordinatorClient(
             assignment.node, assignment.secret, self._timeout, self._on_lease, self._succession.take_term
         )
-        self._health = HealthLink(assignment, self._uplink.report)
+        self._health = HealthLink(assignment, self._coordinator_client.report)
         self._server: ForkServer | None = None
-        self._crew: Crew | None = None
-        self._role: CoordinatorRole | None = None
+        self._supervisor: WorkerSupervisor | None = None
+        self._role: CoordinatorHost | None = None
         self._has_role = asyncio.Event()
         self._orders: asyncio.Queue[p.ToNode] = asyncio.Queue()
         self._has_joined = False
@@ -111,7 +111,7 @@ class Agent:
         # At the first wait: the fork server has been launched by then, so workers keep the user's limit.
         asyncio.get_running_loop().call_soon(open_files.raise_limit)
         try:
-            open_files.check_limit(len(assignment.nodes or range(assignment.seats)))
+            open_files.check_limit(len(assignment.nodes or range(assignment.slots)))
             gpus = Gpus(self._command.spare_gpus, os.environ)
             self._server = await ForkServer.start(
                 self._command,
@@ -119,16 +119,18 @@ class Agent:
                 {**os.environ, **gpus.variables(), **assignment.worker_variables()},
                 on_exit=self._on_exit,
                 on_lost=self._on_server_lost,
-                on_notice=lambda text: self._uplink.report(m.Notice(text)),
+                on_notice=lambda text: self._coordinator_client.report(m.Notice(text)),
             )
             gpus.check_fits(self._server.torchrun.nproc)
         except errors.UsageError as error:
             return replace(await introduction.hello(assignment, self._port, None), problem=str(error))
-        self._crew = Crew(assignment, self._command, self._server, gpus, self._console, self._uplink.report)
+        self._supervisor = WorkerSupervisor(
+            assignment, self._command, self._server, gpus, self._console, self._coordinator_client.report
+        )
         self._handle_signals(tuple(self._server.torchrun.stop_signals))
-        await self._health.attach(self._crew)
+        await self._health.attach(self._supervisor)
         if notice := introduction.interface_notice(assignment):
-            self._uplink.report(notice)
+            self._coordinator_client.report(notice)
         return await introduction.hello(assignment, self._port, self._server.torchrun)
 
     async def _find_coordinator(self) -> tuple[p.Claim, Connection] | p.End:
@@ -156,10 +158,12 @@ class Agent:
             with suppress(OSError):
                 connection = connection or await self._dial_patiently(claim)
                 contact = replace(hello.contact, host=connection.local_host, dialled=connection.remote_host)
-                standing = self._crew.standing if self._crew else p.Standing()
-                hello = replace(hello, contact=contact, standing=standing, leaving_on=self._leaving_on)
+                agent_status = self._supervisor.agent_status if self._supervisor else p.AgentStatus()
+                hello = replace(
+                    hello, contact=contact, agent_status=agent_status, leaving_on=self._leaving_on
+                )
                 hello = replace(hello, health=self._health.latest)
-                ending = await self._uplink.follow(connection, hello, self._take_order)
+                ending = await self._coordinator_client.follow(connection, hello, self._take_order)
             if isinstance(ending, p.End):
                 self._last_connection = connection  # Closes with the process, which a release waits for.
                 return ending
@@ -169,7 +173,9 @@ class Agent:
             if not isinstance(successor, p.Claim):
                 return successor
             if successor.since != claim.since:
-                self._uplink.heard_at = time.monotonic()  # Its predecessor's silence is not its own.
+                self._coordinator_client.heard_at = (
+                    time.monotonic()
+                )  # Its predecessor's silence is not its own.
             claim, connection, hello = successor, None, replace(hello, is_rejoining=True)
             if claim.node == self._node and not (self._role and not self._role.is_over):
                 self._assume_role(claim)
@@ -177,12 +183,12 @@ class Agent:
     async def _elect(self, followed: p.Claim) -> p.Claim | p.End | p.Fence:
         if await spare_role.is_left_behind(self._assignment):
             return p.Fence()
-        finding = self._succession.find(followed, self._addresses(), self._uplink.heard_at)
+        finding = self._succession.find(followed, self._addresses(), self._coordinator_client.heard_at)
         if (result := await spare_role.unless_left_behind(self._assignment, finding)) is None:
             return p.Fence()
         if isinstance(result, p.Outcome):
             return p.End(result.status, result.reason)
-        if not result.seats:
+        if not result.slots:
             self._console.say(f"{self._node} has lost the coordinator before the job had formed", "error")
             return p.End(errors.OUT_OF_HARDWARE)
         return result if self._node in result.members else p.Fence()
@@ -190,15 +196,15 @@ class Agent:
     async def _stay_fenced(self) -> p.End:
         """An exit could end the step, or with the batch script the job, for those that go on."""
         if self._assignment.spare_job:  # Its step and its job are its own.
-            if self._crew:
-                await self._crew.stop(signal.SIGKILL, vacate=True)
+            if self._supervisor:
+                await self._supervisor.stop(signal.SIGKILL, vacate=True)
             self._console.say(f"{self._node} no longer belongs to job {self._assignment.job_id}")
             return p.End(errors.OUT_OF_HARDWARE)
         self._console.say(
             f"the job has given {self._node} up: ending its workers, and waiting for the job's end", "quiet"
         )
-        if self._crew:
-            await self._crew.stop(signal.SIGKILL, vacate=True)
+        if self._supervisor:
+            await self._supervisor.stop(signal.SIGKILL, vacate=True)
         outcome = await self._run.wait_for_end(self._timeout)
         while not outcome and await self._succession.is_job_alive():  # The disk may not take its pulse.
             outcome = await self._run.wait_for_end(self._timeout)
@@ -220,15 +226,15 @@ class Agent:
             self._assignment, relay.GaveUp(reason, trouble.is_hang)
         )
         self._console.say(reason, "error" if must_end_job else "quiet")
-        if self._crew:
-            await self._crew.stop(signal.SIGKILL, vacate=True)
+        if self._supervisor:
+            await self._supervisor.stop(signal.SIGKILL, vacate=True)
         if must_end_job:
             self.may_be_unable_to_exit = trouble.is_hang
             await self._cancel_if_abandoned(has_ended=False, reason=reason)
         return p.End(errors.OUT_OF_HARDWARE)
 
     async def _cancel_if_abandoned(self, has_ended: bool, reason: str = "") -> None:
-        """The side that won a tied roll call may have been the one that could not reach Slurm."""
+        """The side that won a tied election may have been the one that could not reach Slurm."""
         scheduler = SchedulerLink(self._assignment, lambda _: None)
         # Not later: some Slurm versions refuse to change the Comment once the job has lost a node.
         if reason and await scheduler.is_orphaned(()):
@@ -242,45 +248,53 @@ class Agent:
 
     async def _end(self, end: p.End) -> None:
         is_last = self._role and not self._role.has_resigned
-        if self._crew:
-            await self._crew.stop(signal.SIGTERM)
+        if self._supervisor:
+            await self._supervisor.stop(signal.SIGTERM)
             # scancel signals the workers along with their agent: their deaths are not the script's fault.
-            if end.status == errors.SCRIPT_FAILED and self._crew.failure_report and not self._leaving_on:
-                self._console.pass_on(self._crew.failure_report)
+            if (
+                end.status == errors.SCRIPT_FAILED
+                and self._supervisor.failure_report
+                and not self._leaving_on
+            ):
+                self._console.pass_on(self._supervisor.failure_report)
             # A script that exits after a signal may only have saved its work, for the requeued job.
-            if end.status == errors.FINISHED and is_last and not self._crew.pinned:
-                await background.attempt(self._crew.storage.finish, _TIME_TO_TIDY)
+            if end.status == errors.FINISHED and is_last and not self._supervisor.pinned:
+                await background.attempt(self._supervisor.storage.finish, _TIME_TO_TIDY)
         # A launcher that was started by itself has its own terminal, which the coordinator's lines miss.
         if self._assignment.scheduler == "hosts" and end.status and end.reason and not is_last:
             self._console.say(end.reason, "error")
         self._finish(end.status)
 
     def _take_order(self, order: p.ToNode) -> None:
-        if isinstance(order, m.Pin) and self._crew:
-            self._crew.pin(order)  # At once: an earlier order may be waiting for the workers to exit.
-        elif not (isinstance(order, m.LoopEnded) and self._crew and self._crew.tell_if_stopping(order)):
+        if isinstance(order, m.Pin) and self._supervisor:
+            self._supervisor.pin(order)  # At once: an earlier order may be waiting for the workers to exit.
+        elif not (
+            isinstance(order, m.LoopEnded) and self._supervisor and self._supervisor.tell_if_stopping(order)
+        ):
             self._orders.put_nowait(order)
 
     async def _obey(self) -> None:
         while order := await self._orders.get():
             try:
-                if isinstance(order, p.Examine):
+                if isinstance(order, p.CheckGpus):
                     self._spawn(self._health.examine(order))
-                elif self._crew:
+                elif self._supervisor:
                     if isinstance(order, p.OpenFolder):
                         await background.attempt(self._repair.restore, self._timeout)
-                    if not isinstance(order, p.Uphold):
-                        await self._crew.obey(order)
+                    if not isinstance(order, p.ConfirmFinding):
+                        await self._supervisor.obey(order)
                     self._health.take_order(order)
             except OSError as error:
-                self._uplink.report(m.Refused(getattr(order, "attempt", 0), f"{self._node}: {error}"))
+                self._coordinator_client.report(
+                    m.Refused(getattr(order, "attempt", 0), f"{self._node}: {error}")
+                )
 
     async def _keep_time(self) -> None:
         while True:
-            await asyncio.sleep(self._uplink.interval)
-            self._uplink.beat()
-            if self._crew:
-                self._crew.look_for_frozen(self._uplink.interval)
+            await asyncio.sleep(self._coordinator_client.interval)
+            self._coordinator_client.heartbeat()
+            if self._supervisor:
+                self._supervisor.look_for_frozen(self._coordinator_client.interval)
 
     async def _dial(self, claim: p.Claim) -> Connection:
         endpoint = self._assignment.endpoint
@@ -289,19 +303,22 @@ class Agent:
         return await dial(ways, self._assignment.secret)
 
     async def _dial_patiently(self, claim: p.Claim) -> Connection:
-        """A successor waits for its members as long, so a link flap must not start a roll call against it."""
+        """A successor waits for its members as long, so a link flap must not start an election against it."""
         while True:
             try:
                 return await self._dial(claim)
             except WireError as error:
-                if isinstance(error, PeerIsGone) or time.monotonic() > self._uplink.heard_at + self._timeout:
+                if (
+                    isinstance(error, PeerIsGone)
+                    or time.monotonic() > self._coordinator_client.heard_at + self._timeout
+                ):
                     raise
-            await asyncio.sleep(self._uplink.interval)
+            await asyncio.sleep(self._coordinator_client.interval)
 
     def _addresses(self) -> tuple[m.Address, ...]:
         is_local = self._assignment.scheduler == "local"
         hosts = [addresses.LOOPBACK] if is_local else addresses.own_hosts(self._command.local_addr)
-        known = [self._uplink.own_host] if self._uplink.own_host else []
+        known = [self._coordinator_client.own_host] if self._coordinator_client.own_host else []
         return tuple(m.Address(host, self._port) for host in dict.fromkeys([*known, *hosts]))
 
     async def _claim_first_term(self) -> None:
@@ -311,22 +328,24 @@ class Agent:
             self._assume_role(first)
 
     def _assume_role(self, claim: p.Claim) -> None:
-        self._role = CoordinatorRole(self._assignment, self._run, claim, self._console, self._repair)
+        self._role = CoordinatorHost(self._assignment, self._run, claim, self._console, self._repair)
         self._has_role.set()
         self._spawn(self._role.run())
 
     async def _serve(self, connection: Connection) -> None:
-        opening = await connection.receive(p.Hello | p.Migrate | p.Want | Offer | Knock | Inquiry)
+        opening = await connection.receive(
+            p.Hello | p.Migrate | p.BlobKey | ReplicaOffer | HeartbeatProbe | Inquiry
+        )
         role = self._role if self._role and not self._role.is_over else None
         match opening:
-            case p.Want() if self._crew:
-                await transfer.send(connection, self._crew.memory.find(opening))
-            case Offer() if self._crew:
-                await self._crew.copier.take_in(connection, opening)
-            case Knock() if role:
-                role.serve_knock(connection, opening)
+            case p.BlobKey() if self._supervisor:
+                await transfer.send(connection, self._supervisor.memory.find(opening))
+            case ReplicaOffer() if self._supervisor:
+                await self._supervisor.replicator.take_in(connection, opening)
+            case HeartbeatProbe() if role:
+                role.serve_heartbeat_probe(connection, opening)
             case Inquiry():
-                connection.send(self._succession.answer(opening, self._uplink.is_connected))
+                connection.send(self._succession.answer(opening, self._coordinator_client.is_connected))
             case p.Migrate() if role:
                 await role.serve_request(connection, opening)
             case p.Hello():
@@ -338,12 +357,12 @@ class Agent:
                 await self._role.serve_agent(connection, opening)
 
     def _on_exit(self, ended: WorkerExit) -> None:
-        assert self._crew
-        self._crew.on_exit(ended)
+        assert self._supervisor
+        self._supervisor.on_exit(ended)
 
     def _on_lease(self, is_valid: bool) -> None:
-        if self._crew:
-            self._crew.workers.freeze(not is_valid)
+        if self._supervisor:
+            self._supervisor.workers.freeze(not is_valid)
 
     def _on_server_lost(self) -> None:
         """Its workers have died with it. To the others, this node is then lost."""
@@ -362,7 +381,7 @@ class Agent:
             self._finish(errors.OUT_OF_HARDWARE)
         elif self._has_joined:
             self._leaving_on = signum if stops else self._leaving_on
-            self._uplink.report(p.Signalled(signum))
+            self._coordinator_client.report(p.Signalled(signum))
         elif stops:
             self._finish(errors.SCRIPT_FAILED)
 

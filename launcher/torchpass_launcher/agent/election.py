@@ -1,6 +1,6 @@
 """Settles who coordinates once the coordinator is lost, or may be the one that is cut off.
 
-Agents that have lost contact answer a roll call in the state directory, and each votes for the lowest node
+Agents that have lost contact answer an election in the state directory, and each votes for the lowest node
 among them that it can reach. A majority of the members wins at once. Lacking one, only those that answer
 count, and a tie goes to the lowest node. Whatever the count, only one claim of the next term can succeed.
 
@@ -16,7 +16,7 @@ from typing import Protocol, TypeVar
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
-from torchpass_launcher.coordinator.election import DEPUTIES, Ballot, decide, succession
+from torchpass_launcher.coordinator.election import DEPUTIES, VoteCount, decide, succession
 from torchpass_launcher.network.connection import PeerIsGone, dial
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir.run_dir import RunDir
@@ -35,7 +35,7 @@ class OnThread(Protocol):
     def __call__(self, call: Callable[[], Result], /) -> Awaitable[Result]: ...
 
 
-class RollCall:
+class Election:
     def __init__(
         self,
         run: RunDir,
@@ -81,8 +81,8 @@ class RollCall:
                     vote = choice
                     continue
                 now, is_dead = time.monotonic(), _result(probes[last.node]) == "gone"
-                ballot = Ballot(last, votes, now - began, now - silent_since, is_dead, self._timeout)
-                if members := decide(ballot, self._node):
+                vote_count = VoteCount(last, votes, now - began, now - silent_since, is_dead, self._timeout)
+                if members := decide(vote_count, self._node):
                     claim = succession(last, self._node, self._addresses, members)
                     if await self._on_thread(partial(self._run.claim, claim)):
                         return claim

@@ -1,6 +1,6 @@
 """Finds the next coordinator once an agent has lost one, whatever state the state directory is in.
 
-Agents hold a roll call in the directory, which they make again if it was deleted. If it cannot be written,
+Agents hold an election in the directory, which they make again if it was deleted. If it cannot be written,
 they send their votes to the deputies: the first few members, which have the whole claim in memory. Only a
 majority of the members wins that way. If it hangs they wait for it, as no replacement could run its set-up.
 """
@@ -15,7 +15,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher import background
-from torchpass_launcher.agent.election import RollCall, probe
+from torchpass_launcher.agent.election import Election, probe
 from torchpass_launcher.agent.heartbeat import Term
 from torchpass_launcher.agent.repair import Repair
 from torchpass_launcher.assignment import Assignment
@@ -107,7 +107,7 @@ class Succession:
         """A later claim, or else the last one if this node has no part in the next. Raises NoSuccessor."""
         last, self._failing_since, self._waited_beats = self.learn(followed), None, None
         ways = [
-            asyncio.create_task(self._by_roll_call(last, addresses, silent_since)),
+            asyncio.create_task(self._by_election(last, addresses, silent_since)),
             asyncio.create_task(self._by_network(last, addresses, silent_since)),
             asyncio.create_task(self._watch_for_hang()),
         ]
@@ -121,13 +121,13 @@ class Succession:
             self.claim = result
         return result
 
-    async def _by_roll_call(
+    async def _by_election(
         self, known: p.Claim, addresses: tuple[m.Address, ...], silent_since: float
     ) -> p.Claim | p.Outcome:
         whole = known if self._node in self._deputies and known.members else None
         if known.term:
             self._console.say(
-                f"{self._node} has lost the coordinator, {known.node}: holding a roll call", "quiet"
+                f"{self._node} has lost the coordinator, {known.node}: holding an election", "quiet"
             )
         while True:
             try:
@@ -139,10 +139,10 @@ class Succession:
                 if outcome := await self._wait_for(self._run.outcome):
                     return outcome
                 await self._wait_for(lambda: self._repair.restore(whole))
-                roll_call = RollCall(
+                voting = Election(
                     self._run, self._node, addresses, self._secret, self._timeout, self._wait_for
                 )
-                return await roll_call.hold(last, silent_since)
+                return await voting.hold(last, silent_since)
             except OSError as error:
                 self._note_failure(error.strerror or str(error))
             await asyncio.sleep(self._interval)
@@ -151,7 +151,7 @@ class Succession:
         if self._failing_since is None:
             self._failing_since = time.monotonic()
             self._console.say(
-                f"{self._node} cannot use the state directory for the roll call: {cause}", "quiet"
+                f"{self._node} cannot use the state directory for the election: {cause}", "quiet"
             )
         elif time.monotonic() > self._failing_since + _PATIENCE * self._timeout:
             raise NoSuccessor(f"cannot be used ({cause}), and no majority of the nodes answers")
@@ -191,10 +191,10 @@ class Succession:
             if vote in ("", self._node) and self._node in last.members:
                 is_dead = await probe(last.addresses, self._secret, self._timeout / 2) == "gone"
                 now, counted = time.monotonic(), votes | {self._node: self._node}
-                ballot = election.Ballot(
+                vote_count = election.VoteCount(
                     last, counted, now - began, now - silent_since, is_dead, self._timeout
                 )
-                if (vote or votes) and (members := election.by_majority(ballot, self._node)):
+                if (vote or votes) and (members := election.by_quorum(vote_count, self._node)):
                     return await self._claim(election.succession(last, self._node, addresses, members))
 
     async def _claim(self, claim: p.Claim) -> p.Claim:

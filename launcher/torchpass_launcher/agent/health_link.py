@@ -9,11 +9,11 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.snapshots.history import Provenance
+from torchpass_launcher.agent.snapshots.history import SnapshotHistory
 from torchpass_launcher.agent.workers.gpus import Gpus
 from torchpass_launcher.agent.workers.pace_report import PaceReport
 from torchpass_launcher.agent.workers.processes import Worker
-from torchpass_launcher.agent.workers.supervisor import Crew
+from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.health.gpus import NO_DRIVER
 from torchpass_launcher.health.watcher import Watcher
@@ -32,42 +32,42 @@ class HealthLink:
         self._loop = asyncio.get_running_loop()
         self._watcher = Watcher(self._settings, self._node, os.environ, self._on_look)
         self._looked = asyncio.Event()
-        self._crew: Crew | None = None
+        self._supervisor: WorkerSupervisor | None = None
         self._upheld: dict[Key, Finding] = {}
         self._benched: list[str] = []
         self._failed_gpus: set[str] = set()
         """These stay benched after their event has expired."""
-        self._provenance = Provenance()
+        self._snapshot_history = SnapshotHistory()
         self._taint: p.Taint | None = None
         self._tainting_gpus: set[str] = set()
         self._paces = PaceReport(self._settings.interval, report)
         self._watcher.start()
 
-    async def attach(self, crew: Crew) -> None:
+    async def attach(self, supervisor: WorkerSupervisor) -> None:
         """Waits for the first look, so that a node that is sick from the start is given no ranks."""
         await self._wait(lambda: self._watcher.has_looked(), self._watcher.patience + 1.0)
-        self._crew, crew.observer = crew, self._observe
+        self._supervisor, supervisor.observer = supervisor, self._observe
         self.update()
 
-    async def examine(self, order: p.Examine) -> None:
+    async def examine(self, order: p.CheckGpus) -> None:
         asked = time.monotonic()
         self._watcher.gpu_source.hurry()
         await self._wait(lambda: self._watcher.has_looked(asked, only_at_gpus=True), _EXAMINATION)
         self.update()
-        self._report(p.Examined(order.attempt))
+        self._report(p.GpusChecked(order.attempt))
 
-    def take_order(self, order: p.ToCrew | p.Uphold) -> None:
+    def take_order(self, order: p.ToSupervisor | p.ConfirmFinding) -> None:
         """Once the crew has carried it out."""
         match order:
-            case p.Uphold(finding):
+            case p.ConfirmFinding(finding):
                 self._upheld[finding.key] = finding
             case p.Start(origin="fresh"):
-                self._provenance.begin(None, ())
+                self._snapshot_history.begin(None, ())
                 self._taint = None
-            case m.Commit(boundary=boundary) if self._crew:
+            case m.Commit(boundary=boundary) if self._supervisor:
                 if boundary or not order.is_member:
-                    ranks = [worker.rank for worker in self._crew.workers] if order.is_member else []
-                    self._provenance.begin(boundary, ranks)
+                    ranks = [worker.rank for worker in self._supervisor.workers] if order.is_member else []
+                    self._snapshot_history.begin(boundary, ranks)
                 trusted = self._taint.trusted if self._taint else None
                 if boundary is None or (trusted and boundary <= trusted):
                     self._taint = None
@@ -75,22 +75,22 @@ class HealthLink:
         self.update()
 
     def update(self) -> None:
-        if not self._crew:
+        if not self._supervisor:
             return
         findings, gaps = self._findings(), self._watcher.gaps()
         if not self._settings.log_only:
-            self._note_taints(findings, [each for each in self._crew.workers if not each.is_tentative])
+            self._note_taints(findings, [each for each in self._supervisor.workers if not each.is_tentative])
             self._failed_gpus |= {
                 each.subject for each in findings if each.is_of_gpu and each.action == "fail"
             }
             sick = {each.subject for each in findings if each.is_of_gpu and each.acts}
-            self._replace_gpus(self._crew.gpus, sick | self._failed_gpus)
+            self._replace_gpus(self._supervisor.gpus, sick | self._failed_gpus)
         gpus = self._watcher.gpu_source.gpus or ()
         health = p.Health(
-            findings=tuple(self._in_context(each, self._crew) for each in findings),
+            findings=tuple(self._in_context(each, self._supervisor) for each in findings),
             suspected=self._watcher.suspected(),
             gaps=gaps,
-            has_gpus=NO_DRIVER not in gaps or bool(self._crew.gpus.in_use),
+            has_gpus=NO_DRIVER not in gaps or bool(self._supervisor.gpus.in_use),
             model=", ".join(sorted({gpu.model for gpu in gpus if gpu.model})),
             nvlink_domain=next((gpu.nvlink_domain for gpu in gpus if gpu.nvlink_domain), ""),
             taint=self._taint,
@@ -112,9 +112,9 @@ class HealthLink:
             gpu, since = finding.subject, finding.tainted_since
             if since is None or gpu in self._tainting_gpus:
                 continue
-            if any(_uses(worker, gpu) for worker in workers) or self._provenance.has_used(gpu, since):
+            if any(_uses(worker, gpu) for worker in workers) or self._snapshot_history.has_used(gpu, since):
                 self._tainting_gpus.add(gpu)
-                trusted = self._provenance.trusted(gpu, since, [worker.rank for worker in workers])
+                trusted = self._snapshot_history.trusted(gpu, since, [worker.rank for worker in workers])
                 if self._taint and trusted:
                     trusted = self._taint.trusted and min(trusted, self._taint.trusted)
                 self._taint = p.Taint(trusted, finding.text)
@@ -129,17 +129,23 @@ class HealthLink:
                 self._benched.append(name)
                 self._report(m.Notice(f"on {self._node}, for new workers, {change}"))
 
-    def _in_context(self, finding: Finding, crew: Crew) -> Finding:
+    def _in_context(self, finding: Finding, supervisor: WorkerSupervisor) -> Finding:
         gpu = finding.subject
-        if not (finding.is_of_gpu and finding.acts) or not crew.gpus.in_use or gpu in crew.gpus.in_use:
+        if (
+            not (finding.is_of_gpu and finding.acts)
+            or not supervisor.gpus.in_use
+            or gpu in supervisor.gpus.in_use
+        ):
             return replace(finding, is_replaced=False)
-        if any(_uses(worker, gpu) for worker in crew.workers):
+        if any(_uses(worker, gpu) for worker in supervisor.workers):
             return replace(finding, is_replaced=True)
-        return replace(finding, action="log", is_upheld=False, is_replaced=False)
+        return replace(finding, action="log", is_confirmed=False, is_replaced=False)
 
     def _observe(self, worker: Worker, message: m.FromWorker) -> None:
         if isinstance(message, m.Keep) and message.mark:
-            self._provenance.note(worker.rank, message.mark.boundary, time.monotonic(), worker.gpus or None)
+            self._snapshot_history.note(
+                worker.rank, message.mark.boundary, time.monotonic(), worker.gpus or None
+            )
         elif isinstance(message, m.Pace):
             self._paces.note(worker.rank, message.seconds)
 

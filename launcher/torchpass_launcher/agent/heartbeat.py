@@ -15,14 +15,14 @@ from torchpass_launcher.protocol import messages as p
 _OVERDUE_BEATS = 2
 
 
-class Knock(Message, frozen=True):
+class HeartbeatProbe(Message, frozen=True):
     """A beat on a new connection. After an outage TCP may sit out the old one for as long again.
 
     A coordinator that is merely busy gets none: a handshake with every node would keep it so.
     """
 
     node: str
-    beat: p.Beat
+    heartbeat: p.Heartbeat
 
 
 class Term(Message, frozen=True):
@@ -35,7 +35,7 @@ class Term(Message, frozen=True):
 _FROM_COORDINATOR = p.ToAgent | Term
 
 
-class Uplink:
+class CoordinatorClient:
     def __init__(
         self,
         node: str,
@@ -75,7 +75,7 @@ class Uplink:
             self._has_complained = True
         if self._connection:
             self._connection.send(message)
-        elif not isinstance(message, (p.Standing, p.Health)):  # The next hello holds these.
+        elif not isinstance(message, (p.AgentStatus, p.Health)):  # The next hello holds these.
             self._unsent.append(message)
 
     async def follow(
@@ -87,7 +87,7 @@ class Uplink:
             self._address = m.Address(connection.remote_host, connection.socket.getpeername()[1])
             self._connection, self._unanswered, self._echoed_at = connection, 0, 0.0
             self.own_host = connection.local_host
-            for message in (hello, *self._unsent, self._new_beat()):
+            for message in (hello, *self._unsent, self._new_heartbeat()):
                 connection.send(message)
             self._unsent = []
             while True:
@@ -98,15 +98,17 @@ class Uplink:
                 if isinstance(order, Term):
                     self._on_term(order)
                 else:
-                    self._take_echo(order) if isinstance(order, p.Beat) else on_order(order)
+                    self._take_echo(order) if isinstance(order, p.Heartbeat) else on_order(order)
         except OSError:
             return None
         finally:
             self._connection = None
-            for knock in self._knocks:  # An agent that has left must neither get a lease nor earn one.
-                knock.cancel()
+            for (
+                heartbeat_probe
+            ) in self._knocks:  # An agent that has left must neither get a lease nor earn one.
+                heartbeat_probe.cancel()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Silence is counted in beats, so that time in which this process did not run is nobody's."""
         self._watch_lease()
         if not (self._connection and self._address):
@@ -117,14 +119,14 @@ class Uplink:
         if self._unanswered >= BEATS_PER_TIMEOUT:
             self._connection.hang_up()
             return
-        self._connection.send(self._new_beat())
+        self._connection.send(self._new_heartbeat())
         if self._unanswered > _OVERDUE_BEATS and self._has_stalled:
-            knock = asyncio.create_task(self._knock(self._address))
-            self._knocks.add(knock)
-            knock.add_done_callback(self._knocks.discard)
+            heartbeat_probe = asyncio.create_task(self._heartbeat_probe(self._address))
+            self._knocks.add(heartbeat_probe)
+            heartbeat_probe.add_done_callback(self._knocks.discard)
 
-    def _new_beat(self) -> p.Beat:
-        return p.Beat(time.monotonic(), echoed_at=self._echoed_at)
+    def _new_heartbeat(self) -> p.Heartbeat:
+        return p.Heartbeat(time.monotonic(), echoed_at=self._echoed_at)
 
     def _watch_lease(self) -> None:
         """It ends on time, and not at the next beat, by when the node may have been given up."""
@@ -135,19 +137,19 @@ class Uplink:
         elif left < self.interval:
             asyncio.get_running_loop().call_later(left, self._watch_lease)
 
-    async def _knock(self, address: m.Address) -> None:
+    async def _heartbeat_probe(self, address: m.Address) -> None:
         with suppress(WireError):
             connection = await dial([address], self._secret)
             try:
-                connection.send(Knock(self._node, self._new_beat()))
-                self._take_echo(await connection.receive(p.Beat, self._timeout))
+                connection.send(HeartbeatProbe(self._node, self._new_heartbeat()))
+                self._take_echo(await connection.receive(p.Heartbeat, self._timeout))
             finally:
                 connection.close()
 
-    def _take_echo(self, beat: p.Beat) -> None:
+    def _take_echo(self, heartbeat: p.Heartbeat) -> None:
         self.heard_at, self._unanswered = time.monotonic(), 0
-        self._echoed_at = max(self._echoed_at, beat.echoed_at)
-        self._lease_ends = max(self._lease_ends or 0.0, beat.sent_at + beat.lease)
+        self._echoed_at = max(self._echoed_at, heartbeat.echoed_at)
+        self._lease_ends = max(self._lease_ends or 0.0, heartbeat.sent_at + heartbeat.lease)
         if self._lease_ends > self.heard_at:
             self._on_lease(True)
             self._watch_lease()  # A late echo may leave less of it than the time to the next beat.

@@ -74,7 +74,7 @@ async def _meet_at_endpoint(assignment: Assignment, port: int) -> tuple[RunDir, 
     own = list(dict.fromkeys(filter(None, [own_address, *addresses.own_hosts()])))
     # A job of one node waits for nobody. Joining another as its spare would leave this script unrun.
     is_unnamed = assignment.node_rank is None and assignment.run_id == "none"
-    if assignment.seats == 1 and (assignment.node_rank == 0 or (own_address and is_unnamed)):
+    if assignment.slots == 1 and (assignment.node_rank == 0 or (own_address and is_unnamed)):
         return _found(assignment, own, port)
     if own_address:
         async with filelock.AsyncFileLock(state_dir / "runs" / f"{assignment.run_key}.lock"):

@@ -38,7 +38,7 @@ class Repair:
                 self._assignment.launch_dir.restore(self._launch, self._assignment.requeues)
 
     def _create_run(self) -> None:
-        # In an empty mount point, each node would have a directory of its own, and win its own roll call.
+        # In an empty mount point, each node would have a directory of its own, and win its own election.
         if next(path for path in self._run.path.parents if path.exists()).stat().st_dev != self._device:
             raise OSError("its filesystem is no longer mounted")
         try:

@@ -19,7 +19,7 @@ from torchpass_launcher.statedir.run_dir import RunDir
 Result = TypeVar("Result")
 
 _PATIENCE = 1.0
-"""Less than a roll call stays open."""
+"""Less than an election stays open."""
 
 
 def prepare(assignment: Assignment) -> None:

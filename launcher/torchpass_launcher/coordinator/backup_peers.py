@@ -1,8 +1,8 @@
 """Chooses the node to which each training node sends copies of its snapshots.
 
-A guardian with the same replicated state need not be sent that. So *kin* guard each other, unless they are
-all under one switch of several. As far as the nodes can be paired so, a guardian is under another switch. No
-node guards two others, unless one of them has no kin.
+A backup peer with the same replicated state need not be sent that. So the nodes of a replica group back each
+other up, unless they are all under one switch of several. Where the nodes can be paired so, a backup peer is
+under another switch. No node backs up two others, unless one of them is alone in its replica group.
 """
 
 from collections import Counter
@@ -15,44 +15,44 @@ from torchpass_launcher.protocol import messages as p
 
 def assign(job: Job) -> None:
     # A lone node is better guarded by a spare that may not train than by none.
-    unfit = [node for node in job.present() if not (node.seat or node.is_being_released)]
-    spares = job.spares() or (unfit if len(job.seats) == 1 else [])
+    unfit = [node for node in job.present() if not (node.slot or node.is_being_released)]
+    spares = job.spares() or (unfit if len(job.slots) == 1 else [])
     # Nodes that have only spoken first would pair off, and send their whole state elsewhere a moment later.
-    known = job.kinships if len(job.kinships) == len(job.seats) else {}
-    training = {node: known.get(node.seat.index, "") for node in job.training() if node.seat}
+    known = job.replica_signatures if len(job.replica_signatures) == len(job.slots) else {}
+    training = {node: known.get(node.slot.index, "") for node in job.training() if node.slot}
     # This runs at every tick, and the choice is dear.
     basis = (list(training.items()), spares, job.host_address)
-    if basis == job.guarding_basis:
+    if basis == job.backup_basis:
         return
-    job.guarding_basis = basis
-    for node, guardian in choose(training, spares).items():
-        addresses = guardian.addresses if guardian else ()
-        if addresses != node.guardian:
-            node.guardian = addresses
-            job.send([node], p.Guard(addresses))
+    job.backup_basis = basis
+    for node, backup_peer in choose(training, spares).items():
+        addresses = backup_peer.addresses if backup_peer else ()
+        if addresses != node.backup_peer:
+            node.backup_peer = addresses
+            job.send([node], p.SetBackupPeer(addresses))
 
 
 def choose(training: Mapping[Node, str], spares: list[Node]) -> dict[Node, Node | None]:
-    """`training` gives each node's kinship."""
-    kin: dict[str, list[Node]] = {}
-    for node, kinship in training.items():
-        kin.setdefault(kinship, []).append(node)
+    """`training` gives each node's replica signature."""
+    replica_groups: dict[str, list[Node]] = {}
+    for node, replica_signature in training.items():
+        replica_groups.setdefault(replica_signature, []).append(node)
     rings: dict[str, list[Node]] = {}
     least_switches = min(2, _count_switches(training))
-    for kinship, nodes in kin.items():
+    for replica_signature, nodes in replica_groups.items():
         is_ring = len(nodes) > 1 and _count_switches(nodes) >= least_switches
-        rings.setdefault(kinship if is_ring else "", []).extend(nodes)
+        rings.setdefault(replica_signature if is_ring else "", []).extend(nodes)
     chosen: dict[Node, Node | None] = {}
     for ring in rings.values():
         chosen |= _across_switches(ring)
     unused = list(spares)
     for node in rings.get("", ()):
-        guardian = chosen[node]
-        if guardian is node:
+        backup_peer = chosen[node]
+        if backup_peer is node:
             others = [other for other in (*training, *unused) if other is not node]
             chosen[node] = min(others, key=lambda other: _share_switch(node, other), default=None)
-        elif guardian and _share_switch(node, guardian):
-            chosen[node] = next((spare for spare in unused if not _share_switch(node, spare)), guardian)
+        elif backup_peer and _share_switch(node, backup_peer):
+            chosen[node] = next((spare for spare in unused if not _share_switch(node, spare)), backup_peer)
             unused = [spare for spare in unused if spare is not chosen[node]]
     return chosen
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator.node import Node
-from torchpass_launcher.coordinator.procedure import Attempt, Procedure, Setback
+from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Procedure
 
 _PROMISE_TIMEOUT = 30.0
 
@@ -47,5 +47,5 @@ def stop_at_boundary(attempt: Attempt, saving: Collection[Node], timeout: float)
                 marks[name] = mark
             case None if marks and job.now > since + timeout:
                 late = wording.names(node.name for node in training if node.name not in marks)
-                raise Setback(f"{late} did not come to the boundary within {timeout:g} s of the others")
+                raise AttemptFailed(f"{late} did not come to the boundary within {timeout:g} s of the others")
     return Pause(marks[training[0].name], since)

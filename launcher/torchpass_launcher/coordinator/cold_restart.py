@@ -8,8 +8,14 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import describe, persist, setup_wait, workers
 from torchpass_launcher.coordinator.inventory import Inventory
 from torchpass_launcher.coordinator.job import Job
-from torchpass_launcher.coordinator.procedure import Attempt, Interrupted, Procedure, Setback, wait_for_claims
-from torchpass_launcher.coordinator.retry_budget import Strikes
+from torchpass_launcher.coordinator.procedure import (
+    Attempt,
+    AttemptFailed,
+    Interrupted,
+    Procedure,
+    wait_for_claims,
+)
+from torchpass_launcher.coordinator.retry_budget import RetryBudget
 from torchpass_launcher.protocol import messages as p
 
 _NOT_LOADED = "its set-up has loaded no checkpoint that this job wrote"
@@ -32,11 +38,11 @@ def run(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome | str
         tried = yield from _watch_trial(attempt)
     except Interrupted:
         raise
-    except Setback as setback:
+    except AttemptFailed as error:
         job.send(job.training(), m.Leave(attempt.number))
         yield from workers.stop_all(job, signum=0)
         return persist.stopped(
-            job, f"{cause}. The script is not started over, since {setback} ({_HOW_TO_ALLOW})"
+            job, f"{cause}. The script is not started over, since {error} ({_HOW_TO_ALLOW})"
         )
     yield from _admit(attempt, tried)
     return f"the script goes on from its checkpoint {tried.checkpoint}"
@@ -60,7 +66,7 @@ def _watch_trial(attempt: Attempt) -> Procedure[m.Tried]:
     job, without = attempt.job, set[int]()
     timeout = job.settings.move.prepare_timeout
     deadline = job.now + timeout
-    while len(without) < job.seats[0].world_size and job.unfinished and job.now <= deadline:
+    while len(without) < job.slots[0].world_size and job.unfinished and job.now <= deadline:
         try:
             heard = yield from attempt.next_reply()
         except Interrupted:
@@ -73,7 +79,7 @@ def _watch_trial(attempt: Attempt) -> Procedure[m.Tried]:
         if without or job.first_finish:  # The others may be waiting for that rank, and never report.
             deadline = min(deadline, job.now + setup_wait.patience(job))
     is_late = job.unfinished and not (without or job.first_finish)
-    raise Setback(f"it has not begun to train within {timeout:g} s" if is_late else _NOT_LOADED)
+    raise AttemptFailed(f"it has not begun to train within {timeout:g} s" if is_late else _NOT_LOADED)
 
 
 def _blame_script(job: Job) -> None:
@@ -82,15 +88,15 @@ def _blame_script(job: Job) -> None:
         return
     certain = [fault for fault in job.faults if fault.is_certain]
     if job.failure and job.failure.exit and not certain:
-        raise Setback(f"it has failed in its set-up: {describe.ending(job.failure.exit)}")
+        raise AttemptFailed(f"it has failed in its set-up: {describe.ending(job.failure.exit)}")
     if faults := certain or job.faults:
-        raise Setback(f"it has failed in its set-up: {describe.fault(faults[0])}")
+        raise AttemptFailed(f"it has failed in its set-up: {describe.fault(faults[0])}")
 
 
 def _admit(attempt: Attempt, tried: m.Tried) -> Procedure[None]:
     job = attempt.job
     if tried.written_at > job.checkpoint_written_at:  # Progress, in a script that may show no steps.
-        job.checkpoint_written_at, job.strikes = tried.written_at, Strikes()
+        job.checkpoint_written_at, job.retry_budget = tried.written_at, RetryBudget()
     job.is_on_trial, job.stored = False, None
     job.renew_claim(job.next_claim(job.host))
     yield from wait_for_claims(job)

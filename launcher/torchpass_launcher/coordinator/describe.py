@@ -3,7 +3,7 @@
 from torchpass_launcher.coordinator.job import Fault
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.protocol.findings import Finding
-from torchpass_launcher.protocol.messages import Exit, Seat
+from torchpass_launcher.protocol.messages import Exit, Slot
 from torchpass_launcher.wording import count, signal_name
 
 _FLAGS = {
@@ -16,8 +16,8 @@ _FLAGS = {
 }
 
 
-def ranks(seat: Seat) -> str:
-    return f"rank {seat.first_rank}" if seat.nproc == 1 else f"ranks {seat.first_rank}-{seat.ranks[-1]}"
+def ranks(slot: Slot) -> str:
+    return f"rank {slot.first_rank}" if slot.nproc == 1 else f"ranks {slot.first_rank}-{slot.ranks[-1]}"
 
 
 def why_leaving(node: Node) -> str:
@@ -27,8 +27,8 @@ def why_leaving(node: Node) -> str:
         )
     if node.terminated:
         return f"{node.name} got {signal_name(node.terminated[0])}"
-    if node.ailment:
-        return sickness(node.name, node.ailment)
+    if node.worst_finding:
+        return sickness(node.name, node.worst_finding)
     return f"{node.name} was asked to migrate"
 
 
@@ -43,7 +43,7 @@ def failed(node: str, cause: str) -> str:
 def trigger(node: Node) -> str:
     if node.flag:
         return node.flag.kind
-    return "signal" if node.terminated else "health" if node.ailment else "migrate"
+    return "signal" if node.terminated else "health" if node.worst_finding else "migrate"
 
 
 def ending(exit: Exit) -> str:

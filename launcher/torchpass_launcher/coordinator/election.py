@@ -1,4 +1,4 @@
-"""Counts a roll call."""
+"""Counts the votes of a leader election. A quorum is more than half of the last term's members."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ DEPUTIES = 8
 
 
 @dataclass(frozen=True)
-class Ballot:
+class VoteCount:
     last: p.Claim
     votes: Mapping[str, str]
     """For each agent that has answered, the node that it wants."""
@@ -48,47 +48,49 @@ class Ballot:
         return tuple(name for name in self.electorate if self.votes.get(name) == node)
 
 
-def decide(ballot: Ballot, node: str) -> tuple[str, ...]:
+def decide(vote_count: VoteCount, node: str) -> tuple[str, ...]:
     """The members of the next term, if `node` has won it."""
-    last, votes = ballot.last, ballot.votes
+    last, votes = vote_count.last, vote_count.votes
     support = Counter(votes.values())
     if votes.get(node) != node:
         return ()
-    supporters = ballot.supporters(node)
-    if len(supporters) > len(ballot.electorate) / 2:
-        return by_majority(ballot, node)
+    supporters = vote_count.supporters(node)
+    if len(supporters) > len(vote_count.electorate) / 2:
+        return by_quorum(vote_count, node)
     # A candidate may die with its votes cast, so each gets a turn, and then the next may claim.
     place = sorted(last.members, key=lambda name: -support[name]).index(node)
-    has_turn = ballot.open_for > place * 2 * (ballot.presumed_lost + ballot.window)
-    return supporters if has_turn and _is_closed(ballot, supporters) else ()
+    has_turn = vote_count.open_for > place * 2 * (vote_count.presumed_lost + vote_count.window)
+    return supporters if has_turn and _is_closed(vote_count, supporters) else ()
 
 
-def by_majority(ballot: Ballot, node: str) -> tuple[str, ...]:
+def by_quorum(vote_count: VoteCount, node: str) -> tuple[str, ...]:
     """As `decide`, for votes that no claim in the state directory can arbitrate."""
-    electorate, supporters = ballot.electorate, ballot.supporters(node)
+    electorate, supporters = vote_count.electorate, vote_count.supporters(node)
     if len(supporters) <= len(electorate) / 2:
         return ()
     # Those that have yet to answer get their chance to join.
-    members = tuple(name for name in electorate if name != ballot.last.node or name in supporters)
-    return members if len(members) == len(electorate) or _coordinator_is_frozen(ballot) else ()
+    members = tuple(name for name in electorate if name != vote_count.last.node or name in supporters)
+    return members if len(members) == len(electorate) or _coordinator_is_frozen(vote_count) else ()
 
 
-def _coordinator_is_frozen(ballot: Ballot) -> bool:
+def _coordinator_is_frozen(vote_count: VoteCount) -> bool:
     """Its own lease is shorter than the timeout, and runs from the last echo that a majority has got."""
-    has_stood_down = ballot.last.node in ballot.votes and ballot.open_for > ballot.window
-    return has_stood_down or ballot.silent_for > ballot.timeout
+    has_stood_down = vote_count.last.node in vote_count.votes and vote_count.open_for > vote_count.window
+    return has_stood_down or vote_count.silent_for > vote_count.timeout
 
 
-def _is_closed(ballot: Ballot, supporters: tuple[str, ...]) -> bool:
+def _is_closed(vote_count: VoteCount, supporters: tuple[str, ...]) -> bool:
     """Whether all that live have had time to answer, and those that are left out have no lease any more."""
-    last = ballot.last
-    if last.node in ballot.votes:
-        return ballot.open_for > ballot.window
+    last = vote_count.last
+    if last.node in vote_count.votes:
+        return vote_count.open_for > vote_count.window
     # Others may have heard from the coordinator for longer than the counting agent has.
     leaves_out_others = not {last.node, *supporters}.issuperset(last.members)
-    if ballot.open_for <= max(ballot.window, ballot.presumed_lost if leaves_out_others else 0.0):
+    if vote_count.open_for <= max(vote_count.window, vote_count.presumed_lost if leaves_out_others else 0.0):
         return False
-    return ballot.coordinator_is_dead or ballot.silent_for > ballot.presumed_lost + ballot.window
+    return (
+        vote_count.coordinator_is_dead or vote_count.silent_for > vote_count.presumed_lost + vote_count.window
+    )
 
 
 def last_known(stored: p.Claim | None, followed: p.Claim) -> p.Claim:

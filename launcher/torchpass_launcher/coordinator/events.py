@@ -70,7 +70,7 @@ class Claimed:
 
 
 @dataclass(frozen=True)
-class Informed:
+class JobQueried:
     facts: JobFacts | None
     """None if the scheduler could not be asked."""
     lacks_no_kill: bool = False
@@ -87,7 +87,7 @@ class SparesArranged:
     trouble: str = ""
 
 
-_FromScheduler = Polled | Released | Informed | Requeued | SparesArranged
+_FromScheduler = Polled | Released | JobQueried | Requeued | SparesArranged
 Event = (
     Joined | Heard | Disconnected | Tick | Claimed | _FromScheduler | Requested | LauncherSignalled | Rejected
 )
@@ -119,7 +119,7 @@ class Release:
 
 
 @dataclass(frozen=True)
-class Inquire:
+class QueryJob:
     pass
 
 
@@ -148,8 +148,8 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class StandDown:
-    """Hang up on every agent, and record nothing more. A roll call will settle who goes on."""
+class StepDown:
+    """Hang up on every agent, and record nothing more. An election will settle who goes on."""
 
 
 @dataclass(frozen=True)
@@ -173,5 +173,5 @@ class Finish:
     members: tuple[str, ...] = ()
 
 
-_ToScheduler = Poll | Release | Inquire | ArrangeSpares | Requeue
-Action = Send | Log | _ToScheduler | RecordSetUp | Claim | Answer | StandDown | Resign | Finish
+_ToScheduler = Poll | Release | QueryJob | ArrangeSpares | Requeue
+Action = Send | Log | _ToScheduler | RecordSetUp | Claim | Answer | StepDown | Resign | Finish

@@ -11,7 +11,7 @@ from torchpass_launcher.coordinator.boundary import Pause, stop_at_boundary
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.coordinator.phase_timer import Phases
-from torchpass_launcher.coordinator.procedure import Attempt, Interrupted, Procedure, Setback
+from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Interrupted, Procedure
 from torchpass_launcher.protocol.findings import Finding
 
 
@@ -35,14 +35,14 @@ def run(job: Job, swaps: dict[Node, Finding]) -> Procedure[None]:
         job.log("move_started", reason, **details[node])
     try:
         pause = yield from stop_at_boundary(attempt, training, job.settings.move.pause_timeout)
-    except Setback as setback:
+    except AttemptFailed as error:
         job.send(training, m.Cancel(attempt.number))
         for node in swaps:
-            if not isinstance(setback, Interrupted):
+            if not isinstance(error, Interrupted):
                 node.retry_at = job.now + job.settings.move.retry_interval
             job.warn(
                 "move_cancelled",
-                f"the change of GPUs on {node.name} is cancelled: {setback}",
+                f"the change of GPUs on {node.name} is cancelled: {error}",
                 **details[node],
             )
         return
@@ -79,8 +79,8 @@ def _restart(paused: Attempt, pause: Pause, phases: Phases) -> Procedure[bool]:
         attempt = yield from workers.start_warm(job, pause.mark)
     except Interrupted:
         return False
-    except Setback as setback:
-        job.no_warm_restart = f"the warm restart has failed: {setback}"
+    except AttemptFailed as error:
+        job.no_warm_restart = f"the warm restart has failed: {error}"
         return False
     phases.end("restore")
     workers.commit(attempt, pause.mark.boundary)
@@ -90,5 +90,5 @@ def _restart(paused: Attempt, pause: Pause, phases: Phases) -> Procedure[bool]:
 
 
 def _details(node: Node) -> dict[str, object]:
-    assert node.seat
-    return {"node": node.name, "to": node.name, "ranks": list(node.seat.ranks), "trigger": "health"}
+    assert node.slot
+    return {"node": node.name, "to": node.name, "ranks": list(node.slot.ranks), "trigger": "health"}

@@ -21,15 +21,15 @@ def take_report(job: Job, node: Node, report: p.Health) -> None:
     node.health = report
     found = {finding.key: finding for finding in report.findings}
     node.found_at = {key: node.found_at.get(key, job.now) for key in found}
-    was_sick = node.ailment
-    upheld = (each for each in report.findings if each.is_upheld or each.key in node.verdicts)
+    was_sick = node.worst_finding
+    upheld = (each for each in report.findings if each.is_confirmed or each.key in node.verdicts)
     node.verdicts = {each.key: each for each in upheld if each.acts}
     _diagnose(job, node)
     node.failed_for &= found.keys()
-    if was_sick and not node.ailment:
+    if was_sick and not node.worst_finding:
         node.retry_at = 0.0
         job.log("node_cleared", f"{node.name} is healthy again", node=node.name)
-    if job.seats:
+    if job.slots:
         health_log.tell_news(job, node)
 
 
@@ -43,10 +43,10 @@ def take_straggler(job: Job, node: Node, finding: Finding) -> None:
 
 def review(job: Job, at_launch: bool = False) -> None:
     """At the launch each node has just had its first look, so there is nobody to wait for."""
-    if job.is_rejoining or not (job.seats or at_launch):
+    if job.is_rejoining or not (job.slots or at_launch):
         return
     nodes = job.present()
-    job.homes.update((node.seat.index, node) for node in nodes if node.seat)
+    job.homes.update((node.slot.index, node) for node in nodes if node.slot)
     if not any(node.health.findings or node.health.taint for node in nodes):
         return
     _find_widespread(job, nodes)
@@ -54,7 +54,7 @@ def review(job: Job, at_launch: bool = False) -> None:
         for finding in node.health.findings:
             if finding.acts and finding.key not in node.verdicts and _is_due(job, node, finding, at_launch):
                 _uphold(job, node, finding)
-        if job.seats and not job.settings.health.log_only:
+        if job.slots and not job.settings.health.log_only:
             _enforce(job, node)
 
 
@@ -62,14 +62,14 @@ def examine(job: Job) -> Procedure[None]:
     """Before the script is blamed: a failing GPU often shows first as an exception."""
     pending = {node.name: node for node in job.training() if node.health.model}
     number, deadline = job.attempt, job.now + _EXAMINATION
-    job.send(pending.values(), p.Examine(number))
+    job.send(pending.values(), p.CheckGpus(number))
     while job.now < deadline and not (job.stop_signal or job.loss):
         if any(fault.kind == "lost" for fault in job.faults):
             return
         if not (any(not node.is_gone for node in pending.values()) or _awaits_verdict(job)):
             return
         event = yield
-        if isinstance(event, e.Heard) and event.message == p.Examined(number):
+        if isinstance(event, e.Heard) and event.message == p.GpusChecked(number):
             pending.pop(event.node, None)
 
 
@@ -87,7 +87,7 @@ def _spread(job: Job) -> float:
 
 
 def _find_widespread(job: Job, nodes: list[Node]) -> None:
-    for group in ([node for node in nodes if node.seat], nodes):
+    for group in ([node for node in nodes if node.slot], nodes):
         # One that was found sick by itself, earlier, says nothing about this.
         peers = [node for node in group if not node.verdicts]
         for topic, count in Counter(topic for node in peers for topic in _topics(node)).items():
@@ -98,7 +98,7 @@ def _find_widespread(job: Job, nodes: list[Node]) -> None:
                 job.widespread_until[topic] = job.now + _spread(job) + _EVENT_SPREAD
                 if is_new:
                     job.unexplained[topic] = f"{count} of {len(peers)} nodes"
-    for node in nodes if job.unexplained and job.seats else ():
+    for node in nodes if job.unexplained and job.slots else ():
         for finding in node.health.findings:
             if finding.acts and _is_excused(job, finding) and finding.topic in job.unexplained:
                 reason = (
@@ -121,7 +121,7 @@ def _is_excused(job: Job, finding: Finding) -> bool:
 
 def _is_due(job: Job, node: Node, finding: Finding, at_launch: bool) -> bool:
     # A node from the queue costs nothing to turn away, and would otherwise be given ranks first.
-    if at_launch or finding.tainted_since is not None or (node.hello.spare_job and not node.seat):
+    if at_launch or finding.tainted_since is not None or (node.hello.spare_job and not node.slot):
         return not _is_excused(job, finding)
     hold = _EVENT_SPREAD if finding.action == "fail" and finding.is_of_gpu else _spread(job)
     hold += time_for_retry(finding, job.settings.health)
@@ -133,14 +133,14 @@ def _uphold(job: Job, node: Node, finding: Finding) -> None:
     node.verdicts[finding.key] = finding
     load_alerts.note(job, node, finding)
     _diagnose(job, node)
-    job.send([node], p.Uphold(replace(finding, is_upheld=True)))
-    if job.seats:
+    job.send([node], p.ConfirmFinding(replace(finding, is_confirmed=True)))
+    if job.slots:
         health_log.tell_verdict(job, node, finding)
 
 
 def _diagnose(job: Job, node: Node) -> None:
     own = (each for each in node.verdicts.values() if not (each.is_replaced or job.settings.health.log_only))
-    node.ailment = min(own, key=lambda each: each.urgency, default=None)
+    node.worst_finding = min(own, key=lambda each: each.urgency, default=None)
 
 
 def _enforce(job: Job, node: Node) -> None:
@@ -150,21 +150,21 @@ def _enforce(job: Job, node: Node) -> None:
         node.known_taint = taint
         job.distrust(replace(taint, text=f"on {node.name}, {taint.text}"))
     failed = [each for each in node.verdicts.values() if each.action == "fail"]
-    seat, cause = node.seat, taint.text if taint and is_tainted else ""
-    if seat and (is_tainted or node.name in job.unfinished or job.needs_start or job.failure):
+    slot, cause = node.slot, taint.text if taint and is_tainted else ""
+    if slot and (is_tainted or node.name in job.unfinished or job.needs_start or job.failure):
         for finding in sorted(failed, key=lambda each: (each.is_replaced, each.urgency)):
             if finding.is_replaced and finding.key not in node.failed_for:
                 node.failed_for.add(finding.key)
                 cause = cause or finding.text
             elif not finding.is_replaced and (is_tainted or _must_leave(job, node)):
-                node.seat, node.has_left, cause = None, True, finding.text
+                node.slot, node.has_left, cause = None, True, finding.text
                 reason = describe.failed(node.name, cause)
                 job.warn("node_set_aside", reason, node=node.name, signal=finding.signal)
                 job.answer(node, 1, reason)
                 break
     if cause:
         # All of its ranks, since any of them may have used that GPU.
-        ranks = seat.ranks if seat and node.seat else [seat.first_rank if seat else 0]
+        ranks = slot.ranks if slot and node.slot else [slot.first_rank if slot else 0]
         job.faults += [Fault(node.name, rank, "lost", cause, is_sick=True) for rank in ranks]
         if job.failure:
             job.failure = Failure(job.failure.node, job.failure.exit, is_echo=True)
@@ -173,5 +173,5 @@ def _enforce(job: Job, node: Node) -> None:
 def _must_leave(job: Job, node: Node) -> bool:
     """With no spare that ends the allocation, which is worse than going on for as long as the ranks do."""
     has_failed = any(fault.node == node.name and fault.is_certain for fault in job.faults)
-    has_exited = any(each.status for each in node.standing.exits)
+    has_exited = any(each.status for each in node.agent_status.exits)
     return has_failed or has_exited or len(job.spares(node)) > len(job.vacant())

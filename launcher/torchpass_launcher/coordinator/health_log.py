@@ -35,7 +35,7 @@ def tell_verdict(job: Job, node: Node, finding: Finding) -> None:
     if job.settings.health.log_only:
         would = "be treated as failed" if finding.action == "fail" else "hold no ranks"
         _tell(job, node, finding, f". Without health.log_only it would {would}")
-    elif not node.seat and not node.has_left and finding is node.ailment:
+    elif not node.slot and not node.has_left and finding is node.worst_finding:
         reason = f"{describe.sickness(node.name, finding)}, so it gets no ranks"
         job.warn("node_set_aside", reason, node=node.name, signal=finding.signal)
     else:

@@ -15,7 +15,7 @@ from torchpass_launcher.protocol import messages as p
 class _Shelf:
     """The whole job's pieces of one boundary: ranks' heads, and shares, which any rank may want."""
 
-    def __init__(self, stocks: Mapping[str, p.Stock]) -> None:
+    def __init__(self, stocks: Mapping[str, p.StepInventory]) -> None:
         self.stocks = stocks
         self._keys = functools.cache(str.splitlines)
         self.ranks = set(itertools.chain.from_iterable(stock.ranks() for stock in stocks.values()))
@@ -55,7 +55,7 @@ class _Shelf:
         stock = self.stocks.get(name)
         return bool(stock and not stock.lacks and set(stock.ranks()).issuperset(ranks))
 
-    def is_on(self, name: str, want: p.Want) -> bool:
+    def is_on(self, name: str, want: p.BlobKey) -> bool:
         if not (stock := self.stocks.get(name)):
             return False
         return want.share in stock.shares() if want.share else want.rank in stock.ranks()
@@ -67,9 +67,9 @@ class _Shelf:
 
 
 class Inventory:
-    def __init__(self, job: Job, holdings: Mapping[str, Iterable[p.Stock]]) -> None:
+    def __init__(self, job: Job, holdings: Mapping[str, Iterable[p.StepInventory]]) -> None:
         self._job = job
-        self._stocks: dict[m.Boundary | None, dict[str, p.Stock]] = {}
+        self._stocks: dict[m.Boundary | None, dict[str, p.StepInventory]] = {}
         self._shelves: dict[m.Boundary | None, _Shelf] = {}
         self._marks: dict[m.Boundary, m.Mark] = {}
         for name, stocks in holdings.items():
@@ -81,7 +81,7 @@ class Inventory:
     def latest(self) -> m.Mark | None:
         job = self._job
         trusted = (self._marks[each] for each in self._complete() if not job.doubt(each))
-        if job.stale_seats:
+        if job.stale_slots:
             return next(
                 (each for each in trusted if job.paused_at and each.boundary == job.paused_at.boundary), None
             )
@@ -105,7 +105,7 @@ class Inventory:
         coverage = self._job.coverage()
         if coverage.level == "refused":
             return coverage.reason
-        if self._job.stale_seats:
+        if self._job.stale_slots:
             return "the job keeps no snapshots"
         if coverage.level == "absent" and not self._job.uses_library:
             return "the script is not protected"
@@ -123,32 +123,32 @@ class Inventory:
 
     def lacking(self, boundary: m.Boundary | None, ranks: Iterable[int] | None = None) -> list[int]:
         """With no boundary: the ranks whose set-up record is lost."""
-        ranks = range(self._job.seats[0].world_size) if ranks is None else ranks
+        ranks = range(self._job.slots[0].world_size) if ranks is None else ranks
         return list(itertools.filterfalse(self._shelf(boundary).whole.__contains__, ranks))
 
-    def pieces(self, wants: Iterable[p.Want]) -> list[p.Want]:
+    def pieces(self, wants: Iterable[p.BlobKey]) -> list[p.BlobKey]:
         """Those, and once each the shares that they need."""
-        pieces: list[p.Want] = []
+        pieces: list[p.BlobKey] = []
         named: dict[m.Boundary | None, set[str]] = {}
         for want in wants:
             needs = self._shelf(want.boundary).needs_of(want.rank)
             pieces.append(want)
             if not (shares := named.setdefault(want.boundary, set())).issuperset(needs):
-                pieces += [p.Want(want.rank, want.boundary, key) for key in needs if key not in shares]
+                pieces += [p.BlobKey(want.rank, want.boundary, key) for key in needs if key not in shares]
                 shares.update(needs)
         return pieces
 
-    def size(self, pieces: Iterable[p.Want]) -> int:
+    def size(self, pieces: Iterable[p.BlobKey]) -> int:
         sizes = functools.cache(lambda boundary, name: self._stocks[boundary][name].unpack_sizes())
         return sum(sizes(each.boundary, self.holder(each).name)[each.share or each.rank] for each in pieces)
 
-    def holder(self, want: p.Want, turn: int = 0) -> Node:
+    def holder(self, want: p.BlobKey, turn: int = 0) -> Node:
         """Successive turns spread the load over a share's replicas."""
         shelf = self._shelf(want.boundary)
         names = shelf.holders[want.share] if want.share else [shelf.heads[want.rank]]
         return self._job.nodes[names[turn % len(names)]]
 
-    def deliver(self, attempt: Attempt, wants: Mapping[str, list[p.Want]]) -> Procedure[list[p.Fetched]]:
+    def deliver(self, attempt: Attempt, wants: Mapping[str, list[p.BlobKey]]) -> Procedure[list[p.Fetched]]:
         """Brings each node what it wants and lacks."""
         job, fetching, turns = self._job, [], itertools.count()
         for name, wanted in wants.items():
@@ -184,8 +184,8 @@ class Inventory:
 
 def survey(attempt: Attempt, timeout: float | None = None) -> Procedure[Inventory]:
     job, nodes = attempt.job, attempt.job.present()
-    job.send(nodes, p.Survey(attempt.number))
+    job.send(nodes, p.ListSnapshots(attempt.number))
     replies = yield from attempt.gather(
-        nodes, p.Surveyed, timeout or job.settings.move.pause_timeout, "answer"
+        nodes, p.SnapshotsListed, timeout or job.settings.move.pause_timeout, "answer"
     )
     return Inventory(job, {name: reply.holdings for name, reply in replies.items()})

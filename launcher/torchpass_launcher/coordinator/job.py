@@ -9,8 +9,8 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.node import Node, best_first
-from torchpass_launcher.coordinator.retry_budget import Strikes
-from torchpass_launcher.coordinator.spare_requests import Requisition
+from torchpass_launcher.coordinator.retry_budget import RetryBudget
+from torchpass_launcher.coordinator.spare_requests import SpareRequests
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.messages import weakest
 
@@ -20,9 +20,9 @@ _MOST_COLD_RESTARTS = 10
 
 
 @dataclass(frozen=True)
-class Plan:
+class JobSpec:
     job_id: str
-    seats: int
+    slots: int
     nodes: tuple[str, ...] | None
     """In rank order, spares last. None where hosts make themselves known by joining."""
     settings: Settings = field(default_factory=Settings)
@@ -76,52 +76,52 @@ class Fault:
 
 
 class Job:
-    def __init__(self, plan: Plan, claim: p.Claim, now: float) -> None:
+    def __init__(self, plan: JobSpec, claim: p.Claim, now: float) -> None:
         self.plan = plan
         self.settings = plan.settings
         self.host = claim.node
         self.host_address = ""
         self.term = claim.term
-        self.is_successor = self.is_rejoining = bool(claim.seats)
+        self.is_successor = self.is_rejoining = bool(claim.slots)
         self.members = frozenset(claim.members)
         self.places = {name: number for number, name in enumerate(plan.nodes or ())}
-        self.seats = claim.seats
+        self.slots = claim.slots
         self._since = claim.since
         self.holders = claim.holders
         self._claims: list[p.Claim] = []
-        self.is_deposed = False
-        self.has_overslept = False
+        self.has_lost_leadership = False
+        self.was_suspended = False
         """Its own node has stood still, and the others may have gone on without it."""
         self.lease = 0.0
         self.real_time = now
         """Unlike `now`, it includes the time in which the coordinator did not run."""
         self.own_lease_ends = now
-        """Until that `real_time`, no majority can have left for a roll call."""
+        """Until that `real_time`, no majority can have left for an election."""
         self.doubted_until = now
         """Until that `real_time`, some may have."""
         self.lost: list[str] = []
         self.faults: list[Fault] = []
-        self.strikes = Strikes()
-        self.requisition = Requisition()
-        self.stale_seats: set[int] = set()
+        self.retry_budget = RetryBudget()
+        self.spare_requests = SpareRequests()
+        self.stale_slots: set[int] = set()
         """Their ranks have trained on without snapshots."""
-        self.kinships: dict[int, str] = {}
-        """By seat, so that a replacement has its guardian and its ward before it has taken a snapshot."""
-        self.guarding_basis: object = None
-        """All that the guardians were last chosen by."""
+        self.replica_signatures: dict[int, str] = {}
+        """By slot, so that a replacement is paired with a backup peer before it has taken a snapshot."""
+        self.backup_basis: object = None
+        """All that the backup peers were last chosen by."""
         self.homes: dict[int, Node] = {}
-        """Who had each seat last."""
+        """Who had each slot last."""
         self._models = dict(enumerate(claim.models))
         self.widespread_until: dict[str, float] = {}
         self.unexplained: dict[str, str] = {}
         self.times_told: Counter[str] = Counter()
         self._taints = list(claim.taints)
-        self.trails = {trail.seat: trail for trail in claim.trails}
+        self.trails = {trail.slot: trail for trail in claim.trails}
         self.has_started_over = claim.has_started_over
         self.mismatch = claim.mismatch
         self.no_lone_setup = claim.no_lone_setup
         self.is_set_up = plan.is_set_up
-        self.set_up_seats: set[int] = set()
+        self.set_up_slots: set[int] = set()
         self.setup_seconds = 0.0
         self.pin: Pin | None = None
         self.retained: tuple[int, tuple[m.Boundary, ...]] = (0, ())
@@ -210,30 +210,30 @@ class Job:
         return [node for node in self.nodes.values() if not node.is_gone]
 
     def training(self) -> list[Node]:
-        seated = {node.seat.index: node for node in self.nodes.values() if node.seat}
-        return [seated[index] for index in sorted(seated)]
+        slot_holders = {node.slot.index: node for node in self.nodes.values() if node.slot}
+        return [slot_holders[index] for index in sorted(slot_holders)]
 
-    def seated(self) -> tuple[str, ...]:
-        """Who has each seat. Empty for a vacant one."""
-        names = [""] * len(self.seats)
+    def slot_holders(self) -> tuple[str, ...]:
+        """Who has each slot. Empty for a vacant one."""
+        names = [""] * len(self.slots)
         for node in self.nodes.values():
-            if node.seat:
-                names[node.seat.index] = node.name
+            if node.slot:
+                names[node.slot.index] = node.name
         return tuple(names)
 
     def next_claim(self, node: str, addresses: tuple[m.Address, ...] = ()) -> p.Claim:
-        # A tied roll call goes to the side with the first of these.
+        # A tied election goes to the side with the first of these.
         members = tuple(each.name for each in sorted(self.present(), key=self._place_of()))
         since = self._since if node == self.host else self.term + 1
-        models = tuple(map(self.model_of, self.seats))
+        models = tuple(map(self.model_of, self.slots))
         return p.Claim(
             self.term + 1,
             node,
             addresses,
             since,
             members,
-            self.seats,
-            self.seated(),
+            self.slots,
+            self.slot_holders(),
             models,
             (*self._taints,),
             (*self.trails.values(),),
@@ -256,52 +256,52 @@ class Job:
         """One at a time: after a term that is another's, a later one may still be free, but is not ours."""
         del self._claims[0]
         if not is_ours:
-            self.is_deposed = True
+            self.has_lost_leadership = True
         elif self._claims:
             self.actions.append(e.Claim(self._claims[0]))
         else:
-            self.has_overslept = False
+            self.was_suspended = False
 
     def echo(self, node: Node) -> None:
         """No lease is given while an absent member may yet win the next term, or may have won it."""
-        if node.beat:
-            lease = 0.0 if self.is_rejoining or self.has_overslept else self.lease
+        if node.heartbeat:
+            lease = 0.0 if self.is_rejoining or self.was_suspended else self.lease
             if node.name == self.host:
                 lease = max(0.0, min(lease, self.own_lease_ends - self.real_time))
-            self.send([node], p.Beat(node.beat.sent_at, lease, self.real_time))
+            self.send([node], p.Heartbeat(node.heartbeat.sent_at, lease, self.real_time))
 
     def welcome(self, latecomer: Node) -> None:
-        """As a guardian it takes copies only of a generation that it knows. This precedes any other order."""
+        """A backup peer takes copies only of a generation that it knows, so this is its first order."""
         if self.generation and not self.is_rejoining:
             self.send([latecomer], m.Commit(self.generation, None, is_member=False))
 
-    def vacant(self) -> list[p.Seat]:
-        taken = {node.seat.index for node in self.nodes.values() if node.seat}
-        return [seat for seat in self.seats if seat.index not in taken]
+    def vacant(self) -> list[p.Slot]:
+        taken = {node.slot.index for node in self.nodes.values() if node.slot}
+        return [slot for slot in self.slots if slot.index not in taken]
 
-    def lose_seat(self, name: str, seat: p.Seat | None, cause: str) -> None:
+    def lose_slot(self, name: str, slot: p.Slot | None, cause: str) -> None:
         self.lost.append(name)
-        self.warn("node_lost", f"{name} is lost: {cause}", node=name, ranks=list(seat.ranks) if seat else [])
+        self.warn("node_lost", f"{name} is lost: {cause}", node=name, ranks=list(slot.ranks) if slot else [])
         # A node whose ranks have all finished is missed only if the job has to start again.
         is_done = self.first_finish and name not in self.unfinished
-        if seat and (not is_done or self.needs_start or self.is_troubled or self.is_rejoining):
-            self.faults.append(Fault(name, seat.first_rank, "lost", cause))
+        if slot and (not is_done or self.needs_start or self.is_troubled or self.is_rejoining):
+            self.faults.append(Fault(name, slot.first_rank, "lost", cause))
 
     def spares(self, leaver: Node | None = None) -> list[Node]:
         """The best first. With a leaver, those that can take its ranks."""
         place_of = self._place_of()
-        free = [node for node in self.nodes.values() if not node.seat and node.is_free]
-        free.sort(key=lambda node: (node.setbacks, node.has_left, place_of(node)))
+        free = [node for node in self.nodes.values() if not node.slot and node.is_free]
+        free.sort(key=lambda node: (node.failed_attempts, node.has_left, place_of(node)))
         return best_first(free, leaver.health.model, leaver) if leaver else free
 
-    def fill_vacancies(self) -> dict[p.Seat, Node] | None:
-        """A spare for each vacant seat, or None if there are too few."""
-        chosen: dict[p.Seat, Node] = {}
-        for seat in self.vacant():
+    def fill_vacancies(self) -> dict[p.Slot, Node] | None:
+        """A spare for each vacant slot, or None if there are too few."""
+        chosen: dict[p.Slot, Node] = {}
+        for slot in self.vacant():
             left = (spare for spare in self.spares() if spare not in chosen.values())
-            if not (fitting := best_first(left, self.model_of(seat), self.homes.get(seat.index))):
+            if not (fitting := best_first(left, self.model_of(slot), self.homes.get(slot.index))):
                 return None
-            chosen[seat] = fitting[0]
+            chosen[slot] = fitting[0]
         return chosen
 
     def _place_of(self) -> Callable[[Node], int]:
@@ -309,10 +309,10 @@ class Job:
         order = self.places or {name: number for number, name in enumerate(self.nodes)}
         return lambda node: order.get(node.name, len(order))
 
-    def model_of(self, seat: p.Seat) -> str:
+    def model_of(self, slot: p.Slot) -> str:
         """Of the GPUs that it has trained on. A successor may never have met the node that had them."""
-        home = self.homes.get(seat.index)
-        return (home.health.model if home else "") or self._models.get(seat.index, "")
+        home = self.homes.get(slot.index)
+        return (home.health.model if home else "") or self._models.get(slot.index, "")
 
     def distrust(self, taint: p.Taint) -> None:
         self._taints = [
@@ -331,7 +331,7 @@ class Job:
         return ""
 
     def coverage(self) -> m.Coverage:
-        return weakest({node.standing.coverage: None for node in self.nodes.values() if node.seat})
+        return weakest({node.agent_status.coverage: None for node in self.nodes.values() if node.slot})
 
     def is_movable(self) -> bool:
         return self.coverage().level in ("live", "restart") and not self.first_finish

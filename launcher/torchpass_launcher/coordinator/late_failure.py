@@ -18,9 +18,9 @@ def is_late(job: Job, culprits: list[Fault], has_snapshot: bool, noticed_at: flo
         return False
     if job.has_trained and all(_ending(job, fault) for fault in culprits):
         return True
-    standings = _standings(job, culprits)
-    levels = {standing.coverage.level for standing in standings}
-    if "starting" in levels or any(standing.is_in_loop for standing in standings):
+    agent_statuses = _agent_statuses(job, culprits)
+    levels = {agent_status.coverage.level for agent_status in agent_statuses}
+    if "starting" in levels or any(agent_status.is_in_loop for agent_status in agent_statuses):
         return False
     if levels == {"over"}:
         return bool(job.first_finish) or (
@@ -30,7 +30,7 @@ def is_late(job: Job, culprits: list[Fault], has_snapshot: bool, noticed_at: flo
     if job.is_cold_restart_allowed:
         return bool(job.has_trained and job.first_finish and job.first_finish[1] < noticed_at)
     while job.has_trained and levels == {"absent"} and not (job.first_finish or job.is_troubled):
-        is_ending = any(node.standing.endings for node in job.training())
+        is_ending = any(node.agent_status.endings for node in job.training())
         if job.now > noticed_at + (job.first.grace if is_ending else _TIME_TO_END):
             break
         yield
@@ -49,7 +49,7 @@ def stop(
     is_known = job.coverage().level == "over" or _ending(job, culprits[0]) or not job.first_finish
     proof = "Training had finished" if is_known else "Another rank has exited with status 0"
     cause += f". {proof}, so nothing runs again"
-    is_in_loop = any(standing.is_in_loop for standing in _standings(job, culprits))
+    is_in_loop = any(agent_status.is_in_loop for agent_status in _agent_statuses(job, culprits))
     has_more_to_do = is_in_loop or any(_ending(job, fault) != "returned" for fault in culprits)
     if has_more_to_do and inventory.to_store():
         return (yield from persist.store_and_stop(job, inventory, cause))
@@ -59,17 +59,17 @@ def stop(
 
 
 def _ending(job: Job, fault: Fault) -> str:
-    standing = job.nodes[fault.node].standing if fault.node in job.nodes else p.Standing()
-    if fault.kind == "lost" and standing.seat and len(standing.endings) < standing.seat.nproc:
+    agent_status = job.nodes[fault.node].agent_status if fault.node in job.nodes else p.AgentStatus()
+    if fault.kind == "lost" and agent_status.slot and len(agent_status.endings) < agent_status.slot.nproc:
         return ""
-    return standing.endings.get(fault.rank, "")
+    return agent_status.endings.get(fault.rank, "")
 
 
-def _standings(job: Job, culprits: list[Fault]) -> list[p.Standing]:
+def _agent_statuses(job: Job, culprits: list[Fault]) -> list[p.AgentStatus]:
     """A lost node's last one counts too, if this coordinator has met it."""
     struck = (job.nodes[fault.node] for fault in culprits if fault.node in job.nodes)
-    return [node.standing for node in (*job.training(), *struck)]
+    return [node.agent_status for node in (*job.training(), *struck)]
 
 
 def _have_exited(job: Job, ranks: Collection[int]) -> bool:
-    return {each.rank for node in job.training() for each in node.standing.exits}.issuperset(ranks)
+    return {each.rank for node in job.training() for each in node.agent_status.exits}.issuperset(ranks)

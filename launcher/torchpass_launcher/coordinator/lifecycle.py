@@ -22,7 +22,7 @@ from torchpass_launcher.coordinator import (
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Failure, Job
 from torchpass_launcher.coordinator.migration import Move
-from torchpass_launcher.coordinator.procedure import Interrupted, Procedure, Setback, wait_for_claims
+from torchpass_launcher.coordinator.procedure import AttemptFailed, Interrupted, Procedure, wait_for_claims
 from torchpass_launcher.coordinator.recovery import Recovery
 from torchpass_launcher.protocol import messages as p
 
@@ -36,7 +36,7 @@ def run(job: Job) -> Procedure[Ending]:
     if job.is_successor:
         yield from rendezvous.rejoin(job)
         for node in job.present():
-            membership.take_standing(job, node, node.standing)
+            membership.take_agent_status(job, node, node.agent_status)
         yield from queue_spares.learn_flags(job)
     elif outcome := (yield from rendezvous.form(job)):
         return outcome
@@ -44,7 +44,7 @@ def run(job: Job) -> Procedure[Ending]:
         return p.Outcome(75, job.plan.stalled)
     else:
         job.needs_start = True
-    job.actions.append(e.Inquire())
+    job.actions.append(e.QueryJob())
     if job.needs_start and job.plan.resume and (outcome := (yield from persist.resume(job))):
         return outcome
     while True:
@@ -76,7 +76,7 @@ def _attend(job: Job) -> Procedure[Ending | None]:
         yield from persist.save_pinned(job)
     elif job.save_at is not None and job.now >= job.save_at and job.is_movable():
         yield from persist.save_before_time_limit(job)
-    elif roles := speculation.cast(job):
+    elif roles := speculation.pick_suspect(job):
         if prepared := (yield from speculation.prepare(job, *roles)):
             return (yield from Recovery(job, prepared).run())
     elif migration_plan.leavers(job) and job.is_movable() and (yield from _move(job)):
@@ -96,8 +96,8 @@ def _start(job: Job) -> Procedure[None]:
         yield from workers.start_afresh(job)
     except Interrupted:
         pass
-    except Setback as setback:
-        job.loss = str(setback)
+    except AttemptFailed as error:
+        job.loss = str(error)
 
 
 def _move(job: Job) -> Procedure[bool]:
@@ -117,23 +117,32 @@ def _move(job: Job) -> Procedure[bool]:
 def _hand_over(job: Job) -> p.HandOver | None:
     """The role leaves a vacated node, which Slurm may take away next."""
     host = job.nodes.get(job.host)
-    if not host or host.seat or job.open_claims or job.vacant():
+    if not host or host.slot or job.open_claims or job.vacant():
         return None
-    # A successor knows no strikes, and would give a broken program one node of the queue after another.
-    if job.plan.has_queue and job.strikes.is_trying_a_move(job.now) and not (host.flag or host.terminated):
+    # A successor knows no earlier failures, and would give a broken program one new node after another.
+    if (
+        job.plan.has_queue
+        and job.retry_budget.is_trying_a_move(job.now)
+        and not (host.flag or host.terminated)
+    ):
         return None
     # Only this coordinator hears the new spare job's id, and can put it on record.
     if queue_spares.may_be_submitting(job) and not host.terminated:
         return None
     # A sick spare waits until the ranks are under way, which no reply to their start would show.
-    if not (host.has_left or host.terminated or host.hello.spare_job or (host.ailment and job.is_movable())):
+    if not (
+        host.has_left or host.terminated or host.hello.spare_job or (host.worst_finding and job.is_movable())
+    ):
         return None
     for node in job.nodes.values():
-        if node.request or node.is_being_released or (node.has_workers and not (node.seat or node.is_gone)):
+        if node.request or node.is_being_released or (node.has_workers and not (node.slot or node.is_gone)):
             return None
     successor = min(
         job.training(),
-        key=lambda node: (bool(node.flag or node.terminated or node.ailment), bool(node.hello.spare_job)),
+        key=lambda node: (
+            bool(node.flag or node.terminated or node.worst_finding),
+            bool(node.hello.spare_job),
+        ),
     )
     return p.HandOver(
         job.next_claim(successor.name, (m.Address(successor.host, successor.hello.contact.port),))
@@ -153,9 +162,9 @@ def _tidy(job: Job) -> None:
     for node in job.present():
         if not node.terminated or job.now < node.terminated[1] + migration_plan.SIGNAL_SPREAD:
             continue
-        if node.seat and (node.setbacks or not (job.is_movable() and job.spares(node))):
+        if node.slot and (node.failed_attempts or not (job.is_movable() and job.spares(node))):
             job.stop_signal = node.terminated[0]
-        elif not (node.seat or node.has_workers or node.name == job.host):
+        elif not (node.slot or node.has_workers or node.name == job.host):
             job.log("node_left", f"{describe.why_leaving(node)} and leaves the job", node=node.name)
             job.send([node], p.End(0))
             node.is_gone = True
@@ -165,7 +174,7 @@ def _announce_protection(job: Job) -> None:
     coverage, spares = job.coverage(), len(job.spares())
     how = "a live swap" if coverage.level == "live" else f"a warm restart ({coverage.reason})"
     failure = (
-        "costs at most one snapshot interval" if not job.stale_seats else "has no snapshot to go back to"
+        "costs at most one snapshot interval" if not job.stale_slots else "has no snapshot to go back to"
     )
     node = "a drained or lost node's ranks move" if spares else "a lost node ends this allocation"
     if job.plan.has_queue and not spares:
@@ -195,7 +204,7 @@ def _exiting_rank(job: Job) -> Procedure[int | None]:
     while job.unfinished and job.now < deadline and not (job.loss or job.stop_signal):
         yield
     return next(
-        (each.rank for node in job.training() for each in node.standing.exits if not each.status), None
+        (each.rank for node in job.training() for each in node.agent_status.exits if not each.status), None
     )
 
 

@@ -12,22 +12,24 @@ _FORGOTTEN_AFTER = 1800.0
 
 def note(job: Job, node: Node, finding: Finding) -> None:
     """The node's ranks are to move for this."""
-    if node.seat and finding.signal in _CAUSED_BY_LOAD:
-        job.trails[node.seat.index] = p.Trail(
-            node.seat.index, finding.topic, (*_left(job, node, finding), node.name)
+    if node.slot and finding.signal in _CAUSED_BY_LOAD:
+        job.trails[node.slot.index] = p.Trail(
+            node.slot.index, finding.topic, (*_left(job, node, finding), node.name)
         )
-        job.trail_seen_at[node.seat.index] = job.now
+        job.trail_seen_at[node.slot.index] = job.now
 
 
 def is_following(job: Job, node: Node, finding: Finding) -> bool:
     left = _left(job, node, finding)
-    if len(left) < _MOST_MOVES or not node.seat:
+    if len(left) < _MOST_MOVES or not node.slot:
         return False
     # A check that goes on failing without the ranks was the node's after all.
-    if finding.signal == "check" and all(name in job.nodes and job.nodes[name].ailment for name in left[-1:]):
+    if finding.signal == "check" and all(
+        name in job.nodes and job.nodes[name].worst_finding for name in left[-1:]
+    ):
         return False
-    job.trail_seen_at[node.seat.index] = job.now
-    if job.is_news(f"{finding.topic} follows seat {node.seat.index}"):
+    job.trail_seen_at[node.slot.index] = job.now
+    if job.is_news(f"{finding.topic} follows slot {node.slot.index}"):
         reason = f"{node.name}: {finding.text}. That has followed its ranks from {' and '.join(left[-2:])}"
         job.warn("health_widespread", f"{reason}, so they stay", node=node.name, signal=finding.signal)
     return True
@@ -35,9 +37,9 @@ def is_following(job: Job, node: Node, finding: Finding) -> bool:
 
 def _left(job: Job, node: Node, finding: Finding) -> tuple[str, ...]:
     """The nodes that these ranks have lately left for that signal."""
-    trail = job.trails.get(node.seat.index) if node.seat else None
+    trail = job.trails.get(node.slot.index) if node.slot else None
     if not trail or trail.topic != finding.topic:
         return ()
-    if job.now > job.trail_seen_at.setdefault(trail.seat, job.now) + _FORGOTTEN_AFTER:
+    if job.now > job.trail_seen_at.setdefault(trail.slot, job.now) + _FORGOTTEN_AFTER:
         return ()
     return trail.nodes[:-1] if trail.nodes[-1] == node.name else trail.nodes[-_MOST_MOVES:]

@@ -16,7 +16,7 @@ from torchpass_launcher.coordinator import (
     stragglers,
 )
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.job import Fault, Job, Plan
+from torchpass_launcher.coordinator.job import Fault, Job, JobSpec
 from torchpass_launcher.protocol import messages as p
 
 _SIGNAL_BURST = 5.0
@@ -27,7 +27,7 @@ _PLAIN_REPLIES = frozenset({p.Halted, m.Promised, m.Stopped, m.Restored, m.Conne
 
 
 class Coordinator:
-    def __init__(self, plan: Plan, claim: p.Claim, now: float) -> None:
+    def __init__(self, plan: JobSpec, claim: p.Claim, now: float) -> None:
         self.job = Job(plan, claim, now)
         self.job.lease = membership.LEASE * plan.settings.heartbeat.timeout
         self.job.own_lease_ends = now + self.job.lease
@@ -44,9 +44,9 @@ class Coordinator:
         job.now, job.real_time, job.actions = now, now + slept, []
         if self.has_ended or not (self._hear(event) if type(event) is e.Heard else self._absorb(event)):
             return job.actions
-        if job.is_deposed:
+        if job.has_lost_leadership:
             self.has_ended = True
-            return [e.StandDown()]
+            return [e.StepDown()]
         # Before the procedure, which must find a lost node fenced out or about to be.
         if not isinstance(event, e.Heard):
             membership.renew_claim(job)
@@ -102,7 +102,7 @@ class Coordinator:
                 self._take_requests()
             case e.Claimed(is_ours):
                 job.settle_claim(is_ours)
-            case e.Informed():
+            case e.JobQueried():
                 persist.take_facts(job, event)
             case e.Polled():
                 self._take_flags(event)
@@ -139,20 +139,20 @@ class Coordinator:
         if type(message) in _PLAIN_REPLIES:
             return True
         match message:
-            case p.Beat():
-                membership.take_beat(job, node, message)
+            case p.Heartbeat():
+                membership.take_heartbeat(job, node, message)
                 return False
             case m.Pace():
                 node.pace = message.seconds
                 return False
-            case p.Standing():
-                membership.take_standing(job, node, message)
+            case p.AgentStatus():
+                membership.take_agent_status(job, node, message)
                 if node.verdicts:
                     health.review(job)
             case m.Notice(text, topic):
                 if job.is_news(topic or text):
                     job.warn("notice", text, node=node.name)
-            case m.Fault(rank, kind, text) if node.seat or (job.is_rejoining and node.standing.seat):
+            case m.Fault(rank, kind, text) if node.slot or (job.is_rejoining and node.agent_status.slot):
                 job.faults.append(Fault(node.name, rank, kind, text))
                 if node.verdicts:
                     health.review(job)
@@ -188,7 +188,7 @@ class Coordinator:
             return
         elif source == _LAUNCHER or not job.generation or any(node.terminated for node in job.present()):
             job.stop_signal = signum
-        elif not job.nodes[source].seat or (job.is_movable() and job.spares(job.nodes[source])):
+        elif not job.nodes[source].slot or (job.is_movable() and job.spares(job.nodes[source])):
             job.nodes[source].terminated = (signum, job.now)
         else:
             job.stop_signal = signum
@@ -207,13 +207,13 @@ class Coordinator:
             if job.is_news("blind"):
                 job.warn("drain_watching_off", f"drain watching is off until Slurm answers: {polled.trouble}")
             return
-        job.requisition.knows_flags = True
+        job.spare_requests.knows_flags = True
         for node in job.present():
             flag, before = polled.flags.get(node.name), node.flag
             node.flag = flag
-            if flag and not before and not (node.has_left and not node.seat and job.is_successor):
-                reason = describe.why_leaving(node) + ("" if node.seat else ", so it is not used as a spare")
-                (job.note if node.seat else job.log)("node_flagged", reason, node=node.name, flag=flag.kind)
+            if flag and not before and not (node.has_left and not node.slot and job.is_successor):
+                reason = describe.why_leaving(node) + ("" if node.slot else ", so it is not used as a spare")
+                (job.note if node.slot else job.log)("node_flagged", reason, node=node.name, flag=flag.kind)
             elif before and not flag:
                 node.retry_at, node.release = 0.0, "" if node.release == "refused" else node.release
                 job.log("node_cleared", f"{node.name} is back in service", node=node.name)

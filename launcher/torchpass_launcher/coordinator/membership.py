@@ -19,28 +19,28 @@ _NEARLY_OVER = 0.2
 
 
 def join(job: Job, hello: p.Hello) -> bool:
-    standing = hello.standing
+    agent_status = hello.agent_status
     if hello.is_rejoining and (hello.node in job.nodes or hello.node not in job.members):
         job.actions.append(e.Send(hello.node, p.Fence()))
         return False
     is_stranger = job.plan.nodes is not None and hello.node not in job.places and not hello.spare_job
-    is_late = bool(job.seats) and not hello.is_rejoining
+    is_late = bool(job.slots) and not hello.is_rejoining
     problem = (hello.problem or rendezvous.rank_clash(job, hello)) if is_late else ""
     if is_stranger or hello.node in job.nodes or problem:
         reason = f"{hello.node} cannot join: {problem or 'the job does not expect it'}"
         job.warn("node_refused", reason)
         job.actions.append(e.Send(hello.node, p.End(2, reason)))
         return False
-    node = job.nodes[hello.node] = Node(hello.node, hello, hello.contact.host, standing, job.now)
+    node = job.nodes[hello.node] = Node(hello.node, hello, hello.contact.host, agent_status, job.now)
     node.answered_at = job.real_time
-    node.has_workers, node.has_left = standing.has_workers, standing.has_left
-    node.is_condemned = standing.is_condemned
+    node.has_workers, node.has_left = agent_status.has_workers, agent_status.has_left
+    node.is_condemned = agent_status.is_condemned
     node.terminated = (hello.leaving_on, job.now) if hello.leaving_on else None
     health.take_report(job, node, hello.health)
     job.problem = job.problem or hello.problem
-    job.attempt = max(job.attempt, standing.attempt)
-    job.generation = max(job.generation, standing.generation)
-    job.restarts = max(job.restarts, standing.restarts)
+    job.attempt = max(job.attempt, agent_status.attempt)
+    job.generation = max(job.generation, agent_status.generation)
+    job.restarts = max(job.restarts, agent_status.restarts)
     if is_late:
         job.welcome(node)
     if is_late and hello.spare_job:
@@ -59,63 +59,65 @@ def join(job: Job, hello: p.Hello) -> bool:
     return True
 
 
-def take_standing(job: Job, node: Node, standing: p.Standing) -> None:
-    node.standing = standing
-    job.has_trained |= standing.has_trained
-    job.uses_library |= standing.coverage.level != "absent"
-    if standing.pin != node.pin:
-        node.pin = standing.pin
-        pinning.take_report(job, node, standing.pin)
-    if standing.retains != node.retains:
+def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None:
+    node.agent_status = agent_status
+    job.has_trained |= agent_status.has_trained
+    job.uses_library |= agent_status.coverage.level != "absent"
+    if agent_status.pin != node.pin:
+        node.pin = agent_status.pin
+        pinning.take_report(job, node, agent_status.pin)
+    if agent_status.retains != node.retains:
         retaining.take_report(job, node)
-    node.is_condemned |= standing.is_condemned  # A predecessor's order may be carried out after the hello.
-    if (fault := standing.mismatch) and not job.mismatch:
+    node.is_condemned |= (
+        agent_status.is_condemned
+    )  # A predecessor's order may be carried out after the hello.
+    if (fault := agent_status.mismatch) and not job.mismatch:
         job.mismatch = (
             f"rank {fault.rank} on {node.name} did not come out as before the recovery: {fault.text}"
         )
         job.faults.append(Fault(node.name, fault.rank, fault.kind, fault.text))
         if not job.is_rejoining:
             job.renew_claim(job.next_claim(job.host))
-    if not node.seat:
+    if not node.slot:
         return
-    if standing.setup_seconds is not None:
-        _note_set_up(job, node.seat, standing.setup_seconds)
-    if standing.coverage.level == "refused":
-        job.warn_once("unprotected", f"not protected: {standing.coverage.reason}")
-    (job.stale_seats.add if standing.snapshots_are_stale else job.stale_seats.discard)(node.seat.index)
-    if standing.kinship is not None and standing.seat == node.seat:
-        job.kinships[node.seat.index] = standing.kinship
-    for ended in standing.exits:
+    if agent_status.setup_seconds is not None:
+        _note_set_up(job, node.slot, agent_status.setup_seconds)
+    if agent_status.coverage.level == "refused":
+        job.warn_once("unprotected", f"not protected: {agent_status.coverage.reason}")
+    (job.stale_slots.add if agent_status.snapshots_are_stale else job.stale_slots.discard)(node.slot.index)
+    if agent_status.replica_signature is not None and agent_status.slot == node.slot:
+        job.replica_signatures[node.slot.index] = agent_status.replica_signature
+    for ended in agent_status.exits:
         if not ended.status:
             job.first_finish = job.first_finish or (None if job.failure else (ended.rank, job.now))
         elif not job.failure:
             job.failure = Failure(node.name, ended, is_echo=any(fault.is_certain for fault in job.faults))
-    if len(standing.exits) == node.seat.nproc:
+    if len(agent_status.exits) == node.slot.nproc:
         job.unfinished.discard(node.name)
 
 
-def _note_set_up(job: Job, seat: p.Seat, seconds: float) -> None:
+def _note_set_up(job: Job, slot: p.Slot, seconds: float) -> None:
     job.setup_seconds = max(job.setup_seconds, seconds)
-    job.set_up_seats.add(seat.index)
-    if len(job.set_up_seats) == len(job.seats) and not job.is_set_up:
+    job.set_up_slots.add(slot.index)
+    if len(job.set_up_slots) == len(job.slots) and not job.is_set_up:
         job.is_set_up = True
         job.actions.append(e.RecordSetUp())
 
 
-def take_beat(job: Job, node: Node, beat: p.Beat) -> None:
+def take_heartbeat(job: Job, node: Node, heartbeat: p.Heartbeat) -> None:
     """`job.now` leaves out the time in which the coordinator did not run. Its own node's beats show it."""
-    gap = beat.sent_at - node.beat.sent_at if node.beat and node.name == job.host else 0.0
-    if gap > LEASE * job.settings.heartbeat.timeout and job.seats and not job.is_rejoining:
-        job.has_overslept = True
+    gap = heartbeat.sent_at - node.heartbeat.sent_at if node.heartbeat and node.name == job.host else 0.0
+    if gap > LEASE * job.settings.heartbeat.timeout and job.slots and not job.is_rejoining:
+        job.was_suspended = True
         job.renew_claim(job.next_claim(job.host))
-    node.beat, node.answered_at = beat, max(node.answered_at, beat.echoed_at)
+    node.heartbeat, node.answered_at = heartbeat, max(node.answered_at, heartbeat.echoed_at)
     job.echo(node)
 
 
 def note_loop_end(job: Job, node: Node, loop: int) -> None:
     arrived = job.loop_ends.setdefault(loop, set())
     arrived.add(node.name)
-    if len(arrived) == job.plan.seats:
+    if len(arrived) == job.plan.slots:
         job.loop_ends.clear()
         job.send(job.training(), m.LoopEnded(loop))
 
@@ -124,12 +126,12 @@ def check_silence(job: Job) -> None:
     """A coordinator that hears no majority may be the one that is cut off, so it gives up nobody."""
     timeout, present = job.settings.heartbeat.timeout, job.present()
     silences = sorted(job.now - node.heard_at for node in present)
-    of_majority = silences[len(silences) // 2] if silences and job.seats else 0.0
+    of_majority = silences[len(silences) // 2] if silences and job.slots else 0.0
     job.lease = max(0.0, LEASE * timeout - of_majority)
     for node in present:
         if job.now - node.heard_at > timeout:
             if of_majority > _IN_CONTACT * timeout:
-                job.is_deposed = True
+                job.has_lost_leadership = True
                 return
             lose(job, node, f"it has been silent for {timeout:g} s")
 
@@ -138,23 +140,23 @@ def renew_own_lease(job: Job) -> None:
     """To hear a majority is not enough for the coordinator's own node: they leave if they do not hear it."""
     _note_doubt(job)
     answers = sorted((node.answered_at for node in job.present()), reverse=True)
-    of_majority = answers[len(answers) // 2] if answers and job.seats else job.real_time
+    of_majority = answers[len(answers) // 2] if answers and job.slots else job.real_time
     job.own_lease_ends = of_majority + LEASE * job.settings.heartbeat.timeout
 
 
 def take_hang_up(job: Job, node: Node) -> None:
-    """After the coordinator's own silence that node may live, and have left for a roll call."""
+    """After the coordinator's own silence that node may live, and have left for an election."""
     _note_doubt(job)
     may_have_left = job.real_time >= node.answered_at + LEASE * job.settings.heartbeat.timeout
     if may_have_left and job.real_time < job.doubted_until and not (node.is_gone or node.is_being_released):
-        job.is_deposed = True
+        job.has_lost_leadership = True
     else:
         lose(job, node, "its agent has gone")
 
 
 def _note_doubt(job: Job) -> None:
     timeout = job.settings.heartbeat.timeout
-    if job.seats and job.real_time > job.own_lease_ends - _NEARLY_OVER * timeout:
+    if job.slots and job.real_time > job.own_lease_ends - _NEARLY_OVER * timeout:
         job.doubted_until = job.real_time + _IN_CONTACT * timeout
 
 
@@ -168,15 +170,15 @@ def lose(job: Job, node: Node, cause: str) -> None:
         return
     job.send([node], p.Fence())
     node.is_gone, node.heard_at = True, job.now
-    # A successor names the holders of empty seats once it has heard from all that are left.
-    if not (node.is_being_released or (job.is_rejoining and node.standing.seat)):
-        job.lose_seat(node.name, node.seat, cause)
-    node.seat = None
+    # A successor names the holders of empty slots once it has heard from all that are left.
+    if not (node.is_being_released or (job.is_rejoining and node.agent_status.slot)):
+        job.lose_slot(node.name, node.slot, cause)
+    node.slot = None
     job.answer(node, 1, f"{node.name} is lost: {cause}")
 
 
 def renew_claim(job: Job) -> None:
-    if not job.seats or job.is_rejoining:
+    if not job.slots or job.is_rejoining:
         return
-    if {node.name for node in job.present()} != job.members or job.seated() != job.holders:
+    if {node.name for node in job.present()} != job.members or job.slot_holders() != job.holders:
         job.renew_claim(job.next_claim(job.host))

@@ -9,7 +9,7 @@ from torchpass_launcher.coordinator.boundary import Pause, stop_at_boundary
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.coordinator.phase_timer import Phases
-from torchpass_launcher.coordinator.procedure import Attempt, Interrupted, Procedure, Setback
+from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Interrupted, Procedure
 from torchpass_launcher.coordinator.workers import Pairs
 from torchpass_launcher.protocol import messages as p
 
@@ -24,7 +24,7 @@ class Move:
         self._leavers = [leaver for leaver, _ in pairs]
         self._spares = [spare for _, spare in pairs]
         self._survivors = [node for node in job.training() if node not in self._leavers]
-        self._seats = {spare.name: leaver.seat for leaver, spare in pairs if leaver.seat}
+        self._slots = {spare.name: leaver.slot for leaver, spare in pairs if leaver.slot}
         self._triggers = {leaver.name: describe.trigger(leaver) for leaver in self._leavers}
         self._phases = Phases(job)
         self._fetched: dict[str, p.Fetched] = {}
@@ -35,7 +35,7 @@ class Move:
         """Ends with the ranks moved, or with the job training where it was."""
         job = self._job
         for leaver, spare in self._pairs:
-            taken = describe.ranks(self._seats[spare.name])
+            taken = describe.ranks(self._slots[spare.name])
             reason = f"{describe.why_leaving(leaver)}: preparing {spare.name} to take {taken}"
             job.log("move_started", reason, **self._details(leaver, spare))
         obstacle = job.coverage().reason or job.no_lone_setup
@@ -44,26 +44,26 @@ class Move:
                 try:
                     yield from self._swap_live()
                     return
-                except Setback as setback:
-                    if not setback.restart_would_help:
+                except AttemptFailed as error:
+                    if not error.restart_would_help:
                         raise
-                    obstacle = str(setback)
-                    self._overdue = setback if isinstance(setback, setup_wait.SetupOverdue) else None
+                    obstacle = str(error)
+                    self._overdue = error if isinstance(error, setup_wait.SetupOverdue) else None
                     self._cancel()
                     yield from workers.wait_for_exits(job, self._spares)
             job.log("live_swap_ruled_out", f"all ranks will restart from memory (warm restart): {obstacle}")
             yield from self._restart_warm()
-        except Setback as setback:
+        except AttemptFailed as error:
             self._cancel()
-            self._give_up(setback)
+            self._give_up(error)
 
     def _swap_live(self) -> Procedure[None]:
         attempt, limits = self._begin(), self._limits
         members = [*self._survivors, *self._spares]
         store = yield from workers.open_store(attempt, self._first_node())
         yield from self._fetch(None, limits.prepare_timeout)
-        ranks = {name: seat.ranks for name, seat in self._seats.items()}
-        workers.start(attempt, ranks, store, "live", self._seats)
+        ranks = {name: slot.ranks for name, slot in self._slots.items()}
+        workers.start(attempt, ranks, store, "live", self._slots)
         yield from setup_wait.wait_until_prepared(attempt, self._spares, is_training=True)
         self._job.send(members, m.Connect(attempt.number, store, "early"))
         yield from attempt.gather(members, m.Connected, limits.pause_timeout, "connect")
@@ -73,7 +73,7 @@ class Move:
         self._phases.end("restore")
         self._job.send(members, m.Connect(attempt.number, store, "late"))
         yield from attempt.gather(members, m.Connected, limits.pause_timeout, "connect")
-        workers.reseat(self._pairs)
+        workers.reassign(self._pairs)
         yield from self._resume(attempt, pause, "live_swap")
         self._dismiss(self._leavers)
 
@@ -82,7 +82,7 @@ class Move:
         self._begin()
         pause = yield from self._pause_and_transfer(before)
         # Every snapshot is now where it will be needed. From here there is no way back.
-        workers.reseat(self._pairs)
+        workers.reassign(self._pairs)
         job.needs_start, job.paused_at = True, pause.mark
         self._dismiss(before)
         yield from workers.wait_until_stopped(job, before)
@@ -94,8 +94,8 @@ class Move:
                 job.answer(
                     leaver, 1, f"{leaver.name} is vacated, but a failure has cut into the warm restart"
                 )
-        except Setback as setback:
-            job.no_warm_restart = f"the warm restart has failed: {setback}"
+        except AttemptFailed as error:
+            job.no_warm_restart = f"the warm restart has failed: {error}"
             for leaver in self._leavers:
                 job.answer(leaver, 1, job.no_warm_restart)
         else:
@@ -114,7 +114,9 @@ class Move:
 
     def _fetch(self, mark: m.Mark | None, timeout: float) -> Procedure[dict[str, p.Fetched]]:
         for leaver, spare in self._pairs:
-            wants = [p.Want(rank, mark.boundary if mark else None) for rank in self._seats[spare.name].ranks]
+            wants = [
+                p.BlobKey(rank, mark.boundary if mark else None) for rank in self._slots[spare.name].ranks
+            ]
             sources = tuple(p.Source(want, mark, leaver.addresses) for want in wants)
             self._job.send([spare], p.Fetch(self._attempt.number, sources))
         return (yield from self._attempt.gather(self._spares, p.Fetched, timeout, "fetch the state"))
@@ -143,17 +145,17 @@ class Move:
         self._job.send([*self._job.training(), *self._spares], m.Cancel(self._attempt.number))
         workers.order_stop(self._job, [node for node in self._spares if node.has_workers], signal.SIGKILL)
 
-    def _give_up(self, setback: Setback) -> None:
+    def _give_up(self, error: AttemptFailed) -> None:
         job = self._job
         for leaver, spare in self._pairs:
-            reason = f"the move of {leaver.name} to {spare.name} is cancelled: {setback}"
-            if not isinstance(setback, Interrupted):
-                delay = self._limits.retry_interval * min(2**leaver.setbacks, _MAX_BACKOFF)
+            reason = f"the move of {leaver.name} to {spare.name} is cancelled: {error}"
+            if not isinstance(error, Interrupted):
+                delay = self._limits.retry_interval * min(2**leaver.failed_attempts, _MAX_BACKOFF)
                 leaver.retry_at = job.now + delay
-                leaver.setbacks += 1
-                spare.setbacks += 1
+                leaver.failed_attempts += 1
+                spare.failed_attempts += 1
                 reason += ". Training goes on" + (
-                    f"; next try in {delay:g} s" if leaver.flag or leaver.ailment else ""
+                    f"; next try in {delay:g} s" if leaver.flag or leaver.worst_finding else ""
                 )
                 job.answer(leaver, 1, reason)
             job.warn("move_cancelled", reason, **self._details(leaver, spare))
@@ -162,7 +164,7 @@ class Move:
         job, fetched = self._job, self._fetched[spare.name]
         paused = job.now - pause.since
         rate = fetched.size / max(fetched.seconds, 1e-6)
-        ranks = describe.ranks(self._seats[spare.name])
+        ranks = describe.ranks(self._slots[spare.name])
         reason = (
             f"{ranks} moved {leaver.name} -> {spare.name} at step {pause.mark.step}"
             f"{' by a warm restart' if rung == 'warm_restart' else ''}; paused {paused:.2f} s; "
@@ -186,5 +188,5 @@ class Move:
         job.answer(leaver, 0, reason)
 
     def _details(self, leaver: Node, spare: Node) -> dict[str, object]:
-        ranks = list(self._seats[spare.name].ranks)
+        ranks = list(self._slots[spare.name].ranks)
         return {"node": leaver.name, "to": spare.name, "ranks": ranks, "trigger": self._triggers[leaver.name]}

@@ -21,7 +21,7 @@ _NO_LIBRARY = (
 def check_request(job: Job, request: p.Migrate) -> str:
     """What is wrong with it, if anything."""
     node = job.nodes.get(request.node)
-    if not (node and node.seat):
+    if not (node and node.slot):
         training = wording.names(each.name for each in job.training())
         return (
             f"{request.node} holds no ranks of job {job.plan.job_id}. Name one of {training or 'its nodes'}."
@@ -35,7 +35,7 @@ def check_request(job: Job, request: p.Migrate) -> str:
             return f"{request.to} has another GPU model than {request.node}. {choice}"
         return f"{request.to} is not a healthy spare of job {job.plan.job_id}. {choice}"
     if not (spares or queue_spares.is_expected(job, node)):
-        return f"{request.node} keeps {describe.ranks(node.seat)}: {_no_spare(node, job.spares())}."
+        return f"{request.node} keeps {describe.ranks(node.slot)}: {_no_spare(node, job.spares())}."
     return ""
 
 
@@ -44,7 +44,7 @@ def leavers(job: Job) -> list[Node]:
         node
         for node in job.training()
         if node.request
-        or ((node.flag or node.ailment) and job.now >= node.retry_at)
+        or ((node.flag or node.worst_finding) and job.now >= node.retry_at)
         or (node.terminated and job.now >= node.terminated[1] + SIGNAL_SPREAD)
     ]
 
@@ -85,8 +85,8 @@ def explain_staying(job: Job) -> None:
 
 def _urgency(node: Node) -> tuple[int, tuple[bool, int]]:
     """A node that is both sick and drained goes by the worse of the two."""
-    triggers = [describe.trigger(node), *(["health"] if node.ailment else [])]
-    return min(map(_URGENCY.index, triggers)), node.ailment.urgency if node.ailment else (True, 0)
+    triggers = [describe.trigger(node), *(["health"] if node.worst_finding else [])]
+    return min(map(_URGENCY.index, triggers)), node.worst_finding.urgency if node.worst_finding else (True, 0)
 
 
 def _no_spare(leaver: Node, left: list[Node]) -> str:
@@ -102,11 +102,11 @@ def _tell_of_wait(job: Job, leaver: Node) -> None:
 
 
 def _turn_down(job: Job, leaver: Node, cause: str) -> None:
-    assert leaver.seat
+    assert leaver.slot
     is_news = job.is_news(f"{leaver.name} stays: {cause}")
     if not (is_news or leaver.request):
         return
-    reason = f"{describe.why_leaving(leaver)}, but it keeps {describe.ranks(leaver.seat)}: {cause}"
+    reason = f"{describe.why_leaving(leaver)}, but it keeps {describe.ranks(leaver.slot)}: {cause}"
     if is_news:
         job.warn("move_impossible", reason, node=leaver.name, trigger=describe.trigger(leaver))
     job.answer(leaver, 1, reason)

@@ -17,12 +17,12 @@ class Node:
     name: str
     hello: p.Hello
     host: str
-    standing: p.Standing
+    agent_status: p.AgentStatus
     heard_at: float
     answered_at: float = 0.0
     """The `real_time` of the latest echo that it is known to have got. It stays for a lease after that."""
-    beat: p.Beat | None = None
-    seat: p.Seat | None = None
+    heartbeat: p.Heartbeat | None = None
+    slot: p.Slot | None = None
     is_gone: bool = False
     has_workers: bool = False
     has_left: bool = False
@@ -34,14 +34,14 @@ class Node:
     """The signal that asked this node alone to stop, and when."""
     is_condemned: bool = False
     """A rank kept failing on it."""
-    guardian: tuple[m.Address, ...] | None = None
-    setbacks: int = 0
+    backup_peer: tuple[m.Address, ...] | None = None
+    failed_attempts: int = 0
     retry_at: float = 0.0
     health: p.Health = field(default_factory=p.Health)
     found_at: dict[Key, float] = field(default_factory=dict)
     verdicts: dict[Key, Finding] = field(default_factory=dict)
     """The findings that are no noise."""
-    ailment: Finding | None = None
+    worst_finding: Finding | None = None
     """The worst of those for which it is to hold no ranks."""
     failed_for: set[Key] = field(default_factory=set)
     known_taint: p.Taint | None = None
@@ -56,7 +56,7 @@ class Node:
     """When the last silence began for which a replacement was started."""
     prepared_in: int = 0
     refused_in: int = 0
-    """The last attempts with those answers, which an understudy gives while nobody waits for them."""
+    """The last attempts with those answers. A speculative replacement gives them while nobody waits."""
 
     @property
     def is_being_released(self) -> bool:
@@ -64,8 +64,8 @@ class Node:
 
     @property
     def is_free(self) -> bool:
-        is_unfit = self.is_gone or self.is_condemned or self.flag or self.terminated or self.ailment
-        return not (self.seat or is_unfit or self.is_being_released)
+        is_unfit = self.is_gone or self.is_condemned or self.flag or self.terminated or self.worst_finding
+        return not (self.slot or is_unfit or self.is_being_released)
 
     @property
     def addresses(self) -> tuple[m.Address, ...]:
@@ -79,7 +79,7 @@ def best_first(spares: Iterable[Node], model: str, leaver: Node | None) -> list[
     def rank(spare: Node) -> tuple[object, ...]:
         is_suspect = bool(spare.health.suspected) or any(each.acts for each in spare.health.findings)
         distance = _distance(spare, leaver) if leaver else ()
-        return bool(model) and not spare.health.model, is_suspect, spare.setbacks, distance
+        return bool(model) and not spare.health.model, is_suspect, spare.failed_attempts, distance
 
     return sorted((spare for spare in spares if not model or spare.health.model in ("", model)), key=rank)
 

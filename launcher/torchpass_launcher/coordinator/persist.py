@@ -13,9 +13,9 @@ from torchpass_launcher.coordinator.inventory import Inventory, survey
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.procedure import (
     Attempt,
+    AttemptFailed,
     Interrupted,
     Procedure,
-    Setback,
     wait_for,
     wait_for_claims,
 )
@@ -62,7 +62,7 @@ def store_and_stop(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Ou
 
 def stop_for_loss(job: Job, cause: str) -> Procedure[p.Outcome]:
     """The status is 75 even with no snapshot, since the hardware is to blame."""
-    with suppress(Setback):
+    with suppress(AttemptFailed):
         inventory = yield from survey(Attempt(job, is_last=True), _SURVEY_PATIENCE)
         yield from store_best(job, inventory, "training must stop")
     yield from workers.stop_all(job)
@@ -105,8 +105,8 @@ def save_before_time_limit(job: Job) -> Procedure[None]:
         yield from _store(job, inventory, pause.mark, "the time limit is near")
     except Interrupted:
         job.save_at = job.now
-    except Setback as setback:
-        job.warn("snapshot_failed", f"no snapshot is written before the time limit: {setback}")
+    except AttemptFailed as error:
+        job.warn("snapshot_failed", f"no snapshot is written before the time limit: {error}")
         job.save_at = None
     else:
         job.save_at = job.now if job.doubt(pause.mark.boundary) else None
@@ -120,7 +120,7 @@ def save_pinned(job: Job) -> Procedure[None]:
     job.pin.is_tried = True
     try:
         inventory = yield from survey(Attempt(job, is_last=True))
-    except Setback:
+    except AttemptFailed:
         return
     if job.pin and (mark := inventory.to_store()):
         is_only_one = job.is_stored_for_signal or not (job.stored or job.plan.resume or job.is_successor)
@@ -139,7 +139,7 @@ def save_if_evicted(job: Job) -> Procedure[str]:
     """The workers have been stopped by SIGTERM. Returns how to go on, if there is a snapshot for that."""
     try:
         inventory = yield from survey(Attempt(job, is_last=True))
-    except Setback:
+    except AttemptFailed:
         return ""
     if mark := inventory.to_store():
         facts = yield from _inquire(job, _SIGNAL_PATIENCE)
@@ -158,11 +158,11 @@ def resume(job: Job) -> Procedure[p.Outcome | None]:
         attempt = yield from workers.start_warm(job, mark)
     except Interrupted:
         return None
-    except Setback as setback:
+    except AttemptFailed as error:
         yield from workers.stop_all(job, signal.SIGKILL)
         if job.plan.resume == "asked":
-            return p.Outcome(2, f"cannot resume: {setback}")
-        job.no_warm_restart = f"the job cannot go on from its stored snapshot: {str(setback).rstrip('.')}"
+            return p.Outcome(2, f"cannot resume: {error}")
+        job.no_warm_restart = f"the job cannot go on from its stored snapshot: {str(error).rstrip('.')}"
         job.warn("resume_refused", job.no_warm_restart)
         return None
     workers.commit(attempt, mark.boundary)
@@ -175,22 +175,22 @@ def resume(job: Job) -> Procedure[p.Outcome | None]:
 def load(job: Job) -> Procedure[m.Mark | None]:
     """Each training node reads its ranks' part of the stored snapshot, if there is one."""
     attempt, training, timeout = Attempt(job), job.training(), job.settings.move.prepare_timeout
-    for node, seat in zip(training, job.seats, strict=True):
-        job.send([node], p.Load(attempt.number, seat))
+    for node, slot in zip(training, job.slots, strict=True):
+        job.send([node], p.Load(attempt.number, slot))
     try:
         loaded = yield from attempt.gather(training, p.Loaded, timeout, "read the snapshot")
-    except Setback as setback:
-        job.has_trained |= not isinstance(setback, Interrupted)
-        job.stored = setback.passed_over or job.stored
+    except AttemptFailed as error:
+        job.has_trained |= not isinstance(error, Interrupted)
+        job.stored = error.passed_over or job.stored
         raise
     marks = {reply.mark for reply in loaded.values()}
     job.has_trained |= any(marks)
     if len(marks) > 1:
-        raise Setback("the nodes do not all see the same snapshot")
+        raise AttemptFailed("the nodes do not all see the same snapshot")
     return marks.pop()
 
 
-def take_facts(job: Job, informed: e.Informed) -> None:
+def take_facts(job: Job, informed: e.JobQueried) -> None:
     if informed.facts and informed.facts.seconds_left is not None:
         # In a short job the usual lead would come at the very start.
         job.lead = job.lead or min(job.settings.snapshots.time_limit_lead, informed.facts.seconds_left / 2)
@@ -217,8 +217,8 @@ def _resume_flag(job: Job) -> str:
 
 
 def _inquire(job: Job, patience: float) -> Procedure[e.JobFacts | None]:
-    job.actions.append(e.Inquire())
-    informed = yield from wait_for(job, e.Informed, patience)
+    job.actions.append(e.QueryJob())
+    informed = yield from wait_for(job, e.JobQueried, patience)
     return informed.facts if informed else None
 
 
@@ -238,15 +238,15 @@ def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Proce
         job.settings.move.prepare_timeout,
         job.nodes[job.host],
     )
-    world_size = job.seats[0].world_size
+    world_size = job.slots[0].world_size
     try:
         if lacking := inventory.lacking(mark.boundary):
-            raise Setback(f"rank {lacking[0]} has no snapshot")
-        pieces = inventory.pieces(p.Want(rank, mark.boundary) for rank in range(world_size))
+            raise AttemptFailed(f"rank {lacking[0]} has no snapshot")
+        pieces = inventory.pieces(p.BlobKey(rank, mark.boundary) for rank in range(world_size))
         size = inventory.size(pieces)
         job.send([host], p.OpenFolder(attempt.number, size))
         folder = (yield from attempt.gather([host], p.FolderOpened, timeout, "make a folder"))[host.name].path
-        writers: dict[str, list[p.Want]] = {}
+        writers: dict[str, list[p.BlobKey]] = {}
         for turn, piece in enumerate(pieces):
             writers.setdefault(inventory.holder(piece, turn).name, []).append(piece)
         for name, own in writers.items():
@@ -259,12 +259,12 @@ def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Proce
             [job.nodes[name] for name in writers], p.Written, timeout, "write"
         )
         if doubt := job.doubt(mark.boundary):  # A later job would know nothing of it.
-            raise Setback(doubt)
+            raise AttemptFailed(doubt)
         parts = tuple(part for reply in written.values() for part in reply.parts)
         job.send([host], p.Publish(attempt.number, folder, mark, parts))
         yield from attempt.gather([host], p.Published, timeout, "publish the snapshot")
-    except Setback as setback:
-        job.warn("snapshot_failed", f"{occasion}, and the snapshot cannot be written: {setback}")
+    except AttemptFailed as error:
+        job.warn("snapshot_failed", f"{occasion}, and the snapshot cannot be written: {error}")
         return False
     job.stored = mark
     reason = f"{occasion}: wrote the snapshot of step {mark.step} ({wording.size(size)}) to {folder}"

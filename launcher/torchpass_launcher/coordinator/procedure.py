@@ -15,7 +15,7 @@ Expected = TypeVar("Expected", bound=m.Reply)
 Procedure = Generator[None, e.Event, Result]
 
 
-class Setback(Exception):
+class AttemptFailed(Exception):
     """This attempt cannot go on. The text says why."""
 
     def __init__(
@@ -26,7 +26,7 @@ class Setback(Exception):
         self.restart_would_help = restart_would_help
 
 
-class Interrupted(Setback):
+class Interrupted(AttemptFailed):
     """Something more urgent has come up, through no fault of the attempt."""
 
 
@@ -68,7 +68,9 @@ class Attempt:
         if event.message.attempt != self.number:
             return None
         if isinstance(event.message, m.Refused):
-            raise Setback(event.message.reason, event.message.restart_would_help, event.message.passed_over)
+            raise AttemptFailed(
+                event.message.reason, event.message.restart_would_help, event.message.passed_over
+            )
         return event.node, event.message
 
     def gather(
@@ -87,7 +89,7 @@ class Attempt:
                 replies[heard[0]] = heard[1]
                 del pending[heard[0]]
             elif self.job.now > deadline:
-                raise Setback(f"{wording.names(pending)} did not {task} within {timeout:g} s")
+                raise AttemptFailed(f"{wording.names(pending)} did not {task} within {timeout:g} s")
         return replies
 
     def check(self, event: e.Event) -> None:
@@ -103,7 +105,7 @@ class Attempt:
         for node in self.newcomers:
             if node.is_gone:
                 raise Interrupted(f"{node.name} has gone")
-            if self.yields and (node.flag or node.terminated or node.ailment):
+            if self.yields and (node.flag or node.terminated or node.worst_finding):
                 raise Interrupted(describe.why_leaving(node))
         if self.yields and job.coverage().level in ("over", "refused"):
             raise Interrupted(job.coverage().reason or "the step loop has ended")

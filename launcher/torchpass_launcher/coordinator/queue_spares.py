@@ -20,8 +20,8 @@ _POLL_PATIENCE = 5.0
 
 def review(job: Job) -> None:
     """Tells the scheduler when the need has changed, and looks after the spare jobs at each poll interval."""
-    state = job.requisition
-    if not job.plan.has_queue or not job.seats or job.is_rejoining or job.open_claims or state.unanswered:
+    state = job.spare_requests
+    if not job.plan.has_queue or not job.slots or job.is_rejoining or job.open_claims or state.unanswered:
         return
     # Until a successor has polled, a drained node looks like a spare.
     if not state.knows_flags:
@@ -44,7 +44,7 @@ def learn_flags(job: Job) -> Procedure[None]:
 
 
 def take_report(job: Job, event: e.SparesArranged) -> None:
-    state, report, interval = job.requisition, event.report, job.settings.slurm.poll_interval
+    state, report, interval = job.spare_requests, event.report, job.settings.slurm.poll_interval
     state.unanswered -= 1
     state.ask_at = job.now + interval * (1 if report else _PAUSES_WHEN_BLIND)
     if report is None or not state.wish:
@@ -72,19 +72,19 @@ def take_report(job: Job, event: e.SparesArranged) -> None:
 
 def close(job: Job) -> None:
     """Cancels the spare jobs that have not joined. The others end with their agents."""
-    if job.plan.has_queue and job.seats and not job.requisition.is_closed:
-        job.requisition.is_closed = True
+    if job.plan.has_queue and job.slots and not job.spare_requests.is_closed:
+        job.spare_requests.is_closed = True
         _send(job, _wish(job))
 
 
 def may_be_submitting(job: Job) -> bool:
-    state = job.requisition
+    state = job.spare_requests
     return bool(state.unanswered and state.wish and state.wish.wanted and state.wish.may_submit)
 
 
 def is_expected(job: Job, leaver: Node) -> bool:
     """Whether its move waits for the queue. A request must get its answer in the end."""
-    state = job.requisition
+    state = job.spare_requests
     if not job.plan.has_queue or state.refusal or leaver.terminated:
         return False
     since = state.requests_since.setdefault(leaver.request.ticket, job.now) if leaver.request else job.now
@@ -93,7 +93,7 @@ def is_expected(job: Job, leaver: Node) -> bool:
 
 def deadline_of_wait(job: Job, cause: str) -> float:
     """For a failure that has found no spare. The snapshot must be on disk before the time limit."""
-    state = job.requisition
+    state = job.spare_requests
     deadline = min(job.now + job.settings.spares.wait, job.save_at or math.inf)
     state.tries, state.ask_at, state.refusal = 0, job.now, ""
     waiting = f"waiting up to {max(0, deadline - job.now):.0f} s for one from the queue"
@@ -103,7 +103,7 @@ def deadline_of_wait(job: Job, cause: str) -> float:
 
 def wait_for_spares(job: Job, deadline: float) -> Procedure[bool]:
     """False if none will come in time. True if enough have, or something else has happened."""
-    state = job.requisition
+    state = job.spare_requests
     while not (job.is_troubled or job.fill_vacancies() is not None):
         is_hopeless = state.refusal and len(state.coming) + len(_usable(job)) < len(job.vacant())
         if job.now > deadline or is_hopeless:
@@ -115,15 +115,15 @@ def wait_for_spares(job: Job, deadline: float) -> Procedure[bool]:
 
 def give_back(job: Job) -> None:
     """Ends the spare jobs whose nodes the job has no use for. Their agents' exit is enough for that."""
-    if not job.plan.has_queue or not job.requisition.knows_flags:
+    if not job.plan.has_queue or not job.spare_requests.knows_flags:
         return
     usable = _usable(job)
     surplus = usable[_needed(job) :]
     for node in job.present():
         spare_job = node.hello.spare_job
-        if not spare_job or node.seat or node.has_workers or node.name == job.host:
+        if not spare_job or node.slot or node.has_workers or node.name == job.host:
             continue
-        if node.flag or node.ailment:
+        if node.flag or node.worst_finding:
             why = describe.why_leaving(node)
         elif node not in usable:
             why = f"{node.name} " + ("is set aside" if node.is_condemned else "has another GPU model")
@@ -131,8 +131,8 @@ def give_back(job: Job) -> None:
             why = f"the job has enough spares without {node.name}"
         else:
             continue
-        if node.ailment or not (node.flag or node in surplus):
-            job.requisition.shunned += (spare_job.host,)
+        if node.worst_finding or not (node.flag or node in surplus):
+            job.spare_requests.shunned += (spare_job.host,)
         job.send([node], p.End(0))
         node.is_gone = True
         reason = f"{why}: it goes back to Slurm with spare job {spare_job.id}"
@@ -141,22 +141,22 @@ def give_back(job: Job) -> None:
 
 def _usable(job: Job) -> list[Node]:
     """The job's own first, since those cannot be given back."""
-    models = {job.model_of(seat) for seat in job.seats}
+    models = {job.model_of(slot) for slot in job.slots}
     fitting = [each for each in job.spares() if "" in models or each.health.model in ("", *models)]
     return sorted(fitting, key=lambda node: node.hello.spare_job is not None)
 
 
 def _needed(job: Job) -> int:
-    """As many as the job began with, and at least one. Nodes for empty seats are no spares under the cap."""
+    """As many as the job began with, and at least one. Nodes for empty slots are no spares under the cap."""
     vacant, cap = len(job.vacant()), job.settings.spares.max
-    leavers = sum(bool(node.flag or node.ailment or node.request) for node in job.training())
-    reserve = max(1, len(job.plan.nodes or ()) - job.plan.seats)
+    leavers = sum(bool(node.flag or node.worst_finding or node.request) for node in job.training())
+    reserve = max(1, len(job.plan.nodes or ()) - job.plan.slots)
     needed = max(reserve, vacant + (leavers if job.is_movable() else 0))
     return needed if cap is None else min(needed, cap + vacant)
 
 
 def _wish(job: Job) -> SparesWish:
-    state, needed = job.requisition, _needed(job)
+    state, needed = job.spare_requests, _needed(job)
     is_ending = state.is_closed or job.stop_signal or job.loss
     wanted = 0 if is_ending else max(0, needed - len(_usable(job)))
     present = tuple(node.hello.spare_job.id for node in job.present() if node.hello.spare_job)
@@ -170,6 +170,6 @@ def _wish(job: Job) -> SparesWish:
 
 
 def _send(job: Job, wish: SparesWish) -> None:
-    job.requisition.wish = wish
-    job.requisition.unanswered += 1
+    job.spare_requests.wish = wish
+    job.spare_requests.unanswered += 1
     job.actions.append(e.ArrangeSpares(wish))

@@ -18,8 +18,8 @@ from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.inventory import Inventory, survey
 from torchpass_launcher.coordinator.job import Failure, Fault, Job
 from torchpass_launcher.coordinator.phase_timer import Phases
-from torchpass_launcher.coordinator.procedure import Attempt, Interrupted, Procedure, Setback
-from torchpass_launcher.coordinator.speculation import Understudy
+from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Interrupted, Procedure
+from torchpass_launcher.coordinator.speculation import Speculation
 from torchpass_launcher.protocol import messages as p
 
 
@@ -34,17 +34,17 @@ class _Scene:
 
 
 class Recovery:
-    def __init__(self, job: Job, understudy: Understudy | None = None) -> None:
+    def __init__(self, job: Job, speculation: Speculation | None = None) -> None:
         self._job = job
-        self._understudy = understudy
+        self._speculation = speculation
         self._limits = job.settings.move
         self._phases = Phases(job)
         self._causes: list[Fault] = []
         self._finished = 0
         self._noticed_at = job.now
-        self._first_setback, job.no_warm_restart = job.no_warm_restart, ""
-        self._no_swap = self._no_warm_restart = self._first_setback
-        self._setback = ""
+        self._first_failed_attempt, job.no_warm_restart = job.no_warm_restart, ""
+        self._no_swap = self._no_warm_restart = self._first_failed_attempt
+        self._error = ""
         self._overdue: setup_wait.SetupOverdue | None = None
         self._losses = 0
         self._moved: dict[int, str] = {}
@@ -60,8 +60,8 @@ class Recovery:
                 continue
             except setup_wait.SetupOverdue as overdue:
                 self._overdue, self._no_swap = overdue, str(overdue)
-            except Setback as setback:
-                self._setback = str(setback)
+            except AttemptFailed as error:
+                self._error = str(error)
         return None
 
     def stop_for_mismatch(self) -> Procedure[p.Outcome]:
@@ -75,24 +75,24 @@ class Recovery:
         return (yield from persist.store_and_stop(job, inventory, job.mismatch))
 
     def _attempt(self) -> Procedure[p.Outcome | None]:
-        job, understudy, self._understudy = self._job, self._understudy, None
-        halted = yield from self._halt(understudy)
-        if understudy and not understudy.is_of_use(job):
-            halted, understudy = (yield from self._halt(None)), None
+        job, speculation, self._speculation = self._job, self._speculation, None
+        halted = yield from self._halt(speculation)
+        if speculation and not speculation.is_of_use(job):
+            halted, speculation = (yield from self._halt(None)), None
         if job.mismatch:
             raise Interrupted(job.mismatch)
         faults, job.faults = job.faults, []
         if self._is_scripts_fault(faults):
             return None
         job.needs_start = True
-        self._weigh_setback(faults)
+        self._weigh_failed_attempt(faults)
         culprits = self._name_culprits(faults, halted)
         finished = (state.finished for state in self._survivors(halted, culprits).values())
         self._finished = max([self._finished, *finished])
         inventory = Inventory(job, {name: reply.holdings for name, reply in halted.items()})
         job.has_trained |= bool(self._finished or inventory.furthest())
         scene = _Scene(inventory, self._survivors(halted, culprits), inventory.latest())
-        is_first = not (self._causes or self._first_setback)
+        is_first = not (self._causes or self._first_failed_attempt)
         if is_first and (yield from late_failure.is_late(job, culprits, bool(scene.mark), self._noticed_at)):
             return (yield from late_failure.stop(job, inventory, culprits, scene.parked))
         self._record(culprits)
@@ -103,40 +103,40 @@ class Recovery:
         if (verdict := self._judge(culprits, scene.mark)) and (scene.mark or not job.has_restarts_left):
             return (yield from persist.store_and_stop(job, inventory, verdict))
         scene.parked = self._survivors(halted, culprits)  # Without those of a node that has been set aside.
-        if not self._fill_seats():
+        if not self._fill_slots():
             if job.plan.has_queue:
                 yield from self._wait_for_spares()
             return (yield from persist.give_up_allocation(job, inventory, self._cause))
         self._phases.end("halt")
         self._no_swap = self._no_swap or self._obstacle_to_swap(scene)
         may_load = job.plan.resume and not job.has_started_over
-        if may_load and not (scene.mark or job.stale_seats or self._no_warm_restart):
+        if may_load and not (scene.mark or job.stale_slots or self._no_warm_restart):
             scene = yield from self._fall_back_on_disk(scene)
         if scene.mark and not self._no_swap:
-            yield from self._swap(scene, scene.mark, understudy)
+            yield from self._swap(scene, scene.mark, speculation)
         elif scene.mark and not self._no_warm_restart:
             yield from self._restart_warm(scene, scene.mark)
         else:
             return (yield from self._restart_cold(inventory))
         return None
 
-    def _halt(self, understudy: Understudy | None) -> Procedure[dict[str, p.Halted]]:
+    def _halt(self, speculation: Speculation | None) -> Procedure[dict[str, p.Halted]]:
         """Nothing interrupts this. It also waits until lost nodes are fenced out."""
         job, nodes = self._job, self._job.present()
-        number = understudy.halt_number if understudy else job.begin_attempt()
+        number = speculation.halt_number if speculation else job.begin_attempt()
         deadline = job.now + self._limits.pause_timeout
         is_hang = any(fault.kind in ("hang", "frozen") for fault in job.faults) and not any(
             fault.kind in ("killed", "lost", "device") for fault in job.faults
         )
-        spared = [understudy.spare] if understudy else []
-        job.send(spared, p.Survey(number))
+        spared = [speculation.spare] if speculation else []
+        job.send(spared, p.ListSnapshots(number))
         job.send((node for node in nodes if node not in spared), m.Abort(number, suspects_hang=is_hang))
         pending, halted = {node.name for node in nodes}, {}
         while pending or job.open_claims:
             event = yield
             if isinstance(event, e.Heard):
                 reply = event.message
-                if isinstance(reply, p.Surveyed):
+                if isinstance(reply, p.SnapshotsListed):
                     reply = p.Halted(reply.attempt, {}, (), reply.holdings)
                 if isinstance(reply, p.Halted) and reply.attempt == number:
                     halted[event.node] = reply
@@ -163,21 +163,21 @@ class Recovery:
             job.failure = Failure(faults[0].node, None)
         return job.failure is not None
 
-    def _weigh_setback(self, faults: list[Fault]) -> None:
+    def _weigh_failed_attempt(self, faults: list[Fault]) -> None:
         """It rules out the rung that was tried, unless it was only the first sign of another failure."""
-        setback, self._setback = self._setback, ""
+        error, self._error = self._error, ""
         losses, self._losses = self._losses, len(self._job.lost)
-        if not setback or self._losses > losses or any(fault.is_certain for fault in faults):
+        if not error or self._losses > losses or any(fault.is_certain for fault in faults):
             return
         if self._no_swap:
-            self._no_warm_restart = setback
+            self._no_warm_restart = error
         else:
-            self._no_swap = setback
+            self._no_swap = error
 
     def _survivors(self, halted: dict[str, p.Halted], culprits: list[Fault]) -> dict[int, m.Parked]:
         survivors: dict[int, m.Parked] = {}
         for node in self._job.training():
-            parked, own = halted[node.name].parked, node.seat.ranks if node.seat else ()
+            parked, own = halted[node.name].parked, node.slot.ranks if node.slot else ()
             survivors.update({rank: parked[rank] for rank in own if rank in parked})
         for fault in culprits:
             survivors.pop(fault.rank, None)
@@ -223,27 +223,27 @@ class Recovery:
         job, finished = self._job, mark.finished if mark else 0
         for fault in {fault.rank: fault for fault in culprits if fault.kind != "lost"}.values():
             node = job.nodes[fault.node]
-            judgement = job.strikes.judge(fault.rank, finished, job.now)
+            judgement = job.retry_budget.judge(fault.rank, finished, job.now)
             if judgement == "give up":
                 return f"{describe.fault(fault)}, as on its previous node: the program is at fault"
-            if judgement == "move" and node.seat:
+            if judgement == "move" and node.slot:
                 if len(job.spares(node)) <= len(job.vacant()):
                     return f"{describe.fault(fault)}, again and again, and there is no spare to try it on"
                 job.warn("node_set_aside", f"rank {fault.rank} keeps failing on {node.name}", node=node.name)
-                node.seat, node.has_left, node.is_condemned = None, True, True
+                node.slot, node.has_left, node.is_condemned = None, True, True
                 job.answer(node, 1, f"{node.name} has lost its ranks first: {describe.fault(fault)}")
-        if culprits and job.strikes.is_going_nowhere(finished, job.now):
+        if culprits and job.retry_budget.is_going_nowhere(finished, job.now):
             return (
                 f"the job keeps failing at one step ({describe.fault(culprits[0])}): the program is at fault"
             )
         return ""
 
-    def _fill_seats(self) -> bool:
+    def _fill_slots(self) -> bool:
         if (spares := self._job.fill_vacancies()) is None:
             return False
-        for seat, spare in spares.items():
-            spare.seat, spare.has_left = seat, False
-            self._moved[seat.index] = spare.name
+        for slot, spare in spares.items():
+            spare.slot, spare.has_left = slot, False
+            self._moved[slot.index] = spare.name
         return True
 
     def _wait_for_spares(self) -> Procedure[None]:
@@ -259,8 +259,8 @@ class Recovery:
         if self._job.no_lone_setup:
             return self._job.no_lone_setup
         for node in self._job.training():
-            if node.standing.coverage.level == "restart":
-                return node.standing.coverage.reason
+            if node.agent_status.coverage.level == "restart":
+                return node.agent_status.coverage.reason
         if not scene.parked:
             return "no rank has survived"
         for rank, state in scene.parked.items():
@@ -271,24 +271,24 @@ class Recovery:
 
     def _replaced(self, scene: _Scene) -> dict[str, list[int]]:
         ranks = {
-            node.name: [rank for rank in node.seat.ranks if rank not in scene.parked]
+            node.name: [rank for rank in node.slot.ranks if rank not in scene.parked]
             for node in self._job.training()
-            if node.seat
+            if node.slot
         }
         return {name: missing for name, missing in ranks.items() if missing}
 
-    def _swap(self, scene: _Scene, mark: m.Mark, understudy: Understudy | None) -> Procedure[None]:
+    def _swap(self, scene: _Scene, mark: m.Mark, speculation: Speculation | None) -> Procedure[None]:
         job, timeout = self._job, self._limits.pause_timeout
         training, replaced = job.training(), self._replaced(scene)
-        if understudy:
-            attempt, store = understudy.attempt, understudy.store
-            unstarted = {name: ranks for name, ranks in replaced.items() if name != understudy.spare.name}
+        if speculation:
+            attempt, store = speculation.attempt, speculation.store
+            unstarted = {name: ranks for name, ranks in replaced.items() if name != speculation.spare.name}
         else:
             attempt, unstarted = Attempt(job), replaced
             store = yield from workers.open_store(attempt, training[0])
         wants = self._snapshots(mark)
         for name, ranks in replaced.items():
-            wants[name] += [p.Want(rank, None) for rank in ranks]
+            wants[name] += [p.BlobKey(rank, None) for rank in ranks]
         fetched = yield from scene.inventory.deliver(attempt, wants)
         self._phases.end("transfer")
         workers.start(attempt, unstarted, store, "live")
@@ -316,7 +316,7 @@ class Recovery:
             setup_wait.remember(job, self._overdue, limit, job.now - began)
         self._phases.end("restore")
         yield from self._resume(attempt, mark)
-        self._report("warm_restart", mark, self._no_swap, list(range(job.seats[0].world_size)), fetched)
+        self._report("warm_restart", mark, self._no_swap, list(range(job.slots[0].world_size)), fetched)
 
     def _restart_cold(self, inventory: Inventory) -> Procedure[p.Outcome | None]:
         job = self._job
@@ -326,30 +326,30 @@ class Recovery:
             result = yield from cold_restart.run(job, inventory, cause)
         except Interrupted:
             raise
-        except Setback as setback:
-            job.loss = str(setback)
+        except AttemptFailed as error:
+            job.loss = str(error)
             return None
         if isinstance(result, p.Outcome):
             return result
         self._phases.end("prepare")
-        if self._first_setback and not self._causes:
+        if self._first_failed_attempt and not self._causes:
             job.warn("restart", f"{why}; {result}", rung="cold_restart")
         else:
-            self._report("cold_restart", result, why, list(range(job.seats[0].world_size)), [])
+            self._report("cold_restart", result, why, list(range(job.slots[0].world_size)), [])
         return None
 
-    def _snapshots(self, mark: m.Mark) -> dict[str, list[p.Want]]:
+    def _snapshots(self, mark: m.Mark) -> dict[str, list[p.BlobKey]]:
         return {
-            node.name: [p.Want(rank, mark.boundary) for rank in node.seat.ranks]
+            node.name: [p.BlobKey(rank, mark.boundary) for rank in node.slot.ranks]
             for node in self._job.training()
-            if node.seat
+            if node.slot
         }
 
     def _resume(self, attempt: Attempt, mark: m.Mark) -> Procedure[None]:
         job = self._job
         workers.commit(attempt, mark.boundary)
         workers.order_stop(
-            job, [node for node in job.present() if node.has_workers and not node.seat], signal.SIGKILL
+            job, [node for node in job.present() if node.has_workers and not node.slot], signal.SIGKILL
         )
         yield from workers.confirm(attempt)
         self._phases.end("reconnect")
@@ -358,7 +358,7 @@ class Recovery:
     def _cause(self) -> str:
         if self._causes:
             return describe.fault(self._causes[0])
-        return self._first_setback or "the coordinator was lost"
+        return self._first_failed_attempt or "the coordinator was lost"
 
     def _report(
         self, rung: str, start: m.Mark | str, why: str, ranks: list[int], fetched: list[p.Fetched]
@@ -368,7 +368,7 @@ class Recovery:
         mark = start if isinstance(start, m.Mark) else None
         redone = max(0, self._finished - mark.finished) if mark else None
         moves = [
-            f"{describe.ranks(job.seats[index])} on {name}" for index, name in sorted(self._moved.items())
+            f"{describe.ranks(job.slots[index])} on {name}" for index, name in sorted(self._moved.items())
         ]
         size = sum(each.size for each in fetched)
         rate = size / max([1e-6, *(each.seconds for each in fetched)])

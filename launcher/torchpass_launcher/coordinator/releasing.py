@@ -26,7 +26,7 @@ def advance(job: Job) -> None:
         if all(node.is_gone and job.now > node.heard_at + _EXIT_REPORT for node in exiting):
             _ask(job, exiting, "asked")
         return
-    due = [node for node in job.present() if node.has_left and node.flag and not (node.seat or node.release)]
+    due = [node for node in job.present() if node.has_left and node.flag and not (node.slot or node.release)]
     due = [node for node in due if not node.hello.spare_job]
     if not due or not job.settings.slurm.release_drained:
         return

@@ -15,16 +15,16 @@ from torchpass_launcher.coordinator.procedure import Procedure, wait_for_claims
 from torchpass_launcher.protocol import messages as p
 
 _WAIT_FOR_SPARES = 30.0
-_ABSENT = "it has not answered the roll call"
+_ABSENT = "it has not answered the election"
 
 
 def form(job: Job) -> Procedure[p.Outcome | None]:
-    """Seats the first nodes. Returns an outcome only if the job cannot start."""
+    """Slots the first nodes. Returns an outcome only if the job cannot start."""
     plan, timeout = job.plan, job.settings.launch.join_timeout
     deadline = job.now + timeout
-    while len(job.nodes) < len(plan.nodes or range(plan.seats)) or len(_chosen(job)) < plan.seats:
+    while len(job.nodes) < len(plan.nodes or range(plan.slots)) or len(_chosen(job)) < plan.slots:
         event = yield
-        if isinstance(event, e.Tick) and (job.problem or len(_chosen(job)) == plan.seats):
+        if isinstance(event, e.Tick) and (job.problem or len(_chosen(job)) == plan.slots):
             deadline = min(deadline, job.now + _WAIT_FOR_SPARES)
         if (
             job.now > deadline
@@ -37,27 +37,27 @@ def form(job: Job) -> Procedure[p.Outcome | None]:
         return p.Outcome(2, job.problem)
     if job.stop_signal:
         return p.Outcome(1, f"stopped by {wording.signal_name(job.stop_signal)} before the workers started")
-    chosen = _chosen(job) if plan.nodes is None else _in_order(job)[: plan.seats]
+    chosen = _chosen(job) if plan.nodes is None else _in_order(job)[: plan.slots]
     missing = wording.names(
         name for name in plan.nodes or () if name not in job.nodes or job.nodes[name].is_gone
     )
-    if len(chosen) < plan.seats:
+    if len(chosen) < plan.slots:
         return p.Outcome(
             75,
-            f"only {len(chosen)} of {plan.seats} training nodes joined within {timeout:g} s"
+            f"only {len(chosen)} of {plan.slots} training nodes joined within {timeout:g} s"
             + (f" (missing: {missing})" if missing else "")
             + ". Check that each runs the launcher, reaches the others and sees the state directory.",
         )
     if missing:
         job.warn("nodes_missing", f"starting without {missing}, which did not join in time")
     health.review(job, at_launch=True)
-    _seat(job, _without_sick(job, chosen))
+    _slot(job, _without_sick(job, chosen))
     health_log.tell_of_launch(job)
     return None
 
 
 def rejoin(job: Job) -> Procedure[None]:
-    """After a hand-over or a roll call. Each agent's hello says what it holds."""
+    """After a hand-over or an election. Each agent's hello says what it holds."""
     deadline, members = job.now + job.settings.heartbeat.timeout, job.members
     while not job.nodes.keys() >= members and job.now < deadline:
         yield
@@ -66,17 +66,17 @@ def rejoin(job: Job) -> Procedure[None]:
     job.note("coordinator_changed", f"{job.host} now coordinates the job", node=job.host, term=job.term)
     job.is_news("protected")
     # The old coordinator may have been lost while some agents had begun a generation, and others not.
-    holders: dict[p.Seat, Node] = {}
-    for node in sorted(job.present(), key=lambda node: node.standing.generation):
-        if node.standing.seat:
-            holders[node.standing.seat] = node
-    for seat, node in holders.items():
-        node.seat, job.homes[seat.index] = seat, node
+    holders: dict[p.Slot, Node] = {}
+    for node in sorted(job.present(), key=lambda node: node.agent_status.generation):
+        if node.agent_status.slot:
+            holders[node.agent_status.slot] = node
+    for slot, node in holders.items():
+        node.slot, job.homes[slot.index] = slot, node
         job.unfinished.add(node.name)
     # All that could tell may be lost.
     job.has_trained |= bool(job.attempt and not holders)
-    for seat in job.vacant():
-        job.lose_seat(_last_holder(job, seat), seat, _ABSENT)
+    for slot in job.vacant():
+        job.lose_slot(_last_holder(job, slot), slot, _ABSENT)
     job.is_rejoining = False
     health.review(job)
     for node in job.present():
@@ -84,28 +84,30 @@ def rejoin(job: Job) -> Procedure[None]:
         if not node.hello.is_rejoining:
             job.welcome(node)
     # A leaver that is still paused must not be told to go on, not even for a moment.
-    unseated = [node for node in job.present() if node.has_workers and not node.seat]
-    job.send([node for node in job.present() if node not in unseated], m.Cancel(job.begin_attempt()))
-    workers.order_stop(job, unseated, signal.SIGKILL)
+    without_slot = [node for node in job.present() if node.has_workers and not node.slot]
+    job.send([node for node in job.present() if node not in without_slot], m.Cancel(job.begin_attempt()))
+    workers.order_stop(job, without_slot, signal.SIGKILL)
     for node in holders.values():
-        if not (job.faults or (node.standing.is_settled and node.standing.generation == job.generation)):
+        if not (
+            job.faults or (node.agent_status.is_settled and node.agent_status.generation == job.generation)
+        ):
             job.faults.append(Fault("the coordinator", 0, "lost", "in the middle of a change"))
     job.is_on_trial &= bool(job.faults)  # Ranks on trial are not settled.
 
 
 def _fence_absent(job: Job) -> Procedure[None]:
-    """They may be holding a roll call. Against half of the members or more, only that can decide."""
+    """They may be holding an election. Against half of the members or more, only that can decide."""
     if 2 * len(job.present()) <= len(job.members):
-        job.is_deposed = True
+        job.has_lost_leadership = True
         yield
     job.renew_claim(replace(job.next_claim(job.host), holders=job.holders))
     yield from wait_for_claims(job)
 
 
-def _last_holder(job: Job, seat: p.Seat) -> str:
-    name = job.holders[seat.index]
+def _last_holder(job: Job, slot: p.Slot) -> str:
+    name = job.holders[slot.index]
     is_here = name in job.nodes and not job.nodes[name].is_gone
-    return name if name and not is_here else f"the node of {describe.ranks(seat)}"
+    return name if name and not is_here else f"the node of {describe.ranks(slot)}"
 
 
 def rank_clash(job: Job, hello: p.Hello) -> str:
@@ -127,20 +129,22 @@ def _in_order(job: Job) -> list[Node]:
 
 def _chosen(job: Job) -> list[Node]:
     """Those of the nodes that are meant to train which have joined."""
-    seats = job.plan.seats
+    slots = job.plan.slots
     if job.plan.nodes is not None:
-        wanted = set(job.plan.nodes[:seats])
+        wanted = set(job.plan.nodes[:slots])
         return [node for node in _in_order(job) if node.name in wanted]
     by_rank = {node.hello.node_rank: node for node in job.present()}
     if None in by_rank:
-        return _in_order(job)[:seats]
-    return [by_rank[rank] for rank in range(seats) if rank in by_rank]
+        return _in_order(job)[:slots]
+    return [by_rank[rank] for rank in range(slots) if rank in by_rank]
 
 
 def _without_sick(job: Job, chosen: list[Node]) -> list[Node]:
     """A spare takes each sick node's place, so the others keep their ranks. With none left it trains."""
     healthy = list(chosen)
-    for _, index in sorted((node.ailment.urgency, n) for n, node in enumerate(chosen) if node.ailment):
+    for _, index in sorted(
+        (node.worst_finding.urgency, n) for n, node in enumerate(chosen) if node.worst_finding
+    ):
         fitting = (
             each for each in job.spares(chosen[index]) if each.hello.nproc == chosen[index].hello.nproc
         )
@@ -158,14 +162,14 @@ def _repeated_rank(job: Job, event: e.Event) -> bool:
     return False
 
 
-def _seat(job: Job, chosen: list[Node]) -> None:
+def _slot(job: Job, chosen: list[Node]) -> None:
     sizes = [node.hello.nproc for node in chosen]
     world_size = sum(sizes)
     for index, (node, first_rank) in enumerate(
         zip(chosen, itertools.accumulate(sizes, initial=0), strict=False)
     ):
-        node.seat = p.Seat(index, first_rank, node.hello.nproc, len(chosen), world_size)
-    job.seats = tuple(node.seat for node in chosen if node.seat)
+        node.slot = p.Slot(index, first_rank, node.hello.nproc, len(chosen), world_size)
+    job.slots = tuple(node.slot for node in chosen if node.slot)
     job.homes = dict(enumerate(chosen))
     spares = [node.name for node in job.spares()]
     reason = f"job {job.plan.job_id}: {wording.count(world_size, 'rank')} on "
@@ -175,6 +179,6 @@ def _seat(job: Job, chosen: list[Node]) -> None:
         reason + (f"; held back: {wording.names(spares)}" if spares else ""),
         job=job.plan.job_id,
         world_size=world_size,
-        nodes={node.name: list(node.seat.ranks) for node in chosen if node.seat},
+        nodes={node.name: list(node.slot.ranks) for node in chosen if node.slot},
         spares=spares,
     )

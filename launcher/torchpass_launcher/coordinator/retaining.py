@@ -6,8 +6,8 @@ from torchpass_launcher.coordinator.node import Node
 
 
 def take_report(job: Job, node: Node) -> None:
-    """`node.standing.retains` has the last snapshot of each of its ranks that is skipping, or has just."""
-    earlier, node.retains = node.retains, node.standing.retains
+    """`node.agent_status.retains` has the last snapshot of each rank that skips them, or just did."""
+    earlier, node.retains = node.retains, node.agent_status.retains
     asked = {boundary for each in job.training() for boundary in each.retains}
     generation, kept = job.retained
     kept = kept if generation == job.generation else ()

@@ -26,7 +26,7 @@ class _Run:
         return _Run(run.count + 1, finished, now, run.has_moved)
 
 
-class Strikes:
+class RetryBudget:
     def __init__(self) -> None:
         self._ranks: dict[int, _Run] = {}
         self._job = _Run()

@@ -6,7 +6,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node
-from torchpass_launcher.coordinator.procedure import Attempt, Procedure, Setback
+from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Procedure
 
 _FOR_A_COLD_INTERPRETER = 20.0
 _TIMES_THE_ORIGINAL = 3
@@ -14,7 +14,7 @@ _TIMES_WHILE_TRAINING = 3
 """Waiting then costs nothing, and a spare's caches may be cold."""
 
 
-class SetupOverdue(Setback):
+class SetupOverdue(AttemptFailed):
     """A set-up beside running peers takes far longer than the one that all ranks ran together."""
 
 
@@ -29,8 +29,8 @@ def wait_until_prepared(attempt: Attempt, nodes: Collection[Node], is_training: 
     timeout = job.settings.move.prepare_timeout
     try:
         yield from attempt.gather(nodes, m.Prepared, min(limit, timeout), "finish the set-up")
-    except Setback as setback:
-        if type(setback) is not Setback or limit >= timeout or job.now <= began + limit:
+    except AttemptFailed as error:
+        if type(error) is not AttemptFailed or limit >= timeout or job.now <= began + limit:
             raise
         late = wording.names(node.name for node in nodes if node.prepared_in != attempt.number)
         raise SetupOverdue(

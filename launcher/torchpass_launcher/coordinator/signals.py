@@ -6,7 +6,7 @@ from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.boundary import stop_at_boundary
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.migration_plan import SIGNAL_SPREAD
-from torchpass_launcher.coordinator.procedure import Attempt, Procedure, Setback
+from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Procedure
 from torchpass_launcher.protocol import messages as p
 
 _PATIENCE = 5.0
@@ -19,7 +19,7 @@ def raise_at_boundary(job: Job, signum: int) -> Procedure[bool]:
     attempt = _Hurried(job)
     try:
         pause = yield from stop_at_boundary(attempt, (), _PATIENCE)
-    except Setback:
+    except AttemptFailed:
         job.send(job.training(), m.Cancel(attempt.number))
         return False
     job.send(job.training(), m.Raise(attempt.number, signum))
@@ -47,4 +47,4 @@ class _Hurried(Attempt):
     def check(self, event: e.Event) -> None:
         job = self.job
         if job.failure or job.faults or job.loss or job.first_finish or job.now > self._deadline:
-            raise Setback("there is no time to wait for a boundary")
+            raise AttemptFailed("there is no time to wait for a boundary")

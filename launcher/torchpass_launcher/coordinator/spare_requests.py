@@ -6,14 +6,14 @@ from torchpass_launcher.protocol.scheduler import SparesWish
 
 
 @dataclass
-class Requisition:
+class SpareRequests:
     wish: SparesWish | None = None
     """The last that was sent."""
     unanswered: int = 0
     ask_at: float = 0.0
     coming: tuple[str, ...] = ()
     tries: int = 0
-    """Submissions since the seats last changed hands."""
+    """Submissions since the slots last changed hands."""
     tried_at: float = 0.0
     holders: tuple[str, ...] = ()
     refusal: str = ""

@@ -12,7 +12,7 @@ _LEAST_LAG = 0.01
 
 
 def review(job: Job) -> None:
-    paces = {node: node.pace for node in job.nodes.values() if node.seat and node.pace is not None}
+    paces = {node: node.pace for node in job.nodes.values() if node.slot and node.pace is not None}
     if not paces:
         return
     rule, usual = Policy(job.settings.health).rule("straggler"), statistics.median_low(paces.values())

@@ -21,34 +21,34 @@ def nodes_of(job: Job) -> tuple[NodeStatus, ...]:
     )
 
 
-def outlook_of(job: Job, informed: e.Informed) -> Outlook | None:
+def outlook_of(job: Job, informed: e.JobQueried) -> Outlook | None:
     """None until the job has formed. `informed` is the scheduler's latest word."""
-    if not job.seats:
+    if not job.slots:
         return None
     free = job.spares()
-    models = {job.model_of(seat) for seat in job.seats}
+    models = {job.model_of(slot) for slot in job.slots}
     spares = max(0, min(len(best_first(free, model, None)) for model in models) - len(job.vacant()))
     if spares:
-        loss = _after_failure(job, has_survivor=len(job.seats) > 1)
+        loss = _after_failure(job, has_survivor=len(job.slots) > 1)
     else:
         loss = _without_spare(job, bool(informed.facts and informed.facts.can_requeue))
     if hazard := max(node.hello.loss_hazard for node in job.nodes.values()):
         loss = Prospect(None, f"the job ends: {hazard}")
     elif informed.lacks_no_kill and len(job.plan.nodes or ()) > 1:
         loss = Prospect(loss.rung, loss.text + _NO_KILL)
-    return Outlook(_after_drain(job, spares), _after_failure(job, job.seats[0].world_size > 1), loss, spares)
+    return Outlook(_after_drain(job, spares), _after_failure(job, job.slots[0].world_size > 1), loss, spares)
 
 
 def _node(node: Node) -> NodeStatus:
     if node.is_gone:
         return NodeStatus(node.name, "absent")
-    role: Role = "training" if node.seat else "spare" if node.is_free else "vacated"
-    return NodeStatus(node.name, role, tuple(node.seat.ranks) if node.seat else (), *_health(node))
+    role: Role = "training" if node.slot else "spare" if node.is_free else "vacated"
+    return NodeStatus(node.name, role, tuple(node.slot.ranks) if node.slot else (), *_health(node))
 
 
 def _health(node: Node) -> tuple[Health, str]:
-    if node.ailment:
-        return "unhealthy", node.ailment.text
+    if node.worst_finding:
+        return "unhealthy", node.worst_finding.text
     if node.is_condemned:
         return "unhealthy", "a rank kept failing on it"
     if node.flag or node.terminated:
@@ -97,7 +97,7 @@ def _after_failure(job: Job, has_survivor: bool) -> Prospect:
 def _why_no_snapshot(job: Job) -> str:
     if job.coverage().level in ("absent", "starting", "refused"):
         return _obstacle(job)
-    return "the job keeps no snapshots" if job.stale_seats else ""
+    return "the job keeps no snapshots" if job.stale_slots else ""
 
 
 def _without_spare(job: Job, can_requeue: bool) -> Prospect:

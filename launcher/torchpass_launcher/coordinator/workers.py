@@ -10,14 +10,20 @@ from torchpass_launcher.coordinator import backup_peers, pinning
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Fault, Job
 from torchpass_launcher.coordinator.node import Node
-from torchpass_launcher.coordinator.procedure import Attempt, Interrupted, Procedure, Setback, wait_for_claims
+from torchpass_launcher.coordinator.procedure import (
+    Attempt,
+    AttemptFailed,
+    Interrupted,
+    Procedure,
+    wait_for_claims,
+)
 from torchpass_launcher.protocol import messages as p
 
 _STORE_TIMEOUT = 120.0
 _REAPING_TIME = 60.0
 
 Pairs = list[tuple[Node, Node]]
-"""Each leaver, with the node that takes its seat."""
+"""Each leaver, with the node that takes its slot."""
 
 
 def open_store(attempt: Attempt, node: Node) -> Procedure[m.Address]:
@@ -32,24 +38,24 @@ def start(
     ranks: Mapping[str, Collection[int]],
     store: m.Address,
     origin: m.Origin,
-    seats: Mapping[str, p.Seat] | None = None,
+    slots: Mapping[str, p.Slot] | None = None,
     boundary: m.Boundary | None = None,
 ) -> None:
-    """`seats` is for nodes that do not have theirs yet."""
+    """`slots` is for nodes that do not have theirs yet."""
     job = attempt.job
     is_replacement = job.is_set_up or origin != "fresh"
     is_repeat = job.generation > 0 or job.plan.resume != ""
     for name, own in ranks.items():
         node = job.nodes[name]
-        seat = seats[name] if seats else node.seat
-        assert seat
-        node.has_workers, node.standing = (
+        slot = slots[name] if slots else node.slot
+        assert slot
+        node.has_workers, node.agent_status = (
             True,
-            replace(node.standing, coverage=m.Coverage("absent"), exits=()),
+            replace(node.agent_status, coverage=m.Coverage("absent"), exits=()),
         )
         order = p.Start(
             attempt.number,
-            seat,
+            slot,
             tuple(own),
             boundary,
             store,
@@ -73,7 +79,7 @@ def start_afresh(job: Job, is_trial: bool = False) -> Procedure[Attempt]:
     job.stored = job.stored if is_trial else None
     attempt = yield from _start_all(job, "fresh", None)
     commit(attempt, None)
-    job.stale_seats.clear()
+    job.stale_slots.clear()
     job.started_at = job.now
     return attempt
 
@@ -92,13 +98,13 @@ def _start_all(job: Job, origin: m.Origin, boundary: m.Boundary | None) -> Proce
     attempt, training = Attempt(job), job.training()
     store = yield from open_store(attempt, training[0])
     start(
-        attempt, {node.name: node.seat.ranks for node in training if node.seat}, store, origin, None, boundary
+        attempt, {node.name: node.slot.ranks for node in training if node.slot}, store, origin, None, boundary
     )
     return attempt
 
 
 def commit(attempt: Attempt, boundary: m.Boundary | None) -> None:
-    """The seats as they now stand are the new generation. Agents close the stores of all others."""
+    """The slots as they now stand are the new generation. Agents close the stores of all others."""
     job = attempt.job
     job.generation, job.first_finish, job.needs_start = attempt.number, None, False
     job.unfinished = {node.name for node in job.training()}
@@ -106,7 +112,7 @@ def commit(attempt: Attempt, boundary: m.Boundary | None) -> None:
     job.loop_ends.clear()
     backup_peers.assign(job)
     for is_member in (True, False):
-        nodes = (node for node in job.present() if is_member == (node.seat is not None))
+        nodes = (node for node in job.present() if is_member == (node.slot is not None))
         job.send(nodes, m.Commit(attempt.number, boundary, is_member=is_member))
 
 
@@ -118,19 +124,19 @@ def confirm(attempt: Attempt) -> Procedure[None]:
         yield from attempt.gather(job.training(), m.Resumed, job.settings.move.pause_timeout, "resume")
     except Interrupted:
         pass
-    except Setback as setback:
-        job.faults.append(Fault(job.training()[0].name, 0, "hang", str(setback)))
+    except AttemptFailed as error:
+        job.faults.append(Fault(job.training()[0].name, 0, "hang", str(error)))
 
 
-def reseat(pairs: Pairs) -> None:
+def reassign(pairs: Pairs) -> None:
     for leaver, spare in pairs:
-        spare.seat, leaver.seat, leaver.has_left = leaver.seat, None, True
-        spare.setbacks = leaver.setbacks = 0
+        spare.slot, leaver.slot, leaver.has_left = leaver.slot, None, True
+        spare.failed_attempts = leaver.failed_attempts = 0
 
 
 def order_stop(job: Job, nodes: Collection[Node], signum: int) -> None:
     for node in nodes:
-        job.send([node], p.StopWorkers(job.attempt, signum, not node.seat, node.is_condemned))
+        job.send([node], p.StopWorkers(job.attempt, signum, not node.slot, node.is_condemned))
 
 
 def stop_all(job: Job, signum: int = signal.SIGTERM) -> Procedure[None]:

@@ -17,7 +17,7 @@ from torchpass_launcher.forkserver.variables import READ_BY_NATIVE_CODE, READ_LA
 COLD_START_VARIABLE = "TORCHPASS_COLD_START"
 
 
-class Warmth:
+class ForkSafety:
     def __init__(self, job: Job, preload: Preload, notify: Callable[[str], None]) -> None:
         self._job = job
         self._preload = preload

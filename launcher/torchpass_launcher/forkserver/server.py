@@ -11,12 +11,12 @@ from torchpass_hpc.wire.packets import ChannelClosed, PacketChannel
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver import children, file_timer, messages
 from torchpass_launcher.forkserver.failures import write_report
-from torchpass_launcher.forkserver.fork_safety import Warmth
+from torchpass_launcher.forkserver.fork_safety import ForkSafety
 from torchpass_launcher.forkserver.job import Job
 from torchpass_launcher.forkserver.launch import IGNORED_SIGNALS
 from torchpass_launcher.forkserver.messages import Reply
 from torchpass_launcher.forkserver.preload import Preload
-from torchpass_launcher.forkserver.signal_tracker import Witness
+from torchpass_launcher.forkserver.signal_tracker import SignalTracker
 from torchpass_launcher.forkserver.stopping import Stop
 from torchpass_launcher.forkserver.store import start_store
 from torchpass_launcher.forkserver.worker import NewWorker
@@ -32,9 +32,9 @@ class Server:
     def __init__(self, channel: PacketChannel[messages.ToServer], job: Job, preload: Preload) -> None:
         self._channel = channel
         self._job = job
-        self._warmth = Warmth(job, preload, self._notify)
+        self._warmth = ForkSafety(job, preload, self._notify)
         self._workers = Workers(job, lambda exit: channel.send(messages.Exited(exit)))
-        self._witness = Witness()
+        self._witness = SignalTracker()
         self._helpers: dict[int, Callable[[int], None]] = {}  # what to do with each one's exit status
         self._stores: dict[int, int] = {}  # port to pid
         self._stops: dict[int, Iterator[float]] = {}  # by the number of the call

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 MEMORY = 30.0  # longer than the coordinator takes to come back with a signal
 
 
-class Witness:
+class SignalTracker:
     def __init__(self) -> None:
         self._watched: set[int] = set()
         self._seen: list[tuple[int, float]] = []

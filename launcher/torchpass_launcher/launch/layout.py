@@ -35,7 +35,7 @@ def lay_out(
         run_key=secrets.token_hex(8),
         settings=settings,
         scheduler="slurm",
-        seats=least,
+        slots=least,
         nodes=None,
         spare_gpus=command.spare_gpus,
         requeues=allocation.restart_count if allocation else 0,
@@ -55,10 +55,10 @@ def lay_out(
         assignment = _in_users_step(base, command, allocation, step, env)
     else:
         command = _less_used_spares(command, allocation, env)
-        seats = _seats(command, len(allocation.job_nodes), f"job {allocation.job_id}", "sbatch")
-        assignment = replace(base, seats=seats, nodes=tuple(allocation.job_nodes))
+        slots = _slots(command, len(allocation.job_nodes), f"job {allocation.job_id}", "sbatch")
+        assignment = replace(base, slots=slots, nodes=tuple(allocation.job_nodes))
     if assignment.scheduler == "slurm":
-        refuse_over_cap(assignment.seats, len(assignment.nodes or ()), settings)
+        refuse_over_cap(assignment.slots, len(assignment.nodes or ()), settings)
         assignment = replace(assignment, watched=assignment.nodes or ())
     return replace(assignment, state_dir=_state_dir(command, assignment.job_id))
 
@@ -119,7 +119,7 @@ def _in_users_step(
     return replace(
         base,
         run_key=f"{allocation.job_id}.{allocation.restart_count}.{step.id}.{port}",
-        seats=_seats(command, len(step.nodes), owner, asker),
+        slots=_slots(command, len(step.nodes), owner, asker),
         nodes=tuple(step.nodes),
         node=step.node,
     )
@@ -131,7 +131,7 @@ def _less_used_spares(command: CommandLine, allocation: Allocation, env: Mapping
     return replace(command, spares=max(command.spares - released, 0)) if command.spares else command
 
 
-def _seats(command: CommandLine, available: int, owner: str, asker: str) -> int:
+def _slots(command: CommandLine, available: int, owner: str, asker: str) -> int:
     """How many of the nodes train. Either flag implies the other."""
     spares = command.spares
     if command.nnodes is None:
@@ -141,13 +141,13 @@ def _seats(command: CommandLine, available: int, owner: str, asker: str) -> int:
             f"--spares {spares} leaves no node to train, as {owner} has {available}. "
             f"Ask {asker} for --nodes={(spares or 0) + 1} or more, or use --spares {available - 1}."
         )
-    seats = command.nnodes[0]
-    needed = seats + (spares or 0)
+    slots = command.nnodes[0]
+    needed = slots + (spares or 0)
     if needed == available or (spares is None and needed < available):
-        return seats
-    flags = f"--nnodes {seats} needs" if spares is None else f"--nnodes {seats} and --spares {spares} need"
-    fitting = f"--spares {available - seats}" if seats <= available else f"--nnodes {available}"
-    if seats > available and spares:
+        return slots
+    flags = f"--nnodes {slots} needs" if spares is None else f"--nnodes {slots} and --spares {spares} need"
+    fitting = f"--spares {available - slots}" if slots <= available else f"--nnodes {available}"
+    if slots > available and spares:
         fitting = f"--nnodes {available - spares}" if spares < available else f"{fitting} --spares 0"
     raise UsageError(
         f"{flags} {count(needed, 'node')}, and {owner} has {available}. "

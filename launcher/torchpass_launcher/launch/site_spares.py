@@ -38,10 +38,10 @@ def as_submitted(command: CommandLine, allocation: Allocation, env: Mapping[str,
     return replace(command, nnodes=(asked, asked), spares=None)
 
 
-def refuse_over_cap(seats: int, available: int, settings: Settings) -> None:
+def refuse_over_cap(slots: int, available: int, settings: Settings) -> None:
     cap = settings.spares.max
-    if cap is not None and available - seats > cap:
+    if cap is not None and available - slots > cap:
         raise UsageError(
-            f"training on {seats} of {available} nodes holds {count(available - seats, 'spare')}, and this "
-            f"site allows {cap} (spares.max). Ask for --nodes={seats + cap}, and use --spares {cap}."
+            f"training on {slots} of {available} nodes holds {count(available - slots, 'spare')}, and this "
+            f"site allows {cap} (spares.max). Ask for --nodes={slots + cap}, and use --spares {cap}."
         )

@@ -15,7 +15,7 @@ _REST = 0.01
 """Between two rounds of that many lines. To wake for each heartbeat costs far more than to answer it."""
 
 
-class Switchboard:
+class ConnectionPoller:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._takers: dict[int, Callable[[], None]] = {}

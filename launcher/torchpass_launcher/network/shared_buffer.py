@@ -13,7 +13,7 @@ _SLOW_TO_FREE = 32 << 20
 
 
 @dataclass
-class Piece:
+class SharedBuffer:
     """Memory that lives as long as anything refers to this object, or holds a copy of its descriptor."""
 
     descriptor: int
@@ -28,7 +28,7 @@ class Piece:
     def has_outgrown_mapping(self) -> bool:
         return self.size - len(self.mapped or ()) >= _WORTH_MAPPING
 
-    def inherit_mapping(self, earlier: "Piece") -> None:
+    def inherit_mapping(self, earlier: "SharedBuffer") -> None:
         """If that was the same memory."""
         if earlier.mapped and os.path.sameopenfile(self.descriptor, earlier.descriptor):
             self.mapped = earlier.mapped

@@ -18,7 +18,7 @@ from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.network.connection import Connection, dial
-from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.network.shared_buffer import SharedBuffer
 
 _SIZE = struct.Struct("!Q")
 _CHECKSUM_BYTES = 8
@@ -32,7 +32,7 @@ _MOST_STREAMS = 64
 _STALL_TIMEOUT = 60.0
 
 
-async def send(connection: Connection, piece: Piece | None, preface: bytes = b"") -> None:
+async def send(connection: Connection, piece: SharedBuffer | None, preface: bytes = b"") -> None:
     """With a small piece the `preface` shares a packet, so the other node wakes only once."""
     size = piece.size if piece else 0  # Read once: a copy's buffer may be reused while this waits.
     preface += _SIZE.pack(size)
@@ -48,11 +48,11 @@ async def send(connection: Connection, piece: Piece | None, preface: bytes = b""
         await asyncio.to_thread(_send, connection.socket.dup(), piece, size)
 
 
-async def receive(connection: Connection, reused: Piece | None = None) -> Piece:
+async def receive(connection: Connection, reused: SharedBuffer | None = None) -> SharedBuffer:
     size = await _read_size(connection)
     if reused and reused.has_outgrown_mapping:
         await asyncio.to_thread(reused.touch)
-    piece = reused or Piece(shared_memory.create(), size)
+    piece = reused or SharedBuffer(shared_memory.create(), size)
     piece.size = size
     await _take(connection, piece, 0, 1)
     return piece
@@ -63,8 +63,8 @@ async def fetch(
     secret: bytes,
     want: Message,
     most_streams: int = 1,
-    reused: Piece | None = None,
-) -> tuple[Piece, str]:
+    reused: SharedBuffer | None = None,
+) -> tuple[SharedBuffer, str]:
     """The piece, and the local address at which it came in."""
     connections: list[Connection] = []
 
@@ -80,11 +80,11 @@ async def fetch(
         await _take(connection, filling[0], number, count)
 
     # Emptied at the end: a failed stream's traceback can be in a cycle, which must not keep the piece.
-    filling: list[Piece] = []
+    filling: list[SharedBuffer] = []
     streams: list[asyncio.Task[None]] = []
     try:
         first, size = await ask()
-        piece = reused or Piece(shared_memory.create(), size)
+        piece = reused or SharedBuffer(shared_memory.create(), size)
         piece.size = size
         filling.append(piece)
         count = max(1, min(most_streams, _MOST_STREAMS, size // _WORTH_A_STREAM))
@@ -107,7 +107,7 @@ async def _read_size(connection: Connection) -> int:
     return size
 
 
-async def _take(connection: Connection, piece: Piece, number: int, count: int) -> None:
+async def _take(connection: Connection, piece: SharedBuffer, number: int, count: int) -> None:
     if piece.size >= _WORTH_A_THREAD:
         await asyncio.to_thread(_receive, connection.socket.dup(), piece, number, count)
         return
@@ -127,7 +127,7 @@ def _chunks(size: int, number: int, count: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + _CHUNK, end)) for start in range(size * number // count, end, _CHUNK))
 
 
-def _send(sock: socket.socket, piece: Piece, size: int) -> None:
+def _send(sock: socket.socket, piece: SharedBuffer, size: int) -> None:
     checksum = xxhash.xxh3_64()
     with sock:
         sock.settimeout(_STALL_TIMEOUT)
@@ -145,7 +145,7 @@ def _send(sock: socket.socket, piece: Piece, size: int) -> None:
         sock.sendall(checksum.digest())
 
 
-def _view(piece: Piece, size: int, is_only_stream: bool) -> memoryview:
+def _view(piece: SharedBuffer, size: int, is_only_stream: bool) -> memoryview:
     """Of nearly all of it. To map all pages at once is quicker, if this stream is to read them all."""
     if piece.mapped and not piece.has_outgrown_mapping:
         return piece.mapped
@@ -155,7 +155,7 @@ def _view(piece: Piece, size: int, is_only_stream: bool) -> memoryview:
     return view
 
 
-def _send_pages(sock: socket.socket, piece: Piece, start: int, end: int) -> None:
+def _send_pages(sock: socket.socket, piece: SharedBuffer, start: int, end: int) -> None:
     """Without a copy. Pages that are overwritten on their way fail the checksum, which was taken first."""
     while start < end:
         try:
@@ -169,7 +169,7 @@ def _send_pages(sock: socket.socket, piece: Piece, start: int, end: int) -> None
                 raise TimeoutError("timed out") from None
 
 
-def _receive(sock: socket.socket, piece: Piece, number: int, count: int) -> None:
+def _receive(sock: socket.socket, piece: SharedBuffer, number: int, count: int) -> None:
     with sock:
         sock.settimeout(_STALL_TIMEOUT)
         if piece.size >= 2 * _WORTH_A_STREAM:

@@ -16,7 +16,7 @@ class Finding(Struct, frozen=True):
     is_of_gpu: bool = False
     tainted_since: float | None = None
     """From when on the GPU's results are in doubt, by its node's monotonic clock."""
-    is_upheld: bool = False
+    is_confirmed: bool = False
     """A coordinator has ruled out noise."""
     is_replaced: bool = False
     """A spare GPU has taken this one's place, for all but the workers that are running."""

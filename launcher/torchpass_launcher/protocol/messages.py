@@ -19,13 +19,13 @@ def weakest(coverages: Iterable[m.Coverage]) -> m.Coverage:
     return min(coverages, key=lambda coverage: LEVELS.index(coverage.level), default=m.Coverage("absent"))
 
 
-class Seat(Struct, frozen=True):
+class Slot(Struct, frozen=True):
     """The ranks of one training node. They stay together, whichever node holds them."""
 
     index: int
     first_rank: int
     nproc: int
-    seats: int
+    slots: int
     world_size: int
 
     @property
@@ -39,10 +39,10 @@ class Exit(Struct, frozen=True):
     """Negative: killed by that signal."""
 
 
-class Standing(Message, frozen=True):
+class AgentStatus(Message, frozen=True):
     """All that an agent knows of its part in the job. A new coordinator needs nothing else."""
 
-    seat: Seat | None = None
+    slot: Slot | None = None
     generation: int = 0
     attempt: int = 0
     restarts: int = 0
@@ -52,7 +52,7 @@ class Standing(Message, frozen=True):
     has_left: bool = False
     is_condemned: bool = False
     snapshots_are_stale: bool = False
-    kinship: str | None = None
+    replica_signature: str | None = None
     """Equal on nodes whose ranks use the same replicated state. None until each has taken a snapshot."""
     coverage: m.Coverage = m.Coverage("absent")
     exits: tuple[Exit, ...] = ()
@@ -94,17 +94,17 @@ class Health(Message, frozen=True):
     """Until a generation has begun that is free of it."""
 
 
-class Uphold(Message, frozen=True):
+class ConfirmFinding(Message, frozen=True):
     """This finding is no noise. Keep it, for later coordinators too."""
 
     finding: Finding
 
 
-class Examine(m.Order, frozen=True):
+class CheckGpus(m.Order, frozen=True):
     """Look at the GPUs now."""
 
 
-class Examined(m.Reply, frozen=True):
+class GpusChecked(m.Reply, frozen=True):
     pass
 
 
@@ -134,7 +134,7 @@ class Hello(Message, frozen=True):
     """Why no agent of that srun may exit early, either. None if this agent cannot tell."""
     loss_hazard: str = ""
     """Why that srun would not outlive a node."""
-    standing: Standing = Standing()
+    agent_status: AgentStatus = AgentStatus()
     is_rejoining: bool = False
     leaving_on: int = 0
     """The signal that asked this node to stop under an earlier coordinator."""
@@ -145,9 +145,9 @@ class Hello(Message, frozen=True):
 
 
 class Trail(Struct, frozen=True):
-    """The nodes that one seat's ranks have left, one after another, for the same health signal."""
+    """The nodes that one slot's ranks have left, one after another, for the same health signal."""
 
-    seat: int
+    slot: int
     topic: str
     nodes: tuple[str, ...]
 
@@ -161,11 +161,11 @@ class Claim(Struct, frozen=True):
     since: int = 0
     """The term in which this node took the role."""
     members: tuple[str, ...] = ()
-    seats: tuple[Seat, ...] = ()
+    slots: tuple[Slot, ...] = ()
     holders: tuple[str, ...] = ()
-    """Who had each seat, for naming a node that is gone."""
+    """Who had each slot, for naming a node that is gone."""
     models: tuple[str, ...] = ()
-    """Of each seat's GPUs."""
+    """Of each slot's GPUs."""
     taints: tuple[tuple[int, Taint], ...] = ()
     """Each with its generation. The node that reported one may be lost next."""
     trails: tuple[Trail, ...] = ()
@@ -182,7 +182,7 @@ class Claim(Struct, frozen=True):
     is_on_trial: bool = False
 
 
-class Beat(Message, frozen=True):
+class Heartbeat(Message, frozen=True):
     sent_at: float
     """By the agent's clock. The coordinator sends it back."""
     lease: float = 0.0
@@ -213,7 +213,7 @@ class StoreOpened(m.Reply, frozen=True):
     """The user's --master-addr, where that names this node."""
 
 
-class Want(Message, frozen=True):
+class BlobKey(Message, frozen=True):
     """A rank's snapshot, or a share that it needs; with no boundary, its set-up record."""
 
     rank: int
@@ -222,13 +222,13 @@ class Want(Message, frozen=True):
 
 
 class Source(Struct, frozen=True):
-    want: Want
+    want: BlobKey
     mark: m.Mark | None
     addresses: tuple[m.Address, ...]
     """Ways to one agent, the best first."""
 
 
-class Holding(Struct, frozen=True):
+class BlobInfo(Struct, frozen=True):
     rank: int
     mark: m.Mark | None
     size: int
@@ -237,7 +237,7 @@ class Holding(Struct, frozen=True):
     """The sizes of those that are held with it."""
 
 
-class Stock(Struct, frozen=True):
+class StepInventory(Struct, frozen=True):
     """A node's holdings of one boundary; with no mark, its set-up records.
 
     Shares' keys are the lines of a text. Most nodes have the same, which is then split only once.
@@ -264,15 +264,15 @@ class Stock(Struct, frozen=True):
         return dict(zip(pieces, msgpack.decode(self.sizes, type=list[int]), strict=True))
 
 
-def take_stock(holdings: Iterable[Holding]) -> tuple[Stock, ...]:
+def take_inventory(holdings: Iterable[BlobInfo]) -> tuple[StepInventory, ...]:
     """One for each boundary, though its ranks may differ in their step and their optimizers' count."""
-    by_boundary: dict[m.Boundary | None, list[Holding]] = {}
+    by_boundary: dict[m.Boundary | None, list[BlobInfo]] = {}
     for holding in holdings:
         by_boundary.setdefault(holding.mark.boundary if holding.mark else None, []).append(holding)
-    return tuple(map(_stock_of, by_boundary.values()))
+    return tuple(map(_inventory_of, by_boundary.values()))
 
 
-def _stock_of(holdings: list[Holding]) -> Stock:
+def _inventory_of(holdings: list[BlobInfo]) -> StepInventory:
     needs: dict[str, list[int]] = {}
     shares: dict[str, int] = {}
     for holding in holdings:
@@ -282,25 +282,25 @@ def _stock_of(holdings: list[Holding]) -> Stock:
     sizes = [heads[rank] for ranks in needs.values() for rank in ranks]
     sizes += [shares[key] for key in keys if key in shares]
     lacks = "\n".join(key for key in keys if key not in shares)
-    return Stock(holdings[0].mark, needs, lacks, msgpack.encode(sizes))
+    return StepInventory(holdings[0].mark, needs, lacks, msgpack.encode(sizes))
 
 
 def _keys_in(texts: Iterable[str]) -> Iterable[str]:
     return dict.fromkeys(itertools.chain.from_iterable(map(str.splitlines, texts)))
 
 
-class Guard(Message, frozen=True):
+class SetBackupPeer(Message, frozen=True):
     """Send copies of this node's snapshots to that agent."""
 
     addresses: tuple[m.Address, ...]
 
 
-class Survey(m.Order, frozen=True):
+class ListSnapshots(m.Order, frozen=True):
     pass
 
 
-class Surveyed(m.Reply, frozen=True):
-    holdings: tuple[Stock, ...]
+class SnapshotsListed(m.Reply, frozen=True):
+    holdings: tuple[StepInventory, ...]
 
 
 class Halted(m.Reply, frozen=True):
@@ -309,7 +309,7 @@ class Halted(m.Reply, frozen=True):
     parked: dict[int, m.Parked]
     hung: tuple[int, ...]
     """Killed for not parking, although they were in no collective."""
-    holdings: tuple[Stock, ...]
+    holdings: tuple[StepInventory, ...]
 
 
 class Fetch(m.Order, frozen=True):
@@ -323,7 +323,7 @@ class Fetched(m.Reply, frozen=True):
 
 
 class Start(m.Order, frozen=True):
-    seat: Seat
+    slot: Slot
     ranks: tuple[int, ...]
     boundary: m.Boundary | None
     """Of the snapshot that a warm start loads."""
@@ -393,7 +393,7 @@ class Discard(Message, frozen=True):
 
 
 class Load(m.Order, frozen=True):
-    seat: Seat
+    slot: Slot
 
 
 class Loaded(m.Reply, frozen=True):
@@ -409,11 +409,11 @@ class End(Message, frozen=True):
     reason: str = ""
 
 
-def addressed(farewell: HandOver | End, node: str) -> HandOver | End:
+def addressed(final_message: HandOver | End, node: str) -> HandOver | End:
     """A claim names all nodes, so only the successor is sent it whole. The others learn whom to follow."""
-    if isinstance(farewell, End) or node == farewell.claim.node:
-        return farewell
-    claim = farewell.claim
+    if isinstance(final_message, End) or node == final_message.claim.node:
+        return final_message
+    claim = final_message.claim
     return HandOver(Claim(claim.term, claim.node, claim.addresses, claim.since))
 
 
@@ -433,12 +433,20 @@ class Outcome(Message, frozen=True):
 
 StorageOrder = OpenFolder | Write | Publish | Load
 StorageReply = FolderOpened | Written | Published | Loaded
-NodeOrder = OpenStore | Fetch | Survey | Start | Signal | StopWorkers
-NodeReply = StoreOpened | Fetched | Surveyed | Halted | WorkersStopped | Examined
-ToCrew = (
-    m.WorkerOrder | NodeOrder | StorageOrder | Discard | Guard | LogOnly | m.LoopEnded | m.Pin | m.Retained
+NodeOrder = OpenStore | Fetch | ListSnapshots | Start | Signal | StopWorkers
+NodeReply = StoreOpened | Fetched | SnapshotsListed | Halted | WorkersStopped | GpusChecked
+ToSupervisor = (
+    m.WorkerOrder
+    | NodeOrder
+    | StorageOrder
+    | Discard
+    | SetBackupPeer
+    | LogOnly
+    | m.LoopEnded
+    | m.Pin
+    | m.Retained
 )
-ToNode = ToCrew | Uphold | Examine
-ToAgent = ToNode | HandOver | End | Fence | Beat
-_Report = m.Notice | m.Fault | m.LoopEnded | m.Pace | Standing | Health | Beat | Signalled
+ToNode = ToSupervisor | ConfirmFinding | CheckGpus
+ToAgent = ToNode | HandOver | End | Fence | Heartbeat
+_Report = m.Notice | m.Fault | m.LoopEnded | m.Pace | AgentStatus | Health | Heartbeat | Signalled
 FromAgent = Progress | m.WorkerReply | NodeReply | StorageReply | _Report

@@ -11,7 +11,7 @@ class _Point(NamedTuple):
     """The reading when that step began."""
 
 
-class Odometer:
+class Goodput:
     def __init__(self, now: float) -> None:
         self.curve: list[tuple[float, int]] = []
         """Times and steps, for the chart."""

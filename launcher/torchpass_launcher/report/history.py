@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from torchpass_launcher.config.settings import MINUTE
 from torchpass_launcher.report import node_timeline
-from torchpass_launcher.report.downtime import Ledger
+from torchpass_launcher.report.downtime import DowntimeAccount
 from torchpass_launcher.report.entries import Entries, Event, Sample
 from torchpass_launcher.report.interruption import Interruption
 
@@ -62,9 +62,9 @@ class History:
         """The latest entry that cannot be from a next launch, which records some before it has formed."""
         self.gaps = 0.0
         """Seconds between launches that have nothing to do with each other."""
-        self.roster = node_timeline.Roster()
+        self.roster = node_timeline.NodeTimeline()
         self.failed_spares: list[Event] = []
-        self.ledger = Ledger(0.0, checkpoint_interval)
+        self.ledger = DowntimeAccount(0.0, checkpoint_interval)
         self._trouble: Interruption | None = None
         """Noticed, and not yet dealt with."""
         self._sampled_at = 0.0

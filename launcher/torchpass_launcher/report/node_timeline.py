@@ -27,7 +27,7 @@ class Member:
 
 
 @dataclass
-class Roster:
+class NodeTimeline:
     members: dict[str, Member] = field(default_factory=dict)
     """Of the latest launch."""
     spans: dict[str, list[Span]] = field(default_factory=dict)

@@ -33,7 +33,7 @@ class Overview(Struct, frozen=True, kw_only=True):
 def overview_of(record: Record) -> Overview:
     history, status, ending = record.history, record.status, record.ending
     booked = [each for each in history.ledger.interruptions if each.outcome != "cancelled"]
-    curve = history.ledger.odometer.curve
+    curve = history.ledger.goodput.curve
     step_began, step = curve[-1] if curve else (None, None)
     if status and status.step is not None:
         step_began, step = status.step_began, status.step

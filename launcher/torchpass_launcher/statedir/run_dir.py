@@ -26,7 +26,7 @@ Stored = TypeVar("Stored")
 _SECRET_BYTES = 32
 _WORTH_PACKING = 4096
 LONGEST_SILENCE = 3
-"""In heartbeat timeouts: a coordinator's loss, and the roll call after it."""
+"""In heartbeat timeouts: a coordinator's loss, and the election after it."""
 
 
 class RunDir:
@@ -93,7 +93,7 @@ class RunDir:
         if max(self._terms(), default=-1) >= claim.term:
             return False
         content = msgspec.json.encode(claim)
-        # It names all nodes, and in a roll call all of them read it.
+        # It names all nodes, and in an election all of them read it.
         packed = zlib.compress(content) if len(content) > _WORTH_PACKING else content
         return self._publish(f"coordinator.{claim.term}", packed)
 
@@ -152,11 +152,11 @@ class RunDir:
 
     def vote(self, term: int, node: str, choice: str, earlier: str) -> None:
         """In the file's name, so that one listing counts all votes."""
-        ballot = f"roll.{term}/vote@{node}@"
+        vote_count = f"roll.{term}/vote@{node}@"
         if earlier:
-            os.replace(self.path / f"{ballot}{earlier}", self.path / f"{ballot}{choice}")
+            os.replace(self.path / f"{vote_count}{earlier}", self.path / f"{vote_count}{choice}")
         else:
-            self._publish(f"{ballot}{choice}", b"")
+            self._publish(f"{vote_count}{choice}", b"")
 
     def votes(self, term: int) -> dict[str, str]:
         ballots = (name.split("@") for name in os.listdir(self.path / f"roll.{term}"))

@@ -1,1 +1,1 @@
-"""Stand-ins for all that surrounds the real coordinator and the real count of a roll call."""
+"""Stand-ins for all that surrounds the real coordinator and the real count of an election."""

@@ -1,8 +1,9 @@
-"""Follows one coordinator after another. See agent/agent.py, uplink.py and roll_call.py."""
+"""Follows one coordinator after another. See agent/agent.py, uplink.py and election.py."""
 
 from collections import deque
 
-from simulation.model.crew import Crew
+from simulation.model.supervisor import WorkerSupervisor
+
 from simulation.model.health import Watcher
 from simulation.model.network import HANG_UP, Link
 from simulation.model.role import Role
@@ -19,8 +20,8 @@ class Agent:
     def __init__(self, world, name, spare_job=None):
         self.name = name
         self.spare_job = spare_job
-        self.crew = Crew(world, name, self.report)
-        self.watcher = Watcher(world, self.crew, self.report)
+        self.supervisor = WorkerSupervisor(world, name, self.report)
+        self.watcher = Watcher(world, self.supervisor, self.report)
         self.role = None
         self.is_alive = True
         self.is_fenced = False
@@ -30,7 +31,7 @@ class Agent:
         self._claim = None
         self._link = None
         self._dialling_since = None
-        self._roll_call = None
+        self._election = None
         self._has_joined = False
         self._leaving_on = 0
         self._unsent = []
@@ -42,7 +43,7 @@ class Agent:
     def follow(self, claim):
         if self._claim and claim.since != self._claim.since:
             self._heard_at = self._world.now
-        self._claim, self._roll_call, self._dialling_since = claim, None, self._world.now
+        self._claim, self._election, self._dialling_since = claim, None, self._world.now
         if claim.node == self.name and not (self.role and not self.role.is_over):
             self.role = Role(self._world, claim)
         self._dial()
@@ -51,19 +52,19 @@ class Agent:
         """Once a heartbeat."""
         if not self.is_alive or self.is_fenced:
             return
-        world, crew = self._world, self.crew
+        world, supervisor = self._world, self.supervisor
         world.after(self._timeout / membership.BEATS_PER_TIMEOUT, self.pulse)
-        crew.is_frozen = crew.is_frozen or world.now > self._lease_ends
+        supervisor.is_frozen = supervisor.is_frozen or world.now > self._lease_ends
         if self._link:
-            self._beat()
-        elif self._roll_call:
+            self._heartbeat()
+        elif self._election:
             self._count_votes()
         else:
             self._dial()
         if self.role and not self.role.is_over:
             self.role.tick()
-        if not crew.is_frozen:
-            for worker in crew.running():
+        if not supervisor.is_frozen:
+            for worker in supervisor.running():
                 worker.turn()
 
     def report(self, message):
@@ -71,7 +72,7 @@ class Agent:
             self.replies.append(message)
         if self._link:
             self._link.up.send(message)
-        elif not isinstance(message, (p.Standing, p.Health)):
+        elif not isinstance(message, (p.AgentStatus, p.Health)):
             self._unsent.append(message)
 
     def take_signal(self, signum):
@@ -92,31 +93,31 @@ class Agent:
             self._stay_fenced()
         elif isinstance(message, p.End):
             self.exit()
-        elif isinstance(message, (p.Uphold, p.Examine)):
+        elif isinstance(message, (p.ConfirmFinding, p.CheckGpus)):
             self.watcher.take(message)
         else:
-            self.crew.take(message)
+            self.supervisor.take(message)
 
-    def take_echo(self, beat):
+    def take_echo(self, heartbeat):
         self._heard_at, self._unanswered = self._world.now, 0
-        self._echoed_at = beat.echoed_at
-        self._lease_ends = max(self._lease_ends, beat.sent_at + beat.lease)
-        self.crew.is_frozen = self.crew.is_frozen and self._lease_ends <= self._world.now
+        self._echoed_at = heartbeat.echoed_at
+        self._lease_ends = max(self._lease_ends, heartbeat.sent_at + heartbeat.lease)
+        self.supervisor.is_frozen = self.supervisor.is_frozen and self._lease_ends <= self._world.now
 
     def exit(self):
         self.is_alive = False
         self._hang_up()
-        self.crew.kill_all()
+        self.supervisor.kill_all()
         if self.role:
             self.role.close()
 
-    def _beat(self):
+    def _heartbeat(self):
         role = self._link.role
         self._unanswered += 1
         if self._unanswered >= membership.BEATS_PER_TIMEOUT:
             self.receive(HANG_UP)
         elif self._world.network.reaches(self.name, role.name):
-            role.handle(e.Heard(self.name, p.Beat(self._world.now, echoed_at=self._echoed_at)))
+            role.handle(e.Heard(self.name, p.Heartbeat(self._world.now, echoed_at=self._echoed_at)))
 
     def _hang_up(self):
         if self._link:
@@ -126,7 +127,7 @@ class Agent:
     def _stay_fenced(self):
         self.is_fenced = True
         self._hang_up()
-        self.crew.kill_all()
+        self.supervisor.kill_all()
 
     def _probe(self, name):
         if not self._world.network.reaches(self.name, name):
@@ -144,7 +145,7 @@ class Agent:
                 nproc=self._world.shape.nproc,
                 max_restarts=self._world.shape.max_restarts,
                 stop_signals=_STOP_SIGNALS,
-                standing=self.crew.standing,
+                agent_status=self.supervisor.agent_status,
                 is_rejoining=self._has_joined,
                 leaving_on=self._leaving_on,
                 switches=("top", self._world.shape.switches[int(self.name[1:]) - 1 :][:1]),
@@ -160,18 +161,18 @@ class Agent:
     def _elect(self):
         world = self._world
         latest = world.claims[-1]
-        if self.name not in latest.members and latest.seats:
+        if self.name not in latest.members and latest.slots:
             self._stay_fenced()
         elif latest.since != self._claim.since:
             self.follow(latest)
-        elif not latest.seats:
+        elif not latest.slots:
             self.exit()
         else:
-            self._roll_call = (latest, world.now, {latest.node: self._probe(latest.node)})
+            self._election = (latest, world.now, {latest.node: self._probe(latest.node)})
             self._count_votes()
 
     def _count_votes(self):
-        world, (last, began, probes) = self._world, self._roll_call
+        world, (last, began, probes) = self._world, self._election
         term = last.term + 1
         if len(world.claims) == term:
             votes = world.votes.setdefault(term, {})
@@ -181,8 +182,8 @@ class Agent:
             reached = (name for name in lower if probes.setdefault(name, self._probe(name)) == "reached")
             votes[self.name] = next(reached, self.name)
             silence, is_dead = world.now - self._heard_at, probes[last.node] == "gone"
-            ballot = election.Ballot(last, votes, world.now - began, silence, is_dead, self._timeout)
-            if not (members := election.decide(ballot, self.name)):
+            vote_count = election.VoteCount(last, votes, world.now - began, silence, is_dead, self._timeout)
+            if not (members := election.decide(vote_count, self.name)):
                 return
             world.claim(election.succession(last, self.name, (), members))
         if self.name in world.claims[term].members:

@@ -43,10 +43,10 @@ class Faults:
     def run_handler(self, node):
         """The script's handler of a signal sets a flag there."""
         if worker := self._worker(node, 0):
-            worker.crew.update(pin=(0, worker.step))
+            worker.supervisor.update(pin=(0, worker.step))
 
     def reset_flag(self, node):
-        self._world.agents[node].crew.update(pin=None)
+        self._world.agents[node].supervisor.update(pin=None)
 
     def fail_script(self, node, index=0):
         if worker := self._worker(node, index):
@@ -57,7 +57,7 @@ class Faults:
         self._world.curses.append((rank, step, node))
 
     def refuse(self, node, times=1):
-        self._world.agents[node].crew.refusals += times
+        self._world.agents[node].supervisor.refusals += times
 
     def crash(self, *nodes):
         for node in nodes:
@@ -81,7 +81,9 @@ class Faults:
         """Its latest replies arrive once more. Where an attempt asks twice, it relies on TCP."""
         agent = self._world.agents[node]
         for reply in list(agent.replies):
-            if reply.attempt < agent.crew.standing.attempt or not isinstance(reply, (p.Fetched, m.Connected)):
+            if reply.attempt < agent.supervisor.agent_status.attempt or not isinstance(
+                reply, (p.Fetched, m.Connected)
+            ):
                 agent.report(reply)
 
     def drain(self, node):
@@ -124,5 +126,5 @@ class Faults:
         self._world.scheduler.down_until = self._world.now + seconds
 
     def _worker(self, node, index):
-        running = self._world.agents[node].crew.running()
+        running = self._world.agents[node].supervisor.running()
         return running[index % len(running)] if running else None

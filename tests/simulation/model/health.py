@@ -9,10 +9,10 @@ from torchpass_launcher.protocol.findings import Finding
 
 
 class Watcher:
-    def __init__(self, world, crew, report):
+    def __init__(self, world, supervisor, report):
         self.latest = p.Health()
         self._world = world
-        self._crew = crew
+        self._supervisor = supervisor
         self._report = report
         self._hardware = p.Health()
         self._gpu = self._last_gpu = 0
@@ -21,7 +21,7 @@ class Watcher:
         self._found = {}
         self._upheld = {}
         self._taint = None
-        crew.after_order = self._after_order
+        supervisor.after_order = self._after_order
 
     def equip(self, model, domain, spare_gpus):
         self._hardware = p.Health(has_gpus=True, model=model, nvlink_domain=domain)
@@ -42,7 +42,7 @@ class Watcher:
             and self._gpu < self._last_gpu
             and not self._world.shape.log_only
         ):
-            self._on_old_gpu[gpu] = list(self._crew.workers.values())
+            self._on_old_gpu[gpu] = list(self._supervisor.workers.values())
             self._gpu += 1
         self._update()
 
@@ -52,16 +52,16 @@ class Watcher:
         self._update()
 
     def corrupt(self, steps):
-        workers = [each for each in self._crew.workers.values() if not each.is_tentative]
+        workers = [each for each in self._supervisor.workers.values() if not each.is_tentative]
         if workers and not self._taint and not self._world.shape.log_only:
-            latest = min(max(self._crew.memory.snapshots.get(each.rank) or [-1]) for each in workers)
+            latest = min(max(self._supervisor.memory.snapshots.get(each.rank) or [-1]) for each in workers)
             trusted = (0, latest - steps) if latest >= steps else None
             self._taint = p.Taint(trusted, f"GPU {self._gpu} shows ecc_uncorrected")
         self.find("ecc_uncorrected")
 
     def take(self, order):
-        if isinstance(order, p.Examine):
-            self._report(p.Examined(order.attempt))
+        if isinstance(order, p.CheckGpus):
+            self._report(p.GpusChecked(order.attempt))
         elif order.finding.signal != "check" or order.finding.key in self._found:
             self._upheld[order.finding.key] = order.finding
             self._update()
@@ -84,6 +84,6 @@ class Watcher:
     def _in_context(self, finding):
         if not (finding.acts and finding.subject in self._on_old_gpu):
             return finding
-        if any(each in self._on_old_gpu[finding.subject] for each in self._crew.workers.values()):
+        if any(each in self._on_old_gpu[finding.subject] for each in self._supervisor.workers.values()):
             return replace(finding, is_replaced=True)
-        return replace(finding, action="log", is_upheld=False, is_replaced=False)
+        return replace(finding, action="log", is_confirmed=False, is_replaced=False)

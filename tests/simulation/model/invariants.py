@@ -34,7 +34,7 @@ class Invariants:
     def on_run(self, worker):
         other, self._runners[worker.rank] = self._runners.get(worker.rank, worker), worker
         assert other is worker or not other.is_active, (
-            f"rank {worker.rank} runs on both {other.crew.name} and {worker.crew.name}"
+            f"rank {worker.rank} runs on both {other.supervisor.name} and {worker.supervisor.name}"
         )
 
     def on_step(self, worker):
@@ -45,7 +45,7 @@ class Invariants:
 
     def on_flags_told(self, role, flags):
         spares = {
-            node.name for node in role.machine.job.present() if not node.seat and role.machine.job.seats
+            node.name for node in role.machine.job.present() if not node.slot and role.machine.job.slots
         }
         self._unfit.setdefault(role, set()).update(spares & flags.keys())
 
@@ -90,7 +90,7 @@ class Invariants:
         assert reason, "the ending has no reason"
         if status == 0:
             ranks = {rank for rank, worker in self._runners.items() if worker.status == 0}
-            assert len(ranks) == shape.seats * shape.nproc and len(self._history) > shape.steps, (
+            assert len(ranks) == shape.slots * shape.nproc and len(self._history) > shape.steps, (
                 "exit 0, although not every rank has finished"
             )
         elif status == 1 and shape.script != "unprotected" and self._is_blame(reason):
@@ -124,32 +124,32 @@ class Invariants:
         shape = self._world.shape
         is_queue_quick = 0 < shape.queue_time < 20 and "slurmctld_down" not in self._world.faults
         has_spare = shape.spares or (is_queue_quick and not shape.time_limit)
-        # A flap can cost a node during a roll call. Of two nodes, the one that is cut off can win the tie.
-        is_roll_call_unlucky = (
-            "flap" in self._world.faults and len(self._world.claims[-1].members) < shape.seats
-        ) or (faults == ["partition"] and shape.seats == 2 and not shape.spares)
+        # A flap can cost a node during an election. Of two nodes, the one that is cut off can win the tie.
+        is_election_unlucky = (
+            "flap" in self._world.faults and len(self._world.claims[-1].members) < shape.slots
+        ) or (faults == ["partition"] and shape.slots == 2 and not shape.spares)
         may_stop = self._may_stop()
         if not (failures or shape.stored):
             assert status == 0 and not self.rungs["cold_restart"], "a job without failures has suffered"
         elif len(faults) == 1 and faults[0] in _SURVIVABLE and has_spare and shape.script != "unprotected":
-            assert status == 0 or is_roll_call_unlucky or may_stop, (
+            assert status == 0 or is_election_unlucky or may_stop, (
                 "one failure has ended a job that had a spare"
             )
 
     def _check_start(self, role, name, order):
         world, shape = self._world, self._world.shape
-        seat, standing = order.seat, world.agents[name].crew.standing
-        expected = p.Seat(
-            seat.index, seat.index * shape.nproc, shape.nproc, shape.seats, shape.seats * shape.nproc
+        slot, agent_status = order.slot, world.agents[name].supervisor.agent_status
+        expected = p.Slot(
+            slot.index, slot.index * shape.nproc, shape.nproc, shape.slots, shape.slots * shape.nproc
         )
-        assert seat == expected and set(order.ranks) <= set(seat.ranks), "a seat has changed"
-        assert not standing.is_condemned, f"{name} is condemned"
+        assert slot == expected and set(order.ranks) <= set(slot.ranks), "a slot has changed"
+        assert not agent_status.is_condemned, f"{name} is condemned"
         node = role.machine.job.nodes[name]
-        is_newcomer = node.seat is None
-        assert not (is_newcomer and node.ailment), f"{name} is sick"
+        is_newcomer = node.slot is None
+        assert not (is_newcomer and node.worst_finding), f"{name} is sick"
         assert name not in self._unfit.get(role, ()), f"{name} is draining"
         if set(world.faults) <= {"fail_script"}:
-            assert name == f"n{seat.index + 1}", "a script's failure has used a spare"
+            assert name == f"n{slot.index + 1}", "a script's failure has used a spare"
         if order.origin == "fresh":
             self._check_fenced(role)
             self._newest_step = 0
@@ -165,14 +165,14 @@ class Invariants:
     def _check_fenced(self, role):
         present = {node.name for node in role.machine.job.present()}
         for name in self._world.claims[-1].members:
-            crew = self._world.agents[name].crew
-            assert name in present or not crew.running(), f"{name} is given up, but not fenced out"
+            supervisor = self._world.agents[name].supervisor
+            assert name in present or not supervisor.running(), f"{name} is given up, but not fenced out"
 
     def _check_commit(self, role, order):
         world, training = self._world, role.machine.job.training()
-        assert [node.seat.index for node in training] == list(range(world.shape.seats)), "a seat is empty"
+        assert [node.slot.index for node in training] == list(range(world.shape.slots)), "a slot is empty"
         if order.boundary:
-            workers = [each for node in training for each in world.agents[node.name].crew.running()]
+            workers = [each for node in training for each in world.agents[node.name].supervisor.running()]
             held = [worker for worker in workers if worker.phase is not Phase.BROKEN]
             assert all(each.phase is Phase.HELD and (0, each.step) == order.boundary for each in held), (
                 "not all ranks are at the committed boundary"

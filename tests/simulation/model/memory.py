@@ -6,7 +6,7 @@ from torchpass_launcher.protocol import messages as p
 _BUFFERS = 3
 
 
-class Memory:
+class SnapshotCache:
     def __init__(self):
         self.records = set()
         self.snapshots = {}
@@ -24,7 +24,7 @@ class Memory:
         return want.boundary[1] in self.snapshots.get(want.rank, ())
 
     def origin(self, rank, step):
-        assert self.has(p.Want(rank, (0, step))), f"rank {rank} is to resume from a snapshot that it lacks"
+        assert self.has(p.BlobKey(rank, (0, step))), f"rank {rank} is to resume from a snapshot that it lacks"
         return self.snapshots[rank][step]
 
     def take(self, want, donor):
@@ -43,6 +43,8 @@ class Memory:
         self.snapshots = {rank: held for rank, held in self.snapshots.items() if rank in own_ranks}
 
     def holdings(self):
-        records = [p.Holding(rank, None, 1) for rank in sorted(self.records)]
-        held = [p.Holding(rank, mark(step), 1000) for rank, steps in self.snapshots.items() for step in steps]
+        records = [p.BlobInfo(rank, None, 1) for rank in sorted(self.records)]
+        held = [
+            p.BlobInfo(rank, mark(step), 1000) for rank, steps in self.snapshots.items() for step in steps
+        ]
         return (*records, *held)

@@ -22,7 +22,7 @@ class Queue:
         self._joined.update(wish.present)
         for name in sorted(self.jobs.keys() - {*wish.present, *coming}):
             if agent := self.jobs.pop(name):
-                assert not agent.crew.running() or agent.name not in world.claims[-1].members, (
+                assert not agent.supervisor.running() or agent.name not in world.claims[-1].members, (
                     f"the job of {agent.name} is cancelled under its ranks"
                 )
                 if world.network.reaches(agent.name, world.claims[-1].node):

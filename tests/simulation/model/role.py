@@ -22,7 +22,7 @@ class Role:
         self._newcomer = None
         self._claims = deque()
         self._poll_at = 0.0
-        self._farewell = None
+        self._final_message = None
 
     def tick(self):
         if self._world.now >= self._poll_at:
@@ -46,7 +46,7 @@ class Role:
     def close(self):
         self.is_over = True
         for link in self._links.values():
-            link.down.send(self._farewell_to(link.name))
+            link.down.send(self._final_message_to(link.name))
         self._links = {}
 
     def handle(self, event):
@@ -54,15 +54,17 @@ class Role:
         if self.is_over:
             return
         for action in self.machine.handle(event, world.now - self._began):
-            if isinstance(action, e.Send) and isinstance(action.message, p.Beat):
+            if isinstance(action, e.Send) and isinstance(action.message, p.Heartbeat):
                 world.agents[action.node].take_echo(action.message)
             else:
                 world.transcript.add(self.name, action)
                 world.invariants.on_action(self, action)
                 self._carry_out(action)
 
-    def _farewell_to(self, name):
-        return p.addressed(self._farewell, name) if isinstance(self._farewell, p.HandOver) else HANG_UP
+    def _final_message_to(self, name):
+        return (
+            p.addressed(self._final_message, name) if isinstance(self._final_message, p.HandOver) else HANG_UP
+        )
 
     def _greet(self, link, hello):
         nodes = self.machine.job.nodes
@@ -70,10 +72,10 @@ class Role:
         self.handle(e.Joined(hello))
         self._newcomer = None
         if self.is_over or is_known or hello.node not in nodes:
-            link.down.send(self._farewell_to(hello.node))
+            link.down.send(self._final_message_to(hello.node))
         else:
             self._links[hello.node] = link
-            self.handle(e.Heard(hello.node, p.Beat(self._world.now)))
+            self.handle(e.Heard(hello.node, p.Heartbeat(self._world.now)))
 
     def _carry_out(self, action):
         world = self._world
@@ -82,7 +84,7 @@ class Role:
                 is_newcomer = self._newcomer and self._newcomer.name == node
                 if link := self._newcomer if is_newcomer else self._links.get(node):
                     link.down.send(message)
-            case e.Poll() | e.Release() | e.Inquire() | e.ArrangeSpares() | e.Requeue():
+            case e.Poll() | e.Release() | e.QueryJob() | e.ArrangeSpares() | e.Requeue():
                 self._ask(action)
             case e.Claim(claim):
                 self._claims.append(claim)
@@ -90,9 +92,9 @@ class Role:
             case e.Answer(ticket):
                 self.tickets.remove(ticket)
             case e.Resign(order):
-                self._farewell = order if world.claim(order.claim) else None
+                self._final_message = order if world.claim(order.claim) else None
                 self.close()
-            case e.StandDown():
+            case e.StepDown():
                 self.close()
             case e.Finish(outcome):
                 world.ending = outcome

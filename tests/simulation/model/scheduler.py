@@ -20,9 +20,11 @@ class Scheduler:
                 if not (is_down or role.machine.job.is_rejoining):
                     world.invariants.on_flags_told(role, self.flags)
                 return e.Polled(None, _SILENCE) if is_down else e.Polled(dict(self.flags))
-            case e.Inquire():
+            case e.QueryJob():
                 left = world.shape.time_limit - world.now if world.shape.time_limit else None
-                return e.Informed(None if is_down else e.JobFacts(left, False, world.shape.can_requeue, None))
+                return e.JobQueried(
+                    None if is_down else e.JobFacts(left, False, world.shape.can_requeue, None)
+                )
             case e.ArrangeSpares(wish):
                 return e.SparesArranged(None, _SILENCE) if is_down else world.queue.arrange(wish)
             case e.Release(nodes):

@@ -45,7 +45,7 @@ def _describe(entry):
             return f"asks Slurm to release {' '.join(nodes)}"
         case e.Finish(outcome):
             return f"ends the job with status {outcome.status}"
-        case e.StandDown():
+        case e.StepDown():
             return "stands down"
         case e.Requeue():
             return "asks Slurm to requeue the job"
@@ -62,7 +62,7 @@ def _details(order):
                 f"from {each.addresses[0].host}"
                 for each in order.sources
             )
-        case p.Guard():
+        case p.SetBackupPeer():
             return f"by {order.addresses[0].host if order.addresses else 'nobody'}"
         case m.Commit(is_member=False):
             return "without ranks"

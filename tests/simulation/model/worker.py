@@ -31,10 +31,10 @@ def mark(step):
 
 
 class Worker:
-    def __init__(self, world, crew, rank, start):
+    def __init__(self, world, supervisor, rank, start):
         self.rank = rank
         self.start = start
-        self.crew = crew
+        self.supervisor = supervisor
         self.phase = Phase.SETUP
         self.is_tentative = start.origin != "fresh"
         self.is_dismissed = False
@@ -58,7 +58,7 @@ class Worker:
 
     @property
     def is_active(self):
-        return self.phase in ACTIVE and not self.crew.is_frozen
+        return self.phase in ACTIVE and not self.supervisor.is_frozen
 
     def turn(self):
         if self.phase is Phase.SETUP:
@@ -78,12 +78,12 @@ class Worker:
     def exit(self, status):
         if self.phase is not Phase.DEAD:
             self.phase, self.status = Phase.DEAD, status
-            self.crew.on_exit(self)
+            self.supervisor.on_exit(self)
 
     def fail(self, kind):
         if self._is_protected:
             self.phase = Phase.BROKEN
-            self.crew.fail(self, kind, f"a {kind} error")
+            self.supervisor.fail(self, kind, f"a {kind} error")
         else:
             self.exit(1)
 
@@ -95,10 +95,10 @@ class Worker:
         return m.Parked(attempt, earliest, self.step, "" if earliest else "it is outside its step loop")
 
     def restore(self, attempt, boundary):
-        if self.crew.takes_refusal():
+        if self.supervisor.takes_refusal():
             self._say(m.Refused(attempt, f"rank {self.rank} cannot load its state", True))
             return
-        self.origin = self.crew.memory.origin(self.rank, boundary[1])
+        self.origin = self.supervisor.memory.origin(self.rank, boundary[1])
         self.phase, self.attempt, self.step = Phase.HELD, attempt, boundary[1]
         self._earliest, self._can_go_back = (0, self.step + 1), True
         self._cover(self._world.shape.script)
@@ -135,7 +135,7 @@ class Worker:
             self.phase, self.group, self.is_copied = Phase.STEP, order.attempt, False
             self._world.join_group(self)
             self._say(m.Resumed(order.attempt))
-        elif self.is_tentative or self.crew.generation is None:
+        elif self.is_tentative or self.supervisor.generation is None:
             self.phase = Phase.PARKED
         elif isinstance(order, m.Raise) and order.signum == signal.SIGTERM:
             self.exit(-order.signum)
@@ -146,7 +146,7 @@ class Worker:
         if self.start.origin == "live" and self._world.shape.setup == "waits":
             return
         if self._is_protected:
-            self.crew.memory.records.add(self.rank)
+            self.supervisor.memory.records.add(self.rank)
         if self.start.origin == "fresh":
             self.phase = Phase.BOUNDARY
             self._world.join_group(self)
@@ -158,13 +158,13 @@ class Worker:
         else:
             self.phase = Phase.PARKED
             refusal = m.Refused(self.attempt, "the set-up does not match its record", True)
-            self._say(refusal if self.crew.takes_refusal() else m.Prepared(self.attempt))
+            self._say(refusal if self.supervisor.takes_refusal() else m.Prepared(self.attempt))
 
     def _report_trial(self):
         world = self._world
         has_loaded = world.shape.resumes and self.rank == 0
         self.phase = Phase.TRIED
-        self.crew.report(m.Tried(self.attempt, self.rank, "last.pt" if has_loaded else ""))
+        self.supervisor.report(m.Tried(self.attempt, self.rank, "last.pt" if has_loaded else ""))
 
     def _reach_boundary(self):
         stop, world = self._stop, self._world
@@ -179,7 +179,7 @@ class Worker:
         if self._is_protected:
             self._can_go_back = True
             self._cover(world.shape.script)
-            self.crew.memory.keep(self.rank, self.step, self.origin)
+            self.supervisor.memory.keep(self.rank, self.step, self.origin)
         if stop and stop.boundary <= (0, self.step):
             self.phase, self.attempt = Phase.HELD, stop.attempt
             self._say(m.Stopped(stop.attempt, mark(self.step)))
@@ -187,7 +187,7 @@ class Worker:
             self._enter_collective()
 
     def _enter_collective(self):
-        self.is_copied = self.is_copied or self.crew.copy(self)
+        self.is_copied = self.is_copied or self.supervisor.copy(self)
         if self.is_copied:
             self._world.entered.setdefault((self.group, self.step), set()).add(self.rank)
 
@@ -196,13 +196,13 @@ class Worker:
         self._enter_collective()
         if not self.is_copied:
             return
-        name, peers = self.crew.name, world.groups[self.group]
-        near = [peer for peer in peers if world.network.reaches(name, peer.crew.name)]
-        if len(world.entered[self.group, self.step]) == len(near) == self.start.seat.world_size:
+        name, peers = self.supervisor.name, world.groups[self.group]
+        near = [peer for peer in peers if world.network.reaches(name, peer.supervisor.name)]
+        if len(world.entered[self.group, self.step]) == len(near) == self.start.slot.world_size:
             self.phase, self.step, self.origin = Phase.BOUNDARY, self.step + 1, self.group
             world.invariants.on_step(self)
-            if not self.crew.standing.has_trained:
-                self.crew.update(has_trained=True)
+            if not self.supervisor.agent_status.has_trained:
+                self.supervisor.update(has_trained=True)
             if world.is_cursed(self):
                 self.exit(-signal.SIGSEGV)
         elif any(peer.phase is Phase.DEAD and peer.step < world.shape.steps for peer in near):
@@ -212,8 +212,8 @@ class Worker:
         if self._is_protected and level != self.coverage.level:
             self.coverage = m.Coverage(level, "it cannot be rewound" if level == "restart" else "", True)
             self._can_go_back = level != "over"
-            self.crew.update(setup_seconds=self.crew.standing.setup_seconds or _SETUP_SECONDS)
+            self.supervisor.update(setup_seconds=self.supervisor.agent_status.setup_seconds or _SETUP_SECONDS)
 
     def _say(self, reply):
         if self._is_protected:
-            self.crew.on_reply(self, reply)
+            self.supervisor.on_reply(self, reply)

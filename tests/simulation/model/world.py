@@ -23,7 +23,7 @@ from torchpass_launcher.config.settings import (
     SlurmSettings,
     SparesSettings,
 )
-from torchpass_launcher.coordinator.job import Plan
+from torchpass_launcher.coordinator.job import JobSpec
 from torchpass_launcher.protocol import messages as p
 
 _SETTINGS = Settings(
@@ -37,7 +37,7 @@ _LONGEST_RUN = 600.0
 
 @dataclass(frozen=True)
 class Shape:
-    seats: int = 2
+    slots: int = 2
     spares: int = 1
     nproc: int = 1
     steps: int = 10
@@ -66,14 +66,14 @@ class Shape:
 class World:
     def __init__(self, shape, random=None):
         """With no source of randomness, every delay is half of its limit."""
-        names = tuple(f"n{number + 1}" for number in range(shape.seats + shape.spares))
+        names = tuple(f"n{number + 1}" for number in range(shape.slots + shape.spares))
         self.shape = shape
         policy = (HealthRule("straggler", shape.stragglers, sustain=3.0),)
         self.settings = replace(_SETTINGS, health=HealthSettings(0.5, (), policy, bool(shape.log_only)))
         self.settings = replace(self.settings, recovery=RecoverySettings(cold_restart=shape.cold_restart))
         resume = "requeued" if shape.resume_from else ""
-        self.plan = Plan(
-            "7", shape.seats, names, self.settings, int(bool(resume)), resume, "state", bool(shape.queue_time)
+        self.plan = JobSpec(
+            "7", shape.slots, names, self.settings, int(bool(resume)), resume, "state", bool(shape.queue_time)
         )
         self.plan = dataclasses.replace(self.plan, has_trained=shape.stored == "missing")
         self.now = 0.0
@@ -136,7 +136,7 @@ class World:
 
     def is_cursed(self, worker):
         return any(
-            worker.rank == rank and worker.step >= step and node in ("", worker.crew.name)
+            worker.rank == rank and worker.step >= step and node in ("", worker.supervisor.name)
             for rank, step, node in self.curses
         )
 

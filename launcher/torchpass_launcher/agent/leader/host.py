@@ -15,7 +15,7 @@ from torchpass_hpc.wire.framing import WireError, frame
 from torchpass_hpc.wire.progress import Progress
 from torchpass_launcher import background
 from torchpass_launcher.agent import step_notes
-from torchpass_launcher.agent.heartbeat import Knock, Term
+from torchpass_launcher.agent.heartbeat import HeartbeatProbe, Term
 from torchpass_launcher.agent.leader.idle_nodes import idle_nodes
 from torchpass_launcher.agent.leader.monitor import Monitor
 from torchpass_launcher.agent.leader.scheduler_link import SchedulerLink, relay_to_launcher
@@ -24,10 +24,10 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console, announcement
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.election import DEPUTIES
-from torchpass_launcher.coordinator.job import Plan
+from torchpass_launcher.coordinator.job import JobSpec
 from torchpass_launcher.coordinator.machine import Coordinator
 from torchpass_launcher.network.connection import Connection
-from torchpass_launcher.network.poller import Switchboard
+from torchpass_launcher.network.poller import ConnectionPoller
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.scheduler import SpareJob
 from torchpass_launcher.scheduler import relay
@@ -42,7 +42,7 @@ _YOUNG_OBJECTS_A_NODE = 64
 """A recovery holds objects for each node. With a fixed threshold, Python would scan them again and again."""
 
 
-class CoordinatorRole:
+class CoordinatorHost:
     def __init__(
         self,
         assignment: Assignment,
@@ -51,15 +51,15 @@ class CoordinatorRole:
         console: Console,
         repair: Repair | None = None,
     ) -> None:
-        gc.set_threshold(max(gc.get_threshold()[0], _YOUNG_OBJECTS_A_NODE * assignment.seats))
+        gc.set_threshold(max(gc.get_threshold()[0], _YOUNG_OBJECTS_A_NODE * assignment.slots))
         is_set_up = _has_mark(assignment, claim, "set-up")
-        stalled = "" if claim.seats else step_notes.why_stalled(assignment)
+        stalled = "" if claim.slots else step_notes.why_stalled(assignment)
         has_trained = assignment.requeues > 0 and _has_mark(
             assignment, claim, f"requeued.{assignment.requeues - 1}"
         )
-        plan = Plan(
+        plan = JobSpec(
             assignment.job_id,
-            assignment.seats,
+            assignment.slots,
             assignment.nodes,
             assignment.settings,
             assignment.requeues,
@@ -80,17 +80,17 @@ class CoordinatorRole:
         self._monitor = Monitor(assignment, run, self._machine.job, console)
         self._scheduler = SchedulerLink(assignment, self._handle, self._log_aside, self._spare_nodes)
         self._agents: dict[str, Connection] = {}
-        self._switchboard = Switchboard()
+        self._connection_poller = ConnectionPoller()
         self._newcomer: tuple[str, Connection] | None = None
         self._tickets = itertools.count()
         self._answers: dict[int, asyncio.Future[p.Outcome]] = {}
-        self._ending: asyncio.Future[e.Resign | e.Finish | e.StandDown] = (
+        self._ending: asyncio.Future[e.Resign | e.Finish | e.StepDown] = (
             asyncio.get_running_loop().create_future()
         )
-        self._farewell: p.HandOver | p.End | None = None
+        self._final_message: p.HandOver | p.End | None = None
         self._is_orphaned = False
         self._claiming = asyncio.Lock()
-        self._chores: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._timeout = assignment.settings.heartbeat.timeout
         self._tick = min(_TICK, self._timeout / 20)
         self._awake = 0.0
@@ -123,11 +123,11 @@ class CoordinatorRole:
                 await _briefly(asyncio.to_thread(self._monitor.flush))
                 self._monitor.step_down()
                 if await self._publish(order.claim):
-                    self._say_farewell(order)
-            case e.StandDown():
+                    self._say_final_message(order)
+            case e.StepDown():
                 self._monitor.step_down()
         self._scheduler.close()
-        for connection in self._agents.values() if not self._farewell else ():
+        for connection in self._agents.values() if not self._final_message else ():
             connection.hang_up()
 
     async def serve_agent(self, connection: Connection, hello: p.Hello) -> None:
@@ -135,8 +135,8 @@ class CoordinatorRole:
         is_known, self._newcomer = hello.node in nodes, (hello.node, connection)
         self._handle(e.Joined(hello))
         self._newcomer = None
-        if self._farewell:
-            connection.send(p.addressed(self._farewell, hello.node))
+        if self._final_message:
+            connection.send(p.addressed(self._final_message, hello.node))
         if is_known or not (self.is_over or hello.node in nodes):
             return
         self._agents[hello.node] = connection
@@ -144,21 +144,21 @@ class CoordinatorRole:
             connection.send(p.LogOnly())
 
         def hear(message: p.FromAgent) -> None:
-            if type(message) is p.Beat and self.is_over:
+            if type(message) is p.Heartbeat and self.is_over:
                 connection.send(message)
             self._monitor.hear(hello.node, message)
             if type(message) is not Progress:
                 self._handle(e.Heard(hello.node, message))
 
         with suppress(WireError):
-            await self._switchboard.listen(connection, p.FromAgent, hear)
+            await self._connection_poller.listen(connection, p.FromAgent, hear)
         del self._agents[hello.node]
         self._monitor.hear(hello.node)
         self._handle(e.Disconnected(hello.node))
 
-    def serve_knock(self, connection: Connection, knock: Knock) -> None:
-        self._newcomer = (knock.node, connection)
-        self._handle(e.Heard(knock.node, knock.beat))
+    def serve_heartbeat_probe(self, connection: Connection, heartbeat_probe: HeartbeatProbe) -> None:
+        self._newcomer = (heartbeat_probe.node, connection)
+        self._handle(e.Heard(heartbeat_probe.node, heartbeat_probe.heartbeat))
         self._newcomer = None
 
     async def serve_request(self, connection: Connection, request: p.Migrate) -> None:
@@ -194,7 +194,7 @@ class CoordinatorRole:
                 self._console.say(f"cannot end the allocation ({refusal}); cancel the job by hand", "error")
         else:
             await self._monitor.deliver_last_events()
-        self._say_farewell(end)
+        self._say_final_message(end)
 
     async def _has_lost_batch_script(self, members: tuple[str, ...]) -> bool:
         """srun logs an error when it is probed, so it is not while its own node is still in the job."""
@@ -222,17 +222,17 @@ class CoordinatorRole:
         else:
             self._carry_out(line)
 
-    def _say_farewell(self, farewell: p.HandOver | p.End) -> None:
-        self._farewell = farewell
+    def _say_final_message(self, final_message: p.HandOver | p.End) -> None:
+        self._final_message = final_message
         for name, connection in self._agents.items():
-            connection.send(p.addressed(farewell, name))
+            connection.send(p.addressed(final_message, name))
 
     def _handle(self, event: e.Event) -> None:
         # Time in which this process did not run (a suspended job, a starved machine) is nobody's silence.
         now = time.monotonic()
         self._awake += min(now - self._last_event, 4 * self._tick)
         self._last_event = now
-        if isinstance(event, e.Informed):
+        if isinstance(event, e.JobQueried):
             self._monitor.take_facts(event)
         try:
             actions = self._machine.handle(event, self._awake, now - self._began - self._awake)
@@ -273,7 +273,7 @@ class CoordinatorRole:
                 self._scheduler.poll()
             case e.Release(nodes, only_check):
                 self._scheduler.release(relay.ReleaseCall(nodes, only_check))
-            case e.Inquire():
+            case e.QueryJob():
                 self._scheduler.inquire()
             case e.ArrangeSpares(wish):
                 self._scheduler.arrange_spares(wish)
@@ -285,7 +285,7 @@ class CoordinatorRole:
                 self._do(self._renew(replace(claim, addresses=self._claim.addresses)))
             case e.Answer(ticket, outcome):
                 self._answers.pop(ticket).set_result(outcome)
-            case e.Resign() | e.Finish() | e.StandDown():
+            case e.Resign() | e.Finish() | e.StepDown():
                 self._ending.set_result(action)
 
     async def _record_set_up(self) -> None:
@@ -300,7 +300,7 @@ class CoordinatorRole:
 
     def _announce_term(self) -> None:
         claim, job = self._latest_claim, self._machine.job
-        if self._announced is claim or not claim.seats or job.is_rejoining or self.is_over:
+        if self._announced is claim or not claim.slots or job.is_rejoining or self.is_over:
             return
         self._announced = claim
         present = (job.nodes[name] for name in claim.members if name in job.nodes)
@@ -311,7 +311,7 @@ class CoordinatorRole:
             connection.write(whole if name in deputies else brief)
 
     async def _mute_if_orphaned(self, claim: p.Claim) -> None:
-        if not claim.seats or self._is_orphaned:
+        if not claim.slots or self._is_orphaned:
             return
         # Another claim may have found it out during this wait.
         if await self._has_lost_batch_script(claim.members) and not self._is_orphaned:
@@ -350,17 +350,17 @@ class CoordinatorRole:
                 await asyncio.to_thread(self._run.pulse)
             await asyncio.sleep(pause)
 
-    def _do(self, chore: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+    def _do(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
 
 def _has_mark(assignment: Assignment, claim: p.Claim, name: str) -> bool:
     """True in doubt. A successor does not wait long for the disk, since its agents wait for it."""
     looking = background.start(lambda: assignment.launch_dir.has(name))
     with suppress(OSError, futures.TimeoutError):
-        return looking.result(assignment.settings.heartbeat.timeout / 10 if claim.seats else None)
+        return looking.result(assignment.settings.heartbeat.timeout / 10 if claim.slots else None)
     return True
 
 

@@ -10,7 +10,7 @@ from torchpass_launcher.scheduler.relay import CommentCall
 
 def idle_nodes(job: Job, allocated: Sequence[str], flags: Mapping[str, NodeFlag]) -> CommentCall | None:
     """None while it is not known who trains. `flags` are the last poll's, which `job` may not have yet."""
-    if not job.seats or job.is_rejoining or job.vacant():
+    if not job.slots or job.is_rejoining or job.vacant():
         return None
     spares: list[str] = []
     vacated: list[str] = []
@@ -20,7 +20,7 @@ def idle_nodes(job: Job, allocated: Sequence[str], flags: Mapping[str, NodeFlag]
             continue  # Slurm takes it out of the job.
         if node is None or node.is_gone:
             vacated.append(name)
-        elif node.seat or node.has_workers or (flag and _is_going_back(job, node)):
+        elif node.slot or node.has_workers or (flag and _is_going_back(job, node)):
             continue
         else:
             (spares if node.is_free and not flag else vacated).append(name)

@@ -11,7 +11,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.progress import Progress
 from torchpass_launcher.agent.leader.hook import Hook
 from torchpass_launcher.agent.leader.publisher import Publisher
-from torchpass_launcher.agent.leader.step_rate import StepGauge
+from torchpass_launcher.agent.leader.step_rate import StepRate
 from torchpass_launcher.agent.step_notes import StepNotes
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console
@@ -35,7 +35,7 @@ _ENDS_OF_PAUSES = ("move_finished", "move_cancelled", "recovery_finished", "rest
 
 class Monitor:
     def __init__(self, assignment: Assignment, run: RunDir, job: Job, console: Console) -> None:
-        self._informed = e.Informed(None)
+        self._informed = e.JobQueried(None)
         self._assignment = assignment
         self._job = job
         self._console = console
@@ -43,7 +43,7 @@ class Monitor:
         self._since = time.time()
         self._events = EventLog(run.state_dir)
         self._progress = ProgressLog(run.state_dir)
-        self._gauge = StepGauge()
+        self._gauge = StepRate()
         self._steps = StepNotes(assignment)
         settings = assignment.settings.monitoring
 
@@ -66,19 +66,19 @@ class Monitor:
             if self._gauge.take(node, message):
                 self._progress.add(message)
                 self._steps.note(message.step, message.is_absolute)
-        elif type(message) is p.Standing and message.coverage.level == "over":
+        elif type(message) is p.AgentStatus and message.coverage.level == "over":
             self._steps.circumstances |= {"left its loop"}
         elif type(message) is m.Stopped and message.attempt != self._paused[0]:
             self._paused = (message.attempt, now)
         if message is not None or (node in self._job.nodes and not self._job.nodes[node].is_gone):
             self._heard_at[node] = now
 
-    def take_facts(self, informed: e.Informed) -> None:
+    def take_facts(self, informed: e.JobQueried) -> None:
         """Only the first answer tells of --no-kill, and a later one may fail."""
         known = self._informed
         if informed.facts and informed.facts.is_preempted:
             self._steps.circumstances |= {"lost its nodes"}
-        self._informed = e.Informed(
+        self._informed = e.JobQueried(
             informed.facts or known.facts, informed.lacks_no_kill or known.lacks_no_kill
         )
         self._has_news = True
@@ -128,7 +128,7 @@ class Monitor:
 
     def _is_entitled(self) -> bool:
         """Not while the term may be another's."""
-        return not (self._job.open_claims or self._job.has_overslept or self._job.is_rejoining)
+        return not (self._job.open_claims or self._job.was_suspended or self._job.is_rejoining)
 
     async def _publish(self, interval: float, exit_status: int | None) -> float:
         """Returns the processor time that it took."""

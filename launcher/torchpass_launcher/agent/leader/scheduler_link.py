@@ -258,7 +258,7 @@ class SchedulerLink:
             case relay.ReleaseResult(nodes, kept):
                 self._on_event(e.Released(nodes, kept))
             case relay.InquiryResult(facts, lacks_no_kill):
-                self._on_event(e.Informed(facts, lacks_no_kill))
+                self._on_event(e.JobQueried(facts, lacks_no_kill))
             case relay.RequeueResult(refusal):
                 self._on_event(e.Requeued(refusal))
             case relay.SparesResult(report, trouble):

@@ -7,7 +7,7 @@ from torchpass_hpc.wire.progress import Progress
 _WINDOW = 60.0
 
 
-class StepGauge:
+class StepRate:
     def __init__(self) -> None:
         self.latest: Progress | None = None
         self.steps_per_second: float | None = None

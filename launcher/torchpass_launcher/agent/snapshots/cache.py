@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.archive_header import read_needs, slice_of
 from torchpass_launcher.agent.snapshots import preallocation
-from torchpass_launcher.agent.snapshots.preallocation import Reserve
+from torchpass_launcher.agent.snapshots.preallocation import PreallocatedBuffers
 from torchpass_launcher.network import addresses, transfer
-from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 BUFFERS = 3
@@ -21,46 +21,46 @@ _SIZES, _WARM_UP = "sizes", "warm-up"
 
 
 @dataclass
-class Held:
+class CachedSnapshot:
     mark: m.Mark
-    piece: Piece
+    piece: SharedBuffer
     """The snapshot's head."""
     is_copy: bool
     """Received from a peer as it trains, so the next copy may overwrite it."""
     needs: tuple[str, ...]
-    shares: dict[str, Piece] = field(default_factory=dict)
+    shares: dict[str, SharedBuffer] = field(default_factory=dict)
     """Those that came with it. Other ranks' snapshots may need them too, and hold others."""
     declined: tuple[str, ...] = ()
     """Of a copy: the shares that were left out, because this node's own ranks should have the same."""
 
 
-class Memory:
+class SnapshotCache:
     def __init__(self, secret: bytes, streams: int = 1) -> None:
         self._secret = secret
         self._streams = streams
-        self.warm_ups: dict[int, Piece] = {}
+        self.warm_ups: dict[int, SharedBuffer] = {}
         """What spares a rank's next process its compiling."""
-        self.reserve = Reserve()
+        self.reserve = PreallocatedBuffers()
         self.retained = m.Retained()
-        self._records: dict[int, Piece] = {}
-        self._snapshots: dict[int, dict[m.Boundary, Held]] = {}
-        self._lent: dict[int, Piece] = {}
+        self._records: dict[int, SharedBuffer] = {}
+        self._snapshots: dict[int, dict[m.Boundary, CachedSnapshot]] = {}
+        self._lent: dict[int, SharedBuffer] = {}
 
-    def keep_record(self, rank: int, piece: Piece) -> None:
+    def keep_record(self, rank: int, piece: SharedBuffer) -> None:
         self._records[rank] = piece
 
-    def keep(self, rank: int, mark: m.Mark, piece: Piece, is_copy: bool = False) -> Held:
+    def keep(self, rank: int, mark: m.Mark, piece: SharedBuffer, is_copy: bool = False) -> CachedSnapshot:
         if lent := self._lent.pop(rank, None):
             piece.inherit_mapping(lent)
         held = self._snapshots.setdefault(rank, {})
-        kept = held[mark.boundary] = Held(mark, piece, is_copy, read_needs(piece.descriptor))
+        kept = held[mark.boundary] = CachedSnapshot(mark, piece, is_copy, read_needs(piece.descriptor))
         if len(held) > BUFFERS:  # A recovery may fetch one that is older than all that are here.
             del held[min(held.keys() - {mark.boundary, self.retained.among(held)})]
         if is_copy and len(held) == BUFFERS:
             self._drop_copies_before(min(held))
         return kept
 
-    def find(self, want: p.Want) -> Piece | None:
+    def find(self, want: p.BlobKey) -> SharedBuffer | None:
         if want.share == _SIZES:
             return self._sizes_of(want.rank)
         if want.boundary is None:
@@ -70,13 +70,13 @@ class Memory:
         held = self.held(want.rank, want.boundary)
         return held.piece if held else None
 
-    def held(self, rank: int, boundary: m.Boundary) -> Held | None:
+    def held(self, rank: int, boundary: m.Boundary) -> CachedSnapshot | None:
         return self._snapshots.get(rank, {}).get(boundary)
 
-    def all_of(self, rank: int) -> list[Held]:
+    def all_of(self, rank: int) -> list[CachedSnapshot]:
         return list(self._snapshots.get(rank, {}).values())
 
-    def shares_at(self, boundary: m.Boundary, ranks: Iterable[int] | None = None) -> dict[str, Piece]:
+    def shares_at(self, boundary: m.Boundary, ranks: Iterable[int] | None = None) -> dict[str, SharedBuffer]:
         snapshots = (self.held(rank, boundary) for rank in (self._snapshots if ranks is None else ranks))
         return {key: piece for held in snapshots if held for key, piece in held.shares.items()}
 
@@ -86,7 +86,7 @@ class Memory:
         snapshots = ((rank, self.held(rank, boundary)) for rank in ranks)
         return {key: rank for rank, held in snapshots if held for key in held.needs if key not in here}
 
-    def descriptors(self, want: p.Want) -> list[int]:
+    def descriptors(self, want: p.BlobKey) -> list[int]:
         """As a worker's reader takes them."""
         held = self.held(want.rank, want.boundary) if want.boundary else None
         shares = self.shares_at(held.mark.boundary) if held else {}
@@ -102,7 +102,7 @@ class Memory:
         if held and comes_back:
             self._lent[rank] = held.piece
 
-    def take_oldest_copy(self, rank: int) -> Held | None:
+    def take_oldest_copy(self, rank: int) -> CachedSnapshot | None:
         """To be overwritten, once all of the rank's buffers are in use."""
         held = self._snapshots.get(rank, {})
         oldest = held.pop(min(held.keys() - {self.retained.among(held)})) if len(held) >= BUFFERS else None
@@ -121,10 +121,10 @@ class Memory:
         self._keep_set_ups(own_ranks)
         self._snapshots = {rank: held for rank, held in self._snapshots.items() if rank in own_ranks}
 
-    def holdings(self) -> tuple[p.Holding, ...]:
-        records = (p.Holding(rank, None, piece.size) for rank, piece in self._records.items())
+    def holdings(self) -> tuple[p.BlobInfo, ...]:
+        records = (p.BlobInfo(rank, None, piece.size) for rank, piece in self._records.items())
         snapshots = (
-            p.Holding(
+            p.BlobInfo(
                 rank, each.mark, each.piece.size, each.needs, {k: v.size for k, v in each.shares.items()}
             )
             for rank, held in self._snapshots.items()
@@ -140,7 +140,7 @@ class Memory:
             heads = {each.want.rank: each for each in order.sources if each.mark and not each.want.share}
             boundary = next((each.want.boundary for each in heads.values()), None)
             fetched += await self._fetch_all(
-                p.Source(p.Want(rank, boundary, key), heads[rank].mark, heads[rank].addresses)
+                p.Source(p.BlobKey(rank, boundary, key), heads[rank].mark, heads[rank].addresses)
                 for key, rank in (self.lacking(heads, boundary) if boundary else {}).items()
             )
         except OSError as error:
@@ -155,20 +155,20 @@ class Memory:
         for source in records:
             rank = source.want.rank
             with suppress(OSError):
-                sizes, _ = await transfer.fetch(source.addresses, self._secret, p.Want(rank, None, _SIZES))
+                sizes, _ = await transfer.fetch(source.addresses, self._secret, p.BlobKey(rank, None, _SIZES))
                 await self.reserve.make_room(sizes)
             with suppress(OSError):
-                want = p.Want(rank, None, _WARM_UP)
+                want = p.BlobKey(rank, None, _WARM_UP)
                 self.warm_ups[rank], _ = await transfer.fetch(source.addresses, self._secret, want)
 
-    def _sizes_of(self, rank: int) -> Piece | None:
+    def _sizes_of(self, rank: int) -> SharedBuffer | None:
         if not (held := max(self.all_of(rank), key=lambda each: each.mark.boundary, default=None)):
             return None
         shares = {slice_of(key): each for mate in self._all() for key, each in mate.shares.items()}
         wanted = {name: shares[name].size for name in map(slice_of, held.needs) if name in shares}
-        return preallocation.pack({_place_of(p.Want(rank, held.mark.boundary)): held.piece.size, **wanted})
+        return preallocation.pack({_place_of(p.BlobKey(rank, held.mark.boundary)): held.piece.size, **wanted})
 
-    def _all(self) -> list[Held]:
+    def _all(self) -> list[CachedSnapshot]:
         return [each for held in self._snapshots.values() for each in held.values()]
 
     def _keep_set_ups(self, own_ranks: Collection[int]) -> None:
@@ -177,7 +177,7 @@ class Memory:
         self.reserve.clear()
         self._lent.clear()
 
-    async def _fetch_all(self, sources: Iterable[p.Source]) -> list[tuple[Piece, str]]:
+    async def _fetch_all(self, sources: Iterable[p.Source]) -> list[tuple[SharedBuffer, str]]:
         ordered = sorted(sources, key=lambda source: bool(source.want.share))
         fetched = await asyncio.gather(
             *(
@@ -202,13 +202,13 @@ class Memory:
         return fetched
 
     def _drop_copies_before(self, boundary: m.Boundary) -> None:
-        """One rank no longer has those boundaries. This is how the copies of a former ward go."""
+        """One rank no longer has those boundaries. This is how the copies of a former source node go."""
         for held in self._snapshots.values():
             for old in [old for old, each in held.items() if each.is_copy and old < boundary]:
                 if old not in self.retained.boundaries:
                     del held[old]
 
 
-def _place_of(want: p.Want) -> str:
+def _place_of(want: p.BlobKey) -> str:
     """The same at every boundary."""
     return slice_of(want.share) or (f"head of {want.rank}" if want.boundary else "")

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent import step_notes
-from torchpass_launcher.agent.snapshots.cache import Memory
+from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
-from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir import reached_steps
@@ -32,9 +32,13 @@ class _PassedOver(Exception):
         self.mark = m.Mark(manifest.boundary, manifest.step, manifest.finished)
 
 
-class Storage:
+class DiskSnapshots:
     def __init__(
-        self, assignment: Assignment, command: CommandLine, memory: Memory, report: Callable[[m.Notice], None]
+        self,
+        assignment: Assignment,
+        command: CommandLine,
+        memory: SnapshotCache,
+        report: Callable[[m.Notice], None],
     ) -> None:
         self._report = report
         self._assignment = assignment
@@ -61,7 +65,7 @@ class Storage:
                     await asyncio.to_thread(self._publish, order)
                     return p.Published(order.attempt)
                 case p.Load():
-                    return p.Loaded(order.attempt, await self._load(order.seat))
+                    return p.Loaded(order.attempt, await self._load(order.slot))
         except _PassedOver as passed:
             return m.Refused(order.attempt, str(passed), passed_over=passed.mark)
         except (stored.SnapshotError, OSError) as error:
@@ -119,7 +123,7 @@ class Storage:
     async def _write(self, order: p.Write, which: int | str) -> messages.Part:
         is_rank = isinstance(which, int)
         piece = self._memory.find(
-            p.Want(int(which), order.boundary) if is_rank else p.Want(0, order.boundary, str(which))
+            p.BlobKey(int(which), order.boundary) if is_rank else p.BlobKey(0, order.boundary, str(which))
         )
         if piece is None:
             raise OSError(f"the snapshot of {'rank' if is_rank else 'share'} {which} is no longer in memory")
@@ -127,12 +131,12 @@ class Storage:
             stored.write_part, Path(order.folder), which, piece.descriptor, piece.size
         )
 
-    async def _load(self, seat: p.Seat) -> m.Mark | None:
+    async def _load(self, slot: p.Slot) -> m.Mark | None:
         if not (found := await asyncio.to_thread(self._find)):
             return None
         source, manifest = found
         identity = await asyncio.to_thread(lambda: self._launch.identity)
-        stored.check_fits(manifest, identity, seat.world_size)
+        stored.check_fits(manifest, identity, slot.world_size)
         if manifest.identity.arguments != identity.arguments:
             text = (
                 f"the snapshot in {source} was taken with other script arguments; "
@@ -140,11 +144,11 @@ class Storage:
             )
             self._report(m.Notice(printable(text)))
         mark = m.Mark(manifest.boundary, manifest.step, manifest.finished)
-        heads = await _read(source, manifest, seat.ranks)
+        heads = await _read(source, manifest, slot.ranks)
         held = {
-            rank: self._memory.keep(rank, mark, head) for rank, head in zip(seat.ranks, heads, strict=True)
+            rank: self._memory.keep(rank, mark, head) for rank, head in zip(slot.ranks, heads, strict=True)
         }
-        lacking = self._memory.lacking(seat.ranks, mark.boundary)
+        lacking = self._memory.lacking(slot.ranks, mark.boundary)
         for (key, rank), share in zip(lacking.items(), await _read(source, manifest, lacking), strict=True):
             held[rank].shares[key] = share
         return mark
@@ -204,8 +208,8 @@ class Storage:
             )
 
 
-async def _read(source: Path, manifest: stored.Manifest, pieces: Iterable[int | str]) -> list[Piece]:
-    def read(piece: int | str) -> Piece:
-        return Piece(*stored.read_part(source, manifest, piece))
+async def _read(source: Path, manifest: stored.Manifest, pieces: Iterable[int | str]) -> list[SharedBuffer]:
+    def read(piece: int | str) -> SharedBuffer:
+        return SharedBuffer(*stored.read_part(source, manifest, piece))
 
     return await asyncio.gather(*(asyncio.to_thread(read, piece) for piece in pieces))

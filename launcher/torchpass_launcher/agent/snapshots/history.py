@@ -19,7 +19,7 @@ class _Taken:
     """None for all of the node's."""
 
 
-class Provenance:
+class SnapshotHistory:
     def __init__(self) -> None:
         self._ranks: dict[int, deque[_Taken]] = {}
 

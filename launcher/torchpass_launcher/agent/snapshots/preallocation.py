@@ -6,30 +6,30 @@ import os
 import msgspec
 
 from torchpass_hpc.wire import shared_memory
-from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.network.shared_buffer import SharedBuffer
 
 
-class Reserve:
+class PreallocatedBuffers:
     def __init__(self) -> None:
-        self._pieces: dict[str, Piece] = {}
+        self._pieces: dict[str, SharedBuffer] = {}
 
-    async def make_room(self, sizes: Piece) -> None:
+    async def make_room(self, sizes: SharedBuffer) -> None:
         packed = os.pread(sizes.descriptor, sizes.size, 0)
         for place, size in msgspec.msgpack.decode(packed, type=dict[str, int]).items():
             if place not in self._pieces:
-                piece = self._pieces[place] = Piece(shared_memory.create(), size)
+                piece = self._pieces[place] = SharedBuffer(shared_memory.create(), size)
                 await asyncio.to_thread(piece.touch)
 
-    def take(self, place: str) -> Piece | None:
+    def take(self, place: str) -> SharedBuffer | None:
         return self._pieces.pop(place, None)
 
     def clear(self) -> None:
         self._pieces = {}
 
 
-def pack(sizes: dict[str, int]) -> Piece:
+def pack(sizes: dict[str, int]) -> SharedBuffer:
     """For another node's `make_room`."""
     packed = msgspec.msgpack.encode(sizes)
-    piece = Piece(shared_memory.create(), len(packed))
+    piece = SharedBuffer(shared_memory.create(), len(packed))
     shared_memory.write(piece.descriptor, memoryview(packed), 0)
     return piece

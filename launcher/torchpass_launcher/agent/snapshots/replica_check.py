@@ -5,29 +5,33 @@ from collections.abc import Collection, Sequence
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.archive_header import set_of, slice_of
-from torchpass_launcher.agent.snapshots.cache import Held, Memory
+from torchpass_launcher.agent.snapshots.cache import CachedSnapshot, SnapshotCache
 
 
-class Likeness:
-    def __init__(self, memory: Memory) -> None:
+class ReplicaChecker:
+    def __init__(self, memory: SnapshotCache) -> None:
         self.ranks: Collection[int] = ()
         """This node's own."""
         self.vetoed: set[str] = set()
         """The replica sets in which they differ from each other."""
         self._memory = memory
-        self._kinships: dict[int, str] = {}
+        self._replica_signatures: dict[int, str] = {}
         self._doubted: set[tuple[int, str]] = set()
 
     @property
-    def kinship(self) -> str | None:
-        if not self.ranks or any(rank not in self._kinships for rank in self.ranks):
+    def replica_signature(self) -> str | None:
+        if not self.ranks or any(rank not in self._replica_signatures for rank in self.ranks):
             return None
-        kinships = [self._kinships[rank] for rank in self.ranks]
-        return hashlib.sha256(repr(kinships).encode()).hexdigest()[:16] if any(kinships) else ""
+        replica_signatures = [self._replica_signatures[rank] for rank in self.ranks]
+        return (
+            hashlib.sha256(repr(replica_signatures).encode()).hexdigest()[:16]
+            if any(replica_signatures)
+            else ""
+        )
 
-    def take_own(self, rank: int, kinship: str, boundary: m.Boundary) -> set[str]:
+    def take_own(self, rank: int, replica_signature: str, boundary: m.Boundary) -> set[str]:
         """Returns the sets that are vetoed from now on."""
-        self._kinships[rank] = kinship
+        self._replica_signatures[rank] = replica_signature
         if not self._have_all(boundary):
             return set()
         vetoed = set(map(set_of, self._memory.lacking(self.ranks, boundary))) - self.vetoed
@@ -38,8 +42,8 @@ class Likeness:
         """Whether each of this node's ranks has shown what it holds."""
         return all(self._memory.all_of(rank) for rank in self.ranks)
 
-    def choose(self, rank: int, copy: Held, offered: Sequence[str]) -> list[str]:
-        """Which of a ward's shares to take. This node may be behind, so it judges by earlier ones too."""
+    def choose(self, rank: int, copy: CachedSnapshot, offered: Sequence[str]) -> list[str]:
+        """Which of a source node's shares to take. This node may be behind, so earlier ones count too."""
         own = {
             slice_of(key) for each in self.ranks for held in self._memory.all_of(each) for key in held.needs
         }

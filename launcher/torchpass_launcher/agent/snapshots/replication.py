@@ -1,4 +1,4 @@
-"""Sends each snapshot of this node's ranks to its guardian, and takes in those of the node that it guards."""
+"""Sends this node's snapshots to its backup peer, and receives those of its own source node."""
 
 import asyncio
 import time
@@ -8,11 +8,11 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.archive_header import slice_of
 from torchpass_hpc.wire.framing import frame
 from torchpass_hpc.wire.packets import Message
-from torchpass_launcher.agent.snapshots.cache import Held, Memory
-from torchpass_launcher.agent.snapshots.replica_check import Likeness
+from torchpass_launcher.agent.snapshots.cache import CachedSnapshot, SnapshotCache
+from torchpass_launcher.agent.snapshots.replica_check import ReplicaChecker
 from torchpass_launcher.network import transfer
 from torchpass_launcher.network.connection import Connection, dial
-from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 _KEPT = b"\1"
@@ -20,11 +20,11 @@ _LOOK_INTERVAL = 0.01
 _RETRY_INTERVAL = 0.02
 _SMALL_RECORD = 64 << 20
 _PATIENCE = 4
-"""In heartbeat timeouts: long enough for a dead guardian to be given up first."""
+"""In heartbeat timeouts: long enough for a dead backup peer to be given up first."""
 _REST_AFTER_FAILURE = 600.0
 
 
-class Offer(Message, frozen=True):
+class ReplicaOffer(Message, frozen=True):
     """A head's bytes follow. With no mark, they are the rank's set-up record."""
 
     generation: int
@@ -33,31 +33,31 @@ class Offer(Message, frozen=True):
     shares: tuple[str, ...] = ()
 
 
-class Choice(Message, frozen=True):
-    """The guardian has the head, and wants these of the shares."""
+class SharesWanted(Message, frozen=True):
+    """The backup peer has the head, and wants these of the shares."""
 
     shares: tuple[str, ...]
 
 
-class Copier:
+class Replicator:
     def __init__(
         self,
         secret: bytes,
-        memory: Memory,
-        likeness: Likeness,
+        memory: SnapshotCache,
+        replica_checker: ReplicaChecker,
         heartbeat_timeout: float,
         acknowledge: Callable[[int, m.Boundary], None],
         report: Callable[[m.Notice], None],
     ) -> None:
         self._secret = secret
         self._memory = memory
-        self._likeness = likeness
+        self._replica_checker = replica_checker
         self._has_met_own = False
         self._patience = _PATIENCE * heartbeat_timeout
         self._acknowledge = acknowledge
         self._report = report
         self._generation: int | None = None
-        self._guardian: tuple[m.Address, ...] = ()
+        self._backup_peer: tuple[m.Address, ...] = ()
         self._latest: dict[int, m.Boundary] = {}
         self._queues: dict[int, asyncio.Queue[m.Boundary]] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -73,9 +73,9 @@ class Copier:
         self._generation, self._latest = None, {}
         self._restart()
 
-    def guard(self, guardian: tuple[m.Address, ...]) -> None:
-        if guardian != self._guardian:
-            self._guardian, self._resting_until = guardian, 0.0
+    def set_backup_peer(self, backup_peer: tuple[m.Address, ...]) -> None:
+        if backup_peer != self._backup_peer:
+            self._backup_peer, self._resting_until = backup_peer, 0.0
             self._restart()
 
     def offer(self, rank: int, boundary: m.Boundary) -> None:
@@ -87,13 +87,13 @@ class Copier:
             self._tasks.append(asyncio.create_task(self._send_all(rank, self._queues[rank])))
         self._queues[rank].put_nowait(boundary)
 
-    async def take_in(self, connection: Connection, offer: Offer) -> None:
+    async def take_in(self, connection: Connection, offer: ReplicaOffer) -> None:
         """Hangs up on another generation. A sender that is merely ahead tries again."""
         while offer.generation == self._generation and await self._take(connection, offer):
-            offer = await connection.receive(Offer)
+            offer = await connection.receive(ReplicaOffer)
 
-    async def _take(self, connection: Connection, offer: Offer) -> bool:
-        """Apart from the wait for the next offer, which must hold no memory: a dead ward never ends it."""
+    async def _take(self, connection: Connection, offer: ReplicaOffer) -> bool:
+        """Apart from the wait for the next offer, which must hold no memory: a dead sender is silent."""
         reused = self._memory.take_oldest_copy(offer.rank) if offer.mark else None
         piece = await transfer.receive(connection, reused.piece if reused else None)
         if offer.shares:
@@ -105,14 +105,14 @@ class Copier:
             await self._take_shares(connection, offer, copy, reused)
         else:
             self._memory.keep_record(offer.rank, piece)
-            connection.send(Choice(()))
+            connection.send(SharesWanted(()))
         return True
 
     async def _take_shares(
-        self, connection: Connection, offer: Offer, copy: Held, reused: Held | None
+        self, connection: Connection, offer: ReplicaOffer, copy: CachedSnapshot, reused: CachedSnapshot | None
     ) -> None:
-        chosen = self._likeness.choose(offer.rank, copy, offer.shares)
-        connection.send(Choice(tuple(chosen)))
+        chosen = self._replica_checker.choose(offer.rank, copy, offer.shares)
+        connection.send(SharesWanted(tuple(chosen)))
         buffers = {slice_of(key): piece for key, piece in reused.shares.items()} if reused else {}
         for key in chosen:
             copy.shares[key] = await transfer.receive(connection, buffers.pop(slice_of(key), None))
@@ -120,9 +120,9 @@ class Copier:
             connection.write(_KEPT)
 
     async def _meet_own_ranks(self) -> None:
-        """At the first boundary a ward may be ahead, and would send all that this node is about to have."""
+        """At the first boundary the sender may be ahead, and would send what this node is about to have."""
         deadline = time.monotonic() + self._patience / (2 * _PATIENCE)
-        while not (self._has_met_own or self._likeness.is_known()) and time.monotonic() < deadline:
+        while not (self._has_met_own or self._replica_checker.is_known()) and time.monotonic() < deadline:
             await asyncio.sleep(_LOOK_INTERVAL)
         self._has_met_own = True
 
@@ -134,13 +134,13 @@ class Copier:
             self.offer(rank, boundary)
 
     async def _send_all(self, rank: int, boundaries: "asyncio.Queue[m.Boundary]") -> None:
-        line = _Line(self._guardian, self._secret, self._patience)
-        record = self._memory.find(p.Want(rank, None))
+        line = _Line(self._backup_peer, self._secret, self._patience)
+        record = self._memory.find(p.BlobKey(rank, None))
         try:
             while True:
                 boundary = await boundaries.get()
                 held = self._memory.held(rank, boundary)
-                is_wanted = held and self._guardian and time.monotonic() > self._resting_until
+                is_wanted = held and self._backup_peer and time.monotonic() > self._resting_until
                 if is_wanted and record and record.size < _SMALL_RECORD:
                     await self._send(line, rank, None, record)
                     record = None
@@ -159,12 +159,12 @@ class Copier:
         line: "_Line",
         rank: int,
         mark: m.Mark | None,
-        piece: Piece,
-        shares: Mapping[str, Piece] = {},
+        piece: SharedBuffer,
+        shares: Mapping[str, SharedBuffer] = {},
     ) -> None:
         assert self._generation is not None
         if time.monotonic() > self._resting_until and (
-            error := await line.send(Offer(self._generation, rank, mark, tuple(shares)), piece, shares)
+            error := await line.send(ReplicaOffer(self._generation, rank, mark, tuple(shares)), piece, shares)
         ):
             self._resting_until = time.monotonic() + _REST_AFTER_FAILURE
             text = f"snapshots do not reach a second node ({error}), so a lost node would lose its state"
@@ -172,22 +172,24 @@ class Copier:
 
 
 class _Line:
-    """One rank's connection to the guardian."""
+    """One rank's connection to the backup peer."""
 
-    def __init__(self, guardian: tuple[m.Address, ...], secret: bytes, patience: float) -> None:
-        self._guardian = guardian
+    def __init__(self, backup_peer: tuple[m.Address, ...], secret: bytes, patience: float) -> None:
+        self._backup_peer = backup_peer
         self._secret = secret
         self._patience = patience
         self._connection: Connection | None = None
 
-    async def send(self, offer: Offer, piece: Piece, shares: Mapping[str, Piece]) -> str:
+    async def send(self, offer: ReplicaOffer, piece: SharedBuffer, shares: Mapping[str, SharedBuffer]) -> str:
         """Returns why it has given up, if it has."""
         deadline, interval = time.monotonic() + self._patience, _RETRY_INTERVAL
         while True:
             try:
-                connection = self._connection = self._connection or await dial(self._guardian, self._secret)
+                connection = self._connection = self._connection or await dial(
+                    self._backup_peer, self._secret
+                )
                 await transfer.send(connection, piece, frame(offer))
-                choice = await connection.receive(Choice, self._patience)
+                choice = await connection.receive(SharesWanted, self._patience)
                 for key in choice.shares:
                     await transfer.send(connection, shares.get(key))
                 if choice.shares:

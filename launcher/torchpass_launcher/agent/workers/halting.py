@@ -5,9 +5,9 @@ import signal
 from contextlib import suppress
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.snapshots.cache import Memory
+from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.agent.workers.processes import Worker, Workers
-from torchpass_launcher.agent.workers.server import WorkerHub
+from torchpass_launcher.agent.workers.server import WorkerServer
 from torchpass_launcher.protocol import messages as p
 
 _LOOK_INTERVAL = 0.1
@@ -15,7 +15,9 @@ _HANG_PATIENCE = 4.0
 
 
 class Halting:
-    def __init__(self, workers: Workers, hub: WorkerHub, memory: Memory, heartbeat_timeout: float) -> None:
+    def __init__(
+        self, workers: Workers, hub: WorkerServer, memory: SnapshotCache, heartbeat_timeout: float
+    ) -> None:
         self.changed = asyncio.Event()
         self._workers = workers
         self._hub = hub
@@ -60,7 +62,7 @@ class Halting:
             order.attempt,
             parked,
             tuple(worker.rank for worker in (*frozen, *hung)),
-            p.take_stock(self._memory.holdings()),
+            p.take_inventory(self._memory.holdings()),
         )
 
     async def _wait_for_parking(self, order: m.Abort, told: list[int]) -> list[Worker]:

@@ -12,12 +12,12 @@ import psutil
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.workers.gpus import Gpus
-from torchpass_launcher.agent.workers.server import WorkerHub
+from torchpass_launcher.agent.workers.server import WorkerServer
 from torchpass_launcher.agent.workers.stores import Stores
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console
 from torchpass_launcher.forkserver.client import ForkServer, Placement, WorkerExit
-from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 _TIME_TO_FLUSH = 5.0
@@ -35,7 +35,7 @@ class Worker:
     pid: int = 0
     script_pid: int = 0
     """Of the process that has connected, which may be a wrapper's child."""
-    stacks: Piece | None = None
+    stacks: SharedBuffer | None = None
     coverage: m.Coverage = field(default_factory=lambda: m.Coverage("absent"))
     exit: WorkerExit | None = None
     is_dismissed: bool = False
@@ -47,7 +47,7 @@ class Worker:
 
     @property
     def local_rank(self) -> int:
-        return self.rank - self.start.seat.first_rank
+        return self.rank - self.start.slot.first_rank
 
 
 class Workers:
@@ -56,7 +56,7 @@ class Workers:
         assignment: Assignment,
         server: ForkServer,
         stores: Stores,
-        hub: WorkerHub,
+        hub: WorkerServer,
         gpus: Gpus,
         console: Console,
     ) -> None:
@@ -77,13 +77,13 @@ class Workers:
         return [worker for worker in self if not (worker.exit or worker.is_dismissed)]
 
     async def start(self, order: p.Start) -> None:
-        seat = order.seat
+        slot = order.slot
         placement = Placement(
-            group_rank=seat.index,
-            group_world_size=seat.seats,
-            first_rank=seat.first_rank,
-            nproc=seat.nproc,
-            world_size=seat.world_size,
+            group_rank=slot.index,
+            group_world_size=slot.slots,
+            first_rank=slot.first_rank,
+            nproc=slot.nproc,
+            world_size=slot.world_size,
             master_addr=await self._stores.name_of(order.attempt, order.store.host),
             master_port=order.store.port,
             restart_count=order.restarts,
@@ -184,6 +184,6 @@ class Workers:
         if self._assignment.scheduler == "slurm":
             # As under `srun torchrun` in a job without spares.
             counts = ("NNODES", "NTASKS", "NPROCS", "JOB_NUM_NODES", "STEP_NUM_NODES", "STEP_NUM_TASKS")
-            variables |= {f"SLURM_{name}": str(order.seat.seats) for name in counts}
-            variables |= {f"SLURM_{name}": str(order.seat.index) for name in ("NODEID", "PROCID")}
+            variables |= {f"SLURM_{name}": str(order.slot.slots) for name in counts}
+            variables |= {f"SLURM_{name}": str(order.slot.index) for name in ("NODEID", "PROCID")}
         return variables

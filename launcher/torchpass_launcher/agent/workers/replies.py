@@ -3,7 +3,7 @@
 from torchpass_hpc.wire import messages as m
 
 
-class Tally:
+class ReplyAggregator:
     """The coordinator hears once from each node, so its load does not grow with the ranks on one."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from torchpass_hpc.wire.packets import ChannelClosed, Message, PacketChannel
 OnMessage = Callable[[int, m.FromWorker, list[int]], None]
 
 
-class WorkerHub:
+class WorkerServer:
     def __init__(self, on_message: OnMessage) -> None:
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()

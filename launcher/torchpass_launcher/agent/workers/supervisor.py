@@ -11,24 +11,24 @@ from msgspec.structs import replace
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher import background, wording
-from torchpass_launcher.agent.snapshots.cache import Memory
-from torchpass_launcher.agent.snapshots.disk import Storage
+from torchpass_launcher.agent.snapshots.cache import SnapshotCache
+from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
 from torchpass_launcher.agent.snapshots.memory_limit import memory_limit
-from torchpass_launcher.agent.snapshots.replica_check import Likeness
-from torchpass_launcher.agent.snapshots.replication import Copier
+from torchpass_launcher.agent.snapshots.replica_check import ReplicaChecker
+from torchpass_launcher.agent.snapshots.replication import Replicator
 from torchpass_launcher.agent.workers import training_start
 from torchpass_launcher.agent.workers.gpus import Gpus
 from torchpass_launcher.agent.workers.halting import Halting
 from torchpass_launcher.agent.workers.processes import Worker, Workers
-from torchpass_launcher.agent.workers.replies import Tally
-from torchpass_launcher.agent.workers.server import WorkerHub
+from torchpass_launcher.agent.workers.replies import ReplyAggregator
+from torchpass_launcher.agent.workers.server import WorkerServer
 from torchpass_launcher.agent.workers.stores import Stores
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.console import Console
 from torchpass_launcher.coordinator import describe
 from torchpass_launcher.forkserver.client import ForkServer, WorkerExit
-from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.messages import weakest
 
@@ -36,7 +36,7 @@ _NOT_STARTED = 127
 _FAULT_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 
 
-class Crew:
+class WorkerSupervisor:
     def __init__(
         self,
         assignment: Assignment,
@@ -46,7 +46,7 @@ class Crew:
         console: Console,
         report: Callable[[p.FromAgent], None],
     ) -> None:
-        self.standing = p.Standing()
+        self.agent_status = p.AgentStatus()
         self.failure_report = ""
         self.observer: Callable[[Worker, m.FromWorker], None] = lambda *_: None
         self._assignment = assignment
@@ -56,17 +56,17 @@ class Crew:
         self.gpus = gpus
         self._console = console
         self._report = report
-        self._hub = WorkerHub(self._on_message)
+        self._hub = WorkerServer(self._on_message)
         self._stores = Stores(server, command, assignment.scheduler == "local")
-        self.memory = Memory(assignment.secret, assignment.settings.transfer.streams)
-        self._likeness = Likeness(self.memory)
-        self.storage = Storage(assignment, command, self.memory, report)
+        self.memory = SnapshotCache(assignment.secret, assignment.settings.transfer.streams)
+        self._replica_checker = ReplicaChecker(self.memory)
+        self.storage = DiskSnapshots(assignment, command, self.memory, report)
         self.workers = Workers(assignment, server, self._stores, self._hub, gpus, console)
-        self.copier = Copier(
-            assignment.secret, self.memory, self._likeness, self._timeout, self._acknowledge, report
+        self.replicator = Replicator(
+            assignment.secret, self.memory, self._replica_checker, self._timeout, self._acknowledge, report
         )
         self._halting = Halting(self.workers, self._hub, self.memory, self._timeout)
-        self._tally = Tally()
+        self._aggregator = ReplyAggregator()
         self.pinned: m.Boundary | None = None
         """As the coordinator has last ordered."""
         self._pins: dict[int, m.Boundary] = {}
@@ -81,16 +81,18 @@ class Crew:
         self._verdict: m.Admit | m.Leave | None = None
         """For a worker that connects only after its trial has been decided."""
         self._stale_ranks: set[int] = set()
-        self._step_digests: dict[int, Piece] = {}
+        self._step_digests: dict[int, SharedBuffer] = {}
         """Each rank writes down its recent steps there, and its next process compares its own with them."""
-        self._errand: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
 
-    async def obey(self, order: p.ToCrew) -> None:
+    async def obey(self, order: p.ToSupervisor) -> None:
         if isinstance(order, m.Order):
-            self.standing = replace(self.standing, attempt=max(self.standing.attempt, order.attempt))
+            self.agent_status = replace(
+                self.agent_status, attempt=max(self.agent_status.attempt, order.attempt)
+            )
         match order:
-            case p.Guard():
-                self.copier.guard(order.addresses)
+            case p.SetBackupPeer():
+                self.replicator.set_backup_peer(order.addresses)
             case p.LogOnly():
                 self._console.log_only()
             case p.OpenStore():
@@ -98,21 +100,21 @@ class Crew:
                     await self._stores.close_all_but(None)
                 self._report(await self._stores.open(order.attempt))
             case p.Fetch():
-                self._run_errand(self.memory.fetch(order))
-            case p.Survey():
-                self._report(p.Surveyed(order.attempt, p.take_stock(self.memory.holdings())))
+                self._run_task(self.memory.fetch(order))
+            case p.ListSnapshots():
+                self._report(p.SnapshotsListed(order.attempt, p.take_inventory(self.memory.holdings())))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
-                self._run_errand(self.storage.obey(order))
+                self._run_task(self.storage.obey(order))
             case p.Discard():
                 await asyncio.to_thread(self.storage.discard)
             case m.Abort():
-                self.copier.halt()
+                self.replicator.halt()
                 for worker in self.workers if self._is_on_trial else ():
                     worker.is_dismissed = True
                 self._update(is_settled=False)
                 # A worker that waits on a store for a dead peer is freed by its closing.
                 await self._stores.close_all_but(None)
-                self._run_errand(self._halt(order))
+                self._run_task(self._halt(order))
             case p.Start():
                 await self._start(order)
             case p.Signal():
@@ -127,7 +129,7 @@ class Crew:
             case m.Restore():
                 for worker in self.workers.running():
                     self._hub.send(
-                        worker.rank, order, self.memory.descriptors(p.Want(worker.rank, order.boundary))
+                        worker.rank, order, self.memory.descriptors(p.BlobKey(worker.rank, order.boundary))
                     )
             case m.Commit():
                 await self._commit(order)
@@ -140,7 +142,7 @@ class Crew:
                 self._hub.broadcast(order)
             case m.Cancel():
                 self._hub.broadcast(order)
-                self._drop_errand()
+                self._drop_task()
                 self.memory.reserve.clear()
                 await self._stores.close(order.attempt)
             case m.Retained():
@@ -163,7 +165,7 @@ class Crew:
         return self._is_stopping
 
     async def stop(self, signum: int, vacate: bool = False, condemn: bool = False) -> None:
-        self._drop_errand()
+        self._drop_task()
         workers = list(self.workers)
         has_failed = any(worker.exit and worker.exit.status and not worker.is_tentative for worker in workers)
         self._is_stopping = True
@@ -175,12 +177,12 @@ class Crew:
         if has_failed:
             failed = [worker.exit for worker in workers if worker.exit and worker.exit.status]
             self.failure_report = await self._server.failure_report(failed)
-        if vacate and self.standing.seat:
+        if vacate and self.agent_status.slot:
             self._stale_ranks.clear()
             self._step_digests.clear()
-            self._update(seat=None, has_left=True, is_condemned=condemn)
-            self._likeness.ranks = ()
-            self.copier.guard(())
+            self._update(slot=None, has_left=True, is_condemned=condemn)
+            self._replica_checker.ranks = ()
+            self.replicator.set_backup_peer(())
             self.memory.keep_only(None, ())
         if vacate:
             await self._stores.close_all_but(None)
@@ -213,7 +215,7 @@ class Crew:
     def _fail(self, worker: Worker, kind: m.FaultKind, text: str) -> None:
         self._has_fault = True
         fault = m.Fault(worker.rank, kind, text)
-        mismatch = self.standing.mismatch or (fault if kind == "mismatch" else None)
+        mismatch = self.agent_status.mismatch or (fault if kind == "mismatch" else None)
         self._update(is_settled=False, mismatch=mismatch)
         self._report(fault)
         if worker.is_tentative:
@@ -236,19 +238,19 @@ class Crew:
             self._report(m.Notice(f"rank {worker.rank} on {self._assignment.node}: {change}"))
 
     async def _start(self, order: p.Start) -> None:
-        seat = order.seat
+        slot = order.slot
         await self.workers.stop(
             [worker for worker in self.workers if worker.rank in order.ranks], signal.SIGKILL
         )
         self.failure_report = ""
-        self.standing = replace(self.standing, restarts=order.restarts, is_settled=False)
+        self.agent_status = replace(self.agent_status, restarts=order.restarts, is_settled=False)
         self._endings = {rank: stage for rank, stage in self._endings.items() if rank not in order.ranks}
         self._is_on_trial, self._trial, self._verdict = order.is_trial, None, None
         if order.is_trial and (obstacle := await self._prepare_trial()):
             self._report(m.Refused(order.attempt, obstacle))
             return
         if order.origin == "fresh":
-            self.copier.halt()
+            self.replicator.halt()
             self.memory.keep_only(None, ())
             self._stale_ranks.clear()
             self._pins.clear()
@@ -257,18 +259,18 @@ class Crew:
             # A program that never loads the library cannot say when its set-up is over.
             has_library = await asyncio.to_thread(self._assignment.launch_dir.has, "library")
             order = replace(order, is_replacement=not has_library)
-        if seat.nproc > (cpus := len(os.sched_getaffinity(0))):
+        if slot.nproc > (cpus := len(os.sched_getaffinity(0))):
             advice = (
                 "; ask Slurm for more with --cpus-per-task" if self._assignment.scheduler == "slurm" else ""
             )
             self._report(
-                m.Notice(f"{seat.nproc} workers on a node share {wording.count(cpus, 'CPU')}{advice}")
+                m.Notice(f"{slot.nproc} workers on a node share {wording.count(cpus, 'CPU')}{advice}")
             )
         try:
             await self.workers.start(order)
         except OSError as error:
-            self._console.say(f"cannot start {describe.ranks(seat)}: {error}", "error")
-            self.on_exit(WorkerExit(local_rank=order.ranks[0] - seat.first_rank, pid=0, status=_NOT_STARTED))
+            self._console.say(f"cannot start {describe.ranks(slot)}: {error}", "error")
+            self.on_exit(WorkerExit(local_rank=order.ranks[0] - slot.first_rank, pid=0, status=_NOT_STARTED))
         self._update(force=True)
 
     async def _prepare_trial(self) -> str:
@@ -296,12 +298,12 @@ class Crew:
             self._hub.send(worker.rank, order)
         if not order.is_member:
             self._hub.broadcast(order)
-        self._tally, self._likeness.ranks = Tally(), ranks
-        self.copier.begin(order.attempt, ranks, order.boundary)
+        self._aggregator, self._replica_checker.ranks = ReplyAggregator(), ranks
+        self.replicator.begin(order.attempt, ranks, order.boundary)
         if members:
             # A fault that has crossed this order may have gone to a coordinator that is no more.
-            seat, is_settled = members[0].start.seat, not (self._has_fault or self._is_on_trial)
-            self._update(seat=seat, has_left=False, generation=order.attempt, is_settled=is_settled)
+            slot, is_settled = members[0].start.slot, not (self._has_fault or self._is_on_trial)
+            self._update(slot=slot, has_left=False, generation=order.attempt, is_settled=is_settled)
         await self._stores.close_all_but(order.attempt)
 
     def _on_message(self, rank: int, message: m.FromWorker, descriptors: list[int]) -> None:
@@ -317,7 +319,7 @@ class Crew:
             case m.Trained():
                 if worker.coverage.level != "absent":
                     self._note_set_up(worker)
-                if not self.standing.has_trained:
+                if not self.agent_status.has_trained:
                     training_start.note(self._assignment.launch_dir)
                 self._update(has_trained=True)
             case m.Ending():
@@ -331,9 +333,9 @@ class Crew:
             case m.Keep(mark=m.Mark() as mark):
                 self._keep(rank, mark, message, descriptors)
             case m.Keep(is_warm_up=True):
-                self.memory.warm_ups[rank] = Piece(descriptors[0], message.size)
+                self.memory.warm_ups[rank] = SharedBuffer(descriptors[0], message.size)
             case m.Keep():
-                self.memory.keep_record(rank, Piece(descriptors[0], message.size))
+                self.memory.keep_record(rank, SharedBuffer(descriptors[0], message.size))
             case m.Reusing():
                 self.memory.forget(rank, message.boundary, comes_back=rank not in self._stale_ranks)
             case m.Coverage():
@@ -352,13 +354,13 @@ class Crew:
                 self._fail(worker, message.kind, message.text)
             case m.Aborting() | m.Parked() | m.Stuck():
                 # The worker's two threads answer in either order.
-                if message.attempt == self.standing.attempt and not isinstance(worker.halt, m.Parked):
+                if message.attempt == self.agent_status.attempt and not isinstance(worker.halt, m.Parked):
                     worker.halt = message
                     self._halting.changed.set()
             case _:
                 is_from_newcomers = isinstance(message, m.Prepared)
                 expected = sum(each.is_tentative or not is_from_newcomers for each in self.workers)
-                if reply := self._tally.add(rank, message, expected):
+                if reply := self._aggregator.add(rank, message, expected):
                     self._report(reply)
 
     def _note_set_up(self, worker: Worker) -> None:
@@ -379,19 +381,19 @@ class Crew:
         self._update()
 
     def _keep(self, rank: int, mark: m.Mark, message: m.Keep, descriptors: list[int]) -> None:
-        head, *shares = map(Piece, descriptors, (message.size, *message.shares.values()))
+        head, *shares = map(SharedBuffer, descriptors, (message.size, *message.shares.values()))
         self.memory.keep(rank, mark, head).shares.update(zip(message.shares, shares, strict=False))
-        if vetoed := self._likeness.take_own(rank, message.kinship, mark.boundary):
+        if vetoed := self._replica_checker.take_own(rank, message.replica_signature, mark.boundary):
             self._hub.broadcast(m.Veto(tuple(vetoed)))
             self._console.say(
                 f"replicas differ between this node's ranks: {', '.join(sorted(vetoed))}", "quiet"
             )
-        if self._likeness.kinship != self.standing.kinship:
+        if self._replica_checker.replica_signature != self.agent_status.replica_signature:
             self._update()
         if rank in self._stale_ranks:
             self._acknowledge(rank, mark.boundary)
         else:
-            self.copier.offer(rank, mark.boundary)
+            self.replicator.offer(rank, mark.boundary)
 
     def _welcome(self, worker: Worker, pid: int, stacks: int) -> None:
         start, settings = worker.start, self._assignment.settings
@@ -399,26 +401,26 @@ class Crew:
         is_second = worker.coverage.level != "absent" and any(
             holding.rank == worker.rank for holding in self.memory.holdings()
         )
-        worker.script_pid, worker.stacks = pid, Piece(stacks, 0)
+        worker.script_pid, worker.stacks = pid, SharedBuffer(stacks, 0)
         welcome = m.Welcome(
             rank=worker.rank,
             origin=start.origin if worker.is_tentative else "fresh",
             attempt=start.attempt,
             record_limit=settings.move.setup_record_limit,
             snapshot_every=0 if is_second else self._snapshot_every,
-            memory_limit=memory_limit(os.environ) // start.seat.nproc,
-            has_guardian=start.seat.seats > 1,
+            memory_limit=memory_limit(os.environ) // start.slot.nproc,
+            has_backup_peer=start.slot.slots > 1,
             hang_timeout=settings.recovery.hang_timeout,
             heartbeat_timeout=self._timeout,
-            first_rank=start.seat.first_rank,
-            nproc=start.seat.nproc,
+            first_rank=start.slot.first_rank,
+            nproc=start.slot.nproc,
             may_swap=settings.recovery.live_swap,
             abort_timeout=settings.recovery.abort_timeout,
             trial=self._trial,
         )
         try:
             given = (
-                self.memory.descriptors(p.Want(worker.rank, start.boundary)) if worker.is_tentative else []
+                self.memory.descriptors(p.BlobKey(worker.rank, start.boundary)) if worker.is_tentative else []
             )
         except OSError as error:
             self._report(m.Refused(start.attempt, str(error)))
@@ -426,9 +428,9 @@ class Crew:
         if welcome.origin == "live" and (warm_up := self.memory.warm_ups.get(worker.rank)):
             given.append(warm_up.descriptor)
         if welcome.origin == "fresh" or worker.rank not in self._step_digests:
-            self._step_digests[worker.rank] = Piece(shared_memory.create(), 0)
+            self._step_digests[worker.rank] = SharedBuffer(shared_memory.create(), 0)
         self._hub.send(worker.rank, welcome, [self._step_digests[worker.rank].descriptor, *given])
-        self._hub.send(worker.rank, m.Veto(tuple(self._likeness.vetoed)))
+        self._hub.send(worker.rank, m.Veto(tuple(self._replica_checker.vetoed)))
         if self._verdict:
             self._hub.send(worker.rank, self._verdict)
         if self.pinned:
@@ -437,28 +439,28 @@ class Crew:
     def _acknowledge(self, rank: int, boundary: m.Boundary) -> None:
         self._hub.send(rank, m.Acknowledged(boundary))
 
-    def _run_errand(self, work: Awaitable[p.FromAgent]) -> None:
+    def _run_task(self, work: Awaitable[p.FromAgent]) -> None:
         """Slow work, which must not hold up later orders. The coordinator asks for one piece at a time."""
 
         async def run_and_report() -> None:
             self._report(await work)
 
-        self._drop_errand()
-        self._errand = asyncio.create_task(run_and_report())
+        self._drop_task()
+        self._task = asyncio.create_task(run_and_report())
 
-    def _drop_errand(self) -> None:
-        if self._errand:
-            self._errand.cancel()
+    def _drop_task(self) -> None:
+        if self._task:
+            self._task.cancel()
 
     def _update(self, force: bool = False, **changes: object) -> None:
         workers = list(self.workers)
         set_ups = [worker.setup_seconds for worker in workers if worker.setup_seconds is not None]
-        is_set_up = workers and len(set_ups) == workers[0].start.seat.nproc
-        known = self.standing.setup_seconds
+        is_set_up = workers and len(set_ups) == workers[0].start.slot.nproc
+        known = self.agent_status.setup_seconds
         endings = {worker.rank: stage for worker in workers if (stage := self._endings.get(worker.rank))}
         in_loop = {worker.rank for worker in workers if worker.coverage.level in ("live", "restart")}
-        standing = replace(
-            self.standing,
+        agent_status = replace(
+            self.agent_status,
             endings=endings,
             is_in_loop=not in_loop <= endings.keys(),
             setup_seconds=max(known or 0.0, *set_ups) if is_set_up else known,
@@ -473,9 +475,9 @@ class Crew:
             ),
             has_workers=bool(workers),
             snapshots_are_stale=bool(self._stale_ranks),
-            kinship=self._likeness.kinship,
+            replica_signature=self._replica_checker.replica_signature,
             **changes,
         )
-        if force or standing != self.standing:
-            self.standing = standing
-            self._report(standing)
+        if force or agent_status != self.agent_status:
+            self.agent_status = agent_status
+            self._report(agent_status)

@@ -20,7 +20,7 @@ from torchpass_launcher.doctor.mesh import talk
 from torchpass_launcher.errors import FINISHED
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import Connection, dial, serve
-from torchpass_launcher.network.shared_buffer import Piece
+from torchpass_launcher.network.shared_buffer import SharedBuffer
 
 Order = TypeVar("Order")
 
@@ -56,7 +56,7 @@ async def _answer(node: str) -> None:
     fast = addresses.fast_host(settings.transfer.interface, env, addresses.interfaces())
     findings = [*check_host(settings, node, env), *_check_sharing(brief), *_check_interface(brief)]
     own = tuple(Address(host, port) for host in addresses.own_hosts())
-    say(talk.Examined(findings, own, Address(fast, port) if fast else None))
+    say(talk.GpusChecked(findings, own, Address(fast, port) if fast else None))
 
     roster = await _hear(talk.Roster)
     say(await _reach({name: ways for name, ways in roster.addresses.items() if name != node}, brief))
@@ -78,8 +78,8 @@ def _secret_of(node: str, brief: talk.Brief) -> bytes:
     return brief.secret + node.encode()
 
 
-def _make_sample() -> Piece:
-    sample, noise = Piece(shared_memory.create(), _SAMPLE_BYTES), memoryview(os.urandom(1 << 20))
+def _make_sample() -> SharedBuffer:
+    sample, noise = SharedBuffer(shared_memory.create(), _SAMPLE_BYTES), memoryview(os.urandom(1 << 20))
     for offset in range(0, _SAMPLE_BYTES, len(noise)):
         shared_memory.write(sample.descriptor, noise, offset)
     return sample

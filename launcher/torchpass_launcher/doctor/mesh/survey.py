@@ -91,7 +91,7 @@ class Survey:
 
     async def _lead(self, brief: talk.Brief) -> None:
         first_look = torch_build.DEADLINE + self._settings.health.probe_timeout
-        examined = await self._ask(brief, talk.Examined, first_look)
+        examined = await self._ask(brief, talk.GpusChecked, first_look)
         self.findings += verdicts.merge({node: answer.findings for node, answer in examined.items()})
         if len(examined) < 2:
             return

@@ -24,7 +24,7 @@ class Brief(msgspec.Struct, frozen=True):
     """For each directory that the nodes must share, a path that the doctor has just made."""
 
 
-class Examined(msgspec.Struct, frozen=True):
+class GpusChecked(msgspec.Struct, frozen=True):
     findings: list[Finding]
     addresses: tuple[Address, ...]
     fast: Address | None

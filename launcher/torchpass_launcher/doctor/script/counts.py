@@ -89,7 +89,7 @@ def check_nodes(
         fix = "Give srun --ntasks-per-node=1, and no --nodes or --ntasks."
         yield warning("counts", text, fix, launch.line)
     else:
-        yield _judge_spares(assignment.seats, total - assignment.seats, settings, launch.line)
+        yield _judge_spares(assignment.slots, total - assignment.slots, settings, launch.line)
 
 
 def is_one_node_step(launch: Launch) -> bool:
@@ -109,8 +109,8 @@ def _step(launch: Launch, nodes: list[str]) -> Step:
     return Step("0", used, used[0], tasks, -(-tasks // len(used)))
 
 
-def _judge_spares(seats: int, spares: int, settings: Settings, line: int) -> Finding:
-    training = f"training on {count(seats, 'node')}"
+def _judge_spares(slots: int, spares: int, settings: Settings, line: int) -> Finding:
+    training = f"training on {count(slots, 'node')}"
     if spares:
         return ok("counts", f"{training}, with {count(spares, 'spare')}", line)
     if settings.spares.partition and settings.spares.max != 0:
@@ -118,6 +118,6 @@ def _judge_spares(seats: int, spares: int, settings: Settings, line: int) -> Fin
     return warning(
         "counts",
         f"{training} leaves no spare: a drained node stays in use, and a lost one means a requeue",
-        f"Ask for --nodes={seats + 1}, and use --nnodes {seats} --spares 1. `torchpass plan` says how many.",
+        f"Ask for --nodes={slots + 1}, and use --nnodes {slots} --spares 1. `torchpass plan` says how many.",
         line,
     )

@@ -53,7 +53,7 @@ def _render(summary: Summary, records: Sequence[Record]) -> str:
 
 def _job(job: JobSummary, record: Record, target: float) -> Iterator[Markup | Iterable[Markup]]:
     yield tag("h2", f"Job {job.job}")
-    yield tag("p", phrases.standing(job))
+    yield tag("p", phrases.agent_status(job))
     yield tag("p", phrases.extent(job), class_="faint")
     if job.started is None or job.ended is None:
         return
@@ -63,7 +63,7 @@ def _job(job: JobSummary, record: Record, target: float) -> Iterator[Markup | It
     charts = Charts(job.started, job.ended, numbered)
     yield (
         tag("h3", "Steps against time"),
-        charts.progress(record.history.ledger.odometer.curve),
+        charts.progress(record.history.ledger.goodput.curve),
         _legend(_MARKS.items()),
     )
     yield tag("h3", "Nodes"), charts.timelines(record.history.roster.spans), _legend(_ROLES.items())

@@ -1,9 +1,9 @@
-from torchpass_launcher.coordinator.retry_budget import Strikes
+from torchpass_launcher.coordinator.retry_budget import RetryBudget
 
 
 def judgements(*failures):
-    strikes = Strikes()
-    return [strikes.judge(rank, finished, now) for rank, finished, now in failures]
+    budget = RetryBudget()
+    return [budget.judge(rank, finished, now) for rank, finished, now in failures]
 
 
 def test_a_rank_that_keeps_failing_is_retried_then_moved_then_given_up():
@@ -25,12 +25,12 @@ def test_time_forgives_nothing():
 
 
 def test_eleven_failures_at_one_step_are_going_nowhere():
-    strikes = Strikes()
+    budget = RetryBudget()
 
-    assert [strikes.is_going_nowhere(5, 0.0) for _ in range(11)] == [False] * 10 + [True]
+    assert [budget.is_going_nowhere(5, 0.0) for _ in range(11)] == [False] * 10 + [True]
 
 
 def test_one_step_between_failures_is_progress():
-    strikes = Strikes()
+    budget = RetryBudget()
 
-    assert not any(strikes.is_going_nowhere(finished, 0.0) for finished in range(1, 30))
+    assert not any(budget.is_going_nowhere(finished, 0.0) for finished in range(1, 30))

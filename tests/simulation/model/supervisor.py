@@ -5,10 +5,10 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from simulation.model.memory import Memory
+from simulation.model.memory import SnapshotCache
 from simulation.model.worker import Phase, Worker, mark
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.workers.replies import Tally
+from torchpass_launcher.agent.workers.replies import ReplyAggregator
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.messages import Part, weakest
 
@@ -17,11 +17,11 @@ _COPY_PATIENCE = 40.0
 _DIAL_TIME = 5.0
 
 
-class Crew:
+class WorkerSupervisor:
     def __init__(self, world, name, report):
         self.name = name
-        self.standing = p.Standing()
-        self.memory = Memory()
+        self.agent_status = p.AgentStatus()
+        self.memory = SnapshotCache()
         self.workers = {}
         self.is_frozen = False
         self.generation = None
@@ -33,10 +33,10 @@ class Crew:
         self._orders = deque()
         self._is_busy = False
         self._has_fault = False
-        self._guardian = ()
+        self._backup_peer = ()
         self._copy_fails_since = None
-        self._tally = Tally()
-        self._errand = None
+        self._aggregator = ReplyAggregator()
+        self._task = None
 
     def running(self):
         return [each for each in self.workers.values() if each.status is None and not each.is_dismissed]
@@ -47,7 +47,7 @@ class Crew:
 
     def kill_all(self):
         self._orders.clear()
-        self._errand = None
+        self._task = None
         self._stop(list(self.workers.values()))
 
     def takes_refusal(self):
@@ -59,13 +59,13 @@ class Crew:
         world = self._world
         if self.generation is None:
             return False
-        if self._guardian:
-            guardian = world.agents[self._guardian[0].host]
-            if not self._reaches(guardian) or guardian.crew.generation != self.generation:
+        if self._backup_peer:
+            backup_peer = world.agents[self._backup_peer[0].host]
+            if not self._reaches(backup_peer) or backup_peer.supervisor.generation != self.generation:
                 self._copy_fails_since = self._copy_fails_since or world.now
                 return world.now > self._copy_fails_since + _COPY_PATIENCE
-            guardian.crew.memory.keep(worker.rank, worker.step, worker.origin)
-            guardian.crew.memory.records.add(worker.rank)
+            backup_peer.supervisor.memory.keep(worker.rank, worker.step, worker.origin)
+            backup_peer.supervisor.memory.records.add(worker.rank)
         self._copy_fails_since = None
         return True
 
@@ -83,7 +83,7 @@ class Crew:
         self._has_fault = True
         fault = m.Fault(worker.rank, kind, text)
         self.update(
-            is_settled=False, mismatch=self.standing.mismatch or (fault if kind == "mismatch" else None)
+            is_settled=False, mismatch=self.agent_status.mismatch or (fault if kind == "mismatch" else None)
         )
         self.report(fault)
         if worker.is_tentative:
@@ -92,13 +92,13 @@ class Crew:
     def on_reply(self, worker, reply):
         is_from_newcomers = isinstance(reply, m.Prepared)
         expected = sum(each.is_tentative or not is_from_newcomers for each in self.workers.values())
-        if reply := self._tally.add(worker.rank, reply, expected):
+        if reply := self._aggregator.add(worker.rank, reply, expected):
             self.report(reply)
 
     def update(self, force=False, **changes):
         workers = self.workers.values()
-        standing = replace(
-            self.standing,
+        agent_status = replace(
+            self.agent_status,
             coverage=weakest(worker.coverage for worker in workers),
             exits=tuple(
                 p.Exit(each.rank, each.status)
@@ -109,9 +109,9 @@ class Crew:
             is_in_loop=any(each.coverage.level in ("live", "restart") for each in workers),
             **changes,
         )
-        if force or standing != self.standing:
-            self.standing = standing
-            self.report(standing)
+        if force or agent_status != self.agent_status:
+            self.agent_status = agent_status
+            self.report(agent_status)
 
     def _work_off(self):
         while self._orders and not self._is_busy:
@@ -119,20 +119,20 @@ class Crew:
             self.after_order(order)
 
     def _obey(self, order):
-        if isinstance(order, m.Order) and order.attempt > self.standing.attempt:
-            self.standing = replace(self.standing, attempt=order.attempt)
+        if isinstance(order, m.Order) and order.attempt > self.agent_status.attempt:
+            self.agent_status = replace(self.agent_status, attempt=order.attempt)
         match order:
-            case p.Guard():
-                self._guardian, self._copy_fails_since = order.addresses, None
+            case p.SetBackupPeer():
+                self._backup_peer, self._copy_fails_since = order.addresses, None
             case p.OpenStore():
                 self.report(p.StoreOpened(order.attempt, 1))
             case p.Fetch():
                 is_near = all(self._reaches(self._donor(source)) for source in order.sources)
-                self._run_errand(self._fetch, order, 0.0 if is_near else _DIAL_TIME)
-            case p.Survey():
-                self.report(p.Surveyed(order.attempt, p.take_stock(self.memory.holdings())))
+                self._run_task(self._fetch, order, 0.0 if is_near else _DIAL_TIME)
+            case p.ListSnapshots():
+                self.report(p.SnapshotsListed(order.attempt, p.take_inventory(self.memory.holdings())))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
-                self._run_errand(self._use_disk, order)
+                self._run_task(self._use_disk, order)
             case m.Abort():
                 self.generation, self._has_fault = None, False
                 self.update(is_settled=False)
@@ -140,7 +140,7 @@ class Crew:
                 self._stop(
                     [each for each in workers if each.is_tentative or each.is_dismissed or each.is_on_trial]
                 )
-                self._run_errand(self._halt, order)
+                self._run_task(self._halt, order)
             case p.Start():
                 self._start(order)
             case m.Pin():
@@ -148,7 +148,7 @@ class Crew:
             case p.Signal() | p.Discard():
                 pass
             case p.StopWorkers():
-                self._errand, self._is_busy = None, True
+                self._task, self._is_busy = None, True
                 for worker in self.workers.values():
                     worker.is_dismissed = True
                     worker.exit(-signal.SIGTERM)
@@ -163,7 +163,7 @@ class Crew:
                     worker.post(order)
                 self.update(is_settled=not self._has_fault)
             case _:
-                self._errand = None if isinstance(order, m.Cancel) else self._errand
+                self._task = None if isinstance(order, m.Cancel) else self._task
                 for worker in self.running():
                     worker.post(order)
 
@@ -175,9 +175,9 @@ class Crew:
 
     def _finish_stopping(self, order):
         self._stop(list(self.workers.values()))
-        if order.vacate and self.standing.seat:
-            self.update(seat=None, has_left=True, is_condemned=order.condemn)
-            self._guardian = ()
+        if order.vacate and self.agent_status.slot:
+            self.update(slot=None, has_left=True, is_condemned=order.condemn)
+            self._backup_peer = ()
             self.memory.keep_only(None, ())
         self.update(is_settled=False)
         self.report(p.WorkersStopped(order.attempt))
@@ -187,13 +187,13 @@ class Crew:
 
     def _start(self, order):
         self._stop([self.workers[rank] for rank in order.ranks if rank in self.workers])
-        self.standing = replace(self.standing, restarts=order.restarts, is_settled=False)
+        self.agent_status = replace(self.agent_status, restarts=order.restarts, is_settled=False)
         if order.origin == "fresh":
             self.generation = None
             self.memory.keep_only(None, ())
         for rank in order.ranks:
             self.workers[rank] = Worker(self._world, self, rank, order)
-        assert self.workers.keys() <= set(order.seat.ranks), f"{self.name} has workers of two seats"
+        assert self.workers.keys() <= set(order.slot.ranks), f"{self.name} has workers of two slots"
         self.update(force=True)
 
     def _commit(self, order):
@@ -203,27 +203,27 @@ class Crew:
             self.memory.keep_only(order.boundary, ranks)
         else:
             self.memory.drop_copies(ranks)
-        self._tally, self.generation, self._copy_fails_since = Tally(), order.attempt, None
+        self._aggregator, self.generation, self._copy_fails_since = ReplyAggregator(), order.attempt, None
         for worker in members:
             worker.is_tentative = False
         if members:
-            seat, is_settled = members[0].start.seat, not (self._has_fault or members[0].is_on_trial)
-            self.update(seat=seat, has_left=False, generation=order.attempt, is_settled=is_settled)
+            slot, is_settled = members[0].start.slot, not (self._has_fault or members[0].is_on_trial)
+            self.update(slot=slot, has_left=False, generation=order.attempt, is_settled=is_settled)
         for worker in self.running() if members else ():
             worker.post(order)
 
-    def _run_errand(self, work, order, wait=0.0):
+    def _run_task(self, work, order, wait=0.0):
         def finish():
-            if self._errand is order:
+            if self._task is order:
                 self.report(work(order))
 
-        self._errand = order
+        self._task = order
         self._world.after(wait + self._world.delay(0.2), finish)
 
     def _halt(self, order):
         self._stop([each for each in self.running() if each.phase is Phase.SETUP and self._is_protected])
         parked = {worker.rank: worker.park(order.attempt) for worker in self.running()}
-        return p.Halted(order.attempt, parked, (), p.take_stock(self.memory.holdings()))
+        return p.Halted(order.attempt, parked, (), p.take_inventory(self.memory.holdings()))
 
     @property
     def _is_protected(self):
@@ -238,9 +238,9 @@ class Crew:
     def _fetch(self, order):
         for source in order.sources:
             donor = self._donor(source)
-            if not (self._reaches(donor) and donor.crew.memory.has(source.want)):
+            if not (self._reaches(donor) and donor.supervisor.memory.has(source.want)):
                 return m.Refused(order.attempt, f"the state could not be fetched from {donor.name}")
-            self.memory.take(source.want, donor.crew.memory)
+            self.memory.take(source.want, donor.supervisor.memory)
         return p.Fetched(order.attempt, 1000 * len(order.sources), 0.1, "ib0")
 
     def _use_disk(self, order):
@@ -263,6 +263,6 @@ class Crew:
                 )
             case "missing":
                 return p.Loaded(order.attempt, None)
-        for rank in order.seat.ranks:
+        for rank in order.slot.ranks:
             self.memory.keep(rank, world.shape.resume_from, 0)
         return p.Loaded(order.attempt, mark(world.shape.resume_from))
