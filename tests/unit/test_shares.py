@@ -20,6 +20,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.agent.snapshots.replica_check import ReplicaChecker
 from torchpass_launcher.coordinator import backup_peers, membership
+from torchpass_launcher.coordinator.concerns import Snapshots
 from torchpass_launcher.coordinator.inventory import Inventory
 from torchpass_launcher.coordinator.job import Job, JobSpec
 from torchpass_launcher.coordinator.node import Node
@@ -131,7 +132,9 @@ def test_a_fingerprint_sees_rows_change_places_and_changes_that_cancel(sample, c
 
 def inventory(**holdings):
     nodes = {name: SimpleNamespace(name=name, is_gone=False) for name in holdings}
-    job = SimpleNamespace(nodes=nodes, slots=[p.Slot(0, 0, 1, 3, 3)], stale_slots=set(), doubt=lambda _: "")
+    job = SimpleNamespace(
+        nodes=nodes, slots=[p.Slot(0, 0, 1, 3, 3)], snapshots=Snapshots(), doubt=lambda _: ""
+    )
     job.coverage = lambda: m.Coverage("live")
     return Inventory(job, {name: p.take_inventory(held) for name, held in holdings.items()})
 

@@ -72,7 +72,7 @@ def test_what_a_job_would_survive(layout, expected):
 
 def test_with_no_snapshots_only_a_drain_is_live():
     job = job_with()
-    job.stale_slots.add(1)
+    job.snapshots.stale_slots.add(1)
     assert rungs(job) == ("live_swap", "cold_restart", "cold_restart")
 
 

@@ -20,6 +20,7 @@ from torchpass_hpc.writes import monitors, work
 from torchpass_hpc.writes.in_flight import Writes
 from torchpass_hpc.writes.retention import Retention
 from torchpass_launcher.coordinator import retaining
+from torchpass_launcher.coordinator.concerns import Snapshots
 
 PATCHED = [
     (threading.Thread, "start"),
@@ -259,7 +260,7 @@ def test_the_job_retains_the_last_snapshot_that_all_ranks_have(reports, kept):
         orders.update({id(node): order for node in receivers})
 
     job = SimpleNamespace(
-        retained=(0, ()), generation=1, training=nodes.values, present=nodes.values, send=send
+        snapshots=Snapshots(), generation=1, training=nodes.values, present=nodes.values, send=send
     )
     for name, turn in (each.split(":") for each in reports.split()):
         nodes[name].agent_status = SimpleNamespace(retains=((0, int(turn)),) if turn else ())

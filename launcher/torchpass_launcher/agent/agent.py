@@ -258,7 +258,7 @@ class Agent:
             ):
                 self._console.pass_on(self._supervisor.failure_report)
             # A script that exits after a signal may only have saved its work, for the requeued job.
-            if end.status == errors.FINISHED and is_last and not self._supervisor.pinned:
+            if end.status == errors.FINISHED and is_last and not self._supervisor.snapshots.pinned:
                 await background.attempt(self._supervisor.storage.finish, _TIME_TO_TIDY)
         # A launcher that was started by itself has its own terminal, which the coordinator's lines miss.
         if self._assignment.scheduler == "hosts" and end.status and end.reason and not is_last:
@@ -267,7 +267,9 @@ class Agent:
 
     def _take_order(self, order: p.ToNode) -> None:
         if isinstance(order, m.Pin) and self._supervisor:
-            self._supervisor.pin(order)  # At once: an earlier order may be waiting for the workers to exit.
+            self._supervisor.snapshots.pin(
+                order
+            )  # At once: an earlier order may be waiting for the workers to exit.
         elif not (
             isinstance(order, m.LoopEnded) and self._supervisor and self._supervisor.tell_if_stopping(order)
         ):
@@ -339,9 +341,9 @@ class Agent:
         role = self._role if self._role and not self._role.is_over else None
         match opening:
             case p.BlobKey() if self._supervisor:
-                await transfer.send(connection, self._supervisor.memory.find(opening))
+                await transfer.send(connection, self._supervisor.snapshots.cache.find(opening))
             case ReplicaOffer() if self._supervisor:
-                await self._supervisor.replicator.take_in(connection, opening)
+                await self._supervisor.snapshots.replicator.take_in(connection, opening)
             case HeartbeatProbe() if role:
                 role.serve_heartbeat_probe(connection, opening)
             case Inquiry():

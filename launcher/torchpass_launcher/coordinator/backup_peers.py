@@ -18,13 +18,15 @@ def assign(job: Job) -> None:
     unfit = [node for node in job.present() if not (node.slot or node.is_being_released)]
     spares = job.spares() or (unfit if len(job.slots) == 1 else [])
     # Nodes that have only spoken first would pair off, and send their whole state elsewhere a moment later.
-    known = job.replica_signatures if len(job.replica_signatures) == len(job.slots) else {}
+    known = (
+        job.snapshots.replica_signatures if len(job.snapshots.replica_signatures) == len(job.slots) else {}
+    )
     training = {node: known.get(node.slot.index, "") for node in job.training() if node.slot}
     # This runs at every tick, and the choice is dear.
     basis = (list(training.items()), spares, job.host_address)
-    if basis == job.backup_basis:
+    if basis == job.snapshots.backup_basis:
         return
-    job.backup_basis = basis
+    job.snapshots.backup_basis = basis
     for node, backup_peer in choose(training, spares).items():
         addresses = backup_peer.addresses if backup_peer else ()
         if addresses != node.backup_peer:

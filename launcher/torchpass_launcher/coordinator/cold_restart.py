@@ -53,9 +53,9 @@ def _use_permission(job: Job) -> str:
     if job.is_before_first_start:
         return "since it has not run yet"
     if job.has_restarts_left and not job.is_untrained:
-        job.restarts += 1
-        return f"as --max-restarts allows ({job.restarts} of {job.first.max_restarts})"
-    job.cold_restarts += 1
+        job.restarts.count += 1
+        return f"as --max-restarts allows ({job.restarts.count} of {job.first.max_restarts})"
+    job.restarts.uncounted += 1
     if job.is_untrained:
         return "since it had not begun to train"
     return "as recovery.cold_restart allows" if job.is_cold_restart_allowed else ""
@@ -95,9 +95,9 @@ def _blame_script(job: Job) -> None:
 
 def _admit(attempt: Attempt, tried: m.Tried) -> Procedure[None]:
     job = attempt.job
-    if tried.written_at > job.checkpoint_written_at:  # Progress, in a script that may show no steps.
-        job.checkpoint_written_at, job.retry_budget = tried.written_at, RetryBudget()
-    job.is_on_trial, job.stored = False, None
+    if tried.written_at > job.restarts.checkpoint_written_at:  # Progress, in a script that may show no steps.
+        job.restarts.checkpoint_written_at, job.restarts.retry_budget = tried.written_at, RetryBudget()
+    job.restarts.is_on_trial, job.snapshots.stored = False, None
     job.renew_claim(job.next_claim(job.host))
     yield from wait_for_claims(job)
     job.send(job.training(), m.Admit(attempt.number))

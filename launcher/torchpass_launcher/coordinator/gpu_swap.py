@@ -71,7 +71,7 @@ def run(job: Job, swaps: dict[Node, Finding]) -> Procedure[None]:
 
 def _restart(paused: Attempt, pause: Pause, phases: Phases) -> Procedure[bool]:
     job, training = paused.job, paused.job.training()
-    job.needs_start, job.paused_at = True, pause.mark
+    job.needs_start, job.snapshots.paused_at = True, pause.mark
     job.send(training, m.Leave(paused.number))
     workers.order_stop(job, training, signum=0)
     yield from workers.wait_until_stopped(job, training)

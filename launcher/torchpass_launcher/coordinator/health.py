@@ -93,16 +93,17 @@ def _find_widespread(job: Job, nodes: list[Node]) -> None:
         for topic, count in Counter(topic for node in peers for topic in _topics(node)).items():
             # Heat and a program's faults come only to training nodes, but a check runs on spares as well.
             if count > 1 and 2 * count > len(peers) and (group is nodes or not topic.startswith("check ")):
-                is_new = job.now >= job.widespread_until.get(topic, 0.0)
+                is_new = job.now >= job.health.widespread_until.get(topic, 0.0)
                 # It ends on each node at another moment, too.
-                job.widespread_until[topic] = job.now + _spread(job) + _EVENT_SPREAD
+                job.health.widespread_until[topic] = job.now + _spread(job) + _EVENT_SPREAD
                 if is_new:
-                    job.unexplained[topic] = f"{count} of {len(peers)} nodes"
-    for node in nodes if job.unexplained and job.slots else ():
+                    job.health.unexplained[topic] = f"{count} of {len(peers)} nodes"
+    for node in nodes if job.health.unexplained and job.slots else ():
         for finding in node.health.findings:
-            if finding.acts and _is_excused(job, finding) and finding.topic in job.unexplained:
+            if finding.acts and _is_excused(job, finding) and finding.topic in job.health.unexplained:
                 reason = (
-                    f"{node.name}: {finding.text}. The same shows on {job.unexplained.pop(finding.topic)}, "
+                    f"{node.name}: {finding.text}. "
+                    f"The same shows on {job.health.unexplained.pop(finding.topic)}, "
                     "so its cause is in no single node, and nothing is moved"
                 )
                 job.warn("health_widespread", reason, node=node.name, signal=finding.signal)
@@ -116,7 +117,7 @@ def _is_excused(job: Job, finding: Finding) -> bool:
     """No program and no room causes an uncorrected error. Nor is a script to blame for a GPU that is gone."""
     if job.failure and finding.signal in ("gpu_lost", "gpu_reset"):
         return False
-    return finding.tainted_since is None and job.now < job.widespread_until.get(finding.topic, 0.0)
+    return finding.tainted_since is None and job.now < job.health.widespread_until.get(finding.topic, 0.0)
 
 
 def _is_due(job: Job, node: Node, finding: Finding, at_launch: bool) -> bool:

@@ -25,13 +25,13 @@ def tell_news(job: Job, node: Node) -> None:
 
 
 def tell_once(job: Job, node: Node, finding: Finding) -> None:
-    if (key := f"{node.name} {finding.key}") not in job.told:
-        job.told[key] = None
+    if (key := f"{node.name} {finding.key}") not in job.health.told:
+        job.health.told[key] = None
         _tell(job, node, finding)
 
 
 def tell_verdict(job: Job, node: Node, finding: Finding) -> None:
-    job.told[f"{node.name} {finding.key}"] = None
+    job.health.told[f"{node.name} {finding.key}"] = None
     if job.settings.health.log_only:
         would = "be treated as failed" if finding.action == "fail" else "hold no ranks"
         _tell(job, node, finding, f". Without health.log_only it would {would}")
@@ -43,8 +43,8 @@ def tell_verdict(job: Job, node: Node, finding: Finding) -> None:
 
 
 def _tell(job: Job, node: Node, finding: Finding, consequence: str = "") -> None:
-    job.times_told[finding.topic] += 1
-    (job.warn if job.times_told[finding.topic] <= _NODES_PRINTED else job.note)(
+    job.health.times_told[finding.topic] += 1
+    (job.warn if job.health.times_told[finding.topic] <= _NODES_PRINTED else job.note)(
         "health_signal",
         f"{node.name}: {finding.text}{consequence}",
         node=node.name,

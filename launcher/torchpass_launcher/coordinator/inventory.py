@@ -81,20 +81,25 @@ class Inventory:
     def latest(self) -> m.Mark | None:
         job = self._job
         trusted = (self._marks[each] for each in self._complete() if not job.doubt(each))
-        if job.stale_slots:
+        if job.snapshots.stale_slots:
             return next(
-                (each for each in trusted if job.paused_at and each.boundary == job.paused_at.boundary), None
+                (
+                    each
+                    for each in trusted
+                    if job.snapshots.paused_at and each.boundary == job.snapshots.paused_at.boundary
+                ),
+                None,
             )
         return next(trusted, None)
 
     def to_store(self) -> m.Mark | None:
         """The latest, unless a signal handler has run. A later job must not find what that has set."""
         job = self._job
-        if not job.pin:
+        if not job.snapshots.pin:
             return self.latest()
-        boundary = job.pin.boundary
-        if job.stored and job.stored.boundary == boundary:
-            return job.stored
+        boundary = job.snapshots.pin.boundary
+        if job.snapshots.stored and job.snapshots.stored.boundary == boundary:
+            return job.snapshots.stored
         return None if job.doubt(boundary) or self.lacking(boundary) else self._marks[boundary]
 
     def furthest(self) -> int:
@@ -105,7 +110,7 @@ class Inventory:
         coverage = self._job.coverage()
         if coverage.level == "refused":
             return coverage.reason
-        if self._job.stale_slots:
+        if self._job.snapshots.stale_slots:
             return "the job keeps no snapshots"
         if coverage.level == "absent" and not self._job.uses_library:
             return "the script is not protected"

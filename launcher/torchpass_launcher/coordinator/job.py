@@ -1,6 +1,5 @@
 """The coordinator's picture of the job, and the ways to act on it."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,8 +7,8 @@ from typing import Literal
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.concerns import HealthHistory, Leadership, Restarts, Setup, Snapshots
 from torchpass_launcher.coordinator.node import Node, best_first
-from torchpass_launcher.coordinator.retry_budget import RetryBudget
 from torchpass_launcher.coordinator.spare_requests import SpareRequests
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.messages import weakest
@@ -39,18 +38,6 @@ class JobSpec:
     """Whether the run before this one had, and then requeued the job for want of a spare."""
 
 
-@dataclass
-class Pin:
-    """The snapshot from before the script's signal handler ran, which is the one to store."""
-
-    boundary: m.Boundary
-    since: float
-    nodes: set[str]
-    """Those on which the handler's effect lasts."""
-    is_tried: bool = False
-    """Whether storing it has been tried."""
-
-
 @dataclass(frozen=True)
 class Failure:
     node: str
@@ -76,98 +63,64 @@ class Fault:
 
 
 class Job:
+    """All that the coordinator knows of the job. The procedures read it, change it, and add to `actions`.
+
+    Only the state machine touches it, on the event loop of the leader's agent.
+    """
+
     def __init__(self, plan: JobSpec, claim: p.Claim, now: float) -> None:
         self.plan = plan
         self.settings = plan.settings
+        self.now = self.started_at = now
+        self.actions: list[e.Action] = []
+        self._said: set[str] = set()
+
+        self.leadership = Leadership(claim, now)
+        self.snapshots = Snapshots()
+        self.health = HealthHistory(claim)
+        self.restarts = Restarts(claim)
+        self.setup = Setup(plan.is_set_up, claim.no_lone_setup)
+        self.spare_requests = SpareRequests()
+
+        # The nodes, and which ranks they hold.
         self.host = claim.node
         self.host_address = ""
-        self.term = claim.term
         self.is_successor = self.is_rejoining = bool(claim.slots)
-        self.members = frozenset(claim.members)
+        self.nodes: dict[str, Node] = {}
         self.places = {name: number for number, name in enumerate(plan.nodes or ())}
         self.slots = claim.slots
-        self._since = claim.since
-        self.holders = claim.holders
-        self._claims: list[p.Claim] = []
-        self.has_lost_leadership = False
-        self.was_suspended = False
-        """Its own node has stood still, and the others may have gone on without it."""
-        self.lease = 0.0
-        self.real_time = now
-        """Unlike `now`, it includes the time in which the coordinator did not run."""
-        self.own_lease_ends = now
-        """Until that `real_time`, no majority can have left for an election."""
-        self.doubted_until = now
-        """Until that `real_time`, some may have."""
-        self.lost: list[str] = []
-        self.faults: list[Fault] = []
-        self.retry_budget = RetryBudget()
-        self.spare_requests = SpareRequests()
-        self.stale_slots: set[int] = set()
-        """Their ranks have trained on without snapshots."""
-        self.replica_signatures: dict[int, str] = {}
-        """By slot, so that a replacement is paired with a backup peer before it has taken a snapshot."""
-        self.backup_basis: object = None
-        """All that the backup peers were last chosen by."""
         self.homes: dict[int, Node] = {}
         """Who had each slot last."""
         self._models = dict(enumerate(claim.models))
-        self.widespread_until: dict[str, float] = {}
-        self.unexplained: dict[str, str] = {}
-        self.times_told: Counter[str] = Counter()
-        self._taints = list(claim.taints)
-        self.trails = {trail.slot: trail for trail in claim.trails}
-        self.has_started_over = claim.has_started_over
-        self.mismatch = claim.mismatch
-        self.no_lone_setup = claim.no_lone_setup
-        self.is_set_up = plan.is_set_up
-        self.set_up_slots: set[int] = set()
-        self.setup_seconds = 0.0
-        self.pin: Pin | None = None
-        self.retained: tuple[int, tuple[m.Boundary, ...]] = (0, ())
-        """The generation in which it was ordered, and the order."""
-        self.stored: m.Mark | None = None
-        """The snapshot that this coordinator has last written to disk."""
-        self.is_stored_for_signal = False
-        self.told = dict.fromkeys(claim.told)
-        self.trail_seen_at: dict[int, float] = {}
-        self.loop_ends: dict[int, set[str]] = {}
-        self.save_at: float | None = None
-        self.lead = 0.0
-        self.now = now
-        self.nodes: dict[str, Node] = {}
+        self.lost: list[str] = []
+
+        # How far training has come.
         self.attempt = 0
         self.generation = 0
-        self.restarts = 0
-        self.cold_restarts = claim.cold_restarts
-        """Those that have not counted against --max-restarts."""
-        self.is_on_trial = claim.is_on_trial
-        self.checkpoint_written_at = 0
-        """Of the latest that a trial has loaded."""
         self.has_trained = plan.has_trained or claim.has_trained
         self.uses_library = False
-        self.paused_at: m.Mark | None = None
-        """The snapshot that an announced warm restart has saved, until a generation has begun."""
-        self.no_warm_restart = ""
-        """Why a move or a requeued job cannot go on from its snapshot, until a recovery deals with it."""
-        self.needs_start = False
-        self.started_at = now
+        self.loop_ends: dict[int, set[str]] = {}
         self.unfinished: set[str] = set()
         """Training nodes on which a worker still runs."""
         self.first_finish: tuple[int, float] | None = None
         """The first rank to exit with status 0, and when."""
+
+        # What waits to be dealt with. lifecycle.py takes the most urgent first.
         self.problem = ""
-        self.failure: Failure | None = None
+        self.mismatch = claim.mismatch
+        self.stop_signal: int | None = None
         self.loss = ""
         """Why the job cannot go on, where nobody is to blame."""
-        self.stop_signal: int | None = None
+        self.faults: list[Fault] = []
+        self.no_warm_restart = ""
+        """Why a move or a requeued job cannot go on from its snapshot, until a recovery deals with it."""
+        self.failure: Failure | None = None
+        self.needs_start = False
         self.signals: list[int] = []
-        self.actions: list[e.Action] = []
-        self._said: set[str] = set()
 
     @property
     def open_claims(self) -> int:
-        return len(self._claims)
+        return len(self.leadership.pending_claims)
 
     @property
     def is_troubled(self) -> bool:
@@ -189,7 +142,9 @@ class Job:
 
     @property
     def has_restarts_left(self) -> bool:
-        return self.settings.recovery.cold_restart != "never" and self.restarts < self.first.max_restarts
+        return (
+            self.settings.recovery.cold_restart != "never" and self.restarts.count < self.first.max_restarts
+        )
 
     @property
     def is_cold_restart_allowed(self) -> bool:
@@ -202,8 +157,8 @@ class Job:
             return ""
         if self.settings.recovery.cold_restart == "never":
             return "recovery.cold_restart is never"
-        if self.cold_restarts >= _MOST_COLD_RESTARTS:
-            return f"the job has had {self.cold_restarts} cold restarts (--max-restarts N allows N more)"
+        if self.restarts.uncounted >= _MOST_COLD_RESTARTS:
+            return f"the job has had {self.restarts.uncounted} cold restarts (--max-restarts N allows N more)"
         return ""
 
     def present(self) -> list[Node]:
@@ -224,10 +179,10 @@ class Job:
     def next_claim(self, node: str, addresses: tuple[m.Address, ...] = ()) -> p.Claim:
         # A tied election goes to the side with the first of these.
         members = tuple(each.name for each in sorted(self.present(), key=self._place_of()))
-        since = self._since if node == self.host else self.term + 1
+        since = self.leadership.since if node == self.host else self.leadership.term + 1
         models = tuple(map(self.model_of, self.slots))
         return p.Claim(
-            self.term + 1,
+            self.leadership.term + 1,
             node,
             addresses,
             since,
@@ -235,40 +190,44 @@ class Job:
             self.slots,
             self.slot_holders(),
             models,
-            (*self._taints,),
-            (*self.trails.values(),),
-            self.has_started_over,
-            tuple(self.told)[-_FINDINGS_HANDED_OVER:],
+            (*self.health.taints,),
+            (*self.health.trails.values(),),
+            self.restarts.has_started_over,
+            tuple(self.health.told)[-_FINDINGS_HANDED_OVER:],
             self.mismatch,
-            self.no_lone_setup,
+            self.setup.not_alone,
             self.has_trained,
-            self.cold_restarts,
-            self.is_on_trial,
+            self.restarts.uncounted,
+            self.restarts.is_on_trial,
         )
 
     def renew_claim(self, claim: p.Claim) -> None:
-        self.term, self.members, self.holders = claim.term, frozenset(claim.members), claim.holders
-        self._claims.append(claim)
-        if len(self._claims) == 1:
+        self.leadership.term, self.leadership.members, self.leadership.holders = (
+            claim.term,
+            frozenset(claim.members),
+            claim.holders,
+        )
+        self.leadership.pending_claims.append(claim)
+        if len(self.leadership.pending_claims) == 1:
             self.actions.append(e.Claim(claim))
 
     def settle_claim(self, is_ours: bool) -> None:
         """One at a time: after a term that is another's, a later one may still be free, but is not ours."""
-        del self._claims[0]
+        del self.leadership.pending_claims[0]
         if not is_ours:
-            self.has_lost_leadership = True
-        elif self._claims:
-            self.actions.append(e.Claim(self._claims[0]))
+            self.leadership.is_lost = True
+        elif self.leadership.pending_claims:
+            self.actions.append(e.Claim(self.leadership.pending_claims[0]))
         else:
-            self.was_suspended = False
+            self.leadership.was_suspended = False
 
     def echo(self, node: Node) -> None:
         """No lease is given while an absent member may yet win the next term, or may have won it."""
         if node.heartbeat:
-            lease = 0.0 if self.is_rejoining or self.was_suspended else self.lease
+            lease = 0.0 if self.is_rejoining or self.leadership.was_suspended else self.leadership.lease
             if node.name == self.host:
-                lease = max(0.0, min(lease, self.own_lease_ends - self.real_time))
-            self.send([node], p.Heartbeat(node.heartbeat.sent_at, lease, self.real_time))
+                lease = max(0.0, min(lease, self.leadership.own_lease_ends - self.leadership.real_time))
+            self.send([node], p.Heartbeat(node.heartbeat.sent_at, lease, self.leadership.real_time))
 
     def welcome(self, latecomer: Node) -> None:
         """A backup peer takes copies only of a generation that it knows, so this is its first order."""
@@ -315,17 +274,17 @@ class Job:
         return (home.health.model if home else "") or self._models.get(slot.index, "")
 
     def distrust(self, taint: p.Taint) -> None:
-        self._taints = [
-            *(each for each in self._taints if each[0] == self.generation),
+        self.health.taints = [
+            *(each for each in self.health.taints if each[0] == self.generation),
             (self.generation, taint),
         ]
         self.renew_claim(self.next_claim(self.host))
 
     def doubt(self, boundary: m.Boundary) -> str:
         """Why that snapshot must not be used, if so."""
-        if self.is_on_trial:
+        if self.restarts.is_on_trial:
             return "a cold restart has been cut short"
-        for generation, taint in self._taints:
+        for generation, taint in self.health.taints:
             if generation == self.generation and (taint.trusted is None or boundary > taint.trusted):
                 return taint.text
         return ""

@@ -14,7 +14,7 @@ _TIME_TO_END = 3.0
 
 def is_late(job: Job, culprits: list[Fault], has_snapshot: bool, noticed_at: float) -> Procedure[bool]:
     """Leaving a step loop proves little by itself, since another may follow."""
-    if job.is_on_trial or not culprits:
+    if job.restarts.is_on_trial or not culprits:
         return False
     if job.has_trained and all(_ending(job, fault) for fault in culprits):
         return True

@@ -72,9 +72,13 @@ def _attend(job: Job) -> Procedure[Ending | None]:
         return p.Outcome(0, "all ranks finished")
     elif job.signals:
         yield from signals.forward(job, job.signals.pop(0))
-    elif job.pin and not job.pin.is_tried and job.now >= job.pin.since + migration_plan.SIGNAL_SPREAD:
+    elif (
+        job.snapshots.pin
+        and not job.snapshots.pin.is_tried
+        and job.now >= job.snapshots.pin.since + migration_plan.SIGNAL_SPREAD
+    ):
         yield from persist.save_pinned(job)
-    elif job.save_at is not None and job.now >= job.save_at and job.is_movable():
+    elif job.snapshots.save_at is not None and job.now >= job.snapshots.save_at and job.is_movable():
         yield from persist.save_before_time_limit(job)
     elif roles := speculation.pick_suspect(job):
         if prepared := (yield from speculation.prepare(job, *roles)):
@@ -122,7 +126,7 @@ def _hand_over(job: Job) -> p.HandOver | None:
     # A successor knows no earlier failures, and would give a broken program one new node after another.
     if (
         job.plan.has_queue
-        and job.retry_budget.is_trying_a_move(job.now)
+        and job.restarts.retry_budget.is_trying_a_move(job.now)
         and not (host.flag or host.terminated)
     ):
         return None
@@ -174,7 +178,9 @@ def _announce_protection(job: Job) -> None:
     coverage, spares = job.coverage(), len(job.spares())
     how = "a live swap" if coverage.level == "live" else f"a warm restart ({coverage.reason})"
     failure = (
-        "costs at most one snapshot interval" if not job.stale_slots else "has no snapshot to go back to"
+        "costs at most one snapshot interval"
+        if not job.snapshots.stale_slots
+        else "has no snapshot to go back to"
     )
     node = "a drained or lost node's ranks move" if spares else "a lost node ends this allocation"
     if job.plan.has_queue and not spares:
@@ -227,11 +233,11 @@ def _restart_or_fail(job: Job, failure: Failure) -> Procedure[p.Outcome | None]:
         return None
     if not job.has_restarts_left:
         yield from persist.save_pinned(job)
-        if job.restarts < job.first.max_restarts:
+        if job.restarts.count < job.first.max_restarts:
             cause += "; recovery.cold_restart is never, so --max-restarts does not apply"
         return p.Outcome(1, f"the script failed: {cause}")
-    job.restarts += 1
-    reason = f"{cause}; restarting all ranks ({job.restarts} of {job.first.max_restarts})"
-    job.warn("restart", reason, rung="cold_restart", restarts=job.restarts)
+    job.restarts.count += 1
+    reason = f"{cause}; restarting all ranks ({job.restarts.count} of {job.first.max_restarts})"
+    job.warn("restart", reason, rung="cold_restart", restarts=job.restarts.count)
     job.needs_start = True
     return None

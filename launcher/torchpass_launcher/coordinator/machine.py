@@ -29,8 +29,8 @@ _PLAIN_REPLIES = frozenset({p.Halted, m.Promised, m.Stopped, m.Restored, m.Conne
 class Coordinator:
     def __init__(self, plan: JobSpec, claim: p.Claim, now: float) -> None:
         self.job = Job(plan, claim, now)
-        self.job.lease = membership.LEASE * plan.settings.heartbeat.timeout
-        self.job.own_lease_ends = now + self.job.lease
+        self.job.leadership.lease = membership.LEASE * plan.settings.heartbeat.timeout
+        self.job.leadership.own_lease_ends = now + self.job.leadership.lease
         self.has_ended = False
         self._bursts: dict[int, tuple[float, set[str]]] = {}
         self._requests: list[e.Requested] = []
@@ -41,10 +41,10 @@ class Coordinator:
     def handle(self, event: e.Event, now: float, slept: float = 0.0) -> list[e.Action]:
         """`slept` is all the time in which the coordinator has not run, and which `now` leaves out."""
         job = self.job
-        job.now, job.real_time, job.actions = now, now + slept, []
+        job.now, job.leadership.real_time, job.actions = now, now + slept, []
         if self.has_ended or not (self._hear(event) if type(event) is e.Heard else self._absorb(event)):
             return job.actions
-        if job.has_lost_leadership:
+        if job.leadership.is_lost:
             self.has_ended = True
             return [e.StepDown()]
         # Before the procedure, which must find a lost node fenced out or about to be.

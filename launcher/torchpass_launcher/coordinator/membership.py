@@ -20,7 +20,7 @@ _NEARLY_OVER = 0.2
 
 def join(job: Job, hello: p.Hello) -> bool:
     agent_status = hello.agent_status
-    if hello.is_rejoining and (hello.node in job.nodes or hello.node not in job.members):
+    if hello.is_rejoining and (hello.node in job.nodes or hello.node not in job.leadership.members):
         job.actions.append(e.Send(hello.node, p.Fence()))
         return False
     is_stranger = job.plan.nodes is not None and hello.node not in job.places and not hello.spare_job
@@ -32,7 +32,7 @@ def join(job: Job, hello: p.Hello) -> bool:
         job.actions.append(e.Send(hello.node, p.End(2, reason)))
         return False
     node = job.nodes[hello.node] = Node(hello.node, hello, hello.contact.host, agent_status, job.now)
-    node.answered_at = job.real_time
+    node.answered_at = job.leadership.real_time
     node.has_workers, node.has_left = agent_status.has_workers, agent_status.has_left
     node.is_condemned = agent_status.is_condemned
     node.terminated = (hello.leaving_on, job.now) if hello.leaving_on else None
@@ -40,7 +40,7 @@ def join(job: Job, hello: p.Hello) -> bool:
     job.problem = job.problem or hello.problem
     job.attempt = max(job.attempt, agent_status.attempt)
     job.generation = max(job.generation, agent_status.generation)
-    job.restarts = max(job.restarts, agent_status.restarts)
+    job.restarts.count = max(job.restarts.count, agent_status.restarts)
     if is_late:
         job.welcome(node)
     if is_late and hello.spare_job:
@@ -84,9 +84,13 @@ def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None
         _note_set_up(job, node.slot, agent_status.setup_seconds)
     if agent_status.coverage.level == "refused":
         job.warn_once("unprotected", f"not protected: {agent_status.coverage.reason}")
-    (job.stale_slots.add if agent_status.snapshots_are_stale else job.stale_slots.discard)(node.slot.index)
+    (
+        job.snapshots.stale_slots.add
+        if agent_status.snapshots_are_stale
+        else job.snapshots.stale_slots.discard
+    )(node.slot.index)
     if agent_status.replica_signature is not None and agent_status.slot == node.slot:
-        job.replica_signatures[node.slot.index] = agent_status.replica_signature
+        job.snapshots.replica_signatures[node.slot.index] = agent_status.replica_signature
     for ended in agent_status.exits:
         if not ended.status:
             job.first_finish = job.first_finish or (None if job.failure else (ended.rank, job.now))
@@ -97,10 +101,10 @@ def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None
 
 
 def _note_set_up(job: Job, slot: p.Slot, seconds: float) -> None:
-    job.setup_seconds = max(job.setup_seconds, seconds)
-    job.set_up_slots.add(slot.index)
-    if len(job.set_up_slots) == len(job.slots) and not job.is_set_up:
-        job.is_set_up = True
+    job.setup.seconds = max(job.setup.seconds, seconds)
+    job.setup.complete_slots.add(slot.index)
+    if len(job.setup.complete_slots) == len(job.slots) and not job.setup.is_complete:
+        job.setup.is_complete = True
         job.actions.append(e.RecordSetUp())
 
 
@@ -108,7 +112,7 @@ def take_heartbeat(job: Job, node: Node, heartbeat: p.Heartbeat) -> None:
     """`job.now` leaves out the time in which the coordinator did not run. Its own node's beats show it."""
     gap = heartbeat.sent_at - node.heartbeat.sent_at if node.heartbeat and node.name == job.host else 0.0
     if gap > LEASE * job.settings.heartbeat.timeout and job.slots and not job.is_rejoining:
-        job.was_suspended = True
+        job.leadership.was_suspended = True
         job.renew_claim(job.next_claim(job.host))
     node.heartbeat, node.answered_at = heartbeat, max(node.answered_at, heartbeat.echoed_at)
     job.echo(node)
@@ -127,11 +131,11 @@ def check_silence(job: Job) -> None:
     timeout, present = job.settings.heartbeat.timeout, job.present()
     silences = sorted(job.now - node.heard_at for node in present)
     of_majority = silences[len(silences) // 2] if silences and job.slots else 0.0
-    job.lease = max(0.0, LEASE * timeout - of_majority)
+    job.leadership.lease = max(0.0, LEASE * timeout - of_majority)
     for node in present:
         if job.now - node.heard_at > timeout:
             if of_majority > _IN_CONTACT * timeout:
-                job.has_lost_leadership = True
+                job.leadership.is_lost = True
                 return
             lose(job, node, f"it has been silent for {timeout:g} s")
 
@@ -140,24 +144,28 @@ def renew_own_lease(job: Job) -> None:
     """To hear a majority is not enough for the coordinator's own node: they leave if they do not hear it."""
     _note_doubt(job)
     answers = sorted((node.answered_at for node in job.present()), reverse=True)
-    of_majority = answers[len(answers) // 2] if answers and job.slots else job.real_time
-    job.own_lease_ends = of_majority + LEASE * job.settings.heartbeat.timeout
+    of_majority = answers[len(answers) // 2] if answers and job.slots else job.leadership.real_time
+    job.leadership.own_lease_ends = of_majority + LEASE * job.settings.heartbeat.timeout
 
 
 def take_hang_up(job: Job, node: Node) -> None:
     """After the coordinator's own silence that node may live, and have left for an election."""
     _note_doubt(job)
-    may_have_left = job.real_time >= node.answered_at + LEASE * job.settings.heartbeat.timeout
-    if may_have_left and job.real_time < job.doubted_until and not (node.is_gone or node.is_being_released):
-        job.has_lost_leadership = True
+    may_have_left = job.leadership.real_time >= node.answered_at + LEASE * job.settings.heartbeat.timeout
+    if (
+        may_have_left
+        and job.leadership.real_time < job.leadership.doubted_until
+        and not (node.is_gone or node.is_being_released)
+    ):
+        job.leadership.is_lost = True
     else:
         lose(job, node, "its agent has gone")
 
 
 def _note_doubt(job: Job) -> None:
     timeout = job.settings.heartbeat.timeout
-    if job.slots and job.real_time > job.own_lease_ends - _NEARLY_OVER * timeout:
-        job.doubted_until = job.real_time + _IN_CONTACT * timeout
+    if job.slots and job.leadership.real_time > job.leadership.own_lease_ends - _NEARLY_OVER * timeout:
+        job.leadership.doubted_until = job.leadership.real_time + _IN_CONTACT * timeout
 
 
 def out_of_contact(job: Job) -> list[Node]:
@@ -180,5 +188,7 @@ def lose(job: Job, node: Node, cause: str) -> None:
 def renew_claim(job: Job) -> None:
     if not job.slots or job.is_rejoining:
         return
-    if {node.name for node in job.present()} != job.members or job.slot_holders() != job.holders:
+    if {
+        node.name for node in job.present()
+    } != job.leadership.members or job.slot_holders() != job.leadership.holders:
         job.renew_claim(job.next_claim(job.host))

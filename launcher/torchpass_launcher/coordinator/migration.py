@@ -38,7 +38,7 @@ class Move:
             taken = describe.ranks(self._slots[spare.name])
             reason = f"{describe.why_leaving(leaver)}: preparing {spare.name} to take {taken}"
             job.log("move_started", reason, **self._details(leaver, spare))
-        obstacle = job.coverage().reason or job.no_lone_setup
+        obstacle = job.coverage().reason or job.setup.not_alone
         try:
             if not obstacle:
                 try:
@@ -83,7 +83,7 @@ class Move:
         pause = yield from self._pause_and_transfer(before)
         # Every snapshot is now where it will be needed. From here there is no way back.
         workers.reassign(self._pairs)
-        job.needs_start, job.paused_at = True, pause.mark
+        job.needs_start, job.snapshots.paused_at = True, pause.mark
         self._dismiss(before)
         yield from workers.wait_until_stopped(job, before)
         began, limit = job.now, setup_wait.patience(job)

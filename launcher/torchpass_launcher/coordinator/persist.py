@@ -73,12 +73,12 @@ def store_best(job: Job, inventory: Inventory, occasion: str) -> Procedure[m.Mar
     """Returns the snapshot that is then on disk, which may be an earlier one."""
     if mark := inventory.to_store():
         yield from _store(job, inventory, mark, occasion)
-    return job.stored
+    return job.snapshots.stored
 
 
 def stopped(job: Job, cause: str) -> p.Outcome:
     """The ending of a job that could have trained on, with the way to do that."""
-    if mark := job.stored:
+    if mark := job.snapshots.stored:
         return p.Outcome(
             75, f"{cause}. To go on at step {mark.step}, run torchpass-run again{_resume_flag(job)}"
         )
@@ -88,50 +88,54 @@ def stopped(job: Job, cause: str) -> p.Outcome:
 
 
 def save_before_time_limit(job: Job) -> Procedure[None]:
-    job.save_at = None
+    job.snapshots.save_at = None
     yield from _inquire(job, _SCHEDULER_PATIENCE)  # The limit may have been raised.
-    if job.is_troubled or (job.save_at and job.save_at > job.now):
+    if job.is_troubled or (job.snapshots.save_at and job.snapshots.save_at > job.now):
         return
-    if job.pin:  # The warning of the time limit, most likely. If its effect passes, this is tried again.
+    if (
+        job.snapshots.pin
+    ):  # The warning of the time limit, most likely. If its effect passes, this is tried again.
         yield from save_pinned(job)
-        job.save_at = job.now + _AFTER_A_SIGNAL
+        job.snapshots.save_at = job.now + _AFTER_A_SIGNAL
         return
     attempt = Attempt(job, yields=True)
     try:
         pause = yield from stop_at_boundary(attempt, job.training(), job.settings.move.pause_timeout)
         inventory = yield from survey(attempt)
-        if job.pin:
+        if job.snapshots.pin:
             raise Interrupted("a signal handler has run")
         yield from _store(job, inventory, pause.mark, "the time limit is near")
     except Interrupted:
-        job.save_at = job.now
+        job.snapshots.save_at = job.now
     except AttemptFailed as error:
         job.warn("snapshot_failed", f"no snapshot is written before the time limit: {error}")
-        job.save_at = None
+        job.snapshots.save_at = None
     else:
-        job.save_at = job.now if job.doubt(pause.mark.boundary) else None
+        job.snapshots.save_at = job.now if job.doubt(pause.mark.boundary) else None
     job.send(job.training(), m.Cancel(attempt.number))
 
 
 def save_pinned(job: Job) -> Procedure[None]:
     """Training may go on meanwhile. In memory, that snapshot would outlast neither a recovery nor a move."""
-    if not job.pin or job.pin.is_tried:
+    if not job.snapshots.pin or job.snapshots.pin.is_tried:
         return
-    job.pin.is_tried = True
+    job.snapshots.pin.is_tried = True
     try:
         inventory = yield from survey(Attempt(job, is_last=True))
     except AttemptFailed:
         return
-    if job.pin and (mark := inventory.to_store()):
-        is_only_one = job.is_stored_for_signal or not (job.stored or job.plan.resume or job.is_successor)
+    if job.snapshots.pin and (mark := inventory.to_store()):
+        is_only_one = job.snapshots.is_stored_for_signal or not (
+            job.snapshots.stored or job.plan.resume or job.is_successor
+        )
         if (yield from _store(job, inventory, mark, "the script has handled a signal")):
-            job.is_stored_for_signal = is_only_one
+            job.snapshots.is_stored_for_signal = is_only_one
 
 
 def discard_unpinned(job: Job) -> None:
     """The script has trained on. After a sudden requeue, its own checkpoints will be the later ones."""
-    if job.is_stored_for_signal and not job.pin:
-        job.is_stored_for_signal, job.stored = False, None
+    if job.snapshots.is_stored_for_signal and not job.snapshots.pin:
+        job.snapshots.is_stored_for_signal, job.snapshots.stored = False, None
         job.send([job.nodes[job.host]], p.Discard())
 
 
@@ -181,7 +185,7 @@ def load(job: Job) -> Procedure[m.Mark | None]:
         loaded = yield from attempt.gather(training, p.Loaded, timeout, "read the snapshot")
     except AttemptFailed as error:
         job.has_trained |= not isinstance(error, Interrupted)
-        job.stored = error.passed_over or job.stored
+        job.snapshots.stored = error.passed_over or job.snapshots.stored
         raise
     marks = {reply.mark for reply in loaded.values()}
     job.has_trained |= any(marks)
@@ -193,8 +197,10 @@ def load(job: Job) -> Procedure[m.Mark | None]:
 def take_facts(job: Job, informed: e.JobQueried) -> None:
     if informed.facts and informed.facts.seconds_left is not None:
         # In a short job the usual lead would come at the very start.
-        job.lead = job.lead or min(job.settings.snapshots.time_limit_lead, informed.facts.seconds_left / 2)
-        job.save_at = job.now + informed.facts.seconds_left - job.lead - 1
+        job.snapshots.lead = job.snapshots.lead or min(
+            job.settings.snapshots.time_limit_lead, informed.facts.seconds_left / 2
+        )
+        job.snapshots.save_at = job.now + informed.facts.seconds_left - job.snapshots.lead - 1
     if informed.lacks_no_kill and len(job.plan.nodes or ()) > 1 and not job.is_successor:
         job.warn_once(
             "no_kill_missing",
@@ -230,8 +236,8 @@ def _obstacle_to_requeue(job: Job) -> Procedure[str]:
 
 
 def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Procedure[bool]:
-    job.is_stored_for_signal = False
-    if job.pin and mark == job.stored:
+    job.snapshots.is_stored_for_signal = False
+    if job.snapshots.pin and mark == job.snapshots.stored:
         return True
     attempt, timeout, host = (
         Attempt(job, is_last=True),
@@ -266,7 +272,7 @@ def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Proce
     except AttemptFailed as error:
         job.warn("snapshot_failed", f"{occasion}, and the snapshot cannot be written: {error}")
         return False
-    job.stored = mark
+    job.snapshots.stored = mark
     reason = f"{occasion}: wrote the snapshot of step {mark.step} ({wording.size(size)}) to {folder}"
     job.log("snapshot_stored", reason, step=mark.step, bytes=size, folder=folder)
     return True

@@ -4,31 +4,32 @@ Later ones may hold a request to stop, which a requeued job would obey. They ser
 """
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.coordinator.job import Job, Pin
+from torchpass_launcher.coordinator.concerns import Pin
+from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node
 
 
 def take_report(job: Job, node: Node, boundary: m.Boundary | None) -> None:
     """`boundary` is the node's last before a handler ran, or None once that no longer matters."""
     if boundary is None:
-        if job.pin:
-            job.pin.nodes.discard(node.name)
-            if not job.pin.nodes:
+        if job.snapshots.pin:
+            job.snapshots.pin.nodes.discard(node.name)
+            if not job.snapshots.pin.nodes:
                 release(job)
         return
-    if not job.pin or boundary < job.pin.boundary:
-        job.pin = Pin(boundary, job.now, job.pin.nodes if job.pin else set())
+    if not job.snapshots.pin or boundary < job.snapshots.pin.boundary:
+        job.snapshots.pin = Pin(boundary, job.now, job.snapshots.pin.nodes if job.snapshots.pin else set())
         job.send(job.present(), m.Pin(boundary))
-    job.pin.nodes.add(node.name)
+    job.snapshots.pin.nodes.add(node.name)
 
 
 def review(job: Job) -> None:
     """A node that has gone withdraws nothing."""
-    if job.pin and job.now > job.pin.since + m.LONGEST_PIN:
+    if job.snapshots.pin and job.now > job.snapshots.pin.since + m.LONGEST_PIN:
         release(job)
 
 
 def release(job: Job) -> None:
-    if job.pin:
-        job.pin = None
+    if job.snapshots.pin:
+        job.snapshots.pin = None
         job.send(job.present(), m.Pin(None))

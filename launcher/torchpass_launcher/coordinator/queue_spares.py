@@ -28,8 +28,8 @@ def review(job: Job) -> None:
         if job.is_news("flags for the queue"):
             job.actions.append(e.Poll())
         return
-    if job.holders != state.holders and all(job.holders):
-        state.holders, state.tries = job.holders, 0
+    if job.leadership.holders != state.holders and all(job.leadership.holders):
+        state.holders, state.tries = job.leadership.holders, 0
     wish = _wish(job)
     has_changed = not state.wish or replace(state.wish, may_submit=wish.may_submit) != wish
     if has_changed or (job.now >= state.ask_at and (wish.wanted or wish.present or state.coming)):
@@ -94,7 +94,7 @@ def is_expected(job: Job, leaver: Node) -> bool:
 def deadline_of_wait(job: Job, cause: str) -> float:
     """For a failure that has found no spare. The snapshot must be on disk before the time limit."""
     state = job.spare_requests
-    deadline = min(job.now + job.settings.spares.wait, job.save_at or math.inf)
+    deadline = min(job.now + job.settings.spares.wait, job.snapshots.save_at or math.inf)
     state.tries, state.ask_at, state.refusal = 0, job.now, ""
     waiting = f"waiting up to {max(0, deadline - job.now):.0f} s for one from the queue"
     job.log("spare_awaited", f"{cause}, and no spare is left: {waiting}")
@@ -166,7 +166,7 @@ def _wish(job: Job) -> SparesWish:
         min(job.settings.slurm.poll_interval * 2 ** min(in_vain, 20), _LONGEST_PAUSE) if in_vain > 0 else 0
     )
     may_submit = job.now >= state.tried_at + pause and not (job.first_finish and not job.vacant())
-    return SparesWish(job.term, present, wanted, may_submit, state.shunned)
+    return SparesWish(job.leadership.term, present, wanted, may_submit, state.shunned)
 
 
 def _send(job: Job, wish: SparesWish) -> None:

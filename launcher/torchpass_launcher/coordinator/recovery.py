@@ -109,8 +109,8 @@ class Recovery:
             return (yield from persist.give_up_allocation(job, inventory, self._cause))
         self._phases.end("halt")
         self._no_swap = self._no_swap or self._obstacle_to_swap(scene)
-        may_load = job.plan.resume and not job.has_started_over
-        if may_load and not (scene.mark or job.stale_slots or self._no_warm_restart):
+        may_load = job.plan.resume and not job.restarts.has_started_over
+        if may_load and not (scene.mark or job.snapshots.stale_slots or self._no_warm_restart):
             scene = yield from self._fall_back_on_disk(scene)
         if scene.mark and not self._no_swap:
             yield from self._swap(scene, scene.mark, speculation)
@@ -223,7 +223,7 @@ class Recovery:
         job, finished = self._job, mark.finished if mark else 0
         for fault in {fault.rank: fault for fault in culprits if fault.kind != "lost"}.values():
             node = job.nodes[fault.node]
-            judgement = job.retry_budget.judge(fault.rank, finished, job.now)
+            judgement = job.restarts.retry_budget.judge(fault.rank, finished, job.now)
             if judgement == "give up":
                 return f"{describe.fault(fault)}, as on its previous node: the program is at fault"
             if judgement == "move" and node.slot:
@@ -232,7 +232,7 @@ class Recovery:
                 job.warn("node_set_aside", f"rank {fault.rank} keeps failing on {node.name}", node=node.name)
                 node.slot, node.has_left, node.is_condemned = None, True, True
                 job.answer(node, 1, f"{node.name} has lost its ranks first: {describe.fault(fault)}")
-        if culprits and job.retry_budget.is_going_nowhere(finished, job.now):
+        if culprits and job.restarts.retry_budget.is_going_nowhere(finished, job.now):
             return (
                 f"the job keeps failing at one step ({describe.fault(culprits[0])}): the program is at fault"
             )
@@ -256,8 +256,8 @@ class Recovery:
             raise Interrupted("the job's nodes have changed")
 
     def _obstacle_to_swap(self, scene: _Scene) -> str:
-        if self._job.no_lone_setup:
-            return self._job.no_lone_setup
+        if self._job.setup.not_alone:
+            return self._job.setup.not_alone
         for node in self._job.training():
             if node.agent_status.coverage.level == "restart":
                 return node.agent_status.coverage.reason

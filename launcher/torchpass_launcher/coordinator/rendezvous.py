@@ -58,12 +58,14 @@ def form(job: Job) -> Procedure[p.Outcome | None]:
 
 def rejoin(job: Job) -> Procedure[None]:
     """After a hand-over or an election. Each agent's hello says what it holds."""
-    deadline, members = job.now + job.settings.heartbeat.timeout, job.members
+    deadline, members = job.now + job.settings.heartbeat.timeout, job.leadership.members
     while not job.nodes.keys() >= members and job.now < deadline:
         yield
     if {node.name for node in job.present()} != members:
         yield from _fence_absent(job)
-    job.note("coordinator_changed", f"{job.host} now coordinates the job", node=job.host, term=job.term)
+    job.note(
+        "coordinator_changed", f"{job.host} now coordinates the job", node=job.host, term=job.leadership.term
+    )
     job.is_news("protected")
     # The old coordinator may have been lost while some agents had begun a generation, and others not.
     holders: dict[p.Slot, Node] = {}
@@ -92,20 +94,20 @@ def rejoin(job: Job) -> Procedure[None]:
             job.faults or (node.agent_status.is_settled and node.agent_status.generation == job.generation)
         ):
             job.faults.append(Fault("the coordinator", 0, "lost", "in the middle of a change"))
-    job.is_on_trial &= bool(job.faults)  # Ranks on trial are not settled.
+    job.restarts.is_on_trial &= bool(job.faults)  # Ranks on trial are not settled.
 
 
 def _fence_absent(job: Job) -> Procedure[None]:
     """They may be holding an election. Against half of the members or more, only that can decide."""
-    if 2 * len(job.present()) <= len(job.members):
-        job.has_lost_leadership = True
+    if 2 * len(job.present()) <= len(job.leadership.members):
+        job.leadership.is_lost = True
         yield
-    job.renew_claim(replace(job.next_claim(job.host), holders=job.holders))
+    job.renew_claim(replace(job.next_claim(job.host), holders=job.leadership.holders))
     yield from wait_for_claims(job)
 
 
 def _last_holder(job: Job, slot: p.Slot) -> str:
-    name = job.holders[slot.index]
+    name = job.leadership.holders[slot.index]
     is_here = name in job.nodes and not job.nodes[name].is_gone
     return name if name and not is_here else f"the node of {describe.ranks(slot)}"
 

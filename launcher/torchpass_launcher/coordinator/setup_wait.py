@@ -20,7 +20,7 @@ class SetupOverdue(AttemptFailed):
 
 def patience(job: Job) -> float:
     """While training stands still."""
-    return _FOR_A_COLD_INTERPRETER + _TIMES_THE_ORIGINAL * job.setup_seconds
+    return _FOR_A_COLD_INTERPRETER + _TIMES_THE_ORIGINAL * job.setup.seconds
 
 
 def wait_until_prepared(attempt: Attempt, nodes: Collection[Node], is_training: bool) -> Procedure[None]:
@@ -34,7 +34,7 @@ def wait_until_prepared(attempt: Attempt, nodes: Collection[Node], is_training: 
             raise
         late = wording.names(node.name for node in nodes if node.prepared_in != attempt.number)
         raise SetupOverdue(
-            f"the set-up on {late} is not done after {limit:.0f} s, and took {job.setup_seconds:.1f} s "
+            f"the set-up on {late} is not done after {limit:.0f} s, and took {job.setup.seconds:.1f} s "
             "with all ranks in it, so it may be waiting for another rank",
             restart_would_help=True,
         ) from None
@@ -43,5 +43,5 @@ def wait_until_prepared(attempt: Attempt, nodes: Collection[Node], is_training: 
 def remember(job: Job, overdue: SetupOverdue, limit: float, restart_seconds: float) -> None:
     """If the same nodes were quick once all ranks took part, the node was not the cause."""
     if restart_seconds < limit:
-        job.no_lone_setup = f"earlier, {overdue}"
+        job.setup.not_alone = f"earlier, {overdue}"
         job.renew_claim(job.next_claim(job.host))

@@ -97,7 +97,7 @@ def _after_failure(job: Job, has_survivor: bool) -> Prospect:
 def _why_no_snapshot(job: Job) -> str:
     if job.coverage().level in ("absent", "starting", "refused"):
         return _obstacle(job)
-    return "the job keeps no snapshots" if job.stale_slots else ""
+    return "the job keeps no snapshots" if job.snapshots.stale_slots else ""
 
 
 def _without_spare(job: Job, can_requeue: bool) -> Prospect:

@@ -43,7 +43,7 @@ def start(
 ) -> None:
     """`slots` is for nodes that do not have theirs yet."""
     job = attempt.job
-    is_replacement = job.is_set_up or origin != "fresh"
+    is_replacement = job.setup.is_complete or origin != "fresh"
     is_repeat = job.generation > 0 or job.plan.resume != ""
     for name, own in ranks.items():
         node = job.nodes[name]
@@ -60,26 +60,26 @@ def start(
             boundary,
             store,
             origin,
-            job.restarts,
+            job.restarts.count,
             is_replacement,
             is_repeat,
-            is_trial=job.is_on_trial,
+            is_trial=job.restarts.is_on_trial,
         )
         job.send([node], order)
 
 
 def start_afresh(job: Job, is_trial: bool = False) -> Procedure[Attempt]:
     """All ranks run the script from the top. A trial leaves the stored snapshot as the way to go on."""
-    is_news = job.generation or is_trial or (job.plan.resume and not job.has_started_over)
-    job.has_started_over, job.is_on_trial = bool(job.plan.resume), is_trial
+    is_news = job.generation or is_trial or (job.plan.resume and not job.restarts.has_started_over)
+    job.restarts.has_started_over, job.restarts.is_on_trial = bool(job.plan.resume), is_trial
     job.has_trained |= is_trial  # Or it would have needed none.
     if is_news:
         job.renew_claim(job.next_claim(job.host))
     pinning.release(job)
-    job.stored = job.stored if is_trial else None
+    job.snapshots.stored = job.snapshots.stored if is_trial else None
     attempt = yield from _start_all(job, "fresh", None)
     commit(attempt, None)
-    job.stale_slots.clear()
+    job.snapshots.stale_slots.clear()
     job.started_at = job.now
     return attempt
 
@@ -108,7 +108,7 @@ def commit(attempt: Attempt, boundary: m.Boundary | None) -> None:
     job = attempt.job
     job.generation, job.first_finish, job.needs_start = attempt.number, None, False
     job.unfinished = {node.name for node in job.training()}
-    job.paused_at = None
+    job.snapshots.paused_at = None
     job.loop_ends.clear()
     backup_peers.assign(job)
     for is_member in (True, False):

@@ -152,11 +152,11 @@ class RunDir:
 
     def vote(self, term: int, node: str, choice: str, earlier: str) -> None:
         """In the file's name, so that one listing counts all votes."""
-        vote_count = f"roll.{term}/vote@{node}@"
+        ballot = f"roll.{term}/vote@{node}@"
         if earlier:
-            os.replace(self.path / f"{vote_count}{earlier}", self.path / f"{vote_count}{choice}")
+            os.replace(self.path / f"{ballot}{earlier}", self.path / f"{ballot}{choice}")
         else:
-            self._publish(f"{vote_count}{choice}", b"")
+            self._publish(f"{ballot}{choice}", b"")
 
     def votes(self, term: int) -> dict[str, str]:
         ballots = (name.split("@") for name in os.listdir(self.path / f"roll.{term}"))

@@ -128,7 +128,7 @@ class Monitor:
 
     def _is_entitled(self) -> bool:
         """Not while the term may be another's."""
-        return not (self._job.open_claims or self._job.was_suspended or self._job.is_rejoining)
+        return not (self._job.open_claims or self._job.leadership.was_suspended or self._job.is_rejoining)
 
     async def _publish(self, interval: float, exit_status: int | None) -> float:
         """Returns the processor time that it took."""

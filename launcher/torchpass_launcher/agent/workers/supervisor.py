@@ -11,11 +11,9 @@ from msgspec.structs import replace
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher import background, wording
-from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
 from torchpass_launcher.agent.snapshots.memory_limit import memory_limit
-from torchpass_launcher.agent.snapshots.replica_check import ReplicaChecker
-from torchpass_launcher.agent.snapshots.replication import Replicator
+from torchpass_launcher.agent.snapshots.node_snapshots import NodeSnapshots
 from torchpass_launcher.agent.workers import training_start
 from torchpass_launcher.agent.workers.gpus import Gpus
 from torchpass_launcher.agent.workers.halting import Halting
@@ -37,6 +35,11 @@ _FAULT_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT,
 
 
 class WorkerSupervisor:
+    """Starts, stops and answers the node's workers, and sums them up in an `AgentStatus` for the coordinator.
+
+    It owns the worker processes, their connections and their stores. Called on the agent's event loop.
+    """
+
     def __init__(
         self,
         assignment: Assignment,
@@ -58,19 +61,14 @@ class WorkerSupervisor:
         self._report = report
         self._hub = WorkerServer(self._on_message)
         self._stores = Stores(server, command, assignment.scheduler == "local")
-        self.memory = SnapshotCache(assignment.secret, assignment.settings.transfer.streams)
-        self._replica_checker = ReplicaChecker(self.memory)
-        self.storage = DiskSnapshots(assignment, command, self.memory, report)
-        self.workers = Workers(assignment, server, self._stores, self._hub, gpus, console)
-        self.replicator = Replicator(
-            assignment.secret, self.memory, self._replica_checker, self._timeout, self._acknowledge, report
+        self.snapshots = NodeSnapshots(
+            assignment, console, self._hub.send, self._hub.broadcast, report, self._update
         )
-        self._halting = Halting(self.workers, self._hub, self.memory, self._timeout)
+        self._cache = self.snapshots.cache
+        self.storage = DiskSnapshots(assignment, command, self._cache, report)
+        self.workers = Workers(assignment, server, self._stores, self._hub, gpus, console)
+        self._halting = Halting(self.workers, self._hub, self._cache, self._timeout)
         self._aggregator = ReplyAggregator()
-        self.pinned: m.Boundary | None = None
-        """As the coordinator has last ordered."""
-        self._pins: dict[int, m.Boundary] = {}
-        self._retains: dict[int, m.Boundary | None] = {}
         self._is_stopping = False
         self._may_be_opaque = command.no_python
         self._has_fault = False
@@ -80,7 +78,6 @@ class WorkerSupervisor:
         self._is_on_trial = False
         self._verdict: m.Admit | m.Leave | None = None
         """For a worker that connects only after its trial has been decided."""
-        self._stale_ranks: set[int] = set()
         self._step_digests: dict[int, SharedBuffer] = {}
         """Each rank writes down its recent steps there, and its next process compares its own with them."""
         self._task: asyncio.Task[None] | None = None
@@ -92,7 +89,7 @@ class WorkerSupervisor:
             )
         match order:
             case p.SetBackupPeer():
-                self.replicator.set_backup_peer(order.addresses)
+                self.snapshots.replicator.set_backup_peer(order.addresses)
             case p.LogOnly():
                 self._console.log_only()
             case p.OpenStore():
@@ -100,15 +97,15 @@ class WorkerSupervisor:
                     await self._stores.close_all_but(None)
                 self._report(await self._stores.open(order.attempt))
             case p.Fetch():
-                self._run_task(self.memory.fetch(order))
+                self._run_task(self._cache.fetch(order))
             case p.ListSnapshots():
-                self._report(p.SnapshotsListed(order.attempt, p.take_inventory(self.memory.holdings())))
+                self._report(p.SnapshotsListed(order.attempt, p.take_inventory(self._cache.holdings())))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
                 self._run_task(self.storage.obey(order))
             case p.Discard():
                 await asyncio.to_thread(self.storage.discard)
             case m.Abort():
-                self.replicator.halt()
+                self.snapshots.replicator.halt()
                 for worker in self.workers if self._is_on_trial else ():
                     worker.is_dismissed = True
                 self._update(is_settled=False)
@@ -129,7 +126,7 @@ class WorkerSupervisor:
             case m.Restore():
                 for worker in self.workers.running():
                     self._hub.send(
-                        worker.rank, order, self.memory.descriptors(p.BlobKey(worker.rank, order.boundary))
+                        worker.rank, order, self._cache.descriptors(p.BlobKey(worker.rank, order.boundary))
                     )
             case m.Commit():
                 await self._commit(order)
@@ -143,20 +140,12 @@ class WorkerSupervisor:
             case m.Cancel():
                 self._hub.broadcast(order)
                 self._drop_task()
-                self.memory.reserve.clear()
+                self._cache.reserve.clear()
                 await self._stores.close(order.attempt)
             case m.Retained():
-                self._retain(order)
+                self.snapshots.retain(order)
             case _:
                 self._hub.broadcast(order)
-
-    def pin(self, order: m.Pin) -> None:
-        self.pinned = order.boundary
-        self._hub.broadcast(order)
-
-    def _retain(self, order: m.Retained) -> None:
-        self.memory.retained = order
-        self._hub.broadcast(order)
 
     def tell_if_stopping(self, order: m.LoopEnded) -> bool:
         """Other orders wait until the workers have exited. They may need this one to get that far."""
@@ -178,12 +167,9 @@ class WorkerSupervisor:
             failed = [worker.exit for worker in workers if worker.exit and worker.exit.status]
             self.failure_report = await self._server.failure_report(failed)
         if vacate and self.agent_status.slot:
-            self._stale_ranks.clear()
             self._step_digests.clear()
+            self.snapshots.vacate()
             self._update(slot=None, has_left=True, is_condemned=condemn)
-            self._replica_checker.ranks = ()
-            self.replicator.set_backup_peer(())
-            self.memory.keep_only(None, ())
         if vacate:
             await self._stores.close_all_but(None)
         self._has_fault = False
@@ -250,11 +236,7 @@ class WorkerSupervisor:
             self._report(m.Refused(order.attempt, obstacle))
             return
         if order.origin == "fresh":
-            self.replicator.halt()
-            self.memory.keep_only(None, ())
-            self._stale_ranks.clear()
-            self._pins.clear()
-            self._retains.clear()
+            self.snapshots.start_afresh()
         if self._may_be_opaque and order.is_repeat and not order.is_replacement:
             # A program that never loads the library cannot say when its set-up is over.
             has_library = await asyncio.to_thread(self._assignment.launch_dir.has, "library")
@@ -286,20 +268,13 @@ class WorkerSupervisor:
     async def _commit(self, order: m.Commit) -> None:
         """Spares get this too, since they may hold copies. So does a leaver, whose workers let go of NCCL."""
         members = list(self.workers) if order.is_member else []
-        ranks = [worker.rank for worker in members]
-        if order.boundary:
-            self._retains.clear()
-            self._retain(m.Retained())
-            self.memory.keep_only(None if self._stale_ranks else order.boundary, ranks)
-        else:
-            self.memory.drop_copies(ranks)
+        self.snapshots.begin_generation(order, [worker.rank for worker in members])
         for worker in members:
             worker.is_tentative, worker.halt = False, None
             self._hub.send(worker.rank, order)
         if not order.is_member:
             self._hub.broadcast(order)
-        self._aggregator, self._replica_checker.ranks = ReplyAggregator(), ranks
-        self.replicator.begin(order.attempt, ranks, order.boundary)
+        self._aggregator = ReplyAggregator()
         if members:
             # A fault that has crossed this order may have gone to a coordinator that is no more.
             slot, is_settled = members[0].start.slot, not (self._has_fault or self._is_on_trial)
@@ -325,24 +300,13 @@ class WorkerSupervisor:
             case m.Ending():
                 self._endings[rank] = message.stage
                 self._update()
-            case m.Pin():
-                self._take_pin(rank, message.boundary)
-            case m.Retain():
-                self._retains[rank] = message.boundary
-                self._update()
-            case m.Keep(mark=m.Mark() as mark):
-                self._keep(rank, mark, message, descriptors)
-            case m.Keep(is_warm_up=True):
-                self.memory.warm_ups[rank] = SharedBuffer(descriptors[0], message.size)
-            case m.Keep():
-                self.memory.keep_record(rank, SharedBuffer(descriptors[0], message.size))
-            case m.Reusing():
-                self.memory.forget(rank, message.boundary, comes_back=rank not in self._stale_ranks)
+            case m.Keep() | m.Reusing() | m.Pin() | m.Retain():
+                self.snapshots.take(rank, message, descriptors)
             case m.Coverage():
                 worker.coverage = message
                 if message.level in ("live", "restart") and worker.setup_seconds is None:
                     self._note_set_up(worker)
-                (self._stale_ranks.discard if message.has_snapshots else self._stale_ranks.add)(rank)
+                self.snapshots.note_coverage(rank, message)
                 self._update()
             case m.Progress() if self._is_on_trial:
                 pass
@@ -367,39 +331,11 @@ class WorkerSupervisor:
         """Only a set-up that all ranks run together is a measure: a replacement's includes its waiting."""
         worker.setup_seconds = 0.0 if worker.start.origin == "live" else time.monotonic() - worker.started_at
 
-    def _take_pin(self, rank: int, boundary: m.Boundary | None) -> None:
-        def expire() -> None:
-            """The rank's next process knows nothing of the signal, though its state does."""
-            if self._pins.get(rank) == boundary:
-                self._take_pin(rank, None)
-
-        if boundary is None:
-            self._pins.pop(rank, None)
-        else:
-            self._pins[rank] = boundary
-            asyncio.get_running_loop().call_later(m.LONGEST_PIN, expire)
-        self._update()
-
-    def _keep(self, rank: int, mark: m.Mark, message: m.Keep, descriptors: list[int]) -> None:
-        head, *shares = map(SharedBuffer, descriptors, (message.size, *message.shares.values()))
-        self.memory.keep(rank, mark, head).shares.update(zip(message.shares, shares, strict=False))
-        if vetoed := self._replica_checker.take_own(rank, message.replica_signature, mark.boundary):
-            self._hub.broadcast(m.Veto(tuple(vetoed)))
-            self._console.say(
-                f"replicas differ between this node's ranks: {', '.join(sorted(vetoed))}", "quiet"
-            )
-        if self._replica_checker.replica_signature != self.agent_status.replica_signature:
-            self._update()
-        if rank in self._stale_ranks:
-            self._acknowledge(rank, mark.boundary)
-        else:
-            self.replicator.offer(rank, mark.boundary)
-
     def _welcome(self, worker: Worker, pid: int, stacks: int) -> None:
         start, settings = worker.start, self._assignment.settings
         # A wrapper's second program must not be given the first one's snapshots.
         is_second = worker.coverage.level != "absent" and any(
-            holding.rank == worker.rank for holding in self.memory.holdings()
+            holding.rank == worker.rank for holding in self._cache.holdings()
         )
         worker.script_pid, worker.stacks = pid, SharedBuffer(stacks, 0)
         welcome = m.Welcome(
@@ -420,24 +356,21 @@ class WorkerSupervisor:
         )
         try:
             given = (
-                self.memory.descriptors(p.BlobKey(worker.rank, start.boundary)) if worker.is_tentative else []
+                self._cache.descriptors(p.BlobKey(worker.rank, start.boundary)) if worker.is_tentative else []
             )
         except OSError as error:
             self._report(m.Refused(start.attempt, str(error)))
             return
-        if welcome.origin == "live" and (warm_up := self.memory.warm_ups.get(worker.rank)):
+        if welcome.origin == "live" and (warm_up := self._cache.warm_ups.get(worker.rank)):
             given.append(warm_up.descriptor)
         if welcome.origin == "fresh" or worker.rank not in self._step_digests:
             self._step_digests[worker.rank] = SharedBuffer(shared_memory.create(), 0)
         self._hub.send(worker.rank, welcome, [self._step_digests[worker.rank].descriptor, *given])
-        self._hub.send(worker.rank, m.Veto(tuple(self._replica_checker.vetoed)))
+        self._hub.send(worker.rank, self.snapshots.veto())
         if self._verdict:
             self._hub.send(worker.rank, self._verdict)
-        if self.pinned:
-            self._hub.send(worker.rank, m.Pin(self.pinned))
-
-    def _acknowledge(self, rank: int, boundary: m.Boundary) -> None:
-        self._hub.send(rank, m.Acknowledged(boundary))
+        if self.snapshots.pinned:
+            self._hub.send(worker.rank, m.Pin(self.snapshots.pinned))
 
     def _run_task(self, work: Awaitable[p.FromAgent]) -> None:
         """Slow work, which must not hold up later orders. The coordinator asks for one piece at a time."""
@@ -464,8 +397,6 @@ class WorkerSupervisor:
             endings=endings,
             is_in_loop=not in_loop <= endings.keys(),
             setup_seconds=max(known or 0.0, *set_ups) if is_set_up else known,
-            pin=min(self._pins.values(), default=None),
-            retains=tuple(sorted({each for each in self._retains.values() if each})),
             coverage=weakest(worker.coverage for worker in workers),
             exits=tuple(
                 p.Exit(worker.rank, worker.exit.status)
@@ -474,8 +405,7 @@ class WorkerSupervisor:
                 and not (worker.is_dismissed or worker.is_tentative or -worker.exit.status in _FAULT_SIGNALS)
             ),
             has_workers=bool(workers),
-            snapshots_are_stale=bool(self._stale_ranks),
-            replica_signature=self._replica_checker.replica_signature,
+            **self.snapshots.status(),
             **changes,
         )
         if force or agent_status != self.agent_status:

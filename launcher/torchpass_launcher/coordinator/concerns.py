@@ -1,0 +1,105 @@
+"""The parts of the coordinator's state, one for each concern. `Job` holds one of each."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher.coordinator.retry_budget import RetryBudget
+from torchpass_launcher.protocol import messages as p
+
+
+class Leadership:
+    """This coordinator's term as the leader, and the leases that keep a second leader out."""
+
+    def __init__(self, claim: p.Claim, now: float) -> None:
+        self.term = claim.term
+        self.since = claim.since
+        """The term in which this node became the leader."""
+        self.members = frozenset(claim.members)
+        self.holders = claim.holders
+        self.pending_claims: list[p.Claim] = []
+        """Those that are not yet known to be in the state directory, oldest first."""
+        self.is_lost = False
+        self.was_suspended = False
+        """Its own node has stood still, and the others may have gone on without it."""
+        self.lease = 0.0
+        self.real_time = now
+        """Unlike `Job.now`, it includes the time in which the coordinator did not run."""
+        self.own_lease_ends = now
+        """Until that `real_time`, no quorum can have left for an election."""
+        self.doubted_until = now
+        """Until that `real_time`, some agents may have."""
+
+
+@dataclass
+class Pin:
+    """The snapshot from before the script's signal handler ran, which is the one to store."""
+
+    boundary: m.Boundary
+    since: float
+    nodes: set[str]
+    """Those on which the handler's effect lasts."""
+    is_tried: bool = False
+    """Whether storing it has been tried."""
+
+
+@dataclass
+class Snapshots:
+    """Which snapshots the job has, must keep, or is to store."""
+
+    stale_slots: set[int] = field(default_factory=set)
+    """Their ranks have trained on without snapshots."""
+    replica_signatures: dict[int, str] = field(default_factory=dict)
+    """By slot, so that a replacement is paired with a backup peer before it has taken a snapshot."""
+    backup_basis: object = None
+    """All that the backup peers were last chosen by."""
+    pin: Pin | None = None
+    retained: tuple[int, tuple[m.Boundary, ...]] = (0, ())
+    """The generation in which it was ordered, and the order."""
+    paused_at: m.Mark | None = None
+    """The snapshot that an announced warm restart has saved, until a generation has begun."""
+    stored: m.Mark | None = None
+    """The snapshot that this coordinator has last written to disk."""
+    is_stored_for_signal: bool = False
+    save_at: float | None = None
+    """When to store one because of the time limit, which is `lead` seconds later."""
+    lead: float = 0.0
+
+
+class HealthHistory:
+    """What the coordinator remembers of the nodes' findings, beyond each node's own."""
+
+    def __init__(self, claim: p.Claim) -> None:
+        self.widespread_until: dict[str, float] = {}
+        self.unexplained: dict[str, str] = {}
+        self.told = dict.fromkeys(claim.told)
+        self.times_told: Counter[str] = Counter()
+        self.trails = {trail.slot: trail for trail in claim.trails}
+        self.trail_seen_at: dict[int, float] = {}
+        self.taints = list(claim.taints)
+
+
+class Restarts:
+    """How often the script has been started again, and how much more it may fail."""
+
+    def __init__(self, claim: p.Claim) -> None:
+        self.count = 0
+        """Those that count against --max-restarts."""
+        self.uncounted = claim.cold_restarts
+        self.retry_budget = RetryBudget()
+        self.has_started_over = claim.has_started_over
+        self.is_on_trial = claim.is_on_trial
+        self.checkpoint_written_at = 0
+        """Of the latest that a trial has loaded."""
+
+
+@dataclass
+class Setup:
+    """What is known of the script's set-up."""
+
+    is_complete: bool
+    """Whether all ranks have once completed it."""
+    not_alone: str
+    """Why no replacement is to run it beside running peers."""
+    complete_slots: set[int] = field(default_factory=set)
+    seconds: float = 0.0
