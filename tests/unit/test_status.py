@@ -19,6 +19,7 @@ from torchpass_launcher.coordinator import stragglers, survivability
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
 from torchpass_launcher.report import registry
+from torchpass_launcher.report.record import read_record
 from torchpass_launcher.scheduler import users_srun
 from torchpass_launcher.statedir.status_file import Status, read_status, write_status
 
@@ -253,3 +254,12 @@ def test_on_a_terminal_a_watch_redraws_in_place_until_the_job_ends(tmp_path, cap
 
     assert erased and "If a node is lost" in first and "finished" not in first
     assert "finished, with status 0" in rest
+
+
+@pytest.mark.parametrize(
+    ("reason", "ended_by", "state"), [("halted", "signal", "stopped"), ("stopped by a bug", "", "failed")]
+)
+def test_the_state_does_not_depend_on_how_the_ending_is_worded(tmp_path, reason, ended_by, state):
+    (job := Written(tmp_path)).start(0)
+    job.event(10, "job_ended", reason, status=1, ended_by=ended_by)
+    assert read_record(job.path).state == state

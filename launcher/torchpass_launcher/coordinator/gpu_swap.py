@@ -31,8 +31,9 @@ def run(job: Job, swaps: dict[Node, Finding]) -> Procedure[None]:
     attempt, training, phases = Attempt(job, yields=True), job.training(), Phases(job)
     details = {node: _details(node) for node in swaps}
     for node, finding in swaps.items():
-        reason = f"{node.name}: {finding.text}: its ranks restart from memory, with a spare GPU"
-        job.log("move_started", reason, **details[node])
+        cause = f"{node.name}: {finding.text}"
+        reason = f"{cause}: its ranks restart from memory, with a spare GPU"
+        job.log("move_started", reason, cause=cause, **details[node])
     try:
         pause = yield from stop_at_boundary(attempt, training, job.settings.move.pause_timeout)
     except AttemptFailed as error:

@@ -201,7 +201,7 @@ def _stop(job: Job, signum: int) -> Procedure[p.Outcome]:
     delivered = not (job.needs_start or job.faults) and (yield from signals.raise_at_boundary(job, signum))
     yield from workers.stop_all(job, 0 if delivered else signum)
     way_on = (yield from persist.save_if_evicted(job)) if signum == signal.SIGTERM else ""
-    return p.Outcome(1, f"stopped by {wording.signal_name(signum)}{way_on}")
+    return p.Outcome(1, f"stopped by {wording.signal_name(signum)}{way_on}", "signal")
 
 
 def _exiting_rank(job: Job) -> Procedure[int | None]:

@@ -80,7 +80,7 @@ class Coordinator:
         for node in job.nodes.values():
             job.answer(node, 1, f"the job ended first: {ending.reason}")
         queue_spares.close(job)
-        details = {"status": ending.status}
+        details = {"status": ending.status, "ended_by": ending.ended_by}
         job.actions.append(e.Log("job_ended", ending.reason, "error" if ending.status else "quiet", details))
         job.actions.append(e.Finish(ending, tuple(node.name for node in job.present())))
 

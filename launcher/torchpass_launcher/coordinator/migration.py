@@ -36,8 +36,9 @@ class Move:
         job = self._job
         for leaver, spare in self._pairs:
             taken = describe.ranks(self._slots[spare.name])
-            reason = f"{describe.why_leaving(leaver)}: preparing {spare.name} to take {taken}"
-            job.log("move_started", reason, **self._details(leaver, spare))
+            cause = describe.why_leaving(leaver)
+            reason = f"{cause}: preparing {spare.name} to take {taken}"
+            job.log("move_started", reason, cause=cause, **self._details(leaver, spare))
         obstacle = job.coverage().reason or job.setup.not_alone
         try:
             if not obstacle:

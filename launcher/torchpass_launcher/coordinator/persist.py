@@ -47,7 +47,7 @@ def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[
         job.actions.append(e.Requeue(has_trained=not job.is_untrained))
         result = yield from wait_for(job, e.Requeued, _SCHEDULER_PATIENCE)
         if result and not result.refusal:
-            return p.Outcome(75, "the job has been requeued")
+            return p.Outcome(75, "the job has been requeued", "requeue")
         obstacle = result.refusal if result else "Slurm does not answer"
     outcome = stopped(job, f"{cause}, and no spare is left ({obstacle})")
     return p.Outcome(75, outcome.reason) if may_start_over else outcome

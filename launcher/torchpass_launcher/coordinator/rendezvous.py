@@ -36,7 +36,9 @@ def form(job: Job) -> Procedure[p.Outcome | None]:
     if job.problem:
         return p.Outcome(2, job.problem)
     if job.stop_signal:
-        return p.Outcome(1, f"stopped by {wording.signal_name(job.stop_signal)} before the workers started")
+        return p.Outcome(
+            1, f"stopped by {wording.signal_name(job.stop_signal)} before the workers started", "signal"
+        )
     chosen = _chosen(job) if plan.nodes is None else _in_order(job)[: plan.slots]
     missing = wording.names(
         name for name in plan.nodes or () if name not in job.nodes or job.nodes[name].is_gone

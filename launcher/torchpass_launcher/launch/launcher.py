@@ -210,13 +210,15 @@ class Launcher:
         hook = Hook(self._assignment.settings.monitoring, self._run, self._assignment.job_id, warn)
         hook.skip_earlier_runs()
         record = EventLog(self._run.state_dir)
-        record.record("job_ended", outcome.reason, "error", {"status": outcome.status})
+        record.record(
+            "job_ended", outcome.reason, "error", {"status": outcome.status, "ended_by": outcome.ended_by}
+        )
         record.flush()
         hook.finish()
 
     def _on_signal(self, signum: int) -> None:
         if signum in self._stop_signals:
-            self._fallback = self._fallback or p.Outcome(1, f"stopped by {signal_name(signum)}")
+            self._fallback = self._fallback or p.Outcome(1, f"stopped by {signal_name(signum)}", "signal")
             # Slurm's SIGKILL may come before this process's end.
             background.start(spare_jobs_of(self._assignment).close)
         if self._was_coordinated:

@@ -429,6 +429,7 @@ class Outcome(Message, frozen=True):
 
     status: Literal[0, 1, 2, 75]
     reason: str
+    ended_by: Literal["", "signal", "requeue"] = ""
 
 
 StorageOrder = OpenFolder | Write | Publish | Load

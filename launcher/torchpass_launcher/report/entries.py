@@ -61,6 +61,15 @@ class Event(Heading, gc=False):
     pause_seconds: _Seconds = 0.0
     phases: dict[str, _Seconds] | None = None
     status: int | None = None
+    ended_by: str | None = None
+
+    def __post_init__(self) -> None:
+        """The first release had these facts only in the text, which was then worded so."""
+        if self.event == "move_started" and not self.cause:
+            self.cause = self.reason.rpartition(": ")[0] or self.reason
+        if self.event == "job_ended" and self.ended_by is None:
+            is_requeue, is_signal = map(self.reason.startswith, ("the job has been requeued", "stopped by"))
+            self.ended_by = "requeue" if is_requeue else "signal" if is_signal else ""
 
     @property
     def destinations(self) -> tuple[str, ...]:

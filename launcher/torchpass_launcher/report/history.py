@@ -12,7 +12,6 @@ from torchpass_launcher.report.entries import Entries, Event, Sample
 from torchpass_launcher.report.interruption import Interruption
 
 CHECKPOINT_INTERVAL = 60 * MINUTE
-REQUEUED = "the job has been requeued"
 
 _EVENTS = node_timeline.EVENTS | {
     "protected",
@@ -41,7 +40,7 @@ class Launch:
 
     @property
     def is_requeued(self) -> bool:
-        return self.has_asked_for_requeue and (not self.ending or self.ending.reason == REQUEUED)
+        return self.has_asked_for_requeue and (not self.ending or self.ending.ended_by == "requeue")
 
     def is_continued_by(self, start: Event) -> bool:
         if self.ending and self.ending.status == 0:
@@ -119,7 +118,7 @@ class History:
             case "protected":
                 self.ledger.note_training(event.time)
             case "move_started":
-                self._causes[event.node] = event.reason.rpartition(": ")[0] or event.reason
+                self._causes[event.node] = event.cause
             case "move_finished" | "move_cancelled":
                 self._take_move(event)
             case "node_lost" | "node_set_aside" | "worker_fault" | "worker_failed":

@@ -81,7 +81,7 @@ class Record:
         if launch and launch.is_requeued and not is_starting_again:
             return "requeued"
         if self.ending and not is_starting_again:
-            if self.ending.reason.startswith("stopped by"):
+            if self.ending.ended_by == "signal":
                 return "stopped"
             return "finished" if self.ending.status == 0 else "failed"
         if not is_fresh:
