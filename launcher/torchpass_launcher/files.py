@@ -1,26 +1,53 @@
-"""Files that a reader sees whole or not at all."""
+"""Atomic writes: a reader sees the old file or the new one, and never a part of either."""
 
 import os
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 
-def draft_file(directory: Path) -> Path:
-    """A name to write under, until the file is whole."""
-    return directory / f".draft-{secrets.token_hex(8)}"
+@contextmanager
+def draft_in(directory: Path) -> Iterator[Path]:
+    """A free name, for a file that the block renames or links once it is whole."""
+    draft = directory / f".draft-{secrets.token_hex(8)}"
+    try:
+        yield draft
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+@contextmanager
+def writing(
+    path: Path, mode: int | None = None, is_exclusive: bool = False, is_durable: bool = False
+) -> Iterator[BinaryIO]:
+    """The file appears when the block ends. With `is_exclusive`, one that exists raises FileExistsError."""
+    with draft_in(path.parent) as draft:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode or 0o666), "wb") as file:
+            if mode and mode & 0o077:  # It is meant for others, whatever the umask.
+                os.fchmod(file.fileno(), mode)
+            yield file
+            if is_durable:
+                file.flush()
+                os.fsync(file.fileno())
+        # A link is exclusive even over NFS.
+        (os.link if is_exclusive else os.replace)(draft, path)
+    if is_durable:
+        sync_directory(path.parent)
 
 
 def replace_file(path: Path, content: bytes, mode: int | None = None) -> None:
-    """A reader sees the old file or the new, and never a part of either."""
-    draft = draft_file(path.parent)
-    try:
-        with open(draft, "xb") as file:
-            if mode is not None:
-                os.fchmod(file.fileno(), mode)
-            file.write(content)
-        draft.replace(path)
-    except OSError:
-        with suppress(OSError):
-            draft.unlink()
-        raise
+    with writing(path, mode) as file:
+        file.write(content)
+
+
+def sync_directory(directory: Path) -> None:
+    # Not every filesystem can sync a directory, and a site's may be closed to reading.
+    with suppress(OSError):
+        descriptor = os.open(directory, os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

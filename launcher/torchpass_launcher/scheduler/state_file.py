@@ -1,7 +1,5 @@
 """The file in which a site publishes its nodes' states, so that its jobs need not ask the controller."""
 
-import os
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -11,6 +9,7 @@ from typing import Literal
 
 import msgspec
 
+from torchpass_launcher.files import replace_file
 from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler.node_states import NodeStates, ask_sinfo, read_maintenance
 
@@ -26,11 +25,7 @@ def publish(path: Path) -> None:
     """Readers see the old file or the new. If Slurm does not answer, the old one stays and grows stale."""
     asked_at = time.time()
     content = msgspec.json.encode(_Published(ask_sinfo(None), read_maintenance(), 1, asked_at))
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
-        draft = Path(scratch, path.name)
-        draft.write_bytes(content)
-        draft.chmod(0o644)
-        os.replace(draft, path)
+    replace_file(path, content, 0o644)
 
 
 class StateFile:

@@ -18,7 +18,7 @@ import msgspec
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher import background
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.files import draft_file
+from torchpass_launcher.files import writing
 from torchpass_launcher.protocol.messages import Claim, Outcome
 
 Stored = TypeVar("Stored")
@@ -176,16 +176,11 @@ class RunDir:
             ) from None
 
     def _publish(self, name: str, content: bytes) -> bool:
-        """A link is exclusive even over NFS, and shows readers all of the file or none."""
-        draft = draft_file((self.path / name).parent)
         try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            with writing(self.path / name, 0o600, is_exclusive=True) as file:
                 file.write(content)
-            os.link(draft, self.path / name)
         except FileExistsError:
             return False
-        finally:
-            draft.unlink(missing_ok=True)
         return True
 
     def _read(self, name: str) -> bytes | None:

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from torchpass_hpc.wire import shared_memory
-from torchpass_launcher.files import draft_file
+from torchpass_launcher.files import sync_directory, writing
 from torchpass_launcher.protocol.messages import Part
 from torchpass_launcher.statedir import snapshot_folders as folders
 from torchpass_launcher.statedir.script_identity import Identity
@@ -61,7 +61,7 @@ def new_folder(
 
 def write_part(folder: Path, piece: int | str, descriptor: int, size: int) -> Part:
     path = folders.part_file(folder, piece)
-    with _explaining(f"cannot write {path}", _WRITE_ELSEWHERE), _replacing(path) as file:
+    with _explaining(f"cannot write {path}", _WRITE_ELSEWHERE), writing(path, 0o600, is_durable=True) as file:
         return Part(piece, size, _copy(descriptor, file, size))
 
 
@@ -75,10 +75,12 @@ def publish(state_dir: Path, manifest: Manifest) -> None:
             with _open_part(folder, part):
                 pass
         for directory in (folder.resolve().parent, folder.parent):
-            _sync(directory)
+            sync_directory(directory)
         fields = msgspec.to_builtins(manifest)
-        with _replacing(path, rather=None if path.exists() else state_dir / MANIFEST_NAME) as file:
-            file.write(msgspec.json.encode(fields | {"checksum": _checksum(fields)}) + b"\n")
+        content = msgspec.json.encode(fields | {"checksum": _checksum(fields)}) + b"\n"
+        if path.exists() or not _write_unless_taken(state_dir / MANIFEST_NAME, content):
+            with writing(path, 0o600, is_durable=True) as file:
+                file.write(content)
     for entry in folders.entries(state_dir, manifest.launch):
         if entry != folder:
             with suppress(OSError):  # The snapshot stands, and the next one tries again.
@@ -228,34 +230,6 @@ def _explaining(what: str, way_out: str) -> Iterator[None]:
 
 
 @contextmanager
-def _replacing(path: Path, rather: Path | None = None) -> Iterator[BinaryIO]:
-    """Readers see the old file or all of the new, even after a loss of power. `rather` is used if free."""
-    draft = draft_file(path.parent)
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        try:
-            os.link(draft, rather or path)
-        except OSError:
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    _sync(path.parent)
-
-
-def _sync(directory: Path) -> None:
-    # Not every filesystem can sync a directory, and a site's may be closed to reading.
-    with suppress(OSError):
-        descriptor = os.open(directory, os.O_DIRECTORY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-@contextmanager
 def _open_trusted(path: Path) -> Iterator[BinaryIO]:
     """What is read here gets unpickled, or vouches for what does."""
     os.close(os.open(path.parent, os.O_DIRECTORY))  # Makes NFS forget that the name was missing.
@@ -299,3 +273,11 @@ def _copy(source: int, target: BinaryIO, size: int) -> str:
         target.write(chunk)
         offset += len(chunk)
     return digest.hexdigest()
+
+
+def _write_unless_taken(path: Path, content: bytes) -> bool:
+    with suppress(OSError):  # Not every filesystem has links.
+        with writing(path, 0o600, is_exclusive=True, is_durable=True) as file:
+            file.write(content)
+        return True
+    return False
