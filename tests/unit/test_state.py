@@ -1,19 +1,14 @@
 """Registered parts come back exactly, and in place."""
 
-import io
 import os
-import pickle
 import random
 from collections import OrderedDict, deque
 from contextlib import closing
-from pathlib import Path
 from types import SimpleNamespace
 
-import msgspec
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from torchpass_hpc.parallel.modules import Census
@@ -22,10 +17,8 @@ from torchpass_hpc.state import digest
 from torchpass_hpc.state.block import Block
 from torchpass_hpc.state.parts import Parts
 from torchpass_hpc.state.reader import Reader
-from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import shared_memory
-from torchpass_hpc.wire.archive_header import HEADER, MAGIC
 
 
 def reopened(fill):
@@ -168,39 +161,6 @@ def test_a_digest_sees_into_objects_and_names_what_differs():
 
     assert digest.first_difference(digest.digest(Batch("a")), digest.digest(Batch("a"))) is None
     assert digest.first_difference(digest.digest(Batch("a")), digest.digest(Batch("b"))) == "state.label"
-
-
-def test_an_archive_of_version_1_is_still_read():
-    tensor = torch.arange(6.0)
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value):
-            return (0, False, 0, offset, tensor.dtype, (6,), (1,), "cpu", None) if value is tensor else None
-
-    with closing(Block()) as block:
-        block.size = HEADER.size
-        offset, _ = block.append(memoryview(tensor.numpy()).cast("B"))
-        Pickler(skeleton := io.BytesIO(), 5).dump({"weight": tensor})
-        sections = {"x": {"skeleton": block.append(skeleton.getbuffer()), "arrays": []}}
-        contents = block.append(memoryview(msgspec.msgpack.encode(sections)))
-        block.write(memoryview(HEADER.pack(MAGIC, 1, *contents, 0, 0)), 0)
-        assert torch.equal(Reader([block.descriptor]).load("x")["weight"], tensor)
-
-
-def test_an_archive_of_version_2_is_still_read(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    folder, weight = Path(__file__).with_name("archive_v2"), nn.Parameter(torch.zeros(2, 3))
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        with closing(
-            Reader([os.open(folder / f"{each}.bin", os.O_RDONLY) for each in ("head", "share")])
-        ) as old:
-            tree = old.load("x", Residents({"weight": weight}))
-        assert tree["sharded"].placements[0].is_shard() and tree["sharded"].to_local().tolist() == [1, 1]
-    finally:
-        dist.destroy_process_group()
-    assert tree["tied"] is tree["weight"] and weight.tolist() == [[0, 1, 2], [3, 4, 5]]
-    assert tree["turned"].tolist() == [[0, 2], [1, 3]] and tree["array"].tolist() == [0, 1, 2]
 
 
 def test_a_writer_that_is_used_again_maps_its_memory_and_keeps_up_as_the_state_grows(mocker):

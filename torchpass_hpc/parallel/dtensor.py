@@ -138,15 +138,12 @@ def _find_mesh(shape: object, state: dict[str, Any]) -> DeviceMesh:
 
 
 def _unpack(inner: torch.Tensor, mesh: DeviceMesh, spec: bytes, requires_grad: bool) -> torch.Tensor:
-    return _rebuild(inner, {"mesh": mesh, **pickle.loads(spec)}, requires_grad)
-
-
-def _rebuild(inner: torch.Tensor, fields: dict[str, Any], requires_grad: bool) -> torch.Tensor:
-    """An archive of version 2 names this itself."""
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
-    return DTensor(inner, DTensorSpec(**fields), requires_grad=False).requires_grad_(requires_grad)
+    return DTensor(inner, DTensorSpec(mesh=mesh, **pickle.loads(spec)), requires_grad=False).requires_grad_(
+        requires_grad
+    )
 
 
 def _itself(value: Any) -> Any:

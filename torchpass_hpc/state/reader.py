@@ -78,13 +78,10 @@ class _Unpickler(pickle.Unpickler):
         found = super().find_class(*_MOVED.get((module, name), (module, name)))
         return self._stored_tensor if found is stored_tensor else found
 
-    def _stored_tensor(self, *reference: Any) -> torch.Tensor:
-        table = self.section.table
-        return self.persistent_load(self.reader.table(table)[reference[0]] if table else reference)
-
-    def persistent_load(self, reference: Any) -> torch.Tensor:
-        """pickle calls this itself in an archive of version 1."""
-        number, tracked, block, offset, dtype, shape, strides, device, name = reference
+    def _stored_tensor(self, index: int) -> torch.Tensor:
+        assert self.section.table
+        entry = self.reader.table(self.section.table)[index]
+        number, tracked, block, offset, dtype, shape, strides, device, name = entry
         if number not in self.loaded:
             home = self.residents.take(name, (dtype, shape, strides, device))
             is_direct = home is not None and home.is_cpu

@@ -32,7 +32,7 @@ class Section(msgspec.Struct):
     skeleton: Span
     arrays: list[Span]
     table: Span | None = None
-    """Of its tensors. Before version 3 the skeleton described each of them itself."""
+    """Of its tensors, once they are flushed."""
     start: int = 0
     """Where the table's offsets in the head count from."""
 
@@ -226,6 +226,6 @@ def _digest(found: list[torch.Tensor], slots: list[Slot], into: Block | None) ->
     return digest.digest()
 
 
-def stored_tensor(*reference: Any) -> torch.Tensor:
+def stored_tensor(index: int) -> torch.Tensor:
     """Stands in a pickle where a tensor was. A reader puts its own function in this one's place."""
     raise pickle.UnpicklingError("a tensor of an archive cannot be read without the archive")

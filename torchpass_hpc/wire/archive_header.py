@@ -10,13 +10,14 @@ import struct
 import msgspec
 
 VERSION = 4
+_OLDEST = 3
 MAGIC = b"torchpas"
 HEADER = struct.Struct("<8sIQQQQ")
 """The magic and the version, then the offset and size of the table of contents, and of the needs."""
 
 
 def is_readable(magic: bytes, version: int) -> bool:
-    return magic == MAGIC and 1 <= version <= VERSION
+    return magic == MAGIC and _OLDEST <= version <= VERSION
 
 
 def read_needs(descriptor: int) -> tuple[str, ...]:

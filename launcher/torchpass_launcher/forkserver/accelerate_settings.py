@@ -10,10 +10,10 @@ import json
 import os
 from collections.abc import Callable
 from typing import Any, NoReturn
-from unittest import mock
 
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver.children import compute_in_child
+from torchpass_launcher.forkserver.patching import replaced
 
 _NO_SCRIPT = "the-script"
 
@@ -38,7 +38,7 @@ def _workers_environment(arguments: list[str]) -> dict[str, str]:
     except ImportError as error:
         raise ValueError(f"{error}. Install Accelerate beside torch") from None
     parser = launch.launch_command_parser()
-    with mock.patch.object(parser, "error", _refuse_flags):
+    with replaced(parser, error=_refuse_flags):
         args = parser.parse_args([*arguments, _NO_SCRIPT])
     if args.training_script != _NO_SCRIPT or args.module or args.no_python:
         raise ValueError("it takes settings alone. Give the script, -m and --no-python to torchpass-run")
@@ -53,8 +53,8 @@ def _workers_environment(arguments: list[str]) -> dict[str, str]:
         **dict.fromkeys(("tpu_launcher", "tpu_pod_launcher", "sagemaker_launcher"), _refuse_platform),
     }
     with (
-        mock.patch.multiple(launch, **launchers),
-        mock.patch("torch.distributed.run.run", lambda args: found.update(os.environ)),
+        replaced(launch, **launchers),
+        replaced(importlib.import_module("torch.distributed.run"), run=lambda args: found.update(os.environ)),
     ):
         launch.launch_command(args)
     if not found:

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
-from unittest import mock
 
 import torch
 from torch.distributed.launcher.api import LaunchConfig
@@ -20,6 +19,7 @@ from torchpass_launcher.forkserver.accelerate_settings import launch_variables
 from torchpass_launcher.forkserver.children import compute_in_child
 from torchpass_launcher.forkserver.launch import RUN_PATH_SCRIPT, RUNNER
 from torchpass_launcher.forkserver.messages import Configure, Placement, Torchrun
+from torchpass_launcher.forkserver.patching import replaced
 from torchpass_launcher.forkserver.sources import find_main
 
 DEFAULT_SHUTDOWN_TIMEOUT = 30
@@ -101,7 +101,7 @@ def read_job(request: Configure, script_args: list[str]) -> Job:
         if request.transparent and args.run_path:  # The runner does what --run-path is for.
             args.run_path = args.module = False
         # LaunchConfig asks for CUDA only to choose a default NUMA binding, of which stock torch has none.
-        with mock.patch.object(torch.cuda, "is_available", return_value=False):
+        with replaced(torch.cuda, is_available=lambda: False):
             config, entrypoint, arguments = config_from_args(args)
     except UsageError:
         raise
@@ -143,7 +143,7 @@ def _parse(options: list[str], script: str) -> argparse.Namespace:
         raise UsageError(f"{message}. See torchpass-run --help.")
 
     parser = get_args_parser()
-    with mock.patch.object(parser, "error", refuse):
+    with replaced(parser, error=refuse):
         # The script's arguments stay out: argparse would take some of them for its own.
         args = parser.parse_args([*options, *(["--"] if script.startswith("-") else []), script])
     if args.training_script != script or args.training_script_args:
