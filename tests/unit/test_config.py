@@ -183,7 +183,8 @@ def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch):
 SAVED_FORMS = {
     "clean": SAMPLE,
     "bom": codecs.BOM_UTF8 + SAMPLE.encode(),
-    **{name: SAMPLE.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")},
+    "utf-16": SAMPLE.encode("utf-16"),
+    "tabs as the indentation of comments": SAMPLE.replace("\n", "\n\t# note\n"),
     "crlf": SAMPLE.replace("\n", "\r\n"),
     "cr": SAMPLE.replace("\n", "\r"),
     "no final newline": SAMPLE.rstrip(),
@@ -198,6 +199,11 @@ SAVED_FORMS = {
 @pytest.mark.parametrize("form", SAVED_FORMS)
 def test_files_as_people_save_them(form):
     assert values_of(SAVED_FORMS[form]) == SAMPLE_VALUES
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32", "cp1252"])
+def test_an_encoding_is_never_guessed(encoding):
+    assert refusal(write(SAMPLE.encode(encoding))).endswith("saved as UTF-8.")
 
 
 @pytest.mark.parametrize("content", ["", "\n", "# nothing\n", "---\n", "{}", "health:\n  checks:\n"])
@@ -301,7 +307,7 @@ def test_aliases_and_merges_are_followed():
         ("health.checks", "[{name: a, comand: [ls]}]", "Did you mean command?"),
         ("health.checks", "[{name: a, command: [ls]}, {name: a, command: [df]}]", "used twice"),
         ("health.checks", "&loop [*loop]", "refers to no value"),
-        ("health.checks", "[" * 5000, "nested"),
+        ("health.checks", "[" * 30 + "]" * 30, "nested"),
     ],
     ids=lambda value: value[:30],
 )
@@ -322,7 +328,6 @@ def test_a_bad_value_is_named_with_file_line_and_key(key, text, cause):
         ("[grep, error: 1]", "Put it in quotes"),
         ("[test, ! -e, /x]", 'tag "!"'),
         ('[echo, "\\0"]', "not text"),
-        ('[echo, "\\ud800"]', "not text"),
     ],
 )
 def test_a_command_that_would_not_run_as_meant(command, cause):
@@ -345,8 +350,11 @@ def test_a_command_that_would_not_run_as_meant(command, cause):
         ("heartbeat:\n  colour: 1", "2: heartbeat.colour: unknown key. The keys here are timeout."),
         ("move\u200b:", "1: move\\u200b: unknown key. It holds an invisible"),
         ("heartbeat:\n\xa0\xa0timeout: 1", "2: a no-break space"),
-        ("move:\n  pause_timeout: 1\n  retry_interval:\xa01\nslurm:", "3: a no-break space"),
-        ("```yaml\nmove:\n```", "1: a Markdown code fence"),
+        (
+            "move:\n  pause_timeout: 1\n  retry_interval:\xa01\nslurm:",
+            r'3: not valid YAML at "retry_interval:\xa01"',
+        ),
+        ("```yaml\nmove:\n```", '1: not valid YAML at "```yaml"'),
         ("heartbeat:\n  timeout: 1\n  timeout: 2", "3: heartbeat.timeout: duplicate key, first on line 2."),
         ("move:\nslurm:\nmove:\n", "3: move: duplicate key, first on line 1."),
         ("heartbeat:\n  timeout:10", '2: heartbeat: expected keys, found "timeout:10".'),
@@ -362,13 +370,16 @@ def test_a_command_that_would_not_run_as_meant(command, cause):
         ("locked:\n- helth", '2: locked: "helth" is no key or section. Did you mean health?'),
         ("locked: {slurm: true}", "1: locked: expected a key's name"),
         ("- slurm", "1: expected keys, found a list."),
-        ("heartbeat:\n\ttimeout: 1", "2: YAML does not allow a tab here."),
+        ("heartbeat:\n\ttimeout: 1", r'2: not valid YAML at "\ttimeout: 1"'),
+        ('spares:\n  partition: "\\ud800"', "2: not valid YAML"),
+        ("spares:\n  partition: " + "[" * 5000, "2: "),
         ("slurm:\n---\nmove:\n", "2: a second YAML document"),
         ("spares:\n  partition: 'gpu\nmove:\n", '2: not valid YAML at "partition: \'gpu"'),
-        ('spares:\n  partition: "\\UFFFFFFFF"', "2: this escape is not a character."),
-        (b"spares:\n  partition: caf\xe9", '2: spares.partition: "caf\ufffd" holds bytes that are not text'),
-        (b"\x7fELF\x02\x01\x01\0\0", "1: byte 0x7f is not text."),
+        ('spares:\n  partition: "\\UFFFFFFFF"', r'2: not valid YAML at "partition: "\UFFFFFFFF""'),
+        (b"spares:\n  partition: caf\xe9", "2: this line holds a byte that is not text."),
+        (b"\x7fELF\x02\x01\x01\0\0", "1: this line holds a byte that is not text."),
     ],
+    ids=lambda value: ascii(value)[:30],
 )
 def test_a_bad_layout_is_explained(content, start):
     assert refusal(write(content)).startswith(f"site.yaml:{start}")

@@ -21,9 +21,9 @@ class Layer:
     locks: dict[str, int]
 
 
-def read_layers(text: str, partition: str | None) -> list[Layer]:
+def read_layers(data: bytes, partition: str | None) -> list[Layer]:
     """Those that apply in `partition`, the weakest first. The other partitions' are checked all the same."""
-    entries = read_entries(yaml_tree.parse(text), Settings, "", also=(_PARTITIONS, _LOCKED))
+    entries = read_entries(yaml_tree.parse(data), Settings, "", also=(_PARTITIONS, _LOCKED))
     layers = [_read_layer(entries, "")]
     for name, body in _partitions(entries.get(_PARTITIONS)).items():
         parent = dotted(_PARTITIONS, name)

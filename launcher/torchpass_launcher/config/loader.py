@@ -10,7 +10,6 @@ from torchpass_launcher.config.keys import key_types
 from torchpass_launcher.config.layers import read_layers
 from torchpass_launcher.config.problems import Problem
 from torchpass_launcher.config.settings import Settings
-from torchpass_launcher.config.text_file import read_text
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.wording import printable
 
@@ -20,6 +19,7 @@ PARTITION_VARIABLE = "SLURM_JOB_PARTITION"
 DEFAULT = "default"
 
 _CAP = "spares.max"
+_LARGEST_KIB = 256
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def _overlay(base: Loaded, path: str, partition: str | None, named_by: str | Non
     path = os.path.expanduser(path)
     settings, origins, locks = base.settings, dict(base.origins), {}
     try:
-        layers = read_layers(read_text(path, named_by), partition)
+        layers = read_layers(_read(path, named_by), partition)
         # A file's locks bind what comes after it, and not its own partitions.
         for key, (value, line) in {
             key: each for layer in layers for key, each in layer.values.items()
@@ -84,6 +84,23 @@ def _overlay(base: Loaded, path: str, partition: str | None, named_by: str | Non
         locks[_CAP] = origins[_CAP]  # A cap that the next file could raise would be none.
     locks |= {key: f"{printable(path)}:{line}" for layer in layers for key, line in layer.locks.items()}
     return Loaded(settings, origins, locks | base.locks, (*base.files, printable(path)))
+
+
+def _read(path: str, named_by: str | None) -> bytes:
+    """`named_by` is the flag or variable that gave the path, for the error message."""
+    try:
+        with open(path, "rb") as file:
+            if len(data := file.read(_LARGEST_KIB * 1024 + 1)) <= _LARGEST_KIB * 1024:
+                return data
+        fault = f"over {_LARGEST_KIB} KiB is too large for a configuration. Check the path."
+    except FileNotFoundError:
+        fault = "no such file. Correct the path, or create the file."
+    except IsADirectoryError:
+        fault = "this is a directory. Name the YAML file in it."
+    except OSError as error:
+        fault = f"cannot be read ({error.strerror}). Check the path, and that this user may read it."
+    source = f" (from {named_by})" if named_by else ""
+    raise UsageError(printable(f"{path}{source}: {fault}"))
 
 
 def _with_value(settings: Settings, key: str, value: object) -> Settings:

@@ -23,7 +23,6 @@ from torchpass_launcher.config.settings import (
     Ports,
     Seconds,
 )
-from torchpass_launcher.config.text_file import UNDECODABLE
 from torchpass_launcher.config.units import parse_duration, parse_ports, parse_size
 from torchpass_launcher.config.yaml_tree import Entry, Mapping, Node, Scalar, Sequence, dotted, is_null
 
@@ -34,7 +33,6 @@ _BOOLEANS = {
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e")
 # Invisible, but part of ordinary words in some scripts, and of emoji.
 _JOINERS = re.compile("[\u200c\u200d]")
-_NOT_TEXT = re.compile(f"[\0\ud800-\udfff{UNDECODABLE}]")
 
 
 def read_entries(node: Node, struct: type[Struct], key: str, also: tuple[str, ...] = ()) -> dict[str, Entry]:
@@ -67,8 +65,8 @@ def read_value(node: Node, kind: Any, key: str) -> object:
 
 def _read_scalar(node: Scalar, parse: Callable[[str], object], key: str) -> object:
     try:
-        if _NOT_TEXT.search(node.text):
-            raise ValueError("holds bytes that are not text. Type it again, and save the file as UTF-8.")
+        if "\0" in node.text:
+            raise ValueError("holds a zero byte, which is not text. Remove it.")
         if node.bare and node.text.startswith(_CURLY_QUOTES):
             raise ValueError("is in curly quotes. Use straight ones.")
         return parse(node.text)

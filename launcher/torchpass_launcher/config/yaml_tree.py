@@ -17,11 +17,11 @@ _STANDARD_TAG = "tag:yaml.org,2002:"
 _HARMLESS_TAGS = {_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 _NULLS = ("", "~", "null", "Null", "NULL")
 _MERGE_KEY = "<<"
+_INDENT_OF_NOTHING = re.compile(rb"(?m)^[ \t]+(?=#|\r?$)")
+"""Before a comment or the line's end. YAML allows tabs there, and PyYAML does not."""
 _DEEPEST = 20
 _LARGEST_EXPANSION = 2**20
 _NO_BREAK_SPACE = "\xa0"
-_NO_BREAK_SPACE_FAULT = "a no-break space, as in text copied from a web page. Type a plain space instead."
-_NOTHING_MORE_ON_LINE = re.compile(r"[ \t]*(#|\n|\Z)")
 
 
 @dataclass(frozen=True)
@@ -62,61 +62,34 @@ def dotted(parent: str, name: str) -> str:
     return f"{parent}.{name}" if parent else name
 
 
-def parse(text: str) -> Node:
+def parse(data: bytes) -> Node:
     """The file's one document, which is null if the file is empty."""
     try:
-        return _TreeBuilder(text).document()
+        return _TreeBuilder(data).document()
     except yaml.reader.ReaderError as error:
         raise Problem(
-            text.count("\n", 0, error.position) + 1,
-            f"byte {error.character:#04x} is not text. Check that this is a YAML file, saved as UTF-8.",
+            data.count(b"\n", 0, error.position) + 1,
+            "this line holds a byte that is not text. Check that this is a YAML file, saved as UTF-8.",
         ) from None
     except yaml.MarkedYAMLError as error:
-        raise _syntax_problem(error, text) from None
-
-
-def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> Problem:
-    found, opened = error.problem_mark, error.context_mark
-    assert found is not None
-    if text[found.index : found.index + 1] == "\t":
-        return Problem(found.line + 1, "YAML does not allow a tab here. Indent with spaces.")
-    if text.startswith("```", found.index):
-        return Problem(found.line + 1, "a Markdown code fence is not YAML. Remove the ``` lines.")
-    # An unclosed quote or bracket, or a missing colon, is noticed only on a later line.
-    mark = opened if opened is not None and "block" not in (error.context or "") else found
-    excerpt = text[mark.index - mark.column :].partition("\n")[0]
-    if _NO_BREAK_SPACE in excerpt:
-        return Problem(mark.line + 1, _NO_BREAK_SPACE_FAULT)
-    return Problem(
-        mark.line + 1,
-        f"not valid YAML at {quoted(excerpt.strip())}: {shortened(error.problem or '')}. "
-        "Check the indentation, colons, quotes and brackets here and on the line above.",
-    )
-
-
-class _Parser(yaml.BaseLoader):
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._text = text
-
-    def scan_to_next_token(self) -> None:
-        """YAML forbids tabs only as indentation; PyYAML would refuse them before a value or comment too."""
-        while True:
-            super().scan_to_next_token()
-            if not self._text.startswith("\t", self.index) or self._at_indentation():
-                return
-            while self._text.startswith(("\t", " "), self.index):
-                self.forward()
-
-    def _at_indentation(self) -> bool:
-        before = self._text[self.index - self.column : self.index]
-        return not (self.flow_level or before.strip() or _NOTHING_MORE_ON_LINE.match(self._text, self.index))
+        found, opened = error.problem_mark, error.context_mark
+        assert found is not None
+        # An unclosed quote or bracket, or a missing colon, is noticed only on a later line.
+        mark = opened if opened is not None and "block" not in (error.context or "") else found
+        line = b"".join(data.splitlines()[mark.line : mark.line + 1]).decode(errors="replace")
+        raise Problem(
+            mark.line + 1,
+            f"not valid YAML at {quoted(line.rstrip().lstrip(' '))}: {shortened(error.problem or '')}. "
+            "Indent with plain spaces, and check the colons, quotes and brackets here and on the line above.",
+        ) from None
 
 
 class _TreeBuilder:
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._parser = _Parser(text)
+    def __init__(self, data: bytes) -> None:
+        # libyaml's parser, since the one in Python refuses a tab before a value or a comment.
+        data = _INDENT_OF_NOTHING.sub(lambda indent: b" " * len(indent[0]), data)
+        self._events = yaml.parse(data, yaml.CBaseLoader)
+        self._last_end = 0
         self._anchors: dict[str, tuple[Node, int]] = {}
         # In characters, as if every alias were written out.
         self._expansion = 0
@@ -135,13 +108,7 @@ class _TreeBuilder:
         return root
 
     def _next(self) -> yaml.Event:
-        try:
-            event: yaml.Event = self._parser.get_event()  # type: ignore[no-untyped-call]
-        except (ValueError, OverflowError):
-            # PyYAML does not check the range of an escape such as "\UFFFFFFFF".
-            raise Problem(
-                self._parser.line + 1, "this escape is not a character. Use single quotes."
-            ) from None
+        event: yaml.Event = next(self._events)
         return event
 
     def _node(self, event: yaml.Event, key: str, depth: int) -> Node:
@@ -177,12 +144,14 @@ class _TreeBuilder:
         return node
 
     def _scalar(self, event: yaml.ScalarEvent, key: str) -> Scalar:
-        assert event.start_mark is not None
+        assert event.start_mark is not None and event.end_mark is not None
         self._expansion += len(event.value)
         bare = not event.style and event.tag != _STANDARD_TAG + "str"
         if bare and _NO_BREAK_SPACE in event.value:
-            raise Problem(_line(event), _NO_BREAK_SPACE_FAULT, key)
-        tight = bare and self._text.endswith(",", 0, event.start_mark.index)
+            raise Problem(
+                _line(event), "a no-break space, as in copied text. Type a plain space instead.", key
+            )
+        tight, self._last_end = bare and event.start_mark.index == self._last_end + 1, event.end_mark.index
         return Scalar(_line(event), event.value, bare, tight)
 
     def _items(self, key: str, depth: int) -> list[Node]:
