@@ -1,8 +1,10 @@
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
+from support.local_job import BIN
 from torchpass_launcher.config import command_line
 from torchpass_launcher.config.command_line import CommandLine, help_text, parse
 from torchpass_launcher.errors import UsageError
@@ -174,3 +176,9 @@ def test_what_the_launcher_and_the_agent_use_imports_no_torch():
         "torchpass_launcher.reaping; print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("program", ["torchpass", "torchpass-run"])
+def test_both_commands_tell_their_release(program):
+    said = subprocess.check_output([BIN / program, "--version"], text=True)
+    assert said == f"torchpass-hpc {metadata.version('torchpass-hpc')}\n"

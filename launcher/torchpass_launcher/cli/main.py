@@ -5,7 +5,7 @@ import os
 import sys
 from typing import NoReturn
 
-from torchpass_launcher import errors
+from torchpass_launcher import errors, version
 from torchpass_launcher.cli import config, demo, doctor, migrate, plan, report, site, status
 from torchpass_launcher.console import announcement
 
@@ -29,6 +29,7 @@ def main() -> NoReturn:
     parser = argparse.ArgumentParser(
         prog="torchpass", description="Tools for jobs that run under torchpass-run."
     )
+    parser.add_argument("--version", action="version", version=version())
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for module in _COMMANDS:
         module.add_parser(subparsers)

@@ -22,6 +22,7 @@ OUR_FLAGS = {
     "srun-args": ('"..."', "added to the launcher's own srun"),
     "accelerate-args": ('"..."', "the flags of `accelerate launch`, whose settings workers then get"),
     "slurm-tasks": (None, "give each worker the SLURM_* variables of a task of its own"),
+    "version": (None, "print the release, and exit"),
 }
 # Their value is a list of words, quoted as for a shell.
 _WORD_LISTS = ("srun-args", "accelerate-args")
@@ -74,6 +75,7 @@ class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
     local_addr: str | None = None
     signals_to_handle: str = _DEFAULT_SIGNALS
     help: bool = False
+    version: bool = False
 
     # The fork server's interpreter is started on these, before torchrun's parser can run.
     nproc_per_node: str = "1"
@@ -88,7 +90,7 @@ class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def parse(argv: Sequence[str], env: Mapping[str, str]) -> CommandLine:
-    """`argv` is without the program's name. If help is asked for, nothing else is filled in."""
+    """`argv` is without the program's name. With --help or --version, nothing else is filled in."""
     words = deque(argv)
     given = _from_environment(env)
     options: list[str] = []
@@ -104,8 +106,8 @@ def parse(argv: Sequence[str], env: Mapping[str, str]) -> CommandLine:
             given[name] = _take_our_value(name, word, words)
         else:
             options += _take_torchrun_option(word, words, given)
-        if "help" in given:
-            return CommandLine(help=True)
+        if "help" in given or "version" in given:
+            return CommandLine(help="help" in given, version="version" in given)
     if not words:
         last = f" ({shlex.join(options[-2:])} names none)" if options else ""
         raise UsageError(f"no script to run{last}. Use: torchpass-run [options] SCRIPT [arguments].")

@@ -10,7 +10,7 @@ from typing import NoReturn
 import msgspec
 
 from torchpass_launcher import assignment as assignments
-from torchpass_launcher import errors
+from torchpass_launcher import errors, version
 from torchpass_launcher.agent.main import run_agent
 from torchpass_launcher.agent.refusal import refuse
 from torchpass_launcher.assignment import Assignment
@@ -39,6 +39,9 @@ def _run(argv: list[str]) -> int:
     command = command_line.parse(argv, os.environ)
     if command.help:
         print(command_line.help_text(), end="")
+        return errors.FINISHED
+    if command.version:
+        print(version())
         return errors.FINISHED
     if given := os.environ.pop(assignments.VARIABLE, None):
         run_agent(_read_assignment(given), command)
