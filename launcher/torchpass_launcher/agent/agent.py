@@ -44,6 +44,12 @@ _TIME_TO_TIDY = 10.0
 
 
 class Agent:
+    """Keeps one node in the job, from joining it to its end.
+
+    It owns the connection to the coordinator, the workers' supervisor, and the coordinator itself while this
+    node is the leader. Called on the agent's event loop.
+    """
+
     def __init__(
         self, assignment: Assignment, command: CommandLine, listener: socket.socket, console: Console
     ) -> None:

@@ -36,6 +36,8 @@ class OnThread(Protocol):
 
 
 class Election:
+    """One agent's part in choosing a new leader: it answers, votes, and claims the term if it wins."""
+
     def __init__(
         self,
         run: RunDir,

@@ -24,6 +24,8 @@ _EXAMINATION = 5.0
 
 
 class HealthLink:
+    """Passes the health watcher's findings to the coordinator, with what they mean for this node's ranks."""
+
     def __init__(self, assignment: Assignment, report: Callable[[p.FromAgent], None]) -> None:
         self.latest = p.Health()
         self._node = assignment.node

@@ -36,6 +36,11 @@ _FROM_COORDINATOR = p.ToAgent | Term
 
 
 class CoordinatorClient:
+    """The connection to the coordinator, with its heartbeats and the lease that they renew.
+
+    Called on the agent's event loop.
+    """
+
     def __init__(
         self,
         node: str,

@@ -67,6 +67,8 @@ class _Shelf:
 
 
 class Inventory:
+    """What the agents have said they hold, from which a recovery picks its snapshot and its sources."""
+
     def __init__(self, job: Job, holdings: Mapping[str, Iterable[p.StepInventory]]) -> None:
         self._job = job
         self._stocks: dict[m.Boundary | None, dict[str, p.StepInventory]] = {}

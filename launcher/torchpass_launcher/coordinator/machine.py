@@ -27,6 +27,11 @@ _PLAIN_REPLIES = frozenset({p.Halted, m.Promised, m.Stopped, m.Restored, m.Conne
 
 
 class Coordinator:
+    """Takes one event at a time, and returns the actions that follow from it. It does no I/O.
+
+    It owns the `Job` and the running procedure. The leader's agent calls it, and so does the simulation.
+    """
+
     def __init__(self, plan: JobSpec, claim: p.Claim, now: float) -> None:
         self.job = Job(plan, claim, now)
         self.job.leadership.lease = membership.LEASE * plan.settings.heartbeat.timeout

@@ -17,6 +17,8 @@ _MAX_BACKOFF = 64
 
 
 class Move:
+    """One attempt to move the ranks of some nodes to spares while the job runs."""
+
     def __init__(self, job: Job, pairs: Pairs) -> None:
         self._job = job
         self._limits = job.settings.move

@@ -14,6 +14,8 @@ from torchpass_launcher.protocol.scheduler import NodeFlag
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """What the coordinator knows of one node. A spare is a node with no `slot`."""
+
     name: str
     hello: p.Hello
     host: str

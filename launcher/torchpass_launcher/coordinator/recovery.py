@@ -34,6 +34,8 @@ class _Scene:
 
 
 class Recovery:
+    """One recovery from a failure: it tries a live swap, then a warm restart, then the slower ways."""
+
     def __init__(self, job: Job, speculation: Speculation | None = None) -> None:
         self._job = job
         self._speculation = speculation

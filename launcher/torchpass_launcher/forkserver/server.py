@@ -29,6 +29,8 @@ LAST_TEE_TIMEOUT = 2.0
 
 
 class Server:
+    """Answers the agent's requests by forking workers and stores, and reports their exits."""
+
     def __init__(self, channel: PacketChannel[messages.ToServer], job: Job, preload: Preload) -> None:
         self._channel = channel
         self._job = job

@@ -46,6 +46,8 @@ _TIME_TO_RECORD = 25.0
 
 
 class Launcher:
+    """The process that the batch script waits for. It owns the `srun` of the agents, or the agents."""
+
     def __init__(self, assignment: Assignment, command: CommandLine, argv: Sequence[str]) -> None:
         self._assignment = assignment
         self._command = command

@@ -52,6 +52,8 @@ class Launch:
 
 
 class History:
+    """A job's launches, interruptions and nodes, worked out from its record."""
+
     def __init__(self, state_dir: Path, checkpoint_interval: float = CHECKPOINT_INTERVAL) -> None:
         self.launch: Launch | None = None
         """The latest."""

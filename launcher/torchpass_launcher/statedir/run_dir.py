@@ -30,6 +30,11 @@ LONGEST_SILENCE = 3
 
 
 class RunDir:
+    """One run's folder: its secret, its terms, the votes of its elections, and its outcome.
+
+    Each call may block on the filesystem, so an event loop makes it on another thread.
+    """
+
     def __init__(self, state_dir: Path, key: str) -> None:
         self.state_dir = state_dir
         self.key = key

@@ -43,6 +43,11 @@ _YOUNG_OBJECTS_A_NODE = 64
 
 
 class CoordinatorHost:
+    """Turns messages and time into the state machine's events, and carries out the actions it returns.
+
+    It owns the connections to all agents, and exists only on the leader. Called on the agent's event loop.
+    """
+
     def __init__(
         self,
         assignment: Assignment,

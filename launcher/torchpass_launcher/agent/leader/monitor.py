@@ -34,6 +34,8 @@ _ENDS_OF_PAUSES = ("move_finished", "move_cancelled", "recovery_finished", "rest
 
 
 class Monitor:
+    """Writes the job's events, progress and status, and starts the site's hook for each event."""
+
     def __init__(self, assignment: Assignment, run: RunDir, job: Job, console: Console) -> None:
         self._informed = e.JobQueried(None)
         self._assignment = assignment

@@ -38,6 +38,8 @@ async def relay_to_launcher(assignment: Assignment, message: p.Outcome | relay.G
 
 
 class SchedulerLink:
+    """Polls Slurm and makes the coordinator's other calls to it. Answers come back as events."""
+
     def __init__(
         self,
         assignment: Assignment,

@@ -35,6 +35,11 @@ class CachedSnapshot:
 
 
 class SnapshotCache:
+    """The snapshots and set-up records that this node holds in shared memory, by rank and boundary.
+
+    It owns their buffers. Called on the agent's event loop.
+    """
+
     def __init__(self, secret: bytes, streams: int = 1) -> None:
         self._secret = secret
         self._streams = streams

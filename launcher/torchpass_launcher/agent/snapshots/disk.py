@@ -33,6 +33,8 @@ class _PassedOver(Exception):
 
 
 class DiskSnapshots:
+    """Writes this node's part of a snapshot to disk, and loads it again for a job that resumes."""
+
     def __init__(
         self,
         assignment: Assignment,

@@ -40,6 +40,11 @@ class SharesWanted(Message, frozen=True):
 
 
 class Replicator:
+    """Copies snapshots between nodes, with one task and one connection for each of this node's ranks.
+
+    Called on the agent's event loop.
+    """
+
     def __init__(
         self,
         secret: bytes,

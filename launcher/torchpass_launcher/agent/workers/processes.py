@@ -51,6 +51,8 @@ class Worker:
 
 
 class Workers:
+    """The node's worker processes, by rank. The fork server starts and signals them."""
+
     def __init__(
         self,
         assignment: Assignment,

@@ -16,6 +16,8 @@ OnMessage = Callable[[int, m.FromWorker, list[int]], None]
 
 
 class WorkerServer:
+    """Accepts the workers' connections, which also carry file descriptors, and passes messages on."""
+
     def __init__(self, on_message: OnMessage) -> None:
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
