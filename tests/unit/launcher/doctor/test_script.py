@@ -5,14 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from support.paths import RECORDINGS, ROOT
 from torchpass_launcher.config.settings import Settings, SlurmSettings, SparesSettings
 from torchpass_launcher.doctor import slurm_site
 from torchpass_launcher.doctor.script.checkup import Script
 from torchpass_launcher.errors import UsageError
 
-RECORDED = json.loads((Path(__file__).parent / "recorded/slurm_site.json").read_text())["site"]
+RECORDED = json.loads((RECORDINGS / "slurm_site.json").read_text())["site"]
 AWKWARD = slurm_site.parse_site(RECORDED["config"], RECORDED["partitions"], has_plugin=False)
-EXAMPLES = sorted((Path(__file__).parents[2] / "sbatch_examples").glob("*.sbatch"))
+EXAMPLES = sorted((ROOT / "sbatch_examples").glob("*.sbatch"))
 
 HEAD = "#!/bin/bash\n#SBATCH --nodes=5 --gpus-per-node=8 --no-kill --open-mode=append\n"
 RUN = "torchpass-run --spares 1 train.py"

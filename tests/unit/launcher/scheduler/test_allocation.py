@@ -1,14 +1,14 @@
 import dataclasses
 import json
-from pathlib import Path
 
 import pytest
 
+from support.paths import RECORDINGS
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.scheduler.allocation import Allocation, Step
 from torchpass_launcher.scheduler.srun import srun_command
 
-ENV = json.loads((Path(__file__).parent / "recorded/slurm_environments.json").read_text())["environments"]
+ENV = json.loads((RECORDINGS / "slurm_environments.json").read_text())["environments"]
 
 
 @pytest.fixture(autouse=True)

@@ -4,11 +4,11 @@ import os
 import re
 import resource
 import shutil
-from pathlib import Path
 
 import pytest
 
 from support.formed_job import job_with
+from support.paths import ROOT
 from support.waiting import has_ended, wait_until
 from torchpass_launcher.agent.snapshots.history import SnapshotHistory
 from torchpass_launcher.config import loader
@@ -226,7 +226,7 @@ def test_a_bad_rule_is_refused_with_its_line(tmp_path, entry, complaint):
 
 
 def test_the_manuals_table_is_the_policy():
-    page = (Path(__file__).parents[2] / "docs" / "health.md").read_text()
+    page = (ROOT / "docs" / "health.md").read_text()
     rows = re.findall(
         r"^\| `(\w+)` \|.*\| (ignore|log|move|fail) \| (\S*) ?\| (\S*) ?\|$", page, re.MULTILINE
     )

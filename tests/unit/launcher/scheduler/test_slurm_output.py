@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from support.paths import RECORDINGS
 from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
 from torchpass_launcher.scheduler import commands
 from torchpass_launcher.scheduler.local import Local
 from torchpass_launcher.scheduler.slurm import Slurm, work_dir
 from torchpass_launcher.scheduler.srun import current_nodes
 
-RECORDED = json.loads((Path(__file__).parent / "recorded/slurm_commands.json").read_text())["commands"]
+RECORDED = json.loads((RECORDINGS / "slurm_commands.json").read_text())["commands"]
 JOB_ID = RECORDED["job_id"]
 NODES = ["n1", "n2", "n3", "n4", "n5"]
 

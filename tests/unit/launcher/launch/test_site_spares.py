@@ -1,17 +1,17 @@
 """How many nodes train in a job to which the site's plugin has added spares."""
 
 import json
-from pathlib import Path
 
 import pytest
 
+from support.paths import RECORDINGS
 from torchpass_launcher.config import command_line
 from torchpass_launcher.config.settings import Settings, SparesSettings
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.launch.layout import lay_out
 from torchpass_launcher.scheduler.allocation import Allocation, Step
 
-RECORDED = json.loads((Path(__file__).parent / "recorded/slurm_environments.json").read_text())
+RECORDED = json.loads((RECORDINGS / "slurm_environments.json").read_text())
 NODES = ["n1", "n2", "n3", "n4", "n5"]
 ENV = RECORDED["environments"]["batch"] | {"SLURM_JOB_NODELIST": "n[1-5]", "SLURM_TORCHPASS_NODES": "3"}
 

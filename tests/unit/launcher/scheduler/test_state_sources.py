@@ -5,16 +5,16 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
+from support.paths import RECORDINGS
 from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
 from torchpass_launcher.scheduler import state_file
 from torchpass_launcher.scheduler.slurm import Slurm
 from torchpass_launcher.scheduler.state_file import StateFile
 
-RECORDED = json.loads((Path(__file__).parent / "recorded/slurm_commands.json").read_text())["commands"]
+RECORDED = json.loads((RECORDINGS / "slurm_commands.json").read_text())["commands"]
 NODES = ["n1", "n2", "n3", "n4", "n5"]
 # pyslurm builds only against its own Slurm release, so this stands in for its `Nodes.load`.
 PYSLURM = """

@@ -1,11 +1,11 @@
 import json
-from pathlib import Path
 
 import pytest
 
+from support.paths import RECORDINGS
 from torchpass_launcher.scheduler.hostlist import expand, expand_counts
 
-RECORDED = json.loads((Path(__file__).parent / "recorded/slurm_hostlists.json").read_text())["hostlists"]
+RECORDED = json.loads((RECORDINGS / "slurm_hostlists.json").read_text())["hostlists"]
 
 
 @pytest.mark.parametrize("text", RECORDED)

@@ -1,13 +1,13 @@
 """A spare job's options, from what a real Slurm with slurmdbd said of two jobs."""
 
 import json
-from pathlib import Path
 
 import pytest
 
+from support.paths import RECORDINGS
 from torchpass_launcher.scheduler.spare_shape import shape_options
 
-JOBS = json.loads((Path(__file__).parent / "recorded/slurm_descriptions.json").read_text())["descriptions"]
+JOBS = json.loads((RECORDINGS / "slurm_descriptions.json").read_text())["descriptions"]
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,14 @@ from hypothesis import HealthCheck as HypothesisCheck
 from hypothesis import given, strategies
 from hypothesis import settings as hypothesis_settings
 
+from support.paths import ROOT
 from torchpass_launcher.cli import config as config_command
 from torchpass_launcher.config import command_line, loader
 from torchpass_launcher.config.endpoint import with_join_timeout
 from torchpass_launcher.config.settings import HealthCheck, Settings, flatten
 from torchpass_launcher.errors import UsageError
 
-ANNOTATED_FILE = Path(__file__).parents[2] / "etc" / "config.yaml"
+ANNOTATED_FILE = ROOT / "etc" / "config.yaml"
 
 SAMPLE = """\
 # Café cluster
