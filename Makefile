@@ -20,7 +20,7 @@ CANDIDATES := python3 python3.13 python3.12 python3.11 python3.10 /usr/bin/pytho
 SUITABLE := import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 10))
 PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c '$(SUITABLE)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: demo cluster test test-long test-gpu test-torch soak simulate lint setup
+.PHONY: demo cluster test test-unit test-long test-gpu test-torch soak simulate lint setup
 .PHONY: test-frameworks test-frameworks-quick setup-frameworks bench bench-scale
 
 demo: $(VENV)/.installed
@@ -32,6 +32,9 @@ cluster: $(VENV)/.installed
 
 test: setup
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not long" $(PYTEST_ARGS)
+
+test-unit: setup
+	$(BIN)/pytest --numprocesses 2 -m "not long" $(or $(PYTEST_ARGS),tests/unit)
 
 test-long: setup
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m long $(PYTEST_ARGS)
