@@ -74,3 +74,23 @@ def test_the_plan_in_the_manual_is_what_the_command_prints(capsys):
     command, *lines = example.strip().splitlines()
     printed = [line.split() for line in torchpass(capsys, *command.split()[2:]).splitlines()]
     assert lines and [line for line in lines if line.split() not in [*printed, ["..."]]] == []
+
+
+def test_the_readmes_figures_are_those_of_the_benchmarks_page():
+    measured = " ".join((ROOT / "README.md").read_text().partition("## Measured")[2].split())
+    page = (ROOT / "docs/benchmarks.md").read_text()
+
+    def figure(row):
+        return float(re.search(rf"^\| {row} \| [^|]* \| ([\d.]+)", page, re.MULTILINE)[1])
+
+    rows = (
+        "Time lost to a killed worker",
+        "nvidia-resiliency-ext, in-process",
+        "torchrun, checkpoint restart",
+    )
+    seconds = [figure(row) for row in (*rows, "Time lost to a drain")]
+    assert [float(each) for each in re.findall(r"\| ([\d.]+) s", measured)] == seconds
+    ratios = [figure(f"Step time with snapshots, {layout}") for layout in ("DDP", "HSDP", "FSDP2")]
+    costs = [round(100 * ratio - 100, 1) for ratio in ratios]
+    assert f"costs {min(costs):.0f} to {max(costs):.0f}% of that step" in measured
+    assert f"takes {figure('Whole job, six faults') - 1:.0%} longer" in measured
