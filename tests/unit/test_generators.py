@@ -1,12 +1,13 @@
 """The process-wide random states come back, also from the frozen form in which a data position holds them."""
 
+import random
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from torchpass_hpc.loop.data import holdings
+from torchpass_hpc.loop.data import frozen, holdings
 from torchpass_hpc.setup import process
 from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.setup.seeds import Seeds
@@ -47,3 +48,9 @@ def test_each_gpus_state_is_thawed_and_equal_states_freeze_alike(mocker):
     holdings.restore_globals(frozen)
 
     assert [each.tolist() for each in setter.call_args.args[0]] == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_the_systems_generator_has_no_state_to_save():
+    draws = frozen.freeze_generator(random.SystemRandom())
+    frozen.set_generator(random.SystemRandom(), draws)
+    assert type(frozen.new_generator(draws)) is random.SystemRandom

@@ -41,6 +41,8 @@ def restore(states: GeneratorStates) -> None:
 
 
 def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.SystemRandom):  # It has none, and raises if it is asked.
+        return None
     if isinstance(generator, random.Random):
         return generator.getstate()
     if hasattr(generator, "get_state"):
@@ -51,6 +53,8 @@ def state_of(generator: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.SystemRandom):
+        return
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif hasattr(generator, "set_state"):

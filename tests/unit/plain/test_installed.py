@@ -25,6 +25,7 @@ import torch
 CALLS, LOG, TOTAL, IDS, RANDOM = 0, [], torch.zeros(1), itertools.count(), random.Random(0)
 STATE = types.SimpleNamespace(n=0, lock=threading.Lock(), log=logging.getLogger("library"))
 SAME_LOG, WORKER, HAS_WORKER = LOG, None, False
+ENTROPY = random.SystemRandom()
 
 class Schedule:
     turn = 0

@@ -47,7 +47,7 @@ def freeze_generator(generator: Any) -> Draws:
     if isinstance(generator, torch.Generator):
         return freeze_draws(str(generator.device), generator.get_state())
     if isinstance(generator, random.Random):
-        return freeze_draws("random", generator.getstate())
+        return freeze_draws("random", generators.state_of(generator))
     if hasattr(generator, "bit_generator"):
         return freeze_draws("numpy.Generator", generators.state_of(generator))
     return freeze_draws("numpy", generator.get_state(legacy=False))
@@ -60,7 +60,7 @@ def set_generator(generator: Any, draws: Draws) -> None:
 def new_generator(draws: Draws) -> Any:
     generator: Any
     if draws.kind == "random":
-        generator = random.Random()
+        generator = random.Random() if thaw_draws(draws) else random.SystemRandom()
     elif draws.kind.startswith("numpy"):
         import numpy.random
 
