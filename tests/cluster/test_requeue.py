@@ -41,6 +41,7 @@ def start_again_now(job):
 
 def resume_in_new_job(job, flags):
     variables = job.results.environment("range") | {"SCRIPT": SCRIPTS / "own_loop.py", "OMP_NUM_THREADS": "1"}
+    variables["TORCHPASS_LEAVE"] = "HOLDS"  # Or the new job would wait at the old one's.
     return Launched(job.cluster, f"torchpass-run {flags} $SCRIPT", env=variables)
 
 

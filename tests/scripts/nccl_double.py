@@ -1,4 +1,4 @@
-"""Stands in for NCCL and the GPU, and notes what is done to them. Import it before torchpass_hpc.
+"""Stands in for NCCL and the GPU, and notes what is done to them.
 
 torch's own code makes the groups. Tensors stay on the CPU, so the double carries no collective.
 """
@@ -113,7 +113,10 @@ def with_accelerator():
 
 
 c10d.ProcessGroupNCCL, c10d._NCCL_AVAILABLE = Double, True
-dist.ProcessGroup.split_group = _split
+if patch := getattr(dist.ProcessGroup.split_group, "__closure__", None):
+    patch[0].cell_contents._split_group = _split  # torchpass-run has been here first, and must stay on top.
+else:
+    dist.ProcessGroup.split_group = _split
 torch.cuda.nccl.version = lambda: tuple(map(int, os.environ.get("TEST_NCCL_VERSION", "2.27.5").split(".")))
 pynvml.nvmlInit = pynvml.nvmlShutdown = lambda: None
 pynvml.nvmlDeviceGetCount, pynvml.nvmlDeviceGetHandleByIndex = lambda: 1, lambda index: index
