@@ -35,21 +35,17 @@ def test_with_a_full_disk_the_job_outlives_its_batch_host_and_ends_the_allocatio
     job.results.assert_identical_but_for_repeats(light_reference, 1)
 
 
-def test_a_job_that_cannot_note_that_it_has_trained_is_not_requeued_to_start_over(make_cluster, tmp_path):
-    with Disk(tmp_path / "disk") as disk:
-        cluster = make_cluster(nodes=2, expose=[disk.path])
-        batch_script = f"torchpass-run --state-dir {disk.path}/state $SCRIPT"
-        job = SlurmTraining(cluster, batch_script, holds=[4], settings=QUICK_HEARTBEAT)
-        job.state_dir = disk.path / "state"
-        job.wait_until_held()
-        agent = job.agent("n2")
-        disk.make_read_only()
-        agent.kill(signal.SIGKILL)
-        job.let_go()
+@pytest.mark.nodes(2)
+def test_a_job_that_cannot_note_that_it_has_trained_is_not_requeued_to_start_over(cluster):
+    job = SlurmTraining(cluster, "torchpass-run $SCRIPT", holds=[4], settings=QUICK_HEARTBEAT)
+    job.wait_until_held()
+    (launch,) = job.state_dir.glob("launches/*")
+    launch.chmod(0o500)
+    job.agent("n2").kill(signal.SIGKILL)
+    job.let_go()
 
-        assert job.finish() == "FAILED"
-
-    assert "/state cannot be written" in job.lines("torchpass: error: ")[-1]
+    assert job.wait() == "FAILED"
+    assert "cannot be written" in job.lines("torchpass: error: ")[-1]
     assert job.field("Restarts") == "0"
 
 

@@ -26,6 +26,7 @@ def draws():
     random.seed()
     np.random.seed()
     found += [random.random(), np.random.rand(), torch.seed(), torch.Generator().seed()]
+    found.append(uuid.uuid4().hex)
     random.seed(time.time())
     np.random.seed(os.getpid())
     torch.manual_seed(int.from_bytes(os.urandom(4), "little"))
@@ -44,7 +45,7 @@ def set_up():
 
     import harness  # The first import of the library.
 
-    private = [secrets.token_hex(), uuid.uuid4().hex, tempfile.mktemp()]
+    private = [secrets.token_hex(), os.urandom(16).hex(), tempfile.mktemp()]
     source = inspect.getsource(train)
     harness.note("set-up", draws=drawn, hash=hash("word"), source=source, private=private, at=time.time())
     return model, optimizer
