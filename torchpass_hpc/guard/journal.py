@@ -64,6 +64,8 @@ class ChangeJournal:
         is_old = is_old or shared.journalled > _SEGMENT_KILOBYTES
         if is_new := not self._segment_began or is_old:
             self._begin_segment(snapshot)
+        elif not self._is_served:
+            native.tp_reopen_if_deleted()
         native.tp_mark(snapshot)
         if is_new or shared.opens != self._opens:
             self._opens = shared.opens
@@ -108,43 +110,50 @@ class ChangeJournal:
                 time.sleep(_POLL_INTERVAL)
             with suppress(OSError, ValueError):
                 return dict(json.loads((folder / f"{name}.done").read_bytes()))
-            return _report([], undoing.Outcome(), snapshot)
-        except OSError:  # With no way to note a rollback, a later one would repeat it.
-            return _report([], undoing.Outcome(), snapshot)
+            return self._undo("", self._on_shared_disks(snapshot), snapshot)
+        except OSError:
+            return self._undo("", self._on_shared_disks(snapshot), snapshot)
+        report = self._undo(name, self._on_shared_disks(snapshot), snapshot)
         try:
-            standing = changes.standing(self.folder, snapshot)
-            local = set(self._on_local_disks(standing))
-            report = self._undo(name, [each for each in standing if each not in local], snapshot)
             _write(folder / f"{name}.done", report)
         except OSError:
             with suppress(OSError):
                 (folder / name).rmdir()
-            return _report([], undoing.Outcome(), snapshot)
         return report
 
     def _undo(self, name: str, standing: list[Change], snapshot: int) -> dict[str, Any]:
-        due = [each for each in standing if each.snapshot >= snapshot]
-        reach: undoing.Reach = "all"
+        """With no `name`, or no room for its note, the changes stay and the replay is told to expect them.
+
+        A later rollback would otherwise undo them a second time.
+        """
+        if not (due := [each for each in standing if each.snapshot >= snapshot]):
+            return _report([], undoing.Outcome(), snapshot)
         # Between two runs the user has seen the files. Another launch may not even write to the same ones.
-        if any(each.segment.launch != self._launch for each in due):
+        reach: undoing.Reach = "logs" if any(each.segment.run != self._run for each in due) else "all"
+        # First as if all went well: undoing a change twice would do harm, and not undoing it does little.
+        is_noted = bool(name) and self._note_rollback(name, due, set())
+        if not is_noted or any(each.segment.launch != self._launch for each in due):
             reach = "nothing"
-        elif any(each.segment.run != self._run for each in due):
-            reach = "logs"
-        outcome = undoing.Outcome()
-        if due:
-            # First as if all went well: undoing a change twice would do harm, and not undoing it does little.
-            self._note_rollback(name, due, set())
-            outcome = undoing.undo(standing, snapshot, reach)
+        outcome = undoing.undo(standing, snapshot, reach)
+        if is_noted:
             self._note_rollback(name, due, outcome.kept)
         return _report(due, outcome, snapshot)
 
-    def _note_rollback(self, name: str, due: list[Change], kept: set[Change]) -> None:
+    def _on_shared_disks(self, snapshot: int) -> list[Change]:
+        standing = changes.standing(self.folder, snapshot)
+        local = set(self._on_local_disks(standing))
+        return [each for each in standing if each not in local]
+
+    def _note_rollback(self, name: str, due: list[Change], kept: set[Change]) -> bool:
         undone = defaultdict(list)
         for each in due:
             if each not in kept:
                 undone[each.segment.name].append(each.place)
         kept_in = sorted({each.segment.name for each in kept})
-        _write(self.folder / ROLLBACKS / f"{name}.json", {"undone": undone, "kept": kept_in})
+        with suppress(OSError):
+            _write(self.folder / ROLLBACKS / f"{name}.json", {"undone": undone, "kept": kept_in})
+            return True
+        return False
 
     def _on_local_disks(self, standing: list[Change]) -> list[Change]:
         """Those that no other node can see."""

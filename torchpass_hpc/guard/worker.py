@@ -168,4 +168,5 @@ class Guard:
     def _at_exit(self) -> None:
         if os.getpid() == self._pid and not self.is_up:
             self.mark(None)
-            self.changes.empty_trash()
+            if self.library.shared.trashed:
+                self.changes.empty_trash()

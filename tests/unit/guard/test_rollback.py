@@ -122,6 +122,19 @@ def test_steps_go_back_though_the_state_directory_was_deleted_earlier(job):
     assert job.setup.parent.stat().st_mode & 0o777 == 0o700
 
 
+def test_a_line_appears_once_though_the_rollback_cannot_be_noted(job):
+    worker = job.start()
+    worker("log = open('log', 'a', buffering=1)")
+    snapshot = worker.snapshot(0)
+    worker("log.write('one\\n')")
+    (job.setup / "v1/changes/rollbacks").write_text("in the folder's place")
+    worker.park()
+    worker.restore(snapshot)
+    assert job.tree() == {"log": b"one\n"}
+    worker("log.write('one\\n'); log.write('two\\n')")
+    assert job.tree() == {"log": b"one\ntwo\n"}
+
+
 def test_a_record_that_found_no_room_does_not_spoil_the_later_ones(job):
     worker = job.start()
     worker("Path('old').write_bytes(bytes(20_000)); Path('kept').write_text('as it was')")

@@ -25,12 +25,8 @@ static struct descriptor {
 static int journal = -1, highest;
 static uint32_t segment, generation;
 
-/* Looks once after each snapshot whether somebody has deleted the state directory. */
 static bool open_journal(void) {
-    static int64_t looked = NO_SNAPSHOT;
-    bool is_open = journal >= 0 && segment == shared->segment;
-    if (is_open && (looked == shared->snapshot || !syscall(SYS_faccessat, AT_FDCWD, shared->journal, F_OK)))
-        return looked = shared->snapshot, true;
+    if (journal >= 0 && segment == shared->segment) return true;
     int flags = O_WRONLY | O_CREAT | O_APPEND, fd = raw_open(shared->journal, flags, 0600);
     if (fd < 0 && errno == ENOENT)
         make_parents(shared->journal, 0700), fd = raw_open(shared->journal, flags, 0600);
@@ -65,6 +61,7 @@ static void add(struct record record, const char *path, const char *other, const
     ssize_t size = 0, written = open_journal() ? syscall(SYS_writev, journal, parts, 5) : -1;
     for (int part = 0; part < 5; part++) size += parts[part].iov_len;
     if (written < size) shared->failure = written < 0 ? errno : ENOSPC;
+    if (written < 0 && errno == ESTALE) ADD(shared->segment, 1); /* Another node has deleted it. */
     /* The next record would be read as the rest of this one. */
     if (written > 0 && written < size) syscall(SYS_ftruncate, journal, lseek(journal, 0, SEEK_CUR) - written);
     ADD(shared->journalled, 1 + (record.old_size + record.new_size) / 1024);
@@ -370,6 +367,12 @@ EXPORT void tp_note_snapshot(void) { journal_name(SNAPSHOT, "", ""); }
 /* A file server's client may keep written data for half a minute, and it would be lost with the node. */
 EXPORT void tp_start_sending(int fd) {
     syscall(SYS_sync_file_range, fd < 0 ? journal : fd, 0, 0, SYNC_FILE_RANGE_WRITE);
+}
+
+/* Asks the descriptor, since a path might lead into a file system that hangs. */
+EXPORT void tp_reopen_if_deleted(void) {
+    struct stat status;
+    if (journal >= 0 && !raw_fstat(journal, &status) && !status.st_nlink) ADD(shared->segment, 1);
 }
 
 EXPORT void tp_mark(int64_t snapshot) {
