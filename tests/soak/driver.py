@@ -19,7 +19,7 @@ _LONGEST_WRITE = 86
 """In steps: the script waits for a write before it begins the next of its kind, and two kinds may overlap."""
 
 
-def soak(directory, count, seed, least_live=0.95, has_files=False, snapshot_every=1):
+def soak(directory, count, seed, least_live=0.95, has_files=False, snapshot_every=1, judges_growth=True):
     """Returns findings that must all hold. Raises AssertionError if the job hangs or fails."""
     plan, growth, closings = faults.plan(count, Random(seed)), Growth(), []
     arguments = ["--files"] * has_files
@@ -50,7 +50,7 @@ def soak(directory, count, seed, least_live=0.95, has_files=False, snapshot_ever
         verdict.compare_losses(ours.ranks, theirs.ranks),
         verdict.compare_weights(ours.ranks, theirs.ranks),
         *([trees.compare(job.directory / "out", plain.directory / "out")] if has_files else []),
-        *growth.findings(),
+        *(growth.findings() if judges_growth else ()),
     ]
 
 

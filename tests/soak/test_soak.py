@@ -20,7 +20,10 @@ def test_ten_random_faults_change_no_bit(tmp_path):
 @pytest.mark.timeout(900)
 @pytest.mark.long
 def test_six_random_faults_change_no_file(tmp_path):
-    findings = soak(tmp_path, 6, seed=1, least_live=0.3, has_files=True, snapshot_every=7)
+    # A failure during an async_save restarts all ranks, so none may live long enough to show a leak.
+    findings = soak(
+        tmp_path, 6, seed=1, least_live=0.3, has_files=True, snapshot_every=7, judges_growth=False
+    )
     assert [finding.text for finding in findings if not finding.holds] == []
 
 
