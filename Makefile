@@ -106,7 +106,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 # Borrows torch, pip, the test tools and this package from the development environment.
 # Most of the frameworks' modules are never imported, so the tests compile those that are.
-$(FRAMEWORKS)/.installed: tests/frameworks/requirements.txt | $(VENV)/.installed-dev
+$(FRAMEWORKS)/.installed: tests/frameworks/requirements.txt pyproject.toml | $(VENV)/.installed-dev
 	$(BIN)/python -m venv --clear --without-pip $(FRAMEWORKS)
 	packages=$$(echo $(VENV)/lib/python*/site-packages); \
 		echo "import os, site, sys; site.addsitedir(os.path.join(os.path.dirname(sys.prefix), '$$packages'))" \
