@@ -2,11 +2,10 @@
 
 from collections import deque
 
-from simulation.model.supervisor import WorkerSupervisor
-
 from simulation.model.health import Watcher
 from simulation.model.network import HANG_UP, Link
 from simulation.model.role import Role
+from simulation.model.supervisor import WorkerSupervisor
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import election, membership
 from torchpass_launcher.coordinator import events as e
