@@ -250,6 +250,10 @@ CASES = {
         "log = []; f = None",
         "global f\nf = f or functools.partial(log.append, 5); f(); return len(log)",
     ),
+    "tuples whose attributes form a cycle": (
+        "class Kind(tuple): pass\nroot = Kind(); root.child = Kind('a'); root.child.parent = root",
+        "return root.child.parent is root",
+    ),
     "file read in pieces": ("file = open(__file__, 'rb')", "return file.read(7)"),
     "finished future": (
         "pool = ThreadPoolExecutor(1); future = pool.submit(int); future.result()",

@@ -25,6 +25,7 @@ def first_difference(
     """One of their nodes, and perhaps the label of what differs in it. `passed_over` are nodes of ours."""
     our_sums = checksums(ours)
     pairs, back = {0: 0}, {0: 0}
+    compared: set[tuple[int, int]] = set()
     blocks: dict[int, int] = {}
     waiting, is_old = deque([(0, 0)]), theirs.version == 1
 
@@ -43,6 +44,10 @@ def first_difference(
             if their[0] in pairs or our[0] in back:
                 return pairs.get(their[0]) == our[0]
             pairs[their[0]], back[our[0]] = our[0], their[0]
+        elif (their[0], our[0]) in compared:  # A tuple's attributes can lead back to it.
+            return True
+        else:
+            compared.add((their[0], our[0]))
         waiting.append((their[0], our[0]))
         return True
 
