@@ -5,6 +5,7 @@ import importlib
 import time
 from collections import deque
 from collections.abc import Callable
+from operator import itemgetter
 from types import ModuleType
 from typing import Any
 
@@ -38,6 +39,8 @@ class MLflow(Tracker):
         """The runs that this process has really begun."""
         self._models: dict[Series, int] = {}
         """How many models of each name the job has logged to each run, counting the run's older ones."""
+        self._with_points: set[str] = set()
+        """The ids of the models that a repeated step has been given, and that have their points already."""
         mlflow_stores.install()
         self._replace("create_run", self._create_run)
         self._replace("create_experiment", self._create_experiment)
@@ -125,6 +128,8 @@ class MLflow(Tracker):
             number = self._models.get(series, sum(each.creation_timestamp < restored_at for each in stored))
             self._models[series] = number + 1
             if self._logged is not None and number < len(stored):
+                if client.get_logged_model(stored[number].model_id).metrics:
+                    self._with_points.add(stored[number].model_id)
                 return stored[number]
         return stock(client, experiment_id, name, source_run_id, *args, **kwargs)
 
@@ -171,13 +176,16 @@ class MLflow(Tracker):
     ) -> Any:
         result = None
         if not self._is_repeat(run_id):
-            new = [
-                each
-                for each in metrics
-                if self._is_new(client, (run_id, each.key), each.step, each.timestamp)
-            ]
+            new = [each for each in metrics if self._is_wanted(client, run_id, each)]
             result = stock(client, run_id, new, params, tags, synchronous or _is_local(client))
         return None if synchronous else result or self._done()
+
+    def _is_wanted(self, client: Any, run_id: str, point: Any) -> bool:
+        """MLflow logs a step's points again for that step's model. Only some stores keep the copies."""
+        series, model = (run_id, point.key), getattr(point, "model_id", None)
+        if model and point.timestamp <= self._latest.get(series, (0, 0))[0]:
+            return model not in self._with_points
+        return self._is_new(client, series, point.step, point.timestamp)
 
     def _is_repeat(self, run_id: Any) -> bool:
         return self._place.is_taking_over and run_id not in self._created
@@ -195,10 +203,13 @@ class MLflow(Tracker):
 
     def _points_since_snapshot(self, client: Any, series: Series) -> dict[int, deque[int]]:
         latest, count = self._latest.get(series, (self._restored_at, 0))
-        points = (each for each in client.get_metric_history(*series) if each.timestamp >= latest)
+        history = client.get_metric_history(*series)
+        points = dict.fromkeys((each.timestamp, each.step, repr(each.value)) for each in history)
         stamps: dict[int, deque[int]] = {}
-        for point in sorted(points, key=lambda each: each.timestamp)[count:]:
-            stamps.setdefault(point.step, deque()).append(point.timestamp)
+        for timestamp, step, _ in sorted((each for each in points if each[0] >= latest), key=itemgetter(0))[
+            count:
+        ]:
+            stamps.setdefault(step, deque()).append(timestamp)
         return stamps
 
 
