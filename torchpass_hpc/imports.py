@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
@@ -13,6 +14,17 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
         callback(sys.modules[name])
     else:
         sys.meta_path.insert(0, _AfterImport(name, callback))
+
+
+def around_each_import(context: Callable[[ModuleType], AbstractContextManager[None]]) -> None:
+    """From now on, the code of each Python module runs inside that context."""
+    execute: Callable[[SourceFileLoader, ModuleType], None] = SourceFileLoader.exec_module
+
+    def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
+        with context(module):
+            execute(loader, module)
+
+    SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
 
 
 class HiddenModule:

@@ -1,6 +1,7 @@
 """Map-style loaders: a moved run equals a plain loop, and gets there without loading earlier samples."""
 
 import dataclasses
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -440,3 +441,15 @@ def test_closing_ends_the_workers_as_break_does():
     assert len(set(multiprocessing.active_children()) - before) == 2
     cursor.close()
     assert not set(multiprocessing.active_children()) - before
+
+
+class ImportsLate(Noisy):
+    def __getitem__(self, index):
+        return super().__getitem__(index) + importlib.import_module("draws_as_it_is_imported").ID * 0
+
+
+@pytest.mark.parametrize("mode", [WORKERS, PERSISTENT], ids=["workers", "persistent"])
+def test_a_module_that_draws_as_a_worker_imports_it_draws_only_once(mode, tmp_path, monkeypatch):
+    (tmp_path / "draws_as_it_is_imported.py").write_text("import random\nID = random.random()")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert_exact(Script(lambda: DataLoader(ImportsLate(), 2, **mode)), [(0, 3), (1, 3)])

@@ -105,20 +105,21 @@ class ChangeJournal:
         try:
             (folder / name).mkdir(parents=True)
         except FileExistsError:
-            while (folder / name).name in (names := changes.names_in(folder)) and f"{name}.done" not in names:
+            while name in (names := changes.names_in(folder)) and f"{name}.done" not in names:
                 check()
                 time.sleep(_POLL_INTERVAL)
             with suppress(OSError, ValueError):
                 return dict(json.loads((folder / f"{name}.done").read_bytes()))
-            return self._undo("", self._on_shared_disks(snapshot), snapshot)
+            name = ""
         except OSError:
-            return self._undo("", self._on_shared_disks(snapshot), snapshot)
+            name = ""
         report = self._undo(name, self._on_shared_disks(snapshot), snapshot)
-        try:
-            _write(folder / f"{name}.done", report)
-        except OSError:
-            with suppress(OSError):
-                (folder / name).rmdir()
+        if name:
+            try:
+                _write(folder / f"{name}.done", report)
+            except OSError:
+                with suppress(OSError):
+                    (folder / name).rmdir()
         return report
 
     def _undo(self, name: str, standing: list[Change], snapshot: int) -> dict[str, Any]:

@@ -5,13 +5,13 @@ import functools
 import mmap
 import os
 from collections.abc import Iterator
+from itertools import zip_longest
 from types import ModuleType
 from typing import Any
 
 from torchpass_hpc.guard.library import NO_SNAPSHOT, Library
 
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
-_IN_PLACE = ("fill", "put", "sort", "partition", *(f"__i{name}__" for name in _OPERATORS.split()))
+_IN_PLACE = ("__setitem__", "fill", "put", "sort", "partition")
 
 
 def follow(library: Library, numpy: ModuleType) -> None:
@@ -37,8 +37,27 @@ def follow(library: Library, numpy: ModuleType) -> None:
 
         return method
 
-    for name in ("__setitem__", *_IN_PLACE):
+    def plain(value: Any) -> Any:
+        return value.view(numpy.ndarray) if isinstance(value, numpy.memmap) else value
+
+    def call_ufunc(array: Any, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """Operators such as `+=` come through here too."""
+        outputs = options.get("out", ())
+        targets = [inputs[:2]] if method == "at" else [(each, ()) for each in outputs]
+        for target, key in targets:
+            if isinstance(target, numpy.memmap):
+                before_writing(target, key)
+        options = {name: plain(each) for name, each in options.items()}
+        options |= {"out": tuple(map(plain, outputs))} if outputs else {}
+        result = getattr(ufunc, method)(*map(plain, inputs), **options)
+        made = result if type(result) is tuple else (result,)
+        wrapped = (array.__array_wrap__(each) if type(each) is numpy.ndarray else each for each in made)
+        results = tuple(each if given is None else given for each, given in zip_longest(wrapped, outputs))
+        return results if type(result) is tuple else results[0]
+
+    for name in _IN_PLACE:
         setattr(numpy.memmap, name, noting(name))
+    numpy.memmap.__array_ufunc__ = call_ufunc
 
 
 def _runs(numpy: ModuleType, array: Any, key: Any) -> Iterator[tuple[int, int]]:

@@ -20,8 +20,8 @@ UNSEEDED = "unseeded"
 def capture() -> GeneratorStates:
     states: GeneratorStates = {"random": random.getstate(), "torch": torch.get_rng_state()}
     states[UNSEEDED] = process.unseeded_draws()
-    if "numpy.random" in sys.modules:
-        states["numpy"] = sys.modules["numpy.random"].get_state(legacy=False)
+    if get_state := getattr(sys.modules.get("numpy.random"), "get_state", None):  # It may be half imported.
+        states["numpy"] = get_state(legacy=False)
     if torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state_all()  # The script's GPU need not be the current one.
     return states

@@ -14,13 +14,14 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from importlib.machinery import SourceFileLoader
 from typing import Any
 
 import torch
 
+from torchpass_hpc.imports import around_each_import
 from torchpass_hpc.loop.data import frozen
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import digest
@@ -487,21 +488,21 @@ def _may_advance(native: Any) -> bool:
 
 @functools.cache
 def _follow_imports() -> None:
+    around_each_import(_with_baseline)
+
+
+@contextmanager
+def _with_baseline(module: types.ModuleType) -> Iterator[None]:
     """A module that is imported during training gets its baseline before anything can use it."""
-    execute: Callable[[Any, types.ModuleType], None] = SourceFileLoader.exec_module
-
-    def exec_module(loader: SourceFileLoader, module: types.ModuleType) -> None:
-        imported = vars(_thread).setdefault("imported", [])
-        is_outermost = not imported
-        imported.append(module.__name__)
-        for watcher in list(_watchers) if is_outermost else ():
-            watcher.begin_import()
-        try:
-            execute(loader, module)
-        finally:
-            if is_outermost:
-                del _thread.imported
-                for watcher in list(_watchers):
-                    watcher.watch(imported)
-
-    SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
+    imported = vars(_thread).setdefault("imported", [])
+    is_outermost = not imported
+    imported.append(module.__name__)
+    for watcher in list(_watchers) if is_outermost else ():
+        watcher.begin_import()
+    try:
+        yield
+    finally:
+        if is_outermost:
+            del _thread.imported
+            for watcher in list(_watchers):
+                watcher.watch(imported)

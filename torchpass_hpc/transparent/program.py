@@ -11,6 +11,7 @@ import torch
 from torchpass_hpc.garbage import uncollected
 from torchpass_hpc.parallel import fsdp2
 from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.state import drawing_imports
 from torchpass_hpc.transparent import readings
 from torchpass_hpc.transparent.graph import background, comparison, naming, undo
 from torchpass_hpc.transparent.graph.anchors import Anchors
@@ -76,6 +77,7 @@ class Program:
         self._anchors.fix(encoder.picture, encoder.objects)
         with uncollected():
             self._libraries.end_setup()
+        drawing_imports.follow()
         self._note_members(encoder)
 
     def begin_loop(self, leftovers: set[int]) -> None:
@@ -102,6 +104,10 @@ class Program:
 
     def restore(self, tree: Tree, streams: Collection[int] = ()) -> None:
         """`streams` are the ids of sources that are in their place already, and must be left as they are."""
+        for name in drawing_imports.so_far():
+            if name not in tree.get("imports", [name]):
+                raise Refusal(f"it has imported {name} since, which draws random numbers only the first time")
+        drawing_imports.repeat(tree.get("imports", ()))
         picture = self._unpack(tree)
         expected = comparison.checksums(picture)
         self._anchors.constants.review()
@@ -146,6 +152,7 @@ class Program:
         return self._pack(encoder)
 
     def follow(self, sketch: Tree) -> None:
+        drawing_imports.repeat(sketch.get("imports", ()))
         self._apply(self._unpack(sketch), sketch, is_lenient=True)
 
     def restore_weights(self, tree: Tree) -> None:
@@ -201,7 +208,9 @@ class Program:
 
     def _pack(self, encoder: Encoder) -> Tree:
         outline, libraries = self._anchors.packed_outline, self._libraries.addresses()
-        return dict(encoder.picture.pack(), outline=outline, libraries=libraries)
+        return dict(
+            encoder.picture.pack(), outline=outline, libraries=libraries, imports=drawing_imports.so_far()
+        )
 
     def _unpack(self, tree: Tree) -> Picture:
         if tree.get("version") not in (1, VERSION):

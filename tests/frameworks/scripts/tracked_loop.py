@@ -14,7 +14,6 @@ import torchpass_hpc as tp
 
 if RANK == 0:
     import mlflow
-    import rich.style  # noqa: F401 (it draws from `random`, and log_model would import it in a step)
     import tensorboardX
     import wandb
     from torch.utils.tensorboard import SummaryWriter

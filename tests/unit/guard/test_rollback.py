@@ -92,6 +92,8 @@ def test_changes_to_a_memmap_go_back_but_anothers_part_of_it_stays(job, is_kille
         table[table == 9] = 0
         column = table[::2, 2]; column *= 7
         table[2].fill(3)
+        numpy.add.at(table, ([0, 0], [3, 3]), 1)
+        numpy.negative(table[4], out=table[4])
     """)
     expected = numpy.arange(24).reshape(6, 4)
     numpy.load(job.folder / "table.npy", "r+")[1::2] = expected[1::2] = 99
@@ -106,6 +108,25 @@ def test_changes_to_a_memmap_go_back_but_anothers_part_of_it_stays(job, is_kille
         == numpy.load(job.folder / "table.npy").tolist()
         == expected.tolist()
     )
+
+
+def test_a_memmap_computes_as_it_does_without_the_guard(job):
+    code = """
+import numpy
+class Tokens(numpy.memmap):
+    pass
+table = numpy.memmap('table', 'i4', 'w+', shape=(2, 3))
+table[:] = numpy.arange(6).reshape(2, 3)
+tokens, masked = Tokens('table', 'i4', 'r'), numpy.ma.masked_less(numpy.arange(3), 1)
+values = [-table, table.sum(), table.sum(0), *divmod(table, 2), tokens * 2, table + masked, table @ table.T]
+values += [numpy.add(table, 1, out=table, where=table > 2) is table, numpy.add.at(table, 0, 1), table]
+result = [f'{type(each).__name__} {each}' for each in values]
+"""
+    (worker := job.start())("pass")
+    worker.snapshot(0)
+    plain = {}
+    exec(code.replace("'table'", repr(str(job.folder / "other"))), plain)
+    assert worker(code) == plain["result"]
 
 
 def test_steps_go_back_though_the_state_directory_was_deleted_earlier(job):

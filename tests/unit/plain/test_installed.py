@@ -12,6 +12,7 @@ import torch
 
 from support.pictures import snapshot
 from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.state import digest, generators
 from torchpass_hpc.transparent import patches
 from torchpass_hpc.transparent.graph.forms.frames import Roots
 from torchpass_hpc.transparent.program import Program
@@ -405,6 +406,27 @@ def test_a_patch_that_an_import_makes_is_carried_and_refuses_to_go_back(start, u
     unpatch()
     start().restore(saved())
     assert torch.tanh(torch.zeros(())) == 1
+
+
+@pytest.mark.parametrize("draw", ["random.random()", "torch.rand(1)", "numpy.random.rand()"])
+def test_an_import_that_draws_is_made_before_a_restore_and_refuses_to_go_back(start, tmp_path, draw):
+    (tmp_path / "site-packages/library/drawing.py").write_text(f"import numpy, random, torch\nID = {draw}")
+    (tmp_path / "site-packages/library/quiet.py").write_text("ID = 1")
+    program = start()
+    before = snapshot(program)
+    importlib.import_module("library.quiet")
+    program.restore(before())
+    importlib.import_module("library.drawing")
+    saved = snapshot(program)
+    with pytest.raises(Refusal, match=r"it has imported library\.drawing since"):
+        program.restore(before())
+
+    del sys.modules["library.drawing"]
+    start().restore(saved())
+    states = digest.digest(generators.capture())
+    importlib.import_module("library.drawing")
+    assert digest.digest(generators.capture()) == states
+    del sys.modules["library.drawing"], sys.modules["library.quiet"]
 
 
 def test_what_python_assigns_itself_stays_with_the_process(start, monkeypatch):

@@ -26,6 +26,8 @@ class WorkerState:
     """If not, only a replay brings a new worker to this state."""
     buffer: str = ""
     """The name of something that `memory` lacks, and that a replay of this pass would not bring back."""
+    imports: tuple[str, ...] = ()
+    """The modules that have drawn random numbers as the worker imported them."""
 
 
 Reported = WorkerState | Unknown | None  # None: as the worker started

@@ -12,6 +12,7 @@ from torchpass_hpc.loop.data.cursor import attempt
 from torchpass_hpc.loop.data.reports import Parcel, Report, Reported, WorkerState
 from torchpass_hpc.loop.data.saved import reopen, save
 from torchpass_hpc.loop.data.worker_memory import WorkerMemory
+from torchpass_hpc.state import drawing_imports
 
 MakeFetcher = Callable[[object], Any]
 
@@ -54,6 +55,7 @@ class _Reporter:
         self._holdings = holdings.Holdings({})
         self._memory = WorkerMemory({})
         self._seeded = holdings.capture_globals()
+        drawing_imports.follow()
         self._lap = self._blanks = 0
         self._lap_start: Reported = None
         self._ended = False
@@ -100,6 +102,7 @@ class _Reporter:
 
     def _obey(self, order: Order, make: MakeFetcher) -> Any:
         if (latest := order.last or order.lap_start) is not None:
+            drawing_imports.repeat(latest.imports)
             self._memory.restore(latest.memory or {})
         if order.lap_start is not None:
             self._holdings.restore(order.lap_start.holdings, deep=True)
@@ -118,12 +121,13 @@ class _Reporter:
     def _in_motion(self, stock: Any) -> WorkerState:
         ended = internals.has_ended(stock)
         saved = save(self._dataset, internals.dataset_iterator(stock))
-        return WorkerState(
-            self._capture(deep=ended and self._init.persistent), saved, ended, *self._memory.capture()
-        )
+        state = self._capture(deep=ended and self._init.persistent)
+        return WorkerState(state, saved, ended, *self._memory.capture(), drawing_imports.so_far())
 
     def _at_rest(self) -> WorkerState:
-        return WorkerState(self._capture(deep=True), None, False, *self._memory.capture())
+        return WorkerState(
+            self._capture(deep=True), None, False, *self._memory.capture(), drawing_imports.so_far()
+        )
 
     def _capture(self, deep: bool) -> holdings.State:
         state = self._holdings.capture_with_globals(deep)
