@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from support.pictures import module_paths_in
 from torchpass_hpc.loop import data
 from torchpass_hpc.loop.data import sites
 from torchpass_hpc.state import generators
@@ -168,7 +169,9 @@ def hand_over(script, made, source, cursor, epoch, index, item):
     states = [copy.deepcopy(part.state_dict()) for part in script.registered(made)]
     move = SimpleNamespace(epoch=epoch, index=index, item=plain(item), states=states, mark=cursor.mark())
     move.loaders, move.generators = data.capture_loaders(source), generators.capture()
-    return pickle.dumps(move)
+    parcel = pickle.dumps(move)
+    assert not module_paths_in(parcel)
+    return parcel
 
 
 def take_over(script, made, source, move):

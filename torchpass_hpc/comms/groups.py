@@ -23,6 +23,7 @@ from torchpass_hpc.comms.backends import Backend, Kinds
 from torchpass_hpc.comms.links import Generation, LateGroups, Link
 from torchpass_hpc.comms.stores import STORES
 from torchpass_hpc.parallel.replicas import abbreviate
+from torchpass_hpc.stored import stored_as
 
 LATE_NCCL = "the script makes an NCCL group during training; make it during set-up"
 
@@ -43,6 +44,7 @@ def late_group_recipe(group: dist.ProcessGroup) -> tuple[Any, ...] | None:
     return _remake, found[0], number, found[1].ranks, found[1].timeout, str(dist.get_backend(group))
 
 
+@stored_as("late_group")
 def _remake(*arguments: Any) -> dist.ProcessGroup:
     assert _current
     return _current.remake(*arguments)

@@ -7,11 +7,13 @@ import torch.distributed as dist
 
 from torchpass_hpc.comms import gloo
 from torchpass_hpc.comms.backends import Kinds
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.wire.messages import Address
 
 _STORE_TIMEOUT = timedelta(seconds=60)
 
 
+@stored_as("group_spec")
 @dataclass(frozen=True)
 class Link:
     name: str
@@ -24,6 +26,7 @@ class Link:
         return kind in self.kinds.values()
 
 
+@stored_as("late_groups")
 @dataclass
 class LateGroups:
     links: dict[str, Link]

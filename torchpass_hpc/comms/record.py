@@ -17,11 +17,13 @@ from torchpass_hpc.comms import intercept
 from torchpass_hpc.comms.siblings import Siblings
 from torchpass_hpc.comms.stores import STORES, Answers
 from torchpass_hpc.state.digest import checksum
+from torchpass_hpc.stored import stored_as
 
 _MAX_CALLS = 50_000
 _ALWAYS_KEPT_BYTES = 4096
 
 
+@stored_as("collective_call")
 @dataclass
 class Entry:
     signature: str
@@ -29,6 +31,7 @@ class Entry:
     """A checksum stands for an output that was too large to keep."""
 
 
+@stored_as("collective_log")
 @dataclass
 class Record:
     entries: list[Entry] = field(default_factory=list)

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch.distributed as dist
 
 from torchpass_hpc.comms import errors
+from torchpass_hpc.stored import stored_as
 
 Answers = list[tuple[str, Any]]
 """The calls of a stretch, each with its result."""
@@ -31,6 +32,7 @@ _STOCK: Any = dist.Store
 """Only its subclasses are patched, so its methods are the real ones."""
 
 
+@stored_as("store_log")
 @dataclass
 class Log:
     """One rank's writes to the job's store."""

@@ -7,8 +7,10 @@ from typing import Any
 from torchpass_hpc.comms.record import Record
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state.generators import GeneratorStates
+from torchpass_hpc.stored import stored_as
 
 
+@stored_as("epoch_position")
 @dataclass
 class EpochMark:
     index: int
@@ -19,6 +21,7 @@ class EpochMark:
     remaining: range | None
 
 
+@stored_as("epoch")
 @dataclass
 class Epoch:
     """One turn of a `tp.epochs` loop, with what its head found and did."""

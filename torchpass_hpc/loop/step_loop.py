@@ -16,12 +16,14 @@ from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import digest
 from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent import readings
 from torchpass_hpc.wire import messages as m
 
 END = object()
 
 
+@stored_as("library_position")
 @dataclass
 class Place:
     epochs: list[Epoch]

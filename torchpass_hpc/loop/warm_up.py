@@ -25,12 +25,14 @@ from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.state import digest
 from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.wire import messages as m
 
 _DDPS_OWN = ("allreduce_", "broadcast_")
 _STEPS_TO_GROW = 2
 
 
+@stored_as("model_call")
 @dataclass
 class Call:
     args: tuple[Any, ...]

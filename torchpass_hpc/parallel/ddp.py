@@ -14,8 +14,10 @@ from torchpass_hpc.parallel import comm_hooks
 from torchpass_hpc.parallel.replicas import Replicas, replicas
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state.instances import Instances
+from torchpass_hpc.stored import stored_as
 
 
+@stored_as("ddp_state")
 @dataclass
 class WrapperState:
     buckets: list[list[int]]

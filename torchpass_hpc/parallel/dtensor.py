@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchpass_hpc.parallel.replicas import Replicas, replicas
 from torchpass_hpc.state.instances import Instances
+from torchpass_hpc.stored import stored_as
 
 _API = "torch.distributed.tensor._api"
 _RANDOM = "torch.distributed.tensor._random"
@@ -124,6 +125,7 @@ def _shape(mesh: DeviceMesh) -> object:
     return mesh.device_type, mesh.mesh_dim_names, mesh.mesh.tolist()
 
 
+@stored_as("device_mesh")
 def _find_mesh(shape: object, state: dict[str, Any]) -> DeviceMesh:
     """One that the set-up has not made is rebuilt on the groups of the same names."""
     alike = [mesh for mesh in _alive() if _shape(mesh) == shape]
@@ -137,6 +139,7 @@ def _find_mesh(shape: object, state: dict[str, Any]) -> DeviceMesh:
     return mesh
 
 
+@stored_as("dtensor")
 def _unpack(inner: torch.Tensor, mesh: DeviceMesh, spec: bytes, requires_grad: bool) -> torch.Tensor:
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
@@ -146,5 +149,6 @@ def _unpack(inner: torch.Tensor, mesh: DeviceMesh, spec: bytes, requires_grad: b
     )
 
 
+@stored_as("identity")
 def _itself(value: Any) -> Any:
     return value

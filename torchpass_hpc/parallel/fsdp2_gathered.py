@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.stored import stored_as
 
 
+@stored_as("fsdp_gathered")
 @dataclass
 class Gathered:
     """One group's weights, flat. With `is_partial`, this rank's part under `reshard_after_forward=N`."""

@@ -6,6 +6,8 @@ These decide which collectives a rank makes, in which order, and what it divides
 from dataclasses import dataclass
 from typing import Any
 
+from torchpass_hpc.stored import stored_as
+
 _OF_GROUPS = (
     *("gradient_divide_factor", "force_sum_reduction_for_comms", "reduce_scatter_unused_params"),
     *("reduce_scatter_max_input_buffers", "unshard_async_op"),
@@ -13,6 +15,7 @@ _OF_GROUPS = (
 _PREFETCHES = ("_states_to_forward_prefetch", "_states_to_backward_prefetch")
 
 
+@stored_as("fsdp_settings")
 @dataclass
 class Settings:
     groups: list[dict[str, Any]]

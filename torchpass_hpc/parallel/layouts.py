@@ -17,8 +17,10 @@ from torchpass_hpc.parallel.fsdp2 import ShardedModules, Switches
 from torchpass_hpc.parallel.fsdp2_gathered import Gathered
 from torchpass_hpc.parallel.fsdp2_settings import Settings
 from torchpass_hpc.parallel.pipelines import Pipelines, Readiness
+from torchpass_hpc.stored import stored_as
 
 
+@stored_as("layout_state")
 @dataclass
 class LayoutState:
     ddp: list[WrapperState]

@@ -15,10 +15,12 @@ from torchpass_hpc.parallel import zero
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import generators, local_modules
 from torchpass_hpc.state.tensors import overwrite
+from torchpass_hpc.stored import stored_as
 
 Path = tuple[Any, ...]
 
 
+@stored_as("registered_element")
 @dataclass
 class Original:
     """Stands for a container's element that the script may also hold under a name of its own."""

@@ -8,10 +8,12 @@ import torch
 from torchpass_hpc.parallel import fsdp1, modules
 from torchpass_hpc.refusal import CollectiveRefused, Refusal
 from torchpass_hpc.state.tensors import overwrite
+from torchpass_hpc.stored import stored_as
 
 _gathering: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
+@stored_as("local_module_state")
 class LocalState(dict[str, Any]):
     """Parameters, buffers and extra states, by name."""
 

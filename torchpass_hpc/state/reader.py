@@ -9,15 +9,13 @@ from typing import Any
 import msgspec
 import torch
 
+from torchpass_hpc import stored
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import tensors
 from torchpass_hpc.state.block import Span
 from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.writer import Section, stored_tensor
 from torchpass_hpc.wire.archive_header import HEADER, is_readable
-
-_MOVED = {("torchpass_hpc.state.audit", "Whole"): ("builtins", "dict")}
-"""Classes that stored snapshots name, and what stands for each now."""
 
 
 class Reader:
@@ -68,14 +66,14 @@ class Reader:
         return data
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(stored.Unpickler):
     reader: Reader
     section: Section
     residents: Residents
     loaded: dict[int, torch.Tensor]
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(*_MOVED.get((module, name), (module, name)))
+        found = super().find_class(module, name)
         return self._stored_tensor if found is stored_tensor else found
 
     def _stored_tensor(self, index: int) -> torch.Tensor:

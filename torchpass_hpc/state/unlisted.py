@@ -9,10 +9,12 @@ from torchpass_hpc.parallel import dtensor
 from torchpass_hpc.parallel.modules import Census
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state.tensors import overwrite
+from torchpass_hpc.stored import stored_as
 
 Parameters = Mapping[str, torch.Tensor]
 
 
+@stored_as("module_extras")
 @dataclass
 class Unlisted:
     training: dict[str, bool]

@@ -18,6 +18,7 @@ from torchpass_hpc.state.arrangement import Arrangement, Slot, forms_of
 from torchpass_hpc.state.block import Block, Span
 from torchpass_hpc.state.residents import Residents
 from torchpass_hpc.state.shares import Share, Sharing
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.wire import archive_header
 
 _CACHED_BYTES = 1 << 18
@@ -226,6 +227,7 @@ def _digest(found: list[torch.Tensor], slots: list[Slot], into: Block | None) ->
     return digest.digest()
 
 
+@stored_as("tensor")
 def stored_tensor(index: int) -> torch.Tensor:
     """Stands in a pickle where a tensor was. A reader puts its own function in this one's place."""
     raise pickle.UnpicklingError("a tensor of an archive cannot be read without the archive")

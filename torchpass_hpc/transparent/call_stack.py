@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from types import FrameType
 from typing import NamedTuple
 
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent.source import files, ownership
 from torchpass_hpc.transparent.source.files import Function, Loop
 
@@ -14,6 +15,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _RANK = re.compile(r"rank|master|(is|on)_?(main|primary|chief|root|global_zero)|main_process", re.I)
 
 
+@stored_as("stack_entry")
 class Call(NamedTuple):
     path: str
     function: str

@@ -13,6 +13,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from torchpass_hpc import attach
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent.source.templates import CALLS
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ def send_to(generator: Iterator[Any], place: int) -> None:
     next(generator)
 
 
+@stored_as("while_loop")
 class Forever:
     """The source of what was a `while` loop."""
 
@@ -98,6 +100,7 @@ class Forever:
         return self
 
 
+@stored_as("unopened_source")
 class Unopened:
     """Opens its source only at the first item, since a loader draws its seed then."""
 

@@ -19,6 +19,7 @@ from torchpass_hpc.loop.machine import StepMachine
 from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent import call_stack
 from torchpass_hpc.transparent.calls import END, Forever
 from torchpass_hpc.transparent.source.rewriting import Site
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from torchpass_hpc.transparent.route import Hop, Route
 
 
+@stored_as("transparent_position")
 @dataclass
 class Place:
     hops: list[Hop]

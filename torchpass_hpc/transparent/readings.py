@@ -21,6 +21,7 @@ from torchpass_hpc.imports import when_imported
 from torchpass_hpc.loop import data
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import digest
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent.source.ownership import is_own_module
 from torchpass_hpc.transparent.source.resumption import is_resumable
 
@@ -115,6 +116,7 @@ class Reading:
             cursor.close()
 
 
+@stored_as("bar_iterator")
 class BarReading:
     """tqdm's own iterator is a generator that could not be resumed."""
 

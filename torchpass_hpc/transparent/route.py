@@ -23,6 +23,7 @@ from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.loop.rank_state import has_variables
 from torchpass_hpc.loop.registered import RegisteredExemptions
 from torchpass_hpc.state import generators
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent import adoption, call_stack, readings, scopes
 from torchpass_hpc.transparent.graph.forms.frames import Roots, read_frame
 from torchpass_hpc.transparent.loops import EpochLoop, Loop, Place, StepLoop
@@ -36,6 +37,7 @@ _MOST_STRAY_CALLS = 8
 _NO_LOOP_FIX = "call the optimizer's step from a `for` or `while` loop of the script's own, or use tp.steps"
 
 
+@stored_as("resume_point")
 @dataclass
 class Hop:
     site: str

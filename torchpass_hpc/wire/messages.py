@@ -9,6 +9,7 @@ from typing import Literal
 
 import msgspec
 
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.wire.packets import Message
 from torchpass_hpc.wire.progress import Progress as Progress
 
@@ -40,6 +41,7 @@ class Address(msgspec.Struct, frozen=True):
     port: int
 
 
+@stored_as("snapshot_id")
 class Mark(msgspec.Struct, frozen=True):
     """Where a snapshot was taken."""
 

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 from torchpass_hpc.state import generators
+from torchpass_hpc.stored import stored_as
 
 PLAIN_LIMIT = 32 << 20
 _ALL_GPUS = "all GPUs"
 
 
+@stored_as("rng_state")
 class Draws(NamedTuple):
     """The state of one generator."""
 
@@ -112,6 +114,7 @@ def _tensor_bytes(tensor: torch.Tensor) -> bytes:
     return ctypes.string_at(dense.data_ptr(), dense.nbytes)
 
 
+@stored_as("plain_tensor")
 def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     if not data:
         return torch.empty(shape, dtype=dtype)

@@ -1,15 +1,16 @@
 """What a source remembers in its attributes: generators, counters, lists that it shuffles in place.
 
 Generators are always carried. Any other attribute is carried only once it has changed, because the rest comes
+from torchpass_hpc import stored
 from the script's set-up and may be particular to the process (a descriptor, a device).
 """
 
-import pickle
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchpass_hpc import stored
 from torchpass_hpc.loop.data import frozen
 from torchpass_hpc.loop.data.cursor import PositionError
 from torchpass_hpc.loop.data.frozen import Draws
@@ -184,7 +185,7 @@ def _set_attribute(owner: object, name: str, carried: tuple[object] | bytes) -> 
         members[name] = carried[0]
         return
     old: Any = members.get(name)
-    new: Any = pickle.loads(carried)
+    new: Any = stored.loads(carried)
     same_type = type(old) is type(new)
     # In place where possible: other objects may hold the same container.
     if same_type and isinstance(old, dict | set):

@@ -10,8 +10,10 @@ from torchpass_hpc.loop.data.holdings import State
 from torchpass_hpc.loop.data.resting import SavedLoader
 from torchpass_hpc.loop.data.sites import Member, Site, Stack
 from torchpass_hpc.loop.data.sources import without_progress_bar
+from torchpass_hpc.stored import stored_as
 
 
+@stored_as("loader_component")
 @dataclass(frozen=True)
 class SavedPart:
     name: str
@@ -19,6 +21,7 @@ class SavedPart:
     state: State
 
 
+@stored_as("loader_site")
 @dataclass(frozen=True)
 class SavedSite:
     loaders: tuple[SavedLoader, ...]

@@ -14,10 +14,12 @@ from torchpass_hpc.loop.data.cursor import PositionError, Unknown, attempt, know
 from torchpass_hpc.loop.data.holdings import Holdings, State
 from torchpass_hpc.loop.data.reports import Reported, WorkerLog, WorkerState
 from torchpass_hpc.loop.data.worker import Order, WorkerInit
+from torchpass_hpc.stored import stored_as
 
 PARTS = ("dataset", "collate_fn", "worker_init_fn", "generator", "sampler", "batch_sampler")
 
 
+@stored_as("persistent_workers")
 @dataclass(frozen=True)
 class Veterans:
     """Persistent workers already running. They still hold the dataset as it was when they started."""
@@ -27,6 +29,7 @@ class Veterans:
     states: tuple[WorkerState | None, ...]
 
 
+@stored_as("loader_start")
 @dataclass(frozen=True)
 class Start:
     """All that decides a pass, as it was just before iter(loader)."""

@@ -17,8 +17,10 @@ from torchpass_hpc.loop.data.sharing import Watch
 from torchpass_hpc.loop.data.tape import Recording, Tape, TapedIterator
 from torchpass_hpc.loop.data.tracking import new_pass
 from torchpass_hpc.loop.data.worker import Order
+from torchpass_hpc.stored import stored_as
 
 
+@stored_as("loader_position")
 @dataclass(frozen=True)
 class LoaderMark:
     index: int
@@ -27,6 +29,7 @@ class LoaderMark:
     now: State
 
 
+@stored_as("inline_loader_position")
 @dataclass(frozen=True)
 class InlineMark:
     loader: LoaderMark
@@ -35,6 +38,7 @@ class InlineMark:
     changed_globals: Changes | None = None
 
 
+@stored_as("worker_loader_position")
 @dataclass(frozen=True)
 class WorkersMark:
     loader: LoaderMark

@@ -14,8 +14,10 @@ from torchpass_hpc.loop.data.cursor import Unknown
 from torchpass_hpc.loop.data.holdings import State
 from torchpass_hpc.loop.data.saved import Saved
 from torchpass_hpc.loop.data.worker_memory import Carried
+from torchpass_hpc.stored import stored_as
 
 
+@stored_as("loader_worker_state")
 @dataclass(frozen=True)
 class WorkerState:
     holdings: State

@@ -19,11 +19,13 @@ from torchpass_hpc.loop.data.ledger import (
 )
 from torchpass_hpc.loop.data.passes import Pass, unfinished_passes
 from torchpass_hpc.loop.data.sites import Member
+from torchpass_hpc.stored import stored_as
 
 EVERY_CURSOR = object()
 """In place of the step loop's source, where each open cursor is carried by itself."""
 
 
+@stored_as("inactive_loader")
 @dataclass(frozen=True)
 class Rest:
     state: State
@@ -34,6 +36,7 @@ class Rest:
     has_iterator: bool
 
 
+@stored_as("loader")
 @dataclass(frozen=True)
 class SavedLoader:
     rest: Rest | None  # None while the step loop reads it

@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 
 from torchpass_hpc.loop.data.frozen import Draws
 from torchpass_hpc.loop.data.holdings import State
+from torchpass_hpc.stored import stored_as
 
 T = TypeVar("T")
 
 
+@stored_as("source_state_dicts")
 @dataclass(frozen=True)
 class Saved:
     iterable: bytes | None

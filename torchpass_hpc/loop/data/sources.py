@@ -12,6 +12,7 @@ from torchpass_hpc.loop.data.ledger import is_iterable
 from torchpass_hpc.loop.data.loaders import InlineCursor, InlineMark, WorkersCursor, WorkersMark
 from torchpass_hpc.loop.data.streams import StreamCursor, StreamMark
 from torchpass_hpc.loop.data.tracking import is_stock_loader, track_loaders
+from torchpass_hpc.stored import stored_as
 
 
 def open_cursor(source: Any, as_stock: bool = False) -> Cursor:
@@ -64,6 +65,7 @@ def _is_progress_bar(source: object) -> bool:
     return looks_like_tqdm and getattr(source, "iterable", None) is not None
 
 
+@stored_as("sequence_position")
 @dataclass(frozen=True)
 class _SequenceMark:
     index: int
@@ -92,6 +94,7 @@ class _SequenceCursor:
         self._items = ()
 
 
+@stored_as("bar_position")
 @dataclass(frozen=True)
 class _BarMark:
     index: int

@@ -18,8 +18,10 @@ from torchpass_hpc.loop.data.sharing import Watch
 from torchpass_hpc.loop.data.tape import Recording, Tape
 from torchpass_hpc.loop.data.tracking import is_stock_loader
 from torchpass_hpc.loop.data.walk import attributes
+from torchpass_hpc.stored import stored_as
 
 
+@stored_as("stream_state")
 @dataclass(frozen=True)
 class Jump:
     """The source just before the marked item."""
@@ -28,6 +30,7 @@ class Jump:
     generators: State
 
 
+@stored_as("stream_position")
 @dataclass(frozen=True)
 class StreamMark:
     index: int

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torchpass_hpc.loop.data.cursor import Unknown, attempt, known
 from torchpass_hpc.loop.data.frozen import Draws
 from torchpass_hpc.loop.data.holdings import Holdings, State
+from torchpass_hpc.stored import stored_as
 
 T = TypeVar("T")
 
@@ -14,6 +15,7 @@ LIMIT = 64 << 20
 _SCALAR_SIZE = 64
 
 
+@stored_as("rng_log")
 @dataclass(frozen=True)
 class Recording:
     calls: int

@@ -13,10 +13,12 @@ from torchpass_hpc.loop.data.reports import Parcel, Report, Reported, WorkerStat
 from torchpass_hpc.loop.data.saved import reopen, save
 from torchpass_hpc.loop.data.worker_memory import WorkerMemory
 from torchpass_hpc.state import drawing_imports
+from torchpass_hpc.stored import stored_as
 
 MakeFetcher = Callable[[object], Any]
 
 
+@stored_as("loader_worker_plan")
 @dataclass(frozen=True)
 class Order:
     """Where a new worker goes on from. Its first `blanks` batches are None, to keep the workers' turns."""

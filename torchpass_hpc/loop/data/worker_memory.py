@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from torchpass_hpc import stored
 from torchpass_hpc.loop.data import frozen
 from torchpass_hpc.loop.data.buffers import Buffers
 from torchpass_hpc.loop.data.walk import Path, attributes, globals_named, walk
@@ -78,7 +79,7 @@ class WorkerMemory:
         mixed = {path[:-1] for path, (contents, _) in carried.items() if _number(contents) is None}
         self._counters.update(path for path in carried if path[:-1] not in mixed)
         for path, (contents, is_in_place) in carried.items():
-            members, name, value = self._owners[path[:-1]], str(path[-1]), pickle.loads(contents)
+            members, name, value = self._owners[path[:-1]], str(path[-1]), stored.loads(contents)
             old = members.get(name)
             if not is_in_place or isinstance(old, tuple):
                 members[name] = value
@@ -128,7 +129,7 @@ class WorkerMemory:
 
 
 def _number(contents: bytes | None) -> float | None:
-    value = pickle.loads(contents) if contents and len(contents) <= _NUMBER_BYTES else None
+    value = stored.loads(contents) if contents and len(contents) <= _NUMBER_BYTES else None
     return value if type(value) in (int, float) else None
 
 

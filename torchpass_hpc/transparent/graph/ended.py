@@ -6,6 +6,7 @@ import sys
 import threading
 from typing import Any
 
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent.graph import background, kinds
 from torchpass_hpc.writes import monitors
 
@@ -16,7 +17,7 @@ def recipe(thing: Any) -> tuple[Any, ...] | None:
     """A function and its arguments. None for anything else, and for work that still runs."""
     if isinstance(thing, threading.Thread):
         if is_over(thing):
-            return finished_thread, threading.Thread
+            return (finished_thread,)
     elif isinstance(thing, subprocess.Popen):
         has_pipes = any(pipe and not pipe.closed for pipe in (thing.stdin, thing.stdout, thing.stderr))
         if not has_pipes and thing.poll() is not None:
@@ -45,6 +46,7 @@ def _is_a(thing: Any, module: str, name: str) -> bool:
     return isinstance(thing, getattr(sys.modules.get(module), name, ()))
 
 
+@stored_as("ended_child")
 def _child(arguments: Any, pid: int, status: int) -> "subprocess.Popen[bytes]":
     child = subprocess.Popen([sys.executable, "-ISc", ""])
     child.wait()
@@ -64,12 +66,14 @@ class _Exit:
     wait = terminate = kill = close = poll
 
 
+@stored_as("ended_process")
 def _process(name: str, pid: int, status: int) -> Any:
     process = importlib.import_module("multiprocessing").Process(name=name)
     process._popen = _Exit(pid, status)
     return process
 
 
+@stored_as("pool_result")
 def _result(is_success: bool, value: Any) -> Any:
     result = object.__new__(importlib.import_module("multiprocessing.pool").ApplyResult)
     result._success, result._value, result._event = is_success, value, threading.Event()
@@ -77,6 +81,7 @@ def _result(is_success: bool, value: Any) -> Any:
     return result
 
 
+@stored_as("process_pool")
 def _executor(workers: int, method: str, is_shut_down: bool) -> Any:
     context = importlib.import_module("multiprocessing").get_context(method)
     executor = importlib.import_module("concurrent.futures").ProcessPoolExecutor(workers, context)
@@ -85,7 +90,8 @@ def _executor(workers: int, method: str, is_shut_down: bool) -> Any:
     return executor
 
 
-def finished_thread(kind: type[threading.Thread]) -> threading.Thread:
+@stored_as("ended_thread")
+def finished_thread(kind: type[threading.Thread] = threading.Thread) -> threading.Thread:
     """`kind` may be a subclass of the script's, none of whose code is to run."""
     thread = object.__new__(kind)
     threading.Thread.__init__(thread)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torchpass_hpc import stored
 from torchpass_hpc.parallel import compiler_globals
 
 Value = Any
@@ -103,10 +104,12 @@ class Picture:
 
     @staticmethod
     def unpack(packed: dict[str, Any]) -> "Picture":
-        nodes, anchors, blocks = pickle.loads(packed["nodes"])
+        nodes, anchors, blocks = stored.loads(packed["nodes"])
         nodes, blocks = [*map(Node._make, nodes)], [*map(Block._make, blocks)]
         interned = {key: sys.intern(key) for key in packed.get("interned", ())}
-        for node in nodes:
+        for number, node in enumerate(nodes):
+            if node.form == "named":
+                nodes[number] = node._replace(data=stored.migrated(*node.data))
             if node.keys and interned:
                 node.keys[:] = [interned.get(key, key) if type(key) is str else key for key in node.keys]
         return Picture(nodes, anchors, blocks, packed["payloads"], packed["version"])

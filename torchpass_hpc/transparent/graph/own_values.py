@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent.graph import kinds
 from torchpass_hpc.transparent.source.ownership import is_own_code, is_own_module
 
@@ -28,6 +29,7 @@ _LONGEST_PATH = 4096
 _PORTS = range(1024, 1 << 16)
 
 
+@stored_as("process_value")
 class Personal(NamedTuple):
     """In a picture, a value from the set-up that seems to describe its process.
 

@@ -23,6 +23,7 @@ from torchpass_hpc import guard
 from torchpass_hpc.comms.groups import late_group_recipe
 from torchpass_hpc.comms.stores import STORES
 from torchpass_hpc.state import digest
+from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent.graph import background, ended, kinds
 from torchpass_hpc.transparent.graph.forms import objects
 from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
@@ -90,7 +91,7 @@ class Own(Form):
         if isinstance(thing, logging.Logger):
             return Node("own", kind.__name__, recipe=(logging.getLogger, thing.name))
         if isinstance(thing, threading.Thread) and thing.ident and not thing.is_alive():
-            return Node("own", kind.__name__, recipe=(_finished_thread,))
+            return Node("own", kind.__name__, recipe=(ended.finished_thread,))
         if kind.__module__.startswith("tqdm") and "n" in members:
             attributes = {"n": thing.n, "iterable": encoder.value(thing.iterable)}
             return Node("own", kind.__name__, None, attributes, recipe=(_idle_bar,))
@@ -195,14 +196,17 @@ def _describe_late(thing: Any, encoder: Encoder) -> Node | None:
     return None
 
 
+@stored_as("blank_object")
 def _blank(kind: type) -> Any:
     return object.__new__(kind)
 
 
+@stored_as("prefix_store")
 def _store_at(prefix: str, timeout: Any) -> dist.Store:
     return STORES.view_at(prefix, timeout)
 
 
+@stored_as("thread_pool")
 def _pool(workers: int, is_shut_down: bool) -> ThreadPoolExecutor:
     pool = ThreadPoolExecutor(workers)
     if is_shut_down:
@@ -219,19 +223,14 @@ def _operator_name(thing: Any) -> tuple[str, str] | None:
     )
 
 
+@stored_as("idle_bar")
 def _idle_bar() -> Any:
     return importlib.import_module("tqdm").tqdm(disable=True)
 
 
+@stored_as("lock")
 def _lock(name: str) -> Any:
     return _STAND_INS[name]()
-
-
-def _finished_thread() -> threading.Thread:
-    thread = threading.Thread()
-    thread.start()
-    thread.join()
-    return thread
 
 
 class File(Form):
@@ -387,6 +386,7 @@ class Native(Form):
         return thing
 
 
+@stored_as("read_only_mapping")
 def _read_only(mapping: Any) -> Any:
     return MappingProxyType(mapping)
 
