@@ -54,7 +54,7 @@ def runtime() -> Runtime | None:
 def before_script(is_read_by_python: bool = True) -> None:
     """Called by the launcher as the interpreter starts."""
     global _is_dormant, _hidden, _held_output
-    process.begin(is_early=True)
+    _begin(is_early=True)
     if is_read_by_python:
         process.check_main_script()
     _held_output = HeldOutput() if os.environ.get("TORCHPASS_TRIAL") == "1" else None
@@ -69,13 +69,19 @@ def on_import() -> None:
     global _is_dormant
     if _ADDRESS not in os.environ or (process.is_running_stored_script() and not _is_dormant):
         return
-    process.begin(is_early=False)
+    _begin(is_early=False)
     process.share_with_spawned_children()
     # Taken out of the environment, so that the script's own children do not pass for this rank. It stays
     # until now, because a script that does not use the library may start a program that does.
     address, _is_dormant = os.environ.pop(_ADDRESS), False
     if not (_waiting_for_torch or (_runtime and _runtime.rank.link.wake())):
         _connect_after_torch(address)
+
+
+def _begin(is_early: bool) -> None:
+    if not process.has_begun():
+        process.begin(is_early)
+        guard.begin(process.journal())
 
 
 def _connect_after_torch(address: str) -> None:

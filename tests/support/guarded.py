@@ -16,6 +16,7 @@ from torchpass_hpc import guard
 from torchpass_hpc.setup import process
 
 process.begin(is_early=False)
+guard.begin(process.journal())
 answers = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
 for line in sys.stdin:

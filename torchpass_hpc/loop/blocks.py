@@ -135,7 +135,7 @@ class Blocks(StepMachine):
     def _restore(self, snapshot: Reader) -> m.Mark:
         with generators.preserved():  # The snapshot's are those of the last block's end.
             mark = super()._restore(snapshot)
-        process.restore(snapshot)
+        process.restore(snapshot.get("process"))
         return mark
 
     def _load(self, snapshot: Reader) -> m.Mark:
@@ -157,7 +157,7 @@ class Blocks(StepMachine):
                     "random numbers between tp.register and the loop; or use tp.steps"
                 )
         assert self._caller
-        counts = snapshot.load(_COUNTS) if _COUNTS in snapshot.names() else None
+        counts = snapshot.get(_COUNTS)
         with own_place.kept(self._caller, *counts) if counts else nullcontext():
             state.restore_variables(snapshot)
         self._first_counts = counts[0] if counts else self._first_counts

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Literal, NoReturn
+from typing import ClassVar, Literal, NoReturn
 
 from torchpass_hpc import guard
 from torchpass_hpc.comms.errors import classify
@@ -42,7 +42,11 @@ _END_PATIENCE = 3
 
 
 class Rank:
+    current: "ClassVar[Rank | None]" = None
+    """This process's, if an agent has started it."""
+
     def __init__(self, link: AgentLink) -> None:
+        Rank.current = self
         self.link = link
         self.gate = Gate(link.send)
         self.watch = Watch(link, self.gate)
@@ -181,7 +185,7 @@ class Rank:
         """Around the restoring of the state, which may open them."""
         if self.takeover:  # What it has begun again must end while the guard is up.
             self.writes.wait(self._is_aborted)
-        boundary, offsets = snapshot.load(_FILES) if _FILES in snapshot.names() else (None, {})
+        boundary, offsets = snapshot.get(_FILES, (None, {}))
         if boundary:
             guard.roll_back(
                 boundary, self.takeover.attempt if self.takeover else self._attempt, self.gate.check

@@ -99,7 +99,7 @@ class RankState:
 
     def write(self, writer: Writer, registered: Registered) -> None:
         writer.add("generators", registered.generators)
-        process.write(writer)
+        writer.add("process", process.capture())
         census, parameters = self._survey()
         writer.residents = self._residents(parameters)
         self.parts.write(registered.trees, writer)

@@ -55,7 +55,7 @@ class ReplicaCheck:
         writer.add(_SECTION, self._history)
 
     def restore(self, snapshot: Reader, finished: int) -> None:
-        self._history = snapshot.load(_SECTION) if _SECTION in snapshot.names() else ""
+        self._history = snapshot.get(_SECTION, "")
         self._finished, self._checks_left = finished, 0
 
     def begin(self) -> None:

@@ -56,7 +56,7 @@ class Runtime:
 
     def detach(self) -> None:
         """In a forked child, which must not keep the rank's connection open."""
-        self._is_detached = True
+        self._is_detached, Rank.current = True, None
         self._rank.gate.unacknowledged = None
         self._link.close()
 

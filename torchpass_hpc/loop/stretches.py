@@ -8,7 +8,7 @@ from torchpass_hpc.comms import record
 from torchpass_hpc.comms.groups import Groups
 from torchpass_hpc.loop.agent_link import AgentLink, shorten
 from torchpass_hpc.loop.coverage import Coverage
-from torchpass_hpc.loop.takeover import Takeover
+from torchpass_hpc.loop.takeover import Takeover, end_setup
 from torchpass_hpc.setup import process
 from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
@@ -46,7 +46,7 @@ class Stretches:
         return stretch.finish() if stretch else None
 
     def end_setup(self, plain_loop: bool) -> None:
-        process.end_setup()
+        end_setup()
         if edited := process.edited_files():
             text = f"{', '.join(edited)} changed after the job began, which goes on with the earlier text"
             self._link.send(m.Notice(shorten(text)))
@@ -70,7 +70,7 @@ class Stretches:
     def note_training(self) -> None:
         """Also what ends the recording in a script that imports the library and never uses it."""
         if self._link.is_dormant:
-            process.end_setup()
+            end_setup()
         if isinstance(self._current, record.Recorder):
             self._current.give_up("it steps an optimizer")
 

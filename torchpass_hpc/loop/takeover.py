@@ -5,12 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from torchpass_hpc import guard
 from torchpass_hpc.loop.agent_link import AgentLink
 from torchpass_hpc.loop.gate import Gate
 from torchpass_hpc.refusal import describe
 from torchpass_hpc.setup import process
 from torchpass_hpc.state.reader import Reader
 from torchpass_hpc.wire import messages as m
+
+
+def end_setup() -> None:
+    process.end_setup()
+    guard.end_setup()
 
 
 class Takeover:
@@ -34,7 +40,8 @@ class Takeover:
         if not self._has_caught_up:
             self._has_caught_up = True
             with self.guarded():  # Before the head of an epoch runs again, which may read a clock.
-                process.take_over(self._snapshot)
+                end_setup()
+                process.take_over(self._snapshot.get("process"))
         return self._snapshot
 
     def close(self) -> None:

@@ -8,9 +8,8 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torchpass_hpc import guard
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.setup.clocks import Clocks
 from torchpass_hpc.setup.config_files import ConfigFiles
@@ -21,11 +20,8 @@ from torchpass_hpc.setup.libraries import is_users_file
 from torchpass_hpc.setup.seeds import Seeds
 from torchpass_hpc.setup.sources import Sources
 
-if TYPE_CHECKING:
-    from torchpass_hpc.state.reader import Reader
-    from torchpass_hpc.state.writer import Writer
+Saved = dict[str, Any]
 
-_SECTION = "process"
 _START = "TORCHPASS_START"
 """The worker's origin, and a name for this run of the job."""
 _STORED_SCRIPT = "torchpass_hpc.setup.stored_script"
@@ -55,17 +51,18 @@ class _Process:
         self.config_files.install()
         self.seeds.install(is_early)
         self.clocks.install(is_replacement=origin != "fresh")
-        guard.begin(journal)
 
 
 _process: _Process | None = None
 
 
+def has_begun() -> bool:
+    return _process is not None
+
+
 def begin(is_early: bool) -> None:
     """`is_early` means that Python has not looked at the script yet."""
     global _process
-    if _process:
-        return
     _process = _Process(is_early)
     if not is_early:
         for name, module in list(sys.modules.items()):
@@ -115,16 +112,14 @@ def end_setup() -> None:
         _process.config_files.end_setup()
         _process.seeds.end_setup()
         _process.clocks.end_setup()
-        guard.end_setup()
 
 
-def take_over(snapshot: Reader) -> None:
+def take_over(saved: Saved | None) -> None:
     """As soon as a replacement has its snapshot. Raises Refusal if it runs other source text."""
-    end_setup()
     if _process:
         _process.journal.read()  # The original may have imported more in the meantime.
         _process.sources.note_journal()
-    if _process and (saved := _section(snapshot)):
+    if _process and saved:
         _process.sources.check(saved["sources"])
         _process.clocks.go_on_from(saved["clocks"])
         if not _process.is_live:
@@ -148,21 +143,21 @@ def edited_files() -> list[str]:
     return sorted(_process.sources.edited | _process.config_files.edited) if _process else []
 
 
-def write(writer: Writer) -> None:
+def capture() -> Saved | None:
     """With each snapshot."""
-    if _process:
-        saved = {
-            "sources": _process.sources.capture(),
-            "draws": dict(_process.seeds.draws),
-            "clocks": _process.clocks.capture(),
-            "inputs": _process.inputs.summary,
-        }
-        writer.add(_SECTION, saved)
+    if not _process:
+        return None
+    return {
+        "sources": _process.sources.capture(),
+        "draws": dict(_process.seeds.draws),
+        "clocks": _process.clocks.capture(),
+        "inputs": _process.inputs.summary,
+    }
 
 
-def restore(snapshot: Reader) -> None:
+def restore(saved: Saved | None) -> None:
     """With each snapshot that is restored, by a replacement or by a survivor."""
-    if _process and (saved := _section(snapshot)):
+    if _process and saved:
         _process.seeds.draws = Counter(saved["draws"])
 
 
@@ -174,10 +169,6 @@ def unseeded_draws() -> tuple[tuple[str, int], ...]:
 def set_unseeded_draws(draws: tuple[tuple[str, int], ...]) -> None:
     if _process:
         _process.seeds.draws = Counter(dict(draws))
-
-
-def _section(snapshot: Reader) -> Any:
-    return snapshot.load(_SECTION) if _SECTION in snapshot.names() else None
 
 
 def _hide_hash_seed(seed: str) -> None:

@@ -43,6 +43,10 @@ class Reader:
         unpickler.section = section
         return unpickler.load()
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """For a section that some archives lack."""
+        return self.load(name) if name in self._sections else default
+
     def table(self, span: Span) -> list[tuple[Any, ...]]:
         if span not in self._tables:
             self._tables[span] = pickle.loads(self._read(*span))

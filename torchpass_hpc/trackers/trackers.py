@@ -5,7 +5,6 @@ import importlib
 from collections import Counter
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.refusal import describe
@@ -37,12 +36,12 @@ class Trackers:
 
     def expect(self, snapshot: Reader) -> None:
         """Before the set-up. A job that resumes another has only the snapshot to tell it of the runs."""
-        self._place.identities |= _section(snapshot).get("identities", {})
+        self._place.identities |= snapshot.get(_SECTION, {}).get("identities", {})
 
     def end_setup(self, snapshot: Callable[[], Reader] | None) -> None:
         """`snapshot` gives a replacement's."""
         if snapshot:
-            self._place.head_counts = lambda: _section(snapshot()).get("counts", {})
+            self._place.head_counts = lambda: snapshot().get(_SECTION, {}).get("counts", {})
 
     def begin_step(self, boundary: m.Boundary) -> None:
         self._place.boundary = boundary
@@ -55,7 +54,7 @@ class Trackers:
             writer.add(_SECTION, saved)
 
     def restore(self, snapshot: Reader) -> None:
-        saved = _section(snapshot)
+        saved = snapshot.get(_SECTION, {})
         self._place.counts = Counter(saved.get("counts", {}))
         self._place.identities |= saved.get("identities", {})
         self._place.head_counts = lambda: None
@@ -85,7 +84,3 @@ class Trackers:
     def _tell_failure(self, trigger: str, error: Exception) -> None:
         package = trigger.partition(".")[0]
         self._place.tell(f"this release of {package} cannot be made to go on as one run: {describe(error)}")
-
-
-def _section(snapshot: Reader) -> dict[str, Any]:
-    return snapshot.load(_SECTION) if _SECTION in snapshot.names() else {}

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from torchpass_hpc import attach
 from torchpass_hpc.comms import record
+from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.transparent import scopes
 from torchpass_hpc.transparent.graph.kinds import leave
@@ -82,11 +82,11 @@ def skip_when_live(owner: type, method: str) -> None:
 
     @functools.wraps(load)
     def load_unless_replacing(*args: Any, **kwargs: Any) -> Any:
-        if not (runtime := attach.runtime()):
+        if not (rank := Rank.current):
             return load(*args, **kwargs)
-        if runtime.rank.takeover and runtime.rank.takeover.is_live:
+        if rank.takeover and rank.takeover.is_live:
             return None
-        with record.left_out(), runtime.rank.state.trainers.ignored():
+        with record.left_out(), rank.state.trainers.ignored():
             return load(*args, **kwargs)
 
     setattr(owner, method, load_unless_replacing)

@@ -3,56 +3,56 @@
 from __future__ import annotations
 
 import builtins
-import functools
-import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from types import CellType, FrameType, FunctionType
+from typing import Any, Protocol
 
-from torchpass_hpc import attach
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent.source.templates import CALLS
 
-if TYPE_CHECKING:
-    from torchpass_hpc.loop.runtime import Runtime
-    from torchpass_hpc.transparent.route import Route
-
 END = object()
 
-_route: Route | None = None
-_is_installed = False
+
+class Follower(Protocol):
+    """Takes the script's training loops over, under an agent."""
+
+    def is_on_its_thread(self) -> bool: ...
+    def enter(
+        self, number: int, source: Iterable[Any], frame: FrameType, cells: tuple[CellType, ...]
+    ) -> Any: ...
+    def readable(self, source: Any, is_loops_own: bool) -> Any: ...
+    def is_fault(self, error: BaseException | None) -> bool: ...
+
+
+_follower: Follower | None = None
 _destination: dict[int, int] = {}
-
-
-def install() -> None:
-    global _is_installed
-    if not _is_installed:
-        _is_installed = True
-        install_builtin()
-        address = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT") if name in os.environ}
-        attach.when_started(functools.partial(_start, address, os.getcwd()))
 
 
 def install_builtin() -> None:
     setattr(builtins, CALLS, sys.modules[__name__])
 
 
-def route() -> Route | None:
-    return _route if _route and _route.is_on_its_thread() else None
+def send_loops_to(follower: Follower) -> None:
+    global _follower
+    _follower = follower
+
+
+def _current() -> Follower | None:
+    return _follower if _follower and _follower.is_on_its_thread() else None
 
 
 def loop(site: int, source: Iterable[Any], closure: FunctionType) -> Any:
     """`closure` names each of the caller's variables that an inner function uses."""
-    current, cells = route(), closure.__closure__ or ()
+    current, cells = _current(), closure.__closure__ or ()
     return (current and current.enter(site, source, sys._getframe(1), cells)) or _Ordinary(source)
 
 
 def readable(source: Any, is_loops_own: bool = False) -> Any:
     """The source, or a stand-in whose iterator knows its place."""
-    current = route()
+    current = _current()
     return current.readable(source, is_loops_own) if current else source
 
 
@@ -67,7 +67,7 @@ def fetch(iterator: Iterator[Any]) -> Any:
 
 def pass_on_fault() -> None:
     """In an `except` block."""
-    if (current := route()) and current.is_fault(sys.exc_info()[1]):
+    if (current := _current()) and current.is_fault(sys.exc_info()[1]):
         raise
 
 
@@ -132,12 +132,3 @@ class _Ordinary:
 
     def __exit__(self, *_: object) -> None:
         pass
-
-
-def _start(address: dict[str, str], directory: str, runtime: Runtime) -> None:
-    global _route
-    from torchpass_hpc.comms import meeting
-    from torchpass_hpc.transparent.route import Route
-
-    meeting.insist_on(address)
-    _route = Route(runtime.rank, directory)

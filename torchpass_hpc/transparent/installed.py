@@ -29,10 +29,10 @@ from torchpass_hpc.transparent import library_code, patches, trust
 from torchpass_hpc.transparent.graph import baseline, forms, kinds, naming, own_values, undo
 from torchpass_hpc.transparent.graph.anchors import Anchors
 from torchpass_hpc.transparent.graph.baseline import ATTRIBUTE, CODE, Baseline, Sort
-from torchpass_hpc.transparent.graph.forms.base import MISSING, Unsaved
+from torchpass_hpc.transparent.graph.forms.base import Unsaved
 from torchpass_hpc.transparent.graph.forms.code import global_generator_name
 from torchpass_hpc.transparent.graph.forms.frames import Roots
-from torchpass_hpc.transparent.graph.nodes import is_special
+from torchpass_hpc.transparent.graph.nodes import MISSING, is_special
 from torchpass_hpc.transparent.library_caches import LibraryCaches
 from torchpass_hpc.transparent.source import mentions, ownership
 from torchpass_hpc.transparent.stranded_counters import StrandedCounters

@@ -17,8 +17,7 @@ from torchpass_hpc.state import tensors
 from torchpass_hpc.transparent import library_code, trust
 from torchpass_hpc.transparent.graph import baseline, kinds, own_values
 from torchpass_hpc.transparent.graph.baseline import ATTRIBUTE
-from torchpass_hpc.transparent.graph.forms.base import MISSING
-from torchpass_hpc.transparent.graph.nodes import is_special
+from torchpass_hpc.transparent.graph.nodes import MISSING, is_special
 from torchpass_hpc.transparent.source import ownership
 
 Path = tuple[Any, ...]

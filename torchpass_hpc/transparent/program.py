@@ -2,7 +2,7 @@
 
 import importlib
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ from torchpass_hpc.parallel import fsdp2
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.state import drawing_imports
 from torchpass_hpc.transparent import readings
-from torchpass_hpc.transparent.graph import background, comparison, naming, undo
+from torchpass_hpc.transparent.graph import background, comparison, forms, memory, naming, undo
 from torchpass_hpc.transparent.graph.anchors import Anchors
 from torchpass_hpc.transparent.graph.decoding import Decoder
 from torchpass_hpc.transparent.graph.encoding import Encoder, Purpose
@@ -156,9 +156,8 @@ class Program:
         self._apply(self._unpack(sketch), sketch, is_lenient=True)
 
     def restore_weights(self, tree: Tree) -> None:
-        Decoder(
-            self._unpack(tree), tree["outline"], self._anchors, self._roots(), True
-        ).memory.restore_in_place()
+        decoder = self._decoder(self._unpack(tree), tree, self._roots(), is_lenient=True)
+        decoder.shared(memory.Memory).restore_in_place()
 
     def _review(self) -> bool:
         """Whether something that was left out has changed."""
@@ -200,11 +199,29 @@ class Program:
         return self._look(Purpose.CHECK, lambda each: id(each) in tables)
 
     def _look(self, purpose: Purpose, is_passed_over: Callable[[Any], bool] | None = None) -> Encoder:
-        encoder = Encoder(self._anchors, purpose)
-        encoder.is_passed_over = is_passed_over
         with uncollected():
-            encoder.take(self._roots())
+            return self._encode(purpose, self._roots(), (), is_passed_over)
+
+    def _encode(
+        self,
+        purpose: Purpose,
+        roots: Roots,
+        others: Iterable[Any],
+        is_passed_over: Callable[[Any], bool] | None = None,
+    ) -> Encoder:
+        encoder = Encoder(self._anchors, purpose, forms.form_of)
+        encoder.is_passed_over = is_passed_over
+        encoder.add([roots])
+        encoder.add(others)
+        encoder.add(memory.shared_gradients(encoder))
+        memory.lay_out(encoder)
+        encoder.finish()
         return encoder
+
+    def _decoder(self, picture: Picture, tree: Tree, roots: Roots, is_lenient: bool) -> Decoder:
+        decoder = Decoder(picture, self._anchors, forms.NAMED, is_lenient)
+        decoder.pair(tree["outline"], lambda others: self._encode(Purpose.PAIRING, roots, others))
+        return decoder
 
     def _pack(self, encoder: Encoder) -> Tree:
         outline, libraries = self._anchors.packed_outline, self._libraries.addresses()
@@ -236,7 +253,7 @@ class Program:
         if "libraries" in tree:
             self._libraries.follow(tree["libraries"], takes_back_others=not is_lenient)
         roots = self._roots()
-        decoder = Decoder(picture, tree["outline"], self._anchors, roots, is_lenient)
+        decoder = self._decoder(picture, tree, roots, is_lenient)
         decoder.keeps_tensors, decoder.untouched = is_again, set(untouched)
         has_run_script = decoder.apply()
         self._put_back(roots)

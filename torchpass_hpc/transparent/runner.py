@@ -1,16 +1,21 @@
 """Runs a script as `python` would, with its loops rewritten."""
 
 import ast
+import functools
 import importlib.util
 import os
 import sys
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FrameType, ModuleType
+from typing import TYPE_CHECKING
 
-from torchpass_hpc import frameworks
+from torchpass_hpc import attach, frameworks
 from torchpass_hpc.setup import main_module
 from torchpass_hpc.transparent import calls
 from torchpass_hpc.transparent.source import files, ownership, rewriting
+
+if TYPE_CHECKING:
+    from torchpass_hpc.loop.runtime import Runtime
 
 _has_run = False
 
@@ -43,10 +48,21 @@ def run(arguments: list[str]) -> None:
     global _has_run
     _has_run, is_module = True, arguments[0] == "-m"
     sys.argv[:] = arguments[is_module:]
-    calls.install()
+    calls.install_builtin()
+    address = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT") if name in os.environ}
+    attach.when_started(functools.partial(_follow_loops, address, os.getcwd()))
     frameworks.attach_on_import()
     _rewrite_on_import()
     main_module.run(_find_module if is_module else _find_script)
+
+
+def _follow_loops(address: dict[str, str], directory: str, runtime: "Runtime") -> None:
+    """Once the script has imported torch, as these modules do."""
+    from torchpass_hpc.comms import meeting
+    from torchpass_hpc.transparent.route import Route
+
+    meeting.insist_on(address)
+    calls.send_loops_to(Route(runtime.rank, directory))
 
 
 def _find_script(path: str, script: ModuleType) -> CodeType:

@@ -2,26 +2,35 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol, TypeVar, cast
 
 from torchpass_hpc.refusal import Refusal, describe
-from torchpass_hpc.transparent.graph import forms, memory, naming, nodes, version1
+from torchpass_hpc.transparent.graph import naming, nodes, version1
 from torchpass_hpc.transparent.graph.anchors import Anchors
-from torchpass_hpc.transparent.graph.encoding import Encoder, Purpose
-from torchpass_hpc.transparent.graph.forms.base import MISSING
+from torchpass_hpc.transparent.graph.encoding import Encoder
 from torchpass_hpc.transparent.graph.naming import Obstacle
-from torchpass_hpc.transparent.graph.nodes import CLASS, OWN, Node, Picture, Value, is_special
+from torchpass_hpc.transparent.graph.nodes import CLASS, MISSING, OWN, Node, Picture, Value, is_special
 from torchpass_hpc.transparent.graph.own_values import Personal
+
+Shared = TypeVar("Shared")
 
 _CONTAINERS = ("list", "dict", "set", "deque", "tuple")
 _BY_IDENTITY: Any = object.__hash__
 
 
+class Decodes(Protocol):
+    def obtain(self, node: Node, live: Any, decoder: "Decoder") -> Any: ...
+    def fill(self, thing: Any, node: Node, decoder: "Decoder") -> None: ...
+
+
 class Decoder:
+    """Makes this process's objects what a picture shows: `pair`, and then `apply`."""
+
     def __init__(
-        self, picture: Picture, packed_outline: bytes, anchors: Anchors, root: Any, is_lenient: bool
+        self, picture: Picture, anchors: Anchors, forms: Mapping[str, Decodes], is_lenient: bool
     ) -> None:
         """If lenient, what cannot be had stays as it is."""
+        self._forms = forms
         self.picture = picture
         self.anchors = anchors
         self.is_lenient = is_lenient
@@ -32,14 +41,39 @@ class Decoder:
         self.afterwards: list[tuple[int, Callable[[], bool]]] = []
         """To do once all objects are filled. Each says whether it has run any of the script."""
         self.gradients: list[tuple[Any, Any]] = []
-        self.memory = memory.Memory(self)
         self.live: dict[int, Any] = {}
         """This process's object for a node, if it has one."""
         self.number = 0
         self._live_nodes: dict[int, Node] = {}
         self._made: dict[int, Any] = {}
         self._unfilled: dict[int, None] = {}
-        self._pair(packed_outline, root)
+        self._shared: dict[object, Any] = {}
+
+    def pair(self, packed_outline: bytes, look: Callable[[Iterable[Any]], Encoder]) -> None:
+        """Finds this process's object for each node. `look` encodes the roots, and then what it is given."""
+        theirs, counterparts = self.picture, self.anchors.counterparts(packed_outline)
+        anchored = {
+            number: counterparts[each] for number, each in theirs.anchors.items() if each in counterparts
+        }
+        if theirs.version == 1:
+            anchored |= version1.cached_results(theirs.nodes, anchored)
+        encoder = look(anchored.values())
+        ours = encoder.picture
+        seeds = {
+            number: encoder.numbers[id(each)]
+            for number, each in anchored.items()
+            if id(each) in encoder.numbers
+        }
+        pairs = nodes.pair(
+            nodes.outline(theirs.nodes),
+            nodes.outline(ours.nodes),
+            {0: 0} | dict(sorted(seeds.items())),
+            lambda their, our: (their in theirs.anchors) == (our in ours.anchors),
+        )
+        self.live = {their: encoder.objects[our] for their, our in pairs.items()}
+        self._live_nodes = {their: ours.nodes[our] for their, our in pairs.items()}
+        for their, our in self._live_nodes.items():
+            self._leave_what_stays(theirs.nodes[their], our)
 
     def apply(self) -> bool:
         """Whether some of the script has run meanwhile, and may have changed things."""
@@ -60,7 +94,7 @@ class Decoder:
         if (number := value[0]) not in self._made:
             node, live = self.picture.nodes[number], self.live.get(number, MISSING)
             self._made[number] = self._blaming(
-                number, lambda: forms.NAMED[node.form].obtain(node, live, self)
+                number, lambda: self._forms[node.form].obtain(node, live, self)
             )
             if self._made[number] is not MISSING and id(self._made[number]) not in self.untouched:
                 self._unfilled[number] = None
@@ -136,6 +170,12 @@ class Decoder:
     def class_of(self, node: Node) -> Any:
         return self.complete(node.attributes[CLASS])
 
+    def shared(self, make: Callable[["Decoder"], Shared]) -> Shared:
+        """What a form keeps from one node to the next. It is made on first use."""
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        return cast(Shared, self._shared[make])
+
     def live_node(self) -> Node | None:
         return self._live_nodes.get(self.number)
 
@@ -150,7 +190,7 @@ class Decoder:
     def _fill(self, number: int) -> None:
         del self._unfilled[number]
         node = self.picture.nodes[number]
-        self._blaming(number, lambda: forms.NAMED[node.form].fill(self._made[number], node, self))
+        self._blaming(number, lambda: self._forms[node.form].fill(self._made[number], node, self))
 
     def _blaming(self, number: int, act: Callable[[], Any]) -> Any:
         outer, self.number = self.number, number
@@ -167,31 +207,6 @@ class Decoder:
             raise _Explained(naming.explain(self.picture.nodes, number, obstacle)) from error
         finally:
             self.number = outer
-
-    def _pair(self, packed_outline: bytes, root: Any) -> None:
-        theirs, counterparts = self.picture, self.anchors.counterparts(packed_outline)
-        anchored = {
-            number: counterparts[each] for number, each in theirs.anchors.items() if each in counterparts
-        }
-        if theirs.version == 1:
-            anchored |= version1.cached_results(theirs.nodes, anchored)
-        encoder = Encoder(self.anchors, Purpose.PAIRING)
-        ours = encoder.take(root, anchored.values())
-        seeds = {
-            number: encoder.numbers[id(each)]
-            for number, each in anchored.items()
-            if id(each) in encoder.numbers
-        }
-        pairs = nodes.pair(
-            nodes.outline(theirs.nodes),
-            nodes.outline(ours.nodes),
-            {0: 0} | dict(sorted(seeds.items())),
-            lambda their, our: (their in theirs.anchors) == (our in ours.anchors),
-        )
-        self.live = {their: encoder.objects[our] for their, our in pairs.items()}
-        self._live_nodes = {their: ours.nodes[our] for their, our in pairs.items()}
-        for their, our in self._live_nodes.items():
-            self._leave_what_stays(theirs.nodes[their], our)
 
     def _leave_what_stays(self, their: Node, our: Node) -> None:
         stays = self.anchors.exemptions.stays

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data import Dataset
 
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.transparent import readings
-from torchpass_hpc.transparent.graph import constants, forms, kinds, memory, naming, own_values
+from torchpass_hpc.transparent.graph import constants, kinds, naming, own_values
 from torchpass_hpc.transparent.graph.anchors import Anchors
 from torchpass_hpc.transparent.graph.naming import Obstacle
 from torchpass_hpc.transparent.graph.nodes import OWN, Node, Picture, Value, is_special, way_to
@@ -31,8 +31,15 @@ class Purpose(Enum):
     CHECK = auto()
 
 
+class Encodes(Protocol):
+    def describe(self, thing: Any, encoder: "Encoder") -> Node: ...
+
+
 class Encoder:
-    def __init__(self, anchors: Anchors, purpose: Purpose) -> None:
+    """Gives each object under some roots a node. `form_of` says how, and is None for a plain value's type."""
+
+    def __init__(self, anchors: Anchors, purpose: Purpose, form_of: Callable[[type], Encodes | None]) -> None:
+        self._form_of = form_of
         self.anchors = anchors
         self.purpose = purpose
         self.picture = Picture()
@@ -56,20 +63,17 @@ class Encoder:
         self._replaced: list[Any] = []
         self._later: list[tuple[int, Callable[[], Node]]] = []
 
-    def take(self, root: Any, others: Iterable[Any] = ()) -> Picture:
-        self.value(root)
-        self._walk()
-        for each in others:
+    def add(self, things: Iterable[Any]) -> None:
+        """With all that they lead to, and whatever else has been given a number meanwhile."""
+        for each in things:
             self.value(each)
         self._walk()
-        memory.add_shared_gradients(self)
-        self._walk()
-        memory.lay_out(self)
+
+    def finish(self) -> None:
         anchored = self.anchors.numbers
         self.picture.anchors = {
             self.numbers[each]: anchored[each] for each in self.numbers.keys() & anchored.keys()
         }
-        return self.picture
 
     def value(self, thing: Any) -> Value:
         kind = type(thing)
@@ -78,7 +82,7 @@ class Encoder:
         if (number := self.numbers.get(id(thing))) is None:
             if kind is tuple and self._is_plain(thing):
                 return thing
-            if kind not in _PLAIN and forms.form_of(kind) is None:
+            if kind not in _PLAIN and self._form_of(kind) is None:
                 return thing
             number = self.numbers[id(thing)] = len(self.objects)
             self.objects.append(thing)
@@ -223,7 +227,7 @@ class Encoder:
     def _describe(self, thing: Any) -> Node:
         if id(thing) in self._texts:
             return Node("constant", type(thing).__name__, self.constant(thing))
-        form = forms.form_of(type(thing))
+        form = self._form_of(type(thing))
         assert form
         if self.is_passed_over and self.is_passed_over(thing):
             return Node("left", type(thing).__name__)

@@ -1,22 +1,19 @@
 """Tensors that share memory are carried once, and share it again afterwards."""
 
-from __future__ import annotations
-
 import bisect
 import warnings
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from torchpass_hpc.state import tensors
 from torchpass_hpc.transparent.graph import kinds
 from torchpass_hpc.transparent.graph.constants import LARGE_BYTES
+from torchpass_hpc.transparent.graph.decoding import Decoder
+from torchpass_hpc.transparent.graph.encoding import Encoder
 from torchpass_hpc.transparent.graph.naming import Obstacle
 from torchpass_hpc.transparent.graph.nodes import Block
-
-if TYPE_CHECKING:
-    from torchpass_hpc.transparent.graph.decoding import Decoder
-    from torchpass_hpc.transparent.graph.encoding import Encoder
 
 GRADIENT = "__grad__"
 SMALL_BYTES = 1 << 14
@@ -39,8 +36,8 @@ def is_kept(decoder: Decoder, number: int, live: object) -> bool:
     return number in decoder.picture.anchors or decoder.keeps_tensors or isinstance(live, torch.nn.Parameter)
 
 
-def add_shared_gradients(encoder: Encoder) -> None:
-    """Gradients travel with the optimizer's parameters, but come back as copies."""
+def shared_gradients(encoder: Encoder) -> Iterator[torch.Tensor]:
+    """Gradients travel with the optimizer's parameters, but come back as copies. These must not."""
     shown = [encoder.objects[number] for number in encoder.by_form.get("tensor", ())]
     with_gradient = [(each, each.grad) for each in shown if each.is_leaf and each.grad is not None]
     for tensor, gradient in with_gradient:
@@ -50,6 +47,7 @@ def add_shared_gradients(encoder: Encoder) -> None:
             encoder.picture.nodes[number] = node._replace(
                 attributes=node.attributes | {GRADIENT: encoder.value(gradient)}
             )
+            yield gradient
 
 
 def block_of(encoder: Encoder, tensor: torch.Tensor) -> int | None:

@@ -15,6 +15,8 @@ Value = Any
 """An immutable value as it is, or a list: `[n]` is node n, and `[]` is what this process's set-up gave."""
 
 OWN: Value = []
+MISSING: Any = type("Missing", (), {})()
+"""Stands for an object that this process lacks."""
 CLASS = "__class__"
 VERSION = 2
 """Of the stored form of a picture."""

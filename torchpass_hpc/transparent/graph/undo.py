@@ -14,8 +14,7 @@ from torchpass_hpc.loop.data import frozen
 from torchpass_hpc.transparent.graph import caches, forms, kinds, sets
 from torchpass_hpc.transparent.graph.encoding import Encoder
 from torchpass_hpc.transparent.graph.forms import models, objects
-from torchpass_hpc.transparent.graph.forms.base import MISSING
-from torchpass_hpc.transparent.graph.nodes import is_special
+from torchpass_hpc.transparent.graph.nodes import MISSING, is_special
 from torchpass_hpc.transparent.source import mentions
 
 Reversal = Callable[[], object]

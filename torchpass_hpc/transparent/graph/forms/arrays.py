@@ -1,10 +1,8 @@
 """Tensors, NumPy's arrays and random generators."""
 
-from __future__ import annotations
-
 import importlib
 import random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,15 +11,13 @@ from torchpass_hpc.parallel import dtensor
 from torchpass_hpc.state import tensors
 from torchpass_hpc.transparent.graph import hooks, memory
 from torchpass_hpc.transparent.graph.constants import LARGE_BYTES
+from torchpass_hpc.transparent.graph.decoding import Decoder
+from torchpass_hpc.transparent.graph.encoding import Encoder
 from torchpass_hpc.transparent.graph.forms import code, natives, objects
-from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
+from torchpass_hpc.transparent.graph.forms.base import Form
 from torchpass_hpc.transparent.graph.memory import GRADIENT, View
-from torchpass_hpc.transparent.graph.nodes import CLASS, Node
+from torchpass_hpc.transparent.graph.nodes import CLASS, MISSING, Node
 from torchpass_hpc.transparent.source import mentions
-
-if TYPE_CHECKING:
-    from torchpass_hpc.transparent.graph.decoding import Decoder
-    from torchpass_hpc.transparent.graph.encoding import Encoder
 
 _TORCHS_OWN = ("_dynamo", "_is_param", "_fsdp", "_is_flat_param", "_specialized", "_has_dynamo")
 
@@ -64,7 +60,8 @@ class Tensor(Form):
         elif node.form == "whole":
             return _restore_whole(decoder.picture.payloads[block.detail], live if is_kept else MISSING)
         else:
-            made, requires_grad = decoder.memory.view(node.recipe, View(*node.data)), node.data[-1]
+            view = View(*node.data)
+            made, requires_grad = decoder.shared(memory.Memory).view(node.recipe, view), view.requires_grad
         if is_kept and not live.is_leaf and tensors.identity(live) == tensors.identity(made):
             return live  # The set-up has made its history, and every step goes back through that.
         if not is_kept or not live.is_leaf:

@@ -1,18 +1,12 @@
 """A form is the way in which objects of some types are described, and brought back."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from torchpass_hpc.transparent.graph.decoding import Decoder
+from torchpass_hpc.transparent.graph.encoding import Encoder
 from torchpass_hpc.transparent.graph.naming import Obstacle
-from torchpass_hpc.transparent.graph.nodes import Node
-
-if TYPE_CHECKING:
-    from torchpass_hpc.transparent.graph.decoding import Decoder
-    from torchpass_hpc.transparent.graph.encoding import Encoder
-
-MISSING: Any = type("Missing", (), {})()
+from torchpass_hpc.transparent.graph.nodes import MISSING, Node
 
 
 class Form:

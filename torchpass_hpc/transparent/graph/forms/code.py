@@ -1,7 +1,5 @@
 """Functions, classes and modules: the script's own can remember things too."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import importlib
@@ -10,19 +8,17 @@ import sys
 import types
 import weakref
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchpass_hpc.transparent.graph import caches, kinds, own_values
+from torchpass_hpc.transparent.graph.decoding import Decoder
+from torchpass_hpc.transparent.graph.encoding import Encoder
 from torchpass_hpc.transparent.graph.forms import objects
-from torchpass_hpc.transparent.graph.forms.base import MISSING, Form, made_too_late
+from torchpass_hpc.transparent.graph.forms.base import Form, made_too_late
 from torchpass_hpc.transparent.graph.naming import Obstacle
-from torchpass_hpc.transparent.graph.nodes import Node, is_special
+from torchpass_hpc.transparent.graph.nodes import MISSING, Node, is_special
 from torchpass_hpc.transparent.source import mentions
 from torchpass_hpc.transparent.source.ownership import is_own_code, is_own_module
-
-if TYPE_CHECKING:
-    from torchpass_hpc.transparent.graph.decoding import Decoder
-    from torchpass_hpc.transparent.graph.encoding import Encoder
 
 _GLOBAL_GENERATORS = (("torch", "default_generator"), ("random", "_inst"), ("numpy.random.mtrand", "_rand"))
 _CONTENTS = "value"

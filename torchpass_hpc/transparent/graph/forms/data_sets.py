@@ -4,24 +4,20 @@ One from the set-up is compared, not carried. A later one is rebuilt: from the s
 that it shares with them, and from a copy for the others.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 import pickle
 import tempfile
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
-from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
+from torchpass_hpc.transparent.graph.decoding import Decoder
+from torchpass_hpc.transparent.graph.encoding import Encoder
+from torchpass_hpc.transparent.graph.forms.base import Form
 from torchpass_hpc.transparent.graph.naming import Obstacle
-from torchpass_hpc.transparent.graph.nodes import Node
-
-if TYPE_CHECKING:
-    from torchpass_hpc.transparent.graph.decoding import Decoder
-    from torchpass_hpc.transparent.graph.encoding import Encoder
+from torchpass_hpc.transparent.graph.nodes import MISSING, Node
 
 _MOST_COPIED_FROM_FILE = 64 << 20
 

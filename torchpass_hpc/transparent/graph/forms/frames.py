@@ -1,7 +1,5 @@
 """The variables of running functions, of the script's modules and of waiting generators."""
 
-from __future__ import annotations
-
 import ctypes
 import gc
 import importlib
@@ -11,22 +9,20 @@ import re
 import sys
 import types
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from torchpass_hpc.transparent import calls
+from torchpass_hpc.transparent.graph.decoding import Decoder
+from torchpass_hpc.transparent.graph.encoding import Encoder
 from torchpass_hpc.transparent.graph.forms import code
-from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
+from torchpass_hpc.transparent.graph.forms.base import Form
 from torchpass_hpc.transparent.graph.naming import Obstacle
-from torchpass_hpc.transparent.graph.nodes import Node
+from torchpass_hpc.transparent.graph.nodes import MISSING, Node
 from torchpass_hpc.transparent.readings import Reading
 from torchpass_hpc.transparent.source import resumption, unrewritten
 from torchpass_hpc.transparent.source.ownership import is_own_module
-
-if TYPE_CHECKING:
-    from torchpass_hpc.transparent.graph.decoding import Decoder
-    from torchpass_hpc.transparent.graph.encoding import Encoder
 
 _ACTS_UNSEEN = (torch.nn.Module, torch.optim.Optimizer, types.FunctionType, type, io.IOBase)
 _HAS_LIVE_LOCALS = sys.version_info >= (3, 13)

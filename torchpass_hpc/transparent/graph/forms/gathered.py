@@ -1,16 +1,12 @@
 """Variables that hold FSDP2's gathered weights. The rank's layout carries the values."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchpass_hpc.parallel import fsdp2
+from torchpass_hpc.transparent.graph.decoding import Decoder
+from torchpass_hpc.transparent.graph.encoding import Encoder
 from torchpass_hpc.transparent.graph.forms import arrays
 from torchpass_hpc.transparent.graph.nodes import Node
-
-if TYPE_CHECKING:
-    from torchpass_hpc.transparent.graph.decoding import Decoder
-    from torchpass_hpc.transparent.graph.encoding import Encoder
 
 
 class Tensor(arrays.Tensor):

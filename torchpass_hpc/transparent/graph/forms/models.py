@@ -1,22 +1,18 @@
 """`nn.Module`s, by their attributes. `state_dict` is never asked: it may leave things out, or gather."""
 
-from __future__ import annotations
-
 import weakref
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from torchpass_hpc.transparent.graph import hooks, kinds
+from torchpass_hpc.transparent.graph.decoding import Decoder
+from torchpass_hpc.transparent.graph.encoding import Encoder
 from torchpass_hpc.transparent.graph.forms import objects
 from torchpass_hpc.transparent.graph.forms.base import Form
 from torchpass_hpc.transparent.graph.nodes import Node
-
-if TYPE_CHECKING:
-    from torchpass_hpc.transparent.graph.decoding import Decoder
-    from torchpass_hpc.transparent.graph.encoding import Encoder
 
 _STOCK = frozenset(vars(torch.nn.Module()))
 _CONTENTS = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")

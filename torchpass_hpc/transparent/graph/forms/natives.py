@@ -1,7 +1,5 @@
 """Objects that are written in C, and those that belong to the process."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 import io
@@ -15,7 +13,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 
@@ -25,16 +23,14 @@ from torchpass_hpc.comms.stores import STORES
 from torchpass_hpc.state import digest
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent.graph import background, ended, kinds
+from torchpass_hpc.transparent.graph.decoding import Decoder
+from torchpass_hpc.transparent.graph.encoding import Encoder
 from torchpass_hpc.transparent.graph.forms import objects
-from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
+from torchpass_hpc.transparent.graph.forms.base import Form
 from torchpass_hpc.transparent.graph.naming import Obstacle
-from torchpass_hpc.transparent.graph.nodes import Node
+from torchpass_hpc.transparent.graph.nodes import MISSING, Node
 from torchpass_hpc.transparent.graph.own_values import look_up, names_this_process
-from torchpass_hpc.writes import hdf5, monitors, queues
-
-if TYPE_CHECKING:
-    from torchpass_hpc.transparent.graph.decoding import Decoder
-    from torchpass_hpc.transparent.graph.encoding import Encoder
+from torchpass_hpc.writes import monitors, queues
 
 _FIX = "keep what it holds in tensors or plain Python values"
 _LOOKED_THROUGH = ("submod", "_stage", "_stages", "writer")
@@ -62,7 +58,7 @@ class Own(Form):
     """Each process keeps its own. What its `items` lead to is carried, but never put into it."""
 
     def describe(self, thing: Any, encoder: Encoder) -> Node:
-        hdf5.refuse_if_open_for_writing(thing)
+        _refuse_writable_hdf5(thing)
         kind, members = type(thing), getattr(thing, "__dict__", {})
         held = [
             members[name]
@@ -120,6 +116,16 @@ class Own(Form):
             thing, node.attributes.items(), getattr(thing, "__dict__", {})
         ).items():
             setattr(thing, name, value)
+
+
+def _refuse_writable_hdf5(thing: Any) -> None:
+    """An HDF5 file is whole only once it is closed. A group or a data set keeps its file open too."""
+    is_h5py = isinstance(thing, getattr(sys.modules.get("h5py"), "HLObject", ()))
+    if is_h5py and thing.id.valid and thing.file.mode != "r":
+        raise Obstacle(
+            f"keeps the HDF5 file {thing.file.filename} open for writing",
+            "open it in a `with` block within the step",
+        )
 
 
 def _describe_data_set(data_set: Any, encoder: Encoder) -> Node:

@@ -1,26 +1,22 @@
 """Containers, and objects that are their attributes."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
 from operator import is_
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import DataLoader
 
 from torchpass_hpc.loop import data
 from torchpass_hpc.transparent.graph import baseline, ended, kinds, memory, sets
 from torchpass_hpc.transparent.graph.constants import WIDE
-from torchpass_hpc.transparent.graph.forms.base import MISSING, Form
-from torchpass_hpc.transparent.graph.nodes import CLASS, Node, Value, is_interned
+from torchpass_hpc.transparent.graph.decoding import Decoder
+from torchpass_hpc.transparent.graph.encoding import Encoder
+from torchpass_hpc.transparent.graph.forms.base import Form
+from torchpass_hpc.transparent.graph.nodes import CLASS, MISSING, Node, Value, is_interned
 from torchpass_hpc.transparent.source import mentions
-
-if TYPE_CHECKING:
-    from torchpass_hpc.transparent.graph.decoding import Decoder
-    from torchpass_hpc.transparent.graph.encoding import Encoder
 
 _BUILT_IN = (list, dict, set, tuple, frozenset, deque, OrderedDict, defaultdict, SimpleNamespace)
 _FACTORY = "__default_factory__"
