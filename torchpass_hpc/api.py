@@ -66,7 +66,7 @@ def protect() -> None:
 
 def _found(source: Iterable[Any], numbered: bool) -> Iterator[Any]:
     """Under --transparent, once it has found a training loop of the script's own, it finds this one too."""
-    from torchpass_hpc.transparent import calls
+    from torchpass_hpc.source import calls
 
     return enumerate(calls.Unopened(source)) if numbered else calls.Unopened(source)
 

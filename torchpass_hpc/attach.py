@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from torchpass_hpc import guard
 from torchpass_hpc.imports import HiddenModule, when_imported
-from torchpass_hpc.loop.held_output import HeldOutput
 from torchpass_hpc.setup import process
+from torchpass_hpc.worker.held_output import HeldOutput
 
 if TYPE_CHECKING:
     from torchpass_hpc.loop.runtime import Runtime
@@ -74,7 +74,7 @@ def on_import() -> None:
     # Taken out of the environment, so that the script's own children do not pass for this rank. It stays
     # until now, because a script that does not use the library may start a program that does.
     address, _is_dormant = os.environ.pop(_ADDRESS), False
-    if not (_waiting_for_torch or (_runtime and _runtime.rank.link.wake())):
+    if not (_waiting_for_torch or (_runtime and _runtime.worker.connection.wake())):
         _connect_after_torch(address)
 
 
@@ -99,16 +99,16 @@ def _start(address: str, is_late: bool) -> None:
     stock_hook = sys.excepthook
     if _hidden:
         _hidden.show()  # The library's own imports are no sign that the script uses it.
-    from torchpass_hpc.loop.agent_link import AgentLink
     from torchpass_hpc.loop.runtime import Runtime
+    from torchpass_hpc.worker.connection import AgentConnection
 
-    _runtime = Runtime(link := AgentLink(address, _is_dormant), _held_output)
+    _runtime = Runtime(connection := AgentConnection(address, _is_dormant), _held_output)
     if _hidden and _is_dormant:
         _hidden.hide()
         own_hook = sys.excepthook
-        sys.excepthook = lambda *error: (stock_hook if link.is_dormant else own_hook)(*error)
+        sys.excepthook = lambda *error: (stock_hook if connection.is_dormant else own_hook)(*error)
     if is_late and (missed := _missed_wrapper()):
-        _runtime.rank.coverage.refuse(
+        _runtime.worker.protection.refuse(
             "late import",
             f"torchpass_hpc was imported after a {missed} had been made, whose state cannot be followed; "
             "import it at the top",

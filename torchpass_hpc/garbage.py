@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Objects that outlive a few young collections bring on a full one, which can take 0.1 s."""
     was_collecting = gc.isenabled()
     gc.disable()

@@ -4,6 +4,7 @@ pickle names them by module, so moving a file would break every stored snapshot.
 member of this module instead. Its tag, and a tagged class's fields, are part of the format and never change.
 """
 
+import dataclasses
 import io
 import pickle
 from collections.abc import Callable
@@ -75,6 +76,24 @@ _TAGS_OF_OLD_NAMES = {
 }
 """Archives before version 5 hold module paths. This table is their migration, and never grows."""
 
+_OLD_FIELDS = {
+    "birth": "initial_state",
+    "blanks": "dummies",
+    "generators": "rng_states",
+    "head": "prologue",
+    "holdings": "source_state",
+    "hops": "resume_points",
+    "lap_start": "pass_start",
+    "links": "specs",
+    "parts": "components",
+    "record": "log",
+    "rest": "inactive",
+    "route": "resume_by",
+    "sketch": "small_values",
+    "veterans": "persistent",
+}
+"""The fields of tagged dataclasses that had another name in those archives."""
+
 _tagged: dict[str, Any] = {}
 
 
@@ -82,9 +101,15 @@ def stored_as(tag: str) -> Callable[[Tagged], Tagged]:
     def register(thing: Any) -> Any:
         assert tag not in _tagged, tag
         thing.__module__, thing.__qualname__, _tagged[tag] = __name__, tag, thing
+        if dataclasses.is_dataclass(thing):
+            thing.__setstate__ = _set_fields  # type: ignore[union-attr]
         return thing
 
     return register
+
+
+def _set_fields(instance: object, fields: dict[str, Any]) -> None:
+    vars(instance).update((_OLD_FIELDS.get(name, name), value) for name, value in fields.items())
 
 
 def __getattr__(tag: str) -> Any:

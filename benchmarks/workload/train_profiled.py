@@ -9,17 +9,22 @@ from collections.abc import Callable
 import harness
 import torch.distributed as dist
 
-from torchpass_hpc.loop.rank import Rank
-from torchpass_hpc.loop.rank_state import RankState
 from torchpass_hpc.loop.step_loop import StepLoop
-from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.snapshot.writer import SnapshotWriter
+from torchpass_hpc.worker.state import WorkerState
+from torchpass_hpc.worker.worker import Worker
 
 _PARTS = {
-    "copy": [(Writer, "_copy")],
-    "state_dict": [(RankState, "capture_parts")],
-    "listing": [(RankState, "_survey"), (RankState, "_residents")],
-    "layout": [(Writer, "add"), (Writer, "flush")],
-    "rest": [(StepLoop, "_fetch"), (Rank, "reach"), (Rank, "begin_snapshot"), (Rank, "finish_snapshot")],
+    "copy": [(SnapshotWriter, "_copy")],
+    "state_dict": [(WorkerState, "capture_parts")],
+    "listing": [(WorkerState, "_survey"), (WorkerState, "_residents")],
+    "layout": [(SnapshotWriter, "add"), (SnapshotWriter, "flush")],
+    "rest": [
+        (StepLoop, "_fetch"),
+        (Worker, "reach"),
+        (Worker, "begin_snapshot"),
+        (Worker, "finish_snapshot"),
+    ],
 }
 
 

@@ -5,8 +5,8 @@ import pickle
 import pytest
 
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.transparent.graph.forms.frames import Roots
-from torchpass_hpc.transparent.program import Program
+from torchpass_hpc.search.codecs.variables import Roots
+from torchpass_hpc.search.script_state import ScriptState
 
 ROWS = 5000
 
@@ -23,8 +23,8 @@ def holding(request, tmp_path):
     def start(prepare=lambda rows: rows):
         rows = make() if request.param == "in memory" else datasets.load_from_disk(tmp_path / "rows")
         held = [prepare(rows)]
-        program = Program(lambda: Roots({"loop 0": held}))
-        program.anchor([])
+        program = ScriptState(lambda: Roots({"loop 0": held}))
+        program.end_setup([])
         return held, program
 
     return start

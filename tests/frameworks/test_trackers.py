@@ -7,8 +7,8 @@ from frameworks.cases import Case
 from support.agents import kill_agents, lose_while_held
 from support.local_job import site_settings
 from support.tracked import mlflow_models, tracked
-from torchpass_hpc.transparent.graph.forms.frames import Roots
-from torchpass_hpc.transparent.program import Program
+from torchpass_hpc.search.codecs.variables import Roots
+from torchpass_hpc.search.script_state import ScriptState
 
 CASES = {
     "plain": Case("tracked_loop"),
@@ -74,7 +74,7 @@ def test_an_hdf5_file_that_is_kept_open_for_writing_is_refused_by_name(tmp_path,
         file["losses"] = [0.0]
     with h5py.File(tmp_path / "log.h5", mode) as file:
         kept = {"losses": file["losses"]}
-        program = Program(lambda: Roots(kept))
-        program.anchor([])
+        program = ScriptState(lambda: Roots(kept))
+        program.end_setup([])
         assert program.prepare() == (mode == "r")
     assert ("log.h5 open for writing" in program.obstacle) == (mode == "a")

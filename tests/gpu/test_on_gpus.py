@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from support.agents import lose_while_held
-from torchpass_hpc.state.reader import Reader
-from torchpass_hpc.state.residents import Residents
-from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.reader import SnapshotReader
+from torchpass_hpc.snapshot.writer import SnapshotWriter
 
 ON_GPUS = {
     "TEST_DEVICE": "cuda",
@@ -26,8 +26,8 @@ def test_a_snapshot_is_exact_and_takes_no_room_on_the_gpu(gpus):
     counter = torch.ones(3, device="cuda", dtype=torch.int64)
     expected, before = weight.detach().cpu(), torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    with closing(Writer()) as writer:
-        writer.residents = Residents({"weight": weight})
+    with closing(SnapshotWriter()) as writer:
+        writer.residents = LiveTensors({"weight": weight})
         writer.add("state", [weight.detach(), counter])
         writer.flush()
         counter += 1
@@ -36,8 +36,8 @@ def test_a_snapshot_is_exact_and_takes_no_room_on_the_gpu(gpus):
         torch.cuda.synchronize()
         assert writer.is_done() and writer.is_intact()
         writer.finish()
-        with closing(Reader([os.dup(writer.head.descriptor)])) as reader:
-            _, counted = reader.load("state", Residents({"weight": weight}))
+        with closing(SnapshotReader([os.dup(writer.local.descriptor)])) as reader:
+            _, counted = reader.load("state", LiveTensors({"weight": weight}))
     assert torch.cuda.max_memory_allocated() - before < weight.nbytes / 10
     assert torch.equal(weight.detach().cpu(), expected) and counted.tolist() == [1, 1, 1] and counted.is_cuda
 

@@ -3,8 +3,8 @@
 import os
 import re
 
-from torchpass_hpc.state.reader import Reader
-from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.snapshot.reader import SnapshotReader
+from torchpass_hpc.snapshot.writer import SnapshotWriter
 
 
 def module_paths_in(stored):
@@ -15,9 +15,9 @@ def module_paths_in(stored):
 def snapshot(program):
     """Through an archive, as in a move."""
     assert program.prepare(), program.obstacle
-    writer = Writer()
+    writer = SnapshotWriter()
     writer.add("tree", program.capture())
     writer.finish()
     program.release()
-    assert not module_paths_in(os.pread(writer.head.descriptor, writer.head.size, 0))
-    return lambda: Reader([writer.head.descriptor]).load("tree")
+    assert not module_paths_in(os.pread(writer.local.descriptor, writer.local.size, 0))
+    return lambda: SnapshotReader([writer.local.descriptor]).load("tree")

@@ -5,8 +5,7 @@ import sys
 import textwrap
 import types
 
-from torchpass_hpc.transparent import calls
-from torchpass_hpc.transparent.source import files, rewriting
+from torchpass_hpc.source import calls, files, rewriting
 
 
 def load(directory, monkeypatch, source, name="script"):

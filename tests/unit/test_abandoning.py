@@ -11,7 +11,7 @@ import os, threading
 from datetime import timedelta
 import torch, torch.distributed as dist
 from torchpass_hpc.comms import gloo, intercept, severing
-from torchpass_hpc.comms.abandoning import Abandoning
+from torchpass_hpc.comms.interruptible import InterruptibleCollectives
 
 def connect(rank):
     backends[rank] = gloo.connect(store, "link", [0, 1], rank, timedelta(hours=1))
@@ -20,7 +20,7 @@ def cut_short(issue, wait):
     peer = threading.Thread(target=connect, args=(1,))
     peer.start(), connect(0), peer.join()
     messages = [torch.full((256 << 20,), rank, dtype=torch.uint8) for rank in (0, 1)]
-    abandoning = Abandoning()
+    abandoning = InterruptibleCollectives()
     call = intercept.Call("recv_", {"tensors": messages[:1]}, lambda: issue(backends[0], messages[0]))
     works = [abandoning(call), issue(backends[1], messages[1])]
     while not messages[0][0]:

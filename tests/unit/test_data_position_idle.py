@@ -9,7 +9,7 @@ import pytest
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from torchpass_hpc.loop.data import PositionError, capture_loaders, restore_loaders, track_loaders
+from torchpass_hpc.data import PositionError, capture_loaders, restore_loaders, track_loaders
 from unit.test_data_position_kit import (
     PERSISTENT,
     QUIET,

@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from support.pictures import module_paths_in
-from torchpass_hpc.loop import data
-from torchpass_hpc.loop.data import sites
-from torchpass_hpc.state import generators
+from torchpass_hpc import data
+from torchpass_hpc.data import creation_sites
+from torchpass_hpc.values import rng
 
 pytestmark = QUIET = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -134,8 +134,8 @@ def plain(value):
 
 def in_new_process(function, *args):
     """A thread gives each run the same call stack, as a script has."""
-    sites.registry.clear()
-    sites._clock = 0
+    creation_sites.registry.clear()
+    creation_sites._clock = 0
     torch.manual_seed(1)
     random.seed(1)
     np.random.seed(1)
@@ -168,7 +168,7 @@ def uninterrupted(script):
 def hand_over(script, made, source, cursor, epoch, index, item):
     states = [copy.deepcopy(part.state_dict()) for part in script.registered(made)]
     move = SimpleNamespace(epoch=epoch, index=index, item=plain(item), states=states, mark=cursor.mark())
-    move.loaders, move.generators = data.capture_loaders(source), generators.capture()
+    move.loaders, move.generators = data.capture_loaders(source), rng.capture()
     parcel = pickle.dumps(move)
     assert not module_paths_in(parcel)
     return parcel
@@ -186,7 +186,7 @@ def take_over(script, made, source, move):
     load()
     data.restore_loaders(move.loaders, source)
     cursor.settle()
-    generators.restore(move.generators)
+    rng.restore(move.generators)
     return cursor, item
 
 

@@ -24,7 +24,14 @@ from torch.utils.data import (
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-from torchpass_hpc.loop.data import PositionError, idle, open_cursor, resting, resume_cursor, sites, tape
+from torchpass_hpc.data import (
+    PositionError,
+    creation_sites,
+    inactive_loaders,
+    open_cursor,
+    resume_cursor,
+    rng_log,
+)
 from unit.test_data_position_kit import (
     INLINE,
     LOADS,
@@ -319,19 +326,21 @@ def test_an_earlier_epochs_loader_that_was_read_twice_counts_only_if_the_search_
         return DataLoader(Noisy(), 2, shuffle=True, generator=seeded())
 
     earlier, current = [make() for _ in range(2)]
-    members = [sites.member_for(each, sites.Site(), {}) for each in (earlier, current)]
+    members = [
+        creation_sites.member_for(each, creation_sites.CreationSite(), {}) for each in (earlier, current)
+    ]
     for _ in range(2):
-        sites.note_use(earlier)
-        sites.tick()
-    at_rest, other = (resting.capture(member, current) for member in members)
-    being_read = dataclasses.replace(other, rest=None)
-    sites.note_found(current, being_read.key)
+        creation_sites.note_use(earlier)
+        creation_sites.tick()
+    at_rest, other = (inactive_loaders._capture_loader(member, current) for member in members)
+    being_read = dataclasses.replace(other, inactive=None)
+    creation_sites.note_found(current, being_read.key)
     if is_held:
-        sites.note_found(earlier, at_rest.key)
+        creation_sites.note_found(earlier, at_rest.key)
 
     assert at_rest.kept
     expected = (at_rest, being_read) if is_held else (being_read,)
-    assert idle._without_earlier_epochs((at_rest, being_read), 1) == expected
+    assert inactive_loaders._without_earlier_epochs((at_rest, being_read), 1) == expected
 
 
 def test_persistent_workers_that_the_set_up_peeked_into():
@@ -418,7 +427,7 @@ def test_unordered_batches_train_but_do_not_move():
 
 
 def test_an_overlong_record_of_shared_draws_stops_moves_only(monkeypatch):
-    monkeypatch.setattr(tape, "LIMIT", 30_000)
+    monkeypatch.setattr(rng_log, "LIMIT", 30_000)
     cursor = open_cursor(DataLoader(Noisy(), batch_sampler=LazyBatches()))
     for _ in range(9):
         next(cursor)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from torchpass_hpc.loop.data import PositionError, open_cursor, resume_cursor
+from torchpass_hpc.data import PositionError, open_cursor, resume_cursor
 from unit.test_data_position_kit import (
     PERSISTENT,
     QUIET,

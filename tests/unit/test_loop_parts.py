@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 from tqdm import tqdm
 
-from torchpass_hpc.loop import consumers, keeper, skipping
+from torchpass_hpc.loop import restart_iteration, wrappers
 from torchpass_hpc.loop.epoch_cursor import marked_items
-from torchpass_hpc.loop.gate import Gate
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.worker import snapshotter
+from torchpass_hpc.worker.mailbox import Mailbox
 
 
 def test_with_no_agent_the_library_is_plain_python_and_imports_no_torch():
@@ -52,11 +53,11 @@ def test_epochs_that_differ_are_refused():
 
 def test_a_rank_stops_at_the_first_safe_boundary_and_says_which_it_passes():
     sent = []
-    gate = Gate(sent.append)
-    assert gate.reach((0, 4), lambda _: True) is None
-    gate.post(m.Promise(1), [])
-    gate.post(stop := m.StopAt(1, (0, 6), save=False), [])
-    stops = [gate.reach((0, turn), lambda _, turn=turn: turn != 6) for turn in (5, 6, 7)]
+    mailbox = Mailbox(sent.append)
+    assert mailbox.reach((0, 4), lambda _: True) is None
+    mailbox.post(m.Promise(1), [])
+    mailbox.post(stop := m.StopAt(1, (0, 6), save=False), [])
+    stops = [mailbox.reach((0, turn), lambda _, turn=turn: turn != 6) for turn in (5, 6, 7)]
     assert stops == [None, None, stop]
     assert sent == [m.Promised(1, (0, 5)), m.Passed(1, (0, 7)), m.Passed(1, (0, 7))]
 
@@ -67,10 +68,10 @@ def test_snapshots_that_hold_up_the_steps_come_with_an_interval_that_would_fit(m
     def wait():
         clock.now += 0.25
 
-    monkeypatch.setattr(keeper, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(snapshotter, "time", SimpleNamespace(monotonic=lambda: clock.now))
     welcome = SimpleNamespace(snapshot_every=0, rank=0, first_rank=0, nproc=1)
-    gate = SimpleNamespace(unacknowledged=(0, 0), wait_for_acknowledgement=wait)
-    waiting = keeper.Keeper(SimpleNamespace(welcome=welcome, send=sent.append), gate, None)
+    mailbox = SimpleNamespace(unacknowledged=(0, 0), wait_for_acknowledgement=wait)
+    waiting = snapshotter.Snapshotter(SimpleNamespace(welcome=welcome, send=sent.append), mailbox, None)
     waiting.every = 1
     for _ in range(21):
         clock.now += 0.75
@@ -87,7 +88,7 @@ class Block:
 
     def __enter__(self):
         self.frame = sys._getframe(1)
-        self.way = skipping.find_way(self.frame, self.loop_line)
+        self.way = restart_iteration.find_target(self.frame, self.loop_line)
 
     def steps(self, items):
         self.loop_line = sys._getframe(1).f_lineno
@@ -95,16 +96,16 @@ class Block:
 
     def __exit__(self, kind, *_):
         if kind:
-            skipping.skip(self.frame, self.way, lambda: self.again, pytest.fail)
+            restart_iteration.jump(self.frame, self.way, lambda: self.again, pytest.fail)
         return True
 
 
 def test_the_statements_after_a_block_that_was_cut_short_are_skipped():
-    block, ran, tracer = Block(again=(0, ("a", 1))), [], sys.gettrace()
-    for turn, (letter, divisor) in block.steps([(0, ("a", 0)), (1, ("b", 1))]):
+    buffer, ran, tracer = Block(again=(0, ("a", 1))), [], sys.gettrace()
+    for turn, (letter, divisor) in buffer.steps([(0, ("a", 0)), (1, ("b", 1))]):
         ran.append(f"before {turn}{letter}")
         if letter:
-            with block:
+            with buffer:
                 ran.append(1 // divisor)
         ran.append(f"after {turn}{letter}")
     assert ran == ["before 0a", "before 0a", 1, "after 0a", "before 1b", 1, "after 1b"]
@@ -112,21 +113,21 @@ def test_the_statements_after_a_block_that_was_cut_short_are_skipped():
 
 
 def test_no_way_leads_out_of_another_block_or_an_inner_loop():
-    block, ways = Block(), []
-    for _ in block.steps([0]):
+    buffer, ways = Block(), []
+    for _ in buffer.steps([0]):
         for _ in range(1):
-            with block:
-                ways.append(block.way)
+            with buffer:
+                ways.append(buffer.way)
         try:
-            with block:
-                ways.append(block.way)
+            with buffer:
+                ways.append(buffer.way)
         finally:
             pass
     assert ways == [None, None]
 
 
 def reporting():
-    yield consumers.wrapper_around(sys._getframe())
+    yield wrappers.wrapper_around(sys._getframe())
 
 
 def test_what_stands_between_a_loop_and_the_script_is_told_by_its_value():

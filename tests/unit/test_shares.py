@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from support.loopback import server
-from torchpass_hpc.parallel.replicas import replicas
-from torchpass_hpc.state import fingerprints
-from torchpass_hpc.state.reader import Reader
-from torchpass_hpc.state.residents import Residents
-from torchpass_hpc.state.shares import Sharing
-from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.snapshot.layout import SlicePlan
+from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.reader import SnapshotReader
+from torchpass_hpc.snapshot.writer import SnapshotWriter
+from torchpass_hpc.values import fingerprints
+from torchpass_hpc.values.replicas import replicas
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.agent.snapshots.replica_check import ReplicaChecker
@@ -36,9 +36,9 @@ def model(seed=0):
     return net
 
 
-def residents(net, world=4):
+def live_tensors(net, world=4):
     parameters = dict(net.named_parameters())
-    return Residents(
+    return LiveTensors(
         parameters, {}, {id(each): replicas(tuple(range(world))) for each in parameters.values()}
     )
 
@@ -46,20 +46,21 @@ def residents(net, world=4):
 def keep(memory, rank, net, turn=0, is_copy=False, vetoed=()):
     """Two ranks a node. Returns what is held, with the shares that a copy would be offered."""
     first = rank - rank % 2
-    with closing(Writer(Sharing(rank, range(first, first + 2), set(vetoed)))) as writer:
-        writer.residents = residents(net)
+    with closing(SnapshotWriter(SlicePlan(rank, range(first, first + 2), set(vetoed)))) as writer:
+        writer.live_tensors = live_tensors(net)
         writer.add("model", net.state_dict())
-        shares = {
-            key: SharedBuffer(os.dup(block.descriptor), block.size) for key, block in writer.finish().items()
+        replica_slices = {
+            key: SharedBuffer(os.dup(buffer.descriptor), buffer.size)
+            for key, buffer in writer.finish().items()
         }
-        head = SharedBuffer(os.dup(writer.head.descriptor), writer.head.size)
-    held = memory.keep(rank, m.Mark((0, turn), turn, turn), head, is_copy)
-    held.shares.update({} if is_copy else shares)
-    return held, shares
+        local = SharedBuffer(os.dup(writer.local.descriptor), writer.local.size)
+    held = memory.keep(rank, m.Mark((0, turn), turn, turn), local, is_copy)
+    held.shares.update({} if is_copy else replica_slices)
+    return held, replica_slices
 
 
 def load(memory, rank, into=None):
-    with closing(Reader([*map(os.dup, memory.descriptors(p.BlobKey(rank, (0, 0))))])) as reader:
+    with closing(SnapshotReader([*map(os.dup, memory.descriptors(p.BlobKey(rank, (0, 0))))])) as reader:
         return reader.load("model", into)
 
 
@@ -68,7 +69,7 @@ def test_two_ranks_copy_half_each_and_either_is_restored_in_place_with_its_ties(
     sizes = [piece.size for rank in (0, 1) for piece in keep(memory, rank, net)[1].values()]
     assert sizes == [2 * 64 * 64 * 4] * 2
     other = model(1)
-    state = load(memory, 1, residents(other))
+    state = load(memory, 1, live_tensors(other))
     torch.testing.assert_close(other.state_dict(), net.state_dict(), rtol=0, atol=0)
     assert (
         state["4.weight"] is state["0.weight"] and state["0.weight"].data_ptr() == other[0].weight.data_ptr()
@@ -135,7 +136,7 @@ def inventory(**holdings):
     job = SimpleNamespace(
         nodes=nodes, slots=[p.Slot(0, 0, 1, 3, 3)], snapshots=Snapshots(), doubt=lambda _: ""
     )
-    job.coverage = lambda: m.Coverage("live")
+    job.protection = lambda: m.Coverage("live")
     return Inventory(job, {name: p.take_inventory(held) for name, held in holdings.items()})
 
 

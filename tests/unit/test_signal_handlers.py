@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import torch
 
-from torchpass_hpc.loop import flag_copies, signal_handlers
-from torchpass_hpc.loop.signal_handlers import SignalHandlers
-from torchpass_hpc.transparent.graph.forms import frames
+from torchpass_hpc.source import frames
+from torchpass_hpc.worker import signal_flags, signal_handlers
+from torchpass_hpc.worker.signal_handlers import SignalHandlers
 
 FLAG = False
 
@@ -25,7 +25,7 @@ def watched(monkeypatch):
     for name in ("signal", "getsignal"):
         monkeypatch.setattr(_signal, name, getattr(_signal, name))
     # pytest's own frames lead to the whole session, which is more than the search will read.
-    monkeypatch.setattr(flag_copies, "is_users_frame", lambda frame: frame.f_globals is globals())
+    monkeypatch.setattr(signal_flags, "is_users_frame", lambda frame: frame.f_globals is globals())
     before = {number: signal.getsignal(number) for number in signal.valid_signals()}
     changes = []
     handlers = SignalHandlers(changes.append)
@@ -211,7 +211,7 @@ def test_a_copy_is_found_wherever_it_is(watched, make, is_copied):
 
 def test_the_effect_lasts_if_there_are_too_many_variables_to_read(watched):
     (handlers, changes), (handler, reset) = watched, by_list()
-    samples = [[number] for number in range(flag_copies._MOST_VALUES)]
+    samples = [[number] for number in range(signal_flags._MOST_VALUES)]
     signal.signal(signal.SIGUSR1, handler)
     signal.raise_signal(signal.SIGUSR1)
     samples[-1][0] = True

@@ -9,13 +9,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from torchpass_hpc.loop.gate import Gate
-from torchpass_hpc.loop.keeper import Keeper
-from torchpass_hpc.parallel.replicas import replicas
-from torchpass_hpc.state import fingerprints, generators, staging
-from torchpass_hpc.state.reader import Reader
-from torchpass_hpc.state.residents import Residents
+from torchpass_hpc.snapshot import staging
+from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.reader import SnapshotReader
+from torchpass_hpc.values import fingerprints, rng
+from torchpass_hpc.values.replicas import replicas
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.worker.mailbox import Mailbox
+from torchpass_hpc.worker.snapshotter import Snapshotter
 
 MARK = m.Mark((0, 0), 0, 0)
 
@@ -83,33 +84,39 @@ class Job:
         self.gpu, self.sent, self.handed_over = Gpu(monkeypatch), [], []
         self.weight, self.buffer = torch.nn.Parameter(torch.rand(50, 100).t()), torch.rand(7)
         welcome = SimpleNamespace(snapshot_every=1, rank=0, first_rank=0, nproc=1)
-        link = SimpleNamespace(welcome=welcome, send=self.sent.append, hand_over=self._take)
+        connection = SimpleNamespace(welcome=welcome, send=self.sent.append, hand_over=self._take)
         monkeypatch.setattr(torch.autograd, "backward", torch.autograd.backward)  # The keeper wraps it.
-        monkeypatch.setattr("torchpass_hpc.loop.keeper.register_optimizer_step_pre_hook", self._note_hook)
-        self.gate = Gate(self.sent.append)
-        self.keeper = Keeper(link, self.gate, SimpleNamespace(set_snapshots=lambda _: None))
+        monkeypatch.setattr(
+            "torchpass_hpc.worker.snapshotter.register_optimizer_step_pre_hook", self._note_hook
+        )
+        self.mailbox = Mailbox(self.sent.append)
+        self.snapshotter = Snapshotter(
+            connection, self.mailbox, SimpleNamespace(set_snapshots=lambda _: None)
+        )
 
     def snapshot(self):
         def fill(writer):
-            writer.residents = Residents({"weight": self.weight}, {}, {id(self.weight): replicas((0, 1))})
+            writer.live_tensors = LiveTensors(
+                {"weight": self.weight}, {}, {id(self.weight): replicas((0, 1))}
+            )
             writer.add("state", [self.weight.detach(), self.buffer])
             writer.flush()
 
-        self.keeper.begin(fill)
-        self.keeper.finish(MARK)
+        self.snapshotter.begin(fill)
+        self.snapshotter.finish(MARK)
 
     def settle(self):
         self.gpu.run()
-        self.keeper.wait_until_handed_over()
+        self.snapshotter.wait_until_handed_over()
 
     def _note_hook(self, hook):
         self.before_optimizer = hook
 
     def _take(self, writer, mark):
-        blocks = (writer.head, *writer.finish().values())
-        with closing(Reader([os.dup(block.descriptor) for block in blocks])) as reader:
+        blocks = (writer.local, *writer.finish().values())
+        with closing(SnapshotReader([os.dup(buffer.descriptor) for buffer in blocks])) as reader:
             self.handed_over.append(reader.load("state"))
-        self.gate.post(m.Acknowledged(mark.boundary), [])
+        self.mailbox.post(m.Acknowledged(mark.boundary), [])
 
 
 @pytest.fixture
@@ -136,14 +143,14 @@ def test_a_snapshot_that_fails_keeps_no_tensor_alive(job):
     tree = [torch.rand(3), threading.Lock()]
     alive = weakref.ref(tree[0])
     with pytest.raises(TypeError, match="cannot pickle"):
-        job.keeper.begin(lambda writer: writer.add("state", tree))
+        job.snapshotter.begin(lambda writer: writer.add("state", tree))
     tree.clear()
     assert alive() is None
 
 
 def test_each_buffer_is_pinned_once(job):
     for turn in range(9):
-        job.keeper.keep_only((9, turn))
+        job.snapshotter.keep_only((9, turn))
         job.snapshot()
         job.settle()
     assert len(job.handed_over) == 9 and len(job.gpu.pinned) == 2
@@ -151,8 +158,8 @@ def test_each_buffer_is_pinned_once(job):
 
 def test_a_copy_that_ends_after_an_abort_does_not_count(job):
     job.snapshot()
-    job.gate.post(m.Abort(1), [])
-    job.gate.take_abort()
+    job.mailbox.post(m.Abort(1), [])
+    job.mailbox.take_abort()
     job.settle()
     assert job.handed_over == []
 
@@ -161,7 +168,7 @@ def test_a_write_during_the_copy_voids_the_snapshot_and_ends_the_overlap(job):
     job.snapshot()
     job.weight.data[3, 3] += 1
     job.settle()
-    assert job.handed_over == [] and job.gate.unacknowledged is None
+    assert job.handed_over == [] and job.mailbox.unacknowledged is None
     assert "no longer overlap" in job.sent[-1].text
 
     job.gpu.log.clear()
@@ -177,5 +184,5 @@ def test_the_generator_of_each_gpu_is_carried(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_rng_state_all", lambda: ["of cuda:0", "of cuda:1"])
     monkeypatch.setattr(torch.cuda, "set_rng_state_all", restored.extend)
-    generators.restore(generators.capture())
+    rng.restore(rng.capture())
     assert restored == ["of cuda:0", "of cuda:1"]

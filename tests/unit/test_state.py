@@ -11,25 +11,25 @@ import pytest
 import torch
 from torch import nn
 
-from torchpass_hpc.parallel.modules import Census
+from torchpass_hpc.parallel.modules import ModuleIndex
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state import digest
-from torchpass_hpc.state.block import Block
-from torchpass_hpc.state.parts import Parts
-from torchpass_hpc.state.reader import Reader
-from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.snapshot.buffer import SharedBuffer
+from torchpass_hpc.snapshot.reader import SnapshotReader
+from torchpass_hpc.snapshot.writer import SnapshotWriter
+from torchpass_hpc.state.registry import StateRegistry
+from torchpass_hpc.values import digest
 from torchpass_hpc.wire import shared_memory
 
 
 def reopened(fill):
-    with closing(Writer()) as writer:
+    with closing(SnapshotWriter()) as writer:
         fill(writer)
         writer.finish()
-        return Reader([os.dup(writer.head.descriptor)])
+        return SnapshotReader([os.dup(writer.local.descriptor)])
 
 
 def carry(source, target):
-    old, new = Parts(), Parts()
+    old, new = StateRegistry(), StateRegistry()
     old.add(source)
     new.add(target)
     with closing(reopened(lambda writer: old.write(old.capture(), writer))) as reader:
@@ -78,7 +78,7 @@ def test_a_load_function_that_forgets_a_tensor_is_refused_by_name():
 
 
 def test_tensors_and_arrays_do_not_go_through_pickle():
-    with closing(Writer()) as writer:
+    with closing(SnapshotWriter()) as writer:
         writer.add("x", {"tensor": torch.rand(100_000), "array": np.random.rand(100_000)})
         writer.flush()
         assert writer._sections["x"].skeleton[1] < 1000 < 1_200_000 < writer.size
@@ -90,7 +90,7 @@ def test_what_set_up_put_in_a_container_is_restored_in_place_and_the_rest_is_rep
 
     old, new, dataset = make(1.0), make(0.0), torch.zeros(4)
     weight, (generator, stream) = new["weight"], new["nested"]
-    parts, target = Parts(), Parts()
+    parts, target = StateRegistry(), StateRegistry()
     parts.add({"state": old})
     target.add({"state": new})
     del old["gone"]
@@ -165,34 +165,34 @@ def test_a_digest_sees_into_objects_and_names_what_differs():
 
 def test_a_writer_that_is_used_again_maps_its_memory_and_keeps_up_as_the_state_grows(mocker):
     unmapped = mocker.spy(shared_memory, "write")
-    with closing(Writer()) as writer:
+    with closing(SnapshotWriter()) as writer:
         for size, is_mapped in ((1000, False), (1000, True), (9000, False), (9000, True)):
             writer.restart()
             unmapped.reset_mock()
             writer.add("state", tensor := torch.rand(size))
             writer.finish()
             assert unmapped.called != is_mapped
-            assert Reader([writer.head.descriptor]).load("state").equal(tensor)
+            assert SnapshotReader([writer.local.descriptor]).load("state").equal(tensor)
 
 
 def test_a_block_is_written_inside_its_touched_pages_and_across_their_end():
-    with closing(Block()) as block:
-        block.touch(6)
-        block.write(memoryview(b"abcd"), 0)
-        block.write(memoryview(b"efgh"), 4)
-        block.touch(8)
-        block.write(memoryview(b"H"), 7)
-        assert os.pread(block.descriptor, 9, 0) == b"abcdefgH"
+    with closing(SharedBuffer()) as buffer:
+        buffer.touch(6)
+        buffer.write(memoryview(b"abcd"), 0)
+        buffer.write(memoryview(b"efgh"), 4)
+        buffer.touch(8)
+        buffer.write(memoryview(b"H"), 7)
+        assert os.pread(buffer.descriptor, 9, 0) == b"abcdefgH"
 
 
 def test_a_census_agrees_with_torch_on_ties_gaps_and_names():
     net = nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2), nn.ModuleDict({"a": nn.Linear(2, 2)}))
     net[2]["a"].weight, net[2]["again"] = net[0].weight, net[1]
-    census = Census({"net": net, "alias": net})
+    index = ModuleIndex({"net": net, "alias": net})
     for found, expected in (
-        (census.modules, net.named_modules(prefix="net")),
-        (census.parameters, net.named_parameters("net")),
-        (census.buffers, net.named_buffers("net")),
+        (index.modules, net.named_modules(prefix="net")),
+        (index.parameters, net.named_parameters("net")),
+        (index.buffers, net.named_buffers("net")),
     ):
         assert [(name, id(each)) for name, each in found.items()] == [
             (name, id(each)) for name, each in expected

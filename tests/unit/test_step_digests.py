@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from torchpass_hpc.loop.step_digests import StepDigests
 from torchpass_hpc.setup.clock_uses import steers_training
-from torchpass_hpc.state.trainers import Trainers
+from torchpass_hpc.state.optimizers import OptimizerTracker
 from torchpass_hpc.wire import shared_memory
+from torchpass_hpc.worker.step_digests import StepDigests
 
 
 def test_a_model_may_be_called_under_vmap_and_its_next_call_is_still_compared(monkeypatch):
@@ -17,7 +17,9 @@ def test_a_model_may_be_called_under_vmap_and_its_next_call_is_still_compared(mo
     def stop(difference):
         raise ValueError(difference)
 
-    digests = StepDigests(shared_memory.create(), Trainers(lambda: None), lambda: False, stop, pytest.fail)
+    digests = StepDigests(
+        shared_memory.create(), OptimizerTracker(lambda: None), lambda: False, stop, pytest.fail
+    )
     model = torch.nn.Linear(2, 1)
 
     def step(value):

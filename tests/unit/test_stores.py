@@ -49,13 +49,13 @@ served = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 dist.TCPStore("127.0.0.1", served.port).set("key", "1")
 assert "serves a TCPStore" in restarts.pop() and f"port {served.port}" in refusals.pop()
 
-from torchpass_hpc.transparent.graph.forms.frames import Roots
-from torchpass_hpc.transparent.program import Program
+from torchpass_hpc.search.codecs.variables import Roots
+from torchpass_hpc.search.script_state import ScriptState
 
 def start():
     stores = dist.HashStore(), dist.PrefixStore("a", dist.PrefixStore("b", dist.HashStore()))
-    program = Program(lambda: Roots(stores=stores))
-    program.anchor([])
+    program = ScriptState(lambda: Roots(stores=stores))
+    program.end_setup([])
     return program, stores
 
 program, stores = start()

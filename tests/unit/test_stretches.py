@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from torchpass_hpc.comms import intercept, record
-from torchpass_hpc.loop import stretches
+from torchpass_hpc.comms import intercept, replay
 from torchpass_hpc.setup import process
 from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.setup.sources import Sources
+from torchpass_hpc.worker import collective_replay
 
 
 @pytest.mark.parametrize(
@@ -18,12 +18,12 @@ def test_only_a_script_that_may_be_protected_is_recorded(mocker, tmp_path, text,
     (script := tmp_path / "train.py").write_text(text)
     (sources := Sources(Journal("", "0"))).load(str(script))
     mocker.patch.object(process, "sources", return_value=sources)
-    mocker.patch.object(stretches, "Groups")
-    mocker.patch.object(record, "_signature")
+    mocker.patch.object(collective_replay, "Groups")
+    mocker.patch.object(replay, "_signature")
     push = mocker.spy(intercept, "push")
-    link, work = mocker.Mock(is_dormant=is_dormant, **{"welcome.record_limit": 1000}), mocker.Mock()
+    connection, work = mocker.Mock(is_dormant=is_dormant, **{"welcome.record_limit": 1000}), mocker.Mock()
 
-    setup = stretches.Stretches(link, mocker.Mock(obstacle=""), None, mocker.Mock())
+    setup = collective_replay.CollectiveReplay(connection, mocker.Mock(obstacle=""), None, mocker.Mock())
     returned = push.call_args.args[0](
         intercept.Call("allreduce_", {"tensors": [torch.ones(1)]}, lambda: work)
     )

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torchpass_hpc.comms import backends, gloo, intercept, severing
+from torchpass_hpc.comms import backends, gloo, intercept
 from torchpass_hpc.parallel import ddp
-from torchpass_hpc.parallel.backward_passes import BackwardPasses
+from torchpass_hpc.parallel.ddp import BackwardPasses
 
 TIMEOUT = timedelta(seconds=60)
 
@@ -80,7 +80,7 @@ def test_severing_frees_a_collective_whose_peer_never_comes(monkeypatch):
     backend = gloo.connect(store, "x", [0, 1], 0, TIMEOUT)
     work = backend.allreduce([torch.ones(1)])
     peer.join()
-    severing.sever()
+    gloo.shut_down_sockets()
     with pytest.raises(RuntimeError, match=r"closed|reset|pipe"):
         work.wait()
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchpass_hpc.loop import loaded_weights
+from torchpass_hpc.worker import loaded_weights
 
 
 def network(seed):
@@ -74,7 +74,7 @@ def test_files_from_before_training_or_from_the_trial_itself_are_left_out(tmp_pa
 def test_output_is_shown_only_once_it_is_released_and_then_a_childs_too(ending, shown):
     program = f"""
 import subprocess
-from torchpass_hpc.loop.held_output import HeldOutput
+from torchpass_hpc.worker.held_output import HeldOutput
 held = HeldOutput()
 child = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
 print("before")

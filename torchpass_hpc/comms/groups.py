@@ -1,29 +1,32 @@
 """Tracks the script's process groups, and gives each new backends when the membership changes.
 
-A group from the set-up has a link of its own, which a replacement finds by running the set-up again. A *late*
-group, made during training, is known by the line that made it. A replacement may or may not come by that line
-again, alone (a group made on first use) or with everybody (a group for each validation). So after a move,
-every group made there gets the same, ready link. One that a variable holds is made again with the variable.
+A group from the set-up has a connection of its own, which a replacement finds by running the set-up again. A
+*late* group, made during training, is known by the line that made it. A replacement may or may not come by
+that line again, alone (a group made on first use) or with everybody (a group for each validation). So after
+a move, every group made there gets the same, ready connection. One that a variable holds is made again with
+the variable.
 """
 
 import inspect
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn
+from urllib.parse import urlparse
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torchpass_hpc.comms import backends, gloo, nccl, severing
+from torchpass_hpc.comms import backends, gloo, nccl
 from torchpass_hpc.comms.backends import Backend, Kinds
-from torchpass_hpc.comms.links import Generation, LateGroups, Link
+from torchpass_hpc.comms.links import Generation, GroupSpec, LateGroups
 from torchpass_hpc.comms.stores import STORES
-from torchpass_hpc.parallel.replicas import abbreviate
 from torchpass_hpc.stored import stored_as
+from torchpass_hpc.values.replicas import abbreviate
 
 LATE_NCCL = "the script makes an NCCL group during training; make it during set-up"
 
@@ -38,7 +41,7 @@ _current: "Groups | None" = None
 def late_group_recipe(group: dist.ProcessGroup) -> tuple[Any, ...] | None:
     """A function and its arguments, by which the group's members make it again in new processes."""
     found = _current.tracked(group) if _current else None
-    if not (_current and found and group.group_name.isdecimal()) or found[0] in _current.setup_links:
+    if not (_current and found and group.group_name.isdecimal()) or found[0] in _current.setup_specs:
         return None
     number = int(group.group_name) % _REMADE_NAMES + _REMADE_NAMES
     return _remake, found[0], number, found[1].ranks, found[1].timeout, str(dist.get_backend(group))
@@ -54,11 +57,11 @@ class Groups:
     def __init__(self, on_obstacle: Callable[[str], None], before_nccl: Callable[[], None]) -> None:
         global _current
         _current = self
-        self.setup_links: dict[str, Link] = {}
+        self.setup_specs: dict[str, GroupSpec] = {}
         self.calls = 0
         """How often the script has asked for a group."""
-        self._late_links: dict[str, Link] = {}
-        self._tracked: dict[str, tuple[str, Link]] = {}
+        self._late_specs: dict[str, GroupSpec] = {}
+        self._tracked: dict[str, tuple[str, GroupSpec]] = {}
         """By the group's name: its link, and the key to that."""
         self._ready: dict[str, gloo.Backend] = {}
         self._made: Counter[tuple[int, ...]] = Counter()
@@ -76,10 +79,10 @@ class Groups:
         if dist.is_initialized():
             on_obstacle("torchpass_hpc was imported after init_process_group; import it at the top")
 
-    def detach(self, rank: int, links: dict[str, Link], mismatch: Callable[[str], NoReturn]) -> None:
+    def detach(self, rank: int, specs: dict[str, GroupSpec], mismatch: Callable[[str], NoReturn]) -> None:
         """In a replacement: make groups without any peer, until `switch`."""
         self._detached = True
-        self.setup_links = dict(links)
+        self.setup_specs = dict(specs)
 
         def rendezvous(url: str, rank_given: int = -1, size: int = -1, **_: Any) -> Any:
             yield _Untouchable(mismatch), rank, size if size > 0 else int(os.environ["WORLD_SIZE"])
@@ -89,14 +92,14 @@ class Groups:
     def end_setup(self) -> None:
         self._in_setup = STORES.in_setup = False
         in_use = {key for _, key, _ in self._in_use()}
-        self.setup_links = {key: link for key, link in self.setup_links.items() if key in in_use}
+        self.setup_specs = {key: spec for key, spec in self.setup_specs.items() if key in in_use}
 
     def late(self) -> LateGroups:
         wanted = {*(key for _, key, _ in self._in_use()), *self._ready}
-        links = {key: link for key, link in self._late_links.items() if key in wanted}
-        return LateGroups(links, c10d._world.group_count)
+        specs = {key: spec for key, spec in self._late_specs.items() if key in wanted}
+        return LateGroups(specs, c10d._world.group_count)
 
-    def tracked(self, group: dist.ProcessGroup) -> tuple[str, Link] | None:
+    def tracked(self, group: dist.ProcessGroup) -> tuple[str, GroupSpec] | None:
         return self._tracked.get(c10d._world.pg_names.get(group, ""))
 
     def remake(
@@ -119,7 +122,7 @@ class Groups:
     def communicators(self) -> list[Backend]:
         """The NCCL backends, in an order that all ranks share."""
         return [
-            backends.held(group, link.kinds)["nccl"] for group, _, link in self._in_use() if link.uses("nccl")
+            backends.held(group, spec.kinds)["nccl"] for group, _, spec in self._in_use() if spec.uses("nccl")
         ]
 
     def switch(self, generation: Generation, late: LateGroups) -> list[Backend]:
@@ -127,17 +130,17 @@ class Groups:
         replaced = list(self._ready.values())
         self._generation, self._detached = generation, False
         for group, key, own in self._in_use():
-            link = self.setup_links.get(key) or late.links.get(key)
-            if link:
+            spec = self.setup_specs.get(key) or late.specs.get(key)
+            if spec:
                 replaced += backends.held(group, own.kinds).values()
-                self._connect(group, link, generation.backends.get(key))
-            store = dist.PrefixStore(f"groups/{link.name if link else key}", generation.store)
+                self._connect(group, spec, generation.backends.get(key))
+            store = dist.PrefixStore(f"groups/{spec.name if spec else key}", generation.store)
             STORES.note_successor(c10d._world.pg_map[group][1], store)
             c10d._world.pg_map[group] = (c10d._world.pg_map[group][0], store)
         if dist.is_initialized():
             STORES.move_to(generation.store)
-        self._ready = {key: generation.backends[key] for key in late.links}
-        self._late_links = dict(late.links)
+        self._ready = {key: generation.backends[key] for key in late.specs}
+        self._late_specs = dict(late.specs)
         generation.backends = {}
         self._made.clear()
         c10d._world.group_count = late.count
@@ -146,22 +149,22 @@ class Groups:
         os.environ.update(MASTER_ADDR=generation.address.host, MASTER_PORT=str(generation.address.port))
         return replaced
 
-    def _in_use(self) -> list[tuple[dist.ProcessGroup, str, Link]]:
+    def _in_use(self) -> list[tuple[dist.ProcessGroup, str, GroupSpec]]:
         """In order of creation. Another thread may ask while the script makes one."""
         names = list(c10d._world.pg_names.items())
         return [(group, *self._tracked[name]) for group, name in names if name in self._tracked]
 
-    def _connect(self, group: dist.ProcessGroup, link: Link, connected: gloo.Backend | None) -> None:
+    def _connect(self, group: dist.ProcessGroup, spec: GroupSpec, connected: gloo.Backend | None) -> None:
         assert self._generation
         made = {"gloo": connected}
-        if link.uses("nccl"):
+        if spec.uses("nccl"):
             self._before_nccl()
-            like = backends.held(group, link.kinds)["nccl"].options
+            like = backends.held(group, spec.kinds)["nccl"].options
             self._generation.store.set_timeout(like._timeout)
             made["nccl"] = nccl.create(
-                self._generation.store, link.name, link.ranks, link.ranks[group.rank()], like
+                self._generation.store, spec.name, spec.ranks, spec.ranks[group.rank()], like
             )
-        backends.install(group, link.kinds, made)
+        backends.install(group, spec.kinds, made)
         if group.bound_device_id and made.get("nccl"):
             made["nccl"].eager_connect_single_device(group.bound_device_id)  # type: ignore[union-attr]
 
@@ -188,7 +191,7 @@ class Groups:
             with backends.unconnected():
                 group, store = self._make_group(**given | _NO_DEVICE)
         else:
-            with severing.noting_backends():
+            with gloo.noting_backends():
                 group, store = self._make_group(**given)
         if is_tracked and isinstance(group, dist.ProcessGroup) and group not in known:
             group.bound_device_id = given.get("device_id")
@@ -214,7 +217,7 @@ class Groups:
                 else None
             )
         else:
-            with severing.noting_backends():
+            with gloo.noting_backends():
                 group = self._split_group(parent, members, **given)
         if is_tracked and group:
             group.bound_device_id = parent.bound_device_id
@@ -228,18 +231,18 @@ class Groups:
     ) -> None:
         ranks = tuple(ranks)
         members, since = abbreviate(ranks), self._generation.number if self._generation else 0
-        link = Link(f"{members}/{since}/{self._made[ranks]}", ranks, timeout, kinds)
-        key = link.name if self._in_setup else self._remade_key or f"{members} at {_calling_line()}"
-        self._tracked[group.group_name] = (key, link)
-        if key in self._ready and not link.uses("nccl"):
-            self._connect(group, link, self._ready[key])
+        spec = GroupSpec(f"{members}/{since}/{self._made[ranks]}", ranks, timeout, kinds)
+        key = spec.name if self._in_setup else self._remade_key or f"{members} at {_calling_line()}"
+        self._tracked[group.group_name] = (key, spec)
+        if key in self._ready and not spec.uses("nccl"):
+            self._connect(group, spec, self._ready[key])
             return
         self._made[ranks] += 1
-        (self.setup_links if self._in_setup else self._late_links)[key] = link
+        (self.setup_specs if self._in_setup else self._late_specs)[key] = spec
         if generation := self._generation:
             generation.store.set_timeout(timeout)
-            generation.connect({key: link}, ranks[group.rank()])
-            self._connect(group, link, generation.backends.pop(key, None))
+            generation.connect({key: spec}, ranks[group.rank()])
+            self._connect(group, spec, generation.backends.pop(key, None))
 
 
 _own_store = dist.ProcessGroup.get_group_store
@@ -272,3 +275,29 @@ def _calling_line() -> str:
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def is_alone() -> bool:
+    return not dist.is_initialized() or dist.get_world_size() == 1
+
+
+def collectives_made() -> int:
+    """By the present backends, which start from nothing in each generation."""
+    count = 0
+    for group in list(c10d._world.pg_map):
+        with suppress(RuntimeError):  # Some backends do not count.
+            count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
+
+
+def redirect_init_process_group(address: Mapping[str, str]) -> None:
+    rendezvous = c10d.rendezvous
+
+    def at_the_launchers_store(url: str, *args: Any, **kwargs: Any) -> Any:
+        parts = urlparse(url)
+        if parts.scheme in ("env", "tcp") and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            os.environ.update(address)
+            url = f"env://?{parts.query}" if parts.query else "env://"
+        return rendezvous(url, *args, **kwargs)
+
+    c10d.rendezvous = at_the_launchers_store

@@ -1,4 +1,4 @@
-"""A *link* is one connected set of ranks. Each generation connects the links of the script's groups anew."""
+"""Says which ranks each group connects. Each generation connects the script's groups anew."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,7 +15,7 @@ _STORE_TIMEOUT = timedelta(seconds=60)
 
 @stored_as("group_spec")
 @dataclass(frozen=True)
-class Link:
+class GroupSpec:
     name: str
     """The same on all its ranks."""
     ranks: tuple[int, ...]
@@ -29,7 +29,7 @@ class Link:
 @stored_as("late_groups")
 @dataclass
 class LateGroups:
-    links: dict[str, Link]
+    specs: dict[str, GroupSpec]
     count: int
 
 
@@ -45,8 +45,8 @@ class Generation:
         self.store = dist.TCPStore(address.host, address.port, is_master=False, timeout=_STORE_TIMEOUT)
         self.backends: dict[str, gloo.Backend] = {}
 
-    def connect(self, links: dict[str, Link], rank: int) -> None:
+    def connect(self, specs: dict[str, GroupSpec], rank: int) -> None:
         # One order for all ranks, or two could wait for each other in different groups.
-        for key, link in sorted(links.items(), key=lambda pair: pair[1].name):
-            if link.uses("gloo"):
-                self.backends[key] = gloo.connect(self.store, link.name, link.ranks, rank, link.timeout)
+        for key, spec in sorted(specs.items(), key=lambda pair: pair[1].name):
+            if spec.uses("gloo"):
+                self.backends[key] = gloo.connect(self.store, spec.name, spec.ranks, rank, spec.timeout)

@@ -133,12 +133,12 @@ class Stores:
         self._note(view, _View(_Server("the job's store", is_the_jobs=True), prefix))
         return view
 
-    def begin_stretch(self, expected: Answers | None, mismatch: Callable[[str], NoReturn] | None) -> None:
+    def begin_section(self, expected: Answers | None, mismatch: Callable[[str], NoReturn] | None) -> None:
         """With `expected`, the calls have been made before, and get the same answers."""
         self._answers, self._mismatch = [], mismatch or _fail
         self._expected = None if expected is None else deque(expected)
 
-    def end_stretch(self) -> Answers:
+    def end_section(self) -> Answers:
         answers, self._answers, self._expected = self._answers, None, None
         return answers or []
 

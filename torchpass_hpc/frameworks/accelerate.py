@@ -6,11 +6,11 @@ generators are resumed where they were, so a replacement repeats neither.
 
 from types import ModuleType
 
-from torchpass_hpc.transparent import adoption
+from torchpass_hpc.frameworks import adapter_api
 
 
 def attach(loaders: ModuleType) -> None:
-    with adoption.adapting("accelerate", tested="1.16"):
+    with adapter_api.adapting("accelerate", tested="1.16"):
         for name in ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"):
-            adoption.follow_generator(getattr(loaders, name).__iter__)
-    adoption.leave("accelerate.tracking", "accelerate.logging")
+            adapter_api.instrument_generator(getattr(loaders, name).__iter__)
+    adapter_api.mark_process_local("accelerate.tracking", "accelerate.logging")

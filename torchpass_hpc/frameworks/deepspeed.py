@@ -6,13 +6,15 @@ are carried as they are. So a replacement makes the collectives of a late step, 
 
 from types import ModuleType
 
-from torchpass_hpc.transparent import adoption
+from torchpass_hpc.frameworks import adapter_api
 
 
 def attach(_: ModuleType) -> None:
-    with adoption.adapting("deepspeed", tested="0.20"):
-        adoption.carry_globals(
+    with adapter_api.adapting("deepspeed", tested="0.20"):
+        adapter_api.carry_globals(
             "deepspeed.runtime.activation_checkpointing.checkpointing", "_CUDA_RNG_STATE_TRACKER$"
         )
-    adoption.leave("deepspeed.monitor", "deepspeed.comm", "deepspeed.accelerator", "deepspeed.utils.timer")
-    adoption.leave("deepspeed.runtime.checkpoint_engine", "deepspeed.profiling")
+    adapter_api.mark_process_local(
+        "deepspeed.monitor", "deepspeed.comm", "deepspeed.accelerator", "deepspeed.utils.timer"
+    )
+    adapter_api.mark_process_local("deepspeed.runtime.checkpoint_engine", "deepspeed.profiling")

@@ -2,20 +2,22 @@
 
 from types import ModuleType
 
-from torchpass_hpc.transparent import adoption
+from torchpass_hpc.frameworks import adapter_api
 
 _EPOCHS, _STEPS = "for epoch in", r"for \w+ in range\(.*update"
 
 
 def attach(module: ModuleType) -> None:
-    with adoption.adapting("transformers", tested="5.27"):
+    with adapter_api.adapting("transformers", tested="5.27"):
         trainer = module.Trainer
         if hasattr(trainer, "_run_epoch"):
-            adoption.follow_loops(trainer._run_epoch, steps=_STEPS)
-            adoption.follow_loops(trainer._inner_training_loop, epochs=_EPOCHS)
+            adapter_api.instrument_loops(trainer._run_epoch, steps=_STEPS)
+            adapter_api.instrument_loops(trainer._inner_training_loop, epochs=_EPOCHS)
         else:
-            adoption.follow_loops(trainer._inner_training_loop, epochs=_EPOCHS, steps=_STEPS)
-    adoption.leave(
+            adapter_api.instrument_loops(trainer._inner_training_loop, epochs=_EPOCHS, steps=_STEPS)
+    adapter_api.mark_process_local(
         "transformers.integrations.integration_utils", "transformers.trainer_utils.TrainerMemoryTracker"
     )
-    adoption.leave("transformers.trainer_callback.ProgressCallback", "transformers.processing_utils")
+    adapter_api.mark_process_local(
+        "transformers.trainer_callback.ProgressCallback", "transformers.processing_utils"
+    )

@@ -7,14 +7,16 @@ carried, so a replacement does not enter the barrier alone.
 import importlib
 from types import ModuleType
 
-from torchpass_hpc.transparent import adoption
+from torchpass_hpc.frameworks import adapter_api
 
 
 def attach(module: ModuleType) -> None:
-    with adoption.adapting("torchtitan", tested="0.3"):
-        adoption.follow_loops(module.Trainer.train, steps="while self.should_continue_training")
-        adoption.follow_generator(module.Trainer.batch_generator)
+    with adapter_api.adapting("torchtitan", tested="0.3"):
+        adapter_api.instrument_loops(module.Trainer.train, steps="while self.should_continue_training")
+        adapter_api.instrument_generator(module.Trainer.batch_generator)
         checkpoints = importlib.import_module("torchtitan.components.checkpointer.base")
-        adoption.skip_when_live(checkpoints.BaseCheckpointManager, "load")
-    adoption.leave("torchtitan.components.checkpoint", "torchtitan.components.tokenizer", "torchtitan.tools")
-    adoption.leave("torchtitan.distributed.parallel_dims")
+        adapter_api.skip_when_live(checkpoints.BaseCheckpointManager, "load")
+    adapter_api.mark_process_local(
+        "torchtitan.components.checkpoint", "torchtitan.components.tokenizer", "torchtitan.tools"
+    )
+    adapter_api.mark_process_local("torchtitan.distributed.parallel_dims")

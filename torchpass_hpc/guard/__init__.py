@@ -14,7 +14,7 @@ from typing import Any
 
 from torchpass_hpc.guard import changes, view
 from torchpass_hpc.guard.library import Flag, is_preloaded
-from torchpass_hpc.guard.without_library import Watch
+from torchpass_hpc.guard.without_library import WriteDetector
 from torchpass_hpc.guard.worker import Guard
 from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.wire.guard_library import VARIABLE
@@ -31,7 +31,7 @@ _CACHES = {
 }
 
 _guard: Guard | None = None
-_watch: Watch | None = None
+_watch: WriteDetector | None = None
 _unguarded: list[str] = []
 _continued: list[tuple[Any, str]] = []
 
@@ -44,7 +44,7 @@ def begin(journal: Journal, environment: Mapping[str, str] = os.environ) -> None
     folders += filter(None, environment.get("TORCHPASS_UNGUARDED", "").split(":"))
     _unguarded.extend(os.path.realpath(os.path.expanduser(each)) for each in folders)
     if not is_preloaded():
-        _watch = Watch(_unguarded)
+        _watch = WriteDetector(_unguarded)
         return
     _guard = Guard(journal, environment, _unguarded)
     # The script sees the variables that it would under torchrun. Its children are guarded all the same.

@@ -19,7 +19,7 @@ _LEFT = ("/dev/", "/proc/", "/sys/")
 _MADE_AGAIN = ("/__pycache__", "/pymp-", "/torchinductor_")
 
 
-class Watch:
+class WriteDetector:
     """Called on any thread, and in forked children, which share its findings."""
 
     def __init__(self, unguarded: Collection[str]) -> None:

@@ -1,1 +1,1 @@
-"""Step and epoch loops, their boundaries, and the data position."""
+"""The step machine, and the loops that a script runs on it through the library."""

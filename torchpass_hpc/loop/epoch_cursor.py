@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torchpass_hpc.comms.record import Record
+from torchpass_hpc.comms.replay import CollectiveLog
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state.generators import GeneratorStates
 from torchpass_hpc.stored import stored_as
+from torchpass_hpc.values.rng import RngStates
 
 
 @stored_as("epoch_position")
@@ -27,9 +27,9 @@ class Epoch:
     """One turn of a `tp.epochs` loop, with what its head found and did."""
 
     mark: EpochMark
-    generators: GeneratorStates
+    rng_states: RngStates
     small_parts: dict[str, Any]
-    head: Record | None = None
+    prologue: CollectiveLog | None = None
     has_loop: bool = False
     variables: dict[str, Any] | None = None
     """Their small values. A snapshot of version 3 lacks them."""
@@ -59,28 +59,3 @@ def marked_items(source: Iterable[Any], start: EpochMark | None) -> Iterator[tup
         raise Refusal(
             f"tp.epochs does not come to the job's epoch ({start.label!r}, turn {start.index}) again"
         )
-
-
-class RangeCursor:
-    """A data cursor for a range."""
-
-    def __init__(self, numbers: range) -> None:
-        self._numbers = numbers
-        self._next = 0
-
-    def __next__(self) -> int:
-        try:
-            number = self._numbers[self._next]
-        except IndexError:
-            raise StopIteration from None
-        self._next += 1
-        return number
-
-    def mark(self) -> object:
-        return self._numbers[self._next - 1 :]
-
-    def settle(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass

@@ -9,49 +9,49 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType, GeneratorType
 from typing import Any
 
-from torchpass_hpc import frameworks
-from torchpass_hpc.loop import data, own_place
-from torchpass_hpc.loop.data.passes import Pass
-from torchpass_hpc.loop.data.sources import without_progress_bar
-from torchpass_hpc.loop.rank import Rank
-from torchpass_hpc.loop.registered import RegisteredExemptions
+from torchpass_hpc import data, frameworks
+from torchpass_hpc.data.iterators import TrackedIterator
+from torchpass_hpc.data.sources import without_progress_bar
+from torchpass_hpc.loop import loop_variables
+from torchpass_hpc.search import iterators, scopes
+from torchpass_hpc.search.codecs.variables import Roots
+from torchpass_hpc.search.exemptions import RegisteredExemptions
+from torchpass_hpc.search.script_state import ScriptState
 from torchpass_hpc.setup import process
-from torchpass_hpc.transparent import calls, readings, scopes
-from torchpass_hpc.transparent.graph.forms.frames import Roots
-from torchpass_hpc.transparent.program import Program
-from torchpass_hpc.transparent.source import files, ownership
+from torchpass_hpc.source import calls, files, user_code
+from torchpass_hpc.worker.worker import Worker
 
-_LIBRARY = "torchpass_hpc.loop."
+_LIBRARY = ("torchpass_hpc.loop.", "torchpass_hpc.worker.", "torchpass_hpc.data.")
 
 
 class LibrarySearch(RegisteredExemptions):
     """Gives the search its roots, and tells it what the library's loops save by themselves."""
 
-    def __init__(self, rank: Rank) -> None:
-        super().__init__(rank.state.parts)
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker.state.registry)
         self.sources: list[Iterable[Any]] = []
         """Of the running `tp.epochs` and `tp.steps` loops."""
-        self._rank = rank
-        self._is_plain_loop = False
+        self._worker = worker
+        self._is_manual_loop = False
         self._loop: tuple[int, int] = (0, 0)
         """The id of the frame that has last asked a loop for an item, and its line."""
         self._read_by_for: set[int] = set()
         self._streams: set[int] = set()
         """The ids of the streams behind the latest source."""
 
-    def end_setup(self, plain_loop: bool) -> None:
-        self._is_plain_loop = plain_loop
+    def end_setup(self, is_manual_loop: bool) -> None:
+        self._is_manual_loop = is_manual_loop
         calls.install_builtin()
         frameworks.attach_on_import()
         for module in scopes.own_modules().values():
             files.index(str(module.__file__))
-        rank = self._rank
-        program = Program(self._roots, refuse=lambda reason: rank.coverage.refuse("history", reason))
-        rank.end_setup(plain_loop, program, self)
+        worker = self._worker
+        program = ScriptState(self._roots, refuse=lambda reason: worker.protection.refuse("history", reason))
+        worker.end_setup(is_manual_loop, program, self)
 
     def note_loop(self) -> None:
         """The script is asking for an item. After a failure the frame may be on another line by then."""
-        if frame := ownership.own_caller():
+        if frame := user_code.own_caller():
             self._loop = id(frame), frame.f_lineno
 
     def loop_line(self, frame: FrameType | None) -> int:
@@ -60,20 +60,20 @@ class LibrarySearch(RegisteredExemptions):
 
     def note_source(self, source: Iterable[Any]) -> None:
         self.sources.append(source)
-        self._streams = readings.streams_behind([without_progress_bar(source)])
+        self._streams = iterators.streams_behind([without_progress_bar(source)])
 
     def is_saved_elsewhere(self, thing: object) -> bool:
         if isinstance(thing, Iterator):
             is_ours = type(thing) is GeneratorType and _is_library_loop(thing)
-            if is_ours or isinstance(thing, Pass) or id(thing) in self._read_by_for:
+            if is_ours or isinstance(thing, TrackedIterator) or id(thing) in self._read_by_for:
                 return True
             if any(thing is without_progress_bar(each) for each in self.sources):
                 return True
         if type(thing).__module__.startswith(_LIBRARY):
             return True
-        if not readings.is_stream(thing) or data.is_stock_loader(thing) or id(thing) in self._streams:
+        if not iterators.is_stream(thing) or data.is_stock_loader(thing) or id(thing) in self._streams:
             return False
-        return self._is_plain_loop or self._parts.has(thing)
+        return self._is_manual_loop or self._registry.has(thing)
 
     def stays(self, own: object, saved: object) -> bool:
         """Such as the output folder of a job that resumes another."""
@@ -81,15 +81,17 @@ class LibrarySearch(RegisteredExemptions):
 
     def excuses(self, holders: Sequence[object], labels: Sequence[Any], thing: object) -> bool:
         """The data position is checked by the batch that it leads to."""
-        if self._is_plain_loop and _reads_loader(thing):  # Its place is for the script's `load` to find.
+        if self._is_manual_loop and _reads_loader(thing):  # Its place is for the script's `load` to find.
             return True
-        sources = {id(without_progress_bar(each)) for each in self.sources if not data.is_transparent(each)}
+        sources = {
+            id(without_progress_bar(each)) for each in self.sources if not data.is_self_contained(each)
+        }
         return not sources.isdisjoint(map(id, holders)) or super().excuses(holders, labels, thing)
 
     def _roots(self) -> Roots:
-        frame = ownership.own_caller()
-        if self._is_plain_loop:
-            self._read_by_for = set(map(id, own_place.read_by_for(frame)))
+        frame = user_code.own_caller()
+        if self._is_manual_loop:
+            self._read_by_for = set(map(id, loop_variables.read_by_for(frame)))
             return scopes.roots(frame)
         return scopes.roots(frame, self.loop_line(frame))
 
@@ -101,4 +103,4 @@ def _is_library_loop(generator: Any) -> bool:
 
 def _reads_loader(thing: object, depth: int = 3) -> bool:
     held = gc.get_referents(thing) if depth and isinstance(thing, Iterator | FrameType) else ()
-    return isinstance(thing, Pass) or any(_reads_loader(each, depth - 1) for each in held)
+    return isinstance(thing, TrackedIterator) or any(_reads_loader(each, depth - 1) for each in held)

@@ -7,25 +7,25 @@ from typing import Any
 
 import torch
 
-from torchpass_hpc.loop import data
-from torchpass_hpc.loop.data.sources import without_progress_bar
-from torchpass_hpc.loop.epoch_cursor import Epoch, RangeCursor
+from torchpass_hpc import data
+from torchpass_hpc.data.sources import RangeCursor, without_progress_bar
+from torchpass_hpc.loop.epoch_cursor import Epoch
 from torchpass_hpc.loop.machine import StepMachine
-from torchpass_hpc.loop.rank import Rank
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state import digest
-from torchpass_hpc.state.reader import Reader
-from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.search import iterators
+from torchpass_hpc.snapshot.reader import SnapshotReader
+from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.transparent import readings
+from torchpass_hpc.values import digest
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.worker.worker import Worker
 
 END = object()
 
 
 @stored_as("library_position")
 @dataclass
-class Place:
+class LoopPosition:
     epochs: list[Epoch]
     mark: m.Mark
     position: object
@@ -37,14 +37,14 @@ class StepLoop(StepMachine):
 
     def __init__(
         self,
-        rank: Rank,
+        worker: Worker,
         source: Iterable[Any],
         epochs: list[Epoch],
         number: int,
         step: int,
         leftovers: set[int],
     ) -> None:
-        super().__init__(rank, number)
+        super().__init__(worker, number)
         self.step = step
         """Counts turns across loops. In a lone range, it is the range's number."""
         self._source = source
@@ -65,7 +65,7 @@ class StepLoop(StepMachine):
         super().leave()
 
     def _begin_step(self, is_restored: bool) -> Any:
-        data.note_turn()
+        data.note_iteration()
         if not is_restored:
             self._fetch()
             if self._item is END:
@@ -75,9 +75,9 @@ class StepLoop(StepMachine):
                 self.step = self._item
             self._pass_boundary(self.step, is_absolute=is_lone_range)
         self._enter_step(self.step)
-        self._rank.step_digests.note_batch(self._item)
+        self._worker.step_digests.note_batch(self._item)
         self.step += 1
-        self._rank.pace.begin_step()
+        self._worker.compute_timer.begin_step()
         return self._item if isinstance(self._source, range) else (self._fetched, self._item)
 
     def _fetch(self) -> None:
@@ -87,11 +87,11 @@ class StepLoop(StepMachine):
         self._fetched, self._checksums, self._spare_item = self.index, None, None
         self._item = next(self._cursor, END)
 
-    def _describe(self, mark: m.Mark, writer: Writer, is_stopping: bool) -> None:
+    def _describe(self, mark: m.Mark, writer: SnapshotWriter, is_stopping: bool) -> None:
         assert self._cursor
         position, loaders = self._cursor.mark(), data.capture_loaders(self._source)
         self._keep(digest.digest(self._item))
-        writer.add("place", Place(self._epochs, mark, position, self._checksums or {}))
+        writer.add("place", LoopPosition(self._epochs, mark, position, self._checksums or {}))
         writer.add("loaders", loaders)
 
     def _keep(self, checksums: digest.Digest) -> None:
@@ -110,19 +110,19 @@ class StepLoop(StepMachine):
         is_intact = self._checksums in (digest.digest(self._item), digest.digest(self._spare_item))
         return "" if is_intact else "its step has changed a batch that cannot be copied"
 
-    def _load(self, snapshot: Reader) -> m.Mark:
-        state, place = self._rank.state, snapshot.load("place")
-        streams = readings.streams_behind([without_progress_bar(self._source)])
+    def _load(self, snapshot: SnapshotReader) -> m.Mark:
+        state, place = self._worker.state, snapshot.load("place")
+        streams = iterators.streams_behind([without_progress_bar(self._source)])
         is_here = place.mark.boundary[1] == self._fetched
         if is_here and self._is_one_shot and digest.digest(self._item) != place.item:
             self._item = self._spare_item
         if is_here and digest.digest(self._item) == place.item:
-            state.restore(snapshot, streams, data.sheltered(self._source))
+            state.restore(snapshot, streams, data.source_preserved(self._source))
             if self._has_used_loaders_since(place.mark):
                 data.restore_loaders(snapshot.load("loaders"), self._source)
         else:
             # A sample may depend on a variable. A source that is replayed needs those of the epoch's start.
-            if streams or (data.is_transparent(self._source) and not isinstance(self._source, range)):
+            if streams or (data.is_self_contained(self._source) and not isinstance(self._source, range)):
                 state.restore_variables(snapshot)
             cursor = self._find(place)
             state.restore(snapshot, streams)
@@ -134,7 +134,7 @@ class StepLoop(StepMachine):
         mark: m.Mark = place.mark
         return mark
 
-    def _find(self, goal: Place) -> data.Cursor:
+    def _find(self, goal: LoopPosition) -> data.Cursor:
         if self._cursor:
             self._cursor.close()
         self._cursor, self._fetched = None, -1

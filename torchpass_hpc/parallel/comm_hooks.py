@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state.in_place import is_generator
+from torchpass_hpc.values.rng import is_rng
 
 _FROM_SETUP = (dist.ProcessGroup, torch.nn.Module, torch.nn.Parameter, logging.Logger, torch.Stream)
 _VALUES = (type(None), str, bytes, int, float, complex, Enum, torch.dtype, torch.device, torch.Tensor)
@@ -85,5 +85,5 @@ def _is_data(value: Any) -> bool:
         return all(map(_is_data, (*value, *value.values())))
     if isinstance(value, (list, tuple, set, deque)):
         return all(map(_is_data, value))
-    is_value = isinstance(value, _VALUES) or is_generator(value) or hasattr(value, "__array_interface__")
+    is_value = isinstance(value, _VALUES) or is_rng(value) or hasattr(value, "__array_interface__")
     return is_value and not _is_from_setup(value)

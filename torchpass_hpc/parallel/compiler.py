@@ -1,24 +1,31 @@
 """What torch.compile has done in this process, asked without importing it."""
 
+import functools
 import sys
 from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from torchpass_hpc.imports import when_imported
-from torchpass_hpc.parallel import compiler_globals, fsdp1
-from torchpass_hpc.state.instances import Instances
+from torchpass_hpc.parallel import fsdp1
+from torchpass_hpc.patching import InstanceTracker
+
+own_globals: set[str] = set()
+MODULE_ALIAS = "__import_"
+"""How the names begin that it gives to modules."""
 
 
 class Compiler:
     def __init__(self) -> None:
-        compiler_globals.watch()
-        self._wrappers: list[Instances[Module]] = []
+        _watch_globals()
+        self._wrappers: list[InstanceTracker[Module]] = []
         when_imported(
             "torch._dynamo.eval_frame",
-            lambda module: self._wrappers.append(Instances(module.OptimizedModule)),
+            lambda module: self._wrappers.append(InstanceTracker(module.OptimizedModule)),
         )
 
     def graphs(self) -> int:
@@ -49,3 +56,18 @@ def _is_plain(root: Module) -> bool:
         and not any(each.static_graph or each._comm_hooks for each in wrappers)
         and not fsdp1.is_inside(root)
     )
+
+
+@functools.cache
+def _watch_globals() -> None:
+    when_imported("torch._dynamo.utils", _patch)
+
+
+def _patch(utils: ModuleType) -> None:
+    create = utils.CleanupHook.create
+
+    def note_then_create(scope: dict[str, Any], name: str, val: Any) -> Any:
+        own_globals.add(name)
+        return create(scope, name, val)
+
+    utils.CleanupHook.create = staticmethod(note_then_create)

@@ -1,5 +1,6 @@
 """DDP's hidden state. Above all its bucket layout: that fixes the order of the sums, and so their bits."""
 
+import functools
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -7,14 +8,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from torchpass_hpc.comms import intercept
 from torchpass_hpc.parallel import comm_hooks
-from torchpass_hpc.parallel.replicas import Replicas, replicas
+from torchpass_hpc.patching import InstanceTracker
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state.instances import Instances
 from torchpass_hpc.stored import stored_as
+from torchpass_hpc.values.replicas import Replicas, replicas
+
+_CALLS = 12
 
 
 @stored_as("ddp_state")
@@ -38,7 +42,7 @@ class DdpWrappers:
         self._layouts: weakref.WeakKeyDictionary[Any, tuple[bool, list[list[int]]]] = (
             weakref.WeakKeyDictionary()
         )
-        self.instances = Instances(DistributedDataParallel, self._note_parameters)
+        self.instances = InstanceTracker(DistributedDataParallel, self._note_parameters)
 
     def end_setup(self) -> None:
         for wrapper in self._parameters:
@@ -181,3 +185,25 @@ def _impose(wrapper: Any, buckets: list[list[int]]) -> None:
         wrapper.reducer._rebuild_buckets()
     if answers:
         raise Refusal(f"DDP in torch {torch.__version__} did not take the job's bucket layout")
+
+
+class BackwardPasses:
+    def __init__(self) -> None:
+        self._wrappers = InstanceTracker(DistributedDataParallel)
+
+    @torch.inference_mode(False)
+    def call_during(self, callback: Callable[[], None]) -> None:
+        """A few times in each pass that will end in a collective. The model shows nothing of it."""
+        for wrapper in self._wrappers.alive():
+            plain = (each for each in wrapper.parameters() if type(each) is torch.nn.Parameter)
+            parameters = [each for each in plain if each.requires_grad and each.is_cpu]
+            hook = functools.partial(_call_if_reducing, weakref.ref(wrapper), callback)
+            for parameter in parameters[:: len(parameters) // _CALLS + 1]:
+                get_gradient_edge(parameter).node.register_prehook(hook)  # DDP keeps that node alive.
+
+
+def _call_if_reducing(
+    reference: "weakref.ref[DistributedDataParallel]", callback: Callable[[], None], _: object
+) -> None:
+    if not torch.compiler.is_compiling() and (wrapper := reference()) and wrapper.require_backward_grad_sync:
+        callback()

@@ -8,9 +8,8 @@ from types import ModuleType
 import torch
 
 from torchpass_hpc.comms import intercept
-from torchpass_hpc.hooks import call_before
 from torchpass_hpc.imports import when_imported
-from torchpass_hpc.state.instances import Instances
+from torchpass_hpc.patching import InstanceTracker, patch_before
 
 _MODULE = "torch.distributed.fsdp.fully_sharded_data_parallel"
 _WAYS_TO_A_GATHER = {
@@ -21,7 +20,7 @@ _WAYS_TO_A_GATHER = {
 
 def watch(on_obstacle: Callable[[str], None]) -> None:
     def track(module: ModuleType) -> None:
-        Instances(
+        InstanceTracker(
             module.FullyShardedDataParallel,
             lambda _: on_obstacle(
                 "FSDP1 checks the order of its layers with collectives that only a first step has"
@@ -40,4 +39,4 @@ def is_inside(module: torch.nn.Module) -> bool:
 
 def _refuse_at(name: str, module: ModuleType) -> None:
     """Refused at the all-gather itself, FSDP1 would take its empty buffer for the weights from then on."""
-    call_before(module, name, lambda: intercept.refuse_if_forbidden("an all-gather of FSDP's parameters"))
+    patch_before(module, name, lambda: intercept.refuse_if_forbidden("an all-gather of FSDP's parameters"))

@@ -1,20 +1,29 @@
 """What `fully_shard` keeps between steps. It decides which all-gathers a rank skips or sends ahead.
 
-A replacement has none of it, so after a swap every rank goes back to having none, but for gathered weights.
+A replacement has none of it, so after a swap every rank goes back to having none. Only gathered weights and
+the script's own settings are restored.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from torchpass_hpc.imports import when_imported
-from torchpass_hpc.parallel import fsdp2_gathered, fsdp2_settings
+from torchpass_hpc.parallel import fsdp2_gathered
 from torchpass_hpc.parallel.fsdp2_gathered import Gathered
+from torchpass_hpc.patching import InstanceTracker
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state.instances import Instances
+from torchpass_hpc.stored import stored_as
+
+_OF_GROUPS = (
+    *("gradient_divide_factor", "force_sum_reduction_for_comms", "reduce_scatter_unused_params"),
+    *("reduce_scatter_max_input_buffers", "unshard_async_op"),
+)
+_PREFETCHES = ("_states_to_forward_prefetch", "_states_to_backward_prefetch")
 
 _SWITCHES = ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "unshard_in_backward")
 _PENDING_IN_GROUP = (
@@ -32,9 +41,47 @@ _looked_at: list["ShardedModules"] = []
 """While `as_sharded` is in force."""
 
 
+@stored_as("fsdp_settings")
+@dataclass
+class Settings:
+    groups: list[dict[str, Any]]
+    reshards_after_forward: list[bool | None]
+    """None where it is resharded to fewer ranks, which only the set-up can ask for."""
+    is_automatic: bool | None
+    prefetches: list[list[int]]
+
+
+def _capture_settings(states: list[Any], groups: list[list[Any]]) -> list[Settings]:
+    numbers = {id(state): number for number, state in enumerate(states)}
+    return [
+        Settings(
+            [{name: vars(group)[name] for name in _OF_GROUPS if name in vars(group)} for group in own],
+            [None if group._use_post_forward_mesh else group._reshard_after_forward for group in own],
+            state._auto_reshard_after_forward,
+            [[numbers[id(each)] for each in getattr(state, name)] for name in _PREFETCHES],
+        )
+        for state, own in zip(states, groups, strict=True)
+    ]
+
+
+def _restore_settings(states: list[Any], groups: list[list[Any]], saved: list[Settings]) -> None:
+    for state, own, settings in zip(states, groups, saved, strict=True):
+        state._auto_reshard_after_forward = settings.is_automatic
+        for name, numbers in zip(_PREFETCHES, settings.prefetches, strict=True):
+            setattr(state, name, [states[number] for number in numbers])
+        # torch settles this once, in the first forward pass, which may have come after the snapshot.
+        stays_gathered = state._is_root and settings.is_automatic
+        for group, values, reshards in zip(
+            own, settings.groups, settings.reshards_after_forward, strict=True
+        ):
+            vars(group).update(values)
+            if reshards is not None:
+                group.post_forward_mesh_info = group.mesh_info if reshards and not stays_gathered else None
+
+
 class ShardedModules:
     def __init__(self) -> None:
-        self._instances: list[Instances[Any]] = []
+        self._instances: list[InstanceTracker[Any]] = []
         self._hidden: dict[Any, Any] = {}
         """The groups that `as_sharded` has found gathered, with their states."""
         self._gathered_memory: dict[int, int] = {}
@@ -116,13 +163,13 @@ class ShardedModules:
             for group, values in zip(_groups_of(state), groups, strict=True):
                 vars(group).update(zip(_SWITCHES, values, strict=True))
 
-    def capture_settings(self) -> list[fsdp2_settings.Settings]:
+    def capture_settings(self) -> list[Settings]:
         states = self._states()
-        return fsdp2_settings.capture(states, list(map(_groups_of, states)))
+        return _capture_settings(states, list(map(_groups_of, states)))
 
-    def restore_settings(self, saved: list[fsdp2_settings.Settings]) -> None:
+    def restore_settings(self, saved: list[Settings]) -> None:
         states = self._states()
-        fsdp2_settings.restore(states, list(map(_groups_of, states)), saved)
+        _restore_settings(states, list(map(_groups_of, states)), saved)
 
     def reset(self) -> None:
         """From anywhere in a step, on an idle device."""
@@ -167,7 +214,7 @@ class ShardedModules:
         return [(group, parameter) for group in self._groups() for parameter in group.fsdp_params]
 
     def _track(self, module: ModuleType) -> None:
-        self._instances.append(Instances(module.FSDPState))
+        self._instances.append(InstanceTracker(module.FSDPState))
 
     def _states(self) -> list[Any]:
         return [state for instances in self._instances for state in instances.alive()]

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from torchpass_hpc.comms.stores import STORES, Log
-from torchpass_hpc.hooks import call_before
 from torchpass_hpc.imports import when_imported
-from torchpass_hpc.parallel import dtensor, fsdp1
+from torchpass_hpc.parallel import fsdp1
 from torchpass_hpc.parallel.ddp import DdpWrappers, WrapperState
-from torchpass_hpc.parallel.fsdp2 import ShardedModules, Switches
+from torchpass_hpc.parallel.fsdp2 import Settings, ShardedModules, Switches
 from torchpass_hpc.parallel.fsdp2_gathered import Gathered
-from torchpass_hpc.parallel.fsdp2_settings import Settings
 from torchpass_hpc.parallel.pipelines import Pipelines, Readiness
+from torchpass_hpc.patching import patch_before
 from torchpass_hpc.stored import stored_as
+from torchpass_hpc.values import dtensor
 
 
 @stored_as("layout_state")
@@ -99,4 +99,4 @@ def _rule_out_symmetric_memory(on_obstacle: Callable[[str], None], module: Any) 
 
 def _rule_out(holder: object, name: str, obstacle: str, on_obstacle: Callable[[str], None]) -> None:
     """No live swap once that function has been called."""
-    call_before(holder, name, lambda: on_obstacle(obstacle))
+    patch_before(holder, name, lambda: on_obstacle(obstacle))

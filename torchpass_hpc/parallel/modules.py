@@ -6,7 +6,7 @@ import torch
 from torch.nn import Module
 
 
-class Census:
+class ModuleIndex:
     """What `named_modules`, `named_parameters` and `named_buffers` give, under the name of each root."""
 
     def __init__(self, roots: Mapping[str, Module]) -> None:

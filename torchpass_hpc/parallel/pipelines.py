@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from torchpass_hpc.imports import when_imported
-from torchpass_hpc.parallel import dtensor
 from torchpass_hpc.parallel.modules import with_extra_state
+from torchpass_hpc.patching import InstanceTracker
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state.instances import Instances
+from torchpass_hpc.values import dtensor
 
 Readiness = tuple[bool, bool]
 """Whether a schedule has prepared for forward passes, and for backward ones."""
@@ -31,7 +31,7 @@ class Pipelines:
         before_last_microbatch: Callable[[], None],
         without_trace: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._instances: list[Instances[Any]] = []
+        self._instances: list[InstanceTracker[Any]] = []
         self._unused: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         """Each stage and schedule as it was before its first step."""
         self._undisturbed: weakref.WeakKeyDictionary[Any, Readiness] = weakref.WeakKeyDictionary()
@@ -58,7 +58,7 @@ class Pipelines:
         return [schedule for instances in self._instances for schedule in instances.alive()]
 
     def _track(self, module: ModuleType) -> None:
-        self._instances.append(Instances(module._PipelineSchedule))
+        self._instances.append(InstanceTracker(module._PipelineSchedule))
         single, multi, stage = (
             module.PipelineScheduleSingle,
             module.PipelineScheduleMulti,

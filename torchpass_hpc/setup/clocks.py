@@ -13,10 +13,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from torchpass_hpc.patching import as_builtin, set_attribute
 from torchpass_hpc.setup.clock_uses import END_TIME, Use, use_of
 from torchpass_hpc.setup.dates import Dates
 from torchpass_hpc.setup.libraries import FRAMEWORKS, is_users_frame, package_of
-from torchpass_hpc.setup.patches import as_builtin, set_attribute
 
 _CALENDAR = {"strftime": 1, "localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0}
 """With the number of arguments that come before the time, which may be left out."""

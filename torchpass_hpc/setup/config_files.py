@@ -14,9 +14,9 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+from torchpass_hpc.patching import Patches
 from torchpass_hpc.setup.journal import Journal, read_file
 from torchpass_hpc.setup.libraries import is_users_file
-from torchpass_hpc.setup.patches import Patches
 
 _BY_HAND = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".env", ".jsonnet", ".json5", ".py")
 _CONFIGURATION = re.compile("conf|cfg|param|setting|args|option", re.IGNORECASE)

@@ -24,7 +24,7 @@ Saved = dict[str, Any]
 
 _START = "TORCHPASS_START"
 """The worker's origin, and a name for this run of the job."""
-_STORED_SCRIPT = "torchpass_hpc.setup.stored_script"
+_STORED_SCRIPT = "torchpass_hpc.stored_script"
 
 
 class _Process:

@@ -17,9 +17,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from torchpass_hpc.imports import when_imported
+from torchpass_hpc.patching import Patches, set_attribute
 from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.setup.libraries import is_users_frame, package_of
-from torchpass_hpc.setup.patches import Patches, set_attribute
 
 _MOST_GIVEN_SEEDS = 256
 

@@ -1,1 +1,1 @@
-"""What a rank must carry: registration, generators and snapshots."""
+"""The state that a script registers, and what its models and optimizers hold beside their `state_dict`."""

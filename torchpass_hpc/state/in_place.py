@@ -1,7 +1,7 @@
 """Reads the state of one registered object, and writes it back into the same object."""
 
-import random
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,13 +11,16 @@ from typing import Any
 
 import torch
 
-from torchpass_hpc.parallel import zero
-from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state import generators, local_modules
-from torchpass_hpc.state.tensors import overwrite
+from torchpass_hpc.parallel import fsdp1, modules, zero
+from torchpass_hpc.refusal import CollectiveRefused, Refusal
 from torchpass_hpc.stored import stored_as
+from torchpass_hpc.values import rng
+from torchpass_hpc.values.rng import is_rng
+from torchpass_hpc.values.tensors import overwrite
 
 Path = tuple[Any, ...]
+
+_gathering: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 @stored_as("registered_element")
@@ -29,7 +32,7 @@ class Original:
     state: Any
 
 
-class Restorer:
+class InPlaceState:
     """In a list or dict, elements that set-up put there are restored in place; the rest are replaced."""
 
     def __init__(self, root: Any) -> None:
@@ -58,7 +61,7 @@ class Restorer:
 
     def _state(self, value: Any) -> Any:
         if isinstance(value, torch.nn.Module):
-            return local_modules.capture(value)
+            return _capture_module(value)
         if zero.is_zero(value):
             return zero.capture(value)
         if _is_stateful(value):
@@ -69,8 +72,8 @@ class Restorer:
             return {key: self._element(element) for key, element in value.items()}
         if isinstance(value, list):
             return [self._element(element) for element in value]
-        if is_generator(value):
-            return generators.state_of(value)
+        if is_rng(value):
+            return rng.state_of(value)
         if any(_is_stateful(member) for member in getattr(value, "__dict__", {}).values()):
             raise Refusal(
                 f"a {type(value).__name__} in it holds a model or the like, and would come back with a copy; "
@@ -88,7 +91,7 @@ class Restorer:
 
     def _write(self, target: Any, state: Any) -> None:
         if isinstance(target, torch.nn.Module):
-            local_modules.restore(target, state)
+            _restore_module(target, state)
         elif shard := zero.local_optimizer(target):
             _load_optimizer(shard, state["shard"])
             zero.restore_groups(target, state)
@@ -105,8 +108,8 @@ class Restorer:
                 target[key] = element
         elif isinstance(target, list):
             target[:] = [self._resolve(element) for element in state]
-        elif is_generator(target):
-            generators.set_state(target, state)
+        elif is_rng(target):
+            rng.set_state(target, state)
         else:
             _write_plain(target, state)
 
@@ -121,7 +124,7 @@ class Restorer:
 
 def is_restorable(value: Any) -> bool:
     is_container = isinstance(value, (torch.Tensor, dict, list, set, deque))
-    return is_container or _is_stateful(value) or is_generator(value) or _is_array(value) or _is_record(value)
+    return is_container or _is_stateful(value) or is_rng(value) or _is_array(value) or _is_record(value)
 
 
 def _is_array(value: Any) -> bool:
@@ -143,13 +146,6 @@ def _write_plain(target: Any, source: Any) -> None:
     elif source is not target:  # A logger, say, unpickles as itself.
         vars(target).clear()
         vars(target).update(vars(source))
-
-
-def is_generator(value: Any) -> bool:
-    numpy = sys.modules.get("numpy.random")
-    return isinstance(value, (torch.Generator, random.Random)) or bool(
-        numpy and isinstance(value, (numpy.Generator, numpy.RandomState))
-    )
 
 
 def _is_stateful(value: Any) -> bool:
@@ -189,3 +185,42 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
             loaded = optimizer.state.get(parameter, {}).get(key)
             if torch.is_tensor(saved) and torch.is_tensor(loaded) and loaded.dtype != saved.dtype:
                 optimizer.state[parameter][key] = saved
+
+
+@stored_as("local_module_state")
+class LocalState(dict[str, Any]):
+    """Parameters, buffers and extra states, by name."""
+
+
+def _capture_module(model: torch.nn.Module) -> Any:
+    if model not in _gathering:
+        try:
+            if not fsdp1.is_inside(model):
+                return model.state_dict()
+        except CollectiveRefused:
+            pass
+        _gathering.add(model)
+    extras = {name: module.get_extra_state() for name, module in _with_extra_state(model).items()}
+    return LocalState({name: tensor.detach() for name, tensor in _tensors(model).items()} | extras)
+
+
+def _restore_module(model: torch.nn.Module, state: Any) -> None:
+    if not isinstance(state, LocalState):
+        model.load_state_dict(state)
+        return
+    _gathering.add(model)
+    own, extras = _tensors(model), _with_extra_state(model)
+    for name in state.keys() ^ {*own, *extras}:
+        raise Refusal(f"only one of the two processes has {name}; build the whole model during set-up")
+    for name, tensor in own.items():
+        overwrite(tensor, state[name])
+    for name, module in extras.items():
+        module.set_extra_state(state[name])
+
+
+def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict([*model.named_parameters(), *model.named_buffers()])
+
+
+def _with_extra_state(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    return {f"{name}._extra_state": module for name, module in modules.with_extra_state(model).items()}

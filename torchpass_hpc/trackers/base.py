@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from torchpass_hpc.setup import process
-from torchpass_hpc.transparent.source import ownership
+from torchpass_hpc.source import user_code
 from torchpass_hpc.wire import messages as m
 
 SETUP: m.Boundary = (-1, 0)
 
 
-class Place:
+class TrackerContext:
     """Where this process is in the job, as far as a tracker has to know."""
 
     def __init__(self, is_taking_over: bool, tell: Callable[[str], None]) -> None:
@@ -22,7 +22,7 @@ class Place:
         """That the present step began at."""
         self.is_taking_over = is_taking_over
         """Whatever the script logs meanwhile, the job has logged already."""
-        self.head_counts: Callable[[], dict[str, int] | None] = lambda: None
+        self.prologue_counts: Callable[[], dict[str, int] | None] = lambda: None
         """The snapshot's `counts` while a replacement runs the head of an epoch again."""
         self.counts: Counter[str] = Counter()
         """How many runs each place in the script has begun."""
@@ -35,10 +35,10 @@ class Place:
 
     def next_run(self, tracker: str) -> tuple[str, Any]:
         """A key for the run that the script is beginning, and its identity if the job has begun it before."""
-        caller = ownership.own_caller()
+        caller = user_code.own_caller()
         code = caller.f_code if caller else None
         site = f"{tracker} run of {code and os.path.basename(code.co_filename)} {code and code.co_name}"
-        if (counts := self.head_counts()) and site in counts:
+        if (counts := self.prologue_counts()) and site in counts:
             number = counts[site]
         else:
             self.counts[site] = number = self.counts[site] + 1
@@ -54,8 +54,8 @@ class Place:
 class Tracker(ABC):
     """An adapter. It is made when the script imports the tracker, or a snapshot has a part for it."""
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, context: TrackerContext) -> None:
+        self._context = context
 
     @abstractmethod
     def capture(self) -> Any:

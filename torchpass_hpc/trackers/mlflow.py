@@ -11,7 +11,7 @@ from typing import Any
 
 from torchpass_hpc.setup import process
 from torchpass_hpc.trackers import mlflow_stores
-from torchpass_hpc.trackers.base import Place, Tracker
+from torchpass_hpc.trackers.base import Tracker, TrackerContext
 
 _WRITES = (
     *("log_param", "set_tag", "delete_tag", "update_run", "log_inputs", "set_terminated"),
@@ -24,7 +24,7 @@ Series = tuple[str, str]
 class MLflow(Tracker):
     """Acts on the client behind `mlflow.log_metric`, `MlflowClient` and the frameworks' loggers."""
 
-    def __init__(self, place: Place, module: ModuleType) -> None:
+    def __init__(self, place: TrackerContext, module: ModuleType) -> None:
         super().__init__(place)
         self._client = client = module.TrackingServiceClient
         self._done = functools.partial(module.RunOperations, [])
@@ -55,7 +55,7 @@ class MLflow(Tracker):
 
     def capture(self) -> dict[str, Any] | None:
         active = [run.info.run_id for run in _stack()]
-        if not (active or self._place.identities or self._latest):
+        if not (active or self._context.identities or self._latest):
             return None
         now = time.time_ns() // 10**6
         return {"active": active, "latest": dict(self._latest), "models": dict(self._models), "at": now}
@@ -66,8 +66,8 @@ class MLflow(Tracker):
         self._models = dict(saved["models"]) if saved else {}
         self._active, self._restored_at = (saved["active"], saved["at"]) if saved else ([], 0)
         # A job that resumes another may have been given a store or a run of its own.
-        self._is_own_run_kept = self._place.is_taking_over
-        if not self._place.is_taking_over:
+        self._is_own_run_kept = self._context.is_taking_over
+        if not self._context.is_taking_over:
             self.take_over()
 
     def take_over(self) -> None:
@@ -83,14 +83,14 @@ class MLflow(Tracker):
 
         @functools.wraps(stock)
         def method(client: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._place.is_own_process():
+            if not self._context.is_own_process():
                 return stock(client, *args, **kwargs)
             return act(stock, client, *args, **kwargs)
 
         setattr(self._client, name, method)
 
     def _create_run(self, stock: Callable[..., Any], client: Any, *args: Any, **kwargs: Any) -> Any:
-        key, identity = self._place.next_run("mlflow")
+        key, identity = self._context.next_run("mlflow")
         name = kwargs.get("run_name") or next(iter(args[3:]), None)
         is_known = identity and identity["store"] == client.tracking_uri
         if is_known and not process.is_given_anew(name, identity["name"]):
@@ -98,13 +98,13 @@ class MLflow(Tracker):
         else:
             run = stock(client, *args, **kwargs)
             self._created.add(run.info.run_id)
-        self._place.remember(key, {"id": run.info.run_id, "store": client.tracking_uri, "name": name})
+        self._context.remember(key, {"id": run.info.run_id, "store": client.tracking_uri, "name": name})
         return run
 
     def _create_experiment(
         self, stock: Callable[..., Any], client: Any, name: str, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._place.is_taking_over and (found := client.get_experiment_by_name(name)):
+        if self._context.is_taking_over and (found := client.get_experiment_by_name(name)):
             return found.experiment_id
         return stock(client, name, *args, **kwargs)
 
@@ -188,7 +188,7 @@ class MLflow(Tracker):
         return self._is_new(client, series, point.step, point.timestamp)
 
     def _is_repeat(self, run_id: Any) -> bool:
-        return self._place.is_taking_over and run_id not in self._created
+        return self._context.is_taking_over and run_id not in self._created
 
     def _is_new(self, client: Any, series: Series, step: int, timestamp: int) -> bool:
         if self._logged is not None and series not in self._logged:

@@ -21,7 +21,7 @@ from types import ModuleType
 from typing import Any
 
 from torchpass_hpc.setup import process
-from torchpass_hpc.trackers.base import Place, Tracker
+from torchpass_hpc.trackers.base import Tracker, TrackerContext
 
 _FILE = "_torchpass_file"
 _numbers = itertools.count()
@@ -42,7 +42,7 @@ class _EventFile:
 class TensorBoard(Tracker):
     """For the `EventFileWriter` of either package. One with a remote folder is left as it is."""
 
-    def __init__(self, place: Place, module: ModuleType) -> None:
+    def __init__(self, place: TrackerContext, module: ModuleType) -> None:
         super().__init__(place)
         self._is_stock = module.__name__.startswith("tensorboard.")
         records = importlib.import_module(f"{module.__package__}.record_writer")
@@ -69,7 +69,7 @@ class TensorBoard(Tracker):
     def restore(self, saved: list[Saved] | None) -> None:
         held = {file.path for file in self._open_files()}
         self._unclaimed = [each for each in saved or () if each[1] not in held]
-        if not self._place.is_taking_over:
+        if not self._context.is_taking_over:
             return
         paths = {each[1] for each in saved or ()}
         strangers = [file for file in self._open_files() if file.path not in paths and not self._claim(file)]
@@ -123,7 +123,7 @@ class TensorBoard(Tracker):
             filename_suffix: str = "",
         ) -> None:
             folder = os.fspath(logdir)
-            if "://" in folder or not self._place.is_own_process():
+            if "://" in folder or not self._context.is_own_process():
                 stock(writer, logdir, max_queue_size, flush_secs, filename_suffix)
                 return
             folder, number = self._jobs_name(folder), next(_numbers)
@@ -131,7 +131,7 @@ class TensorBoard(Tracker):
             name += f".{os.getpid()}.{number}" * self._is_stock + filename_suffix
             file = _EventFile(folder, os.path.abspath(os.path.join(folder, name)), _summary_writer())
             self._files[number] = vars(writer)[_FILE] = file
-            if not self._place.is_taking_over:
+            if not self._context.is_taking_over:
                 self._claim(file)
             elif not os.path.isdir(folder):  # The script may put more into it.
                 os.makedirs(folder)
@@ -152,7 +152,7 @@ class TensorBoard(Tracker):
 
     def _append(self, file: _EventFile, *events: Any) -> None:
         """A rollback may have removed the file. Closing it each time takes it to a network disk at once."""
-        if self._place.is_taking_over or not file.is_open:
+        if self._context.is_taking_over or not file.is_open:
             return
         with self._lock:
             if not os.path.exists(file.path):

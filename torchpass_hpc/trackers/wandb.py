@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from torchpass_hpc.setup import process
-from torchpass_hpc.trackers.base import Place, Tracker
+from torchpass_hpc.trackers.base import Tracker, TrackerContext
 from torchpass_hpc.trackers.wandb_stream import Stream
 
 _GIVEN = ("root_dir", "project", "run_id", "run_name")
@@ -19,7 +19,7 @@ _KEPT = (*_GIVEN, "entity", "x_start_time", "x_sync_dir_suffix")
 class Wandb(Tracker):
     """Acts below `wandb.init`, so it does not matter who calls that, or under which name."""
 
-    def __init__(self, place: Place, module: ModuleType) -> None:
+    def __init__(self, place: TrackerContext, module: ModuleType) -> None:
         super().__init__(place)
         self._wandb = module
         self._streams: dict[str, Stream] = {}
@@ -76,17 +76,17 @@ class Wandb(Tracker):
         for key, saved in self._saved.items():
             if key not in self._streams and self._wandb.run is None:  # The script began it as it trained.
                 self._forced_key = key
-                self._wandb.init(mode=self._place.identities[key]["mode"])._local_step = saved["step"]
+                self._wandb.init(mode=self._context.identities[key]["mode"])._local_step = saved["step"]
         for key, stream in self._streams.items():
             if stream.is_waiting and not stream.run._is_finished:
                 stream.go_on(self._saved.get(key, {}).get("length", 1))
 
     def _identify(self, settings: Any) -> None:
         self._stream, forced, self._forced_key = None, self._forced_key, ""
-        if settings._noop or settings._shared or not self._place.is_own_process():
+        if settings._noop or settings._shared or not self._context.is_own_process():
             return
         self._key, identity = (
-            (forced, self._place.identities[forced]) if forced else self._place.next_run("wandb")
+            (forced, self._context.identities[forced]) if forced else self._context.next_run("wandb")
         )
         kept = identity["settings"] if identity else {}
         if identity and not any(
@@ -94,11 +94,11 @@ class Wandb(Tracker):
         ):
             for name, value in kept.items():
                 setattr(settings, name, value)
-            self._stream = Stream(self._place, identity["journal"], is_repeat=True)
+            self._stream = Stream(self._context, identity["journal"], is_repeat=True)
             self._identity = identity
             return
         journal = os.path.join(process.journal().folder, f"wandb-{settings.run_id}-{os.urandom(4).hex()}")
-        self._stream = Stream(self._place, journal, is_repeat=False)
+        self._stream = Stream(self._context, journal, is_repeat=False)
         self._identity = {"journal": journal}
 
     def _note_run(self, run: Any) -> Any:
@@ -107,7 +107,7 @@ class Wandb(Tracker):
             return run  # wandb has returned the run that is active.
         stream.run, self._streams[self._key] = run, stream
         settings = {name: getattr(run.settings, name) for name in _KEPT}
-        self._place.remember(self._key, self._identity | {"settings": settings, "mode": run.settings.mode})
-        if stream.is_waiting and not self._place.is_taking_over:
+        self._context.remember(self._key, self._identity | {"settings": settings, "mode": run.settings.mode})
+        if stream.is_waiting and not self._context.is_taking_over:
             stream.go_on(1)
         return run

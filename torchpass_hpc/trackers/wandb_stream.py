@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 from torchpass_hpc import guard
 from torchpass_hpc.trackers import wandb_records
-from torchpass_hpc.trackers.base import SETUP, Place
+from torchpass_hpc.trackers.base import SETUP, TrackerContext
 from torchpass_hpc.wire import messages as m
 
 _NOT_LOGGED = ("header", "telemetry", "exit", "request")
@@ -27,13 +27,13 @@ _PATIENCE = 600.0
 class Stream:
     """Stands between a run and its service. In a replacement's set-up it leads to a scratch folder."""
 
-    def __init__(self, place: Place, journal: str, is_repeat: bool) -> None:
+    def __init__(self, place: TrackerContext, journal: str, is_repeat: bool) -> None:
         self.run: Any = None
         self.length = 0
         """Of the journal. Negative once a record is missing from it."""
         self.is_waiting = is_repeat
         """For `go_on`."""
-        self._place = place
+        self._context = place
         self._journal = journal
         self._record = importlib.import_module("wandb.proto.wandb_internal_pb2").Record
         self._lock = threading.RLock()
@@ -129,7 +129,7 @@ class Stream:
             return None
 
     def _publish(self, record: Any, **options: Any) -> None:
-        if self.is_waiting or not self._place.is_own_process() or (kind := _kind(record)) in _NOT_LOGGED:
+        if self.is_waiting or not self._context.is_own_process() or (kind := _kind(record)) in _NOT_LOGGED:
             self._send(record, **options)
             return
         with self._lock:
@@ -148,8 +148,8 @@ class Stream:
         self._send(record, **options)
 
     def _is_new(self, kind: str) -> bool:
-        if self._boundary != self._place.boundary:
-            self._boundary, self._counts = self._place.boundary, Counter()
+        if self._boundary != self._context.boundary:
+            self._boundary, self._counts = self._context.boundary, Counter()
         if self._boundary > self._furthest:
             self._furthest, self._sent = self._boundary, Counter()
         self._counts[kind] += 1

@@ -1,1 +1,1 @@
-"""Protects a script that does not use the library: finds its loops, and carries what it has changed."""
+"""Protects a script that does not use the library, by finding its training loops."""

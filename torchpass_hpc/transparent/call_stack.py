@@ -7,34 +7,34 @@ from collections.abc import Collection, Iterable
 from types import FrameType
 from typing import NamedTuple
 
+from torchpass_hpc.source import files, user_code
+from torchpass_hpc.source.files import Function, Loop
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.transparent.source import files, ownership
-from torchpass_hpc.transparent.source.files import Function, Loop
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _RANK = re.compile(r"rank|master|(is|on)_?(main|primary|chief|root|global_zero)|main_process", re.I)
 
 
 @stored_as("stack_entry")
-class Call(NamedTuple):
+class StackEntry(NamedTuple):
     path: str
     function: str
     line: int
     """In the script's own source, the first of the statement."""
 
 
-Stack = tuple[Call, ...]
+Stack = tuple[StackEntry, ...]
 """From the script's outermost frame inwards."""
 
 
 def of(frame: FrameType | None) -> Stack:
-    calls, outermost = list[Call](), 0
+    calls, outermost = list[StackEntry](), 0
     while frame:
         code, line = frame.f_code, frame.f_lineno
-        if ownership.is_own_code(code):
+        if user_code.is_own_code(code):
             outermost = len(calls) + 1
             line = next((each.lineno for each in _statements_at(code.co_filename, line)), line)
-        calls.append(Call(code.co_filename, code.co_name, line))
+        calls.append(StackEntry(code.co_filename, code.co_name, line))
         frame = frame.f_back
     return tuple(reversed(calls[:outermost]))
 
@@ -55,7 +55,7 @@ def is_for_some_ranks(stack: Stack) -> bool:
     return False
 
 
-def trains_again(stack: Stack, ended: Iterable[Stack], running: Collection[Call]) -> Call | None:
+def trains_again(stack: Stack, ended: Iterable[Stack], running: Collection[StackEntry]) -> StackEntry | None:
     """The statement that has run an ended loop and now runs this one, and holds the result in no variable.
 
     A plain loop around it has stored the result, unless it is a `running` one, which is in a single turn.
@@ -87,8 +87,8 @@ def _heading(statement: ast.stmt) -> Iterable[ast.AST]:
     return (node for part in parts for node in ast.walk(part))
 
 
-def _own_statements(call: Call) -> tuple[ast.stmt, ...]:
-    return _statements_at(call.path, call.line) if ownership.is_own_file(call.path) else ()
+def _own_statements(call: StackEntry) -> tuple[ast.stmt, ...]:
+    return _statements_at(call.path, call.line) if user_code.is_own_file(call.path) else ()
 
 
 @functools.cache

@@ -1,38 +1,288 @@
-"""The script's own loops, as its rewritten source runs them.
+"""The script's own training loops, as its rewritten source runs them, and how a new process gets into them.
 
-A step loop's boundary is the moment before it fetches its next item. Its iterator is carried as a variable.
+A step loop's boundary is the moment before it fetches its next item. Its iterator is saved as a variable.
+
+The way to the job's step is a series of resume points: into the current iteration of each loop around the
+step loop, and over each training loop that has ended meanwhile. A replacement runs the code between two of
+them again, from the small values that the original had, with its collectives answered from the log and the
+job's files guarded.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CellType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torchpass_hpc.comms import counting
-from torchpass_hpc.comms.record import Record
-from torchpass_hpc.loop import data
+from torchpass_hpc import attach, data
+from torchpass_hpc.comms import groups
+from torchpass_hpc.comms.errors import classify
+from torchpass_hpc.comms.replay import CollectiveLog
+from torchpass_hpc.frameworks import adapter_api
 from torchpass_hpc.loop.machine import StepMachine
-from torchpass_hpc.loop.rank import Rank
-from torchpass_hpc.state.reader import Reader
-from torchpass_hpc.state.writer import Writer
+from torchpass_hpc.patching import patch_before
+from torchpass_hpc.search import iterators, scopes
+from torchpass_hpc.search.codecs.variables import Roots
+from torchpass_hpc.search.exemptions import RegisteredExemptions
+from torchpass_hpc.search.script_state import ScriptState, Tree
+from torchpass_hpc.snapshot.reader import SnapshotReader
+from torchpass_hpc.snapshot.writer import SnapshotWriter
+from torchpass_hpc.source import files, loop_detection, user_code
+from torchpass_hpc.source.calls import END, Forever
+from torchpass_hpc.source.frames import read_frame
+from torchpass_hpc.source.rewriting import Site, sites
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent import call_stack
-from torchpass_hpc.transparent.calls import END, Forever
-from torchpass_hpc.transparent.source.rewriting import Site
+from torchpass_hpc.values import rng
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.worker.state import has_variables
+from torchpass_hpc.worker.worker import Worker
 
 if TYPE_CHECKING:
-    from torchpass_hpc.transparent.route import Hop, Route
+    pass
+
+
+_MOST_RESUME_POINTS = 16
+_MOST_STRAY_CALLS = 8
+_NO_LOOP_FIX = "call the optimizer's step from a `for` or `while` loop of the script's own, or use tp.steps"
+
+
+@stored_as("resume_point")
+@dataclass
+class ResumePoint:
+    site: str
+    is_into: bool
+    small_values: Tree
+    rng_states: rng.RngStates
+    log: CollectiveLog | None = None
+    """Of the code that follows it."""
+    stack: call_stack.Stack = ()
+
+
+class LoopStack:
+    def __init__(self, worker: Worker, started_in: str) -> None:
+        self.worker = worker
+        self.search = ScriptState(
+            self._roots,
+            self._put_back,
+            lambda reason: worker.protection.refuse("history", reason),
+            started_in,
+        )
+        self.resume_points: list[ResumePoint] = []
+        self.step_loops = 0
+        self.step = 0
+        self.optimizer_steps = 0
+        self.has_unused_gradients = False
+        self.shared_sites: set[str] = set()
+        """The step loops that all ranks run."""
+        self.layers_trained = 1
+        """How many layers were in training mode at the latest step."""
+        self.goal: ScriptPosition | None = None
+        self._loops: list[Loop] = []
+        self._thread = threading.get_ident()
+        self._has_begun = False
+        self._stray_calls = 0
+        iterators.follow_loaders(self.is_on_its_thread)
+        register_optimizer_step_post_hook(lambda *_: self._note_training(is_step=True))
+        patch_before(torch.autograd, "backward", lambda: self._note_training(is_step=False))
+        if (
+            worker.replacement
+            and not worker.replacement.is_live
+            and not has_variables(worker.replacement.given)
+        ):
+            worker.loops_of = "library"  # Before version 4, any use of the library's loops decided that.
+
+    def is_on_its_thread(self) -> bool:
+        """Whether rewritten code has anything to do. If the library's loops come first, they have it all."""
+        is_ours = self.worker.loops_of != "library" and attach.is_started()
+        return is_ours and threading.get_ident() == self._thread and not torch.compiler.is_compiling()
+
+    def readable(self, source: Any, is_loops_own: bool) -> Any:
+        return iterators.readable(source, is_loops_own and not self._is_in_step())
+
+    def is_fault(self, error: BaseException | None) -> bool:
+        return bool(self._loops and error and classify(error))
+
+    def enter(
+        self, number: int, source: Iterable[Any], frame: FrameType, cells: tuple[CellType, ...]
+    ) -> Loop | None:
+        site = sites[number]
+        if self._is_in_step() or not _judge(site, frame):
+            return None
+        kind = ScriptStepLoop if site.role is loop_detection.Role.STEPS else EpochLoop
+        if not self._has_begun and isinstance(source, range) and kind is ScriptStepLoop:
+            self.step = source.start
+        loop = kind(self, site, frame, iter(source), len(self.resume_points))
+        loop.cells = cells
+        self._loops.append(loop)
+        if self._has_begun:
+            self._end_section()
+        else:
+            self._end_setup()
+        if self.goal:
+            self._resume_towards(loop, self.goal)
+        self._judge_way_to(loop)
+        return loop
+
+    def begin_iteration(self, loop: Loop) -> None:
+        """Of a loop around the step loop."""
+        self._end_section()
+        self._add_point(loop, is_into=True)
+        found, self.search.irreplaceable = self.search.irreplaceable, []
+        loop.made_before = set(map(id, found)) if loop.made_before is None else loop.made_before
+        loop.leftovers = [each for each in found if id(each) not in loop.made_before]
+
+    def leftovers(self) -> set[int]:
+        return {id(each) for loop in self._loops for each in loop.leftovers}
+
+    def leave(self, loop: Loop) -> None:
+        if self.worker.watchdog.is_exiting or sys.is_finalizing():
+            return
+        self._end_section()
+        loop.iterator = iter(())
+        if not loop.is_skipped:
+            self._add_point(loop, is_into=False)
+            self.search.irreplaceable = []
+        del self._loops[self._loops.index(loop) :]
+        if not self._loops and not self.worker.replacement:
+            self.worker.protection.enter("over")
+
+    def place(self, loop: Loop, mark: m.Mark) -> ScriptPosition:
+        return ScriptPosition(
+            self.resume_points, loop.site.name, mark, _checksums(), self.shared_sites, self.layers_trained
+        )
+
+    def note_boundary(self) -> None:
+        if self._stray_calls:
+            self._stray_calls = 0
+            self.worker.protection.refuse("stray", "")
+
+    def fail_resume(self, how: str) -> NoReturn:
+        assert self.worker.replacement
+        self.worker.replacement.give_up(f"the script does not come to the job's place again: {how}")
+
+    def _is_in_step(self) -> bool:
+        return bool(self._loops) and isinstance(self._loops[-1], ScriptStepLoop)
+
+    def _judge_way_to(self, loop: Loop) -> None:
+        ended = (point.stack for point in self.resume_points[: loop.first_point] if not point.is_into)
+        if len(self.resume_points) > _MOST_RESUME_POINTS:
+            reason = f"the loop in {loop.site} comes after too many others"
+        elif call := call_stack.trains_again(
+            loop.stack, ended, [each.stack[-1] for each in self._loops if each.stack]
+        ):
+            reason = f"{call.path} line {call.line} runs several training loops in one statement"
+        else:
+            return
+        self.worker.protection.refuse("loops", f"{reason}; call them from one `for` loop")
+
+    def _end_setup(self) -> None:
+        worker, self._has_begun = self.worker, True
+        worker.loops_of = "script"
+        for text in adapter_api.untested:
+            worker.connection.send(m.Notice(f"{text}; each move checks that its state has come across"))
+        worker.end_setup(False, self.search, RegisteredExemptions(worker.state.registry))
+        if replacement := worker.replacement:
+            with replacement.guarded():
+                goal: ScriptPosition = replacement.snapshot().load("place")
+                if not isinstance(goal, ScriptPosition):
+                    self.fail_resume("the snapshot is of a run without --transparent")
+                own = _checksums()
+                for path, checksum in goal.sources.items():
+                    if own.get(path, checksum) != checksum:
+                        replacement.give_up(f"{path} has been edited since the job began")
+                self.goal = goal
+                if goal.resume_points:
+                    worker.state.restore_weights(replacement.snapshot())
+
+    def _resume_towards(self, loop: Loop, goal: ScriptPosition) -> None:
+        """A loop that has ended may not be there this time, if the script has found a checkpoint."""
+        ahead = goal.resume_points[len(self.resume_points) :]
+        while ahead and not ahead[0].is_into and ahead[0].site != loop.site.name:
+            self.resume_points.append(ahead.pop(0))
+        loop.first_point = len(self.resume_points)
+        if (ahead[0].site if ahead else goal.site) != loop.site.name:
+            self.fail_resume(f"it comes to the loop in {loop.site} instead")
+        if not ahead:
+            return
+        assert self.worker.replacement
+        point = ahead[0]
+        with self.worker.replacement.guarded():
+            with self.worker.state.without_side_effects():
+                self.search.follow(point.small_values)
+            rng.restore(point.rng_states)
+        self.resume_points.append(point)
+        loop.is_skipped, loop.has_arrived = not point.is_into, point.is_into
+        if point.is_into:
+            self.worker.replay.begin("the head of the epoch", point.log)
+        else:
+            loop.log_after = point.log
+
+    def _add_point(self, loop: Loop, is_into: bool) -> None:
+        del self.resume_points[loop.first_point :]
+        if len(self.resume_points) <= _MOST_RESUME_POINTS:
+            small_values = self.search.small_values()
+            self.resume_points.append(
+                ResumePoint(loop.site.name, is_into, small_values, rng.capture(), stack=loop.stack)
+            )
+            self.worker.replay.begin("the code between two loops", None)
+
+    def _end_section(self) -> None:
+        if (log := self.worker.replay.end()) and self.resume_points:
+            self.resume_points[-1].log = log
+
+    def _roots(self) -> Roots:
+        loop = self._loops[-1]
+        roots = scopes.roots(
+            loop.frame, loop.site.node.lineno, {each.frame: each.cells for each in self._loops}
+        )
+        roots.update((f"loop {depth}", each.iterator) for depth, each in enumerate(self._loops))
+        return roots
+
+    def _put_back(self, roots: Roots) -> None:
+        for depth, loop in enumerate(self._loops):
+            loop.iterator = roots[f"loop {depth}"]
+
+    def _note_training(self, is_step: bool) -> None:
+        if self.worker.state.optimizers.is_ignoring or torch.compiler.is_compiling():
+            return
+        self.optimizer_steps += is_step
+        self.has_unused_gradients = not is_step
+        is_stray = self.worker.loops_of != "library" and not self._is_in_step()
+        if is_stray and (is_step or not self._has_begun):
+            self._stray_calls += 1
+            if self._stray_calls == _MOST_STRAY_CALLS:
+                fix = "; ".join(adapter_api.failures) or _NO_LOOP_FIX
+                reason = f"the script trains at {_caller()}, but not in a loop that could be found: {fix}"
+                self.worker.protection.refuse("stray", reason)
+
+
+def _judge(site: Site, frame: FrameType) -> bool:
+    if not site.is_judged:
+        variables = frame.f_globals | (read_frame(frame) if frame.f_code.co_name != "<module>" else {})
+        site.role, site.is_judged = loop_detection.role_of(site.node, variables), True
+    return site.role is not None
+
+
+def _checksums() -> dict[str, int]:
+    return {file.path: file.checksum for file in files.indexed if file.has_run}
+
+
+def _caller() -> str:
+    frame = user_code.own_caller()
+    return f"{frame.f_code.co_filename} line {frame.f_lineno}" if frame else "a place outside its own source"
 
 
 @stored_as("transparent_position")
 @dataclass
-class Place:
-    hops: list[Hop]
+class ScriptPosition:
+    resume_points: list[ResumePoint]
     site: str
     mark: m.Mark
     sources: dict[str, int]
@@ -45,13 +295,13 @@ class Loop:
     """Its own context manager and iterator. `turn` wraps its body."""
 
     def __init__(
-        self, route: Route, site: Site, frame: FrameType, iterator: Iterator[Any], first_hop: int
+        self, loop_stack: LoopStack, site: Site, frame: FrameType, iterator: Iterator[Any], first_point: int
     ) -> None:
         self.site = site
         self.frame = frame
         self.stack = call_stack.of(frame)
         self.iterator = iterator
-        self.first_hop = first_hop
+        self.first_point = first_point
         self.cells: tuple[CellType, ...] = ()
         self.made_before: set[int] | None = None
         self.leftovers: list[Any] = []
@@ -59,28 +309,28 @@ class Loop:
         self.is_skipped = False
         self.has_arrived = False
         """In a replacement: it is about to fetch the job's current item."""
-        self.record_after: Record | None = None
-        self._route = route
-        self._rank: Rank = route.rank
+        self.log_after: CollectiveLog | None = None
+        self._loop_stack = loop_stack
+        self._worker: Worker = loop_stack.worker
 
     @property
-    def turn(self) -> _Turn:
-        return _Turn(self)
+    def turn(self) -> _Iteration:
+        return _Iteration(self)
 
     def __enter__(self) -> Loop:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._rank.takeover and not self.is_skipped:
-            self._route.lose_way(
+        if self._worker.replacement and not self.is_skipped:
+            self._loop_stack.fail_resume(
                 f"it leaves the loop in {self.site} early" + (f", with {error!r}" if error else "")
             )
-        if error and self._rank.report_if_fault(error):
-            self._rank.wait_for_restart("the failure met it between two step loops")
+        if error and self._worker.report_if_fault(error):
+            self._worker.wait_for_restart("the failure met it between two step loops")
         self._end()
-        self._route.leave(self)
+        self._loop_stack.leave(self)
         if self.is_skipped:
-            self._rank.stretches.begin("the code between two loops", self.record_after)
+            self._worker.replay.begin("the code between two loops", self.log_after)
         del self.frame
 
     def __iter__(self) -> Loop:
@@ -92,10 +342,10 @@ class Loop:
             raise StopIteration
         return item
 
-    def begin_turn(self) -> None:
+    def begin_iteration(self) -> None:
         pass
 
-    def end_turn(self, error: BaseException | None) -> bool:
+    def end_iteration(self, error: BaseException | None) -> bool:
         """Whether to swallow the error."""
         return False
 
@@ -110,93 +360,100 @@ class Loop:
         return isinstance(self.iterator, Forever) and self.iterator.is_over
 
 
-class _Turn:
+class _Iteration:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
 
     def __enter__(self) -> None:
-        self._loop.begin_turn()
+        self._loop.begin_iteration()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        return self._loop.end_turn(error)
+        return self._loop.end_iteration(error)
 
 
 class EpochLoop(Loop):
     def _advance(self) -> Any:
         if self.has_arrived:
             self.has_arrived = False
-        elif self._rank.takeover:
-            self._route.lose_way(f"a turn of the loop in {self.site} ends before its step loop")
+        elif self._worker.replacement:
+            self._loop_stack.fail_resume(f"a turn of the loop in {self.site} ends before its step loop")
         elif not self._is_done():
-            self._route.begin_turn(self)
+            self._loop_stack.begin_iteration(self)
         return next(self.iterator, END)
 
 
-class StepLoop(Loop, StepMachine):
+class ScriptStepLoop(Loop, StepMachine):
     """A loop around an optimizer's step, on the step machine."""
 
-    def __init__(self, route: Route, *arguments: Any) -> None:
-        Loop.__init__(self, route, *arguments)
-        StepMachine.__init__(self, route.rank, route.step_loops)
+    def __init__(self, loop_stack: LoopStack, *arguments: Any) -> None:
+        Loop.__init__(self, loop_stack, *arguments)
+        StepMachine.__init__(self, loop_stack.worker, loop_stack.step_loops)
         self._is_for_some_ranks = call_stack.is_for_some_ranks(self.stack)
-        self._steps_seen = route.optimizer_steps
-        self._counts_before = route.step, self._rank.state.trainers.finished
-        self._collectives_before = counting.collectives_made()
+        self._steps_seen = loop_stack.optimizer_steps
+        self._counts_before = loop_stack.step, self._worker.state.optimizers.finished
+        self._collectives_before = groups.collectives_made()
 
-    def begin_turn(self) -> None:
-        self._rank.freeing.is_covered.set()
+    def begin_iteration(self) -> None:
+        self._worker.aborter.in_step.set()
 
-    def end_turn(self, error: BaseException | None) -> bool:
+    def end_iteration(self, error: BaseException | None) -> bool:
         return self.end_step(error)
 
     def _advance(self) -> Any:
-        route = self._route
-        if not (goal := route.goal):
+        loop_stack = self._loop_stack
+        if not (goal := loop_stack.goal):
             return self.advance()
-        route.goal, route.shared_sites, route.layers_trained = None, goal.shared_sites, goal.layers_trained
+        loop_stack.goal, loop_stack.shared_sites, loop_stack.layers_trained = (
+            None,
+            goal.shared_sites,
+            goal.layers_trained,
+        )
         return self.take_over()
 
     def _begin_step(self, is_restored: bool) -> Any:
-        rank, route = self._rank, self._route
+        worker, loop_stack = self._worker, self._loop_stack
         if self._is_done():
-            route.step -= 1
+            loop_stack.step -= 1
         elif not is_restored:
             self._boundary()
-        data.note_turn()
-        self._enter_step(route.step)
+        data.note_iteration()
+        self._enter_step(loop_stack.step)
         if (item := next(self.iterator, END)) is not END:
-            route.step += 1
-            rank.step_digests.note_batch(item)
-            rank.pace.begin_step()
+            loop_stack.step += 1
+            worker.step_digests.note_batch(item)
+            worker.compute_timer.begin_step()
         elif self.has_boundaries:
             self._wait_for_peers()
         return item
 
     def _end(self) -> None:
         if self.is_cut_short:
-            self._rank.wait_for_restart("it has left its step loop")
+            self._worker.wait_for_restart("it has left its step loop")
         if self.has_boundaries:
-            self._route.step_loops = self.number + 1
+            self._loop_stack.step_loops = self.number + 1
             self.leave()
         else:  # Other ranks may not have run it.
-            self._route.step, finished = self._counts_before
-            self._rank.state.trainers.go_to(finished)
+            self._loop_stack.step, finished = self._counts_before
+            self._worker.state.optimizers.go_to(finished)
 
     def _boundary(self) -> None:
-        rank, route = self._rank, self._route
-        has_stepped, self._steps_seen = route.optimizer_steps > self._steps_seen, route.optimizer_steps
-        has_stepped |= bool(self.index) and not rank.state.trainers.optimizers.alive()
+        worker, loop_stack = self._worker, self._loop_stack
+        has_stepped, self._steps_seen = (
+            loop_stack.optimizer_steps > self._steps_seen,
+            loop_stack.optimizer_steps,
+        )
+        has_stepped |= bool(self.index) and not worker.state.optimizers.alive()
         if has_stepped and self.index == 1:
-            route.layers_trained = self._layers_in_training()
+            loop_stack.layers_trained = self._layers_in_training()
         if not (self.has_boundaries or self._is_run_by_all(has_stepped)):
             return
-        if not (self.index or route.has_unused_gradients):
-            rank.state.trainers.note_gradients_used()
-        route.note_boundary()
-        self._pass_boundary(route.step, may_stop=has_stepped or not self.index)
+        if not (self.index or loop_stack.has_unused_gradients):
+            worker.state.optimizers.note_gradients_used()
+        loop_stack.note_boundary()
+        self._pass_boundary(loop_stack.step, may_stop=has_stepped or not self.index)
 
     def _leftovers(self) -> set[int]:
-        return self._route.leftovers()
+        return self._loop_stack.leftovers()
 
     def _is_proven(self, mark: m.Mark) -> bool:
         """By then each variable has been used once after it was given a value."""
@@ -204,28 +461,28 @@ class StepLoop(Loop, StepMachine):
 
     def _is_run_by_all(self, has_stepped: bool) -> bool:
         """All ranks must count the same loops. One alone may train a probe, or evaluate with this one."""
-        route = self._route
-        is_known = self.site.name in route.shared_sites or not route.shared_sites
-        is_known = (is_known and not self._is_for_some_ranks) or counting.is_alone()
+        loop_stack = self._loop_stack
+        is_known = self.site.name in loop_stack.shared_sites or not loop_stack.shared_sites
+        is_known = (is_known and not self._is_for_some_ranks) or groups.is_alone()
         if has_stepped:
-            is_shared = is_known or counting.collectives_made() != self._collectives_before
+            is_shared = is_known or groups.collectives_made() != self._collectives_before
         else:
-            is_training = torch.is_grad_enabled() and self._layers_in_training() >= route.layers_trained
+            is_training = torch.is_grad_enabled() and self._layers_in_training() >= loop_stack.layers_trained
             is_shared = is_known and is_training and not self.index
         if is_shared:
-            route.shared_sites.add(self.site.name)
+            loop_stack.shared_sites.add(self.site.name)
         return is_shared
 
     def _layers_in_training(self) -> int:
-        models = (each for each in self._route.program.members() if isinstance(each, torch.nn.Module))
+        models = (each for each in self._loop_stack.search.members() if isinstance(each, torch.nn.Module))
         return sum(layer.training for model in models for layer in model.modules())
 
-    def _describe(self, mark: m.Mark, writer: Writer, is_stopping: bool) -> None:
-        writer.add("place", self._route.place(self, mark))
+    def _describe(self, mark: m.Mark, writer: SnapshotWriter, is_stopping: bool) -> None:
+        writer.add("place", self._loop_stack.place(self, mark))
         writer.add("loaders", data.capture_loaders(data.EVERY_CURSOR))
 
-    def _load(self, snapshot: Reader) -> m.Mark:
-        state = self._rank.state
+    def _load(self, snapshot: SnapshotReader) -> m.Mark:
+        state = self._worker.state
         mark: m.Mark = snapshot.load("place").mark
         has_other_loaders = self._has_used_loaders_since(mark)
         state.restore(snapshot)
@@ -236,5 +493,9 @@ class StepLoop(Loop, StepMachine):
 
     def _go_on_from(self, mark: m.Mark) -> None:
         super()._go_on_from(mark)
-        route = self._route
-        route.step, route.has_unused_gradients, self._steps_seen = mark.step, False, route.optimizer_steps
+        loop_stack = self._loop_stack
+        loop_stack.step, loop_stack.has_unused_gradients, self._steps_seen = (
+            mark.step,
+            False,
+            loop_stack.optimizer_steps,
+        )

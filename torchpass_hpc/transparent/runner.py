@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 
 from torchpass_hpc import attach, frameworks
 from torchpass_hpc.setup import main_module
-from torchpass_hpc.transparent import calls
-from torchpass_hpc.transparent.source import files, ownership, rewriting
+from torchpass_hpc.source import calls, files, rewriting, user_code
 
 if TYPE_CHECKING:
     from torchpass_hpc.loop.runtime import Runtime
@@ -33,7 +32,7 @@ def run_again(caller: FrameType) -> None:
         for each in earlier
     )
     has_own_imports = any(
-        ownership.is_own_module(name) for name, module in list(sys.modules.items()) if module is not main
+        user_code.is_own_module(name) for name, module in list(sys.modules.items()) if module is not main
     )
     if not (file and is_first and caller.f_code.co_name == "<module>") or has_own_imports:
         raise RuntimeError(
@@ -58,11 +57,11 @@ def run(arguments: list[str]) -> None:
 
 def _follow_loops(address: dict[str, str], directory: str, runtime: "Runtime") -> None:
     """Once the script has imported torch, as these modules do."""
-    from torchpass_hpc.comms import meeting
-    from torchpass_hpc.transparent.route import Route
+    from torchpass_hpc.comms import groups
+    from torchpass_hpc.transparent.loops import LoopStack
 
-    meeting.insist_on(address)
-    calls.send_loops_to(Route(runtime.rank, directory))
+    groups.redirect_init_process_group(address)
+    calls.send_loops_to(LoopStack(runtime.worker, directory))
 
 
 def _find_script(path: str, script: ModuleType) -> CodeType:
@@ -73,7 +72,7 @@ def _find_script(path: str, script: ModuleType) -> CodeType:
 def _find_module(name: str, script: ModuleType) -> CodeType:
     if (top := importlib.util.find_spec(name.partition(".")[0])) is not None:
         for place in top.submodule_search_locations or filter(None, [top.origin]):
-            ownership.claim(place)
+            user_code.claim(place)
     spec = importlib.util.find_spec(name)
     if spec and spec.submodule_search_locations is not None:
         spec = importlib.util.find_spec(f"{name}.__main__")
@@ -90,13 +89,13 @@ def _rewrite_on_import() -> None:
     stock, execute = SourceFileLoader.get_code, SourceFileLoader.exec_module
 
     def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
-        if sys.modules.get(module.__name__) is not module and ownership.is_own_file(os.fspath(loader.path)):
-            ownership.loaded[module.__name__] = module
+        if sys.modules.get(module.__name__) is not module and user_code.is_own_file(os.fspath(loader.path)):
+            user_code.loaded[module.__name__] = module
         execute(loader, module)
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         path, code = os.fspath(loader.path), stock(loader, name)  # That also settles which text runs.
-        return (_rewritten(path) if ownership.is_own_file(path) else None) or code
+        return (_rewritten(path) if user_code.is_own_file(path) else None) or code
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
     SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]

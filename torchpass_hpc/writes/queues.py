@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchpass_hpc.transparent.source import ownership
+from torchpass_hpc.source import user_code
 from torchpass_hpc.writes.starts import Starts
 from torchpass_hpc.writes.work import Call, Work
 
@@ -56,7 +56,7 @@ def follow(starts: Starts, on_start: Callable[[Work], None]) -> None:
         traffic.given = number = traffic.given + 1
         caller = sys._getframe(1)
         caller = caller.f_back if caller.f_back and caller.f_globals is vars(queue) else caller
-        if traffic.taken and ownership.is_own_code(caller.f_code):
+        if traffic.taken and user_code.is_own_code(caller.f_code):
             name = f"the item put at {os.path.basename(caller.f_code.co_filename)} line {caller.f_lineno}"
             on_start(Work(name, lambda: traffic.dealt_with() >= number or _is_abandoned(traffic)))
 

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from torchpass_hpc.imports import when_imported
-from torchpass_hpc.transparent.source import ownership
+from torchpass_hpc.source import user_code
 from torchpass_hpc.writes.work import Call, Child, ShellJobs, Work
 
 _AWAITS_THE_JOB = re.compile(r"\btorchpass\W+migrate\b")
@@ -184,7 +184,7 @@ class Starts:
 
 
 def _is_own(frame: FrameType) -> bool:
-    return ownership.is_own_code(frame.f_code)
+    return user_code.is_own_code(frame.f_code)
 
 
 def _past(frame: FrameType, *modules: str) -> FrameType:
@@ -199,4 +199,4 @@ def _line(frame: FrameType) -> str:
 
 
 def _describe(kind: str, caller: FrameType) -> str:
-    return f"the {kind} begun at {_line(ownership.own_caller() or caller)}"
+    return f"the {kind} begun at {_line(user_code.own_caller() or caller)}"

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from support import rewritten
-from torchpass_hpc.transparent import trust
+from torchpass_hpc.search.libraries import trust
 
 
 @pytest.fixture(autouse=True)

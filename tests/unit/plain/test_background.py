@@ -2,8 +2,8 @@
 
 import pytest
 
-from torchpass_hpc.transparent.graph.forms.frames import Roots, Scope
-from torchpass_hpc.transparent.program import Program
+from torchpass_hpc.search.codecs.variables import Roots, Scope
+from torchpass_hpc.search.script_state import ScriptState
 
 SCRIPT = """
 import concurrent.futures, subprocess, threading, time
@@ -36,8 +36,8 @@ def cancelled():
 def start(load):
     def run():
         module = load(SCRIPT)
-        program = Program(lambda: Roots({"module script": Scope(module)}))
-        program.anchor([])
+        program = ScriptState(lambda: Roots({"module script": Scope(module)}))
+        program.end_setup([])
         return module, program
 
     return run

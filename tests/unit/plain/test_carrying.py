@@ -10,14 +10,14 @@ import pytest
 import torch
 
 from support.pictures import snapshot
-from torchpass_hpc.parallel import compiler_globals
+from torchpass_hpc.parallel import compiler
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state import generators
-from torchpass_hpc.transparent import calls
-from torchpass_hpc.transparent.graph import constants, pages
-from torchpass_hpc.transparent.graph.forms.frames import Roots, Scope
-from torchpass_hpc.transparent.installed import Libraries
-from torchpass_hpc.transparent.program import Program
+from torchpass_hpc.search.codecs.variables import Roots, Scope
+from torchpass_hpc.search.graph import large_objects, pages
+from torchpass_hpc.search.libraries.variables import LibraryVariables
+from torchpass_hpc.search.script_state import ScriptState
+from torchpass_hpc.source import calls
+from torchpass_hpc.values import rng
 
 IMPORTS = """
 import argparse, array, collections, copy, ctypes, dataclasses, enum, functools, hashlib, heapq, io, itertools
@@ -377,13 +377,13 @@ REFUSED = {
 
 @pytest.fixture
 def start(load, monkeypatch):
-    monkeypatch.setattr(constants, "ALWAYS_CARRIED_BYTES", 100_000)
-    monkeypatch.setattr(Libraries, "watch", lambda *_: None)  # They have tests of their own.
+    monkeypatch.setattr(large_objects, "ALWAYS_CARRIED_BYTES", 100_000)
+    monkeypatch.setattr(LibraryVariables, "watch", lambda *_: None)  # They have tests of their own.
 
     def run(setup, step, refuse=print):
         module = load(f"{IMPORTS}{setup}\ndef step(n):\n{textwrap.indent(step, '  ')}\n")
-        program = Program(lambda: Roots({"module script": Scope(module)}), refuse=refuse)
-        program.anchor([])
+        program = ScriptState(lambda: Roots({"module script": Scope(module)}), refuse=refuse)
+        program.end_setup([])
         return module, program
 
     yield run
@@ -446,11 +446,11 @@ def test_a_generator_that_was_not_rewritten_goes_on_where_it_was(load, tmp_path,
         module.__file__ = str(tmp_path / "as_written.py")
         monkeypatch.setitem(sys.modules, module.__name__, module)
         exec(compile(UNREWRITTEN, module.__file__, "exec"), vars(module))
-        program = Program(lambda: Roots({"module script": Scope(module)}))
-        program.anchor([])
+        program = ScriptState(lambda: Roots({"module script": Scope(module)}))
+        program.end_setup([])
         return module, program
 
-    monkeypatch.setattr(Libraries, "watch", lambda *_: None)
+    monkeypatch.setattr(LibraryVariables, "watch", lambda *_: None)
     (tmp_path / "as_written.py").write_text(UNREWRITTEN)
     calls.install_builtin()
     first, program = begin()
@@ -468,7 +468,7 @@ def test_an_extra_pass_is_taken_back_or_owned_up_to(start, name):
     refusals = []
     module, program = start(*CASES[name], refusals.append)
     found = run(module, range(3))
-    with program.preserved(), generators.preserved():
+    with program.preserved(), rng.preserved():
         module.step(3)
     if name in NOT_TAKEN_BACK:
         assert "results now differ" in refusals[0]
@@ -507,7 +507,7 @@ def test_a_name_can_be_left_to_each_process(start, monkeypatch):
 
 
 def test_the_globals_that_the_compiler_adds_stay_with_their_process(start):
-    compiler_globals.watch()
+    compiler._watch_globals()
     setup = """
 calls = 0
 @torch.compile(backend="eager")
@@ -605,7 +605,7 @@ def test_parameters_are_restored_in_place_whatever_their_order_in_the_optimizer(
 
 
 def test_a_few_megabytes_need_not_come_out_the_same(start, monkeypatch):
-    monkeypatch.setattr(constants, "ALWAYS_CARRIED_BYTES", 1 << 23)
+    monkeypatch.setattr(large_objects, "ALWAYS_CARRIED_BYTES", 1 << 23)
     setup = "data = np.random.rand(100_000); names = os.urandom(5000).hex().split('a')\n"
     setup += "text = os.urandom(1 << 19)"
     first, program = start(setup, "pass")
@@ -640,8 +640,8 @@ def test_the_directory_that_the_set_up_has_gone_to_is_carried(tmp_path, monkeypa
     def set_up(folder):
         (tmp_path / folder).mkdir()
         monkeypatch.chdir(tmp_path / folder)
-        program = Program(Roots, started_in=str(tmp_path))
-        program.anchor([])
+        program = ScriptState(Roots, started_in=str(tmp_path))
+        program.end_setup([])
         return program
 
     saved = snapshot(set_up("first"))

@@ -12,12 +12,12 @@ import torch
 
 from support.pictures import snapshot
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.state import digest, generators
-from torchpass_hpc.transparent import patches
-from torchpass_hpc.transparent.graph.forms.frames import Roots
-from torchpass_hpc.transparent.program import Program
-from torchpass_hpc.transparent.source import ownership, packages
-from torchpass_hpc.transparent.switches import Switches
+from torchpass_hpc.search.codecs.variables import Roots
+from torchpass_hpc.search.libraries import monkey_patches
+from torchpass_hpc.search.process_settings import ProcessSettings
+from torchpass_hpc.search.script_state import ScriptState
+from torchpass_hpc.source import packages, user_code
+from torchpass_hpc.values import digest, rng
 
 LIBRARY = """
 import collections, functools, itertools, logging, queue, random, threading, types, weakref
@@ -214,8 +214,8 @@ def start(load, tmp_path, monkeypatch):
         sys.modules.pop("library", None)
         if not is_imported_late:
             importlib.import_module("library")
-        program = Program(lambda: Roots(variables))
-        program.anchor([])
+        program = ScriptState(lambda: Roots(variables))
+        program.end_setup([])
         return program
 
     yield run
@@ -364,7 +364,7 @@ def test_what_is_put_into_torch_during_training_is_carried_and_rolled_back(
     start, load, unpatch, monkeypatch, has_versions
 ):
     if not has_versions:
-        monkeypatch.setattr(patches, "_has_versions", lambda: False)
+        monkeypatch.setattr(monkey_patches, "_has_versions", lambda: False)
     program, script = start(), load(PATCHES)
     unpatched, plain = snapshot(program), script.step()
     script.patch(), script.step()
@@ -384,7 +384,7 @@ def test_what_is_put_into_torch_during_training_is_carried_and_rolled_back(
 def test_what_a_patch_from_the_set_up_remembers_is_carried(start, unpatch):
     def begin():
         unpatch(), start(), call("patch")
-        (program := Program(Roots)).anchor([])
+        (program := ScriptState(Roots)).end_setup([])
         return program
 
     program, x = begin(), torch.zeros(())
@@ -423,9 +423,9 @@ def test_an_import_that_draws_is_made_before_a_restore_and_refuses_to_go_back(st
 
     del sys.modules["library.drawing"]
     start().restore(saved())
-    states = digest.digest(generators.capture())
+    states = digest.digest(rng.capture())
     importlib.import_module("library.drawing")
-    assert digest.digest(generators.capture()) == states
+    assert digest.digest(rng.capture()) == states
     del sys.modules["library.drawing"], sys.modules["library.quiet"]
 
 
@@ -454,7 +454,7 @@ def test_settings_are_carried_and_rolled_back(start):
 
 
 def test_a_snapshot_of_the_first_release_leaves_autocast_as_the_script_has_it():
-    switches = Switches("")
+    switches = ProcessSettings("")
     with torch.autocast("cpu"):
         switches.apply({})
         assert torch.is_autocast_enabled("cpu")
@@ -493,16 +493,16 @@ def test_what_the_script_keeps_in_the_standard_library_is_carried(start, load, m
 def test_a_users_project_is_told_from_a_library(tmp_path, monkeypatch, source, origin, script, is_own):
     monkeypatch.setattr(packages, "_imported_by_script", lambda: set(script))
     monkeypatch.setattr(packages, "_is_built_by_site", lambda: False)
-    assert ownership.is_own_file(install(tmp_path / "site-packages", source, origin)) is is_own
+    assert user_code.is_own_file(install(tmp_path / "site-packages", source, origin)) is is_own
 
 
 def test_what_an_environment_runs_at_its_start_is_not_the_scripts(tmp_path):
     (site := tmp_path / "site-packages").mkdir()
     (site / "_virtualenv.py").touch()
-    assert not ownership.is_own_file(str(site / "_virtualenv.py"))
+    assert not user_code.is_own_file(str(site / "_virtualenv.py"))
 
 
 def test_a_folder_that_only_has_a_librarys_name_is_the_scripts(tmp_path):
     (tmp_path / "lightning").mkdir()
     (tmp_path / "lightning/__init__.py").touch()
-    assert ownership.is_own_file(str(tmp_path / "lightning/module.py"))
+    assert user_code.is_own_file(str(tmp_path / "lightning/module.py"))

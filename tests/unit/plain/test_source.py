@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch._inductor.runtime import compile_tasks
 
-from torchpass_hpc.transparent.source import files, liveness, ownership, rewriting, roles
+from torchpass_hpc.source import files, liveness, loop_detection, rewriting, user_code
 
 ROLES = {
     "accumulation": """
@@ -79,17 +79,17 @@ def test_loops_get_the_roles_in_their_comments(load, tmp_path, source):
     (path := tmp_path / "loops.py").write_text(textwrap.dedent(source))
     file = files.index(str(path))
     for loop in (node for node in ast.walk(file.tree) if isinstance(node, files.Loop)):
-        role = roles.role_of(loop)
+        role = loop_detection.role_of(loop)
         assert (role.name if role else "") == file.text.splitlines()[loop.lineno - 1].partition("# ")[2]
 
 
 def test_at_run_time_a_value_outweighs_its_name(load):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
     loop = ast.parse("for _ in r: thing.step()").body[0]
-    assert roles.role_of(loop) is None
-    assert roles.role_of(loop, {"thing": optimizer}) is roles.Role.STEPS
+    assert loop_detection.role_of(loop) is None
+    assert loop_detection.role_of(loop, {"thing": optimizer}) is loop_detection.Role.STEPS
     loop = ast.parse("for _ in r: opt_plan.step()").body[0]
-    assert roles.role_of(loop, {"opt_plan": torch.optim.lr_scheduler.StepLR(optimizer, 1)}) is None
+    assert loop_detection.role_of(loop, {"opt_plan": torch.optim.lr_scheduler.StepLR(optimizer, 1)}) is None
 
 
 @pytest.mark.parametrize(
@@ -218,4 +218,4 @@ def test_a_module_that_the_compiler_has_written_is_not_the_scripts(tmp_path, mon
     module = compile_tasks._reload_python_module("kernel", str(path), set_sys_modules=False)
     for name in (module.__name__, "kernel"):
         monkeypatch.setitem(sys.modules, name, module)
-    assert ownership.is_own_module("kernel") and not ownership.is_own_module(module.__name__)
+    assert user_code.is_own_module("kernel") and not user_code.is_own_module(module.__name__)

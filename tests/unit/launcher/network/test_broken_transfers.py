@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from support.loopback import SECRET, server
-from torchpass_hpc.garbage import uncollected
+from torchpass_hpc.garbage import gc_paused
 from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.messages import Mark, Refused
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
@@ -34,7 +34,7 @@ def pieces(monkeypatch):
 
     monkeypatch.setattr(transfer, "SharedBuffer", make)
     gc.collect()
-    with uncollected():
+    with gc_paused():
         yield made
 
 

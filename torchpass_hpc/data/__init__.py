@@ -1,0 +1,36 @@
+"""The data position: where a step loop is in its source, and how a fresh process gets there."""
+
+from torchpass_hpc.data.creation_sites import key_of, note_found, note_iteration
+from torchpass_hpc.data.cursor import Cursor, PositionError
+from torchpass_hpc.data.inactive_loaders import EVERY_CURSOR, capture_loaders, restore_loaders
+from torchpass_hpc.data.iterators import current_owner, is_stock_loader, open_loaders_with, track_loaders
+from torchpass_hpc.data.preservation import (
+    is_self_contained,
+    objects_behind,
+    side_passes,
+    source_preserved,
+    unstarted_loaders_kept,
+)
+from torchpass_hpc.data.sources import open_cursor, resume_cursor
+
+__all__ = [
+    "EVERY_CURSOR",
+    "Cursor",
+    "PositionError",
+    "capture_loaders",
+    "current_owner",
+    "is_self_contained",
+    "is_stock_loader",
+    "key_of",
+    "note_found",
+    "note_iteration",
+    "objects_behind",
+    "open_cursor",
+    "open_loaders_with",
+    "restore_loaders",
+    "resume_cursor",
+    "side_passes",
+    "source_preserved",
+    "track_loaders",
+    "unstarted_loaders_kept",
+]

@@ -1,0 +1,249 @@
+"""What a data source remembers in its attributes: RNGs, counters, lists that it shuffles in place.
+
+RNGs are always saved. Any other attribute is saved only once it has changed, because the rest comes from the
+script's set-up and may be particular to the process (a descriptor, a device). Values are kept as bytes, which
+compare, stay unchanged and cross processes cheaply.
+"""
+
+import io
+import pickle
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+import torch
+
+from torchpass_hpc import stored
+from torchpass_hpc.data.cursor import PositionError
+from torchpass_hpc.data.walk import Path, attributes_of, forget_classes, is_custom, walk
+from torchpass_hpc.stored import stored_as
+from torchpass_hpc.values import rng
+from torchpass_hpc.values.rng import FrozenRng
+from torchpass_hpc.values.tensors import to_bytes
+
+# A generator, a scalar in a tuple, a frozen container, or None for a change that is not carried.
+Value = FrozenRng | tuple[object] | bytes | None
+State = dict[Path, Value]
+
+_GLOBAL = "global"
+_SCALARS = frozenset({type(None), bool, int, float})
+
+PLAIN_LIMIT = 32 << 20
+
+
+@dataclass
+class _Baseline:
+    scalars: dict[str, object]
+    identities: dict[str, int]
+    containers: dict[str, bytes | None] = field(default_factory=dict)
+    changed: set[str] = field(default_factory=set)
+
+
+_baselines: dict[int, _Baseline] = {}
+
+
+class AttributeState:
+    """The state of everything under `roots`.
+
+    Roots named in `lookups` (a map-style dataset, a collate function) hold data rather than a position.
+    Their containers are never read, and an object among them that rebinds anything but a scalar is taken for
+    a cache, whose counters would be wrong without the rest. Other containers are read only when `deep`.
+    """
+
+    def __init__(
+        self, roots: Mapping[str, object], lookups: Iterable[str] = (), skip: Iterable[object] = ()
+    ) -> None:
+        self._roots, self._lookups, self._skip = roots, frozenset(lookups), tuple(skip)
+
+    def objects(self) -> dict[Path, Any]:
+        return dict(walk(self._roots, self._skip))
+
+    def capture(self, deep: bool = False) -> State:
+        state: State = {}
+        kinds = rng.rng_types()
+        for path, thing in walk(self._roots, self._skip):
+            if isinstance(thing, kinds):
+                state[path] = rng.freeze(thing)
+            elif attributes_of(thing):
+                for name, value in self._changes(path, thing, deep).items():
+                    state[(*path, name)] = value
+        return state
+
+    def capture_with_globals(self, deep: bool = False) -> State:
+        return capture_globals() | self.capture(deep)
+
+    def restore(self, state: State, deep: bool = False) -> None:
+        """Also takes back the changes that this process has made and the captured one had not."""
+        undo: State = {}
+        for path, thing in self.objects().items():
+            if not attributes_of(thing) or (first := _baseline(thing)) is None:
+                continue
+            for name in self._changes(path, thing, deep):
+                if name in first.scalars:
+                    undo[(*path, name)] = (first.scalars[name],)
+                elif deep:
+                    undo[(*path, name)] = first.containers.get(name)
+        self.apply(undo | state)
+
+    def apply(self, state: State) -> None:
+        """Sets what `state` names, global generators included, and nothing else."""
+        restore_globals(state)
+        objects = self.objects()
+        for path, value in state.items():
+            if path[0] == _GLOBAL or value is None:
+                continue
+            owner, name = objects.get(path[:-1]), path[-1]
+            if isinstance(value, FrozenRng):
+                _set_generator(path, objects.get(path), owner, value)
+            elif attributes_of(owner) and not self._is_cache(path, owner):
+                _set_attribute(owner, str(name), value)
+
+    def _changes(self, path: Path, thing: object, deep: bool) -> dict[str, Value]:
+        if (first := _baseline(thing)) is None:
+            return {}
+        deep = deep and path[0] not in self._lookups
+        # The script may have loaded such an object before it was first seen, so no scalar counts as set-up.
+        loadable = path[0] not in self._lookups and hasattr(type(thing), "load_state_dict")
+        changes: dict[str, Value] = {}
+        for name, value in list(attributes_of(thing).items()):
+            if type(value) in _SCALARS:
+                if loadable or name in first.changed or first.scalars.get(name, first) != value:
+                    changes[name] = (value,)
+            elif deep and not isinstance(value, str) and (data := self._freeze(value)) is not None:
+                reference = first.containers.setdefault(name, data if name in first.identities else None)
+                if name in first.changed or data != reference:
+                    changes[name] = data
+            elif name in first.changed or first.identities.get(name) != id(value):
+                changes[name] = None
+        first.changed.update(name for name, value in changes.items() if value is not None)
+        return dict.fromkeys(changes) if changes and self._is_cache(path, thing) else changes
+
+    def _freeze(self, value: object) -> bytes | None:
+        is_root = any(value is root for root in (*self._roots.values(), *self._skip))
+        return None if is_root else freeze_plain(value)
+
+    def _is_cache(self, path: Path, thing: object) -> bool:
+        if path[0] not in self._lookups or (first := _baseline(thing)) is None:
+            return False
+        carried = (*_SCALARS, *rng.rng_types())
+        return any(
+            first.identities.get(name) != id(value) and not isinstance(value, carried)
+            for name, value in attributes_of(thing).items()
+        )
+
+
+def capture_globals() -> State:
+    return {(_GLOBAL, name): rng.freeze_state(name, state) for name, state in rng.capture().items()}
+
+
+def restore_globals(state: State) -> None:
+    states = {
+        str(path[1]): rng.thaw_state(value)
+        for path, value in state.items()
+        if path[0] == _GLOBAL and isinstance(value, FrozenRng)
+    }
+    if states:
+        rng.restore(rng.capture() | states)
+
+
+def only_rngs(state: State) -> State:
+    return {path: value for path, value in state.items() if isinstance(value, FrozenRng)}
+
+
+def take_all_as_set_up() -> None:
+    _baselines.clear()
+    forget_classes()
+
+
+def _baseline(thing: object) -> _Baseline | None:
+    if id(thing) not in _baselines:
+        if not type(thing).__weakrefoffset__:
+            return None
+        weakref.finalize(thing, _baselines.pop, id(thing), None)
+        members = attributes_of(thing).items()
+        _baselines[id(thing)] = _Baseline(
+            {name: value for name, value in members if type(value) in _SCALARS},
+            {name: id(value) for name, value in members if type(value) not in _SCALARS},
+        )
+    return _baselines[id(thing)]
+
+
+def _set_generator(path: Path, generator: object, owner: Any, draws: FrozenRng) -> None:
+    if isinstance(generator, rng.rng_types()):
+        rng.set_frozen(generator, draws)
+    elif isinstance(owner, dict | list):
+        members: Any = owner
+        members[path[-1]] = rng.from_frozen(draws)
+    elif is_custom(owner) and str(path[-1]).isidentifier():
+        object.__setattr__(owner, str(path[-1]), rng.from_frozen(draws))
+    else:
+        raise PositionError(
+            f"the generator at {'.'.join(map(str, path))} was made on first use, where the new process "
+            "cannot put it back. Make it in __init__ or in worker_init_fn."
+        )
+
+
+def _set_attribute(owner: object, name: str, carried: tuple[object] | bytes) -> None:
+    members = attributes_of(owner)
+    if (first := _baseline(owner)) is not None:
+        first.changed.add(name)
+    if isinstance(carried, tuple):
+        members[name] = carried[0]
+        return
+    old: Any = members.get(name)
+    new: Any = stored.loads(carried)
+    same_type = type(old) is type(new)
+    # In place where possible: other objects may hold the same container.
+    if same_type and isinstance(old, dict | set):
+        old.clear()
+        old.update(new)
+    elif same_type and isinstance(old, list):
+        old[:] = new
+    elif freeze_plain(old) != carried:
+        members[name] = new
+
+
+def freeze_plain(value: object) -> bytes | None:
+    """None unless the value is made only of numbers, text, containers and arrays, and fits the limit."""
+    sink = _LimitedSink()
+    pickler = _PlainPickler(sink, protocol=4)
+    pickler.fast = True  # without the memo, equal values give equal bytes
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, AttributeError, RuntimeError, ValueError):
+        return None
+    return sink.getvalue()
+
+
+class _LimitedSink(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + len(data) > PLAIN_LIMIT:
+            raise pickle.PicklingError("too large")
+        return super().write(data)
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is torch.Tensor and value.is_cpu and not value.requires_grad and value.nbytes <= PLAIN_LIMIT:
+            return _tensor, (to_bytes(value), value.dtype, tuple(value.shape))
+        if isinstance(value, type | torch.dtype | range | deque | dict | PurePath) or value is _tensor:
+            return NotImplemented
+        numpy = sys.modules.get("numpy")
+        if numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic | numpy.dtype)):
+            if getattr(value, "nbytes", 0) <= PLAIN_LIMIT:
+                return NotImplemented
+        elif callable(value) and getattr(value, "__name__", "") in ("_reconstruct", "scalar"):
+            return NotImplemented  # how NumPy rebuilds the above
+        raise pickle.PicklingError("not plain")
+
+
+@stored_as("plain_tensor")
+def _tensor(data: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    if not data:
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(bytearray(data), dtype=dtype).reshape(shape).clone()

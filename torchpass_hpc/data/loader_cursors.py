@@ -1,0 +1,197 @@
+"""Cursors that reach a DataLoader's batch by skipping indices and restoring state, not by loading."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torchpass_hpc.data import torch_internals
+from torchpass_hpc.data.attributes import AttributeState, State
+from torchpass_hpc.data.cursor import PositionError, Unknown, attempt, diverged, known
+from torchpass_hpc.data.fetch_globals import Changes, FetchGlobals
+from torchpass_hpc.data.iterators import IteratorOwner, new_pass
+from torchpass_hpc.data.loader_info import PassStart, is_iterable, state_of
+from torchpass_hpc.data.loader_worker import WorkerResumePlan
+from torchpass_hpc.data.rng_log import RecordedIterator, RngLog, RngRecorder
+from torchpass_hpc.data.shared_iterators import SharedIteratorCheck
+from torchpass_hpc.data.state_dicts import StateDicts, checksum, reopen, save
+from torchpass_hpc.data.worker_reports import LoaderWorkerState, Reported
+from torchpass_hpc.stored import stored_as
+
+
+@stored_as("loader_position")
+@dataclass(frozen=True)
+class LoaderMark:
+    index: int
+    start: PassStart
+    sampler: RngLog
+    now: State
+
+
+@stored_as("inline_loader_position")
+@dataclass(frozen=True)
+class InlineMark:
+    loader: LoaderMark
+    before: State
+    saved: StateDicts | None
+    changed_globals: Changes | None = None
+
+
+@stored_as("worker_loader_position")
+@dataclass(frozen=True)
+class WorkersMark:
+    loader: LoaderMark
+    orders: tuple[WorkerResumePlan, ...] | None  # None: replay from the start
+    checksum: int
+
+
+class _LoaderCursor:
+    def __init__(
+        self, loader: Any, resumed: LoaderMark | None, orders: list[WorkerResumePlan] | None, hold: bool
+    ) -> None:
+        self._loader, self._resumed = loader, resumed
+        self._source_state = state_of(loader)
+        self._shared_iterators = SharedIteratorCheck(loader)
+        self._pass = new_pass(loader)
+        self._pass.begin(resumed.start if resumed else None, orders, hold)
+        self._pass.owner = self._owner = IteratorOwner(loader)
+        roots = {"sampler": loader.sampler, "batch_sampler": loader.batch_sampler}
+        prefetched = 0 if hold else loader.num_workers * (loader.prefetch_factor or 0)
+        self._recorder = RngRecorder(
+            AttributeState(roots, skip=[loader.dataset]), resumed.sampler if resumed else None, prefetched
+        )
+        self._indices: Iterator[Any] = iter(())
+        if not is_iterable(loader):
+            self._indices = torch_internals.wrap_indices(
+                self._pass.stock, partial(RecordedIterator, recorder=self._recorder)
+            )
+
+    def _skip(self, batches: int) -> None:
+        for _ in range(0 if is_iterable(self._loader) else batches):
+            if next(self._indices, self) is self:
+                raise diverged("its sampler ended early")
+        torch_internals.count_as_yielded(self._pass.stock, batches)
+        self._pass.yielded += batches
+
+    def _fetch(self) -> Any:
+        try:
+            batch = next(self._pass)
+        except StopIteration:
+            if self._resumed and self._pass.yielded <= self._resumed.index:
+                raise diverged("it ended early") from None
+            raise
+        self._shared_iterators.after_fetch()
+        return batch
+
+    def _mark(self) -> LoaderMark:
+        self._shared_iterators.check()
+        if not self._pass.is_unfinished():
+            raise PositionError(
+                "the step loop's loader was iterated again inside the loop, and its persistent workers "
+                "serve one pass at a time. Use a second loader for that."
+            )
+        start, now = self._pass.beginning(), known(attempt(self._source_state.capture))
+        return LoaderMark(self._pass.yielded - 1, start, self._recorder.recording(), now)
+
+    def settle(self) -> None:
+        if self._resumed is not None:
+            self._pass.reattach()
+            self._source_state.restore(self._resumed.now)
+
+    def close(self) -> None:
+        if vars(self):
+            self._owner.close()
+            vars(self).clear()  # the workers end with the last reference to their iterator
+
+
+class InlineCursor(_LoaderCursor):
+    """A map-style dataset, loaded in the training process."""
+
+    def __init__(self, loader: Any, mark: InlineMark | None = None) -> None:
+        super().__init__(loader, mark.loader if mark else None, None, hold=False)
+        self._before: tuple[State, StateDicts | None] | Unknown = ({}, None)
+        self._globals = FetchGlobals({"dataset": loader.dataset, "collate": loader.collate_fn})
+        self._to_refetch = mark if mark and mark.loader.index >= 0 else None
+        if self._to_refetch is not None:
+            self._skip(self._to_refetch.loader.index)
+
+    def __next__(self) -> Any:
+        dataset = self._loader.dataset
+        if (mark := self._to_refetch) is not None:
+            self._to_refetch = None
+            reopen(dataset, mark.saved, lambda: None, lambda _: None)
+            self._source_state.restore(mark.before)
+        self._before = attempt(lambda: (self._source_state.capture_with_globals(), save(dataset)))
+        with self._globals.fetching((mark.changed_globals or {}) if mark else {}):
+            return self._fetch()
+
+    def mark(self) -> InlineMark:
+        return InlineMark(self._mark(), *known(self._before), self._globals.changes())
+
+
+class WorkersCursor(_LoaderCursor):
+    """Any dataset, loaded in workers. Each new worker goes on from the old one's last used batch."""
+
+    def __init__(self, loader: Any, mark: WorkersMark | None = None) -> None:
+        orders = list(mark.orders) if mark and mark.orders else [WorkerResumePlan()] * loader.num_workers
+        super().__init__(loader, mark.loader if mark else None, orders, hold=bool(mark and mark.orders))
+        self._first_worker = torch_internals.first_worker(self._pass.stock)
+        self._can_skip = loader.in_order and not torch_internals.has_fast_forwarded(self._pass.stock)
+        self._used: list[Reported] = [order.last for order in orders]
+        self._to_verify = mark if mark and mark.orders else None
+        if mark is None:
+            return
+        if mark.orders:
+            self._skip_dummies(mark.loader.index, sum(order.dummies for order in orders))
+        while self._pass.yielded < mark.loader.index:
+            next(self)
+
+    def __next__(self) -> Any:
+        if (previous := self._pass.report) is not None:
+            self._used[previous.worker] = previous.state
+        batch = self._fetch()
+        if (mark := self._to_verify) is not None:
+            self._to_verify = None
+            if checksum(self._latest()[1].source_state) != mark.checksum:
+                raise diverged("a worker's generators ended the same batch in another state")
+        return batch
+
+    def mark(self) -> WorkersMark:
+        if not self._loader.in_order:
+            raise PositionError(
+                "a loader with in_order=False yields its batches in an order that cannot be repeated. "
+                "Set in_order=True."
+            )
+        loader, workers = self._mark(), self._loader.num_workers
+        if loader.index < workers:
+            return WorkersMark(loader, None, 0)
+        worker, state = self._latest()
+        if not self._can_skip or (is_iterable(self._loader) and state.saved is None):
+            return WorkersMark(loader, None, 0)
+        if not all(each.is_complete for each in self._used if isinstance(each, LoaderWorkerState)):
+            return WorkersMark(loader, None, 0)
+        turns = [(each - self._first_worker) % workers for each in range(workers)]
+        # One blank from every worker shows that it has taken its place. Those ahead in this round give two.
+        orders = tuple(
+            WorkerResumePlan(last=known(last), dummies=1 + (turn < turns[worker]))
+            for last, turn in zip(self._used, turns, strict=True)
+        )
+        return WorkersMark(loader, orders, checksum(state.source_state))
+
+    def _latest(self) -> tuple[int, LoaderWorkerState]:
+        report = self._pass.report
+        if report is None or (state := known(report.state)) is None:
+            raise PositionError("a loader's worker did not report its state. Use a stock DataLoader.")
+        return report.worker, state
+
+    def _skip_dummies(self, index: int, dummies: int) -> None:
+        if (log := self._pass.log) is None:
+            raise diverged("its workers do not report")
+        log.go_on_from(self._used)
+        self._skip(index - dummies)
+        torch_internals.prefetch(self._pass.stock)
+        for _ in range(dummies):
+            if next(self._pass.stock, self) is not None:
+                raise diverged("its workers did not take their turns")
+            log.pass_turn()
+        self._pass.yielded = index

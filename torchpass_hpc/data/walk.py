@@ -1,0 +1,196 @@
+"""Finds the objects that a source is made of, under paths that are the same in every process."""
+
+import functools
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from torchpass_hpc.source.user_code import is_own_module
+from torchpass_hpc.values.rng import rng_types
+
+Path = tuple[str | int, ...]
+
+_DEEPEST = 12
+_WIDEST = 64  # a longer container holds samples, unless it starts with a dataset, a sampler or a generator
+_LEAVES = frozenset({type(None), bool, int, float, str, bytes, torch.Tensor})
+_FOREIGN = (type, types.ModuleType, torch.Tensor, torch.optim.Optimizer)
+
+
+def walk(roots: Mapping[str, object], skip: Iterable[object] = ()) -> Iterator[tuple[Path, Any]]:
+    """Each object once, nearest first. The global generators are left out."""
+    generators = rng_types()
+    seen = {id(thing): thing for thing in (*skip, *_global_generators())}
+    waiting: deque[tuple[Path, Any]] = deque(((name,), root) for name, root in roots.items())
+    while waiting:
+        path, thing = waiting.popleft()
+        if type(thing) in _LEAVES or id(thing) in seen or isinstance(thing, random.SystemRandom):
+            continue
+        seen[id(thing)] = thing
+        if isinstance(thing, generators):
+            yield path, thing
+        elif isinstance(thing, DataLoader) and len(path) > 1:
+            continue  # followed in its own right
+        elif len(path) < _DEEPEST and (members := _members(thing, generators)) is not None:
+            yield path, thing
+            waiting.extend(((*path, name), part) for name, part in members if type(part) not in _LEAVES)
+
+
+def attributes_of(thing: object) -> dict[str, Any]:
+    """The instance's own dictionary if the script or a library defined its class, else an empty one."""
+    return vars(thing) if type(thing).__dictoffset__ and is_custom(thing) else {}
+
+
+def is_custom(thing: object) -> bool:
+    return _is_custom_module(type(thing).__module__)
+
+
+def _members(thing: Any, generators: tuple[type, ...]) -> Iterable[tuple[str | int, Any]] | None:
+    kind: Any = type(thing)
+    if kind in (list, tuple) or (isinstance(thing, dict) and not attributes_of(thing)):
+        first = next(iter(thing.values() if isinstance(thing, dict) else thing), None)
+        if len(thing) > _WIDEST and not isinstance(first, (Dataset, Sampler, *generators)):
+            return None
+        if isinstance(thing, dict):
+            return [(key, part) for key, part in thing.items() if type(key) in (str, int)]
+        return enumerate(thing)
+    if kind is types.MethodType:
+        return [("__self__", thing.__self__)]
+    if kind is functools.partial:
+        return [("func", thing.func), ("args", thing.args), ("keywords", thing.keywords)]
+    if kind is types.FunctionType:
+        named = _named_generators(thing.__code__, thing.__globals__)
+        return [*_closure(thing), *named, *_distant_generators(thing, generators)]
+    if kind is types.GeneratorType:
+        frame = thing.gi_frame
+        return [*frame.f_locals.items(), *_named_generators(frame.f_code, frame.f_globals)] if frame else None
+    if kind is types.SimpleNamespace:
+        return list(vars(thing).items())
+    if not is_custom(thing) or isinstance(thing, _FOREIGN) or _is_model(thing):
+        return None
+    if isinstance(thing, DataLoader):  # a subclass that iterates in its own way: only its own counters
+        return []
+    slots, shared = _class_members(kind)
+    return [
+        *attributes_of(thing).items(),
+        *((name, getattr(thing, name, None)) for name in slots),
+        *(
+            (f"shared {name}", space[name])
+            for space, name in shared
+            if isinstance(space.get(name), generators)
+        ),
+        *_distant_generators(kind, generators),
+    ]
+
+
+def _distant_generators(code: Any, generators: tuple[type, ...]) -> list[tuple[str, Any]]:
+    """Those that it gets at through a helper, a global transform, or another module."""
+    found = ((f"shared {space['__name__']}.{name}", space.get(name)) for space, name in globals_reached(code))
+    return [
+        (name, each)
+        for name, each in found
+        if isinstance(each, generators) or (callable(each) and is_own_module(type(each).__module__))
+    ]
+
+
+def globals_named(roots: Mapping[str, object]) -> Iterator[tuple[dict[str, Any], str]]:
+    """The script's globals that the code of anything under `roots` may get at, each with its namespace."""
+    for _, thing in walk(roots):
+        code: Any = thing if type(thing) is types.FunctionType else type(thing)
+        yield from globals_reached(code)
+
+
+@functools.lru_cache(256)
+def globals_reached(code: Any) -> list[tuple[dict[str, Any], str]]:
+    """The script's globals that a function or a class's methods name, and so on for the code among those."""
+    found: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
+    waiting, seen = [code], set()
+    for each in waiting:
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, type):
+            own = (base for base in each.__mro__ if is_own_module(base.__module__))
+            waiting += (member for base in own for member in vars(base).values())
+        elif type(each) in (staticmethod, classmethod):
+            waiting.append(each.__func__)
+        elif type(each) is types.FunctionType and is_own_module(each.__globals__.get("__name__")):
+            names, spaces = global_names(each.__code__), [each.__globals__]
+            for space in spaces:
+                for name in names:
+                    if name in space and not name.startswith("__"):
+                        found[id(space), name] = space, name
+                        waiting.append(value := space[name])
+                        is_own = type(value) is types.ModuleType and is_own_module(value.__name__)
+                        if is_own and not any(vars(value) is other for other in spaces):
+                            spaces.append(vars(value))
+    return list(found.values())
+
+
+def _is_model(thing: object) -> bool:
+    """Transforms are modules too, but have nothing to train."""
+    return isinstance(thing, torch.nn.Module) and next(thing.parameters(), None) is not None
+
+
+@functools.cache
+def _is_custom_module(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package == "__main__" or package not in (
+        *sys.stdlib_module_names,
+        "numpy",
+        "torchpass_hpc",
+        "tqdm",
+    )
+
+
+@functools.cache
+def _class_members(kind: type) -> tuple[list[str], list[tuple[Mapping[str, Any], str]]]:
+    """Slot names, and the class attributes and methods' globals that are generators or may become one."""
+    slots = []
+    shared: list[tuple[Mapping[str, Any], str]] = []
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            if isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(base):
+                slots.append(name)
+            elif isinstance(member, types.FunctionType):
+                shared += [(member.__globals__, each) for each in global_names(member.__code__)]
+            else:
+                shared.append((vars(base), name))
+    possible = (type(None), *rng_types())
+    return slots, [(space, name) for space, name in shared if isinstance(space.get(name, kind), possible)]
+
+
+def forget_classes() -> None:
+    _class_members.cache_clear()
+    globals_reached.cache_clear()
+
+
+def _named_generators(code: types.CodeType, namespace: dict[str, Any]) -> list[tuple[str, Any]]:
+    generators = rng_types()
+    names = [name for name in global_names(code) if isinstance(namespace.get(name), generators)]
+    return [(f"shared {name}", namespace[name]) for name in names]
+
+
+@functools.cache
+def global_names(code: types.CodeType) -> tuple[str, ...]:
+    inner = [global_names(const) for const in code.co_consts if isinstance(const, types.CodeType)]
+    return tuple(dict.fromkeys(name for names in (code.co_names, *inner) for name in names))
+
+
+def _closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+
+
+def _global_generators() -> list[object]:
+    numpy = sys.modules.get("numpy.random")
+    draws = [random.getstate, *([numpy.get_state] if numpy else [])]
+    return [torch.default_generator, *(getattr(draw, "__self__", None) for draw in draws)]

@@ -1,0 +1,130 @@
+"""What loader workers tell the training process about their state, and its record of that.
+
+A report travels inside the pickle of its batch and is filed as that is unpickled, so the loader, its
+pin-memory thread and the script see only the stock batch.
+"""
+
+import itertools
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from torchpass_hpc.data.attributes import State
+from torchpass_hpc.data.cursor import Unknown
+from torchpass_hpc.data.state_dicts import StateDicts
+from torchpass_hpc.data.worker_memory import Carried
+from torchpass_hpc.stored import stored_as
+
+
+@stored_as("loader_worker_state")
+@dataclass(frozen=True)
+class LoaderWorkerState:
+    source_state: State
+    saved: StateDicts | None = None
+    ended: bool = False
+    memory: Carried | None = None
+    is_complete: bool = True
+    """If not, only a replay brings a new worker to this state."""
+    buffer: str = ""
+    """The name of something that `memory` lacks, and that a replay of this pass would not bring back."""
+    imports: tuple[str, ...] = ()
+    """The modules that have drawn random numbers as the worker imported them."""
+
+
+Reported = LoaderWorkerState | Unknown | None  # None: as the worker started
+
+
+@dataclass(frozen=True)
+class WorkerReport:
+    worker: int
+    pass_number: int
+    state: Reported
+    pass_start: Reported = None
+    has_batch: bool = True
+
+
+@dataclass(frozen=True)
+class BatchWithReport:
+    address: int
+    report: WorkerReport
+    batch: object = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deliver, (self.address, self.report, self.batch)
+
+
+_LEFT_EARLY = Unknown(
+    "persistent workers were left in the middle of an iterable dataset, so their state is not known until "
+    "they have each delivered a batch again. Read that loader to its end, or set persistent_workers=False."
+)
+_addresses = itertools.count()
+_logs: "weakref.WeakValueDictionary[int, WorkerLog]" = weakref.WeakValueDictionary()
+
+
+class WorkerLog:
+    """One set of worker processes. A lap is one pass of theirs over the dataset."""
+
+    def __init__(self, starts: list[Reported], iterable: bool) -> None:
+        self.address = next(_addresses)
+        self.inbox: deque[WorkerReport] = deque()  # the pin-memory thread may be the one that delivers
+        self.pass_starts = list(starts)
+        self._iterable = iterable
+        self._between_passes = list(starts)
+        self._queues: list[deque[WorkerReport]] = [deque() for _ in starts]
+        self._pass_number = self._turn = 0
+        _logs[self.address] = self
+
+    def begin(self, pass_number: int, first_worker: int) -> None:
+        """Call after iter(loader), by when every report of the earlier laps has arrived."""
+        arrived = self._arrived()
+        self._file([report for report in arrived if report.pass_number < pass_number])
+        self._pass_number, self._turn = pass_number, first_worker
+        self.pass_starts = list(self._between_passes)
+        self._queues = [deque() for _ in self._queues]
+        if self._iterable:
+            self._between_passes = [_LEFT_EARLY] * len(self._queues)
+        self._file([report for report in arrived if report.pass_number == pass_number])
+
+    def take(self) -> WorkerReport | None:
+        """The report of the batch just yielded. Workers take turns, leaving out those that have run out."""
+        self._file(self._arrived())
+        for _ in self._queues:
+            queue = self._queues[self._turn]
+            self._turn = (self._turn + 1) % len(self._queues)
+            if queue:
+                return queue.popleft()
+        return None
+
+    def go_on_from(self, lasts: list[Reported]) -> None:
+        """For workers that take over in mid-lap: one with no batch left to load never reports."""
+        for worker, last in enumerate(lasts):
+            if last is not None and not self._iterable:
+                self._between_passes[worker] = last
+
+    def pass_turn(self) -> None:
+        self._turn = (self._turn + 1) % len(self._queues)
+
+    def between_passes(self) -> list[Reported]:
+        """The states in which the workers would begin another lap."""
+        self._file(self._arrived())
+        return list(self._between_passes)
+
+    def _arrived(self) -> list[WorkerReport]:
+        return [self.inbox.popleft() for _ in range(len(self.inbox))]
+
+    def _file(self, reports: list[WorkerReport]) -> None:
+        for report in reports:
+            self._between_passes[report.worker] = (
+                _LEFT_EARLY if self._iterable and report.has_batch else report.state
+            )
+            if report.pass_number == self._pass_number and report.pass_start is not None:
+                self.pass_starts[report.worker] = report.pass_start
+            if report.pass_number == self._pass_number and report.has_batch:
+                self._queues[report.worker].append(report)
+
+
+def _deliver(address: int, report: WorkerReport, batch: object) -> object:
+    if (log := _logs.get(address)) is not None:
+        log.inbox.append(report)
+    return batch

@@ -1,0 +1,1 @@
+"""The part of the search that follows the variables of installed libraries."""

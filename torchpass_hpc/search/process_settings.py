@@ -1,0 +1,189 @@
+"""Settings of the whole process that a script may change: such as torch's, and its environment."""
+
+import decimal
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.utils import _config_module
+
+from torchpass_hpc.search.graph import kinds
+from torchpass_hpc.search.graph.process_local import ProcessFacts
+
+Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+
+_OF_THE_GENERATION = ("MASTER_ADDR", "MASTER_PORT")
+_PRECISIONS = (
+    *("backends", "backends.cudnn", "backends.cuda.matmul", "backends.cudnn.conv", "backends.cudnn.rnn"),
+    *("backends.mkldnn.matmul", "backends.mkldnn.conv", "backends.mkldnn.rnn"),
+)
+_UNCLEAR = "unclear"
+_DIRECTORY = "working directory"
+_HAS_LATER = "later switches"
+_CONFIG = "="
+"""Between a module and a setting of its. No variable of the environment has it in its name."""
+_CONFIGS = (
+    *("torch.compiler.config", "torch._dynamo.config", "torch._inductor.config", "torch._functorch.config"),
+    "torch.fx.experimental._config",
+)
+_MATMUL_FLAGS = (
+    *("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"),
+    "allow_fp16_accumulation",
+)
+
+
+def _attribute(holder: object, name: str) -> Setting:
+    return (lambda: getattr(holder, name)), (lambda value: setattr(holder, name, value))
+
+
+def _older(read: Callable[[], Any], write: Callable[[Any], object]) -> Setting:
+    """torch will not read one of its older settings while a newer one contradicts it."""
+
+    def read_if_clear() -> Any:
+        try:
+            return read()
+        except RuntimeError:
+            return _UNCLEAR
+
+    return read_if_clear, lambda value: value == _UNCLEAR or write(value)
+
+
+def _flushes_denormals() -> bool:
+    """torch has no way to ask, but the setting is the processor's."""
+    return sys.float_info.min / 2 == 0
+
+
+def _numpy_errors() -> tuple[tuple[str, str], ...]:
+    return tuple(sys.modules["numpy"].geterr().items()) if "numpy" in sys.modules else ()
+
+
+def _of_autocast(device: str) -> dict[str, Setting]:
+    return {
+        f"{device} autocast": (
+            functools.partial(torch.is_autocast_enabled, device),
+            functools.partial(torch.set_autocast_enabled, device),
+        ),
+        f"{device} autocast dtype": (
+            functools.partial(torch.get_autocast_dtype, device),
+            functools.partial(torch.set_autocast_dtype, device),
+        ),
+    }
+
+
+# Setting one may change those below it.
+_SETTINGS: dict[str, Setting] = {
+    "gradients": (torch.is_grad_enabled, torch.set_grad_enabled),
+    "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "number of threads": (torch.get_num_threads, torch.set_num_threads),
+    "deterministic algorithms": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "cuDNN": _attribute(torch.backends.cudnn, "enabled"),
+    "oneDNN": _attribute(torch.backends.mkldnn, "enabled"),
+    **{
+        f"{kernel} attention": (
+            getattr(torch.backends.cuda, f"{kernel}_sdp_enabled"),
+            getattr(torch.backends.cuda, f"enable_{kernel}_sdp"),
+        )
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
+    },
+    "cuDNN benchmark": _attribute(torch.backends.cudnn, "benchmark"),
+    "cuDNN determinism": _attribute(torch.backends.cudnn, "deterministic"),
+    "float32 matmul": _older(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "cuDNN TF32": _older(*_attribute(torch.backends.cudnn, "allow_tf32")),
+    **{f"{path} precision": _attribute(attrgetter(path)(torch), "fp32_precision") for path in _PRECISIONS},
+}
+_LATER: dict[str, Setting] = {
+    **{f"matmul {name}": _attribute(torch.backends.cuda.matmul, name) for name in _MATMUL_FLAGS},
+    **_of_autocast("cpu"),
+    **_of_autocast("cuda"),
+    "oneDNN determinism": _attribute(torch.backends.mkldnn, "deterministic"),
+    "filling of new memory": _attribute(torch.utils.deterministic, "fill_uninitialized_memory"),
+    "default device": (
+        torch.get_default_device,
+        lambda device: torch.set_default_device(None if device.type == "cpu" else device),
+    ),
+    "flushing of denormals": (_flushes_denormals, torch.set_flush_denormal),
+    "anomaly detection": (
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda both: torch.set_anomaly_enabled(*both),
+    ),
+    "NumPy's errors": (
+        _numpy_errors,
+        lambda kept: kept and importlib.import_module("numpy").seterr(**dict(kept)),
+    ),
+    "recursion limit": (sys.getrecursionlimit, sys.setrecursionlimit),
+    "decimal precision": (
+        lambda: decimal.getcontext().prec,
+        lambda n: setattr(decimal.getcontext(), "prec", n),
+    ),
+}
+"""The first release's snapshots say nothing of these, nor of `_CONFIGS`, which then stay as they are."""
+_SETTINGS |= _LATER
+
+
+class ProcessSettings:
+    def __init__(self, started_in: str) -> None:
+        self._from_setup = _read()
+        self._home = started_in or _directory()
+        """The directory that this process is in unless the job is in another."""
+
+    def end_setup(self) -> None:
+        self._from_setup = _read()
+        if ProcessFacts().facts_in(None, _directory()):
+            self._home = _directory()
+
+    def changes(self) -> dict[str, Any]:
+        """Since the set-up. None stands for a variable that has been removed."""
+        now = _read()
+        names = () if now == self._from_setup else sorted(now.keys() | self._from_setup.keys())
+        changes = {name: now.get(name) for name in names if now.get(name) != self._from_setup.get(name)}
+        changes[_HAS_LATER] = True
+        return changes if _directory() == self._home else changes | {_DIRECTORY: _directory()}
+
+    def apply(self, changes: dict[str, Any]) -> None:
+        wanted = self._from_setup | changes
+        if _HAS_LATER not in changes:
+            wanted |= {name: value for name, value in _read().items() if name in _LATER or _CONFIG in name}
+        if (directory := changes.get(_DIRECTORY, self._home)) not in (_directory(), ""):
+            os.chdir(directory)
+        for name, (read, write) in _SETTINGS.items():
+            if read() != wanted[name]:
+                write(wanted[name])
+        for name in (self.changes().keys() | changes.keys()) - _SETTINGS.keys() - {_DIRECTORY, _HAS_LATER}:
+            if _CONFIG in name:
+                module, setting = name.split(_CONFIG)
+                (value,) = wanted.get(name) or (_config_module._UNSET_SENTINEL,)
+                setattr(importlib.import_module(module), setting, value)
+            elif (value := wanted.get(name)) is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
+
+
+def _configured() -> dict[str, tuple[Any]]:
+    """The plain settings of torch.compile that have been given a value."""
+    found = {}
+    for module in _CONFIGS:
+        for name, entry in getattr(sys.modules.get(module), "_config", {}).items():
+            value = entry.user_override
+            value = value.get() if type(value) is ContextVar else value
+            if value is not _config_module._UNSET_SENTINEL and kinds.is_scalar(value):
+                found[f"{module}{_CONFIG}{name}"] = (value,)
+    return found
+
+
+def _read() -> dict[str, Any]:
+    variables = {name: value for name, value in os.environ.items() if name not in _OF_THE_GENERATION}
+    return variables | _configured() | {name: read() for name, (read, _) in _SETTINGS.items()}

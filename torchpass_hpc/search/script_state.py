@@ -1,0 +1,306 @@
+"""All that the script's variables lead to, found by a search, saved and restored."""
+
+import importlib
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from torchpass_hpc.garbage import gc_paused
+from torchpass_hpc.parallel import fsdp2
+from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.search import codecs, iterators, undo
+from torchpass_hpc.search.autograd_history import AutogradHistoryCheck
+from torchpass_hpc.search.codecs.base import made_too_late
+from torchpass_hpc.search.codecs.models import is_wrapper
+from torchpass_hpc.search.codecs.variables import Roots
+from torchpass_hpc.search.exemptions import Exemptions
+from torchpass_hpc.search.graph import background, comparison, memory, naming
+from torchpass_hpc.search.graph.decoder import Decoder
+from torchpass_hpc.search.graph.encoder import Encoder, Purpose
+from torchpass_hpc.search.graph.hooks import GlobalHooks
+from torchpass_hpc.search.graph.nodes import VERSION, Graph, Node
+from torchpass_hpc.search.graph.setup_objects import SetupObjects
+from torchpass_hpc.search.libraries.variables import LibraryVariables
+from torchpass_hpc.search.process_settings import ProcessSettings
+from torchpass_hpc.values import rng_imports
+from torchpass_hpc.writes import monitors
+
+Tree = dict[str, Any]
+
+_IRREPLACEABLE = ("own", "mixed", "buffer", "file")
+
+
+class ScriptState:
+    """The search for state, in all modes. It runs on the script's thread, and checks its own restores."""
+
+    def __init__(
+        self,
+        find_roots: Callable[[], Roots],
+        put_back: Callable[[Roots], None] = lambda _: None,
+        refuse: Callable[[str], None] = lambda _: None,
+        started_in: str = "",
+    ) -> None:
+        """`put_back` gets the roots after a restore. `refuse` hears of what shows only in a later step."""
+        self.obstacle = ""
+        """Why the latest picture failed."""
+        self.irreplaceable: list[Any] = []
+        """The objects in the latest sketch that were made after the set-up, and cannot be built."""
+        self._find_roots = find_roots
+        self._put_back = put_back
+        self._refuse = refuse
+        self._autograd = AutogradHistoryCheck(refuse)
+        self._setup = SetupObjects()
+        self._libraries = LibraryVariables(self._setup)
+        self._unreferenced: list[Any] = []
+        self._hooks = GlobalHooks()
+        self._settings = ProcessSettings(started_in)
+        self._tree: Tree | None = None
+        self._members: list[Callable[[], Any]] = []
+        self._hook_states: list[Any] = []
+        self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._leftovers: set[int] = set()
+        self._from_prologue: set[int] | None = None
+
+    def exempt(self, exemptions: Exemptions) -> None:
+        self._setup.exemptions = exemptions
+
+    def end_setup(self, trained: list[Any]) -> None:
+        """Ends the set-up. Those of `trained` that no variable leads to are carried all the same."""
+        self._settings.end_setup()
+        encoder = self._look(Purpose.SETUP)
+        if unreferenced := [each for each in trained if id(each) not in encoder.numbers]:
+            self._unreferenced = unreferenced
+            encoder = self._look(Purpose.SETUP)
+        self._setup.fix(encoder.graph, encoder.objects)
+        with gc_paused():
+            self._libraries.end_setup()
+        rng_imports.follow()
+        self._note_members(encoder)
+
+    def begin_loop(self, leftovers: set[int]) -> None:
+        """But for those, what is there now the head has made, and a replacement's head will make again."""
+        self._from_prologue, self._leftovers = None, leftovers
+
+    def prepare(self) -> bool:
+        """Takes the picture that `capture` gives until `release`. False if there is an `obstacle`."""
+        if self._review() or self._tree is None:
+            self._take()
+        return not self.obstacle
+
+    def release(self) -> None:
+        self._tree = None
+
+    def capture(self) -> Tree:
+        if self._tree is None:
+            self._review()
+            self._take()
+        return self._tree or {}
+
+    def members(self) -> list[Any]:
+        return [*(member for find in self._members if (member := find()) is not None), *self._hook_states]
+
+    def restore(self, tree: Tree, streams: Collection[int] = ()) -> None:
+        """`streams` are the ids of sources that are in their place already, and must be left as they are."""
+        for name in rng_imports.so_far():
+            if name not in tree.get("imports", [name]):
+                raise Refusal(f"it has imported {name} since, which draws random numbers only the first time")
+        rng_imports.repeat(tree.get("imports", ()))
+        graph = self._unpack(tree)
+        expected = comparison.checksums(graph)
+        self._setup.large_objects.review()
+        if self._apply(
+            graph, tree, untouched=streams
+        ):  # Finding a loader's place has run some of the script.
+            self._apply(graph, tree, is_again=True, untouched={*streams, *iterators.reloaded_streams()})
+        encoder = self._look(Purpose.CHECK)
+        self._note_members(encoder)
+        self._from_prologue = None
+        passed_over = {encoder.numbers.get(each) for each in (*streams, *iterators.reloaded_streams())}
+        if found := comparison.first_difference(graph, expected, encoder.graph, passed_over):
+            differs = naming.Unserializable("does not come out as it was saved")
+            raise Refusal(naming.explain(graph.nodes, found[0], differs, found[1]))
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        self._libraries.review()
+        before = self._look_in_step()
+        expected, take_back = comparison.checksums(before.graph), undo.prepare(before)
+        yield
+        take_back()
+        found = comparison.first_difference(before.graph, expected, self._look_in_step().graph, ())
+        if found := found or comparison.first_changed_pickle(before.graph, before.objects):
+            changed = naming.Unserializable(
+                "was changed by the extra pass that a pipeline makes after a swap, so results now differ",
+                "keep it in a buffer",
+            )
+            self._refuse(naming.explain(before.graph.nodes, found[0], changed, found[1]))
+
+    def relink_gradients(self) -> None:
+        """Those that lie in a buffer of the script's, after all gradients have been given copies."""
+        while self._gradients:
+            tensor, gradient = self._gradients.pop()
+            tensor.grad = gradient
+
+    def small_values(self) -> Tree:
+        """The small values, from which a replacement runs a piece of the script again."""
+        self._review()
+        encoder = self._look(Purpose.EPOCH)
+        self.irreplaceable = [encoder.objects[number] for number in _irreplaceable(encoder)]
+        return self._pack(encoder)
+
+    def follow(self, small_values: Tree) -> None:
+        rng_imports.repeat(small_values.get("imports", ()))
+        self._apply(self._unpack(small_values), small_values, is_lenient=True)
+
+    def restore_weights(self, tree: Tree) -> None:
+        decoder = self._decoder(self._unpack(tree), tree, self._roots(), is_lenient=True)
+        decoder.shared(memory.Memory).restore_in_place()
+
+    def _review(self) -> bool:
+        """Whether something that was left out has changed."""
+        with gc_paused():
+            return self._setup.large_objects.review() | self._libraries.review()
+
+    def _take(self) -> None:
+        try:
+            encoder = background.when_finished(lambda: self._look(Purpose.SNAPSHOT))
+            self._check_newcomers(encoder)
+        except Refusal as refusal:
+            self._tree, self.obstacle = {}, str(refusal)
+            return
+        self._tree, self.obstacle = self._pack(encoder), ""
+        self._setup.note_seen(encoder.numbers)
+        self._note_members(encoder)
+        self._autograd.watch(encoder)
+        _flush_outputs(encoder)
+
+    def _roots(self) -> Roots:
+        roots = self._find_roots()
+        roots["strays"], roots["switches"] = self._unreferenced, tuple(self._settings.changes().items())
+        roots["global hooks"] = self._hooks.read()
+        if running := monitors.capture():
+            roots["monitors"] = running
+        self._libraries.add_to(roots)
+        return roots
+
+    def _look_in_step(self) -> Encoder:
+        """A forward pass may leave gathered parameters in the place of FSDP's shards."""
+        self._setup.large_objects.review()
+        models = (each for each in self.members() if isinstance(each, torch.nn.Module))
+        tables = {
+            id(layer._parameters)
+            for model in models
+            if any(map(fsdp2.is_sharded, model.modules()))
+            for layer in model.modules()
+        }
+        return self._look(Purpose.CHECK, lambda each: id(each) in tables)
+
+    def _look(self, purpose: Purpose, is_passed_over: Callable[[Any], bool] | None = None) -> Encoder:
+        with gc_paused():
+            return self._encode(purpose, self._roots(), (), is_passed_over)
+
+    def _encode(
+        self,
+        purpose: Purpose,
+        roots: Roots,
+        others: Iterable[Any],
+        is_passed_over: Callable[[Any], bool] | None = None,
+    ) -> Encoder:
+        encoder = Encoder(self._setup, purpose, codecs.codec_of)
+        encoder.is_passed_over = is_passed_over
+        encoder.add([roots])
+        encoder.add(others)
+        encoder.add(memory.shared_gradients(encoder))
+        memory.lay_out(encoder)
+        encoder.finish()
+        return encoder
+
+    def _decoder(self, graph: Graph, tree: Tree, roots: Roots, is_lenient: bool) -> Decoder:
+        decoder = Decoder(graph, self._setup, codecs.NAMED, is_lenient)
+        decoder.pair(tree["outline"], lambda others: self._encode(Purpose.PAIRING, roots, others))
+        return decoder
+
+    def _pack(self, encoder: Encoder) -> Tree:
+        skeleton, libraries = self._setup.packed_skeleton, self._libraries.addresses()
+        return dict(encoder.graph.pack(), outline=skeleton, libraries=libraries, imports=rng_imports.so_far())
+
+    def _unpack(self, tree: Tree) -> Graph:
+        if tree.get("version") not in (1, VERSION):
+            raise Refusal("they were saved by another version of torchpass; install one on all nodes")
+        graph = Graph.unpack(tree)
+        left = naming.names_to_leave()  # A job that resumes another may leave more than that did.
+        for node in graph.nodes:
+            for name in left.intersection(node.attributes):
+                del node.attributes[name]
+            if node.codec == "module":
+                with suppress(ImportError):  # One that was loaded by its path.
+                    importlib.import_module(node.data)
+        return graph
+
+    def _apply(
+        self,
+        graph: Graph,
+        tree: Tree,
+        is_lenient: bool = False,
+        is_again: bool = False,
+        untouched: Collection[int] = (),
+    ) -> bool:
+        if "libraries" in tree:
+            self._libraries.follow(tree["libraries"], takes_back_others=not is_lenient)
+        roots = self._roots()
+        decoder = self._decoder(graph, tree, roots, is_lenient)
+        decoder.keeps_tensors, decoder.untouched = is_again, set(untouched)
+        has_run_script = decoder.apply()
+        self._put_back(roots)
+        self._libraries.put_back(roots)
+        self._hooks.write(roots["global hooks"])
+        self._settings.apply(dict(roots["switches"]))
+        if not is_lenient:
+            monitors.restore(roots.get("monitors", ()))
+        self._gradients = decoder.gradients
+        return has_run_script
+
+    def _check_newcomers(self, encoder: Encoder) -> None:
+        """A move would find these too, but the user should hear of them at once."""
+        graph, late = encoder.graph, _irreplaceable(encoder)
+        if self._from_prologue is None:
+            self._from_prologue = {id(encoder.objects[each]) for each in late} - self._leftovers
+        for number in late:
+            node = graph.nodes[number]
+            if id(encoder.objects[number]) not in self._from_prologue:
+                encoder.refuse_unless_idle(number, made_too_late(node.kind))
+                graph.nodes[number] = Node("left", node.kind)
+
+    def _note_members(self, encoder: Encoder) -> None:
+        """In an order that another process has too: the set-up's first."""
+        models = [encoder.objects[number] for number in encoder.by_codec.get("model", ())]
+        inner = {id(each) for model in models for each in vars(model)["_modules"].values()}
+        owned = {id(each) for model in models for each in vars(model)["_parameters"].values()}
+        plain = (encoder.objects[number] for number in encoder.by_codec.get("object", ()))
+        tensors = (encoder.objects[number] for number in encoder.by_codec.get("tensor", ()))
+        members = [
+            *(each for each in models if id(each) not in inner),
+            *(each for each in plain if isinstance(each, torch.optim.Optimizer)),
+            *(each for each in tensors if each.requires_grad and each.is_leaf and id(each) not in owned),
+        ]
+        members.sort(key=lambda each: self._setup.numbers.get(id(each), -1) % (1 << 30))
+        hook_states = [state for model in models for _, state in vars(model).get("_comm_hooks", ())]
+        self._members, self._hook_states = list(map(weakref.ref, members)), hook_states
+
+
+def _irreplaceable(encoder: Encoder) -> list[int]:
+    graph = encoder.graph
+    numbers = [number for codec in _IRREPLACEABLE for number in encoder.by_codec.get(codec, ())]
+    numbers += [each for each in encoder.by_codec.get("model", ()) if is_wrapper(type(encoder.objects[each]))]
+    late = (each for each in numbers if each not in graph.from_setup)
+    return [each for each in late if not graph.nodes[each].recipe and graph.nodes[each].data != "closed"]
+
+
+def _flush_outputs(encoder: Encoder) -> None:
+    """The write guard flushes files too, but it may not have been built."""
+    for number in encoder.by_codec.get("file", ()):
+        with suppress(Exception):
+            encoder.objects[number].flush()

@@ -1,0 +1,1 @@
+"""The bytes of a snapshot: writes them into shared memory, and reads them back."""

@@ -1,0 +1,1 @@
+"""Reads, compares and overwrites the values that training consists of: tensors and random states."""

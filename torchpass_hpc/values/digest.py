@@ -1,0 +1,110 @@
+"""Compares trees across processes by their leaves, which a pickle's bytes cannot do."""
+
+import copyreg
+import os
+import sys
+import types
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import xxhash
+
+from torchpass_hpc.values import dtensor, tensors
+
+Path = tuple[str, ...]
+Digest = dict[Path, str]
+
+_SCALARS = (str, bytes, bytearray, int, float, complex, type(None), os.PathLike, torch.dtype, torch.device)
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_MAX_DEPTH = 40
+
+
+def leaves(tree: Any, path: Path = (), ancestors: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
+    """Every tensor, array and scalar, with the way to it. Other objects are opened as pickle would."""
+    if isinstance(tree, _SCALARS) or tensors.is_plain(tree) or _is_array(tree):
+        yield path, tree
+    elif not isinstance(tree, _CODE) and id(tree) not in ancestors and len(path) < _MAX_DEPTH:
+        for key, child in _children(tree):
+            yield from leaves(child, (*path, str(key)), (*ancestors, id(tree)))
+
+
+def digest(tree: Any, tensors_only: bool = False) -> Digest:
+    """Stored snapshots hold whole digests. One of tensors only is free to use a much quicker sum."""
+    if tensors_only:
+        found = ((path, leaf) for path, leaf in leaves(tree) if isinstance(leaf, torch.Tensor))
+        return {path: checksum(leaf, xxhash.xxh3_64_intdigest) for path, leaf in found}
+    return {path: checksum(leaf) for path, leaf in leaves(tree)}
+
+
+def checksum(leaf: Any, tensor_sum: Callable[[memoryview], int] = zlib.crc32) -> str:
+    if isinstance(leaf, torch.Tensor):
+        dense = tensors.dense(leaf).cpu().contiguous()
+        return f"{leaf.dtype}{tuple(leaf.shape)}{tensor_sum(tensors.memory(dense))}"
+    if _is_array(leaf):
+        return f"{leaf.dtype}{leaf.shape}{zlib.crc32(leaf.tobytes())}"
+    return str(zlib.crc32(leaf)) if isinstance(leaf, (bytes, bytearray)) else repr(leaf)
+
+
+def first_difference(expected: Digest, found: Digest) -> str | None:
+    """The dotted path of a leaf that differs, or that only one side has."""
+    for path in (*expected, *found):
+        if expected.get(path) != found.get(path):
+            return ".".join(path) or "its value"
+    return None
+
+
+def reduce(thing: Any) -> Any:
+    """As pickle does it."""
+    reducer = copyreg.dispatch_table.get(type(thing))
+    return reducer(thing) if reducer else thing.__reduce_ex__(4)
+
+
+def _is_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return bool(numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and not value.dtype.hasobject)
+
+
+def _children(node: Any) -> Iterator[tuple[object, Any]]:
+    if isinstance(node, torch.Tensor):
+        yield from enumerate(_inner_tensors(node))
+    elif isinstance(node, Mapping):
+        # A key's own repr may hold an address.
+        for number, (key, child) in enumerate(node.items()):
+            yield (key if isinstance(key, (*_SCALARS, tuple)) else number), child
+    elif isinstance(node, (list, tuple)):
+        yield from enumerate(node)
+    elif isinstance(node, (set, frozenset)):
+        yield from enumerate(sorted(sorted(digest(member).items()) for member in node))
+    else:
+        yield from _reduced(node)
+
+
+def _inner_tensors(tensor: Any) -> list[Any]:
+    if (local := dtensor.local(tensor)) is not tensor:
+        return [local]
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [each for each in inner if isinstance(each, torch.Tensor)]
+    if tensor.is_meta:
+        return []
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
+    if tensor.layout is not torch.strided:
+        sparse = tensor.detach().to_sparse().coalesce()
+        return [sparse.indices(), sparse.values()]
+    return [tensor.detach().as_subclass(torch.Tensor)]
+
+
+def _reduced(node: Any) -> list[tuple[object, Any]]:
+    try:
+        reduction = reduce(node)
+        if isinstance(reduction, str):
+            return []
+        _, arguments, state, items, entries = (*reduction, None, None, None)[:5]
+        return [("args", arguments), ("state", state), ("items", [*(items or ()), *(entries or ())])]
+    except Exception:
+        return []

@@ -1,0 +1,52 @@
+"""Keeps the agent told of what a move would do to this rank."""
+
+from torchpass_hpc.wire import messages as m
+from torchpass_hpc.worker.connection import AgentConnection, shorten
+
+
+class Protection:
+    def __init__(self, connection: AgentConnection) -> None:
+        self._connection = connection
+        self._phase: m.Level = "starting"
+        self._refusals: dict[str, str] = {}
+        self.obstacle = ""
+        self._has_snapshots = connection.welcome.snapshot_every > 0
+        self._told: m.Coverage | None = None
+        self._tell()
+
+    def enter(self, phase: m.Level) -> None:
+        self._phase = phase
+        self._tell()
+
+    def refuse(self, topic: str, reason: str) -> None:
+        """No move while this stands. An empty reason lifts it."""
+        self._refusals[topic] = reason
+        self._tell()
+
+    def set_snapshots(self, has_snapshots: bool) -> None:
+        if has_snapshots != self._has_snapshots:
+            self._has_snapshots = has_snapshots
+            self._tell()
+
+    @property
+    def has_snapshots(self) -> bool:
+        return self._has_snapshots and not self.is_refused
+
+    @property
+    def is_refused(self) -> bool:
+        return any(self._refusals.values())
+
+    def needs_restart(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+        self._tell()
+
+    def _tell(self) -> None:
+        if refusal := next(filter(None, self._refusals.values()), ""):
+            protection = m.Coverage("refused", shorten(refusal), has_snapshots=False)
+        elif self._phase == "live" and self.obstacle:
+            protection = m.Coverage("restart", self.obstacle, self._has_snapshots)
+        else:
+            protection = m.Coverage(self._phase, "", self._has_snapshots)
+        if protection != self._told:
+            self._told = protection
+            self._connection.send(protection)

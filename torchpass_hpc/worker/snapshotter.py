@@ -1,0 +1,251 @@
+"""Takes this rank's snapshots, into three blocks of memory in turn, and hands them to the agent.
+
+Before its first backward pass a step waits until its snapshot is on a second node. So whoever finishes a step
+knows that all ranks can return to its start, and the two snapshots before it are no longer needed. That
+leaves one block free to be pinned while a signal handler's effect lasts.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from torchpass_hpc.comms.errors import classify
+from torchpass_hpc.garbage import gc_paused
+from torchpass_hpc.patching import patch_before
+from torchpass_hpc.refusal import describe
+from torchpass_hpc.snapshot.layout import SlicePlan
+from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.writer import SnapshotWriter
+from torchpass_hpc.wire import messages as m
+from torchpass_hpc.worker.connection import AgentConnection, shorten
+from torchpass_hpc.worker.mailbox import Mailbox
+from torchpass_hpc.worker.protection import Protection
+from torchpass_hpc.worker.signal_handlers import SignalHandlers
+from torchpass_hpc.writes.retention import Retention
+
+_BUFFERS = 3
+_MAX_BACKOFF = 64
+_REVIEW_SECONDS = 20.0
+_TOLERABLE_WAIT = 0.1
+_POLL_INTERVAL = 0.001
+_PIN_PATIENCE = 3.0
+_WORTH_TOUCHING = 1 << 20
+_BEFORE_ALL: m.Boundary = (-1, 0)
+_BACKWARD_PASSES_OF_TRAINING = 3
+"""For a script with no optimizer. A set-up may well try one or two."""
+
+
+class Snapshotter:
+    def __init__(self, connection: AgentConnection, mailbox: Mailbox, protection: Protection) -> None:
+        self.every = connection.welcome.snapshot_every
+        self._connection = connection
+        self._mailbox = mailbox
+        self._protection = protection
+        first = connection.welcome.first_rank
+        self.slice_plan = SlicePlan(
+            connection.welcome.rank, range(first, first + connection.welcome.nproc), is_alone=not self.every
+        )
+        self.retention = Retention(connection.send, lambda: mailbox.abort is not None)
+        self._overlaps = True
+        self._touched = 0
+        self._latest: SnapshotWriter | None = None
+        self._handing_over: threading.Thread | None = None
+        self._held: dict[m.Boundary, SnapshotWriter] = {}
+        self._free: list[SnapshotWriter] = []
+        self._failures = 0
+        self._to_skip = 0
+        self._waited = 0.0
+        self._since = time.monotonic()
+        self._last_boundary = _BEFORE_ALL
+        self._pinned: m.Boundary | None = None
+        self._asked_to_pin: m.Boundary | None = None
+        self._handlers = SignalHandlers(self._on_signal_handler)
+        self._backward_passes = 0
+        self._has_trained = False
+        patch_before(torch.autograd, "backward", self._before_backward)
+        register_optimizer_step_pre_hook(self._before_optimizer_step)
+        if self.every:
+            self._handlers.install()
+
+    def pin(self, boundary: m.Boundary | None) -> None:
+        """Called on the listening thread."""
+        self._pinned = boundary
+
+    @property
+    def retained(self) -> m.Boundary | None:
+        return self.retention.order.among(self._held)
+
+    def is_due(self, finished: int, is_first: bool) -> bool:
+        self._handlers.note_step()
+        if not self.every or not (is_first or finished % self.every == 0):
+            return False
+        self._to_skip -= 1
+        return self._to_skip < 0
+
+    def begin(self, fill: Callable[[SnapshotWriter], None]) -> SnapshotWriter:
+        self.wait()
+        self._wait_until_pinned()
+        if len(self._held) + len(self._free) >= _BUFFERS and not self._free:
+            oldest = next(each for each in self._held if each not in (self._pinned, self.retained))
+            self._connection.send(m.Reusing(oldest))
+            self._free.append(self._held.pop(oldest))
+        if not self._free:
+            self._free.append(SnapshotWriter(self.slice_plan))
+        writer = self._free[-1]
+        writer.restart()
+        writer.overlaps = self._overlaps
+        try:
+            with gc_paused():
+                fill(writer)
+        except BaseException:
+            writer.restart()  # Or it would keep the tensors that it has found alive.
+            raise
+        self._latest = writer if writer.is_staged else None
+        return writer
+
+    def finish(self, mark: m.Mark) -> None:
+        """Hands over what `begin` has filled."""
+        writer = self._free.pop()
+        self._mailbox.unacknowledged = self._last_boundary = mark.boundary
+        self.retention.note_snapshot(mark.boundary)
+        self._protection.set_snapshots(self.every > 0)
+        if writer.is_staged:
+            arguments = (writer, mark, self._mailbox.aborts)
+            self._handing_over = threading.Thread(target=self._hand_over_later, args=arguments, daemon=True)
+            self._handing_over.start()
+        else:
+            self._connection.hand_over(writer, mark)
+        if self.every:
+            self._held[mark.boundary], self._failures = writer, 0
+            self._touch_like(writer)
+        else:
+            self.wait_until_handed_over()
+            writer.close()
+
+    def wait_until_handed_over(self) -> None:
+        if self._handing_over:
+            self._handing_over.join()
+            self._handing_over = None
+
+    def keep_only(self, boundary: m.Boundary) -> None:
+        """A generation begins there, and the agent has let go of all other snapshots."""
+        self._free += [self._held.pop(other) for other in list(self._held) if other != boundary]
+        self._last_boundary = boundary
+        self.retention.begin_generation(boundary)
+        self._waited, self._since = 0.0, time.monotonic()
+
+    def fail(self, reason: str) -> None:
+        """It may work later, but each try costs time."""
+        self._failures += 1
+        self._to_skip = min(2**self._failures, _MAX_BACKOFF) - 2
+        self._protection.set_snapshots(False)
+        if self._failures > 1:  # Before the first step, a save function may lack the loop's variables.
+            self._connection.send(m.Notice(shorten(f"no snapshot to go back to after a failure: {reason}")))
+
+    def stop(self, reason: str) -> None:
+        if self.every:
+            self.wait_until_handed_over()
+            self.every, self.slice_plan.is_alone = 0, True
+            self._protection.set_snapshots(False)
+            self._connection.send(
+                m.Notice(f"{reason}. Going on as with --snapshot-every 0", topic="no snapshots")
+            )
+            for boundary in self._held:
+                self._connection.send(m.Reusing(boundary))
+            for writer in (*self._held.values(), *self._free):
+                writer.close()
+            self._held, self._free = {}, []
+
+    def check_room(self, tensors: list[Any], live_tensors: LiveTensors) -> None:
+        welcome, own = self._connection.welcome, psutil.Process().memory_info()
+        copied, sent = self.slice_plan.estimate(tensors, live_tensors)
+        needed = _BUFFERS * (copied + (sent if welcome.has_backup_peer else 0)) + own.rss - own.shared
+        if needed > welcome.memory_limit:
+            self.stop(
+                f"snapshots do not fit in memory: a rank needs {needed / 2**20:.0f} MiB with them, and has "
+                f"{welcome.memory_limit / 2**20:.0f} MiB. Ask for more with --mem"
+            )
+
+    def wait(self) -> None:
+        if self._mailbox.unacknowledged is None:
+            return
+        began = time.monotonic()
+        self._mailbox.wait_for_acknowledgement()
+        now = time.monotonic()
+        self._waited += now - began
+        if now - self._since > _REVIEW_SECONDS:
+            self._review(self._waited / (now - self._since), now - began)
+            self._waited, self._since = 0.0, now
+
+    def _before_backward(self) -> None:
+        self._backward_passes += 1
+        if self._backward_passes == _BACKWARD_PASSES_OF_TRAINING and not self._has_trained:
+            self._connection.send(m.Trained())
+        if self.every:
+            self.wait()
+
+    def _before_optimizer_step(self, *_: object) -> None:
+        if not self._has_trained:
+            self._has_trained = True
+            self._connection.send(m.Trained())
+        if self._latest:
+            self._latest.hold_back()
+
+    def _on_signal_handler(self, has_effect: bool) -> None:
+        """Runs between any two lines of the script's thread, so it takes no lock."""
+        self._asked_to_pin = self._last_boundary if has_effect else None
+        self._connection.send(m.Pin(self._asked_to_pin))
+
+    def _wait_until_pinned(self) -> None:
+        """Peers that have had no signal must hear of it before they overwrite that snapshot."""
+        if (asked := self._asked_to_pin) is None:
+            return
+        self._asked_to_pin, deadline = None, time.monotonic() + _PIN_PATIENCE
+        while (pinned := self._pinned) is None or pinned > asked:
+            if self._mailbox.abort or time.monotonic() > deadline:
+                self._pinned = asked
+                return
+            time.sleep(_POLL_INTERVAL)
+
+    def _touch_like(self, writer: SnapshotWriter) -> None:
+        """Fresh pages are slow. A move must not be the first to use a buffer, but the next step may be."""
+        if self.every > 1 and writer.size > self._touched + _WORTH_TOUCHING:
+            self._touched = writer.size
+            self._free += [
+                SnapshotWriter(self.slice_plan) for _ in range(_BUFFERS - len(self._held) - len(self._free))
+            ]
+            for other in (*self._free, *self._held.values()):
+                other.touch_like(writer)
+
+    def _hand_over_later(self, writer: SnapshotWriter, mark: m.Mark, aborts: int) -> None:
+        """A copy that ends after an abort may hold what an aborted collective has left behind."""
+        try:
+            while not writer.is_done():
+                if self._mailbox.abort or self._mailbox.aborts != aborts:
+                    return
+                time.sleep(_POLL_INTERVAL)
+        except RuntimeError as error:
+            self._connection.report(classify(error) or "device", describe(error))
+            return
+        if writer.is_intact():
+            self._mailbox.unless_aborted(aborts, lambda: self._connection.hand_over(writer, mark))
+            return
+        self._overlaps = False
+        text = "the script writes to parameters before the optimizer does, so snapshots no longer overlap"
+        self._connection.send(m.Notice(text))
+        self._mailbox.post(m.Acknowledged(mark.boundary), [])
+
+    def _review(self, share: float, last_wait: float) -> None:
+        # One long wait is a network that was down, not one that is slow.
+        if self.every and share > _TOLERABLE_WAIT and last_wait < self._waited / 2:
+            fitting = int(self.every * share / (1 - share) / (_TOLERABLE_WAIT / 2)) + 1
+            text = (
+                f"sending snapshots does not keep up with the steps, and costs {share:.0%} of the time. "
+                f"--snapshot-every {fitting} would fit, and redo up to {fitting} steps after a failure"
+            )
+            self._connection.send(m.Notice(text, topic="slow snapshots"))

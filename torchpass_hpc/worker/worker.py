@@ -1,0 +1,363 @@
+"""What the step machine does with its rank: snapshot it, pause it, park it, and take it over."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import ClassVar, Literal, NoReturn
+
+from torchpass_hpc import guard
+from torchpass_hpc.comms.errors import classify
+from torchpass_hpc.refusal import Refusal, describe
+from torchpass_hpc.search.exemptions import Exemptions
+from torchpass_hpc.search.script_state import ScriptState
+from torchpass_hpc.snapshot.reader import SnapshotReader
+from torchpass_hpc.snapshot.writer import SnapshotWriter
+from torchpass_hpc.trackers.trackers import Trackers
+from torchpass_hpc.values import rng
+from torchpass_hpc.wire import messages as m
+from torchpass_hpc.worker.abort import CommAborter, exit_without_cleanup
+from torchpass_hpc.worker.collective_replay import CollectiveReplay
+from torchpass_hpc.worker.connection import AgentConnection, shorten
+from torchpass_hpc.worker.mailbox import Aborted, Mailbox
+from torchpass_hpc.worker.protection import Protection
+from torchpass_hpc.worker.reconnect import Reconnection
+from torchpass_hpc.worker.replacement import Replacement
+from torchpass_hpc.worker.replica_check import ReplicaCheck
+from torchpass_hpc.worker.snapshotter import Snapshotter
+from torchpass_hpc.worker.state import Registered, WorkerState
+from torchpass_hpc.worker.step_digests import StepDigests
+from torchpass_hpc.worker.telemetry import ComputeTimer, ProgressReporter
+from torchpass_hpc.worker.warm_up import WarmUp
+from torchpass_hpc.worker.watchdog import HangWatchdog
+from torchpass_hpc.writes.dcp import Checkpoints
+from torchpass_hpc.writes.in_flight import Writes
+
+Fill = Callable[[SnapshotWriter], Registered | None]
+
+_FILES = "files"
+_END_PATIENCE = 3
+"""In heartbeat timeouts. A rank that gives up waiting for its peers only forgoes a live swap."""
+
+
+class Worker:
+    current: "ClassVar[Worker | None]" = None
+    """This process's, if an agent has started it."""
+
+    def __init__(self, connection: AgentConnection) -> None:
+        Worker.current = self
+        self.connection = connection
+        self.mailbox = Mailbox(connection.send)
+        self.watchdog = HangWatchdog(connection, self.mailbox)
+        self.protection = Protection(connection)
+        self.snapshotter = Snapshotter(connection, self.mailbox, self.protection)
+        self.compute_timer = ComputeTimer(
+            connection
+        )  # After the keeper, whose wait before a backward pass it must leave out.
+        self.progress = ProgressReporter(connection)
+        if not connection.welcome.may_swap:
+            self.protection.needs_restart("the site has set recovery.live_swap to false")
+        self.aborter = CommAborter(
+            connection, self.mailbox, self.protection, lambda: self.replay.groups.communicators()
+        )
+        self.replacement = (
+            Replacement(connection, self.mailbox) if connection.welcome.origin != "fresh" else None
+        )
+        self.replay = CollectiveReplay(
+            connection, self.protection, self.replacement, self.aborter.before_nccl
+        )
+        self.state = WorkerState(
+            self._on_new_optimizer,
+            self.replay.on_obstacle,
+            self.snapshotter.wait,
+            lambda: self.step_digests.suspended(),
+        )
+        self.step_digests = StepDigests(
+            connection.step_digests,
+            self.state.optimizers,
+            self._is_aborted,
+            self.stop_for_mismatch,
+            self._on_unrepeatable,
+        )
+        self.replicas = ReplicaCheck(
+            connection.welcome.rank, self.state, self._is_aborted, connection.welcome.heartbeat_timeout
+        )
+        self.writes = Writes(self.snapshotter.retention, self._tell)
+        self.writes.install()
+        self.trackers = Trackers(self.replacement is not None, self._tell)
+        if self.replacement:
+            self.trackers.expect(self.replacement.given)
+        self.trackers.install()
+        self.checkpoints = Checkpoints(
+            lambda: self.replacement is not None, self.replay.on_obstacle, self.writes.add
+        )
+        self.reconnection = Reconnection(connection, self.replay.groups, self.aborter)
+        self._warm_up = WarmUp(connection, self.state)
+        self.in_setup = True
+        self.loops_of: Literal["library", "script"] | None = None
+        """Whose loops are followed: whichever has come first."""
+        self.audit_due = True
+        self._snapshot_boundary: m.Boundary | None = None
+        self._attempt = 0
+        """Of the latest recovery."""
+        self._is_audited = self._is_failure_told = False
+        self._is_manual_loop = False
+
+    def end_setup(self, is_manual_loop: bool, search: ScriptState, exemptions: Exemptions) -> None:
+        self.in_setup, self._is_manual_loop = False, is_manual_loop
+        self.state.end_setup()
+        self.writes.end_setup()
+        self.trackers.end_setup(self.replacement.snapshot if self.replacement else None)
+        self.replay.end_setup(is_manual_loop)
+        self.protection.refuse("files", guard.obstacle_to_setup())
+        self.aborter.end_setup()
+        self._warm_up.end_setup(is_manual_loop)
+        self.step_digests.follows_inputs = not self.state.layouts.has_pipelines()
+        self.state.begin_search(search, exemptions)
+
+    def reach(self, boundary: m.Boundary, may_stop: bool, is_first: bool) -> tuple[bool, m.StopAt | None]:
+        """Whether the boundary is safe, and the order to stop there if there is one."""
+        self.watchdog.note_iteration()
+        self.aborter.interruptible.tidy()
+        self.checkpoints.tidy()
+        self._warm_up.at_boundary()
+        safe = self.state.is_safe() and may_stop
+        every = self.snapshotter.every if self.protection.has_snapshots else 0
+        is_due = bool(every) and (is_first or self.state.optimizers.finished % every == 0)
+        is_quiet = safe and self.writes.allows_snapshot(is_due, self._is_aborted)
+        self.protection.refuse("writes", self.writes.refusal)
+        is_quiet = is_quiet and not self.checkpoints.is_cut_short()
+        if is_quiet and self.audit_due:
+            self._audit(is_early=boundary == (0, 0))
+        stop = self.mailbox.reach(boundary, lambda order: safe and not self.writes.delays(order.attempt))
+        if stop:
+            is_quiet = self.writes.wait(is_in_vain=lambda: self.mailbox.is_cancelled(stop))
+            if not (is_quiet or self.mailbox.is_cancelled(stop)) and (stop.save or every):
+                self.connection.refuse(stop.attempt, self.writes.obstacle())
+                return False, None
+            is_quiet = is_quiet and not self.checkpoints.is_cut_short()
+        return is_quiet, stop
+
+    def wants_snapshot(self, stop: m.StopAt | None, is_first: bool) -> bool:
+        if self.state.layouts.ddp.has_uneven_inputs():
+            self.snapshotter.stop("ranks inside DDP's join() have no common step to return to")
+        if obstacle := guard.obstacle_to_steps():
+            self.snapshotter.stop(obstacle)
+        if stop and (stop.save or self.snapshotter.every):
+            return True
+        return not self.protection.is_refused and self.snapshotter.is_due(
+            self.state.optimizers.finished, is_first
+        )
+
+    def capture_registered(self, is_for_move: bool) -> Registered:
+        return Registered(rng.capture(), self.state.capture_registry(self._is_audited and not is_for_move))
+
+    def begin_snapshot(self, stop: m.StopAt | None, fill: Fill) -> SnapshotWriter | None:
+        """None if it failed, which has then been reported."""
+
+        def fill_all(writer: SnapshotWriter) -> None:
+            writer.add("plain loop", self._is_manual_loop)
+            self.replicas.save(writer)
+            self.trackers.save(writer)
+            self.state.write(writer, fill(writer) or self.capture_registered(bool(stop and stop.save)))
+
+        try:
+            return self.snapshotter.begin(fill_all)
+        except Exception as error:
+            self.report_unsaved(stop, error)
+            return None
+
+    def report_unsaved(self, stop: m.StopAt | None, error: Exception) -> None:
+        if stop and stop.save:
+            self.connection.refuse(stop.attempt, describe(error))
+        if self.snapshotter.every:
+            self.snapshotter.fail(describe(error))
+
+    def finish_snapshot(self, writer: SnapshotWriter, mark: m.Mark) -> None:
+        writer.add("late groups", self.replay.groups.late())
+        writer.add(_FILES, (mark.boundary, guard.flush()))
+        self.snapshotter.finish(mark)
+        self._snapshot_boundary = mark.boundary
+
+    def follow_files(self) -> None:
+        """The script goes on. If it may have to return to the latest snapshot, so may its files."""
+        guard.mark(
+            self._snapshot_boundary if self.protection.has_snapshots else None, self.snapshotter.retained
+        )
+        if not self._is_failure_told and (failure := guard.journal_failure()):
+            self._is_failure_told = True
+            self._tell(
+                f"changes to files cannot be noted in the state directory ({failure}). Until that is mended, "
+                "a step that runs again may write its lines again"
+            )
+
+    @contextmanager
+    def restoring_files(self, snapshot: SnapshotReader) -> Iterator[None]:
+        """Around the restoring of the state, which may open them."""
+        if self.replacement:  # What it has begun again must end while the guard is up.
+            self.writes.wait(self._is_aborted)
+        boundary, offsets = snapshot.get(_FILES, (None, {}))
+        if boundary:
+            guard.roll_back(
+                boundary, self.replacement.attempt if self.replacement else self._attempt, self.mailbox.check
+            )
+        yield
+        guard.go_on(offsets)
+        self._snapshot_boundary = boundary
+
+    def pause(self, stop: m.StopAt, mark: m.Mark) -> None:
+        """Returns when the script is to go on, with the old peers or with new ones."""
+        self.snapshotter.wait_until_handed_over()
+        self.mailbox.check()
+        self.connection.send(m.Stopped(stop.attempt, mark))
+        match self.mailbox.hold(stop.attempt, mark.boundary):
+            case m.Commit():
+                self._commit(stop.attempt, mark, reconnect=True)
+            case m.Raise(signum=signum):
+                signal.raise_signal(signum)
+            case m.Leave():
+                exit_without_cleanup()
+
+    def report_if_fault(self, error: BaseException) -> bool:
+        """True if the error comes from a failure elsewhere, or from hardware, and a recovery will follow."""
+        kind = classify(error)
+        if kind == "device" or (kind and not self.mailbox.abort):
+            self.connection.report(kind, describe(error))
+        return kind is not None
+
+    def end_step(self, error: BaseException | None) -> bool:
+        """Whether the step has been cut short or spoilt by a failure, and a recovery will follow."""
+        try:
+            is_aborted = self.report_if_fault(error) if error else self.aborter.is_step_aborted()
+        except RuntimeError as late:
+            if not (is_aborted := self.report_if_fault(late)):
+                raise
+        if not is_aborted:
+            self.aborter.in_step.clear()
+        return is_aborted
+
+    def wait_for_peers(self, loop: int, can_repeat: bool) -> None:
+        """A peer may yet fail in the last step, which this rank can repeat only from inside the loop."""
+        self.mailbox.skip_to((loop + 1, 0))
+        patience = _END_PATIENCE * self.connection.welcome.heartbeat_timeout if can_repeat else 0.0
+        self.mailbox.wait_for_loop_end(loop, patience)
+
+    def recover(
+        self, earliest: m.Boundary | None, reason: str, restore: Callable[[SnapshotReader], m.Mark]
+    ) -> m.Mark:
+        """Parks until the job goes on. `restore` goes back to a snapshot no older than `earliest`."""
+        finished = self.state.optimizers.finished
+        while isinstance(order := self.mailbox.take_abort(), m.Abort):
+            attempt = order.attempt
+            self.aborter.wait_until_free()
+            if self.checkpoints.is_cut_short():
+                earliest, reason = None, "its async_save has been cut short, and is abandoned"
+            elif self.aborter.obstacle:
+                earliest, reason = None, self.aborter.obstacle
+            elif writer := self.writes.bring_to_rest():
+                earliest, reason = None, writer
+            guard.park()
+            self.connection.send(m.Parked(attempt, earliest, finished, shorten(reason)))
+            try:
+                attempt, descriptors = self.mailbox.wait_for_snapshot(attempt)
+                self._attempt = attempt
+                with closing(SnapshotReader(descriptors)) as snapshot:
+                    mark = restore(snapshot)
+                    self.reconnection.inherited = snapshot.load("late groups")
+            except Aborted:
+                continue
+            except Exception as error:
+                earliest, reason = None, describe(error)
+                self.connection.refuse(attempt, reason, restart_would_help=True)
+                continue
+            with suppress(Aborted):
+                if self._await_commit(attempt, mark, reconnect=True):
+                    return mark
+        exit_without_cleanup()
+
+    def wait_for_restart(self, reason: str) -> NoReturn:
+        def refuse(_: SnapshotReader) -> NoReturn:
+            raise Refusal(reason)
+
+        while True:
+            self.recover(None, reason, refuse)
+
+    def stop_for_mismatch(self, difference: str) -> NoReturn:
+        """No rung can be trusted to do better, so the job stores its snapshot and ends."""
+        self.connection.report("mismatch", difference)
+        self.wait_for_restart(difference)
+
+    def finish_takeover(self, mark: m.Mark) -> None:
+        """The state is in place. Returns once the whole job has agreed to go on with this process."""
+        replacement, self.replacement = self.replacement, None
+        assert replacement
+        with replacement.guarded(), rng.preserved():
+            if replacement.is_live:
+                self.reconnection.inherited = replacement.snapshot().load("late groups")
+            else:
+                self.replay.groups.count_on_from(replacement.snapshot().load("late groups"))
+            replacement.close()
+            self.protection.enter("live")
+            if not self._await_commit(replacement.attempt, mark, reconnect=replacement.is_live):
+                raise Refusal("the move was cancelled")
+        with rng.preserved():
+            self.trackers.take_over()
+
+    def _await_commit(self, attempt: int, mark: m.Mark, reconnect: bool) -> bool:
+        self.state.optimizers.go_to(mark.finished)
+        self.mailbox.skip_to((mark.boundary[0], mark.boundary[1] + 1))
+        self.connection.send(m.Restored(attempt))
+        if is_committed := isinstance(self.mailbox.hold(attempt), m.Commit):
+            self._commit(attempt, mark, reconnect)
+        return is_committed
+
+    def _commit(self, attempt: int, mark: m.Mark, reconnect: bool) -> None:
+        if reconnect:
+            try:
+                self.reconnection.commit()
+            except RuntimeError as error:
+                # Some of its groups may be in the old generation and some in the new.
+                if not self.report_if_fault(error):
+                    self.connection.report("communication", describe(error))
+                self.wait_for_restart("it has failed to connect")
+            self.state.layouts.rejoin()
+            self.checkpoints.forget_plans()
+            self.replicas.begin()
+        self.snapshotter.keep_only(mark.boundary)
+        self.writes.start_monitors()
+        self.watchdog.note_iteration(counts=False)
+        self.connection.send(m.Resumed(attempt))
+
+    def _audit(self, is_early: bool) -> None:
+        """Before the first step a save function may well fail, for want of the loop's variables."""
+        self.audit_due, self._is_audited = is_early, False
+        try:
+            trees = self.state.capture_registry()
+        except Refusal as refusal:
+            if not is_early:  # It may work later, so a move will try again.
+                self.connection.send(m.Notice(shorten(f"a move would be cancelled: {refusal}")))
+            return
+        try:
+            self.state.capture_layouts()
+        except Exception as error:
+            self.protection.refuse("state", "" if is_early else describe(error))
+            return
+        self._is_audited = True
+        self.protection.refuse("state", "")
+        self.snapshotter.check_room(self.state.tensors_in(trees), self.state.live_tensors())
+
+    def _tell(self, text: str) -> None:
+        self.connection.send(m.Notice(shorten(text)))
+
+    def _is_aborted(self) -> bool:
+        return self.mailbox.abort is not None
+
+    def _on_unrepeatable(self, difference: str) -> None:
+        text = (
+            f"{difference}. That is to be expected if the script's kernels are not repeatable, or if it "
+            "goes by the clock. Otherwise it has state outside Python, which no snapshot holds"
+        )
+        self.connection.send(m.Notice(text, topic="unrepeatable"))
+
+    def _on_new_optimizer(self) -> None:
+        self.audit_due = True
+        self.replay.note_training()
