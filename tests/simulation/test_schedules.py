@@ -5,7 +5,7 @@ import pytest
 from simulation import campaign
 from torchpass_launcher.coordinator import election, membership, recovery
 from torchpass_launcher.coordinator.inventory import Inventory
-from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
 
 SEEDS = range(1500)
@@ -70,6 +70,12 @@ PLANTED = {
     "a snapshot in doubt": (Job, "doubt", lambda *arguments: "", "is in doubt"),
     "a restart for any script": (Job, "is_cold_restart_allowed", True, "starts over unasked"),
     "a slot left empty": (recovery.Recovery, "_fill_slots", lambda self: True, "a slot is empty"),
+    "a step back to the first phase": (
+        Job,
+        "lose_slot",
+        lambda job, *_: job.enter(Phase.FORMING),
+        "to FORMING",
+    ),
 }
 
 

@@ -8,7 +8,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator import workers
 from torchpass_launcher.coordinator.boundary import Pause, stop_at_boundary
-from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.coordinator.phase_timer import Phases
 from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Interrupted, Procedure
@@ -72,7 +72,8 @@ def run(job: Job, swaps: dict[Node, Finding]) -> Procedure[None]:
 
 def _restart(paused: Attempt, pause: Pause, phases: Phases) -> Procedure[bool]:
     job, training = paused.job, paused.job.training()
-    job.needs_start, job.snapshots.paused_at = True, pause.mark
+    job.enter(Phase.RESTARTING)
+    job.snapshots.paused_at = pause.mark
     job.send(training, m.Leave(paused.number))
     workers.order_stop(job, training, signum=0)
     yield from workers.wait_until_stopped(job, training)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from torchpass_launcher.coordinator import describe, health_log, load_alerts
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.job import Failure, Fault, Job
+from torchpass_launcher.coordinator.job import Failure, Fault, Job, Phase
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.coordinator.procedure import Procedure
 from torchpass_launcher.protocol import messages as p
@@ -29,7 +29,7 @@ def take_report(job: Job, node: Node, report: p.Health) -> None:
     if was_sick and not node.worst_finding:
         node.retry_at = 0.0
         job.log("node_cleared", f"{node.name} is healthy again", node=node.name)
-    if job.slots:
+    if job.phase is not Phase.FORMING:
         health_log.tell_news(job, node)
 
 
@@ -43,7 +43,7 @@ def take_straggler(job: Job, node: Node, finding: Finding) -> None:
 
 def review(job: Job, at_launch: bool = False) -> None:
     """At the launch each node has just had its first look, so there is nobody to wait for."""
-    if job.is_rejoining or not (job.slots or at_launch):
+    if job.phase is Phase.REJOINING or (job.phase is Phase.FORMING and not at_launch):
         return
     nodes = job.present()
     job.homes.update((node.slot.index, node) for node in nodes if node.slot)
@@ -54,7 +54,7 @@ def review(job: Job, at_launch: bool = False) -> None:
         for finding in node.health.findings:
             if finding.acts and finding.key not in node.verdicts and _is_due(job, node, finding, at_launch):
                 _uphold(job, node, finding)
-        if job.slots and not job.settings.health.log_only:
+        if job.phase is not Phase.FORMING and not job.settings.health.log_only:
             _enforce(job, node)
 
 
@@ -98,7 +98,7 @@ def _find_widespread(job: Job, nodes: list[Node]) -> None:
                 job.health.widespread_until[topic] = job.now + _spread(job) + _EVENT_SPREAD
                 if is_new:
                     job.health.unexplained[topic] = f"{count} of {len(peers)} nodes"
-    for node in nodes if job.health.unexplained and job.slots else ():
+    for node in nodes if job.health.unexplained and job.phase is not Phase.FORMING else ():
         for finding in node.health.findings:
             if finding.acts and _is_excused(job, finding) and finding.topic in job.health.unexplained:
                 reason = (
@@ -135,7 +135,7 @@ def _uphold(job: Job, node: Node, finding: Finding) -> None:
     load_alerts.note(job, node, finding)
     _diagnose(job, node)
     job.send([node], p.ConfirmFinding(replace(finding, is_confirmed=True)))
-    if job.slots:
+    if job.phase is not Phase.FORMING:
         health_log.tell_verdict(job, node, finding)
 
 
@@ -152,7 +152,7 @@ def _enforce(job: Job, node: Node) -> None:
         job.distrust(replace(taint, text=f"on {node.name}, {taint.text}"))
     failed = [each for each in node.verdicts.values() if each.action == "fail"]
     slot, cause = node.slot, taint.text if taint and is_tainted else ""
-    if slot and (is_tainted or node.name in job.unfinished or job.needs_start or job.failure):
+    if slot and (is_tainted or node.name in job.unfinished or job.phase.needs_start or job.failure):
         for finding in sorted(failed, key=lambda each: (each.is_replaced, each.urgency)):
             if finding.is_replaced and finding.key not in node.failed_for:
                 node.failed_for.add(finding.key)

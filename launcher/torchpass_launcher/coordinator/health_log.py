@@ -1,7 +1,7 @@
 """What the job's record says of the nodes' health: each thing once."""
 
 from torchpass_launcher.coordinator import describe
-from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.protocol.findings import Finding
 
@@ -17,7 +17,7 @@ def tell_of_launch(job: Job) -> None:
 
 def tell_news(job: Job, node: Node) -> None:
     for gap in node.health.gaps:  # One that a node brings to a new coordinator, the old one has told.
-        if job.is_news(gap) and not job.is_rejoining:
+        if job.is_news(gap) and job.phase is not Phase.REJOINING:
             (job.log if node.health.has_gpus else job.note)("health_unwatched", gap, node=node.name)
     for finding in node.health.findings:
         if not finding.acts:

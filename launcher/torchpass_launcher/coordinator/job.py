@@ -1,7 +1,8 @@
-"""The coordinator's picture of the job, and the ways to act on it."""
+"""The job's phases, all else that the coordinator knows of it, and the ways to act on it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Literal
 
 from torchpass_hpc.wire import messages as m
@@ -16,6 +17,44 @@ from torchpass_launcher.protocol.messages import weakest
 _FINDINGS_HANDED_OVER = 500
 _MOST_COLD_RESTARTS = 10
 """Beside those that --max-restarts allows."""
+
+
+class Phase(Enum):
+    """Where the job stands. A job can end, or pass to another coordinator, in any phase."""
+
+    FORMING = auto()
+    """The first coordinator waits for the nodes, and has given out no ranks."""
+    REJOINING = auto()
+    """A successor waits for the agents to say what they hold."""
+    STARTING = auto()
+    """All ranks are to start, from the top of the script or from a stored snapshot."""
+    RUNNING = auto()
+    """A generation has begun. It goes on while a live swap is prepared, and until a recovery halts it."""
+    RESTARTING = auto()
+    """An announced warm restart has let the workers go, so it can no longer be cancelled."""
+    RECOVERING = auto()
+    """The workers have been halted after a failure."""
+
+    @property
+    def needs_start(self) -> bool:
+        """Whether training waits for a new generation."""
+        return self in (Phase.STARTING, Phase.RESTARTING, Phase.RECOVERING)
+
+    @property
+    def knows_holders(self) -> bool:
+        """Whether it is settled which node holds which ranks."""
+        return self not in (Phase.FORMING, Phase.REJOINING)
+
+
+TRANSITIONS = {
+    Phase.FORMING: {Phase.STARTING},
+    Phase.REJOINING: {Phase.RUNNING},
+    Phase.STARTING: {Phase.RUNNING, Phase.STARTING, Phase.RECOVERING},
+    Phase.RUNNING: {Phase.RUNNING, Phase.STARTING, Phase.RECOVERING, Phase.RESTARTING},
+    Phase.RESTARTING: {Phase.RUNNING, Phase.STARTING, Phase.RECOVERING},
+    Phase.RECOVERING: {Phase.RUNNING, Phase.STARTING, Phase.RECOVERING},
+}
+"""A commit leads to RUNNING, a fault to RECOVERING, and a failure of the script to STARTING."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +109,7 @@ class Job:
 
     def __init__(self, plan: JobSpec, claim: p.Claim, now: float) -> None:
         self.plan = plan
+        self.phase = Phase.REJOINING if claim.slots else Phase.FORMING
         self.settings = plan.settings
         self.now = self.started_at = now
         self.actions: list[e.Action] = []
@@ -85,7 +125,7 @@ class Job:
         # The nodes, and which ranks they hold.
         self.host = claim.node
         self.host_address = ""
-        self.is_successor = self.is_rejoining = bool(claim.slots)
+        self.is_successor = bool(claim.slots)
         self.nodes: dict[str, Node] = {}
         self.places = {name: number for number, name in enumerate(plan.nodes or ())}
         self.slots = claim.slots
@@ -115,8 +155,11 @@ class Job:
         self.no_warm_restart = ""
         """Why a move or a requeued job cannot go on from its snapshot, until a recovery deals with it."""
         self.failure: Failure | None = None
-        self.needs_start = False
         self.signals: list[int] = []
+
+    def enter(self, phase: Phase) -> None:
+        assert phase in TRANSITIONS[self.phase], f"a job cannot go from {self.phase.name} to {phase.name}"
+        self.phase = phase
 
     @property
     def open_claims(self) -> int:
@@ -202,11 +245,8 @@ class Job:
         )
 
     def renew_claim(self, claim: p.Claim) -> None:
-        self.leadership.term, self.leadership.members, self.leadership.holders = (
-            claim.term,
-            frozenset(claim.members),
-            claim.holders,
-        )
+        self.leadership.term = claim.term
+        self.leadership.members, self.leadership.holders = frozenset(claim.members), claim.holders
         self.leadership.pending_claims.append(claim)
         if len(self.leadership.pending_claims) == 1:
             self.actions.append(e.Claim(claim))
@@ -224,14 +264,15 @@ class Job:
     def echo(self, node: Node) -> None:
         """No lease is given while an absent member may yet win the next term, or may have won it."""
         if node.heartbeat:
-            lease = 0.0 if self.is_rejoining or self.leadership.was_suspended else self.leadership.lease
+            is_in_doubt = self.phase is Phase.REJOINING or self.leadership.was_suspended
+            lease = 0.0 if is_in_doubt else self.leadership.lease
             if node.name == self.host:
                 lease = max(0.0, min(lease, self.leadership.own_lease_ends - self.leadership.real_time))
             self.send([node], p.Heartbeat(node.heartbeat.sent_at, lease, self.leadership.real_time))
 
     def welcome(self, latecomer: Node) -> None:
         """A backup peer takes copies only of a generation that it knows, so this is its first order."""
-        if self.generation and not self.is_rejoining:
+        if self.generation and self.phase is not Phase.REJOINING:
             self.send([latecomer], m.Commit(self.generation, None, is_member=False))
 
     def vacant(self) -> list[p.Slot]:
@@ -243,7 +284,7 @@ class Job:
         self.warn("node_lost", f"{name} is lost: {cause}", node=name, ranks=list(slot.ranks) if slot else [])
         # A node whose ranks have all finished is missed only if the job has to start again.
         is_done = self.first_finish and name not in self.unfinished
-        if slot and (not is_done or self.needs_start or self.is_troubled or self.is_rejoining):
+        if slot and (not is_done or self.is_troubled or self.phase is not Phase.RUNNING):
             self.faults.append(Fault(name, slot.first_rank, "lost", cause))
 
     def spares(self, leaver: Node | None = None) -> list[Node]:

@@ -20,7 +20,7 @@ from torchpass_launcher.coordinator import (
     workers,
 )
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.job import Failure, Job
+from torchpass_launcher.coordinator.job import Failure, Job, Phase
 from torchpass_launcher.coordinator.migration import Move
 from torchpass_launcher.coordinator.procedure import AttemptFailed, Interrupted, Procedure, wait_for_claims
 from torchpass_launcher.coordinator.recovery import Recovery
@@ -33,7 +33,7 @@ Ending = p.Outcome | p.HandOver
 
 
 def run(job: Job) -> Procedure[Ending]:
-    if job.is_successor:
+    if job.phase is Phase.REJOINING:
         yield from rendezvous.rejoin(job)
         for node in job.present():
             membership.take_agent_status(job, node, node.agent_status)
@@ -42,10 +42,8 @@ def run(job: Job) -> Procedure[Ending]:
         return outcome
     elif job.plan.stalled:
         return p.Outcome(75, job.plan.stalled)
-    else:
-        job.needs_start = True
     job.actions.append(e.QueryJob())
-    if job.needs_start and job.plan.resume and (outcome := (yield from persist.resume(job))):
+    if job.phase is Phase.STARTING and job.plan.resume and (outcome := (yield from persist.resume(job))):
         return outcome
     while True:
         if ending := (yield from _attend(job)):
@@ -60,11 +58,11 @@ def _attend(job: Job) -> Procedure[Ending | None]:
         return (yield from _stop(job, job.stop_signal))
     if job.loss:
         return (yield from persist.stop_for_loss(job, job.loss))
-    if job.faults or job.no_warm_restart or (job.needs_start and job.vacant()):
+    if job.faults or job.no_warm_restart or (job.phase.needs_start and job.vacant()):
         return (yield from Recovery(job).run())
     if job.failure:
         return (yield from _restart_or_fail(job, job.failure))
-    if job.needs_start:
+    if job.phase.needs_start:
         yield from _start(job)
     elif not job.unfinished:
         yield from workers.stop_all(job)
@@ -73,9 +71,9 @@ def _attend(job: Job) -> Procedure[Ending | None]:
     elif job.signals:
         yield from signals.forward(job, job.signals.pop(0))
     elif (
-        job.snapshots.pin
-        and not job.snapshots.pin.is_tried
-        and job.now >= job.snapshots.pin.since + migration_plan.SIGNAL_SPREAD
+        (pin := job.snapshots.pin)
+        and not pin.is_tried
+        and job.now >= pin.since + migration_plan.SIGNAL_SPREAD
     ):
         yield from persist.save_pinned(job)
     elif job.snapshots.save_at is not None and job.now >= job.snapshots.save_at and job.is_movable():
@@ -198,7 +196,9 @@ def _idle(job: Job) -> Procedure[None]:
 
 
 def _stop(job: Job, signum: int) -> Procedure[p.Outcome]:
-    delivered = not (job.needs_start or job.faults) and (yield from signals.raise_at_boundary(job, signum))
+    delivered = not (job.phase.needs_start or job.faults) and (
+        yield from signals.raise_at_boundary(job, signum)
+    )
     yield from workers.stop_all(job, 0 if delivered else signum)
     way_on = (yield from persist.save_if_evicted(job)) if signum == signal.SIGTERM else ""
     return p.Outcome(1, f"stopped by {wording.signal_name(signum)}{way_on}", "signal")
@@ -239,5 +239,5 @@ def _restart_or_fail(job: Job, failure: Failure) -> Procedure[p.Outcome | None]:
     job.restarts.count += 1
     reason = f"{cause}; restarting all ranks ({job.restarts.count} of {job.first.max_restarts})"
     job.warn("restart", reason, rung="cold_restart", restarts=job.restarts.count)
-    job.needs_start = True
+    job.enter(Phase.STARTING)
     return None

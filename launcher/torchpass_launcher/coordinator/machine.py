@@ -16,7 +16,7 @@ from torchpass_launcher.coordinator import (
     stragglers,
 )
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.job import Fault, Job, JobSpec
+from torchpass_launcher.coordinator.job import Fault, Job, JobSpec, Phase
 from torchpass_launcher.protocol import messages as p
 
 _SIGNAL_BURST = 5.0
@@ -128,7 +128,7 @@ class Coordinator:
     def _take_requests(self) -> None:
         """Not just after a hand-over, when a node that seems to be missing may still be on its way."""
         job = self.job
-        while self._requests and not job.is_rejoining:
+        while self._requests and job.phase is not Phase.REJOINING:
             asked = self._requests.pop(0)
             if problem := migration_plan.check_request(job, asked.request):
                 job.actions.append(e.Answer(asked.ticket, p.Outcome(2, problem)))
@@ -157,7 +157,9 @@ class Coordinator:
             case m.Notice(text, topic):
                 if job.is_news(topic or text):
                     job.warn("notice", text, node=node.name)
-            case m.Fault(rank, kind, text) if node.slot or (job.is_rejoining and node.agent_status.slot):
+            case m.Fault(rank, kind, text) if node.slot or (
+                job.phase is Phase.REJOINING and node.agent_status.slot
+            ):
                 job.faults.append(Fault(node.name, rank, kind, text))
                 if node.verdicts:
                     health.review(job)
@@ -206,7 +208,7 @@ class Coordinator:
 
     def _take_flags(self, polled: e.Polled) -> None:
         job = self.job
-        if job.is_rejoining:
+        if job.phase is Phase.REJOINING:
             return
         if polled.flags is None:
             if job.is_news("blind"):

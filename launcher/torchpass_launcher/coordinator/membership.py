@@ -7,7 +7,7 @@ network only one can make that claim, and a node that is left out of it stops fo
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator import health, pinning, rendezvous, retaining
-from torchpass_launcher.coordinator.job import Failure, Fault, Job
+from torchpass_launcher.coordinator.job import Failure, Fault, Job, Phase
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.protocol import messages as p
 
@@ -24,7 +24,7 @@ def join(job: Job, hello: p.Hello) -> bool:
         job.actions.append(e.Send(hello.node, p.Fence()))
         return False
     is_stranger = job.plan.nodes is not None and hello.node not in job.places and not hello.spare_job
-    is_late = bool(job.slots) and not hello.is_rejoining
+    is_late = job.phase is not Phase.FORMING and not hello.is_rejoining
     problem = (hello.problem or rendezvous.rank_clash(job, hello)) if is_late else ""
     if is_stranger or hello.node in job.nodes or problem:
         reason = f"{hello.node} cannot join: {problem or 'the job does not expect it'}"
@@ -68,15 +68,14 @@ def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None
         pinning.take_report(job, node, agent_status.pin)
     if agent_status.retains != node.retains:
         retaining.take_report(job, node)
-    node.is_condemned |= (
-        agent_status.is_condemned
-    )  # A predecessor's order may be carried out after the hello.
+    # A predecessor's order may be carried out after the hello.
+    node.is_condemned |= agent_status.is_condemned
     if (fault := agent_status.mismatch) and not job.mismatch:
         job.mismatch = (
             f"rank {fault.rank} on {node.name} did not come out as before the recovery: {fault.text}"
         )
         job.faults.append(Fault(node.name, fault.rank, fault.kind, fault.text))
-        if not job.is_rejoining:
+        if job.phase is not Phase.REJOINING:
             job.renew_claim(job.next_claim(job.host))
     if not node.slot:
         return
@@ -84,11 +83,10 @@ def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None
         _note_set_up(job, node.slot, agent_status.setup_seconds)
     if agent_status.coverage.level == "refused":
         job.warn_once("unprotected", f"not protected: {agent_status.coverage.reason}")
-    (
-        job.snapshots.stale_slots.add
-        if agent_status.snapshots_are_stale
-        else job.snapshots.stale_slots.discard
-    )(node.slot.index)
+    if agent_status.snapshots_are_stale:
+        job.snapshots.stale_slots.add(node.slot.index)
+    else:
+        job.snapshots.stale_slots.discard(node.slot.index)
     if agent_status.replica_signature is not None and agent_status.slot == node.slot:
         job.snapshots.replica_signatures[node.slot.index] = agent_status.replica_signature
     for ended in agent_status.exits:
@@ -111,7 +109,7 @@ def _note_set_up(job: Job, slot: p.Slot, seconds: float) -> None:
 def take_heartbeat(job: Job, node: Node, heartbeat: p.Heartbeat) -> None:
     """`job.now` leaves out the time in which the coordinator did not run. Its own node's beats show it."""
     gap = heartbeat.sent_at - node.heartbeat.sent_at if node.heartbeat and node.name == job.host else 0.0
-    if gap > LEASE * job.settings.heartbeat.timeout and job.slots and not job.is_rejoining:
+    if gap > LEASE * job.settings.heartbeat.timeout and job.phase.knows_holders:
         job.leadership.was_suspended = True
         job.renew_claim(job.next_claim(job.host))
     node.heartbeat, node.answered_at = heartbeat, max(node.answered_at, heartbeat.echoed_at)
@@ -130,7 +128,7 @@ def check_silence(job: Job) -> None:
     """A coordinator that hears no majority may be the one that is cut off, so it gives up nobody."""
     timeout, present = job.settings.heartbeat.timeout, job.present()
     silences = sorted(job.now - node.heard_at for node in present)
-    of_majority = silences[len(silences) // 2] if silences and job.slots else 0.0
+    of_majority = silences[len(silences) // 2] if silences and job.phase is not Phase.FORMING else 0.0
     job.leadership.lease = max(0.0, LEASE * timeout - of_majority)
     for node in present:
         if job.now - node.heard_at > timeout:
@@ -144,7 +142,8 @@ def renew_own_lease(job: Job) -> None:
     """To hear a majority is not enough for the coordinator's own node: they leave if they do not hear it."""
     _note_doubt(job)
     answers = sorted((node.answered_at for node in job.present()), reverse=True)
-    of_majority = answers[len(answers) // 2] if answers and job.slots else job.leadership.real_time
+    has_members = answers and job.phase is not Phase.FORMING
+    of_majority = answers[len(answers) // 2] if has_members else job.leadership.real_time
     job.leadership.own_lease_ends = of_majority + LEASE * job.settings.heartbeat.timeout
 
 
@@ -164,7 +163,10 @@ def take_hang_up(job: Job, node: Node) -> None:
 
 def _note_doubt(job: Job) -> None:
     timeout = job.settings.heartbeat.timeout
-    if job.slots and job.leadership.real_time > job.leadership.own_lease_ends - _NEARLY_OVER * timeout:
+    if (
+        job.phase is not Phase.FORMING
+        and job.leadership.real_time > job.leadership.own_lease_ends - _NEARLY_OVER * timeout
+    ):
         job.leadership.doubted_until = job.leadership.real_time + _IN_CONTACT * timeout
 
 
@@ -179,16 +181,15 @@ def lose(job: Job, node: Node, cause: str) -> None:
     job.send([node], p.Fence())
     node.is_gone, node.heard_at = True, job.now
     # A successor names the holders of empty slots once it has heard from all that are left.
-    if not (node.is_being_released or (job.is_rejoining and node.agent_status.slot)):
+    if not (node.is_being_released or (job.phase is Phase.REJOINING and node.agent_status.slot)):
         job.lose_slot(node.name, node.slot, cause)
     node.slot = None
     job.answer(node, 1, f"{node.name} is lost: {cause}")
 
 
 def renew_claim(job: Job) -> None:
-    if not job.slots or job.is_rejoining:
+    if not job.phase.knows_holders:
         return
-    if {
-        node.name for node in job.present()
-    } != job.leadership.members or job.slot_holders() != job.leadership.holders:
+    members = {node.name for node in job.present()}
+    if members != job.leadership.members or job.slot_holders() != job.leadership.holders:
         job.renew_claim(job.next_claim(job.host))

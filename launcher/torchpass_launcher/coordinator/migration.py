@@ -6,7 +6,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator import describe, setup_wait, workers
 from torchpass_launcher.coordinator.boundary import Pause, stop_at_boundary
-from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.coordinator.phase_timer import Phases
 from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Interrupted, Procedure
@@ -86,7 +86,8 @@ class Move:
         pause = yield from self._pause_and_transfer(before)
         # Every snapshot is now where it will be needed. From here there is no way back.
         workers.reassign(self._pairs)
-        job.needs_start, job.snapshots.paused_at = True, pause.mark
+        job.enter(Phase.RESTARTING)
+        job.snapshots.paused_at = pause.mark
         self._dismiss(before)
         yield from workers.wait_until_stopped(job, before)
         began, limit = job.now, setup_wait.patience(job)

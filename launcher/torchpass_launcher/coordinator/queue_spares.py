@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from torchpass_launcher.coordinator import describe
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.coordinator.procedure import Procedure, wait_for
 from torchpass_launcher.protocol import messages as p
@@ -21,7 +21,7 @@ _POLL_PATIENCE = 5.0
 def review(job: Job) -> None:
     """Tells the scheduler when the need has changed, and looks after the spare jobs at each poll interval."""
     state = job.spare_requests
-    if not job.plan.has_queue or not job.slots or job.is_rejoining or job.open_claims or state.unanswered:
+    if not job.plan.has_queue or not job.phase.knows_holders or job.open_claims or state.unanswered:
         return
     # Until a successor has polled, a drained node looks like a spare.
     if not state.knows_flags:
@@ -72,7 +72,7 @@ def take_report(job: Job, event: e.SparesArranged) -> None:
 
 def close(job: Job) -> None:
     """Cancels the spare jobs that have not joined. The others end with their agents."""
-    if job.plan.has_queue and job.slots and not job.spare_requests.is_closed:
+    if job.plan.has_queue and job.phase is not Phase.FORMING and not job.spare_requests.is_closed:
         job.spare_requests.is_closed = True
         _send(job, _wish(job))
 

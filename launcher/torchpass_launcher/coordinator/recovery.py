@@ -16,7 +16,7 @@ from torchpass_launcher.coordinator import (
 )
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.inventory import Inventory, survey
-from torchpass_launcher.coordinator.job import Failure, Fault, Job
+from torchpass_launcher.coordinator.job import Failure, Fault, Job, Phase
 from torchpass_launcher.coordinator.phase_timer import Phases
 from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Interrupted, Procedure
 from torchpass_launcher.coordinator.speculation import Speculation
@@ -86,7 +86,7 @@ class Recovery:
         faults, job.faults = job.faults, []
         if self._is_scripts_fault(faults):
             return None
-        job.needs_start = True
+        job.enter(Phase.RECOVERING)
         self._weigh_failed_attempt(faults)
         culprits = self._name_culprits(faults, halted)
         finished = (state.finished for state in self._survivors(halted, culprits).values())

@@ -9,7 +9,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator import describe, health, health_log, workers
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.job import Fault, Job
+from torchpass_launcher.coordinator.job import Fault, Job, Phase
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.coordinator.procedure import Procedure, wait_for_claims
 from torchpass_launcher.protocol import messages as p
@@ -81,7 +81,7 @@ def rejoin(job: Job) -> Procedure[None]:
     job.has_trained |= bool(job.attempt and not holders)
     for slot in job.vacant():
         job.lose_slot(_last_holder(job, slot), slot, _ABSENT)
-    job.is_rejoining = False
+    job.enter(Phase.RUNNING)
     health.review(job)
     for node in job.present():
         job.echo(node)
@@ -175,6 +175,7 @@ def _slot(job: Job, chosen: list[Node]) -> None:
         node.slot = p.Slot(index, first_rank, node.hello.nproc, len(chosen), world_size)
     job.slots = tuple(node.slot for node in chosen if node.slot)
     job.homes = dict(enumerate(chosen))
+    job.enter(Phase.STARTING)
     spares = [node.name for node in job.spares()]
     reason = f"job {job.plan.job_id}: {wording.count(world_size, 'rank')} on "
     reason += wording.names(node.name for node in chosen)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import backup_peers, pinning
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.job import Fault, Job
+from torchpass_launcher.coordinator.job import Fault, Job, Phase
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.coordinator.procedure import (
     Attempt,
@@ -106,7 +106,8 @@ def _start_all(job: Job, origin: m.Origin, boundary: m.Boundary | None) -> Proce
 def commit(attempt: Attempt, boundary: m.Boundary | None) -> None:
     """The slots as they now stand are the new generation. Agents close the stores of all others."""
     job = attempt.job
-    job.generation, job.first_finish, job.needs_start = attempt.number, None, False
+    job.enter(Phase.RUNNING)
+    job.generation, job.first_finish = attempt.number, None
     job.unfinished = {node.name for node in job.training()}
     job.snapshots.paused_at = None
     job.loop_ends.clear()

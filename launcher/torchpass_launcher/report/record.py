@@ -10,9 +10,9 @@ from torchpass_launcher.errors import OUT_OF_HARDWARE
 from torchpass_launcher.report.entries import Event
 from torchpass_launcher.report.history import CHECKPOINT_INTERVAL, History
 from torchpass_launcher.scheduler.jobs import has_left_queue
-from torchpass_launcher.statedir.status_file import Phase, read_status
+from torchpass_launcher.statedir.status_file import StatusPhase, read_status
 
-State = Phase | Literal["finished", "failed", "stopped", "requeued", "stale"]
+State = StatusPhase | Literal["finished", "failed", "stopped", "requeued", "stale"]
 
 _STALE_AFTER = 60.0
 """For a record with no status file."""

@@ -14,7 +14,7 @@ from torchpass_launcher.statedir.json_lines import Decoder
 VERSION = 1
 FILE_NAME = "status.json"
 
-Phase = Literal["starting", "training", "moving", "recovering"]
+StatusPhase = Literal["starting", "training", "moving", "recovering"]
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -25,7 +25,7 @@ class Status(Struct, frozen=True, kw_only=True):
     time: float
     stale_after: float
     """Seconds without a newer one, after which no coordinator can be at work."""
-    phase: Phase
+    phase: StatusPhase
     step: int | None
     step_began: float | None
     steps_per_second: float | None

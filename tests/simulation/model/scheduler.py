@@ -1,6 +1,7 @@
 """Slurm, as far as the coordinator sees it."""
 
 from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.job import Phase
 from torchpass_launcher.protocol import messages as p
 
 _SILENCE = "slurmctld does not answer"
@@ -17,7 +18,7 @@ class Scheduler:
         is_down = world.now < self.down_until
         match call:
             case e.Poll():
-                if not (is_down or role.machine.job.is_rejoining):
+                if not (is_down or role.machine.job.phase is Phase.REJOINING):
                     world.invariants.on_flags_told(role, self.flags)
                 return e.Polled(None, _SILENCE) if is_down else e.Polled(dict(self.flags))
             case e.QueryJob():

@@ -24,7 +24,7 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console, announcement
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.election import DEPUTIES
-from torchpass_launcher.coordinator.job import JobSpec
+from torchpass_launcher.coordinator.job import JobSpec, Phase
 from torchpass_launcher.coordinator.machine import Coordinator
 from torchpass_launcher.network.connection import Connection
 from torchpass_launcher.network.poller import ConnectionPoller
@@ -305,7 +305,7 @@ class CoordinatorHost:
 
     def _announce_term(self) -> None:
         claim, job = self._latest_claim, self._machine.job
-        if self._announced is claim or not claim.slots or job.is_rejoining or self.is_over:
+        if self._announced is claim or not claim.slots or job.phase is Phase.REJOINING or self.is_over:
             return
         self._announced = claim
         present = (job.nodes[name] for name in claim.members if name in job.nodes)

@@ -10,7 +10,7 @@ from torchpass_launcher.scheduler.relay import CommentCall
 
 def idle_nodes(job: Job, allocated: Sequence[str], flags: Mapping[str, NodeFlag]) -> CommentCall | None:
     """None while it is not known who trains. `flags` are the last poll's, which `job` may not have yet."""
-    if not job.slots or job.is_rejoining or job.vacant():
+    if not job.phase.knows_holders or job.vacant():
         return None
     spares: list[str] = []
     vacated: list[str] = []

@@ -9,7 +9,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from torchpass_launcher.report.interruption import Interruption
-from torchpass_launcher.statedir.status_file import Phase, Status
+from torchpass_launcher.statedir.status_file import Status, StatusPhase
 from torchpass_launcher.wording import printable
 
 _RUNGS = ("live_swap", "warm_restart", "cold_restart", "requeue")
@@ -43,7 +43,7 @@ class _Job(Collector):
         yield self._one("step", "The latest step that the job has begun.", status.step)
         yield self._one("step_timestamp_seconds", "When it began.", status.step_began)
         yield self._one("steps_per_second", "Over the last minute.", status.steps_per_second)
-        phases = {(each,): is_running and each == status.phase for each in get_args(Phase)}
+        phases = {(each,): is_running and each == status.phase for each in get_args(StatusPhase)}
         yield self._family("phase", "1 for what the job is doing.", ["phase"], phases)
         roles = Counter(node.role for node in status.nodes)
         counts = {(role,): roles[role] for role in ("training", "spare", "vacated")}

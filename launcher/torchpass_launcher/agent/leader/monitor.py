@@ -17,12 +17,12 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator import survivability
-from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir.event_log import EventLog
 from torchpass_launcher.statedir.progress_log import ProgressLog
 from torchpass_launcher.statedir.run_dir import LONGEST_SILENCE, RunDir
-from torchpass_launcher.statedir.status_file import Phase, Status, read_status
+from torchpass_launcher.statedir.status_file import Status, StatusPhase, read_status
 
 _INTERVAL = 2.0
 _NODES_A_SECOND = 200
@@ -130,7 +130,8 @@ class Monitor:
 
     def _is_entitled(self) -> bool:
         """Not while the term may be another's."""
-        return not (self._job.open_claims or self._job.leadership.was_suspended or self._job.is_rejoining)
+        job = self._job
+        return not (job.open_claims or job.leadership.was_suspended or job.phase is Phase.REJOINING)
 
     async def _publish(self, interval: float, exit_status: int | None) -> float:
         """Returns the processor time that it took."""
@@ -169,13 +170,13 @@ class Monitor:
             survives=survivability.outlook_of(job, self._informed),
         )
 
-    def _phase(self) -> Phase:
+    def _phase(self) -> StatusPhase:
         job = self._job
         if job.faults or job.failure or job.vacant():
             return "recovering"
         if self._moving:
             return "moving"
-        if job.needs_start and job.generation:
+        if job.phase.needs_start and job.generation:
             return "recovering"
         return "starting" if not job.generation or job.coverage().level == "starting" else "training"
 
