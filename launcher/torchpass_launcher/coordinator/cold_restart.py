@@ -5,7 +5,7 @@ seen to have loaded a checkpoint that this job wrote.
 """
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.coordinator import describe, persist, setup_wait, workers
+from torchpass_launcher.coordinator import describe, persist, workers
 from torchpass_launcher.coordinator.inventory import Inventory
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.procedure import (
@@ -77,13 +77,13 @@ def _watch_trial(attempt: Attempt) -> Procedure[m.Tried]:
                 return tried
             without.add(tried.rank)
         if without or job.first_finish:  # The others may be waiting for that rank, and never report.
-            deadline = min(deadline, job.now + setup_wait.patience(job))
+            deadline = min(deadline, job.now + workers.patience(job))
     is_late = job.unfinished and not (without or job.first_finish)
     raise AttemptFailed(f"it has not begun to train within {timeout:g} s" if is_late else _NOT_LOADED)
 
 
 def _blame_script(job: Job) -> None:
-    """Raises a Setback, unless the trial has been cut short from outside and deserves another."""
+    """Raises AttemptFailed, unless the trial has been cut short from outside and deserves another."""
     if job.stop_signal or job.loss or any(fault.kind == "lost" for fault in job.faults):
         return
     certain = [fault for fault in job.faults if fault.is_certain]

@@ -7,9 +7,9 @@ from torchpass_launcher import wording
 from torchpass_launcher.coordinator import (
     backup_peers,
     describe,
-    gpu_swap,
     health,
     membership,
+    migration,
     migration_plan,
     persist,
     queue_spares,
@@ -21,7 +21,6 @@ from torchpass_launcher.coordinator import (
 )
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Failure, Job, Phase
-from torchpass_launcher.coordinator.migration import Move
 from torchpass_launcher.coordinator.procedure import AttemptFailed, Interrupted, Procedure, wait_for_claims
 from torchpass_launcher.coordinator.recovery import Recovery
 from torchpass_launcher.protocol import messages as p
@@ -83,8 +82,8 @@ def _attend(job: Job) -> Procedure[Ending | None]:
             return (yield from Recovery(job, prepared).run())
     elif migration_plan.leavers(job) and job.is_movable() and (yield from _move(job)):
         pass
-    elif (swaps := gpu_swap.due(job)) and job.is_movable():
-        yield from gpu_swap.run(job, swaps)
+    elif (swaps := migration.gpu_swaps_due(job)) and job.is_movable():
+        yield from migration.swap_gpus(job, swaps)
     elif hand_over := _hand_over(job):
         return hand_over
     else:
@@ -112,7 +111,7 @@ def _move(job: Job) -> Procedure[bool]:
         if job.is_troubled or not job.is_movable():
             return True
     if pairs := migration_plan.pair_up(job):
-        yield from Move(job, pairs).run()
+        yield from migration.Move(job, pairs).run()
     return bool(pairs)
 
 

@@ -1,17 +1,17 @@
-"""The announced move: a live swap, or a warm restart where the set-up cannot be replayed."""
+"""Announced moves: to a spare node, by a live swap or else a warm restart, and to a spare GPU."""
 
 import signal
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import describe, setup_wait, workers
+from torchpass_launcher.coordinator import describe, workers
 from torchpass_launcher.coordinator.boundary import Pause, stop_at_boundary
 from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
-from torchpass_launcher.coordinator.phase_timer import Phases
-from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Interrupted, Procedure
+from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Interrupted, Phases, Procedure
 from torchpass_launcher.coordinator.workers import Pairs
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.findings import Finding
 
 _MAX_BACKOFF = 64
 
@@ -27,10 +27,10 @@ class Move:
         self._spares = [spare for _, spare in pairs]
         self._survivors = [node for node in job.training() if node not in self._leavers]
         self._slots = {spare.name: leaver.slot for leaver, spare in pairs if leaver.slot}
-        self._triggers = {leaver.name: describe.trigger(leaver) for leaver in self._leavers}
+        self._details = {leaver: _details(leaver, spare, describe.trigger(leaver)) for leaver, spare in pairs}
         self._phases = Phases(job)
         self._fetched: dict[str, p.Fetched] = {}
-        self._overdue: setup_wait.SetupOverdue | None = None
+        self._overdue: workers.SetupOverdue | None = None
         self._attempt: Attempt
 
     def run(self) -> Procedure[None]:
@@ -40,7 +40,7 @@ class Move:
             taken = describe.ranks(self._slots[spare.name])
             cause = describe.why_leaving(leaver)
             reason = f"{cause}: preparing {spare.name} to take {taken}"
-            job.log("move_started", reason, cause=cause, **self._details(leaver, spare))
+            job.log("move_started", reason, cause=cause, **self._details[leaver])
         obstacle = job.coverage().reason or job.setup.not_alone
         try:
             if not obstacle:
@@ -51,7 +51,7 @@ class Move:
                     if not error.restart_would_help:
                         raise
                     obstacle = str(error)
-                    self._overdue = error if isinstance(error, setup_wait.SetupOverdue) else None
+                    self._overdue = error if isinstance(error, workers.SetupOverdue) else None
                     self._cancel()
                     yield from workers.wait_for_exits(job, self._spares)
             job.log("live_swap_ruled_out", f"all ranks will restart from memory (warm restart): {obstacle}")
@@ -67,46 +67,29 @@ class Move:
         yield from self._fetch(None, limits.prepare_timeout)
         ranks = {name: slot.ranks for name, slot in self._slots.items()}
         workers.start(attempt, ranks, store, "live", self._slots)
-        yield from setup_wait.wait_until_prepared(attempt, self._spares, is_training=True)
+        yield from workers.wait_until_prepared(attempt, self._spares, is_training=True)
         self._job.send(members, m.Connect(attempt.number, store, "early"))
         yield from attempt.gather(members, m.Connected, limits.pause_timeout, "connect")
         pause = yield from self._pause_and_transfer(self._leavers)
-        self._job.send(self._spares, m.Restore(attempt.number, pause.mark.boundary))
-        yield from attempt.gather(self._spares, m.Restored, limits.pause_timeout, "load the state")
-        self._phases.end("restore")
-        self._job.send(members, m.Connect(attempt.number, store, "late"))
-        yield from attempt.gather(members, m.Connected, limits.pause_timeout, "connect")
+        connect = m.Connect(attempt.number, store, "late")
+        yield from workers.swap_in(attempt, pause.mark, self._phases, self._spares, members, connect)
         workers.reassign(self._pairs)
-        yield from self._resume(attempt, pause, "live_swap")
-        self._dismiss(self._leavers)
+        workers.commit(attempt, pause.mark.boundary)
+        yield from workers.confirm(attempt, self._phases)
+        self._report(pause, "live_swap")
+        _dismiss(attempt, self._leavers)
 
     def _restart_warm(self) -> Procedure[None]:
-        job, before = self._job, self._job.training()
-        self._begin()
+        job, before, attempt = self._job, self._job.training(), self._begin()
         pause = yield from self._pause_and_transfer(before)
         # Every snapshot is now where it will be needed. From here there is no way back.
         workers.reassign(self._pairs)
-        job.enter(Phase.RESTARTING)
-        job.snapshots.paused_at = pause.mark
-        self._dismiss(before)
-        yield from workers.wait_until_stopped(job, before)
-        began, limit = job.now, setup_wait.patience(job)
-        try:
-            attempt = yield from workers.start_warm(job, pause.mark)
-        except Interrupted:
-            for leaver in self._leavers:
-                job.answer(
-                    leaver, 1, f"{leaver.name} is vacated, but a failure has cut into the warm restart"
-                )
-        except AttemptFailed as error:
-            job.no_warm_restart = f"the warm restart has failed: {error}"
-            for leaver in self._leavers:
-                job.answer(leaver, 1, job.no_warm_restart)
-        else:
-            if self._overdue:
-                setup_wait.remember(job, self._overdue, limit, job.now - began)
-            self._phases.end("restore")
-            yield from self._resume(attempt, pause, "warm_restart")
+        if (yield from _restart_paused(attempt, before, pause, self._phases, self._overdue)):
+            self._report(pause, "warm_restart")
+            return
+        for leaver in self._leavers:
+            cut_short = f"{leaver.name} is vacated, but a failure has cut into the warm restart"
+            job.answer(leaver, 1, job.no_warm_restart or cut_short)
 
     def _begin(self) -> Attempt:
         self._attempt = Attempt(self._job, self._spares, yields=True)
@@ -127,23 +110,10 @@ class Move:
 
     def _pause_and_transfer(self, saving: list[Node]) -> Procedure[Pause]:
         self._phases.end("prepare")
-        pause = yield from stop_at_boundary(self._attempt, saving, self._limits.pause_timeout)
-        self._phases.end("agree", at=pause.since)
-        self._phases.end("save")
+        pause = yield from _pause(self._attempt, saving, self._phases)
         self._fetched = yield from self._fetch(pause.mark, self._limits.pause_timeout)
         self._phases.end("transfer")
         return pause
-
-    def _resume(self, attempt: Attempt, pause: Pause, rung: str) -> Procedure[None]:
-        workers.commit(attempt, pause.mark.boundary)
-        yield from workers.confirm(attempt)
-        self._phases.end("reconnect")
-        for leaver, spare in self._pairs:
-            self._report(leaver, spare, pause, rung)
-
-    def _dismiss(self, nodes: list[Node]) -> None:
-        self._job.send(nodes, m.Leave(self._attempt.number))
-        workers.order_stop(self._job, nodes, signum=0)
 
     def _cancel(self) -> None:
         self._job.send([*self._job.training(), *self._spares], m.Cancel(self._attempt.number))
@@ -162,35 +132,127 @@ class Move:
                     f"; next try in {delay:g} s" if leaver.flag or leaver.worst_finding else ""
                 )
                 job.answer(leaver, 1, reason)
-            job.warn("move_cancelled", reason, **self._details(leaver, spare))
+            job.warn("move_cancelled", reason, **self._details[leaver])
 
-    def _report(self, leaver: Node, spare: Node, pause: Pause, rung: str) -> None:
-        job, fetched = self._job, self._fetched[spare.name]
-        paused = job.now - pause.since
-        rate = fetched.size / max(fetched.seconds, 1e-6)
-        ranks = describe.ranks(self._slots[spare.name])
-        reason = (
-            f"{ranks} moved {leaver.name} -> {spare.name} at step {pause.mark.step}"
-            f"{' by a warm restart' if rung == 'warm_restart' else ''}; paused {paused:.2f} s; "
-            f"{wording.size(fetched.size)} over {fetched.interface} at {wording.size(rate)}/s; "
-            f"no step redone; {wording.count(len(job.spares()), 'spare')} left"
-        )
-        job.log(
-            "move_finished",
-            reason,
-            **self._details(leaver, spare),
-            rung=rung,
-            generation=job.generation,
-            step=pause.mark.step,
-            steps_redone=0,
-            pause_seconds=round(paused, 4),
-            phases=self._phases.seconds,
-            bytes=fetched.size,
-            bytes_per_second=round(rate),
-            interface=fetched.interface,
-        )
-        job.answer(leaver, 0, reason)
+    def _report(self, pause: Pause, rung: str) -> None:
+        how = " by a warm restart" if rung == "warm_restart" else ""
+        for leaver, spare in self._pairs:
+            ranks = describe.ranks(self._slots[spare.name])
+            what = f"{ranks} moved {leaver.name} -> {spare.name} at step {pause.mark.step}{how}"
+            fetched = self._fetched[spare.name]
+            reason = _log_finished(self._job, what, self._details[leaver], rung, pause, self._phases, fetched)
+            self._job.answer(leaver, 0, reason)
 
-    def _details(self, leaver: Node, spare: Node) -> dict[str, object]:
-        ranks = list(self._slots[spare.name].ranks)
-        return {"node": leaver.name, "to": spare.name, "ranks": ranks, "trigger": self._triggers[leaver.name]}
+
+def gpu_swaps_due(job: Job) -> dict[Node, Finding]:
+    """The nodes whose workers still run on a GPU that has been replaced."""
+    if job.settings.health.log_only:
+        return {}
+    return {
+        node: finding
+        for node in job.training()
+        for finding in node.verdicts.values()
+        if finding.is_replaced and job.now >= node.retry_at
+    }
+
+
+def swap_gpus(job: Job, swaps: dict[Node, Finding]) -> Procedure[None]:
+    """A rank's new process cannot be prepared beside its old one, so the job waits for a set-up in any case.
+
+    It is a warm restart, then, which also lets NCCL find the node's links anew.
+    """
+    attempt, training, phases = Attempt(job, yields=True), job.training(), Phases(job)
+    details = {node: _details(node, node, "health") for node in swaps}
+    for node, finding in swaps.items():
+        cause = f"{node.name}: {finding.text}"
+        reason = f"{cause}: its ranks restart from memory, with a spare GPU"
+        job.log("move_started", reason, cause=cause, **details[node])
+    try:
+        pause = yield from _pause(attempt, training, phases)
+    except AttemptFailed as error:
+        job.send(training, m.Cancel(attempt.number))
+        for node in swaps:
+            if not isinstance(error, Interrupted):
+                node.retry_at = job.now + job.settings.move.retry_interval
+            reason = f"the change of GPUs on {node.name} is cancelled: {error}"
+            job.warn("move_cancelled", reason, **details[node])
+        return
+    if (yield from _restart_paused(attempt, job.training(), pause, phases)):
+        for node in swaps:
+            what = f"{node.name} goes on with a spare GPU at step {pause.mark.step}, by a warm restart"
+            _log_finished(job, what, details[node], "warm_restart", pause, phases)
+
+
+def _pause(attempt: Attempt, saving: list[Node], phases: Phases) -> Procedure[Pause]:
+    pause = yield from stop_at_boundary(attempt, saving, attempt.job.settings.move.pause_timeout)
+    phases.end("agree", at=pause.since)
+    phases.end("save")
+    return pause
+
+
+def _restart_paused(
+    paused: Attempt,
+    nodes: list[Node],
+    pause: Pause,
+    phases: Phases,
+    overdue: workers.SetupOverdue | None = None,
+) -> Procedure[bool]:
+    """Lets the workers on `nodes` go, and restarts warm. False if a recovery has to take over."""
+    job = paused.job
+    job.enter(Phase.RESTARTING)
+    job.snapshots.paused_at = pause.mark
+    _dismiss(paused, nodes)
+    yield from workers.wait_until_stopped(job, nodes)
+    try:
+        attempt = yield from workers.restart_warm(job, pause.mark, phases, overdue)
+    except Interrupted:
+        return False
+    except AttemptFailed as error:
+        job.no_warm_restart = f"the warm restart has failed: {error}"
+        return False
+    yield from workers.confirm(attempt, phases)
+    return True
+
+
+def _dismiss(paused: Attempt, nodes: list[Node]) -> None:
+    paused.job.send(nodes, m.Leave(paused.number))
+    workers.order_stop(paused.job, nodes, signum=0)
+
+
+def _details(node: Node, to: Node, trigger: str) -> dict[str, object]:
+    assert node.slot
+    return {"node": node.name, "to": to.name, "ranks": list(node.slot.ranks), "trigger": trigger}
+
+
+def _log_finished(
+    job: Job,
+    what: str,
+    details: dict[str, object],
+    rung: str,
+    pause: Pause,
+    phases: Phases,
+    fetched: p.Fetched | None = None,
+) -> str:
+    """Returns the line. Nothing is fetched for a change of GPUs."""
+    paused = job.now - pause.since
+    size, rate, interface = 0, 0.0, ""
+    reason = f"{what}; paused {paused:.2f} s; "
+    if fetched:
+        size, rate, interface = fetched.size, fetched.size / max(fetched.seconds, 1e-6), fetched.interface
+        reason += f"{wording.size(size)} over {interface} at {wording.size(rate)}/s; "
+    reason += f"no step redone; {wording.count(len(job.spares()), 'spare')} left"
+    job.log(
+        "move_finished",
+        reason,
+        **details,
+        rung=rung,
+        generation=job.generation,
+        step=pause.mark.step,
+        steps_redone=0,
+        pause_seconds=round(paused, 4),
+        phases=phases.seconds,
+        bytes=size,
+        bytes_per_second=round(rate),
+        interface=interface,
+    )
+    return reason

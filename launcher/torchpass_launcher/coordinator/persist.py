@@ -15,6 +15,7 @@ from torchpass_launcher.coordinator.procedure import (
     Attempt,
     AttemptFailed,
     Interrupted,
+    Phases,
     Procedure,
     wait_for,
     wait_for_claims,
@@ -92,9 +93,8 @@ def save_before_time_limit(job: Job) -> Procedure[None]:
     yield from _inquire(job, _SCHEDULER_PATIENCE)  # The limit may have been raised.
     if job.is_troubled or (job.snapshots.save_at and job.snapshots.save_at > job.now):
         return
-    if (
-        job.snapshots.pin
-    ):  # The warning of the time limit, most likely. If its effect passes, this is tried again.
+    # The warning of the time limit, most likely. If its effect passes, this is tried again.
+    if job.snapshots.pin:
         yield from save_pinned(job)
         job.snapshots.save_at = job.now + _AFTER_A_SIGNAL
         return
@@ -159,7 +159,7 @@ def resume(job: Job) -> Procedure[p.Outcome | None]:
         if not (mark := (yield from load(job))):
             job.no_warm_restart = "the job has been requeued with no snapshot" if job.has_trained else ""
             return None
-        attempt = yield from workers.start_warm(job, mark)
+        yield from workers.restart_warm(job, mark, Phases(job))
     except Interrupted:
         return None
     except AttemptFailed as error:
@@ -169,7 +169,6 @@ def resume(job: Job) -> Procedure[p.Outcome | None]:
         job.no_warm_restart = f"the job cannot go on from its stored snapshot: {str(error).rstrip('.')}"
         job.warn("resume_refused", job.no_warm_restart)
         return None
-    workers.commit(attempt, mark.boundary)
     job.log(
         "resumed", f"resumed from the stored snapshot at step {mark.step}", step=mark.step, rung="requeue"
     )
@@ -239,12 +238,8 @@ def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Proce
     job.snapshots.is_stored_for_signal = False
     if job.snapshots.pin and mark == job.snapshots.stored:
         return True
-    attempt, timeout, host = (
-        Attempt(job, is_last=True),
-        job.settings.move.prepare_timeout,
-        job.nodes[job.host],
-    )
-    world_size = job.slots[0].world_size
+    attempt, timeout = Attempt(job, is_last=True), job.settings.move.prepare_timeout
+    host, world_size = job.nodes[job.host], job.slots[0].world_size
     try:
         if lacking := inventory.lacking(mark.boundary):
             raise AttemptFailed(f"rank {lacking[0]} has no snapshot")
@@ -256,11 +251,9 @@ def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Proce
         for turn, piece in enumerate(pieces):
             writers.setdefault(inventory.holder(piece, turn).name, []).append(piece)
         for name, own in writers.items():
-            ranks, shares = (
-                [each.rank for each in own if not each.share],
-                [each.share for each in own if each.share],
-            )
-            job.send([job.nodes[name]], p.Write(attempt.number, folder, mark.boundary, (*ranks,), (*shares,)))
+            ranks = tuple(each.rank for each in own if not each.share)
+            shares = tuple(each.share for each in own if each.share)
+            job.send([job.nodes[name]], p.Write(attempt.number, folder, mark.boundary, ranks, shares))
         written = yield from attempt.gather(
             [job.nodes[name] for name in writers], p.Written, timeout, "write"
         )

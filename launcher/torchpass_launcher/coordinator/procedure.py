@@ -109,3 +109,21 @@ class Attempt:
                 raise Interrupted(describe.why_leaving(node))
         if self.yields and job.coverage().level in ("over", "refused"):
             raise Interrupted(job.coverage().reason or "the step loop has ended")
+
+
+class Phases:
+    """Times the parts of a move or a recovery, each from the end of the one before."""
+
+    def __init__(self, job: Job) -> None:
+        self.seconds: dict[str, float] = {}
+        self._job = job
+        self._began = self._mark = job.now
+
+    @property
+    def total(self) -> float:
+        return self._job.now - self._began
+
+    def end(self, phase: str, at: float | None = None) -> None:
+        at = self._job.now if at is None else at
+        self.seconds[phase] = round(self.seconds.get(phase, 0.0) + at - self._mark, 4)
+        self._mark = at

@@ -11,14 +11,12 @@ from torchpass_launcher.coordinator import (
     late_failure,
     persist,
     queue_spares,
-    setup_wait,
     workers,
 )
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.inventory import Inventory, survey
 from torchpass_launcher.coordinator.job import Failure, Fault, Job, Phase
-from torchpass_launcher.coordinator.phase_timer import Phases
-from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Interrupted, Procedure
+from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Interrupted, Phases, Procedure
 from torchpass_launcher.coordinator.speculation import Speculation
 from torchpass_launcher.protocol import messages as p
 
@@ -47,7 +45,7 @@ class Recovery:
         self._first_failed_attempt, job.no_warm_restart = job.no_warm_restart, ""
         self._no_swap = self._no_warm_restart = self._first_failed_attempt
         self._error = ""
-        self._overdue: setup_wait.SetupOverdue | None = None
+        self._overdue: workers.SetupOverdue | None = None
         self._losses = 0
         self._moved: dict[int, str] = {}
         self._spares_due: float | None = None
@@ -60,7 +58,7 @@ class Recovery:
                 return (yield from self._attempt())
             except Interrupted:
                 continue
-            except setup_wait.SetupOverdue as overdue:
+            except workers.SetupOverdue as overdue:
                 self._overdue, self._no_swap = overdue, str(overdue)
             except AttemptFailed as error:
                 self._error = str(error)
@@ -280,7 +278,7 @@ class Recovery:
         return {name: missing for name, missing in ranks.items() if missing}
 
     def _swap(self, scene: _Scene, mark: m.Mark, speculation: Speculation | None) -> Procedure[None]:
-        job, timeout = self._job, self._limits.pause_timeout
+        job = self._job
         training, replaced = job.training(), self._replaced(scene)
         if speculation:
             attempt, store = speculation.attempt, speculation.store
@@ -295,14 +293,12 @@ class Recovery:
         self._phases.end("transfer")
         workers.start(attempt, unstarted, store, "live")
         newcomers = [job.nodes[name] for name in replaced if job.nodes[name].prepared_in != attempt.number]
-        yield from setup_wait.wait_until_prepared(attempt, newcomers, is_training=False)
+        yield from workers.wait_until_prepared(attempt, newcomers, is_training=False)
         self._phases.end("prepare")
-        job.send(training, m.Restore(attempt.number, mark.boundary))
-        yield from attempt.gather(training, m.Restored, timeout, "load the state")
-        self._phases.end("restore")
-        job.send(training, m.Connect(attempt.number, store, "all"))
-        yield from attempt.gather(training, m.Connected, timeout, "connect")
-        yield from self._resume(attempt, mark)
+        connect = m.Connect(attempt.number, store, "all")
+        yield from workers.swap_in(attempt, mark, self._phases, training, training, connect)
+        workers.commit(attempt, mark.boundary)
+        yield from self._confirm(attempt)
         self._report(
             "live_swap", mark, "", sorted(rank for ranks in replaced.values() for rank in ranks), fetched
         )
@@ -312,12 +308,8 @@ class Recovery:
         fetched = yield from scene.inventory.deliver(Attempt(job), self._snapshots(mark))
         self._phases.end("transfer")
         yield from workers.stop_all(job, signal.SIGKILL)
-        began, limit = job.now, setup_wait.patience(job)
-        attempt = yield from workers.start_warm(job, mark)
-        if self._overdue:
-            setup_wait.remember(job, self._overdue, limit, job.now - began)
-        self._phases.end("restore")
-        yield from self._resume(attempt, mark)
+        attempt = yield from workers.restart_warm(job, mark, self._phases, self._overdue)
+        yield from self._confirm(attempt)
         self._report("warm_restart", mark, self._no_swap, list(range(job.slots[0].world_size)), fetched)
 
     def _restart_cold(self, inventory: Inventory) -> Procedure[p.Outcome | None]:
@@ -347,14 +339,10 @@ class Recovery:
             if node.slot
         }
 
-    def _resume(self, attempt: Attempt, mark: m.Mark) -> Procedure[None]:
-        job = self._job
-        workers.commit(attempt, mark.boundary)
-        workers.order_stop(
-            job, [node for node in job.present() if node.has_workers and not node.slot], signal.SIGKILL
-        )
-        yield from workers.confirm(attempt)
-        self._phases.end("reconnect")
+    def _confirm(self, attempt: Attempt) -> Procedure[None]:
+        without_slot = [node for node in self._job.present() if node.has_workers and not node.slot]
+        workers.order_stop(self._job, without_slot, signal.SIGKILL)
+        yield from workers.confirm(attempt, self._phases)
 
     @property
     def _cause(self) -> str:

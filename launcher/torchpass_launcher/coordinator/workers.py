@@ -1,4 +1,4 @@
-"""Starting and stopping the workers of whole nodes."""
+"""Starts and stops the workers of whole nodes: the steps that launches, moves and recoveries share."""
 
 import signal
 from collections.abc import Collection, Mapping
@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
+from torchpass_launcher import wording
 from torchpass_launcher.coordinator import backup_peers, pinning
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Fault, Job, Phase
@@ -14,6 +15,7 @@ from torchpass_launcher.coordinator.procedure import (
     Attempt,
     AttemptFailed,
     Interrupted,
+    Phases,
     Procedure,
     wait_for_claims,
 )
@@ -21,9 +23,39 @@ from torchpass_launcher.protocol import messages as p
 
 _STORE_TIMEOUT = 120.0
 _REAPING_TIME = 60.0
+_FOR_A_COLD_INTERPRETER = 20.0
+_TIMES_THE_ORIGINAL = 3
+_TIMES_WHILE_TRAINING = 3
+"""Waiting then costs nothing, and a spare's caches may be cold."""
 
 Pairs = list[tuple[Node, Node]]
 """Each leaver, with the node that takes its slot."""
+
+
+class SetupOverdue(AttemptFailed):
+    """A set-up beside running peers takes far longer than the one that all ranks ran together."""
+
+
+def patience(job: Job) -> float:
+    """For a replacement, while training stands still. It may be waiting for a rank that is past its own."""
+    return _FOR_A_COLD_INTERPRETER + _TIMES_THE_ORIGINAL * job.setup.seconds
+
+
+def wait_until_prepared(attempt: Attempt, nodes: Collection[Node], is_training: bool) -> Procedure[None]:
+    job = attempt.job
+    limit, began = patience(job) * (_TIMES_WHILE_TRAINING if is_training else 1), job.now
+    timeout = job.settings.move.prepare_timeout
+    try:
+        yield from attempt.gather(nodes, m.Prepared, min(limit, timeout), "finish the set-up")
+    except AttemptFailed as error:
+        if type(error) is not AttemptFailed or limit >= timeout or job.now <= began + limit:
+            raise
+        late = wording.names(node.name for node in nodes if node.prepared_in != attempt.number)
+        raise SetupOverdue(
+            f"the set-up on {late} is not done after {limit:.0f} s, and took {job.setup.seconds:.1f} s "
+            "with all ranks in it, so it may be waiting for another rank",
+            restart_would_help=True,
+        ) from None
 
 
 def open_store(attempt: Attempt, node: Node) -> Procedure[m.Address]:
@@ -49,10 +81,8 @@ def start(
         node = job.nodes[name]
         slot = slots[name] if slots else node.slot
         assert slot
-        node.has_workers, node.agent_status = (
-            True,
-            replace(node.agent_status, coverage=m.Coverage("absent"), exits=()),
-        )
+        node.has_workers = True
+        node.agent_status = replace(node.agent_status, coverage=m.Coverage("absent"), exits=())
         order = p.Start(
             attempt.number,
             slot,
@@ -84,11 +114,39 @@ def start_afresh(job: Job, is_trial: bool = False) -> Procedure[Attempt]:
     return attempt
 
 
-def start_warm(job: Job, mark: m.Mark) -> Procedure[Attempt]:
-    """All ranks run the set-up, and load the snapshot that their agent holds. The caller commits."""
+def restart_warm(
+    job: Job, mark: m.Mark, phases: Phases, overdue: SetupOverdue | None = None
+) -> Procedure[Attempt]:
+    """The warm restart: all ranks run the set-up, and load the snapshot that their agent holds.
+
+    The earlier workers must be gone. `overdue` is given if that is why no live swap was made.
+    """
+    began, limit = job.now, patience(job)
     attempt = yield from _start_all(job, "warm", mark.boundary)
     yield from attempt.gather(job.training(), m.Restored, job.settings.move.prepare_timeout, "load the state")
+    if overdue and job.now - began < limit:  # Quick with all ranks in it, so the node was not the cause.
+        job.setup.not_alone = f"earlier, {overdue}"
+        job.renew_claim(job.next_claim(job.host))
+    phases.end("restore")
+    commit(attempt, mark.boundary)
     return attempt
+
+
+def swap_in(
+    attempt: Attempt,
+    mark: m.Mark,
+    phases: Phases,
+    loading: list[Node],
+    members: list[Node],
+    connect: m.Connect,
+) -> Procedure[None]:
+    """The live swap, once the replacements are prepared: some nodes load the snapshot, and all connect."""
+    job, timeout = attempt.job, attempt.job.settings.move.pause_timeout
+    job.send(loading, m.Restore(attempt.number, mark.boundary))
+    yield from attempt.gather(loading, m.Restored, timeout, "load the state")
+    phases.end("restore")
+    job.send(members, connect)
+    yield from attempt.gather(members, m.Connected, timeout, "connect")
 
 
 def _start_all(job: Job, origin: m.Origin, boundary: m.Boundary | None) -> Procedure[Attempt]:
@@ -117,7 +175,7 @@ def commit(attempt: Attempt, boundary: m.Boundary | None) -> None:
         job.send(nodes, m.Commit(attempt.number, boundary, is_member=is_member))
 
 
-def confirm(attempt: Attempt) -> Procedure[None]:
+def confirm(attempt: Attempt, phases: Phases) -> Procedure[None]:
     """What fails after a commit is a new failure."""
     job = attempt.job
     attempt.yields = False
@@ -127,6 +185,7 @@ def confirm(attempt: Attempt) -> Procedure[None]:
         pass
     except AttemptFailed as error:
         job.faults.append(Fault(job.training()[0].name, 0, "hang", str(error)))
+    phases.end("reconnect")
 
 
 def reassign(pairs: Pairs) -> None:
