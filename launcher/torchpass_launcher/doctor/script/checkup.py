@@ -11,7 +11,7 @@ from torchpass_launcher.doctor.findings import Finding, error, note, refusal, wa
 from torchpass_launcher.doctor.script import counts, form, survival
 from torchpass_launcher.doctor.script.launches import OURS, Launch, find_launches
 from torchpass_launcher.doctor.script.request import Request
-from torchpass_launcher.doctor.script.words import UNKNOWN
+from torchpass_launcher.doctor.script.shell import UNKNOWN
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.report.registry import DEFAULT_PARENT
 from torchpass_launcher.scheduler import options

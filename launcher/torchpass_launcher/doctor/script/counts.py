@@ -7,7 +7,7 @@ from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor.findings import Finding, error, note, ok, refusal, warning
 from torchpass_launcher.doctor.script.launches import Launch
 from torchpass_launcher.doctor.script.request import Request, number
-from torchpass_launcher.doctor.script.words import UNKNOWN
+from torchpass_launcher.doctor.script.shell import UNKNOWN
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.launch.layout import lay_out
 from torchpass_launcher.scheduler.allocation import Allocation, Step

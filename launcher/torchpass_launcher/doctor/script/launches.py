@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from torchpass_launcher.config import command_line
 from torchpass_launcher.config.command_line import CommandLine
-from torchpass_launcher.doctor.script.shell import read_commands
-from torchpass_launcher.doctor.script.words import UNKNOWN, Variables
+from torchpass_launcher.doctor.script.shell import UNKNOWN, Variables, read_commands
 from torchpass_launcher.scheduler import options
 
 OURS = "torchpass-run"

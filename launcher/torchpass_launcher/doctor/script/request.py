@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from torchpass_launcher.doctor.script.words import UNKNOWN, Variables
+from torchpass_launcher.doctor.script.shell import UNKNOWN, Variables
 from torchpass_launcher.scheduler import hostlist, no_kill, options
 from torchpass_launcher.scheduler.directives import read_directives
 

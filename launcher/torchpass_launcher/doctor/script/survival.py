@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from torchpass_launcher.doctor.findings import Finding, error, note, ok, warning
 from torchpass_launcher.doctor.script.launches import Launch
 from torchpass_launcher.doctor.script.request import Request
-from torchpass_launcher.doctor.script.words import UNKNOWN
+from torchpass_launcher.doctor.script.shell import UNKNOWN
 from torchpass_launcher.scheduler.srun_endings import endings_of
 
 _SRUN_FIX = "Write `srun --no-kill -K0 --wait=0`, or take srun away: torchpass-run starts its own."

@@ -176,7 +176,9 @@ def test_paths_are_found_from_where_the_script_goes(script, tmp_path):
         assert script(HEAD + f"{start} t.py").state_dir is None
 
 
-@pytest.mark.parametrize(("text", "told"), [("#!\0", "not a batch script"), ("$(" * 5000, "too deeply")])
+@pytest.mark.parametrize(
+    ("text", "told"), [("#!\0", "not a batch script"), ("X='eval $X'; eval $X", "too deeply")]
+)
 def test_what_is_no_script_is_refused(script, text, told):
     with pytest.raises(UsageError, match=told):
         script(text)

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchpass_launcher.doctor.script.shell import read_commands
-from torchpass_launcher.doctor.script.words import UNKNOWN
+from torchpass_launcher.doctor.script.shell import UNKNOWN, read_commands
 
 SHOW = r"show() { printf '%s\0' show ${1+" + '"$@"' + r"}; printf '\1'; }; export -f show"
 
@@ -22,14 +21,14 @@ def shown(script):
     [
         "show a \\\n  b\\\nc # d \\\nshow e#f '#' \\# \"\" ''",
         'A=\'1  2\'; B="$A x"; show $A "$A" \'$A\' ${B}y "\\$A \\a" a\\ b',
-        'export N=$GIVEN M=2; show $((N - 1)) $(( ($N + M) * 2 / 5 )) ${UNSET:-$N} ${N:-9} ${U:-"a"}',
-        ': ${N:=3}; E=; show $N $E ${E:-5} "$E"',
-        'A=(--x 1 # it\'s one\n \'b c\'\n); A+=("$GIVEN"); E=(); show "${A[@]}" "${E[@]}" ${A[*]}',
+        'export N=$GIVEN M=2; show $((N - 1)) $(( $N * M )) ${UNSET:-$N} ${N:-9} ${U:-"a"}',
+        'N=3; E=; show $N $E ${E:-5} "$E"',
+        'A=(--x 1 # it\'s one\n \'b\'\n); A+=("$GIVEN"); E=(); show "${A[@]}" "${E[@]}" ${A[*]}',
         "A=a; A+=' b'; A=c true; show $A",
         "show a 2>&1 </dev/null b | cat; show c && show d & wait",
         "cat <<-'END' >/dev/null\nshow not this's\n\tEND\nshow this <<<word",
-        "X=$(echo ')' \"(\" # )\n); if [[ -n $X ]]; then N=2; show $N; fi",
-        "main() { local N=7; show $N; }; main",
+        "N=2; X=$(echo '4(x2)' | cut -d'(' -f1); if [[ -n $X ]]; then show $N; fi",
+        'N=7; main() { X="$(dirname "$(echo a b)")"; show $N ${U:-${N}}; }; main',
         'CMD="show \\\n --n $GIVEN"; bash -ec "true; $CMD \'a b\'"; eval $CMD; $CMD',
     ],
 )
@@ -62,6 +61,10 @@ def test_words_are_those_of_bash(script):
         "N=5; ((N--))",
         "N=5; let N=N-1",
         "N=1; read -r N <file",
+        "N=$(( (GIVEN + 2) * 2 ))",
+        ": ${N:=3}",
+        "N=('b c')",
+        "main() { local N=7",
     ],
 )
 def test_what_depends_on_running_the_script_is_unknown(script):
@@ -71,6 +74,11 @@ def test_what_depends_on_running_the_script_is_unknown(script):
 def test_a_variable_cannot_grow_without_bound():
     [[_, word]] = shown("N=ab\n" + "N=$N$N\n" * 60 + "show $N")
     assert UNKNOWN in word
+
+
+@pytest.mark.parametrize("start", ['"', "$(", "${", "N=("])
+def test_what_is_never_closed_does_not_hold_up_the_reading(start):
+    assert shown("show a\n" + start + "$N 'b' (c) \\$ " * 200)[0] == ["show", "a"]
 
 
 @settings(max_examples=300, deadline=None, database=None)
