@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from torchpass_launcher.agent.output_destination import Destination
+from torchpass_launcher.console import BackgroundWriter
 
 _LINE_WAIT = 0.5  # seconds for which the log waits for the rest of a line
 _LONGEST_LINE = 2**18
@@ -64,8 +64,8 @@ class _Stream:
         self._number = number
         self.is_log_only = False
         self.original = os.dup(number)
-        self._terminal = Destination(self.original, name)
-        self._log = Destination(log, name)
+        self._terminal = BackgroundWriter(self.original, name)
+        self._log = BackgroundWriter(log, name)
         self._pipe, write_end = os.pipe()
         os.dup2(write_end, number)
         os.close(write_end)

@@ -166,7 +166,8 @@ class Workers:
         await asyncio.sleep(_TIME_FOR_STACKS / 3 if asked else 0)
         for worker, stacks in asked:
             text = os.pread(stacks.descriptor, _MAX_STACKS, 0).decode(errors="replace") or "(no answer)"
-            self._console.log(f"stacks of rank {worker.rank} (pid {worker.script_pid}):\n{text.rstrip()}")
+            title = f"stacks of rank {worker.rank} (pid {worker.script_pid})"
+            self._console.pass_on(f"{title}:\n{text.rstrip()}", "quiet")
 
     def _counters_for(self, order: p.Start) -> dict[str, str]:
         """Replacements that start together keep in step by these."""

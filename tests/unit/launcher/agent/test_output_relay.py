@@ -14,10 +14,10 @@ from support.waiting import wait_until
 PRELUDE = """
 import os, subprocess, sys
 from pathlib import Path
-from torchpass_launcher.agent import output_destination
+from torchpass_launcher import console
 from torchpass_launcher.agent.output_relay import relay_output
 
-output_destination.PATIENCE = {patience}
+console.PATIENCE = {patience}
 {before}
 relay = relay_output(Path({log!r}))
 flood = b"".join(b"%099d\\n" % number for number in range(50_000))
@@ -103,7 +103,7 @@ def test_a_stuck_reader_is_skipped_until_it_reads_again(start, log):
     code = """
 sys.stdout.buffer.write(flood); sys.stdout.flush()
 input()
-output_destination.PATIENCE = 600
+console.PATIENCE = 600
 print("back")
 relay.close(60)
 """
