@@ -179,9 +179,8 @@ class Agent:
             if not isinstance(successor, p.Claim):
                 return successor
             if successor.since != claim.since:
-                self._coordinator_client.heard_at = (
-                    time.monotonic()
-                )  # Its predecessor's silence is not its own.
+                # Its predecessor's silence is not its own.
+                self._coordinator_client.heard_at = time.monotonic()
             claim, connection, hello = successor, None, replace(hello, is_rejoining=True)
             if claim.node == self._node and not (self._role and not self._role.is_over):
                 self._assume_role(claim)
@@ -273,9 +272,8 @@ class Agent:
 
     def _take_order(self, order: p.ToNode) -> None:
         if isinstance(order, m.Pin) and self._supervisor:
-            self._supervisor.snapshots.pin(
-                order
-            )  # At once: an earlier order may be waiting for the workers to exit.
+            # At once: an earlier order may be waiting for the workers to exit.
+            self._supervisor.snapshots.pin(order)
         elif not (
             isinstance(order, m.LoopEnded) and self._supervisor and self._supervisor.tell_if_stopping(order)
         ):

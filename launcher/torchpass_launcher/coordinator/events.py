@@ -8,7 +8,12 @@ from msgspec import Struct
 
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.scheduler import JobFacts as JobFacts
-from torchpass_launcher.protocol.scheduler import NodeFlag, SparesReport, SparesWish
+from torchpass_launcher.protocol.scheduler import JobQueried as JobQueried
+from torchpass_launcher.protocol.scheduler import Polled as Polled
+from torchpass_launcher.protocol.scheduler import Released as Released
+from torchpass_launcher.protocol.scheduler import Requeued as Requeued
+from torchpass_launcher.protocol.scheduler import SparesArranged as SparesArranged
+from torchpass_launcher.protocol.scheduler import SparesWish
 
 
 @dataclass(frozen=True)
@@ -34,19 +39,6 @@ class Tick:
 
 
 @dataclass(frozen=True)
-class Polled:
-    flags: Mapping[str, NodeFlag] | None
-    """None if the scheduler could not be asked."""
-    trouble: str = ""
-
-
-@dataclass(frozen=True)
-class Released:
-    nodes: tuple[str, ...]
-    kept: Mapping[str, str]
-
-
-@dataclass(frozen=True)
 class Requested:
     ticket: int
     request: p.Migrate
@@ -67,24 +59,6 @@ class Rejected:
 @dataclass(frozen=True)
 class Claimed:
     is_ours: bool
-
-
-@dataclass(frozen=True)
-class JobQueried:
-    facts: JobFacts | None
-    """None if the scheduler could not be asked."""
-    lacks_no_kill: bool = False
-
-
-@dataclass(frozen=True)
-class Requeued:
-    refusal: str
-
-
-@dataclass(frozen=True)
-class SparesArranged:
-    report: SparesReport | None
-    trouble: str = ""
 
 
 _FromScheduler = Polled | Released | JobQueried | Requeued | SparesArranged

@@ -5,6 +5,8 @@ from typing import Literal, Protocol
 
 import msgspec
 
+from torchpass_hpc.wire.packets import Message
+
 
 class NodeFlag(msgspec.Struct, frozen=True):
     """The scheduler wants a node emptied. `reason` is an admin's text, and may hold anything."""
@@ -60,6 +62,35 @@ class Remark(msgspec.Struct, frozen=True):
 
     text: str
     level: Literal["quiet", "info", "warning"]
+
+
+class Polled(Message, frozen=True):
+    """This and the next four are the scheduler's answers, as the launcher sends them to the coordinator."""
+
+    flags: dict[str, NodeFlag] | None
+    """None if the scheduler could not be asked."""
+    trouble: str = ""
+    remarks: tuple[Remark, ...] = ()
+
+
+class Released(Message, frozen=True):
+    nodes: tuple[str, ...]
+    kept: dict[str, str]
+
+
+class JobQueried(Message, frozen=True):
+    facts: JobFacts | None
+    """None if the scheduler could not be asked."""
+    lacks_no_kill: bool = False
+
+
+class Requeued(Message, frozen=True):
+    refusal: str = ""
+
+
+class SparesArranged(Message, frozen=True):
+    report: SparesReport | None
+    trouble: str = ""
 
 
 class SchedulerError(Exception):

@@ -11,12 +11,13 @@ from collections.abc import Callable
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.protocol.messages import Outcome, Signalled
 from torchpass_launcher.protocol.scheduler import (
-    JobFacts,
-    NodeFlag,
-    Remark,
+    JobQueried,
+    Polled,
+    Released,
+    Requeued,
     Scheduler,
     SchedulerError,
-    SparesReport,
+    SparesArranged,
     SparesWish,
 )
 from torchpass_launcher.scheduler.spare_jobs import SpareJobs
@@ -24,12 +25,6 @@ from torchpass_launcher.scheduler.spare_jobs import SpareJobs
 
 class PollCall(Message, frozen=True):
     nodes: tuple[str, ...]
-
-
-class PollResult(Message, frozen=True):
-    flags: dict[str, NodeFlag] | None
-    trouble: str = ""
-    remarks: tuple[Remark, ...] = ()
 
 
 class CommentCall(Message, frozen=True):
@@ -46,35 +41,16 @@ class ReleaseCall(Message, frozen=True):
     only_check: bool
 
 
-class ReleaseResult(Message, frozen=True):
-    nodes: tuple[str, ...]
-    kept: dict[str, str]
-
-
 class InquiryCall(Message, frozen=True):
     about_no_kill: bool
-
-
-class InquiryResult(Message, frozen=True):
-    facts: JobFacts | None
-    lacks_no_kill: bool = False
 
 
 class RequeueCall(Message, frozen=True):
     pass
 
 
-class RequeueResult(Message, frozen=True):
-    refusal: str = ""
-
-
 class SparesCall(Message, frozen=True):
     wish: SparesWish
-
-
-class SparesResult(Message, frozen=True):
-    report: SparesReport | None
-    trouble: str = ""
 
 
 class Line(Message, frozen=True):
@@ -101,7 +77,7 @@ class GaveUp(Message, frozen=True):
 
 
 Call = PollCall | CommentCall | ReleaseCall | InquiryCall | RequeueCall | SparesCall
-Result = PollResult | CommentResult | ReleaseResult | InquiryResult | RequeueResult | SparesResult
+Result = Polled | CommentResult | Released | JobQueried | Requeued | SparesArranged
 ToLauncher = Call | Coordinating | Complaint | GaveUp | Line | Outcome
 FromLauncher = Result | Signalled | Complaint
 
@@ -147,34 +123,32 @@ class Caller:
         scheduler = self._scheduler
         match call:
             case PollCall(nodes):
-                return PollResult(scheduler.poll(nodes), remarks=tuple(scheduler.take_remarks()))
+                return Polled(scheduler.poll(nodes), remarks=tuple(scheduler.take_remarks()))
             case CommentCall(spares, vacated):
                 scheduler.show_idle_nodes(spares, vacated)
                 return CommentResult()
             case ReleaseCall(nodes, only_check):
-                return ReleaseResult(
-                    nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes)
-                )
+                return Released(nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes))
             case InquiryCall(about_no_kill):
-                return InquiryResult(scheduler.facts(), about_no_kill and scheduler.lacks_no_kill())
+                return JobQueried(scheduler.facts(), about_no_kill and scheduler.lacks_no_kill())
             case RequeueCall():
                 scheduler.requeue()
-                return RequeueResult()
+                return Requeued()
             case SparesCall(wish):
-                return SparesResult(self._spare_jobs.arrange(wish))
+                return SparesArranged(self._spare_jobs.arrange(wish))
 
 
 def _failed(call: Call, trouble: str) -> Result:
     match call:
         case PollCall():
-            return PollResult(None, trouble)
+            return Polled(None, trouble)
         case CommentCall():
             return CommentResult(trouble)
         case ReleaseCall(nodes):
-            return ReleaseResult(nodes, dict.fromkeys(nodes, trouble))
+            return Released(nodes, dict.fromkeys(nodes, trouble))
         case InquiryCall():
-            return InquiryResult(None)
+            return JobQueried(None)
         case RequeueCall():
-            return RequeueResult(trouble)
+            return Requeued(trouble)
         case SparesCall():
-            return SparesResult(None, trouble)
+            return SparesArranged(None, trouble)

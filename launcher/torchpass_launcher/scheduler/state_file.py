@@ -1,6 +1,5 @@
 """The file in which a site publishes its nodes' states, so that its jobs need not ask the controller."""
 
-import threading
 import time
 from collections.abc import Sequence
 from concurrent import futures
@@ -9,6 +8,7 @@ from typing import Literal
 
 import msgspec
 
+from torchpass_launcher import background
 from torchpass_launcher.files import replace_file
 from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler.node_states import NodeStates, ask_sinfo, read_maintenance
@@ -55,12 +55,5 @@ class StateFile:
         """On a thread, and never more than one, which a stalled filesystem may keep for ever."""
         if self._reading and not self._reading.done():
             raise futures.TimeoutError
-        self._reading = futures.Future()
-        threading.Thread(target=self._read_into, args=[self._reading], daemon=True).start()
+        self._reading = background.start(Path(self.path).read_bytes)
         return self._reading.result(PATIENCE)
-
-    def _read_into(self, reading: futures.Future[bytes]) -> None:
-        try:
-            reading.set_result(Path(self.path).read_bytes())
-        except OSError as error:
-            reading.set_exception(error)

@@ -246,7 +246,7 @@ class SchedulerLink:
 
     def _take(self, message: relay.FromLauncher) -> None:
         match message:
-            case relay.PollResult(flags, trouble, remarks):
+            case e.Polled(flags, trouble, remarks):
                 self._is_polling = False
                 self._polled.set()
                 self._failures = min(self._failures + 1, _MAX_BACKOFF) if flags is None else 0
@@ -257,16 +257,12 @@ class SchedulerLink:
                 self._on_event(e.Polled(flags, trouble))
             case relay.CommentResult():
                 self._commented.put_nowait(message)
-            case relay.ReleaseResult(nodes, kept):
-                self._on_event(e.Released(nodes, kept))
-            case relay.InquiryResult(facts, lacks_no_kill):
-                self._on_event(e.JobQueried(facts, lacks_no_kill))
-            case relay.RequeueResult(refusal):
-                self._on_event(e.Requeued(refusal))
-            case relay.SparesResult(report, trouble):
+            case e.Released() | e.JobQueried() | e.Requeued():
+                self._on_event(message)
+            case e.SparesArranged(report):
                 self._open_wishes -= 1
                 self._expiring = report.expiring if report else self._expiring
-                self._on_event(e.SparesArranged(report, trouble))
+                self._on_event(message)
             case p.Signalled(signum):
                 self._on_event(e.LauncherSignalled(signum))
             case relay.Complaint(reason):
