@@ -35,7 +35,7 @@ PLACES = [
 ]
 SPY = """
 import json, os, subprocess, sys, time
-from torchpass_launcher.scheduler.interface import SchedulerError
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler.slurm import Slurm
 
 calls, run = [], subprocess.run

@@ -25,11 +25,19 @@ _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 
 
+class _Version(argparse.Action):
+    """argparse's own action needs the text beforehand, and looking it up would slow every command down."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        print(version())
+        parser.exit()
+
+
 def main() -> NoReturn:
     parser = argparse.ArgumentParser(
         prog="torchpass", description="Tools for jobs that run under torchpass-run."
     )
-    parser.add_argument("--version", action="version", version=version())
+    parser.add_argument("--version", action=_Version, nargs=0, help="show program's version number and exit")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for module in _COMMANDS:
         module.add_parser(subparsers)

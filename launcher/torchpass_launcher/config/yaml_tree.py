@@ -7,6 +7,7 @@ setting's own type decides instead.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import yaml
@@ -88,7 +89,7 @@ class _TreeBuilder:
     def __init__(self, data: bytes) -> None:
         # libyaml's parser, since the one in Python refuses a tab before a value or a comment.
         data = _INDENT_OF_NOTHING.sub(lambda indent: b" " * len(indent[0]), data)
-        self._events = yaml.parse(data, yaml.CBaseLoader)
+        self._events: Iterator[yaml.Event] = yaml.parse(data, yaml.CBaseLoader)
         self._last_end = 0
         self._anchors: dict[str, tuple[Node, int]] = {}
         # In characters, as if every alias were written out.
@@ -96,20 +97,16 @@ class _TreeBuilder:
 
     def document(self) -> Node:
         root: Node = Scalar(1, "", bare=True)
-        while not isinstance(event := self._next(), yaml.StreamEndEvent):
+        while not isinstance(event := next(self._events), yaml.StreamEndEvent):
             if not isinstance(event, yaml.DocumentStartEvent):
                 continue
-            node = self._node(self._next(), "", 0)
+            node = self._node(next(self._events), "", 0)
             if is_null(node):
                 continue
             if not is_null(root):
                 raise Problem(_line(event), 'a second YAML document starts here. Remove the "---" line.')
             root = node
         return root
-
-    def _next(self) -> yaml.Event:
-        event: yaml.Event = next(self._events)
-        return event
 
     def _node(self, event: yaml.Event, key: str, depth: int) -> Node:
         if isinstance(event, yaml.AliasEvent):
@@ -156,20 +153,20 @@ class _TreeBuilder:
 
     def _items(self, key: str, depth: int) -> list[Node]:
         items: list[Node] = []
-        while not isinstance(event := self._next(), yaml.SequenceEndEvent):
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
             items.append(self._node(event, f"{key}[{len(items)}]", depth))
         return items
 
     def _entries(self, parent: str, depth: int) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
-        while not isinstance(event := self._next(), yaml.MappingEndEvent):
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             line, name = _line(event), self._node(event, parent, depth)
             if not isinstance(name, Scalar):
                 raise Problem(line, "a key must be a word. Fill in or quote what is in brackets.", parent)
             key = dotted(parent, name.text)
             if name.text in entries:
                 raise Problem(line, f"duplicate key, first on line {entries[name.text].line}. Keep one.", key)
-            entries[name.text] = Entry(line, self._node(self._next(), key, depth))
+            entries[name.text] = Entry(line, self._node(next(self._events), key, depth))
         merge = entries.pop(_MERGE_KEY, None)
         return entries if merge is None else _inherited(merge, parent) | entries
 

@@ -15,7 +15,7 @@ from torchpass_launcher.coordinator.procedure import Procedure, wait_for_claims
 from torchpass_launcher.protocol import messages as p
 
 _WAIT_FOR_SPARES = 30.0
-_ABSENT = "it has not answered the election"
+_ABSENT = "it has not joined the new coordinator"
 
 
 def form(job: Job) -> Procedure[p.Outcome | None]:

@@ -21,7 +21,6 @@ from torchpass_launcher.agent.workers.gpus import Gpus
 from torchpass_launcher.agent.workers.processes import Worker
 from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import VARIABLE, Assignment
-from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.coordinator.election import last_known
 from torchpass_launcher.errors import UsageError
@@ -54,25 +53,15 @@ async def linked(timeout=3600.0, on_lease=lambda _: None):
             following.cancel()
 
 
-def test_a_minute_of_training_costs_the_same_messages_at_any_step_rate(tmp_path, mocker):
+def test_a_minute_of_training_costs_the_same_messages_at_any_step_rate(lone_node, mocker):
     clock = mocker.patch("torchpass_launcher.agent.workers.pace_report.time")
-    (script := tmp_path / "train.py").touch()
-    assignment = Assignment(
-        job_id="7",
-        run_id="none",
-        state_dir=str(tmp_path),
-        run_key="run",
-        settings=Settings(),
-        scheduler="local",
-        slots=1,
-        nodes=("n1",),
-    )
+    assignment, command = lone_node
 
     async def train(steps_a_second):
         reports = []
         supervisor = WorkerSupervisor(
             assignment,
-            CommandLine(script=str(script)),
+            command,
             mocker.AsyncMock(),
             Gpus(0, {}),
             mocker.Mock(),

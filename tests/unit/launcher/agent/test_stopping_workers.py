@@ -7,24 +7,10 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.agent import Agent
 from torchpass_launcher.agent.workers.gpus import Gpus
 from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
-from torchpass_launcher.assignment import Assignment
-from torchpass_launcher.config.command_line import CommandLine
-from torchpass_launcher.config.settings import Settings
 
 
-def test_the_end_of_a_loop_overtakes_other_orders_only_while_workers_are_stopping(tmp_path, mocker):
-    (script := tmp_path / "train.py").touch()
-    command = CommandLine(script=str(script))
-    assignment = Assignment(
-        job_id="7",
-        run_id="none",
-        state_dir=str(tmp_path),
-        run_key="run",
-        settings=Settings(),
-        scheduler="local",
-        slots=1,
-        nodes=("n1",),
-    )
+def test_the_end_of_a_loop_overtakes_other_orders_only_while_workers_are_stopping(lone_node, mocker):
+    assignment, command = lone_node
 
     async def main():
         agent = Agent(assignment, command, mocker.MagicMock(), mocker.Mock())
