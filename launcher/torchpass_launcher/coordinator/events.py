@@ -1,7 +1,6 @@
 """What goes into the coordinator, and what comes out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
@@ -16,48 +15,39 @@ from torchpass_launcher.protocol.scheduler import SparesArranged as SparesArrang
 from torchpass_launcher.protocol.scheduler import SparesWish
 
 
-@dataclass(frozen=True)
-class Joined:
+class Joined(Struct, frozen=True):
     hello: p.Hello
 
 
 class Heard(Struct, frozen=True):
-    """This and `Send` come several times for each node, and a Struct is made much more quickly."""
-
     node: str
     message: p.FromAgent
 
 
-@dataclass(frozen=True)
-class Disconnected:
+class Disconnected(Struct, frozen=True):
     node: str
 
 
-@dataclass(frozen=True)
-class Tick:
+class Tick(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Requested:
+class Requested(Struct, frozen=True):
     ticket: int
     request: p.Migrate
 
 
-@dataclass(frozen=True)
-class LauncherSignalled:
+class LauncherSignalled(Struct, frozen=True):
     signum: int
 
 
-@dataclass(frozen=True)
-class Rejected:
+class Rejected(Struct, frozen=True):
     """Bad input, found outside the agents that have joined."""
 
     reason: str
 
 
-@dataclass(frozen=True)
-class Claimed:
+class Claimed(Struct, frozen=True):
     is_ours: bool
 
 
@@ -72,75 +62,63 @@ class Send(Struct, frozen=True):
     message: p.ToAgent
 
 
-@dataclass(frozen=True)
-class Log:
+class Log(Struct, frozen=True):
     event: str
     reason: str
     level: Literal["quiet", "info", "warning", "error"] = "info"
     """A quiet event is recorded, but not printed."""
-    details: Mapping[str, object] = field(default_factory=dict)
+    details: Mapping[str, object] = {}
 
 
-@dataclass(frozen=True)
-class Poll:
+class Poll(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Release:
+class Release(Struct, frozen=True):
     nodes: tuple[str, ...]
     only_check: bool = False
 
 
-@dataclass(frozen=True)
-class QueryJob:
+class QueryJob(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class ArrangeSpares:
+class ArrangeSpares(Struct, frozen=True):
     wish: SparesWish
 
 
-@dataclass(frozen=True)
-class Requeue:
+class Requeue(Struct, frozen=True):
     """Close the record first, since success kills the job."""
 
     has_trained: bool = True
     """Note it for the next run, which must then not start over unasked."""
 
 
-@dataclass(frozen=True)
-class RecordSetUp:
+class RecordSetUp(Struct, frozen=True):
     """Note for later runs of this launch that all ranks have completed the set-up."""
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(Struct, frozen=True):
     claim: p.Claim
     """Its addresses are for the agent to fill in."""
 
 
-@dataclass(frozen=True)
-class StepDown:
+class StepDown(Struct, frozen=True):
     """Hang up on every agent, and record nothing more. An election will settle who goes on."""
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(Struct, frozen=True):
     ticket: int
     outcome: p.Outcome
 
 
-@dataclass(frozen=True)
-class Resign:
+class Resign(Struct, frozen=True):
     """Close the record, make the successor's claim, then tell every agent."""
 
     order: p.HandOver
 
 
-@dataclass(frozen=True)
-class Finish:
+class Finish(Struct, frozen=True):
     """Record the outcome, then end every agent."""
 
     outcome: p.Outcome
