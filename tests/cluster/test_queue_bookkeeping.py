@@ -22,7 +22,7 @@ from torchpass_launcher.protocol.messages import Claim
 from torchpass_launcher.statedir.run_dir import RunDir
 from torchpass_launcher.protocol.scheduler import SparesWish
 from torchpass_launcher.scheduler.spare_jobs import SpareJobs
-from torchpass_launcher.scheduler.spare_recipe import Recipe
+from torchpass_launcher.scheduler.spare_jobs import Recipe
 
 job_id, settings = sys.argv[1], Settings(spares=SparesSettings(partition="spare"))
 run = RunDir(Path("100% $(odd) 'dir'").absolute(), job_id)

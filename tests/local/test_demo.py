@@ -12,7 +12,7 @@ from support.waiting import wait_until
 ONE_STEP_DEMO = """
 import sys
 from torchpass_launcher.demo.driver import SCRIPT, run_demo
-from torchpass_launcher.demo.faults import Kill, Migration
+from torchpass_launcher.demo.driver import Kill, Migration
 fault = Kill(int(sys.argv[1])) if sys.argv[1].isdigit() else Migration(sys.argv[1])
 status = run_demo(sys.argv[2:] or SCRIPT, steps=1, faults=[fault])
 print("imported torch:", "torch" in sys.modules)

@@ -7,8 +7,8 @@ from random import Random
 from soak import faults, trees
 from soak.growth import Growth
 from soak.runs import PlainRun, ProtectedRun
-from torchpass_launcher.demo import verdict
-from torchpass_launcher.demo.verdict import Finding
+from torchpass_launcher.demo import results
+from torchpass_launcher.demo.results import Finding
 
 RUNGS = ("live_swap", "warm_restart", "cold_restart")
 
@@ -47,8 +47,8 @@ def soak(directory, count, seed, least_live=0.95, has_files=False, snapshot_ever
     return [
         Finding(True, f"{count} faults in {ours.steps_done} steps: {kinds}"),
         *_judge_recoveries(closings, least_live, most_redone),
-        verdict.compare_losses(ours.ranks, theirs.ranks),
-        verdict.compare_weights(ours.ranks, theirs.ranks),
+        results.compare_losses(ours.ranks, theirs.ranks),
+        results.compare_weights(ours.ranks, theirs.ranks),
         *([trees.compare(job.directory / "out", plain.directory / "out")] if has_files else []),
         *(growth.findings() if judges_growth else ()),
     ]

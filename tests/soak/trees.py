@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 
 from support.tracked import tracked
-from torchpass_launcher.demo.verdict import Finding
+from torchpass_launcher.demo.results import Finding
 
 _TRACKERS = {"wandb", "mlruns"}
 

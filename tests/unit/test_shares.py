@@ -18,7 +18,7 @@ from torchpass_hpc.state.shares import Sharing
 from torchpass_hpc.state.writer import Writer
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
-from torchpass_launcher.agent.snapshots.replica_check import ReplicaChecker
+from torchpass_launcher.agent.snapshots.replication import ReplicaChecker
 from torchpass_launcher.coordinator import backup_peers, membership
 from torchpass_launcher.coordinator.concerns import Snapshots
 from torchpass_launcher.coordinator.inventory import Inventory

@@ -19,7 +19,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.writes import monitors, work
 from torchpass_hpc.writes.in_flight import Writes
 from torchpass_hpc.writes.retention import Retention
-from torchpass_launcher.coordinator import retaining
+from torchpass_launcher.coordinator import retention
 from torchpass_launcher.coordinator.concerns import Snapshots
 
 PATCHED = [
@@ -264,6 +264,6 @@ def test_the_job_retains_the_last_snapshot_that_all_ranks_have(reports, kept):
     )
     for name, turn in (each.split(":") for each in reports.split()):
         nodes[name].agent_status = SimpleNamespace(retains=((0, int(turn)),) if turn else ())
-        retaining.take_report(job, nodes[name])
+        retention.take_retained(job, nodes[name])
     everything = [(0, turn) for turn in range(10)]
     assert [orders[id(node)].among(everything) for node in nodes.values()] == [kept and (0, kept)] * 2

@@ -15,8 +15,7 @@ from msgspec.structs import replace
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import background, errors
-from torchpass_launcher.agent import hello as introduction
-from torchpass_launcher.agent import open_files, spare_role
+from torchpass_launcher.agent import open_files, rendezvous, spare_role
 from torchpass_launcher.agent.failover import Inquiry, NoSuccessor, Succession
 from torchpass_launcher.agent.health_link import HealthLink
 from torchpass_launcher.agent.heartbeat import CoordinatorClient, HeartbeatProbe
@@ -36,7 +35,7 @@ from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.scheduler import relay
 from torchpass_launcher.statedir.run_dir import RunDir
 
-STOP_SIGNALS = introduction.STOP_SIGNALS
+STOP_SIGNALS = rendezvous.STOP_SIGNALS
 HANDLED_SIGNALS = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 
 _FIRST_NODES_HEAD_START = 20.0
@@ -129,15 +128,15 @@ class Agent:
             )
             gpus.check_fits(self._server.torchrun.nproc)
         except errors.UsageError as error:
-            return replace(await introduction.hello(assignment, self._port, None), problem=str(error))
+            return replace(await rendezvous.hello(assignment, self._port, None), problem=str(error))
         self._supervisor = WorkerSupervisor(
             assignment, self._command, self._server, gpus, self._console, self._coordinator_client.report
         )
         self._handle_signals(tuple(self._server.torchrun.stop_signals))
         await self._health.attach(self._supervisor)
-        if notice := introduction.interface_notice(assignment):
+        if notice := rendezvous.interface_notice(assignment):
             self._coordinator_client.report(notice)
-        return await introduction.hello(assignment, self._port, self._server.torchrun)
+        return await rendezvous.hello(assignment, self._port, self._server.torchrun)
 
     async def _find_coordinator(self) -> tuple[p.Claim, Connection] | p.End:
         started, trouble = time.monotonic(), "no node has taken that role"

@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 import traceback
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -16,19 +17,21 @@ from torchpass_launcher import errors, reaping
 from torchpass_launcher.agent import launch_choice, spare_role
 from torchpass_launcher.agent.agent import Agent
 from torchpass_launcher.agent.output_relay import relay_output
-from torchpass_launcher.agent.refusal import refuse
 from torchpass_launcher.agent.rendezvous import meet
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
-from torchpass_launcher.console import Console
+from torchpass_launcher.console import Console, announcement
+from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import dial
 from torchpass_launcher.report import registry
+from torchpass_launcher.report.registry import users_directory
 from torchpass_launcher.scheduler import job_control
 from torchpass_launcher.scheduler.output_copy import OutputCopy
 from torchpass_launcher.scheduler.relay import Complaint
 
 _THREADS = 128
+_NAMING_THE_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
 
 
 def run_agent(assignment: Assignment, command: CommandLine) -> NoReturn:
@@ -89,3 +92,26 @@ async def _run(assignment: Assignment, command: CommandLine, at_exit: ExitStack)
         output_copy.close()
     # A launcher has the job's status from the coordinator. srun would only repeat it for every node.
     return errors.FINISHED if assignment.launcher else status
+
+
+def refuse(error: UsageError) -> None:
+    """Says what is wrong with the input: once, though srun may have started a launcher on every node."""
+    if _is_first_to_speak(os.environ):
+        print(announcement(str(error), "error"), file=sys.stderr)
+
+
+def _is_first_to_speak(env: Mapping[str, str]) -> bool:
+    """Not simply task 0, since the fault may be one node's. Without a shared home, every node speaks."""
+    step, task = [env.get(name, "") for name in _NAMING_THE_STEP], env.get("SLURM_PROCID", "")
+    if not all(part.isdecimal() for part in (*step, task)) or env.get("SLURM_STEP_NUM_TASKS") == "1":
+        return True
+    try:
+        speaker = users_directory() / "refusals" / ".".join(step)
+        speaker.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            speaker.symlink_to(task)
+        except FileExistsError:
+            return os.readlink(speaker) == task  # A task's shell may call the launcher again.
+    except (OSError, RuntimeError):
+        pass
+    return True

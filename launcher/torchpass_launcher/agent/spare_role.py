@@ -11,7 +11,7 @@ from typing import TypeVar
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.protocol.scheduler import SchedulerError
-from torchpass_launcher.scheduler import spare_recipe
+from torchpass_launcher.scheduler import spare_jobs
 from torchpass_launcher.scheduler.choice import choose_scheduler
 from torchpass_launcher.scheduler.srun import AGENT_CODE
 from torchpass_launcher.statedir.run_dir import RunDir
@@ -26,16 +26,16 @@ def prepare(assignment: Assignment) -> None:
     """Before the fork server starts, since workers inherit its environment."""
     run = RunDir(Path(assignment.state_dir), assignment.run_key)
     if assignment.spare_job:
-        if not spare_recipe.assume_identity(run):
+        if not spare_jobs.assume_identity(run):
             raise UsageError(f"{assignment.node} cannot read the job's variables in {run.path}.")
     elif assignment.has_queue:
-        spare_recipe.store_identity(run)
+        spare_jobs.store_identity(run)
         if not assignment.launcher:
             # The user's srun may have taken fewer CPUs than the job has, and torch counts them.
             cpus = os.environ.get("SLURM_CPUS_ON_NODE")
             options = [f"--cpus-per-task={cpus}"] if cpus else []
             step = [*options, sys.executable, "-c", AGENT_CODE, *sys.argv[1:]]
-            spare_recipe.Recipe.store(run, assignment, step)
+            spare_jobs.Recipe.store(run, assignment, step)
 
 
 async def is_left_behind(assignment: Assignment) -> bool:

@@ -11,9 +11,9 @@ from typing import Any, get_args, get_origin
 from msgspec import Struct
 
 from torchpass_launcher.config import loader
-from torchpass_launcher.config.keys import field_types, key_types
 from torchpass_launcher.config.settings import Bytes, Ports, Seconds, Settings, flatten
 from torchpass_launcher.config.units import format_duration, format_size
+from torchpass_launcher.config.values import field_types, key_types
 from torchpass_launcher.errors import FINISHED
 from torchpass_launcher.wording import printable
 

@@ -8,7 +8,7 @@ import shlex
 
 import msgspec
 
-from torchpass_launcher.cli.printing import print_json
+from torchpass_launcher.cli.common import print_json
 from torchpass_launcher.errors import FINISHED
 
 _NOT_READY = 1

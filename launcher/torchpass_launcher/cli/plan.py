@@ -6,12 +6,10 @@ import argparse
 import math
 from collections.abc import Callable
 
-from torchpass_launcher.cli.arguments import duration
-from torchpass_launcher.cli.printing import print_json
+from torchpass_launcher.cli.common import duration, print_json
 from torchpass_launcher.errors import FINISHED
 from torchpass_launcher.planning.forecast import HOUR, Assumptions
-from torchpass_launcher.planning.measured import measure
-from torchpass_launcher.planning.plan import PUBLISHED_RATE, make_plan, rate_to_use
+from torchpass_launcher.planning.plan import PUBLISHED_RATE, make_plan, measure, rate_to_use
 from torchpass_launcher.report import registry
 
 

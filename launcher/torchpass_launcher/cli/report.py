@@ -4,15 +4,13 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from torchpass_launcher.cli.arguments import duration
-from torchpass_launcher.cli.printing import print_json, warn_of_reuse
+from torchpass_launcher.cli.common import duration, print_json, warn_of_reuse
 from torchpass_launcher.config.problems import quoted
 from torchpass_launcher.config.units import format_duration
 from torchpass_launcher.errors import FINISHED
 from torchpass_launcher.report import registry
 from torchpass_launcher.report.record import read_record
-from torchpass_launcher.report.savings import Assumptions
-from torchpass_launcher.report.summary import TARGET, summarise
+from torchpass_launcher.report.summary import TARGET, Assumptions, summarise
 from torchpass_launcher.report.views import page
 from torchpass_launcher.wording import printable
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchpass_launcher.cli.printing import print_json, warn_of_reuse
+from torchpass_launcher.cli.common import print_json, warn_of_reuse
 from torchpass_launcher.errors import FINISHED, UsageError
 from torchpass_launcher.report import registry
 from torchpass_launcher.report.overview import Overview, overview_of
@@ -88,14 +88,14 @@ def _show(overviews: Iterable[Overview], is_watching: bool) -> None:
     # Imported late: the other subcommands start faster without rich.
     from rich.live import Live
 
-    from torchpass_launcher.report.views.status_text import render
+    from torchpass_launcher.report.views.report_text import render_status
     from torchpass_launcher.report.views.terminal import open_console, show
 
     console = open_console()
     if is_watching and console.is_interactive:
         with Live(console=console, auto_refresh=False) as live:
             for overview in overviews:
-                live.update(render(overview, time.time()), refresh=True)
+                live.update(render_status(overview, time.time()), refresh=True)
         return
     for overview in overviews:
-        show(console, render(overview, time.time()), end="\n" if is_watching else "")
+        show(console, render_status(overview, time.time()), end="\n" if is_watching else "")

@@ -4,10 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchpass_launcher.config import yaml_tree
-from torchpass_launcher.config.keys import advice_for_unknown_lock, field_types, key_types
 from torchpass_launcher.config.problems import Problem, quoted
 from torchpass_launcher.config.settings import Name, Settings
-from torchpass_launcher.config.values import described, read_entries, read_value
+from torchpass_launcher.config.values import (
+    advice_for_unknown_lock,
+    described,
+    field_types,
+    key_types,
+    read_entries,
+    read_value,
+)
 from torchpass_launcher.config.yaml_tree import Entry, Mapping, Node, Scalar, Sequence, dotted, is_null
 
 _PARTITIONS = "partitions"

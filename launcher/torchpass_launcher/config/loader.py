@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from torchpass_launcher.config.keys import key_types
 from torchpass_launcher.config.layers import read_layers
 from torchpass_launcher.config.problems import Problem
 from torchpass_launcher.config.settings import Settings
+from torchpass_launcher.config.values import key_types
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.wording import printable
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator.retry_budget import RetryBudget
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.scheduler import SparesWish
 
 
 class Leadership:
@@ -103,3 +104,23 @@ class Setup:
     """Why no replacement is to run it beside running peers."""
     complete_slots: set[int] = field(default_factory=set)
     seconds: float = 0.0
+
+
+@dataclass
+class SpareRequests:
+    """What a coordinator remembers of asking the queue for spares. Its successor needs none of it."""
+
+    wish: SparesWish | None = None
+    """The last that was sent."""
+    unanswered: int = 0
+    ask_at: float = 0.0
+    coming: tuple[str, ...] = ()
+    tries: int = 0
+    """Submissions since the slots last changed hands."""
+    tried_at: float = 0.0
+    holders: tuple[str, ...] = ()
+    refusal: str = ""
+    shunned: tuple[str, ...] = ()
+    knows_flags: bool = False
+    is_closed: bool = False
+    requests_since: dict[int, float] = field(default_factory=dict)

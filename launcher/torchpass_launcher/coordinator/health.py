@@ -1,10 +1,12 @@
-"""Decides which of the nodes' findings to act on. A spare is dear, so noise must not cost one."""
+"""Decides which of the nodes' findings to act on, and records each once. Noise must not cost a spare."""
 
+import statistics
 from collections import Counter
 
 from msgspec.structs import replace
 
-from torchpass_launcher.coordinator import describe, health_log, load_alerts
+from torchpass_launcher.config.health_policy import Policy
+from torchpass_launcher.coordinator import describe
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Failure, Fault, Job, Phase
 from torchpass_launcher.coordinator.node import Node
@@ -15,6 +17,12 @@ from torchpass_launcher.protocol.findings import Finding, time_for_retry
 _EVENT_SPREAD = 1.0
 """How long one cause may take to raise a GPU event on a second node."""
 _EXAMINATION = 10.0
+_LEAST_LAG = 0.01
+"""Seconds a step. Less than that is the operating system's jitter."""
+_CAUSED_BY_LOAD = ("check", "hw_slowdown", "straggler", "temperature", "temperature_trend")
+_MOST_MOVES = 2
+_FORGOTTEN_AFTER = 1800.0
+_NODES_PRINTED = 5
 
 
 def take_report(job: Job, node: Node, report: p.Health) -> None:
@@ -30,15 +38,15 @@ def take_report(job: Job, node: Node, report: p.Health) -> None:
         node.retry_at = 0.0
         job.log("node_cleared", f"{node.name} is healthy again", node=node.name)
     if job.phase is not Phase.FORMING:
-        health_log.tell_news(job, node)
+        _tell_news(job, node)
 
 
-def take_straggler(job: Job, node: Node, finding: Finding) -> None:
+def _take_straggler(job: Job, node: Node, finding: Finding) -> None:
     """Only the coordinator sees this one, and never on most nodes."""
-    if finding.acts and finding.key not in node.verdicts and not load_alerts.is_following(job, node, finding):
+    if finding.acts and finding.key not in node.verdicts and not _is_caused_by_load(job, node, finding):
         _uphold(job, node, finding)
     elif not finding.acts:
-        health_log.tell_once(job, node, finding)
+        _tell_once(job, node, finding)
 
 
 def review(job: Job, at_launch: bool = False) -> None:
@@ -127,16 +135,16 @@ def _is_due(job: Job, node: Node, finding: Finding, at_launch: bool) -> bool:
     hold = _EVENT_SPREAD if finding.action == "fail" and finding.is_of_gpu else _spread(job)
     hold += time_for_retry(finding, job.settings.health)
     is_due = job.now >= node.found_at[finding.key] + hold and not _is_excused(job, finding)
-    return is_due and not load_alerts.is_following(job, node, finding)
+    return is_due and not _is_caused_by_load(job, node, finding)
 
 
 def _uphold(job: Job, node: Node, finding: Finding) -> None:
     node.verdicts[finding.key] = finding
-    load_alerts.note(job, node, finding)
+    _note_move(job, node, finding)
     _diagnose(job, node)
     job.send([node], p.ConfirmFinding(replace(finding, is_confirmed=True)))
     if job.phase is not Phase.FORMING:
-        health_log.tell_verdict(job, node, finding)
+        _tell_verdict(job, node, finding)
 
 
 def _diagnose(job: Job, node: Node) -> None:
@@ -176,3 +184,102 @@ def _must_leave(job: Job, node: Node) -> bool:
     has_failed = any(fault.node == node.name and fault.is_certain for fault in job.faults)
     has_exited = any(each.status for each in node.agent_status.exits)
     return has_failed or has_exited or len(job.spares(node)) > len(job.vacant())
+
+
+def find_stragglers(job: Job) -> None:
+    """Finds nodes whose ranks compute for much longer than their peers'."""
+    paces = {node: node.pace for node in job.nodes.values() if node.slot and node.pace is not None}
+    if not paces:
+        return
+    rule, usual = Policy(job.settings.health).rule("straggler"), statistics.median_low(paces.values())
+    for node in job.present():
+        pace = paces.get(node, 0.0)
+        if rule.action == "ignore" or pace - usual < max(usual * (rule.limit or 0) / 100, _LEAST_LAG):
+            node.lags_since = node.lag = None
+        elif node.lags_since is None:
+            node.lags_since = job.now
+        elif job.now >= node.lags_since + (rule.sustain or 0.0):
+            text = f"its ranks compute for {pace:.3g} s in a step, and their peers for {usual:.3g} s"
+            node.lag = Finding("straggler", "", text, rule.action)
+            _take_straggler(job, node, node.lag)
+
+
+def _note_move(job: Job, node: Node, finding: Finding) -> None:
+    """The node's ranks are to move for this."""
+    if node.slot and finding.signal in _CAUSED_BY_LOAD:
+        job.health.trails[node.slot.index] = p.Trail(
+            node.slot.index, finding.topic, (*_nodes_left(job, node, finding), node.name)
+        )
+        job.health.trail_seen_at[node.slot.index] = job.now
+
+
+def _is_caused_by_load(job: Job, node: Node, finding: Finding) -> bool:
+    """Whether the signal follows ranks from node to node. Its cause is then their load, and not the nodes."""
+    left = _nodes_left(job, node, finding)
+    if len(left) < _MOST_MOVES or not node.slot:
+        return False
+    # A check that goes on failing without the ranks was the node's after all.
+    if finding.signal == "check" and all(
+        name in job.nodes and job.nodes[name].worst_finding for name in left[-1:]
+    ):
+        return False
+    job.health.trail_seen_at[node.slot.index] = job.now
+    if job.is_news(f"{finding.topic} follows slot {node.slot.index}"):
+        reason = f"{node.name}: {finding.text}. That has followed its ranks from {' and '.join(left[-2:])}"
+        job.warn("health_widespread", f"{reason}, so they stay", node=node.name, signal=finding.signal)
+    return True
+
+
+def _nodes_left(job: Job, node: Node, finding: Finding) -> tuple[str, ...]:
+    """The nodes that these ranks have lately left for that signal."""
+    trail = job.health.trails.get(node.slot.index) if node.slot else None
+    if not trail or trail.topic != finding.topic:
+        return ()
+    if job.now > job.health.trail_seen_at.setdefault(trail.slot, job.now) + _FORGOTTEN_AFTER:
+        return ()
+    return trail.nodes[:-1] if trail.nodes[-1] == node.name else trail.nodes[-_MOST_MOVES:]
+
+
+def tell_of_launch(job: Job) -> None:
+    for node in job.present():
+        _tell_news(job, node)
+        for finding in node.verdicts.values():
+            _tell_verdict(job, node, finding)
+
+
+def _tell_news(job: Job, node: Node) -> None:
+    for gap in node.health.gaps:  # One that a node brings to a new coordinator, the old one has told.
+        if job.is_news(gap) and job.phase is not Phase.REJOINING:
+            (job.log if node.health.has_gpus else job.note)("health_unwatched", gap, node=node.name)
+    for finding in node.health.findings:
+        if not finding.acts:
+            _tell_once(job, node, finding)
+
+
+def _tell_once(job: Job, node: Node, finding: Finding) -> None:
+    if (key := f"{node.name} {finding.key}") not in job.health.told:
+        job.health.told[key] = None
+        _tell(job, node, finding)
+
+
+def _tell_verdict(job: Job, node: Node, finding: Finding) -> None:
+    job.health.told[f"{node.name} {finding.key}"] = None
+    if job.settings.health.log_only:
+        would = "be treated as failed" if finding.action == "fail" else "hold no ranks"
+        _tell(job, node, finding, f". Without health.log_only it would {would}")
+    elif not node.slot and not node.has_left and finding is node.worst_finding:
+        reason = f"{describe.sickness(node.name, finding)}, so it gets no ranks"
+        job.warn("node_set_aside", reason, node=node.name, signal=finding.signal)
+    else:
+        _tell(job, node, finding)
+
+
+def _tell(job: Job, node: Node, finding: Finding, consequence: str = "") -> None:
+    job.health.times_told[finding.topic] += 1
+    (job.warn if job.health.times_told[finding.topic] <= _NODES_PRINTED else job.note)(
+        "health_signal",
+        f"{node.name}: {finding.text}{consequence}",
+        node=node.name,
+        signal=finding.signal,
+        action=finding.action,
+    )

@@ -8,9 +8,15 @@ from typing import Literal
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.concerns import HealthHistory, Leadership, Restarts, Setup, Snapshots
+from torchpass_launcher.coordinator.concerns import (
+    HealthHistory,
+    Leadership,
+    Restarts,
+    Setup,
+    Snapshots,
+    SpareRequests,
+)
 from torchpass_launcher.coordinator.node import Node, best_first
-from torchpass_launcher.coordinator.spare_requests import SpareRequests
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.messages import weakest
 

@@ -10,7 +10,6 @@ from torchpass_launcher.coordinator import (
     health,
     membership,
     migration,
-    migration_plan,
     persist,
     queue_spares,
     releasing,
@@ -69,18 +68,14 @@ def _attend(job: Job) -> Procedure[Ending | None]:
         return p.Outcome(0, "all ranks finished")
     elif job.signals:
         yield from signals.forward(job, job.signals.pop(0))
-    elif (
-        (pin := job.snapshots.pin)
-        and not pin.is_tried
-        and job.now >= pin.since + migration_plan.SIGNAL_SPREAD
-    ):
+    elif (pin := job.snapshots.pin) and not pin.is_tried and job.now >= pin.since + migration.SIGNAL_SPREAD:
         yield from persist.save_pinned(job)
     elif job.snapshots.save_at is not None and job.now >= job.snapshots.save_at and job.is_movable():
         yield from persist.save_before_time_limit(job)
     elif roles := speculation.pick_suspect(job):
         if prepared := (yield from speculation.prepare(job, *roles)):
             return (yield from Recovery(job, prepared).run())
-    elif migration_plan.leavers(job) and job.is_movable() and (yield from _move(job)):
+    elif migration.leavers(job) and job.is_movable() and (yield from _move(job)):
         pass
     elif (swaps := migration.gpu_swaps_due(job)) and job.is_movable():
         yield from migration.swap_gpus(job, swaps)
@@ -102,7 +97,7 @@ def _start(job: Job) -> Procedure[None]:
 
 
 def _move(job: Job) -> Procedure[bool]:
-    if any(not node.flag and job.spares(node) for node in migration_plan.leavers(job)):
+    if any(not node.flag and job.spares(node) for node in migration.leavers(job)):
         # No poll set this off, so the last one may be too old to show a spare's drain.
         job.actions.append(e.Poll())
         deadline = job.now + _POLL_PATIENCE
@@ -110,7 +105,7 @@ def _move(job: Job) -> Procedure[bool]:
             pass
         if job.is_troubled or not job.is_movable():
             return True
-    if pairs := migration_plan.pair_up(job):
+    if pairs := migration.pair_up(job):
         yield from migration.Move(job, pairs).run()
     return bool(pairs)
 
@@ -155,13 +150,13 @@ def _tidy(job: Job) -> None:
         if job.is_news("protected"):
             _announce_protection(job)
     else:
-        migration_plan.explain_staying(job)
+        migration.explain_staying(job)
     persist.discard_unpinned(job)
     queue_spares.give_back(job)
     releasing.advance(job)
     backup_peers.assign(job)
     for node in job.present():
-        if not node.terminated or job.now < node.terminated[1] + migration_plan.SIGNAL_SPREAD:
+        if not node.terminated or job.now < node.terminated[1] + migration.SIGNAL_SPREAD:
             continue
         if node.slot and (node.failed_attempts or not (job.is_movable() and job.spares(node))):
             job.stop_signal = node.terminated[0]

@@ -8,12 +8,11 @@ from torchpass_launcher.coordinator import (
     health,
     lifecycle,
     membership,
-    migration_plan,
+    migration,
     persist,
-    pinning,
     queue_spares,
     releasing,
-    stragglers,
+    retention,
 )
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Fault, Job, JobSpec, Phase
@@ -100,8 +99,8 @@ class Coordinator:
             case e.Tick():
                 membership.check_silence(job)
                 membership.renew_own_lease(job)
-                stragglers.review(job)
-                pinning.review(job)
+                health.find_stragglers(job)
+                retention.expire_pin(job)
                 health.review(job)
                 self._check_leavers()
                 self._take_requests()
@@ -130,7 +129,7 @@ class Coordinator:
         job = self.job
         while self._requests and job.phase is not Phase.REJOINING:
             asked = self._requests.pop(0)
-            if problem := migration_plan.check_request(job, asked.request):
+            if problem := migration.check_request(job, asked.request):
                 job.actions.append(e.Answer(asked.ticket, p.Outcome(2, problem)))
             else:
                 job.nodes[asked.request.node].request = asked

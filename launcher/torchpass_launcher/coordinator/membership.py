@@ -6,7 +6,7 @@ network only one can make that claim, and a node that is left out of it stops fo
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator import health, pinning, rendezvous, retaining
+from torchpass_launcher.coordinator import health, rendezvous, retention
 from torchpass_launcher.coordinator.job import Failure, Fault, Job, Phase
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.protocol import messages as p
@@ -65,9 +65,9 @@ def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None
     job.uses_library |= agent_status.coverage.level != "absent"
     if agent_status.pin != node.pin:
         node.pin = agent_status.pin
-        pinning.take_report(job, node, agent_status.pin)
+        retention.take_pin(job, node, agent_status.pin)
     if agent_status.retains != node.retains:
-        retaining.take_report(job, node)
+        retention.take_retained(job, node)
     # A predecessor's order may be carried out after the hello.
     node.is_condemned |= agent_status.is_condemned
     if (fault := agent_status.mismatch) and not job.mismatch:

@@ -8,7 +8,6 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator import workers
-from torchpass_launcher.coordinator.boundary import stop_at_boundary
 from torchpass_launcher.coordinator.inventory import Inventory, survey
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.procedure import (
@@ -17,6 +16,7 @@ from torchpass_launcher.coordinator.procedure import (
     Interrupted,
     Phases,
     Procedure,
+    stop_at_boundary,
     wait_for,
     wait_for_claims,
 )

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import describe, health, health_log, workers
+from torchpass_launcher.coordinator import describe, health, workers
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Fault, Job, Phase
 from torchpass_launcher.coordinator.node import Node
@@ -54,7 +54,7 @@ def form(job: Job) -> Procedure[p.Outcome | None]:
         job.warn("nodes_missing", f"starting without {missing}, which did not join in time")
     health.review(job, at_launch=True)
     _slot(job, _without_sick(job, chosen))
-    health_log.tell_of_launch(job)
+    health.tell_of_launch(job)
     return None
 
 

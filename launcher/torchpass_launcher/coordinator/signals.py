@@ -3,10 +3,9 @@
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.boundary import stop_at_boundary
 from torchpass_launcher.coordinator.job import Job
-from torchpass_launcher.coordinator.migration_plan import SIGNAL_SPREAD
-from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Procedure
+from torchpass_launcher.coordinator.migration import SIGNAL_SPREAD
+from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Procedure, stop_at_boundary
 from torchpass_launcher.protocol import messages as p
 
 _PATIENCE = 5.0

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import backup_peers, pinning
+from torchpass_launcher.coordinator import backup_peers, retention
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Fault, Job, Phase
 from torchpass_launcher.coordinator.node import Node
@@ -105,7 +105,7 @@ def start_afresh(job: Job, is_trial: bool = False) -> Procedure[Attempt]:
     job.has_trained |= is_trial  # Or it would have needed none.
     if is_news:
         job.renew_claim(job.next_claim(job.host))
-    pinning.release(job)
+    retention.release_pin(job)
     job.snapshots.stored = job.snapshots.stored if is_trial else None
     attempt = yield from _start_all(job, "fresh", None)
     commit(attempt, None)

@@ -1,30 +1,83 @@
 """The demo from start to end: a run with faults, a run without, and the comparison."""
 
+import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 from torchpass_launcher.console import announcement
-from torchpass_launcher.demo import PAGE, verdict
-from torchpass_launcher.demo.display import Display
-from torchpass_launcher.demo.faults import FAULTS, Fault
-from torchpass_launcher.demo.results import Results
-from torchpass_launcher.demo.runs import NODES, DemoFailed, PlainRun, ProtectedRun
-from torchpass_launcher.demo.verdict import Finding
+from torchpass_launcher.demo import PAGE, results
+from torchpass_launcher.demo.results import Finding, Results
+from torchpass_launcher.demo.runs import NODES, DemoFailed, Display, PlainRun, ProtectedRun
 from torchpass_launcher.demo.workspace import Workspace, open_workspace
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.report.record import Record
-from torchpass_launcher.report.savings import Assumptions
-from torchpass_launcher.report.summary import TARGET, summarise
+from torchpass_launcher.report.summary import TARGET, Assumptions, summarise
 from torchpass_launcher.report.views.page import write
 from torchpass_launcher.wording import count, printable
 
+Event = Mapping[str, Any]
 SCRIPT = ("-m", "torchpass_launcher.demo.training.train")
 STEPS = 500
 
 _STEPS_AFTER_FAULT = 20
 _SPARES = 1
 """Enough for any number of faults: a migrated node becomes the spare, and a kill uses none."""
+
+
+class Fault(Protocol):
+    @property
+    def closing_event(self) -> str:
+        """The event that says it is over, with the `ranks` that got new processes and a `reason`."""
+
+    def command(self, run: ProtectedRun) -> str:
+        """What a user would type to do the same."""
+
+    def inject(self, run: ProtectedRun) -> None: ...
+
+    def outcome(self, closing: Event) -> str: ...
+
+
+@dataclass(frozen=True)
+class Migration:
+    node: str
+    closing_event = "move_finished"
+
+    def command(self, run: ProtectedRun) -> str:
+        return f"torchpass migrate {self.node}"
+
+    def inject(self, run: ProtectedRun) -> None:
+        process = run.workspace.start("torchpass", ["migrate", self.node, "--job", run.state_dir]).process
+        run.wait_for(lambda: process.poll() is not None, f"an answer to `{self.command(run)}`")
+        if process.returncode:
+            raise DemoFailed(f"`{self.command(run)}` ended with status {process.returncode}")
+
+    def outcome(self, closing: Event) -> str:
+        return f"rank {', '.join(map(str, closing['ranks']))} moved {closing['node']} -> {closing['to']}"
+
+
+@dataclass(frozen=True)
+class Kill:
+    rank: int
+    closing_event = "recovery_finished"
+
+    def command(self, run: ProtectedRun) -> str:
+        return f"kill -9 {run.results.pids[self.rank]}  # rank {self.rank}"
+
+    def inject(self, run: ProtectedRun) -> None:
+        try:
+            os.kill(run.results.pids[self.rank], signal.SIGKILL)
+        except ProcessLookupError:
+            raise DemoFailed(f"rank {self.rank} had ended before it could be killed") from None
+
+    def outcome(self, closing: Event) -> str:
+        return f"rank {self.rank} was killed, and came back by a {closing['rung'].replace('_', ' ')}"
+
+
+FAULTS: tuple[Fault, ...] = (Migration("n2"), Kill(0))
 
 
 def run_demo(
@@ -42,8 +95,8 @@ def run_demo(
                 plain = PlainRun(workspace, display, script, ours.steps_done).finish()
         except DemoFailed as failure:
             return _fail(workspace, str(failure))
-        findings.append(verdict.compare_losses(ours.ranks, plain.ranks))
-        findings.append(verdict.compare_weights(ours.ranks, plain.ranks))
+        findings.append(results.compare_losses(ours.ranks, plain.ranks))
+        findings.append(results.compare_weights(ours.ranks, plain.ranks))
         _summarise(display, findings, ours)
         _write_report(display, run.state_dir, page)
         if failed := [finding for finding in findings if not finding.holds]:
@@ -75,8 +128,8 @@ def _survive(run: ProtectedRun, display: Display, fault: Fault) -> list[Finding]
     run.results.read_on()
     run.wait_for_steps(run.results.steps_done + _STEPS_AFTER_FAULT)
     return [
-        verdict.check_cost(fault.outcome(event), event),
-        *verdict.check_processes(event["ranks"], before, run.results.pids),
+        results.check_cost(fault.outcome(event), event),
+        *results.check_processes(event["ranks"], before, run.results.pids),
     ]
 
 

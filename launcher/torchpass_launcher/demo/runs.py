@@ -1,24 +1,63 @@
 """The two runs of the training script, and waiting on them."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
 import yaml
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
 
 from torchpass_launcher.config.settings import Settings
-from torchpass_launcher.demo.display import Display
 from torchpass_launcher.demo.results import Results
 from torchpass_launcher.demo.workspace import Program, Workspace
 from torchpass_launcher.statedir.event_log import read_events
 
+_STEPS_PER_LINE = 100
 Found = TypeVar("Found")
 
 NODES = 2
 
 _POLL_INTERVAL = 0.1
 _PATIENCE = 600.0
+
+
+class Display:
+    """What the user sees: a live bar on a terminal, plain lines anywhere else."""
+
+    def __init__(self) -> None:
+        self._console = Console(highlight=False)
+        self._bar: Progress | None = None
+        self._lines_shown = 0
+
+    def say(self, text: str = "", style: str = "") -> None:
+        self._console.print(Text(text, style), soft_wrap=not self._console.is_interactive)
+
+    @contextmanager
+    def run(self, title: str, steps: int) -> Iterator[None]:
+        self.say()
+        self.say(title, "bold")
+        self._lines_shown = 0
+        if not self._console.is_interactive:
+            yield
+            return
+        columns = (BarColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
+        # With no thread of its own, since this process forks while the bar is shown.
+        with Progress(*columns, console=self._console, auto_refresh=False) as self._bar:
+            self._bar.add_task("starting", total=steps)
+            yield
+
+    def progress(self, done: int, total: int, loss: float | None) -> None:
+        status = "starting" if loss is None else f"step {done}/{total}  loss {loss:.3f}"
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=status)
+            self._bar.refresh()
+        elif (due := done // _STEPS_PER_LINE + (done > 0) + (done == total)) > self._lines_shown:
+            self._lines_shown = due
+            self.say(status)
 
 
 class DemoFailed(Exception):

@@ -2,28 +2,30 @@
 
 import argparse
 import glob
+import importlib
+import json
 import os
 import shutil
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch.distributed.launcher.api import LaunchConfig
 from torch.distributed.run import config_from_args, determine_local_world_size, get_args_parser
 
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.forkserver.accelerate_settings import launch_variables
 from torchpass_launcher.forkserver.children import compute_in_child
 from torchpass_launcher.forkserver.launch import RUN_PATH_SCRIPT, RUNNER
 from torchpass_launcher.forkserver.messages import Configure, Placement, Torchrun
-from torchpass_launcher.forkserver.patching import replaced
 from torchpass_launcher.forkserver.sources import find_main
 
 DEFAULT_SHUTDOWN_TIMEOUT = 30
 UNSUPPORTED_VARIABLES = ("TORCHELASTIC_HEALTH_CHECK_PORT", "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT")
+_NO_SCRIPT = "the-script"
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def read_job(request: Configure, script_args: list[str]) -> Job:
         if request.transparent and args.run_path:  # The runner does what --run-path is for.
             args.run_path = args.module = False
         # LaunchConfig asks for CUDA only to choose a default NUMA binding, of which stock torch has none.
-        with replaced(torch.cuda, is_available=lambda: False):
+        with _replaced(torch.cuda, is_available=lambda: False):
             config, entrypoint, arguments = config_from_args(args)
     except UsageError:
         raise
@@ -143,7 +145,7 @@ def _parse(options: list[str], script: str) -> argparse.Namespace:
         raise UsageError(f"{message}. See torchpass-run --help.")
 
     parser = get_args_parser()
-    with replaced(parser, error=refuse):
+    with _replaced(parser, error=refuse):
         # The script's arguments stay out: argparse would take some of them for its own.
         args = parser.parse_args([*options, *(["--"] if script.startswith("-") else []), script])
     if args.training_script != script or args.training_script_args:
@@ -194,3 +196,85 @@ def _has_run_before(job: Job) -> bool:
     """Then workers have the script's stored text, even if the file has been deleted."""
     folder = job.env.get("TORCHPASS_SETUP_DIR")
     return bool(folder and glob.glob(os.path.join(glob.escape(folder), "*", "ranks")))
+
+
+def launch_variables(arguments: list[str]) -> dict[str, str]:
+    """`--accelerate-args`: the variables in which `accelerate launch` hands its settings to a worker.
+
+    Accelerate's own launcher works them out, from its flags and its file, and is stopped where it would start
+    the workers. So every setting of the installed release is kept, and none is named here.
+    """
+    try:
+        # Accelerate asks CUDA what there is, after which no worker could be forked.
+        return dict(json.loads(compute_in_child(lambda: json.dumps(_changed_variables(arguments)))))
+    except ValueError as error:
+        raise UsageError(f"--accelerate-args: {error}.") from None
+
+
+def _changed_variables(arguments: list[str]) -> dict[str, str]:
+    before = dict(os.environ)
+    after = _workers_environment(arguments)
+    return {name: value for name, value in after.items() if before.get(name) != value}
+
+
+def _workers_environment(arguments: list[str]) -> dict[str, str]:
+    try:
+        launch = importlib.import_module("accelerate.commands.launch")
+    except ImportError as error:
+        raise ValueError(f"{error}. Install Accelerate beside torch") from None
+    parser = launch.launch_command_parser()
+    with _replaced(parser, error=_refuse_flags):
+        args = parser.parse_args([*arguments, _NO_SCRIPT])
+    if args.training_script != _NO_SCRIPT or args.module or args.no_python:
+        raise ValueError("it takes settings alone. Give the script, -m and --no-python to torchpass-run")
+
+    found: dict[str, str] = {}
+    launchers: dict[str, Any] = {
+        "multi_gpu_launcher": _on_one_node(launch.multi_gpu_launcher),
+        "deepspeed_launcher": _on_one_node(launch.deepspeed_launcher),
+        "simple_launcher": _on_one_node(
+            lambda args: found.update(launch.prepare_simple_launcher_cmd_env(args)[1])
+        ),
+        **dict.fromkeys(("tpu_launcher", "tpu_pod_launcher", "sagemaker_launcher"), _refuse_platform),
+    }
+    with (
+        _replaced(launch, **launchers),
+        _replaced(
+            importlib.import_module("torch.distributed.run"), run=lambda args: found.update(os.environ)
+        ),
+    ):
+        launch.launch_command(args)
+    if not found:
+        raise ValueError("this release of Accelerate starts workers in an unknown way. Use release 1.16")
+    return found
+
+
+def _on_one_node(launcher: Callable[[argparse.Namespace], None]) -> Callable[[argparse.Namespace], None]:
+    """Where the workers run and meet is for torchpass-run's own flags to say."""
+
+    def run(args: argparse.Namespace) -> None:
+        if args.gpu_ids not in (None, "all"):
+            raise ValueError(f"gpu_ids is {args.gpu_ids}. Add --gpu_ids all, and set CUDA_VISIBLE_DEVICES")
+        vars(args).update(num_machines=1, main_process_port=0, mpirun_hostfile=None)
+        launcher(args)
+
+    return run
+
+
+def _refuse_flags(message: str) -> NoReturn:
+    raise ValueError(f"{message}. See accelerate launch --help")
+
+
+def _refuse_platform(*_: object) -> NoReturn:
+    raise ValueError("these settings are for TPUs or SageMaker. Name a file for GPUs with --config_file")
+
+
+@contextmanager
+def _replaced(holder: object, **attributes: object) -> Iterator[None]:
+    """Steers torchrun's and Accelerate's own code while it works out a worker's settings."""
+    stock = {name: getattr(holder, name) for name in attributes}
+    vars(holder).update(attributes)
+    try:
+        yield
+    finally:
+        vars(holder).update(stock)

@@ -4,28 +4,62 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from torchpass_hpc.wire.packets import ChannelClosed, PacketChannel
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.forkserver import children, file_timer, messages
+from torchpass_launcher.forkserver import children, messages, store
 from torchpass_launcher.forkserver.failures import write_report
 from torchpass_launcher.forkserver.fork_safety import ForkSafety
 from torchpass_launcher.forkserver.job import Job
 from torchpass_launcher.forkserver.launch import IGNORED_SIGNALS
 from torchpass_launcher.forkserver.messages import Reply
 from torchpass_launcher.forkserver.preload import Preload
-from torchpass_launcher.forkserver.signal_tracker import SignalTracker
-from torchpass_launcher.forkserver.stopping import Stop
 from torchpass_launcher.forkserver.store import start_store
 from torchpass_launcher.forkserver.worker import NewWorker
-from torchpass_launcher.forkserver.workers import Workers
+from torchpass_launcher.forkserver.workers import Stop, Workers
 from torchpass_launcher.network.ports import RangeFull
 from torchpass_launcher.reaping import kill_descendants
 
+SIGNAL_MEMORY = 30.0  # longer than the coordinator takes to come back with a signal
 LONGEST_SLEEP = 3600.0
 LAST_TEE_TIMEOUT = 2.0
+
+
+class SignalTracker:
+    """Tells whether the workers already have a signal that the agent is about to pass on.
+
+    Slurm may signal every process of a task. Nobody has a reason to single out the server, so a signal that
+    it gets has reached the workers too.
+    """
+
+    def __init__(self) -> None:
+        self._watched: set[int] = set()
+        self._seen: list[tuple[int, float]] = []
+
+    def watch(self, signums: Iterable[int]) -> None:
+        for signum in signums:
+            self._watched.add(signum)
+            signal.signal(signum, lambda seen, _: self._seen.append((seen, time.monotonic())))
+
+    def take(self, signum: int) -> bool:
+        """True once for each time that the signal has lately come."""
+        for entry in self._seen[:]:
+            if entry[0] == signum:
+                self._seen.remove(entry)
+                if time.monotonic() - entry[1] < SIGNAL_MEMORY:
+                    return True
+        return False
+
+    def forget(self) -> None:
+        """For new workers, which have had nothing."""
+        self._seen.clear()
+
+    def look_away(self) -> None:
+        """In a child of the server, whose signals are blocked. Ignoring one would discard it if pending."""
+        for signum in self._watched:
+            signal.signal(signum, signal.SIG_DFL)
 
 
 class Server:
@@ -47,12 +81,12 @@ class Server:
         children.after_fork.append(self._let_go)
 
         self._timer = None
-        if job.env.get(file_timer.ENABLING_VARIABLE) == "1":
+        if job.env.get(store.ENABLING_VARIABLE) == "1":
             try:
-                self._timer = file_timer.FileTimer(job.env, job.run_id)
+                self._timer = store.FileTimer(job.env, job.run_id)
             except OSError as error:
-                raise UsageError(f"{error}. Set {file_timer.PATH_VARIABLE} to a writable path.") from error
-            job.env[file_timer.PATH_VARIABLE] = self._timer.path
+                raise UsageError(f"{error}. Set {store.PATH_VARIABLE} to a writable path.") from error
+            job.env[store.PATH_VARIABLE] = self._timer.path
             self._helpers[self._timer.pid] = lambda status: self._notify(f"the file timer ended ({status})")
 
     def run(self, request: messages.Configure) -> NewWorker:

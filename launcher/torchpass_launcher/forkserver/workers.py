@@ -1,19 +1,26 @@
 """The node's workers, from their fork to their exit."""
 
 import os
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+import psutil
 from torch.distributed.elastic.utils.api import macros
 
 from torchpass_launcher.forkserver import children
 from torchpass_launcher.forkserver.job import Job
 from torchpass_launcher.forkserver.logs import Logs, WorkerLogs
-from torchpass_launcher.forkserver.messages import Placement, WorkerExit
+from torchpass_launcher.forkserver.messages import Placement, StopWorkers, WorkerExit
 from torchpass_launcher.forkserver.worker import NewWorker
+from torchpass_launcher.reaping import send_signal
 from torchpass_launcher.scheduler.tasks import as_task
+
+KILL_TIMEOUT = 10.0  # a process in uninterruptible sleep may never go
+TEE_TIMEOUT = 10.0  # nor may a tee whose console is blocked
+POLL_INTERVAL = 0.02  # the end of a grandchild wakes nobody
 
 
 @dataclass(eq=False)
@@ -103,3 +110,89 @@ class Workers:
             elif worker.pid == pid and worker.running:
                 worker.ended_at = time.time()
                 self._on_exit(WorkerExit(worker.local_rank, pid, status))
+
+
+class Stop:
+    """Stops some workers and everything that they started, without ever blocking the server."""
+
+    def __init__(self, workers: Workers, helpers: Callable[[], set[int]], request: StopWorkers) -> None:
+        self._workers = workers
+        self._helpers = helpers
+        self._request = request
+        self._targets = workers.select(request.local_ranks)
+        self._known: set[psutil.Process] = set()
+
+    def steps(self, notify: Callable[[str], None], have_signal: bool) -> Iterator[float]:
+        """Yields the longest that it may be left alone. It must also be resumed whenever a child ends."""
+        signum, deadline = self._request.signum, time.monotonic() + self._request.grace
+        processes = self._processes()
+        if signum and not have_signal:
+            running = {worker.pid for worker in self._targets if worker.running}
+            for worker in self._targets:
+                worker.send_signal(signum, group=True)
+            send_signal((p for p in self._in_groups(processes) if _group(p) not in running), signum)
+        while any(worker.running for worker in self._targets) and time.monotonic() < deadline:
+            yield deadline - time.monotonic()
+        if late := [
+            str(worker.rank) for worker in self._targets if worker.running and signum != signal.SIGKILL
+        ]:
+            notify(
+                f"killing rank {', '.join(late)} after the grace period of {self._request.grace:g} s; "
+                "--shutdown-timeout allows more"
+            )
+        # A wrapper script dies at once, while the program under it may still be saving its work.
+        while signum and self._in_groups(self._processes()) and time.monotonic() < deadline:
+            yield POLL_INTERVAL
+
+        deadline = time.monotonic() + KILL_TIMEOUT
+        while (processes := self._processes()) and time.monotonic() < deadline:
+            send_signal(processes, signal.SIGKILL)
+            yield POLL_INTERVAL
+        if processes:
+            pids = ", ".join(str(process.pid) for process in processes)
+            notify(
+                f"SIGKILL did not end pid {pids}, which may be stuck in a driver; the node may need a reboot"
+            )
+        for worker in self._targets:
+            self._workers.note_exit(worker.pid, -signal.SIGKILL)
+            worker.logs.finish_tee()
+
+        deadline = time.monotonic() + TEE_TIMEOUT
+        while any(worker.logs.tee_pid for worker in self._targets) and time.monotonic() < deadline:
+            yield deadline - time.monotonic()
+        self._workers.unstopped = [w for w in self._workers.unstopped if w not in self._targets]
+
+    def _in_groups(self, processes: list[psutil.Process]) -> list[psutil.Process]:
+        groups = {worker.pid for worker in self._targets}
+        return [process for process in processes if _group(process) in groups]
+
+    def _processes(self) -> list[psutil.Process]:
+        """The targets and their descendants. Orphans are children of the server, as their subreaper."""
+        others = [worker for worker in self._workers.unstopped if worker not in self._targets]
+        foreign = self._helpers() | {worker.pid for worker in others if worker.running}
+        found = []
+        for child in psutil.Process().children():
+            if child.pid not in foreign and (not others or self._is_ours(child)):
+                found.append(child)
+                with suppress(psutil.Error):
+                    found += child.children(recursive=True)
+        self._known.update(found)
+        return found
+
+    def _is_ours(self, child: psutil.Process) -> bool:
+        """An orphan that has left both its session and its environment goes with the node's last worker."""
+        pids = {worker.pid for worker in self._targets}
+        if child.pid in pids or child in self._known:
+            return True
+        try:
+            ranks = {str(worker.rank) for worker in self._targets}
+            return os.getsid(child.pid) in pids or child.environ().get("RANK") in ranks
+        except (OSError, psutil.Error):
+            return False
+
+
+def _group(process: psutil.Process) -> int | None:
+    try:
+        return os.getpgid(process.pid)
+    except ProcessLookupError:
+        return None

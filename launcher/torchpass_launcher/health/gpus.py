@@ -11,18 +11,147 @@ from contextlib import suppress
 
 import msgspec
 
-from torchpass_launcher.config.health_policy import Policy
-from torchpass_launcher.config.settings import HealthSettings
+from torchpass_launcher.config.health_policy import XID_GROUPS, Policy
+from torchpass_launcher.config.settings import MINUTE, HealthSettings
 from torchpass_launcher.health import readings as r
-from torchpass_launcher.health.findings import Look, Sign
-from torchpass_launcher.health.gpu_signs import GpuSigns
+from torchpass_launcher.health.findings import Counter, Look, Series, Sign
 from torchpass_launcher.health.patience import is_readable, slices
 
+_EVENTS_LAST = MINUTE
+_CONTAINED_ERROR = 94
+_WARM = 15
+"""Degrees below slowdown. Further down, a rising temperature is a GPU that has begun to work."""
+_SLOWDOWNS = {0x40: "heat", 0x80: "the power brake", 0x08: "its hardware"}
+_RESETS = {1: "a reset", 2: "a reboot of the node", 6: "a reset of its bus", 7: "a reboot of the system"}
 _LIBRARY = "libnvidia-ml.so.1"
 _TRIES = 3
 _DYING = r.Blind("the process that asks NVML keeps dying", may_pass=True)
 _NOT_WATCHED = "GPUs are not watched"
 NO_DRIVER = f"{_NOT_WATCHED}: there is no {_LIBRARY}"
+
+
+class GpuSigns:
+    """Turns one GPU's readings and events into signs."""
+
+    def __init__(self, gpu: r.Gpu, policy: Policy, interval: float) -> None:
+        self._gpu = gpu
+        self._policy = policy
+        self._interval = interval
+        self._uncorrected, self._rows, self._pages = Counter(), Counter(), Counter()
+        self._corrected, self._link_errors, self._slowdowns = (
+            Counter(policy.rule(signal).window)
+            for signal in ("ecc_corrected", "nvlink_errors", "hw_slowdown")
+        )
+        self._temperatures = Series(policy.rule("temperature_trend").window)
+        self._slowed_by = ""
+        self._unused_links: set[int] | None = None
+        self._counted_at = 0.0
+        self._memory_event: tuple[float, float] | None = None
+        self._events: dict[str, tuple[float, Sign]] = {}
+        self._states: list[Sign] = []
+
+    def current(self, now: float) -> list[Sign]:
+        """An event stays a sign for long enough to tell whether other nodes have it too."""
+        lasts = max(_EVENTS_LAST, 4 * self._interval)
+        self._events = {signal: each for signal, each in self._events.items() if now < each[0] + lasts}
+        return [*(sign for _, sign in self._events.values()), *self._states]
+
+    def take_event(self, event: r.Event, now: float) -> None:
+        if event.xid in (None, _CONTAINED_ERROR, *XID_GROUPS["xid_memory"]):
+            self._memory_event = (now, self._date_of_error(now, event.clean_at))
+        if event.xid is None:
+            self._note("ecc_uncorrected", "has had an uncorrected ECC error", now, event.clean_at)
+        else:
+            self._note(f"xid_{event.xid}", f"has raised Xid {event.xid}", now, event.clean_at)
+
+    def take_reading(self, reading: r.Reading, now: float) -> None:
+        if reading.uncorrected is not None:
+            self._uncorrected.add(now, reading.uncorrected)
+            if self._uncorrected.rise:
+                clean_at = self._date_of_error(now, self._counted_at)
+                self._note("ecc_uncorrected", "has had an uncorrected ECC error", now, clean_at)
+            self._counted_at = now
+        sources = (self._driver, self._memory, self._heat, self._links)
+        self._states = [self._sign(*found) for source in sources for found in source(reading, now)]
+
+    def _date_of_error(self, now: float, otherwise: float) -> float:
+        """One error shows as several events, and in the counter up to a round later."""
+        if self._memory_event and now < self._memory_event[0] + 2 * self._interval:
+            return self._memory_event[1]
+        return otherwise
+
+    def _driver(self, reading: r.Reading, now: float) -> Iterator[tuple[str, str]]:
+        if reading.is_lost:
+            yield "gpu_lost", "has fallen off the bus"
+        if reading.recovery_action in _RESETS:
+            yield "gpu_reset", f"needs {_RESETS[reading.recovery_action]}, says the driver"
+        elif reading.recovery_action:
+            yield (
+                "gpu_drain",
+                f"is to be drained, says the driver (recovery action {reading.recovery_action})",
+            )
+
+    def _memory(self, reading: r.Reading, now: float) -> Iterator[tuple[str, str]]:
+        if rate := self._rate("ecc_corrected", self._corrected, reading.corrected, now):
+            yield "ecc_corrected", f"corrects {rate:.0f} ECC errors a minute"
+        for counter, value in ((self._rows, reading.remapped_rows), (self._pages, reading.retired_pages)):
+            if value is not None:
+                counter.add(now, value)
+        if reading.has_remap_failed:
+            yield "row_remap_failed", "has failed to remap a row of its memory"
+        if self._pages.total >= self._limit("retired_pages"):
+            yield "retired_pages", f"has retired {self._pages.total:.0f} pages of its memory during this job"
+        if reading.is_repair_pending:
+            yield "memory_repair", "has a repair of its memory waiting for a reset"
+        elif self._rows.total or self._pages.total:
+            yield "memory_repair", "has taken some of its memory out of use during this job"
+
+    def _heat(self, reading: r.Reading, now: float) -> Iterator[tuple[str, str]]:
+        if reading.clock_reasons is not None:
+            causes = [cause for bit, cause in _SLOWDOWNS.items() if reading.clock_reasons & bit]
+            self._slowed_by = causes[0] if causes else self._slowed_by
+            self._slowdowns.add(now, self._slowdowns.total + bool(causes))
+            if causes or self._slowdowns.rise:
+                yield "hw_slowdown", f"keeps being slowed down by {self._slowed_by}"
+        if reading.temperature is None or not reading.slowdown_temperature:
+            return
+        self._temperatures.add(now, reading.temperature)
+        headroom, trend = reading.slowdown_temperature - reading.temperature, self._temperatures.per_minute
+        where = f"is at {reading.temperature} C, and slows down at {reading.slowdown_temperature} C"
+        if headroom <= self._limit("temperature"):
+            yield "temperature", where
+        if headroom <= _WARM and trend >= self._limit("temperature_trend"):
+            yield "temperature_trend", f"warms by {trend:.1f} C a minute; it {where}"
+
+    def _links(self, reading: r.Reading, now: float) -> Iterator[tuple[str, str]]:
+        if rate := self._rate("nvlink_errors", self._link_errors, reading.nvlink_errors, now):
+            yield "nvlink_errors", f"has {rate:.0f} NVLink errors a minute"
+        if reading.nvlinks_down is not None:
+            down = set(reading.nvlinks_down)
+            self._unused_links = down if self._unused_links is None else self._unused_links & down
+            if lost := sorted(down - self._unused_links):
+                yield "nvlink_down", f"has lost NVLink {', '.join(map(str, lost))}"
+
+    def _rate(self, signal: str, counter: Counter, value: int | None, now: float) -> float:
+        """0 if it is under the limit."""
+        if value is None:
+            return 0.0
+        counter.add(now, value)
+        return counter.per_minute if counter.per_minute >= self._limit(signal) else 0.0
+
+    def _limit(self, signal: str) -> int:
+        limit = self._policy.rule(signal).limit
+        assert limit
+        return limit
+
+    def _note(self, signal: str, text: str, now: float, clean_at: float) -> None:
+        earlier = self._events.get(signal)
+        self._events[signal] = (now, earlier[1] if earlier else self._sign(signal, text, clean_at))
+
+    def _sign(self, signal: str, text: str, clean_at: float | None = None) -> Sign:
+        gpu = self._gpu
+        label = gpu.name if gpu.uuid in ("", gpu.name) else f"{gpu.name} ({gpu.uuid})"
+        return Sign(signal, gpu.name, f"GPU {label} {text}", True, clean_at)
 
 
 class GpuSource:

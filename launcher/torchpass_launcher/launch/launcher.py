@@ -32,7 +32,7 @@ from torchpass_launcher.scheduler import job_control, relay
 from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.choice import choose_scheduler, spare_jobs_of
 from torchpass_launcher.scheduler.output_copy import OutputCopy
-from torchpass_launcher.scheduler.spare_recipe import Recipe
+from torchpass_launcher.scheduler.spare_jobs import Recipe
 from torchpass_launcher.scheduler.srun import AGENT_CODE, own_program, srun_command
 from torchpass_launcher.statedir.event_log import EventLog
 from torchpass_launcher.statedir.run_dir import RunDir

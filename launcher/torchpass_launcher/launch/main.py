@@ -11,8 +11,7 @@ import msgspec
 
 from torchpass_launcher import assignment as assignments
 from torchpass_launcher import errors, version
-from torchpass_launcher.agent.main import run_agent
-from torchpass_launcher.agent.refusal import refuse
+from torchpass_launcher.agent.main import refuse, run_agent
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config import command_line
 from torchpass_launcher.config.command_line import CommandLine

@@ -16,8 +16,7 @@ from torchpass_launcher.protocol.scheduler import SchedulerError, SpareJob
 from torchpass_launcher.scheduler import job_control
 from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.jobs import has_left_queue
-from torchpass_launcher.scheduler.spare_jobs import SpareJobs
-from torchpass_launcher.scheduler.spare_recipe import Recipe
+from torchpass_launcher.scheduler.spare_jobs import Recipe, SpareJobs
 from torchpass_launcher.scheduler.srun import srun_command
 from torchpass_launcher.statedir.run_dir import RunDir
 

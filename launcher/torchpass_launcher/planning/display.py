@@ -6,8 +6,7 @@ from rich.table import Table
 
 from torchpass_launcher.config.units import format_duration
 from torchpass_launcher.planning.forecast import Forecast
-from torchpass_launcher.planning.measured import LEVEL
-from torchpass_launcher.planning.plan import PUBLISHED_RATE, Plan
+from torchpass_launcher.planning.plan import LEVEL, PUBLISHED_RATE, Plan
 from torchpass_launcher.wording import count
 
 _COLUMNS = ("No\nrestart", "Swaps", "Restarts", "Hours to\nfinish", "Useful\ntime", "Useful\nnode-hours")

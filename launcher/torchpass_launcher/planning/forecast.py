@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.planning import chances
+from torchpass_launcher.planning import probability
 
 HOUR = 3600.0
 RATE_UNIT = 1000 * 24 * HOUR
@@ -59,16 +59,16 @@ def spares_needed(job: Assumptions) -> int:
             f"{-math.expm1(-job.wear):.0%} of the nodes would fail, which is too many to hold spares for. "
             "Check that --failure-rate counts failures in 1,000 node-days, or plan for fewer hours."
         )
-    return chances.fewest_spares(job.nodes, job.wear, job.confidence)
+    return probability.fewest_spares(job.nodes, job.wear, job.confidence)
 
 
 def with_spares(job: Assumptions, spares: int) -> Forecast:
     """A training node's failure is a swap while a spare is left, and else a requeue that loses no work."""
-    restarts = chances.expected_requeues(job.nodes, spares, job.wear)
+    restarts = probability.expected_requeues(job.nodes, spares, job.wear)
     swaps = max(0.0, job.nodes * job.wear - restarts) if spares else 0.0
     seconds = job.running_seconds + swaps * job.swap_seconds + restarts * job.restart_seconds
     return _forecast(
-        job, spares, chances.chance_to_last(job.nodes, spares, job.wear), swaps, restarts, seconds
+        job, spares, probability.chance_to_last(job.nodes, spares, job.wear), swaps, restarts, seconds
     )
 
 

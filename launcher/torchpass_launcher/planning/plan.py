@@ -1,19 +1,45 @@
 """The answer of `torchpass plan`. Its fields are those of the JSON output."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from msgspec import Struct
 
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.planning import forecast
-from torchpass_launcher.planning.forecast import Assumptions, Forecast
-from torchpass_launcher.planning.measured import Measured
+from torchpass_launcher.planning.forecast import RATE_UNIT, Assumptions, Forecast
+from torchpass_launcher.planning.probability import count_interval
+from torchpass_launcher.report.record import Record
 from torchpass_launcher.wording import count
 
+LEVEL = 0.9
 PUBLISHED_RATE = 6.5
 """Of the cluster RSC-1, in Kokolis et al., arXiv 2410.21680."""
 
 _SHORT_TABLE = 5
+
+
+class Measured(Struct, frozen=True):
+    """The failure rate that past jobs have met, from their records."""
+
+    jobs: int
+    node_days: float
+    failures: int
+    failure_rate: float
+    interval: tuple[float, float]
+    """Of the rate, at LEVEL."""
+
+
+def measure(state_dirs: Iterable[Path]) -> Measured:
+    rosters = [Record(state_dir).history.roster for state_dir in dict.fromkeys(state_dirs)]
+    exposure = sum(roster.seconds("training", "spare") for roster in rosters) / RATE_UNIT
+    if not exposure:
+        raise UsageError("none of these jobs has started training. Name others, or give --failure-rate.")
+    failures = sum(roster.used_up for roster in rosters)
+    low, high = count_interval(failures, LEVEL)
+    return Measured(
+        len(rosters), 1000 * exposure, failures, failures / exposure, (low / exposure, high / exposure)
+    )
 
 
 class Plan(Struct, frozen=True, kw_only=True):

@@ -1,8 +1,156 @@
 """Books each interruption's time, so that no second is counted twice."""
 
+import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Literal, NamedTuple
+
 from torchpass_launcher.report.entries import Sample
-from torchpass_launcher.report.goodput import Goodput
-from torchpass_launcher.report.interruption import Interruption
+
+Outcome = Literal["recovered", "cancelled", "ended", "ongoing"]
+
+_NO_NODES_FAULT = ("drain", "reboot", "maintenance", "expiry", "migrate", "signal", "script", "job")
+
+
+@dataclass(slots=True)
+class Interruption:
+    began: float
+    ended: float
+    cause: str
+    kind: str
+    """A move's trigger, a fault's kind, "script", or "job" where the whole job was stopped."""
+    nodes: tuple[str, ...]
+    is_announced: bool = False
+    outcome: Outcome = "ongoing"
+    rung: str | None = None
+    to: tuple[str, ...] = ()
+    step: int | None = None
+    """At which training went on."""
+    steps_redone: int | None = None
+    detection: float | None = 0.0
+    """None if the record does not tell."""
+    transfer: float = 0.0
+    reconnection: float = 0.0
+    queue: float = 0.0
+    """The part of the preparation that was spent waiting for Slurm."""
+    background: float = 0.0
+    """Preparation while training went on."""
+    repeated: float = 0.0
+    is_estimated: bool = False
+    """Whether `repeated` rests on an assumption."""
+    trained_before: float = 0.0
+    """Seconds since the interruption before."""
+    has_snapshot: bool = False
+    gpus: int = 0
+
+    @property
+    def downtime(self) -> float:
+        return max(0.0, self.ended - self.began)
+
+    @property
+    def preparation(self) -> float:
+        return max(0.0, self.downtime - (self.detection or 0.0) - self.transfer - self.reconnection)
+
+    @property
+    def counts(self) -> bool:
+        """Towards the share that lost no progress."""
+        return self.outcome in ("recovered", "ended")
+
+    @property
+    def blames_nodes(self) -> bool:
+        return self.kind not in _NO_NODES_FAULT and self.outcome != "cancelled"
+
+    def take_phases(self, phases: Mapping[str, float]) -> None:
+        """In a warm restart, `restore` is the script's set-up more than anything."""
+        moving = ("save", "transfer", "restore") if self.rung == "live_swap" else ("save", "transfer")
+        self.transfer = sum(phases.get(name, 0.0) for name in moving)
+        self.reconnection, self.queue = phases.get("reconnect", 0.0), phases.get("queue", 0.0)
+        if self.is_announced:
+            self.background = phases.get("prepare", 0.0) + phases.get("agree", 0.0)
+
+
+class _Point(NamedTuple):
+    step: int
+    useful: float
+    """The reading when that step began."""
+
+
+class Goodput:
+    """Counts the seconds of training that have lasted, and what going back to a step takes off them."""
+
+    def __init__(self, now: float) -> None:
+        self.curve: list[tuple[float, int]] = []
+        """Times and steps, for the chart."""
+        self._points: list[_Point] = []
+        self._useful = 0.0
+        self._running_since: float | None = now
+
+    @property
+    def step(self) -> int | None:
+        return self._points[-1].step if self._points else None
+
+    def stalled_since(self) -> float | None:
+        """For a job that stands still: the middle of its last step, for want of better."""
+        if len(self._points) < 2:
+            return self.curve[-1][0] if self._points else None
+        before, last = self._points[-2:]
+        return self.curve[-1][0] + (last.useful - before.useful) / (last.step - before.step) / 2
+
+    def reading(self, now: float) -> float:
+        return self._useful + (0.0 if self._running_since is None else max(0.0, now - self._running_since))
+
+    def note(self, step: int, now: float) -> None:
+        if self._points and step < self._points[-1].step:  # The script has begun another loop.
+            self.forget_steps()
+        self.reach(step, now)
+
+    def reach(self, step: int, now: float) -> None:
+        """The job has come at least that far."""
+        if not self._points or step > self._points[-1].step:
+            self._points.append(_Point(step, self.reading(now)))
+            self.curve.append((now, step))
+
+    def assume_start(self, time: float, useful: float) -> None:
+        """Step 0 began then, at that reading."""
+        self._points.insert(0, _Point(0, min(useful, self._useful)))
+        self.curve.append((time, 0))
+
+    def stop(self, now: float) -> None:
+        """An event tells of this afterwards, when later steps may have been noted."""
+        self._useful, self._running_since = self.reading(now), None
+        while self._points and self._points[-1].useful > self._useful:
+            self._points.pop()
+        while self.curve and self.curve[-1][0] > now:
+            self.curve.pop()
+
+    def start(self, now: float) -> None:
+        self._running_since = now
+        if self._points:
+            self.curve.append((now, self._points[-1].step))
+
+    def rewind(self, step: int) -> float:
+        """While stopped. Returns the seconds of training since that step began."""
+        place = bisect.bisect_left(self._points, step, key=attrgetter("step"))
+        if place == len(self._points):
+            reading = self._useful
+        elif place == 0:
+            reading = self._points[0].useful
+        else:
+            before, after = self._points[place - 1 : place + 1]
+            share = (step - before.step) / (after.step - before.step)
+            reading = before.useful + share * (after.useful - before.useful)
+        self._points[place:] = [_Point(step, reading)]
+        lost, self._useful = self._useful - reading, reading
+        return lost
+
+    def lose(self, seconds: float) -> None:
+        """While stopped: back to a step that is not known."""
+        self._useful -= seconds
+        self.forget_steps()
+
+    def forget_steps(self) -> None:
+        self._points.clear()
 
 
 class DowntimeAccount:

@@ -7,9 +7,8 @@ from msgspec.structs import replace
 
 from torchpass_launcher.config.settings import MINUTE
 from torchpass_launcher.report import node_timeline
-from torchpass_launcher.report.downtime import DowntimeAccount
+from torchpass_launcher.report.downtime import DowntimeAccount, Interruption
 from torchpass_launcher.report.entries import Entries, Event, Sample
-from torchpass_launcher.report.interruption import Interruption
 
 CHECKPOINT_INTERVAL = 60 * MINUTE
 

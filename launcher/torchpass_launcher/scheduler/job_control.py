@@ -1,17 +1,17 @@
-"""The job as a whole: how long it has, and ending it or sending it back to the queue."""
+"""The job as a whole: how long it has, its Comment, and ending it or sending it back to the queue."""
 
 import os
 import re
 import signal
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from torchpass_launcher.console import announcement
 from torchpass_launcher.protocol.scheduler import JobFacts, SchedulerError
-from torchpass_launcher.scheduler import commands, comment, no_kill, output_files
+from torchpass_launcher.scheduler import commands, options, output_files
 from torchpass_launcher.scheduler.allocation import asked_nodes
-from torchpass_launcher.scheduler.jobs import read_job, read_row
+from torchpass_launcher.scheduler.jobs import own_rows, read_job, read_row
 
 # Once a requeued job has left its nodes, Slurm holds it for two minutes unless its start time is still in
 # the future. So `now` would not do: this many seconds must outlast the job's exit and the epilog.
@@ -20,6 +20,7 @@ _TIME_TO_EXIT = 15
 _COLUMNS = ["BatchFlag", "Requeue", "StartTime", "EndTime", "PreemptTime", "BatchHost"]
 _HOLDING_NODES = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "CONFIGURING")
 _STAGE_COLUMNS = ["State", "RestartCnt", "Reason"]
+_OURS = re.compile(r"(?:^|; )torchpass: (?:spares=\S+ vacated=\S+|ended: .*)\Z")
 
 
 def read_facts(job_id: str, env: Mapping[str, str]) -> JobFacts:
@@ -73,7 +74,7 @@ def leave_reason(job_id: str, env: Mapping[str, str], reason: str, in_comment: b
     """Why the job ends, for when neither srun nor the state directory can pass that on."""
     if in_comment:
         with suppress(SchedulerError):
-            comment.show_ending(job_id, reason)
+            show_ending(job_id, reason)
     with suppress(SchedulerError, OSError):
         for file in output_files.read_files(job_id, env)[1:]:
             output_files.append_line(file, announcement(reason, "error"))
@@ -89,7 +90,7 @@ def lacks_no_kill(job_id: str, env: Mapping[str, str]) -> bool:
     if not script.startswith("#!"):
         return False
     submit_line = re.search(r"^ +SubmitLine=(.*)", commands.run(["scontrol", "show", "job", selector]), re.M)
-    return not no_kill.is_asked_for(script, env, submit_line[1] if submit_line else "")
+    return not options.asks_for_no_kill(script, env, submit_line[1] if submit_line else "")
 
 
 @contextmanager
@@ -100,3 +101,23 @@ def _sigterm_deferred() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def show_idle_nodes(job_id: str, spares: Sequence[str], vacated: Sequence[str]) -> None:
+    """For admins, after the owner's own comment. Nodes that the job no longer holds are left out."""
+    job = read_job(job_id)
+    spare_list, vacated_list = (
+        ",".join(node for node in nodes if node in job.nodes) or "none" for nodes in (spares, vacated)
+    )
+    _show(job_id, job.selector, f"spares={spare_list} vacated={vacated_list}")
+
+
+def show_ending(job_id: str, reason: str) -> None:
+    _show(job_id, read_job(job_id).selector, f"ended: {reason}")
+
+
+def _show(job_id: str, selector: str, ours: str) -> None:
+    before = next((text for (text,) in own_rows(job_id, ["Comment"]) if text != "(null)"), "")
+    parts = [_OURS.sub("", before), f"torchpass: {ours}"]
+    if (after := "; ".join(filter(None, parts))) != before:
+        commands.run(["scontrol", "update", f"jobid={selector}", f"comment={after}"])

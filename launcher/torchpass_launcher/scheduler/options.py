@@ -1,7 +1,10 @@
-"""The options of sbatch and srun, as getopt reads them."""
+"""What sbatch and srun were asked for, read as they read it: options, #SBATCH lines and variables."""
 
-from collections.abc import Sequence
+import re
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 _LETTERS = {
     "D": "chdir",
@@ -28,6 +31,9 @@ _SWITCHES = """
     test-only torchpass unbuffered use-min-nodes verbose
 """.split()  # noqa: SIM905
 _LETTERS_WITH_ATTACHED_VALUE = "IKk"
+DIRECTIVE = "#SBATCH"
+# Long options may be abbreviated, and short ones that take no value may be joined.
+_NO_KILL = re.compile(r"(?:--no-k(?:ill?|i)?=?|-[HOQsvW]*k)((?i:set|off|no|))")
 
 
 @dataclass(frozen=True)
@@ -62,3 +68,62 @@ def parse(words: Sequence[str], syntax: Syntax) -> tuple[dict[str, str], list[st
 def _spelt_out(typed: str) -> str:
     matches = [name for name in _OF_INTEREST if name.startswith(typed)]
     return matches[0] if len(matches) == 1 else _ALIASES.get(typed, typed)
+
+
+def read_directives(script: str) -> dict[int, list[str]]:
+    """The words, by line. sbatch stops at the first command, and takes an indented one for a comment."""
+    directives = {}
+    for number, line in enumerate(script.split("\n"), 1):
+        if line.startswith(DIRECTIVE):
+            options = line.removeprefix(DIRECTIVE)
+            try:
+                directives[number] = shlex.split(options, comments=True)
+            except ValueError:
+                directives[number] = options.split()
+        elif line.strip() and not line.lstrip().startswith("#"):
+            break
+    return directives
+
+
+def asks_for_no_kill(script: str, env: Mapping[str, str], submit_line: str = "") -> bool:
+    """The command line wins over the environment, and that over the script."""
+    values = _no_kill_values([word for words in read_directives(script).values() for word in words])
+    if "SBATCH_NO_KILL" in env:
+        values.append(env["SBATCH_NO_KILL"])
+    # Slurm drops the line's quotes, so the script's own arguments cannot be told apart and count too.
+    values += _no_kill_values(submit_line.split())
+    return bool(values) and values[-1].lower() not in ("off", "no")
+
+
+def _no_kill_values(words: list[str]) -> list[str]:
+    return [match[1] for match in map(_NO_KILL.fullmatch, words) if match]
+
+
+class Setting(NamedTuple):
+    value: str
+    source: str
+
+
+class Endings(NamedTuple):
+    """What makes srun end all its tasks. Its options win over the environment, and that over the site."""
+
+    has_no_kill: bool
+    kill_on_bad_exit: Setting
+    wait: Setting
+
+
+def endings_of(given: Mapping[str, str], env: Mapping[str, str], config: Mapping[str, str]) -> Endings:
+    """`given` are srun's options, and `config` is Slurm's."""
+
+    def setting(option: str, variable: str, key: str) -> Setting:
+        if option in given:
+            return Setting(given[option], f"--{option}" + (f"={given[option]}" if given[option] else ""))
+        if env.get(variable):
+            return Setting(env[variable], variable)
+        return Setting(config.get(key, "0").partition(" ")[0], f"the site's {key}")
+
+    return Endings(
+        given.get("no-kill", env.get("SLURM_NO_KILL", "off")).lower() not in ("off", "no"),
+        setting("kill-on-bad-exit", "SLURM_KILL_BAD_EXIT", "KillOnBadExit"),
+        setting("wait", "SLURM_WAIT", "WaitTime"),
+    )

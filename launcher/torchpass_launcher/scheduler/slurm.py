@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Literal
 
 from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, SchedulerError
-from torchpass_launcher.scheduler import commands, comment, job_control
+from torchpass_launcher.scheduler import commands, job_control
 from torchpass_launcher.scheduler.jobs import read_job
 from torchpass_launcher.scheduler.node_states import NEVER, Maintenance
-from torchpass_launcher.scheduler.state_file import StateFile
-from torchpass_launcher.scheduler.state_sources import StateSources
+from torchpass_launcher.scheduler.state_file import StateFile, StateSources
 
 # The first match wins. A reboot stands before a drain because `scontrol reboot ASAP` sets both.
 _KIND_OF_STATE: dict[str, Literal["down", "fail", "reboot", "drain"]] = {
@@ -56,7 +55,7 @@ class Slurm:
         return remarks
 
     def show_idle_nodes(self, spares: Sequence[str], vacated: Sequence[str]) -> None:
-        comment.show_idle_nodes(self._job_id, spares, vacated)
+        job_control.show_idle_nodes(self._job_id, spares, vacated)
 
     def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
         batch_host = read_job(self._job_id).batch_host

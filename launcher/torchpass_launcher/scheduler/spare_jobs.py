@@ -7,17 +7,26 @@ import math
 import os
 import re
 import shlex
+import sys
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import msgspec
+
+from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.protocol.scheduler import SchedulerError, SparesReport, SparesWish
-from torchpass_launcher.scheduler import commands, job_control, spare_shape
-from torchpass_launcher.scheduler.jobs import read_job
-from torchpass_launcher.scheduler.spare_recipe import Recipe
+from torchpass_launcher.scheduler import commands, job_control
+from torchpass_launcher.scheduler.jobs import read_hostlist, read_job
 from torchpass_launcher.statedir.run_dir import RunDir
 
+_SLURMS = ("SLURM_", "SLURMD_")
+_OF_THE_NODE = (
+    *("SLURMD_", "SLURM_CONF", "SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_TASK_PID", "SLURM_TOPOLOGY_"),
+    *("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"),
+)
 # Slurm records a job's environment, and sbatch and its plugins take options from it.
 _NEEDED_TO_START = (
     *("HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "LOGNAME", "PATH", "USER"),
@@ -25,6 +34,87 @@ _NEEDED_TO_START = (
 )
 _NO_ANSWER = re.compile("gave no answer|Unable to contact slurm controller|timed out")
 _SUBMISSION_TIME = commands.DEADLINE + 15
+_COPIED = {"Account": "--account", "QOS": "--qos"}
+_SHARE = re.compile(r"^ +Nodes=\S+ CPU_IDs=([\d,-]+) Mem=(\d+) GRES=(\S*)", re.MULTILINE)
+_RESOURCE = re.compile(r"(?:^|,)(\w+(?::[\w.-]+)?:\d+)\(")
+# `stable*1` and `[a*2&b*4]` ask for a feature on some of the nodes only.
+_COUNTED_FEATURE = re.compile(r"\[[^]]*\*[^]]*]|(?:\([^)]*\)|[^&|,()]+)\*\d+")
+_DEADLINE_SLACK = 120
+"""Slurm rounds a limit down to whole minutes to meet a deadline. The spare must not end before its job."""
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    """What a spare job needs to start an agent like the others. It is kept out of Slurm's record.
+
+    Words are bytes, since neither arguments nor variables need be UTF-8.
+    """
+
+    assignment: Assignment
+    _python: bytes
+    _directory: bytes
+    _step: tuple[bytes, ...]
+    _variables: tuple[bytes, ...]
+
+    @classmethod
+    def store(cls, run: RunDir, assignment: Assignment, step: Sequence[str]) -> None:
+        """As this process runs. `step` is the end of srun's command line. The first to store one wins."""
+        here = os.fsencode(sys.executable), os.getcwdb()
+        recipe = cls(assignment, *here, tuple(map(os.fsencode, step)), _pack(os.environ))
+        with suppress(OSError):  # The first submission will say so.
+            run.keep("recipe", recipe)
+
+    @classmethod
+    def read(cls, run: RunDir) -> "Recipe | None":
+        return run.kept("recipe", cls)
+
+    @property
+    def python(self) -> str:
+        return os.fsdecode(self._python)
+
+    @property
+    def directory(self) -> str:
+        return os.fsdecode(self._directory)
+
+    @property
+    def step(self) -> list[str]:
+        return list(map(os.fsdecode, self._step))
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return _unpack(self._variables)
+
+    def environment_in(self, spare_job: Mapping[str, str]) -> dict[str, str]:
+        """For srun, which has to see the spare job as its own."""
+        env = {name: value for name, value in self.environment.items() if not name.startswith(_SLURMS)}
+        return env | {name: value for name, value in spare_job.items() if name.startswith(_SLURMS)}
+
+
+def store_identity(run: RunDir) -> None:
+    """In an agent of the main job: what Slurm has told it of the job and the step."""
+    with suppress(OSError):
+        run.keep("identity", _pack({name: text for name, text in os.environ.items() if _is_identity(name)}))
+
+
+def assume_identity(run: RunDir) -> bool:
+    """In a spare job's agent. A script may size its work by these, or name its files."""
+    if not (identity := run.kept("identity", tuple[bytes, ...])):
+        return False
+    for name in list(filter(_is_identity, os.environ)):
+        del os.environ[name]
+    os.environ.update(_unpack(identity))
+    return True
+
+
+def _is_identity(name: str) -> bool:
+    return name == "ENVIRONMENT" or (name.startswith(_SLURMS) and not name.startswith(_OF_THE_NODE))
+
+
+def _pack(env: Mapping[str, str]) -> tuple[bytes, ...]:
+    return tuple(os.fsencode(f"{name}={value}") for name, value in env.items())
+
+
+def _unpack(variables: Sequence[bytes]) -> dict[str, str]:
+    return dict(os.fsdecode(each).partition("=")[::2] for each in variables)
 
 
 @dataclass(frozen=True)
@@ -114,14 +204,14 @@ class SpareJobs:
             raise SchedulerError(f"the job's command could not be stored in {self._run.path}")
         description = commands.run(["scontrol", "--details", "show", "job", job.selector])
         # With its own nodes excluded, a spare partition of a higher tier cannot preempt the job itself.
-        excluded = {*job.nodes, *taken, *self._run.marks("shunned"), *spare_shape.excluded_nodes(description)}
+        excluded = {*job.nodes, *taken, *self._run.marks("shunned"), *excluded_nodes(description)}
         state_dir = str(self._run.state_dir)
         keeper = [recipe.python, "-m", "torchpass_launcher.launch.spare_job", state_dir, self._run.key]
         sbatch = [
             *("sbatch", "--parsable", "--no-requeue", f"--job-name={self._name}"),
             f"--partition={self._settings.spares.partition}",
-            *spare_shape.shape_options(description),
-            *spare_shape.time_options(seconds_left),
+            *shape_options(description),
+            *time_options(seconds_left),
             f"--exclude={','.join(sorted(filter(None, excluded)))}",
             f"--chdir={recipe.directory}",
             f"--output={state_dir.replace('%', '%%')}/spare-%j.out",
@@ -144,3 +234,58 @@ class SpareJobs:
 
 def _moment(text: str) -> float:
     return int(text) if text.isdecimal() else math.inf
+
+
+def shape_options(description: str) -> list[str]:
+    """sbatch's options for one node that is like those which a job has.
+
+    From `scontrol --details show job`. Where the nodes' shares differ, the largest.
+    """
+    shares = [
+        (_count_cpus(cpus), int(memory), _RESOURCE.findall(resources))
+        for cpus, memory, resources in _SHARE.findall(description)
+    ]
+    if not shares:
+        raise SchedulerError("scontrol does not show what the job has on each node")
+    options = ["--nodes=1", "--ntasks=1", f"--cpus-per-task={max(share[0] for share in shares)}"]
+    # Nodes differ a little in their memory, so "all of it" must not become a number.
+    memory = 0 if _field(description, "MinMemoryNode") == "0" else max(share[1] for share in shares)
+    options.append(f"--mem={memory}")
+    if resources := max((share[2] for share in shares), key=_count_resources):
+        options.append(f"--gres={','.join(resources)}")
+    features = _COUNTED_FEATURE.sub("", _field(description, "Features"))
+    if constraint := "&".join(filter(None, features.split("&"))).strip("|,"):
+        options.append(f"--constraint={constraint}")
+    if _field(description, "OverSubscribe") == "NO":
+        options.append("--exclusive")
+    return options + [
+        f"{flag}={text}" for name, flag in _COPIED.items() if (text := _field(description, name))
+    ]
+
+
+def excluded_nodes(description: str) -> list[str]:
+    return read_hostlist(_field(description, "ExcNodeList") or "(null)")
+
+
+def time_options(seconds_left: float | None) -> list[str]:
+    """However long it waits, Slurm cuts its limit to the job's end. A shorter spare is better than none."""
+    if seconds_left is None:
+        return []
+    minutes = math.ceil(seconds_left / 60) + 1
+    deadline = math.ceil(seconds_left) + _DEADLINE_SLACK
+    return [f"--time={minutes}", f"--time-min={max(1, minutes // 2)}", f"--deadline=now+{deadline}"]
+
+
+def _field(description: str, name: str) -> str:
+    """The first line, which has the job's name, is free text."""
+    found = re.search(rf"(?<!\S){name}=(\S*)", description.partition("\n")[2])
+    return found[1] if found and found[1] != "(null)" else ""
+
+
+def _count_cpus(ranges: str) -> int:
+    ends = (part.split("-") for part in ranges.split(","))
+    return sum(int(pair[-1]) - int(pair[0]) + 1 for pair in ends)
+
+
+def _count_resources(resources: list[str]) -> int:
+    return sum(int(each.rpartition(":")[2]) for each in resources)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from simulation.model.memory import SnapshotCache
 from simulation.model.worker import Phase, Worker, mark
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.workers.replies import ReplyAggregator
+from torchpass_launcher.agent.workers.server import ReplyAggregator
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.messages import Part, weakest
 

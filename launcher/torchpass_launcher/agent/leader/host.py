@@ -16,9 +16,8 @@ from torchpass_hpc.wire.progress import Progress
 from torchpass_launcher import background
 from torchpass_launcher.agent import step_notes
 from torchpass_launcher.agent.heartbeat import HeartbeatProbe, Term
-from torchpass_launcher.agent.leader.idle_nodes import idle_nodes
 from torchpass_launcher.agent.leader.monitor import Monitor
-from torchpass_launcher.agent.leader.scheduler_link import SchedulerLink, relay_to_launcher
+from torchpass_launcher.agent.leader.scheduler_link import SchedulerLink, idle_nodes, relay_to_launcher
 from torchpass_launcher.agent.repair import Repair
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console, announcement

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from torchpass_launcher.report.interruption import Interruption
+from torchpass_launcher.report.downtime import Interruption
 from torchpass_launcher.statedir.status_file import Status, StatusPhase
 from torchpass_launcher.wording import printable
 

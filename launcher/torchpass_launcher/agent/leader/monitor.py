@@ -4,26 +4,37 @@ The state machine knows none of this, and nothing here is waited for until the j
 """
 
 import asyncio
+import re
 import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.progress import Progress
 from torchpass_launcher.agent.leader.hook import Hook
-from torchpass_launcher.agent.leader.publisher import Publisher
-from torchpass_launcher.agent.leader.step_rate import StepRate
 from torchpass_launcher.agent.step_notes import StepNotes
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator import survivability
 from torchpass_launcher.coordinator.job import Job, Phase
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.files import replace_file
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.report.history import History
+from torchpass_launcher.statedir import event_log
 from torchpass_launcher.statedir.event_log import EventLog
 from torchpass_launcher.statedir.progress_log import ProgressLog
 from torchpass_launcher.statedir.run_dir import LONGEST_SILENCE, RunDir
-from torchpass_launcher.statedir.status_file import Status, StatusPhase, read_status
+from torchpass_launcher.statedir.status_file import Status, StatusPhase, read_status, write_status
 
+METRICS_NAME = "metrics.prom"
+
+_READABLE_BY_EXPORTER = 0o644
+_WINDOW = 60.0
 _INTERVAL = 2.0
 _NODES_A_SECOND = 200
 _GLANCES = 4
@@ -31,6 +42,93 @@ _GLANCES = 4
 _REST = 20
 """For each second of work, so that a long record cannot keep the agent busy."""
 _ENDS_OF_PAUSES = ("move_finished", "move_cancelled", "recovery_finished", "restart", "resumed")
+
+
+class Publisher:
+    """Writes status.json and the metrics. It waits for filesystems, so it belongs on the monitor's thread."""
+
+    def __init__(self, state_dir: Path, job: str, collected: str | None, warn: Callable[[str], None]) -> None:
+        """`collected` is a directory that holds a copy of the metrics for as long as the job runs."""
+        self._state_dir = state_dir
+        name = re.sub(r"[^\w-]", "_", job)
+        self._copy = Path(collected, f"torchpass-{name}.prom") if collected else None
+        self._warn = warn
+        self._failed: set[Path] = set()
+        self._history: History | None = None
+        self._size = -1
+
+    def publish(self, status: Status, exit_status: int | None = None) -> None:
+        with self._writing_to(self._state_dir):
+            write_status(self._state_dir, status)
+            # Reading a long record would take the interpreter from the coordinator, while the ranks wait.
+            if not self._history or exit_status is not None or status.phase not in ("moving", "recovering"):
+                self._read_history()
+        # Imported late, since only the coordinator's agent needs prometheus_client.
+        from torchpass_launcher.agent.leader import metrics
+
+        booked = self._history.ledger.interruptions if self._history else []
+        text = metrics.render(status, booked, exit_status)
+        with self._writing_to(self._state_dir):
+            replace_file(self._state_dir / METRICS_NAME, text)
+        if exit_status is not None:
+            self.withdraw()
+        elif self._copy:
+            with self._writing_to(self._copy.parent):
+                replace_file(self._copy, text, _READABLE_BY_EXPORTER)
+
+    def withdraw(self) -> None:
+        if self._copy:
+            with suppress(OSError):
+                self._copy.unlink()
+
+    def _read_history(self) -> None:
+        """From the record, so that counters last through a change of coordinator and a requeue."""
+        with suppress(FileNotFoundError, UsageError):
+            size = (self._state_dir / event_log.FILE_NAME).stat().st_size
+            if size != self._size or (self._history and self._history.ledger.awaits_sample):
+                self._history, self._size = History(self._state_dir), size
+
+    @contextmanager
+    def _writing_to(self, directory: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if directory not in self._failed:
+                self._failed.add(directory)
+                self._warn(f"cannot write the job's status or metrics to {directory}: {error.strerror}")
+
+
+class StepRate:
+    """The job's step and its rate, from the reports of two ranks."""
+
+    def __init__(self) -> None:
+        self.latest: Progress | None = None
+        self.steps_per_second: float | None = None
+        self._source = ""
+        self._recent: deque[Progress] = deque()
+        self._restarted_at = 0.0
+
+    def take(self, node: str, progress: Progress) -> bool:
+        """Whether it is news. A rank that lags behind the other has not gone back."""
+        latest, recent = self.latest, self._recent
+        if latest and progress.time <= latest.time:
+            return False
+        is_behind = latest and progress.step <= latest.step
+        if latest and is_behind and node != self._source and latest.time >= self._restarted_at:
+            return False
+        self.latest, self._source = progress, node
+        if is_behind or (recent and recent[-1].time < self._restarted_at):
+            recent.clear()
+        recent.append(progress)
+        while len(recent) > 2 and recent[1].time < progress.time - _WINDOW:
+            recent.popleft()
+        if len(recent) > 1:
+            self.steps_per_second = (progress.step - recent[0].step) / (progress.time - recent[0].time)
+        return True
+
+    def restart(self, now: float) -> None:
+        """Training goes on after a pause, perhaps from an earlier step."""
+        self._restarted_at = now
 
 
 class Monitor:

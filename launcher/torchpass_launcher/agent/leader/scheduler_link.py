@@ -4,18 +4,21 @@ import asyncio
 import os
 import random
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import background
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.network.connection import Connection, dial
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError, SpareJob, SparesWish
 from torchpass_launcher.scheduler import job_control, relay
 from torchpass_launcher.scheduler.choice import choose_scheduler, spare_jobs_of
+from torchpass_launcher.scheduler.relay import CommentCall
 
 _JITTER = 0.1
 _MAX_BACKOFF = 8
@@ -267,3 +270,30 @@ class SchedulerLink:
                 self._on_event(e.LauncherSignalled(signum))
             case relay.Complaint(reason):
                 self._on_event(e.Rejected(reason))
+
+
+def idle_nodes(job: Job, allocated: Sequence[str], flags: Mapping[str, NodeFlag]) -> CommentCall | None:
+    """Which nodes the job holds without training on them, for its Comment.
+
+    None while it is not known who trains. `flags` are the last poll's, which `job` may not have yet.
+    """
+    if not job.phase.knows_holders or job.vacant():
+        return None
+    spares: list[str] = []
+    vacated: list[str] = []
+    for name in allocated:
+        node, flag = job.nodes.get(name), flags.get(name)
+        if flag and flag.kind == "down":
+            continue  # Slurm takes it out of the job.
+        if node is None or node.is_gone:
+            vacated.append(name)
+        elif node.slot or node.has_workers or (flag and _is_going_back(job, node)):
+            continue
+        else:
+            (spares if node.is_free and not flag else vacated).append(name)
+    return CommentCall(tuple(spares), tuple(vacated))
+
+
+def _is_going_back(job: Job, node: Node) -> bool:
+    """It is not listed even briefly: after a release, some Slurm versions refuse to change the Comment."""
+    return node.has_left and job.settings.slurm.release_drained and node.release != "refused"

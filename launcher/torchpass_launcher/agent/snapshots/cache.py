@@ -1,15 +1,17 @@
 """The node's snapshot memory: its own ranks' and a peer's. It is the agent's, so it outlives the workers."""
 
 import asyncio
+import os
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import msgspec
+
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.archive_header import read_needs, slice_of
-from torchpass_launcher.agent.snapshots import preallocation
-from torchpass_launcher.agent.snapshots.preallocation import PreallocatedBuffers
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
@@ -18,6 +20,34 @@ BUFFERS = 3
 
 _SIZES, _WARM_UP = "sizes", "warm-up"
 """What else can be asked for beside a rank's set-up record, in the place of a share's key."""
+
+
+class PreallocatedBuffers:
+    """Memory for state that is to come. Fresh pages are slower than a network, so it touches them early."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[str, SharedBuffer] = {}
+
+    async def make_room(self, sizes: SharedBuffer) -> None:
+        packed = os.pread(sizes.descriptor, sizes.size, 0)
+        for place, size in msgspec.msgpack.decode(packed, type=dict[str, int]).items():
+            if place not in self._pieces:
+                piece = self._pieces[place] = SharedBuffer(shared_memory.create(), size)
+                await asyncio.to_thread(piece.touch)
+
+    def take(self, place: str) -> SharedBuffer | None:
+        return self._pieces.pop(place, None)
+
+    def clear(self) -> None:
+        self._pieces = {}
+
+
+def _pack_sizes(sizes: dict[str, int]) -> SharedBuffer:
+    """For another node's `make_room`."""
+    packed = msgspec.msgpack.encode(sizes)
+    piece = SharedBuffer(shared_memory.create(), len(packed))
+    shared_memory.write(piece.descriptor, memoryview(packed), 0)
+    return piece
 
 
 @dataclass
@@ -171,7 +201,7 @@ class SnapshotCache:
             return None
         shares = {slice_of(key): each for mate in self._all() for key, each in mate.shares.items()}
         wanted = {name: shares[name].size for name in map(slice_of, held.needs) if name in shares}
-        return preallocation.pack({_place_of(p.BlobKey(rank, held.mark.boundary)): held.piece.size, **wanted})
+        return _pack_sizes({_place_of(p.BlobKey(rank, held.mark.boundary)): held.piece.size, **wanted})
 
     def _all(self) -> list[CachedSnapshot]:
         return [each for held in self._snapshots.values() for each in held.values()]

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
-from torchpass_launcher.agent.snapshots.replica_check import ReplicaChecker
-from torchpass_launcher.agent.snapshots.replication import Replicator
+from torchpass_launcher.agent.snapshots.replication import ReplicaChecker, Replicator
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console
 from torchpass_launcher.network.shared_buffer import SharedBuffer

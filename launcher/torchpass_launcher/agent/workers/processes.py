@@ -1,4 +1,4 @@
-"""The worker processes of one node: starting, stopping and freezing them, and reading their stacks."""
+"""The processes that the fork server runs for this node: its workers and its stores."""
 
 import asyncio
 import os
@@ -11,18 +11,65 @@ from dataclasses import dataclass, field
 import psutil
 
 from torchpass_hpc.wire import messages as m
+from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.agent.workers.gpus import Gpus
 from torchpass_launcher.agent.workers.server import WorkerServer
-from torchpass_launcher.agent.workers.stores import Stores
 from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.config.command_line import CommandLine
+from torchpass_launcher.config.endpoint import static_master
 from torchpass_launcher.console import Console
 from torchpass_launcher.forkserver.client import ForkServer, Placement, WorkerExit
+from torchpass_launcher.network import addresses
 from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 _TIME_TO_FLUSH = 5.0
 _TIME_FOR_STACKS = 0.3
 _MAX_STACKS = 1 << 16
+_LOOK_INTERVAL = 0.1
+_HANG_PATIENCE = 4.0
+
+
+class Stores:
+    """The torch stores that this node hosts: the current generation's, and that of a move being prepared."""
+
+    def __init__(self, server: ForkServer, command: CommandLine, loopback_only: bool) -> None:
+        self._server = server
+        self._master = static_master(command)
+        self._own_name = self._master[0] if self._master else command.local_addr
+        self._loopback_only = loopback_only
+        self._port_range = command.port_range
+        self._ports: dict[int, int] = {}
+
+    async def open(self, attempt: int) -> p.StoreOpened:
+        """At the user's --master-addr and --master-port, where they name this node and a free port."""
+        name, wanted_port = self._own_name, self._master[1] if self._master else 0
+        host = await asyncio.to_thread(addresses.own_address_named, name) if name else None
+        if self._loopback_only:
+            host = name if host == addresses.LOOPBACK else "localhost"
+        elif host and addresses.is_loopback(host):
+            host = None
+        self._ports[attempt] = await self._server.open_store(
+            self._loopback_only, wanted_port, self._port_range
+        )
+        return p.StoreOpened(attempt, self._ports[attempt], host)
+
+    async def name_of(self, attempt: int, host: str) -> str:
+        """As under torchrun, workers get --master-addr as it was typed, while it leads to the store."""
+        if not self._master or self._loopback_only:
+            return host
+        name = self._master[0]
+        if attempt in self._ports:
+            return name if await asyncio.to_thread(addresses.own_address_named, name) else host
+        return name if host in await asyncio.to_thread(addresses.resolve, name) else host
+
+    async def close(self, attempt: int) -> None:
+        if attempt in self._ports:
+            await self._server.close_store(self._ports.pop(attempt))
+
+    async def close_all_but(self, attempt: int | None) -> None:
+        for other in self._ports.keys() - {attempt}:
+            await self.close(other)
 
 
 @dataclass
@@ -190,3 +237,80 @@ class Workers:
             variables |= {f"SLURM_{name}": str(order.slot.slots) for name in counts}
             variables |= {f"SLURM_{name}": str(order.slot.index) for name in ("NODEID", "PROCID")}
         return variables
+
+
+class Halting:
+    """Brings a node's workers to rest after a failure: each ends up parked, or dead."""
+
+    def __init__(
+        self, workers: Workers, hub: WorkerServer, memory: SnapshotCache, heartbeat_timeout: float
+    ) -> None:
+        self.changed = asyncio.Event()
+        self._workers = workers
+        self._hub = hub
+        self._memory = memory
+        self._timeout = heartbeat_timeout
+
+    async def halt(self, order: m.Abort) -> p.Halted:
+        workers = self._workers
+        frozen = [worker for worker in workers.running() if worker.stopped_for and order.suspects_hang]
+        doomed = [
+            worker for worker in workers if worker.is_tentative or worker.is_dismissed or worker in frozen
+        ]
+        if order.suspects_hang:
+            for worker in frozen:
+                worker.is_dismissed = True
+            await workers.log_stacks(
+                [worker for worker in workers if _uses_library(worker) and not worker.exit]
+            )
+        await workers.stop(doomed, signal.SIGKILL)
+        for worker in workers.running():
+            worker.halt = None
+        told = [worker.rank for worker in workers.running() if _uses_library(worker)]
+        for rank in told:
+            self._hub.send(rank, order)
+        stuck = await self._wait_for_parking(order, told)
+        if not order.suspects_hang:
+            await workers.log_stacks(stuck)
+        hung = [
+            worker
+            for worker in stuck
+            if not (isinstance(worker.halt, m.Stuck) and worker.halt.is_in_collective)
+        ]
+        await workers.stop(stuck, signal.SIGKILL)
+        self._hub.drain()  # A dead worker's last words say which of its snapshots are whole.
+        parked = {
+            worker.rank: worker.halt
+            if isinstance(worker.halt, m.Parked)
+            else m.Parked(order.attempt, None, 0, "it does not use the library")
+            for worker in workers.running()
+        }
+        return p.Halted(
+            order.attempt,
+            parked,
+            tuple(worker.rank for worker in (*frozen, *hung)),
+            p.take_inventory(self._memory.holdings()),
+        )
+
+    async def _wait_for_parking(self, order: m.Abort, told: list[int]) -> list[Worker]:
+        """A worker that has heard the order judges its own delay. One that has not can run no Python."""
+        patience = _HANG_PATIENCE if order.suspects_hang else max(self._timeout, _HANG_PATIENCE)
+        while True:
+            attached = [worker for worker in self._workers.running() if worker.rank in told]
+            unsettled = [
+                worker
+                for worker in attached
+                if isinstance(worker.halt, m.Aborting) or (worker.halt is None and patience > 0)
+            ]
+            if not unsettled:
+                return [worker for worker in attached if not isinstance(worker.halt, m.Parked)]
+            self.changed.clear()
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.changed.wait(), _LOOK_INTERVAL)
+                continue
+            patience -= 0 if self._workers.are_frozen else _LOOK_INTERVAL
+
+
+def _uses_library(worker: Worker) -> bool:
+    """A script that does not is connected all the same."""
+    return worker.coverage.level != "absent"

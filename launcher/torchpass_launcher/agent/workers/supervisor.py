@@ -16,11 +16,8 @@ from torchpass_launcher.agent.snapshots.memory_limit import memory_limit
 from torchpass_launcher.agent.snapshots.node_snapshots import NodeSnapshots
 from torchpass_launcher.agent.workers import training_start
 from torchpass_launcher.agent.workers.gpus import Gpus
-from torchpass_launcher.agent.workers.halting import Halting
-from torchpass_launcher.agent.workers.processes import Worker, Workers
-from torchpass_launcher.agent.workers.replies import ReplyAggregator
-from torchpass_launcher.agent.workers.server import WorkerServer
-from torchpass_launcher.agent.workers.stores import Stores
+from torchpass_launcher.agent.workers.processes import Halting, Stores, Worker, Workers
+from torchpass_launcher.agent.workers.server import ReplyAggregator, WorkerServer
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.console import Console

@@ -1,27 +1,32 @@
-"""Starts a task on each node of the allocation, and leads them through the checks in step."""
+"""Leads a task on each node of the allocation through the checks, and makes findings of their answers."""
 
 import asyncio
+import dataclasses
 import os
 import secrets
 import signal
+import statistics
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from torchpass_launcher import reaping
 from torchpass_launcher.config.settings import Settings
-from torchpass_launcher.doctor import torch_build
-from torchpass_launcher.doctor.findings import Finding, error
-from torchpass_launcher.doctor.mesh import talk, verdicts
+from torchpass_launcher.doctor import host
+from torchpass_launcher.doctor.findings import Finding, error, ok, warning
+from torchpass_launcher.doctor.mesh import talk
+from torchpass_launcher.doctor.mesh.talk import Measured
 from torchpass_launcher.doctor.storage import nearest_existing
 from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.srun import own_program, srun_command
+from torchpass_launcher.wording import count, names, size
 
 Answer = TypeVar("Answer")
 
@@ -30,6 +35,15 @@ _ROUND_TIME = 120.0
 _DIALLING_TIME = 0.25
 """For each peer, should a firewall let every dial time out."""
 _EXIT_TIME = 10.0
+_MUST_BE_ALIKE = {
+    "torch": "Use one environment on all nodes.",
+    "nccl": "Use one environment on all nodes.",
+    "nvml": "Ask for one GPU model, with --constraint, and for the same number with --gpus-per-node.",
+}
+_SLOW = 0.5
+
+Failures = Mapping[str, Mapping[str, str]]
+"""For each node, why it does not reach each of those others."""
 
 
 class Survey:
@@ -57,7 +71,7 @@ class Survey:
         """One node on which srun cannot start its task ends the whole step, so the others get another."""
         await self._run_step(self._allocation.job_nodes, brief)
         if unstarted := self._collector.unstarted:
-            self.findings = list(verdicts.not_started(unstarted))
+            self.findings = list(not_started(unstarted))
             if others := [node for node in self._allocation.job_nodes if node not in unstarted]:
                 await self._run_step(others, brief)
 
@@ -66,7 +80,7 @@ class Survey:
         task = own_program("torchpass", _TASK, may_be_contained=bool(self._srun_args))
         # With --overlap, a job that is training can be examined too.
         options = ["--overlap", "--input=all", "--job-name=torchpass-doctor", *self._srun_args]
-        allocation = replace(self._allocation, job_nodes=nodes)
+        allocation = dataclasses.replace(self._allocation, job_nodes=nodes)
         command, env = srun_command(allocation, os.environ, options, [*task, "doctor", "--as-task"])
         try:
             self._srun = await asyncio.create_subprocess_exec(
@@ -90,22 +104,22 @@ class Survey:
             await self._end()
 
     async def _lead(self, brief: talk.Brief) -> None:
-        first_look = torch_build.DEADLINE + self._settings.health.probe_timeout
+        first_look = host.DEADLINE + self._settings.health.probe_timeout
         examined = await self._ask(brief, talk.GpusChecked, first_look)
-        self.findings += verdicts.merge({node: answer.findings for node, answer in examined.items()})
+        self.findings += merge_findings({node: answer.findings for node, answer in examined.items()})
         if len(examined) < 2:
             return
         roster = talk.Roster({node: answer.addresses for node, answer in examined.items()})
         reached = await self._ask(roster, talk.Reached, _DIALLING_TIME * len(examined))
         failures = {node: each.failures for node, each in reached.items()}
-        self.findings += verdicts.judge_reach(failures)
+        self.findings += judge_reach(failures)
         sources = {
             node: (source, (*filter(None, [examined[source].fast]), *examined[source].addresses))
-            for node, source in verdicts.pair_up(failures).items()
+            for node, source in pair_up(failures).items()
         }
         measured = await self._ask(talk.Sources(sources), talk.Measured)
         self.rates = [each.rate for each in measured.values() if each.rate]
-        self.findings += verdicts.judge_rates(measured)
+        self.findings += judge_rates(measured)
 
     async def _ask(
         self, order: msgspec.Struct, kind: type[Answer], more_time: float = 0.0
@@ -127,7 +141,7 @@ class Survey:
                     if whole := self._collector.take(text):
                         answers[whole[0]] = msgspec.json.decode(whole[1], type=kind)
         if silent := [node for node in self._present if node not in answers]:
-            self.findings.append(verdicts.silence(silent, self._collector.last_other))
+            self.findings.append(silence(silent, self._collector.last_other))
         self._present = [node for node in self._present if node in answers]
         return {node: answers[node] for node in self._present}
 
@@ -142,3 +156,76 @@ class Survey:
             with suppress(ProcessLookupError):
                 stop()
         await self._srun.wait()
+
+
+def merge_findings(by_node: Mapping[str, Sequence[Finding]]) -> Iterator[Finding]:
+    """What many nodes say is said once."""
+    holders = defaultdict(list)
+    for node, findings in by_node.items():
+        for finding in findings:
+            holders[finding].append(node)
+    yield from (replace(finding, nodes=tuple(nodes)) for finding, nodes in holders.items())
+    for check, fix in _MUST_BE_ALIKE.items():
+        if sum(finding.check == check and finding.level == "ok" for finding in holders) > 1:
+            yield warning(
+                check, "the nodes differ in this, so one may not be able to stand in for another", fix
+            )
+
+
+def silence(nodes: Sequence[str], last_words: str) -> Finding:
+    text = "the doctor's task gave no answer" + (f" ({last_words})" if last_words else "")
+    fix = "Check that `srun hostname` works there, and that this torchpass is installed at the same path."
+    return replace(error("nodes", text, fix), nodes=tuple(nodes))
+
+
+def not_started(reasons: Mapping[str, str]) -> Iterator[Finding]:
+    fix = "Tell the admins, and keep the node out of jobs with --exclude."
+    return merge_findings(
+        {node: [error("nodes", f"srun cannot start a task ({why})", fix)] for node, why in reasons.items()}
+    )
+
+
+def judge_reach(failures: Failures) -> Iterator[Finding]:
+    callers = defaultdict(list)
+    for node, unreached in failures.items():
+        for peer in unreached:
+            callers[peer].append(node)
+    fix = "Admins: allow TCP between the nodes. Behind a firewall, set network.port_range to its open ports."
+    for peer, nodes in sorted(callers.items()):
+        text = f"cannot be reached from {names(nodes)} ({failures[nodes[0]][peer]})"
+        yield replace(error("network", text, fix), nodes=(peer,))
+    if len(failures) > 1 and not callers:
+        yield ok("network", f"all {len(failures)} nodes reach each other")
+
+
+def pair_up(failures: Failures) -> dict[str, str]:
+    """A ring: each node fetches from the next one that it reaches."""
+    nodes, pairs = list(failures), {}
+    for index, node in enumerate(nodes):
+        others = (nodes[(index + step) % len(nodes)] for step in range(1, len(nodes)))
+        if source := next((each for each in others if each not in failures[node]), None):
+            pairs[node] = source
+    return pairs
+
+
+def judge_rates(measured: Mapping[str, Measured]) -> Iterator[Finding]:
+    for node, each in measured.items():
+        if each.trouble:
+            fix = "Check that network's link, routes and MTU on both nodes, or set transfer.interface."
+            yield replace((warning if each.rate else error)("network", each.trouble, fix), nodes=(node,))
+    if not (rates := [each.rate for each in measured.values() if each.rate]):
+        return
+    speeds = [rate.bytes_per_second for rate in rates]
+    usual, interfaces = (
+        statistics.median_high(speeds),
+        " and ".join(sorted({rate.interface for rate in rates})),
+    )
+    spread = f"{size(min(speeds))}/s to {size(max(speeds))}/s in {count(len(rates), 'transfer')} at once"
+    yield ok("network", f"state moves at {size(usual)}/s over {interfaces} ({spread})")
+    for rate in rates:
+        if rate.bytes_per_second < _SLOW * usual:
+            text = f"state from {rate.source} comes at only {size(rate.bytes_per_second)}/s"
+            fix = (
+                "Run the doctor again while the nodes are idle. If it stays, have both nodes' links checked."
+            )
+            yield replace(warning("network", text, fix), nodes=(rate.node,))

@@ -7,18 +7,20 @@ from pathlib import Path
 
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
-from torchpass_launcher.doctor.findings import Finding, error, note, refusal, warning
-from torchpass_launcher.doctor.script import counts, form, survival
+from torchpass_launcher.doctor.findings import Finding, error, note, ok, refusal, warning
+from torchpass_launcher.doctor.script import counts, request
 from torchpass_launcher.doctor.script.launches import OURS, Launch, find_launches
 from torchpass_launcher.doctor.script.request import Request
 from torchpass_launcher.doctor.script.shell import UNKNOWN
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.report.registry import DEFAULT_PARENT
 from torchpass_launcher.scheduler import options
+from torchpass_launcher.scheduler.options import endings_of
 
 _OWN_SRUN = {"no-kill": "", "kill-on-bad-exit": "0", "wait": "0"}
 _OF_SRUN = ("SLURM_NO_KILL", "SLURM_KILL_BAD_EXIT", "SLURM_WAIT")
 _OF_NCCL = ("NCCL_", "GLOO_", "TORCH_DIST")
+_SRUN_FIX = "Write `srun --no-kill -K0 --wait=0`, or take srun away: torchpass-run starts its own."
 
 
 class Script:
@@ -26,8 +28,8 @@ class Script:
 
     def __init__(self, path: str, env: Mapping[str, str], sbatch_args: Sequence[str] = ()) -> None:
         self._path = path
-        self._raw = form.read_script(path)
-        self._text = form.tidied(self._raw)
+        self._raw = request.read_script(path)
+        self._text = request.tidied(self._raw)
         self.request = Request(self._text, env, sbatch_args)
         self._env = {name: text for name, text in env.items() if not name.startswith("SLURM")}
         self._env |= {name: env[name] for name in _OF_SRUN if name in env}
@@ -69,8 +71,8 @@ class Script:
     def check(self, settings: Settings, config: Mapping[str, str]) -> list[Finding]:
         added = self.added_spares(settings)
         findings = [
-            *form.check_form(self._raw),
-            *survival.check_job(self.request, config),
+            *request.check_form(self._raw),
+            *check_job(self.request, config),
             *counts.check_request(self.request),
         ]
         launches = self._launches(added)
@@ -108,7 +110,7 @@ class Script:
             fix = f"Write {OURS} instead: it takes the same flags."
             yield level("launch", f"{launch.program} does not protect the job", fix, launch.line)
         if launch.srun is not None and self.request.nodes != 1 and not counts.is_one_node_step(launch):
-            yield from survival.check_srun(launch, launch.srun, config)
+            yield from check_srun(launch, launch.srun, config)
         try:
             command, unknown = launch.parse()
         except UsageError as refused:
@@ -116,7 +118,7 @@ class Script:
             return
         if launch.srun is None and "srun_args" not in unknown:
             given = options.parse(command.srun_args, options.SRUN)[0]
-            yield from survival.check_srun(launch, _OWN_SRUN | given, config)
+            yield from check_srun(launch, _OWN_SRUN | given, config)
         yield from counts.check_nodes(self.request, added, launch, command, unknown, settings)
         yield from counts.check_gpus(self.request, launch, command, unknown)
         if not ("script" in unknown or command.module or command.no_python or command.transparent):
@@ -130,3 +132,47 @@ def _check_library(launch: Launch, command: CommandLine) -> Iterator[Finding]:
         if path.is_file() and b"torchpass_hpc" not in path.read_bytes():
             text = f"{command.script} does not import torchpass_hpc, and is unprotected unless its modules do"
             yield note("library", text, "Add the library's lines to it, or use --transparent.", launch.line)
+
+
+def check_job(request: Request, config: Mapping[str, str]) -> Iterator[Finding]:
+    """Whether Slurm would let the job outlive a node.
+
+    `config` is Slurm's, and empty if that cannot be read.
+    """
+    if request.has_no_kill:
+        yield ok("no-kill", "the job outlives a node", request.lines.get("no-kill"))
+    elif request.nodes != 1:
+        text = "without --no-kill, Slurm ends the whole job when a node dies"
+        yield error("no-kill", text, "Add #SBATCH --no-kill above the first command.")
+    site_default = "no" if config.get("JobRequeue") == "0" else "yes"
+    if request.options.get("requeue", site_default) == "no":
+        text = "the job cannot be requeued, so with no spare left it exits with 75"
+        fix = "Use #SBATCH --requeue, or submit it again with the --resume flag that it prints."
+        yield note("requeue", text, fix, request.lines.get("requeue"))
+        return
+    site_mode = "append" if config.get("JobFileAppend") == "1" else "truncate"
+    if not request.options.get("open-mode", site_mode).lower().startswith("a"):
+        fix = "Add #SBATCH --open-mode=append."
+        yield warning(
+            "requeue", "a requeue would split the job's output", fix, request.lines.get("open-mode")
+        )
+
+
+def check_srun(launch: Launch, given: Mapping[str, str], config: Mapping[str, str]) -> Iterator[Finding]:
+    """`given` are the options of the srun that starts the agents."""
+    has_no_kill, (kills, kills_by), (wait, wait_by) = endings_of(given, launch.variables, config)
+    hazards = []
+    if not has_no_kill:
+        hazards.append("srun has no --no-kill, so it kills every task when a node dies")
+    if kills not in ("0", UNKNOWN):
+        hazards.append(f"by {kills_by}, srun kills every task when one fails")
+    if wait not in ("0", UNKNOWN):
+        hazards.append(f"by {wait_by}, srun kills every task {wait} s after one has ended")
+    if (hazards and UNKNOWN in given) or UNKNOWN in (kills, wait):
+        text = "srun's options depend on what only the running script knows"
+        yield warning("srun", text, "Check that they include --no-kill -K0 --wait=0.", launch.line)
+    elif hazards:
+        fix = "Take that option out of --srun-args." if launch.srun is None else _SRUN_FIX
+        yield from (error("srun", hazard, fix, launch.line) for hazard in hazards)
+    elif launch.srun is not None:
+        yield ok("srun", "srun outlives a node", launch.line)

@@ -1,15 +1,25 @@
-"""`torchpass report` on a terminal."""
+"""`torchpass report` and `torchpass status` on a terminal."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
+from rich.text import Text
 
+from torchpass_launcher.protocol.status import NodeStatus, Outlook, Prospect
+from torchpass_launcher.report.overview import Overview
 from torchpass_launcher.report.summary import Figures, InterruptionLine, JobSummary, Summary
 from torchpass_launcher.report.views import phrases
 from torchpass_launcher.report.views.terminal import facts, table, text
+from torchpass_launcher.wording import count
 
 _MOST_SHOWN = 100
 _WIDTH_FOR_A_TABLE = 150
+_STATE_STYLES = {"training": "green", "finished": "green", "failed": "red", "stale": "red"}
+_HEALTH_STYLES = {"ok": "green", "warning": "yellow", "flagged": "yellow", "unhealthy": "red"}
+_MOST_LISTED = 16
+_LONG_STEP = 30.0
+_OVERDUE_STEPS = 5
 
 
 def render(summary: Summary, width: int) -> Group:
@@ -67,3 +77,81 @@ def _interruptions(lines: Sequence[InterruptionLine], width: int) -> RenderableT
         ]
         entries += [(when, text(cause)), ("", text(f"{rung}: {', '.join(named)}", "dim"))]
     return facts(entries)
+
+
+def render_status(overview: Overview, now: float) -> Group:
+    style = _STATE_STYLES.get(overview.state, "yellow")
+    parts: list[RenderableType] = [
+        text(f"Job {overview.job}: ", "bold") + text(_state(overview, now), style),
+        facts(_facts(overview, now)),
+    ]
+    if overview.nodes:
+        parts += ["", table(("Node", "Role", "Ranks", "Health", "Note"), _rows(overview.nodes))]
+    if overview.survives:
+        parts += ["", facts(_prospects(overview.survives))]
+    return Group(*parts)
+
+
+def _state(overview: Overview, now: float) -> str:
+    if overview.is_stale:
+        silence = f" for {phrases.duration(now - overview.updated)}" if overview.updated else ""
+        return (
+            f"stale: no news{silence}. It was killed, or is suspended or cut off. This is how it stood last"
+        )
+    if overview.reason:
+        return f"{overview.state}, with status {overview.exit_status}: {overview.reason}"
+    return "requeued, and has not started again" if overview.state == "requeued" else overview.state
+
+
+def _facts(overview: Overview, now: float) -> Iterator[tuple[str, Text]]:
+    yield "Step", text(_step(overview, now))
+    if overview.started and overview.updated:
+        updated = f"{phrases.duration(max(0.0, now - overview.updated))} ago"
+        yield "Started", text(f"{phrases.moment(overview.started)}; last news {updated}")
+    if last := overview.last_interruption:
+        downtime = phrases.duration(overview.downtime_seconds)
+        yield "Interruptions", text(f"{overview.interruptions}, with {downtime} of downtime")
+        yield "The latest", text(f"{phrases.moment(last.time)}, {phrases.rung(last)}: {phrases.cause(last)}")
+    else:
+        yield "Interruptions", text("none")
+    yield "Record", text(overview.state_dir)
+
+
+def _step(overview: Overview, now: float) -> str:
+    if overview.step is None:
+        return "none reported"
+    words, rate = str(overview.step), overview.steps_per_second
+    if not overview.coordinator:
+        return f"{words} is the latest on record"
+    if rate:
+        words += f", at {rate:,.1f} steps/s" if rate >= 1 else f", at {phrases.duration(1 / rate)} a step"
+    age = now - (overview.step_began or now)
+    if overview.survives and age > max(_LONG_STEP, _OVERDUE_STEPS / rate if rate else 0.0):
+        words += f"; it began {phrases.duration(age)} ago"
+    return words
+
+
+def _rows(nodes: Sequence[NodeStatus]) -> Iterator[tuple[str | Text, ...]]:
+    """In a large job, neighbours that are alike share a row."""
+    is_large = len(nodes) > _MOST_LISTED
+    for _, alike in itertools.groupby(
+        nodes, lambda node: (node.role, node.health, node.note) if is_large else node
+    ):
+        first, *others = group = list(alike)
+        name = f"{first.name} to {others[-1].name} ({len(group)})" if others else first.name
+        ranks = phrases.ranges(sorted(rank for node in group for rank in node.ranks))
+        health = text(
+            "-" if first.health == "unknown" else first.health, _HEALTH_STYLES.get(first.health, "")
+        )
+        yield name, text(first.role, "red" if first.role == "lost" else ""), ranks, health, first.note
+
+
+def _prospects(outlook: Outlook) -> Iterator[tuple[str, Text]]:
+    yield "Spares", text(f"{count(outlook.spares, 'node')} ready", "" if outlook.spares else "yellow")
+    yield "If a node is drained", _prospect(outlook.drain)
+    yield "If a worker fails", _prospect(outlook.worker_failure)
+    yield "If a node is lost", _prospect(outlook.node_loss)
+
+
+def _prospect(prospect: Prospect) -> Text:
+    return text(prospect.text, "green" if prospect.is_from_memory else "yellow")

@@ -11,7 +11,7 @@ from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import relay
-from torchpass_launcher.scheduler.local import Local
+from torchpass_launcher.scheduler.choice import Local
 
 ASSIGNMENT = Assignment(
     job_id="1",

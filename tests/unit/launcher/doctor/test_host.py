@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from torchpass_launcher.doctor import storage, torch_build
+from torchpass_launcher.doctor import host, storage
 from torchpass_launcher.doctor.findings import ok
-from torchpass_launcher.doctor.mesh import talk, verdicts
+from torchpass_launcher.doctor.mesh import survey, talk
 
 CUDA_TORCH = """
 import sys, types
@@ -36,14 +36,14 @@ print("a banner", end="")
 )
 def test_the_librarys_own_rules_judge_a_stand_in_for_a_cuda_build(tmp_path, torch, nccl, env, expected):
     (tmp_path / "torch.py").write_text(CUDA_TORCH.format(torch=torch, nccl=nccl))
-    found = torch_build.check_torch({**os.environ, "PYTHONPATH": str(tmp_path), **env})
+    found = host.check_torch({**os.environ, "PYTHONPATH": str(tmp_path), **env})
     for finding, start in zip(found, expected, strict=True):
         assert f"{finding.level} {finding.text}".startswith(start)
 
 
 def test_a_torch_that_does_not_load(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('no libcudnn')")
-    [finding] = torch_build.check_torch({**os.environ, "PYTHONPATH": str(tmp_path)})
+    [finding] = host.check_torch({**os.environ, "PYTHONPATH": str(tmp_path)})
     assert (finding.level, finding.text) == (
         "error",
         f"{sys.executable} cannot import torch (ImportError: no libcudnn)",
@@ -78,7 +78,7 @@ def test_long_answers_survive_labels_and_other_output():
 
 def test_nodes_that_differ_are_named():
     old, new = ok("torch", "torch 2.10"), ok("torch", "torch 2.13")
-    found = [(each.level, each.nodes) for each in verdicts.merge({"a": [old], "b": [new], "c": [old]})]
+    found = [(each.level, each.nodes) for each in survey.merge_findings({"a": [old], "b": [new], "c": [old]})]
     assert found == [("ok", ("a", "c")), ("ok", ("b",)), ("warning", ())]
 
 
@@ -88,7 +88,7 @@ def test_a_slow_link_is_named():
         talk.Rate("c", "b", 1e8, "ib0"),
         talk.Rate("a", "c", 9e9, "ib0"),
     ]
-    usual, slow = verdicts.judge_rates({rate.node: talk.Measured(rate) for rate in rates})
+    usual, slow = survey.judge_rates({rate.node: talk.Measured(rate) for rate in rates})
     assert usual.text.startswith("state moves at 9 GB/s over ib0 (100 MB/s to 10 GB/s")
     assert (slow.level, slow.nodes, slow.text) == ("warning", ("b",), "state from c comes at only 100 MB/s")
 

@@ -10,7 +10,7 @@ import pytest
 from support.formed_job import job_with
 from support.paths import ROOT
 from support.waiting import has_ended, wait_until
-from torchpass_launcher.agent.snapshots.history import SnapshotHistory
+from torchpass_launcher.agent.health_link import SnapshotHistory
 from torchpass_launcher.config import loader
 from torchpass_launcher.config.health_policy import RULES, Policy, Rule
 from torchpass_launcher.config.settings import HealthCheck, HealthSettings, Settings
@@ -20,7 +20,7 @@ from torchpass_launcher.errors import UsageError
 from torchpass_launcher.health import readings as r
 from torchpass_launcher.health.checks import Check
 from torchpass_launcher.health.findings import Judge, Sign
-from torchpass_launcher.health.gpu_signs import GpuSigns
+from torchpass_launcher.health.gpus import GpuSigns
 from torchpass_launcher.health.infiniband import Ports
 from torchpass_launcher.protocol import messages as p
 

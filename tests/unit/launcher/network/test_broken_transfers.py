@@ -13,8 +13,12 @@ from torchpass_hpc.garbage import uncollected
 from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.messages import Mark, Refused
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
-from torchpass_launcher.agent.snapshots.replica_check import ReplicaChecker
-from torchpass_launcher.agent.snapshots.replication import ReplicaOffer, Replicator, SharesWanted
+from torchpass_launcher.agent.snapshots.replication import (
+    ReplicaChecker,
+    ReplicaOffer,
+    Replicator,
+    SharesWanted,
+)
 from torchpass_launcher.network import transfer
 from torchpass_launcher.network.connection import dial
 from torchpass_launcher.network.shared_buffer import SharedBuffer

@@ -11,16 +11,16 @@ from msgspec.structs import replace
 from support.formed_job import job_with
 from support.records import EPOCH, NO_SLURM, NODES, Written, eventful, picked, torchpass
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.leader import publisher
-from torchpass_launcher.agent.leader.step_rate import StepRate
+from torchpass_launcher.agent.leader import monitor
+from torchpass_launcher.agent.leader.monitor import StepRate
 from torchpass_launcher.cli.main import main
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator import stragglers, survivability
+from torchpass_launcher.coordinator import health, survivability
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
 from torchpass_launcher.report import registry
 from torchpass_launcher.report.record import read_record
-from torchpass_launcher.scheduler import users_srun
+from torchpass_launcher.scheduler import srun
 from torchpass_launcher.statedir.status_file import Status, read_status, write_status
 
 REQUEUEABLE = e.JobQueried(e.JobFacts(None, False, True, "n1"))
@@ -168,8 +168,8 @@ def test_a_watch_of_a_killed_job_ends_once_slurm_has_done_with_it(tmp_path, caps
 
 
 def test_the_record_is_not_read_again_while_the_ranks_wait(tmp_path, mocker):
-    job, reading = Written(tmp_path / "811"), mocker.spy(publisher, "History")
-    writer, counts = publisher.Publisher(job.path, "811", None, pytest.fail), []
+    job, reading = Written(tmp_path / "811"), mocker.spy(monitor, "History")
+    writer, counts = monitor.Publisher(job.path, "811", None, pytest.fail), []
     for phase in ("recovering", "recovering", "moving", "training"):
         job.event(0, "notice")
         publish(job.path, EPOCH, phase=phase)
@@ -207,10 +207,10 @@ def test_a_large_job_fits_on_a_screen(tmp_path, capsys):
 )
 def test_an_srun_that_dies_with_a_node_leaves_no_cover(given, site, is_covered, mocker):
     line = f"srun {given} torchpass-run train.py --no-kill --wait 5"
-    mocker.patch.object(users_srun, "_srun_arguments", return_value=line.split())
-    mocker.patch.object(users_srun.commands, "run", return_value=site)
+    mocker.patch.object(srun, "_srun_arguments", return_value=line.split())
+    mocker.patch.object(srun.commands, "run", return_value=site)
     job = job_with()
-    job.nodes["n1"].hello = replace(job.nodes["n1"].hello, loss_hazard=users_srun.hazards({}).of_loss)
+    job.nodes["n1"].hello = replace(job.nodes["n1"].hello, loss_hazard=srun.hazards({}).of_loss)
     assert rungs(job) == ("live_swap", "live_swap", "live_swap" if is_covered else None)
 
 
@@ -220,7 +220,7 @@ def test_a_straggler_or_a_node_with_unwatched_gpus_is_not_shown_as_well():
         node.pace = pace
     job.nodes["n3"].health = p.Health(gaps=("GPUs are not watched: Unknown Error",), has_gpus=True)
     for job.now in (0.0, 600.0):
-        stragglers.review(job)
+        health.find_stragglers(job)
     assert [node.health for node in survivability.nodes_of(job)] == ["ok", "warning", "unknown"]
 
 

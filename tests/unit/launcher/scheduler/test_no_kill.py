@@ -1,6 +1,6 @@
 import pytest
 
-from torchpass_launcher.scheduler.no_kill import is_asked_for
+from torchpass_launcher.scheduler.options import asks_for_no_kill
 
 
 @pytest.mark.parametrize(
@@ -20,16 +20,16 @@ from torchpass_launcher.scheduler.no_kill import is_asked_for
     ],
 )
 def test_directives(lines, expected):
-    assert is_asked_for(f"#!/bin/bash\n{lines}\n", {}) == expected
+    assert asks_for_no_kill(f"#!/bin/bash\n{lines}\n", {}) == expected
 
 
 @pytest.mark.parametrize(("value", "expected"), [("set", True), ("", True), ("OFF", False), ("no", False)])
 def test_the_variable_wins_over_the_script(value, expected):
     for script in ("#!/bin/sh\n", "#!/bin/sh\n#SBATCH -k\n"):
-        assert is_asked_for(script, {"SBATCH_NO_KILL": value}) == expected
+        assert asks_for_no_kill(script, {"SBATCH_NO_KILL": value}) == expected
 
 
 def test_the_command_line_wins_over_both():
-    assert is_asked_for("#!/bin/sh\n", {"SBATCH_NO_KILL": "off"}, "sbatch -N5 --no-kill job.sh")
-    assert not is_asked_for("#!/bin/sh\n#SBATCH -k\n", {"SBATCH_NO_KILL": "set"}, "sbatch -koff job.sh")
-    assert not is_asked_for("#!/bin/sh\n", {}, "sbatch job.sh -keep")
+    assert asks_for_no_kill("#!/bin/sh\n", {"SBATCH_NO_KILL": "off"}, "sbatch -N5 --no-kill job.sh")
+    assert not asks_for_no_kill("#!/bin/sh\n#SBATCH -k\n", {"SBATCH_NO_KILL": "set"}, "sbatch -koff job.sh")
+    assert not asks_for_no_kill("#!/bin/sh\n", {}, "sbatch job.sh -keep")

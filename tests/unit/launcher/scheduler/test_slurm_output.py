@@ -10,7 +10,7 @@ import pytest
 from support.paths import RECORDINGS
 from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
 from torchpass_launcher.scheduler import commands
-from torchpass_launcher.scheduler.local import Local
+from torchpass_launcher.scheduler.choice import Local
 from torchpass_launcher.scheduler.slurm import Slurm, work_dir
 from torchpass_launcher.scheduler.srun import current_nodes
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.paths import RECORDINGS
-from torchpass_launcher.scheduler.spare_shape import shape_options
+from torchpass_launcher.scheduler.spare_jobs import shape_options
 
 JOBS = json.loads((RECORDINGS / "slurm_descriptions.json").read_text())["descriptions"]
 

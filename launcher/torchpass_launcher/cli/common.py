@@ -1,12 +1,16 @@
-"""What several commands print: JSON for other programs, and warnings beside it."""
+"""What several subcommands share: kinds of argument, JSON output, and warnings beside it."""
 
+import argparse
 import json
 import sys
 
 import msgspec
 
+from torchpass_launcher.config.problems import quoted
+from torchpass_launcher.config.units import parse_duration
 from torchpass_launcher.console import announcement
 from torchpass_launcher.report.record import Record
+from torchpass_launcher.wording import printable
 
 
 def print_json(value: object, indent: int | None = None) -> None:
@@ -19,3 +23,10 @@ def warn_of_reuse(job: str, record: Record) -> None:
     if job != record.job and any(launch.job == job for launch in record.history.launches):
         text = f"job {record.job} has since used the state directory of job {job}, and shares its record"
         print(announcement(text, "warning"), file=sys.stderr)
+
+
+def duration(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(printable(f"{quoted(text)} {error}")) from None
