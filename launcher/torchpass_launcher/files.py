@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 
 @contextmanager
-def draft_in(directory: Path) -> Iterator[Path]:
+def temporary_in(directory: Path) -> Iterator[Path]:
     """A free name, for a file that the block renames or links once it is whole."""
     draft = directory / f".draft-{secrets.token_hex(8)}"
     try:
@@ -24,7 +24,7 @@ def writing(
     path: Path, mode: int | None = None, is_exclusive: bool = False, is_durable: bool = False
 ) -> Iterator[BinaryIO]:
     """The file appears when the block ends. With `is_exclusive`, one that exists raises FileExistsError."""
-    with draft_in(path.parent) as draft:
+    with temporary_in(path.parent) as draft:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode or 0o666), "wb") as file:
             if mode and mode & 0o077:  # It is meant for others, whatever the umask.
                 os.fchmod(file.fileno(), mode)

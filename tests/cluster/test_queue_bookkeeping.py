@@ -20,18 +20,18 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.settings import Settings, SparesSettings
 from torchpass_launcher.protocol.messages import Claim
 from torchpass_launcher.statedir.run_dir import RunDir
-from torchpass_launcher.protocol.scheduler import SparesWish
+from torchpass_launcher.protocol.scheduler import SpareDemand
 from torchpass_launcher.scheduler.spare_jobs import SpareJobs
-from torchpass_launcher.scheduler.spare_jobs import Recipe
+from torchpass_launcher.scheduler.spare_jobs import SpareJobSpec
 
 job_id, settings = sys.argv[1], Settings(spares=SparesSettings(partition="spare"))
 run = RunDir(Path("100% $(odd) 'dir'").absolute(), job_id)
 run.create()
 fields = dict(job_id=job_id, run_id="", state_dir="", run_key="", scheduler="slurm", slots=2, nodes=())
-Recipe.store(run, Assignment(settings=settings, **fields), ["caf\\udce9"])
+SpareJobSpec.store(run, Assignment(settings=settings, **fields), ["caf\\udce9"])
 
 def arrange(wanted, term=1):
-    return SpareJobs(job_id, run, settings).arrange(SparesWish(term, (), wanted, may_submit=True))
+    return SpareJobs(job_id, run, settings).arrange(SpareDemand(term, (), wanted, may_submit=True))
 
 with ThreadPoolExecutor(4) as pool:
     found = {"at_once": [each.submitted for each in pool.map(arrange, [1] * 4) if each.submitted]}

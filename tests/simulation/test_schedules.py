@@ -53,7 +53,7 @@ def oldest_boundary(inventory):
 
 
 def is_free_although_flagged(node):
-    return not (node.slot or node.is_gone or node.is_condemned or node.is_being_released)
+    return not (node.slot or node.is_gone or node.is_quarantined or node.is_being_released)
 
 
 def win_at_once(vote_count, node):

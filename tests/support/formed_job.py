@@ -15,5 +15,5 @@ def job_with(level="live", slots=2, spares=1, **plan):
         agent_status = p.AgentStatus(coverage=m.Coverage(level, "its reason"))
         node = job.nodes[name] = Node(name, p.Hello(name, p.Contact("", 0, "")), "", agent_status, 0.0)
         if index < slots:
-            node.slot, job.homes[index] = job.slots[index], node
+            node.slot, job.last_nodes[index] = job.slots[index], node
     return job

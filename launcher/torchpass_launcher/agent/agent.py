@@ -16,7 +16,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import background, errors
 from torchpass_launcher.agent import open_files, rendezvous, spare_role
-from torchpass_launcher.agent.failover import Inquiry, NoSuccessor, Succession
+from torchpass_launcher.agent.failover import Failover, Inquiry, NoSuccessor
 from torchpass_launcher.agent.health_link import HealthLink
 from torchpass_launcher.agent.heartbeat import CoordinatorClient, HeartbeatProbe
 from torchpass_launcher.agent.leader.host import CoordinatorHost
@@ -63,9 +63,9 @@ class Agent:
         self._timeout = assignment.settings.heartbeat.timeout
         self._run = RunDir(Path(assignment.state_dir), assignment.run_key)
         self._repair = Repair(assignment, self._run, console)
-        self._succession = Succession(assignment, self._run, self._repair, console)
+        self._failover = Failover(assignment, self._run, self._repair, console)
         self._coordinator_client = CoordinatorClient(
-            assignment.node, assignment.secret, self._timeout, self._on_lease, self._succession.take_term
+            assignment.node, assignment.secret, self._timeout, self._on_lease, self._failover.take_term
         )
         self._health = HealthLink(assignment, self._coordinator_client.report)
         self._server: ForkServer | None = None
@@ -159,7 +159,7 @@ class Agent:
         self._has_joined = True
         while True:
             ending = None
-            self._succession.learn(claim)
+            self._failover.learn(claim)
             with suppress(OSError):
                 connection = connection or await self._dial_patiently(claim)
                 contact = replace(hello.contact, host=connection.local_host, dialled=connection.remote_host)
@@ -187,7 +187,7 @@ class Agent:
     async def _elect(self, followed: p.Claim) -> p.Claim | p.End | p.Fence:
         if await spare_role.is_left_behind(self._assignment):
             return p.Fence()
-        finding = self._succession.find(followed, self._addresses(), self._coordinator_client.heard_at)
+        finding = self._failover.find(followed, self._addresses(), self._coordinator_client.heard_at)
         if (result := await spare_role.unless_left_behind(self._assignment, finding)) is None:
             return p.Fence()
         if isinstance(result, p.Outcome):
@@ -210,23 +210,23 @@ class Agent:
         if self._supervisor:
             await self._supervisor.stop(signal.SIGKILL, vacate=True)
         outcome = await self._run.wait_for_end(self._timeout)
-        while not outcome and await self._succession.is_job_alive():  # The disk may not take its pulse.
+        while not outcome and await self._failover.is_job_alive():  # The disk may not take its liveness file.
             outcome = await self._run.wait_for_end(self._timeout)
         await self._cancel_if_abandoned(has_ended=bool(outcome))
         return p.End(outcome.status, outcome.reason) if outcome else p.End(errors.OUT_OF_HARDWARE)
 
     async def _give_up(self, trouble: NoSuccessor) -> p.End | p.Fence:
         """With neither a coordinator nor a state directory, the reason goes to the launcher or to Slurm."""
-        if self._assignment.spare_job or await self._succession.is_job_alive():
+        if self._assignment.spare_job or await self._failover.is_job_alive():
             return p.Fence()
-        # This node may be the one that is cut off. A full disk still takes the coordinator's pulse.
-        if not trouble.is_hang and await self._run.has_pulse(self._timeout):
+        # This node may be the one that is cut off. A full disk still takes the coordinator's liveness file.
+        if not trouble.is_hang and await self._run.shows_life(self._timeout):
             return p.Fence()
         reason = (
             f"the coordinator is lost, and no other can be chosen: the state directory {self._run.state_dir} "
             f"{trouble}. Mend that, or give --state-dir another, and submit the job again"
         )
-        must_end_job = await self._succession.speaks_for_job() and not await relay_to_launcher(
+        must_end_job = await self._failover.speaks_for_job() and not await relay_to_launcher(
             self._assignment, relay.GaveUp(reason, trouble.is_hang)
         )
         self._console.say(reason, "error" if must_end_job else "quiet")
@@ -243,7 +243,7 @@ class Agent:
         # Not later: some Slurm versions refuse to change the Comment once the job has lost a node.
         if reason and await scheduler.is_orphaned(()):
             await scheduler.leave_reason(reason)
-        if await scheduler.is_abandoned() and (has_ended or not await self._succession.is_job_alive()):
+        if await scheduler.is_abandoned() and (has_ended or not await self._failover.is_job_alive()):
             self._console.log_only()
             self._console.say("the job is over and its batch host is down: ending the allocation")
             await asyncio.to_thread(self._console.flush)
@@ -350,7 +350,7 @@ class Agent:
             case HeartbeatProbe() if role:
                 role.serve_heartbeat_probe(connection, opening)
             case Inquiry():
-                connection.send(self._succession.answer(opening, self._coordinator_client.is_connected))
+                connection.send(self._failover.answer(opening, self._coordinator_client.is_connected))
             case p.Migrate() if role:
                 await role.serve_request(connection, opening)
             case p.Hello():

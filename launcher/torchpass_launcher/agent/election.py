@@ -16,7 +16,7 @@ from typing import Protocol, TypeVar
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
-from torchpass_launcher.coordinator.election import DEPUTIES, VoteCount, decide, succession
+from torchpass_launcher.coordinator.election import DEPUTIES, VoteCount, decide, next_term
 from torchpass_launcher.network.connection import PeerIsGone, dial
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir.run_dir import RunDir
@@ -85,7 +85,7 @@ class Election:
                 now, is_dead = time.monotonic(), _result(probes[last.node]) == "gone"
                 vote_count = VoteCount(last, votes, now - began, now - silent_since, is_dead, self._timeout)
                 if members := decide(vote_count, self._node):
-                    claim = succession(last, self._node, self._addresses, members)
+                    claim = next_term(last, self._node, self._addresses, members)
                     if await self._on_thread(partial(self._run.claim, claim)):
                         return claim
                     if later := await self._on_thread(self._run.latest_claim):
@@ -99,19 +99,19 @@ class Election:
 
     def _answer(self, term: int, vote: str) -> str:
         """This node's vote on disk. The directory may have been deleted, or have cut an earlier try short."""
-        if self._run.answer_roll(term, self._node, self._addresses):
+        if self._run.register_voter(term, self._node, self._addresses):
             return ""
         return vote or self._run.votes(term).get(self._node, "")
 
     def _answered(self, term: int, names: Sequence[str]) -> list[str]:
-        return [name for name in names if self._run.roll_addresses(term, name)]
+        return [name for name in names if self._run.voter_addresses(term, name)]
 
     async def _lowest_reachable(
         self, term: int, lower: Sequence[str], probes: "dict[str, asyncio.Task[str]]"
     ) -> str:
         for name in lower:
             if name not in probes and sum(not task.done() for task in probes.values()) < _PROBES_AT_ONCE:
-                addresses = await self._on_thread(partial(self._run.roll_addresses, term, name))
+                addresses = await self._on_thread(partial(self._run.voter_addresses, term, name))
                 probes[name] = asyncio.create_task(probe(addresses, self._secret))
             if name in probes and _result(probes[name]) == "reached":
                 return name
@@ -119,7 +119,7 @@ class Election:
 
     async def _probe_again(self, term: int, name: str, probes: "dict[str, asyncio.Task[str]]") -> None:
         """A candidate that has died since would keep this vote for ever."""
-        addresses = await self._on_thread(partial(self._run.roll_addresses, term, name))
+        addresses = await self._on_thread(partial(self._run.voter_addresses, term, name))
         probes[name] = asyncio.create_task(probe(addresses, self._secret))
         await probes[name]
 

@@ -57,7 +57,7 @@ class NoSuccessor(Exception):
         self.is_hang = is_hang
 
 
-class Succession:
+class Failover:
     """One agent's knowledge of who coordinates, and its part in choosing the next."""
 
     def __init__(self, assignment: Assignment, run: RunDir, repair: Repair, console: Console) -> None:
@@ -195,7 +195,7 @@ class Succession:
                     last, counted, now - began, now - silent_since, is_dead, self._timeout
                 )
                 if (vote or votes) and (members := election.by_quorum(vote_count, self._node)):
-                    return await self._claim(election.succession(last, self._node, addresses, members))
+                    return await self._claim(election.next_term(last, self._node, addresses, members))
 
     async def _claim(self, claim: p.Claim) -> p.Claim:
         """The state directory has the last word, if it has come back."""

@@ -87,10 +87,10 @@ class HealthLink:
         self._watcher = Watcher(self._settings, self._node, os.environ, self._on_look)
         self._looked = asyncio.Event()
         self._supervisor: WorkerSupervisor | None = None
-        self._upheld: dict[Key, Finding] = {}
-        self._benched: list[str] = []
+        self._confirmed: dict[Key, Finding] = {}
+        self._quarantined: list[str] = []
         self._failed_gpus: set[str] = set()
-        """These stay benched after their event has expired."""
+        """These stay quarantined after their event has expired."""
         self._snapshot_history = SnapshotHistory()
         self._taint: p.Taint | None = None
         self._tainting_gpus: set[str] = set()
@@ -111,10 +111,10 @@ class HealthLink:
         self._report(p.GpusChecked(order.attempt))
 
     def take_order(self, order: p.ToSupervisor | p.ConfirmFinding) -> None:
-        """Once the crew has carried it out."""
+        """Once the supervisor has carried it out."""
         match order:
             case p.ConfirmFinding(finding):
-                self._upheld[finding.key] = finding
+                self._confirmed[finding.key] = finding
             case p.Start(origin="fresh"):
                 self._snapshot_history.begin(None, ())
                 self._taint = None
@@ -156,10 +156,10 @@ class HealthLink:
     def _findings(self) -> list[Finding]:
         """Hardware that is no longer used looks well, so only a check that passes again is forgiven."""
         found = {finding.key: finding for finding in self._watcher.findings()}
-        self._upheld = {
-            key: each for key, each in self._upheld.items() if each.signal != "check" or key in found
+        self._confirmed = {
+            key: each for key, each in self._confirmed.items() if each.signal != "check" or key in found
         }
-        return list((found | self._upheld).values())
+        return list((found | self._confirmed).values())
 
     def _note_taints(self, findings: list[Finding], workers: list[Worker]) -> None:
         for finding in findings:
@@ -175,12 +175,12 @@ class HealthLink:
 
     def _replace_gpus(self, gpus: Gpus, sick: set[str]) -> None:
         """For workers that start from now on. A GPU whose signal proves to be noise is a spare again."""
-        idle = [*gpus.spares, *self._benched]
+        idle = [*gpus.spares, *self._quarantined]
         gpus.spares[:] = [name for name in idle if name not in sick]
-        self._benched = [name for name in idle if name in sick]
+        self._quarantined = [name for name in idle if name in sick]
         for index, name in enumerate(gpus.in_use):
             if name in sick and (change := gpus.replace(index)):
-                self._benched.append(name)
+                self._quarantined.append(name)
                 self._report(m.Notice(f"on {self._node}, for new workers, {change}"))
 
     def _in_context(self, finding: Finding, supervisor: WorkerSupervisor) -> Finding:

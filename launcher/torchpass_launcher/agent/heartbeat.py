@@ -66,7 +66,7 @@ class CoordinatorClient:
         self._echoed_at = 0.0
         self._has_stalled = False
         self._has_complained = False
-        self._knocks: set[asyncio.Task[None]] = set()
+        self._probes: set[asyncio.Task[None]] = set()
 
     @property
     def is_connected(self) -> bool:
@@ -110,7 +110,7 @@ class CoordinatorClient:
             self._connection = None
             for (
                 heartbeat_probe
-            ) in self._knocks:  # An agent that has left must neither get a lease nor earn one.
+            ) in self._probes:  # An agent that has left must neither get a lease nor earn one.
                 heartbeat_probe.cancel()
 
     def heartbeat(self) -> None:
@@ -127,8 +127,8 @@ class CoordinatorClient:
         self._connection.send(self._new_heartbeat())
         if self._unanswered > _OVERDUE_BEATS and self._has_stalled:
             heartbeat_probe = asyncio.create_task(self._heartbeat_probe(self._address))
-            self._knocks.add(heartbeat_probe)
-            heartbeat_probe.add_done_callback(self._knocks.discard)
+            self._probes.add(heartbeat_probe)
+            heartbeat_probe.add_done_callback(self._probes.discard)
 
     def _new_heartbeat(self) -> p.Heartbeat:
         return p.Heartbeat(time.monotonic(), echoed_at=self._echoed_at)

@@ -35,7 +35,7 @@ def prepare(assignment: Assignment) -> None:
             cpus = os.environ.get("SLURM_CPUS_ON_NODE")
             options = [f"--cpus-per-task={cpus}"] if cpus else []
             step = [*options, sys.executable, "-c", AGENT_CODE, *sys.argv[1:]]
-            spare_jobs.Recipe.store(run, assignment, step)
+            spare_jobs.SpareJobSpec.store(run, assignment, step)
 
 
 async def is_left_behind(assignment: Assignment) -> bool:

@@ -39,17 +39,17 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 def _doctor(args: argparse.Namespace) -> int:
     # Imported late, so that other commands do not wait for these.
-    from torchpass_launcher.doctor.checkup import Checkup
+    from torchpass_launcher.doctor.checks import Checks
     from torchpass_launcher.doctor.display import Display
-    from torchpass_launcher.doctor.mesh import node
-    from torchpass_launcher.doctor.script.checkup import Script
+    from torchpass_launcher.doctor.network import node
+    from torchpass_launcher.doctor.script.checks import Script
 
     if args.as_task:
         return node.main()
     script = None if args.script is None else Script(args.script, os.environ, args.sbatch_args)
-    checkup = Checkup(script, args.site_config, args.state_dir, args.srun_args)
+    checks = Checks(script, args.site_config, args.state_dir, args.srun_args)
     display, sections = None if args.json else Display(), {}
-    for name, found in checkup.sections():
+    for name, found in checks.sections():
         sections[name] = found
         if display:
             display.section(name, found)
@@ -62,6 +62,6 @@ def _doctor(args: argparse.Namespace) -> int:
         listed = [
             {"section": name, **msgspec.structs.asdict(each)} for name in sections for each in sections[name]
         ]
-        answer = {"version": _JSON_VERSION, "ready": is_ready, "findings": listed, "rates": checkup.rates}
+        answer = {"version": _JSON_VERSION, "ready": is_ready, "findings": listed, "rates": checks.rates}
         print_json(answer, indent=2)
     return FINISHED if is_ready else _NOT_READY

@@ -77,7 +77,7 @@ def _watch_trial(attempt: Attempt) -> Procedure[m.Tried]:
                 return tried
             without.add(tried.rank)
         if without or job.first_finish:  # The others may be waiting for that rank, and never report.
-            deadline = min(deadline, job.now + workers.patience(job))
+            deadline = min(deadline, job.now + workers.setup_timeout(job))
     is_late = job.unfinished and not (without or job.first_finish)
     raise AttemptFailed(f"it has not begun to train within {timeout:g} s" if is_late else _NOT_LOADED)
 

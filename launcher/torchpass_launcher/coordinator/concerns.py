@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator.retry_budget import RetryBudget
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.scheduler import SparesWish
+from torchpass_launcher.protocol.scheduler import SpareDemand
 
 
 class Leadership:
@@ -76,7 +76,7 @@ class HealthHistory:
         self.told = dict.fromkeys(claim.told)
         self.times_told: Counter[str] = Counter()
         self.trails = {trail.slot: trail for trail in claim.trails}
-        self.trail_seen_at: dict[int, float] = {}
+        self.alert_seen_at: dict[int, float] = {}
         self.taints = list(claim.taints)
 
 
@@ -107,10 +107,10 @@ class Setup:
 
 
 @dataclass
-class SpareRequests:
+class SpareRequestState:
     """What a coordinator remembers of asking the queue for spares. Its successor needs none of it."""
 
-    wish: SparesWish | None = None
+    demand: SpareDemand | None = None
     """The last that was sent."""
     unanswered: int = 0
     ask_at: float = 0.0
@@ -120,7 +120,7 @@ class SpareRequests:
     tried_at: float = 0.0
     holders: tuple[str, ...] = ()
     refusal: str = ""
-    shunned: tuple[str, ...] = ()
+    quarantined: tuple[str, ...] = ()
     knows_flags: bool = False
     is_closed: bool = False
     requests_since: dict[int, float] = field(default_factory=dict)

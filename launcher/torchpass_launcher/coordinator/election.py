@@ -104,7 +104,7 @@ def last_known(stored: p.Claim | None, followed: p.Claim) -> p.Claim:
     )
 
 
-def succession(last: p.Claim, node: str, addresses: tuple[Address, ...], members: tuple[str, ...]) -> p.Claim:
+def next_term(last: p.Claim, node: str, addresses: tuple[Address, ...], members: tuple[str, ...]) -> p.Claim:
     """The winner's claim. All that the last one knew of the job carries over."""
     term = last.term + 1
     return replace(last, term=term, node=node, addresses=addresses, since=term, members=members)

@@ -11,8 +11,8 @@ from torchpass_launcher.protocol.scheduler import JobQueried as JobQueried
 from torchpass_launcher.protocol.scheduler import Polled as Polled
 from torchpass_launcher.protocol.scheduler import Released as Released
 from torchpass_launcher.protocol.scheduler import Requeued as Requeued
+from torchpass_launcher.protocol.scheduler import SpareDemand
 from torchpass_launcher.protocol.scheduler import SparesArranged as SparesArranged
-from torchpass_launcher.protocol.scheduler import SparesWish
 
 
 class Joined(Struct, frozen=True):
@@ -84,7 +84,7 @@ class QueryJob(Struct, frozen=True):
 
 
 class ArrangeSpares(Struct, frozen=True):
-    wish: SparesWish
+    demand: SpareDemand
 
 
 class Requeue(Struct, frozen=True):

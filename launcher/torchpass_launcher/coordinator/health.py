@@ -30,8 +30,8 @@ def take_report(job: Job, node: Node, report: p.Health) -> None:
     found = {finding.key: finding for finding in report.findings}
     node.found_at = {key: node.found_at.get(key, job.now) for key in found}
     was_sick = node.worst_finding
-    upheld = (each for each in report.findings if each.is_confirmed or each.key in node.verdicts)
-    node.verdicts = {each.key: each for each in upheld if each.acts}
+    confirmed = (each for each in report.findings if each.is_confirmed or each.key in node.verdicts)
+    node.verdicts = {each.key: each for each in confirmed if each.acts}
     _diagnose(job, node)
     node.failed_for &= found.keys()
     if was_sick and not node.worst_finding:
@@ -44,7 +44,7 @@ def take_report(job: Job, node: Node, report: p.Health) -> None:
 def _take_straggler(job: Job, node: Node, finding: Finding) -> None:
     """Only the coordinator sees this one, and never on most nodes."""
     if finding.acts and finding.key not in node.verdicts and not _is_caused_by_load(job, node, finding):
-        _uphold(job, node, finding)
+        _confirm(job, node, finding)
     elif not finding.acts:
         _tell_once(job, node, finding)
 
@@ -54,14 +54,14 @@ def review(job: Job, at_launch: bool = False) -> None:
     if job.phase is Phase.REJOINING or (job.phase is Phase.FORMING and not at_launch):
         return
     nodes = job.present()
-    job.homes.update((node.slot.index, node) for node in nodes if node.slot)
+    job.last_nodes.update((node.slot.index, node) for node in nodes if node.slot)
     if not any(node.health.findings or node.health.taint for node in nodes):
         return
     _find_widespread(job, nodes)
     for node in nodes:
         for finding in node.health.findings:
             if finding.acts and finding.key not in node.verdicts and _is_due(job, node, finding, at_launch):
-                _uphold(job, node, finding)
+                _confirm(job, node, finding)
         if job.phase is not Phase.FORMING and not job.settings.health.log_only:
             _enforce(job, node)
 
@@ -138,7 +138,7 @@ def _is_due(job: Job, node: Node, finding: Finding, at_launch: bool) -> bool:
     return is_due and not _is_caused_by_load(job, node, finding)
 
 
-def _uphold(job: Job, node: Node, finding: Finding) -> None:
+def _confirm(job: Job, node: Node, finding: Finding) -> None:
     node.verdicts[finding.key] = finding
     _note_move(job, node, finding)
     _diagnose(job, node)
@@ -176,7 +176,7 @@ def _enforce(job: Job, node: Node) -> None:
         ranks = slot.ranks if slot and node.slot else [slot.first_rank if slot else 0]
         job.faults += [Fault(node.name, rank, "lost", cause, is_sick=True) for rank in ranks]
         if job.failure:
-            job.failure = Failure(job.failure.node, job.failure.exit, is_echo=True)
+            job.failure = Failure(job.failure.node, job.failure.exit, is_secondary=True)
 
 
 def _must_leave(job: Job, node: Node) -> bool:
@@ -207,10 +207,10 @@ def find_stragglers(job: Job) -> None:
 def _note_move(job: Job, node: Node, finding: Finding) -> None:
     """The node's ranks are to move for this."""
     if node.slot and finding.signal in _CAUSED_BY_LOAD:
-        job.health.trails[node.slot.index] = p.Trail(
+        job.health.trails[node.slot.index] = p.AlertMoves(
             node.slot.index, finding.topic, (*_nodes_left(job, node, finding), node.name)
         )
-        job.health.trail_seen_at[node.slot.index] = job.now
+        job.health.alert_seen_at[node.slot.index] = job.now
 
 
 def _is_caused_by_load(job: Job, node: Node, finding: Finding) -> bool:
@@ -223,7 +223,7 @@ def _is_caused_by_load(job: Job, node: Node, finding: Finding) -> bool:
         name in job.nodes and job.nodes[name].worst_finding for name in left[-1:]
     ):
         return False
-    job.health.trail_seen_at[node.slot.index] = job.now
+    job.health.alert_seen_at[node.slot.index] = job.now
     if job.is_news(f"{finding.topic} follows slot {node.slot.index}"):
         reason = f"{node.name}: {finding.text}. That has followed its ranks from {' and '.join(left[-2:])}"
         job.warn("health_widespread", f"{reason}, so they stay", node=node.name, signal=finding.signal)
@@ -235,7 +235,7 @@ def _nodes_left(job: Job, node: Node, finding: Finding) -> tuple[str, ...]:
     trail = job.health.trails.get(node.slot.index) if node.slot else None
     if not trail or trail.topic != finding.topic:
         return ()
-    if job.now > job.health.trail_seen_at.setdefault(trail.slot, job.now) + _FORGOTTEN_AFTER:
+    if job.now > job.health.alert_seen_at.setdefault(trail.slot, job.now) + _FORGOTTEN_AFTER:
         return ()
     return trail.nodes[:-1] if trail.nodes[-1] == node.name else trail.nodes[-_MOST_MOVES:]
 

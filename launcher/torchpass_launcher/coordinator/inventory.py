@@ -12,7 +12,7 @@ from torchpass_launcher.coordinator.procedure import Attempt, Procedure
 from torchpass_launcher.protocol import messages as p
 
 
-class _Shelf:
+class _StepPieces:
     """The whole job's pieces of one boundary: ranks' heads, and shares, which any rank may want."""
 
     def __init__(self, stocks: Mapping[str, p.StepInventory]) -> None:
@@ -72,7 +72,7 @@ class Inventory:
     def __init__(self, job: Job, holdings: Mapping[str, Iterable[p.StepInventory]]) -> None:
         self._job = job
         self._stocks: dict[m.Boundary | None, dict[str, p.StepInventory]] = {}
-        self._shelves: dict[m.Boundary | None, _Shelf] = {}
+        self._shelves: dict[m.Boundary | None, _StepPieces] = {}
         self._marks: dict[m.Boundary, m.Mark] = {}
         for name, stocks in holdings.items():
             for stock in stocks if not job.nodes[name].is_gone else ():
@@ -121,24 +121,24 @@ class Inventory:
         if oldest := min(self._complete(), default=None):
             return f"{self._job.doubt(oldest)}, and no snapshot is known to be from before that"
         boundary = min(sorted(self._marks, reverse=True), key=lambda each: len(self.lacking(each)))
-        lost, shelf = self.lacking(boundary), self._shelf(boundary)
-        if headless := [rank for rank in lost if rank not in shelf.ranks]:
+        lost, at_step = self.lacking(boundary), self._pieces_at(boundary)
+        if headless := [rank for rank in lost if rank not in at_step.ranks]:
             return f"the state of rank {wording.names(map(str, headless))} is lost together with its copy"
-        share = next(key for key in shelf.needs_of(lost[0]) if key not in shelf.shares)
+        share = next(key for key in at_step.needs_of(lost[0]) if key not in at_step.shares)
         kind = share.partition("-")[0]
         return f"the {kind} of rank {wording.names(map(str, lost))} are lost together with their replicas"
 
     def lacking(self, boundary: m.Boundary | None, ranks: Iterable[int] | None = None) -> list[int]:
         """With no boundary: the ranks whose set-up record is lost."""
         ranks = range(self._job.slots[0].world_size) if ranks is None else ranks
-        return list(itertools.filterfalse(self._shelf(boundary).whole.__contains__, ranks))
+        return list(itertools.filterfalse(self._pieces_at(boundary).whole.__contains__, ranks))
 
     def pieces(self, wants: Iterable[p.BlobKey]) -> list[p.BlobKey]:
         """Those, and once each the shares that they need."""
         pieces: list[p.BlobKey] = []
         named: dict[m.Boundary | None, set[str]] = {}
         for want in wants:
-            needs = self._shelf(want.boundary).needs_of(want.rank)
+            needs = self._pieces_at(want.boundary).needs_of(want.rank)
             pieces.append(want)
             if not (shares := named.setdefault(want.boundary, set())).issuperset(needs):
                 pieces += [p.BlobKey(want.rank, want.boundary, key) for key in needs if key not in shares]
@@ -151,8 +151,8 @@ class Inventory:
 
     def holder(self, want: p.BlobKey, turn: int = 0) -> Node:
         """Successive turns spread the load over a share's replicas."""
-        shelf = self._shelf(want.boundary)
-        names = shelf.holders[want.share] if want.share else [shelf.heads[want.rank]]
+        at_step = self._pieces_at(want.boundary)
+        names = at_step.holders[want.share] if want.share else [at_step.heads[want.rank]]
         return self._job.nodes[names[turn % len(names)]]
 
     def deliver(self, attempt: Attempt, wants: Mapping[str, list[p.BlobKey]]) -> Procedure[list[p.Fetched]]:
@@ -160,7 +160,7 @@ class Inventory:
         job, fetching, turns = self._job, [], itertools.count()
         for name, wanted in wants.items():
             boundary, *others = {want.boundary for want in wanted} or {None}
-            if not others and self._shelf(boundary).is_all_on(name, [want.rank for want in wanted]):
+            if not others and self._pieces_at(boundary).is_all_on(name, [want.rank for want in wanted]):
                 continue
             sources = tuple(
                 p.Source(
@@ -169,7 +169,7 @@ class Inventory:
                     self.holder(want, next(turns)).addresses,
                 )
                 for want in self.pieces(wanted)
-                if not self._shelf(want.boundary).is_on(name, want)
+                if not self._pieces_at(want.boundary).is_on(name, want)
             )
             if sources:
                 job.send([job.nodes[name]], p.Fetch(attempt.number, sources))
@@ -182,10 +182,10 @@ class Inventory:
     def _complete(self) -> Iterable[m.Boundary]:
         return (boundary for boundary in sorted(self._marks, reverse=True) if not self.lacking(boundary))
 
-    def _shelf(self, boundary: m.Boundary | None) -> _Shelf:
+    def _pieces_at(self, boundary: m.Boundary | None) -> _StepPieces:
         """Made on demand, since the latest boundary is mostly the only one that matters."""
         if boundary not in self._shelves:
-            self._shelves[boundary] = _Shelf(self._stocks.get(boundary, {}))
+            self._shelves[boundary] = _StepPieces(self._stocks.get(boundary, {}))
         return self._shelves[boundary]
 
 

@@ -14,7 +14,7 @@ from torchpass_launcher.coordinator.concerns import (
     Restarts,
     Setup,
     Snapshots,
-    SpareRequests,
+    SpareRequestState,
 )
 from torchpass_launcher.coordinator.node import Node, best_first
 from torchpass_launcher.protocol import messages as p
@@ -88,7 +88,7 @@ class Failure:
     node: str
     exit: p.Exit | None
     """None if its workers wait for a rank that has finished."""
-    is_echo: bool = False
+    is_secondary: bool = False
     """Whether a fault came first."""
 
 
@@ -126,7 +126,7 @@ class Job:
         self.health = HealthHistory(claim)
         self.restarts = Restarts(claim)
         self.setup = Setup(plan.is_set_up, claim.no_lone_setup)
-        self.spare_requests = SpareRequests()
+        self.spare_requests = SpareRequestState()
 
         # The nodes, and which ranks they hold.
         self.host = claim.node
@@ -135,7 +135,7 @@ class Job:
         self.nodes: dict[str, Node] = {}
         self.places = {name: number for number, name in enumerate(plan.nodes or ())}
         self.slots = claim.slots
-        self.homes: dict[int, Node] = {}
+        self.last_nodes: dict[int, Node] = {}
         """Who had each slot last."""
         self._models = dict(enumerate(claim.models))
         self.lost: list[str] = []
@@ -305,7 +305,7 @@ class Job:
         chosen: dict[p.Slot, Node] = {}
         for slot in self.vacant():
             left = (spare for spare in self.spares() if spare not in chosen.values())
-            if not (fitting := best_first(left, self.model_of(slot), self.homes.get(slot.index))):
+            if not (fitting := best_first(left, self.model_of(slot), self.last_nodes.get(slot.index))):
                 return None
             chosen[slot] = fitting[0]
         return chosen
@@ -317,8 +317,8 @@ class Job:
 
     def model_of(self, slot: p.Slot) -> str:
         """Of the GPUs that it has trained on. A successor may never have met the node that had them."""
-        home = self.homes.get(slot.index)
-        return (home.health.model if home else "") or self._models.get(slot.index, "")
+        last_node = self.last_nodes.get(slot.index)
+        return (last_node.health.model if last_node else "") or self._models.get(slot.index, "")
 
     def distrust(self, taint: p.Taint) -> None:
         self.health.taints = [

@@ -12,19 +12,19 @@ _TIME_TO_END = 3.0
 """For the other ranks of an unprotected script, which does not say when its loop is over."""
 
 
-def is_late(job: Job, culprits: list[Fault], has_snapshot: bool, noticed_at: float) -> Procedure[bool]:
+def is_late(job: Job, root_causes: list[Fault], has_snapshot: bool, noticed_at: float) -> Procedure[bool]:
     """Leaving a step loop proves little by itself, since another may follow."""
-    if job.restarts.is_on_trial or not culprits:
+    if job.restarts.is_on_trial or not root_causes:
         return False
-    if job.has_trained and all(_ending(job, fault) for fault in culprits):
+    if job.has_trained and all(_ending(job, fault) for fault in root_causes):
         return True
-    agent_statuses = _agent_statuses(job, culprits)
+    agent_statuses = _agent_statuses(job, root_causes)
     levels = {agent_status.coverage.level for agent_status in agent_statuses}
     if "starting" in levels or any(agent_status.is_in_loop for agent_status in agent_statuses):
         return False
     if levels == {"over"}:
         return bool(job.first_finish) or (
-            not has_snapshot and all(each.node in job.nodes for each in culprits)
+            not has_snapshot and all(each.node in job.nodes for each in root_causes)
         )
     # An exit with status 0 that follows the failure may come from a script that catches every error.
     if job.is_cold_restart_allowed:
@@ -38,19 +38,19 @@ def is_late(job: Job, culprits: list[Fault], has_snapshot: bool, noticed_at: flo
 
 
 def stop(
-    job: Job, inventory: Inventory, culprits: list[Fault], survivors: Collection[int]
+    job: Job, inventory: Inventory, root_causes: list[Fault], survivors: Collection[int]
 ) -> Procedure[p.Outcome]:
-    cause = describe.fault(culprits[0])
-    job.note("worker_failed", cause, node=culprits[0].node)
+    cause = describe.fault(root_causes[0])
+    job.note("worker_failed", cause, node=root_causes[0].node)
     # Ranks that use the library have had their time while the job halted. The others may still be saving.
     deadline = job.now + job.first.grace if job.coverage().level == "absent" else 0.0
     while job.now < deadline and not (job.stop_signal or _have_exited(job, survivors)):
         yield
-    is_known = job.coverage().level == "over" or _ending(job, culprits[0]) or not job.first_finish
+    is_known = job.coverage().level == "over" or _ending(job, root_causes[0]) or not job.first_finish
     proof = "Training had finished" if is_known else "Another rank has exited with status 0"
     cause += f". {proof}, so nothing runs again"
-    is_in_loop = any(agent_status.is_in_loop for agent_status in _agent_statuses(job, culprits))
-    has_more_to_do = is_in_loop or any(_ending(job, fault) != "returned" for fault in culprits)
+    is_in_loop = any(agent_status.is_in_loop for agent_status in _agent_statuses(job, root_causes))
+    has_more_to_do = is_in_loop or any(_ending(job, fault) != "returned" for fault in root_causes)
     if has_more_to_do and inventory.to_store():
         return (yield from persist.store_and_stop(job, inventory, cause))
     yield from workers.stop_all(job)
@@ -65,9 +65,9 @@ def _ending(job: Job, fault: Fault) -> str:
     return agent_status.endings.get(fault.rank, "")
 
 
-def _agent_statuses(job: Job, culprits: list[Fault]) -> list[p.AgentStatus]:
+def _agent_statuses(job: Job, root_causes: list[Fault]) -> list[p.AgentStatus]:
     """A lost node's last one counts too, if this coordinator has met it."""
-    struck = (job.nodes[fault.node] for fault in culprits if fault.node in job.nodes)
+    struck = (job.nodes[fault.node] for fault in root_causes if fault.node in job.nodes)
     return [node.agent_status for node in (*job.training(), *struck)]
 
 

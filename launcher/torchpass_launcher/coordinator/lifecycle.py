@@ -24,7 +24,7 @@ from torchpass_launcher.coordinator.procedure import AttemptFailed, Interrupted,
 from torchpass_launcher.coordinator.recovery import Recovery
 from torchpass_launcher.protocol import messages as p
 
-_POLL_PATIENCE = 10.0
+_POLL_TIMEOUT = 10.0
 _EXIT_TIME = 1.0
 
 Ending = p.Outcome | p.HandOver
@@ -100,7 +100,7 @@ def _move(job: Job) -> Procedure[bool]:
     if any(not node.flag and job.spares(node) for node in migration.leavers(job)):
         # No poll set this off, so the last one may be too old to show a spare's drain.
         job.actions.append(e.Poll())
-        deadline = job.now + _POLL_PATIENCE
+        deadline = job.now + _POLL_TIMEOUT
         while not isinstance((yield), e.Polled) and job.now < deadline and not job.is_troubled:
             pass
         if job.is_troubled or not job.is_movable():

@@ -34,7 +34,7 @@ def join(job: Job, hello: p.Hello) -> bool:
     node = job.nodes[hello.node] = Node(hello.node, hello, hello.contact.host, agent_status, job.now)
     node.answered_at = job.leadership.real_time
     node.has_workers, node.has_left = agent_status.has_workers, agent_status.has_left
-    node.is_condemned = agent_status.is_condemned
+    node.is_quarantined = agent_status.is_quarantined
     node.terminated = (hello.leaving_on, job.now) if hello.leaving_on else None
     health.take_report(job, node, hello.health)
     job.problem = job.problem or hello.problem
@@ -69,7 +69,7 @@ def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None
     if agent_status.retains != node.retains:
         retention.take_retained(job, node)
     # A predecessor's order may be carried out after the hello.
-    node.is_condemned |= agent_status.is_condemned
+    node.is_quarantined |= agent_status.is_quarantined
     if (fault := agent_status.mismatch) and not job.mismatch:
         job.mismatch = (
             f"rank {fault.rank} on {node.name} did not come out as before the recovery: {fault.text}"
@@ -93,7 +93,9 @@ def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None
         if not ended.status:
             job.first_finish = job.first_finish or (None if job.failure else (ended.rank, job.now))
         elif not job.failure:
-            job.failure = Failure(node.name, ended, is_echo=any(fault.is_certain for fault in job.faults))
+            job.failure = Failure(
+                node.name, ended, is_secondary=any(fault.is_certain for fault in job.faults)
+            )
     if len(agent_status.exits) == node.slot.nproc:
         job.unfinished.discard(node.name)
 

@@ -15,7 +15,7 @@ from torchpass_launcher.coordinator.procedure import (
     AttemptFailed,
     Interrupted,
     Pause,
-    Phases,
+    PhaseTimer,
     Procedure,
     stop_at_boundary,
 )
@@ -47,7 +47,7 @@ class Move:
         self._survivors = [node for node in job.training() if node not in self._leavers]
         self._slots = {spare.name: leaver.slot for leaver, spare in pairs if leaver.slot}
         self._details = {leaver: _details(leaver, spare, describe.trigger(leaver)) for leaver, spare in pairs}
-        self._phases = Phases(job)
+        self._phases = PhaseTimer(job)
         self._fetched: dict[str, p.Fetched] = {}
         self._overdue: workers.SetupOverdue | None = None
         self._attempt: Attempt
@@ -180,7 +180,7 @@ def swap_gpus(job: Job, swaps: dict[Node, Finding]) -> Procedure[None]:
 
     It is a warm restart, then, which also lets NCCL find the node's links anew.
     """
-    attempt, training, phases = Attempt(job, yields=True), job.training(), Phases(job)
+    attempt, training, phases = Attempt(job, yields=True), job.training(), PhaseTimer(job)
     details = {node: _details(node, node, "health") for node in swaps}
     for node, finding in swaps.items():
         cause = f"{node.name}: {finding.text}"
@@ -202,7 +202,7 @@ def swap_gpus(job: Job, swaps: dict[Node, Finding]) -> Procedure[None]:
             _log_finished(job, what, details[node], "warm_restart", pause, phases)
 
 
-def _pause(attempt: Attempt, saving: list[Node], phases: Phases) -> Procedure[Pause]:
+def _pause(attempt: Attempt, saving: list[Node], phases: PhaseTimer) -> Procedure[Pause]:
     pause = yield from stop_at_boundary(attempt, saving, attempt.job.settings.move.pause_timeout)
     phases.end("agree", at=pause.since)
     phases.end("save")
@@ -213,7 +213,7 @@ def _restart_paused(
     paused: Attempt,
     nodes: list[Node],
     pause: Pause,
-    phases: Phases,
+    phases: PhaseTimer,
     overdue: workers.SetupOverdue | None = None,
 ) -> Procedure[bool]:
     """Lets the workers on `nodes` go, and restarts warm. False if a recovery has to take over."""
@@ -249,7 +249,7 @@ def _log_finished(
     details: dict[str, object],
     rung: str,
     pause: Pause,
-    phases: Phases,
+    phases: PhaseTimer,
     fetched: p.Fetched | None = None,
 ) -> str:
     """Returns the line. Nothing is fetched for a change of GPUs."""

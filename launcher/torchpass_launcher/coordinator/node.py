@@ -34,7 +34,7 @@ class Node:
     request: e.Requested | None = None
     terminated: tuple[int, float] | None = None
     """The signal that asked this node alone to stop, and when."""
-    is_condemned: bool = False
+    is_quarantined: bool = False
     """A rank kept failing on it."""
     backup_peer: tuple[m.Address, ...] | None = None
     failed_attempts: int = 0
@@ -66,7 +66,7 @@ class Node:
 
     @property
     def is_free(self) -> bool:
-        is_unfit = self.is_gone or self.is_condemned or self.flag or self.terminated or self.worst_finding
+        is_unfit = self.is_gone or self.is_quarantined or self.flag or self.terminated or self.worst_finding
         return not (self.slot or is_unfit or self.is_being_released)
 
     @property

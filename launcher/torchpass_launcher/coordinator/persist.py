@@ -14,7 +14,7 @@ from torchpass_launcher.coordinator.procedure import (
     Attempt,
     AttemptFailed,
     Interrupted,
-    Phases,
+    PhaseTimer,
     Procedure,
     stop_at_boundary,
     wait_for,
@@ -22,9 +22,9 @@ from torchpass_launcher.coordinator.procedure import (
 )
 from torchpass_launcher.protocol import messages as p
 
-_SCHEDULER_PATIENCE = 45.0
-_SURVEY_PATIENCE = 30.0
-_SIGNAL_PATIENCE = 2.0
+_SCHEDULER_TIMEOUT = 45.0
+_SURVEY_TIMEOUT = 30.0
+_SIGNAL_TIMEOUT = 2.0
 _LIMIT_IS_NEAR = 90.0
 _AFTER_A_SIGNAL = 15.0
 
@@ -46,7 +46,7 @@ def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[
         reason = f"{cause}, and no spare is left: the job goes back to the queue, {how}"
         job.warn("requeue", reason, rung="requeue", step=mark.step if mark else None)
         job.actions.append(e.Requeue(has_trained=not job.is_untrained))
-        result = yield from wait_for(job, e.Requeued, _SCHEDULER_PATIENCE)
+        result = yield from wait_for(job, e.Requeued, _SCHEDULER_TIMEOUT)
         if result and not result.refusal:
             return p.Outcome(75, "the job has been requeued", "requeue")
         obstacle = result.refusal if result else "Slurm does not answer"
@@ -64,7 +64,7 @@ def store_and_stop(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Ou
 def stop_for_loss(job: Job, cause: str) -> Procedure[p.Outcome]:
     """The status is 75 even with no snapshot, since the hardware is to blame."""
     with suppress(AttemptFailed):
-        inventory = yield from survey(Attempt(job, is_last=True), _SURVEY_PATIENCE)
+        inventory = yield from survey(Attempt(job, is_last=True), _SURVEY_TIMEOUT)
         yield from store_best(job, inventory, "training must stop")
     yield from workers.stop_all(job)
     return p.Outcome(75, stopped(job, cause).reason)
@@ -90,7 +90,7 @@ def stopped(job: Job, cause: str) -> p.Outcome:
 
 def save_before_time_limit(job: Job) -> Procedure[None]:
     job.snapshots.save_at = None
-    yield from _inquire(job, _SCHEDULER_PATIENCE)  # The limit may have been raised.
+    yield from _inquire(job, _SCHEDULER_TIMEOUT)  # The limit may have been raised.
     if job.is_troubled or (job.snapshots.save_at and job.snapshots.save_at > job.now):
         return
     # The warning of the time limit, most likely. If its effect passes, this is tried again.
@@ -146,7 +146,7 @@ def save_if_evicted(job: Job) -> Procedure[str]:
     except AttemptFailed:
         return ""
     if mark := inventory.to_store():
-        facts = yield from _inquire(job, _SIGNAL_PATIENCE)
+        facts = yield from _inquire(job, _SIGNAL_TIMEOUT)
         if _is_eviction(facts) and (yield from _store(job, inventory, mark, "Slurm is ending the job")):
             again = f"run torchpass-run again{_resume_flag(job)}"
             return f". To go on at step {mark.step}, unless Slurm requeues the job, {again}"
@@ -159,7 +159,7 @@ def resume(job: Job) -> Procedure[p.Outcome | None]:
         if not (mark := (yield from load(job))):
             job.no_warm_restart = "the job has been requeued with no snapshot" if job.has_trained else ""
             return None
-        yield from workers.restart_warm(job, mark, Phases(job))
+        yield from workers.restart_warm(job, mark, PhaseTimer(job))
     except Interrupted:
         return None
     except AttemptFailed as error:
@@ -221,16 +221,16 @@ def _resume_flag(job: Job) -> str:
     return f" with --resume {shlex.quote(job.plan.state_dir)} before the script's name"
 
 
-def _inquire(job: Job, patience: float) -> Procedure[e.JobFacts | None]:
+def _inquire(job: Job, timeout: float) -> Procedure[e.JobFacts | None]:
     job.actions.append(e.QueryJob())
-    informed = yield from wait_for(job, e.JobQueried, patience)
+    informed = yield from wait_for(job, e.JobQueried, timeout)
     return informed.facts if informed else None
 
 
 def _obstacle_to_requeue(job: Job) -> Procedure[str]:
     if job.plan.requeues >= job.settings.recovery.max_requeues:
         return f"it has been requeued {wording.count(job.plan.requeues, 'time')}: recovery.max_requeues"
-    facts = yield from _inquire(job, _SCHEDULER_PATIENCE)
+    facts = yield from _inquire(job, _SCHEDULER_TIMEOUT)
     return "Slurm does not answer" if facts is None else "" if facts.can_requeue else "it cannot be requeued"
 
 

@@ -113,7 +113,7 @@ class Attempt:
             raise Interrupted(job.coverage().reason or "the step loop has ended")
 
 
-class Phases:
+class PhaseTimer:
     """Times the parts of a move or a recovery, each from the end of the one before."""
 
     def __init__(self, job: Job) -> None:

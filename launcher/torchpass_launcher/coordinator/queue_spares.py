@@ -11,11 +11,11 @@ from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.coordinator.procedure import Procedure, wait_for
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.scheduler import SparesWish
+from torchpass_launcher.protocol.scheduler import SpareDemand
 
 _LONGEST_PAUSE = 3600.0
 _PAUSES_WHEN_BLIND = 4
-_POLL_PATIENCE = 5.0
+_POLL_TIMEOUT = 5.0
 
 
 def review(job: Job) -> None:
@@ -30,24 +30,24 @@ def review(job: Job) -> None:
         return
     if job.leadership.holders != state.holders and all(job.leadership.holders):
         state.holders, state.tries = job.leadership.holders, 0
-    wish = _wish(job)
-    has_changed = not state.wish or replace(state.wish, may_submit=wish.may_submit) != wish
-    if has_changed or (job.now >= state.ask_at and (wish.wanted or wish.present or state.coming)):
-        _send(job, wish)
+    demand = _demand(job)
+    has_changed = not state.demand or replace(state.demand, may_submit=demand.may_submit) != demand
+    if has_changed or (job.now >= state.ask_at and (demand.wanted or demand.present or state.coming)):
+        _send(job, demand)
 
 
 def learn_flags(job: Job) -> Procedure[None]:
     """For a successor that has to recover: a vacated node is drained more often than not."""
     if job.plan.has_queue and job.vacant() and any(node.has_left for node in job.spares()):
         job.actions.append(e.Poll())
-        yield from wait_for(job, e.Polled, _POLL_PATIENCE)
+        yield from wait_for(job, e.Polled, _POLL_TIMEOUT)
 
 
 def take_report(job: Job, event: e.SparesArranged) -> None:
     state, report, interval = job.spare_requests, event.report, job.settings.slurm.poll_interval
     state.unanswered -= 1
     state.ask_at = job.now + interval * (1 if report else _PAUSES_WHEN_BLIND)
-    if report is None or not state.wish:
+    if report is None or not state.demand:
         if event.trouble and job.is_news(event.trouble):
             job.note("spare_jobs_unknown", f"cannot look after the job's spare jobs: {event.trouble}")
         return
@@ -55,14 +55,14 @@ def take_report(job: Job, event: e.SparesArranged) -> None:
         job.stop_signal = job.stop_signal or int(signal.SIGTERM)
     joined = {node.hello.spare_job.id for node in job.nodes.values() if node.hello.spare_job}
     failed = [each for each in state.coming if each not in (*report.coming, *joined)]
-    for job_id in failed if len(report.coming) - bool(report.submitted) < state.wish.wanted else ():
+    for job_id in failed if len(report.coming) - bool(report.submitted) < state.demand.wanted else ():
         reason = f"spare job {job_id} has ended without joining. If it ran, see spare-{job_id}.out"
         job.warn("spare_job_failed", f"{reason} in {job.plan.state_dir}", spare_job=job_id)
     state.coming, partition = report.coming, job.settings.spares.partition
     if report.submitted or report.refusal:
         state.tries, state.tried_at, state.refusal = state.tries + 1, job.now, report.refusal
     if report.submitted:
-        state.ask_at = job.now if len(report.coming) < state.wish.wanted else state.ask_at
+        state.ask_at = job.now if len(report.coming) < state.demand.wanted else state.ask_at
         reason = f"asked Slurm for a spare in partition {partition}: job {report.submitted}"
         job.log("spare_requested", reason, spare_job=report.submitted)
     elif report.refusal and job.is_news("spare refused"):
@@ -74,12 +74,12 @@ def close(job: Job) -> None:
     """Cancels the spare jobs that have not joined. The others end with their agents."""
     if job.plan.has_queue and job.phase is not Phase.FORMING and not job.spare_requests.is_closed:
         job.spare_requests.is_closed = True
-        _send(job, _wish(job))
+        _send(job, _demand(job))
 
 
 def may_be_submitting(job: Job) -> bool:
     state = job.spare_requests
-    return bool(state.unanswered and state.wish and state.wish.wanted and state.wish.may_submit)
+    return bool(state.unanswered and state.demand and state.demand.wanted and state.demand.may_submit)
 
 
 def is_expected(job: Job, leaver: Node) -> bool:
@@ -126,13 +126,13 @@ def give_back(job: Job) -> None:
         if node.flag or node.worst_finding:
             why = describe.why_leaving(node)
         elif node not in usable:
-            why = f"{node.name} " + ("is set aside" if node.is_condemned else "has another GPU model")
+            why = f"{node.name} " + ("is set aside" if node.is_quarantined else "has another GPU model")
         elif node in surplus:
             why = f"the job has enough spares without {node.name}"
         else:
             continue
         if node.worst_finding or not (node.flag or node in surplus):
-            job.spare_requests.shunned += (spare_job.host,)
+            job.spare_requests.quarantined += (spare_job.host,)
         job.send([node], p.End(0))
         node.is_gone = True
         reason = f"{why}: it goes back to Slurm with spare job {spare_job.id}"
@@ -155,7 +155,7 @@ def _needed(job: Job) -> int:
     return needed if cap is None else min(needed, cap + vacant)
 
 
-def _wish(job: Job) -> SparesWish:
+def _demand(job: Job) -> SpareDemand:
     state, needed = job.spare_requests, _needed(job)
     is_ending = state.is_closed or job.stop_signal or job.loss
     wanted = 0 if is_ending else max(0, needed - len(_usable(job)))
@@ -166,10 +166,10 @@ def _wish(job: Job) -> SparesWish:
         min(job.settings.slurm.poll_interval * 2 ** min(in_vain, 20), _LONGEST_PAUSE) if in_vain > 0 else 0
     )
     may_submit = job.now >= state.tried_at + pause and not (job.first_finish and not job.vacant())
-    return SparesWish(job.leadership.term, present, wanted, may_submit, state.shunned)
+    return SpareDemand(job.leadership.term, present, wanted, may_submit, state.quarantined)
 
 
-def _send(job: Job, wish: SparesWish) -> None:
-    job.spare_requests.wish = wish
+def _send(job: Job, demand: SpareDemand) -> None:
+    job.spare_requests.demand = demand
     job.spare_requests.unanswered += 1
-    job.actions.append(e.ArrangeSpares(wish))
+    job.actions.append(e.ArrangeSpares(demand))

@@ -16,13 +16,19 @@ from torchpass_launcher.coordinator import (
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.inventory import Inventory, survey
 from torchpass_launcher.coordinator.job import Failure, Fault, Job, Phase
-from torchpass_launcher.coordinator.procedure import Attempt, AttemptFailed, Interrupted, Phases, Procedure
+from torchpass_launcher.coordinator.procedure import (
+    Attempt,
+    AttemptFailed,
+    Interrupted,
+    PhaseTimer,
+    Procedure,
+)
 from torchpass_launcher.coordinator.speculation import Speculation
 from torchpass_launcher.protocol import messages as p
 
 
 @dataclass
-class _Scene:
+class _HaltedJob:
     """The job once everything in it has come to rest."""
 
     inventory: Inventory
@@ -38,7 +44,7 @@ class Recovery:
         self._job = job
         self._speculation = speculation
         self._limits = job.settings.move
-        self._phases = Phases(job)
+        self._phases = PhaseTimer(job)
         self._causes: list[Fault] = []
         self._finished = 0
         self._noticed_at = job.now
@@ -86,36 +92,42 @@ class Recovery:
             return None
         job.enter(Phase.RECOVERING)
         self._weigh_failed_attempt(faults)
-        culprits = self._name_culprits(faults, halted)
-        finished = (state.finished for state in self._survivors(halted, culprits).values())
+        root_causes = self._find_root_causes(faults, halted)
+        finished = (state.finished for state in self._survivors(halted, root_causes).values())
         self._finished = max([self._finished, *finished])
         inventory = Inventory(job, {name: reply.holdings for name, reply in halted.items()})
         job.has_trained |= bool(self._finished or inventory.furthest())
-        scene = _Scene(inventory, self._survivors(halted, culprits), inventory.latest())
+        stopped = _HaltedJob(inventory, self._survivors(halted, root_causes), inventory.latest())
         is_first = not (self._causes or self._first_failed_attempt)
-        if is_first and (yield from late_failure.is_late(job, culprits, bool(scene.mark), self._noticed_at)):
-            return (yield from late_failure.stop(job, inventory, culprits, scene.parked))
-        self._record(culprits)
+        if is_first and (
+            yield from late_failure.is_late(job, root_causes, bool(stopped.mark), self._noticed_at)
+        ):
+            return (yield from late_failure.stop(job, inventory, root_causes, stopped.parked))
+        self._record(root_causes)
         if job.failure or job.first_finish:
             self._no_swap = self._no_swap or "the failure has ended ranks that were outside tp.step()"
         job.failure = None
         # With no snapshot, --max-restarts is the bound, as under torchrun.
-        if (verdict := self._judge(culprits, scene.mark)) and (scene.mark or not job.has_restarts_left):
+        if (verdict := self._judge(root_causes, stopped.mark)) and (
+            stopped.mark or not job.has_restarts_left
+        ):
             return (yield from persist.store_and_stop(job, inventory, verdict))
-        scene.parked = self._survivors(halted, culprits)  # Without those of a node that has been set aside.
+        stopped.parked = self._survivors(
+            halted, root_causes
+        )  # Without those of a node that has been set aside.
         if not self._fill_slots():
             if job.plan.has_queue:
                 yield from self._wait_for_spares()
             return (yield from persist.give_up_allocation(job, inventory, self._cause))
         self._phases.end("halt")
-        self._no_swap = self._no_swap or self._obstacle_to_swap(scene)
+        self._no_swap = self._no_swap or self._obstacle_to_swap(stopped)
         may_load = job.plan.resume and not job.restarts.has_started_over
-        if may_load and not (scene.mark or job.snapshots.stale_slots or self._no_warm_restart):
-            scene = yield from self._fall_back_on_disk(scene)
-        if scene.mark and not self._no_swap:
-            yield from self._swap(scene, scene.mark, speculation)
-        elif scene.mark and not self._no_warm_restart:
-            yield from self._restart_warm(scene, scene.mark)
+        if may_load and not (stopped.mark or job.snapshots.stale_slots or self._no_warm_restart):
+            stopped = yield from self._fall_back_on_disk(stopped)
+        if stopped.mark and not self._no_swap:
+            yield from self._swap(stopped, stopped.mark, speculation)
+        elif stopped.mark and not self._no_warm_restart:
+            yield from self._restart_warm(stopped, stopped.mark)
         else:
             return (yield from self._restart_cold(inventory))
         return None
@@ -158,7 +170,7 @@ class Recovery:
         if self._causes or any(fault.kind == "lost" for fault in faults):
             return False
         if job.failure:
-            return not job.failure.is_echo
+            return not job.failure.is_secondary
         if job.first_finish and faults and not any(fault.is_certain for fault in faults):
             job.failure = Failure(faults[0].node, None)
         return job.failure is not None
@@ -174,29 +186,29 @@ class Recovery:
         else:
             self._no_swap = error
 
-    def _survivors(self, halted: dict[str, p.Halted], culprits: list[Fault]) -> dict[int, m.Parked]:
+    def _survivors(self, halted: dict[str, p.Halted], root_causes: list[Fault]) -> dict[int, m.Parked]:
         survivors: dict[int, m.Parked] = {}
         for node in self._job.training():
             parked, own = halted[node.name].parked, node.slot.ranks if node.slot else ()
             survivors.update({rank: parked[rank] for rank in own if rank in parked})
-        for fault in culprits:
+        for fault in root_causes:
             survivors.pop(fault.rank, None)
         return survivors
 
-    def _fall_back_on_disk(self, scene: _Scene) -> Procedure[_Scene]:
+    def _fall_back_on_disk(self, stopped: _HaltedJob) -> Procedure[_HaltedJob]:
         """While a resumed job has not trained on, the snapshot that it came from is still its latest."""
         mark = yield from persist.load(self._job)
         if mark is None or self._job.doubt(mark.boundary):
-            return scene
-        if mark.finished + 1 < max(self._finished, scene.inventory.furthest()):
-            return scene
+            return stopped
+        if mark.finished + 1 < max(self._finished, stopped.inventory.furthest()):
+            return stopped
         self._no_swap = "only the stored snapshot is complete"
-        return _Scene((yield from survey(Attempt(self._job))), {}, mark)
+        return _HaltedJob((yield from survey(Attempt(self._job))), {}, mark)
 
-    def _name_culprits(self, faults: list[Fault], halted: dict[str, p.Halted]) -> list[Fault]:
+    def _find_root_causes(self, faults: list[Fault], halted: dict[str, p.Halted]) -> list[Fault]:
         """Most errors only echo a failure. If nothing else has failed, the first to complain is replaced."""
-        culprits = [fault for fault in faults if fault.is_certain]
-        if faults and not culprits:
+        root_causes = [fault for fault in faults if fault.is_certain]
+        if faults and not root_causes:
             hung = [
                 Fault(
                     name,
@@ -207,21 +219,21 @@ class Recovery:
                 for name, reply in halted.items()
                 for rank in reply.hung
             ]
-            culprits = hung or faults[:1]
-        return culprits
+            root_causes = hung or faults[:1]
+        return root_causes
 
-    def _record(self, culprits: list[Fault]) -> None:
-        for fault in culprits:
+    def _record(self, root_causes: list[Fault]) -> None:
+        for fault in root_causes:
             if fault.kind != "lost":
                 self._job.warn(
                     "worker_fault", describe.fault(fault), node=fault.node, rank=fault.rank, kind=fault.kind
                 )
-        self._causes += culprits
+        self._causes += root_causes
 
-    def _judge(self, culprits: list[Fault], mark: m.Mark | None) -> str:
+    def _judge(self, root_causes: list[Fault], mark: m.Mark | None) -> str:
         """Sets aside a node on which a rank keeps failing. Returns why the job must end, if it must."""
         job, finished = self._job, mark.finished if mark else 0
-        for fault in {fault.rank: fault for fault in culprits if fault.kind != "lost"}.values():
+        for fault in {fault.rank: fault for fault in root_causes if fault.kind != "lost"}.values():
             node = job.nodes[fault.node]
             judgement = job.restarts.retry_budget.judge(fault.rank, finished, job.now)
             if judgement == "give up":
@@ -230,12 +242,11 @@ class Recovery:
                 if len(job.spares(node)) <= len(job.vacant()):
                     return f"{describe.fault(fault)}, again and again, and there is no spare to try it on"
                 job.warn("node_set_aside", f"rank {fault.rank} keeps failing on {node.name}", node=node.name)
-                node.slot, node.has_left, node.is_condemned = None, True, True
+                node.slot, node.has_left, node.is_quarantined = None, True, True
                 job.answer(node, 1, f"{node.name} has lost its ranks first: {describe.fault(fault)}")
-        if culprits and job.restarts.retry_budget.is_going_nowhere(finished, job.now):
-            return (
-                f"the job keeps failing at one step ({describe.fault(culprits[0])}): the program is at fault"
-            )
+        if root_causes and job.restarts.retry_budget.is_going_nowhere(finished, job.now):
+            cause = describe.fault(root_causes[0])
+            return f"the job keeps failing at one step ({cause}): the program is at fault"
         return ""
 
     def _fill_slots(self) -> bool:
@@ -255,31 +266,31 @@ class Recovery:
         if has_changed:
             raise Interrupted("the job's nodes have changed")
 
-    def _obstacle_to_swap(self, scene: _Scene) -> str:
+    def _obstacle_to_swap(self, stopped: _HaltedJob) -> str:
         if self._job.setup.not_alone:
             return self._job.setup.not_alone
         for node in self._job.training():
             if node.agent_status.coverage.level == "restart":
                 return node.agent_status.coverage.reason
-        if not scene.parked:
+        if not stopped.parked:
             return "no rank has survived"
-        for rank, state in scene.parked.items():
-            if not scene.mark or not state.earliest or state.earliest > scene.mark.boundary:
+        for rank, state in stopped.parked.items():
+            if not stopped.mark or not state.earliest or state.earliest > stopped.mark.boundary:
                 return f"rank {rank} cannot go back: {state.reason}"
-        replaced = [rank for ranks in self._replaced(scene).values() for rank in ranks]
-        return "a set-up record is lost" if scene.inventory.lacking(None, replaced) else ""
+        replaced = [rank for ranks in self._replaced(stopped).values() for rank in ranks]
+        return "a set-up record is lost" if stopped.inventory.lacking(None, replaced) else ""
 
-    def _replaced(self, scene: _Scene) -> dict[str, list[int]]:
+    def _replaced(self, stopped: _HaltedJob) -> dict[str, list[int]]:
         ranks = {
-            node.name: [rank for rank in node.slot.ranks if rank not in scene.parked]
+            node.name: [rank for rank in node.slot.ranks if rank not in stopped.parked]
             for node in self._job.training()
             if node.slot
         }
         return {name: missing for name, missing in ranks.items() if missing}
 
-    def _swap(self, scene: _Scene, mark: m.Mark, speculation: Speculation | None) -> Procedure[None]:
+    def _swap(self, stopped: _HaltedJob, mark: m.Mark, speculation: Speculation | None) -> Procedure[None]:
         job = self._job
-        training, replaced = job.training(), self._replaced(scene)
+        training, replaced = job.training(), self._replaced(stopped)
         if speculation:
             attempt, store = speculation.attempt, speculation.store
             unstarted = {name: ranks for name, ranks in replaced.items() if name != speculation.spare.name}
@@ -289,7 +300,7 @@ class Recovery:
         wants = self._snapshots(mark)
         for name, ranks in replaced.items():
             wants[name] += [p.BlobKey(rank, None) for rank in ranks]
-        fetched = yield from scene.inventory.deliver(attempt, wants)
+        fetched = yield from stopped.inventory.deliver(attempt, wants)
         self._phases.end("transfer")
         workers.start(attempt, unstarted, store, "live")
         newcomers = [job.nodes[name] for name in replaced if job.nodes[name].prepared_in != attempt.number]
@@ -303,9 +314,9 @@ class Recovery:
             "live_swap", mark, "", sorted(rank for ranks in replaced.values() for rank in ranks), fetched
         )
 
-    def _restart_warm(self, scene: _Scene, mark: m.Mark) -> Procedure[None]:
+    def _restart_warm(self, stopped: _HaltedJob, mark: m.Mark) -> Procedure[None]:
         job = self._job
-        fetched = yield from scene.inventory.deliver(Attempt(job), self._snapshots(mark))
+        fetched = yield from stopped.inventory.deliver(Attempt(job), self._snapshots(mark))
         self._phases.end("transfer")
         yield from workers.stop_all(job, signal.SIGKILL)
         attempt = yield from workers.restart_warm(job, mark, self._phases, self._overdue)

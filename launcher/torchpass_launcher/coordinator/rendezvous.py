@@ -75,7 +75,7 @@ def rejoin(job: Job) -> Procedure[None]:
         if node.agent_status.slot:
             holders[node.agent_status.slot] = node
     for slot, node in holders.items():
-        node.slot, job.homes[slot.index] = slot, node
+        node.slot, job.last_nodes[slot.index] = slot, node
         job.unfinished.add(node.name)
     # All that could tell may be lost.
     job.has_trained |= bool(job.attempt and not holders)
@@ -174,7 +174,7 @@ def _slot(job: Job, chosen: list[Node]) -> None:
     ):
         node.slot = p.Slot(index, first_rank, node.hello.nproc, len(chosen), world_size)
     job.slots = tuple(node.slot for node in chosen if node.slot)
-    job.homes = dict(enumerate(chosen))
+    job.last_nodes = dict(enumerate(chosen))
     job.enter(Phase.STARTING)
     spares = [node.name for node in job.spares()]
     reason = f"job {job.plan.job_id}: {wording.count(world_size, 'rank')} on "

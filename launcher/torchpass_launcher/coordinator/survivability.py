@@ -4,7 +4,7 @@ from torchpass_launcher.coordinator import describe
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node, best_first
-from torchpass_launcher.protocol.status import Health, NodeStatus, Outlook, Prospect, Role
+from torchpass_launcher.protocol.status import ExpectedRecovery, Health, NodeStatus, Role, Survivability
 
 _WHY_UNPROTECTED = {
     "absent": "the script has not imported torchpass_hpc so far",
@@ -21,7 +21,7 @@ def nodes_of(job: Job) -> tuple[NodeStatus, ...]:
     )
 
 
-def outlook_of(job: Job, informed: e.JobQueried) -> Outlook | None:
+def survivability_of(job: Job, informed: e.JobQueried) -> Survivability | None:
     """None until the job has formed. `informed` is the scheduler's latest word."""
     if not job.slots:
         return None
@@ -33,10 +33,12 @@ def outlook_of(job: Job, informed: e.JobQueried) -> Outlook | None:
     else:
         loss = _without_spare(job, bool(informed.facts and informed.facts.can_requeue))
     if hazard := max(node.hello.loss_hazard for node in job.nodes.values()):
-        loss = Prospect(None, f"the job ends: {hazard}")
+        loss = ExpectedRecovery(None, f"the job ends: {hazard}")
     elif informed.lacks_no_kill and len(job.plan.nodes or ()) > 1:
-        loss = Prospect(loss.rung, loss.text + _NO_KILL)
-    return Outlook(_after_drain(job, spares), _after_failure(job, job.slots[0].world_size > 1), loss, spares)
+        loss = ExpectedRecovery(loss.rung, loss.text + _NO_KILL)
+    return Survivability(
+        _after_drain(job, spares), _after_failure(job, job.slots[0].world_size > 1), loss, spares
+    )
 
 
 def _node(node: Node) -> NodeStatus:
@@ -49,7 +51,7 @@ def _node(node: Node) -> NodeStatus:
 def _health(node: Node) -> tuple[Health, str]:
     if node.worst_finding:
         return "unhealthy", node.worst_finding.text
-    if node.is_condemned:
+    if node.is_quarantined:
         return "unhealthy", "a rank kept failing on it"
     if node.flag or node.terminated:
         return "flagged", describe.why_leaving(node).removeprefix(f"{node.name} ")
@@ -66,32 +68,32 @@ def _obstacle(job: Job) -> str:
     return coverage.reason if coverage.level == "refused" else _WHY_UNPROTECTED.get(coverage.level, "")
 
 
-def _after_drain(job: Job, spares: int) -> Prospect:
+def _after_drain(job: Job, spares: int) -> ExpectedRecovery:
     coverage = job.coverage()
     if obstacle := _obstacle(job):
-        return Prospect(None, f"the ranks stay on the node: {obstacle}")
+        return ExpectedRecovery(None, f"the ranks stay on the node: {obstacle}")
     if not spares:
         wait = " until a spare comes from the queue" if job.plan.has_queue else ": no spare is left"
-        return Prospect(None, f"the ranks stay on the node{wait}")
+        return ExpectedRecovery(None, f"the ranks stay on the node{wait}")
     if coverage.level == "live":
-        return Prospect("live_swap", "a live swap, with no step redone")
-    return Prospect("warm_restart", f"a warm restart, with no step redone: {coverage.reason}")
+        return ExpectedRecovery("live_swap", "a live swap, with no step redone")
+    return ExpectedRecovery("warm_restart", f"a warm restart, with no step redone: {coverage.reason}")
 
 
-def _after_failure(job: Job, has_survivor: bool) -> Prospect:
+def _after_failure(job: Job, has_survivor: bool) -> ExpectedRecovery:
     coverage = job.coverage()
     if why := _why_no_snapshot(job):
         if obstacle := job.obstacle_to_cold_restart():
-            return Prospect(None, f"the job stops, since {obstacle}: {why}")
+            return ExpectedRecovery(None, f"the job stops, since {obstacle}: {why}")
         if job.is_untrained or job.is_cold_restart_allowed:
-            return Prospect("cold_restart", f"a cold restart, from the script's first line: {why}")
-        return Prospect(
+            return ExpectedRecovery("cold_restart", f"a cold restart, from the script's first line: {why}")
+        return ExpectedRecovery(
             "cold_restart", f"a cold restart if the script loads its own checkpoint, or else a stop: {why}"
         )
     if coverage.level == "live" and has_survivor:
-        return Prospect("live_swap", "a live swap, from the latest snapshot")
+        return ExpectedRecovery("live_swap", "a live swap, from the latest snapshot")
     why = coverage.reason or _obstacle(job) or "no rank would survive"
-    return Prospect("warm_restart", f"a warm restart, from the latest snapshot: {why}")
+    return ExpectedRecovery("warm_restart", f"a warm restart, from the latest snapshot: {why}")
 
 
 def _why_no_snapshot(job: Job) -> str:
@@ -100,12 +102,14 @@ def _why_no_snapshot(job: Job) -> str:
     return "the job keeps no snapshots" if job.snapshots.stale_slots else ""
 
 
-def _without_spare(job: Job, can_requeue: bool) -> Prospect:
+def _without_spare(job: Job, can_requeue: bool) -> ExpectedRecovery:
     source = "the script's own checkpoint, if it loads one" if _why_no_snapshot(job) else "a stored snapshot"
     wait = "unless one comes from the queue in time " if job.plan.has_queue else ""
     can_requeue &= not (_why_no_snapshot(job) and job.obstacle_to_cold_restart())
     if can_requeue and job.plan.requeues < job.settings.recovery.max_requeues:
-        return Prospect(
+        return ExpectedRecovery(
             "requeue", f"no spare is left, so {wait}the job is requeued, and goes on from {source}"
         )
-    return Prospect(None, f"no spare is left, so {wait}the job ends; a new one can go on from {source}")
+    return ExpectedRecovery(
+        None, f"no spare is left, so {wait}the job ends; a new one can go on from {source}"
+    )

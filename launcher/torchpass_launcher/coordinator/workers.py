@@ -15,7 +15,7 @@ from torchpass_launcher.coordinator.procedure import (
     Attempt,
     AttemptFailed,
     Interrupted,
-    Phases,
+    PhaseTimer,
     Procedure,
     wait_for_claims,
 )
@@ -36,14 +36,14 @@ class SetupOverdue(AttemptFailed):
     """A set-up beside running peers takes far longer than the one that all ranks ran together."""
 
 
-def patience(job: Job) -> float:
+def setup_timeout(job: Job) -> float:
     """For a replacement, while training stands still. It may be waiting for a rank that is past its own."""
     return _FOR_A_COLD_INTERPRETER + _TIMES_THE_ORIGINAL * job.setup.seconds
 
 
 def wait_until_prepared(attempt: Attempt, nodes: Collection[Node], is_training: bool) -> Procedure[None]:
     job = attempt.job
-    limit, began = patience(job) * (_TIMES_WHILE_TRAINING if is_training else 1), job.now
+    limit, began = setup_timeout(job) * (_TIMES_WHILE_TRAINING if is_training else 1), job.now
     timeout = job.settings.move.prepare_timeout
     try:
         yield from attempt.gather(nodes, m.Prepared, min(limit, timeout), "finish the set-up")
@@ -115,13 +115,13 @@ def start_afresh(job: Job, is_trial: bool = False) -> Procedure[Attempt]:
 
 
 def restart_warm(
-    job: Job, mark: m.Mark, phases: Phases, overdue: SetupOverdue | None = None
+    job: Job, mark: m.Mark, phases: PhaseTimer, overdue: SetupOverdue | None = None
 ) -> Procedure[Attempt]:
     """The warm restart: all ranks run the set-up, and load the snapshot that their agent holds.
 
     The earlier workers must be gone. `overdue` is given if that is why no live swap was made.
     """
-    began, limit = job.now, patience(job)
+    began, limit = job.now, setup_timeout(job)
     attempt = yield from _start_all(job, "warm", mark.boundary)
     yield from attempt.gather(job.training(), m.Restored, job.settings.move.prepare_timeout, "load the state")
     if overdue and job.now - began < limit:  # Quick with all ranks in it, so the node was not the cause.
@@ -135,7 +135,7 @@ def restart_warm(
 def swap_in(
     attempt: Attempt,
     mark: m.Mark,
-    phases: Phases,
+    phases: PhaseTimer,
     loading: list[Node],
     members: list[Node],
     connect: m.Connect,
@@ -175,7 +175,7 @@ def commit(attempt: Attempt, boundary: m.Boundary | None) -> None:
         job.send(nodes, m.Commit(attempt.number, boundary, is_member=is_member))
 
 
-def confirm(attempt: Attempt, phases: Phases) -> Procedure[None]:
+def confirm(attempt: Attempt, phases: PhaseTimer) -> Procedure[None]:
     """What fails after a commit is a new failure."""
     job = attempt.job
     attempt.yields = False
@@ -196,7 +196,7 @@ def reassign(pairs: Pairs) -> None:
 
 def order_stop(job: Job, nodes: Collection[Node], signum: int) -> None:
     for node in nodes:
-        job.send([node], p.StopWorkers(job.attempt, signum, not node.slot, node.is_condemned))
+        job.send([node], p.StopWorkers(job.attempt, signum, not node.slot, node.is_quarantined))
 
 
 def stop_all(job: Job, signum: int = signal.SIGTERM) -> Procedure[None]:

@@ -30,8 +30,8 @@ class Display:
 
     def verdict(self, findings: Sequence[Finding], is_ready: bool) -> None:
         levels = Counter(finding.level for finding in findings)
-        aggregator = f"{count(levels['error'], 'error')}, {count(levels['warning'], 'warning')}"
-        self._console.print(Text(f"{'Ready' if is_ready else 'Not ready'}: {aggregator}.", "bold"))
+        counts = f"{count(levels['error'], 'error')}, {count(levels['warning'], 'warning')}"
+        self._console.print(Text(f"{'Ready' if is_ready else 'Not ready'}: {counts}.", "bold"))
 
     def _row(self, label: Text, words: str, style: str = "") -> None:
         """A log keeps each on one line, to be searched."""

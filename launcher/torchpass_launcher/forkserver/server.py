@@ -68,9 +68,9 @@ class Server:
     def __init__(self, channel: PacketChannel[messages.ToServer], job: Job, preload: Preload) -> None:
         self._channel = channel
         self._job = job
-        self._warmth = ForkSafety(job, preload, self._notify)
+        self._fork_safety = ForkSafety(job, preload, self._notify)
         self._workers = Workers(job, lambda exit: channel.send(messages.Exited(exit)))
-        self._witness = SignalTracker()
+        self._signals = SignalTracker()
         self._helpers: dict[int, Callable[[int], None]] = {}  # what to do with each one's exit status
         self._stores: dict[int, int] = {}  # port to pid
         self._stops: dict[int, Iterator[float]] = {}  # by the number of the call
@@ -93,9 +93,9 @@ class Server:
         """Returns only in a new worker. The server itself leaves by an exception, with no process behind."""
         try:
             settings = self._job.settings(self._notify)
-            self._witness.watch({*IGNORED_SIGNALS, *settings.stop_signals} - {signal.SIGCHLD})
-            self._warmth.warm_up()
-            reason = self._warmth.reason_for_cold(self._job.env)
+            self._signals.watch({*IGNORED_SIGNALS, *settings.stop_signals} - {signal.SIGCHLD})
+            self._fork_safety.warm_up()
+            reason = self._fork_safety.reason_for_cold(self._job.env)
             self._channel.send(Reply(request.number, torchrun=settings, started_cold=_sendable(reason)))
             while True:
                 self._turn()
@@ -146,10 +146,10 @@ class Server:
                     for worker in self._workers.select(request.local_ranks):
                         worker.send_signal(request.signum, request.group)
                 case messages.TakeSignal():
-                    self._channel.send(Reply(request.number, had_signal=self._witness.take(request.signum)))
+                    self._channel.send(Reply(request.number, had_signal=self._signals.take(request.signum)))
                 case messages.StopWorkers():
                     stop = Stop(self._workers, lambda: {*self._helpers, *self._workers.tee_pids()}, request)
-                    self._stops[request.number] = stop.steps(self._notify, self._witness.take(request.signum))
+                    self._stops[request.number] = stop.steps(self._notify, self._signals.take(request.signum))
                 case messages.ReportFailure():
                     self._report_failure(request, descriptors[0])
         except ChannelClosed:
@@ -189,11 +189,11 @@ class Server:
         for worker in self._workers.select(list(request.extra_env)):
             if worker.running:
                 raise ValueError(f"local rank {worker.local_rank} is still running")
-        self._witness.forget()
+        self._signals.forget()
         pids, cold = {}, None
         for local_rank, extra_env in sorted(request.extra_env.items()):
             pids[local_rank], reason = self._workers.start(
-                request.placement, local_rank, extra_env, self._warmth.reason_for_cold
+                request.placement, local_rank, extra_env, self._fork_safety.reason_for_cold
             )
             cold = cold or reason
         self._channel.send(Reply(request.number, pids=pids, started_cold=_sendable(cold)))
@@ -212,7 +212,7 @@ class Server:
     def _let_go(self) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._witness.look_away()
+        self._signals.look_away()
         os.close(self._child_ended)
         os.close(self._wakeup)
         self._channel.close()

@@ -9,12 +9,12 @@ from contextlib import suppress
 
 from torchpass_launcher.config.settings import HealthCheck
 from torchpass_launcher.health.findings import Look, Sign
-from torchpass_launcher.health.patience import is_readable, slices
+from torchpass_launcher.health.waiting import is_readable, slices
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _TAIL = 4096
 _LONGEST_QUOTE = 160
-_GLANCE = 0.02
+_POLL_INTERVAL = 0.02
 
 
 class Check:
@@ -59,7 +59,7 @@ class Check:
         for seconds in slices(self._check.timeout):
             until = time.monotonic() + seconds
             while process.poll() is None and time.monotonic() < until:
-                self._read(process.stdout.fileno(), _GLANCE)
+                self._read(process.stdout.fileno(), _POLL_INTERVAL)
         status = process.poll()
         if status is None:
             return f"has not ended within {self._check.timeout:g} s"
@@ -70,11 +70,11 @@ class Check:
         said = f' ("{lines[-1].strip()[:_LONGEST_QUOTE]}")' if lines else ""
         return f"exits with status {status}{said}" if status else ""
 
-    def _read(self, pipe: int, patience: float) -> None:
-        if is_readable(pipe, patience):
+    def _read(self, pipe: int, timeout: float) -> None:
+        if is_readable(pipe, timeout):
             chunk = os.read(pipe, 1 << 16)
             self._tail = (self._tail + chunk)[-_TAIL:]
-            time.sleep(0.0 if chunk else patience)
+            time.sleep(0.0 if chunk else timeout)
 
     def _look(self, began: float, trouble: str) -> Look:
         name = self._check.name

@@ -15,7 +15,7 @@ from torchpass_launcher.config.health_policy import XID_GROUPS, Policy
 from torchpass_launcher.config.settings import MINUTE, HealthSettings
 from torchpass_launcher.health import readings as r
 from torchpass_launcher.health.findings import Counter, Look, Series, Sign
-from torchpass_launcher.health.patience import is_readable, slices
+from torchpass_launcher.health.waiting import is_readable, slices
 
 _EVENTS_LAST = MINUTE
 _CONTAINED_ERROR = 94

@@ -32,7 +32,7 @@ from torchpass_launcher.scheduler import job_control, relay
 from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.choice import choose_scheduler, spare_jobs_of
 from torchpass_launcher.scheduler.output_copy import OutputCopy
-from torchpass_launcher.scheduler.spare_jobs import Recipe
+from torchpass_launcher.scheduler.spare_jobs import SpareJobSpec
 from torchpass_launcher.scheduler.srun import AGENT_CODE, own_program, srun_command
 from torchpass_launcher.statedir.event_log import EventLog
 from torchpass_launcher.statedir.run_dir import RunDir
@@ -41,7 +41,7 @@ from torchpass_launcher.wording import signal_name
 _NOT_FOR_USERS = {"SIGKILL", "SIGSTOP", "SIGCHLD"}
 _LINGERING = 15.0
 _LOOK_INTERVAL = 1.0
-_FILESYSTEM_PATIENCE = 5.0
+_FILESYSTEM_TIMEOUT = 5.0
 _TIME_TO_RECORD = 25.0
 
 
@@ -114,7 +114,7 @@ class Launcher:
         may_be_contained = bool(self._command.srun_args) or not importlib.util.find_spec("torch")
         agent = [*own_program("torchpass-run", AGENT_CODE, may_be_contained), *self._argv]
         if self._assignment.has_queue:
-            Recipe.store(self._run, self._assignment, [*self._command.srun_args, *agent])
+            SpareJobSpec.store(self._run, self._assignment, [*self._command.srun_args, *agent])
         arguments, env = srun_command(allocation, os.environ, self._command.srun_args, agent)
         try:
             self._start(arguments, env, "", signal.SIGTERM)
@@ -178,7 +178,7 @@ class Launcher:
         if self._outcome:
             return self._outcome.status
         reading = background.start(self._run.outcome)
-        is_hanging = self._is_disk_hanging or not futures.wait([reading], _FILESYSTEM_PATIENCE).done
+        is_hanging = self._is_disk_hanging or not futures.wait([reading], _FILESYSTEM_TIMEOUT).done
         if not is_hanging and (outcome := reading.result()):
             return outcome.status
         statuses = sorted({child.returncode for child in self._children if child.returncode})

@@ -31,14 +31,14 @@ class Measured(Struct, frozen=True):
 
 
 def measure(state_dirs: Iterable[Path]) -> Measured:
-    rosters = [Record(state_dir).history.roster for state_dir in dict.fromkeys(state_dirs)]
-    exposure = sum(roster.seconds("training", "spare") for roster in rosters) / RATE_UNIT
+    timelines = [Record(state_dir).history.timeline for state_dir in dict.fromkeys(state_dirs)]
+    exposure = sum(timeline.seconds("training", "spare") for timeline in timelines) / RATE_UNIT
     if not exposure:
         raise UsageError("none of these jobs has started training. Name others, or give --failure-rate.")
-    failures = sum(roster.used_up for roster in rosters)
+    failures = sum(timeline.used_up for timeline in timelines)
     low, high = count_interval(failures, LEVEL)
     return Measured(
-        len(rosters), 1000 * exposure, failures, failures / exposure, (low / exposure, high / exposure)
+        len(timelines), 1000 * exposure, failures, failures / exposure, (low / exposure, high / exposure)
     )
 
 

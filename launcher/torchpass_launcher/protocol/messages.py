@@ -50,7 +50,7 @@ class AgentStatus(Message, frozen=True):
     is_settled: bool = False
     """Whether its workers have run undisturbed since that generation began."""
     has_left: bool = False
-    is_condemned: bool = False
+    is_quarantined: bool = False
     snapshots_are_stale: bool = False
     replica_signature: str | None = None
     """Equal on nodes whose ranks use the same replicated state. None until each has taken a snapshot."""
@@ -144,7 +144,7 @@ class Hello(Message, frozen=True):
     spare_job: SpareJob | None = None
 
 
-class Trail(Struct, frozen=True):
+class AlertMoves(Struct, frozen=True):
     """The nodes that one slot's ranks have left, one after another, for the same health signal."""
 
     slot: int
@@ -168,7 +168,7 @@ class Claim(Struct, frozen=True):
     """Of each slot's GPUs."""
     taints: tuple[tuple[int, Taint], ...] = ()
     """Each with its generation. The node that reported one may be lost next."""
-    trails: tuple[Trail, ...] = ()
+    trails: tuple[AlertMoves, ...] = ()
     has_started_over: bool = False
     """Since it was resumed. The stored snapshot then belongs to a run that this one need not repeat."""
     told: tuple[str, ...] = ()
@@ -345,7 +345,7 @@ class StopWorkers(m.Order, frozen=True):
     signum: int
     """0 if they are already on their way out. After the grace period they are killed."""
     vacate: bool = False
-    condemn: bool = False
+    quarantine: bool = False
 
 
 class WorkersStopped(m.Reply, frozen=True):

@@ -37,14 +37,14 @@ class SpareJob(msgspec.Struct, frozen=True):
     host: str
 
 
-class SparesWish(msgspec.Struct, frozen=True):
+class SpareDemand(msgspec.Struct, frozen=True):
     term: int
     present: tuple[str, ...]
     """The spare jobs whose nodes belong to the job in that term."""
     wanted: int
     """How many more should be on their way."""
     may_submit: bool = False
-    shunned: tuple[str, ...] = ()
+    quarantined: tuple[str, ...] = ()
 
 
 class SparesReport(msgspec.Struct, frozen=True):

@@ -16,7 +16,7 @@ class NodeStatus(Struct, frozen=True):
     note: str = ""
 
 
-class Prospect(Struct, frozen=True):
+class ExpectedRecovery(Struct, frozen=True):
     """What one kind of trouble would do to the job."""
 
     rung: str | None
@@ -28,9 +28,9 @@ class Prospect(Struct, frozen=True):
         return self.rung in ("live_swap", "warm_restart")
 
 
-class Outlook(Struct, frozen=True):
-    drain: Prospect
-    worker_failure: Prospect
-    node_loss: Prospect
+class Survivability(Struct, frozen=True):
+    drain: ExpectedRecovery
+    worker_failure: ExpectedRecovery
+    node_loss: ExpectedRecovery
     spares: int
     """How many nodes can be replaced at once."""

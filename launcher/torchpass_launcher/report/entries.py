@@ -30,7 +30,7 @@ class Heading(Struct, gc=False):
     version: int = event_log.VERSION
 
 
-class Culprit(Struct, gc=False):
+class RootCause(Struct, gc=False):
     node: str
     kind: str
 
@@ -53,7 +53,7 @@ class Event(Heading, gc=False):
     struck_at: _Seconds | None = None
     struck_after: _Seconds | None = None
     cause: str = ""
-    faults: tuple[Culprit, ...] = ()
+    faults: tuple[RootCause, ...] = ()
     rung: str | None = None
     generation: int | None = None
     step: int | None = None

@@ -62,9 +62,9 @@ class History:
         """The latest entry that cannot be from a next launch, which records some before it has formed."""
         self.gaps = 0.0
         """Seconds between launches that have nothing to do with each other."""
-        self.roster = node_timeline.NodeTimeline()
+        self.timeline = node_timeline.NodeTimeline()
         self.failed_spares: list[Event] = []
-        self.ledger = DowntimeAccount(0.0, checkpoint_interval)
+        self.downtime = DowntimeAccount(0.0, checkpoint_interval)
         self._trouble: Interruption | None = None
         """Noticed, and not yet dealt with."""
         self._sampled_at = 0.0
@@ -86,11 +86,11 @@ class History:
 
     def close(self, now: float, is_running: bool) -> None:
         """The launch has ended, or the record has."""
-        self.ledger.give_up_on_steps(self._trouble.began if self._trouble else now)
+        self.downtime.give_up_on_steps(self._trouble.began if self._trouble else now)
         if trouble := self._trouble:
             trouble.outcome = "ongoing" if is_running else "ended"
             self._book(trouble, now)
-        self.roster.close(now)
+        self.timeline.close(now)
 
     def _take_sample(self, sample: Sample) -> None:
         # A new coordinator hears the latest again, and one that wakes up may write an old one.
@@ -98,9 +98,9 @@ class History:
             self._sampled_at, self.launch_seen_at = sample.time, max(sample.time, self.launch_seen_at)
             # One after a fault shows how far the others have come, but no new loop.
             if self._trouble:
-                self.ledger.note_overrun(sample.step)
+                self.downtime.note_overrun(sample.step)
             else:
-                self.ledger.note_sample(sample)
+                self.downtime.note_sample(sample)
 
     def _take(self, event: Event) -> None:
         if event.event == "job_started":
@@ -117,7 +117,7 @@ class History:
             return
         match event.event:
             case "protected":
-                self.ledger.note_training(event.time)
+                self.downtime.note_training(event.time)
             case "move_started":
                 self._causes[event.node] = event.cause
             case "move_finished" | "move_cancelled":
@@ -134,15 +134,15 @@ class History:
             case "requeue":
                 self.launch.has_asked_for_requeue = True
             case "resumed" if event.step is not None:
-                self.ledger.resume(event.time, event.step)
+                self.downtime.resume(event.time, event.step)
             case "job_ended":
                 self._end_launch(event)
-        self.roster.take(event)
+        self.timeline.take(event)
 
     def _begin_launch(self, start: Event) -> None:
         if not (before := self.launch):
             self.began = start.time
-            self.ledger.begin_anew(0.0, start.time)
+            self.downtime.begin_anew(0.0, start.time)
         else:
             seen_at = max(self.launch_seen_at, min(start.earlier_launch_seen_at or 0.0, start.time))
             ended = before.ending.time if before.ending else seen_at
@@ -152,18 +152,18 @@ class History:
                 self._bridge(before, ended, start.time)
             else:
                 self.gaps += max(0.0, start.time - ended)
-                self.ledger.begin_anew(ended, start.time)
+                self.downtime.begin_anew(ended, start.time)
         nodes = start.nodes or {}
         self.launch = Launch(
             start.job, start.time, sum(map(len, nodes.values())), len(nodes), start.spare_gpus
         )
-        self.ledger.gpus = self.launch.gpus
+        self.downtime.gpus = self.launch.gpus
         self.launches.append(self.launch)
         self._last_move = (None, None)
 
     def _bridge(self, before: Launch, ended: float, now: float) -> None:
         """The wait between two launches belongs to whatever ended the first."""
-        booked = self.ledger.interruptions
+        booked = self.downtime.interruptions
         if not (booked and booked[-1].outcome in ("ended", "ongoing") and booked[-1].ended >= ended):
             cause = before.ending.reason.partition(". ")[0] if before.ending else _NO_WORD
             self._book(Interruption(ended, ended, cause, "job", ()), ended)
@@ -171,7 +171,7 @@ class History:
         stop.outcome, stop.rung, stop.ended = "recovered", "requeue", max(now, stop.ended)
         stop.step = before.stored_step
         stop.queue += max(0.0, now - ended)
-        self.ledger.await_steps(stop)
+        self.downtime.await_steps(stop)
 
     def _end_launch(self, ending: Event) -> None:
         assert self.launch
@@ -182,8 +182,8 @@ class History:
         self.close(ending.time, is_running=self.launch.is_requeued)
 
     def _take_fault(self, event: Event) -> None:
-        node = self.roster.holder(event)
-        role = self.roster.role_of(node)
+        node = self.timeline.holder(event)
+        role = self.timeline.role_of(node)
         had_ranks = bool(event.ranks) if event.event == "node_lost" else role == "training"
         if event.event.startswith("node_") and not had_ranks:
             if role in ("spare", None):  # A vacated one has had its say.
@@ -201,17 +201,17 @@ class History:
 
     def _last_sign_of_life(self, fault: Event) -> float | None:
         """For a hang, or a coordinator's loss, which nobody has seen strike."""
-        return max(filter(None, (fault.struck_after, self.ledger.stalled_since())), default=None)
+        return max(filter(None, (fault.struck_after, self.downtime.stalled_since())), default=None)
 
     def _take_recovery(self, event: Event) -> None:
         noticed = event.time - event.pause_seconds
-        culprits = [each for each in event.faults if each.node in self.roster.members]
+        root_causes = [each for each in event.faults if each.node in self.timeline.members]
         trouble = self._trouble or Interruption(
             noticed,
             noticed,
             event.cause or event.reason,
-            culprits[0].kind if culprits else "unknown",
-            tuple(dict.fromkeys(each.node for each in culprits)),
+            root_causes[0].kind if root_causes else "unknown",
+            tuple(dict.fromkeys(each.node for each in root_causes)),
         )
         trouble.began = min(trouble.began, noticed)
         if trouble.detection:  # A fault is put on record only when the job has halted.
@@ -229,7 +229,7 @@ class History:
         if event.event == "move_cancelled":
             move.outcome, move.cause = "cancelled", event.reason
             move.ended = move.ended if event.pause_seconds else move.began
-            self.ledger.note_cancelled(move)
+            self.downtime.note_cancelled(move)
         elif first and event.generation == generation and event.node not in first.nodes:
             # Nodes that move together share one pause.
             first.nodes, first.to = first.nodes + move.nodes, first.to + move.to
@@ -244,12 +244,12 @@ class History:
         interruption.step, interruption.steps_redone = closing.step, closing.steps_redone
         interruption.has_snapshot = closing.step is not None
         interruption.take_phases(closing.phases or {})
-        self.ledger.open(interruption)
+        self.downtime.open(interruption)
         if closing.rung == "cold_restart":
-            self.ledger.await_steps(interruption)
+            self.downtime.await_steps(interruption)
         else:
-            self.ledger.go_on(interruption)
+            self.downtime.go_on(interruption)
 
     def _book(self, interruption: Interruption, ended: float) -> None:
         interruption.ended, self._trouble = ended, None
-        self.ledger.open(interruption)
+        self.downtime.open(interruption)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from torchpass_launcher.protocol.status import NodeStatus, Outlook
+from torchpass_launcher.protocol.status import NodeStatus, Survivability
 from torchpass_launcher.report.record import Record, State
 from torchpass_launcher.report.summary import InterruptionLine, line_of
 
@@ -24,7 +24,7 @@ class Overview(Struct, frozen=True, kw_only=True):
     step_began: float | None
     steps_per_second: float | None
     nodes: tuple[NodeStatus, ...]
-    survives: Outlook | None
+    survives: Survivability | None
     interruptions: int
     downtime_seconds: float
     last_interruption: InterruptionLine | None
@@ -32,8 +32,8 @@ class Overview(Struct, frozen=True, kw_only=True):
 
 def overview_of(record: Record) -> Overview:
     history, status, ending = record.history, record.status, record.ending
-    booked = [each for each in history.ledger.interruptions if each.outcome != "cancelled"]
-    curve = history.ledger.goodput.curve
+    booked = [each for each in history.downtime.interruptions if each.outcome != "cancelled"]
+    curve = history.downtime.goodput.curve
     step_began, step = curve[-1] if curve else (None, None)
     if status and status.step is not None:
         step_began, step = status.step_began, status.step
@@ -53,7 +53,7 @@ def overview_of(record: Record) -> Overview:
         nodes=_nodes(record),
         survives=status.survives if status and record.is_running else None,
         interruptions=len(booked),
-        downtime_seconds=round(sum(each.downtime for each in history.ledger.interruptions), 4),
+        downtime_seconds=round(sum(each.downtime for each in history.downtime.interruptions), 4),
         last_interruption=line_of(booked[-1]) if booked else None,
     )
 
@@ -62,7 +62,7 @@ def _nodes(record: Record) -> tuple[NodeStatus, ...]:
     """Of a node that has gone, the events know more than a coordinator that came after it."""
     told = {
         name: NodeStatus(name, member.role, member.ranks, "unknown", member.note)
-        for name, member in record.history.roster.members.items()
+        for name, member in record.history.timeline.members.items()
     }
     if not record.status:
         return tuple(told.values())

@@ -32,7 +32,9 @@ class Record:
         self.status = status if status and not (launch and status.time < launch.began) else None
         self.ending = launch.ending if launch else None
         is_starting_again = self._is_starting_again()
-        self.updated = max(history.last_time, self.status.time if self.status else self._fresh_pulse(now))
+        self.updated = max(
+            history.last_time, self.status.time if self.status else self._recent_sign_of_life(now)
+        )
         if self.ending and not is_starting_again:
             self.updated = self.ending.time
         is_fresh = now - self.updated <= (self.status.stale_after if self.status else _STALE_AFTER)
@@ -65,7 +67,7 @@ class Record:
     def _end_in_queue(self) -> None:
         self.state = "stopped"
         self.ending = Event(self.ended, "job_ended", reason=_LEFT_QUEUE, status=OUT_OF_HARDWARE)
-        for each in self.history.ledger.interruptions:
+        for each in self.history.downtime.interruptions:
             if each.outcome == "ongoing":
                 each.outcome = "ended"
 
@@ -90,7 +92,7 @@ class Record:
             return self.status.phase
         return "recovering" if self.history.is_recovering else "training" if launch else "starting"
 
-    def _fresh_pulse(self, now: float) -> float:
+    def _recent_sign_of_life(self, now: float) -> float:
         """An old one is no guide to when the job died: copying the directory may have dated it."""
         with suppress(OSError):
             paths = (*self.state_dir.glob("runs/*/pulse"), *self.state_dir.glob("runs/*/secret"))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.files import draft_in
+from torchpass_launcher.files import temporary_in
 from torchpass_launcher.scheduler.slurm import work_dir
 from torchpass_launcher.statedir import event_log
 from torchpass_launcher.statedir.run_dir import RunDir
@@ -20,7 +20,7 @@ def remember(job_id: str, state_dir: Path) -> None:
     with suppress(OSError, RuntimeError):
         _links().mkdir(parents=True, exist_ok=True)
         for name in (job_id, f"{array}_{task}") if array and task else (job_id,):
-            with draft_in(_links()) as draft:
+            with temporary_in(_links()) as draft:
                 draft.symlink_to(state_dir)
                 draft.replace(_links() / name)
 

@@ -27,12 +27,12 @@ class Assumptions(Struct, frozen=True):
 
 def saved_gpu_seconds(history: History, assumptions: Assumptions) -> float:
     """GPU time saved against a job that restarts from its checkpoint and holds no spare."""
-    return sum(each.gpus * _saved(each, assumptions) for each in history.ledger.interruptions)
+    return sum(each.gpus * _saved(each, assumptions) for each in history.downtime.interruptions)
 
 
 def idle_gpu_seconds(history: History) -> float:
     starts, total = [launch.began for launch in history.launches], 0.0
-    for span in chain(*history.roster.spans.values()):
+    for span in chain(*history.timeline.spans.values()):
         launch = history.launches[max(0, bisect_right(starts, span.began) - 1)]
         if span.role in ("spare", "vacated") and launch.nodes:
             total += (span.ended - span.began) * (launch.gpus / launch.nodes + launch.spare_gpus)
@@ -174,13 +174,13 @@ def _job(record: Record, figures: Figures) -> JobSummary:
         gpus=history.launch.gpus if history.launch else 0,
         damaged_lines=history.damaged_lines,
         figures=figures,
-        interruptions=[line_of(each) for each in history.ledger.interruptions],
+        interruptions=[line_of(each) for each in history.downtime.interruptions],
     )
 
 
 def _figures(records: Sequence[Record], assumptions: Assumptions, target: float) -> Figures:
     histories = [(record.history, record.ended) for record in records if record.history.launch]
-    booked = [each for history, _ in histories for each in history.ledger.interruptions]
+    booked = [each for history, _ in histories for each in history.downtime.interruptions]
     wall = sum(max(0.0, ended - history.began - history.gaps) for history, ended in histories)
     repeated, downtime = sum(each.repeated for each in booked), sum(each.downtime for each in booked)
     redone = [each.steps_redone for each in booked if each.counts]
@@ -219,9 +219,9 @@ def _failing_nodes(records: Sequence[Record]) -> list[FailingNode]:
 
 def _failures(record: Record) -> Iterator[tuple[str, str]]:
     """A node counts once in an interruption, however many of its ranks have failed."""
-    for each in record.history.ledger.interruptions:
+    for each in record.history.downtime.interruptions:
         if each.blames_nodes:
             yield from ((node, each.kind) for node in each.nodes)
     for event in record.history.failed_spares:
         yield event.node, "lost" if event.event == "node_lost" else "health"
-    yield from record.history.roster.ailing()
+    yield from record.history.timeline.ailing()

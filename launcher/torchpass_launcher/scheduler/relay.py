@@ -17,8 +17,8 @@ from torchpass_launcher.protocol.scheduler import (
     Requeued,
     Scheduler,
     SchedulerError,
+    SpareDemand,
     SparesArranged,
-    SparesWish,
 )
 from torchpass_launcher.scheduler.spare_jobs import SpareJobs
 
@@ -50,7 +50,7 @@ class RequeueCall(Message, frozen=True):
 
 
 class SparesCall(Message, frozen=True):
-    wish: SparesWish
+    demand: SpareDemand
 
 
 class Line(Message, frozen=True):
@@ -134,8 +134,8 @@ class Caller:
             case RequeueCall():
                 scheduler.requeue()
                 return Requeued()
-            case SparesCall(wish):
-                return SparesArranged(self._spare_jobs.arrange(wish))
+            case SparesCall(demand):
+                return SparesArranged(self._spare_jobs.arrange(demand))
 
 
 def _failed(call: Call, trouble: str) -> Result:

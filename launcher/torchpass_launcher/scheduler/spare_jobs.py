@@ -17,7 +17,7 @@ import msgspec
 
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.settings import Settings
-from torchpass_launcher.protocol.scheduler import SchedulerError, SparesReport, SparesWish
+from torchpass_launcher.protocol.scheduler import SchedulerError, SpareDemand, SparesReport
 from torchpass_launcher.scheduler import commands, job_control
 from torchpass_launcher.scheduler.jobs import read_hostlist, read_job
 from torchpass_launcher.statedir.run_dir import RunDir
@@ -43,7 +43,7 @@ _DEADLINE_SLACK = 120
 """Slurm rounds a limit down to whole minutes to meet a deadline. The spare must not end before its job."""
 
 
-class Recipe(msgspec.Struct, frozen=True):
+class SpareJobSpec(msgspec.Struct, frozen=True):
     """What a spare job needs to start an agent like the others. It is kept out of Slurm's record.
 
     Words are bytes, since neither arguments nor variables need be UTF-8.
@@ -59,12 +59,12 @@ class Recipe(msgspec.Struct, frozen=True):
     def store(cls, run: RunDir, assignment: Assignment, step: Sequence[str]) -> None:
         """As this process runs. `step` is the end of srun's command line. The first to store one wins."""
         here = os.fsencode(sys.executable), os.getcwdb()
-        recipe = cls(assignment, *here, tuple(map(os.fsencode, step)), _pack(os.environ))
+        spec = cls(assignment, *here, tuple(map(os.fsencode, step)), _pack(os.environ))
         with suppress(OSError):  # The first submission will say so.
-            run.keep("recipe", recipe)
+            run.keep("recipe", spec)
 
     @classmethod
-    def read(cls, run: RunDir) -> "Recipe | None":
+    def read(cls, run: RunDir) -> "SpareJobSpec | None":
         return run.kept("recipe", cls)
 
     @property
@@ -134,7 +134,7 @@ class SpareJobs:
         self._name = f"torchpass-spare.{job_id}.{run.key}"
         self._unanswered_since: dict[int, float] = {}
 
-    def arrange(self, wish: SparesWish) -> SparesReport | None:
+    def arrange(self, demand: SpareDemand) -> SparesReport | None:
         """Cancels what is of no use, and submits at most one job. Any number of callers may do so at once.
 
         None if the wish is of an earlier term.
@@ -142,21 +142,21 @@ class SpareJobs:
         # In this order: a successor's marks come after its claim, and an answered submission is listed.
         joined, ticket = self._run.marks("joined"), self._free_ticket()
         claim, listed = self._run.latest_claim(), self._list()
-        present = [job for job in listed if job.id in wish.present]
-        if claim and claim.term > wish.term:
+        present = [job for job in listed if job.id in demand.present]
+        if claim and claim.term > demand.term:
             return None
-        for job_id in set(wish.present) - joined:
+        for job_id in set(demand.present) - joined:
             self._run.mark("joined", job_id)
-        for host in wish.shunned:
+        for host in demand.quarantined:
             self._run.mark("shunned", host)
         overdue = time.time() - self._settings.launch.join_timeout
         coming = [job for job in listed if job not in present and job.id not in joined]
-        coming = [job for job in coming if not (job.is_running and job.start < overdue)][: wish.wanted]
+        coming = [job for job in coming if not (job.is_running and job.start < overdue)][: demand.wanted]
         if useless := [job.id for job in listed if job not in present + coming]:
             commands.run(["scancel", "--quiet", *useless])
         facts = job_control.read_facts(self._job_id, os.environ)
         submitted = refusal = ""
-        if len(coming) < wish.wanted and wish.may_submit and ticket is not None and not facts.is_ending:
+        if len(coming) < demand.wanted and demand.may_submit and ticket is not None and not facts.is_ending:
             try:
                 submitted = self._submit(ticket, facts.seconds_left, [job.host for job in present + coming])
             except SchedulerError as error:
@@ -199,25 +199,25 @@ class SpareJobs:
 
     def _submit(self, ticket: int, seconds_left: float | None, taken: list[str]) -> str:
         """The new job's id. Empty if another caller was first."""
-        recipe, job = Recipe.read(self._run), read_job(self._job_id)
-        if not recipe:
+        spec, job = SpareJobSpec.read(self._run), read_job(self._job_id)
+        if not spec:
             raise SchedulerError(f"the job's command could not be stored in {self._run.path}")
         description = commands.run(["scontrol", "--details", "show", "job", job.selector])
         # With its own nodes excluded, a spare partition of a higher tier cannot preempt the job itself.
         excluded = {*job.nodes, *taken, *self._run.marks("shunned"), *excluded_nodes(description)}
         state_dir = str(self._run.state_dir)
-        keeper = [recipe.python, "-m", "torchpass_launcher.launch.spare_job", state_dir, self._run.key]
+        keeper = [spec.python, "-m", "torchpass_launcher.launch.spare_job", state_dir, self._run.key]
         sbatch = [
             *("sbatch", "--parsable", "--no-requeue", f"--job-name={self._name}"),
             f"--partition={self._settings.spares.partition}",
             *shape_options(description),
             *time_options(seconds_left),
             f"--exclude={','.join(sorted(filter(None, excluded)))}",
-            f"--chdir={recipe.directory}",
+            f"--chdir={spec.directory}",
             f"--output={state_dir.replace('%', '%%')}/spare-%j.out",
             f"--wrap=exec {shlex.join(keeper)}",
         ]
-        env = {name: value for name, value in recipe.environment.items() if name in _NEEDED_TO_START}
+        env = {name: value for name, value in spec.environment.items() if name in _NEEDED_TO_START}
         if not self._run.mark("asked", str(ticket)):
             return ""
         try:

@@ -123,12 +123,12 @@ class RunDir:
     def outcome(self) -> Outcome | None:
         return self.kept("outcome", Outcome)
 
-    def pulse(self) -> None:
+    def show_life(self) -> None:
         """Shows nodes that are cut off, but see the filesystem, that the job lives."""
         with open(os.open(self.path / "pulse", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(secrets.token_bytes(8))
 
-    async def has_pulse(self, heartbeat_timeout: float) -> bool:
+    async def shows_life(self, heartbeat_timeout: float) -> bool:
         before = await background.attempt(lambda: self._read("pulse"), heartbeat_timeout)
         await asyncio.sleep(heartbeat_timeout)
         return await background.attempt(lambda: self._read("pulse"), heartbeat_timeout) not in (None, before)
@@ -146,13 +146,13 @@ class RunDir:
             await asyncio.sleep(min(0.5, heartbeat_timeout))
         return None
 
-    def answer_roll(self, term: int, node: str, addresses: tuple[Address, ...]) -> bool:
+    def register_voter(self, term: int, node: str, addresses: tuple[Address, ...]) -> bool:
         """False if it has answered already."""
         # In a directory of its own, since every voter lists this one for the latest claim.
         (self.path / f"roll.{term}").mkdir(0o700, exist_ok=True)
         return self._publish(f"roll.{term}/answer@{node}", msgspec.json.encode(addresses))
 
-    def roll_addresses(self, term: int, node: str) -> tuple[Address, ...]:
+    def voter_addresses(self, term: int, node: str) -> tuple[Address, ...]:
         return self.kept(f"roll.{term}/answer@{node}", tuple[Address, ...]) or ()
 
     def vote(self, term: int, node: str, choice: str, earlier: str) -> None:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from torchpass_launcher.files import replace_file
-from torchpass_launcher.protocol.status import NodeStatus, Outlook
+from torchpass_launcher.protocol.status import NodeStatus, Survivability
 from torchpass_launcher.statedir.json_lines import Decoder
 
 VERSION = 1
@@ -30,7 +30,7 @@ class Status(Struct, frozen=True, kw_only=True):
     step_began: float | None
     steps_per_second: float | None
     nodes: tuple[NodeStatus, ...]
-    survives: Outlook | None
+    survives: Survivability | None
 
 
 def write_status(state_dir: Path, status: Status) -> None:

@@ -184,7 +184,7 @@ class Agent:
             vote_count = election.VoteCount(last, votes, world.now - began, silence, is_dead, self._timeout)
             if not (members := election.decide(vote_count, self.name)):
                 return
-            world.claim(election.succession(last, self.name, (), members))
+            world.claim(election.next_term(last, self.name, (), members))
         if self.name in world.claims[term].members:
             self.follow(world.claims[term])
         else:

@@ -19,7 +19,7 @@ class Watcher:
         self._on_old_gpu = {}
         """For each GPU that was replaced, the workers that ran on it."""
         self._found = {}
-        self._upheld = {}
+        self._confirmed = {}
         self._taint = None
         supervisor.after_order = self._after_order
 
@@ -48,7 +48,7 @@ class Watcher:
 
     def clear(self):
         self._found.clear()
-        self._upheld.pop(("check", "scratch"), None)
+        self._confirmed.pop(("check", "scratch"), None)
         self._update()
 
     def corrupt(self, steps):
@@ -63,7 +63,7 @@ class Watcher:
         if isinstance(order, p.CheckGpus):
             self._report(p.GpusChecked(order.attempt))
         elif order.finding.signal != "check" or order.finding.key in self._found:
-            self._upheld[order.finding.key] = order.finding
+            self._confirmed[order.finding.key] = order.finding
             self._update()
 
     def _after_order(self, order):
@@ -75,7 +75,7 @@ class Watcher:
             self._update()
 
     def _update(self):
-        findings = tuple(map(self._in_context, (self._found | self._upheld).values()))
+        findings = tuple(map(self._in_context, (self._found | self._confirmed).values()))
         health = replace(self._hardware, findings=findings, taint=self._taint)
         if health != self.latest:
             self.latest = health

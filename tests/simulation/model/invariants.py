@@ -143,7 +143,7 @@ class Invariants:
             slot.index, slot.index * shape.nproc, shape.nproc, shape.slots, shape.slots * shape.nproc
         )
         assert slot == expected and set(order.ranks) <= set(slot.ranks), "a slot has changed"
-        assert not agent_status.is_condemned, f"{name} is condemned"
+        assert not agent_status.is_quarantined, f"{name} is condemned"
         node = role.machine.job.nodes[name]
         is_newcomer = node.slot is None
         assert not (is_newcomer and node.worst_finding), f"{name} is sick"

@@ -13,14 +13,14 @@ class Queue:
         self._joined = set()
         self._world = world
 
-    def arrange(self, wish):
+    def arrange(self, demand):
         world = self._world
-        if world.claims[-1].term > wish.term:
+        if world.claims[-1].term > demand.term:
             return e.SparesArranged(None)
         listed = [name for name, agent in self.jobs.items() if not (agent and self._has_ended(agent))]
-        coming = [name for name in listed if name not in (*wish.present, *self._joined)][: wish.wanted]
-        self._joined.update(wish.present)
-        for name in sorted(self.jobs.keys() - {*wish.present, *coming}):
+        coming = [name for name in listed if name not in (*demand.present, *self._joined)][: demand.wanted]
+        self._joined.update(demand.present)
+        for name in sorted(self.jobs.keys() - {*demand.present, *coming}):
             if agent := self.jobs.pop(name):
                 assert not agent.supervisor.running() or agent.name not in world.claims[-1].members, (
                     f"the job of {agent.name} is cancelled under its ranks"
@@ -28,7 +28,7 @@ class Queue:
                 if world.network.reaches(agent.name, world.claims[-1].node):
                     agent.exit()
         new = ""
-        if len(coming) < wish.wanted and wish.may_submit:
+        if len(coming) < demand.wanted and demand.may_submit:
             self.submitted += 1
             is_excused = self.submitted <= 2 + 2 * len(world.faults) or "partition" in world.faults
             assert is_excused, "spare jobs are submitted for no reason"

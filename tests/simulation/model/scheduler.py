@@ -26,8 +26,8 @@ class Scheduler:
                 return e.JobQueried(
                     None if is_down else e.JobFacts(left, False, world.shape.can_requeue, None)
                 )
-            case e.ArrangeSpares(wish):
-                return e.SparesArranged(None, _SILENCE) if is_down else world.queue.arrange(wish)
+            case e.ArrangeSpares(demand):
+                return e.SparesArranged(None, _SILENCE) if is_down else world.queue.arrange(demand)
             case e.Release(nodes):
                 for name in () if is_down else nodes:
                     world.agents[name].exit()

@@ -176,7 +176,7 @@ class WorkerSupervisor:
     def _finish_stopping(self, order):
         self._stop(list(self.workers.values()))
         if order.vacate and self.agent_status.slot:
-            self.update(slot=None, has_left=True, is_condemned=order.condemn)
+            self.update(slot=None, has_left=True, is_quarantined=order.quarantine)
             self._backup_peer = ()
             self.memory.keep_only(None, ())
         self.update(is_settled=False)

@@ -73,5 +73,5 @@ def _details(order):
         case m.Connect(groups="late"):
             return "late"
         case p.StopWorkers():
-            return "condemn" if order.condemn else "vacate" if order.vacate else ""
+            return "condemn" if order.quarantine else "vacate" if order.vacate else ""
     return ""

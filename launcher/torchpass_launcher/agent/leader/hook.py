@@ -24,7 +24,7 @@ _LAST_CALL = 10.0
 """The longest that a job's end waits. The launcher and Slurm allow its processes little more."""
 
 _MOST_AT_ONCE = 32
-_GLANCE = 0.02
+_POLL_INTERVAL = 0.02
 _LONGEST_QUOTE = 160
 # Slurm signals every process of a job, and does so just when there is most to tell.
 _DEAF_TO_THE_JOBS_SIGNALS = ("/bin/sh", "-c", 'trap "" TERM INT HUP QUIT USR1 USR2; exec "$@"', "hook")
@@ -104,14 +104,14 @@ class Hook:
                 break
         for call in overtaken:
             while not call.is_over() and time.monotonic() < (self._deadline or 0.0):
-                time.sleep(_GLANCE)
+                time.sleep(_POLL_INTERVAL)
             self._conclude(call)
 
     def _wait_for(self, call: "_Call", left: int) -> None:
         """In a hurry, all are started within the first half of the time."""
         patience = min(self._timeout, _LAST_CALL) / 2 / (left + _MOST_AT_ONCE)
         while not call.is_over() and not (self._is_hurried and time.monotonic() > call.began + patience):
-            time.sleep(min(_GLANCE, patience))
+            time.sleep(min(_POLL_INTERVAL, patience))
 
     def _unread(self) -> Iterator[tuple[bytes, int]]:
         """Whole lines, each with the offset after it."""

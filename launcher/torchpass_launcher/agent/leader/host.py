@@ -35,7 +35,7 @@ from torchpass_launcher.statedir.run_dir import RunDir
 Result = TypeVar("Result")
 
 _TICK = 0.25
-_FILESYSTEM_PATIENCE = 3.0
+_FILESYSTEM_TIMEOUT = 3.0
 _TIME_TO_EXIT = 5.0
 _YOUNG_OBJECTS_A_NODE = 64
 """A recovery holds objects for each node. With a fixed threshold, Python would scan them again and again."""
@@ -111,7 +111,7 @@ class CoordinatorHost:
     async def run(self) -> None:
         """Until the job ends, or the role passes on."""
         self._scheduler.open(self._idle_nodes)
-        self._do(self._keep_pulse())
+        self._do(self._keep_showing_life())
         publishing = asyncio.create_task(self._monitor.keep_publishing())
         self._do(self._mute_if_orphaned(self._claim))
         while not self._ending.done():
@@ -279,8 +279,8 @@ class CoordinatorHost:
                 self._scheduler.release(relay.ReleaseCall(nodes, only_check))
             case e.QueryJob():
                 self._scheduler.inquire()
-            case e.ArrangeSpares(wish):
-                self._scheduler.arrange_spares(wish)
+            case e.ArrangeSpares(demand):
+                self._scheduler.arrange_spares(demand)
             case e.Requeue(has_trained):
                 self._do(self._requeue(has_trained))
             case e.RecordSetUp():
@@ -343,7 +343,7 @@ class CoordinatorHost:
         await _briefly(asyncio.to_thread(self._console.flush))
         self._scheduler.send(relay.RequeueCall())
 
-    async def _keep_pulse(self) -> None:
+    async def _keep_showing_life(self) -> None:
         while not self.is_over:
             # When a failed disk is back, the claim must be there before a cut-off node can make its own.
             pause = self._timeout / 10
@@ -351,7 +351,7 @@ class CoordinatorHost:
                 await asyncio.to_thread(self._repair.restore, self._latest_claim)
                 pause = self._timeout / 2
             with suppress(OSError):
-                await asyncio.to_thread(self._run.pulse)
+                await asyncio.to_thread(self._run.show_life)
             await asyncio.sleep(pause)
 
     def _do(self, work: Coroutine[Any, Any, None]) -> None:
@@ -370,5 +370,5 @@ def _has_mark(assignment: Assignment, claim: p.Claim, name: str) -> bool:
 
 async def _briefly(writing: Awaitable[Result]) -> Result | None:
     with suppress(OSError, asyncio.TimeoutError):
-        return await asyncio.wait_for(writing, _FILESYSTEM_PATIENCE)
+        return await asyncio.wait_for(writing, _FILESYSTEM_TIMEOUT)
     return None

@@ -52,9 +52,9 @@ class _Job(Collector):
             (node.name, node.health): 1 for node in status.nodes if node.health not in ("ok", "unknown")
         }
         yield self._family("node_trouble", "1 for each node with a finding.", ["node", "health"], unwell)
-        outlook = status.survives if is_running else None
+        survivability = status.survives if is_running else None
         covered = {
-            (trouble,): bool(outlook) and getattr(outlook, trouble).is_from_memory
+            (trouble,): bool(survivability) and getattr(survivability, trouble).is_from_memory
             for trouble in ("drain", "worker_failure", "node_loss")
         }
         yield self._family("survives", "1 if training would go on from memory.", ["trouble"], covered)

@@ -37,7 +37,7 @@ _READABLE_BY_EXPORTER = 0o644
 _WINDOW = 60.0
 _INTERVAL = 2.0
 _NODES_A_SECOND = 200
-_GLANCES = 4
+_POLLS = 4
 """In each interval, for news."""
 _REST = 20
 """For each second of work, so that a long record cannot keep the agent busy."""
@@ -66,7 +66,7 @@ class Publisher:
         # Imported late, since only the coordinator's agent needs prometheus_client.
         from torchpass_launcher.agent.leader import metrics
 
-        booked = self._history.ledger.interruptions if self._history else []
+        booked = self._history.downtime.interruptions if self._history else []
         text = metrics.render(status, booked, exit_status)
         with self._writing_to(self._state_dir):
             replace_file(self._state_dir / METRICS_NAME, text)
@@ -85,7 +85,7 @@ class Publisher:
         """From the record, so that counters last through a change of coordinator and a requeue."""
         with suppress(FileNotFoundError, UsageError):
             size = (self._state_dir / event_log.FILE_NAME).stat().st_size
-            if size != self._size or (self._history and self._history.ledger.awaits_sample):
+            if size != self._size or (self._history and self._history.downtime.awaits_sample):
                 self._history, self._size = History(self._state_dir), size
 
     @contextmanager
@@ -143,7 +143,7 @@ class Monitor:
         self._since = time.time()
         self._events = EventLog(run.state_dir)
         self._progress = ProgressLog(run.state_dir)
-        self._gauge = StepRate()
+        self._step_rate = StepRate()
         self._steps = StepNotes(assignment)
         settings = assignment.settings.monitoring
 
@@ -163,7 +163,7 @@ class Monitor:
         """With no message: its connection has closed, which a death does at once."""
         now = time.time()
         if type(message) is Progress:
-            if self._gauge.take(node, message):
+            if self._step_rate.take(node, message):
                 self._progress.add(message)
                 self._steps.note(message.step, message.is_absolute)
         elif type(message) is p.AgentStatus and message.coverage.level == "over":
@@ -199,7 +199,7 @@ class Monitor:
             self._hook.hurry()
         elif line.event in _ENDS_OF_PAUSES:
             self._moving.clear()
-            self._gauge.restart(time.time())
+            self._step_rate.restart(time.time())
 
     def flush(self) -> None:
         self._progress.flush()
@@ -214,7 +214,7 @@ class Monitor:
             if (self._has_news or time.monotonic() >= due_at) and self._is_entitled():
                 self._has_news, due_at = False, time.monotonic() + interval
                 worked = await self._publish(interval, None)
-            await asyncio.sleep(max(interval / _GLANCES, min(_REST * worked, interval * _GLANCES)))
+            await asyncio.sleep(max(interval / _POLLS, min(_REST * worked, interval * _POLLS)))
 
     async def conclude(self, exit_status: int) -> None:
         await self._publish(_INTERVAL, exit_status)
@@ -253,19 +253,19 @@ class Monitor:
         self._console.say(text, "warning")
 
     def _status(self, interval: float) -> Status:
-        job, latest = self._job, self._gauge.latest
+        job, latest = self._job, self._step_rate.latest
         return Status(
             job=self._assignment.job_id,
             coordinator=job.host,
             coordinating_since=self._since,
             time=time.time(),
-            stale_after=interval * (_GLANCES + 1) + LONGEST_SILENCE * job.settings.heartbeat.timeout,
+            stale_after=interval * (_POLLS + 1) + LONGEST_SILENCE * job.settings.heartbeat.timeout,
             phase=self._phase(),
             step=latest.step if latest else None,
             step_began=latest.time if latest else None,
-            steps_per_second=self._gauge.steps_per_second,
+            steps_per_second=self._step_rate.steps_per_second,
             nodes=survivability.nodes_of(job),
-            survives=survivability.outlook_of(job, self._informed),
+            survives=survivability.survivability_of(job, self._informed),
         )
 
     def _phase(self) -> StatusPhase:

@@ -15,7 +15,7 @@ from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.network.connection import Connection, dial
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError, SpareJob, SparesWish
+from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError, SpareDemand, SpareJob
 from torchpass_launcher.scheduler import job_control, relay
 from torchpass_launcher.scheduler.choice import choose_scheduler, spare_jobs_of
 from torchpass_launcher.scheduler.relay import CommentCall
@@ -24,10 +24,10 @@ _JITTER = 0.1
 _MAX_BACKOFF = 8
 _MAX_COMMENT_BACKOFF = 360
 _COMMENT_INTERVAL = 0.5
-_COMMENT_PATIENCE = 5.0
-_CANCEL_PATIENCE = 600.0
-_SRUN_PATIENCE = 3.0
-_REASON_PATIENCE = 10.0
+_COMMENT_TIMEOUT = 5.0
+_CANCEL_TIMEOUT = 600.0
+_SRUN_TIMEOUT = 3.0
+_REASON_TIMEOUT = 10.0
 
 
 async def relay_to_launcher(assignment: Assignment, message: p.Outcome | relay.GaveUp) -> bool:
@@ -57,7 +57,7 @@ class SchedulerLink:
         self._on_log = on_log
         self._spare_nodes = spare_nodes
         self._expiring: tuple[str, ...] = ()
-        self._open_wishes = 0
+        self._open_demands = 0
         self._scheduler = choose_scheduler(assignment)
         self._own = relay.Caller(self._scheduler, spare_jobs_of(assignment), self._take)
         self._launcher: Connection | None = None
@@ -95,12 +95,12 @@ class SchedulerLink:
     def release(self, call: relay.ReleaseCall) -> None:
         self._tasks.append(asyncio.create_task(self._release_after_comment(call)))
 
-    def arrange_spares(self, wish: SparesWish) -> None:
-        self._open_wishes += 1
-        self.send(relay.SparesCall(wish))
+    def arrange_spares(self, demand: SpareDemand) -> None:
+        self._open_demands += 1
+        self.send(relay.SparesCall(demand))
 
     async def wait_for_spares_arranged(self) -> None:
-        while self._open_wishes:
+        while self._open_demands:
             await asyncio.sleep(0.02)
 
     def inquire(self) -> None:
@@ -126,7 +126,7 @@ class SchedulerLink:
 
     async def is_abandoned(self) -> bool:
         """For a node that the job gave up. It may be cut off itself, so it waits for Slurm's word."""
-        deadline = time.monotonic() + _CANCEL_PATIENCE
+        deadline = time.monotonic() + _CANCEL_TIMEOUT
         with suppress(SchedulerError):
             while time.monotonic() < deadline and await self.is_orphaned(()):
                 facts = await asyncio.to_thread(self._scheduler.facts)
@@ -142,12 +142,12 @@ class SchedulerLink:
     async def leave_reason(self, reason: str) -> None:
         job_id, in_comment = self._assignment.job_id, self._assignment.settings.slurm.comment
         await background.attempt(
-            lambda: job_control.leave_reason(job_id, os.environ, reason, in_comment), _REASON_PATIENCE
+            lambda: job_control.leave_reason(job_id, os.environ, reason, in_comment), _REASON_TIMEOUT
         )
 
     async def cancel(self) -> str:
         """Returns why Slurm would not, having tried for a while. It never cancels a job's next run."""
-        deadline = time.monotonic() + _CANCEL_PATIENCE
+        deadline = time.monotonic() + _CANCEL_TIMEOUT
         while True:
             try:
                 if not (await asyncio.to_thread(self._scheduler.facts)).is_ending:
@@ -171,7 +171,7 @@ class SchedulerLink:
                 srun = asyncio.open_connection(
                     os.environ["SLURM_SRUN_COMM_HOST"], os.environ["SLURM_SRUN_COMM_PORT"]
                 )
-                (await asyncio.wait_for(srun, _SRUN_PATIENCE))[1].close()
+                (await asyncio.wait_for(srun, _SRUN_TIMEOUT))[1].close()
         except KeyError:
             return True
         except (OSError, asyncio.TimeoutError):
@@ -204,7 +204,7 @@ class SchedulerLink:
 
     async def _release_after_comment(self, call: relay.ReleaseCall) -> None:
         """Some Slurm versions refuse to change the Comment afterwards."""
-        deadline = time.monotonic() + _COMMENT_PATIENCE
+        deadline = time.monotonic() + _COMMENT_TIMEOUT
         while self._is_comment_due() and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
         self.send(call)
@@ -263,7 +263,7 @@ class SchedulerLink:
             case e.Released() | e.JobQueried() | e.Requeued():
                 self._on_event(message)
             case e.SparesArranged(report):
-                self._open_wishes -= 1
+                self._open_demands -= 1
                 self._expiring = report.expiring if report else self._expiring
                 self._on_event(message)
             case p.Signalled(signum):

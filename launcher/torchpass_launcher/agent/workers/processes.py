@@ -27,7 +27,7 @@ _TIME_TO_FLUSH = 5.0
 _TIME_FOR_STACKS = 0.3
 _MAX_STACKS = 1 << 16
 _LOOK_INTERVAL = 0.1
-_HANG_PATIENCE = 4.0
+_HANG_TIMEOUT = 4.0
 
 
 class Stores:
@@ -105,7 +105,7 @@ class Workers:
         assignment: Assignment,
         server: ForkServer,
         stores: Stores,
-        hub: WorkerServer,
+        worker_server: WorkerServer,
         gpus: Gpus,
         console: Console,
     ) -> None:
@@ -114,7 +114,7 @@ class Workers:
         self._assignment = assignment
         self._server = server
         self._stores = stores
-        self._hub = hub
+        self._worker_server = worker_server
         self._gpus = gpus
         self._console = console
         self._counters: int | None = None
@@ -143,7 +143,7 @@ class Workers:
         self.by_rank.update((worker.rank, worker) for worker in started)
         common = self._environment(order) | self._counters_for(order)
         environments = {
-            worker.local_rank: common | {"TORCHPASS_AGENT": self._hub.invite(worker.rank)}
+            worker.local_rank: common | {"TORCHPASS_AGENT": self._worker_server.invite(worker.rank)}
             for worker in started
         }
         pids = await self._server.start_workers(placement, environments)
@@ -165,7 +165,7 @@ class Workers:
         for worker in workers:
             worker.is_dismissed = True
             if isinstance(worker.halt, m.Parked) and not (worker.exit or self.are_frozen):
-                self._hub.send(worker.rank, m.Leave(worker.halt.attempt))
+                self._worker_server.send(worker.rank, m.Leave(worker.halt.attempt))
             else:
                 others.append(worker.local_rank)
         parked = [worker.local_rank for worker in workers if worker.local_rank not in others]
@@ -175,7 +175,7 @@ class Workers:
         await asyncio.gather(*stopping)
         for worker in workers:
             if self.by_rank.get(worker.rank) is worker:
-                self._hub.dismiss(worker.rank)
+                self._worker_server.dismiss(worker.rank)
                 del self.by_rank[worker.rank]
 
     def freeze(self, are_frozen: bool) -> None:
@@ -243,11 +243,11 @@ class Halting:
     """Brings a node's workers to rest after a failure: each ends up parked, or dead."""
 
     def __init__(
-        self, workers: Workers, hub: WorkerServer, memory: SnapshotCache, heartbeat_timeout: float
+        self, workers: Workers, worker_server: WorkerServer, memory: SnapshotCache, heartbeat_timeout: float
     ) -> None:
         self.changed = asyncio.Event()
         self._workers = workers
-        self._hub = hub
+        self._worker_server = worker_server
         self._memory = memory
         self._timeout = heartbeat_timeout
 
@@ -268,7 +268,7 @@ class Halting:
             worker.halt = None
         told = [worker.rank for worker in workers.running() if _uses_library(worker)]
         for rank in told:
-            self._hub.send(rank, order)
+            self._worker_server.send(rank, order)
         stuck = await self._wait_for_parking(order, told)
         if not order.suspects_hang:
             await workers.log_stacks(stuck)
@@ -278,7 +278,7 @@ class Halting:
             if not (isinstance(worker.halt, m.Stuck) and worker.halt.is_in_collective)
         ]
         await workers.stop(stuck, signal.SIGKILL)
-        self._hub.drain()  # A dead worker's last words say which of its snapshots are whole.
+        self._worker_server.drain()  # A dead worker's last words say which of its snapshots are whole.
         parked = {
             worker.rank: worker.halt
             if isinstance(worker.halt, m.Parked)
@@ -294,7 +294,7 @@ class Halting:
 
     async def _wait_for_parking(self, order: m.Abort, told: list[int]) -> list[Worker]:
         """A worker that has heard the order judges its own delay. One that has not can run no Python."""
-        patience = _HANG_PATIENCE if order.suspects_hang else max(self._timeout, _HANG_PATIENCE)
+        patience = _HANG_TIMEOUT if order.suspects_hang else max(self._timeout, _HANG_TIMEOUT)
         while True:
             attached = [worker for worker in self._workers.running() if worker.rank in told]
             unsettled = [

@@ -56,15 +56,15 @@ class WorkerSupervisor:
         self.gpus = gpus
         self._console = console
         self._report = report
-        self._hub = WorkerServer(self._on_message)
+        self._worker_server = WorkerServer(self._on_message)
         self._stores = Stores(server, command, assignment.scheduler == "local")
         self.snapshots = NodeSnapshots(
-            assignment, console, self._hub.send, self._hub.broadcast, report, self._update
+            assignment, console, self._worker_server.send, self._worker_server.broadcast, report, self._update
         )
         self._cache = self.snapshots.cache
         self.storage = DiskSnapshots(assignment, command, self._cache, report)
-        self.workers = Workers(assignment, server, self._stores, self._hub, gpus, console)
-        self._halting = Halting(self.workers, self._hub, self._cache, self._timeout)
+        self.workers = Workers(assignment, server, self._stores, self._worker_server, gpus, console)
+        self._halting = Halting(self.workers, self._worker_server, self._cache, self._timeout)
         self._aggregator = ReplyAggregator()
         self._is_stopping = False
         self._may_be_opaque = command.no_python
@@ -116,41 +116,41 @@ class WorkerSupervisor:
                     self._server.signal_workers(order.signum, group=False)
             case m.Raise():
                 had = await self._server.workers_had(order.signum)
-                self._hub.broadcast(m.Cancel(order.attempt) if had else order)
+                self._worker_server.broadcast(m.Cancel(order.attempt) if had else order)
             case p.StopWorkers():
-                await self.stop(order.signum, order.vacate, order.condemn)
+                await self.stop(order.signum, order.vacate, order.quarantine)
                 self._report(p.WorkersStopped(order.attempt))
             case m.Restore():
                 for worker in self.workers.running():
-                    self._hub.send(
+                    self._worker_server.send(
                         worker.rank, order, self._cache.descriptors(p.BlobKey(worker.rank, order.boundary))
                     )
             case m.Commit():
                 await self._commit(order)
             case m.Admit():
                 self._is_on_trial, self._verdict = False, order
-                self._hub.broadcast(order)
+                self._worker_server.broadcast(order)
                 self._update(is_settled=not self._has_fault)
             case m.Leave() if self._is_on_trial:
                 self._verdict = order
-                self._hub.broadcast(order)
+                self._worker_server.broadcast(order)
             case m.Cancel():
-                self._hub.broadcast(order)
+                self._worker_server.broadcast(order)
                 self._drop_task()
                 self._cache.reserve.clear()
                 await self._stores.close(order.attempt)
             case m.Retained():
                 self.snapshots.retain(order)
             case _:
-                self._hub.broadcast(order)
+                self._worker_server.broadcast(order)
 
     def tell_if_stopping(self, order: m.LoopEnded) -> bool:
         """Other orders wait until the workers have exited. They may need this one to get that far."""
         if self._is_stopping:
-            self._hub.broadcast(order)
+            self._worker_server.broadcast(order)
         return self._is_stopping
 
-    async def stop(self, signum: int, vacate: bool = False, condemn: bool = False) -> None:
+    async def stop(self, signum: int, vacate: bool = False, quarantine: bool = False) -> None:
         self._drop_task()
         workers = list(self.workers)
         has_failed = any(worker.exit and worker.exit.status and not worker.is_tentative for worker in workers)
@@ -166,7 +166,7 @@ class WorkerSupervisor:
         if vacate and self.agent_status.slot:
             self._step_digests.clear()
             self.snapshots.vacate()
-            self._update(slot=None, has_left=True, is_condemned=condemn)
+            self._update(slot=None, has_left=True, is_quarantined=quarantine)
         if vacate:
             await self._stores.close_all_but(None)
         self._has_fault = False
@@ -268,9 +268,9 @@ class WorkerSupervisor:
         self.snapshots.begin_generation(order, [worker.rank for worker in members])
         for worker in members:
             worker.is_tentative, worker.halt = False, None
-            self._hub.send(worker.rank, order)
+            self._worker_server.send(worker.rank, order)
         if not order.is_member:
-            self._hub.broadcast(order)
+            self._worker_server.broadcast(order)
         self._aggregator = ReplyAggregator()
         if members:
             # A fault that has crossed this order may have gone to a coordinator that is no more.
@@ -362,12 +362,12 @@ class WorkerSupervisor:
             given.append(warm_up.descriptor)
         if welcome.origin == "fresh" or worker.rank not in self._step_digests:
             self._step_digests[worker.rank] = SharedBuffer(shared_memory.create(), 0)
-        self._hub.send(worker.rank, welcome, [self._step_digests[worker.rank].descriptor, *given])
-        self._hub.send(worker.rank, self.snapshots.veto())
+        self._worker_server.send(worker.rank, welcome, [self._step_digests[worker.rank].descriptor, *given])
+        self._worker_server.send(worker.rank, self.snapshots.veto())
         if self._verdict:
-            self._hub.send(worker.rank, self._verdict)
+            self._worker_server.send(worker.rank, self._verdict)
         if self.snapshots.pinned:
-            self._hub.send(worker.rank, m.Pin(self.snapshots.pinned))
+            self._worker_server.send(worker.rank, m.Pin(self.snapshots.pinned))
 
     def _run_task(self, work: Awaitable[p.FromAgent]) -> None:
         """Slow work, which must not hold up later orders. The coordinator asks for one piece at a time."""

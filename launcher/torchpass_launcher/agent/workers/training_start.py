@@ -9,7 +9,7 @@ from torchpass_launcher.statedir.launch_dir import LaunchDir
 
 _MARK = "setup/trained"
 """In that folder, it goes when the launch starts over, and is copied for a job that resumes it."""
-_FILESYSTEM_PATIENCE = 30.0
+_FILESYSTEM_TIMEOUT = 30.0
 
 
 def note(launch_dir: LaunchDir) -> None:
@@ -32,6 +32,6 @@ async def until_now(launch_dir: LaunchDir) -> tuple[int, int]:
             return (launch_dir.path / _MARK).stat().st_mtime_ns, os.fstat(file.fileno()).st_mtime_ns
 
     try:
-        return await asyncio.wait_for(asyncio.to_thread(read), _FILESYSTEM_PATIENCE)
+        return await asyncio.wait_for(asyncio.to_thread(read), _FILESYSTEM_TIMEOUT)
     except asyncio.TimeoutError:
         raise OSError(f"{launch_dir.path} does not answer") from None

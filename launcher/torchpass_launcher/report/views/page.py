@@ -63,10 +63,10 @@ def _job(job: JobSummary, record: Record, target: float) -> Iterator[Markup | It
     charts = Charts(job.started, job.ended, numbered)
     yield (
         tag("h3", "Steps against time"),
-        charts.progress(record.history.ledger.goodput.curve),
+        charts.progress(record.history.downtime.goodput.curve),
         _legend(_MARKS.items()),
     )
-    yield tag("h3", "Nodes"), charts.timelines(record.history.roster.spans), _legend(_ROLES.items())
+    yield tag("h3", "Nodes"), charts.timelines(record.history.timeline.spans), _legend(_ROLES.items())
     if shown:
         rows = ((str(number), *phrases.interruption_row(line)) for number, line in numbered)
         yield tag("h3", "Interruptions")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from torchpass_launcher.protocol.status import NodeStatus, Outlook, Prospect
+from torchpass_launcher.protocol.status import ExpectedRecovery, NodeStatus, Survivability
 from torchpass_launcher.report.overview import Overview
 from torchpass_launcher.report.summary import Figures, InterruptionLine, JobSummary, Summary
 from torchpass_launcher.report.views import phrases
@@ -88,7 +88,7 @@ def render_status(overview: Overview, now: float) -> Group:
     if overview.nodes:
         parts += ["", table(("Node", "Role", "Ranks", "Health", "Note"), _rows(overview.nodes))]
     if overview.survives:
-        parts += ["", facts(_prospects(overview.survives))]
+        parts += ["", facts(_expectations(overview.survives))]
     return Group(*parts)
 
 
@@ -146,12 +146,15 @@ def _rows(nodes: Sequence[NodeStatus]) -> Iterator[tuple[str | Text, ...]]:
         yield name, text(first.role, "red" if first.role == "lost" else ""), ranks, health, first.note
 
 
-def _prospects(outlook: Outlook) -> Iterator[tuple[str, Text]]:
-    yield "Spares", text(f"{count(outlook.spares, 'node')} ready", "" if outlook.spares else "yellow")
-    yield "If a node is drained", _prospect(outlook.drain)
-    yield "If a worker fails", _prospect(outlook.worker_failure)
-    yield "If a node is lost", _prospect(outlook.node_loss)
+def _expectations(survivability: Survivability) -> Iterator[tuple[str, Text]]:
+    yield (
+        "Spares",
+        text(f"{count(survivability.spares, 'node')} ready", "" if survivability.spares else "yellow"),
+    )
+    yield "If a node is drained", _expected(survivability.drain)
+    yield "If a worker fails", _expected(survivability.worker_failure)
+    yield "If a node is lost", _expected(survivability.node_loss)
 
 
-def _prospect(prospect: Prospect) -> Text:
-    return text(prospect.text, "green" if prospect.is_from_memory else "yellow")
+def _expected(expected: ExpectedRecovery) -> Text:
+    return text(expected.text, "green" if expected.is_from_memory else "yellow")

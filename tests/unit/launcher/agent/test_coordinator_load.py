@@ -126,7 +126,7 @@ def test_an_agent_that_has_left_knocks_no_more(mocker):
         async with linked() as (coordinator_client, _):
             for _ in range(10):
                 coordinator_client.heartbeat()
-            done, pending = await asyncio.wait(coordinator_client._knocks, timeout=30)
+            done, pending = await asyncio.wait(coordinator_client._probes, timeout=30)
             return len(done), len(pending)
 
     assert asyncio.run(main()) == (7, 0)

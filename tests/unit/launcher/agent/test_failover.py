@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from torchpass_hpc.wire.messages import Address
-from torchpass_launcher.agent.failover import Inquiry, NoSuccessor, Succession
+from torchpass_launcher.agent.failover import Failover, Inquiry, NoSuccessor
 from torchpass_launcher.agent.heartbeat import Term
 from torchpass_launcher.agent.repair import Repair
 from torchpass_launcher.coordinator.election import DEPUTIES
@@ -73,14 +73,14 @@ class Nodes:
         run = RunDir(self.directory / "nowhere", "run") if name in self.unmounted else self.run
         repair = Repair(assignment, run, self.console)
         repair.remember()
-        succession = Succession(assignment, run, repair, self.console)
+        failover = Failover(assignment, run, repair, self.console)
 
         async def answer(connection):
-            connection.send(succession.answer(await connection.receive(Inquiry), has_coordinator=False))
+            connection.send(failover.answer(await connection.receive(Inquiry), has_coordinator=False))
 
         listener.listen()
         stack.callback(asyncio.create_task(serve(listener, SECRET, answer)).cancel)
-        return succession
+        return failover
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ def test_the_end_of_a_loop_overtakes_other_orders_only_while_workers_are_stoppin
         agent._supervisor = supervisor = WorkerSupervisor(
             assignment, command, mocker.AsyncMock(), Gpus(0, {}), mocker.Mock(), mocker.Mock()
         )
-        broadcast = mocker.patch.object(supervisor._hub, "broadcast")
+        broadcast = mocker.patch.object(supervisor._worker_server, "broadcast")
 
         def while_stopping(*_):
             agent._take_order(m.Cancel(1))

@@ -13,8 +13,8 @@ def test_orders_reach_a_worker_only_after_its_welcome():
 
     async def first_two_messages():
         attached = asyncio.Event()
-        hub = WorkerServer(lambda *_: attached.set())
-        name, key = hub.invite(0).split(":")
+        worker_server = WorkerServer(lambda *_: attached.set())
+        name, key = worker_server.invite(0).split(":")
         heard = []
         for _ in ("a wrapper's first program", "and its second"):
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as sock:
@@ -24,10 +24,10 @@ def test_orders_reach_a_worker_only_after_its_welcome():
                 channel.send(m.Attach(1))
                 await attached.wait()
                 attached.clear()
-                hub.broadcast(m.Cancel(1))
-                hub.send(0, m.Cancel(2))
-                hub.send(0, welcome)
-                hub.broadcast(m.Cancel(3))
+                worker_server.broadcast(m.Cancel(1))
+                worker_server.send(0, m.Cancel(2))
+                worker_server.send(0, welcome)
+                worker_server.broadcast(m.Cancel(3))
                 heard.append([channel.receive()[0] for _ in range(2)])
         return heard
 

@@ -42,17 +42,17 @@ class Successor:
             if isinstance(action, e.Claim):
                 self.handle(e.Claimed(True))
 
-    def wish(self, seconds_later=0):
+    def demand(self, seconds_later=0):
         """What the next tick asks for, if anything."""
         self.now, seen = self.now + seconds_later, len(self.actions)
         for node in self.coordinator.job.present():
             self.handle(e.Heard(node.name, p.Heartbeat(0.0)))
         self.handle(e.Tick())
-        return next((each.wish for each in self.actions[seen:] if isinstance(each, e.ArrangeSpares)), None)
+        return next((each.demand for each in self.actions[seen:] if isinstance(each, e.ArrangeSpares)), None)
 
-    def wish_after_poll(self, **flags):
+    def demand_after_poll(self, **flags):
         self.handle(e.Polled(flags))
-        return self.wish()
+        return self.demand()
 
     def logged(self, event):
         return [each.reason for each in self.actions if isinstance(each, e.Log) and each.event == event]
@@ -60,85 +60,85 @@ class Successor:
 
 def test_a_successor_does_not_take_a_drained_node_for_a_spare():
     job = Successor(2)
-    assert job.wish() is None and e.Poll() in job.actions
-    assert job.wish_after_poll(n2=DRAIN).wanted == 1
+    assert job.demand() is None and e.Poll() in job.actions
+    assert job.demand_after_poll(n2=DRAIN).wanted == 1
 
 
 def test_a_job_keeps_as_many_spares_as_it_began_with_and_at_least_one():
-    assert Successor(1).wish_after_poll().wanted == 1
-    assert Successor(3).wish_after_poll().wanted == 0
-    assert Successor(3).wish_after_poll(n2=DRAIN, n3=DRAIN).wanted == 2
+    assert Successor(1).demand_after_poll().wanted == 1
+    assert Successor(3).demand_after_poll().wanted == 0
+    assert Successor(3).demand_after_poll(n2=DRAIN, n3=DRAIN).wanted == 2
 
 
 def test_each_leaver_gets_a_spare_within_the_sites_cap():
     flags = dict.fromkeys(["n1", "n2", "n3"], DRAIN)
-    assert Successor(3, slots=3).wish_after_poll(**flags).wanted == 3
-    assert Successor(3, slots=3, cap=2).wish_after_poll(**flags).wanted == 2
+    assert Successor(3, slots=3).demand_after_poll(**flags).wanted == 3
+    assert Successor(3, slots=3, cap=2).demand_after_poll(**flags).wanted == 2
 
 
 def test_spare_jobs_that_come_to_nothing_are_tried_more_and_more_rarely():
     job, times = Successor(1), []
-    wish = job.wish_after_poll()
+    demand = job.demand_after_poll()
     while job.now < 400:
-        if wish and wish.may_submit:
+        if demand and demand.may_submit:
             times.append(job.now)
-        if wish:
-            new = str(len(times)) if wish.may_submit else ""
+        if demand:
+            new = str(len(times)) if demand.may_submit else ""
             job.handle(e.SparesArranged(SparesReport(coming=(new,) if new else (), submitted=new)))
-        wish = job.wish(10)
+        demand = job.demand(10)
     assert times == [0, 10, 50, 130, 290]
     assert len(job.logged("spare_job_failed")) == 5
 
 
 def test_the_role_is_not_handed_over_while_a_submission_may_be_unrecorded():
     job = Successor(2)
-    assert job.wish_after_poll(n2=DRAIN).wanted == 1
+    assert job.demand_after_poll(n2=DRAIN).wanted == 1
     state = job.coordinator.job
     state.host, state.nodes["n2"].has_left = "n2", True
-    job.wish()
+    job.demand()
     assert not job.coordinator.has_ended
 
     job.handle(e.SparesArranged(SparesReport(("7",), submitted="7")))
-    job.wish()
+    job.demand()
 
     assert job.logged("spare_requested") and any(isinstance(each, e.Resign) for each in job.actions)
 
 
 def test_a_spare_with_another_gpu_model_goes_back_and_its_node_is_shunned():
     job = Successor(1, model="H100")
-    job.wish_after_poll()
+    job.demand_after_poll()
     job.handle(e.SparesArranged(SparesReport(("7",), submitted="7")))
     job.join("n9", "A100", spare_job=SpareJob("7", "n9"))
 
-    assert job.wish() is None  # The new term comes first.
-    wish = job.wish()
+    assert job.demand() is None  # The new term comes first.
+    demand = job.demand()
 
-    assert (wish.present, wish.wanted, wish.shunned) == ((), 1, ("n9",))
+    assert (demand.present, demand.wanted, demand.quarantined) == ((), 1, ("n9",))
     assert e.Send("n9", p.End(0)) in job.actions
 
 
 def test_a_spare_job_goes_back_once_the_jobs_own_spare_is_in_service_again():
     job = Successor(2)
-    job.wish_after_poll(n2=DRAIN)
+    job.demand_after_poll(n2=DRAIN)
     job.handle(e.SparesArranged(SparesReport(("7",), submitted="7")))
     job.join("n9", spare_job=SpareJob("7", "n9"))
-    assert job.wish().present == ("7",)
+    assert job.demand().present == ("7",)
     job.handle(e.SparesArranged(SparesReport(())))
 
-    assert job.wish_after_poll() is None
-    wish = job.wish()
+    assert job.demand_after_poll() is None
+    demand = job.demand()
 
-    assert (wish.present, wish.wanted, wish.shunned) == ((), 0, ())
+    assert (demand.present, demand.wanted, demand.quarantined) == ((), 0, ())
     assert e.Send("n9", p.End(0)) in job.actions
 
 
 def test_a_request_to_migrate_waits_no_longer_than_a_failure_would():
     job = Successor(1)
-    job.wish_after_poll()
+    job.demand_after_poll()
     job.handle(e.Requested(0, p.Migrate("n1", None)))
 
     def answers(seconds_later):
-        job.wish(seconds_later)
+        job.demand(seconds_later)
         return [each.outcome.status for each in job.actions if isinstance(each, e.Answer)]
 
     assert (answers(299), answers(2)) == ([], [1])

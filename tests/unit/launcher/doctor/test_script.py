@@ -8,7 +8,7 @@ import pytest
 from support.paths import RECORDINGS, ROOT
 from torchpass_launcher.config.settings import Settings, SlurmSettings, SparesSettings
 from torchpass_launcher.doctor import slurm_site
-from torchpass_launcher.doctor.script.checkup import Script
+from torchpass_launcher.doctor.script.checks import Script
 from torchpass_launcher.errors import UsageError
 
 RECORDED = json.loads((RECORDINGS / "slurm_site.json").read_text())["site"]

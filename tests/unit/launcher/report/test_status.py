@@ -28,7 +28,7 @@ FORGOTTEN = SchedulerError("squeue failed: slurm_load_jobs error: Invalid job id
 
 
 def rungs(job, informed=REQUEUEABLE):
-    found = survivability.outlook_of(job, informed)
+    found = survivability.survivability_of(job, informed)
     return found.drain.rung, found.worker_failure.rung, found.node_loss.rung
 
 
@@ -36,7 +36,10 @@ def publish(state_dir, when, job=None, **changes):
     job = job or job_with()
     known = {"job": "811", "coordinator": "n1", "phase": "training", "stale_after": 40.0}
     pace = {"step": 4120, "step_began": when, "steps_per_second": 0.25}
-    view = {"nodes": survivability.nodes_of(job), "survives": survivability.outlook_of(job, REQUEUEABLE)}
+    view = {
+        "nodes": survivability.nodes_of(job),
+        "survives": survivability.survivability_of(job, REQUEUEABLE),
+    }
     write_status(
         state_dir, replace(Status(coordinating_since=EPOCH, time=when, **known, **pace, **view), **changes)
     )

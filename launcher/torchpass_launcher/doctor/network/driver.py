@@ -21,8 +21,8 @@ from torchpass_launcher import reaping
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor import host
 from torchpass_launcher.doctor.findings import Finding, error, ok, warning
-from torchpass_launcher.doctor.mesh import talk
-from torchpass_launcher.doctor.mesh.talk import Measured
+from torchpass_launcher.doctor.network import messages
+from torchpass_launcher.doctor.network.messages import Measured
 from torchpass_launcher.doctor.storage import nearest_existing
 from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.srun import own_program, srun_command
@@ -46,10 +46,10 @@ Failures = Mapping[str, Mapping[str, str]]
 """For each node, why it does not reach each of those others."""
 
 
-class Survey:
+class NodeChecks:
     def __init__(self, allocation: Allocation, settings: Settings, srun_args: Sequence[str]) -> None:
         self.findings: list[Finding] = []
-        self.rates: list[talk.Rate] = []
+        self.rates: list[messages.Rate] = []
         self._settings = settings
         self._allocation = allocation
         self._srun_args = srun_args
@@ -64,10 +64,10 @@ class Survey:
                     )
                     markers[str(directory)] = cleanup.enter_context(marker)
             asyncio.run(
-                self._run(talk.Brief(secrets.token_bytes(32), self._settings, dict(exports), markers))
+                self._run(messages.Brief(secrets.token_bytes(32), self._settings, dict(exports), markers))
             )
 
-    async def _run(self, brief: talk.Brief) -> None:
+    async def _run(self, brief: messages.Brief) -> None:
         """One node on which srun cannot start its task ends the whole step, so the others get another."""
         await self._run_step(self._allocation.job_nodes, brief)
         if unstarted := self._collector.unstarted:
@@ -75,8 +75,8 @@ class Survey:
             if others := [node for node in self._allocation.job_nodes if node not in unstarted]:
                 await self._run_step(others, brief)
 
-    async def _run_step(self, nodes: list[str], brief: talk.Brief) -> None:
-        self._present, self._collector, parent = nodes, talk.Collector(), os.getpid()
+    async def _run_step(self, nodes: list[str], brief: messages.Brief) -> None:
+        self._present, self._collector, parent = nodes, messages.Collector(), os.getpid()
         task = own_program("torchpass", _TASK, may_be_contained=bool(self._srun_args))
         # With --overlap, a job that is training can be examined too.
         options = ["--overlap", "--input=all", "--job-name=torchpass-doctor", *self._srun_args]
@@ -103,21 +103,21 @@ class Survey:
         finally:
             await self._end()
 
-    async def _lead(self, brief: talk.Brief) -> None:
+    async def _lead(self, brief: messages.Brief) -> None:
         first_look = host.DEADLINE + self._settings.health.probe_timeout
-        examined = await self._ask(brief, talk.GpusChecked, first_look)
+        examined = await self._ask(brief, messages.HostChecked, first_look)
         self.findings += merge_findings({node: answer.findings for node, answer in examined.items()})
         if len(examined) < 2:
             return
-        roster = talk.Roster({node: answer.addresses for node, answer in examined.items()})
-        reached = await self._ask(roster, talk.Reached, _DIALLING_TIME * len(examined))
+        peers = messages.Peers({node: answer.addresses for node, answer in examined.items()})
+        reached = await self._ask(peers, messages.Reached, _DIALLING_TIME * len(examined))
         failures = {node: each.failures for node, each in reached.items()}
         self.findings += judge_reach(failures)
         sources = {
             node: (source, (*filter(None, [examined[source].fast]), *examined[source].addresses))
             for node, source in pair_up(failures).items()
         }
-        measured = await self._ask(talk.Sources(sources), talk.Measured)
+        measured = await self._ask(messages.Sources(sources), messages.Measured)
         self.rates = [each.rate for each in measured.values() if each.rate]
         self.findings += judge_rates(measured)
 
@@ -137,7 +137,7 @@ class Survey:
                     if not line:
                         break
                     text = line.decode(errors="replace")
-                    ended |= talk.ended_nodes(text)
+                    ended |= messages.ended_nodes(text)
                     if whole := self._collector.take(text):
                         answers[whole[0]] = msgspec.json.decode(whole[1], type=kind)
         if silent := [node for node in self._present if node not in answers]:

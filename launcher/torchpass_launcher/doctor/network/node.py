@@ -16,7 +16,7 @@ from torchpass_hpc.wire.messages import Address
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.doctor.findings import Finding, error, ok, warning
 from torchpass_launcher.doctor.host import check_host
-from torchpass_launcher.doctor.mesh import talk
+from torchpass_launcher.doctor.network import messages
 from torchpass_launcher.errors import FINISHED
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import Connection, dial, serve
@@ -41,9 +41,9 @@ def main() -> int:
 
 async def _answer(node: str) -> None:
     def say(answer: msgspec.Struct) -> None:
-        print(talk.lines(node, answer), end="", flush=True)
+        print(messages.lines(node, answer), end="", flush=True)
 
-    brief = await _hear(talk.Brief)
+    brief = await _hear(messages.Brief)
     settings, env = brief.settings, {**os.environ, **brief.exports}
     listener, sample = addresses.listen(False, settings.network.port_range), _make_sample()
 
@@ -56,13 +56,13 @@ async def _answer(node: str) -> None:
     fast = addresses.fast_host(settings.transfer.interface, env, addresses.interfaces())
     findings = [*check_host(settings, node, env), *_check_sharing(brief), *_check_interface(brief)]
     own = tuple(Address(host, port) for host in addresses.own_hosts())
-    say(talk.GpusChecked(findings, own, Address(fast, port) if fast else None))
+    say(messages.HostChecked(findings, own, Address(fast, port) if fast else None))
 
-    roster = await _hear(talk.Roster)
-    say(await _reach({name: ways for name, ways in roster.addresses.items() if name != node}, brief))
+    peers = await _hear(messages.Peers)
+    say(await _reach({name: ways for name, ways in peers.addresses.items() if name != node}, brief))
 
-    source = (await _hear(talk.Sources)).of.get(node)
-    say(await _measure(node, *source, fast, brief) if source else talk.Measured())
+    source = (await _hear(messages.Sources)).of.get(node)
+    say(await _measure(node, *source, fast, brief) if source else messages.Measured())
     await asyncio.to_thread(sys.stdin.buffer.read)  # Others may still be fetching from here.
     serving.cancel()
 
@@ -73,7 +73,7 @@ async def _hear(kind: type[Order]) -> Order:
     return msgspec.json.decode(line, type=kind)
 
 
-def _secret_of(node: str, brief: talk.Brief) -> bytes:
+def _secret_of(node: str, brief: messages.Brief) -> bytes:
     """Two nodes may have one address, on a container bridge say, and must not be taken for each other."""
     return brief.secret + node.encode()
 
@@ -85,7 +85,7 @@ def _make_sample() -> SharedBuffer:
     return sample
 
 
-def _check_sharing(brief: talk.Brief) -> Iterator[Finding]:
+def _check_sharing(brief: messages.Brief) -> Iterator[Finding]:
     for directory, marker in brief.markers.items():
         if os.access(marker, os.W_OK):
             yield ok("storage", f"{directory} is shared")
@@ -94,7 +94,7 @@ def _check_sharing(brief: talk.Brief) -> Iterator[Finding]:
             yield error("storage", f"{directory} is not shared, or is read-only", fix)
 
 
-def _check_interface(brief: talk.Brief) -> Iterator[Finding]:
+def _check_interface(brief: messages.Brief) -> Iterator[Finding]:
     interface, available = brief.settings.transfer.interface, addresses.interfaces()
     if interface and not available.get(interface):
         others = ", ".join(name for name, hosts in available.items() if hosts and name != "lo")
@@ -103,7 +103,7 @@ def _check_interface(brief: talk.Brief) -> Iterator[Finding]:
         )
 
 
-async def _reach(peers: dict[str, tuple[Address, ...]], brief: talk.Brief) -> talk.Reached:
+async def _reach(peers: dict[str, tuple[Address, ...]], brief: messages.Brief) -> messages.Reached:
     failures, turn = {}, asyncio.Semaphore(_DIALS_AT_ONCE)
 
     async def reach(name: str) -> None:
@@ -114,12 +114,12 @@ async def _reach(peers: dict[str, tuple[Address, ...]], brief: talk.Brief) -> ta
                 failures[name] = str(failure)
 
     await asyncio.gather(*map(reach, peers))
-    return talk.Reached(failures)
+    return messages.Reached(failures)
 
 
 async def _measure(
-    node: str, source: str, ways: Sequence[Address], fast: str | None, brief: talk.Brief
-) -> talk.Measured:
+    node: str, source: str, ways: Sequence[Address], fast: str | None, brief: messages.Brief
+) -> messages.Measured:
     secret, streams = _secret_of(source, brief), brief.settings.transfer.streams
     try:
         # An address that does not answer must not count against the rate.
@@ -131,8 +131,10 @@ async def _measure(
             piece, host = await transfer.fetch(way, secret, _Sample(), streams)
             fetched += piece.size
     except OSError as failure:
-        return talk.Measured(trouble=f"a transfer from {source} fails: {failure}")
-    rate = talk.Rate(source, node, fetched / (time.monotonic() - began), addresses.interface_of(host))
+        return messages.Measured(trouble=f"a transfer from {source} fails: {failure}")
+    rate = messages.Rate(source, node, fetched / (time.monotonic() - began), addresses.interface_of(host))
     meant = addresses.interface_of(fast or host)
     is_detour = meant != rate.interface
-    return talk.Measured(rate, f"state from {source} comes over {rate.interface}, not {meant}" * is_detour)
+    return messages.Measured(
+        rate, f"state from {source} comes over {rate.interface}, not {meant}" * is_detour
+    )

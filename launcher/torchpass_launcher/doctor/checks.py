@@ -10,9 +10,9 @@ from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor import slurm_site
 from torchpass_launcher.doctor.findings import Finding, note, ok, refusal
 from torchpass_launcher.doctor.host import check_host
-from torchpass_launcher.doctor.mesh.survey import Survey
-from torchpass_launcher.doctor.mesh.talk import Rate
-from torchpass_launcher.doctor.script.checkup import Script
+from torchpass_launcher.doctor.network.driver import NodeChecks
+from torchpass_launcher.doctor.network.messages import Rate
+from torchpass_launcher.doctor.script.checks import Script
 from torchpass_launcher.doctor.storage import check_directory
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.report.registry import DEFAULT_PARENT
@@ -23,7 +23,7 @@ Section = tuple[str, list[Finding]]
 
 
 @dataclasses.dataclass
-class Checkup:
+class Checks:
     script: Script | None
     site_config: str | None
     state_dir: str | None
@@ -57,10 +57,12 @@ class Checkup:
         if allocation and is_alone:
             yield "host", stored
             nodes = current_nodes(allocation.job_id) or allocation.job_nodes
-            survey = Survey(dataclasses.replace(allocation, job_nodes=nodes), settings, self.srun_args)
-            survey.run(list(directories), exports)
-            self.rates = survey.rates
-            yield "nodes", survey.findings
+            node_checks = NodeChecks(
+                dataclasses.replace(allocation, job_nodes=nodes), settings, self.srun_args
+            )
+            node_checks.run(list(directories), exports)
+            self.rates = node_checks.rates
+            yield "nodes", node_checks.findings
         else:
             node = allocation.step.node if allocation and allocation.step else ""
             yield "host", [*check_host(settings, node, env), *stored]

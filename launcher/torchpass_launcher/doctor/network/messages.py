@@ -24,13 +24,13 @@ class Brief(msgspec.Struct, frozen=True):
     """For each directory that the nodes must share, a path that the doctor has just made."""
 
 
-class GpusChecked(msgspec.Struct, frozen=True):
+class HostChecked(msgspec.Struct, frozen=True):
     findings: list[Finding]
     addresses: tuple[Address, ...]
     fast: Address | None
 
 
-class Roster(msgspec.Struct, frozen=True):
+class Peers(msgspec.Struct, frozen=True):
     addresses: dict[str, tuple[Address, ...]]
 
 
