@@ -20,6 +20,8 @@ _Names = tuple[tuple[str, ...] | None, tuple[str, ...] | None]
 
 
 class Assignment(msgspec.Struct, frozen=True, kw_only=True):
+    """An agent's configuration: the job, its nodes and settings, and the way to its launcher."""
+
     job_id: str
     run_id: str
     """torchrun's name for the run, which workers see."""

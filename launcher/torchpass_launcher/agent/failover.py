@@ -58,7 +58,10 @@ class NoSuccessor(Exception):
 
 
 class Failover:
-    """One agent's knowledge of who coordinates, and its part in choosing the next."""
+    """One agent's knowledge of who coordinates, and its part in choosing the next.
+
+    It owns the latest claim and the votes that were sent to it. Called on the agent's event loop.
+    """
 
     def __init__(self, assignment: Assignment, run: RunDir, repair: Repair, console: Console) -> None:
         self.claim: p.Claim | None = None

@@ -76,7 +76,10 @@ def _is_in_doubt(taken: _Taken, gpu: str, since: float) -> bool:
 
 
 class HealthLink:
-    """Passes the health watcher's findings to the coordinator, with what they mean for this node's ranks."""
+    """Passes the health watcher's findings to the coordinator, with what they mean for this node's ranks.
+
+    It owns the watcher, whose threads only wake it. Called on the agent's event loop.
+    """
 
     def __init__(self, assignment: Assignment, report: Callable[[p.FromAgent], None]) -> None:
         self.latest = p.Health()

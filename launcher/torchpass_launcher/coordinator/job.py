@@ -89,7 +89,7 @@ class Failure:
     exit: p.Exit | None
     """None if its workers wait for a rank that has finished."""
     is_secondary: bool = False
-    """Whether a fault came first."""
+    """Whether a fault came first, and may have caused it."""
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,10 @@ class _HaltedJob:
 
 
 class Recovery:
-    """One recovery from a failure: it tries a live swap, then a warm restart, then the slower ways."""
+    """One recovery from a failure: it tries a live swap, then a warm restart, then the slower ways.
+
+    It owns what the failed tries have shown. `run` is a procedure of the coordinator's state machine.
+    """
 
     def __init__(self, job: Job, speculation: Speculation | None = None) -> None:
         self._job = job

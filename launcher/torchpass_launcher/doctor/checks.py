@@ -24,6 +24,8 @@ Section = tuple[str, list[Finding]]
 
 @dataclasses.dataclass
 class Checks:
+    """One run of the doctor: the site, the batch script, this host and the other nodes."""
+
     script: Script | None
     site_config: str | None
     state_dir: str | None

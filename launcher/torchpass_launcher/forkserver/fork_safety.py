@@ -18,6 +18,8 @@ COLD_START_VARIABLE = "TORCHPASS_COLD_START"
 
 
 class ForkSafety:
+    """Says for each worker whether it may be forked. Called on the server's one thread."""
+
     def __init__(self, job: Job, preload: Preload, notify: Callable[[str], None]) -> None:
         self._job = job
         self._preload = preload

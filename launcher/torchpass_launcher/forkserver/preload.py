@@ -21,6 +21,8 @@ GUARD = "torchpass_hpc.guard"
 
 
 class Preload:
+    """The server's imports, and the variables and modules that they have looked at."""
+
     def __init__(self, startup_modules: frozenset[str]) -> None:
         self.env = dict(os.environ)
         self.variables_read: set[str] = set()

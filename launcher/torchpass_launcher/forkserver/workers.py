@@ -45,6 +45,8 @@ class Worker:
 
 
 class Workers:
+    """Forks workers and notes their exits. It owns their logs. Called on the server's one thread."""
+
     def __init__(self, job: Job, on_exit: Callable[[WorkerExit], None]) -> None:
         self.unstopped: list[Worker] = []  # those that have exited too, since they may have left processes
         self.by_pid: dict[int, Worker] = {}

@@ -155,6 +155,8 @@ class GpuSigns:
 
 
 class GpuSource:
+    """Owns the process that asks NVML. One of the watcher's threads runs `looks`."""
+
     def __init__(self, settings: HealthSettings, env: Mapping[str, str], from_boot: bool = False) -> None:
         """With `from_boot`, uncorrected errors count since the driver was loaded, and not from now on."""
         self.gpus: tuple[r.Gpu, ...] | None = None

@@ -28,6 +28,8 @@ class _View:
 
 
 class Watcher:
+    """Watches this node's health. It owns a thread for each source, and any thread may read the results."""
+
     def __init__(
         self,
         settings: HealthSettings,

@@ -16,6 +16,8 @@ _REST = 0.01
 
 
 class ConnectionPoller:
+    """Reads all agents' connections for the coordinator. Called on the leader's event loop."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._takers: dict[int, Callable[[], None]] = {}

@@ -15,6 +15,8 @@ _NO_NODES_FAULT = ("drain", "reboot", "maintenance", "expiry", "migrate", "signa
 
 @dataclass(slots=True)
 class Interruption:
+    """One stop in training, and what it cost."""
+
     began: float
     ended: float
     cause: str
@@ -154,6 +156,8 @@ class Goodput:
 
 
 class DowntimeAccount:
+    """Books each interruption's time, from the events and samples that `History` gives it in order."""
+
     def __init__(self, now: float, checkpoint_interval: float) -> None:
         self.interruptions: list[Interruption] = []
         self.goodput = Goodput(now)

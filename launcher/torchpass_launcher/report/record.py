@@ -20,6 +20,8 @@ _LEFT_QUEUE = "it was requeued, and has left Slurm's queue without starting agai
 
 
 class Record:
+    """What `torchpass status` and `torchpass report` have read from one state directory."""
+
     def __init__(
         self, state_dir: Path, checkpoint_interval: float = CHECKPOINT_INTERVAL, is_over: bool = False
     ) -> None:

@@ -28,7 +28,10 @@ _BATCH_HOST_STAYS = (
 
 
 class Slurm:
-    """`maintenance_lead` is how many seconds before a maintenance reservation its nodes are flagged."""
+    """The `Scheduler` of a Slurm job. Each call blocks on Slurm's commands, so it belongs on a thread.
+
+    `maintenance_lead` is how many seconds before a maintenance reservation its nodes are flagged.
+    """
 
     def __init__(self, job_id: str, maintenance_lead: float, state_file: StateFile | None = None) -> None:
         self._job_id = job_id

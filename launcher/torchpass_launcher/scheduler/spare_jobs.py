@@ -127,6 +127,8 @@ class _Listed:
 
 
 class SpareJobs:
+    """Submits and cancels one run's spare jobs. Calls block on Slurm, so they belong on a thread."""
+
     def __init__(self, job_id: str, run: RunDir, settings: Settings) -> None:
         self._job_id = job_id
         self._run = run

@@ -1,4 +1,4 @@
-"""Runs the real state machine, and carries out its actions. See agent/coordinator_role.py."""
+"""Runs the real state machine, and carries out its actions. See agent/leader/host.py."""
 
 from collections import deque
 

@@ -31,6 +31,8 @@ _DEAF_TO_THE_JOBS_SIGNALS = ("/bin/sh", "-c", 'trap "" TERM INT HUP QUIT USR1 US
 
 
 class Hook:
+    """Delivers the job's events to the site's command. It owns the thread that does so, and its position."""
+
     def __init__(
         self, settings: MonitoringSettings, run: RunDir, job: str, warn: Callable[[str], None]
     ) -> None:

@@ -132,7 +132,10 @@ class StepRate:
 
 
 class Monitor:
-    """Writes the job's events, progress and status, and starts the site's hook for each event."""
+    """Writes the job's events, progress and status, and starts the site's hook for each event.
+
+    It owns the threads that write them. Called on the leader's event loop, and `flush` on any thread.
+    """
 
     def __init__(self, assignment: Assignment, run: RunDir, job: Job, console: Console) -> None:
         self._informed = e.JobQueried(None)

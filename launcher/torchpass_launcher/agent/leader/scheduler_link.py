@@ -41,7 +41,10 @@ async def relay_to_launcher(assignment: Assignment, message: p.Outcome | relay.G
 
 
 class SchedulerLink:
-    """Polls Slurm and makes the coordinator's other calls to it. Answers come back as events."""
+    """Polls Slurm and makes the coordinator's other calls to it. Answers come back as events.
+
+    It owns the connection to the launcher, and the polling tasks. Called on the agent's event loop.
+    """
 
     def __init__(
         self,

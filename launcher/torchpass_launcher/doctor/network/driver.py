@@ -47,6 +47,8 @@ Failures = Mapping[str, Mapping[str, str]]
 
 
 class NodeChecks:
+    """Checks an allocation's nodes and network. It owns the `srun` of their tasks, and an event loop."""
+
     def __init__(self, allocation: Allocation, settings: Settings, srun_args: Sequence[str]) -> None:
         self.findings: list[Finding] = []
         self.rates: list[messages.Rate] = []
