@@ -1,4 +1,4 @@
-from torchpass_launcher.coordinator.retry_budget import RetryBudget
+from torchpass_launcher.coordinator.concerns import RetryBudget
 
 
 def judgements(*failures):

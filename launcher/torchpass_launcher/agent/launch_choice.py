@@ -16,9 +16,8 @@ from torchpass_launcher.console import announcement
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.statedir import status_file, stored_snapshot
 from torchpass_launcher.statedir.launch_dir import Launch, LaunchDir
-from torchpass_launcher.statedir.launch_traits import Comparison
+from torchpass_launcher.statedir.launch_traits import Comparison, Identity, identify
 from torchpass_launcher.statedir.run_dir import RunDir
-from torchpass_launcher.statedir.script_identity import Identity, identify
 
 _CHOOSERS_TIME = 30.0
 

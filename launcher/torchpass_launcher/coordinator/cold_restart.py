@@ -6,6 +6,7 @@ seen to have loaded a checkpoint that this job wrote.
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import describe, persist, workers
+from torchpass_launcher.coordinator.concerns import RetryBudget
 from torchpass_launcher.coordinator.inventory import Inventory
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.procedure import (
@@ -15,7 +16,6 @@ from torchpass_launcher.coordinator.procedure import (
     Procedure,
     wait_for_claims,
 )
-from torchpass_launcher.coordinator.retry_budget import RetryBudget
 from torchpass_launcher.protocol import messages as p
 
 _NOT_LOADED = "its set-up has loaded no checkpoint that this job wrote"

@@ -10,7 +10,6 @@ from contextlib import suppress
 from torchpass_hpc.wire.packets import ChannelClosed, PacketChannel
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver import children, messages, store
-from torchpass_launcher.forkserver.failures import write_report
 from torchpass_launcher.forkserver.fork_safety import ForkSafety
 from torchpass_launcher.forkserver.job import Job
 from torchpass_launcher.forkserver.launch import IGNORED_SIGNALS
@@ -18,7 +17,7 @@ from torchpass_launcher.forkserver.messages import Reply
 from torchpass_launcher.forkserver.preload import Preload
 from torchpass_launcher.forkserver.store import start_store
 from torchpass_launcher.forkserver.worker import NewWorker
-from torchpass_launcher.forkserver.workers import Stop, Workers
+from torchpass_launcher.forkserver.workers import Stop, Workers, write_report
 from torchpass_launcher.network.ports import RangeFull
 from torchpass_launcher.reaping import kill_descendants
 

@@ -1,13 +1,16 @@
 """The node's workers, from their fork to their exit."""
 
+import logging
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure, record
 from torch.distributed.elastic.utils.api import macros
 
 from torchpass_launcher.forkserver import children
@@ -21,6 +24,7 @@ from torchpass_launcher.scheduler.tasks import as_task
 KILL_TIMEOUT = 10.0  # a process in uninterruptible sleep may never go
 TEE_TIMEOUT = 10.0  # nor may a tee whose console is blocked
 POLL_INTERVAL = 0.02  # the end of a grandchild wakes nobody
+REPORT_TIMEOUT = 30  # the report looks up the host's name, and error files may be on a stuck filesystem
 
 
 @dataclass(eq=False)
@@ -198,3 +202,38 @@ def _group(process: psutil.Process) -> int | None:
         return os.getpgid(process.pid)
     except ProcessLookupError:
         return None
+
+
+def write_report(name: str, exits: list[WorkerExit], workers: Mapping[int, Worker], descriptor: int) -> None:
+    """torchrun's report on failed workers. Runs in a child, since `record` changes its process."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.alarm(REPORT_TIMEOUT)
+    logging.disable()  # torch logs a traceback of its own for a damaged error file
+
+    failed = [exit for exit in exits if exit.status] or exits
+    # Times count in whole seconds, and of equal ones torch takes the first for the root cause.
+    failed.sort(key=lambda exit: workers[exit.pid].ended_at or 0)
+    if not failed:
+        return
+    error = ChildFailedError(name, {workers[e.pid].rank: _failure(e, workers[e.pid]) for e in failed})
+    with open(descriptor, "w", errors="replace") as report:
+        report.write("".join(traceback.format_exception_only(error)).rstrip())
+
+    def fail() -> None:
+        raise error
+
+    with suppress(ChildFailedError):
+        record(fail)()
+
+
+def _failure(exit: WorkerExit, worker: Worker) -> ProcessFailure:
+    try:
+        failure = ProcessFailure(exit.local_rank, exit.pid, exit.status, worker.logs.error_file)
+        ChildFailedError("", {worker.rank: failure})  # some damage shows only when it is formatted
+    except Exception:
+        failure = ProcessFailure(exit.local_rank, exit.pid, exit.status, "")
+        failure.message = f"{worker.logs.error_file} is damaged; see the worker's own output"
+    if failure.error_file != worker.logs.error_file and worker.ended_at:
+        failure.timestamp = int(worker.ended_at)
+    return failure

@@ -9,8 +9,7 @@ from pathlib import Path
 import msgspec
 
 from torchpass_launcher.files import replace_file
-from torchpass_launcher.statedir.launch_traits import Traits
-from torchpass_launcher.statedir.script_identity import Identity
+from torchpass_launcher.statedir.launch_traits import Identity, Traits
 
 VERSION = 1
 

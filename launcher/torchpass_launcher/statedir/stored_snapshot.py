@@ -19,7 +19,7 @@ from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.files import sync_directory, writing
 from torchpass_launcher.protocol.messages import Part
 from torchpass_launcher.statedir import snapshot_folders as folders
-from torchpass_launcher.statedir.script_identity import Identity
+from torchpass_launcher.statedir.launch_traits import Identity
 
 VERSION = 2
 MANIFEST_NAME = "snapshot.json"

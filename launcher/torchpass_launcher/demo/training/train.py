@@ -5,21 +5,34 @@ import hashlib
 import itertools
 import json
 import os
+import re
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchpass_hpc as tp
 from torchpass_launcher.demo.training.gpt import CONTEXT, GPT
-from torchpass_launcher.demo.training.text import passages
 
 BATCH_SIZE = 24
 LEARNING_RATE = 5e-3
 WARM_UP_STEPS = 20
+
+
+def passages(length: int) -> TensorDataset:
+    """The training text: Python's language reference, which every Python carries for `help()`.
+
+    It is copyright the Python Software Foundation, under the PSF License, and is read where it is installed.
+
+    Pairs of `length` bytes and the byte that follows each.
+    """
+    prose = re.sub(r"[\s*=+|-]{2,}|\s", " ", " ".join(topics.values()))  # Without indents and table rules.
+    windows = torch.tensor(list(prose.encode())).unfold(0, length + 1, length)
+    return TensorDataset(windows[:, :-1], windows[:, 1:])
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from torchpass_launcher.config import command_line
 from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir import stored_snapshot as stored
-from torchpass_launcher.statedir.script_identity import Identity
+from torchpass_launcher.statedir.launch_traits import Identity
 from unit.launcher.agent.test_scheduler_link import ASSIGNMENT
 
 PAGE = os.sysconf("SC_PAGESIZE")
