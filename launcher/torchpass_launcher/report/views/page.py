@@ -53,7 +53,7 @@ def _render(summary: Summary, records: Sequence[Record]) -> str:
 
 def _job(job: JobSummary, record: Record, target: float) -> Iterator[Markup | Iterable[Markup]]:
     yield tag("h2", f"Job {job.job}")
-    yield tag("p", phrases.agent_status(job))
+    yield tag("p", phrases.state(job))
     yield tag("p", phrases.extent(job), class_="faint")
     if job.started is None or job.ended is None:
         return

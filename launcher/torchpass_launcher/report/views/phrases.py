@@ -86,7 +86,7 @@ def footnotes(job: JobSummary, shown: Sequence[InterruptionLine]) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-def agent_status(job: JobSummary) -> str:
+def state(job: JobSummary) -> str:
     if job.state == "stale":
         return "no ending is on record, and no news: it was killed, or is suspended or cut off"
     if not job.reason:

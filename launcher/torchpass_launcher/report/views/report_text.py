@@ -41,7 +41,7 @@ def render(summary: Summary, width: int) -> Group:
 
 
 def _job(job: JobSummary, target: float, width: int) -> Iterator[RenderableType]:
-    yield text(f"Job {job.job}: ", "bold") + text(phrases.agent_status(job))
+    yield text(f"Job {job.job}: ", "bold") + text(phrases.state(job))
     yield from (text(phrases.extent(job)), _figures(job.figures, target), "")
     if shown := job.interruptions[-_MOST_SHOWN:]:
         yield _interruptions(shown, width)
