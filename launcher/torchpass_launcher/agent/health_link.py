@@ -1,15 +1,17 @@
 """Runs the node's health watcher, puts spare GPUs in the place of sick ones, and tells the coordinator."""
 
 import asyncio
+import math
 import os
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.snapshots.history import SnapshotHistory
 from torchpass_launcher.agent.workers.gpus import Gpus
 from torchpass_launcher.agent.workers.pace_report import PaceReport
 from torchpass_launcher.agent.workers.processes import Worker
@@ -20,11 +22,64 @@ from torchpass_launcher.health.watcher import Watcher
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.findings import Finding, Key
 
+_REMEMBERED = 16
+"""More than a node holds for a rank."""
 _EXAMINATION = 5.0
 
 
+@dataclass(frozen=True)
+class _Taken:
+    boundary: m.Boundary
+    at: float
+    gpus: Collection[str] | None
+    """None for all of the node's."""
+
+
+class SnapshotHistory:
+    """When each of this node's snapshots was taken, and on which GPUs: an error taints the later ones."""
+
+    def __init__(self) -> None:
+        self._ranks: dict[int, deque[_Taken]] = {}
+
+    def note(self, rank: int, boundary: m.Boundary, now: float, gpus: Collection[str] | None) -> None:
+        self._ranks.setdefault(rank, deque(maxlen=_REMEMBERED)).append(_Taken(boundary, now, gpus))
+
+    def begin(self, boundary: m.Boundary | None, ranks: Collection[int]) -> None:
+        """A generation begins there. A node that has given up its ranks still answers for what it saved."""
+        earlier, self._ranks = self._ranks, {}
+        if boundary is None:
+            return
+        for rank in ranks or earlier:
+            taken = [each for each in earlier.get(rank, ()) if each.boundary <= boundary]
+            if ranks and all(each.boundary != boundary for each in taken):
+                taken = [_Taken(boundary, -math.inf, ())]  # It has come from elsewhere.
+            self._ranks[rank] = deque(taken, _REMEMBERED)
+
+    def has_used(self, gpu: str, since: float) -> bool:
+        return any(_is_in_doubt(each, gpu, since) for taken in self._ranks.values() for each in taken)
+
+    def trusted(self, gpu: str, since: float, ranks: Collection[int]) -> m.Boundary | None:
+        """The latest boundary before anything that the GPU has computed since then."""
+        latest = []
+        for rank in {*ranks, *self._ranks}:
+            taken = self._ranks.get(rank, ())
+            doubted = [each.boundary for each in taken if _is_in_doubt(each, gpu, since)]
+            before = [each.boundary for each in taken if not doubted or each.boundary < min(doubted)]
+            if not before:
+                return None
+            latest.append(max(before))
+        return min(latest, default=None)
+
+
+def _is_in_doubt(taken: _Taken, gpu: str, since: float) -> bool:
+    return taken.at > since and (taken.gpus is None or gpu in taken.gpus)
+
+
 class HealthLink:
-    """Passes the health watcher's findings to the coordinator, with what they mean for this node's ranks."""
+    """Passes the health watcher's findings to the coordinator, with what they mean for this node's ranks.
+
+    It owns the watcher, whose threads only wake it. Called on the agent's event loop.
+    """
 
     def __init__(self, assignment: Assignment, report: Callable[[p.FromAgent], None]) -> None:
         self.latest = p.Health()
@@ -35,10 +90,10 @@ class HealthLink:
         self._watcher = Watcher(self._settings, self._node, os.environ, self._on_look)
         self._looked = asyncio.Event()
         self._supervisor: WorkerSupervisor | None = None
-        self._upheld: dict[Key, Finding] = {}
-        self._benched: list[str] = []
+        self._confirmed: dict[Key, Finding] = {}
+        self._quarantined: list[str] = []
         self._failed_gpus: set[str] = set()
-        """These stay benched after their event has expired."""
+        """These stay quarantined after their event has expired."""
         self._snapshot_history = SnapshotHistory()
         self._taint: p.Taint | None = None
         self._tainting_gpus: set[str] = set()
@@ -59,10 +114,10 @@ class HealthLink:
         self._report(p.GpusChecked(order.attempt))
 
     def take_order(self, order: p.ToSupervisor | p.ConfirmFinding) -> None:
-        """Once the crew has carried it out."""
+        """Once the supervisor has carried it out."""
         match order:
             case p.ConfirmFinding(finding):
-                self._upheld[finding.key] = finding
+                self._confirmed[finding.key] = finding
             case p.Start(origin="fresh"):
                 self._snapshot_history.begin(None, ())
                 self._taint = None
@@ -104,10 +159,10 @@ class HealthLink:
     def _findings(self) -> list[Finding]:
         """Hardware that is no longer used looks well, so only a check that passes again is forgiven."""
         found = {finding.key: finding for finding in self._watcher.findings()}
-        self._upheld = {
-            key: each for key, each in self._upheld.items() if each.signal != "check" or key in found
+        self._confirmed = {
+            key: each for key, each in self._confirmed.items() if each.signal != "check" or key in found
         }
-        return list((found | self._upheld).values())
+        return list((found | self._confirmed).values())
 
     def _note_taints(self, findings: list[Finding], workers: list[Worker]) -> None:
         for finding in findings:
@@ -123,12 +178,12 @@ class HealthLink:
 
     def _replace_gpus(self, gpus: Gpus, sick: set[str]) -> None:
         """For workers that start from now on. A GPU whose signal proves to be noise is a spare again."""
-        idle = [*gpus.spares, *self._benched]
+        idle = [*gpus.spares, *self._quarantined]
         gpus.spares[:] = [name for name in idle if name not in sick]
-        self._benched = [name for name in idle if name in sick]
+        self._quarantined = [name for name in idle if name in sick]
         for index, name in enumerate(gpus.in_use):
             if name in sick and (change := gpus.replace(index)):
-                self._benched.append(name)
+                self._quarantined.append(name)
                 self._report(m.Notice(f"on {self._node}, for new workers, {change}"))
 
     def _in_context(self, finding: Finding, supervisor: WorkerSupervisor) -> Finding:

@@ -7,10 +7,9 @@ from torchpass_launcher import wording
 from torchpass_launcher.coordinator import (
     backup_peers,
     describe,
-    gpu_swap,
     health,
     membership,
-    migration_plan,
+    migration,
     persist,
     queue_spares,
     releasing,
@@ -20,20 +19,19 @@ from torchpass_launcher.coordinator import (
     workers,
 )
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.job import Failure, Job
-from torchpass_launcher.coordinator.migration import Move
+from torchpass_launcher.coordinator.job import Failure, Job, Phase
 from torchpass_launcher.coordinator.procedure import AttemptFailed, Interrupted, Procedure, wait_for_claims
 from torchpass_launcher.coordinator.recovery import Recovery
 from torchpass_launcher.protocol import messages as p
 
-_POLL_PATIENCE = 10.0
+_POLL_TIMEOUT = 10.0
 _EXIT_TIME = 1.0
 
 Ending = p.Outcome | p.HandOver
 
 
 def run(job: Job) -> Procedure[Ending]:
-    if job.is_successor:
+    if job.phase is Phase.REJOINING:
         yield from rendezvous.rejoin(job)
         for node in job.present():
             membership.take_agent_status(job, node, node.agent_status)
@@ -42,10 +40,8 @@ def run(job: Job) -> Procedure[Ending]:
         return outcome
     elif job.plan.stalled:
         return p.Outcome(75, job.plan.stalled)
-    else:
-        job.needs_start = True
     job.actions.append(e.QueryJob())
-    if job.needs_start and job.plan.resume and (outcome := (yield from persist.resume(job))):
+    if job.phase is Phase.STARTING and job.plan.resume and (outcome := (yield from persist.resume(job))):
         return outcome
     while True:
         if ending := (yield from _attend(job)):
@@ -60,11 +56,11 @@ def _attend(job: Job) -> Procedure[Ending | None]:
         return (yield from _stop(job, job.stop_signal))
     if job.loss:
         return (yield from persist.stop_for_loss(job, job.loss))
-    if job.faults or job.no_warm_restart or (job.needs_start and job.vacant()):
+    if job.faults or job.no_warm_restart or (job.phase.needs_start and job.vacant()):
         return (yield from Recovery(job).run())
     if job.failure:
         return (yield from _restart_or_fail(job, job.failure))
-    if job.needs_start:
+    if job.phase.needs_start:
         yield from _start(job)
     elif not job.unfinished:
         yield from workers.stop_all(job)
@@ -72,21 +68,17 @@ def _attend(job: Job) -> Procedure[Ending | None]:
         return p.Outcome(0, "all ranks finished")
     elif job.signals:
         yield from signals.forward(job, job.signals.pop(0))
-    elif (
-        job.snapshots.pin
-        and not job.snapshots.pin.is_tried
-        and job.now >= job.snapshots.pin.since + migration_plan.SIGNAL_SPREAD
-    ):
+    elif (pin := job.snapshots.pin) and not pin.is_tried and job.now >= pin.since + migration.SIGNAL_SPREAD:
         yield from persist.save_pinned(job)
     elif job.snapshots.save_at is not None and job.now >= job.snapshots.save_at and job.is_movable():
         yield from persist.save_before_time_limit(job)
     elif roles := speculation.pick_suspect(job):
         if prepared := (yield from speculation.prepare(job, *roles)):
             return (yield from Recovery(job, prepared).run())
-    elif migration_plan.leavers(job) and job.is_movable() and (yield from _move(job)):
+    elif migration.leavers(job) and job.is_movable() and (yield from _move(job)):
         pass
-    elif (swaps := gpu_swap.due(job)) and job.is_movable():
-        yield from gpu_swap.run(job, swaps)
+    elif (swaps := migration.gpu_swaps_due(job)) and job.is_movable():
+        yield from migration.swap_gpus(job, swaps)
     elif hand_over := _hand_over(job):
         return hand_over
     else:
@@ -105,16 +97,16 @@ def _start(job: Job) -> Procedure[None]:
 
 
 def _move(job: Job) -> Procedure[bool]:
-    if any(not node.flag and job.spares(node) for node in migration_plan.leavers(job)):
+    if any(not node.flag and job.spares(node) for node in migration.leavers(job)):
         # No poll set this off, so the last one may be too old to show a spare's drain.
         job.actions.append(e.Poll())
-        deadline = job.now + _POLL_PATIENCE
+        deadline = job.now + _POLL_TIMEOUT
         while not isinstance((yield), e.Polled) and job.now < deadline and not job.is_troubled:
             pass
         if job.is_troubled or not job.is_movable():
             return True
-    if pairs := migration_plan.pair_up(job):
-        yield from Move(job, pairs).run()
+    if pairs := migration.pair_up(job):
+        yield from migration.Move(job, pairs).run()
     return bool(pairs)
 
 
@@ -158,13 +150,13 @@ def _tidy(job: Job) -> None:
         if job.is_news("protected"):
             _announce_protection(job)
     else:
-        migration_plan.explain_staying(job)
+        migration.explain_staying(job)
     persist.discard_unpinned(job)
     queue_spares.give_back(job)
     releasing.advance(job)
     backup_peers.assign(job)
     for node in job.present():
-        if not node.terminated or job.now < node.terminated[1] + migration_plan.SIGNAL_SPREAD:
+        if not node.terminated or job.now < node.terminated[1] + migration.SIGNAL_SPREAD:
             continue
         if node.slot and (node.failed_attempts or not (job.is_movable() and job.spares(node))):
             job.stop_signal = node.terminated[0]
@@ -198,7 +190,9 @@ def _idle(job: Job) -> Procedure[None]:
 
 
 def _stop(job: Job, signum: int) -> Procedure[p.Outcome]:
-    delivered = not (job.needs_start or job.faults) and (yield from signals.raise_at_boundary(job, signum))
+    delivered = not (job.phase.needs_start or job.faults) and (
+        yield from signals.raise_at_boundary(job, signum)
+    )
     yield from workers.stop_all(job, 0 if delivered else signum)
     way_on = (yield from persist.save_if_evicted(job)) if signum == signal.SIGTERM else ""
     return p.Outcome(1, f"stopped by {wording.signal_name(signum)}{way_on}", "signal")
@@ -239,5 +233,5 @@ def _restart_or_fail(job: Job, failure: Failure) -> Procedure[p.Outcome | None]:
     job.restarts.count += 1
     reason = f"{cause}; restarting all ranks ({job.restarts.count} of {job.first.max_restarts})"
     job.warn("restart", reason, rung="cold_restart", restarts=job.restarts.count)
-    job.needs_start = True
+    job.enter(Phase.STARTING)
     return None

@@ -7,15 +7,15 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import describe, health, health_log, workers
+from torchpass_launcher.coordinator import describe, health, workers
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.job import Fault, Job
+from torchpass_launcher.coordinator.job import Fault, Job, Phase
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.coordinator.procedure import Procedure, wait_for_claims
 from torchpass_launcher.protocol import messages as p
 
 _WAIT_FOR_SPARES = 30.0
-_ABSENT = "it has not answered the election"
+_ABSENT = "it has not joined the new coordinator"
 
 
 def form(job: Job) -> Procedure[p.Outcome | None]:
@@ -54,7 +54,7 @@ def form(job: Job) -> Procedure[p.Outcome | None]:
         job.warn("nodes_missing", f"starting without {missing}, which did not join in time")
     health.review(job, at_launch=True)
     _slot(job, _without_sick(job, chosen))
-    health_log.tell_of_launch(job)
+    health.tell_of_launch(job)
     return None
 
 
@@ -75,13 +75,13 @@ def rejoin(job: Job) -> Procedure[None]:
         if node.agent_status.slot:
             holders[node.agent_status.slot] = node
     for slot, node in holders.items():
-        node.slot, job.homes[slot.index] = slot, node
+        node.slot, job.last_nodes[slot.index] = slot, node
         job.unfinished.add(node.name)
     # All that could tell may be lost.
     job.has_trained |= bool(job.attempt and not holders)
     for slot in job.vacant():
         job.lose_slot(_last_holder(job, slot), slot, _ABSENT)
-    job.is_rejoining = False
+    job.enter(Phase.RUNNING)
     health.review(job)
     for node in job.present():
         job.echo(node)
@@ -174,7 +174,8 @@ def _slot(job: Job, chosen: list[Node]) -> None:
     ):
         node.slot = p.Slot(index, first_rank, node.hello.nproc, len(chosen), world_size)
     job.slots = tuple(node.slot for node in chosen if node.slot)
-    job.homes = dict(enumerate(chosen))
+    job.last_nodes = dict(enumerate(chosen))
+    job.enter(Phase.STARTING)
     spares = [node.name for node in job.spares()]
     reason = f"job {job.plan.job_id}: {wording.count(world_size, 'rank')} on "
     reason += wording.names(node.name for node in chosen)

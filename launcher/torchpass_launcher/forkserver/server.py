@@ -4,28 +4,61 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from torchpass_hpc.wire.packets import ChannelClosed, PacketChannel
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.forkserver import children, file_timer, messages
-from torchpass_launcher.forkserver.failures import write_report
+from torchpass_launcher.forkserver import children, messages, store
 from torchpass_launcher.forkserver.fork_safety import ForkSafety
 from torchpass_launcher.forkserver.job import Job
 from torchpass_launcher.forkserver.launch import IGNORED_SIGNALS
 from torchpass_launcher.forkserver.messages import Reply
 from torchpass_launcher.forkserver.preload import Preload
-from torchpass_launcher.forkserver.signal_tracker import SignalTracker
-from torchpass_launcher.forkserver.stopping import Stop
 from torchpass_launcher.forkserver.store import start_store
 from torchpass_launcher.forkserver.worker import NewWorker
-from torchpass_launcher.forkserver.workers import Workers
+from torchpass_launcher.forkserver.workers import Stop, Workers, write_report
 from torchpass_launcher.network.ports import RangeFull
 from torchpass_launcher.reaping import kill_descendants
 
+SIGNAL_MEMORY = 30.0  # longer than the coordinator takes to come back with a signal
 LONGEST_SLEEP = 3600.0
 LAST_TEE_TIMEOUT = 2.0
+
+
+class SignalTracker:
+    """Tells whether the workers already have a signal that the agent is about to pass on.
+
+    Slurm may signal every process of a task. Nobody has a reason to single out the server, so a signal that
+    it gets has reached the workers too.
+    """
+
+    def __init__(self) -> None:
+        self._watched: set[int] = set()
+        self._seen: list[tuple[int, float]] = []
+
+    def watch(self, signums: Iterable[int]) -> None:
+        for signum in signums:
+            self._watched.add(signum)
+            signal.signal(signum, lambda seen, _: self._seen.append((seen, time.monotonic())))
+
+    def take(self, signum: int) -> bool:
+        """True once for each time that the signal has lately come."""
+        for entry in self._seen[:]:
+            if entry[0] == signum:
+                self._seen.remove(entry)
+                if time.monotonic() - entry[1] < SIGNAL_MEMORY:
+                    return True
+        return False
+
+    def forget(self) -> None:
+        """For new workers, which have had nothing."""
+        self._seen.clear()
+
+    def look_away(self) -> None:
+        """In a child of the server, whose signals are blocked. Ignoring one would discard it if pending."""
+        for signum in self._watched:
+            signal.signal(signum, signal.SIG_DFL)
 
 
 class Server:
@@ -34,9 +67,9 @@ class Server:
     def __init__(self, channel: PacketChannel[messages.ToServer], job: Job, preload: Preload) -> None:
         self._channel = channel
         self._job = job
-        self._warmth = ForkSafety(job, preload, self._notify)
+        self._fork_safety = ForkSafety(job, preload, self._notify)
         self._workers = Workers(job, lambda exit: channel.send(messages.Exited(exit)))
-        self._witness = SignalTracker()
+        self._signals = SignalTracker()
         self._helpers: dict[int, Callable[[int], None]] = {}  # what to do with each one's exit status
         self._stores: dict[int, int] = {}  # port to pid
         self._stops: dict[int, Iterator[float]] = {}  # by the number of the call
@@ -47,21 +80,21 @@ class Server:
         children.after_fork.append(self._let_go)
 
         self._timer = None
-        if job.env.get(file_timer.ENABLING_VARIABLE) == "1":
+        if job.env.get(store.ENABLING_VARIABLE) == "1":
             try:
-                self._timer = file_timer.FileTimer(job.env, job.run_id)
+                self._timer = store.FileTimer(job.env, job.run_id)
             except OSError as error:
-                raise UsageError(f"{error}. Set {file_timer.PATH_VARIABLE} to a writable path.") from error
-            job.env[file_timer.PATH_VARIABLE] = self._timer.path
+                raise UsageError(f"{error}. Set {store.PATH_VARIABLE} to a writable path.") from error
+            job.env[store.PATH_VARIABLE] = self._timer.path
             self._helpers[self._timer.pid] = lambda status: self._notify(f"the file timer ended ({status})")
 
     def run(self, request: messages.Configure) -> NewWorker:
         """Returns only in a new worker. The server itself leaves by an exception, with no process behind."""
         try:
             settings = self._job.settings(self._notify)
-            self._witness.watch({*IGNORED_SIGNALS, *settings.stop_signals} - {signal.SIGCHLD})
-            self._warmth.warm_up()
-            reason = self._warmth.reason_for_cold(self._job.env)
+            self._signals.watch({*IGNORED_SIGNALS, *settings.stop_signals} - {signal.SIGCHLD})
+            self._fork_safety.warm_up()
+            reason = self._fork_safety.reason_for_cold(self._job.env)
             self._channel.send(Reply(request.number, torchrun=settings, started_cold=_sendable(reason)))
             while True:
                 self._turn()
@@ -112,10 +145,10 @@ class Server:
                     for worker in self._workers.select(request.local_ranks):
                         worker.send_signal(request.signum, request.group)
                 case messages.TakeSignal():
-                    self._channel.send(Reply(request.number, had_signal=self._witness.take(request.signum)))
+                    self._channel.send(Reply(request.number, had_signal=self._signals.take(request.signum)))
                 case messages.StopWorkers():
                     stop = Stop(self._workers, lambda: {*self._helpers, *self._workers.tee_pids()}, request)
-                    self._stops[request.number] = stop.steps(self._notify, self._witness.take(request.signum))
+                    self._stops[request.number] = stop.steps(self._notify, self._signals.take(request.signum))
                 case messages.ReportFailure():
                     self._report_failure(request, descriptors[0])
         except ChannelClosed:
@@ -155,11 +188,11 @@ class Server:
         for worker in self._workers.select(list(request.extra_env)):
             if worker.running:
                 raise ValueError(f"local rank {worker.local_rank} is still running")
-        self._witness.forget()
+        self._signals.forget()
         pids, cold = {}, None
         for local_rank, extra_env in sorted(request.extra_env.items()):
             pids[local_rank], reason = self._workers.start(
-                request.placement, local_rank, extra_env, self._warmth.reason_for_cold
+                request.placement, local_rank, extra_env, self._fork_safety.reason_for_cold
             )
             cold = cold or reason
         self._channel.send(Reply(request.number, pids=pids, started_cold=_sendable(cold)))
@@ -178,7 +211,7 @@ class Server:
     def _let_go(self) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._witness.look_away()
+        self._signals.look_away()
         os.close(self._child_ended)
         os.close(self._wakeup)
         self._channel.close()

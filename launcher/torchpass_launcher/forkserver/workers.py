@@ -1,19 +1,30 @@
 """The node's workers, from their fork to their exit."""
 
+import logging
 import os
+import signal
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+import psutil
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure, record
 from torch.distributed.elastic.utils.api import macros
 
 from torchpass_launcher.forkserver import children
 from torchpass_launcher.forkserver.job import Job
 from torchpass_launcher.forkserver.logs import Logs, WorkerLogs
-from torchpass_launcher.forkserver.messages import Placement, WorkerExit
+from torchpass_launcher.forkserver.messages import Placement, StopWorkers, WorkerExit
 from torchpass_launcher.forkserver.worker import NewWorker
+from torchpass_launcher.reaping import send_signal
 from torchpass_launcher.scheduler.tasks import as_task
+
+KILL_TIMEOUT = 10.0  # a process in uninterruptible sleep may never go
+TEE_TIMEOUT = 10.0  # nor may a tee whose console is blocked
+POLL_INTERVAL = 0.02  # the end of a grandchild wakes nobody
+REPORT_TIMEOUT = 30  # the report looks up the host's name, and error files may be on a stuck filesystem
 
 
 @dataclass(eq=False)
@@ -38,6 +49,8 @@ class Worker:
 
 
 class Workers:
+    """Forks workers and notes their exits. It owns their logs. Called on the server's one thread."""
+
     def __init__(self, job: Job, on_exit: Callable[[WorkerExit], None]) -> None:
         self.unstopped: list[Worker] = []  # those that have exited too, since they may have left processes
         self.by_pid: dict[int, Worker] = {}
@@ -103,3 +116,124 @@ class Workers:
             elif worker.pid == pid and worker.running:
                 worker.ended_at = time.time()
                 self._on_exit(WorkerExit(worker.local_rank, pid, status))
+
+
+class Stop:
+    """Stops some workers and everything that they started, without ever blocking the server."""
+
+    def __init__(self, workers: Workers, helpers: Callable[[], set[int]], request: StopWorkers) -> None:
+        self._workers = workers
+        self._helpers = helpers
+        self._request = request
+        self._targets = workers.select(request.local_ranks)
+        self._known: set[psutil.Process] = set()
+
+    def steps(self, notify: Callable[[str], None], have_signal: bool) -> Iterator[float]:
+        """Yields the longest that it may be left alone. It must also be resumed whenever a child ends."""
+        signum, deadline = self._request.signum, time.monotonic() + self._request.grace
+        processes = self._processes()
+        if signum and not have_signal:
+            running = {worker.pid for worker in self._targets if worker.running}
+            for worker in self._targets:
+                worker.send_signal(signum, group=True)
+            send_signal((p for p in self._in_groups(processes) if _group(p) not in running), signum)
+        while any(worker.running for worker in self._targets) and time.monotonic() < deadline:
+            yield deadline - time.monotonic()
+        if late := [
+            str(worker.rank) for worker in self._targets if worker.running and signum != signal.SIGKILL
+        ]:
+            notify(
+                f"killing rank {', '.join(late)} after the grace period of {self._request.grace:g} s; "
+                "--shutdown-timeout allows more"
+            )
+        # A wrapper script dies at once, while the program under it may still be saving its work.
+        while signum and self._in_groups(self._processes()) and time.monotonic() < deadline:
+            yield POLL_INTERVAL
+
+        deadline = time.monotonic() + KILL_TIMEOUT
+        while (processes := self._processes()) and time.monotonic() < deadline:
+            send_signal(processes, signal.SIGKILL)
+            yield POLL_INTERVAL
+        if processes:
+            pids = ", ".join(str(process.pid) for process in processes)
+            notify(
+                f"SIGKILL did not end pid {pids}, which may be stuck in a driver; the node may need a reboot"
+            )
+        for worker in self._targets:
+            self._workers.note_exit(worker.pid, -signal.SIGKILL)
+            worker.logs.finish_tee()
+
+        deadline = time.monotonic() + TEE_TIMEOUT
+        while any(worker.logs.tee_pid for worker in self._targets) and time.monotonic() < deadline:
+            yield deadline - time.monotonic()
+        self._workers.unstopped = [w for w in self._workers.unstopped if w not in self._targets]
+
+    def _in_groups(self, processes: list[psutil.Process]) -> list[psutil.Process]:
+        groups = {worker.pid for worker in self._targets}
+        return [process for process in processes if _group(process) in groups]
+
+    def _processes(self) -> list[psutil.Process]:
+        """The targets and their descendants. Orphans are children of the server, as their subreaper."""
+        others = [worker for worker in self._workers.unstopped if worker not in self._targets]
+        foreign = self._helpers() | {worker.pid for worker in others if worker.running}
+        found = []
+        for child in psutil.Process().children():
+            if child.pid not in foreign and (not others or self._is_ours(child)):
+                found.append(child)
+                with suppress(psutil.Error):
+                    found += child.children(recursive=True)
+        self._known.update(found)
+        return found
+
+    def _is_ours(self, child: psutil.Process) -> bool:
+        """An orphan that has left both its session and its environment goes with the node's last worker."""
+        pids = {worker.pid for worker in self._targets}
+        if child.pid in pids or child in self._known:
+            return True
+        try:
+            ranks = {str(worker.rank) for worker in self._targets}
+            return os.getsid(child.pid) in pids or child.environ().get("RANK") in ranks
+        except (OSError, psutil.Error):
+            return False
+
+
+def _group(process: psutil.Process) -> int | None:
+    try:
+        return os.getpgid(process.pid)
+    except ProcessLookupError:
+        return None
+
+
+def write_report(name: str, exits: list[WorkerExit], workers: Mapping[int, Worker], descriptor: int) -> None:
+    """torchrun's report on failed workers. Runs in a child, since `record` changes its process."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.alarm(REPORT_TIMEOUT)
+    logging.disable()  # torch logs a traceback of its own for a damaged error file
+
+    failed = [exit for exit in exits if exit.status] or exits
+    # Times count in whole seconds, and of equal ones torch takes the first for the root cause.
+    failed.sort(key=lambda exit: workers[exit.pid].ended_at or 0)
+    if not failed:
+        return
+    error = ChildFailedError(name, {workers[e.pid].rank: _failure(e, workers[e.pid]) for e in failed})
+    with open(descriptor, "w", errors="replace") as report:
+        report.write("".join(traceback.format_exception_only(error)).rstrip())
+
+    def fail() -> None:
+        raise error
+
+    with suppress(ChildFailedError):
+        record(fail)()
+
+
+def _failure(exit: WorkerExit, worker: Worker) -> ProcessFailure:
+    try:
+        failure = ProcessFailure(exit.local_rank, exit.pid, exit.status, worker.logs.error_file)
+        ChildFailedError("", {worker.rank: failure})  # some damage shows only when it is formatted
+    except Exception:
+        failure = ProcessFailure(exit.local_rank, exit.pid, exit.status, "")
+        failure.message = f"{worker.logs.error_file} is damaged; see the worker's own output"
+    if failure.error_file != worker.logs.error_file and worker.ended_at:
+        failure.timestamp = int(worker.ended_at)
+    return failure

@@ -5,6 +5,8 @@ from typing import Literal, Protocol
 
 import msgspec
 
+from torchpass_hpc.wire.packets import Message
+
 
 class NodeFlag(msgspec.Struct, frozen=True):
     """The scheduler wants a node emptied. `reason` is an admin's text, and may hold anything."""
@@ -35,14 +37,14 @@ class SpareJob(msgspec.Struct, frozen=True):
     host: str
 
 
-class SparesWish(msgspec.Struct, frozen=True):
+class SpareDemand(msgspec.Struct, frozen=True):
     term: int
     present: tuple[str, ...]
     """The spare jobs whose nodes belong to the job in that term."""
     wanted: int
     """How many more should be on their way."""
     may_submit: bool = False
-    shunned: tuple[str, ...] = ()
+    quarantined: tuple[str, ...] = ()
 
 
 class SparesReport(msgspec.Struct, frozen=True):
@@ -60,6 +62,35 @@ class Remark(msgspec.Struct, frozen=True):
 
     text: str
     level: Literal["quiet", "info", "warning"]
+
+
+class Polled(Message, frozen=True):
+    """This and the next four are the scheduler's answers, as the launcher sends them to the coordinator."""
+
+    flags: dict[str, NodeFlag] | None
+    """None if the scheduler could not be asked."""
+    trouble: str = ""
+    remarks: tuple[Remark, ...] = ()
+
+
+class Released(Message, frozen=True):
+    nodes: tuple[str, ...]
+    kept: dict[str, str]
+
+
+class JobQueried(Message, frozen=True):
+    facts: JobFacts | None
+    """None if the scheduler could not be asked."""
+    lacks_no_kill: bool = False
+
+
+class Requeued(Message, frozen=True):
+    refusal: str = ""
+
+
+class SparesArranged(Message, frozen=True):
+    report: SparesReport | None
+    trouble: str = ""
 
 
 class SchedulerError(Exception):

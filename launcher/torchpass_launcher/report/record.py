@@ -10,9 +10,9 @@ from torchpass_launcher.errors import OUT_OF_HARDWARE
 from torchpass_launcher.report.entries import Event
 from torchpass_launcher.report.history import CHECKPOINT_INTERVAL, History
 from torchpass_launcher.scheduler.jobs import has_left_queue
-from torchpass_launcher.statedir.status_file import Phase, read_status
+from torchpass_launcher.statedir.status_file import StatusPhase, read_status
 
-State = Phase | Literal["finished", "failed", "stopped", "requeued", "stale"]
+State = StatusPhase | Literal["finished", "failed", "stopped", "requeued", "stale"]
 
 _STALE_AFTER = 60.0
 """For a record with no status file."""
@@ -20,6 +20,8 @@ _LEFT_QUEUE = "it was requeued, and has left Slurm's queue without starting agai
 
 
 class Record:
+    """What `torchpass status` and `torchpass report` have read from one state directory."""
+
     def __init__(
         self, state_dir: Path, checkpoint_interval: float = CHECKPOINT_INTERVAL, is_over: bool = False
     ) -> None:
@@ -32,7 +34,9 @@ class Record:
         self.status = status if status and not (launch and status.time < launch.began) else None
         self.ending = launch.ending if launch else None
         is_starting_again = self._is_starting_again()
-        self.updated = max(history.last_time, self.status.time if self.status else self._fresh_pulse(now))
+        self.updated = max(
+            history.last_time, self.status.time if self.status else self._recent_sign_of_life(now)
+        )
         if self.ending and not is_starting_again:
             self.updated = self.ending.time
         is_fresh = now - self.updated <= (self.status.stale_after if self.status else _STALE_AFTER)
@@ -65,7 +69,7 @@ class Record:
     def _end_in_queue(self) -> None:
         self.state = "stopped"
         self.ending = Event(self.ended, "job_ended", reason=_LEFT_QUEUE, status=OUT_OF_HARDWARE)
-        for each in self.history.ledger.interruptions:
+        for each in self.history.downtime.interruptions:
             if each.outcome == "ongoing":
                 each.outcome = "ended"
 
@@ -90,7 +94,7 @@ class Record:
             return self.status.phase
         return "recovering" if self.history.is_recovering else "training" if launch else "starting"
 
-    def _fresh_pulse(self, now: float) -> float:
+    def _recent_sign_of_life(self, now: float) -> float:
         """An old one is no guide to when the job died: copying the directory may have dated it."""
         with suppress(OSError):
             paths = (*self.state_dir.glob("runs/*/pulse"), *self.state_dir.glob("runs/*/secret"))

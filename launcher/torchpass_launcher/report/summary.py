@@ -1,20 +1,58 @@
 """The figures of `torchpass report`. These fields are its JSON."""
 
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from msgspec import Struct
 
-from torchpass_launcher.report.interruption import Interruption, Outcome
+from torchpass_launcher.config.settings import MINUTE
+from torchpass_launcher.report.downtime import Interruption, Outcome
+from torchpass_launcher.report.history import CHECKPOINT_INTERVAL, History
 from torchpass_launcher.report.record import Record, State
-from torchpass_launcher.report.savings import Assumptions, idle_gpu_seconds, saved_gpu_seconds
 
 VERSION = 1
 TARGET = 0.9
 
 _HOUR = 3600.0
 _SPARE_JOBS_SUFFIX = re.compile(r"^(.*[^\d.].*)\.\d+$")
+
+
+class Assumptions(Struct, frozen=True):
+    checkpoint_interval_seconds: float = CHECKPOINT_INTERVAL
+    restart_seconds: float = 15 * MINUTE
+
+
+def saved_gpu_seconds(history: History, assumptions: Assumptions) -> float:
+    """GPU time saved against a job that restarts from its checkpoint and holds no spare."""
+    return sum(each.gpus * _saved(each, assumptions) for each in history.downtime.interruptions)
+
+
+def idle_gpu_seconds(history: History) -> float:
+    starts, total = [launch.began for launch in history.launches], 0.0
+    for span in chain(*history.timeline.spans.values()):
+        launch = history.launches[max(0, bisect_right(starts, span.began) - 1)]
+        if span.role in ("spare", "vacated") and launch.nodes:
+            total += (span.ended - span.began) * (launch.gpus / launch.nodes + launch.spare_gpus)
+        elif span.role == "training":
+            total += (span.ended - span.began) * launch.spare_gpus
+    return total
+
+
+def _saved(interruption: Interruption, assumptions: Assumptions) -> float:
+    if interruption.outcome == "cancelled":
+        return -interruption.downtime
+    if not interruption.has_snapshot:  # It has fared as the other job would.
+        return 0.0
+    if interruption.is_announced:  # The other job would write a checkpoint first.
+        return assumptions.restart_seconds - interruption.downtime
+    lost = min(assumptions.checkpoint_interval_seconds / 2, interruption.trained_before)
+    if interruption.rung == "requeue":  # Both wait for the queue, and start again.
+        return lost - interruption.repeated
+    after_detection = interruption.downtime - (interruption.detection or 0.0)
+    return lost + assumptions.restart_seconds - after_detection - interruption.repeated
 
 
 class InterruptionLine(Struct, frozen=True, kw_only=True, gc=False):
@@ -136,13 +174,13 @@ def _job(record: Record, figures: Figures) -> JobSummary:
         gpus=history.launch.gpus if history.launch else 0,
         damaged_lines=history.damaged_lines,
         figures=figures,
-        interruptions=[line_of(each) for each in history.ledger.interruptions],
+        interruptions=[line_of(each) for each in history.downtime.interruptions],
     )
 
 
 def _figures(records: Sequence[Record], assumptions: Assumptions, target: float) -> Figures:
     histories = [(record.history, record.ended) for record in records if record.history.launch]
-    booked = [each for history, _ in histories for each in history.ledger.interruptions]
+    booked = [each for history, _ in histories for each in history.downtime.interruptions]
     wall = sum(max(0.0, ended - history.began - history.gaps) for history, ended in histories)
     repeated, downtime = sum(each.repeated for each in booked), sum(each.downtime for each in booked)
     redone = [each.steps_redone for each in booked if each.counts]
@@ -181,9 +219,9 @@ def _failing_nodes(records: Sequence[Record]) -> list[FailingNode]:
 
 def _failures(record: Record) -> Iterator[tuple[str, str]]:
     """A node counts once in an interruption, however many of its ranks have failed."""
-    for each in record.history.ledger.interruptions:
+    for each in record.history.downtime.interruptions:
         if each.blames_nodes:
             yield from ((node, each.kind) for node in each.nodes)
     for event in record.history.failed_spares:
         yield event.node, "lost" if event.event == "node_lost" else "health"
-    yield from record.history.roster.ailing()
+    yield from record.history.timeline.ailing()

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Literal
 
 from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, SchedulerError
-from torchpass_launcher.scheduler import commands, comment, job_control
+from torchpass_launcher.scheduler import commands, job_control
 from torchpass_launcher.scheduler.jobs import read_job
 from torchpass_launcher.scheduler.node_states import NEVER, Maintenance
-from torchpass_launcher.scheduler.state_file import StateFile
-from torchpass_launcher.scheduler.state_sources import StateSources
+from torchpass_launcher.scheduler.state_file import StateFile, StateSources
 
 # The first match wins. A reboot stands before a drain because `scontrol reboot ASAP` sets both.
 _KIND_OF_STATE: dict[str, Literal["down", "fail", "reboot", "drain"]] = {
@@ -29,7 +28,10 @@ _BATCH_HOST_STAYS = (
 
 
 class Slurm:
-    """`maintenance_lead` is how many seconds before a maintenance reservation its nodes are flagged."""
+    """The `Scheduler` of a Slurm job. Each call blocks on Slurm's commands, so it belongs on a thread.
+
+    `maintenance_lead` is how many seconds before a maintenance reservation its nodes are flagged.
+    """
 
     def __init__(self, job_id: str, maintenance_lead: float, state_file: StateFile | None = None) -> None:
         self._job_id = job_id
@@ -56,7 +58,7 @@ class Slurm:
         return remarks
 
     def show_idle_nodes(self, spares: Sequence[str], vacated: Sequence[str]) -> None:
-        comment.show_idle_nodes(self._job_id, spares, vacated)
+        job_control.show_idle_nodes(self._job_id, spares, vacated)
 
     def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
         batch_host = read_job(self._job_id).batch_host

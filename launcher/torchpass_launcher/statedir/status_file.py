@@ -8,13 +8,13 @@ import msgspec
 from msgspec import Struct
 
 from torchpass_launcher.files import replace_file
-from torchpass_launcher.protocol.status import NodeStatus, Outlook
+from torchpass_launcher.protocol.status import NodeStatus, Survivability
 from torchpass_launcher.statedir.json_lines import Decoder
 
 VERSION = 1
 FILE_NAME = "status.json"
 
-Phase = Literal["starting", "training", "moving", "recovering"]
+StatusPhase = Literal["starting", "training", "moving", "recovering"]
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -25,12 +25,12 @@ class Status(Struct, frozen=True, kw_only=True):
     time: float
     stale_after: float
     """Seconds without a newer one, after which no coordinator can be at work."""
-    phase: Phase
+    phase: StatusPhase
     step: int | None
     step_began: float | None
     steps_per_second: float | None
     nodes: tuple[NodeStatus, ...]
-    survives: Outlook | None
+    survives: Survivability | None
 
 
 def write_status(state_dir: Path, status: Status) -> None:

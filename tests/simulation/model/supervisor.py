@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from simulation.model.memory import SnapshotCache
 from simulation.model.worker import Phase, Worker, mark
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.workers.replies import ReplyAggregator
+from torchpass_launcher.agent.workers.server import ReplyAggregator
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.messages import Part, weakest
 
@@ -176,7 +176,7 @@ class WorkerSupervisor:
     def _finish_stopping(self, order):
         self._stop(list(self.workers.values()))
         if order.vacate and self.agent_status.slot:
-            self.update(slot=None, has_left=True, is_condemned=order.condemn)
+            self.update(slot=None, has_left=True, is_quarantined=order.quarantine)
             self._backup_peer = ()
             self.memory.keep_only(None, ())
         self.update(is_settled=False)

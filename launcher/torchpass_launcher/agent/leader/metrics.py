@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from torchpass_launcher.report.interruption import Interruption
-from torchpass_launcher.statedir.status_file import Phase, Status
+from torchpass_launcher.report.downtime import Interruption
+from torchpass_launcher.statedir.status_file import Status, StatusPhase
 from torchpass_launcher.wording import printable
 
 _RUNGS = ("live_swap", "warm_restart", "cold_restart", "requeue")
@@ -43,7 +43,7 @@ class _Job(Collector):
         yield self._one("step", "The latest step that the job has begun.", status.step)
         yield self._one("step_timestamp_seconds", "When it began.", status.step_began)
         yield self._one("steps_per_second", "Over the last minute.", status.steps_per_second)
-        phases = {(each,): is_running and each == status.phase for each in get_args(Phase)}
+        phases = {(each,): is_running and each == status.phase for each in get_args(StatusPhase)}
         yield self._family("phase", "1 for what the job is doing.", ["phase"], phases)
         roles = Counter(node.role for node in status.nodes)
         counts = {(role,): roles[role] for role in ("training", "spare", "vacated")}
@@ -52,9 +52,9 @@ class _Job(Collector):
             (node.name, node.health): 1 for node in status.nodes if node.health not in ("ok", "unknown")
         }
         yield self._family("node_trouble", "1 for each node with a finding.", ["node", "health"], unwell)
-        outlook = status.survives if is_running else None
+        survivability = status.survives if is_running else None
         covered = {
-            (trouble,): bool(outlook) and getattr(outlook, trouble).is_from_memory
+            (trouble,): bool(survivability) and getattr(survivability, trouble).is_from_memory
             for trouble in ("drain", "worker_failure", "node_loss")
         }
         yield self._family("survives", "1 if training would go on from memory.", ["trouble"], covered)

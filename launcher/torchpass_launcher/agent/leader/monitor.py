@@ -4,37 +4,138 @@ The state machine knows none of this, and nothing here is waited for until the j
 """
 
 import asyncio
+import re
 import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.progress import Progress
 from torchpass_launcher.agent.leader.hook import Hook
-from torchpass_launcher.agent.leader.publisher import Publisher
-from torchpass_launcher.agent.leader.step_rate import StepRate
 from torchpass_launcher.agent.step_notes import StepNotes
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator import survivability
-from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.job import Job, Phase
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.files import replace_file
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.report.history import History
+from torchpass_launcher.statedir import event_log
 from torchpass_launcher.statedir.event_log import EventLog
 from torchpass_launcher.statedir.progress_log import ProgressLog
 from torchpass_launcher.statedir.run_dir import LONGEST_SILENCE, RunDir
-from torchpass_launcher.statedir.status_file import Phase, Status, read_status
+from torchpass_launcher.statedir.status_file import Status, StatusPhase, read_status, write_status
 
+METRICS_NAME = "metrics.prom"
+
+_READABLE_BY_EXPORTER = 0o644
+_WINDOW = 60.0
 _INTERVAL = 2.0
 _NODES_A_SECOND = 200
-_GLANCES = 4
+_POLLS = 4
 """In each interval, for news."""
 _REST = 20
 """For each second of work, so that a long record cannot keep the agent busy."""
 _ENDS_OF_PAUSES = ("move_finished", "move_cancelled", "recovery_finished", "restart", "resumed")
 
 
+class Publisher:
+    """Writes status.json and the metrics. It waits for filesystems, so it belongs on the monitor's thread."""
+
+    def __init__(self, state_dir: Path, job: str, collected: str | None, warn: Callable[[str], None]) -> None:
+        """`collected` is a directory that holds a copy of the metrics for as long as the job runs."""
+        self._state_dir = state_dir
+        name = re.sub(r"[^\w-]", "_", job)
+        self._copy = Path(collected, f"torchpass-{name}.prom") if collected else None
+        self._warn = warn
+        self._failed: set[Path] = set()
+        self._history: History | None = None
+        self._size = -1
+
+    def publish(self, status: Status, exit_status: int | None = None) -> None:
+        with self._writing_to(self._state_dir):
+            write_status(self._state_dir, status)
+            # Reading a long record would take the interpreter from the coordinator, while the ranks wait.
+            if not self._history or exit_status is not None or status.phase not in ("moving", "recovering"):
+                self._read_history()
+        # Imported late, since only the coordinator's agent needs prometheus_client.
+        from torchpass_launcher.agent.leader import metrics
+
+        booked = self._history.downtime.interruptions if self._history else []
+        text = metrics.render(status, booked, exit_status)
+        with self._writing_to(self._state_dir):
+            replace_file(self._state_dir / METRICS_NAME, text)
+        if exit_status is not None:
+            self.withdraw()
+        elif self._copy:
+            with self._writing_to(self._copy.parent):
+                replace_file(self._copy, text, _READABLE_BY_EXPORTER)
+
+    def withdraw(self) -> None:
+        if self._copy:
+            with suppress(OSError):
+                self._copy.unlink()
+
+    def _read_history(self) -> None:
+        """From the record, so that counters last through a change of coordinator and a requeue."""
+        with suppress(FileNotFoundError, UsageError):
+            size = (self._state_dir / event_log.FILE_NAME).stat().st_size
+            if size != self._size or (self._history and self._history.downtime.awaits_sample):
+                self._history, self._size = History(self._state_dir), size
+
+    @contextmanager
+    def _writing_to(self, directory: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if directory not in self._failed:
+                self._failed.add(directory)
+                self._warn(f"cannot write the job's status or metrics to {directory}: {error.strerror}")
+
+
+class StepRate:
+    """The job's step and its rate, from the reports of two ranks."""
+
+    def __init__(self) -> None:
+        self.latest: Progress | None = None
+        self.steps_per_second: float | None = None
+        self._source = ""
+        self._recent: deque[Progress] = deque()
+        self._restarted_at = 0.0
+
+    def take(self, node: str, progress: Progress) -> bool:
+        """Whether it is news. A rank that lags behind the other has not gone back."""
+        latest, recent = self.latest, self._recent
+        if latest and progress.time <= latest.time:
+            return False
+        is_behind = latest and progress.step <= latest.step
+        if latest and is_behind and node != self._source and latest.time >= self._restarted_at:
+            return False
+        self.latest, self._source = progress, node
+        if is_behind or (recent and recent[-1].time < self._restarted_at):
+            recent.clear()
+        recent.append(progress)
+        while len(recent) > 2 and recent[1].time < progress.time - _WINDOW:
+            recent.popleft()
+        if len(recent) > 1:
+            self.steps_per_second = (progress.step - recent[0].step) / (progress.time - recent[0].time)
+        return True
+
+    def restart(self, now: float) -> None:
+        """Training goes on after a pause, perhaps from an earlier step."""
+        self._restarted_at = now
+
+
 class Monitor:
-    """Writes the job's events, progress and status, and starts the site's hook for each event."""
+    """Writes the job's events, progress and status, and starts the site's hook for each event.
+
+    It owns the threads that write them. Called on the leader's event loop, and `flush` on any thread.
+    """
 
     def __init__(self, assignment: Assignment, run: RunDir, job: Job, console: Console) -> None:
         self._informed = e.JobQueried(None)
@@ -45,7 +146,7 @@ class Monitor:
         self._since = time.time()
         self._events = EventLog(run.state_dir)
         self._progress = ProgressLog(run.state_dir)
-        self._gauge = StepRate()
+        self._step_rate = StepRate()
         self._steps = StepNotes(assignment)
         settings = assignment.settings.monitoring
 
@@ -65,7 +166,7 @@ class Monitor:
         """With no message: its connection has closed, which a death does at once."""
         now = time.time()
         if type(message) is Progress:
-            if self._gauge.take(node, message):
+            if self._step_rate.take(node, message):
                 self._progress.add(message)
                 self._steps.note(message.step, message.is_absolute)
         elif type(message) is p.AgentStatus and message.coverage.level == "over":
@@ -101,7 +202,7 @@ class Monitor:
             self._hook.hurry()
         elif line.event in _ENDS_OF_PAUSES:
             self._moving.clear()
-            self._gauge.restart(time.time())
+            self._step_rate.restart(time.time())
 
     def flush(self) -> None:
         self._progress.flush()
@@ -116,7 +217,7 @@ class Monitor:
             if (self._has_news or time.monotonic() >= due_at) and self._is_entitled():
                 self._has_news, due_at = False, time.monotonic() + interval
                 worked = await self._publish(interval, None)
-            await asyncio.sleep(max(interval / _GLANCES, min(_REST * worked, interval * _GLANCES)))
+            await asyncio.sleep(max(interval / _POLLS, min(_REST * worked, interval * _POLLS)))
 
     async def conclude(self, exit_status: int) -> None:
         await self._publish(_INTERVAL, exit_status)
@@ -130,7 +231,8 @@ class Monitor:
 
     def _is_entitled(self) -> bool:
         """Not while the term may be another's."""
-        return not (self._job.open_claims or self._job.leadership.was_suspended or self._job.is_rejoining)
+        job = self._job
+        return not (job.open_claims or job.leadership.was_suspended or job.phase is Phase.REJOINING)
 
     async def _publish(self, interval: float, exit_status: int | None) -> float:
         """Returns the processor time that it took."""
@@ -154,28 +256,28 @@ class Monitor:
         self._console.say(text, "warning")
 
     def _status(self, interval: float) -> Status:
-        job, latest = self._job, self._gauge.latest
+        job, latest = self._job, self._step_rate.latest
         return Status(
             job=self._assignment.job_id,
             coordinator=job.host,
             coordinating_since=self._since,
             time=time.time(),
-            stale_after=interval * (_GLANCES + 1) + LONGEST_SILENCE * job.settings.heartbeat.timeout,
+            stale_after=interval * (_POLLS + 1) + LONGEST_SILENCE * job.settings.heartbeat.timeout,
             phase=self._phase(),
             step=latest.step if latest else None,
             step_began=latest.time if latest else None,
-            steps_per_second=self._gauge.steps_per_second,
+            steps_per_second=self._step_rate.steps_per_second,
             nodes=survivability.nodes_of(job),
-            survives=survivability.outlook_of(job, self._informed),
+            survives=survivability.survivability_of(job, self._informed),
         )
 
-    def _phase(self) -> Phase:
+    def _phase(self) -> StatusPhase:
         job = self._job
         if job.faults or job.failure or job.vacant():
             return "recovering"
         if self._moving:
             return "moving"
-        if job.needs_start and job.generation:
+        if job.phase.needs_start and job.generation:
             return "recovering"
         return "starting" if not job.generation or job.coverage().level == "starting" else "training"
 

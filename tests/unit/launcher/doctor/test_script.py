@@ -8,7 +8,7 @@ import pytest
 from support.paths import RECORDINGS, ROOT
 from torchpass_launcher.config.settings import Settings, SlurmSettings, SparesSettings
 from torchpass_launcher.doctor import slurm_site
-from torchpass_launcher.doctor.script.checkup import Script
+from torchpass_launcher.doctor.script.checks import Script
 from torchpass_launcher.errors import UsageError
 
 RECORDED = json.loads((RECORDINGS / "slurm_site.json").read_text())["site"]
@@ -176,7 +176,9 @@ def test_paths_are_found_from_where_the_script_goes(script, tmp_path):
         assert script(HEAD + f"{start} t.py").state_dir is None
 
 
-@pytest.mark.parametrize(("text", "told"), [("#!\0", "not a batch script"), ("$(" * 5000, "too deeply")])
+@pytest.mark.parametrize(
+    ("text", "told"), [("#!\0", "not a batch script"), ("X='eval $X'; eval $X", "too deeply")]
+)
 def test_what_is_no_script_is_refused(script, text, told):
     with pytest.raises(UsageError, match=told):
         script(text)
