@@ -38,7 +38,7 @@ class Traffic:
     """What the agents read of claims in the state directory, in an election."""
 
     def add(self, message: msgspec.Struct) -> None:
-        if isinstance(message, (p.Heartbeat, m.Pace)):
+        if isinstance(message, (p.Heartbeat, m.ComputeTime)):
             self.routine += 1
         else:
             self.messages += 1

@@ -43,7 +43,7 @@ class Node:
                 self._halt(attempt)
             case p.Start():
                 self._slot, self._dead = order.slot, set()
-                self._update(has_workers=True, coverage=m.Coverage("live", has_snapshots=True))
+                self._update(has_workers=True, coverage=m.ProtectionReport("live", has_snapshots=True))
                 if order.origin == "live":
                     self._report(m.Prepared(attempt))
             case m.Commit(is_member=True):
@@ -61,8 +61,8 @@ class Node:
                 self._report(p.Fetched(attempt, _SHARE_BYTES * len(order.sources), 1.0, "ib0"))
             case m.Connect():
                 self._report(m.Connected(attempt))
-            case m.Promise():
-                self._report(m.Promised(attempt, mark.boundary))
+            case m.ProposeStop():
+                self._report(m.EarliestStop(attempt, mark.boundary))
             case m.StopAt():
                 self._report(m.Stopped(attempt, mark))
             case m.Restore():
@@ -101,8 +101,8 @@ class Node:
             self._report(self.agent_status)
 
 
-def _mark(step: int) -> m.Mark:
-    return m.Mark((0, step), step, step)
+def _mark(step: int) -> m.SnapshotId:
+    return m.SnapshotId((0, step), step, step)
 
 
 @functools.cache

@@ -82,7 +82,7 @@ class Rig:
         with (
             addresses.listen(loopback_only=True) as self._listener,
             addresses.listen(loopback_only=True) as second,
-            self.slurm.agent_status_in(),
+            self.slurm.standing_in(),
         ):
             first, elected = (Address(*each.getsockname()) for each in (self._listener, second))
             process = multiprocessing.get_context("spawn").Process(

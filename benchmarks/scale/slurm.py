@@ -27,7 +27,7 @@ class Slurm:
         }
 
     @contextmanager
-    def agent_status_in(self) -> Iterator[None]:
+    def standing_in(self) -> Iterator[None]:
         """Nothing reaches a real Slurm meanwhile, even inside a batch job."""
         with (
             mock.patch.object(commands, "run", self._run),

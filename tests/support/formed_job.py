@@ -12,7 +12,7 @@ def job_with(level="live", slots=2, spares=1, **plan):
     job.phase = Phase.RUNNING
     job.slots = tuple(p.Slot(index, index, 1, slots, slots) for index in range(slots))
     for index, name in enumerate(names):
-        agent_status = p.AgentStatus(coverage=m.Coverage(level, "its reason"))
+        agent_status = p.AgentStatus(coverage=m.ProtectionReport(level, "its reason"))
         node = job.nodes[name] = Node(name, p.Hello(name, p.Contact("", 0, "")), "", agent_status, 0.0)
         if index < slots:
             node.slot, job.last_nodes[index] = job.slots[index], node

@@ -55,11 +55,11 @@ def test_a_rank_stops_at_the_first_safe_boundary_and_says_which_it_passes():
     sent = []
     mailbox = Mailbox(sent.append)
     assert mailbox.reach((0, 4), lambda _: True) is None
-    mailbox.post(m.Promise(1), [])
+    mailbox.post(m.ProposeStop(1), [])
     mailbox.post(stop := m.StopAt(1, (0, 6), save=False), [])
     stops = [mailbox.reach((0, turn), lambda _, turn=turn: turn != 6) for turn in (5, 6, 7)]
     assert stops == [None, None, stop]
-    assert sent == [m.Promised(1, (0, 5)), m.Passed(1, (0, 7)), m.Passed(1, (0, 7))]
+    assert sent == [m.EarliestStop(1, (0, 5)), m.StopMissed(1, (0, 7)), m.StopMissed(1, (0, 7))]
 
 
 def test_snapshots_that_hold_up_the_steps_come_with_an_interval_that_would_fit(monkeypatch):

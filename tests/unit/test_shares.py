@@ -54,7 +54,7 @@ def keep(memory, rank, net, turn=0, is_copy=False, vetoed=()):
             for key, buffer in writer.finish().items()
         }
         local = SharedBuffer(os.dup(writer.local.descriptor), writer.local.size)
-    held = memory.keep(rank, m.Mark((0, turn), turn, turn), local, is_copy)
+    held = memory.keep(rank, m.SnapshotId((0, turn), turn, turn), local, is_copy)
     held.shares.update({} if is_copy else replica_slices)
     return held, replica_slices
 
@@ -136,12 +136,12 @@ def inventory(**holdings):
     job = SimpleNamespace(
         nodes=nodes, slots=[p.Slot(0, 0, 1, 3, 3)], snapshots=Snapshots(), doubt=lambda _: ""
     )
-    job.protection = lambda: m.Coverage("live")
+    job.coverage = lambda: m.ProtectionReport("live")
     return Inventory(job, {name: p.take_inventory(held) for name, held in holdings.items()})
 
 
 def test_a_snapshot_is_whole_with_any_replica_and_the_log_names_what_is_lost():
-    mark, key = m.Mark((0, 4), 4, 4), "moments-cpu-0-1:0of1#ab"
+    mark, key = m.SnapshotId((0, 4), 4, 4), "moments-cpu-0-1:0of1#ab"
     heads = [p.BlobInfo(rank, mark, 10, (key,) if rank < 2 else ()) for rank in range(3)]
     assert inventory(n3=heads).latest() is None
     assert inventory(n3=heads).why_none() == "the moments of rank 0, 1 are lost together with their replicas"
@@ -152,7 +152,7 @@ def test_a_snapshot_is_whole_with_any_replica_and_the_log_names_what_is_lost():
 
 
 def test_a_snapshot_is_whole_though_one_nodes_ranks_number_their_steps_differently():
-    heads = [p.BlobInfo(rank, m.Mark((0, 4), 12 + rank, 4), 10, ()) for rank in range(3)]
+    heads = [p.BlobInfo(rank, m.SnapshotId((0, 4), 12 + rank, 4), 10, ()) for rank in range(3)]
     assert inventory(n1=heads).lacking((0, 4)) == []
 
 
@@ -225,7 +225,7 @@ def test_a_spare_has_touched_the_memory_that_the_state_then_arrives_in():
     asyncio.run(fetch(None))
     reserved = list(spare.reserve._pieces.values())
     assert all(512 * os.fstat(piece.descriptor).st_blocks >= piece.size for piece in reserved)
-    asyncio.run(fetch(m.Mark((0, 0), 0, 0)))
+    asyncio.run(fetch(m.SnapshotId((0, 0), 0, 0)))
     used = {descriptor for rank in (0, 1) for descriptor in spare.descriptors(p.BlobKey(rank, (0, 0)))}
     assert used == {piece.descriptor for piece in reserved}
     torch.testing.assert_close(load(spare, 1), net.state_dict(), rtol=0, atol=0)

@@ -18,7 +18,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.mailbox import Mailbox
 from torchpass_hpc.worker.snapshotter import Snapshotter
 
-MARK = m.Mark((0, 0), 0, 0)
+MARK = m.SnapshotId((0, 0), 0, 0)
 
 
 class Gpu:
@@ -116,7 +116,7 @@ class Job:
         blocks = (writer.local, *writer.finish().values())
         with closing(SnapshotReader([os.dup(buffer.descriptor) for buffer in blocks])) as reader:
             self.handed_over.append(reader.load("state"))
-        self.mailbox.post(m.Acknowledged(mark.boundary), [])
+        self.mailbox.post(m.SnapshotReplicated(mark.boundary), [])
 
 
 @pytest.fixture

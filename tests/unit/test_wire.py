@@ -22,7 +22,7 @@ numbers = st.integers(0, 2**63 - 1)
 messages = st.one_of(
     st.builds(m.Notice, st.text()),
     st.builds(m.Refused, numbers, st.text(), st.booleans()),
-    st.builds(m.Stopped, numbers, st.builds(m.Mark, st.tuples(numbers, numbers), numbers, numbers)),
+    st.builds(m.Stopped, numbers, st.builds(m.SnapshotId, st.tuples(numbers, numbers), numbers, numbers)),
 )
 DEEPLY_NESTED = b"\x82\xa4type\xa6Notice\xa5other" + b"\x91" * 100_000
 
@@ -83,10 +83,10 @@ def test_a_proof_depends_on_the_secret_the_role_and_both_nonces(changed):
 def test_a_packet_carries_descriptors_that_no_child_inherits(tmp_path):
     ours, theirs = packet_pair()
     with ours, theirs, open(tmp_path / "file", "w") as file:
-        PacketChannel(theirs, m.ToWorker).send(m.Keep(3), [file.fileno()])
+        PacketChannel(theirs, m.ToWorker).send(m.SnapshotReady(3), [file.fileno()])
         message, (descriptor,) = PacketChannel(ours, m.FromWorker).receive()
 
-        assert message == m.Keep(3)
+        assert message == m.SnapshotReady(3)
         assert os.path.sameopenfile(descriptor, file.fileno())
         assert not os.get_inheritable(descriptor)
         os.close(descriptor)

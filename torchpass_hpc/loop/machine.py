@@ -83,11 +83,11 @@ class StepMachine(ABC):
         """Fetches an item, and calls `_pass_boundary` unless the loop has just been restored to it."""
 
     @abstractmethod
-    def _describe(self, mark: m.Mark, writer: SnapshotWriter, is_stopping: bool) -> Registered | None:
+    def _describe(self, mark: m.SnapshotId, writer: SnapshotWriter, is_stopping: bool) -> Registered | None:
         """Adds the loop's place and the loaders. Returns the registered state, if it has that already."""
 
     @abstractmethod
-    def _load(self, snapshot: SnapshotReader) -> m.Mark:
+    def _load(self, snapshot: SnapshotReader) -> m.SnapshotId:
         """Restores the rank's state, and brings the data to the snapshot's boundary."""
 
     def _obstacle_to_return(self, index: int) -> str:
@@ -98,7 +98,7 @@ class StepMachine(ABC):
         """The ids of what earlier epochs have made that cannot be saved. No replacement runs those."""
         return set()
 
-    def _is_proven(self, mark: m.Mark) -> bool:
+    def _is_proven(self, mark: m.SnapshotId) -> bool:
         """Whether enough of the script has run for the job to be called protected."""
         return True
 
@@ -110,7 +110,7 @@ class StepMachine(ABC):
             worker.state.search.begin_loop(self._leftovers())
         try:
             safe, stop = worker.reach((self.number, self.index), may_stop, is_first)
-            mark = m.Mark((self.number, self.index), step, worker.state.optimizers.finished)
+            mark = m.SnapshotId((self.number, self.index), step, worker.state.optimizers.finished)
             worker.progress.begin_step(step, is_absolute)
             if safe and (difference := worker.replicas.difference(mark.finished)):
                 worker.stop_for_mismatch(f"before step {step}, {difference}")
@@ -134,17 +134,17 @@ class StepMachine(ABC):
         """After the last step, which a peer may yet fail in."""
         self._worker.wait_for_peers(self.number, can_repeat=self._worker.protection.has_snapshots)
 
-    def _has_used_loaders_since(self, mark: m.Mark) -> bool:
+    def _has_used_loaders_since(self, mark: m.SnapshotId) -> bool:
         """A loader's workers are not started afresh unless it has."""
         uses = [each.loader_uses for each in self._snapshots if each.iteration == mark.boundary[1]]
         return uses != [data.side_passes()]
 
-    def _go_on_from(self, mark: m.Mark) -> None:
+    def _go_on_from(self, mark: m.SnapshotId) -> None:
         self.number, self.index = mark.boundary
         self.is_cut_short, self.has_boundaries = False, True
         self._worker.step_digests.expect_repeats()
 
-    def _save(self, stop: m.StopAt | None, mark: m.Mark, is_first: bool) -> bool:
+    def _save(self, stop: m.StopAt | None, mark: m.SnapshotId, is_first: bool) -> bool:
         """False if the job is stopping for a snapshot that there will not be."""
         worker, search = self._worker, self._worker.state.search
         is_needed = bool(stop and stop.save)
@@ -170,7 +170,7 @@ class StepMachine(ABC):
             self._note_snapshot(self.index)
         return bool(writer) or not is_needed
 
-    def _restore(self, snapshot: SnapshotReader) -> m.Mark:
+    def _restore(self, snapshot: SnapshotReader) -> m.SnapshotId:
         worker = self._worker
         worker.step_digests.end_step()
         with (

@@ -107,7 +107,7 @@ class ManualLoop(StepMachine):
             except Exception as error:
                 self._block_end = error
 
-    def _describe(self, mark: m.Mark, writer: SnapshotWriter, is_stopping: bool) -> Registered:
+    def _describe(self, mark: m.SnapshotId, writer: SnapshotWriter, is_stopping: bool) -> Registered:
         assert self._caller and self._block_end is not None
         if isinstance(self._block_end, Exception):
             raise self._block_end
@@ -131,15 +131,15 @@ class ManualLoop(StepMachine):
     def _obstacle_to_return(self, index: int) -> str:
         return "the script's own loop cannot go back a step"
 
-    def _restore(self, snapshot: SnapshotReader) -> m.Mark:
+    def _restore(self, snapshot: SnapshotReader) -> m.SnapshotId:
         with rng.preserved():  # The snapshot's are those of the last block's end.
             mark = super()._restore(snapshot)
         process.restore(snapshot.get("process"))
         return mark
 
-    def _load(self, snapshot: SnapshotReader) -> m.Mark:
+    def _load(self, snapshot: SnapshotReader) -> m.SnapshotId:
         state = self._worker.state
-        mark: m.Mark = snapshot.load("place")
+        mark: m.SnapshotId = snapshot.load("place")
         state.restore_hidden(snapshot)
         data.restore_loaders(snapshot.load("loaders"), None)
         expected, found = snapshot.load("entry"), self._entry(with_parts=True)

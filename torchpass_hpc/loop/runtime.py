@@ -67,7 +67,7 @@ class Runtime:
             case m.Connect():
                 worker.replicas.store_address = order.store
                 worker.reconnection.connect(order)
-            case m.Veto():
+            case m.ReplicaMismatch():
                 worker.snapshotter.slice_plan.vetoed.update(order.sets)
             case m.Pin():
                 worker.snapshotter.pin(order.boundary)

@@ -27,7 +27,7 @@ END = object()
 @dataclass
 class LoopPosition:
     epochs: list[Epoch]
-    mark: m.Mark
+    mark: m.SnapshotId
     position: object
     item: digest.Digest
 
@@ -87,7 +87,7 @@ class StepLoop(StepMachine):
         self._fetched, self._checksums, self._spare_item = self.index, None, None
         self._item = next(self._cursor, END)
 
-    def _describe(self, mark: m.Mark, writer: SnapshotWriter, is_stopping: bool) -> None:
+    def _describe(self, mark: m.SnapshotId, writer: SnapshotWriter, is_stopping: bool) -> None:
         assert self._cursor
         position, loaders = self._cursor.mark(), data.capture_loaders(self._source)
         self._keep(digest.digest(self._item))
@@ -110,7 +110,7 @@ class StepLoop(StepMachine):
         is_intact = self._checksums in (digest.digest(self._item), digest.digest(self._spare_item))
         return "" if is_intact else "its step has changed a batch that cannot be copied"
 
-    def _load(self, snapshot: SnapshotReader) -> m.Mark:
+    def _load(self, snapshot: SnapshotReader) -> m.SnapshotId:
         state, place = self._worker.state, snapshot.load("place")
         streams = iterators.streams_behind([without_progress_bar(self._source)])
         is_here = place.mark.boundary[1] == self._fetched
@@ -131,7 +131,7 @@ class StepLoop(StepMachine):
         state.restore_hidden(snapshot)
         self._keep(place.item)
         self.step = place.mark.step
-        mark: m.Mark = place.mark
+        mark: m.SnapshotId = place.mark
         return mark
 
     def _find(self, goal: LoopPosition) -> data.Cursor:

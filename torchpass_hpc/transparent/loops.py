@@ -153,7 +153,7 @@ class LoopStack:
         if not self._loops and not self.worker.replacement:
             self.worker.protection.enter("over")
 
-    def place(self, loop: Loop, mark: m.Mark) -> ScriptPosition:
+    def place(self, loop: Loop, mark: m.SnapshotId) -> ScriptPosition:
         return ScriptPosition(
             self.resume_points, loop.site.name, mark, _checksums(), self.shared_sites, self.layers_trained
         )
@@ -284,7 +284,7 @@ def _caller() -> str:
 class ScriptPosition:
     resume_points: list[ResumePoint]
     site: str
-    mark: m.Mark
+    mark: m.SnapshotId
     sources: dict[str, int]
     """The checksum of each of the script's files."""
     shared_sites: set[str]
@@ -455,7 +455,7 @@ class ScriptStepLoop(Loop, StepMachine):
     def _leftovers(self) -> set[int]:
         return self._loop_stack.leftovers()
 
-    def _is_proven(self, mark: m.Mark) -> bool:
+    def _is_proven(self, mark: m.SnapshotId) -> bool:
         """By then each variable has been used once after it was given a value."""
         return mark.finished > 1
 
@@ -477,13 +477,13 @@ class ScriptStepLoop(Loop, StepMachine):
         models = (each for each in self._loop_stack.search.members() if isinstance(each, torch.nn.Module))
         return sum(layer.training for model in models for layer in model.modules())
 
-    def _describe(self, mark: m.Mark, writer: SnapshotWriter, is_stopping: bool) -> None:
+    def _describe(self, mark: m.SnapshotId, writer: SnapshotWriter, is_stopping: bool) -> None:
         writer.add("place", self._loop_stack.place(self, mark))
         writer.add("loaders", data.capture_loaders(data.EVERY_CURSOR))
 
-    def _load(self, snapshot: SnapshotReader) -> m.Mark:
+    def _load(self, snapshot: SnapshotReader) -> m.SnapshotId:
         state = self._worker.state
-        mark: m.Mark = snapshot.load("place").mark
+        mark: m.SnapshotId = snapshot.load("place").mark
         has_other_loaders = self._has_used_loaders_since(mark)
         state.restore(snapshot)
         state.restore_hidden(snapshot)
@@ -491,7 +491,7 @@ class ScriptStepLoop(Loop, StepMachine):
             data.restore_loaders(snapshot.load("loaders"), data.EVERY_CURSOR)
         return mark
 
-    def _go_on_from(self, mark: m.Mark) -> None:
+    def _go_on_from(self, mark: m.SnapshotId) -> None:
         super()._go_on_from(mark)
         loop_stack = self._loop_stack
         loop_stack.step, loop_stack.has_unused_gradients, self._steps_seen = (

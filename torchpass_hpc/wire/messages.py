@@ -11,7 +11,6 @@ import msgspec
 
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.wire.packets import Message
-from torchpass_hpc.wire.progress import Progress as Progress
 
 Boundary = tuple[int, int]
 """Which step loop, and which turn of it."""
@@ -19,7 +18,7 @@ Boundary = tuple[int, int]
 Origin = Literal["fresh", "live", "warm"]
 """How a worker gets its state: from the script, or from a snapshot beside running or restarted peers."""
 
-Level = Literal["absent", "starting", "refused", "over", "restart", "live"]
+ProtectionLevel = Literal["absent", "starting", "refused", "over", "restart", "live"]
 """What a move would do to a rank, from worst to best."""
 
 FaultKind = Literal["killed", "frozen", "device", "communication", "hang", "lost", "mismatch"]
@@ -42,7 +41,7 @@ class Address(msgspec.Struct, frozen=True):
 
 
 @stored_as("snapshot_id")
-class Mark(msgspec.Struct, frozen=True):
+class SnapshotId(msgspec.Struct, frozen=True):
     """Where a snapshot was taken."""
 
     boundary: Boundary
@@ -80,10 +79,20 @@ class Welcome(Message, frozen=True):
     """In a trial: the times, as files have them, between which the job has written its checkpoints."""
 
 
-class Coverage(Message, frozen=True):
-    level: Level
+class ProtectionReport(Message, frozen=True):
+    level: ProtectionLevel
     reason: str = ""
     has_snapshots: bool = False
+
+
+class Progress(Message, frozen=True):
+    """How far training has come. It goes to the job's record, and nothing waits for it."""
+
+    step: int
+    time: float
+    """When the rank began that step, in Unix seconds."""
+    is_absolute: bool
+    """Whether the number is the script's own. Otherwise a cold restart counts from 0 again."""
 
 
 class Notice(Message, frozen=True):
@@ -94,11 +103,11 @@ class Notice(Message, frozen=True):
     """Stands for the text where that holds a rank's own figures."""
 
 
-class Keep(Message, frozen=True):
+class SnapshotReady(Message, frozen=True):
     """The attached memory is the agent's from now on: a snapshot, or with no mark the set-up record."""
 
     size: int
-    mark: Mark | None = None
+    mark: SnapshotId | None = None
     shares: dict[str, int] = msgspec.field(default_factory=dict)
     """The sizes of the further attachments, by their keys."""
     replica_signature: str = ""
@@ -107,7 +116,7 @@ class Keep(Message, frozen=True):
     """Neither of the two, but what spares the rank's next process its compiling."""
 
 
-class Veto(Message, frozen=True):
+class ReplicaMismatch(Message, frozen=True):
     """The ranks of this node differ in these replica sets, so none can copy a slice for another."""
 
     sets: tuple[str, ...]
@@ -145,13 +154,13 @@ class Ending(Message, frozen=True):
     """Empty if it trains on after all."""
 
 
-class Reusing(Message, frozen=True):
+class SnapshotEvicted(Message, frozen=True):
     """That snapshot's memory is about to be overwritten."""
 
     boundary: Boundary
 
 
-class Acknowledged(Message, frozen=True):
+class SnapshotReplicated(Message, frozen=True):
     """That snapshot is in the memory of a second node."""
 
     boundary: Boundary
@@ -163,7 +172,7 @@ class LoopEnded(Message, frozen=True):
     loop: int
 
 
-class Pace(Message, frozen=True):
+class ComputeTime(Message, frozen=True):
     seconds: float
     """For which a rank computes by itself in a step. From an agent: its slowest rank."""
 
@@ -187,7 +196,7 @@ class Connect(Order, frozen=True):
     groups: Literal["early", "late", "all"]
 
 
-class Promise(Order, frozen=True):
+class ProposeStop(Order, frozen=True):
     """Pass no further boundary until told where to stop."""
 
 
@@ -247,18 +256,18 @@ class Connected(Reply, frozen=True):
     pass
 
 
-class Promised(Reply, frozen=True):
+class EarliestStop(Reply, frozen=True):
     boundary: Boundary
 
 
-class Passed(Reply, frozen=True):
+class StopMissed(Reply, frozen=True):
     """The agreed boundary will not do: this is the earliest that can."""
 
     boundary: Boundary
 
 
 class Stopped(Reply, frozen=True):
-    mark: Mark
+    mark: SnapshotId
 
 
 class Restored(Reply, frozen=True):
@@ -295,13 +304,25 @@ class Tried(Reply, frozen=True):
 class Refused(Reply, frozen=True):
     reason: str
     restart_would_help: bool = False
-    passed_over: Mark | None = None
+    passed_over: SnapshotId | None = None
     """A stored snapshot that has not been read, although it is sound."""
 
 
-WorkerOrder = Connect | Promise | StopAt | Restore | Commit | Cancel | Raise | Leave | Admit | Abort
-WorkerReply = Prepared | Connected | Promised | Passed | Stopped | Restored | Resumed | Tried | Refused
+WorkerOrder = Connect | ProposeStop | StopAt | Restore | Commit | Cancel | Raise | Leave | Admit | Abort
+WorkerReply = (
+    Prepared | Connected | EarliestStop | StopMissed | Stopped | Restored | Resumed | Tried | Refused
+)
 HaltReply = Aborting | Parked | Stuck
-ToWorker = Welcome | Acknowledged | Veto | Pin | Retained | LoopEnded | WorkerOrder
-_News = Coverage | Notice | Progress | Pin | Retain | Trained | Ending
-FromWorker = Attach | _News | Keep | Reusing | LoopEnded | Pace | Fault | WorkerReply | HaltReply
+ToWorker = Welcome | SnapshotReplicated | ReplicaMismatch | Pin | Retained | LoopEnded | WorkerOrder
+_News = ProtectionReport | Notice | Progress | Pin | Retain | Trained | Ending
+FromWorker = (
+    Attach
+    | _News
+    | SnapshotReady
+    | SnapshotEvicted
+    | LoopEnded
+    | ComputeTime
+    | Fault
+    | WorkerReply
+    | HaltReply
+)

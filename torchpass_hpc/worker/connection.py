@@ -70,7 +70,7 @@ class AgentConnection:
 
     def send(self, message: Message, descriptors: tuple[int, ...] = ()) -> None:
         if self.is_dormant and not isinstance(message, _SENT_WHILE_DORMANT):
-            if isinstance(message, m.Coverage | m.Notice):
+            if isinstance(message, m.ProtectionReport | m.Notice):
                 self._held.append(message)
             return
         with suppress(ChannelClosed):
@@ -79,14 +79,16 @@ class AgentConnection:
     def refuse(self, attempt: int, reason: str, restart_would_help: bool = False) -> None:
         self.send(m.Refused(attempt, f"rank {self.welcome.rank}: {shorten(reason)}", restart_would_help))
 
-    def hand_over(self, writer: SnapshotWriter, mark: m.Mark | None = None, is_warm_up: bool = False) -> None:
+    def hand_over(
+        self, writer: SnapshotWriter, mark: m.SnapshotId | None = None, is_warm_up: bool = False
+    ) -> None:
         blocks = writer.finish()
         sizes = {key: block.size for key, block in blocks.items()}
         replica_signature = " ".join(
             sorted({set_of(each.name) for each in writer.replica_slices if each.is_elsewhere})
         )
         descriptors = (writer.local.descriptor, *(block.descriptor for block in blocks.values()))
-        self.send(m.Keep(writer.local.size, mark, sizes, replica_signature, is_warm_up), descriptors)
+        self.send(m.SnapshotReady(writer.local.size, mark, sizes, replica_signature, is_warm_up), descriptors)
 
     def report(self, kind: m.FaultKind, text: str) -> None:
         device = devices.in_use()[0] if kind == "device" and torch.cuda.is_initialized() else None

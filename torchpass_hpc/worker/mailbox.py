@@ -34,9 +34,9 @@ class Mailbox:
     def post(self, order: m.ToWorker, descriptors: list[int]) -> None:
         with self._changed:
             match order:
-                case m.Promise():
+                case m.ProposeStop():
                     self._promised, self._stop = True, None
-                    self._send(m.Promised(order.attempt, self._earliest))
+                    self._send(m.EarliestStop(order.attempt, self._earliest))
                 case m.StopAt():
                     self._promised, self._stop = False, order
                 case m.Abort():
@@ -46,7 +46,7 @@ class Mailbox:
                     for descriptor in self._snapshot[1] if self._snapshot else ():
                         os.close(descriptor)
                     self._snapshot = (order.attempt, descriptors)
-                case m.Acknowledged() if order.boundary == self.unacknowledged:
+                case m.SnapshotReplicated() if order.boundary == self.unacknowledged:
                     self.unacknowledged = None
                 case m.LoopEnded():
                     self._closed_loop = order.loop
@@ -67,7 +67,7 @@ class Mailbox:
                 return None
             safe = may_stop(stop)
             if not safe or boundary > stop.boundary:
-                self._send(m.Passed(stop.attempt, boundary if safe else self._earliest))
+                self._send(m.StopMissed(stop.attempt, boundary if safe else self._earliest))
             return stop if safe else None
 
     def skip_to(self, boundary: m.Boundary) -> None:
@@ -76,7 +76,7 @@ class Mailbox:
             self._changed.wait_for(lambda: not self._promised)
             self._earliest = boundary
             if self._stop and self._stop.boundary < boundary:
-                self._send(m.Passed(self._stop.attempt, boundary))
+                self._send(m.StopMissed(self._stop.attempt, boundary))
 
     def hold(self, attempt: int, boundary: m.Boundary | None = None) -> Verdict | None:
         """Waits for the attempt's verdict. None if it is to stop at a later boundary after all."""

@@ -7,14 +7,14 @@ from torchpass_hpc.worker.connection import AgentConnection, shorten
 class Protection:
     def __init__(self, connection: AgentConnection) -> None:
         self._connection = connection
-        self._phase: m.Level = "starting"
+        self._phase: m.ProtectionLevel = "starting"
         self._refusals: dict[str, str] = {}
         self.obstacle = ""
         self._has_snapshots = connection.welcome.snapshot_every > 0
-        self._told: m.Coverage | None = None
+        self._told: m.ProtectionReport | None = None
         self._tell()
 
-    def enter(self, phase: m.Level) -> None:
+    def enter(self, phase: m.ProtectionLevel) -> None:
         self._phase = phase
         self._tell()
 
@@ -42,11 +42,11 @@ class Protection:
 
     def _tell(self) -> None:
         if refusal := next(filter(None, self._refusals.values()), ""):
-            protection = m.Coverage("refused", shorten(refusal), has_snapshots=False)
+            protection = m.ProtectionReport("refused", shorten(refusal), has_snapshots=False)
         elif self._phase == "live" and self.obstacle:
-            protection = m.Coverage("restart", self.obstacle, self._has_snapshots)
+            protection = m.ProtectionReport("restart", self.obstacle, self._has_snapshots)
         else:
-            protection = m.Coverage(self._phase, "", self._has_snapshots)
+            protection = m.ProtectionReport(self._phase, "", self._has_snapshots)
         if protection != self._told:
             self._told = protection
             self._connection.send(protection)

@@ -92,7 +92,7 @@ class Snapshotter:
         self._wait_until_pinned()
         if len(self._held) + len(self._free) >= _BUFFERS and not self._free:
             oldest = next(each for each in self._held if each not in (self._pinned, self.retained))
-            self._connection.send(m.Reusing(oldest))
+            self._connection.send(m.SnapshotEvicted(oldest))
             self._free.append(self._held.pop(oldest))
         if not self._free:
             self._free.append(SnapshotWriter(self.slice_plan))
@@ -108,7 +108,7 @@ class Snapshotter:
         self._latest = writer if writer.is_staged else None
         return writer
 
-    def finish(self, mark: m.Mark) -> None:
+    def finish(self, mark: m.SnapshotId) -> None:
         """Hands over what `begin` has filled."""
         writer = self._free.pop()
         self._mailbox.unacknowledged = self._last_boundary = mark.boundary
@@ -156,7 +156,7 @@ class Snapshotter:
                 m.Notice(f"{reason}. Going on as with --snapshot-every 0", topic="no snapshots")
             )
             for boundary in self._held:
-                self._connection.send(m.Reusing(boundary))
+                self._connection.send(m.SnapshotEvicted(boundary))
             for writer in (*self._held.values(), *self._free):
                 writer.close()
             self._held, self._free = {}, []
@@ -222,7 +222,7 @@ class Snapshotter:
             for other in (*self._free, *self._held.values()):
                 other.touch_like(writer)
 
-    def _hand_over_later(self, writer: SnapshotWriter, mark: m.Mark, aborts: int) -> None:
+    def _hand_over_later(self, writer: SnapshotWriter, mark: m.SnapshotId, aborts: int) -> None:
         """A copy that ends after an abort may hold what an aborted collective has left behind."""
         try:
             while not writer.is_done():
@@ -238,7 +238,7 @@ class Snapshotter:
         self._overlaps = False
         text = "the script writes to parameters before the optimizer does, so snapshots no longer overlap"
         self._connection.send(m.Notice(text))
-        self._mailbox.post(m.Acknowledged(mark.boundary), [])
+        self._mailbox.post(m.SnapshotReplicated(mark.boundary), [])
 
     def _review(self, share: float, last_wait: float) -> None:
         # One long wait is a network that was down, not one that is slow.

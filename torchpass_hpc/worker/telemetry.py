@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torchpass_hpc.comms import devices
 from torchpass_hpc.patching import patch_before, patch_before_with_arguments
 from torchpass_hpc.wire import messages as m
-from torchpass_hpc.wire.progress import Progress
+from torchpass_hpc.wire.messages import Progress
 from torchpass_hpc.worker.connection import AgentConnection
 
 _INTERVAL = 0.5
@@ -96,7 +96,7 @@ class ComputeTimer:
             self._samples.append(seconds)
             if now >= self._report_due_at:
                 self._report_due_at = now + _REPORT_INTERVAL
-                self._connection.send(m.Pace(statistics.median(self._samples)))
+                self._connection.send(m.ComputeTime(statistics.median(self._samples)))
         self._timer = None
         if now >= self._due_at:
             self._due_at, self._timer = now + _GAP, _Timer()

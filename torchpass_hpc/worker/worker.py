@@ -172,7 +172,7 @@ class Worker:
         if self.snapshotter.every:
             self.snapshotter.fail(describe(error))
 
-    def finish_snapshot(self, writer: SnapshotWriter, mark: m.Mark) -> None:
+    def finish_snapshot(self, writer: SnapshotWriter, mark: m.SnapshotId) -> None:
         writer.add("late groups", self.replay.groups.late())
         writer.add(_FILES, (mark.boundary, guard.flush()))
         self.snapshotter.finish(mark)
@@ -204,7 +204,7 @@ class Worker:
         guard.go_on(offsets)
         self._snapshot_boundary = boundary
 
-    def pause(self, stop: m.StopAt, mark: m.Mark) -> None:
+    def pause(self, stop: m.StopAt, mark: m.SnapshotId) -> None:
         """Returns when the script is to go on, with the old peers or with new ones."""
         self.snapshotter.wait_until_handed_over()
         self.mailbox.check()
@@ -242,8 +242,8 @@ class Worker:
         self.mailbox.wait_for_loop_end(loop, patience)
 
     def recover(
-        self, earliest: m.Boundary | None, reason: str, restore: Callable[[SnapshotReader], m.Mark]
-    ) -> m.Mark:
+        self, earliest: m.Boundary | None, reason: str, restore: Callable[[SnapshotReader], m.SnapshotId]
+    ) -> m.SnapshotId:
         """Parks until the job goes on. `restore` goes back to a snapshot no older than `earliest`."""
         finished = self.state.optimizers.finished
         while isinstance(order := self.mailbox.take_abort(), m.Abort):
@@ -286,7 +286,7 @@ class Worker:
         self.connection.report("mismatch", difference)
         self.wait_for_restart(difference)
 
-    def finish_takeover(self, mark: m.Mark) -> None:
+    def finish_takeover(self, mark: m.SnapshotId) -> None:
         """The state is in place. Returns once the whole job has agreed to go on with this process."""
         replacement, self.replacement = self.replacement, None
         assert replacement
@@ -302,7 +302,7 @@ class Worker:
         with rng.preserved():
             self.trackers.take_over()
 
-    def _await_commit(self, attempt: int, mark: m.Mark, reconnect: bool) -> bool:
+    def _await_commit(self, attempt: int, mark: m.SnapshotId, reconnect: bool) -> bool:
         self.state.optimizers.go_to(mark.finished)
         self.mailbox.skip_to((mark.boundary[0], mark.boundary[1] + 1))
         self.connection.send(m.Restored(attempt))
@@ -310,7 +310,7 @@ class Worker:
             self._commit(attempt, mark, reconnect)
         return is_committed
 
-    def _commit(self, attempt: int, mark: m.Mark, reconnect: bool) -> None:
+    def _commit(self, attempt: int, mark: m.SnapshotId, reconnect: bool) -> None:
         if reconnect:
             try:
                 self.reconnection.commit()

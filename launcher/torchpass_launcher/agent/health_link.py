@@ -199,11 +199,11 @@ class HealthLink:
         return replace(finding, action="log", is_confirmed=False, is_replaced=False)
 
     def _observe(self, worker: Worker, message: m.FromWorker) -> None:
-        if isinstance(message, m.Keep) and message.mark:
+        if isinstance(message, m.SnapshotReady) and message.mark:
             self._snapshot_history.note(
                 worker.rank, message.mark.boundary, time.monotonic(), worker.gpus or None
             )
-        elif isinstance(message, m.Pace):
+        elif isinstance(message, m.ComputeTime):
             self._paces.note(worker.rank, message.seconds)
 
     def _on_look(self) -> None:

@@ -104,9 +104,9 @@ class Snapshots:
     pin: Pin | None = None
     retained: tuple[int, tuple[m.Boundary, ...]] = (0, ())
     """The generation in which it was ordered, and the order."""
-    paused_at: m.Mark | None = None
+    paused_at: m.SnapshotId | None = None
     """The snapshot that an announced warm restart has saved, until a generation has begun."""
-    stored: m.Mark | None = None
+    stored: m.SnapshotId | None = None
     """The snapshot that this coordinator has last written to disk."""
     is_stored_for_signal: bool = False
     save_at: float | None = None

@@ -73,14 +73,14 @@ class Inventory:
         self._job = job
         self._stocks: dict[m.Boundary | None, dict[str, p.StepInventory]] = {}
         self._shelves: dict[m.Boundary | None, _StepPieces] = {}
-        self._marks: dict[m.Boundary, m.Mark] = {}
+        self._marks: dict[m.Boundary, m.SnapshotId] = {}
         for name, stocks in holdings.items():
             for stock in stocks if not job.nodes[name].is_gone else ():
                 self._stocks.setdefault(stock.mark.boundary if stock.mark else None, {})[name] = stock
                 if stock.mark:
                     self._marks[stock.mark.boundary] = stock.mark
 
-    def latest(self) -> m.Mark | None:
+    def latest(self) -> m.SnapshotId | None:
         job = self._job
         trusted = (self._marks[each] for each in self._complete() if not job.doubt(each))
         if job.snapshots.stale_slots:
@@ -94,7 +94,7 @@ class Inventory:
             )
         return next(trusted, None)
 
-    def to_store(self) -> m.Mark | None:
+    def to_store(self) -> m.SnapshotId | None:
         """The latest, unless a signal handler has run. A later job must not find what that has set."""
         job = self._job
         if not job.snapshots.pin:

@@ -336,7 +336,7 @@ class Job:
                 return taint.text
         return ""
 
-    def coverage(self) -> m.Coverage:
+    def coverage(self) -> m.ProtectionReport:
         return weakest({node.agent_status.coverage: None for node in self.nodes.values() if node.slot})
 
     def is_movable(self) -> bool:

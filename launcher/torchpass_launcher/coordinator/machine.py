@@ -21,7 +21,7 @@ from torchpass_launcher.protocol import messages as p
 _SIGNAL_BURST = 5.0
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 _LAUNCHER = ""
-_PLAIN_REPLIES = frozenset({p.Halted, m.Promised, m.Stopped, m.Restored, m.Connected, m.Resumed})
+_PLAIN_REPLIES = frozenset({p.Halted, m.EarliestStop, m.Stopped, m.Restored, m.Connected, m.Resumed})
 """They come from every node, and concern only the procedure."""
 
 
@@ -146,7 +146,7 @@ class Coordinator:
             case p.Heartbeat():
                 membership.take_heartbeat(job, node, message)
                 return False
-            case m.Pace():
+            case m.ComputeTime():
                 node.pace = message.seconds
                 return False
             case p.AgentStatus():

@@ -118,7 +118,7 @@ class Move:
         first = self._job.training()[0]
         return next((spare for leaver, spare in self._pairs if leaver is first), first)
 
-    def _fetch(self, mark: m.Mark | None, timeout: float) -> Procedure[dict[str, p.Fetched]]:
+    def _fetch(self, mark: m.SnapshotId | None, timeout: float) -> Procedure[dict[str, p.Fetched]]:
         for leaver, spare in self._pairs:
             wants = [
                 p.BlobKey(rank, mark.boundary if mark else None) for rank in self._slots[spare.name].ranks

@@ -70,7 +70,7 @@ def stop_for_loss(job: Job, cause: str) -> Procedure[p.Outcome]:
     return p.Outcome(75, stopped(job, cause).reason)
 
 
-def store_best(job: Job, inventory: Inventory, occasion: str) -> Procedure[m.Mark | None]:
+def store_best(job: Job, inventory: Inventory, occasion: str) -> Procedure[m.SnapshotId | None]:
     """Returns the snapshot that is then on disk, which may be an earlier one."""
     if mark := inventory.to_store():
         yield from _store(job, inventory, mark, occasion)
@@ -175,7 +175,7 @@ def resume(job: Job) -> Procedure[p.Outcome | None]:
     return None
 
 
-def load(job: Job) -> Procedure[m.Mark | None]:
+def load(job: Job) -> Procedure[m.SnapshotId | None]:
     """Each training node reads its ranks' part of the stored snapshot, if there is one."""
     attempt, training, timeout = Attempt(job), job.training(), job.settings.move.prepare_timeout
     for node, slot in zip(training, job.slots, strict=True):
@@ -234,7 +234,7 @@ def _obstacle_to_requeue(job: Job) -> Procedure[str]:
     return "Slurm does not answer" if facts is None else "" if facts.can_requeue else "it cannot be requeued"
 
 
-def _store(job: Job, inventory: Inventory, mark: m.Mark, occasion: str) -> Procedure[bool]:
+def _store(job: Job, inventory: Inventory, mark: m.SnapshotId, occasion: str) -> Procedure[bool]:
     job.snapshots.is_stored_for_signal = False
     if job.snapshots.pin and mark == job.snapshots.stored:
         return True

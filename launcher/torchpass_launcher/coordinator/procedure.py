@@ -21,7 +21,7 @@ class AttemptFailed(Exception):
     """This attempt cannot go on. The text says why."""
 
     def __init__(
-        self, reason: str, restart_would_help: bool = False, passed_over: m.Mark | None = None
+        self, reason: str, restart_would_help: bool = False, passed_over: m.SnapshotId | None = None
     ) -> None:
         super().__init__(reason)
         self.passed_over = passed_over
@@ -133,7 +133,7 @@ class PhaseTimer:
 
 @dataclass(frozen=True)
 class Pause:
-    mark: m.Mark
+    mark: m.SnapshotId
     since: float
     """When the first node stopped."""
 
@@ -151,15 +151,15 @@ def stop_at_boundary(attempt: Attempt, saving: Collection[Node], timeout: float)
         for node in training:
             job.send([node], m.StopAt(attempt.number, boundary, node.name in savers))
 
-    job.send(training, m.Promise(attempt.number))
-    promises = yield from attempt.gather(training, m.Promised, min(timeout, _PROMISE_TIMEOUT), "answer")
+    job.send(training, m.ProposeStop(attempt.number))
+    promises = yield from attempt.gather(training, m.EarliestStop, min(timeout, _PROMISE_TIMEOUT), "answer")
     target = max(promise.boundary for promise in promises.values())
     aim(target)
-    marks: dict[str, m.Mark] = {}
+    marks: dict[str, m.SnapshotId] = {}
     since = job.now
     while len(marks) < len(training):
         match (yield from attempt.next_reply()):
-            case _, m.Passed(boundary=boundary) if boundary > target:
+            case _, m.StopMissed(boundary=boundary) if boundary > target:
                 target, marks = boundary, {}
                 aim(target)
             case name, m.Stopped(mark=mark) if mark.boundary == target:

@@ -34,7 +34,7 @@ class _HaltedJob:
     inventory: Inventory
     parked: dict[int, m.Parked]
     """In the order of the ranks."""
-    mark: m.Mark | None
+    mark: m.SnapshotId | None
 
 
 class Recovery:
@@ -233,7 +233,7 @@ class Recovery:
                 )
         self._causes += root_causes
 
-    def _judge(self, root_causes: list[Fault], mark: m.Mark | None) -> str:
+    def _judge(self, root_causes: list[Fault], mark: m.SnapshotId | None) -> str:
         """Sets aside a node on which a rank keeps failing. Returns why the job must end, if it must."""
         job, finished = self._job, mark.finished if mark else 0
         for fault in {fault.rank: fault for fault in root_causes if fault.kind != "lost"}.values():
@@ -291,7 +291,9 @@ class Recovery:
         }
         return {name: missing for name, missing in ranks.items() if missing}
 
-    def _swap(self, stopped: _HaltedJob, mark: m.Mark, speculation: Speculation | None) -> Procedure[None]:
+    def _swap(
+        self, stopped: _HaltedJob, mark: m.SnapshotId, speculation: Speculation | None
+    ) -> Procedure[None]:
         job = self._job
         training, replaced = job.training(), self._replaced(stopped)
         if speculation:
@@ -317,7 +319,7 @@ class Recovery:
             "live_swap", mark, "", sorted(rank for ranks in replaced.values() for rank in ranks), fetched
         )
 
-    def _restart_warm(self, stopped: _HaltedJob, mark: m.Mark) -> Procedure[None]:
+    def _restart_warm(self, stopped: _HaltedJob, mark: m.SnapshotId) -> Procedure[None]:
         job = self._job
         fetched = yield from stopped.inventory.deliver(Attempt(job), self._snapshots(mark))
         self._phases.end("transfer")
@@ -346,7 +348,7 @@ class Recovery:
             self._report("cold_restart", result, why, list(range(job.slots[0].world_size)), [])
         return None
 
-    def _snapshots(self, mark: m.Mark) -> dict[str, list[p.BlobKey]]:
+    def _snapshots(self, mark: m.SnapshotId) -> dict[str, list[p.BlobKey]]:
         return {
             node.name: [p.BlobKey(rank, mark.boundary) for rank in node.slot.ranks]
             for node in self._job.training()
@@ -365,11 +367,11 @@ class Recovery:
         return self._first_failed_attempt or "the coordinator was lost"
 
     def _report(
-        self, rung: str, start: m.Mark | str, why: str, ranks: list[int], fetched: list[p.Fetched]
+        self, rung: str, start: m.SnapshotId | str, why: str, ranks: list[int], fetched: list[p.Fetched]
     ) -> None:
         """`start` is the snapshot, or else says where the script goes on from."""
         job, seconds = self._job, self._phases.total
-        mark = start if isinstance(start, m.Mark) else None
+        mark = start if isinstance(start, m.SnapshotId) else None
         redone = max(0, self._finished - mark.finished) if mark else None
         moves = [
             f"{describe.ranks(job.slots[index])} on {name}" for index, name in sorted(self._moved.items())

@@ -82,7 +82,7 @@ def start(
         slot = slots[name] if slots else node.slot
         assert slot
         node.has_workers = True
-        node.agent_status = replace(node.agent_status, coverage=m.Coverage("absent"), exits=())
+        node.agent_status = replace(node.agent_status, coverage=m.ProtectionReport("absent"), exits=())
         order = p.Start(
             attempt.number,
             slot,
@@ -115,7 +115,7 @@ def start_afresh(job: Job, is_trial: bool = False) -> Procedure[Attempt]:
 
 
 def restart_warm(
-    job: Job, mark: m.Mark, phases: PhaseTimer, overdue: SetupOverdue | None = None
+    job: Job, mark: m.SnapshotId, phases: PhaseTimer, overdue: SetupOverdue | None = None
 ) -> Procedure[Attempt]:
     """The warm restart: all ranks run the set-up, and load the snapshot that their agent holds.
 
@@ -134,7 +134,7 @@ def restart_warm(
 
 def swap_in(
     attempt: Attempt,
-    mark: m.Mark,
+    mark: m.SnapshotId,
     phases: PhaseTimer,
     loading: list[Node],
     members: list[Node],

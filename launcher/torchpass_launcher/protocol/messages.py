@@ -7,16 +7,18 @@ from typing import Literal, get_args
 from msgspec import Struct, field, msgpack
 
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire.messages import Progress
 from torchpass_hpc.wire.packets import Message
-from torchpass_hpc.wire.progress import Progress
 from torchpass_launcher.protocol.findings import Finding
 from torchpass_launcher.protocol.scheduler import SpareJob
 
-LEVELS: tuple[m.Level, ...] = get_args(m.Level)
+LEVELS: tuple[m.ProtectionLevel, ...] = get_args(m.ProtectionLevel)
 
 
-def weakest(coverages: Iterable[m.Coverage]) -> m.Coverage:
-    return min(coverages, key=lambda coverage: LEVELS.index(coverage.level), default=m.Coverage("absent"))
+def weakest(coverages: Iterable[m.ProtectionReport]) -> m.ProtectionReport:
+    return min(
+        coverages, key=lambda coverage: LEVELS.index(coverage.level), default=m.ProtectionReport("absent")
+    )
 
 
 class Slot(Struct, frozen=True):
@@ -54,7 +56,7 @@ class AgentStatus(Message, frozen=True):
     snapshots_are_stale: bool = False
     replica_signature: str | None = None
     """Equal on nodes whose ranks use the same replicated state. None until each has taken a snapshot."""
-    coverage: m.Coverage = m.Coverage("absent")
+    coverage: m.ProtectionReport = m.ProtectionReport("absent")
     exits: tuple[Exit, ...] = ()
     setup_seconds: float | None = None
     """How long its slowest rank took to come to its first step. None until all have, once."""
@@ -223,14 +225,14 @@ class BlobKey(Message, frozen=True):
 
 class Source(Struct, frozen=True):
     want: BlobKey
-    mark: m.Mark | None
+    mark: m.SnapshotId | None
     addresses: tuple[m.Address, ...]
     """Ways to one agent, the best first."""
 
 
 class BlobInfo(Struct, frozen=True):
     rank: int
-    mark: m.Mark | None
+    mark: m.SnapshotId | None
     size: int
     needs: tuple[str, ...] = ()
     shares: dict[str, int] = {}
@@ -243,7 +245,7 @@ class StepInventory(Struct, frozen=True):
     Shares' keys are the lines of a text. Most nodes have the same, which is then split only once.
     """
 
-    mark: m.Mark | None
+    mark: m.SnapshotId | None
     needs: dict[str, list[int]]
     """With the ranks that need those shares. Their heads are held."""
     lacks: str
@@ -380,7 +382,7 @@ class Written(m.Reply, frozen=True):
 
 class Publish(m.Order, frozen=True):
     folder: str
-    mark: m.Mark
+    mark: m.SnapshotId
     parts: tuple[Part, ...]
 
 
@@ -397,7 +399,7 @@ class Load(m.Order, frozen=True):
 
 
 class Loaded(m.Reply, frozen=True):
-    mark: m.Mark | None
+    mark: m.SnapshotId | None
 
 
 class HandOver(Message, frozen=True):
@@ -449,5 +451,5 @@ ToSupervisor = (
 )
 ToNode = ToSupervisor | ConfirmFinding | CheckGpus
 ToAgent = ToNode | HandOver | End | Fence | Heartbeat
-_Report = m.Notice | m.Fault | m.LoopEnded | m.Pace | AgentStatus | Health | Heartbeat | Signalled
+_Report = m.Notice | m.Fault | m.LoopEnded | m.ComputeTime | AgentStatus | Health | Heartbeat | Signalled
 FromAgent = Progress | m.WorkerReply | NodeReply | StorageReply | _Report

@@ -4,7 +4,7 @@ import json
 import time
 from pathlib import Path
 
-from torchpass_hpc.wire.progress import Progress
+from torchpass_hpc.wire.messages import Progress
 from torchpass_launcher.console import LineWriter
 
 VERSION = 1

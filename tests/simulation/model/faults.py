@@ -104,7 +104,7 @@ class Faults:
         self._world.agents[node].watcher.equip(model, domain, spare_gpus)
 
     def report_pace(self, node, milliseconds):
-        self._world.agents[node].report(m.Pace(milliseconds / 1000))
+        self._world.agents[node].report(m.ComputeTime(milliseconds / 1000))
 
     def migrate(self, node, to=None):
         if role := self._world.role:

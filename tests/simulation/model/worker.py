@@ -27,7 +27,7 @@ ACTIVE = (Phase.BOUNDARY, Phase.STEP, Phase.LOOP_END, Phase.EPILOGUE)
 
 
 def mark(step):
-    return m.Mark((0, step), step, step)
+    return m.SnapshotId((0, step), step, step)
 
 
 class Worker:
@@ -40,7 +40,7 @@ class Worker:
         self.is_dismissed = False
         self.is_on_trial = start.is_trial
         self.status = None
-        self.coverage = m.Coverage("absent")
+        self.coverage = m.ProtectionReport("absent")
         self.step = 0
         self.origin = 0
         """Stands for the state's bits: the generation that has computed it."""
@@ -54,7 +54,7 @@ class Worker:
         self._can_go_back = False
         self._loop_closes_at = 0.0
         if self._is_protected:
-            self.coverage = m.Coverage("starting", "", True)
+            self.coverage = m.ProtectionReport("starting", "", True)
 
     @property
     def is_active(self):
@@ -113,9 +113,9 @@ class Worker:
         match order:
             case m.Connect():
                 self._say(m.Connected(order.attempt))
-            case m.Promise():
+            case m.ProposeStop():
                 self._is_promised, self._stop = True, None
-                self._say(m.Promised(order.attempt, self._earliest))
+                self._say(m.EarliestStop(order.attempt, self._earliest))
             case m.StopAt():
                 self._is_promised, self._stop = False, order
                 if self.phase is Phase.HELD and order.boundary > (0, self.step):
@@ -172,7 +172,7 @@ class Worker:
             self.phase, self._earliest = Phase.LOOP_END, (1, 0)
             self._loop_closes_at = world.now + _LOOP_END_PATIENCE if self._is_protected else 0.0
             if stop and stop.boundary < self._earliest:
-                self._say(m.Passed(stop.attempt, self._earliest))
+                self._say(m.StopMissed(stop.attempt, self._earliest))
             self._say(m.LoopEnded(0))
             return
         self.phase, self._earliest, self.is_copied = Phase.STEP, (0, self.step + 1), not self._is_protected
@@ -210,7 +210,9 @@ class Worker:
 
     def _cover(self, level):
         if self._is_protected and level != self.coverage.level:
-            self.coverage = m.Coverage(level, "it cannot be rewound" if level == "restart" else "", True)
+            self.coverage = m.ProtectionReport(
+                level, "it cannot be rewound" if level == "restart" else "", True
+            )
             self._can_go_back = level != "over"
             self.supervisor.update(setup_seconds=self.supervisor.agent_status.setup_seconds or _SETUP_SECONDS)
 

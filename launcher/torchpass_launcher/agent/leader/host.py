@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from torchpass_hpc.wire.framing import WireError, frame
-from torchpass_hpc.wire.progress import Progress
+from torchpass_hpc.wire.messages import Progress
 from torchpass_launcher import background
 from torchpass_launcher.agent import step_notes
 from torchpass_launcher.agent.heartbeat import HeartbeatProbe, Term

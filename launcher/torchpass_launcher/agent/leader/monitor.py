@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchpass_hpc.wire import messages as m
-from torchpass_hpc.wire.progress import Progress
+from torchpass_hpc.wire.messages import Progress
 from torchpass_launcher.agent.leader.hook import Hook
 from torchpass_launcher.agent.step_notes import StepNotes
 from torchpass_launcher.assignment import Assignment

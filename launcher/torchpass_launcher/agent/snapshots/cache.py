@@ -52,7 +52,7 @@ def _pack_sizes(sizes: dict[str, int]) -> SharedBuffer:
 
 @dataclass
 class CachedSnapshot:
-    mark: m.Mark
+    mark: m.SnapshotId
     piece: SharedBuffer
     """The snapshot's head."""
     is_copy: bool
@@ -84,7 +84,9 @@ class SnapshotCache:
     def keep_record(self, rank: int, piece: SharedBuffer) -> None:
         self._records[rank] = piece
 
-    def keep(self, rank: int, mark: m.Mark, piece: SharedBuffer, is_copy: bool = False) -> CachedSnapshot:
+    def keep(
+        self, rank: int, mark: m.SnapshotId, piece: SharedBuffer, is_copy: bool = False
+    ) -> CachedSnapshot:
         if lent := self._lent.pop(rank, None):
             piece.inherit_mapping(lent)
         held = self._snapshots.setdefault(rank, {})

@@ -29,7 +29,7 @@ class _PassedOver(Exception):
 
     def __init__(self, reason: str, manifest: stored.Manifest) -> None:
         super().__init__(reason)
-        self.mark = m.Mark(manifest.boundary, manifest.step, manifest.finished)
+        self.mark = m.SnapshotId(manifest.boundary, manifest.step, manifest.finished)
 
 
 class DiskSnapshots:
@@ -133,7 +133,7 @@ class DiskSnapshots:
             stored.write_part, Path(order.folder), which, piece.descriptor, piece.size
         )
 
-    async def _load(self, slot: p.Slot) -> m.Mark | None:
+    async def _load(self, slot: p.Slot) -> m.SnapshotId | None:
         if not (found := await asyncio.to_thread(self._find)):
             return None
         source, manifest = found
@@ -145,7 +145,7 @@ class DiskSnapshots:
                 "where they set registered state or a range's end, its values win"
             )
             self._report(m.Notice(printable(text)))
-        mark = m.Mark(manifest.boundary, manifest.step, manifest.finished)
+        mark = m.SnapshotId(manifest.boundary, manifest.step, manifest.finished)
         heads = await _read(source, manifest, slot.ranks)
         held = {
             rank: self._memory.keep(rank, mark, head) for rank, head in zip(slot.ranks, heads, strict=True)

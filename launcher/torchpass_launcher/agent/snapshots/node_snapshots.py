@@ -51,9 +51,9 @@ class NodeSnapshots:
             "replica_signature": self._checker.replica_signature,
         }
 
-    def veto(self) -> m.Veto:
+    def veto(self) -> m.ReplicaMismatch:
         """The replica groups that have been seen to differ, for a new worker."""
-        return m.Veto(tuple(self._checker.vetoed))
+        return m.ReplicaMismatch(tuple(self._checker.vetoed))
 
     def pin(self, order: m.Pin) -> None:
         self.pinned = order.boundary
@@ -63,15 +63,20 @@ class NodeSnapshots:
         self.cache.retained = order
         self._tell_all(order)
 
-    def take(self, rank: int, message: m.Keep | m.Reusing | m.Pin | m.Retain, descriptors: list[int]) -> None:
+    def take(
+        self,
+        rank: int,
+        message: m.SnapshotReady | m.SnapshotEvicted | m.Pin | m.Retain,
+        descriptors: list[int],
+    ) -> None:
         match message:
-            case m.Keep(mark=m.Mark() as mark):
+            case m.SnapshotReady(mark=m.SnapshotId() as mark):
                 self._keep(rank, mark, message, descriptors)
-            case m.Keep(is_warm_up=True):
+            case m.SnapshotReady(is_warm_up=True):
                 self.cache.warm_ups[rank] = SharedBuffer(descriptors[0], message.size)
-            case m.Keep():
+            case m.SnapshotReady():
                 self.cache.keep_record(rank, SharedBuffer(descriptors[0], message.size))
-            case m.Reusing():
+            case m.SnapshotEvicted():
                 self.cache.forget(rank, message.boundary, comes_back=rank not in self._stale_ranks)
             case m.Pin():
                 self._take_pin(rank, message.boundary)
@@ -79,7 +84,7 @@ class NodeSnapshots:
                 self._retains[rank] = message.boundary
                 self._on_change()
 
-    def note_coverage(self, rank: int, coverage: m.Coverage) -> None:
+    def note_coverage(self, rank: int, coverage: m.ProtectionReport) -> None:
         (self._stale_ranks.discard if coverage.has_snapshots else self._stale_ranks.add)(rank)
 
     def begin_generation(self, order: m.Commit, ranks: Sequence[int]) -> None:
@@ -119,12 +124,12 @@ class NodeSnapshots:
             asyncio.get_running_loop().call_later(m.LONGEST_PIN, expire)
         self._on_change()
 
-    def _keep(self, rank: int, mark: m.Mark, message: m.Keep, descriptors: list[int]) -> None:
+    def _keep(self, rank: int, mark: m.SnapshotId, message: m.SnapshotReady, descriptors: list[int]) -> None:
         head, *shares = map(SharedBuffer, descriptors, (message.size, *message.shares.values()))
         self.cache.keep(rank, mark, head).shares.update(zip(message.shares, shares, strict=False))
         signature = self._checker.replica_signature
         if vetoed := self._checker.take_own(rank, message.replica_signature, mark.boundary):
-            self._tell_all(m.Veto(tuple(vetoed)))
+            self._tell_all(m.ReplicaMismatch(tuple(vetoed)))
             self._console.say(
                 f"replicas differ between this node's ranks: {', '.join(sorted(vetoed))}", "quiet"
             )
@@ -136,4 +141,4 @@ class NodeSnapshots:
             self.replicator.offer(rank, mark.boundary)
 
     def _acknowledge(self, rank: int, boundary: m.Boundary) -> None:
-        self._tell_rank(rank, m.Acknowledged(boundary))
+        self._tell_rank(rank, m.SnapshotReplicated(boundary))

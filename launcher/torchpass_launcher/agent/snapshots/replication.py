@@ -82,7 +82,7 @@ class ReplicaOffer(Message, frozen=True):
 
     generation: int
     rank: int
-    mark: m.Mark | None
+    mark: m.SnapshotId | None
     shares: tuple[str, ...] = ()
 
 
@@ -216,7 +216,7 @@ class Replicator:
         self,
         line: "_Line",
         rank: int,
-        mark: m.Mark | None,
+        mark: m.SnapshotId | None,
         piece: SharedBuffer,
         shares: Mapping[str, SharedBuffer] = {},
     ) -> None:

@@ -7,7 +7,7 @@ from torchpass_hpc.wire import messages as m
 
 
 class PaceReport:
-    def __init__(self, interval: float, report: Callable[[m.Pace], None]) -> None:
+    def __init__(self, interval: float, report: Callable[[m.ComputeTime], None]) -> None:
         self._interval = interval
         self._report = report
         self._paces: dict[int, float] = {}
@@ -17,7 +17,7 @@ class PaceReport:
         self._paces[rank] = seconds
         if (now := time.monotonic()) >= self._due_at:
             self._due_at = now + self._interval
-            self._report(m.Pace(max(self._paces.values())))
+            self._report(m.ComputeTime(max(self._paces.values())))
 
     def forget(self) -> None:
         self._paces.clear()

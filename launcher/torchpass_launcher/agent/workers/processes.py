@@ -83,7 +83,7 @@ class Worker:
     script_pid: int = 0
     """Of the process that has connected, which may be a wrapper's child."""
     stacks: SharedBuffer | None = None
-    coverage: m.Coverage = field(default_factory=lambda: m.Coverage("absent"))
+    coverage: m.ProtectionReport = field(default_factory=lambda: m.ProtectionReport("absent"))
     exit: WorkerExit | None = None
     is_dismissed: bool = False
     halt: m.HaltReply | None = None

@@ -124,7 +124,7 @@ class ReplyAggregator:
         topic = _topic(reply)
         replies = self._replies.setdefault(topic, {})
         replies[rank] = reply
-        if isinstance(reply, m.Passed):
+        if isinstance(reply, m.StopMissed):
             return reply if len(replies) == 1 else None
         if len(replies) < expected:
             return None
@@ -136,4 +136,4 @@ def _topic(reply: m.WorkerReply | m.LoopEnded) -> object:
     """Replies that can stand for each other have the same."""
     if isinstance(reply, m.Stopped):
         return reply.mark.boundary
-    return reply if isinstance(reply, (m.Passed, m.LoopEnded)) else type(reply)
+    return reply if isinstance(reply, (m.StopMissed, m.LoopEnded)) else type(reply)

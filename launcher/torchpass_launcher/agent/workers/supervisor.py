@@ -282,7 +282,7 @@ class WorkerSupervisor:
         worker = self.workers.by_rank[rank]
         self.observer(worker, message)
         match message:
-            case m.Pace():
+            case m.ComputeTime():
                 pass
             case m.Attach():
                 self._welcome(worker, message.pid, descriptors[0])
@@ -297,9 +297,9 @@ class WorkerSupervisor:
             case m.Ending():
                 self._endings[rank] = message.stage
                 self._update()
-            case m.Keep() | m.Reusing() | m.Pin() | m.Retain():
+            case m.SnapshotReady() | m.SnapshotEvicted() | m.Pin() | m.Retain():
                 self.snapshots.take(rank, message, descriptors)
-            case m.Coverage():
+            case m.ProtectionReport():
                 worker.coverage = message
                 if message.level in ("live", "restart") and worker.setup_seconds is None:
                     self._note_set_up(worker)

@@ -74,12 +74,14 @@ def test_a_minute_of_training_costs_the_same_messages_at_any_step_rate(lone_node
         reports.clear()
         for step in range(60 * steps_a_second):
             clock.monotonic.return_value = step / steps_a_second
-            supervisor._on_message(0, m.Reusing((0, step - 3)), [])
-            supervisor._on_message(0, m.Keep(0, m.Mark((0, step), step, step)), [shared_memory.create()])
-            supervisor._on_message(0, m.Pace(0.01), [])
+            supervisor._on_message(0, m.SnapshotEvicted((0, step - 3)), [])
+            supervisor._on_message(
+                0, m.SnapshotReady(0, m.SnapshotId((0, step), step, step)), [shared_memory.create()]
+            )
+            supervisor._on_message(0, m.ComputeTime(0.01), [])
         return reports
 
-    assert asyncio.run(train(1)) == asyncio.run(train(32)) == [m.Pace(0.01)] * 12
+    assert asyncio.run(train(1)) == asyncio.run(train(32)) == [m.ComputeTime(0.01)] * 12
 
 
 def test_a_node_tells_of_one_broken_collective_and_of_every_dead_rank():

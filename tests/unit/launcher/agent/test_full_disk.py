@@ -41,7 +41,7 @@ class Node:
 
     def store(self, step, meanwhile=lambda: None):
         """The last reply."""
-        folder, mark = self.open_folder(step).path, m.Mark((0, step), step, 0)
+        folder, mark = self.open_folder(step).path, m.SnapshotId((0, step), step, 0)
         meanwhile()
         written = self.obey(p.Write(1, folder, mark.boundary, RANKS, ()))
         return (

@@ -58,7 +58,7 @@ class Call:
     def store(self, step):
         folder = self._obey(p.OpenFolder(1, 0)).path
         parts = self._obey(p.Write(1, folder, (0, step), (0,))).parts
-        assert self._obey(p.Publish(1, folder, m.Mark((0, step), step, step), parts)) == p.Published(1)
+        assert self._obey(p.Publish(1, folder, m.SnapshotId((0, step), step, step), parts)) == p.Published(1)
         return self
 
     def load(self):

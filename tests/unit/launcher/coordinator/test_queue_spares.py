@@ -27,7 +27,9 @@ class Successor:
         self.now, self.actions = 0.0, []
         for index, name in enumerate(names):
             slot = self._slots[index] if index < slots else None
-            agent_status = p.AgentStatus(slot, generation=2, is_settled=True, coverage=m.Coverage("live"))
+            agent_status = p.AgentStatus(
+                slot, generation=2, is_settled=True, coverage=m.ProtectionReport("live")
+            )
             self.join(name, model, agent_status=agent_status, is_rejoining=True)
 
     def join(self, name, model="", **fields):

@@ -11,7 +11,7 @@ import pytest
 from support.loopback import SECRET, server
 from torchpass_hpc.garbage import gc_paused
 from torchpass_hpc.wire import shared_memory
-from torchpass_hpc.wire.messages import Mark, Refused
+from torchpass_hpc.wire.messages import Refused, SnapshotId
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.agent.snapshots.replication import (
     ReplicaChecker,
@@ -54,7 +54,7 @@ def test_a_fetch_that_is_cut_short(pieces, size):
 
     async def main():
         async with server(promise_and_leave) as address:
-            source = p.Source(p.BlobKey(0, (0, 1)), Mark((0, 1), 1, 1), (address,))
+            source = p.Source(p.BlobKey(0, (0, 1)), SnapshotId((0, 1), 1, 1), (address,))
             return await new_memory().fetch(p.Fetch(1, (source,)))
 
     assert isinstance(asyncio.run(main()), Refused)

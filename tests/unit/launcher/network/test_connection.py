@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from support.loopback import SECRET, server
 from torchpass_hpc.wire import framing, shared_memory
 from torchpass_hpc.wire.framing import WireError
-from torchpass_hpc.wire.messages import Address, Mark, Notice
+from torchpass_hpc.wire.messages import Address, Notice, SnapshotId
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import dial
@@ -264,7 +264,9 @@ def test_memory_that_is_sent_again_is_mapped_once_and_other_memory_inherits_no_m
     for turn, (descriptor, size, mappings) in enumerate(turns):
         memory.forget(0, (0, turn - 1), comes_back=True)
         shared_memory.write(descriptor, memoryview(content := os.urandom(size)), 0)
-        piece = memory.keep(0, Mark((0, turn), turn, turn), SharedBuffer(os.dup(descriptor), size)).piece
+        piece = memory.keep(
+            0, SnapshotId((0, turn), turn, turn), SharedBuffer(os.dup(descriptor), size)
+        ).piece
         assert fetch_from(functools.partial(transfer.send, piece=piece)) == content
         assert mapped.call_count == mappings
 
