@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 from torchpass_hpc import guard
 from torchpass_hpc.imports import HiddenModule, when_imported
 from torchpass_hpc.setup import process
+from torchpass_hpc.values.torch_internals import WRAPPERS
 from torchpass_hpc.worker.held_output import HeldOutput
 
 if TYPE_CHECKING:
     from torchpass_hpc.loop.runtime import Runtime
 
 _ADDRESS = "TORCHPASS_AGENT"
-_WRAPPERS = {"DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel", "_PipelineStageBase"}
 
 _runtime: Runtime | None = None
 _waiting_for_torch = False
@@ -121,7 +121,7 @@ def _missed_wrapper() -> str:
     distributed: Any = sys.modules["torch"].distributed
     kinds = set(map(type, gc.get_objects())) if distributed.is_initialized() else ()
     return min(
-        (kind.__name__ for kind in kinds if _WRAPPERS & {base.__name__ for base in kind.__mro__}), default=""
+        (kind.__name__ for kind in kinds if WRAPPERS & {base.__name__ for base in kind.__mro__}), default=""
     )
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import signal
 import time
 from collections.abc import Collection, Iterable
@@ -11,6 +12,8 @@ import psutil
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
+_TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}
+"""glibc has a function for it only from 2.30."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -28,6 +31,11 @@ def die_with_parent(signum: int, parent: int | None = None) -> None:
     _prctl(PR_SET_PDEATHSIG, signum)
     if parent is not None and os.getppid() != parent:
         os.kill(os.getpid(), signum)
+
+
+def signal_main_thread(pid: int, signum: int) -> None:
+    """In a stopped process, any thread could take a plain signal, while the main thread runs on."""
+    _libc.syscall(_TGKILL[platform.machine()], pid, pid, signum)
 
 
 def kill_descendants(timeout: float = 5.0, keep: Collection[int] = ()) -> list[int]:

@@ -21,7 +21,7 @@ def start(monkeypatch):
 
     def make(seed, reshard_after_forward):
         torch.manual_seed(seed)
-        modules, mesh = ShardedModules(), init_device_mesh("cpu", (4,))
+        modules, mesh = ShardedModules(pytest.fail), init_device_mesh("cpu", (4,))
         model = fully_shard(torch.nn.Linear(3, 8), mesh=mesh, reshard_after_forward=reshard_after_forward)
         return modules, model
 

@@ -76,8 +76,6 @@ class Groups:
         self._rendezvous = c10d.rendezvous
         c10d._new_process_group_helper = self._make_tracked_group
         dist.ProcessGroup.split_group = lambda *args, **kwargs: self._split(*args, **kwargs)  # type: ignore[method-assign]
-        if dist.is_initialized():
-            on_obstacle("torchpass_hpc was imported after init_process_group; import it at the top")
 
     def detach(self, rank: int, specs: dict[str, GroupSpec], mismatch: Callable[[str], NoReturn]) -> None:
         """In a replacement: make groups without any peer, until `switch`."""

@@ -18,7 +18,9 @@ from torchpass_hpc.imports import when_imported
 _Iterator: Any = dataloader._BaseDataLoaderIter
 _Kind: Any = dataloader._DatasetKind
 
-NEW_ITERATOR = "_get_iterator"
+NEW_ITERATOR, CACHED_ITERATOR = "_get_iterator", "_iterator"
+PASS_ATTRIBUTES = (CACHED_ITERATOR, "next_iter_state", "_initial_iter_for_state_dict")
+"""The attributes in which torch's and torchdata's loaders keep their passes."""
 
 _TIME_TO_DIE = 1.0
 """A worker's sockets close a moment before its end can be seen."""
@@ -30,6 +32,15 @@ _TIME_TO_DIE = 1.0
 def cached_iterator(loader: Any) -> Any:
     """Kept by a loader with persistent workers, and by every StatefulDataLoader."""
     return loader._iterator
+
+
+def kept_by_loader(loader: Any) -> list[str]:
+    """Its attributes that the data position looks after. A subclass may use their names for its own ends."""
+    members = vars(loader)
+    is_stateful = any(base.__module__.startswith("torchdata.") for base in type(loader).__mro__)
+    iterator = members.get(CACHED_ITERATOR)
+    is_cached = isinstance(iterator, _Iterator) and (is_stateful or members.get("persistent_workers"))
+    return [*PASS_ATTRIBUTES[:1] * bool(iterator is None or is_cached), *PASS_ATTRIBUTES[1:] * is_stateful]
 
 
 def cache_iterator(loader: Any, iterator: Any) -> None:

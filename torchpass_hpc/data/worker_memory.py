@@ -17,6 +17,7 @@ from torchpass_hpc import stored
 from torchpass_hpc.data import attributes
 from torchpass_hpc.data.walk import Path, attributes_of, globals_named, walk
 from torchpass_hpc.values import rng
+from torchpass_hpc.values.torch_internals import writes_to
 
 Carried = dict[Path, tuple[bytes, bool]]
 """Each changed attribute's value, and whether it is still the set-up's object."""
@@ -143,7 +144,7 @@ def _number(contents: bytes | None) -> float | None:
 
 def _version(value: Any) -> int:
     if isinstance(value, torch.Tensor):
-        return 0 if value.is_inference() else value._version
+        return writes_to(value)
     is_array = type(value).__name__ == "ndarray" and value.flags.owndata and value.flags.c_contiguous
     is_hashed = is_array and value.dtype.kind in "biufc" and value.nbytes <= _MOST_HASHED_BYTES
     return xxhash.xxh3_64_intdigest(value) if is_hashed else 0

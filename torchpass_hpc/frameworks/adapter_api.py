@@ -86,7 +86,7 @@ def skip_when_live(owner: type, method: str) -> None:
             return load(*args, **kwargs)
         if worker.replacement and worker.replacement.is_live:
             return None
-        with replay.left_out(), worker.state.optimizers.ignored():
+        with replay.left_out(), worker.optimizers.ignored():
             return load(*args, **kwargs)
 
     setattr(owner, method, load_unless_replacing)

@@ -52,7 +52,7 @@ class LibraryLoops:
         if not self._enter(source):
             yield from source
             return
-        worker, depth, search = self._worker, len(self._epochs), self._worker.state.search
+        worker, depth, search = self._worker, len(self._epochs), self._worker.search
         made_before: set[int] | None = None
         try:
             self._check_consumer("tp.epochs", sys._getframe())
@@ -62,7 +62,7 @@ class LibraryLoops:
                 with worker.replacement.guarded():
                     _, item = next(items)
                     with worker.state.without_side_effects():
-                        worker.state.registry.restore_small(goal.small_parts)
+                        worker.registry.restore_small(goal.small_parts)
                         if goal.variables:
                             search.follow(goal.variables)
                     rng.restore(goal.rng_states)
@@ -70,7 +70,7 @@ class LibraryLoops:
                 yield from self._run_epoch(epoch, goal.prologue, item)
             for mark, item in items:
                 self._search.note_loop()
-                small_parts = worker.state.registry.copy_small()
+                small_parts = worker.registry.copy_small()
                 epoch = Epoch(mark, rng.capture(), small_parts, variables=search.small_values())
                 found, search.irreplaceable = search.irreplaceable, []
                 made_before = set(map(id, found)) if made_before is None else made_before
@@ -200,7 +200,7 @@ class StepBlock:
             block.__enter__()
         else:
             self._loops.note_step()
-            self._worker.aborter.in_step.set()
+            self._worker.aborter.begin_step()
         self._entered.append(block)
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> bool:

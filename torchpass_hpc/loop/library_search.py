@@ -19,6 +19,7 @@ from torchpass_hpc.search.exemptions import RegisteredExemptions
 from torchpass_hpc.search.script_state import ScriptState
 from torchpass_hpc.setup import process
 from torchpass_hpc.source import calls, files, user_code
+from torchpass_hpc.values import trees
 from torchpass_hpc.worker.worker import Worker
 
 _LIBRARY = ("torchpass_hpc.loop.", "torchpass_hpc.worker.", "torchpass_hpc.data.")
@@ -28,7 +29,7 @@ class LibrarySearch(RegisteredExemptions):
     """Gives the search its roots, and tells it what the library's loops save by themselves."""
 
     def __init__(self, worker: Worker) -> None:
-        super().__init__(worker.state.registry)
+        super().__init__(worker.registry)
         self.sources: list[Iterable[Any]] = []
         """Of the running `tp.epochs` and `tp.steps` loops."""
         self._worker = worker
@@ -101,6 +102,10 @@ def _is_library_loop(generator: Any) -> bool:
     return frame is not None and str(frame.f_globals.get("__name__")).startswith(_LIBRARY)
 
 
-def _reads_loader(thing: object, depth: int = 3) -> bool:
-    held = gc.get_referents(thing) if depth and isinstance(thing, Iterator | FrameType) else ()
-    return isinstance(thing, TrackedIterator) or any(_reads_loader(each, depth - 1) for each in held)
+def _reads_loader(thing: object) -> bool:
+    def held_by(node: Any) -> trees.Children:
+        if isinstance(node, TrackedIterator):
+            return None
+        return enumerate(gc.get_referents(node) if isinstance(node, Iterator | FrameType) else ())
+
+    return any(trees.leaves(thing, held_by, depth=3))

@@ -107,17 +107,17 @@ class StepMachine(ABC):
         is_first, self.has_boundaries = not self.has_boundaries, True
         worker.step_digests.end_step()
         if is_first:
-            worker.state.search.begin_loop(self._leftovers())
+            worker.search.begin_loop(self._leftovers())
         try:
             safe, stop = worker.reach((self.number, self.index), may_stop, is_first)
-            mark = m.SnapshotId((self.number, self.index), step, worker.state.optimizers.finished)
+            mark = m.SnapshotId((self.number, self.index), step, worker.optimizers.finished)
             worker.progress.begin_step(step, is_absolute)
             if safe and (difference := worker.replicas.difference(mark.finished)):
                 worker.stop_for_mismatch(f"before step {step}, {difference}")
             if safe and not self._save(stop, mark, is_first):
                 stop = None
         finally:
-            worker.state.search.release()
+            worker.search.release()
         if stop:
             worker.pause(stop, mark)
         worker.mailbox.check()
@@ -146,7 +146,7 @@ class StepMachine(ABC):
 
     def _save(self, stop: m.StopAt | None, mark: m.SnapshotId, is_first: bool) -> bool:
         """False if the job is stopping for a snapshot that there will not be."""
-        worker, search = self._worker, self._worker.state.search
+        worker, search = self._worker, self._worker.search
         is_needed = bool(stop and stop.save)
         # Also where no snapshot is due, so that the user hears early of what cannot be saved.
         is_searching = is_first or mark.finished < _FIRST_SEARCHES or mark.finished.bit_count() == 1
@@ -192,13 +192,13 @@ class StepMachine(ABC):
             if (self.number, self._snapshots[position].iteration) != self._worker.snapshotter.retained:
                 del self._snapshots[position]
                 break
-        self._snapshots.append(_Snapshot(index, self._worker.replay.groups.calls, data.side_passes()))
+        self._snapshots.append(_Snapshot(index, self._worker.groups.calls, data.side_passes()))
 
     def _earliest(self) -> tuple[m.Boundary | None, str]:
         """The earliest boundary that this process can return to, and why none before it."""
         earliest = None
         for each in reversed(self._snapshots):
-            if each.groups_made != self._worker.replay.groups.calls:
+            if each.groups_made != self._worker.groups.calls:
                 return earliest, "it has made a process group since"
             if obstacle := self._obstacle_to_return(each.iteration):
                 return earliest, obstacle

@@ -5,7 +5,7 @@ ahead of the loop's next fetch. A replacement loads that in `tp.register`, and s
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import FrameType
@@ -24,7 +24,7 @@ from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.state.in_place import Original
 from torchpass_hpc.state.registry import label
-from torchpass_hpc.values import digest, rng
+from torchpass_hpc.values import digest, rng, trees
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.state import Registered
 from torchpass_hpc.worker.worker import Worker
@@ -57,7 +57,7 @@ class ManualLoop(StepMachine):
             with replacement.guarded():
                 snapshot = replacement.snapshot()
                 with worker.state.without_side_effects():
-                    worker.state.registry.restore(snapshot, names, worker.state.live_tensors())
+                    worker.registry.restore(snapshot, names, worker.state.live_tensors())
                 states = snapshot.load("generators")
                 states.pop(rng.UNSEEDED, None)  # The set-up may yet make generators.
                 rng.restore(states)
@@ -97,7 +97,7 @@ class ManualLoop(StepMachine):
     def _end_block(self) -> None:
         worker = self._worker
         worker.step_digests.end_step()
-        every, optimizers = worker.snapshotter.every, worker.state.optimizers
+        every, optimizers = worker.snapshotter.every, worker.optimizers
         finished = optimizers.finished + (not optimizers.alive())  # As the boundary will count it.
         is_due = every and (self.index == 1 or not finished % every)
         if is_due or worker.mailbox.is_stop_coming:
@@ -120,8 +120,8 @@ class ManualLoop(StepMachine):
     def _entry(self, with_parts: bool) -> dict[str, digest.Digest]:
         """What must be equal in the two processes as they enter the step."""
         assert self._caller
-        trees = self._worker.state.capture_registry() if with_parts else {}
-        entry = {label(name): digest.digest(tree) for name, tree in trees.items()}
+        parts = self._worker.state.capture_registry() if with_parts else {}
+        entry = {label(name): digest.digest(tree) for name, tree in parts.items()}
         entry[_GENERATORS] = {
             (name,): rng.checksum(each) for name, each in rng.capture().items() if name != rng.UNSEEDED
         }
@@ -145,9 +145,9 @@ class ManualLoop(StepMachine):
         expected, found = snapshot.load("entry"), self._entry(with_parts=True)
         if expected.keys() < found.keys():
             # Checksums of all the state are too dear for every step. Its tensors can be had from here.
-            trees = state.capture_registry()
-            expected |= {label(name): state.registry.saved_tensors(snapshot, name) for name in trees}
-            found |= {label(name): digest.digest(tree, tensors_only=True) for name, tree in trees.items()}
+            parts = state.capture_registry()
+            expected |= {label(name): self._worker.registry.saved_tensors(snapshot, name) for name in parts}
+            found |= {label(name): digest.digest(tree, tensors_only=True) for name, tree in parts.items()}
         for what in expected:
             if path := digest.first_difference(expected[what], found.get(what, {})):
                 raise Refusal(
@@ -169,16 +169,11 @@ def _detached(registered: Registered) -> Registered:
     """A copy that the loop's next fetch cannot change. Large tensors are left where they are."""
     memo = {
         id(each): each.detach().clone() if each.nbytes <= _LARGEST_COPY and each.is_cpu else each
-        for each in _tensors_in(registered.trees)
+        for _, each in trees.leaves(registered.trees, _children)
+        if isinstance(each, torch.Tensor)
     }
     return Registered(registered.rng_states, copy.deepcopy(registered.trees, memo))
 
 
-def _tensors_in(tree: Any) -> Iterator[torch.Tensor]:
-    if isinstance(tree, torch.Tensor):
-        yield tree
-    elif isinstance(tree, Original):
-        yield from _tensors_in(tree.state)
-    elif isinstance(tree, Mapping | list | tuple):
-        for each in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from _tensors_in(each)
+def _children(node: Any) -> trees.Children:
+    return trees.items([node.state] if isinstance(node, Original) else node)

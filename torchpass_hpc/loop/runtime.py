@@ -1,7 +1,6 @@
 """The library as it runs under an agent: routes the script's calls and the agent's orders."""
 
 import sys
-import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from types import FrameType, TracebackType
@@ -42,7 +41,7 @@ class Runtime:
         return self._worker
 
     def register(self, parts: Mapping[str, Any]) -> None:
-        names = self._worker.state.registry.add(parts)
+        names = self._worker.registry.add(parts)
         self._worker.audit_due = True
         self._manual_loop.load_if_taking_over(names)
 
@@ -62,33 +61,12 @@ class Runtime:
         self._connection.close()
 
     def _on_order(self, order: m.ToWorker, descriptors: list[int]) -> None:
-        worker = self._worker
-        match order:
-            case m.Connect():
-                worker.replicas.store_address = order.store
-                worker.reconnection.connect(order)
-            case m.ReplicaMismatch():
-                worker.snapshotter.slice_plan.vetoed.update(order.sets)
-            case m.Pin():
-                worker.snapshotter.pin(order.boundary)
-            case m.Retained():
-                worker.snapshotter.retention.obey(order)
-            case m.Commit(is_member=False):
-                threading.Thread(target=worker.aborter.shut_down_communicators, daemon=True).start()
-            case m.Abort():
-                self._connection.send(m.Aborting(order.attempt))
-                worker.aborter.obey(order)
-                worker.watchdog.follow(order)
-            case m.Admit() if self._trial:
-                self._trial.admit()
-            case m.Leave() if self._trial:
-                self._trial.turn_down()
-                worker.mailbox.post(order, descriptors)
-            case m.Cancel():
-                worker.mailbox.post(order, descriptors)
-                worker.reconnection.discard()
-            case _:
-                worker.mailbox.post(order, descriptors)
+        if self._trial and isinstance(order, m.Admit):
+            self._trial.admit()
+            return
+        if self._trial and isinstance(order, m.Leave):
+            self._trial.turn_down()
+        self._worker.obey(order, descriptors)
 
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None

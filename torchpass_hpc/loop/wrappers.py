@@ -8,8 +8,10 @@ import inspect
 import itertools
 from collections.abc import Iterator
 from types import CodeType, FrameType, GeneratorType
+from typing import Any
 
 from torchpass_hpc.source import user_code
+from torchpass_hpc.values import trees
 
 _COUNTING = {enumerate, zip, itertools.islice, itertools.zip_longest, itertools.chain, itertools.cycle}
 _COUNTING |= {itertools.accumulate, itertools.dropwhile, itertools.groupby, itertools.pairwise}
@@ -51,9 +53,9 @@ def _look(frames: list[FrameType]) -> tuple[str, bool]:
     return ((counting or found)[0].__name__, bool(counting)) if found else ("", False)
 
 
-def _generators(wrapper: object, depth: int = 4) -> Iterator["GeneratorType[object, object, object]"]:
-    for held in gc.get_referents(wrapper):
-        if type(held) is GeneratorType:
-            yield held
-        elif depth and ((type(held) is tuple and len(held) < 16) or type(held) in _COUNTING | _CHANGING):
-            yield from _generators(held, depth - 1)
+def _generators(wrapper: object) -> Iterator[Any]:
+    def held_by(node: Any) -> trees.Children:
+        is_open = (type(node) is tuple and len(node) < 16) or type(node) in _COUNTING | _CHANGING
+        return None if type(node) is GeneratorType else enumerate(gc.get_referents(node) if is_open else ())
+
+    return (generator for _, generator in trees.leaves(wrapper, held_by, depth=5))

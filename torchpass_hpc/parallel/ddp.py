@@ -17,6 +17,7 @@ from torchpass_hpc.patching import InstanceTracker
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.values.replicas import Replicas, replicas
+from torchpass_hpc.values.torch_internals import comm_hook_states
 
 _CALLS = 12
 
@@ -42,7 +43,18 @@ class DdpWrappers:
         self._layouts: weakref.WeakKeyDictionary[Any, tuple[bool, list[list[int]]]] = (
             weakref.WeakKeyDictionary()
         )
-        self.instances = InstanceTracker(DistributedDataParallel, self._note_parameters)
+        self._instances = InstanceTracker(DistributedDataParallel, self._note_parameters)
+
+    def alive(self) -> list[DistributedDataParallel]:
+        return self._instances.alive()
+
+    def may_drift(self) -> bool:
+        """Whether the last step has let the replicas differ on purpose, as local SGD does."""
+        return any(
+            not wrapper.require_forward_param_sync
+            or any(type(state).__name__ == "PostLocalSGDState" for state in comm_hook_states(wrapper))
+            for wrapper in self.alive()
+        )
 
     def end_setup(self) -> None:
         for wrapper in self._parameters:

@@ -4,7 +4,10 @@ A replacement has none of it, so after a swap every rank goes back to having non
 the script's own settings are restored.
 """
 
-from collections.abc import Iterator
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
@@ -30,8 +33,17 @@ _PENDING_IN_GROUP = (
     *("_post_reduce_event", "_reshard_after_forward_event"),
     *("_partial_reduce_output", "_all_reduce_state"),
 )
+_QUEUES_IN_GROUP = ("_post_forward_indices",)
 _PENDING_IN_CONTEXT = ("all_gather_state", "reduce_scatter_state")
 _QUEUES_IN_CONTEXT = ("reduce_scatter_states", "_last_post_reduce_events", "post_forward_order")
+_NEEDED = (
+    *_PENDING_IN_GROUP,
+    *_QUEUES_IN_GROUP,
+    "all_gather_state",
+    "reduce_scatter_states?",
+    "post_forward_order",
+)
+"""Patterns for those of the above that every release of torch has had."""
 
 Switches = list[tuple[bool, list[list[bool]]]]
 Place = tuple[int, int, torch.dtype, tuple[Any, ...] | None]
@@ -80,7 +92,10 @@ def _restore_settings(states: list[Any], groups: list[list[Any]], saved: list[Se
 
 
 class ShardedModules:
-    def __init__(self) -> None:
+    """Knows every module under `fully_shard`. Called on the script's thread."""
+
+    def __init__(self, on_obstacle: Callable[[str], None]) -> None:
+        self._on_obstacle = on_obstacle
         self._instances: list[InstanceTracker[Any]] = []
         self._hidden: dict[Any, Any] = {}
         """The groups that `as_sharded` has found gathered, with their states."""
@@ -187,7 +202,7 @@ class ShardedModules:
             state._modules_to_run_forward.clear()
             _forget(state._comm_ctx, _PENDING_IN_CONTEXT, _QUEUES_IN_CONTEXT)
             for group in _groups_of(state):
-                _forget(group, _PENDING_IN_GROUP, ("_post_forward_indices",))
+                _forget(group, _PENDING_IN_GROUP, _QUEUES_IN_GROUP)
                 group._training_state = idle
                 for parameter in group.fsdp_params:
                     parameter.unsharded_accumulated_grad = None
@@ -214,7 +229,11 @@ class ShardedModules:
         return [(group, parameter) for group in self._groups() for parameter in group.fsdp_params]
 
     def _track(self, module: ModuleType) -> None:
-        self._instances.append(InstanceTracker(module.FSDPState))
+        def check_names(_: object) -> None:
+            if missing := _missing_name(module.FSDPParamGroup):
+                self._on_obstacle(f"fully_shard in torch {torch.__version__} has no `{missing}` to reset")
+
+        self._instances.append(InstanceTracker(module.FSDPState, check_names))
 
     def _states(self) -> list[Any]:
         return [state for instances in self._instances for state in instances.alive()]
@@ -258,8 +277,15 @@ def tensor_at(place: Place) -> torch.Tensor:
     return output.data.as_strided(*view) if view else parameter._unsharded_param
 
 
+@functools.cache
+def _missing_name(group_class: type) -> str:
+    methods = filter(inspect.isfunction, map(inspect.unwrap, vars(group_class).values()))
+    used = " ".join(name for method in methods for name in method.__code__.co_names)
+    return next((name for name in _NEEDED if not re.search(rf"\b{name}\b", used)), "")
+
+
 def _forget(holder: Any, pending: tuple[str, ...], queues: tuple[str, ...]) -> None:
-    """Each release of torch has only some of these."""
+    """Some are there only after a first pass. `_missing_name` has made sure that none has been renamed."""
     for name in vars(holder).keys() & pending:
         setattr(holder, name, None)
     for name in vars(holder).keys() & queues:

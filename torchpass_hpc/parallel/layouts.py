@@ -42,7 +42,7 @@ class Layouts:
         without_trace: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self.ddp = DdpWrappers(on_obstacle)
-        self.fsdp = ShardedModules()
+        self.fsdp = ShardedModules(on_obstacle)
         self._pipelines = Pipelines(wait_for_snapshot, without_trace)
         dtensor.track_meshes()
         fsdp1.watch(on_obstacle)
@@ -52,6 +52,12 @@ class Layouts:
         when_imported(
             "torch.distributed._symmetric_memory", functools.partial(_rule_out_symmetric_memory, on_obstacle)
         )
+
+    def end_setup(self) -> None:
+        self.ddp.end_setup()
+
+    def has_uneven_inputs(self) -> bool:
+        return self.ddp.has_uneven_inputs()
 
     def settle(self) -> bool:
         """Every rank calls this at every boundary. Whether another process could go on from there."""

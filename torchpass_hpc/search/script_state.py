@@ -26,6 +26,7 @@ from torchpass_hpc.search.graph.setup_objects import SetupObjects
 from torchpass_hpc.search.libraries.variables import LibraryVariables
 from torchpass_hpc.search.process_settings import ProcessSettings
 from torchpass_hpc.values import rng_imports
+from torchpass_hpc.values.torch_internals import LAYERS, PARAMETERS, comm_hook_states
 from torchpass_hpc.writes import monitors
 
 Tree = dict[str, Any]
@@ -191,7 +192,7 @@ class ScriptState:
         self._setup.large_objects.review()
         models = (each for each in self.members() if isinstance(each, torch.nn.Module))
         tables = {
-            id(layer._parameters)
+            id(getattr(layer, PARAMETERS))
             for model in models
             if any(map(fsdp2.is_sharded, model.modules()))
             for layer in model.modules()
@@ -277,8 +278,8 @@ class ScriptState:
     def _note_members(self, encoder: Encoder) -> None:
         """In an order that another process has too: the set-up's first."""
         models = [encoder.objects[number] for number in encoder.by_codec.get("model", ())]
-        inner = {id(each) for model in models for each in vars(model)["_modules"].values()}
-        owned = {id(each) for model in models for each in vars(model)["_parameters"].values()}
+        inner = {id(each) for model in models for each in vars(model)[LAYERS].values()}
+        owned = {id(each) for model in models for each in vars(model)[PARAMETERS].values()}
         plain = (encoder.objects[number] for number in encoder.by_codec.get("object", ()))
         tensors = (encoder.objects[number] for number in encoder.by_codec.get("tensor", ()))
         members = [
@@ -287,7 +288,7 @@ class ScriptState:
             *(each for each in tensors if each.requires_grad and each.is_leaf and id(each) not in owned),
         ]
         members.sort(key=lambda each: self._setup.numbers.get(id(each), -1) % (1 << 30))
-        hook_states = [state for model in models for _, state in vars(model).get("_comm_hooks", ())]
+        hook_states = [state for model in models for state in comm_hook_states(model)]
         self._members, self._hook_states = list(map(weakref.ref, members)), hook_states
 
 

@@ -17,7 +17,7 @@ from torchpass_hpc.snapshot.buffer import SharedBuffer, Span
 from torchpass_hpc.snapshot.layout import ReplicaSlice, SlicePlan, Slot, TensorLayout, specs_of
 from torchpass_hpc.snapshot.live_tensors import LiveTensors
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.values import dtensor, tensors
+from torchpass_hpc.values import dtensor, tensors, torch_internals
 from torchpass_hpc.wire import archive_header
 
 _CACHED_BYTES = 1 << 18
@@ -87,7 +87,7 @@ class SnapshotWriter:
         self._found, self._writes, self._unflushed, self.live_tensors = [], [], [], LiveTensors()
         if not found:
             return
-        if writes != list(map(tensors.writes_to, found)):
+        if writes != list(map(torch_internals.writes_to, found)):
             raise Refusal(_OVERWRITTEN)
         specs = specs_of(found, live_tensors)
         if not (self._layout and self._layout.fits(specs, self._slice_plan)):
@@ -213,7 +213,7 @@ class _Pickler(pickle.Pickler):
         if not tensors.is_plain(value):
             return dtensor.reduce(value, self.specs)
         self.found.append(value)
-        self.writes.append(tensors.writes_to(value))
+        self.writes.append(torch_internals.writes_to(value))
         return stored_tensor, (len(self.found) - 1,)
 
 

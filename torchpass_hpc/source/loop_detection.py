@@ -14,6 +14,7 @@ from typing import Any
 from torchpass_hpc.source import files
 from torchpass_hpc.source.files import Function, Loop, last_name
 from torchpass_hpc.source.user_code import is_own_module
+from torchpass_hpc.values import torch_internals
 
 _OPTIMIZER = re.compile(r"opt(?!ion)|scaler|engine|adam|sgd", re.I)
 _NO_OPTIMIZER = re.compile(r"sched|prof|env|bar|progress|timer|warmup|lr$|^lr|decay", re.I)
@@ -208,4 +209,4 @@ def _definition(function: FunctionType, name: str) -> Function | None:
 
 def _member(owner: object, name: str) -> object:
     members = getattr(owner, "__dict__", {})
-    return members[name] if name in members else members.get("_modules", {}).get(name)
+    return members[name] if name in members else members.get(torch_internals.LAYERS, {}).get(name)

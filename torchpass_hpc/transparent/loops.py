@@ -187,7 +187,7 @@ class LoopStack:
         worker.loops_of = "script"
         for text in adapter_api.untested:
             worker.connection.send(m.Notice(f"{text}; each move checks that its state has come across"))
-        worker.end_setup(False, self.search, RegisteredExemptions(worker.state.registry))
+        worker.end_setup(False, self.search, RegisteredExemptions(worker.registry))
         if replacement := worker.replacement:
             with replacement.guarded():
                 goal: ScriptPosition = replacement.snapshot().load("place")
@@ -250,7 +250,7 @@ class LoopStack:
             loop.iterator = roots[f"loop {depth}"]
 
     def _note_training(self, is_step: bool) -> None:
-        if self.worker.state.optimizers.is_ignoring or torch.compiler.is_compiling():
+        if self.worker.optimizers.is_ignoring or torch.compiler.is_compiling():
             return
         self.optimizer_steps += is_step
         self.has_unused_gradients = not is_step
@@ -390,11 +390,11 @@ class ScriptStepLoop(Loop, StepMachine):
         StepMachine.__init__(self, loop_stack.worker, loop_stack.step_loops)
         self._is_for_some_ranks = call_stack.is_for_some_ranks(self.stack)
         self._steps_seen = loop_stack.optimizer_steps
-        self._counts_before = loop_stack.step, self._worker.state.optimizers.finished
+        self._counts_before = loop_stack.step, self._worker.optimizers.finished
         self._collectives_before = groups.collectives_made()
 
     def begin_iteration(self) -> None:
-        self._worker.aborter.in_step.set()
+        self._worker.aborter.begin_step()
 
     def end_iteration(self, error: BaseException | None) -> bool:
         return self.end_step(error)
@@ -434,7 +434,7 @@ class ScriptStepLoop(Loop, StepMachine):
             self.leave()
         else:  # Other ranks may not have run it.
             self._loop_stack.step, finished = self._counts_before
-            self._worker.state.optimizers.go_to(finished)
+            self._worker.optimizers.go_to(finished)
 
     def _boundary(self) -> None:
         worker, loop_stack = self._worker, self._loop_stack
@@ -442,13 +442,13 @@ class ScriptStepLoop(Loop, StepMachine):
             loop_stack.optimizer_steps > self._steps_seen,
             loop_stack.optimizer_steps,
         )
-        has_stepped |= bool(self.index) and not worker.state.optimizers.alive()
+        has_stepped |= bool(self.index) and not worker.optimizers.alive()
         if has_stepped and self.index == 1:
             loop_stack.layers_trained = self._layers_in_training()
         if not (self.has_boundaries or self._is_run_by_all(has_stepped)):
             return
         if not (self.index or loop_stack.has_unused_gradients):
-            worker.state.optimizers.note_gradients_used()
+            worker.optimizers.note_gradients_used()
         loop_stack.note_boundary()
         self._pass_boundary(loop_stack.step, may_stop=has_stepped or not self.index)
 

@@ -11,23 +11,18 @@ from typing import Any
 import torch
 import xxhash
 
-from torchpass_hpc.values import dtensor, tensors
+from torchpass_hpc.values import dtensor, tensors, trees
 
 Path = tuple[str, ...]
 Digest = dict[Path, str]
 
 _SCALARS = (str, bytes, bytearray, int, float, complex, type(None), os.PathLike, torch.dtype, torch.device)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
-_MAX_DEPTH = 40
 
 
-def leaves(tree: Any, path: Path = (), ancestors: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(tree: Any) -> Iterator[tuple[Path, Any]]:
     """Every tensor, array and scalar, with the way to it. Other objects are opened as pickle would."""
-    if isinstance(tree, _SCALARS) or tensors.is_plain(tree) or _is_array(tree):
-        yield path, tree
-    elif not isinstance(tree, _CODE) and id(tree) not in ancestors and len(path) < _MAX_DEPTH:
-        for key, child in _children(tree):
-            yield from leaves(child, (*path, str(key)), (*ancestors, id(tree)))
+    return trees.leaves(tree, _children)
 
 
 def digest(tree: Any, tensors_only: bool = False) -> Digest:
@@ -66,7 +61,13 @@ def _is_array(value: Any) -> bool:
     return bool(numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and not value.dtype.hasobject)
 
 
-def _children(node: Any) -> Iterator[tuple[object, Any]]:
+def _children(node: Any) -> trees.Children:
+    if isinstance(node, _SCALARS) or tensors.is_plain(node) or _is_array(node):
+        return None
+    return () if isinstance(node, _CODE) else ((str(key), child) for key, child in _inside(node))
+
+
+def _inside(node: Any) -> Iterator[tuple[object, Any]]:
     if isinstance(node, torch.Tensor):
         yield from enumerate(_inner_tensors(node))
     elif isinstance(node, Mapping):

@@ -26,11 +26,6 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
 
 
-def writes_to(tensor: torch.Tensor) -> int:
-    """As far as torch counts them."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for two objects that are the same view of the same memory."""
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()

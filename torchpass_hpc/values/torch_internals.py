@@ -1,8 +1,40 @@
-"""The private names of torch's tensors, modules and scalers that the rest of this package needs."""
+"""The private names of torch's tensors, modules and scalers that the rest of this package needs.
 
-import torch
+It is in use before the script imports torch, so it must not import torch itself.
+"""
+
+import sys
+from typing import Any
+
+LAYERS, PARAMETERS, BUFFERS = MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+"""The attributes in which an `nn.Module` keeps these by name."""
+PIPELINE_STAGES = ("_stage", "_stages")
+"""The attributes in which a pipeline's schedule keeps them."""
+WRAPPERS = {"DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel", "_PipelineStageBase"}
+"""The classes whose hidden state can be followed only from their construction."""
 
 
-def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
+def writes_to(tensor: Any) -> int:
+    """As far as torch counts them."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def storage_id(tensor: Any) -> int:
+    """Equal for two tensors on one memory, also while that memory is freed."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def comm_hook_states(module: Any) -> list[Any]:
+    """Of a DDP wrapper. Any other module has none."""
+    return [state for _, state in vars(module).get("_comm_hooks", ())]
+
+
+def is_under_functorch() -> bool:
+    """Under vmap or grad, no tensor shows its memory."""
+    return bool(sys.modules["torch"]._C._are_functorch_transforms_active())
+
+
+def forget_unscaling(scaler: Any) -> None:
     """Between `unscale_` and `update`, it would refuse to unscale the repeated step's gradients."""
-    getattr(scaler, "_per_optimizer_states", {}).clear()
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()

@@ -42,7 +42,7 @@ class CommAborter:
         protection: Protection,
         communicators: Callable[[], list[nccl.Backend]],
     ) -> None:
-        self.interruptible = InterruptibleCollectives()
+        self._interruptible = InterruptibleCollectives()
         self.uses_nccl = False
         self._backward_passes = BackwardPasses()
         self._connection = connection
@@ -52,7 +52,7 @@ class CommAborter:
         self._timeout = connection.welcome.abort_timeout
         self._may_abort = False
         self._devices: list[int] = []
-        self.in_step = threading.Event()
+        self._in_step = threading.Event()
         """Set in a step, and while parking. Elsewhere the script would keep what an abort leaves behind."""
         self._has_ended = False
         """Whether the present communicators have been aborted or shut down."""
@@ -81,9 +81,9 @@ class CommAborter:
         if self.uses_nccl:
             self._devices = devices.in_use()
         elif self._connection.welcome.snapshot_every and not self._protection.obstacle:
-            intercept.push(self.interruptible, is_last_resort=True)
+            intercept.push(self._interruptible, is_last_resort=True)
             # The recovery waits for this rank, which need not finish a pass that it is to repeat.
-            self._backward_passes.call_during(self.interruptible.raise_if_given_up)
+            self._backward_passes.call_during(self._interruptible.raise_if_given_up)
 
     def obey(self, order: m.Abort) -> None:
         """The gate hears first, so that nothing that an aborted collective returns can pass for a result."""
@@ -92,17 +92,26 @@ class CommAborter:
         gloo.shut_down_sockets()
         threading.Thread(target=self._free, args=(order, is_free), daemon=True).start()
 
+    def begin_step(self) -> None:
+        self._in_step.set()
+
+    def end_step(self) -> None:
+        self._in_step.clear()
+
+    def tidy(self) -> None:
+        self._interruptible.tidy()
+
     def wait_until_free(self) -> None:
-        self.in_step.set()
+        self._in_step.set()
         self._is_free.wait()
-        self.in_step.clear()
+        self._in_step.clear()
 
     def is_step_aborted(self) -> bool:
         """An aborted NCCL collective raises nothing. So a step is over only when the GPU has done it."""
         if self._may_abort and not self._mailbox.abort:
             for device in self._devices:
                 torch.cuda.current_stream(device).synchronize()
-        self.in_step.clear()  # Before the look at the gate, so that no abort can come between the two.
+        self._in_step.clear()  # Before the look at the gate, so that no abort can come between the two.
         return self._may_abort and self._mailbox.abort is not None
 
     def shut_down_communicators(self) -> bool:
@@ -111,7 +120,7 @@ class CommAborter:
 
     def resume(self, old_backends: list[nccl.Backend]) -> None:
         self._has_ended = False
-        self.interruptible.resume(old_backends)
+        self._interruptible.resume(old_backends)
 
     def _die_with_loader(self, cause: str) -> None:
         """The batches that its worker owed are lost. A new process finds them again from the snapshot."""
@@ -125,12 +134,12 @@ class CommAborter:
 
     def _free(self, order: m.Abort, is_free: threading.Event) -> None:
         with self._one_at_a_time:
-            self.interruptible.give_up()
+            self._interruptible.give_up()
             if self.uses_nccl and (self._protection.obstacle or not self._may_abort):
                 is_free.set()
                 time.sleep(_TIME_TO_PARK)
                 is_stuck = self._mailbox.abort is order
-            elif self.uses_nccl and not self.in_step.wait(_TIME_BETWEEN_STEPS):
+            elif self.uses_nccl and not self._in_step.wait(_TIME_BETWEEN_STEPS):
                 is_stuck = True
             else:
                 is_stuck = not self._end_communicators(nccl.abort)

@@ -1,7 +1,6 @@
 """A stretch is code that a replacement runs again: the script's set-up, or the head of an epoch."""
 
 import importlib
-from collections.abc import Callable
 from contextlib import closing
 
 from torchpass_hpc.comms import replay
@@ -22,18 +21,17 @@ class CollectiveReplay:
         connection: AgentConnection,
         protection: Protection,
         replacement: Replacement | None,
-        before_nccl: Callable[[], None],
+        groups: Groups,
     ) -> None:
         self._connection = connection
         self._protection = protection
         self._replaying = replacement if replacement and replacement.is_live else None
         self._current: replay.Recorder | replay.Replayer | None = None
-        self._before_nccl = before_nccl
-        self.groups = Groups(self.on_obstacle, self._on_nccl)
+        self._groups = groups
         setup = None
         if replaying := self._replaying:
             setup = replaying.given.load("record")
-            self.groups.detach(connection.welcome.rank, replaying.given.load("links"), replaying.mismatch)
+            self._groups.detach(connection.welcome.rank, replaying.given.load("links"), replaying.mismatch)
             replay.receive_own_broadcasts(lambda: isinstance(self._current, replay.Replayer))
         self.begin("the set-up", setup)
 
@@ -57,18 +55,18 @@ class CollectiveReplay:
             text = f"{', '.join(edited)} changed after the job began, which goes on with the earlier text"
             self._connection.send(m.Notice(shorten(text)))
         setup = self.end()
-        self.groups.end_setup()
+        self._groups.end_setup()
         if setup and setup.gap:
             self._protection.needs_restart(f"the set-up cannot be replayed: {setup.gap}")
         if replaying := self._replaying:
-            if self.groups.setup_specs != replaying.given.load("links"):
+            if self._groups.setup_specs != replaying.given.load("links"):
                 replaying.mismatch("the set-up does not match its record: it makes other process groups")
             return
         try:
             with closing(SnapshotWriter()) as writer:
                 writer.add("plain loop", is_manual_loop)
                 writer.add("record", setup)
-                writer.add("links", self.groups.setup_specs)
+                writer.add("links", self._groups.setup_specs)
                 self._connection.hand_over(writer)
         except OSError as error:
             self._protection.needs_restart(f"the set-up's record cannot be kept: {error}")
@@ -80,26 +78,24 @@ class CollectiveReplay:
         if isinstance(self._current, replay.Recorder):
             self._current.give_up("it steps an optimizer")
 
-    def on_obstacle(self, reason: str) -> None:
-        self._protection.needs_restart(reason)
+    def give_up(self, reason: str) -> None:
         if self._current:
             self._current.give_up(reason)
+
+    def before_nccl(self) -> None:
+        """A live swap needs NCCL's watchdog switched off, which a script without the library must keep."""
+        if self._connection.is_dormant and _may_use_library():
+            importlib.import_module("torchpass_hpc")
+        elif self._connection.is_dormant:
+            reason = "an NCCL group was made before any file that imports torchpass_hpc had been read"
+            self._protection.needs_restart(reason)
+            self.give_up(reason)
 
     def _why_not_record(self) -> str:
         """Recording waits for each collective, which a script without the library must be spared."""
         if self._connection.is_dormant and not _may_use_library():
             return "a collective came before any file that imports torchpass_hpc had been read"
         return ""
-
-    def _on_nccl(self) -> None:
-        """A live swap needs NCCL's watchdog switched off, which a script without the library must keep."""
-        if self._connection.is_dormant and _may_use_library():
-            importlib.import_module("torchpass_hpc")
-        elif self._connection.is_dormant:
-            self.on_obstacle(
-                "an NCCL group was made before any file that imports torchpass_hpc had been read"
-            )
-        self._before_nccl()
 
 
 def _may_use_library() -> bool:

@@ -15,6 +15,8 @@ from typing import IO
 
 import torch
 
+from torchpass_hpc.values import dtensor
+
 _MOST_WEIGHTS = 8
 _VALUES = 16
 """Of each weight. So few lie side by side in a checkpoint however the tensor is sharded."""
@@ -65,7 +67,7 @@ def _samples(weights: list[torch.Tensor]) -> list[Sample]:
 
 
 def _sample(weight: torch.Tensor) -> Sample:
-    local = getattr(weight, "_local_tensor", weight).detach()
+    local = dtensor.local(weight).detach()
     if local.is_meta or not local.untyped_storage().nbytes():
         return set()
     values = local.as_strided((min(_VALUES, local.numel()),), (1,)).cpu()

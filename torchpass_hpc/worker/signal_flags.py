@@ -13,6 +13,7 @@ import torch
 from torchpass_hpc.search.graph import baseline, kinds
 from torchpass_hpc.setup.libraries import is_users_file, is_users_frame
 from torchpass_hpc.source import frames
+from torchpass_hpc.values.torch_internals import writes_to
 
 _MOST_VALUES = 20_000
 _MOST_ITEMS = 200
@@ -133,7 +134,7 @@ def _summary(value: Any) -> object:
         return "nan" if value != value else value
     if kind is torch.Tensor and value.numel() <= _LARGEST_FLAG and not value.is_inference():
         # Reading it from a GPU would wait.
-        return _summary(value.item()) if value.is_cpu and value.numel() == 1 else value._version
+        return _summary(value.item()) if value.is_cpu and value.numel() == 1 else writes_to(value)
     if kind.__name__ == "ndarray" and value.size <= _LARGEST_FLAG:
         return value.tobytes()
     return len(value) if kind in (list, set, dict, deque) else kind.__name__

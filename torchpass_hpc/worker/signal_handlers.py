@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.values.torch_internals import writes_to
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.signal_flags import FlagCopies
 
@@ -191,7 +192,7 @@ def _in_container(container: Any) -> object:
 def _in_array(array: Any) -> object:
     """A tensor is not read, since that may wait for a GPU. So it never counts as set back."""
     if isinstance(array, torch.Tensor):
-        return None if array.is_inference() else array._version
+        return writes_to(array)
     return array.tobytes()
 
 

@@ -47,7 +47,7 @@ class Snapshotter:
         self._mailbox = mailbox
         self._protection = protection
         first = connection.welcome.first_rank
-        self.slice_plan = SlicePlan(
+        self._slice_plan = SlicePlan(
             connection.welcome.rank, range(first, first + connection.welcome.nproc), is_alone=not self.every
         )
         self.retention = Retention(connection.send, lambda: mailbox.abort is not None)
@@ -72,9 +72,14 @@ class Snapshotter:
         if self.every:
             self._handlers.install()
 
-    def pin(self, boundary: m.Boundary | None) -> None:
-        """Called on the listening thread."""
-        self._pinned = boundary
+    def obey(self, order: m.ReplicaMismatch | m.Pin | m.Retained) -> None:
+        match order:
+            case m.ReplicaMismatch():
+                self._slice_plan.vetoed.update(order.sets)
+            case m.Pin():
+                self._pinned = order.boundary
+            case m.Retained():
+                self.retention.obey(order)
 
     @property
     def retained(self) -> m.Boundary | None:
@@ -95,7 +100,7 @@ class Snapshotter:
             self._connection.send(m.SnapshotEvicted(oldest))
             self._free.append(self._held.pop(oldest))
         if not self._free:
-            self._free.append(SnapshotWriter(self.slice_plan))
+            self._free.append(SnapshotWriter(self._slice_plan))
         writer = self._free[-1]
         writer.restart()
         writer.overlaps = self._overlaps
@@ -150,7 +155,7 @@ class Snapshotter:
     def stop(self, reason: str) -> None:
         if self.every:
             self.wait_until_handed_over()
-            self.every, self.slice_plan.is_alone = 0, True
+            self.every, self._slice_plan.is_alone = 0, True
             self._protection.set_snapshots(False)
             self._connection.send(
                 m.Notice(f"{reason}. Going on as with --snapshot-every 0", topic="no snapshots")
@@ -163,7 +168,7 @@ class Snapshotter:
 
     def check_room(self, tensors: list[Any], live_tensors: LiveTensors) -> None:
         welcome, own = self._connection.welcome, psutil.Process().memory_info()
-        copied, sent = self.slice_plan.estimate(tensors, live_tensors)
+        copied, sent = self._slice_plan.estimate(tensors, live_tensors)
         needed = _BUFFERS * (copied + (sent if welcome.has_backup_peer else 0)) + own.rss - own.shared
         if needed > welcome.memory_limit:
             self.stop(
@@ -217,7 +222,7 @@ class Snapshotter:
         if self.every > 1 and writer.size > self._touched + _WORTH_TOUCHING:
             self._touched = writer.size
             self._free += [
-                SnapshotWriter(self.slice_plan) for _ in range(_BUFFERS - len(self._held) - len(self._free))
+                SnapshotWriter(self._slice_plan) for _ in range(_BUFFERS - len(self._held) - len(self._free))
             ]
             for other in (*self._free, *self._held.values()):
                 other.touch_like(writer)

@@ -1,7 +1,7 @@
 """Everything that one rank takes with it, apart from its place in the loops."""
 
 import gc
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -45,39 +45,26 @@ class WorkerState:
     """Saves and restores, on the script's thread: the registered parts, all that the search finds from the
     script's variables, and what torch keeps hidden from both."""
 
-    search: ScriptState
+    _search: ScriptState
     """There from the end of the set-up."""
 
-    def __init__(
-        self,
-        on_new_optimizer: Callable[[], None],
-        on_obstacle: Callable[[str], None],
-        wait_for_snapshot: Callable[[], None],
-        unrecorded: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self.registry = StateRegistry()
-        self.optimizers = OptimizerTracker(on_new_optimizer)
-        self.layouts = Layouts(on_obstacle, wait_for_snapshot, self._without_trace)
-        self._unrecorded = unrecorded
+    def __init__(self, registry: StateRegistry, optimizers: OptimizerTracker, layouts: Layouts) -> None:
+        self._registry, self._optimizers, self._layouts = registry, optimizers, layouts
         self._is_searched = False
         data.track_loaders()
-
-    def end_setup(self) -> None:
-        self.optimizers.end_setup()
-        self.layouts.ddp.end_setup()
 
     def begin_search(self, search: ScriptState, exemptions: Exemptions) -> None:
         gc.collect()  # Optimizers that the set-up has dropped must not count.
         search.exempt(exemptions)
-        search.end_setup([*self.optimizers.alive(), *self.layouts.ddp.instances.alive()])
-        self.search, self._is_searched = search, True
-        self.registry.note_originals()
+        search.end_setup([*self._optimizers.alive(), *self._layouts.ddp.alive()])
+        self._search, self._is_searched = search, True
+        self._registry.note_originals()
 
     def is_safe(self) -> bool:
         """Called once at each boundary."""
-        safe = not self.optimizers.gradients_waiting()
-        self.optimizers.end_iteration()
-        return self.layouts.settle() and safe
+        safe = not self._optimizers.gradients_waiting()
+        self._optimizers.end_iteration()
+        return self._layouts.settle() and safe
 
     @contextmanager
     def without_side_effects(self, is_audited: bool = False) -> Iterator[None]:
@@ -86,36 +73,36 @@ class WorkerState:
         Code that has passed an audit is known to call no collective, which is dear to rule out.
         """
         guard = nullcontext() if is_audited else intercept.forbidden()
-        with self.optimizers.ignored(), rng.preserved(), guard, self.layouts.fsdp.as_sharded():
+        with self._optimizers.ignored(), rng.preserved(), guard, self._layouts.fsdp.as_sharded():
             yield
 
     def capture_registry(self, is_audited: bool = False) -> dict[str, Any]:
         # torch's get_state_dict steps an optimizer that has no state yet, to give it one.
-        stateless = self.optimizers.stateless()
+        stateless = self._optimizers.stateless()
         try:
             with self.without_side_effects(is_audited), data.unstarted_loaders_kept():
-                return self.registry.capture()
+                return self._registry.capture()
         finally:
-            self.optimizers.empty(stateless)
+            self._optimizers.empty(stateless)
 
     def write(self, writer: SnapshotWriter, registered: Registered) -> None:
         writer.add("generators", registered.rng_states)
         writer.add("process", process.capture())
         index, parameters = self._survey()
         writer.live_tensors = self._live_tensors(parameters)
-        self.registry.write(registered.trees, writer)
-        writer.add(_VARIABLES, self.search.capture())
+        self._registry.write(registered.trees, writer)
+        writer.add(_VARIABLES, self._search.capture())
         writer.add("unlisted", module_extras.capture(index, parameters, writer.addresses))
-        writer.add("stateless optimizers", self.optimizers.stateless())
+        writer.add("stateless optimizers", self._optimizers.stateless())
         writer.add("layouts", self.capture_layouts())
         writer.flush()
 
     def tensors_in(self, trees: dict[str, Any]) -> list[Any]:
         """About what a snapshot holds, which is also the variables and the gradients."""
         with self.without_side_effects(is_audited=True):
-            variables = self.search.capture()
+            variables = self._search.capture()
         gradients = [parameter.grad for parameter in self._survey()[1].values()]
-        gathered = [each.weights for each in self.layouts.fsdp.capture_gathered().values()]
+        gathered = [each.weights for each in self._layouts.fsdp.capture_gathered().values()]
         return [
             leaf
             for _, leaf in digest.leaves([trees, variables, gradients, gathered])
@@ -128,10 +115,10 @@ class WorkerState:
     def trained_weights(self) -> dict[str, torch.Tensor]:
         """This rank's own part of each, in an order that its replicas have too."""
         wanted: list[torch.Tensor]
-        if wrappers := self.layouts.ddp.instances.alive():
+        if wrappers := self._layouts.ddp.alive():
             wanted = [each for wrapper in wrappers for each in wrapper.parameters() if each.requires_grad]
         else:
-            wanted = [each for one in self.optimizers.alive() for each in parameters_of(one)]
+            wanted = [each for one in self._optimizers.alive() for each in parameters_of(one)]
         names = {id(each): name.partition(".")[2] or name for name, each in self._survey()[1].items()}
         weights: dict[str, torch.Tensor] = {}
         for number, each in enumerate(wanted):
@@ -141,12 +128,12 @@ class WorkerState:
 
     def may_drift(self) -> bool:
         """Whether the last step has let the replicas differ on purpose, as local SGD does."""
-        return not all(map(_keeps_replicas_equal, self.layouts.ddp.instances.alive()))
+        return self._layouts.ddp.may_drift()
 
     @contextmanager
     def restoring(self, snapshot: SnapshotReader) -> Iterator[None]:
         """Around `restore` and `restore_hidden`, from anywhere in a step."""
-        self.layouts.fsdp.reset()
+        self._layouts.fsdp.reset()
         for parameter in self._survey()[1].values():
             parameter.grad = None
         with self._named_as_in(snapshot):
@@ -161,32 +148,32 @@ class WorkerState:
         """The registered parts first, so that the search has the last word."""
         ignored = [_VARIABLES] if self._variables_section(snapshot) == _VARIABLES_IN_VERSION_3 else []
         with around_loading or nullcontext():
-            incomplete = self.registry.restore_all(snapshot, self.live_tensors(), ignored)
+            incomplete = self._registry.restore_all(snapshot, self.live_tensors(), ignored)
         self.restore_variables(snapshot, streams)
-        self.registry.check(incomplete)
+        self._registry.check(incomplete)
 
     def restore_variables(self, snapshot: SnapshotReader, streams: Collection[int] = ()) -> None:
         if section := self._variables_section(snapshot):
-            self.search.restore(snapshot.load(section, self.live_tensors()), streams)
+            self._search.restore(snapshot.load(section, self.live_tensors()), streams)
 
     def restore_hidden(self, snapshot: SnapshotReader) -> None:
-        self.optimizers.empty(snapshot.load("stateless optimizers"))
-        self.layouts.restore(snapshot.load("layouts"))
+        self._optimizers.empty(snapshot.load("stateless optimizers"))
+        self._layouts.restore(snapshot.load("layouts"))
         module_extras.restore(snapshot.load("unlisted"), *self._survey())
-        self.search.relink_gradients()
+        self._search.relink_gradients()
 
     def restore_weights(self, snapshot: SnapshotReader) -> None:
         """Should the head of an epoch save or evaluate the model, let it at least be the trained one."""
         with self.without_side_effects(), self._named_as_in(snapshot):
-            self.registry.restore_what_fits(snapshot, self.live_tensors())
+            self._registry.restore_what_fits(snapshot, self.live_tensors())
             if section := self._variables_section(snapshot):
-                self.search.restore_weights(snapshot.load(section))
+                self._search.restore_weights(snapshot.load(section))
 
     def capture_layouts(self) -> LayoutState:
-        return self.layouts.capture({id(each) for each in self._members(object).values()})
+        return self._layouts.capture({id(each) for each in self._members(object).values()})
 
     def _variables_section(self, snapshot: SnapshotReader) -> str | None:
-        names = [_VARIABLES] if _VARIABLES in self.registry else [_VARIABLES, _VARIABLES_IN_VERSION_3]
+        names = [_VARIABLES] if _VARIABLES in self._registry else [_VARIABLES, _VARIABLES_IN_VERSION_3]
         return next((name for name in names if name in snapshot.names()), None)
 
     @contextmanager
@@ -198,48 +185,40 @@ class WorkerState:
         finally:
             self._is_searched = True
 
-    @contextmanager
-    def _without_trace(self) -> Iterator[None]:
-        """For a pass through the model that a plain run would not make."""
-        with self._unrecorded(), self.search.preserved(), self.registry.preserved(), rng.preserved():
-            yield
-
     def _members(self, kind: type[Any]) -> dict[str, Any]:
         """The objects of one type, registered or found, under names that are the same in a replacement."""
         found = (
-            each for each in (self.search.members() if self._is_searched else ()) if isinstance(each, kind)
+            each for each in (self._search.members() if self._is_searched else ()) if isinstance(each, kind)
         )
-        prefix = f"<{_VARIABLES}>" if _VARIABLES in self.registry else _VARIABLES
-        return self.registry.members(kind) | {f"{prefix}/{n}": each for n, each in enumerate(found)}
+        prefix = f"<{_VARIABLES}>" if _VARIABLES in self._registry else _VARIABLES
+        return self._registry.members(kind) | {f"{prefix}/{n}": each for n, each in enumerate(found)}
+
+    def has_pipelines(self) -> bool:
+        return self._layouts.has_pipelines()
 
     def modules(self) -> dict[str, torch.nn.Module]:
-        wrappers = {f"ddp/{number}": each for number, each in enumerate(self.layouts.ddp.instances.alive())}
+        wrappers = {f"ddp/{number}": each for number, each in enumerate(self._layouts.ddp.alive())}
         return {**self._members(torch.nn.Module), **wrappers}
 
-    def _optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        made = {f"optimizer/{number}": each for number, each in self.optimizers.from_setup().items()}
+    def _named_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        made = {f"optimizer/{number}": each for number, each in self._optimizers.from_setup().items()}
         named = {**self._members(torch.optim.Optimizer), **made}
         shards = [zero.local_optimizer(each) for each in named.values()]
         names = {id(each): name for name, each in named.items() if each not in shards}
         return {name: named[name] for name in names.values()}
 
     def _live_tensors(self, parameters: dict[str, torch.Tensor]) -> LiveTensors:
-        return LiveTensors(parameters, self._optimizers(), self.layouts.ddp.replicas())
+        return LiveTensors(parameters, self._named_optimizers(), self._layouts.ddp.replicas())
 
     def _survey(self) -> tuple[ModuleIndex, dict[str, torch.Tensor]]:
         """The modules as they are now, and every parameter under the first of its names."""
-        with self.layouts.fsdp.as_sharded():
+        with self._layouts.fsdp.as_sharded():
             index = ModuleIndex(self.modules())
         names: dict[int, tuple[str, torch.Tensor]] = {}
         for name, parameter in (*index.parameters.items(), *self._members(torch.Tensor).items()):
             names.setdefault(id(parameter), (name, parameter))
-        for name, optimizer in self._optimizers().items():
+        for name, optimizer in self._named_optimizers().items():
             for number, parameter in enumerate(parameters_of(optimizer)):
                 if id(parameter) not in names:
                     names[id(parameter)] = (f"{name}/{number}", parameter)
         return index, {name: parameter for name, parameter in names.values() if parameter.is_leaf}
-
-
-def _keeps_replicas_equal(wrapper: Any) -> bool:
-    is_local = any(type(state).__name__ == "PostLocalSGDState" for _, state in wrapper._comm_hooks)
-    return bool(wrapper.require_forward_param_sync) and not is_local

@@ -13,7 +13,7 @@ import random
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any, NamedTuple, NoReturn, TypeGuard
@@ -30,7 +30,7 @@ from torchpass_hpc.patching import patch_before_with_arguments
 from torchpass_hpc.setup.clock_uses import steers_training
 from torchpass_hpc.source import files
 from torchpass_hpc.state.optimizers import OptimizerTracker, parameters_of
-from torchpass_hpc.values import dtensor, tensors
+from torchpass_hpc.values import dtensor, tensors, torch_internals, trees
 from torchpass_hpc.wire import messages as m
 
 _SLOTS, _SLOT_BYTES = 4096, 2048
@@ -119,7 +119,7 @@ class StepDigests:
     def _is_following(self) -> bool:
         if torch.compiler.is_compiling() or self._boundary is None or self._optimizers.is_ignoring:
             return False
-        if torch._C._are_functorch_transforms_active():  # Under vmap or grad, no tensor shows its memory.
+        if torch_internals.is_under_functorch():
             return False
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return False
@@ -210,12 +210,11 @@ def _random_states() -> dict[str, list[Any]]:
     return states
 
 
-def _leaves(tree: Any, depth: int = _DEEPEST) -> Iterator[Any]:
-    if not isinstance(tree, Mapping | list | tuple):
-        yield tree
-    elif depth:
-        for each in islice(tree.values() if isinstance(tree, Mapping) else tree, _MOST_TENSORS):
-            yield from _leaves(each, depth - 1)
+def _leaves(tree: Any) -> Iterator[Any]:
+    def first_items(node: Any) -> trees.Children:
+        return None if (items := trees.items(node)) is None else islice(items, _MOST_TENSORS)
+
+    return (leaf for _, leaf in trees.leaves(tree, first_items, _DEEPEST))
 
 
 def _numbers_in(tree: Any) -> list[Any]:

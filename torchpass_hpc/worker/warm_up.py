@@ -65,7 +65,7 @@ class WarmUp:
     def end_setup(self, is_manual_loop: bool) -> None:
         """In a script's own loop the state is already loaded, and a pipeline's first pass has peers."""
         self._top_after_setup = _heap_top()
-        is_repeatable = not (is_manual_loop or self._state.layouts.has_pipelines())
+        is_repeatable = not (is_manual_loop or self._state.has_pipelines())
         models = self._compiler.models(self._state.modules()) if is_repeatable else {}
         if self._connection.welcome.origin == "live" and len(self._connection.welcome_descriptors) > 1:
             try:

@@ -1,17 +1,24 @@
 """What the step machine does with its rank: snapshot it, pause it, park it, and take it over."""
 
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import ClassVar, Literal, NoReturn
 
+import torch.distributed as dist
+
 from torchpass_hpc import guard
 from torchpass_hpc.comms.errors import classify
+from torchpass_hpc.comms.groups import Groups
+from torchpass_hpc.parallel.layouts import Layouts
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.search.exemptions import Exemptions
 from torchpass_hpc.search.script_state import ScriptState
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
+from torchpass_hpc.state.optimizers import OptimizerTracker
+from torchpass_hpc.state.registry import StateRegistry
 from torchpass_hpc.trackers.trackers import Trackers
 from torchpass_hpc.values import rng
 from torchpass_hpc.wire import messages as m
@@ -40,47 +47,49 @@ _END_PATIENCE = 3
 
 
 class Worker:
+    """One rank's process, as the step machine uses it: snapshot it, pause it, park it, and take it over.
+
+    It makes and owns the parts that do the work. The script's thread calls every method but `obey`, which the
+    connection's thread calls. The two threads meet in the mailbox.
+    """
+
     current: "ClassVar[Worker | None]" = None
     """This process's, if an agent has started it."""
+    search: ScriptState
+    """There from the end of the set-up."""
 
     def __init__(self, connection: AgentConnection) -> None:
-        Worker.current = self
+        Worker.current, welcome = self, connection.welcome
         self.connection = connection
-        self.mailbox = Mailbox(connection.send)
-        self.watchdog = HangWatchdog(connection, self.mailbox)
-        self.protection = Protection(connection)
-        self.snapshotter = Snapshotter(connection, self.mailbox, self.protection)
-        self.compute_timer = ComputeTimer(
-            connection
-        )  # After the keeper, whose wait before a backward pass it must leave out.
+        self.mailbox = mailbox = Mailbox(connection.send)
+        self.watchdog = HangWatchdog(connection, mailbox)
+        self.protection = protection = Protection(connection)
+        self.snapshotter = Snapshotter(connection, mailbox, protection)
+        # After the snapshotter, whose wait before a backward pass it must leave out.
+        self.compute_timer = ComputeTimer(connection)
         self.progress = ProgressReporter(connection)
-        if not connection.welcome.may_swap:
-            self.protection.needs_restart("the site has set recovery.live_swap to false")
-        self.aborter = CommAborter(
-            connection, self.mailbox, self.protection, lambda: self.replay.groups.communicators()
-        )
-        self.replacement = (
-            Replacement(connection, self.mailbox) if connection.welcome.origin != "fresh" else None
-        )
-        self.replay = CollectiveReplay(
-            connection, self.protection, self.replacement, self.aborter.before_nccl
-        )
-        self.state = WorkerState(
-            self._on_new_optimizer,
-            self.replay.on_obstacle,
-            self.snapshotter.wait,
-            lambda: self.step_digests.suspended(),
-        )
+        if not welcome.may_swap:
+            protection.needs_restart("the site has set recovery.live_swap to false")
+        self.aborter = CommAborter(connection, mailbox, protection, lambda: self.groups.communicators())
+        self.replacement = Replacement(connection, mailbox) if welcome.origin != "fresh" else None
+        self.groups: Groups = Groups(self._on_obstacle, self._before_nccl)
+        if dist.is_initialized():
+            protection.needs_restart(
+                "torchpass_hpc was imported after init_process_group; import it at the top"
+            )
+        self.replay = CollectiveReplay(connection, protection, self.replacement, self.groups)
+        self.registry = StateRegistry()
+        self.optimizers = OptimizerTracker(self._on_new_optimizer)
+        self._layouts = Layouts(self._on_obstacle, self.snapshotter.wait, self._without_trace)
+        self.state = WorkerState(self.registry, self.optimizers, self._layouts)
         self.step_digests = StepDigests(
             connection.step_digests,
-            self.state.optimizers,
+            self.optimizers,
             self._is_aborted,
             self.stop_for_mismatch,
             self._on_unrepeatable,
         )
-        self.replicas = ReplicaCheck(
-            connection.welcome.rank, self.state, self._is_aborted, connection.welcome.heartbeat_timeout
-        )
+        self.replicas = ReplicaCheck(welcome.rank, self.state, self._is_aborted, welcome.heartbeat_timeout)
         self.writes = Writes(self.snapshotter.retention, self._tell)
         self.writes.install()
         self.trackers = Trackers(self.replacement is not None, self._tell)
@@ -88,9 +97,9 @@ class Worker:
             self.trackers.expect(self.replacement.given)
         self.trackers.install()
         self.checkpoints = Checkpoints(
-            lambda: self.replacement is not None, self.replay.on_obstacle, self.writes.add
+            lambda: self.replacement is not None, self._on_obstacle, self.writes.add
         )
-        self.reconnection = Reconnection(connection, self.replay.groups, self.aborter)
+        self.reconnection = Reconnection(connection, self.groups, self.aborter)
         self._warm_up = WarmUp(connection, self.state)
         self.in_setup = True
         self.loops_of: Literal["library", "script"] | None = None
@@ -104,25 +113,47 @@ class Worker:
 
     def end_setup(self, is_manual_loop: bool, search: ScriptState, exemptions: Exemptions) -> None:
         self.in_setup, self._is_manual_loop = False, is_manual_loop
-        self.state.end_setup()
+        self.optimizers.end_setup()
+        self._layouts.end_setup()
         self.writes.end_setup()
         self.trackers.end_setup(self.replacement.snapshot if self.replacement else None)
         self.replay.end_setup(is_manual_loop)
         self.protection.refuse("files", guard.obstacle_to_setup())
         self.aborter.end_setup()
         self._warm_up.end_setup(is_manual_loop)
-        self.step_digests.follows_inputs = not self.state.layouts.has_pipelines()
+        self.step_digests.follows_inputs = not self._layouts.has_pipelines()
         self.state.begin_search(search, exemptions)
+        self.search = search
+
+    def obey(self, order: m.ToWorker, descriptors: list[int]) -> None:
+        """What the script's thread has to act on waits for it in the mailbox."""
+        match order:
+            case m.Connect():
+                self.replicas.store_address = order.store
+                self.reconnection.connect(order)
+            case m.ReplicaMismatch() | m.Pin() | m.Retained():
+                self.snapshotter.obey(order)
+            case m.Commit(is_member=False):
+                threading.Thread(target=self.aborter.shut_down_communicators, daemon=True).start()
+            case m.Abort():
+                self.connection.send(m.Aborting(order.attempt))
+                self.aborter.obey(order)
+                self.watchdog.follow(order)
+            case m.Cancel():
+                self.mailbox.post(order, descriptors)
+                self.reconnection.discard()
+            case _:
+                self.mailbox.post(order, descriptors)
 
     def reach(self, boundary: m.Boundary, may_stop: bool, is_first: bool) -> tuple[bool, m.StopAt | None]:
         """Whether the boundary is safe, and the order to stop there if there is one."""
         self.watchdog.note_iteration()
-        self.aborter.interruptible.tidy()
+        self.aborter.tidy()
         self.checkpoints.tidy()
         self._warm_up.at_boundary()
         safe = self.state.is_safe() and may_stop
         every = self.snapshotter.every if self.protection.has_snapshots else 0
-        is_due = bool(every) and (is_first or self.state.optimizers.finished % every == 0)
+        is_due = bool(every) and (is_first or self.optimizers.finished % every == 0)
         is_quiet = safe and self.writes.allows_snapshot(is_due, self._is_aborted)
         self.protection.refuse("writes", self.writes.refusal)
         is_quiet = is_quiet and not self.checkpoints.is_cut_short()
@@ -138,15 +169,13 @@ class Worker:
         return is_quiet, stop
 
     def wants_snapshot(self, stop: m.StopAt | None, is_first: bool) -> bool:
-        if self.state.layouts.ddp.has_uneven_inputs():
+        if self._layouts.has_uneven_inputs():
             self.snapshotter.stop("ranks inside DDP's join() have no common step to return to")
         if obstacle := guard.obstacle_to_steps():
             self.snapshotter.stop(obstacle)
         if stop and (stop.save or self.snapshotter.every):
             return True
-        return not self.protection.is_refused and self.snapshotter.is_due(
-            self.state.optimizers.finished, is_first
-        )
+        return not self.protection.is_refused and self.snapshotter.is_due(self.optimizers.finished, is_first)
 
     def capture_registered(self, is_for_move: bool) -> Registered:
         return Registered(rng.capture(), self.state.capture_registry(self._is_audited and not is_for_move))
@@ -173,7 +202,7 @@ class Worker:
             self.snapshotter.fail(describe(error))
 
     def finish_snapshot(self, writer: SnapshotWriter, mark: m.SnapshotId) -> None:
-        writer.add("late groups", self.replay.groups.late())
+        writer.add("late groups", self.groups.late())
         writer.add(_FILES, (mark.boundary, guard.flush()))
         self.snapshotter.finish(mark)
         self._snapshot_boundary = mark.boundary
@@ -232,7 +261,7 @@ class Worker:
             if not (is_aborted := self.report_if_fault(late)):
                 raise
         if not is_aborted:
-            self.aborter.in_step.clear()
+            self.aborter.end_step()
         return is_aborted
 
     def wait_for_peers(self, loop: int, can_repeat: bool) -> None:
@@ -245,7 +274,7 @@ class Worker:
         self, earliest: m.Boundary | None, reason: str, restore: Callable[[SnapshotReader], m.SnapshotId]
     ) -> m.SnapshotId:
         """Parks until the job goes on. `restore` goes back to a snapshot no older than `earliest`."""
-        finished = self.state.optimizers.finished
+        finished = self.optimizers.finished
         while isinstance(order := self.mailbox.take_abort(), m.Abort):
             attempt = order.attempt
             self.aborter.wait_until_free()
@@ -294,7 +323,7 @@ class Worker:
             if replacement.is_live:
                 self.reconnection.inherited = replacement.snapshot().load("late groups")
             else:
-                self.replay.groups.count_on_from(replacement.snapshot().load("late groups"))
+                self.groups.count_on_from(replacement.snapshot().load("late groups"))
             replacement.close()
             self.protection.enter("live")
             if not self._await_commit(replacement.attempt, mark, reconnect=replacement.is_live):
@@ -303,7 +332,7 @@ class Worker:
             self.trackers.take_over()
 
     def _await_commit(self, attempt: int, mark: m.SnapshotId, reconnect: bool) -> bool:
-        self.state.optimizers.go_to(mark.finished)
+        self.optimizers.go_to(mark.finished)
         self.mailbox.skip_to((mark.boundary[0], mark.boundary[1] + 1))
         self.connection.send(m.Restored(attempt))
         if is_committed := isinstance(self.mailbox.hold(attempt), m.Commit):
@@ -319,7 +348,7 @@ class Worker:
                 if not self.report_if_fault(error):
                     self.connection.report("communication", describe(error))
                 self.wait_for_restart("it has failed to connect")
-            self.state.layouts.rejoin()
+            self._layouts.rejoin()
             self.checkpoints.forget_plans()
             self.replicas.begin()
         self.snapshotter.keep_only(mark.boundary)
@@ -344,6 +373,26 @@ class Worker:
         self._is_audited = True
         self.protection.refuse("state", "")
         self.snapshotter.check_room(self.state.tensors_in(trees), self.state.live_tensors())
+
+    @contextmanager
+    def _without_trace(self) -> Iterator[None]:
+        """For a pass through the model that a plain run would not make."""
+        with (
+            self.step_digests.suspended(),
+            self.search.preserved(),
+            self.registry.preserved(),
+            rng.preserved(),
+        ):
+            yield
+
+    def _on_obstacle(self, reason: str) -> None:
+        """The script has done something that rules a live swap out."""
+        self.protection.needs_restart(reason)
+        self.replay.give_up(reason)
+
+    def _before_nccl(self) -> None:
+        self.replay.before_nccl()
+        self.aborter.before_nccl()
 
     def _tell(self, text: str) -> None:
         self.connection.send(m.Notice(shorten(text)))

@@ -29,11 +29,11 @@ from torchpass_hpc.search.graph.naming import Unserializable
 from torchpass_hpc.search.graph.nodes import MISSING, Node
 from torchpass_hpc.search.graph.process_local import look_up, names_this_process
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.values import digest
+from torchpass_hpc.values import digest, torch_internals
 from torchpass_hpc.writes import monitors, queues
 
 _FIX = "keep what it holds in tensors or plain Python values"
-_LOOKED_THROUGH = ("submod", "_stage", "_stages", "writer")
+_LOOKED_THROUGH = ("submod", *torch_internals.PIPELINE_STAGES, "writer")
 _ANNOTATIONS = ("inspect", "typing", "types")
 # Made during training, these are values like any other. The first are carried as pickles.
 _PICKLED_IF_LATE = (

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torchpass_hpc import data
+from torchpass_hpc.data.torch_internals import CACHED_ITERATOR, kept_by_loader
 from torchpass_hpc.search.codecs.base import Codec
 from torchpass_hpc.search.graph import background, baseline, kinds, memory, sets
 from torchpass_hpc.search.graph.decoder import Decoder
@@ -30,7 +31,7 @@ def members_of(thing: Any) -> dict[str, Any]:
             name: value for name, slot in slots.items() if (value := _slot(slot, thing)) is not MISSING
         }
     if DataLoader in kind.__mro__:
-        left = kinds.kept_by_loader(thing)
+        left = kept_by_loader(thing)
         members = {name: value for name, value in members.items() if name not in left}
     return members
 
@@ -61,8 +62,8 @@ def fill_attributes(thing: Any, node: Node, decoder: Decoder) -> None:
 def set_member(thing: Any, name: str, value: Any) -> None:
     """MISSING deletes it."""
     slot = kinds.slots_of(type(thing)).get(name)
-    if value is MISSING and name == "_iterator" and isinstance(thing, DataLoader):
-        thing._iterator = None
+    if value is MISSING and name == CACHED_ITERATOR and isinstance(thing, DataLoader):
+        setattr(thing, name, None)
     elif value is MISSING:
         slot.__delete__(thing) if slot else _dict_of(thing).pop(name, None)
     else:
@@ -93,7 +94,7 @@ class Plain(Codec):
         kind = decoder.class_of(node)
         thing = kinds.native_base(kind).__new__(kind)
         if issubclass(kind, DataLoader):
-            _dict_of(thing).update(dict.fromkeys(kinds.kept_by_loader(thing)))
+            _dict_of(thing).update(dict.fromkeys(kept_by_loader(thing)))
         return thing
 
     def fill(self, thing: Any, node: Node, decoder: Decoder) -> None:

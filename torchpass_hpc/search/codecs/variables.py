@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.data.torch_internals import CACHED_ITERATOR
 from torchpass_hpc.search.codecs import code
 from torchpass_hpc.search.codecs.base import Codec
 from torchpass_hpc.search.graph.decoder import Decoder
@@ -204,10 +205,10 @@ class DataIterator(Codec):
 
         def go_to_place() -> bool:
             """A new pass clears a loader's `_iterator`, where a subclass may keep this very reading."""
-            kept = getattr(source, "__dict__", {}).get("_iterator")
+            kept = getattr(source, "__dict__", {}).get(CACHED_ITERATOR)
             has_moved = thing.go_to(source, count, is_over, node.recipe)
             if type(kept) is ResumableIterator:
-                vars(source)["_iterator"] = kept
+                vars(source)[CACHED_ITERATOR] = kept
             return has_moved
 
         decoder.afterwards.append((decoder.number, go_to_place))

@@ -14,7 +14,6 @@ from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import dataloader
 
 from torchpass_hpc.source.user_code import is_own_module
 
@@ -59,8 +58,6 @@ _PICKLED = (
     "torch.distributed.tensor.placement_types",
 )
 
-OF_LOADERS = ("_iterator", "next_iter_state", "_initial_iter_for_state_dict")
-"""The attributes in which torch's and torchdata's loaders keep their passes."""
 CACHE = "cache"
 """The `data` of a node for a function with an `lru_cache`."""
 
@@ -124,17 +121,6 @@ def is_atom(kind: type) -> bool:
     """For types that are not in `ATOMS` yet."""
     numpy = sys.modules.get("numpy")
     return bool(numpy and issubclass(kind, numpy.number | numpy.bool_ | numpy.str_ | numpy.dtype))
-
-
-def kept_by_loader(loader: Any) -> list[str]:
-    """Its attributes that the data position looks after. A subclass may use their names for its own ends."""
-    members = vars(loader)
-    is_stateful = any(base.__module__.startswith("torchdata.") for base in type(loader).__mro__)
-    iterator = members.get("_iterator")
-    is_cached = isinstance(iterator, dataloader._BaseDataLoaderIter) and (
-        is_stateful or members.get("persistent_workers")
-    )
-    return [*OF_LOADERS[:1] * bool(iterator is None or is_cached), *OF_LOADERS[1:] * is_stateful]
 
 
 @per_type

@@ -14,6 +14,7 @@ from torchpass_hpc.search.graph.large_objects import LARGE_BYTES
 from torchpass_hpc.search.graph.naming import Unserializable
 from torchpass_hpc.search.graph.nodes import Block
 from torchpass_hpc.values import tensors
+from torchpass_hpc.values.torch_internals import BUFFERS, storage_id
 
 GRADIENT = "__grad__"
 SMALL_BYTES = 1 << 14
@@ -41,7 +42,7 @@ def shared_gradients(encoder: Encoder) -> Iterator[torch.Tensor]:
     shown = [encoder.objects[number] for number in encoder.by_codec.get("tensor", ())]
     with_gradient = [(each, each.grad) for each in shown if each.is_leaf and each.grad is not None]
     for tensor, gradient in with_gradient:
-        if tensors.is_plain(gradient) and _storage(gradient) in encoder.storages:
+        if tensors.is_plain(gradient) and storage_id(gradient) in encoder.storages:
             number = encoder.numbers[id(tensor)]
             node = encoder.graph.nodes[number]
             encoder.graph.nodes[number] = node._replace(
@@ -55,7 +56,7 @@ def block_of(encoder: Encoder, tensor: torch.Tensor) -> int | None:
     storage, blocks = tensor.untyped_storage(), encoder.graph.blocks
     if not (storage.nbytes() and tensor.numel()):
         return None
-    block, numbers = encoder.storages.setdefault(storage._cdata, (len(blocks), []))
+    block, numbers = encoder.storages.setdefault(storage_id(tensor), (len(blocks), []))
     if not numbers:
         blocks.append(_ABSENT)
     numbers.append(encoder.number)
@@ -120,7 +121,10 @@ def _held_for_training(encoder: Encoder) -> set[int]:
     models = (encoder.objects[number] for number in encoder.by_codec.get("model", ()))
     plain = (encoder.objects[number] for number in encoder.by_codec.get("object", ()))
     states = (vars(each).get("state", {}) for each in plain if isinstance(each, torch.optim.Optimizer))
-    tables = [*(each._buffers for each in models), *(table for state in states for table in state.values())]
+    tables = [
+        *(getattr(each, BUFFERS) for each in models),
+        *(table for state in states for table in state.values()),
+    ]
     return {id(each) for table in tables if hasattr(table, "values") for each in table.values()}
 
 
@@ -207,7 +211,7 @@ class Memory:
                 else:
                     home = (payload.clone() if self._decoder.is_lenient else payload), _start(payload)
             self._homes[number] = home
-            self._taken.add(_storage(home[0]))
+            self._taken.add(storage_id(home[0]))
         return self._homes[number]
 
     def _own_home(self, block: int) -> tuple[torch.Tensor, int] | None:
@@ -222,7 +226,7 @@ class Memory:
                 or not tensors.has_memory(live)
             ):
                 continue
-            if _start(live) >= view.offset and _storage(live) not in self._taken:
+            if _start(live) >= view.offset and storage_id(live) not in self._taken:
                 return live.detach(), _start(live) - view.offset
         return None
 
@@ -243,10 +247,6 @@ def differs_from_setup(has_changed: bool) -> Unserializable:
         "is large, so it is not carried unless it changes, but it is different here",
         "have the set-up make it the same every time, with a seed",
     )
-
-
-def _storage(tensor: torch.Tensor) -> object:
-    return tensor.untyped_storage()._cdata
 
 
 def _start(tensor: torch.Tensor) -> int:

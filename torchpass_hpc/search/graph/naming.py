@@ -5,11 +5,11 @@ from typing import Any
 
 from torchpass_hpc.search.graph.nodes import Node, is_special, way_to
 from torchpass_hpc.source import files, name_usage
+from torchpass_hpc.values import torch_internals
 
 LEAVE_VARIABLE = "TORCHPASS_LEAVE"
 Way = list[tuple[int, Any]]
 
-_IN_MODULES = ("_modules", "_parameters", "_buffers")
 _SCOPES = ("scope", "module")
 
 
@@ -47,7 +47,7 @@ def name_of(nodes: list[Node], way: Way) -> str:
         if isinstance(label, str) and is_special(label):
             text += f".{label[7:-2]}" if label.startswith("__cell ") else ""
         elif isinstance(label, str):
-            is_in_module = label in _IN_MODULES
+            is_in_module = label in torch_internals.MODULE_TABLES
             text += "" if is_in_module else f".{label}"
         else:
             text += f".{label[-1]}" if is_in_module else f"[{label[-1]!r}]"

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.data.torch_internals import PASS_ATTRIBUTES
 from torchpass_hpc.search.graph import kinds, lru_caches
 from torchpass_hpc.search.graph.nodes import Node
-from torchpass_hpc.values import tensors
+from torchpass_hpc.values import tensors, trees
 
 _COLUMNS = 127
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
@@ -23,7 +24,7 @@ def may_lack(node: Node, name: str) -> bool:
     """Whether version 1 may have left that attribute out, so that its absence is no deletion."""
     is_partial = node.codec in ("scope", "module", "mixed") or node.kind.endswith(_WRAPPERS)
     is_private = name.startswith("__") or (node.codec == "tensor" and name.startswith("_"))
-    return " " not in name and (is_partial or is_private or name in kinds.OF_LOADERS)
+    return " " not in name and (is_partial or is_private or name in PASS_ATTRIBUTES)
 
 
 def is_described_otherwise(their: Node, our: Node) -> bool:
@@ -45,11 +46,8 @@ def cached_results(nodes: list[Node], counterparts: dict[int, Any]) -> dict[int,
 
 
 def _out_of_tuples(thing: Any) -> Iterator[Any]:
-    if isinstance(thing, tuple):
-        for each in thing:
-            yield from _out_of_tuples(each)
-    else:
-        yield thing
+    found = trees.leaves(thing, lambda node: enumerate(node) if isinstance(node, tuple) else None)
+    return (leaf for _, leaf in found)
 
 
 def fingerprint(thing: Any) -> str | None:

@@ -22,6 +22,7 @@ from torchpass_launcher.forkserver.client import ForkServer, Placement, WorkerEx
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.reaping import signal_main_thread
 
 _TIME_TO_FLUSH = 5.0
 _TIME_FOR_STACKS = 0.3
@@ -203,7 +204,7 @@ class Workers:
             with suppress(OSError):
                 os.ftruncate(stacks.descriptor, 0)
                 os.lseek(stacks.descriptor, 0, os.SEEK_SET)
-                os.kill(worker.script_pid, signal.SIGRTMIN + m.STACK_SIGNAL_OFFSET)
+                signal_main_thread(worker.script_pid, signal.SIGRTMIN + m.STACK_SIGNAL_OFFSET)
                 if not self.are_frozen:
                     os.kill(worker.script_pid, signal.SIGCONT)
         for _ in range(10):
