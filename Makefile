@@ -5,8 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt
 # Tests on Slurm take turns in one process, while another runs the rest.
 SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup
-CORE_TESTS := -m "not long" $(addprefix tests/unit/test_,torch_internals.py cuda_names.py state.py) \
-	tests/unit/plain tests/local/plain \
+CORE_TESTS := -m "not long" tests/unit/library tests/local/transparent \
 	$(addprefix tests/local/test_,layouts.py checkpoints.py replicas.py) \
 	tests/local/test_worker_faults.py::test_only_the_failed_rank_gets_a_new_process
 
@@ -43,7 +42,7 @@ test-long: setup
 test-gpu: VENV := .venv-gpu
 test-gpu:
 	$(call beside_own_torch,torch)
-	$(BIN)/pytest -s tests/gpu tests/unit/test_cuda_names.py $(PYTEST_ARGS)
+	$(BIN)/pytest -s tests/gpu tests/unit/library/test_cuda_names.py $(PYTEST_ARGS)
 
 # TORCH=2.10 chooses the release. It is installed unless PYTHON has it.
 test-torch: VENV := .venv-$(TORCH)

@@ -176,7 +176,7 @@ def test_a_sweep_that_is_requeued_in_its_second_launch_resumes_that_one_from_bef
         for rate in 0.01 0.1; do RATE=$rate torchrun --standalone --nproc-per-node 2 $SCRIPT >>expected; done
     """
     env = {
-        "SCRIPT": SCRIPTS / "plain" / "interruptible.py",
+        "SCRIPT": SCRIPTS / "transparent" / "interruptible.py",
         "TEST_FEATURES": "requeue",
         "OMP_NUM_THREADS": "1",
     }
@@ -194,7 +194,10 @@ def test_a_sweep_that_is_requeued_in_its_second_launch_resumes_that_one_from_bef
 @pytest.mark.long
 @pytest.mark.parametrize(("features", "state"), [("resumes", "COMPLETED"), ("clears", "FAILED")])
 def test_a_job_that_is_requeued_with_no_snapshot_goes_on_only_from_its_checkpoint(cluster, features, state):
-    env = {"SCRIPT": SCRIPTS / "plain" / "restarting.py", "TEST_FEATURES": f"{features} stalls killed_at_25"}
+    env = {
+        "SCRIPT": SCRIPTS / "transparent" / "restarting.py",
+        "TEST_FEATURES": f"{features} stalls killed_at_25",
+    }
     job = Launched(cluster, NO_SPARES, "--open-mode=append", env=env)
     job.wait_for_output("stalled")
 

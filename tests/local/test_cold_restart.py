@@ -9,7 +9,7 @@ import torch
 from support.local_job import Launch, site_settings
 from support.training import SCRIPTS
 
-SCRIPT = SCRIPTS / "plain" / "restarting.py"
+SCRIPT = SCRIPTS / "transparent" / "restarting.py"
 long = pytest.mark.long
 
 

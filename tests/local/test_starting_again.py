@@ -5,7 +5,7 @@ import pytest
 from support.local_job import Launch
 from support.training import SCRIPTS, events
 
-SCRIPT = SCRIPTS / "plain" / "interruptible.py"
+SCRIPT = SCRIPTS / "transparent" / "interruptible.py"
 LAYOUT = ["--standalone", "--nnodes", 2, "--spares", 0, "--transparent"]
 
 

@@ -31,7 +31,7 @@ def test_the_head_of_an_epoch_that_differs_is_found_in_the_pause(train, referenc
     job = train("head_finds_checkpoint", holds=[3])
     assert job.migrate("n3").returncode == 0
     assert job.wait() == 0
-    assert "the head of the epoch does not match" in job.events("live_swap_ruled_out")[0]["reason"]
+    assert "the prologue of the epoch does not match" in job.events("live_swap_ruled_out")[0]["reason"]
     assert [event["rung"] for event in job.events("move_finished")] == ["warm_restart"]
     job.results.assert_identical_to(reference())
 

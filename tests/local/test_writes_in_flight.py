@@ -5,7 +5,7 @@ import pytest
 from support.agents import lose_while_held
 from support.training import SCRIPTS
 
-SCRIPT = "plain/background_writes.py"
+SCRIPT = "transparent/background_writes.py"
 ENV = {"PYTHONPATH": str(SCRIPTS)}
 PERIOD, BEGIN, END = 16, 2, 8
 long = pytest.mark.long

@@ -7,7 +7,7 @@ import harness
 import numpy as np
 import torch
 from harness import FEATURES
-from plain import toy
+from transparent import toy
 
 import torchpass_hpc as tp
 

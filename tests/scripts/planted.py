@@ -6,7 +6,7 @@ import os
 import harness
 import torch
 from harness import FEATURES
-from plain import toy
+from transparent import toy
 
 
 def lost_count():

@@ -54,6 +54,11 @@ def _remake(*arguments: Any) -> dist.ProcessGroup:
 
 
 class Groups:
+    """Owns a spec for each of the script's process groups, and swaps their backends at a new generation.
+
+    The script's thread makes and switches groups. Other threads only list them.
+    """
+
     def __init__(self, on_obstacle: Callable[[str], None], before_nccl: Callable[[], None]) -> None:
         global _current
         _current = self
@@ -62,7 +67,7 @@ class Groups:
         """How often the script has asked for a group."""
         self._late_specs: dict[str, GroupSpec] = {}
         self._tracked: dict[str, tuple[str, GroupSpec]] = {}
-        """By the group's name: its link, and the key to that."""
+        """By the group's name: its spec, and the key to that."""
         self._ready: dict[str, gloo.Backend] = {}
         self._made: Counter[tuple[int, ...]] = Counter()
         self._remade_key = ""
@@ -289,6 +294,11 @@ def collectives_made() -> int:
 
 
 def redirect_init_process_group(address: Mapping[str, str]) -> None:
+    """Sends it to the launcher's store, wherever the script has told it to go.
+
+    A script written for `srun python` names a host and port of its own, and expects rank 0 to open a store
+    there. Under a launcher no rank does, so it would wait for ever.
+    """
     rendezvous = c10d.rendezvous
 
     def at_the_launchers_store(url: str, *args: Any, **kwargs: Any) -> Any:

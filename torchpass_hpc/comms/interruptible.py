@@ -25,6 +25,8 @@ _NO_TIMEOUT = timedelta(0)
 
 
 class InterruptibleCollectives:
+    """A handler for all collectives. The script's thread calls it, and the aborting thread `give_up`."""
+
     def __init__(self) -> None:
         self._is_given_up = False
         # torch's handle does not keep the Python half of an operation alive, and may be waited for twice.

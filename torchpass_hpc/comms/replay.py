@@ -59,6 +59,8 @@ def left_out() -> Iterator[None]:
 
 
 class Recorder:
+    """A handler that lets each collective run, and logs its outputs."""
+
     def __init__(
         self, limit: int, earlier: CollectiveLog | None = None, obstacle: Callable[[], str] = str
     ) -> None:
@@ -122,6 +124,8 @@ class Recorder:
 
 
 class Replayer:
+    """A handler that runs no collective, and answers each from the log."""
+
     def __init__(self, record: CollectiveLog, section: str, mismatch: Callable[[str], NoReturn]) -> None:
         self._record = record
         self._section = section
@@ -213,7 +217,11 @@ def _signature(call: intercept.Call) -> str:
 
 
 class Siblings:
-    """The agent gives them a counter each. The deadline is the one that the job sets for the whole set-up."""
+    """Keeps the replacements on one node in step, by a counter each that the agent gives them.
+
+    One may be copying the data to the node's disk, behind a barrier that the others must still wait at. The
+    deadline is the one that the job sets for the whole set-up.
+    """
 
     def __init__(self) -> None:
         path, *ranks = os.environ.pop("TORCHPASS_SIBLINGS", "").split() or [""]

@@ -22,7 +22,7 @@ from torchpass_hpc.comms import errors
 from torchpass_hpc.stored import stored_as
 
 Answers = list[tuple[str, Any]]
-"""The calls of a stretch, each with its result."""
+"""The calls of a section, each with its result."""
 
 _WRITES = ("set", "add", "append", "compare_set", "delete_key", "multi_set", "queue_push", "queue_pop")
 _READS = ("get", "multi_get", "check", "wait", "queue_len", "num_keys", "list_keys")

@@ -274,8 +274,9 @@ def _is_awaited(saved: SavedLoader, stack: Stack, site: CreationSite, source: ob
     if saved.is_as_new() or (site.has_dropped and not site.members):
         return False
     raise PositionError(
-        f"{creation_sites.describe(stack)} has state to carry, but the new process has not made it, and whether the "
-        "script will keep it or make it anew is not known yet. Make it once, before the training loop."
+        f"{creation_sites.describe(stack)} has state to carry, but the new process has not made it, and "
+        "whether the script will keep it or make it anew is not known yet. Make it once, before the training "
+        "loop."
     )
 
 

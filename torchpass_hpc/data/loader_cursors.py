@@ -171,7 +171,7 @@ class WorkersCursor(_LoaderCursor):
         if not all(each.is_complete for each in self._used if isinstance(each, LoaderWorkerState)):
             return WorkersMark(loader, None, 0)
         turns = [(each - self._first_worker) % workers for each in range(workers)]
-        # One blank from every worker shows that it has taken its place. Those ahead in this round give two.
+        # A dummy batch shows that a worker has taken its place. Those ahead in this round give two.
         orders = tuple(
             WorkerResumePlan(last=known(last), dummies=1 + (turn < turns[worker]))
             for last, turn in zip(self._used, turns, strict=True)

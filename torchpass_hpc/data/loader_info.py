@@ -58,6 +58,8 @@ class LoaderWorkers:
 
 
 class LoaderInfo:
+    """One loader's count of passes and its running workers. Called on the thread that iterates it."""
+
     def __init__(self) -> None:
         self.passes = 0
         self.reporters: LoaderWorkers | None = None
@@ -97,7 +99,7 @@ class LoaderInfo:
     def restart_workers(
         self, loader: Any, persistent: PersistentWorkers, orders: list[WorkerResumePlan]
     ) -> None:
-        """Starts persistent workers in the veterans' place, unnoticed by any generator of this process."""
+        """Starts persistent workers in the place of saved ones, unnoticed by any RNG of this process."""
         torch_internals.cache_iterator(loader, None)
         with preserved(loader), self.opening(orders), torch_internals.no_prefetch(persistent.seed):
             state_of(loader).restore(persistent.origin, deep=True)

@@ -49,6 +49,8 @@ class WorkerInit:
 
 
 class _Reporter:
+    """One for each loader worker. It wraps the fetchers that torch makes there, one for each pass."""
+
     def __init__(self, init: WorkerInit, worker: int, dataset: object) -> None:
         self._end_reports: deque[BatchWithReport] = deque()
         self._init, self._worker, self._dataset = init, worker, dataset
@@ -68,7 +70,7 @@ class _Reporter:
         if self._pass_number == 1:
             self._follow(torch_internals.collate_of(make(())))
         if self._order is not None:
-            return _Fetcher(self, make, make(()))  # an order waits for the first lap that loads anything
+            return _Fetcher(self, make, make(()))  # an order waits for the first pass that loads anything
         if self._iterable and self._pass_number > 1:
             self._pass_start = attempt(self._at_rest)
         return _Fetcher(self, make, make(self._dataset))
@@ -112,7 +114,7 @@ class _Reporter:
         if last is None:
             return make(self._dataset)
         self._ended = last.ended
-        if last.ended:  # the dataset has finished its lap and must not begin another
+        if last.ended:  # the dataset has finished its pass and must not begin another
             self._source_state.restore(last.source_state, deep=True)
             return make(_SameState(self._dataset))
         self._source_state.apply(

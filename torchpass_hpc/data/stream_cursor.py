@@ -40,6 +40,8 @@ class StreamMark:
 
 
 class StreamCursor:
+    """Reads one source. Given a mark, it first brings the source back to that item."""
+
     def __init__(self, source: Any, mark: StreamMark | None = None) -> None:
         self._is_loader = is_stock_loader(source)
         self._iterable = source.dataset if self._is_loader else source

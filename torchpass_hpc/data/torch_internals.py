@@ -196,7 +196,10 @@ def _end_notice(worker_id: int, enclosure: object) -> object:
 
 
 def watch_workers(on_killed: Callable[[str], None]) -> None:
-    """If `on_killed` returns, the script gets torch's error."""
+    """Notices a worker that a signal has ended. If `on_killed` returns, the script gets torch's error.
+
+    torch raises that from a SIGCHLD handler, so it may land on any line, and in any `except` block.
+    """
     process = os.getpid()
     check = signal_handling._error_if_any_worker_fails
 

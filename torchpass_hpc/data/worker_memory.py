@@ -45,6 +45,8 @@ class _Look(NamedTuple):
 
 
 class WorkerMemory:
+    """Compares the dataset's attributes and globals with those at the worker's start, after each batch."""
+
     def __init__(self, roots: Mapping[str, object]) -> None:
         self._owners = {path: attributes_of(thing) for path, thing in walk(roots) if attributes_of(thing)}
         self._names: dict[Path, set[str]] = {}
@@ -120,7 +122,7 @@ class WorkerMemory:
                 continue
             if type(value) in _SCALARS:
                 looks[name] = _Look(0, 0, pickle.dumps(value))
-            elif not isinstance(value, generators):  # `Holdings` has those.
+            elif not isinstance(value, generators):  # `AttributeState` has those.
                 size = len(value) if isinstance(value, _CONTAINERS) else 0
                 contents = self._contents((*path, name), value, size)
                 if contents is None and isinstance(value, list | deque | dict):
@@ -160,7 +162,11 @@ def _is_private_and_small(value: Any) -> bool:
 
 
 class BufferDetector:
-    """Keeps none of the entries alive. A long container is read less often, so each batch costs the same."""
+    """Tells a buffer from a cache, among the containers that cannot be saved. Keeps no entry alive.
+
+    A cache gains and loses entries, and a new worker fills it again. A buffer depends on what was loaded
+    before: it is added to, or its entries are overwritten. A long container is read less often.
+    """
 
     def __init__(self) -> None:
         self.found = ""

@@ -63,7 +63,7 @@ _logs: "weakref.WeakValueDictionary[int, WorkerLog]" = weakref.WeakValueDictiona
 
 
 class WorkerLog:
-    """One set of worker processes. A lap is one pass of theirs over the dataset."""
+    """One set of worker processes. A pass is one pass of theirs over the dataset."""
 
     def __init__(self, starts: list[Reported], iterable: bool) -> None:
         self.address = next(_addresses)
@@ -76,7 +76,7 @@ class WorkerLog:
         _logs[self.address] = self
 
     def begin(self, pass_number: int, first_worker: int) -> None:
-        """Call after iter(loader), by when every report of the earlier laps has arrived."""
+        """Call after iter(loader), by when every report of the earlier passes has arrived."""
         arrived = self._arrived()
         self._file([report for report in arrived if report.pass_number < pass_number])
         self._pass_number, self._turn = pass_number, first_worker
@@ -97,7 +97,7 @@ class WorkerLog:
         return None
 
     def go_on_from(self, lasts: list[Reported]) -> None:
-        """For workers that take over in mid-lap: one with no batch left to load never reports."""
+        """For workers that take over in mid-pass: one with no batch left to load never reports."""
         for worker, last in enumerate(lasts):
             if last is not None and not self._iterable:
                 self._between_passes[worker] = last
@@ -106,7 +106,7 @@ class WorkerLog:
         self._turn = (self._turn + 1) % len(self._queues)
 
     def between_passes(self) -> list[Reported]:
-        """The states in which the workers would begin another lap."""
+        """The states in which the workers would begin another pass."""
         self._file(self._arrived())
         return list(self._between_passes)
 

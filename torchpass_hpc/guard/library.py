@@ -63,6 +63,8 @@ def is_preloaded() -> bool:
 
 
 class Library:
+    """This process's view of the guard's shared memory, which it makes unless a parent has."""
+
     def __init__(self) -> None:
         self.native = ctypes.CDLL(None, use_errno=True)
         self.native.tp_attach.restype = ctypes.c_void_p

@@ -71,7 +71,7 @@ def hide_unfinished(library: Library, unfinished: list[Change], held: Path) -> N
 
 
 def end_setup(library: Library) -> None:
-    """The head of an epoch that runs again finds the files as they are now."""
+    """The prologue of an epoch that runs again finds the files as they are now."""
     library.shared.mode &= ~Mode.HIDING.value
     library.clear_all(_CHANGED)
 

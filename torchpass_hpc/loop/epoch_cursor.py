@@ -24,7 +24,7 @@ class EpochMark:
 @stored_as("epoch")
 @dataclass
 class Epoch:
-    """One turn of a `tp.epochs` loop, with what its head found and did."""
+    """One iteration of a `tp.epochs` loop, with what its prologue found and did."""
 
     mark: EpochMark
     rng_states: RngStates

@@ -46,7 +46,7 @@ class LibraryLoops:
         self._is_wrapped = False
         self._goal: LoopPosition | None = None
         self._leftovers: dict[int, list[Any]] = {}
-        """For each depth of `tp.epochs`: what its earlier turns have made that cannot be saved."""
+        """For each depth of `tp.epochs`: what its earlier iterations have made that cannot be saved."""
 
     def epochs(self, source: Iterable[Any]) -> Iterator[Any]:
         if not self._enter(source):
@@ -168,12 +168,12 @@ class LibraryLoops:
     def _run_epoch(self, epoch: Epoch, recorded: CollectiveLog | None, item: Any) -> Iterator[Any]:
         depth = len(self._epochs)
         self._epochs.append(epoch)
-        self._worker.replay.begin("the head of the epoch", recorded)
+        self._worker.replay.begin("the prologue of the epoch", recorded)
         try:
             yield item
         finally:
             if self._worker.replacement:  # Or it would go on to the code after its loops, all by itself.
-                self._worker.replacement.give_up("the head of the job's epoch raises, or leaves it early")
+                self._worker.replacement.give_up("the prologue of the job's epoch raises, or leaves it early")
             if not self._worker.watchdog.is_exiting:
                 self._worker.replay.end()
                 del self._epochs[depth:]

@@ -53,7 +53,7 @@ def read_counts(frame: FrameType) -> Counts:
 
 @contextmanager
 def counts_kept(frame: FrameType, first: dict[_Key, int], saved: dict[_Key, int]) -> Iterator[None]:
-    """Around a restore. `first` is from the leaver's first block, and `saved` from the job's current one."""
+    """Around a restore. `first` is from the old process's first block, `saved` from its latest."""
     own, frames = read_counts(frame), _own_frames(frame)
     differing = {key for key, value in own.values.items() if saved.get(key, value) != value}
     for key in differing & own.of_outer_loops:

@@ -19,6 +19,11 @@ from torchpass_hpc.worker.worker import Worker
 
 
 class Runtime:
+    """What `tp.*` calls under an agent. It owns the worker, the library's loops and any trial.
+
+    The script's thread makes it, and calls all but `_on_order`.
+    """
+
     def __init__(self, connection: AgentConnection, output: HeldOutput | None) -> None:
         self._connection = connection
         self._worker = Worker(connection)

@@ -46,7 +46,7 @@ class StepLoop(StepMachine):
     ) -> None:
         super().__init__(worker, number)
         self.step = step
-        """Counts turns across loops. In a lone range, it is the range's number."""
+        """Counts iterations across loops. In a lone range, it is the range's number."""
         self._source = source
         self._is_one_shot = isinstance(without_progress_bar(source), Iterator)
         self._epochs = epochs

@@ -15,6 +15,7 @@ from torchpass_hpc.parallel import fsdp1
 from torchpass_hpc.patching import InstanceTracker
 
 own_globals: set[str] = set()
+"""What torch.compile has put into modules. Its compiled code breaks if a restore replaces or deletes one."""
 MODULE_ALIAS = "__import_"
 """How the names begin that it gives to modules."""
 

@@ -34,6 +34,8 @@ class WrapperState:
 
 
 class DdpWrappers:
+    """Knows every DDP wrapper, and saves and restores their hidden state. Called on the script's thread."""
+
     def __init__(self, on_obstacle: Callable[[str], None]) -> None:
         self._on_obstacle = on_obstacle
         self._replicas: weakref.WeakKeyDictionary[Any, tuple[Replicas, list[torch.Tensor]]] = (
@@ -200,6 +202,8 @@ def _impose(wrapper: Any, buckets: list[list[int]]) -> None:
 
 
 class BackwardPasses:
+    """Runs a callback during DDP's backward passes, in which Python otherwise runs only once a bucket."""
+
     def __init__(self) -> None:
         self._wrappers = InstanceTracker(DistributedDataParallel)
 

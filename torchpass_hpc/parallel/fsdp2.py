@@ -56,6 +56,8 @@ _looked_at: list["ShardedModules"] = []
 @stored_as("fsdp_settings")
 @dataclass
 class Settings:
+    """What a script may set in mid-training: they decide a rank's collectives and its gradients' divisor."""
+
     groups: list[dict[str, Any]]
     reshards_after_forward: list[bool | None]
     """None where it is resharded to fewer ranks, which only the set-up can ask for."""

@@ -35,6 +35,8 @@ class LayoutState:
 
 
 class Layouts:
+    """Puts DDP, FSDP, pipelines and DTensor behind one interface. Called on the script's thread."""
+
     def __init__(
         self,
         on_obstacle: Callable[[str], None],

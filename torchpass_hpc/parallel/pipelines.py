@@ -26,6 +26,8 @@ Readiness = tuple[bool, bool]
 
 
 class Pipelines:
+    """Knows all pipeline schedules, and makes them start over after a swap, on the script's thread."""
+
     def __init__(
         self,
         before_last_microbatch: Callable[[], None],

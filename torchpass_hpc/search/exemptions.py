@@ -31,7 +31,7 @@ class Exemptions:
 
 
 class RegisteredExemptions(Exemptions):
-    """The search still saves all that it can, also inside a registered object."""
+    """Excuses what a registered object saves itself. The search still saves all that it can see into."""
 
     def __init__(self, registry: StateRegistry) -> None:
         self._registry = registry

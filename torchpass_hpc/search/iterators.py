@@ -153,7 +153,7 @@ class _Openable:
 
 
 def readable(source: Any, is_loops_own: bool) -> Iterable[Any]:
-    """Most iterators are carried as they are. Others get a `ResumableIterator`, which replays or reloads them."""
+    """Most iterators are carried as they are. Others are wrapped, to be replayed or reloaded."""
     if not _is_fetching():
         if _is_bar(source):
             return _Openable(functools.partial(BarIterator, source, is_loops_own))

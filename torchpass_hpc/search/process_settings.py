@@ -127,6 +127,8 @@ _SETTINGS |= _LATER
 
 
 class ProcessSettings:
+    """Remembers them as of the end of the set-up, and saves what has changed since."""
+
     def __init__(self, started_in: str) -> None:
         self._from_setup = _read()
         self._home = started_in or _directory()

@@ -1,4 +1,4 @@
-"""The roots of a picture: the script's running functions and its modules."""
+"""The roots of a graph: the script's running functions and its modules."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ def roots(
     loop_line: int = 0,
     cells: Mapping[FrameType, tuple[CellType, ...]] = {},
 ) -> Roots:
-    """`frame` is between two turns of the loop on `loop_line`, or else in a call.
+    """`frame` is between two iterations of the loop on `loop_line`, or else in a call.
 
     A module that trains as it is imported is carried whole, since its importer may read any of it.
     """

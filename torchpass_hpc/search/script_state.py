@@ -46,9 +46,9 @@ class ScriptState:
     ) -> None:
         """`put_back` gets the roots after a restore. `refuse` hears of what shows only in a later step."""
         self.obstacle = ""
-        """Why the latest picture failed."""
+        """Why the latest graph failed."""
         self.irreplaceable: list[Any] = []
-        """The objects in the latest sketch that were made after the set-up, and cannot be built."""
+        """What `small_values` last found that was made after the set-up, and cannot be built."""
         self._find_roots = find_roots
         self._put_back = put_back
         self._refuse = refuse
@@ -82,11 +82,11 @@ class ScriptState:
         self._note_members(encoder)
 
     def begin_loop(self, leftovers: set[int]) -> None:
-        """But for those, what is there now the head has made, and a replacement's head will make again."""
+        """A replacement's prologue will make again all that is there now, apart from the `leftovers`."""
         self._from_prologue, self._leftovers = None, leftovers
 
     def prepare(self) -> bool:
-        """Takes the picture that `capture` gives until `release`. False if there is an `obstacle`."""
+        """Takes the graph that `capture` gives until `release`. False if there is an `obstacle`."""
         if self._review() or self._tree is None:
             self._take()
         return not self.obstacle

@@ -1,4 +1,4 @@
-"""Takes back what a piece of code does to a picture's objects, in the middle of a step.
+"""Takes back what a piece of code does to a graph's objects, in the middle of a step.
 
 A restore could not: it makes new objects, and the running step holds the old ones.
 """
@@ -31,7 +31,7 @@ def prepare(encoder: Encoder) -> Reversal:
 
 
 def of_object(thing: Any) -> list[Reversal]:
-    """For one that is in no picture. Empty if there is no way back."""
+    """For one that is in no graph. Empty if there is no way back."""
     codec = codecs.codec_of(type(thing))
     return list(_reversals(thing, next((name for name, each in codecs.NAMED.items() if each is codec), "")))
 

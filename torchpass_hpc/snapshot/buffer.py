@@ -1,4 +1,4 @@
-"""One stretch of shared memory that is filled again and again, by the CPU or by a GPU."""
+"""Shared memory that is filled again and again, by the CPU or by a GPU."""
 
 import os
 from contextlib import suppress

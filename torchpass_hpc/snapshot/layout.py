@@ -36,7 +36,7 @@ class ReplicaSlice:
     is_elsewhere: bool
     """Whether another node should have it too."""
     number: int = 0
-    """Of its block in the archive. 0 is the head, for as long as it has no block."""
+    """Of its buffer in the archive. 0 is the rank-local part, for as long as it has no buffer."""
     size: int = 0
     extents: "array[int]" = field(default_factory=lambda: array("q"))
     """Where each tensor ends."""
@@ -50,6 +50,8 @@ class ReplicaSlice:
 
 @dataclass
 class SlicePlan:
+    """Says which of a node's ranks copies which slice."""
+
     rank: int = 0
     neighbours: range = range(1)
     """The ranks of this node."""
@@ -90,7 +92,7 @@ def _smallest(slices: Collection[ReplicaSlice]) -> ReplicaSlice:
 
 
 def key_of(replica_slice: ReplicaSlice, sample: bytes | torch.Tensor) -> str:
-    """Equal keys mean the same bytes in the same places. What they stand for is in each rank's own head."""
+    """Equal keys mean the same bytes in the same places. What they stand for is in the rank-local part."""
     digest = xxhash.xxh3_128(replica_slice.extents)
     digest.update(sample if isinstance(sample, bytes) else tensors.memory(sample))
     return f"{replica_slice.name}#{digest.hexdigest()[:24]}"
@@ -98,7 +100,7 @@ def key_of(replica_slice: ReplicaSlice, sample: bytes | torch.Tensor) -> str:
 
 class Slot(NamedTuple):
     number: int
-    """Of the tensor, among those that were arranged."""
+    """Of the tensor, among those that were laid out."""
     offset: int
     size: int
     is_raw: bool
@@ -127,10 +129,12 @@ def specs_of(found: Sequence[torch.Tensor], live_tensors: LiveTensors) -> list[T
 
 
 class TensorLayout:
+    """Gives each of a list of tensors a place, in the rank-local part or in a slice."""
+
     def __init__(self, found: Sequence[torch.Tensor], specs: list[TensorSpec], slice_plan: SlicePlan) -> None:
         self._specs, self._slice_plan = specs, slice_plan.as_it_stands()
         self.own: list[Slot] = []
-        """In the head, from wherever these begin there."""
+        """In the rank-local part, from wherever these begin there."""
         self.own_size = 0
         self.replica_slices: dict[ReplicaSlice, list[Slot]] = {}
         self._slices: dict[object, list[ReplicaSlice]] = {}

@@ -19,8 +19,10 @@ from torchpass_hpc.wire.archive_header import HEADER, is_readable
 
 
 class SnapshotReader:
+    """Loads the sections of one snapshot. It owns the descriptors, until `close`."""
+
     def __init__(self, descriptors: Sequence[int]) -> None:
-        """The head's, and then its shares' in the order of its needs."""
+        """The rank-local part's, and then its slices' in the order of its needs."""
         self._descriptors = descriptors
         magic, version, offset, size, *_ = HEADER.unpack(self._read(0, HEADER.size))
         if not is_readable(magic, version):
@@ -34,7 +36,7 @@ class SnapshotReader:
     def load(self, name: str, live_tensors: LiveTensors | None = None) -> Any:
         """A tree that shares no memory with the archive.
 
-        A tensor that was one of the `residents` is read straight into it, so a GPU needs no room for two.
+        A tensor that was one of the `live_tensors` is read straight into it, so a GPU needs no room for two.
         """
         section = self._sections[name]
         arrays = [self._read(*span) for span in section.arrays]

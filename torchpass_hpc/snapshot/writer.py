@@ -34,7 +34,7 @@ class Section(msgspec.Struct):
     table: Span | None = None
     """Of its tensors, once they are flushed."""
     start: int = 0
-    """Where the table's offsets in the head count from."""
+    """Where the table's offsets in the rank-local part count from."""
 
 
 class SnapshotWriter:
@@ -119,7 +119,7 @@ class SnapshotWriter:
             each.hold_back()
 
     def finish(self) -> dict[str, SharedBuffer]:
-        """Returns the shares that this rank has copied, by their keys."""
+        """Returns the slices that this rank has copied, by their keys."""
         if self._found:
             self.flush()
             self._wait()

@@ -25,7 +25,7 @@ _NONE: Names = frozenset()
 
 
 def dead_variables(code: CodeType, line: int, is_at_loop_top: bool) -> Names:
-    """For a frame that waits in a call on that line, or between two turns of the loop that begins there."""
+    """For a frame that waits in a call on that line, or between two iterations of the loop there."""
     is_module = code.co_name == "<module>"
     if any(_looks_into_frames(file) or (is_module and _looks_into_main(file)) for file in files.indexed):
         return _NONE
@@ -196,7 +196,7 @@ class _Flow:
 
     def _loop(self, node: Loop, after: Names, exits: _Exits) -> Names:
         top = self.block(node.orelse, after, exits)
-        for _ in range(2):  # The second round sees what a turn leaves for the next.
+        for _ in range(2):  # The second round sees what an iteration leaves for the next.
             turn = self.block(node.body, top, replace(exits, on_break=after, on_continue=top))
             if isinstance(node, ast.For):
                 top |= turn - _assigned(node.target) | _read(node.target)

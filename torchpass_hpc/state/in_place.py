@@ -189,7 +189,7 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
 
 @stored_as("local_module_state")
 class LocalState(dict[str, Any]):
-    """Parameters, buffers and extra states, by name."""
+    """Parameters, buffers and extra states by name, for a model whose `state_dict` gathers from others."""
 
 
 def _capture_module(model: torch.nn.Module) -> Any:

@@ -39,12 +39,12 @@ class OptimizerTracker(InstanceTracker[Optimizer]):
         self._are_gradients_used = False
 
     def note_gradients_used(self) -> None:
-        """No turn has passed since the last boundary, and that one followed an optimizer's step."""
+        """No iteration has passed since the last boundary, and that one followed an optimizer's step."""
         self._are_gradients_used = True
 
     @property
     def finished(self) -> int:
-        """How many turns of the loop have stepped an optimizer. Without any optimizer, each turn counts."""
+        """How many iterations have stepped an optimizer. Without any optimizer, each one counts."""
         return self._finished + self._just_stepped
 
     def go_to(self, finished: int) -> None:
@@ -54,7 +54,7 @@ class OptimizerTracker(InstanceTracker[Optimizer]):
             forget_unscaling(scaler)
 
     def gradients_waiting(self) -> bool:
-        """Whether the last turn of the loop left gradients that no optimizer has used yet."""
+        """Whether the last iteration of the loop left gradients that no optimizer has used yet."""
         return not (self._just_stepped or self._are_gradients_used) and any(
             parameter.grad is not None for optimizer in self.alive() for parameter in parameters_of(optimizer)
         )

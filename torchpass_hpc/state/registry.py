@@ -136,7 +136,7 @@ class StateRegistry:
         return digest.digest(reader.load(_SECTION + name), tensors_only=True)
 
     def copy_small(self) -> dict[str, Any]:
-        """Copies of the counters and generators, which are what the head of an epoch tends to read."""
+        """Copies of the counters and generators, which are what the prologue of an epoch tends to read."""
         copies = {}
         for name, restorer in self._restorers().items():
             if any(hasattr(type(member), "state_dict") for member in restorer.members()):

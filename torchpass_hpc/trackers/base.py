@@ -23,7 +23,7 @@ class TrackerContext:
         self.is_taking_over = is_taking_over
         """Whatever the script logs meanwhile, the job has logged already."""
         self.prologue_counts: Callable[[], dict[str, int] | None] = lambda: None
-        """The snapshot's `counts` while a replacement runs the head of an epoch again."""
+        """The snapshot's `counts` while a replacement runs the prologue of an epoch again."""
         self.counts: Counter[str] = Counter()
         """How many runs each place in the script has begun."""
         self.identities: dict[str, Any] = {}

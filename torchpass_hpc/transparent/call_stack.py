@@ -58,7 +58,7 @@ def is_for_some_ranks(stack: Stack) -> bool:
 def trains_again(stack: Stack, ended: Iterable[Stack], running: Collection[StackEntry]) -> StackEntry | None:
     """The statement that has run an ended loop and now runs this one, and holds the result in no variable.
 
-    A plain loop around it has stored the result, unless it is a `running` one, which is in a single turn.
+    A plain loop around it has stored the result, unless it is a `running` one, which is in one iteration.
     """
     for earlier in ended:
         pairs = list(zip(stack, earlier, strict=False))

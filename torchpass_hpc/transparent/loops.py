@@ -66,6 +66,11 @@ class ResumePoint:
 
 
 class LoopStack:
+    """The script's running training loops, and the resume points that lead into them.
+
+    It owns the search for state in transparent mode. Rewritten code calls it, on the script's thread.
+    """
+
     def __init__(self, worker: Worker, started_in: str) -> None:
         self.worker = worker
         self.search = ScriptState(
@@ -220,7 +225,7 @@ class LoopStack:
         self.resume_points.append(point)
         loop.is_skipped, loop.has_arrived = not point.is_into, point.is_into
         if point.is_into:
-            self.worker.replay.begin("the head of the epoch", point.log)
+            self.worker.replay.begin("the prologue of the epoch", point.log)
         else:
             loop.log_after = point.log
 
@@ -305,7 +310,7 @@ class Loop:
         self.cells: tuple[CellType, ...] = ()
         self.made_before: set[int] | None = None
         self.leftovers: list[Any] = []
-        """What earlier turns have made that cannot be carried. A replacement runs none of those turns."""
+        """What earlier iterations have made that cannot be carried. A replacement runs none of them."""
         self.is_skipped = False
         self.has_arrived = False
         """In a replacement: it is about to fetch the job's current item."""
@@ -356,7 +361,7 @@ class Loop:
         pass
 
     def _is_done(self) -> bool:
-        """A `while` loop has found its condition false, in a turn that does not count."""
+        """A `while` loop has found its condition false, in an iteration that does not count."""
         return isinstance(self.iterator, Forever) and self.iterator.is_over
 
 

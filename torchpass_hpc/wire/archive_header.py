@@ -1,7 +1,7 @@
 """The start of an archive, which is all that an agent reads of one.
 
-A snapshot is a *head*, which is one rank's alone, and *shares*: slices of state that other ranks have too.
-A share's key is `<replica set>:<slice>#<fingerprint>`, so any share with that key will do.
+A snapshot is a *head* with the rank-local state, and *slices* of state that other ranks have too.
+A slice's key is `<replica set>:<slice>#<fingerprint>`, so any slice with that key will do.
 """
 
 import os
@@ -21,7 +21,7 @@ def is_readable(magic: bytes, version: int) -> bool:
 
 
 def read_needs(descriptor: int) -> tuple[str, ...]:
-    """The keys of a head's shares. None for another version's, which the worker then refuses by name."""
+    """The keys of a head's slices. None for another version's, which the worker then refuses by name."""
     magic, version, _, _, offset, size = HEADER.unpack(
         os.pread(descriptor, HEADER.size, 0).ljust(HEADER.size)
     )

@@ -13,7 +13,7 @@ from torchpass_hpc.stored import stored_as
 from torchpass_hpc.wire.packets import Message
 
 Boundary = tuple[int, int]
-"""Which step loop, and which turn of it."""
+"""Which step loop, and which iteration of it."""
 
 Origin = Literal["fresh", "live", "warm"]
 """How a worker gets its state: from the script, or from a snapshot beside running or restarted peers."""

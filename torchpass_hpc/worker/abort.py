@@ -35,6 +35,11 @@ _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 class CommAborter:
+    """Unblocks the script's collectives after a failure, and ends NCCL's communicators before a move.
+
+    The connection's thread calls `obey`, which starts a thread for the abort. The script's calls the rest.
+    """
+
     def __init__(
         self,
         connection: AgentConnection,
@@ -86,7 +91,7 @@ class CommAborter:
             self._backward_passes.call_during(self._interruptible.raise_if_given_up)
 
     def obey(self, order: m.Abort) -> None:
-        """The gate hears first, so that nothing that an aborted collective returns can pass for a result."""
+        """The mailbox hears first, so that an aborted collective's output cannot pass for a result."""
         self._is_free = is_free = threading.Event()
         self._mailbox.post(order, [])
         gloo.shut_down_sockets()
@@ -111,11 +116,11 @@ class CommAborter:
         if self._may_abort and not self._mailbox.abort:
             for device in self._devices:
                 torch.cuda.current_stream(device).synchronize()
-        self._in_step.clear()  # Before the look at the gate, so that no abort can come between the two.
+        self._in_step.clear()  # Before the look at the mailbox, so that no abort can come between the two.
         return self._may_abort and self._mailbox.abort is not None
 
     def shut_down_communicators(self) -> bool:
-        """All ranks, a leaver too, do this as a move commits. False if the communicators will not end."""
+        """All ranks, outgoing ones too, do this as a move commits. False if they will not end."""
         return self._end_communicators(nccl.shut_down) or self._end_communicators(nccl.abort)
 
     def resume(self, old_backends: list[nccl.Backend]) -> None:
@@ -191,6 +196,11 @@ class CommAborter:
 
 
 def exit_without_cleanup() -> NoReturn:
+    """Ends a process whose rank lives on elsewhere.
+
+    Unwinding would run the script's `finally` blocks and exit handlers, which save final checkpoints, close
+    trackers and call collectives. But what the script has already written must reach its files.
+    """
     for candidate in (*gc.get_objects(), sys.stdout, sys.stderr):
         if issubclass(type(candidate), _BUFFERED):
             with suppress(Exception):

@@ -1,4 +1,4 @@
-"""A stretch is code that a replacement runs again: the script's set-up, or the head of an epoch."""
+"""A section is code that a replacement runs again: the script's set-up, or the prologue of an epoch."""
 
 import importlib
 from contextlib import closing

@@ -24,6 +24,8 @@ _SENT_WHILE_DORMANT = (m.Refused, m.Trained, m.Ending, m.Tried)
 
 
 class AgentConnection:
+    """Owns the socket and the agent's welcome. Any thread may send, and one of its own receives."""
+
     def __init__(self, address: str, is_dormant: bool = False) -> None:
         self.is_dormant = is_dormant
         """Until the script imports the library. The agent must take it for one that never does."""

@@ -5,6 +5,8 @@ from torchpass_hpc.worker.connection import AgentConnection, shorten
 
 
 class Protection:
+    """Collects the reasons why this rank cannot be moved, or not live, and reports each change."""
+
     def __init__(self, connection: AgentConnection) -> None:
         self._connection = connection
         self._phase: m.ProtectionLevel = "starting"

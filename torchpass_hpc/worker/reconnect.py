@@ -16,6 +16,8 @@ _EXIT_PATIENCE = 10.0
 
 
 class Reconnection:
+    """The connection's thread calls `connect` and `discard`, and the script's thread `commit`."""
+
     def __init__(self, connection: AgentConnection, groups: Groups, aborter: CommAborter) -> None:
         self.inherited: LateGroups | None = None
         """The late groups as of the snapshot that this process has loaded."""

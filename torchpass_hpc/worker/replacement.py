@@ -20,6 +20,8 @@ def end_setup() -> None:
 
 
 class Replacement:
+    """Holds the snapshot that this process is to go on from, until it has. Called on the script's thread."""
+
     def __init__(self, connection: AgentConnection, mailbox: Mailbox) -> None:
         self.is_live = connection.welcome.origin == "live"
         self.attempt = connection.welcome.attempt
@@ -39,7 +41,7 @@ class Replacement:
             self._snapshot = SnapshotReader(self._mailbox.wait_for_snapshot(self.attempt)[1])
         if not self._has_caught_up:
             self._has_caught_up = True
-            with self.guarded():  # Before the head of an epoch runs again, which may read a clock.
+            with self.guarded():  # Before the prologue of an epoch runs again, which may read a clock.
                 end_setup()
                 process.take_over(self._snapshot.get("process"))
         return self._snapshot

@@ -1,8 +1,8 @@
-"""Takes this rank's snapshots, into three blocks of memory in turn, and hands them to the agent.
+"""Takes this rank's snapshots, into three buffers in turn, and hands them to the agent.
 
 Before its first backward pass a step waits until its snapshot is on a second node. So whoever finishes a step
 knows that all ranks can return to its start, and the two snapshots before it are no longer needed. That
-leaves one block free to be pinned while a signal handler's effect lasts.
+leaves one buffer free to be pinned while a signal handler's effect lasts.
 """
 
 import threading
@@ -41,6 +41,11 @@ _BACKWARD_PASSES_OF_TRAINING = 3
 
 
 class Snapshotter:
+    """Owns the snapshot buffers, and decides when a snapshot is due and which buffer it overwrites.
+
+    The script's thread calls it, apart from `obey`. A copy from a GPU is handed over by a thread of its own.
+    """
+
     def __init__(self, connection: AgentConnection, mailbox: Mailbox, protection: Protection) -> None:
         self.every = connection.welcome.snapshot_every
         self._connection = connection

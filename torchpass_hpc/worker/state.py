@@ -163,7 +163,7 @@ class WorkerState:
         self._search.relink_gradients()
 
     def restore_weights(self, snapshot: SnapshotReader) -> None:
-        """Should the head of an epoch save or evaluate the model, let it at least be the trained one."""
+        """Should the prologue of an epoch save or evaluate the model, let it at least be the trained one."""
         with self.without_side_effects(), self._named_as_in(snapshot):
             self._registry.restore_what_fits(snapshot, self.live_tensors())
             if section := self._variables_section(snapshot):

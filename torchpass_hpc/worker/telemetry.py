@@ -28,6 +28,8 @@ _SAMPLES = 9
 
 
 class ProgressReporter:
+    """Tells the job which step it has come to, at a rate that depends on neither its size nor its pace."""
+
     def __init__(self, connection: AgentConnection) -> None:
         self._connection = connection
         # The first ranks of two nodes, so that one outlives the loss of a node.
@@ -55,7 +57,10 @@ class ProgressReporter:
 
 
 class EndingReporter:
-    """Says nothing while an exception is under way, since the script's clean-up runs then too."""
+    """Says when the script nears its end, so that a crash from then on makes nothing run again.
+
+    It says nothing while an exception is under way, since the script's clean-up runs then too.
+    """
 
     def __init__(self, connection: AgentConnection) -> None:
         self._connection = connection
@@ -81,6 +86,11 @@ class EndingReporter:
 
 
 class ComputeTimer:
+    """Samples how long this rank computes by itself: from a step's start to its first backward pass.
+
+    Whole steps take equally long on all ranks, since the fast ones wait for the slow in their collectives.
+    """
+
     def __init__(self, connection: AgentConnection) -> None:
         self._connection = connection
         self._samples: deque[float] = deque(maxlen=_SAMPLES)

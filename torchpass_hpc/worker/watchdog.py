@@ -24,6 +24,8 @@ _LEAST_PATIENCE = 60.0
 
 
 class HangWatchdog:
+    """Samples the script thread's stack and CPU time from threads of its own, and reports to the agent."""
+
     def __init__(self, connection: AgentConnection, mailbox: Mailbox) -> None:
         self.is_exiting = False
         atexit.register(setattr, self, "is_exiting", True)

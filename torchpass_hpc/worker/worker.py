@@ -254,7 +254,7 @@ class Worker:
         return kind is not None
 
     def end_step(self, error: BaseException | None) -> bool:
-        """Whether the step has been cut short or spoilt by a failure, and a recovery will follow."""
+        """Whether the step has been cut short or corrupted by a failure, and a recovery will follow."""
         try:
             is_aborted = self.report_if_fault(error) if error else self.aborter.is_step_aborted()
         except RuntimeError as late:

@@ -16,6 +16,8 @@ _SNAPSHOTS_BEFORE_RELEASE = 3
 
 
 class Retention:
+    """Asks the coordinator for that, and holds its answer. The connection's thread calls `obey`."""
+
     def __init__(self, send: Callable[[m.Retain], None], is_aborted: Callable[[], bool]) -> None:
         self.last: m.Boundary | None = None
         """Of this rank's latest snapshot."""

@@ -1,4 +1,4 @@
-"""Chooses the form for each type."""
+"""A codec for each type of object: how it is encoded as a node, and brought back."""
 
 import enum
 import functools

@@ -217,7 +217,7 @@ class Rng(Codec):
 
 
 class TensorOrGathered(Tensor):
-    """One that lies in the gathered weights must lie in them again, or writes to it would be lost."""
+    """A tensor in FSDP2's gathered weights must lie in them again, or writes to it would be lost."""
 
     def encode(self, thing: Any, encoder: Encoder) -> Node:
         if place := fsdp2.place_in_gathered(thing):

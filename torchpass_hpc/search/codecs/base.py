@@ -1,4 +1,4 @@
-"""A form is the way in which objects of some types are described, and brought back."""
+"""The interface of all codecs, and those for objects that are not saved."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +40,7 @@ class Exempt(Codec):
 
 @dataclass
 class Unsaved:
-    """Stands in a picture for state that has been found and cannot be carried."""
+    """Stands in a graph for state that has been found and cannot be carried."""
 
     what: str
     fix: str

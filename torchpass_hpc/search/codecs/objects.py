@@ -258,7 +258,7 @@ class Constant(Codec):
 
 
 class Element(Codec):
-    """Of a constant, at any depth."""
+    """Of a large object, at any depth."""
 
     def obtain(self, node: Node, live: Any, decoder: Decoder) -> Any:
         return baseline.child(decoder.complete(node.items[0]), node.data)

@@ -46,12 +46,12 @@ class Scope:
 
     @property
     def owner(self) -> object:
-        """Stands for it from one picture to the next."""
+        """Stands for it from one graph to the next."""
         return self.holder.f_code if isinstance(self.holder, types.FrameType) else self.holder
 
 
 class Roots(dict[str, Any]):
-    """Where a picture starts."""
+    """Where a graph starts."""
 
 
 class Root(Codec):
@@ -204,7 +204,7 @@ class DataIterator(Codec):
         source, (count, is_over) = decoder.get(node.attributes["source"]), node.data
 
         def go_to_place() -> bool:
-            """A new pass clears a loader's `_iterator`, where a subclass may keep this very reading."""
+            """A new pass clears a loader's `_iterator`, where a subclass may keep this very iterator."""
             kept = getattr(source, "__dict__", {}).get(CACHED_ITERATOR)
             has_moved = thing.go_to(source, count, is_over, node.recipe)
             if type(kept) is ResumableIterator:

@@ -1,4 +1,4 @@
-"""Finds which of many objects have changed, exactly, and much faster than a picture could.
+"""Finds which of many objects have changed, exactly, and much faster than a graph could.
 
 A container or a Python object is unchanged while it holds the very objects that it held. The garbage
 collector lists those at the speed of C. They are kept alive, so that an equal address means the same object.

@@ -1,4 +1,4 @@
-"""Finds the first variable in which a restored process differs from the picture that it was given."""
+"""Finds the first variable in which a restored process differs from the graph that it was given."""
 
 import pickle
 from collections import deque
@@ -102,7 +102,7 @@ def first_difference(
 
 
 def first_changed_pickle(graph: Graph, objects: list[Any]) -> tuple[int, None] | None:
-    """For the process that took the picture. In another, equal objects may pickle differently."""
+    """For the process that took the graph. In another, equal objects may pickle differently."""
     for number, (node, thing) in enumerate(zip(graph.nodes, objects, strict=True)):
         if node.codec == "pickled" and pickle.dumps(thing) != node.recipe:
             return number, None

@@ -1,4 +1,4 @@
-"""Makes this process's objects what a picture shows."""
+"""Makes this process's objects what a graph shows."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -24,7 +24,7 @@ class Decodes(Protocol):
 
 
 class Decoder:
-    """Makes this process's objects what a picture shows: `pair`, and then `apply`."""
+    """Makes this process's objects what a graph shows: `pair`, and then `apply`."""
 
     def __init__(
         self, graph: Graph, setup: SetupObjects, codecs: Mapping[str, Decodes], is_lenient: bool
@@ -35,7 +35,7 @@ class Decoder:
         self.setup = setup
         self.is_lenient = is_lenient
         self.keeps_tensors = False
-        """Whether a tensor that is found in the right place is reused, even if it is not anchored."""
+        """Whether a tensor that is found in the right place is reused, even if it is not from the set-up."""
         self.untouched: set[int] = set()
         """The ids of objects not to fill."""
         self.afterwards: list[tuple[int, Callable[[], bool]]] = []
@@ -164,14 +164,14 @@ class Decoder:
         return changed, deleted
 
     def fingerprint(self, thing: Any) -> str | None:
-        """Of one of this process's constants, to compare with the picture's."""
+        """Of one of this process's large objects, to compare with the graph's."""
         return self.setup.large_objects.fingerprint_in(self.graph.version, thing)
 
     def class_of(self, node: Node) -> Any:
         return self.complete(node.attributes[CLASS])
 
     def shared(self, make: Callable[["Decoder"], Shared]) -> Shared:
-        """What a form keeps from one node to the next. It is made on first use."""
+        """What a codec keeps from one node to the next. It is made on first use."""
         if make not in self._shared:
             self._shared[make] = make(self)
         return cast(Shared, self._shared[make])

@@ -1,4 +1,4 @@
-"""Walks the objects under some roots, and takes their picture."""
+"""Walks the objects under some roots, and encodes them as a graph."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum, auto
@@ -26,7 +26,7 @@ class Purpose(Enum):
     SETUP = auto()
     SNAPSHOT = auto()
     EPOCH = auto()
-    """Enough for a head to take the same way: small values, and whatever can be had of the rest."""
+    """Enough for a prologue to take the same way: small values, and whatever can be had of the rest."""
     PAIRING = auto()
     CHECK = auto()
 
@@ -36,7 +36,7 @@ class Encodes(Protocol):
 
 
 class Encoder:
-    """Gives each object under some roots a node. `codec_of` says how, and is None for a plain value's type."""
+    """Gives each object under some roots a node. `codec_of` says how, and gives None for a plain value."""
 
     def __init__(
         self, setup: SetupObjects, purpose: Purpose, codec_of: Callable[[type], Encodes | None]
@@ -236,7 +236,7 @@ class Encoder:
         if self.is_passed_over and self.is_passed_over(thing):
             return Node("left", type(thing).__name__)
         if self.setup.exemptions.is_saved_elsewhere(thing):
-            # An iterator must not be anchored, which would keep it from ending.
+            # An iterator must not become a set-up object, which would keep it from ending.
             return Node("left" if isinstance(thing, Iterator) else "exempt", type(thing).__name__)
         if (home := self.setup.large_objects.home_of(thing)) and not self.is_setup:
             return Node("element", type(thing).__name__, home[1], items=[self.value(home[0])])

@@ -73,11 +73,11 @@ class LargeObjects:
         return id(thing) in self._changed
 
     def fingerprint_in(self, version: int, thing: Any) -> str | None:
-        """As a picture of that version would have it."""
+        """As a graph of that version would have it."""
         return version1.fingerprint(thing) if version == 1 else self.fingerprint(thing)
 
     def home_of(self, thing: Any) -> tuple[Any, Any] | None:
-        """For an object inside a constant: what holds it there, and under which key."""
+        """For an object inside a large one: what holds it there, and under which key."""
         if not (owner := self._owners.get(id(thing))) or id(thing) in self._known:
             return None
         home = step = owner.baseline.parents[id(thing)]

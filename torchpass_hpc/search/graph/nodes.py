@@ -1,4 +1,4 @@
-"""A picture of an object graph, as plain data."""
+"""A graph of an object graph, as plain data."""
 
 import ctypes
 import pickle
@@ -19,7 +19,7 @@ MISSING: Any = type("Missing", (), {})()
 """Stands for an object that this process lacks."""
 CLASS = "__class__"
 VERSION = 2
-"""Of the stored form of a picture."""
+"""Of the stored form of a graph."""
 
 _SPECIAL = frozenset(
     f"__{name}__"
@@ -34,7 +34,7 @@ _TENSORS = ("Tensor", "Parameter", "DTensor")
 
 
 def is_special(name: str) -> bool:
-    """Python's or the compiler's own, or one under which a form keeps something that is no attribute."""
+    """Python's or the compiler's own, or one under which a codec keeps something that is no attribute."""
     if name in compiler.own_globals:
         return True
     return name[:2] == "__" and (name in _SPECIAL or name.startswith(_SPECIAL_PREFIXES))
@@ -85,10 +85,12 @@ class Block(NamedTuple):
 
 @dataclass
 class Graph:
+    """The saved form of all that the script's variables lead to: nodes, and the tensors' memory."""
+
     nodes: list[Node] = field(default_factory=list)
     """The first is the root."""
     from_setup: dict[int, int] = field(default_factory=dict)
-    """For each anchored node, its number in the picture of the set-up."""
+    """For each set-up object's node, its number in the graph of the set-up."""
     blocks: list[Block] = field(default_factory=list)
     payloads: list[Any] = field(default_factory=list)
     version: int = VERSION

@@ -31,7 +31,7 @@ _PORTS = range(1024, 1 << 16)
 
 @stored_as("process_value")
 class ProcessValue(NamedTuple):
-    """In a picture, a value from the set-up that seems to describe its process.
+    """In a graph, a value from the set-up that seems to describe its process.
 
     That may be chance. It is not if the other process's set-up has put the same facts about itself there.
     """

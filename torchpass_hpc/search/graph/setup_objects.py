@@ -16,6 +16,8 @@ _PASSING = ("roots", "scope", "generator", "reading", "left")
 
 
 class SetupObjects:
+    """Numbers the objects that every process's set-up has made, so that they can be restored in place."""
+
     def __init__(self) -> None:
         self.large_objects = LargeObjects()
         self.exemptions = Exemptions()
@@ -45,7 +47,7 @@ class SetupObjects:
         self._objects[id(thing)] = thing
 
     def counterparts(self, packed_skeleton: bytes) -> dict[int, Any]:
-        """Our objects, by their numbers in the set-up of the process whose outline that is."""
+        """Our objects, by their numbers in the set-up of the process whose skeleton that is."""
         ours = {
             number: self._objects[identity] for identity, number in self.numbers.items() if number != _ADOPTED
         }

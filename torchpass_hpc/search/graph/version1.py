@@ -1,4 +1,4 @@
-"""What it takes to restore a picture of version 1, which had other fingerprints and held less."""
+"""What it takes to restore a graph of version 1, which had other fingerprints and held less."""
 
 import io
 import itertools
@@ -28,7 +28,7 @@ def may_lack(node: Node, name: str) -> bool:
 
 
 def is_described_otherwise(their: Node, our: Node) -> bool:
-    """Whether the two cannot be compared. A constant has been checked by its fingerprint."""
+    """Whether the two cannot be compared. A large object has been checked by its fingerprint."""
     was_left = their.codec == "own" and our.codec in ("function", "cell")  # A cache or a context variable.
     return was_left or their.codec == "constant" or "element" in (their.codec, our.codec)
 

@@ -66,7 +66,7 @@ class LibraryCaches:
                 cache.replace(self._portable(place, cache, changing), list(entries.values()), has_changed)
 
     def write_generators(self, wanted: Contents) -> None:
-        """For a sketch, which may lack parts of any other result."""
+        """For a graph of small values, which may lack parts of any other result."""
         for place in wanted.keys() & self._caches.keys():
             entries = list(wanted[place][1].values())
             if all(isinstance(result, rng.rng_types()) and _is_plain(call) for call, result in entries):

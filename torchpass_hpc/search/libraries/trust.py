@@ -55,7 +55,7 @@ def package(module: str) -> str:
 def _is_trusted(name: str) -> bool:
     """Python, torch, the frameworks and the trackers, with what they require.
 
-    Their globals are caches and resources, but for what `switches`, `generators` and the adapters carry.
+    Their globals are caches and resources, but for what the process settings, `rng` and the adapters carry.
     """
     if name in sys.stdlib_module_names or name in user_code.LIBRARIES or name in _TOOLS:
         return True

@@ -1,6 +1,6 @@
 """The globals, class attributes and closures of installed libraries, which are carried once they change.
 
-There are too many to put into every picture, so they are compared with a baseline from the end of the set-up.
+There are too many to put into every graph, so they are compared with a baseline from the end of the set-up.
 A variable that leads to a resource, such as a connection, is opened: its members count as variables.
 """
 
@@ -51,7 +51,7 @@ _CACHE = type(functools.cache(int))
 _MOST_MEMBERS = 512
 _NAMESPACES = (*CODE, types.CellType)
 _REMADE = (logging.Logger, type(threading.Lock()), type(threading.RLock()), threading.Event)
-"""A picture can make these anew, so they are no reason to leave out what lies beside them."""
+"""A graph can make these anew, so they are no reason to leave out what lies beside them."""
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 _watchers: "weakref.WeakSet[LibraryVariables]" = weakref.WeakSet()
 _thread = threading.local()
@@ -122,7 +122,7 @@ class LibraryVariables:
         return list(self._carried)
 
     def follow(self, addresses: Iterable[Address], takes_back_others: bool) -> None:
-        """Before a restore. What the picture lacks was then as the set-up had left it."""
+        """Before a restore. What the graph lacks was then as the set-up had left it."""
         wanted = {address: self._namespace_at(address) for address in addresses}
         self._assigned |= {at: each for at, each in wanted.items() if id(each) not in self._baseline.parents}
         self._has_small_values_only = not takes_back_others
@@ -344,7 +344,7 @@ class LibraryVariables:
                 )
 
     def _holds_resource(self, value: Any, old: object = None) -> bool:
-        """Whether it leads to a thread, a socket or the like. If not, what the baseline had is anchored."""
+        """Whether it leads to a thread, a socket or the like. If not, its old parts become set-up objects."""
         waiting, seen, known = [(value, False)], {id(value), id(old)}, []
         for thing, is_old in waiting:
             kind, is_watched = type(thing), id(thing) in self._baseline.parents
@@ -375,7 +375,7 @@ class LibraryVariables:
         return False
 
     def _can_follow(self, target: Any) -> bool:
-        """Whether a picture has the target of a weak reference."""
+        """Whether a graph has the target of a weak reference."""
         return id(target) in self._setup.numbers and id(target) not in self._baseline.parents
 
     def _take_back(self, address: Address, namespace: Any, thing: Any) -> None:

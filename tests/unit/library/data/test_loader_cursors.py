@@ -32,7 +32,7 @@ from torchpass_hpc.data import (
     resume_cursor,
     rng_log,
 )
-from unit.test_data_position_kit import (
+from unit.library.data.test_kit import (
     INLINE,
     LOADS,
     PERSISTENT,

@@ -15,7 +15,7 @@ long = pytest.mark.long
 @pytest.fixture
 def survive(train, reference):
     def run(style, env=ENV):
-        script = f"plain/{style}.py"
+        script = f"transparent/{style}.py"
         faults = {"TEST_FAULTS": "1:4:optimizer:SIGKILL"}
         job = train("", [8, 14], script, nodes=2, options=["--transparent"], env=env | faults)
         done = job.migrate("n1")
@@ -73,7 +73,7 @@ def test_subclasses_of_loaders_and_the_globals_of_an_installed_library(survive, 
 def test_a_training_loop_in_the_users_installed_package(survive, tmp_path):
     site = tmp_path / "site-packages"
     (site / "trainer-1.0.dist-info").mkdir(parents=True)
-    shutil.copy(SCRIPTS / "plain/nested_epochs.py", site / "trainer.py")
+    shutil.copy(SCRIPTS / "transparent/nested_epochs.py", site / "trainer.py")
     survive("entry_point", {"PYTHONPATH": f"{SCRIPTS}:{site}"})
 
 

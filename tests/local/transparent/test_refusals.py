@@ -8,7 +8,7 @@ import pytest
 from support.training import SCRIPTS
 
 ENV = {"PYTHONPATH": str(SCRIPTS)}
-SCRIPT = "plain/refused.py"
+SCRIPT = "transparent/refused.py"
 long = pytest.mark.long
 
 
@@ -48,7 +48,7 @@ def test_it_is_named_and_falls_back_on_a_cold_restart(train, reference, feature,
 def test_a_replacement_that_would_run_edited_code_for_want_of_the_stored_text_is_turned_down(
     train, reference, tmp_path
 ):
-    script = shutil.copytree(SCRIPTS / "plain", tmp_path / "code") / "while_true.py"
+    script = shutil.copytree(SCRIPTS / "transparent", tmp_path / "code") / "while_true.py"
     job = train("", [3, 8], script, nodes=2, options=["--transparent"], env=ENV)
     job.wait_until_held()
     script.write_text("# A comment changes nothing.\n" + script.read_text())
@@ -61,7 +61,7 @@ def test_a_replacement_that_would_run_edited_code_for_want_of_the_stored_text_is
 
     assert done.returncode == 1 and "while_true.py has been edited since the job began" in done.stderr
     assert job.wait() == 0
-    job.results.assert_identical_to(reference("", "plain/while_true.py", 2, **ENV))
+    job.results.assert_identical_to(reference("", "transparent/while_true.py", 2, **ENV))
 
 
 @long

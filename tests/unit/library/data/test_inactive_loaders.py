@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchpass_hpc.data import PositionError, capture_loaders, restore_loaders, track_loaders
-from unit.test_data_position_kit import (
+from unit.library.data.test_kit import (
     PERSISTENT,
     QUIET,
     Noisy,

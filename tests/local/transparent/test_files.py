@@ -1,11 +1,11 @@
-"""The job's files after real faults. tests/unit/guard has the write guard's cases one by one."""
+"""The job's files after real faults. tests/unit/library/guard has the write guard's cases one by one."""
 
 import pytest
 
 from support.training import SCRIPTS
 
 ENV = {"PYTHONPATH": str(SCRIPTS)}
-SCRIPT = "plain/node_disk.py"
+SCRIPT = "transparent/node_disk.py"
 
 
 @pytest.mark.long

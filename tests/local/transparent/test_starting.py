@@ -35,7 +35,7 @@ def test_the_script_sees_the_same_and_its_traceback_has_its_lines(launch, tmp_pa
 
 @long
 def test_one_line_in_the_script_does_the_same_as_the_flag(train, reference, tmp_path):
-    script = shutil.copytree(SCRIPTS / "plain", tmp_path / "code") / "imported_loop.py"
+    script = shutil.copytree(SCRIPTS / "transparent", tmp_path / "code") / "imported_loop.py"
     script.write_text("import torchpass_hpc as tp; tp.protect()\n" + script.read_text())
     job = train("", [7], script, nodes=2, env=ENV)
     assert job.migrate("n1").returncode == 0
@@ -66,7 +66,7 @@ def test_a_script_that_uses_the_library_is_left_to_it(train, reference, script):
 
 @long
 def test_a_later_job_goes_on_from_a_stored_snapshot(train, launch, reference, tmp_path):
-    script = "plain/endless_generator.py"
+    script = "transparent/endless_generator.py"
     job = train("", [9], script, nodes=2, spares=0, options=["--transparent"], env=ENV)
     lose_while_held(job, "n2")
     assert job.wait() == 75

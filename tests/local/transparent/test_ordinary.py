@@ -5,7 +5,7 @@ import pytest
 from support.agents import lose_while_held
 from support.training import SCRIPTS
 
-SCRIPT = "plain/ordinary.py"
+SCRIPT = "transparent/ordinary.py"
 PATH = {"PYTHONPATH": str(SCRIPTS)}
 
 
@@ -56,7 +56,7 @@ def test_a_save_that_is_in_flight_as_its_node_is_lost_is_written_again(train, re
 
 
 def test_a_script_may_import_any_patched_function_by_name(train, reference):
-    script, env = "plain/imported_names.py", PATH | {"TEST_FAULTS": "1:4:optimizer:SIGKILL"}
+    script, env = "transparent/imported_names.py", PATH | {"TEST_FAULTS": "1:4:optimizer:SIGKILL"}
     job = train("", [], script, 2, options=["--transparent"], env=env)
 
     assert job.wait() == 0 and not job.events("unprotected")

@@ -12,7 +12,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchpass_hpc.data import PositionError, open_cursor, resume_cursor
-from unit.test_data_position_kit import (
+from unit.library.data.test_kit import (
     PERSISTENT,
     QUIET,
     Noisy,

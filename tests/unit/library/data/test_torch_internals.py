@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchpass_hpc.data import torch_internals, track_loaders
-from unit.test_data_position_kit import QUIET
+from unit.library.data.test_kit import QUIET
 
 pytestmark = QUIET
 both_kinds = pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
