@@ -117,4 +117,4 @@ def hold_checkpoint(step):
 
 
 def _is_asked_to_stop():
-    return attach.runtime()._rank.gate._stop is not None
+    return attach.runtime().worker.mailbox._stop is not None

@@ -25,5 +25,5 @@ def suffer(step, place):
 
 harness.strike = suffer
 # A recovery ends a hold, so that no further step races with it.
-harness._is_asked_to_stop = lambda: attach.runtime()._rank.gate.abort
+harness._is_asked_to_stop = lambda: attach.runtime().worker.mailbox.abort
 runpy.run_path(str(Path(__file__).with_name("own_loop.py")), run_name="__main__")
