@@ -16,8 +16,8 @@ from torchpass_hpc.worker.worker import Worker
 
 _PARTS = {
     "copy": [(SnapshotWriter, "_copy")],
-    "state_dict": [(WorkerState, "capture_parts")],
-    "listing": [(WorkerState, "_survey"), (WorkerState, "_residents")],
+    "state_dict": [(WorkerState, "capture_registry")],
+    "listing": [(WorkerState, "_survey"), (WorkerState, "_live_tensors")],
     "layout": [(SnapshotWriter, "add"), (SnapshotWriter, "flush")],
     "rest": [
         (StepLoop, "_fetch"),

@@ -225,22 +225,17 @@ def _capture_site(site: CreationSite, source: object) -> SavedSite:
 
 def _restore_site(stack: Stack, saved: SavedSite, source: object) -> None:
     site = creation_sites.registry.setdefault(stack, CreationSite())
+    restored = creation_sites.found
     site.prune()
     site.has_dropped |= saved.has_dropped
     site.to_restore = replace(saved, loaders=())
     _restore_components(site, site.components)
     loaders = _without_earlier_epochs(saved.loaders, len(site.members))
     pairs = list(zip(site.members, loaders, strict=False))
-    is_in_order = all(
-        creation_sites.found.get(each.key, member.loader()) is member.loader() for member, each in pairs
-    )
+    is_in_order = all(restored.get(each.key, member.loader()) is member.loader() for member, each in pairs)
     if len(site.members) != len(loaders) or not is_in_order:
-        found = [
-            (creation_sites.found[each.key], each)
-            for each in saved.loaders
-            if each.key in creation_sites.found
-        ]
-        others = (each for each in saved.loaders if each.key not in creation_sites.found)
+        found = [(restored[each.key], each) for each in saved.loaders if each.key in restored]
+        others = (each for each in saved.loaders if each.key not in restored)
         awaited = tuple(each for each in others if _is_awaited(each, stack, site, source))
         site.to_restore = replace(site.to_restore, loaders=awaited)
         pairs = [
@@ -257,9 +252,10 @@ def _without_earlier_epochs(loaders: tuple[SavedLoader, ...], made_here: int) ->
     being_read = [each for each in latest if each.inactive is None]
     if not made_here or not being_read or any(each.inactive is None for each in earlier):
         return loaders
+    restored = creation_sites.found
     # One that has been read twice, if only for a rollback, may be kept. The search would have come to it.
-    was_searched = all(each.key in creation_sites.found for each in being_read)
-    may_be_held = (each.kept and (each.key in creation_sites.found or not was_searched) for each in earlier)
+    was_searched = all(each.key in restored for each in being_read)
+    may_be_held = (each.kept and (each.key in restored or not was_searched) for each in earlier)
     return loaders if any(may_be_held) else latest
 
 
@@ -281,9 +277,7 @@ def _is_awaited(saved: SavedLoader, stack: Stack, site: CreationSite, source: ob
 
 
 def _restore_new_loader(site: CreationSite, loader: Any, member: TrackedLoader) -> None:
-    _restore_components(
-        site, [component for component in site.components if component.first_loader() is loader]
-    )
+    _restore_components(site, [each for each in site.components if each.first_loader() is loader])
     if site.to_restore.loaders:
         saved, *rest = site.to_restore.loaders
         site.to_restore = replace(site.to_restore, loaders=tuple(rest))
@@ -295,14 +289,8 @@ def _restore_components(site: CreationSite, components: list[creation_sites.Comp
     by something else already."""
     owed = list(site.to_restore.components)
     for component in components:
-        saved = next(
-            (
-                each
-                for each in owed
-                if (each.name, each.initial_state) == (component.name, component.initial_state)
-            ),
-            None,
-        )
+        identity = component.name, component.initial_state
+        saved = next((each for each in owed if (each.name, each.initial_state) == identity), None)
         if saved is not None:
             owed.remove(saved)
             component.source_state().apply(saved.state)

@@ -50,7 +50,7 @@ class _LoaderCursor:
         self, loader: Any, resumed: LoaderMark | None, orders: list[WorkerResumePlan] | None, hold: bool
     ) -> None:
         self._loader, self._resumed = loader, resumed
-        self._source_state = state_of(loader)
+        self._state = state_of(loader)
         self._shared_iterators = SharedIteratorCheck(loader)
         self._pass = new_pass(loader)
         self._pass.begin(resumed.start if resumed else None, orders, hold)
@@ -90,13 +90,13 @@ class _LoaderCursor:
                 "the step loop's loader was iterated again inside the loop, and its persistent workers "
                 "serve one pass at a time. Use a second loader for that."
             )
-        start, now = self._pass.beginning(), known(attempt(self._source_state.capture))
+        start, now = self._pass.beginning(), known(attempt(self._state.capture))
         return LoaderMark(self._pass.yielded - 1, start, self._recorder.recording(), now)
 
     def settle(self) -> None:
         if self._resumed is not None:
             self._pass.reattach()
-            self._source_state.restore(self._resumed.now)
+            self._state.restore(self._resumed.now)
 
     def close(self) -> None:
         if vars(self):
@@ -120,8 +120,8 @@ class InlineCursor(_LoaderCursor):
         if (mark := self._to_refetch) is not None:
             self._to_refetch = None
             reopen(dataset, mark.saved, lambda: None, lambda _: None)
-            self._source_state.restore(mark.before)
-        self._before = attempt(lambda: (self._source_state.capture_with_globals(), save(dataset)))
+            self._state.restore(mark.before)
+        self._before = attempt(lambda: (self._state.capture_with_globals(), save(dataset)))
         with self._globals.fetching((mark.changed_globals or {}) if mark else {}):
             return self._fetch()
 

@@ -56,7 +56,7 @@ class _Reporter:
         self._init, self._worker, self._dataset = init, worker, dataset
         self._iterable = isinstance(dataset, IterableDataset)
         self._order = init.orders[worker] if init.orders[worker] != WorkerResumePlan() else None
-        self._source_state = attributes.AttributeState({})
+        self._state = attributes.AttributeState({})
         self._memory = WorkerMemory({})
         self._seeded = attributes.capture_globals()
         rng_imports.follow()
@@ -100,26 +100,24 @@ class _Reporter:
         attributes.take_all_as_set_up()  # worker_init_fn's work is done again in a new worker
         lookups = ["collate"] if self._iterable else ["collate", "dataset"]
         roots = {"dataset": self._dataset, "collate": collate}
-        self._source_state = attributes.AttributeState(roots, lookups)
+        self._state = attributes.AttributeState(roots, lookups)
         self._memory = WorkerMemory({name: roots[name] for name in lookups})
-        attempt(lambda: self._source_state.capture(deep=self._init.persistent))
+        attempt(lambda: self._state.capture(deep=self._init.persistent))
 
     def _obey(self, order: WorkerResumePlan, make: MakeFetcher) -> Any:
         if (latest := order.last or order.pass_start) is not None:
             rng_imports.repeat(latest.imports)
             self._memory.restore(latest.memory or {})
         if order.pass_start is not None:
-            self._source_state.restore(order.pass_start.source_state, deep=True)
+            self._state.restore(order.pass_start.source_state, deep=True)
         last = order.last or (None if self._iterable else order.pass_start)
         if last is None:
             return make(self._dataset)
         self._ended = last.ended
         if last.ended:  # the dataset has finished its pass and must not begin another
-            self._source_state.restore(last.source_state, deep=True)
+            self._state.restore(last.source_state, deep=True)
             return make(_SameState(self._dataset))
-        self._source_state.apply(
-            attributes.only_rngs(last.source_state) if self._iterable else last.source_state
-        )
+        self._state.apply(attributes.only_rngs(last.source_state) if self._iterable else last.source_state)
         stock = reopen(
             self._dataset, last.saved, lambda: make(self._dataset), torch_internals.dataset_iterator
         )
@@ -138,7 +136,7 @@ class _Reporter:
         )
 
     def _capture(self, deep: bool) -> attributes.State:
-        state = self._source_state.capture_with_globals(deep)
+        state = self._state.capture_with_globals(deep)
         return {path: value for path, value in state.items() if self._seeded.get(path, path) != value}
 
     def _with_report(self, state: Reported, batch: object = None, has_batch: bool = True) -> BatchWithReport:

@@ -45,7 +45,7 @@ class StreamCursor:
     def __init__(self, source: Any, mark: StreamMark | None = None) -> None:
         self._is_loader = is_stock_loader(source)
         self._iterable = source.dataset if self._is_loader else source
-        self._source_state = state_of(source) if self._is_loader else AttributeState({"source": source})
+        self._state = state_of(source) if self._is_loader else AttributeState({"source": source})
         self._resumed = mark
         # A state saved between epochs may read as "finished", so the first item is reached without it. An
         # iterator has no such point, and may have come a long way in earlier loops.
@@ -57,13 +57,11 @@ class StreamCursor:
         self._after_resume: list[tuple[dict[str, Any], dict[str, Any]]] = []
         resume_by = mark.resume_by if mark else None
         self._recorder: RngRecorder | None = RngRecorder(
-            self._source_state, resume_by if isinstance(resume_by, RngLog) else None
+            self._state, resume_by if isinstance(resume_by, RngLog) else None
         )
-        self._start = (
-            mark.start if mark else attempt(lambda: self._source_state.capture_with_globals(deep=True))
-        )
+        self._start = mark.start if mark else attempt(lambda: self._state.capture_with_globals(deep=True))
         if mark is not None:
-            self._source_state.restore(mark.start, deep=True)
+            self._state.restore(mark.start, deep=True)
         with self._owner.listening():
             if mark is not None and isinstance(resume_by, SavedStreamState):
                 self._iterator = self._land(source, mark, resume_by)
@@ -106,7 +104,7 @@ class StreamCursor:
                 "the source began to read a DataLoader in mid-epoch, and its state_dict() cannot hold that "
                 "loader's seeds and workers. Give tp.steps the loader itself."
             )
-        now = known(attempt(self._source_state.capture))
+        now = known(attempt(self._state.capture))
         return StreamMark(self._fetched - 1, known(self._start), self._owner.starts(), resume_by, now)
 
     def settle(self) -> None:
@@ -119,7 +117,7 @@ class StreamCursor:
         for each in self._owner.passes():
             each.reattach()
         now = self._resumed.now
-        self._source_state.apply(now if self._recorder else only_rngs(now))
+        self._state.apply(now if self._recorder else only_rngs(now))
 
     def close(self) -> None:
         if vars(self):
@@ -137,18 +135,16 @@ class StreamCursor:
 
     def _save(self) -> SavedStreamState | None:
         saved = save(self._iterable, self._inner_iterator())
-        return (
-            SavedStreamState(saved, only_rngs(self._source_state.capture_with_globals())) if saved else None
-        )
+        return SavedStreamState(saved, only_rngs(self._state.capture_with_globals())) if saved else None
 
     def _land(self, source: Any, mark: StreamMark, jump: SavedStreamState) -> Iterator[Any]:
         self._fetched, self._recorder = mark.index, None
         if not self._is_loader:
-            self._source_state.apply(jump.rng_states)
+            self._state.apply(jump.rng_states)
             iterator: Iterator[Any] = reopen(source, jump.saved, lambda: iter(source), lambda it: it)
             return iterator
         begun = cast(TrackedIterator, iter(source))
-        self._source_state.restore(mark.start | jump.rng_states, deep=True)
+        self._state.restore(mark.start | jump.rng_states, deep=True)
         renew = torch_internals.renew_fetcher
         reopen(self._iterable, jump.saved, lambda: renew(begun.stock), torch_internals.dataset_iterator)
         torch_internals.count_as_yielded(begun.stock, mark.index)
@@ -156,9 +152,9 @@ class StreamCursor:
         return begun
 
     def _arrive(self, mark: StreamMark) -> None:
-        if isinstance(mark.resume_by, SavedStreamState) and checksum(
-            self._source_state.capture()
-        ) != checksum(mark.now):
+        if isinstance(mark.resume_by, SavedStreamState) and checksum(self._state.capture()) != checksum(
+            mark.now
+        ):
             raise diverged("its generators ended the same item in another state")
-        loadable = [thing for thing in self._source_state.objects().values() if is_stateful(thing)]
+        loadable = [thing for thing in self._state.objects().values() if is_stateful(thing)]
         self._after_resume = [(attributes_of(thing), dict(attributes_of(thing))) for thing in loadable]

@@ -7,24 +7,24 @@ from types import ModuleType
 from torchpass_hpc.imports import when_imported
 
 ADAPTERS = {
-    "accelerate.data_loader": ("accelerate", "attach"),
-    "deepspeed.runtime.engine": ("deepspeed", "attach"),
-    "lightning.fabric.wrappers": ("lightning", "attach_fabric"),
-    "lightning.pytorch.loops.fit_loop": ("lightning", "attach"),
-    "lightning_fabric.wrappers": ("lightning", "attach_fabric"),
-    "megatron.core": ("megatron", "attach_core"),
-    "megatron.training.training": ("megatron", "attach_training"),
-    "pytorch_lightning.loops.fit_loop": ("lightning", "attach"),
-    "torchtitan.trainer": ("torchtitan", "attach"),
-    "transformers.trainer": ("huggingface", "attach"),
+    "accelerate.data_loader": "accelerate",
+    "deepspeed.runtime.engine": "deepspeed",
+    "lightning.fabric.wrappers": "fabric",
+    "lightning.pytorch.loops.fit_loop": "lightning",
+    "lightning_fabric.wrappers": "fabric",
+    "megatron.core": "megatron_core",
+    "megatron.training.training": "megatron_training",
+    "pytorch_lightning.loops.fit_loop": "lightning",
+    "torchtitan.trainer": "torchtitan",
+    "transformers.trainer": "huggingface",
 }
 """By the module whose import attaches it."""
 
 
 def attach_on_import() -> None:
-    for trigger, (adapter, function) in ADAPTERS.items():
-        when_imported(trigger, functools.partial(_attach, adapter, function))
+    for trigger, adapter in ADAPTERS.items():
+        when_imported(trigger, functools.partial(_attach, adapter))
 
 
-def _attach(adapter: str, function: str, module: ModuleType) -> None:
-    getattr(importlib.import_module(f"{__name__}.{adapter}"), function)(module)
+def _attach(adapter: str, module: ModuleType) -> None:
+    getattr(importlib.import_module(f"{__name__}.adapters"), adapter)(module)

@@ -13,19 +13,9 @@ from typing import Any
 from torchpass_hpc.comms import replay
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.search import scopes
-from torchpass_hpc.search.graph.kinds import mark_process_local
 from torchpass_hpc.source import files, resumable_generators, rewriting, user_code
 from torchpass_hpc.source.loop_detection import Role
 from torchpass_hpc.worker.worker import Worker
-
-__all__ = [
-    "adapting",
-    "carry_globals",
-    "instrument_generator",
-    "instrument_loops",
-    "mark_process_local",
-    "skip_when_live",
-]
 
 failures: list[str] = []
 """Told if the script then trains in no loop that is known."""

@@ -171,13 +171,9 @@ class StepMachine(ABC):
         return bool(writer) or not is_needed
 
     def _restore(self, snapshot: SnapshotReader) -> m.SnapshotId:
-        worker = self._worker
+        worker, state = self._worker, self._worker.state
         worker.step_digests.end_step()
-        with (
-            worker.restoring_files(snapshot),
-            worker.state.without_side_effects(),
-            worker.state.restoring(snapshot),
-        ):
+        with worker.restoring_files(snapshot), state.without_side_effects(), state.restoring(snapshot):
             mark = self._load(snapshot)
         self._worker.trackers.restore(snapshot)
         rng.restore(snapshot.load("generators"))

@@ -43,9 +43,7 @@ def jump(
             return at_next_line
         if event != "line":
             give_up()
-        if (
-            frame.f_lineno >= target.first_line
-        ):  # Otherwise nothing follows, and the loop goes round by itself.
+        if frame.f_lineno >= target.first_line:  # Otherwise the loop goes round by itself.
             try:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # From 3.12 a jump sets unbound variables to None.

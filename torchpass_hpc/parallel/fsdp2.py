@@ -36,13 +36,8 @@ _PENDING_IN_GROUP = (
 _QUEUES_IN_GROUP = ("_post_forward_indices",)
 _PENDING_IN_CONTEXT = ("all_gather_state", "reduce_scatter_state")
 _QUEUES_IN_CONTEXT = ("reduce_scatter_states", "_last_post_reduce_events", "post_forward_order")
-_NEEDED = (
-    *_PENDING_IN_GROUP,
-    *_QUEUES_IN_GROUP,
-    "all_gather_state",
-    "reduce_scatter_states?",
-    "post_forward_order",
-)
+_NEEDED: tuple[str, ...] = ("all_gather_state", "reduce_scatter_states?", "post_forward_order")
+_NEEDED += (*_PENDING_IN_GROUP, *_QUEUES_IN_GROUP)
 """Patterns for those of the above that every release of torch has had."""
 
 Switches = list[tuple[bool, list[list[bool]]]]

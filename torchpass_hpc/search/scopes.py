@@ -16,9 +16,7 @@ _known: tuple[int, dict[str, ModuleType]] = (0, {})
 
 
 def roots(
-    frame: FrameType | None,
-    loop_line: int = 0,
-    cells: Mapping[FrameType, tuple[CellType, ...]] = {},
+    frame: FrameType | None, loop_line: int = 0, cells: Mapping[FrameType, tuple[CellType, ...]] = {}
 ) -> Roots:
     """`frame` is between two iterations of the loop on `loop_line`, or else in a call.
 

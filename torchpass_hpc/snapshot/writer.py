@@ -106,9 +106,7 @@ class SnapshotWriter:
 
     @property
     def size(self) -> int:
-        return self.local.size + sum(
-            replica_slice.size for replica_slice in self.replica_slices if replica_slice.is_mine
-        )
+        return self.local.size + sum(each.size for each in self.replica_slices if each.is_mine)
 
     @property
     def is_staged(self) -> bool:
@@ -166,10 +164,8 @@ class SnapshotWriter:
             if not staging.is_on_gpu(found[slots[0].number]):
                 self.replica_slices[replica_slice] = _digest(found, slots, into=buffer)
                 continue
-            self.replica_slices[replica_slice], sampled[replica_slice] = (
-                b"",
-                [tensors.dense(found[slot.number]) for slot in slots],
-            )
+            self.replica_slices[replica_slice] = b""
+            sampled[replica_slice] = [tensors.dense(found[slot.number]) for slot in slots]
             for slot, dense in zip(slots, sampled[replica_slice], strict=True):
                 if buffer:
                     stage(slot, dense, buffer)
@@ -184,9 +180,7 @@ class SnapshotWriter:
 
     def _start(self, copies: list[staging.Copy], sampled: dict[ReplicaSlice, list[torch.Tensor]]) -> None:
         for device in {*(each[0].device for each in sampled.values()), *(c.source.device for c in copies)}:
-            here = {
-                replica_slice: each for replica_slice, each in sampled.items() if each[0].device == device
-            }
+            here = {key: each for key, each in sampled.items() if each[0].device == device}
             started = staging.Staging(
                 device, [copy for copy in copies if copy.source.device == device], list(here.values())
             )

@@ -96,11 +96,7 @@ class LoopStack:
         iterators.follow_loaders(self.is_on_its_thread)
         register_optimizer_step_post_hook(lambda *_: self._note_training(is_step=True))
         patch_before(torch.autograd, "backward", lambda: self._note_training(is_step=False))
-        if (
-            worker.replacement
-            and not worker.replacement.is_live
-            and not has_variables(worker.replacement.given)
-        ):
+        if (new := worker.replacement) and not new.is_live and not has_variables(new.given):
             worker.loops_of = "library"  # Before version 4, any use of the library's loops decided that.
 
     def is_on_its_thread(self) -> bool:
@@ -408,11 +404,8 @@ class ScriptStepLoop(Loop, StepMachine):
         loop_stack = self._loop_stack
         if not (goal := loop_stack.goal):
             return self.advance()
-        loop_stack.goal, loop_stack.shared_sites, loop_stack.layers_trained = (
-            None,
-            goal.shared_sites,
-            goal.layers_trained,
-        )
+        loop_stack.goal = None
+        loop_stack.shared_sites, loop_stack.layers_trained = goal.shared_sites, goal.layers_trained
         return self.take_over()
 
     def _begin_step(self, is_restored: bool) -> Any:
@@ -443,10 +436,8 @@ class ScriptStepLoop(Loop, StepMachine):
 
     def _boundary(self) -> None:
         worker, loop_stack = self._worker, self._loop_stack
-        has_stepped, self._steps_seen = (
-            loop_stack.optimizer_steps > self._steps_seen,
-            loop_stack.optimizer_steps,
-        )
+        has_stepped = loop_stack.optimizer_steps > self._steps_seen
+        self._steps_seen = loop_stack.optimizer_steps
         has_stepped |= bool(self.index) and not worker.optimizers.alive()
         if has_stepped and self.index == 1:
             loop_stack.layers_trained = self._layers_in_training()
@@ -499,8 +490,5 @@ class ScriptStepLoop(Loop, StepMachine):
     def _go_on_from(self, mark: m.SnapshotId) -> None:
         super()._go_on_from(mark)
         loop_stack = self._loop_stack
-        loop_stack.step, loop_stack.has_unused_gradients, self._steps_seen = (
-            mark.step,
-            False,
-            loop_stack.optimizer_steps,
-        )
+        loop_stack.step, loop_stack.has_unused_gradients = mark.step, False
+        self._steps_seen = loop_stack.optimizer_steps

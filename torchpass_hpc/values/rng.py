@@ -94,10 +94,7 @@ def preserved() -> Iterator[None]:
 
 
 def is_rng(value: Any) -> bool:
-    numpy = sys.modules.get("numpy.random")
-    return isinstance(value, (torch.Generator, random.Random)) or bool(
-        numpy and isinstance(value, (numpy.Generator, numpy.RandomState))
-    )
+    return isinstance(value, rng_types())
 
 
 @stored_as("rng_state")

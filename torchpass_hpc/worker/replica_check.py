@@ -29,13 +29,7 @@ _MOST_GROUPS = 256
 class ReplicaCheck:
     """Called on the script's thread, at safe boundaries."""
 
-    def __init__(
-        self,
-        rank: int,
-        state: WorkerState,
-        is_aborted: Callable[[], bool],
-        timeout: float,
-    ) -> None:
+    def __init__(self, rank: int, state: WorkerState, is_aborted: Callable[[], bool], timeout: float) -> None:
         self.store_address: m.Address | None = None
         """Of the generation that is being prepared."""
         self._rank = rank

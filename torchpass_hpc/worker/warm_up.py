@@ -127,11 +127,8 @@ def _note(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
         hook.remove()
         devices = [each for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)]
         with suppress(TypeError):
-            keep(
-                ModelCall(
-                    _copy(args), _copy(kwargs), {each: torch.get_autocast_dtype(each) for each in devices}
-                )
-            )
+            autocast = {each: torch.get_autocast_dtype(each) for each in devices}
+            keep(ModelCall(_copy(args), _copy(kwargs), autocast))
 
 
 def _repeat(model: torch.nn.Module, call: ModelCall) -> None:

@@ -377,12 +377,8 @@ class Worker:
     @contextmanager
     def _without_trace(self) -> Iterator[None]:
         """For a pass through the model that a plain run would not make."""
-        with (
-            self.step_digests.suspended(),
-            self.search.preserved(),
-            self.registry.preserved(),
-            rng.preserved(),
-        ):
+        digests = self.step_digests.suspended()
+        with digests, self.search.preserved(), self.registry.preserved(), rng.preserved():
             yield
 
     def _on_obstacle(self, reason: str) -> None:
