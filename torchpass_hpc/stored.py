@@ -2,6 +2,7 @@
 
 pickle names them by module, so moving a file would break every stored snapshot. A tagged one counts as a
 member of this module instead. Its tag, and a tagged class's fields, are part of the format and never change.
+Nor does the `__name__` of a class whose objects a script can hold, which the object graph stores too.
 """
 
 import dataclasses

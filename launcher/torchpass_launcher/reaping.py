@@ -35,7 +35,10 @@ def die_with_parent(signum: int, parent: int | None = None) -> None:
 
 def signal_main_thread(pid: int, signum: int) -> None:
     """In a stopped process, any thread could take a plain signal, while the main thread runs on."""
-    _libc.syscall(_TGKILL[platform.machine()], pid, pid, signum)
+    if number := _TGKILL.get(platform.machine()):
+        _libc.syscall(number, pid, pid, signum)
+    else:
+        os.kill(pid, signum)
 
 
 def kill_descendants(timeout: float = 5.0, keep: Collection[int] = ()) -> list[int]:

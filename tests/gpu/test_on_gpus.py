@@ -27,7 +27,7 @@ def test_a_snapshot_is_exact_and_takes_no_room_on_the_gpu(gpus):
     expected, before = weight.detach().cpu(), torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     with closing(SnapshotWriter()) as writer:
-        writer.residents = LiveTensors({"weight": weight})
+        writer.live_tensors = LiveTensors({"weight": weight})
         writer.add("state", [weight.detach(), counter])
         writer.flush()
         counter += 1

@@ -24,6 +24,7 @@ CASES = {
     "library-with-transparent-flag": Case("library.py", "ddp", ("--transparent",)),
     "own-loop-ddp": Case("own_loop.py", "ddp"),
     "own-loop-fsdp2": Case("own_loop.py", "fsdp2"),
+    "transparent-bars": Case("bars.py", "ddp", ("--transparent",)),
     "transparent-ddp": Case("plain.py", "ddp", ("--transparent",)),
     "transparent-fsdp2": Case("plain.py", "fsdp2", ("--transparent",)),
 }

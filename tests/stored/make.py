@@ -2,14 +2,15 @@
 
     PYTHONPATH=tests .venv/bin/python -m stored.make COMMIT
 
-Run it for each release, and commit the new folder in `releases`. The tests find it there. Never make an
-earlier release's folder again, and never edit a file in `scripts`: add a script, and a line in cases.py.
+Run it for each release, and commit the new folder in `releases`. The tests find it there. Never edit a
+file in `scripts`: add a script and a line in cases.py, and run this again, which adds only the new case.
 The jobs run in /tmp/stored, which must not exist, because snapshots and records hold paths.
 """
 
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from stored.cases import CASES, STEP, STORED, start
+from support import local_job
 from support.agents import kill_agents
 from support.local_job import Training
 from torchpass_launcher.errors import OUT_OF_HARDWARE
@@ -38,22 +40,24 @@ def main():
     parser.add_argument("commit", help="a commit or a tag, which also names the folder")
     commit = parser.parse_args().commit
     target = STORED / "releases" / commit
-    if target.exists():
-        parser.error(f"{target} is already there")
+    cases = {name: case for name, case in CASES.items() if not (target / f"{name}.tar.xz").exists()}
+    if not cases:
+        parser.error(f"{target} has every case already")
     WORK.mkdir(mode=0o700)
     try:
         check_out(commit)
         PACKAGES.symlink_to(INSTALLED)
         made = WORK / "made"
-        for name, case in CASES.items():
+        for name, case in cases.items():
             store_snapshot(case, WORK / name, made / name)
-        store_record(WORK / "record", made / "record")
+        if not target.exists():
+            store_record(WORK / "record", made / "record")
         versions = {"python": "{}.{}".format(*sys.version_info), "torch": version("torch")}
         (made / "versions.json").write_text(json.dumps(versions) + "\n")
         check_for_local_paths(made)
-        for name in CASES:
+        for name in cases:
             compress(made / name)
-        shutil.copytree(made, target)
+        shutil.copytree(made, target, dirs_exist_ok=True)
     finally:
         shutil.rmtree(WORK)
 
@@ -65,6 +69,13 @@ def check_out(commit):
     find = [sys.executable, "-c", "import torchpass_launcher; print(torchpass_launcher.__file__)"]
     found = subprocess.check_output(find, cwd=WORK, env=os.environ | ENVIRONMENT, text=True)
     assert Path(found).is_relative_to(CHECKOUT), f"the launcher comes from {found}"
+    # The installed commands call today's modules, which that commit may not have.
+    local_job.BIN = WORK / "bin"
+    local_job.BIN.mkdir()
+    for name, module in re.findall(r'(?m)^(\S+) = "(\S+):main"', (CHECKOUT / "pyproject.toml").read_text()):
+        command = local_job.BIN / name
+        command.write_text(f"#!{sys.executable}\nfrom {module} import main\nraise SystemExit(main())\n")
+        command.chmod(0o755)
 
 
 @contextmanager

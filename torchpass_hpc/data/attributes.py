@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -21,7 +21,7 @@ from torchpass_hpc import stored
 from torchpass_hpc.data.cursor import PositionError
 from torchpass_hpc.data.walk import Path, attributes_of, forget_classes, is_custom, walk
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.values import rng
+from torchpass_hpc.values import rng, rng_imports
 from torchpass_hpc.values.rng import FrozenRng
 from torchpass_hpc.values.tensors import to_bytes
 
@@ -30,6 +30,8 @@ Value = FrozenRng | tuple[object] | bytes | None
 State = dict[Path, Value]
 
 _GLOBAL = "global"
+_IMPORTS = (_GLOBAL, "imports")
+"""Where the modules that have drawn so far are. A replay imports only those beforehand."""
 _SCALARS = frozenset({type(None), bool, int, float})
 
 PLAIN_LIMIT = 32 << 20
@@ -137,10 +139,13 @@ class AttributeState:
 
 
 def capture_globals() -> State:
-    return {(_GLOBAL, name): rng.freeze_state(name, state) for name, state in rng.capture().items()}
+    state: State = {(_GLOBAL, name): rng.freeze_state(name, each) for name, each in rng.capture().items()}
+    return state | {_IMPORTS: (imports,)} if (imports := rng_imports.so_far()) else state
 
 
 def restore_globals(state: State) -> None:
+    if isinstance(imports := state.get(_IMPORTS), tuple):
+        rng_imports.repeat(cast(tuple[str, ...], imports[0]))
     states = {
         str(path[1]): rng.thaw_state(value)
         for path, value in state.items()
@@ -151,7 +156,7 @@ def restore_globals(state: State) -> None:
 
 
 def only_rngs(state: State) -> State:
-    return {path: value for path, value in state.items() if isinstance(value, FrozenRng)}
+    return {path: value for path, value in state.items() if isinstance(value, FrozenRng) or path == _IMPORTS}
 
 
 def take_all_as_set_up() -> None:

@@ -58,8 +58,8 @@ class _Reporter:
         self._order = init.orders[worker] if init.orders[worker] != WorkerResumePlan() else None
         self._state = attributes.AttributeState({})
         self._memory = WorkerMemory({})
-        self._seeded = attributes.capture_globals()
         rng_imports.follow()
+        self._seeded = attributes.capture_globals()
         self._pass_number = self._dummies = 0
         self._pass_start: Reported = None
         self._ended = False
@@ -106,7 +106,6 @@ class _Reporter:
 
     def _obey(self, order: WorkerResumePlan, make: MakeFetcher) -> Any:
         if (latest := order.last or order.pass_start) is not None:
-            rng_imports.repeat(latest.imports)
             self._memory.restore(latest.memory or {})
         if order.pass_start is not None:
             self._state.restore(order.pass_start.source_state, deep=True)
@@ -128,12 +127,10 @@ class _Reporter:
         ended = torch_internals.has_ended(stock)
         saved = save(self._dataset, torch_internals.dataset_iterator(stock))
         state = self._capture(deep=ended and self._init.persistent)
-        return LoaderWorkerState(state, saved, ended, *self._memory.capture(), rng_imports.so_far())
+        return LoaderWorkerState(state, saved, ended, *self._memory.capture())
 
     def _at_rest(self) -> LoaderWorkerState:
-        return LoaderWorkerState(
-            self._capture(deep=True), None, False, *self._memory.capture(), rng_imports.so_far()
-        )
+        return LoaderWorkerState(self._capture(deep=True), None, False, *self._memory.capture())
 
     def _capture(self, deep: bool) -> attributes.State:
         state = self._state.capture_with_globals(deep)

@@ -28,8 +28,6 @@ class LoaderWorkerState:
     """If not, only a replay brings a new worker to this state."""
     buffer: str = ""
     """The name of something that `memory` lacks, and that a replay of this pass would not bring back."""
-    imports: tuple[str, ...] = ()
-    """The modules that have drawn random numbers as the worker imported them."""
 
 
 Reported = LoaderWorkerState | Unknown | None  # None: as the worker started

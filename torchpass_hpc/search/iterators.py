@@ -144,6 +144,9 @@ class BarIterator:
             self.bar.close()
 
 
+BarIterator.__name__ = "BarReading"  # As stored graphs have it.
+
+
 class _Openable:
     def __init__(self, open_it: Callable[[], Iterator[Any]]) -> None:
         self._open = open_it

@@ -62,6 +62,7 @@ class ScriptState:
         self._members: list[Callable[[], Any]] = []
         self._hook_states: list[Any] = []
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._imports: tuple[str, ...] = ()
         self._leftovers: set[int] = set()
         self._from_prologue: set[int] | None = None
 
@@ -108,7 +109,7 @@ class ScriptState:
         for name in rng_imports.so_far():
             if name not in tree.get("imports", [name]):
                 raise Refusal(f"it has imported {name} since, which draws random numbers only the first time")
-        rng_imports.repeat(tree.get("imports", ()))
+        self._imports = tree.get("imports", ())
         graph = self._unpack(tree)
         expected = comparison.checksums(graph)
         self._setup.large_objects.review()
@@ -139,8 +140,12 @@ class ScriptState:
             )
             self._refuse(naming.explain(before.graph.nodes, found[0], changed, found[1]))
 
-    def relink_gradients(self) -> None:
-        """Those that lie in a buffer of the script's, after all gradients have been given copies."""
+    def finish_restore(self) -> None:
+        """Once the data has been replayed, which may import, and all gradients have been given copies.
+
+        Those that lie in a buffer of the script's are linked to it again.
+        """
+        rng_imports.repeat(self._imports)
         while self._gradients:
             tensor, gradient = self._gradients.pop()
             tensor.grad = gradient
@@ -153,8 +158,8 @@ class ScriptState:
         return self._pack(encoder)
 
     def follow(self, small_values: Tree) -> None:
-        rng_imports.repeat(small_values.get("imports", ()))
         self._apply(self._unpack(small_values), small_values, is_lenient=True)
+        rng_imports.repeat(small_values.get("imports", ()))
 
     def restore_weights(self, tree: Tree) -> None:
         decoder = self._decoder(self._unpack(tree), tree, self._roots(), is_lenient=True)

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+import torch
+
 from torchpass_hpc.imports import around_each_import
 from torchpass_hpc.values import rng
 from torchpass_hpc.values.rng import FrozenRng, freeze_state
@@ -33,8 +35,8 @@ def so_far() -> tuple[str, ...]:
 
 
 def repeat(names: Iterable[str]) -> None:
-    with rng.preserved():
-        for name in names:
+    for name in names:
+        with rng.preserved():
             importlib.import_module(name)
             if name not in _names:
                 _names.append(name)
@@ -43,7 +45,8 @@ def repeat(names: Iterable[str]) -> None:
 @contextmanager
 def _noting_draws(module: ModuleType) -> Iterator[None]:
     # One that is reloaded, or loaded by its path, runs again whenever the script asks.
-    if threading.get_ident() != _thread or not getattr(module.__spec__, "_initializing", False):
+    is_followed = threading.get_ident() == _thread and getattr(module.__spec__, "_initializing", False)
+    if not is_followed or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         yield
         return
     before, position = _states(), len(_names)

@@ -160,7 +160,7 @@ class WorkerState:
         self._optimizers.empty(snapshot.load("stateless optimizers"))
         self._layouts.restore(snapshot.load("layouts"))
         module_extras.restore(snapshot.load("unlisted"), *self._survey())
-        self._search.relink_gradients()
+        self._search.finish_restore()
 
     def restore_weights(self, snapshot: SnapshotReader) -> None:
         """Should the prologue of an epoch save or evaluate the model, let it at least be the trained one."""

@@ -16,7 +16,9 @@ UNKNOWN = "\ufffc"
 Variables = dict[str, str]
 
 # The alternatives in each repetition exclude each other, or a missing bracket could take for ever to match.
-_NO_BRACKET = r"""'[^'\n]*'|'(?![^'\n]*')|\\.|[^()'\\]"""
+_NO_BRACKET = (
+    r"""'[^'\n]*'|'(?![^'\n]*')|"[^"\n]*"|"(?![^"\n]*")|(?<=\s)#[^\n]*(?![^\n])|(?<!\s)#|\\.|[^()'"#\\]"""
+)
 _BRACKETS = rf"\((?:{_NO_BRACKET}|\((?:{_NO_BRACKET}|\((?:{_NO_BRACKET})*\))*\))*\)"
 _EXPANSION = rf"\$(?:{_BRACKETS}|\{{(?:[^{{}}]|\{{[^{{}}]*}})*}}|[A-Za-z_]\w*|[\d@*#?!$]|(?=\())|`[^`]*`"
 _SPECIAL = rf"""\\.|'[^']*'|"(?:\\.|{_EXPANSION}|[^"])*"?|{_EXPANSION}"""

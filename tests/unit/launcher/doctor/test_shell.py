@@ -71,6 +71,11 @@ def test_what_depends_on_running_the_script_is_unknown(script):
     assert shown(f"{script}\nshow $N") == [["show", UNKNOWN]]
 
 
+@pytest.mark.parametrize("line", ['A=$(echo "a)")', "A=(\n  one  # step 1) of two\n)", "A=$(echo a#b)"])
+def test_a_bracket_in_quotes_or_in_a_comment_closes_nothing(line):
+    assert shown(f"{line}\nshow a") == [["show", "a"]]
+
+
 def test_a_variable_cannot_grow_without_bound():
     [[_, word]] = shown("N=ab\n" + "N=$N$N\n" * 60 + "show $N")
     assert UNKNOWN in word

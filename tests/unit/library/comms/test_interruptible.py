@@ -10,7 +10,7 @@ SCRIPT = """
 import os, threading
 from datetime import timedelta
 import torch, torch.distributed as dist
-from torchpass_hpc.comms import gloo, intercept, severing
+from torchpass_hpc.comms import gloo, intercept
 from torchpass_hpc.comms.interruptible import InterruptibleCollectives
 
 def connect(rank):
@@ -25,7 +25,7 @@ def cut_short(issue, wait):
     works = [abandoning(call), issue(backends[1], messages[1])]
     while not messages[0][0]:
         pass
-    severing.sever()
+    gloo.shut_down_sockets()
     threading.Thread(target=abandoning.give_up).start()
     try:
         wait(works[0])

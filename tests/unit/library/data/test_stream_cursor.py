@@ -1,7 +1,9 @@
 """Iterable datasets, sequences, iterators and wrappers."""
 
+import importlib
 import itertools
 import random
+import sys
 from functools import partial
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchpass_hpc.data import PositionError, open_cursor, resume_cursor
+from torchpass_hpc.values import rng_imports
 from unit.library.data.test_kit import (
     PERSISTENT,
     QUIET,
@@ -203,3 +206,20 @@ def test_a_data_pipe_trains_but_does_not_move():
 def test_a_mark_from_before_the_first_item_resumes_at_the_first(make):
     resumed = resume_cursor(make([1, 2, 3]), open_cursor(make([1, 2, 3])).mark())
     assert [next(resumed, None) for _ in range(4)] == [1, 2, 3, None]
+
+
+class ImportsLate(IterableDataset):
+    def __init__(self):
+        sys.modules.pop("draws_as_it_is_imported", None)  # As in a new process.
+        rng_imports.follow()
+
+    def __iter__(self):
+        importlib.import_module("draws_as_it_is_imported")
+        return iter(random.sample(range(100), 10))
+
+
+def test_a_module_that_draws_as_the_source_imports_it_draws_once_in_any_replay(tmp_path, monkeypatch):
+    (tmp_path / "draws_as_it_is_imported.py").write_text("import random\nID = random.random()")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(rng_imports, "_names", [])
+    assert_exact(Script(lambda: DataLoader(ImportsLate(), 2)), [(0, 3), (1, 3)], [(1, 2)])

@@ -422,7 +422,8 @@ def test_an_import_that_draws_is_made_before_a_restore_and_refuses_to_go_back(st
         program.restore(before())
 
     del sys.modules["library.drawing"]
-    start().restore(saved())
+    (program := start()).restore(saved())
+    program.finish_restore()
     states = digest.digest(rng.capture())
     importlib.import_module("library.drawing")
     assert digest.digest(rng.capture()) == states
