@@ -221,7 +221,7 @@ def test_work_that_does_not_end_is_no_longer_waited_for_and_then_refused_by_name
     assert not (rank.takes_snapshot() or rank.writes.wait(lambda: False) or rank.writes.refusal)
     seconds_later(601)
     assert not rank.takes_snapshot()
-    assert "the thread begun at test_writes_in_flight.py line" in rank.writes.refusal
+    assert "the thread begun at test_in_flight.py line" in rank.writes.refusal
     go.set()
     thread.join()
     assert rank.takes_snapshot() and not rank.writes.refusal
