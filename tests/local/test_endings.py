@@ -95,3 +95,27 @@ def test_the_coordinator_and_the_store_outlive_the_slowest_rank_which_is_never_t
 
     assert job.wait() == 0
     assert [note["count"] for note in ranks.notes(1, "saved")] == [1]
+
+
+def test_an_exception_from_a_signal_handler_reaches_the_script_from_inside_a_snapshot(launch, tmp_path):
+    script = """
+        import signal
+        def stop(*_):
+            raise TimeoutError
+        def save():
+            if done == 3:
+                signal.raise_signal(signal.SIGUSR1)
+            return {}
+        done = 0
+        signal.signal(signal.SIGUSR1, stop)
+        torchpass_hpc.register(save=save, load=print)
+        try:
+            for done in torchpass_hpc.steps(range(10)):
+                pass
+        except TimeoutError:
+            print("stopped after", done)
+    """
+    (tmp_path / "train.py").write_text(JOIN + dedent(script))
+    job = launch("torchpass-run", "--standalone", "train.py")
+    assert job.wait() == 0, job.stderr
+    assert "stopped after 3" in job.stdout

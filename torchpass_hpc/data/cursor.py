@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from torchpass_hpc import interrupts
 from torchpass_hpc.refusal import Refusal
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class Unknown:
     reason: str
 
 
+@interrupts.passed_on()
 def attempt(read: Callable[[], T]) -> T | Unknown:
     try:
         return read()

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from typing import Any, NamedTuple
 
-from torchpass_hpc import data
+from torchpass_hpc import data, interrupts
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.values import rng
@@ -102,6 +102,7 @@ class StepMachine(ABC):
         """Whether enough of the script has run for the job to be called protected."""
         return True
 
+    @interrupts.passed_on()
     def _pass_boundary(self, step: int, may_stop: bool = True, is_absolute: bool = False) -> None:
         worker = self._worker
         is_first, self.has_boundaries = not self.has_boundaries, True

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torchpass_hpc import data
+from torchpass_hpc import data, interrupts
 from torchpass_hpc.loop import loop_variables
 from torchpass_hpc.loop.library_search import LibrarySearch
 from torchpass_hpc.loop.loop_variables import digest_of_targets
@@ -94,6 +94,7 @@ class ManualLoop(StepMachine):
         self._enter_step(self.index)
         self._worker.compute_timer.begin_step()
 
+    @interrupts.passed_on()
     def _end_block(self) -> None:
         worker = self._worker
         worker.step_digests.end_step()

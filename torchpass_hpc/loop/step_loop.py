@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchpass_hpc import data
+from torchpass_hpc import data, interrupts
 from torchpass_hpc.data.sources import RangeCursor, without_progress_bar
 from torchpass_hpc.loop.epoch_cursor import Epoch
 from torchpass_hpc.loop.machine import StepMachine
@@ -155,6 +155,7 @@ class StepLoop(StepMachine):
         return self._cursor
 
 
+@interrupts.passed_on()
 def _duplicate(item: Any) -> Any:
     """A deep copy of a tensor would take all the storage that it is a view of."""
     try:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc import interrupts
 from torchpass_hpc.garbage import gc_paused
 from torchpass_hpc.parallel import fsdp2
-from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.search import codecs, iterators, undo
 from torchpass_hpc.search.autograd_history import AutogradHistoryCheck
 from torchpass_hpc.search.codecs.base import made_too_late
@@ -59,6 +60,7 @@ class ScriptState:
         self._hooks = GlobalHooks()
         self._settings = ProcessSettings(started_in)
         self._tree: Tree | None = None
+        self._has_failed = False
         self._members: list[Callable[[], Any]] = []
         self._hook_states: list[Any] = []
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -71,16 +73,17 @@ class ScriptState:
 
     def end_setup(self, trained: list[Any]) -> None:
         """Ends the set-up. Those of `trained` that no variable leads to are carried all the same."""
-        self._settings.end_setup()
-        encoder = self._look(Purpose.SETUP)
-        if unreferenced := [each for each in trained if id(each) not in encoder.numbers]:
-            self._unreferenced = unreferenced
+        with self._failing_safe():
+            self._settings.end_setup()
             encoder = self._look(Purpose.SETUP)
-        self._setup.fix(encoder.graph, encoder.objects)
-        with gc_paused():
-            self._libraries.end_setup()
-        rng_imports.follow()
-        self._note_members(encoder)
+            if unreferenced := [each for each in trained if id(each) not in encoder.numbers]:
+                self._unreferenced = unreferenced
+                encoder = self._look(Purpose.SETUP)
+            self._setup.fix(encoder.graph, encoder.objects)
+            with gc_paused():
+                self._libraries.end_setup()
+            rng_imports.follow()
+            self._note_members(encoder)
 
     def begin_loop(self, leftovers: set[int]) -> None:
         """A replacement's prologue will make again all that is there now, apart from the `leftovers`."""
@@ -88,8 +91,9 @@ class ScriptState:
 
     def prepare(self) -> bool:
         """Takes the graph that `capture` gives until `release`. False if there is an `obstacle`."""
-        if self._review() or self._tree is None:
-            self._take()
+        with self._failing_safe():
+            if not self._has_failed and (self._review() or self._tree is None):
+                self._take()
         return not self.obstacle
 
     def release(self) -> None:
@@ -97,8 +101,7 @@ class ScriptState:
 
     def capture(self) -> Tree:
         if self._tree is None:
-            self._review()
-            self._take()
+            self.prepare()
         return self._tree or {}
 
     def members(self) -> list[Any]:
@@ -106,6 +109,8 @@ class ScriptState:
 
     def restore(self, tree: Tree, streams: Collection[int] = ()) -> None:
         """`streams` are the ids of sources that are in their place already, and must be left as they are."""
+        if self._has_failed:
+            raise Refusal(self.obstacle)
         for name in rng_imports.so_far():
             if name not in tree.get("imports", [name]):
                 raise Refusal(f"it has imported {name} since, which draws random numbers only the first time")
@@ -113,9 +118,8 @@ class ScriptState:
         graph = self._unpack(tree)
         expected = comparison.checksums(graph)
         self._setup.large_objects.review()
-        if self._apply(
-            graph, tree, untouched=streams
-        ):  # Finding a loader's place has run some of the script.
+        # Finding a loader's place may have run some of the script.
+        if self._apply(graph, tree, untouched=streams):
             self._apply(graph, tree, is_again=True, untouched={*streams, *iterators.reloaded_streams()})
         encoder = self._look(Purpose.CHECK)
         self._note_members(encoder)
@@ -152,10 +156,12 @@ class ScriptState:
 
     def small_values(self) -> Tree:
         """The small values, from which a replacement runs a piece of the script again."""
-        self._review()
-        encoder = self._look(Purpose.EPOCH)
-        self.irreplaceable = [encoder.objects[number] for number in _irreplaceable(encoder)]
-        return self._pack(encoder)
+        with self._failing_safe():
+            self._review()
+            encoder = self._look(Purpose.EPOCH)
+            self.irreplaceable = [encoder.objects[number] for number in _irreplaceable(encoder)]
+            return self._pack(encoder)
+        return {}
 
     def follow(self, small_values: Tree) -> None:
         self._apply(self._unpack(small_values), small_values, is_lenient=True)
@@ -164,6 +170,18 @@ class ScriptState:
     def restore_weights(self, tree: Tree) -> None:
         decoder = self._decoder(self._unpack(tree), tree, self._roots(), is_lenient=True)
         decoder.shared(memory.Memory).restore_in_place()
+
+    @contextmanager
+    def _failing_safe(self) -> Iterator[None]:
+        """An error in the search costs the job its protection, and never its training."""
+        with interrupts.passed_on():
+            try:
+                yield
+            except Exception as error:
+                self._tree, self._has_failed = {}, True
+                self.obstacle = (
+                    f"the search for its state has failed ({describe(error)}), which is a bug to report"
+                )
 
     def _review(self) -> bool:
         """Whether something that was left out has changed."""

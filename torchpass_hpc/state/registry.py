@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc import interrupts
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.snapshot.live_tensors import LiveTensors
 from torchpass_hpc.snapshot.reader import SnapshotReader
@@ -135,6 +136,7 @@ class StateRegistry:
     def saved_tensors(self, reader: SnapshotReader, name: str) -> digest.Digest:
         return digest.digest(reader.load(_SECTION + name), tensors_only=True)
 
+    @interrupts.passed_on()
     def copy_small(self) -> dict[str, Any]:
         """Copies of the counters and generators, which are what the prologue of an epoch tends to read."""
         copies = {}

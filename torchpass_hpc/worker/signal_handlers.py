@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc import interrupts
 from torchpass_hpc.values.torch_internals import writes_to
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.signal_flags import FlagCopies
@@ -85,7 +86,8 @@ class SignalHandlers:
             before.extend((probe, probe()) for probe in _probes(handler))
             copies = self._copies or (FlagCopies() if self._steps_left < math.inf else None)
         try:
-            handler(signum, frame)
+            with interrupts.in_handler():
+                handler(signum, frame)
         finally:
             changes = [(probe, value) for probe, value in before if probe() != value]
             if changes or not is_timer:

@@ -496,6 +496,19 @@ def test_what_cannot_be_carried_is_named(start, setup, step, reason):
         raise Refusal(program.obstacle)
 
 
+@pytest.mark.parametrize("method", ["end_setup", "review", "add_to"])
+def test_an_error_in_the_search_is_a_lasting_refusal_and_no_crash(method, mocker):
+    search = ScriptState(Roots)
+    broken = mocker.patch.object(LibraryVariables, method, side_effect=KeyError("planted"))
+    search.end_setup([])
+    search.small_values()
+    mocker.stop(broken)
+    search.release()
+    assert not search.prepare() and "KeyError: 'planted'" in search.obstacle
+    with pytest.raises(Refusal, match="planted"):
+        search.restore({})
+
+
 def test_a_name_can_be_left_to_each_process(start, monkeypatch):
     monkeypatch.setenv("TORCHPASS_LEAVE", "h,other")
     module, program = start("h = hashlib.md5(); count = [0]", "h.update(b'x'); count[0] += 1")
