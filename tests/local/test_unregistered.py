@@ -74,7 +74,7 @@ def test_the_library_in_a_branch_that_is_never_taken_leaves_transparent_mode_on(
     script = tmp_path / "branch.py"
     unused = "import torchpass_hpc as tp\nif not tp:\n    for _ in tp.steps(range(3)):\n        tp.step()\n"
     script.write_text(unused + (SCRIPTS / "transparent/nested_epochs.py").read_text())
-    env = {"PYTHONPATH": f"{SCRIPTS}:{SCRIPTS / 'plain'}"}
+    env = {"PYTHONPATH": f"{SCRIPTS}:{SCRIPTS / 'transparent'}"}
     faults = {"TEST_FAULTS": "1:4:optimizer:SIGKILL"}
     job = train(script=script, nodes=2, options=["--transparent"], env=env | faults)
     assert job.wait() == 0
