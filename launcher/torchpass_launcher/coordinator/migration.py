@@ -30,7 +30,10 @@ SIGNAL_SPREAD = 1.0
 """How long a signal that was meant for the whole job may take to reach a second node."""
 
 _NO_SPARE = "no spare is left. Ask for more nodes and hold them back with --spares"
-_NO_LIBRARY = "the script has not imported torchpass_hpc. With torchpass-run --transparent, they would move"
+_NO_LIBRARY = (
+    "the script has not imported torchpass_hpc. "
+    "With torchpass-run --transparent, or with tp.register, tp.steps and tp.step in it, they would move"
+)
 
 
 class Move:
