@@ -54,6 +54,16 @@ def _older(read: Callable[[], Any], write: Callable[[Any], object]) -> Setting:
     return read_if_clear, lambda value: value == _UNCLEAR or write(value)
 
 
+def _library(prefer: Callable[..., Any]) -> Setting:
+    return (lambda: prefer().name.lower()), prefer
+
+
+def _of_decimal(name: str) -> Setting:
+    return (lambda: getattr(decimal.getcontext(), name)), (
+        lambda value: setattr(decimal.getcontext(), name, value)
+    )
+
+
 def _flushes_denormals() -> bool:
     """torch has no way to ask, but the setting is the processor's."""
     return sys.float_info.min / 2 == 0
@@ -116,11 +126,17 @@ _LATER: dict[str, Setting] = {
         _numpy_errors,
         lambda kept: kept and importlib.import_module("numpy").seterr(**dict(kept)),
     ),
-    "recursion limit": (sys.getrecursionlimit, sys.setrecursionlimit),
-    "decimal precision": (
-        lambda: decimal.getcontext().prec,
-        lambda n: setattr(decimal.getcontext(), "prec", n),
+    "autocast's cache": (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+    "quantized engine": _attribute(torch.backends.quantized, "engine"),
+    "half reductions in attention": (
+        torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed,
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp,
     ),
+    "BLAS library": _library(torch.backends.cuda.preferred_blas_library),
+    "linear algebra library": _library(torch.backends.cuda.preferred_linalg_library),
+    "recursion limit": (sys.getrecursionlimit, sys.setrecursionlimit),
+    "decimal precision": _of_decimal("prec"),
+    "decimal rounding": _of_decimal("rounding"),
 }
 """The first release's snapshots say nothing of these, nor of `_CONFIGS`, which then stay as they are."""
 _SETTINGS |= _LATER

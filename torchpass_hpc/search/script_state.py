@@ -24,9 +24,11 @@ from torchpass_hpc.search.graph.encoder import Encoder, Purpose
 from torchpass_hpc.search.graph.hooks import GlobalHooks
 from torchpass_hpc.search.graph.nodes import VERSION, Graph, Node
 from torchpass_hpc.search.graph.setup_objects import SetupObjects
+from torchpass_hpc.search.libraries.native_memory import NativeMemory
 from torchpass_hpc.search.libraries.variables import LibraryVariables
+from torchpass_hpc.search.output_settings import OutputSettings
 from torchpass_hpc.search.process_settings import ProcessSettings
-from torchpass_hpc.values import rng_imports
+from torchpass_hpc.values import native_rng, rng_imports
 from torchpass_hpc.values.torch_internals import LAYERS, PARAMETERS, comm_hook_states
 from torchpass_hpc.writes import monitors
 
@@ -59,6 +61,8 @@ class ScriptState:
         self._unreferenced: list[Any] = []
         self._hooks = GlobalHooks()
         self._settings = ProcessSettings(started_in)
+        self._output = OutputSettings()
+        self._native = NativeMemory()
         self._tree: Tree | None = None
         self._has_failed = False
         self._members: list[Callable[[], Any]] = []
@@ -75,6 +79,8 @@ class ScriptState:
         """Ends the set-up. Those of `trained` that no variable leads to are carried all the same."""
         with self._failing_safe():
             self._settings.end_setup()
+            self._output = OutputSettings()
+            native_rng.end_setup()
             encoder = self._look(Purpose.SETUP)
             if unreferenced := [each for each in trained if id(each) not in encoder.numbers]:
                 self._unreferenced = unreferenced
@@ -192,6 +198,7 @@ class ScriptState:
         try:
             encoder = background.when_finished(lambda: self._look(Purpose.SNAPSHOT))
             self._check_newcomers(encoder)
+            self._check_native_state()
         except Refusal as refusal:
             self._tree, self.obstacle = {}, str(refusal)
             return
@@ -249,7 +256,8 @@ class ScriptState:
 
     def _pack(self, encoder: Encoder) -> Tree:
         skeleton, libraries = self._setup.packed_skeleton, self._libraries.addresses()
-        return dict(encoder.graph.pack(), outline=skeleton, libraries=libraries, imports=rng_imports.so_far())
+        beside = {"imports": rng_imports.so_far(), "output": self._output.changes()}
+        return dict(encoder.graph.pack(), outline=skeleton, libraries=libraries, **beside)
 
     def _unpack(self, tree: Tree) -> Graph:
         if tree.get("version") not in (1, VERSION):
@@ -282,6 +290,8 @@ class ScriptState:
         self._libraries.put_back(roots)
         self._hooks.write(roots["global hooks"])
         self._settings.apply(dict(roots["switches"]))
+        if "output" in tree:
+            self._output.apply(tree["output"])
         if not is_lenient:
             monitors.restore(roots.get("monitors", ()))
         self._gradients = decoder.gradients
@@ -298,8 +308,24 @@ class ScriptState:
                 encoder.refuse_unless_idle(number, made_too_late(node.kind))
                 graph.nodes[number] = Node("left", node.kind)
 
+    def _check_native_state(self) -> None:
+        left, leave = (
+            naming.names_to_leave(),
+            f"if it has no bearing on the training, set {naming.LEAVE_VARIABLE}",
+        )
+        if (draw := native_rng.unreadable_draw()) and "cv2" not in left:
+            raise Refusal(f"{draw}; or, {leave}=cv2")
+        for library in self._native.changing():
+            if library not in left:
+                raise Refusal(
+                    f"the static variables of {library} change, and a new process would lack them; "
+                    f"keep that state in a tensor or an array; or, {leave}={library}"
+                )
+
     def _note_members(self, encoder: Encoder) -> None:
         """In an order that another process has too: the set-up's first."""
+        code = (number for codec in ("own", "named", "method") for number in encoder.by_codec.get(codec, ()))
+        self._native.watch(encoder.objects[number] for number in code)
         models = [encoder.objects[number] for number in encoder.by_codec.get("model", ())]
         inner = {id(each) for model in models for each in vars(model)[LAYERS].values()}
         owned = {id(each) for model in models for each in vars(model)[PARAMETERS].values()}

@@ -42,6 +42,11 @@ def assigned_in_modules() -> Iterator[tuple[tuple[str, str], str]]:
                 yield (".".join(parts[:module]), ".".join(parts[module:])), name
 
 
+def used_for_effect() -> list[str]:
+    """The imported names that are called as a statement or a decorator, or whose items are set."""
+    return sorted({name for file in files.indexed for name in _used_for_effect(file)})
+
+
 def full_name(file: File, node: ast.expr) -> str:
     """Of `nn.Linear` after `from torch import nn`, "torch.nn.Linear". Empty if it is no imported name."""
     if isinstance(node, ast.Attribute):
@@ -84,6 +89,21 @@ def _imports(file: File) -> dict[str, set[str]]:
                 full = "" if node.level else f"{node.module}.{alias.name}"
                 found.setdefault(alias.asname or alias.name, set()).add(full)
     return found
+
+
+@functools.cache
+def _used_for_effect(file: File) -> set[str]:
+    found: list[ast.expr] = []
+    for node in ast.walk(file.tree):
+        match node:
+            case ast.Expr(value=ast.Call(func=used)) | ast.Subscript(value=used, ctx=ast.Store() | ast.Del()):
+                found.append(used)
+            case ast.FunctionDef(decorator_list=decorators) | ast.ClassDef(decorator_list=decorators):
+                found += decorators
+    for each in found:
+        if isinstance(each, ast.Subscript | ast.Call):
+            found.append(each.value if isinstance(each, ast.Subscript) else each.func)
+    return {full_name(file, each) for each in found} - {""}
 
 
 @functools.cache

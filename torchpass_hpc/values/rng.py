@@ -1,4 +1,4 @@
-"""The state of random generators: the process-wide ones of Python, NumPy, torch and CUDA, and any other."""
+"""The state of random generators: the global ones of Python, NumPy, torch, CUDA and C, and any other."""
 
 import pickle
 import random
@@ -12,6 +12,7 @@ import torch
 
 from torchpass_hpc.setup import process
 from torchpass_hpc.stored import stored_as
+from torchpass_hpc.values import native_rng
 from torchpass_hpc.values.digest import digest
 from torchpass_hpc.values.tensors import to_bytes
 
@@ -22,7 +23,7 @@ _ALL_GPUS = "all GPUs"
 
 
 def capture() -> RngStates:
-    states: RngStates = {"random": random.getstate(), "torch": torch.get_rng_state()}
+    states: RngStates = {"random": random.getstate(), "torch": torch.get_rng_state(), **native_rng.capture()}
     states[UNSEEDED] = process.unseeded_draws()
     if get_state := getattr(sys.modules.get("numpy.random"), "get_state", None):  # It may be half imported.
         states["numpy"] = get_state(legacy=False)
@@ -34,6 +35,7 @@ def capture() -> RngStates:
 def restore(states: RngStates) -> None:
     random.setstate(states["random"])
     torch.set_rng_state(states["torch"])
+    native_rng.restore(states)
     if UNSEEDED in states:
         process.set_unseeded_draws(states[UNSEEDED])
     if "numpy" in states:
@@ -119,7 +121,9 @@ def freeze_state(kind: str, state: Any) -> FrozenRng:
 def thaw_state(draws: FrozenRng) -> Any:
     if draws.kind == _ALL_GPUS:
         return [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in pickle.loads(draws.data)]
-    if draws.kind in ("random", "numpy", "numpy.Generator", UNSEEDED):
+    if draws.kind in ("random", "numpy", "numpy.Generator", UNSEEDED) or draws.kind.startswith(
+        native_rng.PREFIX
+    ):
         return pickle.loads(draws.data)
     return torch.frombuffer(bytearray(draws.data), dtype=torch.uint8)
 

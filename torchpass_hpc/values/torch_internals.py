@@ -34,6 +34,10 @@ def is_under_functorch() -> bool:
     return bool(sys.modules["torch"]._C._are_functorch_transforms_active())
 
 
+def print_options() -> dict[str, Any]:
+    return dict(vars(sys.modules["torch"]._tensor_str.PRINT_OPTS))
+
+
 def forget_unscaling(scaler: Any) -> None:
     """Between `unscale_` and `update`, it would refuse to unscale the repeated step's gradients."""
     if scaler.is_enabled():

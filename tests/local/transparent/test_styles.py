@@ -48,6 +48,7 @@ def survive(train, reference):
         pytest.param("range_test", marks=long),
         pytest.param("two_optimizers", marks=long),
         pytest.param("hidden_counters", marks=long),
+        pytest.param("native_draws", marks=long),
         pytest.param("endless_generator", marks=long),
         pytest.param("own_checkpoint", marks=long),
         pytest.param("stream", marks=long),

@@ -10,6 +10,8 @@ import enum
 import functools
 import gc
 import io
+import queue
+import sys
 import threading
 import types
 import weakref
@@ -302,6 +304,8 @@ def state_of(thing: Any) -> object:
     if isinstance(thing, threading.local | ContextVar):
         held = {"": thing.get(None)} if isinstance(thing, ContextVar) else vars(thing)
         return [(name, hashing.fingerprint(each) or id(each)) for name, each in held.items()]
+    if isinstance(thing, queue.SimpleQueue):
+        return [hashing.fingerprint(each) or id(each) for each in queued(thing)]
     if isinstance(thing, types.GeneratorType):
         frame = thing.gi_frame
         inside = (each for each in gc.get_referents(thing) if not isinstance(each, CODE))
@@ -309,3 +313,13 @@ def state_of(thing: Any) -> object:
     if isinstance(thing, rng.rng_types()):
         return digest.digest(tuple(rng.freeze(thing)))
     return hashing.fingerprint(thing)
+
+
+def queued(channel: Any) -> list[Any]:
+    """What waits in a queue, apart from None. Before Python 3.13 a SimpleQueue keeps it in a list."""
+    if isinstance(channel, queue.Queue):
+        held = gc.get_referents(vars(channel).get("queue"))
+    else:
+        held = [each for each in gc.get_referents(channel) if each is not type(channel)]
+        held = held if sys.version_info >= (3, 13) else gc.get_referents(*held)
+    return [each for each in held if each is not None and not isinstance(each, type)]

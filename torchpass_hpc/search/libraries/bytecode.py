@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import sys
 import threading
 import types
@@ -102,6 +103,30 @@ def assigned_by(start: tuple[types.CodeType, ...], package: str) -> frozenset[st
     """The attributes that this code, or what it calls, assigns."""
     codes = reached(start, package) if start else ()
     return frozenset(step.argval for code in codes for step in _steps(code) if step.opname == "STORE_ATTR")
+
+
+@functools.lru_cache(64)
+def used_by(start: tuple[types.CodeType, ...], package: str) -> frozenset[str]:
+    """The names in this code, and in what it calls."""
+    return frozenset(name for code in (reached(start, package) if start else ()) for name in mentions(code))
+
+
+@functools.lru_cache(64)
+def is_taken_from(name: str, threads: tuple[types.CodeType, ...], package: str) -> bool:
+    """Whether code that those threads do not run has `name.get()`."""
+    codes = {code for code in of_package(package) if name in mentions(code)} - set(reached(threads, package))
+    pairs = (pair for code in codes for pair in itertools.pairwise(_steps(code)))
+    return any(first.argval == name and second.argval in ("get", "get_nowait") for first, second in pairs)
+
+
+@functools.cache
+def globals_of(function: types.CodeType) -> tuple[set[str], set[str]]:
+    """The names that it and its inner functions use, and the globals that they assign."""
+    codes = [function]
+    for code in codes:
+        codes += _inner(code)
+    stores = (step.argval for code in codes for step in _steps(code) if step.opname == "STORE_GLOBAL")
+    return {name for code in codes for name in code.co_names}, set(stores)
 
 
 def assigns_global(module: str, name: str) -> bool:

@@ -83,40 +83,38 @@ class LibraryCaches:
 
 
 class _Cache:
-    """Many or large results are only watched, and carried once one of them has changed."""
+    """Many or large results from the set-up are only watched, and carried once one of them has changed.
+
+    A later result may have been changed before a snapshot first sees it, so it is always carried.
+    """
 
     def __init__(self, cache: Any, setup: SetupObjects) -> None:
         self.cache = cache
         self.has_changed = False
         self._setup = setup
         self._names: tuple[set[str], set[str]] | None = None
-        self._stamp: object = None
-        self._is_restored = False
-        self._forget_results()
+        self._watch_results()
 
     def review(self, changing: Collection[str]) -> bool:
         """Whether its `candidates` are to be carried."""
         info = self.cache.cache_info()
+        self.has_changed |= self._stamp != (info.misses, info.currsize)
         if not info.currsize:
-            self._forget_results()
             return False
         self.has_changed = self.has_changed or any(True for _ in self._baseline.changed())
-        if self._stamp != (info.misses, info.currsize) and not self.has_changed:
-            self._is_restored &= self._stamp is None
-            self._stamp = info.misses, info.currsize
-            self._watch_results()
         is_small = info.currsize <= _MOST_ENTRIES and self._weight <= _MOST_BYTES
-        return is_small or self.has_changed or self._is_restored or self._is_impure(changing, False)
+        return is_small or self.has_changed or self._is_impure(changing, False)
 
     def candidates(self, changing: Collection[str]) -> list[Entry]:
-        entries = lru_caches.entries(self.cache)
         if self._is_impure(changing, False):
-            return entries
-        is_few = len(entries) <= _MOST_ENTRIES
+            return lru_caches.entries(self.cache)
+        is_few = self.cache.cache_info().currsize <= _MOST_ENTRIES
+        if not is_few and kinds.are_scalars(lru_caches.results(self.cache)):
+            return []
         may_be_impure = is_few and self._is_impure(changing, True)
         return [
             (call, result)
-            for call, result in entries
+            for call, result in lru_caches.entries(self.cache)
             if _is_mutable(result)
             # A function that only sets something up returns one of these.
             or (
@@ -133,23 +131,14 @@ class _Cache:
             calls = {call for call, _ in new if _is_plain(call)}
             kept = [each for each in kept if not (_is_plain(each[0]) and each[0] in calls)]
             lru_caches.refill(self.cache, kept + new)
-        self._forget_results()
-        self.has_changed, self._is_restored = has_changed, bool(new)
-
-    def _forget_results(self) -> None:
-        self._baseline = Baseline(hashes=lambda each: id(each) not in self._setup.numbers)
-        self._results: set[int] = set()
-        self._weight, self._stamp = 0, None
+            self._watch_results()
+        self.has_changed = has_changed
 
     def _watch_results(self) -> None:
-        results = lru_caches.results(self.cache)
-        mutable = [] if kinds.are_scalars(results) else list(filter(_is_mutable, results))
-        if len(self._results - set(map(id, mutable))) > len(mutable) // 4:  # The baseline keeps them alive.
-            stamp = self._stamp
-            self._forget_results()
-            self._stamp = stamp
-        self._results.update(map(id, mutable))
-        self._weight += sum(map(_weight, self._baseline.add(mutable)))
+        info, results = self.cache.cache_info(), lru_caches.results(self.cache)
+        self._stamp = info.misses, info.currsize
+        self._baseline = Baseline(hashes=lambda each: id(each) not in self._setup.numbers)
+        self._weight = sum(map(_weight, self._baseline.add(filter(_is_mutable, results))))
 
     def _is_impure(self, changing: Collection[str], follows_calls: bool) -> bool:
         """Whether it draws random numbers, or uses a variable that changes."""
@@ -158,16 +147,20 @@ class _Cache:
             while type(inner := vars(function).get("__wrapped__")) is types.FunctionType:
                 function = inner
             reached = bytecode.reached([function.__code__], trust.package(function.__module__))
-            self._names = (
-                set(function.__code__.co_names),
-                {name for code in reached for name in code.co_names},
-            )
+            self._names = _names_in([function.__code__]), _names_in(reached)
         names = self._names[follows_calls]
         return not (names.isdisjoint(_DRAWS) and names.isdisjoint(changing))
 
     def _takes_state(self, call: lru_caches.Call) -> bool:
         """Whether an argument is an object of the script's, which may have been otherwise at the time."""
         return any(self._setup.numbers.get(id(each), -1) >= 0 and _is_mutable(each) for each in _given(call))
+
+
+def _names_in(codes: list[types.CodeType]) -> set[str]:
+    """With the strings that may name a variable of the environment."""
+    return {
+        name for code in codes for name in bytecode.mentions(code) if name in code.co_names or name.isupper()
+    }
 
 
 def _given(call: lru_caches.Call) -> list[Any]:

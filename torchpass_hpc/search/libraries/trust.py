@@ -17,7 +17,7 @@ _NEUTRAL = ("builtins", "abc", "typing", "types", "collections", "collections.ab
 # Beside the frameworks, the standard library and what `kinds` leaves to each process.
 _TOOLS = """
     datasets pandas polars scipy PIL omegaconf hydra google numba setuptools pkg_resources _distutils_hack
-    pytest _pytest xdist coverage debugpy IPython sqlalchemy alembic
+    pytest _pytest xdist coverage debugpy IPython sqlalchemy alembic boto3 botocore s3fs gcsfs azure
 """.split()  # noqa: SIM905
 
 

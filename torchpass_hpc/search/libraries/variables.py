@@ -7,8 +7,7 @@ A variable that leads to a resource, such as a connection, is opened: its member
 import enum
 import functools
 import importlib
-import io
-import logging
+import os
 import queue
 import sys
 import threading
@@ -23,8 +22,7 @@ import torch
 
 from torchpass_hpc.imports import around_each_import
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.search import codecs, undo
-from torchpass_hpc.search.codecs import natives
+from torchpass_hpc.search import undo
 from torchpass_hpc.search.codecs.base import Unsaved
 from torchpass_hpc.search.codecs.code import global_generator_name
 from torchpass_hpc.search.codecs.variables import Roots
@@ -32,11 +30,11 @@ from torchpass_hpc.search.graph import baseline, kinds, naming, process_local
 from torchpass_hpc.search.graph.baseline import ATTRIBUTE, CODE, Baseline, Sort
 from torchpass_hpc.search.graph.nodes import MISSING, is_special
 from torchpass_hpc.search.graph.setup_objects import SetupObjects
-from torchpass_hpc.search.libraries import bytecode, monkey_patches, trust
+from torchpass_hpc.search.libraries import bytecode, monkey_patches, registries, resources, trust
 from torchpass_hpc.search.libraries.caches import LibraryCaches
 from torchpass_hpc.search.libraries.counters import UnsavedCounters
 from torchpass_hpc.source import name_usage, user_code
-from torchpass_hpc.values import digest, rng
+from torchpass_hpc.values import rng
 
 Address = tuple[Any, ...]
 """Of a variable: a module's name, the keys that lead to its namespace, and its own name.
@@ -50,8 +48,6 @@ _NOW, _AT_FIRST, _CACHED = "libraries", "libraries at first", "library caches"
 _CACHE = type(functools.cache(int))
 _MOST_MEMBERS = 512
 _NAMESPACES = (*CODE, types.CellType)
-_REMADE = (logging.Logger, type(threading.Lock()), type(threading.RLock()), threading.Event)
-"""A graph can make these anew, so they are no reason to leave out what lies beside them."""
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 _watchers: "weakref.WeakSet[LibraryVariables]" = weakref.WeakSet()
 _thread = threading.local()
@@ -81,12 +77,14 @@ class LibraryVariables:
         self._cached = LibraryCaches(setup, self._holds_resource)
         self._counters = UnsavedCounters(setup)
         self._unsaved: dict[str, Unsaved] = {}
+        self._environment: dict[str, str] = {}
         self._has_small_values_only = False
         self._lock = threading.RLock()
 
     def end_setup(self) -> None:
         _follow_imports()
         _watchers.add(self)
+        self._environment = dict(os.environ)
         self.watch(list(sys.modules))
         self._add(list(self._patches.with_memory()))
         self._watch_assigned()
@@ -105,6 +103,7 @@ class LibraryVariables:
             )
             self._baseline.ignored.update(map(id, vars(sys).values()))  # A library may hold `sys.modules`.
             self._add([((name,), each) for name, each in modules.items() if trust.is_watched(name)])
+            self._watch_registries()
 
     def review(self) -> bool:
         """Says whether other variables are carried, or refused, than before."""
@@ -169,13 +168,17 @@ class LibraryVariables:
             _assign(namespace, address[-1], roots[_NOW].get(name, MISSING))
 
     def _changing(self) -> set[str]:
-        return {address[-1] for address in self._carried}
+        exported = self._environment.items() ^ os.environ.items()
+        return {address[-1] for address in self._carried} | {name for name, _ in exported}
 
     def _add(self, starts: list[tuple[Address, Any]]) -> None:
         for path, start in starts:
             if id(start) not in self._baseline.parents:
                 self._paths.setdefault(id(start), path)
-        for thing in self._baseline.add({id(start): start for _, start in starts}.values()):
+        self._note_first(self._baseline.add({id(start): start for _, start in starts}.values()))
+
+    def _note_first(self, things: list[Any]) -> None:
+        for thing in things:
             if issubclass(type(thing), _NAMESPACES) or id(thing) in self._paths:
                 self._namespaces.add(id(thing))
             else:
@@ -200,6 +203,21 @@ class LibraryVariables:
                 self._first.setdefault(id(namespace), baseline.attributes(namespace))
                 path = [(ATTRIBUTE, each) for each in module[1].split(".") if each]
                 self._assigned[(module[0], *path, name)] = namespace
+
+    def _watch_registries(self) -> None:
+        """Of a trusted package, only what the script's source may change is watched."""
+        for (*path, name), namespace, is_assigned in registries.changed_by_script():
+            members = baseline.namespace_of(namespace) or {}
+            if is_assigned:
+                self._first.setdefault(id(namespace), dict(members))
+                self._assigned.setdefault((*path, name), namespace)
+            elif id(registry := members[name]) not in self._baseline.parents:
+                self._first.setdefault(id(namespace), dict(members))
+                self._namespaces.add(id(namespace))
+                self._paths.setdefault(id(namespace), tuple(path))
+                found = self._baseline.add([registry])
+                self._baseline.parents[id(registry)] = namespace, (ATTRIBUTE, name)
+                self._note_first(found)
 
     def _note_patches(self) -> None:
         for space, name, is_by_import in self._patches.take_changes():
@@ -277,7 +295,7 @@ class LibraryVariables:
         """An import is no change, whether of a submodule or of a name that a package gives out lazily."""
         first, now = self._first[id(namespace)], _variables(namespace)
         names = [name for name in first | now if first.get(name, MISSING) is not now.get(name, MISSING)]
-        return [name for name in names if name in first or not _is_imported(now[name])]
+        return [name for name in names if name in first or not resources.is_imported(now[name])]
 
     def _path_to(self, thing: Any) -> Address | None:
         keys = []
@@ -336,7 +354,8 @@ class LibraryVariables:
             values |= {at: each for at, each in self._cached.left.items() if at[1] not in names}
         self._unsaved = {}
         for (module, name), value in values.items():
-            if counter := self._counters.find(name, value, trust.package(module)):
+            is_watched = trust.is_watched(module)
+            if is_watched and (counter := self._counters.find(name, value, trust.package(module))):
                 self._unsaved[counter] = Unsaved(
                     "changes, and is kept with a connection or a thread that a new process would lack",
                     "have the library make that in the set-up; or, if it has no bearing on the training, set "
@@ -353,13 +372,15 @@ class LibraryVariables:
             if kind is weakref.ref and self._can_follow(thing()):
                 continue
             sort = baseline.sort_of(kind)
-            if _is_resource(thing, sort, is_old or is_watched):
+            if resources.is_resource(thing, sort, is_old or is_watched):
                 return True
             if (is_watched or (is_old and sort in (Sort.IGNORED, Sort.CODE))) and not isinstance(
                 thing, Iterator
             ):
                 known.append(thing)
-            is_closure = kind is types.FunctionType and not (is_watched or is_old or _is_imported(thing))
+            is_closure = kind is types.FunctionType and not (
+                is_watched or is_old or resources.is_imported(thing)
+            )
             is_open = sort is Sort.HOLDER or (is_closure and trust.is_watched_code(thing))
             if is_open and self._setup.numbers.get(id(thing), -1) < 0:
                 found = [each for _, each in baseline.children(thing) if id(each) not in seen]
@@ -448,40 +469,11 @@ def _assign(namespace: Any, name: Any, value: Any) -> None:
         base.__delattr__(namespace, name) if value is MISSING else base.__setattr__(namespace, name, value)
 
 
-def _is_resource(thing: Any, sort: Sort, is_old: bool) -> bool:
-    if issubclass(type(thing), (weakref.ref, *weakref.ProxyTypes)) or thing is sys.modules:
-        return True
-    if issubclass(type(thing), _REMADE) or (
-        type(thing) is types.FunctionType and trust.is_watched_code(thing)
-    ):
-        return False
-    if sort is Sort.CODE:
-        return not (is_old or _is_imported(thing) or user_code.is_own_module(thing.__module__))
-    codec = codecs.codec_of(type(thing))
-    if isinstance(thing, io.IOBase) or codec is codecs.NAMED["own"]:
-        return not is_old
-    is_unreadable = codec is codecs.NAMED["reduced"] and not _can_reduce(thing)
-    return is_unreadable or isinstance(codec, natives.Opaque | natives.EndedFuture)
-
-
-def _can_reduce(thing: Any) -> bool:
-    try:
-        return isinstance(thing, types.MappingProxyType) or bool(digest.reduce(thing))
-    except Exception:
-        return False
-
-
-def _is_imported(value: Any) -> bool:
-    return isinstance(value, types.ModuleType) or (
-        isinstance(value, CODE) and process_local.is_importable(value)
-    )
-
-
 def _may_advance(native: Any) -> bool:
     kind = type(native)
     if global_generator_name(native):
         return False
-    if issubclass(kind, (threading.local, ContextVar)) or kinds.is_pickled(kind):
+    if issubclass(kind, (threading.local, ContextVar, queue.SimpleQueue)) or kinds.is_pickled(kind):
         return True
     is_data = issubclass(kind, (torch.Tensor, bytearray, *rng.rng_types()))
     return is_data or issubclass(kind, Iterator) or kinds.is_numeric_array(native) or kind.__name__ == "array"

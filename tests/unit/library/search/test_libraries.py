@@ -1,7 +1,12 @@
 """Which installed packages are the user's own, and that what changes in the others is carried."""
 
+import ctypes
 import importlib
 import json
+import logging
+import mimetypes
+import os
+import subprocess
 import sys
 import tempfile
 import types
@@ -20,7 +25,7 @@ from torchpass_hpc.source import packages, user_code
 from torchpass_hpc.values import digest, rng
 
 LIBRARY = """
-import collections, functools, itertools, logging, queue, random, threading, types, weakref
+import collections, functools, itertools, logging, os, queue, random, threading, types, weakref
 import torch
 
 CALLS, LOG, TOTAL, IDS, RANDOM = 0, [], torch.zeros(1), itertools.count(), random.Random(0)
@@ -138,6 +143,59 @@ def report():
     global REPORTER
     REPORTER = REPORTER or Reporter()
     REPORTER.sent += 1
+
+class Batcher:
+    def __init__(self):
+        self.link, self.idle, self.history, self.total = threading.Thread(), [], [], torch.zeros(1)
+        self.jitter, self.tickets = None, 0
+
+BATCHER = None
+
+def batcher():
+    global BATCHER
+    BATCHER = BATCHER or Batcher()
+    return BATCHER
+
+def remember():
+    batcher().history.append("a")
+
+def add_up():
+    batcher().total.add_(1)
+
+def add_link():
+    batcher().idle.append(threading.Thread())
+
+def seed_once():
+    batcher().jitter = batcher().jitter or random.Random(0)
+
+def ticket_once():
+    if not batcher().tickets:
+        batcher().tickets += 1
+
+AHEAD, FAST, LINKS, STOP = queue.Queue(), queue.SimpleQueue(), queue.LifoQueue(), threading.Event()
+
+def fill(channel, ready):
+    channel.put(1), channel.put(2), channel.put(3), ready.set(), STOP.wait()
+
+def start_filling(channel):
+    threading.Thread(target=fill, args=(channel, ready := threading.Event()), daemon=True).start()
+    ready.wait()
+
+def prefetched():
+    AHEAD.qsize() or start_filling(AHEAD)
+    return AHEAD.get()
+
+def prefetched_natively():
+    FAST.qsize() or start_filling(FAST)
+    return FAST.get()
+
+def borrow_link():
+    LINKS.put(threading.Thread()), LINKS.put(threading.Thread())
+    return LINKS.get()
+
+@functools.cache
+def configured():
+    return os.environ.get("LIBRARY_MODE")
 
 def take_turn():
     report()
@@ -281,30 +339,64 @@ def test_a_flag_that_has_nothing_to_do_with_a_librarys_thread_is_carried(start):
 
 
 @pytest.mark.parametrize(
-    ("name", "counter"), [("send_late", "LATE_CLIENT.n"), ("take_turn", "REPORTER.place"), ("report", None)]
+    ("name", "counter"),
+    [
+        ("send_late", "LATE_CLIENT.n"),
+        ("take_turn", "REPORTER.place"),
+        ("remember", "BATCHER.history"),
+        ("add_up", "BATCHER.total"),
+        ("seed_once", "BATCHER.jitter"),
+        ("ticket_once", "BATCHER.tickets"),
+        ("prefetched", "AHEAD"),
+        ("prefetched_natively", "FAST"),
+        ("report", None),
+        ("add_link", None),
+        ("borrow_link", None),
+    ],
 )
-def test_a_counter_beside_a_late_resource_is_refused_by_name_if_it_is_read(start, monkeypatch, name, counter):
+def test_state_beside_a_resource_is_refused_by_name_if_it_is_read(start, monkeypatch, request, name, counter):
     program = start()
+    request.addfinalizer(sys.modules["library"].STOP.set)
     for _ in range(2):
         call(name), program.release(), program.prepare()
     if counter:
         assert f"library.{counter}" in program.obstacle
     else:
         assert program.obstacle == ""
-    monkeypatch.setenv("TORCHPASS_LEAVE", str(counter).rpartition(".")[2])
+    monkeypatch.setenv("TORCHPASS_LEAVE", f"{counter} jobs".rpartition(".")[2])
     program = start()
+    request.addfinalizer(sys.modules["library"].STOP.set)
     for _ in range(2):
         call(name), snapshot(program)
 
 
-def test_a_large_cached_result_is_carried_only_once_it_has_changed(start):
-    program = start()
-    call("table")
+def test_a_large_result_from_the_set_up_is_carried_only_once_it_has_changed(start):
+    start(), call("table")
+    (program := ScriptState(Roots)).end_setup([])
     assert not program.capture()["payloads"]
     program.release(), call("add_to_table")
     saved = snapshot(program)
     start().restore(saved())
     assert call("add_to_table") == [2]
+
+
+def test_a_large_result_that_changes_only_in_the_step_that_makes_it_is_carried(start):
+    program = start()
+    call("add_to_table")
+    saved = snapshot(program)
+    start().restore(saved())
+    assert call("add_to_table") == [2]
+
+
+def test_a_cached_reading_of_a_variable_that_has_been_exported_since_is_carried(start, monkeypatch):
+    monkeypatch.setenv("LIBRARY_MODE", "early")
+    program = start()
+    call("configured")
+    monkeypatch.setenv("LIBRARY_MODE", "late")
+    saved = snapshot(program)
+    monkeypatch.setenv("LIBRARY_MODE", "early")
+    start().restore(saved())
+    assert (call("configured"), os.environ["LIBRARY_MODE"]) == (["early"], "late")
 
 
 def test_a_function_that_is_cached_so_as_to_run_once_runs_in_a_new_process(start, capsys):
@@ -412,6 +504,7 @@ def test_a_patch_that_an_import_makes_is_carried_and_refuses_to_go_back(start, u
 def test_an_import_that_draws_is_made_before_a_restore_and_refuses_to_go_back(start, tmp_path, draw):
     (tmp_path / "site-packages/library/drawing.py").write_text(f"import numpy, random, torch\nID = {draw}")
     (tmp_path / "site-packages/library/quiet.py").write_text("ID = 1")
+    np.random.seed(0)
     program = start()
     before = snapshot(program)
     importlib.import_module("library.quiet")
@@ -428,6 +521,38 @@ def test_an_import_that_draws_is_made_before_a_restore_and_refuses_to_go_back(st
     importlib.import_module("library.drawing")
     assert digest.digest(rng.capture()) == states
     del sys.modules["library.drawing"], sys.modules["library.quiet"]
+
+
+REGISTERS = """
+import mimetypes, sys, torch
+from torch.utils.data._utils import collate
+
+def register():
+    collate.default_collate_fn_map[complex] = lambda batch, **_: "mine"
+    sys.path.append("/plugins")
+    mimetypes.add_type("text/x-notes", ".notes")
+
+def read():
+    found = complex in collate.default_collate_fn_map and torch.utils.data.default_collate([1j])
+    return found, "/plugins" in sys.path, mimetypes.guess_type("a.notes")
+"""
+
+
+def test_what_the_script_registers_with_a_trusted_package_is_carried_and_rolled_back(start, load):
+    mimetypes.init()
+    script = load(REGISTERS)
+    program, first = start(), script.read()
+    before = snapshot(program)
+    script.register()
+    saved, changed = snapshot(program), script.read()
+    assert all(old != new for old, new in zip(first, changed, strict=True))
+    program.restore(before())
+    assert script.read() == first
+
+    (program := start()).restore(saved())
+    assert script.read() == changed
+    program.restore(before())
+    assert script.read() == first
 
 
 def test_what_python_assigns_itself_stays_with_the_process(start, monkeypatch):
@@ -452,6 +577,40 @@ def test_settings_are_carried_and_rolled_back(start):
     for picture, expected in ((before, first), (saved, changed), (before, first)):
         program.restore(picture())
         assert read() == expected
+
+
+def test_the_settings_of_logs_are_carried_and_rolled_back(start):
+    def read():
+        return logging.getLogger("notes").level, str(torch.tensor(1 / 3)), str(np.array([1 / 3]))
+
+    logging.getLogger("notes")
+    program, first = start(), read()
+    before = snapshot(program)
+    logging.getLogger("notes").setLevel("ERROR"), torch.set_printoptions(2), np.set_printoptions(2)
+    saved, changed = snapshot(program), read()
+    for picture, expected in ((before, first), (saved, changed), (before, first)):
+        program.restore(picture())
+        assert read() == expected
+
+
+@pytest.mark.parametrize("held", ["library", "function"])
+@pytest.mark.parametrize(("function", "is_refused"), [("count", True), ("set_up_once", False)])
+def test_static_variables_of_the_scripts_own_c_are_refused_by_name(
+    start, tmp_path, monkeypatch, held, function, is_refused
+):
+    source = (
+        "static int n, ready; int count(void) { return ++n; } int set_up_once(void) { return ready = 1; }"
+    )
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "own.so"], input=source.encode(), check=True
+    )
+    library = ctypes.CDLL(tmp_path / "own.so")
+    program = start(kernel=library if held == "library" else library[function])
+    for _ in range(2):
+        library[function](), program.release(), program.prepare()
+    assert "static variables of own.so" in program.obstacle if is_refused else program.obstacle == ""
+    monkeypatch.setenv("TORCHPASS_LEAVE", "own.so")
+    program.release(), snapshot(program)
 
 
 def test_a_snapshot_of_the_first_release_leaves_autocast_as_the_script_has_it():

@@ -1,0 +1,66 @@
+"""State that libraries keep where no variable of the script's leads."""
+
+import random
+
+import numpy as np
+
+from support import rewritten
+from support.pictures import snapshot
+from torchpass_hpc.search.codecs.variables import Roots
+from torchpass_hpc.search.script_state import ScriptState
+from torchpass_hpc.values import rng
+
+
+def start():
+    (program := ScriptState(Roots)).end_setup([])
+    return program
+
+
+def test_numbas_generators_go_back_even_within_a_pair_of_normal_numbers():
+    import numba
+
+    draw = numba.njit(lambda: np.random.randn() + random.random())
+    draw()
+    saved, expected = rng.capture(), [draw(), draw()]
+    rng.restore(saved)
+    assert [draw(), draw()] == expected
+
+
+def test_a_draw_from_opencv_is_refused_by_name_unless_its_step_has_seeded_it():
+    import cv2
+
+    cv2.randu(noise := np.zeros(2), 0, 1)
+    program = start()
+    for seed in range(2):
+        cv2.setRNGSeed(seed), cv2.randn(noise, 0, 1)
+        rng.capture(), snapshot(program)
+    cv2.randn(noise, 0, 1)
+    assert not program.prepare() and "`cv2.randn` draws" in program.obstacle
+
+
+OPTIONS = """
+import datasets, pandas as pd, transformers.activations
+
+def change():
+    pd.set_option("display.precision", 2)
+    transformers.activations.ACT2CLS["mine"] = int
+    datasets.disable_caching()
+
+def read():
+    is_known = "mine" in transformers.activations.ACT2CLS
+    return pd.get_option("display.precision"), is_known, datasets.is_caching_enabled()
+"""
+
+
+def test_options_that_the_script_sets_are_carried_and_rolled_back(tmp_path, monkeypatch):
+    rewritten.forget_sources(monkeypatch)
+    script = rewritten.load(tmp_path, monkeypatch, OPTIONS)
+    program = start()
+    before = snapshot(program)
+    script.change()
+    saved = snapshot(program)
+    program.restore(before())
+    assert script.read() == (6, False, True)
+    (program := start()).restore(saved())
+    assert script.read() == (2, True, False)
+    program.restore(before())
