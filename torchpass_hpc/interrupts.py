@@ -21,7 +21,8 @@ def passed_on() -> Iterator[None]:
     try:
         yield
     except _Interrupt as interrupt:
-        raise (interrupt if was_inside else interrupt.args[0]) from None
+        error = interrupt if was_inside else interrupt.args[0]
+        raise error from error.__cause__
     finally:
         _thread.is_inside = was_inside
 

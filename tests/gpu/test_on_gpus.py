@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.agents import lose_while_held
-from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.layout import LiveTensors
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 

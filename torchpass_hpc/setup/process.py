@@ -11,9 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from torchpass_hpc.imports import when_imported
-from torchpass_hpc.setup.clocks import Clocks
+from torchpass_hpc.setup.clocks import Clocks, Dates
 from torchpass_hpc.setup.config_files import ConfigFiles
-from torchpass_hpc.setup.dates import Dates
 from torchpass_hpc.setup.inputs import Inputs
 from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.setup.libraries import is_users_file

@@ -11,8 +11,8 @@ import torch
 
 from torchpass_hpc import stored
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.snapshot.buffer import Span
-from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.layout import LiveTensors
+from torchpass_hpc.snapshot.staging import Span
 from torchpass_hpc.snapshot.writer import Section, stored_tensor
 from torchpass_hpc.values import tensors
 from torchpass_hpc.wire.archive_header import HEADER, is_readable

@@ -13,9 +13,8 @@ import xxhash
 
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.snapshot import layout, staging
-from torchpass_hpc.snapshot.buffer import SharedBuffer, Span
-from torchpass_hpc.snapshot.layout import ReplicaSlice, SlicePlan, Slot, TensorLayout, specs_of
-from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.layout import LiveTensors, ReplicaSlice, SlicePlan, Slot, TensorLayout, specs_of
+from torchpass_hpc.snapshot.staging import SharedBuffer, Span
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.values import dtensor, tensors, torch_internals
 from torchpass_hpc.wire import archive_header

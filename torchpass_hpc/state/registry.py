@@ -10,7 +10,7 @@ import torch
 
 from torchpass_hpc import interrupts
 from torchpass_hpc.refusal import Refusal, describe
-from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.layout import LiveTensors
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.state import in_place

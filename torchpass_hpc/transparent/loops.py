@@ -1,11 +1,6 @@
-"""The script's own training loops, as its rewritten source runs them, and how a new process gets into them.
+"""The script's own training loops, as its rewritten source runs them.
 
 A step loop's boundary is the moment before it fetches its next item. Its iterator is saved as a variable.
-
-The way to the job's step is a series of resume points: into the current iteration of each loop around the
-step loop, and over each training loop that has ended meanwhile. A replacement runs the code between two of
-them again, from the small values that the original had, with its collectives answered from the log and the
-job's files guarded.
 """
 
 from __future__ import annotations
@@ -13,9 +8,8 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from types import CellType, FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -30,39 +24,21 @@ from torchpass_hpc.patching import patch_before
 from torchpass_hpc.search import iterators, scopes
 from torchpass_hpc.search.codecs.variables import Roots
 from torchpass_hpc.search.exemptions import RegisteredExemptions
-from torchpass_hpc.search.script_state import ScriptState, Tree
+from torchpass_hpc.search.script_state import ScriptState
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
-from torchpass_hpc.source import files, loop_detection, user_code
+from torchpass_hpc.source import loop_detection, user_code
 from torchpass_hpc.source.calls import END, Forever
 from torchpass_hpc.source.frames import read_frame
 from torchpass_hpc.source.rewriting import Site, sites
-from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent import call_stack
-from torchpass_hpc.values import rng
+from torchpass_hpc.transparent.resume_points import ResumePoints, ScriptPosition, checksums
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.state import has_variables
 from torchpass_hpc.worker.worker import Worker
 
-if TYPE_CHECKING:
-    pass
-
-
-_MOST_RESUME_POINTS = 16
 _MOST_STRAY_CALLS = 8
 _NO_LOOP_FIX = "call the optimizer's step from a `for` or `while` loop of the script's own, or use tp.steps"
-
-
-@stored_as("resume_point")
-@dataclass
-class ResumePoint:
-    site: str
-    is_into: bool
-    small_values: Tree
-    rng_states: rng.RngStates
-    log: CollectiveLog | None = None
-    """Of the code that follows it."""
-    stack: call_stack.Stack = ()
 
 
 class LoopStack:
@@ -79,7 +55,7 @@ class LoopStack:
             lambda reason: worker.protection.refuse("history", reason),
             started_in,
         )
-        self.resume_points: list[ResumePoint] = []
+        self.resume_points = ResumePoints(worker, self.search)
         self.step_loops = 0
         self.step = 0
         self.optimizer_steps = 0
@@ -88,7 +64,6 @@ class LoopStack:
         """The step loops that all ranks run."""
         self.layers_trained = 1
         """How many layers were in training mode at the latest step."""
-        self.goal: ScriptPosition | None = None
         self._loops: list[Loop] = []
         self._thread = threading.get_ident()
         self._has_begun = False
@@ -119,22 +94,24 @@ class LoopStack:
         kind = ScriptStepLoop if site.role is loop_detection.Role.STEPS else EpochLoop
         if not self._has_begun and isinstance(source, range) and kind is ScriptStepLoop:
             self.step = source.start
-        loop = kind(self, site, frame, iter(source), len(self.resume_points))
+        loop = kind(self, site, frame, iter(source))
         loop.cells = cells
         self._loops.append(loop)
         if self._has_begun:
-            self._end_section()
+            self.resume_points.end_section()
         else:
             self._end_setup()
-        if self.goal:
-            self._resume_towards(loop, self.goal)
-        self._judge_way_to(loop)
+        loop.first_point, point = self.resume_points.enter(site)
+        if point:
+            loop.is_skipped, loop.has_arrived, loop.log_after = not point.is_into, point.is_into, point.log
+        running = [each.stack[-1] for each in self._loops if each.stack]
+        self.resume_points.check_way(site, loop.stack, loop.first_point, running)
         return loop
 
     def begin_iteration(self, loop: Loop) -> None:
         """Of a loop around the step loop."""
-        self._end_section()
-        self._add_point(loop, is_into=True)
+        self.resume_points.end_section()
+        self.resume_points.add(loop.site, loop.stack, loop.first_point, is_into=True)
         found, self.search.irreplaceable = self.search.irreplaceable, []
         loop.made_before = set(map(id, found)) if loop.made_before is None else loop.made_before
         loop.leftovers = [each for each in found if id(each) not in loop.made_before]
@@ -145,10 +122,10 @@ class LoopStack:
     def leave(self, loop: Loop) -> None:
         if self.worker.watchdog.is_exiting or sys.is_finalizing():
             return
-        self._end_section()
+        self.resume_points.end_section()
         loop.iterator = iter(())
         if not loop.is_skipped:
-            self._add_point(loop, is_into=False)
+            self.resume_points.add(loop.site, loop.stack, loop.first_point, is_into=False)
             self.search.irreplaceable = []
         del self._loops[self._loops.index(loop) :]
         if not self._loops and not self.worker.replacement:
@@ -156,7 +133,12 @@ class LoopStack:
 
     def place(self, loop: Loop, mark: m.SnapshotId) -> ScriptPosition:
         return ScriptPosition(
-            self.resume_points, loop.site.name, mark, _checksums(), self.shared_sites, self.layers_trained
+            self.resume_points.points,
+            loop.site.name,
+            mark,
+            checksums(),
+            self.shared_sites,
+            self.layers_trained,
         )
 
     def note_boundary(self) -> None:
@@ -164,24 +146,8 @@ class LoopStack:
             self._stray_calls = 0
             self.worker.protection.refuse("stray", "")
 
-    def fail_resume(self, how: str) -> NoReturn:
-        assert self.worker.replacement
-        self.worker.replacement.give_up(f"the script does not come to the job's place again: {how}")
-
     def _is_in_step(self) -> bool:
         return bool(self._loops) and isinstance(self._loops[-1], ScriptStepLoop)
-
-    def _judge_way_to(self, loop: Loop) -> None:
-        ended = (point.stack for point in self.resume_points[: loop.first_point] if not point.is_into)
-        if len(self.resume_points) > _MOST_RESUME_POINTS:
-            reason = f"the loop in {loop.site} comes after too many others"
-        elif call := call_stack.trains_again(
-            loop.stack, ended, [each.stack[-1] for each in self._loops if each.stack]
-        ):
-            reason = f"{call.path} line {call.line} runs several training loops in one statement"
-        else:
-            return
-        self.worker.protection.refuse("loops", f"{reason}; call them from one `for` loop")
 
     def _end_setup(self) -> None:
         worker, self._has_begun = self.worker, True
@@ -189,54 +155,7 @@ class LoopStack:
         for text in adapter_api.untested:
             worker.connection.send(m.Notice(f"{text}; each move checks that its state has come across"))
         worker.end_setup(False, self.search, RegisteredExemptions(worker.registry))
-        if replacement := worker.replacement:
-            with replacement.guarded():
-                goal: ScriptPosition = replacement.snapshot().load("place")
-                if not isinstance(goal, ScriptPosition):
-                    self.fail_resume("the snapshot is of a run without --transparent")
-                own = _checksums()
-                for path, checksum in goal.sources.items():
-                    if own.get(path, checksum) != checksum:
-                        replacement.give_up(f"{path} has been edited since the job began")
-                self.goal = goal
-                if goal.resume_points:
-                    worker.state.restore_weights(replacement.snapshot())
-
-    def _resume_towards(self, loop: Loop, goal: ScriptPosition) -> None:
-        """A loop that has ended may not be there this time, if the script has found a checkpoint."""
-        ahead = goal.resume_points[len(self.resume_points) :]
-        while ahead and not ahead[0].is_into and ahead[0].site != loop.site.name:
-            self.resume_points.append(ahead.pop(0))
-        loop.first_point = len(self.resume_points)
-        if (ahead[0].site if ahead else goal.site) != loop.site.name:
-            self.fail_resume(f"it comes to the loop in {loop.site} instead")
-        if not ahead:
-            return
-        assert self.worker.replacement
-        point = ahead[0]
-        with self.worker.replacement.guarded():
-            with self.worker.state.without_side_effects():
-                self.search.follow(point.small_values)
-            rng.restore(point.rng_states)
-        self.resume_points.append(point)
-        loop.is_skipped, loop.has_arrived = not point.is_into, point.is_into
-        if point.is_into:
-            self.worker.replay.begin("the prologue of the epoch", point.log)
-        else:
-            loop.log_after = point.log
-
-    def _add_point(self, loop: Loop, is_into: bool) -> None:
-        del self.resume_points[loop.first_point :]
-        if len(self.resume_points) <= _MOST_RESUME_POINTS:
-            small_values = self.search.small_values()
-            self.resume_points.append(
-                ResumePoint(loop.site.name, is_into, small_values, rng.capture(), stack=loop.stack)
-            )
-            self.worker.replay.begin("the code between two loops", None)
-
-    def _end_section(self) -> None:
-        if (log := self.worker.replay.end()) and self.resume_points:
-            self.resume_points[-1].log = log
+        self.resume_points.load_goal()
 
     def _roots(self) -> Roots:
         loop = self._loops[-1]
@@ -271,38 +190,20 @@ def _judge(site: Site, frame: FrameType) -> bool:
     return site.role is not None
 
 
-def _checksums() -> dict[str, int]:
-    return {file.path: file.checksum for file in files.indexed if file.has_run}
-
-
 def _caller() -> str:
     frame = user_code.own_caller()
     return f"{frame.f_code.co_filename} line {frame.f_lineno}" if frame else "a place outside its own source"
 
 
-@stored_as("transparent_position")
-@dataclass
-class ScriptPosition:
-    resume_points: list[ResumePoint]
-    site: str
-    mark: m.SnapshotId
-    sources: dict[str, int]
-    """The checksum of each of the script's files."""
-    shared_sites: set[str]
-    layers_trained: int
-
-
 class Loop:
     """Its own context manager and iterator. `turn` wraps its body."""
 
-    def __init__(
-        self, loop_stack: LoopStack, site: Site, frame: FrameType, iterator: Iterator[Any], first_point: int
-    ) -> None:
+    def __init__(self, loop_stack: LoopStack, site: Site, frame: FrameType, iterator: Iterator[Any]) -> None:
         self.site = site
         self.frame = frame
         self.stack = call_stack.of(frame)
         self.iterator = iterator
-        self.first_point = first_point
+        self.first_point = 0
         self.cells: tuple[CellType, ...] = ()
         self.made_before: set[int] | None = None
         self.leftovers: list[Any] = []
@@ -312,6 +213,7 @@ class Loop:
         """In a replacement: it is about to fetch the job's current item."""
         self.log_after: CollectiveLog | None = None
         self._loop_stack = loop_stack
+        self._resume_points: ResumePoints = loop_stack.resume_points
         self._worker: Worker = loop_stack.worker
 
     @property
@@ -323,7 +225,7 @@ class Loop:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._worker.replacement and not self.is_skipped:
-            self._loop_stack.fail_resume(
+            self._resume_points.fail(
                 f"it leaves the loop in {self.site} early" + (f", with {error!r}" if error else "")
             )
         if error and self._worker.report_if_fault(error):
@@ -377,7 +279,7 @@ class EpochLoop(Loop):
         if self.has_arrived:
             self.has_arrived = False
         elif self._worker.replacement:
-            self._loop_stack.fail_resume(f"a turn of the loop in {self.site} ends before its step loop")
+            self._resume_points.fail(f"a turn of the loop in {self.site} ends before its step loop")
         elif not self._is_done():
             self._loop_stack.begin_iteration(self)
         return next(self.iterator, END)
@@ -402,9 +304,9 @@ class ScriptStepLoop(Loop, StepMachine):
 
     def _advance(self) -> Any:
         loop_stack = self._loop_stack
-        if not (goal := loop_stack.goal):
+        if not (goal := self._resume_points.goal):
             return self.advance()
-        loop_stack.goal = None
+        self._resume_points.goal = None
         loop_stack.shared_sites, loop_stack.layers_trained = goal.shared_sites, goal.layers_trained
         return self.take_over()
 

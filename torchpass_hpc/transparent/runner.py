@@ -5,11 +5,13 @@ import functools
 import importlib.util
 import os
 import sys
+from contextlib import nullcontext
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FrameType, ModuleType
 from typing import TYPE_CHECKING
 
 from torchpass_hpc import attach, frameworks
+from torchpass_hpc.imports import around_each_import
 from torchpass_hpc.setup import main_module
 from torchpass_hpc.source import calls, files, rewriting, user_code
 
@@ -86,19 +88,21 @@ def _find_module(name: str, script: ModuleType) -> CodeType:
 
 
 def _rewrite_on_import() -> None:
-    stock, execute = SourceFileLoader.get_code, SourceFileLoader.exec_module
-
-    def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
-        if sys.modules.get(module.__name__) is not module and user_code.is_own_file(os.fspath(loader.path)):
-            user_code.loaded[module.__name__] = module
-        execute(loader, module)
+    stock = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         path, code = os.fspath(loader.path), stock(loader, name)  # That also settles which text runs.
         return (_rewritten(path) if user_code.is_own_file(path) else None) or code
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
-    SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
+    around_each_import(_note_if_loaded_by_path)
+
+
+def _note_if_loaded_by_path(module: ModuleType) -> nullcontext[None]:
+    path = os.fspath(vars(module).get("__file__") or "")
+    if sys.modules.get(module.__name__) is not module and (not path or user_code.is_own_file(path)):
+        user_code.loaded[module.__name__] = module
+    return nullcontext()
 
 
 def _rewritten(path: str) -> CodeType | None:

@@ -18,8 +18,7 @@ from torchpass_hpc.comms.errors import classify
 from torchpass_hpc.garbage import gc_paused
 from torchpass_hpc.patching import patch_before
 from torchpass_hpc.refusal import describe
-from torchpass_hpc.snapshot.layout import SlicePlan
-from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.layout import LiveTensors, SlicePlan
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.connection import AgentConnection, shorten

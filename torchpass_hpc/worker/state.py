@@ -16,7 +16,7 @@ from torchpass_hpc.parallel.modules import ModuleIndex
 from torchpass_hpc.search.exemptions import Exemptions
 from torchpass_hpc.search.script_state import ScriptState
 from torchpass_hpc.setup import process
-from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.layout import LiveTensors
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.state import module_extras

@@ -15,6 +15,7 @@ from torchpass_hpc.source import user_code
 _OF_THE_SYSTEM = ("/lib", "/usr/lib", "/usr/local/cuda", os.path.join(sys.base_prefix, "lib", ""))
 _ADDRESSES = (1 << 40, 1 << 48)
 _LOADED, _WRITABLE = 1, 2
+_FUNCTION: Any = ctypes.CFUNCTYPE(None).__base__
 
 
 class NativeMemory:
@@ -57,8 +58,8 @@ class _Segment:
 
 
 def _file_of(thing: Any) -> str:
-    if isinstance(thing, ctypes._CFuncPtr):
-        thing = next(iter((thing._objects or {}).values()), None)  # type: ignore[attr-defined]
+    if isinstance(thing, _FUNCTION):
+        thing = next(iter((thing._objects or {}).values()), None)
     if isinstance(thing, ctypes.CDLL):
         return os.fspath(thing._name or "")
     if isinstance(thing, types.BuiltinFunctionType):

@@ -23,7 +23,7 @@ def changed_by_script() -> Iterator[Variable]:
         first, *names = dotted.split(".")
         owner = sys.modules.get(first)
         for name in names if owner else ():
-            member = _members(owner).get(name)
+            member: Any = _members(owner).get(name)
             member = member.__func__ if type(member) in (staticmethod, classmethod) else member
             if type(member) is types.FunctionType:
                 yield from _set_by(member, _DEEPEST_CALL)

@@ -12,8 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.snapshot import writer as writing
-from torchpass_hpc.snapshot.layout import SlicePlan
-from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.layout import LiveTensors, SlicePlan
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.values.replicas import replicas

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from support.loopback import server
-from torchpass_hpc.snapshot.layout import SlicePlan
-from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.layout import LiveTensors, SlicePlan
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.values import fingerprints

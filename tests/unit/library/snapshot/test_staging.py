@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from torchpass_hpc.snapshot import staging
-from torchpass_hpc.snapshot.live_tensors import LiveTensors
+from torchpass_hpc.snapshot.layout import LiveTensors
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.values import fingerprints, rng
 from torchpass_hpc.values.replicas import replicas

@@ -13,8 +13,8 @@ from torch import nn
 
 from torchpass_hpc.parallel.modules import ModuleIndex
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.snapshot.buffer import SharedBuffer
 from torchpass_hpc.snapshot.reader import SnapshotReader
+from torchpass_hpc.snapshot.staging import SharedBuffer
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.state.registry import StateRegistry
 from torchpass_hpc.values import digest
