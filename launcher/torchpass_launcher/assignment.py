@@ -11,6 +11,7 @@ from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.protocol.scheduler import SpareJob
 from torchpass_launcher.statedir.launch_dir import LaunchDir
+from torchpass_launcher.statedir.run_dir import RunDir
 
 VARIABLE = "TORCHPASS_ASSIGNMENT"
 """How the launcher passes it to its agents. Unlike arguments, it is hidden from other users."""
@@ -71,6 +72,10 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def resumes(self) -> bool:
         return bool(self.resume_dir)
+
+    @property
+    def run_dir(self) -> RunDir:
+        return RunDir(Path(self.state_dir), self.run_key)
 
     @property
     def launch_dir(self) -> LaunchDir:

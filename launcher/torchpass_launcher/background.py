@@ -1,16 +1,23 @@
-"""Calls to a filesystem that may hang. Neither an event loop nor Python's exit waits for their threads."""
+"""Waiting, with a deadline, for what may hang: a filesystem, a child, a peer or a task."""
 
 import asyncio
+import itertools
+import math
+import select
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent import futures
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
+_SLICE = 0.25
+
 
 def start(call: Callable[[], Result]) -> "futures.Future[Result]":
+    """On a thread for which neither an event loop nor Python's exit waits."""
     future: futures.Future[Result] = futures.Future()
     future.set_running_or_notify_cancel()
 
@@ -25,7 +32,39 @@ def start(call: Callable[[], Result]) -> "futures.Future[Result]":
 
 
 async def attempt(call: Callable[[], Result], timeout: float | None) -> Result | None:
+    return await within(timeout, asyncio.wrap_future(start(call)))
+
+
+async def within(timeout: float | None, work: Awaitable[Result]) -> Result | None:
     """None if it fails with an OSError, or takes longer."""
     with suppress(OSError, asyncio.TimeoutError):
-        return await asyncio.wait_for(asyncio.wrap_future(start(call)), timeout)
+        return await asyncio.wait_for(work, timeout)
     return None
+
+
+async def until(is_done: Callable[[], object], timeout: float, interval: float = 0.02) -> bool:
+    deadline = time.monotonic() + timeout
+    while not is_done() and time.monotonic() < deadline:
+        await asyncio.sleep(interval)
+    return bool(is_done())
+
+
+def spawn(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """`tasks` holds it while it runs, which the event loop does not."""
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
+    return task
+
+
+def slices(seconds: float) -> Iterator[float]:
+    """Wait for each in turn. However long this process stands still, it loses only one."""
+    count = max(2, math.ceil(seconds / _SLICE))
+    return itertools.repeat(seconds / count, count)
+
+
+def is_ready(descriptor: int, seconds: float | None, event: int = select.POLLIN) -> bool:
+    """Not by `select`, which refuses descriptors from 1,024 up. A large job's coordinator has those."""
+    poller = select.poll()
+    poller.register(descriptor, event)
+    return bool(poller.poll(None if seconds is None else 1000 * seconds))

@@ -4,14 +4,15 @@ import logging
 import math
 import os
 import select
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from torchpass_launcher.background import is_ready
 from torchpass_launcher.wording import printable
 
 Level = Literal["quiet", "info", "warning", "error"]
@@ -28,6 +29,11 @@ def announcement(text: str, level: Level = "info") -> str:
     """One line, in which outside text such as a drain reason cannot steer a terminal."""
     line = printable(text)
     return f"torchpass: {level}: {line}" if level in ("warning", "error") else f"torchpass: {line}"
+
+
+def complain(text: str, level: Level = "error") -> None:
+    """For a process that has no `Console`."""
+    print(announcement(text, level), file=sys.stderr)
 
 
 class BackgroundWriter:
@@ -148,17 +154,6 @@ class LineWriter(BackgroundWriter):
     def write(self, line: str) -> None:
         self._enqueue(line.encode(errors="replace") + b"\n")
 
-    def end_cut_line(self) -> None:
-        """An earlier writer may have died in the middle of one."""
-
-        def end() -> None:
-            with suppress(OSError), open(self._target, "rb") as file:
-                file.seek(-1, os.SEEK_END)
-                if file.read() != b"\n":
-                    self._write(bytearray(b"\n"))
-
-        self.then(end)
-
     def flush(self) -> bool:
         written = threading.Event()
         self.then(written.set)
@@ -218,7 +213,5 @@ def _write_waiting(descriptor: int, data: bytearray) -> int:
     try:
         return os.write(descriptor, data)
     except BlockingIOError:  # Any process that shares the descriptor can make it non-blocking.
-        poller = select.poll()
-        poller.register(descriptor, select.POLLOUT)
-        poller.poll()
+        is_ready(descriptor, None, select.POLLOUT)
         return 0

@@ -1,5 +1,6 @@
 """Puts numbers, names and outside text into a line for the user."""
 
+import os
 import signal
 from collections.abc import Iterable
 
@@ -32,3 +33,8 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def encodable(text: str) -> str:
+    """For text that was decoded as a file name is: bytes that are not UTF-8 become U+FFFD."""
+    return os.fsencode(text).decode(errors="replace")

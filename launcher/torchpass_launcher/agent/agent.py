@@ -7,7 +7,6 @@ import socket
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -29,14 +28,11 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.console import Console
 from torchpass_launcher.forkserver.client import ForkServer, ForkServerLost, WorkerExit
-from torchpass_launcher.network import addresses, transfer
+from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, PeerIsGone, dial, serve
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.reaping import JOB_SIGNALS, STOP_SIGNALS
 from torchpass_launcher.scheduler import relay
-from torchpass_launcher.statedir.run_dir import RunDir
-
-STOP_SIGNALS = rendezvous.STOP_SIGNALS
-HANDLED_SIGNALS = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 
 _FIRST_NODES_HEAD_START = 20.0
 _TIME_TO_TIDY = 10.0
@@ -61,7 +57,7 @@ class Agent:
         self._listener = listener
         self._port: int = listener.getsockname()[1]
         self._timeout = assignment.settings.heartbeat.timeout
-        self._run = RunDir(Path(assignment.state_dir), assignment.run_key)
+        self._run = assignment.run_dir
         self._repair = Repair(assignment, self._run, console)
         self._failover = Failover(assignment, self._run, self._repair, console)
         self._coordinator_client = CoordinatorClient(
@@ -81,7 +77,7 @@ class Agent:
 
     async def run(self) -> int:
         """Returns the job's exit status, once nothing of the job runs on this node."""
-        self._handle_signals(HANDLED_SIGNALS)
+        self._handle_signals(JOB_SIGNALS)
         self._spawn(serve(self._listener, self._assignment.secret, self._serve))
         self._spawn(self._take_part())
         try:
@@ -272,7 +268,7 @@ class Agent:
     def _take_order(self, order: p.ToNode) -> None:
         if isinstance(order, m.Pin) and self._supervisor:
             # At once: an earlier order may be waiting for the workers to exit.
-            self._supervisor.snapshots.pin(order)
+            self._supervisor.snapshots.obey(order)
         elif not (
             isinstance(order, m.LoopEnded) and self._supervisor and self._supervisor.tell_if_stopping(order)
         ):
@@ -343,10 +339,8 @@ class Agent:
         )
         role = self._role if self._role and not self._role.is_over else None
         match opening:
-            case p.BlobKey() if self._supervisor:
-                await transfer.send(connection, self._supervisor.snapshots.cache.find(opening))
-            case ReplicaOffer() if self._supervisor:
-                await self._supervisor.snapshots.replicator.take_in(connection, opening)
+            case p.BlobKey() | ReplicaOffer() if self._supervisor:
+                await self._supervisor.snapshots.serve(connection, opening)
             case HeartbeatProbe() if role:
                 role.serve_heartbeat_probe(connection, opening)
             case Inquiry():
@@ -395,13 +389,11 @@ class Agent:
             self._status.set_result(status)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
+        task = background.spawn(self._tasks, work)
         task.add_done_callback(self._reap)
         return task
 
     def _reap(self, task: "asyncio.Task[None]") -> None:
-        self._tasks.discard(task)
         error = None if task.cancelled() else task.exception()
         if error and not isinstance(error, ForkServerLost) and not self._status.done():
             self._status.set_exception(error)

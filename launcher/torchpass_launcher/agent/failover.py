@@ -8,7 +8,7 @@ majority of the members wins that way. If it hangs they wait for it, as no repla
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from torchpass_hpc.wire import messages as m
@@ -212,15 +212,11 @@ class Failover:
 
         async def ask(name: str) -> None:
             try:
-                connection = await dial(self._deputies[name], self._secret)
+                with closing(await dial(self._deputies[name], self._secret)) as connection:
+                    connection.send(inquiry)
+                    answers[name] = await connection.receive(Knowledge)
             except PeerIsGone:
                 del answers[name]
-                return
-            try:
-                connection.send(inquiry)
-                answers[name] = await connection.receive(Knowledge)
-            finally:
-                connection.close()
 
         async def ask_briefly(name: str) -> None:
             with suppress(WireError, asyncio.TimeoutError):

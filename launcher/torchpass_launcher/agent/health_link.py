@@ -108,7 +108,7 @@ class HealthLink:
 
     async def examine(self, order: p.CheckGpus) -> None:
         asked = time.monotonic()
-        self._watcher.gpu_source.hurry()
+        self._watcher.hurry_gpus()
         await self._wait(lambda: self._watcher.has_looked(asked, only_at_gpus=True), _EXAMINATION)
         self.update()
         self._report(p.GpusChecked(order.attempt))
@@ -142,7 +142,7 @@ class HealthLink:
             }
             sick = {each.subject for each in findings if each.is_of_gpu and each.acts}
             self._replace_gpus(self._supervisor.gpus, sick | self._failed_gpus)
-        gpus = self._watcher.gpu_source.gpus or ()
+        gpus = self._watcher.gpus or ()
         health = p.Health(
             findings=tuple(self._in_context(each, self._supervisor) for each in findings),
             suspected=self._watcher.suspected(),

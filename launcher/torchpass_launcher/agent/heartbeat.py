@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.packets import Message
+from torchpass_launcher import background
 from torchpass_launcher.coordinator.membership import BEATS_PER_TIMEOUT, LEASE
 from torchpass_launcher.network.connection import Connection, dial
 from torchpass_launcher.protocol import messages as p
@@ -108,10 +109,8 @@ class CoordinatorClient:
             return None
         finally:
             self._connection = None
-            for (
-                heartbeat_probe
-            ) in self._probes:  # An agent that has left must neither get a lease nor earn one.
-                heartbeat_probe.cancel()
+            for probe in self._probes:  # An agent that has left must neither get a lease nor earn one.
+                probe.cancel()
 
     def heartbeat(self) -> None:
         """Silence is counted in beats, so that time in which this process did not run is nobody's."""
@@ -126,9 +125,7 @@ class CoordinatorClient:
             return
         self._connection.send(self._new_heartbeat())
         if self._unanswered > _OVERDUE_BEATS and self._has_stalled:
-            heartbeat_probe = asyncio.create_task(self._heartbeat_probe(self._address))
-            self._probes.add(heartbeat_probe)
-            heartbeat_probe.add_done_callback(self._probes.discard)
+            background.spawn(self._probes, self._probe(self._address))
 
     def _new_heartbeat(self) -> p.Heartbeat:
         return p.Heartbeat(time.monotonic(), echoed_at=self._echoed_at)
@@ -142,14 +139,10 @@ class CoordinatorClient:
         elif left < self.interval:
             asyncio.get_running_loop().call_later(left, self._watch_lease)
 
-    async def _heartbeat_probe(self, address: m.Address) -> None:
-        with suppress(WireError):
-            connection = await dial([address], self._secret)
-            try:
-                connection.send(HeartbeatProbe(self._node, self._new_heartbeat()))
-                self._take_echo(await connection.receive(p.Heartbeat, self._timeout))
-            finally:
-                connection.close()
+    async def _probe(self, address: m.Address) -> None:
+        with suppress(WireError), closing(await dial([address], self._secret)) as connection:
+            connection.send(HeartbeatProbe(self._node, self._new_heartbeat()))
+            self._take_echo(await connection.receive(p.Heartbeat, self._timeout))
 
     def _take_echo(self, heartbeat: p.Heartbeat) -> None:
         self.heard_at, self._unanswered = time.monotonic(), 0

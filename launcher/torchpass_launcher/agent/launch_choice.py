@@ -3,7 +3,6 @@
 import hashlib
 import os
 import secrets
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,12 +11,10 @@ from msgspec.structs import replace
 
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
-from torchpass_launcher.console import announcement
-from torchpass_launcher.errors import UsageError
+from torchpass_launcher.console import complain
 from torchpass_launcher.statedir import status_file, stored_snapshot
 from torchpass_launcher.statedir.launch_dir import Launch, LaunchDir
 from torchpass_launcher.statedir.launch_traits import Comparison, Identity, identify
-from torchpass_launcher.statedir.run_dir import RunDir
 
 _CHOOSERS_TIME = 30.0
 
@@ -26,8 +23,8 @@ def join(assignment: Assignment, command: CommandLine) -> Assignment:
     """Fills in the launch and its seed. The first process of a run chooses for all. Blocks."""
     if assignment.launch:
         return assignment
-    run = RunDir(Path(assignment.state_dir), assignment.run_key)
-    try:
+    run = assignment.run_dir
+    with run.explaining_errors():
         deadline = 0.0 if run.mark("role", "chooser") else time.monotonic() + _CHOOSERS_TIME
         while not (chosen := run.kept("launch", tuple[str, int])):
             if time.monotonic() < deadline:
@@ -35,11 +32,6 @@ def join(assignment: Assignment, command: CommandLine) -> Assignment:
             else:
                 folder = _choose(assignment, command)
                 run.keep("launch", (folder.id, folder.read().seed))
-    except OSError as error:
-        raise UsageError(
-            f"cannot use the state directory {run.state_dir}: {error.strerror or error}. "
-            "Give --state-dir a directory that you can write to and that all nodes share."
-        ) from None
     return replace(assignment, launch=chosen[0], seed=chosen[1])
 
 
@@ -102,7 +94,7 @@ def _claim_earlier(
                     f"this launch starts afresh, since it differs in {', '.join(objections[:5])} from the "
                     "one that the requeue has interrupted. If it is that one, give it --resume"
                 )
-                print(announcement(f"{text} {folder.path.parent.parent}", "warning"), file=sys.stderr)
+                complain(f"{text} {folder.path.parent.parent}", "warning")
             break
         if folder.mark(this_run):
             # A finished launch has nothing to lose, so any doubt starts it over.

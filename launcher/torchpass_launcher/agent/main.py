@@ -20,15 +20,15 @@ from torchpass_launcher.agent.output_relay import relay_output
 from torchpass_launcher.agent.rendezvous import meet
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
-from torchpass_launcher.console import Console, announcement
+from torchpass_launcher.console import Console, complain
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import dial
+from torchpass_launcher.protocol.scheduler import Rejected
 from torchpass_launcher.report import registry
 from torchpass_launcher.report.registry import users_directory
 from torchpass_launcher.scheduler import job_control
 from torchpass_launcher.scheduler.output_copy import OutputCopy
-from torchpass_launcher.scheduler.relay import Complaint
 
 _THREADS = 128
 _NAMING_THE_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
@@ -66,7 +66,7 @@ async def _run(assignment: Assignment, command: CommandLine, at_exit: ExitStack)
         if assignment.spare_job:
             raise  # The job goes on without it.
         with suppress(WireError):
-            (await dial(assignment.launcher, assignment.secret)).send(Complaint(str(error)))
+            (await dial(assignment.launcher, assignment.secret)).send(Rejected(str(error)))
             return errors.FINISHED
         raise
     if not assignment.launcher:
@@ -97,7 +97,7 @@ async def _run(assignment: Assignment, command: CommandLine, at_exit: ExitStack)
 def refuse(error: UsageError) -> None:
     """Says what is wrong with the input: once, though srun may have started a launcher on every node."""
     if _is_first_to_speak(os.environ):
-        print(announcement(str(error), "error"), file=sys.stderr)
+        complain(str(error))
 
 
 def _is_first_to_speak(env: Mapping[str, str]) -> bool:

@@ -4,9 +4,7 @@ import asyncio
 import itertools
 import os
 import secrets
-import signal
 import socket
-import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -14,20 +12,21 @@ from pathlib import Path
 from typing import TypeVar
 
 import filelock
-import psutil
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.messages import Address
+from torchpass_launcher.agent.snapshots.memory_limit import filesystem_of
 from torchpass_launcher.assignment import Assignment
-from torchpass_launcher.console import announcement
+from torchpass_launcher.console import complain
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver.client import Torchrun
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import dial
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.messages import Claim
+from torchpass_launcher.reaping import STOP_SIGNALS
 from torchpass_launcher.scheduler import srun
 from torchpass_launcher.statedir.run_dir import RunDir
 
@@ -37,12 +36,11 @@ _LOCAL_FILESYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tm
 _VISIBLE_WITHIN = 5.0
 _STARTED_WITHIN = 15.0
 _WAY_OUT = "Give --state-dir a directory on a filesystem that all nodes share."
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 async def meet(assignment: Assignment, port: int) -> Assignment:
     """Fills in the run's key and secret, and this node's name. `port` is this agent's."""
-    run = RunDir(Path(assignment.state_dir), assignment.run_key)
+    run = assignment.run_dir
     await run.check_answers(assignment.settings.launch.join_timeout)
     if assignment.launcher or assignment.spare_job:
         await _check_launchers_run_is_visible(assignment, run)
@@ -64,7 +62,7 @@ async def _meet_in_step(assignment: Assignment, run: RunDir) -> None:
     run.create()
     run.sign_in(assignment.node)
     expected = set(assignment.nodes or ())
-    if _is_local(run.path) and not await _within(
+    if filesystem_of(run.path) in _LOCAL_FILESYSTEMS and not await _within(
         _STARTED_WITHIN, lambda: asyncio.to_thread(lambda: run.signed_in() >= expected)
     ):
         absent = min(expected - run.signed_in(), default="another node")
@@ -76,7 +74,7 @@ async def _meet_in_step(assignment: Assignment, run: RunDir) -> None:
 async def _meet_at_endpoint(assignment: Assignment, port: int) -> tuple[RunDir, str]:
     """The run is the one whose founder answers at the endpoint's host. A launcher on that host founds it."""
     state_dir, endpoint = Path(assignment.state_dir), assignment.endpoint or ""
-    RunDir(state_dir, assignment.run_key).create_parent()
+    assignment.run_dir.create_parent()
     own_address = addresses.own_address_named(endpoint)
     own = list(dict.fromkeys(filter(None, [own_address, *addresses.own_hosts()])))
     # A job of one node waits for nobody. Joining another as its spare would leave this script unrun.
@@ -94,7 +92,7 @@ async def _meet_at_endpoint(assignment: Assignment, port: int) -> tuple[RunDir, 
     waiting = f"no launcher on {endpoint} has shown up in the state directory {state_dir}"
     run = await _within(min(timeout, _STARTED_WITHIN), lambda: _live_run(assignment, hosts))
     if not run and timeout > _STARTED_WITHIN:
-        print(announcement(f"{waiting} yet. Do the hosts share it?", "warning"), file=sys.stderr)
+        complain(f"{waiting} yet. Do the hosts share it?", "warning")
         run = await _within(timeout - _STARTED_WITHIN, lambda: _live_run(assignment, hosts))
     if not run:
         raise UsageError(f"{waiting} within {timeout:g} s. Is one running there? {_WAY_OUT}")
@@ -132,16 +130,6 @@ def _sign_in(run: RunDir, assignment: Assignment) -> str:
     host = assignment.node or socket.gethostname().partition(".")[0]
     names = itertools.chain([host], (f"{host}-{number}" for number in itertools.count(2)))
     return next(name for name in names if run.sign_in(name))
-
-
-def _is_local(path: Path) -> bool:
-    mounts = [
-        mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)
-    ]
-    return (
-        bool(mounts)
-        and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in _LOCAL_FILESYSTEMS
-    )
 
 
 async def _within(timeout: float, look: Callable[[], Awaitable[Found]]) -> Found:

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Awaitable
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 from torchpass_launcher.assignment import Assignment
@@ -14,7 +13,6 @@ from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import spare_jobs
 from torchpass_launcher.scheduler.choice import choose_scheduler
 from torchpass_launcher.scheduler.srun import AGENT_CODE
-from torchpass_launcher.statedir.run_dir import RunDir
 
 Result = TypeVar("Result")
 
@@ -24,7 +22,7 @@ _PATIENCE = 1.0
 
 def prepare(assignment: Assignment) -> None:
     """Before the fork server starts, since workers inherit its environment."""
-    run = RunDir(Path(assignment.state_dir), assignment.run_key)
+    run = assignment.run_dir
     if assignment.spare_job:
         if not spare_jobs.assume_identity(run):
             raise UsageError(f"{assignment.node} cannot read the job's variables in {run.path}.")

@@ -1,6 +1,7 @@
 """Keeps this run's entry in `reached/` up to date, and judges the earlier runs' entries."""
 
 import itertools
+import os
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.statedir import reached_steps, stored_snapshot
 from torchpass_launcher.statedir.reached_steps import Circumstance, Reached
+from torchpass_launcher.wording import encodable
 
 _LEAST_REPEATS = 3
 _HARDLY_ANY_STEPS = 2
@@ -52,7 +54,7 @@ class StepNotes:
             circumstances=self.circumstances.union(begun.circumstances if begun else ()),
             state_dir=assignment.state_dir,
             follows=(*launch.supersedes, *([launch.resumed] if assignment.resumes else [])),
-            directory=reached_steps.working_directory(),
+            directory=encodable(os.getcwd()),
         )
         reached_steps.write(state_dir, self._written)
         if assignment.resume_dir:

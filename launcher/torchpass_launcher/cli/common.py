@@ -2,15 +2,17 @@
 
 import argparse
 import json
-import sys
+from typing import TypeAlias
 
 import msgspec
 
 from torchpass_launcher.config.problems import quoted
 from torchpass_launcher.config.units import parse_duration
-from torchpass_launcher.console import announcement
+from torchpass_launcher.console import complain
 from torchpass_launcher.report.record import Record
 from torchpass_launcher.wording import printable
+
+Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def print_json(value: object, indent: int | None = None) -> None:
@@ -22,7 +24,7 @@ def warn_of_reuse(job: str, record: Record) -> None:
     """Says so if the record has gone on past the job that was asked for."""
     if job != record.job and any(launch.job == job for launch in record.history.launches):
         text = f"job {record.job} has since used the state directory of job {job}, and shares its record"
-        print(announcement(text, "warning"), file=sys.stderr)
+        complain(text, "warning")
 
 
 def duration(text: str) -> float:

@@ -1,7 +1,5 @@
 """`torchpass config check` and `torchpass config show`."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os
@@ -10,6 +8,7 @@ from typing import Any, get_args, get_origin
 
 from msgspec import Struct
 
+from torchpass_launcher.cli.common import Subparsers
 from torchpass_launcher.config import loader
 from torchpass_launcher.config.settings import Bytes, Ports, Seconds, Settings, flatten
 from torchpass_launcher.config.units import format_duration, format_size
@@ -20,7 +19,7 @@ from torchpass_launcher.wording import printable
 _COMMENT_COLUMN = 32
 
 
-def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("config", help="check or show the site configuration")
     actions = parser.add_subparsers(dest="action", required=True, metavar="{check,show}")
 

@@ -2,12 +2,12 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
+from torchpass_launcher.cli.common import Subparsers
 from torchpass_launcher.demo import PAGE
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     summary = "train a small GPT on this machine, move a node, kill a rank, and compare with torchrun"
     parser = subparsers.add_parser("demo", help=summary, description=summary)
     parser.add_argument(

@@ -1,21 +1,19 @@
 """`torchpass doctor`: whether this site, and a batch script, are ready."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import shlex
 
 import msgspec
 
-from torchpass_launcher.cli.common import print_json
+from torchpass_launcher.cli.common import Subparsers, print_json
 from torchpass_launcher.errors import FINISHED
 
 _NOT_READY = 1
 _JSON_VERSION = 1
 
 
-def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "doctor",
         help="check that this site, and a batch script, are ready",

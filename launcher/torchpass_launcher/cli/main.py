@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from torchpass_launcher import errors, version
 from torchpass_launcher.cli import config, demo, doctor, migrate, plan, report, site, status
-from torchpass_launcher.console import announcement
+from torchpass_launcher.console import complain
 
 _COMMANDS = (
     demo,
@@ -45,7 +45,7 @@ def main() -> NoReturn:
     try:
         sys.exit(args.handler(args))
     except errors.UsageError as error:
-        print(announcement(str(error), "error"), file=sys.stderr)
+        complain(str(error))
         sys.exit(errors.BAD_USAGE)
     except BrokenPipeError:  # As after `| head`. Python would complain again at its exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -5,9 +5,11 @@ import asyncio
 import os
 import sys
 import time
+from contextlib import closing
 from typing import Any
 
 from torchpass_hpc.wire.framing import WireError
+from torchpass_launcher.cli.common import Subparsers
 from torchpass_launcher.console import announcement
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network.connection import Connection, dial
@@ -21,7 +23,7 @@ _LONGEST_SILENCE = 60.0
 """Of the coordinator's node. The move itself may take far longer."""
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("migrate", help="move a node's ranks to a spare")
     parser.add_argument("node", metavar="NODE")
     parser.add_argument("--to", metavar="NODE", help="the spare to use")
@@ -34,14 +36,11 @@ async def request_move(run: RunDir, request: p.Migrate) -> p.Outcome:
     deadline = time.monotonic() + _HAND_OVER_TIME
     while not (outcome := run.outcome()):
         try:
-            connection = await _reach(run)
-            try:
+            with closing(await _reach(run)) as connection:
                 connection.expire_after(_LONGEST_SILENCE)
                 connection.send(request)
                 answer: p.Outcome = await connection.receive(p.Outcome)
                 return answer
-            finally:
-                connection.close()
         except WireError as error:
             if time.monotonic() > deadline:
                 return p.Outcome(

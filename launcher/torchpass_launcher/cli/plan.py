@@ -1,19 +1,17 @@
 """`torchpass plan`: how many spares a job needs, and what they gain."""
 
-from __future__ import annotations
-
 import argparse
 import math
 from collections.abc import Callable
 
-from torchpass_launcher.cli.common import duration, print_json
+from torchpass_launcher.cli.common import Subparsers, duration, print_json
 from torchpass_launcher.errors import FINISHED
 from torchpass_launcher.planning.forecast import HOUR, Assumptions
 from torchpass_launcher.planning.plan import PUBLISHED_RATE, make_plan, measure, rate_to_use
 from torchpass_launcher.report import registry
 
 
-def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("plan", help="say how many spares a job of this size and length needs")
     parser.set_defaults(handler=_plan)
     add = parser.add_argument

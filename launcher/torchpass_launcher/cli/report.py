@@ -2,9 +2,8 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
-from torchpass_launcher.cli.common import duration, print_json, warn_of_reuse
+from torchpass_launcher.cli.common import Subparsers, duration, print_json, warn_of_reuse
 from torchpass_launcher.config.problems import quoted
 from torchpass_launcher.config.units import format_duration
 from torchpass_launcher.errors import FINISHED
@@ -15,7 +14,7 @@ from torchpass_launcher.report.views import page
 from torchpass_launcher.wording import printable
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     summary, assumed = "list every interruption of some jobs, and what it cost", Assumptions()
     parser = subparsers.add_parser("report", help=summary, description=summary)
     parser.add_argument("jobs", nargs="+", metavar="JOB", help="an id or a state directory")

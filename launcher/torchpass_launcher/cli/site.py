@@ -1,7 +1,5 @@
 """`torchpass site`: the commands that Slurm and a site's services run."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import re
@@ -10,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from torchpass_launcher.cli.common import Subparsers
 from torchpass_launcher.config import loader
 from torchpass_launcher.console import announcement
 from torchpass_launcher.errors import FINISHED, UsageError
@@ -21,7 +20,7 @@ _LONGEST_REASON = 250
 _OUT_OF_SERVICE = frozenset({"drain", "fail", "down"})
 
 
-def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("site", help="for admins: what Slurm and the site's services run")
     actions = parser.add_subparsers(dest="action", required=True)
 

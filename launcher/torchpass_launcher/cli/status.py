@@ -6,9 +6,8 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from torchpass_launcher.cli.common import print_json, warn_of_reuse
+from torchpass_launcher.cli.common import Subparsers, print_json, warn_of_reuse
 from torchpass_launcher.errors import FINISHED, UsageError
 from torchpass_launcher.report import registry
 from torchpass_launcher.report.overview import Overview, overview_of
@@ -22,7 +21,7 @@ _REST = 10
 """For each second that the record takes to read. A login node is shared."""
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     summary = "show a job's nodes, step and health, and what it would survive"
     parser = subparsers.add_parser("status", help=summary, description=summary)
     parser.add_argument(

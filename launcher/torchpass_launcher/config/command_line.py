@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 
@@ -46,7 +47,7 @@ EARLY_OPTIONS = (
     "start-method",
     "signals-to-handle",
 )
-_DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+_COUNTS = ("spares", "spare-gpus", "snapshot-every", "node-rank", "master-port")
 
 
 class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
@@ -73,7 +74,7 @@ class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
     port_range: tuple[int, int] | None = None
     """No flag: the site's bounds on --master-port and on the port that is chosen without one."""
     local_addr: str | None = None
-    signals_to_handle: str = _DEFAULT_SIGNALS
+    signals_to_handle: str = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
     help: bool = False
     version: bool = False
 
@@ -112,37 +113,10 @@ def parse(argv: Sequence[str], env: Mapping[str, str]) -> CommandLine:
         last = f" ({shlex.join(options[-2:])} names none)" if options else ""
         raise UsageError(f"no script to run{last}. Use: torchpass-run [options] SCRIPT [arguments].")
 
-    return CommandLine(
-        spares=_count(given, "spares"),
-        spare_gpus=_count(given, "spare-gpus") or 0,
-        transparent="transparent" in given,
-        snapshot_every=_count(given, "snapshot-every"),
-        state_dir=given.get("state-dir"),
-        resume=given.get("resume"),
-        site_config=given.get("site-config"),
-        srun_args=word_lists.get("srun-args", []),
-        accelerate_args=word_lists.get("accelerate-args"),
-        slurm_tasks="slurm-tasks" in given,
-        nnodes=_node_range(given["nnodes"]) if "nnodes" in given else None,
-        standalone="standalone" in given,
-        node_rank=_count(given, "node-rank"),
-        rdzv_backend=given.get("rdzv-backend", "static"),
-        rdzv_endpoint=given.get("rdzv-endpoint", ""),
-        rdzv_id=given.get("rdzv-id"),
-        rdzv_conf=given.get("rdzv-conf", ""),
-        master_addr=given.get("master-addr"),
-        master_port=_count(given, "master-port", most=65535),
-        local_addr=given.get("local-addr"),
-        signals_to_handle=given.get("signals-to-handle", _DEFAULT_SIGNALS),
-        nproc_per_node=given.get("nproc-per-node", "1"),
-        module="module" in given,
-        no_python="no-python" in given,
-        run_path="run-path" in given,
-        start_method=given.get("start-method", "spawn"),
-        options=options,
-        script=words.popleft(),
-        script_args=list(words),
-    )
+    values = {name: _typed(name, text) for name, text in given.items()} | word_lists
+    fields: dict[str, Any] = {name.replace("-", "_"): value for name, value in values.items()}
+    fields.pop("virtual_local_rank", None)  # Only torchrun's own parser needs it.
+    return CommandLine(**fields, options=options, script=words.popleft(), script_args=list(words))
 
 
 def help_text() -> str:
@@ -232,16 +206,22 @@ def _split(name: str, value: str) -> list[str]:
         raise UsageError(f"--{name} {value!r}: {str(error).lower()}. Quote it as for a shell.") from None
 
 
-def _count(given: Mapping[str, str], name: str, most: int | None = None) -> int | None:
-    if name not in given:
-        return None
+def _typed(name: str, text: str) -> object:
+    if name in _COUNTS:
+        return _count(name, text, most=65535 if name == "master-port" else None)
+    if name == "nnodes":
+        return _node_range(text)
+    return True if name in (*SWITCHES, "transparent", "slurm-tasks") else text
+
+
+def _count(name: str, text: str, most: int | None) -> int:
     try:
-        number = int(given[name])
+        number = int(text)
     except ValueError:
         number = -1
     if number < 0 or (most is not None and number > most):
         bounds = "0 or more" if most is None else f"from 0 to {most}"
-        raise UsageError(f"--{name} is {given[name]!r}. Give a whole number, {bounds}.")
+        raise UsageError(f"--{name} is {text!r}. Give a whole number, {bounds}.")
     return number
 
 

@@ -4,18 +4,19 @@ A field's type decides how the file's text is read, so a new key takes one line 
 etc/config.yaml.
 """
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
-Seconds = Annotated[float, "seconds"]
-Bytes = Annotated[int, "bytes"]
-Count = Annotated[int, "zero or more"]
-Directory = Annotated[str, "absolute path"]
-File = Annotated[str, "absolute path of a file"]
-Ports = Annotated[tuple[int, int], "the first and the last"]
-Name = Annotated[str, "one word"]
+from torchpass_launcher.config import units
+
+Seconds = Annotated[float, units.parse_duration]
+Bytes = Annotated[int, units.parse_size]
+Count = Annotated[int, units.parse_count]
+AbsolutePath = Annotated[str, units.parse_path]
+Ports = Annotated[tuple[int, int], units.parse_ports]
+Name = Annotated[str, units.parse_name]
 Command = Annotated[tuple[str, ...], "program and arguments"]
 HealthAction = Literal["ignore", "log", "move", "fail"]
 ColdRestart = Literal["auto", "always", "never"]
@@ -29,7 +30,7 @@ class SlurmSettings(Struct, frozen=True):
     release_drained: bool = True
     maintenance_lead: Seconds = 30 * MINUTE
     comment: bool = True
-    node_state_file: File | None = None
+    node_state_file: AbsolutePath | None = None
     node_state_max_age: Seconds = MINUTE
 
 
@@ -53,7 +54,7 @@ class RecoverySettings(Struct, frozen=True):
 
 
 class SnapshotsSettings(Struct, frozen=True):
-    directory: Directory | None = None
+    directory: AbsolutePath | None = None
     time_limit_lead: Seconds = 5 * MINUTE
 
 
@@ -76,7 +77,7 @@ class HealthSettings(Struct, frozen=True):
     policy: tuple[HealthRule, ...] = ()
     log_only: bool = False
     probe_timeout: Seconds = 30.0
-    infiniband: Directory | None = "/sys/class/infiniband"
+    infiniband: AbsolutePath | None = "/sys/class/infiniband"
 
 
 class LaunchSettings(Struct, frozen=True):
@@ -102,7 +103,7 @@ class NetworkSettings(Struct, frozen=True):
 class MonitoringSettings(Struct, frozen=True):
     hook: Command | None = None
     hook_timeout: Seconds = 30.0
-    metrics_directory: Directory | None = None
+    metrics_directory: AbsolutePath | None = None
 
 
 class Settings(Struct, frozen=True):
@@ -123,10 +124,6 @@ def flatten(settings: Settings) -> dict[str, object]:
     """Every value by its dotted key, in the order of the fields."""
     return {
         f"{section_name}.{key}": value
-        for section_name, section in _fields(settings)
-        for key, value in _fields(section)
+        for section_name, section in asdict(settings).items()
+        for key, value in asdict(section).items()
     }
-
-
-def _fields(struct: Struct) -> Iterator[tuple[str, Any]]:
-    return ((name, getattr(struct, name)) for name in struct.__struct_fields__)

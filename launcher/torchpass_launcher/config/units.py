@@ -1,4 +1,4 @@
-"""Durations, sizes and ports, from text and back. A ValueError completes the sentence '"<text>" ...'."""
+"""The values of settings, from text and back. A ValueError completes the sentence '"<text>" ...'."""
 
 import re
 
@@ -34,6 +34,12 @@ _USER_PORTS = range(1024, 65536)
 # A node may hold the launcher, an agent and two stores, and ports that have only just been closed.
 _FEWEST_PORTS = 8
 
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "y", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "n", "off", "0"), False),
+}
+# Invisible, but part of ordinary words in some scripts, and of emoji.
+_JOINERS = re.compile("[\u200c\u200d]")
 _QUANTITY = re.compile(r"([+-]?(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
 
 
@@ -69,6 +75,39 @@ def parse_ports(text: str) -> tuple[int, int]:
     if last - first + 1 < _FEWEST_PORTS:
         raise ValueError(f"is too narrow. Write the lowest port first, and allow {_FEWEST_PORTS} or more.")
     return first, last
+
+
+def parse_boolean(text: str) -> bool:
+    value = _BOOLEANS.get(text.strip().lower())
+    if value is None:
+        raise ValueError("is not a boolean. Write true or false.")
+    return value
+
+
+def parse_count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
+        raise ValueError("is not a count. Write a whole number from 0 to 999999999.")
+    return int(text)
+
+
+def parse_path(text: str) -> str:
+    if not parse_text(text).startswith("/"):
+        raise ValueError("is not an absolute path. Start it with /, or write null for the default.")
+    if "$" in text:
+        raise ValueError("holds a variable, which nothing would expand. Write the path in full.")
+    return text
+
+
+def parse_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.,:@+-]*", text.strip()):
+        raise ValueError("is not a name. Write one word, or null for none.")
+    return text.strip()
+
+
+def parse_text(text: str) -> str:
+    if not text.strip() or not _JOINERS.sub("", text).isprintable():
+        raise ValueError("is empty or holds an invisible character. Write one line of plain text.")
+    return text
 
 
 def format_duration(seconds: float) -> str:

@@ -1,9 +1,8 @@
 """Reads a YAML node as the type that a setting declares."""
 
 import difflib
-import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -11,31 +10,16 @@ from msgspec import Struct, structs
 
 from torchpass_launcher.config.health_policy import objection
 from torchpass_launcher.config.problems import Problem, quoted
-from torchpass_launcher.config.settings import (
-    Bytes,
-    ColdRestart,
-    Command,
-    Count,
-    Directory,
-    File,
-    HealthAction,
-    HealthRule,
-    Name,
-    Ports,
-    Seconds,
-    Settings,
-)
-from torchpass_launcher.config.units import parse_duration, parse_ports, parse_size
+from torchpass_launcher.config.settings import ColdRestart, Command, HealthAction, HealthRule, Settings
+from torchpass_launcher.config.units import parse_boolean, parse_text
 from torchpass_launcher.config.yaml_tree import Entry, Mapping, Node, Scalar, Sequence, dotted, is_null
 
 _SIMILAR = 0.7
-_BOOLEANS = {
-    **dict.fromkeys(("true", "yes", "y", "on", "1"), True),
-    **dict.fromkeys(("false", "no", "n", "off", "0"), False),
+_BAD_CHOICE = {
+    HealthAction: "is not an action. Write ignore, log, move or fail.",
+    ColdRestart: "does not say when to restart. Write auto, always or never.",
 }
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e")
-# Invisible, but part of ordinary words in some scripts, and of emoji.
-_JOINERS = re.compile("[\u200c\u200d]")
 
 
 @cache
@@ -118,7 +102,7 @@ def read_value(node: Node, kind: Any, key: str) -> object:
         raise Problem(node.line, "has no value, and cannot be null. Give it one, or remove the key.", key)
     if not isinstance(node, Scalar):
         raise Problem(node.line, f"expected one value, found {described(node)}. Write just the value.", key)
-    return _read_scalar(node, _PARSERS[kind], key)
+    return _read_scalar(node, _parser_of(kind), key)
 
 
 def _read_scalar(node: Scalar, parse: Callable[[str], object], key: str) -> object:
@@ -168,7 +152,7 @@ def _read_command(node: Node, key: str) -> tuple[object, ...]:
             raise Problem(item.line, f"expected a word, found {described(item)}. Put it in quotes.", key)
         words.append(item)
     _refuse_misplaced_commas(words, key)
-    return (_read_scalar(words[0], _parse_text, key), *(_read_scalar(word, str, key) for word in words[1:]))
+    return (_read_scalar(words[0], parse_text, key), *(_read_scalar(word, str, key) for word in words[1:]))
 
 
 def _refuse_misplaced_commas(words: list[Scalar], key: str) -> None:
@@ -193,61 +177,13 @@ def described(node: Node) -> str:
     return f"the key {quoted(next(iter(node.entries)))}" if node.entries else "{}"
 
 
-def _parse_boolean(text: str) -> bool:
-    value = _BOOLEANS.get(text.strip().lower())
-    if value is None:
-        raise ValueError("is not a boolean. Write true or false.")
-    return value
+def _parser_of(kind: Any) -> Callable[[str], object]:
+    if kind in _BAD_CHOICE:
+        return partial(_parse_choice, kind)
+    return {bool: parse_boolean, str: parse_text}.get(kind) or get_args(kind)[1]
 
 
-def _parse_action(text: str) -> str:
-    if text.strip().lower() not in get_args(HealthAction):
-        raise ValueError("is not an action. Write ignore, log, move or fail.")
+def _parse_choice(kind: Any, text: str) -> str:
+    if text.strip().lower() not in get_args(kind):
+        raise ValueError(_BAD_CHOICE[kind])
     return text.strip().lower()
-
-
-def _parse_cold_restart(text: str) -> str:
-    if text.strip().lower() not in get_args(ColdRestart):
-        raise ValueError("does not say when to restart. Write auto, always or never.")
-    return text.strip().lower()
-
-
-def _parse_count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
-        raise ValueError("is not a count. Write a whole number from 0 to 999999999.")
-    return int(text)
-
-
-def _parse_path(text: str) -> str:
-    if not _parse_text(text).startswith("/"):
-        raise ValueError("is not an absolute path. Start it with /, or write null for the default.")
-    if "$" in text:
-        raise ValueError("holds a variable, which nothing would expand. Write the path in full.")
-    return text
-
-
-def _parse_name(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.,:@+-]*", text.strip()):
-        raise ValueError("is not a name. Write one word, or null for none.")
-    return text.strip()
-
-
-def _parse_text(text: str) -> str:
-    if not text.strip() or not _JOINERS.sub("", text).isprintable():
-        raise ValueError("is empty or holds an invisible character. Write one line of plain text.")
-    return text
-
-
-_PARSERS: dict[object, Callable[[str], object]] = {
-    Seconds: parse_duration,
-    Bytes: parse_size,
-    Count: _parse_count,
-    Directory: _parse_path,
-    File: _parse_path,
-    Ports: parse_ports,
-    Name: _parse_name,
-    HealthAction: _parse_action,
-    ColdRestart: _parse_cold_restart,
-    bool: _parse_boolean,
-    str: _parse_text,
-}

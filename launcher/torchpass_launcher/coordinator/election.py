@@ -108,3 +108,10 @@ def next_term(last: p.Claim, node: str, addresses: tuple[Address, ...], members:
     """The winner's claim. All that the last one knew of the job carries over."""
     term = last.term + 1
     return replace(last, term=term, node=node, addresses=addresses, since=term, members=members)
+
+
+def addressed(final_message: p.HandOver | p.End, node: str) -> p.HandOver | p.End:
+    """Only the successor is sent the whole claim."""
+    if isinstance(final_message, p.End) or node == final_message.claim.node:
+        return final_message
+    return p.HandOver(final_message.claim.brief)

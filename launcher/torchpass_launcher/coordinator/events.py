@@ -6,12 +6,14 @@ from typing import Literal
 from msgspec import Struct
 
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.scheduler import ArrangeSpares as ArrangeSpares
 from torchpass_launcher.protocol.scheduler import JobFacts as JobFacts
 from torchpass_launcher.protocol.scheduler import JobQueried as JobQueried
 from torchpass_launcher.protocol.scheduler import Polled as Polled
+from torchpass_launcher.protocol.scheduler import Rejected as Rejected
+from torchpass_launcher.protocol.scheduler import Release as Release
 from torchpass_launcher.protocol.scheduler import Released as Released
 from torchpass_launcher.protocol.scheduler import Requeued as Requeued
-from torchpass_launcher.protocol.scheduler import SpareDemand
 from torchpass_launcher.protocol.scheduler import SparesArranged as SparesArranged
 
 
@@ -41,12 +43,6 @@ class LauncherSignalled(Struct, frozen=True):
     signum: int
 
 
-class Rejected(Struct, frozen=True):
-    """Bad input, found outside the agents that have joined."""
-
-    reason: str
-
-
 class Claimed(Struct, frozen=True):
     is_ours: bool
 
@@ -74,17 +70,8 @@ class Poll(Struct, frozen=True):
     pass
 
 
-class Release(Struct, frozen=True):
-    nodes: tuple[str, ...]
-    only_check: bool = False
-
-
 class QueryJob(Struct, frozen=True):
     pass
-
-
-class ArrangeSpares(Struct, frozen=True):
-    demand: SpareDemand
 
 
 class Requeue(Struct, frozen=True):

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from torchpass_launcher.console import announcement
+from torchpass_launcher.console import complain
 from torchpass_launcher.demo import PAGE, results
 from torchpass_launcher.demo.results import Finding, Results
 from torchpass_launcher.demo.runs import NODES, DemoFailed, Display, PlainRun, ProtectedRun
@@ -26,19 +26,6 @@ STEPS = 500
 _STEPS_AFTER_FAULT = 20
 _SPARES = 1
 """Enough for any number of faults: a migrated node becomes the spare, and a kill uses none."""
-
-
-class Fault(Protocol):
-    @property
-    def closing_event(self) -> str:
-        """The event that says it is over, with the `ranks` that got new processes and a `reason`."""
-
-    def command(self, run: ProtectedRun) -> str:
-        """What a user would type to do the same."""
-
-    def inject(self, run: ProtectedRun) -> None: ...
-
-    def outcome(self, closing: Event) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -77,6 +64,8 @@ class Kill:
         return f"rank {self.rank} was killed, and came back by a {closing['rung'].replace('_', ' ')}"
 
 
+Fault = Migration | Kill
+"""`command` is what a user would type to do the same. `closing_event` says that the fault is over."""
 FAULTS: tuple[Fault, ...] = (Migration("n2"), Kill(0))
 
 
@@ -159,5 +148,5 @@ def _write_report(display: Display, state_dir: Path, page: Path) -> None:
 def _fail(workspace: Workspace, cause: str) -> int:
     for program in workspace.programs:
         print(f"--- output of {program.name} ---\n{program.output or '(none)'}", file=sys.stderr)
-    print(announcement(f"the demo failed: {cause}", "error"), file=sys.stderr)
+    complain(f"the demo failed: {cause}")
     return 1

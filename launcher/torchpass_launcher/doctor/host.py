@@ -115,7 +115,7 @@ def check_hardware(health: HealthSettings, node: str, env: Mapping[str, str]) ->
     while not watcher.has_looked() and looked.wait(deadline - time.monotonic()):
         looked.clear()
 
-    if gpus := watcher.gpu_source.gpus:
+    if gpus := watcher.gpus:
         models = Counter(gpu.model or "GPU of an unknown model" for gpu in gpus)
         yield ok(
             "nvml", "NVML watches " + ", ".join(f"{number} x {model}" for model, number in models.items())

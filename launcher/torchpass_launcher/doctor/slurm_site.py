@@ -11,6 +11,7 @@ from torchpass_launcher.doctor.script.request import Request, number
 from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands
 from torchpass_launcher.scheduler.state_file import StateFile
+from torchpass_launcher.wording import encodable
 
 _COMMANDS = ("scontrol", "sinfo", "squeue", "srun", "sbatch", "scancel")
 _OLDEST_TESTED = (22, 5)
@@ -40,7 +41,7 @@ def read_site() -> Site:
         has_plugin = "--torchpass-spares" in commands.run(["sbatch", "--help"])
     except SchedulerError as failure:
         return Site(trouble=error("slurm", str(failure), "Check that `sinfo` works here, or ask the admins."))
-    return parse_site(commands.printable(config), commands.printable(partitions), has_plugin)
+    return parse_site(encodable(config), encodable(partitions), has_plugin)
 
 
 def parse_site(config: str, partitions: str, has_plugin: bool) -> Site:

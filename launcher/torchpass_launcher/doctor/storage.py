@@ -7,10 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from torchpass_hpc.wire import shared_memory
-from torchpass_launcher.agent.snapshots.memory_limit import memory_limit
+from torchpass_launcher.agent.snapshots.memory_limit import filesystem_of, memory_limit
 from torchpass_launcher.doctor.findings import Finding, error, ok, warning
 from torchpass_launcher.wording import size
 
@@ -51,7 +49,7 @@ def check_directory(directory: Path, setting: str, guess_sharing: bool) -> Itera
     except OSError as failure:
         yield error("storage", f"cannot write to {directory} ({failure.strerror})", f"{fix}.")
         return
-    kind = _filesystem(existing)
+    kind = filesystem_of(existing)
     if not has_links:
         yield error(
             "storage", f"{directory} is on {kind}, which has no hard links", f"{fix}, with POSIX links."
@@ -74,10 +72,3 @@ def _can_link(path: Path) -> bool:
         os.link(path, path.with_name("link"))
         return True
     return False
-
-
-def _filesystem(path: Path) -> str:
-    """A later mount covers an earlier one at the same place."""
-    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    real = path.resolve()
-    return next((kinds[each] for each in (real, *real.parents) if each in kinds), "an unknown filesystem")

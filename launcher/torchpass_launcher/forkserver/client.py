@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 
 from torchpass_hpc.wire.packets import ChannelClosed, Message, PacketChannel
+from torchpass_launcher import background
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver import messages
@@ -115,22 +116,20 @@ class ForkServer:
         self.started_cold = reply.started_cold
         return reply.pids
 
-    def signal_workers(
-        self, signum: int, local_ranks: Sequence[int] | None = None, group: bool = True
-    ) -> None:
+    def signal_workers(self, signum: int, local_ranks: list[int] | None = None, group: bool = True) -> None:
         """Signals running workers, or their process groups. A lost server has none, so this never raises."""
-        self._send(messages.SignalWorkers(int(signum), _listed(local_ranks), group))
+        self._send(messages.SignalWorkers(int(signum), local_ranks, group))
 
     async def workers_had(self, signum: int) -> bool:
         """Whether it has just reached them from outside. True once for each time that it has."""
         return (await self._call(messages.TakeSignal(next(self._numbers), int(signum)))).had_signal
 
-    async def stop_workers(self, signum: int, grace: float, local_ranks: Sequence[int] | None = None) -> None:
+    async def stop_workers(self, signum: int, grace: float, local_ranks: list[int] | None = None) -> None:
         """Sends `signum` (nothing if 0, or if they have just had it), and SIGKILL after `grace`.
 
         Returns once the workers and their descendants are gone, their output is teed and `on_exit` has fired.
         """
-        await self._call(messages.StopWorkers(next(self._numbers), int(signum), grace, _listed(local_ranks)))
+        await self._call(messages.StopWorkers(next(self._numbers), int(signum), grace, local_ranks))
 
     async def failure_report(self, exits: Sequence[WorkerExit]) -> str:
         """torchrun's summary of failed workers. Also writes the launcher's own TORCHELASTIC_ERROR_FILE."""
@@ -150,12 +149,7 @@ class ForkServer:
             await self._ended_within(1.0)
 
     async def _ended_within(self, timeout: float) -> bool:
-        deadline = self._loop.time() + timeout
-        while self._process.poll() is None:
-            if self._loop.time() > deadline:
-                return False
-            await asyncio.sleep(0.005)
-        return True
+        return await background.until(lambda: self._process.poll() is not None, timeout, 0.005)
 
     async def _call(self, call: messages.Call, descriptors: Sequence[int] = ()) -> messages.Reply:
         reply = await self._ask(call, descriptors)
@@ -208,7 +202,3 @@ class ForkServer:
     def _report_loss(self) -> None:
         if self._on_lost:
             self._on_lost()
-
-
-def _listed(local_ranks: Sequence[int] | None) -> list[int] | None:
-    return None if local_ranks is None else list(local_ranks)

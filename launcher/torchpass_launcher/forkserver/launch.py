@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from torchpass_hpc.wire import guard_library
 from torchpass_launcher.config.command_line import CommandLine
+from torchpass_launcher.reaping import JOB_SIGNALS
 
 STARTUP_DIRECTORY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 RUN_PATH_SCRIPT = os.path.join(STARTUP_DIRECTORY, "run_path.py")
@@ -20,16 +21,6 @@ HANDOVER_VARIABLE = "TORCHPASS_FORK_SERVER"
 HANDOVER_SIZE = 8192
 _LARGEST_HASH_SEED = 2**32 - 1
 
-# Slurm may signal every process of a job. The agent alone decides what follows.
-IGNORED_SIGNALS = (
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGTERM,
-    signal.SIGINT,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-)
-
 
 def launch(command: CommandLine, env: Mapping[str, str], theirs: socket.socket) -> subprocess.Popen[bytes]:
     server_env = with_startup_directory(env)
@@ -40,7 +31,7 @@ def launch(command: CommandLine, env: Mapping[str, str], theirs: socket.socket) 
     if "TORCHPASS_SETUP_DIR" in env and (library := _loadable_guard()):
         server_env["LD_PRELOAD"] = ":".join([library, *filter(None, [env.get("LD_PRELOAD")])])
     # The mask is inherited, and protects the server until it can ignore these signals.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, IGNORED_SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     try:
         return subprocess.Popen(
             [sys.executable, "-u", *_program(command), *command.script_args],
@@ -62,7 +53,7 @@ def with_startup_directory(env: Mapping[str, str]) -> dict[str, str]:
 
 def arrive() -> socket.socket:
     """In the server: restores the environment that was asked for, and returns the socket to the agent."""
-    for signum in IGNORED_SIGNALS:
+    for signum in JOB_SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     descriptor = int(os.environ.pop(HANDOVER_VARIABLE))

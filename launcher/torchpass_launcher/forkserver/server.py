@@ -12,14 +12,13 @@ from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver import children, messages, store
 from torchpass_launcher.forkserver.fork_safety import ForkSafety
 from torchpass_launcher.forkserver.job import Job
-from torchpass_launcher.forkserver.launch import IGNORED_SIGNALS
 from torchpass_launcher.forkserver.messages import Reply
 from torchpass_launcher.forkserver.preload import Preload
 from torchpass_launcher.forkserver.store import start_store
 from torchpass_launcher.forkserver.worker import NewWorker
 from torchpass_launcher.forkserver.workers import Stop, Workers, write_report
 from torchpass_launcher.network.ports import RangeFull
-from torchpass_launcher.reaping import kill_descendants
+from torchpass_launcher.reaping import JOB_SIGNALS, kill_descendants
 
 SIGNAL_MEMORY = 30.0  # longer than the coordinator takes to come back with a signal
 LONGEST_SLEEP = 3600.0
@@ -92,7 +91,7 @@ class Server:
         """Returns only in a new worker. The server itself leaves by an exception, with no process behind."""
         try:
             settings = self._job.settings(self._notify)
-            self._signals.watch({*IGNORED_SIGNALS, *settings.stop_signals} - {signal.SIGCHLD})
+            self._signals.watch({*JOB_SIGNALS, *settings.stop_signals} - {signal.SIGCHLD})
             self._fork_safety.warm_up()
             reason = self._fork_safety.reason_for_cold(self._job.env)
             self._channel.send(Reply(request.number, torchrun=settings, started_cold=_sendable(reason)))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.timer.file_based_local_timer import FileTimerServer
 
 from torchpass_launcher.forkserver.children import start_helper, wait_until_killed
+from torchpass_launcher.network.addresses import listen_on
 from torchpass_launcher.network.ports import listen_within
 
 BACKLOG = 65535  # every rank connects at once; the kernel lowers this to its own limit
@@ -27,16 +28,10 @@ def start_store(
     listener = None
     if not port_range or port_range[0] <= preferred_port <= port_range[1]:
         with suppress(OSError, OverflowError):
-            listener = _listen(loopback, preferred_port)
-    listener = listener or listen_within(port_range, lambda port: _listen(loopback, port))
+            listener = listen_on(preferred_port, loopback, BACKLOG)
+    listener = listener or listen_within(port_range, lambda port: listen_on(port, loopback, BACKLOG))
     with listener:
         return start_helper(lambda: _serve(listener)), listener.getsockname()[1]
-
-
-def _listen(loopback: bool, port: int) -> socket.socket:
-    if not loopback and socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=BACKLOG)
-    return socket.create_server(("127.0.0.1" if loopback else "", port), backlog=BACKLOG)
 
 
 def _serve(listener: socket.socket) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch.numa import binding
 
 from torchpass_launcher.forkserver.hidden_imports import HiddenPackages
+from torchpass_launcher.forkserver.job import Job
 from torchpass_launcher.forkserver.launch import with_startup_directory
 from torchpass_launcher.forkserver.preload import ATTACH, GUARD, Preload
 
@@ -24,14 +25,13 @@ IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 class NewWorker(BaseException):
     """Raised in the child, to leave the server's loop behind."""
 
+    job: Job
     local_rank: int
     command: list[str]
     env: dict[str, str]
     variables: dict[str, str]  # the part of `env` that is this worker's own
     redirects: dict[int, int]
-    numa_options: binding.NumaOptions | None
     cold: bool
-    is_python: bool
 
     def become(self, preload: Preload) -> None:
         os.setsid()
@@ -63,10 +63,10 @@ class NewWorker(BaseException):
             attach.before_script()
 
     def _execute(self) -> NoReturn:
-        command = with_numa_binding(self.command, self.local_rank, self.numa_options)
+        command = with_numa_binding(self.command, self.local_rank, self.job.config.numa_options)
         # Another program would pass the variable on to all that it starts, Python or not.
-        can_attach = self.is_python and "TORCHPASS_AGENT" in self.env
-        if "TORCHPASS_AGENT" in self.env and not self.is_python:
+        can_attach = self.job.is_python and "TORCHPASS_AGENT" in self.env
+        if "TORCHPASS_AGENT" in self.env and not self.job.is_python:
             importlib.import_module(GUARD).begin_for_program(self.env)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:

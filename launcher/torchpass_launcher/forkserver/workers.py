@@ -92,17 +92,7 @@ class Workers:
             logs.finish_tee()
             raise
         if pid == 0:
-            cold = reason is not None
-            raise NewWorker(
-                local_rank,
-                command,
-                env,
-                variables,
-                logs.redirects,
-                job.config.numa_options,
-                cold,
-                job.is_python,
-            )
+            raise NewWorker(job, local_rank, command, env, variables, logs.redirects, cold=reason is not None)
         logs.close_files()
         self.by_pid[pid] = Worker(local_rank, placement.first_rank + local_rank, pid, logs)
         self.unstopped.append(self.by_pid[pid])

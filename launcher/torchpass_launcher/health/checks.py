@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
+from torchpass_launcher.background import is_ready, slices
 from torchpass_launcher.config.settings import HealthCheck
 from torchpass_launcher.health.findings import Look, Sign
-from torchpass_launcher.health.waiting import is_readable, slices
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _TAIL = 4096
@@ -71,7 +71,7 @@ class Check:
         return f"exits with status {status}{said}" if status else ""
 
     def _read(self, pipe: int, timeout: float) -> None:
-        if is_readable(pipe, timeout):
+        if is_ready(pipe, timeout):
             chunk = os.read(pipe, 1 << 16)
             self._tail = (self._tail + chunk)[-_TAIL:]
             time.sleep(0.0 if chunk else timeout)

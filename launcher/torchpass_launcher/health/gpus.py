@@ -11,11 +11,11 @@ from contextlib import suppress
 
 import msgspec
 
+from torchpass_launcher.background import is_ready, slices
 from torchpass_launcher.config.health_policy import XID_GROUPS, Policy
 from torchpass_launcher.config.settings import MINUTE, HealthSettings
 from torchpass_launcher.health import readings as r
 from torchpass_launcher.health.findings import Counter, Look, Series, Sign
-from torchpass_launcher.health.waiting import is_readable, slices
 
 _EVENTS_LAST = MINUTE
 _CONTAINED_ERROR = 94
@@ -217,7 +217,7 @@ class GpuSource:
         pipe, rest = probe.stdout.fileno(), b""
         while True:
             patience = slices(self._settings.interval + self._settings.probe_timeout)
-            if not any(is_readable(pipe, seconds) for seconds in patience):
+            if not any(is_ready(pipe, seconds) for seconds in patience):
                 raise TimeoutError
             if not (chunk := os.read(pipe, 1 << 16)):
                 return

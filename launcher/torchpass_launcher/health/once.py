@@ -14,7 +14,7 @@ from torchpass_launcher import errors
 from torchpass_launcher.config import loader
 from torchpass_launcher.config.health_policy import RULES, Policy
 from torchpass_launcher.config.settings import HealthRule, HealthSettings, Settings
-from torchpass_launcher.console import announcement
+from torchpass_launcher.console import complain
 from torchpass_launcher.health.watcher import Watcher
 from torchpass_launcher.protocol.findings import time_for_retry
 
@@ -58,7 +58,7 @@ def condemnations(settings: Settings) -> list[str]:
         if time_for_retry(each, health) <= (time.monotonic() - looked_at if each.key in first else 0.0)
     ]
     for source in watcher.behind(looked_at):
-        print(announcement(f"{source} have not come twice in {_DEADLINE:g} s", "warning"), file=sys.stderr)
+        complain(f"{source} have not come twice in {_DEADLINE:g} s", "warning")
     for child in psutil.Process().children(recursive=True):  # Each has a session of its own.
         with suppress(psutil.Error):
             child.kill()
@@ -77,7 +77,7 @@ def main() -> int:
     try:
         settings = loader.load(None, os.environ).settings
     except errors.UsageError as error:
-        print(announcement(str(error), "error"), file=sys.stderr)
+        complain(str(error))
         return errors.BAD_USAGE
     reasons = condemnations(settings)
     print("\n".join(reasons) or "nothing condemns this node")

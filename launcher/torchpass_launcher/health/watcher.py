@@ -12,6 +12,7 @@ from torchpass_launcher.health.checks import Check
 from torchpass_launcher.health.findings import Judge, Look
 from torchpass_launcher.health.gpus import GpuSource
 from torchpass_launcher.health.infiniband import Ports
+from torchpass_launcher.health.readings import Gpu
 from torchpass_launcher.protocol.findings import Finding
 
 NODE_VARIABLE = "TORCHPASS_NODE"
@@ -40,12 +41,12 @@ class Watcher:
     ) -> None:
         """`on_look` is called on the sources' threads."""
         env = {**env, NODE_VARIABLE: node}
-        self.gpu_source = GpuSource(settings, env, from_boot)
+        self._gpu_source = GpuSource(settings, env, from_boot)
         self.patience = max([settings.probe_timeout, *(check.timeout for check in settings.checks)])
         """For the first look of every source."""
         self._policy = Policy(settings)
         self._on_look = on_look
-        sources = {_GPUS: self.gpu_source.looks(), "InfiniBand ports": Ports(settings).looks()}
+        sources = {_GPUS: self._gpu_source.looks(), "InfiniBand ports": Ports(settings).looks()}
         for check in settings.checks:
             sources[f"the results of {check.name}"] = Check(check, settings.interval, env).looks()
         self._views = dict.fromkeys(sources, _View())
@@ -57,10 +58,15 @@ class Watcher:
         for thread in self._threads:
             thread.start()
 
+    @property
+    def gpus(self) -> tuple[Gpu, ...] | None:
+        return self._gpu_source.gpus
+
+    def hurry_gpus(self) -> None:
+        self._gpu_source.hurry()
+
     def has_looked(self, since: float = 0.0, only_at_gpus: bool = False) -> bool:
-        return all(
-            view.began >= since for name, view in self._views.items() if name == _GPUS or not only_at_gpus
-        )
+        return _GPUS not in self.behind(since) if only_at_gpus else not self.behind(since)
 
     def behind(self, since: float) -> list[str]:
         return [name for name, view in self._views.items() if view.began < since]

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from concurrent import futures
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -19,23 +19,23 @@ from torchpass_hpc.wire.messages import Address
 from torchpass_launcher import assignment as assignments
 from torchpass_launcher import background, errors, reaping
 from torchpass_launcher.agent import launch_choice
-from torchpass_launcher.agent.agent import HANDLED_SIGNALS, STOP_SIGNALS
 from torchpass_launcher.agent.leader.hook import Hook
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
-from torchpass_launcher.console import announcement
+from torchpass_launcher.console import complain
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, serve
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.scheduler import Rejected
+from torchpass_launcher.reaping import JOB_SIGNALS, STOP_SIGNALS
 from torchpass_launcher.report import registry
 from torchpass_launcher.scheduler import job_control, relay
 from torchpass_launcher.scheduler.allocation import Allocation
-from torchpass_launcher.scheduler.choice import choose_scheduler, spare_jobs_of
+from torchpass_launcher.scheduler.choice import choose_scheduler
 from torchpass_launcher.scheduler.output_copy import OutputCopy
-from torchpass_launcher.scheduler.spare_jobs import SpareJobSpec
+from torchpass_launcher.scheduler.spare_jobs import SpareJobSpec, spare_jobs_of
 from torchpass_launcher.scheduler.srun import AGENT_CODE, own_program, srun_command
 from torchpass_launcher.statedir.event_log import EventLog
-from torchpass_launcher.statedir.run_dir import RunDir
 from torchpass_launcher.wording import signal_name
 
 _NOT_FOR_USERS = {"SIGKILL", "SIGSTOP", "SIGCHLD"}
@@ -52,13 +52,13 @@ class Launcher:
         self._assignment = assignment
         self._command = command
         self._argv = list(argv)
-        self._run = RunDir(Path(assignment.state_dir), assignment.run_key)
+        self._run = assignment.run_dir
         named = {name.strip() for name in command.signals_to_handle.split(",")} - _NOT_FOR_USERS
         self._stop_signals = {*STOP_SIGNALS, *(each for each in signal.Signals if each.name in named)}
         self._children: list[subprocess.Popen[bytes]] = []
         self._coordinator: Connection | None = None
         self._was_coordinated = False
-        self._unsent: list[p.Signalled | relay.Complaint] = []
+        self._unsent: list[p.Signalled | Rejected] = []
         self._outcome: p.Outcome | None = None
         self._fallback: p.Outcome | None = None
         """The outcome if no coordinator gives one."""
@@ -78,7 +78,7 @@ class Launcher:
         serving = asyncio.create_task(serve(listener, secret, self._serve))
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGCHLD, self._changed.set)
-        for signum in {*HANDLED_SIGNALS, *self._stop_signals}:
+        for signum in {*JOB_SIGNALS, *self._stop_signals}:
             loop.add_signal_handler(signum, self._on_signal, int(signum))
         reaping.become_subreaper()
         output_copy = OutputCopy(self._run.state_dir, os.environ)
@@ -140,7 +140,7 @@ class Launcher:
     async def _wait_for_children(self) -> None:
         watching = asyncio.create_task(self._watch_outcome())
         while any(child.poll() is None for child in self._children) and not (self._outcome or self._given_up):
-            await self._wait_for_change(_LOOK_INTERVAL)
+            await self._wait_for_change()
         watching.cancel()
         if self._given_up:
             self._fallback = self._fallback or p.Outcome(errors.OUT_OF_HARDWARE, self._given_up.reason)
@@ -153,7 +153,7 @@ class Launcher:
                 self._terminate_children()  # An srun waits for ever on a node that has died.
                 await asyncio.sleep(1)
                 return
-            await self._wait_for_change(_LOOK_INTERVAL)
+            await self._wait_for_change()
 
     async def _watch_outcome(self) -> None:
         while True:
@@ -165,9 +165,8 @@ class Launcher:
         """The coordinator may have sent one while the state directory was being read."""
         self._outcome = self._outcome or outcome
 
-    async def _wait_for_change(self, timeout: float) -> None:
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), timeout)
+    async def _wait_for_change(self) -> None:
+        await background.within(_LOOK_INTERVAL, self._changed.wait())
         self._changed.clear()
 
     def _terminate_children(self) -> None:
@@ -196,17 +195,14 @@ class Launcher:
                 errors.BAD_USAGE,
                 f"{starter} ended with status {statuses[-1] if statuses else 0} at once.{hint}",
             )
-        print(announcement(outcome.reason, "error"), file=sys.stderr)
+        complain(outcome.reason)
         if not is_hanging:
             futures.wait([background.start(lambda: self._record_end(outcome))], _TIME_TO_RECORD)
         return outcome.status
 
     def _record_end(self, outcome: p.Outcome) -> None:
         """In a coordinator's place."""
-
-        def warn(text: str) -> None:
-            print(announcement(text, "warning"), file=sys.stderr)
-
+        warn = partial(complain, level="warning")
         with suppress(OSError):
             self._run.conclude(outcome)
         hook = Hook(self._assignment.settings.monitoring, self._run, self._assignment.job_id, warn)
@@ -228,7 +224,7 @@ class Launcher:
         elif signum in self._stop_signals:
             self._terminate_children()
 
-    def _tell_coordinator(self, message: p.Signalled | relay.Complaint) -> None:
+    def _tell_coordinator(self, message: p.Signalled | Rejected) -> None:
         if self._coordinator:
             self._coordinator.send(message)
         else:
@@ -254,7 +250,7 @@ class Launcher:
                 connection.expire_after(self._assignment.settings.heartbeat.timeout * 2)
                 while self._unsent:
                     connection.send(self._unsent.pop(0))
-            case relay.Complaint(reason):
+            case Rejected(reason):
                 self._fallback = self._fallback or p.Outcome(errors.BAD_USAGE, reason)
                 self._tell_coordinator(message)
             case relay.GaveUp():

@@ -17,22 +17,17 @@ _BACKLOG = 4096
 def listen(loopback_only: bool, ports: tuple[int, int] | None = None) -> socket.socket:
     """On a free port, for IPv4 and IPv6 alike where the host has both."""
     try:
-        return listen_within(ports, lambda port: _listen(loopback_only, port))
+        listener = listen_within(ports, lambda port: listen_on(port, loopback_only, _BACKLOG))
     except RangeFull as error:
         raise UsageError(f"{error}. Ask the site's admins for a wider range.") from None
+    listener.setblocking(False)
+    return listener
 
 
-def _listen(loopback_only: bool, port: int) -> socket.socket:
-    if loopback_only:
-        sock = socket.create_server((LOOPBACK, port), backlog=_BACKLOG)
-    elif socket.has_dualstack_ipv6():
-        sock = socket.create_server(
-            ("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG
-        )
-    else:
-        sock = socket.create_server(("", port), backlog=_BACKLOG)
-    sock.setblocking(False)
-    return sock
+def listen_on(port: int, loopback_only: bool, backlog: int) -> socket.socket:
+    if not loopback_only and socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=backlog)
+    return socket.create_server((LOOPBACK if loopback_only else "", port), backlog=backlog)
 
 
 def own_hosts(preferred: str | None = None) -> list[str]:

@@ -16,6 +16,7 @@ import msgspec
 from torchpass_hpc.wire import framing
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.messages import Address
+from torchpass_launcher import background
 
 _DIAL_TIMEOUT = 3.0
 _HANDSHAKE_TIMEOUT = 20.0
@@ -212,9 +213,7 @@ async def serve(
         except OSError:
             await asyncio.sleep(0.1)  # Out of descriptors, until some handshakes have timed out.
             continue
-        task = asyncio.create_task(session(sock))
-        sessions.add(task)
-        task.add_done_callback(sessions.discard)
+        background.spawn(sessions, session(sock))
 
 
 async def _dial(address: Address, secret: bytes) -> Connection:

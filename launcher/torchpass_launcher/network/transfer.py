@@ -17,6 +17,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.packets import Message
+from torchpass_launcher.background import is_ready
 from torchpass_launcher.network.connection import Connection, dial
 from torchpass_launcher.network.shared_buffer import SharedBuffer
 
@@ -163,9 +164,7 @@ def _send_pages(sock: socket.socket, piece: SharedBuffer, start: int, end: int) 
                 raise WireError("it has shrunk")
             start += sent
         except BlockingIOError:
-            poller = select.poll()
-            poller.register(sock, select.POLLOUT)
-            if not poller.poll(1000 * _STALL_TIMEOUT):
+            if not is_ready(sock.fileno(), _STALL_TIMEOUT, select.POLLOUT):
                 raise TimeoutError("timed out") from None
 
 

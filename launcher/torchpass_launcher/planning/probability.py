@@ -3,6 +3,7 @@
 `wear` is that rate multiplied by the job's length: one node lasts with probability exp(-wear).
 """
 
+import bisect
 import math
 from collections.abc import Iterator
 
@@ -22,16 +23,12 @@ def chance_to_last(nodes: int, spares: int, wear: float) -> float:
 
 
 def fewest_spares(nodes: int, wear: float, confidence: float) -> int:
-    too_few, enough = -1, 1
+    enough = 1
     while chance_to_last(nodes, enough, wear) < confidence:
-        too_few, enough = enough, 2 * enough
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        if chance_to_last(nodes, middle, wear) < confidence:
-            too_few = middle
-        else:
-            enough = middle
-    return enough
+        enough *= 2
+    return bisect.bisect_left(
+        range(enough), confidence, key=lambda spares: chance_to_last(nodes, spares, wear)
+    )
 
 
 def expected_requeues(nodes: int, spares: int, wear: float) -> float:

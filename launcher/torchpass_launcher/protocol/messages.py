@@ -183,6 +183,11 @@ class Claim(Struct, frozen=True):
     cold_restarts: int = 0
     is_on_trial: bool = False
 
+    @property
+    def brief(self) -> "Claim":
+        """Only whom to follow, since a whole claim names all nodes."""
+        return Claim(self.term, self.node, self.addresses, self.since)
+
 
 class Heartbeat(Message, frozen=True):
     sent_at: float
@@ -409,14 +414,6 @@ class HandOver(Message, frozen=True):
 class End(Message, frozen=True):
     status: int
     reason: str = ""
-
-
-def addressed(final_message: HandOver | End, node: str) -> HandOver | End:
-    """A claim names all nodes, so only the successor is sent it whole. The others learn whom to follow."""
-    if isinstance(final_message, End) or node == final_message.claim.node:
-        return final_message
-    claim = final_message.claim
-    return HandOver(Claim(claim.term, claim.node, claim.addresses, claim.since))
 
 
 class Migrate(Message, frozen=True):

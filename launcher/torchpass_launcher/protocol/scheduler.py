@@ -1,7 +1,7 @@
 """What the coordinator asks of whoever owns the nodes."""
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Literal
 
 import msgspec
 
@@ -64,6 +64,21 @@ class Remark(msgspec.Struct, frozen=True):
     level: Literal["quiet", "info", "warning"]
 
 
+class Release(Message, frozen=True):
+    nodes: tuple[str, ...]
+    only_check: bool = False
+
+
+class ArrangeSpares(Message, frozen=True):
+    demand: SpareDemand
+
+
+class Rejected(Message, frozen=True):
+    """Bad input, from an agent that cannot even find the coordinator. The launcher passes it on."""
+
+    reason: str
+
+
 class Polled(Message, frozen=True):
     """This and the next four are the scheduler's answers, as the launcher sends them to the coordinator."""
 
@@ -97,32 +112,42 @@ class SchedulerError(Exception):
     """A request failed or was refused. The text says why, in one line."""
 
 
-class Scheduler(Protocol):
-    """Calls block, but each has a deadline."""
+class Scheduler:
+    """Whoever owns the nodes. Calls block, but each has a deadline.
+
+    This one serves outside Slurm, where nobody flags a node, and nobody objects to getting one back.
+    """
 
     def poll(self, nodes: Sequence[str]) -> dict[str, NodeFlag]:
         """The flags of those of `nodes` that have one."""
+        return {}
 
     def take_remarks(self) -> list[Remark]:
         """What polls have had to say since the last call."""
+        return []
 
     def show_idle_nodes(self, spares: Sequence[str], vacated: Sequence[str]) -> None:
         """Tell the admins which of the job's nodes do not train."""
 
     def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
         """Those of `nodes` that it is no use asking for, each with the reason."""
+        return {}
 
     def release(self, nodes: Sequence[str]) -> dict[str, str]:
         """Hand `nodes` back while the job runs. Returns those that stay allocated, each with the reason."""
+        return {}
 
     def facts(self) -> JobFacts:
         """The job as it stands now."""
+        return JobFacts(seconds_left=None, is_preempted=False, can_requeue=False, batch_host=None)
 
     def requeue(self) -> None:
         """Send the job back to the queue, which ends its processes, the caller included."""
+        raise SchedulerError("there is no queue outside Slurm")
 
     def cancel(self) -> None:
         """End the job and its processes, the caller included."""
 
     def lacks_no_kill(self) -> bool:
         """Whether, as far as can be seen, the loss of any one node would end the job."""
+        return False

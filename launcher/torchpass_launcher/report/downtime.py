@@ -160,7 +160,8 @@ class DowntimeAccount:
 
     def __init__(self, now: float, checkpoint_interval: float) -> None:
         self.interruptions: list[Interruption] = []
-        self.goodput = Goodput(now)
+        self._goodput = Goodput(now)
+        self.curve = self._goodput.curve
         self.gpus = 0
         self.restarting: list[Interruption] = []
         """Cold restarts and requeues with no step since: the next one shows what they have cost."""
@@ -178,16 +179,16 @@ class DowntimeAccount:
 
     def begin_anew(self, ended: float, now: float) -> None:
         """A launch that owes nothing to the one before."""
-        self.goodput.stop(ended)
-        self.goodput.forget_steps()
-        self.goodput.start(now)
+        self._goodput.stop(ended)
+        self._goodput.forget_steps()
+        self._goodput.start(now)
         self._earliest, self._has_samples, self._furthest = now, False, 0
-        self._reading_at_restart = self._reading_at_start = self.goodput.reading(now)
+        self._reading_at_restart = self._reading_at_start = self._goodput.reading(now)
         self._first_step = (now, self._reading_at_start)
 
     def note_training(self, now: float) -> None:
         if self._first_step:
-            self._first_step = (now, self.goodput.reading(now))
+            self._first_step = (now, self._goodput.reading(now))
 
     def note_overrun(self, step: int) -> None:
         """A step that a rank has begun after a fault."""
@@ -203,10 +204,10 @@ class DowntimeAccount:
                 self._settle(sample.time, sample.step if sample.is_absolute else None)
         if not self.restarting:
             self._furthest = sample.step
-            self.goodput.note(sample.step, sample.time)
+            self._goodput.note(sample.step, sample.time)
 
     def stalled_since(self) -> float | None:
-        return self.goodput.stalled_since() if self._has_samples and not self.restarting else None
+        return self._goodput.stalled_since() if self._has_samples and not self.restarting else None
 
     def note_cancelled(self, move: Interruption) -> None:
         """Most are cancelled before anything has paused."""
@@ -225,9 +226,9 @@ class DowntimeAccount:
             interruption.detection = max(0.0, interruption.detection - (began - interruption.began))
         interruption.began, interruption.ended = began, max(began, interruption.ended)
         self.give_up_on_steps(began, is_final=False)
-        self.goodput.stop(began)
+        self._goodput.stop(began)
         interruption.gpus = self.gpus
-        interruption.trained_before = max(0.0, self.goodput.reading(began) - self._reading_at_start)
+        interruption.trained_before = max(0.0, self._goodput.reading(began) - self._reading_at_start)
         self.interruptions.append(interruption)
         self._earliest = interruption.ended
 
@@ -235,10 +236,10 @@ class DowntimeAccount:
         """From a snapshot, or from where it stood."""
         self.give_up_on_steps(interruption.began)
         if interruption.step is not None:
-            self.goodput.stop(interruption.began)
+            self._goodput.stop(interruption.began)
             self._reach(interruption.step + (interruption.steps_redone or 0), interruption.began)
             if not interruption.is_announced:
-                interruption.repeated = self.goodput.rewind(interruption.step)
+                interruption.repeated = self._goodput.rewind(interruption.step)
                 interruption.is_estimated = not self._has_samples and interruption.repeated > 0
             self._furthest = interruption.step
         self._start(interruption.ended)
@@ -253,7 +254,7 @@ class DowntimeAccount:
             self.restarting[-1].has_snapshot = True
             self._settle(now, step)
         self._first_step = None
-        self.goodput.reach(step, now)
+        self._goodput.reach(step, now)
 
     def give_up_on_steps(self, now: float, is_final: bool = True) -> None:
         """A script that shows steps has been down until now. One that does not, until it was started."""
@@ -267,14 +268,14 @@ class DowntimeAccount:
         first, last = self.restarting[0], self.restarting[-1]
         last.ended = max(now, last.ended)
         if step is None:
-            since_restart = max(0.0, self.goodput.reading(now) - self._reading_at_restart)
+            since_restart = max(0.0, self._goodput.reading(now) - self._reading_at_restart)
             first.repeated, first.is_estimated = min(self._checkpoint_interval / 2, since_restart), True
-            self.goodput.lose(first.repeated)
+            self._goodput.lose(first.repeated)
         else:
-            if self._has_samples and self.goodput.step is not None:
+            if self._has_samples and self._goodput.step is not None:
                 first.steps_redone = max(0, self._furthest - step)
             self._reach(max(step, self._furthest), first.began)
-            first.repeated = self.goodput.rewind(step)
+            first.repeated = self._goodput.rewind(step)
         for each in self.restarting:
             each.step = step
         self._furthest = step or 0
@@ -285,10 +286,10 @@ class DowntimeAccount:
 
     def _reach(self, step: int, now: float) -> None:
         if self._first_step:
-            self.goodput.assume_start(*self._first_step)
+            self._goodput.assume_start(*self._first_step)
             self._first_step = None
-        self.goodput.reach(step, now)
+        self._goodput.reach(step, now)
 
     def _start(self, now: float) -> None:
-        self.goodput.start(now)
-        self._earliest, self._reading_at_start = now, self.goodput.reading(now)
+        self._goodput.start(now)
+        self._earliest, self._reading_at_start = now, self._goodput.reading(now)

@@ -42,12 +42,7 @@ class Launch:
         return self.has_asked_for_requeue and (not self.ending or self.ending.ended_by == "requeue")
 
     def is_continued_by(self, start: Event) -> bool:
-        if self.ending and self.ending.status == 0:
-            return False
-        if start.is_continuation is not None:
-            return start.is_continuation
-        is_cut_off = not self.ending and start.job == self.job
-        return is_cut_off or self.is_requeued or self.stored_step is not None
+        return start.is_continuation and not (self.ending and self.ending.status == 0)
 
 
 class History:
@@ -65,6 +60,7 @@ class History:
         self.timeline = node_timeline.NodeTimeline()
         self.failed_spares: list[Event] = []
         self.downtime = DowntimeAccount(0.0, checkpoint_interval)
+        self.interruptions, self.curve = self.downtime.interruptions, self.downtime.curve
         self._trouble: Interruption | None = None
         """Noticed, and not yet dealt with."""
         self._sampled_at = 0.0

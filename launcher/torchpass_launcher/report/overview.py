@@ -32,8 +32,8 @@ class Overview(Struct, frozen=True, kw_only=True):
 
 def overview_of(record: Record) -> Overview:
     history, status, ending = record.history, record.status, record.ending
-    booked = [each for each in history.downtime.interruptions if each.outcome != "cancelled"]
-    curve = history.downtime.goodput.curve
+    booked = [each for each in history.interruptions if each.outcome != "cancelled"]
+    curve = history.curve
     step_began, step = curve[-1] if curve else (None, None)
     if status and status.step is not None:
         step_began, step = status.step_began, status.step
@@ -53,7 +53,7 @@ def overview_of(record: Record) -> Overview:
         nodes=_nodes(record),
         survives=status.survives if status and record.is_running else None,
         interruptions=len(booked),
-        downtime_seconds=round(sum(each.downtime for each in history.downtime.interruptions), 4),
+        downtime_seconds=round(sum(each.downtime for each in history.interruptions), 4),
         last_interruption=line_of(booked[-1]) if booked else None,
     )
 

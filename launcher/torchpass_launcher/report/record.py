@@ -69,7 +69,7 @@ class Record:
     def _end_in_queue(self) -> None:
         self.state = "stopped"
         self.ending = Event(self.ended, "job_ended", reason=_LEFT_QUEUE, status=OUT_OF_HARDWARE)
-        for each in self.history.downtime.interruptions:
+        for each in self.history.interruptions:
             if each.outcome == "ongoing":
                 each.outcome = "ended"
 

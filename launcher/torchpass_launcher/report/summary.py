@@ -27,7 +27,7 @@ class Assumptions(Struct, frozen=True):
 
 def saved_gpu_seconds(history: History, assumptions: Assumptions) -> float:
     """GPU time saved against a job that restarts from its checkpoint and holds no spare."""
-    return sum(each.gpus * _saved(each, assumptions) for each in history.downtime.interruptions)
+    return sum(each.gpus * _saved(each, assumptions) for each in history.interruptions)
 
 
 def idle_gpu_seconds(history: History) -> float:
@@ -174,13 +174,13 @@ def _job(record: Record, figures: Figures) -> JobSummary:
         gpus=history.launch.gpus if history.launch else 0,
         damaged_lines=history.damaged_lines,
         figures=figures,
-        interruptions=[line_of(each) for each in history.downtime.interruptions],
+        interruptions=[line_of(each) for each in history.interruptions],
     )
 
 
 def _figures(records: Sequence[Record], assumptions: Assumptions, target: float) -> Figures:
     histories = [(record.history, record.ended) for record in records if record.history.launch]
-    booked = [each for history, _ in histories for each in history.downtime.interruptions]
+    booked = [each for history, _ in histories for each in history.interruptions]
     wall = sum(max(0.0, ended - history.began - history.gaps) for history, ended in histories)
     repeated, downtime = sum(each.repeated for each in booked), sum(each.downtime for each in booked)
     redone = [each.steps_redone for each in booked if each.counts]
@@ -219,7 +219,7 @@ def _failing_nodes(records: Sequence[Record]) -> list[FailingNode]:
 
 def _failures(record: Record) -> Iterator[tuple[str, str]]:
     """A node counts once in an interruption, however many of its ranks have failed."""
-    for each in record.history.downtime.interruptions:
+    for each in record.history.interruptions:
         if each.blames_nodes:
             yield from ((node, each.kind) for node in each.nodes)
     for event in record.history.failed_spares:

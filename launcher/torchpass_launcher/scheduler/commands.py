@@ -45,11 +45,6 @@ def table(command: list[str], columns: list[str]) -> list[list[str]]:
     return [row for row in rows if len(row) == len(columns)]
 
 
-def printable(text: str) -> str:
-    """`text` from `run`, made safe to encode: bytes that are not UTF-8 become U+FFFD."""
-    return os.fsencode(text).decode(errors="replace")
-
-
 def _environment() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
     return kept | {"SLURM_TIME_FORMAT": "%s"}

@@ -4,27 +4,26 @@ import os
 import re
 import signal
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from torchpass_launcher.console import announcement
 from torchpass_launcher.protocol.scheduler import JobFacts, SchedulerError
-from torchpass_launcher.scheduler import commands, options, output_files
-from torchpass_launcher.scheduler.allocation import asked_nodes
+from torchpass_launcher.scheduler import commands, output_files
 from torchpass_launcher.scheduler.jobs import own_rows, read_job, read_row
 
 # Once a requeued job has left its nodes, Slurm holds it for two minutes unless its start time is still in
 # the future. So `now` would not do: this many seconds must outlast the job's exit and the epilog.
 _RESTART_DELAY = 15
 _TIME_TO_EXIT = 15
-_COLUMNS = ["BatchFlag", "Requeue", "StartTime", "EndTime", "PreemptTime", "BatchHost"]
+_FACT_COLUMNS = ["BatchFlag", "Requeue", "StartTime", "EndTime", "PreemptTime", "BatchHost"]
 _HOLDING_NODES = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "CONFIGURING")
 _STAGE_COLUMNS = ["State", "RestartCnt", "Reason"]
 _OURS = re.compile(r"(?:^|; )torchpass: (?:spares=\S+ vacated=\S+|ended: .*)\Z")
 
 
 def read_facts(job_id: str, env: Mapping[str, str]) -> JobFacts:
-    row = read_row(job_id, _COLUMNS + _STAGE_COLUMNS)
+    row = read_row(job_id, _FACT_COLUMNS + _STAGE_COLUMNS)
     batch_flag, may_requeue, start, end, preempted, batch_host, state, restarts, reason = row
     is_batch = batch_flag != "0"
     is_preempted = preempted.isdecimal() and start.isdecimal() and int(preempted) >= int(start)
@@ -43,26 +42,6 @@ def read_facts(job_id: str, env: Mapping[str, str]) -> JobFacts:
     )
 
 
-def requeue(job_id: str, env: Mapping[str, str]) -> None:
-    """Slurm sends the job SIGTERM at once. If the caller dies of it, the job only waits longer to start."""
-    selector = read_job(job_id).selector
-    files, restart = [], output_files.restart_count(env) + 1
-    with suppress(SchedulerError):  # The copy in the state directory is then put beside the output.
-        files = output_files.emptied_by_requeue(job_id, env)
-    with _sigterm_deferred():
-        commands.run(["scontrol", "requeue", selector])
-        next_files = output_files.redirect_next_run(selector, files, restart)
-        with suppress(SchedulerError):
-            commands.run(["scontrol", "update", f"jobid={selector}", f"starttime=now+{_RESTART_DELAY}"])
-        output_files.keep(files, next_files, restart)
-
-
-def cancel(job_id: str) -> None:
-    selector = read_job(job_id).selector
-    with _sigterm_deferred():
-        commands.run(["scancel", selector])
-
-
 def cancel_unless_exited(job_id: str) -> None:
     """For a process about to exit. Some filesystems hold it for ever, and Slurm would wait for it."""
     with suppress(SchedulerError, OSError):
@@ -74,23 +53,10 @@ def leave_reason(job_id: str, env: Mapping[str, str], reason: str, in_comment: b
     """Why the job ends, for when neither srun nor the state directory can pass that on."""
     if in_comment:
         with suppress(SchedulerError):
-            show_ending(job_id, reason)
+            _show(job_id, read_job(job_id).selector, f"ended: {reason}")
     with suppress(SchedulerError, OSError):
         for file in output_files.read_files(job_id, env)[1:]:
             output_files.append_line(file, announcement(reason, "error"))
-
-
-def lacks_no_kill(job_id: str, env: Mapping[str, str]) -> bool:
-    """Slurm does not report the option, so this goes by hints. Before 25.11 the command line is not one."""
-    if asked_nodes(env) or read_facts(job_id, env).batch_host is None:
-        return False
-    selector = read_job(job_id).selector
-    # scontrol exits with 0 even if it cannot get the script.
-    script = commands.run(["scontrol", "write", "batch_script", selector, "-"])
-    if not script.startswith("#!"):
-        return False
-    submit_line = re.search(r"^ +SubmitLine=(.*)", commands.run(["scontrol", "show", "job", selector]), re.M)
-    return not options.asks_for_no_kill(script, env, submit_line[1] if submit_line else "")
 
 
 @contextmanager
@@ -101,19 +67,6 @@ def _sigterm_deferred() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def show_idle_nodes(job_id: str, spares: Sequence[str], vacated: Sequence[str]) -> None:
-    """For admins, after the owner's own comment. Nodes that the job no longer holds are left out."""
-    job = read_job(job_id)
-    spare_list, vacated_list = (
-        ",".join(node for node in nodes if node in job.nodes) or "none" for nodes in (spares, vacated)
-    )
-    _show(job_id, job.selector, f"spares={spare_list} vacated={vacated_list}")
-
-
-def show_ending(job_id: str, reason: str) -> None:
-    _show(job_id, read_job(job_id).selector, f"ended: {reason}")
 
 
 def _show(job_id: str, selector: str, ours: str) -> None:

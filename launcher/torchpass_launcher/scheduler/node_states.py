@@ -8,6 +8,7 @@ import msgspec
 
 from torchpass_launcher.scheduler import commands
 from torchpass_launcher.scheduler.jobs import read_hostlist
+from torchpass_launcher.wording import encodable
 
 NEVER = 2**53
 """The start of a floating reservation, which keeps its distance from the present."""
@@ -44,7 +45,7 @@ def ask_sinfo(nodes: Sequence[str] | None) -> dict[str, NodeState]:
     """None for the whole cluster."""
     sinfo = ["sinfo", "--Node", *([] if nodes is None else [f"--nodes={','.join(nodes)}"])]
     return {
-        node: NodeState(state, "" if reason == "none" else commands.printable(reason))
+        node: NodeState(state, "" if reason == "none" else encodable(reason))
         for node, state, reason in commands.table(sinfo, ["NodeList", "StateComplete", "Reason"])
     }
 
@@ -56,5 +57,5 @@ def read_maintenance() -> list[Maintenance]:
         if "MAINT" in flags and int(match["end"]) > time.time():
             start = NEVER if "TIME_FLOAT" in flags else int(match["start"])
             nodes = frozenset(read_hostlist(match["nodes"]))
-            found.append(Maintenance(commands.printable(match["name"]), start, nodes))
+            found.append(Maintenance(encodable(match["name"]), start, nodes))
     return found

@@ -9,17 +9,8 @@ import threading
 from collections.abc import Callable
 
 from torchpass_hpc.wire.packets import Message
+from torchpass_launcher.protocol import scheduler as s
 from torchpass_launcher.protocol.messages import Outcome, Signalled
-from torchpass_launcher.protocol.scheduler import (
-    JobQueried,
-    Polled,
-    Released,
-    Requeued,
-    Scheduler,
-    SchedulerError,
-    SpareDemand,
-    SparesArranged,
-)
 from torchpass_launcher.scheduler.spare_jobs import SpareJobs
 
 
@@ -36,21 +27,12 @@ class CommentResult(Message, frozen=True):
     refusal: str = ""
 
 
-class ReleaseCall(Message, frozen=True):
-    nodes: tuple[str, ...]
-    only_check: bool
-
-
 class InquiryCall(Message, frozen=True):
     about_no_kill: bool
 
 
 class RequeueCall(Message, frozen=True):
     pass
-
-
-class SparesCall(Message, frozen=True):
-    demand: SpareDemand
 
 
 class Line(Message, frozen=True):
@@ -63,12 +45,6 @@ class Coordinating(Message, frozen=True):
     """Opens the coordinator's connection to the launcher."""
 
 
-class Complaint(Message, frozen=True):
-    """From an agent that cannot even find the coordinator. The launcher passes it on."""
-
-    reason: str
-
-
 class GaveUp(Message, frozen=True):
     """From an agent that has lost the coordinator, and has found that no other can be chosen."""
 
@@ -76,10 +52,10 @@ class GaveUp(Message, frozen=True):
     is_disk_hanging: bool
 
 
-Call = PollCall | CommentCall | ReleaseCall | InquiryCall | RequeueCall | SparesCall
-Result = Polled | CommentResult | Released | JobQueried | Requeued | SparesArranged
-ToLauncher = Call | Coordinating | Complaint | GaveUp | Line | Outcome
-FromLauncher = Result | Signalled | Complaint
+Call = PollCall | CommentCall | s.Release | InquiryCall | RequeueCall | s.ArrangeSpares
+Result = s.Polled | CommentResult | s.Released | s.JobQueried | s.Requeued | s.SparesArranged
+ToLauncher = Call | Coordinating | s.Rejected | GaveUp | Line | Outcome
+FromLauncher = Result | Signalled | s.Rejected
 
 
 class Caller:
@@ -89,7 +65,7 @@ class Caller:
     """
 
     def __init__(
-        self, scheduler: Scheduler, spare_jobs: SpareJobs, on_result: Callable[[Result], None]
+        self, scheduler: s.Scheduler, spare_jobs: SpareJobs, on_result: Callable[[Result], None]
     ) -> None:
         self._scheduler = scheduler
         self._spare_jobs = spare_jobs
@@ -117,38 +93,38 @@ class Caller:
         try:
             return self._ask(call)
         except Exception as error:  # A broken watcher must stop nothing.
-            return _failed(call, str(error) if isinstance(error, SchedulerError) else repr(error))
+            return _failed(call, str(error) if isinstance(error, s.SchedulerError) else repr(error))
 
     def _ask(self, call: Call) -> Result:
         scheduler = self._scheduler
         match call:
             case PollCall(nodes):
-                return Polled(scheduler.poll(nodes), remarks=tuple(scheduler.take_remarks()))
+                return s.Polled(scheduler.poll(nodes), remarks=tuple(scheduler.take_remarks()))
             case CommentCall(spares, vacated):
                 scheduler.show_idle_nodes(spares, vacated)
                 return CommentResult()
-            case ReleaseCall(nodes, only_check):
-                return Released(nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes))
+            case s.Release(nodes, only_check):
+                return s.Released(nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes))
             case InquiryCall(about_no_kill):
-                return JobQueried(scheduler.facts(), about_no_kill and scheduler.lacks_no_kill())
+                return s.JobQueried(scheduler.facts(), about_no_kill and scheduler.lacks_no_kill())
             case RequeueCall():
                 scheduler.requeue()
-                return Requeued()
-            case SparesCall(demand):
-                return SparesArranged(self._spare_jobs.arrange(demand))
+                return s.Requeued()
+            case s.ArrangeSpares(demand):
+                return s.SparesArranged(self._spare_jobs.arrange(demand))
 
 
 def _failed(call: Call, trouble: str) -> Result:
     match call:
         case PollCall():
-            return Polled(None, trouble)
+            return s.Polled(None, trouble)
         case CommentCall():
             return CommentResult(trouble)
-        case ReleaseCall(nodes):
-            return Released(nodes, dict.fromkeys(nodes, trouble))
+        case s.Release(nodes):
+            return s.Released(nodes, dict.fromkeys(nodes, trouble))
         case InquiryCall():
-            return JobQueried(None)
+            return s.JobQueried(None)
         case RequeueCall():
-            return Requeued(trouble)
-        case SparesCall():
-            return SparesArranged(None, trouble)
+            return s.Requeued(trouble)
+        case s.ArrangeSpares():
+            return s.SparesArranged(None, trouble)

@@ -1,14 +1,18 @@
 """Slurm as the job's scheduler: which nodes it wants emptied, and handing them back."""
 
 import os
+import re
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, SchedulerError
-from torchpass_launcher.scheduler import commands, job_control
+from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, Scheduler, SchedulerError
+from torchpass_launcher.scheduler import commands, job_control, options, output_files
+from torchpass_launcher.scheduler.allocation import asked_nodes
+from torchpass_launcher.scheduler.job_control import _RESTART_DELAY, _show, _sigterm_deferred
 from torchpass_launcher.scheduler.jobs import read_job
 from torchpass_launcher.scheduler.node_states import NEVER, Maintenance
 from torchpass_launcher.scheduler.state_file import StateFile, StateSources
@@ -27,7 +31,7 @@ _BATCH_HOST_STAYS = (
 )
 
 
-class Slurm:
+class Slurm(Scheduler):
     """The `Scheduler` of a Slurm job. Each call blocks on Slurm's commands, so it belongs on a thread.
 
     `maintenance_lead` is how many seconds before a maintenance reservation its nodes are flagged.
@@ -58,7 +62,12 @@ class Slurm:
         return remarks
 
     def show_idle_nodes(self, spares: Sequence[str], vacated: Sequence[str]) -> None:
-        job_control.show_idle_nodes(self._job_id, spares, vacated)
+        """For admins, after the owner's own comment. Nodes that the job no longer holds are left out."""
+        job = read_job(self._job_id)
+        spare_list, vacated_list = (
+            ",".join(node for node in nodes if node in job.nodes) or "none" for nodes in (spares, vacated)
+        )
+        _show(self._job_id, job.selector, f"spares={spare_list} vacated={vacated_list}")
 
     def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
         batch_host = read_job(self._job_id).batch_host
@@ -84,13 +93,36 @@ class Slurm:
         return job_control.read_facts(self._job_id, os.environ)
 
     def requeue(self) -> None:
-        job_control.requeue(self._job_id, os.environ)
+        """Slurm sends SIGTERM at once. If the caller dies of it, the job only waits longer to start."""
+        selector = read_job(self._job_id).selector
+        files, restart = [], output_files.restart_count(os.environ) + 1
+        with suppress(SchedulerError):  # The copy in the state directory is then put beside the output.
+            files = output_files.emptied_by_requeue(self._job_id, os.environ)
+        with _sigterm_deferred():
+            commands.run(["scontrol", "requeue", selector])
+            next_files = output_files.redirect_next_run(selector, files, restart)
+            with suppress(SchedulerError):
+                commands.run(["scontrol", "update", f"jobid={selector}", f"starttime=now+{_RESTART_DELAY}"])
+            output_files.keep(files, next_files, restart)
 
     def cancel(self) -> None:
-        job_control.cancel(self._job_id)
+        selector = read_job(self._job_id).selector
+        with _sigterm_deferred():
+            commands.run(["scancel", selector])
 
     def lacks_no_kill(self) -> bool:
-        return job_control.lacks_no_kill(self._job_id, os.environ)
+        """Slurm does not report it, so this goes by hints. Before 25.11 the command line is not one."""
+        if asked_nodes(os.environ) or self.facts().batch_host is None:
+            return False
+        selector = read_job(self._job_id).selector
+        # scontrol exits with 0 even if it cannot get the script.
+        script = commands.run(["scontrol", "write", "batch_script", selector, "-"])
+        if not script.startswith("#!"):
+            return False
+        submit_line = re.search(
+            r"^ +SubmitLine=(.*)", commands.run(["scontrol", "show", "job", selector]), re.M
+        )
+        return not options.asks_for_no_kill(script, os.environ, submit_line[1] if submit_line else "")
 
     def _maintenance_flags(
         self, nodes: set[str], under_maintenance: set[str], reservations: list[Maintenance]

@@ -291,3 +291,7 @@ def _count_cpus(ranges: str) -> int:
 
 def _count_resources(resources: list[str]) -> int:
     return sum(int(each.rpartition(":")[2]) for each in resources)
+
+
+def spare_jobs_of(assignment: Assignment) -> SpareJobs:
+    return SpareJobs(assignment.job_id, assignment.run_dir, assignment.settings)

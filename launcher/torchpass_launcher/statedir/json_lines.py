@@ -1,11 +1,15 @@
 """Reads the record's files, which a crash may have cut off anywhere."""
 
 import json
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import msgspec
+
+from torchpass_launcher.console import LineWriter
 
 Decoded = TypeVar("Decoded")
 
@@ -38,3 +42,16 @@ class Decoder(Generic[Decoded]):
             return msgspec.convert(json.loads(text.decode(errors="replace")), self._kind)
         except (ValueError, msgspec.DecodeError, RecursionError):
             return None
+
+
+class RecordFile(LineWriter):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.then(self._end_cut_line)
+
+    def _end_cut_line(self) -> None:
+        """An earlier writer may have died in the middle of one."""
+        with suppress(OSError), open(self._target, "rb") as file:
+            file.seek(-1, os.SEEK_END)
+            if file.read() != b"\n":
+                self._write(bytearray(b"\n"))

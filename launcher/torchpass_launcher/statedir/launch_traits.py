@@ -21,6 +21,7 @@ from pathlib import Path
 import msgspec
 
 from torchpass_launcher.config.command_line import CommandLine
+from torchpass_launcher.wording import encodable
 
 _WITH_DOCSTRING = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _OF_THE_ALLOCATION = re.compile(
@@ -68,7 +69,7 @@ class Identity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def identify(script: str, is_module: bool) -> Identity:
     """Checksums by which a script is recognised, without importing it."""
-    name = os.fsencode(script if is_module else Path(script).name).decode(errors="replace")
+    name = encodable(script if is_module else Path(script).name)
     if (source := read_script(script, is_module)) is None:
         return Identity(name, "")
     return Identity(name, hashlib.sha256(source).hexdigest(), code=_code_checksum(source))

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from torchpass_hpc.wire.messages import Progress
-from torchpass_launcher.console import LineWriter
+from torchpass_launcher.statedir.json_lines import RecordFile
 
 VERSION = 1
 FILE_NAME = "progress.jsonl"
@@ -15,10 +15,11 @@ _GAP_FOR_EACH_SECOND = 0.01
 """A job of seconds gets a chart, and one of weeks a small file."""
 
 
-class ProgressLog:
+class ProgressLog(RecordFile):
+    """Writes a step now and then, and always the one before an event."""
+
     def __init__(self, state_dir: Path) -> None:
-        self._writer = LineWriter(state_dir / FILE_NAME)
-        self._writer.end_cut_line()
+        super().__init__(state_dir / FILE_NAME)
         self._began = time.time()
         self._latest: Progress | None = None
         self._is_written = True
@@ -39,11 +40,8 @@ class ProgressLog:
         self._write_latest()
         self._due_at = time.time()
 
-    def flush(self) -> None:
-        self._writer.flush()
-
     def _write_latest(self) -> None:
         if (latest := self._latest) and not self._is_written:
             self._is_written = True
             entry = {"time": round(latest.time, 4), "step": latest.step, "is_absolute": latest.is_absolute}
-            self._writer.write(json.dumps({"version": VERSION} | entry))
+            self.write(json.dumps({"version": VERSION} | entry))

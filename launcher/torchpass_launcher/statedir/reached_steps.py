@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from torchpass_launcher.files import replace_file
+from torchpass_launcher.wording import encodable
 
 VERSION = 1
 _FOLDER = "reached"
@@ -34,10 +35,6 @@ class Reached(msgspec.Struct, frozen=True, kw_only=True):
     """The working directory."""
 
 
-def working_directory() -> str:
-    return os.fsencode(os.getcwd()).decode(errors="replace")
-
-
 def write(state_dir: Path, reached: Reached) -> None:
     (state_dir / _FOLDER).mkdir(mode=0o700, exist_ok=True)
     replace_file(path_of(state_dir, reached), msgspec.json.encode(reached))
@@ -59,7 +56,7 @@ def beyond(state_dir: Path, launch: str, step: int) -> list[Reached]:
         for each in _read(state_dir, "*.json")
         if launch in each.follows
         and each.last > step
-        and (each.directory == working_directory() or (state_dir / "launches" / each.launch).exists())
+        and (each.directory == encodable(os.getcwd()) or (state_dir / "launches" / each.launch).exists())
     ]
 
 

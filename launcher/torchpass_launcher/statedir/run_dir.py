@@ -54,7 +54,7 @@ class RunDir:
             )
 
     def create_parent(self) -> None:
-        with self._explaining():
+        with self.explaining_errors():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if not os.access(self.path.parent, os.W_OK) or not os.access(self.state_dir, os.W_OK):
                 raise PermissionError(0, "Permission denied")
@@ -62,7 +62,7 @@ class RunDir:
     def create(self, secret: bytes = b"") -> bool:
         """Any number of launchers may do this at once: they end up with one secret. True for the first."""
         self.create_parent()
-        with self._explaining():
+        with self.explaining_errors():
             self.path.mkdir(mode=0o700, exist_ok=True)
             if self.path.stat().st_uid != os.getuid() and self.path.stat().st_mode & 0o022:
                 raise PermissionError(0, f"another user has made {self.path}")
@@ -171,12 +171,12 @@ class RunDir:
         return [int(path.suffix[1:]) for path in self.path.glob("coordinator.*")]
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise UsageError(
-                f"cannot use the state directory {self.state_dir}: {error.strerror}. "
+                f"cannot use the state directory {self.state_dir}: {error.strerror or error}. "
                 "Give --state-dir a directory that you can write to and that all nodes share."
             ) from None
 

@@ -13,7 +13,7 @@ import pytest
 from support.fork_server import BASE_ENV, Node, write
 from support.waiting import has_ended, wait_until
 from torchpass_launcher.forkserver.client import ForkServerLost
-from torchpass_launcher.forkserver.launch import IGNORED_SIGNALS
+from torchpass_launcher.reaping import JOB_SIGNALS
 
 FAMILY = """
     import os, signal, subprocess
@@ -99,7 +99,7 @@ def test_the_server_and_its_store_ignore_slurms_signals_and_sleep_when_idle(node
     port = node.call(node.server.open_store(True))
     server = psutil.Process(node.server.pid)
     (store,) = server.children()
-    for signum in IGNORED_SIGNALS:
+    for signum in JOB_SIGNALS:
         server.send_signal(signum)
         store.send_signal(signum)
     node.write("import torch; print(next(torch.distributed.rendezvous('env://'))[0].add('count', 1))")

@@ -4,6 +4,7 @@ from collections import deque
 
 from simulation.model.network import HANG_UP
 from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.election import addressed
 from torchpass_launcher.coordinator.machine import Coordinator
 from torchpass_launcher.protocol import messages as p
 
@@ -63,7 +64,7 @@ class Role:
 
     def _final_message_to(self, name):
         return (
-            p.addressed(self._final_message, name) if isinstance(self._final_message, p.HandOver) else HANG_UP
+            addressed(self._final_message, name) if isinstance(self._final_message, p.HandOver) else HANG_UP
         )
 
     def _greet(self, link, hello):

@@ -4,10 +4,10 @@ import asyncio
 import gc
 import itertools
 import time
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -22,7 +22,7 @@ from torchpass_launcher.agent.repair import Repair
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console, announcement
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.election import DEPUTIES
+from torchpass_launcher.coordinator.election import DEPUTIES, addressed
 from torchpass_launcher.coordinator.job import JobSpec, Phase
 from torchpass_launcher.coordinator.machine import Coordinator
 from torchpass_launcher.network.connection import Connection
@@ -111,9 +111,9 @@ class CoordinatorHost:
     async def run(self) -> None:
         """Until the job ends, or the role passes on."""
         self._scheduler.open(self._idle_nodes)
-        self._do(self._keep_showing_life())
+        background.spawn(self._tasks, self._keep_showing_life())
         publishing = asyncio.create_task(self._monitor.keep_publishing())
-        self._do(self._mute_if_orphaned(self._claim))
+        background.spawn(self._tasks, self._mute_if_orphaned(self._claim))
         while not self._ending.done():
             await asyncio.wait([self._ending], timeout=self._tick)
             self._handle(e.Tick())
@@ -124,7 +124,7 @@ class CoordinatorHost:
                 await self._finish(ending)
             case e.Resign(order):
                 # One writer at a time: the successor must find this term's events written.
-                await _briefly(asyncio.to_thread(self._monitor.flush))
+                await _briefly(self._monitor.flush)
                 self._monitor.step_down()
                 if await self._publish(order.claim):
                     self._say_final_message(order)
@@ -140,7 +140,7 @@ class CoordinatorHost:
         self._handle(e.Joined(hello))
         self._newcomer = None
         if self._final_message:
-            connection.send(p.addressed(self._final_message, hello.node))
+            connection.send(addressed(self._final_message, hello.node))
         if is_known or not (self.is_over or hello.node in nodes):
             return
         self._agents[hello.node] = connection
@@ -174,26 +174,25 @@ class CoordinatorHost:
             connection.send(answer.result())
 
     async def _finish(self, finish: e.Finish) -> None:
-        await _briefly(asyncio.to_thread(self._monitor.flush))
-        if await _briefly(asyncio.to_thread(self._run.conclude, finish.outcome)) is None:
+        await _briefly(self._monitor.flush)
+        if await _briefly(self._run.conclude, finish.outcome) is None:
             # A launcher that has been cut off would have read it there.
             await relay_to_launcher(self._assignment, finish.outcome)
-        await _briefly(self._monitor.conclude(finish.outcome.status))
-        await _briefly(self._scheduler.wait_for_spares_arranged())
+        await background.within(_FILESYSTEM_TIMEOUT, self._monitor.conclude(finish.outcome.status))
+        await background.within(_FILESYSTEM_TIMEOUT, self._scheduler.wait_for_spares_arranged())
         self._scheduler.tell_launcher(finish.outcome)
         end, own = p.End(finish.outcome.status, finish.outcome.reason), self._claim.node
         if await self._has_lost_batch_script(finish.members) and not await self._scheduler.is_ending():
             # This agent is the last, since it has to end the allocation: nothing else would.
             for name, connection in self._agents.items():
                 connection.send(end) if name != own else None
-            deadline = time.monotonic() + _TIME_TO_EXIT
-            while self._agents.keys() & set(finish.members) - {own} and time.monotonic() < deadline:
-                await asyncio.sleep(0.05)
+            others = set(finish.members) - {own}
+            await background.until(lambda: others.isdisjoint(self._agents), _TIME_TO_EXIT, 0.05)
             reason = "no batch script is left to end the job, so it is cancelled, whatever its outcome"
             self._carry_out(e.Log("allocation_ended", reason, details={"status": finish.outcome.status}))
-            await _briefly(asyncio.to_thread(self._monitor.flush))
+            await _briefly(self._monitor.flush)
             await self._monitor.deliver_last_events()
-            await _briefly(asyncio.to_thread(self._console.flush))
+            await _briefly(self._console.flush)
             if refusal := await self._scheduler.cancel():
                 self._console.say(f"cannot end the allocation ({refusal}); cancel the job by hand", "error")
         else:
@@ -229,7 +228,7 @@ class CoordinatorHost:
     def _say_final_message(self, final_message: p.HandOver | p.End) -> None:
         self._final_message = final_message
         for name, connection in self._agents.items():
-            connection.send(p.addressed(final_message, name))
+            connection.send(addressed(final_message, name))
 
     def _handle(self, event: e.Event) -> None:
         # Time in which this process did not run (a suspended job, a starved machine) is nobody's silence.
@@ -273,27 +272,21 @@ class CoordinatorHost:
                 self._console.say(reason, level)
                 if self._assignment.spare_job and level != "quiet":
                     self._scheduler.tell_launcher(relay.Line(announcement(reason, level)))
-            case e.Poll():
-                self._scheduler.poll()
-            case e.Release(nodes, only_check):
-                self._scheduler.release(relay.ReleaseCall(nodes, only_check))
-            case e.QueryJob():
-                self._scheduler.inquire()
-            case e.ArrangeSpares(demand):
-                self._scheduler.arrange_spares(demand)
+            case e.Poll() | e.Release() | e.QueryJob() | e.ArrangeSpares():
+                self._scheduler.ask(action)
             case e.Requeue(has_trained):
-                self._do(self._requeue(has_trained))
+                background.spawn(self._tasks, self._requeue(has_trained))
             case e.RecordSetUp():
-                self._do(self._record_set_up())
+                background.spawn(self._tasks, self._record_set_up())
             case e.Claim(claim):
-                self._do(self._renew(replace(claim, addresses=self._claim.addresses)))
+                background.spawn(self._tasks, self._renew(replace(claim, addresses=self._claim.addresses)))
             case e.Answer(ticket, outcome):
                 self._answers.pop(ticket).set_result(outcome)
             case e.Resign() | e.Finish() | e.StepDown():
                 self._ending.set_result(action)
 
     async def _record_set_up(self) -> None:
-        await _briefly(asyncio.to_thread(self._assignment.launch_dir.mark, "set-up"))
+        await _briefly(self._assignment.launch_dir.mark, "set-up")
 
     async def _renew(self, claim: p.Claim) -> None:
         if is_ours := await self._publish(claim):
@@ -310,7 +303,7 @@ class CoordinatorHost:
         present = (job.nodes[name] for name in claim.members if name in job.nodes)
         deputies = {node.name: node.addresses for node in itertools.islice(present, DEPUTIES)}
         whole = frame(Term(claim, deputies))
-        brief = frame(Term(p.Claim(claim.term, claim.node, claim.addresses, claim.since), deputies))
+        brief = frame(Term(claim.brief, deputies))
         for name, connection in self._agents.items():
             connection.write(whole if name in deputies else brief)
 
@@ -330,17 +323,17 @@ class CoordinatorHost:
     async def _publish(self, claim: p.Claim) -> bool:
         """Where the filesystem fails, nobody else can claim either, and the job goes on by its majority."""
         async with self._claiming:
-            return await _briefly(asyncio.to_thread(self._run.claim, claim)) is not False
+            return await _briefly(self._run.claim, claim) is not False
 
     async def _requeue(self, has_trained: bool) -> None:
         if has_trained:
             mark = f"requeued.{self._assignment.requeues}"
-            if await _briefly(asyncio.to_thread(self._assignment.launch_dir.mark, mark)) is None:
+            if await _briefly(self._assignment.launch_dir.mark, mark) is None:
                 # The next run would take itself for the first, and start over.
                 self._handle(e.Requeued(f"the state directory {self._run.state_dir} cannot be written"))
                 return
-        await _briefly(asyncio.to_thread(self._monitor.flush))
-        await _briefly(asyncio.to_thread(self._console.flush))
+        await _briefly(self._monitor.flush)
+        await _briefly(self._console.flush)
         self._scheduler.send(relay.RequeueCall())
 
     async def _keep_showing_life(self) -> None:
@@ -354,11 +347,6 @@ class CoordinatorHost:
                 await asyncio.to_thread(self._run.show_life)
             await asyncio.sleep(pause)
 
-    def _do(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
 
 def _has_mark(assignment: Assignment, claim: p.Claim, name: str) -> bool:
     """True in doubt. A successor does not wait long for the disk, since its agents wait for it."""
@@ -368,7 +356,5 @@ def _has_mark(assignment: Assignment, claim: p.Claim, name: str) -> bool:
     return True
 
 
-async def _briefly(writing: Awaitable[Result]) -> Result | None:
-    with suppress(OSError, asyncio.TimeoutError):
-        return await asyncio.wait_for(writing, _FILESYSTEM_TIMEOUT)
-    return None
+async def _briefly(call: Callable[..., Result], *arguments: object) -> Result | None:
+    return await background.within(_FILESYSTEM_TIMEOUT, asyncio.to_thread(call, *arguments))

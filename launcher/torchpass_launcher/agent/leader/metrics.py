@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, get_args
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
@@ -19,27 +20,23 @@ _Samples = Mapping[Any, float | None]
 
 
 def render(status: Status, interruptions: Sequence[Interruption], exit_status: int | None) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Job(status, interruptions, exit_status))
-    return generate_latest(registry)
+    return generate_latest(_Job(status, interruptions, exit_status))
 
 
+@dataclass
 class _Job(Collector):
-    def __init__(
-        self, status: Status, interruptions: Sequence[Interruption], exit_status: int | None
-    ) -> None:
-        self._status = status
-        self._interruptions = interruptions
-        self._exit_status = exit_status
+    status: Status
+    interruptions: Sequence[Interruption]
+    exit_status: int | None
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
         yield from self._counters()
 
     def _gauges(self) -> Iterator[Metric]:
-        status, is_running = self._status, self._exit_status is None
+        status, is_running = self.status, self.exit_status is None
         yield self._one("updated_timestamp_seconds", "When this file was written.", status.time)
-        yield self._one("exit_status", "Once the job has ended.", self._exit_status)
+        yield self._one("exit_status", "Once the job has ended.", self.exit_status)
         yield self._one("step", "The latest step that the job has begun.", status.step)
         yield self._one("step_timestamp_seconds", "When it began.", status.step_began)
         yield self._one("steps_per_second", "Over the last minute.", status.steps_per_second)
@@ -60,7 +57,7 @@ class _Job(Collector):
         yield self._family("survives", "1 if training would go on from memory.", ["trouble"], covered)
 
     def _counters(self) -> Iterator[Metric]:
-        booked = self._interruptions
+        booked = self.interruptions
         rungs = Counter(each.rung for each in booked)
         by_rung = {(rung,): rungs[rung] for rung in _RUNGS}
         yield self._family("interruptions_total", "Interruptions that were recovered.", ["rung"], by_rung)
@@ -82,6 +79,6 @@ class _Job(Collector):
         for values, value in samples.items():
             if value is not None:
                 # Prometheus keeps the label `job` for itself.
-                named = zip(["job_id", *labels], map(printable, (self._status.job, *values)), strict=True)
+                named = zip(["job_id", *labels], map(printable, (self.status.job, *values)), strict=True)
                 family.add_sample(f"torchpass_{name}", dict(named), float(value))
         return family

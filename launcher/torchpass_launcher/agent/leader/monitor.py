@@ -66,7 +66,7 @@ class Publisher:
         # Imported late, since only the coordinator's agent needs prometheus_client.
         from torchpass_launcher.agent.leader import metrics
 
-        booked = self._history.downtime.interruptions if self._history else []
+        booked = self._history.interruptions if self._history else []
         text = metrics.render(status, booked, exit_status)
         with self._writing_to(self._state_dir):
             replace_file(self._state_dir / METRICS_NAME, text)

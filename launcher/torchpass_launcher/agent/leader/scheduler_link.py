@@ -5,7 +5,7 @@ import os
 import random
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import background
@@ -15,10 +15,11 @@ from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.network.connection import Connection, dial
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError, SpareDemand, SpareJob
+from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError, SpareJob
 from torchpass_launcher.scheduler import job_control, relay
-from torchpass_launcher.scheduler.choice import choose_scheduler, spare_jobs_of
+from torchpass_launcher.scheduler.choice import choose_scheduler
 from torchpass_launcher.scheduler.relay import CommentCall
+from torchpass_launcher.scheduler.spare_jobs import spare_jobs_of
 
 _JITTER = 0.1
 _MAX_BACKOFF = 8
@@ -32,10 +33,8 @@ _REASON_TIMEOUT = 10.0
 
 async def relay_to_launcher(assignment: Assignment, message: p.Outcome | relay.GaveUp) -> bool:
     """On a connection of its own. False if there is no launcher, or it cannot be reached."""
-    with suppress(WireError):
-        connection = await dial(assignment.launcher, assignment.secret)
+    with suppress(WireError), closing(await dial(assignment.launcher, assignment.secret)) as connection:
         connection.send(message)
-        connection.close()
         return True
     return False
 
@@ -95,20 +94,22 @@ class SchedulerLink:
             hosts = [*self._assignment.watched, *(job.host for job in self._spare_nodes().values())]
             self.send(relay.PollCall(tuple(dict.fromkeys(hosts))))
 
-    def release(self, call: relay.ReleaseCall) -> None:
-        self._tasks.append(asyncio.create_task(self._release_after_comment(call)))
-
-    def arrange_spares(self, demand: SpareDemand) -> None:
-        self._open_demands += 1
-        self.send(relay.SparesCall(demand))
+    def ask(self, action: e.Poll | e.Release | e.QueryJob | e.ArrangeSpares) -> None:
+        match action:
+            case e.Poll():
+                self.poll()
+            case e.Release():
+                self._tasks.append(asyncio.create_task(self._release_after_comment(action)))
+            case e.QueryJob():
+                self.send(relay.InquiryCall(about_no_kill=not self._has_inquired))
+                self._has_inquired = True
+            case e.ArrangeSpares():
+                self._open_demands += 1
+                self.send(action)
 
     async def wait_for_spares_arranged(self) -> None:
         while self._open_demands:
             await asyncio.sleep(0.02)
-
-    def inquire(self) -> None:
-        self.send(relay.InquiryCall(about_no_kill=not self._has_inquired))
-        self._has_inquired = True
 
     def tell_launcher(self, message: p.Outcome | relay.Line) -> None:
         if self._launcher:
@@ -205,11 +206,9 @@ class SchedulerLink:
             if refusal:
                 await asyncio.sleep(self._pause(refusals, _MAX_COMMENT_BACKOFF))
 
-    async def _release_after_comment(self, call: relay.ReleaseCall) -> None:
+    async def _release_after_comment(self, call: e.Release) -> None:
         """Some Slurm versions refuse to change the Comment afterwards."""
-        deadline = time.monotonic() + _COMMENT_TIMEOUT
-        while self._is_comment_due() and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
+        await background.until(lambda: not self._is_comment_due(), _COMMENT_TIMEOUT)
         self.send(call)
 
     def _pause(self, failures: int, max_backoff: int) -> float:
@@ -218,20 +217,17 @@ class SchedulerLink:
 
     async def _talk_to_launcher(self) -> None:
         """When the launcher's node is lost, this node's own Slurm commands take over."""
-        with suppress(WireError):
-            connection = await dial(self._assignment.launcher, self._assignment.secret)
-            try:
-                connection.expire_after(self._assignment.settings.heartbeat.timeout * 2)
-                self._launcher, self._is_dialling = connection, False
-                for message in (relay.Coordinating(), *self._unanswered):
-                    connection.send(message)
-                while True:
-                    answer = await connection.receive(relay.FromLauncher)
-                    if isinstance(answer, relay.Result):
-                        self._strike_off(answer)
-                    self._take(answer)
-            finally:
-                connection.close()
+        addresses, secret = self._assignment.launcher, self._assignment.secret
+        with suppress(WireError), closing(await dial(addresses, secret)) as connection:
+            connection.expire_after(self._assignment.settings.heartbeat.timeout * 2)
+            self._launcher, self._is_dialling = connection, False
+            for message in (relay.Coordinating(), *self._unanswered):
+                connection.send(message)
+            while True:
+                answer = await connection.receive(relay.FromLauncher)
+                if isinstance(answer, relay.Result):
+                    self._strike_off(answer)
+                self._take(answer)
         self._launcher, self._is_dialling = None, False
         while self._unanswered:
             self._own.send(self._unanswered.pop(0))
@@ -263,7 +259,7 @@ class SchedulerLink:
                 self._on_event(e.Polled(flags, trouble))
             case relay.CommentResult():
                 self._commented.put_nowait(message)
-            case e.Released() | e.JobQueried() | e.Requeued():
+            case e.Released() | e.JobQueried() | e.Requeued() | e.Rejected():
                 self._on_event(message)
             case e.SparesArranged(report):
                 self._open_demands -= 1
@@ -271,8 +267,6 @@ class SchedulerLink:
                 self._on_event(message)
             case p.Signalled(signum):
                 self._on_event(e.LauncherSignalled(signum))
-            case relay.Complaint(reason):
-                self._on_event(e.Rejected(reason))
 
 
 def idle_nodes(job: Job, allocated: Sequence[str], flags: Mapping[str, NodeFlag]) -> CommentCall | None:

@@ -33,3 +33,10 @@ def _cgroup_limits() -> Iterator[int]:
                     name = level / "memory.max" if is_unified else "memory" / level / "memory.limit_in_bytes"
                     with suppress(OSError, ValueError):
                         yield int((_CGROUPS / name).read_text())
+
+
+def filesystem_of(path: Path) -> str:
+    """A later mount covers an earlier one at the same place."""
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    real = path.resolve()
+    return next((kinds[each] for each in (real, *real.parents) if each in kinds), "an unknown filesystem")

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
-from torchpass_launcher.agent.snapshots.replication import ReplicaChecker, Replicator
+from torchpass_launcher.agent.snapshots.replication import ReplicaChecker, ReplicaOffer, Replicator
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console
+from torchpass_launcher.network import transfer
+from torchpass_launcher.network.connection import Connection
 from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
@@ -33,7 +35,7 @@ class NodeSnapshots:
         secret, settings = assignment.secret, assignment.settings
         self.cache = SnapshotCache(secret, settings.transfer.streams)
         self._checker = ReplicaChecker(self.cache)
-        self.replicator = Replicator(
+        self._replicator = Replicator(
             secret, self.cache, self._checker, settings.heartbeat.timeout, self._acknowledge, report
         )
         self.pinned: m.Boundary | None = None
@@ -55,13 +57,25 @@ class NodeSnapshots:
         """The replica groups that have been seen to differ, for a new worker."""
         return m.ReplicaMismatch(tuple(self._checker.vetoed))
 
-    def pin(self, order: m.Pin) -> None:
-        self.pinned = order.boundary
-        self._tell_all(order)
+    def obey(self, order: m.Pin | m.Retained | p.SetBackupPeer | m.Abort) -> None:
+        match order:
+            case m.Pin():
+                self.pinned = order.boundary
+                self._tell_all(order)
+            case m.Retained():
+                self.cache.retained = order
+                self._tell_all(order)
+            case p.SetBackupPeer():
+                self._replicator.set_backup_peer(order.addresses)
+            case m.Abort():
+                self._replicator.halt()
 
-    def retain(self, order: m.Retained) -> None:
-        self.cache.retained = order
-        self._tell_all(order)
+    async def serve(self, connection: Connection, opening: p.BlobKey | ReplicaOffer) -> None:
+        """Another node asks for a piece, or offers its copies."""
+        if isinstance(opening, ReplicaOffer):
+            await self._replicator.take_in(connection, opening)
+        else:
+            await transfer.send(connection, self.cache.find(opening))
 
     def take(
         self,
@@ -91,15 +105,15 @@ class NodeSnapshots:
         """Before the workers hear of it."""
         if order.boundary:
             self._retains.clear()
-            self.retain(m.Retained())
+            self.obey(m.Retained())
             self.cache.keep_only(None if self._stale_ranks else order.boundary, ranks)
         else:
             self.cache.drop_copies(ranks)
         self._checker.ranks = ranks
-        self.replicator.begin(order.attempt, ranks, order.boundary)
+        self._replicator.begin(order.attempt, ranks, order.boundary)
 
     def start_afresh(self) -> None:
-        self.replicator.halt()
+        self._replicator.halt()
         self.cache.keep_only(None, ())
         self._stale_ranks.clear()
         self._pins.clear()
@@ -108,7 +122,7 @@ class NodeSnapshots:
     def vacate(self) -> None:
         self._stale_ranks.clear()
         self._checker.ranks = ()
-        self.replicator.set_backup_peer(())
+        self._replicator.set_backup_peer(())
         self.cache.keep_only(None, ())
 
     def _take_pin(self, rank: int, boundary: m.Boundary | None) -> None:
@@ -138,7 +152,7 @@ class NodeSnapshots:
         if rank in self._stale_ranks:
             self._acknowledge(rank, mark.boundary)
         else:
-            self.replicator.offer(rank, mark.boundary)
+            self._replicator.offer(rank, mark.boundary)
 
     def _acknowledge(self, rank: int, boundary: m.Boundary) -> None:
         self._tell_rank(rank, m.SnapshotReplicated(boundary))

@@ -9,6 +9,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.archive_header import set_of, slice_of
 from torchpass_hpc.wire.framing import frame
 from torchpass_hpc.wire.packets import Message
+from torchpass_launcher import background
 from torchpass_launcher.agent.snapshots.cache import CachedSnapshot, SnapshotCache
 from torchpass_launcher.network import transfer
 from torchpass_launcher.network.connection import Connection, dial
@@ -16,7 +17,6 @@ from torchpass_launcher.network.shared_buffer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 _KEPT = b"\1"
-_LOOK_INTERVAL = 0.01
 _RETRY_INTERVAL = 0.02
 _SMALL_RECORD = 64 << 20
 _PATIENCE = 4
@@ -179,9 +179,8 @@ class Replicator:
 
     async def _meet_own_ranks(self) -> None:
         """At the first boundary the sender may be ahead, and would send what this node is about to have."""
-        deadline = time.monotonic() + self._patience / (2 * _PATIENCE)
-        while not (self._has_met_own or self._replica_checker.is_known()) and time.monotonic() < deadline:
-            await asyncio.sleep(_LOOK_INTERVAL)
+        timeout = self._patience / (2 * _PATIENCE)
+        await background.until(lambda: self._has_met_own or self._replica_checker.is_known(), timeout, 0.01)
         self._has_met_own = True
 
     def _restart(self) -> None:

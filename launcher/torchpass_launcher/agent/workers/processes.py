@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from torchpass_hpc.wire import messages as m
+from torchpass_launcher import background
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.agent.workers.gpus import Gpus
 from torchpass_launcher.agent.workers.server import WorkerServer
@@ -306,10 +307,8 @@ class Halting:
             if not unsettled:
                 return [worker for worker in attached if not isinstance(worker.halt, m.Parked)]
             self.changed.clear()
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self.changed.wait(), _LOOK_INTERVAL)
-                continue
-            patience -= 0 if self._workers.are_frozen else _LOOK_INTERVAL
+            if not await background.within(_LOOK_INTERVAL, self.changed.wait()):
+                patience -= 0 if self._workers.are_frozen else _LOOK_INTERVAL
 
 
 def _uses_library(worker: Worker) -> bool:

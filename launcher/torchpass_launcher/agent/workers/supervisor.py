@@ -85,8 +85,8 @@ class WorkerSupervisor:
                 self.agent_status, attempt=max(self.agent_status.attempt, order.attempt)
             )
         match order:
-            case p.SetBackupPeer():
-                self.snapshots.replicator.set_backup_peer(order.addresses)
+            case p.SetBackupPeer() | m.Retained():
+                self.snapshots.obey(order)
             case p.LogOnly():
                 self._console.log_only()
             case p.OpenStore():
@@ -102,7 +102,7 @@ class WorkerSupervisor:
             case p.Discard():
                 await asyncio.to_thread(self.storage.discard)
             case m.Abort():
-                self.snapshots.replicator.halt()
+                self.snapshots.obey(order)
                 for worker in self.workers if self._is_on_trial else ():
                     worker.is_dismissed = True
                 self._update(is_settled=False)
@@ -139,8 +139,6 @@ class WorkerSupervisor:
                 self._drop_task()
                 self._cache.reserve.clear()
                 await self._stores.close(order.attempt)
-            case m.Retained():
-                self.snapshots.retain(order)
             case _:
                 self._worker_server.broadcast(order)
 

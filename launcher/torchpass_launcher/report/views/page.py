@@ -63,7 +63,7 @@ def _job(job: JobSummary, record: Record, target: float) -> Iterator[Markup | It
     charts = Charts(job.started, job.ended, numbered)
     yield (
         tag("h3", "Steps against time"),
-        charts.progress(record.history.downtime.goodput.curve),
+        charts.progress(record.history.curve),
         _legend(_MARKS.items()),
     )
     yield tag("h3", "Nodes"), charts.timelines(record.history.timeline.spans), _legend(_ROLES.items())

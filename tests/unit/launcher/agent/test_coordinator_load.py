@@ -22,7 +22,7 @@ from torchpass_launcher.agent.workers.processes import Worker
 from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import VARIABLE, Assignment
 from torchpass_launcher.config.settings import Settings
-from torchpass_launcher.coordinator.election import last_known
+from torchpass_launcher.coordinator.election import addressed, last_known
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, dial
@@ -99,7 +99,7 @@ def test_a_node_tells_of_one_broken_collective_and_of_every_dead_rank():
 @pytest.mark.parametrize("is_acknowledged", [True, False])
 def test_an_agent_knocks_after_an_outage_but_not_at_a_busy_coordinator(is_acknowledged, mocker):
     mocker.patch.object(Connection, "is_acknowledged", is_acknowledged)
-    heartbeat_probe = mocker.patch.object(CoordinatorClient, "_heartbeat_probe")
+    heartbeat_probe = mocker.patch.object(CoordinatorClient, "_probe")
 
     async def main():
         async with linked() as (coordinator_client, _):
@@ -122,7 +122,7 @@ def test_an_agent_leaves_a_silent_coordinator_after_one_timeout(mocker):
 
 def test_an_agent_that_has_left_knocks_no_more(mocker):
     mocker.patch.object(Connection, "is_acknowledged", False)
-    mocker.patch.object(CoordinatorClient, "_heartbeat_probe", lambda *_: asyncio.Event().wait())
+    mocker.patch.object(CoordinatorClient, "_probe", lambda *_: asyncio.Event().wait())
 
     async def main():
         async with linked() as (coordinator_client, _):
@@ -269,9 +269,9 @@ def test_a_claim_comes_back_whole_and_takes_few_bytes_for_each_node(nodes, tmp_p
 def test_a_hand_over_that_the_state_directory_lacks_keeps_the_members():
     stored = p.Claim(3, "n1", (), 0, ("n1", "n2", "n3"), (SLOT,), ("n2",))
     whole = p.Claim(4, "n2", (m.Address("n2", 1),), 4, stored.members, stored.slots, stored.holders)
-    brief = p.addressed(p.HandOver(whole), "n3").claim
+    brief = addressed(p.HandOver(whole), "n3").claim
 
-    assert not brief.members and p.addressed(p.HandOver(whole), "n2").claim == whole
+    assert not brief.members and addressed(p.HandOver(whole), "n2").claim == whole
     assert last_known(stored, brief) == last_known(whole, brief) == last_known(None, whole) == whole
 
 

@@ -9,9 +9,8 @@ from torchpass_launcher.agent.leader.scheduler_link import SchedulerLink
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.protocol.scheduler import SchedulerError
+from torchpass_launcher.protocol.scheduler import Scheduler, SchedulerError
 from torchpass_launcher.scheduler import relay
-from torchpass_launcher.scheduler.choice import Local
 
 ASSIGNMENT = Assignment(
     job_id="1",
@@ -28,7 +27,7 @@ ASSIGNMENT = Assignment(
 
 @pytest.fixture
 def scheduler(mocker):
-    scheduler = mocker.Mock(wraps=Local())
+    scheduler = mocker.Mock(wraps=Scheduler())
     mocker.patch("torchpass_launcher.agent.leader.scheduler_link.choose_scheduler", return_value=scheduler)
     return scheduler
 
@@ -66,7 +65,7 @@ def test_polls_do_not_pile_up_at_a_slow_controller_or_wait_for_a_comment(schedul
         link.send(relay.CommentCall((), ()))
         for _ in range(3):
             link.poll()
-        link.inquire()
+        link.ask(e.QueryJob())
         may_poll.set()
         answers = [type(await events.get()) for _ in range(2)]
         may_comment.set()
@@ -83,7 +82,7 @@ def test_a_release_comes_after_the_comment_that_it_would_freeze(scheduler):
         events = asyncio.Queue()
         link = SchedulerLink(ASSIGNMENT, events.put_nowait)
         link.open(lambda: relay.CommentCall((), ()))
-        link.release(relay.ReleaseCall(("n2",), False))
+        link.ask(e.Release(("n2",), False))
         while not isinstance(await events.get(), e.Released):
             pass
         link.close()

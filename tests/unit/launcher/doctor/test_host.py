@@ -55,7 +55,7 @@ def test_directories_that_will_not_do(tmp_path, mocker):
         [finding] = storage.check_directory(directory, "--state-dir", guess_sharing=True)
         return f"{finding.level} {finding.text}"
 
-    mocker.patch.object(storage, "_filesystem", return_value="xfs")
+    mocker.patch.object(storage, "filesystem_of", return_value="xfs")
     assert "only if this host exports it" in verdict(tmp_path / "a/b")
     (tmp_path / "file").touch()
     assert verdict(tmp_path / "file/state").startswith("error cannot write")

@@ -21,7 +21,7 @@ from torchpass_launcher.config.settings import HealthSettings
 from torchpass_launcher.health.watcher import Watcher
 
 def show():
-    view = [watcher.findings(), watcher.gaps(), watcher.gpu_source.gpus, watcher.has_looked()]
+    view = [watcher.findings(), watcher.gaps(), watcher.gpus, watcher.has_looked()]
     os.write(1, msgspec.json.encode(view) + b"\\n")
 
 watcher = Watcher(msgspec.json.decode(sys.argv[1], type=HealthSettings), "n1", os.environ, show)

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from support.paths import RECORDINGS
-from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
+from torchpass_launcher.protocol.scheduler import NodeFlag, Scheduler, SchedulerError
 from torchpass_launcher.scheduler import commands
-from torchpass_launcher.scheduler.choice import Local
 from torchpass_launcher.scheduler.slurm import Slurm, work_dir
 from torchpass_launcher.scheduler.srun import current_nodes
 
@@ -117,4 +116,4 @@ def test_without_slurms_commands_nothing_can_be_asked(monkeypatch, tmp_path):
 
 
 def test_outside_slurm_nothing_is_flagged_or_kept():
-    assert Local().poll(NODES) == Local().release(NODES) == {}
+    assert Scheduler().poll(NODES) == Scheduler().release(NODES) == {}
