@@ -14,8 +14,8 @@ from benchmarks.scale.node import NPROC, Node
 from torchpass_hpc.wire import framing
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.election import Election
+from torchpass_launcher.agent.health_link import PaceReport
 from torchpass_launcher.agent.heartbeat import CoordinatorClient
-from torchpass_launcher.agent.workers.pace_report import PaceReport
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.network.addresses import LOOPBACK
 from torchpass_launcher.network.connection import Connection, dial

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.snapshots.cache import BUFFERS
+from torchpass_launcher.agent.snapshots.cache import BUFFERS, BlobInfo, take_inventory
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.messages import Part
 
@@ -56,7 +56,7 @@ class Node:
             case p.OpenStore():
                 self._report(p.StoreOpened(attempt, 29500))
             case p.ListSnapshots():
-                self._report(p.SnapshotsListed(attempt, p.take_inventory(self._holdings())))
+                self._report(p.SnapshotsListed(attempt, take_inventory(self._holdings())))
             case p.Fetch():
                 self._report(p.Fetched(attempt, _SHARE_BYTES * len(order.sources), 1.0, "ib0"))
             case m.Connect():
@@ -83,17 +83,17 @@ class Node:
         for rank in survivors:
             self._report(m.Fault(rank, "communication", _ECHO))
         parked = dict.fromkeys(survivors, m.Parked(attempt, (0, self.step - 1), self.step))
-        self._report(p.Halted(attempt, parked, (), p.take_inventory(self._holdings())))
+        self._report(p.Halted(attempt, parked, (), take_inventory(self._holdings())))
 
-    def _holdings(self) -> Iterator[p.BlobInfo]:
+    def _holdings(self) -> Iterator[BlobInfo]:
         """Its own snapshots, each with a slice of the replicas, and the heads of the node that it guards."""
         for node in filter(None, (self, self.source)):
             for rank in node.agent_status.slot.ranks if node.agent_status.slot else ():
-                yield p.BlobInfo(rank, None, _HEAD_BYTES)
+                yield BlobInfo(rank, None, _HEAD_BYTES)
                 for step in range(self.step - BUFFERS + 1, self.step + 1):
                     own = _keys(step)[rank % NPROC :: NPROC] if node is self else ()
                     shares = dict.fromkeys(own, _SHARE_BYTES)
-                    yield p.BlobInfo(rank, _mark(step), _HEAD_BYTES, _keys(step), shares)
+                    yield BlobInfo(rank, _mark(step), _HEAD_BYTES, _keys(step), shares)
 
     def _update(self, **changes: object) -> None:
         before, self.agent_status = self.agent_status, replace(self.agent_status, **changes)

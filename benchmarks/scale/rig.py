@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from benchmarks.scale import fleet
 from benchmarks.scale.slurm import Slurm
 from torchpass_hpc.wire.messages import Address
-from torchpass_launcher.agent import open_files
+from torchpass_launcher.agent import resources
 from torchpass_launcher.agent.heartbeat import HeartbeatProbe
 from torchpass_launcher.agent.leader.host import CoordinatorHost
 from torchpass_launcher.assignment import Assignment
@@ -78,7 +78,7 @@ class Rig:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Rig"]:
-        open_files.raise_limit()
+        resources.raise_open_files()
         with (
             addresses.listen(loopback_only=True) as self._listener,
             addresses.listen(loopback_only=True) as second,

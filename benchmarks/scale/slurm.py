@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from torchpass_launcher.protocol.scheduler import SchedulerError
-from torchpass_launcher.scheduler import commands, pyslurm_states
+from torchpass_launcher.scheduler import commands, node_states
 
 
 class Slurm:
@@ -31,7 +31,7 @@ class Slurm:
         """Nothing reaches a real Slurm meanwhile, even inside a batch job."""
         with (
             mock.patch.object(commands, "run", self._run),
-            mock.patch.object(pyslurm_states, "installed_version", lambda: None),
+            mock.patch.object(node_states, "pyslurm_version", lambda: None),
             mock.patch.dict(os.environ, ENVIRONMENT=""),
         ):
             yield

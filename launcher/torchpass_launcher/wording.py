@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 _NAMED = 5
 
+_LONGEST_QUOTE = 60
+
 
 def signal_name(signum: int) -> str:
     return signal.Signals(signum).name if signum in set(signal.Signals) else f"signal {signum}"
@@ -38,3 +40,11 @@ def printable(text: str) -> str:
 def encodable(text: str) -> str:
     """For text that was decoded as a file name is: bytes that are not UTF-8 become U+FFFD."""
     return os.fsencode(text).decode(errors="replace")
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+
+
+def quoted(text: str) -> str:
+    return f'"{shortened(text)}"'

@@ -14,15 +14,15 @@ from msgspec.structs import replace
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import background, errors
-from torchpass_launcher.agent import open_files, rendezvous, spare_role
-from torchpass_launcher.agent.failover import Failover, Inquiry, NoSuccessor
+from torchpass_launcher.agent import rendezvous, resources, spare_role
+from torchpass_launcher.agent.election import Failover, Inquiry, NoSuccessor
 from torchpass_launcher.agent.health_link import HealthLink
 from torchpass_launcher.agent.heartbeat import CoordinatorClient, HeartbeatProbe
 from torchpass_launcher.agent.leader.host import CoordinatorHost
 from torchpass_launcher.agent.leader.scheduler_link import SchedulerLink, relay_to_launcher
 from torchpass_launcher.agent.repair import Repair
+from torchpass_launcher.agent.resources import Gpus
 from torchpass_launcher.agent.snapshots.replication import ReplicaOffer
-from torchpass_launcher.agent.workers.gpus import Gpus
 from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
@@ -110,9 +110,9 @@ class Agent:
         """Starts the fork server. What is wrong with the command is the coordinator's to say, once."""
         assignment = self._assignment
         # At the first wait: the fork server has been launched by then, so workers keep the user's limit.
-        asyncio.get_running_loop().call_soon(open_files.raise_limit)
+        asyncio.get_running_loop().call_soon(resources.raise_open_files)
         try:
-            open_files.check_limit(len(assignment.nodes or range(assignment.slots)))
+            resources.check_open_files(len(assignment.nodes or range(assignment.slots)))
             gpus = Gpus(self._command.spare_gpus, os.environ)
             self._server = await ForkServer.start(
                 self._command,

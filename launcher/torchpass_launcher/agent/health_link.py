@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.workers.gpus import Gpus
-from torchpass_launcher.agent.workers.pace_report import PaceReport
+from torchpass_launcher.agent.resources import Gpus
 from torchpass_launcher.agent.workers.processes import Worker
 from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import Assignment
@@ -25,6 +24,25 @@ from torchpass_launcher.protocol.findings import Finding, Key
 _REMEMBERED = 16
 """More than a node holds for a rank."""
 _EXAMINATION = 5.0
+
+
+class PaceReport:
+    """Tells the coordinator the pace of a node's ranks, no more often when their steps are shorter."""
+
+    def __init__(self, interval: float, report: Callable[[m.ComputeTime], None]) -> None:
+        self._interval = interval
+        self._report = report
+        self._paces: dict[int, float] = {}
+        self._due_at = 0.0
+
+    def note(self, rank: int, seconds: float) -> None:
+        self._paces[rank] = seconds
+        if (now := time.monotonic()) >= self._due_at:
+            self._due_at = now + self._interval
+            self._report(m.ComputeTime(max(self._paces.values())))
+
+    def forget(self) -> None:
+        self._paces.clear()
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,8 @@ from torchpass_launcher.network.connection import dial
 from torchpass_launcher.protocol.scheduler import Rejected
 from torchpass_launcher.report import registry
 from torchpass_launcher.report.registry import users_directory
-from torchpass_launcher.scheduler import job_control
-from torchpass_launcher.scheduler.output_copy import OutputCopy
+from torchpass_launcher.scheduler import slurm
+from torchpass_launcher.scheduler.output_files import OutputCopy
 
 _THREADS = 128
 _NAMING_THE_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
@@ -84,7 +84,7 @@ async def _run(assignment: Assignment, command: CommandLine, at_exit: ExitStack)
     try:
         status = await agent.run()
         if agent.may_be_unable_to_exit and assignment.watched:
-            at_exit.callback(job_control.cancel_unless_exited, assignment.job_id)
+            at_exit.callback(slurm.cancel_unless_exited, assignment.job_id)
     finally:
         if relay:
             relay.close()

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.messages import Address
-from torchpass_launcher.agent.snapshots.memory_limit import filesystem_of
+from torchpass_launcher.agent.resources import filesystem_of
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import complain
 from torchpass_launcher.errors import UsageError

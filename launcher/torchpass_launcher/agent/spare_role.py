@@ -11,7 +11,7 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import spare_jobs
-from torchpass_launcher.scheduler.choice import choose_scheduler
+from torchpass_launcher.scheduler.slurm import choose_scheduler
 from torchpass_launcher.scheduler.srun import AGENT_CODE
 
 Result = TypeVar("Result")

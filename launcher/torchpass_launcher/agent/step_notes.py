@@ -1,18 +1,26 @@
-"""Keeps this run's entry in `reached/` up to date, and judges the earlier runs' entries."""
+"""Notes when a launch first trained and how far each run has come, and judges the earlier runs by that."""
 
+import asyncio
 import itertools
 import os
+import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
 
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.statedir import reached_steps, stored_snapshot
+from torchpass_launcher.statedir.launch_dir import LaunchDir
 from torchpass_launcher.statedir.reached_steps import Circumstance, Reached
 from torchpass_launcher.wording import encodable
 
 _LEAST_REPEATS = 3
 _HARDLY_ANY_STEPS = 2
+
+_TRAINED = "setup/trained"
+"""A trial takes only a later file for a checkpoint of the job's.
+In that folder, it goes when the launch starts over, and is copied for a job that resumes it."""
+_FILESYSTEM_TIMEOUT = 30.0
 
 
 class StepNotes:
@@ -109,3 +117,28 @@ def why_stalled(assignment: Assignment) -> str:
         "each time with no progress saved. Find out what requeues it, or give it more time, and submit it"
         + (f" with --resume {assignment.state_dir}" if manifest else "")
     )
+
+
+def note_training(launch_dir: LaunchDir) -> None:
+    """Does not wait. Only the first call in the whole launch has an effect."""
+
+    def mark() -> None:
+        with suppress(OSError):
+            launch_dir.mark(_TRAINED)
+
+    asyncio.get_running_loop().run_in_executor(None, mark)
+
+
+async def training_period(launch_dir: LaunchDir) -> tuple[int, int]:
+    """Both times are the filesystem's, whose clock may differ from this node's. Raises OSError."""
+
+    def read() -> tuple[int, int]:
+        if not launch_dir.has(_TRAINED):
+            raise OSError("it has not been seen to train, so no file is known to be its checkpoint")
+        with tempfile.TemporaryFile(dir=launch_dir.path) as file:
+            return (launch_dir.path / _TRAINED).stat().st_mtime_ns, os.fstat(file.fileno()).st_mtime_ns
+
+    try:
+        return await asyncio.wait_for(asyncio.to_thread(read), _FILESYSTEM_TIMEOUT)
+    except asyncio.TimeoutError:
+        raise OSError(f"{launch_dir.path} does not answer") from None

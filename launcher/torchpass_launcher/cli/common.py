@@ -6,11 +6,10 @@ from typing import TypeAlias
 
 import msgspec
 
-from torchpass_launcher.config.problems import quoted
 from torchpass_launcher.config.units import parse_duration
 from torchpass_launcher.console import complain
 from torchpass_launcher.report.record import Record
-from torchpass_launcher.wording import printable
+from torchpass_launcher.wording import printable, quoted
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 

@@ -38,7 +38,7 @@ def add_parser(subparsers: Subparsers) -> None:
 def _doctor(args: argparse.Namespace) -> int:
     # Imported late, so that other commands do not wait for these.
     from torchpass_launcher.doctor.checks import Checks
-    from torchpass_launcher.doctor.display import Display
+    from torchpass_launcher.doctor.findings import Display
     from torchpass_launcher.doctor.network import node
     from torchpass_launcher.doctor.script.checks import Script
 

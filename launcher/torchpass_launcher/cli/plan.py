@@ -6,8 +6,14 @@ from collections.abc import Callable
 
 from torchpass_launcher.cli.common import Subparsers, duration, print_json
 from torchpass_launcher.errors import FINISHED
-from torchpass_launcher.planning.forecast import HOUR, Assumptions
-from torchpass_launcher.planning.plan import PUBLISHED_RATE, make_plan, measure, rate_to_use
+from torchpass_launcher.planning.plan import (
+    HOUR,
+    PUBLISHED_RATE,
+    Assumptions,
+    make_plan,
+    measure,
+    rate_to_use,
+)
 from torchpass_launcher.report import registry
 
 

@@ -4,14 +4,13 @@ import argparse
 from pathlib import Path
 
 from torchpass_launcher.cli.common import Subparsers, duration, print_json, warn_of_reuse
-from torchpass_launcher.config.problems import quoted
 from torchpass_launcher.config.units import format_duration
 from torchpass_launcher.errors import FINISHED
 from torchpass_launcher.report import registry
 from torchpass_launcher.report.record import read_record
 from torchpass_launcher.report.summary import TARGET, Assumptions, summarise
 from torchpass_launcher.report.views import page
-from torchpass_launcher.wording import printable
+from torchpass_launcher.wording import printable, quoted
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -54,8 +53,7 @@ def _report(args: argparse.Namespace) -> int:
         print_json(summary)
         return FINISHED
     # Imported late: the other subcommands start faster without rich.
-    from torchpass_launcher.report.views.report_text import render
-    from torchpass_launcher.report.views.terminal import open_console, show
+    from torchpass_launcher.report.views.terminal import open_console, render, show
 
     console = open_console()
     show(console, render(summary, console.width))

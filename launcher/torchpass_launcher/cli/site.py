@@ -13,7 +13,7 @@ from torchpass_launcher.config import loader
 from torchpass_launcher.console import announcement
 from torchpass_launcher.errors import FINISHED, UsageError
 from torchpass_launcher.protocol.scheduler import SchedulerError
-from torchpass_launcher.scheduler import commands, state_file
+from torchpass_launcher.scheduler import commands, node_states
 from torchpass_launcher.scheduler.node_states import ask_sinfo
 
 _LONGEST_REASON = 250
@@ -52,7 +52,7 @@ def _publish(args: argparse.Namespace) -> None:
     if not path:
         raise UsageError(f"slurm.node_state_file is not set. Set it in {loader.SYSTEM_FILE}, or name a file.")
     try:
-        state_file.publish(Path(path))
+        node_states.publish(Path(path))
     except OSError as error:
         raise UsageError(f"cannot write {path} ({error.strerror}). Check its directory.") from None
 

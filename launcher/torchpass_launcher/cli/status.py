@@ -87,8 +87,7 @@ def _show(overviews: Iterable[Overview], is_watching: bool) -> None:
     # Imported late: the other subcommands start faster without rich.
     from rich.live import Live
 
-    from torchpass_launcher.report.views.report_text import render_status
-    from torchpass_launcher.report.views.terminal import open_console, show
+    from torchpass_launcher.report.views.terminal import open_console, render_status, show
 
     console = open_console()
     if is_watching and console.is_interactive:

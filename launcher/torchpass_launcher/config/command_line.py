@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
 
 # Our flags: the name of the value (None for a switch), and the help.
@@ -31,6 +33,10 @@ _WORD_LISTS = ("srun-args", "accelerate-args")
 # Every other option of torchrun takes exactly one value, which is how the script is found.
 SWITCHES = ("help", "standalone", "module", "no-python", "run-path", "virtual-local-rank")
 SHORT_SWITCHES = {"h": "help", "m": "module"}
+_COUNTS = ("spares", "spare-gpus", "snapshot-every", "node-rank", "master-port")
+
+_DEFAULT_PORTS = {"static": 29500, "c10d": 29400}
+
 
 # The options whose values are needed before torch is there.
 EARLY_OPTIONS = (
@@ -47,7 +53,6 @@ EARLY_OPTIONS = (
     "start-method",
     "signals-to-handle",
 )
-_COUNTS = ("spares", "spare-gpus", "snapshot-every", "node-rank", "master-port")
 
 
 class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
@@ -234,3 +239,49 @@ def _node_range(value: str) -> tuple[int, int]:
     if not 0 < least <= most:
         raise UsageError(f"--nnodes is {value!r}. Give N or MIN:MAX, with 1 <= MIN <= MAX.")
     return least, most
+
+
+def endpoint(command: CommandLine) -> tuple[str, int]:
+    port = _DEFAULT_PORTS.get(command.rdzv_backend, 0)
+    text = command.rdzv_endpoint.strip()
+    if not text:
+        return command.master_addr or "127.0.0.1", command.master_port or port
+    host, colon, given = text.rpartition(":")
+    if not colon or text.endswith("]"):
+        return text.strip("[]"), port
+    if not (host and given.isdecimal() and int(given) < 2**16):
+        raise UsageError(f"--rdzv-endpoint is {text!r}. Give HOST or HOST:PORT.")
+    return host.strip("[]"), int(given)
+
+
+def static_master(command: CommandLine) -> tuple[str, int] | None:
+    """The address and port that torchrun would give its workers, where the user has fixed them."""
+    is_fixed = command.rdzv_endpoint or command.master_port is not None or command.master_addr
+    return (
+        endpoint(command)
+        if is_fixed and command.rdzv_backend == "static" and not command.standalone
+        else None
+    )
+
+
+def join_timeout(command: CommandLine) -> float | None:
+    """From --rdzv-conf, under either name that torchrun's backends have for it."""
+    pairs = dict(pair.strip().partition("=")[::2] for pair in command.rdzv_conf.split(",") if pair.strip())
+    text = pairs.get("join_timeout") or pairs.get("timeout")
+    if text is None:
+        return None
+    if not text.strip().isdecimal():
+        raise UsageError(f"--rdzv-conf has a timeout of {text!r}. Give whole seconds.")
+    return float(text)
+
+
+def with_join_timeout(command: CommandLine, settings: Settings, locks: Mapping[str, str]) -> Settings:
+    """--rdzv-conf is the one flag that overrides a setting."""
+    timeout = join_timeout(command)
+    if not timeout or timeout == settings.launch.join_timeout:
+        return settings
+    if lock := locks.get("launch.join_timeout"):
+        raise UsageError(
+            f"--rdzv-conf sets launch.join_timeout, which is locked by {lock}. Take the timeout out of it."
+        )
+    return replace(settings, launch=replace(settings.launch, join_timeout=timeout))

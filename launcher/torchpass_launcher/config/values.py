@@ -9,10 +9,19 @@ from typing import Any, get_args, get_origin, get_type_hints
 from msgspec import Struct, structs
 
 from torchpass_launcher.config.health_policy import objection
-from torchpass_launcher.config.problems import Problem, quoted
 from torchpass_launcher.config.settings import ColdRestart, Command, HealthAction, HealthRule, Settings
 from torchpass_launcher.config.units import parse_boolean, parse_text
-from torchpass_launcher.config.yaml_tree import Entry, Mapping, Node, Scalar, Sequence, dotted, is_null
+from torchpass_launcher.config.yaml_tree import (
+    Entry,
+    Mapping,
+    Node,
+    Problem,
+    Scalar,
+    Sequence,
+    dotted,
+    is_null,
+)
+from torchpass_launcher.wording import quoted
 
 _SIMILAR = 0.7
 _BAD_CHOICE = {

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import yaml
 
-from torchpass_launcher.config.problems import Problem, quoted, shortened
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.wording import printable, quoted, shortened
 
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _HARMLESS_TAGS = {_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
@@ -23,6 +24,17 @@ _INDENT_OF_NOTHING = re.compile(rb"(?m)^[ \t]+(?=#|\r?$)")
 _DEEPEST = 20
 _LARGEST_EXPANSION = 2**20
 _NO_BREAK_SPACE = "\xa0"
+
+
+class Problem(Exception):
+    """A fault at a line of the file being read. The text names the cause and the way out."""
+
+    def __init__(self, line: int, text: str, key: str = "") -> None:
+        super().__init__(f"{shortened(key)}: {text}" if key else text)
+        self.line = line
+
+    def in_file(self, path: str) -> UsageError:
+        return UsageError(printable(f"{path}:{self.line}: {self}"))
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,8 @@ from torchpass_launcher.coordinator.concerns import (
     Snapshots,
     SpareRequestState,
 )
-from torchpass_launcher.coordinator.node import Node, best_first
+from torchpass_launcher.coordinator.node import Node, best_first, weakest
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.messages import weakest
 
 _FINDINGS_HANDED_OVER = 500
 _MOST_COLD_RESTARTS = 10

@@ -12,15 +12,21 @@ from torchpass_launcher.coordinator import (
     migration,
     persist,
     queue_spares,
-    releasing,
     rendezvous,
-    signals,
     speculation,
     workers,
 )
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Failure, Job, Phase
-from torchpass_launcher.coordinator.procedure import AttemptFailed, Interrupted, Procedure, wait_for_claims
+from torchpass_launcher.coordinator.migration import SIGNAL_SPREAD
+from torchpass_launcher.coordinator.procedure import (
+    Attempt,
+    AttemptFailed,
+    Interrupted,
+    Procedure,
+    stop_at_boundary,
+    wait_for_claims,
+)
 from torchpass_launcher.coordinator.recovery import Recovery
 from torchpass_launcher.protocol import messages as p
 
@@ -28,6 +34,8 @@ _POLL_TIMEOUT = 10.0
 _EXIT_TIME = 1.0
 
 Ending = p.Outcome | p.HandOver
+
+_SIGNAL_TIMEOUT = 5.0
 
 
 def run(job: Job) -> Procedure[Ending]:
@@ -67,7 +75,7 @@ def _attend(job: Job) -> Procedure[Ending | None]:
         yield from persist.save_pinned(job)
         return p.Outcome(0, "all ranks finished")
     elif job.signals:
-        yield from signals.forward(job, job.signals.pop(0))
+        yield from _forward_signal(job, job.signals.pop(0))
     elif (pin := job.snapshots.pin) and not pin.is_tried and job.now >= pin.since + migration.SIGNAL_SPREAD:
         yield from persist.save_pinned(job)
     elif job.snapshots.save_at is not None and job.now >= job.snapshots.save_at and job.is_movable():
@@ -153,7 +161,7 @@ def _tidy(job: Job) -> None:
         migration.explain_staying(job)
     persist.discard_unpinned(job)
     queue_spares.give_back(job)
-    releasing.advance(job)
+    migration.release_vacated(job)
     backup_peers.assign(job)
     for node in job.present():
         if not node.terminated or job.now < node.terminated[1] + migration.SIGNAL_SPREAD:
@@ -190,9 +198,7 @@ def _idle(job: Job) -> Procedure[None]:
 
 
 def _stop(job: Job, signum: int) -> Procedure[p.Outcome]:
-    delivered = not (job.phase.needs_start or job.faults) and (
-        yield from signals.raise_at_boundary(job, signum)
-    )
+    delivered = not (job.phase.needs_start or job.faults) and (yield from _raise_at_boundary(job, signum))
     yield from workers.stop_all(job, 0 if delivered else signum)
     way_on = (yield from persist.save_if_evicted(job)) if signum == signal.SIGTERM else ""
     return p.Outcome(1, f"stopped by {wording.signal_name(signum)}{way_on}", "signal")
@@ -235,3 +241,41 @@ def _restart_or_fail(job: Job, failure: Failure) -> Procedure[p.Outcome | None]:
     job.warn("restart", reason, rung="cold_restart", restarts=job.restarts.count)
     job.enter(Phase.STARTING)
     return None
+
+
+def _raise_at_boundary(job: Job, signum: int) -> Procedure[bool]:
+    """False if the ranks did not come to a boundary soon enough, and have not had the signal."""
+    if not job.is_movable():
+        return False
+    attempt = _Hurried(job)
+    try:
+        pause = yield from stop_at_boundary(attempt, (), _SIGNAL_TIMEOUT)
+    except AttemptFailed:
+        job.send(job.training(), m.Cancel(attempt.number))
+        return False
+    job.send(job.training(), m.Raise(attempt.number, signum))
+    job.note(
+        "signal", f"all ranks got {wording.signal_name(signum)} at step {pause.mark.step}", signal=signum
+    )
+    return True
+
+
+def _forward_signal(job: Job, signum: int) -> Procedure[None]:
+    """Waits first, since the same signal may be on its way to the workers. Their agents then hold it back."""
+    deadline = job.now + SIGNAL_SPREAD
+    while job.now < deadline and not job.is_troubled:
+        yield
+    if not (yield from _raise_at_boundary(job, signum)):
+        job.send(job.training(), p.Signal(job.attempt, signum))
+        job.note("signal", f"all ranks got {wording.signal_name(signum)}", signal=signum)
+
+
+class _Hurried(Attempt):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._deadline = job.now + _SIGNAL_TIMEOUT
+
+    def check(self, event: e.Event) -> None:
+        job = self.job
+        if job.failure or job.faults or job.loss or job.first_finish or job.now > self._deadline:
+            raise AttemptFailed("there is no time to wait for a boundary")

@@ -11,7 +11,6 @@ from torchpass_launcher.coordinator import (
     migration,
     persist,
     queue_spares,
-    releasing,
     retention,
 )
 from torchpass_launcher.coordinator import events as e
@@ -111,7 +110,7 @@ class Coordinator:
             case e.Polled():
                 self._take_flags(event)
             case e.Released():
-                releasing.take_result(job, event)
+                migration.take_release(job, event)
             case e.SparesArranged():
                 queue_spares.take_report(job, event)
             case e.Requested():

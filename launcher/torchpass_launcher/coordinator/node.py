@@ -3,13 +3,15 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.findings import Finding, Key
 from torchpass_launcher.protocol.scheduler import NodeFlag
+
+_LEVELS: tuple[m.ProtectionLevel, ...] = get_args(m.ProtectionLevel)
 
 
 @dataclass(eq=False, slots=True)
@@ -91,3 +93,9 @@ def _distance(spare: Node, leaver: Node) -> tuple[bool, int]:
     shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], paths)))
     domain = leaver.health.nvlink_domain
     return bool(domain) and spare.health.nvlink_domain != domain, -shared
+
+
+def weakest(coverages: Iterable[m.ProtectionReport]) -> m.ProtectionReport:
+    return min(
+        coverages, key=lambda coverage: _LEVELS.index(coverage.level), default=m.ProtectionReport("absent")
+    )

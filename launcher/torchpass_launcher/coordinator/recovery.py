@@ -1,18 +1,12 @@
 """After a failure that gave no warning: halt, see what is left, and go down the ladder as needed."""
 
 import signal
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import (
-    cold_restart,
-    describe,
-    late_failure,
-    persist,
-    queue_spares,
-    workers,
-)
+from torchpass_launcher.coordinator import cold_restart, describe, persist, queue_spares, workers
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.inventory import Inventory, survey
 from torchpass_launcher.coordinator.job import Failure, Fault, Job, Phase
@@ -25,6 +19,9 @@ from torchpass_launcher.coordinator.procedure import (
 )
 from torchpass_launcher.coordinator.speculation import Speculation
 from torchpass_launcher.protocol import messages as p
+
+_TIME_TO_END = 3.0
+"""For the other ranks of an unprotected script, which does not say when its loop is over."""
 
 
 @dataclass
@@ -102,10 +99,8 @@ class Recovery:
         job.has_trained |= bool(self._finished or inventory.furthest())
         stopped = _HaltedJob(inventory, self._survivors(halted, root_causes), inventory.latest())
         is_first = not (self._causes or self._first_failed_attempt)
-        if is_first and (
-            yield from late_failure.is_late(job, root_causes, bool(stopped.mark), self._noticed_at)
-        ):
-            return (yield from late_failure.stop(job, inventory, root_causes, stopped.parked))
+        if is_first and (yield from _is_late(job, root_causes, bool(stopped.mark), self._noticed_at)):
+            return (yield from _stop_late(job, inventory, root_causes, stopped.parked))
         self._record(root_causes)
         if job.failure or job.first_finish:
             self._no_swap = self._no_swap or "the failure has ended ranks that were outside tp.step()"
@@ -404,3 +399,67 @@ class Recovery:
             bytes_per_second=round(rate),
             interface=interface,
         )
+
+
+def _is_late(job: Job, root_causes: list[Fault], has_snapshot: bool, noticed_at: float) -> Procedure[bool]:
+    """Whether training had finished. Leaving a step loop proves little, since another may follow."""
+    if job.restarts.is_on_trial or not root_causes:
+        return False
+    if job.has_trained and all(_ending(job, fault) for fault in root_causes):
+        return True
+    agent_statuses = _agent_statuses(job, root_causes)
+    levels = {agent_status.coverage.level for agent_status in agent_statuses}
+    if "starting" in levels or any(agent_status.is_in_loop for agent_status in agent_statuses):
+        return False
+    if levels == {"over"}:
+        return bool(job.first_finish) or (
+            not has_snapshot and all(each.node in job.nodes for each in root_causes)
+        )
+    # An exit with status 0 that follows the failure may come from a script that catches every error.
+    if job.is_cold_restart_allowed:
+        return bool(job.has_trained and job.first_finish and job.first_finish[1] < noticed_at)
+    while job.has_trained and levels == {"absent"} and not (job.first_finish or job.is_troubled):
+        is_ending = any(node.agent_status.endings for node in job.training())
+        if job.now > noticed_at + (job.first.grace if is_ending else _TIME_TO_END):
+            break
+        yield
+    return bool(job.first_finish)
+
+
+def _stop_late(
+    job: Job, inventory: Inventory, root_causes: list[Fault], survivors: Collection[int]
+) -> Procedure[p.Outcome]:
+    """A failure that comes after training has finished ends the job, and nothing runs again."""
+    cause = describe.fault(root_causes[0])
+    job.note("worker_failed", cause, node=root_causes[0].node)
+    # Ranks that use the library have had their time while the job halted. The others may still be saving.
+    deadline = job.now + job.first.grace if job.coverage().level == "absent" else 0.0
+    while job.now < deadline and not (job.stop_signal or _have_exited(job, survivors)):
+        yield
+    is_known = job.coverage().level == "over" or _ending(job, root_causes[0]) or not job.first_finish
+    proof = "Training had finished" if is_known else "Another rank has exited with status 0"
+    cause += f". {proof}, so nothing runs again"
+    is_in_loop = any(agent_status.is_in_loop for agent_status in _agent_statuses(job, root_causes))
+    has_more_to_do = is_in_loop or any(_ending(job, fault) != "returned" for fault in root_causes)
+    if has_more_to_do and inventory.to_store():
+        return (yield from persist.store_and_stop(job, inventory, cause))
+    yield from workers.stop_all(job)
+    yield from persist.save_pinned(job)
+    return p.Outcome(1, cause)
+
+
+def _ending(job: Job, fault: Fault) -> str:
+    agent_status = job.nodes[fault.node].agent_status if fault.node in job.nodes else p.AgentStatus()
+    if fault.kind == "lost" and agent_status.slot and len(agent_status.endings) < agent_status.slot.nproc:
+        return ""
+    return agent_status.endings.get(fault.rank, "")
+
+
+def _agent_statuses(job: Job, root_causes: list[Fault]) -> list[p.AgentStatus]:
+    """A lost node's last one counts too, if this coordinator has met it."""
+    struck = (job.nodes[fault.node] for fault in root_causes if fault.node in job.nodes)
+    return [node.agent_status for node in (*job.training(), *struck)]
+
+
+def _have_exited(job: Job, ranks: Collection[int]) -> bool:
+    return {each.rank for node in job.training() for each in node.agent_status.exits}.issuperset(ranks)

@@ -11,8 +11,15 @@ from typing import Any
 from torchpass_launcher.console import complain
 from torchpass_launcher.demo import PAGE, results
 from torchpass_launcher.demo.results import Finding, Results
-from torchpass_launcher.demo.runs import NODES, DemoFailed, Display, PlainRun, ProtectedRun
-from torchpass_launcher.demo.workspace import Workspace, open_workspace
+from torchpass_launcher.demo.runs import (
+    NODES,
+    DemoFailed,
+    Display,
+    PlainRun,
+    ProtectedRun,
+    Workspace,
+    open_workspace,
+)
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.report.record import Record
 from torchpass_launcher.report.summary import TARGET, Assumptions, summarise

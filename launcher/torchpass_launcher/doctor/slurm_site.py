@@ -10,7 +10,7 @@ from torchpass_launcher.doctor.findings import Finding, error, note, ok, warning
 from torchpass_launcher.doctor.script.request import Request, number
 from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands
-from torchpass_launcher.scheduler.state_file import StateFile
+from torchpass_launcher.scheduler.node_states import StateFile
 from torchpass_launcher.wording import encodable
 
 _COMMANDS = ("scontrol", "sinfo", "squeue", "srun", "sbatch", "scancel")

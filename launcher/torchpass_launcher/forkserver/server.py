@@ -17,7 +17,7 @@ from torchpass_launcher.forkserver.preload import Preload
 from torchpass_launcher.forkserver.store import start_store
 from torchpass_launcher.forkserver.worker import NewWorker
 from torchpass_launcher.forkserver.workers import Stop, Workers, write_report
-from torchpass_launcher.network.ports import RangeFull
+from torchpass_launcher.network.addresses import RangeFull
 from torchpass_launcher.reaping import JOB_SIGNALS, kill_descendants
 
 SIGNAL_MEMORY = 30.0  # longer than the coordinator takes to come back with a signal

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.timer.file_based_local_timer import FileTimerServer
 
 from torchpass_launcher.forkserver.children import start_helper, wait_until_killed
-from torchpass_launcher.network.addresses import listen_on
-from torchpass_launcher.network.ports import listen_within
+from torchpass_launcher.network.addresses import listen_on, listen_within
 
 BACKLOG = 65535  # every rank connects at once; the kernel lowers this to its own limit
 ENABLING_VARIABLE = "TORCHELASTIC_ENABLE_FILE_TIMER"

@@ -10,8 +10,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from torchpass_launcher.assignment import Assignment
-from torchpass_launcher.config.command_line import CommandLine
-from torchpass_launcher.config.endpoint import endpoint
+from torchpass_launcher.config.command_line import CommandLine, endpoint
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.report.registry import DEFAULT_PARENT

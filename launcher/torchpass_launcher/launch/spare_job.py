@@ -13,9 +13,8 @@ from torchpass_launcher import assignment as assignments
 from torchpass_launcher import errors
 from torchpass_launcher.console import announcement
 from torchpass_launcher.protocol.scheduler import SchedulerError, SpareJob
-from torchpass_launcher.scheduler import job_control
 from torchpass_launcher.scheduler.allocation import Allocation
-from torchpass_launcher.scheduler.jobs import has_left_queue
+from torchpass_launcher.scheduler.jobs import has_left_queue, read_facts
 from torchpass_launcher.scheduler.spare_jobs import SpareJobs, SpareJobSpec
 from torchpass_launcher.scheduler.srun import srun_command
 from torchpass_launcher.statedir.run_dir import RunDir
@@ -44,7 +43,7 @@ def _is_over(run: RunDir, spec: SpareJobSpec) -> bool:
     if run.outcome():
         return True
     try:
-        return job_control.read_facts(spec.assignment.job_id, spec.environment).stage != "running"
+        return read_facts(spec.assignment.job_id, spec.environment).stage != "running"
     except SchedulerError:
         return has_left_queue(spec.assignment.job_id)
 

@@ -1,14 +1,15 @@
 """This node's addresses. Peers are given numbers, never names: a name may resolve only on its own node."""
 
+import errno
 import ipaddress
+import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import psutil
 
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.network.ports import RangeFull, listen_within
 
 LOOPBACK = "127.0.0.1"
 _BACKLOG = 4096
@@ -92,3 +93,24 @@ def _selects(selector: str, name: str) -> bool:
     patterns = [pattern for pattern in listed.removeprefix("=").split(",") if pattern]
     matches = name in patterns if listed.startswith("=") else name.startswith(tuple(patterns))
     return bool(patterns) and matches != selector.startswith("^")
+
+
+class RangeFull(OSError):
+    pass
+
+
+def listen_within(ports: tuple[int, int] | None, listen: Callable[[int], socket.socket]) -> socket.socket:
+    """On any free port if there is no range."""
+    if ports is None:
+        return listen(0)
+    first, last = ports
+    size = last - first + 1
+    # A port that has only just been closed may still be dialled by the peers of its last owner.
+    start = int.from_bytes(os.urandom(4), "big")
+    for offset in range(size):
+        try:
+            return listen(first + (start + offset) % size)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    raise RangeFull(f"every port of network.port_range, {first}-{last}, is taken on {socket.gethostname()}")

@@ -1,15 +1,19 @@
-"""Streams a block of shared memory to another node: its size, its raw bytes, and their checksum.
+"""Blocks of shared memory, and streaming one to another node: its size, its raw bytes, and their checksum.
 
 Of a large block, the receiver then says which portion it wants, so that several streams can share the work.
 """
 
 import asyncio
+import functools
 import mmap
 import os
+import queue
 import select
 import socket
 import struct
+import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import xxhash
 
@@ -19,7 +23,9 @@ from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.background import is_ready
 from torchpass_launcher.network.connection import Connection, dial
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+
+_WORTH_MAPPING = 1 << 18
+_SLOW_TO_FREE = 32 << 20
 
 _SIZE = struct.Struct("!Q")
 _CHECKSUM_BYTES = 8
@@ -31,6 +37,63 @@ _WORTH_A_THREAD = 1 << 18
 _WORTH_A_STREAM = 4 << 20
 _MOST_STREAMS = 64
 _STALL_TIMEOUT = 60.0
+
+
+async def _read_size(connection: Connection) -> int:
+    size: int = _SIZE.unpack(await connection.read(_SIZE.size, _STALL_TIMEOUT))[0]
+    if not size:
+        raise WireError("the other node does not hold it")
+    return size
+
+
+@dataclass
+class SharedBuffer:
+    """Memory that lives as long as anything refers to this object, or holds a copy of its descriptor."""
+
+    descriptor: int
+    size: int
+    mapped: memoryview | None = None
+    """As much of it as can be hashed in place, and a socket be read straight into."""
+
+    def __post_init__(self) -> None:
+        self._discarded = _start_freeing()  # A finalizer must not start a thread.
+
+    @property
+    def has_outgrown_mapping(self) -> bool:
+        return self.size - len(self.mapped or ()) >= _WORTH_MAPPING
+
+    def inherit_mapping(self, earlier: "SharedBuffer") -> None:
+        """If that was the same memory."""
+        if earlier.mapped and os.path.sameopenfile(self.descriptor, earlier.descriptor):
+            self.mapped = earlier.mapped
+
+    def touch(self) -> None:
+        self.mapped = shared_memory.touch(self.descriptor, self.size)
+
+    def __del__(self) -> None:
+        """To free many gigabytes takes seconds, in which the agent must go on with its heartbeats."""
+        if self.size < _SLOW_TO_FREE:
+            os.close(self.descriptor)
+            return
+        mappings, self.mapped = [self.mapped], None
+        self._discarded.put((self.descriptor, mappings))
+
+
+_Discarded = queue.SimpleQueue[tuple[int, list[memoryview | None]]]
+
+
+@functools.cache
+def _start_freeing() -> _Discarded:
+    discarded = _Discarded()
+    threading.Thread(target=_free_all, args=[discarded], daemon=True).start()
+    return discarded
+
+
+def _free_all(discarded: _Discarded) -> None:
+    while True:
+        descriptor, mappings = discarded.get()
+        mappings.clear()
+        os.close(descriptor)
 
 
 async def send(connection: Connection, piece: SharedBuffer | None, preface: bytes = b"") -> None:
@@ -99,13 +162,6 @@ async def fetch(
         for connection in connections:
             connection.hang_up()
             connection.close()
-
-
-async def _read_size(connection: Connection) -> int:
-    size: int = _SIZE.unpack(await connection.read(_SIZE.size, _STALL_TIMEOUT))[0]
-    if not size:
-        raise WireError("the other node does not hold it")
-    return size
 
 
 async def _take(connection: Connection, piece: SharedBuffer, number: int, count: int) -> None:

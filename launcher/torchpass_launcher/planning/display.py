@@ -5,8 +5,7 @@ from rich.console import Console
 from rich.table import Table
 
 from torchpass_launcher.config.units import format_duration
-from torchpass_launcher.planning.forecast import Forecast
-from torchpass_launcher.planning.plan import LEVEL, PUBLISHED_RATE, Plan
+from torchpass_launcher.planning.plan import LEVEL, PUBLISHED_RATE, Forecast, Plan
 from torchpass_launcher.wording import count
 
 _COLUMNS = ("No\nrestart", "Swaps", "Restarts", "Hours to\nfinish", "Useful\ntime", "Useful\nnode-hours")

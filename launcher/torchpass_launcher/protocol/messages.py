@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Literal
 
 from msgspec import Struct, field, msgpack
 
@@ -11,14 +11,6 @@ from torchpass_hpc.wire.messages import Progress
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.protocol.findings import Finding
 from torchpass_launcher.protocol.scheduler import SpareJob
-
-LEVELS: tuple[m.ProtectionLevel, ...] = get_args(m.ProtectionLevel)
-
-
-def weakest(coverages: Iterable[m.ProtectionReport]) -> m.ProtectionReport:
-    return min(
-        coverages, key=lambda coverage: LEVELS.index(coverage.level), default=m.ProtectionReport("absent")
-    )
 
 
 class Slot(Struct, frozen=True):
@@ -235,15 +227,6 @@ class Source(Struct, frozen=True):
     """Ways to one agent, the best first."""
 
 
-class BlobInfo(Struct, frozen=True):
-    rank: int
-    mark: m.SnapshotId | None
-    size: int
-    needs: tuple[str, ...] = ()
-    shares: dict[str, int] = {}
-    """The sizes of those that are held with it."""
-
-
 class StepInventory(Struct, frozen=True):
     """A node's holdings of one boundary; with no mark, its set-up records.
 
@@ -263,7 +246,7 @@ class StepInventory(Struct, frozen=True):
 
     def shares(self) -> list[str]:
         lacks = set(self.lacks.splitlines())
-        return [key for key in _keys_in(self.needs) if key not in lacks]
+        return [key for key in keys_in(self.needs) if key not in lacks]
 
     def unpack_sizes(self) -> dict[int | str, int]:
         """By rank, and by key."""
@@ -271,28 +254,7 @@ class StepInventory(Struct, frozen=True):
         return dict(zip(pieces, msgpack.decode(self.sizes, type=list[int]), strict=True))
 
 
-def take_inventory(holdings: Iterable[BlobInfo]) -> tuple[StepInventory, ...]:
-    """One for each boundary, though its ranks may differ in their step and their optimizers' count."""
-    by_boundary: dict[m.Boundary | None, list[BlobInfo]] = {}
-    for holding in holdings:
-        by_boundary.setdefault(holding.mark.boundary if holding.mark else None, []).append(holding)
-    return tuple(map(_inventory_of, by_boundary.values()))
-
-
-def _inventory_of(holdings: list[BlobInfo]) -> StepInventory:
-    needs: dict[str, list[int]] = {}
-    shares: dict[str, int] = {}
-    for holding in holdings:
-        needs.setdefault("\n".join(holding.needs), []).append(holding.rank)
-        shares.update(holding.shares)
-    heads, keys = {holding.rank: holding.size for holding in holdings}, _keys_in(needs)
-    sizes = [heads[rank] for ranks in needs.values() for rank in ranks]
-    sizes += [shares[key] for key in keys if key in shares]
-    lacks = "\n".join(key for key in keys if key not in shares)
-    return StepInventory(holdings[0].mark, needs, lacks, msgpack.encode(sizes))
-
-
-def _keys_in(texts: Iterable[str]) -> Iterable[str]:
+def keys_in(texts: Iterable[str]) -> Iterable[str]:
     return dict.fromkeys(itertools.chain.from_iterable(map(str.splitlines, texts)))
 
 

@@ -9,8 +9,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.statedir import event_log, progress_log
-from torchpass_launcher.statedir.json_lines import Decoder, lines_of
+from torchpass_launcher.statedir import event_log
+from torchpass_launcher.statedir.event_log import Decoder, lines_of
 
 _Seconds = Annotated[float, Meta(ge=-1e11, le=1e11)]
 
@@ -104,5 +104,5 @@ class Entries:
                 self.damaged_lines += 1
 
     def _samples(self) -> Iterator[Sample]:
-        samples = map(Decoder(Sample).decode, lines_of(self._state_dir / progress_log.FILE_NAME))
-        return (sample for sample in samples if sample and sample.version == progress_log.VERSION)
+        samples = map(Decoder(Sample).decode, lines_of(self._state_dir / event_log.PROGRESS_FILE_NAME))
+        return (sample for sample in samples if sample and sample.version == event_log.PROGRESS_VERSION)

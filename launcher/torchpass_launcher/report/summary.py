@@ -10,8 +10,7 @@ from msgspec import Struct
 
 from torchpass_launcher.config.settings import MINUTE
 from torchpass_launcher.report.downtime import Interruption, Outcome
-from torchpass_launcher.report.history import CHECKPOINT_INTERVAL, History
-from torchpass_launcher.report.record import Record, State
+from torchpass_launcher.report.record import CHECKPOINT_INTERVAL, History, Record, State
 
 VERSION = 1
 TARGET = 0.9

@@ -1,10 +1,12 @@
 """What Slurm knows of a job right now."""
 
 import math
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchpass_launcher.protocol.scheduler import SchedulerError
+from torchpass_launcher.protocol.scheduler import JobFacts, SchedulerError
 from torchpass_launcher.scheduler import commands
 from torchpass_launcher.scheduler.hostlist import expand
 
@@ -19,6 +21,9 @@ _ENDED = (
     "NODE_FAIL",
     "OUT_OF_MEMORY",
 )
+_FACT_COLUMNS = ["BatchFlag", "Requeue", "StartTime", "EndTime", "PreemptTime", "BatchHost"]
+_HOLDING_NODES = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "CONFIGURING")
+_STAGE_COLUMNS = ["State", "RestartCnt", "Reason"]
 
 
 @dataclass(frozen=True)
@@ -72,3 +77,23 @@ def read_hostlist(text: str) -> list[str]:
         return [] if text == "(null)" else expand(text)
     except ValueError as error:
         raise SchedulerError(f"cannot read Slurm's node list: {error}") from None
+
+
+def read_facts(job_id: str, env: Mapping[str, str]) -> JobFacts:
+    row = read_row(job_id, _FACT_COLUMNS + _STAGE_COLUMNS)
+    batch_flag, may_requeue, start, end, preempted, batch_host, state, restarts, reason = row
+    is_batch = batch_flag != "0"
+    is_preempted = preempted.isdecimal() and start.isdecimal() and int(preempted) >= int(start)
+    # An ending job is COMPLETING and has no time left, whoever has ended it. scancel gives no reason.
+    own_restarts = env.get("SLURM_RESTART_COUNT") or "0"
+    is_requeued = restarts != own_restarts
+    # A spare job can outlive this run, and see the job's next one.
+    is_running = state in _HOLDING_NODES and int(restarts) <= int(own_restarts)
+    is_evicted = is_preempted or is_requeued or reason != "None"
+    return JobFacts(
+        seconds_left=max(0.0, int(end) - time.time()) if end.isdecimal() else None,
+        is_preempted=is_preempted,
+        can_requeue=is_batch and may_requeue == "1",
+        batch_host=batch_host if is_batch else None,
+        stage="running" if is_running else "evicted" if is_evicted else "cancelled",
+    )

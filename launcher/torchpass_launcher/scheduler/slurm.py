@@ -1,21 +1,22 @@
-"""Slurm as the job's scheduler: which nodes it wants emptied, and handing them back."""
+"""Slurm as the job's scheduler: which nodes it wants emptied, handing them back, and ending the job."""
 
 import os
 import re
+import signal
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.console import announcement
 from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, Scheduler, SchedulerError
-from torchpass_launcher.scheduler import commands, job_control, options, output_files
+from torchpass_launcher.scheduler import commands, options, output_files
 from torchpass_launcher.scheduler.allocation import asked_nodes
-from torchpass_launcher.scheduler.job_control import _RESTART_DELAY, _show, _sigterm_deferred
-from torchpass_launcher.scheduler.jobs import read_job
-from torchpass_launcher.scheduler.node_states import NEVER, Maintenance
-from torchpass_launcher.scheduler.state_file import StateFile, StateSources
+from torchpass_launcher.scheduler.jobs import own_rows, read_facts, read_job
+from torchpass_launcher.scheduler.node_states import NEVER, Maintenance, StateFile, StateSources
 
 # The first match wins. A reboot stands before a drain because `scontrol reboot ASAP` sets both.
 _KIND_OF_STATE: dict[str, Literal["down", "fail", "reboot", "drain"]] = {
@@ -25,6 +26,10 @@ _KIND_OF_STATE: dict[str, Literal["down", "fail", "reboot", "drain"]] = {
     "reboot_requested": "reboot",
     "drain": "drain",
 }
+_TIME_TO_EXIT = 15
+_OURS = re.compile(r"(?:^|; )torchpass: (?:spares=\S+ vacated=\S+|ended: .*)\Z")
+
+
 _BATCH_HOST_STAYS = (
     "it is the job's batch host, which Slurm never releases. "
     "Setting it DOWN fails the whole job on Slurm before 25.11.6"
@@ -67,7 +72,7 @@ class Slurm(Scheduler):
         spare_list, vacated_list = (
             ",".join(node for node in nodes if node in job.nodes) or "none" for nodes in (spares, vacated)
         )
-        _show(self._job_id, job.selector, f"spares={spare_list} vacated={vacated_list}")
+        _set_comment(self._job_id, job.selector, f"spares={spare_list} vacated={vacated_list}")
 
     def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
         batch_host = read_job(self._job_id).batch_host
@@ -90,7 +95,7 @@ class Slurm(Scheduler):
         return {node: refusal if node in leaving else _BATCH_HOST_STAYS for node in nodes if node in held}
 
     def facts(self) -> JobFacts:
-        return job_control.read_facts(self._job_id, os.environ)
+        return read_facts(self._job_id, os.environ)
 
     def requeue(self) -> None:
         """Slurm sends SIGTERM at once. If the caller dies of it, the job only waits longer to start."""
@@ -166,3 +171,50 @@ def _shrink(selector: str, keep: list[str]) -> None:
             )
     except OSError as error:
         raise SchedulerError(f"no temporary directory to run scontrol in: {error}") from None
+
+
+# Once a requeued job has left its nodes, Slurm holds it for two minutes unless its start time is still in
+# the future. So `now` would not do: this many seconds must outlast the job's exit and the epilog.
+_RESTART_DELAY = 15
+
+
+def cancel_unless_exited(job_id: str) -> None:
+    """For a process about to exit. Some filesystems hold it for ever, and Slurm would wait for it."""
+    with suppress(SchedulerError, OSError):
+        script = f'sleep {_TIME_TO_EXIT} && kill -0 "$0" && exec scancel "$1"'
+        commands.start_detached(["/bin/sh", "-c", script, str(os.getpid()), read_job(job_id).selector])
+
+
+def leave_reason(job_id: str, env: Mapping[str, str], reason: str, in_comment: bool) -> None:
+    """Why the job ends, for when neither srun nor the state directory can pass that on."""
+    if in_comment:
+        with suppress(SchedulerError):
+            _set_comment(job_id, read_job(job_id).selector, f"ended: {reason}")
+    with suppress(SchedulerError, OSError):
+        for file in output_files.read_files(job_id, env)[1:]:
+            output_files.append_line(file, announcement(reason, "error"))
+
+
+@contextmanager
+def _sigterm_deferred() -> Iterator[None]:
+    """Commands inherit this thread's mask, so they live through the signal that they bring about."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _set_comment(job_id: str, selector: str, ours: str) -> None:
+    before = next((text for (text,) in own_rows(job_id, ["Comment"]) if text != "(null)"), "")
+    parts = [_OURS.sub("", before), f"torchpass: {ours}"]
+    if (after := "; ".join(filter(None, parts))) != before:
+        commands.run(["scontrol", "update", f"jobid={selector}", f"comment={after}"])
+
+
+def choose_scheduler(assignment: Assignment) -> Scheduler:
+    if not assignment.watched:
+        return Scheduler()
+    site = assignment.settings.slurm
+    file = StateFile(site.node_state_file, site.node_state_max_age) if site.node_state_file else None
+    return Slurm(assignment.job_id, site.maintenance_lead, file)

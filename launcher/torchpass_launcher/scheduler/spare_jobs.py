@@ -18,8 +18,8 @@ import msgspec
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.protocol.scheduler import SchedulerError, SpareDemand, SparesReport
-from torchpass_launcher.scheduler import commands, job_control
-from torchpass_launcher.scheduler.jobs import read_hostlist, read_job
+from torchpass_launcher.scheduler import commands
+from torchpass_launcher.scheduler.jobs import read_facts, read_hostlist, read_job
 from torchpass_launcher.statedir.run_dir import RunDir
 
 _SLURMS = ("SLURM_", "SLURMD_")
@@ -156,7 +156,7 @@ class SpareJobs:
         coming = [job for job in coming if not (job.is_running and job.start < overdue)][: demand.wanted]
         if useless := [job.id for job in listed if job not in present + coming]:
             commands.run(["scancel", "--quiet", *useless])
-        facts = job_control.read_facts(self._job_id, os.environ)
+        facts = read_facts(self._job_id, os.environ)
         submitted = refusal = ""
         if len(coming) < demand.wanted and demand.may_submit and ticket is not None and not facts.is_ending:
             try:

@@ -9,9 +9,39 @@ from pathlib import Path
 import msgspec
 
 from torchpass_launcher.files import replace_file
-from torchpass_launcher.statedir.launch_traits import Identity, Traits
 
 VERSION = 1
+
+
+class Identity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The script that a snapshot was taken from."""
+
+    script: str
+    checksum: str
+    """Of its bytes. Empty if the script's file could not be read."""
+    arguments: str = ""
+    """A checksum of the script's arguments."""
+    code: str = ""
+    """A checksum that leaves out comments, docstrings and layout. Empty if the script is not Python."""
+
+    def is_same_script(self, other: "Identity") -> bool:
+        """By content where both could be read, and otherwise by name."""
+        if not (self.checksum and other.checksum):
+            return self.script == other.script
+        return self.checksum == other.checksum or bool(self.code and self.code == other.code)
+
+
+class Traits(msgspec.Struct, frozen=True):
+    """A launch as the batch script has set it up. Values are checksums, since variables hold secrets."""
+
+    command: str
+    """The script's path, its arguments and the working directory."""
+    values: dict[str, str]
+    """Of each variable, as `$NAME`, and of each small file that the script or its arguments name."""
+    masked: dict[str, str] = {}
+    """The variables that hold a current host, address, date or restart count, with those left out."""
+    hints: dict[str, str] = {}
+    """What may change at a requeue, and so only decides between launches that are otherwise alike."""
 
 
 class Launch(msgspec.Struct, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from torchpass_launcher.files import replace_file
 from torchpass_launcher.protocol.status import NodeStatus, Survivability
-from torchpass_launcher.statedir.json_lines import Decoder
+from torchpass_launcher.statedir.event_log import Decoder
 
 VERSION = 1
 FILE_NAME = "status.json"

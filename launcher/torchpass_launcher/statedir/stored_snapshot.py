@@ -2,10 +2,15 @@
 
 Each launch has at most one. The first to store one gets snapshot.json, and others snapshot.<launch>.json.
 Any node may write parts. One caller for each launch makes folders, publishes and deletes. All calls block.
+
+Each snapshot has an entry in `snapshots/`: its folder, or a link to that in the site's directory. Folders are
+found through these entries alone, so a state directory can be moved.
 """
 
 import hashlib
 import os
+import re
+import secrets
 import shutil
 import stat
 from collections.abc import Iterator
@@ -18,14 +23,18 @@ import msgspec
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.files import sync_directory, writing
 from torchpass_launcher.protocol.messages import Part
-from torchpass_launcher.statedir import snapshot_folders as folders
-from torchpass_launcher.statedir.launch_traits import Identity
+from torchpass_launcher.statedir.launch_dir import Identity
 
 VERSION = 2
 MANIFEST_NAME = "snapshot.json"
 
 _CHUNK = 4 * 2**20
 _WRITE_ELSEWHERE = "Make room there, or set snapshots.directory to a writable directory that all nodes share."
+
+_ENTRIES = "snapshots"
+_OWNER = "state-directory"
+_FOLDER_NAME = re.compile(r"snapshot-[\w.-]*-[0-9a-f]{16}")
+_FILE_NAME = re.compile(rf"rank-\d+|share-[0-9a-f]+|\.draft-[0-9a-f]+|{_OWNER}")
 
 
 class SnapshotError(Exception):
@@ -49,18 +58,18 @@ def new_folder(
     state_dir: Path, site_directory: str | None, job_id: str, total_bytes: int, launch: str = ""
 ) -> Path:
     with _explaining(f"cannot make a snapshot's folder in {site_directory or state_dir}", _WRITE_ELSEWHERE):
-        parent = folders.parent(state_dir, site_directory)
+        parent = _parent_of_folders(state_dir, site_directory)
         if shutil.disk_usage(parent).free < total_bytes:
             _remove_unpublished(state_dir, launch)
         space = shutil.disk_usage(parent)
         # Some network filesystems report no size at all.
         if space.total and space.free < total_bytes:
             raise OSError(f"it needs {total_bytes:,} bytes, and {space.free:,} are free")
-        return folders.create(state_dir, parent, job_id, launch)
+        return _create_folder(state_dir, parent, job_id, launch)
 
 
 def write_part(folder: Path, piece: int | str, descriptor: int, size: int) -> Part:
-    path = folders.part_file(folder, piece)
+    path = _part_file(folder, piece)
     with _explaining(f"cannot write {path}", _WRITE_ELSEWHERE), writing(path, 0o600, is_durable=True) as file:
         return Part(piece, size, _copy(descriptor, file, size))
 
@@ -68,7 +77,7 @@ def write_part(folder: Path, piece: int | str, descriptor: int, size: int) -> Pa
 def publish(state_dir: Path, manifest: Manifest) -> None:
     """An incomplete snapshot is refused, and the one before it stays."""
     path = manifest_path(state_dir, manifest.launch)
-    folder = folders.entry(state_dir, manifest.folder)
+    folder = _entry(state_dir, manifest.folder)
     with _explaining(f"cannot write {state_dir / MANIFEST_NAME}", _WRITE_ELSEWHERE):
         _check_consistent(manifest)
         for part in manifest.parts:
@@ -81,10 +90,10 @@ def publish(state_dir: Path, manifest: Manifest) -> None:
         if path.exists() or not _write_unless_taken(state_dir / MANIFEST_NAME, content):
             with writing(path, 0o600, is_durable=True) as file:
                 file.write(content)
-    for entry in folders.entries(state_dir, manifest.launch):
+    for entry in _entries(state_dir, manifest.launch):
         if entry != folder:
             with suppress(OSError):  # The snapshot stands, and the next one tries again.
-                folders.remove_entry(entry)
+                _remove_entry(entry)
 
 
 def take_first_name(state_dir: Path, launch: str) -> None:
@@ -97,18 +106,18 @@ def take_first_name(state_dir: Path, launch: str) -> None:
 def abandon(folder: Path) -> None:
     """Never fails, and spares a published folder. What stays behind goes with `publish` or `delete`."""
     with suppress(OSError, SnapshotError):
-        state_dir = folders.owner(folder)
+        state_dir = _owner(folder)
         if state_dir and not _is_published(state_dir, folder):
-            folders.remove_entry(folders.entry(state_dir, folder.name))
+            _remove_entry(_entry(state_dir, folder.name))
 
 
 def delete(state_dir: Path, launch: str = "") -> None:
     with _explaining(f"cannot delete the snapshot in {state_dir}", "Delete it by hand."):
         manifest_path(state_dir, launch).unlink(missing_ok=True)
         failure = None
-        for entry in folders.entries(state_dir, launch):
+        for entry in _entries(state_dir, launch):
             try:
-                folders.remove_entry(entry)
+                _remove_entry(entry)
             except OSError as error:
                 failure = OSError(f"{error.filename}: {error.strerror}")
         if failure:
@@ -123,7 +132,7 @@ def manifest_path(state_dir: Path, launch: str) -> Path:
     try:
         manifest = read_manifest(state_dir)
     except SnapshotError:
-        return first if folders.entries(state_dir, launch) and not own.exists() else own
+        return first if _entries(state_dir, launch) and not own.exists() else own
     return first if manifest and manifest.launch == launch else own
 
 
@@ -170,8 +179,8 @@ def check_fits(manifest: Manifest, identity: Identity, world_size: int) -> None:
 
 def read_part(state_dir: Path, manifest: Manifest, piece: int | str) -> tuple[int, int]:
     """A descriptor of shared memory, which the caller closes, and its size."""
-    folder = folders.entry(state_dir, manifest.folder)
-    path = folders.part_file(Path(os.path.realpath(folder)), piece)
+    folder = _entry(state_dir, manifest.folder)
+    path = _part_file(Path(os.path.realpath(folder)), piece)
     with _explaining(f"cannot use {path}", _start_afresh(manifest_path(state_dir, manifest.launch))):
         part = next((part for part in manifest.parts if part.piece == piece), None)
         if part is None:
@@ -199,7 +208,7 @@ def _check_consistent(manifest: Manifest) -> None:
     ranks = sorted(part.piece for part in manifest.parts if isinstance(part.piece, int))
     if len(ranks) != manifest.world_size or ranks != list(range(len(ranks))):
         raise OSError(f"it does not have one part for each of {manifest.world_size} ranks")
-    if not folders.is_named_as_one(Path(manifest.folder)):
+    if not _is_folder_name(Path(manifest.folder)):
         raise OSError(f"{manifest.folder!r} is not a snapshot's folder")
 
 
@@ -207,13 +216,13 @@ def _remove_unpublished(state_dir: Path, launch: str) -> None:
     """What a failed or killed attempt has left may take the very room that this one needs."""
     with suppress(OSError, SnapshotError):
         manifest = read_manifest(state_dir, launch)
-        for entry in folders.entries(state_dir, launch):
+        for entry in _entries(state_dir, launch):
             if not manifest or entry.name != Path(manifest.folder).name:
-                folders.remove_entry(entry)
+                _remove_entry(entry)
 
 
 def _is_published(state_dir: Path, folder: Path) -> bool:
-    manifest = read_manifest(state_dir, folders.launch_of(folder))
+    manifest = read_manifest(state_dir, _launch_of(folder))
     return manifest is not None and Path(manifest.folder).name == folder.name
 
 
@@ -252,7 +261,7 @@ def _open_trusted(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _open_part(folder: Path, part: Part) -> Iterator[BinaryIO]:
-    path = folders.part_file(folder, part.piece)
+    path = _part_file(folder, part.piece)
     try:
         with _open_trusted(path) as file:
             if (size := os.fstat(file.fileno()).st_size) != part.size:
@@ -281,3 +290,87 @@ def _write_unless_taken(path: Path, content: bytes) -> bool:
             file.write(content)
         return True
     return False
+
+
+def _parent_of_folders(state_dir: Path, site_directory: str | None) -> Path:
+    """Where new folders go. Makes it if need be."""
+    (state_dir / _ENTRIES).mkdir(mode=0o700, parents=True, exist_ok=True)
+    if site_directory is None:
+        return state_dir.absolute() / _ENTRIES
+    # Not its parents: if they are missing, the filesystem is probably not mounted.
+    Path(site_directory).mkdir(exist_ok=True)
+    return Path(site_directory).absolute()
+
+
+def _create_folder(state_dir: Path, under: Path, job_id: str, launch: str) -> Path:
+    label = re.sub(r"[^\w.-]", "_", job_id, flags=re.ASCII)[:64] + (f"-launch.{launch}" if launch else "")
+    folder = under / f"snapshot-{label}-{secrets.token_hex(8)}"
+    if not under.samefile(state_dir / _ENTRIES):
+        # The link comes first, so that a crash leaves no folder that nothing knows of.
+        _entry(state_dir, folder.name).symlink_to(folder)
+    folder.mkdir(mode=0o700)
+    with open(os.open(folder / _OWNER, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(os.fsencode(state_dir.resolve()))
+    return folder
+
+
+def _entry(state_dir: Path, folder: str) -> Path:
+    return state_dir / _ENTRIES / Path(folder).name
+
+
+def _entries(state_dir: Path, launch: str) -> list[Path]:
+    paths = (state_dir / _ENTRIES).glob("*")
+    return [path for path in paths if _is_folder_name(path) and _launch_of(path) == launch]
+
+
+def _launch_of(folder: Path) -> str:
+    match = re.search(r"-launch\.(\w+)-\w+$", folder.name)
+    return match[1] if match else ""
+
+
+def _is_folder_name(folder: Path) -> bool:
+    return bool(_FOLDER_NAME.fullmatch(folder.name))
+
+
+def _part_file(folder: Path, piece: int | str) -> Path:
+    """Of a rank, or of the share with that key."""
+    if isinstance(piece, int):
+        return folder / f"rank-{piece}"
+    return folder / f"share-{hashlib.sha256(piece.encode()).hexdigest()[:32]}"
+
+
+def _owner(folder: Path) -> Path | None:
+    """The state directory that the folder was made for."""
+    try:
+        return Path(os.fsdecode((folder / _OWNER).read_bytes()))
+    except FileNotFoundError:
+        return None
+
+
+def _remove_entry(path: Path) -> None:
+    if not path.is_symlink():
+        _remove_folder(path)
+        return
+    folder = path.readlink()
+    if folder.name == path.name and not _is_kept_elsewhere(folder, path.parent):
+        _remove_folder(folder)
+    path.unlink(missing_ok=True)
+
+
+def _remove_folder(folder: Path) -> None:
+    """Goes by names and follows no link, so that nothing else can be deleted by mistake."""
+    if not _is_folder_name(folder) or folder.is_symlink() or not folder.is_dir():
+        return
+    for file in folder.iterdir():
+        if _FILE_NAME.fullmatch(file.name):
+            file.unlink(missing_ok=True)
+    folder.rmdir()
+
+
+def _is_kept_elsewhere(folder: Path, own_entries: Path) -> bool:
+    """A copy of a state directory shares the site's folders with the original, which still needs them."""
+    original = _owner(folder)
+    if original is None:
+        return False
+    link = _entry(original, folder.name)
+    return link.exists() and not link.parent.samefile(own_entries)

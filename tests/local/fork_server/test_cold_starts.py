@@ -6,7 +6,7 @@ import re
 import pytest
 
 from support.fork_server import BASE_ENV, Node, write
-from torchpass_launcher.forkserver.inspection import Inspection
+from torchpass_launcher.forkserver.fork_safety import Inspection
 from torchpass_launcher.forkserver.sources import Source
 
 

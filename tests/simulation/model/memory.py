@@ -1,6 +1,7 @@
 """A node's snapshots. See agent/memory.py."""
 
 from simulation.model.worker import mark
+from torchpass_launcher.agent.snapshots.cache import BlobInfo
 from torchpass_launcher.protocol import messages as p
 
 _BUFFERS = 3
@@ -43,8 +44,6 @@ class SnapshotCache:
         self.snapshots = {rank: held for rank, held in self.snapshots.items() if rank in own_ranks}
 
     def holdings(self):
-        records = [p.BlobInfo(rank, None, 1) for rank in sorted(self.records)]
-        held = [
-            p.BlobInfo(rank, mark(step), 1000) for rank, steps in self.snapshots.items() for step in steps
-        ]
+        records = [BlobInfo(rank, None, 1) for rank in sorted(self.records)]
+        held = [BlobInfo(rank, mark(step), 1000) for rank, steps in self.snapshots.items() for step in steps]
         return (*records, *held)

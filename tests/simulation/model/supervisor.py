@@ -8,9 +8,11 @@ from msgspec.structs import replace
 from simulation.model.memory import SnapshotCache
 from simulation.model.worker import Phase, Worker, mark
 from torchpass_hpc.wire import messages as m
+from torchpass_launcher.agent.snapshots.cache import take_inventory
 from torchpass_launcher.agent.workers.server import ReplyAggregator
+from torchpass_launcher.coordinator.node import weakest
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.messages import Part, weakest
+from torchpass_launcher.protocol.messages import Part
 
 _FAULT_STATUSES = (-signal.SIGKILL, -signal.SIGSEGV)
 _COPY_PATIENCE = 40.0
@@ -130,7 +132,7 @@ class WorkerSupervisor:
                 is_near = all(self._reaches(self._donor(source)) for source in order.sources)
                 self._run_task(self._fetch, order, 0.0 if is_near else _DIAL_TIME)
             case p.ListSnapshots():
-                self.report(p.SnapshotsListed(order.attempt, p.take_inventory(self.memory.holdings())))
+                self.report(p.SnapshotsListed(order.attempt, take_inventory(self.memory.holdings())))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
                 self._run_task(self._use_disk, order)
             case m.Abort():
@@ -223,7 +225,7 @@ class WorkerSupervisor:
     def _halt(self, order):
         self._stop([each for each in self.running() if each.phase is Phase.SETUP and self._is_protected])
         parked = {worker.rank: worker.park(order.attempt) for worker in self.running()}
-        return p.Halted(order.attempt, parked, (), p.take_inventory(self.memory.holdings()))
+        return p.Halted(order.attempt, parked, (), take_inventory(self.memory.holdings()))
 
     @property
     def _is_protected(self):

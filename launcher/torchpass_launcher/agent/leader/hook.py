@@ -16,7 +16,7 @@ from typing import Any
 from torchpass_launcher.config.settings import MonitoringSettings
 from torchpass_launcher.files import replace_file
 from torchpass_launcher.statedir import event_log
-from torchpass_launcher.statedir.json_lines import Decoder
+from torchpass_launcher.statedir.event_log import Decoder
 from torchpass_launcher.statedir.run_dir import RunDir
 from torchpass_launcher.wording import printable
 

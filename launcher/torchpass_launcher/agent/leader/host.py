@@ -25,8 +25,7 @@ from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.election import DEPUTIES, addressed
 from torchpass_launcher.coordinator.job import JobSpec, Phase
 from torchpass_launcher.coordinator.machine import Coordinator
-from torchpass_launcher.network.connection import Connection
-from torchpass_launcher.network.poller import ConnectionPoller
+from torchpass_launcher.network.connection import Connection, ConnectionPoller
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.scheduler import SpareJob
 from torchpass_launcher.scheduler import relay

@@ -24,10 +24,9 @@ from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.files import replace_file
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.report.history import History
+from torchpass_launcher.report.record import History
 from torchpass_launcher.statedir import event_log
-from torchpass_launcher.statedir.event_log import EventLog
-from torchpass_launcher.statedir.progress_log import ProgressLog
+from torchpass_launcher.statedir.event_log import EventLog, ProgressLog
 from torchpass_launcher.statedir.run_dir import LONGEST_SILENCE, RunDir
 from torchpass_launcher.statedir.status_file import Status, StatusPhase, read_status, write_status
 

@@ -16,9 +16,9 @@ from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.network.connection import Connection, dial
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError, SpareJob
-from torchpass_launcher.scheduler import job_control, relay
-from torchpass_launcher.scheduler.choice import choose_scheduler
+from torchpass_launcher.scheduler import relay, slurm
 from torchpass_launcher.scheduler.relay import CommentCall
+from torchpass_launcher.scheduler.slurm import choose_scheduler
 from torchpass_launcher.scheduler.spare_jobs import spare_jobs_of
 
 _JITTER = 0.1
@@ -146,7 +146,7 @@ class SchedulerLink:
     async def leave_reason(self, reason: str) -> None:
         job_id, in_comment = self._assignment.job_id, self._assignment.settings.slurm.comment
         await background.attempt(
-            lambda: job_control.leave_reason(job_id, os.environ, reason, in_comment), _REASON_TIMEOUT
+            lambda: slurm.leave_reason(job_id, os.environ, reason, in_comment), _REASON_TIMEOUT
         )
 
     async def cancel(self) -> str:

@@ -13,7 +13,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.archive_header import read_needs, slice_of
 from torchpass_launcher.network import addresses, transfer
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 BUFFERS = 3
@@ -62,6 +62,15 @@ class CachedSnapshot:
     """Those that came with it. Other ranks' snapshots may need them too, and hold others."""
     declined: tuple[str, ...] = ()
     """Of a copy: the shares that were left out, because this node's own ranks should have the same."""
+
+
+class BlobInfo(msgspec.Struct, frozen=True):
+    rank: int
+    mark: m.SnapshotId | None
+    size: int
+    needs: tuple[str, ...] = ()
+    shares: dict[str, int] = {}
+    """The sizes of those that are held with it."""
 
 
 class SnapshotCache:
@@ -158,10 +167,10 @@ class SnapshotCache:
         self._keep_set_ups(own_ranks)
         self._snapshots = {rank: held for rank, held in self._snapshots.items() if rank in own_ranks}
 
-    def holdings(self) -> tuple[p.BlobInfo, ...]:
-        records = (p.BlobInfo(rank, None, piece.size) for rank, piece in self._records.items())
+    def holdings(self) -> tuple[BlobInfo, ...]:
+        records = (BlobInfo(rank, None, piece.size) for rank, piece in self._records.items())
         snapshots = (
-            p.BlobInfo(
+            BlobInfo(
                 rank, each.mark, each.piece.size, each.needs, {k: v.size for k, v in each.shares.items()}
             )
             for rank, held in self._snapshots.items()
@@ -249,3 +258,24 @@ class SnapshotCache:
 def _place_of(want: p.BlobKey) -> str:
     """The same at every boundary."""
     return slice_of(want.share) or (f"head of {want.rank}" if want.boundary else "")
+
+
+def take_inventory(holdings: Iterable[BlobInfo]) -> tuple[p.StepInventory, ...]:
+    """One for each boundary, though its ranks may differ in their step and their optimizers' count."""
+    by_boundary: dict[m.Boundary | None, list[BlobInfo]] = {}
+    for holding in holdings:
+        by_boundary.setdefault(holding.mark.boundary if holding.mark else None, []).append(holding)
+    return tuple(map(_inventory_of, by_boundary.values()))
+
+
+def _inventory_of(holdings: list[BlobInfo]) -> p.StepInventory:
+    needs: dict[str, list[int]] = {}
+    shares: dict[str, int] = {}
+    for holding in holdings:
+        needs.setdefault("\n".join(holding.needs), []).append(holding.rank)
+        shares.update(holding.shares)
+    heads, keys = {holding.rank: holding.size for holding in holdings}, p.keys_in(needs)
+    sizes = [heads[rank] for ranks in needs.values() for rank in ranks]
+    sizes += [shares[key] for key in keys if key in shares]
+    lacks = "\n".join(key for key in keys if key not in shares)
+    return p.StepInventory(holdings[0].mark, needs, lacks, msgspec.msgpack.encode(sizes))

@@ -12,7 +12,7 @@ from torchpass_launcher.agent import step_notes
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir import reached_steps

@@ -12,16 +12,15 @@ import psutil
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import background
-from torchpass_launcher.agent.snapshots.cache import SnapshotCache
-from torchpass_launcher.agent.workers.gpus import Gpus
+from torchpass_launcher.agent.resources import Gpus
+from torchpass_launcher.agent.snapshots.cache import SnapshotCache, take_inventory
 from torchpass_launcher.agent.workers.server import WorkerServer
 from torchpass_launcher.assignment import Assignment
-from torchpass_launcher.config.command_line import CommandLine
-from torchpass_launcher.config.endpoint import static_master
+from torchpass_launcher.config.command_line import CommandLine, static_master
 from torchpass_launcher.console import Console
 from torchpass_launcher.forkserver.client import ForkServer, Placement, WorkerExit
 from torchpass_launcher.network import addresses
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.reaping import signal_main_thread
 
@@ -291,7 +290,7 @@ class Halting:
             order.attempt,
             parked,
             tuple(worker.rank for worker in (*frozen, *hung)),
-            p.take_inventory(self._memory.holdings()),
+            take_inventory(self._memory.holdings()),
         )
 
     async def _wait_for_parking(self, order: m.Abort, told: list[int]) -> list[Worker]:

@@ -11,21 +11,21 @@ from msgspec.structs import replace
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher import background, wording
+from torchpass_launcher.agent import step_notes
+from torchpass_launcher.agent.resources import Gpus, memory_limit
+from torchpass_launcher.agent.snapshots.cache import take_inventory
 from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
-from torchpass_launcher.agent.snapshots.memory_limit import memory_limit
-from torchpass_launcher.agent.snapshots.node_snapshots import NodeSnapshots
-from torchpass_launcher.agent.workers import training_start
-from torchpass_launcher.agent.workers.gpus import Gpus
+from torchpass_launcher.agent.snapshots.replication import NodeSnapshots
 from torchpass_launcher.agent.workers.processes import Halting, Stores, Worker, Workers
 from torchpass_launcher.agent.workers.server import ReplyAggregator, WorkerServer
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.console import Console
 from torchpass_launcher.coordinator import describe
+from torchpass_launcher.coordinator.node import weakest
 from torchpass_launcher.forkserver.client import ForkServer, WorkerExit
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.messages import weakest
 
 _NOT_STARTED = 127
 _FAULT_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
@@ -96,7 +96,7 @@ class WorkerSupervisor:
             case p.Fetch():
                 self._run_task(self._cache.fetch(order))
             case p.ListSnapshots():
-                self._report(p.SnapshotsListed(order.attempt, p.take_inventory(self._cache.holdings())))
+                self._report(p.SnapshotsListed(order.attempt, take_inventory(self._cache.holdings())))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
                 self._run_task(self.storage.obey(order))
             case p.Discard():
@@ -255,7 +255,7 @@ class WorkerSupervisor:
         if self._may_be_opaque:
             return "under --no-python it cannot be seen whether it loads a checkpoint"
         try:
-            self._trial = await training_start.until_now(self._assignment.launch_dir)
+            self._trial = await step_notes.training_period(self._assignment.launch_dir)
         except OSError as error:
             return str(error)
         return ""
@@ -290,7 +290,7 @@ class WorkerSupervisor:
                 if worker.coverage.level != "absent":
                     self._note_set_up(worker)
                 if not self.agent_status.has_trained:
-                    training_start.note(self._assignment.launch_dir)
+                    step_notes.note_training(self._assignment.launch_dir)
                 self._update(has_trained=True)
             case m.Ending():
                 self._endings[rank] = message.stage

@@ -21,9 +21,9 @@ from torchpass_launcher import reaping
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor import host
 from torchpass_launcher.doctor.findings import Finding, error, ok, warning
+from torchpass_launcher.doctor.host import nearest_existing
 from torchpass_launcher.doctor.network import messages
 from torchpass_launcher.doctor.network.messages import Measured
-from torchpass_launcher.doctor.storage import nearest_existing
 from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.srun import own_program, srun_command
 from torchpass_launcher.wording import count, names, size

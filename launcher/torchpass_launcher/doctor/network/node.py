@@ -20,7 +20,7 @@ from torchpass_launcher.doctor.network import messages
 from torchpass_launcher.errors import FINISHED
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import Connection, dial, serve
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer
 
 Order = TypeVar("Order")
 

@@ -3,24 +3,91 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from torchpass_launcher.config import command_line
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor.findings import Finding, error, note, ok, refusal, warning
-from torchpass_launcher.doctor.script import counts, request
-from torchpass_launcher.doctor.script.launches import OURS, Launch, find_launches
-from torchpass_launcher.doctor.script.request import Request
-from torchpass_launcher.doctor.script.shell import UNKNOWN
+from torchpass_launcher.doctor.script import request
+from torchpass_launcher.doctor.script.request import Request, number
+from torchpass_launcher.doctor.script.shell import UNKNOWN, Variables, read_commands
 from torchpass_launcher.errors import UsageError
+from torchpass_launcher.launch.layout import lay_out
 from torchpass_launcher.report.registry import DEFAULT_PARENT
 from torchpass_launcher.scheduler import options
+from torchpass_launcher.scheduler.allocation import Allocation, Step
 from torchpass_launcher.scheduler.options import endings_of
+from torchpass_launcher.wording import count
+
+OURS = "torchpass-run"
+
+_LAUNCHERS = (OURS, "torchrun", "torch.distributed.run", "torch.distributed.launch")
+_ONLY_NAMING = (
+    "echo",
+    "printf",
+    "which",
+    "type",
+    "command",
+    "ls",
+    "pgrep",
+    "pkill",
+    "grep",
+    "test",
+    "[",
+    "[[",
+)
 
 _OWN_SRUN = {"no-kill": "", "kill-on-bad-exit": "0", "wait": "0"}
 _OF_SRUN = ("SLURM_NO_KILL", "SLURM_KILL_BAD_EXIT", "SLURM_WAIT")
 _OF_NCCL = ("NCCL_", "GLOO_", "TORCH_DIST")
 _SRUN_FIX = "Write `srun --no-kill -K0 --wait=0`, or take srun away: torchpass-run starts its own."
+
+_JOB = "?"
+_SIZES = ("nodes", "ntasks", "ntasks-per-node")
+
+
+@dataclass(frozen=True)
+class Launch:
+    line: int
+    program: str
+    arguments: list[str]
+    variables: Variables
+    srun: dict[str, str] | None
+    """The options of the user's own srun, if there is one."""
+
+    def parse(self) -> tuple[CommandLine, set[str]]:
+        """The command, and those of its fields that depend on what is not known. Raises UsageError."""
+        one, other = self.guesses()
+        return one, {name for name in one.__struct_fields__ if getattr(one, name) != getattr(other, name)}
+
+    def guesses(self) -> list[CommandLine]:
+        """The command twice, with different numbers for all that is not known."""
+        return [self._guess(number) for number in "12"]
+
+    def _guess(self, number: str) -> CommandLine:
+        env = {name: number if UNKNOWN in text else text for name, text in self.variables.items()}
+        return command_line.parse([word.replace(UNKNOWN, number) for word in self.arguments], env)
+
+
+def find_launches(script: str, variables: Variables) -> Iterator[Launch]:
+    for command in read_commands(script, variables):
+        words = [*command.outer, *command.words]
+        programs = [os.path.basename(word) for word in words]
+        own = range(len(command.outer), len(words))
+        start = next((index for index in own if programs[index] in _LAUNCHERS), None)
+        if start is None or command.words[0] in _ONLY_NAMING or "--help" in words[start + 1 : start + 2]:
+            continue
+        srun = None
+        if "srun" in programs[:start]:
+            given = words[programs.index("srun") + 1 : start]
+            srun, rest = options.parse(given, options.SRUN)
+            if rest[:1] == [UNKNOWN]:  # It may hold options.
+                srun = options.parse([word for word in given if word != UNKNOWN], options.SRUN)[0] | {
+                    UNKNOWN: ""
+                }
+        yield Launch(command.line, programs[start], words[start + 1 :], command.variables, srun)
 
 
 class Script:
@@ -73,7 +140,7 @@ class Script:
         findings = [
             *request.check_form(self._raw),
             *check_job(self.request, config),
-            *counts.check_request(self.request),
+            *check_request(self.request),
         ]
         launches = self._launches(added)
         for launch in launches:
@@ -109,7 +176,7 @@ class Script:
             level = warning if self._first else error
             fix = f"Write {OURS} instead: it takes the same flags."
             yield level("launch", f"{launch.program} does not protect the job", fix, launch.line)
-        if launch.srun is not None and self.request.nodes != 1 and not counts.is_one_node_step(launch):
+        if launch.srun is not None and self.request.nodes != 1 and not is_one_node_step(launch):
             yield from check_srun(launch, launch.srun, config)
         try:
             command, unknown = launch.parse()
@@ -119,8 +186,8 @@ class Script:
         if launch.srun is None and "srun_args" not in unknown:
             given = options.parse(command.srun_args, options.SRUN)[0]
             yield from check_srun(launch, _OWN_SRUN | given, config)
-        yield from counts.check_nodes(self.request, added, launch, command, unknown, settings)
-        yield from counts.check_gpus(self.request, launch, command, unknown)
+        yield from check_nodes(self.request, added, launch, command, unknown, settings)
+        yield from check_gpus(self.request, launch, command, unknown)
         if not ("script" in unknown or command.module or command.no_python or command.transparent):
             yield from _check_library(launch, command)
 
@@ -176,3 +243,110 @@ def check_srun(launch: Launch, given: Mapping[str, str], config: Mapping[str, st
         yield from (error("srun", hazard, fix, launch.line) for hazard in hazards)
     elif launch.srun is not None:
         yield ok("srun", "srun outlives a node", launch.line)
+
+
+def check_request(request: Request) -> Iterator[Finding]:
+    nodes, tasks, gpus = request.nodes, request.count("ntasks"), request.total_gpus
+    if not nodes:
+        text = "the script does not say how many nodes it needs, so its counts are not checked"
+        yield note("counts", text, "Add #SBATCH --nodes=N, or name sbatch's options in --sbatch-args.")
+        return
+    if len(set(request.options.get("nodes", "").split("-"))) > 1:
+        text = f"with --nodes={request.options['nodes']}, the counts are checked for {nodes} only"
+        level = error if request.uses_plugin else warning
+        yield level("counts", text, "Ask for one number of nodes.", request.lines["nodes"])
+    if tasks and tasks < nodes:
+        text = f"--ntasks={tasks} makes sbatch lower --nodes={nodes} to {tasks}"
+        yield error("counts", text, "Use --ntasks-per-node=1 instead.", request.lines["ntasks"])
+    if gpus and gpus % nodes:
+        text = f"{nodes} nodes cannot share --gpus={gpus} evenly, and a spare needs as many as the others"
+        yield error("counts", text, "Use --gpus-per-node instead.", request.lines["gpus"])
+
+
+def check_gpus(
+    request: Request, launch: Launch, command: CommandLine, unknown: set[str]
+) -> Iterator[Finding]:
+    gpus, held = request.gpus_per_node, command.spare_gpus
+    workers = None if "nproc_per_node" in unknown else number(command.nproc_per_node)
+    if not gpus or "spare_gpus" in unknown or (workers or 1) + held <= gpus:
+        return
+    flags = f"--nproc-per-node {workers or 1}" + (f" and --spare-gpus {held} need" if held else " needs")
+    needed = (workers or 1) + held
+    fewer = f"--nproc-per-node {gpus - held}" if held < gpus else "fewer --spare-gpus"
+    # Without spare GPUs the launcher lets workers share one, which NCCL does not.
+    yield (error if held else warning)(
+        "counts",
+        f"{flags} {needed} GPUs, and a node gets {gpus}",
+        f"Ask for --gpus-per-node={needed}, or use {fewer}.",
+        launch.line,
+    )
+
+
+def check_nodes(
+    request: Request, added: int, launch: Launch, command: CommandLine, unknown: set[str], settings: Settings
+) -> Iterator[Finding]:
+    """The launcher's own rules judge them."""
+    if not request.nodes:
+        return
+    total = request.nodes + added
+    srun = launch.srun or {}
+    hides_flags = "script" in unknown and not (command.nnodes or command.spares is not None)
+    hides_size = UNKNOWN in "".join([*srun, *(srun.get(name, "") for name in _SIZES)])
+    if hides_flags or hides_size or unknown & {"nnodes", "spares"}:
+        text = "the counts depend on what only the running script knows, so they are not checked"
+        yield note("counts", text, "Export those variables before you run the doctor.", launch.line)
+        return
+    nodes = [f"n{index}" for index in range(total)]
+    step = None if launch.srun is None else _step(launch, nodes)
+    if step and len(step.nodes) > total:
+        text = f"srun asks for {len(step.nodes)} nodes, and the job has {total}"
+        yield error("counts", text, "Take --nodes off the srun line.", launch.line)
+        return
+    env = {"SLURM_JOB_NODELIST": ",".join(nodes), **request.variables(added)}
+    try:
+        assignment = lay_out(command, settings, Allocation(_JOB, 0, nodes, step), env)
+    except UsageError as refused:
+        yield refusal("counts", UsageError(str(refused).replace(f"job {_JOB}", "the job")), launch.line)
+        return
+    if assignment.scheduler == "local" and total == 1:
+        yield ok("counts", "training on this one node, with --standalone", launch.line)
+    elif assignment.scheduler == "local":
+        text = f"with --standalone, or port 0, each launcher trains alone, and the job has {total} nodes"
+        yield warning("counts", text, "Leave the rendezvous flags out.", launch.line)
+    elif assignment.scheduler == "slurm" and step and len(step.nodes) < total:
+        text = f"srun starts a launcher on {len(step.nodes)} of {total} nodes, and only those can be spares"
+        fix = "Give srun --ntasks-per-node=1, and no --nodes or --ntasks."
+        yield warning("counts", text, fix, launch.line)
+    else:
+        yield _judge_spares(assignment.slots, total - assignment.slots, settings, launch.line)
+
+
+def is_one_node_step(launch: Launch) -> bool:
+    """Such an srun ends with its own node alone."""
+    return launch.srun is not None and launch.srun.get("nodes") == "1"
+
+
+def _step(launch: Launch, nodes: list[str]) -> Step:
+    """srun inherits the job's tasks, and uses no more nodes than it has tasks."""
+    srun = launch.srun or {}
+    size, tasks, per_node = (number(srun.get(name, "").partition("-")[0]) for name in _SIZES)
+    size = size or len(nodes)
+    tasks = (
+        tasks or (per_node and per_node * size) or number(launch.variables.get("SLURM_NTASKS", "")) or size
+    )
+    used = [f"n{index}" for index in range(min(size, tasks))]
+    return Step("0", used, used[0], tasks, -(-tasks // len(used)))
+
+
+def _judge_spares(slots: int, spares: int, settings: Settings, line: int) -> Finding:
+    training = f"training on {count(slots, 'node')}"
+    if spares:
+        return ok("counts", f"{training}, with {count(spares, 'spare')}", line)
+    if settings.spares.partition and settings.spares.max != 0:
+        return ok("counts", f"{training}, with spares from partition {settings.spares.partition}", line)
+    return warning(
+        "counts",
+        f"{training} leaves no spare: a drained node stays in use, and a lost one means a requeue",
+        f"Ask for --nodes={slots + 1}, and use --nnodes {slots} --spares 1. `torchpass plan` says how many.",
+        line,
+    )

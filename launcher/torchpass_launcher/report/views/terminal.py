@@ -1,16 +1,167 @@
-"""Prints with rich, which is never left to read markup or control characters in a text."""
+"""`torchpass report` and `torchpass status` on a terminal. rich is never left to read markup in a text."""
 
+import itertools
 import sys
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from torchpass_launcher.wording import printable
+from torchpass_launcher.protocol.status import ExpectedRecovery, NodeStatus, Survivability
+from torchpass_launcher.report.overview import Overview
+from torchpass_launcher.report.summary import Figures, InterruptionLine, JobSummary, Summary
+from torchpass_launcher.report.views import phrases
+from torchpass_launcher.wording import count, printable
+
+_MOST_SHOWN = 100
+_WIDTH_FOR_A_TABLE = 150
+_STATE_STYLES = {"training": "green", "finished": "green", "failed": "red", "stale": "red"}
+_HEALTH_STYLES = {"ok": "green", "warning": "yellow", "flagged": "yellow", "unhealthy": "red"}
+_MOST_LISTED = 16
+_LONG_STEP = 30.0
+_OVERDUE_STEPS = 5
 
 _WIDTH_OF_A_FILE = 200
+
+
+def render(summary: Summary, width: int) -> Group:
+    parts = [part for job in summary.jobs for part in _job(job, summary.target, width)]
+    if len(summary.jobs) > 1:
+        rows = map(phrases.job_row, summary.jobs)
+        parts += [text(f"All {len(summary.jobs)} jobs", "bold"), _figures(summary.totals, summary.target), ""]
+        parts += [table(phrases.JOB_COLUMNS, rows, phrases.JOB_COLUMNS[2:]), ""]
+    if nodes := phrases.node_rows(summary.failing_nodes)[:_MOST_SHOWN]:
+        parts += [
+            text("Nodes that keep failing", "bold"),
+            table(phrases.NODE_COLUMNS, nodes, ["Failures"]),
+            "",
+        ]
+    elif len(summary.jobs) > 1:
+        parts += [text("No node has failed twice."), ""]
+    parts.append(text("Assumptions", "bold"))
+    return Group(*parts, *(text(each, "dim") for each in phrases.assumptions(summary)))
+
+
+def _job(job: JobSummary, target: float, width: int) -> Iterator[RenderableType]:
+    yield text(f"Job {job.job}: ", "bold") + text(phrases.state(job))
+    yield from (text(phrases.extent(job)), _figures(job.figures, target), "")
+    if shown := job.interruptions[-_MOST_SHOWN:]:
+        yield _interruptions(shown, width)
+    if notes := phrases.footnotes(job, shown):
+        yield text(" ".join(notes), "dim")
+    if shown or notes:
+        yield ""
+
+
+def _figures(figures: Figures, target: float) -> RenderableType:
+    style = {True: "green", False: "yellow", None: ""}[figures.meets_target]
+    return facts(
+        [
+            ("Wall clock", text(phrases.duration(figures.wall_seconds))),
+            *((f"  {name}", text(words)) for name, _, words in phrases.time_split(figures)),
+            ("No progress lost", text(phrases.lossless(figures, target), style)),
+            (
+                "GPU-hours saved",
+                text(f"{phrases.gpu_hours(figures.gpu_hours_net)} net: {phrases.savings(figures)}"),
+            ),
+        ]
+    )
+
+
+def _interruptions(lines: Sequence[InterruptionLine], width: int) -> RenderableType:
+    columns, rows = phrases.INTERRUPTION_COLUMNS, map(phrases.interruption_row, lines)
+    if width >= _WIDTH_FOR_A_TABLE:
+        return table(columns, rows, columns[3:])
+    entries = []
+    for when, cause, rung, *cells in rows:
+        named = [
+            f"{name.lower()} {cell}" for name, cell in zip(columns[3:], cells, strict=True) if cell != "-"
+        ]
+        entries += [(when, text(cause)), ("", text(f"{rung}: {', '.join(named)}", "dim"))]
+    return facts(entries)
+
+
+def render_status(overview: Overview, now: float) -> Group:
+    style = _STATE_STYLES.get(overview.state, "yellow")
+    parts: list[RenderableType] = [
+        text(f"Job {overview.job}: ", "bold") + text(_state(overview, now), style),
+        facts(_facts(overview, now)),
+    ]
+    if overview.nodes:
+        parts += ["", table(("Node", "Role", "Ranks", "Health", "Note"), _rows(overview.nodes))]
+    if overview.survives:
+        parts += ["", facts(_expectations(overview.survives))]
+    return Group(*parts)
+
+
+def _state(overview: Overview, now: float) -> str:
+    if overview.is_stale:
+        silence = f" for {phrases.duration(now - overview.updated)}" if overview.updated else ""
+        return (
+            f"stale: no news{silence}. It was killed, or is suspended or cut off. This is how it stood last"
+        )
+    if overview.reason:
+        return f"{overview.state}, with status {overview.exit_status}: {overview.reason}"
+    return "requeued, and has not started again" if overview.state == "requeued" else overview.state
+
+
+def _facts(overview: Overview, now: float) -> Iterator[tuple[str, Text]]:
+    yield "Step", text(_step(overview, now))
+    if overview.started and overview.updated:
+        updated = f"{phrases.duration(max(0.0, now - overview.updated))} ago"
+        yield "Started", text(f"{phrases.moment(overview.started)}; last news {updated}")
+    if last := overview.last_interruption:
+        downtime = phrases.duration(overview.downtime_seconds)
+        yield "Interruptions", text(f"{overview.interruptions}, with {downtime} of downtime")
+        yield "The latest", text(f"{phrases.moment(last.time)}, {phrases.rung(last)}: {phrases.cause(last)}")
+    else:
+        yield "Interruptions", text("none")
+    yield "Record", text(overview.state_dir)
+
+
+def _step(overview: Overview, now: float) -> str:
+    if overview.step is None:
+        return "none reported"
+    words, rate = str(overview.step), overview.steps_per_second
+    if not overview.coordinator:
+        return f"{words} is the latest on record"
+    if rate:
+        words += f", at {rate:,.1f} steps/s" if rate >= 1 else f", at {phrases.duration(1 / rate)} a step"
+    age = now - (overview.step_began or now)
+    if overview.survives and age > max(_LONG_STEP, _OVERDUE_STEPS / rate if rate else 0.0):
+        words += f"; it began {phrases.duration(age)} ago"
+    return words
+
+
+def _rows(nodes: Sequence[NodeStatus]) -> Iterator[tuple[str | Text, ...]]:
+    """In a large job, neighbours that are alike share a row."""
+    is_large = len(nodes) > _MOST_LISTED
+    for _, alike in itertools.groupby(
+        nodes, lambda node: (node.role, node.health, node.note) if is_large else node
+    ):
+        first, *others = group = list(alike)
+        name = f"{first.name} to {others[-1].name} ({len(group)})" if others else first.name
+        ranks = phrases.ranges(sorted(rank for node in group for rank in node.ranks))
+        health = text(
+            "-" if first.health == "unknown" else first.health, _HEALTH_STYLES.get(first.health, "")
+        )
+        yield name, text(first.role, "red" if first.role == "lost" else ""), ranks, health, first.note
+
+
+def _expectations(survivability: Survivability) -> Iterator[tuple[str, Text]]:
+    yield (
+        "Spares",
+        text(f"{count(survivability.spares, 'node')} ready", "" if survivability.spares else "yellow"),
+    )
+    yield "If a node is drained", _expected(survivability.drain)
+    yield "If a worker fails", _expected(survivability.worker_failure)
+    yield "If a node is lost", _expected(survivability.node_loss)
+
+
+def _expected(expected: ExpectedRecovery) -> Text:
+    return text(expected.text, "green" if expected.is_from_memory else "yellow")
 
 
 def open_console() -> Console:

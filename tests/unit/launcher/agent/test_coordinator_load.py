@@ -13,11 +13,11 @@ from support.loopback import SECRET, server
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.framing import WireError, frame
-from torchpass_launcher.agent import open_files
+from torchpass_launcher.agent import resources
 from torchpass_launcher.agent.election import Election
 from torchpass_launcher.agent.health_link import HealthLink
 from torchpass_launcher.agent.heartbeat import CoordinatorClient, HeartbeatProbe
-from torchpass_launcher.agent.workers.gpus import Gpus
+from torchpass_launcher.agent.resources import Gpus
 from torchpass_launcher.agent.workers.processes import Worker
 from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import VARIABLE, Assignment
@@ -25,8 +25,7 @@ from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.coordinator.election import addressed, last_known
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network import addresses
-from torchpass_launcher.network.connection import Connection, dial
-from torchpass_launcher.network.poller import ConnectionPoller
+from torchpass_launcher.network.connection import Connection, ConnectionPoller, dial
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir.run_dir import RunDir
 
@@ -54,7 +53,7 @@ async def linked(timeout=3600.0, on_lease=lambda _: None):
 
 
 def test_a_minute_of_training_costs_the_same_messages_at_any_step_rate(lone_node, mocker):
-    clock = mocker.patch("torchpass_launcher.agent.workers.pace_report.time")
+    clock = mocker.patch("torchpass_launcher.agent.health_link.time")
     assignment, command = lone_node
 
     async def train(steps_a_second):
@@ -210,7 +209,7 @@ def test_listening_passes_on_each_whole_message_and_then_raises(ending):
 
 @pytest.mark.parametrize("many", [2, 100], ids=["in rounds", "as they come"])
 def test_a_connection_poller_hears_each_line_until_that_one_ends_and_can_be_used_again(many, mocker):
-    mocker.patch("torchpass_launcher.network.poller._MANY", many)
+    mocker.patch("torchpass_launcher.network.connection._MANY", many)
 
     async def main():
         board, heard = ConnectionPoller(), asyncio.Queue()
@@ -277,6 +276,6 @@ def test_a_hand_over_that_the_state_directory_lacks_keeps_the_members():
 
 def test_a_job_too_large_for_the_hard_limit_on_files_is_refused(mocker):
     mocker.patch("resource.getrlimit", return_value=(1024, 2048))
-    open_files.check_limit(1024)
+    resources.check_open_files(1024)
     with pytest.raises(UsageError, match=r"needs 2,112 open files.*ulimit -Hn"):
-        open_files.check_limit(2048)
+        resources.check_open_files(2048)

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from torchpass_hpc.wire.messages import Address
-from torchpass_launcher.agent.failover import Failover, Inquiry, NoSuccessor
+from torchpass_launcher.agent.election import Failover, Inquiry, NoSuccessor
 from torchpass_launcher.agent.heartbeat import Term
 from torchpass_launcher.agent.repair import Repair
 from torchpass_launcher.coordinator.election import DEPUTIES

@@ -11,10 +11,10 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
 from torchpass_launcher.config import command_line
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir import stored_snapshot as stored
-from torchpass_launcher.statedir.launch_traits import Identity
+from torchpass_launcher.statedir.launch_dir import Identity
 from unit.launcher.agent.test_scheduler_link import ASSIGNMENT
 
 PAGE = os.sysconf("SC_PAGESIZE")

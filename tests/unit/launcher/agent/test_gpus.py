@@ -2,7 +2,7 @@
 
 import pytest
 
-from torchpass_launcher.agent.workers.gpus import Gpus
+from torchpass_launcher.agent.resources import Gpus
 from torchpass_launcher.errors import UsageError
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"

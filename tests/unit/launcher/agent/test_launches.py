@@ -18,7 +18,7 @@ from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir.run_dir import RunDir
 

@@ -5,7 +5,7 @@ import signal
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.agent import Agent
-from torchpass_launcher.agent.workers.gpus import Gpus
+from torchpass_launcher.agent.resources import Gpus
 from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 
 

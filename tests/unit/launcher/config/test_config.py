@@ -14,7 +14,7 @@ from hypothesis import settings as hypothesis_settings
 from support.paths import ROOT
 from torchpass_launcher.cli import config as config_command
 from torchpass_launcher.config import command_line, loader
-from torchpass_launcher.config.endpoint import with_join_timeout
+from torchpass_launcher.config.command_line import with_join_timeout
 from torchpass_launcher.config.settings import HealthCheck, Settings, flatten
 from torchpass_launcher.errors import UsageError
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from torchpass_launcher.doctor import host, storage
+from torchpass_launcher.doctor import host
 from torchpass_launcher.doctor.findings import ok
 from torchpass_launcher.doctor.network import driver, messages
 
@@ -52,10 +52,10 @@ def test_a_torch_that_does_not_load(tmp_path):
 
 def test_directories_that_will_not_do(tmp_path, mocker):
     def verdict(directory):
-        [finding] = storage.check_directory(directory, "--state-dir", guess_sharing=True)
+        [finding] = host.check_directory(directory, "--state-dir", guess_sharing=True)
         return f"{finding.level} {finding.text}"
 
-    mocker.patch.object(storage, "filesystem_of", return_value="xfs")
+    mocker.patch.object(host, "filesystem_of", return_value="xfs")
     assert "only if this host exports it" in verdict(tmp_path / "a/b")
     (tmp_path / "file").touch()
     assert verdict(tmp_path / "file/state").startswith("error cannot write")
@@ -96,10 +96,10 @@ def test_a_slow_link_is_named():
 def test_shared_memory_that_is_short_or_forbidden(mocker):
     def verdicts_with(free):
         mocker.patch("shutil.disk_usage", return_value=mocker.Mock(free=free))
-        return list(storage.check_memory({}))
+        return list(host.check_memory({}))
 
     assert [each.level for each in verdicts_with(2**31)] == ["ok"]
-    mocker.patch.object(storage.shared_memory, "create", side_effect=OSError(errno.EPERM, "not allowed"))
+    mocker.patch.object(host.shared_memory, "create", side_effect=OSError(errno.EPERM, "not allowed"))
     forbidden, short = verdicts_with(64_000_000)
     assert forbidden.level == "error" and "memfd_create fails (not allowed)" in forbidden.text
     assert short.level == "warning" and "64 MB free" in short.text and "--shm-size" in short.fix

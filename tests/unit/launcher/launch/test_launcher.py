@@ -5,7 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from torchpass_launcher.config import command_line
-from torchpass_launcher.launch.launcher import Launcher
+from torchpass_launcher.launch.main import Launcher
 from torchpass_launcher.protocol.messages import Outcome
 from torchpass_launcher.statedir.run_dir import RunDir
 from unit.launcher.agent.test_scheduler_link import ASSIGNMENT

@@ -21,7 +21,7 @@ from torchpass_launcher.agent.snapshots.replication import (
 )
 from torchpass_launcher.network import transfer
 from torchpass_launcher.network.connection import dial
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 SIZES = {"small": 1000, "on a thread": 1 << 20, "in streams": 16 << 20}

@@ -23,7 +23,7 @@ from torchpass_hpc.wire.messages import Address, Notice, SnapshotId
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.connection import dial
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol.messages import BlobKey
 
 WANT = BlobKey(3, (0, 7))

@@ -4,7 +4,7 @@ import pytest
 
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network import addresses
-from torchpass_launcher.network.ports import listen_within
+from torchpass_launcher.network.addresses import listen_within
 
 
 def test_a_full_range_is_refused_by_name():
@@ -20,6 +20,6 @@ def test_the_one_free_port_is_found(free):
 
         def listen(port):
             assert 20000 <= port <= 20007
-            return port if port == free else addresses._listen(True, taken.getsockname()[1])
+            return port if port == free else addresses.listen_on(taken.getsockname()[1], True, 1)
 
         assert listen_within((20000, 20007), listen) == free

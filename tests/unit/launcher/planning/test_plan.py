@@ -9,7 +9,7 @@ import statistics
 import pytest
 
 from support.records import torchpass
-from torchpass_launcher.planning.probability import count_interval
+from torchpass_launcher.planning.plan import count_interval
 
 DAY = 86400
 TRIALS = 4000

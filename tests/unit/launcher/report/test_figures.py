@@ -297,7 +297,7 @@ def test_a_record_with_only_events_takes_the_pace_from_them(job, report):
     job.event(315, "node_lost", node="n3", ranks=NODES["n2"])
     job.event(316, "snapshot_stored", step=149)
     job.event(317, "requeue", rung="requeue", step=149)
-    job.start(400)
+    job.start(400, is_continuation=True)
     job.event(415, "resumed", step=149, rung="requeue")
     job.end(500)
     totals, lines = report(job)

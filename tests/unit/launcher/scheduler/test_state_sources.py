@@ -10,9 +10,9 @@ import pytest
 
 from support.paths import RECORDINGS
 from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
-from torchpass_launcher.scheduler import state_file
+from torchpass_launcher.scheduler import node_states
+from torchpass_launcher.scheduler.node_states import StateFile
 from torchpass_launcher.scheduler.slurm import Slurm
-from torchpass_launcher.scheduler.state_file import StateFile
 
 RECORDED = json.loads((RECORDINGS / "slurm_commands.json").read_text())["commands"]
 NODES = ["n1", "n2", "n3", "n4", "n5"]
@@ -98,7 +98,7 @@ def test_the_published_file_gives_the_flags_that_a_poll_would(slurm, tmp_path, m
     slurm.scene, path = "flagged", tmp_path / "nodes.json"
     mocker.patch("time.time", return_value=RECORDED["flagged"]["time"])
     polled = Slurm(RECORDED["job_id"], 86400).poll(NODES)
-    state_file.publish(path)
+    node_states.publish(path)
     slurm.asked.clear()
 
     assert Slurm(RECORDED["job_id"], 86400, StateFile(str(path), 60)).poll(NODES) == polled
@@ -118,7 +118,7 @@ def test_the_published_file_gives_the_flags_that_a_poll_would(slurm, tmp_path, m
 )
 def test_slurm_is_polled_for_as_long_as_the_file_is_of_no_use(slurm, tmp_path, change, cause):
     path = tmp_path / "nodes.json"
-    state_file.publish(path)
+    node_states.publish(path)
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     scheduler = Slurm("1", 0, StateFile(str(path), 60))
     slurm.asked.clear()
@@ -127,13 +127,13 @@ def test_slurm_is_polled_for_as_long_as_the_file_is_of_no_use(slurm, tmp_path, c
     assert slurm.asked.count("sinfo") == 2
     assert len([line for line in remarks(scheduler) if cause in line]) == 1
 
-    state_file.publish(path)
+    node_states.publish(path)
     slurm.asked.clear()
     assert (scheduler.poll(NODES), slurm.asked) == ({}, [])
 
 
 def test_a_file_that_never_answers_is_given_up(slurm, tmp_path, monkeypatch):
-    monkeypatch.setattr(state_file, "PATIENCE", 0.01)
+    monkeypatch.setattr(node_states, "PATIENCE", 0.01)
     os.mkfifo(path := tmp_path / "stalled")
     scheduler = Slurm("1", 0, StateFile(str(path), 60))
 

@@ -10,8 +10,9 @@ import pytest
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import shared_memory
+from torchpass_launcher.agent.launch_choice import identify
 from torchpass_launcher.statedir import stored_snapshot as stored
-from torchpass_launcher.statedir.launch_traits import Identity, identify
+from torchpass_launcher.statedir.launch_dir import Identity
 from torchpass_launcher.statedir.stored_snapshot import Manifest, SnapshotError
 
 SCRIPT = Identity("train.py", "abc")

@@ -17,7 +17,7 @@ from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.values import fingerprints
 from torchpass_hpc.values.replicas import replicas
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.snapshots.cache import SnapshotCache
+from torchpass_launcher.agent.snapshots.cache import BlobInfo, SnapshotCache, take_inventory
 from torchpass_launcher.agent.snapshots.replication import ReplicaChecker
 from torchpass_launcher.coordinator import backup_peers, membership
 from torchpass_launcher.coordinator.concerns import Snapshots
@@ -25,7 +25,7 @@ from torchpass_launcher.coordinator.inventory import Inventory
 from torchpass_launcher.coordinator.job import Job, JobSpec
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.network import transfer
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 
@@ -137,22 +137,22 @@ def inventory(**holdings):
         nodes=nodes, slots=[p.Slot(0, 0, 1, 3, 3)], snapshots=Snapshots(), doubt=lambda _: ""
     )
     job.coverage = lambda: m.ProtectionReport("live")
-    return Inventory(job, {name: p.take_inventory(held) for name, held in holdings.items()})
+    return Inventory(job, {name: take_inventory(held) for name, held in holdings.items()})
 
 
 def test_a_snapshot_is_whole_with_any_replica_and_the_log_names_what_is_lost():
     mark, key = m.SnapshotId((0, 4), 4, 4), "moments-cpu-0-1:0of1#ab"
-    heads = [p.BlobInfo(rank, mark, 10, (key,) if rank < 2 else ()) for rank in range(3)]
+    heads = [BlobInfo(rank, mark, 10, (key,) if rank < 2 else ()) for rank in range(3)]
     assert inventory(n3=heads).latest() is None
     assert inventory(n3=heads).why_none() == "the moments of rank 0, 1 are lost together with their replicas"
-    whole = inventory(n3=heads, n1=[p.BlobInfo(0, mark, 10, (key,), {key: 500})])
+    whole = inventory(n3=heads, n1=[BlobInfo(0, mark, 10, (key,), {key: 500})])
     assert whole.latest() == mark
     assert whole.holder(p.BlobKey(1, (0, 4), key)).name == "n1"
     assert whole.size(whole.pieces(p.BlobKey(rank, (0, 4)) for rank in range(3))) == 530
 
 
 def test_a_snapshot_is_whole_though_one_nodes_ranks_number_their_steps_differently():
-    heads = [p.BlobInfo(rank, m.SnapshotId((0, 4), 12 + rank, 4), 10, ()) for rank in range(3)]
+    heads = [BlobInfo(rank, m.SnapshotId((0, 4), 12 + rank, 4), 10, ()) for rank in range(3)]
     assert inventory(n1=heads).lacking((0, 4)) == []
 
 
