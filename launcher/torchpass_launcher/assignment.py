@@ -70,10 +70,6 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     @property
-    def resumes(self) -> bool:
-        return bool(self.resume_dir)
-
-    @property
     def run_dir(self) -> RunDir:
         return RunDir(Path(self.state_dir), self.run_key)
 

@@ -49,7 +49,7 @@ async def until(is_done: Callable[[], object], timeout: float, interval: float =
     return bool(is_done())
 
 
-def spawn(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+def spawn(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
     """`tasks` holds it while it runs, which the event loop does not."""
     task = asyncio.create_task(work)
     tasks.add(task)

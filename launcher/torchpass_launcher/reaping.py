@@ -5,8 +5,8 @@ import os
 import platform
 import signal
 import time
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -35,6 +35,16 @@ def die_with_parent(signum: int, parent: int | None = None) -> None:
     _prctl(PR_SET_PDEATHSIG, signum)
     if parent is not None and os.getppid() != parent:
         os.kill(os.getpid(), signum)
+
+
+@contextmanager
+def signals_blocked(signums: Iterable[int]) -> Iterator[None]:
+    """Children inherit this thread's mask, so a command lives through a signal that it brings about."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signums)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def signal_main_thread(pid: int, signum: int) -> None:

@@ -11,7 +11,8 @@ import pytest
 
 from support.waiting import wait_until
 from torchpass_launcher.config.command_line import CommandLine, parse
-from torchpass_launcher.forkserver.client import ForkServer, Placement
+from torchpass_launcher.forkserver.client import ForkServer
+from torchpass_launcher.forkserver.messages import Placement
 
 BASE_ENV = {"PATH": os.environ["PATH"], "LANG": "C.UTF-8", "GLOO_SOCKET_IFNAME": "lo"}
 if "PYTHONPATH" in os.environ:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import background, errors
-from torchpass_launcher.agent import rendezvous, resources, spare_role
+from torchpass_launcher.agent import rendezvous, resources
 from torchpass_launcher.agent.election import Failover, Inquiry, NoSuccessor
 from torchpass_launcher.agent.health_link import HealthLink
 from torchpass_launcher.agent.heartbeat import CoordinatorClient, HeartbeatProbe
@@ -27,15 +27,15 @@ from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.console import Console
-from torchpass_launcher.forkserver.client import ForkServer, ForkServerLost, WorkerExit
+from torchpass_launcher.forkserver.client import ForkServer, ForkServerLost
+from torchpass_launcher.forkserver.messages import WorkerExit
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, PeerIsGone, dial, serve
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.reaping import JOB_SIGNALS, STOP_SIGNALS
-from torchpass_launcher.scheduler import relay
+from torchpass_launcher.scheduler import relay, spare_jobs
 
 _FIRST_NODES_HEAD_START = 20.0
-_TIME_TO_TIDY = 10.0
 
 
 class Agent:
@@ -181,10 +181,10 @@ class Agent:
                 self._assume_role(claim)
 
     async def _elect(self, followed: p.Claim) -> p.Claim | p.End | p.Fence:
-        if await spare_role.is_left_behind(self._assignment):
+        if await spare_jobs.is_left_behind(self._assignment):
             return p.Fence()
         finding = self._failover.find(followed, self._addresses(), self._coordinator_client.heard_at)
-        if (result := await spare_role.unless_left_behind(self._assignment, finding)) is None:
+        if (result := await spare_jobs.unless_left_behind(self._assignment, finding)) is None:
             return p.Fence()
         if isinstance(result, p.Outcome):
             return p.End(result.status, result.reason)
@@ -257,9 +257,8 @@ class Agent:
                 and not self._leaving_on
             ):
                 self._console.pass_on(self._supervisor.failure_report)
-            # A script that exits after a signal may only have saved its work, for the requeued job.
-            if end.status == errors.FINISHED and is_last and not self._supervisor.snapshots.pinned:
-                await background.attempt(self._supervisor.storage.finish, _TIME_TO_TIDY)
+            if end.status == errors.FINISHED and is_last:
+                await self._supervisor.tidy_up()
         # A launcher that was started by itself has its own terminal, which the coordinator's lines miss.
         if self._assignment.scheduler == "hosts" and end.status and end.reason and not is_last:
             self._console.say(end.reason, "error")

@@ -10,6 +10,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -52,6 +53,7 @@ class OnThread(Protocol):
     def __call__(self, call: Callable[[], Result], /) -> Awaitable[Result]: ...
 
 
+@dataclass
 class Election:
     """One agent's part in an election in the state directory. Called on the agent's event loop.
 
@@ -63,57 +65,48 @@ class Election:
     none of those few to vote for.
     """
 
-    def __init__(
-        self,
-        run: RunDir,
-        node: str,
-        addresses: tuple[m.Address, ...],
-        secret: bytes,
-        timeout: float,
-        on_thread: OnThread = asyncio.to_thread,
-    ) -> None:
-        self._on_thread = on_thread
-        self._run = run
-        self._node = node
-        self._addresses = addresses
-        self._secret = secret
-        self._timeout = timeout
+    run: RunDir
+    node: str
+    addresses: tuple[m.Address, ...]
+    secret: bytes
+    timeout: float
+    on_thread: OnThread = asyncio.to_thread
 
     async def hold(self, last: p.Claim, silent_since: float) -> p.Claim | p.Outcome:
         """The next term's claim, whoever makes it. Raises OSError if the state directory fails."""
         term, began = last.term + 1, time.monotonic()
-        place = last.members.index(self._node)
-        probes = {last.node: asyncio.create_task(probe(last.addresses, self._secret))}
+        place = last.members.index(self.node)
+        probes = {last.node: asyncio.create_task(probe(last.addresses, self.secret))}
         vote, probed_at, front = "", began, last.members[:DEPUTIES]
         answer_at = began
         try:
             while True:
-                if decided := await self._on_thread(lambda: self._run.outcome() or self._run.claim_of(term)):
+                if decided := await self.on_thread(lambda: self.run.outcome() or self.run.claim_of(term)):
                     return decided
                 # Again and again, since a voter that only reads would not notice that the disk has filled.
                 if time.monotonic() >= answer_at:
-                    vote = await self._on_thread(partial(self._answer, term, vote))
-                    answer_at = time.monotonic() + self._timeout / 2
-                if vote not in ("", self._node) and time.monotonic() > probed_at + self._timeout:
+                    vote = await self.on_thread(partial(self._answer, term, vote))
+                    answer_at = time.monotonic() + self.timeout / 2
+                if vote not in ("", self.node) and time.monotonic() > probed_at + self.timeout:
                     await self._probe_again(term, vote, probes)
                     probed_at = time.monotonic()
-                is_early = time.monotonic() < began + _HEAD_START * self._timeout
-                if self._node not in front and (vote in front or is_early):
-                    votes, lower = {}, await self._on_thread(partial(self._answered, term, front))
+                is_early = time.monotonic() < began + _HEAD_START * self.timeout
+                if self.node not in front and (vote in front or is_early):
+                    votes, lower = {}, await self.on_thread(partial(self._answered, term, front))
                 else:
-                    votes = await self._on_thread(partial(self._run.votes, term))
+                    votes = await self.on_thread(partial(self.run.votes, term))
                     lower = [name for name in last.members[:place] if name in votes]
                 if (choice := await self._lowest_reachable(term, lower, probes)) != vote:
-                    await self._on_thread(partial(self._run.vote, term, self._node, choice, vote))
+                    await self.on_thread(partial(self.run.vote, term, self.node, choice, vote))
                     vote = choice
                     continue
                 now, is_dead = time.monotonic(), _result(probes[last.node]) == "gone"
-                vote_count = VoteCount(last, votes, now - began, now - silent_since, is_dead, self._timeout)
-                if members := decide(vote_count, self._node):
-                    claim = next_term(last, self._node, self._addresses, members)
-                    if await self._on_thread(partial(self._run.claim, claim)):
+                vote_count = VoteCount(last, votes, now - began, now - silent_since, is_dead, self.timeout)
+                if members := decide(vote_count, self.node):
+                    claim = next_term(last, self.node, self.addresses, members)
+                    if await self.on_thread(partial(self.run.claim, claim)):
                         return claim
-                    if later := await self._on_thread(self._run.latest_claim):
+                    if later := await self.on_thread(self.run.latest_claim):
                         return later
                 await asyncio.sleep(
                     _INTERVAL if votes else max(_INTERVAL, len(last.members) / _LOOKS_A_SECOND)
@@ -124,28 +117,28 @@ class Election:
 
     def _answer(self, term: int, vote: str) -> str:
         """This node's vote on disk. The directory may have been deleted, or have cut an earlier try short."""
-        if self._run.register_voter(term, self._node, self._addresses):
+        if self.run.register_voter(term, self.node, self.addresses):
             return ""
-        return vote or self._run.votes(term).get(self._node, "")
+        return vote or self.run.votes(term).get(self.node, "")
 
     def _answered(self, term: int, names: Sequence[str]) -> list[str]:
-        return [name for name in names if self._run.voter_addresses(term, name)]
+        return [name for name in names if self.run.voter_addresses(term, name)]
 
     async def _lowest_reachable(
         self, term: int, lower: Sequence[str], probes: "dict[str, asyncio.Task[str]]"
     ) -> str:
         for name in lower:
             if name not in probes and sum(not task.done() for task in probes.values()) < _PROBES_AT_ONCE:
-                addresses = await self._on_thread(partial(self._run.voter_addresses, term, name))
-                probes[name] = asyncio.create_task(probe(addresses, self._secret))
+                addresses = await self.on_thread(partial(self.run.voter_addresses, term, name))
+                probes[name] = asyncio.create_task(probe(addresses, self.secret))
             if name in probes and _result(probes[name]) == "reached":
                 return name
-        return self._node
+        return self.node
 
     async def _probe_again(self, term: int, name: str, probes: "dict[str, asyncio.Task[str]]") -> None:
         """A candidate that has died since would keep this vote for ever."""
-        addresses = await self._on_thread(partial(self._run.voter_addresses, term, name))
-        probes[name] = asyncio.create_task(probe(addresses, self._secret))
+        addresses = await self.on_thread(partial(self.run.voter_addresses, term, name))
+        probes[name] = asyncio.create_task(probe(addresses, self.secret))
         await probes[name]
 
 

@@ -120,7 +120,7 @@ class HealthLink:
 
     async def attach(self, supervisor: WorkerSupervisor) -> None:
         """Waits for the first look, so that a node that is sick from the start is given no ranks."""
-        await self._wait(lambda: self._watcher.has_looked(), self._watcher.patience + 1.0)
+        await self._wait(self._watcher.has_looked, self._watcher.patience + 1.0)
         self._supervisor, supervisor.observer = supervisor, self._observe
         self.update()
 

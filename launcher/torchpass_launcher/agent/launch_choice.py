@@ -15,7 +15,7 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -91,20 +91,13 @@ def _code_checksum(source: bytes) -> str:
 class Comparison:
     """Compares a launch that is starting with earlier ones."""
 
-    def __init__(
-        self,
-        command: CommandLine,
-        env: Mapping[str, str],
-        hosts: Collection[str],
-        requeues: int,
-        idle_since: float,
-    ) -> None:
-        """`idle_since` is when a launch last ran. An older file may be its output, and says nothing."""
+    def __init__(self, assignment: Assignment, command: CommandLine) -> None:
+        env, requeues, idle_since = os.environ, assignment.requeues, _idle_since(Path(assignment.state_dir))
         arguments = command.script_args
         text = (read_script(command.script, command.module) or b"").decode(errors="replace")
         self._words = set(re.findall(r"\w+", " ".join([text, *arguments])))
         values = {"the script": _checksum(text), "--nproc-per-node": _checksum(command.nproc_per_node)}
-        masked, current = {}, _current_facts(hosts)
+        masked, current = {}, _current_facts(assignment.watched or assignment.nodes or ())
         for name, value in env.items():
             if not _OF_THE_ALLOCATION.fullmatch(name):
                 values[key := f"${ascii(name)[1:-1]}"] = _checksum(value)
@@ -223,8 +216,7 @@ def join(assignment: Assignment, command: CommandLine) -> Assignment:
 
 def _choose(assignment: Assignment, command: CommandLine) -> LaunchDir:
     state_dir, this_run = Path(assignment.state_dir), f"run.{assignment.requeues}"
-    hosts = assignment.watched or assignment.nodes or ()
-    own = Comparison(command, os.environ, hosts, assignment.requeues, _idle_since(state_dir))
+    own = Comparison(assignment, command)
     alike = {
         folder: launch
         for folder, launch in LaunchDir.oldest_first(state_dir).items()
@@ -313,6 +305,7 @@ def _has_unnamed_snapshot(state_dir: Path, identity: Identity) -> bool:
 
 
 def _idle_since(state_dir: Path) -> float:
+    """When a launch last ran. An older file may be its output, and says nothing."""
     with suppress(OSError):
         return (state_dir / status_file.FILE_NAME).stat().st_mtime
     return 0.0

@@ -14,20 +14,20 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import errors, reaping
-from torchpass_launcher.agent import launch_choice, spare_role
+from torchpass_launcher.agent import launch_choice
 from torchpass_launcher.agent.agent import Agent
 from torchpass_launcher.agent.output_relay import relay_output
 from torchpass_launcher.agent.rendezvous import meet
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.console import Console, complain
+from torchpass_launcher.coordinator.events import Rejected
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import dial
-from torchpass_launcher.protocol.scheduler import Rejected
 from torchpass_launcher.report import registry
 from torchpass_launcher.report.registry import users_directory
-from torchpass_launcher.scheduler import slurm
+from torchpass_launcher.scheduler import slurm, spare_jobs
 from torchpass_launcher.scheduler.output_files import OutputCopy
 
 _THREADS = 128
@@ -61,7 +61,7 @@ async def _run(assignment: Assignment, command: CommandLine, at_exit: ExitStack)
         listener = addresses.listen(assignment.scheduler == "local", command.port_range)
         assignment = await meet(assignment, listener.getsockname()[1])
         assignment = await asyncio.to_thread(launch_choice.join, assignment, command)
-        spare_role.prepare(assignment)
+        spare_jobs.prepare_agent(assignment)
     except errors.UsageError as error:
         if assignment.spare_job:
             raise  # The job goes on without it.

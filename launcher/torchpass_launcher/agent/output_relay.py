@@ -19,6 +19,8 @@ _LONGEST_LINE = 2**18
 
 
 class Relay:
+    """Owns descriptors 1 and 2, and a thread that copies each. Any thread may call it."""
+
     def __init__(self, log: Path) -> None:
         self._streams = (_Stream(1, "standard output", log), _Stream(2, "standard error", log))
         self.original_stderr = self._streams[1].original

@@ -21,7 +21,7 @@ from torchpass_launcher.agent.resources import filesystem_of
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import complain
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.forkserver.client import Torchrun
+from torchpass_launcher.forkserver.messages import Torchrun
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import dial
 from torchpass_launcher.protocol import messages as p
@@ -43,18 +43,14 @@ async def meet(assignment: Assignment, port: int) -> Assignment:
     run = assignment.run_dir
     await run.check_answers(assignment.settings.launch.join_timeout)
     if assignment.launcher or assignment.spare_job:
-        await _check_launchers_run_is_visible(assignment, run)
-        return assignment
+        if await _within(_VISIBLE_WITHIN, lambda: asyncio.to_thread(run.secret)):
+            return assignment
+        raise UsageError(f"{assignment.node} does not see the state directory {run.state_dir}. {_WAY_OUT}")
     if assignment.scheduler == "slurm":
         await _meet_in_step(assignment, run)
         return replace(assignment, secret=run.secret())
     run, node = await _meet_at_endpoint(assignment, port)
     return replace(assignment, run_key=run.key, secret=run.secret(), node=node)
-
-
-async def _check_launchers_run_is_visible(assignment: Assignment, run: RunDir) -> None:
-    if not await _within(_VISIBLE_WITHIN, lambda: asyncio.to_thread(run.secret)):
-        raise UsageError(f"{assignment.node} does not see the state directory {run.state_dir}. {_WAY_OUT}")
 
 
 async def _meet_in_step(assignment: Assignment, run: RunDir) -> None:

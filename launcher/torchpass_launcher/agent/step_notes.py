@@ -61,7 +61,7 @@ class StepNotes:
             last=max(last, begun.last) if begun else last,
             circumstances=self.circumstances.union(begun.circumstances if begun else ()),
             state_dir=assignment.state_dir,
-            follows=(*launch.supersedes, *([launch.resumed] if assignment.resumes else [])),
+            follows=(*launch.supersedes, *([launch.resumed] if assignment.resume_dir else [])),
             directory=encodable(os.getcwd()),
         )
         reached_steps.write(state_dir, self._written)

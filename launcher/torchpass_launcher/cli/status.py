@@ -10,8 +10,8 @@ from pathlib import Path
 from torchpass_launcher.cli.common import Subparsers, print_json, warn_of_reuse
 from torchpass_launcher.errors import FINISHED, UsageError
 from torchpass_launcher.report import registry
-from torchpass_launcher.report.overview import Overview, overview_of
 from torchpass_launcher.report.record import Record, read_record
+from torchpass_launcher.report.summary import Overview, overview_of
 from torchpass_launcher.statedir import event_log
 from torchpass_launcher.wording import names
 

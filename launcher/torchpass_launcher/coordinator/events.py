@@ -5,16 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.scheduler import ArrangeSpares as ArrangeSpares
-from torchpass_launcher.protocol.scheduler import JobFacts as JobFacts
-from torchpass_launcher.protocol.scheduler import JobQueried as JobQueried
-from torchpass_launcher.protocol.scheduler import Polled as Polled
-from torchpass_launcher.protocol.scheduler import Rejected as Rejected
-from torchpass_launcher.protocol.scheduler import Release as Release
-from torchpass_launcher.protocol.scheduler import Released as Released
-from torchpass_launcher.protocol.scheduler import Requeued as Requeued
-from torchpass_launcher.protocol.scheduler import SparesArranged as SparesArranged
+from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, SpareDemand, SparesReport
 
 
 class Joined(Struct, frozen=True):
@@ -43,6 +36,41 @@ class LauncherSignalled(Struct, frozen=True):
     signum: int
 
 
+class Rejected(Message, frozen=True):
+    """Bad input, from an agent that cannot even find the coordinator. The launcher passes it on."""
+
+    reason: str
+
+
+class Polled(Message, frozen=True):
+    """This and the next four are the scheduler's answers, as the launcher sends them to the coordinator."""
+
+    flags: dict[str, NodeFlag] | None
+    """None if the scheduler could not be asked."""
+    trouble: str = ""
+    remarks: tuple[Remark, ...] = ()
+
+
+class Released(Message, frozen=True):
+    nodes: tuple[str, ...]
+    kept: dict[str, str]
+
+
+class JobQueried(Message, frozen=True):
+    facts: JobFacts | None
+    """None if the scheduler could not be asked."""
+    lacks_no_kill: bool = False
+
+
+class Requeued(Message, frozen=True):
+    refusal: str = ""
+
+
+class SparesArranged(Message, frozen=True):
+    report: SparesReport | None
+    trouble: str = ""
+
+
 class Claimed(Struct, frozen=True):
     is_ours: bool
 
@@ -66,19 +94,30 @@ class Log(Struct, frozen=True):
     details: Mapping[str, object] = {}
 
 
-class Poll(Struct, frozen=True):
-    pass
+class Poll(Message, frozen=True):
+    """This and the next four are calls to the scheduler. The leader fills in `nodes` and `about_no_kill`."""
+
+    nodes: tuple[str, ...] = ()
 
 
-class QueryJob(Struct, frozen=True):
-    pass
+class QueryJob(Message, frozen=True):
+    about_no_kill: bool = False
 
 
-class Requeue(Struct, frozen=True):
+class Requeue(Message, frozen=True):
     """Close the record first, since success kills the job."""
 
     has_trained: bool = True
     """Note it for the next run, which must then not start over unasked."""
+
+
+class Release(Message, frozen=True):
+    nodes: tuple[str, ...]
+    only_check: bool = False
+
+
+class ArrangeSpares(Message, frozen=True):
+    demand: SpareDemand
 
 
 class RecordSetUp(Struct, frozen=True):

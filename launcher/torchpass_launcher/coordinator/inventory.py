@@ -84,14 +84,8 @@ class Inventory:
         job = self._job
         trusted = (self._marks[each] for each in self._complete() if not job.doubt(each))
         if job.snapshots.stale_slots:
-            return next(
-                (
-                    each
-                    for each in trusted
-                    if job.snapshots.paused_at and each.boundary == job.snapshots.paused_at.boundary
-                ),
-                None,
-            )
+            paused_at = job.snapshots.paused_at
+            trusted = (each for each in trusted if paused_at and each.boundary == paused_at.boundary)
         return next(trusted, None)
 
     def to_store(self) -> m.SnapshotId | None:

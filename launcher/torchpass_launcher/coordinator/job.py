@@ -216,6 +216,9 @@ class Job:
         slot_holders = {node.slot.index: node for node in self.nodes.values() if node.slot}
         return [slot_holders[index] for index in sorted(slot_holders)]
 
+    def ranks_by_node(self) -> dict[str, range]:
+        return {node.name: node.slot.ranks for node in self.training() if node.slot}
+
     def slot_holders(self) -> tuple[str, ...]:
         """Who has each slot. Empty for a vacant one."""
         names = [""] * len(self.slots)

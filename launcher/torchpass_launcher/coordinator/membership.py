@@ -151,25 +151,20 @@ def renew_own_lease(job: Job) -> None:
 
 def take_hang_up(job: Job, node: Node) -> None:
     """After the coordinator's own silence that node may live, and have left for an election."""
+    leadership, timeout = job.leadership, job.settings.heartbeat.timeout
     _note_doubt(job)
-    may_have_left = job.leadership.real_time >= node.answered_at + LEASE * job.settings.heartbeat.timeout
-    if (
-        may_have_left
-        and job.leadership.real_time < job.leadership.doubted_until
-        and not (node.is_gone or node.is_being_released)
-    ):
-        job.leadership.is_lost = True
+    is_in_doubt = node.answered_at + LEASE * timeout <= leadership.real_time < leadership.doubted_until
+    if is_in_doubt and not (node.is_gone or node.is_being_released):
+        leadership.is_lost = True
     else:
         lose(job, node, "its agent has gone")
 
 
 def _note_doubt(job: Job) -> None:
-    timeout = job.settings.heartbeat.timeout
-    if (
-        job.phase is not Phase.FORMING
-        and job.leadership.real_time > job.leadership.own_lease_ends - _NEARLY_OVER * timeout
-    ):
-        job.leadership.doubted_until = job.leadership.real_time + _IN_CONTACT * timeout
+    leadership, timeout = job.leadership, job.settings.heartbeat.timeout
+    is_nearly_over = leadership.real_time > leadership.own_lease_ends - _NEARLY_OVER * timeout
+    if is_nearly_over and job.phase is not Phase.FORMING:
+        leadership.doubted_until = leadership.real_time + _IN_CONTACT * timeout
 
 
 def out_of_contact(job: Job) -> list[Node]:

@@ -21,6 +21,7 @@ from torchpass_launcher.coordinator.procedure import (
     wait_for_claims,
 )
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.scheduler import JobFacts
 
 _SCHEDULER_TIMEOUT = 45.0
 _SURVEY_TIMEOUT = 30.0
@@ -208,7 +209,7 @@ def take_facts(job: Job, informed: e.JobQueried) -> None:
         )
 
 
-def _is_eviction(facts: e.JobFacts | None) -> bool:
+def _is_eviction(facts: JobFacts | None) -> bool:
     """A job that its owner has cancelled needs no snapshot. If Slurm does not say, it gets one."""
     if facts is None:
         return True
@@ -221,7 +222,7 @@ def _resume_flag(job: Job) -> str:
     return f" with --resume {shlex.quote(job.plan.state_dir)} before the script's name"
 
 
-def _inquire(job: Job, timeout: float) -> Procedure[e.JobFacts | None]:
+def _inquire(job: Job, timeout: float) -> Procedure[JobFacts | None]:
     job.actions.append(e.QueryJob())
     informed = yield from wait_for(job, e.JobQueried, timeout)
     return informed.facts if informed else None

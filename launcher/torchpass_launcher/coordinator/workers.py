@@ -153,11 +153,9 @@ def _start_all(job: Job, origin: m.Origin, boundary: m.Boundary | None) -> Proce
     yield from wait_for_claims(job)
     if job.is_troubled:
         raise Interrupted("something has failed")
-    attempt, training = Attempt(job), job.training()
-    store = yield from open_store(attempt, training[0])
-    start(
-        attempt, {node.name: node.slot.ranks for node in training if node.slot}, store, origin, None, boundary
-    )
+    attempt = Attempt(job)
+    store = yield from open_store(attempt, job.training()[0])
+    start(attempt, job.ranks_by_node(), store, origin, None, boundary)
     return attempt
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -36,16 +37,10 @@ def ok(check: str, text: str, line: int | None = None) -> Finding:
     return Finding("ok", check, text, "", line)
 
 
-def note(check: str, text: str, fix: str, line: int | None = None) -> Finding:
-    return Finding("note", check, text, fix, line)
-
-
-def warning(check: str, text: str, fix: str, line: int | None = None) -> Finding:
-    return Finding("warning", check, text, fix, line)
-
-
-def error(check: str, text: str, fix: str, line: int | None = None) -> Finding:
-    return Finding("error", check, text, fix, line)
+# Each takes the check, the text, the fix, and optionally the line or the nodes.
+note = partial(Finding, "note")
+warning = partial(Finding, "warning")
+error = partial(Finding, "error")
 
 
 def refusal(check: str, refused: UsageError, line: int | None = None) -> Finding:

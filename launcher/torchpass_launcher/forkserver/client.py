@@ -18,8 +18,6 @@ from torchpass_launcher.forkserver import messages
 from torchpass_launcher.forkserver.launch import launch
 from torchpass_launcher.forkserver.messages import Placement, Torchrun, WorkerExit
 
-__all__ = ["ForkServer", "ForkServerLost", "Placement", "Torchrun", "WorkerExit"]
-
 CLOSE_TIMEOUT = 15.0
 
 
@@ -28,7 +26,7 @@ class ForkServerLost(Exception):
 
 
 class ForkServer:
-    """Starts, signals and stops one node's workers.
+    """Starts, signals and stops one node's workers. It owns the server's process. Called on the event loop.
 
     A call that the system refuses (no memory to fork, an unwritable log) raises OSError.
     """

@@ -30,15 +30,16 @@ _NO_SCRIPT = "the-script"
 
 @dataclass(frozen=True)
 class Job:
+    """What the fork server runs, and how. It is read once, from the agent's first call."""
+
     config: LaunchConfig
-    run_id: str
+    request: Configure
     name: str  # what torchrun calls it in a failure report
     command: list[str]
     env: dict[str, str]
     script: str
     is_module: bool
     is_run_path: bool
-    has_slurm_tasks: bool
     is_python: bool
 
     @property
@@ -82,7 +83,7 @@ class Job:
             "MASTER_PORT": placement.master_port,
             "TORCHELASTIC_RESTART_COUNT": placement.restart_count,
             "TORCHELASTIC_MAX_RESTARTS": self.config.max_restarts,
-            "TORCHELASTIC_RUN_ID": self.run_id,
+            "TORCHELASTIC_RUN_ID": self.request.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": self.config.signals_to_handle,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": self.env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
@@ -123,18 +124,7 @@ def read_job(request: Configure, script_args: list[str]) -> Job:
     env = dict(os.environ)
     if request.accelerate_args is not None:
         env |= launch_variables(list(map(os.fsdecode, request.accelerate_args)))
-    job = Job(
-        config,
-        request.run_id,
-        name,
-        command,
-        env,
-        script,
-        is_module,
-        args.run_path,
-        request.slurm_tasks,
-        is_python,
-    )
+    job = Job(config, request, name, command, env, script, is_module, args.run_path, is_python)
     _check_counts(job)
     _check_program(job)
     return job

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from torchpass_hpc.wire import guard_library
 from torchpass_launcher.config.command_line import CommandLine
-from torchpass_launcher.reaping import JOB_SIGNALS
+from torchpass_launcher.reaping import JOB_SIGNALS, signals_blocked
 
 STARTUP_DIRECTORY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 RUN_PATH_SCRIPT = os.path.join(STARTUP_DIRECTORY, "run_path.py")
@@ -31,16 +31,13 @@ def launch(command: CommandLine, env: Mapping[str, str], theirs: socket.socket) 
     if "TORCHPASS_SETUP_DIR" in env and (library := _loadable_guard()):
         server_env["LD_PRELOAD"] = ":".join([library, *filter(None, [env.get("LD_PRELOAD")])])
     # The mask is inherited, and protects the server until it can ignore these signals.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
-    try:
+    with signals_blocked(JOB_SIGNALS):
         return subprocess.Popen(
             [sys.executable, "-u", *_program(command), *command.script_args],
             env=server_env,
             pass_fds=[theirs.fileno()],
             start_new_session=True,  # outlives a kill of the agent's process group, to clean up after it
         )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def with_startup_directory(env: Mapping[str, str]) -> dict[str, str]:

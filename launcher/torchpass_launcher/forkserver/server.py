@@ -61,7 +61,7 @@ class SignalTracker:
 
 
 class Server:
-    """Answers the agent's requests by forking workers and stores, and reports their exits."""
+    """Answers the agent by forking workers and stores, which it owns. It runs on the process's one thread."""
 
     def __init__(self, channel: PacketChannel[messages.ToServer], job: Job, preload: Preload) -> None:
         self._channel = channel
@@ -81,7 +81,7 @@ class Server:
         self._timer = None
         if job.env.get(store.ENABLING_VARIABLE) == "1":
             try:
-                self._timer = store.FileTimer(job.env, job.run_id)
+                self._timer = store.FileTimer(job.env, job.request.run_id)
             except OSError as error:
                 raise UsageError(f"{error}. Set {store.PATH_VARIABLE} to a writable path.") from error
             job.env[store.PATH_VARIABLE] = self._timer.path

@@ -190,7 +190,7 @@ class Workers:
         try:
             variables |= logs.variables | extra_env
             env = job.env | variables
-            if job.has_slurm_tasks:
+            if job.request.slurm_tasks:
                 env = as_task(env, local_rank)
             reason = reason_for_cold(env)
             command = [job.command[0], *macros.substitute(job.command[1:], str(local_rank))]

@@ -28,12 +28,12 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config import command_line
 from torchpass_launcher.config.command_line import CommandLine, with_join_timeout
 from torchpass_launcher.console import complain
+from torchpass_launcher.coordinator.events import Rejected
 from torchpass_launcher.forkserver.launch import RUNNER
 from torchpass_launcher.launch.layout import lay_out
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, serve
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.scheduler import Rejected
 from torchpass_launcher.reaping import JOB_SIGNALS, STOP_SIGNALS
 from torchpass_launcher.report import registry
 from torchpass_launcher.scheduler import relay, slurm

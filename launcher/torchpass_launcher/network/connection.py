@@ -47,7 +47,10 @@ class _Reading:
 
 
 class Connection:
-    """Reads no further than the message asked for, so the socket can go on to carry raw bytes."""
+    """Owns one socket, and is called on the event loop that made it.
+
+    It reads no further than the message asked for, so the socket can go on to carry raw bytes.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
@@ -86,11 +89,8 @@ class Connection:
 
     async def flush(self, timeout: float) -> None:
         """Closing would drop what the socket has not taken yet."""
-        deadline = self._loop.time() + timeout
-        while self._backlog:
-            if self._loop.time() > deadline:
-                raise WireError("the other node takes no more")
-            await asyncio.sleep(_FLUSH_INTERVAL)
+        if not await background.until(lambda: not self._backlog, timeout, _FLUSH_INTERVAL):
+            raise WireError("the other node takes no more")
 
     async def receive(self, kinds: Any, timeout: float | None = None) -> Any:
         size = framing.body_size(await self.read(framing.LENGTH.size, timeout))

@@ -69,15 +69,6 @@ def is_hopeless(job: Assumptions) -> bool:
     return job.wear > min(_MOST_WEAR, math.log1p(_MOST_SPARES / job.nodes))
 
 
-def spares_needed(job: Assumptions) -> int:
-    if is_hopeless(job):
-        raise UsageError(
-            f"{-math.expm1(-job.wear):.0%} of the nodes would fail, which is too many to hold spares for. "
-            "Check that --failure-rate counts failures in 1,000 node-days, or plan for fewer hours."
-        )
-    return fewest_spares(job.nodes, job.wear, job.confidence)
-
-
 def with_spares(job: Assumptions, spares: int) -> Forecast:
     """A training node's failure is a swap while a spare is left, and else a requeue that loses no work."""
     restarts = expected_requeues(job.nodes, spares, job.wear)
@@ -229,7 +220,12 @@ def make_plan(job: Assumptions, measured: Measured | None, also: Iterable[int] =
             "and at that rate too many would fail to hold spares for. "
             "Name more or longer jobs, or give --failure-rate."
         )
-    needed = spares_needed(job)
+    if is_hopeless(job):
+        raise UsageError(
+            f"{-math.expm1(-job.wear):.0%} of the nodes would fail, which is too many to hold spares for. "
+            "Check that --failure-rate counts failures in 1,000 node-days, or plan for fewer hours."
+        )
+    needed = fewest_spares(job.nodes, job.wear, job.confidence)
     fewer = range(needed) if needed <= _SHORT_TABLE else (0, 1, needed // 4, needed // 2, needed - 1)
     return Plan(
         spares=needed,

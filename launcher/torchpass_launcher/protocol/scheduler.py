@@ -1,11 +1,9 @@
-"""What the coordinator asks of whoever owns the nodes."""
+"""Whoever owns the nodes, and what it can tell the coordinator."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
-
-from torchpass_hpc.wire.packets import Message
 
 
 class NodeFlag(msgspec.Struct, frozen=True):
@@ -62,50 +60,6 @@ class Remark(msgspec.Struct, frozen=True):
 
     text: str
     level: Literal["quiet", "info", "warning"]
-
-
-class Release(Message, frozen=True):
-    nodes: tuple[str, ...]
-    only_check: bool = False
-
-
-class ArrangeSpares(Message, frozen=True):
-    demand: SpareDemand
-
-
-class Rejected(Message, frozen=True):
-    """Bad input, from an agent that cannot even find the coordinator. The launcher passes it on."""
-
-    reason: str
-
-
-class Polled(Message, frozen=True):
-    """This and the next four are the scheduler's answers, as the launcher sends them to the coordinator."""
-
-    flags: dict[str, NodeFlag] | None
-    """None if the scheduler could not be asked."""
-    trouble: str = ""
-    remarks: tuple[Remark, ...] = ()
-
-
-class Released(Message, frozen=True):
-    nodes: tuple[str, ...]
-    kept: dict[str, str]
-
-
-class JobQueried(Message, frozen=True):
-    facts: JobFacts | None
-    """None if the scheduler could not be asked."""
-    lacks_no_kill: bool = False
-
-
-class Requeued(Message, frozen=True):
-    refusal: str = ""
-
-
-class SparesArranged(Message, frozen=True):
-    report: SparesReport | None
-    trouble: str = ""
 
 
 class SchedulerError(Exception):

@@ -28,6 +28,8 @@ class Member:
 
 @dataclass
 class NodeTimeline:
+    """Each node's roles over time. `History` gives it the events in order."""
+
     members: dict[str, Member] = field(default_factory=dict)
     """Of the latest launch."""
     spans: dict[str, list[Span]] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""The figures of `torchpass report`. These fields are its JSON."""
+"""The figures of `torchpass report` and `torchpass status`. These fields are their JSON."""
 
 import re
 from bisect import bisect_right
@@ -9,6 +9,7 @@ from itertools import chain
 from msgspec import Struct
 
 from torchpass_launcher.config.settings import MINUTE
+from torchpass_launcher.protocol.status import NodeStatus, Survivability
 from torchpass_launcher.report.downtime import Interruption, Outcome
 from torchpass_launcher.report.record import CHECKPOINT_INTERVAL, History, Record, State
 
@@ -18,15 +19,12 @@ TARGET = 0.9
 _HOUR = 3600.0
 _SPARE_JOBS_SUFFIX = re.compile(r"^(.*[^\d.].*)\.\d+$")
 
+_OVERVIEW_VERSION = 1
+
 
 class Assumptions(Struct, frozen=True):
     checkpoint_interval_seconds: float = CHECKPOINT_INTERVAL
     restart_seconds: float = 15 * MINUTE
-
-
-def saved_gpu_seconds(history: History, assumptions: Assumptions) -> float:
-    """GPU time saved against a job that restarts from its checkpoint and holds no spare."""
-    return sum(each.gpus * _saved(each, assumptions) for each in history.interruptions)
 
 
 def idle_gpu_seconds(history: History) -> float:
@@ -41,6 +39,7 @@ def idle_gpu_seconds(history: History) -> float:
 
 
 def _saved(interruption: Interruption, assumptions: Assumptions) -> float:
+    """Seconds saved against a job that restarts from its checkpoint and holds no spare."""
     if interruption.outcome == "cancelled":
         return -interruption.downtime
     if not interruption.has_snapshot:  # It has fared as the other job would.
@@ -184,7 +183,7 @@ def _figures(records: Sequence[Record], assumptions: Assumptions, target: float)
     repeated, downtime = sum(each.repeated for each in booked), sum(each.downtime for each in booked)
     redone = [each.steps_redone for each in booked if each.counts]
     share = redone.count(0) / len(redone) if redone else None
-    saved = sum(saved_gpu_seconds(history, assumptions) for history, _ in histories) / _HOUR
+    saved = sum(each.gpus * _saved(each, assumptions) for each in booked) / _HOUR
     idle = sum(idle_gpu_seconds(history) for history, _ in histories) / _HOUR
     return Figures(
         wall_seconds=round(wall, 4),
@@ -224,3 +223,67 @@ def _failures(record: Record) -> Iterator[tuple[str, str]]:
     for event in record.history.failed_spares:
         yield event.node, "lost" if event.event == "node_lost" else "health"
     yield from record.history.timeline.ailing()
+
+
+class Overview(Struct, frozen=True, kw_only=True):
+    version: int = _OVERVIEW_VERSION
+    job: str
+    state_dir: str
+    state: State
+    is_stale: bool
+    exit_status: int | None
+    reason: str | None
+    started: float | None
+    updated: float | None
+    coordinator: str | None
+    step: int | None
+    step_began: float | None
+    steps_per_second: float | None
+    nodes: tuple[NodeStatus, ...]
+    survives: Survivability | None
+    interruptions: int
+    downtime_seconds: float
+    last_interruption: InterruptionLine | None
+
+
+def overview_of(record: Record) -> Overview:
+    history, status, ending = record.history, record.status, record.ending
+    booked = [each for each in history.interruptions if each.outcome != "cancelled"]
+    curve = history.curve
+    step_began, step = curve[-1] if curve else (None, None)
+    if status and status.step is not None:
+        step_began, step = status.step_began, status.step
+    return Overview(
+        job=record.job,
+        state_dir=str(record.state_dir),
+        state=record.state,
+        is_stale=record.state == "stale",
+        exit_status=ending.status if ending else None,
+        reason=ending.reason if ending else None,
+        started=history.began if history.launch else None,
+        updated=record.updated or None,
+        coordinator=status.coordinator if status else None,
+        step=step,
+        step_began=step_began,
+        steps_per_second=status.steps_per_second if status else None,
+        nodes=_nodes(record),
+        survives=status.survives if status and record.is_running else None,
+        interruptions=len(booked),
+        downtime_seconds=round(sum(each.downtime for each in history.interruptions), 4),
+        last_interruption=line_of(booked[-1]) if booked else None,
+    )
+
+
+def _nodes(record: Record) -> tuple[NodeStatus, ...]:
+    """Of a node that has gone, the events know more than a coordinator that came after it."""
+    told = {
+        name: NodeStatus(name, member.role, member.ranks, "unknown", member.note)
+        for name, member in record.history.timeline.members.items()
+    }
+    if not record.status:
+        return tuple(told.values())
+    gone = {name: node for name, node in told.items() if node.role in ("lost", "released")}
+    if not record.status.survives:  # It has not formed, so those are another launch's.
+        gone = {}
+    nodes = {node.name: node for node in record.status.nodes}
+    return tuple((nodes | gone).values())

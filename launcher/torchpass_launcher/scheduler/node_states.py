@@ -88,12 +88,6 @@ def pyslurm_version() -> str | None:
         return None
 
 
-def _pyslurm_mismatch(version: str) -> str:
-    """Empty if this pyslurm is the one for the cluster's release. Raises SchedulerError."""
-    slurm = commands.run(["scontrol", "--version"]).strip()
-    return "" if _release(version) == _release(slurm) else f"pyslurm {version} does not match {slurm}"
-
-
 def ask_pyslurm(nodes: Sequence[str]) -> dict[str, NodeState]:
     """In a child: libslurm has no deadlines, and exits when it is unhappy."""
     output = commands.run([sys.executable, "-c", _PYSLURM_PROGRAM, ",".join(nodes)])
@@ -195,7 +189,8 @@ class StateSources:
         if not (version := pyslurm_version()):
             self.remarks.append(Remark("node states come from sinfo: pyslurm is not installed", "quiet"))
             return False
-        if mismatch := _pyslurm_mismatch(version):
+        if _release(version) != _release(slurm := commands.run(["scontrol", "--version"]).strip()):
+            mismatch = f"pyslurm {version} does not match {slurm}"
             self.remarks.append(Remark(f"node states come from sinfo: {mismatch}", "info"))
             return False
         return True

@@ -4,7 +4,6 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 _LETTERS = {
     "D": "chdir",
@@ -99,30 +98,22 @@ def _no_kill_values(words: list[str]) -> list[str]:
     return [match[1] for match in map(_NO_KILL.fullmatch, words) if match]
 
 
-class Setting(NamedTuple):
-    value: str
-    source: str
+def endings_of(
+    given: Mapping[str, str], env: Mapping[str, str], config: Mapping[str, str]
+) -> tuple[bool, tuple[str, str], tuple[str, str]]:
+    """What makes srun end all its tasks: --no-kill, then --kill-on-bad-exit and --wait with their sources.
 
+    srun's options, `given`, win over the environment, and that over Slurm's `config`.
+    """
 
-class Endings(NamedTuple):
-    """What makes srun end all its tasks. Its options win over the environment, and that over the site."""
-
-    has_no_kill: bool
-    kill_on_bad_exit: Setting
-    wait: Setting
-
-
-def endings_of(given: Mapping[str, str], env: Mapping[str, str], config: Mapping[str, str]) -> Endings:
-    """`given` are srun's options, and `config` is Slurm's."""
-
-    def setting(option: str, variable: str, key: str) -> Setting:
+    def setting(option: str, variable: str, key: str) -> tuple[str, str]:
         if option in given:
-            return Setting(given[option], f"--{option}" + (f"={given[option]}" if given[option] else ""))
+            return given[option], f"--{option}" + (f"={given[option]}" if given[option] else "")
         if env.get(variable):
-            return Setting(env[variable], variable)
-        return Setting(config.get(key, "0").partition(" ")[0], f"the site's {key}")
+            return env[variable], variable
+        return config.get(key, "0").partition(" ")[0], f"the site's {key}"
 
-    return Endings(
+    return (
         given.get("no-kill", env.get("SLURM_NO_KILL", "off")).lower() not in ("off", "no"),
         setting("kill-on-bad-exit", "SLURM_KILL_BAD_EXIT", "KillOnBadExit"),
         setting("wait", "SLURM_WAIT", "WaitTime"),

@@ -9,13 +9,10 @@ import threading
 from collections.abc import Callable
 
 from torchpass_hpc.wire.packets import Message
-from torchpass_launcher.protocol import scheduler as s
+from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.protocol.messages import Outcome, Signalled
+from torchpass_launcher.protocol.scheduler import Scheduler, SchedulerError
 from torchpass_launcher.scheduler.spare_jobs import SpareJobs
-
-
-class PollCall(Message, frozen=True):
-    nodes: tuple[str, ...]
 
 
 class CommentCall(Message, frozen=True):
@@ -25,14 +22,6 @@ class CommentCall(Message, frozen=True):
 
 class CommentResult(Message, frozen=True):
     refusal: str = ""
-
-
-class InquiryCall(Message, frozen=True):
-    about_no_kill: bool
-
-
-class RequeueCall(Message, frozen=True):
-    pass
 
 
 class Line(Message, frozen=True):
@@ -52,10 +41,10 @@ class GaveUp(Message, frozen=True):
     is_disk_hanging: bool
 
 
-Call = PollCall | CommentCall | s.Release | InquiryCall | RequeueCall | s.ArrangeSpares
-Result = s.Polled | CommentResult | s.Released | s.JobQueried | s.Requeued | s.SparesArranged
-ToLauncher = Call | Coordinating | s.Rejected | GaveUp | Line | Outcome
-FromLauncher = Result | Signalled | s.Rejected
+Call = e.Poll | CommentCall | e.Release | e.QueryJob | e.Requeue | e.ArrangeSpares
+Result = e.Polled | CommentResult | e.Released | e.JobQueried | e.Requeued | e.SparesArranged
+ToLauncher = Call | Coordinating | e.Rejected | GaveUp | Line | Outcome
+FromLauncher = Result | Signalled | e.Rejected
 
 
 class Caller:
@@ -65,7 +54,7 @@ class Caller:
     """
 
     def __init__(
-        self, scheduler: s.Scheduler, spare_jobs: SpareJobs, on_result: Callable[[Result], None]
+        self, scheduler: Scheduler, spare_jobs: SpareJobs, on_result: Callable[[Result], None]
     ) -> None:
         self._scheduler = scheduler
         self._spare_jobs = spare_jobs
@@ -85,46 +74,43 @@ class Caller:
 
     def _work(self, calls: queue.SimpleQueue[Call | None]) -> None:
         while call := calls.get():
-            result = self._make(call)
+            try:
+                result = self._ask(call)
+            except Exception as error:  # A broken watcher must stop nothing.
+                result = _failed(call, str(error) if isinstance(error, SchedulerError) else repr(error))
             if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(self._on_result, result)
-
-    def _make(self, call: Call) -> Result:
-        try:
-            return self._ask(call)
-        except Exception as error:  # A broken watcher must stop nothing.
-            return _failed(call, str(error) if isinstance(error, s.SchedulerError) else repr(error))
 
     def _ask(self, call: Call) -> Result:
         scheduler = self._scheduler
         match call:
-            case PollCall(nodes):
-                return s.Polled(scheduler.poll(nodes), remarks=tuple(scheduler.take_remarks()))
+            case e.Poll(nodes):
+                return e.Polled(scheduler.poll(nodes), remarks=tuple(scheduler.take_remarks()))
             case CommentCall(spares, vacated):
                 scheduler.show_idle_nodes(spares, vacated)
                 return CommentResult()
-            case s.Release(nodes, only_check):
-                return s.Released(nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes))
-            case InquiryCall(about_no_kill):
-                return s.JobQueried(scheduler.facts(), about_no_kill and scheduler.lacks_no_kill())
-            case RequeueCall():
+            case e.Release(nodes, only_check):
+                return e.Released(nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes))
+            case e.QueryJob(about_no_kill):
+                return e.JobQueried(scheduler.facts(), about_no_kill and scheduler.lacks_no_kill())
+            case e.Requeue():
                 scheduler.requeue()
-                return s.Requeued()
-            case s.ArrangeSpares(demand):
-                return s.SparesArranged(self._spare_jobs.arrange(demand))
+                return e.Requeued()
+            case e.ArrangeSpares(demand):
+                return e.SparesArranged(self._spare_jobs.arrange(demand))
 
 
 def _failed(call: Call, trouble: str) -> Result:
     match call:
-        case PollCall():
-            return s.Polled(None, trouble)
+        case e.Poll():
+            return e.Polled(None, trouble)
         case CommentCall():
             return CommentResult(trouble)
-        case s.Release(nodes):
-            return s.Released(nodes, dict.fromkeys(nodes, trouble))
-        case InquiryCall():
-            return s.JobQueried(None)
-        case RequeueCall():
-            return s.Requeued(trouble)
-        case s.ArrangeSpares():
-            return s.SparesArranged(None, trouble)
+        case e.Release(nodes):
+            return e.Released(nodes, dict.fromkeys(nodes, trouble))
+        case e.QueryJob():
+            return e.JobQueried(None)
+        case e.Requeue():
+            return e.Requeued(trouble)
+        case e.ArrangeSpares():
+            return e.SparesArranged(None, trouble)

@@ -5,14 +5,15 @@ import re
 import signal
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import announcement
 from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, Scheduler, SchedulerError
+from torchpass_launcher.reaping import signals_blocked
 from torchpass_launcher.scheduler import commands, options, output_files
 from torchpass_launcher.scheduler.allocation import asked_nodes
 from torchpass_launcher.scheduler.jobs import own_rows, read_facts, read_job
@@ -103,7 +104,7 @@ class Slurm(Scheduler):
         files, restart = [], output_files.restart_count(os.environ) + 1
         with suppress(SchedulerError):  # The copy in the state directory is then put beside the output.
             files = output_files.emptied_by_requeue(self._job_id, os.environ)
-        with _sigterm_deferred():
+        with signals_blocked([signal.SIGTERM]):
             commands.run(["scontrol", "requeue", selector])
             next_files = output_files.redirect_next_run(selector, files, restart)
             with suppress(SchedulerError):
@@ -112,7 +113,7 @@ class Slurm(Scheduler):
 
     def cancel(self) -> None:
         selector = read_job(self._job_id).selector
-        with _sigterm_deferred():
+        with signals_blocked([signal.SIGTERM]):
             commands.run(["scancel", selector])
 
     def lacks_no_kill(self) -> bool:
@@ -193,16 +194,6 @@ def leave_reason(job_id: str, env: Mapping[str, str], reason: str, in_comment: b
     with suppress(SchedulerError, OSError):
         for file in output_files.read_files(job_id, env)[1:]:
             output_files.append_line(file, announcement(reason, "error"))
-
-
-@contextmanager
-def _sigterm_deferred() -> Iterator[None]:
-    """Commands inherit this thread's mask, so they live through the signal that they bring about."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _set_comment(job_id: str, selector: str, ours: str) -> None:

@@ -3,23 +3,28 @@
 Slurm has it, under a name that is the run's own. Marks in the run's directory add what Slurm cannot know.
 """
 
+import asyncio
 import math
 import os
 import re
 import shlex
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.settings import Settings
+from torchpass_launcher.errors import UsageError
 from torchpass_launcher.protocol.scheduler import SchedulerError, SpareDemand, SparesReport
 from torchpass_launcher.scheduler import commands
 from torchpass_launcher.scheduler.jobs import read_facts, read_hostlist, read_job
+from torchpass_launcher.scheduler.slurm import choose_scheduler
+from torchpass_launcher.scheduler.srun import AGENT_CODE
 from torchpass_launcher.statedir.run_dir import RunDir
 
 _SLURMS = ("SLURM_", "SLURMD_")
@@ -41,6 +46,11 @@ _RESOURCE = re.compile(r"(?:^|,)(\w+(?::[\w.-]+)?:\d+)\(")
 _COUNTED_FEATURE = re.compile(r"\[[^]]*\*[^]]*]|(?:\([^)]*\)|[^&|,()]+)\*\d+")
 _DEADLINE_SLACK = 120
 """Slurm rounds a limit down to whole minutes to meet a deadline. The spare must not end before its job."""
+
+Result = TypeVar("Result")
+
+_SLURM_TIMEOUT = 1.0
+"""Less than an election stays open."""
 
 
 class SpareJobSpec(msgspec.Struct, frozen=True):
@@ -87,22 +97,6 @@ class SpareJobSpec(msgspec.Struct, frozen=True):
         """For srun, which has to see the spare job as its own."""
         env = {name: value for name, value in self.environment.items() if not name.startswith(_SLURMS)}
         return env | {name: value for name, value in spare_job.items() if name.startswith(_SLURMS)}
-
-
-def store_identity(run: RunDir) -> None:
-    """In an agent of the main job: what Slurm has told it of the job and the step."""
-    with suppress(OSError):
-        run.keep("identity", _pack({name: text for name, text in os.environ.items() if _is_identity(name)}))
-
-
-def assume_identity(run: RunDir) -> bool:
-    """In a spare job's agent. A script may size its work by these, or name its files."""
-    if not (identity := run.kept("identity", tuple[bytes, ...])):
-        return False
-    for name in list(filter(_is_identity, os.environ)):
-        del os.environ[name]
-    os.environ.update(_unpack(identity))
-    return True
 
 
 def _is_identity(name: str) -> bool:
@@ -205,8 +199,9 @@ class SpareJobs:
         if not spec:
             raise SchedulerError(f"the job's command could not be stored in {self._run.path}")
         description = commands.run(["scontrol", "--details", "show", "job", job.selector])
+        unwanted = read_hostlist(_field(description, "ExcNodeList"))
         # With its own nodes excluded, a spare partition of a higher tier cannot preempt the job itself.
-        excluded = {*job.nodes, *taken, *self._run.marks("shunned"), *excluded_nodes(description)}
+        excluded = {*job.nodes, *taken, *self._run.marks("shunned"), *unwanted}
         state_dir = str(self._run.state_dir)
         keeper = [spec.python, "-m", "torchpass_launcher.launch.spare_job", state_dir, self._run.key]
         sbatch = [
@@ -265,10 +260,6 @@ def shape_options(description: str) -> list[str]:
     ]
 
 
-def excluded_nodes(description: str) -> list[str]:
-    return read_hostlist(_field(description, "ExcNodeList") or "(null)")
-
-
 def time_options(seconds_left: float | None) -> list[str]:
     """However long it waits, Slurm cuts its limit to the job's end. A shorter spare is better than none."""
     if seconds_left is None:
@@ -295,3 +286,52 @@ def _count_resources(resources: list[str]) -> int:
 
 def spare_jobs_of(assignment: Assignment) -> SpareJobs:
     return SpareJobs(assignment.job_id, assignment.run_dir, assignment.settings)
+
+
+def prepare_agent(assignment: Assignment) -> None:
+    """In an agent, before its fork server starts, since workers inherit its environment.
+
+    A spare job's agent takes on the main job's Slurm variables: a script may size its work by these, or name
+    its files.
+    """
+    run, own = assignment.run_dir, {name: text for name, text in os.environ.items() if _is_identity(name)}
+    if assignment.spare_job:
+        if not (identity := run.kept("identity", tuple[bytes, ...])):
+            raise UsageError(f"{assignment.node} cannot read the job's variables in {run.path}.")
+        for name in own:
+            del os.environ[name]
+        os.environ.update(_unpack(identity))
+    elif assignment.has_queue:
+        with suppress(OSError):
+            run.keep("identity", _pack(own))
+        if not assignment.launcher:
+            # The user's srun may have taken fewer CPUs than the job has, and torch counts them.
+            cpus = os.environ.get("SLURM_CPUS_ON_NODE")
+            options = [f"--cpus-per-task={cpus}"] if cpus else []
+            step = [*options, sys.executable, "-c", AGENT_CODE, *sys.argv[1:]]
+            SpareJobSpec.store(run, assignment, step)
+
+
+async def is_left_behind(assignment: Assignment) -> bool:
+    """Slurm ends a job without a word to its spare jobs, which must not carry it on among themselves."""
+    if assignment.spare_job:
+        with suppress(SchedulerError, asyncio.TimeoutError):
+            facts = await asyncio.wait_for(
+                asyncio.to_thread(choose_scheduler(assignment).facts), _SLURM_TIMEOUT
+            )
+            return facts.stage != "running"
+    return False
+
+
+async def unless_left_behind(assignment: Assignment, work: Awaitable[Result]) -> Result | None:
+    """Asks again while `work` lasts: Slurm may learn of the job's end later than this agent loses contact."""
+    task = asyncio.ensure_future(work)
+    try:
+        while True:
+            await asyncio.wait([task], timeout=assignment.settings.slurm.poll_interval)
+            if task.done():
+                return task.result()
+            if await is_left_behind(assignment):
+                return None
+    finally:
+        task.cancel()

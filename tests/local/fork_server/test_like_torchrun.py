@@ -10,7 +10,7 @@ import pytest
 from support.fork_server import BASE_ENV, Node, torchrun, write
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.forkserver.client import Torchrun
+from torchpass_launcher.forkserver.messages import Torchrun
 
 
 def test_environment_and_logs_are_torchruns(tmp_path, capfd):

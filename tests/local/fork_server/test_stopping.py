@@ -137,7 +137,8 @@ def test_workers_and_stores_die_with_a_killed_server(tmp_path):
 AGENT = """
     import asyncio, os
     from torchpass_launcher.config.command_line import parse
-    from torchpass_launcher.forkserver.client import ForkServer, Placement
+    from torchpass_launcher.forkserver.client import ForkServer
+    from torchpass_launcher.forkserver.messages import Placement
 
     async def main():
         server = await ForkServer.start(parse(["train.py"], {}), "job", os.environ, print, print, print)

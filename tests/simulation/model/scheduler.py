@@ -3,6 +3,7 @@
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Phase
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.scheduler import JobFacts
 
 _SILENCE = "slurmctld does not answer"
 
@@ -23,9 +24,7 @@ class Scheduler:
                 return e.Polled(None, _SILENCE) if is_down else e.Polled(dict(self.flags))
             case e.QueryJob():
                 left = world.shape.time_limit - world.now if world.shape.time_limit else None
-                return e.JobQueried(
-                    None if is_down else e.JobFacts(left, False, world.shape.can_requeue, None)
-                )
+                return e.JobQueried(None if is_down else JobFacts(left, False, world.shape.can_requeue, None))
             case e.ArrangeSpares(demand):
                 return e.SparesArranged(None, _SILENCE) if is_down else world.queue.arrange(demand)
             case e.Release(nodes):

@@ -31,7 +31,7 @@ _DEAF_TO_THE_JOBS_SIGNALS = ("/bin/sh", "-c", 'trap "" TERM INT HUP QUIT USR1 US
 
 
 class Hook:
-    """Delivers the job's events to the site's command. It owns the thread that does so, and its position."""
+    """Delivers the job's events to the site's command, on a thread that it owns. Any thread may call it."""
 
     def __init__(
         self, settings: MonitoringSettings, run: RunDir, job: str, warn: Callable[[str], None]
@@ -98,7 +98,7 @@ class Hook:
                 is_skipped = self._is_hurried and len(overtaken) >= _MOST_AT_ONCE and left > _MOST_AT_ONCE
                 if not is_skipped and (call := self._call(line)):
                     self._wait_for(call, left)
-                    self._conclude(call) if call.is_over() else overtaken.append(call)
+                    self._complain(call.end()) if call.is_over() else overtaken.append(call)
                 if not self._is_stopped:
                     with suppress(OSError):
                         self._keep_place(offset)
@@ -107,7 +107,7 @@ class Hook:
         for call in overtaken:
             while not call.is_over() and time.monotonic() < (self._deadline or 0.0):
                 time.sleep(_POLL_INTERVAL)
-            self._conclude(call)
+            self._complain(call.end())
 
     def _wait_for(self, call: "_Call", left: int) -> None:
         """In a hurry, all are started within the first half of the time."""
@@ -141,12 +141,8 @@ class Hook:
             self._complain(f"cannot be run: {error}")
             return None
 
-    def _conclude(self, call: "_Call") -> None:
-        if trouble := call.end():
-            self._complain(trouble)
-
     def _complain(self, trouble: str) -> None:
-        if not self._has_warned:
+        if trouble and not self._has_warned:
             self._has_warned = True
             self._warn(f"monitoring.hook {trouble}. The job goes on, and so do the calls")
 

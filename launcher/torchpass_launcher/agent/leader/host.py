@@ -66,7 +66,7 @@ class CoordinatorHost:
             assignment.nodes,
             assignment.settings,
             assignment.requeues,
-            "requeued" if assignment.requeues else "asked" if assignment.resumes else "",
+            "requeued" if assignment.requeues else "asked" if assignment.resume_dir else "",
             assignment.state_dir,
             assignment.has_queue,
             is_set_up,
@@ -178,7 +178,7 @@ class CoordinatorHost:
             # A launcher that has been cut off would have read it there.
             await relay_to_launcher(self._assignment, finish.outcome)
         await background.within(_FILESYSTEM_TIMEOUT, self._monitor.conclude(finish.outcome.status))
-        await background.within(_FILESYSTEM_TIMEOUT, self._scheduler.wait_for_spares_arranged())
+        await self._scheduler.wait_for_spares_arranged(_FILESYSTEM_TIMEOUT)
         self._scheduler.tell_launcher(finish.outcome)
         end, own = p.End(finish.outcome.status, finish.outcome.reason), self._claim.node
         if await self._has_lost_batch_script(finish.members) and not await self._scheduler.is_ending():
@@ -276,16 +276,13 @@ class CoordinatorHost:
             case e.Requeue(has_trained):
                 background.spawn(self._tasks, self._requeue(has_trained))
             case e.RecordSetUp():
-                background.spawn(self._tasks, self._record_set_up())
+                background.spawn(self._tasks, _briefly(self._assignment.launch_dir.mark, "set-up"))
             case e.Claim(claim):
                 background.spawn(self._tasks, self._renew(replace(claim, addresses=self._claim.addresses)))
             case e.Answer(ticket, outcome):
                 self._answers.pop(ticket).set_result(outcome)
             case e.Resign() | e.Finish() | e.StepDown():
                 self._ending.set_result(action)
-
-    async def _record_set_up(self) -> None:
-        await _briefly(self._assignment.launch_dir.mark, "set-up")
 
     async def _renew(self, claim: p.Claim) -> None:
         if is_ours := await self._publish(claim):
@@ -333,7 +330,7 @@ class CoordinatorHost:
                 return
         await _briefly(self._monitor.flush)
         await _briefly(self._console.flush)
-        self._scheduler.send(relay.RequeueCall())
+        self._scheduler.send(e.Requeue())
 
     async def _keep_showing_life(self) -> None:
         while not self.is_over:

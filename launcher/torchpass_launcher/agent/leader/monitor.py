@@ -286,7 +286,7 @@ class Monitor:
         match line.event:
             case "job_started":
                 return {
-                    "is_continuation": bool(assignment.requeues or assignment.resumes),
+                    "is_continuation": bool(assignment.requeues or assignment.resume_dir),
                     "earlier_launch_seen_at": self._predecessor_seen_at(),
                     "spare_gpus": assignment.spare_gpus,
                 }

@@ -92,7 +92,7 @@ class SchedulerLink:
             self._is_polling = True
             self._polled.clear()
             hosts = [*self._assignment.watched, *(job.host for job in self._spare_nodes().values())]
-            self.send(relay.PollCall(tuple(dict.fromkeys(hosts))))
+            self.send(e.Poll(tuple(dict.fromkeys(hosts))))
 
     def ask(self, action: e.Poll | e.Release | e.QueryJob | e.ArrangeSpares) -> None:
         match action:
@@ -101,15 +101,14 @@ class SchedulerLink:
             case e.Release():
                 self._tasks.append(asyncio.create_task(self._release_after_comment(action)))
             case e.QueryJob():
-                self.send(relay.InquiryCall(about_no_kill=not self._has_inquired))
+                self.send(e.QueryJob(about_no_kill=not self._has_inquired))
                 self._has_inquired = True
             case e.ArrangeSpares():
                 self._open_demands += 1
                 self.send(action)
 
-    async def wait_for_spares_arranged(self) -> None:
-        while self._open_demands:
-            await asyncio.sleep(0.02)
+    async def wait_for_spares_arranged(self, timeout: float) -> None:
+        await background.until(lambda: not self._open_demands, timeout)
 
     def tell_launcher(self, message: p.Outcome | relay.Line) -> None:
         if self._launcher:

@@ -22,34 +22,6 @@ _SIZES, _WARM_UP = "sizes", "warm-up"
 """What else can be asked for beside a rank's set-up record, in the place of a share's key."""
 
 
-class PreallocatedBuffers:
-    """Memory for state that is to come. Fresh pages are slower than a network, so it touches them early."""
-
-    def __init__(self) -> None:
-        self._pieces: dict[str, SharedBuffer] = {}
-
-    async def make_room(self, sizes: SharedBuffer) -> None:
-        packed = os.pread(sizes.descriptor, sizes.size, 0)
-        for place, size in msgspec.msgpack.decode(packed, type=dict[str, int]).items():
-            if place not in self._pieces:
-                piece = self._pieces[place] = SharedBuffer(shared_memory.create(), size)
-                await asyncio.to_thread(piece.touch)
-
-    def take(self, place: str) -> SharedBuffer | None:
-        return self._pieces.pop(place, None)
-
-    def clear(self) -> None:
-        self._pieces = {}
-
-
-def _pack_sizes(sizes: dict[str, int]) -> SharedBuffer:
-    """For another node's `make_room`."""
-    packed = msgspec.msgpack.encode(sizes)
-    piece = SharedBuffer(shared_memory.create(), len(packed))
-    shared_memory.write(piece.descriptor, memoryview(packed), 0)
-    return piece
-
-
 @dataclass
 class CachedSnapshot:
     mark: m.SnapshotId
@@ -84,7 +56,8 @@ class SnapshotCache:
         self._streams = streams
         self.warm_ups: dict[int, SharedBuffer] = {}
         """What spares a rank's next process its compiling."""
-        self.reserve = PreallocatedBuffers()
+        self._reserve: dict[str, SharedBuffer] = {}
+        """For state that is to come. Fresh pages are slower than a network, so they are touched early."""
         self.retained = m.Retained()
         self._records: dict[int, SharedBuffer] = {}
         self._snapshots: dict[int, dict[m.Boundary, CachedSnapshot]] = {}
@@ -163,6 +136,9 @@ class SnapshotCache:
             if boundary is not None and boundary in held
         }
 
+    def drop_reserve(self) -> None:
+        self._reserve.clear()
+
     def drop_copies(self, own_ranks: Collection[int]) -> None:
         self._keep_set_ups(own_ranks)
         self._snapshots = {rank: held for rank, held in self._snapshots.items() if rank in own_ranks}
@@ -202,25 +178,35 @@ class SnapshotCache:
             rank = source.want.rank
             with suppress(OSError):
                 sizes, _ = await transfer.fetch(source.addresses, self._secret, p.BlobKey(rank, None, _SIZES))
-                await self.reserve.make_room(sizes)
+                await self._make_room(sizes)
             with suppress(OSError):
                 want = p.BlobKey(rank, None, _WARM_UP)
                 self.warm_ups[rank], _ = await transfer.fetch(source.addresses, self._secret, want)
 
+    async def _make_room(self, sizes: SharedBuffer) -> None:
+        packed = os.pread(sizes.descriptor, sizes.size, 0)
+        for place, size in msgspec.msgpack.decode(packed, type=dict[str, int]).items():
+            if place not in self._reserve:
+                piece = self._reserve[place] = SharedBuffer(shared_memory.create(), size)
+                await asyncio.to_thread(piece.touch)
+
     def _sizes_of(self, rank: int) -> SharedBuffer | None:
+        """For another node's `_make_room`."""
         if not (held := max(self.all_of(rank), key=lambda each: each.mark.boundary, default=None)):
             return None
-        shares = {slice_of(key): each for mate in self._all() for key, each in mate.shares.items()}
+        mates = (each for snapshots in self._snapshots.values() for each in snapshots.values())
+        shares = {slice_of(key): each for mate in mates for key, each in mate.shares.items()}
         wanted = {name: shares[name].size for name in map(slice_of, held.needs) if name in shares}
-        return _pack_sizes({_place_of(p.BlobKey(rank, held.mark.boundary)): held.piece.size, **wanted})
-
-    def _all(self) -> list[CachedSnapshot]:
-        return [each for held in self._snapshots.values() for each in held.values()]
+        place = _place_of(p.BlobKey(rank, held.mark.boundary))
+        packed = msgspec.msgpack.encode({place: held.piece.size, **wanted})
+        piece = SharedBuffer(shared_memory.create(), len(packed))
+        shared_memory.write(piece.descriptor, memoryview(packed), 0)
+        return piece
 
     def _keep_set_ups(self, own_ranks: Collection[int]) -> None:
         self._records = {rank: piece for rank, piece in self._records.items() if rank in own_ranks}
         self.warm_ups = {rank: piece for rank, piece in self.warm_ups.items() if rank in own_ranks}
-        self.reserve.clear()
+        self.drop_reserve()
         self._lent.clear()
 
     async def _fetch_all(self, sources: Iterable[p.Source]) -> list[tuple[SharedBuffer, str]]:
@@ -232,7 +218,7 @@ class SnapshotCache:
                     self._secret,
                     each.want,
                     self._streams,
-                    self.reserve.take(_place_of(each.want)),
+                    self._reserve.pop(_place_of(each.want), None),
                 )
                 for each in ordered
             )

@@ -33,7 +33,10 @@ class _PassedOver(Exception):
 
 
 class DiskSnapshots:
-    """Writes this node's part of a snapshot to disk, and loads it again for a job that resumes."""
+    """Writes this node's part of a snapshot to disk, and loads it again for a job that resumes.
+
+    `obey` runs on the agent's event loop. The other methods block, so they belong on a thread.
+    """
 
     def __init__(
         self,

@@ -42,12 +42,8 @@ class ReplicaChecker:
     def replica_signature(self) -> str | None:
         if not self.ranks or any(rank not in self._replica_signatures for rank in self.ranks):
             return None
-        replica_signatures = [self._replica_signatures[rank] for rank in self.ranks]
-        return (
-            hashlib.sha256(repr(replica_signatures).encode()).hexdigest()[:16]
-            if any(replica_signatures)
-            else ""
-        )
+        own = [self._replica_signatures[rank] for rank in self.ranks]
+        return hashlib.sha256(repr(own).encode()).hexdigest()[:16] if any(own) else ""
 
     def take_own(self, rank: int, replica_signature: str, boundary: m.Boundary) -> set[str]:
         """Returns the sets that are vetoed from now on."""

@@ -18,7 +18,8 @@ from torchpass_launcher.agent.workers.server import WorkerServer
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine, static_master
 from torchpass_launcher.console import Console
-from torchpass_launcher.forkserver.client import ForkServer, Placement, WorkerExit
+from torchpass_launcher.forkserver.client import ForkServer
+from torchpass_launcher.forkserver.messages import Placement, WorkerExit
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
@@ -99,7 +100,10 @@ class Worker:
 
 
 class Workers:
-    """The node's worker processes, by rank. The fork server starts and signals them."""
+    """The node's worker processes, by rank, which the fork server starts and signals.
+
+    Its supervisor calls it, on the agent's event loop.
+    """
 
     def __init__(
         self,
@@ -119,6 +123,7 @@ class Workers:
         self._gpus = gpus
         self._console = console
         self._counters: int | None = None
+        self._changed = asyncio.Event()
 
     def __iter__(self) -> Iterator[Worker]:
         return iter(list(self.by_rank.values()))
@@ -217,6 +222,64 @@ class Workers:
             title = f"stacks of rank {worker.rank} (pid {worker.script_pid})"
             self._console.pass_on(f"{title}:\n{text.rstrip()}", "quiet")
 
+    def note_change(self) -> None:
+        """One has exited, or has answered the order to halt."""
+        self._changed.set()
+
+    async def halt(self, order: m.Abort, cache: SnapshotCache) -> p.Halted:
+        """Brings them to rest after a failure: each ends up parked, or dead."""
+        frozen = [worker for worker in self.running() if worker.stopped_for and order.suspects_hang]
+        doomed = [worker for worker in self if worker.is_tentative or worker.is_dismissed or worker in frozen]
+        if order.suspects_hang:
+            for worker in frozen:
+                worker.is_dismissed = True
+            await self.log_stacks([worker for worker in self if _uses_library(worker) and not worker.exit])
+        await self.stop(doomed, signal.SIGKILL)
+        for worker in self.running():
+            worker.halt = None
+        told = [worker.rank for worker in self.running() if _uses_library(worker)]
+        for rank in told:
+            self._worker_server.send(rank, order)
+        stuck = await self._wait_for_parking(order, told)
+        if not order.suspects_hang:
+            await self.log_stacks(stuck)
+        hung = [
+            worker
+            for worker in stuck
+            if not (isinstance(worker.halt, m.Stuck) and worker.halt.is_in_collective)
+        ]
+        await self.stop(stuck, signal.SIGKILL)
+        self._worker_server.drain()  # A dead worker's last words say which of its snapshots are whole.
+        parked = {
+            worker.rank: worker.halt
+            if isinstance(worker.halt, m.Parked)
+            else m.Parked(order.attempt, None, 0, "it does not use the library")
+            for worker in self.running()
+        }
+        return p.Halted(
+            order.attempt,
+            parked,
+            tuple(worker.rank for worker in (*frozen, *hung)),
+            take_inventory(cache.holdings()),
+        )
+
+    async def _wait_for_parking(self, order: m.Abort, told: list[int]) -> list[Worker]:
+        """A worker that has heard the order judges its own delay. One that has not can run no Python."""
+        heartbeat_timeout = self._assignment.settings.heartbeat.timeout
+        patience = _HANG_TIMEOUT if order.suspects_hang else max(heartbeat_timeout, _HANG_TIMEOUT)
+        while True:
+            attached = [worker for worker in self.running() if worker.rank in told]
+            unsettled = [
+                worker
+                for worker in attached
+                if isinstance(worker.halt, m.Aborting) or (worker.halt is None and patience > 0)
+            ]
+            if not unsettled:
+                return [worker for worker in attached if not isinstance(worker.halt, m.Parked)]
+            self._changed.clear()
+            if not await background.within(_LOOK_INTERVAL, self._changed.wait()):
+                patience -= 0 if self.are_frozen else _LOOK_INTERVAL
+
     def _counters_for(self, order: p.Start) -> dict[str, str]:
         """Replacements that start together keep in step by these."""
         if order.origin != "live" or len(order.ranks) < 2:
@@ -238,76 +301,6 @@ class Workers:
             variables |= {f"SLURM_{name}": str(order.slot.slots) for name in counts}
             variables |= {f"SLURM_{name}": str(order.slot.index) for name in ("NODEID", "PROCID")}
         return variables
-
-
-class Halting:
-    """Brings a node's workers to rest after a failure: each ends up parked, or dead."""
-
-    def __init__(
-        self, workers: Workers, worker_server: WorkerServer, memory: SnapshotCache, heartbeat_timeout: float
-    ) -> None:
-        self.changed = asyncio.Event()
-        self._workers = workers
-        self._worker_server = worker_server
-        self._memory = memory
-        self._timeout = heartbeat_timeout
-
-    async def halt(self, order: m.Abort) -> p.Halted:
-        workers = self._workers
-        frozen = [worker for worker in workers.running() if worker.stopped_for and order.suspects_hang]
-        doomed = [
-            worker for worker in workers if worker.is_tentative or worker.is_dismissed or worker in frozen
-        ]
-        if order.suspects_hang:
-            for worker in frozen:
-                worker.is_dismissed = True
-            await workers.log_stacks(
-                [worker for worker in workers if _uses_library(worker) and not worker.exit]
-            )
-        await workers.stop(doomed, signal.SIGKILL)
-        for worker in workers.running():
-            worker.halt = None
-        told = [worker.rank for worker in workers.running() if _uses_library(worker)]
-        for rank in told:
-            self._worker_server.send(rank, order)
-        stuck = await self._wait_for_parking(order, told)
-        if not order.suspects_hang:
-            await workers.log_stacks(stuck)
-        hung = [
-            worker
-            for worker in stuck
-            if not (isinstance(worker.halt, m.Stuck) and worker.halt.is_in_collective)
-        ]
-        await workers.stop(stuck, signal.SIGKILL)
-        self._worker_server.drain()  # A dead worker's last words say which of its snapshots are whole.
-        parked = {
-            worker.rank: worker.halt
-            if isinstance(worker.halt, m.Parked)
-            else m.Parked(order.attempt, None, 0, "it does not use the library")
-            for worker in workers.running()
-        }
-        return p.Halted(
-            order.attempt,
-            parked,
-            tuple(worker.rank for worker in (*frozen, *hung)),
-            take_inventory(self._memory.holdings()),
-        )
-
-    async def _wait_for_parking(self, order: m.Abort, told: list[int]) -> list[Worker]:
-        """A worker that has heard the order judges its own delay. One that has not can run no Python."""
-        patience = _HANG_TIMEOUT if order.suspects_hang else max(self._timeout, _HANG_TIMEOUT)
-        while True:
-            attached = [worker for worker in self._workers.running() if worker.rank in told]
-            unsettled = [
-                worker
-                for worker in attached
-                if isinstance(worker.halt, m.Aborting) or (worker.halt is None and patience > 0)
-            ]
-            if not unsettled:
-                return [worker for worker in attached if not isinstance(worker.halt, m.Parked)]
-            self.changed.clear()
-            if not await background.within(_LOOK_INTERVAL, self.changed.wait()):
-                patience -= 0 if self._workers.are_frozen else _LOOK_INTERVAL
 
 
 def _uses_library(worker: Worker) -> bool:

@@ -16,7 +16,7 @@ OnMessage = Callable[[int, m.FromWorker, list[int]], None]
 
 
 class WorkerServer:
-    """Accepts the workers' connections, which also carry file descriptors, and passes messages on."""
+    """Owns the workers' connections, which also carry file descriptors. Called on the agent's event loop."""
 
     def __init__(self, on_message: OnMessage) -> None:
         self._on_message = on_message

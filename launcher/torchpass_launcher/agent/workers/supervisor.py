@@ -16,18 +16,20 @@ from torchpass_launcher.agent.resources import Gpus, memory_limit
 from torchpass_launcher.agent.snapshots.cache import take_inventory
 from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
 from torchpass_launcher.agent.snapshots.replication import NodeSnapshots
-from torchpass_launcher.agent.workers.processes import Halting, Stores, Worker, Workers
+from torchpass_launcher.agent.workers.processes import Stores, Worker, Workers
 from torchpass_launcher.agent.workers.server import ReplyAggregator, WorkerServer
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.console import Console
 from torchpass_launcher.coordinator import describe
 from torchpass_launcher.coordinator.node import weakest
-from torchpass_launcher.forkserver.client import ForkServer, WorkerExit
+from torchpass_launcher.forkserver.client import ForkServer
+from torchpass_launcher.forkserver.messages import WorkerExit
 from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 _NOT_STARTED = 127
+_TIME_TO_TIDY = 10.0
 _FAULT_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 
 
@@ -62,9 +64,8 @@ class WorkerSupervisor:
             assignment, console, self._worker_server.send, self._worker_server.broadcast, report, self._update
         )
         self._cache = self.snapshots.cache
-        self.storage = DiskSnapshots(assignment, command, self._cache, report)
+        self._disk = DiskSnapshots(assignment, command, self._cache, report)
         self.workers = Workers(assignment, server, self._stores, self._worker_server, gpus, console)
-        self._halting = Halting(self.workers, self._worker_server, self._cache, self._timeout)
         self._aggregator = ReplyAggregator()
         self._is_stopping = False
         self._may_be_opaque = command.no_python
@@ -98,9 +99,9 @@ class WorkerSupervisor:
             case p.ListSnapshots():
                 self._report(p.SnapshotsListed(order.attempt, take_inventory(self._cache.holdings())))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
-                self._run_task(self.storage.obey(order))
+                self._run_task(self._disk.obey(order))
             case p.Discard():
-                await asyncio.to_thread(self.storage.discard)
+                await asyncio.to_thread(self._disk.discard)
             case m.Abort():
                 self.snapshots.obey(order)
                 for worker in self.workers if self._is_on_trial else ():
@@ -137,7 +138,7 @@ class WorkerSupervisor:
             case m.Cancel():
                 self._worker_server.broadcast(order)
                 self._drop_task()
-                self._cache.reserve.clear()
+                self._cache.drop_reserve()
                 await self._stores.close(order.attempt)
             case _:
                 self._worker_server.broadcast(order)
@@ -170,6 +171,11 @@ class WorkerSupervisor:
         self._has_fault = False
         self._update(is_settled=False)
 
+    async def tidy_up(self) -> None:
+        """After training. A script that exits after a signal may only have saved its work, for a requeue."""
+        if not self.snapshots.pinned:
+            await background.attempt(self._disk.finish, _TIME_TO_TIDY)
+
     def look_for_frozen(self, interval: float) -> None:
         self.workers.note_stopped(interval)
         for worker in self.workers.running():
@@ -181,7 +187,7 @@ class WorkerSupervisor:
         if worker is None:
             return
         worker.exit = ended
-        self._halting.changed.set()
+        self.workers.note_change()
         ending = describe.ending(p.Exit(worker.rank, ended.status))
         self._console.say(f"{ending} (pid {ended.pid})", "quiet")
         if worker.is_dismissed:
@@ -207,7 +213,7 @@ class WorkerSupervisor:
             )
 
     async def _halt(self, order: m.Abort) -> p.Halted:
-        halted = await self._halting.halt(order)
+        halted = await self.workers.halt(order, self._cache)
         self._has_fault = False  # Only now: the echo of a failure may come after the order to halt.
         return halted
 
@@ -315,7 +321,7 @@ class WorkerSupervisor:
                 # The worker's two threads answer in either order.
                 if message.attempt == self.agent_status.attempt and not isinstance(worker.halt, m.Parked):
                     worker.halt = message
-                    self._halting.changed.set()
+                    self.workers.note_change()
             case _:
                 is_from_newcomers = isinstance(message, m.Prepared)
                 expected = sum(each.is_tentative or not is_from_newcomers for each in self.workers)

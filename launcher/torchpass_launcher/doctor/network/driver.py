@@ -177,7 +177,7 @@ def merge_findings(by_node: Mapping[str, Sequence[Finding]]) -> Iterator[Finding
 def silence(nodes: Sequence[str], last_words: str) -> Finding:
     text = "the doctor's task gave no answer" + (f" ({last_words})" if last_words else "")
     fix = "Check that `srun hostname` works there, and that this torchpass is installed at the same path."
-    return replace(error("nodes", text, fix), nodes=tuple(nodes))
+    return error("nodes", text, fix, nodes=tuple(nodes))
 
 
 def not_started(reasons: Mapping[str, str]) -> Iterator[Finding]:
@@ -195,7 +195,7 @@ def judge_reach(failures: Failures) -> Iterator[Finding]:
     fix = "Admins: allow TCP between the nodes. Behind a firewall, set network.port_range to its open ports."
     for peer, nodes in sorted(callers.items()):
         text = f"cannot be reached from {names(nodes)} ({failures[nodes[0]][peer]})"
-        yield replace(error("network", text, fix), nodes=(peer,))
+        yield error("network", text, fix, nodes=(peer,))
     if len(failures) > 1 and not callers:
         yield ok("network", f"all {len(failures)} nodes reach each other")
 
@@ -214,7 +214,7 @@ def judge_rates(measured: Mapping[str, Measured]) -> Iterator[Finding]:
     for node, each in measured.items():
         if each.trouble:
             fix = "Check that network's link, routes and MTU on both nodes, or set transfer.interface."
-            yield replace((warning if each.rate else error)("network", each.trouble, fix), nodes=(node,))
+            yield (warning if each.rate else error)("network", each.trouble, fix, nodes=(node,))
     if not (rates := [each.rate for each in measured.values() if each.rate]):
         return
     speeds = [rate.bytes_per_second for rate in rates]
@@ -230,4 +230,4 @@ def judge_rates(measured: Mapping[str, Measured]) -> Iterator[Finding]:
             fix = (
                 "Run the doctor again while the nodes are idle. If it stays, have both nodes' links checked."
             )
-            yield replace(warning("network", text, fix), nodes=(rate.node,))
+            yield warning("network", text, fix, nodes=(rate.node,))

@@ -10,8 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from torchpass_launcher.protocol.status import ExpectedRecovery, NodeStatus, Survivability
-from torchpass_launcher.report.overview import Overview
-from torchpass_launcher.report.summary import Figures, InterruptionLine, JobSummary, Summary
+from torchpass_launcher.report.summary import Figures, InterruptionLine, JobSummary, Overview, Summary
 from torchpass_launcher.report.views import phrases
 from torchpass_launcher.wording import count, printable
 

@@ -17,13 +17,13 @@ from torchpass_launcher.cli.main import main
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator import health, survivability
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
+from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, SchedulerError
 from torchpass_launcher.report import registry
 from torchpass_launcher.report.record import read_record
 from torchpass_launcher.scheduler import srun
 from torchpass_launcher.statedir.status_file import Status, read_status, write_status
 
-REQUEUEABLE = e.JobQueried(e.JobFacts(None, False, True, "n1"))
+REQUEUEABLE = e.JobQueried(JobFacts(None, False, True, "n1"))
 FORGOTTEN = SchedulerError("squeue failed: slurm_load_jobs error: Invalid job id specified")
 
 

@@ -223,7 +223,7 @@ def test_a_spare_has_touched_the_memory_that_the_state_then_arrives_in():
             assert isinstance(await spare.fetch(p.Fetch(1, tuple(sources))), p.Fetched)
 
     asyncio.run(fetch(None))
-    reserved = list(spare.reserve._pieces.values())
+    reserved = list(spare._reserve.values())
     assert all(512 * os.fstat(piece.descriptor).st_blocks >= piece.size for piece in reserved)
     asyncio.run(fetch(m.SnapshotId((0, 0), 0, 0)))
     used = {descriptor for rank in (0, 1) for descriptor in spare.descriptors(p.BlobKey(rank, (0, 0)))}
