@@ -13,8 +13,8 @@ from torchpass_launcher.protocol.messages import Part
 
 NPROC = 8
 _KINDS = ("parameters", "moments")
-_HEAD_BYTES = 50_000
-_SHARE_BYTES = 10**9
+_LOCAL_BYTES = 50_000
+_SLICE_BYTES = 10**9
 _ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:40123"
 
 
@@ -43,7 +43,7 @@ class Node:
                 self._halt(attempt)
             case p.Start():
                 self._slot, self._dead = order.slot, set()
-                self._update(has_workers=True, coverage=m.ProtectionReport("live", has_snapshots=True))
+                self._update(has_workers=True, protection=m.ProtectionReport("live", has_snapshots=True))
                 if order.origin == "live":
                     self._report(m.Prepared(attempt))
             case m.Commit(is_member=True):
@@ -58,7 +58,7 @@ class Node:
             case p.ListSnapshots():
                 self._report(p.SnapshotsListed(attempt, take_inventory(self._holdings())))
             case p.Fetch():
-                self._report(p.Fetched(attempt, _SHARE_BYTES * len(order.sources), 1.0, "ib0"))
+                self._report(p.Fetched(attempt, _SLICE_BYTES * len(order.sources), 1.0, "ib0"))
             case m.Connect():
                 self._report(m.Connected(attempt))
             case m.ProposeStop():
@@ -70,7 +70,7 @@ class Node:
             case p.OpenFolder():
                 self._report(p.FolderOpened(attempt, "snapshot"))
             case p.Write():
-                pieces: list[int | str] = [*order.ranks, *order.shares]
+                pieces: list[int | str] = [*order.ranks, *order.slices]
                 self._report(p.Written(attempt, tuple(Part(each, 1, _checksum(each)) for each in pieces)))
             case p.Publish():
                 self._report(p.Published(attempt))
@@ -86,14 +86,14 @@ class Node:
         self._report(p.Halted(attempt, parked, (), take_inventory(self._holdings())))
 
     def _holdings(self) -> Iterator[BlobInfo]:
-        """Its own snapshots, each with a slice of the replicas, and the heads of the node that it guards."""
+        """Its own snapshots, each with a slice of the replicas, and its source node's rank-local states."""
         for node in filter(None, (self, self.source)):
             for rank in node.agent_status.slot.ranks if node.agent_status.slot else ():
-                yield BlobInfo(rank, None, _HEAD_BYTES)
+                yield BlobInfo(rank, None, _LOCAL_BYTES)
                 for step in range(self.step - BUFFERS + 1, self.step + 1):
                     own = _keys(step)[rank % NPROC :: NPROC] if node is self else ()
-                    shares = dict.fromkeys(own, _SHARE_BYTES)
-                    yield BlobInfo(rank, _mark(step), _HEAD_BYTES, _keys(step), shares)
+                    slices = dict.fromkeys(own, _SLICE_BYTES)
+                    yield BlobInfo(rank, _mark(step), _LOCAL_BYTES, _keys(step), slices)
 
     def _update(self, **changes: object) -> None:
         before, self.agent_status = self.agent_status, replace(self.agent_status, **changes)

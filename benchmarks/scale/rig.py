@@ -31,7 +31,7 @@ from torchpass_launcher.statedir.event_log import read_events
 from torchpass_launcher.statedir.run_dir import RunDir
 
 _SPARES = 4
-_LOOK_INTERVAL = 0.02
+_POLL_INTERVAL = 0.02
 _PATIENCE = 120.0
 
 
@@ -199,7 +199,7 @@ class Rig:
         while not is_over():
             if time.monotonic() > deadline:
                 raise TimeoutError(f"the coordinator has not come that far: {self._console.lines[-3:]}")
-            await asyncio.sleep(_LOOK_INTERVAL)
+            await asyncio.sleep(_POLL_INTERVAL)
 
     async def _command(self, *command: object) -> Any:
         self._pipe.send(command)

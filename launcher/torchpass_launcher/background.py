@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-_SLICE = 0.25
+_INTERVAL = 0.25
 
 
 def start(call: Callable[[], Result]) -> "futures.Future[Result]":
@@ -57,9 +57,9 @@ def spawn(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, Any]) -> asy
     return task
 
 
-def slices(seconds: float) -> Iterator[float]:
+def intervals(seconds: float) -> Iterator[float]:
     """Wait for each in turn. However long this process stands still, it loses only one."""
-    count = max(2, math.ceil(seconds / _SLICE))
+    count = max(2, math.ceil(seconds / _INTERVAL))
     return itertools.repeat(seconds / count, count)
 
 

@@ -108,7 +108,7 @@ class SnapshotReady(Message, frozen=True):
 
     size: int
     mark: SnapshotId | None = None
-    shares: dict[str, int] = msgspec.field(default_factory=dict)
+    slices: dict[str, int] = msgspec.field(default_factory=dict)
     """The sizes of the further attachments, by their keys."""
     replica_signature: str = ""
     """The replica sets that reach beyond the node."""

@@ -60,14 +60,14 @@ class Agent:
         self._run = assignment.run_dir
         self._repair = Repair(assignment, self._run, console)
         self._failover = Failover(assignment, self._run, self._repair, console)
-        self._coordinator_client = CoordinatorClient(
+        self._client = CoordinatorClient(
             assignment.node, assignment.secret, self._timeout, self._on_lease, self._failover.take_term
         )
-        self._health = HealthLink(assignment, self._coordinator_client.report)
+        self._health = HealthLink(assignment, self._client.report)
         self._server: ForkServer | None = None
         self._supervisor: WorkerSupervisor | None = None
-        self._role: CoordinatorHost | None = None
-        self._has_role = asyncio.Event()
+        self._host: CoordinatorHost | None = None
+        self._is_leader = asyncio.Event()
         self._orders: asyncio.Queue[p.ToNode] = asyncio.Queue()
         self._has_joined = False
         self._last_connection: Connection | None = None
@@ -120,18 +120,18 @@ class Agent:
                 {**os.environ, **gpus.variables(), **assignment.worker_variables()},
                 on_exit=self._on_exit,
                 on_lost=self._on_server_lost,
-                on_notice=lambda text: self._coordinator_client.report(m.Notice(text)),
+                on_notice=lambda text: self._client.report(m.Notice(text)),
             )
             gpus.check_fits(self._server.torchrun.nproc)
         except errors.UsageError as error:
             return replace(await rendezvous.hello(assignment, self._port, None), problem=str(error))
         self._supervisor = WorkerSupervisor(
-            assignment, self._command, self._server, gpus, self._console, self._coordinator_client.report
+            assignment, self._command, self._server, gpus, self._console, self._client.report
         )
         self._handle_signals(tuple(self._server.torchrun.stop_signals))
         await self._health.attach(self._supervisor)
         if notice := rendezvous.interface_notice(assignment):
-            self._coordinator_client.report(notice)
+            self._client.report(notice)
         return await rendezvous.hello(assignment, self._port, self._server.torchrun)
 
     async def _find_coordinator(self) -> tuple[p.Claim, Connection] | p.End:
@@ -164,7 +164,7 @@ class Agent:
                     hello, contact=contact, agent_status=agent_status, leaving_on=self._leaving_on
                 )
                 hello = replace(hello, health=self._health.latest)
-                ending = await self._coordinator_client.follow(connection, hello, self._take_order)
+                ending = await self._client.follow(connection, hello, self._take_order)
             if isinstance(ending, p.End):
                 self._last_connection = connection  # Closes with the process, which a release waits for.
                 return ending
@@ -175,15 +175,15 @@ class Agent:
                 return successor
             if successor.since != claim.since:
                 # Its predecessor's silence is not its own.
-                self._coordinator_client.heard_at = time.monotonic()
+                self._client.heard_at = time.monotonic()
             claim, connection, hello = successor, None, replace(hello, is_rejoining=True)
-            if claim.node == self._node and not (self._role and not self._role.is_over):
-                self._assume_role(claim)
+            if claim.node == self._node and not (self._host and not self._host.is_over):
+                self._become_leader(claim)
 
     async def _elect(self, followed: p.Claim) -> p.Claim | p.End | p.Fence:
         if await spare_jobs.is_left_behind(self._assignment):
             return p.Fence()
-        finding = self._failover.find(followed, self._addresses(), self._coordinator_client.heard_at)
+        finding = self._failover.find(followed, self._addresses(), self._client.heard_at)
         if (result := await spare_jobs.unless_left_behind(self._assignment, finding)) is None:
             return p.Fence()
         if isinstance(result, p.Outcome):
@@ -247,7 +247,7 @@ class Agent:
         scheduler.close()
 
     async def _end(self, end: p.End) -> None:
-        is_last = self._role and not self._role.has_resigned
+        is_last = self._host and not self._host.has_resigned
         if self._supervisor:
             await self._supervisor.stop(signal.SIGTERM)
             # scancel signals the workers along with their agent: their deaths are not the script's fault.
@@ -277,7 +277,7 @@ class Agent:
         while order := await self._orders.get():
             try:
                 if isinstance(order, p.CheckGpus):
-                    self._spawn(self._health.examine(order))
+                    self._spawn(self._health.check_gpus(order))
                 elif self._supervisor:
                     if isinstance(order, p.OpenFolder):
                         await background.attempt(self._repair.restore, self._timeout)
@@ -285,16 +285,14 @@ class Agent:
                         await self._supervisor.obey(order)
                     self._health.take_order(order)
             except OSError as error:
-                self._coordinator_client.report(
-                    m.Refused(getattr(order, "attempt", 0), f"{self._node}: {error}")
-                )
+                self._client.report(m.Refused(getattr(order, "attempt", 0), f"{self._node}: {error}"))
 
     async def _keep_time(self) -> None:
         while True:
-            await asyncio.sleep(self._coordinator_client.interval)
-            self._coordinator_client.heartbeat()
+            await asyncio.sleep(self._client.interval)
+            self._client.heartbeat()
             if self._supervisor:
-                self._supervisor.look_for_frozen(self._coordinator_client.interval)
+                self._supervisor.look_for_frozen(self._client.interval)
 
     async def _dial(self, claim: p.Claim) -> Connection:
         endpoint = self._assignment.endpoint
@@ -308,51 +306,48 @@ class Agent:
             try:
                 return await self._dial(claim)
             except WireError as error:
-                if (
-                    isinstance(error, PeerIsGone)
-                    or time.monotonic() > self._coordinator_client.heard_at + self._timeout
-                ):
+                if isinstance(error, PeerIsGone) or time.monotonic() > self._client.heard_at + self._timeout:
                     raise
-            await asyncio.sleep(self._coordinator_client.interval)
+            await asyncio.sleep(self._client.interval)
 
     def _addresses(self) -> tuple[m.Address, ...]:
         is_local = self._assignment.scheduler == "local"
         hosts = [addresses.LOOPBACK] if is_local else addresses.own_hosts(self._command.local_addr)
-        known = [self._coordinator_client.own_host] if self._coordinator_client.own_host else []
+        known = [self._client.own_host] if self._client.own_host else []
         return tuple(m.Address(host, self._port) for host in dict.fromkeys([*known, *hosts]))
 
     async def _claim_first_term(self) -> None:
         await asyncio.to_thread(self._run.claim, p.Claim(0, self._node, self._addresses()))
         first = await asyncio.to_thread(self._run.claim_of, 0)
         if first and first.node == self._node:
-            self._assume_role(first)
+            self._become_leader(first)
 
-    def _assume_role(self, claim: p.Claim) -> None:
-        self._role = CoordinatorHost(self._assignment, self._run, claim, self._console, self._repair)
-        self._has_role.set()
-        self._spawn(self._role.run())
+    def _become_leader(self, claim: p.Claim) -> None:
+        self._host = CoordinatorHost(self._assignment, self._run, claim, self._console, self._repair)
+        self._is_leader.set()
+        self._spawn(self._host.run())
 
     async def _serve(self, connection: Connection) -> None:
         opening = await connection.receive(
             p.Hello | p.Migrate | p.BlobKey | ReplicaOffer | HeartbeatProbe | Inquiry
         )
-        role = self._role if self._role and not self._role.is_over else None
+        host = self._host if self._host and not self._host.is_over else None
         match opening:
             case p.BlobKey() | ReplicaOffer() if self._supervisor:
                 await self._supervisor.snapshots.serve(connection, opening)
-            case HeartbeatProbe() if role:
-                role.serve_heartbeat_probe(connection, opening)
+            case HeartbeatProbe() if host:
+                host.serve_heartbeat_probe(connection, opening)
             case Inquiry():
-                connection.send(self._failover.answer(opening, self._coordinator_client.is_connected))
-            case p.Migrate() if role:
-                await role.serve_request(connection, opening)
+                connection.send(self._failover.answer(opening, self._client.is_connected))
+            case p.Migrate() if host:
+                await host.serve_request(connection, opening)
             case p.Hello():
-                if self._role and self._role.has_resigned:
-                    self._has_role.clear()
+                if self._host and self._host.has_resigned:
+                    self._is_leader.clear()
                 # Others may hear of a new term before its coordinator does.
-                await asyncio.wait_for(self._has_role.wait(), self._timeout)
-                assert self._role
-                await self._role.serve_agent(connection, opening)
+                await asyncio.wait_for(self._is_leader.wait(), self._timeout)
+                assert self._host
+                await self._host.serve_agent(connection, opening)
 
     def _on_exit(self, ended: WorkerExit) -> None:
         assert self._supervisor
@@ -379,7 +374,7 @@ class Agent:
             self._finish(errors.OUT_OF_HARDWARE)
         elif self._has_joined:
             self._leaving_on = signum if stops else self._leaving_on
-            self._coordinator_client.report(p.Signalled(signum))
+            self._client.report(p.Signalled(signum))
         elif stops:
             self._finish(errors.SCRIPT_FAILED)
 

@@ -23,7 +23,7 @@ from torchpass_launcher.protocol.findings import Finding, Key
 
 _REMEMBERED = 16
 """More than a node holds for a rank."""
-_EXAMINATION = 5.0
+_GPU_CHECK_TIMEOUT = 5.0
 
 
 class PaceReport:
@@ -124,10 +124,10 @@ class HealthLink:
         self._supervisor, supervisor.observer = supervisor, self._observe
         self.update()
 
-    async def examine(self, order: p.CheckGpus) -> None:
+    async def check_gpus(self, order: p.CheckGpus) -> None:
         asked = time.monotonic()
         self._watcher.hurry_gpus()
-        await self._wait(lambda: self._watcher.has_looked(asked, only_at_gpus=True), _EXAMINATION)
+        await self._wait(lambda: self._watcher.has_looked(asked, only_at_gpus=True), _GPU_CHECK_TIMEOUT)
         self.update()
         self._report(p.GpusChecked(order.attempt))
 

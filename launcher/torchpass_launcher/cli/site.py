@@ -80,11 +80,11 @@ def _spares(args: argparse.Namespace) -> None:
 
 def _health_check(args: argparse.Namespace) -> None:
     """Root runs the checks that the settings name, so it reads no file but the site's, and no job's word."""
-    from torchpass_launcher.health.once import condemnations  # The filter should not wait for this import.
+    from torchpass_launcher.health.once import reasons_to_drain  # The filter should not wait for this import.
 
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
     settings = loader.load(None, {}, args.partition).settings
-    reasons = condemnations(settings)
+    reasons = reasons_to_drain(settings)
     if not reasons:
         return
     reason = announcement("; ".join(reasons))[:_LONGEST_REASON]

@@ -16,7 +16,7 @@ from torchpass_launcher.protocol.findings import Finding, time_for_retry
 
 _EVENT_SPREAD = 1.0
 """How long one cause may take to raise a GPU event on a second node."""
-_EXAMINATION = 10.0
+_GPU_CHECK_TIMEOUT = 10.0
 _LEAST_LAG = 0.01
 """Seconds a step. Less than that is the operating system's jitter."""
 _CAUSED_BY_LOAD = ("check", "hw_slowdown", "straggler", "temperature", "temperature_trend")
@@ -30,8 +30,8 @@ def take_report(job: Job, node: Node, report: p.Health) -> None:
     found = {finding.key: finding for finding in report.findings}
     node.found_at = {key: node.found_at.get(key, job.now) for key in found}
     was_sick = node.worst_finding
-    confirmed = (each for each in report.findings if each.is_confirmed or each.key in node.verdicts)
-    node.verdicts = {each.key: each for each in confirmed if each.acts}
+    confirmed = (each for each in report.findings if each.is_confirmed or each.key in node.confirmed)
+    node.confirmed = {each.key: each for each in confirmed if each.acts}
     _diagnose(job, node)
     node.failed_for &= found.keys()
     if was_sick and not node.worst_finding:
@@ -43,7 +43,7 @@ def take_report(job: Job, node: Node, report: p.Health) -> None:
 
 def _take_straggler(job: Job, node: Node, finding: Finding) -> None:
     """Only the coordinator sees this one, and never on most nodes."""
-    if finding.acts and finding.key not in node.verdicts and not _is_caused_by_load(job, node, finding):
+    if finding.acts and finding.key not in node.confirmed and not _is_caused_by_load(job, node, finding):
         _confirm(job, node, finding)
     elif not finding.acts:
         _tell_once(job, node, finding)
@@ -60,30 +60,30 @@ def review(job: Job, at_launch: bool = False) -> None:
     _find_widespread(job, nodes)
     for node in nodes:
         for finding in node.health.findings:
-            if finding.acts and finding.key not in node.verdicts and _is_due(job, node, finding, at_launch):
+            if finding.acts and finding.key not in node.confirmed and _is_due(job, node, finding, at_launch):
                 _confirm(job, node, finding)
         if job.phase is not Phase.FORMING and not job.settings.health.log_only:
             _enforce(job, node)
 
 
-def examine(job: Job) -> Procedure[None]:
+def check_gpus(job: Job) -> Procedure[None]:
     """Before the script is blamed: a failing GPU often shows first as an exception."""
     pending = {node.name: node for node in job.training() if node.health.model}
-    number, deadline = job.attempt, job.now + _EXAMINATION
+    number, deadline = job.attempt, job.now + _GPU_CHECK_TIMEOUT
     job.send(pending.values(), p.CheckGpus(number))
     while job.now < deadline and not (job.stop_signal or job.loss):
         if any(fault.kind == "lost" for fault in job.faults):
             return
-        if not (any(not node.is_gone for node in pending.values()) or _awaits_verdict(job)):
+        if not (any(not node.is_gone for node in pending.values()) or _awaits_confirmation(job)):
             return
         event = yield
         if isinstance(event, e.Heard) and event.message == p.GpusChecked(number):
             pending.pop(event.node, None)
 
 
-def _awaits_verdict(job: Job) -> bool:
+def _awaits_confirmation(job: Job) -> bool:
     return any(
-        each.action == "fail" and each.key not in node.verdicts and not _is_excused(job, each)
+        each.action == "fail" and each.key not in node.confirmed and not _is_excused(job, each)
         for node in job.training()
         for each in node.health.findings
     )
@@ -97,7 +97,7 @@ def _spread(job: Job) -> float:
 def _find_widespread(job: Job, nodes: list[Node]) -> None:
     for group in ([node for node in nodes if node.slot], nodes):
         # One that was found sick by itself, earlier, says nothing about this.
-        peers = [node for node in group if not node.verdicts]
+        peers = [node for node in group if not node.confirmed]
         for topic, count in Counter(topic for node in peers for topic in _topics(node)).items():
             # Heat and a program's faults come only to training nodes, but a check runs on spares as well.
             if count > 1 and 2 * count > len(peers) and (group is nodes or not topic.startswith("check ")):
@@ -139,16 +139,16 @@ def _is_due(job: Job, node: Node, finding: Finding, at_launch: bool) -> bool:
 
 
 def _confirm(job: Job, node: Node, finding: Finding) -> None:
-    node.verdicts[finding.key] = finding
+    node.confirmed[finding.key] = finding
     _note_move(job, node, finding)
     _diagnose(job, node)
     job.send([node], p.ConfirmFinding(replace(finding, is_confirmed=True)))
     if job.phase is not Phase.FORMING:
-        _tell_verdict(job, node, finding)
+        _tell_confirmed(job, node, finding)
 
 
 def _diagnose(job: Job, node: Node) -> None:
-    own = (each for each in node.verdicts.values() if not (each.is_replaced or job.settings.health.log_only))
+    own = (each for each in node.confirmed.values() if not (each.is_replaced or job.settings.health.log_only))
     node.worst_finding = min(own, key=lambda each: each.urgency, default=None)
 
 
@@ -158,7 +158,7 @@ def _enforce(job: Job, node: Node) -> None:
     if taint and is_tainted:
         node.known_taint = taint
         job.distrust(replace(taint, text=f"on {node.name}, {taint.text}"))
-    failed = [each for each in node.verdicts.values() if each.action == "fail"]
+    failed = [each for each in node.confirmed.values() if each.action == "fail"]
     slot, cause = node.slot, taint.text if taint and is_tainted else ""
     if slot and (is_tainted or node.name in job.unfinished or job.phase.needs_start or job.failure):
         for finding in sorted(failed, key=lambda each: (each.is_replaced, each.urgency)):
@@ -243,8 +243,8 @@ def _nodes_left(job: Job, node: Node, finding: Finding) -> tuple[str, ...]:
 def tell_of_launch(job: Job) -> None:
     for node in job.present():
         _tell_news(job, node)
-        for finding in node.verdicts.values():
-            _tell_verdict(job, node, finding)
+        for finding in node.confirmed.values():
+            _tell_confirmed(job, node, finding)
 
 
 def _tell_news(job: Job, node: Node) -> None:
@@ -262,7 +262,7 @@ def _tell_once(job: Job, node: Node, finding: Finding) -> None:
         _tell(job, node, finding)
 
 
-def _tell_verdict(job: Job, node: Node, finding: Finding) -> None:
+def _tell_confirmed(job: Job, node: Node, finding: Finding) -> None:
     job.health.told[f"{node.name} {finding.key}"] = None
     if job.settings.health.log_only:
         would = "be treated as failed" if finding.action == "fail" else "hold no ranks"

@@ -13,23 +13,23 @@ from torchpass_launcher.protocol import messages as p
 
 
 class _StepPieces:
-    """The whole job's pieces of one boundary: ranks' heads, and shares, which any rank may want."""
+    """The whole job's pieces of one boundary: rank-local states, and slices, which any rank may want."""
 
-    def __init__(self, stocks: Mapping[str, p.StepInventory]) -> None:
-        self.stocks = stocks
+    def __init__(self, by_node: Mapping[str, p.StepInventory]) -> None:
+        self.by_node = by_node
         self._keys = functools.cache(str.splitlines)
-        self.ranks = set(itertools.chain.from_iterable(stock.ranks() for stock in stocks.values()))
-        """Those whose head is held."""
-        by_shares: dict[tuple[str, ...], list[str]] = {}
-        for name, stock in stocks.items():
-            by_shares.setdefault((stock.lacks, *stock.needs), []).append(name)
-        self._alike = list(by_shares.values())
-        distinct = [stocks[names[0]] for names in self._alike]
-        self.shares = {key for stock in distinct for key in stock.shares()}
-        needs = {keys for stock in distinct for keys in stock.needs}
-        unmet = {keys for keys in needs if not self.shares.issuperset(self._keys(keys))}
+        self.ranks = set(itertools.chain.from_iterable(held.ranks() for held in by_node.values()))
+        """Those whose rank-local state is held."""
+        by_slices: dict[tuple[str, ...], list[str]] = {}
+        for name, held in by_node.items():
+            by_slices.setdefault((held.lacks, *held.needs), []).append(name)
+        self._alike = list(by_slices.values())
+        distinct = [by_node[names[0]] for names in self._alike]
+        self.slices = {key for held in distinct for key in held.slices()}
+        needs = {keys for held in distinct for keys in held.needs}
+        unmet = {keys for keys in needs if not self.slices.issuperset(self._keys(keys))}
         self.whole = self.ranks
-        """Those that need no share which nobody holds, either."""
+        """Those that need no slice which nobody holds, either."""
         if unmet:
             self.whole = {rank for rank in self.ranks if self._needs[rank] not in unmet}
 
@@ -37,32 +37,32 @@ class _StepPieces:
         return self._keys(self._needs.get(rank, ""))
 
     @functools.cached_property
-    def heads(self) -> dict[int, str]:
+    def first_holders(self) -> dict[int, str]:
         """The first node that holds each."""
-        return {rank: name for name, stock in reversed(list(self.stocks.items())) for rank in stock.ranks()}
+        return {rank: name for name, held in reversed(list(self.by_node.items())) for rank in held.ranks()}
 
     @functools.cached_property
     def holders(self) -> dict[str, list[str]]:
-        """Of each share. Only a recovery that fetches one needs them."""
+        """Of each slice. Only a recovery that fetches one needs them."""
         holders: dict[str, list[str]] = {}
         for names in self._alike:
-            for key in self.stocks[names[0]].shares():
+            for key in self.by_node[names[0]].slices():
                 holders.setdefault(key, []).extend(names)
         return holders
 
     def is_all_on(self, name: str, ranks: Iterable[int]) -> bool:
         """A quick look, which is enough for most nodes of a large job."""
-        stock = self.stocks.get(name)
-        return bool(stock and not stock.lacks and set(stock.ranks()).issuperset(ranks))
+        held = self.by_node.get(name)
+        return bool(held and not held.lacks and set(held.ranks()).issuperset(ranks))
 
     def is_on(self, name: str, want: p.BlobKey) -> bool:
-        if not (stock := self.stocks.get(name)):
+        if not (held := self.by_node.get(name)):
             return False
-        return want.share in stock.shares() if want.share else want.rank in stock.ranks()
+        return want.slice_key in held.slices() if want.slice_key else want.rank in held.ranks()
 
     @functools.cached_property
     def _needs(self) -> dict[int, str]:
-        all_needs = (each for stock in self.stocks.values() for each in stock.needs.items())
+        all_needs = (each for held in self.by_node.values() for each in held.needs.items())
         return {rank: keys for keys, ranks in all_needs for rank in ranks}
 
 
@@ -71,14 +71,14 @@ class Inventory:
 
     def __init__(self, job: Job, holdings: Mapping[str, Iterable[p.StepInventory]]) -> None:
         self._job = job
-        self._stocks: dict[m.Boundary | None, dict[str, p.StepInventory]] = {}
-        self._shelves: dict[m.Boundary | None, _StepPieces] = {}
+        self._by_boundary: dict[m.Boundary | None, dict[str, p.StepInventory]] = {}
+        self._pieces: dict[m.Boundary | None, _StepPieces] = {}
         self._marks: dict[m.Boundary, m.SnapshotId] = {}
-        for name, stocks in holdings.items():
-            for stock in stocks if not job.nodes[name].is_gone else ():
-                self._stocks.setdefault(stock.mark.boundary if stock.mark else None, {})[name] = stock
-                if stock.mark:
-                    self._marks[stock.mark.boundary] = stock.mark
+        for name, by_node in holdings.items():
+            for held in by_node if not job.nodes[name].is_gone else ():
+                self._by_boundary.setdefault(held.mark.boundary if held.mark else None, {})[name] = held
+                if held.mark:
+                    self._marks[held.mark.boundary] = held.mark
 
     def latest(self) -> m.SnapshotId | None:
         job = self._job
@@ -103,12 +103,12 @@ class Inventory:
         return max((mark.finished for mark in self._marks.values()), default=0)
 
     def why_none(self) -> str:
-        coverage = self._job.coverage()
-        if coverage.level == "refused":
-            return coverage.reason
+        protection = self._job.protection()
+        if protection.level == "refused":
+            return protection.reason
         if self._job.snapshots.stale_slots:
             return "the job keeps no snapshots"
-        if coverage.level == "absent" and not self._job.uses_library:
+        if protection.level == "absent" and not self._job.uses_library:
             return "the script is not protected"
         if not self._marks:
             return "the script has not come to a step of torchpass_hpc's"
@@ -116,10 +116,10 @@ class Inventory:
             return f"{self._job.doubt(oldest)}, and no snapshot is known to be from before that"
         boundary = min(sorted(self._marks, reverse=True), key=lambda each: len(self.lacking(each)))
         lost, at_step = self.lacking(boundary), self._pieces_at(boundary)
-        if headless := [rank for rank in lost if rank not in at_step.ranks]:
-            return f"the state of rank {wording.names(map(str, headless))} is lost together with its copy"
-        share = next(key for key in at_step.needs_of(lost[0]) if key not in at_step.shares)
-        kind = share.partition("-")[0]
+        if missing := [rank for rank in lost if rank not in at_step.ranks]:
+            return f"the state of rank {wording.names(map(str, missing))} is lost together with its copy"
+        slice_key = next(key for key in at_step.needs_of(lost[0]) if key not in at_step.slices)
+        kind = slice_key.partition("-")[0]
         return f"the {kind} of rank {wording.names(map(str, lost))} are lost together with their replicas"
 
     def lacking(self, boundary: m.Boundary | None, ranks: Iterable[int] | None = None) -> list[int]:
@@ -128,25 +128,27 @@ class Inventory:
         return list(itertools.filterfalse(self._pieces_at(boundary).whole.__contains__, ranks))
 
     def pieces(self, wants: Iterable[p.BlobKey]) -> list[p.BlobKey]:
-        """Those, and once each the shares that they need."""
+        """Those, and once each the slices that they need."""
         pieces: list[p.BlobKey] = []
         named: dict[m.Boundary | None, set[str]] = {}
         for want in wants:
             needs = self._pieces_at(want.boundary).needs_of(want.rank)
             pieces.append(want)
-            if not (shares := named.setdefault(want.boundary, set())).issuperset(needs):
-                pieces += [p.BlobKey(want.rank, want.boundary, key) for key in needs if key not in shares]
-                shares.update(needs)
+            if not (slices := named.setdefault(want.boundary, set())).issuperset(needs):
+                pieces += [p.BlobKey(want.rank, want.boundary, key) for key in needs if key not in slices]
+                slices.update(needs)
         return pieces
 
     def size(self, pieces: Iterable[p.BlobKey]) -> int:
-        sizes = functools.cache(lambda boundary, name: self._stocks[boundary][name].unpack_sizes())
-        return sum(sizes(each.boundary, self.holder(each).name)[each.share or each.rank] for each in pieces)
+        sizes = functools.cache(lambda boundary, name: self._by_boundary[boundary][name].unpack_sizes())
+        return sum(
+            sizes(each.boundary, self.holder(each).name)[each.slice_key or each.rank] for each in pieces
+        )
 
     def holder(self, want: p.BlobKey, turn: int = 0) -> Node:
-        """Successive turns spread the load over a share's replicas."""
+        """Successive turns spread the load over a slice's replicas."""
         at_step = self._pieces_at(want.boundary)
-        names = at_step.holders[want.share] if want.share else [at_step.heads[want.rank]]
+        names = at_step.holders[want.slice_key] if want.slice_key else [at_step.first_holders[want.rank]]
         return self._job.nodes[names[turn % len(names)]]
 
     def deliver(self, attempt: Attempt, wants: Mapping[str, list[p.BlobKey]]) -> Procedure[list[p.Fetched]]:
@@ -178,12 +180,12 @@ class Inventory:
 
     def _pieces_at(self, boundary: m.Boundary | None) -> _StepPieces:
         """Made on demand, since the latest boundary is mostly the only one that matters."""
-        if boundary not in self._shelves:
-            self._shelves[boundary] = _StepPieces(self._stocks.get(boundary, {}))
-        return self._shelves[boundary]
+        if boundary not in self._pieces:
+            self._pieces[boundary] = _StepPieces(self._by_boundary.get(boundary, {}))
+        return self._pieces[boundary]
 
 
-def survey(attempt: Attempt, timeout: float | None = None) -> Procedure[Inventory]:
+def list_snapshots(attempt: Attempt, timeout: float | None = None) -> Procedure[Inventory]:
     job, nodes = attempt.job, attempt.job.present()
     job.send(nodes, p.ListSnapshots(attempt.number))
     replies = yield from attempt.gather(

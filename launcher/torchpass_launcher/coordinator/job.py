@@ -112,10 +112,10 @@ class Job:
     Only the state machine touches it, on the event loop of the leader's agent.
     """
 
-    def __init__(self, plan: JobSpec, claim: p.Claim, now: float) -> None:
-        self.plan = plan
+    def __init__(self, spec: JobSpec, claim: p.Claim, now: float) -> None:
+        self.spec = spec
         self.phase = Phase.REJOINING if claim.slots else Phase.FORMING
-        self.settings = plan.settings
+        self.settings = spec.settings
         self.now = self.started_at = now
         self.actions: list[e.Action] = []
         self._said: set[str] = set()
@@ -124,7 +124,7 @@ class Job:
         self.snapshots = Snapshots()
         self.health = HealthHistory(claim)
         self.restarts = Restarts(claim)
-        self.setup = Setup(plan.is_set_up, claim.no_lone_setup)
+        self.setup = Setup(spec.is_set_up, claim.no_lone_setup)
         self.spare_requests = SpareRequestState()
 
         # The nodes, and which ranks they hold.
@@ -132,7 +132,7 @@ class Job:
         self.host_address = ""
         self.is_successor = bool(claim.slots)
         self.nodes: dict[str, Node] = {}
-        self.places = {name: number for number, name in enumerate(plan.nodes or ())}
+        self.places = {name: number for number, name in enumerate(spec.nodes or ())}
         self.slots = claim.slots
         self.last_nodes: dict[int, Node] = {}
         """Who had each slot last."""
@@ -142,7 +142,7 @@ class Job:
         # How far training has come.
         self.attempt = 0
         self.generation = 0
-        self.has_trained = plan.has_trained or claim.has_trained
+        self.has_trained = spec.has_trained or claim.has_trained
         self.uses_library = False
         self.loop_ends: dict[int, set[str]] = {}
         self.unfinished: set[str] = set()
@@ -338,11 +338,11 @@ class Job:
                 return taint.text
         return ""
 
-    def coverage(self) -> m.ProtectionReport:
-        return weakest({node.agent_status.coverage: None for node in self.nodes.values() if node.slot})
+    def protection(self) -> m.ProtectionReport:
+        return weakest({node.agent_status.protection: None for node in self.nodes.values() if node.slot})
 
     def is_movable(self) -> bool:
-        return self.coverage().level in ("live", "restart") and not self.first_finish
+        return self.protection().level in ("live", "restart") and not self.first_finish
 
     def begin_attempt(self) -> int:
         self.attempt += 1

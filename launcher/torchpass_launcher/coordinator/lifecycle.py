@@ -46,10 +46,10 @@ def run(job: Job) -> Procedure[Ending]:
         yield from queue_spares.learn_flags(job)
     elif outcome := (yield from rendezvous.form(job)):
         return outcome
-    elif job.plan.stalled:
-        return p.Outcome(75, job.plan.stalled)
+    elif job.spec.stalled:
+        return p.Outcome(75, job.spec.stalled)
     job.actions.append(e.QueryJob())
-    if job.phase is Phase.STARTING and job.plan.resume and (outcome := (yield from persist.resume(job))):
+    if job.phase is Phase.STARTING and job.spec.resume and (outcome := (yield from persist.resume(job))):
         return outcome
     while True:
         if ending := (yield from _attend(job)):
@@ -125,7 +125,7 @@ def _hand_over(job: Job) -> p.HandOver | None:
         return None
     # A successor knows no earlier failures, and would give a broken program one new node after another.
     if (
-        job.plan.has_queue
+        job.spec.has_queue
         and job.restarts.retry_budget.is_trying_a_move(job.now)
         and not (host.flag or host.terminated)
     ):
@@ -175,18 +175,18 @@ def _tidy(job: Job) -> None:
 
 
 def _announce_protection(job: Job) -> None:
-    coverage, spares = job.coverage(), len(job.spares())
-    how = "a live swap" if coverage.level == "live" else f"a warm restart ({coverage.reason})"
+    protection, spares = job.protection(), len(job.spares())
+    how = "a live swap" if protection.level == "live" else f"a warm restart ({protection.reason})"
     failure = (
         "costs at most one snapshot interval"
         if not job.snapshots.stale_slots
         else "has no snapshot to go back to"
     )
     node = "a drained or lost node's ranks move" if spares else "a lost node ends this allocation"
-    if job.plan.has_queue and not spares:
+    if job.spec.has_queue and not spares:
         node = "a drained or lost node's ranks wait for a spare from the queue"
     reason = f"protected by {how}: a failed worker {failure}; {node}; {wording.count(spares, 'spare')} ready"
-    (job.log if spares else job.note)("protected", reason, level=coverage.level, spares=spares)
+    (job.log if spares else job.note)("protected", reason, level=protection.level, spares=spares)
 
 
 def _idle(job: Job) -> Procedure[None]:
@@ -224,7 +224,7 @@ def _restart_or_fail(job: Job, failure: Failure) -> Procedure[p.Outcome | None]:
         cause += f", after rank {job.first_finish[0]} had exited with status 0"
     elif (rank := (yield from _exiting_rank(job))) is not None:
         cause += f", and moments later rank {rank} had exited with status 0"
-    yield from health.examine(job)
+    yield from health.check_gpus(job)
     if any(fault.is_sick for fault in job.faults):
         return None
     job.note("worker_failed", cause, node=failure.node)

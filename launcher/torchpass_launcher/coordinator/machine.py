@@ -30,9 +30,9 @@ class Coordinator:
     It owns the `Job` and the running procedure. The leader's agent calls it, and so does the simulation.
     """
 
-    def __init__(self, plan: JobSpec, claim: p.Claim, now: float) -> None:
-        self.job = Job(plan, claim, now)
-        self.job.leadership.lease = membership.LEASE * plan.settings.heartbeat.timeout
+    def __init__(self, spec: JobSpec, claim: p.Claim, now: float) -> None:
+        self.job = Job(spec, claim, now)
+        self.job.leadership.lease = membership.LEASE * spec.settings.heartbeat.timeout
         self.job.leadership.own_lease_ends = now + self.job.leadership.lease
         self.has_ended = False
         self._bursts: dict[int, tuple[float, set[str]]] = {}
@@ -150,7 +150,7 @@ class Coordinator:
                 return False
             case p.AgentStatus():
                 membership.take_agent_status(job, node, message)
-                if node.verdicts:
+                if node.confirmed:
                     health.review(job)
             case m.Notice(text, topic):
                 if job.is_news(topic or text):
@@ -159,7 +159,7 @@ class Coordinator:
                 job.phase is Phase.REJOINING and node.agent_status.slot
             ):
                 job.faults.append(Fault(node.name, rank, kind, text))
-                if node.verdicts:
+                if node.confirmed:
                     health.review(job)
             case p.Health():
                 health.take_report(job, node, message)

@@ -23,7 +23,7 @@ def join(job: Job, hello: p.Hello) -> bool:
     if hello.is_rejoining and (hello.node in job.nodes or hello.node not in job.leadership.members):
         job.actions.append(e.Send(hello.node, p.Fence()))
         return False
-    is_stranger = job.plan.nodes is not None and hello.node not in job.places and not hello.spare_job
+    is_stranger = job.spec.nodes is not None and hello.node not in job.places and not hello.spare_job
     is_late = job.phase is not Phase.FORMING and not hello.is_rejoining
     problem = (hello.problem or rendezvous.rank_clash(job, hello)) if is_late else ""
     if is_stranger or hello.node in job.nodes or problem:
@@ -45,7 +45,7 @@ def join(job: Job, hello: p.Hello) -> bool:
         job.welcome(node)
     if is_late and hello.spare_job:
         reason = f"{node.name} has joined as a spare, in job {hello.spare_job.id}"
-        log = f"{job.plan.state_dir}/{node.name}.log"
+        log = f"{job.spec.state_dir}/{node.name}.log"
         job.log(
             "spare_joined", f"{reason}; its output is in {log}", node=node.name, spare_job=hello.spare_job.id
         )
@@ -62,7 +62,7 @@ def join(job: Job, hello: p.Hello) -> bool:
 def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None:
     node.agent_status = agent_status
     job.has_trained |= agent_status.has_trained
-    job.uses_library |= agent_status.coverage.level != "absent"
+    job.uses_library |= agent_status.protection.level != "absent"
     if agent_status.pin != node.pin:
         node.pin = agent_status.pin
         retention.take_pin(job, node, agent_status.pin)
@@ -81,8 +81,8 @@ def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None
         return
     if agent_status.setup_seconds is not None:
         _note_set_up(job, node.slot, agent_status.setup_seconds)
-    if agent_status.coverage.level == "refused":
-        job.warn_once("unprotected", f"not protected: {agent_status.coverage.reason}")
+    if agent_status.protection.level == "refused":
+        job.warn_once("unprotected", f"not protected: {agent_status.protection.reason}")
     if agent_status.snapshots_are_stale:
         job.snapshots.stale_slots.add(node.slot.index)
     else:
@@ -121,7 +121,7 @@ def take_heartbeat(job: Job, node: Node, heartbeat: p.Heartbeat) -> None:
 def note_loop_end(job: Job, node: Node, loop: int) -> None:
     arrived = job.loop_ends.setdefault(loop, set())
     arrived.add(node.name)
-    if len(arrived) == job.plan.slots:
+    if len(arrived) == job.spec.slots:
         job.loop_ends.clear()
         job.send(job.training(), m.LoopEnded(loop))
 

@@ -71,7 +71,7 @@ class Move:
             cause = describe.why_leaving(leaver)
             reason = f"{cause}: preparing {spare.name} to take {taken}"
             job.log("move_started", reason, cause=cause, **self._details[leaver])
-        obstacle = job.coverage().reason or job.setup.not_alone
+        obstacle = job.protection().reason or job.setup.not_alone
         try:
             if not obstacle:
                 try:
@@ -181,7 +181,7 @@ def gpu_swaps_due(job: Job) -> dict[Node, Finding]:
     return {
         node: finding
         for node in job.training()
-        for finding in node.verdicts.values()
+        for finding in node.confirmed.values()
         if finding.is_replaced and job.now >= node.retry_at
     }
 
@@ -294,7 +294,7 @@ def check_request(job: Job, request: p.Migrate) -> str:
     if not (node and node.slot):
         training = wording.names(each.name for each in job.training())
         return (
-            f"{request.node} holds no ranks of job {job.plan.job_id}. Name one of {training or 'its nodes'}."
+            f"{request.node} holds no ranks of job {job.spec.job_id}. Name one of {training or 'its nodes'}."
         )
     if node.request:
         return f"{request.node} is already being moved. Wait for that move."
@@ -303,7 +303,7 @@ def check_request(job: Job, request: p.Migrate) -> str:
         choice = f"Name one of {wording.names(spares)}." if spares else "It has none left."
         if any(spare.name == request.to for spare in job.spares()):
             return f"{request.to} has another GPU model than {request.node}. {choice}"
-        return f"{request.to} is not a healthy spare of job {job.plan.job_id}. {choice}"
+        return f"{request.to} is not a healthy spare of job {job.spec.job_id}. {choice}"
     if not (spares or queue_spares.is_expected(job, node)):
         return f"{request.node} keeps {describe.ranks(node.slot)}: {_no_spare(node, job.spares())}."
     return ""
@@ -343,13 +343,13 @@ def pair_up(job: Job) -> Pairs:
 
 def explain_staying(job: Job) -> None:
     """For when the script cannot be moved. One that is still starting, or ending, needs no advice."""
-    coverage = job.coverage()
+    protection = job.protection()
     for leaver in sorted(leavers(job), key=_urgency):
-        if coverage.level == "refused":
-            _turn_down(job, leaver, coverage.reason)
-        elif coverage.level == "absent" and job.now >= job.started_at + _IMPORT_TIME:
+        if protection.level == "refused":
+            _turn_down(job, leaver, protection.reason)
+        elif protection.level == "absent" and job.now >= job.started_at + _IMPORT_TIME:
             _turn_down(job, leaver, _NO_LIBRARY)
-        elif coverage.level == "over":
+        elif protection.level == "over":
             job.answer(leaver, 1, "the script has left its step loop, so there is nothing to move")
 
 

@@ -43,7 +43,7 @@ class Node:
     retry_at: float = 0.0
     health: p.Health = field(default_factory=p.Health)
     found_at: dict[Key, float] = field(default_factory=dict)
-    verdicts: dict[Key, Finding] = field(default_factory=dict)
+    confirmed: dict[Key, Finding] = field(default_factory=dict)
     """The findings that are no noise."""
     worst_finding: Finding | None = None
     """The worst of those for which it is to hold no ranks."""
@@ -95,7 +95,7 @@ def _distance(spare: Node, leaver: Node) -> tuple[bool, int]:
     return bool(domain) and spare.health.nvlink_domain != domain, -shared
 
 
-def weakest(coverages: Iterable[m.ProtectionReport]) -> m.ProtectionReport:
+def weakest(reports: Iterable[m.ProtectionReport]) -> m.ProtectionReport:
     return min(
-        coverages, key=lambda coverage: _LEVELS.index(coverage.level), default=m.ProtectionReport("absent")
+        reports, key=lambda protection: _LEVELS.index(protection.level), default=m.ProtectionReport("absent")
     )

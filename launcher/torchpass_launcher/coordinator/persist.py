@@ -8,7 +8,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator import workers
-from torchpass_launcher.coordinator.inventory import Inventory, survey
+from torchpass_launcher.coordinator.inventory import Inventory, list_snapshots
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.procedure import (
     Attempt,
@@ -24,7 +24,7 @@ from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.scheduler import JobFacts
 
 _SCHEDULER_TIMEOUT = 45.0
-_SURVEY_TIMEOUT = 30.0
+_LISTING_TIMEOUT = 30.0
 _SIGNAL_TIMEOUT = 2.0
 _LIMIT_IS_NEAR = 90.0
 _AFTER_A_SIGNAL = 15.0
@@ -65,7 +65,7 @@ def store_and_stop(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Ou
 def stop_for_loss(job: Job, cause: str) -> Procedure[p.Outcome]:
     """The status is 75 even with no snapshot, since the hardware is to blame."""
     with suppress(AttemptFailed):
-        inventory = yield from survey(Attempt(job, is_last=True), _SURVEY_TIMEOUT)
+        inventory = yield from list_snapshots(Attempt(job, is_last=True), _LISTING_TIMEOUT)
         yield from store_best(job, inventory, "training must stop")
     yield from workers.stop_all(job)
     return p.Outcome(75, stopped(job, cause).reason)
@@ -102,7 +102,7 @@ def save_before_time_limit(job: Job) -> Procedure[None]:
     attempt = Attempt(job, yields=True)
     try:
         pause = yield from stop_at_boundary(attempt, job.training(), job.settings.move.pause_timeout)
-        inventory = yield from survey(attempt)
+        inventory = yield from list_snapshots(attempt)
         if job.snapshots.pin:
             raise Interrupted("a signal handler has run")
         yield from _store(job, inventory, pause.mark, "the time limit is near")
@@ -122,12 +122,12 @@ def save_pinned(job: Job) -> Procedure[None]:
         return
     job.snapshots.pin.is_tried = True
     try:
-        inventory = yield from survey(Attempt(job, is_last=True))
+        inventory = yield from list_snapshots(Attempt(job, is_last=True))
     except AttemptFailed:
         return
     if job.snapshots.pin and (mark := inventory.to_store()):
         is_only_one = job.snapshots.is_stored_for_signal or not (
-            job.snapshots.stored or job.plan.resume or job.is_successor
+            job.snapshots.stored or job.spec.resume or job.is_successor
         )
         if (yield from _store(job, inventory, mark, "the script has handled a signal")):
             job.snapshots.is_stored_for_signal = is_only_one
@@ -143,7 +143,7 @@ def discard_unpinned(job: Job) -> None:
 def save_if_evicted(job: Job) -> Procedure[str]:
     """The workers have been stopped by SIGTERM. Returns how to go on, if there is a snapshot for that."""
     try:
-        inventory = yield from survey(Attempt(job, is_last=True))
+        inventory = yield from list_snapshots(Attempt(job, is_last=True))
     except AttemptFailed:
         return ""
     if mark := inventory.to_store():
@@ -165,7 +165,7 @@ def resume(job: Job) -> Procedure[p.Outcome | None]:
         return None
     except AttemptFailed as error:
         yield from workers.stop_all(job, signal.SIGKILL)
-        if job.plan.resume == "asked":
+        if job.spec.resume == "asked":
             return p.Outcome(2, f"cannot resume: {error}")
         job.no_warm_restart = f"the job cannot go on from its stored snapshot: {str(error).rstrip('.')}"
         job.warn("resume_refused", job.no_warm_restart)
@@ -194,14 +194,14 @@ def load(job: Job) -> Procedure[m.SnapshotId | None]:
     return marks.pop()
 
 
-def take_facts(job: Job, informed: e.JobQueried) -> None:
-    if informed.facts and informed.facts.seconds_left is not None:
+def take_facts(job: Job, queried: e.JobQueried) -> None:
+    if queried.facts and queried.facts.seconds_left is not None:
         # In a short job the usual lead would come at the very start.
         job.snapshots.lead = job.snapshots.lead or min(
-            job.settings.snapshots.time_limit_lead, informed.facts.seconds_left / 2
+            job.settings.snapshots.time_limit_lead, queried.facts.seconds_left / 2
         )
-        job.snapshots.save_at = job.now + informed.facts.seconds_left - job.snapshots.lead - 1
-    if informed.lacks_no_kill and len(job.plan.nodes or ()) > 1 and not job.is_successor:
+        job.snapshots.save_at = job.now + queried.facts.seconds_left - job.snapshots.lead - 1
+    if queried.lacks_no_kill and len(job.spec.nodes or ()) > 1 and not job.is_successor:
         job.warn_once(
             "no_kill_missing",
             "the batch script has no `#SBATCH --no-kill`. Unless sbatch was given that flag, Slurm ends "
@@ -219,18 +219,18 @@ def _is_eviction(facts: JobFacts | None) -> bool:
 
 
 def _resume_flag(job: Job) -> str:
-    return f" with --resume {shlex.quote(job.plan.state_dir)} before the script's name"
+    return f" with --resume {shlex.quote(job.spec.state_dir)} before the script's name"
 
 
 def _inquire(job: Job, timeout: float) -> Procedure[JobFacts | None]:
     job.actions.append(e.QueryJob())
-    informed = yield from wait_for(job, e.JobQueried, timeout)
-    return informed.facts if informed else None
+    queried = yield from wait_for(job, e.JobQueried, timeout)
+    return queried.facts if queried else None
 
 
 def _obstacle_to_requeue(job: Job) -> Procedure[str]:
-    if job.plan.requeues >= job.settings.recovery.max_requeues:
-        return f"it has been requeued {wording.count(job.plan.requeues, 'time')}: recovery.max_requeues"
+    if job.spec.requeues >= job.settings.recovery.max_requeues:
+        return f"it has been requeued {wording.count(job.spec.requeues, 'time')}: recovery.max_requeues"
     facts = yield from _inquire(job, _SCHEDULER_TIMEOUT)
     return "Slurm does not answer" if facts is None else "" if facts.can_requeue else "it cannot be requeued"
 
@@ -252,9 +252,9 @@ def _store(job: Job, inventory: Inventory, mark: m.SnapshotId, occasion: str) ->
         for turn, piece in enumerate(pieces):
             writers.setdefault(inventory.holder(piece, turn).name, []).append(piece)
         for name, own in writers.items():
-            ranks = tuple(each.rank for each in own if not each.share)
-            shares = tuple(each.share for each in own if each.share)
-            job.send([job.nodes[name]], p.Write(attempt.number, folder, mark.boundary, ranks, shares))
+            ranks = tuple(each.rank for each in own if not each.slice_key)
+            slices = tuple(each.slice_key for each in own if each.slice_key)
+            job.send([job.nodes[name]], p.Write(attempt.number, folder, mark.boundary, ranks, slices))
         written = yield from attempt.gather(
             [job.nodes[name] for name in writers], p.Written, timeout, "write"
         )

@@ -109,8 +109,8 @@ class Attempt:
                 raise Interrupted(f"{node.name} has gone")
             if self.yields and (node.flag or node.terminated or node.worst_finding):
                 raise Interrupted(describe.why_leaving(node))
-        if self.yields and job.coverage().level in ("over", "refused"):
-            raise Interrupted(job.coverage().reason or "the step loop has ended")
+        if self.yields and job.protection().level in ("over", "refused"):
+            raise Interrupted(job.protection().reason or "the step loop has ended")
 
 
 class PhaseTimer:

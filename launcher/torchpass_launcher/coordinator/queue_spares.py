@@ -21,7 +21,7 @@ _POLL_TIMEOUT = 5.0
 def review(job: Job) -> None:
     """Tells the scheduler when the need has changed, and looks after the spare jobs at each poll interval."""
     state = job.spare_requests
-    if not job.plan.has_queue or not job.phase.knows_holders or job.open_claims or state.unanswered:
+    if not job.spec.has_queue or not job.phase.knows_holders or job.open_claims or state.unanswered:
         return
     # Until a successor has polled, a drained node looks like a spare.
     if not state.knows_flags:
@@ -38,7 +38,7 @@ def review(job: Job) -> None:
 
 def learn_flags(job: Job) -> Procedure[None]:
     """For a successor that has to recover: a vacated node is drained more often than not."""
-    if job.plan.has_queue and job.vacant() and any(node.has_left for node in job.spares()):
+    if job.spec.has_queue and job.vacant() and any(node.has_left for node in job.spares()):
         job.actions.append(e.Poll())
         yield from wait_for(job, e.Polled, _POLL_TIMEOUT)
 
@@ -57,7 +57,7 @@ def take_report(job: Job, event: e.SparesArranged) -> None:
     failed = [each for each in state.coming if each not in (*report.coming, *joined)]
     for job_id in failed if len(report.coming) - bool(report.submitted) < state.demand.wanted else ():
         reason = f"spare job {job_id} has ended without joining. If it ran, see spare-{job_id}.out"
-        job.warn("spare_job_failed", f"{reason} in {job.plan.state_dir}", spare_job=job_id)
+        job.warn("spare_job_failed", f"{reason} in {job.spec.state_dir}", spare_job=job_id)
     state.coming, partition = report.coming, job.settings.spares.partition
     if report.submitted or report.refusal:
         state.tries, state.tried_at, state.refusal = state.tries + 1, job.now, report.refusal
@@ -72,7 +72,7 @@ def take_report(job: Job, event: e.SparesArranged) -> None:
 
 def close(job: Job) -> None:
     """Cancels the spare jobs that have not joined. The others end with their agents."""
-    if job.plan.has_queue and job.phase is not Phase.FORMING and not job.spare_requests.is_closed:
+    if job.spec.has_queue and job.phase is not Phase.FORMING and not job.spare_requests.is_closed:
         job.spare_requests.is_closed = True
         _send(job, _demand(job))
 
@@ -85,7 +85,7 @@ def may_be_submitting(job: Job) -> bool:
 def is_expected(job: Job, leaver: Node) -> bool:
     """Whether its move waits for the queue. A request must get its answer in the end."""
     state = job.spare_requests
-    if not job.plan.has_queue or state.refusal or leaver.terminated:
+    if not job.spec.has_queue or state.refusal or leaver.terminated:
         return False
     since = state.requests_since.setdefault(leaver.request.ticket, job.now) if leaver.request else job.now
     return job.now <= since + job.settings.spares.wait
@@ -115,7 +115,7 @@ def wait_for_spares(job: Job, deadline: float) -> Procedure[bool]:
 
 def give_back(job: Job) -> None:
     """Ends the spare jobs whose nodes the job has no use for. Their agents' exit is enough for that."""
-    if not job.plan.has_queue or not job.spare_requests.knows_flags:
+    if not job.spec.has_queue or not job.spare_requests.knows_flags:
         return
     usable = _usable(job)
     surplus = usable[_needed(job) :]
@@ -150,7 +150,7 @@ def _needed(job: Job) -> int:
     """As many as the job began with, and at least one. Nodes for empty slots are no spares under the cap."""
     vacant, cap = len(job.vacant()), job.settings.spares.max
     leavers = sum(bool(node.flag or node.worst_finding or node.request) for node in job.training())
-    reserve = max(1, len(job.plan.nodes or ()) - job.plan.slots)
+    reserve = max(1, len(job.spec.nodes or ()) - job.spec.slots)
     needed = max(reserve, vacant + (leavers if job.is_movable() else 0))
     return needed if cap is None else min(needed, cap + vacant)
 

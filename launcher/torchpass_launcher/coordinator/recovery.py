@@ -9,7 +9,7 @@ from torchpass_launcher import wording
 from torchpass_launcher.coordinator import describe, persist, queue_spares, workers
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.concerns import RetryBudget
-from torchpass_launcher.coordinator.inventory import Inventory, survey
+from torchpass_launcher.coordinator.inventory import Inventory, list_snapshots
 from torchpass_launcher.coordinator.job import Failure, Fault, Job, Phase
 from torchpass_launcher.coordinator.procedure import (
     Attempt,
@@ -118,12 +118,12 @@ class Recovery:
         # Without those of a node that has been set aside.
         stopped.parked = self._survivors(halted, root_causes)
         if not self._fill_slots():
-            if job.plan.has_queue:
+            if job.spec.has_queue:
                 yield from self._wait_for_spares()
             return (yield from persist.give_up_allocation(job, inventory, self._cause))
         self._phases.end("halt")
         self._no_swap = self._no_swap or self._obstacle_to_swap(stopped)
-        may_load = job.plan.resume and not job.restarts.has_started_over
+        may_load = job.spec.resume and not job.restarts.has_started_over
         if may_load and not (stopped.mark or job.snapshots.stale_slots or self._no_warm_restart):
             stopped = yield from self._fall_back_on_disk(stopped)
         if stopped.mark and not self._no_swap:
@@ -205,7 +205,7 @@ class Recovery:
         if mark.finished + 1 < max(self._finished, stopped.inventory.furthest()):
             return stopped
         self._no_swap = "only the stored snapshot is complete"
-        return _HaltedJob((yield from survey(Attempt(self._job))), {}, mark)
+        return _HaltedJob((yield from list_snapshots(Attempt(self._job))), {}, mark)
 
     def _find_root_causes(self, faults: list[Fault], halted: dict[str, p.Halted]) -> list[Fault]:
         """Most errors only echo a failure. If nothing else has failed, the first to complain is replaced."""
@@ -272,8 +272,8 @@ class Recovery:
         if self._job.setup.not_alone:
             return self._job.setup.not_alone
         for node in self._job.training():
-            if node.agent_status.coverage.level == "restart":
-                return node.agent_status.coverage.reason
+            if node.agent_status.protection.level == "restart":
+                return node.agent_status.protection.reason
         if not stopped.parked:
             return "no rank has survived"
         for rank, state in stopped.parked.items():
@@ -406,7 +406,7 @@ def _is_late(job: Job, root_causes: list[Fault], has_snapshot: bool, noticed_at:
     if job.has_trained and all(_ending(job, fault) for fault in root_causes):
         return True
     agent_statuses = _agent_statuses(job, root_causes)
-    levels = {agent_status.coverage.level for agent_status in agent_statuses}
+    levels = {agent_status.protection.level for agent_status in agent_statuses}
     if "starting" in levels or any(agent_status.is_in_loop for agent_status in agent_statuses):
         return False
     if levels == {"over"}:
@@ -431,10 +431,10 @@ def _stop_late(
     cause = describe.fault(root_causes[0])
     job.note("worker_failed", cause, node=root_causes[0].node)
     # Ranks that use the library have had their time while the job halted. The others may still be saving.
-    deadline = job.now + job.first.grace if job.coverage().level == "absent" else 0.0
+    deadline = job.now + job.first.grace if job.protection().level == "absent" else 0.0
     while job.now < deadline and not (job.stop_signal or _have_exited(job, survivors)):
         yield
-    is_known = job.coverage().level == "over" or _ending(job, root_causes[0]) or not job.first_finish
+    is_known = job.protection().level == "over" or _ending(job, root_causes[0]) or not job.first_finish
     proof = "Training had finished" if is_known else "Another rank has exited with status 0"
     cause += f". {proof}, so nothing runs again"
     is_in_loop = any(agent_status.is_in_loop for agent_status in _agent_statuses(job, root_causes))

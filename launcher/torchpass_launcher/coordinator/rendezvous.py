@@ -20,11 +20,11 @@ _ABSENT = "it has not joined the new coordinator"
 
 def form(job: Job) -> Procedure[p.Outcome | None]:
     """Slots the first nodes. Returns an outcome only if the job cannot start."""
-    plan, timeout = job.plan, job.settings.launch.join_timeout
+    spec, timeout = job.spec, job.settings.launch.join_timeout
     deadline = job.now + timeout
-    while len(job.nodes) < len(plan.nodes or range(plan.slots)) or len(_chosen(job)) < plan.slots:
+    while len(job.nodes) < len(spec.nodes or range(spec.slots)) or len(_chosen(job)) < spec.slots:
         event = yield
-        if isinstance(event, e.Tick) and (job.problem or len(_chosen(job)) == plan.slots):
+        if isinstance(event, e.Tick) and (job.problem or len(_chosen(job)) == spec.slots):
             deadline = min(deadline, job.now + _WAIT_FOR_SPARES)
         if (
             job.now > deadline
@@ -39,14 +39,14 @@ def form(job: Job) -> Procedure[p.Outcome | None]:
         return p.Outcome(
             1, f"stopped by {wording.signal_name(job.stop_signal)} before the workers started", "signal"
         )
-    chosen = _chosen(job) if plan.nodes is None else _in_order(job)[: plan.slots]
+    chosen = _chosen(job) if spec.nodes is None else _in_order(job)[: spec.slots]
     missing = wording.names(
-        name for name in plan.nodes or () if name not in job.nodes or job.nodes[name].is_gone
+        name for name in spec.nodes or () if name not in job.nodes or job.nodes[name].is_gone
     )
-    if len(chosen) < plan.slots:
+    if len(chosen) < spec.slots:
         return p.Outcome(
             75,
-            f"only {len(chosen)} of {plan.slots} training nodes joined within {timeout:g} s"
+            f"only {len(chosen)} of {spec.slots} training nodes joined within {timeout:g} s"
             + (f" (missing: {missing})" if missing else "")
             + ". Check that each runs the launcher, reaches the others and sees the state directory.",
         )
@@ -116,7 +116,7 @@ def _last_holder(job: Job, slot: p.Slot) -> str:
 
 def rank_clash(job: Job, hello: p.Hello) -> str:
     """What is wrong with a latecomer's --node-rank. It may well belong to another job."""
-    if job.plan.nodes is None and hello.node_rank is not None:
+    if job.spec.nodes is None and hello.node_rank is not None:
         for node in job.present():
             if node.hello.node_rank == hello.node_rank:
                 return (
@@ -128,14 +128,14 @@ def rank_clash(job: Job, hello: p.Hello) -> str:
 
 def _in_order(job: Job) -> list[Node]:
     present = {node.name: node for node in job.present()}
-    return [present[name] for name in job.plan.nodes or present if name in present]
+    return [present[name] for name in job.spec.nodes or present if name in present]
 
 
 def _chosen(job: Job) -> list[Node]:
     """Those of the nodes that are meant to train which have joined."""
-    slots = job.plan.slots
-    if job.plan.nodes is not None:
-        wanted = set(job.plan.nodes[:slots])
+    slots = job.spec.slots
+    if job.spec.nodes is not None:
+        wanted = set(job.spec.nodes[:slots])
         return [node for node in _in_order(job) if node.name in wanted]
     by_rank = {node.hello.node_rank: node for node in job.present()}
     if None in by_rank:
@@ -157,7 +157,7 @@ def _without_sick(job: Job, chosen: list[Node]) -> list[Node]:
 
 
 def _repeated_rank(job: Job, event: e.Event) -> bool:
-    if job.plan.nodes is None and isinstance(event, e.Joined) and event.hello.node_rank is not None:
+    if job.spec.nodes is None and isinstance(event, e.Joined) and event.hello.node_rank is not None:
         rank = event.hello.node_rank
         twins = [node.name for node in job.present() if node.hello.node_rank == rank]
         if len(twins) > 1:
@@ -177,12 +177,12 @@ def _slot(job: Job, chosen: list[Node]) -> None:
     job.last_nodes = dict(enumerate(chosen))
     job.enter(Phase.STARTING)
     spares = [node.name for node in job.spares()]
-    reason = f"job {job.plan.job_id}: {wording.count(world_size, 'rank')} on "
+    reason = f"job {job.spec.job_id}: {wording.count(world_size, 'rank')} on "
     reason += wording.names(node.name for node in chosen)
     (job.log if spares else job.note)(
         "job_started",
         reason + (f"; held back: {wording.names(spares)}" if spares else ""),
-        job=job.plan.job_id,
+        job=job.spec.job_id,
         world_size=world_size,
         nodes={node.name: list(node.slot.ranks) for node in chosen if node.slot},
         spares=spares,

@@ -33,7 +33,7 @@ class Speculation:
 def pick_suspect(job: Job) -> tuple[Node, Node] | None:
     """The suspect and its spare. Once for each silence, and not if several nodes are silent."""
     silent = membership.out_of_contact(job)
-    if len(silent) != 1 or job.snapshots.stale_slots or job.first_finish or job.coverage().level != "live":
+    if len(silent) != 1 or job.snapshots.stale_slots or job.first_finish or job.protection().level != "live":
         return None
     if job.setup.not_alone:
         return None

@@ -15,14 +15,14 @@ _NO_KILL = " (if sbatch was given --no-kill: the batch script lacks it)"
 
 
 def nodes_of(job: Job) -> tuple[NodeStatus, ...]:
-    names = dict.fromkeys([*(job.plan.nodes or ()), *job.nodes])
+    names = dict.fromkeys([*(job.spec.nodes or ()), *job.nodes])
     return tuple(
         _node(job.nodes[name]) if name in job.nodes else NodeStatus(name, "absent") for name in names
     )
 
 
-def survivability_of(job: Job, informed: e.JobQueried) -> Survivability | None:
-    """None until the job has formed. `informed` is the scheduler's latest word."""
+def survivability_of(job: Job, queried: e.JobQueried) -> Survivability | None:
+    """None until the job has formed. `queried` is the scheduler's latest word."""
     if not job.slots:
         return None
     free = job.spares()
@@ -31,10 +31,10 @@ def survivability_of(job: Job, informed: e.JobQueried) -> Survivability | None:
     if spares:
         loss = _after_failure(job, has_survivor=len(job.slots) > 1)
     else:
-        loss = _without_spare(job, bool(informed.facts and informed.facts.can_requeue))
+        loss = _without_spare(job, bool(queried.facts and queried.facts.can_requeue))
     if hazard := max(node.hello.loss_hazard for node in job.nodes.values()):
         loss = ExpectedRecovery(None, f"the job ends: {hazard}")
-    elif informed.lacks_no_kill and len(job.plan.nodes or ()) > 1:
+    elif queried.lacks_no_kill and len(job.spec.nodes or ()) > 1:
         loss = ExpectedRecovery(loss.rung, loss.text + _NO_KILL)
     return Survivability(
         _after_drain(job, spares), _after_failure(job, job.slots[0].world_size > 1), loss, spares
@@ -55,7 +55,7 @@ def _health(node: Node) -> tuple[Health, str]:
         return "unhealthy", "a rank kept failing on it"
     if node.flag or node.terminated:
         return "flagged", describe.why_leaving(node).removeprefix(f"{node.name} ")
-    if findings := [*node.verdicts.values(), *node.health.findings, *filter(None, [node.lag])]:
+    if findings := [*node.confirmed.values(), *node.health.findings, *filter(None, [node.lag])]:
         return "warning", min(findings, key=lambda each: (not each.acts, each.urgency)).text
     if node.health.has_gpus and node.health.gaps and not node.health.model:
         return "unknown", node.health.gaps[0]
@@ -64,24 +64,24 @@ def _health(node: Node) -> tuple[Health, str]:
 
 def _obstacle(job: Job) -> str:
     """Why no rank can be moved, if none can."""
-    coverage = job.coverage()
-    return coverage.reason if coverage.level == "refused" else _WHY_UNPROTECTED.get(coverage.level, "")
+    protection = job.protection()
+    return protection.reason if protection.level == "refused" else _WHY_UNPROTECTED.get(protection.level, "")
 
 
 def _after_drain(job: Job, spares: int) -> ExpectedRecovery:
-    coverage = job.coverage()
+    protection = job.protection()
     if obstacle := _obstacle(job):
         return ExpectedRecovery(None, f"the ranks stay on the node: {obstacle}")
     if not spares:
-        wait = " until a spare comes from the queue" if job.plan.has_queue else ": no spare is left"
+        wait = " until a spare comes from the queue" if job.spec.has_queue else ": no spare is left"
         return ExpectedRecovery(None, f"the ranks stay on the node{wait}")
-    if coverage.level == "live":
+    if protection.level == "live":
         return ExpectedRecovery("live_swap", "a live swap, with no step redone")
-    return ExpectedRecovery("warm_restart", f"a warm restart, with no step redone: {coverage.reason}")
+    return ExpectedRecovery("warm_restart", f"a warm restart, with no step redone: {protection.reason}")
 
 
 def _after_failure(job: Job, has_survivor: bool) -> ExpectedRecovery:
-    coverage = job.coverage()
+    protection = job.protection()
     if why := _why_no_snapshot(job):
         if obstacle := job.obstacle_to_cold_restart():
             return ExpectedRecovery(None, f"the job stops, since {obstacle}: {why}")
@@ -90,23 +90,23 @@ def _after_failure(job: Job, has_survivor: bool) -> ExpectedRecovery:
         return ExpectedRecovery(
             "cold_restart", f"a cold restart if the script loads its own checkpoint, or else a stop: {why}"
         )
-    if coverage.level == "live" and has_survivor:
+    if protection.level == "live" and has_survivor:
         return ExpectedRecovery("live_swap", "a live swap, from the latest snapshot")
-    why = coverage.reason or _obstacle(job) or "no rank would survive"
+    why = protection.reason or _obstacle(job) or "no rank would survive"
     return ExpectedRecovery("warm_restart", f"a warm restart, from the latest snapshot: {why}")
 
 
 def _why_no_snapshot(job: Job) -> str:
-    if job.coverage().level in ("absent", "starting", "refused"):
+    if job.protection().level in ("absent", "starting", "refused"):
         return _obstacle(job)
     return "the job keeps no snapshots" if job.snapshots.stale_slots else ""
 
 
 def _without_spare(job: Job, can_requeue: bool) -> ExpectedRecovery:
     source = "the script's own checkpoint, if it loads one" if _why_no_snapshot(job) else "a stored snapshot"
-    wait = "unless one comes from the queue in time " if job.plan.has_queue else ""
+    wait = "unless one comes from the queue in time " if job.spec.has_queue else ""
     can_requeue &= not (_why_no_snapshot(job) and job.obstacle_to_cold_restart())
-    if can_requeue and job.plan.requeues < job.settings.recovery.max_requeues:
+    if can_requeue and job.spec.requeues < job.settings.recovery.max_requeues:
         return ExpectedRecovery(
             "requeue", f"no spare is left, so {wait}the job is requeued, and goes on from {source}"
         )

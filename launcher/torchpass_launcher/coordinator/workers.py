@@ -76,13 +76,13 @@ def start(
     """`slots` is for nodes that do not have theirs yet."""
     job = attempt.job
     is_replacement = job.setup.is_complete or origin != "fresh"
-    is_repeat = job.generation > 0 or job.plan.resume != ""
+    is_repeat = job.generation > 0 or job.spec.resume != ""
     for name, own in ranks.items():
         node = job.nodes[name]
         slot = slots[name] if slots else node.slot
         assert slot
         node.has_workers = True
-        node.agent_status = replace(node.agent_status, coverage=m.ProtectionReport("absent"), exits=())
+        node.agent_status = replace(node.agent_status, protection=m.ProtectionReport("absent"), exits=())
         order = p.Start(
             attempt.number,
             slot,
@@ -100,8 +100,8 @@ def start(
 
 def start_afresh(job: Job, is_trial: bool = False) -> Procedure[Attempt]:
     """All ranks run the script from the top. A trial leaves the stored snapshot as the way to go on."""
-    is_news = job.generation or is_trial or (job.plan.resume and not job.restarts.has_started_over)
-    job.restarts.has_started_over, job.restarts.is_on_trial = bool(job.plan.resume), is_trial
+    is_news = job.generation or is_trial or (job.spec.resume and not job.restarts.has_started_over)
+    job.restarts.has_started_over, job.restarts.is_on_trial = bool(job.spec.resume), is_trial
     job.has_trained |= is_trial  # Or it would have needed none.
     if is_news:
         job.renew_claim(job.next_claim(job.host))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from torchpass_launcher.background import is_ready, slices
+from torchpass_launcher.background import intervals, is_ready
 from torchpass_launcher.config.settings import HealthCheck
 from torchpass_launcher.health.findings import Look, Sign
 
@@ -56,7 +56,7 @@ class Check:
     def _outcome(self, process: "subprocess.Popen[bytes]") -> str | None:
         """Empty if it has passed. None if it was ended by a signal that was meant for the job."""
         assert process.stdout
-        for seconds in slices(self._check.timeout):
+        for seconds in intervals(self._check.timeout):
             until = time.monotonic() + seconds
             while process.poll() is None and time.monotonic() < until:
                 self._read(process.stdout.fileno(), _POLL_INTERVAL)

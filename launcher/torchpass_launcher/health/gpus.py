@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import msgspec
 
-from torchpass_launcher.background import is_ready, slices
+from torchpass_launcher.background import intervals, is_ready
 from torchpass_launcher.config.health_policy import XID_GROUPS, Policy
 from torchpass_launcher.config.settings import MINUTE, HealthSettings
 from torchpass_launcher.health import readings as r
@@ -216,7 +216,7 @@ class GpuSource:
         assert probe.stdout
         pipe, rest = probe.stdout.fileno(), b""
         while True:
-            patience = slices(self._settings.interval + self._settings.probe_timeout)
+            patience = intervals(self._settings.interval + self._settings.probe_timeout)
             if not any(is_ready(pipe, seconds) for seconds in patience):
                 raise TimeoutError
             if not (chunk := os.read(pipe, 1 << 16)):

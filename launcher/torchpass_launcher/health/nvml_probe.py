@@ -37,7 +37,7 @@ _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal"
 _FABRIC_IS_READY = 3
 _FabricInfo = getattr(pynvml, "c_nvmlGpuFabricInfo_v2_t", None) or pynvml.c_nvmlGpuFabricInfoV_t
 _EVENTS = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError
-_SLICE = 0.1
+_POLL_INTERVAL = 0.1
 """An event is dated to within two of these."""
 _MOST_EVENTS = 256
 _LEAST_GAP = 1.0
@@ -240,7 +240,9 @@ class Probe:
         began = time.monotonic()
         while True:
             now = time.monotonic()
-            patience = min(_SLICE, began + (min(interval, _LEAST_GAP) if has_news else interval) - now)
+            patience = min(
+                _POLL_INTERVAL, began + (min(interval, _LEAST_GAP) if has_news else interval) - now
+            )
             if patience <= 0:
                 return
             has_news |= self._pass_on_events(patience)

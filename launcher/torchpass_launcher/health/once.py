@@ -26,7 +26,7 @@ _LONGEST_INTERVAL = 2.0
 _PASSING = ("hw_slowdown", "temperature", "temperature_trend")
 
 
-def condemnations(settings: Settings) -> list[str]:
+def reasons_to_drain(settings: Settings) -> list[str]:
     """Why the policy would take ranks off this node, the worst first. Empty if it is healthy.
 
     It runs the checks in `settings`, so a privileged caller must read those from the site's file alone.
@@ -79,7 +79,7 @@ def main() -> int:
     except errors.UsageError as error:
         complain(str(error))
         return errors.BAD_USAGE
-    reasons = condemnations(settings)
+    reasons = reasons_to_drain(settings)
     print("\n".join(reasons) or "nothing condemns this node")
     return 1 if reasons and not settings.health.log_only else 0
 

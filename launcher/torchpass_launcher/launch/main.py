@@ -47,7 +47,7 @@ from torchpass_launcher.wording import signal_name
 
 _NOT_FOR_USERS = {"SIGKILL", "SIGSTOP", "SIGCHLD"}
 _LINGERING = 15.0
-_LOOK_INTERVAL = 1.0
+_POLL_INTERVAL = 1.0
 _FILESYSTEM_TIMEOUT = 5.0
 _TIME_TO_RECORD = 25.0
 
@@ -157,7 +157,7 @@ class Launcher:
         elif self._was_coordinated and not self._outcome and self._assignment.scheduler == "slurm":
             # srun may have lost touch with a job that lives on, and the batch script's exit would end it.
             self._learn(await self._run.wait_for_end(self._assignment.settings.heartbeat.timeout))
-        deadline = time.monotonic() + (_LOOK_INTERVAL if self._is_disk_hanging else _LINGERING)
+        deadline = time.monotonic() + (_POLL_INTERVAL if self._is_disk_hanging else _LINGERING)
         while any(child.poll() is None for child in self._children):
             if time.monotonic() > deadline:
                 self._terminate_children()  # An srun waits for ever on a node that has died.
@@ -167,7 +167,7 @@ class Launcher:
 
     async def _watch_outcome(self) -> None:
         while True:
-            await asyncio.sleep(_LOOK_INTERVAL)
+            await asyncio.sleep(_POLL_INTERVAL)
             if not self._coordinator:  # This node may be cut off from it.
                 self._learn(await background.attempt(self._run.outcome, None))
 
@@ -176,7 +176,7 @@ class Launcher:
         self._outcome = self._outcome or outcome
 
     async def _wait_for_change(self) -> None:
-        await background.within(_LOOK_INTERVAL, self._changed.wait())
+        await background.within(_POLL_INTERVAL, self._changed.wait())
         self._changed.clear()
 
     def _terminate_children(self) -> None:

@@ -48,7 +48,7 @@ class AgentStatus(Message, frozen=True):
     snapshots_are_stale: bool = False
     replica_signature: str | None = None
     """Equal on nodes whose ranks use the same replicated state. None until each has taken a snapshot."""
-    coverage: m.ProtectionReport = m.ProtectionReport("absent")
+    protection: m.ProtectionReport = m.ProtectionReport("absent")
     exits: tuple[Exit, ...] = ()
     setup_seconds: float | None = None
     """How long its slowest rank took to come to its first step. None until all have, once."""
@@ -213,11 +213,11 @@ class StoreOpened(m.Reply, frozen=True):
 
 
 class BlobKey(Message, frozen=True):
-    """A rank's snapshot, or a share that it needs; with no boundary, its set-up record."""
+    """A rank's snapshot, or a slice that it needs; with no boundary, its set-up record."""
 
     rank: int
     boundary: m.Boundary | None
-    share: str = ""
+    slice_key: str = ""
 
 
 class Source(Struct, frozen=True):
@@ -230,27 +230,27 @@ class Source(Struct, frozen=True):
 class StepInventory(Struct, frozen=True):
     """A node's holdings of one boundary; with no mark, its set-up records.
 
-    Shares' keys are the lines of a text. Most nodes have the same, which is then split only once.
+    Slices' keys are the lines of a text. Most nodes have the same, which is then split only once.
     """
 
     mark: m.SnapshotId | None
     needs: dict[str, list[int]]
-    """With the ranks that need those shares. Their heads are held."""
+    """With the ranks that need those slices. Their rank-local states are held."""
     lacks: str
-    """Those of all these shares that are not."""
+    """Those of all these slices that are not."""
     sizes: bytes
-    """Of the heads and of the other shares, in that order. Packed, since only a snapshot's storing asks."""
+    """Of the rank-local states, then of the other slices. Packed, since only a snapshot's storing asks."""
 
     def ranks(self) -> Iterable[int]:
         return itertools.chain.from_iterable(self.needs.values())
 
-    def shares(self) -> list[str]:
+    def slices(self) -> list[str]:
         lacks = set(self.lacks.splitlines())
         return [key for key in keys_in(self.needs) if key not in lacks]
 
     def unpack_sizes(self) -> dict[int | str, int]:
         """By rank, and by key."""
-        pieces: list[int | str] = [*self.ranks(), *self.shares()]
+        pieces: list[int | str] = [*self.ranks(), *self.slices()]
         return dict(zip(pieces, msgpack.decode(self.sizes, type=list[int]), strict=True))
 
 
@@ -323,7 +323,7 @@ class WorkersStopped(m.Reply, frozen=True):
 
 class Part(Struct, frozen=True):
     piece: int | str
-    """A rank, or the key of a share of replicated state."""
+    """A rank, or the key of a slice of replicated state."""
     size: int
     checksum: str
 
@@ -340,7 +340,7 @@ class Write(m.Order, frozen=True):
     folder: str
     boundary: m.Boundary
     ranks: tuple[int, ...]
-    shares: tuple[str, ...] = ()
+    slices: tuple[str, ...] = ()
 
 
 class Written(m.Reply, frozen=True):

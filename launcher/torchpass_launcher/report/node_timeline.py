@@ -36,8 +36,8 @@ class NodeTimeline:
     used_up: int = 0
     """How often a node has become unfit for service, however many events say so each time."""
     _unfit: set[str] = field(default_factory=set)
-    _ailing: dict[str, str] = field(default_factory=dict)
-    _once_ailing: list[tuple[str, str]] = field(default_factory=list)
+    _unhealthy: dict[str, str] = field(default_factory=dict)
+    _once_unhealthy: list[tuple[str, str]] = field(default_factory=list)
     _vacant: list[tuple[int, ...]] = field(default_factory=list)
 
     def role_of(self, name: str) -> Role | None:
@@ -52,7 +52,7 @@ class NodeTimeline:
     def take(self, event: Event) -> None:
         name, now, role = event.node, event.time, self.role_of(event.node)
         self._count_use(event)
-        self._note_ailing(event)
+        self._note_unhealthy(event)
         match event.event:
             case "job_started":
                 self.members, self._vacant = {}, []
@@ -96,23 +96,23 @@ class NodeTimeline:
             span.ended - span.began for own in self.spans.values() for span in own if span.role in roles
         )
 
-    def ailing(self) -> list[tuple[str, str]]:
+    def unhealthy(self) -> list[tuple[str, str]]:
         """Failures that neither a move nor a loss has followed, each as its node and its kind."""
-        return [*self._once_ailing, *self._ailing.items()]
+        return [*self._once_unhealthy, *self._unhealthy.items()]
 
-    def _note_ailing(self, event: Event) -> None:
+    def _note_unhealthy(self, event: Event) -> None:
         name, kind = event.node, event.flag or event.trigger
         match event.event:
             case "node_flagged" | "move_impossible" if kind in ("fail", "down", "health"):
                 if self.role_of(name) in ("training", "spare"):
-                    self._ailing.setdefault(name, kind)
+                    self._unhealthy.setdefault(name, kind)
             case "move_finished" | "node_lost" | "node_set_aside":
-                self._ailing.pop(name, None)
-            case "node_cleared" if name in self._ailing:
-                self._once_ailing.append((name, self._ailing.pop(name)))
+                self._unhealthy.pop(name, None)
+            case "node_cleared" if name in self._unhealthy:
+                self._once_unhealthy.append((name, self._unhealthy.pop(name)))
             case "job_started":
-                self._once_ailing += self._ailing.items()
-                self._ailing.clear()
+                self._once_unhealthy += self._unhealthy.items()
+                self._unhealthy.clear()
 
     def _count_use(self, event: Event) -> None:
         name = self.holder(event)

@@ -222,7 +222,7 @@ def _failures(record: Record) -> Iterator[tuple[str, str]]:
             yield from ((node, each.kind) for node in each.nodes)
     for event in record.history.failed_spares:
         yield event.node, "lost" if event.event == "node_lost" else "health"
-    yield from record.history.timeline.ailing()
+    yield from record.history.timeline.unhealthy()
 
 
 class Overview(Struct, frozen=True, kw_only=True):

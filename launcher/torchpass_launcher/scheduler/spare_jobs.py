@@ -133,7 +133,7 @@ class SpareJobs:
     def arrange(self, demand: SpareDemand) -> SparesReport | None:
         """Cancels what is of no use, and submits at most one job. Any number of callers may do so at once.
 
-        None if the wish is of an earlier term.
+        None if the demand is of an earlier term.
         """
         # In this order: a successor's marks come after its claim, and an answered submission is listed.
         joined, ticket = self._run.marks("joined"), self._free_ticket()
@@ -203,7 +203,7 @@ class SpareJobs:
         # With its own nodes excluded, a spare partition of a higher tier cannot preempt the job itself.
         excluded = {*job.nodes, *taken, *self._run.marks("shunned"), *unwanted}
         state_dir = str(self._run.state_dir)
-        keeper = [spec.python, "-m", "torchpass_launcher.launch.spare_job", state_dir, self._run.key]
+        program = [spec.python, "-m", "torchpass_launcher.launch.spare_job", state_dir, self._run.key]
         sbatch = [
             *("sbatch", "--parsable", "--no-requeue", f"--job-name={self._name}"),
             f"--partition={self._settings.spares.partition}",
@@ -212,7 +212,7 @@ class SpareJobs:
             f"--exclude={','.join(sorted(filter(None, excluded)))}",
             f"--chdir={spec.directory}",
             f"--output={state_dir.replace('%', '%%')}/spare-%j.out",
-            f"--wrap=exec {shlex.join(keeper)}",
+            f"--wrap=exec {shlex.join(program)}",
         ]
         env = {name: value for name, value in spec.environment.items() if name in _NEEDED_TO_START}
         if not self._run.mark("asked", str(ticket)):

@@ -1,4 +1,4 @@
-"""The last safe snapshot on disk: a file for each rank and each share, and a manifest that joins them.
+"""The last safe snapshot on disk: a file for each rank and each slice, and a manifest that joins them.
 
 Each launch has at most one. The first to store one gets snapshot.json, and others snapshot.<launch>.json.
 Any node may write parts. One caller for each launch makes folders, publishes and deletes. All calls block.
@@ -333,7 +333,7 @@ def _is_folder_name(folder: Path) -> bool:
 
 
 def _part_file(folder: Path, piece: int | str) -> Path:
-    """Of a rank, or of the share with that key."""
+    """Of a rank, or of the slice with that key."""
     if isinstance(piece, int):
         return folder / f"rank-{piece}"
     return folder / f"share-{hashlib.sha256(piece.encode()).hexdigest()[:32]}"

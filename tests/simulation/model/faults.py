@@ -115,7 +115,7 @@ class Faults:
         self._world.agents[node].take_signal(signal.SIGTERM)
 
     def cancel(self):
-        for node in self._world.plan.nodes:
+        for node in self._world.spec.nodes:
             self.terminate(node)
 
     def warn(self):

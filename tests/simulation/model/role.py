@@ -13,7 +13,7 @@ class Role:
     def __init__(self, world, claim):
         self.name = claim.node
         self.since = claim.since
-        self.machine = Coordinator(world.plan, claim, 0.0)
+        self.machine = Coordinator(world.spec, claim, 0.0)
         self.is_over = False
         self.tickets = set()
         self._world = world

@@ -101,14 +101,14 @@ class WorkerSupervisor:
         workers = self.workers.values()
         agent_status = replace(
             self.agent_status,
-            coverage=weakest(worker.coverage for worker in workers),
+            protection=weakest(worker.protection for worker in workers),
             exits=tuple(
                 p.Exit(each.rank, each.status)
                 for each in workers
                 if not (each.is_dismissed or each.is_tentative or each.status in (None, *_FAULT_STATUSES))
             ),
             has_workers=bool(workers),
-            is_in_loop=any(each.coverage.level in ("live", "restart") for each in workers),
+            is_in_loop=any(each.protection.level in ("live", "restart") for each in workers),
             **changes,
         )
         if force or agent_status != self.agent_status:

@@ -40,7 +40,7 @@ class Worker:
         self.is_dismissed = False
         self.is_on_trial = start.is_trial
         self.status = None
-        self.coverage = m.ProtectionReport("absent")
+        self.protection = m.ProtectionReport("absent")
         self.step = 0
         self.origin = 0
         """Stands for the state's bits: the generation that has computed it."""
@@ -54,7 +54,7 @@ class Worker:
         self._can_go_back = False
         self._loop_closes_at = 0.0
         if self._is_protected:
-            self.coverage = m.ProtectionReport("starting", "", True)
+            self.protection = m.ProtectionReport("starting", "", True)
 
     @property
     def is_active(self):
@@ -209,8 +209,8 @@ class Worker:
             self.fail("communication")
 
     def _cover(self, level):
-        if self._is_protected and level != self.coverage.level:
-            self.coverage = m.ProtectionReport(
+        if self._is_protected and level != self.protection.level:
+            self.protection = m.ProtectionReport(
                 level, "it cannot be rewound" if level == "restart" else "", True
             )
             self._can_go_back = level != "over"

@@ -42,7 +42,7 @@ class Shape:
     nproc: int = 1
     steps: int = 10
     script: str = "live"
-    """Its coverage, or "unprotected"."""
+    """Its protection, or "unprotected"."""
     setup: str = ""
     """With "waits", it does not end unless all ranks run it."""
     max_restarts: int = 0
@@ -72,10 +72,10 @@ class World:
         self.settings = replace(_SETTINGS, health=HealthSettings(0.5, (), policy, bool(shape.log_only)))
         self.settings = replace(self.settings, recovery=RecoverySettings(cold_restart=shape.cold_restart))
         resume = "requeued" if shape.resume_from else ""
-        self.plan = JobSpec(
+        self.spec = JobSpec(
             "7", shape.slots, names, self.settings, int(bool(resume)), resume, "state", bool(shape.queue_time)
         )
-        self.plan = dataclasses.replace(self.plan, has_trained=shape.stored == "missing")
+        self.spec = dataclasses.replace(self.spec, has_trained=shape.stored == "missing")
         self.now = 0.0
         self.ending = None
         self.claims = [p.Claim(0, names[0], ())]

@@ -60,7 +60,7 @@ class CoordinatorHost:
         has_trained = assignment.requeues > 0 and _has_mark(
             assignment, claim, f"requeued.{assignment.requeues - 1}"
         )
-        plan = JobSpec(
+        spec = JobSpec(
             assignment.job_id,
             assignment.slots,
             assignment.nodes,
@@ -73,7 +73,7 @@ class CoordinatorHost:
             stalled,
             has_trained,
         )
-        self._machine = Coordinator(plan, claim, 0.0)
+        self._machine = Coordinator(spec, claim, 0.0)
         self._assignment = assignment
         self._claim = self._latest_claim = claim
         self._announced: p.Claim | None = None
@@ -159,9 +159,9 @@ class CoordinatorHost:
         self._monitor.hear(hello.node)
         self._handle(e.Disconnected(hello.node))
 
-    def serve_heartbeat_probe(self, connection: Connection, heartbeat_probe: HeartbeatProbe) -> None:
-        self._newcomer = (heartbeat_probe.node, connection)
-        self._handle(e.Heard(heartbeat_probe.node, heartbeat_probe.heartbeat))
+    def serve_heartbeat_probe(self, connection: Connection, probe: HeartbeatProbe) -> None:
+        self._newcomer = (probe.node, connection)
+        self._handle(e.Heard(probe.node, probe.heartbeat))
         self._newcomer = None
 
     async def serve_request(self, connection: Connection, request: p.Migrate) -> None:

@@ -137,7 +137,7 @@ class Monitor:
     """
 
     def __init__(self, assignment: Assignment, run: RunDir, job: Job, console: Console) -> None:
-        self._informed = e.JobQueried(None)
+        self._queried = e.JobQueried(None)
         self._assignment = assignment
         self._job = job
         self._console = console
@@ -168,20 +168,20 @@ class Monitor:
             if self._step_rate.take(node, message):
                 self._progress.add(message)
                 self._steps.note(message.step, message.is_absolute)
-        elif type(message) is p.AgentStatus and message.coverage.level == "over":
+        elif type(message) is p.AgentStatus and message.protection.level == "over":
             self._steps.circumstances |= {"left its loop"}
         elif type(message) is m.Stopped and message.attempt != self._paused[0]:
             self._paused = (message.attempt, now)
         if message is not None or (node in self._job.nodes and not self._job.nodes[node].is_gone):
             self._heard_at[node] = now
 
-    def take_facts(self, informed: e.JobQueried) -> None:
+    def take_facts(self, queried: e.JobQueried) -> None:
         """Only the first answer tells of --no-kill, and a later one may fail."""
-        known = self._informed
-        if informed.facts and informed.facts.is_preempted:
+        known = self._queried
+        if queried.facts and queried.facts.is_preempted:
             self._steps.circumstances |= {"lost its nodes"}
-        self._informed = e.JobQueried(
-            informed.facts or known.facts, informed.lacks_no_kill or known.lacks_no_kill
+        self._queried = e.JobQueried(
+            queried.facts or known.facts, queried.lacks_no_kill or known.lacks_no_kill
         )
         self._has_news = True
 
@@ -267,7 +267,7 @@ class Monitor:
             step_began=latest.time if latest else None,
             steps_per_second=self._step_rate.steps_per_second,
             nodes=survivability.nodes_of(job),
-            survives=survivability.survivability_of(job, self._informed),
+            survives=survivability.survivability_of(job, self._queried),
         )
 
     def _phase(self) -> StatusPhase:
@@ -278,7 +278,7 @@ class Monitor:
             return "moving"
         if job.phase.needs_start and job.generation:
             return "recovering"
-        return "starting" if not job.generation or job.coverage().level == "starting" else "training"
+        return "starting" if not job.generation or job.protection().level == "starting" else "training"
 
     def _timing(self, line: e.Log) -> dict[str, object]:
         """What a report needs of an event, and only a real clock or the assignment can tell."""

@@ -19,21 +19,21 @@ from torchpass_launcher.protocol import messages as p
 BUFFERS = 3
 
 _SIZES, _WARM_UP = "sizes", "warm-up"
-"""What else can be asked for beside a rank's set-up record, in the place of a share's key."""
+"""What else can be asked for beside a rank's set-up record, in the place of a slice's key."""
 
 
 @dataclass
 class CachedSnapshot:
     mark: m.SnapshotId
     piece: SharedBuffer
-    """The snapshot's head."""
+    """The rank-local state."""
     is_copy: bool
     """Received from a peer as it trains, so the next copy may overwrite it."""
     needs: tuple[str, ...]
-    shares: dict[str, SharedBuffer] = field(default_factory=dict)
+    slices: dict[str, SharedBuffer] = field(default_factory=dict)
     """Those that came with it. Other ranks' snapshots may need them too, and hold others."""
     declined: tuple[str, ...] = ()
-    """Of a copy: the shares that were left out, because this node's own ranks should have the same."""
+    """Of a copy: the slices that were left out, because this node's own ranks should have the same."""
 
 
 class BlobInfo(msgspec.Struct, frozen=True):
@@ -41,7 +41,7 @@ class BlobInfo(msgspec.Struct, frozen=True):
     mark: m.SnapshotId | None
     size: int
     needs: tuple[str, ...] = ()
-    shares: dict[str, int] = {}
+    slices: dict[str, int] = {}
     """The sizes of those that are held with it."""
 
 
@@ -80,12 +80,12 @@ class SnapshotCache:
         return kept
 
     def find(self, want: p.BlobKey) -> SharedBuffer | None:
-        if want.share == _SIZES:
+        if want.slice_key == _SIZES:
             return self._sizes_of(want.rank)
         if want.boundary is None:
-            return (self.warm_ups if want.share == _WARM_UP else self._records).get(want.rank)
-        if want.share:
-            return self.shares_at(want.boundary).get(want.share)
+            return (self.warm_ups if want.slice_key == _WARM_UP else self._records).get(want.rank)
+        if want.slice_key:
+            return self.slices_at(want.boundary).get(want.slice_key)
         held = self.held(want.rank, want.boundary)
         return held.piece if held else None
 
@@ -95,21 +95,21 @@ class SnapshotCache:
     def all_of(self, rank: int) -> list[CachedSnapshot]:
         return list(self._snapshots.get(rank, {}).values())
 
-    def shares_at(self, boundary: m.Boundary, ranks: Iterable[int] | None = None) -> dict[str, SharedBuffer]:
+    def slices_at(self, boundary: m.Boundary, ranks: Iterable[int] | None = None) -> dict[str, SharedBuffer]:
         snapshots = (self.held(rank, boundary) for rank in (self._snapshots if ranks is None else ranks))
-        return {key: piece for held in snapshots if held for key, piece in held.shares.items()}
+        return {key: piece for held in snapshots if held for key, piece in held.slices.items()}
 
     def lacking(self, ranks: Iterable[int], boundary: m.Boundary) -> dict[str, int]:
-        """The shares that those ranks need and this node does not hold, each with a rank that needs it."""
-        here = self.shares_at(boundary)
+        """The slices that those ranks need and this node does not hold, each with a rank that needs it."""
+        here = self.slices_at(boundary)
         snapshots = ((rank, self.held(rank, boundary)) for rank in ranks)
         return {key: rank for rank, held in snapshots if held for key in held.needs if key not in here}
 
     def descriptors(self, want: p.BlobKey) -> list[int]:
         """As a worker's reader takes them."""
         held = self.held(want.rank, want.boundary) if want.boundary else None
-        shares = self.shares_at(held.mark.boundary) if held else {}
-        pieces = [self.find(want), *map(shares.get, held.needs if held else ())]
+        slices = self.slices_at(held.mark.boundary) if held else {}
+        pieces = [self.find(want), *map(slices.get, held.needs if held else ())]
         if not all(pieces):
             raise OSError(f"the state of rank {want.rank} is not all on its node")
         return [piece.descriptor for piece in pieces if piece]
@@ -147,7 +147,7 @@ class SnapshotCache:
         records = (BlobInfo(rank, None, piece.size) for rank, piece in self._records.items())
         snapshots = (
             BlobInfo(
-                rank, each.mark, each.piece.size, each.needs, {k: v.size for k, v in each.shares.items()}
+                rank, each.mark, each.piece.size, each.needs, {k: v.size for k, v in each.slices.items()}
             )
             for rank, held in self._snapshots.items()
             for each in held.values()
@@ -155,15 +155,19 @@ class SnapshotCache:
         return (*records, *snapshots)
 
     async def fetch(self, order: p.Fetch) -> p.Fetched | m.Refused:
-        """A share that the order does not name is fetched from where the head that needs it came."""
+        """A slice that the order does not name comes from the same node as the snapshot that needs it."""
         started = time.monotonic()
         try:
             fetched = await self._fetch_all(order.sources)
-            heads = {each.want.rank: each for each in order.sources if each.mark and not each.want.share}
-            boundary = next((each.want.boundary for each in heads.values()), None)
+            local_states = {
+                each.want.rank: each for each in order.sources if each.mark and not each.want.slice_key
+            }
+            boundary = next((each.want.boundary for each in local_states.values()), None)
             fetched += await self._fetch_all(
-                p.Source(p.BlobKey(rank, boundary, key), heads[rank].mark, heads[rank].addresses)
-                for key, rank in (self.lacking(heads, boundary) if boundary else {}).items()
+                p.Source(
+                    p.BlobKey(rank, boundary, key), local_states[rank].mark, local_states[rank].addresses
+                )
+                for key, rank in (self.lacking(local_states, boundary) if boundary else {}).items()
             )
         except OSError as error:
             return m.Refused(order.attempt, f"the state could not be fetched: {error}")
@@ -195,8 +199,8 @@ class SnapshotCache:
         if not (held := max(self.all_of(rank), key=lambda each: each.mark.boundary, default=None)):
             return None
         mates = (each for snapshots in self._snapshots.values() for each in snapshots.values())
-        shares = {slice_of(key): each for mate in mates for key, each in mate.shares.items()}
-        wanted = {name: shares[name].size for name in map(slice_of, held.needs) if name in shares}
+        slices = {slice_of(key): each for mate in mates for key, each in mate.slices.items()}
+        wanted = {name: slices[name].size for name in map(slice_of, held.needs) if name in slices}
         place = _place_of(p.BlobKey(rank, held.mark.boundary))
         packed = msgspec.msgpack.encode({place: held.piece.size, **wanted})
         piece = SharedBuffer(shared_memory.create(), len(packed))
@@ -210,7 +214,7 @@ class SnapshotCache:
         self._lent.clear()
 
     async def _fetch_all(self, sources: Iterable[p.Source]) -> list[tuple[SharedBuffer, str]]:
-        ordered = sorted(sources, key=lambda source: bool(source.want.share))
+        ordered = sorted(sources, key=lambda source: bool(source.want.slice_key))
         fetched = await asyncio.gather(
             *(
                 transfer.fetch(
@@ -227,10 +231,10 @@ class SnapshotCache:
             want = source.want
             if source.mark is None:
                 self.keep_record(want.rank, piece)
-            elif not want.share:
+            elif not want.slice_key:
                 self.keep(want.rank, source.mark, piece)
             elif held := self.held(want.rank, source.mark.boundary):
-                held.shares[want.share] = piece
+                held.slices[want.slice_key] = piece
         return fetched
 
     def _drop_copies_before(self, boundary: m.Boundary) -> None:
@@ -243,7 +247,7 @@ class SnapshotCache:
 
 def _place_of(want: p.BlobKey) -> str:
     """The same at every boundary."""
-    return slice_of(want.share) or (f"head of {want.rank}" if want.boundary else "")
+    return slice_of(want.slice_key) or (f"state of {want.rank}" if want.boundary else "")
 
 
 def take_inventory(holdings: Iterable[BlobInfo]) -> tuple[p.StepInventory, ...]:
@@ -256,12 +260,12 @@ def take_inventory(holdings: Iterable[BlobInfo]) -> tuple[p.StepInventory, ...]:
 
 def _inventory_of(holdings: list[BlobInfo]) -> p.StepInventory:
     needs: dict[str, list[int]] = {}
-    shares: dict[str, int] = {}
+    slices: dict[str, int] = {}
     for holding in holdings:
         needs.setdefault("\n".join(holding.needs), []).append(holding.rank)
-        shares.update(holding.shares)
-    heads, keys = {holding.rank: holding.size for holding in holdings}, p.keys_in(needs)
-    sizes = [heads[rank] for ranks in needs.values() for rank in ranks]
-    sizes += [shares[key] for key in keys if key in shares]
-    lacks = "\n".join(key for key in keys if key not in shares)
+        slices.update(holding.slices)
+    local_states, keys = {holding.rank: holding.size for holding in holdings}, p.keys_in(needs)
+    sizes = [local_states[rank] for ranks in needs.values() for rank in ranks]
+    sizes += [slices[key] for key in keys if key in slices]
+    lacks = "\n".join(key for key in keys if key not in slices)
     return p.StepInventory(holdings[0].mark, needs, lacks, msgspec.msgpack.encode(sizes))

@@ -42,14 +42,14 @@ class DiskSnapshots:
         self,
         assignment: Assignment,
         command: CommandLine,
-        memory: SnapshotCache,
+        cache: SnapshotCache,
         report: Callable[[m.Notice], None],
     ) -> None:
         self._report = report
         self._assignment = assignment
         self._state_dir = Path(assignment.state_dir)
         self._asked_for = Path(command.resume).absolute() if command.resume else None
-        self._memory = memory
+        self._cache = cache
 
     async def obey(self, order: p.StorageOrder) -> p.StorageReply | m.Refused:
         try:
@@ -61,7 +61,7 @@ class DiskSnapshots:
                     )
                     return p.FolderOpened(order.attempt, str(folder))
                 case p.Write():
-                    pieces: list[int | str] = [*order.ranks, *order.shares]
+                    pieces: list[int | str] = [*order.ranks, *order.slices]
                     writes = [asyncio.ensure_future(self._write(order, each)) for each in pieces]
                     # All come to an end before any failure counts, or they would fill the folder again.
                     await asyncio.gather(*writes, return_exceptions=True)
@@ -127,11 +127,11 @@ class DiskSnapshots:
 
     async def _write(self, order: p.Write, which: int | str) -> messages.Part:
         is_rank = isinstance(which, int)
-        piece = self._memory.find(
+        piece = self._cache.find(
             p.BlobKey(int(which), order.boundary) if is_rank else p.BlobKey(0, order.boundary, str(which))
         )
         if piece is None:
-            raise OSError(f"the snapshot of {'rank' if is_rank else 'share'} {which} is no longer in memory")
+            raise OSError(f"the snapshot of {'rank' if is_rank else 'slice'} {which} is no longer in memory")
         return await asyncio.to_thread(
             stored.write_part, Path(order.folder), which, piece.descriptor, piece.size
         )
@@ -149,13 +149,14 @@ class DiskSnapshots:
             )
             self._report(m.Notice(printable(text)))
         mark = m.SnapshotId(manifest.boundary, manifest.step, manifest.finished)
-        heads = await _read(source, manifest, slot.ranks)
+        local_states = await _read(source, manifest, slot.ranks)
         held = {
-            rank: self._memory.keep(rank, mark, head) for rank, head in zip(slot.ranks, heads, strict=True)
+            rank: self._cache.keep(rank, mark, local_state)
+            for rank, local_state in zip(slot.ranks, local_states, strict=True)
         }
-        lacking = self._memory.lacking(slot.ranks, mark.boundary)
-        for (key, rank), share in zip(lacking.items(), await _read(source, manifest, lacking), strict=True):
-            held[rank].shares[key] = share
+        lacking = self._cache.lacking(slot.ranks, mark.boundary)
+        for (key, rank), piece in zip(lacking.items(), await _read(source, manifest, lacking), strict=True):
+            held[rank].slices[key] = piece
         return mark
 
     def _find(self) -> tuple[Path, stored.Manifest] | None:

@@ -29,12 +29,12 @@ _REST_AFTER_FAILURE = 600.0
 class ReplicaChecker:
     """Checks that replicas are equal. Placements say which should be; fingerprints can only veto that."""
 
-    def __init__(self, memory: SnapshotCache) -> None:
+    def __init__(self, cache: SnapshotCache) -> None:
         self.ranks: Collection[int] = ()
         """This node's own."""
         self.vetoed: set[str] = set()
         """The replica sets in which they differ from each other."""
-        self._memory = memory
+        self._cache = cache
         self._replica_signatures: dict[int, str] = {}
         self._doubted: set[tuple[int, str]] = set()
 
@@ -50,44 +50,44 @@ class ReplicaChecker:
         self._replica_signatures[rank] = replica_signature
         if not self._have_all(boundary):
             return set()
-        vetoed = set(map(set_of, self._memory.lacking(self.ranks, boundary))) - self.vetoed
+        vetoed = set(map(set_of, self._cache.lacking(self.ranks, boundary))) - self.vetoed
         self.vetoed |= vetoed
         return vetoed
 
     def is_known(self) -> bool:
         """Whether each of this node's ranks has shown what it holds."""
-        return all(self._memory.all_of(rank) for rank in self.ranks)
+        return all(self._cache.all_of(rank) for rank in self.ranks)
 
     def choose(self, rank: int, copy: CachedSnapshot, offered: Sequence[str]) -> list[str]:
-        """Which of a source node's shares to take. This node may be behind, so earlier ones count too."""
+        """Which of a source node's slices to take. This node may be behind, so earlier ones count too."""
         own = {
-            slice_of(key) for each in self.ranks for held in self._memory.all_of(each) for key in held.needs
+            slice_of(key) for each in self.ranks for held in self._cache.all_of(each) for key in held.needs
         }
         copy.declined = tuple(key for key in offered if slice_of(key) in own)
-        for held in self._memory.all_of(rank):
+        for held in self._cache.all_of(rank):
             if self._have_all(held.mark.boundary):
-                here = self._memory.shares_at(held.mark.boundary, self.ranks)
+                here = self._cache.slices_at(held.mark.boundary, self.ranks)
                 self._doubted |= {(rank, slice_of(key)) for key in held.declined if key not in here}
         copy.declined = tuple(key for key in copy.declined if (rank, slice_of(key)) not in self._doubted)
         return [key for key in offered if key not in copy.declined]
 
     def _have_all(self, boundary: m.Boundary) -> bool:
-        return all(self._memory.held(rank, boundary) for rank in self.ranks)
+        return all(self._cache.held(rank, boundary) for rank in self.ranks)
 
 
 class ReplicaOffer(Message, frozen=True):
-    """A head's bytes follow. With no mark, they are the rank's set-up record."""
+    """The rank-local state's bytes follow. With no mark, they are the rank's set-up record."""
 
     generation: int
     rank: int
     mark: m.SnapshotId | None
-    shares: tuple[str, ...] = ()
+    slices: tuple[str, ...] = ()
 
 
-class SharesWanted(Message, frozen=True):
-    """The backup peer has the head, and wants these of the shares."""
+class SlicesWanted(Message, frozen=True):
+    """The backup peer has the rank-local state, and wants these of the slices."""
 
-    shares: tuple[str, ...]
+    slices: tuple[str, ...]
 
 
 class Replicator:
@@ -99,14 +99,14 @@ class Replicator:
     def __init__(
         self,
         secret: bytes,
-        memory: SnapshotCache,
+        cache: SnapshotCache,
         replica_checker: ReplicaChecker,
         heartbeat_timeout: float,
         acknowledge: Callable[[int, m.Boundary], None],
         report: Callable[[m.Notice], None],
     ) -> None:
         self._secret = secret
-        self._memory = memory
+        self._cache = cache
         self._replica_checker = replica_checker
         self._has_met_own = False
         self._patience = _PATIENCE * heartbeat_timeout
@@ -150,28 +150,28 @@ class Replicator:
 
     async def _take(self, connection: Connection, offer: ReplicaOffer) -> bool:
         """Apart from the wait for the next offer, which must hold no memory: a dead sender is silent."""
-        reused = self._memory.take_oldest_copy(offer.rank) if offer.mark else None
+        reused = self._cache.take_oldest_copy(offer.rank) if offer.mark else None
         piece = await transfer.receive(connection, reused.piece if reused else None)
-        if offer.shares:
+        if offer.slices:
             await self._meet_own_ranks()
         if offer.generation != self._generation:
             return False
         if offer.mark:
-            copy = self._memory.keep(offer.rank, offer.mark, piece, is_copy=True)
-            await self._take_shares(connection, offer, copy, reused)
+            copy = self._cache.keep(offer.rank, offer.mark, piece, is_copy=True)
+            await self._take_slices(connection, offer, copy, reused)
         else:
-            self._memory.keep_record(offer.rank, piece)
-            connection.send(SharesWanted(()))
+            self._cache.keep_record(offer.rank, piece)
+            connection.send(SlicesWanted(()))
         return True
 
-    async def _take_shares(
+    async def _take_slices(
         self, connection: Connection, offer: ReplicaOffer, copy: CachedSnapshot, reused: CachedSnapshot | None
     ) -> None:
-        chosen = self._replica_checker.choose(offer.rank, copy, offer.shares)
-        connection.send(SharesWanted(tuple(chosen)))
-        buffers = {slice_of(key): piece for key, piece in reused.shares.items()} if reused else {}
+        chosen = self._replica_checker.choose(offer.rank, copy, offer.slices)
+        connection.send(SlicesWanted(tuple(chosen)))
+        buffers = {slice_of(key): piece for key, piece in reused.slices.items()} if reused else {}
         for key in chosen:
-            copy.shares[key] = await transfer.receive(connection, buffers.pop(slice_of(key), None))
+            copy.slices[key] = await transfer.receive(connection, buffers.pop(slice_of(key), None))
         if chosen:
             connection.write(_KEPT)
 
@@ -190,17 +190,17 @@ class Replicator:
 
     async def _send_all(self, rank: int, boundaries: "asyncio.Queue[m.Boundary]") -> None:
         line = _Line(self._backup_peer, self._secret, self._patience)
-        record = self._memory.find(p.BlobKey(rank, None))
+        record = self._cache.find(p.BlobKey(rank, None))
         try:
             while True:
                 boundary = await boundaries.get()
-                held = self._memory.held(rank, boundary)
+                held = self._cache.held(rank, boundary)
                 is_wanted = held and self._backup_peer and time.monotonic() > self._resting_until
                 if is_wanted and record and record.size < _SMALL_RECORD:
                     await self._send(line, rank, None, record)
                     record = None
                 if is_wanted and held:
-                    await self._send(line, rank, held.mark, held.piece, dict(held.shares))
+                    await self._send(line, rank, held.mark, held.piece, dict(held.slices))
                 self._acknowledge(rank, boundary)
                 if is_wanted and record:  # A large one is not worth holding up the step for.
                     await self._send(line, rank, None, record)
@@ -215,11 +215,11 @@ class Replicator:
         rank: int,
         mark: m.SnapshotId | None,
         piece: SharedBuffer,
-        shares: Mapping[str, SharedBuffer] = {},
+        slices: Mapping[str, SharedBuffer] = {},
     ) -> None:
         assert self._generation is not None
         if time.monotonic() > self._resting_until and (
-            error := await line.send(ReplicaOffer(self._generation, rank, mark, tuple(shares)), piece, shares)
+            error := await line.send(ReplicaOffer(self._generation, rank, mark, tuple(slices)), piece, slices)
         ):
             self._resting_until = time.monotonic() + _REST_AFTER_FAILURE
             text = f"snapshots do not reach a second node ({error}), so a lost node would lose its state"
@@ -235,7 +235,7 @@ class _Line:
         self._patience = patience
         self._connection: Connection | None = None
 
-    async def send(self, offer: ReplicaOffer, piece: SharedBuffer, shares: Mapping[str, SharedBuffer]) -> str:
+    async def send(self, offer: ReplicaOffer, piece: SharedBuffer, slices: Mapping[str, SharedBuffer]) -> str:
         """Returns why it has given up, if it has."""
         deadline, interval = time.monotonic() + self._patience, _RETRY_INTERVAL
         while True:
@@ -244,10 +244,10 @@ class _Line:
                     self._backup_peer, self._secret
                 )
                 await transfer.send(connection, piece, frame(offer))
-                choice = await connection.receive(SharesWanted, self._patience)
-                for key in choice.shares:
-                    await transfer.send(connection, shares.get(key))
-                if choice.shares:
+                choice = await connection.receive(SlicesWanted, self._patience)
+                for key in choice.slices:
+                    await transfer.send(connection, slices.get(key))
+                if choice.slices:
                     await connection.read(len(_KEPT), self._patience)
                 return ""
             except OSError as error:
@@ -348,8 +348,8 @@ class NodeSnapshots:
                 self._retains[rank] = message.boundary
                 self._on_change()
 
-    def note_coverage(self, rank: int, coverage: m.ProtectionReport) -> None:
-        (self._stale_ranks.discard if coverage.has_snapshots else self._stale_ranks.add)(rank)
+    def note_protection(self, rank: int, protection: m.ProtectionReport) -> None:
+        (self._stale_ranks.discard if protection.has_snapshots else self._stale_ranks.add)(rank)
 
     def begin_generation(self, order: m.Commit, ranks: Sequence[int]) -> None:
         """Before the workers hear of it."""
@@ -389,8 +389,8 @@ class NodeSnapshots:
         self._on_change()
 
     def _keep(self, rank: int, mark: m.SnapshotId, message: m.SnapshotReady, descriptors: list[int]) -> None:
-        head, *shares = map(SharedBuffer, descriptors, (message.size, *message.shares.values()))
-        self.cache.keep(rank, mark, head).shares.update(zip(message.shares, shares, strict=False))
+        local_state, *slices = map(SharedBuffer, descriptors, (message.size, *message.slices.values()))
+        self.cache.keep(rank, mark, local_state).slices.update(zip(message.slices, slices, strict=False))
         signature = self._checker.replica_signature
         if vetoed := self._checker.take_own(rank, message.replica_signature, mark.boundary):
             self._tell_all(m.ReplicaMismatch(tuple(vetoed)))

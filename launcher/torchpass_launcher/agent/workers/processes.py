@@ -28,7 +28,7 @@ from torchpass_launcher.reaping import signal_main_thread
 _TIME_TO_FLUSH = 5.0
 _TIME_FOR_STACKS = 0.3
 _MAX_STACKS = 1 << 16
-_LOOK_INTERVAL = 0.1
+_POLL_INTERVAL = 0.1
 _HANG_TIMEOUT = 4.0
 
 
@@ -85,7 +85,7 @@ class Worker:
     script_pid: int = 0
     """Of the process that has connected, which may be a wrapper's child."""
     stacks: SharedBuffer | None = None
-    coverage: m.ProtectionReport = field(default_factory=lambda: m.ProtectionReport("absent"))
+    protection: m.ProtectionReport = field(default_factory=lambda: m.ProtectionReport("absent"))
     exit: WorkerExit | None = None
     is_dismissed: bool = False
     halt: m.HaltReply | None = None
@@ -277,8 +277,8 @@ class Workers:
             if not unsettled:
                 return [worker for worker in attached if not isinstance(worker.halt, m.Parked)]
             self._changed.clear()
-            if not await background.within(_LOOK_INTERVAL, self._changed.wait()):
-                patience -= 0 if self.are_frozen else _LOOK_INTERVAL
+            if not await background.within(_POLL_INTERVAL, self._changed.wait()):
+                patience -= 0 if self.are_frozen else _POLL_INTERVAL
 
     def _counters_for(self, order: p.Start) -> dict[str, str]:
         """Replacements that start together keep in step by these."""
@@ -305,4 +305,4 @@ class Workers:
 
 def _uses_library(worker: Worker) -> bool:
     """A script that does not is connected all the same."""
-    return worker.coverage.level != "absent"
+    return worker.protection.level != "absent"

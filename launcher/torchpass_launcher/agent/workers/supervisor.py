@@ -293,7 +293,7 @@ class WorkerSupervisor:
                 if self._may_be_opaque:
                     background.start(lambda: self._assignment.launch_dir.mark("library"))
             case m.Trained():
-                if worker.coverage.level != "absent":
+                if worker.protection.level != "absent":
                     self._note_set_up(worker)
                 if not self.agent_status.has_trained:
                     step_notes.note_training(self._assignment.launch_dir)
@@ -304,10 +304,10 @@ class WorkerSupervisor:
             case m.SnapshotReady() | m.SnapshotEvicted() | m.Pin() | m.Retain():
                 self.snapshots.take(rank, message, descriptors)
             case m.ProtectionReport():
-                worker.coverage = message
+                worker.protection = message
                 if message.level in ("live", "restart") and worker.setup_seconds is None:
                     self._note_set_up(worker)
-                self.snapshots.note_coverage(rank, message)
+                self.snapshots.note_protection(rank, message)
                 self._update()
             case m.Progress() if self._is_on_trial:
                 pass
@@ -335,7 +335,7 @@ class WorkerSupervisor:
     def _welcome(self, worker: Worker, pid: int, stacks: int) -> None:
         start, settings = worker.start, self._assignment.settings
         # A wrapper's second program must not be given the first one's snapshots.
-        is_second = worker.coverage.level != "absent" and any(
+        is_second = worker.protection.level != "absent" and any(
             holding.rank == worker.rank for holding in self._cache.holdings()
         )
         worker.script_pid, worker.stacks = pid, SharedBuffer(stacks, 0)
@@ -392,13 +392,13 @@ class WorkerSupervisor:
         is_set_up = workers and len(set_ups) == workers[0].start.slot.nproc
         known = self.agent_status.setup_seconds
         endings = {worker.rank: stage for worker in workers if (stage := self._endings.get(worker.rank))}
-        in_loop = {worker.rank for worker in workers if worker.coverage.level in ("live", "restart")}
+        in_loop = {worker.rank for worker in workers if worker.protection.level in ("live", "restart")}
         agent_status = replace(
             self.agent_status,
             endings=endings,
             is_in_loop=not in_loop <= endings.keys(),
             setup_seconds=max(known or 0.0, *set_ups) if is_set_up else known,
-            coverage=weakest(worker.coverage for worker in workers),
+            protection=weakest(worker.protection for worker in workers),
             exits=tuple(
                 p.Exit(worker.rank, worker.exit.status)
                 for worker in workers

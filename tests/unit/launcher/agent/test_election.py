@@ -19,7 +19,7 @@ from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import serve
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir.run_dir import RunDir
-from unit.launcher.agent.test_scheduler_link import ASSIGNMENT
+from unit.launcher.agent.leader.test_scheduler_link import ASSIGNMENT
 
 SECRET = bytes(32)
 

@@ -28,7 +28,7 @@ class Successor:
         for index, name in enumerate(names):
             slot = self._slots[index] if index < slots else None
             agent_status = p.AgentStatus(
-                slot, generation=2, is_settled=True, coverage=m.ProtectionReport("live")
+                slot, generation=2, is_settled=True, protection=m.ProtectionReport("live")
             )
             self.join(name, model, agent_status=agent_status, is_rejoining=True)
 

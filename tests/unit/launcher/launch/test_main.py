@@ -8,7 +8,7 @@ from torchpass_launcher.config import command_line
 from torchpass_launcher.launch.main import Launcher
 from torchpass_launcher.protocol.messages import Outcome
 from torchpass_launcher.statedir.run_dir import RunDir
-from unit.launcher.agent.test_scheduler_link import ASSIGNMENT
+from unit.launcher.agent.leader.test_scheduler_link import ASSIGNMENT
 
 
 def test_an_outcome_that_arrives_while_the_state_directory_has_none_is_kept(tmp_path, mocker):

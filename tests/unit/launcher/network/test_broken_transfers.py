@@ -17,7 +17,7 @@ from torchpass_launcher.agent.snapshots.replication import (
     ReplicaChecker,
     ReplicaOffer,
     Replicator,
-    SharesWanted,
+    SlicesWanted,
 )
 from torchpass_launcher.network import transfer
 from torchpass_launcher.network.connection import dial
@@ -82,7 +82,7 @@ def test_a_ward_that_hangs_up(pieces, size, is_whole):
                     record = SharedBuffer(shared_memory.create(), size)
                     record.touch()
                     await transfer.send(sender, record)
-                    await sender.receive(SharesWanted)
+                    await sender.receive(SlicesWanted)
                     memory.keep_only(None, ())
                 else:
                     sender.write(struct.pack("!Q", size))

@@ -27,8 +27,8 @@ REQUEUEABLE = e.JobQueried(JobFacts(None, False, True, "n1"))
 FORGOTTEN = SchedulerError("squeue failed: slurm_load_jobs error: Invalid job id specified")
 
 
-def rungs(job, informed=REQUEUEABLE):
-    found = survivability.survivability_of(job, informed)
+def rungs(job, queried=REQUEUEABLE):
+    found = survivability.survivability_of(job, queried)
     return found.drain.rung, found.worker_failure.rung, found.node_loss.rung
 
 

@@ -55,7 +55,7 @@ def keep(memory, rank, net, turn=0, is_copy=False, vetoed=()):
         }
         local = SharedBuffer(os.dup(writer.local.descriptor), writer.local.size)
     held = memory.keep(rank, m.SnapshotId((0, turn), turn, turn), local, is_copy)
-    held.shares.update({} if is_copy else replica_slices)
+    held.slices.update({} if is_copy else replica_slices)
     return held, replica_slices
 
 
@@ -136,7 +136,7 @@ def inventory(**holdings):
     job = SimpleNamespace(
         nodes=nodes, slots=[p.Slot(0, 0, 1, 3, 3)], snapshots=Snapshots(), doubt=lambda _: ""
     )
-    job.coverage = lambda: m.ProtectionReport("live")
+    job.protection = lambda: m.ProtectionReport("live")
     return Inventory(job, {name: take_inventory(held) for name, held in holdings.items()})
 
 

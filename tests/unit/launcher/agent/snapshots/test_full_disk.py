@@ -15,7 +15,7 @@ from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir import stored_snapshot as stored
 from torchpass_launcher.statedir.launch_dir import Identity
-from unit.launcher.agent.test_scheduler_link import ASSIGNMENT
+from unit.launcher.agent.leader.test_scheduler_link import ASSIGNMENT
 
 PAGE = os.sysconf("SC_PAGESIZE")
 SIZE = 2 * PAGE
