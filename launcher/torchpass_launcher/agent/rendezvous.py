@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
-from torchpass_hpc.wire.messages import Address
 from torchpass_launcher.agent.resources import filesystem_of
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import complain
@@ -25,7 +24,6 @@ from torchpass_launcher.forkserver.messages import Torchrun
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import dial
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.messages import Claim
 from torchpass_launcher.reaping import STOP_SIGNALS
 from torchpass_launcher.scheduler import srun
 from torchpass_launcher.statedir.run_dir import RunDir
@@ -99,7 +97,7 @@ def _found(assignment: Assignment, hosts: list[str], port: int) -> tuple[RunDir,
     run = RunDir(Path(assignment.state_dir), f"{assignment.run_key}.{secrets.token_hex(4)}")
     run.create()
     node = _sign_in(run, assignment)
-    run.claim(Claim(0, node, tuple(Address(host, port) for host in hosts)))
+    run.claim(p.Claim(0, node, tuple(m.Address(host, port) for host in hosts)))
     return run, node
 
 
@@ -111,7 +109,7 @@ async def _live_run(assignment: Assignment, hosts: list[str]) -> RunDir | None:
         first, latest, secret = run.claim_of(0), run.latest_claim(), run.secret()
         if not (first and latest and secret):
             continue
-        ways = [Address(host, first.addresses[0].port) for host in hosts]
+        ways = [m.Address(host, first.addresses[0].port) for host in hosts]
         if latest.since and any(
             way in first.addresses and not addresses.is_loopback(way.host) for way in ways
         ):

@@ -39,11 +39,11 @@ def _doctor(args: argparse.Namespace) -> int:
     # Imported late, so that other commands do not wait for these.
     from torchpass_launcher.doctor.checks import Checks
     from torchpass_launcher.doctor.findings import Display
-    from torchpass_launcher.doctor.network import node
+    from torchpass_launcher.doctor.network import task
     from torchpass_launcher.doctor.script.checks import Script
 
     if args.as_task:
-        return node.main()
+        return task.main()
     script = None if args.script is None else Script(args.script, os.environ, args.sbatch_args)
     checks = Checks(script, args.site_config, args.state_dir, args.srun_args)
     display, sections = None if args.json else Display(), {}

@@ -264,21 +264,14 @@ def static_master(command: CommandLine) -> tuple[str, int] | None:
     )
 
 
-def join_timeout(command: CommandLine) -> float | None:
-    """From --rdzv-conf, under either name that torchrun's backends have for it."""
+def with_join_timeout(command: CommandLine, settings: Settings, locks: Mapping[str, str]) -> Settings:
+    """--rdzv-conf is the one flag that overrides a setting. torchrun's backends have two names for it."""
     pairs = dict(pair.strip().partition("=")[::2] for pair in command.rdzv_conf.split(",") if pair.strip())
-    text = pairs.get("join_timeout") or pairs.get("timeout")
-    if text is None:
-        return None
+    if (text := pairs.get("join_timeout") or pairs.get("timeout")) is None:
+        return settings
     if not text.strip().isdecimal():
         raise UsageError(f"--rdzv-conf has a timeout of {text!r}. Give whole seconds.")
-    return float(text)
-
-
-def with_join_timeout(command: CommandLine, settings: Settings, locks: Mapping[str, str]) -> Settings:
-    """--rdzv-conf is the one flag that overrides a setting."""
-    timeout = join_timeout(command)
-    if not timeout or timeout == settings.launch.join_timeout:
+    if (timeout := float(text)) in (0, settings.launch.join_timeout):
         return settings
     if lock := locks.get("launch.join_timeout"):
         raise UsageError(

@@ -97,7 +97,7 @@ def _overlay(base: Loaded, path: str, partition: str | None, named_by: str | Non
             elif _with_value(settings, key, value) != settings:
                 raise Problem(line, f"locked by {base.locks[key]}. Remove it, or ask the site's admins.", key)
     except Problem as problem:
-        raise problem.in_file(path) from None
+        raise UsageError(printable(f"{path}:{problem.line}: {problem}")) from None
     if settings.spares.max is not None:
         locks[_CAP] = origins[_CAP]  # A cap that the next file could raise would be none.
     locks |= {key: f"{printable(path)}:{line}" for layer in layers for key, line in layer.locks.items()}

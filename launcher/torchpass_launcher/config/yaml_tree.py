@@ -12,8 +12,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from torchpass_launcher.errors import UsageError
-from torchpass_launcher.wording import printable, quoted, shortened
+from torchpass_launcher.wording import quoted, shortened
 
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _HARMLESS_TAGS = {_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
@@ -32,9 +31,6 @@ class Problem(Exception):
     def __init__(self, line: int, text: str, key: str = "") -> None:
         super().__init__(f"{shortened(key)}: {text}" if key else text)
         self.line = line
-
-    def in_file(self, path: str) -> UsageError:
-        return UsageError(printable(f"{path}:{self.line}: {self}"))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from torchpass_launcher.coordinator.job import Fault
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.protocol.findings import Finding
 from torchpass_launcher.protocol.messages import Exit, Slot
-from torchpass_launcher.wording import count, signal_name
+from torchpass_launcher.wording import signal_name
 
 _FLAGS = {
     "drain": "is draining",
@@ -36,10 +36,6 @@ def sickness(node: str, finding: Finding) -> str:
     return f"{node} is unhealthy ({finding.text})"
 
 
-def failed(node: str, cause: str) -> str:
-    return f"{node} is treated as failed ({cause})"
-
-
 def trigger(node: Node) -> str:
     if node.flag:
         return node.flag.kind
@@ -58,7 +54,3 @@ def fault(fault: Fault) -> str:
     if fault.kind == "lost":
         return f"{fault.node} is lost"
     return f"rank {fault.rank} on {fault.node} has failed: {fault.text.splitlines()[0][:300]}"
-
-
-def redone(steps: int) -> str:
-    return f"{count(steps, 'step')} redone" if steps else "no step redone"

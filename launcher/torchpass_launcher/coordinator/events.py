@@ -32,10 +32,6 @@ class Requested(Struct, frozen=True):
     request: p.Migrate
 
 
-class LauncherSignalled(Struct, frozen=True):
-    signum: int
-
-
 class Rejected(Message, frozen=True):
     """Bad input, from an agent that cannot even find the coordinator. The launcher passes it on."""
 
@@ -76,9 +72,8 @@ class Claimed(Struct, frozen=True):
 
 
 _FromScheduler = Polled | Released | JobQueried | Requeued | SparesArranged
-Event = (
-    Joined | Heard | Disconnected | Tick | Claimed | _FromScheduler | Requested | LauncherSignalled | Rejected
-)
+# A bare `Signalled` is the launcher's. An agent's comes inside `Heard`.
+Event = Joined | Heard | Disconnected | Tick | Claimed | _FromScheduler | Requested | p.Signalled | Rejected
 
 
 class Send(Struct, frozen=True):

@@ -167,7 +167,7 @@ def _enforce(job: Job, node: Node) -> None:
                 cause = cause or finding.text
             elif not finding.is_replaced and (is_tainted or _must_leave(job, node)):
                 node.slot, node.has_left, cause = None, True, finding.text
-                reason = describe.failed(node.name, cause)
+                reason = f"{node.name} is treated as failed ({cause})"
                 job.warn("node_set_aside", reason, node=node.name, signal=finding.signal)
                 job.answer(node, 1, reason)
                 break

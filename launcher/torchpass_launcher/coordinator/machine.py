@@ -116,7 +116,7 @@ class Coordinator:
             case e.Requested():
                 self._requests.append(event)
                 self._take_requests()
-            case e.LauncherSignalled(signum):
+            case p.Signalled(signum):
                 stops_job = signum in job.first.stop_signals if job.nodes else signum not in _WARNINGS
                 self._take_signal(_LAUNCHER, signum, stops_job)
             case e.Rejected(reason):

@@ -372,12 +372,13 @@ class Recovery:
         size = sum(each.size for each in fetched)
         rate = size / max([1e-6, *(each.seconds for each in fetched)])
         interface = fetched[0].interface if fetched else None
+        steps = wording.count(redone, "step") if redone else "no step"
         parts = [
             f"recovered by a {rung.replace('_', ' ')}" + (f" at step {mark.step}" if mark else ""),
             *([f"now {', '.join(moves)}"] if moves else []),
             f"took {seconds:.2f} s",
             *([f"{wording.size(size)} over {interface} at {wording.size(rate)}/s"] if fetched else []),
-            start if isinstance(start, str) else describe.redone(redone or 0),
+            start if isinstance(start, str) else f"{steps} redone",
             f"{wording.count(len(job.spares()), 'spare')} left",
         ]
         (job.log if mark else job.warn)(

@@ -35,10 +35,8 @@ def pick_suspect(job: Job) -> tuple[Node, Node] | None:
     silent = membership.out_of_contact(job)
     if len(silent) != 1 or job.snapshots.stale_slots or job.first_finish or job.protection().level != "live":
         return None
-    if job.setup.not_alone:
-        return None
     node = silent[0]
-    if not (node.slot and node.backup_peer) or node.suspected_since == node.heard_at:
+    if job.setup.not_alone or not (node.slot and node.backup_peer) or node.suspected_since == node.heard_at:
         return None
     spare = next(iter(job.spares(node)), None)
     # A backup peer has to be halted with the others, so that its copies stand still.

@@ -11,7 +11,7 @@ from torchpass_launcher.doctor import slurm_site
 from torchpass_launcher.doctor.findings import Finding, note, ok, refusal
 from torchpass_launcher.doctor.host import check_directory, check_host
 from torchpass_launcher.doctor.network.driver import NodeChecks
-from torchpass_launcher.doctor.network.messages import Rate
+from torchpass_launcher.doctor.network.task import Rate
 from torchpass_launcher.doctor.script.checks import Script
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.report.registry import DEFAULT_PARENT

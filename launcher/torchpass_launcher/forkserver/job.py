@@ -196,15 +196,10 @@ def launch_variables(arguments: list[str]) -> dict[str, str]:
     """
     try:
         # Accelerate asks CUDA what there is, after which no worker could be forked.
-        return dict(json.loads(compute_in_child(lambda: json.dumps(_changed_variables(arguments)))))
+        found = json.loads(compute_in_child(lambda: json.dumps(_workers_environment(arguments))))
     except ValueError as error:
         raise UsageError(f"--accelerate-args: {error}.") from None
-
-
-def _changed_variables(arguments: list[str]) -> dict[str, str]:
-    before = dict(os.environ)
-    after = _workers_environment(arguments)
-    return {name: value for name, value in after.items() if before.get(name) != value}
+    return {name: value for name, value in found.items() if os.environ.get(name) != value}
 
 
 def _workers_environment(arguments: list[str]) -> dict[str, str]:

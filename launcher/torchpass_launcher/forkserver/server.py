@@ -14,7 +14,6 @@ from torchpass_launcher.forkserver.fork_safety import ForkSafety
 from torchpass_launcher.forkserver.job import Job
 from torchpass_launcher.forkserver.messages import Reply
 from torchpass_launcher.forkserver.preload import Preload
-from torchpass_launcher.forkserver.store import start_store
 from torchpass_launcher.forkserver.worker import NewWorker
 from torchpass_launcher.forkserver.workers import Stop, Workers, write_report
 from torchpass_launcher.network.addresses import RangeFull
@@ -162,10 +161,10 @@ class Server:
 
     def _open_store(self, request: messages.OpenStore) -> None:
         try:
-            pid, port = start_store(request.loopback, request.preferred_port, request.port_range)
+            pid, port = store.start_store(request.loopback, request.preferred_port, request.port_range)
         except RangeFull as error:
             # A port that a firewall may close is better than a failure that is certain.
-            pid, port = start_store(request.loopback, request.preferred_port)
+            pid, port = store.start_store(request.loopback, request.preferred_port)
             self._notify(f"{error}, so torch's store listens on {port}")
 
         def ended_unasked(status: int) -> None:

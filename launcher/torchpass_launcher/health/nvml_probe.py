@@ -217,7 +217,7 @@ def _domain(handle: Any) -> str:
 
 
 class Probe:
-    def __init__(self, gpus: tuple[r.Gpu, ...]) -> None:
+    def __init__(self, gpus: tuple[Gpu, ...]) -> None:
         self._meters = {gpu.name: Meter(gpu.name, _handle(gpu.uuid)) for gpu in gpus}
         self._names: dict[int | None, list[str]] = {}
         self._clean_at = time.monotonic()

@@ -46,17 +46,14 @@ class Watcher:
         """For the first look of every source."""
         self._policy = Policy(settings)
         self._on_look = on_look
-        sources = {_GPUS: self._gpu_source.looks(), "InfiniBand ports": Ports(settings).looks()}
+        self._sources = {_GPUS: self._gpu_source.looks(), "InfiniBand ports": Ports(settings).looks()}
         for check in settings.checks:
-            sources[f"the results of {check.name}"] = Check(check, settings.interval, env).looks()
-        self._views = dict.fromkeys(sources, _View())
-        self._threads = [
-            threading.Thread(target=self._follow, args=each, daemon=True) for each in sources.items()
-        ]
+            self._sources[f"the results of {check.name}"] = Check(check, settings.interval, env).looks()
+        self._views = dict.fromkeys(self._sources, _View())
 
     def start(self) -> None:
-        for thread in self._threads:
-            thread.start()
+        for source in self._sources.items():
+            threading.Thread(target=self._follow, args=source, daemon=True).start()
 
     @property
     def gpus(self) -> tuple[Gpu, ...] | None:

@@ -22,8 +22,8 @@ from torchpass_hpc.wire.messages import Address
 from torchpass_launcher import assignment as assignments
 from torchpass_launcher import background, errors, reaping, version
 from torchpass_launcher.agent import launch_choice
+from torchpass_launcher.agent.agent import refuse, run_agent
 from torchpass_launcher.agent.leader.hook import Hook
-from torchpass_launcher.agent.main import refuse, run_agent
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config import command_line
 from torchpass_launcher.config.command_line import CommandLine, with_join_timeout

@@ -7,7 +7,6 @@ from typing import Literal
 from msgspec import Struct, field, msgpack
 
 from torchpass_hpc.wire import messages as m
-from torchpass_hpc.wire.messages import Progress
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.protocol.findings import Finding
 from torchpass_launcher.protocol.scheduler import SpareJob
@@ -411,4 +410,4 @@ ToSupervisor = (
 ToNode = ToSupervisor | ConfirmFinding | CheckGpus
 ToAgent = ToNode | HandOver | End | Fence | Heartbeat
 _Report = m.Notice | m.Fault | m.LoopEnded | m.ComputeTime | AgentStatus | Health | Heartbeat | Signalled
-FromAgent = Progress | m.WorkerReply | NodeReply | StorageReply | _Report
+FromAgent = m.Progress | m.WorkerReply | NodeReply | StorageReply | _Report

@@ -27,10 +27,11 @@ _KIND_OF_STATE: dict[str, Literal["down", "fail", "reboot", "drain"]] = {
     "reboot_requested": "reboot",
     "drain": "drain",
 }
+# Once a requeued job has left its nodes, Slurm holds it for two minutes unless its start time is still in
+# the future. So `now` would not do: this many seconds must outlast the job's exit and the epilog.
+_RESTART_DELAY = 15
 _TIME_TO_EXIT = 15
 _OURS = re.compile(r"(?:^|; )torchpass: (?:spares=\S+ vacated=\S+|ended: .*)\Z")
-
-
 _BATCH_HOST_STAYS = (
     "it is the job's batch host, which Slurm never releases. "
     "Setting it DOWN fails the whole job on Slurm before 25.11.6"
@@ -172,11 +173,6 @@ def _shrink(selector: str, keep: list[str]) -> None:
             )
     except OSError as error:
         raise SchedulerError(f"no temporary directory to run scontrol in: {error}") from None
-
-
-# Once a requeued job has left its nodes, Slurm holds it for two minutes unless its start time is still in
-# the future. So `now` would not do: this many seconds must outlast the job's exit and the epilog.
-_RESTART_DELAY = 15
 
 
 def cancel_unless_exited(job_id: str) -> None:

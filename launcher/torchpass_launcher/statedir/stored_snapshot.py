@@ -106,9 +106,10 @@ def take_first_name(state_dir: Path, launch: str) -> None:
 def abandon(folder: Path) -> None:
     """Never fails, and spares a published folder. What stays behind goes with `publish` or `delete`."""
     with suppress(OSError, SnapshotError):
-        state_dir = _owner(folder)
-        if state_dir and not _is_published(state_dir, folder):
-            _remove_entry(_entry(state_dir, folder.name))
+        if state_dir := _owner(folder):
+            manifest = read_manifest(state_dir, _launch_of(folder))
+            if not manifest or Path(manifest.folder).name != folder.name:
+                _remove_entry(_entry(state_dir, folder.name))
 
 
 def delete(state_dir: Path, launch: str = "") -> None:
@@ -219,11 +220,6 @@ def _remove_unpublished(state_dir: Path, launch: str) -> None:
         for entry in _entries(state_dir, launch):
             if not manifest or entry.name != Path(manifest.folder).name:
                 _remove_entry(entry)
-
-
-def _is_published(state_dir: Path, folder: Path) -> bool:
-    manifest = read_manifest(state_dir, _launch_of(folder))
-    return manifest is not None and Path(manifest.folder).name == folder.name
 
 
 def _start_afresh(manifest: Path) -> str:

@@ -1,4 +1,4 @@
-"""Follows one coordinator after another. See agent/agent.py, uplink.py and election.py."""
+"""Follows one coordinator after another. See agent/agent.py, heartbeat.py and election.py."""
 
 from collections import deque
 

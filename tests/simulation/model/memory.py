@@ -1,4 +1,4 @@
-"""A node's snapshots. See agent/memory.py."""
+"""A node's snapshots. See agent/snapshots/cache.py."""
 
 from simulation.model.worker import mark
 from torchpass_launcher.agent.snapshots.cache import BlobInfo

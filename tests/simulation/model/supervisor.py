@@ -1,4 +1,4 @@
-"""Carries out orders on a node's workers. See agent/crew.py, halting.py, copying.py and storage.py."""
+"""Carries out orders on a node's workers. See agent/workers and agent/snapshots."""
 
 import signal
 from collections import deque

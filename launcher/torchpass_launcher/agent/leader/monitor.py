@@ -13,7 +13,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchpass_hpc.wire import messages as m
-from torchpass_hpc.wire.messages import Progress
 from torchpass_launcher.agent.leader.hook import Hook
 from torchpass_launcher.agent.step_notes import StepNotes
 from torchpass_launcher.assignment import Assignment
@@ -101,13 +100,13 @@ class StepRate:
     """The job's step and its rate, from the reports of two ranks."""
 
     def __init__(self) -> None:
-        self.latest: Progress | None = None
+        self.latest: m.Progress | None = None
         self.steps_per_second: float | None = None
         self._source = ""
-        self._recent: deque[Progress] = deque()
+        self._recent: deque[m.Progress] = deque()
         self._restarted_at = 0.0
 
-    def take(self, node: str, progress: Progress) -> bool:
+    def take(self, node: str, progress: m.Progress) -> bool:
         """Whether it is news. A rank that lags behind the other has not gone back."""
         latest, recent = self.latest, self._recent
         if latest and progress.time <= latest.time:
@@ -164,7 +163,7 @@ class Monitor:
     def hear(self, node: str, message: object = None) -> None:
         """With no message: its connection has closed, which a death does at once."""
         now = time.time()
-        if type(message) is Progress:
+        if type(message) is m.Progress:
             if self._step_rate.take(node, message):
                 self._progress.add(message)
                 self._steps.note(message.step, message.is_absolute)
@@ -195,10 +194,9 @@ class Monitor:
             self._steps.circumstances |= {"resumed"}
         elif line.event == "requeue":
             self._steps.circumstances |= {"lost its nodes"}
+            self._hook.hurry()
         if line.event == "move_started":
             self._moving.add(str(line.details["node"]))
-        elif line.event == "requeue":
-            self._hook.hurry()
         elif line.event in _ENDS_OF_PAUSES:
             self._moving.clear()
             self._step_rate.restart(time.time())

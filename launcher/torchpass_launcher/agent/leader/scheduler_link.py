@@ -258,14 +258,12 @@ class SchedulerLink:
                 self._on_event(e.Polled(flags, trouble))
             case relay.CommentResult():
                 self._commented.put_nowait(message)
-            case e.Released() | e.JobQueried() | e.Requeued() | e.Rejected():
+            case e.Released() | e.JobQueried() | e.Requeued() | e.Rejected() | p.Signalled():
                 self._on_event(message)
             case e.SparesArranged(report):
                 self._open_demands -= 1
                 self._expiring = report.expiring if report else self._expiring
                 self._on_event(message)
-            case p.Signalled(signum):
-                self._on_event(e.LauncherSignalled(signum))
 
 
 def idle_nodes(job: Job, allocated: Sequence[str], flags: Mapping[str, NodeFlag]) -> CommentCall | None:

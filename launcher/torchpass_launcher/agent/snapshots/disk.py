@@ -13,7 +13,6 @@ from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.network.transfer import SharedBuffer
-from torchpass_launcher.protocol import messages
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir import reached_steps
 from torchpass_launcher.statedir import stored_snapshot as stored
@@ -125,7 +124,7 @@ class DiskSnapshots:
             if manifest and manifest.launch == launch:
                 stored.delete(self._state_dir, launch)
 
-    async def _write(self, order: p.Write, which: int | str) -> messages.Part:
+    async def _write(self, order: p.Write, which: int | str) -> p.Part:
         is_rank = isinstance(which, int)
         piece = self._cache.find(
             p.BlobKey(int(which), order.boundary) if is_rank else p.BlobKey(0, order.boundary, str(which))

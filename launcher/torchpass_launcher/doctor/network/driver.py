@@ -22,8 +22,7 @@ from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor import host
 from torchpass_launcher.doctor.findings import Finding, error, ok, warning
 from torchpass_launcher.doctor.host import nearest_existing
-from torchpass_launcher.doctor.network import messages
-from torchpass_launcher.doctor.network.messages import Measured
+from torchpass_launcher.doctor.network import task
 from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.srun import own_program, srun_command
 from torchpass_launcher.wording import count, names, size
@@ -51,7 +50,7 @@ class NodeChecks:
 
     def __init__(self, allocation: Allocation, settings: Settings, srun_args: Sequence[str]) -> None:
         self.findings: list[Finding] = []
-        self.rates: list[messages.Rate] = []
+        self.rates: list[task.Rate] = []
         self._settings = settings
         self._allocation = allocation
         self._srun_args = srun_args
@@ -66,10 +65,10 @@ class NodeChecks:
                     )
                     markers[str(directory)] = cleanup.enter_context(marker)
             asyncio.run(
-                self._run(messages.Brief(secrets.token_bytes(32), self._settings, dict(exports), markers))
+                self._run(task.Brief(secrets.token_bytes(32), self._settings, dict(exports), markers))
             )
 
-    async def _run(self, brief: messages.Brief) -> None:
+    async def _run(self, brief: task.Brief) -> None:
         """One node on which srun cannot start its task ends the whole step, so the others get another."""
         await self._run_step(self._allocation.job_nodes, brief)
         if unstarted := self._collector.unstarted:
@@ -77,13 +76,13 @@ class NodeChecks:
             if others := [node for node in self._allocation.job_nodes if node not in unstarted]:
                 await self._run_step(others, brief)
 
-    async def _run_step(self, nodes: list[str], brief: messages.Brief) -> None:
-        self._present, self._collector, parent = nodes, messages.Collector(), os.getpid()
-        task = own_program("torchpass", _TASK, may_be_contained=bool(self._srun_args))
+    async def _run_step(self, nodes: list[str], brief: task.Brief) -> None:
+        self._present, self._collector, parent = nodes, task.Collector(), os.getpid()
+        program = own_program("torchpass", _TASK, may_be_contained=bool(self._srun_args))
         # With --overlap, a job that is training can be examined too.
         options = ["--overlap", "--input=all", "--job-name=torchpass-doctor", *self._srun_args]
         allocation = dataclasses.replace(self._allocation, job_nodes=nodes)
-        command, env = srun_command(allocation, os.environ, options, [*task, "doctor", "--as-task"])
+        command, env = srun_command(allocation, os.environ, options, [*program, "doctor", "--as-task"])
         try:
             self._srun = await asyncio.create_subprocess_exec(
                 *command,
@@ -105,21 +104,21 @@ class NodeChecks:
         finally:
             await self._end()
 
-    async def _lead(self, brief: messages.Brief) -> None:
+    async def _lead(self, brief: task.Brief) -> None:
         first_look = host.DEADLINE + self._settings.health.probe_timeout
-        examined = await self._ask(brief, messages.HostChecked, first_look)
+        examined = await self._ask(brief, task.HostChecked, first_look)
         self.findings += merge_findings({node: answer.findings for node, answer in examined.items()})
         if len(examined) < 2:
             return
-        peers = messages.Peers({node: answer.addresses for node, answer in examined.items()})
-        reached = await self._ask(peers, messages.Reached, _DIALLING_TIME * len(examined))
+        peers = task.Peers({node: answer.addresses for node, answer in examined.items()})
+        reached = await self._ask(peers, task.Reached, _DIALLING_TIME * len(examined))
         failures = {node: each.failures for node, each in reached.items()}
         self.findings += judge_reach(failures)
         sources = {
             node: (source, (*filter(None, [examined[source].fast]), *examined[source].addresses))
             for node, source in pair_up(failures).items()
         }
-        measured = await self._ask(messages.Sources(sources), messages.Measured)
+        measured = await self._ask(task.Sources(sources), task.Measured)
         self.rates = [each.rate for each in measured.values() if each.rate]
         self.findings += judge_rates(measured)
 
@@ -139,7 +138,7 @@ class NodeChecks:
                     if not line:
                         break
                     text = line.decode(errors="replace")
-                    ended |= messages.ended_nodes(text)
+                    ended |= task.ended_nodes(text)
                     if whole := self._collector.take(text):
                         answers[whole[0]] = msgspec.json.decode(whole[1], type=kind)
         if silent := [node for node in self._present if node not in answers]:
@@ -210,7 +209,7 @@ def pair_up(failures: Failures) -> dict[str, str]:
     return pairs
 
 
-def judge_rates(measured: Mapping[str, Measured]) -> Iterator[Finding]:
+def judge_rates(measured: Mapping[str, task.Measured]) -> Iterator[Finding]:
     for node, each in measured.items():
         if each.trouble:
             fix = "Check that network's link, routes and MTU on both nodes, or set transfer.interface."

@@ -54,6 +54,7 @@ async def linked(timeout=3600.0, on_lease=lambda _: None):
 
 def test_a_minute_of_training_costs_the_same_messages_at_any_step_rate(lone_node, mocker):
     clock = mocker.patch("torchpass_launcher.agent.health_link.time")
+    clock.monotonic.return_value = 0.0
     assignment, command = lone_node
 
     async def train(steps_a_second):

@@ -8,7 +8,7 @@ import pytest
 
 from torchpass_launcher.doctor import host
 from torchpass_launcher.doctor.findings import ok
-from torchpass_launcher.doctor.network import driver, messages
+from torchpass_launcher.doctor.network import driver, task
 
 CUDA_TORCH = """
 import sys, types
@@ -65,9 +65,9 @@ def test_directories_that_will_not_do(tmp_path, mocker):
 
 
 def test_long_answers_survive_labels_and_other_output():
-    answers = {node: messages.Reached({"peer": node * 2000}) for node in ("a", "b")}
-    collector = messages.Collector()
-    mixed = zip(*(messages.lines(*each).splitlines() for each in answers.items()), strict=True)
+    answers = {node: task.Reached({"peer": node * 2000}) for node in ("a", "b")}
+    collector = task.Collector()
+    mixed = zip(*(task.lines(*each).splitlines() for each in answers.items()), strict=True)
     lines = [text for pair in mixed for text in (f"0: {pair[0]}", "a prolog's banner", f"unended{pair[1]}")]
 
     whole = dict(filter(None, map(collector.take, lines)))
@@ -84,11 +84,11 @@ def test_nodes_that_differ_are_named():
 
 def test_a_slow_link_is_named():
     rates = [
-        messages.Rate("b", "a", 10e9, "ib0"),
-        messages.Rate("c", "b", 1e8, "ib0"),
-        messages.Rate("a", "c", 9e9, "ib0"),
+        task.Rate("b", "a", 10e9, "ib0"),
+        task.Rate("c", "b", 1e8, "ib0"),
+        task.Rate("a", "c", 9e9, "ib0"),
     ]
-    usual, slow = driver.judge_rates({rate.node: messages.Measured(rate) for rate in rates})
+    usual, slow = driver.judge_rates({rate.node: task.Measured(rate) for rate in rates})
     assert usual.text.startswith("state moves at 9 GB/s over ib0 (100 MB/s to 10 GB/s")
     assert (slow.level, slow.nodes, slow.text) == ("warning", ("b",), "state from c comes at only 100 MB/s")
 

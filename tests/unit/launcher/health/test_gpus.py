@@ -232,7 +232,7 @@ from torchpass_launcher.config.settings import HealthCheck, HealthSettings, Sett
 from torchpass_launcher.health import once
 once._DEADLINE = 5
 check = HealthCheck("slow", ("sh", "-c", {script!r}), 600)
-print(once.condemnations(Settings(health=HealthSettings(interval=0.05, checks=(check,)))))
+print(once.reasons_to_drain(Settings(health=HealthSettings(interval=0.05, checks=(check,)))))
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "[]\n"
