@@ -4,42 +4,49 @@ import asyncio
 import os
 import signal
 import socket
+import sys
 import time
-from collections.abc import Coroutine
-from contextlib import suppress
+import traceback
+from collections.abc import Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.framing import WireError
-from torchpass_launcher import background, errors
-from torchpass_launcher.agent import open_files, rendezvous, spare_role
-from torchpass_launcher.agent.failover import Failover, Inquiry, NoSuccessor
+from torchpass_launcher import background, errors, reaping
+from torchpass_launcher.agent import launch_choice, rendezvous, resources
+from torchpass_launcher.agent.election import Failover, Inquiry, NoSuccessor
 from torchpass_launcher.agent.health_link import HealthLink
 from torchpass_launcher.agent.heartbeat import CoordinatorClient, HeartbeatProbe
 from torchpass_launcher.agent.leader.host import CoordinatorHost
 from torchpass_launcher.agent.leader.scheduler_link import SchedulerLink, relay_to_launcher
+from torchpass_launcher.agent.output_relay import relay_output
 from torchpass_launcher.agent.repair import Repair
+from torchpass_launcher.agent.resources import Gpus
 from torchpass_launcher.agent.snapshots.replication import ReplicaOffer
-from torchpass_launcher.agent.workers.gpus import Gpus
 from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
-from torchpass_launcher.console import Console
-from torchpass_launcher.forkserver.client import ForkServer, ForkServerLost, WorkerExit
-from torchpass_launcher.network import addresses, transfer
+from torchpass_launcher.console import Console, complain
+from torchpass_launcher.coordinator.events import Rejected
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.forkserver.client import ForkServer, ForkServerLost
+from torchpass_launcher.forkserver.messages import WorkerExit
+from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, PeerIsGone, dial, serve
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.scheduler import relay
-from torchpass_launcher.statedir.run_dir import RunDir
-
-STOP_SIGNALS = rendezvous.STOP_SIGNALS
-HANDLED_SIGNALS = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
+from torchpass_launcher.reaping import JOB_SIGNALS, STOP_SIGNALS
+from torchpass_launcher.report import registry
+from torchpass_launcher.scheduler import relay, slurm, spare_jobs
+from torchpass_launcher.scheduler.output_files import OutputCopy
 
 _FIRST_NODES_HEAD_START = 20.0
-_TIME_TO_TIDY = 10.0
+_THREADS = 128
+_NAMING_THE_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
 
 
 class Agent:
@@ -61,17 +68,17 @@ class Agent:
         self._listener = listener
         self._port: int = listener.getsockname()[1]
         self._timeout = assignment.settings.heartbeat.timeout
-        self._run = RunDir(Path(assignment.state_dir), assignment.run_key)
+        self._run = assignment.run_dir
         self._repair = Repair(assignment, self._run, console)
         self._failover = Failover(assignment, self._run, self._repair, console)
-        self._coordinator_client = CoordinatorClient(
+        self._client = CoordinatorClient(
             assignment.node, assignment.secret, self._timeout, self._on_lease, self._failover.take_term
         )
-        self._health = HealthLink(assignment, self._coordinator_client.report)
+        self._health = HealthLink(assignment, self._client.report)
         self._server: ForkServer | None = None
         self._supervisor: WorkerSupervisor | None = None
-        self._role: CoordinatorHost | None = None
-        self._has_role = asyncio.Event()
+        self._host: CoordinatorHost | None = None
+        self._is_leader = asyncio.Event()
         self._orders: asyncio.Queue[p.ToNode] = asyncio.Queue()
         self._has_joined = False
         self._last_connection: Connection | None = None
@@ -81,7 +88,7 @@ class Agent:
 
     async def run(self) -> int:
         """Returns the job's exit status, once nothing of the job runs on this node."""
-        self._handle_signals(HANDLED_SIGNALS)
+        self._handle_signals(JOB_SIGNALS)
         self._spawn(serve(self._listener, self._assignment.secret, self._serve))
         self._spawn(self._take_part())
         try:
@@ -114,9 +121,9 @@ class Agent:
         """Starts the fork server. What is wrong with the command is the coordinator's to say, once."""
         assignment = self._assignment
         # At the first wait: the fork server has been launched by then, so workers keep the user's limit.
-        asyncio.get_running_loop().call_soon(open_files.raise_limit)
+        asyncio.get_running_loop().call_soon(resources.raise_open_files)
         try:
-            open_files.check_limit(len(assignment.nodes or range(assignment.slots)))
+            resources.check_open_files(len(assignment.nodes or range(assignment.slots)))
             gpus = Gpus(self._command.spare_gpus, os.environ)
             self._server = await ForkServer.start(
                 self._command,
@@ -124,18 +131,18 @@ class Agent:
                 {**os.environ, **gpus.variables(), **assignment.worker_variables()},
                 on_exit=self._on_exit,
                 on_lost=self._on_server_lost,
-                on_notice=lambda text: self._coordinator_client.report(m.Notice(text)),
+                on_notice=lambda text: self._client.report(m.Notice(text)),
             )
             gpus.check_fits(self._server.torchrun.nproc)
-        except errors.UsageError as error:
+        except UsageError as error:
             return replace(await rendezvous.hello(assignment, self._port, None), problem=str(error))
         self._supervisor = WorkerSupervisor(
-            assignment, self._command, self._server, gpus, self._console, self._coordinator_client.report
+            assignment, self._command, self._server, gpus, self._console, self._client.report
         )
         self._handle_signals(tuple(self._server.torchrun.stop_signals))
         await self._health.attach(self._supervisor)
         if notice := rendezvous.interface_notice(assignment):
-            self._coordinator_client.report(notice)
+            self._client.report(notice)
         return await rendezvous.hello(assignment, self._port, self._server.torchrun)
 
     async def _find_coordinator(self) -> tuple[p.Claim, Connection] | p.End:
@@ -168,7 +175,7 @@ class Agent:
                     hello, contact=contact, agent_status=agent_status, leaving_on=self._leaving_on
                 )
                 hello = replace(hello, health=self._health.latest)
-                ending = await self._coordinator_client.follow(connection, hello, self._take_order)
+                ending = await self._client.follow(connection, hello, self._take_order)
             if isinstance(ending, p.End):
                 self._last_connection = connection  # Closes with the process, which a release waits for.
                 return ending
@@ -179,16 +186,16 @@ class Agent:
                 return successor
             if successor.since != claim.since:
                 # Its predecessor's silence is not its own.
-                self._coordinator_client.heard_at = time.monotonic()
+                self._client.heard_at = time.monotonic()
             claim, connection, hello = successor, None, replace(hello, is_rejoining=True)
-            if claim.node == self._node and not (self._role and not self._role.is_over):
-                self._assume_role(claim)
+            if claim.node == self._node and not (self._host and not self._host.is_over):
+                self._become_leader(claim)
 
     async def _elect(self, followed: p.Claim) -> p.Claim | p.End | p.Fence:
-        if await spare_role.is_left_behind(self._assignment):
+        if await spare_jobs.is_left_behind(self._assignment):
             return p.Fence()
-        finding = self._failover.find(followed, self._addresses(), self._coordinator_client.heard_at)
-        if (result := await spare_role.unless_left_behind(self._assignment, finding)) is None:
+        finding = self._failover.find(followed, self._addresses(), self._client.heard_at)
+        if (result := await spare_jobs.unless_left_behind(self._assignment, finding)) is None:
             return p.Fence()
         if isinstance(result, p.Outcome):
             return p.End(result.status, result.reason)
@@ -251,7 +258,7 @@ class Agent:
         scheduler.close()
 
     async def _end(self, end: p.End) -> None:
-        is_last = self._role and not self._role.has_resigned
+        is_last = self._host and not self._host.has_resigned
         if self._supervisor:
             await self._supervisor.stop(signal.SIGTERM)
             # scancel signals the workers along with their agent: their deaths are not the script's fault.
@@ -261,9 +268,8 @@ class Agent:
                 and not self._leaving_on
             ):
                 self._console.pass_on(self._supervisor.failure_report)
-            # A script that exits after a signal may only have saved its work, for the requeued job.
-            if end.status == errors.FINISHED and is_last and not self._supervisor.snapshots.pinned:
-                await background.attempt(self._supervisor.storage.finish, _TIME_TO_TIDY)
+            if end.status == errors.FINISHED and is_last:
+                await self._supervisor.tidy_up()
         # A launcher that was started by itself has its own terminal, which the coordinator's lines miss.
         if self._assignment.scheduler == "hosts" and end.status and end.reason and not is_last:
             self._console.say(end.reason, "error")
@@ -272,7 +278,7 @@ class Agent:
     def _take_order(self, order: p.ToNode) -> None:
         if isinstance(order, m.Pin) and self._supervisor:
             # At once: an earlier order may be waiting for the workers to exit.
-            self._supervisor.snapshots.pin(order)
+            self._supervisor.snapshots.obey(order)
         elif not (
             isinstance(order, m.LoopEnded) and self._supervisor and self._supervisor.tell_if_stopping(order)
         ):
@@ -282,7 +288,7 @@ class Agent:
         while order := await self._orders.get():
             try:
                 if isinstance(order, p.CheckGpus):
-                    self._spawn(self._health.examine(order))
+                    self._spawn(self._health.check_gpus(order))
                 elif self._supervisor:
                     if isinstance(order, p.OpenFolder):
                         await background.attempt(self._repair.restore, self._timeout)
@@ -290,16 +296,14 @@ class Agent:
                         await self._supervisor.obey(order)
                     self._health.take_order(order)
             except OSError as error:
-                self._coordinator_client.report(
-                    m.Refused(getattr(order, "attempt", 0), f"{self._node}: {error}")
-                )
+                self._client.report(m.Refused(getattr(order, "attempt", 0), f"{self._node}: {error}"))
 
     async def _keep_time(self) -> None:
         while True:
-            await asyncio.sleep(self._coordinator_client.interval)
-            self._coordinator_client.heartbeat()
+            await asyncio.sleep(self._client.interval)
+            self._client.heartbeat()
             if self._supervisor:
-                self._supervisor.look_for_frozen(self._coordinator_client.interval)
+                self._supervisor.look_for_frozen(self._client.interval)
 
     async def _dial(self, claim: p.Claim) -> Connection:
         endpoint = self._assignment.endpoint
@@ -313,53 +317,48 @@ class Agent:
             try:
                 return await self._dial(claim)
             except WireError as error:
-                if (
-                    isinstance(error, PeerIsGone)
-                    or time.monotonic() > self._coordinator_client.heard_at + self._timeout
-                ):
+                if isinstance(error, PeerIsGone) or time.monotonic() > self._client.heard_at + self._timeout:
                     raise
-            await asyncio.sleep(self._coordinator_client.interval)
+            await asyncio.sleep(self._client.interval)
 
     def _addresses(self) -> tuple[m.Address, ...]:
         is_local = self._assignment.scheduler == "local"
         hosts = [addresses.LOOPBACK] if is_local else addresses.own_hosts(self._command.local_addr)
-        known = [self._coordinator_client.own_host] if self._coordinator_client.own_host else []
+        known = [self._client.own_host] if self._client.own_host else []
         return tuple(m.Address(host, self._port) for host in dict.fromkeys([*known, *hosts]))
 
     async def _claim_first_term(self) -> None:
         await asyncio.to_thread(self._run.claim, p.Claim(0, self._node, self._addresses()))
         first = await asyncio.to_thread(self._run.claim_of, 0)
         if first and first.node == self._node:
-            self._assume_role(first)
+            self._become_leader(first)
 
-    def _assume_role(self, claim: p.Claim) -> None:
-        self._role = CoordinatorHost(self._assignment, self._run, claim, self._console, self._repair)
-        self._has_role.set()
-        self._spawn(self._role.run())
+    def _become_leader(self, claim: p.Claim) -> None:
+        self._host = CoordinatorHost(self._assignment, self._run, claim, self._console, self._repair)
+        self._is_leader.set()
+        self._spawn(self._host.run())
 
     async def _serve(self, connection: Connection) -> None:
         opening = await connection.receive(
             p.Hello | p.Migrate | p.BlobKey | ReplicaOffer | HeartbeatProbe | Inquiry
         )
-        role = self._role if self._role and not self._role.is_over else None
+        host = self._host if self._host and not self._host.is_over else None
         match opening:
-            case p.BlobKey() if self._supervisor:
-                await transfer.send(connection, self._supervisor.snapshots.cache.find(opening))
-            case ReplicaOffer() if self._supervisor:
-                await self._supervisor.snapshots.replicator.take_in(connection, opening)
-            case HeartbeatProbe() if role:
-                role.serve_heartbeat_probe(connection, opening)
+            case p.BlobKey() | ReplicaOffer() if self._supervisor:
+                await self._supervisor.snapshots.serve(connection, opening)
+            case HeartbeatProbe() if host:
+                host.serve_heartbeat_probe(connection, opening)
             case Inquiry():
-                connection.send(self._failover.answer(opening, self._coordinator_client.is_connected))
-            case p.Migrate() if role:
-                await role.serve_request(connection, opening)
+                connection.send(self._failover.answer(opening, self._client.is_connected))
+            case p.Migrate() if host:
+                await host.serve_request(connection, opening)
             case p.Hello():
-                if self._role and self._role.has_resigned:
-                    self._has_role.clear()
+                if self._host and self._host.has_resigned:
+                    self._is_leader.clear()
                 # Others may hear of a new term before its coordinator does.
-                await asyncio.wait_for(self._has_role.wait(), self._timeout)
-                assert self._role
-                await self._role.serve_agent(connection, opening)
+                await asyncio.wait_for(self._is_leader.wait(), self._timeout)
+                assert self._host
+                await self._host.serve_agent(connection, opening)
 
     def _on_exit(self, ended: WorkerExit) -> None:
         assert self._supervisor
@@ -386,7 +385,7 @@ class Agent:
             self._finish(errors.OUT_OF_HARDWARE)
         elif self._has_joined:
             self._leaving_on = signum if stops else self._leaving_on
-            self._coordinator_client.report(p.Signalled(signum))
+            self._client.report(p.Signalled(signum))
         elif stops:
             self._finish(errors.SCRIPT_FAILED)
 
@@ -395,13 +394,95 @@ class Agent:
             self._status.set_result(status)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
+        task = background.spawn(self._tasks, work)
         task.add_done_callback(self._reap)
         return task
 
     def _reap(self, task: "asyncio.Task[None]") -> None:
-        self._tasks.discard(task)
         error = None if task.cancelled() else task.exception()
         if error and not isinstance(error, ForkServerLost) and not self._status.done():
             self._status.set_exception(error)
+
+
+def run_agent(assignment: Assignment, command: CommandLine) -> NoReturn:
+    """Runs this process as one node's agent."""
+    reaping.become_subreaper()
+    status, at_exit = errors.OUT_OF_HARDWARE, ExitStack()
+    try:
+        # Not asyncio.run, which would wait for threads that a stalled filesystem or peer still holds.
+        status = asyncio.new_event_loop().run_until_complete(_run(assignment.unpacked(), command, at_exit))
+    except UsageError as error:
+        refuse(error)
+        status = errors.BAD_USAGE
+    except KeyboardInterrupt:
+        status = errors.SCRIPT_FAILED
+    except Exception:
+        traceback.print_exc()
+    reaping.kill_descendants()
+    at_exit.close()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+async def _run(assignment: Assignment, command: CommandLine, at_exit: ExitStack) -> int:
+    command = replace(command, port_range=assignment.settings.network.port_range)
+    if assignment.spare_job:
+        command = replace(command, local_addr=None)  # It names the node whose command line this was.
+    try:
+        listener = addresses.listen(assignment.scheduler == "local", command.port_range)
+        assignment = await rendezvous.meet(assignment, listener.getsockname()[1])
+        assignment = await asyncio.to_thread(launch_choice.join, assignment, command)
+        spare_jobs.prepare_agent(assignment)
+    except UsageError as error:
+        if assignment.spare_job:
+            raise  # The job goes on without it.
+        with suppress(WireError):
+            (await dial(assignment.launcher, assignment.secret)).send(Rejected(str(error)))
+            return errors.FINISHED
+        raise
+    if not assignment.launcher:
+        registry.remember(assignment.job_id, Path(assignment.state_dir))
+    # Each stream of state holds a thread for as long as it runs.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+    log = Path(assignment.state_dir) / f"{assignment.node}.log"
+    output = relay_output(log) if assignment.watched else None
+    console = Console(log, output.original_stderr, output.log_only) if output else Console(log)
+    output_copy = OutputCopy(Path(assignment.state_dir), os.environ)
+    is_first = (assignment.node,) == (assignment.nodes or assignment.watched)[:1]
+    if is_first and not (assignment.launcher or assignment.spare_job):
+        output_copy.start()
+    agent = Agent(assignment, command, listener, console)
+    try:
+        status = await agent.run()
+        if agent.may_be_unable_to_exit and assignment.watched:
+            at_exit.callback(slurm.cancel_unless_exited, assignment.job_id)
+    finally:
+        if output:
+            output.close()
+        console.flush()
+        output_copy.close()
+    # A launcher has the job's status from the coordinator. srun would only repeat it for every node.
+    return errors.FINISHED if assignment.launcher else status
+
+
+def refuse(error: UsageError) -> None:
+    """Says what is wrong with the input: once, though srun may have started a launcher on every node."""
+    if _is_first_to_speak(os.environ):
+        complain(str(error))
+
+
+def _is_first_to_speak(env: Mapping[str, str]) -> bool:
+    """Not simply task 0, since the fault may be one node's. Without a shared home, every node speaks."""
+    step, task = [env.get(name, "") for name in _NAMING_THE_STEP], env.get("SLURM_PROCID", "")
+    if not all(part.isdecimal() for part in (*step, task)) or env.get("SLURM_STEP_NUM_TASKS") == "1":
+        return True
+    try:
+        speaker = registry.users_directory() / "refusals" / ".".join(step)
+        speaker.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            speaker.symlink_to(task)
+        except FileExistsError:
+            return os.readlink(speaker) == task  # A task's shell may call the launcher again.
+    except (OSError, RuntimeError):
+        pass
+    return True

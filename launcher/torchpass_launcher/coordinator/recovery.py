@@ -1,20 +1,15 @@
 """After a failure that gave no warning: halt, see what is left, and go down the ladder as needed."""
 
 import signal
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import (
-    cold_restart,
-    describe,
-    late_failure,
-    persist,
-    queue_spares,
-    workers,
-)
+from torchpass_launcher.coordinator import describe, persist, queue_spares, workers
 from torchpass_launcher.coordinator import events as e
-from torchpass_launcher.coordinator.inventory import Inventory, survey
+from torchpass_launcher.coordinator.concerns import RetryBudget
+from torchpass_launcher.coordinator.inventory import Inventory, list_snapshots
 from torchpass_launcher.coordinator.job import Failure, Fault, Job, Phase
 from torchpass_launcher.coordinator.procedure import (
     Attempt,
@@ -22,9 +17,16 @@ from torchpass_launcher.coordinator.procedure import (
     Interrupted,
     PhaseTimer,
     Procedure,
+    wait_for_claims,
 )
 from torchpass_launcher.coordinator.speculation import Speculation
 from torchpass_launcher.protocol import messages as p
+
+_TIME_TO_END = 3.0
+"""For the other ranks of an unprotected script, which does not say when its loop is over."""
+
+_NOT_LOADED = "its set-up has loaded no checkpoint that this job wrote"
+_HOW_TO_ALLOW = "--max-restarts N, or recovery.cold_restart: always, would start it again"
 
 
 @dataclass
@@ -102,10 +104,8 @@ class Recovery:
         job.has_trained |= bool(self._finished or inventory.furthest())
         stopped = _HaltedJob(inventory, self._survivors(halted, root_causes), inventory.latest())
         is_first = not (self._causes or self._first_failed_attempt)
-        if is_first and (
-            yield from late_failure.is_late(job, root_causes, bool(stopped.mark), self._noticed_at)
-        ):
-            return (yield from late_failure.stop(job, inventory, root_causes, stopped.parked))
+        if is_first and (yield from _is_late(job, root_causes, bool(stopped.mark), self._noticed_at)):
+            return (yield from _stop_late(job, inventory, root_causes, stopped.parked))
         self._record(root_causes)
         if job.failure or job.first_finish:
             self._no_swap = self._no_swap or "the failure has ended ranks that were outside tp.step()"
@@ -115,16 +115,15 @@ class Recovery:
             stopped.mark or not job.has_restarts_left
         ):
             return (yield from persist.store_and_stop(job, inventory, verdict))
-        stopped.parked = self._survivors(
-            halted, root_causes
-        )  # Without those of a node that has been set aside.
+        # Without those of a node that has been set aside.
+        stopped.parked = self._survivors(halted, root_causes)
         if not self._fill_slots():
-            if job.plan.has_queue:
+            if job.spec.has_queue:
                 yield from self._wait_for_spares()
             return (yield from persist.give_up_allocation(job, inventory, self._cause))
         self._phases.end("halt")
         self._no_swap = self._no_swap or self._obstacle_to_swap(stopped)
-        may_load = job.plan.resume and not job.restarts.has_started_over
+        may_load = job.spec.resume and not job.restarts.has_started_over
         if may_load and not (stopped.mark or job.snapshots.stale_slots or self._no_warm_restart):
             stopped = yield from self._fall_back_on_disk(stopped)
         if stopped.mark and not self._no_swap:
@@ -206,7 +205,7 @@ class Recovery:
         if mark.finished + 1 < max(self._finished, stopped.inventory.furthest()):
             return stopped
         self._no_swap = "only the stored snapshot is complete"
-        return _HaltedJob((yield from survey(Attempt(self._job))), {}, mark)
+        return _HaltedJob((yield from list_snapshots(Attempt(self._job))), {}, mark)
 
     def _find_root_causes(self, faults: list[Fault], halted: dict[str, p.Halted]) -> list[Fault]:
         """Most errors only echo a failure. If nothing else has failed, the first to complain is replaced."""
@@ -273,8 +272,8 @@ class Recovery:
         if self._job.setup.not_alone:
             return self._job.setup.not_alone
         for node in self._job.training():
-            if node.agent_status.coverage.level == "restart":
-                return node.agent_status.coverage.reason
+            if node.agent_status.protection.level == "restart":
+                return node.agent_status.protection.reason
         if not stopped.parked:
             return "no rank has survived"
         for rank, state in stopped.parked.items():
@@ -284,11 +283,8 @@ class Recovery:
         return "a set-up record is lost" if stopped.inventory.lacking(None, replaced) else ""
 
     def _replaced(self, stopped: _HaltedJob) -> dict[str, list[int]]:
-        ranks = {
-            node.name: [rank for rank in node.slot.ranks if rank not in stopped.parked]
-            for node in self._job.training()
-            if node.slot
-        }
+        by_node = self._job.ranks_by_node().items()
+        ranks = {name: [rank for rank in own if rank not in stopped.parked] for name, own in by_node}
         return {name: missing for name, missing in ranks.items() if missing}
 
     def _swap(
@@ -333,7 +329,7 @@ class Recovery:
         why = self._no_warm_restart = self._no_warm_restart or inventory.why_none()
         cause = why if why == self._cause else f"{self._cause}, and no snapshot can be used ({why})"
         try:
-            result = yield from cold_restart.run(job, inventory, cause)
+            result = yield from _run_cold_restart(job, inventory, cause)
         except Interrupted:
             raise
         except AttemptFailed as error:
@@ -349,11 +345,8 @@ class Recovery:
         return None
 
     def _snapshots(self, mark: m.SnapshotId) -> dict[str, list[p.BlobKey]]:
-        return {
-            node.name: [p.BlobKey(rank, mark.boundary) for rank in node.slot.ranks]
-            for node in self._job.training()
-            if node.slot
-        }
+        by_node = self._job.ranks_by_node().items()
+        return {name: [p.BlobKey(rank, mark.boundary) for rank in ranks] for name, ranks in by_node}
 
     def _confirm(self, attempt: Attempt) -> Procedure[None]:
         without_slot = [node for node in self._job.present() if node.has_workers and not node.slot]
@@ -379,12 +372,13 @@ class Recovery:
         size = sum(each.size for each in fetched)
         rate = size / max([1e-6, *(each.seconds for each in fetched)])
         interface = fetched[0].interface if fetched else None
+        steps = wording.count(redone, "step") if redone else "no step"
         parts = [
             f"recovered by a {rung.replace('_', ' ')}" + (f" at step {mark.step}" if mark else ""),
             *([f"now {', '.join(moves)}"] if moves else []),
             f"took {seconds:.2f} s",
             *([f"{wording.size(size)} over {interface} at {wording.size(rate)}/s"] if fetched else []),
-            start if isinstance(start, str) else describe.redone(redone or 0),
+            start if isinstance(start, str) else f"{steps} redone",
             f"{wording.count(len(job.spares()), 'spare')} left",
         ]
         (job.log if mark else job.warn)(
@@ -404,3 +398,152 @@ class Recovery:
             bytes_per_second=round(rate),
             interface=interface,
         )
+
+
+def _is_late(job: Job, root_causes: list[Fault], has_snapshot: bool, noticed_at: float) -> Procedure[bool]:
+    """Whether training had finished. Leaving a step loop proves little, since another may follow."""
+    if job.restarts.is_on_trial or not root_causes:
+        return False
+    if job.has_trained and all(_ending(job, fault) for fault in root_causes):
+        return True
+    agent_statuses = _agent_statuses(job, root_causes)
+    levels = {agent_status.protection.level for agent_status in agent_statuses}
+    if "starting" in levels or any(agent_status.is_in_loop for agent_status in agent_statuses):
+        return False
+    if levels == {"over"}:
+        return bool(job.first_finish) or (
+            not has_snapshot and all(each.node in job.nodes for each in root_causes)
+        )
+    # An exit with status 0 that follows the failure may come from a script that catches every error.
+    if job.is_cold_restart_allowed:
+        return bool(job.has_trained and job.first_finish and job.first_finish[1] < noticed_at)
+    while job.has_trained and levels == {"absent"} and not (job.first_finish or job.is_troubled):
+        is_ending = any(node.agent_status.endings for node in job.training())
+        if job.now > noticed_at + (job.first.grace if is_ending else _TIME_TO_END):
+            break
+        yield
+    return bool(job.first_finish)
+
+
+def _stop_late(
+    job: Job, inventory: Inventory, root_causes: list[Fault], survivors: Collection[int]
+) -> Procedure[p.Outcome]:
+    """A failure that comes after training has finished ends the job, and nothing runs again."""
+    cause = describe.fault(root_causes[0])
+    job.note("worker_failed", cause, node=root_causes[0].node)
+    # Ranks that use the library have had their time while the job halted. The others may still be saving.
+    deadline = job.now + job.first.grace if job.protection().level == "absent" else 0.0
+    while job.now < deadline and not (job.stop_signal or _have_exited(job, survivors)):
+        yield
+    is_known = job.protection().level == "over" or _ending(job, root_causes[0]) or not job.first_finish
+    proof = "Training had finished" if is_known else "Another rank has exited with status 0"
+    cause += f". {proof}, so nothing runs again"
+    is_in_loop = any(agent_status.is_in_loop for agent_status in _agent_statuses(job, root_causes))
+    has_more_to_do = is_in_loop or any(_ending(job, fault) != "returned" for fault in root_causes)
+    if has_more_to_do and inventory.to_store():
+        return (yield from persist.store_and_stop(job, inventory, cause))
+    yield from workers.stop_all(job)
+    yield from persist.save_pinned(job)
+    return p.Outcome(1, cause)
+
+
+def _ending(job: Job, fault: Fault) -> str:
+    agent_status = job.nodes[fault.node].agent_status if fault.node in job.nodes else p.AgentStatus()
+    if fault.kind == "lost" and agent_status.slot and len(agent_status.endings) < agent_status.slot.nproc:
+        return ""
+    return agent_status.endings.get(fault.rank, "")
+
+
+def _agent_statuses(job: Job, root_causes: list[Fault]) -> list[p.AgentStatus]:
+    """A lost node's last one counts too, if this coordinator has met it."""
+    struck = (job.nodes[fault.node] for fault in root_causes if fault.node in job.nodes)
+    return [node.agent_status for node in (*job.training(), *struck)]
+
+
+def _have_exited(job: Job, ranks: Collection[int]) -> bool:
+    return {each.rank for node in job.training() for each in node.agent_status.exits}.issuperset(ranks)
+
+
+def _run_cold_restart(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome | str]:
+    """All ranks run the script from its first line. Returns where it goes on from, or how the job ends.
+
+    Unless the user has allowed that, it begins as a trial: the workers change no file and print nothing until
+    one of them is seen to have loaded a checkpoint that this job wrote.
+    """
+    if obstacle := job.obstacle_to_cold_restart():
+        return (yield from persist.store_and_stop(job, inventory, f"{cause}; {obstacle}"))
+    yield from persist.store_best(job, inventory, "the job cannot go on from memory")
+    yield from workers.stop_all(job)
+    if job.is_troubled:
+        raise Interrupted("something has failed")
+    if permission := _use_permission(job):
+        yield from workers.start_afresh(job)
+        return f"the script starts again from its first line, {permission}"
+    attempt = yield from workers.start_afresh(job, is_trial=True)
+    try:
+        tried = yield from _watch_trial(attempt)
+    except Interrupted:
+        raise
+    except AttemptFailed as error:
+        job.send(job.training(), m.Leave(attempt.number))
+        yield from workers.stop_all(job, signum=0)
+        return persist.stopped(
+            job, f"{cause}. The script is not started over, since {error} ({_HOW_TO_ALLOW})"
+        )
+    yield from _admit(attempt, tried)
+    return f"the script goes on from its checkpoint {tried.checkpoint}"
+
+
+def _use_permission(job: Job) -> str:
+    """Counts the restart, and says what allows it. Empty if only a trial can."""
+    if job.is_before_first_start:
+        return "since it has not run yet"
+    if job.has_restarts_left and not job.is_untrained:
+        job.restarts.count += 1
+        return f"as --max-restarts allows ({job.restarts.count} of {job.first.max_restarts})"
+    job.restarts.uncounted += 1
+    if job.is_untrained:
+        return "since it had not begun to train"
+    return "as recovery.cold_restart allows" if job.is_cold_restart_allowed else ""
+
+
+def _watch_trial(attempt: Attempt) -> Procedure[m.Tried]:
+    """One rank that has loaded a checkpoint is enough, since it may hand the weights to the others."""
+    job, without = attempt.job, set[int]()
+    timeout = job.settings.move.prepare_timeout
+    deadline = job.now + timeout
+    while len(without) < job.slots[0].world_size and job.unfinished and job.now <= deadline:
+        try:
+            heard = yield from attempt.next_reply()
+        except Interrupted:
+            _blame_script(job)
+            raise
+        if heard and isinstance(tried := heard[1], m.Tried):
+            if tried.checkpoint:
+                return tried
+            without.add(tried.rank)
+        if without or job.first_finish:  # The others may be waiting for that rank, and never report.
+            deadline = min(deadline, job.now + workers.setup_timeout(job))
+    is_late = job.unfinished and not (without or job.first_finish)
+    raise AttemptFailed(f"it has not begun to train within {timeout:g} s" if is_late else _NOT_LOADED)
+
+
+def _blame_script(job: Job) -> None:
+    """Raises AttemptFailed, unless the trial has been cut short from outside and deserves another."""
+    if job.stop_signal or job.loss or any(fault.kind == "lost" for fault in job.faults):
+        return
+    certain = [fault for fault in job.faults if fault.is_certain]
+    if job.failure and job.failure.exit and not certain:
+        raise AttemptFailed(f"it has failed in its set-up: {describe.ending(job.failure.exit)}")
+    if faults := certain or job.faults:
+        raise AttemptFailed(f"it has failed in its set-up: {describe.fault(faults[0])}")
+
+
+def _admit(attempt: Attempt, tried: m.Tried) -> Procedure[None]:
+    job = attempt.job
+    if tried.written_at > job.restarts.checkpoint_written_at:  # Progress, in a script that may show no steps.
+        job.restarts.checkpoint_written_at, job.restarts.retry_budget = tried.written_at, RetryBudget()
+    job.restarts.is_on_trial, job.snapshots.stored = False, None
+    job.renew_claim(job.next_claim(job.host))
+    yield from wait_for_claims(job)
+    job.send(job.training(), m.Admit(attempt.number))

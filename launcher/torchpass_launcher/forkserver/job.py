@@ -30,15 +30,16 @@ _NO_SCRIPT = "the-script"
 
 @dataclass(frozen=True)
 class Job:
+    """What the fork server runs, and how. It is read once, from the agent's first call."""
+
     config: LaunchConfig
-    run_id: str
+    request: Configure
     name: str  # what torchrun calls it in a failure report
     command: list[str]
     env: dict[str, str]
     script: str
     is_module: bool
     is_run_path: bool
-    has_slurm_tasks: bool
     is_python: bool
 
     @property
@@ -82,7 +83,7 @@ class Job:
             "MASTER_PORT": placement.master_port,
             "TORCHELASTIC_RESTART_COUNT": placement.restart_count,
             "TORCHELASTIC_MAX_RESTARTS": self.config.max_restarts,
-            "TORCHELASTIC_RUN_ID": self.run_id,
+            "TORCHELASTIC_RUN_ID": self.request.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": self.config.signals_to_handle,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": self.env.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
@@ -123,18 +124,7 @@ def read_job(request: Configure, script_args: list[str]) -> Job:
     env = dict(os.environ)
     if request.accelerate_args is not None:
         env |= launch_variables(list(map(os.fsdecode, request.accelerate_args)))
-    job = Job(
-        config,
-        request.run_id,
-        name,
-        command,
-        env,
-        script,
-        is_module,
-        args.run_path,
-        request.slurm_tasks,
-        is_python,
-    )
+    job = Job(config, request, name, command, env, script, is_module, args.run_path, is_python)
     _check_counts(job)
     _check_program(job)
     return job
@@ -206,15 +196,10 @@ def launch_variables(arguments: list[str]) -> dict[str, str]:
     """
     try:
         # Accelerate asks CUDA what there is, after which no worker could be forked.
-        return dict(json.loads(compute_in_child(lambda: json.dumps(_changed_variables(arguments)))))
+        found = json.loads(compute_in_child(lambda: json.dumps(_workers_environment(arguments))))
     except ValueError as error:
         raise UsageError(f"--accelerate-args: {error}.") from None
-
-
-def _changed_variables(arguments: list[str]) -> dict[str, str]:
-    before = dict(os.environ)
-    after = _workers_environment(arguments)
-    return {name: value for name, value in after.items() if before.get(name) != value}
+    return {name: value for name, value in found.items() if os.environ.get(name) != value}
 
 
 def _workers_environment(arguments: list[str]) -> dict[str, str]:

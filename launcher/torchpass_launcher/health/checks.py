@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
+from torchpass_launcher.background import intervals, is_ready
 from torchpass_launcher.config.settings import HealthCheck
 from torchpass_launcher.health.findings import Look, Sign
-from torchpass_launcher.health.waiting import is_readable, slices
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _TAIL = 4096
@@ -56,7 +56,7 @@ class Check:
     def _outcome(self, process: "subprocess.Popen[bytes]") -> str | None:
         """Empty if it has passed. None if it was ended by a signal that was meant for the job."""
         assert process.stdout
-        for seconds in slices(self._check.timeout):
+        for seconds in intervals(self._check.timeout):
             until = time.monotonic() + seconds
             while process.poll() is None and time.monotonic() < until:
                 self._read(process.stdout.fileno(), _POLL_INTERVAL)
@@ -71,7 +71,7 @@ class Check:
         return f"exits with status {status}{said}" if status else ""
 
     def _read(self, pipe: int, timeout: float) -> None:
-        if is_readable(pipe, timeout):
+        if is_ready(pipe, timeout):
             chunk = os.read(pipe, 1 << 16)
             self._tail = (self._tail + chunk)[-_TAIL:]
             time.sleep(0.0 if chunk else timeout)

@@ -9,22 +9,10 @@ import threading
 from collections.abc import Callable
 
 from torchpass_hpc.wire.packets import Message
+from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.protocol.messages import Outcome, Signalled
-from torchpass_launcher.protocol.scheduler import (
-    JobQueried,
-    Polled,
-    Released,
-    Requeued,
-    Scheduler,
-    SchedulerError,
-    SpareDemand,
-    SparesArranged,
-)
+from torchpass_launcher.protocol.scheduler import Scheduler, SchedulerError
 from torchpass_launcher.scheduler.spare_jobs import SpareJobs
-
-
-class PollCall(Message, frozen=True):
-    nodes: tuple[str, ...]
 
 
 class CommentCall(Message, frozen=True):
@@ -34,23 +22,6 @@ class CommentCall(Message, frozen=True):
 
 class CommentResult(Message, frozen=True):
     refusal: str = ""
-
-
-class ReleaseCall(Message, frozen=True):
-    nodes: tuple[str, ...]
-    only_check: bool
-
-
-class InquiryCall(Message, frozen=True):
-    about_no_kill: bool
-
-
-class RequeueCall(Message, frozen=True):
-    pass
-
-
-class SparesCall(Message, frozen=True):
-    demand: SpareDemand
 
 
 class Line(Message, frozen=True):
@@ -63,12 +34,6 @@ class Coordinating(Message, frozen=True):
     """Opens the coordinator's connection to the launcher."""
 
 
-class Complaint(Message, frozen=True):
-    """From an agent that cannot even find the coordinator. The launcher passes it on."""
-
-    reason: str
-
-
 class GaveUp(Message, frozen=True):
     """From an agent that has lost the coordinator, and has found that no other can be chosen."""
 
@@ -76,10 +41,10 @@ class GaveUp(Message, frozen=True):
     is_disk_hanging: bool
 
 
-Call = PollCall | CommentCall | ReleaseCall | InquiryCall | RequeueCall | SparesCall
-Result = Polled | CommentResult | Released | JobQueried | Requeued | SparesArranged
-ToLauncher = Call | Coordinating | Complaint | GaveUp | Line | Outcome
-FromLauncher = Result | Signalled | Complaint
+Call = e.Poll | CommentCall | e.Release | e.QueryJob | e.Requeue | e.ArrangeSpares
+Result = e.Polled | CommentResult | e.Released | e.JobQueried | e.Requeued | e.SparesArranged
+ToLauncher = Call | Coordinating | e.Rejected | GaveUp | Line | Outcome
+FromLauncher = Result | Signalled | e.Rejected
 
 
 class Caller:
@@ -109,46 +74,43 @@ class Caller:
 
     def _work(self, calls: queue.SimpleQueue[Call | None]) -> None:
         while call := calls.get():
-            result = self._make(call)
+            try:
+                result = self._ask(call)
+            except Exception as error:  # A broken watcher must stop nothing.
+                result = _failed(call, str(error) if isinstance(error, SchedulerError) else repr(error))
             if not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(self._on_result, result)
-
-    def _make(self, call: Call) -> Result:
-        try:
-            return self._ask(call)
-        except Exception as error:  # A broken watcher must stop nothing.
-            return _failed(call, str(error) if isinstance(error, SchedulerError) else repr(error))
 
     def _ask(self, call: Call) -> Result:
         scheduler = self._scheduler
         match call:
-            case PollCall(nodes):
-                return Polled(scheduler.poll(nodes), remarks=tuple(scheduler.take_remarks()))
+            case e.Poll(nodes):
+                return e.Polled(scheduler.poll(nodes), remarks=tuple(scheduler.take_remarks()))
             case CommentCall(spares, vacated):
                 scheduler.show_idle_nodes(spares, vacated)
                 return CommentResult()
-            case ReleaseCall(nodes, only_check):
-                return Released(nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes))
-            case InquiryCall(about_no_kill):
-                return JobQueried(scheduler.facts(), about_no_kill and scheduler.lacks_no_kill())
-            case RequeueCall():
+            case e.Release(nodes, only_check):
+                return e.Released(nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes))
+            case e.QueryJob(about_no_kill):
+                return e.JobQueried(scheduler.facts(), about_no_kill and scheduler.lacks_no_kill())
+            case e.Requeue():
                 scheduler.requeue()
-                return Requeued()
-            case SparesCall(demand):
-                return SparesArranged(self._spare_jobs.arrange(demand))
+                return e.Requeued()
+            case e.ArrangeSpares(demand):
+                return e.SparesArranged(self._spare_jobs.arrange(demand))
 
 
 def _failed(call: Call, trouble: str) -> Result:
     match call:
-        case PollCall():
-            return Polled(None, trouble)
+        case e.Poll():
+            return e.Polled(None, trouble)
         case CommentCall():
             return CommentResult(trouble)
-        case ReleaseCall(nodes):
-            return Released(nodes, dict.fromkeys(nodes, trouble))
-        case InquiryCall():
-            return JobQueried(None)
-        case RequeueCall():
-            return Requeued(trouble)
-        case SparesCall():
-            return SparesArranged(None, trouble)
+        case e.Release(nodes):
+            return e.Released(nodes, dict.fromkeys(nodes, trouble))
+        case e.QueryJob():
+            return e.JobQueried(None)
+        case e.Requeue():
+            return e.Requeued(trouble)
+        case e.ArrangeSpares():
+            return e.SparesArranged(None, trouble)

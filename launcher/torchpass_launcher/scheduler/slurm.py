@@ -1,17 +1,23 @@
-"""Slurm as the job's scheduler: which nodes it wants emptied, and handing them back."""
+"""Slurm as the job's scheduler: which nodes it wants emptied, handing them back, and ending the job."""
 
 import os
+import re
+import signal
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, SchedulerError
-from torchpass_launcher.scheduler import commands, job_control
-from torchpass_launcher.scheduler.jobs import read_job
-from torchpass_launcher.scheduler.node_states import NEVER, Maintenance
-from torchpass_launcher.scheduler.state_file import StateFile, StateSources
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.console import announcement
+from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, Scheduler, SchedulerError
+from torchpass_launcher.reaping import signals_blocked
+from torchpass_launcher.scheduler import commands, options, output_files
+from torchpass_launcher.scheduler.allocation import asked_nodes
+from torchpass_launcher.scheduler.jobs import own_rows, read_facts, read_job
+from torchpass_launcher.scheduler.node_states import NEVER, Maintenance, StateFile, StateSources
 
 # The first match wins. A reboot stands before a drain because `scontrol reboot ASAP` sets both.
 _KIND_OF_STATE: dict[str, Literal["down", "fail", "reboot", "drain"]] = {
@@ -21,13 +27,18 @@ _KIND_OF_STATE: dict[str, Literal["down", "fail", "reboot", "drain"]] = {
     "reboot_requested": "reboot",
     "drain": "drain",
 }
+# Once a requeued job has left its nodes, Slurm holds it for two minutes unless its start time is still in
+# the future. So `now` would not do: this many seconds must outlast the job's exit and the epilog.
+_RESTART_DELAY = 15
+_TIME_TO_EXIT = 15
+_OURS = re.compile(r"(?:^|; )torchpass: (?:spares=\S+ vacated=\S+|ended: .*)\Z")
 _BATCH_HOST_STAYS = (
     "it is the job's batch host, which Slurm never releases. "
     "Setting it DOWN fails the whole job on Slurm before 25.11.6"
 )
 
 
-class Slurm:
+class Slurm(Scheduler):
     """The `Scheduler` of a Slurm job. Each call blocks on Slurm's commands, so it belongs on a thread.
 
     `maintenance_lead` is how many seconds before a maintenance reservation its nodes are flagged.
@@ -58,7 +69,12 @@ class Slurm:
         return remarks
 
     def show_idle_nodes(self, spares: Sequence[str], vacated: Sequence[str]) -> None:
-        job_control.show_idle_nodes(self._job_id, spares, vacated)
+        """For admins, after the owner's own comment. Nodes that the job no longer holds are left out."""
+        job = read_job(self._job_id)
+        spare_list, vacated_list = (
+            ",".join(node for node in nodes if node in job.nodes) or "none" for nodes in (spares, vacated)
+        )
+        _set_comment(self._job_id, job.selector, f"spares={spare_list} vacated={vacated_list}")
 
     def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
         batch_host = read_job(self._job_id).batch_host
@@ -81,16 +97,39 @@ class Slurm:
         return {node: refusal if node in leaving else _BATCH_HOST_STAYS for node in nodes if node in held}
 
     def facts(self) -> JobFacts:
-        return job_control.read_facts(self._job_id, os.environ)
+        return read_facts(self._job_id, os.environ)
 
     def requeue(self) -> None:
-        job_control.requeue(self._job_id, os.environ)
+        """Slurm sends SIGTERM at once. If the caller dies of it, the job only waits longer to start."""
+        selector = read_job(self._job_id).selector
+        files, restart = [], output_files.restart_count(os.environ) + 1
+        with suppress(SchedulerError):  # The copy in the state directory is then put beside the output.
+            files = output_files.emptied_by_requeue(self._job_id, os.environ)
+        with signals_blocked([signal.SIGTERM]):
+            commands.run(["scontrol", "requeue", selector])
+            next_files = output_files.redirect_next_run(selector, files, restart)
+            with suppress(SchedulerError):
+                commands.run(["scontrol", "update", f"jobid={selector}", f"starttime=now+{_RESTART_DELAY}"])
+            output_files.keep(files, next_files, restart)
 
     def cancel(self) -> None:
-        job_control.cancel(self._job_id)
+        selector = read_job(self._job_id).selector
+        with signals_blocked([signal.SIGTERM]):
+            commands.run(["scancel", selector])
 
     def lacks_no_kill(self) -> bool:
-        return job_control.lacks_no_kill(self._job_id, os.environ)
+        """Slurm does not report it, so this goes by hints. Before 25.11 the command line is not one."""
+        if asked_nodes(os.environ) or self.facts().batch_host is None:
+            return False
+        selector = read_job(self._job_id).selector
+        # scontrol exits with 0 even if it cannot get the script.
+        script = commands.run(["scontrol", "write", "batch_script", selector, "-"])
+        if not script.startswith("#!"):
+            return False
+        submit_line = re.search(
+            r"^ +SubmitLine=(.*)", commands.run(["scontrol", "show", "job", selector]), re.M
+        )
+        return not options.asks_for_no_kill(script, os.environ, submit_line[1] if submit_line else "")
 
     def _maintenance_flags(
         self, nodes: set[str], under_maintenance: set[str], reservations: list[Maintenance]
@@ -134,3 +173,35 @@ def _shrink(selector: str, keep: list[str]) -> None:
             )
     except OSError as error:
         raise SchedulerError(f"no temporary directory to run scontrol in: {error}") from None
+
+
+def cancel_unless_exited(job_id: str) -> None:
+    """For a process about to exit. Some filesystems hold it for ever, and Slurm would wait for it."""
+    with suppress(SchedulerError, OSError):
+        script = f'sleep {_TIME_TO_EXIT} && kill -0 "$0" && exec scancel "$1"'
+        commands.start_detached(["/bin/sh", "-c", script, str(os.getpid()), read_job(job_id).selector])
+
+
+def leave_reason(job_id: str, env: Mapping[str, str], reason: str, in_comment: bool) -> None:
+    """Why the job ends, for when neither srun nor the state directory can pass that on."""
+    if in_comment:
+        with suppress(SchedulerError):
+            _set_comment(job_id, read_job(job_id).selector, f"ended: {reason}")
+    with suppress(SchedulerError, OSError):
+        for file in output_files.read_files(job_id, env)[1:]:
+            output_files.append_line(file, announcement(reason, "error"))
+
+
+def _set_comment(job_id: str, selector: str, ours: str) -> None:
+    before = next((text for (text,) in own_rows(job_id, ["Comment"]) if text != "(null)"), "")
+    parts = [_OURS.sub("", before), f"torchpass: {ours}"]
+    if (after := "; ".join(filter(None, parts))) != before:
+        commands.run(["scontrol", "update", f"jobid={selector}", f"comment={after}"])
+
+
+def choose_scheduler(assignment: Assignment) -> Scheduler:
+    if not assignment.watched:
+        return Scheduler()
+    site = assignment.settings.slurm
+    file = StateFile(site.node_state_file, site.node_state_max_age) if site.node_state_file else None
+    return Slurm(assignment.job_id, site.maintenance_lead, file)

@@ -1,4 +1,4 @@
-"""Sends this node's snapshots to its backup peer, and receives those of its own source node."""
+"""Takes the snapshots that this node's workers hand over, and exchanges copies with other nodes."""
 
 import asyncio
 import hashlib
@@ -9,14 +9,16 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.archive_header import set_of, slice_of
 from torchpass_hpc.wire.framing import frame
 from torchpass_hpc.wire.packets import Message
+from torchpass_launcher import background
 from torchpass_launcher.agent.snapshots.cache import CachedSnapshot, SnapshotCache
+from torchpass_launcher.assignment import Assignment
+from torchpass_launcher.console import Console
 from torchpass_launcher.network import transfer
 from torchpass_launcher.network.connection import Connection, dial
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 _KEPT = b"\1"
-_LOOK_INTERVAL = 0.01
 _RETRY_INTERVAL = 0.02
 _SMALL_RECORD = 64 << 20
 _PATIENCE = 4
@@ -27,12 +29,12 @@ _REST_AFTER_FAILURE = 600.0
 class ReplicaChecker:
     """Checks that replicas are equal. Placements say which should be; fingerprints can only veto that."""
 
-    def __init__(self, memory: SnapshotCache) -> None:
+    def __init__(self, cache: SnapshotCache) -> None:
         self.ranks: Collection[int] = ()
         """This node's own."""
         self.vetoed: set[str] = set()
         """The replica sets in which they differ from each other."""
-        self._memory = memory
+        self._cache = cache
         self._replica_signatures: dict[int, str] = {}
         self._doubted: set[tuple[int, str]] = set()
 
@@ -40,56 +42,52 @@ class ReplicaChecker:
     def replica_signature(self) -> str | None:
         if not self.ranks or any(rank not in self._replica_signatures for rank in self.ranks):
             return None
-        replica_signatures = [self._replica_signatures[rank] for rank in self.ranks]
-        return (
-            hashlib.sha256(repr(replica_signatures).encode()).hexdigest()[:16]
-            if any(replica_signatures)
-            else ""
-        )
+        own = [self._replica_signatures[rank] for rank in self.ranks]
+        return hashlib.sha256(repr(own).encode()).hexdigest()[:16] if any(own) else ""
 
     def take_own(self, rank: int, replica_signature: str, boundary: m.Boundary) -> set[str]:
         """Returns the sets that are vetoed from now on."""
         self._replica_signatures[rank] = replica_signature
         if not self._have_all(boundary):
             return set()
-        vetoed = set(map(set_of, self._memory.lacking(self.ranks, boundary))) - self.vetoed
+        vetoed = set(map(set_of, self._cache.lacking(self.ranks, boundary))) - self.vetoed
         self.vetoed |= vetoed
         return vetoed
 
     def is_known(self) -> bool:
         """Whether each of this node's ranks has shown what it holds."""
-        return all(self._memory.all_of(rank) for rank in self.ranks)
+        return all(self._cache.all_of(rank) for rank in self.ranks)
 
     def choose(self, rank: int, copy: CachedSnapshot, offered: Sequence[str]) -> list[str]:
-        """Which of a source node's shares to take. This node may be behind, so earlier ones count too."""
+        """Which of a source node's slices to take. This node may be behind, so earlier ones count too."""
         own = {
-            slice_of(key) for each in self.ranks for held in self._memory.all_of(each) for key in held.needs
+            slice_of(key) for each in self.ranks for held in self._cache.all_of(each) for key in held.needs
         }
         copy.declined = tuple(key for key in offered if slice_of(key) in own)
-        for held in self._memory.all_of(rank):
+        for held in self._cache.all_of(rank):
             if self._have_all(held.mark.boundary):
-                here = self._memory.shares_at(held.mark.boundary, self.ranks)
+                here = self._cache.slices_at(held.mark.boundary, self.ranks)
                 self._doubted |= {(rank, slice_of(key)) for key in held.declined if key not in here}
         copy.declined = tuple(key for key in copy.declined if (rank, slice_of(key)) not in self._doubted)
         return [key for key in offered if key not in copy.declined]
 
     def _have_all(self, boundary: m.Boundary) -> bool:
-        return all(self._memory.held(rank, boundary) for rank in self.ranks)
+        return all(self._cache.held(rank, boundary) for rank in self.ranks)
 
 
 class ReplicaOffer(Message, frozen=True):
-    """A head's bytes follow. With no mark, they are the rank's set-up record."""
+    """The rank-local state's bytes follow. With no mark, they are the rank's set-up record."""
 
     generation: int
     rank: int
     mark: m.SnapshotId | None
-    shares: tuple[str, ...] = ()
+    slices: tuple[str, ...] = ()
 
 
-class SharesWanted(Message, frozen=True):
-    """The backup peer has the head, and wants these of the shares."""
+class SlicesWanted(Message, frozen=True):
+    """The backup peer has the rank-local state, and wants these of the slices."""
 
-    shares: tuple[str, ...]
+    slices: tuple[str, ...]
 
 
 class Replicator:
@@ -101,14 +99,14 @@ class Replicator:
     def __init__(
         self,
         secret: bytes,
-        memory: SnapshotCache,
+        cache: SnapshotCache,
         replica_checker: ReplicaChecker,
         heartbeat_timeout: float,
         acknowledge: Callable[[int, m.Boundary], None],
         report: Callable[[m.Notice], None],
     ) -> None:
         self._secret = secret
-        self._memory = memory
+        self._cache = cache
         self._replica_checker = replica_checker
         self._has_met_own = False
         self._patience = _PATIENCE * heartbeat_timeout
@@ -152,36 +150,35 @@ class Replicator:
 
     async def _take(self, connection: Connection, offer: ReplicaOffer) -> bool:
         """Apart from the wait for the next offer, which must hold no memory: a dead sender is silent."""
-        reused = self._memory.take_oldest_copy(offer.rank) if offer.mark else None
+        reused = self._cache.take_oldest_copy(offer.rank) if offer.mark else None
         piece = await transfer.receive(connection, reused.piece if reused else None)
-        if offer.shares:
+        if offer.slices:
             await self._meet_own_ranks()
         if offer.generation != self._generation:
             return False
         if offer.mark:
-            copy = self._memory.keep(offer.rank, offer.mark, piece, is_copy=True)
-            await self._take_shares(connection, offer, copy, reused)
+            copy = self._cache.keep(offer.rank, offer.mark, piece, is_copy=True)
+            await self._take_slices(connection, offer, copy, reused)
         else:
-            self._memory.keep_record(offer.rank, piece)
-            connection.send(SharesWanted(()))
+            self._cache.keep_record(offer.rank, piece)
+            connection.send(SlicesWanted(()))
         return True
 
-    async def _take_shares(
+    async def _take_slices(
         self, connection: Connection, offer: ReplicaOffer, copy: CachedSnapshot, reused: CachedSnapshot | None
     ) -> None:
-        chosen = self._replica_checker.choose(offer.rank, copy, offer.shares)
-        connection.send(SharesWanted(tuple(chosen)))
-        buffers = {slice_of(key): piece for key, piece in reused.shares.items()} if reused else {}
+        chosen = self._replica_checker.choose(offer.rank, copy, offer.slices)
+        connection.send(SlicesWanted(tuple(chosen)))
+        buffers = {slice_of(key): piece for key, piece in reused.slices.items()} if reused else {}
         for key in chosen:
-            copy.shares[key] = await transfer.receive(connection, buffers.pop(slice_of(key), None))
+            copy.slices[key] = await transfer.receive(connection, buffers.pop(slice_of(key), None))
         if chosen:
             connection.write(_KEPT)
 
     async def _meet_own_ranks(self) -> None:
         """At the first boundary the sender may be ahead, and would send what this node is about to have."""
-        deadline = time.monotonic() + self._patience / (2 * _PATIENCE)
-        while not (self._has_met_own or self._replica_checker.is_known()) and time.monotonic() < deadline:
-            await asyncio.sleep(_LOOK_INTERVAL)
+        timeout = self._patience / (2 * _PATIENCE)
+        await background.until(lambda: self._has_met_own or self._replica_checker.is_known(), timeout, 0.01)
         self._has_met_own = True
 
     def _restart(self) -> None:
@@ -193,17 +190,17 @@ class Replicator:
 
     async def _send_all(self, rank: int, boundaries: "asyncio.Queue[m.Boundary]") -> None:
         line = _Line(self._backup_peer, self._secret, self._patience)
-        record = self._memory.find(p.BlobKey(rank, None))
+        record = self._cache.find(p.BlobKey(rank, None))
         try:
             while True:
                 boundary = await boundaries.get()
-                held = self._memory.held(rank, boundary)
+                held = self._cache.held(rank, boundary)
                 is_wanted = held and self._backup_peer and time.monotonic() > self._resting_until
                 if is_wanted and record and record.size < _SMALL_RECORD:
                     await self._send(line, rank, None, record)
                     record = None
                 if is_wanted and held:
-                    await self._send(line, rank, held.mark, held.piece, dict(held.shares))
+                    await self._send(line, rank, held.mark, held.piece, dict(held.slices))
                 self._acknowledge(rank, boundary)
                 if is_wanted and record:  # A large one is not worth holding up the step for.
                     await self._send(line, rank, None, record)
@@ -218,11 +215,11 @@ class Replicator:
         rank: int,
         mark: m.SnapshotId | None,
         piece: SharedBuffer,
-        shares: Mapping[str, SharedBuffer] = {},
+        slices: Mapping[str, SharedBuffer] = {},
     ) -> None:
         assert self._generation is not None
         if time.monotonic() > self._resting_until and (
-            error := await line.send(ReplicaOffer(self._generation, rank, mark, tuple(shares)), piece, shares)
+            error := await line.send(ReplicaOffer(self._generation, rank, mark, tuple(slices)), piece, slices)
         ):
             self._resting_until = time.monotonic() + _REST_AFTER_FAILURE
             text = f"snapshots do not reach a second node ({error}), so a lost node would lose its state"
@@ -238,7 +235,7 @@ class _Line:
         self._patience = patience
         self._connection: Connection | None = None
 
-    async def send(self, offer: ReplicaOffer, piece: SharedBuffer, shares: Mapping[str, SharedBuffer]) -> str:
+    async def send(self, offer: ReplicaOffer, piece: SharedBuffer, slices: Mapping[str, SharedBuffer]) -> str:
         """Returns why it has given up, if it has."""
         deadline, interval = time.monotonic() + self._patience, _RETRY_INTERVAL
         while True:
@@ -247,10 +244,10 @@ class _Line:
                     self._backup_peer, self._secret
                 )
                 await transfer.send(connection, piece, frame(offer))
-                choice = await connection.receive(SharesWanted, self._patience)
-                for key in choice.shares:
-                    await transfer.send(connection, shares.get(key))
-                if choice.shares:
+                choice = await connection.receive(SlicesWanted, self._patience)
+                for key in choice.slices:
+                    await transfer.send(connection, slices.get(key))
+                if choice.slices:
                     await connection.read(len(_KEPT), self._patience)
                 return ""
             except OSError as error:
@@ -265,3 +262,147 @@ class _Line:
             self._connection.hang_up()
             self._connection.close()
             self._connection = None
+
+
+class NodeSnapshots:
+    """Caches each snapshot, has it copied to the backup peer, and notes which ones must not be dropped.
+
+    It owns the cache and the replicator. Called on the agent's event loop.
+    """
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        console: Console,
+        tell_rank: Callable[[int, m.ToWorker], None],
+        tell_all: Callable[[m.ToWorker], None],
+        report: Callable[[p.FromAgent], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`on_change` is called when what the coordinator is told of the snapshots may have changed."""
+        self._console = console
+        self._tell_rank, self._tell_all, self._on_change = tell_rank, tell_all, on_change
+        secret, settings = assignment.secret, assignment.settings
+        self.cache = SnapshotCache(secret, settings.transfer.streams)
+        self._checker = ReplicaChecker(self.cache)
+        self._replicator = Replicator(
+            secret, self.cache, self._checker, settings.heartbeat.timeout, self._acknowledge, report
+        )
+        self.pinned: m.Boundary | None = None
+        """As the coordinator has last ordered."""
+        self._pins: dict[int, m.Boundary] = {}
+        self._retains: dict[int, m.Boundary | None] = {}
+        self._stale_ranks: set[int] = set()
+
+    def status(self) -> dict[str, object]:
+        """The fields of `AgentStatus` that are about snapshots."""
+        return {
+            "pin": min(self._pins.values(), default=None),
+            "retains": tuple(sorted({each for each in self._retains.values() if each})),
+            "snapshots_are_stale": bool(self._stale_ranks),
+            "replica_signature": self._checker.replica_signature,
+        }
+
+    def veto(self) -> m.ReplicaMismatch:
+        """The replica groups that have been seen to differ, for a new worker."""
+        return m.ReplicaMismatch(tuple(self._checker.vetoed))
+
+    def obey(self, order: m.Pin | m.Retained | p.SetBackupPeer | m.Abort) -> None:
+        match order:
+            case m.Pin():
+                self.pinned = order.boundary
+                self._tell_all(order)
+            case m.Retained():
+                self.cache.retained = order
+                self._tell_all(order)
+            case p.SetBackupPeer():
+                self._replicator.set_backup_peer(order.addresses)
+            case m.Abort():
+                self._replicator.halt()
+
+    async def serve(self, connection: Connection, opening: p.BlobKey | ReplicaOffer) -> None:
+        """Another node asks for a piece, or offers its copies."""
+        if isinstance(opening, ReplicaOffer):
+            await self._replicator.take_in(connection, opening)
+        else:
+            await transfer.send(connection, self.cache.find(opening))
+
+    def take(
+        self,
+        rank: int,
+        message: m.SnapshotReady | m.SnapshotEvicted | m.Pin | m.Retain,
+        descriptors: list[int],
+    ) -> None:
+        match message:
+            case m.SnapshotReady(mark=m.SnapshotId() as mark):
+                self._keep(rank, mark, message, descriptors)
+            case m.SnapshotReady(is_warm_up=True):
+                self.cache.warm_ups[rank] = SharedBuffer(descriptors[0], message.size)
+            case m.SnapshotReady():
+                self.cache.keep_record(rank, SharedBuffer(descriptors[0], message.size))
+            case m.SnapshotEvicted():
+                self.cache.forget(rank, message.boundary, comes_back=rank not in self._stale_ranks)
+            case m.Pin():
+                self._take_pin(rank, message.boundary)
+            case m.Retain():
+                self._retains[rank] = message.boundary
+                self._on_change()
+
+    def note_protection(self, rank: int, protection: m.ProtectionReport) -> None:
+        (self._stale_ranks.discard if protection.has_snapshots else self._stale_ranks.add)(rank)
+
+    def begin_generation(self, order: m.Commit, ranks: Sequence[int]) -> None:
+        """Before the workers hear of it."""
+        if order.boundary:
+            self._retains.clear()
+            self.obey(m.Retained())
+            self.cache.keep_only(None if self._stale_ranks else order.boundary, ranks)
+        else:
+            self.cache.drop_copies(ranks)
+        self._checker.ranks = ranks
+        self._replicator.begin(order.attempt, ranks, order.boundary)
+
+    def start_afresh(self) -> None:
+        self._replicator.halt()
+        self.cache.keep_only(None, ())
+        self._stale_ranks.clear()
+        self._pins.clear()
+        self._retains.clear()
+
+    def vacate(self) -> None:
+        self._stale_ranks.clear()
+        self._checker.ranks = ()
+        self._replicator.set_backup_peer(())
+        self.cache.keep_only(None, ())
+
+    def _take_pin(self, rank: int, boundary: m.Boundary | None) -> None:
+        def expire() -> None:
+            """The rank's next process knows nothing of the signal, though its state does."""
+            if self._pins.get(rank) == boundary:
+                self._take_pin(rank, None)
+
+        if boundary is None:
+            self._pins.pop(rank, None)
+        else:
+            self._pins[rank] = boundary
+            asyncio.get_running_loop().call_later(m.LONGEST_PIN, expire)
+        self._on_change()
+
+    def _keep(self, rank: int, mark: m.SnapshotId, message: m.SnapshotReady, descriptors: list[int]) -> None:
+        local_state, *slices = map(SharedBuffer, descriptors, (message.size, *message.slices.values()))
+        self.cache.keep(rank, mark, local_state).slices.update(zip(message.slices, slices, strict=False))
+        signature = self._checker.replica_signature
+        if vetoed := self._checker.take_own(rank, message.replica_signature, mark.boundary):
+            self._tell_all(m.ReplicaMismatch(tuple(vetoed)))
+            self._console.say(
+                f"replicas differ between this node's ranks: {', '.join(sorted(vetoed))}", "quiet"
+            )
+        if self._checker.replica_signature != signature:
+            self._on_change()
+        if rank in self._stale_ranks:
+            self._acknowledge(rank, mark.boundary)
+        else:
+            self._replicator.offer(rank, mark.boundary)
+
+    def _acknowledge(self, rank: int, boundary: m.Boundary) -> None:
+        self._tell_rank(rank, m.SnapshotReplicated(boundary))

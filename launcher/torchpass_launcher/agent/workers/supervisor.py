@@ -11,23 +11,25 @@ from msgspec.structs import replace
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher import background, wording
+from torchpass_launcher.agent import step_notes
+from torchpass_launcher.agent.resources import Gpus, memory_limit
+from torchpass_launcher.agent.snapshots.cache import take_inventory
 from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
-from torchpass_launcher.agent.snapshots.memory_limit import memory_limit
-from torchpass_launcher.agent.snapshots.node_snapshots import NodeSnapshots
-from torchpass_launcher.agent.workers import training_start
-from torchpass_launcher.agent.workers.gpus import Gpus
-from torchpass_launcher.agent.workers.processes import Halting, Stores, Worker, Workers
+from torchpass_launcher.agent.snapshots.replication import NodeSnapshots
+from torchpass_launcher.agent.workers.processes import Stores, Worker, Workers
 from torchpass_launcher.agent.workers.server import ReplyAggregator, WorkerServer
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.console import Console
 from torchpass_launcher.coordinator import describe
-from torchpass_launcher.forkserver.client import ForkServer, WorkerExit
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.coordinator.node import weakest
+from torchpass_launcher.forkserver.client import ForkServer
+from torchpass_launcher.forkserver.messages import WorkerExit
+from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.messages import weakest
 
 _NOT_STARTED = 127
+_TIME_TO_TIDY = 10.0
 _FAULT_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 
 
@@ -62,9 +64,8 @@ class WorkerSupervisor:
             assignment, console, self._worker_server.send, self._worker_server.broadcast, report, self._update
         )
         self._cache = self.snapshots.cache
-        self.storage = DiskSnapshots(assignment, command, self._cache, report)
+        self._disk = DiskSnapshots(assignment, command, self._cache, report)
         self.workers = Workers(assignment, server, self._stores, self._worker_server, gpus, console)
-        self._halting = Halting(self.workers, self._worker_server, self._cache, self._timeout)
         self._aggregator = ReplyAggregator()
         self._is_stopping = False
         self._may_be_opaque = command.no_python
@@ -85,8 +86,8 @@ class WorkerSupervisor:
                 self.agent_status, attempt=max(self.agent_status.attempt, order.attempt)
             )
         match order:
-            case p.SetBackupPeer():
-                self.snapshots.replicator.set_backup_peer(order.addresses)
+            case p.SetBackupPeer() | m.Retained():
+                self.snapshots.obey(order)
             case p.LogOnly():
                 self._console.log_only()
             case p.OpenStore():
@@ -96,13 +97,13 @@ class WorkerSupervisor:
             case p.Fetch():
                 self._run_task(self._cache.fetch(order))
             case p.ListSnapshots():
-                self._report(p.SnapshotsListed(order.attempt, p.take_inventory(self._cache.holdings())))
+                self._report(p.SnapshotsListed(order.attempt, take_inventory(self._cache.holdings())))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
-                self._run_task(self.storage.obey(order))
+                self._run_task(self._disk.obey(order))
             case p.Discard():
-                await asyncio.to_thread(self.storage.discard)
+                await asyncio.to_thread(self._disk.discard)
             case m.Abort():
-                self.snapshots.replicator.halt()
+                self.snapshots.obey(order)
                 for worker in self.workers if self._is_on_trial else ():
                     worker.is_dismissed = True
                 self._update(is_settled=False)
@@ -137,10 +138,8 @@ class WorkerSupervisor:
             case m.Cancel():
                 self._worker_server.broadcast(order)
                 self._drop_task()
-                self._cache.reserve.clear()
+                self._cache.drop_reserve()
                 await self._stores.close(order.attempt)
-            case m.Retained():
-                self.snapshots.retain(order)
             case _:
                 self._worker_server.broadcast(order)
 
@@ -172,6 +171,11 @@ class WorkerSupervisor:
         self._has_fault = False
         self._update(is_settled=False)
 
+    async def tidy_up(self) -> None:
+        """After training. A script that exits after a signal may only have saved its work, for a requeue."""
+        if not self.snapshots.pinned:
+            await background.attempt(self._disk.finish, _TIME_TO_TIDY)
+
     def look_for_frozen(self, interval: float) -> None:
         self.workers.note_stopped(interval)
         for worker in self.workers.running():
@@ -183,7 +187,7 @@ class WorkerSupervisor:
         if worker is None:
             return
         worker.exit = ended
-        self._halting.changed.set()
+        self.workers.note_change()
         ending = describe.ending(p.Exit(worker.rank, ended.status))
         self._console.say(f"{ending} (pid {ended.pid})", "quiet")
         if worker.is_dismissed:
@@ -209,7 +213,7 @@ class WorkerSupervisor:
             )
 
     async def _halt(self, order: m.Abort) -> p.Halted:
-        halted = await self._halting.halt(order)
+        halted = await self.workers.halt(order, self._cache)
         self._has_fault = False  # Only now: the echo of a failure may come after the order to halt.
         return halted
 
@@ -257,7 +261,7 @@ class WorkerSupervisor:
         if self._may_be_opaque:
             return "under --no-python it cannot be seen whether it loads a checkpoint"
         try:
-            self._trial = await training_start.until_now(self._assignment.launch_dir)
+            self._trial = await step_notes.training_period(self._assignment.launch_dir)
         except OSError as error:
             return str(error)
         return ""
@@ -289,10 +293,10 @@ class WorkerSupervisor:
                 if self._may_be_opaque:
                     background.start(lambda: self._assignment.launch_dir.mark("library"))
             case m.Trained():
-                if worker.coverage.level != "absent":
+                if worker.protection.level != "absent":
                     self._note_set_up(worker)
                 if not self.agent_status.has_trained:
-                    training_start.note(self._assignment.launch_dir)
+                    step_notes.note_training(self._assignment.launch_dir)
                 self._update(has_trained=True)
             case m.Ending():
                 self._endings[rank] = message.stage
@@ -300,10 +304,10 @@ class WorkerSupervisor:
             case m.SnapshotReady() | m.SnapshotEvicted() | m.Pin() | m.Retain():
                 self.snapshots.take(rank, message, descriptors)
             case m.ProtectionReport():
-                worker.coverage = message
+                worker.protection = message
                 if message.level in ("live", "restart") and worker.setup_seconds is None:
                     self._note_set_up(worker)
-                self.snapshots.note_coverage(rank, message)
+                self.snapshots.note_protection(rank, message)
                 self._update()
             case m.Progress() if self._is_on_trial:
                 pass
@@ -317,7 +321,7 @@ class WorkerSupervisor:
                 # The worker's two threads answer in either order.
                 if message.attempt == self.agent_status.attempt and not isinstance(worker.halt, m.Parked):
                     worker.halt = message
-                    self._halting.changed.set()
+                    self.workers.note_change()
             case _:
                 is_from_newcomers = isinstance(message, m.Prepared)
                 expected = sum(each.is_tentative or not is_from_newcomers for each in self.workers)
@@ -331,7 +335,7 @@ class WorkerSupervisor:
     def _welcome(self, worker: Worker, pid: int, stacks: int) -> None:
         start, settings = worker.start, self._assignment.settings
         # A wrapper's second program must not be given the first one's snapshots.
-        is_second = worker.coverage.level != "absent" and any(
+        is_second = worker.protection.level != "absent" and any(
             holding.rank == worker.rank for holding in self._cache.holdings()
         )
         worker.script_pid, worker.stacks = pid, SharedBuffer(stacks, 0)
@@ -388,13 +392,13 @@ class WorkerSupervisor:
         is_set_up = workers and len(set_ups) == workers[0].start.slot.nproc
         known = self.agent_status.setup_seconds
         endings = {worker.rank: stage for worker in workers if (stage := self._endings.get(worker.rank))}
-        in_loop = {worker.rank for worker in workers if worker.coverage.level in ("live", "restart")}
+        in_loop = {worker.rank for worker in workers if worker.protection.level in ("live", "restart")}
         agent_status = replace(
             self.agent_status,
             endings=endings,
             is_in_loop=not in_loop <= endings.keys(),
             setup_seconds=max(known or 0.0, *set_ups) if is_set_up else known,
-            coverage=weakest(worker.coverage for worker in workers),
+            protection=weakest(worker.protection for worker in workers),
             exits=tuple(
                 p.Exit(worker.rank, worker.exit.status)
                 for worker in workers

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from torchpass_launcher.doctor import host, storage
+from torchpass_launcher.doctor import host
 from torchpass_launcher.doctor.findings import ok
-from torchpass_launcher.doctor.network import driver, messages
+from torchpass_launcher.doctor.network import driver, task
 
 CUDA_TORCH = """
 import sys, types
@@ -52,10 +52,10 @@ def test_a_torch_that_does_not_load(tmp_path):
 
 def test_directories_that_will_not_do(tmp_path, mocker):
     def verdict(directory):
-        [finding] = storage.check_directory(directory, "--state-dir", guess_sharing=True)
+        [finding] = host.check_directory(directory, "--state-dir", guess_sharing=True)
         return f"{finding.level} {finding.text}"
 
-    mocker.patch.object(storage, "_filesystem", return_value="xfs")
+    mocker.patch.object(host, "filesystem_of", return_value="xfs")
     assert "only if this host exports it" in verdict(tmp_path / "a/b")
     (tmp_path / "file").touch()
     assert verdict(tmp_path / "file/state").startswith("error cannot write")
@@ -65,9 +65,9 @@ def test_directories_that_will_not_do(tmp_path, mocker):
 
 
 def test_long_answers_survive_labels_and_other_output():
-    answers = {node: messages.Reached({"peer": node * 2000}) for node in ("a", "b")}
-    collector = messages.Collector()
-    mixed = zip(*(messages.lines(*each).splitlines() for each in answers.items()), strict=True)
+    answers = {node: task.Reached({"peer": node * 2000}) for node in ("a", "b")}
+    collector = task.Collector()
+    mixed = zip(*(task.lines(*each).splitlines() for each in answers.items()), strict=True)
     lines = [text for pair in mixed for text in (f"0: {pair[0]}", "a prolog's banner", f"unended{pair[1]}")]
 
     whole = dict(filter(None, map(collector.take, lines)))
@@ -84,11 +84,11 @@ def test_nodes_that_differ_are_named():
 
 def test_a_slow_link_is_named():
     rates = [
-        messages.Rate("b", "a", 10e9, "ib0"),
-        messages.Rate("c", "b", 1e8, "ib0"),
-        messages.Rate("a", "c", 9e9, "ib0"),
+        task.Rate("b", "a", 10e9, "ib0"),
+        task.Rate("c", "b", 1e8, "ib0"),
+        task.Rate("a", "c", 9e9, "ib0"),
     ]
-    usual, slow = driver.judge_rates({rate.node: messages.Measured(rate) for rate in rates})
+    usual, slow = driver.judge_rates({rate.node: task.Measured(rate) for rate in rates})
     assert usual.text.startswith("state moves at 9 GB/s over ib0 (100 MB/s to 10 GB/s")
     assert (slow.level, slow.nodes, slow.text) == ("warning", ("b",), "state from c comes at only 100 MB/s")
 
@@ -96,10 +96,10 @@ def test_a_slow_link_is_named():
 def test_shared_memory_that_is_short_or_forbidden(mocker):
     def verdicts_with(free):
         mocker.patch("shutil.disk_usage", return_value=mocker.Mock(free=free))
-        return list(storage.check_memory({}))
+        return list(host.check_memory({}))
 
     assert [each.level for each in verdicts_with(2**31)] == ["ok"]
-    mocker.patch.object(storage.shared_memory, "create", side_effect=OSError(errno.EPERM, "not allowed"))
+    mocker.patch.object(host.shared_memory, "create", side_effect=OSError(errno.EPERM, "not allowed"))
     forbidden, short = verdicts_with(64_000_000)
     assert forbidden.level == "error" and "memfd_create fails (not allowed)" in forbidden.text
     assert short.level == "warning" and "64 MB free" in short.text and "--shm-size" in short.fix

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from torchpass_hpc.wire.messages import Address
-from torchpass_launcher.agent.failover import Failover, Inquiry, NoSuccessor
+from torchpass_launcher.agent.election import Failover, Inquiry, NoSuccessor
 from torchpass_launcher.agent.heartbeat import Term
 from torchpass_launcher.agent.repair import Repair
 from torchpass_launcher.coordinator.election import DEPUTIES
@@ -19,7 +19,7 @@ from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import serve
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.statedir.run_dir import RunDir
-from unit.launcher.agent.test_scheduler_link import ASSIGNMENT
+from unit.launcher.agent.leader.test_scheduler_link import ASSIGNMENT
 
 SECRET = bytes(32)
 
