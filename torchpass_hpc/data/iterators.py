@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torchpass_hpc.data import creation_sites, torch_internals
-from torchpass_hpc.data.cursor import Unknown, attempt, known
+from torchpass_hpc.data.cursor import PositionError, Unknown, attempt, known
 from torchpass_hpc.data.loader_info import (
     PassStart,
     has_running_workers,
@@ -116,7 +116,7 @@ class TrackedIterator:
             with preserved(self.loader):
                 self.begin(start)
         try:
-            batch = next(self.stock)
+            batch = self.next_of_stock()
         except StopIteration:
             _unfinished.discard(self)
             raise
@@ -125,6 +125,12 @@ class TrackedIterator:
             creation_sites.note_side_read(self.loader, self._begun_in)
         self.report = self.log.take() if self.log else None
         return batch
+
+    def next_of_stock(self) -> Any:
+        try:
+            return next(self.stock)
+        except PositionError as error:  # torch has put the worker's traceback before the text.
+            raise PositionError(str(error).rpartition(f"{PositionError.__name__}: ")[2].strip()) from None
 
     def __len__(self) -> int:
         return len(self.stock)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchpass_hpc.data import torch_internals
 from torchpass_hpc.data.attributes import AttributeState, State
@@ -43,6 +43,15 @@ class WorkersMark:
     loader: LoaderMark
     orders: tuple[WorkerResumePlan, ...] | None  # None: replay from the start
     checksum: int
+    orders_at: int | None = None  # the batch that `orders` lead to, if it is an earlier one
+
+
+class _Shortcut(NamedTuple):
+    """Orders that lead to a batch. They hold once each worker's check has come as far as `used_at`."""
+
+    index: int
+    orders: tuple[WorkerResumePlan, ...]
+    used_at: tuple[int, ...]
 
 
 class _LoaderCursor:
@@ -138,17 +147,27 @@ class WorkersCursor(_LoaderCursor):
         self._first_worker = torch_internals.first_worker(self._pass.stock)
         self._can_skip = loader.in_order and not torch_internals.has_fast_forwarded(self._pass.stock)
         self._used: list[Reported] = [order.last for order in orders]
-        self._to_verify = mark if mark and mark.orders else None
+        self._used_at, self._checked_at = [-1] * len(orders), [-1] * len(orders)
+        self._shortcut: _Shortcut | None = None
+        self._unchecked: _Shortcut | None = None
+        self._to_verify: WorkersMark | None = None
         if mark is None:
             return
         if mark.orders:
-            self._skip_dummies(mark.loader.index, sum(order.dummies for order in orders))
+            index = mark.orders_at or mark.loader.index
+            self._shortcut = _Shortcut(index, mark.orders, ())
+            self._skip_dummies(index, sum(order.dummies for order in orders))
         while self._pass.yielded < mark.loader.index:
             next(self)
+        self._to_verify = mark if mark.orders else None
 
     def __next__(self) -> Any:
         if (previous := self._pass.report) is not None:
-            self._used[previous.worker] = previous.state
+            self._used[previous.worker], self._used_at[previous.worker] = previous.state, self._pass.yielded
+            if not (isinstance(previous.state, LoaderWorkerState) and previous.state.is_complete):
+                self._unchecked = None
+            elif previous.state.is_checked:
+                self._checked_at[previous.worker] = self._pass.yielded
         batch = self._fetch()
         if (mark := self._to_verify) is not None:
             self._to_verify = None
@@ -176,7 +195,14 @@ class WorkersCursor(_LoaderCursor):
             WorkerResumePlan(last=known(last), dummies=1 + (turn < turns[worker]))
             for last, turn in zip(self._used, turns, strict=True)
         )
-        return WorkersMark(loader, orders, checksum(state.source_state))
+        now = _Shortcut(loader.index, orders, tuple(self._used_at))
+        for each in (self._unchecked, now):
+            if each and all(map(int.__le__, each.used_at, self._checked_at)):
+                self._shortcut, self._unchecked = each, None
+        self._unchecked = self._unchecked or now
+        if self._shortcut is None:
+            return WorkersMark(loader, None, 0)
+        return WorkersMark(loader, self._shortcut.orders, checksum(state.source_state), self._shortcut.index)
 
     def _latest(self) -> tuple[int, LoaderWorkerState]:
         report = self._pass.report
@@ -191,7 +217,7 @@ class WorkersCursor(_LoaderCursor):
         self._skip(index - dummies)
         torch_internals.prefetch(self._pass.stock)
         for _ in range(dummies):
-            if next(self._pass.stock, self) is not None:
+            if next(iter(self._pass.next_of_stock, self), self) is not None:
                 raise diverged("its workers did not take their turns")
             log.pass_turn()
         self._pass.yielded = index

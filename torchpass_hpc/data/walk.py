@@ -16,6 +16,8 @@ from torchpass_hpc.values.rng import rng_types
 
 Path = tuple[str | int, ...]
 
+LRU_CACHE: Any = type(functools.cache(len))
+
 _DEEPEST = 12
 _WIDEST = 64  # a longer container holds samples, unless it starts with a dataset, a sampler or a generator
 _LEAVES = frozenset({type(None), bool, int, float, str, bytes, torch.Tensor})
@@ -119,6 +121,8 @@ def globals_reached(code: Any) -> list[tuple[dict[str, Any], str]]:
             waiting += (member for base in own for member in vars(base).values())
         elif type(each) in (staticmethod, classmethod):
             waiting.append(each.__func__)
+        elif type(each) is LRU_CACHE:
+            waiting.append(each.__wrapped__)
         elif type(each) is types.FunctionType and is_own_module(each.__globals__.get("__name__")):
             names, spaces = global_names(each.__code__), [each.__globals__]
             for space in spaces:

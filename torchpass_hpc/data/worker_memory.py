@@ -7,23 +7,21 @@ Persistent workers' next pass would lack the rest, which is refused unless it be
 
 import pickle
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 
 from torchpass_hpc import stored
 from torchpass_hpc.data import attributes
+from torchpass_hpc.data.content_hash import ContentHasher
 from torchpass_hpc.data.walk import Path, attributes_of, globals_named, walk
 from torchpass_hpc.values import rng
-from torchpass_hpc.values.torch_internals import writes_to
 
 Carried = dict[Path, tuple[bytes, bool]]
 """Each changed attribute's value, and whether it is still the set-up's object."""
 
 _MOST_ITEMS, _MOST_BYTES = 4096, 1 << 18
-_MOST_HASHED_BYTES = 1 << 22
 _NUMBER_BYTES = 32
 _SCALARS = (type(None), bool, int, float, str)
 _CONTAINERS = (list, tuple, dict, set, deque)
@@ -39,74 +37,125 @@ _Entries = dict[Any, tuple[bool, Any]]
 
 class _Look(NamedTuple):
     identity: int
-    size: int
-    """Or, of a large tensor or array, a number that changes with it."""
     contents: bytes | None
+    """None if it cannot be saved. The rest concerns such a value."""
+    size: int = 0
+    content_hash: int = 0
 
 
 class WorkerMemory:
-    """Compares the dataset's attributes and globals with those at the worker's start, after each batch."""
+    """Compares the dataset's attributes and globals with those at the worker's start, after each batch.
+
+    What cannot be saved is hashed: the larger it is, the less often.
+    """
 
     def __init__(self, roots: Mapping[str, object]) -> None:
-        self._owners = {path: attributes_of(thing) for path, thing in walk(roots) if attributes_of(thing)}
+        self._things = {path: thing for path, thing in walk(roots) if attributes_of(thing)}
+        self._owners = {path: attributes_of(thing) for path, thing in self._things.items()}
+        self._owners[()] = dict(roots)  # One may be a closure or a plain list.
         self._names: dict[Path, set[str]] = {}
         """Of a module's globals, only those that the dataset's code names."""
         for space, name in globals_named(roots):
             self._owners[path := ("module", space["__name__"])] = space
             self._names.setdefault(path, set()).add(name)
         self._unreadable: set[Path] = set()
-        self._buffers = BufferDetector()
-        self._first = {path: self._look(path) for path in self._owners}
-        self._latest = dict(self._first)
-        self._has_lost: set[Path] = set()
-        self._keeps_changing = False
+        self.buffers = BufferDetector()
+        self.lost: set[Path] = set()
+        """What has changed and is not saved."""
+        self.keeps_changing = False
+        """Whether that is more than a file that the first batch has opened, as a new worker's will too."""
+        self.is_checked = True
+        """Whether the latest capture has hashed."""
+        self._hashes: dict[Path, int] = {}
+        self._captures = self._next_check = 0
+        self._first = self._latest = self._look_at_all(check=True)
         self._counters: set[Path] = set()
         self._no_counters: set[Path] = set()
 
-    def capture(self) -> tuple[Carried, bool, str]:
-        """Also whether that is all, and the name of something that is left out though it is no cache.
-
-        A new worker opens a file on first use as this one did.
-        """
-        carried: Carried = {}
+    def capture(self, check: bool = False) -> tuple[Carried, bool]:
+        """Also whether a new worker can go on from that."""
+        self._captures += 1
+        self.is_checked = check or self._captures >= self._next_check
+        earlier, self._latest = self._latest, self._look_at_all(self.is_checked)
         is_complete = True
-        for path, first in self._first.items():
-            before, now = self._latest[path], self._look(path)
-            self._latest[path] = now
-            changed = {name: look for name, look in now.items() if look != first.get(name)}
-            if any(look.contents is None for look in changed.values()):
-                if now != before:
-                    self._keeps_changing |= path in self._has_lost
-                    self._has_lost.add(path)
+        for path, now in self._latest.items():
+            before = earlier[path]
+            moved = [name for name, look in now.items() if look != before.get(name)]
+            for name in moved:
+                if now[name].contents is None:
+                    self.lost.add((*path, name))
+                    self.keeps_changing |= self._is_written_to(path, name)
                     is_complete = False
-                    self._note_counters(path, before, now)
-                changed = {name: look for name, look in changed.items() if (*path, name) in self._counters}
-            for name, look in changed.items():
-                is_in_place = name in first and look.identity == first[name].identity != 0
-                carried[(*path, name)] = (look.contents or b"", is_in_place)
-        return carried, is_complete and not (self._keeps_changing or self._buffers.found), self._buffers.found
+            if moved and self._has_lost_data(path):
+                self._note_counters(path, before, now)
+                is_complete = False
+        self.keeps_changing |= self._captures > 1 and not is_complete
+        return self._carried(), is_complete and not (self.keeps_changing or self.buffers.found)
+
+    def inherit(self, lost: Iterable[Path], keeps_changing: bool) -> None:
+        """From the worker whose place this one takes."""
+        self.lost.update(lost)
+        self._unreadable.update(lost)
+        self.keeps_changing |= keeps_changing
+
+    def hashes(self) -> dict[Path, int]:
+        """Of all that cannot be saved, as it is now."""
+        self._look_at_all(check=True)
+        return self._hashes
 
     def restore(self, carried: Carried) -> None:
+        """Also takes back what this worker would carry and the captured one had not changed."""
         mixed = {path[:-1] for path, (contents, _) in carried.items() if _number(contents) is None}
         self._counters.update(path for path in carried if path[:-1] not in mixed)
+        self._latest = self._look_at_all(check=False)
+        for path, (_, is_in_place) in self._carried().items():
+            first = self._first[path[:-1]].get(str(path[-1]))
+            if path not in carried and first and first.contents:
+                self._assign(path, first.contents, is_in_place)
         for path, (contents, is_in_place) in carried.items():
-            members, name, value = self._owners[path[:-1]], str(path[-1]), stored.loads(contents)
-            old = members.get(name)
-            if not is_in_place or isinstance(old, tuple):
-                members[name] = value
-            elif isinstance(old, dict | set):
-                old.clear()
-                old.update(value)
-            elif isinstance(old, list | deque):
-                old.clear()
-                old.extend(value)
-            else:
-                members[name][...] = value
+            self._assign(path, contents, is_in_place)
+        self._latest = self._look_at_all(check=False)
+
+    def _assign(self, path: Path, contents: bytes, is_in_place: bool) -> None:
+        members, name, value = self._owners[path[:-1]], str(path[-1]), stored.loads(contents)
+        old = members.get(name)
+        if not is_in_place or isinstance(old, tuple):
+            members[name] = value
+        elif isinstance(old, dict | set):
+            old.clear()
+            old.update(value)
+        elif isinstance(old, list | deque):
+            old.clear()
+            old.extend(value)
+        else:
+            members[name][...] = value
+
+    def _carried(self) -> Carried:
+        """A value beside lost data may be its key, and wrong without it."""
+        carried: Carried = {}
+        for path, now in self._latest.items():
+            first, has_lost = self._first[path], self._has_lost_data(path)
+            for name, look in now.items():
+                is_safe = not has_lost or (*path, name) in self._counters
+                if look.contents is not None and look != first.get(name) and is_safe:
+                    is_in_place = name in first and look.identity == first[name].identity != 0
+                    carried[(*path, name)] = (look.contents, is_in_place)
+        return carried
+
+    def _has_lost_data(self, path: Path) -> bool:
+        """As against what a function or a class keeps, such as an `lru_cache`."""
+        lost = [str(each[-1]) for each in self.lost if each[:-1] == path]
+        return not all(callable(self._members(path).get(name)) for name in lost)
+
+    def _is_written_to(self, path: Path, name: str) -> bool:
+        first = self._first[path].get(name)
+        value = self._members(path)[name]
+        return bool(first and first.identity == id(value) and hasattr(type(value), "shape"))
 
     def _note_counters(self, path: Path, before: dict[str, _Look], now: dict[str, _Look]) -> None:
         """A number that only grows, also while no handle or cache changes, is not the key of one."""
         moved = {name: look for name, look in now.items() if look != before.get(name)}
-        is_alone = all(look.contents is not None for look in moved.values())
+        is_alone = self.is_checked and all(look.contents is not None for look in moved.values())
         for name, look in moved.items():
             old, new = _number(before[name].contents) if name in before else 0, _number(look.contents)
             if old is None or new is None or new < old:
@@ -115,19 +164,37 @@ class WorkerMemory:
                 self._counters.add((*path, name))
         self._counters -= self._no_counters
 
-    def _look(self, path: Path) -> dict[str, _Look]:
+    def _members(self, path: Path) -> dict[str, Any]:
+        members = self._owners[path]
+        if path in self._names:
+            return {name: members[name] for name in self._names[path] if name in members}
+        return members | ({"__class__": type(self._things[path])} if path in self._things else {})
+
+    def _look_at_all(self, check: bool) -> dict[Path, dict[str, _Look]]:
+        hasher = ContentHasher(skip=self._things.values())
+        if check:
+            self._hashes = {}
+        looks = {path: self._look(path, hasher) for path in self._owners}
+        if check:  # Often at first, when a cache shows itself.
+            self._next_check = self._captures + 1 + min(self._captures, hasher.batches_to_pay())
+        return looks
+
+    def _look(self, path: Path, hasher: ContentHasher) -> dict[str, _Look]:
         looks, generators = {}, rng.rng_types()
-        for name, value in list(self._owners[path].items()):
-            if path in self._names and name not in self._names[path]:
-                continue
+        for name, value in self._members(path).items():
+            place = (*path, name)
             if type(value) in _SCALARS:
-                looks[name] = _Look(0, 0, pickle.dumps(value))
+                looks[name] = _Look(0, pickle.dumps(value))
             elif not isinstance(value, generators):  # `AttributeState` has those.
                 size = len(value) if isinstance(value, _CONTAINERS) else 0
-                contents = self._contents((*path, name), value, size)
-                if contents is None and isinstance(value, list | deque | dict):
-                    self._buffers.look((*path, name), value)
-                looks[name] = _Look(id(value), size if contents else size or _version(value), contents)
+                if (contents := self._contents(place, value, size)) is not None:
+                    looks[name] = _Look(id(value), contents)
+                    continue
+                if isinstance(value, list | deque | dict):
+                    self.buffers.look(place, value)
+                if place not in self._hashes:
+                    self._hashes[place] = hasher.hash(value)
+                looks[name] = _Look(id(value), None, size, self._hashes[place])
         return looks
 
     def _contents(self, path: Path, value: Any, size: int) -> bytes | None:
@@ -139,17 +206,13 @@ class WorkerMemory:
         return None
 
 
+def name_of(path: Path) -> str:
+    return ".".join(map(str, path[1:] if path[0] == "module" else path))
+
+
 def _number(contents: bytes | None) -> float | None:
     value = stored.loads(contents) if contents and len(contents) <= _NUMBER_BYTES else None
     return value if type(value) in (int, float) else None
-
-
-def _version(value: Any) -> int:
-    if isinstance(value, torch.Tensor):
-        return writes_to(value)
-    is_array = type(value).__name__ == "ndarray" and value.flags.owndata and value.flags.c_contiguous
-    is_hashed = is_array and value.dtype.kind in "biufc" and value.nbytes <= _MOST_HASHED_BYTES
-    return xxhash.xxh3_64_intdigest(value) if is_hashed else 0
 
 
 def _is_private_and_small(value: Any) -> bool:
@@ -192,7 +255,7 @@ class BufferDetector:
         if _is_overwritten(before, now) or (not is_dict and _is_added_to(before, now, len(pairs))):
             self._changes[path] += 1
             if self._changes[path] >= _CHANGES:
-                self.found = ".".join(map(str, path[1:] if path[0] == "module" else path))
+                self.found = name_of(path)
 
 
 def _is_overwritten(before: _Entries, now: _Entries) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 from torchpass_hpc.data.attributes import State
 from torchpass_hpc.data.cursor import Unknown
 from torchpass_hpc.data.state_dicts import StateDicts
+from torchpass_hpc.data.walk import Path
 from torchpass_hpc.data.worker_memory import Carried
 from torchpass_hpc.stored import stored_as
 
@@ -28,6 +29,22 @@ class LoaderWorkerState:
     """If not, only a replay brings a new worker to this state."""
     buffer: str = ""
     """The name of something that `memory` lacks, and that a replay of this pass would not bring back."""
+    is_checked: bool = True
+    """If not, a large value may have changed unnoticed since the last state that was."""
+    lost: tuple[Path, ...] = ()
+    """What has changed, and is not in `memory`."""
+    keeps_changing: bool = False
+    last_fetch: "RecordedFetch | None" = None
+
+
+@stored_as("loader_worker_fetch")
+@dataclass(frozen=True)
+class RecordedFetch:
+    """A new worker, which lacks what is lost, must get the same from it."""
+
+    before: LoaderWorkerState
+    indices: bytes
+    outcome: int
 
 
 Reported = LoaderWorkerState | Unknown | None  # None: as the worker started
