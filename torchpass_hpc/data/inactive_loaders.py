@@ -14,7 +14,6 @@ from torchpass_hpc.data.loader_info import (
     PersistentWorkers,
     has_running_workers,
     info_of,
-    is_iterable,
     pending_of,
     preserved,
     reset,
@@ -148,8 +147,7 @@ def _capture_inactive(loader: Any, member: TrackedLoader, mid_pass: bool) -> Ina
         state |= {at: each for at, each in member.containers[1].items() if state.get(at) is None}
     persistent = info.to_restart
     if persistent is None and has_running_workers(loader) and not mid_pass:
-        if not is_iterable(loader):
-            torch_internals.receive_prefetched(torch_internals.cached_iterator(loader))
+        info.settle_workers(loader)
         reporters = info.known_reporters()
         persistent = reporters.as_persistent(reporters.log.between_passes())
     early = known(info.early) if torch_internals.has_early_iterator(loader) else None

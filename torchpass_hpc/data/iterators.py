@@ -74,6 +74,8 @@ class TrackedIterator:
         if start is not None:
             state_of(loader).restore(start.state, deep=True)
         reused = has_running_workers(loader)
+        if reused:
+            info.settle_workers(loader)
         early = info.early if torch_internals.has_early_iterator(loader) else None
         began = early or start or attempt(lambda: start_of(loader))
         with info.opening(orders), torch_internals.no_prefetch() if hold else nullcontext():
@@ -130,6 +132,7 @@ class TrackedIterator:
         try:
             return next(self.stock)
         except PositionError as error:  # torch has put the worker's traceback before the text.
+            error.__traceback__ = None  # Its cycle would keep the workers alive.
             raise PositionError(str(error).rpartition(f"{PositionError.__name__}: ")[2].strip()) from None
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, IterDataPipe
 from torchpass_hpc.data import torch_internals
 from torchpass_hpc.data.attributes import AttributeState, State
 from torchpass_hpc.data.cursor import PositionError, Unknown, attempt, known
-from torchpass_hpc.data.loader_worker import WorkerInit, WorkerResumePlan
+from torchpass_hpc.data.loader_worker import CheckRequest, WorkerInit, WorkerResumePlan
 from torchpass_hpc.data.worker_reports import LoaderWorkerState, Reported, WorkerLog
 from torchpass_hpc.stored import stored_as
 
@@ -104,6 +104,14 @@ class LoaderInfo:
         with preserved(loader), self.opening(orders), torch_internals.no_prefetch(persistent.seed):
             state_of(loader).restore(persistent.origin, deep=True)
             torch_internals.cache_iterator(loader, getattr(loader, torch_internals.NEW_ITERATOR)())
+
+    def settle_workers(self, loader: Any) -> None:
+        """Between the passes of persistent workers: waits until each has reported all that has changed."""
+        if self.reporters is None or is_iterable(loader):
+            return
+        torch_internals.receive_prefetched(torch_internals.cached_iterator(loader))
+        if not all(getattr(state, "is_checked", True) for state in self.reporters.log.between_passes()):
+            torch_internals.ask_workers(loader, CheckRequest())
 
     def known_reporters(self) -> LoaderWorkers:
         if self.reporters is None:

@@ -3,6 +3,7 @@
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +36,10 @@ class WorkerResumePlan:
     pass_start: LoaderWorkerState | None = None
     last: LoaderWorkerState | None = None
     dummies: int = 0
+
+
+class CheckRequest:
+    """In place of a batch's indices: asks for a report, with all that has changed."""
 
 
 @dataclass(frozen=True)
@@ -74,28 +79,38 @@ class _Reporter:
         self._ended = False
         self._latest: Reported = None
         self._refill: _RefillCheck | None = None
+        self._watch: WorkerMemory | None = None  # over an iterable dataset in a persistent worker
+        self._first_pass, self._is_first_pass = 0, True
+        self._since_check: list[object] = []
+        self._writers: tuple[bytes, ...] = ()
+        self._failure = ""
 
     def new_pass(self, make: MakeFetcher) -> "_Fetcher":
         self._pass_number += 1
+        self._is_first_pass = not self._first_pass
         self._ended = False
         if self._pass_number == 1:
             self._follow(torch_internals.collate_of(make(())))
         if self._order is not None:
             return _Fetcher(self, make, make(()))  # an order waits for the first pass that loads anything
-        if self._pass_number > 1 and (self._iterable or not self._memory.is_checked):
+        if self._iterable and self._pass_number > 1:
             self._pass_start = attempt(self._at_rest)
         return _Fetcher(self, make, make(self._dataset))
 
     def fetch(self, fetcher: "_Fetcher", indices: object) -> BatchWithReport | None:
+        if self._failure:  # The script may have caught it.
+            raise PositionError(self._failure)
+        if isinstance(indices, CheckRequest):
+            return None if self._order else self._with_report(attempt(self._at_rest), has_batch=False)
         if self._order is not None:
             order, self._order = self._order, None
             self._dummies = order.dummies
-            vars(fetcher)["stock"] = self._obey(order, fetcher.make)
-        if self._refill is not None:
-            self._refill.before_fetch()
+            vars(fetcher)["stock"] = self._obey(order, fetcher.make, indices)
         if self._dummies:
             self._dummies -= 1
             return None
+        self._first_pass += self._is_first_pass
+        self._since_check.append(indices)
         try:
             if self._ended:
                 raise StopIteration
@@ -128,15 +143,20 @@ class _Reporter:
         roots = {"dataset": self._dataset, "collate": collate}
         self._state = attributes.AttributeState(roots, lookups)
         self._memory = WorkerMemory({name: roots[name] for name in lookups})
+        if self._iterable and self._init.persistent:
+            self._watch = WorkerMemory(roots)
         attempt(lambda: self._state.capture(deep=self._init.persistent))
 
-    def _obey(self, order: WorkerResumePlan, make: MakeFetcher) -> Any:
+    def _obey(self, order: WorkerResumePlan, make: MakeFetcher, indices: object) -> Any:
+        if order.pass_start is not None and order.pass_start.kept:
+            self._refill_by_a_pass(order.pass_start, make, indices)
         if (latest := order.last or order.pass_start) is not None:
             self._memory.inherit(latest.lost, latest.keeps_changing)
             self._memory.restore(latest.memory or {})
-            self._latest = latest
+            self._latest, self._writers = latest, latest.writers
             if latest.lost and not self._iterable:
                 self._refill = _RefillCheck(self, self._memory, make(self._dataset).fetch, latest)
+                self._refill.repeat_recorded()
         if order.pass_start is not None:
             self._state.restore(order.pass_start.source_state, deep=True)
         last = order.last or (None if self._iterable else order.pass_start)
@@ -157,18 +177,52 @@ class _Reporter:
         ended = torch_internals.has_ended(stock)
         saved = save(self._dataset, torch_internals.dataset_iterator(stock))
         state = replace(self._capture(deep=ended and self._init.persistent), saved=saved, ended=ended)
-        is_needed = state.keeps_changing and self._init.persistent and not self._iterable
-        if not (is_needed and isinstance(self._latest, LoaderWorkerState)):
+        if self._watch is not None:
+            self._watch.note_bindings()
+        if not (state.keeps_changing and self._init.persistent) or self._iterable:
             return state
-        before = replace(self._latest, last_fetch=None)
-        return replace(state, last_fetch=RecordedFetch(before, pickle.dumps(indices), self.outcome(batch)))
+        if isinstance(before := self._latest, LoaderWorkerState):
+            last = RecordedFetch(replace(before, fetches=()), pickle.dumps(indices), self.outcome(batch))
+            return replace(
+                state, fetches=(last,) if self._memory.has_just_lost else (*before.fetches[:1], last)
+            )
+        return state
 
     def _at_rest(self) -> LoaderWorkerState:
-        return replace(self._capture(deep=True), last_fetch=getattr(self._latest, "last_fetch", None))
+        return replace(self._capture(deep=True), fetches=getattr(self._latest, "fetches", ()))
+
+    def _refill_by_a_pass(self, old: LoaderWorkerState, make: MakeFetcher, indices: object) -> None:
+        """An iterable dataset's batch cannot be fetched twice. So its cache is filled now, and compared."""
+        assert self._watch
+        stock = make(self._dataset)
+        with suppress(StopIteration):
+            for _ in range(old.first_pass):
+                stock.fetch(indices)
+                self._watch.note_bindings()
+        hashes, self._first_pass = self._watch.hashes(), old.first_pass
+        if different := [path for path, expected in old.kept if hashes.get(path) != expected]:
+            self.refuse(different)
+        attributes.restore_globals(self._seeded)
+        self._is_first_pass = False
+
+    def refuse(self, paths: Iterable[Path]) -> None:
+        names = ", ".join(f"`{name_of(path)}`" for path in paths)
+        self._failure = (
+            f"a loader's workers keep {names}, which is too large to carry or holds other than plain values, "
+            "and depends on random draws or on what was loaded before. Keep only what the index alone "
+            "decides, or set persistent_workers=False."
+        )
+        raise PositionError(self._failure)
 
     def _capture(self, deep: bool) -> LoaderWorkerState:
         state, memory = self._state.capture_with_globals(deep), self._memory
+        lost_before = len(memory.lost)
         carried, is_complete = memory.capture(check=deep)
+        if len(memory.lost) > lost_before and not self._iterable:
+            self._writers += tuple(map(pickle.dumps, self._since_check))
+        if memory.is_checked:
+            self._since_check.clear()
+        kept = self._watch.kept() if deep and self._watch else {}
         return LoaderWorkerState(
             {path: value for path, value in state.items() if self._seeded.get(path, path) != value},
             memory=carried,
@@ -177,6 +231,9 @@ class _Reporter:
             is_checked=memory.is_checked,
             lost=tuple(sorted(memory.lost, key=repr)),
             keeps_changing=memory.keeps_changing,
+            writers=self._writers,
+            kept=tuple(each for each in kept.items() if state.get(each[0]) is None),
+            first_pass=self._first_pass,
         )
 
     def _with_report(self, state: Reported, batch: object = None, has_batch: bool = True) -> BatchWithReport:
@@ -191,9 +248,8 @@ class _Reporter:
 class _RefillCheck:
     """In a worker that lacks something of the old one's: checks that this is a cache, which changes no batch.
 
-    The old worker's last batch must come out the same. So must each batch with a sample that is new to this
-    worker, when it is fetched again from the same random states: first it fills the cache, and then it finds
-    it filled. Hashing is slow, so only the first such repeat must also be seen to write nothing.
+    A batch must come out the same, and leave the generators the same, whether it fills the cache or finds it
+    filled. So batches are fetched twice, from the same random states.
     """
 
     def __init__(
@@ -201,43 +257,35 @@ class _RefillCheck:
     ) -> None:
         self._reporter, self._memory, self._fetch, self._old = reporter, memory, fetch, old
         self._seen: set[int] = set()
-        self._failure = ""
 
-    def before_fetch(self) -> None:
-        if self._failure:  # The script may have caught it.
-            raise PositionError(self._failure)
-        if not self._seen and (last := self._old.last_fetch) is not None:
-            indices = pickle.loads(last.indices)
-            self._repeat(indices, last.before, last.outcome)
-            self._check(indices, last.before, last.outcome)
-            self._reporter.go_to(self._old)
+    def repeat_recorded(self) -> None:
+        """The old worker's batches must come out as they did. Repeating those that wrote must not write."""
+        for recorded in self._old.fetches:
+            for _ in range(2):
+                self._expect(recorded.outcome, pickle.loads(recorded.indices), recorded.before)
+        writers = list(map(pickle.loads, self._old.writers))
+        outcomes = [self._outcome(indices, self._old) for indices in writers]
+        hashes = self._memory.hashes()
+        for outcome, indices in zip(outcomes, writers, strict=True):
+            self._expect(outcome, indices, self._old)
+        if written := [path for path, now in self._memory.hashes().items() if hashes.get(path) != now]:
+            self._reporter.refuse(written)
+        self._reporter.go_to(self._old)
 
     def after_fetch(self, indices: object, batch: object, before: Reported, after: Reported) -> None:
-        if not self._seen or (self._old.keeps_changing and not _keys(indices) <= self._seen):
-            self._check(indices, known(before) or self._old, self._reporter.outcome(batch))
+        """A draw may go into only a few entries, so each sample is checked the first time."""
+        if self._old.keeps_changing and not (keys := _keys(indices)) <= self._seen:
+            self._seen |= keys
+            self._expect(self._reporter.outcome(batch), indices, known(before) or self._old)
             self._reporter.go_to(known(after) or self._old)
 
-    def _check(self, indices: object, before: LoaderWorkerState, outcome: int) -> None:
-        hashes = {} if self._seen else self._memory.hashes()
-        self._seen |= _keys(indices)
-        self._repeat(indices, before, outcome)
-        now = self._memory.hashes() if hashes else {}
-        if written := [path for path in hashes if now.get(path) != hashes[path]]:
-            self._refuse(written)
+    def _expect(self, outcome: int, indices: object, before: LoaderWorkerState) -> None:
+        if self._outcome(indices, before) != outcome:
+            self._reporter.refuse(self._old.lost)
 
-    def _repeat(self, indices: object, before: LoaderWorkerState, outcome: int) -> None:
+    def _outcome(self, indices: object, before: LoaderWorkerState) -> int:
         self._reporter.go_to(before)
-        if self._reporter.outcome(self._fetch(indices)) != outcome:
-            self._refuse(self._old.lost)
-
-    def _refuse(self, paths: Iterable[Path]) -> None:
-        names = ", ".join(f"`{name_of(path)}`" for path in paths)
-        self._failure = (
-            f"a loader's workers keep {names}, which is too large to carry or holds other than plain values, "
-            "and depends on random draws or on what was loaded before. Keep only what the index alone "
-            "decides, or set persistent_workers=False."
-        )
-        raise PositionError(self._failure)
+        return self._reporter.outcome(self._fetch(indices))
 
 
 def _keys(indices: object) -> set[int]:

@@ -147,6 +147,15 @@ def receive_prefetched(iterator: Any) -> None:
         iterator._task_info[task] += (batch,)
 
 
+def ask_workers(loader: Any, request: object) -> None:
+    """Gives `request` to each idle worker's fetcher in place of indices, and drops what they return."""
+    iterator = loader._iterator
+    for queue in iterator._index_queues:
+        queue.put((-1, (request, False) if is_stateful_loader(loader) else request))
+    for _ in iterator._index_queues:
+        iterator._get_data()
+
+
 def fetcher_of(iterator: Any) -> Any:
     return iterator._dataset_fetcher
 

@@ -16,6 +16,7 @@ from torchpass_hpc import stored
 from torchpass_hpc.data import attributes
 from torchpass_hpc.data.content_hash import ContentHasher
 from torchpass_hpc.data.walk import Path, attributes_of, globals_named, walk
+from torchpass_hpc.source.user_code import is_own_module
 from torchpass_hpc.values import rng
 
 Carried = dict[Path, tuple[bytes, bool]]
@@ -66,18 +67,21 @@ class WorkerMemory:
         """Whether that is more than a file that the first batch has opened, as a new worker's will too."""
         self.is_checked = True
         """Whether the latest capture has hashed."""
+        self.has_just_lost = False
         self._hashes: dict[Path, int] = {}
         self._captures = self._next_check = 0
         self._first = self._latest = self._look_at_all(check=True)
         self._counters: set[Path] = set()
         self._no_counters: set[Path] = set()
+        self._first_hashes = dict(self._hashes)
+        self._bound_to: dict[Path, int | None] = {}
 
     def capture(self, check: bool = False) -> tuple[Carried, bool]:
         """Also whether a new worker can go on from that."""
         self._captures += 1
         self.is_checked = check or self._captures >= self._next_check
         earlier, self._latest = self._latest, self._look_at_all(self.is_checked)
-        is_complete = True
+        is_complete, self.has_just_lost = True, False
         for path, now in self._latest.items():
             before = earlier[path]
             moved = [name for name, look in now.items() if look != before.get(name)]
@@ -85,7 +89,7 @@ class WorkerMemory:
                 if now[name].contents is None:
                     self.lost.add((*path, name))
                     self.keeps_changing |= self._is_written_to(path, name)
-                    is_complete = False
+                    is_complete, self.has_just_lost = False, True
             if moved and self._has_lost_data(path):
                 self._note_counters(path, before, now)
                 is_complete = False
@@ -102,6 +106,25 @@ class WorkerMemory:
         """Of all that cannot be saved, as it is now."""
         self._look_at_all(check=True)
         return self._hashes
+
+    def note_bindings(self) -> None:
+        """For `kept`, after each batch."""
+        for path in self._owners:
+            for name, value in self._members(path).items():
+                if value is not None and self._bound_to.setdefault((*path, name), id(value)) != id(value):
+                    self._bound_to[(*path, name)] = None
+
+    def kept(self) -> dict[Path, int]:
+        """The hashes of the script's values that have changed. One that it replaces again and again is not
+        kept, and a handle has no contents."""
+        blank = ContentHasher(()).hash(object())
+        return {
+            path: now
+            for path, now in self.hashes().items()
+            if now not in (blank, self._first_hashes.get(path))
+            and self._bound_to.get(path)
+            and (path[:-1] not in self._things or is_own_module(type(self._things[path[:-1]]).__module__))
+        }
 
     def restore(self, carried: Carried) -> None:
         """Also takes back what this worker would carry and the captured one had not changed."""

@@ -34,7 +34,14 @@ class LoaderWorkerState:
     lost: tuple[Path, ...] = ()
     """What has changed, and is not in `memory`."""
     keeps_changing: bool = False
-    last_fetch: "RecordedFetch | None" = None
+    fetches: tuple["RecordedFetch", ...] = ()
+    """Of a map-style dataset: the latest that was seen to change what is lost, and the very latest."""
+    writers: tuple[bytes, ...] = ()
+    """The indices of some of its batches, among which is the first to change each thing that is lost."""
+    kept: tuple[tuple[Path, int], ...] = ()
+    """Of an iterable dataset between passes: what it keeps beside `source_state`, each with its hash."""
+    first_pass: int = 0
+    """How many fetches its first pass took."""
 
 
 @stored_as("loader_worker_fetch")

@@ -9,7 +9,8 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchpass_hpc.data import PositionError, open_cursor, resume_cursor
 from torchpass_hpc.data.content_hash import ContentHasher
@@ -23,6 +24,7 @@ from unit.library.data.test_kit import (
     assert_exact,
     moved,
     noise,
+    shard,
 )
 
 pytestmark = QUIET
@@ -116,8 +118,12 @@ def script_of(make, mode=PERSISTENT, shuffle=True):
     return Script(lambda: DataLoader(make(), 2, shuffle=shuffle, **mode))
 
 
+def further(*cases):
+    return [pytest.param(each, marks=pytest.mark.long) for each in cases]
+
+
 every_cache = pytest.mark.parametrize(
-    "kind", [InDict, InRecords, InArray, InLruCache, InCachedMethod, WithEviction]
+    "kind", [InDict, InArray, *further(InRecords, InLruCache, InCachedMethod, WithEviction)]
 )
 
 
@@ -133,7 +139,7 @@ def test_a_cache_of_augmented_samples_is_refused_by_name(kind):
         moved(script_of(lambda: kind(augment)), [(1, 3)])
 
 
-@pytest.mark.parametrize("kind", [InArray, InLruCache])
+@pytest.mark.parametrize("kind", [InArray, *further(InLruCache)])
 def test_a_cache_of_augmented_samples_is_replayed_within_an_epoch(kind):
     def make():
         return DataLoader(kind(augment), 2, sampler=[index % 7 for index in range(40)], **WORKERS)
@@ -147,6 +153,7 @@ def test_any_draw_that_fills_the_cache_is_refused_before_its_batch_is_used(load)
         moved(script_of(lambda: InDict(load), shuffle=False), [(1, 0)])
 
 
+@pytest.mark.long
 def test_a_validation_loaders_cache():
     def script(load):
         return Script(script_of(lambda: InDict(load)).set_up, lambda *_: [1, 2], lambda made, _: list(made))
@@ -202,15 +209,78 @@ class WritesOnce(Noisy):
 
     def __init__(self):
         super().__init__(120)
-        self.table = np.zeros(1 << 22)
+        self.table = np.zeros(1 << 21)
 
     def __getitem__(self, index):
         self.table[-1] += index == 41
         return super().__getitem__(index) + (index > 110) * self.table[-1]
 
 
+@pytest.mark.long
 def test_one_write_to_a_large_array_is_never_skipped():
     assert_exact(script_of(WritesOnce, WORKERS, shuffle=False), [(0, 17), (0, 23), (1, 45)])
+
+
+class WritesLast(Visits):
+    def get(self, index):
+        return super().get(index) if index == SIZE - 1 else [index]
+
+
+@pytest.mark.parametrize("kind", [DataLoader, *further(StatefulDataLoader)])
+@pytest.mark.parametrize("is_validation", [False, True])
+def test_a_write_by_the_last_batch_of_a_pass_is_noticed(kind, is_validation):
+    script = Script(lambda: kind(WritesLast(np.zeros), 2, **PERSISTENT))
+    if is_validation:
+        script = Script(script.set_up, lambda *_: [1], lambda made, _: list(made))
+    with pytest.raises(PositionError, match=r"keep `dataset\.cache`"):
+        moved(script, [(1, 0)])
+
+
+class NumberingSome(Numbering):
+    def get(self, index):
+        return super().get(index) if index < 8 else [index]
+
+
+def test_memory_that_the_last_batch_does_not_touch_is_refused_by_name():
+    with pytest.raises(PositionError, match=r"keep `dataset\.cache`"):
+        moved(script_of(lambda: NumberingSome(decode), shuffle=False), [(1, 6)])
+
+
+class Record:
+    def __init__(self, values):
+        self.values = values
+
+
+class Stream(IterableDataset):
+    def __init__(self, load, cache):
+        self.load, self.cache, self.passes = load, cache, 0
+
+    def __iter__(self):
+        self.passes += 1
+        self.cache = self.cache if self.cache is not None else {}
+        for index in shard(12):
+            self.latest = Record(noise())
+            if index not in self.cache:
+                self.cache[index] = Record(self.load(index))
+            yield self.cache[index].values[0] + self.latest.values + self.passes
+
+
+@pytest.mark.parametrize("cache", [dict, lambda: None], ids=["from the set-up", "made on first use"])
+def test_an_iterable_datasets_cache_is_rebuilt_with_its_draws(cache):
+    script = script_of(lambda: Stream(augment, cache()), shuffle=False)
+    assert_exact(script, [(0, 3), (1, 0), (1, 4), (2, 1)])
+
+
+class StreamWithVisits(Stream):
+    def __iter__(self):
+        yield from super().__iter__()
+        for record in self.cache.values():
+            record.values[1] += 1
+
+
+def test_what_each_pass_of_an_iterable_dataset_changes_is_refused_by_name():
+    with pytest.raises(PositionError, match=r"keep `dataset\.cache`"):
+        moved(script_of(lambda: StreamWithVisits(decode, {}), shuffle=False), [(2, 0)])
 
 
 def test_a_large_array_that_is_only_read_costs_a_few_batches():
