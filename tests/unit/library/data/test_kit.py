@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 import random
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -145,6 +146,9 @@ def in_new_process(function, *args):
         try:
             outcome.set_result(function(*args))
         except BaseException as error:
+            # Or the loaders would be left to the collector, which closes their queues first. torch then
+            # waits five seconds for each worker.
+            traceback.clear_frames(error.__traceback__)
             outcome.set_exception(error)
 
     # Not an executor's thread: a worker forked from one exits with status 1.
