@@ -21,7 +21,7 @@ from torchpass_hpc import stored
 from torchpass_hpc.data.cursor import PositionError
 from torchpass_hpc.data.walk import Path, attributes_of, forget_classes, is_custom, walk
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.values import rng, rng_imports
+from torchpass_hpc.values import rng, rng_imports, trees
 from torchpass_hpc.values.rng import FrozenRng
 from torchpass_hpc.values.tensors import to_bytes
 
@@ -201,13 +201,8 @@ def _set_attribute(owner: object, name: str, carried: tuple[object] | bytes) -> 
         return
     old: Any = members.get(name)
     new: Any = stored.loads(carried)
-    same_type = type(old) is type(new)
-    # In place where possible: other objects may hold the same container.
-    if same_type and isinstance(old, dict | set):
-        old.clear()
-        old.update(new)
-    elif same_type and isinstance(old, list):
-        old[:] = new
+    if type(old) is type(new) and isinstance(old, dict | set | list):
+        trees.refill(old, new)
     elif freeze_plain(old) != carried:
         members[name] = new
 

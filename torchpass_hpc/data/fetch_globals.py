@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torchpass_hpc.data.walk import globals_named
+from torchpass_hpc.values import trees
 
 Changes = dict[tuple[str, str], tuple[Any, Any]]
 """By module and name: the value before the latest fetch, and the value now."""
@@ -61,8 +62,7 @@ class FetchGlobals:
             if type(value) in _SCALARS:
                 space[place[1]] = value
             elif type(old) in _CONTAINERS and isinstance(old, type(value)):
-                old.clear()
-                old.extend(value) if isinstance(old, list | deque) else old.update(value)
+                trees.refill(old, value)
 
 
 def _is_settable(before: _Look, after: _Look) -> bool:

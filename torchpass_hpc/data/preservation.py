@@ -11,6 +11,7 @@ from torchpass_hpc.data.loader_info import pending_of, preserved, reset, state_o
 from torchpass_hpc.data.sources import is_sequence, without_progress_bar
 from torchpass_hpc.data.state_dicts import is_stateful
 from torchpass_hpc.data.walk import attributes_of
+from torchpass_hpc.values import trees
 
 
 def side_passes() -> int:
@@ -57,8 +58,7 @@ def source_preserved(source: Any) -> Iterator[None]:
     before = [(attributes_of(thing), dict(attributes_of(thing))) for thing in loadable]
     yield
     for members, contents in before:
-        members.clear()
-        members.update(contents)
+        trees.refill(members, contents)
     for loader in _stateful_loaders():
         for running in unfinished_passes(loader):
             running.reattach()

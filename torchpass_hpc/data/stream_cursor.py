@@ -18,6 +18,7 @@ from torchpass_hpc.data.shared_iterators import SharedIteratorCheck
 from torchpass_hpc.data.state_dicts import StateDicts, checksum, is_stateful, reopen, save
 from torchpass_hpc.data.walk import attributes_of
 from torchpass_hpc.stored import stored_as
+from torchpass_hpc.values import trees
 
 
 @stored_as("stream_state")
@@ -111,8 +112,7 @@ class StreamCursor:
         if self._resumed is None:
             return
         for members, snapshot in self._after_resume:
-            members.clear()
-            members.update(snapshot)
+            trees.refill(members, snapshot)
         self._after_resume = []
         for each in self._owner.passes():
             each.reattach()

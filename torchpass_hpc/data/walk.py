@@ -4,7 +4,6 @@ import functools
 import random
 import sys
 import types
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from torchpass_hpc.source.user_code import is_own_module
+from torchpass_hpc.values import trees
 from torchpass_hpc.values.rng import rng_types
 
 Path = tuple[str | int, ...]
@@ -27,20 +27,16 @@ _FOREIGN = (type, types.ModuleType, torch.Tensor, torch.optim.Optimizer)
 def walk(roots: Mapping[str, object], skip: Iterable[object] = ()) -> Iterator[tuple[Path, Any]]:
     """Each object once, nearest first. The global generators are left out."""
     generators = rng_types()
-    seen = {id(thing): thing for thing in (*skip, *_global_generators())}
-    waiting: deque[tuple[Path, Any]] = deque(((name,), root) for name, root in roots.items())
-    while waiting:
-        path, thing = waiting.popleft()
-        if type(thing) in _LEAVES or id(thing) in seen or isinstance(thing, random.SystemRandom):
-            continue
-        seen[id(thing)] = thing
+
+    def children(path: Path, thing: Any) -> trees.Children:
         if isinstance(thing, generators):
-            yield path, thing
-        elif isinstance(thing, DataLoader) and len(path) > 1:
-            continue  # followed in its own right
-        elif len(path) < _DEEPEST and (members := _members(thing, generators)) is not None:
-            yield path, thing
-            waiting.extend(((*path, name), part) for name, part in members if type(part) not in _LEAVES)
+            return None if isinstance(thing, random.SystemRandom) else ()
+        is_followed_itself = isinstance(thing, DataLoader) and len(path) > 1
+        if is_followed_itself or len(path) >= _DEEPEST or (members := _members(thing, generators)) is None:
+            return None
+        return [(name, part) for name, part in members if type(part) not in _LEAVES]
+
+    return trees.reachable(roots.items(), children, (*skip, *_global_generators()))
 
 
 def attributes_of(thing: object) -> dict[str, Any]:
@@ -111,28 +107,25 @@ def globals_named(roots: Mapping[str, object]) -> Iterator[tuple[dict[str, Any],
 def globals_reached(code: Any) -> list[tuple[dict[str, Any], str]]:
     """The script's globals that a function or a class's methods name, and so on for the code among those."""
     found: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
-    waiting, seen = [code], set()
-    for each in waiting:
-        if id(each) in seen:
-            continue
-        seen.add(id(each))
+
+    def code_behind(each: Any) -> Iterator[Any]:
         if isinstance(each, type):
             own = (base for base in each.__mro__ if is_own_module(base.__module__))
-            waiting += (member for base in own for member in vars(base).values())
-        elif type(each) in (staticmethod, classmethod):
-            waiting.append(each.__func__)
-        elif type(each) is LRU_CACHE:
-            waiting.append(each.__wrapped__)
+            yield from (member for base in own for member in vars(base).values())
+        elif type(each) in (staticmethod, classmethod, LRU_CACHE):
+            yield each.__wrapped__
         elif type(each) is types.FunctionType and is_own_module(each.__globals__.get("__name__")):
             names, spaces = global_names(each.__code__), [each.__globals__]
             for space in spaces:
                 for name in names:
                     if name in space and not name.startswith("__"):
                         found[id(space), name] = space, name
-                        waiting.append(value := space[name])
+                        yield (value := space[name])
                         is_own = type(value) is types.ModuleType and is_own_module(value.__name__)
                         if is_own and not any(vars(value) is other for other in spaces):
                             spaces.append(vars(value))
+
+    list(trees.reachable([(None, code)], lambda _, each: enumerate(code_behind(each))))
     return list(found.values())
 
 

@@ -17,7 +17,7 @@ from torchpass_hpc.data import attributes
 from torchpass_hpc.data.content_hash import ContentHasher
 from torchpass_hpc.data.walk import Path, attributes_of, globals_named, walk
 from torchpass_hpc.source.user_code import is_own_module
-from torchpass_hpc.values import rng
+from torchpass_hpc.values import rng, trees
 
 Carried = dict[Path, tuple[bytes, bool]]
 """Each changed attribute's value, and whether it is still the set-up's object."""
@@ -144,14 +144,8 @@ class WorkerMemory:
         old = members.get(name)
         if not is_in_place or isinstance(old, tuple):
             members[name] = value
-        elif isinstance(old, dict | set):
-            old.clear()
-            old.update(value)
-        elif isinstance(old, list | deque):
-            old.clear()
-            old.extend(value)
         else:
-            members[name][...] = value
+            trees.refill(old, value)
 
     def _carried(self) -> Carried:
         """A value beside lost data may be its key, and wrong without it."""

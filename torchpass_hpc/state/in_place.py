@@ -14,11 +14,10 @@ import torch
 from torchpass_hpc.parallel import fsdp1, modules, zero
 from torchpass_hpc.refusal import CollectiveRefused, Refusal
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.values import rng
+from torchpass_hpc.values import rng, trees
 from torchpass_hpc.values.rng import is_rng
 from torchpass_hpc.values.tensors import overwrite
-
-Path = tuple[Any, ...]
+from torchpass_hpc.values.trees import Path
 
 _gathering: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
@@ -138,14 +137,10 @@ def _is_record(value: Any) -> bool:
 
 
 def _write_plain(target: Any, source: Any) -> None:
-    if _is_array(target):
-        target[...] = source
-    elif isinstance(target, (set, deque)):
-        target.clear()
-        (target.update if isinstance(target, set) else target.extend)(source)
+    if _is_array(target) or isinstance(target, (set, deque)):
+        trees.refill(target, source)
     elif source is not target:  # A logger, say, unpickles as itself.
-        vars(target).clear()
-        vars(target).update(vars(source))
+        trees.refill(vars(target), vars(source))
 
 
 def _is_stateful(value: Any) -> bool:
@@ -157,7 +152,7 @@ def _elements(container: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path
     if _is_stateful(container) or not isinstance(container, (dict, list)) or id(container) in seen:
         return
     seen.add(id(container))
-    for key, element in container.items() if isinstance(container, dict) else enumerate(container):
+    for key, element in trees.items(container) or ():
         if not isinstance(element, (int, float, str)) and is_restorable(element):
             yield (*path, key), element
             yield from _elements(element, (*path, key), seen)
@@ -170,12 +165,10 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
     if optimizer.param_groups is not groups:
         for old, new in zip(groups, optimizer.param_groups, strict=True):
             if old is not new:
-                old.clear()
-                old.update(new)
+                trees.refill(old, new)
         optimizer.param_groups = groups
     if optimizer.state is not held:
-        held.clear()
-        held.update(optimizer.state)
+        trees.refill(held, optimizer.state)
         optimizer.state = held
     # Loading casts each moment to its parameter's dtype, which rounds float32 moments of bfloat16 weights.
     numbers = [number for group in state.get("param_groups", ()) for number in group["params"]]

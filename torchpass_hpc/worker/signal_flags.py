@@ -13,6 +13,7 @@ import torch
 from torchpass_hpc.search.graph import baseline, kinds
 from torchpass_hpc.setup.libraries import is_users_file, is_users_frame
 from torchpass_hpc.source import frames
+from torchpass_hpc.values import trees
 from torchpass_hpc.values.torch_internals import writes_to
 
 _MOST_VALUES = 20_000
@@ -60,21 +61,18 @@ class FlagCopies:
 
 def _read(is_interrupting: bool) -> dict[_Key, object]:
     """The script's variables, and then what they hold. It stops once it has over `_MOST_VALUES`."""
-    scopes = list(_scopes(is_interrupting))
-    queue = deque((place, iter(list(variables.items()))) for place, variables in scopes)
-    seen: dict[int, object] = dict(scopes)
     values: dict[_Key, object] = {}
-    while queue:
-        place, members = queue.popleft()
+
+    def children(path: trees.Path, node: Any) -> Iterator[tuple[object, Any]]:
+        place, members = (id(node), _inside(node)) if path[1:] else (path[0], list(node.items()))
         for name, value in members:
-            if name in ("__builtins__", "__loader__", "__spec__"):
-                continue
-            values[place, name] = _summary(value)
-            if len(values) > _MOST_VALUES:
-                return values
-            if type(value) not in _PLAIN and id(value) not in seen:
-                seen[id(value)] = value
-                queue.append((id(value), _inside(value)))
+            if len(values) <= _MOST_VALUES and name not in ("__builtins__", "__loader__", "__spec__"):
+                values[place, name] = _summary(value)
+                yield from () if type(value) in _PLAIN else [(name, value)]
+
+    for _ in trees.reachable(_scopes(is_interrupting), children):
+        if len(values) > _MOST_VALUES:
+            break
     return values
 
 

@@ -16,11 +16,13 @@ import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
 
 from torchpass_hpc import interrupts
+from torchpass_hpc.values import trees
 from torchpass_hpc.values.torch_internals import writes_to
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.signal_flags import FlagCopies
@@ -130,15 +132,13 @@ def _unwrapped(handler: Any) -> Any:
 
 def _probes(handler: object) -> Iterator[_Probe]:
     """One for each variable, attribute and container that the handler can easily reach."""
-    queue: deque[tuple[Any, int]] = deque([(handler, 0)])
-    seen: dict[int, object] = {}
+    probes: list[_Probe] = []
     names: set[str] = set()
-    while queue and len(seen) < _MOST_OBJECTS:
-        value, depth = queue.popleft()
+
+    def children(path: trees.Path, value: Any) -> trees.Children:
         kind = type(value)
-        if id(value) in seen or depth > _DEPTH or issubclass(kind, (*_PLAIN, logging.Logger)):
-            continue
-        seen[id(value)] = value
+        if len(path) > 1 + _DEPTH or issubclass(kind, (*_PLAIN, logging.Logger)):
+            return None
         further: list[Any] = []
         scope: Mapping[Any, Any] = {}
         if kind is types.FunctionType:
@@ -149,20 +149,20 @@ def _probes(handler: object) -> Iterator[_Probe]:
         elif kind is functools.partial:
             further = [value.func, *value.args, value.keywords]
         elif kind is types.CellType:
-            yield functools.partial(_in_cell, value)
+            probes.append(functools.partial(_in_cell, value))
             with suppress(ValueError):
                 further = [value.cell_contents]
         elif issubclass(kind, (list, set, deque, tuple)):
-            yield functools.partial(_in_container, value)
+            probes.append(functools.partial(_in_container, value))
             further = [*value] if len(value) <= _MOST_ITEMS else []
         elif issubclass(kind, torch.Tensor) or kind.__name__ == "ndarray":
             if math.prod(value.shape) <= _LARGEST_FLAG:
-                yield functools.partial(_in_array, value)
+                probes.append(functools.partial(_in_array, value))
         elif kind is _multiprocessing.SemLock:  # What a multiprocessing.Event keeps its flag in.
-            yield value._get_value
+            probes.append(value._get_value)
         elif issubclass(kind, (ctypes._SimpleCData, ctypes.Array)):
             if ctypes.sizeof(value) <= _MOST_ITEMS:
-                yield functools.partial(bytes, value)
+                probes.append(functools.partial(bytes, value))
         elif issubclass(kind, dict):
             scope = value
         else:
@@ -170,10 +170,14 @@ def _probes(handler: object) -> Iterator[_Probe]:
         if scope or kind is dict:
             is_namespace = kind is types.FunctionType or issubclass(kind, (type, types.ModuleType))
             keys = [*names] if is_namespace or len(scope) > _MOST_ITEMS else [*scope]
-            yield from (functools.partial(_in_scope, scope, key) for key in keys)
-            yield from () if is_namespace else [scope.__len__]
+            probes.extend(functools.partial(_in_scope, scope, key) for key in keys)
+            probes.extend(() if is_namespace else [scope.__len__])
             further += [scope.get(key) for key in keys]
-        queue.extend((each, depth + 1) for each in further)
+        return enumerate(further)
+
+    for _ in islice(trees.reachable([(None, handler)], children), _MOST_OBJECTS):
+        yield from probes
+        probes.clear()
 
 
 def _in_scope(scope: Mapping[Any, Any], key: object) -> object:
