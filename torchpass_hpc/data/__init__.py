@@ -4,14 +4,15 @@ from torchpass_hpc.data.creation_sites import key_of, note_found, note_iteration
 from torchpass_hpc.data.cursor import Cursor, PositionError
 from torchpass_hpc.data.inactive_loaders import EVERY_CURSOR, capture_loaders, restore_loaders
 from torchpass_hpc.data.iterators import current_owner, is_stock_loader, open_loaders_with, track_loaders
-from torchpass_hpc.data.preservation import (
+from torchpass_hpc.data.sources import (
     is_self_contained,
     objects_behind,
+    open_cursor,
+    resume_cursor,
     side_passes,
     source_preserved,
     unstarted_loaders_kept,
 )
-from torchpass_hpc.data.sources import open_cursor, resume_cursor
 
 __all__ = [
     "EVERY_CURSOR",

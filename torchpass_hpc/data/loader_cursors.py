@@ -1,6 +1,9 @@
 """Cursors that reach a DataLoader's batch by skipping indices and restoring state, not by loading."""
 
-from collections.abc import Iterator
+import copy
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,15 +11,23 @@ from typing import Any, NamedTuple
 from torchpass_hpc.data import torch_internals
 from torchpass_hpc.data.attributes import AttributeState, State
 from torchpass_hpc.data.cursor import PositionError, Unknown, attempt, diverged, known
-from torchpass_hpc.data.fetch_globals import Changes, FetchGlobals
 from torchpass_hpc.data.iterators import IteratorOwner, new_pass
 from torchpass_hpc.data.loader_info import PassStart, is_iterable, state_of
 from torchpass_hpc.data.loader_worker import WorkerResumePlan
 from torchpass_hpc.data.rng_log import RecordedIterator, RngLog, RngRecorder
 from torchpass_hpc.data.shared_iterators import SharedIteratorCheck
 from torchpass_hpc.data.state_dicts import StateDicts, checksum, reopen, save
+from torchpass_hpc.data.walk import globals_named
 from torchpass_hpc.data.worker_reports import LoaderWorkerState, Reported
 from torchpass_hpc.stored import stored_as
+from torchpass_hpc.values import trees
+
+Changes = dict[tuple[str, str], tuple[Any, Any]]
+"""By module and name: the value before the latest fetch, and the value now."""
+
+_MOST_ITEMS = 64
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_CONTAINERS = frozenset({list, deque, set, dict, defaultdict, Counter})
 
 
 @stored_as("loader_position")
@@ -49,7 +60,7 @@ class WorkersMark:
 class _Shortcut(NamedTuple):
     """Orders that lead to a batch. They hold once each worker's check has come as far as `used_at`."""
 
-    index: int
+    batch: int
     orders: tuple[WorkerResumePlan, ...]
     used_at: tuple[int, ...]
 
@@ -119,7 +130,7 @@ class InlineCursor(_LoaderCursor):
     def __init__(self, loader: Any, mark: InlineMark | None = None) -> None:
         super().__init__(loader, mark.loader if mark else None, None, hold=False)
         self._before: tuple[State, StateDicts | None] | Unknown = ({}, None)
-        self._globals = FetchGlobals({"dataset": loader.dataset, "collate": loader.collate_fn})
+        self._globals = _FetchGlobals({"dataset": loader.dataset, "collate": loader.collate_fn})
         self._to_refetch = mark if mark and mark.loader.index >= 0 else None
         if self._to_refetch is not None:
             self._skip(self._to_refetch.loader.index)
@@ -202,7 +213,7 @@ class WorkersCursor(_LoaderCursor):
         self._unchecked = self._unchecked or now
         if self._shortcut is None:
             return WorkersMark(loader, None, 0)
-        return WorkersMark(loader, self._shortcut.orders, checksum(state.source_state), self._shortcut.index)
+        return WorkersMark(loader, self._shortcut.orders, checksum(state.source_state), self._shortcut.batch)
 
     def _latest(self) -> tuple[int, LoaderWorkerState]:
         report = self._pass.report
@@ -221,3 +232,71 @@ class WorkersCursor(_LoaderCursor):
                 raise diverged("its workers did not take their turns")
             log.pass_turn()
         self._pass.yielded = index
+
+
+class _Look(NamedTuple):
+    identity: int  # 0 for a scalar
+    is_plain: bool
+    value: Any  # if not plain, its length
+
+
+class _FetchGlobals:
+    """The script's globals that a dataset names, such as a counter, kept for fetching a batch again.
+
+    Only scalars, and short containers of them that are changed in place.
+    """
+
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        self._spaces = {(space["__name__"], name): space for space, name in globals_named(roots)}
+        self._before: dict[tuple[str, str], _Look] = {}
+
+    @contextmanager
+    def fetching(self, again: Changes) -> Iterator[None]:
+        """`again` is from the first time that this batch was fetched."""
+        self._assign({place: before for place, (before, _) in again.items()})
+        self._before = self._look()
+        try:
+            yield
+            # What changes along with anything else may be the key of a cache, and wrong without it.
+            pairs = ((self._before[place], after) for place, after in self._look().items())
+            if not all(before == after or _is_settable(before, after) for before, after in pairs):
+                self._before = {}
+        finally:
+            self._assign({place: now for place, (_, now) in again.items()})
+
+    def changes(self) -> Changes:
+        now = self._look()
+        return {
+            place: (before.value, now[place].value)
+            for place, before in self._before.items()
+            if before != now[place] and _is_settable(before, now[place])
+        }
+
+    def _look(self) -> dict[tuple[str, str], _Look]:
+        return {place: _look_at(space.get(place[1])) for place, space in self._spaces.items()}
+
+    def _assign(self, values: dict[tuple[str, str], Any]) -> None:
+        for place in values.keys() & self._spaces.keys():
+            space, value = self._spaces[place], values[place]
+            old: Any = space.get(place[1])
+            if type(value) in _SCALARS:
+                space[place[1]] = value
+            elif type(old) in _CONTAINERS and isinstance(old, type(value)):
+                trees.refill(old, value)
+
+
+def _is_settable(before: _Look, after: _Look) -> bool:
+    return before.is_plain and after.is_plain and before.identity == after.identity
+
+
+def _look_at(value: Any) -> _Look:
+    if type(value) in _SCALARS:
+        return _Look(0, True, value)
+    if type(value) not in _CONTAINERS:
+        return _Look(id(value), False, 0)
+    if len(value) <= _MOST_ITEMS:
+        plain = dict(value) if isinstance(value, dict) else copy.copy(value)
+        items = [*plain, *plain.values()] if isinstance(plain, dict) else plain
+        if _SCALARS.issuperset(map(type, items)):
+            return _Look(id(value), True, plain)
+    return _Look(id(value), False, len(value))
