@@ -18,6 +18,7 @@ import xxhash
 from torchpass_hpc.data.walk import LRU_CACHE
 from torchpass_hpc.source.user_code import is_own_module
 from torchpass_hpc.values import tensors
+from torchpass_hpc.values.torch_internals import storage_id
 
 # About half a millisecond's work each.
 _PICKLED_PER_BATCH, _HASHED_PER_BATCH, _OBJECTS_PER_BATCH = 1 << 16, 1 << 22, 256
@@ -32,7 +33,9 @@ _WRAPPERS = (
 class ContentHasher:
     """Runs none of the script's code. It does not look into `skip`, nor into a library's objects."""
 
-    def __init__(self, skip: Iterable[object]) -> None:
+    def __init__(self, skip: Iterable[object] = (), private: set[tuple[int, int]] | None = None) -> None:
+        """`private` keeps, from one hasher to the next, the storages that have been found private."""
+        self._private = set() if private is None else private
         self._skip = set(map(id, skip))
         self._digest = xxhash.xxh3_64()
         self._cost = 0.0
@@ -58,13 +61,8 @@ class ContentHasher:
         if id(thing) in self._skip:
             return []
         if issubclass(kind, torch.Tensor):
-            if not (thing.is_cpu and tensors.is_strided(thing)) or thing.is_shared():
-                return []
-            is_own = thing.untyped_storage().resizable()
-            if not is_own and self._is_mapped(thing.data_ptr()):
-                return []
-            dense = tensors.dense(thing)
-            return self._block(tensors.memory(dense)) if dense.data_ptr() else []
+            dense = tensors.dense(thing) if self._is_private(thing) else None
+            return [] if dense is None else self._block(tensors.memory(dense))
         if numpy and issubclass(kind, numpy.ndarray | numpy.generic):
             thing = numpy.asarray(thing)
             if not thing.flags.owndata and self._is_mapped(thing.ctypes.data):
@@ -92,6 +90,18 @@ class ContentHasher:
                 object.__getattribute__(thing, "__dict__")
             return gc.get_referents(thing)
         return []
+
+    def _is_private(self, tensor: torch.Tensor) -> bool:
+        """Or was, until it went into a batch: torch moves that to shared memory."""
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            return False
+        if not (tensor.is_cpu and tensors.is_strided(tensor) and tensors.has_memory(tensor)):
+            return False
+        storage = tensor.untyped_storage()
+        key = storage_id(tensor), storage.nbytes()
+        if not tensor.is_shared() and (storage.resizable() or not self._is_mapped(storage.data_ptr())):
+            self._private.add(key)
+        return key in self._private
 
     def _block(self, memory: Any) -> list[int]:
         self._cost += memory.nbytes / _HASHED_PER_BATCH

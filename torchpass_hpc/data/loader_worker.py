@@ -81,9 +81,11 @@ class _Reporter:
         self._refill: _RefillCheck | None = None
         self._watch: WorkerMemory | None = None  # over an iterable dataset in a persistent worker
         self._first_pass, self._is_first_pass = 0, True
+        self._last_write: RecordedFetch | None = None
         self._since_check: list[object] = []
         self._writers: tuple[bytes, ...] = ()
         self._failure = ""
+        self._sending = torch_internals.lock_for_sending()
 
     def new_pass(self, make: MakeFetcher) -> "_Fetcher":
         self._pass_number += 1
@@ -126,12 +128,14 @@ class _Reporter:
 
     def outcome(self, batch: object) -> int:
         """Of the fetch that has just given this batch."""
-        sums = [digest.checksum(leaf, xxhash.xxh3_64_intdigest) for _, leaf in digest.leaves(batch)]
+        with self._sending:
+            sums = [digest.checksum(leaf, xxhash.xxh3_64_intdigest) for _, leaf in digest.leaves(batch)]
         return xxhash.xxh3_64_intdigest(repr((sums, checksum(self._state.capture_with_globals()))).encode())
 
     def go_to(self, state: LoaderWorkerState) -> None:
         """For a map-style dataset. What is lost stays as it is."""
-        self._memory.restore(state.memory or {})
+        with self._sending:
+            self._memory.restore(state.memory or {})
         self._state.restore(self._seeded | state.source_state)
 
     def next_end_report(self) -> BatchWithReport | None:
@@ -183,9 +187,10 @@ class _Reporter:
             return state
         if isinstance(before := self._latest, LoaderWorkerState):
             last = RecordedFetch(replace(before, fetches=()), pickle.dumps(indices), self.outcome(batch))
-            return replace(
-                state, fetches=(last,) if self._memory.has_just_lost else (*before.fetches[:1], last)
-            )
+            if self._memory.has_just_lost:
+                self._last_write = last
+            earlier = [self._last_write] if self._last_write and self._last_write is not last else []
+            return replace(state, fetches=(*earlier, last))
         return state
 
     def _at_rest(self) -> LoaderWorkerState:
@@ -217,12 +222,13 @@ class _Reporter:
     def _capture(self, deep: bool) -> LoaderWorkerState:
         state, memory = self._state.capture_with_globals(deep), self._memory
         lost_before = len(memory.lost)
-        carried, is_complete = memory.capture(check=deep)
+        with self._sending:
+            carried, is_complete = memory.capture(check=deep)
+            kept = self._watch.kept() if deep and self._watch else {}
         if len(memory.lost) > lost_before and not self._iterable:
             self._writers += tuple(map(pickle.dumps, self._since_check))
         if memory.is_checked:
             self._since_check.clear()
-        kept = self._watch.kept() if deep and self._watch else {}
         return LoaderWorkerState(
             {path: value for path, value in state.items() if self._seeded.get(path, path) != value},
             memory=carried,

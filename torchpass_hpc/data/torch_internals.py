@@ -200,6 +200,19 @@ def send_with_end_notice(enclosure: Callable[[], object]) -> None:
     )
 
 
+def lock_for_sending() -> "threading.RLock":
+    """In a worker: no batch is sent while this is held. A thread sends them, and frees each tensor's memory
+    as it moves it to shared memory."""
+    lock, stock = threading.RLock(), ForkingPickler.dumps
+
+    def dumps(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return stock(*args, **kwargs)
+
+    ForkingPickler.dumps = staticmethod(dumps)  # type: ignore[method-assign]
+    return lock
+
+
 def _end_notice(worker_id: int, enclosure: object) -> object:
     return worker._IterableDatasetStopIteration(worker_id)
 

@@ -69,6 +69,7 @@ class WorkerMemory:
         """Whether the latest capture has hashed."""
         self.has_just_lost = False
         self._hashes: dict[Path, int] = {}
+        self._private: set[tuple[int, int]] = set()
         self._captures = self._next_check = 0
         self._first = self._latest = self._look_at_all(check=True)
         self._counters: set[Path] = set()
@@ -117,7 +118,7 @@ class WorkerMemory:
     def kept(self) -> dict[Path, int]:
         """The hashes of the script's values that have changed. One that it replaces again and again is not
         kept, and a handle has no contents."""
-        blank = ContentHasher(()).hash(object())
+        blank = ContentHasher().hash(object())
         return {
             path: now
             for path, now in self.hashes().items()
@@ -188,7 +189,7 @@ class WorkerMemory:
         return members | ({"__class__": type(self._things[path])} if path in self._things else {})
 
     def _look_at_all(self, check: bool) -> dict[Path, dict[str, _Look]]:
-        hasher = ContentHasher(skip=self._things.values())
+        hasher = ContentHasher(self._things.values(), self._private)
         if check:
             self._hashes = {}
         looks = {path: self._look(path, hasher) for path in self._owners}

@@ -53,6 +53,7 @@ def survive(train, reference):
         pytest.param("own_checkpoint", marks=long),
         pytest.param("stream", marks=long),
         pytest.param("late_loaders", marks=long),
+        pytest.param("cached_samples", marks=long),
         pytest.param("sharded", marks=long),
         pytest.param("compiled_model", marks=long),
     ],

@@ -321,15 +321,22 @@ def counting():
 )
 def test_the_hash_changes_with_the_contents_alone(make, change):
     thing = make()
-    before = ContentHasher(()).hash(thing)
-    assert ContentHasher(()).hash(thing) == before
+    before = ContentHasher().hash(thing)
+    assert ContentHasher().hash(thing) == before
     change(thing)
-    assert ContentHasher(()).hash(thing) != before
+    assert ContentHasher().hash(thing) != before
 
 
 def test_files_and_shared_memory_are_not_read(tmp_path):
     mapped = np.memmap(tmp_path / "samples", mode="w+", shape=(8,))
     held = [mapped, torch.from_numpy(mapped), torch.zeros(8).share_memory_()]
-    before = ContentHasher(()).hash(held)
+    before = ContentHasher().hash(held)
     mapped[0] = held[2][0] = 1
-    assert ContentHasher(()).hash(held) == before
+    assert ContentHasher().hash(held) == before
+
+
+def test_a_tensor_that_a_batch_has_moved_to_shared_memory_is_still_read():
+    hasher, tensor = ContentHasher(), torch.ones(8)
+    before = hasher.hash(tensor)
+    assert hasher.hash(tensor.share_memory_()) == before
+    assert hasher.hash(tensor.add_(1)) != before
