@@ -5,6 +5,7 @@ import bisect
 import functools
 import gc
 import itertools
+import os
 import pickle
 import sys
 import types
@@ -42,9 +43,12 @@ class ContentHasher:
         self._is_own = functools.cache(is_own_module)
 
     def hash(self, value: object) -> int:
-        """pickle goes through plain containers many times faster than Python could."""
+        """New each time if it cannot be read. pickle walks plain containers far faster than Python could."""
         self._digest.reset()
-        _Pickler(self).dump(value)
+        try:
+            _Pickler(self).dump(value)
+        except Exception:  # It is nested too deeply, say. That must not stop the training.
+            self._digest.update(os.urandom(8))
         return self._digest.intdigest()
 
     def batches_to_pay(self) -> int:

@@ -340,3 +340,8 @@ def test_a_tensor_that_a_batch_has_moved_to_shared_memory_is_still_read():
     before = hasher.hash(tensor)
     assert hasher.hash(tensor.share_memory_()) == before
     assert hasher.hash(tensor.add_(1)) != before
+
+
+def test_what_cannot_be_read_counts_as_changed():
+    chain = functools.reduce(lambda inner, _: Record(inner), range(20_000), None)
+    assert ContentHasher().hash(chain) != ContentHasher().hash(chain)
