@@ -1,19 +1,29 @@
 """Runs inside a loader worker: reports its state with each batch, and takes up another worker's place."""
 
+import pickle
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+import xxhash
 from torch.utils.data import IterableDataset, get_worker_info
 
 from torchpass_hpc.data import attributes, torch_internals
-from torchpass_hpc.data.cursor import attempt
-from torchpass_hpc.data.state_dicts import reopen, save
-from torchpass_hpc.data.worker_memory import WorkerMemory
-from torchpass_hpc.data.worker_reports import BatchWithReport, LoaderWorkerState, Reported, WorkerReport
+from torchpass_hpc.data.cursor import PositionError, attempt, known
+from torchpass_hpc.data.state_dicts import checksum, reopen, save
+from torchpass_hpc.data.walk import Path
+from torchpass_hpc.data.worker_memory import WorkerMemory, name_of
+from torchpass_hpc.data.worker_reports import (
+    BatchWithReport,
+    LoaderWorkerState,
+    RecordedFetch,
+    Reported,
+    WorkerReport,
+)
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.values import rng_imports
+from torchpass_hpc.values import digest, rng_imports
 
 MakeFetcher = Callable[[object], Any]
 
@@ -26,6 +36,10 @@ class WorkerResumePlan:
     pass_start: LoaderWorkerState | None = None
     last: LoaderWorkerState | None = None
     dummies: int = 0
+
+
+class CheckRequest:
+    """In place of a batch's indices: asks for a report, with all that has changed."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +77,19 @@ class _Reporter:
         self._pass_number = self._dummies = 0
         self._pass_start: Reported = None
         self._ended = False
+        self._latest: Reported = None
+        self._refill: _RefillCheck | None = None
+        self._watch: WorkerMemory | None = None  # over an iterable dataset in a persistent worker
+        self._first_pass, self._is_first_pass = 0, True
+        self._last_write: RecordedFetch | None = None
+        self._since_check: list[object] = []
+        self._writers: tuple[bytes, ...] = ()
+        self._failure = ""
+        self._sending = torch_internals.lock_for_sending()
 
     def new_pass(self, make: MakeFetcher) -> "_Fetcher":
         self._pass_number += 1
+        self._is_first_pass = not self._first_pass
         self._ended = False
         if self._pass_number == 1:
             self._follow(torch_internals.collate_of(make(())))
@@ -76,13 +100,19 @@ class _Reporter:
         return _Fetcher(self, make, make(self._dataset))
 
     def fetch(self, fetcher: "_Fetcher", indices: object) -> BatchWithReport | None:
+        if self._failure:  # The script may have caught it.
+            raise PositionError(self._failure)
+        if isinstance(indices, CheckRequest):
+            return None if self._order else self._with_report(attempt(self._at_rest), has_batch=False)
         if self._order is not None:
             order, self._order = self._order, None
             self._dummies = order.dummies
-            vars(fetcher)["stock"] = self._obey(order, fetcher.make)
+            vars(fetcher)["stock"] = self._obey(order, fetcher.make, indices)
         if self._dummies:
             self._dummies -= 1
             return None
+        self._first_pass += self._is_first_pass
+        self._since_check.append(indices)
         try:
             if self._ended:
                 raise StopIteration
@@ -91,7 +121,22 @@ class _Reporter:
             state = attempt(self._at_rest) if self._init.persistent else None
             self._end_reports.append(self._with_report(state, has_batch=False))
             raise
-        return self._with_report(attempt(lambda: self._in_motion(fetcher.stock)), batch)
+        before, self._latest = self._latest, attempt(lambda: self._after(fetcher.stock, indices, batch))
+        if self._refill is not None:
+            self._refill.after_fetch(indices, batch, before, self._latest)
+        return self._with_report(self._latest, batch)
+
+    def outcome(self, batch: object) -> int:
+        """Of the fetch that has just given this batch."""
+        with self._sending:
+            sums = [digest.checksum(leaf, xxhash.xxh3_64_intdigest) for _, leaf in digest.leaves(batch)]
+        return xxhash.xxh3_64_intdigest(repr((sums, checksum(self._state.capture_with_globals()))).encode())
+
+    def go_to(self, state: LoaderWorkerState) -> None:
+        """For a map-style dataset. What is lost stays as it is."""
+        with self._sending:
+            self._memory.restore(state.memory or {})
+        self._state.restore(self._seeded | state.source_state)
 
     def next_end_report(self) -> BatchWithReport | None:
         return self._end_reports.popleft() if self._end_reports else None
@@ -102,11 +147,20 @@ class _Reporter:
         roots = {"dataset": self._dataset, "collate": collate}
         self._state = attributes.AttributeState(roots, lookups)
         self._memory = WorkerMemory({name: roots[name] for name in lookups})
+        if self._iterable and self._init.persistent:
+            self._watch = WorkerMemory(roots)
         attempt(lambda: self._state.capture(deep=self._init.persistent))
 
-    def _obey(self, order: WorkerResumePlan, make: MakeFetcher) -> Any:
+    def _obey(self, order: WorkerResumePlan, make: MakeFetcher, indices: object) -> Any:
+        if order.pass_start is not None and order.pass_start.kept:
+            self._refill_by_a_pass(order.pass_start, make, indices)
         if (latest := order.last or order.pass_start) is not None:
+            self._memory.inherit(latest.lost, latest.keeps_changing)
             self._memory.restore(latest.memory or {})
+            self._latest, self._writers = latest, latest.writers
+            if latest.lost and not self._iterable:
+                self._refill = _RefillCheck(self, self._memory, make(self._dataset).fetch, latest)
+                self._refill.repeat_recorded()
         if order.pass_start is not None:
             self._state.restore(order.pass_start.source_state, deep=True)
         last = order.last or (None if self._iterable else order.pass_start)
@@ -123,18 +177,70 @@ class _Reporter:
         attributes.restore_globals(self._seeded | last.source_state)
         return stock
 
-    def _in_motion(self, stock: Any) -> LoaderWorkerState:
+    def _after(self, stock: Any, indices: object, batch: object) -> LoaderWorkerState:
         ended = torch_internals.has_ended(stock)
         saved = save(self._dataset, torch_internals.dataset_iterator(stock))
-        state = self._capture(deep=ended and self._init.persistent)
-        return LoaderWorkerState(state, saved, ended, *self._memory.capture())
+        state = replace(self._capture(deep=ended and self._init.persistent), saved=saved, ended=ended)
+        if self._watch is not None:
+            self._watch.note_bindings()
+        if not (state.keeps_changing and self._init.persistent) or self._iterable:
+            return state
+        if isinstance(before := self._latest, LoaderWorkerState):
+            last = RecordedFetch(replace(before, fetches=()), pickle.dumps(indices), self.outcome(batch))
+            if self._memory.has_just_lost:
+                self._last_write = last
+            earlier = [self._last_write] if self._last_write and self._last_write is not last else []
+            return replace(state, fetches=(*earlier, last))
+        return state
 
     def _at_rest(self) -> LoaderWorkerState:
-        return LoaderWorkerState(self._capture(deep=True), None, False, *self._memory.capture())
+        return replace(self._capture(deep=True), fetches=getattr(self._latest, "fetches", ()))
 
-    def _capture(self, deep: bool) -> attributes.State:
-        state = self._state.capture_with_globals(deep)
-        return {path: value for path, value in state.items() if self._seeded.get(path, path) != value}
+    def _refill_by_a_pass(self, old: LoaderWorkerState, make: MakeFetcher, indices: object) -> None:
+        """An iterable dataset's batch cannot be fetched twice. So its cache is filled now, and compared."""
+        assert self._watch
+        stock = make(self._dataset)
+        with suppress(StopIteration):
+            for _ in range(old.first_pass):
+                stock.fetch(indices)
+                self._watch.note_bindings()
+        hashes, self._first_pass = self._watch.hashes(), old.first_pass
+        if different := [path for path, expected in old.kept if hashes.get(path) != expected]:
+            self.refuse(different)
+        attributes.restore_globals(self._seeded)
+        self._is_first_pass = False
+
+    def refuse(self, paths: Iterable[Path]) -> None:
+        names = ", ".join(f"`{name_of(path)}`" for path in paths)
+        self._failure = (
+            f"a loader's workers keep {names}, which is too large to carry or holds other than plain values, "
+            "and depends on random draws or on what was loaded before. Keep only what the index alone "
+            "decides, or set persistent_workers=False."
+        )
+        raise PositionError(self._failure)
+
+    def _capture(self, deep: bool) -> LoaderWorkerState:
+        state, memory = self._state.capture_with_globals(deep), self._memory
+        lost_before = len(memory.lost)
+        with self._sending:
+            carried, is_complete = memory.capture(check=deep)
+            kept = self._watch.kept() if deep and self._watch else {}
+        if len(memory.lost) > lost_before and not self._iterable:
+            self._writers += tuple(map(pickle.dumps, self._since_check))
+        if memory.is_checked:
+            self._since_check.clear()
+        return LoaderWorkerState(
+            {path: value for path, value in state.items() if self._seeded.get(path, path) != value},
+            memory=carried,
+            is_complete=is_complete,
+            buffer=memory.buffers.found,
+            is_checked=memory.is_checked,
+            lost=tuple(sorted(memory.lost, key=repr)),
+            keeps_changing=memory.keeps_changing,
+            writers=self._writers,
+            kept=tuple(each for each in kept.items() if state.get(each[0]) is None),
+            first_pass=self._first_pass,
+        )
 
     def _with_report(self, state: Reported, batch: object = None, has_batch: bool = True) -> BatchWithReport:
         pass_start, self._pass_start = self._pass_start, None
@@ -143,6 +249,53 @@ class _Reporter:
             WorkerReport(self._worker, self._pass_number, state, pass_start, has_batch),
             batch,
         )
+
+
+class _RefillCheck:
+    """In a worker that lacks something of the old one's: checks that this is a cache, which changes no batch.
+
+    A batch must come out the same, and leave the generators the same, whether it fills the cache or finds it
+    filled. So batches are fetched twice, from the same random states.
+    """
+
+    def __init__(
+        self, reporter: _Reporter, memory: WorkerMemory, fetch: Callable[[Any], Any], old: LoaderWorkerState
+    ) -> None:
+        self._reporter, self._memory, self._fetch, self._old = reporter, memory, fetch, old
+        self._seen: set[int] = set()
+
+    def repeat_recorded(self) -> None:
+        """The old worker's batches must come out as they did. Repeating those that wrote must not write."""
+        for recorded in self._old.fetches:
+            for _ in range(2):
+                self._expect(recorded.outcome, pickle.loads(recorded.indices), recorded.before)
+        writers = list(map(pickle.loads, self._old.writers))
+        outcomes = [self._outcome(indices, self._old) for indices in writers]
+        hashes = self._memory.hashes()
+        for outcome, indices in zip(outcomes, writers, strict=True):
+            self._expect(outcome, indices, self._old)
+        if written := [path for path, now in self._memory.hashes().items() if hashes.get(path) != now]:
+            self._reporter.refuse(written)
+        self._reporter.go_to(self._old)
+
+    def after_fetch(self, indices: object, batch: object, before: Reported, after: Reported) -> None:
+        """A draw may go into only a few entries, so each sample is checked the first time."""
+        if self._old.keeps_changing and not (keys := _keys(indices)) <= self._seen:
+            self._seen |= keys
+            self._expect(self._reporter.outcome(batch), indices, known(before) or self._old)
+            self._reporter.go_to(known(after) or self._old)
+
+    def _expect(self, outcome: int, indices: object, before: LoaderWorkerState) -> None:
+        if self._outcome(indices, before) != outcome:
+            self._reporter.refuse(self._old.lost)
+
+    def _outcome(self, indices: object, before: LoaderWorkerState) -> int:
+        self._reporter.go_to(before)
+        return self._reporter.outcome(self._fetch(indices))
+
+
+def _keys(indices: object) -> set[int]:
+    return {hash(pickle.dumps(each)) for each in (indices if isinstance(indices, list) else [indices])}
 
 
 class _SameState:
