@@ -3,12 +3,16 @@
 import random
 
 import numpy as np
+import pytest
+from torch.utils.data import DataLoader
 
 from support import rewritten
 from support.pictures import snapshot
+from torchpass_hpc.data import PositionError
 from torchpass_hpc.search.codecs.variables import Roots
 from torchpass_hpc.search.script_state import ScriptState
 from torchpass_hpc.values import rng
+from unit.library.data.test_kit import PERSISTENT, QUIET, WORKERS, Noisy, Script, assert_exact, moved
 
 
 def start():
@@ -36,6 +40,20 @@ def test_a_draw_from_opencv_is_refused_by_name_unless_its_step_has_seeded_it():
         rng.capture(), snapshot(program)
     cv2.randn(noise, 0, 1)
     assert not program.prepare() and "`cv2.randn` draws" in program.obstacle
+
+
+class Speckled(Noisy):
+    def __getitem__(self, index):
+        import cv2
+
+        return cv2.randu(np.zeros(1), 0, 1).item()
+
+
+@QUIET
+def test_loader_workers_that_draw_from_opencv_are_replayed_or_refused():
+    assert_exact(Script(lambda: DataLoader(Speckled(16), 2, **WORKERS)), [(1, 5)])
+    with pytest.raises(PositionError, match=r"cv2\.theRNG"):
+        moved(Script(lambda: DataLoader(Speckled(16), 2, **PERSISTENT)), [(1, 5)])
 
 
 OPTIONS = """

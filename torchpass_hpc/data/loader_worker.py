@@ -23,7 +23,7 @@ from torchpass_hpc.data.worker_reports import (
     WorkerReport,
 )
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.values import digest, rng_imports
+from torchpass_hpc.values import digest, native_rng, rng_imports
 
 MakeFetcher = Callable[[object], Any]
 
@@ -73,6 +73,7 @@ class _Reporter:
         self._state = attributes.AttributeState({})
         self._memory = WorkerMemory({})
         rng_imports.follow()
+        native_rng.end_setup()
         self._seeded = attributes.capture_globals()
         self._pass_number = self._dummies = 0
         self._pass_start: Reported = None
@@ -163,12 +164,14 @@ class _Reporter:
                 self._refill.repeat_recorded()
         if order.pass_start is not None:
             self._state.restore(order.pass_start.source_state, deep=True)
+            self._restore_small_globals(order.pass_start)
         last = order.last or (None if self._iterable else order.pass_start)
         if last is None:
             return make(self._dataset)
         self._ended = last.ended
         if last.ended:  # the dataset has finished its pass and must not begin another
             self._state.restore(last.source_state, deep=True)
+            self._restore_small_globals(last)
             return make(_SameState(self._dataset))
         self._state.apply(attributes.only_rngs(last.source_state) if self._iterable else last.source_state)
         stock = reopen(
@@ -176,6 +179,10 @@ class _Reporter:
         )
         attributes.restore_globals(self._seeded | last.source_state)
         return stock
+
+    def _restore_small_globals(self, state: LoaderWorkerState) -> None:
+        if self._watch and state.small_globals:
+            self._watch.assign(state.small_globals)
 
     def _after(self, stock: Any, indices: object, batch: object) -> LoaderWorkerState:
         ended = torch_internals.has_ended(stock)
@@ -225,6 +232,8 @@ class _Reporter:
         with self._sending:
             carried, is_complete = memory.capture(check=deep)
             kept = self._watch.kept() if deep and self._watch else {}
+            small_globals = self._watch.small_globals() if deep and self._watch else None
+        has_drawn = bool(native_rng.unreadable_draw())
         if len(memory.lost) > lost_before and not self._iterable:
             self._writers += tuple(map(pickle.dumps, self._since_check))
         if memory.is_checked:
@@ -232,8 +241,9 @@ class _Reporter:
         return LoaderWorkerState(
             {path: value for path, value in state.items() if self._seeded.get(path, path) != value},
             memory=carried,
-            is_complete=is_complete,
-            buffer=memory.buffers.found,
+            small_globals=small_globals,
+            is_complete=is_complete and not has_drawn,
+            buffer=memory.buffers.found or ("cv2.theRNG" if has_drawn else ""),
             is_checked=memory.is_checked,
             lost=tuple(sorted(memory.lost, key=repr)),
             keeps_changing=memory.keeps_changing,

@@ -136,6 +136,13 @@ class WorkerMemory:
             first = self._first[path[:-1]].get(str(path[-1]))
             if path not in carried and first and first.contents:
                 self._assign(path, first.contents, is_in_place)
+        self.assign(carried)
+
+    def small_globals(self) -> Carried:
+        """Those that have changed and can be saved."""
+        return {path: each for path, each in self.capture()[0].items() if path[0] == "module"}
+
+    def assign(self, carried: Carried) -> None:
         for path, (contents, is_in_place) in carried.items():
             self._assign(path, contents, is_in_place)
         self._latest = self._look_at_all(check=False)

@@ -42,6 +42,8 @@ class LoaderWorkerState:
     """Of an iterable dataset between passes: what it keeps beside `source_state`, each with its hash."""
     first_pass: int = 0
     """How many fetches its first pass took."""
+    small_globals: Carried | None = None
+    """Of an iterable dataset between passes."""
 
 
 @stored_as("loader_worker_fetch")

@@ -271,6 +271,22 @@ def test_an_iterable_datasets_cache_is_rebuilt_with_its_draws(cache):
     assert_exact(script, [(0, 3), (1, 0), (1, 4), (2, 1)])
 
 
+PASSES, SEEN, JITTER = 0, [], random.Random(0)
+
+
+class StreamWithGlobals(IterableDataset):
+    def __iter__(self):
+        global PASSES
+        PASSES += 1
+        for index in shard(12):
+            SEEN.append(index)
+            yield PASSES, len(SEEN), JITTER.random()
+
+
+def test_an_iterable_datasets_globals_go_on_from_one_epoch_to_the_next():
+    assert_exact(script_of(StreamWithGlobals, shuffle=False), [(1, 0), (2, 3)])
+
+
 class StreamWithVisits(Stream):
     def __iter__(self):
         yield from super().__iter__()
