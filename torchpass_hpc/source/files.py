@@ -40,7 +40,7 @@ class File:
 
     @functools.cached_property
     def _functions(self) -> dict[tuple[str, int], Function]:
-        found = (node for _, node in _statements(self.tree) if isinstance(node, Function))
+        found = (node for _, node in statements(self.tree) if isinstance(node, Function))
         return {(each.name, first_line(each)): each for each in found}
 
 
@@ -51,6 +51,8 @@ functions: dict[str, list[Function]] = defaultdict(list)
 methods: dict[str, list[Function]] = defaultdict(list)
 modules: set[str] = set()
 """Names that stand for one of the script's modules."""
+holders: dict[ast.AST, ast.AST] = {}
+"""For each statement, the one that it stands in."""
 
 
 def read(path: str) -> File | None:
@@ -99,6 +101,15 @@ def in_scope(node: ast.AST) -> Iterator[ast.AST]:
             yield from in_scope(child)
 
 
+def statements(node: ast.AST, is_deep: bool = True) -> Iterator[tuple[ast.AST, ast.AST]]:
+    """Each with what holds it. Passing over the expressions makes a large project many times quicker."""
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for child in getattr(node, field, ()):
+            yield node, child
+            if is_deep or not isinstance(child, Function | ast.ClassDef):
+                yield from statements(child, is_deep)
+
+
 def _text(path: str) -> str:
     return importlib.util.decode_source(process.sources().read(os.path.abspath(path)))
 
@@ -109,16 +120,9 @@ def _parse(text: str, path: str) -> ast.Module:
         return ast.parse(text, path)
 
 
-def _statements(node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
-    """Each with what holds it. Passing over the expressions makes a large project many times quicker."""
-    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
-        for child in getattr(node, field, ()):
-            yield node, child
-            yield from _statements(child)
-
-
 def _note_functions(tree: ast.Module) -> None:
-    for node, child in _statements(tree):
+    for node, child in statements(tree):
+        holders[child] = node
         if isinstance(child, Function):
             (methods if isinstance(node, ast.ClassDef) else functions)[child.name].append(child)
             if isinstance(node, ast.ClassDef) and child.name == "__init__":
@@ -126,7 +130,7 @@ def _note_functions(tree: ast.Module) -> None:
 
 
 def _imported(file: File) -> Iterator[str]:
-    for _, node in _statements(file.tree):
+    for _, node in statements(file.tree):
         if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
         is_from = isinstance(node, ast.ImportFrom)

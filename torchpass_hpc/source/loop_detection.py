@@ -11,7 +11,7 @@ from enum import Enum, Flag, auto
 from types import FunctionType
 from typing import Any
 
-from torchpass_hpc.source import files
+from torchpass_hpc.source import files, function_values
 from torchpass_hpc.source.files import Function, Loop, last_name
 from torchpass_hpc.source.user_code import is_own_module
 from torchpass_hpc.values import torch_internals
@@ -37,13 +37,15 @@ class Does(Flag):
     SOME_STEP = auto()
     OPTIMIZER_STEP = auto()
     TRAINING_LOOP = auto()
+    HANDS_OVER_STEP = auto()
+    """A function that makes a whole step is passed on. It may be called here, or in a loop further in."""
 
 
-_known: dict[tuple[Function, int], Does] = {}
+_known: dict[tuple[ast.AST, int], Does] = {}
 
 
 def role_of(loop: Loop, variables: Mapping[str, Any] = {}) -> Role | None:
-    return _role(loop, _Reader(variables).does(_turn(loop)))
+    return _role(loop, _Reader(variables, loop).does(_turn(loop)))
 
 
 def may_train(loop: Loop) -> bool:
@@ -55,7 +57,7 @@ def may_train(loop: Loop) -> bool:
 
 
 def trains(statements: list[ast.stmt]) -> bool:
-    return bool(_Reader({}).does(statements) & ~Does.SOME_STEP)
+    return bool(_Reader({}, statements[0]).does(statements) & ~Does.SOME_STEP)
 
 
 def _is_bare(call: ast.Call) -> bool:
@@ -71,12 +73,21 @@ def _turn(loop: Loop) -> list[ast.AST]:
 
 
 def _role(loop: Loop, does: Does) -> Role | None:
-    if Does.BACKWARD in does and does & (Does.SOME_STEP | Does.OPTIMIZER_STEP):
+    if _is_whole_step(does):
         return None if _goes_over_optimizers(loop) else Role.STEPS
     if Does.TRAINING_LOOP in does:
         return Role.EPOCHS
-    steps = Does.OPTIMIZER_STEP in does or Does.SOME_STEP | Does.ZERO_GRAD in does
+    steps = does & (Does.OPTIMIZER_STEP | Does.HANDS_OVER_STEP) or Does.SOME_STEP | Does.ZERO_GRAD in does
     return Role.STEPS if steps and not _goes_over_optimizers(loop) else None
+
+
+def _is_whole_step(does: Does) -> bool:
+    return Does.BACKWARD in does and bool(does & (Does.SOME_STEP | Does.OPTIMIZER_STEP))
+
+
+def _handed_over(does: Does) -> Does:
+    """Anything less, such as an optimizer's closure, is as good as called."""
+    return Does.HANDS_OVER_STEP if _is_whole_step(does) else does
 
 
 def _goes_over_optimizers(loop: Loop) -> bool:
@@ -96,8 +107,9 @@ def _names_in(node: ast.AST) -> set[str]:
 
 
 class _Reader:
-    def __init__(self, variables: Mapping[str, Any], depth: int = 0) -> None:
+    def __init__(self, variables: Mapping[str, Any], place: ast.AST | None, depth: int = 0) -> None:
         self._variables = variables
+        self._place = place
         self._depth = depth
 
     def does(self, nodes: Iterable[ast.AST]) -> Does:
@@ -108,6 +120,8 @@ class _Reader:
                 inner = self.does(_turn(node))
                 does |= Does.TRAINING_LOOP if _role(node, inner) else inner
                 does |= self.does([*node.orelse, *([node.iter] if isinstance(node, ast.For) else [])])
+            elif isinstance(node, ast.Lambda):
+                does |= _handed_over(self.does([node.body]))
             elif not isinstance(node, Function | ast.ClassDef):
                 does |= self.does(ast.iter_child_nodes(node))
                 if isinstance(node, ast.Call):
@@ -122,10 +136,14 @@ class _Reader:
             does |= self._step(call.func.value)
         if self._is_handed_an_optimizer(call):
             does |= Does.BACKWARD | Does.OPTIMIZER_STEP
-        # A function that is handed over, such as an optimizer's closure, is as good as called.
         handed = (files.functions.get(each.id, ()) for each in call.args if isinstance(each, ast.Name))
-        for callee in (*self._callees(call), *(each for found in handed for each in found)):
-            does |= self._function(callee)
+        for function in (each for found in handed for each in found):
+            does |= _handed_over(self._function(function, function))
+        for callee in self._callees(call):
+            does |= self._function(callee, callee)
+        # Whatever a variable holds just now, since a loop that also evaluates is judged only once.
+        for value in function_values.held_by(call.func, self._place):
+            does |= self._function(*value)
         # A scheduler may wrap an optimizer. But a `step` with a backward pass is some optimizer's own.
         if name == "step" and isinstance(call.func, ast.Attribute) and not self._step(call.func.value):
             return does & ~Does.BACKWARD
@@ -177,13 +195,15 @@ class _Reader:
             return []  # model.train()
         return files.methods.get(name, [])
 
-    def _function(self, function: Function) -> Does:
+    def _function(self, function: ast.AST, place: ast.AST | None) -> Does:
         key = (function, len(files.indexed))
         if key not in _known:
             if self._depth > _DEEPEST:
                 return Does.NOTHING
             _known[key] = Does.NOTHING  # For a function that calls itself.
-            _known[key] = _Reader({}, self._depth + 1).does(function.body)
+            assert isinstance(function, Function | ast.Lambda)
+            body = function.body if isinstance(function, Function) else [function.body]
+            _known[key] = _Reader({}, place, self._depth + 1).does(body)
         return _known[key]
 
     def _value(self, expression: ast.expr) -> Any:

@@ -43,6 +43,7 @@ def survive(train, reference):
         pytest.param("while_true", marks=long),
         pytest.param("trainer_class", marks=long),
         pytest.param("imported_loop", marks=long),
+        pytest.param("step_closure", marks=long),
         pytest.param("progress_bar", marks=long),
         pytest.param("plateau", marks=long),
         pytest.param("range_test", marks=long),

@@ -71,6 +71,55 @@ ROLES = {
         for turn in r:  # STEPS
             solver.step(closure)
     """,
+    "a step that is handed to the loop": """
+        def learn(batch):
+            loss.backward()
+            optimizer.step()
+        def sweep(loader, fn):
+            for batch in loader:  # STEPS
+                fn(batch)
+        def look(loader, fn):
+            for batch in loader:
+                fn(batch)
+        def sweep_by_name(loader, *, fn):
+            for batch in loader:  # STEPS
+                fn(batch)
+        for epoch in r:  # EPOCHS
+            sweep(loader, learn)
+            look(loader, print)
+        for epoch in r:  # EPOCHS
+            sweep_by_name(loader, fn=lambda batch: learn(batch.to(device)))
+        for batch in loader:  # STEPS
+            library.retry(learn, batch)
+    """,
+    "a step that is made or wrapped": """
+        def make(model):
+            def inner(batch):
+                loss.backward()
+                optimizer.step()
+            return torch.compile(inner) if fast else inner
+        def learn(model, batch):
+            loss.backward()
+            optimizer.step()
+        class Runner:
+            def __init__(self, fn):
+                self.fn = fn
+            def go(self):
+                for batch in self.loader:  # STEPS
+                    self.fn(batch)
+        Runner(make(model)).go()
+        def main():
+            for epoch in r:  # EPOCHS
+                made = make(model)
+                for batch in loader:  # STEPS
+                    made(batch)
+            for epoch in r:  # EPOCHS
+                bound = functools.partial(learn, model)
+                for batch in loader:  # STEPS
+                    bound(batch)
+            for batch in validation:
+                model(batch)
+    """,
 }
 
 
