@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from support.guarded import output_of
 from support.slurm_cluster import Cluster
 from support.slurm_training import SAY_RANK, USERS_SRUN, Launched, SlurmTraining
+from support.training import SCRIPTS
 
 pytestmark = pytest.mark.nodes(3)
 
@@ -22,6 +24,20 @@ LAUNCHERS_PACKAGES = [
     "xxhash",
     "yaml",
 ]
+# As enroot does it: a user namespace, a root and a /tmp of its own, and no preloaded library from outside.
+CONTAINER = """#!/bin/sh -e
+[ "$INSIDE" ] || INSIDE=1 exec unshare --map-current-user --keep-caps --mount "$0" "$@"
+root=$(dirname "$0")/root
+mount -t tmpfs image "$root"
+for each in /*; do
+    if [ -L "$each" ]; then cp -P "$each" "$root"
+    elif [ -d "$each" ]; then mkdir "$root$each"; [ "$each" = /tmp ] || mount --rbind "$each" "$root$each"
+    fi
+done
+mkdir -p "$root$PWD"
+mount --rbind "$PWD" "$root$PWD"
+exec env -u LD_PRELOAD TMPDIR=/tmp unshare --root "$root" --wd "$PWD" setpriv --ambient-caps -all "$@"
+"""
 
 
 def has_launcher(cluster, node):
@@ -168,6 +184,26 @@ def test_in_containers_without_slurm_or_the_site_file_from_a_python_without_torc
     assert (move["rung"], move["interface"]) == ("live_swap", "fast0")
     assert job.warnings() == []
     job.results.assert_identical_to(light_reference)
+
+
+@pytest.mark.long
+def test_the_write_guard_works_in_a_container_with_its_own_root(cluster, reference):
+    cluster.write("root/keep", "")
+    container = cluster.write("container", CONTAINER, executable=True)
+    script, env = "transparent/side_effects.py", {"PYTHONPATH": str(SCRIPTS)}
+    batch_script = f"torchpass-run --transparent --spares 1 --srun-args {container} $SCRIPT"
+    faults = {"TEST_FAULTS": "0:8:end:SIGKILL"}
+    job = SlurmTraining(
+        cluster, batch_script, script=script, features="mappings names", holds=[3], env=env | faults
+    )
+
+    move = job.drain("n2")
+    assert "image / tmpfs" in Path(f"/proc/{job.worker(0).outer_pid}/mounts").read_text()
+    assert job.finish() == "COMPLETED"
+
+    assert move["rung"] == "live_swap" and job.recoveries() == [("live_swap", [0], [])]
+    job.assert_exact(expected := reference("mappings names", script, 2, **env))
+    assert job.results.strikes() == 1 and output_of(job.results) == output_of(expected)
 
 
 @pytest.mark.nodes(2)

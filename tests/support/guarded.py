@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -17,6 +18,7 @@ from torchpass_hpc.setup import process
 
 process.begin(is_early=False)
 guard.begin(process.journal())
+guard.keep_notes_in(int(sys.argv[1]))
 answers = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
 for line in sys.stdin:
@@ -33,7 +35,8 @@ class Process:
     def __init__(self, job, rank, origin, variables):
         self.job = job
         self.process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM],
+            [sys.executable, "-c", _PROGRAM, str(notes := job.memory(rank))],
+            pass_fds=[notes],
             cwd=job.folder,
             env=os.environ
             | {"LD_PRELOAD": str(guard_library.build()), "RANK": str(rank), "TMPDIR": str(job.temporary)}
@@ -53,16 +56,22 @@ class Process:
 
     def snapshot(self, step):
         """Returns what a rollback to it needs."""
-        return step, self(f"guard.end_setup(); result = guard.flush(); guard.mark((0, {step}))")
+        code = "guard.end_setup(); result = repr((guard.flush(), guard.capture(False)))"
+        return step, self(f"{code}; guard.mark((0, {step}))")
 
     def park(self):
         self("guard.park()")
 
-    def restore(self, snapshot):
-        step, offsets = snapshot
+    def roll_back(self, snapshot):
+        """Returns the obstacle."""
+        step, saved = snapshot
         self("guard.end_setup()")
-        self(f"guard.roll_back((0, {step}), {self.job.attempt}, lambda: None); guard.go_on({offsets})")
-        self(f"guard.mark((0, {step}))")
+        return self(f"result = guard.roll_back((0, {step}), {self.job.attempt}, lambda: None, {saved}[1])")
+
+    def restore(self, snapshot):
+        obstacle = self.roll_back(snapshot)
+        assert not obstacle, obstacle
+        self(f"guard.go_on({snapshot[1]}[0]); guard.mark((0, {snapshot[0]}))")
 
     def kill(self):
         self.process.kill()
@@ -74,15 +83,26 @@ class Process:
 
 
 class Job:
-    def __init__(self, root):
+    def __init__(self, root, state=None):
         self.folder, self.temporary = root / "job", root / "tmp"
-        self.setup = root / "state" / "launch" / "setup"
+        self.setup = (state or root / "state") / "launch" / "setup"
         for each in (self.folder, self.temporary, self.setup):
             each.mkdir(parents=True)
         self.attempt, self.run = 1, "first"
-        self._processes = []
+        self._processes, self._memory = [], {}
+
+    def memory(self, rank):
+        """What an agent keeps for the rank."""
+        if rank not in self._memory:
+            self._memory[rank] = os.memfd_create("notes")
+        return self._memory[rank]
+
+    def lose_node(self):
+        self.close()
 
     def start(self, origin="fresh", rank=0, **variables):
+        if origin == "fresh" and rank in self._memory:
+            os.close(self._memory.pop(rank))
         self._processes.append(Process(self, rank, origin, variables))
         return self._processes[-1]
 
@@ -93,6 +113,14 @@ class Job:
         for each in self._processes:
             if each.process.poll() is None:
                 each.kill()
+        while self._memory:
+            os.close(self._memory.popitem()[1])
+
+
+def output_of(run):
+    """What a script has left in `out`, with the numbers and secrets in its names left out."""
+    found = tree(run.directory / "out").items()
+    return sorted((re.sub("[0-9a-f]{16}|[0-9]{2,}", "*", name), content or b"") for name, content in found)
 
 
 def tree(folder: Path):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from torchpass_hpc.guard import changes, view
+from torchpass_hpc.guard.journal import Saved
 from torchpass_hpc.guard.library import Flag, is_preloaded
 from torchpass_hpc.guard.without_library import WriteDetector
 from torchpass_hpc.guard.worker import Guard
@@ -143,13 +144,29 @@ def obstacle_to_steps() -> str:
 
 
 def journal_failure() -> str:
-    """Why a change could not be noted, if that has happened."""
+    """Why changes do not reach the state directory, while that is so."""
     return os.strerror(number) if _guard and (number := _guard.library.shared.failure) else ""
 
 
 def flush() -> dict[str, int]:
     """With each snapshot. Returns the offsets of the open files."""
     return _guard.files.flush() if _guard else {}
+
+
+def capture(is_pausing: bool) -> Saved | None:
+    """After `flush`, for `roll_back`. `is_pausing` means that the rank may move before its next step."""
+    return _guard.changes.capture(_guard.files.has_any, is_pausing) if _guard else None
+
+
+def keep_notes_in(descriptor: int) -> None:
+    """Memory that outlives this process, and that the rank's next one on this node gets too."""
+    if _guard:
+        _guard.changes.spool_descriptor = descriptor
+
+
+def is_mapped(address: int) -> bool:
+    """Whether the script may write there, though the guard may keep the pages read-only until it does."""
+    return bool(_guard and _guard.library.native.tp_is_mapped(address))
 
 
 def mark(boundary: tuple[int, int] | None, retained: tuple[int, int] | None = None) -> None:
@@ -167,9 +184,9 @@ def park() -> None:
         _guard.park()
 
 
-def roll_back(boundary: tuple[int, int], attempt: int, check: Callable[[], None]) -> None:
-    if _guard:
-        _guard.roll_back(boundary, attempt, check)
+def roll_back(boundary: tuple[int, int], attempt: int, check: Callable[[], None], saved: Saved | None) -> str:
+    """Returns why the steps since that snapshot must not run again, if so."""
+    return _guard.roll_back(boundary, attempt, check, saved) if _guard else ""
 
 
 def go_on(offsets: dict[str, int]) -> None:

@@ -1,4 +1,4 @@
-"""The journal of what training has done to files, as native/journal.c writes it.
+"""The journal of what training has done to files, as native/journal.c makes it.
 
     v1/changes/RANK/TIME-SNAPSHOT-NODE-LAUNCH-RUN   a segment: records, from that snapshot on
     v1/changes/rollbacks/NAME.json                  which records a rollback has undone
@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROLLBACKS = "rollbacks"
-IS_LOST, IS_LINK = 1, 2
+IS_LOST, IS_LINK, IS_MAPPED, IS_READ = 1, 2, 8, 16
+"""The last means that the writer could read the file too."""
 
 _HEADER = struct.Struct("8I6q")
 
@@ -98,16 +99,22 @@ def segments(folder: Path, rank: str | None = None) -> dict[str, list[Segment]]:
 
 
 def read(segment: Segment) -> Iterator[Change]:
-    """Up to a record that its writer did not finish."""
     try:
-        data = segment.path.read_bytes()
+        return parse(segment, segment.path.read_bytes())
     except OSError:
-        return
+        return iter(())
+
+
+def parse(segment: Segment, data: bytes, since: int = 0) -> Iterator[Change]:
+    """From that snapshot on, and up to a record that its writer did not finish."""
     place = 0
     while place + _HEADER.size <= len(data):
         kind, flags, mode, *sizes, _, snapshot, born, time, offset, length, file_size = _HEADER.unpack_from(
             data, place
         )
+        if snapshot < since:
+            place += _HEADER.size + sum(sizes)
+            continue
         end, parts = place + _HEADER.size, []
         for size in sizes:
             parts.append(data[end : (end := end + size)])
@@ -117,6 +124,14 @@ def read(segment: Segment) -> Iterator[Change]:
         numbers = (flags, mode, snapshot, born, time, offset, length, file_size)
         yield Change(segment, place, Kind(kind), *numbers, path, other, *parts[2:])
         place = end
+
+
+def not_in(folder: Path, rank: str, own: list[Change]) -> list[Change]:
+    """Those of a rank's changes, in the order of time, of which the folder has no record."""
+    found = segments(folder, rank).get(rank, []) if own else []
+    first = max((index for index, each in enumerate(found) if each.time < own[0].time), default=0)
+    times = {each.time for segment in found[first:] for each in read(segment)}
+    return [each for each in own if each.time not in times and each.kind is not Kind.SNAPSHOT]
 
 
 def rollbacks(folder: Path) -> list[dict[str, Any]]:

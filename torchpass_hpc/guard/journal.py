@@ -1,5 +1,6 @@
-"""One rank's part in the journal of changes: its segments, its trash, and its share of each rollback."""
+"""One rank's part in the journal of changes: its segments, and its share of each rollback."""
 
+import functools
 import itertools
 import json
 import os
@@ -11,11 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchpass_hpc.guard import changes, undoing
-from torchpass_hpc.guard.changes import ROLLBACKS, Change, Kind
+from torchpass_hpc.guard import changes, deadline, lost_node, undoing
+from torchpass_hpc.guard.changes import ROLLBACKS, Change, Kind, Segment
 from torchpass_hpc.guard.disks import Disks
 from torchpass_hpc.guard.library import NO_SNAPSHOT, Flag, Library
+from torchpass_hpc.guard.spool import Spool
+from torchpass_hpc.guard.trash import Trash
 from torchpass_hpc.setup.journal import digest
+from torchpass_hpc.wire import shared_memory
 
 _SEGMENT_SECONDS = 60
 _KEPT_SECONDS = 3600
@@ -23,6 +27,10 @@ _KEPT_SECONDS = 3600
 _KEPT_SNAPSHOTS = 3
 _POLL_INTERVAL = 0.005
 _SEGMENT_KILOBYTES, _KEPT_BYTES = 16 << 10, 64 << 20
+_UNNOTED = "the state directory has failed"
+_WAY_OUT = "With --resume the job goes on from the files as they are"
+
+Saved = dict[str, Any]
 
 
 class ChangeJournal:
@@ -30,25 +38,33 @@ class ChangeJournal:
 
     def __init__(self, library: Library, disks: Disks, setup_folder: Path, rank: str, run: str) -> None:
         self.folder = setup_folder / "v1" / "changes"
-        self.trash = setup_folder.parent / "files" / rank
         self.repeats: dict[str, tuple[bytes, bool]] = {}
-        self._library, self._disks, self._rank = library, disks, rank
-        self._is_served = disks.is_served(os.path.realpath(setup_folder))
-        self._node, self._launch, self._run = map(_word, (os.uname().nodename, setup_folder.parent.name, run))
-        self._snapshots: deque[int] = deque(maxlen=_KEPT_SNAPSHOTS)
+        self.spool_descriptor: int | None = None
         self.retained: int | None = None
+        self._library, self._disks, self._rank = library, disks, rank
+        self._node, self._launch, self._run = map(_word, (os.uname().nodename, setup_folder.parent.name, run))
+        self.trash = Trash(library, setup_folder, rank, _word(str(setup_folder)))
+        self._snapshots: deque[int] = deque(maxlen=_KEPT_SNAPSHOTS)
         self._segment_began = 0.0
         self._opens = 0
         self._repeats_until = NO_SNAPSHOT
-        library.shared.trash = os.fsencode(self.trash)
+        self._has_written = False
+        shared = library.shared
+        shared.journal = os.fsencode(self.folder / rank)
+        shared.writer = f"{self._node}-{self._launch}-{self._run}".encode()
+        shared.is_served = disks.is_served(os.path.realpath(setup_folder))
+        with suppress(OSError):
+            shared.device = setup_folder.stat().st_dev
+
+    @functools.cached_property
+    def _spool(self) -> Spool:
+        given = self.spool_descriptor
+        return Spool(self._library, shared_memory.create() if given is None else given)
 
     def clear(self) -> None:
         """For a start from the top."""
         shutil.rmtree(self.folder / self._rank, ignore_errors=True)
-        self.empty_trash()
-
-    def empty_trash(self) -> None:
-        shutil.rmtree(self.trash, ignore_errors=True)
+        self.trash.empty()
 
     def mark(self, snapshot: int) -> None:
         """From now on, changes count as later than that snapshot."""
@@ -56,36 +72,61 @@ class ChangeJournal:
         if snapshot == NO_SNAPSHOT:
             native.tp_mark(snapshot)
             return
+        assert self._spool
         if snapshot not in self._snapshots:
             self._snapshots.append(snapshot)
         if shared.repeats and snapshot > self._repeats_until:
             self._expect({}, [], [])
+        native.tp_mark(snapshot)
         is_old = shared.journalled and time.monotonic() - self._segment_began > _SEGMENT_SECONDS
         is_old = is_old or shared.journalled > _SEGMENT_KILOBYTES
         if is_new := not self._segment_began or is_old:
-            self._begin_segment(snapshot)
-        elif not self._is_served:
-            native.tp_reopen_if_deleted()
-        native.tp_mark(snapshot)
+            self._begin_segment()
         if is_new or shared.opens != self._opens:
             self._opens = shared.opens
             if shared.journalled or is_old:
                 native.tp_note_snapshot()
-        if shared.journalled and self._is_served:
-            native.tp_start_sending(-1)
-        if shared.trashed:
-            self._prune_trash()
+        self.trash.prune(self._oldest())
+
+    def capture(self, has_open_files: bool, is_pausing: bool) -> Saved | None:
+        """What a process on another node needs to know about this one's writes. Plain values."""
+        shared = self._library.shared
+        self._has_written |= bool(shared.journalled)
+        if not (self._has_written or has_open_files):
+            return None
+        return {
+            "launch": self._launch,
+            "run": self._run,
+            "spool": self._spool.token,
+            "is_pausing": is_pausing,
+            "is_behind": bool(shared.failure),
+            "noted_at": time.time_ns() if shared.journalled else 0,
+            "ends": lost_node.file_ends(self._library),
+        }
 
     def flush(self) -> None:
-        """Another node is about to read it."""
+        """Another node is about to read it. The agent ends a worker that does not come to rest."""
+        while not self._library.native.tp_send(True):
+            pass
         if self._library.shared.journalled:
-            with suppress(OSError), open(self._library.shared.journal, "ab") as segment:
-                os.fsync(segment.fileno())
+            for segment in self._own_segments()[-1:]:
+                with suppress(OSError), open(segment.path, "ab") as file:
+                    os.fsync(file.fileno())
 
-    def roll_back(self, snapshot: int, attempt: int, check: Callable[[], None]) -> None:
-        """All ranks call it, once none writes. `check` raises if the wait for another rank is to end."""
+    def roll_back(self, snapshot: int, attempt: int, check: Callable[[], None], saved: Saved | None) -> str:
+        """All ranks call it, once none writes. `check` raises if the wait for another rank is to end.
+
+        Returns why the steps must not run again, if so.
+        """
         self._segment_began = 0.0
         self._snapshots.clear()
+        self._has_written |= bool(saved)
+        self._library.native.tp_forget_recent()
+        lost = saved if saved and self._has_lost_memory(saved, snapshot) else None
+        if lost and lost["run"] == self._run and not self._has_all_notes(lost):
+            return f"its lost node's last changes to files are unknown, as {_UNNOTED}. {_WAY_OUT}"
+        if self._library.shared.gap >= snapshot:
+            return f"a change to a file could not be noted, for want of memory or descriptors. {_WAY_OUT}"
         reports = []
         if changes.segments(self.folder):
             name = f"{self._run}-{attempt}"
@@ -94,10 +135,55 @@ class ChangeJournal:
             local = [each for each in self._on_local_disks(own) if each.segment.node == self._node]
             if any(each.snapshot >= snapshot for each in local):
                 reports.append(self._undo(f"{name}-{self._rank}", local, snapshot))
-        self._repeats_until = max((each["until"] for each in reports), default=NO_SNAPSHOT)
-        lines = [line for each in reports for line in each["lines"].get(self._rank, ())]
+        reports.append(self._undo("", self._only_in_spool(snapshot), snapshot))
+        self._repeats_until = max(each["until"] for each in reports)
+        lines = sorted(tuple(line) for each in reports for line in each["lines"].get(self._rank, ()))
         names = [path for each in reports for path in each["names"]]
+        obstacles = [
+            f"the changes to {path} cannot be undone, as {why}"
+            for each in reports
+            for path, why in each["obstacles"].items()
+        ]
+        if lost and not obstacles:
+            obstacles.append(
+                lost_node.repair(lost["ends"], lambda path: path in names or self._is_local(path))
+            )
         self._expect(_read_lines(lines), names, [path for each in reports for path in each["folders"]])
+        return f"{obstacles[0]}. {_WAY_OUT}" if any(obstacles) else ""
+
+    def _has_lost_memory(self, saved: Saved, snapshot: int) -> bool:
+        """Whether the rank has written on since the snapshot, on a node that cannot be asked."""
+        is_here = saved["spool"] == self._spool.token and self._spool.has_all_since(snapshot)
+        return saved["launch"] == self._launch and not (is_here or saved["is_pausing"])
+
+    def _has_all_notes(self, saved: Saved) -> bool:
+        """Not if the state directory was failing at the snapshot, has been deleted since, or fails now."""
+        is_deleted = saved["noted_at"] and not any(
+            each.time <= saved["noted_at"] for each in self._own_segments()
+        )
+        with suppress(OSError):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            with open(probe := self.folder / f"probe-{self._rank}", "wb") as file:
+                file.write(b"\0")
+            probe.unlink()
+            return not (saved["is_behind"] or is_deleted)
+        return False
+
+    def _only_in_spool(self, snapshot: int) -> list[Change]:
+        """They stay there, since they are not undone, and a later rollback must expect them too."""
+        segment = Segment(Path("spool"), self._rank, 0, snapshot, self._node, self._launch, self._run)
+        found = changes.not_in(
+            self.folder, self._rank, list(changes.parse(segment, self._spool.read(), snapshot))
+        )
+        if not found:
+            self._spool.forget()
+        return found
+
+    def _own_segments(self) -> list[Segment]:
+        return changes.segments(self.folder, self._rank).get(self._rank, [])
+
+    def _is_local(self, path: str) -> bool:
+        return self._disks.mount_of(path) in self._disks.local
 
     def _roll_back_shared(self, name: str, snapshot: int, check: Callable[[], None]) -> dict[str, Any]:
         """One rank does it for all, since one may have renamed a folder that others have written to."""
@@ -133,9 +219,11 @@ class ChangeJournal:
         reach: undoing.Reach = "logs" if any(each.segment.run != self._run for each in due) else "all"
         # First as if all went well: undoing a change twice would do harm, and not undoing it does little.
         is_noted = bool(name) and self._note_rollback(name, due, set())
-        if not is_noted or any(each.segment.launch != self._launch for each in due):
-            reach = "nothing"
-        outcome = undoing.undo(standing, snapshot, reach)
+        is_resumed = any(each.segment.launch != self._launch for each in due)
+        outcome = undoing.undo(standing, snapshot, reach if is_noted and not is_resumed else "nothing")
+        for each in () if is_noted or is_resumed else due:
+            if not (undoing.can_stay(each, snapshot) or each in outcome.markers):
+                outcome.obstacles[each.path] = _UNNOTED
         if is_noted:
             self._note_rollback(name, due, outcome.kept)
         return _report(due, outcome, snapshot)
@@ -159,7 +247,7 @@ class ChangeJournal:
     def _on_local_disks(self, standing: list[Change]) -> list[Change]:
         """Those that no other node can see."""
         folders = {os.path.dirname(each.path) for each in standing if each.path}
-        local = {each for each in folders if self._disks.mount_of(each) in self._disks.local}
+        local = {each for each in folders if self._is_local(each)}
         return [each for each in standing if os.path.dirname(each.path) in local]
 
     def _expect(self, texts: dict[str, tuple[bytes, bool]], names: list[str], folders: list[str]) -> None:
@@ -174,36 +262,26 @@ class ChangeJournal:
             library.set(path, Flag.UNDONE)
         library.shared.repeats = bool(texts or names)
 
-    def _begin_segment(self, snapshot: int) -> None:
+    def _begin_segment(self) -> None:
         shared, self._segment_began = self._library.shared, time.monotonic()
-        name = f"{time.time_ns()}-{snapshot}-{self._node}-{self._launch}-{self._run}"
-        with suppress(OSError):
-            for folder in (self.folder.parent, self.folder, self.folder / self._rank):
-                folder.mkdir(0o700, exist_ok=True)
-        own = changes.segments(self.folder, self._rank).get(self._rank, [])
+        if shared.journalled:
+            self._has_written = True
+            deadline.attempt(functools.partial(self._prune_segments, self._oldest()))
+        shared.segment += 1
+        shared.journalled = 0
+
+    def _prune_segments(self, oldest: int) -> None:
         size = 0
-        for newer, older in itertools.pairwise(reversed(own)):
+        for newer, older in itertools.pairwise(reversed(self._own_segments())):
             with suppress(OSError):
                 size += older.path.stat().st_size
                 is_spare = size > _KEPT_BYTES or time.time() - newer.time / 1e9 > _KEPT_SECONDS
-                if is_spare and newer.snapshot < self._oldest():
+                if is_spare and newer.snapshot < oldest:
                     older.path.unlink()
-        shared.journal = os.fsencode(self.folder / self._rank / name)
-        shared.segment += 1
-        shared.journalled = 0
 
     def _oldest(self) -> int:
         """Of the snapshots that the job may go back to."""
         return self._snapshots[0] if self.retained is None else min(self._snapshots[0], self.retained)
-
-    def _prune_trash(self) -> None:
-        self._library.shared.trashed = 0
-        for name in changes.names_in(self.trash):
-            if (snapshot := name.partition("-")[0]).isdecimal() and int(snapshot) >= self._oldest():
-                self._library.shared.trashed = 1
-            else:
-                with suppress(OSError):
-                    (self.trash / name).unlink()
 
 
 def _report(due: list[Change], outcome: undoing.Outcome, snapshot: int) -> dict[str, Any]:
@@ -216,10 +294,16 @@ def _report(due: list[Change], outcome: undoing.Outcome, snapshot: int) -> dict[
         path for each in with_names for path in (each.path, each.other)[: 1 + (each.kind is Kind.RENAME)]
     }
     until = max((each.snapshot for each in due), default=NO_SNAPSHOT)
-    return {"until": until, "lines": lines, "names": sorted(names), "folders": outcome.removed_folders}
+    return {
+        "until": until,
+        "lines": lines,
+        "names": sorted(names),
+        "folders": outcome.removed_folders,
+        "obstacles": outcome.obstacles,
+    }
 
 
-def _read_lines(lines: list[tuple[str, int, int, bool]]) -> dict[str, tuple[bytes, bool]]:
+def _read_lines(lines: list[tuple[Any, ...]]) -> dict[str, tuple[bytes, bool]]:
     texts = {}
     for path in {each[0] for each in lines}:
         own = [each[1:] for each in lines if each[0] == path]

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from ctypes import c_char, c_int32, c_int64, c_uint32, c_uint64
 from typing import Any
 
+from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.guard_library import VARIABLE
 
 NO_SNAPSHOT = -1
+RECENT_BYTES = 32 * (7 * 8 + 4096 + (1 << 14))
 
 _MAGIC = 0x7470677561726431
 _PATH, _ENTRIES, _NOTES = c_char * 4096, 1 << 18, 1 << 24
@@ -50,11 +52,15 @@ class Entry(ctypes.Structure):
 
 class Shared(ctypes.Structure):
     _fields_ = (
-        *(("magic", c_uint64), ("snapshot", c_int64)),
+        ("magic", c_uint64),
+        *((name, c_int64) for name in ("snapshot", "gap", "latest")),
         *((name, c_uint32) for name in ("mode", "generation", "segment", "noted", "opens", "trashed")),
-        *(("repeats", c_uint32), ("journalled", c_uint32), ("failure", c_int64), ("streams", c_uint64 * 4)),
+        *((name, c_uint32) for name in ("repeats", "journalled", "posted", "answered")),
+        *(("is_served", c_uint32), ("is_recent_locked", c_uint32)),
+        *(("failure", c_int64), ("device", c_uint64), ("streams", c_uint64 * 4)),
         *((name, _PATH) for name in ("private_folder", "journal", "trash", "library")),
-        *(("address", c_char * 64), ("entries", Entry * _ENTRIES), ("notes", c_char * _NOTES)),
+        *((name, c_char * 64) for name in ("address", "spool", "writer", "trash_name")),
+        *(("recent", c_char * RECENT_BYTES), ("entries", Entry * _ENTRIES), ("notes", c_char * _NOTES)),
     )
 
 
@@ -70,6 +76,9 @@ class Library:
         self.native.tp_attach.restype = ctypes.c_void_p
         self.native.tp_entry.restype = ctypes.POINTER(Entry)
         self.native.tp_mark.argtypes = (c_int64,)
+        self.native.tp_announce.argtypes = (ctypes.c_void_p, c_int64)
+        self.native.tp_is_mapped.argtypes = (ctypes.c_void_p,)
+        self.native.tp_is_mapped.restype = self.native.tp_send.restype = ctypes.c_bool
         # A program that the launcher has started may have started this one.
         memory = self.native.tp_attach(os.environb.get(VARIABLE.encode(), b""))
         self.is_inherited = bool(memory)
@@ -117,9 +126,9 @@ class Library:
         return found[1 : 1 + found[0]]
 
     def _create(self) -> int:
-        first = os.memfd_create("torchpass-guard")
+        first = shared_memory.create()
         os.ftruncate(first, ctypes.sizeof(Shared))
-        os.pwrite(first, bytes(c_uint64(_MAGIC)) + bytes(c_int64(NO_SNAPSHOT)), 0)
+        os.pwrite(first, bytes(c_uint64(_MAGIC)) + bytes(c_int64(NO_SNAPSHOT)) * 2, 0)
         # Out of the way of the numbers that a shell script names.
         self.descriptor = fcntl.fcntl(
             first, fcntl.F_DUPFD_CLOEXEC, min(_HIGH_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") // 2)

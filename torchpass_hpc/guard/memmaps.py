@@ -1,63 +1,41 @@
-"""Notes what a NumPy memmap is about to overwrite. The C library sees no call for such a write."""
+"""Tells the guard which bytes of a NumPy memmap an assignment is about to overwrite.
 
-import ctypes
+Any other write to a mapping traps (native/mappings.c). That is dearer for a large one, and notes whole pages,
+which other processes may have a part of.
+"""
+
 import functools
-import mmap
-import os
 from collections.abc import Iterator
-from itertools import zip_longest
 from types import ModuleType
 from typing import Any
 
 from torchpass_hpc.guard.library import NO_SNAPSHOT, Library
 
-_IN_PLACE = ("__setitem__", "fill", "put", "sort", "partition")
+_IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "fill")
 
 
 def follow(library: Library, numpy: ModuleType) -> None:
-    note = library.native.tp_note_overwrite
-    note.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+    native = library.native
 
-    def before_writing(array: Any, key: Any) -> None:
-        is_shared = array._mmap is not None and array.filename and array.mode in ("r+", "w+")
-        if not is_shared or library.shared.snapshot == NO_SNAPSHOT:
-            return
-        path, aligned = os.fsencode(os.path.realpath(array.filename)), array.offset // mmap.PAGESIZE
-        file_start = numpy.frombuffer(array._mmap, "u1").ctypes.data - aligned * mmap.PAGESIZE
-        for address, length in _runs(numpy, array.view(numpy.ndarray), key):
-            note(path, address - file_start, address, length)
-
-    def noting(name: str) -> Any:
+    def announcing(name: str) -> Any:
         stock = getattr(numpy.ndarray, name)
 
         @functools.wraps(stock)
         def method(array: Any, *args: Any, **kwargs: Any) -> Any:
-            before_writing(array, args[0] if name == "__setitem__" else ())
-            return stock(array, *args, **kwargs)
+            if library.shared.snapshot == NO_SNAPSHOT or not native.tp_is_mapped(array.ctypes.data):
+                return stock(array, *args, **kwargs)
+            try:
+                for run in _runs(numpy, array.view(numpy.ndarray), args[0] if name == "__setitem__" else ()):
+                    native.tp_announce(*run)
+                native.tp_send(False)
+                return stock(array, *args, **kwargs)
+            finally:
+                native.tp_close_mappings()
 
         return method
 
-    def plain(value: Any) -> Any:
-        return value.view(numpy.ndarray) if isinstance(value, numpy.memmap) else value
-
-    def call_ufunc(array: Any, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        """Operators such as `+=` come through here too."""
-        outputs = options.get("out", ())
-        targets = [inputs[:2]] if method == "at" else [(each, ()) for each in outputs]
-        for target, key in targets:
-            if isinstance(target, numpy.memmap):
-                before_writing(target, key)
-        options = {name: plain(each) for name, each in options.items()}
-        options |= {"out": tuple(map(plain, outputs))} if outputs else {}
-        result = getattr(ufunc, method)(*map(plain, inputs), **options)
-        made = result if type(result) is tuple else (result,)
-        wrapped = (array.__array_wrap__(each) if type(each) is numpy.ndarray else each for each in made)
-        results = tuple(each if given is None else given for each, given in zip_longest(wrapped, outputs))
-        return results if type(result) is tuple else results[0]
-
     for name in _IN_PLACE:
-        setattr(numpy.memmap, name, noting(name))
-    numpy.memmap.__array_ufunc__ = call_ufunc
+        setattr(numpy.memmap, name, announcing(name))
 
 
 def _runs(numpy: ModuleType, array: Any, key: Any) -> Iterator[tuple[int, int]]:

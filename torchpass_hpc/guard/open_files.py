@@ -6,6 +6,7 @@ import gc
 import io
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Collection
 from contextlib import suppress
@@ -50,6 +51,10 @@ class OpenFiles:
         for descriptor in self._served:
             self._library.native.tp_start_sending(descriptor)
         return offsets
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self._paths)
 
     def note_paths(self) -> None:
         """Before a rollback, or a takeover."""
@@ -103,7 +108,8 @@ class OpenFiles:
 
 
 def flush_all() -> None:
-    for each in gc.get_objects():
+    """The standard streams may be among the objects that the fork server has frozen."""
+    for each in (*gc.get_objects(), sys.stdout, sys.stderr):
         if issubclass(type(each), _LAYERS):
             with suppress(Exception):
                 each.flush() if each.writable() else None
@@ -116,6 +122,26 @@ def switch(descriptor: int, path: str) -> None:
     os.lseek(other, 0, os.SEEK_END)
     os.dup2(other, descriptor, inheritable=os.get_inheritable(descriptor))
     os.close(other)
+
+
+def follow_links() -> None:
+    """A file that is open for writing may have given way to a link, or its folder may."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            is_written = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+            is_deleted = os.readlink(f"/proc/self/fd/{descriptor}").endswith(_DELETED)
+            if is_written and is_deleted and os.path.realpath(path := path_of(descriptor)) != path:
+                switch(descriptor, path)
+
+
+def unlink_unless_behind_link(path: str) -> None:
+    with suppress(OSError):
+        folder = os.open(os.path.dirname(path), os.O_PATH)
+        try:
+            if path_of(folder) == os.path.dirname(path):
+                os.unlink(os.path.basename(path), dir_fd=folder)
+        finally:
+            os.close(folder)
 
 
 def map_real_files(library: Library, private_folder: str, mapped_privately: Collection[str]) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from torchpass_hpc.guard.changes import IS_LINK, Change, Kind, markers
+from torchpass_hpc.guard.changes import IS_LINK, IS_MAPPED, IS_READ, Change, Kind, markers
 
 Reach = Literal["all", "logs", "nothing"]
 Span = tuple[int, int]
@@ -20,6 +20,7 @@ _OF_CONTENT = (Kind.APPEND, Kind.WRITE, Kind.RESIZE)
 _BESIDE_DATABASE = ("-journal", "-wal", "-shm")
 _INDEX_HEADER = 96
 _PAGE = 4096
+_IN_USE = "another process or thread has written to it meanwhile"
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Outcome:
     markers: set[Change] = field(default_factory=set)
     """These stay for good."""
     removed_folders: list[str] = field(default_factory=list)
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """By path: why a change stays that the replay cannot be told to expect."""
 
 
 def undo(changes: list[Change], snapshot: int, reach: Reach) -> Outcome:
@@ -42,6 +45,11 @@ def is_done_again(change: Change, snapshot: int) -> bool:
     return change.snapshot >= snapshot and change.born >= snapshot
 
 
+def can_stay(change: Change, snapshot: int) -> bool:
+    """Whether the replay comes out right although the change is not undone."""
+    return change.kind is Kind.SNAPSHOT or _is_at_end(change) or not is_done_again(change, snapshot)
+
+
 class _Undoing:
     def __init__(self, changes: list[Change], snapshot: int, reach: Reach) -> None:
         changes = [each for each in changes if each.kind is not Kind.SNAPSHOT]
@@ -49,11 +57,16 @@ class _Undoing:
         self._outcome = Outcome(markers=markers(self._due))
         self._due = [each for each in self._due if each not in self._outcome.markers]
         self._chosen = {each for each in self._due if is_done_again(each, snapshot) and reach != "nothing"}
+        made = {each.path: each.time for each in reversed(self._due) if each.kind is Kind.CREATE}
+        lost = [each for each in self._chosen if each.is_lost and made.get(each.path, each.time) >= each.time]
+        for each in lost if reach == "all" else ():
+            self._outcome.obstacles[each.path] = "its earlier content could not be kept"
         # Or a new checkpoint would go while the old one cannot come back.
-        if reach == "logs" or any(each.is_lost for each in self._chosen):
+        if reach == "logs" or lost:
             logs = _logs(self._due)
             self._chosen = {each for each in self._chosen if each.path in logs and not each.is_lost}
-        self._last_kept = {each.path: each.time for each in changes if each not in self._chosen}
+        self._staying = [each for each in changes if each not in self._chosen]
+        self._last_kept = {each.path: each.time for each in self._staying}
         self._appended = {each.path for each in changes if each.kind is Kind.APPEND}
 
     def run(self) -> Outcome:
@@ -71,6 +84,8 @@ class _Undoing:
                 is_undone = False
             if not is_undone:
                 self._outcome.kept.add(change)
+            elif change.kind is Kind.CREATE:
+                self._outcome.obstacles.pop(change.path, None)
         for path, writes in waiting.items():
             self._undo_content(path, writes)
         for path in databases:
@@ -95,12 +110,17 @@ class _Undoing:
                 and _can_rewind(path, _last_writes(path, family))
                 for path in paths
             )
+            if not is_ours and any(each.kind is Kind.WRITE and each in self._chosen for each in family):
+                self._outcome.obstacles[base] = _IN_USE
             self._chosen -= {each for each in family if not is_ours or each.path not in paths}
             chosen += [base] if is_ours else []
         return chosen
 
     def _undo_content(self, path: str, writes: list[Change]) -> None:
         """`writes` are the newest first."""
+        if all(each.flags & IS_MAPPED for each in writes):
+            self._undo_mapped(path, writes)
+            return
         runs = [list(run) for _, run in itertools.groupby(writes, _is_at_end)]
         if len(runs) > 1 and any(each.kind is Kind.APPEND for each in writes):  # A log that has been cut.
             for run in runs:
@@ -124,7 +144,26 @@ class _Undoing:
                 return
         except OSError:
             pass
+        self._keep(path, writes)
+
+    def _undo_mapped(self, path: str, writes: list[Change]) -> None:
+        """Ranks often share such a file, so only writes to the same bytes are in each other's way."""
+        own = [each for each in writes if each in self._chosen and each.old]
+        later = [each for each in self._staying if each.path == path and own and each.time > own[-1].time]
+        with suppress(OSError):
+            is_clear = not any(_is_on_top(other, each) for other in later for each in own)
+            if own and is_clear and _can_rewind(path, own):
+                _rewind(path, own)
+                writes = [each for each in writes if each not in self._chosen]
+        self._keep(path, writes)
+
+    def _keep(self, path: str, writes: list[Change]) -> None:
+        """A step that only writes puts the same bytes there again. One that also reads may not."""
         self._outcome.kept.update(writes)
+        if os.path.exists(path) and any(
+            each.flags & IS_READ and each.old and each in self._chosen for each in writes
+        ):
+            self._outcome.obstacles[path] = _IN_USE
 
     def _undo_name(self, change: Change) -> bool:
         path, is_there = change.path, os.path.lexists(change.path)
@@ -179,6 +218,11 @@ def _last_writes(path: str, changes: list[Change]) -> list[Change]:
             break
         writes.append(each)
     return writes
+
+
+def _is_on_top(later: Change, change: Change) -> bool:
+    overlaps = later.offset < change.offset + change.length and change.offset < later.offset + later.length
+    return later.time > change.time and (overlaps or not later.flags & IS_MAPPED)
 
 
 def _is_at_end(change: Change) -> bool:

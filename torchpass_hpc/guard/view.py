@@ -11,6 +11,7 @@ from torchpass_hpc.guard import open_files, undoing
 from torchpass_hpc.guard.changes import IS_LINK, Change, Kind, markers
 from torchpass_hpc.guard.disks import Disks
 from torchpass_hpc.guard.library import Flag, Library, Mode
+from torchpass_hpc.guard.trash import Trash
 
 _PREFIX = "torchpass-view-"
 _CHANGED = Flag.GONE | Flag.PRIVATE | Flag.ALIAS | Flag.UNLISTED
@@ -42,7 +43,7 @@ def make_folder(library: Library, name: str, is_on_new_disk: Callable[[str], boo
     library.set(folder, Flag.UNGUARDED)
 
 
-def hide_unfinished(library: Library, unfinished: list[Change], held: Path) -> None:
+def hide_unfinished(library: Library, unfinished: list[Change], trash: Trash) -> None:
     """Shows files as they were at the last snapshot, so that resume code meets none that is half written."""
     renamed = {path for each in unfinished if each.kind is Kind.RENAME for path in (each.path, each.other)}
     # An empty file may be a checkpoint that has only just been opened, so only folders count as markers here.
@@ -61,8 +62,8 @@ def hide_unfinished(library: Library, unfinished: list[Change], held: Path) -> N
             private.parent.mkdir(parents=True, exist_ok=True)
             flags = Flag.PRIVATE
             if change.other and not change.flags & IS_LINK:
-                held.mkdir(parents=True, exist_ok=True)
-                os.link(change.other, name := held / f"held-{os.getpid()}-{number}")  # Its owner may go on.
+                name = trash.beside(change.other) / f"held-{os.getpid()}-{number}"
+                os.link(change.other, name)  # Its owner may go on.
                 private.symlink_to(name)
                 flags |= Flag.ALIAS
             else:

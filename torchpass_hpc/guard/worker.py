@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchpass_hpc.guard import changes, memmaps, open_files, setup_record, view
+from torchpass_hpc.guard import changes, deadline, memmaps, open_files, setup_record, twins, view
 from torchpass_hpc.guard.disks import Disks
-from torchpass_hpc.guard.journal import ChangeJournal
+from torchpass_hpc.guard.journal import ChangeJournal, Saved
 from torchpass_hpc.guard.library import NO_SNAPSHOT, Flag, Library, Mode
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.setup.journal import Journal, digest
@@ -32,6 +32,7 @@ class Guard:
         self._journal = journal
         self._record: setup_record.Record | None = journal.earlier.get(_RECORD)
         self._noted = 0
+        self._has_just_taken_over = False
         self._pid = os.getpid()
         if not library.is_inherited:
             self._begin(origin == "fresh", environment, unguarded)
@@ -52,8 +53,11 @@ class Guard:
         if shared.mode & Mode.RECORDING:
             shared.mode &= ~Mode.RECORDING.value
             notes = list(self.library.notes())
-            self._journal.add(_RECORD, setup_record.summarise(notes))
-            self._note_removals()
+            self._journal.add(
+                _RECORD,
+                setup_record.summarise(notes) | {"words": twins.own_words(), "launch": self._journal.folder},
+            )
+            self._read_notes()
             self._note_disks()
             if program := setup_record.static_program(notes):
                 self.obstacle = (
@@ -64,20 +68,25 @@ class Guard:
             view.end_setup(self.library)
 
     def mark(self, boundary: tuple[int, int] | None) -> None:
-        self.changes.mark(changes.number(boundary) if boundary else NO_SNAPSHOT)
+        if boundary and self._has_just_taken_over:  # By now the other new processes have made their links.
+            self._has_just_taken_over = False
+            open_files.follow_links()
         if self.library.shared.noted != self._noted:
-            self._note_removals()
+            self._read_notes()
+        self.changes.mark(changes.number(boundary) if boundary else NO_SNAPSHOT)
 
     def park(self) -> None:
         self.files.note_paths()
         self.mark(None)
         self.changes.flush()
 
-    def roll_back(self, boundary: tuple[int, int], attempt: int, check: Callable[[], None]) -> None:
+    def roll_back(
+        self, boundary: tuple[int, int], attempt: int, check: Callable[[], None], saved: Saved | None
+    ) -> str:
         shared = self.library.shared
         mode, shared.mode = shared.mode, 0
         try:
-            self.changes.roll_back(changes.number(boundary), attempt, check)
+            return self.changes.roll_back(changes.number(boundary), attempt, check, saved)
         finally:
             shared.mode = mode
 
@@ -91,12 +100,15 @@ class Guard:
         strays = {own: each for own, each in strays.items() if own != each[1]}
         made = [own for own in strays if Flag.OWN in library.flags(own)]
         self._mark_removed()
+        pairs = self._twins()
         view.lower(library)
         for file, path in strays.values():
             open_files.switch(file.fileno(), path)
-        for path in made:
-            with suppress(OSError):
-                os.unlink(path)
+        for path in (each for each in made if each not in pairs):
+            open_files.unlink_unless_behind_link(path)
+        twins.link(pairs, self._journal.folder)
+        open_files.follow_links()
+        self._has_just_taken_over = True
         self._noted = library.shared.noted
         for path in self._record["created"] if self._record else ():
             library.set(path, Flag.CREATED)
@@ -144,8 +156,25 @@ class Guard:
             unfinished = changes.unfinished(self.changes.folder)
             unfinished = [each for each in unfinished if disks.mount_of(each.path) not in new]
             view.hide_unfinished(library, unfinished, self.changes.trash)
-            library.shared.trashed = 1
+            self.changes.trash.inherit()
         library.shared.mode = Mode.UP | (Mode.NOTING_READS | Mode.RECORDING if is_trial else Mode.HIDING)
+
+    def _twins(self) -> dict[str, str]:
+        """A job that resumes another may have been given other names on purpose."""
+        library, record = self.library, self._record
+        if not record or record.get("launch") != self._journal.folder:
+            return {}
+        created = set(record["created"])
+        made = [path for kind, path, _ in library.notes() if kind == "C" and path not in created]
+        # The view drops this flag from what the set-up makes again.
+        originals = [
+            each
+            for each in record["created"]
+            if library.flags(each) & (Flag.CREATED | Flag.OWN) == Flag.CREATED
+        ]
+        return twins.pair(
+            [each for each in made if Flag.OWN in library.flags(each)], originals, record["words"]
+        )
 
     def _mark_removed(self) -> None:
         """What the original's set-up made, and the job has deleted since."""
@@ -158,15 +187,16 @@ class Guard:
         for name in self._disks.names():
             self._journal.add(_DISK + name, True)
 
-    def _note_removals(self) -> None:
+    def _read_notes(self) -> None:
         notes = list(self.library.notes(self._noted))
         self._noted = self.library.shared.noted
-        for kind, path, _ in notes:
-            if kind == "R":
-                self._journal.add(_REMOVED + path, True)
+        if removed := [_REMOVED + path for kind, path, _ in notes if kind == "R"]:
+            deadline.attempt(lambda: [self._journal.add(key, True) for key in removed])
+        for path in (path for kind, path, _ in notes if kind == "T"):
+            self.changes.trash.add(Path(path))
 
     def _at_exit(self) -> None:
         if os.getpid() == self._pid and not self.is_up:
             self.mark(None)
             if self.library.shared.trashed:
-                self.changes.empty_trash()
+                self.changes.trash.empty()

@@ -9,6 +9,7 @@ from typing import Any
 from torchpass_hpc.setup import process
 from torchpass_hpc.trackers.base import Tracker, TrackerContext
 from torchpass_hpc.trackers.wandb_stream import Stream
+from torchpass_hpc.wire import leftovers
 
 _GIVEN = ("root_dir", "project", "run_id", "run_name")
 """A job that resumes another with other arguments for these wants a run of its own."""
@@ -97,7 +98,9 @@ class Wandb(Tracker):
             self._stream = Stream(self._context, identity["journal"], is_repeat=True)
             self._identity = identity
             return
-        journal = os.path.join(process.journal().folder, f"wandb-{settings.run_id}-{os.urandom(4).hex()}")
+        journal = str(
+            leftovers.folder(process.journal().folder) / f"wandb-{settings.run_id}-{os.urandom(4).hex()}"
+        )
         self._stream = Stream(self._context, journal, is_repeat=False)
         self._identity = {"journal": journal}
 

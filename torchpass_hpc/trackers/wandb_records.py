@@ -16,10 +16,20 @@ _FILE_HEADER = 7
 _WHOLE, _FIRST, _LAST = 1, 2, 4
 
 
-def append(path: str, boundary: m.Boundary, record: bytes) -> int:
-    """Returns how many bytes that took. Closing the file each time takes it to a network disk at once."""
-    with io.FileIO(path, "a") as raw, io.BufferedWriter(raw) as file:
-        return file.write(_ENTRY.pack(*boundary, len(record)) + record)
+def entry(boundary: m.Boundary, record: bytes) -> bytes:
+    return _ENTRY.pack(*boundary, len(record)) + record
+
+
+def write(path: str, offset: int, entries: bytes) -> None:
+    """May be done again after a failure. Closing the file each time takes it to a network disk at once."""
+    if not offset:
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    with (
+        io.FileIO(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "w") as raw,
+        io.BufferedWriter(raw) as file,
+    ):
+        file.seek(offset)
+        file.write(entries)
 
 
 def read_journal(path: str) -> tuple[list[tuple[m.Boundary, bytes]], int]:

@@ -5,6 +5,7 @@ the step that it is from. That tells which records of a repeated step to drop. A
 sends the whole journal to its own service, which so writes one complete file in place of the old one.
 """
 
+import functools
 import importlib
 import os
 import shutil
@@ -16,12 +17,14 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from torchpass_hpc import guard
+from torchpass_hpc.guard import deadline
 from torchpass_hpc.trackers import wandb_records
 from torchpass_hpc.trackers.base import SETUP, TrackerContext
 from torchpass_hpc.wire import messages as m
 
 _NOT_LOGGED = ("header", "telemetry", "exit", "request")
 _PATIENCE = 600.0
+_MOST_UNWRITTEN = 4 << 20
 
 
 class Stream:
@@ -35,6 +38,8 @@ class Stream:
         """For `go_on`."""
         self._context = place
         self._journal = journal
+        self._unwritten = b""
+        """The journal's end, while the state directory fails."""
         self._record = importlib.import_module("wandb.proto.wandb_internal_pb2").Record
         self._lock = threading.RLock()
         self._boundary = self._furthest = SETUP
@@ -136,16 +141,20 @@ class Stream:
             if not self._is_new(kind):
                 return
             if self.length >= 0:
-                try:
-                    self.length += wandb_records.append(
-                        self._journal, self._boundary, record.SerializeToString()
-                    )
-                except OSError:
-                    self.length = -1
+                self._add_to_journal(wandb_records.entry(self._boundary, record.SerializeToString()))
             if self._backlog is not None:
                 self._backlog.append(record)
                 return
         self._send(record, **options)
+
+    def _add_to_journal(self, entry: bytes) -> None:
+        self._unwritten += entry
+        self.length += len(entry)
+        start = self.length - len(self._unwritten)
+        if deadline.attempt(functools.partial(wandb_records.write, self._journal, start, self._unwritten)):
+            self._unwritten = b""
+        elif len(self._unwritten) > _MOST_UNWRITTEN:
+            self._unwritten, self.length = b"", -1
 
     def _is_new(self, kind: str) -> bool:
         if self._boundary != self._context.boundary:

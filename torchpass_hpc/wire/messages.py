@@ -57,7 +57,7 @@ class Attach(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """Attached: the rank's step digests, then a live replacement's set-up record or else its snapshot."""
+    """Attached: the rank's step digests and file notes, then its set-up record if live, or its snapshot."""
 
     rank: int
     origin: Origin

@@ -1,11 +1,8 @@
 """Gets this process out of its collectives after a failure, and out of the job after a move."""
 
 import functools
-import gc
-import io
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -21,6 +18,7 @@ from torchpass_hpc.comms.errors import ABANDONED
 from torchpass_hpc.comms.interruptible import InterruptibleCollectives
 from torchpass_hpc.comms.stores import STORES
 from torchpass_hpc.data.torch_internals import watch_workers
+from torchpass_hpc.guard import open_files
 from torchpass_hpc.parallel.ddp import BackwardPasses
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.connection import AgentConnection, shorten
@@ -30,8 +28,6 @@ from torchpass_hpc.worker.protection import Protection
 _POLL_INTERVAL = 1.0
 _TIME_TO_PARK = 2.0
 _TIME_BETWEEN_STEPS = 10.0
-
-_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 class CommAborter:
@@ -201,10 +197,7 @@ def exit_without_cleanup() -> NoReturn:
     Unwinding would run the script's `finally` blocks and exit handlers, which save final checkpoints, close
     trackers and call collectives. But what the script has already written must reach its files.
     """
-    for candidate in (*gc.get_objects(), sys.stdout, sys.stderr):
-        if issubclass(type(candidate), _BUFFERED):
-            with suppress(Exception):
-                candidate.flush()
+    open_files.flush_all()
     with suppress(Exception):
         # A checkpoint may be half written by a thread or a pool. The agent bounds this wait.
         threading._shutdown()  # type: ignore[attr-defined]

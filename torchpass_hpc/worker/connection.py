@@ -44,7 +44,7 @@ class AgentConnection:
         stacks = shared_memory.create()
         faulthandler.register(signal.SIGRTMIN + m.STACK_SIGNAL_OFFSET, stacks)
         self._channel.send(m.Attach(os.getpid()), [stacks])
-        welcome, (self.step_digests, *self.welcome_descriptors) = self._channel.receive()
+        welcome, (self.step_digests, self.file_notes, *self.welcome_descriptors) = self._channel.receive()
         assert isinstance(welcome, m.Welcome)
         self.welcome = welcome
 

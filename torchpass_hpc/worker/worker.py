@@ -41,7 +41,7 @@ from torchpass_hpc.writes.in_flight import Writes
 
 Fill = Callable[[SnapshotWriter], Registered | None]
 
-_FILES = "files"
+_FILES, _LATEST_WRITES = "files", "latest writes"
 _END_PATIENCE = 3
 """In heartbeat timeouts. A rank that gives up waiting for its peers only forgoes a live swap."""
 
@@ -61,6 +61,7 @@ class Worker:
     def __init__(self, connection: AgentConnection) -> None:
         Worker.current, welcome = self, connection.welcome
         self.connection = connection
+        guard.keep_notes_in(connection.file_notes)
         self.mailbox = mailbox = Mailbox(connection.send)
         self.watchdog = HangWatchdog(connection, mailbox)
         self.protection = protection = Protection(connection)
@@ -108,7 +109,7 @@ class Worker:
         self._snapshot_boundary: m.Boundary | None = None
         self._attempt = 0
         """Of the latest recovery."""
-        self._is_audited = self._is_failure_told = False
+        self._is_audited = self._is_failure_told = self._is_pausing = False
         self._is_manual_loop = False
 
     def end_setup(self, is_manual_loop: bool, search: ScriptState, exemptions: Exemptions) -> None:
@@ -182,6 +183,7 @@ class Worker:
 
     def begin_snapshot(self, stop: m.StopAt | None, fill: Fill) -> SnapshotWriter | None:
         """None if it failed, which has then been reported."""
+        self._is_pausing = stop is not None
 
         def fill_all(writer: SnapshotWriter) -> None:
             writer.add("plain loop", self._is_manual_loop)
@@ -204,6 +206,7 @@ class Worker:
     def finish_snapshot(self, writer: SnapshotWriter, mark: m.SnapshotId) -> None:
         writer.add("late groups", self.groups.late())
         writer.add(_FILES, (mark.boundary, guard.flush()))
+        writer.add(_LATEST_WRITES, guard.capture(self._is_pausing))
         self.snapshotter.finish(mark)
         self._snapshot_boundary = mark.boundary
 
@@ -216,7 +219,7 @@ class Worker:
             self._is_failure_told = True
             self._tell(
                 f"changes to files cannot be noted in the state directory ({failure}). Until that is mended, "
-                "a step that runs again may write its lines again"
+                "a failure may stop the job"
             )
 
     @contextmanager
@@ -225,10 +228,10 @@ class Worker:
         if self.replacement:  # What it has begun again must end while the guard is up.
             self.writes.wait(self._is_aborted)
         boundary, offsets = snapshot.get(_FILES, (None, {}))
-        if boundary:
-            guard.roll_back(
-                boundary, self.replacement.attempt if self.replacement else self._attempt, self.mailbox.check
-            )
+        attempt = self.replacement.attempt if self.replacement else self._attempt
+        latest = snapshot.get(_LATEST_WRITES)
+        if boundary and (obstacle := guard.roll_back(boundary, attempt, self.mailbox.check, latest)):
+            self.stop_for_mismatch(obstacle)
         yield
         guard.go_on(offsets)
         self._snapshot_boundary = boundary

@@ -1,11 +1,19 @@
 """The job's files after real faults. tests/unit/library/guard has the write guard's cases one by one."""
 
+import os
+import sqlite3
+from contextlib import closing
+
 import pytest
 
+from support.agents import lose_while_held
+from support.disks import Disk
+from support.guarded import output_of
 from support.training import SCRIPTS
 
 ENV = {"PYTHONPATH": str(SCRIPTS)}
 SCRIPT = "transparent/node_disk.py"
+EFFECTS = "transparent/side_effects.py"
 
 
 @pytest.mark.long
@@ -24,3 +32,67 @@ def test_a_set_up_that_wants_a_new_folder_and_data_on_its_node_is_moved_and_repl
     expected = reference("", SCRIPT, 2, **ENV)
     job.results.assert_identical_but_for_repeats(expected, 7)
     assert (job.directory / "out/log").read_text() == (expected.directory / "out/log").read_text()
+
+
+@pytest.fixture
+def start(train):
+    def start(features="", holds=(), faults="", options=()):
+        env = ENV | {"TEST_FAULTS": faults}
+        return train(features, holds, EFFECTS, nodes=2, options=["--transparent", *options], env=env)
+
+    return start
+
+
+def assert_recovered(job, expected):
+    assert job.wait() == 0
+    (recovery,) = job.events("recovery_finished")
+    assert recovery["rung"] == "live_swap"
+    job.results.assert_identical_but_for_repeats(expected, 4)
+    assert output_of(job) == output_of(expected)
+
+
+@pytest.mark.long
+def test_writes_through_mappings_are_made_once_and_made_up_names_leave_no_second_folder(start, reference):
+    job = start("mappings names", faults="1:10:end:SIGKILL", options=["--snapshot-every", 4])
+    assert_recovered(job, reference("mappings names", EFFECTS, 2, **ENV))
+    assert job.results.strikes() == 1 and job.events("recovery_finished")[0]["steps_redone"] >= 3
+    assert not list(job.state_dir.glob("launches/*/setup/leftovers"))
+
+
+@pytest.mark.long
+def test_lines_that_a_lost_node_had_not_sent_are_written_again(start, reference):
+    job = start(holds=[5])
+    job.wait_until_held()
+    os.truncate(job.directory / "out/1/log", len("header\nstep 0\nstep 1\nst"))
+    lose_while_held(job, "n2")
+    assert_recovered(job, reference("", EFFECTS, 2, **ENV))
+
+
+@pytest.mark.long
+def test_a_line_appears_once_though_the_state_directory_is_full(start, reference, tmp_path):
+    with Disk(tmp_path / "disk") as disk:
+        job = start(holds=[2], faults="1:7:end:SIGKILL", options=["--state-dir", disk.path])
+        job.wait_until_held()
+        for segment in disk.path.glob("launches/*/setup/v1/changes/*/*"):
+            segment.unlink()  # Its last block has room for more.
+        disk.fill()
+        job.let_go()
+        assert job.wait() == 0 and job.results.strikes() == 1
+    assert "cannot be noted in the state directory (No space" in job.stderr
+    assert job.stderr.count("recovered by a live swap") == 1
+    job.results.assert_identical_but_for_repeats(expected := reference("", EFFECTS, 2, **ENV), 1)
+    assert output_of(job) == output_of(expected)
+
+
+@pytest.mark.long
+def test_the_job_stops_where_a_row_would_be_inserted_twice(start):
+    job = start("rows", holds=[5], faults="1:5:end:SIGKILL")
+    job.wait_until_held()
+    with closing(sqlite3.connect(path := job.directory / "out/1/db", isolation_level=None)) as database:
+        database.execute("insert into steps values ('other')")
+        job.let_go()
+        assert job.wait() == 75 and job.results.strikes() == 1
+        assert [row for (row,) in database.execute("select * from steps")] == [*range(6), "other"]
+    assert f"the changes to {path} cannot be undone" in job.stderr.splitlines()[-1]
+    assert [event["step"] for event in job.events("snapshot_stored")] == [5]
+    assert not job.events("recovery_finished")

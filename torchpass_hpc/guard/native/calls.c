@@ -11,23 +11,21 @@
 
 #undef fwrite_unlocked
 #define VARIABLE "TORCHPASS_GUARD"
-/* A second name for the same function, without the header's other types for it. */
-#define ALSO(name, other)                                                                                    \
-    EXPORT extern __typeof__(name) also_##other __asm__(#other) __attribute__((alias(#name)))
 
 static bool is_watching(void) { return in_mode(UP | RECORDING) || is_journalling(); }
 static int64_t birth(void) { return shared && shared->snapshot < born ? shared->snapshot : born; }
 
 static pid_t process;
-static bool is_loaded;
-static void after_fork(void) { born = birth(), process = getpid(); }
+bool is_loaded;
+static void after_fork(void) { born = birth(), process = getpid(), unlock_mappings(); }
 /* A child of vfork shares its parent's memory, but not its descriptors. */
-static bool is_vforked(void) { return getpid() != process; }
+bool is_vforked(void) { return getpid() != process; }
 
 __attribute__((constructor)) static void load(void) {
     extern void *tp_attach(const char *);
     int error = errno;
     is_loaded = REAL(mmap), process = getpid();
+    munmap(NULL, 0); /* Looks the real one up, before an allocator needs it. */
     pthread_atfork(NULL, NULL, after_fork);
     if (getenv(VARIABLE) && tp_attach(getenv(VARIABLE))) {
         born = shared->snapshot;
@@ -280,7 +278,12 @@ EXPORT void *mmap(void *address, size_t length, int protection, int flags, int f
         else
             make_writable(fd);
     }
-    return REAL(mmap)(address, length, protection, flags, fd, offset);
+    if (flags & MAP_FIXED) forget_mappings(address, length);
+    char *start = REAL(mmap)(address, length, protection, flags, fd, offset);
+    if (shared && start != MAP_FAILED && fd >= 0 && flags & MAP_SHARED &&
+        protection == (PROT_READ | PROT_WRITE))
+        follow_mapping(start, length, fd, offset);
+    return start;
 }
 ALSO(mmap, mmap64);
 
@@ -365,7 +368,13 @@ EXPORT DIR *fdopendir(int fd) {
     begin_listing(stream);
     return stream;
 }
-EXPORT struct dirent *readdir(DIR *stream) { return view_readdir(stream); }
+EXPORT struct dirent *readdir(DIR *stream) {
+    struct dirent *found;
+    while ((found = view_readdir(stream)) && shared &&
+           !strncmp(found->d_name, TRASH_PREFIX, strlen(TRASH_PREFIX))) {
+    }
+    return found;
+}
 EXPORT int closedir(DIR *stream) { return end_listing(stream), REAL(closedir)(stream); }
 ALSO(readdir, readdir64);
 
@@ -429,6 +438,7 @@ EXPORT int renameat2(int from_folder, const char *from, int to_folder, const cha
     if (plain_rename(from_folder, from, to_folder, to, flags))
         return errno == ENOENT && is_forgiven(source) ? 0 : -1;
     note_removed(source);
+    move_recent(source, target), move_mappings(source, target);
     if (!is_taken) note_made(target);
     return 0;
 }

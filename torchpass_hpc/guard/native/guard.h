@@ -1,9 +1,12 @@
 /* The write guard: a library that is preloaded into every worker and the programs that it starts.
  *
- *   calls.c    the C library's functions, each reduced to one of a few operations
- *   view.c     what a set-up finds, and a replacement's private view of the files
- *   journal.c  what training changes, so that a rollback can undo it
- *   shared.c   the memory that a rank's processes share, and paths
+ *   calls.c     the C library's functions, each reduced to one of a few operations
+ *   view.c      what a set-up finds, and a replacement's private view of the files
+ *   journal.c   what training changes, so that a rollback can undo it
+ *   mappings.c  the same for writes through a mapping
+ *   spool.c     the journal's way to the state directory
+ *   recent.c    what a lost node may not have sent to the file server
+ *   shared.c    the memory that a rank's processes share, and paths
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -36,6 +39,10 @@ __asm__(".symver dlsym,dlsym@GLIBC_2.17");
         static void *next;                                                                                   \
         (__typeof__(&name))(next ? next : (next = dlsym(RTLD_NEXT, #name)));                                 \
     })
+/* A second name for the same function, without the header's other types for it. */
+#define ALSO(name, other)                                                                                    \
+    EXPORT extern __typeof__(name) also_##other __asm__(#other) __attribute__((alias(#name)))
+#define SECOND 1000000000LL
 #define ADD(place, amount) __atomic_fetch_add(&(place), amount, __ATOMIC_SEQ_CST)
 
 /* library.py has the same constants and structures. */
@@ -56,9 +63,12 @@ enum {
     APPENDED = 1 << 14, /* its private copy was made for appending, from `listings` bytes on */
     NEW_DISK = 1 << 15, /* a node's own disk, which holds nothing of the job's yet */
     MOUNT = 1 << 16,    /* where a NEW_DISK ends */
+    TRASH = 1 << 17,    /* a folder for deleted files, outside the state directory */
 };
 enum { RECORDING = 1, UP = 2, HIDING = 4, NOTING_READS = 8 };
 enum { ENTRIES = 1 << 18, NOTES = 1 << 24, NO_SNAPSHOT = -1 };
+enum { RECENT_FILES = 32, TAIL = 1 << 14, LARGEST_OVERWRITE = 64 << 20 };
+#define TRASH_PREFIX ".torchpass-trash-"
 #define MAGIC 0x7470677561726431
 
 struct entry {
@@ -69,14 +79,28 @@ struct entry {
     int32_t repeated; /* where in `notes` the lines stand that a rollback has left in this file */
 };
 
+struct recent {
+    uint64_t device, inode;
+    int64_t time, snapshot, fresh; /* of the latest write, and the bytes since that snapshot */
+    int64_t start, end;            /* of the latest writes that followed on each other */
+    char path[PATH_MAX], tail[TAIL];
+};
+
 struct shared {
     uint64_t magic;
-    int64_t snapshot; /* the boundary of the latest one */
+    int64_t snapshot; /* the boundary of the latest one, or none while changes are not noted */
+    int64_t gap;      /* the latest snapshot after which a change could not be noted at all */
+    int64_t latest;   /* like `snapshot`, but never none again */
     uint32_t mode, generation, segment, noted, opens, trashed, repeats;
-    uint32_t journalled; /* about how many kilobytes the current segment has */
-    int64_t failure;     /* errno of the latest record that could not be written */
+    uint32_t journalled;       /* about how many kilobytes the current segment has */
+    uint32_t posted, answered; /* requests to the spool's thread */
+    uint32_t is_served, is_recent_locked;
+    int64_t failure;     /* errno, while records do not reach the state directory */
+    uint64_t device;     /* the state directory's */
     uint64_t streams[4]; /* device and inode of the worker's standard output and error */
-    char private_folder[PATH_MAX], journal[PATH_MAX], trash[PATH_MAX], library[PATH_MAX], address[64];
+    char private_folder[PATH_MAX], journal[PATH_MAX], trash[PATH_MAX], library[PATH_MAX];
+    char address[64], spool[64], writer[64], trash_name[64];
+    struct recent recent[RECENT_FILES];
     struct entry entries[ENTRIES];
     char notes[NOTES];
 };
@@ -87,6 +111,12 @@ static inline bool is_journalling(void) { return shared && shared->snapshot != N
 static inline int fail(int error) {
     errno = error;
     return -1;
+}
+
+static inline int64_t read_clock(clockid_t clock) {
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return time.tv_sec * SECOND + time.tv_nsec;
 }
 
 /* The guard's own calls go straight to the kernel. */
@@ -109,7 +139,12 @@ static inline bool exists(const char *path) {
 
 /* A note's letter says what has happened to its path:
  *   M missed      F found after all    C created    R removed since    L listed, with its names
- *   X executed    O opened to read     G gone       P mapped privately D made to hold renamed files */
+ *   X executed    O opened to read     G gone       P mapped privately D made to hold renamed files
+ *   T used as a trash */
+
+/* calls.c */
+extern bool is_loaded;
+bool is_vforked(void);
 
 /* shared.c */
 struct entry *tp_entry(const char *path, bool adds);
@@ -118,6 +153,7 @@ uint32_t inherited_flags(const char *path);
 int set_flags(const char *path, uint32_t set, uint32_t cleared);
 void note(char kind, const char *path, const char *more);
 bool join(char *out, const char *first, const char *separator, const char *second);
+const char *below(const char *path, const char *folder);
 bool read_link(const char *path, char *out);
 bool path_of(int fd, char *out);
 bool is_guarded(const char *path);
@@ -154,10 +190,31 @@ void journal_removal(const char *path);
 int journal_open(const char *path, int flags, mode_t mode);
 void journal_resize(int fd, off_t length);
 ssize_t journal_write(int fd, const void *data, size_t length, off_t offset);
+void journal_mapped(const char *path, uint64_t inode, int64_t offset, const void *old, int64_t length);
 bool is_followed(int fd);
+int64_t made_after(int fd);
 void note_unseen_writes(int fd);
 void forget_descriptor(int fd);
 void follow_stream(int fd);
 bool is_forgiven(const char *path);
 bool makes_room(void);
 void catch_up(void);
+
+/* mappings.c */
+void follow_mapping(char *start, size_t length, int fd, off_t offset);
+void forget_mappings(char *start, size_t length);
+void move_mappings(const char *from, const char *to);
+void mark_mappings(int64_t snapshot);
+void unlock_mappings(void);
+void tp_close_mappings(void);
+
+/* spool.c */
+void add_to_spool(const struct iovec *parts, int count);
+bool is_spool_full(void);
+void forget_spool(int fd);
+bool tp_send(bool insists);
+void tp_start_sending(int fd);
+
+/* recent.c */
+void remember(int fd, uint64_t device, uint64_t inode, const char *data, int64_t length, int64_t end);
+void move_recent(const char *from, const char *to);

@@ -2,9 +2,8 @@
  */
 #include "guard.h"
 
-enum { MOST_DESCRIPTORS = 1 << 16, LARGEST_INLINE = 1 << 20, LARGEST_OVERWRITE = 64 << 20 };
-enum { LONGEST_APPEND = 1 << 16, SAMPLE = 256, JOURNAL_DESCRIPTOR = 900 };
-enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4, IS_MAPPED = 8 };
+enum { MOST_DESCRIPTORS = 1 << 16, LARGEST_INLINE = 1 << 20, LONGEST_APPEND = 1 << 16, SAMPLE = 256 };
+enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4, IS_MAPPED = 8, IS_READ = 16 };
 
 /* Followed by the path, another path, the old content, and the start of the new. */
 struct record {
@@ -18,54 +17,35 @@ __thread int64_t born = NO_SNAPSHOT;
 /* Only a cache: whatever is UNKNOWN is looked up at the next write. */
 static struct descriptor {
     enum { UNKNOWN, IGNORED, FOLLOWED } state;
-    bool appends, is_stream;
+    bool appends, reads, is_stream;
     int64_t made_after; /* Undoing the file's creation undoes all writes since that snapshot. */
     off_t end;
+    uint64_t device, inode;
 } descriptors[MOST_DESCRIPTORS];
-static int journal = -1, highest;
-static uint32_t segment, generation;
-
-static bool open_journal(void) {
-    if (journal >= 0 && segment == shared->segment) return true;
-    int flags = O_WRONLY | O_CREAT | O_APPEND, fd = raw_open(shared->journal, flags, 0600);
-    if (fd < 0 && errno == ENOENT)
-        make_parents(shared->journal, 0700), fd = raw_open(shared->journal, flags, 0600);
-    if (fd < 0) return false;
-    if (journal >= 0)
-        syscall(SYS_dup3, fd, journal, O_CLOEXEC);
-    else /* Out of the way of the numbers that a shell script names. */
-        for (int least = JOURNAL_DESCRIPTOR; least && journal < 0; least /= 2)
-            journal = syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, least);
-    raw_close(fd);
-    segment = shared->segment;
-    return journal >= 0;
-}
-
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_REALTIME, &time);
-    return time.tv_sec * 1000000000LL + time.tv_nsec;
-}
+static int highest;
+static uint32_t generation;
 
 /* A journal that cannot be written costs the undoing, never the script's own write. */
-static void add(struct record record, const char *path, const char *other, const void *old, const void *new) {
+static void spool(struct record record, const char *path, const char *other, const void *old,
+                  const void *new) {
     int error = errno;
-    record.snapshot = shared->snapshot, record.time = now();
+    record.snapshot = shared->snapshot, record.time = read_clock(CLOCK_REALTIME);
     record.born = flags_of(path) & NATIVE && !(record.flags & IS_MAPPED) ? NO_SNAPSHOT : born;
     record.path_size = strlen(path), record.other_size = strlen(other);
+    if (record.old_size && is_spool_full()) record.old_size = 0, record.flags |= IS_LOST;
     struct iovec parts[] = {{&record, sizeof record},
                             {(void *)path, record.path_size},
                             {(void *)other, record.other_size},
                             {(void *)old, record.old_size},
                             {(void *)new, record.new_size}};
-    ssize_t size = 0, written = open_journal() ? syscall(SYS_writev, journal, parts, 5) : -1;
-    for (int part = 0; part < 5; part++) size += parts[part].iov_len;
-    if (written < size) shared->failure = written < 0 ? errno : ENOSPC;
-    if (written < 0 && errno == ESTALE) ADD(shared->segment, 1); /* Another node has deleted it. */
-    /* The next record would be read as the rest of this one. */
-    if (written > 0 && written < size) syscall(SYS_ftruncate, journal, lseek(journal, 0, SEEK_CUR) - written);
+    add_to_spool(parts, 5);
     ADD(shared->journalled, 1 + (record.old_size + record.new_size) / 1024);
     errno = error;
+}
+
+static void add(struct record record, const char *path, const char *other, const void *old, const void *new) {
+    spool(record, path, other, old, new);
+    tp_send(false);
 }
 
 /* Fills in `old_size`, or IS_LOST. The caller frees the result. */
@@ -89,16 +69,45 @@ void journal_name(enum change change, const char *path, const char *other) {
     if (is_journalling()) add((struct record){.change = change}, path, other, NULL, NULL);
 }
 
-/* A small file goes into the journal. A large one gets a second name in the trash, which copies nothing. */
+static bool link_into(const char *folder, const char *path, char *other) {
+    char name[64];
+    snprintf(name, sizeof name, "%lld-%lld-%d", (long long)shared->snapshot,
+             (long long)read_clock(CLOCK_REALTIME), getpid());
+    return join(other, folder, "/", name) && !syscall(SYS_linkat, AT_FDCWD, path, AT_FDCWD, other, 0);
+}
+
+/* A link cannot leave its file system. There the highest folder that allows it gets a trash of its own, since
+ * the script can neither remove nor rename that one. */
+static bool link_into_trash(const char *path, uint64_t device, char *other) {
+    char folder[PATH_MAX];
+    struct stat status;
+    if (device == shared->device && join(folder, shared->trash, "/", "") &&
+        (make_parents(folder, 0700), link_into(shared->trash, path, other)))
+        return true;
+    for (const char *slash = path; slash; slash = strchr(slash + 1, '/')) {
+        *(char *)mempcpy(folder, path, slash + 1 - path) = 0;
+        if (raw_lstat(folder, &status) || status.st_dev != device) continue;
+        if (!join(folder, folder, TRASH_PREFIX, shared->trash_name)) break;
+        syscall(SYS_mkdirat, AT_FDCWD, folder, 0700);
+        if (raw_lstat(folder, &status) || !S_ISDIR(status.st_mode) || status.st_uid != geteuid()) continue;
+        if (link_into(folder, path, other)) {
+            if (!(flags_of(folder) & TRASH) && !set_flags(folder, TRASH, 0)) note('T', folder, "");
+            return true;
+        }
+        syscall(SYS_unlinkat, AT_FDCWD, folder, AT_REMOVEDIR);
+    }
+    return false;
+}
+
+/* A small file goes into the journal. A large one gets a second name in a trash, which copies nothing. */
 static bool keep_content(enum change change, const char *path, const struct stat *status, bool may_link) {
     struct record record = {.change = change, .mode = status->st_mode, .file_size = status->st_size};
-    char other[PATH_MAX] = "", name[64];
+    char other[PATH_MAX] = "";
     void *old = NULL;
-    snprintf(name, sizeof name, "%lld-%lld-%d", (long long)shared->snapshot, (long long)now(), getpid());
+    move_recent(path, NULL);
     if (S_ISLNK(status->st_mode)) {
         record.flags = read_link(path, other) ? IS_LINK : IS_LOST;
-    } else if (status->st_size > LARGEST_INLINE && may_link && join(other, shared->trash, "/", name) &&
-               (make_parents(other, 0700), !syscall(SYS_linkat, AT_FDCWD, path, AT_FDCWD, other, 0))) {
+    } else if (status->st_size > LARGEST_INLINE && may_link && link_into_trash(path, status->st_dev, other)) {
         ADD(shared->trashed, 1);
     } else {
         int fd = raw_open(path, O_RDONLY, 0);
@@ -133,8 +142,9 @@ static struct descriptor *look_at(int fd) {
     for (int stream = 0; is_file && stream < 4; stream += 2)
         is_file = status.st_dev != shared->streams[stream] || status.st_ino != shared->streams[stream + 1];
     is_file = is_file && path_of(fd, path) && is_guarded(path);
-    *known = (struct descriptor){is_file ? FOLLOWED : IGNORED, flags & O_APPEND, false, NO_SNAPSHOT,
-                                 is_file ? status.st_size : 0};
+    *known = (struct descriptor){IGNORED, flags & O_APPEND, flags & O_RDWR, false, NO_SNAPSHOT};
+    if (is_file) known->end = status.st_size, known->device = status.st_dev, known->inode = status.st_ino;
+    if (is_file) known->state = FOLLOWED;
     if (fd > highest) highest = fd;
     errno = error;
     return known;
@@ -142,9 +152,11 @@ static struct descriptor *look_at(int fd) {
 
 bool is_followed(int fd) { return is_journalling() && look_at(fd)->state == FOLLOWED; }
 
+int64_t made_after(int fd) { return is_followed(fd) ? descriptors[fd].made_after : NO_SNAPSHOT; }
+
 void forget_descriptor(int fd) {
     if (fd >= 0 && fd < MOST_DESCRIPTORS) descriptors[fd].state = UNKNOWN;
-    if (fd == journal) journal = -1;
+    forget_spool(fd);
 }
 
 int journal_open(const char *path, int flags, mode_t mode) {
@@ -177,6 +189,7 @@ void journal_resize(int fd, off_t length) {
     struct stat status;
     if (!is_followed(fd) || raw_fstat(fd, &status) || !path_of(fd, path)) return;
     descriptors[fd].end = length;
+    move_recent(path, NULL);
     if (descriptors[fd].made_after == shared->snapshot) return;
     struct record record = {.change = RESIZE, .offset = length, .file_size = status.st_size};
     void *old = read_old(fd, length, status.st_size - length, &record);
@@ -184,18 +197,20 @@ void journal_resize(int fd, off_t length) {
     free(old);
 }
 
-/* For a write through a mapping, which `old` points into. */
-EXPORT void tp_note_overwrite(const char *path, int64_t offset, const void *old, int64_t length) {
+/* `old` points into the mapping. With none, the record only says that those bytes were writable until now. */
+void journal_mapped(const char *path, uint64_t inode, int64_t offset, const void *old, int64_t length) {
     struct stat status;
-    if (!is_journalling() || !is_guarded(path) || raw_lstat(path, &status)) return;
-    bool is_lost = length > LARGEST_OVERWRITE;
-    add((struct record){.change = WRITE,
-                        .flags = IS_MAPPED | (is_lost ? IS_LOST : 0),
-                        .offset = offset,
-                        .length = length,
-                        .file_size = status.st_size,
-                        .old_size = is_lost ? 0 : length},
-        path, "", old, NULL);
+    if (!is_guarded(path) || raw_lstat(path, &status) || status.st_ino != inode || offset >= status.st_size)
+        return;
+    if (length > status.st_size - offset) length = status.st_size - offset;
+    bool is_lost = old && length > LARGEST_OVERWRITE;
+    spool((struct record){.change = WRITE,
+                          .flags = IS_MAPPED | IS_READ | (is_lost ? IS_LOST : 0),
+                          .offset = offset,
+                          .length = length,
+                          .file_size = status.st_size,
+                          .old_size = old && !is_lost ? length : 0},
+          path, "", old, NULL);
 }
 
 /* ---- Lines that a rollback could not cut away, and that must not be written again ---- */
@@ -236,19 +251,28 @@ bool is_forgiven(const char *path) {
     return shared->repeats && flags_of(path) & REPEATED && !set_flags(path, 0, REPEATED);
 }
 
-static int empty_trash(const char *name, void *count) {
+struct emptying {
+    const char *folder;
+    int count;
+};
+
+static int delete_from(const char *name, void *context) {
     char path[PATH_MAX];
-    *(int *)count += join(path, shared->trash, "/", name) && !raw_unlink(path);
+    struct emptying *trash = context;
+    trash->count += join(path, trash->folder, "/", name) && !raw_unlink(path);
     return 0;
 }
 
 /* After a failed call. The script may have deleted its last checkpoint to have room for the next. */
 bool makes_room(void) {
-    int error = errno, count = 0;
-    if (shared && shared->trashed && (error == ENOSPC || error == EDQUOT))
-        each_name(shared->trash, empty_trash, &count);
+    int error = errno;
+    if (!shared || !shared->trashed || (error != ENOSPC && error != EDQUOT)) return false;
+    struct emptying trash = {shared->trash};
+    each_name(trash.folder, delete_from, &trash);
+    for (const char *next = shared->notes; *next; next = strchr(strchr(next, 0) + 1, 0) + 1)
+        if (*next == 'T') trash.folder = next + 1, each_name(trash.folder, delete_from, &trash);
     errno = error;
-    return count;
+    return trash.count;
 }
 
 /* ---- Writes ---- */
@@ -260,6 +284,13 @@ static ssize_t plain_write(int fd, const void *data, size_t length, off_t offset
     return written;
 }
 
+static ssize_t remembered_write(int fd, const void *data, size_t length, off_t offset) {
+    ssize_t written = plain_write(fd, data, length, offset);
+    if (written > 0 && offset < 0)
+        remember(fd, descriptors[fd].device, descriptors[fd].inode, data, written, lseek(fd, 0, SEEK_CUR));
+    return written;
+}
+
 /* An offset of -1 means the descriptor's own. */
 ssize_t journal_write(int fd, const void *data, size_t length, off_t offset) {
     char path[PATH_MAX];
@@ -268,7 +299,7 @@ ssize_t journal_write(int fd, const void *data, size_t length, off_t offset) {
     struct descriptor *known = &descriptors[fd];
     if (known->made_after == shared->snapshot) {
         known->end = -1;
-        return plain_write(fd, data, length, offset);
+        return remembered_write(fd, data, length, offset);
     }
     off_t place = offset < 0 ? lseek(fd, 0, SEEK_CUR) : offset;
     if (place < 0 || !path_of(fd, path)) {
@@ -289,13 +320,14 @@ ssize_t journal_write(int fd, const void *data, size_t length, off_t offset) {
                             .length = length,
                             .new_size = length > LONGEST_APPEND ? SAMPLE : length},
             path, "", NULL, data);
-        ssize_t written = plain_write(fd, data, length, offset);
+        ssize_t written = remembered_write(fd, data, length, offset);
         if (written > 0 && offset < 0) known->end = lseek(fd, 0, SEEK_CUR);
         return written;
     }
     /* On a network file system, asking for the size would flush the file. */
     off_t size = place == known->end && offset < 0 ? place : raw_fstat(fd, &status) ? 0 : status.st_size;
     struct record record = {.change = WRITE,
+                            .flags = known->reads ? IS_READ : 0,
                             .offset = place,
                             .length = length,
                             .file_size = size,
@@ -303,7 +335,7 @@ ssize_t journal_write(int fd, const void *data, size_t length, off_t offset) {
     void *old = read_old(fd, place, (off_t)length < size - place ? (off_t)length : size - place, &record);
     add(record, path, "", old, data);
     free(old);
-    ssize_t written = plain_write(fd, data, length, offset);
+    ssize_t written = remembered_write(fd, data, length, offset);
     known->end = written > 0 && place + written > size ? place + written : size;
     return written;
 }
@@ -364,19 +396,12 @@ EXPORT void tp_list_written(int *list) { *list = 0, each_name("/proc/self/fd", a
 /* Tells a replacement that the files which were being written until now are whole. */
 EXPORT void tp_note_snapshot(void) { journal_name(SNAPSHOT, "", ""); }
 
-/* A file server's client may keep written data for half a minute, and it would be lost with the node. */
-EXPORT void tp_start_sending(int fd) {
-    syscall(SYS_sync_file_range, fd < 0 ? journal : fd, 0, 0, SYNC_FILE_RANGE_WRITE);
-}
-
-/* Asks the descriptor, since a path might lead into a file system that hangs. */
-EXPORT void tp_reopen_if_deleted(void) {
-    struct stat status;
-    if (journal >= 0 && !raw_fstat(journal, &status) && !status.st_nlink) ADD(shared->segment, 1);
-}
-
 EXPORT void tp_mark(int64_t snapshot) {
+    bool is_later = snapshot != shared->snapshot;
     born = INT64_MAX;
     catch_up();
+    mark_mappings(snapshot);
+    if (snapshot != NO_SNAPSHOT) shared->latest = snapshot;
     shared->snapshot = snapshot;
+    if (is_later) tp_close_mappings();
 }

@@ -80,6 +80,12 @@ bool join(char *out, const char *first, const char *separator, const char *secon
     return true;
 }
 
+/* What follows the folder in the path, which may be nothing. NULL if the path lies elsewhere. */
+const char *below(const char *path, const char *folder) {
+    size_t length = strlen(folder);
+    return !strncmp(path, folder, length) && (!path[length] || path[length] == '/') ? path + length : NULL;
+}
+
 bool read_link(const char *path, char *out) {
     long length = syscall(SYS_readlinkat, AT_FDCWD, path, out, PATH_MAX - 1);
     out[length < 0 ? 0 : length] = 0;
@@ -104,7 +110,7 @@ bool is_guarded(const char *path) {
         return false;
     if (strstr(path, "/__pycache__") || strstr(path, "/pymp-") || strstr(path, "/torchinductor_"))
         return false;
-    return !(inherited_flags(path) & UNGUARDED);
+    return !strstr(path, "/" TRASH_PREFIX) && !(inherited_flags(path) & UNGUARDED);
 }
 
 /* Makes `path` absolute and free of links, in place. Its last parts need not exist. */

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc import guard
 from torchpass_hpc.search.graph import kinds
 from torchpass_hpc.values import tensors
 
@@ -104,7 +105,11 @@ class WrittenPages:
 
 def is_read_only_file(thing: Any) -> bool:
     """Whether it is a large mapping whose contents lie outside the process."""
-    modes = _modes(*_layout(thing)[:2]) if _is_large_block(thing) else []
+    modes = (
+        _modes(*_layout(thing)[:2])
+        if _is_large_block(thing) and not guard.is_mapped(_layout(thing)[0])
+        else []
+    )
     return bool(modes) and all(mode[1] != "w" and is_file for mode, is_file in modes)
 
 

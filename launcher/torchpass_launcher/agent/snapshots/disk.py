@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from torchpass_hpc.wire import leftovers
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent import step_notes
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
@@ -85,6 +86,7 @@ class DiskSnapshots:
             self._assignment.launch_dir.mark(f"finished.{self._assignment.requeues}")
             self.discard()
             self._delete_superseded()
+        leftovers.delete(self._assignment.launch_dir.setup)
 
     def discard(self) -> None:
         with suppress(stored.SnapshotError):

@@ -75,8 +75,8 @@ class WorkerSupervisor:
         self._is_on_trial = False
         self._verdict: m.Admit | m.Leave | None = None
         """For a worker that connects only after its trial has been decided."""
-        self._step_digests: dict[int, SharedBuffer] = {}
-        """Each rank writes down its recent steps there, and its next process compares its own with them."""
+        self._notes: dict[int, list[SharedBuffer]] = {}
+        """Each rank writes down its recent steps and its changes to files there, for its next process."""
         self._task: asyncio.Task[None] | None = None
 
     async def obey(self, order: p.ToSupervisor) -> None:
@@ -164,7 +164,7 @@ class WorkerSupervisor:
             failed = [worker.exit for worker in workers if worker.exit and worker.exit.status]
             self.failure_report = await self._server.failure_report(failed)
         if vacate and self.agent_status.slot:
-            self._step_digests.clear()
+            self._notes.clear()
             self.snapshots.vacate()
             self._update(slot=None, has_left=True, is_quarantined=quarantine)
         if vacate:
@@ -360,9 +360,10 @@ class WorkerSupervisor:
             return
         if welcome.origin == "live" and (warm_up := self._cache.warm_ups.get(worker.rank)):
             given.append(warm_up.descriptor)
-        if welcome.origin == "fresh" or worker.rank not in self._step_digests:
-            self._step_digests[worker.rank] = SharedBuffer(shared_memory.create(), 0)
-        self._worker_server.send(worker.rank, welcome, [self._step_digests[worker.rank].descriptor, *given])
+        if welcome.origin == "fresh" or worker.rank not in self._notes:
+            self._notes[worker.rank] = [SharedBuffer(shared_memory.create(), 0) for _ in range(2)]
+        notes = [each.descriptor for each in self._notes[worker.rank]]
+        self._worker_server.send(worker.rank, welcome, [*notes, *given])
         self._worker_server.send(worker.rank, self.snapshots.veto())
         if self._verdict:
             self._worker_server.send(worker.rank, self._verdict)

@@ -92,8 +92,6 @@ def test_changes_to_a_memmap_go_back_but_anothers_part_of_it_stays(job, is_kille
         table[table == 9] = 0
         column = table[::2, 2]; column *= 7
         table[2].fill(3)
-        numpy.add.at(table, ([0, 0], [3, 3]), 1)
-        numpy.negative(table[4], out=table[4])
     """)
     expected = numpy.arange(24).reshape(6, 4)
     numpy.load(job.folder / "table.npy", "r+")[1::2] = expected[1::2] = 99
@@ -119,6 +117,8 @@ table = numpy.memmap('table', 'i4', 'w+', shape=(2, 3))
 table[:] = numpy.arange(6).reshape(2, 3)
 tokens, masked = Tokens('table', 'i4', 'r'), numpy.ma.masked_less(numpy.arange(3), 1)
 values = [-table, table.sum(), table.sum(0), *divmod(table, 2), tokens * 2, table + masked, table @ table.T]
+if numpy.lib.NumpyVersion(numpy.__version__) >= '2.3.0':
+    values += [numpy.add(table[0, 0, ...], 1, out=...)]
 values += [numpy.add(table, 1, out=table, where=table > 2) is table, numpy.add.at(table, 0, 1), table]
 result = [f'{type(each).__name__} {each}' for each in values]
 """
@@ -156,7 +156,7 @@ def test_a_line_appears_once_though_the_rollback_cannot_be_noted(job):
     assert job.tree() == {"log": b"one\ntwo\n"}
 
 
-def test_a_record_that_found_no_room_does_not_spoil_the_later_ones(job):
+def test_a_change_that_could_not_be_noted_at_all_is_named(job):
     worker = job.start()
     worker("Path('old').write_bytes(bytes(20_000)); Path('kept').write_text('as it was')")
     snapshot = worker.snapshot(0)
@@ -166,11 +166,12 @@ def test_a_record_that_found_no_room_does_not_spoil_the_later_ones(job):
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
         os.unlink('old')
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        Path('kept').write_text('changed')
     """)
-    assert worker("result = guard.journal_failure()") == "No space left on device"
+    later = worker.snapshot(1)
+    worker("Path('kept').write_text('changed')")
     worker.park()
-    worker.restore(snapshot)
+    assert "could not be noted" in worker.roll_back(snapshot)
+    worker.restore(later)
     assert job.tree() == {"kept": b"as it was"}
 
 
@@ -259,7 +260,7 @@ def test_a_buffer_that_only_standard_output_leads_to_is_flushed(job):
     assert job.tree() == {"log": b"step 0\n"}
 
 
-def test_a_checkpoint_that_cannot_come_back_may_be_deleted_again_and_the_new_one_stays(job):
+def test_a_checkpoint_that_cannot_come_back_is_named_and_the_new_one_stays(job):
     worker = job.start()
     worker("Path('old').write_bytes(bytes(2 << 20))")
     snapshot = worker.snapshot(0)
@@ -270,8 +271,12 @@ def test_a_checkpoint_that_cannot_come_back_may_be_deleted_again_and_the_new_one
     worker(step)
     shutil.rmtree(job.setup.parent / "files")
     worker.park()
-    worker.restore(snapshot)
+    assert "old cannot be undone" in worker.roll_back(snapshot)
     assert job.tree() == {"new": None, "new/weights": b"w"}
+    worker.kill()
+    job.setup = shutil.copytree(job.setup, job.setup.parent.with_name("resumed") / "setup")
+    job.run = "second"
+    (worker := job.start("warm")).restore(snapshot)
     worker(step)
     assert job.tree() == {"new": None, "new/weights": b"w", "log": b"saved"}
 
@@ -311,7 +316,7 @@ def test_a_deleted_checkpoint_takes_room_only_while_a_snapshot_needs_it(job):
 
 @pytest.mark.parametrize("journal", ["delete", "wal"])
 @pytest.mark.parametrize("is_shared", [False, True])
-def test_rows_go_back_unless_another_has_added_some(job, journal, is_shared):
+def test_rows_go_back_or_the_database_is_named_if_another_has_added_some(job, journal, is_shared):
     worker = job.start()
     worker(f"""
         import sqlite3
@@ -325,6 +330,9 @@ def test_rows_go_back_unless_another_has_added_some(job, journal, is_shared):
             database.execute("insert into loss values ('other')")
     worker("db.execute('insert into loss values (1)')")
     worker.park()
-    worker.restore(snapshot)
+    if is_shared:
+        assert "db cannot be undone" in worker.roll_back(snapshot)
+    else:
+        worker.restore(snapshot)
     found = worker("result = [*db.execute('select * from loss'), *db.execute('pragma integrity_check')]")
     assert found == ([[0], ["other"], [1], ["ok"]] if is_shared else [["ok"]])

@@ -1,0 +1,134 @@
+"""The state directory fails, lies on another file system, or a node is lost with writes in its cache."""
+
+import os
+import shutil
+
+import pytest
+
+from support.disks import Disk
+from support.guarded import Job
+
+LOG = "log = open('log', 'a', buffering=1)"
+
+
+@pytest.fixture
+def disk(tmp_path):
+    with Disk(tmp_path / "disk") as mounted:
+        yield mounted
+
+
+@pytest.fixture
+def job(disk, tmp_path):
+    job = Job(tmp_path, state=disk.path / "state")
+    yield job
+    job.close()
+
+
+def delete(disk):
+    shutil.rmtree(disk.path / "state")
+
+
+def replace(job, worker, setup=LOG):
+    worker.kill() if worker.process.poll() is None else None
+    (worker := job.start("live"))(setup)
+    return worker
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+@pytest.mark.parametrize("fault", [Disk.fill, Disk.make_read_only, delete])
+def test_lines_appear_once(job, disk, fault, is_killed):
+    (worker := job.start())(LOG)
+    snapshot = worker.snapshot(0)
+    worker("print(0, os.getpid(), file=log)") if fault is delete else None
+    fault(disk)
+    worker("" if fault is delete else "print(0, os.getpid(), file=log)")
+    worker("print(1, os.getpid(), file=log)")
+    for job.attempt in (1, 2):
+        worker = replace(job, worker) if is_killed else worker.park() or worker
+        worker.restore(snapshot)
+        worker("for step in range(3): print(step, os.getpid(), file=log)")
+        assert job.tree()["log"].split()[::2] == [b"0", b"1", b"2"]
+
+
+def test_any_other_change_is_named_until_there_is_room_again(job, disk):
+    (worker := job.start())("Path('count').write_text('0')")
+    disk.fill()
+    snapshot = worker.snapshot(0)
+    worker("Path('count').write_text('1')")
+    assert worker("result = guard.journal_failure()") == "No space left on device"
+    worker.park()
+    assert "count cannot be undone, as the state directory has failed" in worker.roll_back(snapshot)
+    disk.make_room()
+    job.attempt += 1
+    worker.park()
+    worker.restore(snapshot)
+    assert job.tree() == {"count": b"0"}
+
+
+@pytest.mark.parametrize("fault", [Disk.fill, Disk.make_read_only, delete])
+def test_a_lost_node_whose_notes_may_be_missing_is_named(job, disk, fault):
+    (worker := job.start())(LOG)
+    worker.snapshot(0)
+    worker("print(0, file=log)")
+    snapshot = worker.snapshot(1)
+    fault(disk)
+    job.lose_node()
+    assert "the state directory has failed" in replace(job, worker).roll_back(snapshot)
+
+
+@pytest.mark.long
+def test_steps_go_on_while_the_state_directory_hangs_and_go_back_afterwards(tmp_path):
+    with Disk(tmp_path / "frozen", can_freeze=True) as disk:
+        job = Job(tmp_path, state=disk.path)
+        disk.callback(job.close)
+        disk.callback(disk.thaw)
+        (worker := job.start())(f"{LOG}; Path('first').touch()")
+        worker.snapshot(0)
+        disk.freeze()
+        worker("print(0, file=log); os.remove('first')")
+        snapshot = worker.snapshot(1)
+        worker("print(1, file=log); Path('last').write_text('weights')")
+        assert worker("result = guard.journal_failure()") == "Connection timed out"
+        disk.thaw()
+        worker.park()
+        worker.restore(snapshot)
+        assert job.tree() == {"log": b"0\n"}
+
+
+def test_a_large_checkpoint_comes_back_on_another_file_system(tmp_path):
+    with Disk(tmp_path / "disk", size="80m") as disk:
+        job = Job(disk.path, state=tmp_path / "state")
+        disk.callback(job.close)
+        (worker := job.start())("os.mkdir('old'); open('old/weights', 'w').truncate(70 << 20)")
+        snapshot, inode = worker.snapshot(0), (job.folder / "old/weights").stat().st_ino
+        step = "Path('new').write_text('w'); shutil.rmtree('old'); result = sorted(os.listdir('..'))"
+        assert worker(step) == ["job", "tmp"] and len(os.listdir(disk.path)) == 3
+        (worker := replace(job, worker, "")).restore(snapshot)
+        assert os.listdir(job.folder) == ["old"] and (job.folder / "old/weights").stat().st_ino == inode
+        worker(step)
+        for number in (1, 2, 3):
+            worker.snapshot(number)
+        assert sorted(os.listdir(disk.path)) == ["job", "tmp"]
+
+
+@pytest.mark.parametrize("has_hole", [False, True])
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_what_a_lost_node_had_not_sent_is_written_again(calm, mode, has_hole):
+    setup = f"log = open('log', '{mode}', buffering=1)"
+    (worker := calm.start())(setup)
+    for step in range(3):
+        snapshot = worker.snapshot(step)
+        worker(f"print('step {step}', file=log)")
+    calm.lose_node()
+    (calm.folder / "log").write_bytes(b"step" + (bytes(10) + b"step 2\n") * has_hole)
+    replace(calm, worker, setup).restore(snapshot)
+    assert calm.tree() == {"log": b"step 0\nstep 1\n"}
+
+
+def test_a_checkpoint_that_a_lost_node_had_not_sent_is_named(calm):
+    (worker := calm.start()).snapshot(0)
+    worker("Path('partial').write_bytes(b'w' * 100_000); os.rename('partial', 'last.pt')")
+    snapshot = worker.snapshot(1)
+    calm.lose_node()
+    os.truncate(calm.folder / "last.pt", 4000)
+    assert "last.pt lacks 96000 bytes" in replace(calm, worker, "").roll_back(snapshot)
