@@ -51,6 +51,7 @@ def test_warm_restarts_that_repeat_many_steps(train, reference, tmp_path):
 
     assert job.wait() == 0
     assert rungs(job) == ["warm_restart"] * 2 and job.events("recovery_finished")[0]["steps_redone"] > 3
+    assert not list(job.state_dir.rglob("wandb-*"))
     assert_same_points(job, reference(case))
 
 

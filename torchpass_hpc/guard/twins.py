@@ -28,14 +28,11 @@ def pair(made: Iterable[str], originals: Iterable[str], their_words: list[str]) 
     unpaired = {each: _masked(each, their_words) for each in originals}
     for path in made:
         kind, name = _kind(path), _masked(path, words)
-        distances = {
-            other: sum(a != b for a, b in zip(name, theirs, strict=True))
-            for other, theirs in unpaired.items()
-            if len(theirs) == len(name) and os.path.dirname(other) == os.path.dirname(path)
-        }
-        alike = [each for each, count in distances.items() if not 0 < count < _LEAST_RANDOM_LETTERS]
-        if alike := [each for each in alike if kind and _kind(each) == kind]:
-            pairs[path] = min(alike, key=distances.__getitem__)
+        beside = (each for each in unpaired if os.path.dirname(each) == os.path.dirname(path))
+        if alike := [
+            each for each in beside if _are_alike(name, unpaired[each]) and kind == _kind(each) != 0
+        ]:
+            pairs[path] = min(alike, key=lambda each: len(_differences(name, unpaired[each])))
             del unpaired[pairs[path]]
     return pairs
 
@@ -47,6 +44,17 @@ def link(pairs: dict[str, str], setup_folder: str) -> None:
         with suppress(OSError):
             shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
             os.symlink(os.path.basename(original), path)
+
+
+def _differences(name: str, other: str) -> list[str]:
+    return [a + b for a, b in zip(name, other, strict=False) if a != b]
+
+
+def _are_alike(name: str, other: str) -> bool:
+    """Names that differ only in a number may be those of two shards."""
+    found = _differences(name, other)
+    is_random = len(found) >= _LEAST_RANDOM_LETTERS and not "".join(found).isdecimal()
+    return name == other or (len(name) == len(other) and is_random)
 
 
 def _masked(path: str, words: list[str]) -> str:

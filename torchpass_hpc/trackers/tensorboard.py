@@ -90,7 +90,7 @@ class TensorBoard(Tracker):
         for folder in reversed(self._made):
             if self._jobs_name(folder) != folder:
                 with suppress(OSError):
-                    os.rmdir(folder)
+                    os.unlink(folder) if os.path.islink(folder) else os.rmdir(folder)  # The guard's link.
 
     def _open_files(self) -> list[_EventFile]:
         return [file for file in list(self._files.values()) if file.is_open]

@@ -204,6 +204,7 @@ void catch_up(void);
 void follow_mapping(char *start, size_t length, int fd, off_t offset);
 void forget_mappings(char *start, size_t length);
 void move_mappings(const char *from, const char *to);
+bool has_mapping(const char *path);
 void mark_mappings(int64_t snapshot);
 void unlock_mappings(void);
 void tp_close_mappings(void);

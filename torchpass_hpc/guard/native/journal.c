@@ -30,7 +30,8 @@ static void spool(struct record record, const char *path, const char *other, con
                   const void *new) {
     int error = errno;
     record.snapshot = shared->snapshot, record.time = read_clock(CLOCK_REALTIME);
-    record.born = flags_of(path) & NATIVE && !(record.flags & IS_MAPPED) ? NO_SNAPSHOT : born;
+    record.born =
+        flags_of(path) & NATIVE && !(record.flags & IS_MAPPED) && !has_mapping(path) ? NO_SNAPSHOT : born;
     record.path_size = strlen(path), record.other_size = strlen(other);
     if (record.old_size && is_spool_full()) record.old_size = 0, record.flags |= IS_LOST;
     struct iovec parts[] = {{&record, sizeof record},

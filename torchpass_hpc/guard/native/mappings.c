@@ -250,6 +250,12 @@ void move_mappings(const char *from, const char *to) {
     }
 }
 
+/* Python's mmap keeps a descriptor, as native code would. All changes to such a file go back together. */
+bool has_mapping(const char *path) {
+    EACH(each) if (each->can_trap && !strcmp(each->path, path)) return true;
+    return false;
+}
+
 void unlock_mappings(void) { lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
 
 EXPORT bool tp_is_mapped(const char *address) { return mapping_at(address); }

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from support.guarded import tree
+from torchpass_hpc.wire import leftovers
 
 SPOILERS = {
     "open": "open('out/log', 'w').close()",
@@ -204,6 +205,24 @@ def test_an_open_log_goes_on_where_the_job_has_got_to(job, opening):
     replacement.restore(original.snapshot(1))
     replacement("log.write('next\\n'); log.close()")
     assert job.tree() == {"log": b"header\nmeanwhile\nnext\n"}
+
+
+def test_what_is_named_after_the_host_or_the_process_goes_on_but_a_shard_stays(job):
+    setup = """
+        import socket
+        socket.gethostname = lambda: os.environ['HOST']
+        os.mkdir(folder := f'run-{socket.gethostname()}')
+        logs = [open(name, 'w', buffering=1) for name in (f'{folder}/log', f'log_{os.getpid()}')]
+        Path('shard' + str(len(os.environ['HOST'])) * 4).write_text(os.environ['HOST'])
+    """
+    (original := job.start(HOST="n9"))(setup)
+    snapshot = original.snapshot(0)
+    (replacement := job.start("live", HOST="n10"))(setup)
+    replacement.restore(snapshot)
+    replacement("for log in logs: print('step', file=log)")
+    leftovers.delete(job.setup)
+    logs = dict.fromkeys(["run-n9/log", f"log_{original.process.pid}"], b"step\n")
+    assert job.tree() == logs | {"run-n9": None, "shard2222": b"n9", "shard3333": b"n10"}
 
 
 def test_a_childs_log_goes_on_too(job):
