@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.containers import CONTAINER
 from support.guarded import output_of
 from support.slurm_cluster import Cluster
 from support.slurm_training import SAY_RANK, USERS_SRUN, Launched, SlurmTraining
@@ -24,20 +25,6 @@ LAUNCHERS_PACKAGES = [
     "xxhash",
     "yaml",
 ]
-# As enroot does it: a user namespace, a root and a /tmp of its own, and no preloaded library from outside.
-CONTAINER = """#!/bin/sh -e
-[ "$INSIDE" ] || INSIDE=1 exec unshare --map-current-user --keep-caps --mount "$0" "$@"
-root=$(dirname "$0")/root
-mount -t tmpfs image "$root"
-for each in /*; do
-    if [ -L "$each" ]; then cp -P "$each" "$root"
-    elif [ -d "$each" ]; then mkdir "$root$each"; [ "$each" = /tmp ] || mount --rbind "$each" "$root$each"
-    fi
-done
-mkdir -p "$root$PWD"
-mount --rbind "$PWD" "$root$PWD"
-exec env -u LD_PRELOAD TMPDIR=/tmp unshare --root "$root" --wd "$PWD" setpriv --ambient-caps -all "$@"
-"""
 
 
 def has_launcher(cluster, node):
@@ -190,6 +177,8 @@ def test_in_containers_without_slurm_or_the_site_file_from_a_python_without_torc
 def test_the_write_guard_works_in_a_container_with_its_own_root(cluster, reference):
     cluster.write("root/keep", "")
     container = cluster.write("container", CONTAINER, executable=True)
+    if cluster.run("unshare --map-current-user true", check=False).returncode:
+        pytest.skip("needs user namespaces")
     script, env = "transparent/side_effects.py", {"PYTHONPATH": str(SCRIPTS)}
     batch_script = f"torchpass-run --transparent --spares 1 --srun-args {container} $SCRIPT"
     faults = {"TEST_FAULTS": "0:8:end:SIGKILL"}

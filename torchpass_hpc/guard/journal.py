@@ -28,7 +28,7 @@ _KEPT_SNAPSHOTS = 3
 _POLL_INTERVAL = 0.005
 _SEGMENT_KILOBYTES, _KEPT_BYTES = 16 << 10, 64 << 20
 _UNNOTED = "the state directory has failed"
-_WAY_OUT = "With --resume the job goes on from the files as they are"
+_WAY_OUT = "With --resume the job goes on all the same"
 
 Saved = dict[str, Any]
 
@@ -215,15 +215,19 @@ class ChangeJournal:
         """
         if not (due := [each for each in standing if each.snapshot >= snapshot]):
             return _report([], undoing.Outcome(), snapshot)
-        # Between two runs the user has seen the files. Another launch may not even write to the same ones.
+        # Between two runs the user has seen the files. Another launch may not even write to the same ones,
+        # but a replay cannot be told to expect rows.
         reach: undoing.Reach = "logs" if any(each.segment.run != self._run for each in due) else "all"
+        if is_resumed := any(each.segment.launch != self._launch for each in due):
+            reach = "databases"
         # First as if all went well: undoing a change twice would do harm, and not undoing it does little.
         is_noted = bool(name) and self._note_rollback(name, due, set())
-        is_resumed = any(each.segment.launch != self._launch for each in due)
-        outcome = undoing.undo(standing, snapshot, reach if is_noted and not is_resumed else "nothing")
-        for each in () if is_noted or is_resumed else due:
+        outcome = undoing.undo(standing, snapshot, reach if is_noted else "nothing")
+        for each in () if is_noted else due:
             if not (undoing.can_stay(each, snapshot) or each in outcome.markers):
                 outcome.obstacles[each.path] = _UNNOTED
+        if is_resumed:
+            outcome.obstacles.clear()
         if is_noted:
             self._note_rollback(name, due, outcome.kept)
         return _report(due, outcome, snapshot)

@@ -53,9 +53,8 @@ class Trash:
                 self._shared.trashed = 1
 
     def empty(self) -> None:
-        for folder in self._folders - {self._main}:
+        for folder in self._folders:
             shutil.rmtree(folder, ignore_errors=True)
-        deadline.attempt(lambda: shutil.rmtree(self._main, ignore_errors=True))
 
     def _prune(self, folder: Path, oldest: int) -> None:
         for name in changes.names_in(folder):

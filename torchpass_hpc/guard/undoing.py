@@ -13,7 +13,7 @@ from typing import Literal
 
 from torchpass_hpc.guard.changes import IS_LINK, IS_MAPPED, IS_READ, Change, Kind, markers
 
-Reach = Literal["all", "logs", "nothing"]
+Reach = Literal["all", "logs", "databases", "nothing"]
 Span = tuple[int, int]
 
 _OF_CONTENT = (Kind.APPEND, Kind.WRITE, Kind.RESIZE)
@@ -57,6 +57,9 @@ class _Undoing:
         self._outcome = Outcome(markers=markers(self._due))
         self._due = [each for each in self._due if each not in self._outcome.markers]
         self._chosen = {each for each in self._due if is_done_again(each, snapshot) and reach != "nothing"}
+        if reach == "databases":
+            paths = {base + ending for base in _databases(self._due) for ending in ("", *_BESIDE_DATABASE)}
+            self._chosen = {each for each in self._chosen if each.path in paths}
         made = {each.path: each.time for each in reversed(self._due) if each.kind is Kind.CREATE}
         lost = [each for each in self._chosen if each.is_lost and made.get(each.path, each.time) >= each.time]
         for each in lost if reach == "all" else ():
@@ -97,7 +100,7 @@ class _Undoing:
     def _choose_databases(self) -> list[str]:
         """An SQLite database and the files beside it go back together, or not at all."""
         families: dict[str, list[Change]] = defaultdict(list)
-        bases = {each.path.rpartition("-")[0] for each in self._due if each.path.endswith(_BESIDE_DATABASE)}
+        bases = _databases(self._due)
         for each in self._due:
             base = each.path.rpartition("-")[0] if each.path.endswith(_BESIDE_DATABASE) else each.path
             if base in bases:
@@ -199,6 +202,10 @@ def put_back(change: Change, path: str) -> None:
     else:
         Path(path).write_bytes(change.old)
         os.chmod(path, stat.S_IMODE(change.mode))
+
+
+def _databases(changes: list[Change]) -> set[str]:
+    return {each.path.rpartition("-")[0] for each in changes if each.path.endswith(_BESIDE_DATABASE)}
 
 
 def _logs(changes: list[Change]) -> set[str]:

@@ -190,13 +190,14 @@ class Guard:
     def _read_notes(self) -> None:
         notes = list(self.library.notes(self._noted))
         self._noted = self.library.shared.noted
-        if removed := [_REMOVED + path for kind, path, _ in notes if kind == "R"]:
-            deadline.attempt(lambda: [self._journal.add(key, True) for key in removed])
-        for path in (path for kind, path, _ in notes if kind == "T"):
-            self.changes.trash.add(Path(path))
+        for kind, path, _ in notes:
+            if kind == "R":
+                deadline.attempt(functools.partial(self._journal.add, _REMOVED + path, True))
+            elif kind == "T":
+                self.changes.trash.add(Path(path))
 
     def _at_exit(self) -> None:
         if os.getpid() == self._pid and not self.is_up:
             self.mark(None)
             if self.library.shared.trashed:
-                self.changes.trash.empty()
+                deadline.attempt(self.changes.trash.empty)

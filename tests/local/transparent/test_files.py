@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from support.agents import lose_while_held
+from support.agents import kill_agents, lose_while_held
 from support.disks import Disk
 from support.guarded import output_of
 from support.training import SCRIPTS
@@ -96,3 +96,16 @@ def test_the_job_stops_where_a_row_would_be_inserted_twice(start):
     assert f"the changes to {path} cannot be undone" in job.stderr.splitlines()[-1]
     assert [event["step"] for event in job.events("snapshot_stored")] == [5]
     assert not job.events("recovery_finished")
+
+
+@pytest.mark.long
+def test_the_job_stops_if_a_node_is_lost_whose_changes_could_not_be_noted(start, tmp_path):
+    with Disk(tmp_path / "disk") as disk:
+        job = start(holds=[5], options=["--state-dir", disk.path])
+        job.wait_until_held()
+        disk.fill()
+        kill_agents(job, "n2")
+        job.let_go()
+        assert job.wait() == 1
+    assert "last changes to files are unknown" in job.stderr.splitlines()[-1]
+    assert "n2 is lost" in job.stderr and "recovered" not in job.stderr

@@ -18,6 +18,8 @@ out.mkdir(parents=True)  # A second set-up would fail here.
 if "mappings" in harness.FEATURES:
     (out / "counts").write_bytes(bytes(12))
     table = np.memmap(out / "table", "i4", "w+", shape=1 << 18)
+    np.memmap(out / "data", "u1", "w+", shape=20 << 20)
+    data = torch.from_numpy(np.memmap(out / "data", "u1", "r+"))  # Large, and never written.
 if "rows" in harness.FEATURES:
     database = sqlite3.connect(out / "db", isolation_level=None)
     database.execute("create table steps (number)")
@@ -33,7 +35,7 @@ def count():
     with open(out / "counts", "r+b") as file, mmap.mmap(file.fileno(), 0) as counts:
         counts[0] += 1
     torch.from_file(str(out / "counts"), shared=True, size=3, dtype=torch.int32)[1] += 1
-    torch.from_numpy(table).add_(1)
+    torch.from_numpy(table).add_(1 + data[-1])
 
 
 def append(path: Path, step):

@@ -336,3 +336,39 @@ def test_rows_go_back_or_the_database_is_named_if_another_has_added_some(job, jo
         worker.restore(snapshot)
     found = worker("result = [*db.execute('select * from loss'), *db.execute('pragma integrity_check')]")
     assert found == ([[0], ["other"], [1], ["ok"]] if is_shared else [["ok"]])
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_rows_of_ranks_that_share_a_database_go_back_together(job, journal):
+    ranks = [job.start(rank=rank) for rank in range(2)]
+    for each in ranks:
+        each(f"""
+            import sqlite3
+            db = sqlite3.connect('db', isolation_level=None)
+            db.execute('pragma journal_mode={journal}'); db.execute('create table if not exists loss (step)')
+        """)
+    for step in range(2):
+        snapshots = [each.snapshot(step) for each in ranks]
+        for each in ranks:
+            each(f"db.execute('insert into loss values ({step})')")
+    for each in ranks:
+        each.park()
+    for each, snapshot in zip(ranks, snapshots, strict=True):
+        each.restore(snapshot)
+    assert ranks[1]("result = [*db.execute('select * from loss')]") == [[0], [0]]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_job_that_resumes_another_takes_back_its_rows_if_it_can_and_nothing_else(job, is_shared):
+    (worker := job.start())("import sqlite3; db = sqlite3.connect('db', isolation_level=None)")
+    worker("db.execute('create table loss (step)')")
+    snapshot = worker.snapshot(0)
+    worker("db.execute('insert into loss values (0)'); open('log', 'a').write('0')")
+    job.lose_node()
+    job.setup, job.run = shutil.copytree(job.setup, job.setup.parent.with_name("resumed") / "setup"), "second"
+    with closing(sqlite3.connect(job.folder / "db", isolation_level=None)) as database:
+        if is_shared:
+            database.execute("insert into loss values (1)")
+        job.start("warm").restore(snapshot)
+        assert database.execute("select * from loss").fetchall() == [(0,), (1,)] * is_shared
+    assert job.tree()["log"] == b"0"
