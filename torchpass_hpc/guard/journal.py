@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -97,8 +98,10 @@ class ChangeJournal:
         return {
             "launch": self._launch,
             "run": self._run,
+            "node": self._node,
             "spool": self._spool.token,
             "is_pausing": is_pausing,
+            "does_more": bool(shared.does_more),
             "is_behind": bool(shared.failure),
             "noted_at": time.time_ns() if shared.journalled else 0,
             "ends": lost_node.file_ends(self._library),
@@ -121,9 +124,15 @@ class ChangeJournal:
         self._segment_began = 0.0
         self._snapshots.clear()
         self._has_written |= bool(saved)
+        self._library.shared.does_more |= bool(saved and saved["does_more"])
         self._library.native.tp_forget_recent()
         lost = saved if saved and self._has_lost_memory(saved, snapshot) else None
-        if lost and lost["run"] == self._run and not self._has_all_notes(lost):
+
+        def is_gone(path: str) -> bool:
+            return self._is_local(path) and bool(lost and lost["node"] != self._node)
+
+        unnoted = lost if lost and lost["run"] == self._run and not self._has_all_notes(lost) else None
+        if unnoted and (unnoted["does_more"] or lost_node.later_lines(unnoted["ends"], is_gone) is None):
             return f"its lost node's last changes to files are unknown, as {_UNNOTED}. {_WAY_OUT}"
         if self._library.shared.gap >= snapshot:
             return f"a change to a file could not be noted, for want of memory or descriptors. {_WAY_OUT}"
@@ -138,6 +147,10 @@ class ChangeJournal:
         reports.append(self._undo("", self._only_in_spool(snapshot), snapshot))
         self._repeats_until = max(each["until"] for each in reports)
         lines = sorted(tuple(line) for each in reports for line in each["lines"].get(self._rank, ()))
+        if later := unnoted and lost_node.later_lines(unnoted["ends"], is_gone):
+            lines = [each for each in lines if each[0] not in later]
+            lines += [(path, *span, False) for path, span in later.items()]
+            self._repeats_until = sys.maxsize  # Nobody knows how far the rank had got.
         names = [path for each in reports for path in each["names"]]
         obstacles = [
             f"the changes to {path} cannot be undone, as {why}"
@@ -145,9 +158,7 @@ class ChangeJournal:
             for path, why in each["obstacles"].items()
         ]
         if lost and not obstacles:
-            obstacles.append(
-                lost_node.repair(lost["ends"], lambda path: path in names or self._is_local(path))
-            )
+            obstacles.append(lost_node.repair(lost["ends"], lambda path: path in names or is_gone(path)))
         self._expect(_read_lines(lines), names, [path for each in reports for path in each["folders"]])
         return f"{obstacles[0]}. {_WAY_OUT}" if any(obstacles) else ""
 

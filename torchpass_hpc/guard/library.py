@@ -12,7 +12,7 @@ from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.guard_library import VARIABLE
 
 NO_SNAPSHOT = -1
-RECENT_BYTES = 32 * (7 * 8 + 4096 + (1 << 14))
+RECENT_BYTES = 32 * (9 * 8 + 4096 + (1 << 14))
 
 _MAGIC = 0x7470677561726431
 _PATH, _ENTRIES, _NOTES = c_char * 4096, 1 << 18, 1 << 24
@@ -56,7 +56,7 @@ class Shared(ctypes.Structure):
         *((name, c_int64) for name in ("snapshot", "gap", "latest")),
         *((name, c_uint32) for name in ("mode", "generation", "segment", "noted", "opens", "trashed")),
         *((name, c_uint32) for name in ("repeats", "journalled", "posted", "answered")),
-        *(("is_served", c_uint32), ("is_recent_locked", c_uint32)),
+        *(("is_served", c_uint32), ("is_recent_locked", c_uint32), ("does_more", c_int64)),
         *(("failure", c_int64), ("device", c_uint64), ("streams", c_uint64 * 4)),
         *((name, _PATH) for name in ("private_folder", "journal", "trash", "library")),
         *((name, c_char * 64) for name in ("address", "spool", "writer", "trash_name")),

@@ -8,23 +8,51 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from torchpass_hpc.guard.library import RECENT_BYTES, Library
 
-_ENTRY = struct.Struct("Q3q")
+_ENTRY = struct.Struct("Q5q")
 
 _buffer = ctypes.create_string_buffer(RECENT_BYTES)
+
+
+class _End(NamedTuple):
+    path: str
+    tail: bytes
+    inode: int
+    size: int
+    may_be_cached: int
+    is_own_log: int
 
 
 def file_ends(library: Library) -> bytes:
     return ctypes.string_at(_buffer, library.native.tp_list_recent(_buffer))
 
 
+def later_lines(ends: bytes, is_left: Callable[[str], bool]) -> dict[str, tuple[int, int]] | None:
+    """Where the text stands that the rank has appended since. None if its files show any other change."""
+    found = {}
+    for each in (each for each in _entries(ends) if not is_left(each.path)):
+        try:
+            with open(each.path, "rb") as file:
+                status = os.fstat(file.fileno())
+                tail = os.pread(file.fileno(), len(each.tail), each.size - len(each.tail))
+        except OSError:
+            return None
+        is_same = status.st_ino == each.inode and each.tail.startswith(tail)
+        if not is_same or not (each.is_own_log or status.st_size == each.size):
+            return None
+        if status.st_size > each.size:
+            found[each.path] = (each.size, status.st_size)
+    return found
+
+
 def repair(ends: bytes, is_left: Callable[[str], bool]) -> str:
     """Writes what is missing. Returns why a file cannot be made whole, if so."""
-    for path, inode, end, tail in _entries(ends):
+    for path, tail, inode, end, may_be_cached, _ in _entries(ends):
         try:
-            if not is_left(path) and (lacking := _repair(path, inode, end, tail)):
+            if may_be_cached and not is_left(path) and (lacking := _repair(path, inode, end, tail)):
                 return f"{path} lacks {lacking} bytes from before the snapshot, which were lost with a node"
         except (FileNotFoundError, NotADirectoryError):
             continue
@@ -50,10 +78,12 @@ def _repair(path: str, inode: int, end: int, tail: bytes) -> int:
     return 0
 
 
-def _entries(ends: bytes) -> Iterator[tuple[str, int, int, bytes]]:
+def _entries(ends: bytes) -> Iterator[_End]:
     place = 0
     while place < len(ends):
-        inode, end, path_size, tail_size = _ENTRY.unpack_from(ends, place)
+        *numbers, path_size, tail_size = _ENTRY.unpack_from(ends, place)
         middle = place + _ENTRY.size + path_size
-        yield os.fsdecode(ends[middle - path_size : middle]), inode, end, ends[middle : middle + tail_size]
+        yield _End(
+            os.fsdecode(ends[middle - path_size : middle]), ends[middle : middle + tail_size], *numbers
+        )
         place = middle + tail_size

@@ -101,11 +101,11 @@ def test_the_job_stops_where_a_row_would_be_inserted_twice(start):
 @pytest.mark.long
 def test_the_job_stops_if_a_node_is_lost_whose_changes_could_not_be_noted(start, tmp_path):
     with Disk(tmp_path / "disk") as disk:
-        job = start(holds=[5], options=["--state-dir", disk.path])
+        job = start("rows", holds=[5], options=["--state-dir", disk.path])
         job.wait_until_held()
         disk.fill()
         kill_agents(job, "n2")
         job.let_go()
         assert job.wait() == 1
-    assert "last changes to files are unknown" in job.stderr.splitlines()[-1]
+    assert "as the state directory has failed" in job.stderr.splitlines()[-1]
     assert "n2 is lost" in job.stderr and "recovered" not in job.stderr

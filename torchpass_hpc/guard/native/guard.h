@@ -83,6 +83,8 @@ struct recent {
     uint64_t device, inode;
     int64_t time, snapshot, fresh; /* of the latest write, and the bytes since that snapshot */
     int64_t start, end;            /* of the latest writes that followed on each other */
+    int64_t is_own_log; /* It was open across a snapshot or for appending, and nobody else has added to it. */
+    int64_t is_shared;
     char path[PATH_MAX], tail[TAIL];
 };
 
@@ -95,6 +97,7 @@ struct shared {
     uint32_t journalled;       /* about how many kilobytes the current segment has */
     uint32_t posted, answered; /* requests to the spool's thread */
     uint32_t is_served, is_recent_locked;
+    int64_t does_more;   /* than write files from start to end */
     int64_t failure;     /* errno, while records do not reach the state directory */
     uint64_t device;     /* the state directory's */
     uint64_t streams[4]; /* device and inode of the worker's standard output and error */
@@ -217,5 +220,6 @@ bool tp_send(bool insists);
 void tp_start_sending(int fd);
 
 /* recent.c */
-void remember(int fd, uint64_t device, uint64_t inode, const char *data, int64_t length, int64_t end);
+void remember(int fd, bool is_log, uint64_t device, uint64_t inode, const char *data, int64_t length,
+              int64_t end);
 void move_recent(const char *from, const char *to);

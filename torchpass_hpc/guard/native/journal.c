@@ -33,6 +33,9 @@ static void spool(struct record record, const char *path, const char *other, con
     record.born =
         flags_of(path) & NATIVE && !(record.flags & IS_MAPPED) && !has_mapping(path) ? NO_SNAPSHOT : born;
     record.path_size = strlen(path), record.other_size = strlen(other);
+    if (record.change == RESIZE || record.flags & IS_UNSEEN ||
+        (record.change == WRITE && record.offset != record.file_size))
+        shared->does_more = true;
     if (record.old_size && is_spool_full()) record.old_size = 0, record.flags |= IS_LOST;
     struct iovec parts[] = {{&record, sizeof record},
                             {(void *)path, record.path_size},
@@ -288,7 +291,8 @@ static ssize_t plain_write(int fd, const void *data, size_t length, off_t offset
 static ssize_t remembered_write(int fd, const void *data, size_t length, off_t offset) {
     ssize_t written = plain_write(fd, data, length, offset);
     if (written > 0 && offset < 0)
-        remember(fd, descriptors[fd].device, descriptors[fd].inode, data, written, lseek(fd, 0, SEEK_CUR));
+        remember(fd, descriptors[fd].made_after != shared->snapshot, descriptors[fd].device,
+                 descriptors[fd].inode, data, written, lseek(fd, 0, SEEK_CUR));
     return written;
 }
 

@@ -66,12 +66,32 @@ def test_any_other_change_is_named_until_there_is_room_again(job, disk):
 
 
 @pytest.mark.parametrize("fault", [Disk.fill, Disk.make_read_only, delete])
-def test_a_lost_node_whose_notes_may_be_missing_is_named(job, disk, fault):
+def test_a_lost_nodes_lines_appear_once_without_its_notes(job, disk, fault):
     (worker := job.start())(LOG)
     worker.snapshot(0)
-    worker("print(0, file=log)")
+    worker("print(0, os.getpid(), file=log)")
+    snapshot = worker.snapshot(1)
+    worker("print(1, os.getpid(), file=log)")
+    fault(disk)
+    worker("print(2, os.getpid(), file=log)")
+    job.lose_node()
+    (worker := replace(job, worker)).restore(snapshot)
+    worker("for step in (1, 2, 3): print(step, os.getpid(), file=log)")
+    assert job.tree()["log"].split()[::2] == [b"0", b"1", b"2", b"3"]
+
+
+@pytest.mark.parametrize("more", ["Path('count').write_text('2')", "os.remove('count')", "share()"])
+@pytest.mark.parametrize("fault", [Disk.fill, delete])
+def test_a_lost_node_that_has_done_more_and_whose_notes_may_be_missing_is_named(job, disk, fault, more):
+    (worker := job.start())(LOG)
+    worker.snapshot(0)
+    worker("print(0, file=log); Path('count').write_text('1')")
+    if more == "share()":
+        job.start(rank=1)("open('log', 'a').write('other')")
+        worker(more := "print(1, file=log)")
     snapshot = worker.snapshot(1)
     fault(disk)
+    worker(more)
     job.lose_node()
     assert "the state directory has failed" in replace(job, worker).roll_back(snapshot)
 
