@@ -93,11 +93,16 @@ class _OpenCV:
 
 
 _opencv = _OpenCV()
-when_imported("cv2", _opencv.follow)
+
+
+@functools.cache
+def follow() -> None:
+    when_imported("cv2", _opencv.follow)
 
 
 def end_setup() -> None:
     """A new process makes the set-up's draws too."""
+    follow()
     _opencv.unseeded = ""
 
 

@@ -22,7 +22,7 @@ from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.state import module_extras
 from torchpass_hpc.state.optimizers import OptimizerTracker, parameters_of
 from torchpass_hpc.state.registry import StateRegistry
-from torchpass_hpc.values import digest, dtensor, rng
+from torchpass_hpc.values import digest, dtensor, native_rng, rng
 
 _VARIABLES = "variables"
 _VARIABLES_IN_VERSION_3 = "part/variables"
@@ -52,6 +52,7 @@ class WorkerState:
         self._registry, self._optimizers, self._layouts = registry, optimizers, layouts
         self._is_searched = False
         data.track_loaders()
+        native_rng.follow()
 
     def begin_search(self, search: ScriptState, exemptions: Exemptions) -> None:
         gc.collect()  # Optimizers that the set-up has dropped must not count.
