@@ -10,8 +10,10 @@ from transparent import toy
 
 
 def lost_count():
-    """libc's generator, which starts alike in every process and which nothing restores."""
-    return ctypes.CDLL(None).rand() % 1000 / 1000
+    """Goes by a variable of libc's, which starts alike in every process and which nothing restores."""
+    counter = ctypes.c_int.in_dll(ctypes.CDLL(None), "optind")
+    counter.value += 1
+    return counter.value * 383 % 1000 / 1000
 
 
 def unrepeatable(value):
