@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from benchmarks.scale import fleet
 from benchmarks.scale.slurm import Slurm
 from torchpass_hpc.wire.messages import Address
-from torchpass_launcher.agent import open_files
+from torchpass_launcher.agent import resources
 from torchpass_launcher.agent.heartbeat import HeartbeatProbe
 from torchpass_launcher.agent.leader.host import CoordinatorHost
 from torchpass_launcher.assignment import Assignment
@@ -31,7 +31,7 @@ from torchpass_launcher.statedir.event_log import read_events
 from torchpass_launcher.statedir.run_dir import RunDir
 
 _SPARES = 4
-_LOOK_INTERVAL = 0.02
+_POLL_INTERVAL = 0.02
 _PATIENCE = 120.0
 
 
@@ -78,7 +78,7 @@ class Rig:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Rig"]:
-        open_files.raise_limit()
+        resources.raise_open_files()
         with (
             addresses.listen(loopback_only=True) as self._listener,
             addresses.listen(loopback_only=True) as second,
@@ -199,7 +199,7 @@ class Rig:
         while not is_over():
             if time.monotonic() > deadline:
                 raise TimeoutError(f"the coordinator has not come that far: {self._console.lines[-3:]}")
-            await asyncio.sleep(_LOOK_INTERVAL)
+            await asyncio.sleep(_POLL_INTERVAL)
 
     async def _command(self, *command: object) -> Any:
         self._pipe.send(command)

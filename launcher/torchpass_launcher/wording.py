@@ -1,9 +1,12 @@
 """Puts numbers, names and outside text into a line for the user."""
 
+import os
 import signal
 from collections.abc import Iterable
 
 _NAMED = 5
+
+_LONGEST_QUOTE = 60
 
 
 def signal_name(signum: int) -> str:
@@ -32,3 +35,16 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def encodable(text: str) -> str:
+    """For text that was decoded as a file name is: bytes that are not UTF-8 become U+FFFD."""
+    return os.fsencode(text).decode(errors="replace")
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+
+
+def quoted(text: str) -> str:
+    return f'"{shortened(text)}"'

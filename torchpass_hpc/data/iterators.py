@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torchpass_hpc.data import creation_sites, torch_internals
-from torchpass_hpc.data.cursor import Unknown, attempt, known
+from torchpass_hpc.data.cursor import PositionError, Unknown, attempt, known
 from torchpass_hpc.data.loader_info import (
     PassStart,
     has_running_workers,
@@ -74,6 +74,8 @@ class TrackedIterator:
         if start is not None:
             state_of(loader).restore(start.state, deep=True)
         reused = has_running_workers(loader)
+        if reused:
+            info.settle_workers(loader)
         early = info.early if torch_internals.has_early_iterator(loader) else None
         began = early or start or attempt(lambda: start_of(loader))
         with info.opening(orders), torch_internals.no_prefetch() if hold else nullcontext():
@@ -116,7 +118,7 @@ class TrackedIterator:
             with preserved(self.loader):
                 self.begin(start)
         try:
-            batch = next(self.stock)
+            batch = self.next_of_stock()
         except StopIteration:
             _unfinished.discard(self)
             raise
@@ -125,6 +127,13 @@ class TrackedIterator:
             creation_sites.note_side_read(self.loader, self._begun_in)
         self.report = self.log.take() if self.log else None
         return batch
+
+    def next_of_stock(self) -> Any:
+        try:
+            return next(self.stock)
+        except PositionError as error:  # torch has put the worker's traceback before the text.
+            error.__traceback__ = None  # Its cycle would keep the workers alive.
+            raise PositionError(str(error).rpartition(f"{PositionError.__name__}: ")[2].strip()) from None
 
     def __len__(self) -> int:
         return len(self.stock)

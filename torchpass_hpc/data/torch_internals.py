@@ -147,6 +147,15 @@ def receive_prefetched(iterator: Any) -> None:
         iterator._task_info[task] += (batch,)
 
 
+def ask_workers(loader: Any, request: object) -> None:
+    """Gives `request` to each idle worker's fetcher in place of indices, and drops what they return."""
+    iterator = loader._iterator
+    for queue in iterator._index_queues:
+        queue.put((-1, (request, False) if is_stateful_loader(loader) else request))
+    for _ in iterator._index_queues:
+        iterator._get_data()
+
+
 def fetcher_of(iterator: Any) -> Any:
     return iterator._dataset_fetcher
 
@@ -189,6 +198,19 @@ def send_with_end_notice(enclosure: Callable[[], object]) -> None:
     ForkingPickler.register(
         worker._IterableDatasetStopIteration, lambda notice: (_end_notice, (notice.worker_id, enclosure()))
     )
+
+
+def lock_for_sending() -> "threading.RLock":
+    """In a worker: no batch is sent while this is held. A thread sends them, and frees each tensor's memory
+    as it moves it to shared memory."""
+    lock, stock = threading.RLock(), ForkingPickler.dumps
+
+    def dumps(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return stock(*args, **kwargs)
+
+    ForkingPickler.dumps = staticmethod(dumps)  # type: ignore[method-assign]
+    return lock
 
 
 def _end_notice(worker_id: int, enclosure: object) -> object:

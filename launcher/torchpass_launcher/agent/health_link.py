@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent.workers.gpus import Gpus
-from torchpass_launcher.agent.workers.pace_report import PaceReport
+from torchpass_launcher.agent.resources import Gpus
 from torchpass_launcher.agent.workers.processes import Worker
 from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import Assignment
@@ -24,7 +23,26 @@ from torchpass_launcher.protocol.findings import Finding, Key
 
 _REMEMBERED = 16
 """More than a node holds for a rank."""
-_EXAMINATION = 5.0
+_GPU_CHECK_TIMEOUT = 5.0
+
+
+class PaceReport:
+    """Tells the coordinator the pace of a node's ranks, no more often when their steps are shorter."""
+
+    def __init__(self, interval: float, report: Callable[[m.ComputeTime], None]) -> None:
+        self._interval = interval
+        self._report = report
+        self._paces: dict[int, float] = {}
+        self._due_at = 0.0
+
+    def note(self, rank: int, seconds: float) -> None:
+        self._paces[rank] = seconds
+        if (now := time.monotonic()) >= self._due_at:
+            self._due_at = now + self._interval
+            self._report(m.ComputeTime(max(self._paces.values())))
+
+    def forget(self) -> None:
+        self._paces.clear()
 
 
 @dataclass(frozen=True)
@@ -102,14 +120,14 @@ class HealthLink:
 
     async def attach(self, supervisor: WorkerSupervisor) -> None:
         """Waits for the first look, so that a node that is sick from the start is given no ranks."""
-        await self._wait(lambda: self._watcher.has_looked(), self._watcher.patience + 1.0)
+        await self._wait(self._watcher.has_looked, self._watcher.patience + 1.0)
         self._supervisor, supervisor.observer = supervisor, self._observe
         self.update()
 
-    async def examine(self, order: p.CheckGpus) -> None:
+    async def check_gpus(self, order: p.CheckGpus) -> None:
         asked = time.monotonic()
-        self._watcher.gpu_source.hurry()
-        await self._wait(lambda: self._watcher.has_looked(asked, only_at_gpus=True), _EXAMINATION)
+        self._watcher.hurry_gpus()
+        await self._wait(lambda: self._watcher.has_looked(asked, only_at_gpus=True), _GPU_CHECK_TIMEOUT)
         self.update()
         self._report(p.GpusChecked(order.attempt))
 
@@ -142,7 +160,7 @@ class HealthLink:
             }
             sick = {each.subject for each in findings if each.is_of_gpu and each.acts}
             self._replace_gpus(self._supervisor.gpus, sick | self._failed_gpus)
-        gpus = self._watcher.gpu_source.gpus or ()
+        gpus = self._watcher.gpus or ()
         health = p.Health(
             findings=tuple(self._in_context(each, self._supervisor) for each in findings),
             suspected=self._watcher.suspected(),

@@ -1,21 +1,19 @@
 """`torchpass doctor`: whether this site, and a batch script, are ready."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import shlex
 
 import msgspec
 
-from torchpass_launcher.cli.common import print_json
+from torchpass_launcher.cli.common import Subparsers, print_json
 from torchpass_launcher.errors import FINISHED
 
 _NOT_READY = 1
 _JSON_VERSION = 1
 
 
-def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "doctor",
         help="check that this site, and a batch script, are ready",
@@ -40,12 +38,12 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
 def _doctor(args: argparse.Namespace) -> int:
     # Imported late, so that other commands do not wait for these.
     from torchpass_launcher.doctor.checks import Checks
-    from torchpass_launcher.doctor.display import Display
-    from torchpass_launcher.doctor.network import node
+    from torchpass_launcher.doctor.findings import Display
+    from torchpass_launcher.doctor.network import task
     from torchpass_launcher.doctor.script.checks import Script
 
     if args.as_task:
-        return node.main()
+        return task.main()
     script = None if args.script is None else Script(args.script, os.environ, args.sbatch_args)
     checks = Checks(script, args.site_config, args.state_dir, args.srun_args)
     display, sections = None if args.json else Display(), {}

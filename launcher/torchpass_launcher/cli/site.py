@@ -1,7 +1,5 @@
 """`torchpass site`: the commands that Slurm and a site's services run."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import re
@@ -10,18 +8,19 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from torchpass_launcher.cli.common import Subparsers
 from torchpass_launcher.config import loader
 from torchpass_launcher.console import announcement
 from torchpass_launcher.errors import FINISHED, UsageError
 from torchpass_launcher.protocol.scheduler import SchedulerError
-from torchpass_launcher.scheduler import commands, state_file
+from torchpass_launcher.scheduler import commands, node_states
 from torchpass_launcher.scheduler.node_states import ask_sinfo
 
 _LONGEST_REASON = 250
 _OUT_OF_SERVICE = frozenset({"drain", "fail", "down"})
 
 
-def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("site", help="for admins: what Slurm and the site's services run")
     actions = parser.add_subparsers(dest="action", required=True)
 
@@ -53,7 +52,7 @@ def _publish(args: argparse.Namespace) -> None:
     if not path:
         raise UsageError(f"slurm.node_state_file is not set. Set it in {loader.SYSTEM_FILE}, or name a file.")
     try:
-        state_file.publish(Path(path))
+        node_states.publish(Path(path))
     except OSError as error:
         raise UsageError(f"cannot write {path} ({error.strerror}). Check its directory.") from None
 
@@ -81,11 +80,11 @@ def _spares(args: argparse.Namespace) -> None:
 
 def _health_check(args: argparse.Namespace) -> None:
     """Root runs the checks that the settings name, so it reads no file but the site's, and no job's word."""
-    from torchpass_launcher.health.once import condemnations  # The filter should not wait for this import.
+    from torchpass_launcher.health.once import reasons_to_drain  # The filter should not wait for this import.
 
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
     settings = loader.load(None, {}, args.partition).settings
-    reasons = condemnations(settings)
+    reasons = reasons_to_drain(settings)
     if not reasons:
         return
     reason = announcement("; ".join(reasons))[:_LONGEST_REASON]

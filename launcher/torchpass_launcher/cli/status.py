@@ -6,13 +6,12 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from torchpass_launcher.cli.common import print_json, warn_of_reuse
+from torchpass_launcher.cli.common import Subparsers, print_json, warn_of_reuse
 from torchpass_launcher.errors import FINISHED, UsageError
 from torchpass_launcher.report import registry
-from torchpass_launcher.report.overview import Overview, overview_of
 from torchpass_launcher.report.record import Record, read_record
+from torchpass_launcher.report.summary import Overview, overview_of
 from torchpass_launcher.statedir import event_log
 from torchpass_launcher.wording import names
 
@@ -22,7 +21,7 @@ _REST = 10
 """For each second that the record takes to read. A login node is shared."""
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     summary = "show a job's nodes, step and health, and what it would survive"
     parser = subparsers.add_parser("status", help=summary, description=summary)
     parser.add_argument(
@@ -88,8 +87,7 @@ def _show(overviews: Iterable[Overview], is_watching: bool) -> None:
     # Imported late: the other subcommands start faster without rich.
     from rich.live import Live
 
-    from torchpass_launcher.report.views.report_text import render_status
-    from torchpass_launcher.report.views.terminal import open_console, show
+    from torchpass_launcher.report.views.terminal import open_console, render_status, show
 
     console = open_console()
     if is_watching and console.is_interactive:

@@ -5,9 +5,12 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
 
 # Our flags: the name of the value (None for a switch), and the help.
@@ -30,6 +33,10 @@ _WORD_LISTS = ("srun-args", "accelerate-args")
 # Every other option of torchrun takes exactly one value, which is how the script is found.
 SWITCHES = ("help", "standalone", "module", "no-python", "run-path", "virtual-local-rank")
 SHORT_SWITCHES = {"h": "help", "m": "module"}
+_COUNTS = ("spares", "spare-gpus", "snapshot-every", "node-rank", "master-port")
+
+_DEFAULT_PORTS = {"static": 29500, "c10d": 29400}
+
 
 # The options whose values are needed before torch is there.
 EARLY_OPTIONS = (
@@ -46,7 +53,6 @@ EARLY_OPTIONS = (
     "start-method",
     "signals-to-handle",
 )
-_DEFAULT_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 
 
 class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
@@ -73,7 +79,7 @@ class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
     port_range: tuple[int, int] | None = None
     """No flag: the site's bounds on --master-port and on the port that is chosen without one."""
     local_addr: str | None = None
-    signals_to_handle: str = _DEFAULT_SIGNALS
+    signals_to_handle: str = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
     help: bool = False
     version: bool = False
 
@@ -112,37 +118,10 @@ def parse(argv: Sequence[str], env: Mapping[str, str]) -> CommandLine:
         last = f" ({shlex.join(options[-2:])} names none)" if options else ""
         raise UsageError(f"no script to run{last}. Use: torchpass-run [options] SCRIPT [arguments].")
 
-    return CommandLine(
-        spares=_count(given, "spares"),
-        spare_gpus=_count(given, "spare-gpus") or 0,
-        transparent="transparent" in given,
-        snapshot_every=_count(given, "snapshot-every"),
-        state_dir=given.get("state-dir"),
-        resume=given.get("resume"),
-        site_config=given.get("site-config"),
-        srun_args=word_lists.get("srun-args", []),
-        accelerate_args=word_lists.get("accelerate-args"),
-        slurm_tasks="slurm-tasks" in given,
-        nnodes=_node_range(given["nnodes"]) if "nnodes" in given else None,
-        standalone="standalone" in given,
-        node_rank=_count(given, "node-rank"),
-        rdzv_backend=given.get("rdzv-backend", "static"),
-        rdzv_endpoint=given.get("rdzv-endpoint", ""),
-        rdzv_id=given.get("rdzv-id"),
-        rdzv_conf=given.get("rdzv-conf", ""),
-        master_addr=given.get("master-addr"),
-        master_port=_count(given, "master-port", most=65535),
-        local_addr=given.get("local-addr"),
-        signals_to_handle=given.get("signals-to-handle", _DEFAULT_SIGNALS),
-        nproc_per_node=given.get("nproc-per-node", "1"),
-        module="module" in given,
-        no_python="no-python" in given,
-        run_path="run-path" in given,
-        start_method=given.get("start-method", "spawn"),
-        options=options,
-        script=words.popleft(),
-        script_args=list(words),
-    )
+    values = {name: _typed(name, text) for name, text in given.items()} | word_lists
+    fields: dict[str, Any] = {name.replace("-", "_"): value for name, value in values.items()}
+    fields.pop("virtual_local_rank", None)  # Only torchrun's own parser needs it.
+    return CommandLine(**fields, options=options, script=words.popleft(), script_args=list(words))
 
 
 def help_text() -> str:
@@ -232,16 +211,22 @@ def _split(name: str, value: str) -> list[str]:
         raise UsageError(f"--{name} {value!r}: {str(error).lower()}. Quote it as for a shell.") from None
 
 
-def _count(given: Mapping[str, str], name: str, most: int | None = None) -> int | None:
-    if name not in given:
-        return None
+def _typed(name: str, text: str) -> object:
+    if name in _COUNTS:
+        return _count(name, text, most=65535 if name == "master-port" else None)
+    if name == "nnodes":
+        return _node_range(text)
+    return True if name in (*SWITCHES, "transparent", "slurm-tasks") else text
+
+
+def _count(name: str, text: str, most: int | None) -> int:
     try:
-        number = int(given[name])
+        number = int(text)
     except ValueError:
         number = -1
     if number < 0 or (most is not None and number > most):
         bounds = "0 or more" if most is None else f"from 0 to {most}"
-        raise UsageError(f"--{name} is {given[name]!r}. Give a whole number, {bounds}.")
+        raise UsageError(f"--{name} is {text!r}. Give a whole number, {bounds}.")
     return number
 
 
@@ -254,3 +239,42 @@ def _node_range(value: str) -> tuple[int, int]:
     if not 0 < least <= most:
         raise UsageError(f"--nnodes is {value!r}. Give N or MIN:MAX, with 1 <= MIN <= MAX.")
     return least, most
+
+
+def endpoint(command: CommandLine) -> tuple[str, int]:
+    port = _DEFAULT_PORTS.get(command.rdzv_backend, 0)
+    text = command.rdzv_endpoint.strip()
+    if not text:
+        return command.master_addr or "127.0.0.1", command.master_port or port
+    host, colon, given = text.rpartition(":")
+    if not colon or text.endswith("]"):
+        return text.strip("[]"), port
+    if not (host and given.isdecimal() and int(given) < 2**16):
+        raise UsageError(f"--rdzv-endpoint is {text!r}. Give HOST or HOST:PORT.")
+    return host.strip("[]"), int(given)
+
+
+def static_master(command: CommandLine) -> tuple[str, int] | None:
+    """The address and port that torchrun would give its workers, where the user has fixed them."""
+    is_fixed = command.rdzv_endpoint or command.master_port is not None or command.master_addr
+    return (
+        endpoint(command)
+        if is_fixed and command.rdzv_backend == "static" and not command.standalone
+        else None
+    )
+
+
+def with_join_timeout(command: CommandLine, settings: Settings, locks: Mapping[str, str]) -> Settings:
+    """--rdzv-conf is the one flag that overrides a setting. torchrun's backends have two names for it."""
+    pairs = dict(pair.strip().partition("=")[::2] for pair in command.rdzv_conf.split(",") if pair.strip())
+    if (text := pairs.get("join_timeout") or pairs.get("timeout")) is None:
+        return settings
+    if not text.strip().isdecimal():
+        raise UsageError(f"--rdzv-conf has a timeout of {text!r}. Give whole seconds.")
+    if (timeout := float(text)) in (0, settings.launch.join_timeout):
+        return settings
+    if lock := locks.get("launch.join_timeout"):
+        raise UsageError(
+            f"--rdzv-conf sets launch.join_timeout, which is locked by {lock}. Take the timeout out of it."
+        )
+    return replace(settings, launch=replace(settings.launch, join_timeout=timeout))

@@ -5,14 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.scheduler import JobFacts as JobFacts
-from torchpass_launcher.protocol.scheduler import JobQueried as JobQueried
-from torchpass_launcher.protocol.scheduler import Polled as Polled
-from torchpass_launcher.protocol.scheduler import Released as Released
-from torchpass_launcher.protocol.scheduler import Requeued as Requeued
-from torchpass_launcher.protocol.scheduler import SpareDemand
-from torchpass_launcher.protocol.scheduler import SparesArranged as SparesArranged
+from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, SpareDemand, SparesReport
 
 
 class Joined(Struct, frozen=True):
@@ -37,14 +32,39 @@ class Requested(Struct, frozen=True):
     request: p.Migrate
 
 
-class LauncherSignalled(Struct, frozen=True):
-    signum: int
-
-
-class Rejected(Struct, frozen=True):
-    """Bad input, found outside the agents that have joined."""
+class Rejected(Message, frozen=True):
+    """Bad input, from an agent that cannot even find the coordinator. The launcher passes it on."""
 
     reason: str
+
+
+class Polled(Message, frozen=True):
+    """This and the next four are the scheduler's answers, as the launcher sends them to the coordinator."""
+
+    flags: dict[str, NodeFlag] | None
+    """None if the scheduler could not be asked."""
+    trouble: str = ""
+    remarks: tuple[Remark, ...] = ()
+
+
+class Released(Message, frozen=True):
+    nodes: tuple[str, ...]
+    kept: dict[str, str]
+
+
+class JobQueried(Message, frozen=True):
+    facts: JobFacts | None
+    """None if the scheduler could not be asked."""
+    lacks_no_kill: bool = False
+
+
+class Requeued(Message, frozen=True):
+    refusal: str = ""
+
+
+class SparesArranged(Message, frozen=True):
+    report: SparesReport | None
+    trouble: str = ""
 
 
 class Claimed(Struct, frozen=True):
@@ -52,9 +72,8 @@ class Claimed(Struct, frozen=True):
 
 
 _FromScheduler = Polled | Released | JobQueried | Requeued | SparesArranged
-Event = (
-    Joined | Heard | Disconnected | Tick | Claimed | _FromScheduler | Requested | LauncherSignalled | Rejected
-)
+# A bare `Signalled` is the launcher's. An agent's comes inside `Heard`.
+Event = Joined | Heard | Disconnected | Tick | Claimed | _FromScheduler | Requested | p.Signalled | Rejected
 
 
 class Send(Struct, frozen=True):
@@ -70,28 +89,30 @@ class Log(Struct, frozen=True):
     details: Mapping[str, object] = {}
 
 
-class Poll(Struct, frozen=True):
-    pass
+class Poll(Message, frozen=True):
+    """This and the next four are calls to the scheduler. The leader fills in `nodes` and `about_no_kill`."""
+
+    nodes: tuple[str, ...] = ()
 
 
-class Release(Struct, frozen=True):
-    nodes: tuple[str, ...]
-    only_check: bool = False
+class QueryJob(Message, frozen=True):
+    about_no_kill: bool = False
 
 
-class QueryJob(Struct, frozen=True):
-    pass
-
-
-class ArrangeSpares(Struct, frozen=True):
-    demand: SpareDemand
-
-
-class Requeue(Struct, frozen=True):
+class Requeue(Message, frozen=True):
     """Close the record first, since success kills the job."""
 
     has_trained: bool = True
     """Note it for the next run, which must then not start over unasked."""
+
+
+class Release(Message, frozen=True):
+    nodes: tuple[str, ...]
+    only_check: bool = False
+
+
+class ArrangeSpares(Message, frozen=True):
+    demand: SpareDemand
 
 
 class RecordSetUp(Struct, frozen=True):

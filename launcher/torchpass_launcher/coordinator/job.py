@@ -16,9 +16,8 @@ from torchpass_launcher.coordinator.concerns import (
     Snapshots,
     SpareRequestState,
 )
-from torchpass_launcher.coordinator.node import Node, best_first
+from torchpass_launcher.coordinator.node import Node, best_first, weakest
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.messages import weakest
 
 _FINDINGS_HANDED_OVER = 500
 _MOST_COLD_RESTARTS = 10
@@ -113,10 +112,10 @@ class Job:
     Only the state machine touches it, on the event loop of the leader's agent.
     """
 
-    def __init__(self, plan: JobSpec, claim: p.Claim, now: float) -> None:
-        self.plan = plan
+    def __init__(self, spec: JobSpec, claim: p.Claim, now: float) -> None:
+        self.spec = spec
         self.phase = Phase.REJOINING if claim.slots else Phase.FORMING
-        self.settings = plan.settings
+        self.settings = spec.settings
         self.now = self.started_at = now
         self.actions: list[e.Action] = []
         self._said: set[str] = set()
@@ -125,7 +124,7 @@ class Job:
         self.snapshots = Snapshots()
         self.health = HealthHistory(claim)
         self.restarts = Restarts(claim)
-        self.setup = Setup(plan.is_set_up, claim.no_lone_setup)
+        self.setup = Setup(spec.is_set_up, claim.no_lone_setup)
         self.spare_requests = SpareRequestState()
 
         # The nodes, and which ranks they hold.
@@ -133,7 +132,7 @@ class Job:
         self.host_address = ""
         self.is_successor = bool(claim.slots)
         self.nodes: dict[str, Node] = {}
-        self.places = {name: number for number, name in enumerate(plan.nodes or ())}
+        self.places = {name: number for number, name in enumerate(spec.nodes or ())}
         self.slots = claim.slots
         self.last_nodes: dict[int, Node] = {}
         """Who had each slot last."""
@@ -143,7 +142,7 @@ class Job:
         # How far training has come.
         self.attempt = 0
         self.generation = 0
-        self.has_trained = plan.has_trained or claim.has_trained
+        self.has_trained = spec.has_trained or claim.has_trained
         self.uses_library = False
         self.loop_ends: dict[int, set[str]] = {}
         self.unfinished: set[str] = set()
@@ -216,6 +215,9 @@ class Job:
     def training(self) -> list[Node]:
         slot_holders = {node.slot.index: node for node in self.nodes.values() if node.slot}
         return [slot_holders[index] for index in sorted(slot_holders)]
+
+    def ranks_by_node(self) -> dict[str, range]:
+        return {node.name: node.slot.ranks for node in self.training() if node.slot}
 
     def slot_holders(self) -> tuple[str, ...]:
         """Who has each slot. Empty for a vacant one."""
@@ -336,11 +338,11 @@ class Job:
                 return taint.text
         return ""
 
-    def coverage(self) -> m.ProtectionReport:
-        return weakest({node.agent_status.coverage: None for node in self.nodes.values() if node.slot})
+    def protection(self) -> m.ProtectionReport:
+        return weakest({node.agent_status.protection: None for node in self.nodes.values() if node.slot})
 
     def is_movable(self) -> bool:
-        return self.coverage().level in ("live", "restart") and not self.first_finish
+        return self.protection().level in ("live", "restart") and not self.first_finish
 
     def begin_attempt(self) -> int:
         self.attempt += 1

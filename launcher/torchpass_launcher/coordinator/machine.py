@@ -11,7 +11,6 @@ from torchpass_launcher.coordinator import (
     migration,
     persist,
     queue_spares,
-    releasing,
     retention,
 )
 from torchpass_launcher.coordinator import events as e
@@ -31,9 +30,9 @@ class Coordinator:
     It owns the `Job` and the running procedure. The leader's agent calls it, and so does the simulation.
     """
 
-    def __init__(self, plan: JobSpec, claim: p.Claim, now: float) -> None:
-        self.job = Job(plan, claim, now)
-        self.job.leadership.lease = membership.LEASE * plan.settings.heartbeat.timeout
+    def __init__(self, spec: JobSpec, claim: p.Claim, now: float) -> None:
+        self.job = Job(spec, claim, now)
+        self.job.leadership.lease = membership.LEASE * spec.settings.heartbeat.timeout
         self.job.leadership.own_lease_ends = now + self.job.leadership.lease
         self.has_ended = False
         self._bursts: dict[int, tuple[float, set[str]]] = {}
@@ -111,13 +110,13 @@ class Coordinator:
             case e.Polled():
                 self._take_flags(event)
             case e.Released():
-                releasing.take_result(job, event)
+                migration.take_release(job, event)
             case e.SparesArranged():
                 queue_spares.take_report(job, event)
             case e.Requested():
                 self._requests.append(event)
                 self._take_requests()
-            case e.LauncherSignalled(signum):
+            case p.Signalled(signum):
                 stops_job = signum in job.first.stop_signals if job.nodes else signum not in _WARNINGS
                 self._take_signal(_LAUNCHER, signum, stops_job)
             case e.Rejected(reason):
@@ -151,7 +150,7 @@ class Coordinator:
                 return False
             case p.AgentStatus():
                 membership.take_agent_status(job, node, message)
-                if node.verdicts:
+                if node.confirmed:
                     health.review(job)
             case m.Notice(text, topic):
                 if job.is_news(topic or text):
@@ -160,7 +159,7 @@ class Coordinator:
                 job.phase is Phase.REJOINING and node.agent_status.slot
             ):
                 job.faults.append(Fault(node.name, rank, kind, text))
-                if node.verdicts:
+                if node.confirmed:
                     health.review(job)
             case p.Health():
                 health.take_report(job, node, message)

@@ -33,12 +33,10 @@ class Speculation:
 def pick_suspect(job: Job) -> tuple[Node, Node] | None:
     """The suspect and its spare. Once for each silence, and not if several nodes are silent."""
     silent = membership.out_of_contact(job)
-    if len(silent) != 1 or job.snapshots.stale_slots or job.first_finish or job.coverage().level != "live":
-        return None
-    if job.setup.not_alone:
+    if len(silent) != 1 or job.snapshots.stale_slots or job.first_finish or job.protection().level != "live":
         return None
     node = silent[0]
-    if not (node.slot and node.backup_peer) or node.suspected_since == node.heard_at:
+    if job.setup.not_alone or not (node.slot and node.backup_peer) or node.suspected_since == node.heard_at:
         return None
     spare = next(iter(job.spares(node)), None)
     # A backup peer has to be halted with the others, so that its copies stand still.

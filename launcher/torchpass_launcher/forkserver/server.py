@@ -12,14 +12,12 @@ from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver import children, messages, store
 from torchpass_launcher.forkserver.fork_safety import ForkSafety
 from torchpass_launcher.forkserver.job import Job
-from torchpass_launcher.forkserver.launch import IGNORED_SIGNALS
 from torchpass_launcher.forkserver.messages import Reply
 from torchpass_launcher.forkserver.preload import Preload
-from torchpass_launcher.forkserver.store import start_store
 from torchpass_launcher.forkserver.worker import NewWorker
 from torchpass_launcher.forkserver.workers import Stop, Workers, write_report
-from torchpass_launcher.network.ports import RangeFull
-from torchpass_launcher.reaping import kill_descendants
+from torchpass_launcher.network.addresses import RangeFull
+from torchpass_launcher.reaping import JOB_SIGNALS, kill_descendants
 
 SIGNAL_MEMORY = 30.0  # longer than the coordinator takes to come back with a signal
 LONGEST_SLEEP = 3600.0
@@ -62,7 +60,7 @@ class SignalTracker:
 
 
 class Server:
-    """Answers the agent's requests by forking workers and stores, and reports their exits."""
+    """Answers the agent by forking workers and stores, which it owns. It runs on the process's one thread."""
 
     def __init__(self, channel: PacketChannel[messages.ToServer], job: Job, preload: Preload) -> None:
         self._channel = channel
@@ -82,7 +80,7 @@ class Server:
         self._timer = None
         if job.env.get(store.ENABLING_VARIABLE) == "1":
             try:
-                self._timer = store.FileTimer(job.env, job.run_id)
+                self._timer = store.FileTimer(job.env, job.request.run_id)
             except OSError as error:
                 raise UsageError(f"{error}. Set {store.PATH_VARIABLE} to a writable path.") from error
             job.env[store.PATH_VARIABLE] = self._timer.path
@@ -92,7 +90,7 @@ class Server:
         """Returns only in a new worker. The server itself leaves by an exception, with no process behind."""
         try:
             settings = self._job.settings(self._notify)
-            self._signals.watch({*IGNORED_SIGNALS, *settings.stop_signals} - {signal.SIGCHLD})
+            self._signals.watch({*JOB_SIGNALS, *settings.stop_signals} - {signal.SIGCHLD})
             self._fork_safety.warm_up()
             reason = self._fork_safety.reason_for_cold(self._job.env)
             self._channel.send(Reply(request.number, torchrun=settings, started_cold=_sendable(reason)))
@@ -163,10 +161,10 @@ class Server:
 
     def _open_store(self, request: messages.OpenStore) -> None:
         try:
-            pid, port = start_store(request.loopback, request.preferred_port, request.port_range)
+            pid, port = store.start_store(request.loopback, request.preferred_port, request.port_range)
         except RangeFull as error:
             # A port that a firewall may close is better than a failure that is certain.
-            pid, port = start_store(request.loopback, request.preferred_port)
+            pid, port = store.start_store(request.loopback, request.preferred_port)
             self._notify(f"{error}, so torch's store listens on {port}")
 
         def ended_unasked(status: int) -> None:

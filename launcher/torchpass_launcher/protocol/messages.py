@@ -2,23 +2,14 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Literal
 
 from msgspec import Struct, field, msgpack
 
 from torchpass_hpc.wire import messages as m
-from torchpass_hpc.wire.messages import Progress
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.protocol.findings import Finding
 from torchpass_launcher.protocol.scheduler import SpareJob
-
-LEVELS: tuple[m.ProtectionLevel, ...] = get_args(m.ProtectionLevel)
-
-
-def weakest(coverages: Iterable[m.ProtectionReport]) -> m.ProtectionReport:
-    return min(
-        coverages, key=lambda coverage: LEVELS.index(coverage.level), default=m.ProtectionReport("absent")
-    )
 
 
 class Slot(Struct, frozen=True):
@@ -56,7 +47,7 @@ class AgentStatus(Message, frozen=True):
     snapshots_are_stale: bool = False
     replica_signature: str | None = None
     """Equal on nodes whose ranks use the same replicated state. None until each has taken a snapshot."""
-    coverage: m.ProtectionReport = m.ProtectionReport("absent")
+    protection: m.ProtectionReport = m.ProtectionReport("absent")
     exits: tuple[Exit, ...] = ()
     setup_seconds: float | None = None
     """How long its slowest rank took to come to its first step. None until all have, once."""
@@ -183,6 +174,11 @@ class Claim(Struct, frozen=True):
     cold_restarts: int = 0
     is_on_trial: bool = False
 
+    @property
+    def brief(self) -> "Claim":
+        """Only whom to follow, since a whole claim names all nodes."""
+        return Claim(self.term, self.node, self.addresses, self.since)
+
 
 class Heartbeat(Message, frozen=True):
     sent_at: float
@@ -216,11 +212,11 @@ class StoreOpened(m.Reply, frozen=True):
 
 
 class BlobKey(Message, frozen=True):
-    """A rank's snapshot, or a share that it needs; with no boundary, its set-up record."""
+    """A rank's snapshot, or a slice that it needs; with no boundary, its set-up record."""
 
     rank: int
     boundary: m.Boundary | None
-    share: str = ""
+    slice_key: str = ""
 
 
 class Source(Struct, frozen=True):
@@ -230,64 +226,34 @@ class Source(Struct, frozen=True):
     """Ways to one agent, the best first."""
 
 
-class BlobInfo(Struct, frozen=True):
-    rank: int
-    mark: m.SnapshotId | None
-    size: int
-    needs: tuple[str, ...] = ()
-    shares: dict[str, int] = {}
-    """The sizes of those that are held with it."""
-
-
 class StepInventory(Struct, frozen=True):
     """A node's holdings of one boundary; with no mark, its set-up records.
 
-    Shares' keys are the lines of a text. Most nodes have the same, which is then split only once.
+    Slices' keys are the lines of a text. Most nodes have the same, which is then split only once.
     """
 
     mark: m.SnapshotId | None
     needs: dict[str, list[int]]
-    """With the ranks that need those shares. Their heads are held."""
+    """With the ranks that need those slices. Their rank-local states are held."""
     lacks: str
-    """Those of all these shares that are not."""
+    """Those of all these slices that are not."""
     sizes: bytes
-    """Of the heads and of the other shares, in that order. Packed, since only a snapshot's storing asks."""
+    """Of the rank-local states, then of the other slices. Packed, since only a snapshot's storing asks."""
 
     def ranks(self) -> Iterable[int]:
         return itertools.chain.from_iterable(self.needs.values())
 
-    def shares(self) -> list[str]:
+    def slices(self) -> list[str]:
         lacks = set(self.lacks.splitlines())
-        return [key for key in _keys_in(self.needs) if key not in lacks]
+        return [key for key in keys_in(self.needs) if key not in lacks]
 
     def unpack_sizes(self) -> dict[int | str, int]:
         """By rank, and by key."""
-        pieces: list[int | str] = [*self.ranks(), *self.shares()]
+        pieces: list[int | str] = [*self.ranks(), *self.slices()]
         return dict(zip(pieces, msgpack.decode(self.sizes, type=list[int]), strict=True))
 
 
-def take_inventory(holdings: Iterable[BlobInfo]) -> tuple[StepInventory, ...]:
-    """One for each boundary, though its ranks may differ in their step and their optimizers' count."""
-    by_boundary: dict[m.Boundary | None, list[BlobInfo]] = {}
-    for holding in holdings:
-        by_boundary.setdefault(holding.mark.boundary if holding.mark else None, []).append(holding)
-    return tuple(map(_inventory_of, by_boundary.values()))
-
-
-def _inventory_of(holdings: list[BlobInfo]) -> StepInventory:
-    needs: dict[str, list[int]] = {}
-    shares: dict[str, int] = {}
-    for holding in holdings:
-        needs.setdefault("\n".join(holding.needs), []).append(holding.rank)
-        shares.update(holding.shares)
-    heads, keys = {holding.rank: holding.size for holding in holdings}, _keys_in(needs)
-    sizes = [heads[rank] for ranks in needs.values() for rank in ranks]
-    sizes += [shares[key] for key in keys if key in shares]
-    lacks = "\n".join(key for key in keys if key not in shares)
-    return StepInventory(holdings[0].mark, needs, lacks, msgpack.encode(sizes))
-
-
-def _keys_in(texts: Iterable[str]) -> Iterable[str]:
+def keys_in(texts: Iterable[str]) -> Iterable[str]:
     return dict.fromkeys(itertools.chain.from_iterable(map(str.splitlines, texts)))
 
 
@@ -356,7 +322,7 @@ class WorkersStopped(m.Reply, frozen=True):
 
 class Part(Struct, frozen=True):
     piece: int | str
-    """A rank, or the key of a share of replicated state."""
+    """A rank, or the key of a slice of replicated state."""
     size: int
     checksum: str
 
@@ -373,7 +339,7 @@ class Write(m.Order, frozen=True):
     folder: str
     boundary: m.Boundary
     ranks: tuple[int, ...]
-    shares: tuple[str, ...] = ()
+    slices: tuple[str, ...] = ()
 
 
 class Written(m.Reply, frozen=True):
@@ -411,14 +377,6 @@ class End(Message, frozen=True):
     reason: str = ""
 
 
-def addressed(final_message: HandOver | End, node: str) -> HandOver | End:
-    """A claim names all nodes, so only the successor is sent it whole. The others learn whom to follow."""
-    if isinstance(final_message, End) or node == final_message.claim.node:
-        return final_message
-    claim = final_message.claim
-    return HandOver(Claim(claim.term, claim.node, claim.addresses, claim.since))
-
-
 class Migrate(Message, frozen=True):
     """From `torchpass migrate`."""
 
@@ -452,4 +410,4 @@ ToSupervisor = (
 ToNode = ToSupervisor | ConfirmFinding | CheckGpus
 ToAgent = ToNode | HandOver | End | Fence | Heartbeat
 _Report = m.Notice | m.Fault | m.LoopEnded | m.ComputeTime | AgentStatus | Health | Heartbeat | Signalled
-FromAgent = Progress | m.WorkerReply | NodeReply | StorageReply | _Report
+FromAgent = m.Progress | m.WorkerReply | NodeReply | StorageReply | _Report

@@ -13,7 +13,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchpass_hpc.wire import messages as m
-from torchpass_hpc.wire.messages import Progress
 from torchpass_launcher.agent.leader.hook import Hook
 from torchpass_launcher.agent.step_notes import StepNotes
 from torchpass_launcher.assignment import Assignment
@@ -24,10 +23,9 @@ from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.files import replace_file
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.report.history import History
+from torchpass_launcher.report.record import History
 from torchpass_launcher.statedir import event_log
-from torchpass_launcher.statedir.event_log import EventLog
-from torchpass_launcher.statedir.progress_log import ProgressLog
+from torchpass_launcher.statedir.event_log import EventLog, ProgressLog
 from torchpass_launcher.statedir.run_dir import LONGEST_SILENCE, RunDir
 from torchpass_launcher.statedir.status_file import Status, StatusPhase, read_status, write_status
 
@@ -66,7 +64,7 @@ class Publisher:
         # Imported late, since only the coordinator's agent needs prometheus_client.
         from torchpass_launcher.agent.leader import metrics
 
-        booked = self._history.downtime.interruptions if self._history else []
+        booked = self._history.interruptions if self._history else []
         text = metrics.render(status, booked, exit_status)
         with self._writing_to(self._state_dir):
             replace_file(self._state_dir / METRICS_NAME, text)
@@ -102,13 +100,13 @@ class StepRate:
     """The job's step and its rate, from the reports of two ranks."""
 
     def __init__(self) -> None:
-        self.latest: Progress | None = None
+        self.latest: m.Progress | None = None
         self.steps_per_second: float | None = None
         self._source = ""
-        self._recent: deque[Progress] = deque()
+        self._recent: deque[m.Progress] = deque()
         self._restarted_at = 0.0
 
-    def take(self, node: str, progress: Progress) -> bool:
+    def take(self, node: str, progress: m.Progress) -> bool:
         """Whether it is news. A rank that lags behind the other has not gone back."""
         latest, recent = self.latest, self._recent
         if latest and progress.time <= latest.time:
@@ -138,7 +136,7 @@ class Monitor:
     """
 
     def __init__(self, assignment: Assignment, run: RunDir, job: Job, console: Console) -> None:
-        self._informed = e.JobQueried(None)
+        self._queried = e.JobQueried(None)
         self._assignment = assignment
         self._job = job
         self._console = console
@@ -165,24 +163,24 @@ class Monitor:
     def hear(self, node: str, message: object = None) -> None:
         """With no message: its connection has closed, which a death does at once."""
         now = time.time()
-        if type(message) is Progress:
+        if type(message) is m.Progress:
             if self._step_rate.take(node, message):
                 self._progress.add(message)
                 self._steps.note(message.step, message.is_absolute)
-        elif type(message) is p.AgentStatus and message.coverage.level == "over":
+        elif type(message) is p.AgentStatus and message.protection.level == "over":
             self._steps.circumstances |= {"left its loop"}
         elif type(message) is m.Stopped and message.attempt != self._paused[0]:
             self._paused = (message.attempt, now)
         if message is not None or (node in self._job.nodes and not self._job.nodes[node].is_gone):
             self._heard_at[node] = now
 
-    def take_facts(self, informed: e.JobQueried) -> None:
+    def take_facts(self, queried: e.JobQueried) -> None:
         """Only the first answer tells of --no-kill, and a later one may fail."""
-        known = self._informed
-        if informed.facts and informed.facts.is_preempted:
+        known = self._queried
+        if queried.facts and queried.facts.is_preempted:
             self._steps.circumstances |= {"lost its nodes"}
-        self._informed = e.JobQueried(
-            informed.facts or known.facts, informed.lacks_no_kill or known.lacks_no_kill
+        self._queried = e.JobQueried(
+            queried.facts or known.facts, queried.lacks_no_kill or known.lacks_no_kill
         )
         self._has_news = True
 
@@ -196,10 +194,9 @@ class Monitor:
             self._steps.circumstances |= {"resumed"}
         elif line.event == "requeue":
             self._steps.circumstances |= {"lost its nodes"}
+            self._hook.hurry()
         if line.event == "move_started":
             self._moving.add(str(line.details["node"]))
-        elif line.event == "requeue":
-            self._hook.hurry()
         elif line.event in _ENDS_OF_PAUSES:
             self._moving.clear()
             self._step_rate.restart(time.time())
@@ -268,7 +265,7 @@ class Monitor:
             step_began=latest.time if latest else None,
             steps_per_second=self._step_rate.steps_per_second,
             nodes=survivability.nodes_of(job),
-            survives=survivability.survivability_of(job, self._informed),
+            survives=survivability.survivability_of(job, self._queried),
         )
 
     def _phase(self) -> StatusPhase:
@@ -279,7 +276,7 @@ class Monitor:
             return "moving"
         if job.phase.needs_start and job.generation:
             return "recovering"
-        return "starting" if not job.generation or job.coverage().level == "starting" else "training"
+        return "starting" if not job.generation or job.protection().level == "starting" else "training"
 
     def _timing(self, line: e.Log) -> dict[str, object]:
         """What a report needs of an event, and only a real clock or the assignment can tell."""
@@ -287,7 +284,7 @@ class Monitor:
         match line.event:
             case "job_started":
                 return {
-                    "is_continuation": bool(assignment.requeues or assignment.resumes),
+                    "is_continuation": bool(assignment.requeues or assignment.resume_dir),
                     "earlier_launch_seen_at": self._predecessor_seen_at(),
                     "spare_gpus": assignment.spare_gpus,
                 }

@@ -17,11 +17,11 @@ from torchpass_launcher.agent.snapshots.replication import (
     ReplicaChecker,
     ReplicaOffer,
     Replicator,
-    SharesWanted,
+    SlicesWanted,
 )
 from torchpass_launcher.network import transfer
 from torchpass_launcher.network.connection import dial
-from torchpass_launcher.network.shared_buffer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 
 SIZES = {"small": 1000, "on a thread": 1 << 20, "in streams": 16 << 20}
@@ -82,7 +82,7 @@ def test_a_ward_that_hangs_up(pieces, size, is_whole):
                     record = SharedBuffer(shared_memory.create(), size)
                     record.touch()
                     await transfer.send(sender, record)
-                    await sender.receive(SharesWanted)
+                    await sender.receive(SlicesWanted)
                     memory.keep_only(None, ())
                 else:
                     sender.write(struct.pack("!Q", size))
