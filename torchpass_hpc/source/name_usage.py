@@ -21,7 +21,7 @@ def is_assigned_attribute(name: str) -> bool:
 
 
 def is_used_as_attribute(name: str) -> bool:
-    return any(name in _attributes(file) for file in files.indexed)
+    return name in _all_attributes(tuple(files.indexed))
 
 
 def assigned_from_outside() -> frozenset[str]:
@@ -159,6 +159,12 @@ def _assigned_attributes(file: File) -> frozenset[str]:
 @functools.cache
 def _attributes(file: File) -> frozenset[str]:
     return frozenset(node.attr for node in ast.walk(file.tree) if isinstance(node, ast.Attribute))
+
+
+@functools.lru_cache(1)
+def _all_attributes(indexed: tuple[File, ...]) -> frozenset[str]:
+    """Each snapshot asks for each class, and a large project has hundreds of both classes and files."""
+    return frozenset[str]().union(*map(_attributes, indexed))
 
 
 @functools.lru_cache(1)
