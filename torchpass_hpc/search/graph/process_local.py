@@ -40,6 +40,10 @@ class ProcessValue(NamedTuple):
     facts: Facts
 
     def gives_way_to(self, own: "ProcessValue") -> bool:
+        """A file or folder that is merely named after the process goes on under the job's name."""
+        is_name = self.facts.keys() <= _names().keys() and isinstance(self.value, str | os.PathLike)
+        if is_name and any(is_a(self.value) and is_a(own.value) for is_a in (os.path.isdir, os.path.isfile)):
+            return False
         return any(own.facts.get(name, fact) != fact for name, fact in self.facts.items())
 
 
