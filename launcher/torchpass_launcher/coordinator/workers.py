@@ -94,6 +94,7 @@ def start(
             is_replacement,
             is_repeat,
             is_trial=job.restarts.is_on_trial,
+            setup_seconds=job.setup.seconds,
         )
         job.send([node], order)
 

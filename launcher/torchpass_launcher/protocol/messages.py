@@ -303,6 +303,8 @@ class Start(m.Order, frozen=True):
     is_repeat: bool = False
     """Whether workers may have been started before."""
     is_trial: bool = False
+    setup_seconds: float = 0.0
+    """How long the set-up took with all ranks in it. A later coordinator may have no other node to ask."""
 
 
 class Signal(m.Order, frozen=True):

@@ -81,6 +81,20 @@ def test_a_training_loop_in_the_users_installed_package(survive, tmp_path):
 
 
 @long
+def test_a_slow_set_up_is_waited_for_when_no_original_node_is_left(train, reference):
+    script, faults = "transparent/slow_set_up.py", {"TEST_FAULTS": "1:14:optimizer:SIGKILL"}
+    job = train("", [4, 10], script, nodes=1, nproc=2, options=["--transparent"], env=ENV | faults)
+    assert job.migrate("n1").returncode == 0
+    job.wait_until_held()
+    job.wait_for(lambda: job.events("coordinator_changed"), "the new node to coordinate")
+    job.let_go()
+
+    assert job.wait() == 0
+    assert [event["rung"] for event in job.events("recovery_finished")] == ["live_swap"]
+    job.results.assert_identical_but_for_repeats(reference("", script, 2, **ENV), 1)
+
+
+@long
 def test_a_head_that_runs_again_does_not_overwrite_the_best_model(survive):
     job, expected = survive("ema_and_best")
     for rank in range(2):

@@ -330,7 +330,8 @@ class WorkerSupervisor:
 
     def _note_set_up(self, worker: Worker) -> None:
         """Only a set-up that all ranks run together is a measure: a replacement's includes its waiting."""
-        worker.setup_seconds = 0.0 if worker.start.origin == "live" else time.monotonic() - worker.started_at
+        start, elapsed = worker.start, time.monotonic() - worker.started_at
+        worker.setup_seconds = start.setup_seconds if start.origin == "live" else elapsed
 
     def _welcome(self, worker: Worker, pid: int, stacks: int) -> None:
         start, settings = worker.start, self._assignment.settings
