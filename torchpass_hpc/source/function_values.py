@@ -69,7 +69,7 @@ def _origins(node: ast.AST, place: ast.AST | None) -> Iterator[Value]:
     if isinstance(node, ast.Attribute) and name not in files.methods:
         assigned = _project.updated().attributes
         owner = _class_of(place) if last_name(node.value) == "self" else None
-        yield from assigned.get((owner, name)) or assigned.get((None, name), ())
+        yield from assigned.get((owner, name)) or assigned.get((None, name), [])
     elif scope := _binder(node, place):
         yield from _scope(scope).variables[name]
         if isinstance(scope, Function):
