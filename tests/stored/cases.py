@@ -27,6 +27,7 @@ CASES = {
     "transparent-bars": Case("bars.py", "ddp", ("--transparent",)),
     "transparent-ddp": Case("plain.py", "ddp", ("--transparent",)),
     "transparent-fsdp2": Case("plain.py", "fsdp2", ("--transparent",)),
+    "transparent-handed-over": Case("handed_over.py", "ddp", ("--transparent",)),
 }
 
 

@@ -91,16 +91,16 @@ class LoopStack:
         site = sites[number]
         if self._is_in_step() or not _judge(site, frame):
             return None
-        kind = ScriptStepLoop if site.role is loop_detection.Role.STEPS else EpochLoop
-        if not self._has_begun and isinstance(source, range) and kind is ScriptStepLoop:
+        if not self._has_begun and isinstance(source, range) and site.role is loop_detection.Role.STEPS:
             self.step = source.start
-        loop = kind(self, site, frame, iter(source))
-        loop.cells = cells
-        self._loops.append(loop)
+        self._loops.append(loop := self._make(site, frame, iter(source), cells))
         if self._has_begun:
             self.resume_points.end_section()
         else:
             self._end_setup()
+        if (role := self.resume_points.role_in_goal(site)) not in (None, site.role):
+            site.role = role
+            self._loops[-1] = loop = self._make(site, frame, loop.iterator, cells)
         loop.first_point, point = self.resume_points.enter(site)
         if point:
             loop.is_skipped, loop.has_arrived, loop.log_after = not point.is_into, point.is_into, point.log
@@ -145,6 +145,14 @@ class LoopStack:
         if self._stray_calls:
             self._stray_calls = 0
             self.worker.protection.refuse("stray", "")
+
+    def _make(
+        self, site: Site, frame: FrameType, iterator: Iterator[Any], cells: tuple[CellType, ...]
+    ) -> Loop:
+        kind = ScriptStepLoop if site.role is loop_detection.Role.STEPS else EpochLoop
+        loop = kind(self, site, frame, iterator)
+        loop.cells = cells
+        return loop
 
     def _is_in_step(self) -> bool:
         return bool(self._loops) and isinstance(self._loops[-1], ScriptStepLoop)

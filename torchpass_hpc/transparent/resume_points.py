@@ -12,6 +12,7 @@ from typing import NoReturn
 from torchpass_hpc.comms.replay import CollectiveLog
 from torchpass_hpc.search.script_state import ScriptState, Tree
 from torchpass_hpc.source import files
+from torchpass_hpc.source.loop_detection import Role
 from torchpass_hpc.source.rewriting import Site
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.transparent import call_stack
@@ -92,6 +93,14 @@ class ResumePoints:
             self.goal = goal
             if goal.resume_points:
                 self._worker.state.restore_weights(replacement.snapshot())
+
+    def role_in_goal(self, site: Site) -> Role | None:
+        """The release that took the snapshot may have judged the loop otherwise, and its judgement stands."""
+        if not self.goal:
+            return None
+        if any(point.is_into and point.site == site.name for point in self.goal.resume_points):
+            return Role.EPOCHS
+        return Role.STEPS if site.name == self.goal.site else None
 
     def enter(self, site: Site) -> tuple[int, ResumePoint | None]:
         """Where that loop's points begin, and in a replacement the one that leads into it or over it."""
