@@ -21,6 +21,7 @@ def held_by(callee: ast.expr, place: ast.AST | None) -> list[Value]:
 
     So are classes, which a library of models passes about in great numbers.
     """
+    _project.update()
     return _search(tuple(_origins(callee, place)), len(files.indexed))
 
 
@@ -67,7 +68,7 @@ def _origins(node: ast.AST, place: ast.AST | None) -> Iterator[Value]:
     """What is assigned to a variable or an attribute, or passed for a parameter."""
     name = last_name(node)
     if isinstance(node, ast.Attribute) and name not in files.methods:
-        assigned = _project.updated().attributes
+        assigned = _project.attributes
         owner = _class_of(place) if last_name(node.value) == "self" else None
         yield from assigned.get((owner, name)) or assigned.get((None, name), [])
     elif scope := _binder(node, place):
@@ -99,7 +100,7 @@ def _arguments(function: Function, name: str) -> Iterator[Value]:
     if isinstance(holder, ast.ClassDef):
         names = names["staticmethod" not in map(last_name, function.decorator_list) :]
         called = holder.name if called == "__init__" else called
-    for call, place in _project.updated().calls.get(called, ()):
+    for call, place in _project.calls.get(called, ()):
         passed = (*zip(names, call.args, strict=False), *((each.arg, each.value) for each in call.keywords))
         yield from (Value(value, place) for key, value in passed if key == name)
 
@@ -139,7 +140,7 @@ class _Project:
         self.calls: dict[str, list[tuple[ast.Call, ast.AST]]] = defaultdict(list)
         self._files: list[File] = []
 
-    def updated(self) -> "_Project":
+    def update(self) -> None:
         if self._files != files.indexed:
             if self._files != files.indexed[: len(self._files)]:
                 self.attributes.clear()
@@ -147,7 +148,6 @@ class _Project:
                 self._files.clear()
             for file in files.indexed[len(self._files) :]:
                 self._add(file)
-        return self
 
     def _add(self, file: File) -> None:
         self._files.append(file)
