@@ -184,7 +184,9 @@ class Rig:
 
         def is_over() -> bool:
             is_said = not last_words or any(last_words in line for line in self._console.lines)
-            return is_said and not self._job.open_claims
+            # A change of holders is claimed at the next tick, and that belongs to this event's cost.
+            is_claimed = self._job.slot_holders() == self._job.leadership.holders or self._role.is_over
+            return is_said and is_claimed and not self._job.open_claims
 
         await self._command("take_traffic")
         self._console.lines.clear()
