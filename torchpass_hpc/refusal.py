@@ -1,5 +1,9 @@
 """Why a move cannot go ahead. These never reach the script: they become a line in the job's log."""
 
+import os
+
+LEAVE_VARIABLE = "TORCHPASS_LEAVE"
+
 
 class Refusal(Exception):
     """This rank cannot be carried exactly. The text names the cause and the way out."""
@@ -11,3 +15,7 @@ class CollectiveRefused(Refusal):
 
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
+
+
+def names_to_leave() -> frozenset[str]:
+    return frozenset(os.environ.get(LEAVE_VARIABLE, "").replace(",", " ").split())

@@ -30,7 +30,19 @@ def test_numbas_generators_go_back_even_within_a_pair_of_normal_numbers():
     assert [draw(), draw()] == expected
 
 
-def test_a_draw_from_opencv_is_refused_by_name_unless_its_step_has_seeded_it():
+class Cached(Noisy):
+    def __getitem__(self, index):
+        import numba  # noqa: F401
+
+        return float(vars(self).setdefault("cache", {}).setdefault(index, np.full(1 << 16, index))[0])
+
+
+@QUIET
+def test_numbas_unused_generators_do_not_count_against_a_loaders_cache():
+    assert_exact(Script(lambda: DataLoader(Cached(16), 2, **PERSISTENT)), [(1, 3)])
+
+
+def test_a_draw_from_opencv_is_refused_by_name_unless_its_step_has_seeded_it(monkeypatch):
     import cv2
 
     cv2.randu(noise := np.zeros(2), 0, 1)
@@ -40,6 +52,8 @@ def test_a_draw_from_opencv_is_refused_by_name_unless_its_step_has_seeded_it():
         rng.capture(), snapshot(program)
     cv2.randn(noise, 0, 1)
     assert not program.prepare() and "`cv2.randn` draws" in program.obstacle
+    monkeypatch.setenv("TORCHPASS_LEAVE", "cv2")
+    program.release(), snapshot(program)
 
 
 class Speckled(Noisy):

@@ -131,7 +131,8 @@ class _Reporter:
         """Of the fetch that has just given this batch."""
         with self._sending:
             sums = [digest.checksum(leaf, xxhash.xxh3_64_intdigest) for _, leaf in digest.leaves(batch)]
-        return xxhash.xxh3_64_intdigest(repr((sums, checksum(self._state.capture_with_globals()))).encode())
+        state = self._changed(self._state.capture_with_globals())
+        return xxhash.xxh3_64_intdigest(repr((sums, checksum(state))).encode())
 
     def go_to(self, state: LoaderWorkerState) -> None:
         """For a map-style dataset. What is lost stays as it is."""
@@ -239,7 +240,7 @@ class _Reporter:
         if memory.is_checked:
             self._since_check.clear()
         return LoaderWorkerState(
-            {path: value for path, value in state.items() if self._seeded.get(path, path) != value},
+            self._changed(state),
             memory=carried,
             small_globals=small_globals,
             is_complete=is_complete and not has_drawn,
@@ -251,6 +252,10 @@ class _Reporter:
             kept=tuple(each for each in kept.items() if state.get(each[0]) is None),
             first_pass=self._first_pass,
         )
+
+    def _changed(self, state: attributes.State) -> attributes.State:
+        """A generator that is as it was at the start may be another in each process, and decides nothing."""
+        return {path: value for path, value in state.items() if self._seeded.get(path, path) != value}
 
     def _with_report(self, state: Reported, batch: object = None, has_batch: bool = True) -> BatchWithReport:
         pass_start, self._pass_start = self._pass_start, None

@@ -24,7 +24,7 @@ from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.state.in_place import Original
 from torchpass_hpc.state.registry import label
-from torchpass_hpc.values import digest, rng, trees
+from torchpass_hpc.values import digest, native_rng, rng, trees
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.state import Registered
 from torchpass_hpc.worker.worker import Worker
@@ -123,9 +123,9 @@ class ManualLoop(StepMachine):
         assert self._caller
         parts = self._worker.state.capture_registry() if with_parts else {}
         entry = {label(name): digest.digest(tree) for name, tree in parts.items()}
-        entry[_GENERATORS] = {
-            (name,): rng.checksum(each) for name, each in rng.capture().items() if name != rng.UNSEEDED
-        }
+        # Native libraries may draw on threads of their own, and the first release saved no such state.
+        states = (each for each in rng.capture().items() if not each[0].startswith(native_rng.PREFIX))
+        entry[_GENERATORS] = {(name,): rng.checksum(each) for name, each in states if name != rng.UNSEEDED}
         entry[_VARIABLES] = digest_of_targets(self._caller)
         return entry
 

@@ -47,9 +47,12 @@ class OutputSettings:
 
 
 def _differences(new: Settings, old: Settings) -> Settings:
-    return (
-        {} if new == old else {key: each for key, each in new.items() if key not in old or old[key] != each}
-    )
+    """By their text, since comparing two cycles of colours may compare arrays."""
+    return {
+        key: each
+        for key, each in new.items()
+        if key not in old or (old[key] is not each and repr(old[key]) != repr(each))
+    }
 
 
 def _read() -> Settings:
@@ -61,7 +64,9 @@ def _read() -> Settings:
     found["locale", ""] = locale.setlocale(locale.LC_ALL)
     found["torch", ""] = tuple(print_options().items())
     if read := getattr(sys.modules.get("numpy"), "get_printoptions", None):
-        found |= {("numpy", name): each for name, each in read().items() if isinstance(each, int | str)}
+        found |= {
+            ("numpy", name): each for name, each in read().items() if isinstance(each, int | float | str)
+        }
     return found | _plot_settings("rcParams")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchpass_hpc import interrupts
+from torchpass_hpc import interrupts, refusal
 from torchpass_hpc.garbage import gc_paused
 from torchpass_hpc.parallel import fsdp2
 from torchpass_hpc.refusal import Refusal, describe
@@ -199,8 +199,8 @@ class ScriptState:
             encoder = background.when_finished(lambda: self._look(Purpose.SNAPSHOT))
             self._check_newcomers(encoder)
             self._check_native_state()
-        except Refusal as refusal:
-            self._tree, self.obstacle = {}, str(refusal)
+        except Refusal as error:
+            self._tree, self.obstacle = {}, str(error)
             return
         self._tree, self.obstacle = self._pack(encoder), ""
         self._setup.note_seen(encoder.numbers)
@@ -263,7 +263,7 @@ class ScriptState:
         if tree.get("version") not in (1, VERSION):
             raise Refusal("they were saved by another version of torchpass; install one on all nodes")
         graph = Graph.unpack(tree)
-        left = naming.names_to_leave()  # A job that resumes another may leave more than that did.
+        left = refusal.names_to_leave()  # A job that resumes another may leave more than that did.
         for node in graph.nodes:
             for name in left.intersection(node.attributes):
                 del node.attributes[name]
@@ -309,17 +309,14 @@ class ScriptState:
                 graph.nodes[number] = Node("left", node.kind)
 
     def _check_native_state(self) -> None:
-        left, leave = (
-            naming.names_to_leave(),
-            f"if it has no bearing on the training, set {naming.LEAVE_VARIABLE}",
-        )
-        if (draw := native_rng.unreadable_draw()) and "cv2" not in left:
-            raise Refusal(f"{draw}; or, {leave}=cv2")
+        if draw := native_rng.unreadable_draw():
+            raise Refusal(draw)
         for library in self._native.changing():
-            if library not in left:
+            if library not in refusal.names_to_leave():
                 raise Refusal(
-                    f"the static variables of {library} change, and a new process would lack them; "
-                    f"keep that state in a tensor or an array; or, {leave}={library}"
+                    f"the static variables of {library} change, and a new process would lack them; keep that "
+                    "state in a tensor or an array; or, if it has no bearing on the training, set "
+                    f"{refusal.LEAVE_VARIABLE}={library}"
                 )
 
     def _note_members(self, encoder: Encoder) -> None:

@@ -3,18 +3,22 @@
 import ctypes
 import functools
 import importlib
+import struct
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from torchpass_hpc.imports import when_imported
+from torchpass_hpc.refusal import LEAVE_VARIABLE, names_to_leave
 
 PREFIX = "native "
 _RANDOM, _DRAND48 = f"{PREFIX}rand", f"{PREFIX}drand48"
 _NUMBA = {f"{PREFIX}numba np": "rnd_get_np_state_ptr", f"{PREFIX}numba py": "rnd_get_py_state_ptr"}
 _NUMBA_BYTES = 2516
 """All of its `rnd_state_t`. Numba's own getter leaves out the second number of a normal pair."""
+_NUMBA_UNUSED = struct.pack("iI", 624, 1 << 31)
+"""Begins a state that Numba has seeded from the system, anew in each process, and has not drawn from."""
 _DRAND48_BYTES = 24
 _TABLE_BYTES = (8, 32, 64, 128, 256)
 """Of `random`'s table, by the kind that its first word gives."""
@@ -35,7 +39,8 @@ def capture() -> dict[str, bytes]:
     if hasattr(helper := sys.modules.get("numba._helperlib"), "rnd_get_state"):
         places |= {name: (getattr(helper, find)(), _NUMBA_BYTES) for name, find in _NUMBA.items()}
     _opencv.is_seeded = False
-    return {name: ctypes.string_at(*place) for name, place in places.items()}
+    states = {name: ctypes.string_at(*place) for name, place in places.items()}
+    return {name: state for name, state in states.items() if not state.startswith(_NUMBA_UNUSED)}
 
 
 def restore(states: dict[str, Any]) -> None:
@@ -108,7 +113,10 @@ def end_setup() -> None:
 
 def unreadable_draw() -> str:
     """Names a draw from a state that no snapshot has, and the way out. Empty if there was none."""
-    return _opencv.unseeded and (
-        f"`{_opencv.unseeded}` draws from OpenCV's generator, whose state cannot be read; "
-        "call cv2.setRNGSeed(random.randrange(2**31)) before it"
+    if not _opencv.unseeded or "cv2" in names_to_leave():
+        return ""
+    return (
+        f"`{_opencv.unseeded}` draws from OpenCV's generator, whose state cannot be read; call "
+        "cv2.setRNGSeed(random.randrange(2**31)) before it; or, if it has no bearing on the training, set "
+        f"{LEAVE_VARIABLE}=cv2"
     )

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import Dataset
 
+from torchpass_hpc import refusal
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.search import iterators
 from torchpass_hpc.search.graph import kinds, large_objects, naming, process_local
@@ -59,7 +60,7 @@ class Encoder:
         self._own = process_local.ProcessFacts() if self.is_setup else None
         self._omits_own = purpose in (Purpose.SNAPSHOT, Purpose.EPOCH)
         self._texts = setup.large_objects.texts
-        self._left = naming.names_to_leave()
+        self._left = refusal.names_to_leave()
         self.number = 0
         """Of the node that is being described."""
         self._replaced: list[Any] = []

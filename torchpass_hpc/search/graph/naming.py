@@ -1,13 +1,12 @@
 """Says which variable a node is, in the words of the script."""
 
-import os
 from typing import Any
 
+from torchpass_hpc.refusal import LEAVE_VARIABLE
 from torchpass_hpc.search.graph.nodes import Node, is_special, way_to
 from torchpass_hpc.source import files, name_usage
 from torchpass_hpc.values import torch_internals
 
-LEAVE_VARIABLE = "TORCHPASS_LEAVE"
 Way = list[tuple[int, Any]]
 
 _SCOPES = ("scope", "module")
@@ -19,10 +18,6 @@ class Unserializable(Exception):
     def __init__(self, what: str, fix: str = "") -> None:
         super().__init__(what)
         self.fix = fix
-
-
-def names_to_leave() -> frozenset[str]:
-    return frozenset(os.environ.get(LEAVE_VARIABLE, "").replace(",", " ").split())
 
 
 def explain(nodes: list[Node], number: int, obstacle: Unserializable, label: Any = None) -> str:

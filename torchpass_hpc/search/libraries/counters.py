@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from torchpass_hpc.search.graph import baseline, hashing, kinds, naming
+from torchpass_hpc import refusal
+from torchpass_hpc.search.graph import baseline, hashing, kinds
 from torchpass_hpc.search.graph.setup_objects import SetupObjects
 from torchpass_hpc.search.libraries import bytecode, trust
 from torchpass_hpc.source import name_usage
@@ -71,7 +72,7 @@ class UnsavedCounters:
     def _walk(self, value: Any) -> Iterator[tuple[object, Any, object, Any]]:
         """The values that may be state, but not those inside the resources themselves."""
         waiting: list[tuple[tuple[object, ...], Any]] = [((), value)]
-        seen, left = {id(value)}, naming.names_to_leave()
+        seen, left = {id(value)}, refusal.names_to_leave()
         for way, holder in waiting:
             is_closure = type(holder) is types.FunctionType and trust.is_watched_code(holder)
             is_open = is_closure or trust.is_plain_holder(type(holder)) or type(holder) in _LOOKED_INTO

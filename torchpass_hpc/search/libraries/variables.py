@@ -20,13 +20,14 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc import refusal
 from torchpass_hpc.imports import around_each_import
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.search import undo
 from torchpass_hpc.search.codecs.base import Unsaved
 from torchpass_hpc.search.codecs.code import global_generator_name
 from torchpass_hpc.search.codecs.variables import Roots
-from torchpass_hpc.search.graph import baseline, kinds, naming, process_local
+from torchpass_hpc.search.graph import baseline, kinds, process_local
 from torchpass_hpc.search.graph.baseline import ATTRIBUTE, CODE, Baseline, Sort
 from torchpass_hpc.search.graph.nodes import MISSING, is_special
 from torchpass_hpc.search.graph.setup_objects import SetupObjects
@@ -251,7 +252,7 @@ class LibraryVariables:
         return {at: each for at, each in carried.items() if not self._is_unpatched(at, each)}, changes
 
     def _changes_in(self, thing: Any) -> Iterator[Change]:
-        way, inner, left = [], thing, naming.names_to_leave()
+        way, inner, left = [], thing, refusal.names_to_leave()
         while id(inner) not in self._namespaces:
             holder, key = self._baseline.parents[id(inner)]
             way.append((holder, key, inner))
@@ -281,7 +282,7 @@ class LibraryVariables:
         return _value(holder, address[-1]) is inner and not is_resized
 
     def _assignments(self) -> Iterator[Change]:
-        left = naming.names_to_leave()
+        left = refusal.names_to_leave()
         for address, namespace in self._assigned.items():
             name = address[-1]
             first, value = self._first[id(namespace)].get(name, MISSING), _value(namespace, name)
@@ -350,7 +351,7 @@ class LibraryVariables:
     def _look_for_counters(self, left: dict[Address, Any]) -> None:
         values = {(at[0], _name(at)): _value(namespace, at[-1]) for at, namespace in left.items()}
         if self._cached.left:
-            names = naming.names_to_leave()
+            names = refusal.names_to_leave()
             values |= {at: each for at, each in self._cached.left.items() if at[1] not in names}
         self._unsaved = {}
         for (module, name), value in values.items():
@@ -359,7 +360,7 @@ class LibraryVariables:
                 self._unsaved[counter] = Unsaved(
                     "changes, and is kept with a connection or a thread that a new process would lack",
                     "have the library make that in the set-up; or, if it has no bearing on the training, set "
-                    f"{naming.LEAVE_VARIABLE}={counter.rpartition('.')[2]}",
+                    f"{refusal.LEAVE_VARIABLE}={counter.rpartition('.')[2]}",
                 )
 
     def _holds_resource(self, value: Any, old: object = None) -> bool:

@@ -581,12 +581,12 @@ def test_settings_are_carried_and_rolled_back(start):
 
 def test_the_settings_of_logs_are_carried_and_rolled_back(start):
     def read():
-        return logging.getLogger("notes").level, str(torch.tensor(1 / 3)), str(np.array([1 / 3]))
+        return logging.getLogger("notes").level, str(torch.tensor(1 / 3)), str(np.full(2000, 1 / 3))
 
     logging.getLogger("notes")
     program, first = start(), read()
     before = snapshot(program)
-    logging.getLogger("notes").setLevel("ERROR"), torch.set_printoptions(2), np.set_printoptions(2)
+    logging.getLogger("notes").setLevel("ERROR"), torch.set_printoptions(2), np.set_printoptions(2, np.inf)
     saved, changed = snapshot(program), read()
     for picture, expected in ((before, first), (saved, changed), (before, first)):
         program.restore(picture())
