@@ -233,6 +233,11 @@ static struct repeat *repeat_in(const char *path) {
  * hold the time. A background writer's are compared, since its first ones may be older than the snapshot. */
 static size_t repeated_length(struct repeat *repeat, const char *data, size_t length) {
     size_t skipped = 0;
+    /* Binary records have no lines, and a time or a checksum in one may hold a newline by chance. */
+    if (!repeat->is_exact && memchr(repeat->text, 0, repeat->size)) {
+        skipped = repeat->size - repeat->done < length ? repeat->size - repeat->done : length;
+        repeat->done += skipped;
+    }
     while (skipped < length && repeat->done < repeat->size) {
         const char *text = repeat->text + repeat->done, *end = memchr(data + skipped, '\n', length - skipped);
         size_t left = repeat->size - repeat->done, line = end ? end + 1 - (data + skipped) : length - skipped;

@@ -185,6 +185,20 @@ def test_a_log_that_a_step_has_cut_short_comes_back(job):
     assert job.tree() == {"log": b"before\n"}
 
 
+@pytest.mark.parametrize(("first", "again"), [(b"\n", b"t"), (b"t", b"\n")])
+def test_binary_records_that_stay_are_not_written_again_whatever_bytes_their_times_have(job, first, again):
+    worker, log = job.start(), job.folder / "events"
+    worker("log = open('events', 'ab', buffering=0)")
+    snapshot = worker.snapshot(0)
+    worker(f"log.write({first} + b'\\0\\n step 0')")
+    with log.open("ab") as file:
+        file.write(b"other")
+    worker.park()
+    worker.restore(snapshot)
+    worker(f"for step in (b'0', b'1'): log.write({again} + b'\\0\\n step ' + step)")
+    assert log.read_bytes() == first + b"\0\n step 0other" + again + b"\0\n step 1"
+
+
 def test_anothers_lines_are_never_cut_away(job):
     worker, log = job.start(), job.folder / "log"
     worker("import time; log = open('log', 'a', buffering=1)")
