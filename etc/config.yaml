@@ -55,7 +55,10 @@ recovery:
 
 # The last safe snapshot goes to disk when no spare is left, on preemption and before the time limit.
 snapshots:
-  # Where it goes: an absolute path that all nodes share and all users can write to. Each snapshot gets a
+  # The share of the time that snapshots may cost. A job takes them as often as this allows, unless it is
+  # given a number with --snapshot-every.
+  overhead: 1%
+  # Where a snapshot goes on disk: an absolute path that all nodes share and all users can write to. Each snapshot gets a
   # folder there that only its owner can open. null: the job's state directory.
   directory: null
   # It is written this long before the job's time limit.

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.slurm_cluster import Cluster, why_unavailable
+from support.training import SNAPSHOT_EVERY
 
 HERE = Path(__file__).parent
 CLUSTERS = pytest.StashKey[list]()
@@ -23,6 +24,7 @@ def make_cluster(request, tmp_path_factory):
         def start(conf="", **options):
             options["conf"] = "\n".join([conf, *os.environ.get("TORCHPASS_TEST_SLURM_CONF", "").split()])
             cluster = running.enter_context(Cluster(tmp_path_factory.mktemp("cluster"), **options))
+            cluster.variables = SNAPSHOT_EVERY
             request.node.stash.setdefault(CLUSTERS, []).append(cluster)
             return cluster
 

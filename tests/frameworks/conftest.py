@@ -8,6 +8,7 @@ import pytest
 from frameworks.cases import ENVIRONMENT, HERE, kept_reference
 from support.local_job import Training
 from support.slurm_cluster import Cluster, why_unavailable
+from support.training import SNAPSHOT_EVERY
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by marker
@@ -49,5 +50,6 @@ def cluster(tmp_path_factory):
     if reason := why_unavailable():
         pytest.skip(reason)
     with Cluster(tmp_path_factory.mktemp("cluster"), nodes=3) as running:
+        running.variables = SNAPSHOT_EVERY
         yield running
         print(running.logs())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from support.training import Results, events
+from support.training import SNAPSHOT_EVERY, Results, events
 from support.waiting import wait_until
 
 BIN = Path(sys.executable).parent
@@ -23,7 +23,7 @@ def clean_environment(home, **variables):
         if not name.startswith(("SLURM", "PET_", "TORCHPASS_", "TORCHELASTIC_", "OMP_"))
     }
     own = {"XDG_STATE_HOME": str(home / "xdg"), "TMPDIR": str(home), "GLOO_SOCKET_IFNAME": "lo"}
-    return inherited | own | {"PATH": f"{BIN}:{os.environ['PATH']}"} | variables
+    return inherited | own | SNAPSHOT_EVERY | {"PATH": f"{BIN}:{os.environ['PATH']}"} | variables
 
 
 def site_settings(directory, **sections):

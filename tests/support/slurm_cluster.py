@@ -78,6 +78,8 @@ class Cluster:
         self.home = self.directory / "home"
         self.nodes = [f"n{number}" for number in range(1, nodes + 1)]
         self.path = f"{Path(sys.executable).parent}:{SYSTEM_PATH}"
+        self.variables = {}
+        """For every command."""
         self._conf = conf
         self._files = files or {}
         self._accounting = accounting
@@ -133,7 +135,7 @@ class Cluster:
         """Run a shell line or an argument list to its end. Returns the `CompletedProcess`, as text."""
         __tracebackhide__ = True
         arguments = ["bash", "-c", command] if isinstance(command, str) else list(map(str, command))
-        variables = {"PATH": self.path, **(env or {})}
+        variables = {"PATH": self.path, **self.variables, **(env or {})}
         assignments = [f"{name}={value}" for name, value in variables.items()]
         result = self._minislurm(["exec", node, user, *assignments, *arguments], timeout)
         assert not check or result.returncode == 0, (

@@ -1,11 +1,14 @@
 """What the scripts in tests/scripts leave behind, and the checks that every move test makes on it."""
 
 import json
+import os
 from pathlib import Path
 
 from torchpass_launcher.statedir.event_log import read_events
 
 SCRIPTS = Path(__file__).resolve().parents[1] / "scripts"
+SNAPSHOT_EVERY = {"TORCHPASS_SNAPSHOT_EVERY": os.environ.get("TEST_SNAPSHOT_EVERY", "1")}
+"""Most tests say at which step a recovery must go on, and with `auto` that depends on the machine's speed."""
 
 
 class Results:

@@ -110,8 +110,7 @@ class StepMachine(ABC):
         if is_first:
             worker.search.begin_loop(self._leftovers())
         try:
-            safe, stop = worker.reach((self.number, self.index), may_stop, is_first)
-            mark = m.SnapshotId((self.number, self.index), step, worker.optimizers.finished)
+            mark, safe, stop = worker.reach((self.number, self.index), step, may_stop, is_first)
             worker.progress.begin_step(step, is_absolute)
             if safe and (difference := worker.replicas.difference(mark.finished)):
                 worker.stop_for_mismatch(f"before step {step}, {difference}")
@@ -119,6 +118,7 @@ class StepMachine(ABC):
                 stop = None
         finally:
             worker.search.release()
+        worker.snapshotter.leave(mark.boundary, worker.writes.is_quiet)
         if stop:
             worker.pause(stop, mark)
         worker.mailbox.check()
@@ -127,6 +127,7 @@ class StepMachine(ABC):
         """The boundary is behind the loop, and what follows may have run before."""
         if self.has_boundaries:
             self._worker.follow_files()
+            self._worker.progress.note_finished(self._worker.optimizers.finished)
             self._worker.step_digests.begin_step((self.number, self.index), step)
             self._worker.trackers.begin_step((self.number, self.index))
         self.index += 1
@@ -152,12 +153,12 @@ class StepMachine(ABC):
         # Also where no snapshot is due, so that the user hears early of what cannot be saved.
         is_searching = is_first or mark.finished < _FIRST_SEARCHES or mark.finished.bit_count() == 1
         is_searching |= bool(search.obstacle) and mark.finished % _SEARCH_AGAIN_EVERY == 0
-        was_refused, is_wanted = worker.protection.is_refused, worker.wants_snapshot(stop, is_first)
+        was_refused, is_wanted = worker.protection.is_refused, worker.wants_snapshot(stop)
         if is_wanted or is_searching:
             with worker.state.without_side_effects(is_audited=True):
                 search.prepare()
             worker.protection.refuse("variables", search.obstacle)
-            is_wanted = is_wanted or (was_refused and worker.wants_snapshot(stop, is_first))
+            is_wanted = is_wanted or (was_refused and worker.wants_snapshot(stop))
         if self._is_proven(mark):
             worker.protection.enter("live")
         if search.obstacle:

@@ -98,9 +98,9 @@ class ManualLoop(StepMachine):
     def _end_block(self) -> None:
         worker = self._worker
         worker.step_digests.end_step()
-        every, optimizers = worker.snapshotter.every, worker.optimizers
+        optimizers = worker.optimizers
         finished = optimizers.finished + (not optimizers.alive())  # As the boundary will count it.
-        is_due = every and (self.index == 1 or not finished % every)
+        is_due = worker.snapshotter.is_due_at((self.number, self.index), finished, self.index == 1)
         if is_due or worker.mailbox.is_stop_coming:
             try:
                 registered = worker.capture_registered(is_for_move=worker.mailbox.is_stop_coming)

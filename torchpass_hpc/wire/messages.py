@@ -15,6 +15,11 @@ from torchpass_hpc.wire.packets import Message
 Boundary = tuple[int, int]
 """Which step loop, and which iteration of it."""
 
+Round = tuple[int, int]
+"""Of agreeing on a snapshot: the term in which the coordinator took its role, and a count."""
+
+SnapshotEvery = int | Literal["auto"]
+
 Origin = Literal["fresh", "live", "warm"]
 """How a worker gets its state: from the script, or from a snapshot beside running or restarted peers."""
 
@@ -57,13 +62,13 @@ class Attach(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """Attached: the rank's step digests and file notes, then its set-up record if live, or its snapshot."""
+    """Attached: the rank's three kinds of notes, then its set-up record if live, or its snapshot."""
 
     rank: int
     origin: Origin
     attempt: int
     record_limit: int
-    snapshot_every: int
+    snapshot_every: SnapshotEvery
     memory_limit: int
     """This rank's share of the node's."""
     has_backup_peer: bool
@@ -166,6 +171,40 @@ class SnapshotReplicated(Message, frozen=True):
     boundary: Boundary
 
 
+class PlanSnapshot(Message, frozen=True):
+    """Offer a boundary for the next snapshot, `steps` after your last and at least `lead` seconds away."""
+
+    round: Round
+    keep: Boundary | None
+    """The latest snapshot that all ranks have."""
+    steps: int
+    step_seconds: float
+    lead: float
+
+
+class SnapshotOffer(Message, frozen=True):
+    round: Round
+    boundary: Boundary
+
+
+class SnapshotAt(Message, frozen=True):
+    """Take one at the first safe boundary from this one on, if any is given, and report."""
+
+    round: Round
+    boundary: Boundary | None
+
+
+class SnapshotDone(Message, frozen=True):
+    round: Round
+    held: tuple[SnapshotId, ...]
+    """Those that are on a second node too."""
+    stall: float
+    """For how many seconds the script stood still for its latest snapshot."""
+    delay: float
+    """By how many a snapshot slows the steps after it."""
+    step_seconds: float
+
+
 class LoopEnded(Message, frozen=True):
     """From a worker: it has run the last step of this loop. To a worker: so have all."""
 
@@ -199,6 +238,9 @@ class Connect(Order, frozen=True):
 class ProposeStop(Order, frozen=True):
     """Pass no further boundary until told where to stop."""
 
+    keep: Boundary | None = None
+    """As in `PlanSnapshot`."""
+
 
 class StopAt(Order, frozen=True):
     """Stop at the first safe boundary from this one on."""
@@ -218,6 +260,8 @@ class Commit(Order, frozen=True):
     """Where the new generation begins. Snapshots of any other boundary are void."""
     is_member: bool = True
     """False for a node that has no ranks in it."""
+    keep: Boundary | None = None
+    """Except this one. After a move it serves until the new nodes' snapshots have been copied."""
 
 
 class Cancel(Order, frozen=True):
@@ -313,13 +357,18 @@ WorkerReply = (
     Prepared | Connected | EarliestStop | StopMissed | Stopped | Restored | Resumed | Tried | Refused
 )
 HaltReply = Aborting | Parked | Stuck
-ToWorker = Welcome | SnapshotReplicated | ReplicaMismatch | Pin | Retained | LoopEnded | WorkerOrder
+RoundOrder = PlanSnapshot | SnapshotAt
+RoundReply = SnapshotOffer | SnapshotDone
+ToWorker = (
+    Welcome | SnapshotReplicated | ReplicaMismatch | Pin | Retained | LoopEnded | RoundOrder | WorkerOrder
+)
 _News = ProtectionReport | Notice | Progress | Pin | Retain | Trained | Ending
 FromWorker = (
     Attach
     | _News
     | SnapshotReady
     | SnapshotEvicted
+    | RoundReply
     | LoopEnded
     | ComputeTime
     | Fault

@@ -44,7 +44,8 @@ class AgentConnection:
         stacks = shared_memory.create()
         faulthandler.register(signal.SIGRTMIN + m.STACK_SIGNAL_OFFSET, stacks)
         self._channel.send(m.Attach(os.getpid()), [stacks])
-        welcome, (self.step_digests, self.file_notes, *self.welcome_descriptors) = self._channel.receive()
+        welcome, descriptors = self._channel.receive()
+        self.step_digests, self.file_notes, self.step_count, *self.welcome_descriptors = descriptors
         assert isinstance(welcome, m.Welcome)
         self.welcome = welcome
 

@@ -101,9 +101,9 @@ class Mailbox:
     def is_cancelled(self, stop: m.StopAt) -> bool:
         return self._stop is not stop
 
-    def wait_for_acknowledgement(self) -> None:
+    def wait_for_acknowledgement(self, timeout: float | None = None) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.unacknowledged is None or self.abort)
+            self._changed.wait_for(lambda: self.unacknowledged is None or self.abort, timeout)
 
     def announce_loop_end(self, loop: int) -> None:
         with self._changed:

@@ -12,7 +12,7 @@ class Protection:
         self._phase: m.ProtectionLevel = "starting"
         self._refusals: dict[str, str] = {}
         self.obstacle = ""
-        self._has_snapshots = connection.welcome.snapshot_every > 0
+        self._has_snapshots = bool(connection.welcome.snapshot_every)
         self._told: m.ProtectionReport | None = None
         self._tell()
 

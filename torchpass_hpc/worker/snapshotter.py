@@ -1,8 +1,11 @@
-"""Takes this rank's snapshots, into three buffers in turn, and hands them to the agent.
+"""Takes this rank's snapshots, into a few buffers in turn, and hands them to the agent.
 
-Before its first backward pass a step waits until its snapshot is on a second node. So whoever finishes a step
-knows that all ranks can return to its start, and the two snapshots before it are no longer needed. That
-leaves one buffer free to be pinned while a signal handler's effect lasts.
+By default the ranks agree on each snapshot, and no step waits for one. Two buffers are enough then: one holds
+the snapshot that the whole job has, and the other the next.
+
+With a fixed interval there are three. Before its first backward pass a step waits until its snapshot is on a
+second node. So whoever finishes a step knows that all ranks can return to its start, and the two snapshots
+before it are no longer needed. That leaves one buffer to be pinned while a signal handler's effect lasts.
 """
 
 import threading
@@ -24,10 +27,13 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.connection import AgentConnection, shorten
 from torchpass_hpc.worker.mailbox import Mailbox
 from torchpass_hpc.worker.protection import Protection
+from torchpass_hpc.worker.rounds import SnapshotRounds
 from torchpass_hpc.worker.signal_handlers import SignalHandlers
 from torchpass_hpc.writes.retention import Retention
 
-_BUFFERS = 3
+_BUFFERS, _BUFFERS_WITH_ROUNDS = 3, 2
+_FIRST_COPY_PATIENCE = 1.0
+"""Once a step is over, a lost node with no copy ends the job. So the very first is given a moment."""
 _MAX_BACKOFF = 64
 _REVIEW_SECONDS = 20.0
 _TOLERABLE_WAIT = 0.1
@@ -54,7 +60,15 @@ class Snapshotter:
         self._slice_plan = SlicePlan(
             connection.welcome.rank, range(first, first + connection.welcome.nproc), is_alone=not self.every
         )
-        self.retention = Retention(connection.send, lambda: mailbox.abort is not None)
+        self.rounds: SnapshotRounds | None = None
+        if self.every == "auto":
+            self.rounds = SnapshotRounds(connection.send, connection.welcome.origin == "fresh")
+            self.rounds.pins = lambda: (self._pinned, self._own_pin)
+        self.retention = Retention(connection.send, lambda: mailbox.abort is not None, bool(self.rounds))
+        self._is_due = False
+        self._awaits_first_copy = connection.welcome.origin == "fresh"
+        self._stopped_at = _BEFORE_ALL
+        self._own_pin: m.Boundary | None = None
         self._overlaps = True
         self._touched = 0
         self._latest: SnapshotWriter | None = None
@@ -76,7 +90,8 @@ class Snapshotter:
         if self.every:
             self._handlers.install()
 
-    def obey(self, order: m.ReplicaMismatch | m.Pin | m.Retained) -> None:
+    def obey(self, order: m.ToWorker) -> None:
+        """It is shown every order."""
         match order:
             case m.ReplicaMismatch():
                 self._slice_plan.vetoed.update(order.sets)
@@ -84,22 +99,52 @@ class Snapshotter:
                 self._pinned = order.boundary
             case m.Retained():
                 self.retention.obey(order)
+            case m.Raise():
+                self._stopped_at = self._last_boundary
+        if rounds := self.rounds:
+            rounds.obey(order)
 
     @property
     def retained(self) -> m.Boundary | None:
-        return self.retention.order.among(self._held)
+        """A snapshot, older than the latest few, that the job may still go back to."""
+        return self.rounds.oldest if self.rounds else self.retention.order.among(self._held)
 
-    def is_due(self, finished: int, is_first: bool) -> bool:
+    def is_due_at(self, boundary: m.Boundary, finished: int, is_first: bool) -> bool:
+        if self.rounds:
+            return self.rounds.is_due_at(boundary)
+        return isinstance(self.every, int) and self.every > 0 and (is_first or finished % self.every == 0)
+
+    def arrive(self, mark: m.SnapshotId, is_first: bool, ends_step: bool, is_safe: bool) -> bool:
+        """At each boundary. Whether a snapshot is due there."""
+        if self.rounds:
+            self._is_due = self.rounds.arrive(mark, ends_step, is_safe)
+        else:
+            self._is_due = self.is_due_at(mark.boundary, mark.finished, is_first)
+        return self._is_due
+
+    def wants_one(self) -> bool:
+        """At a boundary where one can be taken."""
         self._handlers.note_step()
-        if not self.every or not (is_first or finished % self.every == 0):
+        if not (self.every and self._is_due):
             return False
         self._to_skip -= 1
-        return self._to_skip < 0
+        return self._to_skip < 0 or self.rounds is not None
+
+    def leave(self, boundary: m.Boundary, is_quiet: bool) -> None:
+        if self.rounds:
+            self.rounds.leave(self._last_boundary == boundary, is_quiet)
 
     def begin(self, fill: Callable[[SnapshotWriter], None]) -> SnapshotWriter:
-        self.wait()
+        if not self.rounds:
+            self.wait()
         self._wait_until_pinned()
-        if len(self._held) + len(self._free) >= _BUFFERS and not self._free:
+        if self.rounds:
+            self.wait_until_handed_over()
+            self.rounds.make_room()
+            self._free += [self._held.pop(each) for each in list(self._held) if not self.rounds.holds(each)]
+            while self._free[1:] and len(self._held) + len(self._free) > _BUFFERS_WITH_ROUNDS:
+                self._free.pop(0).close()
+        elif len(self._held) >= _BUFFERS and not self._free:
             oldest = next(each for each in self._held if each not in (self._pinned, self.retained))
             self._connection.send(m.SnapshotEvicted(oldest))
             self._free.append(self._held.pop(oldest))
@@ -117,18 +162,20 @@ class Snapshotter:
         self._latest = writer if writer.is_staged else None
         return writer
 
-    def finish(self, mark: m.SnapshotId) -> None:
+    def finish(self, mark: m.SnapshotId, is_for_stop: bool = False) -> None:
         """Hands over what `begin` has filled."""
         writer = self._free.pop()
         self._mailbox.unacknowledged = self._last_boundary = mark.boundary
         self.retention.note_snapshot(mark.boundary)
-        self._protection.set_snapshots(self.every > 0)
+        self._protection.set_snapshots(bool(self.every))
+        if self.rounds:
+            self.rounds.note_taken(mark, is_for_stop)
         if writer.is_staged:
             arguments = (writer, mark, self._mailbox.aborts)
             self._handing_over = threading.Thread(target=self._hand_over_later, args=arguments, daemon=True)
             self._handing_over.start()
         else:
-            self._connection.hand_over(writer, mark)
+            self._hand_over(writer, mark)
         if self.every:
             self._held[mark.boundary], self._failures = writer, 0
             self._touch_like(writer)
@@ -142,9 +189,10 @@ class Snapshotter:
             self._handing_over = None
 
     def keep_only(self, boundary: m.Boundary) -> None:
-        """A generation begins there, and the agent has let go of all other snapshots."""
-        self._free += [self._held.pop(other) for other in list(self._held) if other != boundary]
-        self._last_boundary = boundary
+        """A generation begins there, and the agent has let go of the snapshots that it does not need."""
+        is_kept = self.rounds.holds if self.rounds else lambda each: each == boundary
+        self._free += [self._held.pop(other) for other in list(self._held) if not is_kept(other)]
+        self._last_boundary = self._stopped_at = boundary
         self.retention.begin_generation(boundary)
         self._waited, self._since = 0.0, time.monotonic()
 
@@ -159,7 +207,7 @@ class Snapshotter:
     def stop(self, reason: str) -> None:
         if self.every:
             self.wait_until_handed_over()
-            self.every, self._slice_plan.is_alone = 0, True
+            self.every, self.rounds, self._slice_plan.is_alone = 0, None, True
             self._protection.set_snapshots(False)
             self._connection.send(
                 m.Notice(f"{reason}. Going on as with --snapshot-every 0", topic="no snapshots")
@@ -173,7 +221,8 @@ class Snapshotter:
     def check_room(self, tensors: list[Any], live_tensors: LiveTensors) -> None:
         welcome, own = self._connection.welcome, psutil.Process().memory_info()
         copied, sent = self._slice_plan.estimate(tensors, live_tensors)
-        needed = _BUFFERS * (copied + (sent if welcome.has_backup_peer else 0)) + own.rss - own.shared
+        buffers = _BUFFERS_WITH_ROUNDS if self.rounds else _BUFFERS
+        needed = buffers * (copied + (sent if welcome.has_backup_peer else 0)) + own.rss - own.shared
         if needed > welcome.memory_limit:
             self.stop(
                 f"snapshots do not fit in memory: a rank needs {needed / 2**20:.0f} MiB with them, and has "
@@ -181,7 +230,13 @@ class Snapshotter:
             )
 
     def wait(self) -> None:
+        """Before a backward pass."""
         if self._mailbox.unacknowledged is None:
+            return
+        if self.rounds:
+            if self._awaits_first_copy:
+                self._awaits_first_copy = False
+                self._mailbox.wait_for_acknowledgement(_FIRST_COPY_PATIENCE)
             return
         began = time.monotonic()
         self._mailbox.wait_for_acknowledgement()
@@ -207,7 +262,10 @@ class Snapshotter:
 
     def _on_signal_handler(self, has_effect: bool) -> None:
         """Runs between any two lines of the script's thread, so it takes no lock."""
-        self._asked_to_pin = self._last_boundary if has_effect else None
+        # Other ranks may have left out this rank's latest, unless the job has stopped there.
+        keep = self.rounds.keep if self.rounds else None
+        common = max(keep, self._stopped_at) if keep else self._last_boundary
+        self._asked_to_pin = self._own_pin = common if has_effect else None
         self._connection.send(m.Pin(self._asked_to_pin))
 
     def _wait_until_pinned(self) -> None:
@@ -223,13 +281,19 @@ class Snapshotter:
 
     def _touch_like(self, writer: SnapshotWriter) -> None:
         """Fresh pages are slow. A move must not be the first to use a buffer, but the next step may be."""
-        if self.every > 1 and writer.size > self._touched + _WORTH_TOUCHING:
+        if self.every != 1 and not self.rounds and writer.size > self._touched + _WORTH_TOUCHING:
             self._touched = writer.size
             self._free += [
                 SnapshotWriter(self._slice_plan) for _ in range(_BUFFERS - len(self._held) - len(self._free))
             ]
             for other in (*self._free, *self._held.values()):
                 other.touch_like(writer)
+
+    def _hand_over(self, writer: SnapshotWriter, mark: m.SnapshotId) -> None:
+        if rounds := self.rounds:
+            rounds.if_held(mark.boundary, lambda: self._connection.hand_over(writer, mark))
+        else:
+            self._connection.hand_over(writer, mark)
 
     def _hand_over_later(self, writer: SnapshotWriter, mark: m.SnapshotId, aborts: int) -> None:
         """A copy that ends after an abort may hold what an aborted collective has left behind."""
@@ -242,16 +306,23 @@ class Snapshotter:
             self._connection.report(classify(error) or "device", describe(error))
             return
         if writer.is_intact():
-            self._mailbox.unless_aborted(aborts, lambda: self._connection.hand_over(writer, mark))
+            self._mailbox.unless_aborted(aborts, lambda: self._hand_over(writer, mark))
             return
         self._overlaps = False
         text = "the script writes to parameters before the optimizer does, so snapshots no longer overlap"
         self._connection.send(m.Notice(text))
         self._mailbox.post(m.SnapshotReplicated(mark.boundary), [])
+        if rounds := self.rounds:
+            rounds.give_up(mark.boundary)
 
     def _review(self, share: float, last_wait: float) -> None:
         # One long wait is a network that was down, not one that is slow.
-        if self.every and share > _TOLERABLE_WAIT and last_wait < self._waited / 2:
+        if (
+            isinstance(self.every, int)
+            and self.every
+            and share > _TOLERABLE_WAIT
+            and last_wait < self._waited / 2
+        ):
             fitting = int(self.every * share / (1 - share) / (_TOLERABLE_WAIT / 2)) + 1
             text = (
                 f"sending snapshots does not keep up with the steps, and costs {share:.0%} of the time. "

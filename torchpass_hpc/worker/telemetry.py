@@ -45,6 +45,10 @@ class ProgressReporter:
             atexit.register(self._report)
             threading.Thread(target=self._keep_reporting, name="torchpass-progress", daemon=True).start()
 
+    def note_finished(self, finished: int) -> None:
+        """For the agent to read, should this process die long after its last snapshot."""
+        os.pwrite(self._connection.step_count, finished.to_bytes(8, "little"), 0)
+
     def _keep_reporting(self) -> None:
         """Even if nothing has changed, since the coordinator may have."""
         while True:

@@ -128,12 +128,11 @@ class Worker:
 
     def obey(self, order: m.ToWorker, descriptors: list[int]) -> None:
         """What the script's thread has to act on waits for it in the mailbox."""
+        self.snapshotter.obey(order)
         match order:
             case m.Connect():
                 self.replicas.store_address = order.store
                 self.reconnection.connect(order)
-            case m.ReplicaMismatch() | m.Pin() | m.Retained():
-                self.snapshotter.obey(order)
             case m.Commit(is_member=False):
                 threading.Thread(target=self.aborter.shut_down_communicators, daemon=True).start()
             case m.Abort():
@@ -146,15 +145,18 @@ class Worker:
             case _:
                 self.mailbox.post(order, descriptors)
 
-    def reach(self, boundary: m.Boundary, may_stop: bool, is_first: bool) -> tuple[bool, m.StopAt | None]:
-        """Whether the boundary is safe, and the order to stop there if there is one."""
+    def reach(
+        self, boundary: m.Boundary, step: int, may_stop: bool, is_first: bool
+    ) -> tuple[m.SnapshotId, bool, m.StopAt | None]:
+        """The boundary's mark, whether it is safe, and the order to stop there if there is one."""
         self.watchdog.note_iteration()
         self.aborter.tidy()
         self.checkpoints.tidy()
         self._warm_up.at_boundary()
-        safe = self.state.is_safe() and may_stop
+        ends_step = self.state.is_safe()
+        safe, mark = ends_step and may_stop, m.SnapshotId(boundary, step, self.optimizers.finished)
         every = self.snapshotter.every if self.protection.has_snapshots else 0
-        is_due = bool(every) and (is_first or self.optimizers.finished % every == 0)
+        is_due = self.snapshotter.arrive(mark, is_first, ends_step, safe) and bool(every)
         is_quiet = safe and self.writes.allows_snapshot(is_due, self._is_aborted)
         self.protection.refuse("writes", self.writes.refusal)
         is_quiet = is_quiet and not self.checkpoints.is_cut_short()
@@ -165,18 +167,18 @@ class Worker:
             is_quiet = self.writes.wait(is_in_vain=lambda: self.mailbox.is_cancelled(stop))
             if not (is_quiet or self.mailbox.is_cancelled(stop)) and (stop.save or every):
                 self.connection.refuse(stop.attempt, self.writes.obstacle())
-                return False, None
+                return mark, False, None
             is_quiet = is_quiet and not self.checkpoints.is_cut_short()
-        return is_quiet, stop
+        return mark, is_quiet, stop
 
-    def wants_snapshot(self, stop: m.StopAt | None, is_first: bool) -> bool:
+    def wants_snapshot(self, stop: m.StopAt | None) -> bool:
         if self._layouts.has_uneven_inputs():
             self.snapshotter.stop("ranks inside DDP's join() have no common step to return to")
         if obstacle := guard.obstacle_to_steps():
             self.snapshotter.stop(obstacle)
         if stop and (stop.save or self.snapshotter.every):
             return True
-        return not self.protection.is_refused and self.snapshotter.is_due(self.optimizers.finished, is_first)
+        return not self.protection.is_refused and self.snapshotter.wants_one()
 
     def capture_registered(self, is_for_move: bool) -> Registered:
         return Registered(rng.capture(), self.state.capture_registry(self._is_audited and not is_for_move))
@@ -207,14 +209,15 @@ class Worker:
         writer.add("late groups", self.groups.late())
         writer.add(_FILES, (mark.boundary, guard.flush()))
         writer.add(_LATEST_WRITES, guard.capture(self._is_pausing))
-        self.snapshotter.finish(mark)
+        self.snapshotter.finish(mark, self._is_pausing)
         self._snapshot_boundary = mark.boundary
 
     def follow_files(self) -> None:
         """The script goes on. If it may have to return to the latest snapshot, so may its files."""
-        guard.mark(
-            self._snapshot_boundary if self.protection.has_snapshots else None, self.snapshotter.retained
-        )
+        retained = self.snapshotter.retained
+        # The snapshot that the job keeps is good again as soon as this rank can take another.
+        may_return = self.protection.has_snapshots or (self.snapshotter.rounds and retained)
+        guard.mark(self._snapshot_boundary if may_return else None, retained)
         if not self._is_failure_told and (failure := guard.journal_failure()):
             self._is_failure_told = True
             self._tell(
@@ -240,6 +243,8 @@ class Worker:
         """Returns when the script is to go on, with the old peers or with new ones."""
         self.snapshotter.wait_until_handed_over()
         self.mailbox.check()
+        if rounds := self.snapshotter.rounds:
+            rounds.go_to(mark)
         self.connection.send(m.Stopped(stop.attempt, mark))
         match self.mailbox.hold(stop.attempt, mark.boundary):
             case m.Commit():
@@ -337,6 +342,8 @@ class Worker:
     def _await_commit(self, attempt: int, mark: m.SnapshotId, reconnect: bool) -> bool:
         self.optimizers.go_to(mark.finished)
         self.mailbox.skip_to((mark.boundary[0], mark.boundary[1] + 1))
+        if rounds := self.snapshotter.rounds:
+            rounds.note_restored(mark)
         self.connection.send(m.Restored(attempt))
         if is_committed := isinstance(self.mailbox.hold(attempt), m.Commit):
             self._commit(attempt, mark, reconnect)

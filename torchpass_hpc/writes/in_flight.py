@@ -42,6 +42,8 @@ class Writes:
         self._awaited: tuple[int, float, list[Work]] = (-1, 0.0, [])
         self._is_told = False
         self._starts = Starts(self.add)
+        self.is_quiet = True
+        """Whether nothing that would outlast a short wait was in flight at the latest safe boundary."""
         self.refusal = ""
         """Why the rank was not protected at the latest boundary."""
 
@@ -70,6 +72,7 @@ class Writes:
     def allows_snapshot(self, is_due: bool, is_aborted: Callable[[], bool]) -> bool:
         """At a boundary where the job does not stop."""
         flying = self._in_flight()
+        self.is_quiet = all(each.is_periodic for each in flying)
         if is_due and flying and all(each.is_periodic for each in flying):
             deadline = time.monotonic() + _PATIENCE_WITH_TURN
             flying = [] if self.wait(lambda: time.monotonic() > deadline) else flying

@@ -18,7 +18,11 @@ _SNAPSHOTS_BEFORE_RELEASE = 3
 class Retention:
     """Asks the coordinator for that, and holds its answer. The connection's thread calls `obey`."""
 
-    def __init__(self, send: Callable[[m.Retain], None], is_aborted: Callable[[], bool]) -> None:
+    def __init__(
+        self, send: Callable[[m.Retain], None], is_aborted: Callable[[], bool], is_automatic: bool = False
+    ) -> None:
+        """Where snapshots are agreed on one by one, the job keeps the last common one without being asked."""
+        self._is_automatic = is_automatic
         self.last: m.Boundary | None = None
         """Of this rank's latest snapshot."""
         self.order = m.Retained()
@@ -47,6 +51,8 @@ class Retention:
         if self.last is None:
             return False
         self._skipped, self._taken = self._skipped + 1, 0
+        if self._is_automatic:
+            return self._skipped == 1  # Each try costs the peers a snapshot.
         # While an older one is retained, the peers have one buffer less, so the answer is due a step sooner.
         is_urgent = self._skipped == 2 or (self._skipped == 1 and bool(self.order.boundaries))
         if self._asked != self.last:

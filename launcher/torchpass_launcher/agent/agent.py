@@ -143,7 +143,8 @@ class Agent:
         await self._health.attach(self._supervisor)
         if notice := rendezvous.interface_notice(assignment):
             self._client.report(notice)
-        return await rendezvous.hello(assignment, self._port, self._server.torchrun)
+        hello = await rendezvous.hello(assignment, self._port, self._server.torchrun)
+        return replace(hello, has_budget=self._command.snapshot_every == "auto")
 
     async def _find_coordinator(self) -> tuple[p.Claim, Connection] | p.End:
         started, trouble = time.monotonic(), "no node has taken that role"

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from torchpass_launcher.cli.common import Subparsers
 from torchpass_launcher.config import loader
-from torchpass_launcher.config.settings import Bytes, Ports, Seconds, Settings, flatten
-from torchpass_launcher.config.units import format_duration, format_size
+from torchpass_launcher.config.settings import Bytes, Ports, Seconds, Settings, Share, flatten
+from torchpass_launcher.config.units import format_duration, format_share, format_size
 from torchpass_launcher.config.values import field_types, key_types
 from torchpass_launcher.errors import FINISHED
 from torchpass_launcher.wording import printable
@@ -90,6 +90,8 @@ def _yaml_value(value: Any, kind: Any) -> str:
         return format_duration(value)
     if value is not None and Bytes in (kind, *get_args(kind)):
         return format_size(value)
+    if kind is Share:
+        return format_share(value)
     if value is not None and Ports in (kind, *get_args(kind)):
         return f"{value[0]}-{value[1]}"
     return printable(json.dumps(value, ensure_ascii=False))

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from torchpass_hpc.wire.messages import SnapshotEvery
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
 
@@ -18,7 +19,7 @@ OUR_FLAGS = {
     "spares": ("N", "nodes held back; they are the last N in Slurm's order"),
     "spare-gpus": ("N", "GPUs held back on each node"),
     "transparent": (None, "protect a script that does not import the library"),
-    "snapshot-every": ("N", "steps between in-memory snapshots (default 1; 0 for none)"),
+    "snapshot-every": ("N", "steps between in-memory snapshots; 0 for none (default auto: by their cost)"),
     "state-dir": ("DIR", "the job's record, shared by all nodes (default .torchpass/<job id>)"),
     "resume": ("DIR", "continue from the snapshot in an earlier job's state directory"),
     "site-config": ("FILE", "settings on top of /etc/torchpass/config.yaml"),
@@ -33,7 +34,7 @@ _WORD_LISTS = ("srun-args", "accelerate-args")
 # Every other option of torchrun takes exactly one value, which is how the script is found.
 SWITCHES = ("help", "standalone", "module", "no-python", "run-path", "virtual-local-rank")
 SHORT_SWITCHES = {"h": "help", "m": "module"}
-_COUNTS = ("spares", "spare-gpus", "snapshot-every", "node-rank", "master-port")
+_COUNTS = ("spares", "spare-gpus", "node-rank", "master-port")
 
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400}
 
@@ -59,7 +60,7 @@ class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
     spares: int | None = None
     spare_gpus: int = 0
     transparent: bool = False
-    snapshot_every: int | None = None
+    snapshot_every: SnapshotEvery = "auto"
     state_dir: str | None = None
     resume: str | None = None
     site_config: str | None = None
@@ -145,7 +146,7 @@ def help_text() -> str:
 
 
 def _from_environment(env: Mapping[str, str]) -> dict[str, str]:
-    given = {}
+    given = {"snapshot-every": every} if (every := env.get("TORCHPASS_SNAPSHOT_EVERY")) else {}
     for name in (*EARLY_OPTIONS, *SWITCHES):
         variable = "PET_" + name.upper().replace("-", "_")
         if variable not in env or name == "help":
@@ -214,6 +215,10 @@ def _split(name: str, value: str) -> list[str]:
 def _typed(name: str, text: str) -> object:
     if name in _COUNTS:
         return _count(name, text, most=65535 if name == "master-port" else None)
+    if name == "snapshot-every":
+        if text != "auto" and not text.strip().isdecimal():
+            raise UsageError(f"--{name} is {text!r}. Give auto, or a whole number, 0 or more.")
+        return text if text == "auto" else int(text)
     if name == "nnodes":
         return _node_range(text)
     return True if name in (*SWITCHES, "transparent", "slurm-tasks") else text

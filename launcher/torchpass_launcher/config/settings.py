@@ -13,6 +13,7 @@ from torchpass_launcher.config import units
 
 Seconds = Annotated[float, units.parse_duration]
 Bytes = Annotated[int, units.parse_size]
+Share = Annotated[float, units.parse_share]
 Count = Annotated[int, units.parse_count]
 AbsolutePath = Annotated[str, units.parse_path]
 Ports = Annotated[tuple[int, int], units.parse_ports]
@@ -54,6 +55,7 @@ class RecoverySettings(Struct, frozen=True):
 
 
 class SnapshotsSettings(Struct, frozen=True):
+    overhead: Share = 0.01
     directory: AbsolutePath | None = None
     time_limit_lead: Seconds = 5 * MINUTE
 

@@ -65,6 +65,17 @@ def parse_size(text: str) -> int:
     return round(size)
 
 
+def parse_share(text: str) -> float:
+    """A bare 1 could mean 1% or all of it, so only a fraction may go without the sign."""
+    number, sign, rest = text.strip().partition("%")
+    value = None if rest else _quantity(number, {"": 1}, default_unit="")
+    if value is None or (not sign and value >= 1):
+        raise ValueError("is not a share. Write a percentage, such as 1% or 0.5%.")
+    if not 0 < (share := round(value / 100, 12) if sign else value) <= 1:
+        raise ValueError("is out of range. Write more than 0%, and at most 100%.")
+    return share
+
+
 def parse_ports(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"([0-9]{1,9}) *- *([0-9]{1,9})", text.strip())
     if match is None:
@@ -112,6 +123,10 @@ def parse_text(text: str) -> str:
 
 def format_duration(seconds: float) -> str:
     return _in_whole_units(seconds, _SECONDS_IN) or f"{seconds}s"
+
+
+def format_share(share: float) -> str:
+    return f"{share * 100:.10g}%"
 
 
 def format_size(size: int) -> str:

@@ -24,22 +24,31 @@ class _Run:
     finished: int = 0
     at: float = 0.0
     has_moved: bool = False
+    furthest: int = 0
+    """The latest snapshot may lie far behind the step at which the job failed."""
 
-    def extended(self, finished: int, now: float) -> "_Run":
+    def has_got_on(self, finished: int, reached: int, steps: int) -> bool:
+        return finished >= self.finished + steps or reached >= self.furthest + steps
+
+    def extended(self, finished: int, reached: int, now: float, forgiven_after: int) -> "_Run":
         # Only steps forgive. An attempt may last for hours, and still get nowhere.
-        run = _Run() if finished >= self.finished + _FORGIVEN_AFTER_STEPS else self
-        return _Run(run.count + 1, finished, now, run.has_moved)
+        run = _Run() if self.has_got_on(finished, reached, forgiven_after) else self
+        return _Run(run.count + 1, finished, now, run.has_moved, max(run.furthest, finished, reached))
 
 
 class RetryBudget:
-    """Tells a stray death from a sick node, and a sick node from a broken program."""
+    """Tells a stray death from a sick node, and a sick node from a broken program.
+
+    `finished` counts the steps in the latest snapshot, and `reached` those before the failure.
+    """
 
     def __init__(self) -> None:
         self._ranks: dict[int, _Run] = {}
         self._job = _Run()
 
-    def judge(self, rank: int, finished: int, now: float) -> Judgement:
-        run = self._ranks[rank] = self._ranks.get(rank, _Run()).extended(finished, now)
+    def judge(self, rank: int, finished: int, now: float, reached: int = 0) -> Judgement:
+        run = self._ranks.get(rank, _Run()).extended(finished, reached, now, _FORGIVEN_AFTER_STEPS)
+        self._ranks[rank] = run
         if run.has_moved:
             return "give up"
         run.has_moved = run.count >= _ON_ONE_NODE
@@ -49,10 +58,9 @@ class RetryBudget:
         """Whether a rank's next failure would show that its node was not the cause."""
         return any(run.has_moved and now <= run.at + _MOVE_IS_RECENT for run in self._ranks.values())
 
-    def is_going_nowhere(self, finished: int, now: float) -> bool:
+    def is_going_nowhere(self, finished: int, now: float, reached: int = 0) -> bool:
         """For failures that strike a different rank each time. Any finished step is progress."""
-        previous = self._job if finished <= self._job.finished else _Run()
-        self._job = previous.extended(finished, now)
+        self._job = self._job.extended(finished, reached, now, forgiven_after=1)
         return self._job.count > _IN_ALL
 
 
@@ -112,6 +120,27 @@ class Snapshots:
     save_at: float | None = None
     """When to store one because of the time limit, which is `lead` seconds later."""
     lead: float = 0.0
+
+
+@dataclass
+class Budget:
+    """The rounds in which ranks agree on their snapshots. A successor learns all of it in its first."""
+
+    round: m.Round | None = None
+    """None while a stop or a recovery is under way."""
+    count: int = 0
+    is_ordered: bool = False
+    offers: dict[str, m.SnapshotOffer] = field(default_factory=dict)
+    reports: dict[str, m.SnapshotDone] = field(default_factory=dict)
+    complete: m.SnapshotId | None = None
+    """The latest snapshot of which every piece is on two nodes."""
+    lead: float = 0.0
+    """How many seconds an order is given to reach all ranks."""
+    cost: float = 0.0
+    step_seconds: float = 0.0
+    interval: int = 0
+    told: float = 0.0
+    """The interval that the log has last given, in seconds."""
 
 
 class HealthHistory:

@@ -102,6 +102,9 @@ class Inventory:
         """The most optimizer steps that any snapshot shows."""
         return max((mark.finished for mark in self._marks.values()), default=0)
 
+    def has_part_of(self, boundary: m.Boundary) -> bool:
+        return boundary in self._marks
+
     def why_none(self) -> str:
         protection = self._job.protection()
         if protection.level == "refused":

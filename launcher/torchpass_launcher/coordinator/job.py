@@ -9,6 +9,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.concerns import (
+    Budget,
     HealthHistory,
     Leadership,
     Restarts,
@@ -122,6 +123,7 @@ class Job:
 
         self.leadership = Leadership(claim, now)
         self.snapshots = Snapshots()
+        self.budget = Budget()
         self.health = HealthHistory(claim)
         self.restarts = Restarts(claim)
         self.setup = Setup(spec.is_set_up, claim.no_lone_setup)

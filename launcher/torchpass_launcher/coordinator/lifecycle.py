@@ -6,6 +6,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator import (
     backup_peers,
+    budget,
     describe,
     health,
     membership,
@@ -155,7 +156,9 @@ def _hand_over(job: Job) -> p.HandOver | None:
 
 def _tidy(job: Job) -> None:
     if job.is_movable():
-        if job.is_news("protected"):
+        budget.begin(job)
+        awaits_copy = job.first.has_budget and not (job.budget.complete or job.snapshots.stale_slots)
+        if not awaits_copy and job.is_news("protected"):
             _announce_protection(job)
     else:
         migration.explain_staying(job)
@@ -191,7 +194,8 @@ def _announce_protection(job: Job) -> None:
 
 def _idle(job: Job) -> Procedure[None]:
     """Agents' reports come in bursts, one from each node, so only the urgent ones end the wait."""
-    while not job.is_troubled:
+    has_snapshot = job.budget.complete is not None
+    while not job.is_troubled and has_snapshot == (job.budget.complete is not None):
         event = yield
         if not isinstance(event, (e.Heard, e.Joined)) or job.signals or not job.unfinished:
             return

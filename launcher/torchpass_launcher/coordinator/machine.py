@@ -4,6 +4,7 @@ import signal
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import (
+    budget,
     describe,
     health,
     lifecycle,
@@ -148,6 +149,13 @@ class Coordinator:
             case m.ComputeTime():
                 node.pace = message.seconds
                 return False
+            case m.SnapshotOffer():
+                budget.take_offer(job, node, message)
+                return False
+            case m.SnapshotDone():
+                had_none = job.budget.complete is None
+                budget.take_report(job, node, message)
+                return had_none
             case p.AgentStatus():
                 membership.take_agent_status(job, node, message)
                 if node.confirmed:

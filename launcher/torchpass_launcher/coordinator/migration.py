@@ -104,7 +104,7 @@ class Move:
         connect = m.Connect(attempt.number, store, "late")
         yield from workers.swap_in(attempt, pause.mark, self._phases, self._spares, members, connect)
         workers.reassign(self._pairs)
-        workers.commit(attempt, pause.mark.boundary)
+        workers.commit(attempt, pause.mark.boundary, is_move=True)
         yield from workers.confirm(attempt, self._phases)
         self._report(pause, "live_swap")
         _dismiss(attempt, self._leavers)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import describe
+from torchpass_launcher.coordinator import budget, describe
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node
@@ -151,7 +151,7 @@ def stop_at_boundary(attempt: Attempt, saving: Collection[Node], timeout: float)
         for node in training:
             job.send([node], m.StopAt(attempt.number, boundary, node.name in savers))
 
-    job.send(training, m.ProposeStop(attempt.number))
+    job.send(training, m.ProposeStop(attempt.number, budget.interrupt(job)))
     promises = yield from attempt.gather(training, m.EarliestStop, min(timeout, _PROMISE_TIMEOUT), "answer")
     target = max(promise.boundary for promise in promises.values())
     aim(target)

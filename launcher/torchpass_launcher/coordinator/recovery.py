@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import describe, persist, queue_spares, workers
+from torchpass_launcher.coordinator import budget, describe, persist, queue_spares, workers
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.concerns import RetryBudget
 from torchpass_launcher.coordinator.inventory import Inventory, list_snapshots
@@ -99,7 +99,7 @@ class Recovery:
         self._weigh_failed_attempt(faults)
         root_causes = self._find_root_causes(faults, halted)
         finished = (state.finished for state in self._survivors(halted, root_causes).values())
-        self._finished = max([self._finished, *finished])
+        self._finished = max([self._finished, *finished, *(each.finished for each in halted.values())])
         inventory = Inventory(job, {name: reply.holdings for name, reply in halted.items()})
         job.has_trained |= bool(self._finished or inventory.furthest())
         stopped = _HaltedJob(inventory, self._survivors(halted, root_causes), inventory.latest())
@@ -137,6 +137,7 @@ class Recovery:
     def _halt(self, speculation: Speculation | None) -> Procedure[dict[str, p.Halted]]:
         """Nothing interrupts this. It also waits until lost nodes are fenced out."""
         job, nodes = self._job, self._job.present()
+        budget.interrupt(job)
         number = speculation.halt_number if speculation else job.begin_attempt()
         deadline = job.now + self._limits.pause_timeout
         is_hang = any(fault.kind in ("hang", "frozen") for fault in job.faults) and not any(
@@ -198,11 +199,14 @@ class Recovery:
         return survivors
 
     def _fall_back_on_disk(self, stopped: _HaltedJob) -> Procedure[_HaltedJob]:
-        """While a resumed job has not trained on, the snapshot that it came from is still its latest."""
+        """Until a resumed job has copied a snapshot to second nodes, the stored one is still its latest."""
         mark = yield from persist.load(self._job)
         if mark is None or self._job.doubt(mark.boundary):
             return stopped
-        if mark.finished + 1 < max(self._finished, stopped.inventory.furthest()):
+        has_trained_on = mark.finished + 1 < max(self._finished, stopped.inventory.furthest())
+        if has_trained_on and not (
+            self._job.first.has_budget and stopped.inventory.has_part_of(mark.boundary)
+        ):
             return stopped
         self._no_swap = "only the stored snapshot is complete"
         return _HaltedJob((yield from list_snapshots(Attempt(self._job))), {}, mark)
@@ -234,10 +238,10 @@ class Recovery:
 
     def _judge(self, root_causes: list[Fault], mark: m.SnapshotId | None) -> str:
         """Sets aside a node on which a rank keeps failing. Returns why the job must end, if it must."""
-        job, finished = self._job, mark.finished if mark else 0
+        job, (finished, reached) = self._job, (mark.finished, self._finished) if mark else (0, 0)
         for fault in {fault.rank: fault for fault in root_causes if fault.kind != "lost"}.values():
             node = job.nodes[fault.node]
-            judgement = job.restarts.retry_budget.judge(fault.rank, finished, job.now)
+            judgement = job.restarts.retry_budget.judge(fault.rank, finished, job.now, reached)
             if judgement == "give up":
                 return f"{describe.fault(fault)}, as on its previous node: the program is at fault"
             if judgement == "move" and node.slot:
@@ -246,7 +250,7 @@ class Recovery:
                 job.warn("node_set_aside", f"rank {fault.rank} keeps failing on {node.name}", node=node.name)
                 node.slot, node.has_left, node.is_quarantined = None, True, True
                 job.answer(node, 1, f"{node.name} has lost its ranks first: {describe.fault(fault)}")
-        if root_causes and job.restarts.retry_budget.is_going_nowhere(finished, job.now):
+        if root_causes and job.restarts.retry_budget.is_going_nowhere(finished, job.now, reached):
             cause = describe.fault(root_causes[0])
             return f"the job keeps failing at one step ({cause}): the program is at fault"
         return ""

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import backup_peers, retention
+from torchpass_launcher.coordinator import backup_peers, budget, retention
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Fault, Job, Phase
 from torchpass_launcher.coordinator.node import Node
@@ -160,7 +160,7 @@ def _start_all(job: Job, origin: m.Origin, boundary: m.Boundary | None) -> Proce
     return attempt
 
 
-def commit(attempt: Attempt, boundary: m.Boundary | None) -> None:
+def commit(attempt: Attempt, boundary: m.Boundary | None, is_move: bool = False) -> None:
     """The slots as they now stand are the new generation. Agents close the stores of all others."""
     job = attempt.job
     job.enter(Phase.RUNNING)
@@ -168,10 +168,12 @@ def commit(attempt: Attempt, boundary: m.Boundary | None) -> None:
     job.unfinished = {node.name for node in job.training()}
     job.snapshots.paused_at = None
     job.loop_ends.clear()
+    keep = budget.interrupt(job) if is_move else None
+    job.budget.round, job.budget.complete = None, job.budget.complete if is_move else None
     backup_peers.assign(job)
     for is_member in (True, False):
         nodes = (node for node in job.present() if is_member == (node.slot is not None))
-        job.send(nodes, m.Commit(attempt.number, boundary, is_member=is_member))
+        job.send(nodes, m.Commit(attempt.number, boundary, is_member, keep))
 
 
 def confirm(attempt: Attempt, phases: PhaseTimer) -> Procedure[None]:

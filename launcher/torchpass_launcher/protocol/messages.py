@@ -135,6 +135,8 @@ class Hello(Message, frozen=True):
     """Above the node in Slurm's topology, from the top down."""
     health: Health = Health()
     spare_job: SpareJob | None = None
+    has_budget: bool = False
+    """Whether the coordinator is to set the interval between snapshots."""
 
 
 class AlertMoves(Struct, frozen=True):
@@ -278,6 +280,8 @@ class Halted(m.Reply, frozen=True):
     hung: tuple[int, ...]
     """Killed for not parking, although they were in no collective."""
     holdings: tuple[StepInventory, ...]
+    finished: int = 0
+    """The most optimizer steps that any of its ranks had behind it, dead ones too."""
 
 
 class Fetch(m.Order, frozen=True):
@@ -408,8 +412,9 @@ ToSupervisor = (
     | m.LoopEnded
     | m.Pin
     | m.Retained
+    | m.RoundOrder
 )
 ToNode = ToSupervisor | ConfirmFinding | CheckGpus
 ToAgent = ToNode | HandOver | End | Fence | Heartbeat
 _Report = m.Notice | m.Fault | m.LoopEnded | m.ComputeTime | AgentStatus | Health | Heartbeat | Signalled
-FromAgent = m.Progress | m.WorkerReply | NodeReply | StorageReply | _Report
+FromAgent = m.Progress | m.RoundReply | m.WorkerReply | NodeReply | StorageReply | _Report

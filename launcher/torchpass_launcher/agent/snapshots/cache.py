@@ -59,6 +59,10 @@ class SnapshotCache:
         self._reserve: dict[str, SharedBuffer] = {}
         """For state that is to come. Fresh pages are slower than a network, so they are touched early."""
         self.retained = m.Retained()
+        self.follows_source = False
+        """Whether the ranks agree on each snapshot, so that each knows which of its own are needed."""
+        self.complete: m.Boundary | None = None
+        """Then: the latest that the whole job has."""
         self._records: dict[int, SharedBuffer] = {}
         self._snapshots: dict[int, dict[m.Boundary, CachedSnapshot]] = {}
         self._lent: dict[int, SharedBuffer] = {}
@@ -73,6 +77,8 @@ class SnapshotCache:
             piece.inherit_mapping(lent)
         held = self._snapshots.setdefault(rank, {})
         kept = held[mark.boundary] = CachedSnapshot(mark, piece, is_copy, read_needs(piece.descriptor))
+        if self.follows_source:
+            return kept
         if len(held) > BUFFERS:  # A recovery may fetch one that is older than all that are here.
             del held[min(held.keys() - {mark.boundary, self.retained.among(held)})]
         if is_copy and len(held) == BUFFERS:
@@ -121,19 +127,36 @@ class SnapshotCache:
         if held and comes_back:
             self._lent[rank] = held.piece
 
-    def take_oldest_copy(self, rank: int) -> CachedSnapshot | None:
-        """To be overwritten, once all of the rank's buffers are in use."""
-        held = self._snapshots.get(rank, {})
-        oldest = held.pop(min(held.keys() - {self.retained.among(held)})) if len(held) >= BUFFERS else None
-        return oldest if oldest and oldest.is_copy else None
+    def needed(self, rank: int) -> tuple[m.Boundary, ...] | None:
+        """The snapshots of one of this node's ranks of which its backup peer must keep its copies."""
+        own = (*self._snapshots.get(rank, ()), *filter(None, [self.complete]))
+        return own if self.follows_source else None
 
-    def keep_only(self, boundary: m.Boundary | None, own_ranks: Collection[int]) -> None:
+    def take_unneeded_copy(self, rank: int, needed: Collection[m.Boundary] | None) -> CachedSnapshot | None:
+        """To be overwritten. Without `needed`: the oldest, if all buffers are in use."""
+        held = self._snapshots.get(rank, {})
+        if needed is not None:
+            unneeded = [each for each in held if each not in needed]
+        else:
+            unneeded = [min(held.keys() - {self.retained.among(held)})] if len(held) >= BUFFERS else []
+        return next((each for each in [held.pop(each) for each in unneeded] if each.is_copy), None)
+
+    def note_complete(self, boundary: m.Boundary, pinned: m.Boundary | None) -> None:
+        """This is how the copies of a former source node go."""
+        if self.complete and boundary > self.complete:
+            self._drop_copies_before(self.complete, pinned)
+        self.complete = boundary
+
+    def keep_only(
+        self, boundary: m.Boundary | None, own_ranks: Collection[int], earlier: m.Boundary | None = None
+    ) -> None:
         """A generation begins. Later snapshots belong to a run that it need not repeat bit for bit."""
         self._keep_set_ups(own_ranks)
+        self.complete, wanted = earlier or boundary, (boundary, earlier)
         self._snapshots = {
-            rank: {boundary: held[boundary]}
+            rank: kept
             for rank, held in self._snapshots.items()
-            if boundary is not None and boundary in held
+            if (kept := {at: each for at, each in held.items() if at in wanted})
         }
 
     def drop_reserve(self) -> None:
@@ -237,11 +260,11 @@ class SnapshotCache:
                 held.slices[want.slice_key] = piece
         return fetched
 
-    def _drop_copies_before(self, boundary: m.Boundary) -> None:
+    def _drop_copies_before(self, boundary: m.Boundary, pinned: m.Boundary | None = None) -> None:
         """One rank no longer has those boundaries. This is how the copies of a former source node go."""
         for held in self._snapshots.values():
             for old in [old for old, each in held.items() if each.is_copy and old < boundary]:
-                if old not in self.retained.boundaries:
+                if old not in (*self.retained.boundaries, pinned):
                     del held[old]
 
 

@@ -82,6 +82,8 @@ class ReplicaOffer(Message, frozen=True):
     rank: int
     mark: m.SnapshotId | None
     slices: tuple[str, ...] = ()
+    needed: tuple[m.Boundary, ...] | None = None
+    """If given, the rank's other copies may go."""
 
 
 class SlicesWanted(Message, frozen=True):
@@ -116,7 +118,8 @@ class Replicator:
         self._backup_peer: tuple[m.Address, ...] = ()
         self._latest: dict[int, m.Boundary] = {}
         self._queues: dict[int, asyncio.Queue[m.Boundary]] = {}
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._sending: dict[int, m.Boundary] = {}
         self._resting_until = 0.0
 
     def begin(self, generation: int, ranks: Collection[int], boundary: m.Boundary | None) -> None:
@@ -140,8 +143,15 @@ class Replicator:
             return
         if rank not in self._queues:
             self._queues[rank] = asyncio.Queue()
-            self._tasks.append(asyncio.create_task(self._send_all(rank, self._queues[rank])))
+            self._tasks[rank] = asyncio.create_task(self._send_all(rank, self._queues[rank]))
         self._queues[rank].put_nowait(boundary)
+
+    def withdraw(self, rank: int, boundary: m.Boundary) -> None:
+        """Its memory is about to be overwritten. What is sent of it from then on could pass for a copy."""
+        if self._sending.get(rank) == boundary:
+            self._tasks.pop(rank).cancel()
+            del self._queues[rank], self._sending[rank]
+            self.offer(rank, self._latest[rank])
 
     async def take_in(self, connection: Connection, offer: ReplicaOffer) -> None:
         """Hangs up on another generation. A sender that is merely ahead tries again."""
@@ -150,7 +160,7 @@ class Replicator:
 
     async def _take(self, connection: Connection, offer: ReplicaOffer) -> bool:
         """Apart from the wait for the next offer, which must hold no memory: a dead sender is silent."""
-        reused = self._cache.take_oldest_copy(offer.rank) if offer.mark else None
+        reused = self._cache.take_unneeded_copy(offer.rank, offer.needed) if offer.mark else None
         piece = await transfer.receive(connection, reused.piece if reused else None)
         if offer.slices:
             await self._meet_own_ranks()
@@ -182,9 +192,9 @@ class Replicator:
         self._has_met_own = True
 
     def _restart(self) -> None:
-        for task in self._tasks:
+        for task in self._tasks.values():
             task.cancel()
-        self._tasks, self._queues = [], {}
+        self._tasks, self._queues, self._sending = {}, {}, {}
         for rank, boundary in list(self._latest.items()):
             self.offer(rank, boundary)
 
@@ -193,7 +203,7 @@ class Replicator:
         record = self._cache.find(p.BlobKey(rank, None))
         try:
             while True:
-                boundary = await boundaries.get()
+                boundary = self._sending[rank] = await boundaries.get()
                 held = self._cache.held(rank, boundary)
                 is_wanted = held and self._backup_peer and time.monotonic() > self._resting_until
                 if is_wanted and record and record.size < _SMALL_RECORD:
@@ -201,6 +211,7 @@ class Replicator:
                     record = None
                 if is_wanted and held:
                     await self._send(line, rank, held.mark, held.piece, dict(held.slices))
+                del self._sending[rank]
                 self._acknowledge(rank, boundary)
                 if is_wanted and record:  # A large one is not worth holding up the step for.
                     await self._send(line, rank, None, record)
@@ -218,9 +229,8 @@ class Replicator:
         slices: Mapping[str, SharedBuffer] = {},
     ) -> None:
         assert self._generation is not None
-        if time.monotonic() > self._resting_until and (
-            error := await line.send(ReplicaOffer(self._generation, rank, mark, tuple(slices)), piece, slices)
-        ):
+        offer = ReplicaOffer(self._generation, rank, mark, tuple(slices), self._cache.needed(rank))
+        if time.monotonic() > self._resting_until and (error := await line.send(offer, piece, slices)):
             self._resting_until = time.monotonic() + _REST_AFTER_FAILURE
             text = f"snapshots do not reach a second node ({error}), so a lost node would lose its state"
             self._report(m.Notice(text, topic="no copies"))
@@ -307,7 +317,7 @@ class NodeSnapshots:
         """The replica groups that have been seen to differ, for a new worker."""
         return m.ReplicaMismatch(tuple(self._checker.vetoed))
 
-    def obey(self, order: m.Pin | m.Retained | p.SetBackupPeer | m.Abort) -> None:
+    def obey(self, order: m.Pin | m.Retained | m.RoundOrder | p.SetBackupPeer | m.Abort) -> None:
         match order:
             case m.Pin():
                 self.pinned = order.boundary
@@ -315,6 +325,8 @@ class NodeSnapshots:
             case m.Retained():
                 self.cache.retained = order
                 self._tell_all(order)
+            case m.PlanSnapshot(keep=tuple() as keep):
+                self.cache.note_complete(keep, self.pinned)
             case p.SetBackupPeer():
                 self._replicator.set_backup_peer(order.addresses)
             case m.Abort():
@@ -342,6 +354,7 @@ class NodeSnapshots:
                 self.cache.keep_record(rank, SharedBuffer(descriptors[0], message.size))
             case m.SnapshotEvicted():
                 self.cache.forget(rank, message.boundary, comes_back=rank not in self._stale_ranks)
+                self._replicator.withdraw(rank, message.boundary)
             case m.Pin():
                 self._take_pin(rank, message.boundary)
             case m.Retain():
@@ -356,7 +369,7 @@ class NodeSnapshots:
         if order.boundary:
             self._retains.clear()
             self.obey(m.Retained())
-            self.cache.keep_only(None if self._stale_ranks else order.boundary, ranks)
+            self.cache.keep_only(None if self._stale_ranks else order.boundary, ranks, order.keep)
         else:
             self.cache.drop_copies(ranks)
         self._checker.ranks = ranks

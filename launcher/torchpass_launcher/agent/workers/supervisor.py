@@ -16,6 +16,7 @@ from torchpass_launcher.agent.resources import Gpus, memory_limit
 from torchpass_launcher.agent.snapshots.cache import take_inventory
 from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
 from torchpass_launcher.agent.snapshots.replication import NodeSnapshots
+from torchpass_launcher.agent.snapshots.rounds import RoundReplies
 from torchpass_launcher.agent.workers.processes import Stores, Worker, Workers
 from torchpass_launcher.agent.workers.server import ReplyAggregator, WorkerServer
 from torchpass_launcher.assignment import Assignment
@@ -52,7 +53,7 @@ class WorkerSupervisor:
         self.failure_report = ""
         self.observer: Callable[[Worker, m.FromWorker], None] = lambda *_: None
         self._assignment = assignment
-        self._snapshot_every = 1 if command.snapshot_every is None else command.snapshot_every
+        self._snapshot_every = command.snapshot_every
         self._timeout = assignment.settings.heartbeat.timeout
         self._server = server
         self.gpus = gpus
@@ -63,10 +64,12 @@ class WorkerSupervisor:
         self.snapshots = NodeSnapshots(
             assignment, console, self._worker_server.send, self._worker_server.broadcast, report, self._update
         )
+        self.snapshots.cache.follows_source = command.snapshot_every == "auto"
         self._cache = self.snapshots.cache
         self._disk = DiskSnapshots(assignment, command, self._cache, report)
         self.workers = Workers(assignment, server, self._stores, self._worker_server, gpus, console)
         self._aggregator = ReplyAggregator()
+        self._round_replies = RoundReplies()
         self._is_stopping = False
         self._may_be_opaque = command.no_python
         self._has_fault = False
@@ -77,7 +80,7 @@ class WorkerSupervisor:
         self._verdict: m.Admit | m.Leave | None = None
         """For a worker that connects only after its trial has been decided."""
         self._notes: dict[int, list[SharedBuffer]] = {}
-        """Each rank writes down its recent steps and its changes to files there, for its next process."""
+        """Each rank's step digests, changes to files and count of steps, which outlive its process."""
         self._task: asyncio.Task[None] | None = None
 
     async def obey(self, order: p.ToSupervisor) -> None:
@@ -88,6 +91,10 @@ class WorkerSupervisor:
         match order:
             case p.SetBackupPeer() | m.Retained():
                 self.snapshots.obey(order)
+            case m.PlanSnapshot() | m.SnapshotAt():
+                self.snapshots.obey(order)
+                self._round_replies.begin(order)
+                self._worker_server.broadcast(order)
             case p.LogOnly():
                 self._console.log_only()
             case p.OpenStore():
@@ -215,7 +222,8 @@ class WorkerSupervisor:
     async def _halt(self, order: m.Abort) -> p.Halted:
         halted = await self.workers.halt(order, self._cache)
         self._has_fault = False  # Only now: the echo of a failure may come after the order to halt.
-        return halted
+        counts = (os.pread(notes[-1].descriptor, 8, 0) for notes in self._notes.values())
+        return replace(halted, finished=max((int.from_bytes(each, "little") for each in counts), default=0))
 
     def _replace_gpu(self, worker: Worker, index: int | None) -> None:
         """Once for each GPU, however many errors its processes report."""
@@ -303,6 +311,9 @@ class WorkerSupervisor:
                 self._update()
             case m.SnapshotReady() | m.SnapshotEvicted() | m.Pin() | m.Retain():
                 self.snapshots.take(rank, message, descriptors)
+            case m.SnapshotOffer() | m.SnapshotDone():
+                if whole := self._round_replies.add(rank, message, worker.start.slot.nproc):
+                    self._report(whole)
             case m.ProtectionReport():
                 worker.protection = message
                 if message.level in ("live", "restart") and worker.setup_seconds is None:
@@ -366,7 +377,7 @@ class WorkerSupervisor:
         if welcome.origin == "live" and (warm_up := self._cache.warm_ups.get(worker.rank)):
             given.append(warm_up.descriptor)
         if welcome.origin == "fresh" or worker.rank not in self._notes:
-            self._notes[worker.rank] = [SharedBuffer(shared_memory.create(), 0) for _ in range(2)]
+            self._notes[worker.rank] = [SharedBuffer(shared_memory.create(), 0) for _ in range(3)]
         notes = [each.descriptor for each in self._notes[worker.rank]]
         self._worker_server.send(worker.rank, welcome, [*notes, *given])
         self._worker_server.send(worker.rank, self.snapshots.veto())

@@ -69,7 +69,7 @@ def test_snapshots_that_hold_up_the_steps_come_with_an_interval_that_would_fit(m
         clock.now += 0.25
 
     monkeypatch.setattr(snapshotter, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    welcome = SimpleNamespace(snapshot_every=0, rank=0, first_rank=0, nproc=1)
+    welcome = SimpleNamespace(snapshot_every=0, origin="fresh", rank=0, first_rank=0, nproc=1)
     mailbox = SimpleNamespace(unacknowledged=(0, 0), wait_for_acknowledgement=wait)
     waiting = snapshotter.Snapshotter(SimpleNamespace(welcome=welcome, send=sent.append), mailbox, None)
     waiting.every = 1

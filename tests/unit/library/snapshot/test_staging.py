@@ -83,7 +83,7 @@ class Job:
     def __init__(self, monkeypatch):
         self.gpu, self.sent, self.handed_over = Gpu(monkeypatch), [], []
         self.weight, self.buffer = torch.nn.Parameter(torch.rand(50, 100).t()), torch.rand(7)
-        welcome = SimpleNamespace(snapshot_every=1, rank=0, first_rank=0, nproc=1)
+        welcome = SimpleNamespace(snapshot_every=1, origin="fresh", rank=0, first_rank=0, nproc=1)
         connection = SimpleNamespace(welcome=welcome, send=self.sent.append, hand_over=self._take)
         monkeypatch.setattr(torch.autograd, "backward", torch.autograd.backward)  # The keeper wraps it.
         monkeypatch.setattr(

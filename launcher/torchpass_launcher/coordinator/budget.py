@@ -1,0 +1,114 @@
+"""Sets the interval between snapshots from what they cost, and has all ranks take each at one boundary.
+
+The rounds go on beside whatever else the coordinator does. `torchpass_hpc.worker.rounds` is the ranks' side.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torchpass_hpc.wire import messages as m
+from torchpass_launcher import wording
+from torchpass_launcher.coordinator.job import Job, Phase
+from torchpass_launcher.coordinator.node import Node
+
+Reply = TypeVar("Reply", m.SnapshotOffer, m.SnapshotDone)
+
+_LEAST_LEAD, _LEAD_A_NODE, _MOST_LEAD = 0.02, 0.0001, 10.0
+_LEAD_DECAY = 0.9
+_SECONDS_A_NODE = 0.003
+"""The least time between two rounds, so that they take a small part of the coordinator's core."""
+_WORTH_TELLING = 2.0
+
+
+def interval_for(cost: float, step_seconds: float, overhead: float) -> int:
+    """In steps, after which a snapshot that has cost so many seconds is paid for."""
+    return max(1, math.ceil(cost / (overhead * step_seconds))) if step_seconds else 1
+
+
+def merge(reports: Iterable[m.SnapshotDone]) -> m.SnapshotDone:
+    """What all hold. All ranks wait for the slowest."""
+    first, *others = reports = list(reports)
+    common = {mark.boundary for mark in first.held}.intersection(
+        *({mark.boundary for mark in each.held} for each in others)
+    )
+    return m.SnapshotDone(
+        first.round,
+        tuple(mark for mark in first.held if mark.boundary in common),
+        max(each.stall for each in reports),
+        max(each.delay for each in reports),
+        min((each.step_seconds for each in reports if each.step_seconds), default=0.0),
+    )
+
+
+def begin(job: Job) -> None:
+    """When nothing else is under way. The first round only asks what the ranks hold."""
+    if job.first.has_budget and not job.budget.round and job.phase is Phase.RUNNING:
+        job.send(job.training(), m.SnapshotAt(_next_round(job), None))
+
+
+def interrupt(job: Job) -> m.Boundary | None:
+    """Before a stop or a halt, which call the round off. Returns the snapshot that all ranks must keep."""
+    job.budget.round, job.budget.is_ordered = None, False
+    return job.budget.complete.boundary if job.budget.complete else None
+
+
+def take_offer(job: Job, node: Node, offer: m.SnapshotOffer) -> None:
+    if offers := _collect(job, node, offer, job.budget.offers):
+        job.budget.is_ordered = True
+        job.send(job.training(), m.SnapshotAt(offer.round, max(each.boundary for each in offers)))
+
+
+def take_report(job: Job, node: Node, report: m.SnapshotDone) -> None:
+    if not (reports := _collect(job, node, report, job.budget.reports)):
+        return
+    budget, done = job.budget, merge(reports)
+    latest = max(done.held, key=lambda mark: mark.boundary, default=None)
+    is_new = latest is not None and not (budget.complete and latest.boundary <= budget.complete.boundary)
+    lead = budget.lead * (2 if budget.is_ordered and not is_new else _LEAD_DECAY)
+    budget.lead = min(max(lead, _LEAST_LEAD + _LEAD_A_NODE * len(job.slots)), _MOST_LEAD)
+    budget.complete = latest if is_new else budget.complete
+    budget.cost, budget.step_seconds = done.stall + done.delay, done.step_seconds
+    overhead = job.settings.snapshots.overhead
+    least = _SECONDS_A_NODE * len(job.slots) * overhead
+    budget.interval = interval_for(max(budget.cost, least), budget.step_seconds, overhead)
+    if budget.is_ordered and is_new:
+        _tell(job)
+    keep = budget.complete.boundary if budget.complete else None
+    plan = m.PlanSnapshot(_next_round(job), keep, budget.interval, budget.step_seconds, budget.lead)
+    job.send(job.training(), plan)
+
+
+def _next_round(job: Job) -> m.Round:
+    budget = job.budget
+    budget.count += 1
+    budget.round, budget.is_ordered = (job.leadership.since, budget.count), False
+    budget.offers.clear()
+    budget.reports.clear()
+    return budget.round
+
+
+def _collect(job: Job, node: Node, reply: Reply, replies: dict[str, Reply]) -> list[Reply]:
+    """All nodes' replies, if this one is the last."""
+    if reply.round != job.budget.round or not node.slot:
+        return []
+    replies[node.name] = reply
+    return list(replies.values()) if len(replies) == len(job.slots) else []
+
+
+def _tell(job: Job) -> None:
+    """Once, and again when a failure would cost much more or much less."""
+    budget = job.budget
+    seconds, told = budget.interval * budget.step_seconds, budget.told
+    if told and told / _WORTH_TELLING < seconds < told * _WORTH_TELLING:
+        return
+    budget.told = seconds
+    steps = wording.count(budget.interval, "step")
+    (job.note if told or not job.spares() else job.log)(
+        "snapshot_interval",
+        f"a snapshot costs {budget.cost:.3g} s, so the interval between them is {steps} ({seconds:.3g} s): "
+        "a failure redoes up to about that much",
+        steps=budget.interval,
+        seconds=round(seconds, 3),
+        cost_seconds=round(budget.cost, 6),
+    )
