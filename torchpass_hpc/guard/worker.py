@@ -34,10 +34,13 @@ class Guard:
         self._noted = 0
         self._has_just_taken_over = False
         self._pid = os.getpid()
+        first = int(journal.rank) - int(environment.get("LOCAL_RANK", 0))
+        self._ranks_on_node = range(first, first + int(environment.get("LOCAL_WORLD_SIZE", 1)))
         if not library.is_inherited:
             self._begin(origin == "fresh", environment, unguarded)
         os.putenv(VARIABLE, os.fsdecode(library.shared.address))
         when_imported("numpy", functools.partial(memmaps.follow, library))
+        when_imported("secrets", twins.follow_secrets)
         atexit.register(self._at_exit)
 
     @property
@@ -53,10 +56,9 @@ class Guard:
         if shared.mode & Mode.RECORDING:
             shared.mode &= ~Mode.RECORDING.value
             notes = list(self.library.notes())
-            self._journal.add(
-                _RECORD,
-                setup_record.summarise(notes) | {"words": twins.own_words(), "launch": self._journal.folder},
-            )
+            record = setup_record.summarise(notes)
+            words = twins.own_words(record["created"])
+            self._journal.add(_RECORD, record | {"words": words, "launch": self._journal.folder})
             self._read_notes()
             self._note_disks()
             if program := setup_record.static_program(notes):
@@ -106,7 +108,7 @@ class Guard:
             open_files.switch(file.fileno(), path)
         for path in (each for each in made if each not in pairs):
             open_files.unlink_unless_behind_link(path)
-        twins.link(pairs, self._journal.folder)
+        twins.link(pairs, self._journal.folder, lambda path: path in self._made_on_node)
         open_files.follow_links()
         self._has_just_taken_over = True
         self._noted = library.shared.noted
@@ -166,15 +168,26 @@ class Guard:
             return {}
         created = set(record["created"])
         made = [path for kind, path, _ in library.notes() if kind == "C" and path not in created]
+        if not (made := [each for each in made if Flag.OWN in library.flags(each)]):
+            return {}
         # The view drops this flag from what the set-up makes again.
         originals = [
             each
             for each in record["created"]
             if library.flags(each) & (Flag.CREATED | Flag.OWN) == Flag.CREATED
         ]
-        return twins.pair(
-            [each for each in made if Flag.OWN in library.flags(each)], originals, record["words"]
-        )
+        # Whichever rank comes first makes a folder that is named after the host.
+        host, made = record["words"][1], [each for each in made if each not in self._made_on_node]
+        originals += (each for each in self._made_on_node - created if host in os.path.basename(each))
+        return twins.pair(made, originals, record["words"])
+
+    @functools.cached_property
+    def _made_on_node(self) -> set[str]:
+        """By the set-ups of the originals that shared this rank's node."""
+        journals = [Journal(self._journal.folder, str(rank)) for rank in self._ranks_on_node]
+        for each in journals:
+            each.read()
+        return {path for each in journals for path in each.earlier.get(_RECORD, {}).get("created", ())}
 
     def _mark_removed(self) -> None:
         """What the original's set-up made, and the job has deleted since."""

@@ -6,7 +6,6 @@ All others are carried, changed or not: a replacement's set-up may have found a 
 import functools
 import os
 import re
-import socket
 import stat
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from torchpass_hpc.guard.twins import own_names
 from torchpass_hpc.search.graph import kinds
 from torchpass_hpc.source.user_code import is_own_code, is_own_module
 from torchpass_hpc.stored import stored_as
@@ -41,7 +41,7 @@ class ProcessValue(NamedTuple):
 
     def gives_way_to(self, own: "ProcessValue") -> bool:
         """A file or folder that is merely named after the process goes on under the job's name."""
-        is_name = self.facts.keys() <= _names().keys() and isinstance(self.value, str | os.PathLike)
+        is_name = self.facts.keys() <= own_names().keys() and isinstance(self.value, str | os.PathLike)
         if is_name and any(is_a(self.value) and is_a(own.value) for is_a in (os.path.isdir, os.path.isfile)):
             return False
         return any(own.facts.get(name, fact) != fact for name, fact in self.facts.items())
@@ -72,7 +72,7 @@ class ProcessFacts:
         return {name: number for name, is_so in found.items() if is_so}
 
     def _in_text(self, text: str) -> Facts:
-        words = {**_names(), **{name: self._places.get(name, "") for name in _PLACES[:2]}}
+        words = {**own_names(), **{name: self._places.get(name, "") for name in _PLACES[:2]}}
         facts: Facts = {name: word for name, word in words.items() if word and _has_word(text, word)}
         facts |= {name: text for name, place in self._places.items() if text == place}
         if text in self._addresses:
@@ -108,11 +108,7 @@ class ProcessFacts:
 
 
 def names_this_process(text: str) -> bool:
-    return any(_has_word(text, word) for word in _names().values())
-
-
-def _names() -> dict[str, str]:
-    return {"pid": str(os.getpid()), "host": socket.gethostname().partition(".")[0]}
+    return any(_has_word(text, word) for word in own_names().values())
 
 
 def _has_word(text: str, word: str) -> bool:

@@ -225,6 +225,66 @@ def test_what_is_named_after_the_host_or_the_process_goes_on_but_a_shard_stays(j
     assert job.tree() == logs | {"run-n9": None, "shard2222": b"n9", "shard3333": b"n10"}
 
 
+@pytest.mark.parametrize("inner", ["", "/rows"])
+@pytest.mark.parametrize("sides", [("north", "south"), ("c0ffee12", "decade34")])
+def test_other_content_under_a_similar_name_stays(job, inner, sides):
+    setup = f"""
+        (path := Path(os.environ['SIDE'] + '.bin{inner}')).parent.mkdir(exist_ok=True)
+        path.write_text(os.environ['SIDE'])
+    """
+    (original := job.start(SIDE=sides[0]))(setup)
+    snapshot = original.snapshot(0)
+    (replacement := job.start("live", SIDE=sides[1]))(setup)
+    replacement.restore(snapshot)
+    assert tuple(job.tree()[f"{side}.bin{inner}"].decode() for side in sides) == sides
+
+
+@pytest.mark.parametrize(
+    ("name", "header"), [("secrets.token_urlsafe(9)", "os.getpid()"), ("os.urandom(12).hex()", "'same'")]
+)
+def test_a_folder_with_a_random_name_goes_on_if_it_is_known_to_be_a_repeat(job, name, header):
+    setup = f"""
+        import secrets
+        os.mkdir(run := 'run-' + {name}); print({header}, file=(log := open(run + '/log', 'w', 1)))
+    """
+    original, snapshot = trained(job, setup)
+    expected = job.tree()
+    (replacement := job.start("live"))(setup)
+    replacement.restore(snapshot)
+    replacement("print('step', file=log)")
+    leftovers.delete(job.setup)
+    expected[original("result = run") + "/log"] += b"step\n"
+    assert job.tree() == expected
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_hosts_folder_goes_on_whichever_rank_makes_it_and_keeps_anothers_file(job, order):
+    setup = """
+        import socket
+        socket.gethostname = lambda: os.environ['HOST']
+        os.makedirs(folder := f'run-{socket.gethostname()}', exist_ok=True)
+        print(os.getpid(), file=(log := open(f'{folder}/log' + os.environ['RANK'], 'w', 1)))
+    """
+
+    def start(origin, host, ranks):
+        found = {n: job.start(origin, n, HOST=host, LOCAL_RANK=str(n), LOCAL_WORLD_SIZE="2") for n in ranks}
+        for each in found.values():
+            each(setup)
+        return found
+
+    snapshots = {rank: each.snapshot(0) for rank, each in start("fresh", "n9", (0, 1)).items()}
+    expected = {name: text and text + b"step\n" for name, text in job.tree().items()}
+    replacements = start("live", "n10", (1, 0))
+    (job.folder / "run-n10/other").write_text("another job's")
+    for rank in (0, 1)[::order]:
+        replacements[rank].roll_back(snapshots[rank])
+        replacements[rank]("guard.go_on({})")
+    for each in replacements.values():
+        each("guard.mark((0, 0)); print('step', file=log)")
+    leftovers.delete(job.setup)
+    assert job.tree() == expected | {"run-n9/other": b"another job's"}
+
+
 def test_caches_with_random_names_and_a_temporary_folder_stay_each_processs_own(job):
     setup = """
         import secrets, tempfile
