@@ -52,14 +52,16 @@ def replay(seed):
 def main():
     parser = argparse.ArgumentParser(description="With a COUNT of 1, prints that seed's transcript.")
     parser.add_argument("count", type=int)
-    parser.add_argument("first_seed", type=int, nargs="?", default=0)
+    parser.add_argument("first_seed", type=int, nargs="?", help="without it, half of the jobs have a budget")
     options = parser.parse_args()
     began, summary = time.process_time(), Summary()
+    firsts = [0, schedules.WITH_BUDGET] if options.first_seed is None else [options.first_seed]
+    seeds = [firsts[number % len(firsts)] + number // len(firsts) for number in range(options.count)]
     with suppress(KeyboardInterrupt):
-        for seed in range(options.first_seed, options.first_seed + options.count):
+        for seed in seeds:
             summary.add(seed)
-    failed = sorted(seed for seeds in summary.failures.values() for seed in seeds)
-    for seed in [options.first_seed] if options.count == 1 else failed[:1]:
+    failed = sorted(seed for each in summary.failures.values() for seed in each)
+    for seed in seeds if options.count == 1 else failed[:1]:
         print(replay(seed))
     for title, counts in (("faults", summary.faults), ("rungs", summary.rungs), ("endings", summary.endings)):
         print(f"{title}: " + ", ".join(f"{name} {number:,}" for name, number in counts.most_common()))

@@ -26,18 +26,22 @@ _WEIGHTS = {
     "warn": 2,
     "slurmctld_down": 3,
 }
+WITH_BUDGET = 10**6
 _MOMENTS = ("Commit", "Start", "Fetch", "Abort", "Halted", "Restore", "StopWorkers", "HandOver", "Hello")
 
 
 def build(seed):
     """The first fault comes by the clock. Most others wait for a message, to land in a change under way.
 
-    The job of a negative seed gets spares from the queue.
+    The job of a negative seed gets spares from the queue. From `WITH_BUDGET` on, ranks agree on snapshots.
     """
     dice = random.Random(seed)
     shape = _shape(dice)
     if seed < 0:
         shape = dataclasses.replace(shape, queue_time=dice.choice((1, 1, 5, 15, 150)))
+    if seed >= WITH_BUDGET:
+        interval, crossing = dice.choice((1, 2, 5)), dice.choice((0.1, 0.1, 2.0, 6.0))
+        shape = dataclasses.replace(shape, budget=interval, crossing=crossing, steps=shape.steps + 12)
     own = random.Random(f"restarts {seed}")
     policy = own.choice(("auto", "auto", "always", "never"))
     shape = dataclasses.replace(shape, cold_restart=policy, resumes=own.random() < 0.5)

@@ -3,12 +3,15 @@
 import pytest
 
 from simulation import campaign
-from torchpass_launcher.coordinator import election, membership, recovery
+from simulation.schedules import WITH_BUDGET
+from torchpass_hpc.worker.rounds import SnapshotRounds
+from torchpass_launcher.coordinator import budget, election, membership, recovery
 from torchpass_launcher.coordinator.inventory import Inventory
 from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
 
 SEEDS = range(1500)
+BUDGET_SEEDS = range(WITH_BUDGET, WITH_BUDGET + 800)
 ONCE_FAILED = (
     2019,
     2603,
@@ -38,6 +41,13 @@ def test_invariants_hold_on_every_rung():
 
 def test_invariants_hold_with_spares_from_the_queue():
     summary = campaign.run([*range(-400, 0), -3095])
+
+    assert not summary.failures, "\n".join(campaign.replay(seeds[0]) for seeds in summary.failures.values())
+    assert set(summary.rungs) == {"live_swap", "warm_restart", "cold_restart", "requeue"}
+
+
+def test_invariants_hold_where_ranks_agree_on_each_snapshot():
+    summary = campaign.run(BUDGET_SEEDS)
 
     assert not summary.failures, "\n".join(campaign.replay(seeds[0]) for seeds in summary.failures.values())
     assert set(summary.rungs) == {"live_swap", "warm_restart", "cold_restart", "requeue"}
@@ -85,3 +95,22 @@ def test_a_planted_bug_is_caught(bug, monkeypatch):
     monkeypatch.setattr(owner, name, replacement)
 
     assert any(symptom in failure for seed in SEEDS for failure in campaign.run([seed]).failures)
+
+
+def evict_all(rounds):
+    rounds._evict([each for each in rounds._held if each != rounds._at])
+
+
+PLANTED_IN_ROUNDS = {
+    "the job's only snapshot is overwritten": (SnapshotRounds, "make_room", evict_all, "that had a spare"),
+    "none is ever overwritten": (SnapshotRounds, "make_room", lambda _: None, "too many snapshots"),
+    "one node speaks for all": (budget, "_collect", lambda job, node, reply, _: [reply], "snapshot is lost"),
+}
+
+
+@pytest.mark.parametrize("bug", PLANTED_IN_ROUNDS)
+def test_a_planted_bug_in_the_rounds_is_caught(bug, monkeypatch):
+    owner, name, replacement, symptom = PLANTED_IN_ROUNDS[bug]
+    monkeypatch.setattr(owner, name, replacement)
+
+    assert any(symptom in failure for seed in BUDGET_SEEDS for failure in campaign.run([seed]).failures)

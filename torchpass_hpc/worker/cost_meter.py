@@ -1,7 +1,6 @@
 """Measures what a snapshot costs the script, and how long its steps take."""
 
 import statistics
-import time
 from collections import deque
 from collections.abc import Callable
 
@@ -19,7 +18,7 @@ class CostMeter:
     evaluation or a checkpoint out of both figures. `SnapshotRounds` calls it, under its lock.
     """
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
         self.stall = 0.0
         """Of the latest snapshot."""
         self.iterations = 1

@@ -27,13 +27,16 @@ class SnapshotRounds:
     The connection's thread calls `obey`, and the script's thread the rest.
     """
 
-    def __init__(self, send: Callable[[Message], None], is_fresh: bool) -> None:
+    def __init__(
+        self, send: Callable[[Message], None], is_fresh: bool, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.keep: m.Boundary | None = None
         """The latest that the whole job is known to have."""
         self.pins: Callable[[], Collection[m.Boundary | None]] = tuple
         self._send = send
         self._lock = threading.RLock()
-        self._meter = CostMeter()
+        self._clock = clock
+        self._meter = CostMeter(clock)
         self._held: dict[m.Boundary, m.SnapshotId] = {}
         self._replicated: set[m.Boundary] = set()
         self._sending: m.Boundary | None = None
@@ -49,7 +52,7 @@ class SnapshotRounds:
         self._is_quiet = True
         self._steps = math.inf
         """Since its latest snapshot. A new process goes by its peers' count."""
-        self._taken_at = time.monotonic()
+        self._taken_at = self._clock()
         self._ripe_at: float | None = None
 
     @property
@@ -113,7 +116,7 @@ class SnapshotRounds:
                 self._held.pop(self._at, None)
             self._meter.leave(self._is_due, self._sending is not None)
             if self._is_due:
-                self._steps, self._taken_at, self._ripe_at = 0, time.monotonic(), None
+                self._steps, self._taken_at, self._ripe_at = 0, self._clock(), None
             self._is_due, self._is_at_boundary, self._is_quiet = False, False, is_quiet
             self._answer()
 
@@ -185,7 +188,7 @@ class SnapshotRounds:
             self._plan = None
 
     def _offer(self, plan: m.PlanSnapshot) -> m.Boundary | None:
-        meter, now = self._meter, time.monotonic()
+        meter, now = self._meter, self._clock()
         step = plan.step_seconds or plan.lead
         is_overdue = now > self._taken_at + _OVERDUE * plan.steps * step
         if self._steps + plan.lead // step + 1 < plan.steps and not is_overdue:

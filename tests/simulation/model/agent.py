@@ -150,6 +150,7 @@ class Agent:
                 switches=("top", self._world.shape.switches[int(self.name[1:]) - 1 :][:1]),
                 health=self.watcher.latest,
                 spare_job=self.spare_job,
+                has_budget=bool(self._world.shape.budget),
             )
             for message in (hello, *self._unsent):
                 self._link.up.send(message)

@@ -24,12 +24,23 @@ class Invariants:
         self._judged = None
         self._has_stepped = False
         self._newest_step = 0
+        self._complete = None
+        """With a budget: the latest snapshot that the ranks have been told all of them have."""
         self._doubts = {}
         """For each coordinator, the snapshots that it has been told are in doubt: (step, generation)."""
 
     def on_taint_told(self, role, trusted):
         first = trusted[1] + 1 if trusted else self._world.shape.resume_from + 1
         self._doubts.setdefault(role, set()).update(list(enumerate(self._history))[first:])
+
+    def on_complete(self, step):
+        self._complete = max(step, self._complete or 0)
+
+    def on_snapshot(self, worker, memory):
+        """A third is kept for a signal, or while a coordinator does not know yet which is needed."""
+        held, role = memory.snapshots[worker.rank].keys() - {memory.pinned}, self._world.role
+        is_known = role and role.machine.job.budget.complete and len(self._world.claims) < 3
+        assert len(held) <= (2 if is_known else 3), "a rank holds too many snapshots"
 
     def on_run(self, worker):
         other, self._runners[worker.rank] = self._runners.get(worker.rank, worker), worker
@@ -108,12 +119,17 @@ class Invariants:
         if "so nothing runs again" in reason:
             assert len(self._history) > shape.steps, "the job stops as finished, in the middle of training"
             return True
-        return not self._has_stepped and "No snapshot is stored" in reason
+        is_early = not self._has_stepped or (shape.budget and self._complete is None)
+        return is_early and "No snapshot is stored" in reason
 
     def check_resumable(self, step, origins, pinned=None):
         assert set(origins) == set(self._history[step : step + 1]), f"step {step} is of a voided timeline"
         is_from_disk = step and step == self._world.shape.resume_from
         is_excused = is_from_disk or step == pinned or "corrupt" in self._world.faults
+        if self._world.shape.budget:
+            is_alone = len([each for each in self._world.faults if each not in _HARMLESS | _ANNOUNCED]) < 2
+            assert step >= (self._complete or 0) or is_excused or not is_alone, "a complete snapshot is lost"
+            return
         assert step >= self._newest_step - 1 or is_excused, f"step {step} is more than one step behind"
 
     def _check_trusted(self, step, origins):
@@ -152,7 +168,7 @@ class Invariants:
             assert name == f"n{slot.index + 1}", "a script's failure has used a spare"
         if order.origin == "fresh":
             self._check_fenced(role)
-            self._newest_step = 0
+            self._newest_step, self._complete = 0, None
             is_asked = shape.cold_restart == "always" or (shape.cold_restart == "auto" and order.restarts)
             is_tried = shape.cold_restart == "auto" and order.is_trial
             assert is_asked or is_tried or len(self._history) <= shape.resume_from + 2, (

@@ -8,7 +8,9 @@ _BUFFERS = 3
 
 
 class SnapshotCache:
-    def __init__(self):
+    def __init__(self, follows_source):
+        self.follows_source = follows_source
+        self.complete = None
         self.records = set()
         self.snapshots = {}
         self.pinned = None
@@ -16,7 +18,7 @@ class SnapshotCache:
     def keep(self, rank, step, origin):
         held = self.snapshots.setdefault(rank, {})
         held[step] = origin
-        if len(held) > _BUFFERS:
+        if len(held) > _BUFFERS and not self.follows_source:
             del held[min(held.keys() - {step, self.pinned})]
 
     def has(self, want):
@@ -34,10 +36,23 @@ class SnapshotCache:
         else:
             self.keep(want.rank, want.boundary[1], donor.origin(want.rank, want.boundary[1]))
 
-    def keep_only(self, boundary, own_ranks):
-        step = boundary[1] if boundary else None
+    def forget(self, rank, step):
+        self.snapshots.get(rank, {}).pop(step, None)
+
+    def drop_unneeded(self, rank, source):
+        needed = (*source.snapshots.get(rank, ()), source.complete)
+        self.snapshots[rank] = {
+            step: each for step, each in self.snapshots.get(rank, {}).items() if step in needed
+        }
+
+    def keep_only(self, boundary, own_ranks, earlier=None):
+        steps = [each[1] for each in (earlier, boundary) if each]
         self.records &= set(own_ranks)
-        self.snapshots = {rank: {step: held[step]} for rank, held in self.snapshots.items() if step in held}
+        self.complete = steps[0] if steps else None
+        self.snapshots = {
+            rank: {step: held[step] for step in steps if step in held}
+            for rank, held in self.snapshots.items()
+        }
 
     def drop_copies(self, own_ranks):
         self.records &= set(own_ranks)

@@ -6,6 +6,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from simulation.model.memory import SnapshotCache
+from simulation.model.rounds import NodeRounds
 from simulation.model.worker import Phase, Worker, mark
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.snapshots.cache import take_inventory
@@ -23,7 +24,8 @@ class WorkerSupervisor:
     def __init__(self, world, name, report):
         self.name = name
         self.agent_status = p.AgentStatus()
-        self.memory = SnapshotCache()
+        self.memory = SnapshotCache(follows_source=bool(world.shape.budget))
+        self.rounds = NodeRounds(world, self)
         self.workers = {}
         self.is_frozen = False
         self.generation = None
@@ -35,7 +37,7 @@ class WorkerSupervisor:
         self._orders = deque()
         self._is_busy = False
         self._has_fault = False
-        self._backup_peer = ()
+        self.backup_peer = ()
         self._copy_fails_since = None
         self._aggregator = ReplyAggregator()
         self._task = None
@@ -61,9 +63,9 @@ class WorkerSupervisor:
         world = self._world
         if self.generation is None:
             return False
-        if self._backup_peer:
-            backup_peer = world.agents[self._backup_peer[0].host]
-            if not self._reaches(backup_peer) or backup_peer.supervisor.generation != self.generation:
+        if self.backup_peer:
+            backup_peer = world.agents[self.backup_peer[0].host]
+            if not self.reaches(backup_peer) or backup_peer.supervisor.generation != self.generation:
                 self._copy_fails_since = self._copy_fails_since or world.now
                 return world.now > self._copy_fails_since + _COPY_PATIENCE
             backup_peer.supervisor.memory.keep(worker.rank, worker.step, worker.origin)
@@ -125,11 +127,13 @@ class WorkerSupervisor:
             self.agent_status = replace(self.agent_status, attempt=order.attempt)
         match order:
             case p.SetBackupPeer():
-                self._backup_peer, self._copy_fails_since = order.addresses, None
+                self.backup_peer, self._copy_fails_since = order.addresses, None
+            case m.PlanSnapshot() | m.SnapshotAt():
+                self.rounds.obey(order)
             case p.OpenStore():
                 self.report(p.StoreOpened(order.attempt, 1))
             case p.Fetch():
-                is_near = all(self._reaches(self._donor(source)) for source in order.sources)
+                is_near = all(self.reaches(self._donor(source)) for source in order.sources)
                 self._run_task(self._fetch, order, 0.0 if is_near else _DIAL_TIME)
             case p.ListSnapshots():
                 self.report(p.SnapshotsListed(order.attempt, take_inventory(self.memory.holdings())))
@@ -179,7 +183,7 @@ class WorkerSupervisor:
         self._stop(list(self.workers.values()))
         if order.vacate and self.agent_status.slot:
             self.update(slot=None, has_left=True, is_quarantined=order.quarantine)
-            self._backup_peer = ()
+            self.backup_peer = ()
             self.memory.keep_only(None, ())
         self.update(is_settled=False)
         self.report(p.WorkersStopped(order.attempt))
@@ -202,7 +206,7 @@ class WorkerSupervisor:
         members = list(self.workers.values()) if order.is_member else []
         ranks = [worker.rank for worker in members]
         if order.boundary:
-            self.memory.keep_only(order.boundary, ranks)
+            self.memory.keep_only(order.boundary, ranks, order.keep)
         else:
             self.memory.drop_copies(ranks)
         self._aggregator, self.generation, self._copy_fails_since = ReplyAggregator(), order.attempt, None
@@ -213,6 +217,8 @@ class WorkerSupervisor:
             self.update(slot=slot, has_left=False, generation=order.attempt, is_settled=is_settled)
         for worker in self.running() if members else ():
             worker.post(order)
+            if order.boundary:
+                self.rounds.send_copy(worker, order.boundary[1])
 
     def _run_task(self, work, order, wait=0.0):
         def finish():
@@ -225,7 +231,8 @@ class WorkerSupervisor:
     def _halt(self, order):
         self._stop([each for each in self.running() if each.phase is Phase.SETUP and self._is_protected])
         parked = {worker.rank: worker.park(order.attempt) for worker in self.running()}
-        return p.Halted(order.attempt, parked, (), take_inventory(self.memory.holdings()))
+        finished = max((each.step for each in self.workers.values() if each.rounds), default=0)
+        return p.Halted(order.attempt, parked, (), take_inventory(self.memory.holdings()), finished)
 
     @property
     def _is_protected(self):
@@ -234,13 +241,13 @@ class WorkerSupervisor:
     def _donor(self, source):
         return self._world.agents[source.addresses[0].host]
 
-    def _reaches(self, agent):
+    def reaches(self, agent):
         return agent.is_alive and self._world.network.reaches(self.name, agent.name)
 
     def _fetch(self, order):
         for source in order.sources:
             donor = self._donor(source)
-            if not (self._reaches(donor) and donor.supervisor.memory.has(source.want)):
+            if not (self.reaches(donor) and donor.supervisor.memory.has(source.want)):
                 return m.Refused(order.attempt, f"the state could not be fetched from {donor.name}")
             self.memory.take(source.want, donor.supervisor.memory)
         return p.Fetched(order.attempt, 1000 * len(order.sources), 0.1, "ib0")

@@ -1,9 +1,11 @@
 """One rank's process: a single step loop with one collective in each step. See torchpass_hpc/loop."""
 
+import functools
 import signal
 from enum import Enum, auto
 
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.worker.rounds import SnapshotRounds
 
 _LOOP_END_PATIENCE = 20.0
 _SETUP_SECONDS = 1.0
@@ -53,8 +55,13 @@ class Worker:
         self._stop = None
         self._can_go_back = False
         self._loop_closes_at = 0.0
+        self.rounds = None
         if self._is_protected:
             self.protection = m.ProtectionReport("starting", "", True)
+        if self._is_protected and world.shape.budget:
+            tell = functools.partial(supervisor.rounds.hear, self)
+            self.rounds = SnapshotRounds(tell, start.origin == "fresh", lambda: world.now)
+            self.rounds.pins = lambda: [(0, supervisor.memory.pinned)]
 
     @property
     def is_active(self):
@@ -92,6 +99,9 @@ class Worker:
             return m.Parked(attempt, None, 0, "it does not use the library")
         self.phase, self._is_promised, self._stop = Phase.PARKED, False, None
         earliest = (0, max(0, self.step - 1)) if self._can_go_back else None
+        if self.rounds:
+            self.rounds.obey(m.Abort(attempt))
+            earliest = earliest and self.rounds.oldest
         return m.Parked(attempt, earliest, self.step, "" if earliest else "it is outside its step loop")
 
     def restore(self, attempt, boundary):
@@ -102,6 +112,8 @@ class Worker:
         self.phase, self.attempt, self.step = Phase.HELD, attempt, boundary[1]
         self._earliest, self._can_go_back = (0, self.step + 1), True
         self._cover(self._world.shape.script)
+        if self.rounds:
+            self.rounds.note_restored(mark(self.step))
         self._say(m.Restored(attempt))
 
     def post(self, order):
@@ -110,6 +122,8 @@ class Worker:
             self.phase = Phase.BOUNDARY if self.phase is Phase.TRIED else self.phase
         if not self._is_protected:
             return
+        if self.rounds:
+            self.rounds.obey(order)
         match order:
             case m.Connect():
                 self._say(m.Connected(order.attempt))
@@ -132,7 +146,7 @@ class Worker:
 
     def _take_verdict(self, order):
         if isinstance(order, m.Commit) and order.attempt == self.attempt:
-            self.phase, self.group, self.is_copied = Phase.STEP, order.attempt, False
+            self.phase, self.group, self.is_copied = Phase.STEP, order.attempt, bool(self.rounds)
             self._world.join_group(self)
             self._say(m.Resumed(order.attempt))
         elif self.is_tentative or self.supervisor.generation is None:
@@ -179,12 +193,26 @@ class Worker:
         if self._is_protected:
             self._can_go_back = True
             self._cover(world.shape.script)
+        is_stopping = bool(stop and stop.boundary <= (0, self.step))
+        if self.rounds:
+            self._take_if_due(is_stopping)
+        elif self._is_protected:
             self.supervisor.memory.keep(self.rank, self.step, self.origin)
-        if stop and stop.boundary <= (0, self.step):
+        if is_stopping:
             self.phase, self.attempt = Phase.HELD, stop.attempt
             self._say(m.Stopped(stop.attempt, mark(self.step)))
         else:
             self._enter_collective()
+
+    def _take_if_due(self, is_stopping):
+        rounds, here, self.is_copied = self.rounds, mark(self.step), True
+        if is_taken := rounds.arrive(here, ends_step=True, is_safe=True) or is_stopping:
+            rounds.make_room()
+            rounds.note_taken(here, is_stopping)
+            self.supervisor.rounds.take(self)
+        rounds.leave(is_taken, is_quiet=True)
+        if is_stopping:
+            rounds.go_to(here)
 
     def _enter_collective(self):
         self.is_copied = self.is_copied or self.supervisor.copy(self)

@@ -61,6 +61,10 @@ class Shape:
     stragglers: str = "log"
     queue_time: int = 0
     """The longest that a spare job takes to start. With 0 the job asks for none."""
+    budget: int = 0
+    """The interval, in steps, that the cost of a snapshot allows. With 0 each step waits for its own."""
+    crossing: float = 0.0
+    """With a budget: the longest that a copy takes to reach the backup peer."""
 
 
 class World:

@@ -1,6 +1,5 @@
 """Makes one reply of those that a node's ranks give in a round of snapshots."""
 
-import os
 import time
 from collections.abc import Callable
 
@@ -13,8 +12,8 @@ from torchpass_launcher.coordinator import budget
 class RoundReplies:
     """It adds what sending and receiving the copies has cost the agent. Called on the agent's event loop."""
 
-    def __init__(self, cpu_time: Callable[[], float] = time.process_time) -> None:
-        self._cpu_time = cpu_time
+    def __init__(self, cores: int, cpu_time: Callable[[], float] = time.process_time) -> None:
+        self._cores, self._cpu_time = cores, cpu_time
         self._round: m.Round | None = None
         self._offers: dict[int, m.SnapshotOffer] = {}
         self._reports: dict[int, m.SnapshotDone] = {}
@@ -40,5 +39,5 @@ class RoundReplies:
             return None
         if self._ordered_at is not None:
             self._spent = self._cpu_time() - self._ordered_at
-        done, idle_cores = budget.merge(self._reports.values()), len(os.sched_getaffinity(0)) - ranks
+        done, idle_cores = budget.merge(self._reports.values()), self._cores - ranks
         return replace(done, delay=max(done.delay, self._spent / max(1, idle_cores)))

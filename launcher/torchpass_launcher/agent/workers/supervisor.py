@@ -69,7 +69,7 @@ class WorkerSupervisor:
         self._disk = DiskSnapshots(assignment, command, self._cache, report)
         self.workers = Workers(assignment, server, self._stores, self._worker_server, gpus, console)
         self._aggregator = ReplyAggregator()
-        self._round_replies = RoundReplies()
+        self._round_replies = RoundReplies(len(os.sched_getaffinity(0)))
         self._is_stopping = False
         self._may_be_opaque = command.no_python
         self._has_fault = False
