@@ -15,7 +15,9 @@ def main():
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     parser.add_argument("--files", action="store_true", help="write files in many ways, and compare them too")
-    parser.add_argument("--snapshot-every", type=int, default=1)
+    parser.add_argument(
+        "--snapshot-every", type=lambda text: text if text == "auto" else int(text), default="auto"
+    )
     args = parser.parse_args()
     if args.faults < 4:
         parser.error("growth cannot be judged over fewer than 4 faults")

@@ -1,5 +1,6 @@
 """The soak from start to end: a run with random faults, a run without, and what they show."""
 
+import statistics
 import time
 from collections import Counter
 from random import Random
@@ -14,23 +15,24 @@ RUNGS = ("live_swap", "warm_restart", "cold_restart")
 
 _STEPS_BETWEEN_FAULTS = 13
 """With 10 or fewer, the job rightly blames the program."""
+_MOST_REDONE = 2000
+"""Under `auto`, where a snapshot costs about as much as a few of this script's steps."""
 _LONGEST_DELAY = 0.1
 _LONGEST_WRITE = 86
 """In steps: the script waits for a write before it begins the next of its kind, and two kinds may overlap."""
 
 
-def soak(directory, count, seed, least_live=0.95, has_files=False, snapshot_every=1, judges_growth=True):
+def soak(directory, count, seed, least_live=0.95, has_files=False, snapshot_every="auto", judges_growth=True):
     """Returns findings that must all hold. Raises AssertionError if the job hangs or fails."""
     plan, growth, closings = faults.plan(count, Random(seed)), Growth(), []
     arguments = ["--files"] * has_files
-    most_redone = snapshot_every + _LONGEST_WRITE * has_files
-    # A fault must not come before the job has got past the one before it.
-    gap = _STEPS_BETWEEN_FAULTS + 2 * (snapshot_every - 1)
+    most_redone = None if snapshot_every == "auto" else snapshot_every + _LONGEST_WRITE * has_files
+    gap = _STEPS_BETWEEN_FAULTS
     job = ProtectedRun(directory / "protected", faults.lost_agents(count) + 1, snapshot_every, arguments)
     try:
         job.wait_for_steps(gap)
         for number, fault in enumerate(plan, 1):
-            closings.append(_survive(job, fault, Random(f"{seed}.{number}"), gap))
+            closings.append(_survive(job, fault, Random(f"{seed}.{number}"), gap, number % 3 == 0))
             growth.sample(job.pids[faults.WITNESS])
             reasons = " | ".join(event["reason"] for event in closings[-1])
             print(f"{number:>4}  {fault.__name__}: {reasons}", flush=True)
@@ -54,14 +56,14 @@ def soak(directory, count, seed, least_live=0.95, has_files=False, snapshot_ever
     ]
 
 
-def _survive(job, fault, random, gap):
-    """Returns the events that closed it, once the job has trained on."""
+def _survive(job, fault, random, gap, may_be_replaying):
+    """Returns the events that closed it, once the job has trained on, and mostly got past the fault."""
     time.sleep(random.uniform(0, _LONGEST_DELAY))
     before, earlier = job.pids, len(_closing_events(job))
     ranks = fault(job, random)
     job.wait_for(lambda: all(job.pids[rank] != before[rank] for rank in ranks), "new processes", 180)
     # What a killed process still wrote may be a step or two ahead.
-    job.wait_for_steps(job.steps_done + gap)
+    job.wait_for_steps((job.steps_done if may_be_replaying else job.furthest) + gap)
     events = job.wait_for(lambda: _closing_events(job)[earlier:], "the record of the recovery")
     if _rung(events) == "live_swap":
         replaced = {rank for rank, pid in enumerate(job.pids) if pid != before[rank]}
@@ -81,13 +83,24 @@ def _judge_recoveries(closings, least_live, most_redone):
     rungs = Counter(map(_rung, closings))
     share = rungs["live_swap"] / len(closings)
     counts = ", ".join(f"{rungs[rung]} {rung}" for rung in RUNGS)
-    redone = [event["steps_redone"] for events in closings for event in events]
     overlaps = sum(len(event.get("faults", ())) > 1 for events in closings for event in events)
     return [
+        _judge_replays(closings, most_redone),
         Finding(True, f"{overlaps} recoveries had to deal with a second failure"),
         Finding(share >= least_live, f"{counts}: {share:.1%} live, where {least_live:.0%} is the least"),
-        Finding(
-            set(redone) <= set(range(most_redone + 1)),
-            f"recoveries and moves by steps redone: {dict(Counter(redone))}",
-        ),
     ]
+
+
+def _judge_replays(closings, most_redone):
+    """With no fixed bound: moves redo nothing, and snapshots keep coming, so that no failure redoes much."""
+    events = [event for events in closings for event in events]
+    moves = [event["steps_redone"] for event in events if event["event"] == "move_finished"]
+    redone = [event["steps_redone"] for event in events if event["event"] == "recovery_finished"]
+    if None in redone:
+        return Finding(False, "a recovery has lost the training so far")
+    bound = _MOST_REDONE if most_redone is None else most_redone
+    return Finding(
+        not any(moves) and max(redone) <= bound,
+        f"{len(moves)} moves redid {sum(moves)} steps; of {len(redone)} failures, {redone.count(0)} redid "
+        f"none, the median {statistics.median(redone):g} and the worst {max(redone)}, where {bound} is the most",
+    )

@@ -23,6 +23,11 @@ class Run(Launch):
         return self.results.steps_done
 
     @property
+    def furthest(self):
+        self.results.read_on()
+        return max(each.step for each in self.results.ranks[0].steps) + 1
+
+    @property
     def pids(self):
         self.results.read_on()
         return self.results.pids

@@ -11,9 +11,10 @@ from soak.growth import judge
 
 @pytest.mark.timeout(900)
 @pytest.mark.long
-def test_ten_random_faults_change_no_bit(tmp_path):
+@pytest.mark.parametrize("snapshot_every", ["auto", 1])
+def test_ten_random_faults_change_no_bit(tmp_path, snapshot_every):
     # A kill between two steps is rightly a warm restart, and among ten faults one is already a tenth.
-    findings = soak(tmp_path, 10, seed=1, least_live=0.7)
+    findings = soak(tmp_path, 10, seed=1, least_live=0.7, snapshot_every=snapshot_every)
     assert [finding.text for finding in findings if not finding.holds] == []
 
 

@@ -224,6 +224,7 @@ class ProtectedRun(Run):
         defaults = self.directory / "defaults.yaml"
         defaults.write_text(yaml.safe_dump(msgspec.to_builtins(Settings())))
         layout = ["--standalone", "--nnodes", NODES, "--spares", spares]
+        layout += ["--snapshot-every", 1]  # The demo is over in less than the default's interval.
         options = [*layout, "--state-dir", self.state_dir, "--site-config", defaults]
         self.launcher = workspace.start(
             "torchpass-run", [*options, *script, *self._script_arguments(), "--go-on-while", self._go_on]

@@ -182,3 +182,13 @@ def test_what_the_launcher_and_the_agent_use_imports_no_torch():
 def test_both_commands_tell_their_release(program):
     said = subprocess.check_output([BIN / program, "--version"], text=True)
     assert said == f"torchpass-hpc {metadata.version('torchpass-hpc')}\n"
+
+
+def test_snapshots_go_by_their_cost_unless_the_flag_or_else_the_variable_gives_a_number():
+    def every(*flags, **env):
+        return parse([*flags, "train.py"], env).snapshot_every
+
+    assert every() == every("--snapshot-every", "auto", TORCHPASS_SNAPSHOT_EVERY="4") == "auto"
+    assert every(TORCHPASS_SNAPSHOT_EVERY="4") == every("--snapshot-every=4") == 4
+    with pytest.raises(UsageError, match="Give auto, or a whole number"):
+        every("--snapshot-every", "-1")
