@@ -102,5 +102,5 @@ def _judge_replays(closings, most_redone):
     return Finding(
         not any(moves) and max(redone) <= bound,
         f"{len(moves)} moves redid {sum(moves)} steps; of {len(redone)} failures, {redone.count(0)} redid "
-        f"none, the median {statistics.median(redone):g} and the worst {max(redone)}, where {bound} is the most",
+        f"none, the median {statistics.median(redone):g} and the worst {max(redone)} of {bound} allowed",
     )
