@@ -36,6 +36,8 @@ KEY_BYTES = 32
 STACK_SIGNAL_OFFSET = 7
 """A worker writes down its stacks on this real-time signal."""
 MAX_REASON = 2000
+NEGLIGIBLE_BYTES = 16 << 20
+"""On one node. No protection is given up to save so little memory."""
 LONGEST_PIN = 1800.0
 """Seconds. A script that trains on for so long after a signal has not taken it as a request to stop."""
 
@@ -69,10 +71,6 @@ class Welcome(Message, frozen=True):
     attempt: int
     record_limit: int
     snapshot_every: SnapshotEvery
-    memory_limit: int
-    """This rank's share of the node's."""
-    has_backup_peer: bool
-    """Whether its node also holds another's copies."""
     hang_timeout: float | None
     heartbeat_timeout: float
     first_rank: int
@@ -119,6 +117,29 @@ class SnapshotReady(Message, frozen=True):
     """The replica sets that reach beyond the node."""
     is_warm_up: bool = False
     """Neither of the two, but what spares the rank's next process its compiling."""
+
+
+class RoomWanted(Message, frozen=True):
+    """The memory that a rank's snapshots will take."""
+
+    own: int
+    sent: int
+    """On its backup peer."""
+    for_move: int
+    """If it keeps none, and takes one only for a move."""
+    is_waiting: bool = False
+    """For the answer."""
+
+
+class Room(Message, frozen=True):
+    """What the node's memory allows. It comes unasked when the job itself has come to need more."""
+
+    free: int | None
+    """In an answer: this rank's share of what snapshots could take at this moment."""
+    no_snapshots: str = ""
+    """Why it must keep none, if so."""
+    no_record: str = ""
+    """Why its set-up record is not kept."""
 
 
 class ReplicaMismatch(Message, frozen=True):
@@ -360,12 +381,21 @@ HaltReply = Aborting | Parked | Stuck
 RoundOrder = PlanSnapshot | SnapshotAt
 RoundReply = SnapshotOffer | SnapshotDone
 ToWorker = (
-    Welcome | SnapshotReplicated | ReplicaMismatch | Pin | Retained | LoopEnded | RoundOrder | WorkerOrder
+    Welcome
+    | Room
+    | SnapshotReplicated
+    | ReplicaMismatch
+    | Pin
+    | Retained
+    | LoopEnded
+    | RoundOrder
+    | WorkerOrder
 )
 _News = ProtectionReport | Notice | Progress | Pin | Retain | Trained | Ending
 FromWorker = (
     Attach
     | _News
+    | RoomWanted
     | SnapshotReady
     | SnapshotEvicted
     | RoundReply

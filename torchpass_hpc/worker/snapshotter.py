@@ -13,20 +13,20 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import psutil
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchpass_hpc.comms.errors import classify
 from torchpass_hpc.garbage import gc_paused
 from torchpass_hpc.patching import patch_before
-from torchpass_hpc.refusal import describe
+from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.snapshot.layout import LiveTensors, SlicePlan
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.connection import AgentConnection, shorten
 from torchpass_hpc.worker.mailbox import Mailbox
 from torchpass_hpc.worker.protection import Protection
+from torchpass_hpc.worker.room import SnapshotRoom
 from torchpass_hpc.worker.rounds import SnapshotRounds
 from torchpass_hpc.worker.signal_handlers import SignalHandlers
 from torchpass_hpc.writes.retention import Retention
@@ -65,6 +65,10 @@ class Snapshotter:
             self.rounds = SnapshotRounds(connection.send, connection.welcome.origin == "fresh")
             self.rounds.pins = lambda: (self._pinned, self._own_pin)
         self.retention = Retention(connection.send, lambda: mailbox.abort is not None, bool(self.rounds))
+        self._room = SnapshotRoom(connection)
+        self._buffers_lock = threading.RLock()
+        """Held while the script's thread changes which buffers there are, or fills one."""
+        self._is_filled = False
         self._is_due = False
         self._awaits_first_copy = connection.welcome.origin == "fresh"
         self._stopped_at = _BEFORE_ALL
@@ -99,6 +103,10 @@ class Snapshotter:
                 self._pinned = order.boundary
             case m.Retained():
                 self.retention.obey(order)
+            case m.Room():
+                self._room.obey(order)
+                if order.no_snapshots and self.every:
+                    threading.Thread(target=self._give_back, daemon=True).start()
             case m.Raise():
                 self._stopped_at = self._last_boundary
         if rounds := self.rounds:
@@ -116,6 +124,8 @@ class Snapshotter:
 
     def arrive(self, mark: m.SnapshotId, is_first: bool, ends_step: bool, is_safe: bool) -> bool:
         """At each boundary. Whether a snapshot is due there."""
+        self._is_filled = False
+        self._heed_room()
         if self.rounds:
             self._is_due = self.rounds.arrive(mark, ends_step, is_safe)
         else:
@@ -135,6 +145,14 @@ class Snapshotter:
             self.rounds.leave(self._last_boundary == boundary, is_quiet)
 
     def begin(self, fill: Callable[[SnapshotWriter], None]) -> SnapshotWriter:
+        if not self.every and (obstacle := self._room.obstacle_to_move()):
+            raise Refusal(obstacle)
+        with self._buffers_lock:
+            writer = self._fill(fill)
+            self._is_filled = True
+        return writer
+
+    def _fill(self, fill: Callable[[SnapshotWriter], None]) -> SnapshotWriter:
         if not self.rounds:
             self.wait()
         self._wait_until_pinned()
@@ -164,6 +182,13 @@ class Snapshotter:
 
     def finish(self, mark: m.SnapshotId, is_for_stop: bool = False) -> None:
         """Hands over what `begin` has filled."""
+        with self._buffers_lock:
+            self._is_filled = False
+            self._finish(mark, is_for_stop)
+        if self._room.verdict.no_snapshots and not is_for_stop:
+            self._give_back()
+
+    def _finish(self, mark: m.SnapshotId, is_for_stop: bool) -> None:
         writer = self._free.pop()
         self._mailbox.unacknowledged = self._last_boundary = mark.boundary
         self.retention.note_snapshot(mark.boundary)
@@ -191,7 +216,8 @@ class Snapshotter:
     def keep_only(self, boundary: m.Boundary) -> None:
         """A generation begins there, and the agent has let go of the snapshots that it does not need."""
         is_kept = self.rounds.holds if self.rounds else lambda each: each == boundary
-        self._free += [self._held.pop(other) for other in list(self._held) if not is_kept(other)]
+        with self._buffers_lock:
+            self._free += [self._held.pop(other) for other in list(self._held) if not is_kept(other)]
         self._last_boundary = self._stopped_at = boundary
         self.retention.begin_generation(boundary)
         self._waited, self._since = 0.0, time.monotonic()
@@ -212,22 +238,39 @@ class Snapshotter:
             self._connection.send(
                 m.Notice(f"{reason}. Going on as with --snapshot-every 0", topic="no snapshots")
             )
+            self._give_back()
+
+    def check_room(self, tensors: list[Any], live_tensors: LiveTensors, is_early: bool) -> None:
+        """Before the first step, and whenever the state may have grown."""
+        rank, buffers = self._slice_plan.rank, _BUFFERS_WITH_ROUNDS if self.rounds else _BUFFERS
+        copied, sent = self._slice_plan.estimate(tensors, live_tensors) if self.every else (0, 0)
+        alone, _ = SlicePlan(rank, range(rank, rank + 1)).estimate(tensors, live_tensors)
+        self._room.ask(buffers * copied, buffers * sent, alone)
+        self._heed_room()
+        if is_early and not self._room.is_ample and self.every in ("auto", 1):
+            self._is_due = False  # The next boundary has one in any case.
+
+    def _heed_room(self) -> None:
+        verdict = self._room.verdict
+        if verdict.no_snapshots:
+            self.stop(verdict.no_snapshots)
+        if verdict.no_record:
+            self._protection.needs_restart(verdict.no_record)
+        if not self.every and self._room.is_due_for_review:
+            self._protection.refuse("memory", self._room.obstacle_to_move())
+
+    def _give_back(self) -> None:
+        """On any thread, since the step that needs the memory is under way."""
+        with self._buffers_lock:
+            if self._is_filled:
+                return
+            if handing_over := self._handing_over:
+                handing_over.join()
             for boundary in self._held:
                 self._connection.send(m.SnapshotEvicted(boundary))
             for writer in (*self._held.values(), *self._free):
                 writer.close()
-            self._held, self._free = {}, []
-
-    def check_room(self, tensors: list[Any], live_tensors: LiveTensors) -> None:
-        welcome, own = self._connection.welcome, psutil.Process().memory_info()
-        copied, sent = self._slice_plan.estimate(tensors, live_tensors)
-        buffers = _BUFFERS_WITH_ROUNDS if self.rounds else _BUFFERS
-        needed = buffers * (copied + (sent if welcome.has_backup_peer else 0)) + own.rss - own.shared
-        if needed > welcome.memory_limit:
-            self.stop(
-                f"snapshots do not fit in memory: a rank needs {needed / 2**20:.0f} MiB with them, and has "
-                f"{welcome.memory_limit / 2**20:.0f} MiB. Ask for more with --mem"
-            )
+            self._held, self._free, self._latest = {}, [], None
 
     def wait(self) -> None:
         """Before a backward pass."""

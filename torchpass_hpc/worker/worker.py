@@ -382,7 +382,7 @@ class Worker:
             return
         self._is_audited = True
         self.protection.refuse("state", "")
-        self.snapshotter.check_room(self.state.tensors_in(trees), self.state.live_tensors())
+        self.snapshotter.check_room(self.state.tensors_in(trees), self.state.live_tensors(), is_early)
 
     @contextmanager
     def _without_trace(self) -> Iterator[None]:

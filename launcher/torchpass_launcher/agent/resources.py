@@ -1,8 +1,7 @@
-"""What this node gives the job: its GPUs, its memory, its open files and its filesystems."""
+"""What this node gives the job: its GPUs, its open files and its filesystems."""
 
 import resource
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
@@ -11,9 +10,6 @@ from torchpass_launcher import wording
 from torchpass_launcher.errors import UsageError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
-
-_MIB = 2**20
-_CGROUPS = Path("/sys/fs/cgroup")
 
 _AMPLE = 1 << 16
 _BESIDE_NODES = 64
@@ -54,31 +50,6 @@ class Gpus:
         failed, self.in_use[index] = self.in_use[index], self.spares.pop(0)
         left = wording.count(len(self.spares), "spare GPU")
         return f"GPU {self.in_use[index]} takes the place of GPU {failed}; {left} left"
-
-
-def memory_limit(env: Mapping[str, str]) -> int:
-    return min(psutil.virtual_memory().total, *_cgroup_limits(), *_slurm_limits(env), 2**62)
-
-
-def _slurm_limits(env: Mapping[str, str]) -> Iterator[int]:
-    """Slurm's 0 means all of it."""
-    with suppress(KeyError, ValueError):
-        yield int(env["SLURM_MEM_PER_NODE"]) * _MIB or 2**62
-    with suppress(KeyError, ValueError):
-        yield int(env["SLURM_MEM_PER_CPU"]) * int(env["SLURM_CPUS_ON_NODE"]) * _MIB or 2**62
-
-
-def _cgroup_limits() -> Iterator[int]:
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            is_unified = not controllers
-            if is_unified or "memory" in controllers.split(","):
-                group = Path(path.lstrip("/"))
-                for level in (group, *group.parents):
-                    name = level / "memory.max" if is_unified else "memory" / level / "memory.limit_in_bytes"
-                    with suppress(OSError, ValueError):
-                        yield int((_CGROUPS / name).read_text())
 
 
 def filesystem_of(path: Path) -> str:

@@ -23,12 +23,13 @@ def assign(job: Job) -> None:
     )
     training = {node: known.get(node.slot.index, "") for node in job.training() if node.slot}
     # This runs at every tick, and the choice is dear.
-    basis = (list(training.items()), spares, job.host_address)
+    full = [node for node in training if not node.agent_status.holds_copies]
+    basis = (list(training.items()), spares, job.host_address, full)
     if basis == job.snapshots.backup_basis:
         return
     job.snapshots.backup_basis = basis
     for node, backup_peer in choose(training, spares).items():
-        addresses = backup_peer.addresses if backup_peer else ()
+        addresses = backup_peer.addresses if backup_peer and backup_peer not in full else ()
         if addresses != node.backup_peer:
             node.backup_peer = addresses
             job.send([node], p.SetBackupPeer(addresses))

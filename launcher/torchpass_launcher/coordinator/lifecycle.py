@@ -188,6 +188,8 @@ def _announce_protection(job: Job) -> None:
     node = "a drained or lost node's ranks move" if spares else "a lost node ends this allocation"
     if job.spec.has_queue and not spares:
         node = "a drained or lost node's ranks wait for a spare from the queue"
+    if not (job.snapshots.stale_slots or all(each.agent_status.holds_copies for each in job.training())):
+        node = node.replace("drained or lost", "drained") + "; a lost node may lose its state"
     reason = f"protected by {how}: a failed worker {failure}; {node}; {wording.count(spares, 'spare')} ready"
     (job.log if spares else job.note)("protected", reason, level=protection.level, spares=spares)
 

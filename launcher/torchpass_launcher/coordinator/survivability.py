@@ -1,5 +1,6 @@
 """Describes the job for `torchpass status`: its nodes, and what the next trouble would do to it."""
 
+from torchpass_launcher import wording
 from torchpass_launcher.coordinator import describe
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Job
@@ -28,17 +29,17 @@ def survivability_of(job: Job, queried: e.JobQueried) -> Survivability | None:
     free = job.spares()
     models = {job.model_of(slot) for slot in job.slots}
     spares = max(0, min(len(best_first(free, model, None)) for model in models) - len(job.vacant()))
+    why = _why_no_snapshot(job) or _why_no_copy(job)
     if spares:
-        loss = _after_failure(job, has_survivor=len(job.slots) > 1)
+        loss = _after_failure(job, len(job.slots) > 1, why)
     else:
-        loss = _without_spare(job, bool(queried.facts and queried.facts.can_requeue))
+        loss = _without_spare(job, bool(queried.facts and queried.facts.can_requeue), why)
     if hazard := max(node.hello.loss_hazard for node in job.nodes.values()):
         loss = ExpectedRecovery(None, f"the job ends: {hazard}")
     elif queried.lacks_no_kill and len(job.spec.nodes or ()) > 1:
         loss = ExpectedRecovery(loss.rung, loss.text + _NO_KILL)
-    return Survivability(
-        _after_drain(job, spares), _after_failure(job, job.slots[0].world_size > 1), loss, spares
-    )
+    failure = _after_failure(job, job.slots[0].world_size > 1, _why_no_snapshot(job))
+    return Survivability(_after_drain(job, spares), failure, loss, spares)
 
 
 def _node(node: Node) -> NodeStatus:
@@ -80,9 +81,10 @@ def _after_drain(job: Job, spares: int) -> ExpectedRecovery:
     return ExpectedRecovery("warm_restart", f"a warm restart, with no step redone: {protection.reason}")
 
 
-def _after_failure(job: Job, has_survivor: bool) -> ExpectedRecovery:
+def _after_failure(job: Job, has_survivor: bool, why: str) -> ExpectedRecovery:
+    """`why` there would be no snapshot to go back to, if so."""
     protection = job.protection()
-    if why := _why_no_snapshot(job):
+    if why:
         if obstacle := job.obstacle_to_cold_restart():
             return ExpectedRecovery(None, f"the job stops, since {obstacle}: {why}")
         if job.is_untrained or job.is_cold_restart_allowed:
@@ -102,10 +104,17 @@ def _why_no_snapshot(job: Job) -> str:
     return "the job keeps no snapshots" if job.snapshots.stale_slots else ""
 
 
-def _without_spare(job: Job, can_requeue: bool) -> ExpectedRecovery:
-    source = "the script's own checkpoint, if it loads one" if _why_no_snapshot(job) else "a stored snapshot"
+def _why_no_copy(job: Job) -> str:
+    full = [node.name for node in job.training() if not node.agent_status.holds_copies]
+    if not full or len(job.slots) == 1:
+        return ""
+    return f"there is no memory on {wording.names(full)} for copies of another node's snapshots"
+
+
+def _without_spare(job: Job, can_requeue: bool, why: str) -> ExpectedRecovery:
+    source = "the script's own checkpoint, if it loads one" if why else "a stored snapshot"
     wait = "unless one comes from the queue in time " if job.spec.has_queue else ""
-    can_requeue &= not (_why_no_snapshot(job) and job.obstacle_to_cold_restart())
+    can_requeue &= not (why and job.obstacle_to_cold_restart())
     if can_requeue and job.spec.requeues < job.settings.recovery.max_requeues:
         return ExpectedRecovery(
             "requeue", f"no spare is left, so {wait}the job is requeued, and goes on from {source}"

@@ -18,7 +18,8 @@ import msgspec
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import shared_memory
-from torchpass_launcher.agent.resources import filesystem_of, memory_limit
+from torchpass_launcher.agent.memory_use import memory_limit
+from torchpass_launcher.agent.resources import filesystem_of
 from torchpass_launcher.config.settings import HealthSettings, Settings
 from torchpass_launcher.doctor.findings import Finding, error, note, ok, warning
 from torchpass_launcher.health.gpus import NO_DRIVER

@@ -45,6 +45,8 @@ class AgentStatus(Message, frozen=True):
     has_left: bool = False
     is_quarantined: bool = False
     snapshots_are_stale: bool = False
+    holds_copies: bool = True
+    """False if it has no memory for those of another node."""
     replica_signature: str | None = None
     """Equal on nodes whose ranks use the same replicated state. None until each has taken a snapshot."""
     protection: m.ProtectionReport = m.ProtectionReport("absent")

@@ -159,6 +159,26 @@ class SnapshotCache:
             if (kept := {at: each for at, each in held.items() if at in wanted})
         }
 
+    def sizes(self, own_ranks: Collection[int]) -> tuple[int, int, int]:
+        """Of those ranks' set-up records, of their snapshots, and of all that is held for other ranks."""
+        records = snapshots = others = 0
+        for each in self.holdings():
+            size = each.size + sum(each.slices.values())
+            if each.rank not in own_ranks:
+                others += size
+            elif each.mark:
+                snapshots += size
+            else:
+                records += size
+        return records, snapshots, others
+
+    def drop_snapshots(self, ranks: Collection[int]) -> None:
+        self._lent.clear()
+        self._snapshots = {rank: held for rank, held in self._snapshots.items() if rank not in ranks}
+
+    def drop_records(self) -> None:
+        self._records.clear()
+
     def drop_reserve(self) -> None:
         self._reserve.clear()
 

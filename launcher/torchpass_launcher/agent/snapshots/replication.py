@@ -107,6 +107,7 @@ class Replicator:
         acknowledge: Callable[[int, m.Boundary], None],
         report: Callable[[m.Notice], None],
     ) -> None:
+        self.takes_copies = True
         self._secret = secret
         self._cache = cache
         self._replica_checker = replica_checker
@@ -155,8 +156,11 @@ class Replicator:
 
     async def take_in(self, connection: Connection, offer: ReplicaOffer) -> None:
         """Hangs up on another generation. A sender that is merely ahead tries again."""
-        while offer.generation == self._generation and await self._take(connection, offer):
+        while self._accepts(offer) and await self._take(connection, offer):
             offer = await connection.receive(ReplicaOffer)
+
+    def _accepts(self, offer: ReplicaOffer) -> bool:
+        return self.takes_copies and offer.generation == self._generation
 
     async def _take(self, connection: Connection, offer: ReplicaOffer) -> bool:
         """Apart from the wait for the next offer, which must hold no memory: a dead sender is silent."""
@@ -164,7 +168,7 @@ class Replicator:
         piece = await transfer.receive(connection, reused.piece if reused else None)
         if offer.slices:
             await self._meet_own_ranks()
-        if offer.generation != self._generation:
+        if not self._accepts(offer):
             return False
         if offer.mark:
             copy = self._cache.keep(offer.rank, offer.mark, piece, is_copy=True)
@@ -303,6 +307,7 @@ class NodeSnapshots:
         self._pins: dict[int, m.Boundary] = {}
         self._retains: dict[int, m.Boundary | None] = {}
         self._stale_ranks: set[int] = set()
+        self._keeps_snapshots = self._keeps_records = True
 
     def status(self) -> dict[str, object]:
         """The fields of `AgentStatus` that are about snapshots."""
@@ -310,6 +315,7 @@ class NodeSnapshots:
             "pin": min(self._pins.values(), default=None),
             "retains": tuple(sorted({each for each in self._retains.values() if each})),
             "snapshots_are_stale": bool(self._stale_ranks),
+            "holds_copies": self._replicator.takes_copies,
             "replica_signature": self._checker.replica_signature,
         }
 
@@ -352,6 +358,8 @@ class NodeSnapshots:
                 self.cache.warm_ups[rank] = SharedBuffer(descriptors[0], message.size)
             case m.SnapshotReady():
                 self.cache.keep_record(rank, SharedBuffer(descriptors[0], message.size))
+                if not self._keeps_records:
+                    self.cache.drop_records()
             case m.SnapshotEvicted():
                 self.cache.forget(rank, message.boundary, comes_back=rank not in self._stale_ranks)
                 self._replicator.withdraw(rank, message.boundary)
@@ -362,7 +370,24 @@ class NodeSnapshots:
                 self._on_change()
 
     def note_protection(self, rank: int, protection: m.ProtectionReport) -> None:
-        (self._stale_ranks.discard if protection.has_snapshots else self._stale_ranks.add)(rank)
+        is_fresh = protection.has_snapshots and self._keeps_snapshots
+        (self._stale_ranks.discard if is_fresh else self._stale_ranks.add)(rank)
+
+    def give_up(self, ranks: Collection[int], own: bool, records: bool) -> None:
+        """For want of memory: what it holds for others, and perhaps its `own` ranks' snapshots and `records`.
+
+        The ranks evict their snapshots themselves, since they hold that memory too.
+        """
+        self._replicator.takes_copies, self._keeps_snapshots, self._keeps_records = (
+            False,
+            not own,
+            not records,
+        )
+        self._stale_ranks.update(ranks if own else ())
+        self.cache.drop_copies(ranks)
+        if records:
+            self.cache.drop_records()
+        self._on_change()
 
     def begin_generation(self, order: m.Commit, ranks: Sequence[int]) -> None:
         """Before the workers hear of it."""
@@ -383,6 +408,7 @@ class NodeSnapshots:
         self._retains.clear()
 
     def vacate(self) -> None:
+        self._replicator.takes_copies = self._keeps_snapshots = self._keeps_records = True
         self._stale_ranks.clear()
         self._checker.ranks = ()
         self._replicator.set_backup_peer(())

@@ -12,11 +12,12 @@ from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher import background, wording
 from torchpass_launcher.agent import step_notes
-from torchpass_launcher.agent.resources import Gpus, memory_limit
+from torchpass_launcher.agent.resources import Gpus
 from torchpass_launcher.agent.snapshots.cache import take_inventory
 from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
 from torchpass_launcher.agent.snapshots.replication import NodeSnapshots
 from torchpass_launcher.agent.snapshots.rounds import RoundReplies
+from torchpass_launcher.agent.workers.memory_watch import Level, MemoryWatch
 from torchpass_launcher.agent.workers.processes import Stores, Worker, Workers
 from torchpass_launcher.agent.workers.server import ReplyAggregator, WorkerServer
 from torchpass_launcher.assignment import Assignment
@@ -68,6 +69,9 @@ class WorkerSupervisor:
         self._cache = self.snapshots.cache
         self._disk = DiskSnapshots(assignment, command, self._cache, report)
         self.workers = Workers(assignment, server, self._stores, self._worker_server, gpus, console)
+        self._memory = MemoryWatch(
+            assignment.node, self.workers, self.snapshots, self._worker_server.send, report
+        )
         self._aggregator = ReplyAggregator()
         self._round_replies = RoundReplies(len(os.sched_getaffinity(0)))
         self._is_stopping = False
@@ -146,6 +150,8 @@ class WorkerSupervisor:
                 self._worker_server.broadcast(order)
                 self._drop_task()
                 self._cache.drop_reserve()
+                if self._memory.level >= Level.SNAPSHOTS or not self._snapshot_every:
+                    self._cache.drop_snapshots([worker.rank for worker in self.workers])
                 await self._stores.close(order.attempt)
             case _:
                 self._worker_server.broadcast(order)
@@ -172,6 +178,7 @@ class WorkerSupervisor:
         if vacate and self.agent_status.slot:
             self._notes.clear()
             self.snapshots.vacate()
+            self._memory.vacate()
             self._update(slot=None, has_left=True, is_quarantined=quarantine)
         if vacate:
             await self._stores.close_all_but(None)
@@ -311,6 +318,8 @@ class WorkerSupervisor:
                 self._update()
             case m.SnapshotReady() | m.SnapshotEvicted() | m.Pin() | m.Retain():
                 self.snapshots.take(rank, message, descriptors)
+            case m.RoomWanted():
+                self._memory.ask(worker, message)
             case m.SnapshotOffer() | m.SnapshotDone():
                 if whole := self._round_replies.add(rank, message, worker.start.slot.nproc):
                     self._report(whole)
@@ -355,10 +364,8 @@ class WorkerSupervisor:
             rank=worker.rank,
             origin=start.origin if worker.is_tentative else "fresh",
             attempt=start.attempt,
-            record_limit=settings.move.setup_record_limit,
+            record_limit=min(settings.move.setup_record_limit, self._memory.record_limit(start.slot.nproc)),
             snapshot_every=0 if is_second else self._snapshot_every,
-            memory_limit=memory_limit(os.environ) // start.slot.nproc,
-            has_backup_peer=start.slot.slots > 1,
             hang_timeout=settings.recovery.hang_timeout,
             heartbeat_timeout=self._timeout,
             first_rank=start.slot.first_rank,
@@ -381,6 +388,8 @@ class WorkerSupervisor:
         notes = [each.descriptor for each in self._notes[worker.rank]]
         self._worker_server.send(worker.rank, welcome, [*notes, *given])
         self._worker_server.send(worker.rank, self.snapshots.veto())
+        if self._memory.level >= Level.SNAPSHOTS:
+            self._worker_server.send(worker.rank, self._memory.verdict())
         if self._verdict:
             self._worker_server.send(worker.rank, self._verdict)
         if self.snapshots.pinned:

@@ -9,7 +9,7 @@ from torchpass_launcher.agent.workers.server import WorkerServer
 
 
 def test_orders_reach_a_worker_only_after_its_welcome():
-    welcome = m.Welcome(0, "fresh", 1, 0, 1, 0, False, 1.0, 1.0, 0, 1, True, 1.0)
+    welcome = m.Welcome(0, "fresh", 1, 0, 1, 1.0, 1.0, 0, 1, True, 1.0)
 
     async def first_two_messages():
         attached = asyncio.Event()
