@@ -1,5 +1,6 @@
 """The data position: where a step loop is in its source, and how a fresh process gets there."""
 
+from torchpass_hpc.data.baselines import capture_baselines, returning_to
 from torchpass_hpc.data.creation_sites import key_of, note_found, note_iteration
 from torchpass_hpc.data.cursor import Cursor, PositionError
 from torchpass_hpc.data.inactive_loaders import EVERY_CURSOR, capture_loaders, restore_loaders
@@ -18,6 +19,7 @@ __all__ = [
     "EVERY_CURSOR",
     "Cursor",
     "PositionError",
+    "capture_baselines",
     "capture_loaders",
     "current_owner",
     "is_self_contained",
@@ -30,6 +32,7 @@ __all__ = [
     "open_loaders_with",
     "restore_loaders",
     "resume_cursor",
+    "returning_to",
     "side_passes",
     "source_preserved",
     "track_loaders",

@@ -11,7 +11,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, cast
 
@@ -44,6 +44,9 @@ class _Baseline:
     containers: dict[str, bytes | None] = field(default_factory=dict)
     changed: set[str] = field(default_factory=set)
 
+
+Baselines = dict[Path, tuple[_Baseline, frozenset[str]]]
+"""Each with the attributes that still held the object that they held at first."""
 
 _baselines: dict[int, _Baseline] = {}
 
@@ -103,6 +106,23 @@ class AttributeState:
                 _set_generator(path, objects.get(path), owner, value)
             elif attributes_of(owner) and not self._is_cache(path, owner):
                 _set_attribute(owner, str(name), value)
+
+    def baselines(self) -> Baselines:
+        found: Baselines = {}
+        for path, thing in walk(self._roots, self._skip):
+            if (members := attributes_of(thing)) and (first := _baseline(thing)):
+                same = (name for name, each in members.items() if first.identities.get(name) == id(each))
+                found[path] = first, frozenset(same)
+        return found
+
+    def rebase(self, earlier: Baselines) -> None:
+        """These objects have been made copies of others, and now count as having begun as those did."""
+        for path, thing in self.objects().items():
+            if path in earlier and (members := attributes_of(thing)):
+                first, same = earlier[path]
+                if (own := _baseline(thing)) and own is not first:
+                    identities = {name: id(members.get(name)) * (name in same) for name in first.identities}
+                    _baselines[id(thing)] = replace(first, identities=identities)
 
     def _changes(self, path: Path, thing: object, deep: bool) -> dict[str, Value]:
         if (first := _baseline(thing)) is None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torchpass_hpc.data import creation_sites, torch_internals
+from torchpass_hpc.data import baselines, creation_sites, torch_internals
 from torchpass_hpc.data.attributes import State
 from torchpass_hpc.data.creation_sites import CreationSite, Stack, TrackedLoader
 from torchpass_hpc.data.cursor import PositionError, attempt, known
@@ -204,6 +204,7 @@ def capture_loaders(current: object) -> object:
 def restore_loaders(saved: Any, current: object) -> None:
     """Call after the script's registered state is loaded. May raise PositionError."""
     source = without_progress_bar(current)
+    baselines.rebase_loaders()
     for stack, saved_site in saved.items():
         _restore_site(stack, saved_site, source)
     creation_sites.tick()

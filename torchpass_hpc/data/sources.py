@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchpass_hpc.data import creation_sites, torch_internals
+from torchpass_hpc.data import baselines, creation_sites, torch_internals
 from torchpass_hpc.data.attributes import AttributeState
 from torchpass_hpc.data.cursor import Cursor, diverged
 from torchpass_hpc.data.iterators import is_stock_loader, track_loaders, unfinished_passes
@@ -56,7 +56,14 @@ def _cursor(source: Any, mark: Any, as_stock: bool = False) -> Cursor:
         kind, mark_kind = StreamCursor, StreamMark
     if mark is not None and not isinstance(mark, mark_kind):
         raise diverged("it is another kind of source")
+    is_stream = kind is StreamCursor and not is_stock_loader(source)
+    if mark is not None:
+        baselines.rebase_loaders()
+    if mark is not None and is_stream:
+        baselines.rebase_stream(source)
     cursor: Cursor = kind(source, mark)
+    if is_stream and isinstance(cursor, StreamCursor):
+        baselines.note_stream(cursor)
     return cursor
 
 

@@ -71,6 +71,11 @@ class StreamCursor:
         while mark is not None and self._fetched < mark.index:
             next(self)
 
+    @property
+    def open_source(self) -> Any:
+        """None once it is closed."""
+        return vars(self).get("_iterable")
+
     def __next__(self) -> Any:
         mark = self._resumed if self._resumed and self._fetched <= self._resumed.index else None
         if mark is not None and isinstance(mark.resume_by, SavedStreamState):

@@ -1,10 +1,14 @@
 """The position in the items of a `tp.epochs` loop, and in a range of steps."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from operator import is_
+from types import FrameType
+from typing import Any, NamedTuple
 
 from torchpass_hpc.comms.replay import CollectiveLog
+from torchpass_hpc.data.recipes import Parts, Recipe
+from torchpass_hpc.loop import sources
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.values.rng import RngStates
@@ -33,6 +37,48 @@ class Epoch:
     has_loop: bool = False
     variables: dict[str, Any] | None = None
     """Their small values. A snapshot of version 3 lacks them."""
+
+
+class EpochSource(NamedTuple):
+    """How to read the items of one `tp.epochs` loop again."""
+
+    recipe: Recipe
+    parts: Parts
+    items: list[tuple[Any, ...]]
+    """What each part held at first."""
+
+    def is_unchanged(self) -> bool:
+        pairs = zip(self.parts, self.items, strict=True)
+        return all(len(part) == len(items) and all(map(is_, part, items)) for part, items in pairs)
+
+
+class EpochCursor:
+    """The items of one running `tp.epochs` loop. A survivor sends it back to an earlier one."""
+
+    def __init__(
+        self,
+        source: Iterable[Any],
+        start: EpochMark | None,
+        frame: FrameType | None,
+        is_from_setup: Callable[[object], bool],
+    ) -> None:
+        recipe, parts = sources.take_apart(source, frame)
+        is_plain = all(
+            type(each) in (list, tuple) and sources.is_constant(tuple(each), is_from_setup) for each in parts
+        )
+        self.source = EpochSource(recipe, parts, list(map(tuple, parts))) if recipe and is_plain else None
+        self._items = marked_items(source, start)
+
+    def __iter__(self) -> "EpochCursor":
+        return self
+
+    def __next__(self) -> tuple[EpochMark, Any]:
+        return next(self._items)
+
+    def go_to(self, source: EpochSource, mark: EpochMark) -> None:
+        """Its next item is the one after the mark."""
+        self.source, self._items = source, marked_items(source.recipe.build(source.parts), mark)
+        next(self._items)
 
 
 def marked_items(source: Iterable[Any], start: EpochMark | None) -> Iterator[tuple[EpochMark, Any]]:

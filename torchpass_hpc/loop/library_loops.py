@@ -4,6 +4,7 @@ A replacement can only come to the first loop of the script, and to the first lo
 later one would mean running the code behind the earlier one, checkpoints and all, on the wrong weights.
 """
 
+import ast
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -12,9 +13,12 @@ from typing import Any
 
 from torchpass_hpc.comms.replay import CollectiveLog
 from torchpass_hpc.loop import restart_iteration, wrappers
-from torchpass_hpc.loop.epoch_cursor import Epoch, marked_items
+from torchpass_hpc.loop.epoch_cursor import Epoch, EpochCursor
+from torchpass_hpc.loop.frames import LoopFrames, OuterLoop
+from torchpass_hpc.loop.history import History
 from torchpass_hpc.loop.library_search import LibrarySearch
-from torchpass_hpc.loop.step_loop import END, LoopPosition, StepLoop
+from torchpass_hpc.loop.step_loop import END, LoopPosition, StepLoop, Surroundings
+from torchpass_hpc.source import user_code, waiting
 from torchpass_hpc.values import rng
 from torchpass_hpc.worker.worker import Worker
 
@@ -40,6 +44,9 @@ class LibraryLoops:
         self._worker = worker
         self._search = search
         self._epochs: list[Epoch] = []
+        self._cursors: list[EpochCursor] = []
+        self._outer: list[OuterLoop] = []
+        self._history = History(worker)
         self._step_loops = 0
         self._step = 0
         self._is_over = False
@@ -55,9 +62,9 @@ class LibraryLoops:
         worker, depth, search = self._worker, len(self._epochs), self._worker.search
         made_before: set[int] | None = None
         try:
-            self._check_consumer("tp.epochs", sys._getframe())
+            is_wrapped = self._check_consumer("tp.epochs", sys._getframe())
             goal = self._goal_epoch(depth)
-            items = marked_items(source, goal.mark if goal else None)
+            items = self._open_epochs(source, goal, is_wrapped)
             if worker.replacement and goal:
                 with worker.replacement.guarded():
                     _, item = next(items)
@@ -80,6 +87,7 @@ class LibraryLoops:
         finally:
             if not worker.watchdog.is_exiting:
                 self._leftovers.pop(depth, None)
+                del self._cursors[depth:], self._outer[depth:]
                 self._leave(depth)
 
     def steps(self, source: Iterable[Any]) -> Iterator[Any]:
@@ -90,29 +98,44 @@ class LibraryLoops:
             finally:
                 self.nested -= 1
             return
-        worker, epochs = self._worker, list(self._epochs)
-        leftovers = {id(each) for found in self._leftovers.values() for each in found}
-        loop = self.current = StepLoop(worker, source, epochs, self._step_loops, self._step, leftovers)
+        worker, epochs = self._worker, self._epochs
+        depth, self._is_wrapped = len(epochs), self._check_consumer("tp.steps", sys._getframe())
+        loop = self.current = self._open_steps(source)
+        del source  # A survivor may put another in its place, and this one's workers must end then.
         try:
-            self._is_wrapped = self._check_consumer("tp.steps", sys._getframe())
             goal, self._goal = self._goal, None
-            if worker.replacement and goal and len(goal.epochs) != len(epochs):
+            if worker.replacement and goal and len(goal.epochs) != depth:
                 worker.replacement.give_up("the script comes to tp.steps where the job is in tp.epochs")
             value = loop.take_over() if worker.replacement else loop.advance()
             while value is not END:
                 yield value
-                if epochs and not (self._epochs and self._epochs[-1] is epochs[-1]):
+                if not loop.is_in(epochs):
                     worker.protection.refuse("loops", _NO_STEP_LOOP)
                 self._search.note_loop()
                 value = loop.advance()
         finally:
             if not worker.watchdog.is_exiting:  # By then Python may have taken this module apart.
-                self._end(loop, len(epochs))
+                self._end(loop, depth)
 
     def jump_target(self, block: FrameType) -> restart_iteration.JumpTarget | None:
         """From a `tp.step()` block that is being left, to the top of the `for` that reads the step loop."""
         line = self._search.loop_line(block)
         return restart_iteration.find_target(block, line) if line and not self._is_wrapped else None
+
+    def _open_epochs(self, source: Iterable[Any], goal: Epoch | None, is_wrapped: bool) -> EpochCursor:
+        frame = user_code.own_caller() or sys._getframe()
+        cursor = EpochCursor(source, goal.mark if goal else None, frame, self._worker.search.is_from_setup)
+        self._cursors.append(cursor)
+        self._outer.append(OuterLoop(object(), id(frame), 0 if is_wrapped else _loop_line(frame)))
+        return cursor
+
+    def _open_steps(self, source: Iterable[Any]) -> StepLoop:
+        frame = user_code.own_caller() or sys._getframe()
+        frames = LoopFrames(frame, 0 if self._is_wrapped else frame.f_lineno, self._outer)
+        around = Surroundings(self._search, self._epochs, list(self._cursors), self._leftovers)
+        loop = StepLoop(self._worker, self._step_loops, self._history, frames, around)
+        loop.open(source, frame, self._step)
+        return loop
 
     def _check_consumer(self, name: str, frame: FrameType) -> bool:
         """Whether the loop's items are changed on their way to the script."""
@@ -183,6 +206,13 @@ class LibraryLoops:
         if not depth:
             self._is_over = True
             self._worker.protection.enter("over")
+
+
+def _loop_line(frame: FrameType) -> int:
+    """The first of the loop that the frame is at the top of."""
+    code = frame.f_code
+    statement = waiting.held_by(code.co_filename, code, frame.f_lineno, None)[-1].statement
+    return statement.lineno if isinstance(statement, ast.For) else 0
 
 
 class StepBlock:

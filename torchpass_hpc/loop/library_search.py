@@ -23,6 +23,7 @@ from torchpass_hpc.values import trees
 from torchpass_hpc.worker.worker import Worker
 
 _LIBRARY = ("torchpass_hpc.loop.", "torchpass_hpc.worker.", "torchpass_hpc.data.")
+_PARTS = "the step loop's source"
 
 
 class LibrarySearch(RegisteredExemptions):
@@ -32,6 +33,8 @@ class LibrarySearch(RegisteredExemptions):
         super().__init__(worker.registry)
         self.sources: list[Iterable[Any]] = []
         """Of the running `tp.epochs` and `tp.steps` loops."""
+        self.parts: list[Any] = []
+        """Those of the step loop's source, if snapshots hold them for a survivor in a later epoch."""
         self._worker = worker
         self._is_manual_loop = False
         self._loop: tuple[int, int] = (0, 0)
@@ -94,7 +97,9 @@ class LibrarySearch(RegisteredExemptions):
         if self._is_manual_loop:
             self._read_by_for = set(map(id, loop_variables.read_by_for(frame)))
             return scopes.roots(frame)
-        return scopes.roots(frame, self.loop_line(frame))
+        roots = scopes.roots(frame, self.loop_line(frame))
+        roots[_PARTS] = self.parts
+        return roots
 
 
 def _is_library_loop(generator: Any) -> bool:

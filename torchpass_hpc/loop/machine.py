@@ -1,10 +1,14 @@
 """The one step machine. `tp.steps`, the script's own loop and transparent mode are adapters on it."""
 
 from abc import ABC, abstractmethod
-from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from torchpass_hpc import data, interrupts
+from torchpass_hpc.loop.frames import LoopFrames, Route
+from torchpass_hpc.loop.history import History, Record
+from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.values import rng
@@ -13,15 +17,9 @@ from torchpass_hpc.worker.mailbox import Aborted
 from torchpass_hpc.worker.state import Registered
 from torchpass_hpc.worker.worker import Worker
 
-_KEPT_SNAPSHOTS = 3
 _FIRST_SEARCHES = 3
 _SEARCH_AGAIN_EVERY = 16
-
-
-class _Snapshot(NamedTuple):
-    iteration: int
-    groups_made: int
-    loader_uses: int
+_NO_SNAPSHOT = "it does not know that snapshot"
 
 
 class StepMachine(ABC):
@@ -32,14 +30,18 @@ class StepMachine(ABC):
     An adapter says where its loop's boundaries lie, and how to bring its data to one.
     """
 
-    def __init__(self, worker: Worker, number: int) -> None:
+    def __init__(self, worker: Worker, number: int, history: History, frames: LoopFrames | None) -> None:
         self.number = number
         self.index = 0
         """Of the next boundary, or of the one that the loop has just been restored to."""
         self.is_cut_short = False
         self.has_boundaries = False
         self._worker = worker
-        self._snapshots: deque[_Snapshot] = deque(maxlen=_KEPT_SNAPSHOTS)
+        self._history = history
+        self._frames = frames
+        self._route = frames.route if frames else None
+        self._made_for: Route | None = None
+        """The earlier run of the loop whose prologue has run again to make these frames."""
 
     def advance(self, is_restored: bool = False) -> Any:
         """Returns the next step's item, after any number of recoveries."""
@@ -54,6 +56,7 @@ class StepMachine(ABC):
             except Exception as error:
                 if not worker.report_if_fault(error):
                     raise
+            self._prepare_to_return()
             self._go_on_from(worker.recover(*self._earliest(), self._restore))
             is_restored = True
 
@@ -74,6 +77,7 @@ class StepMachine(ABC):
 
     def leave(self) -> None:
         """The loop has ended. A `break` must not keep the other ranks waiting."""
+        self._frames = None
         self._worker.step_digests.end_step()
         self._worker.mailbox.skip_to((self.number + 1, 0))
         self._worker.mailbox.announce_loop_end(self.number)
@@ -90,9 +94,19 @@ class StepMachine(ABC):
     def _load(self, snapshot: SnapshotReader) -> m.SnapshotId:
         """Restores the rank's state, and brings the data to the snapshot's boundary."""
 
-    def _obstacle_to_return(self, index: int) -> str:
-        """Why this process cannot go back to that boundary, of which it has a snapshot."""
-        return ""
+    def _place(self, mark: m.SnapshotId) -> Any:
+        """What the adapter needs to come back to that boundary from a later epoch."""
+        return None
+
+    def _obstacle_to_return(self, record: Record) -> str:
+        """Why this process cannot go back to that snapshot."""
+        if self._has_frames_of(record):
+            return ""
+        assert self._frames and record.route
+        return self._frames.obstacle(record.route)
+
+    def _prepare_to_return(self) -> None:  # noqa: B027
+        """Before it parks. An adapter may raise, to leave frames from which it cannot go back."""
 
     def _leftovers(self) -> set[int]:
         """The ids of what earlier epochs have made that cannot be saved. No replacement runs those."""
@@ -138,12 +152,41 @@ class StepMachine(ABC):
 
     def _has_used_loaders_since(self, mark: m.SnapshotId) -> bool:
         """A loader's workers are not started afresh unless it has."""
-        uses = [each.loader_uses for each in self._snapshots if each.iteration == mark.boundary[1]]
-        return uses != [data.side_passes()]
+        record = self._history.at(mark.boundary)
+        return not record or record.loader_uses != data.side_passes()
+
+    def _has_frames_of(self, record: Record) -> bool:
+        return record.route is self._route or record.route is self._made_for
+
+    @contextmanager
+    def _returning_to(self, mark: m.SnapshotId, renews_source: bool = False) -> Iterator[Record | None]:
+        """Around the body of `_load`. In a survivor, gives the record of a snapshot from an earlier run."""
+        worker, record = self._worker, self._history.at(mark.boundary)
+        if not record:
+            if not (worker.replacement or (self.has_boundaries and mark.boundary[0] == self.number)):
+                raise Refusal(_NO_SNAPSHOT)
+            yield None
+            return
+        if obstacle := self._obstacle_to_return(record):
+            raise Refusal(obstacle)
+        if stands_in := not self._has_frames_of(record):
+            worker.search.small_values()
+            found, worker.search.irreplaceable = worker.search.irreplaceable, []
+            if found:
+                raise Refusal(
+                    f"it is in a later epoch, which has made a {type(found[0]).__name__} of its own"
+                )
+        is_earlier = record.route is not self._route
+        with data.returning_to(record.baselines, renews_source or (is_earlier and not stands_in)):
+            yield record if is_earlier else None
+        if stands_in:
+            assert self._frames and record.route
+            self._frames.check(record.route)
+        if is_earlier:
+            worker.search.begin_loop(set())
 
     def _go_on_from(self, mark: m.SnapshotId) -> None:
-        self.number, self.index = mark.boundary
-        self.is_cut_short, self.has_boundaries = False, True
+        self.index, self.is_cut_short = mark.boundary[1], False
         self._worker.step_digests.expect_repeats()
 
     def _save(self, stop: m.StopAt | None, mark: m.SnapshotId, is_first: bool) -> bool:
@@ -169,7 +212,7 @@ class StepMachine(ABC):
             return True
         if writer := worker.begin_snapshot(stop, lambda writer: self._describe(mark, writer, is_needed)):
             worker.finish_snapshot(writer, mark)
-            self._note_snapshot(self.index)
+            self._note_snapshot(mark)
         return bool(writer) or not is_needed
 
     def _restore(self, snapshot: SnapshotReader) -> m.SnapshotId:
@@ -180,25 +223,19 @@ class StepMachine(ABC):
         self._worker.trackers.restore(snapshot)
         rng.restore(snapshot.load("generators"))
         self._worker.replicas.restore(snapshot, mark.finished)
-        self._snapshots.clear()
-        self._note_snapshot(mark.boundary[1])
+        self._history.records.clear()
+        self.number, self.has_boundaries = mark.boundary[0], True
+        self._note_snapshot(mark)
         return mark
 
-    def _note_snapshot(self, index: int) -> None:
-        is_full = len(self._snapshots) == _KEPT_SNAPSHOTS
-        for position in range(_KEPT_SNAPSHOTS if is_full else 0):
-            if (self.number, self._snapshots[position].iteration) != self._worker.snapshotter.retained:
-                del self._snapshots[position]
-                break
-        self._snapshots.append(_Snapshot(index, self._worker.groups.calls, data.side_passes()))
+    def _note_snapshot(self, mark: m.SnapshotId) -> None:
+        self._history.note(mark.boundary, self._route, self._place(mark))
 
     def _earliest(self) -> tuple[m.Boundary | None, str]:
         """The earliest boundary that this process can return to, and why none before it."""
         earliest = None
-        for each in reversed(self._snapshots):
-            if each.groups_made != self._worker.groups.calls:
-                return earliest, "it has made a process group since"
-            if obstacle := self._obstacle_to_return(each.iteration):
+        for each in reversed(self._history.records):
+            if obstacle := self._history.obstacle(each) or self._obstacle_to_return(each):
                 return earliest, obstacle
-            earliest = (self.number, each.iteration)
-        return earliest, "it has left that step loop, or has no snapshot of it"
+            earliest = each.boundary
+        return earliest, _NO_SNAPSHOT

@@ -15,6 +15,7 @@ import torch
 
 from torchpass_hpc import data, interrupts
 from torchpass_hpc.loop import loop_variables
+from torchpass_hpc.loop.history import History, Record
 from torchpass_hpc.loop.library_search import LibrarySearch
 from torchpass_hpc.loop.loop_variables import digest_of_targets
 from torchpass_hpc.loop.machine import StepMachine
@@ -45,7 +46,7 @@ class ManualLoop(StepMachine):
     """The script's own loop on the step machine. It cannot go back, so a failure means a warm restart."""
 
     def __init__(self, worker: Worker, search: LibrarySearch) -> None:
-        super().__init__(worker, number=0)
+        super().__init__(worker, 0, History(worker), frames=None)
         self._search = search
         self._caller: FrameType | None = None
         self._block_end: _BlockEnd | Exception | None = None
@@ -129,7 +130,7 @@ class ManualLoop(StepMachine):
         entry[_VARIABLES] = digest_of_targets(self._caller)
         return entry
 
-    def _obstacle_to_return(self, index: int) -> str:
+    def _obstacle_to_return(self, record: Record) -> str:
         return "the script's own loop cannot go back a step"
 
     def _restore(self, snapshot: SnapshotReader) -> m.SnapshotId:

@@ -110,6 +110,9 @@ class ScriptState:
             self.prepare()
         return self._tree or {}
 
+    def is_from_setup(self, thing: object) -> bool:
+        return id(thing) in self._setup.numbers
+
     def members(self) -> list[Any]:
         return [*(member for find in self._members if (member := find()) is not None), *self._hook_states]
 

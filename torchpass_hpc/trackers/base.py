@@ -22,6 +22,8 @@ class TrackerContext:
         """That the present step began at."""
         self.is_taking_over = is_taking_over
         """Whatever the script logs meanwhile, the job has logged already."""
+        self.is_muted = False
+        """While a survivor runs the prologue of an epoch again, on its way back to a snapshot."""
         self.prologue_counts: Callable[[], dict[str, int] | None] = lambda: None
         """The snapshot's `counts` while a replacement runs the prologue of an epoch again."""
         self.counts: Counter[str] = Counter()

@@ -188,7 +188,7 @@ class MLflow(Tracker):
         return self._is_new(client, series, point.step, point.timestamp)
 
     def _is_repeat(self, run_id: Any) -> bool:
-        return self._context.is_taking_over and run_id not in self._created
+        return self._context.is_muted or (self._context.is_taking_over and run_id not in self._created)
 
     def _is_new(self, client: Any, series: Series, step: int, timestamp: int) -> bool:
         if self._logged is not None and series not in self._logged:

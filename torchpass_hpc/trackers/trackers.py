@@ -46,6 +46,13 @@ class Trackers:
     def begin_step(self, boundary: m.Boundary) -> None:
         self._context.boundary = boundary
 
+    def runs_begun(self) -> int:
+        return self._context.counts.total()
+
+    def mute(self) -> None:
+        """Until the next `restore`."""
+        self._context.is_muted = True
+
     def save(self, writer: SnapshotWriter) -> None:
         if self._adapters:
             parts = {trigger: adapter.capture() for trigger, adapter in self._adapters.items()}
@@ -57,7 +64,7 @@ class Trackers:
         saved = snapshot.get(_SECTION, {})
         self._context.counts = Counter(saved.get("counts", {}))
         self._context.identities |= saved.get("identities", {})
-        self._context.prologue_counts = lambda: None
+        self._context.prologue_counts, self._context.is_muted = lambda: None, False
         parts = saved.get("parts", {})
         for trigger in [each for each in parts if parts[each]]:
             importlib.import_module(trigger.partition(".")[0])  # The script may import it as it trains.

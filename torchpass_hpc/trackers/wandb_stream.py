@@ -138,7 +138,7 @@ class Stream:
             self._send(record, **options)
             return
         with self._lock:
-            if not self._is_new(kind):
+            if self._context.is_muted or not self._is_new(kind):
                 return
             if self.length >= 0:
                 self._add_to_journal(wandb_records.entry(self._boundary, record.SerializeToString()))

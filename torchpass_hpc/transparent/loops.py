@@ -12,13 +12,17 @@ from types import CellType, FrameType
 from typing import Any
 
 import torch
+from torch.distributed import DistBackendError
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchpass_hpc import attach, data
 from torchpass_hpc.comms import groups
-from torchpass_hpc.comms.errors import classify
+from torchpass_hpc.comms.errors import ABANDONED, classify
 from torchpass_hpc.comms.replay import CollectiveLog
+from torchpass_hpc.data.baselines import SourceBaselines
 from torchpass_hpc.frameworks import adapter_api
+from torchpass_hpc.loop.frames import LoopFrames, OuterLoop
+from torchpass_hpc.loop.history import History
 from torchpass_hpc.loop.machine import StepMachine
 from torchpass_hpc.patching import patch_before
 from torchpass_hpc.search import iterators, scopes
@@ -32,12 +36,14 @@ from torchpass_hpc.source.calls import END, Forever
 from torchpass_hpc.source.frames import read_frame
 from torchpass_hpc.source.rewriting import Site, sites
 from torchpass_hpc.transparent import call_stack
+from torchpass_hpc.transparent.reentry import Place, Reentry
 from torchpass_hpc.transparent.resume_points import ResumePoints, ScriptPosition, checksums
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.state import has_variables
 from torchpass_hpc.worker.worker import Worker
 
 _MOST_STRAY_CALLS = 8
+_BETWEEN_LOOPS = "the failure met it between two step loops"
 _NO_LOOP_FIX = "call the optimizer's step from a `for` or `while` loop of the script's own, or use tp.steps"
 
 
@@ -56,6 +62,8 @@ class LoopStack:
             started_in,
         )
         self.resume_points = ResumePoints(worker, self.search)
+        self.history = History(worker)
+        self.reentry = Reentry(worker, self.history, self.resume_points)
         self.step_loops = 0
         self.step = 0
         self.optimizer_steps = 0
@@ -91,6 +99,8 @@ class LoopStack:
         site = sites[number]
         if self._is_in_step() or not _judge(site, frame):
             return None
+        if self.reentry.is_unwinding:
+            self.worker.wait_for_restart(_BETWEEN_LOOPS)
         if not self._has_begun and isinstance(source, range) and site.role is loop_detection.Role.STEPS:
             self.step = source.start
         self._loops.append(loop := self._make(site, frame, iter(source), cells))
@@ -101,12 +111,17 @@ class LoopStack:
         if (role := self.resume_points.role_in_goal(site)) not in (None, site.role):
             site.role = role
             self._loops[-1] = loop = self._make(site, frame, loop.iterator, cells)
+        if self.is_outermost(loop):
+            self.reentry.note_outermost(loop.run)
         loop.first_point, point = self.resume_points.enter(site)
         if point:
             loop.is_skipped, loop.has_arrived, loop.log_after = not point.is_into, point.is_into, point.log
         running = [each.stack[-1] for each in self._loops if each.stack]
         self.resume_points.check_way(site, loop.stack, loop.first_point, running)
         return loop
+
+    def is_outermost(self, loop: Loop) -> bool:
+        return loop is self._loops[0]
 
     def begin_iteration(self, loop: Loop) -> None:
         """Of a loop around the step loop."""
@@ -122,24 +137,42 @@ class LoopStack:
     def leave(self, loop: Loop) -> None:
         if self.worker.watchdog.is_exiting or sys.is_finalizing():
             return
-        self.resume_points.end_section()
         loop.iterator = iter(())
-        if not loop.is_skipped:
+        if not self.reentry.is_unwinding:
+            self.resume_points.end_section()
+        if not (loop.is_skipped or self.reentry.is_unwinding):
             self.resume_points.add(loop.site, loop.stack, loop.first_point, is_into=False)
             self.search.irreplaceable = []
         del self._loops[self._loops.index(loop) :]
         if not self._loops and not self.worker.replacement:
             self.worker.protection.enter("over")
 
-    def place(self, loop: Loop, mark: m.SnapshotId) -> ScriptPosition:
+    def position(self, loop: Loop, mark: m.SnapshotId) -> ScriptPosition:
         return ScriptPosition(
-            self.resume_points.points,
+            list(self.resume_points.points),
             loop.site.name,
             mark,
             checksums(),
-            self.shared_sites,
+            set(self.shared_sites),
             self.layers_trained,
         )
+
+    def frames_of(self, loop: Loop) -> LoopFrames:
+        """For a step loop that is beginning."""
+        around = [each for each in self._loops if each.site is not loop.site or each.frame is not loop.frame]
+        outer = [OuterLoop(each.run, id(each.frame), each.site.node.lineno) for each in around]
+        return LoopFrames(loop.frame, loop.site.node.lineno, outer, [each.frame for each in (*around, loop)])
+
+    def first_points(self) -> list[int]:
+        return [each.first_point for each in self._loops]
+
+    def return_to(self, place: Place) -> None:
+        """The running loops have been given the iterators of an earlier epoch."""
+        position = place.position
+        self.resume_points.points = list(position.resume_points)
+        self.shared_sites, self.layers_trained = set(position.shared_sites), position.layers_trained
+        for loop, first_point in zip(self._loops, place.first_points, strict=True):
+            loop.first_point, loop.leftovers = first_point, []
 
     def note_boundary(self) -> None:
         if self._stray_calls:
@@ -207,6 +240,7 @@ class Loop:
     """Its own context manager and iterator. `turn` wraps its body."""
 
     def __init__(self, loop_stack: LoopStack, site: Site, frame: FrameType, iterator: Iterator[Any]) -> None:
+        self.run = object()
         self.site = site
         self.frame = frame
         self.stack = call_stack.of(frame)
@@ -232,13 +266,15 @@ class Loop:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._worker.replacement and not self.is_skipped:
+        worker, reentry = self._worker, self._loop_stack.reentry
+        if (worker.replacement or self._resume_points.goal) and not self.is_skipped:
             self._resume_points.fail(
                 f"it leaves the loop in {self.site} early" + (f", with {error!r}" if error else "")
             )
-        if error and self._worker.report_if_fault(error):
-            self._worker.wait_for_restart("the failure met it between two step loops")
-        self._end()
+        if not (reentry.is_unwinding or (error and worker.report_if_fault(error))):
+            self._end()
+        elif self._loop_stack.is_outermost(self) or not reentry.plan():
+            worker.wait_for_restart(_BETWEEN_LOOPS)
         self._loop_stack.leave(self)
         if self.is_skipped:
             self._worker.replay.begin("the code between two loops", self.log_after)
@@ -248,6 +284,8 @@ class Loop:
         return self
 
     def __next__(self) -> Any:
+        if self._loop_stack.reentry.is_unwinding and not self._loop_stack.is_outermost(self):
+            self._worker.wait_for_restart(_BETWEEN_LOOPS)  # The script has caught the exception.
         item = END if self.is_skipped else self._advance()
         if item is END:
             raise StopIteration
@@ -283,10 +321,19 @@ class _Iteration:
 
 
 class EpochLoop(Loop):
+    def end_iteration(self, error: BaseException | None) -> bool:
+        reentry = self._loop_stack.reentry
+        if error and not reentry.is_unwinding and classify(error) and reentry.plan():
+            self._worker.report_if_fault(error)
+        return reentry.is_unwinding and self._loop_stack.is_outermost(self)
+
     def _advance(self) -> Any:
-        if self.has_arrived:
+        if self._loop_stack.reentry.is_unwinding:
+            self._loop_stack.reentry.begin()
+            self._resume_points.enter(self.site)
+        elif self.has_arrived:
             self.has_arrived = False
-        elif self._worker.replacement:
+        elif self._worker.replacement or self._resume_points.goal:
             self._resume_points.fail(f"a turn of the loop in {self.site} ends before its step loop")
         elif not self._is_done():
             self._loop_stack.begin_iteration(self)
@@ -298,7 +345,8 @@ class ScriptStepLoop(Loop, StepMachine):
 
     def __init__(self, loop_stack: LoopStack, *arguments: Any) -> None:
         Loop.__init__(self, loop_stack, *arguments)
-        StepMachine.__init__(self, loop_stack.worker, loop_stack.step_loops)
+        frames = loop_stack.frames_of(self)
+        StepMachine.__init__(self, loop_stack.worker, loop_stack.step_loops, loop_stack.history, frames)
         self._is_for_some_ranks = call_stack.is_for_some_ranks(self.stack)
         self._steps_seen = loop_stack.optimizer_steps
         self._counts_before = loop_stack.step, self._worker.optimizers.finished
@@ -315,6 +363,9 @@ class ScriptStepLoop(Loop, StepMachine):
         if not (goal := self._resume_points.goal):
             return self.advance()
         self._resume_points.goal = None
+        if not self._worker.replacement:
+            self._made_for, self.is_cut_short = loop_stack.reentry.finish(), True
+            return self.advance()
         loop_stack.shared_sites, loop_stack.layers_trained = goal.shared_sites, goal.layers_trained
         return self.take_over()
 
@@ -343,6 +394,7 @@ class ScriptStepLoop(Loop, StepMachine):
         else:  # Other ranks may not have run it.
             self._loop_stack.step, finished = self._counts_before
             self._worker.optimizers.go_to(finished)
+            self._frames = None
 
     def _boundary(self) -> None:
         worker, loop_stack = self._worker, self._loop_stack
@@ -360,6 +412,16 @@ class ScriptStepLoop(Loop, StepMachine):
 
     def _leftovers(self) -> set[int]:
         return self._loop_stack.leftovers()
+
+    def _place(self, mark: m.SnapshotId) -> Place:
+        return Place(self._loop_stack.position(self, mark), self._loop_stack.first_points())
+
+    def _prepare_to_return(self) -> None:
+        if not (records := self._history.records) or (latest := records[-1]).route is self._made_for:
+            return
+        has_iterator = isinstance(latest.baselines, SourceBaselines) and latest.baselines.has_iterator()
+        if (has_iterator or self._obstacle_to_return(latest)) and self._loop_stack.reentry.plan():
+            raise DistBackendError(ABANDONED)
 
     def _is_proven(self, mark: m.SnapshotId) -> bool:
         """By then each variable has been used once after it was given a value."""
@@ -384,21 +446,25 @@ class ScriptStepLoop(Loop, StepMachine):
         return sum(layer.training for model in models for layer in model.modules())
 
     def _describe(self, mark: m.SnapshotId, writer: SnapshotWriter, is_stopping: bool) -> None:
-        writer.add("place", self._loop_stack.place(self, mark))
+        writer.add("place", self._loop_stack.position(self, mark))
         writer.add("loaders", data.capture_loaders(data.EVERY_CURSOR))
 
     def _load(self, snapshot: SnapshotReader) -> m.SnapshotId:
         state = self._worker.state
-        mark: m.SnapshotId = snapshot.load("place").mark
-        has_other_loaders = self._has_used_loaders_since(mark)
-        state.restore(snapshot)
-        state.restore_hidden(snapshot)
-        if has_other_loaders:
-            data.restore_loaders(snapshot.load("loaders"), data.EVERY_CURSOR)
-        return mark
+        place: ScriptPosition = snapshot.load("place")
+        has_other_loaders = self._has_used_loaders_since(place.mark)
+        with self._returning_to(place.mark) as earlier:
+            state.restore(snapshot)
+            state.restore_hidden(snapshot)
+            if has_other_loaders:
+                data.restore_loaders(snapshot.load("loaders"), data.EVERY_CURSOR)
+            if earlier:
+                self._loop_stack.return_to(earlier.place)
+        return place.mark
 
     def _go_on_from(self, mark: m.SnapshotId) -> None:
         super()._go_on_from(mark)
         loop_stack = self._loop_stack
         loop_stack.step, loop_stack.has_unused_gradients = mark.step, False
+        loop_stack.step_loops = self.number
         self._steps_seen = loop_stack.optimizer_steps

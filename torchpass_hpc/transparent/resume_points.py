@@ -3,13 +3,16 @@
 The way to the job's step is a series of resume points: into the current iteration of each loop around the
 step loop, and over each training loop that has ended meanwhile. A replacement runs the code between two of
 them again, from the small values that the original had, with its collectives answered from the log and the
-job's files guarded.
+job's files guarded. So does a survivor that has had to leave the frames of its step loop.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
 from torchpass_hpc.comms.replay import CollectiveLog
+from torchpass_hpc.refusal import describe
 from torchpass_hpc.search.script_state import ScriptState, Tree
 from torchpass_hpc.source import files
 from torchpass_hpc.source.loop_detection import Role
@@ -48,7 +51,7 @@ class ScriptPosition:
 
 
 class ResumePoints:
-    """Records the points as the script runs, and in a replacement follows them. On the script's thread."""
+    """Records the points as the script runs, and follows them to a `goal`. On the script's thread."""
 
     def __init__(self, worker: Worker, search: ScriptState) -> None:
         self.points: list[ResumePoint] = []
@@ -103,7 +106,7 @@ class ResumePoints:
         return Role.STEPS if site.name == self.goal.site else None
 
     def enter(self, site: Site) -> tuple[int, ResumePoint | None]:
-        """Where that loop's points begin, and in a replacement the one that leads into it or over it."""
+        """Where that loop's points begin, and on the way to a goal the one that leads into it or over it."""
         if not self.goal:
             return len(self.points), None
         ahead = self.goal.resume_points[len(self.points) :]
@@ -114,9 +117,8 @@ class ResumePoints:
             self.fail(f"it comes to the loop in {site} instead")
         if not ahead:
             return len(self.points), None
-        assert self._worker.replacement
         self.points.append(point := ahead[0])
-        with self._worker.replacement.guarded():
+        with self._guarded():
             with self._worker.state.without_side_effects():
                 self._search.follow(point.small_values)
             rng.restore(point.rng_states)
@@ -125,8 +127,19 @@ class ResumePoints:
         return len(self.points) - 1, point
 
     def fail(self, how: str) -> NoReturn:
-        assert self._worker.replacement
-        self._worker.replacement.give_up(f"the script does not come to the job's place again: {how}")
+        self._give_up(f"the script does not come to the job's place again: {how}")
+
+    def _give_up(self, reason: str) -> NoReturn:
+        if replacement := self._worker.replacement:
+            replacement.give_up(reason)
+        self._worker.wait_for_restart(reason)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._give_up(describe(error))
 
 
 def checksums() -> dict[str, int]:

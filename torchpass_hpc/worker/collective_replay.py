@@ -1,7 +1,9 @@
 """A section is code that a replacement runs again: the script's set-up, or the prologue of an epoch."""
 
 import importlib
+from collections.abc import Callable
 from contextlib import closing
+from typing import NoReturn
 
 from torchpass_hpc.comms import replay
 from torchpass_hpc.comms.groups import Groups
@@ -23,6 +25,8 @@ class CollectiveReplay:
         replacement: Replacement | None,
         groups: Groups,
     ) -> None:
+        self.on_mismatch: Callable[[str], NoReturn] | None = None
+        """Set while a survivor runs sections again, which are then answered from the record too."""
         self._connection = connection
         self._protection = protection
         self._replaying = replacement if replacement and replacement.is_live else None
@@ -36,8 +40,8 @@ class CollectiveReplay:
         self.begin("the set-up", setup)
 
     def begin(self, name: str, recorded: replay.CollectiveLog | None) -> None:
-        if recorded and self._replaying:
-            self._current = replay.Replayer(recorded, name, self._replaying.mismatch)
+        if recorded and (mismatch := self.on_mismatch or (self._replaying and self._replaying.mismatch)):
+            self._current = replay.Replayer(recorded, name, mismatch)
         else:
             self._current = replay.Recorder(
                 self._connection.welcome.record_limit, recorded, self._why_not_record

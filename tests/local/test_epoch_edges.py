@@ -1,0 +1,74 @@
+"""A failure replays from a snapshot that is several epochs old, with torchrun's bits and files."""
+
+import pytest
+
+from support.local_job import site_settings
+
+BATCHES = 6
+long = pytest.mark.long
+
+
+def files(results):
+    return {path.name: path.read_bytes() for path in (results.directory / "run").iterdir()}
+
+
+@pytest.fixture
+def replay(train, reference, tmp_path):
+    """Returns the recoveries. The budget leaves no room for a snapshot after the job's first few."""
+
+    def run(features, faults, nodes=2, batches=BATCHES):
+        size = {"TEST_BATCHES": str(batches)}
+        env = site_settings(tmp_path, snapshots={"overhead": "0.001%"}) | {"TEST_FAULTS": faults} | size
+        options = ["--snapshot-every", "auto", *([] if "library" in features else ["--transparent"])]
+        job = train(features, script="epochs.py", nodes=nodes, spares=0, options=options, env=env)
+
+        assert job.wait(400) == 0
+        assert job.results.strikes() == len(faults.split())
+        assert not job.events("unprotected") and "Traceback" not in job.stderr
+        assert "ran again" not in job.stderr
+        expected = reference(features, "epochs.py", nodes, **size)
+        job.results.assert_identical_but_for_repeats(expected, len(faults.split()) * 4 * batches)
+        assert files(job.results) == files(expected)
+        return job.events("recovery_finished")
+
+    return run
+
+
+def assert_live_from_first_epoch(recoveries, count):
+    assert [each["rung"] for each in recoveries] == ["live_swap"] * count
+    assert recoveries[0]["step"] < BATCHES
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        "library workers persistent",
+        pytest.param("library new_loader list evaluate_in_step", marks=long),
+        pytest.param("library islice new_loader workers", marks=long),
+        pytest.param("workers persistent evaluate_in_step", marks=long),
+        pytest.param("new_loader", marks=long),
+        pytest.param("section new_loader workers persistent", marks=long),
+    ],
+)
+def test_a_survivor_goes_back_from_a_later_epoch(replay, features):
+    second = "0:19:evaluation" if "evaluate_in_step" in features else "0:20:forward"
+    assert_live_from_first_epoch(replay(features, f"1:14:optimizer:SIGKILL {second}:SIGKILL"), 2)
+
+
+def test_without_the_library_a_survivor_goes_back_from_between_two_step_loops(replay):
+    faults = "1:1:evaluation:SIGKILL 0:2:prologue:SIGKILL 1:3:checkpoint:SIGKILL"
+    assert_live_from_first_epoch(replay("workers persistent", faults), 3)
+
+
+@long
+@pytest.mark.parametrize(
+    ("features", "fault", "reason"),
+    [
+        ("library section", "1:14:forward", "its step loop runs inside a `with` block"),
+        ("library", "1:1:evaluation", "the failure met it outside tp.step()"),
+        ("log_file", "1:14:forward", "its loggers write to other files by now"),
+    ],
+)
+def test_what_cannot_be_taken_back_means_a_warm_restart(replay, features, fault, reason):
+    (recovery,) = replay(features, f"{fault}:SIGKILL")
+    assert recovery["rung"] == "warm_restart" and reason in recovery["reason"]
