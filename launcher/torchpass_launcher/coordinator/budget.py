@@ -19,6 +19,8 @@ _LEAD_DECAY = 0.9
 _SECONDS_A_NODE = 0.003
 """The least time between two rounds, so that they take a small part of the coordinator's core."""
 _WORTH_TELLING = 2.0
+_MOST_MISSES = 10
+"""By then an order is given the longest time to arrive."""
 
 
 def interval_for(cost: float, step_seconds: float, overhead: float) -> int:
@@ -72,8 +74,13 @@ def take_report(job: Job, node: Node, report: m.SnapshotDone) -> None:
     overhead = job.settings.snapshots.overhead
     least = _SECONDS_A_NODE * len(job.slots) * overhead
     budget.interval = interval_for(max(budget.cost, least), budget.step_seconds, overhead)
+    budget.misses = 0 if is_new else budget.misses + budget.is_ordered
     if budget.is_ordered and is_new:
         _tell(job)
+    elif budget.misses == _MOST_MISSES and not job.snapshots.stale_slots:
+        back = f"goes back to step {budget.complete.step}" if budget.complete else "has none to go back to"
+        missed = f"the ranks have not taken a snapshot at the same step in {_MOST_MISSES} tries"
+        job.warn("notice", f"{missed}, so a failure {back}")
     keep = budget.complete.boundary if budget.complete else None
     plan = m.PlanSnapshot(_next_round(job), keep, budget.interval, budget.step_seconds, budget.lead)
     job.send(job.training(), plan)

@@ -136,6 +136,8 @@ class Budget:
     """The latest snapshot of which every piece is on two nodes."""
     lead: float = 0.0
     """How many seconds an order is given to reach all ranks."""
+    misses: int = 0
+    """Rounds in a row that have given no complete snapshot."""
     cost: float = 0.0
     step_seconds: float = 0.0
     interval: int = 0
