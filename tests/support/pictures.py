@@ -3,6 +3,9 @@
 import os
 import re
 
+from torchpass_hpc.search.graph import comparison, naming, packing
+from torchpass_hpc.search.graph.encoder import Purpose
+from torchpass_hpc.search.incremental import IncrementalWalks
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 
@@ -21,3 +24,25 @@ def snapshot(program):
     program.release()
     assert not module_paths_in(os.pread(writer.local.descriptor, writer.local.size, 0))
     return lambda: SnapshotReader([writer.local.descriptor]).load("tree")
+
+
+def settle(program):
+    """As after a long time in which nothing has changed: the next walk takes over all that any could.
+
+    Returns whether the last one took over anything.
+    """
+    program._walks = IncrementalWalks(program._setup)
+    for _ in range(3):
+        assert program.prepare(), program.obstacle
+        has_taken_over = program.unchanged() is not None
+        program.release()
+    return has_taken_over
+
+
+def assert_is_as_a_whole_walk(program, tree, context=""):
+    saved, whole = packing.unpack(tree), program._look(Purpose.SNAPSHOT).graph
+    for one, other in ((saved, whole), (whole, saved)):
+        found = comparison.first_difference(one, comparison.checksums(one), other, ())
+        differs = naming.Unserializable(f"differs {context}")
+        assert not found, naming.explain(one.nodes, found[0], differs, found[1])
+    assert set(saved.from_setup.values()) == set(whole.from_setup.values()), context

@@ -248,6 +248,11 @@ def _groups_of(state: Any) -> list[Any]:
     return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
 
 
+def gathered_memory() -> dict[int, int]:
+    """What `place_in_gathered` goes by."""
+    return dict(_looked_at[0]._gathered_memory) if _looked_at else {}
+
+
 def place_in_gathered(tensor: torch.Tensor) -> Place | None:
     """None for any other tensor, and outside `as_sharded`."""
     if not (_looked_at and (modules := _looked_at[0])._gathered_memory):

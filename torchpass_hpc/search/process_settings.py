@@ -6,13 +6,14 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.utils import _config_module
 
+from torchpass_hpc.search.environment import Environment
 from torchpass_hpc.search.graph import kinds
 from torchpass_hpc.search.graph.process_local import ProcessFacts
 
@@ -146,27 +147,33 @@ class ProcessSettings:
     """Remembers them as of the end of the set-up, and saves what has changed since."""
 
     def __init__(self, started_in: str) -> None:
-        self._from_setup = _read()
+        self._configs = _Configs()
+        self._environment, self._from_setup = Environment(), self._read()
         self._home = started_in or _directory()
         """The directory that this process is in unless the job is in another."""
 
     def end_setup(self) -> None:
-        self._from_setup = _read()
+        self._environment, self._from_setup = Environment(), self._read()
         if ProcessFacts().facts_in(None, _directory()):
             self._home = _directory()
 
     def changes(self) -> dict[str, Any]:
         """Since the set-up. None stands for a variable that has been removed."""
-        now = _read()
+        now = self._read()
         names = () if now == self._from_setup else sorted(now.keys() | self._from_setup.keys())
         changes = {name: now.get(name) for name in names if now.get(name) != self._from_setup.get(name)}
+        if exported := self._environment.changes():
+            changes |= {name: value for name, value in exported.items() if name not in _OF_THE_GENERATION}
+            changes = dict(sorted(changes.items()))
         changes[_HAS_LATER] = True
         return changes if _directory() == self._home else changes | {_DIRECTORY: _directory()}
 
     def apply(self, changes: dict[str, Any]) -> None:
-        wanted = self._from_setup | changes
+        wanted: dict[str, Any] = self._environment.first | self._from_setup | changes
         if _HAS_LATER not in changes:
-            wanted |= {name: value for name, value in _read().items() if name in _LATER or _CONFIG in name}
+            wanted |= {
+                name: value for name, value in self._read().items() if name in _LATER or _CONFIG in name
+            }
         if (directory := changes.get(_DIRECTORY, self._home)) not in (_directory(), ""):
             os.chdir(directory)
         for name, (read, write) in _SETTINGS.items():
@@ -182,6 +189,9 @@ class ProcessSettings:
             else:
                 os.environ[name] = value
 
+    def _read(self) -> dict[str, Any]:
+        return self._configs.read() | {name: read() for name, (read, _) in _SETTINGS.items()}
+
 
 def _directory() -> str:
     try:
@@ -190,18 +200,30 @@ def _directory() -> str:
         return ""
 
 
-def _configured() -> dict[str, tuple[Any]]:
-    """The plain settings of torch.compile that have been given a value."""
-    found = {}
-    for module in _CONFIGS:
-        for name, entry in getattr(sys.modules.get(module), "_config", {}).items():
-            value = entry.user_override
-            value = value.get() if type(value) is ContextVar else value
-            if value is not _config_module._UNSET_SENTINEL and kinds.is_scalar(value):
-                found[f"{module}{_CONFIG}{name}"] = (value,)
-    return found
+class _Configs:
+    """The plain settings of torch.compile that have been given a value. There are about a thousand."""
 
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._entries: dict[str, Any] = {}
+        self._names: dict[ContextVar[Any], str] = {}
+        """Where torch keeps each in a context variable. The context has only those that have been set."""
 
-def _read() -> dict[str, Any]:
-    variables = {name: value for name, value in os.environ.items() if name not in _OF_THE_GENERATION}
-    return variables | _configured() | {name: read() for name, (read, _) in _SETTINGS.items()}
+    def read(self) -> dict[str, tuple[Any]]:
+        tables = [getattr(sys.modules.get(module), "_config", {}) for module in _CONFIGS]
+        if (sizes := list(map(len, tables))) != self._sizes:
+            self._sizes, self._entries, self._names = sizes, {}, {}
+            for module, table in zip(_CONFIGS, tables, strict=True):
+                for name, entry in table.items():
+                    if type(entry.user_override) is ContextVar:
+                        self._names[entry.user_override] = f"{module}{_CONFIG}{name}"
+                    else:
+                        self._entries[f"{module}{_CONFIG}{name}"] = entry
+        given = [(self._names[each], value) for each, value in copy_context().items() if each in self._names]
+        unset = _config_module._UNSET_SENTINEL
+        given += [
+            (name, each.user_override)
+            for name, each in self._entries.items()
+            if each.user_override is not unset
+        ]
+        return {name: (value,) for name, value in given if value is not unset and kinds.is_scalar(value)}

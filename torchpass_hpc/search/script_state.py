@@ -4,6 +4,7 @@ import importlib
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,16 +19,21 @@ from torchpass_hpc.search.codecs.base import made_too_late
 from torchpass_hpc.search.codecs.models import is_wrapper
 from torchpass_hpc.search.codecs.variables import Roots
 from torchpass_hpc.search.exemptions import Exemptions
-from torchpass_hpc.search.graph import background, comparison, memory, naming
+from torchpass_hpc.search.graph import background, comparison, memory, naming, packing
+from torchpass_hpc.search.graph.chunks import Chunks
 from torchpass_hpc.search.graph.decoder import Decoder
 from torchpass_hpc.search.graph.encoder import Encoder, Purpose
 from torchpass_hpc.search.graph.hooks import GlobalHooks
 from torchpass_hpc.search.graph.nodes import VERSION, Graph, Node
 from torchpass_hpc.search.graph.setup_objects import SetupObjects
+from torchpass_hpc.search.graph.unchanged import Changed, UnchangedPart
+from torchpass_hpc.search.incremental import IncrementalWalks
 from torchpass_hpc.search.libraries.native_memory import NativeMemory
 from torchpass_hpc.search.libraries.variables import LibraryVariables
 from torchpass_hpc.search.output_settings import OutputSettings
 from torchpass_hpc.search.process_settings import ProcessSettings
+from torchpass_hpc.snapshot.known import KnownTensors, TensorList
+from torchpass_hpc.state.unchanged import Unchanged
 from torchpass_hpc.values import native_rng, rng_imports
 from torchpass_hpc.values.torch_internals import LAYERS, PARAMETERS, comm_hook_states
 from torchpass_hpc.writes import monitors
@@ -58,14 +64,18 @@ class ScriptState:
         self._autograd = AutogradHistoryCheck(refuse)
         self._setup = SetupObjects()
         self._libraries = LibraryVariables(self._setup)
+        self._walks = IncrementalWalks(self._setup)
         self._unreferenced: list[Any] = []
         self._hooks = GlobalHooks()
         self._settings = ProcessSettings(started_in)
         self._output = OutputSettings()
         self._native = NativeMemory()
         self._tree: Tree | None = None
+        self._unchanged: Unchanged | None = None
         self._has_failed = False
         self._members: list[Callable[[], Any]] = []
+        self._members_from: UnchangedPart | None = None
+        """If all that decides the members lies in that part."""
         self._hook_states: list[Any] = []
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._imports: tuple[str, ...] = ()
@@ -103,7 +113,11 @@ class ScriptState:
         return not self.obstacle
 
     def release(self) -> None:
-        self._tree = None
+        self._tree = self._unchanged = None
+
+    def unchanged(self) -> Unchanged | None:
+        """From `prepare` until `release`."""
+        return self._unchanged if self._tree else None
 
     def capture(self) -> Tree:
         if self._tree is None:
@@ -199,15 +213,20 @@ class ScriptState:
 
     def _take(self) -> None:
         try:
-            encoder = background.when_finished(lambda: self._look(Purpose.SNAPSHOT))
+            encoder = background.when_finished(self._look_for_snapshot)
             self._check_newcomers(encoder)
             self._check_native_state()
         except Refusal as error:
             self._tree, self.obstacle = {}, str(error)
             return
+        self._unchanged = None
+        if part := encoder.part:
+            known = KnownTensors(part.tensors(encoder.objects), part.forms)
+            self._unchanged = Unchanged(part.kept, known, part.derived)
+            encoder.graph.payloads = payloads = TensorList(encoder.graph.payloads)
+            payloads.known = known
         self._tree, self.obstacle = self._pack(encoder), ""
         self._setup.note_seen(encoder.numbers)
-        self._note_members(encoder)
         self._autograd.watch(encoder)
         _flush_outputs(encoder)
 
@@ -236,6 +255,20 @@ class ScriptState:
         with gc_paused():
             return self._encode(purpose, self._roots(), (), is_passed_over)
 
+    def _look_for_snapshot(self) -> Encoder:
+        def encode(part: UnchangedPart | None, chunks: Chunks) -> Encoder:
+            encoder = Encoder(self._setup, Purpose.SNAPSHOT, codecs.codec_of)
+            encoder.chunks = chunks
+            if part:
+                encoder.take_over(part)
+            _walk(encoder, roots, ())
+            self._note_members(encoder)
+            return encoder
+
+        with gc_paused():
+            roots = self._roots()
+            return self._walks.walk(encode)
+
     def _encode(
         self,
         purpose: Purpose,
@@ -245,11 +278,7 @@ class ScriptState:
     ) -> Encoder:
         encoder = Encoder(self._setup, purpose, codecs.codec_of)
         encoder.is_passed_over = is_passed_over
-        encoder.add([roots])
-        encoder.add(others)
-        encoder.add(memory.shared_gradients(encoder))
-        memory.lay_out(encoder)
-        encoder.finish()
+        _walk(encoder, roots, others)
         return encoder
 
     def _decoder(self, graph: Graph, tree: Tree, roots: Roots, is_lenient: bool) -> Decoder:
@@ -260,12 +289,16 @@ class ScriptState:
     def _pack(self, encoder: Encoder) -> Tree:
         skeleton, libraries = self._setup.packed_skeleton, self._libraries.addresses()
         beside = {"imports": rng_imports.so_far(), "output": self._output.changes()}
-        return dict(encoder.graph.pack(), outline=skeleton, libraries=libraries, **beside)
+        graph, part = encoder.graph, encoder.part
+        blocks = graph.blocks[len(part.blocks) :] if part else graph.blocks
+        latest = packing.pack_nodes(graph, encoder.objects, encoder.described, blocks)
+        packed = packing.pack(graph, [part.packed] if part else [], latest)
+        return dict(packed, outline=skeleton, libraries=libraries, **beside)
 
     def _unpack(self, tree: Tree) -> Graph:
-        if tree.get("version") not in (1, VERSION):
+        if tree.get("version") not in range(1, VERSION + 1):
             raise Refusal("they were saved by another version of torchpass; install one on all nodes")
-        graph = Graph.unpack(tree)
+        graph = packing.unpack(tree)
         left = refusal.names_to_leave()  # A job that resumes another may leave more than that did.
         for node in graph.nodes:
             for name in left.intersection(node.attributes):
@@ -283,6 +316,7 @@ class ScriptState:
         is_again: bool = False,
         untouched: Collection[int] = (),
     ) -> bool:
+        self._walks.forget()
         if "libraries" in tree:
             self._libraries.follow(tree["libraries"], takes_back_others=not is_lenient)
         roots = self._roots()
@@ -326,19 +360,47 @@ class ScriptState:
         """In an order that another process has too: the set-up's first."""
         code = (number for codec in ("own", "named", "method") for number in encoder.by_codec.get(codec, ()))
         self._native.watch(encoder.objects[number] for number in code)
-        models = [encoder.objects[number] for number in encoder.by_codec.get("model", ())]
+        part, described = encoder.part, encoder.by_codec
+        is_in_part = "model" not in described and not any(
+            _is_trained(encoder.objects[number])
+            for codec in ("object", "tensor")
+            for number in described.get(codec, ())
+        )
+        if part and part is self._members_from and is_in_part:
+            models = [encoder.objects[number] for number in part.wrappers]
+        else:
+            models = encoder.all_of("model")
+            self._members = list(map(weakref.ref, self._find_members(encoder, models)))
+            self._members_from = part if is_in_part else None
+        self._hook_states = [state for model in models for state in comm_hook_states(model)]
+
+    def _find_members(self, encoder: Encoder, models: list[Any]) -> list[Any]:
         inner = {id(each) for model in models for each in vars(model)[LAYERS].values()}
         owned = {id(each) for model in models for each in vars(model)[PARAMETERS].values()}
-        plain = (encoder.objects[number] for number in encoder.by_codec.get("object", ()))
-        tensors = (encoder.objects[number] for number in encoder.by_codec.get("tensor", ()))
-        members = [
-            *(each for each in models if id(each) not in inner),
-            *(each for each in plain if isinstance(each, torch.optim.Optimizer)),
-            *(each for each in tensors if each.requires_grad and each.is_leaf and id(each) not in owned),
+        groups = [
+            [each for each in models if id(each) not in inner],
+            list(filter(_is_trained, encoder.all_of("object"))),
+            [each for each in encoder.all_of("tensor") if id(each) not in owned and _is_trained(each)],
         ]
-        members.sort(key=lambda each: self._setup.numbers.get(id(each), -1) % (1 << 30))
-        hook_states = [state for model in models for state in comm_hook_states(model)]
-        self._members, self._hook_states = list(map(weakref.ref, members)), hook_states
+        numbers = self._setup.numbers
+        # Later ones go in the order in which a whole walk meets them.
+        if encoder.part and any(sum(numbers.get(id(each), -1) < 0 for each in one) > 1 for one in groups):
+            raise Changed
+        return sorted(chain(*groups), key=lambda each: numbers.get(id(each), -1) % (1 << 30))
+
+
+def _is_trained(thing: Any) -> bool:
+    if isinstance(thing, torch.Tensor):
+        return thing.requires_grad and thing.is_leaf
+    return isinstance(thing, torch.optim.Optimizer)
+
+
+def _walk(encoder: Encoder, roots: Roots, others: Iterable[Any]) -> None:
+    encoder.add([roots])
+    encoder.add(others)
+    encoder.add(memory.shared_gradients(encoder))
+    memory.lay_out(encoder)
+    encoder.finish()
 
 
 def _irreplaceable(encoder: Encoder) -> list[int]:

@@ -49,8 +49,7 @@ class LiveTensors:
         names = {id(parameter): name for name, parameter in parameters.items()}
         for name, parameter in parameters.items():
             self._add(name, parameter, "parameters", under_ddp.get(id(parameter)))
-            if parameter.grad is not None:
-                self._add(f"{name}/grad", parameter.grad, "gradients", under_ddp.get(id(parameter)))
+        self.add_gradients(parameters, under_ddp)
         for label, optimizer in optimizers.items():
             shard = zero.local_optimizer(optimizer)
             for parameter, state in (shard or optimizer).state.items():
@@ -59,6 +58,13 @@ class LiveTensors:
                     for key, value in state.items():
                         if isinstance(value, torch.Tensor) and value.ndim:
                             self._add(f"{name}/{label}/{key}", value, "moments", replicas)
+
+    def add_gradients(
+        self, parameters: Mapping[str, torch.Tensor], under_ddp: Mapping[int, Replicas]
+    ) -> None:
+        for name, parameter in parameters.items():
+            if parameter.grad is not None:
+                self._add(f"{name}/grad", parameter.grad, "gradients", under_ddp.get(id(parameter)))
 
     def replicas_of(self, tensor: torch.Tensor) -> Replicas | None:
         role = self.roles.get((tensor.data_ptr(), tensor.nbytes))
@@ -193,8 +199,11 @@ def specs_of(found: Sequence[torch.Tensor], live_tensors: LiveTensors) -> list[T
 class TensorLayout:
     """Gives each of a list of tensors a place, in the rank-local part or in a slice."""
 
-    def __init__(self, found: Sequence[torch.Tensor], specs: list[TensorSpec], slice_plan: SlicePlan) -> None:
-        self._specs, self._slice_plan = specs, slice_plan.as_it_stands()
+    def __init__(
+        self, found: Sequence[torch.Tensor], specs: list[TensorSpec], slice_plan: SlicePlan, summary: object
+    ) -> None:
+        """`summary` is equal only for equal `specs`, and is quicker to make."""
+        self._summary, self._slice_plan = summary, slice_plan.as_it_stands()
         self.own: list[Slot] = []
         """In the rank-local part, from wherever these begin there."""
         self.own_size = 0
@@ -211,8 +220,8 @@ class TensorLayout:
         self.table = pickle.dumps(table, 5)
         """What a reader needs to find each tensor."""
 
-    def fits(self, specs: list[TensorSpec], slice_plan: SlicePlan) -> bool:
-        return specs == self._specs and slice_plan == self._slice_plan
+    def fits(self, summary: object, slice_plan: SlicePlan) -> bool:
+        return summary == self._summary and slice_plan == self._slice_plan
 
     def _place(
         self, number: int, tensor: torch.Tensor, role: TensorRole | None, tracked: bool

@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.snapshot import layout, staging
+from torchpass_hpc.snapshot import known, layout, staging
 from torchpass_hpc.snapshot.layout import LiveTensors, ReplicaSlice, SlicePlan, Slot, TensorLayout, specs_of
 from torchpass_hpc.snapshot.staging import SharedBuffer, Span
 from torchpass_hpc.stored import stored_as
@@ -65,18 +65,20 @@ class SnapshotWriter:
         self._unflushed: list[Section] = []
         self._found: list[torch.Tensor] = []
         self._writes: list[int] = []
+        self._known = known.Places()
         self._specs.forget_unused()
 
     def add(self, name: str, tree: object) -> None:
         """`tree` may change once it has been flushed."""
-        skeleton, known = io.BytesIO(), len(self._found)
+        skeleton, before = io.BytesIO(), len(self._found)
         arrays: list[Span] = []
         pickler = _Pickler(
             skeleton, 5, buffer_callback=lambda array: arrays.append(self.local.append(array.raw()))
         )
         pickler.found, pickler.writes, pickler.specs = self._found, self._writes, self._specs
+        pickler.known = self._known
         pickler.dump(tree)
-        self.addresses.update(map(torch.Tensor.data_ptr, self._found[known:]))
+        self.addresses.update(self._known.addresses(self._found, before))
         self._sections[name] = Section(self.local.append(skeleton.getbuffer()), arrays)
         self._unflushed.append(self._sections[name])
 
@@ -84,13 +86,15 @@ class SnapshotWriter:
         """Copies the tensors that are on the CPU, and starts to copy those on a GPU."""
         found, writes, sections, live_tensors = self._found, self._writes, self._unflushed, self.live_tensors
         self._found, self._writes, self._unflushed, self.live_tensors = [], [], [], LiveTensors()
+        places, self._known = self._known, known.Places()
         if not found:
             return
-        if writes != list(map(torch_internals.writes_to, found)):
+        if writes != places.writes(found) or places.have_moved(found):
             raise Refusal(_OVERWRITTEN)
-        specs = specs_of(found, live_tensors)
+        specs = places.summary(found, live_tensors)
         if not (self._layout and self._layout.fits(specs, self._slice_plan)):
-            self._layout = TensorLayout(found, specs, self._slice_plan)
+            found = places.detached(found)
+            self._layout = TensorLayout(found, specs_of(found, live_tensors), self._slice_plan, specs)
         table = self.local.append(memoryview(self._layout.table))
         start = self.local.claim(self._layout.own_size)
         for section in sections:
@@ -201,8 +205,11 @@ class _Pickler(pickle.Pickler):
     found: list[torch.Tensor]
     writes: list[int]
     specs: dtensor.PackedSpecs
+    known: known.Places
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) in known.TYPES:
+            return self.known.reduce(value, self.found, self.writes, stored_tensor)
         if not tensors.is_plain(value):
             return dtensor.reduce(value, self.specs)
         self.found.append(value)

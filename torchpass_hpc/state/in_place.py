@@ -13,6 +13,7 @@ import torch
 
 from torchpass_hpc.parallel import fsdp1, modules, zero
 from torchpass_hpc.refusal import CollectiveRefused, Refusal
+from torchpass_hpc.state.unchanged import Unchanged, module_state, optimizer_state
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.values import rng, trees
 from torchpass_hpc.values.rng import is_rng
@@ -47,30 +48,35 @@ class InPlaceState:
     def members(self) -> list[Any]:
         return [self.root, *self._originals.values()]
 
-    def capture(self) -> Any:
+    def capture(self, unchanged: Unchanged | None = None) -> Any:
+        """With `unchanged`, the tree is good only for a writer."""
         if not is_restorable(self.root):
             raise Refusal(
                 f"a {type(self.root).__name__} cannot be restored in place; keep it in a registered dict, "
                 "or give it state_dict and load_state_dict"
             )
-        return self._state(self.root)
+        return self._state(self.root, unchanged)
 
     def restore(self, state: Any) -> None:
         self._write(self.root, state)
 
-    def _state(self, value: Any) -> Any:
+    def _state(self, value: Any, unchanged: Unchanged | None) -> Any:
         if isinstance(value, torch.nn.Module):
+            if unchanged:
+                return module_state(value, unchanged, lambda: _capture_module(value))
             return _capture_module(value)
         if zero.is_zero(value):
             return zero.capture(value)
+        if unchanged and isinstance(value, torch.optim.Optimizer):
+            return optimizer_state(value.state_dict(), unchanged)
         if _is_stateful(value):
             return value.state_dict()
         if isinstance(value, torch.Tensor):
             return value.detach()
         if isinstance(value, dict):
-            return {key: self._element(element) for key, element in value.items()}
+            return {key: self._element(element, unchanged) for key, element in value.items()}
         if isinstance(value, list):
-            return [self._element(element) for element in value]
+            return [self._element(element, unchanged) for element in value]
         if is_rng(value):
             return rng.state_of(value)
         if any(_is_stateful(member) for member in getattr(value, "__dict__", {}).values()):
@@ -80,9 +86,9 @@ class InPlaceState:
             )
         return value
 
-    def _element(self, value: Any) -> Any:
+    def _element(self, value: Any, unchanged: Unchanged | None) -> Any:
         if id(value) in self._paths:
-            return Original(self._paths[id(value)], self._state(value))
+            return Original(self._paths[id(value)], self._state(value, unchanged))
         if _is_stateful(value) and not isinstance(value, torch.nn.Module):
             # A copy would come back tied to copies of the model or optimizer, not to the script's.
             raise Refusal(f"it holds a {type(value).__name__} made after set-up; register that by itself")

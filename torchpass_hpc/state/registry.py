@@ -14,6 +14,7 @@ from torchpass_hpc.snapshot.layout import LiveTensors
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.state import in_place
+from torchpass_hpc.state.unchanged import Unchanged
 from torchpass_hpc.values import digest
 
 _SECTION = "part/"
@@ -25,7 +26,7 @@ class _Functions:
     save: Callable[[], Any] | None
     load: Callable[[Any], object] | None
 
-    def capture(self) -> Any:
+    def capture(self, _: Unchanged | None = None) -> Any:
         if not (callable(self.save) and callable(self.load)):
             raise Refusal("save= and load= go together, and both are functions")
         tree = self.save()
@@ -49,6 +50,9 @@ class StateRegistry:
 
     def __contains__(self, name: str) -> bool:
         return name in self._parts
+
+    def is_empty(self) -> bool:
+        return not self._parts
 
     def has(self, thing: object) -> bool:
         return any(thing is each for part in self._restorers().values() for each in part.members())
@@ -80,12 +84,12 @@ class StateRegistry:
             for number, member in enumerate(each for each in part.members() if isinstance(each, kind))
         }
 
-    def capture(self) -> dict[str, Any]:
-        """Live views, not copies."""
+    def capture(self, unchanged: Unchanged | None = None) -> dict[str, Any]:
+        """Live views, not copies. With `unchanged`, they are good only for `write`."""
         trees = {}
         for name, part in self._parts.items():
             with _blaming(name, "saved"):
-                trees[name] = part.capture()
+                trees[name] = part.capture(unchanged)
         return trees
 
     def write(self, trees: Mapping[str, Any], writer: SnapshotWriter) -> None:

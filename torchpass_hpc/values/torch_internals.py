@@ -4,10 +4,14 @@ It is in use before the script imports torch, so it must not import torch itself
 """
 
 import sys
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 LAYERS, PARAMETERS, BUFFERS = MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 """The attributes in which an `nn.Module` keeps these by name."""
+COMM_HOOKS = "_comm_hooks"
+"""The attribute in which a DDP wrapper keeps its hooks with their states."""
 PIPELINE_STAGES = ("_stage", "_stages")
 """The attributes in which a pipeline's schedule keeps them."""
 WRAPPERS = {"DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel", "_PipelineStageBase"}
@@ -19,6 +23,11 @@ def writes_to(tensor: Any) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def writes_to_all(tensors: Iterable[Any]) -> list[int]:
+    """None of them may be an inference tensor."""
+    return list(map(attrgetter("_version"), tensors))
+
+
 def storage_id(tensor: Any) -> int:
     """Equal for two tensors on one memory, also while that memory is freed."""
     return int(tensor.untyped_storage()._cdata)
@@ -26,7 +35,7 @@ def storage_id(tensor: Any) -> int:
 
 def comm_hook_states(module: Any) -> list[Any]:
     """Of a DDP wrapper. Any other module has none."""
-    return [state for _, state in vars(module).get("_comm_hooks", ())]
+    return [state for _, state in vars(module).get(COMM_HOOKS, ())]
 
 
 def is_under_functorch() -> bool:

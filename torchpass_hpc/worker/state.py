@@ -1,7 +1,7 @@
 """Everything that one rank takes with it, apart from its place in the loops."""
 
 import gc
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,7 @@ from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.state import module_extras
 from torchpass_hpc.state.optimizers import OptimizerTracker, parameters_of
 from torchpass_hpc.state.registry import StateRegistry
+from torchpass_hpc.state.unchanged import Listing, Sources
 from torchpass_hpc.values import digest, dtensor, native_rng, rng
 
 _VARIABLES = "variables"
@@ -78,22 +79,24 @@ class WorkerState:
             yield
 
     def capture_registry(self, is_audited: bool = False) -> dict[str, Any]:
+        """What is captured after an audit goes only into a snapshot."""
+        if self._registry.is_empty():
+            return {}
         # torch's get_state_dict steps an optimizer that has no state yet, to give it one.
         stateless = self._optimizers.stateless()
         try:
             with self.without_side_effects(is_audited), data.unstarted_loaders_kept():
-                return self._registry.capture()
+                return self._registry.capture(self._search.unchanged() if is_audited else None)
         finally:
             self._optimizers.empty(stateless)
 
     def write(self, writer: SnapshotWriter, registered: Registered) -> None:
         writer.add("generators", registered.rng_states)
         writer.add("process", process.capture())
-        index, parameters = self._survey()
-        writer.live_tensors = self._live_tensors(parameters)
+        writer.live_tensors, extras = self._list_tensors()
         self._registry.write(registered.trees, writer)
         writer.add(_VARIABLES, self._search.capture())
-        writer.add("unlisted", module_extras.capture(index, parameters, writer.addresses))
+        writer.add("unlisted", extras(writer.addresses))
         writer.add("stateless optimizers", self._optimizers.stateless())
         writer.add("layouts", self.capture_layouts())
         writer.flush()
@@ -207,6 +210,20 @@ class WorkerState:
         shards = [zero.local_optimizer(each) for each in named.values()]
         names = {id(each): name for name, each in named.items() if each not in shards}
         return {name: named[name] for name in names.values()}
+
+    def _list_tensors(self) -> tuple[LiveTensors, Callable[[set[int]], object]]:
+        """For a snapshot. The second gives the `ModuleExtras`, from the addresses of all that is saved."""
+        if unchanged := self._search.unchanged():
+            optimizers, under_ddp = self._named_optimizers(), self._layouts.ddp.replicas()
+            sources = Sources(self.modules(), optimizers, self._members(torch.Tensor), under_ddp)
+            listing = unchanged.derived.get(Listing)
+            if not listing or (listing.is_usable and not listing.is_still_of(sources)):
+                listing = unchanged.derived[Listing] = Listing(sources, *self._survey(), unchanged)
+            if listing.is_usable:
+                live_tensors, extras = listing.read(sources, unchanged.known)
+                return live_tensors, lambda _: extras
+        index, parameters = self._survey()
+        return self._live_tensors(parameters), lambda saved: module_extras.capture(index, parameters, saved)
 
     def _live_tensors(self, parameters: dict[str, torch.Tensor]) -> LiveTensors:
         return LiveTensors(parameters, self._named_optimizers(), self._layouts.ddp.replicas())

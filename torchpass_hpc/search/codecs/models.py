@@ -14,7 +14,7 @@ from torchpass_hpc.search.graph.decoder import Decoder
 from torchpass_hpc.search.graph.encoder import Encoder
 from torchpass_hpc.search.graph.nodes import Node
 
-_STOCK = frozenset(vars(torch.nn.Module()))
+STOCK = frozenset(vars(torch.nn.Module()))
 _CONTENTS = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 _OF_FSDP2 = "__composable_api_"
 """torch ends these names with a new UUID in each process. `parallel/` looks after what they hold."""
@@ -27,7 +27,7 @@ class Model(Codec):
         members = {
             name: value
             for name, value in everything.items()
-            if name not in _STOCK and not name.startswith(_OF_FSDP2)
+            if name not in STOCK and not name.startswith(_OF_FSDP2)
         }
         if is_wrapper(type(thing)):
             members = {name: value for name, value in members.items() if _is_the_scripts(thing, name, value)}
@@ -64,7 +64,7 @@ class Model(Codec):
         for name in deleted:
             if hooks.is_hook(name):
                 hooks.put(thing, name, None)
-            elif name in _STOCK:
+            elif name in STOCK:
                 members[name] = type(members[name])() if name in _CONTENTS else None
             else:
                 del members[name]
@@ -98,14 +98,15 @@ class Handle(Codec):
             if table is None or thing.id not in table:
                 return Node("handle", "handle")
             if not encoder.hook_tables:
-                for number in (*encoder.by_codec.get("model", ()), *encoder.by_codec.get("tensor", ())):
+                for owner in (*encoder.all_of("model"), *encoder.all_of("tensor")):
+                    number = encoder.numbers[id(owner)]
                     encoder.hook_tables.update(
-                        (id(each), (number, name)) for name, each in hooks.tables(encoder.objects[number])
+                        (id(each), (number, name)) for name, each in hooks.tables(owner)
                     )
             if id(table) not in encoder.hook_tables or hooks.is_process_local(table[thing.id]):
                 return Node("own", "handle")
-            owner, name = encoder.hook_tables[id(table)]
-            return Node("handle", "handle", (name, thing.id), items=[[owner]])
+            number, name = encoder.hook_tables[id(table)]
+            return Node("handle", "handle", (name, thing.id), items=[[number]])
 
         return encoder.later(once_all_is_found)
 

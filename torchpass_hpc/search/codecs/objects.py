@@ -146,6 +146,14 @@ class Container(Codec):
             entries = thing if kind is dict else dict(base.items(thing))
             if base is defaultdict:
                 attributes[_FACTORY] = encoder.value(thing.default_factory)
+            chunks = encoder.chunks
+            if (
+                chunks
+                and entries
+                and chunks.is_worthwhile(len(entries), next(reversed(entries.values())))
+                and (loose := encoder.in_chunks(thing, list(entries.values()), list(entries)))
+            ):
+                return Node("dict", kind.__name__, is_own_dict, attributes, *loose)
             return Node(
                 "dict",
                 kind.__name__,
@@ -167,8 +175,12 @@ class Container(Codec):
                     recipe=layout,
                 )
             )
-        items = encoder.values(base.__iter__(thing))
-        return Node(base.__name__, kind.__name__, thing.maxlen if base is deque else None, attributes, items)
+        items = list.copy(thing) if base is list else list(base.__iter__(thing))
+        head = base.__name__, kind.__name__, thing.maxlen if base is deque else None, attributes
+        is_long = encoder.chunks and items and encoder.chunks.is_worthwhile(len(items), items[-1])
+        if is_long and base is not tuple and (loose := encoder.in_chunks(thing, items)):
+            return Node(*head, *loose)
+        return Node(*head, encoder.values(items))
 
     def obtain(self, node: Node, live: Any, decoder: Decoder) -> Any:
         if node.codec == "tuple" or (node.codec == "set" and node.data):

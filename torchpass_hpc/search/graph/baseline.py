@@ -5,7 +5,6 @@ collector lists those at the speed of C. They are kept alive, so that an equal a
 Tensors, arrays and other native objects are hashed.
 """
 
-import ctypes
 import enum
 import functools
 import gc
@@ -25,7 +24,7 @@ from typing import Any
 import torch
 import xxhash
 
-from torchpass_hpc.search.graph import hashing, kinds
+from torchpass_hpc.search.graph import addresses, hashing, kinds
 from torchpass_hpc.search.graph.pages import WrittenPages
 from torchpass_hpc.values import digest, rng, tensors
 
@@ -37,8 +36,6 @@ CODE = (types.ModuleType, type, types.FunctionType)
 
 _GROUP = 256
 _SMALL_BYTES = 1 << 16
-_POINTER = ctypes.sizeof(ctypes.c_void_p)
-_ITEMS_OF_A_LIST = list.__basicsize__ - 2 * _POINTER
 _SEPARATOR = (object(),)
 _SEQUENCES = (list, tuple, deque)
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -239,8 +236,7 @@ def addresses_in(parts: list[Any]) -> int:
 
 def _addresses(things: list[Any]) -> int:
     """A hash of the list's own array of pointers."""
-    start = ctypes.c_size_t.from_address(id(things) + _ITEMS_OF_A_LIST).value
-    return xxhash.xxh3_128_intdigest(tensors.memory_at(start, _POINTER * len(things)) if things else b"")
+    return xxhash.xxh3_128_intdigest(addresses.of(things))
 
 
 def _is_small_block(thing: Any) -> bool:

@@ -1,5 +1,6 @@
 """Walks the objects under some roots, and encodes them as a graph."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -11,16 +12,20 @@ from torchpass_hpc import refusal
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.search import iterators
 from torchpass_hpc.search.graph import kinds, large_objects, naming, process_local
+from torchpass_hpc.search.graph.chunks import Chunks
+from torchpass_hpc.search.graph.kinds import LEAST_ADDRESS
 from torchpass_hpc.search.graph.naming import Unserializable
-from torchpass_hpc.search.graph.nodes import OWN, Graph, Node, Value, is_special, way_to
+from torchpass_hpc.search.graph.nodes import HOLE, OWN, Graph, Node, Value, is_special, way_to
 from torchpass_hpc.search.graph.process_local import ProcessValue
 from torchpass_hpc.search.graph.setup_objects import SetupObjects
+from torchpass_hpc.search.graph.unchanged import Changed, UnchangedPart, Wave
 from torchpass_hpc.source import name_usage
 
 MOST_NODES = 300_000
-_LEAST_ADDRESS = 1 << 40
 _PLAIN = kinds.ATOMS
-_PENDING = Node("left", "")
+
+Loose = tuple[list[Value], list[int]]
+"""The items of a long container that are in no chunk, and their positions."""
 
 
 class Purpose(Enum):
@@ -51,7 +56,12 @@ class Encoder:
         """By an object's id."""
         self.storages: dict[object, tuple[int, list[int]]] = {}
         """For each, its block and the nodes of its tensors."""
+        self.described: list[int] = []
+        """The nodes that this walk makes, rather than takes over."""
         self.by_codec: dict[str, list[int]] = {}
+        """Of those."""
+        self.part: UnchangedPart | None = None
+        self.chunks: Chunks | None = None
         self.hook_tables: dict[int, tuple[int, str]] = {}
         self.is_setup = purpose is Purpose.SETUP
         self.is_strict = purpose is Purpose.SNAPSHOT
@@ -65,6 +75,23 @@ class Encoder:
         """Of the node that is being described."""
         self._replaced: list[Any] = []
         self._later: list[tuple[int, Callable[[], Node]]] = []
+        self._done = self._records = 0
+        self._free: list[int] = []
+        self._waves: list[Wave] = []
+        self._obstacles: list[tuple[int, Unserializable]] | None = None
+        """To be judged once the graph is whole, since the way to one may lead through any node."""
+
+    def take_over(self, part: UnchangedPart) -> None:
+        """Before the walk, which raises `Changed` if any of the part has changed or is out of reach."""
+        self.part, self.numbers, self.objects = part, dict(part.numbers), [None] * len(part.nodes)
+        self.graph.nodes, self.graph.blocks = list(part.nodes), list(part.blocks)
+        self._free, self._waves, self._obstacles = list(part.free), part.waves[::-1], []
+        self.graph.payloads = [None] * sum(len(part.by_codec.get(each, ())) for each in ("tensor", "whole"))
+
+    def all_of(self, codec: str) -> list[Any]:
+        """The objects, also of the nodes that are taken over."""
+        numbers = (*(self.part.by_codec.get(codec, ()) if self.part else ()), *self.by_codec.get(codec, ()))
+        return list(map(self.objects.__getitem__, numbers))
 
     def add(self, things: Iterable[Any]) -> None:
         """With all that they lead to, and whatever else has been given a number meanwhile."""
@@ -73,29 +100,68 @@ class Encoder:
         self._walk()
 
     def finish(self) -> None:
-        from_setup = self.setup.numbers
+        from_setup, objects = self.setup.numbers, self.objects
         self.graph.from_setup = {
-            self.numbers[each]: from_setup[each] for each in self.numbers.keys() & from_setup.keys()
+            each: from_setup[id(objects[each])] for each in self.described if id(objects[each]) in from_setup
         }
+        self.graph.from_setup |= {
+            self.numbers[id(each)]: from_setup[id(each)] for each in self._replaced if id(each) in from_setup
+        }
+        if self.part:
+            self.part.check_names(objects)
+            kept = [*self.part.tensors(objects), *self.part.wholes(objects)]
+            self.graph.payloads[: len(kept)] = kept
+            obstacles, self._obstacles = self._obstacles, None
+            for number, obstacle in obstacles or ():
+                self.refuse_unless_idle(number, obstacle)
 
     def value(self, thing: Any) -> Value:
         kind = type(thing)
-        if (kind in _PLAIN and id(thing) not in self._texts) or (kind is int and thing < _LEAST_ADDRESS):
+        if (kind in _PLAIN and id(thing) not in self._texts) or (kind is int and thing < LEAST_ADDRESS):
             return thing
         if (number := self.numbers.get(id(thing))) is None:
             if kind is tuple and self._is_plain(thing):
                 return thing
             if kind not in _PLAIN and self._codec_of(kind) is None:
                 return thing
-            number = self.numbers[id(thing)] = len(self.objects)
-            self.objects.append(thing)
+            if not self._free:
+                self._free.append(len(self.objects))
+                self.objects.append(None)
+                self.graph.nodes.append(HOLE)
+            number = self.numbers[id(thing)] = self._free.pop()
+            self.objects[number] = thing
+            self.described.append(number)
+        elif self.part and self.objects[number] is None:
+            self.objects[number] = thing
+            if number in self.part.pinned:
+                self.described.append(number)
         return [number]
+
+    def in_chunks(self, owner: object, items: list[Any], keys: list[Any] | None = None) -> Loose | None:
+        """Returns the `items` and `keys` for the present node. None if chunks will not do."""
+        assert self.chunks
+        both = [items] if keys is None else [items, keys]
+        if id(owner) in self.setup.own or id(owner) in self.setup.process_values:
+            return None
+        if self._texts and not all(self._texts.isdisjoint(map(id, each)) for each in both):
+            return None
+        chunks = [self.chunks.of((id(owner), side), each) for side, each in enumerate(both)]
+        if keys is not None and any(chunk.loose for each in chunks for chunk in each):
+            return None
+        loose, start = [], 0
+        for chunk in chunks[0]:
+            loose += [start + each for each in chunk.loose]
+            start += chunk.length
+            self._records += chunk.records
+        self._check_count()
+        self.graph.chunks[self.number] = [[chunk.packed for chunk in each] for each in chunks]
+        return [self.value(items[each]) for each in loose], loose
 
     def values(self, things: Iterable[Any]) -> list[Value]:
         listed = list(things)
         if len(listed) > 16:
             types = set(map(type, listed))
-            if types <= _PLAIN or (types <= {int, float} and all(map(_LEAST_ADDRESS.__gt__, _ints(listed)))):
+            if types <= _PLAIN or (types <= {int, float} and all(map(LEAST_ADDRESS.__gt__, _ints(listed)))):
                 return listed
         return list(map(self.value, listed))
 
@@ -143,10 +209,12 @@ class Encoder:
     def later(self, describe: Callable[[], Node]) -> Node:
         """For the present node, once all else has been found."""
         self._later.append((self.number, describe))
-        return _PENDING
+        return HOLE
 
     def is_excused(self, thing: object) -> bool:
         """Whether the script has said how to save it."""
+        if self._obstacles is not None:
+            raise Changed
         way = way_to(self.graph.nodes, self.numbers[id(thing)])
         holders, labels = [self.objects[each] for each, _ in way], [label for _, label in way]
         return self.setup.exemptions.excuses(holders, labels, thing)
@@ -154,6 +222,9 @@ class Encoder:
     def refuse_unless_idle(self, number: int, obstacle: Unserializable) -> None:
         """It does not matter if nothing can look at it, or if a loader's batches would show it."""
         if not self.is_strict:
+            return
+        if self._obstacles is not None:
+            self._obstacles.append((number, obstacle))
             return
         if self.is_excused(self.objects[number]):
             return
@@ -216,18 +287,36 @@ class Encoder:
         kind = type(thing)
         if kind is tuple:
             return len(thing) <= large_objects.WIDE and all(map(self._is_plain, thing))
-        return kind in _PLAIN or (kind is int and thing < _LEAST_ADDRESS)
+        return kind in _PLAIN or (kind is int and thing < LEAST_ADDRESS)
 
     def _walk(self) -> None:
         nodes = self.graph.nodes
-        while self.number < len(self.objects) or self._later:
-            if self.number == len(self.objects):
+        while self._done < len(self.described) or self._waves or self._later:
+            if self._done < len(self.described):
+                self.number = number = self.described[self._done]
+                nodes[number] = node = self._describe(self.objects[number])
+                self.by_codec.setdefault(node.codec, []).append(number)
+                self._done += 1
+            elif self._waves:
+                self._enter(self._waves.pop())
+            else:
                 number, describe = self._later.pop(0)
                 nodes[number] = describe()
-                continue
-            nodes.append(node := self._describe(self.objects[self.number]))
-            self.by_codec.setdefault(node.codec, []).append(self.number)
-            self.number += 1
+
+    def _enter(self, wave: Wave) -> None:
+        entries = [self.objects[each] for each in wave.entries]
+        if any(each is None for each in entries):
+            raise Changed
+        found = wave.objects(entries)
+        deque(map(self.objects.__setitem__, wave.kept, found), maxlen=0)
+        for each in found[len(wave.kept) :]:
+            self.value(each)
+
+    def _check_count(self) -> None:
+        if self._done + self._records + (len(self.part.kept) if self.part else 0) > MOST_NODES:
+            raise Unserializable(
+                f"is one of over {MOST_NODES} objects to carry", "keep such data in tensors or arrays"
+            )
 
     def _describe(self, thing: Any) -> Node:
         if id(thing) in self._texts:
@@ -242,12 +331,11 @@ class Encoder:
         if (home := self.setup.large_objects.home_of(thing)) and not self.is_setup:
             return Node("element", type(thing).__name__, home[1], items=[self.value(home[0])])
         try:
-            if self.number > MOST_NODES:
-                raise Unserializable(
-                    f"is one of over {MOST_NODES} objects to carry", "keep such data in tensors or arrays"
-                )
+            self._check_count()
             node = codec.encode(thing, self)
             return self._with_assigned(thing, node) if node.codec == "own" else node
+        except Changed:
+            raise
         except Unserializable as found:
             obstacle = found
         except Exception as error:

@@ -13,9 +13,9 @@ from torch.utils.hooks import RemovableHandle
 
 from torchpass_hpc.search.graph import kinds
 
-_OF_LAYERS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+LAYER_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MARKS = ("_with_kwargs", "_always_called")
-_OF_TENSORS = {
+TENSOR_TABLES = {
     "_backward_hooks": "register_hook",
     "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
 }
@@ -65,7 +65,7 @@ def is_hook(name: str) -> bool:
 
 def of_layer(layer: torch.nn.Module) -> dict[str, Any]:
     found, members = {}, vars(layer)
-    for table in _OF_LAYERS:
+    for table in LAYER_TABLES:
         for number, hook in members[table].items():
             if not is_process_local(hook):
                 marks = [mark for mark in _MARKS if number in members.get(table + mark, ())]
@@ -78,7 +78,7 @@ def of_tensor(tensor: Any) -> dict[str, Any]:
         return {}
     return {
         f"{table} {number}": hook
-        for table in _OF_TENSORS
+        for table in TENSOR_TABLES
         for number, hook in (getattr(tensor, table) or {}).items()
         if not is_process_local(hook)
     }
@@ -88,7 +88,7 @@ def put(owner: Any, name: str, hook: Any) -> None:
     """Under the number that the script's handle has. None removes it."""
     table, number, *marks = name.split()
     if isinstance(owner, torch.Tensor) and getattr(owner, table) is None:
-        getattr(owner, _OF_TENSORS[table])(hook).remove()  # Makes the table, and ties it to autograd.
+        getattr(owner, TENSOR_TABLES[table])(hook).remove()  # Makes the table, and ties it to autograd.
     for each, value in ((table, hook), *((table + mark, True) for mark in marks)):
         if hook is None:
             getattr(owner, each).pop(int(number), None)
@@ -98,7 +98,7 @@ def put(owner: Any, name: str, hook: Any) -> None:
 
 
 def tables(owner: Any) -> list[tuple[str, Any]]:
-    names = _OF_TENSORS if isinstance(owner, torch.Tensor) else _OF_LAYERS
+    names = TENSOR_TABLES if isinstance(owner, torch.Tensor) else LAYER_TABLES
     return [(name, table) for name in names if (table := getattr(owner, name))]
 
 

@@ -27,6 +27,8 @@ ATOMS: set[type] = {
 }
 """`int` is not among them, since a large one may be an object's address."""
 
+LEAST_ADDRESS = 1 << 40
+
 # Output, coordination, compilers and read-only data. Each process keeps its own, and nobody looks inside.
 _PROCESS_LOCAL = """
     logging loguru warnings threading _thread.lock _thread.RLock socket subprocess signal tempfile sqlite3
@@ -72,6 +74,10 @@ def per_type(function: Callable[[type], Answer]) -> Callable[[Any], Answer]:
 def mark_process_local(*prefixes: str) -> None:
     """Each process keeps its own objects of the classes whose full names begin so."""
     _PROCESS_LOCAL.extend(prefixes)
+
+
+def process_local_count() -> int:
+    return len(_PROCESS_LOCAL)
 
 
 def full_name(named: Any) -> str:

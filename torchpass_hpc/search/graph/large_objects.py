@@ -69,6 +69,13 @@ class LargeObjects:
         known = self._known.get(id(thing))
         return known.fingerprint if known else None
 
+    def count(self) -> int:
+        return len(self._known)
+
+    def has_none_of(self, identities: list[int]) -> bool:
+        """Whether none of those objects is one of them, or inside one."""
+        return self._known.keys().isdisjoint(identities) and self._owners.keys().isdisjoint(identities)
+
     def has_changed(self, thing: Any) -> bool:
         return id(thing) in self._changed
 

@@ -2,7 +2,9 @@
 
 import bisect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +14,13 @@ from torchpass_hpc.search.graph.decoder import Decoder
 from torchpass_hpc.search.graph.encoder import Encoder, Purpose
 from torchpass_hpc.search.graph.large_objects import LARGE_BYTES
 from torchpass_hpc.search.graph.naming import Unserializable
-from torchpass_hpc.search.graph.nodes import Block
+from torchpass_hpc.search.graph.nodes import ABSENT, Block
+from torchpass_hpc.search.graph.unchanged import Changed
 from torchpass_hpc.values import tensors
 from torchpass_hpc.values.torch_internals import BUFFERS, storage_id
 
 GRADIENT = "__grad__"
 SMALL_BYTES = 1 << 14
-_ABSENT = Block("absent")
 _ALIGNMENT = 64
 """A kernel may sum in another order for data that is aligned otherwise."""
 
@@ -37,9 +39,24 @@ def is_kept(decoder: Decoder, number: int, live: object) -> bool:
     return number in decoder.graph.from_setup or decoder.keeps_tensors or isinstance(live, torch.nn.Parameter)
 
 
+def plain_gradients(found: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return _plain_gradients(list(filter(attrgetter("is_leaf"), found)))
+
+
+def _plain_gradients(leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    gradients = list(map(attrgetter("grad"), leaves))
+    return list(filter(tensors.is_plain, compress(gradients, map(is_not, gradients, repeat(None)))))
+
+
 def shared_gradients(encoder: Encoder) -> Iterator[torch.Tensor]:
     """Gradients travel with the optimizer's parameters, but come back as copies. These must not."""
     shown = [encoder.objects[number] for number in encoder.by_codec.get("tensor", ())]
+    if part := encoder.part:
+        kept = _plain_gradients(part.tensors(encoder.objects))
+        for gradient in (*kept, *plain_gradients(shown)):
+            part.check_apart(gradient.untyped_storage())
+        if not encoder.storages.keys().isdisjoint(map(storage_id, kept)):
+            raise Changed
     with_gradient = [(each, each.grad) for each in shown if each.is_leaf and each.grad is not None]
     for tensor, gradient in with_gradient:
         if tensors.is_plain(gradient) and storage_id(gradient) in encoder.storages:
@@ -56,20 +73,27 @@ def block_of(encoder: Encoder, tensor: torch.Tensor) -> int | None:
     storage, blocks = tensor.untyped_storage(), encoder.graph.blocks
     if not (storage.nbytes() and tensor.numel()):
         return None
+    if encoder.part:
+        encoder.part.check_apart(storage)
     block, numbers = encoder.storages.setdefault(storage_id(tensor), (len(blocks), []))
     if not numbers:
-        blocks.append(_ABSENT)
+        blocks.append(ABSENT)
     numbers.append(encoder.number)
     return block
 
 
 def lay_out(encoder: Encoder) -> None:
-    graph, trained = encoder.graph, _held_for_training(encoder)
-    arrays = _arrays(encoder)
+    graph, arrays = encoder.graph, _arrays(encoder)
+    trained: set[int] | None = None
     for block, numbers in encoder.storages.values():
         group = [encoder.objects[number] for number in numbers]
-        is_model = any(id(each) in trained or issubclass(type(each), torch.nn.Parameter) for each in group)
         first = group[0]
+        is_model = any(issubclass(type(each), torch.nn.Parameter) for each in group)
+        if not is_model and (
+            encoder.purpose is Purpose.EPOCH or first.untyped_storage().nbytes() > LARGE_BYTES
+        ):
+            trained = _held_for_training(encoder) if trained is None else trained
+            is_model = not trained.isdisjoint(map(id, group))
         borrowed = _borrowed(encoder, group, arrays) if arrays else None
         if (
             not borrowed
@@ -118,8 +142,7 @@ def _borrowed(
 
 def _held_for_training(encoder: Encoder) -> set[int]:
     """Buffers and optimizers' moments."""
-    models = (encoder.objects[number] for number in encoder.by_codec.get("model", ()))
-    plain = (encoder.objects[number] for number in encoder.by_codec.get("object", ()))
+    models, plain = encoder.all_of("model"), encoder.all_of("object")
     states = (vars(each).get("state", {}) for each in plain if isinstance(each, torch.optim.Optimizer))
     tables = [
         *(getattr(each, BUFFERS) for each in models),
@@ -130,10 +153,10 @@ def _held_for_training(encoder: Encoder) -> set[int]:
 
 def carry(encoder: Encoder, how: str, payload: Any, is_model: bool = False) -> Block:
     if not encoder.has_contents:
-        return _ABSENT
+        return ABSENT
     if encoder.purpose is Purpose.EPOCH:
         if is_model or payload.nbytes > SMALL_BYTES:
-            return _ABSENT
+            return ABSENT
         payload = payload.detach().clone() if isinstance(payload, torch.Tensor) else payload.copy()
     encoder.graph.payloads.append(payload)
     return Block(how, len(encoder.graph.payloads) - 1)

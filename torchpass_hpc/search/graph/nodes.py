@@ -1,14 +1,11 @@
 """A graph of an object graph, as plain data."""
 
 import ctypes
-import pickle
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torchpass_hpc import stored
 from torchpass_hpc.parallel import compiler
 
 Value = Any
@@ -18,7 +15,7 @@ OWN: Value = []
 MISSING: Any = type("Missing", (), {})()
 """Stands for an object that this process lacks."""
 CLASS = "__class__"
-VERSION = 2
+VERSION = 3
 """Of the stored form of a graph."""
 
 _SPECIAL = frozenset(
@@ -83,6 +80,11 @@ class Block(NamedTuple):
     detail: Any = None
 
 
+HOLE = Node("left", "")
+"""For a number that no object has, or whose node is yet to be made."""
+ABSENT = Block("absent")
+
+
 @dataclass
 class Graph:
     """The saved form of all that the script's variables lead to: nodes, and the tensors' memory."""
@@ -94,29 +96,11 @@ class Graph:
     blocks: list[Block] = field(default_factory=list)
     payloads: list[Any] = field(default_factory=list)
     version: int = VERSION
+    chunks: dict[int, list[list[bytes]]] = field(default_factory=dict)
+    """Until it is packed: for a long container's node, the chunks of its items, and then of any keys.
 
-    def pack(self) -> dict[str, Any]:
-        """Only the payloads need the archive's pickler, which is slow."""
-        plain = (list(map(tuple, self.nodes)), self.from_setup, list(map(tuple, self.blocks)))
-        keys = {key for node in self.nodes if node.keys for key in node.keys if type(key) is str}
-        return {
-            "nodes": pickle.dumps(plain, 5),
-            "interned": list(filter(is_interned, keys)),
-            "payloads": self.payloads,
-            "version": self.version,
-        }
-
-    @staticmethod
-    def unpack(packed: dict[str, Any]) -> "Graph":
-        nodes, from_setup, blocks = stored.loads(packed["nodes"])
-        nodes, blocks = [*map(Node._make, nodes)], [*map(Block._make, blocks)]
-        interned = {key: sys.intern(key) for key in packed.get("interned", ())}
-        for number, node in enumerate(nodes):
-            if node.codec == "named":
-                nodes[number] = node._replace(data=stored.migrated(*node.data))
-            if node.keys and interned:
-                node.keys[:] = [interned.get(key, key) if type(key) is str else key for key in node.keys]
-        return Graph(nodes, from_setup, blocks, packed["payloads"], packed["version"])
+    The node itself then has only the loose items, with their positions as its keys.
+    """
 
 
 Skeleton = list[tuple[str, dict[Any, int]]]

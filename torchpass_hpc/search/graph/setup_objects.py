@@ -28,6 +28,7 @@ class SetupObjects:
         self.packed_skeleton = b""
         self.numbers: dict[int, int] = {}
         """By an object's id."""
+        self.adoptions = 0
         self._objects: dict[int, Any] = {}
         self._seen: set[int] = set()
         self._graphs = 0
@@ -43,6 +44,7 @@ class SetupObjects:
 
     def adopt(self, thing: Any) -> None:
         """Another process's set-up had it."""
+        self.adoptions += id(thing) not in self.numbers
         self.numbers.setdefault(id(thing), _ADOPTED)
         self._objects[id(thing)] = thing
 

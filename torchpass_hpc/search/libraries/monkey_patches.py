@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from torchpass_hpc.search.graph import baseline, kinds, process_local
+from torchpass_hpc.search.graph import addresses, baseline, kinds, process_local
 from torchpass_hpc.search.graph.baseline import ATTRIBUTE
 from torchpass_hpc.search.graph.nodes import MISSING, is_special
 from torchpass_hpc.search.libraries import bytecode, trust
 from torchpass_hpc.source import user_code
-from torchpass_hpc.values import rng, tensors
+from torchpass_hpc.values import rng
 
 Path = tuple[Any, ...]
 """A module's name, and the key of a class in it."""
 
-_GROUP = 128
+_GROUP, _GROUP_WITH_VERSIONS = 128, 1 << 14
 _OURS = ("torchpass_hpc", "torchpass_launcher")
 _STREAMS = ("stdin", "stdout", "stderr")
 _DATA = (list, dict, set, tuple, deque, types.SimpleNamespace, torch.Tensor, torch.nn.Module)
@@ -60,7 +60,8 @@ class MonkeyPatches:
                     if issubclass(type(each), type) and _is_defined_in(each, name)
                 )
         new = [each for each in found if self._namespaces.setdefault(id(each.owner), each) is each]
-        self._groups += (_Group(new[at : at + _GROUP]) for at in range(0, len(new), _GROUP))
+        size = _GROUP_WITH_VERSIONS if addresses.has_dict_versions() else _GROUP
+        self._groups += (_Group(new[at : at + size]) for at in range(0, len(new), size))
 
     def note_changes(self, is_by_import: bool = False) -> None:
         for space in (space for group in self._groups for space in group.written()):
@@ -194,31 +195,11 @@ class _Group:
     def __init__(self, spaces: list[Namespace]) -> None:
         self._spaces = spaces
         self._dicts = [each.variables for each in spaces]
-        self._versions = list(map(_version_of, self._dicts)) if _has_versions() else []
-        self._stamp = self._read()
+        self._versions = addresses.DictVersions(self._dicts) if addresses.has_dict_versions() else None
+        self._stamp = 0 if self._versions else baseline.addresses_in(self._dicts)
 
     def written(self) -> list[Namespace]:
-        before, self._stamp = self._stamp, self._read()
-        if before == self._stamp:
-            return []
-        if not self._versions:
-            return self._spaces
-        each = zip(self._spaces, memoryview(before).cast("Q"), memoryview(self._stamp).cast("Q"), strict=True)
-        return [space for space, old, new in each if old != new]
-
-    def _read(self) -> bytes:
-        return b"".join(self._versions) or baseline.addresses_in(self._dicts).to_bytes(16, "little")
-
-
-def _version_of(variables: dict[str, Any]) -> memoryview:
-    """The count that CPython keeps in each dict, and raises with each write (PEP 509)."""
-    return tensors.memory_at(id(variables) + object.__basicsize__ + 8, 8)
-
-
-@functools.cache
-def _has_versions() -> bool:
-    """Python 3.14 has dropped them."""
-    probe = {"key": 0}
-    before = bytes(_version_of(probe))
-    probe["key"] = 1
-    return bytes(_version_of(probe)) != before
+        if self._versions:
+            return [self._spaces[each] for each in self._versions.written()]
+        before, self._stamp = self._stamp, baseline.addresses_in(self._dicts)
+        return [] if before == self._stamp else self._spaces

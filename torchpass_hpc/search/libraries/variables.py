@@ -7,7 +7,6 @@ A variable that leads to a resource, such as a connection, is opened: its member
 import enum
 import functools
 import importlib
-import os
 import queue
 import sys
 import threading
@@ -27,6 +26,7 @@ from torchpass_hpc.search import undo
 from torchpass_hpc.search.codecs.base import Unsaved
 from torchpass_hpc.search.codecs.code import global_generator_name
 from torchpass_hpc.search.codecs.variables import Roots
+from torchpass_hpc.search.environment import Environment
 from torchpass_hpc.search.graph import baseline, kinds, process_local
 from torchpass_hpc.search.graph.baseline import ATTRIBUTE, CODE, Baseline, Sort
 from torchpass_hpc.search.graph.nodes import MISSING, is_special
@@ -78,14 +78,14 @@ class LibraryVariables:
         self._cached = LibraryCaches(setup, self._holds_resource)
         self._counters = UnsavedCounters(setup)
         self._unsaved: dict[str, Unsaved] = {}
-        self._environment: dict[str, str] = {}
+        self._environment = Environment()
         self._has_small_values_only = False
         self._lock = threading.RLock()
 
     def end_setup(self) -> None:
         _follow_imports()
         _watchers.add(self)
-        self._environment = dict(os.environ)
+        self._environment = Environment()
         self.watch(list(sys.modules))
         self._add(list(self._patches.with_memory()))
         self._watch_assigned()
@@ -169,8 +169,7 @@ class LibraryVariables:
             _assign(namespace, address[-1], roots[_NOW].get(name, MISSING))
 
     def _changing(self) -> set[str]:
-        exported = self._environment.items() ^ os.environ.items()
-        return {address[-1] for address in self._carried} | {name for name, _ in exported}
+        return {address[-1] for address in self._carried} | self._environment.changes().keys()
 
     def _add(self, starts: list[tuple[Address, Any]]) -> None:
         for path, start in starts:
@@ -209,11 +208,14 @@ class LibraryVariables:
         """Of a trusted package, only what the script's source may change is watched."""
         for (*path, name), namespace, is_assigned in registries.changed_by_script():
             members = baseline.namespace_of(namespace) or {}
+            if not is_assigned and id(members[name]) in self._baseline.parents:
+                continue
+            if id(namespace) not in self._first:
+                self._first[id(namespace)] = dict(members)
             if is_assigned:
-                self._first.setdefault(id(namespace), dict(members))
                 self._assigned.setdefault((*path, name), namespace)
-            elif id(registry := members[name]) not in self._baseline.parents:
-                self._first.setdefault(id(namespace), dict(members))
+            else:
+                registry = members[name]
                 self._namespaces.add(id(namespace))
                 self._paths.setdefault(id(namespace), tuple(path))
                 found = self._baseline.add([registry])

@@ -18,7 +18,7 @@ import torch
 from support.pictures import snapshot
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.search.codecs.variables import Roots
-from torchpass_hpc.search.libraries import monkey_patches
+from torchpass_hpc.search.graph import addresses
 from torchpass_hpc.search.process_settings import ProcessSettings
 from torchpass_hpc.search.script_state import ScriptState
 from torchpass_hpc.source import packages, user_code
@@ -456,7 +456,7 @@ def test_what_is_put_into_torch_during_training_is_carried_and_rolled_back(
     start, load, unpatch, monkeypatch, has_versions
 ):
     if not has_versions:
-        monkeypatch.setattr(monkey_patches, "_has_versions", lambda: False)
+        monkeypatch.setattr(addresses, "has_dict_versions", lambda: False)
     program, script = start(), load(PATCHES)
     unpatched, plain = snapshot(program), script.step()
     script.patch(), script.step()

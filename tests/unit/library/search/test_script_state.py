@@ -9,7 +9,7 @@ import types
 import pytest
 import torch
 
-from support.pictures import snapshot
+from support.pictures import settle, snapshot
 from torchpass_hpc.parallel import compiler
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.search.codecs.variables import Roots, Scope
@@ -398,7 +398,10 @@ def run(module, steps):
 @pytest.mark.parametrize("cut", [2, 3])
 def test_state_is_carried_and_rolled_back(start, setup, step, cut):
     first, program = start(setup, step)
-    run(first, range(cut))
+    run(first, range(cut - 1))
+    if cut == 3:
+        settle(program)
+    first.step(cut - 1)
     saved, state = snapshot(program), torch.get_rng_state()
     expected = run(first, range(cut, 7))
 
@@ -784,7 +787,7 @@ def test_a_restore_that_does_not_take_is_found_out(start):
 def test_a_picture_of_another_version_is_refused(start):
     program = start("x = 1", "pass")[1]
     with pytest.raises(Refusal, match="another version"):
-        program.restore(snapshot(program)() | {"version": 3})
+        program.restore(snapshot(program)() | {"version": 4})
 
 
 def test_the_environment_and_torchs_switches_are_carried_and_rolled_back(start, monkeypatch):
