@@ -8,11 +8,13 @@ from pathlib import Path
 
 from benchmarks import figures
 from benchmarks.bench import Bench, new_cluster
-from benchmarks.rows import launch, memory, profile, step_time, time_lost, transfer, whole_job
+from benchmarks.rows import failures, launch, memory, profile, step_time, time_lost, transfer, whole_job
+from benchmarks.systems import PEERS
 from support.slurm_cluster import CHECKOUT, why_unavailable
 
-_MEASUREMENTS = (time_lost, step_time, profile, transfer, memory, launch, whole_job)
+_MEASUREMENTS = (time_lost, failures, step_time, profile, transfer, memory, launch, whole_job)
 _ROWS = [row for measurement in _MEASUREMENTS for row in measurement.ROWS]
+_WITH_PEERS = ("kill", "kill-fsdp2", "whole-job")
 
 
 def main() -> None:
@@ -22,6 +24,13 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=figures.RESULTS, metavar="DIR")
     parser.add_argument(
         "--toy", action="store_true", help="small models, to see that it runs; needs --results"
+    )
+    parser.add_argument(
+        "--under",
+        action="append",
+        choices=step_time.CONTESTANTS,
+        default=[],
+        help="for the rows on step time, in place of each row's own contestants; may be given again",
     )
     args = parser.parse_args()
     rows = args.rows or _ROWS
@@ -33,6 +42,8 @@ def main() -> None:
         parser.error("--toy would overwrite the real figures; name another directory with --results")
     if "transfer" in rows and not shutil.which("iperf3"):
         parser.error("the row transfer needs iperf3: apt-get install iperf3")
+    if (with_peers := [row for row in rows if row in _WITH_PEERS]) and not PEERS.exists():
+        parser.error(f"the row {with_peers[0]} needs the peers: make .venv-bench/.installed")
     if reason := why_unavailable():
         sys.exit(reason)
     # The cluster's user cannot write bytecode, which an installed package would have.
@@ -41,9 +52,11 @@ def main() -> None:
     for measurement in _MEASUREMENTS:
         if wanted := [row for row in measurement.ROWS if row in rows]:
             with new_cluster() as cluster:
-                for row, result in measurement.measure(Bench(cluster, args.repeats, args.toy), wanted):
+                for row, result in measurement.measure(
+                    Bench(cluster, args.repeats, args.toy, args.under), wanted
+                ):
                     figures.save(args.results, row, result)
-                    print(f"{row}: saved in {args.results}")
+                    print(f"{row}: saved in {args.results}", flush=True)
 
 
 main()

@@ -12,6 +12,9 @@ from support.slurm_cluster import Cluster
 
 Case = TypeVar("Case")
 
+ENDLESS = 1_000_000
+"""Steps, of a job that is ended from outside."""
+
 # Jobs that take turns are all up at once, and may be more than a node has CPUs.
 _SLURM_CONF = """\
 SelectTypeParameters=CR_CPU
@@ -27,11 +30,14 @@ class Workload:
     layers: int = 4
     tokens: int = 8 * 128
     save_every: int = 0
-    turn: int = 0
+    takes_turns: int = 0
+    history: int = 0
+    is_toy: bool = False
 
     @property
     def arguments(self) -> str:
-        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in vars(self).items())
+        given = {name: value for name, value in vars(self).items() if name != "is_toy"}
+        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in given.items())
 
 
 @dataclass
@@ -39,10 +45,16 @@ class Bench:
     cluster: Cluster
     repeats: int
     is_toy: bool
+    under: Sequence[str] = ()
+    """The contestants of the rows on step time, in place of each row's own."""
 
     def workload(self, steps: int, **settings: object) -> Workload:
         workload = Workload(steps, **settings)
-        return dataclasses.replace(workload, width=workload.width // 4) if self.is_toy else workload
+        return dataclasses.replace(workload, is_toy=True, **_toy(workload)) if self.is_toy else workload
+
+
+def _toy(workload: Workload) -> dict[str, int]:
+    return {"width": min(64, workload.width // 4), "layers": min(8, workload.layers)}
 
 
 @contextmanager

@@ -1,9 +1,12 @@
 """Brings a fault about in a running job, at rank 1: every peer keeps its store beside rank 0."""
 
+import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from benchmarks.run import Run
+from benchmarks import systems
+from benchmarks.bench import Bench
+from benchmarks.run import START_UP_SNAPSHOTS, Losses, Run
 
 VICTIM = 1
 
@@ -11,6 +14,24 @@ VICTIM = 1
 def kill(run: Run, step: int, phase: float) -> None:
     """`phase` is how far into the step."""
     _in_step(run, step, phase, run.killer(run.wait_for_step(step - 2, VICTIM)))
+
+
+def wait_until_recovered(run: Run, step: int, rank: int = VICTIM) -> int:
+    """From a fault in that step. Returns a step that a new process has finished, a few further on."""
+    old = run.wait_for_step(step - 1, rank)
+
+    def find() -> int | None:
+        own = (note for note in run.notes("step") if note["rank"] == rank and note["step"] >= step + 3)
+        return next((n["step"] for n in own if (n["node"], n["pid"]) != (old["node"], old["pid"])), None)
+
+    return run.wait_for(find, "training again")
+
+
+def steady_snapshot(run: Run) -> tuple[int, int]:
+    """Waits for torchpass's start-up to end. Returns the latest snapshot's step, and the interval before."""
+    run.wait_for(lambda: len(run.snapshots()) > START_UP_SNAPSHOTS + 1, "its usual interval")
+    before, latest = run.snapshots()[-2:]
+    return latest, latest - before
 
 
 def crash(run: Run, step: int, phase: float, rank: int = VICTIM) -> None:
@@ -51,6 +72,17 @@ def check_live_swaps(run: Run, recoveries: int, moves: int) -> list[dict]:
     if (len(recovered), len(moved)) != (recoveries, moves) or set(rungs) - {"live_swap"}:
         raise RuntimeError(f"{recoveries} recoveries and {moves} moves were due:\n{run.job.output()}")
     return [*recovered, *moved]
+
+
+def check_losses(bench: Bench, runs: Sequence[tuple[Run, Losses]]) -> None:
+    """Against a run with no fault, which is made now. They all have one workload, apart from checkpoints."""
+    first, steps = runs[0][0], max(step for _, losses in runs for step, _, _ in losses) + 1
+    workload, ranks = dataclasses.replace(first.workload, steps=steps, save_every=0), first.ranks
+    reference = Run(bench.cluster, systems.torchrun(ranks // 2), workload, ranks)
+    reference.finish()
+    for run, own in runs:
+        if wrong := own - reference.losses():
+            raise RuntimeError(f"{run.system.name} differs from a run with no fault at step {min(wrong)[0]}")
 
 
 def check_new_processes(run: Run, faults: int, rank: int = VICTIM) -> None:

@@ -7,7 +7,7 @@ import os
 import platform
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from typing import Any
 import psutil
 
 RESULTS = Path(__file__).resolve().with_name("results")
-VERSION = 1
+VERSION = 2
+"""Results of version 1 are from a design that took a snapshot at each step."""
 
 Figure = dict[str, Any]
 
@@ -32,11 +33,11 @@ def ratio(over: Iterable[float], under: Iterable[float]) -> Figure:
     return figure(a / b for a, b in zip(over, under, strict=True))
 
 
-def interval(of: Figure) -> Figure:
-    """With a spread that holds the true median with a confidence of 95%, or the whole range of a few."""
-    values = sorted(of["samples"])
-    outside = max(0, math.floor(len(values) / 2 - 0.98 * math.sqrt(len(values))) - 1)
-    return of | {"low": values[outside], "high": values[-1 - outside]}
+def ratio_of_sums(over: Sequence[float], under: Sequence[float]) -> tuple[float, float]:
+    """Of samples from the same rounds, with two standard errors."""
+    share = sum(over) / sum(under)
+    residuals = [a - share * b for a, b in zip(over, under, strict=True)]
+    return share, 2 * statistics.stdev(residuals) * math.sqrt(len(residuals)) / sum(under)
 
 
 def longest_gaps(run: dict[str, Any], count: int) -> dict[int, float]:
@@ -55,7 +56,11 @@ def save(directory: Path, row: str, result: dict[str, Any]) -> None:
 
 def load(directory: Path) -> dict[str, Any]:
     records = {path.stem: json.loads(path.read_text()) for path in directory.glob("*.json")}
-    return {row: record for row, record in records.items() if record.get("version") == VERSION}
+    return {row: record for row, record in records.items() if record.get("version") in (1, VERSION)}
+
+
+def is_current(result: dict[str, Any]) -> bool:
+    return result["version"] == VERSION
 
 
 def _machine() -> dict[str, Any]:

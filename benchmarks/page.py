@@ -17,11 +17,11 @@ def filled(page: str, results: dict) -> str:
 
 
 def main() -> None:
-    from benchmarks import chart  # Only the peers' environment has matplotlib.
-
     results = figures.load(figures.RESULTS)
     PAGE.write_text(filled(PAGE.read_text(), results))
-    if "whole-job" in results:
+    if "whole-job" in results and figures.is_current(results["whole-job"]):
+        from benchmarks import chart  # Only the peers' environment has matplotlib.
+
         chart.draw(results["whole-job"], PAGE.with_name("whole-job.svg"))
 
 

@@ -24,10 +24,10 @@ def torchpass(flags: str = "", per_node: int = 1, script: str = "train.py") -> S
     return System("torchpass", 3, line)
 
 
-def torchrun(per_node: int = 1, arguments: str = "") -> System:
+def torchrun(per_node: int = 1) -> System:
     """The fault-free reference, on as many training nodes as torchpass. Static rendezvous is the quickest."""
     meeting = "--nnodes 2 --node-rank $SLURM_NODEID --master-addr $HEAD --master-port $PORT"
-    line = f"torchrun {meeting} --nproc-per-node {per_node} {WORKLOAD}/train.py $ARGS {arguments}"
+    line = f"torchrun {meeting} --nproc-per-node {per_node} {WORKLOAD}/train.py $ARGS"
     return System("torchrun, no faults", 2, _on_each_node(line))
 
 

@@ -17,7 +17,7 @@ from torchpass_hpc.wire.archive_header import HEADER, MAGIC
 ROWS = ["memory"]
 
 _RANKS_ON_A_NODE = (1, 2, 4)
-_BUFFERS = 3
+_BUFFERS = 2
 
 
 def measure(bench: Bench, rows: list[str]) -> Iterator[tuple[str, dict]]:

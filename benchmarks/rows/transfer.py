@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from benchmarks import faults, systems
-from benchmarks.bench import Bench, interleaved
+from benchmarks.bench import ENDLESS, Bench, interleaved
 from benchmarks.figures import figure, ratio
-from benchmarks.run import Run
+from benchmarks.run import START_UP_SNAPSHOTS, Run
 from support.slurm_cluster import Cluster
 
 ROWS = ["transfer"]
@@ -18,7 +18,8 @@ SIZES = {"small": {"width": 320, "layers": 7}, "large": {"width": 1024, "layers"
 
 _LINKS = {"unlimited": None, "10 Gbit/s": "10gbit"}
 _STREAMS = (1, 4)
-_ENDLESS = 10_000
+_HURRIED = {"snapshots": {"overhead": "50%"}}
+"""No figure here depends on the interval, and by default a large job takes minutes to use both buffers."""
 
 
 def measure(bench: Bench, rows: list[str]) -> Iterator[tuple[str, dict]]:
@@ -59,8 +60,10 @@ def measure(bench: Bench, rows: list[str]) -> Iterator[tuple[str, dict]]:
 
 def start(bench: Bench, system: systems.System, ranks: int = 2, **shape: object) -> Run:
     """A job of few tokens, held between steps, with all of its snapshot buffers in use."""
-    run = Run(bench.cluster, system, bench.workload(_ENDLESS, tokens=16, turn=1, **shape), ranks)
-    for _ in range(6):
+    run = Run(
+        bench.cluster, system, bench.workload(ENDLESS, tokens=16, takes_turns=1, **shape), ranks, _HURRIED
+    )
+    while len(run.snapshots()) <= START_UP_SNAPSHOTS:
         run.take_turn()
     return run
 

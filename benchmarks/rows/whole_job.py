@@ -1,7 +1,6 @@
 """A whole job with seeded faults, under each system, against torchrun with none."""
 
 import hashlib
-import math
 import random
 from collections.abc import Iterator
 
@@ -13,12 +12,13 @@ from benchmarks.systems import System
 ROWS = ["whole-job", "in-turns"]
 
 _STEPS = 600
+_TOY_STEPS = 200
 _SAVE_EVERY = 20
 _FAULTS = ["kill", "drain"] * 3
 _SEED = 1
-_TURN = 5
+_TURN = 10
 _MARGIN = 3
-"""Steps between a fault and either end of its turn."""
+"""Steps between a recovery and the end of its turn."""
 
 Fault = tuple[str, int, float]
 JobSpec = list[Fault]
@@ -26,7 +26,7 @@ JobSpec = list[Fault]
 
 def measure(bench: Bench, rows: list[str]) -> Iterator[tuple[str, dict]]:
     """Yields again as each system finishes, since each takes minutes."""
-    plan = _plan(_FAULTS[:2] if bench.is_toy else _FAULTS)
+    plan = _plan(_FAULTS[:2] if bench.is_toy else _FAULTS, _steps(bench))
     if "in-turns" in rows:
         yield "in-turns", _in_turns(bench, plan)
     if "whole-job" in rows:
@@ -36,9 +36,13 @@ def measure(bench: Bench, rows: list[str]) -> Iterator[tuple[str, dict]]:
             yield "whole-job", {"faults": plan, "runs": runs}
 
 
-def _plan(kinds: list[str]) -> JobSpec:
+def _steps(bench: Bench) -> int:
+    return _TOY_STEPS if bench.is_toy else _STEPS
+
+
+def _plan(kinds: list[str], steps: int) -> JobSpec:
     """One fault in the first half of each stretch. A drain comes as a checkpoint is written."""
-    dice, stretch = random.Random(_SEED), _STEPS // len(kinds)
+    dice, stretch = random.Random(_SEED), steps // len(kinds)
     plan = []
     for number, kind in enumerate(dice.sample(kinds, len(kinds))):
         step = number * stretch + _SAVE_EVERY + dice.randrange(stretch // 2 - _SAVE_EVERY)
@@ -47,7 +51,7 @@ def _plan(kinds: list[str]) -> JobSpec:
 
 
 def _alone(bench: Bench, system: System, plan: JobSpec) -> dict:
-    workload = bench.workload(_STEPS, save_every=_SAVE_EVERY)
+    workload = bench.workload(_steps(bench), save_every=_SAVE_EVERY)
     run = Run(bench.cluster, system, workload, poll_interval=1 if bench.is_toy else 10)
     for fault in plan:
         _strike(run, fault)
@@ -59,23 +63,27 @@ def _alone(bench: Bench, system: System, plan: JobSpec) -> dict:
 
 def _in_turns(bench: Bench, plan: JobSpec) -> dict:
     """torchpass and the fault-free run take turns, so that the machine's drift falls on both alike."""
-    workload = bench.workload(_STEPS, save_every=_SAVE_EVERY, turn=_TURN)
+    steps = _steps(bench)
+    workload = bench.workload(steps, save_every=_SAVE_EVERY, takes_turns=1)
     seconds: dict[Run, list[float]] = {}
     for system in (systems.torchrun(), systems.torchpass()):
         run = Run(bench.cluster, system, workload, poll_interval=2)
         seconds[run] = [_end_of_turn(run, 0) - run.began]
     reference, ours = seconds
     due, stops, faulty = list(plan), [0], []
-    while stops[-1] < _STEPS:
-        stop = stops[-1] + _TURN
-        is_faulty = bool(due) and due[0][1] < stop + _MARGIN
-        began = ours.release(_STEPS if is_faulty else stop)
+    while stops[-1] < steps:
+        stop = min(steps, stops[-1] + _TURN)
+        # A turn may go on for a copy's sake, which must not take it past a fault or to the job's end.
+        stop = steps if stop + _TURN > steps else stop
+        is_faulty = bool(due) and due[0][1] < stop + _TURN
+        began = ours.release(steps if is_faulty else stop)
         if is_faulty:  # The turn lasts until it is over, or its cost would fall on the other job.
             _strike(ours, due.pop(0))
-            stop = math.ceil((len(ours.finished_at()) + _MARGIN) / _TURN) * _TURN
+            stop = len(ours.finished_at()) + _MARGIN
             ours.stop_at(stop)
             faulty.append(len(stops))
         seconds[ours].append(_end_of_turn(ours, stop) - began)
+        stop = ours.wait_at_turn() if stop < steps else stop
         began = reference.release(stop)
         seconds[reference].append(_end_of_turn(reference, stop) - began)
         stops.append(stop)
@@ -87,9 +95,9 @@ def _in_turns(bench: Bench, plan: JobSpec) -> dict:
 
 
 def _end_of_turn(run: Run, stop: int) -> float:
-    step, kind = (stop, "waiting") if stop < _STEPS else (_STEPS - 1, "step")
+    step, kind = (stop, "waiting") if stop < run.workload.steps else (run.workload.steps - 1, "step")
     ended = max(run.wait_for_step(step, rank, kind)["time"] for rank in range(run.ranks))
-    if stop >= _STEPS:
+    if stop >= run.workload.steps:
         run.wait_for_weights()
     return ended
 
@@ -112,11 +120,5 @@ def _finish(run: Run, plan: JobSpec) -> dict:
         "system": run.system.name,
         "step": run.ordinary_step(),
         "weights": weights,
-        "losses": _losses(run),
+        "losses": hashlib.sha256(repr(sorted(run.losses())).encode()).hexdigest(),
     }
-
-
-def _losses(run: Run) -> str:
-    """A checksum of every loss. A step that was run twice counts once, unless it came out differently."""
-    losses = sorted({(note["step"], note["rank"], note["loss"]) for note in run.notes("step")})
-    return hashlib.sha256(repr(losses).encode()).hexdigest()

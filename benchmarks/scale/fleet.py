@@ -24,6 +24,8 @@ from torchpass_launcher.statedir.run_dir import RunDir
 
 _NODES_ON_A_SWITCH = 32
 _DIALS_AT_ONCE = 128
+_PASSES_TO_READ = 8
+"""Of the event loop, from a readable socket to its counted message."""
 
 
 @dataclass
@@ -33,12 +35,12 @@ class Traffic:
     messages: int = 0
     bytes: int = 0
     routine: int = 0
-    """Heartbeats and paces, which the other two leave out."""
+    """Heartbeats, paces and the rounds that agree on snapshots, which the other two leave out."""
     claim_bytes: int = 0
     """What the agents read of claims in the state directory, in an election."""
 
     def add(self, message: msgspec.Struct) -> None:
-        if isinstance(message, (p.Heartbeat, m.ComputeTime)):
+        if isinstance(message, p.Heartbeat | m.ComputeTime | m.RoundOrder | m.RoundReply):
             self.routine += 1
         else:
             self.messages += 1
@@ -86,7 +88,7 @@ class Fleet:
         began = time.monotonic()
         for step in range(round(steps_a_second * seconds)):
             for node, paces in self._paces.items():
-                node.step += 1
+                node.take_step(1 / steps_a_second)
                 if slot := node.agent_status.slot:
                     paces.note(slot.first_rank, 0.5 / steps_a_second)
             await asyncio.sleep(began + (step + 1) / steps_a_second - time.monotonic())
@@ -115,6 +117,11 @@ class Fleet:
         self._successor.set_result(self._winner.addresses[0])
 
     async def take_traffic(self) -> Traffic:
+        """With what the coordinator has sent by now, some of which may still lie in the sockets."""
+        seen = None
+        while seen != (seen := self._traffic.messages):
+            for _ in range(_PASSES_TO_READ):
+                await asyncio.sleep(0)
         traffic, self._traffic = self._traffic, Traffic()
         return traffic
 
@@ -141,6 +148,7 @@ class Fleet:
                     agent_status=node.agent_status,
                     is_rejoining=has_joined,
                     switches=switches,
+                    has_budget=True,
                 )
                 try:
                     ending = await coordinator_client.follow(

@@ -27,6 +27,13 @@ class Node:
         self._report = report
         self._slot: p.Slot | None = None
         self._dead: set[int] = set()
+        self._round: m.PlanSnapshot | m.SnapshotAt | None = None
+        self._snapshot = self.step
+        self._step_seconds = 0.0
+
+    def take_step(self, seconds: float) -> None:
+        self.step, self._step_seconds = self.step + 1, seconds
+        self._answer_round()
 
     def kill_worker(self) -> None:
         assert self._slot
@@ -34,8 +41,14 @@ class Node:
         self._report(m.Fault(self._slot.first_rank, "killed", "it was killed by SIGKILL"))
 
     def obey(self, order: p.ToNode) -> None:
+        if isinstance(order, m.RoundOrder):
+            self._round = order
+            if isinstance(order, m.SnapshotAt):
+                self._answer_round()
         if not isinstance(order, m.Order):
             return
+        if isinstance(order, m.Abort | m.ProposeStop):
+            self._round = None
         attempt, mark = order.attempt, _mark(self.step)
         self.agent_status = replace(self.agent_status, attempt=max(attempt, self.agent_status.attempt))
         match order:
@@ -74,6 +87,16 @@ class Node:
                 self._report(p.Written(attempt, tuple(Part(each, 1, _checksum(each)) for each in pieces)))
             case p.Publish():
                 self._report(p.Published(attempt))
+
+    def _answer_round(self) -> None:
+        """The worst case: snapshots cost nothing, so the rounds come as often as the coordinator allows."""
+        match self._round:
+            case m.PlanSnapshot(round=number, steps=steps) if self.step + 1 >= self._snapshot + steps:
+                self._round = None
+                self._report(m.SnapshotOffer(number, (0, self.step + 1)))
+            case m.SnapshotAt(round=number, boundary=boundary) if not boundary or self.step >= boundary[1]:
+                self._round, self._snapshot = None, boundary[1] if boundary else self.step
+                self._report(m.SnapshotDone(number, (_mark(self._snapshot),), 0.0, 0.0, self._step_seconds))
 
     def _halt(self, attempt: int) -> None:
         """The worst case: every survivor's collective has failed before the order came."""

@@ -1,12 +1,12 @@
 """nvidia-resiliency-ext's in-process restart: two ranks train, and the other processes are warm spares."""
 
 import gc
+import importlib
 import os
 from datetime import timedelta
 
 import gpt
 import harness
-import torch
 import torch.distributed as dist
 from harness import ARGS
 from nvidia_resiliency_ext import inprocess
@@ -28,7 +28,7 @@ def train(call: inprocess.CallWrapper = None) -> None:
     os.environ["MASTER_PORT"] = str(_FIRST_PORT + 1 + call.iteration)
     dist.init_process_group("gloo")
     rank, net = dist.get_rank(), gpt.GPT(ARGS.width, ARGS.layers)
-    model = torch.nn.parallel.DistributedDataParallel(net, init_sync=False)
+    model = harness.parallelise(net, init_sync=False)
     optimizer = gpt.optimizer_for(model)
     for step in range(harness.resume(net, optimizer), ARGS.steps):
         loss = model(gpt.batch(step, rank, ARGS.tokens))
@@ -45,6 +45,8 @@ def warm_up() -> None:
     model = gpt.GPT(ARGS.width, ARGS.layers)
     model(gpt.batch(0, 0, ARGS.tokens)).backward()
     gpt.optimizer_for(model).step()
+    if ARGS.layout != "ddp":
+        importlib.import_module("torch.distributed.fsdp")
     gc.freeze()
 
 

@@ -1,10 +1,9 @@
-"""The same DDP training without the library, for --transparent."""
+"""The same training without the library, for --transparent."""
 
 import time
 
 import gpt
 import harness
-import torch
 import torch.distributed as dist
 from harness import ARGS
 
@@ -12,8 +11,9 @@ from harness import ARGS
 def main() -> None:
     dist.init_process_group("gloo")
     rank, net = dist.get_rank(), gpt.GPT(ARGS.width, ARGS.layers)
-    model = torch.nn.parallel.DistributedDataParallel(net)
+    model = harness.parallelise(net)
     optimizer = gpt.optimizer_for(model)
+    history: list[float] = []
     harness.wait_for_turn(0, rank, optimizer)
     left_at = time.perf_counter()
     for step in range(ARGS.steps):
@@ -22,6 +22,7 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        history += harness.entries(step)
         harness.end_step(step, rank, net, optimizer, loss=loss.item(), boundary=boundary)
         harness.wait_for_turn(step + 1, rank, optimizer)
         left_at = time.perf_counter()

@@ -12,36 +12,64 @@ def test_the_page_is_made_from_the_results():
     assert page.filled(text, figures.load(figures.RESULTS)) == text
 
 
-@pytest.mark.parametrize(("ratio", "verdict"), [(1.1, "met"), (1.2, "**missed**")])
-def test_a_target_is_judged_by_its_median(ratio, verdict):
+def verdicts(**results):
+    """By the first cell and the last."""
+    stored = {row: {"version": figures.VERSION, "machine": MACHINE} | each for row, each in results.items()}
+    lines = (line.strip("| ").split(" | ") for line in table.tables(stored)["targets"].splitlines()[2:])
+    return {(cells[0], cells[-1].strip("`")): cells[-2] for cells in lines}
+
+
+def contestant(ratio=1.0, between=0.004, later=None):
+    def stretch(seconds):
+        return {"plain_step": 1, "between_steps": seconds, "agents_for_snapshots": 0.008, "agents_own": 0.004}
+
+    counts = {"steps": 60, "snapshots": 3, "halves": [stretch(between), stretch(later or between)]}
+    return stretch(between) | counts | {"ratio": ratio, "error": 0.01}
+
+
+@pytest.mark.parametrize(
+    ("ratio", "version", "verdict"),
+    [(1.1, figures.VERSION, "met"), (1.2, figures.VERSION, "**missed**"), (1.1, 1, "not measured")],
+)
+def test_a_target_is_judged_by_its_median_and_only_on_todays_design(ratio, version, verdict):
     launch = {
-        "machine": MACHINE,
+        "version": version,
         "torchpass": figures.figure([ratio]),
         "torchrun": figures.figure([1]),
         "ratio": figures.figure([1.0, ratio, 1.3]),
     }
-    lines = table.tables({"launch": launch})["targets"].splitlines()[2:]
-    verdicts = {line.split(" | ")[-1]: line.split(" | ")[-2] for line in lines}
-    assert verdicts.pop("`launch` |") == verdict
-    assert set(verdicts.values()) == {"unmeasured"}
+    found = verdicts(launch=launch)
+    assert found.pop(("Launch to first step", "launch")) == verdict
+    assert set(found.values()) == {"not measured"}
 
 
 @pytest.mark.parametrize(
-    ("ratio", "boundary", "verdict"),
-    [(1.01, 0.01, "met"), (1.1, 0.01, "within noise"), (0.9, 0.018, "**missed**")],
+    ("ratio", "between", "verdict"),
+    [
+        (1.01, 0.008, "met"),
+        (1.02, 0.008, "within noise"),
+        (1.03, 0.008, "**missed**"),
+        (0.9, 0.01, "**missed**"),
+    ],
 )
-def test_a_lucky_ratio_does_not_hide_what_a_step_is_known_to_cost(ratio, boundary, verdict):
-    def case(ratio, boundary, agents):
-        samples = {"step": ratio, "ratio": ratio, "boundary": boundary}
-        return {key: figures.figure([each]) for key, each in samples.items()} | {"agents_cpu": agents}
-
-    ours = case(ratio, boundary, 0.01)
-    ddp = {"machine": MACHINE, "torchrun": case(1, 0, 0), "snapshots": ours, "no snapshots": ours}
-    lines = table.tables({"ddp": ddp})["targets"].splitlines()
-    assert next(line for line in lines if "with snapshots, DDP" in line).split(" | ")[-2] == verdict
+def test_a_lucky_ratio_does_not_hide_what_a_step_is_known_to_cost(ratio, between, verdict):
+    found = verdicts(ddp={"under": {"library": contestant(ratio, between)}})
+    assert found.pop(("Step time with snapshots, DDP", "ddp")) == verdict
+    assert set(found.values()) == {"not measured"}
 
 
-@pytest.mark.parametrize(("count", "ends"), [(3, (1, 3)), (100, (40, 61))])
-def test_the_interval_of_a_median_is_that_of_the_sign_test(count, ends):
-    interval = figures.interval(figures.figure(range(count, 0, -1)))
-    assert (interval["low"], interval["high"]) == ends
+@pytest.mark.parametrize(("later", "verdict"), [(0.01, "met"), (0.02, "**missed**")])
+def test_a_cost_that_grows_over_the_run_misses_its_target(later, verdict):
+    found = verdicts(history={"under": {"transparent": contestant(later=later)}})
+    assert found["Step time, DDP, a list of 100,000 entries", "history"] == verdict
+
+
+@pytest.mark.parametrize(("replays", "verdict"), [(3, "met"), (4, "**missed**")])
+def test_the_share_of_failures_that_redo_no_step(replays, verdict):
+    found = verdicts(**{"failures-ddp": {"redone": [7] * replays + [0] * (20 - replays)}})
+    assert found["Failures that redo no step, DDP", "failures-ddp"] == verdict
+
+
+def test_a_ratio_of_sums_counts_a_cost_that_comes_only_now_and_then():
+    ratio, error = figures.ratio_of_sums([1, 1, 1, 1.4], [1, 1, 1, 1])
+    assert (ratio, error) == pytest.approx((1.1, 0.2))

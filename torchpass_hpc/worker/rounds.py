@@ -60,6 +60,15 @@ class SnapshotRounds:
         with self._lock:
             return min(self._held, default=None)
 
+    @property
+    def latest(self) -> m.Boundary | None:
+        with self._lock:
+            return max(self._held, default=None)
+
+    @property
+    def is_sending(self) -> bool:
+        return self._sending is not None
+
     def holds(self, boundary: m.Boundary) -> bool:
         return boundary in self._held
 
