@@ -11,7 +11,7 @@ from support.local_job import site_settings
 from support.records import picked, torchpass
 from support.waiting import wait_until
 
-SPLIT = ("useful", "repeated", "downtime")
+SPLIT = ("useful", "repeated", "downtime", "protection")
 
 
 @pytest.fixture
@@ -62,11 +62,14 @@ def test_a_job_is_followed_through_a_move_a_kill_and_the_loss_of_its_coordinator
     status = wait_for_status(job, ask, state="training", step=4)
     assert roles(status) == [("n1", "training", [0]), ("n2", "training", [1]), ("n3", "spare", [])]
     assert outlook(status) == ["live_swap"] * 3 and status["steps_per_second"] > 0
+    assert picked(status["failure_cost"], "steps", "interval_steps") == (0, 1)
+    assert 0 < status["protection_share"] <= 1
     assert job.migrate("n2").returncode == 0
     wait_for_status(job, ask, state="training", step=12, interruptions=2)
     (copy,) = collected.glob("*.prom")
     job.wait_for(lambda: metrics(copy)["torchpass_step",] == 12, "the metrics")
     assert metrics(copy)["torchpass_survives", "node_loss"] == 1
+    assert metrics(copy)["torchpass_snapshot_interval_steps",] == 1
 
     assert coordinator(job) == "n1"
     agents(job)["n1"].kill()
@@ -178,3 +181,19 @@ def test_a_cancelled_moves_pause_is_on_record_and_a_killed_job_goes_stale(train,
     assert line["downtime_seconds"] == pytest.approx(cancelled["pause_seconds"], abs=0.001)
     assert job.events("job_ended") == [] and summary["ended"] > cancelled["time"]
     assert job.stderr.count("cannot write the job's status or metrics to /missing") == 1
+
+
+@pytest.mark.long
+def test_the_status_and_the_report_say_what_snapshots_on_a_budget_cost(train, tmp_path, ask, capsys):
+    env = site_settings(tmp_path, snapshots={"overhead": "0.0001%"})
+    job = train("fsdp2", [60], "paced.py", nodes=2, options=["--snapshot-every", "auto"], env=env)
+
+    status = wait_for_status(job, ask, state="training", step=60)
+    cost = job.wait_for(lambda: ask("status", job)["failure_cost"], "a complete snapshot")
+    assert cost["steps"] in (59, 60) and cost["interval_steps"] > 60 and status["protection_share"] > 0
+    assert f"{cost['steps']} finished steps, and about" in torchpass(capsys, "status", job.state_dir)
+    job.let_go()
+    assert job.wait() == 0
+
+    totals = ask("report", job)["totals"]
+    assert 0 < totals["protection_seconds"] < totals["useful_seconds"] and totals["has_gpus"] is False

@@ -69,8 +69,8 @@ def test_the_readmes_loop_runs_without_a_launcher():
     assert names["seen"] == [(epoch, i) for epoch in range(10) for i in range(3)]
 
 
-def test_the_plan_in_the_manual_is_what_the_command_prints(capsys):
-    example = (ROOT / "docs/planning.md").read_text().split("```")[1]
+@pytest.mark.parametrize("example", (ROOT / "docs/planning.md").read_text().split("```")[1::2], ids=len)
+def test_the_plans_in_the_manual_are_what_the_command_prints(example, capsys):
     command, *lines = example.strip().splitlines()
     printed = [line.split() for line in torchpass(capsys, *command.split()[2:]).splitlines()]
     assert lines and [line for line in lines if line.split() not in [*printed, ["..."]]] == []

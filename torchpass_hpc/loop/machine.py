@@ -1,5 +1,6 @@
 """The one step machine. `tp.steps`, the script's own loop and transparent mode are adapters on it."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -118,14 +119,14 @@ class StepMachine(ABC):
 
     @interrupts.passed_on()
     def _pass_boundary(self, step: int, may_stop: bool = True, is_absolute: bool = False) -> None:
-        worker = self._worker
+        worker, began = self._worker, time.monotonic()
         is_first, self.has_boundaries = not self.has_boundaries, True
         worker.step_digests.end_step()
         if is_first:
             worker.search.begin_loop(self._leftovers())
         try:
             mark, safe, stop = worker.reach((self.number, self.index), step, may_stop, is_first)
-            worker.progress.begin_step(step, is_absolute)
+            worker.progress.begin_step(step, is_absolute, mark.finished)
             if safe and (difference := worker.replicas.difference(mark.finished)):
                 worker.stop_for_mismatch(f"before step {step}, {difference}")
             if safe and not self._save(stop, mark, is_first):
@@ -136,14 +137,17 @@ class StepMachine(ABC):
         if stop:
             worker.pause(stop, mark)
         worker.mailbox.check()
+        worker.progress.seconds_at_boundaries += 0.0 if stop else time.monotonic() - began
 
     def _enter_step(self, step: int) -> None:
         """The boundary is behind the loop, and what follows may have run before."""
         if self.has_boundaries:
+            began = time.monotonic()
             self._worker.follow_files()
             self._worker.progress.note_finished(self._worker.optimizers.finished)
             self._worker.step_digests.begin_step((self.number, self.index), step)
             self._worker.trackers.begin_step((self.number, self.index))
+            self._worker.progress.seconds_at_boundaries += time.monotonic() - began
         self.index += 1
 
     def _wait_for_peers(self) -> None:

@@ -89,7 +89,7 @@ class ManualLoop(StepMachine):
         if self.index and not is_restored:
             self._pass_boundary(self.index, may_stop=self._block_end is not None)
         else:
-            self._worker.progress.begin_step(self.index)
+            self._worker.progress.begin_step(self.index, finished=self._worker.optimizers.finished)
             self._worker.protection.enter("live")
         self._block_end = None
         self._enter_step(self.index)

@@ -96,6 +96,12 @@ class Progress(Message, frozen=True):
     """When the rank began that step, in Unix seconds."""
     is_absolute: bool
     """Whether the number is the script's own. Otherwise a cold restart counts from 0 again."""
+    finished: int = 0
+    """Optimizer steps before it."""
+    snapshot_every: SnapshotEvery = 0
+    protection_seconds: float = 0.0
+    """For how long this process has kept the script waiting, at boundaries and for copies."""
+    uses_gpu: bool = False
 
 
 class Notice(Message, frozen=True):

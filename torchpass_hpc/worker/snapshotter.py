@@ -53,6 +53,8 @@ class Snapshotter:
 
     def __init__(self, connection: AgentConnection, mailbox: Mailbox, protection: Protection) -> None:
         self.every = connection.welcome.snapshot_every
+        self.seconds_waited = 0.0
+        """By backward passes, for copies. A wait that a failure ends is downtime."""
         self._connection = connection
         self._mailbox = mailbox
         self._protection = protection
@@ -294,7 +296,9 @@ class Snapshotter:
         if self._backward_passes == _BACKWARD_PASSES_OF_TRAINING and not self._has_trained:
             self._connection.send(m.Trained())
         if self.every:
+            began = time.monotonic()
             self.wait()
+            self.seconds_waited += 0.0 if self._mailbox.abort else time.monotonic() - began
 
     def _before_optimizer_step(self, *_: object) -> None:
         if not self._has_trained:

@@ -17,6 +17,7 @@ from torchpass_hpc.patching import patch_before, patch_before_with_arguments
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.messages import Progress
 from torchpass_hpc.worker.connection import AgentConnection
+from torchpass_hpc.worker.snapshotter import Snapshotter
 
 _INTERVAL = 0.5
 
@@ -30,16 +31,24 @@ _SAMPLES = 9
 class ProgressReporter:
     """Tells the job which step it has come to, at a rate that depends on neither its size nor its pace."""
 
-    def __init__(self, connection: AgentConnection) -> None:
+    def __init__(self, connection: AgentConnection, snapshotter: Snapshotter) -> None:
+        self.seconds_at_boundaries = 0.0
+        """Apart from those with a pause or a recovery, which are downtime."""
         self._connection = connection
+        self._snapshotter = snapshotter
         # The first ranks of two nodes, so that one outlives the loss of a node.
         self._is_reporting = connection.welcome.rank in (0, connection.welcome.nproc)
         self._latest: Progress | None = None
 
-    def begin_step(self, step: int, is_absolute: bool = False) -> None:
+    def begin_step(self, step: int, is_absolute: bool = False, finished: int = 0) -> None:
         if not self._is_reporting:
             return
-        is_first, self._latest = self._latest is None, Progress(step, time.time(), is_absolute)
+        is_first, every = self._latest is None, self._snapshotter.every
+        cost, uses_gpu = (
+            self.seconds_at_boundaries + self._snapshotter.seconds_waited,
+            torch.cuda.is_initialized(),
+        )
+        self._latest = Progress(step, time.time(), is_absolute, finished, every, cost, uses_gpu)
         if is_first:
             self._report()
             atexit.register(self._report)

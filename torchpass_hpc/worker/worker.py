@@ -68,7 +68,7 @@ class Worker:
         self.snapshotter = Snapshotter(connection, mailbox, protection)
         # After the snapshotter, whose wait before a backward pass it must leave out.
         self.compute_timer = ComputeTimer(connection)
-        self.progress = ProgressReporter(connection)
+        self.progress = ProgressReporter(connection, self.snapshotter)
         if not welcome.may_swap:
             protection.needs_restart("the site has set recovery.live_swap to false")
         self.aborter = CommAborter(connection, mailbox, protection, lambda: self.groups.communicators())

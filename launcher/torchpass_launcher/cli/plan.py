@@ -1,11 +1,12 @@
-"""`torchpass plan`: how many spares a job needs, and what they gain."""
+"""`torchpass plan`: how many spares a job needs, what they gain, and what its snapshots will cost."""
 
 import argparse
 import math
 from collections.abc import Callable
+from typing import get_args
 
 from torchpass_launcher.cli.common import Subparsers, duration, print_json
-from torchpass_launcher.errors import FINISHED
+from torchpass_launcher.errors import FINISHED, UsageError
 from torchpass_launcher.planning.plan import (
     HOUR,
     PUBLISHED_RATE,
@@ -14,7 +15,11 @@ from torchpass_launcher.planning.plan import (
     measure,
     rate_to_use,
 )
+from torchpass_launcher.planning.snapshots import Layout, Model, SnapshotEstimate, estimate
 from torchpass_launcher.report import registry
+
+_LEAST_OVERHEAD = 1e-6
+_MULTIPLES = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -56,6 +61,17 @@ def add_parser(subparsers: Subparsers) -> None:
         help="what snapshots add to a step (default: %(default)s)",
     )
     add("--json", action="store_true", help="print JSON")
+    add = parser.add_argument_group("snapshots", "give the first three for an estimate of them").add_argument
+    add("--parameters", type=_parameters, metavar="COUNT", help="of the model, such as 350M or 8B")
+    add("--layout", choices=get_args(Layout), help="hsdp: sharded within each node")
+    add("--step-time", type=duration, metavar="TIME", help="of one optimizer step")
+    for flag, kind, default, unit, meaning in [
+        ("--link", _bandwidth, "10", "GB/S", "from one node's agent to another's"),
+        ("--copy-rate", _bandwidth, "25", "GB/S", "from each GPU to its host"),
+        ("--gpus-per-node", _whole(1, 1024), "8", "N", "that train"),
+        ("--bytes-per-parameter", _bytes, "12", "N", "of weights and the optimizer's state"),
+    ]:
+        add(flag, type=kind, default=default, metavar=unit, help=f"{meaning} (default: {default})")
 
 
 def _plan(args: argparse.Namespace) -> int:
@@ -69,6 +85,7 @@ def _plan(args: argparse.Namespace) -> int:
         swap_seconds=args.swap_time,
         restart_seconds=args.restart_time,
         checkpoint_seconds=args.checkpoint_interval,
+        snapshots=_snapshots(args),
     )
     plan = make_plan(job, measured, args.spares)
     if args.json:
@@ -78,6 +95,40 @@ def _plan(args: argparse.Namespace) -> int:
 
         show(plan)
     return FINISHED
+
+
+def _snapshots(args: argparse.Namespace) -> SnapshotEstimate | None:
+    needed = {"--parameters": args.parameters, "--layout": args.layout, "--step-time": args.step_time}
+    if not any(needed.values()):
+        return None
+    if missing := [flag for flag, value in needed.items() if not value]:
+        raise UsageError(f"an estimate of the snapshots also needs {' and '.join(missing)}.")
+    if args.overhead < _LEAST_OVERHEAD:
+        raise UsageError("that --overhead leaves no time for a snapshot. Give a percentage, such as 1.")
+    model = Model(
+        parameters=args.parameters,
+        bytes_per_parameter=args.bytes_per_parameter,
+        layout=args.layout,
+        gpus_per_node=args.gpus_per_node,
+        step_seconds=args.step_time,
+        copy_bytes_per_second=args.copy_rate,
+        link_bytes_per_second=args.link,
+    )
+    return estimate(model, args.nodes, args.overhead)
+
+
+def _parameters(text: str) -> float:
+    multiple = _MULTIPLES.get(text[-1:].upper(), 1.0)
+    wanted = "a count of parameters, such as 350M or 8B"
+    return multiple * _number(text[:-1] if multiple > 1 else text, 1 / multiple, 1e15 / multiple, wanted)
+
+
+def _bandwidth(text: str) -> float:
+    return 1e9 * _number(text, 0.001, 10_000, "gigabytes a second, such as 10 for a link of 100 Gbit/s")
+
+
+def _bytes(text: str) -> float:
+    return _number(text, 0.01, 1000, "a number of bytes, such as 12 for fp32 weights and two moments")
 
 
 def _number(text: str, least: float, most: float, wanted: str) -> float:

@@ -76,6 +76,7 @@ def take_report(job: Job, node: Node, report: m.SnapshotDone) -> None:
     budget.interval = interval_for(max(budget.cost, least), budget.step_seconds, overhead)
     budget.misses = 0 if is_new else budget.misses + budget.is_ordered
     if budget.is_ordered and is_new:
+        budget.delays += done.delay
         _tell(job)
     elif budget.misses == _MOST_MISSES and not job.snapshots.stale_slots:
         back = f"goes back to step {budget.complete.step}" if budget.complete else "has none to go back to"

@@ -139,6 +139,8 @@ class Budget:
     misses: int = 0
     """Rounds in a row that have given no complete snapshot."""
     cost: float = 0.0
+    delays: float = 0.0
+    """By how many seconds all its snapshots together have slowed the steps after them."""
     step_seconds: float = 0.0
     interval: int = 0
     told: float = 0.0

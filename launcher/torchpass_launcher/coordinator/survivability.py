@@ -1,11 +1,19 @@
 """Describes the job for `torchpass status`: its nodes, and what the next trouble would do to it."""
 
+from torchpass_hpc.wire.messages import Progress
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator import describe
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node, best_first
-from torchpass_launcher.protocol.status import ExpectedRecovery, Health, NodeStatus, Role, Survivability
+from torchpass_launcher.protocol.status import (
+    ExpectedRecovery,
+    FailureCost,
+    Health,
+    NodeStatus,
+    Role,
+    Survivability,
+)
 
 _WHY_UNPROTECTED = {
     "absent": "the script has not imported torchpass_hpc so far",
@@ -40,6 +48,22 @@ def survivability_of(job: Job, queried: e.JobQueried) -> Survivability | None:
         loss = ExpectedRecovery(loss.rung, loss.text + _NO_KILL)
     failure = _after_failure(job, job.slots[0].world_size > 1, _why_no_snapshot(job))
     return Survivability(_after_drain(job, spares), failure, loss, spares)
+
+
+def failure_cost_of(job: Job, latest: Progress, step_seconds: float | None, now: float) -> FailureCost | None:
+    """None if there is no snapshot to go back to, or no step to redo."""
+    every, budget = latest.snapshot_every, job.budget
+    if not (job.slots and every) or _why_no_snapshot(job) or job.protection().level == "over":
+        return None
+    if isinstance(every, int):
+        steps, interval = latest.finished % every, every
+    elif budget.complete:  # The snapshot may be later than the latest report.
+        steps, interval = max(0, latest.finished - budget.complete.finished), budget.interval
+    else:
+        return None
+    step_seconds = step_seconds or budget.step_seconds
+    seconds = round(steps * step_seconds + max(0.0, now - latest.time), 3) if step_seconds else None
+    return FailureCost(steps, seconds, interval or None)
 
 
 def _node(node: Node) -> NodeStatus:

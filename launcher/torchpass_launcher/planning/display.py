@@ -6,6 +6,8 @@ from rich.table import Table
 
 from torchpass_launcher.config.units import format_duration
 from torchpass_launcher.planning.plan import LEVEL, PUBLISHED_RATE, Forecast, Plan
+from torchpass_launcher.planning.snapshots import BOOKKEEPING_SECONDS, SnapshotEstimate
+from torchpass_launcher.report.views.phrases import duration
 from torchpass_launcher.wording import count
 
 _COLUMNS = ("No\nrestart", "Swaps", "Restarts", "Hours to\nfinish", "Useful\ntime", "Useful\nnode-hours")
@@ -32,6 +34,7 @@ def show(plan: Plan) -> None:
         table.add_row(label, *_cells(each), style="bold" if is_chosen else "")
     console.print(table)
     for line in [
+        *(_snapshot_lines(job.snapshots) if job.snapshots else ()),
         "Assumed:",
         *_rate_lines(plan),
         f"  A swap costs {format_duration(job.swap_seconds)} (--swap-time), "
@@ -39,9 +42,42 @@ def show(plan: Plan) -> None:
         f"  Snapshots add {100 * job.snapshot_overhead:g}% to a step (--overhead).",
         f"  torchrun goes back to a checkpoint, written every {format_duration(job.checkpoint_seconds)} "
         "(--checkpoint-interval).",
+        *(_model_lines(job.snapshots) if job.snapshots else ()),
         "  Nodes fail one at a time, and spares as often as the others.",
     ]:
         console.print(line, soft_wrap=True)
+
+
+def _snapshot_lines(estimate: SnapshotEstimate) -> list[str]:
+    state, cost = _gigabytes(estimate.state_bytes), duration(estimate.cost_seconds)
+    crossing = f"crosses in {duration(estimate.crossing_seconds)}" if estimate.sent_bytes else "is not sent"
+    steps, limit = estimate.interval_steps, "the link" if estimate.is_limited_by_link else "the overhead"
+    interval = f"{count(steps, 'step')} ({duration(steps * estimate.model.step_seconds)})"
+    return [
+        "Snapshots, estimated:",
+        f"  State        {state} a node; a copy costs {cost}, and {crossing}",
+        f"  Interval     {interval}, set by {limit}",
+        f"  Host memory  {_gigabytes(estimate.host_memory_bytes)} a node",
+        f"  A failure    redoes {duration(estimate.mean_redone_seconds)} on average, and at most "
+        f"{duration(estimate.most_redone_seconds)}; a spare fetches for {duration(estimate.fetch_seconds)}",
+        "",
+    ]
+
+
+def _model_lines(estimate: SnapshotEstimate) -> list[str]:
+    model = estimate.model
+    return [
+        "  Each swap and each requeue also redoes the average above.",
+        f"  A parameter has {model.bytes_per_parameter:g} bytes of state (--bytes-per-parameter), "
+        f"and the link carries {_gigabytes(model.link_bytes_per_second)}/s (--link).",
+        f"  A node has {count(model.gpus_per_node, 'GPU')} (--gpus-per-node), "
+        f"and each copies {_gigabytes(model.copy_bytes_per_second)}/s to it (--copy-rate).",
+        f"  Each snapshot also takes {BOOKKEEPING_SECONDS:g} s in Python.",
+    ]
+
+
+def _gigabytes(size: float) -> str:
+    return f"{_figure(size / 1e9)} GB"
 
 
 def _cells(forecast: Forecast) -> list[str]:

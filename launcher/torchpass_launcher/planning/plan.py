@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from torchpass_launcher.errors import UsageError
+from torchpass_launcher.planning.snapshots import SnapshotEstimate
 from torchpass_launcher.report.record import Record
 from torchpass_launcher.wording import count
 
@@ -43,6 +44,8 @@ class Assumptions(Struct, frozen=True, kw_only=True):
     restart_seconds: float
     checkpoint_seconds: float
     """From one of the script's own checkpoints to the next."""
+    snapshots: SnapshotEstimate | None = None
+    """If the model is known."""
 
     @property
     def running_seconds(self) -> float:
@@ -70,10 +73,13 @@ def is_hopeless(job: Assumptions) -> bool:
 
 
 def with_spares(job: Assumptions, spares: int) -> Forecast:
-    """A training node's failure is a swap while a spare is left, and else a requeue that loses no work."""
+    """A training node's failure is a swap while a spare is left, and else a requeue."""
     restarts = expected_requeues(job.nodes, spares, job.wear)
     swaps = max(0.0, job.nodes * job.wear - restarts) if spares else 0.0
-    seconds = job.running_seconds + swaps * job.swap_seconds + restarts * job.restart_seconds
+    redone = job.snapshots.mean_redone_seconds if job.snapshots else 0.0
+    seconds = (
+        job.running_seconds + swaps * (job.swap_seconds + redone) + restarts * (job.restart_seconds + redone)
+    )
     return _forecast(job, spares, chance_to_last(job.nodes, spares, job.wear), swaps, restarts, seconds)
 
 

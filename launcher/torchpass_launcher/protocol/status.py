@@ -28,6 +28,16 @@ class ExpectedRecovery(Struct, frozen=True):
         return self.rung in ("live_swap", "warm_restart")
 
 
+class FailureCost(Struct, frozen=True):
+    """The work since the latest complete snapshot, which a failure would redo."""
+
+    steps: int
+    seconds: float | None
+    """None until the job's pace is known."""
+    interval_steps: int | None
+    """None until the job has chosen one."""
+
+
 class Survivability(Struct, frozen=True):
     drain: ExpectedRecovery
     worker_failure: ExpectedRecovery

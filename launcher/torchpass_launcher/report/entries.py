@@ -20,6 +20,9 @@ class Sample(Struct, gc=False):
     time: _Seconds
     step: int
     is_absolute: bool = False
+    protection_seconds: _Seconds | None = None
+    """Since the sample before. The first release had neither this nor `uses_gpu`."""
+    uses_gpu: bool | None = None
 
 
 class Heading(Struct, gc=False):
@@ -62,6 +65,7 @@ class Event(Heading, gc=False):
     phases: dict[str, _Seconds] | None = None
     status: int | None = None
     ended_by: str | None = None
+    has_gpus: bool | None = None
 
     def __post_init__(self) -> None:
         """The first release had these facts only in the text, which was then worded so."""

@@ -49,6 +49,14 @@ class Launch:
     ending: Event | None = None
     has_asked_for_requeue: bool = False
     stored_step: int | None = None
+    protection_seconds: float | None = None
+    uses_gpu: bool | None = None
+    """As the workers say."""
+
+    @property
+    def has_gpus(self) -> bool | None:
+        """None if the record does not tell. A script without the library says nothing, but its nodes do."""
+        return self.ending.has_gpus if self.uses_gpu is None and self.ending else self.uses_gpu
 
     @property
     def is_requeued(self) -> bool:
@@ -102,6 +110,11 @@ class History:
         self.timeline.close(now)
 
     def _take_sample(self, sample: Sample) -> None:
+        if (launch := self.launch) and sample.protection_seconds is not None:
+            launch.protection_seconds = (launch.protection_seconds or 0.0) + max(
+                0.0, sample.protection_seconds
+            )
+            launch.uses_gpu = launch.uses_gpu or sample.uses_gpu
         # A new coordinator hears the latest again, and one that wakes up may write an old one.
         if self.launch and not self.launch.ending and sample.time > self._sampled_at:
             self._sampled_at, self.launch_seen_at = sample.time, max(sample.time, self.launch_seen_at)

@@ -9,9 +9,9 @@ from itertools import chain
 from msgspec import Struct
 
 from torchpass_launcher.config.settings import MINUTE
-from torchpass_launcher.protocol.status import NodeStatus, Survivability
+from torchpass_launcher.protocol.status import FailureCost, NodeStatus, Survivability
 from torchpass_launcher.report.downtime import Interruption, Outcome
-from torchpass_launcher.report.record import CHECKPOINT_INTERVAL, History, Record, State
+from torchpass_launcher.report.record import CHECKPOINT_INTERVAL, History, Launch, Record, State
 
 VERSION = 1
 TARGET = 0.9
@@ -81,14 +81,21 @@ class Figures(Struct, frozen=True, kw_only=True):
     repeated_seconds: float
     is_repeated_estimated: bool
     downtime_seconds: float
+    protection_seconds: float | None
+    """None if no launch has it on record. It is then a part of the useful time."""
+    is_protection_partial: bool
+    """Whether some launches have it on record, and others not."""
     interruptions: int
     lost_no_progress: int
     lost_no_progress_share: float | None
     meets_target: bool | None
     steps_redone: int | None
     """None if that is not known of every interruption."""
+    has_gpus: bool | None
+    """None if the record does not tell. Each rank is then taken to have had one."""
     gpu_hours_saved: float
     gpu_hours_idle: float
+    gpu_hours_protection: float
     gpu_hours_net: float
 
 
@@ -183,23 +190,51 @@ def _figures(records: Sequence[Record], assumptions: Assumptions, target: float)
     repeated, downtime = sum(each.repeated for each in booked), sum(each.downtime for each in booked)
     redone = [each.steps_redone for each in booked if each.counts]
     share = redone.count(0) / len(redone) if redone else None
-    saved = sum(each.gpus * _saved(each, assumptions) for each in booked) / _HOUR
-    idle = sum(idle_gpu_seconds(history) for history, _ in histories) / _HOUR
+    launches = [launch for history, _ in histories for launch in history.launches]
+    is_known = {launch.protection_seconds is not None for launch in launches}
+    costs = {history: _protection(history, ended) for history, ended in histories}
+    protection = sum(seconds for each in costs.values() for seconds in each)
+    on_gpus = [history for history in costs if _has_gpus(history.launches) is not False]
+    saved = (
+        sum(each.gpus * _saved(each, assumptions) for job in on_gpus for each in job.interruptions) / _HOUR
+    )
+    idle = sum(map(idle_gpu_seconds, on_gpus)) / _HOUR
+    spent = (
+        sum(each.gpus * cost for job in on_gpus for each, cost in zip(job.launches, costs[job], strict=True))
+        / _HOUR
+    )
     return Figures(
         wall_seconds=round(wall, 4),
-        useful_seconds=round(max(0.0, wall - repeated - downtime), 4),
+        useful_seconds=round(max(0.0, wall - repeated - downtime - protection), 4),
         repeated_seconds=round(repeated, 4),
         is_repeated_estimated=any(each.is_estimated for each in booked),
         downtime_seconds=round(downtime, 4),
+        protection_seconds=round(protection, 4) if True in is_known else None,
+        is_protection_partial=len(is_known) > 1,
         interruptions=len(redone),
         lost_no_progress=redone.count(0),
         lost_no_progress_share=share,
         meets_target=None if share is None else round(share, 9) >= round(target, 9),
         steps_redone=None if None in redone else sum(filter(None, redone)),
+        has_gpus=_has_gpus(launches),
         gpu_hours_saved=round(saved, 6),
         gpu_hours_idle=round(idle, 6),
-        gpu_hours_net=round(saved - idle, 6),
+        gpu_hours_protection=round(spent, 6),
+        gpu_hours_net=round(saved - idle - spent, 6),
     )
+
+
+def _protection(history: History, ended: float) -> list[float]:
+    """For each launch. What it cost the steps that were lost is a part of the repeated compute."""
+    costs = [launch.protection_seconds or 0.0 for launch in history.launches]
+    trained = ended - history.began - history.gaps - sum(each.downtime for each in history.interruptions)
+    lasting = max(0.0, trained - sum(each.repeated for each in history.interruptions))
+    return [cost * lasting / max(trained, sum(costs)) if cost else 0.0 for cost in costs]
+
+
+def _has_gpus(launches: Sequence[Launch]) -> bool | None:
+    told = {launch.has_gpus for launch in launches}
+    return True if True in told else False if told == {False} else None
 
 
 def _failing_nodes(records: Sequence[Record]) -> list[FailingNode]:
@@ -241,6 +276,8 @@ class Overview(Struct, frozen=True, kw_only=True):
     steps_per_second: float | None
     nodes: tuple[NodeStatus, ...]
     survives: Survivability | None
+    failure_cost: FailureCost | None
+    protection_share: float | None
     interruptions: int
     downtime_seconds: float
     last_interruption: InterruptionLine | None
@@ -268,6 +305,8 @@ def overview_of(record: Record) -> Overview:
         steps_per_second=status.steps_per_second if status else None,
         nodes=_nodes(record),
         survives=status.survives if status and record.is_running else None,
+        failure_cost=status.failure_cost if status and record.is_running else None,
+        protection_share=status.protection_share if status and record.is_running else None,
         interruptions=len(booked),
         downtime_seconds=round(sum(each.downtime for each in history.interruptions), 4),
         last_interruption=line_of(booked[-1]) if booked else None,

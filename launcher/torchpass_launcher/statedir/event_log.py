@@ -94,12 +94,14 @@ class ProgressLog(RecordFile):
         self._latest: Progress | None = None
         self._is_written = True
         self._due_at = 0.0
+        self._cost = self._written_cost = 0.0
 
-    def add(self, progress: Progress) -> None:
+    def add(self, progress: Progress, cost: float) -> None:
+        """`cost` is that of protection so far. A line has what has been added since the line before."""
         has_gone_back = self._latest is not None and progress.step <= self._latest.step
         if has_gone_back:
             self._write_latest()
-        self._latest, self._is_written = progress, False
+        self._latest, self._is_written, self._cost = progress, False, round(cost, 6)
         if has_gone_back or progress.time >= self._due_at:
             self._write_latest()
             gap = min(_LONGEST_GAP, (progress.time - self._began) * _GAP_FOR_EACH_SECOND)
@@ -114,4 +116,6 @@ class ProgressLog(RecordFile):
         if (latest := self._latest) and not self._is_written:
             self._is_written = True
             entry = {"time": round(latest.time, 4), "step": latest.step, "is_absolute": latest.is_absolute}
+            added, self._written_cost = round(self._cost - self._written_cost, 6), self._cost
+            entry |= {"protection_seconds": added, "uses_gpu": latest.uses_gpu}
             self.write(json.dumps({"version": PROGRESS_VERSION} | entry))

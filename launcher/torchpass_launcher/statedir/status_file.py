@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from torchpass_launcher.files import replace_file
-from torchpass_launcher.protocol.status import NodeStatus, Survivability
+from torchpass_launcher.protocol.status import FailureCost, NodeStatus, Survivability
 from torchpass_launcher.statedir.event_log import Decoder
 
 VERSION = 1
@@ -31,6 +31,9 @@ class Status(Struct, frozen=True, kw_only=True):
     steps_per_second: float | None
     nodes: tuple[NodeStatus, ...]
     survives: Survivability | None
+    failure_cost: FailureCost | None = None
+    protection_share: float | None = None
+    """Of the time since this coordinator first heard of a step."""
 
 
 def write_status(state_dir: Path, status: Status) -> None:

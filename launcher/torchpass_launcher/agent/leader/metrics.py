@@ -55,6 +55,13 @@ class _Job(Collector):
             for trouble in ("drain", "worker_failure", "node_loss")
         }
         yield self._family("survives", "1 if training would go on from memory.", ["trouble"], covered)
+        yield self._one(
+            "protection_ratio", "The share of the time that protection takes.", status.protection_share
+        )
+        if is_running and (cost := status.failure_cost):
+            yield self._one("failure_cost_steps", "Since the latest complete snapshot.", cost.steps)
+            yield self._one("failure_cost_seconds", "Of training since that snapshot.", cost.seconds)
+            yield self._one("snapshot_interval_steps", "From one to the next.", cost.interval_steps)
 
     def _counters(self) -> Iterator[Metric]:
         booked = self.interruptions

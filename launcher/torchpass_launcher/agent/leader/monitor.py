@@ -4,6 +4,7 @@ The state machine knows none of this, and nothing here is waited for until the j
 """
 
 import asyncio
+import math
 import re
 import time
 from collections import deque
@@ -102,6 +103,8 @@ class StepRate:
     def __init__(self) -> None:
         self.latest: m.Progress | None = None
         self.steps_per_second: float | None = None
+        self.step_seconds: float | None = None
+        """Of an optimizer's step, which may take several iterations."""
         self._source = ""
         self._recent: deque[m.Progress] = deque()
         self._restarted_at = 0.0
@@ -122,11 +125,32 @@ class StepRate:
             recent.popleft()
         if len(recent) > 1:
             self.steps_per_second = (progress.step - recent[0].step) / (progress.time - recent[0].time)
+        if (finished := progress.finished - recent[0].finished) > 0:
+            self.step_seconds = (progress.time - recent[0].time) / finished
         return True
 
     def restart(self, now: float) -> None:
         """Training goes on after a pause, perhaps from an earlier step."""
         self._restarted_at = now
+
+
+class ProtectionCost:
+    """Adds up what the reporting ranks' processes have spent on protection. All wait for the slowest."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.since: float | None = None
+        self._sources: dict[str, tuple[float, float]] = {}
+        """By node: the latest count, and what to add to it."""
+
+    def take(self, node: str, progress: m.Progress) -> None:
+        """A new process counts from 0, and an earlier coordinator has recorded what came before."""
+        count = progress.protection_seconds
+        before, offset = self._sources.get(node, (math.inf, 0.0))
+        offset = self.seconds - count if count < before else offset
+        self._sources[node] = count, offset
+        self.seconds = max(self.seconds, count + offset)
+        self.since = progress.time if self.since is None else self.since
 
 
 class Monitor:
@@ -145,6 +169,7 @@ class Monitor:
         self._events = EventLog(run.state_dir)
         self._progress = ProgressLog(run.state_dir)
         self._step_rate = StepRate()
+        self._cost = ProtectionCost()
         self._steps = StepNotes(assignment)
         settings = assignment.settings.monitoring
 
@@ -164,8 +189,9 @@ class Monitor:
         """With no message: its connection has closed, which a death does at once."""
         now = time.time()
         if type(message) is m.Progress:
+            self._cost.take(node, message)
             if self._step_rate.take(node, message):
-                self._progress.add(message)
+                self._progress.add(message, self._cost.seconds + self._job.budget.delays)
                 self._steps.note(message.step, message.is_absolute)
         elif type(message) is p.AgentStatus and message.protection.level == "over":
             self._steps.circumstances |= {"left its loop"}
@@ -253,7 +279,7 @@ class Monitor:
         self._console.say(text, "warning")
 
     def _status(self, interval: float) -> Status:
-        job, latest = self._job, self._step_rate.latest
+        job, latest, pace = self._job, self._step_rate.latest, self._step_rate.step_seconds
         return Status(
             job=self._assignment.job_id,
             coordinator=job.host,
@@ -266,7 +292,15 @@ class Monitor:
             steps_per_second=self._step_rate.steps_per_second,
             nodes=survivability.nodes_of(job),
             survives=survivability.survivability_of(job, self._queried),
+            failure_cost=survivability.failure_cost_of(job, latest, pace, time.time()) if latest else None,
+            protection_share=self._protection_share(),
         )
+
+    def _protection_share(self) -> float | None:
+        latest, since = self._step_rate.latest, self._cost.since
+        if not (latest and since and latest.time > since):
+            return None
+        return round(min(1.0, (self._cost.seconds + self._job.budget.delays) / (latest.time - since)), 6)
 
     def _phase(self) -> StatusPhase:
         job = self._job
@@ -288,6 +322,8 @@ class Monitor:
                     "earlier_launch_seen_at": self._predecessor_seen_at(),
                     "spare_gpus": assignment.spare_gpus,
                 }
+            case "job_ended" if self._job.nodes:
+                return {"has_gpus": any(node.health.has_gpus for node in self._job.nodes.values())}
             case "move_cancelled":
                 attempt, since = self._paused
                 return {"pause_seconds": round(now - since, 4) if attempt == self._job.attempt else 0.0}

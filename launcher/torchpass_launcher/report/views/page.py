@@ -52,7 +52,7 @@ ul { margin: 6px 0 0; padding-left: 20px; }
 .useful, .training { --own: var(--blue); }
 .repeated, .move { --own: var(--amber); }
 .downtime, .failure, .lost { --own: var(--red); }
-.vacated, .cancelled { --own: var(--grey); }
+.protection, .vacated, .cancelled { --own: var(--grey); }
 .spare { --own: var(--pale); }
 .scroll { overflow-x: auto; }
 svg { display: block; width: 100%; min-width: 760px; }
@@ -186,12 +186,11 @@ def _figures(figures: Figures, target: float) -> Markup:
             phrases.lossless(figures, target),
             verdict,
         ),
-        _tile(
-            "GPU-hours saved",
-            phrases.gpu_hours(figures.gpu_hours_net),
-            phrases.savings(figures),
-        ),
     ]
+    if figures.has_gpus is not False:
+        tiles.append(
+            _tile("GPU-hours saved", phrases.gpu_hours(figures.gpu_hours_net), phrases.savings(figures))
+        )
     bar = (tag("div", class_=name.split()[0], style=f"width: {part:.3%}") for name, part, _ in split)
     legend = _legend((name.split()[0], f"{name} {words}") for name, _, words in split)
     return tag("div", tag("div", tiles, class_="tiles"), tag("div", bar, class_="split"), legend)

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Iterable, Sequence
 
+from torchpass_launcher.protocol.status import FailureCost
 from torchpass_launcher.report.summary import FailingNode, Figures, InterruptionLine, JobSummary, Summary
 from torchpass_launcher.wording import count, names
 
@@ -107,11 +108,16 @@ def time_split(figures: Figures) -> list[tuple[str, float, str]]:
         "useful compute": figures.useful_seconds,
         "repeated compute": figures.repeated_seconds,
         "downtime": figures.downtime_seconds,
+        "protection": figures.protection_seconds,
     }
     split = []
     for name, seconds in parts.items():
+        if seconds is None:
+            split.append((name, 0.0, "unknown, and counted as useful"))
+            continue
         share = seconds / figures.wall_seconds if figures.wall_seconds else 0.0
-        about = "~" if figures.is_repeated_estimated and name != "downtime" else ""
+        about = "~" if figures.is_repeated_estimated and name.endswith("compute") else ""
+        about = "at least " if figures.is_protection_partial and name == "protection" else about
         split.append((name, share, f"{about}{duration(seconds)} ({percent(share)})"))
     return split
 
@@ -129,22 +135,33 @@ def lossless(figures: Figures, target: float) -> str:
     return f"{words}. {who} redid {count(figures.steps_redone, 'step')}"
 
 
+def failure_cost(cost: FailureCost) -> str:
+    steps = count(cost.steps, "finished step") if cost.steps else "no finished step"
+    return steps if cost.seconds is None else f"{steps}, and about {duration(cost.seconds)} of work in all"
+
+
 def savings(figures: Figures) -> str:
     saved, idle = gpu_hours(figures.gpu_hours_saved), gpu_hours(figures.gpu_hours_idle)
-    return f"{saved} against checkpoint restart, less {idle} in idle spares"
+    spent = (
+        f" and {gpu_hours(figures.gpu_hours_protection)} in protection" if figures.protection_seconds else ""
+    )
+    return f"{saved} against checkpoint restart, less {idle} in idle spares{spent}"
 
 
 def assumptions(summary: Summary) -> list[str]:
     interval, restart = summary.assumptions.checkpoint_interval_seconds, summary.assumptions.restart_seconds
-    return [
+    counting = [
         "An interruption lost no progress if no step was redone. An announced move redoes none. "
         "A failure goes back to the latest snapshot, which may be a step or more behind.",
+    ]
+    comparison = [
         f"Without torchpass the job would write a checkpoint every {duration(interval)} "
         f"(--checkpoint-interval), and a restart would take {duration(restart)} (--restart-time).",
         "A failure would cost it a restart and half an interval, or the time since the interruption before "
         "if that is less. A drain would cost it only a restart.",
-        "Each rank has one GPU. What snapshots and checkpoints cost a step is left out.",
+        "Each rank has one GPU. What the script's checkpoints cost is left out.",
     ]
+    return counting if summary.totals.has_gpus is False else counting + comparison
 
 
 def job_row(job: JobSummary) -> tuple[str, ...]:
@@ -156,7 +173,7 @@ def job_row(job: JobSummary) -> tuple[str, ...]:
         percent(time_split(figures)[0][1]),
         str(figures.interruptions),
         str(figures.lost_no_progress),
-        gpu_hours(figures.gpu_hours_net),
+        "-" if figures.has_gpus is False else gpu_hours(figures.gpu_hours_net),
     )
 
 

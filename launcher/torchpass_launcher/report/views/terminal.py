@@ -56,17 +56,15 @@ def _job(job: JobSummary, target: float, width: int) -> Iterator[RenderableType]
 
 def _figures(figures: Figures, target: float) -> RenderableType:
     style = {True: "green", False: "yellow", None: ""}[figures.meets_target]
-    return facts(
-        [
-            ("Wall clock", text(phrases.duration(figures.wall_seconds))),
-            *((f"  {name}", text(words)) for name, _, words in phrases.time_split(figures)),
-            ("No progress lost", text(phrases.lossless(figures, target), style)),
-            (
-                "GPU-hours saved",
-                text(f"{phrases.gpu_hours(figures.gpu_hours_net)} net: {phrases.savings(figures)}"),
-            ),
-        ]
-    )
+    pairs = [
+        ("Wall clock", text(phrases.duration(figures.wall_seconds))),
+        *((f"  {name}", text(words)) for name, _, words in phrases.time_split(figures)),
+        ("No progress lost", text(phrases.lossless(figures, target), style)),
+    ]
+    if figures.has_gpus is not False:
+        net = phrases.gpu_hours(figures.gpu_hours_net)
+        pairs.append(("GPU-hours saved", text(f"{net} net: {phrases.savings(figures)}")))
+    return facts(pairs)
 
 
 def _interruptions(lines: Sequence[InterruptionLine], width: int) -> RenderableType:
@@ -91,7 +89,7 @@ def render_status(overview: Overview, now: float) -> Group:
     if overview.nodes:
         parts += ["", table(("Node", "Role", "Ranks", "Health", "Note"), _rows(overview.nodes))]
     if overview.survives:
-        parts += ["", facts(_expectations(overview.survives))]
+        parts += ["", facts([*_expectations(overview.survives), *_costs(overview)])]
     return Group(*parts)
 
 
@@ -157,6 +155,15 @@ def _expectations(survivability: Survivability) -> Iterator[tuple[str, Text]]:
     yield "If a node is drained", _expected(survivability.drain)
     yield "If a worker fails", _expected(survivability.worker_failure)
     yield "If a node is lost", _expected(survivability.node_loss)
+
+
+def _costs(overview: Overview) -> Iterator[tuple[str, Text]]:
+    if cost := overview.failure_cost:
+        yield "A failure now redoes", text(phrases.failure_cost(cost))
+        if steps := cost.interval_steps:
+            yield "Snapshots", text("at every step" if steps == 1 else f"every {steps} steps")
+    if overview.protection_share is not None:
+        yield "Protection takes", text(f"{phrases.percent(overview.protection_share)} of the time")
 
 
 def _expected(expected: ExpectedRecovery) -> Text:

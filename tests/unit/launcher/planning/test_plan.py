@@ -114,11 +114,42 @@ def test_the_extremes_have_answers(plan):
         ("--confidence 1", "percentage"),
         ("--failure-rate -1", "1,000 node-days"),
         ("--failure-rate 1e6", "too many to hold spares for"),
+        ("--parameters 8B", "also needs --layout and --step-time"),
+        ("--parameters 8GB", "count of parameters"),
+        ("--link 100Gbit", "gigabytes a second"),
+        ("--parameters 8B --layout ddp --step-time 1 --overhead 0", "no time for a snapshot"),
         ("--from absent", "no record of a job 'absent'"),
     ],
 )
 def test_bad_input_is_named(plan, option, told):
     assert told in plan(f"--nodes 8 --hours 24 {option}", status=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "gigabytes", "interval", "redone"),
+    [
+        ("--nodes 4 --layout fsdp2", 96, 8, 12 + 2.4),
+        ("--nodes 4 --layout fsdp2 --link 0.5", 96, 17, 25.5 + 48),
+        ("--nodes 4 --layout fsdp2 --overhead 0.1", 96, 74, 111 + 2.4),
+        ("--nodes 4 --layout hsdp --link 0.5", 192, 20, 30),
+        ("--nodes 1 --layout fsdp2", 192, 20, 30),
+    ],
+)
+def test_the_interval_pays_for_a_snapshot_and_lets_it_cross(plan, options, gigabytes, interval, redone):
+    """96 GB of state. A node's 24 GB cost 0.22 s, and all of it 0.58 s."""
+    found = plan(f"--hours 24 --parameters 8B --step-time 3 {options} --json")["assumptions"]["snapshots"]
+    figures = found["host_memory_bytes"] / 1e9, found["interval_steps"], found["mean_redone_seconds"]
+    assert figures == pytest.approx((gigabytes, interval, redone))
+
+
+def test_the_work_that_a_failure_redoes_is_in_the_time_to_finish(plan):
+    job = "--nodes 4 --hours 2400 --json"
+    rows = (
+        plan(f"{job} {model}")["torchpass"][1] for model in ("", "--parameters 8B --layout ddp --step-time 3")
+    )
+    without, known = rows
+    added = 3600 * (known["hours_to_finish"] - without["hours_to_finish"])
+    assert added == pytest.approx(30 * (known["swaps"] + known["restarts"])) and added > 0
 
 
 def record(directory, *events):
