@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -54,10 +55,10 @@ class Process:
         assert not error, error
         return result
 
-    def snapshot(self, step):
+    def snapshot(self, step, retained=None):
         """Returns what a rollback to it needs."""
         code = "guard.end_setup(); result = repr((guard.flush(), guard.capture(False)))"
-        return step, self(f"{code}; guard.mark((0, {step}))")
+        return step, self(f"{code}; guard.mark((0, {step}), {retained and (0, retained[0])}, {step})")
 
     def park(self):
         self("guard.park()")
@@ -71,7 +72,7 @@ class Process:
     def restore(self, snapshot):
         obstacle = self.roll_back(snapshot)
         assert not obstacle, obstacle
-        self(f"guard.go_on({snapshot[1]}[0]); guard.mark((0, {snapshot[0]}))")
+        self(f"guard.go_on({snapshot[1]}[0]); guard.mark((0, {snapshot[0]}), None, {snapshot[0]})")
 
     def kill(self):
         self.process.kill()
@@ -99,6 +100,14 @@ class Job:
 
     def lose_node(self):
         self.close()
+
+    def requeue(self):
+        self.close()
+        self.run += "+"
+
+    def resume(self):
+        self.requeue()
+        self.setup = shutil.copytree(self.setup, self.setup.parent.with_name(self.run) / "setup")
 
     def start(self, origin="fresh", rank=0, **variables):
         if origin == "fresh" and rank in self._memory:

@@ -169,14 +169,21 @@ def is_mapped(address: int) -> bool:
     return bool(_guard and _guard.library.native.tp_is_mapped(address))
 
 
-def mark(boundary: tuple[int, int] | None, retained: tuple[int, int] | None = None) -> None:
+def mark(boundary: tuple[int, int] | None, retained: tuple[int, int] | None = None, step: int = 0) -> None:
     """A rollback to the snapshot at that boundary undoes what follows. With None, no rollback does.
 
-    `retained` is an older snapshot that the job may still go back to.
+    `retained` is the oldest snapshot that the job may still go back to. `step` counts the optimizer's steps.
     """
     if _guard:
+        _guard.library.shared.step = step
         _guard.changes.retained = changes.number(retained) if retained else None
         _guard.mark(boundary)
+
+
+def begin_task() -> None:
+    """On a pool's thread. However old that is, a step that runs again gives it the task again."""
+    if _guard:
+        _guard.library.native.tp_begin_task()
 
 
 def park() -> None:

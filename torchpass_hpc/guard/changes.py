@@ -1,6 +1,7 @@
 """The journal of what training has done to files, as native/journal.c makes it.
 
     v1/changes/RANK/TIME-SNAPSHOT-NODE-LAUNCH-RUN   a segment: records, from that snapshot on
+    v1/changes/RANK/pruned                          the latest snapshot after which records have been deleted
     v1/changes/rollbacks/NAME.json                  which records a rollback has undone
 
 A snapshot is named by its boundary, as one number.
@@ -17,11 +18,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-ROLLBACKS = "rollbacks"
+ROLLBACKS, PRUNED = "rollbacks", "pruned"
 IS_LOST, IS_LINK, IS_MAPPED, IS_READ = 1, 2, 8, 16
 """The last means that the writer could read the file too."""
 
 _HEADER = struct.Struct("8I6q")
+_ON_SCRIPTS_THREAD = 2**63 - 1
 
 
 class Kind(enum.IntEnum):
@@ -35,6 +37,7 @@ class Kind(enum.IntEnum):
     RMDIR = 8
     RENAME = 9
     SNAPSHOT = 10
+    """No change. It only says that the rank had got so far at that time."""
 
 
 class Segment(NamedTuple):
@@ -60,6 +63,7 @@ class Change:
     kind: Kind
     flags: int
     mode: int
+    step: int
     snapshot: int
     """The latest before it."""
     born: int
@@ -109,8 +113,8 @@ def parse(segment: Segment, data: bytes, since: int = 0) -> Iterator[Change]:
     """From that snapshot on, and up to a record that its writer did not finish."""
     place = 0
     while place + _HEADER.size <= len(data):
-        kind, flags, mode, *sizes, _, snapshot, born, time, offset, length, file_size = _HEADER.unpack_from(
-            data, place
+        kind, flags, mode, *sizes, step, snapshot, born, time, offset, length, file_size = (
+            _HEADER.unpack_from(data, place)
         )
         if snapshot < since:
             place += _HEADER.size + sum(sizes)
@@ -121,7 +125,7 @@ def parse(segment: Segment, data: bytes, since: int = 0) -> Iterator[Change]:
         if end > len(data) or not Kind.APPEND <= kind <= Kind.SNAPSHOT:
             return
         path, other = map(os.fsdecode, parts[:2])
-        numbers = (flags, mode, snapshot, born, time, offset, length, file_size)
+        numbers = (flags, mode, step, snapshot, born, time, offset, length, file_size)
         yield Change(segment, place, Kind(kind), *numbers, path, other, *parts[2:])
         place = end
 
@@ -153,12 +157,35 @@ def standing(folder: Path, snapshot: int, rank: str | None = None) -> list[Chang
     return sorted(found, key=lambda each: each.time)
 
 
+def kept_earlier(folder: Path, changes: list[Change]) -> set[Change]:
+    """Those that a rollback has looked at, and left."""
+    kept = [(set(each["kept"]), each.get("snapshot", 0)) for each in rollbacks(folder)] if changes else []
+    return {
+        each
+        for each in changes
+        if any(each.segment.name in names and each.snapshot >= at for names, at in kept)
+    }
+
+
+def pruned_until(folder: Path, rank: str = "*") -> int:
+    found = [-1]
+    for path in folder.glob(f"{rank}/{PRUNED}"):
+        with suppress(OSError, ValueError):
+            found.append(int(path.read_text()))
+    return max(found)
+
+
 def unfinished(folder: Path) -> list[Change]:
-    """What each rank has done since its latest snapshot. A file among these may be half written."""
+    """What each rank has done in its last step, or lately in the background. It may be half written."""
     earlier, found = rollbacks(folder), []
     for own in segments(folder).values():
-        latest = _not_undone(own[-1], earlier)
-        found += [each for each in latest if each.snapshot == latest[-1].snapshot]
+        if not (latest := _not_undone(own[-1], earlier)):
+            continue
+        last = latest[-1]
+        if len(own) > 1 and own[-1].snapshot == last.snapshot:
+            latest += _not_undone(own[-2], earlier)
+        latest = [each for each in latest if each.snapshot == last.snapshot]
+        found += [each for each in latest if each.step == last.step or each.born != _ON_SCRIPTS_THREAD]
     return sorted(found, key=lambda each: each.time)
 
 

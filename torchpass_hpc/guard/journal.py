@@ -13,18 +13,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchpass_hpc.guard import changes, deadline, lost_node, undoing
+from torchpass_hpc.guard import changes, deadline, earlier_runs, lost_node, undoing
 from torchpass_hpc.guard.changes import ROLLBACKS, Change, Kind, Segment
 from torchpass_hpc.guard.disks import Disks
 from torchpass_hpc.guard.library import NO_SNAPSHOT, Flag, Library
+from torchpass_hpc.guard.repeats import Repeats
 from torchpass_hpc.guard.spool import Spool
 from torchpass_hpc.guard.trash import Trash
+from torchpass_hpc.setup import process
 from torchpass_hpc.setup.journal import digest
 from torchpass_hpc.wire import shared_memory
 
 _SEGMENT_SECONDS = 60
 _KEPT_SECONDS = 3600
-"""A snapshot on disk may be that much older than the job's last step."""
+"""Beyond what the snapshots in memory need. One on disk may be older than those."""
 _KEPT_SNAPSHOTS = 3
 _POLL_INTERVAL = 0.005
 _SEGMENT_KILOBYTES, _KEPT_BYTES = 16 << 10, 64 << 20
@@ -39,7 +41,7 @@ class ChangeJournal:
 
     def __init__(self, library: Library, disks: Disks, setup_folder: Path, rank: str, run: str) -> None:
         self.folder = setup_folder / "v1" / "changes"
-        self.repeats: dict[str, tuple[bytes, bool]] = {}
+        self.repeats = Repeats(library)
         self.spool_descriptor: int | None = None
         self.retained: int | None = None
         self._library, self._disks, self._rank = library, disks, rank
@@ -48,7 +50,6 @@ class ChangeJournal:
         self._snapshots: deque[int] = deque(maxlen=_KEPT_SNAPSHOTS)
         self._segment_began = 0.0
         self._opens = 0
-        self._repeats_until = NO_SNAPSHOT
         self._has_written = False
         shared = library.shared
         shared.journal = os.fsencode(self.folder / rank)
@@ -76,8 +77,7 @@ class ChangeJournal:
         assert self._spool
         if snapshot not in self._snapshots:
             self._snapshots.append(snapshot)
-        if shared.repeats and snapshot > self._repeats_until:
-            self._expect({}, [], [])
+        self.repeats.mark(snapshot)
         native.tp_mark(snapshot)
         is_old = shared.journalled and time.monotonic() - self._segment_began > _SEGMENT_SECONDS
         is_old = is_old or shared.journalled > _SEGMENT_KILOBYTES
@@ -87,12 +87,12 @@ class ChangeJournal:
             self._opens = shared.opens
             if shared.journalled or is_old:
                 native.tp_note_snapshot()
-        self.trash.prune(self._oldest())
+        self.trash.prune(snapshot, self._wanted())
 
     def capture(self, has_open_files: bool, is_pausing: bool) -> Saved | None:
         """What a process on another node needs to know about this one's writes. Plain values."""
         shared = self._library.shared
-        self._has_written |= bool(shared.journalled)
+        self._has_written |= bool(shared.journalled or shared.repeats)
         if not (self._has_written or has_open_files):
             return None
         return {
@@ -105,6 +105,7 @@ class ChangeJournal:
             "is_behind": bool(shared.failure),
             "noted_at": time.time_ns() if shared.journalled else 0,
             "ends": lost_node.file_ends(self._library),
+            "repeats": self.repeats.capture(),
         }
 
     def flush(self) -> None:
@@ -123,6 +124,7 @@ class ChangeJournal:
         """
         self._segment_began = 0.0
         self._snapshots.clear()
+        self.trash.forget_snapshots()
         self._has_written |= bool(saved)
         self._library.shared.does_more |= bool(saved and saved["does_more"])
         self._library.native.tp_forget_recent()
@@ -134,7 +136,7 @@ class ChangeJournal:
         unnoted = lost if lost and lost["run"] == self._run and not self._has_all_notes(lost) else None
         if unnoted and (unnoted["does_more"] or lost_node.later_lines(unnoted["ends"], is_gone) is None):
             return f"its lost node's last changes to files are unknown, as {_UNNOTED}. {_WAY_OUT}"
-        if self._library.shared.gap >= snapshot:
+        if self._library.shared.gap >= snapshot or self._spool.has_gap_since(snapshot):
             return f"a change to a file could not be noted, for want of memory or descriptors. {_WAY_OUT}"
         reports = []
         if changes.segments(self.folder):
@@ -145,12 +147,15 @@ class ChangeJournal:
             if any(each.snapshot >= snapshot for each in local):
                 reports.append(self._undo(f"{name}-{self._rank}", local, snapshot))
         reports.append(self._undo("", self._only_in_spool(snapshot), snapshot))
-        self._repeats_until = max(each["until"] for each in reports)
-        lines = sorted(tuple(line) for each in reports for line in each["lines"].get(self._rank, ()))
+        if expected := saved and saved.get("repeats"):
+            reports.append(_report([], undoing.Outcome(), snapshot) | expected)
+            reports[-1]["lines"] = {self._rank: expected["lines"]}
+        until = max(each["until"] for each in reports), max(each["step"] for each in reports)
+        lines = [tuple(line) for each in reports for line in each["lines"].get(self._rank, ())]
         if later := unnoted and lost_node.later_lines(unnoted["ends"], is_gone):
             lines = [each for each in lines if each[0] not in later]
             lines += [(path, *span, False) for path, span in later.items()]
-            self._repeats_until = sys.maxsize  # Nobody knows how far the rank had got.
+            until = sys.maxsize, 0  # Nobody knows how far the rank had got.
         names = [path for each in reports for path in each["names"]]
         obstacles = [
             f"the changes to {path} cannot be undone, as {why}"
@@ -159,8 +164,12 @@ class ChangeJournal:
         ]
         if lost and not obstacles:
             obstacles.append(lost_node.repair(lost["ends"], lambda path: path in names or is_gone(path)))
-        self._expect(_read_lines(lines), names, [path for each in reports for path in each["folders"]])
-        return f"{obstacles[0]}. {_WAY_OUT}" if any(obstacles) else ""
+        for path in (path for each in reports for path in each["folders"]):
+            self._library.set(path, Flag.UNDONE)
+        too_long = self.repeats.expect(lines, names, until)
+        if not saved or saved["launch"] == self._launch:
+            obstacles += (f"too many lines would be written to {path} a second time" for path in too_long)
+        return next((f"{each}. {_WAY_OUT}" for each in obstacles if each), "")
 
     def _has_lost_memory(self, saved: Saved, snapshot: int) -> bool:
         """Whether the rank has written on since the snapshot, on a node that cannot be asked."""
@@ -226,36 +235,53 @@ class ChangeJournal:
         """
         if not (due := [each for each in standing if each.snapshot >= snapshot]):
             return _report([], undoing.Outcome(), snapshot)
-        # Between two runs the user has seen the files. Another launch may not even write to the same ones,
-        # but a replay cannot be told to expect rows.
-        reach: undoing.Reach = "logs" if any(each.segment.run != self._run for each in due) else "all"
-        if is_resumed := any(each.segment.launch != self._launch for each in due):
-            reach = "databases"
+        earlier = [each for each in due if each.segment.run != self._run]
+        left = changes.kept_earlier(self.folder, earlier)
+        reach, doubts = self._judge([each for each in earlier if each not in left], snapshot)
+        if reach == "logs":
+            left |= {each for each in earlier if each.path in doubts or each.other in doubts}
         # First as if all went well: undoing a change twice would do harm, and not undoing it does little.
-        is_noted = bool(name) and self._note_rollback(name, due, set())
-        outcome = undoing.undo(standing, snapshot, reach if is_noted else "nothing")
+        is_noted = bool(name) and self._note_rollback(name, snapshot, due, set())
+        outcome = undoing.undo(standing, snapshot, reach if is_noted else "nothing", left)
+        staying = doubts.keys() if reach == "logs" else {each.path for each in outcome.kept}
+        outcome.obstacles |= {path: why for path, why in doubts.items() if path in staying}
         for each in () if is_noted else due:
-            if not (undoing.can_stay(each, snapshot) or each in outcome.markers):
+            if not (undoing.can_stay(each, snapshot) or each in outcome.markers or each in left):
                 outcome.obstacles[each.path] = _UNNOTED
-        if is_resumed:
-            outcome.obstacles.clear()
         if is_noted:
-            self._note_rollback(name, due, outcome.kept)
+            self._note_rollback(name, snapshot, due, outcome.kept)
         return _report(due, outcome, snapshot)
+
+    def _judge(self, earlier: list[Change], snapshot: int) -> tuple[undoing.Reach, dict[str, str]]:
+        """How much to undo of what an earlier run has done, and by path why not all."""
+        if not earlier:
+            return "all", {}
+        is_resumed = any(each.segment.launch != self._launch for each in earlier)
+        if is_resumed and process.may_write_elsewhere({each.path for each in earlier}):
+            why = "this job has other arguments or paths, and may not write there again"
+            return "databases", {each.path: why for each in earlier_runs.altered(earlier)}
+        touched = earlier_runs.touched(earlier, self._disks.is_served)
+        doubts = dict.fromkeys(touched, "it has been changed since the earlier run")
+        if changes.pruned_until(self.folder) >= snapshot:
+            doubts["the job's files"] = "the snapshot is older than the notes that have been kept"
+        return "logs" if doubts else "all", doubts
 
     def _on_shared_disks(self, snapshot: int) -> list[Change]:
         standing = changes.standing(self.folder, snapshot)
         local = set(self._on_local_disks(standing))
         return [each for each in standing if each not in local]
 
-    def _note_rollback(self, name: str, due: list[Change], kept: set[Change]) -> bool:
+    def _note_rollback(self, name: str, snapshot: int, due: list[Change], kept: set[Change]) -> bool:
         undone = defaultdict(list)
         for each in due:
             if each not in kept:
                 undone[each.segment.name].append(each.place)
         kept_in = sorted({each.segment.name for each in kept})
         with suppress(OSError):
-            _write(self.folder / ROLLBACKS / f"{name}.json", {"undone": undone, "kept": kept_in})
+            _write(
+                self.folder / ROLLBACKS / f"{name}.json",
+                {"undone": undone, "kept": kept_in, "snapshot": snapshot},
+            )
             return True
         return False
 
@@ -265,38 +291,32 @@ class ChangeJournal:
         local = {each for each in folders if self._is_local(each)}
         return [each for each in standing if os.path.dirname(each.path) in local]
 
-    def _expect(self, texts: dict[str, tuple[bytes, bool]], names: list[str], folders: list[str]) -> None:
-        library = self._library
-        if library.shared.repeats:
-            library.clear_all(Flag.REPEATED)
-        library.set_repeats(texts, list(self.repeats))
-        self.repeats = texts
-        for path in names:
-            library.set(path, Flag.REPEATED)
-        for path in folders:
-            library.set(path, Flag.UNDONE)
-        library.shared.repeats = bool(texts or names)
-
     def _begin_segment(self) -> None:
         shared, self._segment_began = self._library.shared, time.monotonic()
         if shared.journalled:
             self._has_written = True
-            deadline.attempt(functools.partial(self._prune_segments, self._oldest()))
+            if not shared.repeats:  # An earlier segment may then hold later changes.
+                deadline.attempt(functools.partial(self._prune_segments, min(self._wanted())))
         shared.segment += 1
         shared.journalled = 0
 
     def _prune_segments(self, oldest: int) -> None:
-        size = 0
+        size, pruned = 0, self.folder / self._rank / changes.PRUNED
         for newer, older in itertools.pairwise(reversed(self._own_segments())):
             with suppress(OSError):
                 size += older.path.stat().st_size
                 is_spare = size > _KEPT_BYTES or time.time() - newer.time / 1e9 > _KEPT_SECONDS
                 if is_spare and newer.snapshot < oldest:
+                    has_changes = any(each.kind is not Kind.SNAPSHOT for each in changes.read(older))
+                    if has_changes and newer.snapshot > changes.pruned_until(self.folder, self._rank):
+                        pruned.write_text(str(newer.snapshot))
                     older.path.unlink()
 
-    def _oldest(self) -> int:
-        """Of the snapshots that the job may go back to."""
-        return self._snapshots[0] if self.retained is None else min(self._snapshots[0], self.retained)
+    def _wanted(self) -> list[int]:
+        """The oldest snapshot that the job may go back to, and the latest ones."""
+        if self.retained is None:
+            return list(self._snapshots)
+        return [self.retained, *(each for each in self._snapshots if each > self.retained)]
 
 
 def _report(due: list[Change], outcome: undoing.Outcome, snapshot: int) -> dict[str, Any]:
@@ -311,23 +331,12 @@ def _report(due: list[Change], outcome: undoing.Outcome, snapshot: int) -> dict[
     until = max((each.snapshot for each in due), default=NO_SNAPSHOT)
     return {
         "until": until,
+        "step": max((each.step for each in due), default=0),
         "lines": lines,
         "names": sorted(names),
         "folders": outcome.removed_folders,
         "obstacles": outcome.obstacles,
     }
-
-
-def _read_lines(lines: list[tuple[Any, ...]]) -> dict[str, tuple[bytes, bool]]:
-    texts = {}
-    for path in {each[0] for each in lines}:
-        own = [each[1:] for each in lines if each[0] == path]
-        with suppress(OSError), open(path, "rb") as file:
-            text = b"".join(os.pread(file.fileno(), end - start, start) for start, end, _ in own)
-            is_exact = any(each[2] for each in own)
-            if not (is_exact and b"\0" in text):  # A native writer counts on all of its bytes being there.
-                texts[path] = (text, is_exact)
-    return texts
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:

@@ -53,7 +53,7 @@ class Entry(ctypes.Structure):
 class Shared(ctypes.Structure):
     _fields_ = (
         ("magic", c_uint64),
-        *((name, c_int64) for name in ("snapshot", "gap", "latest")),
+        *((name, c_int64) for name in ("snapshot", "gap", "latest", "step")),
         *((name, c_uint32) for name in ("mode", "generation", "segment", "noted", "opens", "trashed")),
         *((name, c_uint32) for name in ("repeats", "journalled", "posted", "answered")),
         *(("is_served", c_uint32), ("is_recent_locked", c_uint32), ("does_more", c_int64)),
@@ -75,6 +75,7 @@ class Library:
         self.native = ctypes.CDLL(None, use_errno=True)
         self.native.tp_attach.restype = ctypes.c_void_p
         self.native.tp_entry.restype = ctypes.POINTER(Entry)
+        self.native.tp_age.restype = c_int64
         self.native.tp_mark.argtypes = (c_int64,)
         self.native.tp_announce.argtypes = (ctypes.c_void_p, c_int64)
         self.native.tp_is_mapped.argtypes = (ctypes.c_void_p,)
@@ -108,8 +109,11 @@ class Library:
             if first:
                 yield first[0], first[1:], more
 
-    def set_repeats(self, texts: dict[str, tuple[bytes, bool]], forgotten: list[str]) -> None:
-        """By path: lines that are there already, and whether only the very same text counts as a repeat."""
+    def set_repeats(self, texts: dict[str, tuple[bytes, bool]], forgotten: list[str]) -> list[str]:
+        """By path: lines that are there already, and whether only the very same text counts as a repeat.
+
+        Returns the paths for which there is no room.
+        """
         for path in forgotten:
             self.entry(path).repeated = 0
         place = self._repeats_end
@@ -119,6 +123,12 @@ class Library:
                 ctypes.memmove(self._notes + place, block, len(block))
                 self.entry(path).repeated = place
                 place += len(block) + -len(block) % 4
+        return [path for path in texts if not self.entry(path).repeated]
+
+    def repeated_bytes(self, path: str) -> int:
+        """How much of that text the steps have come past."""
+        place = self.entry(path).repeated
+        return c_uint32.from_address(self._notes + place + 4).value if place else 0
 
     def written_descriptors(self) -> list[int]:
         found = (ctypes.c_int * 4096)()

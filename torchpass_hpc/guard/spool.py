@@ -9,7 +9,7 @@ from torchpass_hpc.guard.library import NO_SNAPSHOT, Library
 
 class _Header(ctypes.Structure):
     _fields_ = tuple(
-        (name, ctypes.c_int64) for name in ("token", "kept", "sent", "written", "settled", "dropped")
+        (name, ctypes.c_int64) for name in ("token", "kept", "sent", "written", "settled", "dropped", "gap")
     )
 
 
@@ -20,7 +20,9 @@ class Spool:
         self._descriptor, start = descriptor, ctypes.sizeof(_Header)
         if not os.fstat(descriptor).st_size:
             token = int.from_bytes(os.urandom(7), "little")
-            os.pwrite(descriptor, bytes(_Header(token, start, start, start, start, NO_SNAPSHOT)), 0)
+            os.pwrite(
+                descriptor, bytes(_Header(token, start, start, start, start, NO_SNAPSHOT, NO_SNAPSHOT)), 0
+            )
         self._header = header = _Header.from_buffer(mmap.mmap(descriptor, start))
         # A killed process has not made the changes that it was still noting.
         header.sent = header.written = header.settled = max(header.settled, header.kept)
@@ -31,6 +33,9 @@ class Spool:
 
     def has_all_since(self, snapshot: int) -> bool:
         return bool(self._header.dropped < snapshot)
+
+    def has_gap_since(self, snapshot: int) -> bool:
+        return bool(self._header.gap >= snapshot)
 
     def read(self) -> bytes:
         kept = self._header.kept

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from torchpass_hpc.guard.changes import IS_LINK, IS_MAPPED, IS_READ, Change, Kind, markers
+from torchpass_hpc.guard.new_files import NewFiles
 
 Reach = Literal["all", "logs", "databases", "nothing"]
 Span = tuple[int, int]
@@ -21,6 +22,7 @@ _BESIDE_DATABASE = ("-journal", "-wal", "-shm")
 _INDEX_HEADER = 96
 _PAGE = 4096
 _IN_USE = "another process or thread has written to it meanwhile"
+_OLDER = "a thread or process that is older than the snapshot has made them"
 
 
 @dataclass
@@ -35,9 +37,9 @@ class Outcome:
     """By path: why a change stays that the replay cannot be told to expect."""
 
 
-def undo(changes: list[Change], snapshot: int, reach: Reach) -> Outcome:
-    """`changes` are in the order of time, and may begin before the snapshot."""
-    return _Undoing(changes, snapshot, reach).run()
+def undo(changes: list[Change], snapshot: int, reach: Reach, left: set[Change]) -> Outcome:
+    """`changes` are in the order of time, and may begin before the snapshot. Those in `left` must stay."""
+    return _Undoing(changes, snapshot, reach, left).run()
 
 
 def is_done_again(change: Change, snapshot: int) -> bool:
@@ -47,27 +49,32 @@ def is_done_again(change: Change, snapshot: int) -> bool:
 
 def can_stay(change: Change, snapshot: int) -> bool:
     """Whether the replay comes out right although the change is not undone."""
-    return change.kind is Kind.SNAPSHOT or _is_at_end(change) or not is_done_again(change, snapshot)
+    return change.kind is Kind.SNAPSHOT or is_at_end(change) or not is_done_again(change, snapshot)
 
 
 class _Undoing:
-    def __init__(self, changes: list[Change], snapshot: int, reach: Reach) -> None:
+    def __init__(self, changes: list[Change], snapshot: int, reach: Reach, left: set[Change]) -> None:
         changes = [each for each in changes if each.kind is not Kind.SNAPSHOT]
         self._due = [each for each in changes if each.snapshot >= snapshot]
         self._outcome = Outcome(markers=markers(self._due))
         self._due = [each for each in self._due if each not in self._outcome.markers]
         self._chosen = {each for each in self._due if is_done_again(each, snapshot) and reach != "nothing"}
+        self._chosen -= left
+        self._name_older_writers([each for each in self._due if not is_done_again(each, snapshot)], left)
         if reach == "databases":
             paths = {base + ending for base in _databases(self._due) for ending in ("", *_BESIDE_DATABASE)}
             self._chosen = {each for each in self._chosen if each.path in paths}
-        made = {each.path: each.time for each in reversed(self._due) if each.kind is Kind.CREATE}
-        lost = [each for each in self._chosen if each.is_lost and made.get(each.path, each.time) >= each.time]
+        lost = self._lost()
         for each in lost if reach == "all" else ():
             self._outcome.obstacles[each.path] = "its earlier content could not be kept"
         # Or a new checkpoint would go while the old one cannot come back.
         if reach == "logs" or lost:
             logs = _logs(self._due)
-            self._chosen = {each for each in self._chosen if each.path in logs and not each.is_lost}
+            self._chosen = {each for each in self._chosen if each.path in logs}
+            while lost := self._lost():
+                self._chosen -= lost
+        void = NewFiles(self._due, self._chosen).void
+        self._due = [each for each in self._due if each not in void]
         self._staying = [each for each in changes if each not in self._chosen]
         self._last_kept = {each.path: each.time for each in self._staying}
         self._appended = {each.path for each in changes if each.kind is Kind.APPEND}
@@ -97,6 +104,17 @@ class _Undoing:
                 index.write(bytes(_INDEX_HEADER))
         return self._outcome
 
+    def _lost(self) -> set[Change]:
+        return {each for each in self._chosen if each.is_lost} - NewFiles(self._due, self._chosen).changes
+
+    def _name_older_writers(self, theirs: list[Change], left: set[Change]) -> None:
+        """Their changes stay. The replay would add rows, or rotate files, a second time."""
+        new = NewFiles(self._due, set(self._due)).changes if theirs else set()
+        for each in (each for each in theirs if each not in left):
+            is_update = each.flags & (IS_READ | IS_MAPPED) == IS_READ and each.old
+            if is_update or (each.kind is Kind.RENAME and each not in new):
+                self._outcome.obstacles[each.path] = _OLDER
+
     def _choose_databases(self) -> list[str]:
         """An SQLite database and the files beside it go back together, or not at all."""
         families: dict[str, list[Change]] = defaultdict(list)
@@ -124,7 +142,7 @@ class _Undoing:
         if all(each.flags & IS_MAPPED for each in writes):
             self._undo_mapped(path, writes)
             return
-        runs = [list(run) for _, run in itertools.groupby(writes, _is_at_end)]
+        runs = [list(run) for _, run in itertools.groupby(writes, is_at_end)]
         if len(runs) > 1 and any(each.kind is Kind.APPEND for each in writes):  # A log that has been cut.
             for run in runs:
                 if self._outcome.kept.isdisjoint(writes):
@@ -134,7 +152,7 @@ class _Undoing:
             return
         is_ours = self._chosen.issuperset(writes)
         try:
-            if all(map(_is_at_end, writes)):
+            if all(map(is_at_end, writes)):
                 spans, size = _locate(path, writes)
                 if is_ours and _are_the_end(list(spans.values()), size):
                     os.truncate(path, min((start for start, _ in spans.values()), default=size))
@@ -197,9 +215,9 @@ class _Undoing:
 def put_back(change: Change, path: str) -> None:
     if change.flags & IS_LINK:
         os.symlink(change.other, path)
-    elif change.other:
+    elif change.other and not change.is_lost:
         os.replace(change.other, path)
-    else:
+    else:  # If it is lost, an empty file stands in until its creation is undone.
         Path(path).write_bytes(change.old)
         os.chmod(path, stat.S_IMODE(change.mode))
 
@@ -232,7 +250,7 @@ def _is_on_top(later: Change, change: Change) -> bool:
     return later.time > change.time and (overlaps or not later.flags & IS_MAPPED)
 
 
-def _is_at_end(change: Change) -> bool:
+def is_at_end(change: Change) -> bool:
     return change.kind is Kind.APPEND or (change.kind is Kind.WRITE and change.offset == change.file_size)
 
 

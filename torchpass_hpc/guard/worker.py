@@ -118,7 +118,7 @@ class Guard:
         self._note_disks()
 
     def return_to(self, offsets: dict[str, int]) -> None:
-        self.files.return_to(offsets, self.changes.repeats)
+        self.files.return_to(offsets, self.changes.repeats.texts)
         open_files.lock_databases(self.library)
         self.library.shared.generation += 1
 
@@ -212,5 +212,3 @@ class Guard:
     def _at_exit(self) -> None:
         if os.getpid() == self._pid and not self.is_up:
             self.mark(None)
-            if self.library.shared.trashed:
-                deadline.attempt(self.changes.trash.empty)

@@ -1,9 +1,13 @@
 """The arguments and environment, so that a job which resumes another can tell what it was given anew."""
 
 import os
+import re
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+
+_OF_THE_SYSTEM = re.compile(r"SLURM|TORCH|PMI|SSH|XDG|TMUX|(OLDPWD|TMPDIR|_)$")
+_SHORTEST_NAME = 3
 
 
 class Inputs:
@@ -16,10 +20,28 @@ class Inputs:
             self._texts[f"argument {name if is_joined else before}"] = value if is_joined else word
         self.summary = {name: _summary(text) for name, text in self._texts.items()}
         self._changed: list[tuple[str, tuple[int, int]]] = []
+        self._earlier: Mapping[str, tuple[int, int]] = self.summary
 
     def compare_with(self, earlier: Mapping[str, tuple[int, int]]) -> None:
+        self._earlier = earlier
         names = (name for name in self.summary.keys() & earlier.keys() if self.summary[name] != earlier[name])
         self._changed = [(self._texts[name], earlier[name]) for name in names if self._texts[name]]
+
+    def may_lead_elsewhere(self, paths: Collection[str]) -> bool:
+        """Whether an argument or a path differs, or a variable whose earlier value is part of those paths."""
+        for name in {name for name, _ in self.summary.items() ^ self._earlier.items()}:
+            text, earlier = self._texts.get(name, ""), self._earlier.get(name, (0, 0))
+            is_path = text.startswith(("/", ".")) and ":" not in text and not _OF_THE_SYSTEM.match(name)
+            is_scratch = self._texts.get("SLURM_JOB_ID", "\0") in text
+            if name.startswith("argument ") or (is_path and not is_scratch):
+                return True
+            parts = (each[start : start + earlier[0]] for each in paths for start in range(len(each)))
+            is_name = earlier[0] >= _SHORTEST_NAME and (
+                name == "SLURM_JOB_ID" or not _OF_THE_SYSTEM.match(name)
+            )
+            if is_name and earlier in map(_summary, parts):
+                return True
+        return False
 
     def explain_difference(self, own: object, saved: object) -> bool:
         """Whether two texts or paths differ only in that each has its own job's value of one input."""

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -128,6 +128,11 @@ def take_over(saved: Saved | None) -> None:
 def is_given_anew(own: object, saved: object) -> bool:
     """Whether the two differ only because this job has another argument or variable than the snapshot's."""
     return _process is not None and _process.inputs.explain_difference(own, saved)
+
+
+def may_write_elsewhere(paths: Collection[str]) -> bool:
+    """Whether this job's arguments or variables may lead it to other files than the snapshot's job wrote."""
+    return _process is not None and _process.inputs.may_lead_elsewhere(paths)
 
 
 def sources() -> Sources:

@@ -57,7 +57,8 @@ class MLflow(Tracker):
         active = [run.info.run_id for run in _stack()]
         if not (active or self._context.identities or self._latest):
             return None
-        now = time.time_ns() // 10**6
+        # A replay may not have come to a series yet whose points the store has already.
+        now = time.time_ns() // 10**6 if self._logged is None else max(self._restored_at, 1)
         return {"active": active, "latest": dict(self._latest), "models": dict(self._models), "at": now}
 
     def restore(self, saved: dict[str, Any] | None) -> None:

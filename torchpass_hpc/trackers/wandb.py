@@ -6,6 +6,7 @@ import os
 from types import ModuleType
 from typing import Any
 
+from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.setup import process
 from torchpass_hpc.trackers.base import Tracker, TrackerContext
 from torchpass_hpc.trackers.wandb_stream import Stream
@@ -67,6 +68,10 @@ class Wandb(Tracker):
 
     def restore(self, saved: dict[str, dict[str, Any]] | None) -> None:
         self._saved = saved or {}
+        if not self._context.is_taking_over and any(
+            self._streams[key].run._is_finished for key in self._saved.keys() & self._streams.keys()
+        ):
+            raise Refusal("its wandb run has been finished since the snapshot")
         os.environ.pop(_SERVICE, None)  # The snapshot may have brought the address of another process's.
         os.environ.update({_SERVICE: self._service} if self._service else {})
         for key, stream in self._streams.items():

@@ -2,6 +2,7 @@
 
 setup/leftovers/NAME         any file
 setup/leftovers/DIGEST.path  the path of a link, or of a folder for deleted files, outside the state directory
+files/RANK                   the deleted files that are kept in the state directory
 """
 
 import hashlib
@@ -15,6 +16,10 @@ TRASH_PREFIX = ".torchpass-trash-"
 
 def folder(setup: str | Path) -> Path:
     return Path(setup, "leftovers")
+
+
+def trash(setup: str | Path) -> Path:
+    return Path(setup).parent / "files"
 
 
 def note(setup: str | Path, path: str | Path) -> None:
@@ -38,4 +43,5 @@ def delete(setup: str | Path) -> None:
                 path.unlink()
             elif path.name.startswith(TRASH_PREFIX):
                 shutil.rmtree(path)
-    shutil.rmtree(folder(setup), ignore_errors=True)
+    for each in (folder(setup), trash(setup)):
+        shutil.rmtree(each, ignore_errors=True)

@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from torchpass_hpc import guard
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.source import user_code
 from torchpass_hpc.writes.work import Call, Child, ShellJobs, Work
@@ -57,6 +58,7 @@ class Starts:
 
     def _run(self, call: Call, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._local.call = call
+        guard.begin_task()
         call.begin(sys._getframe())
         try:
             return function(*args, **kwargs)

@@ -93,11 +93,12 @@ struct shared {
     int64_t snapshot; /* the boundary of the latest one, or none while changes are not noted */
     int64_t gap;      /* the latest snapshot after which a change could not be noted at all */
     int64_t latest;   /* like `snapshot`, but never none again */
+    int64_t step;     /* how many optimizer steps the rank has finished */
     uint32_t mode, generation, segment, noted, opens, trashed, repeats;
     uint32_t journalled;       /* about how many kilobytes the current segment has */
     uint32_t posted, answered; /* requests to the spool's thread */
     uint32_t is_served, is_recent_locked;
-    int64_t does_more;   /* than write files from start to end */
+    int64_t does_more;   /* than add lines to logs */
     int64_t failure;     /* errno, while records do not reach the state directory */
     uint64_t device;     /* the state directory's */
     uint64_t streams[4]; /* device and inode of the worker's standard output and error */
@@ -194,6 +195,7 @@ int journal_open(const char *path, int flags, mode_t mode);
 void journal_resize(int fd, off_t length);
 ssize_t journal_write(int fd, const void *data, size_t length, off_t offset);
 void journal_mapped(const char *path, uint64_t inode, int64_t offset, const void *old, int64_t length);
+void note_activity(void);
 bool is_followed(int fd);
 int64_t made_after(int fd);
 void note_unseen_writes(int fd);

@@ -3,11 +3,12 @@
 #include "guard.h"
 
 enum { MOST_DESCRIPTORS = 1 << 16, LARGEST_INLINE = 1 << 20, LONGEST_APPEND = 1 << 16, SAMPLE = 256 };
+enum { NEW_FILES = 1 << 12, ALWAYS_KEPT = 1 << 14 };
 enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4, IS_MAPPED = 8, IS_READ = 16 };
 
 /* Followed by the path, another path, the old content, and the start of the new. */
 struct record {
-    uint32_t change, flags, mode, path_size, other_size, old_size, new_size, padding;
+    uint32_t change, flags, mode, path_size, other_size, old_size, new_size, step;
     int64_t snapshot, born, time, offset, length, file_size;
 };
 
@@ -25,15 +26,24 @@ static struct descriptor {
 static int highest;
 static uint32_t generation;
 
+/* Also a cache. No rollback needs the content of a file that has come and gone between two snapshots. */
+static struct new_file {
+    uint64_t device, inode;
+    int64_t snapshot, generation;
+} new_files[NEW_FILES];
+static int64_t noted_at;
+
 /* A journal that cannot be written costs the undoing, never the script's own write. */
 static void spool(struct record record, const char *path, const char *other, const void *old,
                   const void *new) {
     int error = errno;
-    record.snapshot = shared->snapshot, record.time = read_clock(CLOCK_REALTIME);
+    record.snapshot = shared->snapshot, record.time = noted_at = read_clock(CLOCK_REALTIME);
+    record.step = shared->step;
     record.born =
         flags_of(path) & NATIVE && !(record.flags & IS_MAPPED) && !has_mapping(path) ? NO_SNAPSHOT : born;
     record.path_size = strlen(path), record.other_size = strlen(other);
-    if (record.change == RESIZE || record.flags & IS_UNSEEN ||
+    bool replaces = record.change == REPLACE || record.change == UNLINK || record.change == RENAME;
+    if (replaces || record.change == RESIZE || record.flags & IS_UNSEEN ||
         (record.change == WRITE && record.offset != record.file_size))
         shared->does_more = true;
     if (record.old_size && is_spool_full()) record.old_size = 0, record.flags |= IS_LOST;
@@ -73,6 +83,20 @@ void journal_name(enum change change, const char *path, const char *other) {
     if (is_journalling()) add((struct record){.change = change}, path, other, NULL, NULL);
 }
 
+/* For writes that need no record. A later run must know until when this one has been changing files. */
+void note_activity(void) {
+    if (read_clock(CLOCK_REALTIME) - noted_at > SECOND / 2) journal_name(SNAPSHOT, "", "");
+}
+
+/* In nanoseconds, by the file system's own clock: from the file's creation until it was last linked. */
+EXPORT int64_t tp_age(const char *path) {
+    struct statx found;
+    if (syscall(SYS_statx, AT_FDCWD, path, 0, STATX_BTIME | STATX_MTIME | STATX_CTIME, &found)) return -1;
+    struct statx_timestamp made = found.stx_mask & STATX_BTIME ? found.stx_btime : found.stx_mtime;
+    int64_t precision = made.tv_nsec ? 0 : SECOND;
+    return (found.stx_ctime.tv_sec - made.tv_sec) * SECOND + found.stx_ctime.tv_nsec - made.tv_nsec + precision;
+}
+
 static bool link_into(const char *folder, const char *path, char *other) {
     char name[64];
     snprintf(name, sizeof name, "%lld-%lld-%d", (long long)shared->snapshot,
@@ -108,9 +132,13 @@ static bool keep_content(enum change change, const char *path, const struct stat
     struct record record = {.change = change, .mode = status->st_mode, .file_size = status->st_size};
     char other[PATH_MAX] = "";
     void *old = NULL;
+    struct new_file *known = &new_files[status->st_ino % NEW_FILES];
+    struct new_file if_new = {status->st_dev, status->st_ino, shared->snapshot, shared->generation};
     move_recent(path, NULL);
     if (S_ISLNK(status->st_mode)) {
         record.flags = read_link(path, other) ? IS_LINK : IS_LOST;
+    } else if (status->st_size > ALWAYS_KEPT && !memcmp(known, &if_new, sizeof if_new)) {
+        record.flags = IS_LOST;
     } else if (status->st_size > LARGEST_INLINE && may_link && link_into_trash(path, status->st_dev, other)) {
         ADD(shared->trashed, 1);
     } else {
@@ -183,8 +211,12 @@ int journal_open(const char *path, int flags, mode_t mode) {
     }
     int fd = REAL(openat)(AT_FDCWD, path, flags, mode);
     forget_descriptor(fd);
-    if (fd >= 0 && (!is_there || is_emptied) && !(flags & O_APPEND))
-        look_at(fd)->made_after = shared->snapshot;
+    if (fd < 0 || (is_there && !is_emptied) || flags & O_APPEND) return fd;
+    struct descriptor *known = look_at(fd);
+    known->made_after = shared->snapshot;
+    if (known->state == FOLLOWED && born >= shared->snapshot)
+        new_files[known->inode % NEW_FILES] =
+            (struct new_file){known->device, known->inode, shared->snapshot, shared->generation};
     return fd;
 }
 
@@ -272,12 +304,33 @@ static int delete_from(const char *name, void *context) {
     return 0;
 }
 
-/* After a failed call. The script may have deleted its last checkpoint to have room for the next. */
-bool makes_room(void) {
-    int error = errno;
-    if (!shared || !shared->trashed || (error != ENOSPC && error != EDQUOT)) return false;
-    struct emptying trash = {shared->trash};
+/* The name is that of a rank's trash, or of a note with the path of a hidden one. See wire/leftovers.py. */
+static int empty_trash(const char *name, void *context) {
+    char path[PATH_MAX], noted[PATH_MAX] = "";
+    struct emptying *parent = context, trash = {path};
+    if (!join(path, parent->folder, "/", name)) return 0;
+    if (strstr(name, ".path")) {
+        int fd = raw_open(path, O_RDONLY, 0);
+        syscall(SYS_read, fd, noted, sizeof noted - 1);
+        raw_close(fd);
+        const char *last = strrchr(trash.folder = noted, '/');
+        if (!last || strncmp(last + 1, TRASH_PREFIX, strlen(TRASH_PREFIX))) return 0;
+    }
     each_name(trash.folder, delete_from, &trash);
+    parent->count += trash.count;
+    return 0;
+}
+
+/* After a failed call. Any rank may have deleted the last checkpoint to have room for the next. */
+bool makes_room(void) {
+    char folder[PATH_MAX];
+    int error = errno;
+    if (!is_journalling() || (error != ENOSPC && error != EDQUOT)) return false;
+    struct emptying trash = {strcpy(folder, shared->trash)};
+    *strrchr(folder, '/') = 0;
+    each_name(folder, empty_trash, &trash);
+    *strrchr(folder, '/') = 0;
+    if (join(folder, folder, "/", "setup/leftovers")) each_name(folder, empty_trash, &trash);
     for (const char *next = shared->notes; *next; next = strchr(strchr(next, 0) + 1, 0) + 1)
         if (*next == 'T') trash.folder = next + 1, each_name(trash.folder, delete_from, &trash);
     errno = error;
@@ -309,7 +362,8 @@ ssize_t journal_write(int fd, const void *data, size_t length, off_t offset) {
     struct descriptor *known = &descriptors[fd];
     if (known->made_after == shared->snapshot) {
         known->end = -1;
-        return remembered_write(fd, data, length, offset);
+        ssize_t written = remembered_write(fd, data, length, offset);
+        return note_activity(), written;
     }
     off_t place = offset < 0 ? lseek(fd, 0, SEEK_CUR) : offset;
     if (place < 0 || !path_of(fd, path)) {
@@ -364,6 +418,7 @@ void note_unseen_writes(int fd) {
     char path[PATH_MAX];
     if (!is_journalling() || fd < 0 || fd >= MOST_DESCRIPTORS) return;
     struct descriptor *known = &descriptors[fd];
+    if (known->state == FOLLOWED && known->made_after == shared->snapshot) note_activity();
     if (known->state != FOLLOWED || !known->is_stream) return;
     int error = errno;
     off_t end = lseek(fd, 0, SEEK_CUR);
@@ -405,6 +460,9 @@ EXPORT void tp_list_written(int *list) { *list = 0, each_name("/proc/self/fd", a
 
 /* Tells a replacement that the files which were being written until now are whole. */
 EXPORT void tp_note_snapshot(void) { journal_name(SNAPSHOT, "", ""); }
+
+/* A pool's thread begins a task that the script has given it since the latest snapshot. */
+EXPORT void tp_begin_task(void) { born = shared->snapshot; }
 
 EXPORT void tp_mark(int64_t snapshot) {
     bool is_later = snapshot != shared->snapshot;

@@ -19,6 +19,7 @@ enum { MOST_MAPPINGS = 1 << 16, MOST_PIECES = 8192 };
 static struct mapping {
     char *start, *end, *path;
     char *low, *high; /* of the pages that have trapped since the snapshot */
+    uint64_t *pages;  /* a bit for each of those */
     off_t offset;
     uint64_t inode;
     int64_t made_after; /* Undoing the file's creation undoes all writes since that snapshot. */
@@ -26,7 +27,7 @@ static struct mapping {
     bool can_trap, is_open;
 } mappings[MOST_MAPPINGS];
 static int count, pieces;
-static pid_t worker; /* Other programs than the worker and its forks keep their memory as it is. */
+static pid_t worker; /* None in another program than the worker and its forks. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct sigaction scripts; /* What would handle SIGSEGV without the guard. */
 static bool is_handling;
@@ -56,6 +57,23 @@ static void note_bytes(struct mapping *mapping, const char *start, int64_t lengt
                        has_content ? start : NULL, length);
 }
 
+/* A page that has trapped may have been written at any time until now, which other ranks must know. */
+static void note_trapped_pages(struct mapping *mapping) {
+    if (!mapping->high) return;
+    int64_t size = getpagesize(), first = -1, end = (mapping->high - mapping->start + size - 1) / size;
+    for (int64_t page = (mapping->low - mapping->start) / size; page <= end; page++) {
+        uint64_t *word = &mapping->pages[page / 64], bit = 1ULL << page % 64;
+        if (*word & bit)
+            *word &= ~bit, first = first < 0 ? page : first;
+        else if (first >= 0)
+            note_bytes(mapping, mapping->start + first * size, (page - first) * size, false), first = -1;
+        else if (!*word)
+            page |= 63;
+    }
+    mapping->high = NULL;
+    tp_send(false);
+}
+
 /* ---- The trap ---- */
 
 static void pass_on(int number, siginfo_t *details, void *context) {
@@ -82,6 +100,8 @@ static void on_fault(int number, siginfo_t *details, void *context) {
     note_bytes(mapping, start, end - start, true);
     born = own;
     tp_send(false);
+    for (int64_t page = (start - mapping->start) / size; mapping->start + page * size < end; page++)
+        __atomic_fetch_or(&mapping->pages[page / 64], 1ULL << page % 64, __ATOMIC_SEQ_CST);
     if (!mapping->high || start < mapping->low) mapping->low = start;
     if (end > mapping->high) mapping->high = end;
     if (pieces > MOST_PIECES) close_pages(mapping), pieces = 0;
@@ -110,7 +130,7 @@ EXPORT sighandler_t signal(int number, sighandler_t handler) {
 }
 
 EXPORT void tp_close_mappings(void) {
-    if (!worker || !is_journalling()) return;
+    if (!is_journalling() || !(worker || born != NO_SNAPSHOT)) return; /* Nor in the set-up's programs. */
     int error = errno;
     pthread_mutex_lock(&lock);
     EACH(each) if (each->is_open && each->can_trap && !is_new(each)) install_handler(), close_pages(each);
@@ -119,16 +139,17 @@ EXPORT void tp_close_mappings(void) {
     errno = error;
 }
 
-/* Before each step. A page may have been written at any time until now, which other ranks must know. */
+/* Before each step. */
 void mark_mappings(int64_t snapshot) {
     if (!worker) worker = getpid();
     pthread_mutex_lock(&lock);
     EACH(each) {
         each->trapped = 0;
+        if (is_journalling() && (each->high || is_new(each))) note_activity();
         if (snapshot == shared->snapshot) continue;
-        if (each->high) note_bytes(each, each->low, each->high - each->low, false), tp_send(false);
+        note_trapped_pages(each);
         if (snapshot == NO_SNAPSHOT) open_pages(each, each->start, each->end);
-        each->high = NULL, each->made_after = NO_SNAPSHOT;
+        each->made_after = NO_SNAPSHOT;
     }
     pthread_mutex_unlock(&lock);
 }
@@ -203,7 +224,7 @@ static void add_mapping(struct mapping mapping, size_t length) {
     pthread_mutex_lock(&lock);
     struct mapping *place = mappings;
     while (place < mappings + count && place->end) place++;
-    if (place < mappings + MOST_MAPPINGS) {
+    if (place < mappings + MOST_MAPPINGS && (mapping.pages = calloc(length / getpagesize() / 64 + 2, 8))) {
         mapping.end = NULL, mapping.low = mapping.high = NULL, mapping.is_open = true;
         *place = mapping;
         __atomic_store_n(&place->end, mapping.start + length, __ATOMIC_SEQ_CST);
@@ -213,7 +234,7 @@ static void add_mapping(struct mapping mapping, size_t length) {
     tp_close_mappings();
 }
 
-/* Memory in /dev/shm, or in a locked file, is how live processes talk: SQLite's index, LMDB's readers. */
+/* Memory in /dev/shm is how live processes talk. So are SQLite's index and LMDB's table of readers. */
 void follow_mapping(char *start, size_t length, int fd, off_t offset) {
     char path[PATH_MAX];
     struct stat status;
@@ -222,8 +243,10 @@ void follow_mapping(char *start, size_t length, int fd, off_t offset) {
     if (!raw_fstat(fd, &status) && S_ISREG(status.st_mode) && status.st_nlink && path_of(fd, path) &&
         is_guarded(path)) {
         bool is_locked = !syscall(SYS_fcntl, fd, F_OFD_GETLK, &held) && held.l_type != F_UNLCK;
+        const char *name = strrchr(path, '/');
+        bool is_live = below(path, "/dev") || (is_locked && (strstr(name, "-shm") || strstr(name, "lock")));
         struct mapping mapping = {.start = start, .offset = offset, .inode = status.st_ino};
-        mapping.can_trap = !is_locked && !below(path, "/dev"), mapping.made_after = made_after(fd);
+        mapping.can_trap = !is_live, mapping.made_after = made_after(fd);
         if ((mapping.path = strdup(path))) add_mapping(mapping, length);
     }
     errno = error;
@@ -232,13 +255,13 @@ void follow_mapping(char *start, size_t length, int fd, off_t offset) {
 /* Whatever stays of a mapping is writable again. */
 void forget_mappings(char *start, size_t length) {
     EACH(each) if (each->start < start + length && start < each->end) {
-        if (each->high) note_bytes(each, each->low, each->high - each->low, false), tp_send(false);
+        note_trapped_pages(each);
         pthread_mutex_lock(&lock);
-        char *path = each->path;
+        void *path = each->path, *pages = each->pages;
         if (each->start < start || start + length < each->end) open_pages(each, each->start, each->end);
         each->end = NULL;
         pthread_mutex_unlock(&lock);
-        free(path);
+        free(path), free(pages);
     }
 }
 

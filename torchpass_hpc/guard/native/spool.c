@@ -16,6 +16,7 @@ static struct header {
     int64_t token, kept, sent, written;
     int64_t settled; /* The changes before this place may have been made. */
     int64_t dropped; /* Records of this snapshot and earlier ones may be gone. */
+    int64_t gap;     /* As in `shared`, for the rank's next process. */
 } *header;
 static int spool = -1, segment = -1;
 static __thread int64_t own_end __attribute__((tls_model("initial-exec")));
@@ -60,10 +61,12 @@ void forget_spool(int fd) {
 bool is_spool_full(void) { return header && header->written - header->sent > LARGEST_BACKLOG; }
 
 void add_to_spool(const struct iovec *parts, int count) {
-    ssize_t size = 0, written = open_spool() ? syscall(SYS_writev, spool, parts, count) : -1;
+    bool has_room = open_spool() && header->written - header->sent < 2 * LARGEST_BACKLOG;
+    ssize_t size = 0, written = has_room ? syscall(SYS_writev, spool, parts, count) : -1;
     for (int part = 0; part < count; part++) size += parts[part].iov_len;
     if (written == size) return raise_to(&header->written, own_end = lseek(spool, 0, SEEK_CUR));
     raise_to(&shared->gap, shared->snapshot);
+    if (header) raise_to(&header->gap, shared->snapshot);
     /* The next record would be read as the rest of this one. */
     if (written > 0) syscall(SYS_ftruncate, spool, lseek(spool, 0, SEEK_CUR) - written);
 }

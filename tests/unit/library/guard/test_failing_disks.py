@@ -131,6 +131,30 @@ def test_a_large_checkpoint_comes_back_on_another_file_system(tmp_path):
         assert sorted(os.listdir(disk.path)) == ["job", "tmp"]
 
 
+@pytest.mark.parametrize("is_beside_state", [False, True])
+def test_another_ranks_deleted_checkpoint_makes_room_for_the_next(tmp_path, is_beside_state):
+    with Disk(tmp_path / "disk") as disk:
+        job = Job(disk.path, state=None if is_beside_state else tmp_path / "state")
+        disk.callback(job.close)
+        first, second = job.start(), job.start(rank=1)
+        second("Path('old').write_bytes(b'o' * (10 << 20))")
+        snapshot, _ = first.snapshot(0), second.snapshot(0)
+        first("os.remove('old'); guard.mark((0, 0))")
+        second("Path('new').write_bytes(b'n' * (10 << 20))")
+        first.park(), second.park()
+        assert "old cannot be undone" in first.roll_back(snapshot)
+
+
+def test_a_lost_node_that_rotates_files_and_whose_notes_may_be_missing_is_named(job, disk):
+    (worker := job.start())("Path('old').touch()")
+    worker.snapshot(0)
+    worker("os.rename('old', 'older')")
+    snapshot = worker.snapshot(1)
+    disk.fill()
+    job.lose_node()
+    assert "the state directory has failed" in replace(job, worker).roll_back(snapshot)
+
+
 @pytest.mark.parametrize("has_hole", [False, True])
 @pytest.mark.parametrize("mode", ["a", "w"])
 def test_what_a_lost_node_had_not_sent_is_written_again(calm, mode, has_hole):

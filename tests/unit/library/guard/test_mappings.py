@@ -21,6 +21,10 @@ WRITES = {
     "socket": "a, b = socket.socketpair(); a.send(b'new'); b.recv_into(table[5000:])",
     "fork": "if not (child := os.fork()): mapping[0] += 1; os._exit(0)\nos.waitpid(child, 0)",
     "new mapping": "with open('table', 'r+b') as f, mmap.mmap(f.fileno(), 0) as m: m[0] += 1",
+    "locked": "import fcntl; f = open('table', 'r+b')\n"
+    "fcntl.lockf(f, fcntl.LOCK_EX); mmap.mmap(f.fileno(), 0)[0] += 1; f.close()",
+    "program": "code = 'import mmap, os; mmap.mmap(os.open(\"table\", os.O_RDWR), 0)[0] += 1'\n"
+    "subprocess.run([sys.executable, '-c', code], check=True)",
     "renamed": "os.rename('table', 'moved'); mapping[0] += 1; os.rename('moved', 'table')",
     "with a handler": "faulthandler.enable(); mapping[0] += 1; faulthandler.disable()",
 }
@@ -68,6 +72,19 @@ def test_a_page_that_a_slower_rank_has_written_before_its_snapshot_is_not_taken_
     first.park(), second.park()
     assert ("table cannot be undone" in first.roll_back(snapshot)) == is_refused
     assert job.tree()["table"][place] == 2 and job.tree()["table"][0] == ord("o") + is_refused
+
+
+def test_a_page_between_those_of_a_slower_rank_goes_back(job):
+    first, second = job.start(), job.start(rank=1)
+    first(SETUP), second(SETUP)
+    first.snapshot(0), second.snapshot(0)
+    snapshot = first.snapshot(1)
+    first("mapping[5000] += 1")
+    second("mapping[0] = mapping[13000] = 2")
+    second.snapshot(1)
+    first.park(), second.park()
+    first.restore(snapshot)
+    assert [job.tree()["table"][place] for place in (0, 5000, 13000)] == [2, ord("o"), 2]
 
 
 def test_a_real_crash_still_reaches_the_scripts_handler_and_ends_the_process(job):

@@ -59,16 +59,19 @@ def test_random_operations_that_run_again_from_a_random_point_leave_the_same_tre
     faults, snapshots, step = sorted(dice.sample(range(150), 5)), [], 0
     while step < len(steps):
         if step % every == 0 and (not snapshots or snapshots[-1][0] != step):
-            snapshots = [*snapshots[-1:], worker.snapshot(step)]
+            oldest = snapshots[:1] if dice.random() < 0.95 and seed % 2 else snapshots[-1:]
+            snapshots = [*oldest, worker.snapshot(step, *oldest)]
         worker(steps[step])
         step += 1
         if faults and step > faults[0]:
             faults.pop(0)
-            if dice.random() < 0.5:
+            if (
+                fault := dice.choice([None, None, worker.kill, worker.kill, job.requeue, job.resume])
+            ) is None:
                 worker.park()
             else:
-                worker.kill()
-                (worker := job.start("live"))(SETUP)
+                fault()
+                (worker := job.start("live" if fault == worker.kill else "warm"))(SETUP)
             job.attempt += 1
             snapshots = [dice.choice(snapshots)]
             worker.restore(snapshots[0])
@@ -287,9 +290,7 @@ def test_a_checkpoint_that_cannot_come_back_is_named_and_the_new_one_stays(job):
     worker.park()
     assert "old cannot be undone" in worker.roll_back(snapshot)
     assert job.tree() == {"new": None, "new/weights": b"w"}
-    worker.kill()
-    job.setup = shutil.copytree(job.setup, job.setup.parent.with_name("resumed") / "setup")
-    job.run = "second"
+    job.resume()
     (worker := job.start("warm")).restore(snapshot)
     worker(step)
     assert job.tree() == {"new": None, "new/weights": b"w", "log": b"saved"}
@@ -304,16 +305,6 @@ def test_a_scripts_note_of_its_failure_stays(job):
         worker.restore(snapshot)
         assert job.tree() == {"tried": None} | ({"failed": b""} if job.attempt == 2 else {})
         worker("Path('last.pt').write_text('w'); Path('failed').touch()")
-
-
-def test_a_requeued_job_takes_back_its_lines_but_no_checkpoint(job):
-    worker = job.start()
-    snapshot = worker.snapshot(0)
-    worker("Path('last.pt').write_text('w'); open('log', 'a').write('step 0\\n')")
-    worker.kill()
-    job.run = "second"
-    job.start("warm").restore(snapshot)
-    assert job.tree() == {"last.pt": b"w"}
 
 
 def test_a_deleted_checkpoint_takes_room_only_while_a_snapshot_needs_it(job):
@@ -372,17 +363,32 @@ def test_rows_of_ranks_that_share_a_database_go_back_together(job, journal):
     assert ranks[1]("result = [*db.execute('select * from loss')]") == [[0], [0]]
 
 
-@pytest.mark.parametrize("is_shared", [False, True])
-def test_a_job_that_resumes_another_takes_back_its_rows_if_it_can_and_nothing_else(job, is_shared):
-    (worker := job.start())("import sqlite3; db = sqlite3.connect('db', isolation_level=None)")
-    worker("db.execute('create table loss (step)')")
+def test_a_pools_task_goes_back_however_old_its_thread_is(job):
+    (worker := job.start())("""
+        from concurrent.futures import ThreadPoolExecutor
+        from torchpass_hpc.writes.starts import Starts
+        Starts(lambda work: None).install()
+        pool, count = ThreadPoolExecutor(1), Path('count')
+        pool.submit(count.write_text, '0').result()
+    """)
     snapshot = worker.snapshot(0)
-    worker("db.execute('insert into loss values (0)'); open('log', 'a').write('0')")
-    job.lose_node()
-    job.setup, job.run = shutil.copytree(job.setup, job.setup.parent.with_name("resumed") / "setup"), "second"
-    with closing(sqlite3.connect(job.folder / "db", isolation_level=None)) as database:
-        if is_shared:
-            database.execute("insert into loss values (1)")
-        job.start("warm").restore(snapshot)
-        assert database.execute("select * from loss").fetchall() == [(0,), (1,)] * is_shared
-    assert job.tree()["log"] == b"0"
+    worker("pool.submit(count.write_text, '1').result()")
+    worker.park()
+    worker.restore(snapshot)
+    assert job.tree() == {"count": b"0"}
+
+
+@pytest.mark.parametrize(
+    ("work", "is_named"),
+    [
+        ("with open('count', 'r+') as file: file.write('1')", True),
+        ("os.rename('count', 'count.1')", True),
+        ("Path('partial').write_text('1'); os.replace('partial', 'count')", False),
+    ],
+)
+def test_an_older_process_that_would_update_or_rotate_a_file_twice_is_named(job, work, is_named):
+    (worker := job.start())("import multiprocessing as m; pool = m.Pool(1); Path('count').write_text('0')")
+    snapshot = worker.snapshot(0)
+    worker(f"pool.apply(exec, ['import os; from pathlib import Path\\n' + {work!r}, {{}}]); pool.terminate()")
+    worker.park()
+    assert ("older than the snapshot" in worker.roll_back(snapshot)) == is_named

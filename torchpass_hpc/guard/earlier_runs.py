@@ -1,0 +1,39 @@
+"""After a requeue or under --resume: whether the changes since the snapshot may still be undone.
+
+Between two runs, anybody may have worked with the files.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+from torchpass_hpc.guard.changes import Change, Kind
+from torchpass_hpc.guard.new_files import NewFiles
+from torchpass_hpc.guard.undoing import is_at_end
+
+_SECOND = 10**9
+_LATENESS, _LATENESS_IF_SERVED = _SECOND, 60 * _SECOND
+"""By how much a file's time may follow the run's last record. A server sets it when the data arrives."""
+
+
+def touched(changes: list[Change], is_served: Callable[[str], bool]) -> list[str]:
+    """The paths that something else has changed since. Not the logs, whose lines are told apart anyway."""
+    segments, found = {each.segment.path for each in changes}, []
+    ended = max(
+        *(each.time for each in changes), *(each.stat().st_mtime_ns for each in segments if each.exists()), 0
+    )
+    appended = {each.path for each in changes if each.kind is Kind.APPEND}
+    paths = {each.other for each in changes if each.kind is Kind.RENAME}
+    paths |= {each.path for each in changes if each.path and not is_at_end(each)}
+    for path in sorted((paths | NewFiles(changes, set(changes)).paths.keys()) - appended):
+        with suppress(OSError):
+            lateness = os.lstat(path).st_ctime_ns - ended
+            if lateness > _LATENESS and (lateness > _LATENESS_IF_SERVED or not is_served(path)):
+                found.append(path)
+    return found
+
+
+def altered(changes: list[Change]) -> list[Change]:
+    """Those that have done more to a file from before the snapshot than add to it."""
+    harmless, new = (Kind.CREATE, Kind.MKDIR, Kind.SNAPSHOT), NewFiles(changes, set(changes)).changes
+    return [each for each in changes if not (each.kind in harmless or is_at_end(each) or each in new)]
