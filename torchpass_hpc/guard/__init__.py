@@ -186,6 +186,12 @@ def begin_task() -> None:
         _guard.library.native.tp_begin_task()
 
 
+def note_signal() -> None:
+    """Before one of the script's handlers runs."""
+    if _guard:
+        _guard.library.native.tp_note_signal()
+
+
 def park() -> None:
     if _guard:
         _guard.park()

@@ -21,6 +21,8 @@ from typing import Any, NamedTuple
 ROLLBACKS, PRUNED = "rollbacks", "pruned"
 IS_LOST, IS_LINK, IS_MAPPED, IS_READ = 1, 2, 8, 16
 """The last means that the writer could read the file too."""
+IS_SIGNAL = 32
+"""Of a record that is no change: one of the script's signal handlers is about to run."""
 
 _HEADER = struct.Struct("8I6q")
 _ON_SCRIPTS_THREAD = 2**63 - 1

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from torchpass_hpc.guard.changes import Change, Kind
+from torchpass_hpc.guard.changes import IS_SIGNAL, Change, Kind
 from torchpass_hpc.guard.new_files import NewFiles
 from torchpass_hpc.guard.undoing import is_at_end
 
@@ -37,3 +37,14 @@ def altered(changes: list[Change]) -> list[Change]:
     """Those that have done more to a file from before the snapshot than add to it."""
     harmless, new = (Kind.CREATE, Kind.MKDIR, Kind.SNAPSHOT), NewFiles(changes, set(changes)).changes
     return [each for each in changes if not (each.kind in harmless or is_at_end(each) or each in new)]
+
+
+def made_for_signal(changes: list[Change]) -> set[Change]:
+    """New files that a signal has asked for, such as a last checkpoint. No replay would make them again."""
+    signalled = min((each.time for each in changes if each.flags & IS_SIGNAL), default=None)
+    later = [each for each in changes if signalled and each.time > signalled and each.path]
+    if altered(later):  # The script's usual rotation, which must go back as a whole.
+        return set()
+    made = NewFiles(later, set(later)).changes | {each for each in later if each.kind >= Kind.CREATE}
+    logs = {each.path for each in later if each.kind is Kind.APPEND}
+    return {each for each in made if each.path not in logs}

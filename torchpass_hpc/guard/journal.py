@@ -238,6 +238,7 @@ class ChangeJournal:
         earlier = [each for each in due if each.segment.run != self._run]
         left = changes.kept_earlier(self.folder, earlier)
         reach, doubts = self._judge([each for each in earlier if each not in left], snapshot)
+        left |= earlier_runs.made_for_signal(earlier)
         if reach == "logs":
             left |= {each for each in earlier if each.path in doubts or each.other in doubts}
         # First as if all went well: undoing a change twice would do harm, and not undoing it does little.
@@ -316,7 +317,8 @@ class ChangeJournal:
         """The oldest snapshot that the job may go back to, and the latest ones."""
         if self.retained is None:
             return list(self._snapshots)
-        return [self.retained, *(each for each in self._snapshots if each > self.retained)]
+        # With a snapshot at each step, a slower rank may still lack the retained one.
+        return [self.retained, *(each for each in self._snapshots if each >= self.retained - 1)]
 
 
 def _report(due: list[Change], outcome: undoing.Outcome, snapshot: int) -> dict[str, Any]:

@@ -228,7 +228,8 @@ def _databases(changes: list[Change]) -> set[str]:
 
 def _logs(changes: list[Change]) -> set[str]:
     """The files that are added to, and the names that they are rotated through."""
-    paths = {each.path for each in changes if each.kind in _OF_CONTENT}
+    new = {each for each in NewFiles(changes, set(changes)).changes if each.kind is not Kind.APPEND}
+    paths = {each.path for each in changes if each.kind in _OF_CONTENT and each not in new}
     renames = [{each.path, each.other} for each in changes if each.kind is Kind.RENAME]
     while more := {path for pair in renames if pair & paths for path in pair} - paths:
         paths |= more

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from torchpass_hpc import interrupts
+from torchpass_hpc import guard, interrupts
 from torchpass_hpc.values import trees
 from torchpass_hpc.values.torch_internals import writes_to
 from torchpass_hpc.wire import messages as m
@@ -81,6 +81,7 @@ class SignalHandlers:
         is_timer = signum == signal.SIGALRM  # That mostly sets a deadline for a call.
         before: list[tuple[_Probe, object]] = []
         if not is_timer:
+            guard.note_signal()
             # The job is ending, and the script may hold that wish anywhere by now.
             self._begin(math.inf if signum == signal.SIGTERM else _STEPS_AFTER_RESET)
         copies = None

@@ -119,6 +119,11 @@ class Snapshotter:
         """A snapshot, older than the latest few, that the job may still go back to."""
         return self.rounds.oldest if self.rounds else self.retention.order.among(self._held)
 
+    @property
+    def oldest(self) -> m.Boundary | None:
+        """Like `retained`, but also counts the snapshot from before a signal handler."""
+        return min(filter(None, (self.retained, self._pinned)), default=None)
+
     def is_due_at(self, boundary: m.Boundary, finished: int, is_first: bool) -> bool:
         if self.rounds:
             return self.rounds.is_due_at(boundary)

@@ -217,7 +217,8 @@ class Worker:
         retained = self.snapshotter.retained
         # The snapshot that the job keeps is good again as soon as this rank can take another.
         may_return = self.protection.has_snapshots or (self.snapshotter.rounds and retained)
-        guard.mark(self._snapshot_boundary if may_return else None, retained, self.optimizers.finished)
+        boundary = self._snapshot_boundary if may_return else None
+        guard.mark(boundary, self.snapshotter.oldest, self.optimizers.finished)
         if not self._is_failure_told and (failure := guard.journal_failure()):
             self._is_failure_told = True
             self._tell(

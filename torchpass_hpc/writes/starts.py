@@ -58,13 +58,16 @@ class Starts:
 
     def _run(self, call: Call, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._local.call = call
-        guard.begin_task()
         call.begin(sys._getframe())
         try:
             return function(*args, **kwargs)
         finally:
             self._local.call = None
             call.end()
+
+    def _run_for_step(self, /, *args: Any, **kwargs: Any) -> Any:
+        guard.begin_task()
+        return self._run(*args, **kwargs)
 
     def start_thread(self, thread: Any, name: str) -> None:
         call = Call(name, lambda: not thread.is_alive(), is_task=False, is_own=True)
@@ -100,7 +103,8 @@ class Starts:
             call = Call(
                 _describe("task", caller), lambda: future.done(), is_task=True, is_own=_is_own(caller)
             )
-            future = stock(pool, self._run, call, function, *args, **kwargs)
+            run = self._run_for_step if self.is_on_script_thread() else self._run
+            future = stock(pool, run, call, function, *args, **kwargs)
             self._on_start(call)
             return future
 

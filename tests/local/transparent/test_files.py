@@ -1,7 +1,10 @@
 """The job's files after real faults. tests/unit/library/guard has the write guard's cases one by one."""
 
 import os
+import re
+import shlex
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -109,3 +112,33 @@ def test_the_job_stops_if_a_node_is_lost_whose_changes_could_not_be_noted(start,
         assert job.wait() == 1
     assert "as the state directory has failed" in job.stderr.splitlines()[-1]
     assert "n2 is lost" in job.stderr and "recovered" not in job.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_resumed_job_repeats_steps_that_have_rotated_checkpoints(train, reference, is_edited):
+    def start(holds=(), earlier=None):
+        flag = earlier and re.search(r"run torchpass-run again with (--resume \S+)", earlier.stderr)[1]
+        options = ["--transparent", "--snapshot-every", 10, *shlex.split(flag or "")]
+        env = ENV | {"TORCHPASS_LEAVE": "HOLDS"}
+        return train("checkpoints rows", holds, EFFECTS, nodes=2, spares=0, options=options, env=env)
+
+    lose_while_held(job := start(holds=[9]), "n2")
+    assert job.wait() == 75 and [event["step"] for event in job.events("snapshot_stored")] == [6]
+    if is_edited:
+        time.sleep(1.1)  # An edit within a second of the job's last write counts as its own.
+        (count := job.directory / "out/0/count").write_text("0")
+        job = start(earlier=job)
+        assert job.wait() == 75 and f"{count} cannot be undone, as it has been changed" in job.stderr
+        assert count.read_text() == "0"
+    job = start(earlier=job)
+    assert job.wait() == 0 and job.events("resumed")[-1]["step"] == 6
+    if not is_edited:
+        found, expected = (
+            [each for each in output_of(run) if not each[0].endswith("db")]
+            for run in (job, reference("checkpoints rows", EFFECTS, 2, **ENV))
+        )
+        assert found == expected
+    with closing(sqlite3.connect(job.directory / "out/0/db")) as database:
+        rows = [row for (row,) in database.execute("select * from steps")]
+    assert rows == list(range(len(rows))) and len(rows) > 10

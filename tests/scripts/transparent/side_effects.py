@@ -1,4 +1,4 @@
-"""Each step adds a line to a log. TEST_FEATURES asks for writes through mappings, rows, or made-up names."""
+"""Each step adds a line to a log. TEST_FEATURES asks for writes through mappings, checkpoints, rows or names."""
 
 import mmap
 import os
@@ -21,6 +21,8 @@ if "mappings" in harness.FEATURES:
     table = np.memmap(out / "table", "i4", "w+", shape=1 << 18)
     np.memmap(out / "data", "u1", "w+", shape=20 << 20)
     data = torch.from_numpy(np.memmap(out / "data", "u1", "r+"))  # Large, and never written.
+if "checkpoints" in harness.FEATURES:
+    (out / "count").write_text("0")
 if "rows" in harness.FEATURES:
     database = sqlite3.connect(out / "db", isolation_level=None)
     database.execute("create table steps (number)")
@@ -40,6 +42,14 @@ def count():
     torch.from_numpy(table).add_(1 + data[-1])
 
 
+def save(step):
+    (out / "count").write_text(str(1 + int((out / "count").read_text())))
+    (out / "partial").write_bytes(bytes([step]) * (2 << 20))
+    (out / "partial").rename(out / f"checkpoint{step:02}")
+    for old in sorted(out.glob("checkpoint*"))[:-2]:
+        old.unlink()
+
+
 def append(path: Path, step):
     with open(path, "a") as file:
         print("step", step, file=file)
@@ -57,6 +67,8 @@ for _ in range(2):
         append(out / "log", step)
         if "mappings" in harness.FEATURES:
             count()
+        if "checkpoints" in harness.FEATURES:
+            save(step)
         if "rows" in harness.FEATURES:
             database.execute("insert into steps values (?)", (step,))
         if "names" in harness.FEATURES:

@@ -4,7 +4,7 @@
 
 enum { MOST_DESCRIPTORS = 1 << 16, LARGEST_INLINE = 1 << 20, LONGEST_APPEND = 1 << 16, SAMPLE = 256 };
 enum { NEW_FILES = 1 << 12, ALWAYS_KEPT = 1 << 14 };
-enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4, IS_MAPPED = 8, IS_READ = 16 };
+enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4, IS_MAPPED = 8, IS_READ = 16, IS_SIGNAL = 32 };
 
 /* Followed by the path, another path, the old content, and the start of the new. */
 struct record {
@@ -42,9 +42,8 @@ static void spool(struct record record, const char *path, const char *other, con
     record.born =
         flags_of(path) & NATIVE && !(record.flags & IS_MAPPED) && !has_mapping(path) ? NO_SNAPSHOT : born;
     record.path_size = strlen(path), record.other_size = strlen(other);
-    bool replaces = record.change == REPLACE || record.change == UNLINK || record.change == RENAME;
-    if (replaces || record.change == RESIZE || record.flags & IS_UNSEEN ||
-        (record.change == WRITE && record.offset != record.file_size))
+    if ((record.change > CREATE && record.change <= RENAME) || record.change == RESIZE ||
+        record.flags & IS_UNSEEN || (record.change == WRITE && record.offset != record.file_size))
         shared->does_more = true;
     if (record.old_size && is_spool_full()) record.old_size = 0, record.flags |= IS_LOST;
     struct iovec parts[] = {{&record, sizeof record},
@@ -93,8 +92,8 @@ EXPORT int64_t tp_age(const char *path) {
     struct statx found;
     if (syscall(SYS_statx, AT_FDCWD, path, 0, STATX_BTIME | STATX_MTIME | STATX_CTIME, &found)) return -1;
     struct statx_timestamp made = found.stx_mask & STATX_BTIME ? found.stx_btime : found.stx_mtime;
-    int64_t precision = made.tv_nsec ? 0 : SECOND;
-    return (found.stx_ctime.tv_sec - made.tv_sec) * SECOND + found.stx_ctime.tv_nsec - made.tv_nsec + precision;
+    int64_t seconds = found.stx_ctime.tv_sec - made.tv_sec + !made.tv_nsec; /* Some round to a second. */
+    return seconds * SECOND + found.stx_ctime.tv_nsec - made.tv_nsec;
 }
 
 static bool link_into(const char *folder, const char *path, char *other) {
@@ -213,7 +212,7 @@ int journal_open(const char *path, int flags, mode_t mode) {
     forget_descriptor(fd);
     if (fd < 0 || (is_there && !is_emptied) || flags & O_APPEND) return fd;
     struct descriptor *known = look_at(fd);
-    known->made_after = shared->snapshot;
+    known->made_after = shared->snapshot, shared->does_more = true;
     if (known->state == FOLLOWED && born >= shared->snapshot)
         new_files[known->inode % NEW_FILES] =
             (struct new_file){known->device, known->inode, shared->snapshot, shared->generation};
@@ -460,6 +459,10 @@ EXPORT void tp_list_written(int *list) { *list = 0, each_name("/proc/self/fd", a
 
 /* Tells a replacement that the files which were being written until now are whole. */
 EXPORT void tp_note_snapshot(void) { journal_name(SNAPSHOT, "", ""); }
+
+EXPORT void tp_note_signal(void) {
+    if (is_journalling()) add((struct record){.change = SNAPSHOT, .flags = IS_SIGNAL}, "", "", NULL, NULL);
+}
 
 /* A pool's thread begins a task that the script has given it since the latest snapshot. */
 EXPORT void tp_begin_task(void) { born = shared->snapshot; }

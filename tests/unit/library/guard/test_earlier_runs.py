@@ -44,6 +44,14 @@ def test_everything_goes_back(job, go_on):
         worker(STEP)
 
 
+def test_a_checkpoint_that_a_signal_has_asked_for_stays(job):
+    saving = "guard.note_signal(); Path('tmp').write_text('w'); os.rename('tmp', 'preempted')"
+    snapshot, before, _ = trained(job, f"{STEP}    {saving}; open('log', 'a').write('saved')")
+    job.requeue()
+    job.start("warm").restore(snapshot)
+    assert job.tree() == before | {"preempted": b"w"}
+
+
 def test_a_long_write_of_the_jobs_own_is_not_taken_for_anothers(job):
     step = "import time; file = open('new', 'wb', 0); time.sleep(1.1); file.write(b'w')"
     snapshot, before, _ = trained(job, step)
