@@ -1,12 +1,16 @@
 """Each tracker ends with one run that has torchrun's points, whatever has happened to the rank that logs."""
 
+import os
+import subprocess
+import sys
+
 import h5py
 import pytest
 
 from frameworks.cases import Case
 from support.agents import kill_agents, lose_while_held
 from support.local_job import site_settings
-from support.tracked import mlflow_models, tracked
+from support.tracked import OFFLINE, mlflow_models, tracked
 from torchpass_hpc.search.codecs.variables import Roots
 from torchpass_hpc.search.script_state import ScriptState
 
@@ -67,6 +71,43 @@ def test_a_job_that_resumes_a_stored_snapshot(train, reference):
     second = train(case, holds=[], spares=0, options=[*options, "--resume", first.state_dir])
     assert second.wait() == 0
     assert_same_points(second, reference(case))
+
+
+def run_beside_adapter(folder, code):
+    """In a process of its own, since an adapter patches its tracker for good."""
+    context = "from torchpass_hpc.trackers.base import TrackerContext\ncontext = TrackerContext(False, print)"
+    env = os.environ | OFFLINE | {"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/db"}
+    command = [sys.executable, "-c", f"{context}\n{code}"]
+    return subprocess.run(command, cwd=folder, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_a_rare_metric_is_logged_once_though_the_replay_fails_before_it(tmp_path):
+    code = """
+import mlflow, mlflow.tracking._tracking_service.client as client
+from torchpass_hpc.trackers.mlflow import MLflow
+adapter, run = MLflow(context, client), mlflow.start_run()
+first = adapter.capture()
+mlflow.log_metric("accuracy", 0.5, step=400, timestamp=first["at"] + 1)
+adapter.restore(first)
+adapter.restore(adapter.capture())
+mlflow.log_metric("accuracy", 0.5, step=400)
+print([each.step for each in mlflow.MlflowClient().get_metric_history(run.info.run_id, "accuracy")])
+"""
+    assert run_beside_adapter(tmp_path, code).splitlines()[-1] == "[400]"
+
+
+def test_a_survivor_cannot_return_to_a_wandb_run_that_it_has_finished(tmp_path):
+    code = """
+import pytest, wandb
+from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.trackers.wandb import Wandb
+adapter, run = Wandb(context, wandb), wandb.init()
+adapter.restore(saved := adapter.capture())
+run.finish()
+adapter.restore(adapter.capture())
+print(pytest.raises(Refusal, adapter.restore, saved).value)
+"""
+    assert "has been finished since the snapshot" in run_beside_adapter(tmp_path, code)
 
 
 @pytest.mark.parametrize("mode", ["r", "a"])

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 ROLLBACKS, PRUNED = "rollbacks", "pruned"
 IS_LOST, IS_LINK, IS_MAPPED, IS_READ = 1, 2, 8, 16
-"""The last means that the writer could read the file too."""
+"""The last means that the writer could read the file too, or has read the one that it replaces."""
 IS_SIGNAL = 32
 """Of a record that is no change: one of the script's signal handlers is about to run."""
 

@@ -108,10 +108,12 @@ class _Undoing:
         return {each for each in self._chosen if each.is_lost} - NewFiles(self._due, self._chosen).changes
 
     def _name_older_writers(self, theirs: list[Change], left: set[Change]) -> None:
-        """Their changes stay. The replay would add rows, or rotate files, a second time."""
+        """Their changes stay. The replay would add rows, count or rotate files a second time."""
         new = NewFiles(self._due, set(self._due)).changes if theirs else set()
         for each in (each for each in theirs if each not in left):
-            is_update = each.flags & (IS_READ | IS_MAPPED) == IS_READ and each.old
+            is_update = each.flags & (IS_READ | IS_MAPPED) == IS_READ and (
+                each.old or each.kind > Kind.CREATE
+            )
             if is_update or (each.kind is Kind.RENAME and each not in new):
                 self._outcome.obstacles[each.path] = _OLDER
 

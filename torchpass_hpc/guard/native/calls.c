@@ -74,6 +74,7 @@ static int open_any(int folder, const char *path, int flags, mode_t mode, bool m
     bool follows = !(flags & O_NOFOLLOW) && !(flags & O_CREAT && flags & O_EXCL);
     bool writes = flags & (O_ACCMODE | O_CREAT | O_TRUNC) && !(flags & (O_PATH | O_DIRECTORY));
     int fd, how = follows ? 0 : AT_SYMLINK_NOFOLLOW;
+    note_use(path, writes);
     if (writes && resolve(folder, path, follows, full)) {
         fd = open_to_write(full, flags, mode, may_be_lazy);
         if (is_journalling()) return fd;
@@ -432,6 +433,7 @@ EXPORT int renameat2(int from_folder, const char *from, int to_folder, const cha
     bool is_taken = exists(target);
     if (is_journalling() && exists(source) && strcmp(source, target) && !(flags && is_taken)) {
         if (is_taken && is_forgiven(target)) each_name(target, remove_tree, target);
+        note_use(to, true);
         journal_removal(target);
         journal_name(RENAME, source, target);
     }

@@ -189,6 +189,7 @@ void tp_leave_view(void);
 /* journal.c */
 enum change { APPEND = 1, WRITE, RESIZE, CREATE, REPLACE, UNLINK, MKDIR, RMDIR, RENAME, SNAPSHOT };
 extern __thread int64_t born __attribute__((tls_model("initial-exec")));
+void note_use(const char *path, bool writes);
 void journal_name(enum change change, const char *path, const char *other);
 void journal_removal(const char *path);
 int journal_open(const char *path, int flags, mode_t mode);

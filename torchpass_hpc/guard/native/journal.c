@@ -126,6 +126,18 @@ static bool link_into_trash(const char *path, uint64_t device, char *other) {
     return false;
 }
 
+/* Whether this thread is about to replace a file that it has just read, as one does with a counter. */
+static __thread bool is_update __attribute__((tls_model("initial-exec")));
+
+/* `path` is as the caller has given it, so that reading costs no further call. */
+void note_use(const char *path, bool writes) {
+    static __thread uint32_t lately_read[8] __attribute__((tls_model("initial-exec")));
+    uint32_t hash = 1;
+    while (path && *path) hash = hash * 16777619 ^ *path++;
+    is_update = writes && lately_read[hash % 8] == hash;
+    if (!writes || is_update) lately_read[hash % 8] = writes ? 0 : hash;
+}
+
 /* A small file goes into the journal. A large one gets a second name in a trash, which copies nothing. */
 static bool keep_content(enum change change, const char *path, const struct stat *status, bool may_link) {
     struct record record = {.change = change, .mode = status->st_mode, .file_size = status->st_size};
@@ -146,6 +158,7 @@ static bool keep_content(enum change change, const char *path, const struct stat
         raw_close(fd);
         *other = 0;
     }
+    if (is_update) record.flags |= IS_READ, is_update = false;
     add(record, path, other, old, NULL);
     free(old);
     return *other;

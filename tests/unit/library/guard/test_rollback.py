@@ -383,6 +383,9 @@ def test_a_pools_task_goes_back_however_old_its_thread_is(job):
     [
         ("with open('count', 'r+') as file: file.write('1')", True),
         ("os.rename('count', 'count.1')", True),
+        ("Path('count').write_text(Path('count').read_text() + '1')", True),
+        ("Path('partial').write_text(Path('count').read_text()); os.replace('partial', 'count')", True),
+        ("Path('count').write_text('1')", False),
         ("Path('partial').write_text('1'); os.replace('partial', 'count')", False),
     ],
 )
