@@ -7,6 +7,7 @@ import importlib
 import locale
 import logging
 import sys
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,18 +17,38 @@ from torchpass_hpc.values.torch_internals import print_options
 Settings = dict[tuple[str, str], Any]
 """By the module that has each, and its name."""
 
+_LEVEL = attrgetter("level")
+
 
 class OutputSettings:
     """Remembers them as of the end of the set-up, and saves what has changed since."""
 
     def __init__(self) -> None:
         self._from_setup = _read()
+        self._names: list[str] = []
+        self._entries: list[Any] = []
+        self._loggers: list[logging.Logger] = [logging.root]
+        self._levels: list[int] = []
+        self._changed_levels: Settings = {}
 
     def changes(self) -> Settings:
-        found = _differences(_read(), _plot_settings("rcParamsOrig") | self._from_setup)
-        return {
-            key: each for key, each in found.items() if each or key[0] != "logging" or key in self._from_setup
-        }
+        plots = _plot_settings("rcParamsOrig")
+        first = plots | self._from_setup if plots else self._from_setup
+        return self._changes_of_levels() | _differences(_read_others(), first)
+
+    def _changes_of_levels(self) -> Settings:
+        """There are hundreds of loggers, and they seldom change."""
+        table = logging.root.manager.loggerDict
+        names, entries = list(table), list(table.values())
+        if (names, entries, list(map(_LEVEL, self._loggers))) != (self._names, self._entries, self._levels):
+            self._names, self._entries = names, entries
+            self._loggers = [logging.root, *(each for each in entries if isinstance(each, logging.Logger))]
+            self._levels = list(map(_LEVEL, self._loggers))
+            found = _differences(_read_levels(), self._from_setup)
+            self._changed_levels = {
+                key: each for key, each in found.items() if each or key in self._from_setup
+            }
+        return self._changed_levels
 
     def apply(self, changes: Settings) -> None:
         wanted = _plot_settings("rcParamsOrig") | self._from_setup | changes
@@ -56,11 +77,18 @@ def _differences(new: Settings, old: Settings) -> Settings:
 
 
 def _read() -> Settings:
+    return _read_levels() | _read_others()
+
+
+def _read_levels() -> Settings:
     loggers = {"": logging.root, **logging.root.manager.loggerDict}
-    found: Settings = {
+    return {
         ("logging", name): each.level for name, each in loggers.items() if isinstance(each, logging.Logger)
     }
-    found["logging.disable", ""] = logging.root.manager.disable
+
+
+def _read_others() -> Settings:
+    found: Settings = {("logging.disable", ""): logging.root.manager.disable}
     found["locale", ""] = locale.setlocale(locale.LC_ALL)
     found["torch", ""] = tuple(print_options().items())
     if read := getattr(sys.modules.get("numpy"), "get_printoptions", None):

@@ -74,8 +74,8 @@ class ScriptState:
         self._unchanged: Unchanged | None = None
         self._has_failed = False
         self._members: list[Callable[[], Any]] = []
-        self._members_from: UnchangedPart | None = None
-        """If all that decides the members lies in that part."""
+        self._members_from: object = None
+        """The unchanged part, and all else that has decided the members."""
         self._hook_states: list[Any] = []
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._imports: tuple[str, ...] = ()
@@ -360,18 +360,18 @@ class ScriptState:
         """In an order that another process has too: the set-up's first."""
         code = (number for codec in ("own", "named", "method") for number in encoder.by_codec.get(codec, ()))
         self._native.watch(encoder.objects[number] for number in code)
-        part, described = encoder.part, encoder.by_codec
-        is_in_part = "model" not in described and not any(
-            _is_trained(encoder.objects[number])
-            for codec in ("object", "tensor")
-            for number in described.get(codec, ())
+        part, objects = encoder.part, encoder.objects
+        models = [objects[number] for number in encoder.by_codec.get("model", ())]
+        others = (
+            objects[number] for codec in ("object", "tensor") for number in encoder.by_codec.get(codec, ())
         )
-        if part and part is self._members_from and is_in_part:
-            models = [encoder.objects[number] for number in part.wrappers]
-        else:
-            models = encoder.all_of("model")
-            self._members = list(map(weakref.ref, self._find_members(encoder, models)))
-            self._members_from = part if is_in_part else None
+        tables = (vars(model)[table] for model in models for table in (LAYERS, PARAMETERS))
+        groups = (models, filter(_is_trained, others), *(table.values() for table in tables))
+        sources = part and (part, [list(map(id, each)) for each in groups])
+        if not sources or sources != self._members_from or any(find() is None for find in self._members):
+            self._members = list(map(weakref.ref, self._find_members(encoder, encoder.all_of("model"))))
+            self._members_from = sources
+        models += (objects[number] for number in (part.wrappers if part else ()))
         self._hook_states = [state for model in models for state in comm_hook_states(model)]
 
     def _find_members(self, encoder: Encoder, models: list[Any]) -> list[Any]:

@@ -5,14 +5,14 @@ The writer takes them with no Python for each tensor.
 
 import io
 import pickle
-from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter, eq
 from typing import Any, NamedTuple
 
 import torch
 
 from torchpass_hpc import stored
-from torchpass_hpc.snapshot.layout import LiveTensors, specs_of
+from torchpass_hpc.snapshot.layout import LiveTensors, TensorRole, specs_of
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.values import torch_internals
 from torchpass_hpc.values.tensors import identity
@@ -22,13 +22,20 @@ class Forms:
     """Stands for the addresses, types, shapes and strides of some plain tensors, until one changes."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.extents = _extents(tensors)
+        self.extents = list(_extents(tensors))
         self.positions = {address: position for position, (address, _) in enumerate(self.extents)}
         """By address. No two have the same."""
+        self._roles: tuple[object, list[Any]] = None, []
+
+    def roles_in(self, roles: Mapping[tuple[int, int], TensorRole]) -> list[Any]:
+        """A mapping that is given again must be unchanged."""
+        if roles is not self._roles[0]:
+            self._roles = roles, list(map(roles.get, self.extents))
+        return self._roles[1]
 
 
-def _extents(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    return list(zip(map(torch.Tensor.data_ptr, tensors), map(attrgetter("nbytes"), tensors), strict=True))
+def _extents(tensors: Sequence[torch.Tensor]) -> Iterable[tuple[int, int]]:
+    return zip(map(torch.Tensor.data_ptr, tensors), map(attrgetter("nbytes"), tensors), strict=True)
 
 
 class KnownTensors(NamedTuple):
@@ -80,37 +87,33 @@ class Places:
         if self._forms is None:
             self._forms, self._start, self._end = known.forms, len(found), len(found) + len(known.tensors)
             found += known.tensors
-            writes += torch_internals.writes_to_all(known.tensors)
+            writes += torch_internals.writes_to_each(known.tensors)
         assert self._forms is known.forms
         if isinstance(value, PackedTree):
             return unpack_tree, (value.skeleton, tensor_at, self._start)
         return unpack_list, (tensor_at, range(self._start, self._end), value[len(known.tensors) :])
 
-    def addresses(self, found: list[torch.Tensor], since: int) -> Iterable[int]:
-        if self._forms is None or self._start < since:
-            return map(torch.Tensor.data_ptr, found[since:])
-        others = found[since : self._start] + found[self._end :]
-        return [*self._forms.positions, *map(torch.Tensor.data_ptr, others)]
-
-    def writes(self, found: list[torch.Tensor]) -> list[int]:
-        return [
-            *map(torch_internals.writes_to, found[: self._start]),
-            *torch_internals.writes_to_all(found[self._start : self._end]),
-            *map(torch_internals.writes_to, found[self._end :]),
-        ]
-
-    def have_moved(self, found: list[torch.Tensor]) -> bool:
-        """Whether one has been given other memory since it was last known."""
-        return self._forms is not None and _extents(found[self._start : self._end]) != self._forms.extents
+    def are_intact(self, found: list[torch.Tensor], writes: list[int]) -> bool:
+        """Whether none has been written to since it was found, and no known one has other memory."""
+        known, start, end = found[self._start : self._end], self._start, self._end
+        if [*writes[:start], *writes[end:]] != list(map(torch_internals.writes_to, self._others(found))):
+            return False
+        expected = zip(writes[start:end], self._forms.extents if self._forms else (), strict=True)
+        return all(
+            map(eq, zip(torch_internals.writes_to_each(known), _extents(known), strict=True), expected)
+        )
 
     def summary(self, found: list[torch.Tensor], live_tensors: LiveTensors) -> object:
         """It decides the specs of all."""
-        others = found[: self._start] + found[self._end :]
+        others = self._others(found)
         specs = specs_of(others, live_tensors)
         if not (forms := self._forms):
             return specs
         aliases = list(map(forms.positions.get, map(torch.Tensor.data_ptr, others)))
-        return forms, self._start, list(map(live_tensors.roles.get, forms.extents)), specs, aliases
+        return forms, self._start, forms.roles_in(live_tensors.roles), specs, aliases
+
+    def _others(self, found: list[torch.Tensor]) -> list[torch.Tensor]:
+        return found[: self._start] + found[self._end :]
 
     def detached(self, found: list[torch.Tensor]) -> list[torch.Tensor]:
         known = map(torch.Tensor.detach, found[self._start : self._end])

@@ -57,8 +57,6 @@ class SnapshotWriter:
         self.local.size = archive_header.HEADER.size
         self.live_tensors = LiveTensors()
         """For the first flush."""
-        self.addresses: set[int] = set()
-        """Of the tensors added so far."""
         self.replica_slices: dict[ReplicaSlice, bytes | torch.Tensor] = {}
         """Each with a digest of its contents. A GPU gives fingerprints instead, and fills them in later."""
         self._sections: dict[str, Section] = {}
@@ -70,7 +68,7 @@ class SnapshotWriter:
 
     def add(self, name: str, tree: object) -> None:
         """`tree` may change once it has been flushed."""
-        skeleton, before = io.BytesIO(), len(self._found)
+        skeleton = io.BytesIO()
         arrays: list[Span] = []
         pickler = _Pickler(
             skeleton, 5, buffer_callback=lambda array: arrays.append(self.local.append(array.raw()))
@@ -78,9 +76,12 @@ class SnapshotWriter:
         pickler.found, pickler.writes, pickler.specs = self._found, self._writes, self._specs
         pickler.known = self._known
         pickler.dump(tree)
-        self.addresses.update(self._known.addresses(self._found, before))
         self._sections[name] = Section(self.local.append(skeleton.getbuffer()), arrays)
         self._unflushed.append(self._sections[name])
+
+    def addresses(self) -> set[int]:
+        """Of the tensors added since the last flush."""
+        return set(map(torch.Tensor.data_ptr, self._found))
 
     def flush(self) -> None:
         """Copies the tensors that are on the CPU, and starts to copy those on a GPU."""
@@ -89,7 +90,7 @@ class SnapshotWriter:
         places, self._known = self._known, known.Places()
         if not found:
             return
-        if writes != places.writes(found) or places.have_moved(found):
+        if not places.are_intact(found, writes):
             raise Refusal(_OVERWRITTEN)
         specs = places.summary(found, live_tensors)
         if not (self._layout and self._layout.fits(specs, self._slice_plan)):

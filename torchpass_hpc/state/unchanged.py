@@ -113,11 +113,12 @@ class Listing:
     def read(self, sources: Sources, known: KnownTensors) -> tuple[LiveTensors, object]:
         """For a writer, which has all buffers among the `known` tensors."""
         live_tensors = LiveTensors()
-        live_tensors.roles = dict(self._roles)
+        live_tensors.roles = self._roles
         found: Sequence[torch.Tensor] = list(map(known.tensors.__getitem__, self._positions))
         if self._without_gradients and not any(map(is_not, map(attrgetter("grad"), found), repeat(None))):
             return live_tensors, PackedTree(self._without_gradients, known)
         parameters = dict(zip(self._names, found, strict=True))
+        live_tensors.roles = dict(self._roles)
         live_tensors.add_gradients(parameters, sources.under_ddp)
         with_gradients = {name: (each.requires_grad, each.grad) for name, each in parameters.items()}
         return live_tensors, module_extras.ModuleExtras(self._training, {}, with_gradients)

@@ -86,9 +86,9 @@ def checksum(state: Any) -> str:
 
 
 @contextmanager
-def preserved() -> Iterator[None]:
-    """Hide the body's draws from the script."""
-    states = capture()
+def preserved(states: RngStates | None = None) -> Iterator[None]:
+    """Hide the body's draws from the script. `states` are the present ones, if the caller has them."""
+    states = states or capture()
     try:
         yield
     finally:

@@ -23,9 +23,9 @@ def writes_to(tensor: Any) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def writes_to_all(tensors: Iterable[Any]) -> list[int]:
+def writes_to_each(tensors: Iterable[Any]) -> Iterable[int]:
     """None of them may be an inference tensor."""
-    return list(map(attrgetter("_version"), tensors))
+    return map(attrgetter("_version"), tensors)
 
 
 def storage_id(tensor: Any) -> int:

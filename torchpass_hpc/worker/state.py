@@ -69,23 +69,27 @@ class WorkerState:
         return self._layouts.settle() and safe
 
     @contextmanager
-    def without_side_effects(self, is_audited: bool = False) -> Iterator[None]:
+    def without_side_effects(
+        self, is_audited: bool = False, rng_states: rng.RngStates | None = None
+    ) -> Iterator[None]:
         """For calling the script's own code when its peers do not, and when a plain run would not.
 
         Code that has passed an audit is known to call no collective, which is dear to rule out.
         """
         guard = nullcontext() if is_audited else intercept.forbidden()
-        with self._optimizers.ignored(), rng.preserved(), guard, self._layouts.fsdp.as_sharded():
+        with self._optimizers.ignored(), rng.preserved(rng_states), guard, self._layouts.fsdp.as_sharded():
             yield
 
-    def capture_registry(self, is_audited: bool = False) -> dict[str, Any]:
+    def capture_registry(
+        self, is_audited: bool = False, rng_states: rng.RngStates | None = None
+    ) -> dict[str, Any]:
         """What is captured after an audit goes only into a snapshot."""
         if self._registry.is_empty():
             return {}
         # torch's get_state_dict steps an optimizer that has no state yet, to give it one.
         stateless = self._optimizers.stateless()
         try:
-            with self.without_side_effects(is_audited), data.unstarted_loaders_kept():
+            with self.without_side_effects(is_audited, rng_states), data.unstarted_loaders_kept():
                 return self._registry.capture(self._search.unchanged() if is_audited else None)
         finally:
             self._optimizers.empty(stateless)
@@ -96,7 +100,7 @@ class WorkerState:
         writer.live_tensors, extras = self._list_tensors()
         self._registry.write(registered.trees, writer)
         writer.add(_VARIABLES, self._search.capture())
-        writer.add("unlisted", extras(writer.addresses))
+        writer.add("unlisted", extras(writer))
         writer.add("stateless optimizers", self._optimizers.stateless())
         writer.add("layouts", self.capture_layouts())
         writer.flush()
@@ -211,8 +215,8 @@ class WorkerState:
         names = {id(each): name for name, each in named.items() if each not in shards}
         return {name: named[name] for name in names.values()}
 
-    def _list_tensors(self) -> tuple[LiveTensors, Callable[[set[int]], object]]:
-        """For a snapshot. The second gives the `ModuleExtras`, from the addresses of all that is saved."""
+    def _list_tensors(self) -> tuple[LiveTensors, Callable[[SnapshotWriter], object]]:
+        """For a snapshot. The second gives the `ModuleExtras`, once the writer has all else."""
         if unchanged := self._search.unchanged():
             optimizers, under_ddp = self._named_optimizers(), self._layouts.ddp.replicas()
             sources = Sources(self.modules(), optimizers, self._members(torch.Tensor), under_ddp)
@@ -223,7 +227,9 @@ class WorkerState:
                 live_tensors, extras = listing.read(sources, unchanged.known)
                 return live_tensors, lambda _: extras
         index, parameters = self._survey()
-        return self._live_tensors(parameters), lambda saved: module_extras.capture(index, parameters, saved)
+        return self._live_tensors(parameters), lambda writer: module_extras.capture(
+            index, parameters, writer.addresses()
+        )
 
     def _live_tensors(self, parameters: dict[str, torch.Tensor]) -> LiveTensors:
         return LiveTensors(parameters, self._named_optimizers(), self._layouts.ddp.replicas())

@@ -181,7 +181,8 @@ class Worker:
         return not self.protection.is_refused and self.snapshotter.wants_one()
 
     def capture_registered(self, is_for_move: bool) -> Registered:
-        return Registered(rng.capture(), self.state.capture_registry(self._is_audited and not is_for_move))
+        states = rng.capture()
+        return Registered(states, self.state.capture_registry(self._is_audited and not is_for_move, states))
 
     def begin_snapshot(self, stop: m.StopAt | None, fill: Fill) -> SnapshotWriter | None:
         """None if it failed, which has then been reported."""

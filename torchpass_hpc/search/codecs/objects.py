@@ -175,9 +175,9 @@ class Container(Codec):
                     recipe=layout,
                 )
             )
-        items = list.copy(thing) if base is list else list(base.__iter__(thing))
+        items = thing if kind is list else list(base.__iter__(thing))
         head = base.__name__, kind.__name__, thing.maxlen if base is deque else None, attributes
-        is_long = encoder.chunks and items and encoder.chunks.is_worthwhile(len(items), items[-1])
+        is_long = encoder.chunks and (last := items[-1:]) and encoder.chunks.is_worthwhile(len(items), *last)
         if is_long and base is not tuple and (loose := encoder.in_chunks(thing, items)):
             return Node(*head, *loose)
         return Node(*head, encoder.values(items))

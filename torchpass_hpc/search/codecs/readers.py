@@ -7,9 +7,9 @@ import gc
 import sys
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any
 
 import torch
@@ -67,11 +67,24 @@ _FUNCTION = (
 )
 _NAMES = _values(attrgetter("__name__", "__qualname__", "__module__"))
 _CLASS = (_objects(baseline.namespace_of), *_fields(type, "__bases__"), _NAMES)
-_HOOKS = (*_fields(torch.Tensor, *hooks.TENSOR_TABLES), _values(attrgetter("is_leaf")))
-_FORM = (
-    *(_values(attrgetter(name)) for name in ("dtype", "shape", "requires_grad")),
-    *(_values(getattr(torch.Tensor, name)) for name in ("data_ptr", "stride", "storage_offset", "is_neg")),
+_HOOKS = _fields(torch.Tensor, *hooks.TENSOR_TABLES)
+_IS_LEAF = _values(attrgetter("is_leaf"))
+_TRAITS = attrgetter("dtype", "shape", "requires_grad", "is_leaf")
+_METHODS = (torch.Tensor.data_ptr, torch.Tensor.stride, torch.Tensor.storage_offset, torch.Tensor.is_neg)
+_EXTRAS = attrgetter(*hooks.TENSOR_TABLES, "__dict__")
+_NO_EXTRAS: object = (None, None, {})
+
+
+def _forms(things: Sequence[Any], *more: Iterable[Any]) -> Iterable[Any]:
+    """All of one tensor, and then the next, so that each comes from memory once."""
+    return zip(*(map(read, things) for read in (_TRAITS, *_METHODS)), *more, strict=False)
+
+
+_FORM = Reader(_forms, is_by_identity=False)
+_BARE_FORM = Reader(
+    lambda things: _forms(things, map(eq, map(_EXTRAS, things), repeat(_NO_EXTRAS))), is_by_identity=False
 )
+"""For one that has no hook and no attribute."""
 _CONJUGATION = _values(torch.Tensor.is_conj)
 
 
@@ -150,22 +163,23 @@ def _tensor(thing: Any, node: Node, encoder: Encoder) -> _Parts | None:
     # One that is made from an array gets another block once a variable leads to that array.
     if not (thing.untyped_storage().resizable() or encoder.is_from_setup(thing)):
         return None
-    if not (parts := _hooks(thing, node)):
+    if not thing.is_leaf or GRADIENT in node.attributes:
         return None
-    form = (*_FORM, _CONJUGATION) if thing.is_complex() else _FORM
-    return [*parts, (thing, (_NAMESPACE, *form)), *_opened(vars(thing))]
+    readers = (*([_TYPE] if node.attributes else []), *([_CONJUGATION] if thing.is_complex() else []))
+    if _EXTRAS(thing) == _NO_EXTRAS:
+        return [(thing, (*readers, _BARE_FORM))]
+    return [(thing, (*readers, _NAMESPACE, _FORM)), *_opened(vars(thing)), *_hooks(thing)]
 
 
-def _whole(thing: Any, node: Node, _: Encoder) -> _Parts | None:
-    return _hooks(thing, node) if dtensor.is_dtensor(thing) else None
+def _whole(thing: Any, *_: object) -> _Parts | None:
+    return (
+        [(thing, (_TYPE, _IS_LEAF)), *_hooks(thing)] if dtensor.is_dtensor(thing) and thing.is_leaf else None
+    )
 
 
-def _hooks(tensor: Any, node: Node) -> _Parts | None:
-    if not tensor.is_leaf or GRADIENT in node.attributes:
-        return None
+def _hooks(tensor: Any) -> _Parts:
     tables = [getattr(tensor, name) for name in hooks.TENSOR_TABLES]
-    readers = (_TYPE, *_HOOKS) if node.attributes else _HOOKS
-    return [(tensor, readers), *(part for table in tables for part in _opened(table))]
+    return [(tensor, _HOOKS), *(part for table in tables for part in _opened(table))]
 
 
 def _named(thing: Any, node: Node, _: Encoder) -> _Parts | None:

@@ -40,26 +40,33 @@ class Chunks:
         is_long = length > (WIDE if kinds.is_scalar(last) else _LEAST_RECORDS)
         return is_long and _can_pack(last, self._setup)
 
-    def of(self, name: object, items: list[Any]) -> "list[Chunk]":
-        """`items` is a copy, which no other thread can change. `name` says which chunks to try."""
-        pointers, chunks, start = addresses.of(items), [], 0
-        for chunk in self._earlier.pop(name, ()):
-            end = start + chunk.length
-            if end > len(items):
+    def of(self, name: object, items: list[Any]) -> tuple[list["Chunk"], dict[int, Any]]:
+        """With the loose items, by position. `name` says which chunks to try.
+
+        It reads copies of slices, which no other thread can change, and which fit in a core's cache.
+        """
+        chunks: list[Chunk] = []
+        loose: dict[int, Any] = {}
+        start, length = 0, len(items)
+
+        def add(chunk: Chunk | None, size: int) -> int:
+            piece = items[start : start + size]
+            chunks.append(chunk := chunk if chunk and chunk.has(piece) else Chunk(piece, self._setup))
+            loose.update((start + at, piece[at]) for at in chunk.loose)
+            return chunk.length
+
+        earlier = self._earlier.pop(name, [])
+        covered = sum(each.length for each in earlier)
+        while earlier and (new := length - covered):
+            if new > 0 and earlier[-1].length >= min(_GROWTH * new, _MOST_ITEMS - new):
                 break
-            if chunk.has(items, start, pointers):
-                chunks.append(chunk)
-            else:
-                chunks.append(Chunk(items[start:end], self._setup))
-            start = end
-        while chunks and chunks[-1].length < min(
-            _GROWTH * (len(items) - start), _MOST_ITEMS - (len(items) - start)
-        ):
-            start -= chunks.pop().length
-        for at in range(start, len(items), _MOST_ITEMS):
-            chunks.append(Chunk(items[at : at + _MOST_ITEMS], self._setup))
+            covered -= earlier.pop().length
+        for chunk in earlier:
+            start += add(chunk, chunk.length)
+        for _ in range(start, length, _MOST_ITEMS):
+            start += add(None, _MOST_ITEMS)
         self._kept[name] = chunks
-        return chunks
+        return chunks, loose
 
 
 class Chunk:
@@ -71,6 +78,7 @@ class Chunk:
         self._pointers = addresses.of(items).tobytes()
         if not _can_pack_all(items, setup):
             self.loose = [at for at, each in enumerate(items) if not _can_pack(each, setup)]
+            items = list(items)
             for at in self.loose:
                 items[at] = None
         self._is_record = bytes(map(_RECORDS.__contains__, map(type, items)))
@@ -85,17 +93,15 @@ class Chunk:
             self._shapes = _shapes(records)
         self.packed = packing.dumps(items, chain.from_iterable(_dicts(records)))
 
-    def has(self, items: list[Any], start: int, pointers: memoryview) -> bool:
-        """Whether the items from there on are its own, and unchanged."""
-        if not self._pointers.startswith(
-            pointers[start * addresses.POINTER : (start + self.length) * addresses.POINTER]
-        ):
+    def has(self, items: list[Any]) -> bool:
+        """Whether they are its own, and unchanged."""
+        if len(items) != self.length or not self._pointers.startswith(addresses.of(items)):
             return False
         if self._versions:
             return not self._versions.written()
         if self._contents is None:
             return True
-        records = list(compress(items[start : start + self.length], self._is_record))
+        records = list(compress(items, self._is_record))
         if not _RECORDS.issuperset(map(type, records)) or _shapes(records) != self._shapes:
             return False
         contents = _contents(records)

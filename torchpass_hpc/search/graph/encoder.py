@@ -145,17 +145,14 @@ class Encoder:
             return None
         if self._texts and not all(self._texts.isdisjoint(map(id, each)) for each in both):
             return None
-        chunks = [self.chunks.of((id(owner), side), each) for side, each in enumerate(both)]
-        if keys is not None and any(chunk.loose for each in chunks for chunk in each):
+        found = [self.chunks.of((id(owner), side), each) for side, each in enumerate(both)]
+        if keys is not None and any(loose for _, loose in found):
             return None
-        loose, start = [], 0
-        for chunk in chunks[0]:
-            loose += [start + each for each in chunk.loose]
-            start += chunk.length
-            self._records += chunk.records
+        chunks, loose = found[0]
+        self._records += sum(each.records for each in chunks)
         self._check_count()
-        self.graph.chunks[self.number] = [[chunk.packed for chunk in each] for each in chunks]
-        return [self.value(items[each]) for each in loose], loose
+        self.graph.chunks[self.number] = [[chunk.packed for chunk in each] for each, _ in found]
+        return list(map(self.value, loose.values())), list(loose)
 
     def values(self, things: Iterable[Any]) -> list[Value]:
         listed = list(things)

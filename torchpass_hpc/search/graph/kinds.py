@@ -88,7 +88,12 @@ def is_process_local_name(name: str) -> bool:
     """A package's name must match whole, so that `aim` is not `aiming`."""
     if name.startswith(_NOT_PROCESS_LOCAL) or is_own_module(name.partition(".")[0]):
         return False
-    return name.startswith(tuple(each if "." in each else each + "." for each in _PROCESS_LOCAL))
+    return name.startswith(_prefixes(len(_PROCESS_LOCAL)))
+
+
+@functools.cache
+def _prefixes(count: int) -> tuple[str, ...]:
+    return tuple(each if "." in each else each + "." for each in _PROCESS_LOCAL[:count])
 
 
 def process_local_packages() -> list[str]:

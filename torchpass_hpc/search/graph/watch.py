@@ -9,7 +9,7 @@ the rest must have the same type and the same contents.
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from operator import itemgetter
+from operator import eq, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ class Reader(NamedTuple):
 
     read: Callable[[Sequence[Any]], Iterable[Any]]
     is_by_identity: bool = True
-    """If so, what it gives is watched in turn. Otherwise it gives plain values, which must stay equal."""
+    """If so, what it gives is watched in turn. Otherwise it gives one plain value for each, to stay equal."""
 
 
 def picker(positions: Sequence[int]) -> Picker:
@@ -82,7 +82,7 @@ class Watch:
         if addresses.of(types).tobytes() != self._types:
             return None
         for read, pick, values in self._values:
-            if list(read(pick(found))) != values:
+            if not all(map(eq, read(pick(found)), values)):
                 return None
         return found
 

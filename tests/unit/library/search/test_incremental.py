@@ -12,7 +12,7 @@ from support.pictures import assert_is_as_a_whole_walk, settle, snapshot
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.search.codecs.variables import Roots, Scope
 from torchpass_hpc.search.graph import addresses, chunks
-from torchpass_hpc.search.graph.encoder import Encoder
+from torchpass_hpc.search.graph.encoder import Encoder, Purpose
 from torchpass_hpc.search.libraries.variables import LibraryVariables
 from torchpass_hpc.search.script_state import ScriptState
 from torchpass_hpc.snapshot.reader import SnapshotReader
@@ -125,6 +125,7 @@ MUTATIONS = [
     "held = {id(entry): n, id(layer): n}",
     "late[n % 3] = Box([torch.ones(2), {'n': n}])",
     "late.pop(n % 3, 0)",
+    "late[n % 3] = nn.Sequential(nn.Linear(1, 1))",
     "type(entry) is dict and entry.update(loss=n / 3)",
     "type(entry) is dict and entry.update(more=[n])",
     "type(entry) is dict and entry.update({f'k{n}': entry.popitem()[1]})",
@@ -174,8 +175,10 @@ def test_after_any_mutation_the_snapshot_is_that_of_a_whole_walk(start, monkeypa
         mutate(module, statement, n, dice)
         assert program.prepare(), program.obstacle
         taken_over += program.unchanged() is not None
-        saved = snapshot(program)
+        saved, members = snapshot(program), list(map(id, program.members()))
         assert_is_as_a_whole_walk(program, saved(), statement)
+        program._note_members(program._look(Purpose.CHECK))
+        assert list(map(id, program.members())) == members, statement
     assert taken_over > 5
     settle(program)
     second, other = start()
