@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 
+from support.pictures import bytes_of_nodes
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.search.codecs.variables import Roots
 from torchpass_hpc.search.script_state import ScriptState
@@ -33,7 +34,7 @@ def holding(request, tmp_path):
 def snapshot(program):
     program.release()
     assert program.prepare(), program.obstacle
-    return pickle.loads(pickle.dumps(program.capture()))
+    return pickle.loads(pickle.dumps(program.capture(), 5))
 
 
 def joined(rows):
@@ -94,7 +95,7 @@ def test_a_tokenizers_settings_and_a_kept_batch_are_carried(holding):
 def test_columns_from_the_set_up_are_not_copied(holding):
     held, program = holding()
     held.append(held[0].remove_columns("x").select(range(1, ROWS)))
-    assert len(snapshot(program)["nodes"]) < ROWS
+    assert bytes_of_nodes(snapshot(program)) < ROWS
 
 
 def test_a_set_up_that_differs_in_two_rows_is_found_out(holding):

@@ -26,6 +26,11 @@ def snapshot(program):
     return lambda: SnapshotReader([writer.local.descriptor]).load("tree")
 
 
+def bytes_of_nodes(tree):
+    chunks = (chunk for both in tree["chunks"].values() for each in both for chunk in each)
+    return sum(memoryview(each).nbytes for each in (tree["nodes"], *tree["earlier"], *chunks))
+
+
 def settle(program):
     """As after a long time in which nothing has changed: the next walk takes over all that any could.
 

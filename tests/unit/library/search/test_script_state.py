@@ -9,7 +9,7 @@ import types
 import pytest
 import torch
 
-from support.pictures import settle, snapshot
+from support.pictures import bytes_of_nodes, settle, snapshot
 from torchpass_hpc.parallel import compiler
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.search.codecs.variables import Roots, Scope
@@ -693,7 +693,7 @@ def test_a_change_to_a_large_value_is_in_the_very_next_snapshot(start, value, ch
     first, program = start(f"x = {value}", change)
     for _ in range(2):
         saved = snapshot(program)()
-        assert len(saved["nodes"]) < 5000 and not saved["payloads"]
+        assert bytes_of_nodes(saved) < 5000 and not saved["payloads"]
     first.step(0)
     saved = snapshot(program)
     second, program = start(f"x = {value}", change)
