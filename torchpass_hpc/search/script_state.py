@@ -34,7 +34,7 @@ from torchpass_hpc.search.output_settings import OutputSettings
 from torchpass_hpc.search.process_settings import ProcessSettings
 from torchpass_hpc.snapshot.known import KnownTensors, TensorList
 from torchpass_hpc.state.unchanged import Unchanged
-from torchpass_hpc.values import native_rng, rng_imports
+from torchpass_hpc.values import known_sums, native_rng, rng_imports
 from torchpass_hpc.values.torch_internals import LAYERS, PARAMETERS, comm_hook_states
 from torchpass_hpc.writes import monitors
 
@@ -148,7 +148,10 @@ class ScriptState:
         self._note_members(encoder)
         self._from_prologue = None
         passed_over = {encoder.numbers.get(each) for each in (*streams, *iterators.reloaded_streams())}
-        if found := comparison.first_difference(graph, expected, encoder.graph, passed_over):
+        found = comparison.first_difference(graph, expected, encoder.graph, passed_over)
+        if found and known_sums.forget():  # It may be a sum from before the tensor was restored.
+            found = comparison.first_difference(graph, expected, encoder.graph, passed_over)
+        if found:
             differs = naming.Unserializable("does not come out as it was saved")
             raise Refusal(naming.explain(graph.nodes, found[0], differs, found[1]))
 

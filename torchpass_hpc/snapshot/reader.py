@@ -8,14 +8,18 @@ from typing import Any
 
 import msgspec
 import torch
+import xxhash
 
 from torchpass_hpc import stored
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.snapshot.layout import LiveTensors
 from torchpass_hpc.snapshot.staging import Span
 from torchpass_hpc.snapshot.writer import Section, stored_tensor
-from torchpass_hpc.values import tensors
+from torchpass_hpc.values import known_sums, tensors
 from torchpass_hpc.wire.archive_header import HEADER, is_readable
+
+_CACHED_BYTES = 1 << 18
+"""So much is still in the core's own cache when it is summed."""
 
 
 class SnapshotReader:
@@ -29,6 +33,8 @@ class SnapshotReader:
             raise Refusal("the state was written by another version of torchpass; install one on all nodes")
         self._sections = msgspec.msgpack.decode(self._read(offset, size), type=dict[str, Section])
         self._tables: dict[Span, list[tuple[Any, ...]]] = {}
+        self._sums: dict[tuple[int, int], int] = {}
+        """Of the tensors that have been read, by their places."""
 
     def names(self) -> list[str]:
         return list(self._sections)
@@ -62,6 +68,23 @@ class SnapshotReader:
             offset += count
             target = target[count:]
 
+    def is_in(self, home: torch.Tensor, offset: int, buffer: int) -> bool:
+        """Whether it holds that tensor already, as when the search follows the registered parts."""
+        return known_sums.get(home) == self._sums.get((buffer, offset), -1)
+
+    def read_tensor(self, target: torch.Tensor, offset: int, buffer: int) -> int | None:
+        """Returns its sum, if a restore has use for that."""
+        memory = tensors.memory(target)
+        if not known_sums.can_keep(target):
+            self.read_into(memory, offset, buffer)
+            return None
+        checksum = xxhash.xxh3_64()
+        for start in range(0, len(memory), _CACHED_BYTES):
+            self.read_into(chunk := memory[start : start + _CACHED_BYTES], offset + start, buffer)
+            checksum.update(chunk)
+        self._sums[buffer, offset] = checksum.intdigest()
+        return checksum.intdigest()
+
     def close(self) -> None:
         for descriptor in self._descriptors:
             os.close(descriptor)
@@ -88,13 +111,15 @@ class _Unpickler(stored.Unpickler):
         number, tracked, buffer, offset, dtype, shape, strides, device, name = entry
         if number not in self.loaded:
             home = self.live_tensors.take(name, (dtype, shape, strides, device))
-            is_direct = home is not None and home.is_cpu
-            tensor = home if is_direct else torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-            assert tensor is not None
-            self.reader.read_into(
-                tensors.memory(tensor), offset + (0 if buffer else self.section.start), buffer
-            )
-            if not is_direct:
-                tensor = tensor.to(device) if home is None else home.copy_(tensor)
+            offset += 0 if buffer else self.section.start
+            if home is not None and self.reader.is_in(home, offset, buffer):
+                tensor = home
+            elif home is not None and home.is_cpu:
+                known_sums.note(tensor := home, self.reader.read_tensor(home, offset, buffer))
+            else:
+                on_host = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+                checksum = self.reader.read_tensor(on_host, offset, buffer)
+                tensor = on_host.to(device) if home is None else home.copy_(on_host)
+                known_sums.note(tensor, checksum)
             self.loaded[number] = tensor.requires_grad_(tracked)
         return self.loaded[number]

@@ -15,7 +15,7 @@ from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.state import in_place
 from torchpass_hpc.state.unchanged import Unchanged
-from torchpass_hpc.values import digest
+from torchpass_hpc.values import digest, known_sums
 
 _SECTION = "part/"
 _SMALL_BYTES = 1 << 20
@@ -168,12 +168,18 @@ class StateRegistry:
             with _blaming(name, "loaded"):
                 self._parts[name].restore(copy.deepcopy(copies[name]))
 
-    def _difference(self, name: str, expected: digest.Digest) -> str | None:
+    def _difference(self, name: str, expected: digest.Digest, is_again: bool = False) -> str | None:
         try:
             held = digest.digest(self._parts[name].capture(), tensors_only=True)
         except Exception:
             return None  # A save function may use variables that only a first step defines.
-        return digest.first_difference(expected, held)
+        path = digest.first_difference(expected, held)
+        # It may be a sum from before the tensor was restored.
+        return (
+            self._difference(name, expected, is_again=True)
+            if path and known_sums.forget() and not is_again
+            else path
+        )
 
     def _restorers(self) -> dict[str, in_place.InPlaceState]:
         return {name: part for name, part in self._parts.items() if isinstance(part, in_place.InPlaceState)}

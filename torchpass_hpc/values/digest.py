@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import xxhash
 
-from torchpass_hpc.values import dtensor, tensors, trees
+from torchpass_hpc.values import dtensor, known_sums, tensors, trees
 
 Path = tuple[str, ...]
 Digest = dict[Path, str]
@@ -29,8 +29,13 @@ def digest(tree: Any, tensors_only: bool = False) -> Digest:
     """Stored snapshots hold whole digests. One of tensors only is free to use a much quicker sum."""
     if tensors_only:
         found = ((path, leaf) for path, leaf in leaves(tree) if isinstance(leaf, torch.Tensor))
-        return {path: checksum(leaf, xxhash.xxh3_64_intdigest) for path, leaf in found}
+        return {path: _quick_checksum(leaf) for path, leaf in found}
     return {path: checksum(leaf) for path, leaf in leaves(tree)}
+
+
+def quick_digest(tree: Any) -> Digest:
+    """Of all leaves, for a comparison within this process."""
+    return {path: _quick_checksum(leaf) for path, leaf in leaves(tree)}
 
 
 def checksum(leaf: Any, tensor_sum: Callable[[memoryview], int] = zlib.crc32) -> str:
@@ -54,6 +59,16 @@ def reduce(thing: Any) -> Any:
     """As pickle does it."""
     reducer = copyreg.dispatch_table.get(type(thing))
     return reducer(thing) if reducer else thing.__reduce_ex__(4)
+
+
+def _quick_checksum(leaf: Any) -> str:
+    """During a restore a tensor's may be known already."""
+    if not isinstance(leaf, torch.Tensor):
+        return checksum(leaf)
+    if (found := known_sums.get(leaf)) is None:
+        dense = tensors.dense(leaf).cpu().contiguous()
+        known_sums.note(leaf, found := xxhash.xxh3_64_intdigest(tensors.memory(dense)))
+    return f"{leaf.dtype}{tuple(leaf.shape)}{found}"
 
 
 def _is_array(value: Any) -> bool:

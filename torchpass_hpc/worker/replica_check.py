@@ -7,10 +7,11 @@ others compare theirs with it.
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 import xxhash
 
@@ -55,14 +56,15 @@ class ReplicaCheck:
     def begin(self) -> None:
         """Survivors and replacements are about to train on together."""
         self._address, self._store = self.store_address, None
-        sums = self._checksums() if self._history else {}
+        restored, self._state.restored_sums = self._state.restored_sums, {}
+        sums = self._checksums(restored) if self._history else {}
         self._key, self._checks_left = _joined(self._history, *sums.values()), _STEPS_CHECKED if sums else 0
 
     def difference(self, finished: int) -> str:
         """Names what is no longer as on a rank that was this one's equal. Empty if all is well."""
         if finished == self._finished:
             return ""
-        self._finished = finished
+        self._finished, self._state.restored_sums = finished, {}
         is_sampled = 1 in (finished.bit_count(), (finished - 1).bit_count())
         sums = self._checksums() if is_sampled or self._checks_left else {}
         if is_sampled:
@@ -86,7 +88,7 @@ class ReplicaCheck:
                 )
         return ""
 
-    def _checksums(self) -> dict[str, str]:
+    def _checksums(self, known: Mapping[tuple[int, int], int] = {}) -> dict[str, str]:
         """A large model's weights are taken a few at a time, under the name of the first."""
         weights = [
             (name, each) for name, each in self._state.trained_weights().items() if tensors.has_memory(each)
@@ -94,9 +96,8 @@ class ReplicaCheck:
         size, sums = len(weights) // _MOST_GROUPS + 1, {}
         for start in range(0, len(weights), size):
             group = weights[start : start + size]
-            samples = [fingerprints.sample([tensors.dense(each)]).cpu() for _, each in group]
             name = f"`{group[0][0]}`" + (" (or a weight that follows it)" if size > 1 else "")
-            sums[name] = _joined(*(tensors.memory(each).hex() for each in samples))
+            sums[name] = _joined(*(_sum_of(tensors.dense(each), known) for _, each in group))
         return sums
 
     def _exchange(self, key: str, value: str) -> str | None:
@@ -116,6 +117,13 @@ class ReplicaCheck:
         while thread.is_alive() and not self._is_aborted() and time.monotonic() < deadline:
             thread.join(_POLL_INTERVAL)
         return answers[0].decode() if answers else None
+
+
+def _sum_of(dense: torch.Tensor, known: Mapping[tuple[int, int], int]) -> str:
+    if not dense.is_cpu:
+        return tensors.to_bytes(fingerprints.sample([dense]).cpu()).hex()
+    found = known.get((dense.data_ptr(), dense.nbytes))
+    return f"{xxhash.xxh3_64_intdigest(tensors.memory(dense)) if found is None else found:x}"
 
 
 def _joined(*texts: str) -> str:

@@ -23,7 +23,7 @@ from torchpass_hpc.state import module_extras
 from torchpass_hpc.state.optimizers import OptimizerTracker, parameters_of
 from torchpass_hpc.state.registry import StateRegistry
 from torchpass_hpc.state.unchanged import Listing, Sources
-from torchpass_hpc.values import digest, dtensor, native_rng, rng
+from torchpass_hpc.values import digest, dtensor, known_sums, native_rng, rng
 
 _VARIABLES = "variables"
 _VARIABLES_IN_VERSION_3 = "part/variables"
@@ -52,6 +52,8 @@ class WorkerState:
     def __init__(self, registry: StateRegistry, optimizers: OptimizerTracker, layouts: Layouts) -> None:
         self._registry, self._optimizers, self._layouts = registry, optimizers, layouts
         self._is_searched = False
+        self.restored_sums: dict[tuple[int, int], int] = {}
+        """Of the large tensors as the latest restore has left them, by address and size."""
         data.track_loaders()
         native_rng.follow()
 
@@ -155,14 +157,17 @@ class WorkerState:
     ) -> None:
         """The registered parts first, so that the search has the last word."""
         ignored = [_VARIABLES] if self._variables_section(snapshot) == _VARIABLES_IN_VERSION_3 else []
-        with around_loading or nullcontext():
-            incomplete = self._registry.restore_all(snapshot, self.live_tensors(), ignored)
-        self.restore_variables(snapshot, streams)
-        self._registry.check(incomplete)
+        with known_sums.remembering():
+            with around_loading or nullcontext():
+                incomplete = self._registry.restore_all(snapshot, self.live_tensors(), ignored)
+            self.restore_variables(snapshot, streams)
+            self._registry.check(incomplete)
 
     def restore_variables(self, snapshot: SnapshotReader, streams: Collection[int] = ()) -> None:
-        if section := self._variables_section(snapshot):
-            self._search.restore(snapshot.load(section, self.live_tensors()), streams)
+        with known_sums.remembering():
+            if section := self._variables_section(snapshot):
+                self._search.restore(snapshot.load(section, self.live_tensors()), streams)
+            self.restored_sums = known_sums.by_address()
 
     def restore_hidden(self, snapshot: SnapshotReader) -> None:
         self._optimizers.empty(snapshot.load("stateless optimizers"))

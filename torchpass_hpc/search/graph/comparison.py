@@ -16,7 +16,7 @@ _ABSENT: Any = object()
 
 def checksums(graph: Graph) -> list[digest.Digest]:
     """To be taken before a restore, which may reuse the payloads."""
-    return [digest.digest(each) for each in graph.payloads]
+    return [digest.quick_digest(each) for each in graph.payloads]
 
 
 def first_difference(
