@@ -16,13 +16,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torchpass_hpc.comms import intercept
+from torchpass_hpc.comms import broadcast_files, intercept
+from torchpass_hpc.comms.broadcast_files import BroadcastFiles
 from torchpass_hpc.comms.stores import STORES, Answers
 from torchpass_hpc.stored import stored_as
+from torchpass_hpc.values import tensors
 from torchpass_hpc.values.digest import checksum
 
 _MAX_CALLS = 50_000
 _ALWAYS_KEPT_BYTES = 4096
+_OVER_LIMIT = "its collectives move more than move.setup_record_limit"
 
 _POLL_INTERVAL = 0.001
 
@@ -32,7 +35,7 @@ _POLL_INTERVAL = 0.001
 class LoggedCall:
     signature: str
     outputs: list[torch.Tensor | str] = field(default_factory=list)
-    """A checksum stands for an output that was too large to keep."""
+    """A checksum, or a file's name, stands for an output that was too large to keep."""
 
 
 @stored_as("collective_log")
@@ -62,13 +65,18 @@ class Recorder:
     """A handler that lets each collective run, and logs its outputs."""
 
     def __init__(
-        self, limit: int, earlier: CollectiveLog | None = None, obstacle: Callable[[], str] = str
+        self,
+        limit: int,
+        earlier: CollectiveLog | None = None,
+        obstacle: Callable[[], str] = str,
+        files: BroadcastFiles | None = None,
     ) -> None:
         """After a restart collectives run again, but the store lacks what it held in the `earlier` run."""
         STORES.begin_section(earlier.store_answers if earlier else None, None)
         self.record = CollectiveLog()
         self._room = limit
         self._obstacle = obstacle
+        self._files = files
         self._receives: list[_Receive] = []
         intercept.push(self)
 
@@ -82,6 +90,8 @@ class Recorder:
                 self.give_up(reason)
         entry = LoggedCall(_signature(call))
         self.record.entries.append(entry)
+        if self._files and call.name == "broadcast_" and self._is_too_large(call.outputs):
+            return self._keep_in_file(self._files, entry, call)
         work = call.run()
         if call.name == "recv_any_source_":
             self.give_up("it receives from any source")
@@ -113,6 +123,26 @@ class Recorder:
         self.record.store_answers = STORES.end_section()
         return self.record
 
+    def _is_too_large(self, outputs: list[torch.Tensor]) -> bool:
+        is_plain = len(outputs) == 1 and tensors.is_strided(outputs[0])
+        return is_plain and outputs[0].nbytes > max(self._room, _ALWAYS_KEPT_BYTES)
+
+    def _keep_in_file(
+        self, files: BroadcastFiles, entry: LoggedCall, call: intercept.Call
+    ) -> dist.Work | None:
+        """Nothing is written if all ranks had those values already, since a replacement will have them too."""
+        (output,) = call.outputs
+        before = broadcast_files.name_of(output)
+        if work := call.run():
+            work.wait()
+        entry.outputs.append(name := broadcast_files.name_of(output))
+        try:
+            if name != before:
+                files.keep(name, output)
+        except OSError as error:
+            self.give_up(f"{_OVER_LIMIT}, and the state directory cannot take the rest ({error})")
+        return work
+
     def _keep(self, entry: LoggedCall, outputs: list[torch.Tensor]) -> None:
         for output in outputs:
             size = output.numel() * output.element_size()
@@ -126,7 +156,14 @@ class Recorder:
 class Replayer:
     """A handler that runs no collective, and answers each from the log."""
 
-    def __init__(self, record: CollectiveLog, section: str, mismatch: Callable[[str], NoReturn]) -> None:
+    def __init__(
+        self,
+        record: CollectiveLog,
+        section: str,
+        mismatch: Callable[[str], NoReturn],
+        files: BroadcastFiles | None = None,
+    ) -> None:
+        self._files = files
         self._record = record
         self._section = section
         self._next = 0
@@ -149,8 +186,11 @@ class Replayer:
         for output, recorded in zip(call.outputs, entry.outputs, strict=True):
             if not isinstance(recorded, str):
                 output.detach().copy_(recorded)
+            elif self._files and broadcast_files.is_name(recorded):
+                if not self._files.fill(recorded, output):
+                    self.give_up(f"{_OVER_LIMIT}, and the state directory lacks the rest")
             elif checksum(output) != recorded:
-                self.give_up("its collectives move more than move.setup_record_limit")
+                self.give_up(_OVER_LIMIT)
         return call.finished()
 
     def give_up(self, reason: str) -> NoReturn:

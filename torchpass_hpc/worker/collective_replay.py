@@ -6,9 +6,11 @@ from contextlib import closing
 from typing import NoReturn
 
 from torchpass_hpc.comms import replay
+from torchpass_hpc.comms.broadcast_files import BroadcastFiles
 from torchpass_hpc.comms.groups import Groups
 from torchpass_hpc.setup import process
 from torchpass_hpc.snapshot.writer import SnapshotWriter
+from torchpass_hpc.wire import leftovers
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.connection import AgentConnection, shorten
 from torchpass_hpc.worker.protection import Protection
@@ -37,14 +39,18 @@ class CollectiveReplay:
             setup = replaying.given.load("record")
             self._groups.detach(connection.welcome.rank, replaying.given.load("links"), replaying.mismatch)
             replay.receive_own_broadcasts(lambda: isinstance(self._current, replay.Replayer))
-        self.begin("the set-up", setup)
+        folder = process.journal().folder
+        self.begin("the set-up", setup, BroadcastFiles(leftovers.folder(folder)) if folder else None)
 
-    def begin(self, name: str, recorded: replay.CollectiveLog | None) -> None:
+    def begin(
+        self, name: str, recorded: replay.CollectiveLog | None, files: BroadcastFiles | None = None
+    ) -> None:
+        """Only the set-up has `files`, since a prologue would add to them in every epoch."""
         if recorded and (mismatch := self.on_mismatch or (self._replaying and self._replaying.mismatch)):
-            self._current = replay.Replayer(recorded, name, mismatch)
+            self._current = replay.Replayer(recorded, name, mismatch, files)
         else:
             self._current = replay.Recorder(
-                self._connection.welcome.record_limit, recorded, self._why_not_record
+                self._connection.welcome.record_limit, recorded, self._why_not_record, files
             )
             if self._protection.obstacle:
                 self._current.give_up(self._protection.obstacle)
