@@ -134,7 +134,7 @@ class Groups:
         self._generation, self._detached = generation, False
         for group, key, own in self._in_use():
             spec = self.setup_specs.get(key) or late.specs.get(key)
-            if spec:
+            if spec and key not in generation.kept:
                 replaced += backends.held(group, own.kinds).values()
                 self._connect(group, spec, generation.backends.get(key))
             store = dist.PrefixStore(f"groups/{spec.name if spec else key}", generation.store)
@@ -285,7 +285,7 @@ def is_alone() -> bool:
 
 
 def collectives_made() -> int:
-    """By the present backends, which start from nothing in each generation."""
+    """By the present backends, of which a new one starts from nothing."""
     count = 0
     for group in list(c10d._world.pg_map):
         with suppress(RuntimeError):  # Some backends do not count.

@@ -260,6 +260,8 @@ class Connect(Order, frozen=True):
 
     store: Address
     groups: Literal["early", "late", "all"]
+    moved: tuple[int, ...] = ()
+    """The ranks that a move replaces. A group that has none of them may stay as it is."""
 
 
 class ProposeStop(Order, frozen=True):

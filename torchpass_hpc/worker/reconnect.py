@@ -63,7 +63,9 @@ class Reconnection:
                 self._connection.refuse(order.attempt, LATE_NCCL, restart_would_help=True)
                 return
             if not is_second_part:
-                generation.connect(dict(self._groups.setup_specs), self._connection.welcome.rank)
+                specs = dict(self._groups.setup_specs)
+                generation.keep(specs, order.moved)
+                generation.connect(specs, self._connection.welcome.rank)
             generation.connect(late, self._connection.welcome.rank)
         except Exception as error:
             self._connection.refuse(order.attempt, f"cannot connect to its new peers: {describe(error)}")

@@ -98,7 +98,8 @@ class Move:
         ranks = {name: slot.ranks for name, slot in self._slots.items()}
         workers.start(attempt, ranks, store, "live", self._slots)
         yield from workers.wait_until_prepared(attempt, self._spares, is_training=True)
-        self._job.send(members, m.Connect(attempt.number, store, "early"))
+        moved = tuple(rank for each in ranks.values() for rank in each)
+        self._job.send(members, m.Connect(attempt.number, store, "early", moved))
         yield from attempt.gather(members, m.Connected, limits.pause_timeout, "connect")
         pause = yield from self._pause_and_transfer(self._leavers)
         connect = m.Connect(attempt.number, store, "late")
