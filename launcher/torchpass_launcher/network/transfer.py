@@ -12,8 +12,11 @@ import select
 import socket
 import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 import xxhash
 
@@ -23,6 +26,8 @@ from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.background import is_ready
 from torchpass_launcher.network.connection import Connection, dial
+
+Result = TypeVar("Result")
 
 _WORTH_MAPPING = 1 << 18
 _SLOW_TO_FREE = 32 << 20
@@ -35,7 +40,12 @@ _BATCHES_IN_A_BUFFER = 8
 """An old kernel would wait for ever for a batch that the socket's buffer cannot hold."""
 _WORTH_A_THREAD = 1 << 18
 _WORTH_A_STREAM = 4 << 20
+_WORTH_A_COPYS_STREAM = 32 << 20
+"""Copies are frequent, and nothing need wait for one."""
 _MOST_STREAMS = 64
+_MOST_THREADS = 128
+_NICENESS = 10
+"""Not the most: a thread that waits for a core may hold the GIL, which the agent's heartbeats need."""
 _STALL_TIMEOUT = 60.0
 
 
@@ -54,6 +64,8 @@ class SharedBuffer:
     size: int
     mapped: memoryview | None = None
     """As much of it as can be hashed in place, and a socket be read straight into."""
+    digest: str = ""
+    """Of a set-up record, once it is known."""
 
     def __post_init__(self) -> None:
         self._discarded = _start_freeing()  # A finalizer must not start a thread.
@@ -96,30 +108,114 @@ def _free_all(discarded: _Discarded) -> None:
         os.close(descriptor)
 
 
-async def send(connection: Connection, piece: SharedBuffer | None, preface: bytes = b"") -> None:
-    """With a small piece the `preface` shares a packet, so the other node wakes only once."""
+@dataclass(frozen=True)
+class Streams:
+    """What a copy to a backup peer has beside its connection."""
+
+    others: Sequence[Connection] = ()
+    """Further connections to the same node, in an order that both ends share."""
+    is_low_priority: bool = False
+
+    def for_size(self, first: Connection, size: int) -> list[Connection]:
+        return [first, *self.others][: streams_for(size, 1 + len(self.others))]
+
+    async def run(self, size: int, call: Callable[[], Result]) -> Result:
+        threads = _low_priority_threads() if self.is_low_priority and size >= _WORTH_A_STREAM else None
+        return await asyncio.get_running_loop().run_in_executor(threads, call)
+
+
+_ALONE = Streams()
+
+
+@functools.cache
+def _low_priority_threads() -> ThreadPoolExecutor:
+    """On Linux each thread has its own priority, and only root can raise it again."""
+    return ThreadPoolExecutor(_MOST_THREADS, initializer=_lower_priority)
+
+
+def _lower_priority() -> None:
+    with suppress(OSError):
+        os.nice(_NICENESS)
+
+
+def streams_for(size: int, most: int) -> int:
+    """Of a copy."""
+    return max(1, min(most, _MOST_STREAMS, size // _WORTH_A_COPYS_STREAM))
+
+
+async def digest_of(record: SharedBuffer) -> str:
+    def compute() -> str:
+        digest = xxhash.xxh3_128()
+        for start, end in _chunks(record.size, 0, 1):
+            digest.update(os.pread(record.descriptor, end - start, start))
+        return digest.hexdigest()
+
+    record.digest = record.digest or (
+        compute() if record.size < _WORTH_A_THREAD else await asyncio.to_thread(compute)
+    )
+    return record.digest
+
+
+async def send(
+    connection: Connection,
+    piece: SharedBuffer | None,
+    preface: bytes = b"",
+    streams: Streams = _ALONE,
+    check: Callable[[], None] = lambda: None,
+) -> None:
+    """With a small piece the `preface` shares a packet, so the other node wakes only once.
+
+    `check` raises if the piece may have been overwritten. It is called after the bytes have been read and
+    before their checksum is sent, without which the other node does not keep them.
+    """
     size = piece.size if piece else 0  # Read once: a copy's buffer may be reused while this waits.
     preface += _SIZE.pack(size)
     if piece is None:
         connection.write(preface)
-    elif size < _WORTH_A_THREAD:
+        return
+    if size < _WORTH_A_THREAD:
         content = os.pread(piece.descriptor, size, 0)
+        check()
         connection.write(b"".join((preface, content, xxhash.xxh3_64_digest(content))))
-    else:
-        connection.write(preface)
-        await connection.flush(_STALL_TIMEOUT)  # Or the thread's bytes would overtake those.
+        return
+
+    async def stream(each: Connection) -> None:
+        await each.flush(_STALL_TIMEOUT)  # Or the thread's bytes would overtake those.
         # A thread gets a descriptor of its own, which stays valid if this task is cancelled.
-        await asyncio.to_thread(_send, connection.socket.dup(), piece, size)
+        checksum = await streams.run(size, functools.partial(_send, each.socket.dup(), piece, size))
+        check()
+        each.write(checksum)
+
+    connection.write(preface)
+    if len(connections := streams.for_size(connection, size)) > 1:
+        await streams.run(size, functools.partial(_view, piece, size, is_only_stream=True))
+    await _all_of([stream(each) for each in connections])
 
 
-async def receive(connection: Connection, reused: SharedBuffer | None = None) -> SharedBuffer:
+async def receive(
+    connection: Connection, reused: SharedBuffer | None = None, streams: Streams = _ALONE
+) -> SharedBuffer:
     size = await _read_size(connection)
     if reused and reused.has_outgrown_mapping:
-        await asyncio.to_thread(reused.touch)
+        await streams.run(size, reused.touch)
     piece = reused or SharedBuffer(shared_memory.create(), size)
-    piece.size = size
-    await _take(connection, piece, 0, 1)
+    piece.size, connections = size, streams.for_size(connection, size)
+    await _all_of(
+        [_take(each, piece, number, len(connections), streams) for number, each in enumerate(connections)]
+    )
     return piece
+
+
+async def _all_of(works: list[Coroutine[None, None, None]]) -> None:
+    if len(works) == 1:
+        await works.pop()
+        return
+    tasks = list(map(asyncio.create_task, works))
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        while tasks:
+            tasks.pop().cancel()
 
 
 async def fetch(
@@ -164,9 +260,13 @@ async def fetch(
             connection.close()
 
 
-async def _take(connection: Connection, piece: SharedBuffer, number: int, count: int) -> None:
+async def _take(
+    connection: Connection, piece: SharedBuffer, number: int, count: int, streams: Streams = _ALONE
+) -> None:
     if piece.size >= _WORTH_A_THREAD:
-        await asyncio.to_thread(_receive, connection.socket.dup(), piece, number, count)
+        await streams.run(
+            piece.size, functools.partial(_receive, connection.socket.dup(), piece, number, count)
+        )
         return
     data = memoryview(await connection.read(piece.size + _CHECKSUM_BYTES, _STALL_TIMEOUT))
     _check(data[piece.size :], xxhash.xxh3_64_digest(data[: piece.size]))
@@ -184,7 +284,8 @@ def _chunks(size: int, number: int, count: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + _CHUNK, end)) for start in range(size * number // count, end, _CHUNK))
 
 
-def _send(sock: socket.socket, piece: SharedBuffer, size: int) -> None:
+def _send(sock: socket.socket, piece: SharedBuffer, size: int) -> bytes:
+    """Returns the checksum, which is still to be sent."""
     checksum = xxhash.xxh3_64()
     with sock:
         sock.settimeout(_STALL_TIMEOUT)
@@ -199,7 +300,7 @@ def _send(sock: socket.socket, piece: SharedBuffer, size: int) -> None:
             if rest := end - start - len(mapped):
                 checksum.update(os.pread(piece.descriptor, rest, end - rest))
             _send_pages(sock, piece, start, end)
-        sock.sendall(checksum.digest())
+    return checksum.digest()
 
 
 def _view(piece: SharedBuffer, size: int, is_only_stream: bool) -> memoryview:

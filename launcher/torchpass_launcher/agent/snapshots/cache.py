@@ -64,11 +64,21 @@ class SnapshotCache:
         self.complete: m.Boundary | None = None
         """Then: the latest that the whole job has."""
         self._records: dict[int, SharedBuffer] = {}
+        self._set_aside: dict[int, SharedBuffer] = {}
+        """Copies of records from an earlier generation. One counts again only once its rank has named it."""
         self._snapshots: dict[int, dict[m.Boundary, CachedSnapshot]] = {}
         self._lent: dict[int, SharedBuffer] = {}
 
     def keep_record(self, rank: int, piece: SharedBuffer) -> None:
         self._records[rank] = piece
+
+    def confirm_record(self, rank: int, digest: str) -> bool:
+        """Whether this node has that very record, which it then holds for the rank."""
+        for piece in (self._set_aside.pop(rank, None), self._records.get(rank)):
+            if piece and piece.digest == digest:
+                self._records[rank] = piece
+                return True
+        return False
 
     def keep(
         self, rank: int, mark: m.SnapshotId, piece: SharedBuffer, is_copy: bool = False
@@ -151,7 +161,11 @@ class SnapshotCache:
         self, boundary: m.Boundary | None, own_ranks: Collection[int], earlier: m.Boundary | None = None
     ) -> None:
         """A generation begins. Later snapshots belong to a run that it need not repeat bit for bit."""
+        copies = {
+            rank: each for rank, each in (self._set_aside | self._records).items() if rank not in own_ranks
+        }
         self._keep_set_ups(own_ranks)
+        self._set_aside = copies if boundary else {}
         self.complete, wanted = earlier or boundary, (boundary, earlier)
         self._snapshots = {
             rank: kept
@@ -254,6 +268,7 @@ class SnapshotCache:
         self._records = {rank: piece for rank, piece in self._records.items() if rank in own_ranks}
         self.warm_ups = {rank: piece for rank, piece in self.warm_ups.items() if rank in own_ranks}
         self.drop_reserve()
+        self._set_aside = {}
         self._lent.clear()
 
     async def _fetch_all(self, sources: Iterable[p.Source]) -> list[tuple[SharedBuffer, str]]:
@@ -282,6 +297,7 @@ class SnapshotCache:
 
     def _drop_copies_before(self, boundary: m.Boundary, pinned: m.Boundary | None = None) -> None:
         """One rank no longer has those boundaries. This is how the copies of a former source node go."""
+        self._set_aside.clear()
         for held in self._snapshots.values():
             for old in [old for old, each in held.items() if each.is_copy and old < boundary]:
                 if old not in (*self.retained.boundaries, pinned):

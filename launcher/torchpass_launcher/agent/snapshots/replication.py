@@ -1,9 +1,13 @@
 """Takes the snapshots that this node's workers hand over, and exchanges copies with other nodes."""
 
 import asyncio
+import functools
 import hashlib
+import secrets
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.archive_header import set_of, slice_of
@@ -15,7 +19,7 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console
 from torchpass_launcher.network import transfer
 from torchpass_launcher.network.connection import Connection, dial
-from torchpass_launcher.network.transfer import SharedBuffer
+from torchpass_launcher.network.transfer import SharedBuffer, Streams
 from torchpass_launcher.protocol import messages as p
 
 _KEPT = b"\1"
@@ -76,7 +80,7 @@ class ReplicaChecker:
 
 
 class ReplicaOffer(Message, frozen=True):
-    """The rank-local state's bytes follow. With no mark, they are the rank's set-up record."""
+    """The rank-local state's bytes follow. With no mark, it offers the rank's set-up record, as one slice."""
 
     generation: int
     rank: int
@@ -84,6 +88,14 @@ class ReplicaOffer(Message, frozen=True):
     slices: tuple[str, ...] = ()
     needed: tuple[m.Boundary, ...] | None = None
     """If given, the rank's other copies may go."""
+    streams: tuple[str, ...] = ()
+    """The names of the further connections that large pieces are spread over."""
+
+
+class ExtraStream(Message, frozen=True):
+    """This connection is for an offer that is about to name it."""
+
+    name: str
 
 
 class SlicesWanted(Message, frozen=True):
@@ -106,7 +118,12 @@ class Replicator:
         heartbeat_timeout: float,
         acknowledge: Callable[[int, m.Boundary], None],
         report: Callable[[m.Notice], None],
+        most_streams: int = 1,
+        hear_workers: Callable[[], None] = lambda: None,
     ) -> None:
+        """`hear_workers` takes in all that they have sent so far."""
+        self._most_streams, self._hear_workers = most_streams, hear_workers
+        self._extra_streams: dict[str, Connection] = {}
         self.takes_copies = True
         self._secret = secret
         self._cache = cache
@@ -162,30 +179,62 @@ class Replicator:
     def _accepts(self, offer: ReplicaOffer) -> bool:
         return self.takes_copies and offer.generation == self._generation
 
+    def add_stream(self, connection: Connection, opening: ExtraStream) -> None:
+        def drop_if_unused() -> None:
+            if unused := self._extra_streams.pop(opening.name, None):
+                unused.close()
+
+        self._extra_streams[opening.name] = Connection(connection.socket.dup())
+        asyncio.get_running_loop().call_later(self._patience, drop_if_unused)
+        connection.write(_KEPT)
+
     async def _take(self, connection: Connection, offer: ReplicaOffer) -> bool:
         """Apart from the wait for the next offer, which must hold no memory: a dead sender is silent."""
-        reused = self._cache.take_unneeded_copy(offer.rank, offer.needed) if offer.mark else None
-        piece = await transfer.receive(connection, reused.piece if reused else None)
-        if offer.slices:
-            await self._meet_own_ranks()
-        if not self._accepts(offer):
-            return False
-        if offer.mark:
+        others = [self._extra_streams.pop(name) for name in offer.streams if name in self._extra_streams]
+        streams = Streams(others, self._cache.follows_source)
+        try:
+            if len(others) < len(offer.streams):
+                return False
+            if not offer.mark:
+                return await self._take_record(connection, offer, streams)
+            reused = self._cache.take_unneeded_copy(offer.rank, offer.needed)
+            piece = await transfer.receive(connection, reused.piece if reused else None, streams)
+            if offer.slices:
+                await self._meet_own_ranks()
+            if not self._accepts(offer):
+                return False
             copy = self._cache.keep(offer.rank, offer.mark, piece, is_copy=True)
-            await self._take_slices(connection, offer, copy, reused)
-        else:
-            self._cache.keep_record(offer.rank, piece)
+            await self._take_slices(connection, offer, copy, reused, streams)
+            return True
+        finally:
+            _hang_up(others)
+
+    async def _take_record(self, connection: Connection, offer: ReplicaOffer, streams: Streams) -> bool:
+        (digest,) = offer.slices
+        if self._cache.confirm_record(offer.rank, digest):
             connection.send(SlicesWanted(()))
-        return True
+            return True
+        connection.send(SlicesWanted(offer.slices))
+        record = await transfer.receive(connection, None, streams)
+        if is_accepted := self._accepts(offer):
+            record.digest = digest
+            self._cache.keep_record(offer.rank, record)
+            connection.write(_KEPT)
+        return is_accepted
 
     async def _take_slices(
-        self, connection: Connection, offer: ReplicaOffer, copy: CachedSnapshot, reused: CachedSnapshot | None
+        self,
+        connection: Connection,
+        offer: ReplicaOffer,
+        copy: CachedSnapshot,
+        reused: CachedSnapshot | None,
+        streams: Streams,
     ) -> None:
         chosen = self._replica_checker.choose(offer.rank, copy, offer.slices)
         connection.send(SlicesWanted(tuple(chosen)))
         buffers = {slice_of(key): piece for key, piece in reused.slices.items()} if reused else {}
         for key in chosen:
-            copy.slices[key] = await transfer.receive(connection, buffers.pop(slice_of(key), None))
+            copy.slices[key] = await transfer.receive(connection, buffers.pop(slice_of(key), None), streams)
         if chosen:
             connection.write(_KEPT)
 
@@ -203,7 +252,12 @@ class Replicator:
             self.offer(rank, boundary)
 
     async def _send_all(self, rank: int, boundaries: "asyncio.Queue[m.Boundary]") -> None:
-        line = _Line(self._backup_peer, self._secret, self._patience)
+        check = functools.partial(self._check_not_withdrawn, rank, asyncio.current_task())
+        # With a fixed interval a step waits for the copy.
+        is_low_priority = self._cache.follows_source
+        line = _Line(
+            self._backup_peer, self._secret, self._patience, self._most_streams, is_low_priority, check
+        )
         record = self._cache.find(p.BlobKey(rank, None))
         try:
             while True:
@@ -211,26 +265,35 @@ class Replicator:
                 held = self._cache.held(rank, boundary)
                 is_wanted = held and self._backup_peer and time.monotonic() > self._resting_until
                 if is_wanted and record and record.size < _SMALL_RECORD:
-                    await self._send(line, rank, None, record)
+                    await self._send_record(line, rank, record)
                     record = None
                 if is_wanted and held:
                     await self._send(line, rank, held.mark, held.piece, dict(held.slices))
                 del self._sending[rank]
                 self._acknowledge(rank, boundary)
                 if is_wanted and record:  # A large one is not worth holding up the step for.
-                    await self._send(line, rank, None, record)
+                    await self._send_record(line, rank, record)
                     record = None
                 del held
         finally:
             line.close()
+
+    def _check_not_withdrawn(self, rank: int, task: object) -> None:
+        """A worker says so before it overwrites a snapshot, but does not wait to be heard."""
+        self._hear_workers()
+        if self._tasks.get(rank) is not task:
+            raise asyncio.CancelledError
+
+    async def _send_record(self, line: "_Line", rank: int, record: SharedBuffer) -> None:
+        await self._send(line, rank, None, None, {await transfer.digest_of(record): record})
 
     async def _send(
         self,
         line: "_Line",
         rank: int,
         mark: m.SnapshotId | None,
-        piece: SharedBuffer,
-        slices: Mapping[str, SharedBuffer] = {},
+        piece: SharedBuffer | None,
+        slices: Mapping[str, SharedBuffer],
     ) -> None:
         assert self._generation is not None
         offer = ReplicaOffer(self._generation, rank, mark, tuple(slices), self._cache.needed(rank))
@@ -241,28 +304,32 @@ class Replicator:
 
 
 class _Line:
-    """One rank's connection to the backup peer."""
+    """One rank's connection to the backup peer. A large copy has further ones for as long as it takes."""
 
-    def __init__(self, backup_peer: tuple[m.Address, ...], secret: bytes, patience: float) -> None:
+    def __init__(
+        self,
+        backup_peer: tuple[m.Address, ...],
+        secret: bytes,
+        patience: float,
+        most_streams: int,
+        is_low_priority: bool,
+        check: Callable[[], None],
+    ) -> None:
+        self._most_streams, self._is_low_priority, self._check = most_streams, is_low_priority, check
         self._backup_peer = backup_peer
         self._secret = secret
         self._patience = patience
         self._connection: Connection | None = None
+        self._declined: set[str] = set()
 
-    async def send(self, offer: ReplicaOffer, piece: SharedBuffer, slices: Mapping[str, SharedBuffer]) -> str:
+    async def send(
+        self, offer: ReplicaOffer, piece: SharedBuffer | None, slices: Mapping[str, SharedBuffer]
+    ) -> str:
         """Returns why it has given up, if it has."""
         deadline, interval = time.monotonic() + self._patience, _RETRY_INTERVAL
         while True:
             try:
-                connection = self._connection = self._connection or await dial(
-                    self._backup_peer, self._secret
-                )
-                await transfer.send(connection, piece, frame(offer))
-                choice = await connection.receive(SlicesWanted, self._patience)
-                for key in choice.slices:
-                    await transfer.send(connection, slices.get(key))
-                if choice.slices:
-                    await connection.read(len(_KEPT), self._patience)
+                await self._try(offer, piece, slices)
                 return ""
             except OSError as error:
                 self.close()
@@ -273,9 +340,42 @@ class _Line:
 
     def close(self) -> None:
         if self._connection:
-            self._connection.hang_up()
-            self._connection.close()
+            _hang_up([self._connection])
             self._connection = None
+
+    async def _try(
+        self, offer: ReplicaOffer, piece: SharedBuffer | None, slices: Mapping[str, SharedBuffer]
+    ) -> None:
+        connection = self._connection = self._connection or await dial(self._backup_peer, self._secret)
+        # Slices that the peer has declined before, it will decline again.
+        expected = [each for key, each in slices.items() if slice_of(key) not in self._declined]
+        largest = max((each.size for each in (piece, *expected) if each), default=0)
+        others: dict[str, Connection] = {}
+        try:
+            for _ in range(transfer.streams_for(largest, self._most_streams) - 1):
+                other = others[name := secrets.token_hex(8)] = await dial(self._backup_peer, self._secret)
+                other.send(ExtraStream(name))
+                await other.read(len(_KEPT), self._patience)
+            streams = Streams(list(others.values()), self._is_low_priority)
+            preface = frame(replace(offer, streams=tuple(others)))
+            if piece:
+                await transfer.send(connection, piece, preface, streams, self._check)
+            else:
+                connection.write(preface)
+            choice = await connection.receive(SlicesWanted, self._patience)
+            self._declined = {slice_of(key) for key in slices if key not in choice.slices}
+            for key in choice.slices:
+                await transfer.send(connection, slices.get(key), b"", streams, self._check)
+            if choice.slices:
+                await connection.read(len(_KEPT), self._patience)
+        finally:
+            _hang_up(others.values())
+
+
+def _hang_up(connections: Collection[Connection]) -> None:
+    for each in connections:
+        each.hang_up()
+        each.close()
 
 
 class NodeSnapshots:
@@ -292,6 +392,7 @@ class NodeSnapshots:
         tell_all: Callable[[m.ToWorker], None],
         report: Callable[[p.FromAgent], None],
         on_change: Callable[[], None],
+        hear_workers: Callable[[], None],
     ) -> None:
         """`on_change` is called when what the coordinator is told of the snapshots may have changed."""
         self._console = console
@@ -300,7 +401,14 @@ class NodeSnapshots:
         self.cache = SnapshotCache(secret, settings.transfer.streams)
         self._checker = ReplicaChecker(self.cache)
         self._replicator = Replicator(
-            secret, self.cache, self._checker, settings.heartbeat.timeout, self._acknowledge, report
+            secret,
+            self.cache,
+            self._checker,
+            settings.heartbeat.timeout,
+            self._acknowledge,
+            report,
+            settings.transfer.streams,
+            hear_workers,
         )
         self.pinned: m.Boundary | None = None
         """As the coordinator has last ordered."""
@@ -338,10 +446,12 @@ class NodeSnapshots:
             case m.Abort():
                 self._replicator.halt()
 
-    async def serve(self, connection: Connection, opening: p.BlobKey | ReplicaOffer) -> None:
+    async def serve(self, connection: Connection, opening: p.BlobKey | ReplicaOffer | ExtraStream) -> None:
         """Another node asks for a piece, or offers its copies."""
         if isinstance(opening, ReplicaOffer):
             await self._replicator.take_in(connection, opening)
+        elif isinstance(opening, ExtraStream):
+            self._replicator.add_stream(connection, opening)
         else:
             await transfer.send(connection, self.cache.find(opening))
 

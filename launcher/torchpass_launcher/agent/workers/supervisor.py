@@ -63,7 +63,13 @@ class WorkerSupervisor:
         self._worker_server = WorkerServer(self._on_message)
         self._stores = Stores(server, command, assignment.scheduler == "local")
         self.snapshots = NodeSnapshots(
-            assignment, console, self._worker_server.send, self._worker_server.broadcast, report, self._update
+            assignment,
+            console,
+            self._worker_server.send,
+            self._worker_server.broadcast,
+            report,
+            self._update,
+            self._worker_server.drain,
         )
         self.snapshots.cache.follows_source = command.snapshot_every == "auto"
         self._cache = self.snapshots.cache

@@ -77,12 +77,13 @@ def test_a_ward_that_hangs_up(pieces, size, is_whole):
 
         async with server(guard) as address:
             with closing(await dial([address], SECRET)) as sender:
-                sender.send(ReplicaOffer(1, 0, None))
+                sender.send(ReplicaOffer(1, 0, None, ("digest",)))
+                await sender.receive(SlicesWanted)
                 if is_whole:
                     record = SharedBuffer(shared_memory.create(), size)
                     record.touch()
                     await transfer.send(sender, record)
-                    await sender.receive(SlicesWanted)
+                    await sender.read(1)
                     memory.keep_only(None, ())
                 else:
                     sender.write(struct.pack("!Q", size))
