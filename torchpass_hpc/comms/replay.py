@@ -130,7 +130,7 @@ class Recorder:
     def _keep_in_file(
         self, files: BroadcastFiles, entry: LoggedCall, call: intercept.Call
     ) -> dist.Work | None:
-        """Nothing is written if all ranks had those values already, since a replacement will have them too."""
+        """Nothing is written if all ranks had those values already, as a replacement will too."""
         (output,) = call.outputs
         before = broadcast_files.name_of(output)
         if work := call.run():

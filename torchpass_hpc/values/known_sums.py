@@ -2,7 +2,7 @@
 
 A sum is taken as the bytes come in. torch's count of writes cannot say whether it still holds, since a write
 through `.data` is not counted. So every sum is forgotten as soon as any code but torch's, Python's and this
-package's is called. Those write to a tensor only to restore it, and the checks then ask for that tensor's sum.
+package's is called. Those write to a tensor only to restore it, and the checks then ask for its sum.
 """
 
 import sys

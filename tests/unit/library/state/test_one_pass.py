@@ -105,7 +105,7 @@ def test_a_load_function_that_writes_past_torchs_count_does_not_have_the_last_wo
 def test_a_write_by_the_scripts_code_during_the_search_is_caught():
     rank = Rank()
     rank.search._put_back = lambda _: rank.model[1].weight.data[5].zero_()
-    with pytest.raises(Refusal, match="weight.*does not come out as it was saved"):
+    with pytest.raises(Refusal, match=r"weight.*does not come out as it was saved"):
         rank.restore()
 
 
