@@ -14,13 +14,15 @@ def files(results):
 
 @pytest.fixture
 def replay(train, reference, tmp_path):
-    """Returns the recoveries. The budget leaves no room for a snapshot after the job's first few."""
+    """Returns the job. The budget leaves no room for a snapshot after the job's first few."""
 
-    def run(features, faults, nodes=2, batches=BATCHES):
+    def run(features, faults, nodes=2, batches=BATCHES, every="auto", move_at=()):
         size = {"TEST_BATCHES": str(batches)}
         env = site_settings(tmp_path, snapshots={"overhead": "0.001%"}) | {"TEST_FAULTS": faults} | size
-        options = ["--snapshot-every", "auto", *([] if "library" in features else ["--transparent"])]
-        job = train(features, script="epochs.py", nodes=nodes, spares=0, options=options, env=env)
+        options = ["--snapshot-every", every, *([] if "library" in features else ["--transparent"])]
+        job = train(features, move_at, "epochs.py", nodes, spares=len(move_at), options=options, env=env)
+        for _ in move_at:
+            assert job.migrate("n1").returncode == 0
 
         assert job.wait(400) == 0
         assert job.results.strikes() == len(faults.split())
@@ -29,12 +31,13 @@ def replay(train, reference, tmp_path):
         expected = reference(features, "epochs.py", nodes, **size)
         job.results.assert_identical_but_for_repeats(expected, len(faults.split()) * 4 * batches)
         assert files(job.results) == files(expected)
-        return job.events("recovery_finished")
+        return job
 
     return run
 
 
-def assert_live_from_first_epoch(recoveries, count):
+def assert_live_from_first_epoch(job, count):
+    recoveries = job.events("recovery_finished")
     assert [each["rung"] for each in recoveries] == ["live_swap"] * count
     assert recoveries[0]["step"] < BATCHES
 
@@ -61,6 +64,30 @@ def test_without_the_library_a_survivor_goes_back_from_between_two_step_loops(re
 
 
 @long
+@pytest.mark.parametrize("features", ["library new_loader workers", "new_loader workers persistent"])
+def test_a_process_that_has_moved_goes_back_to_the_epochs_edge_that_it_came_from(replay, features):
+    (recovery,) = replay(features, "1:20:forward:SIGKILL", move_at=[5]).events("recovery_finished")
+    assert (recovery["rung"], recovery["step"], recovery["ranks"]) == ("live_swap", 6, [1])
+
+
+@long
+@pytest.mark.parametrize("features", ["library islice workers", "persistent workers"])
+def test_a_survivor_goes_back_to_the_jobs_first_boundary(replay, features):
+    (recovery,) = replay(features, "1:5:forward:SIGKILL", nodes=3, every=1000).events("recovery_finished")
+    assert (recovery["rung"], recovery["step"]) == ("live_swap", 0)
+
+
+@long
+@pytest.mark.parametrize("features", ["library workers", "workers persistent"])
+def test_a_replay_of_300_steps_keeps_no_batches(replay, features):
+    job = replay(features, "1:350:forward:SIGKILL", batches=110)
+    (recovery,) = job.events("recovery_finished")
+    assert recovery["rung"] == "live_swap" and recovery["steps_redone"] >= 300
+    first, *later = (each["count"] for each in job.results.notes(0, "descriptors"))
+    assert len(later) == 6 and max(later) < first + 20
+
+
+@long
 @pytest.mark.parametrize(
     ("features", "fault", "reason"),
     [
@@ -70,5 +97,5 @@ def test_without_the_library_a_survivor_goes_back_from_between_two_step_loops(re
     ],
 )
 def test_what_cannot_be_taken_back_means_a_warm_restart(replay, features, fault, reason):
-    (recovery,) = replay(features, f"{fault}:SIGKILL")
+    (recovery,) = replay(features, f"{fault}:SIGKILL").events("recovery_finished")
     assert recovery["rung"] == "warm_restart" and reason in recovery["reason"]

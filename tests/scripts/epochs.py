@@ -137,6 +137,7 @@ def end_epoch(epoch):
     best = min(best, score)
     strike(epoch, "checkpoint")
     dist.barrier()
+    note("descriptors", count=len(os.listdir("/proc/self/fd")))
 
 
 def main():

@@ -7,23 +7,25 @@ compare, stay unchanged and cross processes cheaply.
 
 import io
 import pickle
+import random
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from torchpass_hpc import stored
 from torchpass_hpc.data.cursor import PositionError
-from torchpass_hpc.data.walk import Path, attributes_of, forget_classes, is_custom, walk
+from torchpass_hpc.data.walk import Path, Unchanged, attributes_of, forget_classes, is_custom, walk
+from torchpass_hpc.setup import process
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.values import rng, rng_imports, trees
+from torchpass_hpc.values import native_rng, rng, rng_imports, samples, trees
 from torchpass_hpc.values.rng import FrozenRng
-from torchpass_hpc.values.tensors import to_bytes
+from torchpass_hpc.values.tensors import memory_at, to_bytes
 
 # A generator, a scalar in a tuple, a frozen container, or None for a change that is not carried.
 Value = FrozenRng | tuple[object] | bytes | None
@@ -35,6 +37,7 @@ _IMPORTS = (_GLOBAL, "imports")
 _SCALARS = frozenset({type(None), bool, int, float})
 
 PLAIN_LIMIT = 32 << 20
+_ALWAYS_KEPT = 16
 
 
 @dataclass
@@ -49,6 +52,19 @@ Baselines = dict[Path, tuple[_Baseline, frozenset[str]]]
 """Each with the attributes that still held the object that they held at first."""
 
 _baselines: dict[int, _Baseline] = {}
+_revision = 0
+"""Grows with each change to a baseline."""
+_frozen: dict[str, tuple[object, FrozenRng]] = {}
+"""The latest state of each global generator, with what shows whether it has moved on."""
+
+
+class _Capture(NamedTuple):
+    """Holds until something is given another value. Only the generators have to be read again."""
+
+    unchanged: Unchanged
+    revision: int
+    state: State
+    generators: list[tuple[Path, Any]]
 
 
 class AttributeState:
@@ -63,19 +79,37 @@ class AttributeState:
         self, roots: Mapping[str, object], lookups: Iterable[str] = (), skip: Iterable[object] = ()
     ) -> None:
         self._roots, self._lookups, self._skip = roots, frozenset(lookups), tuple(skip)
+        self._captures = 0
+        self._latest: _Capture | None = None
 
     def objects(self) -> dict[Path, Any]:
         return dict(walk(self._roots, self._skip))
 
     def capture(self, deep: bool = False) -> State:
+        """A cursor calls it several times for each batch, so it walks the objects only if it has to."""
+        latest = None if deep else self._latest
+        if latest and latest.revision == _revision and latest.unchanged.holds():
+            return latest.state | {path: rng.freeze(each) for path, each in latest.generators}
         state: State = {}
-        kinds = rng.rng_types()
-        for path, thing in walk(self._roots, self._skip):
+        kinds, found = rng.rng_types(), list(walk(self._roots, self._skip))
+        for path, thing in found:
             if isinstance(thing, kinds):
                 state[path] = rng.freeze(thing)
             elif attributes_of(thing):
                 for name, value in self._changes(path, thing, deep).items():
                     state[(*path, name)] = value
+        self._captures += 1
+        # Most are made for one use. Others count their batches, and are never the same for long.
+        self._latest = None
+        if (
+            not deep
+            and self._captures > 1
+            and (self._captures < _ALWAYS_KEPT or not self._captures % _ALWAYS_KEPT)
+        ):
+            generators = [(path, thing) for path, thing in found if isinstance(thing, kinds)]
+            self._latest = _Capture(
+                Unchanged(thing for _, thing in found), _revision, dict(state), generators
+            )
         return state
 
     def capture_with_globals(self, deep: bool = False) -> State:
@@ -123,6 +157,7 @@ class AttributeState:
                 if (own := _baseline(thing)) and own is not first:
                     identities = {name: id(members.get(name)) * (name in same) for name in first.identities}
                     _baselines[id(thing)] = replace(first, identities=identities)
+                    _revise()
 
     def _changes(self, path: Path, thing: object, deep: bool) -> dict[str, Value]:
         if (first := _baseline(thing)) is None:
@@ -141,7 +176,9 @@ class AttributeState:
                     changes[name] = data
             elif name in first.changed or first.identities.get(name) != id(value):
                 changes[name] = None
-        first.changed.update(name for name, value in changes.items() if value is not None)
+        if new := {name for name, value in changes.items() if value is not None} - first.changed:
+            first.changed.update(new)
+            _revise()
         return dict.fromkeys(changes) if changes and self._is_cache(path, thing) else changes
 
     def _freeze(self, value: object) -> bytes | None:
@@ -159,8 +196,40 @@ class AttributeState:
 
 
 def capture_globals() -> State:
-    state: State = {(_GLOBAL, name): rng.freeze_state(name, each) for name, each in rng.capture().items()}
+    """What `rng.capture` gives. A state that has not moved since the last call is not pickled again."""
+    python = bytes(samples.python_generator()), random._inst.gauss_next  # type: ignore[attr-defined]
+    state: State = {
+        (_GLOBAL, "random"): _freeze_global("random", python, random.getstate),
+        (_GLOBAL, "torch"): rng.freeze_state("torch", torch.get_rng_state()),
+    }
+    for name, each in (*native_rng.capture().items(), (rng.UNSEEDED, process.unseeded_draws())):
+        state[_GLOBAL, name] = _freeze_global(name, each, lambda: each)  # noqa: B023
+    if get_state := getattr(sys.modules.get("numpy.random"), "get_state", None):
+        state[_GLOBAL, "numpy"] = _freeze_global(
+            "numpy", _numpy_memory(get_state), lambda: get_state(legacy=False)
+        )
+    if torch.cuda.is_initialized():
+        state[_GLOBAL, "cuda"] = rng.freeze_state("cuda", torch.cuda.get_rng_state_all())
     return state | {_IMPORTS: (imports,)} if (imports := rng_imports.so_far()) else state
+
+
+def _freeze_global(name: str, sign: object, read: Callable[[], Any]) -> FrozenRng:
+    if (known := _frozen.get(name)) is None or known[0] != sign:
+        known = _frozen[name] = sign, rng.freeze_state(name, read())
+    return known[1]
+
+
+def _numpy_memory(get_state: Any) -> object:
+    """The spare number of a normal pair lies in the `RandomState` itself."""
+    bits, owner, head = samples.numpy_generator(), getattr(get_state, "__self__", None), object.__basicsize__
+    if not (bits and type(owner).__name__ == "RandomState"):
+        return object()
+    return bytes(bits), bytes(memory_at(id(owner) + head, type(owner).__basicsize__ - head))
+
+
+def _revise() -> None:
+    global _revision
+    _revision += 1
 
 
 def restore_globals(state: State) -> None:
@@ -181,6 +250,7 @@ def only_rngs(state: State) -> State:
 
 def take_all_as_set_up() -> None:
     _baselines.clear()
+    _revise()
     forget_classes()
 
 
@@ -216,6 +286,7 @@ def _set_attribute(owner: object, name: str, carried: tuple[object] | bytes) -> 
     members = attributes_of(owner)
     if (first := _baseline(owner)) is not None:
         first.changed.add(name)
+        _revise()
     if isinstance(carried, tuple):
         members[name] = carried[0]
         return

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+from torch.utils import data as stock
+
 from torchpass_hpc.data import torch_internals
 from torchpass_hpc.data.attributes import AttributeState, State
 from torchpass_hpc.data.cursor import PositionError, Unknown, attempt, diverged, known
@@ -26,6 +29,12 @@ Changes = dict[tuple[str, str], tuple[Any, Any]]
 """By module and name: the value before the latest fetch, and the value now."""
 
 _MOST_ITEMS = 64
+_STOCK_SAMPLERS = (
+    stock.SequentialSampler,
+    stock.RandomSampler,
+    stock.DistributedSampler,
+    stock.WeightedRandomSampler,
+)
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _CONTAINERS = frozenset({list, deque, set, dict, defaultdict, Counter})
 
@@ -78,7 +87,10 @@ class _LoaderCursor:
         roots = {"sampler": loader.sampler, "batch_sampler": loader.batch_sampler}
         prefetched = 0 if hold else loader.num_workers * (loader.prefetch_factor or 0)
         self._recorder = RngRecorder(
-            AttributeState(roots, skip=[loader.dataset]), resumed.sampler if resumed else None, prefetched
+            AttributeState(roots, skip=[loader.dataset]),
+            resumed.sampler if resumed else None,
+            prefetched,
+            _draws_once(loader),
         )
         self._indices: Iterator[Any] = iter(())
         if not is_iterable(loader):
@@ -122,6 +134,14 @@ class _LoaderCursor:
         if vars(self):
             self._owner.close()
             vars(self).clear()  # the workers end with the last reference to their iterator
+
+
+def _draws_once(loader: Any) -> bool:
+    """torch's samplers use a global generator only as a pass begins, unless they have been given one."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler = sampler.sampler if type(sampler) is stock.BatchSampler else sampler
+    is_stock = type(sampler) in _STOCK_SAMPLERS and type(sampler).__iter__.__module__.startswith("torch.")
+    return is_stock and getattr(sampler, "generator", None) is not torch.default_generator
 
 
 class InlineCursor(_LoaderCursor):

@@ -24,12 +24,14 @@ class Recipe(NamedTuple):
     state: object = None
 
     def build(self, parts: Parts) -> Any:
-        return self._build(iter(parts))
+        return self.build_from(iter(parts))
 
-    def _build(self, parts: Iterator[Any]) -> Any:
+    def build_from(self, parts: Iterator[Any]) -> Any:
         if self.make is None:
             return next(parts)
-        made = self.make(*(each._build(parts) if type(each) is Recipe else each for each in self.arguments))
+        made = self.make(
+            *(each.build_from(parts) if type(each) is Recipe else each for each in self.arguments)
+        )
         if self.state:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")

@@ -27,7 +27,15 @@ class RngRecorder:
     something else has moved, or an attribute that something else has set. Most epochs need one entry.
     """
 
-    def __init__(self, source_state: AttributeState, recording: RngLog | None = None, calls: int = 0) -> None:
+    def __init__(
+        self,
+        source_state: AttributeState,
+        recording: RngLog | None = None,
+        calls: int = 0,
+        draws_once: bool = False,
+    ) -> None:
+        """`draws_once` means that only the first call uses a global generator."""
+        self._draws_once = draws_once
         self.calls = calls
         self._source_state = source_state
         self._recorded_calls = recording.calls if recording else 0
@@ -45,11 +53,13 @@ class RngRecorder:
             return function()
         if self._failure is not None:
             return function()
-        before = attempt(self._source_state.capture_with_globals)
+        state = self._source_state
+        capture = state.capture if number and self._draws_once else state.capture_with_globals
+        before = attempt(capture)
         try:
             return function()
         finally:
-            self._failure = attempt(lambda: self._note(number, known(before)))
+            self._failure = attempt(lambda: self._note(number, known(before), capture()))
             if self._failure is not None:
                 self._entries.clear()
 
@@ -57,8 +67,7 @@ class RngRecorder:
         known(self._failure)
         return RngLog(self.calls, tuple(self._entries.items()))
 
-    def _note(self, number: int, before: State) -> Unknown | None:
-        after = self._source_state.capture_with_globals()
+    def _note(self, number: int, before: State, after: State) -> Unknown | None:
         used = [
             path for path, now in after.items() if not isinstance(now, FrozenRng) or now != before.get(path)
         ]

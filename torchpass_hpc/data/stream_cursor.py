@@ -74,7 +74,7 @@ class StreamCursor:
     @property
     def open_source(self) -> Any:
         """None once it is closed."""
-        return vars(self).get("_iterable")
+        return self._iterable if vars(self) else None
 
     def __next__(self) -> Any:
         mark = self._resumed if self._resumed and self._fetched <= self._resumed.index else None

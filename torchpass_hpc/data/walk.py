@@ -5,6 +5,7 @@ import random
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
+from operator import is_
 from typing import Any
 
 import torch
@@ -37,6 +38,46 @@ def walk(roots: Mapping[str, object], skip: Iterable[object] = ()) -> Iterator[t
         return [(name, part) for name, part in members if type(part) not in _LEAVES]
 
     return trees.reachable(roots.items(), children, (*skip, *_global_generators()))
+
+
+class Unchanged:
+    """Tells quickly that a walk would find the same objects with the same members as it has just found."""
+
+    def __init__(self, things: Iterable[Any]) -> None:
+        self._containers: list[Any] = []
+        self._names: list[tuple[Mapping[str, Any], str]] = []
+        self._slow: list[Any] = []
+        self._kinds = rng_types()
+        for thing in things:
+            if not isinstance(thing, self._kinds):
+                self._watch(thing)
+        self._seen = self._read()
+
+    def holds(self) -> bool:
+        now = self._read()
+        return len(now) == len(self._seen) and all(map(is_, now, self._seen))
+
+    def _watch(self, thing: Any) -> None:
+        kind: Any = type(thing)
+        if kind is types.FunctionType and not thing.__closure__:
+            self._names += [(thing.__globals__, name) for name in global_names(thing.__code__)]
+            self._names += globals_reached(thing)
+        elif (members := attributes_of(thing)) and not _class_members(kind)[0]:
+            self._containers += [members, members.values()]
+            self._names += [*_class_members(kind)[1], *globals_reached(kind)]
+        else:
+            self._containers += [members, members.values()] if members else []
+            self._slow.append(thing)
+
+    def _read(self) -> list[Any]:
+        values = [space.get(name) for space, name in self._names]
+        for each in self._containers:
+            values += each
+            values.append(Unchanged)
+        for thing in self._slow:
+            values += [part for _, part in _members(thing, self._kinds) or ()]
+            values.append(Unchanged)
+        return values
 
 
 def attributes_of(thing: object) -> dict[str, Any]:

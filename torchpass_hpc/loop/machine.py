@@ -191,7 +191,6 @@ class StepMachine(ABC):
 
     def _go_on_from(self, mark: m.SnapshotId) -> None:
         self.index, self.is_cut_short = mark.boundary[1], False
-        self._worker.step_digests.expect_repeats()
 
     def _save(self, stop: m.StopAt | None, mark: m.SnapshotId, is_first: bool) -> bool:
         """False if the job is stopping for a snapshot that there will not be."""
@@ -227,6 +226,7 @@ class StepMachine(ABC):
         self._worker.trackers.restore(snapshot)
         rng.restore(snapshot.load("generators"))
         self._worker.replicas.restore(snapshot, mark.finished)
+        worker.step_digests.restore(snapshot)
         self._history.records.clear()
         self.number, self.has_boundaries = mark.boundary[0], True
         self._note_snapshot(mark)

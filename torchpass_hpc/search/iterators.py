@@ -23,7 +23,7 @@ from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.source.resumable_generators import is_resumable
 from torchpass_hpc.source.user_code import is_own_module
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.values import digest
+from torchpass_hpc.values import digest, samples
 
 _thread = threading.local()
 _all: weakref.WeakSet[ResumableIterator] = weakref.WeakSet()
@@ -38,7 +38,7 @@ class ResumableIterator:
     is_one_shot = False
     _cursor: data.Cursor | None = None
     _name = b""
-    _last: digest.Digest | None = None
+    _last: samples.BatchSample | None = None
     _is_watched = False
 
     def __init__(self, source: Any, as_stock: bool = False) -> None:
@@ -62,7 +62,7 @@ class ResumableIterator:
             self._end()
             raise
         self.count += 1
-        self._last = digest.digest(item) if self._is_watched else None
+        self._last = samples.BatchSample(item) if self._is_watched else None
         return item
 
     def __length_hint__(self) -> int:
@@ -80,7 +80,8 @@ class ResumableIterator:
 
     def mark(self) -> tuple[Any, ...] | None:
         self._is_watched = True
-        return (self._name, self._as_stock, self._cursor.mark(), self._last) if self._cursor else None
+        last = self._last and self._last.digest()
+        return (self._name, self._as_stock, self._cursor.mark(), last) if self._cursor else None
 
     def go_to(self, source: Any, count: int, is_over: bool, mark: tuple[Any, ...] | None) -> bool:
         """Whether it had to move. It fetches the last item again, to see that it is the same."""
@@ -102,12 +103,14 @@ class ResumableIterator:
             self._cursor.settle()
         if item is self:
             raise Refusal("its data ends before the job's place in it")
-        if count and last is not None and (path := digest.first_difference(last, digest.digest(item))):
+        self._last = samples.BatchSample(item)
+        found = digest.digest(item) if last and samples.SAMPLED.keys() - last else self._last.digest()
+        if count and last is not None and (path := digest.first_difference(last, found)):
             raise Refusal(
                 f"batch {count - 1} comes out differently the second time (at {path}); "
                 "seed whatever shuffles or augments the data"
             )
-        self._name, self.count, self.is_over, self._last, self._is_watched = name, count, is_over, last, True
+        self._name, self.count, self.is_over, self._is_watched = name, count, is_over, True
         return True
 
     def _end(self) -> None:

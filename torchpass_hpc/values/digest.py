@@ -22,7 +22,7 @@ _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, 
 
 def leaves(tree: Any) -> Iterator[tuple[Path, Any]]:
     """Every tensor, array and scalar, with the way to it. Other objects are opened as pickle would."""
-    return trees.leaves(tree, _children)
+    return trees.leaves(tree, children)
 
 
 def digest(tree: Any, tensors_only: bool = False) -> Digest:
@@ -76,7 +76,7 @@ def _is_array(value: Any) -> bool:
     return bool(numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and not value.dtype.hasobject)
 
 
-def _children(node: Any) -> trees.Children:
+def children(node: Any) -> trees.Children:
     if isinstance(node, _SCALARS) or tensors.is_plain(node) or _is_array(node):
         return None
     return () if isinstance(node, _CODE) else ((str(key), child) for key, child in _inside(node))

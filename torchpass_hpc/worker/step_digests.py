@@ -6,44 +6,56 @@ the model is called with. They lie in memory that the agent keeps, so the rank's
 Kernels need not be repeatable, and what they compute may steer the rest. So the digest also has samples of
 the loss and the gradients. Once one of those differs, nothing later is compared. Nor does a
 difference prove anything in a script that goes by the clock.
+
+The first steps after a snapshot are followed in more detail, since a short replay has no others. Later, the
+random states and learning rates at the start of a step stand for all of the step before. There is room for
+a fixed number of steps after each snapshot, and no more are followed.
 """
 
+import functools
 import os
-import random
+import struct
 import sys
 import threading
-from collections import Counter
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any, NamedTuple, NoReturn, TypeGuard
 
-import msgspec
 import torch
-import xxhash
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
+from xxhash import xxh3_64_intdigest
 
 from torchpass_hpc.parallel.compiler import Compiler
 from torchpass_hpc.patching import patch_before_with_arguments
 from torchpass_hpc.setup.clock_uses import steers_training
+from torchpass_hpc.snapshot.reader import SnapshotReader
+from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.source import files
 from torchpass_hpc.state.optimizers import OptimizerTracker, parameters_of
-from torchpass_hpc.values import dtensor, tensors, torch_internals, trees
+from torchpass_hpc.values import dtensor, samples, tensors, torch_internals, trees
 from torchpass_hpc.wire import messages as m
 
-_SLOTS, _SLOT_BYTES = 4096, 2048
+_SLOTS, _SLOT_BYTES = 4096, 512
 _MOST_OF_A_KIND = 2
 _MOST_TENSORS = 16
+_DETAILED_STEPS = 4
+_FEW_GRADIENTS = 3
 _SAMPLE = 4096
 _DEEPEST = 4
-_DECODER = msgspec.msgpack.Decoder(tuple[m.Boundary, dict[str, int]])
+_SECTION = "step digests"
+_HEAD = struct.Struct("<qq?H")
+"""Of a slot: the step's boundary, whether its digest is detailed, and how many entries follow."""
+_ENTRY = struct.Struct("<IQ")
+"""The checksum of an entry's name, and of its values."""
 
 
 class _Entry(NamedTuple):
     what: str
-    values: list[Any]
+    values: int | list[Any]
     is_computed: bool
 
 
@@ -70,26 +82,44 @@ class StepDigests:
         self._boundary: m.Boundary | None = None
         self._step = 0
         self._is_repeating = self._has_called_model = False
-        self._expected: dict[str, int] = {}
-        self._found: dict[str, int] = {}
-        self._counts: Counter[str] = Counter()
+        self._position = 0
+        """Counts the job's steps, in all loops."""
+        self._limit = _SLOTS
+        self._offset = 0
+        self._is_detailed = True
+        self._expected: dict[int, int] = {}
+        self._found: set[int] = set()
+        self._packed: list[bytes] = []
+        self._counts: dict[str, int] = {}
         self._on_gpu: list[_Entry] = []
         self._hook: RemovableHandle | None = None
         patch_before_with_arguments(torch.autograd, "backward", self._before_backward)
         register_optimizer_step_pre_hook(self._before_optimizer)
 
-    def expect_repeats(self) -> None:
-        """The job goes on from a snapshot."""
-        self._is_repeating, self._found = True, {}
+    def save(self, writer: SnapshotWriter) -> None:
+        writer.add(_SECTION, self._position)
+        self._limit = self._position + _SLOTS
+
+    def restore(self, snapshot: SnapshotReader) -> None:
+        """The job goes on from that snapshot."""
+        self._position = snapshot.get(_SECTION, 0)
+        self._limit = self._position + _SLOTS
+        self._is_repeating, self._found = True, set()
 
     def begin_step(self, boundary: m.Boundary, step: int) -> None:
         self.end_step()
+        self._offset = self._position % _SLOTS * _SLOT_BYTES
+        self._position += 1
+        if self._position > self._limit:
+            self._is_repeating = False
+            return
         # If the step before was cut short the first time, whatever followed it then is no guide.
-        is_comparable = self._is_repeating and self._found.keys() <= self._expected.keys()
+        is_comparable = self._is_repeating and self._found <= self._expected.keys()
+        self._is_detailed = self._position <= self._limit - _SLOTS + _DETAILED_STEPS
         self._expected = self._read(boundary) if is_comparable else {}
         self._is_repeating = bool(self._expected)
-        self._boundary, self._step, self._found, self._has_called_model = boundary, step, {}, False
-        self._counts.clear()
+        self._boundary, self._step, self._found, self._has_called_model = boundary, step, set(), False
+        self._packed, self._counts = [_ENTRY.pack(*each) for each in self._expected.items()], {}
         self._note_settings("at the start")
         # The compiler would trace a hook that is on all modules, and warn of it.
         if self.follows_inputs and boundary != (0, 0) and not self._compiler.graphs():
@@ -98,13 +128,16 @@ class StepDigests:
     def note_batch(self, item: object) -> None:
         if self._is_following():
             self._note("the batch", _numbers_in(item), is_computed=self._has_called_model)
+            self._write()
 
     def end_step(self) -> None:
         self._remove_hook()
-        waiting, self._on_gpu = self._on_gpu, []
-        with suppress(RuntimeError):  # The script will meet a GPU's error itself.
-            for entry in waiting:
-                self._enter(entry)
+        if self._on_gpu:
+            waiting, self._on_gpu = self._on_gpu, []
+            with suppress(RuntimeError):  # The script will meet a GPU's error itself.
+                for entry in waiting:
+                    self._enter(*entry)
+        self._write(is_last=True)
         self._boundary = None
 
     @contextmanager
@@ -133,63 +166,81 @@ class StepDigests:
             self._has_called_model = True
             if torch.is_grad_enabled():
                 self._note("the model's input", _numbers_in(arguments))
+                self._write()
 
     def _before_backward(self, *arguments: Any, **keywords: Any) -> None:
         if self._is_following():
             losses = _leaves(arguments[0] if arguments else keywords.get("tensors"))
             self._note("the loss", [_sample(each) for each in losses if _is_readable(each)], is_computed=True)
-            self._note_settings("at the backward pass")
+            if self._is_detailed:
+                self._note_settings("at the backward pass")
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._is_following():
             parameters = parameters_of(optimizer)
-            gradients = (each.grad for each in parameters[:: len(parameters) // _MOST_TENSORS + 1])
-            samples = [_sample(each) for each in gradients if _is_readable(each)]
-            self._note("the gradients", samples, is_computed=True)
-            self._note_settings("at the optimizer's step")
+            count = _MOST_TENSORS if self._is_detailed else _FEW_GRADIENTS
+            gradients = (each.grad for each in parameters[:: len(parameters) // count + 1])
+            found = [_sample(each) for each in gradients if _is_readable(each)]
+            self._note("the gradients", found, is_computed=True)
+            if self._is_detailed:
+                self._note_settings("at the optimizer's step")
 
     def _note_settings(self, when: str) -> None:
-        groups = (group for each in self._optimizers.from_setup().values() for group in each.param_groups)
-        rates = (group.get("lr") for group in groups)
-        self._note(
-            f"the learning rate {when}", [_copy(each) if torch.is_tensor(each) else each for each in rates]
-        )
-        for name, state in _random_states().items():
+        optimizers = self._optimizers.from_setup().values()
+        rates = [group.get("lr") for each in optimizers for group in each.param_groups]
+        rates = [_sample(each) if isinstance(each, torch.Tensor) else each for each in rates]
+        self._note(f"the learning rate {when}", rates)
+        for name, state in _random_states():
             self._note(f"{name}'s random state {when}", state)
+        self._write()
 
-    def _note(self, what: str, values: list[Any], is_computed: bool = False) -> None:
+    def _note(self, what: str, values: int | list[Any], is_computed: bool = False) -> None:
         """To read a GPU's tensor would make the script wait for it, so that is left to the step's end."""
-        self._counts[what] += 1
-        if (count := self._counts[what]) > _MOST_OF_A_KIND:
+        count = self._counts[what] = self._counts.get(what, 0) + 1
+        if count > _MOST_OF_A_KIND:
             return
-        entry = _Entry(what if count == 1 else f"{what} ({count})", values, is_computed)
-        is_on_gpu = any(torch.is_tensor(each) and not each.is_cpu for each in values)
-        if self._on_gpu or (is_on_gpu and not self._expected):
-            self._on_gpu.append(entry)
+        what = what if count == 1 else f"{what} ({count})"
+        if self._on_gpu or (
+            type(values) is list and torch.Tensor in map(type, values) and not self._expected
+        ):
+            self._on_gpu.append(_Entry(what, values, is_computed))
         else:
-            self._enter(entry)
+            self._enter(what, values, is_computed)
 
-    def _enter(self, entry: _Entry) -> None:
-        assert self._boundary
-        found = self._found[entry.what] = _checksum(entry.values)
-        if self._expected.get(entry.what, found) != found:
-            if not (entry.is_computed or any(steers_training(each.path) for each in files.indexed)):
+    def _enter(self, what: str, values: int | list[Any], is_computed: bool) -> None:
+        key, found = _key(what), values if isinstance(values, int) else _checksum(values)
+        self._found.add(key)
+        if key not in self._expected:
+            self._packed.append(_ENTRY.pack(key, found))
+        elif self._expected[key] != found:
+            if not (is_computed or any(steers_training(each.path) for each in files.indexed)):
                 self._boundary = None
-                self._on_mismatch(f"when step {self._step} ran again, {entry.what} was not as the first time")
-            self._on_unrepeatable(f"when step {self._step} ran again, {entry.what} came out differently")
+                self._on_mismatch(f"when step {self._step} ran again, {what} was not as the first time")
+            self._on_unrepeatable(f"when step {self._step} ran again, {what} came out differently")
+            kept = [
+                _ENTRY.pack(each, self._expected[each])
+                for each in self._found - {key}
+                if each in self._expected
+            ]
+            self._packed = [*kept, _ENTRY.pack(key, found)]
             self._expected, self._is_repeating = {}, False
             os.ftruncate(self._descriptor, 0)
-        packed = msgspec.msgpack.encode((self._boundary, self._found | self._expected))
-        with suppress(OSError):
-            if len(packed) + 2 <= _SLOT_BYTES:
-                os.pwrite(self._descriptor, len(packed).to_bytes(2, "big") + packed, _offset(self._boundary))
 
-    def _read(self, boundary: m.Boundary) -> dict[str, int]:
-        slot = os.pread(self._descriptor, _SLOT_BYTES, _offset(boundary))
-        with suppress(msgspec.DecodeError):
-            written_at, entries = _DECODER.decode(slot[2 : 2 + int.from_bytes(slot[:2], "big")])
-            return entries if written_at == boundary else {}
-        return {}
+    def _write(self, is_last: bool = False) -> None:
+        """A detailed digest is written as it grows, since the process may be killed anywhere in the step."""
+        if self._boundary and (is_last or self._is_detailed):
+            entries = self._packed[: (_SLOT_BYTES - _HEAD.size) // _ENTRY.size]
+            with suppress(OSError):
+                slot = _HEAD.pack(*self._boundary, self._is_detailed, len(entries)) + b"".join(entries)
+                os.pwrite(self._descriptor, slot, self._offset)
+
+    def _read(self, boundary: m.Boundary) -> dict[int, int]:
+        slot = os.pread(self._descriptor, _SLOT_BYTES, self._offset).ljust(_SLOT_BYTES, b"\0")
+        *written_at, is_detailed, count = _HEAD.unpack_from(slot)
+        if not count or tuple(written_at) != boundary:
+            return {}
+        self._is_detailed = is_detailed
+        return dict(_ENTRY.iter_unpack(slot[_HEAD.size : _HEAD.size + count * _ENTRY.size]))
 
     def _remove_hook(self) -> None:
         if self._hook:
@@ -197,60 +248,65 @@ class StepDigests:
             self._hook = None
 
 
-def _offset(boundary: m.Boundary) -> int:
-    return boundary[1] % _SLOTS * _SLOT_BYTES
+@functools.cache
+def _key(what: str) -> int:
+    return zlib.crc32(what.encode())
 
 
-def _random_states() -> dict[str, list[Any]]:
-    states: dict[str, list[Any]] = {"Python": [hash(random.getstate()[1])], "torch": [torch.get_rng_state()]}
-    if numpy_random := sys.modules.get("numpy.random"):
-        states["NumPy"] = _numbers_in(numpy_random.get_state(legacy=False)["state"])
+def _random_states() -> list[tuple[str, int]]:
+    state = torch.get_rng_state()
+    states = [("Python", samples.python_generator()), ("torch", tensors.memory(state))]
+    if numpy := samples.numpy_generator():
+        states.append(("NumPy", numpy))
+    found = [(name, xxh3_64_intdigest(memory)) for name, memory in states]
     if torch.cuda.is_initialized():
-        states["CUDA"] = torch.cuda.get_rng_state_all()
-    return states
+        found.append(("CUDA", _checksum(torch.cuda.get_rng_state_all())))
+    return found
 
 
-def _leaves(tree: Any) -> Iterator[Any]:
-    def first_items(node: Any) -> trees.Children:
-        return None if (items := trees.items(node)) is None else islice(items, _MOST_TENSORS)
-
-    return (leaf for _, leaf in trees.leaves(tree, first_items, _DEEPEST))
+def _leaves(tree: Any, depth: int = _DEEPEST) -> list[Any]:
+    """The first few."""
+    if isinstance(tree, torch.Tensor) or (items := trees.items(tree)) is None:
+        return [tree]
+    found: list[Any] = []
+    for _, item in islice(items, _MOST_TENSORS if depth else 0):
+        found += _leaves(item, depth - 1)
+        if len(found) >= _MOST_TENSORS:
+            break
+    return found
 
 
 def _numbers_in(tree: Any) -> list[Any]:
     """Texts and floats are left out: they may be a path, or a time."""
     found: list[Any] = []
-    array = getattr(sys.modules.get("numpy"), "ndarray", ())
-    for leaf in islice(_leaves(tree), _MOST_TENSORS):
-        if _is_readable(leaf) and not leaf.requires_grad:
-            found.append(dtensor.local(leaf) if leaf.is_cpu else _sample(leaf))
-        elif type(leaf) is int:
+    for leaf in _leaves(tree):
+        if type(leaf) is int:
             found.append(leaf)
-        elif isinstance(leaf, array) and not leaf.dtype.hasobject:
-            found.append(xxhash.xxh3_64_intdigest(leaf.tobytes()))
+        elif _is_readable(leaf) and not leaf.requires_grad:
+            found.append(samples.of_tensor(dtensor.local(leaf)))
+        elif isinstance(leaf, getattr(sys.modules.get("numpy"), "ndarray", ())) and not leaf.dtype.hasobject:
+            found.append(samples.of_array(leaf))
     return found
 
 
 def _is_readable(value: Any) -> TypeGuard[torch.Tensor]:
-    is_known = type(value) in (torch.Tensor, torch.nn.Parameter) or dtensor.is_dtensor(value)
-    return is_known and tensors.is_strided(value) and tensors.has_memory(dtensor.local(value))
+    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        return tensors.is_strided(value) and tensors.has_memory(value)
+    return (
+        dtensor.is_dtensor(value) and tensors.is_strided(value) and tensors.has_memory(dtensor.local(value))
+    )
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    return _copy(dtensor.local(tensor).detach().reshape(-1)[:_SAMPLE])
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    """A GPU's is read later, and the step may have changed it by then."""
-    return tensor if tensor.is_cpu else tensor.detach().clone()
+def _sample(tensor: torch.Tensor) -> int | torch.Tensor:
+    """Of its first elements. A GPU's is read later, and the step may have changed it by then."""
+    tensor = tensor if type(tensor) is torch.Tensor else dtensor.local(tensor).detach()
+    if not tensor.is_contiguous():
+        return samples.of_tensor(tensor)
+    if tensor.is_cpu:
+        return xxh3_64_intdigest(tensors.memory(tensor)[: 4 * _SAMPLE])
+    return tensor.detach().reshape(-1)[:_SAMPLE].clone()
 
 
 def _checksum(values: list[Any]) -> int:
-    checksum = xxhash.xxh3_64()
-    for value in values:
-        if torch.is_tensor(value):
-            dense = tensors.dense(value).cpu().contiguous()
-            checksum.update(tensors.memory(dense))
-        else:
-            checksum.update(repr(value).encode())
-    return checksum.intdigest()
+    plain = [samples.checksum(each) if type(each) is torch.Tensor else each for each in values]
+    return xxh3_64_intdigest(repr(plain).encode())

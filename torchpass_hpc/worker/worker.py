@@ -192,6 +192,7 @@ class Worker:
             writer.add("plain loop", self._is_manual_loop)
             self.replicas.save(writer)
             self.trackers.save(writer)
+            self.step_digests.save(writer)
             self.state.write(writer, fill(writer) or self.capture_registered(bool(stop and stop.save)))
 
         try:

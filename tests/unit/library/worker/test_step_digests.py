@@ -1,5 +1,7 @@
 """What the check of a repeated step leaves alone."""
 
+import os
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -28,12 +30,37 @@ def test_a_model_may_be_called_under_vmap_and_its_next_call_is_still_compared(mo
         torch.nn.Identity()(torch.ones(2))
         model(torch.full((2,), value))
         digests.end_step()
-        digests.expect_repeats()
+        digests.restore({})
 
     step(1.0)
     step(1.0)
     with pytest.raises(ValueError, match="the model's input was not as the first time"):
         step(2.0)
+
+
+class Sections(dict):
+    add = dict.__setitem__
+
+
+def test_a_long_replay_is_compared_in_every_loop_and_in_bounded_memory():
+    def stop(difference):
+        raise ValueError(difference)
+
+    descriptor, snapshot = shared_memory.create(), Sections()
+    digests = StepDigests(descriptor, OptimizerTracker(lambda: None), lambda: False, stop, pytest.fail)
+
+    def run(steps, odd_one=-1):
+        for step in range(steps):
+            digests.begin_step(divmod(step, 100), step)
+            digests.note_batch(step + (step == odd_one))
+        digests.end_step()
+
+    digests.save(snapshot)
+    run(5000)
+    assert os.fstat(descriptor).st_size <= 2 << 20
+    digests.restore(snapshot)
+    with pytest.raises(ValueError, match="when step 350 ran again, the batch was not"):
+        run(5000, odd_one=350)
 
 
 @pytest.mark.parametrize(
