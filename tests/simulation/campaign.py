@@ -19,6 +19,7 @@ class Summary:
     failures: dict = field(default_factory=dict)
     """For each broken invariant, the seeds that break it."""
     count: int = 0
+    donations: int = 0
 
     def add(self, seed):
         world = schedules.build(seed)
@@ -31,6 +32,7 @@ class Summary:
         self.faults.update(world.faults)
         self.rungs.update(world.invariants.rungs)
         self.count += 1
+        self.donations += world.invariants.donations
 
 
 def run(seeds):
@@ -52,10 +54,13 @@ def replay(seed):
 def main():
     parser = argparse.ArgumentParser(description="With a COUNT of 1, prints that seed's transcript.")
     parser.add_argument("count", type=int)
-    parser.add_argument("first_seed", type=int, nargs="?", help="without it, half of the jobs have a budget")
+    parser.add_argument(
+        "first_seed", type=int, nargs="?", help="without it, a third each has no budget, one, and replicas"
+    )
     options = parser.parse_args()
     began, summary = time.process_time(), Summary()
-    firsts = [0, schedules.WITH_BUDGET] if options.first_seed is None else [options.first_seed]
+    kinds = [0, schedules.WITH_BUDGET, schedules.WITH_REPLICAS]
+    firsts = kinds if options.first_seed is None else [options.first_seed]
     seeds = [firsts[number % len(firsts)] + number // len(firsts) for number in range(options.count)]
     with suppress(KeyboardInterrupt):
         for seed in seeds:

@@ -26,7 +26,8 @@ _WEIGHTS = {
     "warn": 2,
     "slurmctld_down": 3,
 }
-WITH_BUDGET = 10**6
+_WITH_REPLICAS = {"kill_in_optimizer": 10, "kill_donor": 8}
+WITH_BUDGET, WITH_REPLICAS = 10**6, 2 * 10**6
 _MOMENTS = ("Commit", "Start", "Fetch", "Abort", "Halted", "Restore", "StopWorkers", "HandOver", "Hello")
 
 
@@ -34,6 +35,7 @@ def build(seed):
     """The first fault comes by the clock. Most others wait for a message, to land in a change under way.
 
     The job of a negative seed gets spares from the queue. From `WITH_BUDGET` on, ranks agree on snapshots.
+    From `WITH_REPLICAS` on they take small ones in between.
     """
     dice = random.Random(seed)
     shape = _shape(dice)
@@ -42,6 +44,13 @@ def build(seed):
     if seed >= WITH_BUDGET:
         interval, crossing = dice.choice((1, 2, 5)), dice.choice((0.1, 0.1, 2.0, 6.0))
         shape = dataclasses.replace(shape, budget=interval, crossing=crossing, steps=shape.steps + 12)
+    weights, moments = _WEIGHTS, _MOMENTS
+    if seed >= WITH_REPLICAS:
+        write = (dice.randrange(shape.slots * shape.nproc), dice.randrange(shape.steps))
+        shape = dataclasses.replace(
+            shape, replicas=True, budget=dice.choice((3, 8, 20)), write=write if dice.random() < 0.3 else ()
+        )
+        weights, moments = _WEIGHTS | _WITH_REPLICAS, (*_MOMENTS, *["CollectSlices", "SettleDonation"] * 2)
     own = random.Random(f"restarts {seed}")
     policy = own.choice(("auto", "auto", "always", "never"))
     shape = dataclasses.replace(shape, cold_restart=policy, resumes=own.random() < 0.5)
@@ -49,7 +58,7 @@ def build(seed):
     faults = Faults(world)
 
     def strike(left):
-        kind = dice.choices(list(_WEIGHTS), _WEIGHTS.values())[0]
+        kind = dice.choices(list(weights), weights.values())[0]
         faults.inflict(kind, *_arguments(kind, world, dice))
         if left:
             following, way = functools.partial(strike, left - 1), dice.random()
@@ -58,7 +67,7 @@ def build(seed):
             elif way < 0.6:
                 world.tripwires.append(Tripwire(dice.randint(1, 30), "", following))
             else:
-                world.tripwires.append(Tripwire(dice.randint(1, 2), dice.choice(_MOMENTS), following))
+                world.tripwires.append(Tripwire(dice.randint(1, 2), dice.choice(moments), following))
 
     world.after(dice.uniform(0, world.shape.steps + 2), strike, dice.choice((0, 1, 2, 2, 3, 4, 6)))
     _add_health_faults(faults, world, random.Random(f"health {seed}"))
@@ -106,7 +115,7 @@ def _arguments(kind, world, dice):
     node = dice.choice((dice.choice(names), dice.choice(busy), dice.choice(busy), world.claims[-1].node))
     some = sorted({node, dice.choice(names)}) if dice.random() < 0.25 else [node]
     match kind:
-        case "kill" | "device_error" | "fail_script":
+        case "kill" | "kill_in_optimizer" | "kill_donor" | "device_error" | "fail_script":
             return dice.choice(busy), dice.randrange(2)
         case "curse":
             rank = dice.randrange(world.shape.slots * world.shape.nproc)

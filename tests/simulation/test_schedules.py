@@ -3,7 +3,8 @@
 import pytest
 
 from simulation import campaign
-from simulation.schedules import WITH_BUDGET
+from simulation.model.weights import Weights
+from simulation.schedules import WITH_BUDGET, WITH_REPLICAS
 from torchpass_hpc.worker.rounds import SnapshotRounds
 from torchpass_launcher.coordinator import budget, election, membership, recovery
 from torchpass_launcher.coordinator.inventory import Inventory
@@ -12,6 +13,7 @@ from torchpass_launcher.coordinator.node import Node
 
 SEEDS = range(1500)
 BUDGET_SEEDS = range(WITH_BUDGET, WITH_BUDGET + 800)
+REPLICA_SEEDS = range(WITH_REPLICAS, WITH_REPLICAS + 800)
 ONCE_FAILED = (
     2019,
     2603,
@@ -51,6 +53,13 @@ def test_invariants_hold_where_ranks_agree_on_each_snapshot():
 
     assert not summary.failures, "\n".join(campaign.replay(seeds[0]) for seeds in summary.failures.values())
     assert set(summary.rungs) == {"live_swap", "warm_restart", "cold_restart", "requeue"}
+
+
+def test_invariants_hold_where_survivors_donate_their_weights():
+    summary = campaign.run(REPLICA_SEEDS)
+
+    assert not summary.failures, "\n".join(campaign.replay(seeds[0]) for seeds in summary.failures.values())
+    assert summary.donations > 50 and summary.faults["kill_in_optimizer"] and summary.faults["kill_donor"]
 
 
 def test_a_seed_always_plays_the_same():
@@ -114,3 +123,25 @@ def test_a_planted_bug_in_the_rounds_is_caught(bug, monkeypatch):
     monkeypatch.setattr(owner, name, replacement)
 
     assert any(symptom in failure for seed in BUDGET_SEEDS for failure in campaign.run([seed]).failures)
+
+
+def tear_unseen(weights):
+    weights.bits = "torn"
+
+
+def write_unseen(weights, step):
+    weights.bits = ("written", weights._rank) if step == weights._written_in else weights.bits
+
+
+PLANTED_IN_REPLICAS = {
+    "a donor is inside its optimizer": ("begin_optimizer", tear_unseen, "not its own"),
+    "a write to the weights goes unseen": ("begin_step", write_unseen, "not its own"),
+}
+
+
+@pytest.mark.parametrize("bug", PLANTED_IN_REPLICAS)
+def test_a_planted_bug_in_a_donor_is_caught(bug, monkeypatch):
+    name, replacement, symptom = PLANTED_IN_REPLICAS[bug]
+    monkeypatch.setattr(Weights, name, replacement)
+
+    assert any(symptom in failure for seed in REPLICA_SEEDS for failure in campaign.run([seed]).failures)

@@ -35,10 +35,10 @@ class History:
         self._worker = worker
 
     def note(self, boundary: m.Boundary, route: Route | None, place: Any) -> None:
-        worker = self._worker
-        if len(self.records) == _KEPT:
-            retained = worker.snapshotter.retained
-            del self.records[self.records[0].boundary == retained]
+        worker, older = self._worker, slice(1 - _KEPT)
+        self.records[older] = [
+            each for each in self.records[older] if worker.snapshotter.is_retained(each.boundary)
+        ]
         self.records.append(
             Record(
                 boundary,

@@ -80,6 +80,8 @@ class StepMachine(ABC):
         """The loop has ended. A `break` must not keep the other ranks waiting."""
         self._frames = None
         self._worker.step_digests.end_step()
+        if self._worker.small:
+            self._worker.small.let_go()
         self._worker.mailbox.skip_to((self.number + 1, 0))
         self._worker.mailbox.announce_loop_end(self.number)
 
@@ -122,17 +124,18 @@ class StepMachine(ABC):
         worker, began = self._worker, time.monotonic()
         is_first, self.has_boundaries = not self.has_boundaries, True
         worker.step_digests.end_step()
-        if is_first:
-            worker.search.begin_loop(self._leftovers())
-        try:
-            mark, safe, stop = worker.reach((self.number, self.index), step, may_stop, is_first)
-            worker.progress.begin_step(step, is_absolute, mark.finished)
-            if safe and (difference := worker.replicas.difference(mark.finished)):
-                worker.stop_for_mismatch(f"before step {step}, {difference}")
-            if safe and not self._save(stop, mark, is_first):
-                stop = None
-        finally:
-            worker.search.release()
+        with worker.reading_weights():
+            if is_first:
+                worker.search.begin_loop(self._leftovers())
+            try:
+                mark, safe, stop = worker.reach((self.number, self.index), step, may_stop, is_first)
+                worker.progress.begin_step(step, is_absolute, mark.finished)
+                if safe and (difference := worker.replicas.difference(mark.finished)):
+                    worker.stop_for_mismatch(f"before step {step}, {difference}")
+                if safe and not self._save(stop, mark, is_first):
+                    stop = None
+            finally:
+                worker.search.release()
         worker.snapshotter.leave(mark.boundary, worker.writes.is_quiet)
         if stop:
             worker.pause(stop, mark)
@@ -200,6 +203,7 @@ class StepMachine(ABC):
         is_searching = is_first or mark.finished < _FIRST_SEARCHES or mark.finished.bit_count() == 1
         is_searching |= bool(search.obstacle) and mark.finished % _SEARCH_AGAIN_EVERY == 0
         was_refused, is_wanted = worker.protection.is_refused, worker.wants_snapshot(stop)
+        began = time.monotonic()
         if is_wanted or is_searching:
             with worker.state.without_side_effects(is_audited=True):
                 search.prepare()
@@ -207,6 +211,9 @@ class StepMachine(ABC):
             is_wanted = is_wanted or (was_refused and worker.wants_snapshot(stop))
         if self._is_proven(mark):
             worker.protection.enter("live")
+        is_small = not (is_wanted or stop) and worker.wants_small_snapshot()
+        if worker.small and is_small and self._save_small(mark, is_prepared=is_searching):
+            worker.small.note_cost(time.monotonic() - began)
         if search.obstacle:
             if stop and is_needed:
                 worker.connection.refuse(stop.attempt, search.obstacle)
@@ -217,6 +224,18 @@ class StepMachine(ABC):
             worker.finish_snapshot(writer, mark)
             self._note_snapshot(mark)
         return bool(writer) or not is_needed
+
+    def _save_small(self, mark: m.SnapshotId, is_prepared: bool) -> bool:
+        """What rules one out does not end the job's protection, since no full snapshot is due."""
+        worker = self._worker
+        if not is_prepared:
+            with worker.state.without_side_effects(is_audited=True):
+                worker.search.prepare()
+        if worker.search.obstacle:
+            return False
+        if is_taken := worker.take_small_snapshot(mark, lambda writer: self._describe(mark, writer, False)):
+            self._note_snapshot(mark)
+        return is_taken
 
     def _restore(self, snapshot: SnapshotReader) -> m.SnapshotId:
         worker, state = self._worker, self._worker.state
@@ -230,6 +249,8 @@ class StepMachine(ABC):
         self._history.records.clear()
         self.number, self.has_boundaries = mark.boundary[0], True
         self._note_snapshot(mark)
+        if worker.small:
+            worker.small.note_restored(snapshot)
         return mark
 
     def _note_snapshot(self, mark: m.SnapshotId) -> None:

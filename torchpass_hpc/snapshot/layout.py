@@ -108,6 +108,7 @@ class ReplicaSlice:
     size: int = 0
     extents: "array[int]" = field(default_factory=lambda: array("q"))
     """Where each tensor ends."""
+    tensor_names: list[str] = field(default_factory=list)
 
     def claim(self, size: int) -> int:
         offset = aligned(self.size)
@@ -231,6 +232,7 @@ class TensorLayout:
         replica_slice = self._slice_for(role, device) if role else None
         if replica_slice:
             offset = replica_slice.claim(dense.nbytes)
+            replica_slice.tensor_names.append(name or "")
         else:
             offset = aligned(self.own_size)
             self.own_size = offset + dense.nbytes

@@ -16,7 +16,7 @@ from torchpass_hpc.snapshot.layout import LiveTensors
 from torchpass_hpc.snapshot.staging import Span
 from torchpass_hpc.snapshot.writer import Section, stored_tensor
 from torchpass_hpc.values import known_sums, tensors
-from torchpass_hpc.wire.archive_header import HEADER, is_readable
+from torchpass_hpc.wire.archive_header import HEADER, is_readable, read_needs
 
 _CACHED_BYTES = 1 << 18
 """So much is still in the core's own cache when it is summed."""
@@ -38,6 +38,10 @@ class SnapshotReader:
 
     def names(self) -> list[str]:
         return list(self._sections)
+
+    def needs(self) -> tuple[str, ...]:
+        """The keys of its slices."""
+        return read_needs(self._descriptors[0])
 
     def load(self, name: str, live_tensors: LiveTensors | None = None) -> Any:
         """A tree that shares no memory with the archive.

@@ -5,6 +5,7 @@ Only the shape of a tree, and leaves that are neither, are pickled.
 
 import io
 import pickle
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ from torchpass_hpc.snapshot import known, layout, staging
 from torchpass_hpc.snapshot.layout import LiveTensors, ReplicaSlice, SlicePlan, Slot, TensorLayout, specs_of
 from torchpass_hpc.snapshot.staging import SharedBuffer, Span
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.values import dtensor, tensors, torch_internals
+from torchpass_hpc.values import dtensor, fingerprints, tensors, torch_internals
 from torchpass_hpc.wire import archive_header
 
 _CACHED_BYTES = 1 << 18
@@ -39,12 +40,14 @@ class Section(msgspec.Struct):
 class SnapshotWriter:
     """`add` the trees, `flush`, and once `is_done`, `finish`. Then `restart`, to use the memory again."""
 
-    def __init__(self, slice_plan: SlicePlan | None = None) -> None:
-        self.local = SharedBuffer()
+    def __init__(self, slice_plan: SlicePlan | None = None, local: SharedBuffer | None = None) -> None:
+        self.local = local or SharedBuffer()
         self.overlaps = True
         """Whether parameters and optimizer state may still be on their way off a GPU as the step runs."""
         self._slice_plan = slice_plan or SlicePlan()
         self._buffers: dict[str, SharedBuffer] = {}
+        self._for_others: set[str] = set()
+        """The buffers that a donation has added, for the slices of a rank that has failed."""
         self._stagings: list[staging.Staging] = []
         self._layout: TensorLayout | None = None
         self._specs = dtensor.PackedSpecs()
@@ -52,6 +55,8 @@ class SnapshotWriter:
 
     def restart(self) -> None:
         self._wait()
+        while self._for_others:
+            self._buffers.pop(self._for_others.pop()).close()
         for buffer in (self.local, *self._buffers.values()):
             buffer.map_written()
         self.local.size = archive_header.HEADER.size
@@ -59,6 +64,8 @@ class SnapshotWriter:
         """For the first flush."""
         self.replica_slices: dict[ReplicaSlice, bytes | torch.Tensor] = {}
         """Each with a digest of its contents. A GPU gives fingerprints instead, and fills them in later."""
+        self.keys: tuple[str, ...] = ()
+        """Of those slices, once it is finished."""
         self._sections: dict[str, Section] = {}
         self._unflushed: list[Section] = []
         self._found: list[torch.Tensor] = []
@@ -113,6 +120,12 @@ class SnapshotWriter:
         return self.local.size + sum(each.size for each in self.replica_slices if each.is_mine)
 
     @property
+    def arrangement(self) -> str:
+        """Equal on ranks that have put tensors of the same names in the same places."""
+        names = "\n".join(" ".join(each.tensor_names) for each in self.replica_slices)
+        return xxhash.xxh3_64_hexdigest(names.encode())
+
+    @property
     def is_staged(self) -> bool:
         return bool(self._stagings)
 
@@ -125,7 +138,7 @@ class SnapshotWriter:
         if self._found:
             self.flush()
             self._wait()
-        keys = [layout.key_of(replica_slice, sample) for replica_slice, sample in self.replica_slices.items()]
+        keys = self.keys = tuple(layout.key_of(*each) for each in self.replica_slices.items())
         contents = self.local.append(memoryview(msgspec.msgpack.encode(self._sections)))
         needs = self.local.append(memoryview(msgspec.msgpack.encode(keys)))
         header = archive_header.HEADER.pack(archive_header.MAGIC, archive_header.VERSION, *contents, *needs)
@@ -135,6 +148,21 @@ class SnapshotWriter:
             for key, replica_slice in zip(keys, self.replica_slices, strict=True)
             if replica_slice.is_mine
         }
+
+    def write_slice(
+        self, replica_slice: ReplicaSlice, found: Mapping[int, torch.Tensor], slots: list[Slot]
+    ) -> tuple[SharedBuffer | None, bytes]:
+        """For another writer's archive. Returns its buffer, if it is this rank's to copy, and its digest."""
+        if replica_slice.is_mine and replica_slice.name not in self._buffers:
+            self._for_others.add(replica_slice.name)
+        buffer = self._buffer_of(replica_slice)
+        if not staging.is_on_gpu(found[slots[0].number]):
+            return buffer, _digest(found, slots, into=buffer)
+        if buffer:
+            _digest(found, slots, into=buffer)
+        return buffer, tensors.to_bytes(
+            fingerprints.sample(tensors.dense(found[each.number]) for each in slots).cpu()
+        )
 
     def touch_like(self, other: "SnapshotWriter") -> None:
         self.local.touch(other.local.size)
@@ -163,6 +191,16 @@ class SnapshotWriter:
             else:
                 on_host = _on_host(tensor, slot)
                 self.local.write(tensors.memory_at(on_host.data_ptr(), slot.size), start + slot.offset)
+        self._copy_slices(found, layout, sampled, stage)
+        self._start(copies, sampled)
+
+    def _copy_slices(
+        self,
+        found: list[torch.Tensor],
+        layout: TensorLayout,
+        sampled: dict[ReplicaSlice, list[torch.Tensor]],
+        stage: Callable[[Slot, torch.Tensor, SharedBuffer], None],
+    ) -> None:
         for replica_slice, slots in layout.replica_slices.items():
             buffer = self._buffer_of(replica_slice)
             if not staging.is_on_gpu(found[slots[0].number]):
@@ -173,7 +211,6 @@ class SnapshotWriter:
             for slot, dense in zip(slots, sampled[replica_slice], strict=True):
                 if buffer:
                     stage(slot, dense, buffer)
-        self._start(copies, sampled)
 
     def _buffer_of(self, replica_slice: ReplicaSlice) -> SharedBuffer | None:
         if not replica_slice.is_mine:
@@ -222,7 +259,9 @@ def _on_host(tensor: torch.Tensor, slot: Slot) -> torch.Tensor:
     return tensor if slot.is_raw else tensors.dense(tensor).cpu()
 
 
-def _digest(found: list[torch.Tensor], slots: list[Slot], into: SharedBuffer | None) -> bytes:
+def _digest(
+    found: list[torch.Tensor] | Mapping[int, torch.Tensor], slots: list[Slot], into: SharedBuffer | None
+) -> bytes:
     """Copies as it goes, so that each byte comes from memory once, and then from the cache."""
     digest = xxhash.xxh3_128()
     for slot in slots:

@@ -1,7 +1,8 @@
 """The start of an archive, which is all that an agent reads of one.
 
 A snapshot is a *head* with the rank-local state, and *slices* of state that other ranks have too.
-A slice's key is `<replica set>:<slice>#<fingerprint>`, so any slice with that key will do.
+A slice's key is `<replica set>:<slice>#<fingerprint>`, so any slice with that key will do. In a small
+snapshot a hash of how the bits have come about stands for the fingerprint.
 """
 
 import os
@@ -36,3 +37,8 @@ def slice_of(key: str) -> str:
 
 def set_of(key: str) -> str:
     return key.partition(":")[0]
+
+
+def replicas_named_in(key: str) -> str:
+    """A replica set's name is `<kind of state>-<kind of device>-<its ranks>`."""
+    return set_of(key).split("-", 2)[2]

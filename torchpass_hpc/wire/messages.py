@@ -18,6 +18,9 @@ Boundary = tuple[int, int]
 Round = tuple[int, int]
 """Of agreeing on a snapshot: the term in which the coordinator took its role, and a count."""
 
+Fingerprints = dict[str, dict[str, list[int]]]
+"""For each thing that replicas should have alike: the fingerprints found, each with its ranks."""
+
 SnapshotEvery = int | Literal["auto"]
 
 Origin = Literal["fresh", "live", "warm"]
@@ -38,6 +41,10 @@ STACK_SIGNAL_OFFSET = 7
 MAX_REASON = 2000
 NEGLIGIBLE_BYTES = 16 << 20
 """On one node. No protection is given up to save so little memory."""
+MAX_SMALL_SNAPSHOT = 8 << 20
+SMALL_SNAPSHOTS_IN_A_PROBE = 5
+CANNOT_BE_MARKED = "a native operator cannot work on weights that are marked for small snapshots"
+"""The text of a fault, after which the job takes none."""
 LONGEST_PIN = 1800.0
 """Seconds. A script that trains on for so long after a signal has not taken it as a request to stop."""
 
@@ -148,6 +155,26 @@ class Room(Message, frozen=True):
     """Why its set-up record is not kept."""
 
 
+class SmallReady(Message, frozen=True):
+    """A small snapshot lies in the attached memory, until the rank takes its next."""
+
+    mark: SnapshotId
+    size: int
+    checksum: int
+
+
+class SmallReport(Message, frozen=True):
+    """What a small snapshot costs, or why there are none until the next full one."""
+
+    seconds: float
+    step_seconds: float
+    obstacle: str = ""
+
+    @property
+    def share(self) -> float:
+        return self.seconds / self.step_seconds if self.step_seconds else 0.0
+
+
 class ReplicaMismatch(Message, frozen=True):
     """The ranks of this node differ in these replica sets, so none can copy a slice for another."""
 
@@ -207,6 +234,8 @@ class PlanSnapshot(Message, frozen=True):
     steps: int
     step_seconds: float
     lead: float
+    takes_small: bool | None = None
+    """Whether a small snapshot is to be taken at each step in between. None leaves that as it is."""
 
 
 class SnapshotOffer(Message, frozen=True):
@@ -230,6 +259,8 @@ class SnapshotDone(Message, frozen=True):
     delay: float
     """By how many a snapshot slows the steps after it."""
     step_seconds: float
+    fingerprints: Fingerprints = msgspec.field(default_factory=dict)
+    """Of its latest."""
 
 
 class LoopEnded(Message, frozen=True):
@@ -284,6 +315,12 @@ class Restore(Order, frozen=True):
     boundary: Boundary
 
 
+class Donate(Order, frozen=True):
+    """Copy these slices of your small snapshot out of the live tensors, and fingerprint all of them."""
+
+    slices: tuple[str, ...]
+
+
 class Commit(Order, frozen=True):
     boundary: Boundary | None = None
     """Where the new generation begins. Snapshots of any other boundary are void."""
@@ -291,6 +328,8 @@ class Commit(Order, frozen=True):
     """False for a node that has no ranks in it."""
     keep: Boundary | None = None
     """Except this one. After a move it serves until the new nodes' snapshots have been copied."""
+    takes_small: bool | None = None
+    """As in `PlanSnapshot`."""
 
 
 class Cancel(Order, frozen=True):
@@ -360,6 +399,15 @@ class Parked(Reply, frozen=True):
     """How far back this process can go. None if only a new process can go on, for the `reason`."""
     finished: int
     reason: str = ""
+    intact: Boundary | None = None
+    """Of a small snapshot whose slices it can donate, since nothing has written to their tensors."""
+
+
+class SlicesDonated(Reply, frozen=True):
+    """Their memory is attached."""
+
+    sizes: dict[str, int]
+    fingerprints: Fingerprints
 
 
 class Stuck(Reply, frozen=True):
@@ -398,6 +446,7 @@ ToWorker = (
     | LoopEnded
     | RoundOrder
     | WorkerOrder
+    | Donate
 )
 _News = ProtectionReport | Notice | Progress | Pin | Retain | Trained | Ending
 FromWorker = (
@@ -405,6 +454,9 @@ FromWorker = (
     | _News
     | RoomWanted
     | SnapshotReady
+    | SmallReady
+    | SmallReport
+    | SlicesDonated
     | SnapshotEvicted
     | RoundReply
     | LoopEnded

@@ -29,6 +29,7 @@ class Mailbox:
         self._stop: m.StopAt | None = None
         self._verdict: Verdict | None = None
         self._snapshot: tuple[int, list[int]] | None = None
+        self._donation: m.Donate | None = None
         self._closed_loop = self._announced_loop = -1
 
     def post(self, order: m.ToWorker, descriptors: list[int]) -> None:
@@ -46,6 +47,8 @@ class Mailbox:
                     for descriptor in self._snapshot[1] if self._snapshot else ():
                         os.close(descriptor)
                     self._snapshot = (order.attempt, descriptors)
+                case m.Donate():
+                    self._donation = order
                 case m.SnapshotReplicated() if order.boundary == self.unacknowledged:
                     self.unacknowledged = None
                 case m.LoopEnded():
@@ -124,6 +127,15 @@ class Mailbox:
             order, self.abort = self.abort or self._leave(), None
             assert order
             return order
+
+    def wait_for_donation(self, attempt: int) -> m.Donate | None:
+        """None once it is clear that this halt asks for none."""
+        with self._changed:
+            while not (self._donation and self._donation.attempt == attempt):
+                if self.abort or self._leave() or (self._snapshot and self._snapshot[0] >= attempt):
+                    return None
+                self._changed.wait()
+            return self._donation
 
     def wait_for_snapshot(self, attempt: int) -> tuple[int, list[int]]:
         """The attempt that brings it, which is no older than `attempt`, and its descriptors."""

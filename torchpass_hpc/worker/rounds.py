@@ -33,6 +33,8 @@ class SnapshotRounds:
         self.keep: m.Boundary | None = None
         """The latest that the whole job is known to have."""
         self.pins: Callable[[], Collection[m.Boundary | None]] = tuple
+        self.fingerprints: m.Fingerprints = {}
+        """Of the latest snapshot's replicated state."""
         self._send = send
         self._lock = threading.RLock()
         self._clock = clock
@@ -68,6 +70,11 @@ class SnapshotRounds:
     @property
     def is_sending(self) -> bool:
         return self._sending is not None
+
+    @property
+    def step_seconds(self) -> float:
+        with self._lock:
+            return self._meter.step_seconds
 
     def holds(self, boundary: m.Boundary) -> bool:
         return boundary in self._held
@@ -190,7 +197,8 @@ class SnapshotRounds:
         meter = self._meter
         if self._to_report:
             held = tuple(self._held[each] for each in sorted(self._replicated & self._held.keys()))
-            self._send(m.SnapshotDone(self._to_report, held, meter.stall, meter.delay, meter.step_seconds))
+            costs = (meter.stall, meter.delay, meter.step_seconds)
+            self._send(m.SnapshotDone(self._to_report, held, *costs, self.fingerprints))
             self._to_report = None
         elif self._plan and (boundary := self._offer(self._plan)):
             self._send(m.SnapshotOffer(self._plan.round, boundary))

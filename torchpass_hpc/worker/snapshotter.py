@@ -10,10 +10,12 @@ before it are no longer needed. That leaves one buffer to be pinned while a sign
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import xxhash
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchpass_hpc.comms.errors import classify
@@ -23,6 +25,7 @@ from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.snapshot.layout import LiveTensors, SlicePlan
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.wire.archive_header import replicas_named_in
 from torchpass_hpc.worker.connection import AgentConnection, shorten
 from torchpass_hpc.worker.mailbox import Mailbox
 from torchpass_hpc.worker.protection import Protection
@@ -124,6 +127,18 @@ class Snapshotter:
         """Like `retained`, but also counts the snapshot from before a signal handler."""
         return min(filter(None, (self.retained, self._pinned)), default=None)
 
+    def is_retained(self, boundary: m.Boundary) -> bool:
+        """Whether the job may go back to that snapshot, however many have followed it."""
+        return self.rounds.holds(boundary) if self.rounds else boundary == self.retained
+
+    @property
+    def slice_plan(self) -> SlicePlan:
+        return self._slice_plan
+
+    @property
+    def is_handing_over(self) -> bool:
+        return bool(self._handing_over and self._handing_over.is_alive())
+
     def is_due_at(self, boundary: m.Boundary, finished: int, is_first: bool) -> bool:
         if self.rounds:
             return self.rounds.is_due_at(boundary)
@@ -164,11 +179,7 @@ class Snapshotter:
             self.wait()
         self._wait_until_pinned()
         if self.rounds:
-            self.wait_until_handed_over()
-            self.rounds.make_room()
-            self._free += [self._held.pop(each) for each in list(self._held) if not self.rounds.holds(each)]
-            while self._free[1:] and len(self._held) + len(self._free) > _BUFFERS_WITH_ROUNDS:
-                self._free.pop(0).close()
+            self._make_room(self.rounds)
         elif len(self._held) >= _BUFFERS and not self._free:
             oldest = next(each for each in self._held if each not in (self._pinned, self.retained))
             self._connection.send(m.SnapshotEvicted(oldest))
@@ -214,6 +225,16 @@ class Snapshotter:
         else:
             self.wait_until_handed_over()
             writer.close()
+
+    @contextmanager
+    def lending(self, boundary: m.Boundary) -> Iterator[SnapshotWriter]:
+        """For the slices of a small snapshot, which a donation makes a full one."""
+        assert self.rounds
+        with self._buffers_lock:
+            self._make_room(self.rounds)
+            self._held[boundary] = self._free.pop() if self._free else SnapshotWriter(self._slice_plan)
+            self._held[boundary].restart()
+            yield self._held[boundary]
 
     def wait_until_handed_over(self) -> None:
         if self._handing_over:
@@ -296,6 +317,13 @@ class Snapshotter:
             self._review(self._waited / (now - self._since), now - began)
             self._waited, self._since = 0.0, now
 
+    def _make_room(self, rounds: SnapshotRounds) -> None:
+        self.wait_until_handed_over()
+        rounds.make_room()
+        self._free += [self._held.pop(each) for each in list(self._held) if not rounds.holds(each)]
+        while self._free[1:] and len(self._held) + len(self._free) > _BUFFERS_WITH_ROUNDS:
+            self._free.pop(0).close()
+
     def _before_backward(self) -> None:
         self._backward_passes += 1
         if self._backward_passes == _BACKWARD_PASSES_OF_TRAINING and not self._has_trained:
@@ -343,7 +371,12 @@ class Snapshotter:
 
     def _hand_over(self, writer: SnapshotWriter, mark: m.SnapshotId) -> None:
         if rounds := self.rounds:
-            rounds.if_held(mark.boundary, lambda: self._connection.hand_over(writer, mark))
+
+            def hand_over() -> None:
+                self._connection.hand_over(writer, mark)
+                rounds.fingerprints = _fingerprints(writer, mark, self._slice_plan.rank)
+
+            rounds.if_held(mark.boundary, hand_over)
         else:
             self._connection.hand_over(writer, mark)
 
@@ -381,3 +414,19 @@ class Snapshotter:
                 f"--snapshot-every {fitting} would fit, and redo up to {fitting} steps after a failure"
             )
             self._connection.send(m.Notice(text, topic="slow snapshots"))
+
+
+def _fingerprints(writer: SnapshotWriter, mark: m.SnapshotId, rank: int) -> m.Fingerprints:
+    """One for each replica set. Ranks that have laid their tensors out differently are not compared."""
+    by_ranks: dict[str, list[tuple[str, list[str], str]]] = {}
+    for each, key in zip(writer.replica_slices, writer.keys, strict=True):
+        if not each.name.startswith("gradients"):
+            by_ranks.setdefault(replicas_named_in(key), []).append((each.name, each.tensor_names, key))
+    return {
+        _hash(mark.boundary, [each[:2] for each in slices]): {_hash([each[2] for each in slices]): [rank]}
+        for slices in by_ranks.values()
+    }
+
+
+def _hash(*values: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(values).encode())

@@ -33,6 +33,7 @@ from torchpass_hpc.parallel.compiler import Compiler
 from torchpass_hpc.patching import patch_before_with_arguments
 from torchpass_hpc.setup.clock_uses import steers_training
 from torchpass_hpc.snapshot.reader import SnapshotReader
+from torchpass_hpc.snapshot.small import SmallWriter
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.source import files
 from torchpass_hpc.state.optimizers import OptimizerTracker, parameters_of
@@ -98,7 +99,8 @@ class StepDigests:
 
     def save(self, writer: SnapshotWriter) -> None:
         writer.add(_SECTION, self._position)
-        self._limit = self._position + _SLOTS
+        if not isinstance(writer, SmallWriter):  # A replay begins at a full one.
+            self._limit = self._position + _SLOTS
 
     def restore(self, snapshot: SnapshotReader) -> None:
         """The job goes on from that snapshot."""

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from typing import ClassVar, Literal, NoReturn
 
 import torch.distributed as dist
@@ -30,6 +30,7 @@ from torchpass_hpc.worker.protection import Protection
 from torchpass_hpc.worker.reconnect import Reconnection
 from torchpass_hpc.worker.replacement import Replacement
 from torchpass_hpc.worker.replica_check import ReplicaCheck
+from torchpass_hpc.worker.small_snapshots import SmallSnapshots
 from torchpass_hpc.worker.snapshotter import Snapshotter
 from torchpass_hpc.worker.state import Registered, WorkerState
 from torchpass_hpc.worker.step_digests import StepDigests
@@ -83,6 +84,10 @@ class Worker:
         self.optimizers = OptimizerTracker(self._on_new_optimizer)
         self._layouts = Layouts(self._on_obstacle, self.snapshotter.wait, self._without_trace)
         self.state = WorkerState(self.registry, self.optimizers, self._layouts)
+        self.small: SmallSnapshots | None = None
+        if self.snapshotter.rounds:  # Before the step digests, which read the gradients.
+            parts = (self.snapshotter, self.state, self._layouts, self.optimizers)
+            self.small = SmallSnapshots(connection, mailbox, *parts)
         self.step_digests = StepDigests(
             connection.step_digests,
             self.optimizers,
@@ -129,6 +134,8 @@ class Worker:
     def obey(self, order: m.ToWorker, descriptors: list[int]) -> None:
         """What the script's thread has to act on waits for it in the mailbox."""
         self.snapshotter.obey(order)
+        if self.small:
+            self.small.obey(order)
         match order:
             case m.Connect():
                 self.replicas.store_address = order.store
@@ -187,16 +194,8 @@ class Worker:
     def begin_snapshot(self, stop: m.StopAt | None, fill: Fill) -> SnapshotWriter | None:
         """None if it failed, which has then been reported."""
         self._is_pausing = stop is not None
-
-        def fill_all(writer: SnapshotWriter) -> None:
-            writer.add("plain loop", self._is_manual_loop)
-            self.replicas.save(writer)
-            self.trackers.save(writer)
-            self.step_digests.save(writer)
-            self.state.write(writer, fill(writer) or self.capture_registered(bool(stop and stop.save)))
-
         try:
-            return self.snapshotter.begin(fill_all)
+            return self.snapshotter.begin(lambda writer: self._fill(writer, fill, bool(stop and stop.save)))
         except Exception as error:
             self.report_unsaved(stop, error)
             return None
@@ -208,11 +207,28 @@ class Worker:
             self.snapshotter.fail(describe(error))
 
     def finish_snapshot(self, writer: SnapshotWriter, mark: m.SnapshotId) -> None:
-        writer.add("late groups", self.groups.late())
-        writer.add(_FILES, (mark.boundary, guard.flush()))
-        writer.add(_LATEST_WRITES, guard.capture(self._is_pausing))
+        self._add_surroundings(writer, mark, self._is_pausing)
+        if self.small:
+            self.small.note_full(writer, self._is_manual_loop)
         self.snapshotter.finish(mark, self._is_pausing)
         self._snapshot_boundary = mark.boundary
+
+    def wants_small_snapshot(self) -> bool:
+        return bool(self.small and self.small.is_due and self.protection.has_snapshots)
+
+    def take_small_snapshot(self, mark: m.SnapshotId, fill: Fill) -> bool:
+        def fill_all(writer: SnapshotWriter) -> None:
+            self._fill(writer, fill, is_for_move=False)
+            self._add_surroundings(writer, mark, is_pausing=False)
+
+        assert self.small
+        if is_taken := self.small.take(mark, fill_all):
+            self._snapshot_boundary = mark.boundary
+        return is_taken
+
+    def reading_weights(self) -> AbstractContextManager[None]:
+        """Around this package's own work on them, which must not pass for the script's writing."""
+        return self.small.suspended() if self.small else nullcontext()
 
     def follow_files(self) -> None:
         """The script goes on. If it may have to return to the latest snapshot, so may its files."""
@@ -259,6 +275,8 @@ class Worker:
 
     def report_if_fault(self, error: BaseException) -> bool:
         """True if the error comes from a failure elsewhere, or from hardware, and a recovery will follow."""
+        if self.small and self.small.report_if_caused(error):
+            return True
         kind = classify(error)
         if kind == "device" or (kind and not self.mailbox.abort):
             self.connection.report(kind, describe(error))
@@ -296,8 +314,13 @@ class Worker:
             elif writer := self.writes.bring_to_rest():
                 earliest, reason = None, writer
             guard.park()
-            self.connection.send(m.Parked(attempt, earliest, finished, shorten(reason)))
+            # A collective that cannot be aborted may block the GPU, and a writer may be changing the weights.
+            can_read = not (self.aborter.obstacle or self.writes.obstacle())
+            intact = self.small.park(can_read) if self.small else None
+            self.connection.send(m.Parked(attempt, earliest, finished, shorten(reason), intact))
             try:
+                if self.small:
+                    self.small.donate_if_asked(attempt)
                 attempt, descriptors = self.mailbox.wait_for_snapshot(attempt)
                 self._attempt = attempt
                 with closing(SnapshotReader(descriptors)) as snapshot:
@@ -361,13 +384,27 @@ class Worker:
                 if not self.report_if_fault(error):
                     self.connection.report("communication", describe(error))
                 self.wait_for_restart("it has failed to connect")
-            self._layouts.rejoin()
-            self.checkpoints.forget_plans()
-            self.replicas.begin()
+        with self.reading_weights():
+            if reconnect:
+                self._layouts.rejoin()
+                self.checkpoints.forget_plans()
+                self.replicas.begin()
         self.snapshotter.keep_only(mark.boundary)
         self.writes.start_monitors()
         self.watchdog.note_iteration(counts=False)
         self.connection.send(m.Resumed(attempt))
+
+    def _fill(self, writer: SnapshotWriter, fill: Fill, is_for_move: bool) -> None:
+        writer.add("plain loop", self._is_manual_loop)
+        self.replicas.save(writer)
+        self.trackers.save(writer)
+        self.step_digests.save(writer)
+        self.state.write(writer, fill(writer) or self.capture_registered(is_for_move))
+
+    def _add_surroundings(self, writer: SnapshotWriter, mark: m.SnapshotId, is_pausing: bool) -> None:
+        writer.add("late groups", self.groups.late())
+        writer.add(_FILES, (mark.boundary, guard.flush()))
+        writer.add(_LATEST_WRITES, guard.capture(is_pausing))
 
     def _audit(self, is_early: bool) -> None:
         """Before the first step a save function may well fail, for want of the loop's variables."""

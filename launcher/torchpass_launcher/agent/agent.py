@@ -28,6 +28,7 @@ from torchpass_launcher.agent.output_relay import relay_output
 from torchpass_launcher.agent.repair import Repair
 from torchpass_launcher.agent.resources import Gpus
 from torchpass_launcher.agent.snapshots.replication import ExtraStream, ReplicaOffer
+from torchpass_launcher.agent.snapshots.small import SmallCopy
 from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
@@ -341,11 +342,18 @@ class Agent:
 
     async def _serve(self, connection: Connection) -> None:
         opening = await connection.receive(
-            p.Hello | p.Migrate | p.BlobKey | ReplicaOffer | ExtraStream | HeartbeatProbe | Inquiry
+            p.Hello
+            | p.Migrate
+            | p.BlobKey
+            | ReplicaOffer
+            | ExtraStream
+            | SmallCopy
+            | HeartbeatProbe
+            | Inquiry
         )
         host = self._host if self._host and not self._host.is_over else None
         match opening:
-            case p.BlobKey() | ReplicaOffer() | ExtraStream() if self._supervisor:
+            case p.BlobKey() | ReplicaOffer() | ExtraStream() | SmallCopy() if self._supervisor:
                 await self._supervisor.snapshots.serve(connection, opening)
             case HeartbeatProbe() if host:
                 host.serve_heartbeat_probe(connection, opening)

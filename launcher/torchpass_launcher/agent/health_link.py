@@ -136,6 +136,9 @@ class HealthLink:
         match order:
             case p.ConfirmFinding(finding):
                 self._confirmed[finding.key] = finding
+            case p.CollectSlices() if self._supervisor and (slot := self._supervisor.agent_status.slot):
+                for rank in slot.ranks:  # Small snapshots are not noted, until one becomes a full one.
+                    self._snapshot_history.note(rank, order.boundary, time.monotonic(), None)
             case p.Start(origin="fresh"):
                 self._snapshot_history.begin(None, ())
                 self._taint = None

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
+from torchpass_launcher.coordinator import replica_votes, small_budget
 from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
 
@@ -21,6 +22,7 @@ _SECONDS_A_NODE = 0.003
 _WORTH_TELLING = 2.0
 _MOST_MISSES = 10
 """By then an order is given the longest time to arrive."""
+_WORTH_PLANNING = 1.1
 
 
 def interval_for(cost: float, step_seconds: float, overhead: float) -> int:
@@ -40,6 +42,7 @@ def merge(reports: Iterable[m.SnapshotDone]) -> m.SnapshotDone:
         max(each.stall for each in reports),
         max(each.delay for each in reports),
         min((each.step_seconds for each in reports if each.step_seconds), default=0.0),
+        replica_votes.merge(each.fingerprints for each in reports),
     )
 
 
@@ -51,19 +54,20 @@ def begin(job: Job) -> None:
 
 def interrupt(job: Job) -> m.Boundary | None:
     """Before a stop or a halt, which call the round off. Returns the snapshot that all ranks must keep."""
-    job.budget.round, job.budget.is_ordered = None, False
+    job.budget.round, job.budget.is_planned, job.budget.is_ordered = None, False, False
     return job.budget.complete.boundary if job.budget.complete else None
 
 
 def take_offer(job: Job, node: Node, offer: m.SnapshotOffer) -> None:
     if offers := _collect(job, node, offer, job.budget.offers):
-        job.budget.is_ordered = True
+        job.budget.is_planned, job.budget.is_ordered = False, True
         job.send(job.training(), m.SnapshotAt(offer.round, max(each.boundary for each in offers)))
 
 
-def take_report(job: Job, node: Node, report: m.SnapshotDone) -> None:
+def take_report(job: Job, node: Node, report: m.SnapshotDone) -> m.Fingerprints:
+    """Returns the fingerprints of all ranks, once the round is over."""
     if not (reports := _collect(job, node, report, job.budget.reports)):
-        return
+        return {}
     budget, done = job.budget, merge(reports)
     latest = max(done.held, key=lambda mark: mark.boundary, default=None)
     is_new = latest is not None and not (budget.complete and latest.boundary <= budget.complete.boundary)
@@ -71,9 +75,7 @@ def take_report(job: Job, node: Node, report: m.SnapshotDone) -> None:
     budget.lead = min(max(lead, _LEAST_LEAD + _LEAD_A_NODE * len(job.slots)), _MOST_LEAD)
     budget.complete = latest if is_new else budget.complete
     budget.cost, budget.step_seconds = done.stall + done.delay, done.step_seconds
-    overhead = job.settings.snapshots.overhead
-    least = _SECONDS_A_NODE * len(job.slots) * overhead
-    budget.interval = interval_for(max(budget.cost, least), budget.step_seconds, overhead)
+    budget.interval = _interval(job)
     budget.misses = 0 if is_new else budget.misses + budget.is_ordered
     if budget.is_ordered and is_new:
         budget.delays += done.delay
@@ -82,15 +84,40 @@ def take_report(job: Job, node: Node, report: m.SnapshotDone) -> None:
         back = f"goes back to step {budget.complete.step}" if budget.complete else "has none to go back to"
         missed = f"the ranks have not taken a snapshot at the same step in {_MOST_MISSES} tries"
         job.warn("notice", f"{missed}, so a failure {back}")
+    _plan(job)
+    return done.fingerprints
+
+
+def take_small_report(job: Job, node: Node, report: m.SmallReport) -> None:
+    """It may come long before the next full snapshot, whose plan is then made anew."""
+    budget, was_on = job.budget, job.budget.small.is_on
+    budget.small.reports[node.name] = report
+    if budget.round and budget.is_planned:
+        interval = _interval(job)
+        is_close = budget.interval / _WORTH_PLANNING <= interval <= budget.interval * _WORTH_PLANNING
+        if budget.small.is_on != was_on or not is_close:
+            budget.interval = interval
+            _plan(job)
+
+
+def _interval(job: Job) -> int:
+    share = small_budget.review(job)
+    least = _SECONDS_A_NODE * len(job.slots) * share
+    return interval_for(max(job.budget.cost, least), job.budget.step_seconds, share)
+
+
+def _plan(job: Job) -> None:
+    budget = job.budget
     keep = budget.complete.boundary if budget.complete else None
-    plan = m.PlanSnapshot(_next_round(job), keep, budget.interval, budget.step_seconds, budget.lead)
-    job.send(job.training(), plan)
+    terms = (budget.interval, budget.step_seconds, budget.lead, budget.small.is_on)
+    job.send(job.training(), m.PlanSnapshot(_next_round(job), keep, *terms))
+    budget.is_planned = True
 
 
 def _next_round(job: Job) -> m.Round:
     budget = job.budget
     budget.count += 1
-    budget.round, budget.is_ordered = (job.leadership.since, budget.count), False
+    budget.round, budget.is_planned, budget.is_ordered = (job.leadership.since, budget.count), False, False
     budget.offers.clear()
     budget.reports.clear()
     return budget.round

@@ -123,12 +123,27 @@ class Snapshots:
 
 
 @dataclass
+class SmallBudget:
+    """Whether the ranks take a small snapshot at each step."""
+
+    is_on: bool | None = None
+    """None until this coordinator has decided."""
+    is_ruled_out: bool = False
+    reports: dict[str, m.SmallReport] = field(default_factory=dict)
+    """By node."""
+    retry_at: float = 0.0
+    told: str = ""
+
+
+@dataclass
 class Budget:
     """The rounds in which ranks agree on their snapshots. A successor learns all of it in its first."""
 
     round: m.Round | None = None
     """None while a stop or a recovery is under way."""
     count: int = 0
+    is_planned: bool = False
+    """Whether the round only waits for the ranks' offers."""
     is_ordered: bool = False
     offers: dict[str, m.SnapshotOffer] = field(default_factory=dict)
     reports: dict[str, m.SnapshotDone] = field(default_factory=dict)
@@ -145,6 +160,7 @@ class Budget:
     interval: int = 0
     told: float = 0.0
     """The interval that the log has last given, in seconds."""
+    small: SmallBudget = field(default_factory=SmallBudget)
 
 
 class HealthHistory:

@@ -5,8 +5,9 @@ from collections import Counter
 
 from msgspec.structs import replace
 
+from torchpass_hpc.wire import messages as m
 from torchpass_launcher.config.health_policy import Policy
-from torchpass_launcher.coordinator import describe
+from torchpass_launcher.coordinator import describe, replica_votes
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Failure, Fault, Job, Phase
 from torchpass_launcher.coordinator.node import Node
@@ -19,7 +20,14 @@ _EVENT_SPREAD = 1.0
 _GPU_CHECK_TIMEOUT = 10.0
 _LEAST_LAG = 0.01
 """Seconds a step. Less than that is the operating system's jitter."""
-_CAUSED_BY_LOAD = ("check", "hw_slowdown", "straggler", "temperature", "temperature_trend")
+_CAUSED_BY_LOAD = (
+    "check",
+    "hw_slowdown",
+    "replica_mismatch",
+    "straggler",
+    "temperature",
+    "temperature_trend",
+)
 _MOST_MOVES = 2
 _FORGOTTEN_AFTER = 1800.0
 _NODES_PRINTED = 5
@@ -41,12 +49,24 @@ def take_report(job: Job, node: Node, report: p.Health) -> None:
         _tell_news(job, node)
 
 
-def _take_straggler(job: Job, node: Node, finding: Finding) -> None:
-    """Only the coordinator sees this one, and never on most nodes."""
+def _take_own_finding(job: Job, node: Node, finding: Finding) -> None:
+    """Only the coordinator sees such a one, and never on most nodes."""
     if finding.acts and finding.key not in node.confirmed and not _is_caused_by_load(job, node, finding):
         _confirm(job, node, finding)
     elif not finding.acts:
         _tell_once(job, node, finding)
+
+
+def compare_replicas(job: Job, fingerprints: m.Fingerprints) -> None:
+    """With three or more replicas, names the node of one that differs from the others."""
+    action = Policy(job.settings.health).rule("replica_mismatch").action
+    if action == "ignore" or not replica_votes.do_differ(fingerprints):
+        return
+    if not (outvoted := replica_votes.outvoted(fingerprints)) and job.is_news("replicas differ"):
+        job.note("replicas_differ", "ranks that should have the same weights do not, and no majority agrees")
+    for name, ranks in job.ranks_by_node().items():
+        if text := next((outvoted[rank] for rank in ranks if rank in outvoted), ""):
+            _take_own_finding(job, job.nodes[name], Finding("replica_mismatch", "", text, action))
 
 
 def review(job: Job, at_launch: bool = False) -> None:
@@ -201,7 +221,7 @@ def find_stragglers(job: Job) -> None:
         elif job.now >= node.lags_since + (rule.sustain or 0.0):
             text = f"its ranks compute for {pace:.3g} s in a step, and their peers for {usual:.3g} s"
             node.lag = Finding("straggler", "", text, rule.action)
-            _take_straggler(job, node, node.lag)
+            _take_own_finding(job, node, node.lag)
 
 
 def _note_move(job: Job, node: Node, finding: Finding) -> None:

@@ -50,6 +50,12 @@ class _StepPieces:
                 holders.setdefault(key, []).extend(names)
         return holders
 
+    def is_whole_with(self, donors: Iterable[int]) -> bool:
+        """Whether no slice would be lacking, if those ranks supplied all that they need themselves."""
+        texts = {self._needs.get(rank, "") for rank in donors}
+        supplied = self.slices.union(*map(self._keys, texts))
+        return all(supplied.issuperset(self._keys(keys)) for keys in set(self._needs.values()))
+
     def is_all_on(self, name: str, ranks: Iterable[int]) -> bool:
         """A quick look, which is enough for most nodes of a large job."""
         held = self.by_node.get(name)
@@ -87,6 +93,12 @@ class Inventory:
             paused_at = job.snapshots.paused_at
             trusted = (each for each in trusted if paused_at and each.boundary == paused_at.boundary)
         return next(trusted, None)
+
+    def is_whole_with(self, boundary: m.Boundary, donors: Iterable[int]) -> bool:
+        """Whether the job could go on from that boundary, once those ranks have donated their slices."""
+        job, pieces = self._job, self._pieces_at(boundary)
+        is_usable = not (job.doubt(boundary) or job.snapshots.stale_slots)
+        return is_usable and len(pieces.ranks) == job.slots[0].world_size and pieces.is_whole_with(donors)
 
     def to_store(self) -> m.SnapshotId | None:
         """The latest, unless a signal handler has run. A later job must not find what that has set."""

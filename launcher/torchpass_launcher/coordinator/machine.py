@@ -154,8 +154,11 @@ class Coordinator:
                 return False
             case m.SnapshotDone():
                 had_none = job.budget.complete is None
-                budget.take_report(job, node, message)
+                health.compare_replicas(job, budget.take_report(job, node, message))
                 return had_none
+            case m.SmallReport():
+                budget.take_small_report(job, node, message)
+                return False
             case p.AgentStatus():
                 membership.take_agent_status(job, node, message)
                 if node.confirmed:
@@ -167,6 +170,8 @@ class Coordinator:
                 job.phase is Phase.REJOINING and node.agent_status.slot
             ):
                 job.faults.append(Fault(node.name, rank, kind, text))
+                if text == m.CANNOT_BE_MARKED:
+                    job.budget.small.is_on, job.budget.small.is_ruled_out = False, True
                 if node.confirmed:
                     health.review(job)
             case p.Health():

@@ -50,10 +50,16 @@ class Attempt:
     """One numbered exchange with the agents. It ends at the first refusal, or when a node it needs goes."""
 
     def __init__(
-        self, job: Job, newcomers: Collection[Node] = (), yields: bool = False, is_last: bool = False
+        self,
+        job: Job,
+        newcomers: Collection[Node] = (),
+        yields: bool = False,
+        is_last: bool = False,
+        number: int | None = None,
     ) -> None:
+        """With a `number` it goes on with an exchange that has begun."""
         self.job = job
-        self.number = job.begin_attempt()
+        self.number = job.begin_attempt() if number is None else number
         self.newcomers = newcomers
         self.yields = yields
         """Whether it also gives way to signals, to a newcomer's drain, and to the end of training."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import budget, describe, persist, queue_spares, workers
+from torchpass_launcher.coordinator import budget, describe, donation, persist, queue_spares, workers
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.concerns import RetryBudget
 from torchpass_launcher.coordinator.inventory import Inventory, list_snapshots
@@ -60,6 +60,7 @@ class Recovery:
         self._losses = 0
         self._moved: dict[int, str] = {}
         self._spares_due: float | None = None
+        self._donated: tuple[m.Boundary, list[int]] | None = None
 
     def run(self) -> Procedure[p.Outcome | None]:
         """An outcome only if the job cannot go on. A fault on the way starts it over."""
@@ -100,7 +101,11 @@ class Recovery:
         root_causes = self._find_root_causes(faults, halted)
         finished = (state.finished for state in self._survivors(halted, root_causes).values())
         self._finished = max([self._finished, *finished, *(each.finished for each in halted.values())])
-        inventory = Inventory(job, {name: reply.holdings for name, reply in halted.items()})
+        try:
+            inventory = yield from self._complete_from_survivors(halted, root_causes, faults)
+        except Interrupted:
+            job.faults[:0] = faults  # None has been dealt with yet.
+            raise
         job.has_trained |= bool(self._finished or inventory.furthest())
         stopped = _HaltedJob(inventory, self._survivors(halted, root_causes), inventory.latest())
         is_first = not (self._causes or self._first_failed_attempt)
@@ -166,6 +171,20 @@ class Recovery:
                 )
                 raise Interrupted(job.loss)
         return halted
+
+    def _complete_from_survivors(
+        self, halted: dict[str, p.Halted], root_causes: list[Fault], faults: list[Fault]
+    ) -> Procedure[Inventory]:
+        """What the nodes hold, with a small snapshot made whole if that can be done."""
+        job, holdings = self._job, {name: reply.holdings for name, reply in halted.items()}
+        inventory, parked = Inventory(job, holdings), self._survivors(halted, root_causes)
+        if not (donation.is_trusted(job, faults) and (chosen := donation.choose(inventory, parked))):
+            return inventory
+        self._donated, halt_number = chosen, next(iter(halted.values())).attempt
+        self._phases.end("halt")
+        holdings |= yield from donation.collect(job, halt_number, *chosen)
+        self._phases.end("transfer")
+        return Inventory(job, holdings)
 
     def _is_scripts_fault(self, faults: list[Fault]) -> bool:
         """A rank that ends by itself makes its peers' collectives fail too."""
@@ -376,12 +395,14 @@ class Recovery:
         size = sum(each.size for each in fetched)
         rate = size / max([1e-6, *(each.seconds for each in fetched)])
         interface = fetched[0].interface if fetched else None
+        donors = len(self._donated[1]) if mark and self._donated and self._donated[0] == mark.boundary else 0
         steps = wording.count(redone, "step") if redone else "no step"
         parts = [
             f"recovered by a {rung.replace('_', ' ')}" + (f" at step {mark.step}" if mark else ""),
             *([f"now {', '.join(moves)}"] if moves else []),
             f"took {seconds:.2f} s",
             *([f"{wording.size(size)} over {interface} at {wording.size(rate)}/s"] if fetched else []),
+            *([f"weights from {wording.count(donors, 'survivor')}"] if donors else []),
             start if isinstance(start, str) else f"{steps} redone",
             f"{wording.count(len(job.spares()), 'spare')} left",
         ]
@@ -394,6 +415,7 @@ class Recovery:
             generation=job.generation,
             step=mark.step if mark else None,
             steps_redone=redone,
+            donors=donors,
             ranks=ranks,
             to=sorted(self._moved.values()),
             pause_seconds=round(seconds, 4),

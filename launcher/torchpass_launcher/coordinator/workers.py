@@ -173,7 +173,7 @@ def commit(attempt: Attempt, boundary: m.Boundary | None, is_move: bool = False)
     backup_peers.assign(job)
     for is_member in (True, False):
         nodes = (node for node in job.present() if is_member == (node.slot is not None))
-        job.send(nodes, m.Commit(attempt.number, boundary, is_member, keep))
+        job.send(nodes, m.Commit(attempt.number, boundary, is_member, keep, job.budget.small.is_on))
 
 
 def confirm(attempt: Attempt, phases: PhaseTimer) -> Procedure[None]:

@@ -74,6 +74,11 @@ class Connection:
         """Whether all that was sent has reached the peer's kernel, be the peer itself busy or not."""
         return not any(fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))
 
+    @property
+    def backlog(self) -> int:
+        """The bytes that the socket has not taken yet."""
+        return len(self._backlog)
+
     def send(self, message: msgspec.Struct) -> None:
         """Never waits, never raises: the reading side learns of a broken connection."""
         self.write(framing.frame(message))

@@ -286,6 +286,23 @@ class Halted(m.Reply, frozen=True):
     """The most optimizer steps that any of its ranks had behind it, dead ones too."""
 
 
+class CollectSlices(m.Order, frozen=True):
+    """Have these parked ranks donate what their small snapshot lacks. The number is that of the halt."""
+
+    boundary: m.Boundary
+    donors: tuple[int, ...]
+
+
+class Donated(m.Reply, frozen=True):
+    fingerprints: m.Fingerprints
+
+
+class SettleDonation(m.Order, frozen=True):
+    """Keep the donated slices or drop them, and list the snapshots."""
+
+    is_accepted: bool
+
+
 class Fetch(m.Order, frozen=True):
     sources: tuple[Source, ...]
 
@@ -402,8 +419,8 @@ class Outcome(Message, frozen=True):
 
 StorageOrder = OpenFolder | Write | Publish | Load
 StorageReply = FolderOpened | Written | Published | Loaded
-NodeOrder = OpenStore | Fetch | ListSnapshots | Start | Signal | StopWorkers
-NodeReply = StoreOpened | Fetched | SnapshotsListed | Halted | WorkersStopped | GpusChecked
+NodeOrder = OpenStore | Fetch | ListSnapshots | Start | Signal | StopWorkers | CollectSlices | SettleDonation
+NodeReply = StoreOpened | Fetched | SnapshotsListed | Halted | WorkersStopped | GpusChecked | Donated
 ToSupervisor = (
     m.WorkerOrder
     | NodeOrder
@@ -419,4 +436,4 @@ ToSupervisor = (
 ToNode = ToSupervisor | ConfirmFinding | CheckGpus
 ToAgent = ToNode | HandOver | End | Fence | Heartbeat
 _Report = m.Notice | m.Fault | m.LoopEnded | m.ComputeTime | AgentStatus | Health | Heartbeat | Signalled
-FromAgent = m.Progress | m.RoundReply | m.WorkerReply | NodeReply | StorageReply | _Report
+FromAgent = m.Progress | m.SmallReport | m.RoundReply | m.WorkerReply | NodeReply | StorageReply | _Report

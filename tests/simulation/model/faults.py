@@ -32,6 +32,16 @@ class Faults:
         if worker := self._worker(node, index):
             worker.exit(-signal.SIGKILL)
 
+    def kill_in_optimizer(self, node, index=0):
+        """At its next one, when its peers have their gradients and go on."""
+        if worker := self._worker(node, index):
+            worker.dies_in = "optimizer"
+
+    def kill_donor(self, node, index=0):
+        """When it is next asked for its weights."""
+        if worker := self._worker(node, index):
+            worker.dies_in = "donation"
+
     def device_error(self, node, index=0):
         if (worker := self._worker(node, index)) and worker.phase in ACTIVE:
             worker.fail("device")

@@ -9,14 +9,18 @@ from torchpass_launcher.protocol import messages as p
 
 _HARMLESS = {"delay", "echo", "slurmctld_down", "flap", "warn", "equip", "heal", "report_pace"}
 _ANNOUNCED = {"drain", "migrate"}
-_SURVIVABLE = {"kill", "device_error", "crash", "kill_agent", "partition"}
+_DEATHS = {"kill", "kill_in_optimizer", "kill_donor", "device_error"}
+_SURVIVABLE = {"kill", "kill_in_optimizer", "device_error", "crash", "kill_agent", "partition"}
 _EXCUSES_FOR_FAILING = {"fail_script", "curse", "terminate", "cancel", "mismatch"}
 
 
 class Invariants:
     def __init__(self, world):
         self.rungs = Counter()
+        self.donations = 0
         self._world = world
+        self._files_at = None
+        """The step to which a rank has taken the job's files back, until training goes on."""
         self._history = [0] * (world.shape.resume_from + 1)
         """For each boundary, the generation that has computed its state."""
         self._runners = {}
@@ -42,6 +46,11 @@ class Invariants:
         is_known = role and role.machine.job.budget.complete and len(self._world.claims) < 3
         assert len(held) <= (2 if is_known else 3), "a rank holds too many snapshots"
 
+    def on_restore(self, worker):
+        if not worker.is_tentative or worker.start.origin == "warm":
+            assert self._files_at is None or worker.step <= self._files_at, "the files have gone back further"
+            self._files_at = worker.step
+
     def on_run(self, worker):
         other, self._runners[worker.rank] = self._runners.get(worker.rank, worker), worker
         assert other is worker or not other.is_active, (
@@ -49,7 +58,7 @@ class Invariants:
         )
 
     def on_step(self, worker):
-        history, self._has_stepped = self._history, True
+        history, self._has_stepped, self._files_at = self._history, True, None
         if history[worker.step : worker.step + 1] != [worker.group]:
             assert worker.group >= history[-1], "an older generation trains on"
             history[worker.step :], self._newest_step = [worker.group], worker.step
@@ -105,7 +114,7 @@ class Invariants:
                 "exit 0, although not every rank has finished"
             )
         elif status == 1 and shape.script != "unprotected" and self._is_blame(reason):
-            is_repeated = faults.count("kill") + faults.count("device_error") > 2
+            is_repeated = sum(kind in _DEATHS for kind in faults) > 2
             assert is_repeated or _EXCUSES_FOR_FAILING & set(faults), "the script is blamed for no reason"
         if world.faults.count("flap") < 2 and len(world.claims) > 1:
             self._check_cost([kind for kind in faults if kind not in _ANNOUNCED], faults, status)
@@ -204,3 +213,4 @@ class Invariants:
         assert " within " not in log.reason or "training nodes joined" in log.reason, "a wait has run out"
         if "rung" in log.details:
             self.rungs[log.details["rung"]] += 1
+        self.donations += bool(log.details.get("donors"))

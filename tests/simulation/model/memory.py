@@ -13,9 +13,14 @@ class SnapshotCache:
         self.complete = None
         self.records = set()
         self.snapshots = {}
+        self.needs = {}
+        """By rank and step, for a small snapshot: its slice's key, and the bits that the rank had."""
+        self.slices = {}
+        """Their bits, by step and key."""
         self.pinned = None
 
-    def keep(self, rank, step, origin):
+    def keep(self, rank, step, origin, need=None):
+        self.needs[rank, step] = need
         held = self.snapshots.setdefault(rank, {})
         held[step] = origin
         if len(held) > _BUFFERS and not self.follows_source:
@@ -24,17 +29,32 @@ class SnapshotCache:
     def has(self, want):
         if want.boundary is None:
             return want.rank in self.records
+        if want.slice_key:
+            return (want.boundary[1], want.slice_key) in self.slices
         return want.boundary[1] in self.snapshots.get(want.rank, ())
 
-    def origin(self, rank, step):
+    def origin(self, rank, step, slices=None):
+        """A stored snapshot has the `slices` of any node."""
         assert self.has(p.BlobKey(rank, (0, step))), f"rank {rank} is to resume from a snapshot that it lacks"
+        if need := self.needs[rank, step]:
+            bits = (slices or self.slices).get((step, need[0]))
+            assert bits == need[1], f"rank {rank} gets weights that are not its own"
         return self.snapshots[rank][step]
 
     def take(self, want, donor):
         if want.boundary is None:
             self.records.add(want.rank)
+        elif want.slice_key:
+            place = (want.boundary[1], want.slice_key)
+            self.slices[place] = donor.slices[place]
         else:
-            self.keep(want.rank, want.boundary[1], donor.origin(want.rank, want.boundary[1]))
+            step = want.boundary[1]
+            self.keep(want.rank, step, donor.snapshots[want.rank][step], donor.needs[want.rank, step])
+
+    def take_copy(self, rank, step, source):
+        self.take(p.BlobKey(rank, (0, step)), source)
+        if (need := source.needs[rank, step]) and source.has(want := p.BlobKey(rank, (0, step), need[0])):
+            self.take(want, source)
 
     def forget(self, rank, step):
         self.snapshots.get(rank, {}).pop(step, None)
@@ -48,6 +68,7 @@ class SnapshotCache:
     def keep_only(self, boundary, own_ranks, earlier=None):
         steps = [each[1] for each in (earlier, boundary) if each]
         self.records &= set(own_ranks)
+        self.slices = {place: bits for place, bits in self.slices.items() if place[0] in steps}
         self.complete = steps[0] if steps else None
         self.snapshots = {
             rank: {step: held[step] for step in steps if step in held}
@@ -60,5 +81,13 @@ class SnapshotCache:
 
     def holdings(self):
         records = [BlobInfo(rank, None, 1) for rank in sorted(self.records)]
-        held = [BlobInfo(rank, mark(step), 1000) for rank, steps in self.snapshots.items() for step in steps]
-        return (*records, *held)
+        return (
+            *records,
+            *(self._info(rank, step) for rank, steps in self.snapshots.items() for step in steps),
+        )
+
+    def _info(self, rank, step):
+        keys = (self.needs[rank, step] or ())[:1]
+        return BlobInfo(
+            rank, mark(step), 1000, keys, {key: 1000 for key in keys if (step, key) in self.slices}
+        )

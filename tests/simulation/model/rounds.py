@@ -57,7 +57,7 @@ class NodeRounds:
             if peer is None or peer is not self._peer(generation):
                 world.after(_RETRY, self._begin_copy, worker, step, generation, since)
                 return
-            peer.memory.keep(worker.rank, step, supervisor.memory.origin(worker.rank, step))
+            peer.memory.take_copy(worker.rank, step, supervisor.memory)
             peer.memory.records.add(worker.rank)
         if worker.phase is not Phase.DEAD:
             worker.post(m.SnapshotReplicated((0, step)))

@@ -6,6 +6,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from simulation.model.memory import SnapshotCache
+from simulation.model.replicas import NodeReplicas
 from simulation.model.rounds import NodeRounds
 from simulation.model.worker import Phase, Worker, mark
 from torchpass_hpc.wire import messages as m
@@ -26,6 +27,7 @@ class WorkerSupervisor:
         self.agent_status = p.AgentStatus()
         self.memory = SnapshotCache(follows_source=bool(world.shape.budget))
         self.rounds = NodeRounds(world, self)
+        self.replicas = NodeReplicas(world, self)
         self.workers = {}
         self.is_frozen = False
         self.generation = None
@@ -130,6 +132,10 @@ class WorkerSupervisor:
                 self.backup_peer, self._copy_fails_since = order.addresses, None
             case m.PlanSnapshot() | m.SnapshotAt():
                 self.rounds.obey(order)
+            case p.CollectSlices():
+                self.replicas.collect(order)
+            case p.SettleDonation():
+                self.replicas.settle(order)
             case p.OpenStore():
                 self.report(p.StoreOpened(order.attempt, 1))
             case p.Fetch():
@@ -141,6 +147,7 @@ class WorkerSupervisor:
                 self._run_task(self._use_disk, order)
             case m.Abort():
                 self.generation, self._has_fault = None, False
+                self.replicas.drop()
                 self.update(is_settled=False)
                 workers = self.workers.values()
                 self._stop(
@@ -184,6 +191,7 @@ class WorkerSupervisor:
         if order.vacate and self.agent_status.slot:
             self.update(slot=None, has_left=True, is_quarantined=order.quarantine)
             self.backup_peer = ()
+            self.replicas.begin(None)
             self.memory.keep_only(None, ())
         self.update(is_settled=False)
         self.report(p.WorkersStopped(order.attempt))
@@ -196,6 +204,7 @@ class WorkerSupervisor:
         self.agent_status = replace(self.agent_status, restarts=order.restarts, is_settled=False)
         if order.origin == "fresh":
             self.generation = None
+            self.replicas.begin(None)
             self.memory.keep_only(None, ())
         for rank in order.ranks:
             self.workers[rank] = Worker(self._world, self, rank, order)
@@ -210,6 +219,7 @@ class WorkerSupervisor:
         else:
             self.memory.drop_copies(ranks)
         self._aggregator, self.generation, self._copy_fails_since = ReplyAggregator(), order.attempt, None
+        self.replicas.begin(order.attempt)
         for worker in members:
             worker.is_tentative = False
         if members:
@@ -231,6 +241,7 @@ class WorkerSupervisor:
     def _halt(self, order):
         self._stop([each for each in self.running() if each.phase is Phase.SETUP and self._is_protected])
         parked = {worker.rank: worker.park(order.attempt) for worker in self.running()}
+        self.replicas.enter()
         finished = max((each.step for each in self.workers.values() if each.rounds), default=0)
         return p.Halted(order.attempt, parked, (), take_inventory(self.memory.holdings()), finished)
 
@@ -258,8 +269,11 @@ class WorkerSupervisor:
             case p.OpenFolder():
                 return p.FolderOpened(order.attempt, "snapshot")
             case p.Write():
-                origins = [self.memory.origin(rank, order.boundary[1]) for rank in order.ranks]
-                world.invariants.check_resumable(order.boundary[1], origins, self.memory.pinned)
+                memories = (each.supervisor.memory for each in world.agents.values())
+                slices = {place: bits for each in memories for place, bits in each.slices.items()}
+                origins = [self.memory.origin(rank, order.boundary[1], slices) for rank in order.ranks]
+                if origins:
+                    world.invariants.check_resumable(order.boundary[1], origins, self.memory.pinned)
                 return p.Written(order.attempt, tuple(Part(rank, 1000, "") for rank in order.ranks))
             case p.Publish():
                 return p.Published(order.attempt)

@@ -58,10 +58,15 @@ def _details(order):
             return f"{'trial' if order.is_trial else order.origin} ranks {','.join(map(str, order.ranks))}"
         case p.Fetch():
             return ", ".join(
+                f"{'weights of ' * bool(each.want.slice_key)}"
                 f"{f'step {each.mark.step}' if each.mark else 'record'} of rank {each.want.rank} "
                 f"from {each.addresses[0].host}"
                 for each in order.sources
             )
+        case p.CollectSlices():
+            return f"step {order.boundary[1]} from ranks {','.join(map(str, order.donors)) or 'none'}"
+        case p.SettleDonation():
+            return "keep" if order.is_accepted else "drop"
         case p.SetBackupPeer():
             return f"by {order.addresses[0].host if order.addresses else 'nobody'}"
         case m.Commit(is_member=False):

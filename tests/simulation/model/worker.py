@@ -4,17 +4,21 @@ import functools
 import signal
 from enum import Enum, auto
 
+from simulation.model.weights import Weights
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.rounds import SnapshotRounds
 
 _LOOP_END_PATIENCE = 20.0
 _SETUP_SECONDS = 1.0
+_SLOW_OPTIMIZERS = 5
+"""With replicas, one in so many lasts until the rank's next turn, so that a halt can find it running."""
 
 
 class Phase(Enum):
     SETUP = auto()
     BOUNDARY = auto()
     STEP = auto()
+    OPTIMIZER = auto()
     LOOP_END = auto()
     EPILOGUE = auto()
     HELD = auto()
@@ -25,7 +29,7 @@ class Phase(Enum):
     DEAD = auto()
 
 
-ACTIVE = (Phase.BOUNDARY, Phase.STEP, Phase.LOOP_END, Phase.EPILOGUE)
+ACTIVE = (Phase.BOUNDARY, Phase.STEP, Phase.OPTIMIZER, Phase.LOOP_END, Phase.EPILOGUE)
 
 
 def mark(step):
@@ -48,6 +52,9 @@ class Worker:
         """Stands for the state's bits: the generation that has computed it."""
         self.group = self.attempt = start.attempt
         self.is_copied = False
+        self.weights = Weights(world.shape, rank)
+        self.weights.go_to(0, 0)
+        self.dies_in = ""
         self._world = world
         self._is_protected = world.shape.script != "unprotected"
         self._earliest = (0, 0)
@@ -74,6 +81,8 @@ class Worker:
             self._world.invariants.on_run(self)
             if self.phase is Phase.STEP:
                 self._run_collective()
+            elif self.phase is Phase.OPTIMIZER:
+                self._finish_step()
             elif self.phase is Phase.EPILOGUE:
                 self.exit(0)
             if self.phase is Phase.BOUNDARY and not self._is_promised:
@@ -86,6 +95,9 @@ class Worker:
         if self.phase is not Phase.DEAD:
             self.phase, self.status = Phase.DEAD, status
             self.supervisor.on_exit(self)
+
+    def die(self):
+        self.exit(-signal.SIGKILL)
 
     def fail(self, kind):
         if self._is_protected:
@@ -102,7 +114,8 @@ class Worker:
         if self.rounds:
             self.rounds.obey(m.Abort(attempt))
             earliest = earliest and self.rounds.oldest
-        return m.Parked(attempt, earliest, self.step, "" if earliest else "it is outside its step loop")
+        reason = "" if earliest else "it is outside its step loop"
+        return m.Parked(attempt, earliest, self.step, reason, self.weights.park())
 
     def restore(self, attempt, boundary):
         if self.supervisor.takes_refusal():
@@ -111,6 +124,9 @@ class Worker:
         self.origin = self.supervisor.memory.origin(self.rank, boundary[1])
         self.phase, self.attempt, self.step = Phase.HELD, attempt, boundary[1]
         self._earliest, self._can_go_back = (0, self.step + 1), True
+        self.weights.go_to(self.step, self.origin)
+        self.weights.note_full()
+        self._world.invariants.on_restore(self)
         self._cover(self._world.shape.script)
         if self.rounds:
             self.rounds.note_restored(mark(self.step))
@@ -124,6 +140,8 @@ class Worker:
             return
         if self.rounds:
             self.rounds.obey(order)
+        if getattr(order, "takes_small", None) is not None:
+            self.weights.is_on = order.takes_small and self._world.shape.replicas
         match order:
             case m.Connect():
                 self._say(m.Connected(order.attempt))
@@ -210,11 +228,15 @@ class Worker:
             rounds.make_room()
             rounds.note_taken(here, is_stopping)
             self.supervisor.rounds.take(self)
+            self.weights.note_full()
+        elif key := self.weights.name(self.step):
+            self.supervisor.replicas.take(self, key)
         rounds.leave(is_taken, is_quiet=True)
         if is_stopping:
             rounds.go_to(here)
 
     def _enter_collective(self):
+        self.weights.begin_step(self.step)
         self.is_copied = self.is_copied or self.supervisor.copy(self)
         if self.is_copied:
             self._world.entered.setdefault((self.group, self.step), set()).add(self.rank)
@@ -227,14 +249,23 @@ class Worker:
         name, peers = self.supervisor.name, world.groups[self.group]
         near = [peer for peer in peers if world.network.reaches(name, peer.supervisor.name)]
         if len(world.entered[self.group, self.step]) == len(near) == self.start.slot.world_size:
-            self.phase, self.step, self.origin = Phase.BOUNDARY, self.step + 1, self.group
-            world.invariants.on_step(self)
-            if not self.supervisor.agent_status.has_trained:
-                self.supervisor.update(has_trained=True)
-            if world.is_cursed(self):
-                self.exit(-signal.SIGSEGV)
+            self.phase = Phase.OPTIMIZER
+            self.weights.begin_optimizer()
+            if self.dies_in == "optimizer":
+                self.die()
+            elif not (world.shape.replicas and (self.rank + self.step) % _SLOW_OPTIMIZERS == 0):
+                self._finish_step()
         elif any(peer.phase is Phase.DEAD and peer.step < world.shape.steps for peer in near):
             self.fail("communication")
+
+    def _finish_step(self):
+        self.phase, self.step, self.origin = Phase.BOUNDARY, self.step + 1, self.group
+        self.weights.go_to(self.step, self.origin)
+        self._world.invariants.on_step(self)
+        if not self.supervisor.agent_status.has_trained:
+            self.supervisor.update(has_trained=True)
+        if self._world.is_cursed(self):
+            self.exit(-signal.SIGSEGV)
 
     def _cover(self, level):
         if self._is_protected and level != self.protection.level:

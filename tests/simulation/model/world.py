@@ -65,6 +65,10 @@ class Shape:
     """The interval, in steps, that the cost of a snapshot allows. With 0 each step waits for its own."""
     crossing: float = 0.0
     """With a budget: the longest that a copy takes to reach the backup peer."""
+    replicas: bool = False
+    """With a budget: whether all ranks have the same weights, and take small snapshots."""
+    write: tuple[int, ...] = ()
+    """A rank, and the step in which the script changes the weights on that rank alone."""
 
 
 class World:

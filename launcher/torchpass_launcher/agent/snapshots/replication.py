@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hashlib
+import os
 import secrets
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,6 +16,8 @@ from torchpass_hpc.wire.framing import frame
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher import background
 from torchpass_launcher.agent.snapshots.cache import CachedSnapshot, SnapshotCache
+from torchpass_launcher.agent.snapshots.donations import Donations
+from torchpass_launcher.agent.snapshots.small import SmallCopy, SmallSnapshots
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console
 from torchpass_launcher.network import transfer
@@ -38,6 +41,8 @@ class ReplicaChecker:
         """This node's own."""
         self.vetoed: set[str] = set()
         """The replica sets in which they differ from each other."""
+        self.expects_more = True
+        """False while they have reported on a round of snapshots, and no other has begun."""
         self._cache = cache
         self._replica_signatures: dict[int, str] = {}
         self._doubted: set[tuple[int, str]] = set()
@@ -62,11 +67,22 @@ class ReplicaChecker:
         """Whether each of this node's ranks has shown what it holds."""
         return all(self._cache.all_of(rank) for rank in self.ranks)
 
+    def can_choose(self, boundary: m.Boundary, offered: Sequence[str]) -> bool:
+        """Whether it is known which of those slices this node's ranks have at that boundary."""
+        is_alike = not self._own_slices().isdisjoint(map(slice_of, offered))
+        return not (is_alike and self.expects_more) or self._have_all(boundary)
+
+    def choose_exactly(self, boundary: m.Boundary, offered: Sequence[str]) -> list[str]:
+        """Where no step waits for the answer, a slice is declined only for one with the same bits."""
+        if not (self.expects_more or self._have_all(boundary)):  # The job cannot use that snapshot.
+            own = self._own_slices()
+            return [key for key in offered if slice_of(key) not in own]
+        here = self._cache.slices_at(boundary, self.ranks)
+        return [key for key in offered if key not in here]
+
     def choose(self, rank: int, copy: CachedSnapshot, offered: Sequence[str]) -> list[str]:
         """Which of a source node's slices to take. This node may be behind, so earlier ones count too."""
-        own = {
-            slice_of(key) for each in self.ranks for held in self._cache.all_of(each) for key in held.needs
-        }
+        own = self._own_slices()
         copy.declined = tuple(key for key in offered if slice_of(key) in own)
         for held in self._cache.all_of(rank):
             if self._have_all(held.mark.boundary):
@@ -74,6 +90,11 @@ class ReplicaChecker:
                 self._doubted |= {(rank, slice_of(key)) for key in held.declined if key not in here}
         copy.declined = tuple(key for key in copy.declined if (rank, slice_of(key)) not in self._doubted)
         return [key for key in offered if key not in copy.declined]
+
+    def _own_slices(self) -> set[str]:
+        return {
+            slice_of(key) for each in self.ranks for held in self._cache.all_of(each) for key in held.needs
+        }
 
     def _have_all(self, boundary: m.Boundary) -> bool:
         return all(self._cache.held(rank, boundary) for rank in self.ranks)
@@ -201,6 +222,11 @@ class Replicator:
             piece = await transfer.receive(connection, reused.piece if reused else None, streams)
             if offer.slices:
                 await self._meet_own_ranks()
+            if offer.slices and self._cache.follows_source:
+                can_choose = functools.partial(
+                    self._replica_checker.can_choose, offer.mark.boundary, offer.slices
+                )
+                await background.until(can_choose, self._patience / 2, _RETRY_INTERVAL)
             if not self._accepts(offer):
                 return False
             copy = self._cache.keep(offer.rank, offer.mark, piece, is_copy=True)
@@ -230,7 +256,10 @@ class Replicator:
         reused: CachedSnapshot | None,
         streams: Streams,
     ) -> None:
-        chosen = self._replica_checker.choose(offer.rank, copy, offer.slices)
+        if self._cache.follows_source:
+            chosen = self._replica_checker.choose_exactly(copy.mark.boundary, offer.slices)
+        else:
+            chosen = self._replica_checker.choose(offer.rank, copy, offer.slices)
         connection.send(SlicesWanted(tuple(chosen)))
         buffers = {slice_of(key): piece for key, piece in reused.slices.items()} if reused else {}
         for key in chosen:
@@ -410,6 +439,8 @@ class NodeSnapshots:
             settings.transfer.streams,
             hear_workers,
         )
+        self.small = SmallSnapshots(secret, len(os.sched_getaffinity(0)), report)
+        self.donations = Donations(self.cache, tell_rank, report)
         self.pinned: m.Boundary | None = None
         """As the coordinator has last ordered."""
         self._pins: dict[int, m.Boundary] = {}
@@ -431,7 +462,19 @@ class NodeSnapshots:
         """The replica groups that have been seen to differ, for a new worker."""
         return m.ReplicaMismatch(tuple(self._checker.vetoed))
 
-    def obey(self, order: m.Pin | m.Retained | m.RoundOrder | p.SetBackupPeer | m.Abort) -> None:
+    def check_report(self, done: m.SnapshotDone) -> m.SnapshotDone:
+        """Where this node's ranks first differ, one lacks the slices that it has left to another."""
+        self._checker.expects_more = False
+        whole = (each for each in done.held if not self.cache.lacking(self._checker.ranks, each.boundary))
+        return replace(done, held=tuple(whole))
+
+    def obey(
+        self, order: m.Pin | m.Retained | m.RoundOrder | m.ProposeStop | p.SetBackupPeer | m.Abort
+    ) -> None:
+        if isinstance(order, m.RoundOrder | m.ProposeStop):
+            self._checker.expects_more = True
+        if isinstance(order, m.PlanSnapshot):
+            self.small.note_plan(order)
         match order:
             case m.Pin():
                 self.pinned = order.boundary
@@ -443,15 +486,21 @@ class NodeSnapshots:
                 self.cache.note_complete(keep, self.pinned)
             case p.SetBackupPeer():
                 self._replicator.set_backup_peer(order.addresses)
+                self.small.set_backup_peer(order.addresses)
             case m.Abort():
                 self._replicator.halt()
+                self.donations.drop()
 
-    async def serve(self, connection: Connection, opening: p.BlobKey | ReplicaOffer | ExtraStream) -> None:
+    async def serve(
+        self, connection: Connection, opening: p.BlobKey | ReplicaOffer | ExtraStream | SmallCopy
+    ) -> None:
         """Another node asks for a piece, or offers its copies."""
         if isinstance(opening, ReplicaOffer):
             await self._replicator.take_in(connection, opening)
         elif isinstance(opening, ExtraStream):
             self._replicator.add_stream(connection, opening)
+        elif isinstance(opening, SmallCopy):
+            await self.small.take_in(connection, opening)
         else:
             await transfer.send(connection, self.cache.find(opening))
 
@@ -507,11 +556,13 @@ class NodeSnapshots:
             self.cache.keep_only(None if self._stale_ranks else order.boundary, ranks, order.keep)
         else:
             self.cache.drop_copies(ranks)
-        self._checker.ranks = ranks
+        self._checker.ranks, self._checker.expects_more = ranks, True
+        self.small.begin(order.attempt, ranks)
         self._replicator.begin(order.attempt, ranks, order.boundary)
 
     def start_afresh(self) -> None:
         self._replicator.halt()
+        self.small.begin(None, ())
         self.cache.keep_only(None, ())
         self._stale_ranks.clear()
         self._pins.clear()
@@ -522,6 +573,8 @@ class NodeSnapshots:
         self._stale_ranks.clear()
         self._checker.ranks = ()
         self._replicator.set_backup_peer(())
+        self.small.set_backup_peer(())
+        self.small.begin(None, ())
         self.cache.keep_only(None, ())
 
     def _take_pin(self, rank: int, boundary: m.Boundary | None) -> None:

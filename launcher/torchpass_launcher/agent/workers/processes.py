@@ -13,7 +13,6 @@ import psutil
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import background
 from torchpass_launcher.agent.resources import Gpus
-from torchpass_launcher.agent.snapshots.cache import SnapshotCache, take_inventory
 from torchpass_launcher.agent.workers.server import WorkerServer
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine, static_master
@@ -226,8 +225,8 @@ class Workers:
         """One has exited, or has answered the order to halt."""
         self._changed.set()
 
-    async def halt(self, order: m.Abort, cache: SnapshotCache) -> p.Halted:
-        """Brings them to rest after a failure: each ends up parked, or dead."""
+    async def halt(self, order: m.Abort) -> p.Halted:
+        """Brings them to rest after a failure: each ends up parked, or dead. The reply lacks the holdings."""
         frozen = [worker for worker in self.running() if worker.stopped_for and order.suspects_hang]
         doomed = [worker for worker in self if worker.is_tentative or worker.is_dismissed or worker in frozen]
         if order.suspects_hang:
@@ -256,12 +255,7 @@ class Workers:
             else m.Parked(order.attempt, None, 0, "it does not use the library")
             for worker in self.running()
         }
-        return p.Halted(
-            order.attempt,
-            parked,
-            tuple(worker.rank for worker in (*frozen, *hung)),
-            take_inventory(cache.holdings()),
-        )
+        return p.Halted(order.attempt, parked, tuple(worker.rank for worker in (*frozen, *hung)), ())
 
     async def _wait_for_parking(self, order: m.Abort, told: list[int]) -> list[Worker]:
         """A worker that has heard the order judges its own delay. One that has not can run no Python."""

@@ -105,6 +105,14 @@ class WorkerSupervisor:
                 self.snapshots.obey(order)
                 self._round_replies.begin(order)
                 self._worker_server.broadcast(order)
+            case m.ProposeStop():
+                self.snapshots.obey(order)
+                self._worker_server.broadcast(order)
+            case p.CollectSlices():
+                self.snapshots.donations.begin(order)
+            case p.SettleDonation():
+                self.snapshots.donations.settle(order)
+                self._report(p.SnapshotsListed(order.attempt, take_inventory(self._cache.holdings())))
             case p.LogOnly():
                 self._console.log_only()
             case p.OpenStore():
@@ -233,10 +241,12 @@ class WorkerSupervisor:
             )
 
     async def _halt(self, order: m.Abort) -> p.Halted:
-        halted = await self.workers.halt(order, self._cache)
+        halted = await self.workers.halt(order)
         self._has_fault = False  # Only now: the echo of a failure may come after the order to halt.
         counts = (os.pread(notes[-1].descriptor, 8, 0) for notes in self._notes.values())
-        return replace(halted, finished=max((int.from_bytes(each, "little") for each in counts), default=0))
+        finished = max((int.from_bytes(each, "little") for each in counts), default=0)
+        self.snapshots.small.enter(self._cache)
+        return replace(halted, finished=finished, holdings=take_inventory(self._cache.holdings()))
 
     def _replace_gpu(self, worker: Worker, index: int | None) -> None:
         """Once for each GPU, however many errors its processes report."""
@@ -307,6 +317,12 @@ class WorkerSupervisor:
         worker = self.workers.by_rank[rank]
         self.observer(worker, message)
         match message:
+            case m.SmallReady():
+                self.snapshots.small.take_own(rank, message, descriptors[0])
+            case m.SmallReport():
+                self.snapshots.small.take_report(rank, message)
+            case m.SlicesDonated():
+                self.snapshots.donations.take(rank, message, descriptors)
             case m.ComputeTime():
                 pass
             case m.Attach():
@@ -328,7 +344,9 @@ class WorkerSupervisor:
                 self._memory.ask(worker, message)
             case m.SnapshotOffer() | m.SnapshotDone():
                 if whole := self._round_replies.add(rank, message, worker.start.slot.nproc):
-                    self._report(whole)
+                    self._report(
+                        self.snapshots.check_report(whole) if isinstance(whole, m.SnapshotDone) else whole
+                    )
             case m.ProtectionReport():
                 worker.protection = message
                 if message.level in ("live", "restart") and worker.setup_seconds is None:
