@@ -125,12 +125,16 @@ class Rig:
         return await self._measure(self._drain(self._victim), "handed back to Slurm")
 
     async def drain_coordinator(self) -> Cost:
-        """The cost is that of two coordinators: the move, and the successor's meeting with all nodes."""
+        """The cost is that of two coordinators: the move, the successor's meeting, and the node's release."""
         leaver = self._job.host
-        cost = await self._measure(self._drain(leaver), "now coordinates")
-        await self._drain()
-        await self._wait_until(lambda: self._job.nodes[leaver].is_gone and not self._job.open_claims)
-        return cost
+
+        async def hand_over() -> None:
+            await self._drain(leaver)
+            await self._wait_until(lambda: any("now coordinates" in line for line in self._console.lines))
+            await self._drain()
+            await self._wait_until(lambda: self._job.nodes[leaver].is_gone)
+
+        return await self._measure(hand_over())
 
     async def lose_coordinator(self) -> Cost:
         """The cost is the successor's: its meeting with all nodes, and the recovery."""
