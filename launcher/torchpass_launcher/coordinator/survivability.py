@@ -63,7 +63,7 @@ def failure_cost_of(job: Job, latest: Progress, step_seconds: float | None, now:
         return None
     step_seconds = step_seconds or budget.step_seconds
     seconds = round(steps * step_seconds + max(0.0, now - latest.time), 3) if step_seconds else None
-    return FailureCost(steps, seconds, interval or None)
+    return FailureCost(steps, seconds, interval or None, bool(budget.small.is_on))
 
 
 def _node(node: Node) -> NodeStatus:

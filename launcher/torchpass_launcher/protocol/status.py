@@ -36,6 +36,8 @@ class FailureCost(Struct, frozen=True):
     """None until the job's pace is known."""
     interval_steps: int | None
     """None until the job has chosen one."""
+    has_small_snapshots: bool = False
+    """With one at each step, most failures redo no finished step, and the figures are the worst case."""
 
 
 class Survivability(Struct, frozen=True):

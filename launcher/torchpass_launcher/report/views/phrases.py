@@ -137,7 +137,8 @@ def lossless(figures: Figures, target: float) -> str:
 
 def failure_cost(cost: FailureCost) -> str:
     steps = count(cost.steps, "finished step") if cost.steps else "no finished step"
-    return steps if cost.seconds is None else f"{steps}, and about {duration(cost.seconds)} of work in all"
+    work = steps if cost.seconds is None else f"{steps}, and about {duration(cost.seconds)} of work in all"
+    return f"most likely no finished step; at worst {work}" if cost.has_small_snapshots else work
 
 
 def savings(figures: Figures) -> str:

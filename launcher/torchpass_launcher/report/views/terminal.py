@@ -161,7 +161,8 @@ def _costs(overview: Overview) -> Iterator[tuple[str, Text]]:
     if cost := overview.failure_cost:
         yield "A failure now redoes", text(phrases.failure_cost(cost))
         if steps := cost.interval_steps:
-            yield "Snapshots", text("at every step" if steps == 1 else f"every {steps} steps")
+            small = ", and a small one at each step between" if cost.has_small_snapshots and steps > 1 else ""
+            yield "Snapshots", text("at every step" if steps == 1 else f"every {steps} steps{small}")
     if overview.protection_share is not None:
         yield "Protection takes", text(f"{phrases.percent(overview.protection_share)} of the time")
 

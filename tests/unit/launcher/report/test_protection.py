@@ -10,6 +10,7 @@ from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.leader.monitor import ProtectionCost
 from torchpass_launcher.coordinator.survivability import failure_cost_of
 from torchpass_launcher.protocol.status import FailureCost
+from torchpass_launcher.report.views import phrases
 from torchpass_launcher.statedir.event_log import ProgressLog
 
 
@@ -92,3 +93,10 @@ def test_a_failure_costs_the_optimizers_steps_since_the_complete_snapshot(every,
     job = job_with(level)
     job.budget.interval, job.budget.complete = 12, complete and m.SnapshotId((3, 0), 0, complete)
     assert failure_cost_of(job, m.Progress(28, 60.0, True, 107, every), 2.0, 60.5) == expected
+
+
+def test_with_small_snapshots_the_cost_is_given_as_the_worst_case():
+    job = job_with()
+    job.budget.complete, job.budget.small.is_on = m.SnapshotId((0, 100), 100, 100), True
+    cost = failure_cost_of(job, m.Progress(107, 60.0, True, 107, "auto"), 2.0, 60.0)
+    assert phrases.failure_cost(cost).startswith("most likely no finished step; at worst 7 finished steps")
