@@ -87,11 +87,19 @@ def test_no_replica_is_trusted_after_an_error_of_a_device(replicated, reference)
 
 
 @pytest.mark.long
-def test_an_operator_that_fails_on_marked_weights_costs_one_replay(replicated, reference):
+def test_an_operator_that_fails_on_marked_weights_is_a_fault_that_turns_them_off(replicated, reference):
     job = replicated("unmarkable", "0:12:forward:SIGKILL")
-    assert recoveries(job) == [("live_swap", 1, 4, 0), ("live_swap", 1, 11, 0)]
+    assert recoveries(job) == [("live_swap", 5, 0, 1), ("live_swap", 5, 7, 0)]
     assert "a native operator" in verdicts(job)[-1][1]
-    assert_exact(job, reference, "", 15)
+    assert_exact(job, reference, "", 7)
+
+
+@pytest.mark.long
+def test_what_cannot_be_saved_for_a_step_ends_small_snapshots_and_not_the_protection(replicated, reference):
+    job = replicated("passing_obstacle", "1:12:forward:SIGKILL")
+    assert recoveries(job) == [("live_swap", 1, 11, 0)]
+    assert "`profile`" in verdicts(job)[0][1]
+    assert_exact(job, reference, "", 11)
 
 
 @pytest.mark.long

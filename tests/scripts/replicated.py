@@ -1,5 +1,6 @@
 """Trains replicas under DDP or HSDP, with no full snapshot after the first step but those of a recovery."""
 
+import cProfile
 import ctypes
 import time
 
@@ -38,6 +39,9 @@ def corrupt(weight):
 
 
 def train(step):
+    if "passing_obstacle" in FEATURES:
+        global profile
+        profile = cProfile.Profile() if step == ODD_STEP else None
     if step == 3:
         wait_for_decision()
     if "late_zero" in FEATURES:

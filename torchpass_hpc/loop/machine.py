@@ -231,7 +231,8 @@ class StepMachine(ABC):
         if not is_prepared:
             with worker.state.without_side_effects(is_audited=True):
                 worker.search.prepare()
-        if worker.search.obstacle:
+        if worker.small and worker.search.obstacle:
+            worker.small.give_up(worker.search.obstacle)
             return False
         if is_taken := worker.take_small_snapshot(mark, lambda writer: self._describe(mark, writer, False)):
             self._note_snapshot(mark)

@@ -91,6 +91,10 @@ class SmallSnapshots:
                 keys = snapshot.needs()
                 self._begin(arrangement, lambda: keys, None)
 
+    def give_up(self, reason: str) -> None:
+        """Until the next full snapshot."""
+        self._lineage.end(reason)
+
     def let_go(self) -> None:
         """Of the tensors that a donation would need, which the script may want to free."""
         self._lineage.kept = {}
