@@ -53,7 +53,8 @@ class SlurmLimit(Limit):
         private = shared = 0
         for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
             figures = _figures(Path(f"/proc/{process.pid}/smaps_rollup"))
-            private += figures.get("Pss_Anon", figures.get("Anonymous", 0))
+            # Before Linux 5.3, `Anonymous` counts in full what a loader's workers share with their parent.
+            private += figures.get("Pss_Anon", min(figures.get("Anonymous", 0), figures.get("Pss", 0)))
             shared += figures.get("Pss_Shmem", 0)
         return self.size - private * 1024 - max(shared * 1024, ours)
 
@@ -87,19 +88,21 @@ class StepPeak:
 
     def __init__(self, pid: int) -> None:
         self._status = Path(f"/proc/{pid}/status")
-        self._mark = self._private = 0
+        self._mark = self._private = self._mapped = 0
         self.pass_over()
 
     def pass_over(self) -> None:
         """A peak that has come so far is the set-up's or a recovery's, and no step will repeat it."""
-        self._mark = _figures(self._status).get("VmHWM", 0)
+        self._mark, self._mapped = _figures(self._status).get("VmHWM", 0), 0
 
     def still_to_come(self) -> int:
         """How much more than now the worker takes at its peak."""
         figures = _figures(self._status)
         private, mark = figures.get("RssAnon", 0), figures.get("VmHWM", 0)
+        # The mark also counts the pages of files and shared memory, which may have been unmapped since.
+        self._mapped = max(self._mapped, figures.get("VmRSS", 0) - private)
         if mark > self._mark:
-            self._mark, self._private = mark, max(self._private, mark - figures["VmRSS"] + private)
+            self._mark, self._private = mark, max(self._private, mark - self._mapped)
         self._private = max(self._private, private)
         return (self._private - private) * 1024 if private else 0
 

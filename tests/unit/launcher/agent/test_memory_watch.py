@@ -45,3 +45,20 @@ def test_a_buffer_counts_once_however_often_it_is_open():
     with shared_memory.touch(descriptor, 256 * mmap.PAGESIZE):
         assert memory_use.shared_by([os.getpid()]) - before == 256 * mmap.PAGESIZE
     os.close(descriptor)
+
+
+def test_a_file_that_was_mapped_is_no_part_of_a_steps_peak(monkeypatch):
+    figures = {"VmHWM": 100, "VmRSS": 100, "RssAnon": 90}
+    monkeypatch.setattr(memory_use, "_figures", lambda _: figures)
+    peak = memory_use.StepPeak(0)
+    figures.update(VmHWM=5000, VmRSS=5000)
+    assert peak.still_to_come() == 0
+    figures.update(VmHWM=5010, VmRSS=100)
+    assert peak.still_to_come() == 10 * 1024
+    figures.update(VmHWM=7000)
+    assert peak.still_to_come() == 2000 * 1024
+
+
+def test_an_old_kernels_forked_pages_count_once(monkeypatch):
+    monkeypatch.setattr(memory_use, "_figures", lambda _: {"Anonymous": GIB, "Pss": 0})
+    assert memory_use.SlurmLimit(GIB).free(0, 2 * GIB) == GIB
