@@ -202,6 +202,11 @@ def roll_back(boundary: tuple[int, int], attempt: int, check: Callable[[], None]
     return _guard.roll_back(boundary, attempt, check, saved) if _guard else ""
 
 
+def folders_set_aside() -> list[str]:
+    """Where this process has put the files that a rollback has taken from an earlier run."""
+    return _guard.changes.set_aside.folders() if _guard else []
+
+
 def go_on(offsets: dict[str, int]) -> None:
     """Once the state is restored. In a replacement this lowers the guard."""
     if _guard and _guard.is_up:

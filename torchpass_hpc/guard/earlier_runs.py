@@ -4,12 +4,13 @@ Between two runs, anybody may have worked with the files.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from pathlib import PurePath
 
-from torchpass_hpc.guard.changes import IS_SIGNAL, Change, Kind
+from torchpass_hpc.guard.changes import IS_READ, IS_SIGNAL, Change, Kind
 from torchpass_hpc.guard.new_files import NewFiles
-from torchpass_hpc.guard.undoing import is_at_end
+from torchpass_hpc.guard.undoing import is_at_end, is_update
 
 _SECOND = 10**9
 _LATENESS, _LATENESS_IF_SERVED = _SECOND, 60 * _SECOND
@@ -31,6 +32,41 @@ def touched(changes: list[Change], is_served: Callable[[str], bool]) -> list[str
             if lateness > _LATENESS and (lateness > _LATENESS_IF_SERVED or not is_served(path)):
                 found.append(path)
     return found
+
+
+def strangers(changes: list[Change], paths: Collection[str]) -> Iterator[str]:
+    """Of the paths that have been `touched`: the files, and what has been put into the folders."""
+    known = NewFiles(changes, set(changes)).paths
+    for path in paths:
+        if not os.path.isdir(path):
+            yield path
+        elif path in known:
+            inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+            yield from (each for each in inside if each not in known)
+
+
+def bound_up_with(changes: list[Change], paths: Collection[str]) -> set[Change]:
+    """The changes to those files and folders under any of their names, which must stay together."""
+
+    def above(path: str) -> set[str]:
+        return {path, *map(str, PurePath(path).parents)}
+
+    if not (names := set(paths)):
+        return set()
+    renames = [{each.path, each.other} for each in changes if each.kind is Kind.RENAME]
+    while True:
+        holders = set().union(*map(above, names))
+        near = (pair for pair in renames if pair & holders or any(above(each) & names for each in pair))
+        if not (more := set().union(*near) - names):
+            return {each for each in changes if each.path and above(each.path) & names}
+        names |= more
+
+
+def unrepeatable(changes: list[Change]) -> list[Change]:
+    """If these stay, the replay would count, add rows or rotate files a second time."""
+    found = [each for each in altered(changes) if each.kind is Kind.RENAME or each.flags & IS_READ]
+    found += filter(is_update, changes)
+    return [each for each in found if not each.path.endswith("-shm")]  # SQLite builds that again.
 
 
 def altered(changes: list[Change]) -> list[Change]:

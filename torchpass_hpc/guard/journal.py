@@ -8,7 +8,7 @@ import shutil
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,9 @@ from torchpass_hpc.guard import changes, deadline, earlier_runs, lost_node, undo
 from torchpass_hpc.guard.changes import ROLLBACKS, Change, Kind, Segment
 from torchpass_hpc.guard.disks import Disks
 from torchpass_hpc.guard.library import NO_SNAPSHOT, Flag, Library
+from torchpass_hpc.guard.new_files import NewFiles
 from torchpass_hpc.guard.repeats import Repeats
+from torchpass_hpc.guard.set_aside import SetAside
 from torchpass_hpc.guard.spool import Spool
 from torchpass_hpc.guard.trash import Trash
 from torchpass_hpc.setup import process
@@ -31,6 +33,7 @@ _KEPT_SNAPSHOTS = 3
 _POLL_INTERVAL = 0.005
 _SEGMENT_KILOBYTES, _KEPT_BYTES = 16 << 10, 64 << 20
 _UNNOTED = "the state directory has failed"
+_ALL_FILES = "the job's files"
 _WAY_OUT = "With --resume the job goes on all the same"
 
 Saved = dict[str, Any]
@@ -47,6 +50,7 @@ class ChangeJournal:
         self._library, self._disks, self._rank = library, disks, rank
         self._node, self._launch, self._run = map(_word, (os.uname().nodename, setup_folder.parent.name, run))
         self.trash = Trash(library, setup_folder, rank, _word(str(setup_folder)))
+        self.set_aside = SetAside(library, setup_folder, f"{self._launch}-{self._run}")
         self._snapshots: deque[int] = deque(maxlen=_KEPT_SNAPSHOTS)
         self._segment_began = 0.0
         self._opens = 0
@@ -88,6 +92,7 @@ class ChangeJournal:
             if shared.journalled or is_old:
                 native.tp_note_snapshot()
         self.trash.prune(snapshot, self._wanted())
+        self.set_aside.mark(shared.step)
 
     def capture(self, has_open_files: bool, is_pausing: bool) -> Saved | None:
         """What a process on another node needs to know about this one's writes. Plain values."""
@@ -237,14 +242,15 @@ class ChangeJournal:
             return _report([], undoing.Outcome(), snapshot)
         earlier = [each for each in due if each.segment.run != self._run]
         left = changes.kept_earlier(self.folder, earlier)
-        reach, doubts = self._judge([each for each in earlier if each not in left], snapshot)
+        judged = [each for each in earlier if each not in left]
         left |= earlier_runs.made_for_signal(earlier)
-        if reach == "logs":
-            left |= {each for each in earlier if each.path in doubts or each.other in doubts}
+        reach, doubts = self._judge(judged, snapshot, left)
         # First as if all went well: undoing a change twice would do harm, and not undoing it does little.
         is_noted = bool(name) and self._note_rollback(name, snapshot, due, set())
         outcome = undoing.undo(standing, snapshot, reach if is_noted else "nothing", left)
-        staying = doubts.keys() if reach == "logs" else {each.path for each in outcome.kept}
+        if earlier:
+            self.set_aside.note_rollback(max(each.step for each in earlier))
+        staying = {each.path for each in outcome.kept} | {_ALL_FILES}
         outcome.obstacles |= {path: why for path, why in doubts.items() if path in staying}
         for each in () if is_noted else due:
             if not (undoing.can_stay(each, snapshot) or each in outcome.markers or each in left):
@@ -253,19 +259,38 @@ class ChangeJournal:
             self._note_rollback(name, snapshot, due, outcome.kept)
         return _report(due, outcome, snapshot)
 
-    def _judge(self, earlier: list[Change], snapshot: int) -> tuple[undoing.Reach, dict[str, str]]:
-        """How much to undo of what an earlier run has done, and by path why not all."""
+    def _judge(
+        self, earlier: list[Change], snapshot: int, left: set[Change]
+    ) -> tuple[undoing.Reach, dict[str, str]]:
+        """How much to undo of an earlier run's changes, and by path why the job must stop if one stays.
+
+        Sets aside what is to go, and adds to `left` what must not.
+        """
         if not earlier:
             return "all", {}
+        reach: undoing.Reach = "all"
+        doubts: dict[str, str] = {}
+        unrepeatable = earlier_runs.unrepeatable(earlier)
+
+        def leave(paths: Collection[str], why: str) -> None:
+            left.update(staying := earlier_runs.bound_up_with(earlier, paths))
+            doubts.update((each.path, why) for each in unrepeatable if each in staying)
+
         is_resumed = any(each.segment.launch != self._launch for each in earlier)
         if is_resumed and process.may_write_elsewhere({each.path for each in earlier}):
             why = "this job has other arguments or paths, and may not write there again"
-            return "databases", {each.path: why for each in earlier_runs.altered(earlier)}
-        touched = earlier_runs.touched(earlier, self._disks.is_served)
-        doubts = dict.fromkeys(touched, "it has been changed since the earlier run")
-        if changes.pruned_until(self.folder) >= snapshot:
-            doubts["the job's files"] = "the snapshot is older than the notes that have been kept"
-        return "logs" if doubts else "all", doubts
+            reach, going = "rows and deletions", dict.fromkeys(undoing.database_files(earlier), True)
+            doubts.update((each.path, why) for each in unrepeatable)
+        else:
+            touched = earlier_runs.touched(earlier, self._disks.is_served)
+            self.set_aside.keep_for_good(earlier_runs.strangers(earlier, touched))
+            leave(touched, "it has been changed since the earlier run")
+            made = NewFiles(earlier, set(earlier) - left).paths
+            going = {path: bool(writes) for path, writes in made.items()}
+            if changes.pruned_until(self.folder) >= snapshot:
+                reach, doubts[_ALL_FILES] = "logs", "the snapshot is older than the notes that have been kept"
+        leave(self.set_aside.keep(going), "there is no room to set it aside")
+        return reach, doubts
 
     def _on_shared_disks(self, snapshot: int) -> list[Change]:
         standing = changes.standing(self.folder, snapshot)

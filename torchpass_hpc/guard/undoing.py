@@ -14,8 +14,11 @@ from typing import Literal
 from torchpass_hpc.guard.changes import IS_LINK, IS_MAPPED, IS_READ, Change, Kind, markers
 from torchpass_hpc.guard.new_files import NewFiles
 
-Reach = Literal["all", "logs", "databases", "nothing"]
+Reach = Literal["all", "logs", "rows and deletions", "nothing"]
 Span = tuple[int, int]
+
+LARGEST_REWRITTEN = 1 << 20
+"""A larger file with a second name is replaced, not overwritten, since that name may be keeping it."""
 
 _OF_CONTENT = (Kind.APPEND, Kind.WRITE, Kind.RESIZE)
 _BESIDE_DATABASE = ("-journal", "-wal", "-shm")
@@ -61,8 +64,14 @@ class _Undoing:
         self._chosen = {each for each in self._due if is_done_again(each, snapshot) and reach != "nothing"}
         self._chosen -= left
         self._name_older_writers([each for each in self._due if not is_done_again(each, snapshot)], left)
-        if reach == "databases":
-            paths = {base + ending for base in _databases(self._due) for ending in ("", *_BESIDE_DATABASE)}
+        if reach == "rows and deletions":
+            paths = database_files(self._due)
+            paths |= {each.path for each in self._due} - {
+                path
+                for each in self._due
+                if each.kind not in (Kind.UNLINK, Kind.RMDIR) or each.is_lost
+                for path in (each.path, each.other)
+            }
             self._chosen = {each for each in self._chosen if each.path in paths}
         lost = self._lost()
         for each in lost if reach == "all" else ():
@@ -111,10 +120,7 @@ class _Undoing:
         """Their changes stay. The replay would add rows, count or rotate files a second time."""
         new = NewFiles(self._due, set(self._due)).changes if theirs else set()
         for each in (each for each in theirs if each not in left):
-            is_update = each.flags & (IS_READ | IS_MAPPED) == IS_READ and (
-                each.old or each.kind > Kind.CREATE
-            )
-            if is_update or (each.kind is Kind.RENAME and each not in new):
+            if is_update(each) or (each.kind is Kind.RENAME and each not in new):
                 self._outcome.obstacles[each.path] = _OLDER
 
     def _choose_databases(self) -> list[str]:
@@ -208,6 +214,8 @@ class _Undoing:
             case Kind.RENAME:
                 return False
             case Kind.REPLACE:
+                if is_there and (found := os.lstat(path)).st_nlink > 1 and found.st_size > LARGEST_REWRITTEN:
+                    os.unlink(path)
                 put_back(change, path)
             case Kind.UNLINK if not is_there:
                 put_back(change, path)
@@ -222,6 +230,10 @@ def put_back(change: Change, path: str) -> None:
     else:  # If it is lost, an empty file stands in until its creation is undone.
         Path(path).write_bytes(change.old)
         os.chmod(path, stat.S_IMODE(change.mode))
+
+
+def database_files(changes: list[Change]) -> set[str]:
+    return {base + ending for base in _databases(changes) for ending in ("", *_BESIDE_DATABASE)}
 
 
 def _databases(changes: list[Change]) -> set[str]:
@@ -251,6 +263,12 @@ def _last_writes(path: str, changes: list[Change]) -> list[Change]:
 def _is_on_top(later: Change, change: Change) -> bool:
     overlaps = later.offset < change.offset + change.length and change.offset < later.offset + later.length
     return later.time > change.time and (overlaps or not later.flags & IS_MAPPED)
+
+
+def is_update(change: Change) -> bool:
+    """Whether what it writes may follow from what it overwrites."""
+    has_read = change.flags & (IS_READ | IS_MAPPED) == IS_READ
+    return has_read and bool(change.old or change.kind > Kind.CREATE)
 
 
 def is_at_end(change: Change) -> bool:

@@ -212,3 +212,4 @@ class Guard:
     def _at_exit(self) -> None:
         if os.getpid() == self._pid and not self.is_up:
             self.mark(None)
+            self.changes.set_aside.drop_rewritten()

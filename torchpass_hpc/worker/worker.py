@@ -252,7 +252,10 @@ class Worker:
         boundary, offsets = snapshot.get(_FILES, (None, {}))
         attempt = self.replacement.attempt if self.replacement else self._attempt
         latest = snapshot.get(_LATEST_WRITES)
-        if boundary and (obstacle := guard.roll_back(boundary, attempt, self.mailbox.check, latest)):
+        obstacle = boundary and guard.roll_back(boundary, attempt, self.mailbox.check, latest)
+        for folder in guard.folders_set_aside():
+            self._tell(f"files that are newer than the snapshot have been set aside in {folder}")
+        if obstacle:
             self.stop_for_mismatch(obstacle)
         yield
         guard.go_on(offsets)

@@ -1,5 +1,6 @@
 """After a requeue or under --resume, the steps since the stored snapshot run again too."""
 
+import os
 import sqlite3
 import time
 from contextlib import closing
@@ -60,16 +61,78 @@ def test_a_long_write_of_the_jobs_own_is_not_taken_for_anothers(job):
     assert job.tree() == before
 
 
+def set_aside(job):
+    """By their names in the job's folder."""
+    found = (each for each in job.setup.parents[1].glob("*/undone/**/*") if each.is_file())
+    return {str(each).rpartition(f"{job.folder}/")[2]: each.read_bytes() for each in found}
+
+
+@pytest.mark.parametrize("go_on", [Job.requeue, Job.resume])
+def test_what_goes_is_set_aside_until_the_replay_has_made_it_again(job, go_on):
+    once = "Path('crash').write_text('dump'); print('error', file=open('errors', 'a'), flush=True)"
+    snapshot, before, _ = trained(job, f"{STEP}    {once}")
+    go_on(job)
+    (worker := job.start("warm"))(SETUP)
+    worker.restore(snapshot)
+    for_good = {"crash": b"dump", "errors": b"error\n"}
+    assert job.tree() == before and len(worker("result = guard.folders_set_aside()")) == 1
+    assert set_aside(job) == for_good | {"count": b"1", "log": b"step 1", "new/weights": b"w"}
+    worker(STEP)
+    worker.snapshot(1)
+    assert set_aside(job) == for_good
+
+
+def test_a_checkpoint_that_was_overwritten_twice_is_set_aside_whole(job):
+    step = "for n in (1, 2): Path('old').write_bytes(bytes([n]) * (2 << 20))"
+    snapshot, before, _ = trained(job, step)
+    job.requeue()
+    job.start("warm").restore(snapshot)
+    assert job.tree() == before and set_aside(job) == {"old": b"\2" * (2 << 20)}
+
+
+def test_a_file_that_cannot_be_set_aside_stays(job):
+    snapshot, before, _ = trained(job, "Path('crash').write_text('dump')")
+    job.requeue()
+    (job.setup.parent / "undone").touch()
+    job.start("warm").restore(snapshot)
+    assert job.tree() == before | {"crash": b"dump"}
+
+
+def test_a_large_file_is_set_aside_on_its_own_file_system(job):
+    snapshot, before, _ = trained(job, "Path('model').write_bytes(bytes(17 << 20))")
+    job.requeue()
+    inode, worker = (job.folder / "model").stat().st_ino, job.start("warm")
+    (job.setup.parent / "undone").touch()
+    worker("guard.set_aside._own_folders_above = lambda path: [Path(path).parents[1]]")
+    worker.restore(snapshot)
+    (folder,) = worker("result = guard.folders_set_aside()")
+    assert job.tree() == before and os.stat(f"{folder}{job.folder}/model").st_ino == inode
+
+
 @pytest.mark.parametrize("path", ["count", "new/weights", "new/notes", "old"])
-def test_what_the_user_has_changed_meanwhile_stays_and_is_named_once(job, path):
-    snapshot, *_ = trained(job)
+def test_what_the_user_has_changed_meanwhile_stays_and_the_job_goes_on(job, path):
+    snapshot, before, _ = trained(job)
+    after = job.tree()
     job.requeue()
     let_time_pass()
     (job.folder / path).write_text("mine")
-    assert "changed since the earlier run" in job.start("warm").roll_back(snapshot)
+    (worker := job.start("warm"))(SETUP)
+    worker.restore(snapshot)
+    assert job.tree()[path] == b"mine" and job.tree()["db"] == before["db"]
+    worker(STEP)
+    worker.snapshot(1)
+    assert job.tree() == after and set_aside(job)[path] == b"mine"
+
+
+def test_a_changed_file_that_a_step_reads_and_writes_anew_is_named_once(job):
+    snapshot, *_ = trained(job, "Path('count').write_text(Path('count').read_text() + '1')")
+    job.requeue()
+    let_time_pass()
+    (job.folder / "count").write_text("mine")
+    assert "count cannot be undone, as it has been changed" in job.start("warm").roll_back(snapshot)
     job.resume()
     job.start("warm").restore(snapshot)
-    assert job.tree()[path] == b"mine" and "new/weights" in job.tree()
+    assert job.tree()["count"] == b"mine"
 
 
 def test_a_database_that_another_has_added_to_is_named_once(job):
@@ -85,16 +148,17 @@ def test_a_database_that_another_has_added_to_is_named_once(job):
 
 @pytest.mark.parametrize("variables", [("job", "other"), ("./here", "./there")])
 @pytest.mark.parametrize(
-    "step", [STEP, "Path('new').write_text('w'); db.execute('insert into loss values (1)')"]
+    "step",
+    [STEP, "Path('count').write_text('w'); os.remove('old'); db.execute('insert into loss values (1)')"],
 )
-def test_a_job_that_may_write_elsewhere_takes_back_only_rows_and_names_what_was_altered(job, step, variables):
+def test_a_job_that_may_write_elsewhere_removes_no_file_and_names_a_rotation(job, step, variables):
     snapshot, before, saved = trained(job, step, OUT=variables[0])
-    expected = job.tree() | {"db": before["db"]}
+    rows, expected = job.tree()["db"], job.tree() | {name: before[name] for name in ("db", "old")}
     for is_first in (True, False):
         job.resume()
         (worker := job.start("warm", OUT=variables[1]))(f"process.take_over({saved})")
         assert ("other arguments or paths" in worker.roll_back(snapshot)) == (is_first and step == STEP)
-        assert job.tree() == expected
+        assert job.tree() == expected and set_aside(job) == {"db": rows}
 
 
 def test_another_job_id_alone_is_no_reason_to_leave_files(job):
