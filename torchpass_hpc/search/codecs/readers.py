@@ -22,7 +22,7 @@ from torchpass_hpc.search.graph.encoder import Encoder
 from torchpass_hpc.search.graph.memory import GRADIENT
 from torchpass_hpc.search.graph.nodes import Node
 from torchpass_hpc.search.graph.unchanged import Readers
-from torchpass_hpc.search.graph.watch import Reader
+from torchpass_hpc.search.graph.watch import Reader, is_immutable
 from torchpass_hpc.source.user_code import is_own_code
 from torchpass_hpc.values import dtensor, tensors
 from torchpass_hpc.values.torch_internals import LAYERS, PARAMETERS
@@ -70,7 +70,7 @@ _CLASS = (_objects(baseline.namespace_of), *_fields(type, "__bases__"), _NAMES)
 _HOOKS = _fields(torch.Tensor, *hooks.TENSOR_TABLES)
 _IS_LEAF = _values(attrgetter("is_leaf"))
 _TRAITS = attrgetter("dtype", "shape", "requires_grad", "is_leaf")
-_METHODS = (torch.Tensor.data_ptr, torch.Tensor.stride, torch.Tensor.storage_offset, torch.Tensor.is_neg)
+_METHODS = attrgetter("data_ptr", "stride", "storage_offset", "is_neg", "is_inference")(torch.Tensor)
 _EXTRAS = attrgetter(*hooks.TENSOR_TABLES, "__dict__")
 _NO_EXTRAS: object = (None, None, {})
 
@@ -141,10 +141,12 @@ def _model(thing: Any, _: Node, encoder: Encoder) -> _Parts | None:
     return parts
 
 
-def _container(thing: Any, *_: object) -> _Parts | None:
+def _container(thing: Any, node: Node, _: Encoder) -> _Parts | None:
     kind = type(thing)
     if kind not in _CONTAINERS:
         return None
+    if kind is tuple and list not in map(type, node.items) and is_immutable(thing):
+        return [(thing, ())]
     if kind is OrderedDict:
         return [(thing, (_TYPE, _NAMESPACE)), *_opened(vars(thing)), *_opened(thing)]
     return [(thing, (_TYPE,)), *_opened(thing)] if kind is defaultdict else _opened(thing)

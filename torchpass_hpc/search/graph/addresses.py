@@ -16,7 +16,7 @@ POINTER = ctypes.sizeof(ctypes.c_void_p)
 _ITEMS_OF_A_LIST = list.__basicsize__ - 2 * POINTER
 _TYPE, _VERSION_OF_A_DICT = object.__basicsize__ - POINTER, object.__basicsize__ + POINTER
 _pointer_at = ctypes.c_size_t.from_address
-_WORDS = torch.frombuffer(tensors.memory_at(POINTER, 1 << 60), dtype=torch.int64)
+_ALL_WORDS = tensors.memory_at(POINTER, 1 << 60)
 """All memory but its first word, since a tensor cannot begin at 0."""
 
 
@@ -43,14 +43,18 @@ class DictVersions:
         fields = (_VERSION_OF_A_DICT, _TYPE) if may_be_freed else (_VERSION_OF_A_DICT,)
         self._words = torch.stack([(starts + each) // POINTER - 1 for each in fields], 1).flatten()
         self._fields = len(fields)
-        self._latest = _WORDS.index_select(0, self._words)
+        self._latest = self._read()
 
     def written(self) -> list[int]:
         """The positions of those that have changed since the last call."""
-        before, self._latest = self._latest, _WORDS.index_select(0, self._words)
+        before, self._latest = self._latest, self._read()
         if before.equal(self._latest):
             return []
         return (before != self._latest).view(-1, self._fields).any(1).nonzero().flatten().tolist()
+
+    def _read(self) -> torch.Tensor:
+        """The tensor is not kept, since a script that hunts for leaks would find it through `gc`."""
+        return torch.frombuffer(_ALL_WORDS, dtype=torch.int64).index_select(0, self._words)
 
 
 def counts_every_write() -> bool:

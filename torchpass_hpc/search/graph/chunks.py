@@ -40,18 +40,19 @@ class Chunks:
         is_long = length > (WIDE if kinds.is_scalar(last) else _LEAST_RECORDS)
         return is_long and _can_pack(last, self._setup)
 
-    def of(self, name: object, items: list[Any]) -> tuple[list["Chunk"], dict[int, Any]]:
-        """With the loose items, by position. `name` says which chunks to try.
+    def of(self, owner: object, items: list[Any], are_keys: bool) -> tuple[list["Chunk"], dict[int, Any]]:
+        """With the loose items, by position. It tries the chunks that `owner` had.
 
         It reads copies of slices, which no other thread can change, and which fit in a core's cache.
         """
         chunks: list[Chunk] = []
         loose: dict[int, Any] = {}
-        start, length = 0, len(items)
+        name, start, length = (id(owner), are_keys), 0, len(items)
 
         def add(chunk: Chunk | None, size: int) -> int:
             piece = items[start : start + size]
-            chunks.append(chunk := chunk if chunk and chunk.has(piece) else Chunk(piece, self._setup))
+            chunk = chunk if chunk and chunk.has(piece) else Chunk(piece, self._setup, are_keys)
+            chunks.append(chunk)
             loose.update((start + at, piece[at]) for at in chunk.loose)
             return chunk.length
 
@@ -72,7 +73,7 @@ class Chunks:
 class Chunk:
     """It holds only immutable values of the script's."""
 
-    def __init__(self, items: list[Any], setup: SetupObjects) -> None:
+    def __init__(self, items: list[Any], setup: SetupObjects, are_keys: bool) -> None:
         self.length = len(items)
         self.loose: list[int] = []
         self._pointers = addresses.of(items).tobytes()
@@ -91,7 +92,7 @@ class Chunk:
         elif records:
             self._contents = _contents(records)
             self._shapes = _shapes(records)
-        self.packed = packing.dumps(items, chain.from_iterable(_dicts(records)))
+        self.packed = packing.dumps(items, items if are_keys else chain.from_iterable(_dicts(records)))
 
     def has(self, items: list[Any]) -> bool:
         """Whether they are its own, and unchanged."""

@@ -145,7 +145,7 @@ class Encoder:
             return None
         if self._texts and not all(self._texts.isdisjoint(map(id, each)) for each in both):
             return None
-        found = [self.chunks.of((id(owner), side), each) for side, each in enumerate(both)]
+        found = [self.chunks.of(owner, each, are_keys=each is keys) for each in both]
         if keys is not None and any(loose for _, loose in found):
             return None
         chunks, loose = found[0]

@@ -79,7 +79,7 @@ class _Joiner:
         self._loaded: list[Any] = []
         self._addresses: dict[int, int] = {}
         """By the id of an object that has been loaded."""
-        self._values: dict[int, Any] = {}
+        self._values: dict[object, Any] = {}
         self._records: dict[int, int] = {}
         """The nodes of lists and dicts. Like the values, they go by their addresses."""
         self._interned: list[str] = []
@@ -126,9 +126,12 @@ class _Joiner:
         """The bytes of the script's own pickles depend on which strings and tuples are one object."""
         if type(value) is list or (address := self._addresses.get(id(value))) is None:
             return value
-        if address not in self._values:
-            self._values[address] = tuple(self._shared(value)) if type(value) is tuple else value
-        return self._values[address]
+        # Equal texts of one character are loaded as one object. Its address may be that of a copy which
+        # the pickler has made and freed, and so also that of some other value.
+        key = (address, type(value), value) if type(value) in (str, bytes) else address
+        if key not in self._values:
+            self._values[key] = tuple(self._shared(value)) if type(value) is tuple else value
+        return self._values[key]
 
     def _item(self, item: Any) -> Value:
         if type(item) not in (list, dict):

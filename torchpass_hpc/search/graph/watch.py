@@ -6,6 +6,7 @@ new one. So an immutable value is held, a weak reference tells of the end of any
 the rest must have the same type and the same contents.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -48,7 +49,9 @@ class Watch:
         while done < len(found):
             by_identity: dict[Reader, list[int]] = {}
             for position, thing in enumerate(found[done:], done):
-                if self.positions.setdefault(id(thing), position) == position and not self._hold(thing):
+                is_new = self.positions.setdefault(id(thing), position) == position
+                # An immutable tuple is still read where that is the way to another node's object.
+                if is_new and (not self._hold(thing) or readers.get(id(thing))):
                     typed.append(position)
                     for reader in readers.get(id(thing), ()):
                         (by_identity if reader.is_by_identity else by_value).setdefault(reader, []).append(
@@ -89,16 +92,17 @@ class Watch:
     def _hold(self, thing: Any) -> bool:
         """Whether it is immutable, and so needs no more than that."""
         kind = type(thing)
-        if _is_immutable(thing):
+        if is_immutable(thing):
             self._held.append(thing)
             return True
-        # torch will not swap two tensors if either has a weak reference.
-        if kind.__weakrefoffset__ and not issubclass(kind, (torch.Tensor, dict, set)):
+        # With a weak reference, torch will not swap a tensor, and NumPy will not resize an array.
+        array = getattr(sys.modules.get("numpy"), "ndarray", ())
+        if kind.__weakrefoffset__ and not issubclass(kind, (torch.Tensor, array, dict, set)):
             with suppress(TypeError):
                 self._references.append(weakref.ref(thing, self._ended.append))
         return False
 
 
-def _is_immutable(thing: Any) -> bool:
+def is_immutable(thing: Any) -> bool:
     kind = type(thing)
-    return kind in kinds.ATOMS or kind is int or (kind is tuple and all(map(_is_immutable, thing)))
+    return kind in kinds.ATOMS or kind is int or (kind is tuple and all(map(is_immutable, thing)))

@@ -1,5 +1,6 @@
 """A snapshot that takes over what is unchanged is the same as one from a whole walk."""
 
+import decimal
 import gc
 import pickle
 import random
@@ -299,3 +300,57 @@ def test_a_string_in_several_parts_stays_one_object(start):
     other.restore(snapshot(program)())
     first, restored = ([each.late, each.history[1:]] for each in (module, second))
     assert pickle.dumps(restored) == pickle.dumps(first)
+
+
+def test_an_array_in_an_unchanged_object_can_still_be_resized(start):
+    module, program = start()
+    module.late["box"] = box = module.Box(module.np.ones(2))
+    assert settle(program)
+    box.value.resize(50, refcheck=False)
+    assert_is_as_a_whole_walk(program, snapshot(program)())
+
+
+def test_an_inference_tensor_in_the_place_of_another_is_a_change(start):
+    module, program = start()
+    module.late["cache"] = cache = torch.ones(2)
+    assert settle(program)
+    with torch.inference_mode():  # As if it had been freed, and a new one had got both of its addresses.
+        torch.utils.swap_tensors(cache, torch.empty(0).set_(cache.untyped_storage()))
+    assert cache.is_inference()
+    assert_is_as_a_whole_walk(program, snapshot(program)())
+
+
+@pytest.mark.parametrize("inner", [1 << 50, tuple(range(600))])
+def test_a_tuple_that_leads_to_a_node_does_not_cost_a_whole_walk(start, inner):
+    module, program = start()
+    module.late["seed"] = (inner, 1)
+    assert settle(program)
+    module.late["seed"] = (inner, 2)
+    assert_is_as_a_whole_walk(program, snapshot(program)())
+
+
+def test_the_keys_of_a_long_dict_stay_one_object_with_the_scripts_words(start):
+    module, program = start()
+    module.late["metrics"] = {"loss": 0.5, **dict.fromkeys(range(600), 0.25)}
+    second, other = start()
+    other.restore(snapshot(program)())
+    assert pickle.dumps([second.late, "loss"]) == pickle.dumps([module.late, "loss"])
+
+
+def test_a_string_is_not_taken_for_a_passing_one_that_had_its_address(start):
+    """To pickle a Decimal makes a string. Once loaded, that is one object with any other "1"."""
+    module, program = start()
+    module.late["old"] = ["1", *(decimal.Decimal(1) for _ in range(600))]
+    snapshot(program)
+    module.late["new"] = [f"n{number}" for number in range(20_000)]
+    second, other = start()
+    other.restore(snapshot(program)())
+    assert second.late == module.late
+
+
+def test_a_script_that_goes_through_all_tensors_finds_none_that_spans_the_memory(start):
+    module, program = start()
+    module.grow(0)
+    settle(program)
+    found = (each for each in gc.get_objects() if type(each) is torch.Tensor and each.is_cpu)
+    assert max(each.numel() for each in found) < 1 << 50
