@@ -14,12 +14,9 @@ from torchpass_hpc import stored
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.snapshot.layout import LiveTensors
 from torchpass_hpc.snapshot.staging import Span
-from torchpass_hpc.snapshot.writer import Section, stored_tensor
+from torchpass_hpc.snapshot.writer import CACHED_BYTES, Section, stored_tensor
 from torchpass_hpc.values import known_sums, tensors
 from torchpass_hpc.wire.archive_header import HEADER, is_readable, read_needs
-
-_CACHED_BYTES = 1 << 18
-"""So much is still in the core's own cache when it is summed."""
 
 
 class SnapshotReader:
@@ -83,8 +80,8 @@ class SnapshotReader:
             self.read_into(memory, offset, buffer)
             return None
         checksum = xxhash.xxh3_64()
-        for start in range(0, len(memory), _CACHED_BYTES):
-            self.read_into(chunk := memory[start : start + _CACHED_BYTES], offset + start, buffer)
+        for start in range(0, len(memory), CACHED_BYTES):
+            self.read_into(chunk := memory[start : start + CACHED_BYTES], offset + start, buffer)
             checksum.update(chunk)
         self._sums[buffer, offset] = checksum.intdigest()
         return checksum.intdigest()

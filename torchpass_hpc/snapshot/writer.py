@@ -20,7 +20,7 @@ from torchpass_hpc.stored import stored_as
 from torchpass_hpc.values import dtensor, fingerprints, tensors, torch_internals
 from torchpass_hpc.wire import archive_header
 
-_CACHED_BYTES = 1 << 18
+CACHED_BYTES = 1 << 18
 """A chunk and its copy both fit in a core's own cache."""
 _OVERWRITTEN = (
     "saving one object writes to a tensor that another has given to be saved; "
@@ -267,8 +267,8 @@ def _digest(
     for slot in slots:
         on_host = _on_host(found[slot.number], slot)
         address = on_host.data_ptr()
-        for start in range(0, slot.size, _CACHED_BYTES):
-            chunk = tensors.memory_at(address + start, min(_CACHED_BYTES, slot.size - start))
+        for start in range(0, slot.size, CACHED_BYTES):
+            chunk = tensors.memory_at(address + start, min(CACHED_BYTES, slot.size - start))
             digest.update(chunk)
             if into:
                 into.write(chunk, slot.offset + start)

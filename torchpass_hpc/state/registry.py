@@ -36,6 +36,7 @@ class _Functions:
 
     def restore(self, tree: Any) -> None:
         if self.load:
+            known_sums.forget()  # Even a function of torch's may be given any tensor to write to.
             self.load(tree)
 
 

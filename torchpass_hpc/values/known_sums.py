@@ -5,6 +5,7 @@ through `.data` is not counted. So every sum is forgotten as soon as any code bu
 package's is called. Those write to a tensor only to restore it, and the checks then ask for its sum.
 """
 
+import os
 import sys
 import threading
 import weakref
@@ -20,7 +21,8 @@ from torchpass_hpc.values import tensors
 from torchpass_hpc.values.torch_internals import storage_id
 
 LEAST_BYTES = 1 << 18
-_STOCK = frozenset({"torch", "torchpass_hpc", "numpy", "msgspec", *sys.stdlib_module_names})
+_STOCK = frozenset({"torch", "torchpass_hpc", "numpy", "msgspec"})
+_PYTHONS_FOLDER = os.path.dirname(threading.__file__) + os.sep
 
 
 @dataclass
@@ -100,5 +102,8 @@ def forget() -> bool:
 
 def _on_call(frame: FrameType, *_: object) -> None:
     module = str(frame.f_globals.get("__name__"))
-    if module.partition(".")[0] not in _STOCK and not module.startswith("namedtuple_"):
+    if (package := module.partition(".")[0]) in _STOCK or module.startswith("namedtuple_"):
+        return
+    path = frame.f_globals.get("__file__") or _PYTHONS_FOLDER  # The script may have a `sched.py` too.
+    if not (package in sys.stdlib_module_names and path.startswith(_PYTHONS_FOLDER)):
         forget()

@@ -57,6 +57,15 @@ class Rank:
             self.search.restore(self.reader.load("variables", self.live_tensors()))
             self.registry.check(incomplete)
 
+    def restore_without_script(self):
+        """No function of this file is called meanwhile, which would count as the script's code."""
+        live, again = self.live_tensors(), self.live_tensors()
+        self.search._find_roots = functools.partial(Roots, self.search._find_roots())
+        with closing(self.reader), known_sums.remembering():
+            incomplete = self.registry.restore_all(self.reader, live)
+            self.search.restore(self.reader.load("variables", again))
+            self.registry.check(incomplete)
+
     def is_as_saved(self):
         return all(map(torch.equal, self.saved, self.model.parameters()))
 
@@ -76,14 +85,10 @@ def test_each_weight_is_read_once_and_not_summed_again(monkeypatch):
     scope = {"__name__": "torchpass_hpc", "summed": summed, "stock": xxhash.xxh3_64_intdigest}
     spy = eval("lambda data: summed.append(len(data)) or stock(data)", scope)
     monkeypatch.setattr(xxhash, "xxh3_64_intdigest", spy)
-    live, again, read = rank.live_tensors(), rank.live_tensors(), []
+    read = []
     scope |= {"read": read, "preadv": os.preadv}
     monkeypatch.setattr(os, "preadv", eval("lambda *given: read.append(preadv(*given)) or read[-1]", scope))
-    rank.search._find_roots = functools.partial(Roots, rank.search._find_roots())
-    with closing(rank.reader), known_sums.remembering():
-        incomplete = rank.registry.restore_all(rank.reader, live)
-        rank.search.restore(rank.reader.load("variables", again))
-        rank.registry.check(incomplete)
+    rank.restore_without_script()
 
     assert rank.is_as_saved()
     assert 2 * WEIGHT_BYTES < sum(read) < 3 * WEIGHT_BYTES
@@ -100,6 +105,26 @@ def test_a_load_function_that_writes_past_torchs_count_does_not_have_the_last_wo
 
     (rank := Rank(parts)).restore()
     assert rank.is_as_saved()
+
+
+def test_a_load_function_of_torchs_does_not_have_the_last_word():
+    def parts(model):
+        return {"model": model, "save": model[0].weight.detach, "load": model[1].weight.data.copy_}
+
+    (rank := Rank(parts)).restore_without_script()
+    assert rank.is_as_saved()
+
+
+def test_a_module_of_the_scripts_is_not_trusted_for_having_the_name_of_one_of_pythons(tmp_path):
+    weight = torch.zeros(WIDTH**2)
+    function = eval("lambda: None", {"__name__": "sched", "__file__": str(tmp_path / "sched.py")})
+    with known_sums.remembering():
+        known_sums.note(weight, 1)
+        os.path.join("a", "b")
+        before = known_sums.get(weight)
+        function()
+        after = known_sums.get(weight)
+    assert (before, after) == (1, None)
 
 
 def test_a_write_by_the_scripts_code_during_the_search_is_caught():
