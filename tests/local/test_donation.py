@@ -36,7 +36,7 @@ def assert_exact(job, reference, features, most_repeats):
 
 @pytest.mark.parametrize(
     "features",
-    ["late_zero", pytest.param("transparent epochs", marks=pytest.mark.long)],
+    ["late_zero epochs", pytest.param("transparent epochs", marks=pytest.mark.long)],
 )
 def test_a_survivor_donates_until_it_has_stepped_and_then_the_job_replays(replicated, reference, features):
     job = replicated(features, "1:5:forward:SIGKILL 0:10:forward:SIGKILL 1:13:optimizer:SIGKILL")

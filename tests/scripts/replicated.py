@@ -100,9 +100,10 @@ if "transparent" in FEATURES:
             train(epoch * STEPS + index)
 else:
     tp.register(model=model, optimizer=optimizer)
-    for step in tp.steps(range(STEPS)):
-        with tp.step():
-            train(step)
+    for epoch in tp.epochs(range(EPOCHS)):
+        for index in tp.steps(range(STEPS)):
+            with tp.step():
+                train(epoch * STEPS + index)
 if "hsdp" in FEATURES:
     net = nn.ParameterList(each.to_local().detach() for each in net.parameters())
 finish(net)
