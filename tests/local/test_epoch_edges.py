@@ -93,6 +93,7 @@ def test_a_replay_of_300_steps_keeps_no_batches(replay, features):
     [
         ("library section", "1:14:forward", "its step loop runs inside a `with` block"),
         ("library", "1:1:evaluation", "the failure met it outside tp.step()"),
+        ("library timer", "1:14:forward", "has made a Timer that cannot be taken back"),
         ("log_file", "1:14:forward", "its loggers write to other files by now"),
     ],
 )

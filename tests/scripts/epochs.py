@@ -8,6 +8,7 @@ import itertools
 import logging
 import os
 import random
+import threading
 
 import torch
 import torch.distributed as dist
@@ -98,6 +99,8 @@ def train_one_epoch(epoch):
     strike(epoch, "prologue")
     dist.broadcast(scale, 0)
     (RUN / f"began{RANK}.{epoch}").write_text(str(scale))
+    if "timer" in FEATURES:
+        model.module.timer = threading.Timer(epoch, print)
     if "log_file" in FEATURES:
         logging.basicConfig(filename=RUN / f"epoch{RANK}.{epoch}.log", force=True, format="%(message)s")
     if "library" in FEATURES and "section" in FEATURES:

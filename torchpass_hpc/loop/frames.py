@@ -55,8 +55,8 @@ class LoopFrames:
             frames.insert(0, caller)
         for each, callee in zip(frames, [*frames[1:], None], strict=True) if outer else ():
             code, at = each.f_code, each.f_lineno if callee else line
-            is_searched = user_code.is_own_code(code) or code in user_code.adopted
-            if not is_searched or code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
+            is_own = user_code.is_own_code(code)
+            if not is_own or code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
                 self._obstacles.append((depth, f"a call of {code.co_name} in {code.co_filename}"))
                 continue
             if each not in with_cells and (

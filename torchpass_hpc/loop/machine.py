@@ -176,13 +176,9 @@ class StepMachine(ABC):
             return
         if obstacle := self._obstacle_to_return(record):
             raise Refusal(obstacle)
-        if stands_in := not self._has_frames_of(record):
-            worker.search.small_values()
-            found, worker.search.irreplaceable = worker.search.irreplaceable, []
-            if found:
-                raise Refusal(
-                    f"it is in a later epoch, which has made a {type(found[0]).__name__} of its own"
-                )
+        stands_in = not self._has_frames_of(record)
+        if stands_in and (kinds := [type(each).__name__ for each in worker.search.unsaved_since_setup()]):
+            raise Refusal(f"it is in a later epoch, and has made a {kinds[0]} that cannot be taken back")
         is_earlier = record.route is not self._route
         with data.returning_to(record.baselines, renews_source or (is_earlier and not stands_in)):
             yield record if is_earlier else None

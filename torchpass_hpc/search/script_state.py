@@ -66,6 +66,7 @@ class ScriptState:
         self._libraries = LibraryVariables(self._setup)
         self._walks = IncrementalWalks(self._setup)
         self._unreferenced: list[Any] = []
+        self._unsaved_from_setup: list[Callable[[], Any]] = []
         self._hooks = GlobalHooks()
         self._settings = ProcessSettings(started_in)
         self._output = OutputSettings()
@@ -96,6 +97,7 @@ class ScriptState:
                 self._unreferenced = unreferenced
                 encoder = self._look(Purpose.SETUP)
             self._setup.fix(encoder.graph, encoder.objects)
+            self._unsaved_from_setup = [_reference(each) for each in self._unsaved(encoder)]
             with gc_paused():
                 self._libraries.end_setup()
             rng_imports.follow()
@@ -188,6 +190,13 @@ class ScriptState:
             self.irreplaceable = [encoder.objects[number] for number in _irreplaceable(encoder)]
             return self._pack(encoder)
         return {}
+
+    def unsaved_since_setup(self) -> list[Any]:
+        """What training has made, and a restore would leave in the place of an earlier one."""
+        self._review()
+        encoder, known = self._look(Purpose.EPOCH), {id(find()) for find in self._unsaved_from_setup}
+        unsaved = [each for each in self._unsaved(encoder) if id(each) not in known]
+        return [*(encoder.objects[number] for number in _irreplaceable(encoder)), *unsaved]
 
     def follow(self, small_values: Tree) -> None:
         self._apply(self._unpack(small_values), small_values, is_lenient=True)
@@ -337,6 +346,10 @@ class ScriptState:
         self._gradients = decoder.gradients
         return has_run_script
 
+    def _unsaved(self, encoder: Encoder) -> list[Any]:
+        left = (encoder.objects[number] for number in encoder.by_codec.get("left", ()))
+        return [each for each in left if not self._setup.exemptions.is_saved_elsewhere(each)]
+
     def _check_newcomers(self, encoder: Encoder) -> None:
         """A move would find these too, but the user should hear of them at once."""
         graph, late = encoder.graph, _irreplaceable(encoder)
@@ -412,6 +425,10 @@ def _irreplaceable(encoder: Encoder) -> list[int]:
     numbers += [each for each in encoder.by_codec.get("model", ()) if is_wrapper(type(encoder.objects[each]))]
     late = (each for each in numbers if each not in graph.from_setup)
     return [each for each in late if not graph.nodes[each].recipe and graph.nodes[each].data != "closed"]
+
+
+def _reference(thing: Any) -> Callable[[], Any]:
+    return weakref.ref(thing) if type(thing).__weakrefoffset__ else lambda: thing
 
 
 def _flush_outputs(encoder: Encoder) -> None:

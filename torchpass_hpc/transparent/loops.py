@@ -111,7 +111,8 @@ class LoopStack:
         if (role := self.resume_points.role_in_goal(site)) not in (None, site.role):
             site.role = role
             self._loops[-1] = loop = self._make(site, frame, loop.iterator, cells)
-        if self.is_outermost(loop):
+        # A framework's loggers are not known to survive a second run of its prologue.
+        if self.is_outermost(loop) and frame.f_code not in user_code.adopted:
             self.reentry.note_outermost(loop.run)
         loop.first_point, point = self.resume_points.enter(site)
         if point:
