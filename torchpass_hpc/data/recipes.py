@@ -12,7 +12,7 @@ Parts = tuple[Any, ...]
 """The loaders, sequences and other iterables that a source is made from."""
 
 _WRAPPERS = (enumerate, zip, itertools.islice, itertools.count)
-_OF_SEQUENCES = (type(iter([])), type(iter(())), type(iter(range(0))))
+_OF_SEQUENCES: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 
 
 class Recipe(NamedTuple):

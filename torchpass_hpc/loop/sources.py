@@ -83,5 +83,6 @@ def _inside(thing: Any) -> Any:
         return [thing.func, thing.args, thing.keywords]
     left = kept_by_loader(thing) if isinstance(thing, DataLoader) else ()
     members = [each for name, each in attributes_of(thing).items() if name not in left]
-    is_plain = type(thing).__new__ is object.__new__
+    kind: Any = type(thing)
+    is_plain = kind.__new__ is object.__new__
     return members if is_plain and hasattr(thing, "__dict__") and is_custom(thing) else None

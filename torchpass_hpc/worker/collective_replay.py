@@ -46,7 +46,8 @@ class CollectiveReplay:
         self, name: str, recorded: replay.CollectiveLog | None, files: BroadcastFiles | None = None
     ) -> None:
         """Only the set-up has `files`, since a prologue would add to them in every epoch."""
-        if recorded and (mismatch := self.on_mismatch or (self._replaying and self._replaying.mismatch)):
+        mismatch = self.on_mismatch or (self._replaying.mismatch if self._replaying else None)
+        if recorded and mismatch is not None:
             self._current = replay.Replayer(recorded, name, mismatch, files)
         else:
             self._current = replay.Recorder(

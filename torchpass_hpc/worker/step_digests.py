@@ -281,12 +281,13 @@ def _leaves(tree: Any, depth: int = _DEEPEST) -> list[Any]:
 def _numbers_in(tree: Any) -> list[Any]:
     """Texts and floats are left out: they may be a path, or a time."""
     found: list[Any] = []
+    array = getattr(sys.modules.get("numpy"), "ndarray", ())
     for leaf in _leaves(tree):
         if type(leaf) is int:
             found.append(leaf)
         elif _is_readable(leaf) and not leaf.requires_grad:
             found.append(samples.of_tensor(dtensor.local(leaf)))
-        elif isinstance(leaf, getattr(sys.modules.get("numpy"), "ndarray", ())) and not leaf.dtype.hasobject:
+        elif isinstance(leaf, array) and not leaf.dtype.hasobject:
             found.append(samples.of_array(leaf))
     return found
 
