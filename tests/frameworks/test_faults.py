@@ -6,7 +6,7 @@ import pytest
 
 from frameworks.cases import CASES, ENVIRONMENT, assert_same_run, under_torchrun
 from support.agents import lose_while_held
-from support.local_job import Training
+from support.local_job import Training, site_settings
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -57,3 +57,18 @@ def test_one_line_in_the_script_attaches_the_adapter(reference, tmp_path):
         job.kill()
     assert [event["rung"] for event in job.events("move_finished")] == ["live_swap"]
     assert_same_run(job.results, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "rung"),
+    [("lightning", "warm_restart"), ("trainer", "warm_restart"), ("torchtitan-fsdp", "live_swap")],
+)
+def test_a_replay_from_the_first_step_gives_the_same_run(train, reference, tmp_path, name, rung):
+    """A framework's own loops do not go back across an epoch's edge."""
+    case, settings = CASES[name], site_settings(tmp_path, snapshots={"overhead": "0.0001%"})
+    options = ["--snapshot-every", "auto"]
+    job = train(case, holds=[], options=options, TEST_FAULTS="1:9:forward:SIGKILL", **settings)
+    assert job.wait() == 0
+    (recovery,) = job.events("recovery_finished")
+    assert recovery["rung"] == rung and recovery["steps_redone"] >= 7
+    assert_same_run(job.results, reference(case), most_repeats=9)

@@ -23,6 +23,8 @@ IS_LOST, IS_LINK, IS_MAPPED, IS_READ = 1, 2, 8, 16
 """The last means that the writer could read the file too, or has read the one that it replaces."""
 IS_SIGNAL = 32
 """Of a record that is no change: one of the script's signal handlers is about to run."""
+IS_WHOLE = 64
+"""Of a file that is made or emptied: what is written to it first has no records, and is not another's."""
 
 _HEADER = struct.Struct("8I6q")
 _ON_SCRIPTS_THREAD = 2**63 - 1

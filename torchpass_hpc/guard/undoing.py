@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from torchpass_hpc.guard.changes import IS_LINK, IS_MAPPED, IS_READ, Change, Kind, markers
+from torchpass_hpc.guard.changes import IS_LINK, IS_MAPPED, IS_READ, IS_WHOLE, Change, Kind, markers
 from torchpass_hpc.guard.new_files import NewFiles
 
 Reach = Literal["all", "logs", "rows and deletions", "nothing"]
@@ -197,7 +197,12 @@ class _Undoing:
     def _undo_name(self, change: Change) -> bool:
         path, is_there = change.path, os.path.lexists(change.path)
         if change.kind in (Kind.CREATE, Kind.REPLACE) and is_there:
-            has_others_lines = path in self._appended and os.lstat(path).st_size
+            if change.flags & IS_WHOLE:
+                has_others_lines = any(
+                    each.path == path for each in self._outcome.kept if each.kind in _OF_CONTENT
+                )
+            else:
+                has_others_lines = path in self._appended and os.lstat(path).st_size > 0
             if has_others_lines or self._last_kept.get(path, 0) > change.time:
                 return False
         match change.kind:

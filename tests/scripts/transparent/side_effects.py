@@ -1,4 +1,4 @@
-"""Each step adds a line to a log. TEST_FEATURES asks for writes through mappings, checkpoints, rows or names."""
+"""Each step adds a line to a log. TEST_FEATURES asks for mappings, checkpoints, rows or names."""
 
 import mmap
 import os

@@ -4,7 +4,8 @@
 
 enum { MOST_DESCRIPTORS = 1 << 16, LARGEST_INLINE = 1 << 20, LONGEST_APPEND = 1 << 16, SAMPLE = 256 };
 enum { NEW_FILES = 1 << 12, ALWAYS_KEPT = 1 << 14 };
-enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4, IS_MAPPED = 8, IS_READ = 16, IS_SIGNAL = 32 };
+enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4, IS_MAPPED = 8, IS_READ = 16, IS_SIGNAL = 32,
+       IS_WHOLE = 64 };
 
 /* Followed by the path, another path, the old content, and the start of the new. */
 struct record {
@@ -139,17 +140,17 @@ void note_use(const char *path, bool writes) {
 }
 
 /* A small file goes into the journal. A large one gets a second name in a trash, which copies nothing. */
-static bool keep_content(enum change change, const char *path, const struct stat *status, bool may_link) {
-    struct record record = {.change = change, .mode = status->st_mode, .file_size = status->st_size};
+static bool keep_content(struct record record, const char *path, const struct stat *status, bool may_link) {
+    record.mode = status->st_mode, record.file_size = status->st_size;
     char other[PATH_MAX] = "";
     void *old = NULL;
     struct new_file *known = &new_files[status->st_ino % NEW_FILES];
     struct new_file if_new = {status->st_dev, status->st_ino, shared->snapshot, shared->generation};
     move_recent(path, NULL);
     if (S_ISLNK(status->st_mode)) {
-        record.flags = read_link(path, other) ? IS_LINK : IS_LOST;
+        record.flags |= read_link(path, other) ? IS_LINK : IS_LOST;
     } else if (status->st_size > ALWAYS_KEPT && !memcmp(known, &if_new, sizeof if_new)) {
-        record.flags = IS_LOST;
+        record.flags |= IS_LOST;
     } else if (status->st_size > LARGEST_INLINE && may_link && link_into_trash(path, status->st_dev, other)) {
         ADD(shared->trashed, 1);
     } else {
@@ -170,7 +171,7 @@ void journal_removal(const char *path) {
     if (S_ISDIR(status.st_mode))
         add((struct record){.change = RMDIR, .mode = status.st_mode}, path, "", NULL, NULL);
     else if (S_ISREG(status.st_mode) || S_ISLNK(status.st_mode))
-        keep_content(UNLINK, path, &status, true);
+        keep_content((struct record){.change = UNLINK}, path, &status, true);
 }
 
 static struct descriptor *look_at(int fd) {
@@ -211,11 +212,12 @@ int journal_open(const char *path, int flags, mode_t mode) {
         if (!is_forgiven(path)) return fail(EEXIST);
         flags = (flags & ~O_EXCL) | O_TRUNC, is_emptied = true;
     }
-    if (!is_there && flags & O_CREAT) journal_name(CREATE, path, "");
+    struct record record = {.change = is_there ? REPLACE : CREATE, .flags = flags & O_APPEND ? 0 : IS_WHOLE};
+    if (!is_there && flags & O_CREAT && is_journalling()) add(record, path, "", NULL, NULL);
     /* The trash keeps the old inode, so the path gets a new one, which nobody must be able to tell. */
     bool may_link =
         is_emptied && status.st_nlink == 1 && status.st_uid == geteuid() && status.st_mode & S_IWUSR;
-    if (is_emptied && keep_content(REPLACE, path, &status, may_link) && !raw_unlink(path)) {
+    if (is_emptied && keep_content(record, path, &status, may_link) && !raw_unlink(path)) {
         int fd = raw_open(path, O_WRONLY | O_CREAT, 0600);
         syscall(SYS_fchown, fd, -1, status.st_gid);
         syscall(SYS_fchmod, fd, status.st_mode & 07777);

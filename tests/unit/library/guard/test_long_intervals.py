@@ -90,3 +90,18 @@ def test_a_set_up_sees_a_checkpoint_that_was_finished_since_the_snapshot(job):
     worker("guard.mark((0, 0), None, 1); save(1); guard.mark((0, 0), None, 2); open('torn', 'w').write('')")
     code = "result = sorted(os.listdir()), Path('last').read_bytes()[0]"
     assert job.start("live")(code) == [["ckpt1", "last", "log"], 1]
+
+
+@pytest.mark.parametrize("is_there", [False, True])
+def test_a_table_that_is_added_to_and_rewritten_with_new_columns_goes_back(job, is_there):
+    (worker := job.start())("""
+        def add(row): print(row, file=open('table.csv', 'a'))
+        def rewrite(*rows): print(*rows, sep='\\n', file=open('table.csv', 'w'))
+    """)
+    worker.snapshot(0)
+    worker("rewrite('a'); add(0)" if is_there else "")
+    snapshot, before = worker.snapshot(1), job.tree()
+    worker("rewrite('a,b', '0,'); add('1,1'); rewrite('a,b,c', '0,,', '1,1,'); add('2,2,2'); rewrite('d')")
+    worker.park()
+    worker.restore(snapshot)
+    assert job.tree() == before

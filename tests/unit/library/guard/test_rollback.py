@@ -25,6 +25,9 @@ OPERATIONS = [
     "new = not os.path.exists('out/{name}.csv')\n"
     "with open('out/{name}.csv', 'a') as f: f.write('head\\n' * new + '{n}\\n')",
     "Path('out/{name}').write_text('{n}')",
+    "for old in map(Path, glob.glob('out/{name}.csv')): old.write_text('{n},' + old.read_text())",
+    "print({n}, file=open('out/{name}', 'a'))",
+    "print({n}, file=open('out/{other}', 'a'))",
     "Path('out/{name}.big').write_bytes(b'{n}' * 1_100_000)",
     "count = Path('out/count'); count.write_text(str(1 + int(count.read_text())) if count.exists() else '0')",
     "open('out/once{n}', 'x').write('x')",
