@@ -50,6 +50,7 @@ def assert_live_from_first_epoch(job, count):
         pytest.param("library islice new_loader workers", marks=long),
         pytest.param("workers persistent evaluate_in_step", marks=long),
         pytest.param("new_loader", marks=long),
+        pytest.param("section epoch_file dcp", marks=long),
         pytest.param("section new_loader workers persistent", marks=long),
     ],
 )
@@ -64,7 +65,16 @@ def test_without_the_library_a_survivor_goes_back_from_between_two_step_loops(re
 
 
 @long
-@pytest.mark.parametrize("features", ["library new_loader workers", "new_loader workers persistent"])
+def test_a_prologue_that_runs_again_straight_after_a_snapshot_leaves_no_second_line(replay):
+    job = replay("generator failure_at_boundary", "1:0:boundary:SIGKILL", every=1)
+    (recovery,) = job.events("recovery_finished")
+    assert (recovery["rung"], recovery["step"]) == ("live_swap", 8)
+
+
+@long
+@pytest.mark.parametrize(
+    "features", ["library new_loader workers", "new_loader workers persistent", "autocast"]
+)
 def test_a_process_that_has_moved_goes_back_to_the_epochs_edge_that_it_came_from(replay, features):
     (recovery,) = replay(features, "1:20:forward:SIGKILL", move_at=[5]).events("recovery_finished")
     assert (recovery["rung"], recovery["step"], recovery["ranks"]) == ("live_swap", 6, [1])

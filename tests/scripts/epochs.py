@@ -4,11 +4,13 @@ TEST_FEATURES picks among what such scripts have. Every file but the harness's g
 """
 
 import contextlib
+import heapq
 import itertools
 import logging
 import os
 import random
 import threading
+import time
 
 import torch
 import torch.distributed as dist
@@ -82,7 +84,8 @@ def train_with_library(loader, epoch, scale):
 
 def train_plainly(loader, epoch, scale):
     meter = Meter()
-    with open(RUN / f"losses{RANK}.txt", "a") as losses, tqdm(total=BATCHES, disable=RANK > 0) as bar:
+    name, mode = (f"losses{RANK}.{epoch}", "w") if "epoch_file" in FEATURES else (f"losses{RANK}.txt", "a")
+    with open(RUN / name, mode) as losses, tqdm(total=BATCHES, disable=RANK > 0) as bar:
         for x, y in meter.follow(loader):
             loss = train_step(epoch * BATCHES + meter.count - 1, x * scale, y)
             meter.total += loss
@@ -92,6 +95,29 @@ def train_plainly(loader, epoch, scale):
     return meter.total / meter.count
 
 
+def train_from_generator(loader, epoch):
+    step = epoch * BATCHES
+    for x, y in heapq.merge(loader):
+        end_step(step, train_step(step, x, y))
+        step += 1
+
+
+def meet_failure_at(boundary):
+    """The failure comes just after the snapshot there, and the survivor hears of it before its next step."""
+    from torchpass_hpc.worker.worker import Worker
+
+    def leave(reached, *arguments):
+        stock(reached, *arguments)
+        if reached == boundary:
+            Worker.current.snapshotter.wait()
+            strike(0, "boundary")
+            while not Worker.current.mailbox.abort:
+                time.sleep(0.01)
+
+    if Worker.current and not Worker.current.replacement:
+        stock, Worker.current.snapshotter.leave = Worker.current.snapshotter.leave, leave
+
+
 def train_one_epoch(epoch):
     loader = make_loader(seed=epoch) if "new_loader" in FEATURES else shared_loader
     loader.sampler.set_epoch(epoch)
@@ -99,6 +125,17 @@ def train_one_epoch(epoch):
     strike(epoch, "prologue")
     dist.broadcast(scale, 0)
     (RUN / f"began{RANK}.{epoch}").write_text(str(scale))
+    with open(RUN / f"prologues{RANK}.txt", "a") as file:
+        print(epoch, file=file)
+    if "dcp" in FEATURES:
+        import torch.distributed.checkpoint as dcp
+
+        dcp.save(model.state_dict(), checkpoint_id=OUT / f"start{epoch}")
+    if "autocast" in FEATURES:
+        with torch.autocast("cpu"):
+            return train_plainly(loader, epoch, scale)
+    if "generator" in FEATURES:
+        return train_from_generator(loader, epoch)
     if "timer" in FEATURES:
         model.module.timer = threading.Timer(epoch, print)
     if "log_file" in FEATURES:
@@ -175,5 +212,7 @@ samples = Samples(BATCH * BATCHES * dist.get_world_size())
 shared_loader = make_loader(seed=0)
 validation = DataLoader(Samples(2 * BATCH), BATCH, shuffle=True, **WORKERS)
 best = float("inf")
+if "failure_at_boundary" in FEATURES:
+    meet_failure_at((1, 2))
 main()
 finish(model.module)

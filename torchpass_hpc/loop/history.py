@@ -16,6 +16,7 @@ _KEPT = 3
 
 class Record(NamedTuple):
     boundary: m.Boundary
+    is_small: bool
     route: Route | None
     place: Any
     """What the loop's adapter needs to come back from a later epoch."""
@@ -34,7 +35,7 @@ class History:
         """Oldest first."""
         self._worker = worker
 
-    def note(self, boundary: m.Boundary, route: Route | None, place: Any) -> None:
+    def note(self, boundary: m.Boundary, is_small: bool, route: Route | None, place: Any) -> None:
         worker, older = self._worker, slice(1 - _KEPT)
         self.records[older] = [
             each for each in self.records[older] if worker.snapshotter.is_retained(each.boundary)
@@ -42,6 +43,7 @@ class History:
         self.records.append(
             Record(
                 boundary,
+                is_small,
                 route,
                 place,
                 worker.groups.calls,

@@ -231,7 +231,7 @@ class StepMachine(ABC):
             worker.small.give_up(worker.search.obstacle)
             return False
         if is_taken := worker.take_small_snapshot(mark, lambda writer: self._describe(mark, writer, False)):
-            self._note_snapshot(mark)
+            self._note_snapshot(mark, is_small=True)
         return is_taken
 
     def _restore(self, snapshot: SnapshotReader) -> m.SnapshotId:
@@ -250,8 +250,8 @@ class StepMachine(ABC):
             worker.small.note_restored(snapshot)
         return mark
 
-    def _note_snapshot(self, mark: m.SnapshotId) -> None:
-        self._history.note(mark.boundary, self._route, self._place(mark))
+    def _note_snapshot(self, mark: m.SnapshotId, is_small: bool = False) -> None:
+        self._history.note(mark.boundary, is_small, self._route, self._place(mark))
 
     def _earliest(self) -> tuple[m.Boundary | None, str]:
         """The earliest boundary that this process can return to, and why none before it."""

@@ -104,7 +104,8 @@ class ResumableIterator:
         if item is self:
             raise Refusal("its data ends before the job's place in it")
         self._last = samples.BatchSample(item)
-        found = digest.digest(item) if last and samples.SAMPLED.keys() - last else self._last.digest()
+        is_whole = last is not None and samples.SAMPLED.keys() - last
+        found = digest.digest(item) if is_whole else self._last.digest()
         if count and last is not None and (path := digest.first_difference(last, found)):
             raise Refusal(
                 f"batch {count - 1} comes out differently the second time (at {path}); "

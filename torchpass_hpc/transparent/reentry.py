@@ -1,8 +1,8 @@
 """Brings a survivor back into a step loop that it has left, or whose frames cannot be taken back.
 
 The failure's exception runs up to the outermost epoch loop. From there the survivor follows the resume points
-of its latest snapshot, as a replacement does, and parks once it is in that step loop again. The rollback then
-undoes what this has done to variables and files.
+of its latest full snapshot, as a replacement does, and parks once it is in that step loop again. The rollback
+then undoes what this has done to variables and files. It overwrites weights too, so it can donate none.
 """
 
 from typing import NamedTuple
@@ -35,7 +35,8 @@ class Reentry:
 
     def plan(self) -> bool:
         """After a failure. Whether the script is to unwind."""
-        worker, records = self._worker, self._history.records
+        worker = self._worker
+        records = [each for each in self._history.records if not each.is_small]
         if self.is_unwinding:
             return True
         if worker.replacement or self._resume_points.goal or not records:
@@ -50,7 +51,10 @@ class Reentry:
         points = place.position.resume_points[place.first_points[0] :]
         if self._begun() != self._begun_before or not all(each.log and not each.log.gap for each in points):
             return False
-        self.is_unwinding = True
+        self.is_unwinding, self._history.records = True, records
+        if worker.small:
+            worker.small.give_up("")
+        worker.follow_files()  # No step may have begun since the snapshot, or since a restore.
         worker.step_digests.end_step()
         worker.trackers.mute()
         return True

@@ -42,6 +42,10 @@ class CollectiveReplay:
         folder = process.journal().folder
         self.begin("the set-up", setup, BroadcastFiles(leftovers.folder(folder)) if folder else None)
 
+    @property
+    def is_survivor_replaying(self) -> bool:
+        return self.on_mismatch is not None
+
     def begin(
         self, name: str, recorded: replay.CollectiveLog | None, files: BroadcastFiles | None = None
     ) -> None:

@@ -149,6 +149,7 @@ class WorkerState:
     def restoring(self, snapshot: SnapshotReader) -> Iterator[None]:
         """Around `restore` and `restore_hidden`, from anywhere in a step."""
         self._layouts.fsdp.reset()
+        torch.clear_autocast_cache()  # A block around the step loop keeps casts of the later weights.
         for parameter in self._survey()[1].values():
             parameter.grad = None
         with self._named_as_in(snapshot):

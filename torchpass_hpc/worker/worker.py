@@ -103,7 +103,9 @@ class Worker:
             self.trackers.expect(self.replacement.given)
         self.trackers.install()
         self.checkpoints = Checkpoints(
-            lambda: self.replacement is not None, self._on_obstacle, self.writes.add
+            lambda: self.replacement is not None or self.replay.is_survivor_replaying,
+            self._on_obstacle,
+            self.writes.add,
         )
         self.reconnection = Reconnection(connection, self.groups, self.aborter)
         self._warm_up = WarmUp(connection, self.state)

@@ -20,12 +20,12 @@ class Checkpoints:
 
     def __init__(
         self,
-        is_taking_over: Callable[[], bool],
+        is_repeating: Callable[[], bool],
         on_obstacle: Callable[[str], None],
         on_start: Callable[[Work], None],
     ) -> None:
         self._on_start = on_start
-        self._is_taking_over = is_taking_over
+        self._is_repeating = is_repeating
         self._on_obstacle = on_obstacle
         self._saves: list[Future[Any]] = []
         when_imported(f"{_PACKAGE}.state_dict_saver", self._track)
@@ -50,7 +50,7 @@ class Checkpoints:
 
         @functools.wraps(save)
         def save_unless_repeated(*args: Any, **kwargs: Any) -> Any:
-            if self._is_taking_over():  # The job has written this one, from other weights.
+            if self._is_repeating():  # The job has written this one, from other weights.
                 return saver.Metadata({})
             with replay.left_out():
                 return save(*args, **kwargs)
@@ -68,7 +68,7 @@ class Checkpoints:
 
         @functools.wraps(execute)
         def execute_save(*args: Any, **kwargs: Any) -> Future[Any]:
-            if self._is_taking_over():
+            if self._is_repeating():
                 skipped: Future[Any] = Future()
                 skipped.set_result(saver.Metadata({}))
                 return skipped
