@@ -155,9 +155,22 @@ def _start_all(job: Job, origin: m.Origin, boundary: m.Boundary | None) -> Proce
     if job.is_troubled:
         raise Interrupted("something has failed")
     attempt = Attempt(job)
+    if origin == "fresh" and job.generation:
+        yield from _empty_spares(attempt)
     store = yield from open_store(attempt, job.training()[0])
     start(attempt, job.ranks_by_node(), store, origin, None, boundary)
     return attempt
+
+
+def _empty_spares(attempt: Attempt) -> Procedure[None]:
+    """A spare may be a backup peer. If it missed the commit, it would offer the earlier run's snapshots."""
+    job = attempt.job
+    pending = {node.name: node for node in job.present() if not node.slot}
+    job.send(pending.values(), p.DropSnapshots(attempt.number))
+    while any(not node.is_gone for node in pending.values()):
+        if (heard := (yield from attempt.next_reply())) and isinstance(heard[1], p.SnapshotsListed):
+            pending.pop(heard[0], None)
+    yield from wait_for_claims(job)
 
 
 def commit(attempt: Attempt, boundary: m.Boundary | None, is_move: bool = False) -> None:

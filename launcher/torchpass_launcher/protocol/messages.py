@@ -271,6 +271,10 @@ class ListSnapshots(m.Order, frozen=True):
     pass
 
 
+class DropSnapshots(m.Order, frozen=True):
+    """The script starts over, so those of its earlier run are void."""
+
+
 class SnapshotsListed(m.Reply, frozen=True):
     holdings: tuple[StepInventory, ...]
 
@@ -419,7 +423,17 @@ class Outcome(Message, frozen=True):
 
 StorageOrder = OpenFolder | Write | Publish | Load
 StorageReply = FolderOpened | Written | Published | Loaded
-NodeOrder = OpenStore | Fetch | ListSnapshots | Start | Signal | StopWorkers | CollectSlices | SettleDonation
+NodeOrder = (
+    OpenStore
+    | Fetch
+    | ListSnapshots
+    | DropSnapshots
+    | Start
+    | Signal
+    | StopWorkers
+    | CollectSlices
+    | SettleDonation
+)
 NodeReply = StoreOpened | Fetched | SnapshotsListed | Halted | WorkersStopped | GpusChecked | Donated
 ToSupervisor = (
     m.WorkerOrder

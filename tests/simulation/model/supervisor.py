@@ -143,6 +143,10 @@ class WorkerSupervisor:
                 self._run_task(self._fetch, order, 0.0 if is_near else _DIAL_TIME)
             case p.ListSnapshots():
                 self.report(p.SnapshotsListed(order.attempt, take_inventory(self.memory.holdings())))
+            case p.DropSnapshots():
+                self.replicas.begin(None)
+                self.memory.keep_only(None, ())
+                self.report(p.SnapshotsListed(order.attempt, ()))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
                 self._run_task(self._use_disk, order)
             case m.Abort():

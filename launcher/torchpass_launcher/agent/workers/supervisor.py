@@ -123,6 +123,9 @@ class WorkerSupervisor:
                 self._run_task(self._cache.fetch(order))
             case p.ListSnapshots():
                 self._report(p.SnapshotsListed(order.attempt, take_inventory(self._cache.holdings())))
+            case p.DropSnapshots():
+                self.snapshots.start_afresh()
+                self._report(p.SnapshotsListed(order.attempt, ()))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
                 self._run_task(self._disk.obey(order))
             case p.Discard():
