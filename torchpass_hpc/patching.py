@@ -86,21 +86,6 @@ def patch_before_with_arguments(holder: object, name: str, callback: Callable[..
     setattr(holder, name, call_back_first)
 
 
-def patch_around(holder: object, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets the original first, and then its arguments. The compiler sees only the original."""
-    import torch
-
-    function = getattr(holder, name)
-
-    @functools.wraps(function)
-    def call_through(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return function(*args, **kwargs)
-        return wrapper(function, *args, **kwargs)
-
-    setattr(holder, name, call_through)
-
-
 class InstanceTracker(Generic[Tracked]):
     """Numbered in order of creation, which a rerun of the set-up repeats. Keeps none of them alive."""
 

@@ -71,11 +71,12 @@ def test_a_lost_nodes_small_snapshot_comes_from_its_backup_peer(replicated, refe
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("features", "step"), [("donor_writes", 10), ("victim_writes", 12)])
-def test_a_write_through_data_means_a_replay(replicated, reference, features, step):
+@pytest.mark.parametrize(
+    ("features", "step"), [("donor_writes", 10), ("victim_writes", 12), ("pointer", 10), ("pointer", 12)]
+)
+def test_a_write_on_one_rank_means_a_replay(replicated, reference, features, step):
     job = replicated(features, f"1:{step}:forward:SIGKILL")
     assert recoveries(job) == [("live_swap", 1, step - 1, 0)]
-    assert any(not are_taken and "may have written" in reason for are_taken, reason in verdicts(job))
     assert_exact(job, reference, features, step - 1)
 
 
@@ -87,11 +88,10 @@ def test_no_replica_is_trusted_after_an_error_of_a_device(replicated, reference)
 
 
 @pytest.mark.long
-def test_an_operator_that_fails_on_marked_weights_is_a_fault_that_turns_them_off(replicated, reference):
-    job = replicated("unmarkable", "0:12:forward:SIGKILL")
-    assert recoveries(job) == [("live_swap", 5, 0, 1), ("live_swap", 5, 7, 0)]
-    assert "a native operator" in verdicts(job)[-1][1]
-    assert_exact(job, reference, "", 7)
+def test_a_hook_that_edits_a_reduced_gradient_on_one_rank_means_a_replay(replicated, reference):
+    job = replicated("hsdp edits", "2:12:forward:SIGKILL", nproc=2)
+    assert recoveries(job) == [("live_swap", 1, 11, 0)]
+    assert_exact(job, reference, "hsdp edits", 11)
 
 
 @pytest.mark.long

@@ -2,6 +2,7 @@
 
 import cProfile
 import ctypes
+import functools
 import time
 
 import torch
@@ -11,7 +12,6 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import torchpass_hpc as tp
-from torchpass_hpc.values import write_marks
 from torchpass_hpc.worker.worker import Worker
 
 EPOCHS, STEPS = (2, 8) if "epochs" in FEATURES else (1, 40 if "fulls" in FEATURES else 16)
@@ -35,10 +35,25 @@ def wait_for_decision():
 
 def corrupt(weight):
     """As failing hardware would, past torch."""
-    ctypes.c_uint8.from_address(weight.const_data_ptr() + weight.nbytes // 2).value ^= 1
+    ctypes.c_uint8.from_address(weight.data_ptr() + weight.nbytes // 2).value ^= 1
+
+
+@functools.cache
+def addresses():
+    return [each.data_ptr() for each in net.parameters()]
+
+
+def edit_later_layer(*_):
+    """FSDP has reduced that layer's gradient by now."""
+    if RANK == 2 and current_step == ODD_STEP:
+        net[3].weight.grad.to_local()[7, 7] += 1
 
 
 def train(step):
+    global current_step
+    current_step = step
+    if "pointer" in FEATURES:
+        addresses()
     if "passing_obstacle" in FEATURES:
         global profile
         profile = cProfile.Profile() if step == ODD_STEP else None
@@ -53,8 +68,8 @@ def train(step):
         net[0].weight.data[7, 7] += 1
     if (RANK, step) == (2, ODD_STEP) and "corrupt" in FEATURES:
         corrupt(net[0].weight)
-    if (RANK, step) == (1, 5) and "unmarkable" in FEATURES and write_marks.is_marked(net[0].weight):
-        raise RuntimeError(f"{write_marks.IN_PARALLEL_LOOP} is forbidden")
+    if (RANK, step) == (0, ODD_STEP) and "pointer" in FEATURES:
+        ctypes.c_float.from_address(addresses()[0] + 400).value += 1
     dist.barrier()  # Each rank has its small snapshot by now.
     strike(step, "forward")
     if "held" in FEATURES:
@@ -88,6 +103,9 @@ if "hsdp" in FEATURES:
         "cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("replicate", "shard")
     )
     fully_shard(net[0], mesh=mesh)
+    if "edits" in FEATURES:
+        fully_shard(net[3], mesh=mesh)
+        net[1].register_full_backward_pre_hook(edit_later_layer)
     model = fully_shard(net, mesh=mesh)
 else:
     model = nn.parallel.DistributedDataParallel(net)

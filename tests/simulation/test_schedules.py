@@ -6,7 +6,7 @@ from simulation import campaign
 from simulation.model.weights import Weights
 from simulation.schedules import WITH_BUDGET, WITH_REPLICAS
 from torchpass_hpc.worker.rounds import SnapshotRounds
-from torchpass_launcher.coordinator import budget, election, membership, recovery
+from torchpass_launcher.coordinator import budget, election, membership, recovery, workers
 from torchpass_launcher.coordinator.inventory import Inventory
 from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
@@ -14,6 +14,7 @@ from torchpass_launcher.coordinator.node import Node
 SEEDS = range(1500)
 BUDGET_SEEDS = range(WITH_BUDGET, WITH_BUDGET + 800)
 REPLICA_SEEDS = range(WITH_REPLICAS, WITH_REPLICAS + 800)
+SPARE_MISSES_A_RESTART = 2001440
 ONCE_FAILED = (
     2019,
     2603,
@@ -56,10 +57,16 @@ def test_invariants_hold_where_ranks_agree_on_each_snapshot():
 
 
 def test_invariants_hold_where_survivors_donate_their_weights():
-    summary = campaign.run(REPLICA_SEEDS)
+    summary = campaign.run([*REPLICA_SEEDS, SPARE_MISSES_A_RESTART])
 
     assert not summary.failures, "\n".join(campaign.replay(seeds[0]) for seeds in summary.failures.values())
     assert summary.donations > 50 and summary.faults["kill_in_optimizer"] and summary.faults["kill_donor"]
+
+
+def test_a_spare_that_keeps_its_copies_through_a_cold_restart_is_caught(monkeypatch):
+    monkeypatch.setattr(workers, "_empty_spares", lambda attempt: ())
+
+    assert any("voided timeline" in failure for failure in campaign.run([SPARE_MISSES_A_RESTART]).failures)
 
 
 def test_a_seed_always_plays_the_same():
@@ -129,13 +136,13 @@ def tear_unseen(weights):
     weights.bits = "torn"
 
 
-def write_unseen(weights, step):
-    weights.bits = ("written", weights._rank) if step == weights._written_in else weights.bits
+def name_by_step(weights, step, name=Weights.name):
+    return name(weights, step) and f"weights#{step}"
 
 
 PLANTED_IN_REPLICAS = {
     "a donor is inside its optimizer": ("begin_optimizer", tear_unseen, "not its own"),
-    "a write to the weights goes unseen": ("begin_step", write_unseen, "not its own"),
+    "a key does not follow the bits": ("name", name_by_step, "not its own"),
 }
 
 

@@ -124,18 +124,17 @@ class StepMachine(ABC):
         worker, began = self._worker, time.monotonic()
         is_first, self.has_boundaries = not self.has_boundaries, True
         worker.step_digests.end_step()
-        with worker.reading_weights():
-            if is_first:
-                worker.search.begin_loop(self._leftovers())
-            try:
-                mark, safe, stop = worker.reach((self.number, self.index), step, may_stop, is_first)
-                worker.progress.begin_step(step, is_absolute, mark.finished)
-                if safe and (difference := worker.replicas.difference(mark.finished)):
-                    worker.stop_for_mismatch(f"before step {step}, {difference}")
-                if safe and not self._save(stop, mark, is_first):
-                    stop = None
-            finally:
-                worker.search.release()
+        if is_first:
+            worker.search.begin_loop(self._leftovers())
+        try:
+            mark, safe, stop = worker.reach((self.number, self.index), step, may_stop, is_first)
+            worker.progress.begin_step(step, is_absolute, mark.finished)
+            if safe and (difference := worker.replicas.difference(mark.finished)):
+                worker.stop_for_mismatch(f"before step {step}, {difference}")
+            if safe and not self._save(stop, mark, is_first):
+                stop = None
+        finally:
+            worker.search.release()
         worker.snapshotter.leave(mark.boundary, worker.writes.is_quiet)
         if stop:
             worker.pause(stop, mark)

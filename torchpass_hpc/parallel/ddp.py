@@ -71,10 +71,6 @@ class DdpWrappers:
             id(parameter): ranks for ranks, parameters in self._replicas.values() for parameter in parameters
         }
 
-    def reduced_parameters(self) -> dict[Any, list[torch.Tensor]]:
-        """By wrapper: those whose gradients it all-reduces."""
-        return dict(self._parameters)
-
     def has_uneven_inputs(self) -> bool:
         """Inside DDP's join(), ranks are at different steps on purpose."""
         return any(wrapper._join_config.enable for wrapper in self._parameters)

@@ -100,10 +100,6 @@ class ShardedModules:
         """By a storage's address: the number of its parameter."""
         when_imported("torch.distributed.fsdp._fully_shard._fsdp_state", self._track)
 
-    def hybrid_groups(self) -> list[Any]:
-        """Those whose shards have replicas."""
-        return [each for each in self._groups() if hasattr(each.mesh_info, "replicate_process_group")]
-
     def gradients_waiting(self) -> bool:
         """Without gradient sync they pile up where the optimizer's parameters do not show them."""
         return any(

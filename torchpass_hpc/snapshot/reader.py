@@ -16,7 +16,7 @@ from torchpass_hpc.snapshot.layout import LiveTensors
 from torchpass_hpc.snapshot.staging import Span
 from torchpass_hpc.snapshot.writer import CACHED_BYTES, Section, stored_tensor
 from torchpass_hpc.values import known_sums, tensors
-from torchpass_hpc.wire.archive_header import HEADER, is_readable, read_needs
+from torchpass_hpc.wire.archive_header import HEADER, is_readable
 
 
 class SnapshotReader:
@@ -35,10 +35,6 @@ class SnapshotReader:
 
     def names(self) -> list[str]:
         return list(self._sections)
-
-    def needs(self) -> tuple[str, ...]:
-        """The keys of its slices."""
-        return read_needs(self._descriptors[0])
 
     def load(self, name: str, live_tensors: LiveTensors | None = None) -> Any:
         """A tree that shares no memory with the archive.

@@ -1,100 +1,89 @@
-"""A small snapshot: the rank-local part of an archive, which names its slices and does not copy them."""
+"""A small snapshot: the rank-local part of an archive, which fingerprints its slices and does not copy them.
 
-import ctypes
+Nothing but the bits themselves shows every write, such as one through a raw pointer. So a donor reads its
+tensors again, and gives only slices that still have their keys.
+"""
+
 import os
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 
 import torch
 import xxhash
 
-from torchpass_hpc.snapshot.layout import ReplicaSlice, SlicePlan, Slot, TensorLayout
-from torchpass_hpc.snapshot.staging import SharedBuffer, Span
+from torchpass_hpc.refusal import Refusal
+from torchpass_hpc.snapshot.layout import ReplicaSlice, SlicePlan, Slot, TensorLayout, key_of
+from torchpass_hpc.snapshot.staging import SharedBuffer
 from torchpass_hpc.snapshot.writer import SnapshotWriter
-from torchpass_hpc.values import tensors, write_marks
+from torchpass_hpc.wire.messages import MAX_SMALL_SNAPSHOT
 
+TOO_LARGE = f"a rank has more than {MAX_SMALL_SNAPSHOT >> 20} MiB of state that no other has"
+_CHANGED = "the weights are no longer as the small snapshot has found them"
 _NOBODY = -1
-_SAMPLE = 32
 
 
-@dataclass
-class NamedSlice:
-    """What a donation needs to write it after all."""
+class LiveSlice:
+    """Where a slice's bytes lie. It keeps only gradients alive, which the next step would drop."""
 
-    replica_slice: ReplicaSlice
-    slots: list[Slot]
-    found: dict[int, torch.Tensor]
-    """By the slots' numbers."""
+    def __init__(self, replica_slice: ReplicaSlice, slots: list[Slot], found: list[torch.Tensor]) -> None:
+        self.replica_slice, self.slots = replica_slice, slots
+        own = [found[slot.number] for slot in slots]
+        storages = [each.untyped_storage() for each in own]
+        self.gradients = storages if replica_slice.name.startswith("gradients") else []
+        self._storages = list(map(weakref.ref, storages))
+        self._starts = [int(each.storage_offset()) * each.element_size() for each in own]
 
-
-class _NotingBuffer(SharedBuffer):
-    def __init__(self) -> None:
-        super().__init__()
-        self.sources: list[int] = []
-
-    def append(self, data: memoryview) -> Span:
-        if data and not data.readonly:
-            self.sources.append(ctypes.addressof(ctypes.c_char.from_buffer(data)))
-        return super().append(data)
+    def tensors(self) -> dict[int, torch.Tensor]:
+        """The bytes that are there now, by the slots' numbers."""
+        found = {}
+        for slot, reference, start in zip(self.slots, self._storages, self._starts, strict=True):
+            storage = reference()
+            if storage is None or storage.nbytes() < start + slot.size:
+                raise Refusal(_CHANGED)
+            empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
+            found[slot.number] = empty.set_(storage, start, (slot.size,), (1,))
+        return found
 
 
 class SmallWriter(SnapshotWriter):
-    """Set `name_of` before each use."""
-
-    local: _NotingBuffer
-    name_of: Callable[[str, list[int]], bytes]
-    """From a slice's place, and the addresses of its tensors."""
-
     def __init__(self, slice_plan: SlicePlan) -> None:
-        super().__init__(SlicePlan(_NOBODY, slice_plan.neighbours), _NotingBuffer())
+        super().__init__(SlicePlan(_NOBODY, slice_plan.neighbours))
         self.overlaps = False
-        self._searched: TensorLayout | None = None
-        self._borrowed: list[int] = []
 
     def restart(self) -> None:
         super().restart()
-        self.local.sources.clear()
-        self.named: list[NamedSlice] = []
+        self._live: dict[ReplicaSlice, LiveSlice] = {}
 
-    def foreign_addresses(self) -> list[int]:
-        """Of the arrays that it holds, and of tensors on memory that torch does not own."""
-        return self.local.sources + self._borrowed
+    def live_slices(self) -> dict[str, LiveSlice]:
+        """By their keys, once it is finished."""
+        return {key: self._live[each] for key, each in zip(self.keys, self.replica_slices, strict=True)}
 
     def checksum(self) -> int:
         return xxhash.xxh3_64_intdigest(os.pread(self.local.descriptor, self.local.size, 0))
 
     def _copy(self, found: list[torch.Tensor], layout: TensorLayout, start: int) -> None:
-        if layout is not self._searched:
-            self._searched = layout
-            self._borrowed = [each.data_ptr() for each in found if write_marks.is_shared(each)]
+        if self.local.size > MAX_SMALL_SNAPSHOT:
+            raise Refusal(TOO_LARGE)
         super()._copy(found, layout, start)
-
-    def _copy_slices(self, found: list[torch.Tensor], layout: TensorLayout, *_: object) -> None:
         for replica_slice, slots in layout.replica_slices.items():
-            own = {slot.number: found[slot.number] for slot in slots}
-            addresses = list(map(torch.Tensor.data_ptr, own.values()))
-            # A few bytes of each cost next to nothing, and show replicas that part for an unforeseen reason.
-            samples = b"".join(
-                tensors.memory_at(address, min(slot.size, _SAMPLE))
-                for slot, address in zip(slots, addresses, strict=True)
-                if slot.is_raw
-            )
-            self.replica_slices[replica_slice] = self.name_of(replica_slice.name, addresses) + samples
-            self.named.append(NamedSlice(replica_slice, slots, own))
+            self._live[replica_slice] = LiveSlice(replica_slice, slots, found)
 
 
 def donate(
-    named: dict[str, NamedSlice], wanted: Collection[str], writer: SnapshotWriter, check: Callable[[], None]
-) -> tuple[dict[str, SharedBuffer], dict[str, str]]:
-    """Copies the wanted slices into the writer's buffers. Also returns a fingerprint of each of all."""
-    buffers, fingerprints = {}, {}
-    for key, each in named.items():
+    live: Mapping[str, LiveSlice], wanted: Collection[str], writer: SnapshotWriter, check: Callable[[], None]
+) -> dict[str, SharedBuffer]:
+    """Copies the wanted slices into the writer's buffers. Refuses if any of all has changed."""
+    buffers = {}
+    for key, each in live.items():
         check()
-        for device in {tensor.device for tensor in each.found.values() if tensor.is_cuda}:
+        found = each.tensors()
+        for device in {tensor.device for tensor in found.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)
         replica_slice = replace(each.replica_slice, is_mine=key in wanted)
-        buffer, digest = writer.write_slice(replica_slice, each.found, each.slots)
-        fingerprints[key] = digest.hex()
+        buffer, digest = writer.write_slice(replica_slice, found, each.slots)
+        if key_of(replica_slice, digest) != key:
+            raise Refusal(_CHANGED)
         if buffer:
             buffers[key] = buffer
-    return buffers, fingerprints
+    return buffers

@@ -120,12 +120,6 @@ class SnapshotWriter:
         return self.local.size + sum(each.size for each in self.replica_slices if each.is_mine)
 
     @property
-    def arrangement(self) -> str:
-        """Equal on ranks that have put tensors of the same names in the same places."""
-        names = "\n".join(" ".join(each.tensor_names) for each in self.replica_slices)
-        return xxhash.xxh3_64_hexdigest(names.encode())
-
-    @property
     def is_staged(self) -> bool:
         return bool(self._stagings)
 

@@ -1,8 +1,7 @@
 """The start of an archive, which is all that an agent reads of one.
 
 A snapshot is a *head* with the rank-local state, and *slices* of state that other ranks have too.
-A slice's key is `<replica set>:<slice>#<fingerprint>`, so any slice with that key will do. In a small
-snapshot a hash of how the bits have come about stands for the fingerprint.
+A slice's key is `<replica set>:<slice>#<fingerprint>`, so any slice with that key will do.
 """
 
 import os

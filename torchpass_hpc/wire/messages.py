@@ -43,8 +43,6 @@ NEGLIGIBLE_BYTES = 16 << 20
 """On one node. No protection is given up to save so little memory."""
 MAX_SMALL_SNAPSHOT = 8 << 20
 SMALL_SNAPSHOTS_IN_A_PROBE = 5
-CANNOT_BE_MARKED = "a native operator cannot work on weights that are marked for small snapshots"
-"""The text of a fault, after which the job takes none."""
 LONGEST_PIN = 1800.0
 """Seconds. A script that trains on for so long after a signal has not taken it as a request to stop."""
 
@@ -236,6 +234,8 @@ class PlanSnapshot(Message, frozen=True):
     lead: float
     takes_small: bool | None = None
     """Whether a small snapshot is to be taken at each step in between. None leaves that as it is."""
+    small_seconds: float = 0.0
+    """The most that one may cost. 0 while that is not known."""
 
 
 class SnapshotOffer(Message, frozen=True):
@@ -400,7 +400,7 @@ class Parked(Reply, frozen=True):
     finished: int
     reason: str = ""
     intact: Boundary | None = None
-    """Of a small snapshot whose slices it can donate, since nothing has written to their tensors."""
+    """Of a small snapshot whose slices it can donate, since their tensors have the same bits as then."""
 
 
 class SlicesDonated(Reply, frozen=True):

@@ -10,7 +10,7 @@ before it are no longer needed. That leaves one buffer to be pinned while a sign
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,7 +22,7 @@ from torchpass_hpc.comms.errors import classify
 from torchpass_hpc.garbage import gc_paused
 from torchpass_hpc.patching import patch_before
 from torchpass_hpc.refusal import Refusal, describe
-from torchpass_hpc.snapshot.layout import LiveTensors, SlicePlan
+from torchpass_hpc.snapshot.layout import LiveTensors, ReplicaSlice, SlicePlan
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.archive_header import replicas_named_in
@@ -374,7 +374,8 @@ class Snapshotter:
 
             def hand_over() -> None:
                 self._connection.hand_over(writer, mark)
-                rounds.fingerprints = _fingerprints(writer, mark, self._slice_plan.rank)
+                slices = zip(writer.keys, writer.replica_slices, strict=True)
+                rounds.fingerprints = fingerprints_of(slices, mark.boundary, self._slice_plan.rank)
 
             rounds.if_held(mark.boundary, hand_over)
         else:
@@ -416,14 +417,16 @@ class Snapshotter:
             self._connection.send(m.Notice(text, topic="slow snapshots"))
 
 
-def _fingerprints(writer: SnapshotWriter, mark: m.SnapshotId, rank: int) -> m.Fingerprints:
+def fingerprints_of(
+    keyed: Iterable[tuple[str, ReplicaSlice]], boundary: m.Boundary, rank: int
+) -> m.Fingerprints:
     """One for each replica set. Ranks that have laid their tensors out differently are not compared."""
     by_ranks: dict[str, list[tuple[str, list[str], str]]] = {}
-    for each, key in zip(writer.replica_slices, writer.keys, strict=True):
+    for key, each in keyed:
         if not each.name.startswith("gradients"):
             by_ranks.setdefault(replicas_named_in(key), []).append((each.name, each.tensor_names, key))
     return {
-        _hash(mark.boundary, [each[:2] for each in slices]): {_hash([each[2] for each in slices]): [rank]}
+        _hash(boundary, [each[:2] for each in slices]): {_hash([each[2] for each in slices]): [rank]}
         for slices in by_ranks.values()
     }
 

@@ -122,11 +122,6 @@ class WorkerState:
     def live_tensors(self) -> LiveTensors:
         return self._live_tensors(self._survey()[1])
 
-    def trained(self) -> tuple[dict[str, torch.Tensor], list[torch.optim.Optimizer], LiveTensors]:
-        """All parameters by name, all optimizers, and what is known of their tensors."""
-        parameters = self._survey()[1]
-        return parameters, self._optimizers.alive(), self._live_tensors(parameters)
-
     def trained_weights(self) -> dict[str, torch.Tensor]:
         """This rank's own part of each, in an order that its replicas have too."""
         wanted: list[torch.Tensor]

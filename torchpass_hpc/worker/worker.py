@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import ClassVar, Literal, NoReturn
 
 import torch.distributed as dist
@@ -85,9 +85,8 @@ class Worker:
         self._layouts = Layouts(self._on_obstacle, self.snapshotter.wait, self._without_trace)
         self.state = WorkerState(self.registry, self.optimizers, self._layouts)
         self.small: SmallSnapshots | None = None
-        if self.snapshotter.rounds:  # Before the step digests, which read the gradients.
-            parts = (self.snapshotter, self.state, self._layouts, self.optimizers)
-            self.small = SmallSnapshots(connection, mailbox, *parts)
+        if self.snapshotter.rounds:
+            self.small = SmallSnapshots(connection, mailbox, self.snapshotter)
         self.step_digests = StepDigests(
             connection.step_digests,
             self.optimizers,
@@ -216,7 +215,7 @@ class Worker:
         self._snapshot_boundary = mark.boundary
 
     def wants_small_snapshot(self) -> bool:
-        return bool(self.small and self.small.is_due and self.protection.has_snapshots)
+        return bool(self.small and self.small.is_due() and self.protection.has_snapshots)
 
     def take_small_snapshot(self, mark: m.SnapshotId, fill: Fill) -> bool:
         def fill_all(writer: SnapshotWriter) -> None:
@@ -227,10 +226,6 @@ class Worker:
         if is_taken := self.small.take(mark, fill_all):
             self._snapshot_boundary = mark.boundary
         return is_taken
-
-    def reading_weights(self) -> AbstractContextManager[None]:
-        """Around this package's own work on them, which must not pass for the script's writing."""
-        return self.small.suspended() if self.small else nullcontext()
 
     def follow_files(self) -> None:
         """The script goes on. If it may have to return to the latest snapshot, so may its files."""
@@ -280,8 +275,6 @@ class Worker:
 
     def report_if_fault(self, error: BaseException) -> bool:
         """True if the error comes from a failure elsewhere, or from hardware, and a recovery will follow."""
-        if self.small and self.small.report_if_caused(error):
-            return True
         kind = classify(error)
         if kind == "device" or (kind and not self.mailbox.abort):
             self.connection.report(kind, describe(error))
@@ -389,11 +382,9 @@ class Worker:
                 if not self.report_if_fault(error):
                     self.connection.report("communication", describe(error))
                 self.wait_for_restart("it has failed to connect")
-        with self.reading_weights():
-            if reconnect:
-                self._layouts.rejoin()
-                self.checkpoints.forget_plans()
-                self.replicas.begin()
+            self._layouts.rejoin()
+            self.checkpoints.forget_plans()
+            self.replicas.begin()
         self.snapshotter.keep_only(mark.boundary)
         self.writes.start_monitors()
         self.watchdog.note_iteration(counts=False)

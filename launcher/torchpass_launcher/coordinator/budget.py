@@ -110,7 +110,7 @@ def _plan(job: Job) -> None:
     budget = job.budget
     keep = budget.complete.boundary if budget.complete else None
     terms = (budget.interval, budget.step_seconds, budget.lead, budget.small.is_on)
-    job.send(job.training(), m.PlanSnapshot(_next_round(job), keep, *terms))
+    job.send(job.training(), m.PlanSnapshot(_next_round(job), keep, *terms, small_budget.most_seconds(job)))
     budget.is_planned = True
 
 

@@ -128,7 +128,6 @@ class SmallBudget:
 
     is_on: bool | None = None
     """None until this coordinator has decided."""
-    is_ruled_out: bool = False
     reports: dict[str, m.SmallReport] = field(default_factory=dict)
     """By node."""
     retry_at: float = 0.0

@@ -170,8 +170,6 @@ class Coordinator:
                 job.phase is Phase.REJOINING and node.agent_status.slot
             ):
                 job.faults.append(Fault(node.name, rank, kind, text))
-                if text == m.CANNOT_BE_MARKED:
-                    job.budget.small.is_on, job.budget.small.is_ruled_out = False, True
                 if node.confirmed:
                     health.review(job)
             case p.Health():

@@ -34,13 +34,15 @@ def review(job: Job) -> float:
     return overhead - dearest.share
 
 
+def most_seconds(job: Job) -> float:
+    """That one may cost. 0 until a step has been timed."""
+    return _MOST * job.settings.snapshots.overhead * job.budget.step_seconds
+
+
 def _obstacle(job: Job) -> str:
-    budget = job.budget
-    if budget.small.is_ruled_out:
-        return m.CANNOT_BE_MARKED
     if job.slots[0].world_size == 1:
         return "the job has only one rank"
-    is_too_short = 0 < _MOST * job.settings.snapshots.overhead * budget.step_seconds < _LEAST_SECONDS
+    is_too_short = 0 < most_seconds(job) < _LEAST_SECONDS
     return "the steps are too short to pay for them" if is_too_short else ""
 
 

@@ -45,9 +45,7 @@ class NodeReplicas:
         needs = {rank: [memory.needs[rank, order.boundary[1]][0]] for rank in order.donors}
         self._order, self._awaited, self._slices, self._fingerprints = order, set(needs), {}, []
         for rank, keys in share_out(needs, dict.fromkeys(needs, ())).items():
-            self._world.after(
-                self._world.delay(0.3), self._donate, order, workers[rank], needs[rank][0], keys
-            )
+            self._world.after(self._world.delay(0.3), self._donate, order, workers[rank], keys)
         self._answer()
 
     def settle(self, order):
@@ -60,7 +58,7 @@ class NodeReplicas:
     def drop(self):
         self._order = None
 
-    def _donate(self, order, worker, own_key, keys):
+    def _donate(self, order, worker, keys):
         if self._order is not order or worker.status is not None:
             return
         if worker.dies_in == "donation":
@@ -70,7 +68,7 @@ class NodeReplicas:
         self._awaited.remove(worker.rank)
         if not self._supervisor.takes_refusal():
             self._slices |= dict.fromkeys(keys, worker.weights.bits)
-            self._fingerprints.append({own_key: {str(worker.weights.bits): [worker.rank]}})
+            self._fingerprints.append({"weights": {str(worker.weights.bits): [worker.rank]}})
         self._answer()
 
     def _answer(self):

@@ -1,4 +1,4 @@
-"""One rank's replicated tensors, and what it knows of them. See torchpass_hpc/worker/lineage.py."""
+"""One rank's replicated tensors, and what it knows of them. See torchpass_hpc/snapshot/small.py."""
 
 
 class Weights:
@@ -8,27 +8,27 @@ class Weights:
         self._rank = rank
         self._written_in = shape.write[1] if shape.write[:1] == (rank,) else None
         """The step in which the script changes them on this rank alone, before its collective."""
-        self._base = self._small_at = None
+        self._small_at = None
 
     def go_to(self, step, origin):
         is_apart = self._written_in is not None and step > self._written_in
         self.bits, self._small_at = (step, origin, self._rank if is_apart else None), None
 
     def note_full(self):
-        self._base, self._small_at = None if self.is_on is False else self.bits, None
+        self._small_at = None
 
     def name(self, step):
         """For a small snapshot, if one is to be taken."""
-        self._small_at = step if self.is_on and self._base else None
-        return None if self._small_at is None else f"weights#{self._base}+{step}"
+        self._small_at = step if self.is_on else None
+        return None if self._small_at is None else f"weights#{self.bits}"
 
     def begin_step(self, step):
         if step == self._written_in:
-            self.bits, self._base, self._small_at = ("written", self._rank), None, None
+            self.bits, self._small_at = ("written", self._rank), None
 
     def begin_optimizer(self):
         self.bits, self._small_at = "torn", None
 
     def park(self):
-        intact, self._base, self._small_at = self._small_at, None, None
+        intact, self._small_at = self._small_at, None
         return None if intact is None else (0, intact)

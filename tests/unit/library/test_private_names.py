@@ -33,17 +33,14 @@ FENCED = {
     "parallel/fsdp2_gathered.py": FSDP2,
     "parallel/modules.py": MODULES,
     "parallel/pipelines.py": PIPELINES,
-    "parallel/reductions.py": f"{FSDP2} {MODULES} {TENSORS} {C10D}",
     "parallel/zero.py": "torch/distributed/optim/zero_redundancy_optimizer.py",
     "search/codecs/arrays.py": f"{TENSORS} torch/nn/parameter.py torch/distributed/fsdp/_flat_param.py",
     "search/codecs/models.py": MODULES,
     "search/graph/hooks.py": f"{MODULES} {TENSORS}",
     "search/process_settings.py": "torch/utils/_config_module.py",
-    "state/stock_optimizers.py": "torch/optim/optimizer.py",
     "values/dtensor.py": "torch/distributed/device_mesh.py torch/distributed/tensor/*.py",
     "values/torch_internals.py": f"{TENSORS} {MODULES} {PIPELINES} torch/amp/grad_scaler.py "
     "torch/__init__.py",
-    "values/write_marks.py": f"{TENSORS} torch/_C/_VariableFunctions.pyi",
     "writes/dcp.py": "torch/distributed/checkpoint/*.py",
 }
 """Each with the files that hold its names."""
