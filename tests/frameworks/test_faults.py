@@ -61,7 +61,7 @@ def test_one_line_in_the_script_attaches_the_adapter(reference, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "rung"),
-    [("lightning", "warm_restart"), ("trainer", "warm_restart"), ("torchtitan-fsdp", "live_swap")],
+    [("lightning", "warm_restart"), ("huggingface", "warm_restart"), ("torchtitan-fsdp", "live_swap")],
 )
 def test_a_replay_from_the_first_step_gives_the_same_run(train, reference, tmp_path, name, rung):
     """A framework's own loops do not go back across an epoch's edge."""

@@ -12,7 +12,7 @@ from support.local_job import site_settings
 from support.training import events
 from torchpass_launcher.statedir import stored_snapshot
 
-TRAINING = {"features": "range", "script": "own_loop.py", "nodes": 2}
+TRAINING = {"features": "range only_appends", "script": "own_loop.py", "nodes": 2}
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import random
 
 import torch
 import torch.distributed as dist
-from harness import FEATURES, OUT, RANK, end_step, finish, note, strike
+from harness import FEATURES, OUT, RANK, end_step, finish, guard, note, strike
 from torch import nn
 
 import torchpass_hpc as tp
@@ -32,6 +32,8 @@ def load(tree):
 
 
 progress = OUT / "progress"
+if "only_appends" in FEATURES:  # Or a node that is lost with the guard's notes stops the job.
+    guard.unguarded(progress)
 if "range" in FEATURES:
     tp.register(model=model, optimizer=optimizer)
     # As a script does that has found its own checkpoint.
