@@ -50,6 +50,7 @@ def assert_live_from_first_epoch(job, count):
         pytest.param("library islice new_loader workers", marks=long),
         pytest.param("workers persistent evaluate_in_step", marks=long),
         pytest.param("new_loader", marks=long),
+        pytest.param("library fsdp", marks=long),
         pytest.param("section epoch_file dcp", marks=long),
         pytest.param("section new_loader workers persistent", marks=long),
     ],
@@ -59,9 +60,11 @@ def test_a_survivor_goes_back_from_a_later_epoch(replay, features):
     assert_live_from_first_epoch(replay(features, f"1:14:optimizer:SIGKILL {second}:SIGKILL"), 2)
 
 
-def test_without_the_library_a_survivor_goes_back_from_between_two_step_loops(replay):
-    faults = "1:1:evaluation:SIGKILL 0:2:prologue:SIGKILL 1:3:checkpoint:SIGKILL"
-    assert_live_from_first_epoch(replay("workers persistent", faults), 3)
+@pytest.mark.parametrize("features", ["workers persistent", pytest.param("fsdp section", marks=long)])
+def test_without_the_library_a_survivor_goes_back_from_between_two_step_loops(replay, features):
+    second = "0:14:forward" if "fsdp" in features else "0:2:prologue"
+    faults = f"1:1:evaluation:SIGKILL {second}:SIGKILL 1:3:checkpoint:SIGKILL"
+    assert_live_from_first_epoch(replay(features, faults), 3)
 
 
 @long

@@ -170,7 +170,10 @@ def end_epoch(epoch):
     score = evaluate(epoch)
     logging.warning("epoch %d: %f", epoch, score) if "log_file" in FEATURES else None
     if RANK == 0:
-        torch.save(model.module.state_dict(), RUN / f"epoch{epoch}.pt")
+        torch.save(
+            optimizer.param_groups[0]["lr"] if "fsdp" in FEATURES else model.module.state_dict(),
+            RUN / f"epoch{epoch}.pt",
+        )
         (RUN / f"epoch{epoch - 2}.pt").unlink(missing_ok=True)
         if score < best:
             (RUN / "best.txt").write_text(f"{epoch} {score}")
@@ -205,7 +208,16 @@ layers = (
     nn.Tanh(),
     nn.Linear(64, 1),
 )
-model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), bucket_cap_mb=0.005)
+if "fsdp" in FEATURES:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = nn.Sequential(), init_device_mesh("cpu", (dist.get_world_size(),))
+    model.module = nn.Sequential(*layers)
+    for each in (layers[0], layers[3], model):
+        fully_shard(each, mesh=mesh)
+else:
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers), bucket_cap_mb=0.005)
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)
 samples = Samples(BATCH * BATCHES * dist.get_world_size())
@@ -215,4 +227,4 @@ best = float("inf")
 if "failure_at_boundary" in FEATURES:
     meet_failure_at((1, 2))
 main()
-finish(model.module)
+finish(layers[2] if "fsdp" in FEATURES else model.module)  # The losses stand for sharded weights.
