@@ -51,6 +51,7 @@ def assert_live_from_first_epoch(job, count):
         pytest.param("workers persistent evaluate_in_step", marks=long),
         pytest.param("new_loader", marks=long),
         pytest.param("library fsdp", marks=long),
+        pytest.param("autocast", marks=long),
         pytest.param("section epoch_file dcp", marks=long),
         pytest.param("section new_loader workers persistent", marks=long),
     ],
@@ -75,9 +76,7 @@ def test_a_prologue_that_runs_again_straight_after_a_snapshot_leaves_no_second_l
 
 
 @long
-@pytest.mark.parametrize(
-    "features", ["library new_loader workers", "new_loader workers persistent", "autocast"]
-)
+@pytest.mark.parametrize("features", ["library new_loader workers", "new_loader workers persistent"])
 def test_a_process_that_has_moved_goes_back_to_the_epochs_edge_that_it_came_from(replay, features):
     (recovery,) = replay(features, "1:20:forward:SIGKILL", move_at=[5]).events("recovery_finished")
     assert (recovery["rung"], recovery["step"], recovery["ranks"]) == ("live_swap", 6, [1])
@@ -113,3 +112,11 @@ def test_a_replay_of_300_steps_keeps_no_batches(replay, features):
 def test_what_cannot_be_taken_back_means_a_warm_restart(replay, features, fault, reason):
     (recovery,) = replay(features, f"{fault}:SIGKILL").events("recovery_finished")
     assert recovery["rung"] == "warm_restart" and reason in recovery["reason"]
+
+
+@long
+def test_an_autocast_block_that_keeps_old_weights_is_refused(train, reference):
+    job = train("autocast stale_casts", (), "epochs.py", 2, spares=1, options=["--transparent"])
+    assert job.wait() == 0
+    assert "its cache keeps the weights of an earlier step" in job.events("unprotected")[0]["reason"]
+    job.results.assert_identical_but_for_repeats(reference("autocast stale_casts", "epochs.py", 2), 0)

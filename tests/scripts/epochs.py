@@ -64,6 +64,8 @@ def train_step(step, x, y):
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
+    if "stale_casts" not in FEATURES:
+        torch.clear_autocast_cache()
     strike(step, "optimizer")
     if "evaluate_in_step" in FEATURES and step % 5 == 4:
         loss = loss + evaluate(step)

@@ -23,6 +23,7 @@ from torchpass_hpc.trackers.trackers import Trackers
 from torchpass_hpc.values import rng
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.abort import CommAborter, exit_without_cleanup
+from torchpass_hpc.worker.autocast_cache import STALE, AutocastCache
 from torchpass_hpc.worker.collective_replay import CollectiveReplay
 from torchpass_hpc.worker.connection import AgentConnection, shorten
 from torchpass_hpc.worker.mailbox import Aborted, Mailbox
@@ -82,6 +83,7 @@ class Worker:
         self.replay = CollectiveReplay(connection, protection, self.replacement, self.groups)
         self.registry = StateRegistry()
         self.optimizers = OptimizerTracker(self._on_new_optimizer)
+        self._autocast = AutocastCache(self.optimizers)
         self._layouts = Layouts(self._on_obstacle, self.snapshotter.wait, self._without_trace)
         self.state = WorkerState(self.registry, self.optimizers, self._layouts)
         self.small: SmallSnapshots | None = None
@@ -163,6 +165,8 @@ class Worker:
         self._warm_up.at_boundary()
         ends_step = self.state.is_safe()
         safe, mark = ends_step and may_stop, m.SnapshotId(boundary, step, self.optimizers.finished)
+        if self._autocast.is_stale():
+            self.protection.refuse("autocast", STALE)
         every = self.snapshotter.every if self.protection.has_snapshots else 0
         is_due = self.snapshotter.arrive(mark, is_first, ends_step, safe) and bool(every)
         is_quiet = safe and self.writes.allows_snapshot(is_due, self._is_aborted)
