@@ -41,12 +41,12 @@ RULES = {
     "ib_errors": Rule("move", limit=100, sustain=2 * MINUTE),
     "hw_slowdown": Rule("move", sustain=2 * MINUTE),
     "temperature": Rule("move", limit=3, sustain=2 * MINUTE),
-    "replica_mismatch": Rule("log", sustain=None),
     "driver_hang": Rule("log"),
     "memory_repair": Rule("log"),
     "ib_slow": Rule("log", sustain=30.0),
     "temperature_trend": Rule("log", limit=2, sustain=2 * MINUTE),
     "straggler": Rule("log", limit=50, sustain=2 * MINUTE),
+    "replica_mismatch": Rule("log", sustain=None),
     "xid_other": Rule("log", sustain=None),
     "xid_application": Rule("log", sustain=None),
 }

@@ -7,6 +7,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 from tqdm import tqdm
 
 from torchpass_hpc.loop import restart_iteration, wrappers
@@ -69,6 +70,8 @@ def test_snapshots_that_hold_up_the_steps_come_with_an_interval_that_would_fit(m
         clock.now += 0.25
 
     monkeypatch.setattr(snapshotter, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(torch.autograd, "backward", torch.autograd.backward)  # The snapshotter wraps it.
+    monkeypatch.setattr(snapshotter, "register_optimizer_step_pre_hook", lambda _: None)
     welcome = SimpleNamespace(snapshot_every=0, origin="fresh", rank=0, first_rank=0, nproc=1)
     mailbox = SimpleNamespace(unacknowledged=(0, 0), wait_for_acknowledgement=wait)
     waiting = snapshotter.Snapshotter(SimpleNamespace(welcome=welcome, send=sent.append), mailbox, None)
