@@ -91,6 +91,7 @@ def test_the_readmes_figures_are_those_of_the_benchmarks_page():
     seconds = [figure(row) for row in (*rows, "Time lost to a drain")]
     assert [float(each) for each in re.findall(r"\| ([\d.]+) s", measured)] == seconds
     ratios = [figure(f"Step time with snapshots, {layout}") for layout in ("DDP", "HSDP", "FSDP2")]
-    costs = [round(100 * ratio - 100, 1) for ratio in ratios]
-    assert f"costs {min(costs):.0f} to {max(costs):.0f}% of that step" in measured
-    assert f"takes {figure('Whole job, six faults') - 1:.0%} longer" in measured
+    costs = [100 * ratio - 100 for ratio in ratios]
+    assert f"a step {min(costs):.1f} to {max(costs):.1f}% longer" in measured
+    interval = float(re.search(r"^\| DDP \| the library \|(?:[^|]*\|){2} ([\d.]+)", page, re.MULTILINE)[1])
+    assert f"up to about {interval:.0f} steps old" in measured
