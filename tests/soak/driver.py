@@ -32,7 +32,11 @@ def soak(directory, count, seed, least_live=0.95, has_files=False, snapshot_ever
     try:
         job.wait_for_steps(gap)
         for number, fault in enumerate(plan, 1):
-            closings.append(_survive(job, fault, Random(f"{seed}.{number}"), gap, number % 3 == 0))
+            # Some faults meet a replay. A third failure of one rank there would rightly set its node aside.
+            is_hasty = (
+                number % 3 == 0 and faults.kill_the_replacement_too not in plan[number - 1 : number + 1]
+            )
+            closings.append(_survive(job, fault, Random(f"{seed}.{number}"), gap, is_hasty))
             growth.sample(job.pids[faults.WITNESS])
             reasons = " | ".join(event["reason"] for event in closings[-1])
             print(f"{number:>4}  {fault.__name__}: {reasons}", flush=True)
