@@ -45,9 +45,12 @@ class RetryBudget:
     def __init__(self) -> None:
         self._ranks: dict[int, _Run] = {}
         self._job = _Run()
+        self._furthest = 0
+        """A rank may fail early in a replay, although the job has got far since its last failure."""
 
     def judge(self, rank: int, finished: int, now: float, reached: int = 0) -> Judgement:
-        run = self._ranks.get(rank, _Run()).extended(finished, reached, now, _FORGIVEN_AFTER_STEPS)
+        self._furthest = max(self._furthest, reached)
+        run = self._ranks.get(rank, _Run()).extended(finished, self._furthest, now, _FORGIVEN_AFTER_STEPS)
         self._ranks[rank] = run
         if run.has_moved:
             return "give up"

@@ -4,6 +4,7 @@ from support.formed_job import job_with
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import budget
 from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.concerns import RetryBudget
 
 
 def mark(step):
@@ -41,3 +42,12 @@ def test_ranks_that_keep_missing_each_other_get_longer_notice_and_the_user_is_to
     assert {plan.keep for plan in plans} == {(0, 1)} and plans[1].lead == 2 * plans[0].lead
     (warning,) = logged(job, "notice")
     assert "a failure goes back to step 1" in warning
+
+
+def test_far_from_a_snapshot_a_rank_is_judged_by_how_far_the_job_has_got():
+    def judgements(*failures):
+        retries = RetryBudget()
+        return [retries.judge(rank, 1, 0.0, reached) for rank, reached in failures]
+
+    assert judgements((0, 35), (0, 35), (1, 55), (0, 14)) == ["retry"] * 4
+    assert judgements((0, 35), (0, 14), (0, 35)) == ["retry", "retry", "move"]
