@@ -36,6 +36,7 @@ def soak(directory, count, seed, least_live=0.95, has_files=False, snapshot_ever
             is_hasty = (
                 number % 3 == 0 and faults.kill_the_replacement_too not in plan[number - 1 : number + 1]
             )
+            is_hasty &= number < count  # Or the job would be told to end before a step that it has run.
             closings.append(_survive(job, fault, Random(f"{seed}.{number}"), gap, is_hasty))
             growth.sample(job.pids[faults.WITNESS])
             reasons = " | ".join(event["reason"] for event in closings[-1])
