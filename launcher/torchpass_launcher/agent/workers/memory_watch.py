@@ -10,7 +10,7 @@ from enum import IntEnum
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import background
 from torchpass_launcher.agent import memory_use
-from torchpass_launcher.agent.snapshots.replication import NodeSnapshots
+from torchpass_launcher.agent.snapshots.node import NodeSnapshots
 from torchpass_launcher.agent.workers.processes import Worker, Workers
 
 _MIB = 2**20

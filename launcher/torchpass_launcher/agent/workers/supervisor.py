@@ -15,7 +15,7 @@ from torchpass_launcher.agent import step_notes
 from torchpass_launcher.agent.resources import Gpus
 from torchpass_launcher.agent.snapshots.cache import take_inventory
 from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
-from torchpass_launcher.agent.snapshots.replication import NodeSnapshots
+from torchpass_launcher.agent.snapshots.node import NodeSnapshots
 from torchpass_launcher.agent.snapshots.rounds import RoundReplies
 from torchpass_launcher.agent.workers.memory_watch import Level, MemoryWatch
 from torchpass_launcher.agent.workers.processes import Stores, Worker, Workers

@@ -13,8 +13,8 @@ from torchpass_hpc.garbage import gc_paused
 from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.messages import Refused, SnapshotId
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
+from torchpass_launcher.agent.snapshots.replica_checker import ReplicaChecker
 from torchpass_launcher.agent.snapshots.replication import (
-    ReplicaChecker,
     ReplicaOffer,
     Replicator,
     SlicesWanted,

@@ -17,7 +17,7 @@ from torchpass_hpc.values import fingerprints
 from torchpass_hpc.values.replicas import replicas
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.snapshots.cache import BlobInfo, SnapshotCache, take_inventory
-from torchpass_launcher.agent.snapshots.replication import ReplicaChecker
+from torchpass_launcher.agent.snapshots.replica_checker import ReplicaChecker
 from torchpass_launcher.coordinator import backup_peers, membership
 from torchpass_launcher.coordinator.concerns import Snapshots
 from torchpass_launcher.coordinator.inventory import Inventory

@@ -12,9 +12,9 @@ from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.messages import SnapshotId
 from torchpass_launcher import background
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
+from torchpass_launcher.agent.snapshots.replica_checker import ReplicaChecker
 from torchpass_launcher.agent.snapshots.replication import (
     ExtraStream,
-    ReplicaChecker,
     ReplicaOffer,
     Replicator,
 )

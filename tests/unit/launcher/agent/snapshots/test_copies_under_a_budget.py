@@ -7,7 +7,7 @@ import xxhash
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
-from torchpass_launcher.agent.snapshots.replication import ReplicaChecker
+from torchpass_launcher.agent.snapshots.replica_checker import ReplicaChecker
 from torchpass_launcher.agent.snapshots.small import SmallSnapshots
 from torchpass_launcher.network.transfer import SharedBuffer
 
