@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-import xxhash
 
 from torchpass_hpc.values import dtensor, known_sums, tensors, trees
 
@@ -66,8 +65,7 @@ def _quick_checksum(leaf: Any) -> str:
     if not isinstance(leaf, torch.Tensor):
         return checksum(leaf)
     if (found := known_sums.get(leaf)) is None:
-        dense = tensors.dense(leaf).cpu().contiguous()
-        known_sums.note(leaf, found := xxhash.xxh3_64_intdigest(tensors.memory(dense)))
+        known_sums.note(leaf, found := tensors.checksum(leaf))
     return f"{leaf.dtype}{tuple(leaf.shape)}{found}"
 
 

@@ -32,7 +32,7 @@ def of_tensor(tensor: torch.Tensor) -> int | torch.Tensor:
     """
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         tensor = _thinned(tensor.detach())
-        return checksum(tensor) if tensor.is_cpu else tensor.clone()
+        return tensors.checksum(tensor) if tensor.is_cpu else tensor.clone()
     return of_bytes(tensors.memory(tensor))
 
 
@@ -47,11 +47,6 @@ def of_array(array: Any) -> int:
     if not array.flags.c_contiguous:
         return xxh3_64_intdigest(array.flat[:: array.size // _MOST_ELEMENTS | 1].tobytes())
     return of_bytes(tensors.memory_at(array.ctypes.data, array.nbytes))
-
-
-def checksum(tensor: torch.Tensor) -> int:
-    dense = tensors.dense(tensor).cpu().contiguous()
-    return xxh3_64_intdigest(tensors.memory(dense))
 
 
 def _thinned(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,7 +66,7 @@ class BatchSample:
 
     def digest(self) -> digest.Digest:
         return SAMPLED | {
-            tuple(map(str, path)): repr(checksum(each) if isinstance(each, torch.Tensor) else each)
+            tuple(map(str, path)): repr(tensors.checksum(each) if isinstance(each, torch.Tensor) else each)
             for path, each in self._values
         }
 

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import torch
+import xxhash
 
 from torchpass_hpc.values import dtensor
 
@@ -59,3 +60,8 @@ def memory_at(address: int, size: int) -> memoryview:
 def to_bytes(tensor: torch.Tensor) -> bytes:
     dense = tensor.contiguous()
     return ctypes.string_at(dense.data_ptr(), dense.nbytes)
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    on_host = dense(tensor).cpu().contiguous()  # Named, since its memory must outlive the view.
+    return xxhash.xxh3_64_intdigest(memory(on_host))

@@ -311,5 +311,5 @@ def _sample(tensor: torch.Tensor) -> int | torch.Tensor:
 
 
 def _checksum(values: list[Any]) -> int:
-    plain = [samples.checksum(each) if type(each) is torch.Tensor else each for each in values]
+    plain = [tensors.checksum(each) if type(each) is torch.Tensor else each for each in values]
     return xxh3_64_intdigest(repr(plain).encode())
