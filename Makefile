@@ -1,4 +1,5 @@
 # PYTHON=/path/to/python chooses the interpreter; PYTEST_ARGS=tests/unit narrows the tests.
+# TEST_REFERENCES=DIR keeps torchrun's results from one run to the next.
 VENV := .venv
 FRAMEWORKS := .venv-frameworks
 BIN = $(VENV)/bin
@@ -51,7 +52,6 @@ test-torch:
 	$(call beside_own_torch,'torch==$(TORCH).*')
 	$(BIN)/pytest $(SIDE_BY_SIDE) $(or $(PYTEST_ARGS),$(CORE_TESTS))
 
-# TEST_REFERENCES=DIR keeps torchrun's results from one run to the next.
 test-frameworks: setup-frameworks
 	$(FRAMEWORKS)/bin/python -m pytest $(or $(PYTEST_ARGS),tests/frameworks)
 

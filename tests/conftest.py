@@ -1,6 +1,5 @@
 """What the local and the cluster tests share."""
 
-import functools
 import signal
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support.local_job import Launch  # noqa: E402
+from support.references import kept_reference, reference_store, sources  # noqa: E402
 from support.training import SCRIPTS, Results  # noqa: E402
 
 
@@ -22,23 +22,26 @@ def pytest_configure():
 def reference(tmp_path_factory):
     """The same script under plain torchrun, with no fault."""
 
-    @functools.cache
     def run(features="", script="train.py", world_size=3, **variables):
-        results = Results(tmp_path_factory.mktemp("reference"))
-        env = results.environment(features) | variables
-        arguments = [
-            "--standalone",
-            "--local-addr",
-            "127.0.0.1",
-            "--nproc-per-node",
-            world_size,
-            SCRIPTS / script,
-        ]
-        torchrun = Launch(results.directory, "torchrun", *arguments, env=env)
-        try:
-            assert torchrun.wait() == 0, torchrun.stderr
-        finally:
-            torchrun.kill()
-        return results
+        path = SCRIPTS / script
+
+        def under_torchrun(directory):
+            layout = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", world_size]
+            env = Results(directory).environment(features) | variables
+            torchrun = Launch(directory, "torchrun", *layout, path, env=env)
+            try:
+                assert torchrun.wait() == 0, torchrun.stderr
+            finally:
+                torchrun.kill()
+
+        case = [script, features, world_size, sorted(variables.items())]
+        packages = [*path.parent.glob("*.yaml"), *path.parent.glob("*/__init__.py")]
+        files = sources(path, path.parent, SCRIPTS).union(*map(_with_neighbours, packages))
+        return kept_reference(reference_store(tmp_path_factory), case, files, under_torchrun)
 
     return run
+
+
+def _with_neighbours(path):
+    """A package's modules import each other in ways that no pattern finds."""
+    return {path, *path.parent.glob("*.py")}

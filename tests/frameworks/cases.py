@@ -1,14 +1,11 @@
 """The scripts in tests/frameworks/scripts, how each is run, and what plain torchrun makes of it."""
 
-import hashlib
-import re
-import tempfile
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 from support import training
 from support.local_job import Launch
+from support.references import kept_reference, sources
 from support.tracked import OFFLINE
 from support.training import Results
 
@@ -77,17 +74,9 @@ def under_torchrun(case, directory):
     return run_to_the_end(directory, "torchrun", *layout, case.script, features=case.features)
 
 
-def kept_reference(case, store):
-    """Runs torchrun unless `store` has its results for this very code."""
-    directory = store / f"{case.script_name}-{case.features}-{_fingerprint(case)}"
-    if not directory.exists():
-        store.mkdir(parents=True, exist_ok=True)
-        unfinished = under_torchrun(case, tempfile.mkdtemp(prefix="unfinished-", dir=store))
-        try:
-            unfinished.directory.rename(directory)
-        except OSError:
-            assert directory.exists()  # Another run of the tests was quicker.
-    return Results(directory)
+def reference_of(case, store):
+    files = {HERE / "requirements.txt", *sources(case.script, SCRIPTS, training.SCRIPTS)}
+    return kept_reference(store, case, files, lambda directory: under_torchrun(case, directory))
 
 
 def checkpoints(results):
@@ -103,17 +92,3 @@ def assert_same_run(results, reference, most_repeats=0):
     else:
         results.assert_identical_to(reference)
     assert checkpoints(results) == checkpoints(reference)
-
-
-def _fingerprint(case):
-    files = {HERE / "requirements.txt", training.SCRIPTS / "harness.py", *_sources(case.script)}
-    texts = sorted(path.read_text() for path in files)
-    return hashlib.sha256(repr([case, version("torch"), texts]).encode()).hexdigest()[:12]
-
-
-def _sources(script):
-    """The script, and each module of its folder that it imports or hands to a framework by name."""
-    yield script
-    for name in set(re.findall(r'(?:from |import |"--module", ")([\w.]+)', script.read_text())):
-        if (source := SCRIPTS / f"{name.replace('.', '/')}.py").is_file():
-            yield from _sources(source)

@@ -1,12 +1,10 @@
 """These tests run in an environment of their own: `make test-frameworks`."""
 
-import os
-from pathlib import Path
-
 import pytest
 
-from frameworks.cases import ENVIRONMENT, HERE, kept_reference
+from frameworks.cases import ENVIRONMENT, HERE, reference_of
 from support.local_job import Training
+from support.references import reference_store
 from support.slurm_cluster import Cluster, why_unavailable
 from support.training import SNAPSHOT_EVERY
 
@@ -23,9 +21,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory):
-    """A case under plain torchrun. The folder that TEST_REFERENCES names keeps these between runs."""
-    store = Path(os.environ.get("TEST_REFERENCES") or tmp_path_factory.mktemp("references")).resolve()
-    return lambda case: kept_reference(case, store)
+    """A case under plain torchrun."""
+    return lambda case: reference_of(case, reference_store(tmp_path_factory))
 
 
 @pytest.fixture
