@@ -20,7 +20,7 @@ import torch
 
 from torchpass_hpc import stored
 from torchpass_hpc.data.cursor import PositionError
-from torchpass_hpc.data.walk import Path, Unchanged, attributes_of, forget_classes, is_custom, walk
+from torchpass_hpc.data.walk import MemberWatch, Path, attributes_of, forget_classes, is_custom, walk
 from torchpass_hpc.setup import process
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.values import native_rng, rng, rng_imports, samples, trees
@@ -61,7 +61,7 @@ _frozen: dict[str, tuple[object, FrozenRng]] = {}
 class _Capture(NamedTuple):
     """Holds until something is given another value. Only the generators have to be read again."""
 
-    unchanged: Unchanged
+    watch: MemberWatch
     revision: int
     state: State
     generators: list[tuple[Path, Any]]
@@ -88,7 +88,7 @@ class AttributeState:
     def capture(self, deep: bool = False) -> State:
         """A cursor calls it several times for each batch, so it walks the objects only if it has to."""
         latest = None if deep else self._latest
-        if latest and latest.revision == _revision and latest.unchanged.holds():
+        if latest and latest.revision == _revision and latest.watch.holds():
             return latest.state | {path: rng.freeze(each) for path, each in latest.generators}
         state: State = {}
         kinds, found = rng.rng_types(), list(walk(self._roots, self._skip))
@@ -108,7 +108,7 @@ class AttributeState:
         ):
             generators = [(path, thing) for path, thing in found if isinstance(thing, kinds)]
             self._latest = _Capture(
-                Unchanged(thing for _, thing in found), _revision, dict(state), generators
+                MemberWatch(thing for _, thing in found), _revision, dict(state), generators
             )
         return state
 

@@ -40,7 +40,7 @@ def walk(roots: Mapping[str, object], skip: Iterable[object] = ()) -> Iterator[t
     return trees.reachable(roots.items(), children, (*skip, *_global_generators()))
 
 
-class Unchanged:
+class MemberWatch:
     """Tells quickly that a walk would find the same objects with the same members as it has just found."""
 
     def __init__(self, things: Iterable[Any]) -> None:
@@ -73,10 +73,10 @@ class Unchanged:
         values = [space.get(name) for space, name in self._names]
         for each in self._containers:
             values += each
-            values.append(Unchanged)
+            values.append(MemberWatch)
         for thing in self._slow:
             values += [part for _, part in _members(thing, self._kinds) or ()]
-            values.append(Unchanged)
+            values.append(MemberWatch)
         return values
 
 
