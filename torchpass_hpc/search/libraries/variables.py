@@ -13,14 +13,12 @@ import threading
 import types
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from torchpass_hpc import refusal
-from torchpass_hpc.imports import around_each_import
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.search import undo
 from torchpass_hpc.search.codecs.base import Unsaved
@@ -29,29 +27,38 @@ from torchpass_hpc.search.codecs.variables import Roots
 from torchpass_hpc.search.environment import Environment
 from torchpass_hpc.search.graph import baseline, kinds, process_local
 from torchpass_hpc.search.graph.baseline import ATTRIBUTE, CODE, Baseline, Sort
-from torchpass_hpc.search.graph.nodes import MISSING, is_special
+from torchpass_hpc.search.graph.nodes import MISSING
 from torchpass_hpc.search.graph.setup_objects import SetupObjects
-from torchpass_hpc.search.libraries import bytecode, monkey_patches, registries, resources, trust
+from torchpass_hpc.search.libraries import (
+    bytecode,
+    late_imports,
+    monkey_patches,
+    registries,
+    resources,
+    trust,
+)
 from torchpass_hpc.search.libraries.caches import LibraryCaches
 from torchpass_hpc.search.libraries.counters import UnsavedCounters
+from torchpass_hpc.search.libraries.namespaces import (
+    Address,
+    assign,
+    can_open,
+    is_variable,
+    name_for,
+    name_of,
+    value_in,
+    variables_in,
+    word_for,
+)
 from torchpass_hpc.source import name_usage, user_code
 from torchpass_hpc.values import rng
 
-Address = tuple[Any, ...]
-"""Of a variable: a module's name, the keys that lead to its namespace, and its own name.
-
-The name of a container's item is its key in a tuple.
-"""
 Change = tuple[Address, Any, Any]
 """A variable, its namespace, and the object under it that has changed, or the namespace."""
 
 _NOW, _AT_FIRST, _CACHED = "libraries", "libraries at first", "library caches"
 _CACHE = type(functools.cache(int))
-_MOST_MEMBERS = 512
 _NAMESPACES = (*CODE, types.CellType)
-_DEFAULTS = ("__defaults__", "__kwdefaults__")
-_watchers: "weakref.WeakSet[LibraryVariables]" = weakref.WeakSet()
-_thread = threading.local()
 
 
 class LibraryVariables:
@@ -83,8 +90,7 @@ class LibraryVariables:
         self._lock = threading.RLock()
 
     def end_setup(self) -> None:
-        _follow_imports()
-        _watchers.add(self)
+        late_imports.report_to(self)
         self._environment = Environment()
         self.watch(list(sys.modules))
         self._add(list(self._patches.with_memory()))
@@ -153,9 +159,9 @@ class LibraryVariables:
                 is_patched = False
             # An iterator is always made anew.
             if value is not MISSING and not is_patched and not isinstance(value, Iterator):
-                first[_name(address)] = value
-            if (value := _value(namespace, address[-1])) is not MISSING:
-                now[_name(address)] = value
+                first[name_of(address)] = value
+            if (value := value_in(namespace, address[-1])) is not MISSING:
+                now[name_of(address)] = value
         roots[_AT_FIRST], roots[_NOW] = first, now
 
     def put_back(self, roots: Roots) -> None:
@@ -164,9 +170,9 @@ class LibraryVariables:
         else:
             self._cached.write(roots[_CACHED], self._changing())
         for address, namespace in self._carried.items():
-            if (name := _name(address)) in roots[_AT_FIRST]:
+            if (name := name_of(address)) in roots[_AT_FIRST]:
                 self._first[id(namespace)][address[-1]] = roots[_AT_FIRST][name]
-            _assign(namespace, address[-1], roots[_NOW].get(name, MISSING))
+            assign(namespace, address[-1], roots[_NOW].get(name, MISSING))
 
     def _changing(self) -> set[str]:
         return {address[-1] for address in self._carried} | self._environment.changes().keys()
@@ -183,14 +189,14 @@ class LibraryVariables:
                 self._namespaces.add(id(thing))
             else:
                 self._reversals[id(thing)] = undo.of_object(thing)
-                if not _can_open(thing):
+                if not can_open(thing):
                     continue
-            members = self._first[id(thing)] = _variables(thing)
+            members = self._first[id(thing)] = variables_in(thing)
             for name, each in members.items():
                 cache = each.__func__ if type(each) in (staticmethod, classmethod) else each
                 cache = cache.fget if type(cache) is property else cache
                 if type(cache) is _CACHE and (way := self._path_to(thing)):
-                    self._cached.watch((way[0], _name((*way, name))), cache)
+                    self._cached.watch((way[0], name_of((*way, name))), cache)
 
     def _watch_assigned(self) -> None:
         """What the script puts into a module or class that is not watched, as in `builtins.STEP = 1`."""
@@ -262,32 +268,32 @@ class LibraryVariables:
         if not (path := self._path_to(inner)):
             return
         for holder, key, inner in reversed(way):
-            if not _is_variable(name := _name_for(key), left):
+            if not is_variable(name := name_for(key), left):
                 return
             if not self._is_opened(address := (*path, name), holder, inner):
                 yield address, holder, thing
                 return
             path = (*path, key)
         for name in self._rebound(thing):
-            if _is_variable(name, left):
+            if is_variable(name, left):
                 yield (*path, name), thing, thing
 
     def _is_opened(self, address: Address, holder: Any, inner: Any) -> bool:
         """Only an object from the set-up can be, since a new process must have it."""
-        if address not in self._left or id(inner) not in self._first or not _can_open(inner):
+        if address not in self._left or id(inner) not in self._first or not can_open(inner):
             return False
         if issubclass(type(inner), queue.Queue) and bytecode.threads_of(trust.package(address[0])):
             return False
         is_resized = (
-            issubclass(type(inner), list) and _variables(inner).keys() != self._first[id(inner)].keys()
+            issubclass(type(inner), list) and variables_in(inner).keys() != self._first[id(inner)].keys()
         )
-        return _value(holder, address[-1]) is inner and not is_resized
+        return value_in(holder, address[-1]) is inner and not is_resized
 
     def _assignments(self) -> Iterator[Change]:
         left = refusal.names_to_leave()
         for address, namespace in self._assigned.items():
             name = address[-1]
-            first, value = self._first[id(namespace)].get(name, MISSING), _value(namespace, name)
+            first, value = self._first[id(namespace)].get(name, MISSING), value_in(namespace, name)
             is_set = value is not first and (
                 monkey_patches.is_data(value) or monkey_patches.is_patch_or_its_end(first, value, name)
             )
@@ -296,7 +302,7 @@ class LibraryVariables:
 
     def _rebound(self, namespace: Any) -> list[Any]:
         """An import is no change, whether of a submodule or of a name that a package gives out lazily."""
-        first, now = self._first[id(namespace)], _variables(namespace)
+        first, now = self._first[id(namespace)], variables_in(namespace)
         names = [name for name in first | now if first.get(name, MISSING) is not now.get(name, MISSING)]
         return [name for name in names if name in first or not resources.is_imported(now[name])]
 
@@ -312,17 +318,19 @@ class LibraryVariables:
             found = sys.modules.get(address[0]) or importlib.import_module(address[0])
             for key in address[1:-1]:
                 first = self._first.get(id(found))
-                found = baseline.child(found, key) if first is None else first[_name_for(key)]
+                found = baseline.child(found, key) if first is None else first[name_for(key)]
         except (ImportError, LookupError) as error:
-            raise Refusal(f"`{_name(address)}` has changed during training, and is not there here") from error
+            raise Refusal(
+                f"`{name_of(address)}` has changed during training, and is not there here"
+            ) from error
         with self._lock:
             self._note_patches()
-        self._first.setdefault(id(found), _variables(found))
+        self._first.setdefault(id(found), variables_in(found))
         return found
 
     def _stays(self, address: Address, namespace: Any) -> bool:
         """Whether it leads to a resource, or follows the clock because a thread of the library's sets it."""
-        first, value = self._first[id(namespace)].get(address[-1]), _value(namespace, address[-1])
+        first, value = self._first[id(namespace)].get(address[-1]), value_in(namespace, address[-1])
         value = None if value is MISSING else value
         if address in self._assigned and (callable(first) or callable(value)):
             is_librarys = trust.is_watched_code(value if isinstance(value, CODE) else type(value))
@@ -335,23 +343,23 @@ class LibraryVariables:
 
     def _is_unpatched(self, address: Address, namespace: Any) -> bool:
         first = self._first[id(namespace)].get(address[-1])
-        return address in self._assigned and callable(first) and _value(namespace, address[-1]) is first
+        return address in self._assigned and callable(first) and value_in(namespace, address[-1]) is first
 
     def _is_flag_of(self, resource: Address, address: Address, namespace: Any) -> bool:
         """A library opens its connections again in a new process, if no flag tells it that it has.
 
         So a flag stays behind if it has changed along with one, and the library's code uses them together.
         """
-        package, kind = trust.package(address[0]), type(_value(namespace, address[-1]))
+        package, kind = trust.package(address[0]), type(value_in(namespace, address[-1]))
         is_flag = kind is bool or (
             id(namespace) not in self._namespaces and issubclass(kind, str | enum.Enum)
         )
         if not is_flag or address in self._carried or package != trust.package(resource[0]):
             return False
-        return bytecode.are_used_together(_word(address), _word(resource), package)
+        return bytecode.are_used_together(word_for(address), word_for(resource), package)
 
     def _look_for_counters(self, left: dict[Address, Any]) -> None:
-        values = {(at[0], _name(at)): _value(namespace, at[-1]) for at, namespace in left.items()}
+        values = {(at[0], name_of(at)): value_in(namespace, at[-1]) for at, namespace in left.items()}
         if self._cached.left:
             names = refusal.names_to_leave()
             values |= {at: each for at, each in self._cached.left.items() if at[1] not in names}
@@ -404,72 +412,16 @@ class LibraryVariables:
 
     def _take_back(self, address: Address, namespace: Any, thing: Any) -> None:
         if address in self._by_import:
-            raise Refusal(f"`{_name(address)}` has been set since by an import, which cannot be taken back")
+            raise Refusal(f"`{name_of(address)}` has been set since by an import, which cannot be taken back")
         if thing is namespace:
-            _assign(namespace, address[-1], self._first[id(namespace)].get(address[-1], MISSING))
+            assign(namespace, address[-1], self._first[id(namespace)].get(address[-1], MISSING))
             return
         if not (reversals := self._reversals[id(thing)]):
-            raise Refusal(f"`{_name(address)}` has changed for the first time since, and cannot be put back")
+            raise Refusal(
+                f"`{name_of(address)}` has changed for the first time since, and cannot be put back"
+            )
         for reverse in reversals:
             reverse()
-
-
-def _name(address: Address) -> str:
-    *keys, name = address[1:]
-    steps = (f".{key[1]}" if type(key) is tuple else f"[{key!r}]" for key in keys)
-    return f"{address[0]}{''.join(steps)}" + (f"[{name[0]!r}]" if type(name) is tuple else f".{name}")
-
-
-def _name_for(key: baseline.Key) -> Any:
-    return key[1] if type(key) is tuple else (key,)
-
-
-def _word(address: Address) -> str:
-    """By which the library's code names it."""
-    names = (*map(_name_for, address[1:-1]), address[-1])
-    words = (each[0] if type(each) is tuple else each for each in reversed(names))
-    return next(each for each in words if type(each) is str and each != "cell_contents").removeprefix("cell ")
-
-
-def _is_variable(name: Any, left: frozenset[str]) -> bool:
-    return type(name) is tuple or name in _DEFAULTS or not (is_special(name) or name in left)
-
-
-def _can_open(thing: Any) -> bool:
-    kind = type(thing)
-    if not (trust.is_plain_holder(kind) or issubclass(kind, queue.Queue)):
-        return False
-    if issubclass(kind, dict):
-        return dict.__len__(thing) <= _MOST_MEMBERS and set(map(type, dict.keys(thing))) <= {int, str}
-    return not issubclass(kind, list | tuple) or kinds.native_base(kind).__len__(thing) <= _MOST_MEMBERS
-
-
-def _variables(namespace: Any) -> dict[Any, Any]:
-    found: dict[Any, Any] = baseline.attributes(namespace)
-    if issubclass(type(namespace), dict):
-        found.update(((key,), each) for key, each in list(dict.items(namespace)))
-    elif issubclass(type(namespace), list | tuple):
-        items = kinds.native_base(type(namespace)).__iter__(namespace)
-        found.update(((index,), each) for index, each in enumerate(items))
-    return found
-
-
-def _value(namespace: Any, name: Any) -> Any:
-    if issubclass(type(namespace), types.ModuleType | type):
-        return (baseline.namespace_of(namespace) or {}).get(name, MISSING)
-    return _variables(namespace).get(name, MISSING)
-
-
-def _assign(namespace: Any, name: Any, value: Any) -> None:
-    """MISSING deletes it."""
-    if _value(namespace, name) is value:
-        return
-    if type(name) is tuple:
-        base: Any = kinds.native_base(type(namespace))
-        base.__delitem__(namespace, *name) if value is MISSING else base.__setitem__(namespace, *name, value)
-    else:
-        base = type if isinstance(namespace, type) else object
-        base.__delattr__(namespace, name) if value is MISSING else base.__setattr__(namespace, name, value)
 
 
 def _may_advance(native: Any) -> bool:
@@ -480,25 +432,3 @@ def _may_advance(native: Any) -> bool:
         return True
     is_data = issubclass(kind, (torch.Tensor, bytearray, *rng.rng_types()))
     return is_data or issubclass(kind, Iterator) or kinds.is_numeric_array(native) or kind.__name__ == "array"
-
-
-@functools.cache
-def _follow_imports() -> None:
-    around_each_import(_with_baseline)
-
-
-@contextmanager
-def _with_baseline(module: types.ModuleType) -> Iterator[None]:
-    """A module that is imported during training gets its baseline before anything can use it."""
-    imported = vars(_thread).setdefault("imported", [])
-    is_outermost = not imported
-    imported.append(module.__name__)
-    for watcher in list(_watchers) if is_outermost else ():
-        watcher.begin_import()
-    try:
-        yield
-    finally:
-        if is_outermost:
-            del _thread.imported
-            for watcher in list(_watchers):
-                watcher.watch(imported)
