@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torchpass_hpc.search.graph import baseline
+from torchpass_hpc.values import trees
 
 _WRAPPED = ("__wrapped__", "__func__", "fget", "fset")
 _WRAPPERS = (types.FunctionType, staticmethod, classmethod, property, type(functools.cache(int)))
@@ -171,21 +172,17 @@ def _inner(code: types.CodeType) -> list[types.CodeType]:
 @functools.cache
 def _of_module(module: types.ModuleType) -> tuple[types.CodeType, ...]:
     variables = object.__getattribute__(module, "__dict__")
-    waiting: list[Any] = list(variables.values())
-    codes, seen = [], set()
-    for each in waiting:
-        kind = type(each)
-        if id(each) in seen:
-            continue
-        seen.add(id(each))
-        if kind is types.FunctionType and each.__globals__ is variables:
-            codes.append(each.__code__)
-        if kind in _WRAPPERS:
-            waiting += (getattr(each, name, None) for name in _WRAPPED)
-        elif issubclass(kind, type) and (members := baseline.attributes(each)).get(
-            "__module__"
-        ) == variables.get("__name__"):
-            waiting += members.values()
+
+    def children(_: trees.Path, each: Any) -> trees.Children:
+        if type(each) in _WRAPPERS:
+            return ((name, getattr(each, name, None)) for name in _WRAPPED)
+        members = baseline.attributes(each) if issubclass(type(each), type) else {}
+        return members.items() if members.get("__module__") == variables.get("__name__") else ()
+
+    found = (each for _, each in trees.reachable(list(variables.items()), children))
+    codes = [
+        each.__code__ for each in found if type(each) is types.FunctionType and each.__globals__ is variables
+    ]
     for code in codes:
         codes += _inner(code)
     return tuple(codes)
