@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from torchpass_hpc.catalog.kinds import mark_process_local
 from torchpass_hpc.frameworks.adapter_api import (
     adapting,
     carry_globals,
@@ -10,7 +11,6 @@ from torchpass_hpc.frameworks.adapter_api import (
     instrument_loops,
     skip_when_live,
 )
-from torchpass_hpc.search.graph.kinds import mark_process_local
 
 _TESTED_MEGATRON = "0.19"
 

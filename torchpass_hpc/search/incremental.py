@@ -10,9 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torchpass_hpc import refusal
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.parallel import compiler, fsdp2
 from torchpass_hpc.search.codecs.readers import readers_of
-from torchpass_hpc.search.graph import kinds, memory
+from torchpass_hpc.search.graph import memory
 from torchpass_hpc.search.graph.chunks import Chunks
 from torchpass_hpc.search.graph.encoder import Encoder
 from torchpass_hpc.search.graph.setup_objects import SetupObjects

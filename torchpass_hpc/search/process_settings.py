@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.utils import _config_module
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.search.environment import Environment
-from torchpass_hpc.search.graph import kinds
 from torchpass_hpc.search.graph.process_local import ProcessFacts
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.search import codecs
 from torchpass_hpc.search.codecs import models, objects
-from torchpass_hpc.search.graph import kinds, lru_caches, sets
+from torchpass_hpc.search.graph import lru_caches, sets
 from torchpass_hpc.search.graph.encoder import Encoder
 from torchpass_hpc.search.graph.nodes import MISSING, is_special
 from torchpass_hpc.source import name_usage

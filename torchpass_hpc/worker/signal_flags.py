@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from torchpass_hpc.search.graph import baseline, kinds
+from torchpass_hpc.catalog import kinds
+from torchpass_hpc.search.graph import baseline
 from torchpass_hpc.setup.libraries import is_users_file, is_users_frame
 from torchpass_hpc.source import frames
 from torchpass_hpc.values import trees

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from support import rewritten
-from torchpass_hpc.search.libraries import trust
+from torchpass_hpc.catalog import trust
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,9 @@ from contextvars import ContextVar
 
 import torch
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.search.codecs import arrays, code, data_sets, models, natives, objects, variables
 from torchpass_hpc.search.codecs.base import Codec, Exempt, Refused, Skipped, Unsaved
-from torchpass_hpc.search.graph import kinds
 from torchpass_hpc.search.iterators import ResumableIterator
 from torchpass_hpc.source.user_code import is_own_module
 from torchpass_hpc.values.rng import rng_types

@@ -10,9 +10,10 @@ import weakref
 from contextvars import ContextVar
 from typing import Any
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.search.codecs import objects
 from torchpass_hpc.search.codecs.base import Codec, made_too_late
-from torchpass_hpc.search.graph import kinds, lru_caches, process_local
+from torchpass_hpc.search.graph import lru_caches, process_local
 from torchpass_hpc.search.graph.decoder import Decoder
 from torchpass_hpc.search.graph.encoder import Encoder
 from torchpass_hpc.search.graph.naming import Unserializable

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.search.codecs import objects
 from torchpass_hpc.search.codecs.base import Codec
-from torchpass_hpc.search.graph import hooks, kinds
+from torchpass_hpc.search.graph import hooks
 from torchpass_hpc.search.graph.decoder import Decoder
 from torchpass_hpc.search.graph.encoder import Encoder
 from torchpass_hpc.search.graph.nodes import Node

@@ -18,11 +18,12 @@ from typing import Any
 import torch.distributed as dist
 
 from torchpass_hpc import guard
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.comms.groups import late_group_recipe
 from torchpass_hpc.comms.stores import STORES
 from torchpass_hpc.search.codecs import objects
 from torchpass_hpc.search.codecs.base import Codec
-from torchpass_hpc.search.graph import background, kinds
+from torchpass_hpc.search.graph import background
 from torchpass_hpc.search.graph.decoder import Decoder
 from torchpass_hpc.search.graph.encoder import Encoder
 from torchpass_hpc.search.graph.naming import Unserializable

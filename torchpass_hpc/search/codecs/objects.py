@@ -10,9 +10,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torchpass_hpc import data
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.data.torch_internals import CACHED_ITERATOR, kept_by_loader
 from torchpass_hpc.search.codecs.base import Codec
-from torchpass_hpc.search.graph import background, baseline, kinds, memory, sets
+from torchpass_hpc.search.graph import background, baseline, memory, sets
 from torchpass_hpc.search.graph.decoder import Decoder
 from torchpass_hpc.search.graph.encoder import Encoder
 from torchpass_hpc.search.graph.large_objects import WIDE

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.search import iterators
 from torchpass_hpc.search.codecs import models
-from torchpass_hpc.search.graph import baseline, hooks, kinds, process_local, sets
+from torchpass_hpc.search.graph import baseline, hooks, process_local, sets
 from torchpass_hpc.search.graph.encoder import Encoder
 from torchpass_hpc.search.graph.memory import GRADIENT
 from torchpass_hpc.search.graph.nodes import Node

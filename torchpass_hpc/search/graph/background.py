@@ -11,8 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.search.graph import kinds
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.writes import monitors
 

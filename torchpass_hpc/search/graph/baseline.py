@@ -24,7 +24,8 @@ from typing import Any
 import torch
 import xxhash
 
-from torchpass_hpc.search.graph import addresses, hashing, kinds
+from torchpass_hpc.catalog import kinds
+from torchpass_hpc.search.graph import addresses, hashing
 from torchpass_hpc.search.graph.pages import WrittenPages
 from torchpass_hpc.values import digest, rng, tensors
 

@@ -10,7 +10,8 @@ from itertools import chain, compress
 from operator import not_
 from typing import Any
 
-from torchpass_hpc.search.graph import addresses, kinds, packing
+from torchpass_hpc.catalog import kinds
+from torchpass_hpc.search.graph import addresses, packing
 from torchpass_hpc.search.graph.large_objects import WIDE
 from torchpass_hpc.search.graph.setup_objects import SetupObjects
 

@@ -9,11 +9,12 @@ import torch
 from torch.utils.data import Dataset
 
 from torchpass_hpc import refusal
+from torchpass_hpc.catalog import kinds
+from torchpass_hpc.catalog.kinds import LEAST_ADDRESS
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.search import iterators
-from torchpass_hpc.search.graph import kinds, large_objects, naming, process_local
+from torchpass_hpc.search.graph import large_objects, naming, process_local
 from torchpass_hpc.search.graph.chunks import Chunks
-from torchpass_hpc.search.graph.kinds import LEAST_ADDRESS
 from torchpass_hpc.search.graph.naming import Unserializable
 from torchpass_hpc.search.graph.nodes import HOLE, OWN, Graph, Node, Value, is_special, way_to
 from torchpass_hpc.search.graph.process_local import ProcessValue

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import xxhash
 
-from torchpass_hpc.search.graph import kinds, pages
+from torchpass_hpc.catalog import kinds
+from torchpass_hpc.search.graph import pages
 from torchpass_hpc.values import fingerprints, tensors
 
 _HASHED_BY_VALUE = {str, bytes, int, float, bool}

@@ -11,7 +11,7 @@ import torch
 from torch.nn.modules import module
 from torch.utils.hooks import RemovableHandle
 
-from torchpass_hpc.search.graph import kinds
+from torchpass_hpc.catalog import kinds
 
 LAYER_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MARKS = ("_with_kwargs", "_always_called")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchpass_hpc.search.graph import kinds
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.search.graph.decoder import Decoder
 from torchpass_hpc.search.graph.encoder import Encoder, Purpose
 from torchpass_hpc.search.graph.large_objects import LARGE_BYTES

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from torchpass_hpc import guard
-from torchpass_hpc.search.graph import kinds
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.values import tensors
 
 LEAST_BYTES = 1 << 24

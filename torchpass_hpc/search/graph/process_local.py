@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.guard.twins import own_names
-from torchpass_hpc.search.graph import kinds
 from torchpass_hpc.source.user_code import is_own_code, is_own_module
 from torchpass_hpc.stored import stored_as
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.data.torch_internals import PASS_ATTRIBUTES
-from torchpass_hpc.search.graph import kinds, lru_caches
+from torchpass_hpc.search.graph import lru_caches
 from torchpass_hpc.search.graph.nodes import Node
 from torchpass_hpc.values import tensors, trees
 

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchpass_hpc.search.graph import addresses, kinds
+from torchpass_hpc.catalog import kinds
+from torchpass_hpc.search.graph import addresses
 
 Picker = Callable[[Sequence[Any]], Sequence[Any]]
 

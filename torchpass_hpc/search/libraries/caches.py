@@ -5,10 +5,11 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
-from torchpass_hpc.search.graph import baseline, kinds, lru_caches
+from torchpass_hpc.catalog import kinds, trust
+from torchpass_hpc.search.graph import baseline, lru_caches
 from torchpass_hpc.search.graph.baseline import Baseline, Sort
 from torchpass_hpc.search.graph.setup_objects import SetupObjects
-from torchpass_hpc.search.libraries import bytecode, trust
+from torchpass_hpc.search.libraries import bytecode
 from torchpass_hpc.values import rng
 
 Entry = tuple[lru_caches.Call, Any]

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from torchpass_hpc import refusal
-from torchpass_hpc.search.graph import baseline, hashing, kinds
+from torchpass_hpc.catalog import kinds, trust
+from torchpass_hpc.search.graph import baseline, hashing
 from torchpass_hpc.search.graph.setup_objects import SetupObjects
-from torchpass_hpc.search.libraries import bytecode, trust
+from torchpass_hpc.search.libraries import bytecode
 from torchpass_hpc.source import name_usage
 from torchpass_hpc.values import rng
 

@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
-from torchpass_hpc.search.graph import addresses, baseline, kinds, process_local
+from torchpass_hpc.catalog import kinds, trust
+from torchpass_hpc.search.graph import addresses, baseline, process_local
 from torchpass_hpc.search.graph.baseline import ATTRIBUTE
 from torchpass_hpc.search.graph.nodes import MISSING, is_special
-from torchpass_hpc.search.libraries import bytecode, trust
+from torchpass_hpc.search.libraries import bytecode
 from torchpass_hpc.source import user_code
 from torchpass_hpc.values import rng
 

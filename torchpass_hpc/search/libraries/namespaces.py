@@ -4,9 +4,9 @@ import queue
 import types
 from typing import Any
 
-from torchpass_hpc.search.graph import baseline, kinds
+from torchpass_hpc.catalog import kinds, trust
+from torchpass_hpc.search.graph import baseline
 from torchpass_hpc.search.graph.nodes import MISSING, is_special
-from torchpass_hpc.search.libraries import trust
 
 Address = tuple[Any, ...]
 """Of a variable: a module's name, the keys that lead to its namespace, and its own name.

@@ -6,9 +6,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from torchpass_hpc.search.graph import baseline, kinds
+from torchpass_hpc.catalog import kinds, trust
+from torchpass_hpc.search.graph import baseline
 from torchpass_hpc.search.graph.baseline import ATTRIBUTE, Sort
-from torchpass_hpc.search.libraries import bytecode, trust
+from torchpass_hpc.search.libraries import bytecode
 from torchpass_hpc.source import name_usage
 
 Variable = tuple[tuple[Any, ...], Any, bool]

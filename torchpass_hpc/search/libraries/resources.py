@@ -8,11 +8,11 @@ import types
 import weakref
 from typing import Any
 
+from torchpass_hpc.catalog import trust
 from torchpass_hpc.search import codecs
 from torchpass_hpc.search.codecs import natives
 from torchpass_hpc.search.graph import process_local
 from torchpass_hpc.search.graph.baseline import CODE, Sort
-from torchpass_hpc.search.libraries import trust
 from torchpass_hpc.source import user_code
 from torchpass_hpc.values import digest
 

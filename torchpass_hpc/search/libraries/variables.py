@@ -19,24 +19,18 @@ from typing import Any
 import torch
 
 from torchpass_hpc import refusal
+from torchpass_hpc.catalog import kinds, trust
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.search import undo
 from torchpass_hpc.search.codecs.base import Unsaved
 from torchpass_hpc.search.codecs.code import global_generator_name
 from torchpass_hpc.search.codecs.variables import Roots
 from torchpass_hpc.search.environment import Environment
-from torchpass_hpc.search.graph import baseline, kinds, process_local
+from torchpass_hpc.search.graph import baseline, process_local
 from torchpass_hpc.search.graph.baseline import ATTRIBUTE, CODE, Baseline, Sort
 from torchpass_hpc.search.graph.nodes import MISSING
 from torchpass_hpc.search.graph.setup_objects import SetupObjects
-from torchpass_hpc.search.libraries import (
-    bytecode,
-    late_imports,
-    monkey_patches,
-    registries,
-    resources,
-    trust,
-)
+from torchpass_hpc.search.libraries import bytecode, late_imports, monkey_patches, registries, resources
 from torchpass_hpc.search.libraries.caches import LibraryCaches
 from torchpass_hpc.search.libraries.counters import UnsavedCounters
 from torchpass_hpc.search.libraries.namespaces import (

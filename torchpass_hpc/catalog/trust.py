@@ -9,7 +9,7 @@ from collections import OrderedDict, defaultdict
 from contextlib import suppress
 from typing import Any
 
-from torchpass_hpc.search.graph import kinds
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.source import user_code
 
 _HOLDERS = (object, dict, list, tuple, OrderedDict, defaultdict, types.SimpleNamespace)
