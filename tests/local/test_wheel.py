@@ -80,9 +80,8 @@ def test_it_holds_both_packages_and_nothing_else(wheel):
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
     modules = {str(path.relative_to(top.parent)) for top in PACKAGES for path in top.rglob("*.py")}
     assert "torchpass_launcher/forkserver/startup/sitecustomize.py" in held
-    native = {
-        str(path.relative_to(ROOT)) for path in (guard_library.path(), *ROOT.glob("torchpass_hpc/**/*.[ch]"))
-    }
+    libraries = map(guard_library.path, guard_library.LIBRARIES)
+    native = {str(path.relative_to(ROOT)) for path in (*libraries, *ROOT.glob("torchpass_hpc/**/*.[ch]"))}
     assert held == modules | native | {"torchpass_hpc/py.typed", "torchpass_launcher/py.typed"}
 
 

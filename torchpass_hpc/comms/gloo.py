@@ -12,12 +12,14 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 Backend = Any
 
 _WATCHED = re.compile(r"^tfd:\s*(\d+)", re.MULTILINE)
+_IDLE_WITHIN = timedelta(seconds=5)
 
 _listeners: set[str] = set()
 
@@ -68,6 +70,23 @@ def shut_down_sockets() -> None:
                 watched = [int(each) for each in _WATCHED.findall(info.read())]
                 if any(targets.get(each) in _listeners for each in watched):
                     _shut_down_each(watched)
+
+
+def wait_until_idle() -> None:
+    """Once the sockets are shut down. An operation that nobody waits for may still write to its tensors.
+
+    A barrier waits for the operations before it, but only until one fails. So each thread takes a barrier.
+    """
+    for group in list(c10d._world.pg_map):
+        with suppress(RuntimeError):  # It has no backend for the CPU.
+            if isinstance(backend := group._get_backend(torch.device("cpu")), dist.ProcessGroupGloo):
+                _pass_barriers(backend)
+
+
+def _pass_barriers(backend: Backend) -> None:
+    for _ in range(backend.options._threads):
+        with suppress(RuntimeError):
+            backend.barrier(dist.BarrierOptions()).wait(_IDLE_WITHIN)
 
 
 def _shut_down_each(descriptors: list[int]) -> None:

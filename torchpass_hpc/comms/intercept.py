@@ -60,10 +60,10 @@ _forbidding: list[int] = []
 _library: torch.library.Library | None = None
 
 
-def push(handler: Handler, is_last_resort: bool = False) -> None:
+def push(handler: Handler) -> None:
     """The latest handler alone gets the calls."""
     global _library
-    _handlers.insert(0 if is_last_resort else len(_handlers), handler)
+    _handlers.append(handler)
     if _library is None:
         _library = torch.library.Library("c10d", "IMPL")
         for name in OPERATIONS:

@@ -1,4 +1,7 @@
-"""Builds and finds the write guard's C library. The package's build loads this file by itself."""
+"""Builds and finds the C libraries: the write guard's, and a small one for gloo's waits.
+
+The package's build loads this file by itself.
+"""
 
 import hashlib
 import os
@@ -10,27 +13,32 @@ from pathlib import Path
 VARIABLE = "TORCHPASS_GUARD"
 """Leads a worker's children to the memory that they share with it."""
 
-_SOURCES = Path(__file__).resolve().parents[1] / "guard" / "native"
+LIBRARIES = {"guard": "", "comms": "-fexceptions -pthread"}
+"""By the package that has the source, with further options."""
+
+_PACKAGES = Path(__file__).resolve().parents[1]
 _OPTIONS = (
     "-O2 -shared -fPIC -fvisibility=hidden -U_FORTIFY_SOURCE -fno-delete-null-pointer-checks "
     "-Wl,-Bsymbolic -Wl,--no-as-needed -l:libdl.so.2"
 )
 
 
-def path() -> Path:
+def path(package: str = "guard") -> Path:
     """Named after its source, so that a checkout never runs a stale one."""
-    text = b"".join(each.read_bytes() for each in sorted(_SOURCES.glob("*.[ch]")))
-    return _SOURCES / f"guard-{platform.machine()}-{hashlib.sha256(text).hexdigest()[:12]}.so"
+    sources = _PACKAGES / package / "native"
+    text = b"".join(each.read_bytes() for each in sorted(sources.glob("*.[ch]")))
+    return sources / f"{package}-{platform.machine()}-{hashlib.sha256(text).hexdigest()[:12]}.so"
 
 
-def build() -> Path | None:
+def build(package: str = "guard") -> Path | None:
     """None where it is not there and cannot be made."""
-    if (library := path()).exists():
+    if (library := path(package)).exists():
         return library
     partial = library.with_name(f"{os.urandom(8).hex()}.partial")
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *map(str, sorted(_SOURCES.glob("*.c")))]
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *map(str, sorted(library.parent.glob("*.c")))]
+    command += [*_OPTIONS.split(), *LIBRARIES[package].split()]
     try:
-        subprocess.run([*command, *_OPTIONS.split(), "-o", partial], check=True, capture_output=True)
+        subprocess.run([*command, "-o", partial], check=True, capture_output=True)
         partial.chmod(0o755)
         partial.replace(library)
     except (OSError, subprocess.CalledProcessError):

@@ -13,9 +13,8 @@ import torch
 from torch.distributed import DistBackendError
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torchpass_hpc.comms import devices, errors, gloo, intercept, nccl
+from torchpass_hpc.comms import devices, errors, gloo, interruptible, nccl
 from torchpass_hpc.comms.errors import ABANDONED
-from torchpass_hpc.comms.interruptible import InterruptibleCollectives
 from torchpass_hpc.comms.stores import STORES
 from torchpass_hpc.data.torch_internals import watch_workers
 from torchpass_hpc.guard import open_files
@@ -28,6 +27,10 @@ from torchpass_hpc.worker.protection import Protection
 _POLL_INTERVAL = 1.0
 _TIME_TO_PARK = 2.0
 _TIME_BETWEEN_STEPS = 10.0
+_UNINTERRUPTIBLE = (
+    "a failure in the middle of a message may cost its peers their processes too: "
+    "torchpass was installed without a C compiler, or does not know this torch's gloo"
+)
 
 
 class CommAborter:
@@ -43,7 +46,6 @@ class CommAborter:
         protection: Protection,
         communicators: Callable[[], list[nccl.Backend]],
     ) -> None:
-        self._interruptible = InterruptibleCollectives()
         self.uses_nccl = False
         self._backward_passes = BackwardPasses()
         self._connection = connection
@@ -82,9 +84,10 @@ class CommAborter:
         if self.uses_nccl:
             self._devices = devices.in_use()
         elif self._connection.welcome.snapshot_every and not self._protection.obstacle:
-            intercept.push(self._interruptible, is_last_resort=True)
+            if not interruptible.install():
+                self._connection.send(m.Notice(_UNINTERRUPTIBLE))
             # The recovery waits for this rank, which need not finish a pass that it is to repeat.
-            self._backward_passes.call_during(self._interruptible.raise_if_given_up)
+            self._backward_passes.call_during(interruptible.raise_if_given_up)
 
     def obey(self, order: m.Abort) -> None:
         """The mailbox hears first, so that an aborted collective's output cannot pass for a result."""
@@ -99,12 +102,11 @@ class CommAborter:
     def end_step(self) -> None:
         self._in_step.clear()
 
-    def tidy(self) -> None:
-        self._interruptible.tidy()
-
     def wait_until_free(self) -> None:
         self._in_step.set()
         self._is_free.wait()
+        if not self.uses_nccl:
+            gloo.wait_until_idle()
         self._in_step.clear()
 
     def is_step_aborted(self) -> bool:
@@ -119,9 +121,9 @@ class CommAborter:
         """All ranks, outgoing ones too, do this as a move commits. False if they will not end."""
         return self._end_communicators(nccl.shut_down) or self._end_communicators(nccl.abort)
 
-    def resume(self, old_backends: list[nccl.Backend]) -> None:
+    def resume(self) -> None:
         self._has_ended = False
-        self._interruptible.resume(old_backends)
+        interruptible.resume()
 
     def _die_with_loader(self, cause: str) -> None:
         """The batches that its worker owed are lost. A new process finds them again from the snapshot."""
@@ -135,7 +137,7 @@ class CommAborter:
 
     def _free(self, order: m.Abort, is_free: threading.Event) -> None:
         with self._one_at_a_time:
-            self._interruptible.give_up()
+            interruptible.give_up()
             if self.uses_nccl and (self._protection.obstacle or not self._may_abort):
                 is_free.set()
                 time.sleep(_TIME_TO_PARK)

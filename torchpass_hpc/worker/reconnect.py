@@ -43,7 +43,7 @@ class Reconnection:
         if not self._aborter.shut_down_communicators():
             raise DistBackendError("NCCL communicators will neither shut down nor abort")
         replaced = self._groups.switch(self._generation, self._late())
-        self._aborter.resume(replaced)
+        self._aborter.resume()
         self.inherited = None
         self.discard()
         # Closing a backend joins its threads, which need not delay the next step.

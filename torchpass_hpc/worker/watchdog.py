@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 
-from torchpass_hpc.comms import stores
+from torchpass_hpc.comms import interruptible, stores
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.connection import AgentConnection
 from torchpass_hpc.worker.mailbox import Mailbox
@@ -73,6 +73,8 @@ class HangWatchdog:
     def is_inside_torch(self) -> bool:
         frame = sys._current_frames().get(self._script)
         module: str = frame.f_globals.get("__name__", "") if frame else ""
+        if frame and "wait" in frame.f_code.co_names and interruptible.is_waiting():
+            return True  # A handle's `wait` has no frame of its own.
         # Scripts wait on a store for as long as they like, since that is no collective.
         return module.startswith(_WAITING_MODULES) and module != stores.__name__
 

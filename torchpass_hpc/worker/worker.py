@@ -160,7 +160,6 @@ class Worker:
     ) -> tuple[m.SnapshotId, bool, m.StopAt | None]:
         """The boundary's mark, whether it is safe, and the order to stop there if there is one."""
         self.watchdog.note_iteration()
-        self.aborter.tidy()
         self.checkpoints.tidy()
         self._warm_up.at_boundary()
         ends_step = self.state.is_safe()

@@ -30,6 +30,7 @@ def launch(command: CommandLine, env: Mapping[str, str], theirs: socket.socket) 
         server_env["PYTHONHASHSEED"] = str(1 + int(env["TORCHPASS_SEED"]) % _LARGEST_HASH_SEED)
     if "TORCHPASS_SETUP_DIR" in env and (library := _loadable_guard()):
         server_env["LD_PRELOAD"] = ":".join([library, *filter(None, [env.get("LD_PRELOAD")])])
+    guard_library.build("comms")  # A worker only loads it.
     # The mask is inherited, and protects the server until it can ignore these signals.
     with signals_blocked(JOB_SIGNALS):
         return subprocess.Popen(

@@ -44,7 +44,10 @@ FENCED = {
     "writes/dcp.py": "torch/distributed/checkpoint/*.py",
 }
 """Each with the files that hold its names."""
-NATIVE = (torch._C, torch.UntypedStorage, torch.distributed.ProcessGroup, torch._C._distributed_c10d)
+NATIVE = (
+    *(torch._C, torch.UntypedStorage, torch.distributed.ProcessGroup, torch._C._distributed_c10d),
+    torch.distributed.ProcessGroupGloo._Options,
+)
 """Their stubs lack some names."""
 
 OF_OTHER_RELEASES = {"_reconfigure"}
@@ -60,7 +63,7 @@ NOT_TORCHS = set(
     _normal_accessor _popen _queue _register_atexit _replace _shutdown _shutdown_thread _success _target
     _value _value_ _name _objects
     _content _generator _indexes _indices _key _mmap _parent _rand _reconstruct
-    _Cache _Fetcher _Operation _gathered_memory _is_read_only _iterator_ _ns _track _torchpass
+    _Cache _Fetcher _gathered_memory _is_read_only _iterator_ _ns _track _torchpass
     _ZN4c10d12ProcessGroup17release_resourcesEv
     """.split()  # noqa: SIM905
 )

@@ -1,51 +1,75 @@
-"""A gloo operation whose message is cut in the middle never ends, and the script can still walk away."""
+"""A gloo operation whose message is cut in the middle never ends by itself, and is made to."""
 
 import subprocess
 import sys
 
 from support.local_job import clean_environment
+from torchpass_hpc.wire import guard_library
 
 # Both ranks are threads of one process, which cuts their connection once a message has begun to arrive.
 SCRIPT = """
-import os, threading
+import threading
 from datetime import timedelta
 import torch, torch.distributed as dist
-from torchpass_hpc.comms import gloo, intercept
-from torchpass_hpc.comms.interruptible import InterruptibleCollectives
+from torchpass_hpc.comms import gloo, interruptible
 
-def connect(rank):
-    backends[rank] = gloo.connect(store, "link", [0, 1], rank, timedelta(hours=1))
+def connect():
+    def as_rank(rank):
+        backends[rank] = gloo.connect(store, "link", [0, 1], rank, timedelta(hours=1))
 
-def cut_short(issue, wait):
-    peer = threading.Thread(target=connect, args=(1,))
-    peer.start(), connect(0), peer.join()
+    store, backends = dist.HashStore(), [None, None]
+    peer = threading.Thread(target=as_rank, args=(1,))
+    peer.start(), as_rank(0), peer.join()
+    return backends
+
+def cut_short(issue):
+    backends = connect()
     messages = [torch.full((256 << 20,), rank, dtype=torch.uint8) for rank in (0, 1)]
-    abandoning = InterruptibleCollectives()
-    call = intercept.Call("recv_", {"tensors": messages[:1]}, lambda: issue(backends[0], messages[0]))
-    works = [abandoning(call), issue(backends[1], messages[1])]
+    works = list(map(issue, backends, messages))
     while not messages[0][0]:
         pass
     gloo.shut_down_sockets()
-    threading.Thread(target=abandoning.give_up).start()
+    assert not messages[0][-1]
+    return backends, works
+
+def give_up_once_waiting():
+    while not interruptible.is_waiting():
+        pass
+    interruptible.give_up()
+
+def fails(wait):
     try:
-        wait(works[0])
-    except RuntimeError as error:
-        print("abandoned" in str(error), bool(messages[0][-1]), flush=True)
-    kept.append((works, dict(backends)))
+        wait()
+    except RuntimeError:
+        return True
 
 def send_or_receive(own, data):
     return (own.send if own.rank() else own.recv)([data], 1 - own.rank(), 0)
 
-backends, kept = {}, []
-store = dist.HashStore()
-cut_short(send_or_receive, lambda work: work.wait())
-store = dist.HashStore()
-cut_short(lambda own, data: own.broadcast(data, 1), lambda work: work.get_future().wait())
-os._exit(0)
+assert interruptible.install()
+backends, works = cut_short(send_or_receive)
+threading.Thread(target=give_up_once_waiting).start()
+assert fails(works[0].wait), "a wait that is under way"
+assert fails(works[1].wait), "one that begins later"
+interruptible.resume()
+
+backends, works = cut_short(lambda own, data: own.broadcast(data, 1))
+give_up_once_waiting()
+for backend, work in zip(backends, works):
+    gloo._pass_barriers(backend)
+    assert work.is_completed() and fails(work.get_future().wait)
+assert not interruptible.is_waiting()
+interruptible.resume()
+
+backends, values = connect(), [torch.ones(1 << 20), torch.ones(1 << 20)]
+for work in [backend.allreduce([value]) for backend, value in zip(backends, values)]:
+    work.wait()
+print(values[0].unique().item())
 """
 
 
-def test_a_wait_and_a_future_end_with_an_error(tmp_path):
+def test_it_fails_and_new_backends_work(tmp_path):
+    assert guard_library.build("comms")
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT],
         env=clean_environment(tmp_path),
@@ -53,4 +77,4 @@ def test_a_wait_and_a_future_end_with_an_error(tmp_path):
         text=True,
         timeout=120,
     )
-    assert done.stdout == "True False\n" * 2, done.stderr
+    assert (done.stdout, done.returncode) == ("2.0\n", 0), done.stderr
