@@ -1,5 +1,7 @@
 """Under DDP and HSDP a failure redoes no finished step, unless the survivors' weights are in doubt."""
 
+import re
+
 import pytest
 
 from support.agents import lose_while_held
@@ -108,6 +110,25 @@ def test_a_moved_rank_donates_to_one_that_has_stayed(replicated, reference):
     assert job.migrate("n2").returncode == 0
     assert recoveries(job) == [("live_swap", 10, 0, 1)] and len(job.events("move_finished")) == 1
     assert_exact(job, reference, "", 0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("features", ["wide", "wide hsdp transparent"])
+def test_a_survivor_reads_its_weights_only_if_they_have_changed(replicated, reference, features):
+    nproc = 2 if "hsdp" in features else 1
+    job = replicated(features, "1:5:forward:SIGKILL 1:8:optimizer:SIGKILL", nproc=nproc)
+    assert recoveries(job) == [("live_swap", 5, 0, 2 * nproc - 1), ("live_swap", 5, 4, 0)]
+    intact, changed = map(int, re.findall(r"rank 0 has read (\d+) bytes", job.stdout))
+    layer = 4 * 1024**2 // nproc
+    assert intact < layer and changed > 6 * layer
+    assert_exact(job, reference, features, 4)
+
+
+@pytest.mark.long
+def test_the_earlier_full_snapshot_serves_if_the_donated_one_is_lost(replicated, reference):
+    job = replicated("loses_donated", "1:5:forward:SIGKILL 0:8:optimizer:SIGKILL", nodes=1, nproc=2, spares=0)
+    assert recoveries(job) == [("live_swap", 5, 0, 1), ("warm_restart", 1, 8, 0)]
+    assert_exact(job, reference, "", 8)
 
 
 @pytest.mark.long

@@ -15,7 +15,7 @@ import torchpass_hpc as tp
 from torchpass_hpc.worker.worker import Worker
 
 EPOCHS, STEPS = (2, 8) if "epochs" in FEATURES else (1, 40 if "fulls" in FEATURES else 16)
-WIDTH = 32
+WIDTH = 1024 if "wide" in FEATURES else 32
 ODD_STEP = 10
 """Later than the steps after a live swap in which replicas must stay equal."""
 
@@ -26,6 +26,8 @@ def arrange():
         worker.snapshotter.rounds._offer = lambda plan: None
     if worker and "measured" not in FEATURES:
         worker.small.note_cost = lambda seconds: None
+    if worker and "wide" in FEATURES:
+        worker.recover = note_bytes_read(worker.recover)
 
 
 def wait_for_decision():
@@ -49,6 +51,22 @@ def edit_later_layer(*_):
         net[3].weight.grad.to_local()[7, 7] += 1
 
 
+def bytes_read():
+    with open("/proc/thread-self/io") as counts:
+        return int(counts.readline().split()[1])
+
+
+def note_bytes_read(recover):
+    def counted(*args):
+        before, mark = bytes_read(), recover(*args)
+        print(
+            f"rank {RANK} has read {bytes_read() - before} bytes to go on from step {mark.step}", flush=True
+        )
+        return mark
+
+    return counted
+
+
 def train(step):
     global current_step
     current_step = step
@@ -57,6 +75,8 @@ def train(step):
     if "passing_obstacle" in FEATURES:
         global profile
         profile = cProfile.Profile() if step == ODD_STEP else None
+    if step == 7 and "loses_donated" in FEATURES and Worker.current:
+        Worker.current.snapshotter.rounds.give_up((0, 5))
     if step == 3:
         wait_for_decision()
     if "late_zero" in FEATURES:

@@ -54,6 +54,7 @@ def build(seed):
     own = random.Random(f"restarts {seed}")
     policy = own.choice(("auto", "auto", "always", "never"))
     shape = dataclasses.replace(shape, cold_restart=policy, resumes=own.random() < 0.5)
+    shape = dataclasses.replace(shape, shards=shape.replicas and shape.nproc > 1 and own.random() < 0.5)
     world = World(shape, dice)
     faults = Faults(world)
 

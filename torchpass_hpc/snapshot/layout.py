@@ -70,14 +70,18 @@ class LiveTensors:
         role = self.roles.get((tensor.data_ptr(), tensor.nbytes))
         return role[2] if role else None
 
-    def take(self, name: str | None, layout: tuple[object, ...]) -> torch.Tensor | None:
-        """To be overwritten, if it has that layout. Once only, since two names may share memory by now."""
+    def find(self, name: str | None, layout: tuple[object, ...]) -> torch.Tensor | None:
+        """If it has that layout."""
         tensor = self._by_name.get(name or "")
         if tensor is None or (tensor.dtype, tensor.shape, tensor.stride(), str(tensor.device)) != layout:
             return None
-        if not self.roles.pop((tensor.data_ptr(), tensor.nbytes), None):
-            return None
         return tensor if type(tensor) is torch.Tensor and not tensor.requires_grad else tensor.detach()
+
+    def take(self, name: str | None, layout: tuple[object, ...]) -> torch.Tensor | None:
+        """To be overwritten. Once only, since two names may share memory by now."""
+        tensor = self.find(name, layout)
+        is_free = tensor is not None and self.roles.pop((tensor.data_ptr(), tensor.nbytes), None)
+        return tensor if is_free else None
 
     def _add(self, name: str, tensor: torch.Tensor, kind: str, replicas: Replicas | None) -> None:
         if type(tensor) not in _STOCK and dtensor.is_dtensor(tensor):

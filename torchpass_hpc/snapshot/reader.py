@@ -3,7 +3,8 @@
 import io
 import os
 import pickle
-from collections.abc import Sequence
+from array import array
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -12,11 +13,13 @@ import xxhash
 
 from torchpass_hpc import stored
 from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.snapshot.layout import LiveTensors
+from torchpass_hpc.snapshot.layout import LiveTensors, ReplicaSlice, key_of
 from torchpass_hpc.snapshot.staging import Span
 from torchpass_hpc.snapshot.writer import CACHED_BYTES, Section, stored_tensor
-from torchpass_hpc.values import known_sums, tensors
-from torchpass_hpc.wire.archive_header import HEADER, is_readable
+from torchpass_hpc.values import fingerprints, known_sums, tensors
+from torchpass_hpc.wire.archive_header import HEADER, is_readable, read_needs, slice_of
+
+_FIRST_ELEMENTS = 1024
 
 
 class SnapshotReader:
@@ -31,7 +34,7 @@ class SnapshotReader:
         self._sections = msgspec.msgpack.decode(self._read(offset, size), type=dict[str, Section])
         self._tables: dict[Span, list[tuple[Any, ...]]] = {}
         self._sums: dict[tuple[int, int], int] = {}
-        """Of the tensors that have been read, by their places."""
+        """Of the tensors that have been read or found intact, by their places."""
 
     def names(self) -> list[str]:
         return list(self._sections)
@@ -45,7 +48,7 @@ class SnapshotReader:
         arrays = [self._read(*span) for span in section.arrays]
         unpickler = _Unpickler(io.BytesIO(self._read(*section.skeleton)), buffers=arrays)
         unpickler.reader, unpickler.live_tensors, unpickler.loaded = self, live_tensors or LiveTensors(), {}
-        unpickler.section = section
+        unpickler.section, unpickler.compared = section, set()
         return unpickler.load()
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -69,26 +72,49 @@ class SnapshotReader:
         """Whether it holds that tensor already, as when the search follows the registered parts."""
         return known_sums.get(home) == self._sums.get((buffer, offset), -1)
 
-    def read_tensor(self, target: torch.Tensor, offset: int, buffer: int) -> int | None:
-        """Returns its sum, if a restore has use for that."""
-        memory = tensors.memory(target)
-        if not known_sums.can_keep(target):
+    def begins_like(self, home: torch.Tensor, offset: int, buffer: int) -> bool:
+        first = tensors.to_bytes(home.flatten()[:_FIRST_ELEMENTS].cpu())
+        return first == self._read(offset, len(first), buffer)
+
+    def note_if_intact(self, homes: Mapping[int, torch.Tensor], buffer: int) -> None:
+        """`homes` are all of a slice's, by their offsets. If they still have its key, none need be read."""
+        key = read_needs(self._descriptors[0])[buffer - 1]
+        extents = array("q", (offset + home.nbytes for offset, home in homes.items()))
+        replica_slice = ReplicaSlice(slice_of(key), is_mine=False, is_elsewhere=False, extents=extents)
+        if key_of(replica_slice, fingerprints.sample(homes.values()).cpu()) == key:
+            for offset, home in homes.items():
+                if known_sums.can_keep(home):
+                    self._note(home, offset, buffer, known_sums.compute(home))
+
+    def read_tensor(self, target: torch.Tensor, offset: int, buffer: int) -> None:
+        """Notes its sum, if a restore has use for that."""
+        on_host = target if target.is_cpu else torch.empty_like(target, device="cpu")
+        memory, checksum = tensors.memory(on_host), None
+        if target.is_cpu and known_sums.can_keep(target):
+            running = xxhash.xxh3_64()
+            for start in range(0, len(memory), CACHED_BYTES):
+                self.read_into(chunk := memory[start : start + CACHED_BYTES], offset + start, buffer)
+                running.update(chunk)
+            checksum = running.intdigest()
+        else:
             self.read_into(memory, offset, buffer)
-            return None
-        checksum = xxhash.xxh3_64()
-        for start in range(0, len(memory), CACHED_BYTES):
-            self.read_into(chunk := memory[start : start + CACHED_BYTES], offset + start, buffer)
-            checksum.update(chunk)
-        self._sums[buffer, offset] = checksum.intdigest()
-        return checksum.intdigest()
+        if not target.is_cpu:
+            target.copy_(on_host)
+            checksum = known_sums.compute(target) if known_sums.can_keep(target) else None
+        self._note(target, offset, buffer, checksum)
 
     def close(self) -> None:
         for descriptor in self._descriptors:
             os.close(descriptor)
 
-    def _read(self, offset: int, size: int) -> bytearray:
+    def _note(self, tensor: torch.Tensor, offset: int, buffer: int, checksum: int | None) -> None:
+        known_sums.note(tensor, checksum)
+        if checksum is not None:
+            self._sums[buffer, offset] = checksum
+
+    def _read(self, offset: int, size: int, buffer: int = 0) -> bytearray:
         data = bytearray(size)
-        self.read_into(memoryview(data), offset)
+        self.read_into(memoryview(data), offset, buffer)
         return data
 
 
@@ -97,6 +123,8 @@ class _Unpickler(stored.Unpickler):
     section: Section
     live_tensors: LiveTensors
     loaded: dict[int, torch.Tensor]
+    compared: set[int]
+    """The slices that have been compared with the live tensors."""
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -109,14 +137,31 @@ class _Unpickler(stored.Unpickler):
         if number not in self.loaded:
             home = self.live_tensors.take(name, (dtype, shape, strides, device))
             offset += 0 if buffer else self.section.start
-            if home is not None and self.reader.is_in(home, offset, buffer):
-                tensor = home
-            elif home is not None and home.is_cpu:
-                known_sums.note(tensor := home, self.reader.read_tensor(home, offset, buffer))
-            else:
-                on_host = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-                checksum = self.reader.read_tensor(on_host, offset, buffer)
-                tensor = on_host.to(device) if home is None else home.copy_(on_host)
-                known_sums.note(tensor, checksum)
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device) if home is None else home
+            if home is None or not self._is_in(home, offset, buffer):
+                self.reader.read_tensor(tensor, offset, buffer)
             self.loaded[number] = tensor.requires_grad_(tracked)
         return self.loaded[number]
+
+    def _is_in(self, home: torch.Tensor, offset: int, buffer: int) -> bool:
+        """A survivor's replicated tensors may be as the snapshot has found them."""
+        reader = self.reader
+        if reader.is_in(home, offset, buffer):
+            return True
+        is_open = buffer and buffer not in self.compared and known_sums.can_keep(home)
+        if is_open and reader.begins_like(home, offset, buffer):
+            self.compared.add(buffer)
+            if homes := self._homes_of(buffer):
+                reader.note_if_intact(homes, buffer)
+        return reader.is_in(home, offset, buffer)
+
+    def _homes_of(self, wanted: int) -> dict[int, torch.Tensor]:
+        """Of one slice's tensors, by their offsets. Empty unless each has one."""
+        assert self.section.table
+        homes = {}
+        for _, _, buffer, offset, *layout, name in self.reader.table(self.section.table):
+            if buffer == wanted:
+                if (home := self.live_tensors.find(name, tuple(layout))) is None:
+                    return {}
+                homes[offset] = home
+        return homes

@@ -65,7 +65,7 @@ def _quick_checksum(leaf: Any) -> str:
     if not isinstance(leaf, torch.Tensor):
         return checksum(leaf)
     if (found := known_sums.get(leaf)) is None:
-        known_sums.note(leaf, found := tensors.checksum(leaf))
+        known_sums.note(leaf, found := known_sums.compute(leaf))
     return f"{leaf.dtype}{tuple(leaf.shape)}{found}"
 
 

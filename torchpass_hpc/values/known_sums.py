@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from torchpass_hpc.values import tensors
+from torchpass_hpc.values import fingerprints, tensors
 from torchpass_hpc.values.torch_internals import storage_id
 
 LEAST_BYTES = 1 << 18
@@ -46,6 +46,13 @@ def remembering() -> Iterator[None]:
         if is_outermost:
             forget()
             _thread = None
+
+
+def compute(tensor: torch.Tensor) -> int:
+    """A large tensor does not leave its GPU for this."""
+    if tensor.is_cpu or tensor.nbytes < LEAST_BYTES:
+        return tensors.checksum(tensor)
+    return tensors.checksum(fingerprints.sample([tensors.dense(tensor).contiguous()]))
 
 
 def can_keep(tensor: torch.Tensor) -> bool:

@@ -327,7 +327,7 @@ class Commit(Order, frozen=True):
     is_member: bool = True
     """False for a node that has no ranks in it."""
     keep: Boundary | None = None
-    """Except this one. After a move it serves until the new nodes' snapshots have been copied."""
+    """Except this earlier one. It serves until the snapshot at `boundary` has been backed up."""
     takes_small: bool | None = None
     """As in `PlanSnapshot`."""
 

@@ -39,7 +39,8 @@ class SnapshotRounds:
         self._lock = threading.RLock()
         self._clock = clock
         self._meter = CostMeter(clock)
-        self._held: dict[m.Boundary, m.SnapshotId] = {}
+        self._held: dict[m.Boundary, m.SnapshotId | None] = {}
+        """None for one that the rank's previous process has taken. This one says when it may go."""
         self._replicated: set[m.Boundary] = set()
         self._sending: m.Boundary | None = None
         self._plan: m.PlanSnapshot | None = None
@@ -103,6 +104,8 @@ class SnapshotRounds:
                     self._held = {at: each for at, each in self._held.items() if at in (boundary, self.keep)}
                     self._replicated &= self._held.keys() - {boundary}
                     self._sending = boundary
+                    if order.keep:
+                        self._held.setdefault(order.keep, None)
             self._answer()
 
     def is_due_at(self, boundary: m.Boundary) -> bool:
@@ -196,7 +199,7 @@ class SnapshotRounds:
             return
         meter = self._meter
         if self._to_report:
-            held = tuple(self._held[each] for each in sorted(self._replicated & self._held.keys()))
+            held = tuple(filter(None, map(self._held.get, sorted(self._replicated))))
             costs = (meter.stall, meter.delay, meter.step_seconds)
             self._send(m.SnapshotDone(self._to_report, held, *costs, self.fingerprints))
             self._to_report = None

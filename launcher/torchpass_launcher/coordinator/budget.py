@@ -58,6 +58,14 @@ def interrupt(job: Job) -> m.Boundary | None:
     return job.budget.complete.boundary if job.budget.complete else None
 
 
+def begin_generation(job: Job, boundary: m.Boundary | None, is_move: bool) -> m.Boundary | None:
+    """Returns the earlier snapshot that must serve until the one at `boundary` has been backed up."""
+    earlier = interrupt(job)
+    if not is_move:  # Some of its copies may be gone, so the next move waits for a new one.
+        job.budget.complete = None
+    return earlier if earlier and boundary and earlier < boundary else None
+
+
 def take_offer(job: Job, node: Node, offer: m.SnapshotOffer) -> None:
     if offers := _collect(job, node, offer, job.budget.offers):
         job.budget.is_planned, job.budget.is_ordered = False, True

@@ -94,6 +94,9 @@ class Inventory:
             trusted = (each for each in trusted if paused_at and each.boundary == paused_at.boundary)
         return next(trusted, None)
 
+    def oldest(self) -> m.SnapshotId | None:
+        return self._marks[oldest] if (oldest := min(self._complete(), default=None)) else None
+
     def is_whole_with(self, boundary: m.Boundary, donors: Iterable[int]) -> bool:
         """Whether the job could go on from that boundary, once those ranks have donated their slices."""
         job, pieces = self._job, self._pieces_at(boundary)
@@ -127,8 +130,8 @@ class Inventory:
             return "the script is not protected"
         if not self._marks:
             return "the script has not come to a step of torchpass_hpc's"
-        if oldest := min(self._complete(), default=None):
-            return f"{self._job.doubt(oldest)}, and no snapshot is known to be from before that"
+        if oldest := self.oldest():
+            return f"{self._job.doubt(oldest.boundary)}, and no snapshot is known to be from before that"
         boundary = min(sorted(self._marks, reverse=True), key=lambda each: len(self.lacking(each)))
         lost, at_step = self.lacking(boundary), self._pieces_at(boundary)
         if missing := [rank for rank in lost if rank not in at_step.ranks]:

@@ -178,6 +178,8 @@ class Recovery:
         """What the nodes hold, with a small snapshot made whole if that can be done."""
         job, holdings = self._job, {name: reply.holdings for name, reply in halted.items()}
         inventory, parked = Inventory(job, holdings), self._survivors(halted, root_causes)
+        if job.first.has_budget and not job.budget.complete:  # The next generation is to keep one.
+            job.budget.complete = inventory.oldest()
         if not (donation.is_trusted(job, faults) and (chosen := donation.choose(inventory, parked))):
             return inventory
         self._donated, halt_number = chosen, next(iter(halted.values())).attempt

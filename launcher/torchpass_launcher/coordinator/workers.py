@@ -181,8 +181,7 @@ def commit(attempt: Attempt, boundary: m.Boundary | None, is_move: bool = False)
     job.unfinished = {node.name for node in job.training()}
     job.snapshots.paused_at = None
     job.loop_ends.clear()
-    keep = budget.interrupt(job) if is_move else None
-    job.budget.round, job.budget.complete = None, job.budget.complete if is_move else None
+    keep = budget.begin_generation(job, boundary, is_move)
     backup_peers.assign(job)
     for is_member in (True, False):
         nodes = (node for node in job.present() if is_member == (node.slot is not None))

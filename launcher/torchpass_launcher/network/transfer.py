@@ -241,20 +241,16 @@ async def fetch(
 
     # Emptied at the end: a failed stream's traceback can be in a cycle, which must not keep the piece.
     filling: list[SharedBuffer] = []
-    streams: list[asyncio.Task[None]] = []
     try:
         first, size = await ask()
         piece = reused or SharedBuffer(shared_memory.create(), size)
         piece.size = size
         filling.append(piece)
         count = max(1, min(most_streams, _MOST_STREAMS, size // _WORTH_A_STREAM))
-        streams = [asyncio.create_task(stream(number, count)) for number in range(count)]
-        await asyncio.gather(*streams)
+        await _all_of([stream(number, count) for number in range(count)])
         return piece, first.local_host
     finally:
         filling.clear()
-        while streams:
-            streams.pop().cancel()
         for connection in connections:
             connection.hang_up()
             connection.close()

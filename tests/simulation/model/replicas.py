@@ -68,7 +68,7 @@ class NodeReplicas:
         self._awaited.remove(worker.rank)
         if not self._supervisor.takes_refusal():
             self._slices |= dict.fromkeys(keys, worker.weights.bits)
-            self._fingerprints.append({"weights": {str(worker.weights.bits): [worker.rank]}})
+            self._fingerprints.append({str(worker.weights.shard): {str(worker.weights.bits): [worker.rank]}})
         self._answer()
 
     def _answer(self):

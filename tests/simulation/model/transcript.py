@@ -71,6 +71,8 @@ def _details(order):
             return f"by {order.addresses[0].host if order.addresses else 'nobody'}"
         case m.Commit(is_member=False):
             return "without ranks"
+        case m.Commit(boundary=(0, step), keep=(0, earlier)):
+            return f"step {step}, keeping step {earlier}"
         case m.Commit(boundary=(0, step)) | m.Restore(boundary=(0, step)) | m.StopAt(boundary=(0, step)):
             return f"step {step}"
         case m.Pin():

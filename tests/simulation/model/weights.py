@@ -5,6 +5,7 @@ class Weights:
     def __init__(self, shape, rank):
         self.bits = None
         self.is_on = None
+        self.shard = rank // shape.nproc if shape.shards else 0
         self._rank = rank
         self._written_in = shape.write[1] if shape.write[:1] == (rank,) else None
         """The step in which the script changes them on this rank alone, before its collective."""
@@ -20,7 +21,7 @@ class Weights:
     def name(self, step):
         """For a small snapshot, if one is to be taken."""
         self._small_at = step if self.is_on else None
-        return None if self._small_at is None else f"weights#{self.bits}"
+        return None if self._small_at is None else f"weights{self.shard}#{self.bits}"
 
     def begin_step(self, step):
         if step == self._written_in:

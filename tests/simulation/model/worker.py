@@ -61,6 +61,7 @@ class Worker:
         self._is_promised = False
         self._stop = None
         self._can_go_back = False
+        self._restored_at = (0, 0)
         self._loop_closes_at = 0.0
         self.rounds = None
         if self._is_protected:
@@ -113,7 +114,7 @@ class Worker:
         earliest = (0, max(0, self.step - 1)) if self._can_go_back else None
         if self.rounds:
             self.rounds.obey(m.Abort(attempt))
-            earliest = earliest and self.rounds.oldest
+            earliest = earliest and self.rounds.oldest and max(self.rounds.oldest, self._restored_at)
         reason = "" if earliest else "it is outside its step loop"
         return m.Parked(attempt, earliest, self.step, reason, self.weights.park())
 
@@ -123,7 +124,7 @@ class Worker:
             return
         self.origin = self.supervisor.memory.origin(self.rank, boundary[1])
         self.phase, self.attempt, self.step = Phase.HELD, attempt, boundary[1]
-        self._earliest, self._can_go_back = (0, self.step + 1), True
+        self._earliest, self._can_go_back, self._restored_at = (0, self.step + 1), True, boundary
         self.weights.go_to(self.step, self.origin)
         self.weights.note_full()
         self._world.invariants.on_restore(self)

@@ -67,6 +67,8 @@ class Shape:
     """With a budget: the longest that a copy takes to reach the backup peer."""
     replicas: bool = False
     """With a budget: whether all ranks have the same weights, and take small snapshots."""
+    shards: bool = False
+    """With replicas: whether only the ranks of one node have the same."""
     write: tuple[int, ...] = ()
     """A rank, and the step in which the script changes the weights on that rank alone."""
 

@@ -20,6 +20,7 @@ from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_hpc.state.registry import StateRegistry
 from torchpass_hpc.values import known_sums
+from torchpass_hpc.values.replicas import replicas
 
 WIDTH = 512
 WEIGHT_BYTES = 4 * WIDTH**2
@@ -148,3 +149,48 @@ def test_a_sum_goes_with_any_write_that_overlaps_it_and_with_its_memory():
         flat.numpy()
         can_keep = known_sums.can_keep(first)
     assert (found, count, can_keep, known_sums.get(first)) == ([1, None], 1, False, None)
+
+
+class Replica:
+    """Its weights are one slice, which a restore may find intact."""
+
+    def __init__(self):
+        self.model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+        self.saved = [each.detach().clone() for each in self.model.parameters()]
+        with closing(SnapshotWriter()) as writer:
+            writer.live_tensors = self.live_tensors()
+            writer.add("model", self.model.state_dict())
+            buffers = (writer.local, *writer.finish().values())
+            self.reader = SnapshotReader([os.dup(each.descriptor) for each in buffers])
+
+    def live_tensors(self):
+        under_ddp = {id(each): replicas((0, 1)) for each in self.model.parameters()}
+        return LiveTensors(dict(self.model.named_parameters()), {}, under_ddp)
+
+    def restore(self, monkeypatch):
+        """Returns how many bytes it has read."""
+        live, scope = self.live_tensors(), {"__name__": "torchpass_hpc", "read": [], "preadv": os.preadv}
+        monkeypatch.setattr(
+            os, "preadv", eval("lambda *given: read.append(preadv(*given)) or read[-1]", scope)
+        )
+        with closing(self.reader), known_sums.remembering():
+            self.model.load_state_dict(self.reader.load("model", live))
+        assert all(map(torch.equal, self.saved, self.model.parameters()))
+        return sum(scope["read"])
+
+
+def test_replicated_weights_that_are_intact_are_not_read(monkeypatch):
+    assert Replica().restore(monkeypatch) < WEIGHT_BYTES / 10
+
+
+def test_a_slice_is_read_if_its_last_bit_has_changed(monkeypatch):
+    replica = Replica()
+    replica.model[1].weight.data.view(torch.uint8)[-1, -1] ^= 1
+    assert replica.restore(monkeypatch) > 2 * WEIGHT_BYTES
+
+
+def test_intact_weights_that_have_changed_places_are_read(monkeypatch):
+    replica = Replica()
+    first, second = (each.weight for each in replica.model)
+    first.data, second.data = second.data, first.data
+    assert replica.restore(monkeypatch) > 2 * WEIGHT_BYTES
