@@ -55,6 +55,10 @@ class Double(GLOO):
         is_urgent, is_split = options.is_high_priority_stream, options.split_from is not None
         record("create", ranks=self.ranks, handling=handling, is_urgent=is_urgent, is_split=is_split)
 
+    @staticmethod
+    def get_runtime_nccl_version():
+        return tuple(map(int, os.environ.get("TEST_NCCL_VERSION", "2.27.5").split(".")))
+
     @property
     def options(self):
         return self._options
@@ -120,11 +124,12 @@ def with_accelerator():
 
 
 c10d.ProcessGroupNCCL, c10d._NCCL_AVAILABLE = Double, True
+# It is the classic backend on every release. new_nccl.py has the other.
+os.environ["TORCH_DIST_USE_NCCL2"], c10d._NCCL_LEGACY_AVAILABLE = "0", True
 if patch := getattr(dist.ProcessGroup.split_group, "__closure__", None):
     patch[0].cell_contents._split_group = _split  # torchpass-run has been here first, and must stay on top.
 else:
     dist.ProcessGroup.split_group = _split
-torch.cuda.nccl.version = lambda: tuple(map(int, os.environ.get("TEST_NCCL_VERSION", "2.27.5").split(".")))
 pynvml.nvmlInit = pynvml.nvmlShutdown = lambda: None
 pynvml.nvmlDeviceGetCount, pynvml.nvmlDeviceGetHandleByIndex = lambda: 1, lambda index: index
 pynvml.nvmlDeviceGetCudaComputeCapability = lambda _: (int(os.environ.get("TEST_GPU_GENERATION", 8)), 0)

@@ -1,4 +1,10 @@
-"""Puts new backends into a process group that already exists, and makes groups that have no peers yet."""
+"""Puts new backends into a process group that already exists, and makes groups that have no peers yet.
+
+torch's own `_reconfigure` cannot take the place of this. It meets its peers in the store on which the backend
+was made, which a swap closes. It gives up the old connections, so a move could be neither prepared during
+training nor cancelled. And an NCCL backend in that mode ends its kernels by itself at any error, which would
+hand garbage to its peers. So that mode serves only for backends that never connect.
+"""
 
 import ctypes
 import functools
@@ -45,11 +51,37 @@ def held(group: dist.ProcessGroup, kinds: Kinds) -> dict[str, Backend]:
     return {kind: group._get_backend(torch.device(device)) for device, kind in kinds.items()}
 
 
+def obstacle_in(group: dist.ProcessGroup, kinds: Kinds) -> str:
+    """Which backend a name stands for depends on torch's release, its settings and its plug-ins."""
+    for kind, backend in held(group, kinds).items():
+        if not (nccl.is_known(backend) if kind == "nccl" else isinstance(backend, dist.ProcessGroupGloo)):
+            return f"the script's {kind} backend is a {type(backend).__name__}, which is not rebuilt in place"
+    return ""
+
+
 def install(group: dist.ProcessGroup, kinds: Kinds, backends: Mapping[str, Backend]) -> None:
     """Registering a second backend of one type silently keeps the first, so the group is emptied before."""
     name, description = group.group_name, group.group_desc
-    _release_resources()(ctypes.c_void_p(group._id()))  # type: ignore[attr-defined]
-    _register(group, kinds, backends, name, description)
+    with _without_hooks(group):
+        _release_resources()(ctypes.c_void_p(group._id()))  # type: ignore[attr-defined]
+        _register(group, kinds, backends, name, description)
+
+
+@contextmanager
+def _without_hooks(group: dist.ProcessGroup) -> Iterator[None]:
+    """Newer releases attach hooks to a group that are tied to its present backends.
+
+    In 2.16 the flight recorder's holds a bare pointer to each, and follows it at every collective.
+    """
+    recorders = getattr(c10d._world, "pg_flight_recorder_hooks", {})
+    if recorder := recorders.pop(group, None):
+        recorder.remove()
+    yield
+    # torch itself attaches them to a group that it is still making.
+    if group in c10d._world.pg_map and (health := getattr(c10d, "HealthCheckHook", None)):
+        health.attach(group)
+    if recorder:
+        recorders[group] = type(recorder).attach(group)
 
 
 @contextmanager
@@ -80,8 +112,8 @@ def unconnected_split(
         with gloo.unconnected():
             backends["gloo"] = c10d.ProcessGroupGloo(dist.HashStore(), rank, size, timeout)
     if "nccl" in kinds.values():
-        like = given.get("opts") or held(parent, kinds)["nccl"].options
-        backends["nccl"] = nccl.create(dist.HashStore(), name, members, parent.rank(), like)
+        like = held(parent, kinds)["nccl"]
+        backends["nccl"] = nccl.create_unconnected(name, members, parent.rank(), like, given.get("opts"))
         backends["nccl"].options._timeout = timeout
     _register(group, kinds, backends, name, given.get("group_desc") or "")
     return group

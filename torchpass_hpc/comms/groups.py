@@ -162,10 +162,10 @@ class Groups:
         made = {"gloo": connected}
         if spec.uses("nccl"):
             self._before_nccl()
-            like = backends.held(group, spec.kinds)["nccl"].options
-            self._generation.store.set_timeout(like._timeout)
+            like, store = backends.held(group, spec.kinds)["nccl"], self._generation.store
+            store.set_timeout(like.options._timeout)
             made["nccl"] = nccl.create(
-                self._generation.store, spec.name, spec.ranks, spec.ranks[group.rank()], like
+                store, spec.name, spec.ranks, spec.ranks[group.rank()], like, group.bound_device_id
             )
         backends.install(group, spec.kinds, made)
         if group.bound_device_id and made.get("nccl"):
@@ -189,6 +189,8 @@ class Groups:
         kinds, known = backends.kinds_of(given["backend"]), set(c10d._world.pg_names)
         if not dist.is_initialized():
             STORES.note_default(given["store"])
+        if given.get("enable_reconfigure"):
+            self._on_obstacle("the script reconnects a process group itself, with enable_reconfigure")
         is_tracked = self._admits(kinds)
         if is_tracked and (self._detached or self._generation):
             with backends.unconnected():
@@ -197,7 +199,8 @@ class Groups:
             with gloo.noting_backends():
                 group, store = self._make_group(**given)
         if is_tracked and isinstance(group, dist.ProcessGroup) and group not in known:
-            group.bound_device_id = given.get("device_id")
+            # The new NCCL backend chooses a device if the script has not.
+            group.bound_device_id = given.get("device_id") or group.bound_device_id
             self._track(
                 group, given["global_ranks_in_group"] or range(given["group_size"]), given["timeout"], kinds
             )
@@ -237,6 +240,8 @@ class Groups:
         spec = GroupSpec(f"{members}/{since}/{self._made[ranks]}", ranks, timeout, kinds)
         key = spec.name if self._in_setup else self._remade_key or f"{members} at {_calling_line()}"
         self._tracked[group.group_name] = (key, spec)
+        if obstacle := backends.obstacle_in(group, kinds):
+            self._on_obstacle(obstacle)
         if key in self._ready and not spec.uses("nccl"):
             self._connect(group, spec, self._ready[key])
             return

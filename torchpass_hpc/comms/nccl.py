@@ -1,8 +1,13 @@
-"""Builds, shuts down and aborts NCCL backends, and knows when that is safe."""
+"""Builds, shuts down and aborts NCCL backends, and knows when that is safe.
 
+torch has two. The classic one connects on first use. The new one, which "nccl" means from torch 2.15, belongs
+to one GPU and connects as it is made.
+"""
+
+import copy
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -17,6 +22,12 @@ Backend = Any
 _FIRST_SAFE = (2, 26, 2)
 _CRASHING = ((2, 28, 3), (2, 28, 8))
 _FIRST_WITH_NVLS = 9
+_ABORT_NVLS = "TORCHPASS_ABORT_NVLS"
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_CLASSIC, _NEW = "ProcessGroupNCCL", "ProcessGroupNCCL2"
+"""From 2.16 both name the new one."""
+# Those that the installed release has are passed on from a backend to its successor.
+_OPTIONS = ("is_high_priority_stream", "config", "_timeout", "lazy_init", "encryption_psk", "group_desc")
 # By default each of these ends or stalls a process whose peer has failed, or reads a store that may be gone.
 LENIENT_WATCHDOG = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -35,25 +46,46 @@ def obstacle() -> str:
         return "this torch has no NCCL"
     if torch.version.hip:
         return "RCCL communicators are not rebuilt in place"
-    if any(
-        os.environ.get(name, "0") != "0"
-        for name in ("TORCH_DIST_USE_NCCL2", "TORCH_DISTRIBUTED_USE_TORCHCOMMS")
-    ):
-        return "only torch's classic NCCL backend is rebuilt in place"
-    version = tuple(torch.cuda.nccl.version()[:3])
-    if version < _FIRST_SAFE or _CRASHING[0] <= version <= _CRASHING[1]:
-        return f"NCCL {'.'.join(map(str, version))} can hang or crash when a communicator is ended"
+    if os.environ.get("TORCH_DISTRIBUTED_USE_TORCHCOMMS", "0") != "0":
+        return "torchcomms' communicators are not rebuilt in place"
+    loaded = version()
+    if loaded < _FIRST_SAFE or _CRASHING[0] <= loaded <= _CRASHING[1]:
+        return f"NCCL {'.'.join(map(str, loaded))} can hang or crash when a communicator is ended"
     return ""
+
+
+def version() -> tuple[int, ...]:
+    """From ncclGetVersion. A site may load another NCCL than the one that torch was built with."""
+    backend: Backend = c10d.ProcessGroupNCCL
+    return tuple(backend.get_runtime_nccl_version())
+
+
+def is_known(backend: Backend) -> bool:
+    """A subclass may have state of its own."""
+    return type(backend) in (getattr(c10d, _CLASSIC, None), getattr(c10d, _NEW, None))
 
 
 def obstacle_to_abort() -> str:
     """Turning NVLink SHARP off changes the order of the sums, so that is the user's choice."""
-    if (
-        os.environ.get("NCCL_NVLS_ENABLE") != "0"
-        and (devices.generation() or _FIRST_WITH_NVLS) >= _FIRST_WITH_NVLS
-    ):
-        return "a communicator that may use NVLink SHARP cannot be aborted; set NCCL_NVLS_ENABLE=0"
+    if os.environ.get(_ABORT_NVLS) != "1" and may_use_nvls():
+        return (
+            "a communicator that may use NVLink SHARP cannot be aborted; set NCCL_NVLS_ENABLE=0, "
+            f"or {_ABORT_NVLS}=1 to try it all the same"
+        )
     return ""
+
+
+def may_use_nvls() -> bool:
+    """NCCL needs multicast, and two of a communicator's GPUs on one NVLink switch. True if in doubt."""
+    setting = os.environ.get("NCCL_NVLS_ENABLE")
+    if setting == "0" or (devices.generation() or _FIRST_WITH_NVLS) < _FIRST_WITH_NVLS:
+        return False
+    is_one_host = os.environ.get("MASTER_ADDR") in _LOOPBACK  # Then its "nodes" share the switch.
+    is_alone = os.environ.get("WORLD_SIZE" if is_one_host else "LOCAL_WORLD_SIZE") == "1"
+    spans_nodes = os.environ.get("NCCL_MNNVL_ENABLE") != "0" and devices.may_be_linked_across_nodes()
+    if (is_alone or devices.count() == 1) and not spans_nodes:
+        return False
+    return setting == "1" or devices.may_multicast()
 
 
 def make_watchdog_lenient() -> None:
@@ -61,17 +93,34 @@ def make_watchdog_lenient() -> None:
     os.environ.update(LENIENT_WATCHDOG)
 
 
-def create(store: dist.Store, name: str, ranks: Sequence[int], rank: int, like: Backend) -> Backend:
-    """Connects on first use. It is split from no other, since that would need all ranks of the parent."""
-    options = c10d.ProcessGroupNCCL.Options()
-    options.is_high_priority_stream = like.is_high_priority_stream
-    options.config = like.config
-    options._timeout = like._timeout
-    options.global_ranks_in_group = list(ranks)
-    options.group_name = name  # type: ignore[assignment]
-    return c10d.ProcessGroupNCCL(
-        dist.PrefixStore(f"{name}/nccl", store), ranks.index(rank), len(ranks), options
-    )
+def create(
+    store: dist.Store, name: str, ranks: Sequence[int], rank: int, like: Backend, device: torch.device | None
+) -> Backend:
+    """Of the type of the backend `like`, and with its options. A new one waits here for all of `ranks`.
+
+    It is split from no other, since that would need all ranks of the parent.
+    """
+    kind, options = type(like), _options(like.options, name, ranks)
+    arguments = (dist.PrefixStore(f"{name}/nccl", store), ranks.index(rank), len(ranks), options)
+    return kind(*arguments, device) if _is_new(kind) else kind(*arguments)
+
+
+def create_unconnected(name: str, ranks: Sequence[int], rank: int, like: Backend, options: Any) -> Backend:
+    options = _options(options or like.options, name, ranks)
+    return _unconnected(type(like), _is_new(type(like)), ranks.index(rank), len(ranks), options)
+
+
+def _is_new(kind: type) -> bool:
+    return kind is getattr(c10d, _NEW, None)
+
+
+def _options(like: Any, name: str, ranks: Sequence[int]) -> Any:
+    options: Any = c10d.ProcessGroupNCCL.Options()
+    for each in _OPTIONS:
+        if hasattr(like, each):
+            setattr(options, each, getattr(like, each))
+    options.global_ranks_in_group, options.group_name = list(ranks), name
+    return options
 
 
 def shut_down(backends: Sequence[Backend]) -> None:
@@ -87,12 +136,12 @@ def abort(backends: Sequence[Backend]) -> None:
     aborts on another, they also start side by side.
     """
     if backends:
-        backends[0]._group_start()
-        try:
+        with ExitStack() as stack:
+            if not _is_new(type(backends[0])):
+                backends[0]._group_start()
+                stack.callback(backends[0]._group_end)
             with ThreadPool(len(backends)) as pool:  # Unlike an executor's, its threads let the process end.
                 pool.map(lambda backend: backend.abort(), backends, chunksize=1)
-        finally:
-            backends[0]._group_end()
 
 
 def trouble(backend: Backend) -> str:
@@ -103,18 +152,30 @@ def trouble(backend: Backend) -> str:
 
 @contextmanager
 def unconnected() -> Iterator[None]:
-    """Backends made inside get a store of their own, which their monitor thread may poll."""
-    stock: Any = getattr(c10d, "ProcessGroupNCCL", None)
-    if stock is None:
-        yield
-        return
-
-    class Unconnected(stock):  # type: ignore[misc]
-        def __init__(self, store: dist.Store, *args: Any) -> None:
-            super().__init__(dist.HashStore(), *args)
-
-    c10d.ProcessGroupNCCL = Unconnected  # type: ignore[misc, assignment]
+    """Backends made inside are of torch's own types, and reach no peer."""
+    stock = {name: getattr(c10d, name) for name in (_CLASSIC, _NEW) if hasattr(c10d, name)}
+    for name, maker in {name: _maker_of_unconnected(kind) for name, kind in stock.items()}.items():
+        setattr(c10d, name, maker)
     try:
         yield
     finally:
-        c10d.ProcessGroupNCCL = stock  # type: ignore[misc]
+        for name, kind in stock.items():
+            setattr(c10d, name, kind)
+
+
+def _maker_of_unconnected(kind: Any) -> type:
+    is_new = _is_new(kind)
+
+    class Unconnected(kind):  # type: ignore[misc]
+        def __new__(cls, store: dist.Store, *args: Any) -> Any:
+            return _unconnected(kind, is_new, *args)
+
+    return Unconnected
+
+
+def _unconnected(kind: Any, is_new: bool, rank: int, size: int, options: Any, *device: Any) -> Backend:
+    """It gets a store of its own, which a monitor thread may poll."""
+    if is_new:
+        options = copy.copy(options)  # They may be the script's.
+        options.enable_reconfigure = True  # It then waits for a call that never comes.
+    return kind(dist.HashStore(), rank, size, options, *device)

@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, NoReturn
 import torch.distributed as dist
 
 from torchpass_hpc import guard
+from torchpass_hpc.comms import releases
 from torchpass_hpc.comms.errors import classify
 from torchpass_hpc.comms.groups import Groups
 from torchpass_hpc.parallel.layouts import Layouts
@@ -73,6 +74,8 @@ class Worker:
         self.progress = ProgressReporter(connection, self.snapshotter)
         if not welcome.may_swap:
             protection.needs_restart("the site has set recovery.live_swap to false")
+        elif obstacle := releases.obstacle():
+            protection.needs_restart(obstacle)
         self.aborter = CommAborter(connection, mailbox, protection, lambda: self.groups.communicators())
         self.replacement = Replacement(connection, mailbox) if welcome.origin != "fresh" else None
         self.groups: Groups = Groups(self._on_obstacle, self._before_nccl)

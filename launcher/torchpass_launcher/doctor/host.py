@@ -37,7 +37,7 @@ import json, torch
 build = {"torch": torch.__version__, "cuda": torch.version.cuda}
 if torch.distributed.is_available() and torch.distributed.is_nccl_available():
     from torchpass_hpc.comms import nccl
-    build["nccl"] = ".".join(map(str, torch.cuda.nccl.version()[:3]))
+    build["nccl"] = ".".join(map(str, nccl.version()))
     build["obstacle"], build["obstacle_to_abort"] = nccl.obstacle(), nccl.obstacle_to_abort()
 print()
 print(json.dumps(build))
@@ -91,9 +91,7 @@ def judge(build: Build) -> Iterator[Finding]:
             "nccl", "this torch has no NCCL, so it trains with gloo only", "For GPUs, install a CUDA build."
         )
     elif build.obstacle:
-        fix = (
-            "For live swaps use torch's classic backend, with NCCL 2.26.2 or later but not 2.28.3 to 2.28.8."
-        )
+        fix = "For live swaps use NCCL 2.26.2 or later but not 2.28.3 to 2.28.8, without torchcomms."
         yield warning("nccl", f"moves and failures will be warm restarts: {build.obstacle}", fix)
     else:
         yield ok("nccl", f"NCCL {build.nccl}")

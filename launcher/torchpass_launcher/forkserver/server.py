@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from torchpass_hpc.wire.packets import ChannelClosed, PacketChannel
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.forkserver import children, messages, store
+from torchpass_launcher.forkserver import children, messages, self_check, store
 from torchpass_launcher.forkserver.fork_safety import ForkSafety
 from torchpass_launcher.forkserver.job import Job
 from torchpass_launcher.forkserver.messages import Reply
@@ -93,6 +93,7 @@ class Server:
             self._signals.watch({*JOB_SIGNALS, *settings.stop_signals} - {signal.SIGCHLD})
             self._fork_safety.warm_up()
             reason = self._fork_safety.reason_for_cold(self._job.env)
+            self._job.env.update(self_check.decide(self._notify))
             self._channel.send(Reply(request.number, torchrun=settings, started_cold=_sendable(reason)))
             while True:
                 self._turn()

@@ -1,6 +1,8 @@
 """Turns a fresh fork of the server into a worker."""
 
+import atexit
 import copy
+import gc
 import importlib
 import multiprocessing
 import os
@@ -62,6 +64,7 @@ class NewWorker(BaseException):
         os.environ.update(self.env)
         if arguments := len(sys.argv) - 1:
             sys.argv[1:] = sys.orig_argv[-arguments:] = self.command[-arguments:]
+        atexit.register(_thaw_for_nanobind)
         _forget_the_server(keeps_library=attach is not None)
         sys.meta_path.insert(0, HiddenPackages(preload.startup_filters))
         # A signal that came meanwhile ends the process here, as it would a Python that is still starting.
@@ -104,6 +107,15 @@ def _forget_the_server(keeps_library: bool) -> None:
     ours = "torchpass_launcher" if keeps_library else "torchpass_"
     for name in [name for name in sys.modules if name.startswith(ours)]:
         del sys.modules[name]
+
+
+def _thaw_for_nanobind() -> None:
+    """nanobind, which Triton uses, reports each object that outlives Python, as the frozen ones would.
+
+    Without it they stay frozen, since collecting them takes a while.
+    """
+    if any(getattr(kind, "__module__", "") == "nanobind" for kind in type.__subclasses__(type)):
+        gc.unfreeze()
 
 
 class HiddenPackages:

@@ -1,0 +1,128 @@
+"""A small live swap of DDP over gloo, which shows whether this torch allows one. It may crash or hang.
+
+Three processes take part: rank 0, which survives; rank 1, which falls silent; and rank 1's replacement.
+"""
+
+import ctypes
+import gc
+import os
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from torchpass_hpc.comms import gloo
+from torchpass_hpc.comms.groups import Groups
+from torchpass_hpc.comms.links import Generation
+from torchpass_hpc.comms.replay import Recorder, Replayer
+from torchpass_hpc.parallel.ddp import DdpWrappers, WrapperState
+from torchpass_hpc.wire.messages import Address
+
+_RECORD_LIMIT = 2**20
+_M_PERTURB = -6
+_STEPS_BEFORE, _STEPS_AFTER = (0, 1), (2, 3)
+_FINAL_WEIGHT = [[-6.0, -12.0]]
+"""The mean of the two ranks' inputs, summed over the steps."""
+
+
+class _Rank:
+    """One process's small training script, under the parts of the library that depend most on torch."""
+
+    def __init__(self, rank: int, store: Address) -> None:
+        with suppress(AttributeError):  # Freed memory is overwritten, so that a stale pointer shows at once.
+            ctypes.CDLL(None).mallopt(_M_PERTURB, 0xA5)
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR=store.host, MASTER_PORT=str(store.port))
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCHELASTIC_USE_AGENT_STORE="True")
+        torch.set_num_threads(1)
+        self._rank = rank
+        self.generation = Generation(1, store)
+        self.groups = Groups(_fail, before_nccl=lambda: None)
+        self.wrappers = DdpWrappers(_fail)
+
+    def set_up(self) -> None:
+        dist.init_process_group("gloo")
+        self.pair = dist.new_group([0, 1])
+        layer = torch.nn.Linear(2, 1, bias=False)
+        self.weight = torch.nn.init.constant_(layer.weight, self._rank)  # DDP gives both ranks rank 0's.
+        self._model = DistributedDataParallel(layer)
+        self.groups.end_setup()
+
+    def train(self, steps: tuple[int, ...]) -> None:
+        for step in steps:
+            self.weight.grad = None
+            self._model(torch.tensor([self._rank + 1.0, 2.0 * step])).sum().backward()
+            assert self.weight.grad is not None
+            self.weight.detach().sub_(self.weight.grad)
+            self.wrappers.settle()
+
+    def swap_and_finish(self, wrappers: list[WrapperState]) -> None:
+        self.wrappers.restore(wrappers)
+        self.generation.connect(self.groups.setup_specs, self._rank)
+        self.groups.switch(self.generation, self.groups.late()).clear()
+        gc.collect()
+        self.train(_STEPS_AFTER)
+        dist.all_reduce(ranks := torch.ones(1), group=self.pair)
+        if self.weight.tolist() != _FINAL_WEIGHT or ranks.item() != 2:
+            _fail("the sums were wrong after the swap")
+        self.generation.store.set(f"finished/{self._rank}", "")
+        self.wait_for_the_end()
+
+    def wait_for_the_end(self) -> None:
+        self.generation.store.wait(["finished/0", "finished/1"])
+
+
+def _survive(store: Address, _: Connection, __: Connection) -> None:
+    rank = _Rank(0, store)
+    rank.set_up()
+    rank.train(_STEPS_BEFORE)
+    wrappers = rank.wrappers.capture()
+    rank.generation.store.wait(["silent"])
+    unanswered = dist.all_reduce(torch.ones(1), group=rank.pair, async_op=True)
+    assert unanswered
+    gloo.shut_down_sockets()
+    _expect_error(unanswered.wait)
+    _expect_error(lambda: rank.train(_STEPS_AFTER))
+    rank.swap_and_finish(wrappers)
+
+
+def _fall_silent(store: Address, _: Connection, outbox: Connection) -> None:
+    rank, recorder = _Rank(1, store), Recorder(_RECORD_LIMIT)
+    rank.set_up()
+    record = recorder.finish()
+    rank.train(_STEPS_BEFORE)
+    state = record, rank.groups.setup_specs, rank.weight.detach(), rank.wrappers.capture()
+    outbox.send_bytes(pickle.dumps(state))
+    rank.generation.store.set("silent", "")
+    rank.wait_for_the_end()
+
+
+def _replace(store: Address, inbox: Connection, _: Connection) -> None:
+    rank = _Rank(1, store)
+    record, specs, weight, wrappers = pickle.loads(inbox.recv_bytes())
+    rank.groups.detach(1, specs, _fail)
+    replayer = Replayer(record, "the set-up", _fail)
+    rank.set_up()
+    replayer.finish()
+    rank.weight.detach().copy_(weight)
+    rank.swap_and_finish(wrappers)
+
+
+ROLES = (_survive, _fall_silent, _replace)
+"""Each needs a process of its own, a store on loopback, and the two ends of one pipe that they share."""
+
+
+def _expect_error(collective: Callable[[], object]) -> None:
+    try:
+        collective()
+    except RuntimeError:
+        return
+    _fail("a collective that had no peer raised no error")
+
+
+def _fail(reason: str) -> NoReturn:
+    raise AssertionError(reason)
