@@ -131,7 +131,7 @@ if patch := getattr(dist.ProcessGroup.split_group, "__closure__", None):
 else:
     dist.ProcessGroup.split_group = _split
 pynvml.nvmlInit = pynvml.nvmlShutdown = lambda: None
-pynvml.nvmlDeviceGetCount, pynvml.nvmlDeviceGetHandleByIndex = lambda: 1, lambda index: index
+pynvml.nvmlDeviceGetCount, pynvml.nvmlDeviceGetHandleByIndex = lambda: 8, lambda index: index
 pynvml.nvmlDeviceGetCudaComputeCapability = lambda _: (int(os.environ.get("TEST_GPU_GENERATION", 8)), 0)
 torch.cuda.current_device = lambda: 0
 torch.cuda.set_device = lambda _: None

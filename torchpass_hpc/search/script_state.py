@@ -103,6 +103,13 @@ class ScriptState:
             rng_imports.follow()
             self._note_members(encoder)
 
+    def close(self) -> None:
+        """As the process exits, lets go of the script's objects and its libraries'. Any later use fails.
+
+        Threads that never end keep this object alive, and some native libraries report what outlives Python.
+        """
+        vars(self).clear()
+
     def begin_loop(self, leftovers: set[int]) -> None:
         """A replacement's prologue will make again all that is there now, apart from the `leftovers`."""
         self._from_prologue, self._leftovers = None, leftovers

@@ -1,5 +1,6 @@
 """What the step machine does with its rank: snapshot it, pause it, park it, and take it over."""
 
+import atexit
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -64,6 +65,8 @@ class Worker:
     def __init__(self, connection: AgentConnection) -> None:
         Worker.current, welcome = self, connection.welcome
         self.connection = connection
+        # Registered before the script's own exit handlers, so it runs after them.
+        atexit.register(lambda: self.search.close() if hasattr(self, "search") else None)
         guard.keep_notes_in(connection.file_notes)
         self.mailbox = mailbox = Mailbox(connection.send)
         self.watchdog = HangWatchdog(connection, mailbox)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 import torchpass_hpc
 from torchpass_hpc.parallel import fsdp2
 
-OURS, INSTALLED = Path(torchpass_hpc.__file__).parent, Path(torch.__file__).parents[1]
+OURS = Path(torchpass_hpc.__file__).parent
 
 C10D = "torch/distributed/distributed_c10d.py torch/_C/_distributed_c10d.pyi"
 FSDP2 = "torch/distributed/fsdp/_fully_shard/*.py"
@@ -83,6 +84,11 @@ def private_names(path):
     return {name for name in names if re.fullmatch(r"_[A-Za-z]\w*", name)} - NOT_TORCHS
 
 
+def installed(pattern):
+    package, _, rest = pattern.partition("/")
+    return Path(find_spec(package).origin).parent.glob(rest)
+
+
 def test_no_other_module_uses_a_private_name_of_torchs():
     """The adapters of frameworks and trackers have those packages' names."""
     paths = {str(path.relative_to(OURS)): path for path in OURS.rglob("*.py")}
@@ -94,7 +100,7 @@ def test_no_other_module_uses_a_private_name_of_torchs():
 
 @pytest.mark.parametrize("module", FENCED)
 def test_torch_has_each_private_name_that_is_used(module):
-    paths = [path for pattern in FENCED[module].split() for path in INSTALLED.glob(pattern)]
+    paths = [path for pattern in FENCED[module].split() for path in installed(pattern)]
     known = {word for path in paths for word in re.findall(r"\w+", f"{path} {path.read_text()}")}
     known.update(*map(dir, NATIVE))
     used = private_names(OURS / module)

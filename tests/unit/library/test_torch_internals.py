@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torchpass_hpc.comms import backends, gloo, intercept
+from torchpass_hpc.comms import backends, gloo, intercept, releases
 from torchpass_hpc.parallel import ddp
 from torchpass_hpc.parallel.ddp import BackwardPasses
 
@@ -64,6 +64,43 @@ def test_a_backward_pass_calls_back_only_if_it_is_to_end_in_a_collective(group, 
     assert not calls
     model(torch.ones(2)).sum().backward()
     assert len(calls) == 2
+
+
+def test_a_backend_is_judged_by_its_type_and_not_by_its_name(group):
+    assert backends.obstacle_in(group, {"cpu": "gloo"}) == ""
+    assert "nccl backend is a ProcessGroupGloo" in backends.obstacle_in(group, {"cpu": "nccl"})
+
+
+def test_a_group_holds_no_hook_that_a_swap_leaves_out():
+    hooks = {name for name in vars(c10d) if name.endswith("Hook") and hasattr(vars(c10d)[name], "attach")}
+    assert hooks <= {"FlightRecorderHook", "HealthCheckHook", "NanCheckHook"}  # The last knows no backend.
+
+
+@pytest.mark.skipif(not hasattr(dist, "_reconfigure"), reason="needs torch 2.14")
+def test_reconfigure_still_needs_the_store_that_a_swap_closes(monkeypatch):
+    """One of the reasons why `backends.install` does not use it."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    backend = dist.ProcessGroupGloo(store := dist.HashStore(), 0, 1, TIMEOUT, enable_reconfigure=True)
+    options, keys = c10d.ReconfigureOptions(), store.num_keys()
+    options.uuid, options.handles = 1, [backend.get_reconfigure_handle()]
+    backend.reconfigure(options).wait()
+    assert store.num_keys() > keys and not hasattr(options, "store")
+
+
+@pytest.mark.parametrize(
+    ("version", "told", "obstacle"),
+    [
+        ("2.16.1+cu132", None, ""),
+        ("2.16.0a0+1a2b3c.nv27.01", None, "not a tested release"),
+        ("2.17.0", "2.17.0 passed", ""),
+        ("2.17.0", "2.17.0 failed", "has failed the self-check"),
+        ("2.17.0", "2.18.0 passed", "ran on the launcher's torch"),
+    ],
+)
+def test_an_untested_release_needs_its_own_self_check(monkeypatch, version, told, obstacle):
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setenv("TORCHPASS_SELF_CHECK", told or "")
+    assert obstacle in releases.obstacle() and bool(releases.obstacle()) == bool(obstacle)
 
 
 def test_other_backends_are_an_obstacle():

@@ -16,7 +16,7 @@ from unittest.mock import MagicMock
 sys.modules["torch.distributed"] = distributed = MagicMock()
 sys.modules["pynvml"] = MagicMock(NVMLError=OSError, nvmlInit=MagicMock(side_effect=OSError))
 __version__, version = {torch!r}, types.SimpleNamespace(cuda="12.8", hip=None)
-cuda = types.SimpleNamespace(nccl=types.SimpleNamespace(version=lambda: {nccl}))
+distributed.distributed_c10d.ProcessGroupNCCL.get_runtime_nccl_version = lambda: {nccl}
 print("a banner", end="")
 """
 
