@@ -154,7 +154,7 @@ def trouble(backend: Backend) -> str:
 def unconnected() -> Iterator[None]:
     """Backends made inside are of torch's own types, and reach no peer."""
     stock = {name: getattr(c10d, name) for name in (_CLASSIC, _NEW) if hasattr(c10d, name)}
-    for name, maker in {name: _maker_of_unconnected(kind) for name, kind in stock.items()}.items():
+    for name, maker in {name: _UnconnectedMaker(kind) for name, kind in stock.items()}.items():
         setattr(c10d, name, maker)
     try:
         yield
@@ -163,14 +163,18 @@ def unconnected() -> Iterator[None]:
             setattr(c10d, name, kind)
 
 
-def _maker_of_unconnected(kind: Any) -> type:
-    is_new = _is_new(kind)
+class _UnconnectedMaker:
+    """Stands in for a backend's class, where torch makes one."""
 
-    class Unconnected(kind):  # type: ignore[misc]
-        def __new__(cls, store: dist.Store, *args: Any) -> Any:
-            return _unconnected(kind, is_new, *args)
+    def __init__(self, kind: Any) -> None:
+        self.Options = kind.Options
+        self._kind, self._is_new = kind, _is_new(kind)
 
-    return Unconnected
+    def __call__(self, store: dist.Store, *args: Any) -> Backend:
+        return _unconnected(self._kind, self._is_new, *args)
+
+    def __instancecheck__(self, backend: object) -> bool:
+        return isinstance(backend, self._kind)
 
 
 def _unconnected(kind: Any, is_new: bool, rank: int, size: int, options: Any, *device: Any) -> Backend:

@@ -17,6 +17,7 @@ sys.modules["torch.distributed"] = distributed = MagicMock()
 sys.modules["pynvml"] = MagicMock(NVMLError=OSError, nvmlInit=MagicMock(side_effect=OSError))
 __version__, version = {torch!r}, types.SimpleNamespace(cuda="12.8", hip=None)
 distributed.distributed_c10d.ProcessGroupNCCL.get_runtime_nccl_version = lambda: {nccl}
+device = object
 print("a banner", end="")
 """
 
