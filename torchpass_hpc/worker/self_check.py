@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from torchpass_hpc.comms import gloo
+from torchpass_hpc.comms import gloo, interruptible
 from torchpass_hpc.comms.groups import Groups
 from torchpass_hpc.comms.links import Generation
 from torchpass_hpc.comms.replay import Recorder, Replayer
@@ -51,6 +51,7 @@ class _Rank:
         self.weight = torch.nn.init.constant_(layer.weight, self._rank)  # DDP gives both ranks rank 0's.
         self._model = DistributedDataParallel(layer)
         self.groups.end_setup()
+        interruptible.install()
 
     def train(self, steps: tuple[int, ...]) -> None:
         for step in steps:
@@ -85,8 +86,11 @@ def _survive(store: Address, _: Connection, __: Connection) -> None:
     unanswered = dist.all_reduce(torch.ones(1), group=rank.pair, async_op=True)
     assert unanswered
     gloo.shut_down_sockets()
+    interruptible.give_up()
     _expect_error(unanswered.wait)
     _expect_error(lambda: rank.train(_STEPS_AFTER))
+    gloo.wait_until_idle()
+    interruptible.resume()
     rank.swap_and_finish(wrappers)
 
 
