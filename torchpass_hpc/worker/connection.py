@@ -43,6 +43,7 @@ class AgentConnection:
         # Answered in C, so it works where no Python code can run any more.
         stacks = shared_memory.create()
         faulthandler.register(signal.SIGRTMIN + m.STACK_SIGNAL_OFFSET, stacks)
+        faulthandler.register(signal.SIGRTMIN + m.FATAL_STACK_SIGNAL_OFFSET, stacks, chain=True)
         self._channel.send(m.Attach(os.getpid()), [stacks])
         welcome, descriptors = self._channel.receive()
         self.step_digests, self.file_notes, self.step_count, *self.welcome_descriptors = descriptors

@@ -202,13 +202,15 @@ class Workers:
                 )
 
     async def log_stacks(self, workers: Collection[Worker]) -> None:
-        """A stopped process has to be woken for this, so ask only for those that may run on or are to die."""
+        """A stopped process has to be woken for this. If it has been given up, it must not train on."""
         asked = [(worker, worker.stacks) for worker in workers if worker.stacks]
         for worker, stacks in asked:
             with suppress(OSError):
                 os.ftruncate(stacks.descriptor, 0)
                 os.lseek(stacks.descriptor, 0, os.SEEK_SET)
-                signal_main_thread(worker.script_pid, signal.SIGRTMIN + m.STACK_SIGNAL_OFFSET)
+                is_given_up = worker.is_dismissed and worker.stopped_for
+                offset = m.FATAL_STACK_SIGNAL_OFFSET if is_given_up else m.STACK_SIGNAL_OFFSET
+                signal_main_thread(worker.script_pid, signal.SIGRTMIN + offset)
                 if not self.are_frozen:
                     os.kill(worker.script_pid, signal.SIGCONT)
         for _ in range(10):
