@@ -3,9 +3,13 @@
 A handler runs between any two lines. In a snapshot, its request to stop would pass for a failure to save.
 """
 
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+FENCE_SIGNAL = signal.SIGRTMIN + 8
+"""The package's own, with which it interrupts a step after a failure."""
 
 _thread = threading.local()
 
@@ -29,9 +33,16 @@ def passed_on() -> Iterator[None]:
 
 @contextmanager
 def in_handler() -> Iterator[None]:
+    was_in_handler, _thread.is_in_handler = is_in_handler(), True
     try:
         yield
     except Exception as error:
         if getattr(_thread, "is_inside", False):
             raise _Interrupt(error) from None
         raise
+    finally:
+        _thread.is_in_handler = was_in_handler
+
+
+def is_in_handler() -> bool:
+    return getattr(_thread, "is_in_handler", False)

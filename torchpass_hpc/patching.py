@@ -4,7 +4,8 @@ import ctypes
 import functools
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
@@ -29,6 +30,17 @@ class Patches:
             holder, name, stock, value = self._made.pop()
             if getattr(holder, name) is value:
                 set_attribute(holder, name, stock)
+
+
+@contextmanager
+def patched(holder: type, name: str, value: Any) -> Iterator[None]:
+    """Leaves the class exactly as it was, even if it only inherits that name."""
+    own = vars(holder).get(name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        delattr(holder, name) if own is None else setattr(holder, name, own)
 
 
 def set_attribute(holder: Any, name: str, value: Any) -> None:

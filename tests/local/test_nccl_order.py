@@ -31,6 +31,7 @@ def test_a_move_shuts_down_and_a_failure_aborts_as_one_group(train, reference, t
     assert [event["rung"] for event in (*job.events("move_finished"), *recoveries)] == ["live_swap"] * 3
     assert [event["ranks"] for event in recoveries] == [[0], [2]]
     assert "NCCL reports TIMEOUT" in recoveries[1]["cause"]
+    assert "the loss is nan" not in job.stdout
     set_up, rebuild = "create connect split create create connect", " ".join(["create connect"] * 3)
     shut_down, abort = (
         "shutdown shutdown shutdown synchronize",
@@ -62,9 +63,11 @@ def test_a_rank_whose_abort_hangs_is_restarted_in_place(train, reference, tmp_pa
 
 
 @pytest.mark.long
-def test_a_rank_between_two_steps_is_replaced_and_never_given_garbage(train, reference):
-    job = train(script=SCRIPT, spares=0, env={"TEST_FAULTS": "1:5:between:stall 0:6:forward:SIGKILL"})
+def test_a_rank_between_two_steps_is_replaced_and_never_given_garbage(train, reference, tmp_path):
+    (tmp_path / "stuck1.5").touch()
+    job = train(script=SCRIPT, spares=0, env={"TEST_FAULTS": "0:6:forward:SIGKILL"})
     assert job.wait() == 0
+    assert "the loss is nan" not in job.stdout
     assert [event["ranks"] for event in job.events("recovery_finished")] == [[0, 1]]
     assert "abort" not in names(calls(job, 1)) and "abort" in names(calls(job, 2))
     job.results.assert_identical_but_for_repeats(reference(script=SCRIPT), 1)
@@ -88,5 +91,5 @@ def test_where_an_abort_is_unsafe_all_ranks_restart(train, reference, tmp_path, 
     assert [event["rung"] for event in job.events("recovery_finished")] == ["warm_restart"]
     assert cause in job.stderr
     assert "abort" not in (tmp_path / "nccl1.jsonl").read_text()
-    assert calls(job, 1)[0]["handling"] == "1"
+    assert calls(job, 1)[0]["handling"] == ("3" if "TEST_NCCL_VERSION" in env else "0")
     job.results.assert_identical_but_for_repeats(reference(script=SCRIPT), 1)

@@ -108,6 +108,14 @@ def test_a_rank_that_keeps_its_peers_waiting_past_the_heartbeat_timeout_is_not_h
 
 
 @pytest.mark.long
+def test_a_slow_rank_is_not_replaced_along_with_a_stopped_one(train, reference, tmp_path):
+    env = site_settings(tmp_path, heartbeat={"timeout": 5})
+    job = strike(train, "1:3:forward:dawdle 0:3:forward:SIGSTOP", env=env)
+    assert [event["ranks"] for event in recovered(job, 2, ["live_swap"])] == [[0]]
+    job.results.assert_identical_but_for_repeats(reference("range", "own_loop.py"), 1)
+
+
+@pytest.mark.long
 def test_failures_outside_the_step_are_warm_restarts(train, reference):
     features = "augment validate keep_gradients"
     job = strike(

@@ -1,7 +1,6 @@
 """Trains over `cpu:gloo,cuda:nccl` groups with a device, made in each way that torch has."""
 
 import os
-import threading
 
 import nccl_double
 import torch
@@ -30,10 +29,8 @@ for step in tp.steps(range(12)):
             timeout.unlink()
             nccl = dist.group.WORLD._get_backend(nccl_double.GPU)
             nccl.error = nccl_double.ErrorType.TIMEOUT
-            # An abort ends the kernel, which leaves garbage and raises nothing.
-            nccl.abort = (aborted := threading.Event()).set
-            aborted.wait()
-            loss = torch.tensor(float("nan"))
+            loss = nccl_double.read_behind_stuck_collective()
+            print("the loss is", loss)
         else:
             loss = model(torch.randn(4)).square().sum()
             loss.backward()
@@ -42,6 +39,8 @@ for step in tp.steps(range(12)):
                     dist.all_reduce(model.weight.grad, group=group)
             optimizer.step()
             optimizer.zero_grad()
-    strike(step, "between")
+    if (stuck := OUT / f"stuck{RANK}.{step}").exists():
+        stuck.unlink()
+        print("the loss is", nccl_double.read_behind_stuck_collective())
     end_step(step, loss.detach())
 finish(model)

@@ -1,13 +1,16 @@
 """Stands in for NCCL and the GPU, and notes what is done to them.
 
-torch's own code makes the groups. Tensors stay on the CPU, so the double carries no collective.
+torch's own code makes the groups. Tensors stay on the CPU, so the double carries no collective,
+except one that is stuck.
 """
 
+import _thread
 import ctypes
 import enum
 import json
 import os
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,15 +28,34 @@ RANK = int(os.environ["RANK"])
 GPU = torch.device("cuda", 0)
 ErrorType = enum.Enum("ErrorType", "SUCCESS TIMEOUT")
 GLOO = c10d.ProcessGroupGloo
+ABORTS = OUT / "aborts"
 
 # A fault's file must stay deleted when its step runs again.
-for path in (*OUT.glob("abort-hangs*"), *OUT.glob("timeout*")):
+for path in (*OUT.glob("abort-hangs*"), *OUT.glob("timeout*"), *OUT.glob("stuck*"), ABORTS):
     guard.unguarded(path)
 
 
 def record(call, **details):
     with open(OUT / f"nccl{RANK}.jsonl", "a") as file:
         file.write(json.dumps({"pid": os.getpid(), "call": call, **details}) + "\n")
+
+
+def read_behind_stuck_collective():
+    """Blocks where no signal reaches it, as `item()` would. Any rank's abort ends that, with garbage."""
+
+    def aborts():
+        return ABORTS.stat().st_size if ABORTS.exists() else 0
+
+    def release(before):
+        while aborts() == before:
+            time.sleep(0.001)
+        libc.pthread_mutex_unlock(mutex)
+
+    libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(mutex)
+    _thread.start_new_thread(release, (aborts(),))  # The GPU is none of the script's threads.
+    libc.pthread_mutex_lock(mutex)
+    return float("nan")
 
 
 class Double(GLOO):
@@ -79,6 +101,8 @@ class Double(GLOO):
 
     def abort(self):
         record("abort", ranks=self.ranks)
+        with open(ABORTS, "a") as file:
+            file.write(".")
         if (hang := OUT / f"abort-hangs{RANK}").exists():
             hang.unlink()
             threading.Event().wait()

@@ -54,12 +54,10 @@ def replay(seed):
 def main():
     parser = argparse.ArgumentParser(description="With a COUNT of 1, prints that seed's transcript.")
     parser.add_argument("count", type=int)
-    parser.add_argument(
-        "first_seed", type=int, nargs="?", help="without it, a third each has no budget, one, and replicas"
-    )
+    parser.add_argument("first_seed", type=int, nargs="?", help="without it, all kinds of job take turns")
     options = parser.parse_args()
     began, summary = time.process_time(), Summary()
-    kinds = [0, schedules.WITH_BUDGET, schedules.WITH_REPLICAS]
+    kinds = [0, schedules.WITH_BUDGET, schedules.WITH_REPLICAS, schedules.WITH_NCCL]
     firsts = kinds if options.first_seed is None else [options.first_seed]
     seeds = [firsts[number % len(firsts)] + number // len(firsts) for number in range(options.count)]
     with suppress(KeyboardInterrupt):

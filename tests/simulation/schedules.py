@@ -28,6 +28,7 @@ _WEIGHTS = {
 }
 _WITH_REPLICAS = {"kill_in_optimizer": 10, "kill_donor": 8}
 WITH_BUDGET, WITH_REPLICAS = 10**6, 2 * 10**6
+WITH_NCCL = 9 * 10**6
 _MOMENTS = ("Commit", "Start", "Fetch", "Abort", "Halted", "Restore", "StopWorkers", "HandOver", "Hello")
 
 
@@ -35,7 +36,7 @@ def build(seed):
     """The first fault comes by the clock. Most others wait for a message, to land in a change under way.
 
     The job of a negative seed gets spares from the queue. From `WITH_BUDGET` on, ranks agree on snapshots.
-    From `WITH_REPLICAS` on they take small ones in between.
+    From `WITH_REPLICAS` on they take small ones in between. From `WITH_NCCL` on they fence before they abort.
     """
     dice = random.Random(seed)
     shape = _shape(dice)
@@ -51,6 +52,9 @@ def build(seed):
             shape, replicas=True, budget=dice.choice((3, 8, 20)), write=write if dice.random() < 0.3 else ()
         )
         weights, moments = _WEIGHTS | _WITH_REPLICAS, (*_MOMENTS, *["CollectSlices", "SettleDonation"] * 2)
+    if seed >= WITH_NCCL:
+        shape = dataclasses.replace(shape, nccl=True)
+        moments = (*moments, *["ReadyToAbort", "AbortCommunicators"] * 3)
     own = random.Random(f"restarts {seed}")
     policy = own.choice(("auto", "auto", "always", "never"))
     shape = dataclasses.replace(shape, cold_restart=policy, resumes=own.random() < 0.5)

@@ -4,7 +4,7 @@ import pytest
 
 from simulation import campaign
 from simulation.model.weights import Weights
-from simulation.schedules import WITH_BUDGET, WITH_REPLICAS
+from simulation.schedules import WITH_BUDGET, WITH_NCCL, WITH_REPLICAS
 from torchpass_hpc.worker.rounds import SnapshotRounds
 from torchpass_launcher.coordinator import budget, election, membership, recovery, workers
 from torchpass_launcher.coordinator.inventory import Inventory
@@ -14,6 +14,7 @@ from torchpass_launcher.coordinator.node import Node
 SEEDS = range(1500)
 BUDGET_SEEDS = range(WITH_BUDGET, WITH_BUDGET + 800)
 REPLICA_SEEDS = range(WITH_REPLICAS, WITH_REPLICAS + 800)
+NCCL_SEEDS = range(WITH_NCCL, WITH_NCCL + 500)
 SPARE_MISSES_A_RESTART = 2001440
 ONCE_FAILED = (
     2019,
@@ -61,6 +62,19 @@ def test_invariants_hold_where_survivors_donate_their_weights():
 
     assert not summary.failures, "\n".join(campaign.replay(seeds[0]) for seeds in summary.failures.values())
     assert summary.donations > 50 and summary.faults["kill_in_optimizer"] and summary.faults["kill_donor"]
+
+
+def test_invariants_hold_where_an_abort_gives_garbage():
+    summary = campaign.run(NCCL_SEEDS)
+
+    assert not summary.failures, "\n".join(campaign.replay(seeds[0]) for seeds in summary.failures.values())
+    assert summary.rungs["live_swap"] > 100 and summary.donations
+
+
+def test_an_abort_before_all_ranks_are_fenced_is_caught(monkeypatch):
+    monkeypatch.setattr(recovery, "_may_abort", lambda *_: True)
+
+    assert any("given garbage" in each for seed in NCCL_SEEDS for each in campaign.run([seed]).failures)
 
 
 def test_a_spare_that_keeps_its_copies_through_a_cold_restart_is_caught(monkeypatch):

@@ -1,4 +1,7 @@
-"""Tells the exceptions by which hardware fails from the script's own, first by where they were raised."""
+"""Tells the exceptions by which hardware fails from the script's own.
+
+The GPU's own state decides first, then where the exception was raised, and its text last.
+"""
 
 import dis
 import os
@@ -25,11 +28,17 @@ _STORES = f"{_HERE}/stores.py"
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 _SCRIPTS_OWN = re.compile(
-    r"out of memory|device-side assert|invalid usage|invalid argument|in DataLoader worker", re.IGNORECASE
+    r"out of memory|device-side assert triggered|invalid usage|invalid argument|in DataLoader worker",
+    re.IGNORECASE,
 )
-_DEVICE = re.compile(
-    r"CUDA (driver )?error|HIP error|CUBLAS_STATUS_(EXECUTION|INTERNAL)|CUDNN_STATUS_EXECUTION"
+_PASSING = re.compile(r"out of memory|captur", re.IGNORECASE)
+_HARDWARE = re.compile(
+    r"uncorrectable|illegal (memory access|instruction)|misaligned address|launch (failure|timed out)"
+    r"|hardware stack|peer GPU memory|busy or unavailable|CUDA (driver )?error: unknown error"
+    r"|CU(BLAS|DNN)_STATUS_(EXECUTION|INTERNAL)|function failed to launch on the GPU",
+    re.IGNORECASE,
 )
+_FROM_GPU = re.compile(r"(CUDA|CUDA driver|HIP|cuBLAS|cuDNN) error|Triton Error \[|_STATUS_", re.IGNORECASE)
 _TIMEOUT = re.compile(r"Timed out waiting|Watchdog caught collective|Application timeout", re.IGNORECASE)
 _CONNECTION = re.compile(r"Connection (closed|reset) by peer", re.IGNORECASE)
 _BACKEND = re.compile(
@@ -43,6 +52,9 @@ is_aborted: Callable[[], bool] = bool
 
 def classify(error: BaseException | None) -> FaultKind | None:
     """None for the script's own. Follows the chain of causes, since frameworks wrap what they catch."""
+    if isinstance(error, Exception) and (lasting := _lasting_gpu_error()):
+        # After an index out of range, say, any library reports a failure of its own.
+        return None if "device-side assert triggered" in lasting else "device"
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -75,9 +87,19 @@ def _kind(error: BaseException, files: list[str]) -> FaultKind | None:
         is_fault = is_from_torch and bool(_BACKEND.search(text))
     if is_fault:
         return "hang" if _TIMEOUT.search(text) else "communication"
-    if (is_from_torch or isinstance(error, torch.AcceleratorError)) and _DEVICE.search(text):
-        return "device"
-    return None
+    is_from_gpu = isinstance(error, torch.AcceleratorError) or (is_from_torch and _FROM_GPU.search(text))
+    return "device" if is_from_gpu and _HARDWARE.search(text) else None
+
+
+def _lasting_gpu_error() -> str:
+    """After a fault every call fails with it, until the process ends. This one never waits."""
+    try:
+        for device in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+            if torch.cuda.memory_reserved(device):  # On any other, asking would make a context.
+                torch.cuda.current_stream(device).query()
+    except RuntimeError as error:
+        return "" if _PASSING.search(str(error)) else str(error)
+    return ""
 
 
 def _is_from_native_code(trace: TracebackType | None) -> bool:

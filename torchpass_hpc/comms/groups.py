@@ -59,7 +59,7 @@ class Groups:
     The script's thread makes and switches groups. Other threads only list them.
     """
 
-    def __init__(self, on_obstacle: Callable[[str], None], before_nccl: Callable[[], None]) -> None:
+    def __init__(self, on_obstacle: Callable[[str], None], before_nccl: Callable[[bool], None]) -> None:
         global _current
         _current = self
         self.setup_specs: dict[str, GroupSpec] = {}
@@ -161,7 +161,7 @@ class Groups:
         assert self._generation
         made = {"gloo": connected}
         if spec.uses("nccl"):
-            self._before_nccl()
+            self._before_nccl(True)
             like, store = backends.held(group, spec.kinds)["nccl"], self._generation.store
             store.set_timeout(like.options._timeout)
             made["nccl"] = nccl.create(
@@ -178,10 +178,10 @@ class Groups:
             return False
         if obstacle := backends.obstacle(kinds):
             self._on_obstacle(obstacle)
-        elif "nccl" in kinds.values():
-            if not self._in_setup:
+        if "nccl" in kinds.values():
+            if not (self._in_setup or obstacle):
                 self._on_obstacle(LATE_NCCL)
-            self._before_nccl()
+            self._before_nccl(not obstacle)
         return not obstacle
 
     def _make_tracked_group(self, *args: Any, **kwargs: Any) -> Any:

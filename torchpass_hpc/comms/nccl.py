@@ -31,6 +31,7 @@ _OPTIONS = ("is_high_priority_stream", "config", "_timeout", "lazy_init", "encry
 # By default each of these ends or stalls a process whose peer has failed, or reads a store that may be gone.
 LENIENT_WATCHDOG = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
     "TORCH_NCCL_DESYNC_DEBUG": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
@@ -91,6 +92,18 @@ def may_use_nvls() -> bool:
 def make_watchdog_lenient() -> None:
     """A backend reads these as it is made, and a framework may have set its own since the last."""
     os.environ.update(LENIENT_WATCHDOG)
+
+
+def make_watchdog_end_the_process() -> None:
+    """For a backend that nobody else watches. In torchrun's mode it would abort first, and leave garbage."""
+    os.environ.update(
+        TORCH_NCCL_ASYNC_ERROR_HANDLING="3", TORCH_NCCL_BLOCKING_WAIT="0", TORCH_NCCL_RETHROW_CUDA_ERRORS="1"
+    )
+
+
+def timeout(backend: Backend) -> float:
+    seconds: float = backend.options._timeout.total_seconds()
+    return seconds
 
 
 def create(

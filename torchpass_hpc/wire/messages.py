@@ -353,9 +353,19 @@ class Admit(Order, frozen=True):
 
 
 class Abort(Order, frozen=True):
-    """Something has failed. Come out of any collective, and park."""
+    """Something has failed. Come out of any collective, and park. On NCCL, answer `ReadyToAbort` first."""
 
     suspects_hang: bool = False
+    is_culprit_known: bool = False
+    """A worker has been found stopped, so one that is slow to park is under no suspicion."""
+
+    @property
+    def seeks_culprit(self) -> bool:
+        return self.suspects_hang and not self.is_culprit_known
+
+
+class AbortCommunicators(Order, frozen=True):
+    """Every rank is fenced, parked or dead, so none can use what an aborted collective leaves behind."""
 
 
 class Reply(Message, frozen=True):
@@ -396,6 +406,10 @@ class Aborting(Reply, frozen=True):
     pass
 
 
+class ReadyToAbort(Reply, frozen=True):
+    """It is fenced, and waits for `AbortCommunicators`. From an agent: so are all that are not at rest."""
+
+
 class Parked(Reply, frozen=True):
     earliest: Boundary | None
     """How far back this process can go. None if only a new process can go on, for the `reason`."""
@@ -431,11 +445,12 @@ class Refused(Reply, frozen=True):
     """A stored snapshot that has not been read, although it is sound."""
 
 
-WorkerOrder = Connect | ProposeStop | StopAt | Restore | Commit | Cancel | Raise | Leave | Admit | Abort
+HaltOrder = Abort | AbortCommunicators
+WorkerOrder = Connect | ProposeStop | StopAt | Restore | Commit | Cancel | Raise | Leave | Admit | HaltOrder
 WorkerReply = (
     Prepared | Connected | EarliestStop | StopMissed | Stopped | Restored | Resumed | Tried | Refused
 )
-HaltReply = Aborting | Parked | Stuck
+HaltReply = Aborting | ReadyToAbort | Parked | Stuck
 RoundOrder = PlanSnapshot | SnapshotAt
 RoundReply = SnapshotOffer | SnapshotDone
 ToWorker = (

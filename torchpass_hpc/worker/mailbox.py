@@ -21,6 +21,8 @@ class Mailbox:
         self.abort: m.Abort | None = None
         """One that this rank has not yet parked for."""
         self.aborts = 0
+        self.has_comm_error: Callable[[], bool] = bool
+        """Whether a communicator has failed, so that torch may have aborted it. The aborter sets this."""
         self.unacknowledged: m.Boundary | None = None
         self._send = send
         self._changed = threading.Condition()
@@ -93,6 +95,8 @@ class Mailbox:
 
     def unless_aborted(self, aborts: int, act: Callable[[], None]) -> None:
         """Acts only if no abort has come since there were that many, and before the next is known."""
+        if self.has_comm_error():
+            return
         with self._changed:
             if aborts == self.aborts and not self.abort:
                 act()

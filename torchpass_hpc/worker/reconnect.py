@@ -41,7 +41,8 @@ class Reconnection:
     def commit(self) -> None:
         assert self._generation
         if not self._aborter.shut_down_communicators():
-            raise DistBackendError("NCCL communicators will neither shut down nor abort")
+            raise DistBackendError("NCCL communicators will not shut down")
+        self._aborter.before_connecting()
         replaced = self._groups.switch(self._generation, self._late())
         self._aborter.resume()
         self.inherited = None

@@ -89,6 +89,10 @@ class SmallSnapshots:
         """Of the gradients that a donation would need, which the script may want to free."""
         self._live = {}
 
+    @property
+    def may_donate(self) -> bool:
+        return bool(self._live)
+
     def is_due(self) -> bool:
         """At a boundary that has no full snapshot."""
         if not (self._is_on and self._snapshotter.rounds):

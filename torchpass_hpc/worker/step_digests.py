@@ -142,6 +142,10 @@ class StepDigests:
         self._write(is_last=True)
         self._boundary = None
 
+    def drop_unread(self) -> None:
+        """After an abort, since the GPU may have computed them from garbage."""
+        self._on_gpu = []
+
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """For a pass through the model that a plain run would not make."""

@@ -4,6 +4,9 @@ import atexit
 import sys
 import threading
 import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
 
 from torchpass_hpc.comms import interruptible, stores
 from torchpass_hpc.wire import messages as m
@@ -17,6 +20,8 @@ _WAITING_MODULES = (
     "torch._ops",
     "torchpass_hpc.comms",
 )
+_AUTOGRAD_THREADS = "pt_autograd_"
+_COMPILER = "torch._inductor.compile_fx"
 _SAMPLE_INTERVAL = 0.1
 _BUSY_SECONDS = 0.01
 _FREED_WITHIN = 2.0
@@ -32,6 +37,7 @@ class HangWatchdog:
         self._connection = connection
         self._mailbox = mailbox
         self._script = threading.get_ident()
+        self._script_task = str(threading.get_native_id())
         self._clock = time.pthread_getcpuclockid(self._script)
         self._iteration_began = time.monotonic()
         self._longest_iteration = 0.0
@@ -45,6 +51,16 @@ class HangWatchdog:
         if counts:
             self._longest_iteration = max(self._longest_iteration, self._iteration_began - began)
 
+    @property
+    def long_step(self) -> float:
+        """Seconds that no healthy step should take."""
+        return 3 * self._longest_iteration
+
+    def patience(self, abort: m.Abort) -> float:
+        """A long step, or a checkpoint being written, gets its time, unless that is what peers tired of."""
+        is_suspect = abort.seeks_culprit and not self.is_exiting
+        return 2 * _FREED_WITHIN if is_suspect else max(_LEAST_PATIENCE, self.long_step)
+
     def follow(self, abort: m.Abort) -> None:
         threading.Thread(target=self._watch_for_parking, args=(abort,), daemon=True).start()
 
@@ -56,19 +72,26 @@ class HangWatchdog:
                 waiting = _Stopwatch(self)
 
     def _watch_for_parking(self, abort: m.Abort) -> None:
-        """A long step, or a checkpoint being written, gets its time, unless that is what peers tired of."""
         waiting, elapsed = _Stopwatch(self), 0.0
         while self._mailbox.abort is abort:
             is_in_collective = waiting.sample(_SAMPLE_INTERVAL) > _FREED_WITHIN
             elapsed += _SAMPLE_INTERVAL
-            is_suspect = abort.suspects_hang and not self.is_exiting
-            patience = 2 * _FREED_WITHIN if is_suspect else max(_LEAST_PATIENCE, 3 * self._longest_iteration)
-            if self._mailbox.abort is abort and (is_in_collective or elapsed > patience):
+            if self._mailbox.abort is abort and (is_in_collective or elapsed > self.patience(abort)):
                 self._connection.send(m.Stuck(abort.attempt, is_in_collective))
                 return
 
     def cpu_time(self) -> float:
         return time.clock_gettime(self._clock)
+
+    def has_work_in_hand(self) -> bool:
+        """While its thread uses no CPU: it is waiting for one, or autograd's or the compiler's is at work."""
+        for task in Path("/proc/self/task").iterdir():
+            with suppress(OSError):
+                name, _, fields = (task / "stat").read_text(errors="replace").rpartition(") ")
+                if fields.startswith("R") and (task.name == self._script_task or _AUTOGRAD_THREADS in name):
+                    return True
+        stacks = map(traceback.walk_stack, sys._current_frames().values())
+        return any(frame.f_globals.get("__name__") == _COMPILER for stack in stacks for frame, _ in stack)
 
     def is_inside_torch(self) -> bool:
         frame = sys._current_frames().get(self._script)
@@ -91,5 +114,6 @@ class _Stopwatch:
         time.sleep(interval)
         before, self._cpu_time = self._cpu_time, self._watchdog.cpu_time()
         is_idle = self._cpu_time - before < _BUSY_SECONDS * interval
-        self._seconds = self._seconds + interval if is_idle and self._watchdog.is_inside_torch() else 0.0
+        is_waiting = is_idle and self._watchdog.is_inside_torch() and not self._watchdog.has_work_in_hand()
+        self._seconds = self._seconds + interval if is_waiting else 0.0
         return self._seconds

@@ -79,7 +79,15 @@ class Worker:
             protection.needs_restart("the site has set recovery.live_swap to false")
         elif obstacle := releases.obstacle():
             protection.needs_restart(obstacle)
-        self.aborter = CommAborter(connection, mailbox, protection, lambda: self.groups.communicators())
+        self.aborter = CommAborter(
+            connection,
+            mailbox,
+            protection,
+            self.watchdog,
+            communicators=lambda: self.groups.communicators(),
+            may_donate=lambda: bool(self.small and self.small.may_donate),
+            has_busy_threads=lambda: self.writes.has_busy_threads(),
+        )
         self.replacement = Replacement(connection, mailbox) if welcome.origin != "fresh" else None
         self.groups: Groups = Groups(self._on_obstacle, self._before_nccl)
         if dist.is_initialized():
@@ -154,7 +162,8 @@ class Worker:
             case m.Abort():
                 self.connection.send(m.Aborting(order.attempt))
                 self.aborter.obey(order)
-                self.watchdog.follow(order)
+            case m.AbortCommunicators():
+                self.aborter.allow(order)
             case m.Cancel():
                 self.mailbox.post(order, descriptors)
                 self.reconnection.discard()
@@ -284,10 +293,13 @@ class Worker:
 
     def report_if_fault(self, error: BaseException) -> bool:
         """True if the error comes from a failure elsewhere, or from hardware, and a recovery will follow."""
-        kind = classify(error)
+        if self.aborter.is_fenced:  # Garbage can cause any error, and a real one will come again.
+            return True
+        if (kind := classify(error)) == "device":
+            self.aborter.note_device_fault()
         if kind == "device" or (kind and not self.mailbox.abort):
             self.connection.report(kind, describe(error))
-        return kind is not None
+        return kind is not None or (isinstance(error, Exception) and self.aborter.has_comm_error())
 
     def end_step(self, error: BaseException | None) -> bool:
         """Whether the step has been cut short or corrupted by a failure, and a recovery will follow."""
@@ -296,7 +308,7 @@ class Worker:
         except RuntimeError as late:
             if not (is_aborted := self.report_if_fault(late)):
                 raise
-        if not is_aborted:
+        finally:
             self.aborter.end_step()
         return is_aborted
 
@@ -314,6 +326,7 @@ class Worker:
         while isinstance(order := self.mailbox.take_abort(), m.Abort):
             attempt = order.attempt
             self.aborter.wait_until_free()
+            self.step_digests.drop_unread()
             if self.checkpoints.is_cut_short():
                 earliest, reason = None, "its async_save has been cut short, and is abandoned"
             elif self.aborter.obstacle:
@@ -330,6 +343,7 @@ class Worker:
                     self.small.donate_if_asked(attempt)
                 attempt, descriptors = self.mailbox.wait_for_snapshot(attempt)
                 self._attempt = attempt
+                self.aborter.before_restore()
                 with closing(SnapshotReader(descriptors)) as snapshot:
                     mark = restore(snapshot)
                     self.reconnection.inherited = snapshot.load("late groups")
@@ -441,9 +455,9 @@ class Worker:
         self.protection.needs_restart(reason)
         self.replay.give_up(reason)
 
-    def _before_nccl(self) -> None:
+    def _before_nccl(self, is_tracked: bool) -> None:
         self.replay.before_nccl()
-        self.aborter.before_nccl()
+        self.aborter.before_nccl(is_tracked)
 
     def _tell(self, text: str) -> None:
         self.connection.send(m.Notice(shorten(text)))

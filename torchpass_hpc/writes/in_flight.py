@@ -128,6 +128,11 @@ class Writes:
             time.sleep(_LOOK_INTERVAL)
         return True
 
+    def has_busy_threads(self) -> bool:
+        """Called on any thread, while the script's stands still."""
+        own = (each for each in list(self._work) if not (isinstance(each, Child) or each.is_from_setup))
+        return any(not each.is_done() and each.is_in_flight() and not each.waits_for_script() for each in own)
+
     def bring_to_rest(self) -> str:
         """Before files go back to a snapshot. Returns what may still write to them, if anything."""
         for transaction in self._databases.all():

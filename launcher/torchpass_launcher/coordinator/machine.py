@@ -21,7 +21,9 @@ from torchpass_launcher.protocol import messages as p
 _SIGNAL_BURST = 5.0
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 _LAUNCHER = ""
-_PLAIN_REPLIES = frozenset({p.Halted, m.EarliestStop, m.Stopped, m.Restored, m.Connected, m.Resumed})
+_PLAIN_REPLIES = frozenset(
+    {m.ReadyToAbort, p.Halted, m.EarliestStop, m.Stopped, m.Restored, m.Connected, m.Resumed}
+)
 """They come from every node, and concern only the procedure."""
 
 

@@ -140,7 +140,10 @@ class Recovery:
         return None
 
     def _halt(self, speculation: Speculation | None) -> Procedure[dict[str, p.Halted]]:
-        """Nothing interrupts this. It also waits until lost nodes are fenced out."""
+        """Nothing interrupts this. It also waits until lost nodes are fenced out.
+
+        Ranks that use NCCL abort their communicators only once no rank anywhere can still train.
+        """
         job, nodes = self._job, self._job.present()
         budget.interrupt(job)
         number = speculation.halt_number if speculation else job.begin_attempt()
@@ -150,12 +153,18 @@ class Recovery:
         )
         spared = [speculation.spare] if speculation else []
         job.send(spared, p.ListSnapshots(number))
-        job.send((node for node in nodes if node not in spared), m.Abort(number, suspects_hang=is_hang))
-        pending, halted = {node.name for node in nodes}, {}
+        order = m.Abort(number, is_hang, is_culprit_known=any(fault.is_certain for fault in job.faults))
+        job.send((node for node in nodes if node not in spared), order)
+        pending, ready, halted = {node.name for node in nodes}, set[str](), {}
         while pending or job.open_claims:
+            if ready and _may_abort(job, pending, ready):
+                job.send((job.nodes[name] for name in sorted(ready)), m.AbortCommunicators(number))
+                ready = set()
             event = yield
             if isinstance(event, e.Heard):
                 reply = event.message
+                if isinstance(reply, m.ReadyToAbort) and reply.attempt == number:
+                    ready.add(event.node)
                 if isinstance(reply, p.SnapshotsListed):
                     reply = p.Halted(reply.attempt, {}, (), reply.holdings)
                 if isinstance(reply, p.Halted) and reply.attempt == number:
@@ -166,9 +175,8 @@ class Recovery:
             if job.stop_signal and not job.mismatch:
                 raise Interrupted("the job is stopping")
             if pending and job.now > deadline:
-                job.loss = (
-                    f"{wording.names(sorted(pending))} did not halt within {self._limits.pause_timeout:g} s"
-                )
+                late = wording.names(sorted(pending - ready or pending))
+                job.loss = f"{late} did not halt within {self._limits.pause_timeout:g} s"
                 raise Interrupted(job.loss)
         return halted
 
@@ -426,6 +434,10 @@ class Recovery:
             bytes_per_second=round(rate),
             interface=interface,
         )
+
+
+def _may_abort(job: Job, unhalted: set[str], ready: set[str]) -> bool:
+    return unhalted <= ready and not job.open_claims
 
 
 def _is_late(job: Job, root_causes: list[Fault], has_snapshot: bool, noticed_at: float) -> Procedure[bool]:

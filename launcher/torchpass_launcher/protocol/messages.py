@@ -450,4 +450,13 @@ ToSupervisor = (
 ToNode = ToSupervisor | ConfirmFinding | CheckGpus
 ToAgent = ToNode | HandOver | End | Fence | Heartbeat
 _Report = m.Notice | m.Fault | m.LoopEnded | m.ComputeTime | AgentStatus | Health | Heartbeat | Signalled
-FromAgent = m.Progress | m.SmallReport | m.RoundReply | m.WorkerReply | NodeReply | StorageReply | _Report
+FromAgent = (
+    m.Progress
+    | m.SmallReport
+    | m.RoundReply
+    | m.WorkerReply
+    | m.ReadyToAbort
+    | NodeReply
+    | StorageReply
+    | _Report
+)

@@ -57,6 +57,10 @@ class Invariants:
             f"rank {worker.rank} runs on both {other.supervisor.name} and {worker.supervisor.name}"
         )
 
+    def on_abort(self, worker):
+        peers = self._world.groups.get(worker.group, ()) if worker.has_communicators else ()
+        assert not any(each.is_active for each in peers), "a rank that is not fenced is given garbage"
+
     def on_step(self, worker):
         history, self._has_stepped, self._files_at = self._history, True, None
         if history[worker.step : worker.step + 1] != [worker.group]:

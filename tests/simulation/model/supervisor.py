@@ -42,7 +42,7 @@ class WorkerSupervisor:
         self.backup_peer = ()
         self._copy_fails_since = None
         self._aggregator = ReplyAggregator()
-        self._task = None
+        self._task = self._fenced_in = None
 
     def running(self):
         return [each for each in self.workers.values() if each.status is None and not each.is_dismissed]
@@ -157,6 +157,12 @@ class WorkerSupervisor:
                 self._stop(
                     [each for each in workers if each.is_tentative or each.is_dismissed or each.is_on_trial]
                 )
+                self._run_task(self._fence, order)
+            case m.AbortCommunicators() if order.attempt == self._fenced_in:
+                self._fenced_in = None
+                for worker in self.running():
+                    self._world.invariants.on_abort(worker)
+                    worker.has_communicators = False
                 self._run_task(self._halt, order)
             case p.Start():
                 self._start(order)
@@ -242,8 +248,16 @@ class WorkerSupervisor:
         self._task = order
         self._world.after(wait + self._world.delay(0.2), finish)
 
-    def _halt(self, order):
+    def _fence(self, order):
         self._stop([each for each in self.running() if each.phase is Phase.SETUP and self._is_protected])
+        if not any(each.has_communicators for each in self.running()):
+            return self._halt(order)
+        for worker in self.running():
+            worker.phase = Phase.BROKEN
+        self._fenced_in = order.attempt
+        return m.ReadyToAbort(order.attempt)
+
+    def _halt(self, order):
         parked = {worker.rank: worker.park(order.attempt) for worker in self.running()}
         self.replicas.enter()
         finished = max((each.step for each in self.workers.values() if each.rounds), default=0)

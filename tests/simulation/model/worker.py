@@ -55,6 +55,7 @@ class Worker:
         self.weights = Weights(world.shape, rank)
         self.weights.go_to(0, 0)
         self.dies_in = ""
+        self.has_communicators = False
         self._world = world
         self._is_protected = world.shape.script != "unprotected"
         self._earliest = (0, 0)

@@ -71,6 +71,8 @@ class Shape:
     """With replicas: whether only the ranks of one node have the same."""
     write: tuple[int, ...] = ()
     """A rank, and the step in which the script changes the weights on that rank alone."""
+    nccl: bool = False
+    """Whether an abort gives garbage to the ranks that still train."""
 
 
 class World:
@@ -142,6 +144,7 @@ class World:
                 self.tripwires.pop(0).call()
 
     def join_group(self, worker):
+        worker.has_communicators = self.shape.nccl and self.shape.script == "live"
         self.groups.setdefault(worker.group, []).append(worker)
 
     def is_cursed(self, worker):

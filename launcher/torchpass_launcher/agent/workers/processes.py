@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -227,7 +227,7 @@ class Workers:
         """One has exited, or has answered the order to halt."""
         self._changed.set()
 
-    async def halt(self, order: m.Abort) -> p.Halted:
+    async def halt(self, order: m.Abort, report: Callable[[m.ReadyToAbort], None]) -> p.Halted:
         """Brings them to rest after a failure: each ends up parked, or dead. The reply lacks the holdings."""
         frozen = [worker for worker in self.running() if worker.stopped_for and order.suspects_hang]
         doomed = [worker for worker in self if worker.is_tentative or worker.is_dismissed or worker in frozen]
@@ -241,15 +241,10 @@ class Workers:
         told = [worker.rank for worker in self.running() if _uses_library(worker)]
         for rank in told:
             self._worker_server.send(rank, order)
-        stuck = await self._wait_for_parking(order, told)
-        if not order.suspects_hang:
-            await self.log_stacks(stuck)
-        hung = [
-            worker
-            for worker in stuck
-            if not (isinstance(worker.halt, m.Stuck) and worker.halt.is_in_collective)
-        ]
-        await self.stop(stuck, signal.SIGKILL)
+        hung = await self._bring_to(order, told, (m.ReadyToAbort, m.Parked))
+        if any(isinstance(worker.halt, m.ReadyToAbort) for worker in self.running()):
+            report(m.ReadyToAbort(order.attempt))
+            hung += await self._bring_to(order, told, (m.Parked,))
         self._worker_server.drain()  # A dead worker's last words say which of its snapshots are whole.
         parked = {
             worker.rank: worker.halt
@@ -259,19 +254,27 @@ class Workers:
         }
         return p.Halted(order.attempt, parked, tuple(worker.rank for worker in (*frozen, *hung)), ())
 
-    async def _wait_for_parking(self, order: m.Abort, told: list[int]) -> list[Worker]:
+    async def _bring_to(self, order: m.Abort, told: list[int], goal: tuple[type, ...]) -> list[Worker]:
+        """Kills those that do not give one of these answers. Returns those of them in no collective."""
+        stuck = await self._wait_for(order, told, goal)
+        if not order.suspects_hang:
+            await self.log_stacks(stuck)
+        hung = [
+            worker
+            for worker in stuck
+            if not (isinstance(worker.halt, m.Stuck) and worker.halt.is_in_collective)
+        ]
+        await self.stop(stuck, signal.SIGKILL)
+        return hung
+
+    async def _wait_for(self, order: m.Abort, told: list[int], goal: tuple[type, ...]) -> list[Worker]:
         """A worker that has heard the order judges its own delay. One that has not can run no Python."""
         heartbeat_timeout = self._assignment.settings.heartbeat.timeout
-        patience = _HANG_TIMEOUT if order.suspects_hang else max(heartbeat_timeout, _HANG_TIMEOUT)
+        patience = _HANG_TIMEOUT if order.seeks_culprit else max(heartbeat_timeout, _HANG_TIMEOUT)
         while True:
-            attached = [worker for worker in self.running() if worker.rank in told]
-            unsettled = [
-                worker
-                for worker in attached
-                if isinstance(worker.halt, m.Aborting) or (worker.halt is None and patience > 0)
-            ]
-            if not unsettled:
-                return [worker for worker in attached if not isinstance(worker.halt, m.Parked)]
+            late = [each for each in self.running() if each.rank in told and not isinstance(each.halt, goal)]
+            if all(isinstance(each.halt, m.Stuck) or (each.halt is None and patience <= 0) for each in late):
+                return late
             self._changed.clear()
             if not await background.within(_POLL_INTERVAL, self._changed.wait()):
                 patience -= 0 if self.are_frozen else _POLL_INTERVAL

@@ -244,7 +244,7 @@ class WorkerSupervisor:
             )
 
     async def _halt(self, order: m.Abort) -> p.Halted:
-        halted = await self.workers.halt(order)
+        halted = await self.workers.halt(order, self._report)
         self._has_fault = False  # Only now: the echo of a failure may come after the order to halt.
         counts = (os.pread(notes[-1].descriptor, 8, 0) for notes in self._notes.values())
         finished = max((int.from_bytes(each, "little") for each in counts), default=0)
@@ -364,7 +364,7 @@ class WorkerSupervisor:
                 if message.kind == "device":
                     self._replace_gpu(worker, message.device)
                 self._fail(worker, message.kind, message.text)
-            case m.Aborting() | m.Parked() | m.Stuck():
+            case m.Aborting() | m.ReadyToAbort() | m.Parked() | m.Stuck():
                 # The worker's two threads answer in either order.
                 if message.attempt == self.agent_status.attempt and not isinstance(worker.halt, m.Parked):
                     worker.halt = message

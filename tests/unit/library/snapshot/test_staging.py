@@ -3,80 +3,22 @@
 import os
 import threading
 import weakref
-from contextlib import closing, contextmanager
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from torchpass_hpc.snapshot import staging
+from support.cuda_double import Gpu
 from torchpass_hpc.snapshot.layout import LiveTensors
 from torchpass_hpc.snapshot.reader import SnapshotReader
-from torchpass_hpc.values import fingerprints, rng
+from torchpass_hpc.values import rng
 from torchpass_hpc.values.replicas import replicas
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.mailbox import Mailbox
 from torchpass_hpc.worker.snapshotter import Snapshotter
 
 MARK = m.SnapshotId((0, 0), 0, 0)
-
-
-class Gpu:
-    """CPU tensors play its memory. Work on the side stream happens in `run`, as late as it really might."""
-
-    def __init__(self, monkeypatch):
-        self.log, self.pinned, self._queued, self._stream = [], [], [], "main"
-        self._start, self._sample = staging.Copy.start, fingerprints.sample
-        runtime = SimpleNamespace(cudaHostRegister=self._pin, cudaHostUnregister=lambda _: None)
-        monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda _: Stream(self, "main"))
-        monkeypatch.setattr(torch.cuda, "stream", self._on)
-        monkeypatch.setattr(staging, "_side_stream", lambda _: Stream(self, "side"))
-        monkeypatch.setattr(staging, "is_on_gpu", lambda _: True)
-        monkeypatch.setattr(staging.Copy, "start", lambda copy: self._copy(copy))
-        monkeypatch.setattr(fingerprints, "sample", self._take_sample)
-
-    def queue(self, what, work):
-        self.log.append(f"{self._stream}: {what}")
-        self._queued.append(work) if self._stream == "side" else work()
-
-    def run(self):
-        while self._queued:
-            self._queued.pop(0)()
-
-    def _pin(self, address, size, flags):
-        self.pinned.append(size)
-        return 0
-
-    @contextmanager
-    def _on(self, stream):
-        self._stream = stream.name
-        yield
-        self._stream = "main"
-
-    def _copy(self, copy):
-        self.queue(f"copy {copy.source.numel()}", lambda: self._start(copy))
-
-    def _take_sample(self, tensors):
-        result = torch.zeros_like(self._sample(tensors))
-        self.queue("sample", lambda: result.copy_(self._sample(tensors)))
-        return result
-
-
-class Stream:
-    def __init__(self, gpu, name):
-        self.name, self._gpu = name, gpu
-
-    def wait_stream(self, other):
-        self._gpu.log.append(f"{self.name}: wait for {other.name}")
-
-    def wait_event(self, event):
-        self._gpu.log.append(f"{self.name}: wait for event {event.number}")
-
-    def record_event(self):
-        done, number = threading.Event(), sum(": event" in line for line in self._gpu.log) + 1
-        self._gpu.queue(f"event {number}", done.set)
-        return SimpleNamespace(number=number, query=done.is_set, synchronize=self._gpu.run)
 
 
 class Job:
