@@ -11,8 +11,10 @@ A signal tells the second from a thread that runs, sleeps or waits for a lock, w
 The same signal's handler is the first code to run after the call.
 """
 
+import ctypes
 import dis
 import functools
+import os
 import signal
 import sys
 import threading
@@ -32,6 +34,7 @@ from torchpass_hpc.patching import patched
 Place = tuple[int, CodeType, int]
 """A frame's id, its code and its instruction. The frame itself would keep its tensors alive."""
 
+_AUTOGRAD = os.path.dirname(torch.autograd.__file__)
 _TIME_TO_ANSWER = 0.2
 _POLL_INTERVAL = 0.01
 _READERS = (
@@ -84,6 +87,8 @@ class ScriptFence:
             self.is_closed = True
             for name in _READERS:
                 self._refuse(torch.Tensor, name, self._may_be_garbage)
+            if self._blocked_at and self._blocked_at[1].co_filename.startswith(_AUTOGRAD):
+                _interrupt_hooks()
         return self.is_closed
 
     def open(self) -> None:
@@ -126,6 +131,22 @@ class ScriptFence:
             return stock(instance, *args, **kwargs)
 
         self._patches.enter_context(patched(holder, name, refuse))
+
+
+def _interrupt_hooks() -> None:
+    """A hook of the backward pass may be blocked in a read too, on a thread that gets no signal."""
+    if before := _places_of_hooks():
+        time.sleep(_TIME_TO_ANSWER)
+        for thread, _ in before.items() & _places_of_hooks().items():
+            error = ctypes.py_object(dist.DistBackendError)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), error)
+
+
+def _places_of_hooks() -> dict[int, Place]:
+    """Of the threads on which native code has called into Python."""
+    threads = (each for each in threading.enumerate() if type(each).__name__ != "_DummyThread")
+    started = {each.ident for each in threads}
+    return {thread: _place_of(top) for thread, top in sys._current_frames().items() if thread not in started}
 
 
 def _place_of(frame: FrameType) -> Place:

@@ -59,6 +59,7 @@ PARTS_OF_NAMES = {
 """Prefixes and suffixes. Tests of behaviour cover them."""
 NOT_TORCHS = set(
     """
+    _DummyThread
     _SimpleCData _abc_impl _args _attributes _closed _csv _current_frames _data _event _exit _flag _get_value
     _getframe _initializer _initializing _inst _io _kwargs _make _max_workers _mp_context _name_
     _normal_accessor _popen _queue _register_atexit _replace _shutdown _shutdown_thread _success _target

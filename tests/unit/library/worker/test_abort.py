@@ -3,6 +3,7 @@
 Each check is also run with the fault put back that it looks for.
 """
 
+import _thread
 import hashlib
 import io
 import os
@@ -241,7 +242,22 @@ def torchs_watchdog_on_every_rung(make_rank):
 
 def in_autograd(backward):
     """As the script's thread is while a GPU's thread runs the backward pass."""
-    exec("wait()", {"__name__": "torch.autograd.graph", "wait": backward.wait})
+    exec(
+        compile("wait()", torch.autograd.graph.__file__, "exec"),
+        {"__name__": "torch.autograd.graph", "wait": backward.wait},
+    )
+
+
+def a_read_in_a_backward_hook(make_rank):
+    def hook():
+        with suppress(dist.DistBackendError):  # Autograd hands it to the script's thread.
+            rank.log.append(rank.gpu.item(rank.loss))
+        backward.end()
+
+    rank, backward = make_rank(), NativeWait()
+    rank.fail_peer_once_blocked()
+    rank.step(lambda: (_thread.start_new_thread(hook, ()), in_autograd(backward)))
+    assert not rank.log, "garbage in the log"
 
 
 def a_long_backward_pass(make_rank):
@@ -294,6 +310,7 @@ def answer_only(script_fence, *_):
 
 PLANTED = {
     a_read_under_way: (ScriptFence, "_on_signal", answer_only, "garbage in the log"),
+    a_read_in_a_backward_hook: (fence, "_interrupt_hooks", never, "garbage in the log"),
     a_read_after_some_work: (ScriptFence, "try_to_close", lambda _: True, "under a running script"),
     a_checkpoint_in_an_except_block: (fence, "_READERS", (), "garbage in the checkpoint"),
     a_checkpoint_in_a_signal_handler: (interrupts, "is_in_handler", bool, "garbage in the checkpoint"),
