@@ -3,13 +3,9 @@
 A handler runs between any two lines. In a snapshot, its request to stop would pass for a failure to save.
 """
 
-import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-FENCE_SIGNAL = signal.SIGRTMIN + 8
-"""The package's own, with which it interrupts a step after a failure."""
 
 _thread = threading.local()
 

@@ -40,6 +40,8 @@ STACK_SIGNAL_OFFSET = 7
 """A worker writes down its stacks on this real-time signal."""
 FATAL_STACK_SIGNAL_OFFSET = 8
 """On this one it does the same, and dies."""
+FENCE_SIGNAL_OFFSET = 9
+"""With this one it interrupts its own step after a failure."""
 MAX_REASON = 2000
 NEGLIGIBLE_BYTES = 16 << 20
 """On one node. No protection is given up to save so little memory."""

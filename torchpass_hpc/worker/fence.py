@@ -30,9 +30,12 @@ import torch.distributed as dist
 from torchpass_hpc import interrupts
 from torchpass_hpc.comms.errors import ABANDONED
 from torchpass_hpc.patching import patched
+from torchpass_hpc.wire import messages as m
 
 Place = tuple[int, CodeType, int]
 """A frame's id, its code and its instruction. The frame itself would keep its tensors alive."""
+
+SIGNAL = signal.SIGRTMIN + m.FENCE_SIGNAL_OFFSET
 
 _AUTOGRAD = os.path.dirname(torch.autograd.__file__)
 _TIME_TO_ANSWER = 0.2
@@ -58,7 +61,7 @@ class ScriptFence:
     def install(self) -> None:
         """Only the main thread can. A script on another one is never found blocked, and is replaced."""
         with suppress(ValueError):
-            signal.signal(interrupts.FENCE_SIGNAL, self._on_signal)
+            signal.signal(SIGNAL, self._on_signal)
 
     def place(self) -> Place | None:
         frame = sys._current_frames().get(self._script)
@@ -66,11 +69,11 @@ class ScriptFence:
 
     def is_blocked(self) -> bool:
         """Whether the script's thread stays in one native call for a moment."""
-        if signal.getsignal(interrupts.FENCE_SIGNAL) != self._on_signal:
+        if signal.getsignal(SIGNAL) != self._on_signal:
             return False
         if not self._is_asked:
             self._is_asked = True
-            signal.pthread_kill(self._script, interrupts.FENCE_SIGNAL)
+            signal.pthread_kill(self._script, SIGNAL)
         for _ in range(round(_TIME_TO_ANSWER / _POLL_INTERVAL)):
             time.sleep(_POLL_INTERVAL)
             if not self._is_asked:

@@ -41,7 +41,7 @@ class _Rank:
         torch.set_num_threads(1)
         self._rank = rank
         self.generation = Generation(1, store)
-        self.groups = Groups(_fail, before_nccl=lambda: None)
+        self.groups = Groups(_fail, before_nccl=lambda _: None)
         self.wrappers = DdpWrappers(_fail)
 
     def set_up(self) -> None:

@@ -120,7 +120,7 @@ class SignalHandlers:
 
     def _wrapped(self, signum: int, handler: Any) -> Any:
         is_scripts = callable(handler) and handler is not signal.default_int_handler
-        is_scripts &= signum != interrupts.FENCE_SIGNAL
+        is_scripts &= signum != signal.SIGRTMIN + m.FENCE_SIGNAL_OFFSET
         return _Watched(self.run, handler) if is_scripts and signum not in _ROUTINE else handler
 
 

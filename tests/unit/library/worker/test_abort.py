@@ -148,7 +148,7 @@ def make_rank(monkeypatch):
         each.mailbox.abort, each.aborter._fence.stage = None, "waiting"
         with each.aborter._one_at_a_time:  # Its thread must not outlive the double.
             each.aborter.before_restore()
-    signal.signal(interrupts.FENCE_SIGNAL, signal.SIG_IGN)
+    signal.signal(fence.SIGNAL, signal.SIG_IGN)
 
 
 def a_read_under_way(make_rank):
