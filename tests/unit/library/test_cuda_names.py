@@ -74,7 +74,7 @@ NEW_GROUPS = """
 import os, torch, torch.distributed as dist
 from torchpass_hpc.comms import backends, groups, nccl
 torch.cuda.device_count = lambda: 4
-tracker = groups.Groups(print, lambda: None)
+tracker = groups.Groups(print, lambda _: None)
 tracker.detach(2, {}, print)
 options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
 dist.init_process_group("nccl", pg_options=options)
