@@ -18,11 +18,13 @@ from torchpass_hpc.wire import framing
 from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher import background
+from torchpass_launcher.network.send_window import SendWindow
 
 _DIAL_TIMEOUT = 3.0
 _HANDSHAKE_TIMEOUT = 20.0
 _MAX_BACKLOG = 32 << 20
 _FLUSH_INTERVAL = 0.002
+_WORTH_PACING = 256
 
 _READ_AHEAD = 1 << 16
 _MANY = 256
@@ -58,6 +60,8 @@ class Connection:
         self.socket = sock
         self._loop = asyncio.get_running_loop()
         self._backlog = bytearray()
+        self._window: SendWindow | None = None
+        self._next_push: asyncio.TimerHandle | None = None
         self._reading: _Reading | None = None
         self._is_watched = False
 
@@ -79,6 +83,11 @@ class Connection:
         """The bytes that the socket has not taken yet."""
         return len(self._backlog)
 
+    def pace(self) -> SendWindow:
+        """From now on, for a connection that carries snapshots. Returns the window, for a thread to use."""
+        self._window = self._window or SendWindow()
+        return self._window
+
     def send(self, message: msgspec.Struct) -> None:
         """Never waits, never raises: the reading side learns of a broken connection."""
         self.write(framing.frame(message))
@@ -88,7 +97,7 @@ class Connection:
             self._backlog += data
         elif (sent := self._push(data)) < len(data):
             self._backlog += memoryview(data)[sent:]
-            self._loop.add_writer(self.socket.fileno(), self._push_more)
+            self._watch_for_room()
         if len(self._backlog) > _MAX_BACKLOG:
             self.hang_up()
 
@@ -157,6 +166,8 @@ class Connection:
             self.unwatch()
             if self._backlog:
                 self._loop.remove_writer(descriptor)
+            if self._next_push:
+                self._next_push.cancel()
             self.socket.close()
 
     def _read_more(self) -> None:
@@ -173,17 +184,31 @@ class Connection:
 
     def _push(self, data: bytes | bytearray) -> int:
         """How much of it is done with. On a broken connection, that is all."""
+        window, whole = self._window, len(data)
         try:
-            return self.socket.send(data, socket.MSG_NOSIGNAL)
+            if window and whole > _WORTH_PACING and self.socket.fileno() >= 0:
+                if not (room := window.room(self.socket, whole)):
+                    return 0
+                data = data[:room]
+            sent = self.socket.send(data, socket.MSG_NOSIGNAL)
         except BlockingIOError:
             return 0
         except OSError:
-            return len(data)
+            return whole
+        if window:
+            window.note_sent(sent)
+        return sent
 
     def _push_more(self) -> None:
-        del self._backlog[: self._push(self._backlog)]
+        del self._backlog[: (sent := self._push(self._backlog))]
         if not self._backlog:
             self._loop.remove_writer(self.socket.fileno())
+        elif self._window and not sent:  # The socket has room, and would go on saying so.
+            self._loop.remove_writer(self.socket.fileno())
+            self._next_push = self._loop.call_later(self._window.pause, self._watch_for_room)
+
+    def _watch_for_room(self) -> None:
+        self._loop.add_writer(self.socket.fileno(), self._push_more)
 
 
 async def dial(addresses: Sequence[Address], secret: bytes) -> Connection:

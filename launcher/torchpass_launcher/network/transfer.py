@@ -12,6 +12,7 @@ import select
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -26,6 +27,7 @@ from torchpass_hpc.wire.framing import WireError
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.background import is_ready
 from torchpass_launcher.network.connection import Connection, dial
+from torchpass_launcher.network.send_window import SendWindow
 
 Result = TypeVar("Result")
 
@@ -170,6 +172,7 @@ async def send(
     """
     size = piece.size if piece else 0  # Read once: a copy's buffer may be reused while this waits.
     preface += _SIZE.pack(size)
+    connection.pace()
     if piece is None:
         connection.write(preface)
         return
@@ -182,7 +185,9 @@ async def send(
     async def stream(each: Connection) -> None:
         await each.flush(_STALL_TIMEOUT)  # Or the thread's bytes would overtake those.
         # A thread gets a descriptor of its own, which stays valid if this task is cancelled.
-        checksum = await streams.run(size, functools.partial(_send, each.socket.dup(), piece, size))
+        checksum = await streams.run(
+            size, functools.partial(_send, each.socket.dup(), each.pace(), piece, size)
+        )
         check()
         each.write(checksum)
 
@@ -280,7 +285,7 @@ def _chunks(size: int, number: int, count: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + _CHUNK, end)) for start in range(size * number // count, end, _CHUNK))
 
 
-def _send(sock: socket.socket, piece: SharedBuffer, size: int) -> bytes:
+def _send(sock: socket.socket, window: SendWindow, piece: SharedBuffer, size: int) -> bytes:
     """Returns the checksum, which is still to be sent."""
     checksum = xxhash.xxh3_64()
     with sock:
@@ -295,7 +300,7 @@ def _send(sock: socket.socket, piece: SharedBuffer, size: int) -> bytes:
             checksum.update(mapped := view[start:end])
             if rest := end - start - len(mapped):
                 checksum.update(os.pread(piece.descriptor, rest, end - rest))
-            _send_pages(sock, piece, start, end)
+            _send_pages(sock, window, piece, start, end)
     return checksum.digest()
 
 
@@ -309,12 +314,18 @@ def _view(piece: SharedBuffer, size: int, is_only_stream: bool) -> memoryview:
     return view
 
 
-def _send_pages(sock: socket.socket, piece: SharedBuffer, start: int, end: int) -> None:
+def _send_pages(sock: socket.socket, window: SendWindow, piece: SharedBuffer, start: int, end: int) -> None:
     """Without a copy. Pages that are overwritten on their way fail the checksum, which was taken first."""
     while start < end:
+        deadline = time.monotonic() + _STALL_TIMEOUT
+        while not (room := window.room(sock, end - start)):
+            if time.monotonic() > deadline:
+                raise TimeoutError("timed out")
+            time.sleep(window.pause)
         try:
-            if not (sent := os.sendfile(sock.fileno(), piece.descriptor, start, end - start)):
+            if not (sent := os.sendfile(sock.fileno(), piece.descriptor, start, room)):
                 raise WireError("it has shrunk")
+            window.note_sent(sent)
             start += sent
         except BlockingIOError:
             if not is_ready(sock.fileno(), _STALL_TIMEOUT, select.POLLOUT):

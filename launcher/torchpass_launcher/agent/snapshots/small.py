@@ -145,6 +145,7 @@ class SmallSnapshots:
     async def _stay_connected(self) -> None:
         with suppress(OSError):
             connection = self._connection = await dial(self._backup_peer, self._secret)
+            connection.pace()
             try:
                 for rank in self._held.keys() & set(self._ranks):
                     self._send(rank, self._held[rank][-1])
