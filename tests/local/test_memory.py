@@ -1,17 +1,19 @@
 """A job that is near its memory limit gives up protection, and stays within the limit.
 
 The agents are told a limit as Slurm would tell it, and the tests add up the memory of a node's processes.
+Where a cgroup can be made, the kernel enforces one too.
 """
 
 import os
 import re
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from support.agents import agents
+from support.cgroups import MemoryCgroup
 from support.local_job import Training
 from support.training import SCRIPTS
 
@@ -108,3 +110,37 @@ def test_a_move_that_would_not_fit_is_refused_and_training_goes_on(train, bare, 
     assert refused.returncode == 1 and "no memory for one copy" in refused.stdout + refused.stderr
     assert job.wait() == 0
     job.results.assert_identical_to(reference("", "swelling.py", 2))
+
+
+@pytest.fixture(scope="module")
+def bare_in_cgroup(tmp_path_factory):
+    """All that a job of one rank uses between two steps with no snapshots, in MiB."""
+    with closing(MemoryCgroup()) as cgroup:
+        layout = (SCRIPTS / "swelling.py", "", [2], 1, 1, 0, ["--snapshot-every", 0])
+        Training(tmp_path_factory.mktemp("bare"), *layout, cgroup=cgroup).wait_until_held()
+        return cgroup.used()
+
+
+@pytest.mark.parametrize("is_in_time", [True, False], ids=["freed in time", "too late"])
+def test_a_job_that_fits_its_cgroup_without_snapshots_finishes(train, bare_in_cgroup, reference, is_in_time):
+    """An agent that has started before the limit was set cannot be in time."""
+    limit = bare_in_cgroup + PEAK + 1.5 * STATE
+    with closing(MemoryCgroup()) as cgroup:
+        if is_in_time:
+            cgroup.limit(limit)
+        env, options = {"TEST_PEAK": str(PEAK), "TEST_PEAK_FROM": "4"}, ["--snapshot-every", 1]
+        job = train(
+            is_in_time * "gradually", [3], "swelling.py", 1, 1, 0, options=options, env=env, cgroup=cgroup
+        )
+        job.wait_until_held()
+        assert "do not fit" not in job.stderr and cgroup.used() + PEAK > limit
+        cgroup.limit(limit)
+        job.let_go()
+        job.wait_for(lambda: "--snapshot-every 0" in job.stderr, "snapshots to be given up")
+        job.let_go()
+        assert job.wait() == 0
+        assert cgroup.kills() == (not is_in_time)
+    rungs = [event["rung"] for event in job.events("recovery_finished")]
+    assert rungs == ([] if is_in_time else ["warm_restart"])  # Its only rank has been killed.
+    assert ("killed for want of memory" in job.stderr) != is_in_time
+    job.results.assert_identical_but_for_repeats(reference("", "swelling.py", 1), 1)

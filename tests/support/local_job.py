@@ -40,7 +40,7 @@ def _command(program):
 class Launch:
     """One launcher in the background, with its output in files."""
 
-    def __init__(self, directory, program, *arguments, env=None, name="launcher"):
+    def __init__(self, directory, program, *arguments, env=None, name="launcher", cgroup=None):
         self.directory = Path(directory)
         self.directory.mkdir(exist_ok=True)
         self.env = clean_environment(self.directory, **(env or {}))
@@ -53,6 +53,7 @@ class Launch:
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
+                preexec_fn=cgroup and cgroup.enter,
             )
 
     @property
@@ -105,13 +106,15 @@ class Launch:
 class Training(Launch):
     """One of tests/scripts under `torchpass-run --standalone`."""
 
-    def __init__(self, directory, script, features, holds, nodes, nproc, spares, options=(), env=None):
+    def __init__(
+        self, directory, script, features, holds, nodes, nproc, spares, options=(), env=None, cgroup=None
+    ):
         self.results = Results(directory)
         self.world_size = nodes * nproc
         self._hold = 0
         layout = ["--standalone", "--nnodes", nodes, "--spares", spares, "--nproc-per-node", nproc]
         variables = self.results.environment(features, holds) | {"OMP_NUM_THREADS": "1"} | (env or {})
-        super().__init__(directory, "torchpass-run", *layout, *options, script, env=variables)
+        super().__init__(directory, "torchpass-run", *layout, *options, script, env=variables, cgroup=cgroup)
 
     def wait_until_held(self):
         self.wait_for(lambda: self.results.is_held(self._hold, self.world_size), "the ranks to be held")

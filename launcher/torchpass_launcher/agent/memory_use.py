@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,12 +62,28 @@ class SlurmLimit(Limit):
 def limits(env: Mapping[str, str]) -> list[Limit]:
     machine = Limit(psutil.virtual_memory().total)
     found = [machine, *(each for each in _cgroup_limits() if each.size < machine.size)]
-    least = min(each.size for each in found)
+    least = least_of(found)
     return found + [SlurmLimit(size) for size in sorted(_slurm_limits(env))[:1] if 0 < size < least]
 
 
-def memory_limit(env: Mapping[str, str]) -> int:
-    return min(each.size for each in limits(env))
+def least_of(found: Iterable[Limit]) -> int:
+    return min(each.size for each in found)
+
+
+def kills() -> int:
+    """How many processes of this one's cgroup the kernel has killed for want of memory."""
+    files = (group / ("memory.oom_control" if is_v1 else "memory.events") for _, group, is_v1 in cgroups())
+    return sum(_figures(each).get("oom_kill", 0) for each in files)
+
+
+def cgroups() -> Iterator[tuple[Path, Path, bool]]:
+    """Those of this process that may limit memory: the root, the group, and whether it is of version 1."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if (is_v1 := "memory" in controllers.split(",")) or not controllers:
+                root = _CGROUPS / "memory" if is_v1 else _CGROUPS
+                yield root, root / path.lstrip("/"), is_v1
 
 
 def shared_by(pids: Collection[int]) -> int:
@@ -124,17 +140,8 @@ def _slurm_limits(env: Mapping[str, str]) -> Iterator[int]:
 
 
 def _cgroup_limits() -> Iterator[Limit]:
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers:
-                root, name, prefix = _CGROUPS, "memory.max", ""
-            elif "memory" in controllers.split(","):
-                root, name, prefix = _CGROUPS / "memory", "memory.limit_in_bytes", "total_"
-            else:
-                continue
-            group = Path(path.lstrip("/"))
-            for level in (group, *group.parents):
-                with suppress(OSError, ValueError):
-                    size = int((root / level / name).read_text())
-                    yield CgroupLimit(size, root / level / "memory.stat", prefix)
+    for root, group, is_v1 in cgroups():
+        name, prefix = ("memory.limit_in_bytes", "total_") if is_v1 else ("memory.max", "")
+        for level in (each for each in (group, *group.parents) if each.is_relative_to(root)):
+            with suppress(OSError, ValueError):
+                yield CgroupLimit(int((level / name).read_text()), level / "memory.stat", prefix)

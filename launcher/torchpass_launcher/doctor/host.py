@@ -18,7 +18,7 @@ import msgspec
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import shared_memory
-from torchpass_launcher.agent.memory_use import memory_limit
+from torchpass_launcher.agent import memory_use
 from torchpass_launcher.agent.resources import filesystem_of
 from torchpass_launcher.config.settings import HealthSettings, Settings
 from torchpass_launcher.doctor.findings import Finding, error, note, ok, warning
@@ -153,7 +153,7 @@ def check_memory(env: Mapping[str, str]) -> Iterator[Finding]:
         text = f"snapshots cannot be kept: memfd_create fails ({failure.strerror})"
         yield error("memory", text, "Allow that call in the container's or the sandbox's policy.")
     else:
-        limit = size(memory_limit(env))
+        limit = size(memory_use.least_of(memory_use.limits(env)))
         yield ok("memory", f"shared memory works; workers and snapshots have {limit} of memory between them")
     free = shutil.disk_usage(_SHM).free if os.access(_SHM, os.W_OK) else 0
     if free < _LITTLE:

@@ -1,6 +1,7 @@
 """Gives up protection, a level at a time, where the job needs the memory itself."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Callable
@@ -19,7 +20,7 @@ _FASTEST_GROWTH = 4 << 30
 """Bytes of fresh pages that one rank can touch in a second."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _PAUSE_PER_LOOK = 20
-_TIME_TO_FREE = 2.0
+_TIME_TO_FREE = _TIME_TO_DIE = 2.0
 _RECORDS_SHARE = 32
 
 
@@ -84,12 +85,14 @@ class MemoryWatch:
         self._asking: set[int] = set()
         self._is_asked = asyncio.Event()
         self._figures = ""
+        self._kills = self._kills_at_commit = memory_use.kills()
+        self._killed_at = -math.inf
         self._freeing_until, self._free_then = 0.0, 0
         self._task: asyncio.Task[None] | None = None
 
     def record_limit(self, nproc: int) -> int:
         """A rank's record is made before anything is known of the job's needs."""
-        return min(each.size for each in self._limits) // nproc // _RECORDS_SHARE
+        return memory_use.least_of(self._limits) // nproc // _RECORDS_SHARE
 
     def verdict(self, free: int | None = None) -> m.Room:
         snapshots = f"snapshots do not fit in memory: {self._figures}"
@@ -112,6 +115,18 @@ class MemoryWatch:
     def vacate(self) -> None:
         self.level, self._wanted = Level.NOTHING, {}
 
+    def begin_generation(self, has_new_worker: bool) -> None:
+        """Once the workers have been told to go on. A step may have grown faster than memory could be freed.
+
+        The recovery has needed the snapshots, and that step will now need their memory.
+        """
+        before, self._kills_at_commit = self._kills_at_commit, memory_use.kills()
+        self._kills, self._killed_at = self._kills_at_commit, -math.inf
+        needs = self._needs(0)
+        level = next(each for each in Level if needs[each] <= m.NEGLIGIBLE_BYTES)
+        if self._kills > before and has_new_worker and self._wanted and level > self.level:
+            self._give_up(level, f"a process on {self._node} was killed for want of memory")
+
     async def _watch(self) -> None:
         while True:
             self._is_asked.clear()
@@ -133,7 +148,7 @@ class MemoryWatch:
         growth = _FASTEST_GROWTH * max(1, len(workers))
         enough = needs[self.level] + growth + sum(each.for_move for each in self._wanted.values())
         reading, cost = await asyncio.to_thread(self._read, pids, list(self._peaks.values()), enough)
-        if self._is_training():
+        if self._is_training() and not self._is_killing():
             self._weigh(reading)
         # All of the snapshots' memory, since the node's other ranks may have filled their share already.
         free = reading.free + reading.ours - self._needs(0)[Level.SNAPSHOTS] - reading.margin // 2
@@ -148,6 +163,12 @@ class MemoryWatch:
         """Otherwise a recovery may be counting on what the node holds."""
         workers = list(self._workers)
         return bool(workers) and not any(each.is_tentative or each.halt or each.exit for each in workers)
+
+    def _is_killing(self) -> bool:
+        """The kernel's victim may be a worker, whose recovery will need the snapshots."""
+        if (kills := memory_use.kills()) != self._kills:
+            self._kills, self._killed_at = kills, time.monotonic()
+        return time.monotonic() < self._killed_at + _TIME_TO_DIE
 
     def _read(self, pids: list[int], peaks: list[memory_use.StepPeak], enough: int) -> tuple[Reading, float]:
         began = time.thread_time()
@@ -188,16 +209,14 @@ class MemoryWatch:
         if (level := level_for(needs, reading)) <= self.level:
             return
         needed = reading.limit - reading.room + needs[Level.NOTHING]
+        self._freeing_until, self._free_then = time.monotonic() + _TIME_TO_FREE, reading.free
+        figures = f"{needed / _MIB:.0f} MiB with them, and has {reading.limit / _MIB:.0f} MiB"
+        self._give_up(level, f"{self._node} needs {figures}")
+
+    def _give_up(self, level: Level, figures: str) -> None:
         if self.level < Level.SNAPSHOTS:
-            self._figures = (
-                f"{self._node} needs {needed / _MIB:.0f} MiB with them, "
-                f"and has {reading.limit / _MIB:.0f} MiB. Ask for more with --mem"
-            )
-        self.level, self._freeing_until, self._free_then = (
-            level,
-            time.monotonic() + _TIME_TO_FREE,
-            reading.free,
-        )
+            self._figures = f"{figures}. Ask for more with --mem"
+        self.level = level
         ranks = [each.rank for each in self._workers]
         self._snapshots.give_up(ranks, own=level >= Level.SNAPSHOTS, records=level >= Level.RECORDS)
         if level is Level.COPIES:

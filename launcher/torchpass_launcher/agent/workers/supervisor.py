@@ -303,10 +303,12 @@ class WorkerSupervisor:
     async def _commit(self, order: m.Commit) -> None:
         """Spares get this too, since they may hold copies. So does a leaver, whose workers let go of NCCL."""
         members = list(self.workers) if order.is_member else []
+        has_new_worker = any(worker.is_tentative for worker in members)
         self.snapshots.begin_generation(order, [worker.rank for worker in members])
         for worker in members:
             worker.is_tentative, worker.halt = False, None
             self._worker_server.send(worker.rank, order)
+        self._memory.begin_generation(has_new_worker)
         if not order.is_member:
             self._worker_server.broadcast(order)
         self._aggregator = ReplyAggregator()
