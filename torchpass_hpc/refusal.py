@@ -1,6 +1,9 @@
 """Why a move cannot go ahead. These never reach the script: they become a line in the job's log."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
 
 LEAVE_VARIABLE = "TORCHPASS_LEAVE"
 
@@ -11,6 +14,14 @@ class Refusal(Exception):
 
 class CollectiveRefused(Refusal):
     """Code that runs on some ranks only has called a collective."""
+
+
+@contextmanager
+def giving_up_on_error(give_up: Callable[[str], NoReturn]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        give_up(describe(error))
 
 
 def describe(error: BaseException) -> str:

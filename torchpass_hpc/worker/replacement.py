@@ -1,12 +1,11 @@
 """A new process on its way to the boundary where the job has stopped."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import NoReturn
 
 from torchpass_hpc import guard
-from torchpass_hpc.refusal import describe
+from torchpass_hpc.refusal import giving_up_on_error
 from torchpass_hpc.setup import process
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.wire import messages as m
@@ -59,9 +58,5 @@ class Replacement:
     def mismatch(self, reason: str) -> NoReturn:
         self.give_up(reason, restart_would_help=True)
 
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.give_up(describe(error))
+    def guarded(self) -> AbstractContextManager[None]:
+        return giving_up_on_error(self.give_up)

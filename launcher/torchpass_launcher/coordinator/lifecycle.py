@@ -185,13 +185,20 @@ def _announce_protection(job: Job) -> None:
         if not job.snapshots.stale_slots
         else "has no snapshot to go back to"
     )
-    node = "a drained or lost node's ranks move" if spares else "a lost node ends this allocation"
-    if job.spec.has_queue and not spares:
-        node = "a drained or lost node's ranks wait for a spare from the queue"
-    if not (job.snapshots.stale_slots or all(each.agent_status.holds_copies for each in job.training())):
-        node = node.replace("drained or lost", "drained") + "; a lost node may lose its state"
+    node = _fate_of_a_node(job)
     reason = f"protected by {how}: a failed worker {failure}; {node}; {wording.count(spares, 'spare')} ready"
     (job.log if spares else job.note)("protected", reason, level=protection.level, spares=spares)
+
+
+def _fate_of_a_node(job: Job) -> str:
+    lacks_copies = not all(each.agent_status.holds_copies for each in job.training())
+    is_at_risk = lacks_copies and not job.snapshots.stale_slots
+    which, risk = ("drained", "; a lost node may lose its state") if is_at_risk else ("drained or lost", "")
+    if job.spares():
+        return f"a {which} node's ranks move{risk}"
+    if job.spec.has_queue:
+        return f"a {which} node's ranks wait for a spare from the queue{risk}"
+    return f"a lost node ends this allocation{risk}"
 
 
 def _idle(job: Job) -> Procedure[None]:
