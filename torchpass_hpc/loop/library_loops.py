@@ -77,8 +77,9 @@ class LibraryLoops:
                 yield from self._run_epoch(epoch, goal.prologue, item)
             for mark, item in items:
                 self._search.note_loop()
-                small_parts = worker.registry.copy_small()
-                epoch = Epoch(mark, rng.capture(), small_parts, variables=search.small_values())
+                with worker.at_loop_edge():
+                    small_parts = worker.registry.copy_small()
+                    epoch = Epoch(mark, rng.capture(), small_parts, variables=search.small_values())
                 found, search.irreplaceable = search.irreplaceable, []
                 made_before = set(map(id, found)) if made_before is None else made_before
                 self._leftovers[depth] = [each for each in found if id(each) not in made_before]

@@ -73,7 +73,7 @@ class LibrarySearch(RegisteredExemptions):
                 return True
             if any(thing is without_progress_bar(each) for each in self.sources):
                 return True
-        if type(thing).__module__.startswith(_LIBRARY):
+        if str(type(thing).__module__).startswith(_LIBRARY):
             return True
         if not iterators.is_stream(thing) or data.is_stock_loader(thing) or id(thing) in self._streams:
             return False

@@ -204,6 +204,8 @@ class StepMachine(ABC):
                 search.prepare()
             worker.protection.refuse("variables", search.obstacle)
             is_wanted = is_wanted or (was_refused and worker.wants_snapshot(stop))
+        if is_first and not is_wanted:
+            worker.snapshotter.note_search(time.monotonic() - began)
         if self._is_proven(mark):
             worker.protection.enter("live")
         is_small = not (is_wanted or stop) and worker.wants_small_snapshot()

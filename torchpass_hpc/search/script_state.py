@@ -1,6 +1,7 @@
 """All that the script's variables lead to, found by a search, saved and restored."""
 
 import importlib
+import pickle
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -65,6 +66,7 @@ class ScriptState:
         self._setup = SetupObjects()
         self._libraries = LibraryVariables(self._setup)
         self._walks = IncrementalWalks(self._setup)
+        self._epoch_walks = IncrementalWalks(self._setup)
         self._unreferenced: list[Any] = []
         self._unsaved_from_setup: list[Callable[[], Any]] = []
         self._hooks = GlobalHooks()
@@ -193,7 +195,7 @@ class ScriptState:
         """The small values, from which a replacement runs a piece of the script again."""
         with self._failing_safe():
             self._review()
-            encoder = self._look(Purpose.EPOCH)
+            encoder = self._look_at_changes(Purpose.EPOCH, self._epoch_walks)
             self.irreplaceable = [encoder.objects[number] for number in _irreplaceable(encoder)]
             return self._pack(encoder)
         return {}
@@ -275,18 +277,22 @@ class ScriptState:
             return self._encode(purpose, self._roots(), (), is_passed_over)
 
     def _look_for_snapshot(self) -> Encoder:
+        return self._look_at_changes(Purpose.SNAPSHOT, self._walks)
+
+    def _look_at_changes(self, purpose: Purpose, walks: IncrementalWalks) -> Encoder:
         def encode(part: UnchangedPart | None, chunks: Chunks) -> Encoder:
-            encoder = Encoder(self._setup, Purpose.SNAPSHOT, codecs.codec_of)
+            encoder = Encoder(self._setup, purpose, codecs.codec_of)
             encoder.chunks = chunks
             if part:
                 encoder.take_over(part)
             _walk(encoder, roots, ())
-            self._note_members(encoder)
+            if purpose is Purpose.SNAPSHOT:
+                self._note_members(encoder)
             return encoder
 
         with gc_paused():
             roots = self._roots()
-            return self._walks.walk(encode)
+            return walks.walk(encode)
 
     def _encode(
         self,
@@ -311,7 +317,9 @@ class ScriptState:
         graph, part = encoder.graph, encoder.part
         blocks = graph.blocks[len(part.blocks) :] if part else graph.blocks
         latest = packing.pack_nodes(graph, encoder.objects, encoder.described, blocks)
-        packed = packing.pack(graph, [part.packed] if part else [], latest)
+        # A replacement saves an epoch's values again, so they must not point into a snapshot's memory.
+        wrap = bytes if encoder.purpose is Purpose.EPOCH else pickle.PickleBuffer
+        packed = packing.pack(graph, [part.packed] if part else [], latest, wrap)
         return dict(packed, outline=skeleton, libraries=libraries, **beside)
 
     def _unpack(self, tree: Tree) -> Graph:
@@ -336,6 +344,7 @@ class ScriptState:
         untouched: Collection[int] = (),
     ) -> bool:
         self._walks.forget()
+        self._epoch_walks.forget()
         if "libraries" in tree:
             self._libraries.follow(tree["libraries"], takes_back_others=not is_lenient)
         roots = self._roots()

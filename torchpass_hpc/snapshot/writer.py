@@ -261,11 +261,13 @@ def _digest(
     for slot in slots:
         on_host = _on_host(found[slot.number], slot)
         address = on_host.data_ptr()
+        if not into:
+            digest.update(tensors.memory_at(address, slot.size))
+            continue
         for start in range(0, slot.size, CACHED_BYTES):
             chunk = tensors.memory_at(address + start, min(CACHED_BYTES, slot.size - start))
             digest.update(chunk)
-            if into:
-                into.write(chunk, slot.offset + start)
+            into.write(chunk, slot.offset + start)
     return digest.digest()
 
 

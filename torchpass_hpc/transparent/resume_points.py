@@ -6,13 +6,11 @@ them again, from the small values that the original had, with its collectives an
 job's files guarded. So does a survivor that has had to leave the frames of its step loop.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
 from torchpass_hpc.comms.replay import CollectiveLog
-from torchpass_hpc.refusal import describe
+from torchpass_hpc.refusal import giving_up_on_error
 from torchpass_hpc.search.script_state import ScriptState, Tree
 from torchpass_hpc.source import files
 from torchpass_hpc.source.loop_detection import Role
@@ -62,7 +60,8 @@ class ResumePoints:
         """In place of those from the loop's earlier iterations, which begin at `first_point`."""
         del self.points[first_point:]
         if len(self.points) <= _MOST_POINTS:
-            small_values = self._search.small_values()
+            with self._worker.at_loop_edge():
+                small_values = self._search.small_values()
             self.points.append(ResumePoint(site.name, is_into, small_values, rng.capture(), stack=stack))
             self._worker.replay.begin("the code between two loops", None)
 
@@ -118,7 +117,7 @@ class ResumePoints:
         if not ahead:
             return len(self.points), None
         self.points.append(point := ahead[0])
-        with self._guarded():
+        with giving_up_on_error(self._give_up):
             with self._worker.state.without_side_effects():
                 self._search.follow(point.small_values)
             rng.restore(point.rng_states)
@@ -133,13 +132,6 @@ class ResumePoints:
         if replacement := self._worker.replacement:
             replacement.give_up(reason)
         self._worker.wait_for_restart(reason)
-
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._give_up(describe(error))
 
 
 def checksums() -> dict[str, int]:

@@ -9,6 +9,8 @@ _SNAPSHOTS = 5
 _ENOUGH = 3
 _BASELINE_LASTS = 16
 """In snapshots."""
+_MOST_FOR_SEARCHES = 3
+"""Times a snapshot's own time. Searches that took the whole budget would put snapshots off for ever."""
 
 
 class CostMeter:
@@ -20,10 +22,11 @@ class CostMeter:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.stall = 0.0
-        """Of the latest snapshot."""
+        """Of the latest snapshot, and the searches at loops' edges since the one before."""
         self.iterations = 1
         """How many of them the latest step had. With gradient accumulation there are several."""
         self._clock = clock
+        self._searched = 0.0
         self._left_at: float | None = None
         self._arrived_at = clock()
         self._running, self._counted = 0.0, 0
@@ -76,12 +79,16 @@ class CostMeter:
         self._is_disturbed |= is_sending or was_due
         if not was_due:
             return
-        self.stall = self._left_at - self._arrived_at
+        own = self._left_at - self._arrived_at
+        self.stall, self._searched = own + min(self._searched, _MOST_FOR_SEARCHES * own), 0.0
         if self._disturbed and self._baseline_age < _BASELINE_LASTS:
             slower_by = statistics.median_low(self._disturbed) - statistics.median(self._quiet)
             self._delays.append(slower_by * len(self._disturbed))
         self._latest_disturbed, self._disturbed = self._disturbed[-_STEPS:], []
         self._baseline_age += 1
+
+    def note_search(self, seconds: float) -> None:
+        self._searched += seconds
 
     def skip_step(self) -> None:
         """A pause or a recovery is no measure of a step."""

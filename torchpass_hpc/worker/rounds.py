@@ -139,6 +139,10 @@ class SnapshotRounds:
             self._is_due, self._is_at_boundary, self._is_quiet = False, False, is_quiet
             self._answer()
 
+    def note_search(self, seconds: float) -> None:
+        with self._lock:
+            self._meter.note_search(seconds)
+
     def make_room(self) -> None:
         """Before a snapshot. Until now the one before `keep` could serve, should a GPU's error taint that."""
         with self._lock:

@@ -162,6 +162,11 @@ class Snapshotter:
         self._to_skip -= 1
         return self._to_skip < 0 or self.rounds is not None
 
+    def note_search(self, seconds: float) -> None:
+        """One that no snapshot has come of."""
+        if self.rounds:
+            self.rounds.note_search(seconds)
+
     def leave(self, boundary: m.Boundary, is_quiet: bool) -> None:
         if self.rounds:
             self.rounds.leave(self._last_boundary == boundary, is_quiet)

@@ -3,6 +3,7 @@
 import atexit
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import ClassVar, Literal, NoReturn
@@ -196,6 +197,15 @@ class Worker:
                 return mark, False, None
             is_quiet = is_quiet and not self.checkpoints.is_cut_short()
         return mark, is_quiet, stop
+
+    @contextmanager
+    def at_loop_edge(self) -> Iterator[None]:
+        """Around a search between two step loops, which the snapshots' budget pays for."""
+        began = time.monotonic()
+        yield
+        seconds = time.monotonic() - began
+        self.progress.seconds_at_boundaries += seconds
+        self.snapshotter.note_search(seconds)
 
     def wants_snapshot(self, stop: m.StopAt | None) -> bool:
         if self._layouts.has_uneven_inputs():

@@ -19,7 +19,7 @@ from torchpass_hpc.catalog import kinds
 from torchpass_hpc.search import iterators
 from torchpass_hpc.search.codecs import models
 from torchpass_hpc.search.graph import baseline, hooks, process_local, sets
-from torchpass_hpc.search.graph.encoder import Encoder
+from torchpass_hpc.search.graph.encoder import Encoder, Purpose
 from torchpass_hpc.search.graph.memory import GRADIENT
 from torchpass_hpc.search.graph.nodes import Node
 from torchpass_hpc.search.graph.unchanged import Readers
@@ -161,7 +161,9 @@ def _tensor(thing: Any, node: Node, encoder: Encoder) -> _Parts | None:
     """One that is all of its memory, and has that to itself. `UnchangedPart.check_apart` keeps it so."""
     if type(thing) not in (torch.Tensor, torch.nn.Parameter) or not tensors.is_strided(thing):
         return None
-    if encoder.graph.blocks[node.recipe].how != "view" or thing.storage_offset() or thing.is_inference():
+    how = encoder.graph.blocks[node.recipe].how
+    is_kept = how == "absent" and thing.is_contiguous() if encoder.purpose is Purpose.EPOCH else how == "view"
+    if not is_kept or thing.storage_offset() or thing.is_inference():
         return None
     # One that is made from an array gets another block once a variable leads to that array.
     if not (thing.untyped_storage().resizable() or encoder.is_from_setup(thing)):

@@ -110,8 +110,9 @@ class Encoder:
         }
         if self.part:
             self.part.check_names(objects)
-            kept = [*self.part.tensors(objects), *self.part.wholes(objects)]
-            self.graph.payloads[: len(kept)] = kept
+            if self.purpose is not Purpose.EPOCH:  # Whose part has only tensors that are left out.
+                kept = [*self.part.tensors(objects), *self.part.wholes(objects)]
+                self.graph.payloads[: len(kept)] = kept
             obstacles, self._obstacles = self._obstacles, None
             for number, obstacle in obstacles or ():
                 self.refuse_unless_idle(number, obstacle)

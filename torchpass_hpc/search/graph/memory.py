@@ -85,6 +85,11 @@ def block_of(encoder: Encoder, tensor: torch.Tensor) -> int | None:
 def lay_out(encoder: Encoder) -> None:
     graph, arrays = encoder.graph, _arrays(encoder)
     trained: set[int] | None = None
+    if encoder.part and encoder.purpose is Purpose.EPOCH:
+        trained = _held_for_training(encoder)
+        for each in encoder.part.tensors(encoder.objects):
+            if not (id(each) in trained or type(each) is torch.nn.Parameter or each.nbytes > SMALL_BYTES):
+                raise Changed  # It is no longer the model's, so its value is now carried.
     for block, numbers in encoder.storages.values():
         group = [encoder.objects[number] for number in numbers]
         first = group[0]

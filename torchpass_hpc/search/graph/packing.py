@@ -7,7 +7,7 @@ import io
 import pickle
 import sys
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -40,14 +40,13 @@ def pack_nodes(graph: Graph, objects: list[Any], numbers: Sequence[int], blocks:
     return dumps((list(numbers), nodes, from_setup, list(map(tuple, blocks)), records), keys)
 
 
-def pack(graph: Graph, earlier: Sequence[bytes], latest: bytes) -> dict[str, Any]:
-    chunks = {
-        number: [list(map(pickle.PickleBuffer, each)) for each in both]
-        for number, both in graph.chunks.items()
-    }
+def pack(
+    graph: Graph, earlier: Sequence[bytes], latest: bytes, wrap: Callable[[bytes], object]
+) -> dict[str, Any]:
+    chunks = {number: [list(map(wrap, each)) for each in both] for number, both in graph.chunks.items()}
     return {
         "nodes": latest,
-        "earlier": list(map(pickle.PickleBuffer, earlier)),
+        "earlier": list(map(wrap, earlier)),
         "chunks": chunks,
         "payloads": graph.payloads,
         "version": VERSION,

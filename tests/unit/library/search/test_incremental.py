@@ -12,8 +12,10 @@ import torch
 from support.pictures import assert_is_as_a_whole_walk, settle, snapshot
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.search.codecs.variables import Roots, Scope
-from torchpass_hpc.search.graph import addresses, chunks
+from torchpass_hpc.search.graph import addresses, chunks, comparison, packing
 from torchpass_hpc.search.graph.encoder import Encoder, Purpose
+from torchpass_hpc.search.graph.nodes import Block
+from torchpass_hpc.search.incremental import IncrementalWalks
 from torchpass_hpc.search.libraries.variables import LibraryVariables
 from torchpass_hpc.search.script_state import ScriptState
 from torchpass_hpc.snapshot.reader import SnapshotReader
@@ -185,6 +187,49 @@ def test_after_any_mutation_the_snapshot_is_that_of_a_whole_walk(start, monkeypa
     second, other = start()
     other.restore(snapshot(program)())
     assert second.summary() == module.summary()
+
+
+def as_comparable(graph):
+    """A restore never compares a graph that leaves tensors out."""
+    graph.blocks = [Block("constant") if each.how == "absent" else each for each in graph.blocks]
+    return graph
+
+
+def test_after_any_mutation_an_epochs_values_are_those_of_a_whole_walk(start, mocker):
+    module, program = start()
+    dice, values = random.Random(0), mocker.spy(Encoder, "take_over")
+    module.grow(0)
+    no_longer_a_buffer = ["held = model[0].mask", "model[0].mask = torch.ones(2, 2)"]
+    for n, statement in enumerate([*no_longer_a_buffer, *dice.sample(MUTATIONS, len(MUTATIONS))]):
+        program._epoch_walks = IncrementalWalks(program._setup)
+        for _ in range(2):
+            program.small_values()
+        mutate(module, statement, n, dice)
+        tree = pickle.loads(pickle.dumps(program.small_values(), 4))
+        saved, whole = as_comparable(packing.unpack(tree)), as_comparable(program._look(Purpose.EPOCH).graph)
+        for one, other in ((saved, whole), (whole, saved)):
+            assert not comparison.first_difference(one, comparison.checksums(one), other, ()), statement
+    assert values.call_count > len(MUTATIONS) / 2
+
+
+def test_an_epoch_does_not_encode_the_model_again_and_a_replacement_follows_it(start, mocker):
+    module, program = start()
+    module.grow(0)
+    for _ in range(3):
+        program.small_values()
+    module.box.value.value[0].value = 7
+    for _ in range(3):
+        program.small_values()
+    described = mocker.spy(Encoder, "_describe")
+    values = program.small_values()
+    assert not any(
+        isinstance(call.args[1], torch.nn.Module | torch.nn.Parameter) for call in described.call_args_list
+    )
+    module.table["t"] += 1
+    second, other = start()
+    other.follow(values)
+    assert (second.box.value.value[0].value, second.losses) == (7, module.losses)
+    assert not second.table["t"].any()
 
 
 @pytest.mark.parametrize("entry", ["n / 3", "(n, n / 3)", "{'step': n, 'loss': n / 3}", "[n, n / 3]"])

@@ -113,3 +113,16 @@ def test_a_snapshot_counts_only_if_all_have_it_and_costs_what_it_costs_the_slowe
     old, new = (m.SnapshotId((0, step), step, step) for step in (1, 9))
     reports = [m.SnapshotDone(ROUND, (old, new), 0.1, 0.4, 2.0), m.SnapshotDone(ROUND, (old,), 0.3, 0.0, 0.0)]
     assert merge(reports) == m.SnapshotDone(ROUND, (old,), 0.3, 0.4, 2.0)
+
+
+@pytest.mark.parametrize(("searched", "cost"), [(0.25, 1.0), (5.0, 2.0)])
+def test_searches_between_loops_count_towards_the_next_snapshot_but_cannot_put_it_off_for_ever(
+    searched, cost
+):
+    rank = Rank()
+    for _ in range(2):
+        rank.rounds.note_search(searched)
+        rank.rounds.note_search(searched)
+        rank.order_next()
+        rank.step(stall=0.5)
+    assert [each.stall for each in rank.told(m.SnapshotDone)] == [cost, cost]
