@@ -83,6 +83,14 @@ def test_a_process_that_has_moved_goes_back_to_the_epochs_edge_that_it_came_from
 
 
 @long
+@pytest.mark.parametrize("features", ["library new_loader", "new_loader"])
+def test_two_new_processes_in_turn_enter_a_late_epoch_whose_values_were_mostly_taken_over(replay, features):
+    job = replay(features, "1:19:forward:SIGKILL 1:22:forward:SIGKILL", every=1)
+    recoveries = job.events("recovery_finished")
+    assert [(each["rung"], each["step"]) for each in recoveries] == [("live_swap", 19), ("live_swap", 22)]
+
+
+@long
 @pytest.mark.parametrize("features", ["library islice workers", "persistent workers"])
 def test_a_survivor_goes_back_to_the_jobs_first_boundary(replay, features):
     (recovery,) = replay(features, "1:5:forward:SIGKILL", nodes=3, every=1000).events("recovery_finished")
