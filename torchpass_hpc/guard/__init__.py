@@ -6,15 +6,16 @@ since the snapshot have done (journal.py). These functions do nothing in a proce
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torchpass_hpc.guard import changes, view
+from torchpass_hpc.guard import changes, tasks, view
 from torchpass_hpc.guard.journal import Saved
-from torchpass_hpc.guard.library import Flag, is_preloaded
+from torchpass_hpc.guard.library import NO_SNAPSHOT, Flag, is_preloaded
 from torchpass_hpc.guard.without_library import WriteDetector
 from torchpass_hpc.guard.worker import Guard
 from torchpass_hpc.setup.journal import Journal
@@ -148,6 +149,11 @@ def journal_failure() -> str:
     return os.strerror(number) if _guard and (number := _guard.library.shared.failure) else ""
 
 
+def unexplained_file() -> str:
+    """After `mark`. Why the job must stop, if a step has met a file that a lost node may have written."""
+    return _guard.changes.unexplained if _guard else ""
+
+
 def flush() -> dict[str, int]:
     """With each snapshot. Returns the offsets of the open files."""
     return _guard.files.flush() if _guard else {}
@@ -155,7 +161,7 @@ def flush() -> dict[str, int]:
 
 def capture(is_pausing: bool) -> Saved | None:
     """After `flush`, for `roll_back`. `is_pausing` means that the rank may move before its next step."""
-    return _guard.changes.capture(_guard.files.has_any, is_pausing) if _guard else None
+    return _guard.changes.capture(is_pausing) if _guard else None
 
 
 def keep_notes_in(descriptor: int) -> None:
@@ -183,7 +189,20 @@ def mark(boundary: tuple[int, int] | None, retained: tuple[int, int] | None = No
 def begin_task() -> None:
     """On a pool's thread. However old that is, a step that runs again gives it the task again."""
     if _guard:
-        _guard.library.native.tp_begin_task()
+        _guard.library.native.tp_set_born(_guard.library.shared.snapshot)
+
+
+def take_item() -> None:
+    """On a thread that has got from a queue what the script has put there since the latest snapshot."""
+    if _guard:
+        _guard.library.native.tp_take_item()
+
+
+def as_task(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a pool that may run it in another process. What it changes then counts as this step's."""
+    if not _guard or (snapshot := _guard.library.shared.snapshot) == NO_SNAPSHOT:
+        return function
+    return functools.partial(tasks.run, os.getpid(), snapshot, function)
 
 
 def note_signal() -> None:

@@ -3,22 +3,24 @@
     v1/changes/RANK/TIME-SNAPSHOT-NODE-LAUNCH-RUN   a segment: records, from that snapshot on
     v1/changes/RANK/pruned                          the latest snapshot after which records have been deleted
     v1/changes/rollbacks/NAME.json                  which records a rollback has undone
+    v1/changes/whole                                there from the start, unless the folder has been deleted
 
 A snapshot is named by its boundary, as one number.
 """
 
 import enum
 import json
+import math
 import os
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-ROLLBACKS, PRUNED = "rollbacks", "pruned"
+ROLLBACKS, PRUNED, WHOLE = "rollbacks", "pruned", "whole"
 IS_LOST, IS_LINK, IS_MAPPED, IS_READ = 1, 2, 8, 16
 """The last means that the writer could read the file too, or has read the one that it replaces."""
 IS_SIGNAL = 32
@@ -28,6 +30,8 @@ IS_WHOLE = 64
 
 _HEADER = struct.Struct("8I6q")
 _ON_SCRIPTS_THREAD = 2**63 - 1
+_DISORDER = 10**9
+"""By how much a record's time may lie before that of the first in its segment."""
 
 
 class Kind(enum.IntEnum):
@@ -41,7 +45,7 @@ class Kind(enum.IntEnum):
     RMDIR = 8
     RENAME = 9
     SNAPSHOT = 10
-    """No change. It only says that the rank had got so far at that time."""
+    """No change. It only says that the rank had got so far at that time, or that a task left `other` open."""
 
 
 class Segment(NamedTuple):
@@ -106,32 +110,30 @@ def segments(folder: Path, rank: str | None = None) -> dict[str, list[Segment]]:
     return found
 
 
-def read(segment: Segment) -> Iterator[Change]:
-    try:
-        return parse(segment, segment.path.read_bytes())
-    except OSError:
-        return iter(())
+def read(segment: Segment, since: int = 0, after: float = math.inf) -> Iterator[Change]:
+    with suppress(OSError), segment.path.open("rb") as file:
+        yield from parse(segment, file, since, after)
 
 
-def parse(segment: Segment, data: bytes, since: int = 0) -> Iterator[Change]:
-    """From that snapshot on, and up to a record that its writer did not finish."""
-    place = 0
-    while place + _HEADER.size <= len(data):
-        kind, flags, mode, *sizes, step, snapshot, born, time, offset, length, file_size = (
-            _HEADER.unpack_from(data, place)
+def parse(segment: Segment, file: BinaryIO, since: int, after: float = math.inf) -> Iterator[Change]:
+    """From that snapshot or that time on, and up to a record that its writer did not finish."""
+    end = 0
+    while len(header := file.read(_HEADER.size)) == _HEADER.size:
+        kind, flags, mode, *sizes, step, snapshot, born, time, offset, length, file_size = _HEADER.unpack(
+            header
         )
-        if snapshot < since:
-            place += _HEADER.size + sum(sizes)
+        place, end = end, end + _HEADER.size + sum(sizes)
+        if not Kind.APPEND <= kind <= Kind.SNAPSHOT:
+            return
+        if snapshot < since and time < after:
+            file.seek(end)
             continue
-        end, parts = place + _HEADER.size, []
-        for size in sizes:
-            parts.append(data[end : (end := end + size)])
-        if end > len(data) or not Kind.APPEND <= kind <= Kind.SNAPSHOT:
+        parts = [file.read(size) for size in sizes]
+        if list(map(len, parts)) != sizes:
             return
         path, other = map(os.fsdecode, parts[:2])
         numbers = (flags, mode, step, snapshot, born, time, offset, length, file_size)
         yield Change(segment, place, Kind(kind), *numbers, path, other, *parts[2:])
-        place = end
 
 
 def not_in(folder: Path, rank: str, own: list[Change]) -> list[Change]:
@@ -142,22 +144,31 @@ def not_in(folder: Path, rank: str, own: list[Change]) -> list[Change]:
     return [each for each in own if each.time not in times and each.kind is not Kind.SNAPSHOT]
 
 
-def rollbacks(folder: Path) -> list[dict[str, Any]]:
-    found = []
-    for name in names_in(folder / ROLLBACKS):
+def rollbacks(folder: Path) -> Iterator[dict[str, Any]]:
+    """One at a time, since a long job has many."""
+    for name in (each for each in names_in(folder / ROLLBACKS) if each.endswith(".json")):
         with suppress(OSError, ValueError):
-            found += [json.loads((folder / ROLLBACKS / name).read_bytes())] if name.endswith(".json") else []
-    return found
+            yield json.loads((folder / ROLLBACKS / name).read_bytes())
 
 
 def standing(folder: Path, snapshot: int, rank: str | None = None) -> list[Change]:
-    """What no rollback has undone, from that snapshot on and somewhat before, in the order of time."""
-    earlier, found = rollbacks(folder), []
-    with_kept = {name for each in earlier for name in each["kept"]}
+    """What no rollback has undone, since the first rank got past that snapshot, in the order of time."""
+    with_kept = {name for each in rollbacks(folder) for name in each["kept"]}
+    chosen: list[Segment] = []
     for own in segments(folder, rank).values():
         first = max((index for index, each in enumerate(own) if each.snapshot < snapshot), default=0)
-        for segment in (each for index, each in enumerate(own) if index >= first or each.name in with_kept):
-            found += _not_undone(segment, earlier)
+        chosen += (each for index, each in enumerate(own) if index >= first or each.name in with_kept)
+    firsts = filter(None, (next(read(each, snapshot), None) for each in chosen))
+    began = min((each.time for each in firsts), default=math.inf) - _DISORDER
+    undone = _undone(folder, (each for each in chosen if next(read(each, snapshot, began), None)))
+    found, held = [], {}
+    for each in (each for segment in undone for each in read(segment, snapshot, began)):
+        if each.kind is Kind.SNAPSHOT and each.other:
+            held[each.segment.rank, each.snapshot, each.other] = each.born
+        if each.place not in undone[each.segment]:
+            found.append(each)
+    for each in (each for each in found if each.born != _ON_SCRIPTS_THREAD):
+        each.born = min(each.born, held.get((each.segment.rank, each.snapshot, each.path), each.born))
     return sorted(found, key=lambda each: each.time)
 
 
@@ -181,13 +192,18 @@ def pruned_until(folder: Path, rank: str = "*") -> int:
 
 def unfinished(folder: Path) -> list[Change]:
     """What each rank has done in its last step, or lately in the background. It may be half written."""
-    earlier, found = rollbacks(folder), []
-    for own in segments(folder).values():
-        if not (latest := _not_undone(own[-1], earlier)):
+    by_rank, found = segments(folder).values(), []
+    undone = _undone(folder, (each for own in by_rank for each in own[-2:]))
+
+    def not_undone(segment: Segment) -> list[Change]:
+        return [each for each in read(segment) if each.place not in undone[segment]]
+
+    for own in by_rank:
+        if not (latest := not_undone(own[-1])):
             continue
         last = latest[-1]
         if len(own) > 1 and own[-1].snapshot == last.snapshot:
-            latest += _not_undone(own[-2], earlier)
+            latest += not_undone(own[-2])
         latest = [each for each in latest if each.snapshot == last.snapshot]
         found += [each for each in latest if each.step == last.step or each.born != _ON_SCRIPTS_THREAD]
     return sorted(found, key=lambda each: each.time)
@@ -233,6 +249,11 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
-def _not_undone(segment: Segment, earlier: list[dict[str, Any]]) -> list[Change]:
-    undone = {place for each in earlier for place in each["undone"].get(segment.name, ())}
-    return [each for each in read(segment) if each.place not in undone]
+def _undone(folder: Path, wanted: Iterable[Segment]) -> dict[Segment, set[int]]:
+    """The places of the records that rollbacks have undone."""
+    found: dict[Segment, set[int]] = {each: set() for each in wanted}
+    by_name = {each.name: places for each, places in found.items()}
+    for rollback in rollbacks(folder):
+        for name in rollback["undone"].keys() & by_name.keys():
+            by_name[name].update(rollback["undone"][name])
+    return found

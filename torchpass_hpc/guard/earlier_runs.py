@@ -26,11 +26,24 @@ def touched(changes: list[Change], is_served: Callable[[str], bool]) -> list[str
     appended = {each.path for each in changes if each.kind is Kind.APPEND}
     paths = {each.other for each in changes if each.kind is Kind.RENAME}
     paths |= {each.path for each in changes if each.path and not is_at_end(each)}
-    for path in sorted((paths | NewFiles(changes, set(changes)).paths.keys()) - appended):
+    made, vacated = NewFiles(changes, set(changes)).paths, _vacated(changes)
+    for path in sorted((paths | made.keys()) - appended | vacated.keys()):
         with suppress(OSError):
-            lateness = os.lstat(path).st_ctime_ns - ended
-            if lateness > _LATENESS and (lateness > _LATENESS_IF_SERVED or not is_served(path)):
+            time = os.lstat(path).st_ctime_ns
+            is_late = time - ended > (_LATENESS_IF_SERVED if is_served(path) else _LATENESS)
+            if is_late or (path not in made and time > vacated.get(path, time)):
                 found.append(path)
+    return found
+
+
+def _vacated(changes: list[Change]) -> dict[str, int]:
+    """When the run has deleted or renamed each file whose name it has not used again."""
+    found: dict[str, int] = {}
+    for each in changes:
+        found.pop(each.path, None)
+        found.pop(each.other, None)
+        if each.kind in (Kind.UNLINK, Kind.RENAME):
+            found[each.path] = each.time
     return found
 
 

@@ -1,6 +1,7 @@
 """One rank's part in the journal of changes: its segments, and its share of each rollback."""
 
 import functools
+import io
 import itertools
 import json
 import os
@@ -31,6 +32,8 @@ _KEPT_SECONDS = 3600
 """Beyond what the snapshots in memory need. One on disk may be older than those."""
 _KEPT_SNAPSHOTS = 3
 _POLL_INTERVAL = 0.005
+_CLOCK_TICK = 10**7
+"""In nanoseconds. A file's time may lag so much behind the clock."""
 _SEGMENT_KILOBYTES, _KEPT_BYTES = 16 << 10, 64 << 20
 _UNNOTED = "the state directory has failed"
 _ALL_FILES = "the job's files"
@@ -54,7 +57,8 @@ class ChangeJournal:
         self._snapshots: deque[int] = deque(maxlen=_KEPT_SNAPSHOTS)
         self._segment_began = 0.0
         self._opens = 0
-        self._has_written = False
+        self.unexplained = ""
+        self._has_left_node = False
         shared = library.shared
         shared.journal = os.fsencode(self.folder / rank)
         shared.writer = f"{self._node}-{self._launch}-{self._run}".encode()
@@ -71,6 +75,9 @@ class ChangeJournal:
         """For a start from the top."""
         shutil.rmtree(self.folder / self._rank, ignore_errors=True)
         self.trash.empty()
+        with suppress(OSError):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            (self.folder / changes.WHOLE).touch(0o600)
 
     def mark(self, snapshot: int) -> None:
         """From now on, changes count as later than that snapshot."""
@@ -94,12 +101,9 @@ class ChangeJournal:
         self.trash.prune(snapshot, self._wanted())
         self.set_aside.mark(shared.step)
 
-    def capture(self, has_open_files: bool, is_pausing: bool) -> Saved | None:
+    def capture(self, is_pausing: bool) -> Saved:
         """What a process on another node needs to know about this one's writes. Plain values."""
         shared = self._library.shared
-        self._has_written |= bool(shared.journalled or shared.repeats)
-        if not (self._has_written or has_open_files):
-            return None
         return {
             "launch": self._launch,
             "run": self._run,
@@ -108,6 +112,7 @@ class ChangeJournal:
             "is_pausing": is_pausing,
             "does_more": bool(shared.does_more),
             "is_behind": bool(shared.failure),
+            "time": time.time_ns(),
             "noted_at": time.time_ns() if shared.journalled else 0,
             "ends": lost_node.file_ends(self._library),
             "repeats": self.repeats.capture(),
@@ -130,7 +135,6 @@ class ChangeJournal:
         self._segment_began = 0.0
         self._snapshots.clear()
         self.trash.forget_snapshots()
-        self._has_written |= bool(saved)
         self._library.shared.does_more |= bool(saved and saved["does_more"])
         self._library.native.tp_forget_recent()
         lost = saved if saved and self._has_lost_memory(saved, snapshot) else None
@@ -138,7 +142,8 @@ class ChangeJournal:
         def is_gone(path: str) -> bool:
             return self._is_local(path) and bool(lost and lost["node"] != self._node)
 
-        unnoted = lost if lost and lost["run"] == self._run and not self._has_all_notes(lost) else None
+        began, lost_now = time.time_ns(), lost if lost and lost["run"] == self._run else None
+        unnoted = lost_now if lost_now and not self._has_all_notes(lost_now) else None
         if unnoted and (unnoted["does_more"] or lost_node.later_lines(unnoted["ends"], is_gone) is None):
             return f"its lost node's last changes to files are unknown, as {_UNNOTED}. {_WAY_OUT}"
         if self._library.shared.gap >= snapshot or self._spool.has_gap_since(snapshot):
@@ -169,12 +174,26 @@ class ChangeJournal:
         ]
         if lost and not obstacles:
             obstacles.append(lost_node.repair(lost["ends"], lambda path: path in names or is_gone(path)))
+        if lost_now and (unnoted or not (self.folder / changes.WHOLE).exists()):
+            self._watch_for_unnoted(lost_now, began, [*names, *(each[0] for each in lines)])
         for path in (path for each in reports for path in each["folders"]):
             self._library.set(path, Flag.UNDONE)
         too_long = self.repeats.expect(lines, names, until)
         if not saved or saved["launch"] == self._launch:
             obstacles += (f"too many lines would be written to {path} a second time" for path in too_long)
         return next((f"{each}. {_WAY_OUT}" for each in obstacles if each), "")
+
+    def note_unexplained(self, path: str) -> None:
+        if not (self._has_left_node and self._is_local(path)):
+            why = f"its lost node's last changes to files are unknown, as {_UNNOTED}"
+            self.unexplained = f"{why}, and {path} may be one of them. {_WAY_OUT}"
+
+    def _watch_for_unnoted(self, lost: Saved, until: int, expected: list[str]) -> None:
+        """Nobody knows where the rank has begun new files, but the replay will come to them."""
+        shared, self._has_left_node = self._library.shared, lost["node"] != self._node
+        shared.unnoted_from, shared.unnoted_until = lost["time"] - _CLOCK_TICK, until
+        for path in (*expected, *lost_node.paths(lost["ends"])):
+            self._library.set(path, Flag.EXPLAINED)
 
     def _has_lost_memory(self, saved: Saved, snapshot: int) -> bool:
         """Whether the rank has written on since the snapshot, on a node that cannot be asked."""
@@ -186,21 +205,19 @@ class ChangeJournal:
         is_deleted = saved["noted_at"] and not any(
             each.time <= saved["noted_at"] for each in self._own_segments()
         )
-        with suppress(OSError):
+
+        def probe() -> None:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            with open(probe := self.folder / f"probe-{self._rank}", "wb") as file:
-                file.write(b"\0")
-            probe.unlink()
-            return not (saved["is_behind"] or is_deleted)
-        return False
+            (path := self.folder / f"probe-{self._rank}").write_bytes(b"\0")
+            path.unlink()
+
+        return deadline.attempt(probe) and not (saved["is_behind"] or is_deleted)
 
     def _only_in_spool(self, snapshot: int) -> list[Change]:
         """They stay there, since they are not undone, and a later rollback must expect them too."""
         segment = Segment(Path("spool"), self._rank, 0, snapshot, self._node, self._launch, self._run)
-        found = changes.not_in(
-            self.folder, self._rank, list(changes.parse(segment, self._spool.read(), snapshot))
-        )
-        if not found:
+        own = list(changes.parse(segment, io.BytesIO(self._spool.read()), snapshot))
+        if not (found := changes.not_in(self.folder, self._rank, own)):
             self._spool.forget()
         return found
 
@@ -247,7 +264,8 @@ class ChangeJournal:
         reach, doubts = self._judge(judged, snapshot, left)
         # First as if all went well: undoing a change twice would do harm, and not undoing it does little.
         is_noted = bool(name) and self._note_rollback(name, snapshot, due, set())
-        outcome = undoing.undo(standing, snapshot, reach if is_noted else "nothing", left)
+        may_cut = self.set_aside.keep_end if earlier else lambda path, start: True
+        outcome = undoing.undo(standing, snapshot, reach if is_noted else "nothing", left, may_cut)
         if earlier:
             self.set_aside.note_rollback(max(each.step for each in earlier))
         staying = {each.path for each in outcome.kept} | {_ALL_FILES}
@@ -319,10 +337,8 @@ class ChangeJournal:
 
     def _begin_segment(self) -> None:
         shared, self._segment_began = self._library.shared, time.monotonic()
-        if shared.journalled:
-            self._has_written = True
-            if not shared.repeats:  # An earlier segment may then hold later changes.
-                deadline.attempt(functools.partial(self._prune_segments, min(self._wanted())))
+        if shared.journalled and not shared.repeats:  # An earlier segment may then hold later changes.
+            deadline.attempt(functools.partial(self._prune_segments, min(self._wanted())))
         shared.segment += 1
         shared.journalled = 0
 

@@ -30,6 +30,7 @@ class Flag(enum.IntFlag):
     UNLISTED = 1 << 8
     UNDONE = 1 << 10
     REPEATED = 1 << 11
+    EXPLAINED = 1 << 12
     NATIVE = 1 << 13
     APPENDED = 1 << 14
     NEW_DISK = 1 << 15
@@ -53,7 +54,7 @@ class Entry(ctypes.Structure):
 class Shared(ctypes.Structure):
     _fields_ = (
         ("magic", c_uint64),
-        *((name, c_int64) for name in ("snapshot", "gap", "latest", "step")),
+        *((name, c_int64) for name in ("snapshot", "gap", "latest", "step", "unnoted_from", "unnoted_until")),
         *((name, c_uint32) for name in ("mode", "generation", "segment", "noted", "opens", "trashed")),
         *((name, c_uint32) for name in ("repeats", "journalled", "posted", "answered")),
         *(("is_served", c_uint32), ("is_recent_locked", c_uint32), ("does_more", c_int64)),
@@ -76,7 +77,7 @@ class Library:
         self.native.tp_attach.restype = ctypes.c_void_p
         self.native.tp_entry.restype = ctypes.POINTER(Entry)
         self.native.tp_age.restype = c_int64
-        self.native.tp_mark.argtypes = (c_int64,)
+        self.native.tp_mark.argtypes = self.native.tp_set_born.argtypes = (c_int64,)
         self.native.tp_announce.argtypes = (ctypes.c_void_p, c_int64)
         self.native.tp_is_mapped.argtypes = (ctypes.c_void_p,)
         self.native.tp_is_mapped.restype = self.native.tp_send.restype = ctypes.c_bool

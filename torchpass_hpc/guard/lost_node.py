@@ -30,6 +30,10 @@ def file_ends(library: Library) -> bytes:
     return ctypes.string_at(_buffer, library.native.tp_list_recent(_buffer))
 
 
+def paths(ends: bytes) -> list[str]:
+    return [each.path for each in _entries(ends)]
+
+
 def later_lines(ends: bytes, is_left: Callable[[str], bool]) -> dict[str, tuple[int, int]] | None:
     """Where the text stands that the rank has appended since. None if its files show any other change."""
     found = {}

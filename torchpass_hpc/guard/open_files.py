@@ -52,10 +52,6 @@ class OpenFiles:
             self._library.native.tp_start_sending(descriptor)
         return offsets
 
-    @property
-    def has_any(self) -> bool:
-        return bool(self._paths)
-
     def note_paths(self) -> None:
         """Before a rollback, or a takeover."""
         self._opens = -1
@@ -94,8 +90,7 @@ class OpenFiles:
                 break
             young += (each for each in gc.get_objects(generation) if issubclass(type(each), _LAYERS))
             for descriptor in list(unknown):
-                layers = [each for kind in _LAYERS for each in young if isinstance(each, kind)]
-                if found := [weakref.ref(each) for each in layers if _descriptor_of(each) == descriptor]:
+                if found := layers_of(descriptor, young):
                     self._objects[descriptor] = found
                     unknown.remove(descriptor)
         with_objects = {paths[each] for each in self._objects}
@@ -105,6 +100,14 @@ class OpenFiles:
                 self._library.set(path, Flag.NATIVE)
         self._paths = paths
         self._served = [each for each, path in paths.items() if self._disks.is_served(path)]
+
+
+def layers_of(descriptor: int, among: list[Any] | None = None) -> list[weakref.ref[Any]]:
+    """Python's objects for it, from the top."""
+    if among is None:
+        among = [each for each in gc.get_objects() if issubclass(type(each), _LAYERS)]
+    layers = (each for kind in _LAYERS for each in among if isinstance(each, kind))
+    return [weakref.ref(each) for each in layers if _descriptor_of(each) == descriptor]
 
 
 def flush_all() -> None:

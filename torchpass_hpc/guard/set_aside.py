@@ -1,5 +1,7 @@
 """Keeps what a rollback takes from an earlier run. No replay makes a crash dump, and this run may end too."""
 
+import _thread
+import filecmp
 import os
 import shutil
 import stat
@@ -12,12 +14,13 @@ from torchpass_hpc.guard.undoing import LARGEST_REWRITTEN
 
 _HIDDEN = ".torchpass-undone"
 _LARGEST_COPIED = 16 << 20
+_LARGEST_COMPARED_IN_STEP = 256 << 20
 
 _Version = tuple[int, int, int] | None
 
 
 class SetAside:
-    """A file keeps its whole path under a folder of this run's, until the replay has written that name."""
+    """A file keeps its whole path under a folder of this run's, until the replay has made it again."""
 
     def __init__(self, library: Library, setup_folder: Path, run: str) -> None:
         self._library, self._run = library, run
@@ -42,6 +45,20 @@ class SetAside:
         """What is not the job's own work, and lies where the replay writes."""
         self._folders_for_good.update(filter(None, (self._keep(each, True) for each in paths)))
 
+    def keep_end(self, path: str, start: int) -> bool:
+        """What is about to be cut from a log, for good. False if there is no room."""
+        place = self._main / f"{path.lstrip('/')}.cut"
+        try:
+            self._main.parent.mkdir(0o700, exist_ok=True)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            with open(path, "rb") as log, place.open("ab") as copy:
+                log.seek(start)
+                shutil.copyfileobj(log, copy)
+        except OSError:
+            return False
+        self._folders_for_good.add(self._main)
+        return True
+
     def note_rollback(self, last_step: int) -> None:
         """After it. The earlier run has changed no file beyond that step."""
         self._last_step = last_step
@@ -52,7 +69,7 @@ class SetAside:
                 self._kept[path] = folder, now
 
     def folders(self) -> list[str]:
-        return sorted(map(str, {folder for folder, _ in self._kept.values()} | self._folders_for_good))
+        return sorted(map(str, {folder for folder, _ in list(self._kept.values())} | self._folders_for_good))
 
     def mark(self, step: int) -> None:
         """Looks ever less often, since some files never come again."""
@@ -62,9 +79,20 @@ class SetAside:
                 self.drop_rewritten()
 
     def drop_rewritten(self) -> None:
-        for path, (_, version) in list(self._kept.items()):
-            if _version(path) not in (None, version):
-                self._drop(path)
+        """Only the same bytes show that nobody else had a hand in the copy. Its time may hide that."""
+        for path, (folder, version) in list(self._kept.items()):
+            if (now := _version(path)) not in (None, version):
+                self._kept[path] = folder, now
+                if now and now[2] > _LARGEST_COMPARED_IN_STEP:
+                    with suppress(RuntimeError):  # Not a `Thread`, which could count as a write in flight.
+                        _thread.start_new_thread(self._drop_if_same, (path, folder))
+                else:
+                    self._drop_if_same(path, folder)
+
+    def _drop_if_same(self, path: str, folder: Path) -> None:
+        if _are_same(path, folder / path.lstrip("/")):
+            self._kept.pop(path, None)
+            _remove(folder, path)
 
     def _keep(self, path: str, changes_in_place: bool) -> Path | None:
         """A second name costs nothing, so a large file stays on its file system if it can."""
@@ -101,6 +129,14 @@ def _version(path: str) -> _Version:
         if stat.S_ISREG((found := os.lstat(path)).st_mode) or stat.S_ISLNK(found.st_mode):
             return found.st_ino, found.st_mtime_ns, found.st_size
     return None
+
+
+def _are_same(path: str, copy: Path) -> bool:
+    with suppress(OSError):
+        if copy.is_symlink():
+            return os.readlink(path) == os.readlink(copy)
+        return filecmp.cmp(path, copy, shallow=False)
+    return False
 
 
 def _own_folders_above(path: str) -> list[Path]:

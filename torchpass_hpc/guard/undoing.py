@@ -5,7 +5,7 @@ import mmap
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +16,8 @@ from torchpass_hpc.guard.new_files import NewFiles
 
 Reach = Literal["all", "logs", "rows and deletions", "nothing"]
 Span = tuple[int, int]
+MayCut = Callable[[str, int], bool]
+"""Asked before a file from before the snapshot is cut to that size."""
 
 LARGEST_REWRITTEN = 1 << 20
 """A larger file with a second name is replaced, not overwritten, since that name may be keeping it."""
@@ -40,9 +42,9 @@ class Outcome:
     """By path: why a change stays that the replay cannot be told to expect."""
 
 
-def undo(changes: list[Change], snapshot: int, reach: Reach, left: set[Change]) -> Outcome:
+def undo(changes: list[Change], snapshot: int, reach: Reach, left: set[Change], may_cut: MayCut) -> Outcome:
     """`changes` are in the order of time, and may begin before the snapshot. Those in `left` must stay."""
-    return _Undoing(changes, snapshot, reach, left).run()
+    return _Undoing(changes, snapshot, reach, left, may_cut).run()
 
 
 def is_done_again(change: Change, snapshot: int) -> bool:
@@ -56,7 +58,9 @@ def can_stay(change: Change, snapshot: int) -> bool:
 
 
 class _Undoing:
-    def __init__(self, changes: list[Change], snapshot: int, reach: Reach, left: set[Change]) -> None:
+    def __init__(
+        self, changes: list[Change], snapshot: int, reach: Reach, left: set[Change], may_cut: MayCut
+    ) -> None:
         changes = [each for each in changes if each.kind is not Kind.SNAPSHOT]
         self._due = [each for each in changes if each.snapshot >= snapshot]
         self._outcome = Outcome(markers=markers(self._due))
@@ -82,8 +86,9 @@ class _Undoing:
             self._chosen = {each for each in self._chosen if each.path in logs}
             while lost := self._lost():
                 self._chosen -= lost
-        void = NewFiles(self._due, self._chosen).void
-        self._due = [each for each in self._due if each not in void]
+        self._new, self._may_cut = NewFiles(self._due, self._chosen), may_cut
+        self._due = [each for each in self._due if each not in self._new.void]
+        self._with_kept_writes: set[str] = set()
         self._staying = [each for each in changes if each not in self._chosen]
         self._last_kept = {each.path: each.time for each in self._staying}
         self._appended = {each.path for each in changes if each.kind is Kind.APPEND}
@@ -96,7 +101,9 @@ class _Undoing:
                 waiting[change.path].append(change)
                 continue
             for path in list(waiting) if change.kind is Kind.RENAME else waiting.keys() & {change.path}:
-                self._undo_content(path, waiting.pop(path))
+                self._undo_content(path, writes := waiting.pop(path))
+                if not self._outcome.kept.isdisjoint(writes):
+                    self._with_kept_writes.add(path)
             try:
                 is_undone = change in self._chosen and self._undo_name(change)
             except OSError:
@@ -162,8 +169,12 @@ class _Undoing:
         try:
             if all(map(is_at_end, writes)):
                 spans, size = _locate(path, writes)
-                if is_ours and _are_the_end(list(spans.values()), size):
-                    os.truncate(path, min((start for start, _ in spans.values()), default=size))
+                start = min((start for start, _ in spans.values()), default=size)
+                is_ours = is_ours and _are_the_end(list(spans.values()), size)
+                if is_ours and (
+                    start == size or writes[0] in self._new.changes or self._may_cut(path, start)
+                ):
+                    os.truncate(path, start)
                 else:
                     self._outcome.lines.update(spans)
                     self._outcome.kept.update(spans)
@@ -198,9 +209,7 @@ class _Undoing:
         path, is_there = change.path, os.path.lexists(change.path)
         if change.kind in (Kind.CREATE, Kind.REPLACE) and is_there:
             if change.flags & IS_WHOLE:
-                has_others_lines = any(
-                    each.path == path for each in self._outcome.kept if each.kind in _OF_CONTENT
-                )
+                has_others_lines = path in self._with_kept_writes
             else:
                 has_others_lines = path in self._appended and os.lstat(path).st_size > 0
             if has_others_lines or self._last_kept.get(path, 0) > change.time:

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from torchpass_hpc.setup.journal import Journal, digest
 from torchpass_hpc.wire.guard_library import VARIABLE
 
 _RECORD, _REMOVED, _DISK = "files", "removed ", "disk "
+_LONG_ROLLBACK = 0.05
 
 
 class Guard:
@@ -86,11 +88,13 @@ class Guard:
         self, boundary: tuple[int, int], attempt: int, check: Callable[[], None], saved: Saved | None
     ) -> str:
         shared = self.library.shared
-        mode, shared.mode = shared.mode, 0
+        mode, shared.mode, began = shared.mode, 0, time.thread_time()
         try:
             return self.changes.roll_back(changes.number(boundary), attempt, check, saved)
         finally:
             shared.mode = mode
+            if time.thread_time() > began + _LONG_ROLLBACK:  # The heap would keep the room of its records.
+                self.library.native.malloc_trim(0)
 
     def lower(self, continued: list[tuple[Any, str]]) -> None:
         """`continued` are files that the set-up has named anew, each with the path of the job's."""
@@ -208,6 +212,8 @@ class Guard:
                 deadline.attempt(functools.partial(self._journal.add, _REMOVED + path, True))
             elif kind == "T":
                 self.changes.trash.add(Path(path))
+            elif kind == "U":
+                self.changes.note_unexplained(path)
 
     def _at_exit(self) -> None:
         if os.getpid() == self._pid and not self.is_up:

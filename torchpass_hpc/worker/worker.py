@@ -262,6 +262,8 @@ class Worker:
         may_return = self.protection.has_snapshots or (self.snapshotter.rounds and retained)
         boundary = self._snapshot_boundary if may_return else None
         guard.mark(boundary, self.snapshotter.oldest, self.optimizers.finished)
+        if reason := guard.unexplained_file():
+            self.stop_for_mismatch(reason)
         if not self._is_failure_told and (failure := guard.journal_failure()):
             self._is_failure_told = True
             self._tell(

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchpass_hpc import guard
 from torchpass_hpc.source import user_code
 from torchpass_hpc.writes.starts import Starts
 from torchpass_hpc.writes.work import Call, Work
@@ -19,6 +20,8 @@ from torchpass_hpc.writes.work import Call, Work
 class _Traffic:
     given: int = 0
     """Items that the script has put."""
+    unfollowed: int = 0
+    """The number of the last of those that did not count as in flight."""
     taken: dict[int, int] = field(default_factory=dict)
     """For each thread that reads it, how many items it has dealt with. It has once it asks for the next."""
     in_hand: set[threading.Thread] = field(default_factory=set)
@@ -46,17 +49,22 @@ def follow(starts: Starts, on_start: Callable[[Work], None]) -> None:
     @functools.wraps(stock_put)
     def put(self: Any, *args: Any, **kwargs: Any) -> None:
         traffic = _traffic_of(self)
-        if not (is_script := starts.is_on_script_thread()):
+        if not starts.is_on_script_thread():
             traffic.is_filled_by_threads = True
             if call := starts.current_call():
                 traffic.producers.add(call)
-        stock_put(self, *args, **kwargs)
-        if not is_script:
-            return
-        traffic.given = number = traffic.given + 1
+            return stock_put(self, *args, **kwargs)
         caller = sys._getframe(1)
         caller = caller.f_back if caller.f_back and caller.f_globals is vars(queue) else caller
-        if traffic.taken and user_code.is_own_code(caller.f_code):
+        is_own = (
+            user_code.is_own_code(caller.f_code) or caller.f_globals.get("__name__") == "logging.handlers"
+        )
+        number = traffic.given + 1
+        if not (is_followed := bool(traffic.taken and is_own)):
+            traffic.unfollowed = number
+        stock_put(self, *args, **kwargs)
+        traffic.given = number
+        if is_followed:
             name = f"the item put at {os.path.basename(caller.f_code.co_filename)} line {caller.f_lineno}"
             on_start(Work(name, lambda: traffic.dealt_with() >= number or _is_abandoned(traffic)))
 
@@ -74,6 +82,9 @@ def follow(starts: Starts, on_start: Callable[[Work], None]) -> None:
         traffic.in_hand.discard(thread)
         item = stock_get(self, *args, **kwargs)
         traffic.in_hand.add(thread)
+        count = sum(list(traffic.taken.values())) + len(traffic.in_hand)
+        if count > traffic.unfollowed and not traffic.is_filled_by_threads:
+            guard.take_item()  # No snapshot has been taken since it was put.
         if call := starts.current_call():
             call.is_fed_by_threads = traffic.is_filled_by_threads
         return item

@@ -24,6 +24,9 @@ _AWAITS_THE_JOB = re.compile(r"\btorchpass\W+migrate\b")
 _BACKGROUND = re.compile(r"(?<![&>])&(?![&>])")
 _PLUMBING = ("concurrent.futures.", "multiprocessing.")
 """Their threads and processes last as long as a pool. Its tasks are followed instead."""
+_EXECUTORS = ("concurrent.futures._base", "concurrent.futures.process")
+_FUNCTIONS = ("func", "callback", "error_callback")
+"""Among the arguments of a `Pool`'s methods."""
 
 
 class Starts:
@@ -162,22 +165,32 @@ class Starts:
             self._on_start(Work(f"the task begun at {_line(caller)}", result.ready))
 
         for name in ("apply_async", "map_async", "starmap_async"):
-            self._call_after(module.Pool, name, note)
+            self._call_after(module.Pool, name, note, gives_task=True)
+        for name in ("apply", "map", "starmap", "imap", "imap_unordered"):
+            self._call_after(module.Pool, name, lambda *_: None, gives_task=True)
 
     def _follow_process_executors(self, module: ModuleType) -> None:
         def note(_: object, future: Any, caller: FrameType) -> None:
             self._on_start(Work(f"the task begun at {_line(caller)}", future.done))
 
-        self._call_after(module.ProcessPoolExecutor, "submit", note)
+        self._call_after(module.ProcessPoolExecutor, "submit", note, gives_task=True)
 
-    def _call_after(self, kind: type, name: str, note: Callable[[Any, Any, FrameType], None]) -> None:
+    def _call_after(
+        self, kind: type, name: str, note: Callable[[Any, Any, FrameType], None], gives_task: bool = False
+    ) -> None:
         stock = getattr(kind, name)
+        keywords = _FUNCTIONS if gives_task and name != "submit" else ()
 
         @functools.wraps(stock)
         def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            caller = _past(sys._getframe(1), *(_EXECUTORS if gives_task else ()))
+            if not self._is_followed(caller):
+                return stock(owner, *args, **kwargs)
+            if gives_task and self.is_on_script_thread():
+                args = (*map(guard.as_task, args[:1]), *args[1:])
+                kwargs |= {each: guard.as_task(kwargs[each]) for each in keywords if kwargs.get(each)}
             result = stock(owner, *args, **kwargs)
-            if self._is_followed(caller := _past(sys._getframe(1), "concurrent.futures._base")):
-                note(owner, result, caller)
+            note(owner, result, caller)
             return result
 
         setattr(kind, name, method)

@@ -17,7 +17,7 @@ static int64_t birth(void) { return shared && shared->snapshot < born ? shared->
 
 static pid_t process;
 bool is_loaded;
-static void after_fork(void) { born = birth(), process = getpid(), unlock_mappings(); }
+static void after_fork(void) { born = birth(), process = getpid(), unlock_mappings(), forget_tasks(); }
 /* A child of vfork shares its parent's memory, but not its descriptors. */
 bool is_vforked(void) { return getpid() != process; }
 
@@ -75,9 +75,10 @@ static int open_any(int folder, const char *path, int flags, mode_t mode, bool m
     bool writes = flags & (O_ACCMODE | O_CREAT | O_TRUNC) && !(flags & (O_PATH | O_DIRECTORY));
     int fd, how = follows ? 0 : AT_SYMLINK_NOFOLLOW;
     note_use(path, writes);
+    if (!(flags & O_TRUNC)) note_if_unexplained(folder, path);
     if (writes && resolve(folder, path, follows, full)) {
         fd = open_to_write(full, flags, mode, may_be_lazy);
-        if (is_journalling()) return fd;
+        if (is_journalling()) return set_used(fd, OPENED);
     } else {
         const char *seen = look_up(folder, path, &how, full);
         fd = seen ? REAL(openat)(folder, seen, how ? flags : flags & ~O_NOFOLLOW, mode) : -1;
@@ -85,7 +86,7 @@ static int open_any(int folder, const char *path, int flags, mode_t mode, bool m
         if (fd >= 0 && in_mode(NOTING_READS) && path_of(fd, full) && is_guarded(full)) note('O', full, "");
     }
     forget_descriptor(fd);
-    return fd;
+    return set_used(fd, OPENED);
 }
 
 #define MODE(flags)                                                                                          \
@@ -201,7 +202,7 @@ EXPORT int dup3(int from, int to, int flags) {
 }
 
 EXPORT ssize_t write(int fd, const void *data, size_t length) {
-    return catch_up(), journal_write(fd, data, length, -1);
+    return catch_up(), buffered_write(fd, data, length);
 }
 EXPORT ssize_t pwrite(int fd, const void *data, size_t length, off_t offset) {
     return offset < 0 ? fail(EINVAL) : (catch_up(), journal_write(fd, data, length, offset));
@@ -283,7 +284,7 @@ EXPORT void *mmap(void *address, size_t length, int protection, int flags, int f
     char *start = REAL(mmap)(address, length, protection, flags, fd, offset);
     if (shared && start != MAP_FAILED && fd >= 0 && flags & MAP_SHARED &&
         protection == (PROT_READ | PROT_WRITE))
-        follow_mapping(start, length, fd, offset);
+        follow_mapping(start, length, fd, offset, __builtin_return_address(0));
     return start;
 }
 ALSO(mmap, mmap64);
@@ -297,6 +298,7 @@ ALSO(mmap, mmap64);
         int how = flags;                                                                                     \
         const char *seen = look_up(folder, path, &how, buffer);                                              \
         long result = seen || !path ? (call) : -1;                                                           \
+        note_if_unexplained(folder, path);                                                                   \
         note_lookup(folder, path, !(how & AT_SYMLINK_NOFOLLOW), result >= 0);                                \
         result;                                                                                              \
     })

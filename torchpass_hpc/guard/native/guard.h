@@ -4,6 +4,7 @@
  *   view.c      what a set-up finds, and a replacement's private view of the files
  *   journal.c   what training changes, so that a rollback can undo it
  *   mappings.c  the same for writes through a mapping
+ *   tasks.c     which step the work of an older thread or process belongs to
  *   spool.c     the journal's way to the state directory
  *   recent.c    what a lost node may not have sent to the file server
  *   shared.c    the memory that a rank's processes share, and paths
@@ -29,8 +30,10 @@
 /* The oldest version, so that the library also loads in a container with an older glibc. */
 #if defined(__x86_64__)
 __asm__(".symver dlsym,dlsym@GLIBC_2.2.5");
+__asm__(".symver dladdr,dladdr@GLIBC_2.2.5");
 #elif defined(__aarch64__)
 __asm__(".symver dlsym,dlsym@GLIBC_2.17");
+__asm__(".symver dladdr,dladdr@GLIBC_2.17");
 #endif
 
 #define EXPORT __attribute__((visibility("default")))
@@ -59,6 +62,7 @@ enum {
     MISSED = 1 << 9,    /* sought in vain by this set-up */
     UNDONE = 1 << 10,   /* a folder that a rollback has removed */
     REPEATED = 1 << 11, /* changed by a step that runs again, and not undone */
+    EXPLAINED = 1 << 12, /* needs no note that a lost node may have written it */
     NATIVE = 1 << 13,   /* kept open by native code, which a rollback does not take back */
     APPENDED = 1 << 14, /* its private copy was made for appending, from `listings` bytes on */
     NEW_DISK = 1 << 15, /* a node's own disk, which holds nothing of the job's yet */
@@ -66,7 +70,7 @@ enum {
     TRASH = 1 << 17,    /* a folder for deleted files, outside the state directory */
 };
 enum { RECORDING = 1, UP = 2, HIDING = 4, NOTING_READS = 8 };
-enum { ENTRIES = 1 << 18, NOTES = 1 << 24, NO_SNAPSHOT = -1 };
+enum { ENTRIES = 1 << 18, NOTES = 1 << 24, MOST_DESCRIPTORS = 1 << 16, NO_SNAPSHOT = -1 };
 enum { RECENT_FILES = 32, TAIL = 1 << 14, LARGEST_OVERWRITE = 64 << 20 };
 #define TRASH_PREFIX ".torchpass-trash-"
 #define MAGIC 0x7470677561726431
@@ -94,6 +98,7 @@ struct shared {
     int64_t gap;      /* the latest snapshot after which a change could not be noted at all */
     int64_t latest;   /* like `snapshot`, but never none again */
     int64_t step;     /* how many optimizer steps the rank has finished */
+    int64_t unnoted_from, unnoted_until; /* when a lost node may have written without a note */
     uint32_t mode, generation, segment, noted, opens, trashed, repeats;
     uint32_t journalled;       /* about how many kilobytes the current segment has */
     uint32_t posted, answered; /* requests to the spool's thread */
@@ -144,7 +149,7 @@ static inline bool exists(const char *path) {
 /* A note's letter says what has happened to its path:
  *   M missed      F found after all    C created    R removed since    L listed, with its names
  *   X executed    O opened to read     G gone       P mapped privately D made to hold renamed files
- *   T used as a trash */
+ *   T used as a trash                  U met by a step, and written while notes were lost */
 
 /* calls.c */
 extern bool is_loaded;
@@ -197,6 +202,7 @@ void journal_resize(int fd, off_t length);
 ssize_t journal_write(int fd, const void *data, size_t length, off_t offset);
 void journal_mapped(const char *path, uint64_t inode, int64_t offset, const void *old, int64_t length);
 void note_activity(void);
+void note_if_unexplained(int folder, const char *path);
 bool is_followed(int fd);
 int64_t made_after(int fd);
 void note_unseen_writes(int fd);
@@ -207,13 +213,23 @@ bool makes_room(void);
 void catch_up(void);
 
 /* mappings.c */
-void follow_mapping(char *start, size_t length, int fd, off_t offset);
+void follow_mapping(char *start, size_t length, int fd, off_t offset, void *caller);
 void forget_mappings(char *start, size_t length);
 void move_mappings(const char *from, const char *to);
 bool has_mapping(const char *path);
 void mark_mappings(int64_t snapshot);
+void renew_mappings(void);
 void unlock_mappings(void);
 void tp_close_mappings(void);
+
+/* tasks.c */
+/* The thread has taken an item from a queue, and has changed no file since. */
+extern __thread bool is_holding __attribute__((tls_model("initial-exec")));
+enum use { UNUSED, WRITTEN, OPENED };
+bool tp_has_opened(int fd);
+int set_used(int fd, enum use use);
+void forget_tasks(void);
+ssize_t buffered_write(int fd, const void *data, size_t length);
 
 /* spool.c */
 void add_to_spool(const struct iovec *parts, int count);

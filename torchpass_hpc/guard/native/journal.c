@@ -2,7 +2,7 @@
  */
 #include "guard.h"
 
-enum { MOST_DESCRIPTORS = 1 << 16, LARGEST_INLINE = 1 << 20, LONGEST_APPEND = 1 << 16, SAMPLE = 256 };
+enum { LARGEST_INLINE = 1 << 20, LONGEST_APPEND = 1 << 16, SAMPLE = 256 };
 enum { NEW_FILES = 1 << 12, ALWAYS_KEPT = 1 << 14 };
 enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4, IS_MAPPED = 8, IS_READ = 16, IS_SIGNAL = 32,
        IS_WHOLE = 64 };
@@ -21,6 +21,7 @@ static struct descriptor {
     enum { UNKNOWN, IGNORED, FOLLOWED } state;
     bool appends, reads, is_stream;
     int64_t made_after; /* Undoing the file's creation undoes all writes since that snapshot. */
+    int64_t held_after;
     off_t end;
     uint64_t device, inode;
 } descriptors[MOST_DESCRIPTORS];
@@ -40,6 +41,7 @@ static void spool(struct record record, const char *path, const char *other, con
     int error = errno;
     record.snapshot = shared->snapshot, record.time = noted_at = read_clock(CLOCK_REALTIME);
     record.step = shared->step;
+    if (record.change != SNAPSHOT) is_holding = false;
     record.born =
         flags_of(path) & NATIVE && !(record.flags & IS_MAPPED) && !has_mapping(path) ? NO_SNAPSHOT : born;
     record.path_size = strlen(path), record.other_size = strlen(other);
@@ -86,6 +88,21 @@ void journal_name(enum change change, const char *path, const char *other) {
 /* For writes that need no record. A later run must know until when this one has been changing files. */
 void note_activity(void) {
     if (read_clock(CLOCK_REALTIME) - noted_at > SECOND / 2) journal_name(SNAPSHOT, "", "");
+}
+
+/* Before a step reads, seeks or adds to a file. An empty one is a flag, which says the same to a replay. */
+void note_if_unexplained(int folder, const char *path) {
+    char full[PATH_MAX];
+    struct stat status;
+    if (!is_journalling() || !shared->unnoted_until) return;
+    int error = errno;
+    if (!raw_stat(folder, path, &status, 0) && S_ISREG(status.st_mode) && status.st_size) {
+        int64_t time = status.st_mtim.tv_sec * SECOND + status.st_mtim.tv_nsec;
+        if (shared->unnoted_from <= time && time <= shared->unnoted_until &&
+            resolve(folder, path, true, full) && !(flags_of(full) & EXPLAINED))
+            set_flags(full, EXPLAINED, 0), note('U', full, "");
+    }
+    errno = error;
 }
 
 /* In nanoseconds, by the file system's own clock: from the file's creation until it was last linked. */
@@ -187,7 +204,7 @@ static struct descriptor *look_at(int fd) {
     for (int stream = 0; is_file && stream < 4; stream += 2)
         is_file = status.st_dev != shared->streams[stream] || status.st_ino != shared->streams[stream + 1];
     is_file = is_file && path_of(fd, path) && is_guarded(path);
-    *known = (struct descriptor){IGNORED, flags & O_APPEND, flags & O_RDWR, false, NO_SNAPSHOT};
+    *known = (struct descriptor){IGNORED, flags & O_APPEND, flags & O_RDWR, false, NO_SNAPSHOT, NO_SNAPSHOT};
     if (is_file) known->end = status.st_size, known->device = status.st_dev, known->inode = status.st_ino;
     if (is_file) known->state = FOLLOWED;
     if (fd > highest) highest = fd;
@@ -201,7 +218,7 @@ int64_t made_after(int fd) { return is_followed(fd) ? descriptors[fd].made_after
 
 void forget_descriptor(int fd) {
     if (fd >= 0 && fd < MOST_DESCRIPTORS) descriptors[fd].state = UNKNOWN;
-    forget_spool(fd);
+    forget_spool(set_used(fd, UNUSED));
 }
 
 int journal_open(const char *path, int flags, mode_t mode) {
@@ -479,8 +496,23 @@ EXPORT void tp_note_signal(void) {
     if (is_journalling()) add((struct record){.change = SNAPSHOT, .flags = IS_SIGNAL}, "", "", NULL, NULL);
 }
 
-/* A pool's thread begins a task that the script has given it since the latest snapshot. */
-EXPORT void tp_begin_task(void) { born = shared->snapshot; }
+/* A task has left the file open. Its changes since the snapshot count as those of a process born then. */
+EXPORT void tp_note_held(int fd, int64_t process_born) {
+    char path[PATH_MAX];
+    if (!is_followed(fd) || !path_of(fd, path)) return;
+    struct descriptor *known = &descriptors[fd];
+    if (known->held_after == shared->snapshot) return;
+    known->held_after = shared->snapshot;
+    int64_t own = born;
+    born = process_born;
+    if (known->made_after == shared->snapshot && !known->reads) { /* Its lines so far have no records. */
+        known->made_after = NO_SNAPSHOT, known->end = lseek(fd, 0, SEEK_CUR);
+        add((struct record){.change = APPEND, .flags = IS_UNSEEN, .length = known->end}, path, "", NULL,
+            NULL);
+    }
+    journal_name(SNAPSHOT, "", path);
+    born = own;
+}
 
 EXPORT void tp_mark(int64_t snapshot) {
     bool is_later = snapshot != shared->snapshot;

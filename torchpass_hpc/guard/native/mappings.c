@@ -154,6 +154,17 @@ void mark_mappings(int64_t snapshot) {
     pthread_mutex_unlock(&lock);
 }
 
+/* Before each task of a pool's process. A rollback begins a new generation. */
+void renew_mappings(void) {
+    static int64_t snapshot = NO_SNAPSHOT, generation;
+    if (!is_journalling()) return;
+    EACH(each) each->trapped = 0;
+    if (snapshot == shared->snapshot && generation == shared->generation) return;
+    snapshot = shared->snapshot, generation = shared->generation;
+    EACH(each) each->made_after = NO_SNAPSHOT;
+    tp_close_mappings();
+}
+
 /* ---- Writes that are announced ---- */
 
 /* Notes just those bytes. `tp_send` must follow, then the write, then `tp_close_mappings`. */
@@ -234,8 +245,17 @@ static void add_mapping(struct mapping mapping, size_t length) {
     tp_close_mappings();
 }
 
-/* Memory in /dev/shm is how live processes talk. So are SQLite's index and LMDB's table of readers. */
-void follow_mapping(char *start, size_t length, int fd, off_t offset) {
+/* Whether Python or torch maps a file that it has opened by its path, and not with shm_open. */
+static bool is_scripts(int fd, void *caller) {
+    Dl_info found;
+    if (!tp_has_opened(fd) || !dladdr(caller, &found) || !found.dli_fname) return false;
+    const char *name = basename(found.dli_fname);
+    return strstr(name, "mmap.") == name || strstr(name, "python") == name || strstr(name, "libpython") ||
+           strstr(name, "libtorch_cpu") || strstr(name, "libffi") || strstr(name, "_ctypes");
+}
+
+/* Other memory in /dev/shm is how live processes talk. So are SQLite's index and LMDB's table of readers. */
+void follow_mapping(char *start, size_t length, int fd, off_t offset, void *caller) {
     char path[PATH_MAX];
     struct stat status;
     struct flock held = {.l_type = F_WRLCK};
@@ -244,7 +264,8 @@ void follow_mapping(char *start, size_t length, int fd, off_t offset) {
         is_guarded(path)) {
         bool is_locked = !syscall(SYS_fcntl, fd, F_OFD_GETLK, &held) && held.l_type != F_UNLCK;
         const char *name = strrchr(path, '/');
-        bool is_live = below(path, "/dev") || (is_locked && (strstr(name, "-shm") || strstr(name, "lock")));
+        bool is_live = (below(path, "/dev") && !is_scripts(fd, caller)) ||
+                       (is_locked && (strstr(name, "-shm") || strstr(name, "lock")));
         struct mapping mapping = {.start = start, .offset = offset, .inode = status.st_ino};
         mapping.can_trap = !is_live, mapping.made_after = made_after(fd);
         if ((mapping.path = strdup(path))) add_mapping(mapping, length);

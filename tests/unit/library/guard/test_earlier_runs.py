@@ -82,6 +82,34 @@ def test_what_goes_is_set_aside_until_the_replay_has_made_it_again(job, go_on):
     assert set_aside(job) == for_good
 
 
+@pytest.mark.parametrize("has_room", [True, False])
+def test_lines_that_are_cut_from_an_older_log_are_set_aside_or_stay(job, has_room):
+    step = "with open('log', 'a') as log: log.write('step 1\\n')"
+    snapshot, before, _ = trained(job, f"{step}; log.write('Traceback\\n')")
+    after = job.tree()
+    job.requeue()
+    None if has_room else (job.setup.parent / "undone").touch()
+    (worker := job.start("warm")).restore(snapshot)
+    assert job.tree() == (before if has_room else after)
+    worker(step)
+    worker.snapshot(1)
+    assert job.tree()["log"].count(b"step 1") == 1
+    assert set_aside(job) == ({"log.cut": b"step 1\nTraceback\n"} if has_room else {})
+
+
+@pytest.mark.parametrize("path", ["count", "new/weights", "old"])
+def test_an_edit_just_after_the_runs_last_write_is_kept(job, path):
+    snapshot, *_ = trained(job)
+    job.requeue()
+    time.sleep(0.02)  # A file's time is coarser than the clock.
+    (job.folder / path).write_text("mine")
+    (worker := job.start("warm"))(SETUP)
+    worker.restore(snapshot)
+    worker(STEP)
+    worker.snapshot(1)
+    assert set_aside(job)[path] == b"mine"
+
+
 def test_a_checkpoint_that_was_overwritten_twice_is_set_aside_whole(job):
     step = "for n in (1, 2): Path('old').write_bytes(bytes([n]) * (2 << 20))"
     snapshot, before, _ = trained(job, step)

@@ -96,6 +96,30 @@ def test_a_lost_node_that_has_done_more_and_whose_notes_may_be_missing_is_named(
     assert "the state directory has failed" in replace(job, worker).roll_back(snapshot)
 
 
+@pytest.mark.parametrize(
+    ("step", "is_named"),
+    [
+        ("print(1, file=open('new', 'a'))", True),
+        ("os.path.exists('new') or Path('new').write_text('w')", True),
+        ("Path('new').write_text('w'); Path('new').read_text(); Path('data').read_text()", False),
+    ],
+)
+@pytest.mark.parametrize("fault", [Disk.fill, delete])
+def test_a_lost_nodes_first_file_is_named_unless_the_replay_overwrites_it(job, disk, fault, step, is_named):
+    (job.folder / "data").write_text("d")
+    os.utime(job.folder / "data", (1, 1))
+    snapshot = (worker := job.start()).snapshot(0)
+    fault(disk) if fault is Disk.fill else None
+    worker(step)
+    fault(disk) if fault is delete else None
+    job.lose_node()
+    (worker := replace(job, worker, "")).restore(snapshot)
+    worker(step)
+    worker.snapshot(1)
+    assert ("job/new may be one of them" in worker("result = guard.unexplained_file()")) == is_named
+    assert is_named or worker("result = guard.unexplained_file()") == ""
+
+
 @pytest.mark.long
 def test_steps_go_on_while_the_state_directory_hangs_and_go_back_afterwards(tmp_path):
     with Disk(tmp_path / "frozen", can_freeze=True) as disk:

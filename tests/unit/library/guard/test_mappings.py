@@ -1,6 +1,8 @@
 """Writes through a shared mapping go back too, by whatever way they are made."""
 
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +48,20 @@ def test_a_write_goes_back(job, write):
             worker.park()
         worker.restore(snapshot)
         assert job.tree() == before
+
+
+def test_a_file_in_dev_shm_goes_back_but_memory_from_shm_open_is_left_alone(job):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        table = Path(folder, "table")
+        (worker := job.start())(f"os.chdir({folder!r})")
+        worker(SETUP)
+        worker("from multiprocessing import shared_memory; live = shared_memory.SharedMemory(None, True, 9)")
+        snapshot, before = worker.snapshot(0), table.read_bytes()
+        worker("mapping[5000] += 1; numpy.asarray(table)[0] += 1; live.buf[0] = 7")
+        assert table.read_bytes() != before
+        worker.park()
+        worker.restore(snapshot)
+        assert worker("result = live.buf[0]; live.unlink()") == 7 and table.read_bytes() == before
 
 
 def test_a_mapping_that_is_only_read_leaves_no_notes(job):

@@ -366,6 +366,22 @@ def test_rows_of_ranks_that_share_a_database_go_back_together(job, journal):
     assert ranks[1]("result = [*db.execute('select * from loss')]") == [[0], [0]]
 
 
+def test_a_rollback_needs_no_more_memory_after_many_others(job):
+    (worker := job.start())("import tracemalloc; log = open('log', 'a', buffering=1)")
+    peaks = []
+    for job.attempt in range(12):
+        snapshot = worker.snapshot(job.attempt)
+        worker("for n in range(300): Path('status').write_text('training'); print(n, file=log)")
+        with (job.folder / "log").open("a") as log:
+            log.write("other\n")
+        worker.park()
+        worker("tracemalloc.start()")
+        worker.restore(snapshot)
+        peaks.append(worker("result = tracemalloc.get_traced_memory()[1]; tracemalloc.stop()"))
+        worker("for n in range(300): print(n, file=log)")
+    assert peaks[-1] < 1.2 * peaks[1], peaks
+
+
 def test_a_pools_task_goes_back_however_old_its_thread_is(job):
     (worker := job.start())("""
         from concurrent.futures import ThreadPoolExecutor
