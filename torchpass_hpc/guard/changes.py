@@ -153,7 +153,8 @@ def rollbacks(folder: Path) -> Iterator[dict[str, Any]]:
 
 def standing(folder: Path, snapshot: int, rank: str | None = None) -> list[Change]:
     """What no rollback has undone, since the first rank got past that snapshot, in the order of time."""
-    with_kept = {name for each in rollbacks(folder) for name in each["kept"]}
+    reaching = (each for each in rollbacks(folder) if each.get("kept_until", snapshot) >= snapshot)
+    with_kept = {name for each in reaching for name in each["kept"]}
     chosen: list[Segment] = []
     for own in segments(folder, rank).values():
         first = max((index for index, each in enumerate(own) if each.snapshot < snapshot), default=0)

@@ -321,10 +321,11 @@ class ChangeJournal:
             if each not in kept:
                 undone[each.segment.name].append(each.place)
         kept_in = sorted({each.segment.name for each in kept})
+        until = max((each.snapshot for each in kept), default=NO_SNAPSHOT)
         with suppress(OSError):
             _write(
                 self.folder / ROLLBACKS / f"{name}.json",
-                {"undone": undone, "kept": kept_in, "snapshot": snapshot},
+                {"undone": undone, "kept": kept_in, "kept_until": until, "snapshot": snapshot},
             )
             return True
         return False

@@ -370,8 +370,9 @@ def test_a_rollback_needs_no_more_memory_after_many_others(job):
     (worker := job.start())("import tracemalloc; log = open('log', 'a', buffering=1)")
     peaks = []
     for job.attempt in range(12):
+        worker("for n in range(300): print('before', file=log)")
         snapshot = worker.snapshot(job.attempt)
-        worker("for n in range(300): Path('status').write_text('training'); print(n, file=log)")
+        worker("for n in range(300): print(n, file=log)")
         with (job.folder / "log").open("a") as log:
             log.write("other\n")
         worker.park()
