@@ -20,6 +20,8 @@ from torchpass_hpc.values.replicas import Replicas, replicas
 from torchpass_hpc.values.torch_internals import comm_hook_states
 
 _CALLS = 12
+_BY_HAND = "require_manual_backward_finalization"
+"""Setting it also tells the reducer."""
 
 
 @stored_as("ddp_state")
@@ -31,6 +33,8 @@ class WrapperState:
     sync_buffers_next: bool
     hooks: list[dict[Any, Any] | None] = field(default_factory=list)
     """The state of each communication hook; None where the script has registered it."""
+    is_finalized_by_hand: bool = False
+    """Newer releases offer that. Older stored snapshots lack it."""
 
 
 class DdpWrappers:
@@ -100,6 +104,7 @@ class DdpWrappers:
                     None if id(state) in registered else comm_hooks.capture(state)
                     for _, state in wrapper._comm_hooks
                 ],
+                getattr(wrapper, _BY_HAND, False),
             )
             for wrapper in self._parameters
         ]
@@ -117,6 +122,8 @@ class DdpWrappers:
                 if carried is not None:
                     comm_hooks.restore(hook_state, carried)
             self._start_over(wrapper, state.buckets, state.is_rebuilt)
+            if hasattr(wrapper, _BY_HAND):
+                setattr(wrapper, _BY_HAND, state.is_finalized_by_hand)
 
     def restart_static_graphs(self) -> None:
         """A new process has to trace the graph, in a step with other collectives. So all ranks do."""
@@ -179,6 +186,8 @@ def _renew_reducer(wrapper: Any, buckets_to_number: int) -> None:
     wrapper.reducer._set_static_graph()
     wrapper.logger._set_static_graph()
     wrapper._static_graph_delay_allreduce_enqueued = False
+    if getattr(wrapper, _BY_HAND, False):
+        setattr(wrapper, _BY_HAND, True)
     for hook, state in wrapper._comm_hooks:
         dist._register_comm_hook(wrapper.reducer, state, comm_hooks.numbering(hook, buckets_to_number))
 

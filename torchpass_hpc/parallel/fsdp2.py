@@ -33,11 +33,11 @@ _PENDING_IN_GROUP = (
     *("_post_reduce_event", "_reshard_after_forward_event"),
     *("_partial_reduce_output", "_all_reduce_state"),
 )
-_QUEUES_IN_GROUP = ("_post_forward_indices",)
-_PENDING_IN_CONTEXT = ("all_gather_state", "reduce_scatter_state")
+_QUEUES_IN_GROUP = ("_post_forward_indices", "_partial_reduce_output_layout")
+_PENDING_IN_CONTEXT = ("all_gather_state", "reduce_scatter_state", "active_gradient_reduction")
 _QUEUES_IN_CONTEXT = ("reduce_scatter_states", "_last_post_reduce_events", "post_forward_order")
 _NEEDED: tuple[str, ...] = ("all_gather_state", "reduce_scatter_states?", "post_forward_order")
-_NEEDED += (*_PENDING_IN_GROUP, *_QUEUES_IN_GROUP)
+_NEEDED += (*_PENDING_IN_GROUP, "_post_forward_indices")
 """Patterns for those of the above that every release of torch has had."""
 
 Switches = list[tuple[bool, list[list[bool]]]]
@@ -58,6 +58,8 @@ class Settings:
     """None where it is resharded to fewer ranks, which only the set-up can ask for."""
     is_automatic: bool | None
     prefetches: list[list[int]]
+    is_finalized_by_hand: bool = False
+    """From torch 2.15, for a root. Older stored snapshots lack it."""
 
 
 def _capture_settings(states: list[Any], groups: list[list[Any]]) -> list[Settings]:
@@ -68,6 +70,7 @@ def _capture_settings(states: list[Any], groups: list[list[Any]]) -> list[Settin
             [None if group._use_post_forward_mesh else group._reshard_after_forward for group in own],
             state._auto_reshard_after_forward,
             [[numbers[id(each)] for each in getattr(state, name)] for name in _PREFETCHES],
+            state._is_root is not False and getattr(state._state_ctx, "manual_backward_finalization", False),
         )
         for state, own in zip(states, groups, strict=True)
     ]
@@ -76,6 +79,8 @@ def _capture_settings(states: list[Any], groups: list[list[Any]]) -> list[Settin
 def _restore_settings(states: list[Any], groups: list[list[Any]], saved: list[Settings]) -> None:
     for state, own, settings in zip(states, groups, saved, strict=True):
         state._auto_reshard_after_forward = settings.is_automatic
+        if state._is_root is not False:  # The others share their root's context.
+            _set_existing(state._state_ctx, manual_backward_finalization=settings.is_finalized_by_hand)
         for name, numbers in zip(_PREFETCHES, settings.prefetches, strict=True):
             setattr(state, name, [states[number] for number in numbers])
         # torch settles this once, in the first forward pass, which may have come after the snapshot.
@@ -103,9 +108,11 @@ class ShardedModules:
     def gradients_waiting(self) -> bool:
         """Without gradient sync they pile up where the optimizer's parameters do not show them."""
         return any(
+            getattr(state._state_ctx, "manual_backward_finalization_active", None) for state in self._states()
+        ) or any(
             group._partial_reduce_output is not None
             or any(
-                parameter.unsharded_accumulated_grad is not None
+                getattr(parameter, "unsharded_accumulated_grad", None) is not None
                 or getattr(getattr(parameter, "_unsharded_param", None), "grad", None) is not None
                 for parameter in group.fsdp_params
             )
@@ -195,16 +202,16 @@ class ShardedModules:
             context, idle = state._state_ctx, type(state._training_state).IDLE
             context.iter_forward_root = context.post_optim_event = None
             context.post_backward_final_callback_queued = False
+            _set_existing(context, manual_backward_finalization_active=None, gradient_reduction_pending=False)
             state._training_state = idle
             state._modules_to_run_forward.clear()
             _forget(state._comm_ctx, _PENDING_IN_CONTEXT, _QUEUES_IN_CONTEXT)
             for group in _groups_of(state):
                 _forget(group, _PENDING_IN_GROUP, _QUEUES_IN_GROUP)
                 group._training_state = idle
+                _set_existing(group, _post_backward_pending=False)
                 for parameter in group.fsdp_params:
-                    parameter.unsharded_accumulated_grad = None
-                    if hasattr(parameter, "_unsharded_param"):
-                        parameter._unsharded_param.grad = None
+                    _forget_gradient(parameter)
 
     def _reshard(self) -> None:
         self._show()
@@ -284,6 +291,19 @@ def _missing_name(group_class: type) -> str:
     methods = filter(inspect.isfunction, map(inspect.unwrap, vars(group_class).values()))
     used = " ".join(name for method in methods for name in method.__code__.co_names)
     return next((name for name in _NEEDED if not re.search(rf"\b{name}\b", used)), "")
+
+
+def _forget_gradient(parameter: Any) -> None:
+    _set_existing(parameter, unsharded_accumulated_grad=None)  # From 2.15 it only shows the one below.
+    if hasattr(parameter, "_unsharded_param"):
+        parameter._unsharded_param.grad = None
+        if hasattr(parameter, "unsharded_grad_dtype"):  # A pass changes it, and puts it back at its end.
+            parameter._unsharded_param.grad_dtype = parameter.unsharded_grad_dtype
+
+
+def _set_existing(holder: Any, **values: object) -> None:
+    """For attributes that only some releases of torch have."""
+    vars(holder).update({name: value for name, value in values.items() if name in vars(holder)})
 
 
 def _forget(holder: Any, pending: tuple[str, ...], queues: tuple[str, ...]) -> None:

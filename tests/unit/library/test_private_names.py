@@ -51,7 +51,7 @@ NATIVE = (
 )
 """Their stubs lack some names."""
 
-OF_OTHER_RELEASES = {"_reconfigure"}
+OF_OTHER_RELEASES = {"_partial_reduce_output_layout", "_reconfigure"}
 PARTS_OF_NAMES = {
     *("_always_called", "_with_kwargs", "_global_", "_cached_", "_sdp", "_sdp_enabled", "_initialized"),
     *("_forward_initialized", "_backward_initialized", "_dynamo", "_fsdp", "_has_dynamo", "_specialized"),

@@ -141,5 +141,36 @@ def test_ddp_takes_any_bucket_layout_and_can_be_put_back_before_its_rebuild(grou
     assert not wrappers.has_uneven_inputs()
 
 
+@pytest.mark.skipif(
+    not hasattr(ddp.DistributedDataParallel, "finalize_backward"), reason="needs make test-torch TORCH=2.16"
+)
+@pytest.mark.parametrize("options", [{}, {"static_graph": True}, {"lazy_bucket_allocation": True}], ids=str)
+def test_ddp_gets_back_whether_its_backward_pass_is_finalized_by_hand(group, monkeypatch, options):
+    wrapper = ddp.DistributedDataParallel
+    monkeypatch.setattr(wrapper, "__init__", wrapper.__init__)
+    wrappers, model = ddp.DdpWrappers(pytest.fail), wrapper(torch.nn.Linear(2, 1, bias=False), **options)
+
+    def train():
+        for _ in range(3):
+            model.zero_grad()
+            model(torch.ones(2)).sum().backward()
+            model.finalize_backward()
+            assert model.module.weight.grad.tolist() == [[1, 1]]
+            wrappers.settle()
+
+    model.require_manual_backward_finalization = True
+    train()
+    saved = wrappers.capture()
+    model.require_manual_backward_finalization = False
+    model(torch.ones(2)).sum().backward()
+    wrappers.restore(saved)
+    train()
+    model(torch.ones(2)).sum().backward()  # A failure comes before it is finalized.
+    wrappers.restore(saved)
+    train()
+    wrappers.restart_static_graphs()
+    train()
+
+
 def test_a_scaler_keeps_its_unscaling_where_it_is_cleared():
     assert torch.amp.GradScaler("cpu")._per_optimizer_states == {}

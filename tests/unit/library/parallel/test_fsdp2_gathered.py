@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from torchpass_hpc.parallel.fsdp2 import ShardedModules
@@ -44,3 +44,28 @@ def test_the_next_pass_uses_the_saved_weights_and_not_the_shards(start, reshard_
     assert model(torch.ones(3)).equal(expected)
     modules.reset()
     assert not model(torch.ones(3)).equal(expected)
+
+
+@pytest.mark.skipif(not hasattr(FSDPModule, "finalize_backward"), reason="needs make test-torch TORCH=2.16")
+@pytest.mark.parametrize("is_reducing", [False, True])
+def test_a_backward_pass_that_was_never_finalized_is_no_boundary_and_is_forgotten(start, is_reducing):
+    modules, model = start(0, True)
+    automatic = modules.capture_settings()
+    model.set_manual_backward_finalization(True)
+    by_hand = modules.capture_settings()
+    model(torch.ones(3)).sum().backward()
+    if is_reducing:
+        model.finalize_backward(async_op=True)
+    assert modules.gradients_waiting()
+
+    modules.reset()
+    modules.restore_settings(automatic)
+    model.zero_grad()
+    model(torch.ones(3)).sum().backward()
+    assert model.weight.grad is not None and not modules.gradients_waiting()
+
+    modules, model = start(0, True)
+    modules.restore_settings(by_hand)
+    model(torch.ones(3)).sum().backward()
+    model.finalize_backward()
+    assert model.weight.grad is not None and not modules.gradients_waiting()
