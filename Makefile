@@ -7,7 +7,7 @@ INSTALL = $(BIN)/python -m pip install --constraint constraints.txt
 # Tests on Slurm take turns in one process, while another runs the rest.
 SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup
 CORE_TESTS := -m "not long" tests/unit/library tests/local/transparent \
-	$(addprefix tests/local/test_,layouts.py checkpoints.py replicas.py) \
+	$(addprefix tests/local/test_,layouts.py checkpoints.py replicas.py torch_releases.py) \
 	tests/local/test_worker_faults.py::test_only_the_failed_rank_gets_a_new_process
 
 define beside_own_torch
@@ -45,11 +45,17 @@ test-gpu:
 	$(call beside_own_torch,torch)
 	$(BIN)/pytest -s tests/gpu tests/unit/library/test_cuda_names.py $(PYTEST_ARGS)
 
-# TORCH=2.10 chooses the release. It is installed unless PYTHON has it.
+# TORCH=2.16 chooses the release. Unless PYTHON has it, uv installs it, which shares its files between environments.
 test-torch: VENV := .venv-$(TORCH)
 test-torch:
-	@test -n "$(TORCH)" || { echo "Name a release: make test-torch TORCH=2.10" >&2; exit 1; }
-	$(call beside_own_torch,'torch==$(TORCH).*')
+	@test -n "$(TORCH)" || { echo "Name a release: make test-torch TORCH=2.16" >&2; exit 1; }
+	test -x $(BIN)/python || "$(PYTHON)" -m venv --system-site-packages $(VENV)
+	if "$(PYTHON)" -m pip show torch 2>/dev/null | grep -q '^Version: $(TORCH)\b'; then \
+		$(BIN)/python -m pip install --editable '.[dev]'; \
+	else \
+		$(BIN)/python -m pip install uv && \
+		$(BIN)/python -m uv pip install --python $(BIN)/python 'torch==$(TORCH).*' --editable '.[dev]'; \
+	fi
 	$(BIN)/pytest $(SIDE_BY_SIDE) $(or $(PYTEST_ARGS),$(CORE_TESTS))
 
 test-frameworks: setup-frameworks

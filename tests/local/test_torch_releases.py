@@ -1,6 +1,7 @@
 """What depends on torch's release: the self-check, the new NCCL backend, and what a worker prints at exit."""
 
 import json
+from importlib.util import find_spec
 
 import pytest
 import torch.distributed as dist
@@ -60,7 +61,7 @@ def test_on_an_untested_release_the_self_check_chooses_the_rung(
     job.results.assert_identical_but_for_repeats(reference("range", "own_loop.py", 2), 1)
 
 
-@pytest.mark.long
+@pytest.mark.skipif(not find_spec("triton"), reason="needs make test-torch TORCH=2.16")
 def test_a_worker_prints_nothing_as_it_exits(train):
     """With a CUDA build of torch 2.16, Triton would list each of its objects that was still held."""
     job = train(nodes=1, spares=0)
@@ -68,7 +69,6 @@ def test_a_worker_prints_nothing_as_it_exits(train):
     assert [line for line in job.stderr.splitlines() if not line.startswith("torchpass: ")] == []
 
 
-@pytest.mark.long
 @pytest.mark.skipif(
     not hasattr(dist.distributed_c10d, "_create_nccl2_process_group"),
     reason="needs make test-torch TORCH=2.16",
