@@ -63,7 +63,7 @@ NOT_TORCHS = set(
     _SimpleCData _abc_impl _args _attributes _closed _csv _current_frames _data _event _exit _flag _get_value
     _getframe _initializer _initializing _inst _io _kwargs _make _max_workers _mp_context _name_
     _normal_accessor _popen _queue _register_atexit _replace _shutdown _shutdown_thread _success _target
-    _value _value_ _name _objects
+    _value _value_ _name _objects _handlerList
     _content _generator _indexes _indices _key _mmap _parent _rand _reconstruct
     _Cache _Fetcher _gathered_memory _is_read_only _iterator_ _ns _track _torchpass
     _ZN4c10d12ProcessGroup17release_resourcesEv
