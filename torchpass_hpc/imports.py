@@ -4,7 +4,7 @@ import copy
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
@@ -17,14 +17,36 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
 
 
 def around_each_import(context: Callable[[ModuleType], AbstractContextManager[None]]) -> None:
-    """From now on, the code of each Python module runs inside that context."""
+    """From now on, the code of each Python module runs inside that context.
+
+    torch.compile imports modules while it traces. So the context is hidden from it and its fake tensors.
+    """
     execute: Callable[[SourceFileLoader, ModuleType], None] = SourceFileLoader.exec_module
+    guards: list[Callable[[], AbstractContextManager[None]]] = []
+
+    def without_torch_modes() -> ExitStack:
+        stack = ExitStack()
+        for guard in guards:
+            stack.enter_context(guard())
+        return stack
 
     def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
-        with context(module):
-            execute(loader, module)
+        with ExitStack() as around_exit, ExitStack() as entered:
+            with without_torch_modes():
+                entered.enter_context(context(module))
+            try:
+                execute(loader, module)
+            finally:
+                around_exit.enter_context(without_torch_modes())
+
+    def hide_from(torch: ModuleType) -> None:
+        guards.extend((torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch))
+        frames = torch._C._dynamo.eval_frame
+        with_all_that_it_calls = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(exec_module.__code__, with_all_that_it_calls)
 
     SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign, assignment]
+    when_imported("torch", hide_from)
 
 
 class HiddenModule:

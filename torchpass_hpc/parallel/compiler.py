@@ -50,6 +50,14 @@ class Compiler:
         }
 
 
+def may_autotune() -> bool:
+    """Whether Inductor has compiled anything, and is free to time kernels that round differently."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    is_deterministic = getattr(sys.modules.get("torch._inductor.config"), "deterministic", False)
+    is_deterministic |= torch.are_deterministic_algorithms_enabled()
+    return bool(counters.get("inductor")) and not is_deterministic
+
+
 def _is_plain(root: Module) -> bool:
     wrappers = [each for each in root.modules() if isinstance(each, DistributedDataParallel)]
     return (

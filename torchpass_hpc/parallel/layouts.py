@@ -1,21 +1,18 @@
 """The state that torch's kinds of parallelism keep out of any `state_dict`."""
 
-import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from torchpass_hpc.comms.stores import STORES, Log
-from torchpass_hpc.imports import when_imported
 from torchpass_hpc.parallel import fsdp1
+from torchpass_hpc.parallel.communicators import OtherCommunicators
+from torchpass_hpc.parallel.compiler_caches import SeenShapes
 from torchpass_hpc.parallel.ddp import DdpWrappers, WrapperState
 from torchpass_hpc.parallel.fsdp2 import Settings, ShardedModules, Switches
 from torchpass_hpc.parallel.fsdp2_gathered import Gathered
 from torchpass_hpc.parallel.pipelines import Pipelines, Readiness
-from torchpass_hpc.patching import patch_before
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.values import dtensor
 
@@ -32,6 +29,7 @@ class LayoutState:
     fsdp_gathered: dict[int, Gathered] | None = None
     fsdp_prefetches: dict[int, Any] | None = None
     store_log: Log | None = None
+    compiled_shapes: bytes | None = None
 
 
 class Layouts:
@@ -48,12 +46,8 @@ class Layouts:
         self._pipelines = Pipelines(wait_for_snapshot, without_trace)
         dtensor.track_meshes()
         fsdp1.watch(on_obstacle)
-        _rule_out(
-            torch.cuda.CUDAGraph, "capture_begin", "a CUDA graph may hold the old communicators", on_obstacle
-        )
-        when_imported(
-            "torch.distributed._symmetric_memory", functools.partial(_rule_out_symmetric_memory, on_obstacle)
-        )
+        self._communicators = OtherCommunicators(on_obstacle)
+        self.compiled_shapes = SeenShapes()
 
     def end_setup(self) -> None:
         self.ddp.end_setup()
@@ -63,6 +57,7 @@ class Layouts:
 
     def settle(self) -> bool:
         """Every rank calls this at every boundary. Whether another process could go on from there."""
+        self._communicators.check()
         return self.ddp.settle() and not self.fsdp.gradients_waiting()
 
     def has_pipelines(self) -> bool:
@@ -79,6 +74,7 @@ class Layouts:
             self.fsdp.capture_gathered(),
             self.fsdp.capture_prefetches(),
             STORES.capture(),
+            self.compiled_shapes.capture(),
         )
 
     def restore(self, state: LayoutState) -> None:
@@ -91,20 +87,11 @@ class Layouts:
         STORES.restore(state.store_log)
         self._pipelines.restore(state.pipelines)
         dtensor.set_random_tracker(state.has_random_tracker)
+        if state.compiled_shapes is not None:
+            self.compiled_shapes.restore(state.compiled_shapes)
 
     def rejoin(self) -> None:
         """As a generation begins: makes a survivor's next collectives those of a new process."""
         self.ddp.restart_static_graphs()
         self.fsdp.forget_passes()
         self._pipelines.restore(self._pipelines.capture())
-
-
-def _rule_out_symmetric_memory(on_obstacle: Callable[[str], None], module: Any) -> None:
-    for name in ("rendezvous", "enable_symm_mem_for_group", "get_symm_mem_workspace", "get_mem_pool"):
-        if hasattr(module, name):
-            _rule_out(module, name, "symmetric memory is mapped from the old peers", on_obstacle)
-
-
-def _rule_out(holder: object, name: str, obstacle: str, on_obstacle: Callable[[str], None]) -> None:
-    """No live swap once that function has been called."""
-    patch_before(holder, name, lambda: on_obstacle(obstacle))

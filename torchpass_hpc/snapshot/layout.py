@@ -87,7 +87,7 @@ class LiveTensors:
         if type(tensor) not in _STOCK and dtensor.is_dtensor(tensor):
             tensor, replicas = dtensor.local(tensor), self._placed_on(tensor)
         if type(tensor) not in _STOCK:
-            tensor = tensor.detach()
+            tensor = tensors.unwrapped(tensor).detach()
         is_usable = type(tensor) in _STOCK and tensors.is_strided(tensor) and tensor.ndim
         if is_usable and not (tensor.is_conj() or tensor.is_neg()) and (size := tensor.nbytes):
             self._by_name[name] = tensor

@@ -7,7 +7,7 @@ they are until the optimizer steps. No flag shows every write, so they are sampl
 import functools
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +35,7 @@ class SharedBuffer:
         self.size = 0
         self._mapped = _NOTHING
         self._pinned: torch.Tensor | None = None
+        self._pinned_by = torch.device("cpu")
 
     def claim(self, size: int) -> int:
         offset = aligned(self.size)
@@ -64,17 +65,18 @@ class SharedBuffer:
         if self.size > len(self._mapped) * _GROWTH:
             self.touch(self.size)
 
-    def pinned(self) -> torch.Tensor:
+    def pinned(self, device: torch.device) -> torch.Tensor:
         """The claimed bytes, locked so that a GPU can write to them while the CPU goes on."""
         if self._pinned is None or len(self._pinned) < self.size:
             self._unpin()
             size = self.size + _HEADROOM
             memory = torch.frombuffer(shared_memory.touch(self.descriptor, size), dtype=torch.uint8)
-            if error := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, _PORTABLE)):
-                with suppress(RuntimeError):  # Or the script's next kernel would be given this error.
-                    torch.zeros(1, device="cuda").add_(1)
-                raise Refusal(f"{size / 2**20:.0f} MiB cannot be pinned (CUDA status {error})")
-            self._pinned = memory
+            with _current(device):
+                if error := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, _PORTABLE)):
+                    with suppress(RuntimeError):  # Or the script's next kernel would be given this error.
+                        torch.zeros(1, device="cuda").add_(1)
+                    raise Refusal(f"{size / 2**20:.0f} MiB cannot be pinned (CUDA status {error})")
+            self._pinned, self._pinned_by = memory, device
         return self._pinned
 
     def close(self) -> None:
@@ -85,7 +87,8 @@ class SharedBuffer:
 
     def _unpin(self) -> None:
         if self._pinned is not None:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned.data_ptr())
+            with _current(self._pinned_by):
+                torch.cuda.cudart().cudaHostUnregister(self._pinned.data_ptr())
             self._pinned = None
 
 
@@ -102,28 +105,31 @@ class Copy:
 
     def start(self) -> None:
         source = self.source
-        target = self.buffer.pinned()[self.offset : self.offset + source.nbytes].view(source.dtype)
+        target = self.buffer.pinned(source.device)[self.offset : self.offset + source.nbytes].view(
+            source.dtype
+        )
         target.copy_(source.as_strided((source.numel(),), (1,)), non_blocking=True)
 
 
 class Staging:
-    """One GPU's part of one snapshot. It keeps the sources alive, so their memory is not reused meanwhile."""
+    """One GPU's part of one snapshot. It keeps alive the sources that are copied during the step."""
 
     def __init__(
         self, device: torch.device, copies: Sequence[Copy], sampled: Sequence[Sequence[torch.Tensor]]
     ) -> None:
-        self._copies = copies
+        self._device = device
         self._main, side = torch.cuda.current_stream(device), _side_stream(device)
-        in_background = [copy for copy in copies if copy.optimizer_only]
+        self._copies = in_background = [copy for copy in copies if copy.optimizer_only]
         sources = [copy.source for copy in in_background]
         self._on_gpu = [fingerprints.sample(each) for each in (*sampled, sources) if each]
         for copy in copies:
-            copy.buffer.pinned()
+            copy.buffer.pinned(device)
         side.wait_stream(self._main)
-        with torch.cuda.stream(side):
+        with _current(device), torch.cuda.stream(side):
             for copy in copies:
                 if not copy.optimizer_only:
                     copy.start()
+                    _reuse_after(self._main, copy.source)
             self._main.wait_event(side.record_event())
             for copy in in_background:
                 copy.start()
@@ -133,7 +139,9 @@ class Staging:
         self.samples, self._before_and_after = on_host[: len(sampled)], on_host[len(sampled) :]
 
     def is_done(self) -> bool:
-        if is_done := bool(self._done.query()):
+        with _current(self._device):
+            is_done = bool(self._done.query())
+        if is_done:
             self._copies, self._on_gpu = [], []
         return is_done
 
@@ -146,7 +154,22 @@ class Staging:
         self._main.wait_event(self._done)
 
     def wait(self) -> None:
-        self._done.synchronize()
+        with _current(self._device):
+            self._done.synchronize()
+
+
+def _current(device: torch.device) -> AbstractContextManager[None]:
+    """A call into CUDA makes a context on the thread's current GPU, which is GPU 0 unless it has been set."""
+    return torch.cuda.device(-1 if device.index is None else device.index)
+
+
+def _reuse_after(main: torch.cuda.Stream, source: torch.Tensor) -> None:
+    """The script may free it at once, as it does a gradient, since its stream waits for the copy.
+
+    Memory from another stream, such as that of FSDP's gradients, must be told to wait too.
+    """
+    if source.is_cuda:
+        source.record_stream(main)
 
 
 @functools.cache

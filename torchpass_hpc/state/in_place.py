@@ -1,9 +1,11 @@
 """Reads the state of one registered object, and writes it back into the same object."""
 
+import os
 import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from types import FunctionType, MethodType, ModuleType
@@ -19,6 +21,8 @@ from torchpass_hpc.values import rng, trees
 from torchpass_hpc.values.rng import is_rng
 from torchpass_hpc.values.tensors import overwrite
 from torchpass_hpc.values.trees import Path
+
+_TRUSTS_EXTRA_STATE = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 
 _gathering: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
@@ -96,7 +100,8 @@ class InPlaceState:
 
     def _write(self, target: Any, state: Any) -> None:
         if isinstance(target, torch.nn.Module):
-            _restore_module(target, state)
+            with _trusting_extra_state():
+                _restore_module(target, state)
         elif shard := zero.local_optimizer(target):
             _load_optimizer(shard, state["shard"])
             zero.restore_groups(target, state)
@@ -215,6 +220,22 @@ def _restore_module(model: torch.nn.Module, state: Any) -> None:
         overwrite(tensor, state[name])
     for name, module in extras.items():
         module.set_extra_state(state[name])
+
+
+@contextmanager
+def _trusting_extra_state() -> Iterator[None]:
+    """Transformer Engine unpickles its FP8 state only if told to. This is the job's own, from a snapshot.
+
+    A value that the user has given to the variable stands.
+    """
+    if "transformer_engine" not in sys.modules or _TRUSTS_EXTRA_STATE in os.environ:
+        yield
+        return
+    os.environ[_TRUSTS_EXTRA_STATE] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_TRUSTS_EXTRA_STATE]
 
 
 def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -2,15 +2,17 @@
 
 import copyreg
 import os
+import pickle
 import sys
 import types
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from torchpass_hpc.values import dtensor, known_sums, tensors, trees
+from torchpass_hpc.values import dtensor, known_sums, tensors, torch_internals, trees
 
 Path = tuple[str, ...]
 Digest = dict[Path, str]
@@ -27,8 +29,7 @@ def leaves(tree: Any) -> Iterator[tuple[Path, Any]]:
 def digest(tree: Any, tensors_only: bool = False) -> Digest:
     """Stored snapshots hold whole digests. One of tensors only is free to use a much quicker sum."""
     if tensors_only:
-        found = ((path, leaf) for path, leaf in leaves(tree) if isinstance(leaf, torch.Tensor))
-        return {path: _quick_checksum(leaf) for path, leaf in found}
+        return {path: _quick_checksum(leaf) for path, leaf in _tensors_in(tree)}
     return {path: checksum(leaf) for path, leaf in leaves(tree)}
 
 
@@ -58,6 +59,27 @@ def reduce(thing: Any) -> Any:
     """As pickle does it."""
     reducer = copyreg.dispatch_table.get(type(thing))
     return reducer(thing) if reducer else thing.__reduce_ex__(4)
+
+
+def _tensors_in(tree: Any) -> Iterator[tuple[Path, torch.Tensor]]:
+    for path, leaf in leaves(tree):
+        if not isinstance(leaf, torch.Tensor):
+            continue
+        is_extra_state = bool(path) and path[-1].endswith(torch_internals.EXTRA_STATE)
+        if is_extra_state and (inside := list(_tensors_in(_unpickled(leaf)))):
+            yield from (((*path, *rest), each) for rest, each in inside)
+        else:
+            yield path, leaf
+
+
+def _unpickled(extra_state: torch.Tensor) -> Any:
+    """Transformer Engine's is a pickle of tensors, whose bytes hold their addresses. None for any other."""
+    if extra_state.dtype is torch.uint8 and extra_state.is_cpu:
+        content = tensors.to_bytes(extra_state)
+        if content.startswith(pickle.PROTO) and content.endswith(pickle.STOP):
+            with suppress(Exception):
+                return pickle.loads(content)
+    return None
 
 
 def _quick_checksum(leaf: Any) -> str:

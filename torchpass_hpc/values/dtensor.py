@@ -88,7 +88,7 @@ def reduce(value: Any, specs: PackedSpecs) -> Any:
     """For a pickler. NotImplemented leaves the value to it."""
     if is_dtensor(value):
         spec, inner = value._spec, _settled(value._local_tensor)
-        inner = inner.detach() if inner.requires_grad else inner
+        inner = _detached(inner) if inner.requires_grad else inner
         return _unpack, (inner, spec.mesh, specs.pack(spec), value.requires_grad and value.is_leaf)
     if isinstance(value, torch.Tensor):
         return (_itself, (inner,)) if (inner := local(value)) is not value else NotImplemented
@@ -96,6 +96,14 @@ def reduce(value: Any, specs: PackedSpecs) -> Any:
         state = {name: each for name, each in vars(value).items() if name not in ("_hash", "_pg_registry")}
         return _find_mesh, (_shape(value), state)
     return NotImplemented
+
+
+def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    """A subclass's `detach` may drop attributes, such as the scale of torchao's float8 weights."""
+    detached = tensor.detach()
+    if type(detached) is type(tensor) is not torch.Tensor:
+        vars(detached).update(vars(tensor))
+    return detached
 
 
 def has_random_tracker() -> bool:

@@ -43,7 +43,15 @@ def restore(states: RngStates) -> None:
 
         numpy.random.set_state(states["numpy"])
     if "cuda" in states:
-        torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
+        _restore_cuda(states["cuda"][: torch.cuda.device_count()])
+
+
+def _restore_cuda(states: list[torch.Tensor]) -> None:
+    """Only those that differ: once one is set, cuDNN seeds its RNNs' dropout anew, with an extra draw."""
+    present = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    for device, state in enumerate(states):
+        if present is None or not torch.equal(state, present[device]):
+            torch.cuda.set_rng_state(state, device)
 
 
 def state_of(generator: Any) -> Any:
@@ -63,6 +71,9 @@ def set_state(generator: Any, state: Any) -> None:
         return
     if isinstance(generator, random.Random):
         generator.setstate(state)
+    elif isinstance(generator, torch.Generator):
+        if not torch.equal(state, generator.get_state()):  # As in `_restore_cuda`.
+            generator.set_state(state)
     elif hasattr(generator, "set_state"):
         generator.set_state(state)
     else:

@@ -24,7 +24,7 @@ def is_strided(tensor: torch.Tensor) -> bool:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """Sharded training frees the memory under a tensor, and keeps its shape."""
-    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
+    return tensor.numel() > 0 and not is_wrapper(tensor) and tensor.untyped_storage().nbytes() > 0
 
 
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -43,14 +43,52 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
     if (target.shape, target.dtype) == (source.shape, source.dtype):
-        dtensor.local(target).detach().copy_(dtensor.local(source).detach())
+        target, source = dtensor.local(target), dtensor.local(source)
+        target.detach().copy_(source.detach())
+        if is_wrapper(target) and type(source) is type(target):
+            _overwrite_attributes(vars(target), vars(source))
     else:
         target.data = source
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that keeps its values in other tensors, as float8 weights do."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The first tensor of its own shape that a wrapper holds, or else the tensor itself.
+
+    `__tensor_flatten__` would name them too, but torchao's waits for the GPU.
+    """
+    for inner in vars(tensor).values() if is_wrapper(tensor) else ():
+        if isinstance(inner, torch.Tensor) and inner.shape == tensor.shape:
+            return unwrapped(inner)
+    return tensor
+
+
+def _overwrite_attributes(target: dict[str, Any], source: dict[str, Any]) -> None:
+    """A wrapper's `copy_` may round, and may leave out a scale that was worked out from the old values."""
+    for name in target.keys() - source.keys():
+        if isinstance(target[name], torch.Tensor):
+            del target[name]
+    for name, saved in source.items():
+        own = target.get(name)
+        if isinstance(own, torch.Tensor) and isinstance(saved, torch.Tensor) and _form(own) == _form(saved):
+            overwrite(own, saved)
+        elif isinstance(saved, torch.Tensor | int | float) or isinstance(own, torch.Tensor | int | float):
+            target[name] = saved
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
 def memory(tensor: torch.Tensor) -> memoryview:
     """Of a dense tensor on the CPU. Valid for as long as the caller holds that."""
-    return memory_at(tensor.data_ptr(), tensor.nbytes)
+    if not (address := tensor.data_ptr()) and tensor.nbytes:
+        raise TypeError(f"a {type(tensor).__name__} has no memory of its own to read")
+    return memory_at(address, tensor.nbytes)
 
 
 def memory_at(address: int, size: int) -> memoryview:

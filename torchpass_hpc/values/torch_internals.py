@@ -10,6 +10,8 @@ from typing import Any
 
 LAYERS, PARAMETERS, BUFFERS = MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 """The attributes in which an `nn.Module` keeps these by name."""
+EXTRA_STATE = "_extra_state"
+"""How the key ends under which a `state_dict` has what `get_extra_state` gives."""
 COMM_HOOKS = "_comm_hooks"
 """The attribute in which a DDP wrapper keeps its hooks with their states."""
 PIPELINE_STAGES = ("_stage", "_stages")
@@ -41,6 +43,11 @@ def comm_hook_states(module: Any) -> list[Any]:
 def is_under_functorch() -> bool:
     """Under vmap or grad, no tensor shows its memory."""
     return bool(sys.modules["torch"]._C._are_functorch_transforms_active())
+
+
+def drops_out(node: Any) -> bool:
+    """Of the autograd node of a cuDNN RNN."""
+    return bool(node._saved_train and node._saved_dropout)
 
 
 def print_options() -> dict[str, Any]:

@@ -89,6 +89,9 @@ class Welcome(Message, frozen=True):
     abort_timeout: float
     trial: tuple[int, int] | None = None
     """In a trial: the times, as files have them, between which the job has written its checkpoints."""
+    has_warm_up: bool = False
+    """Whether the rank's warm-up is attached too, as the last."""
+    has_spare_gpus: bool = False
 
 
 class ProtectionReport(Message, frozen=True):
@@ -131,7 +134,7 @@ class SnapshotReady(Message, frozen=True):
     replica_signature: str = ""
     """The replica sets that reach beyond the node."""
     is_warm_up: bool = False
-    """Neither of the two, but what spares the rank's next process its compiling."""
+    """Neither of the two, but what gives the rank's next process the same compiled kernels."""
 
 
 class RoomWanted(Message, frozen=True):

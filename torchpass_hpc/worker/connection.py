@@ -49,6 +49,8 @@ class AgentConnection:
         self.step_digests, self.file_notes, self.step_count, *self.welcome_descriptors = descriptors
         assert isinstance(welcome, m.Welcome)
         self.welcome = welcome
+        self.warm_up = [self.welcome_descriptors.pop()] if welcome.has_warm_up else []
+        """The descriptor of what the rank's earlier process has left for `WarmUp`, if there is one."""
 
     def listen(self, on_order: Callable[[m.ToWorker, list[int]], None]) -> None:
         """Calls back on a thread of its own, so that orders are heard in the middle of a step."""

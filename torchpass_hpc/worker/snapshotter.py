@@ -95,6 +95,8 @@ class Snapshotter:
         self._backward_passes = 0
         self._has_trained = False
         patch_before(torch.autograd, "backward", self._before_backward)
+        # A hand-over polls an event, which no thread may do during a capture.
+        patch_before(torch.cuda.CUDAGraph, "capture_begin", self.wait_until_handed_over)
         register_optimizer_step_pre_hook(self._before_optimizer_step)
         if self.every:
             self._handlers.install()

@@ -23,7 +23,7 @@ from torchpass_hpc.state import module_extras
 from torchpass_hpc.state.optimizers import OptimizerTracker, parameters_of
 from torchpass_hpc.state.registry import StateRegistry
 from torchpass_hpc.state.unchanged import Listing, Sources
-from torchpass_hpc.values import digest, dtensor, known_sums, native_rng, rng
+from torchpass_hpc.values import digest, dtensor, known_sums, native_rng, rng, tensors
 
 _VARIABLES = "variables"
 _VARIABLES_IN_VERSION_3 = "part/variables"
@@ -133,7 +133,9 @@ class WorkerState:
         weights: dict[str, torch.Tensor] = {}
         for number, each in enumerate(wanted):
             name = names.get(id(each), "a weight")
-            weights[f"{name} ({number})" if name in weights else name] = dtensor.local(each)
+            weights[f"{name} ({number})" if name in weights else name] = tensors.unwrapped(
+                dtensor.local(each)
+            )
         return weights
 
     def may_drift(self) -> bool:

@@ -1,8 +1,8 @@
-"""Keeps torch.compile and fresh memory out of a move's pause.
+"""Gives a rank's next process the same compiled kernels, and keeps compiling out of a move's pause.
 
 A rank leaves with its agent the compiler's cache, each compiled model's first call, and how far its steps
-grow the heap. A replacement touches that much and repeats those calls, while training goes on elsewhere. What
-they change is overwritten by the rank's state.
+grow the heap. Every later process of the rank loads the cache. One that joins live peers also touches that
+much memory and repeats those calls. What they change is overwritten by the rank's state.
 """
 
 import ctypes
@@ -19,7 +19,9 @@ import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
 from torchpass_hpc.comms import intercept
+from torchpass_hpc.parallel import compiler_caches
 from torchpass_hpc.parallel.compiler import Compiler
+from torchpass_hpc.parallel.compiler_caches import Artifact, SeenShapes
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
@@ -31,6 +33,8 @@ from torchpass_hpc.worker.state import WorkerState
 
 _DDPS_OWN = ("allreduce_", "broadcast_")
 _STEPS_TO_GROW = 2
+_SLOWER = "a move's pause will include torch.compile's work"
+_AFRESH = "torch.compile's cache cannot be carried, so a new node compiles and tunes its kernels afresh"
 
 _CHUNK = 120 << 10
 """Small enough for malloc to take it from the heap, and not to map it."""
@@ -57,50 +61,69 @@ class ModelCall:
 class WarmUp:
     """Notes the first calls in a running rank, and repeats them in a replacement, on the script's thread."""
 
-    def __init__(self, connection: AgentConnection, state: WorkerState) -> None:
+    def __init__(self, connection: AgentConnection, state: WorkerState, shapes: SeenShapes) -> None:
         self._connection = connection
         self._state = state
+        self._shapes = shapes
         self._compiler = Compiler()
         self._calls: dict[str, ModelCall] = {}
-        self._graphs = self._steps = self._top_after_setup = self._growth = 0
+        self._inherited: list[Artifact] | None = None
+        """The cache of the rank's earlier processes, once it is loaded. This one may not use all of it."""
+        self._progress = (0, 0, 0)
+        self._steps = self._top_after_setup = self._growth = 0
+        if connection.warm_up:
+            # No sooner, since the script may yet choose the cache's folder.
+            compiler_caches.before_each_compilation(self._load_cache)
 
     def end_setup(self, is_manual_loop: bool) -> None:
         """In a script's own loop the state is already loaded, and a pipeline's first pass has peers."""
+        self._load_cache()
         self._top_after_setup = _heap_top()
         is_repeatable = not (is_manual_loop or self._state.has_pipelines())
         models = self._compiler.models(self._state.modules()) if is_repeatable else {}
-        if self._connection.welcome.origin == "live" and len(self._connection.welcome_descriptors) > 1:
+        if self._connection.warm_up and self._connection.welcome.origin == "live":
             try:
-                self._precompile(SnapshotReader(self._connection.welcome_descriptors[1:]), models)
+                self._precompile(SnapshotReader(self._connection.warm_up), models)
             except Exception as error:
-                self._give_notice(error)
+                self._give_notice(_SLOWER, error)
         for name in models.keys() - self._calls.keys():
             hook = models[name].register_forward_pre_hook(_note, prepend=True, with_kwargs=True)
             _watched[models[name]] = (hook, functools.partial(self._calls.__setitem__, name))
 
     def at_boundary(self) -> None:
-        graphs, growth = self._compiler.graphs(), self._growth
+        progress, growth = compiler_caches.progress(), self._growth
         if self._steps == _STEPS_TO_GROW:
             growth = _worth_prefaulting(_heap_top() - self._top_after_setup)
         self._steps += 1
-        if (graphs, growth) == (self._graphs, self._growth):
+        if (progress, growth) == (self._progress, self._growth):
             return
-        self._graphs, self._growth = graphs, growth
+        self._progress, self._growth = progress, growth
         try:
             with closing(SnapshotWriter()) as writer:
-                cache = torch.compiler.save_cache_artifacts() if graphs else None
-                writer.add("cache", cache[0] if cache else b"")
+                writer.add(
+                    "cache", [*dict.fromkeys([*(self._inherited or ()), *compiler_caches.artifacts()])]
+                )
+                writer.add("shapes", self._shapes.capture())
                 writer.add("calls", self._calls)
                 writer.add("growth", growth)
                 self._connection.hand_over(writer, is_warm_up=True)
         except Exception as error:
-            if graphs:
-                self._give_notice(error)
+            if any(progress):
+                self._give_notice(_AFRESH, error)
+
+    def _load_cache(self) -> None:
+        if self._connection.warm_up and self._inherited is None:
+            self._inherited = []
+            try:
+                compiler_caches.load(cache := SnapshotReader(self._connection.warm_up).load("cache"))
+                self._inherited = cache
+            except Exception as error:
+                self._give_notice(_AFRESH, error)
 
     def _precompile(self, given: SnapshotReader, models: dict[str, torch.nn.Module]) -> None:
         _prefault_heap(given.load("growth"))
-        if cache := given.load("cache"):
-            torch.compiler.load_cache_artifacts(cache)
+        if models:
+            self._shapes.restore(given.load("shapes"))
         self._calls = given.load("calls")
         intercept.push(_answer)  # For all threads, since a GPU's backward pass has its own.
         try:
@@ -110,9 +133,8 @@ class WarmUp:
         finally:
             intercept.remove(_answer)
 
-    def _give_notice(self, error: Exception) -> None:
-        text = f"a move's pause will include torch.compile's work: {describe(error)}"
-        self._connection.send(m.Notice(shorten(text), topic="warm-up"))
+    def _give_notice(self, effect: str, error: Exception) -> None:
+        self._connection.send(m.Notice(shorten(f"{effect}: {describe(error)}"), topic=effect))
 
 
 _watched: weakref.WeakKeyDictionary[torch.nn.Module, tuple[RemovableHandle, Callable[[ModelCall], None]]] = (

@@ -32,6 +32,7 @@ from torchpass_hpc.worker.connection import AgentConnection, shorten
 from torchpass_hpc.worker.mailbox import Aborted, Mailbox
 from torchpass_hpc.worker.protection import Protection
 from torchpass_hpc.worker.reconnect import Reconnection
+from torchpass_hpc.worker.repeatability import RepeatabilityNotice
 from torchpass_hpc.worker.replacement import Replacement
 from torchpass_hpc.worker.replica_check import ReplicaCheck
 from torchpass_hpc.worker.small_snapshots import SmallSnapshots
@@ -124,7 +125,8 @@ class Worker:
             self.writes.add,
         )
         self.reconnection = Reconnection(connection, self.groups, self.aborter)
-        self._warm_up = WarmUp(connection, self.state)
+        self._warm_up = WarmUp(connection, self.state, self._layouts.compiled_shapes)
+        self._repeatability = RepeatabilityNotice(connection, lambda: bool(self.groups.communicators()))
         self.in_setup = True
         self.loops_of: Literal["library", "script"] | None = None
         """Whose loops are followed: whichever has come first."""
@@ -178,6 +180,7 @@ class Worker:
         self.watchdog.note_iteration()
         self.checkpoints.tidy()
         self._warm_up.at_boundary()
+        self._repeatability.at_boundary()
         ends_step = self.state.is_safe()
         safe, mark = ends_step and may_stop, m.SnapshotId(boundary, step, self.optimizers.finished)
         if self._autocast.is_stale():

@@ -27,7 +27,10 @@ FENCED = {
     "comms/nccl.py": C10D,
     "data/torch_internals.py": "torch/utils/data/dataloader.py torch/utils/data/_utils/*.py "
     "torchdata/stateful_dataloader/stateful_dataloader.py",
+    "imports.py": "torch/__init__.py torch/_C/_dynamo/eval_frame.pyi",
+    "parallel/communicators.py": f"{C10D} torch/__init__.py",
     "parallel/compiler.py": MODULES,
+    "parallel/compiler_caches.py": "torch/compiler/_cache.py torch/_dynamo/pgo.py",
     "parallel/ddp.py": f"{MODULES} {C10D}",
     "parallel/fsdp1.py": "torch/distributed/fsdp/*.py",
     "parallel/fsdp2.py": FSDP2,
@@ -48,6 +51,7 @@ FENCED = {
 NATIVE = (
     *(torch._C, torch.UntypedStorage, torch.distributed.ProcessGroup, torch._C._distributed_c10d),
     torch.distributed.ProcessGroupGloo._Options,
+    torch._C._functions.CudnnRnnBackward0,
 )
 """Their stubs lack some names."""
 

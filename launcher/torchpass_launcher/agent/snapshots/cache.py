@@ -55,7 +55,8 @@ class SnapshotCache:
         self._secret = secret
         self._streams = streams
         self.warm_ups: dict[int, SharedBuffer] = {}
-        """What spares a rank's next process its compiling."""
+        """What gives a rank's next process the same compiled kernels. Each goes where its snapshots go."""
+        self._asked_for_warm_up: set[int] = set()
         self._reserve: dict[str, SharedBuffer] = {}
         """For state that is to come. Fresh pages are slower than a network, so they are touched early."""
         self.retained = m.Retained()
@@ -164,6 +165,7 @@ class SnapshotCache:
         copies = {
             rank: each for rank, each in (self._set_aside | self._records).items() if rank not in own_ranks
         }
+        warm_ups = self.warm_ups
         self._keep_set_ups(own_ranks)
         self._set_aside = copies if boundary else {}
         self.complete, wanted = earlier or boundary, (boundary, earlier)
@@ -172,6 +174,7 @@ class SnapshotCache:
             for rank, held in self._snapshots.items()
             if (kept := {at: each for at, each in held.items() if at in wanted})
         }
+        self.warm_ups |= {rank: piece for rank, piece in warm_ups.items() if rank in self._snapshots}
 
     def sizes(self, own_ranks: Collection[int]) -> tuple[int, int, int]:
         """Of those ranks' set-up records, of their snapshots, and of all that is held for other ranks."""
@@ -229,6 +232,7 @@ class SnapshotCache:
         except OSError as error:
             return m.Refused(order.attempt, f"the state could not be fetched: {error}")
         size, seconds = sum(piece.size for piece, _ in fetched), time.monotonic() - started
+        await self._fetch_warm_ups(order.sources)
         if not any(each.mark or self.all_of(each.want.rank) for each in order.sources):
             await self._prepare_for(order.sources)
         return p.Fetched(order.attempt, size, seconds, addresses.interface_of(fetched[0][1]))
@@ -240,9 +244,22 @@ class SnapshotCache:
             with suppress(OSError):
                 sizes, _ = await transfer.fetch(source.addresses, self._secret, p.BlobKey(rank, None, _SIZES))
                 await self._make_room(sizes)
+
+    async def _fetch_warm_ups(self, sources: Iterable[p.Source]) -> None:
+        """A rank need not have one. A move has fetched it with the record, and its pause does not again."""
+
+        async def fetch(source: p.Source) -> None:
             with suppress(OSError):
-                want = p.BlobKey(rank, None, _WARM_UP)
-                self.warm_ups[rank], _ = await transfer.fetch(source.addresses, self._secret, want)
+                want = p.BlobKey(source.want.rank, None, _WARM_UP)
+                self.warm_ups[want.rank], _ = await transfer.fetch(source.addresses, self._secret, want)
+
+        by_rank = {
+            each.want.rank: each
+            for each in sources
+            if not each.want.slice_key and not (each.mark and each.want.rank in self._asked_for_warm_up)
+        }
+        self._asked_for_warm_up.update(by_rank)
+        await asyncio.gather(*map(fetch, by_rank.values()))
 
     async def _make_room(self, sizes: SharedBuffer) -> None:
         packed = os.pread(sizes.descriptor, sizes.size, 0)
@@ -267,6 +284,7 @@ class SnapshotCache:
     def _keep_set_ups(self, own_ranks: Collection[int]) -> None:
         self._records = {rank: piece for rank, piece in self._records.items() if rank in own_ranks}
         self.warm_ups = {rank: piece for rank, piece in self.warm_ups.items() if rank in own_ranks}
+        self._asked_for_warm_up.clear()
         self.drop_reserve()
         self._set_aside = {}
         self._lent.clear()

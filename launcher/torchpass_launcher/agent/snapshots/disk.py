@@ -65,7 +65,8 @@ class DiskSnapshots:
                     writes = [asyncio.ensure_future(self._write(order, each)) for each in pieces]
                     # All come to an end before any failure counts, or they would fill the folder again.
                     await asyncio.gather(*writes, return_exceptions=True)
-                    return p.Written(order.attempt, tuple(write.result() for write in writes))
+                    parts = [write.result() for write in writes]
+                    return p.Written(order.attempt, (*parts, *await self._write_warm_ups(order)))
                 case p.Publish():
                     await asyncio.to_thread(self._publish, order)
                     return p.Published(order.attempt)
@@ -137,6 +138,32 @@ class DiskSnapshots:
             stored.write_part, Path(order.folder), which, piece.descriptor, piece.size
         )
 
+    async def _write_warm_ups(self, order: p.Write) -> list[p.Part]:
+        """The snapshot is good without them."""
+
+        async def write(rank: int, piece: SharedBuffer) -> p.Part | None:
+            with suppress(stored.SnapshotError):
+                return await asyncio.to_thread(
+                    stored.write_part, Path(order.folder), _warm_up_of(rank), piece.descriptor, piece.size
+                )
+            return None
+
+        held = [each for each in self._cache.warm_ups.items() if each[0] in order.ranks]
+        return list(filter(None, await asyncio.gather(*(write(*each) for each in held))))
+
+    async def _load_warm_ups(self, source: Path, manifest: stored.Manifest, ranks: Iterable[int]) -> None:
+        pieces = {part.piece for part in manifest.parts}
+        wanted = {rank: _warm_up_of(rank) for rank in ranks if _warm_up_of(rank) in pieces}
+        try:
+            self._cache.warm_ups.update(
+                zip(wanted, await _read(source, manifest, wanted.values()), strict=True)
+            )
+        except stored.SnapshotError:
+            text = (
+                f"the compiler's cache in {source} cannot be read, so kernels are compiled and tuned afresh"
+            )
+            self._report(m.Notice(printable(text)))
+
     async def _load(self, slot: p.Slot) -> m.SnapshotId | None:
         if not (found := await asyncio.to_thread(self._find)):
             return None
@@ -158,6 +185,7 @@ class DiskSnapshots:
         lacking = self._cache.lacking(slot.ranks, mark.boundary)
         for (key, rank), piece in zip(lacking.items(), await _read(source, manifest, lacking), strict=True):
             held[rank].slices[key] = piece
+        await self._load_warm_ups(source, manifest, slot.ranks)
         return mark
 
     def _find(self) -> tuple[Path, stored.Manifest] | None:
@@ -213,6 +241,11 @@ class DiskSnapshots:
             raise _PassedOver(
                 f"an earlier run has passed over the snapshot of step {manifest.step}", manifest
             )
+
+
+def _warm_up_of(rank: int) -> str:
+    """It is stored as a slice that no snapshot needs."""
+    return f"warm-up of rank {rank}"
 
 
 async def _read(source: Path, manifest: stored.Manifest, pieces: Iterable[int | str]) -> list[SharedBuffer]:

@@ -39,6 +39,8 @@ class ReplicaOffer(Message, frozen=True):
     """If given, the rank's other copies may go."""
     streams: tuple[str, ...] = ()
     """The names of the further connections that large pieces are spread over."""
+    is_warm_up: bool = False
+    """With no mark: it offers the rank's warm-up in place of its record."""
 
 
 class ExtraStream(Message, frozen=True):
@@ -84,7 +86,8 @@ class Replicator:
         self._generation: int | None = None
         self._backup_peer: tuple[m.Address, ...] = ()
         self._latest: dict[int, m.Boundary] = {}
-        self._queues: dict[int, asyncio.Queue[m.Boundary]] = {}
+        self._queues: dict[int, asyncio.Queue[m.Boundary | None]] = {}
+        """None stands for a new warm-up."""
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._sending: dict[int, m.Boundary] = {}
         self._resting_until = 0.0
@@ -112,6 +115,11 @@ class Replicator:
             self._queues[rank] = asyncio.Queue()
             self._tasks[rank] = asyncio.create_task(self._send_all(rank, self._queues[rank]))
         self._queues[rank].put_nowait(boundary)
+
+    def offer_warm_up(self, rank: int) -> None:
+        """It does not wait for the next full snapshot, since a small one may be restored before that."""
+        if rank in self._queues:
+            self._queues[rank].put_nowait(None)
 
     def withdraw(self, rank: int, boundary: m.Boundary) -> None:
         """Its memory is about to be overwritten. What is sent of it from then on could pass for a copy."""
@@ -165,14 +173,21 @@ class Replicator:
 
     async def _take_record(self, connection: Connection, offer: ReplicaOffer, streams: Streams) -> bool:
         (digest,) = offer.slices
-        if self._cache.confirm_record(offer.rank, digest):
+        if offer.is_warm_up:
+            is_here = (held := self._cache.warm_ups.get(offer.rank)) is not None and held.digest == digest
+        else:
+            is_here = self._cache.confirm_record(offer.rank, digest)
+        if is_here:
             connection.send(SlicesWanted(()))
             return True
         connection.send(SlicesWanted(offer.slices))
         record = await transfer.receive(connection, None, streams)
         if is_accepted := self._accepts(offer):
             record.digest = digest
-            self._cache.keep_record(offer.rank, record)
+            if offer.is_warm_up:
+                self._cache.warm_ups[offer.rank] = record
+            else:
+                self._cache.keep_record(offer.rank, record)
             connection.write(_KEPT)
         return is_accepted
 
@@ -208,7 +223,7 @@ class Replicator:
         for rank, boundary in list(self._latest.items()):
             self.offer(rank, boundary)
 
-    async def _send_all(self, rank: int, boundaries: "asyncio.Queue[m.Boundary]") -> None:
+    async def _send_all(self, rank: int, boundaries: "asyncio.Queue[m.Boundary | None]") -> None:
         check = functools.partial(self._check_not_withdrawn, rank, asyncio.current_task())
         # With a fixed interval a step waits for the copy.
         is_low_priority = self._cache.follows_source
@@ -216,9 +231,13 @@ class Replicator:
             self._backup_peer, self._secret, self._patience, self._most_streams, is_low_priority, check
         )
         record = self._cache.find(p.BlobKey(rank, None))
+        warm_up: SharedBuffer | None = None
         try:
             while True:
-                boundary = self._sending[rank] = await boundaries.get()
+                if (boundary := await boundaries.get()) is None:
+                    warm_up = await self._send_warm_up(line, rank, warm_up)
+                    continue
+                self._sending[rank] = boundary
                 held = self._cache.held(rank, boundary)
                 is_wanted = held and self._backup_peer and time.monotonic() > self._resting_until
                 if is_wanted and record and record.size < _SMALL_RECORD:
@@ -232,6 +251,7 @@ class Replicator:
                     await self._send_record(line, rank, record)
                     record = None
                 del held
+                warm_up = await self._send_warm_up(line, rank, warm_up)
         finally:
             line.close()
 
@@ -244,6 +264,16 @@ class Replicator:
     async def _send_record(self, line: "_Line", rank: int, record: SharedBuffer) -> None:
         await self._send(line, rank, None, None, {await transfer.digest_of(record): record})
 
+    async def _send_warm_up(self, line: "_Line", rank: int, sent: SharedBuffer | None) -> SharedBuffer | None:
+        """Unless it is the one that was `sent` last. Returns the one that has been sent now."""
+        warm_up = self._cache.warm_ups.get(rank)
+        if not (warm_up and self._backup_peer) or warm_up is sent or time.monotonic() < self._resting_until:
+            return sent
+        await self._send(
+            line, rank, None, None, {await transfer.digest_of(warm_up): warm_up}, is_warm_up=True
+        )
+        return warm_up
+
     async def _send(
         self,
         line: "_Line",
@@ -251,9 +281,11 @@ class Replicator:
         mark: m.SnapshotId | None,
         piece: SharedBuffer | None,
         slices: Mapping[str, SharedBuffer],
+        is_warm_up: bool = False,
     ) -> None:
         assert self._generation is not None
-        offer = ReplicaOffer(self._generation, rank, mark, tuple(slices), self._cache.needed(rank))
+        needed = self._cache.needed(rank)
+        offer = ReplicaOffer(self._generation, rank, mark, tuple(slices), needed, is_warm_up=is_warm_up)
         if time.monotonic() > self._resting_until and (error := await line.send(offer, piece, slices)):
             self._resting_until = time.monotonic() + _REST_AFTER_FAILURE
             text = f"snapshots do not reach a second node ({error}), so a lost node would lose its state"

@@ -55,6 +55,7 @@ class WorkerSupervisor:
         self.observer: Callable[[Worker, m.FromWorker], None] = lambda *_: None
         self._assignment = assignment
         self._snapshot_every = command.snapshot_every
+        self._has_spare_gpus = bool(command.spare_gpus)
         self._timeout = assignment.settings.heartbeat.timeout
         self._server = server
         self.gpus = gpus
@@ -389,6 +390,7 @@ class WorkerSupervisor:
             holding.rank == worker.rank for holding in self._cache.holdings()
         )
         worker.script_pid, worker.stacks = pid, SharedBuffer(stacks, 0)
+        warm_up = self._cache.warm_ups.get(worker.rank) if worker.is_tentative else None
         welcome = m.Welcome(
             rank=worker.rank,
             origin=start.origin if worker.is_tentative else "fresh",
@@ -402,6 +404,8 @@ class WorkerSupervisor:
             may_swap=settings.recovery.live_swap,
             abort_timeout=settings.recovery.abort_timeout,
             trial=self._trial,
+            has_warm_up=warm_up is not None,
+            has_spare_gpus=self._has_spare_gpus,
         )
         try:
             given = (
@@ -410,7 +414,7 @@ class WorkerSupervisor:
         except OSError as error:
             self._report(m.Refused(start.attempt, str(error)))
             return
-        if welcome.origin == "live" and (warm_up := self._cache.warm_ups.get(worker.rank)):
+        if warm_up:
             given.append(warm_up.descriptor)
         if welcome.origin == "fresh" or worker.rank not in self._notes:
             self._notes[worker.rank] = [SharedBuffer(shared_memory.create(), 0) for _ in range(3)]

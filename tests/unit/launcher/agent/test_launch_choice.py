@@ -51,7 +51,7 @@ class Call:
         with mock.patch.dict(os.environ, env):
             self.assignment = launch_choice.join(self.given, self.command)
         self.variables = self.assignment.worker_variables()
-        memory = mock.Mock(**{"lacking.return_value": {}})
+        memory = mock.Mock(warm_ups={}, **{"lacking.return_value": {}})
         memory.find.side_effect = lambda _: SharedBuffer(shared_memory.create(), 0)
         self.storage = DiskSnapshots(self.assignment, self.command, memory, lambda _: None)
 

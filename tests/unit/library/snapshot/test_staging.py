@@ -12,7 +12,6 @@ import torch
 from support.cuda_double import Gpu
 from torchpass_hpc.snapshot.layout import LiveTensors
 from torchpass_hpc.snapshot.reader import SnapshotReader
-from torchpass_hpc.values import rng
 from torchpass_hpc.values.replicas import replicas
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.mailbox import Mailbox
@@ -118,13 +117,3 @@ def test_a_write_during_the_copy_voids_the_snapshot_and_ends_the_overlap(job):
     assert job.gpu.log.index("side: copy 5000") < job.gpu.log.index("main: wait for event 1")
     job.settle()
     assert len(job.handed_over) == 1
-
-
-def test_the_generator_of_each_gpu_is_carried(monkeypatch):
-    restored = []
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "get_rng_state_all", lambda: ["of cuda:0", "of cuda:1"])
-    monkeypatch.setattr(torch.cuda, "set_rng_state_all", restored.extend)
-    rng.restore(rng.capture())
-    assert restored == ["of cuda:0", "of cuda:1"]

@@ -142,3 +142,26 @@ def test_a_record_is_sent_again_only_if_it_is_another(received):
             return counts
 
     assert asyncio.run(main()) == [1, 1, 2]
+
+
+def test_a_warm_up_is_copied_as_it_changes_and_stays_with_the_ranks_snapshots():
+    async def main():
+        async with pair() as (source, peer):
+
+            def holds(content):
+                return 0 in peer.cache.warm_ups and content_of(peer.cache.warm_ups[0]) == content
+
+            source.cache.warm_ups[0] = buffer(b"first graph")
+            source.take(0, b"state")
+            assert await background.until(lambda: holds(b"first graph"), 60)
+            source.cache.warm_ups[0] = buffer(b"both graphs")
+            source.replicator.offer_warm_up(0)
+            assert await background.until(lambda: holds(b"both graphs"), 60)
+            assert not peer.cache.find(p.BlobKey(0, None))
+
+            peer.cache.keep_only((0, 0), [1])
+            assert holds(b"both graphs")
+            peer.cache.keep_only((0, 5), [1])
+            assert not peer.cache.warm_ups
+
+    asyncio.run(main())

@@ -27,7 +27,7 @@ class Node:
 
     def __init__(self, state_dir, mocker):
         self._block = shared_memory.create()
-        memory = mocker.Mock(find=lambda _: SharedBuffer(os.dup(self._block), SIZE))
+        memory = mocker.Mock(find=lambda _: SharedBuffer(os.dup(self._block), SIZE), warm_ups={})
         assignment = replace(ASSIGNMENT, state_dir=str(state_dir), launch="abc")
         self._storage = DiskSnapshots(assignment, command_line.parse(["train.py"], {}), memory, print)
         self._storage._launch = mocker.Mock(identity=Identity("train.py", "abc"), supersedes=())
