@@ -25,37 +25,42 @@ SAMPLED: digest.Digest = {("<sampled>",): ""}
 """Part of each digest of a `BatchSample`. Older snapshots have that of the whole batch."""
 
 
-def of_tensor(tensor: torch.Tensor) -> int | torch.Tensor:
-    """A checksum of a small tensor, or of parts from all over a large one.
+def of_tensor(tensor: torch.Tensor, turn: int = 0) -> int | torch.Tensor:
+    """A checksum of a small tensor, or of parts from all over a large one, which move on with `turn`.
 
     On a GPU it is a copy of those parts, since the script would have to wait for a checksum.
     """
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
-        tensor = _thinned(tensor.detach())
+        tensor = _thinned(tensor.detach(), turn)
         return tensors.checksum(tensor) if tensor.is_cpu else tensor.clone()
-    return of_bytes(tensors.memory(tensor))
+    return of_bytes(tensors.memory(tensor), turn)
 
 
-def of_bytes(memory: memoryview) -> int:
+def of_bytes(memory: memoryview, turn: int = 0) -> int:
     if len(memory) <= _WHOLE_BYTES:
         return xxh3_64_intdigest(memory)
     words = memory[: len(memory) // 8 * 8].cast("Q")
-    return xxh3_64_intdigest(words[:: len(words) // _WORDS | 1].tobytes())
+    start = turn % -(-len(memory) // _WHOLE_BYTES) * _WHOLE_BYTES
+    window = xxh3_64_intdigest(memory[start : start + _WHOLE_BYTES]) if turn else 0
+    return xxh3_64_intdigest(words[:: len(words) // _WORDS | 1].tobytes(), window)
 
 
-def of_array(array: Any) -> int:
+def of_array(array: Any, turn: int = 0) -> int:
     if not array.flags.c_contiguous:
-        return xxh3_64_intdigest(array.flat[:: array.size // _MOST_ELEMENTS | 1].tobytes())
-    return of_bytes(tensors.memory_at(array.ctypes.data, array.nbytes))
+        step = array.size // _MOST_ELEMENTS | 1
+        return xxh3_64_intdigest(array.flat[turn % step :: step].tobytes())
+    return of_bytes(tensors.memory_at(array.ctypes.data, array.nbytes), turn)
 
 
-def _thinned(tensor: torch.Tensor) -> torch.Tensor:
+def _thinned(tensor: torch.Tensor, turn: int) -> torch.Tensor:
     """A view of a few thousand elements, which keeps as many of a batch's rows as it can."""
-    steps, excess = [], tensor.numel() / _MOST_ELEMENTS
+    slices, excess = [], tensor.numel() / _MOST_ELEMENTS
     for size in reversed(tensor.shape):
-        steps.append(step := max(1, min(int(excess), size // 4)))
+        step = max(1, min(int(excess), size // 4))
+        turn, start = divmod(turn, step)
+        slices.append(slice(start, None, step))
         excess /= step
-    return tensor[tuple(slice(None, None, each) for each in reversed(steps))]
+    return tensor[tuple(reversed(slices))]
 
 
 class BatchSample:

@@ -8,13 +8,12 @@ the loss and the gradients. Once one of those differs, nothing later is compared
 difference prove anything in a script that goes by the clock.
 
 The first steps after a snapshot are followed in more detail, since a short replay has no others. Later, the
-random states and learning rates at the start of a step stand for all of the step before. There is room for
-a fixed number of steps after each snapshot, and no more are followed.
+random states and learning rates at the start of a step stand for all of the step before. Of a long interval
+only some digests are kept. Each has running checksums of all steps before it, which cover those in between.
 """
 
 import functools
 import os
-import struct
 import sys
 import threading
 import zlib
@@ -39,8 +38,8 @@ from torchpass_hpc.source import files
 from torchpass_hpc.state.optimizers import OptimizerTracker, parameters_of
 from torchpass_hpc.values import dtensor, samples, tensors, torch_internals, trees
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.worker.digest_slots import TOTALS, DigestSlots, StepDigest
 
-_SLOTS, _SLOT_BYTES = 4096, 512
 _MOST_OF_A_KIND = 2
 _MOST_TENSORS = 16
 _DETAILED_STEPS = 4
@@ -48,10 +47,6 @@ _FEW_GRADIENTS = 3
 _SAMPLE = 4096
 _DEEPEST = 4
 _SECTION = "step digests"
-_HEAD = struct.Struct("<qq?H")
-"""Of a slot: the step's boundary, whether its digest is detailed, and how many entries follow."""
-_ENTRY = struct.Struct("<IQ")
-"""The checksum of an entry's name, and of its values."""
 
 
 class _Entry(NamedTuple):
@@ -73,7 +68,7 @@ class StepDigests:
     ) -> None:
         self.follows_inputs = True
         """Not in a pipeline, whose inputs other ranks compute."""
-        self._descriptor = descriptor
+        self._slots = DigestSlots(descriptor)
         self._optimizers = optimizers
         self._compiler = Compiler()
         self._is_aborted = is_aborted
@@ -82,15 +77,18 @@ class StepDigests:
         self._thread = (os.getpid(), threading.get_ident())
         self._boundary: m.Boundary | None = None
         self._step = 0
-        self._is_repeating = self._has_called_model = False
+        self._has_called_model = False
         self._position = 0
         """Counts the job's steps, in all loops."""
-        self._limit = _SLOTS
-        self._offset = 0
+        self._first_run: dict[int, StepDigest] = {}
+        """By position, of the steps that are yet to run again."""
+        self._totals = self._totals_before = [0] * 2 * len(TOTALS)
+        self._unchecked = 0
+        """How many steps have run since the last that had a digest to be compared with."""
         self._is_detailed = True
         self._expected: dict[int, int] = {}
         self._found: set[int] = set()
-        self._packed: list[bytes] = []
+        self._entries: dict[int, int] = {}
         self._counts: dict[str, int] = {}
         self._on_gpu: list[_Entry] = []
         self._hook: RemovableHandle | None = None
@@ -100,28 +98,27 @@ class StepDigests:
     def save(self, writer: SnapshotWriter) -> None:
         writer.add(_SECTION, self._position)
         if not isinstance(writer, SmallWriter):  # A replay begins at a full one.
-            self._limit = self._position + _SLOTS
+            self._slots.note_snapshot(self._position)
 
     def restore(self, snapshot: SnapshotReader) -> None:
         """The job goes on from that snapshot."""
         self._position = snapshot.get(_SECTION, 0)
-        self._limit = self._position + _SLOTS
-        self._is_repeating, self._found = True, set()
+        self._first_run = self._slots.go_back_to(self._position)
+        self._expected, self._unchecked = {}, 0
 
     def begin_step(self, boundary: m.Boundary, step: int) -> None:
         self.end_step()
-        self._offset = self._position % _SLOTS * _SLOT_BYTES
-        self._position += 1
-        if self._position > self._limit:
-            self._is_repeating = False
-            return
         # If the step before was cut short the first time, whatever followed it then is no guide.
-        is_comparable = self._is_repeating and self._found <= self._expected.keys()
-        self._is_detailed = self._position <= self._limit - _SLOTS + _DETAILED_STEPS
-        self._expected = self._read(boundary) if is_comparable else {}
-        self._is_repeating = bool(self._expected)
-        self._boundary, self._step, self._found, self._has_called_model = boundary, step, set(), False
-        self._packed, self._counts = [_ENTRY.pack(*each) for each in self._expected.items()], {}
+        if self._expected and not self._found <= self._expected.keys():
+            self._first_run = {}
+        self._step, self._expected, self._found, self._has_called_model = step, {}, set(), False
+        self._is_detailed = self._slots.since_snapshot(self._position) < _DETAILED_STEPS
+        if first := self._first_run.pop(self._position, None):
+            self._compare_with(first, boundary)
+        self._position += 1
+        self._unchecked = 0 if first else self._unchecked + 1
+        self._boundary, self._totals_before = boundary, self._totals.copy()
+        self._entries, self._counts = dict(self._expected), {}
         self._note_settings("at the start")
         # The compiler would trace a hook that is on all modules, and warn of it.
         if self.follows_inputs and boundary != (0, 0) and not self._compiler.graphs():
@@ -129,7 +126,7 @@ class StepDigests:
 
     def note_batch(self, item: object) -> None:
         if self._is_following():
-            self._note("the batch", _numbers_in(item), is_computed=self._has_called_model)
+            self._note("the batch", _numbers_in(item, self._position), is_computed=self._has_called_model)
             self._write()
 
     def end_step(self) -> None:
@@ -155,6 +152,19 @@ class StepDigests:
         finally:
             self._boundary = boundary
 
+    def _compare_with(self, first: StepDigest, boundary: m.Boundary) -> None:
+        """A gap follows hundreds of steps that came out the same, so no kernel excuses a difference in it."""
+        if first.boundary != boundary:
+            self._first_run = {}
+            return
+        own, self._totals = self._totals, list(first.totals)
+        self._expected, self._is_detailed = first.entries, first.is_detailed
+        for number, what in enumerate(TOTALS if self._unchecked else ()):
+            count, checksum = first.totals[2 * number : 2 * number + 2]
+            if own[2 * number] == count and own[2 * number + 1] != checksum:
+                self._differs(f"when the {self._unchecked} steps before step {self._step} ran again, {what}")
+                return
+
     def _is_following(self) -> bool:
         if torch.compiler.is_compiling() or self._boundary is None or self._optimizers.is_ignoring:
             return False
@@ -171,7 +181,7 @@ class StepDigests:
             self._remove_hook()
             self._has_called_model = True
             if torch.is_grad_enabled():
-                self._note("the model's input", _numbers_in(arguments))
+                self._note("the model's input", _numbers_in(arguments, self._position))
                 self._write()
 
     def _before_backward(self, *arguments: Any, **keywords: Any) -> None:
@@ -216,37 +226,27 @@ class StepDigests:
     def _enter(self, what: str, values: int | list[Any], is_computed: bool) -> None:
         key, found = _key(what), values if isinstance(values, int) else _checksum(values)
         self._found.add(key)
-        if key not in self._expected:
-            self._packed.append(_ENTRY.pack(key, found))
-        elif self._expected[key] != found:
-            if not (is_computed or any(steers_training(each.path) for each in files.indexed)):
-                self._boundary = None
-                self._on_mismatch(f"when step {self._step} ran again, {what} was not as the first time")
-            self._on_unrepeatable(f"when step {self._step} ran again, {what} came out differently")
-            kept = [
-                _ENTRY.pack(each, self._expected[each])
-                for each in self._found - {key}
-                if each in self._expected
-            ]
-            self._packed = [*kept, _ENTRY.pack(key, found)]
-            self._expected, self._is_repeating = {}, False
-            os.ftruncate(self._descriptor, 0)
+        if not is_computed and (total := _total_of(what)) is not None:
+            self._totals[total] += 1
+            self._totals[total + 1] = hash((self._totals[total + 1], found))
+        if self._expected.get(key, found) != found:
+            self._differs(f"when step {self._step} ran again, {what}", is_computed)
+            self._entries = {each: self._entries[each] for each in self._found}
+        self._entries[key] = found
+
+    def _differs(self, subject: str, is_computed: bool = False) -> None:
+        if not (is_computed or any(steers_training(each.path) for each in files.indexed)):
+            self._boundary = None
+            self._on_mismatch(f"{subject} was not as the first time")
+        self._on_unrepeatable(f"{subject} came out differently")
+        self._expected, self._first_run = {}, {}
+        self._slots.clear()
 
     def _write(self, is_last: bool = False) -> None:
         """A detailed digest is written as it grows, since the process may be killed anywhere in the step."""
         if self._boundary and (is_last or self._is_detailed):
-            entries = self._packed[: (_SLOT_BYTES - _HEAD.size) // _ENTRY.size]
-            with suppress(OSError):
-                slot = _HEAD.pack(*self._boundary, self._is_detailed, len(entries)) + b"".join(entries)
-                os.pwrite(self._descriptor, slot, self._offset)
-
-    def _read(self, boundary: m.Boundary) -> dict[int, int]:
-        slot = os.pread(self._descriptor, _SLOT_BYTES, self._offset).ljust(_SLOT_BYTES, b"\0")
-        *written_at, is_detailed, count = _HEAD.unpack_from(slot)
-        if not count or tuple(written_at) != boundary:
-            return {}
-        self._is_detailed = is_detailed
-        return dict(_ENTRY.iter_unpack(slot[_HEAD.size : _HEAD.size + count * _ENTRY.size]))
+            digest = StepDigest(self._boundary, self._is_detailed, self._totals_before, self._entries)
+            self._slots.write(self._position - 1, digest)
 
     def _remove_hook(self) -> None:
         if self._hook:
@@ -257,6 +257,12 @@ class StepDigests:
 @functools.cache
 def _key(what: str) -> int:
     return zlib.crc32(what.encode())
+
+
+@functools.cache
+def _total_of(what: str) -> int | None:
+    """Where its count is among the totals. What only a detailed digest has goes into none."""
+    return next((2 * number for number, part in enumerate(TOTALS.values()) if part in what), None)
 
 
 def _random_states() -> list[tuple[str, int]]:
@@ -282,7 +288,7 @@ def _leaves(tree: Any, depth: int = _DEEPEST) -> list[Any]:
     return found
 
 
-def _numbers_in(tree: Any) -> list[Any]:
+def _numbers_in(tree: Any, position: int) -> list[Any]:
     """Texts and floats are left out: they may be a path, or a time."""
     found: list[Any] = []
     array = getattr(sys.modules.get("numpy"), "ndarray", ())
@@ -290,9 +296,9 @@ def _numbers_in(tree: Any) -> list[Any]:
         if type(leaf) is int:
             found.append(leaf)
         elif _is_readable(leaf) and not leaf.requires_grad:
-            found.append(samples.of_tensor(dtensor.local(leaf)))
+            found.append(samples.of_tensor(dtensor.local(leaf), position))
         elif isinstance(leaf, array) and not leaf.dtype.hasobject:
-            found.append(samples.of_array(leaf))
+            found.append(samples.of_array(leaf, position))
     return found
 
 

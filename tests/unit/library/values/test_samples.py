@@ -23,6 +23,14 @@ def test_a_sample_of_a_large_batch_shows_a_change_in_any_row(view):
         assert samples.BatchSample({"x": view(changed)}).digest() != first
 
 
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, :-1]])
+def test_the_samples_of_successive_steps_leave_out_no_element(view):
+    batch, changed = torch.zeros(2, 300, 301)
+    changed[123, 45] = 1
+    turns = range(1, 25)
+    assert any(samples.of_tensor(view(batch), n) != samples.of_tensor(view(changed), n) for n in turns)
+
+
 @pytest.mark.parametrize(
     "draw",
     [random.random, lambda: random.gauss(0, 1), np.random.rand, np.random.randn, lambda: torch.rand(1)],

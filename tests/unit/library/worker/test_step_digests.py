@@ -42,25 +42,68 @@ class Sections(dict):
     add = dict.__setitem__
 
 
-def test_a_long_replay_is_compared_in_every_loop_and_in_bounded_memory():
-    def stop(difference):
-        raise ValueError(difference)
+class Rank:
+    """Its batches are the steps' numbers, but for the odd one."""
 
-    descriptor, snapshot = shared_memory.create(), Sections()
-    digests = StepDigests(descriptor, OptimizerTracker(lambda: None), lambda: False, stop, pytest.fail)
+    def __init__(self):
+        self.descriptor = shared_memory.create()
+        self.start()
 
-    def run(steps, odd_one=-1):
-        for step in range(steps):
-            digests.begin_step(divmod(step, 100), step)
-            digests.note_batch(step + (step == odd_one))
-        digests.end_step()
+    def start(self):
+        def stop(difference):
+            raise ValueError(difference)
 
-    digests.save(snapshot)
-    run(5000)
-    assert os.fstat(descriptor).st_size <= 2 << 20
-    digests.restore(snapshot)
-    with pytest.raises(ValueError, match="when step 350 ran again, the batch was not"):
-        run(5000, odd_one=350)
+        optimizers = OptimizerTracker(lambda: None)
+        self.digests = StepDigests(self.descriptor, optimizers, lambda: False, stop, pytest.fail)
+
+    def save(self):
+        self.digests.save(snapshot := Sections())
+        return snapshot
+
+    def run(self, start, stop, odd_one=-1):
+        for step in range(start, stop):
+            self.digests.begin_step(divmod(step, 100), step)
+            self.digests.note_batch(step + (step == odd_one))
+        self.digests.end_step()
+
+
+@pytest.mark.parametrize(
+    ("odd_one", "said"),
+    [
+        (350, "when step 350 ran again, the batch was not"),
+        (600, "when the 255 steps before step 768 ran again, a batch was not"),
+        (5000, "when the 15 steps before step 5008 ran again, a batch was not"),
+        (9999, "when step 9999 ran again, the batch was not"),
+    ],
+)
+def test_every_step_of_a_long_replay_is_compared_in_bounded_memory(odd_one, said):
+    rank = Rank()
+    snapshot = rank.save()
+    rank.run(0, 10_000)
+    assert os.fstat(rank.descriptor).st_size <= 2 << 20
+    rank.start()
+    rank.digests.restore(snapshot)
+    with pytest.raises(ValueError, match=said):
+        rank.run(0, 10_000, odd_one)
+
+
+def test_replays_that_are_cut_short_or_pass_other_snapshots_find_only_what_differs():
+    rank = Rank()
+    rank.run(0, 10)
+    kept = rank.save()
+    rank.run(10, 2000)
+    rank.save()
+    rank.run(2000, 2700)
+    rank.digests.restore(kept)
+    rank.run(10, 900)
+    later = rank.save()
+    rank.run(900, 3000)
+    rank.start()
+    rank.digests.restore(later)
+    rank.run(900, 1700)
+    rank.digests.restore(later)
+    with pytest.raises(ValueError, match="before step 1808 ran again, a batch was not"):
+        rank.run(900, 3000, odd_one=1801)
 
 
 @pytest.mark.parametrize(
