@@ -14,6 +14,10 @@ class PositionError(Refusal):
     """The data cannot be positioned exactly. The text names the cause and the way out."""
 
 
+class IncompleteState(PositionError):
+    """A dataset does not go on from its state_dict() as it did at first. A replay may still be exact."""
+
+
 class Cursor(Protocol):
     def __next__(self) -> Any:
         """The source's next item, with the same draws from every generator as plain iteration."""

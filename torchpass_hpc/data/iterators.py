@@ -133,7 +133,7 @@ class TrackedIterator:
             return next(self.stock)
         except PositionError as error:  # torch has put the worker's traceback before the text.
             error.__traceback__ = None  # Its cycle would keep the workers alive.
-            raise PositionError(str(error).rpartition(f"{PositionError.__name__}: ")[2].strip()) from None
+            raise type(error)(str(error).rpartition(f"{type(error).__name__}: ")[2].strip()) from None
 
     def __len__(self) -> int:
         return len(self.stock)

@@ -3,8 +3,8 @@
 import copy
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch.utils import data as stock
 
 from torchpass_hpc.data import torch_internals
 from torchpass_hpc.data.attributes import AttributeState, State
-from torchpass_hpc.data.cursor import PositionError, Unknown, attempt, diverged, known
+from torchpass_hpc.data.cursor import IncompleteState, PositionError, Unknown, attempt, diverged, known
 from torchpass_hpc.data.iterators import IteratorOwner, new_pass
 from torchpass_hpc.data.loader_info import PassStart, is_iterable, state_of
 from torchpass_hpc.data.loader_worker import WorkerResumePlan
@@ -178,6 +178,8 @@ class WorkersCursor(_LoaderCursor):
         self._first_worker = torch_internals.first_worker(self._pass.stock)
         self._can_skip = loader.in_order and not torch_internals.has_fast_forwarded(self._pass.stock)
         self._used: list[Reported] = [order.last for order in orders]
+        self._checks: list[tuple[Reported, tuple[int, ...]]] = [(each.last, each.outcomes) for each in orders]
+        """Where each new worker would begin, and the outcomes of the fetches from there to its last used."""
         self._used_at, self._checked_at = [-1] * len(orders), [-1] * len(orders)
         self._shortcut: _Shortcut | None = None
         self._unchecked: _Shortcut | None = None
@@ -194,6 +196,7 @@ class WorkersCursor(_LoaderCursor):
 
     def __next__(self) -> Any:
         if (previous := self._pass.report) is not None:
+            self._note_outcome(previous.worker, previous.state)
             self._used[previous.worker], self._used_at[previous.worker] = previous.state, self._pass.yielded
             if not (isinstance(previous.state, LoaderWorkerState) and previous.state.is_complete):
                 self._unchecked = None
@@ -223,8 +226,8 @@ class WorkersCursor(_LoaderCursor):
         turns = [(each - self._first_worker) % workers for each in range(workers)]
         # A dummy batch shows that a worker has taken its place. Those ahead in this round give two.
         orders = tuple(
-            WorkerResumePlan(last=known(last), dummies=1 + (turn < turns[worker]))
-            for last, turn in zip(self._used, turns, strict=True)
+            WorkerResumePlan(last=known(last), dummies=1 + (turn < turns[worker]), outcomes=outcomes)
+            for (last, outcomes), turn in zip(self._checks, turns, strict=True)
         )
         now = _Shortcut(loader.index, orders, tuple(self._used_at))
         for each in (self._unchecked, now):
@@ -234,6 +237,15 @@ class WorkersCursor(_LoaderCursor):
         if self._shortcut is None:
             return WorkersMark(loader, None, 0)
         return WorkersMark(loader, self._shortcut.orders, checksum(state.source_state), self._shortcut.batch)
+
+    def _note_outcome(self, worker: int, state: Reported) -> None:
+        if not isinstance(state, LoaderWorkerState) or state.outcome is None or state.ended:
+            self._checks[worker] = state, ()
+        elif self._used_at[worker] < 0:  # It has not reported since it was given its orders.
+            last, outcomes = self._checks[worker]
+            self._checks[worker] = last, (*outcomes, state.outcome)
+        else:
+            self._checks[worker] = self._used[worker], (state.outcome,)
 
     def _latest(self) -> tuple[int, LoaderWorkerState]:
         report = self._pass.report
@@ -254,6 +266,19 @@ class WorkersCursor(_LoaderCursor):
         self._pass.yielded = index
 
 
+def open_with_workers(loader: Any, mark: WorkersMark | None) -> WorkersCursor:
+    """If a dataset's state_dict() is not enough, adds what that seems to lack, or else replays the pass."""
+    if mark and mark.orders:
+        with suppress(IncompleteState):
+            return WorkersCursor(loader, mark)
+        if any(order.last and order.last.left_out for order in mark.orders):
+            with suppress(IncompleteState):
+                orders = tuple(replace(order, sets_left_out=True) for order in mark.orders)
+                return WorkersCursor(loader, replace(mark, orders=orders))
+        mark = replace(mark, orders=None)
+    return WorkersCursor(loader, mark)
+
+
 class _Look(NamedTuple):
     identity: int  # 0 for a scalar
     is_plain: bool
@@ -261,7 +286,7 @@ class _Look(NamedTuple):
 
 
 class _FetchGlobals:
-    """The script's globals that a dataset names, such as a counter, kept for fetching a batch again.
+    """The globals that a dataset names, such as a counter, kept for fetching a batch again.
 
     Only scalars, and short containers of them that are changed in place.
     """

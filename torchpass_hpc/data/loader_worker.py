@@ -11,8 +11,10 @@ import xxhash
 from torch.utils.data import IterableDataset, get_worker_info
 
 from torchpass_hpc.data import attributes, torch_internals
-from torchpass_hpc.data.cursor import PositionError, attempt, known
-from torchpass_hpc.data.state_dicts import checksum, reopen, save
+from torchpass_hpc.data.cursor import IncompleteState, PositionError, attempt, known
+from torchpass_hpc.data.left_out import LeftOut, comparable
+from torchpass_hpc.data.rehearsals import Rehearsals
+from torchpass_hpc.data.state_dicts import checksum, is_stateful, reopen, save
 from torchpass_hpc.data.walk import Path
 from torchpass_hpc.data.worker_memory import WorkerMemory, name_of
 from torchpass_hpc.data.worker_reports import (
@@ -22,8 +24,9 @@ from torchpass_hpc.data.worker_reports import (
     Reported,
     WorkerReport,
 )
+from torchpass_hpc.refusal import LEAVE_VARIABLE
 from torchpass_hpc.stored import stored_as
-from torchpass_hpc.values import digest, native_rng, rng_imports
+from torchpass_hpc.values import digest, native_rng, rng_imports, samples
 
 MakeFetcher = Callable[[object], Any]
 
@@ -36,6 +39,9 @@ class WorkerResumePlan:
     pass_start: LoaderWorkerState | None = None
     last: LoaderWorkerState | None = None
     dummies: int = 0
+    outcomes: tuple[int, ...] = ()
+    """Of the fetches after `last` that the old worker has made too, and whose batches are used up."""
+    sets_left_out: bool = False
 
 
 class CheckRequest:
@@ -85,14 +91,20 @@ class _Reporter:
         self._last_write: RecordedFetch | None = None
         self._since_check: list[object] = []
         self._writers: tuple[bytes, ...] = ()
-        self._failure = ""
+        self._failure = self._refusal = ""
+        self._after_first_pass: dict[Path, int] | None = None
+        self._has_jumped = False
+        self._left_out: LeftOut | None = None
+        self._rehearsals = Rehearsals(self._rehearse)
+        self._fetch_again: Callable[[object], Any] = lambda _: None
         self._sending = torch_internals.lock_for_sending()
 
     def new_pass(self, make: MakeFetcher) -> "_Fetcher":
         self._pass_number += 1
         self._is_first_pass = not self._first_pass
-        self._ended = False
+        self._ended, self._left_out = False, None
         if self._pass_number == 1:
+            self._fetch_again = lambda indices: make(self._dataset).fetch(indices)
             self._follow(torch_internals.collate_of(make(())))
         if self._order is not None:
             return _Fetcher(self, make, make(()))  # an order waits for the first pass that loads anything
@@ -109,11 +121,15 @@ class _Reporter:
             order, self._order = self._order, None
             self._dummies = order.dummies
             vars(fetcher)["stock"] = self._obey(order, fetcher.make, indices)
+            if order.outcomes:
+                self._check_state_dict(order, fetcher.stock, indices)
         if self._dummies:
             self._dummies -= 1
             return None
         self._first_pass += self._is_first_pass
         self._since_check.append(indices)
+        if self._iterable and self._left_out is None:
+            attempt(lambda: self._watch_left_out(fetcher.stock))
         try:
             if self._ended:
                 raise StopIteration
@@ -169,7 +185,7 @@ class _Reporter:
         last = order.last or (None if self._iterable else order.pass_start)
         if last is None:
             return make(self._dataset)
-        self._ended = last.ended
+        self._ended, self._has_jumped = last.ended, True
         if last.ended:  # the dataset has finished its pass and must not begin another
             self._state.restore(last.source_state, deep=True)
             self._restore_small_globals(last)
@@ -181,6 +197,22 @@ class _Reporter:
         attributes.restore_globals(self._seeded | last.source_state)
         return stock
 
+    def _watch_left_out(self, stock: Any) -> None:
+        roots = {"dataset": self._dataset, "iterator": torch_internals.dataset_iterator(stock)}
+        self._left_out = LeftOut(roots if any(map(is_stateful, roots.values())) else {})
+
+    def _check_state_dict(self, order: WorkerResumePlan, stock: Any, indices: object) -> None:
+        """Any error counts as a difference. If it is the script's own, the replay will meet it too."""
+        with suppress(Exception):
+            self._watch_left_out(stock)
+            if order.last and self._left_out:
+                self._left_out.inherit(order.last.left_out or {}, order.sets_left_out)
+            states = (self._after(stock, indices, stock.fetch(indices)) for _ in order.outcomes)
+            if tuple(state.outcome for state in states) == order.outcomes:
+                return
+        self._ended = True
+        raise IncompleteState("a dataset does not go on from its state_dict() as it did at first")
+
     def _restore_small_globals(self, state: LoaderWorkerState) -> None:
         if self._watch and state.small_globals:
             self._watch.assign(state.small_globals)
@@ -191,18 +223,54 @@ class _Reporter:
         state = replace(self._capture(deep=ended and self._init.persistent), saved=saved, ended=ended)
         if self._watch is not None:
             self._watch.note_bindings()
-        if not (state.keeps_changing and self._init.persistent) or self._iterable:
+        if self._iterable:
+            return self._with_outcome(state, batch) if saved else state
+        if not (state.keeps_changing and self._init.persistent):
             return state
         if isinstance(before := self._latest, LoaderWorkerState):
             last = RecordedFetch(replace(before, fetches=()), pickle.dumps(indices), self.outcome(batch))
             if self._memory.has_just_lost:
                 self._last_write = last
             earlier = [self._last_write] if self._last_write and self._last_write is not last else []
-            return replace(state, fetches=(*earlier, last))
-        return state
+            state = replace(state, fetches=(*earlier, last))
+        with self._sending:
+            self._rehearsals.after_fetch(state, self._memory.has_just_lost)
+        # The training process asks again at the end of the pass, for a state that is not checked.
+        return replace(state, is_checked=False) if self._rehearsals.is_pending else state
+
+    def _with_outcome(self, state: LoaderWorkerState, batch: object) -> LoaderWorkerState:
+        with self._sending:
+            left_out = self._left_out.capture() if self._left_out else {}
+            found = samples.BatchSample(batch).digest(), checksum(state.source_state), comparable(left_out)
+        return replace(state, left_out=left_out, outcome=xxhash.xxh3_64_intdigest(repr(found).encode()))
 
     def _at_rest(self) -> LoaderWorkerState:
-        return replace(self._capture(deep=True), fetches=getattr(self._latest, "fetches", ()))
+        state = replace(self._capture(deep=True), fetches=getattr(self._latest, "fetches", ()))
+        self._rehearsals.finish(state)
+        return state
+
+    def _rehearse(self, state: LoaderWorkerState) -> str:
+        """In a copy of this worker that is a few batches behind."""
+        try:
+            self._memory.inherit(state.lost, state.keeps_changing)
+            _RefillCheck(self, self._memory, self._fetch_again, state).repeat_recorded()
+        except PositionError as error:
+            return str(error)
+        return ""
+
+    def _check_kept(self, kept: dict[Path, int]) -> None:
+        """Between an iterable dataset's passes. A new worker could repeat only the first."""
+        assert self._watch
+        if natives := self._watch.kept_natives():
+            self._refusal = (
+                f"a loader's persistent workers keep `{name_of(natives[0])}`, which holds a native "
+                "object whose state cannot be seen. Set persistent_workers=False; or, if that state has no "
+                f"bearing on the data, set {LEAVE_VARIABLE}={natives[0][-1]}."
+            )
+        elif self._is_first_pass or self._after_first_pass is None:
+            self._after_first_pass = None if self._has_jumped else dict(self._watch.hashes())
+        elif different := [path for path, now in kept.items() if self._after_first_pass.get(path) != now]:
+            self._refusal = _not_a_cache(different)
 
     def _refill_by_a_pass(self, old: LoaderWorkerState, make: MakeFetcher, indices: object) -> None:
         """An iterable dataset's batch cannot be fetched twice. So its cache is filled now, and compared."""
@@ -216,15 +284,10 @@ class _Reporter:
         if different := [path for path, expected in old.kept if hashes.get(path) != expected]:
             self.refuse(different)
         attributes.restore_globals(self._seeded)
-        self._is_first_pass = False
+        self._is_first_pass, self._after_first_pass = False, dict(hashes)
 
     def refuse(self, paths: Iterable[Path]) -> None:
-        names = ", ".join(f"`{name_of(path)}`" for path in paths)
-        self._failure = (
-            f"a loader's workers keep {names}, which is too large to carry or holds other than plain values, "
-            "and depends on random draws or on what was loaded before. Keep only what the index alone "
-            "decides, or set persistent_workers=False."
-        )
+        self._failure = _not_a_cache(paths)
         raise PositionError(self._failure)
 
     def _capture(self, deep: bool) -> LoaderWorkerState:
@@ -234,6 +297,9 @@ class _Reporter:
             carried, is_complete = memory.capture(check=deep)
             kept = self._watch.kept() if deep and self._watch else {}
             small_globals = self._watch.small_globals() if deep and self._watch else None
+            kept = {path: now for path, now in kept.items() if state.get(path) is None}
+            if deep and self._watch:
+                self._check_kept(kept)
         has_drawn = bool(native_rng.unreadable_draw())
         if len(memory.lost) > lost_before and not self._iterable:
             self._writers += tuple(map(pickle.dumps, self._since_check))
@@ -249,7 +315,7 @@ class _Reporter:
             lost=tuple(sorted(memory.lost, key=repr)),
             keeps_changing=memory.keeps_changing,
             writers=self._writers,
-            kept=tuple(each for each in kept.items() if state.get(each[0]) is None),
+            kept=tuple(kept.items()),
             first_pass=self._first_pass,
         )
 
@@ -259,9 +325,10 @@ class _Reporter:
 
     def _with_report(self, state: Reported, batch: object = None, has_batch: bool = True) -> BatchWithReport:
         pass_start, self._pass_start = self._pass_start, None
+        refusal = self._refusal or self._rehearsals.refusal
         return BatchWithReport(
             self._init.address,
-            WorkerReport(self._worker, self._pass_number, state, pass_start, has_batch),
+            WorkerReport(self._worker, self._pass_number, state, pass_start, has_batch, refusal),
             batch,
         )
 
@@ -307,6 +374,15 @@ class _RefillCheck:
     def _outcome(self, indices: object, before: LoaderWorkerState) -> int:
         self._reporter.go_to(before)
         return self._reporter.outcome(self._fetch(indices))
+
+
+def _not_a_cache(paths: Iterable[Path]) -> str:
+    names = ", ".join(f"`{name_of(path)}`" for path in paths)
+    return (
+        f"a loader's workers keep {names}, which is too large to carry or holds other than plain values, "
+        "and depends on random draws or on what was loaded before. Keep only what the index alone "
+        "decides, or set persistent_workers=False."
+    )
 
 
 def _keys(indices: object) -> set[int]:

@@ -12,7 +12,7 @@ from torchpass_hpc.data import baselines, creation_sites, torch_internals
 from torchpass_hpc.data.attributes import AttributeState
 from torchpass_hpc.data.cursor import Cursor, diverged
 from torchpass_hpc.data.iterators import is_stock_loader, track_loaders, unfinished_passes
-from torchpass_hpc.data.loader_cursors import InlineCursor, InlineMark, WorkersCursor, WorkersMark
+from torchpass_hpc.data.loader_cursors import InlineCursor, InlineMark, WorkersMark, open_with_workers
 from torchpass_hpc.data.loader_info import is_iterable, pending_of, preserved, reset, state_of
 from torchpass_hpc.data.state_dicts import is_stateful
 from torchpass_hpc.data.stream_cursor import StreamCursor, StreamMark
@@ -49,7 +49,7 @@ def _cursor(source: Any, mark: Any, as_stock: bool = False) -> Cursor:
     if is_sequence(source):
         kind, mark_kind = _SequenceCursor, _SequenceMark
     elif (as_stock or is_stock_loader(source)) and source.num_workers:
-        kind, mark_kind = WorkersCursor, WorkersMark
+        kind, mark_kind = open_with_workers, WorkersMark
     elif (as_stock or is_stock_loader(source)) and not is_iterable(source):
         kind, mark_kind = InlineCursor, InlineMark
     else:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from torchpass_hpc.catalog import trust
 from torchpass_hpc.source.user_code import is_own_module
 from torchpass_hpc.values import trees
 from torchpass_hpc.values.rng import rng_types
@@ -22,6 +23,7 @@ LRU_CACHE: Any = type(functools.cache(len))
 _DEEPEST = 12
 _WIDEST = 64  # a longer container holds samples, unless it starts with a dataset, a sampler or a generator
 _LEAVES = frozenset({type(None), bool, int, float, str, bytes, torch.Tensor})
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, LRU_CACHE)
 _FOREIGN = (type, types.ModuleType, torch.Tensor, torch.optim.Optimizer)
 
 
@@ -37,7 +39,7 @@ def walk(roots: Mapping[str, object], skip: Iterable[object] = ()) -> Iterator[t
             return None
         return [(name, part) for name, part in members if type(part) not in _LEAVES]
 
-    return trees.reachable(roots.items(), children, (*skip, *_global_generators()))
+    return trees.reachable(roots.items(), children, (*skip, *global_generators()))
 
 
 class MemberWatch:
@@ -89,6 +91,11 @@ def is_custom(thing: object) -> bool:
     return _is_custom_module(type(thing).__module__)
 
 
+def is_followed(module: object) -> bool:
+    """The script's own code, and any library's that may keep state in its globals."""
+    return is_own_module(module) or trust.is_watched(module)
+
+
 def _members(thing: Any, generators: tuple[type, ...]) -> Iterable[tuple[str | int, Any]] | None:
     kind: Any = type(thing)
     if kind in (list, tuple) or (isinstance(thing, dict) and not attributes_of(thing)):
@@ -133,12 +140,14 @@ def _distant_generators(code: Any, generators: tuple[type, ...]) -> list[tuple[s
     return [
         (name, each)
         for name, each in found
-        if isinstance(each, generators) or (callable(each) and is_own_module(type(each).__module__))
+        if isinstance(each, generators)
+        or (callable(each) and is_own_module(type(each).__module__))
+        or (trust.is_watched(type(each).__module__) and not isinstance(each, _CODE))
     ]
 
 
 def globals_named(roots: Mapping[str, object]) -> Iterator[tuple[dict[str, Any], str]]:
-    """The script's globals that the code of anything under `roots` may get at, each with its namespace."""
+    """The globals that the code of anything under `roots` may get at, each with its namespace."""
     for _, thing in walk(roots):
         code: Any = thing if type(thing) is types.FunctionType else type(thing)
         yield from globals_reached(code)
@@ -146,24 +155,28 @@ def globals_named(roots: Mapping[str, object]) -> Iterator[tuple[dict[str, Any],
 
 @functools.lru_cache(256)
 def globals_reached(code: Any) -> list[tuple[dict[str, Any], str]]:
-    """The script's globals that a function or a class's methods name, and so on for the code among those."""
+    """The globals that a function or a class's methods name, and so on for the code among those.
+
+    Of a library's, only the values are listed.
+    """
     found: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
 
     def code_behind(each: Any) -> Iterator[Any]:
         if isinstance(each, type):
-            own = (base for base in each.__mro__ if is_own_module(base.__module__))
+            own = (base for base in each.__mro__ if is_followed(base.__module__))
             yield from (member for base in own for member in vars(base).values())
         elif type(each) in (staticmethod, classmethod, LRU_CACHE):
             yield each.__wrapped__
-        elif type(each) is types.FunctionType and is_own_module(each.__globals__.get("__name__")):
+        elif type(each) is types.FunctionType and is_followed(each.__globals__.get("__name__")):
             names, spaces = global_names(each.__code__), [each.__globals__]
             for space in spaces:
                 for name in names:
                     if name in space and not name.startswith("__"):
-                        found[id(space), name] = space, name
                         yield (value := space[name])
-                        is_own = type(value) is types.ModuleType and is_own_module(value.__name__)
-                        if is_own and not any(vars(value) is other for other in spaces):
+                        if not issubclass(type(value), _CODE) or is_own_module(space.get("__name__")):
+                            found[id(space), name] = space, name
+                        is_open = type(value) is types.ModuleType and is_followed(value.__name__)
+                        if is_open and not any(vars(value) is other for other in spaces):
                             spaces.append(vars(value))
 
     list(trees.reachable([(None, code)], lambda _, each: enumerate(code_behind(each))))
@@ -228,7 +241,7 @@ def _closure(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
             continue
 
 
-def _global_generators() -> list[object]:
+def global_generators() -> list[object]:
     numpy = sys.modules.get("numpy.random")
     draws = [random.getstate, *([numpy.get_state] if numpy else [])]
     return [torch.default_generator, *(getattr(draw, "__self__", None) for draw in draws)]

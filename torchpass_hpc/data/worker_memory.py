@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 from torchpass_hpc import stored
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.data import attributes
 from torchpass_hpc.data.content_hash import ContentHasher
-from torchpass_hpc.data.walk import Path, attributes_of, globals_named, walk
+from torchpass_hpc.data.walk import Path, attributes_of, global_generators, globals_named, is_followed, walk
+from torchpass_hpc.refusal import names_to_leave
 from torchpass_hpc.source.user_code import is_own_module
 from torchpass_hpc.values import rng, trees
 
@@ -47,10 +49,11 @@ class _Look(NamedTuple):
 class WorkerMemory:
     """Compares the dataset's attributes and globals with those at the worker's start, after each batch.
 
-    What cannot be saved is hashed: the larger it is, the less often.
+    What cannot be saved is hashed: the larger it is, the less often. What cannot be read counts as changing.
     """
 
     def __init__(self, roots: Mapping[str, object]) -> None:
+        self._roots = roots
         self._things = {path: thing for path, thing in walk(roots) if attributes_of(thing)}
         self._owners = {path: attributes_of(thing) for path, thing in self._things.items()}
         self._owners[()] = dict(roots)  # One may be a closure or a plain list.
@@ -59,7 +62,12 @@ class WorkerMemory:
         for space, name in globals_named(roots):
             self._owners[path := ("module", space["__name__"])] = space
             self._names.setdefault(path, set()).add(name)
+        self._of_libraries = {path for path in self._names if not is_own_module(path[1])}
+        self._left = names_to_leave()
         self._unreadable: set[Path] = set()
+        self._unseen: set[Path] = set()
+        self._natives: set[Path] = set()
+        """Those of the unseen values that hold a native object."""
         self.buffers = BufferDetector()
         self.lost: set[Path] = set()
         """What has changed and is not saved."""
@@ -82,7 +90,8 @@ class WorkerMemory:
         self._captures += 1
         self.is_checked = check or self._captures >= self._next_check
         earlier, self._latest = self._latest, self._look_at_all(self.is_checked)
-        is_complete, self.has_just_lost = True, False
+        is_complete, self.has_just_lost = not self._unseen, False
+        self.lost |= self._unseen
         for path, now in self._latest.items():
             before = earlier[path]
             moved = [name for name, look in now.items() if look != before.get(name)]
@@ -116,16 +125,22 @@ class WorkerMemory:
                     self._bound_to[(*path, name)] = None
 
     def kept(self) -> dict[Path, int]:
-        """The hashes of the script's values that have changed. One that it replaces again and again is not
-        kept, and a handle has no contents."""
+        """The hashes of the values that have changed. A handle has no contents."""
         blank = ContentHasher().hash(object())
         return {
             path: now
             for path, now in self.hashes().items()
-            if now not in (blank, self._first_hashes.get(path))
-            and self._bound_to.get(path)
-            and (path[:-1] not in self._things or is_own_module(type(self._things[path[:-1]]).__module__))
+            if now not in (blank, self._first_hashes.get(path)) and self._is_lasting(path)
         }
+
+    def kept_natives(self) -> list[Path]:
+        """Call after `kept`."""
+        return sorted(filter(self._is_lasting, self._natives), key=repr)
+
+    def _is_lasting(self, path: Path) -> bool:
+        """A value that is replaced again and again is not, nor is the cache of a trusted library."""
+        owner = self._things.get(path[:-1])
+        return bool(self._bound_to.get(path)) and (owner is None or is_followed(type(owner).__module__))
 
     def restore(self, carried: Carried) -> None:
         """Also takes back what this worker would carry and the captured one had not changed."""
@@ -196,7 +211,7 @@ class WorkerMemory:
         return members | ({"__class__": type(self._things[path])} if path in self._things else {})
 
     def _look_at_all(self, check: bool) -> dict[Path, dict[str, _Look]]:
-        hasher = ContentHasher(self._things.values(), self._private)
+        hasher = ContentHasher(self._things.values(), self._private, self._carried_generators)
         if check:
             self._hashes = {}
         looks = {path: self._look(path, hasher) for path in self._owners}
@@ -204,31 +219,54 @@ class WorkerMemory:
             self._next_check = self._captures + 1 + min(self._captures, hasher.batches_to_pay())
         return looks
 
+    def _carried_generators(self) -> list[object]:
+        return [*global_generators(), *(thing for _, thing in walk(self._roots))]
+
     def _look(self, path: Path, hasher: ContentHasher) -> dict[str, _Look]:
         looks, generators = {}, rng.rng_types()
         for name, value in self._members(path).items():
             place = (*path, name)
-            if type(value) in _SCALARS:
+            # A library's flag may say that it has set itself up, which a new worker has yet to do.
+            if type(value) in _SCALARS and not (type(value) is bool and path in self._of_libraries):
                 looks[name] = _Look(0, pickle.dumps(value))
             elif not isinstance(value, generators):  # `AttributeState` has those.
                 size = len(value) if isinstance(value, _CONTAINERS) else 0
-                if (contents := self._contents(place, value, size)) is not None:
+                if (contents := self._contents(place, value)) is not None:
                     looks[name] = _Look(id(value), contents)
+                    continue
+                if name in self._left:
                     continue
                 if isinstance(value, list | deque | dict):
                     self.buffers.look(place, value)
                 if place not in self._hashes:
                     self._hashes[place] = hasher.hash(value)
+                    self._note_unseen(place, hasher)
                 looks[name] = _Look(id(value), None, size, self._hashes[place])
         return looks
 
-    def _contents(self, path: Path, value: Any, size: int) -> bytes | None:
-        if path not in self._unreadable and size <= _MOST_ITEMS and _is_private_and_small(value):
-            contents = attributes.freeze_plain(value)
-            if contents is not None and len(contents) <= _MOST_BYTES:
-                return contents
+    def _note_unseen(self, path: Path, hasher: ContentHasher) -> None:
+        """The native part of a tokenizer or an open data set is known to keep nothing."""
+        is_resource = kinds.is_process_local(type(self._things.get(path[:-1])))
+        if (hasher.has_met_native or hasher.has_given_up) and not is_resource:
+            self._unseen.add(path)
+            self._natives.update([path] if hasher.has_met_native else [])
+
+    def _contents(self, path: Path, value: Any) -> bytes | None:
+        is_readable = path not in self._unreadable and type(value) is not bool
+        if is_readable and (contents := small_contents(value)) is not None:
+            return contents
         self._unreadable.add(path)
         return None
+
+
+def small_contents(value: Any) -> bytes | None:
+    """None unless it is small and plain."""
+    is_short = not isinstance(value, _CONTAINERS) or len(value) <= _MOST_ITEMS
+    if is_short and (type(value) in _SCALARS or _is_private_and_small(value)):
+        contents = attributes.freeze_plain(value)
+        if contents is not None and len(contents) <= _MOST_BYTES:
+            return contents
+    return None
 
 
 def name_of(path: Path) -> str:

@@ -44,6 +44,10 @@ class LoaderWorkerState:
     """How many fetches its first pass took."""
     small_globals: Carried | None = None
     """Of an iterable dataset between passes."""
+    left_out: dict[Path, bytes] | None = None
+    """Of an iterable dataset with `saved`: the small attributes that this seems to lack."""
+    outcome: int | None = None
+    """Of such a dataset's latest fetch."""
 
 
 @stored_as("loader_worker_fetch")
@@ -66,6 +70,8 @@ class WorkerReport:
     state: Reported
     pass_start: Reported = None
     has_batch: bool = True
+    refusal: str = ""
+    """Why no new worker could begin one of this worker's later passes."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,7 @@ class WorkerLog:
         self.address = next(_addresses)
         self.inbox: deque[WorkerReport] = deque()  # the pin-memory thread may be the one that delivers
         self.pass_starts = list(starts)
+        self.refusal = ""
         self._iterable = iterable
         self._between_passes = list(starts)
         self._queues: list[deque[WorkerReport]] = [deque() for _ in starts]
@@ -139,6 +146,7 @@ class WorkerLog:
 
     def _file(self, reports: list[WorkerReport]) -> None:
         for report in reports:
+            self.refusal = self.refusal or report.refusal
             self._between_passes[report.worker] = (
                 _LEFT_EARLY if self._iterable and report.has_batch else report.state
             )
