@@ -187,7 +187,7 @@ class ContentHasher:
         def children(_: trees.Path, each: Any) -> trees.Children:
             is_open = type(each) in (dict, list, tuple) or _is_table(type(each))
             if is_open and self._may_open():
-                return enumerate(gc.get_referents(each))
+                return enumerate(each.blocks if hasattr(type(each), "blocks") else gc.get_referents(each))
             return () if kinds.is_numeric_array(each) else None
 
         found = trees.reachable([(None, table)], children)
@@ -227,7 +227,10 @@ class ContentHasher:
 
 
 def _is_table(kind: type) -> bool:
-    return str(kind.__module__).startswith(("pandas.", "scipy.sparse."))
+    """A frame's index cannot be changed, and builds tables as it is used."""
+    module = str(kind.__module__)
+    is_index = issubclass(kind, getattr(sys.modules.get("pandas"), "Index", ()))
+    return f"{module}.".startswith(("pandas.", "scipy.sparse.")) and not is_index
 
 
 class _Pickler(pickle.Pickler):

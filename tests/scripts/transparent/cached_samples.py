@@ -1,5 +1,7 @@
 """Persistent workers that cache what they have decoded, and augment it afterwards."""
 
+import os
+
 import harness
 import torch
 import toy
@@ -14,6 +16,8 @@ class Cached(toy.Noisy):
     def __getitem__(self, index):
         if index not in self.cache:
             self.cache[index] = self.x[index].repeat(1 << 13)
+            if os.environ.get("CACHES_DRAWS"):
+                self.cache[index] += torch.randn(())
         x = self.cache[index][:8]
         return x + 0.1 * torch.randn(8), x.sum(0, keepdim=True)
 

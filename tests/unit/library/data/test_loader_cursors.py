@@ -415,7 +415,8 @@ def test_no_earlier_sample_is_loaded_and_marks_stay_small(dataset, kind, mode):
     del cursor
     LOADS.value = 0
     assert torch.equal(next(resume_cursor(make(), pickle.loads(mark))), batches[-1])
-    assert LOADS.value <= 2 * (1 + 2 * mode.get("num_workers", 0))
+    # Each worker loads two batches ahead, and one to check a state_dict.
+    assert LOADS.value <= 2 * (1 + (2 + (dataset is Resumable)) * mode.get("num_workers", 0))
     assert len(mark) < 100_000
 
 
