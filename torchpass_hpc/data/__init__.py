@@ -14,6 +14,7 @@ from torchpass_hpc.data.sources import (
     source_preserved,
     unstarted_loaders_kept,
 )
+from torchpass_hpc.data.worker_reports import obstacle_in_workers
 
 __all__ = [
     "EVERY_CURSOR",
@@ -28,6 +29,7 @@ __all__ = [
     "note_found",
     "note_iteration",
     "objects_behind",
+    "obstacle_in_workers",
     "open_cursor",
     "open_loaders_with",
     "restore_loaders",

@@ -91,6 +91,7 @@ class TrackedIterator:
         self._reporters = None if isinstance(reporters, Unknown) else reporters
         self.log = self._reporters.log if self._reporters else None
         if self.log is not None:
+            self.log.is_past_first_pass |= reused
             self.log.begin(torch_internals.pass_number(self.stock), torch_internals.first_worker(self.stock))
         pass_starts = self.log.pass_starts if self.log else []
         self.beginning: Beginning = lambda: replace(
@@ -121,6 +122,8 @@ class TrackedIterator:
             batch = self.next_of_stock()
         except StopIteration:
             _unfinished.discard(self)
+            if self.log is not None:
+                self.log.is_past_first_pass = True
             raise
         self.yielded += 1
         if self.owner is None:

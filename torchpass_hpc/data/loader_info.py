@@ -48,12 +48,6 @@ class LoaderWorkers:
     origin: State | Unknown
 
     def as_persistent(self, states: list[Reported]) -> PersistentWorkers:
-        for state in states:
-            if isinstance(state, LoaderWorkerState) and state.buffer:
-                raise PositionError(
-                    f"a loader's persistent workers keep `{state.buffer}` from one epoch to the next, and it "
-                    "is too large to carry or holds other than plain values. Set persistent_workers=False."
-                )
         if self.log.refusal:
             raise PositionError(self.log.refusal)
         return PersistentWorkers(self.seed, known(self.origin), tuple(known(state) for state in states))

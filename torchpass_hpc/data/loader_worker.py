@@ -301,6 +301,11 @@ class _Reporter:
             if deep and self._watch:
                 self._check_kept(kept)
         has_drawn = bool(native_rng.unreadable_draw())
+        if self._init.persistent and (buffer := memory.buffers.found or ("cv2.theRNG" if has_drawn else "")):
+            self._refusal = (
+                f"a loader's persistent workers keep `{buffer}` from one epoch to the next, and it is too "
+                "large to carry or holds other than plain values. Set persistent_workers=False."
+            )
         if len(memory.lost) > lost_before and not self._iterable:
             self._writers += tuple(map(pickle.dumps, self._since_check))
         if memory.is_checked:
@@ -310,7 +315,6 @@ class _Reporter:
             memory=carried,
             small_globals=small_globals,
             is_complete=is_complete and not has_drawn,
-            buffer=memory.buffers.found or ("cv2.theRNG" if has_drawn else ""),
             is_checked=memory.is_checked,
             lost=tuple(sorted(memory.lost, key=repr)),
             keeps_changing=memory.keeps_changing,

@@ -27,8 +27,6 @@ class LoaderWorkerState:
     memory: Carried | None = None
     is_complete: bool = True
     """If not, only a replay brings a new worker to this state."""
-    buffer: str = ""
-    """The name of something that `memory` lacks, and that a replay of this pass would not bring back."""
     is_checked: bool = True
     """If not, a large value may have changed unnoticed since the last state that was."""
     lost: tuple[Path, ...] = ()
@@ -90,6 +88,7 @@ _LEFT_EARLY = Unknown(
 )
 _addresses = itertools.count()
 _logs: "weakref.WeakValueDictionary[int, WorkerLog]" = weakref.WeakValueDictionary()
+_refusing: "weakref.WeakSet[WorkerLog]" = weakref.WeakSet()
 
 
 class WorkerLog:
@@ -100,6 +99,8 @@ class WorkerLog:
         self.inbox: deque[WorkerReport] = deque()  # the pin-memory thread may be the one that delivers
         self.pass_starts = list(starts)
         self.refusal = ""
+        self.is_past_first_pass = False
+        """Until then a replay brings back all that the workers keep."""
         self._iterable = iterable
         self._between_passes = list(starts)
         self._queues: list[deque[WorkerReport]] = [deque() for _ in starts]
@@ -146,7 +147,9 @@ class WorkerLog:
 
     def _file(self, reports: list[WorkerReport]) -> None:
         for report in reports:
-            self.refusal = self.refusal or report.refusal
+            if report.refusal and not self.refusal:
+                self.refusal = report.refusal
+                _refusing.add(self)
             self._between_passes[report.worker] = (
                 _LEFT_EARLY if self._iterable and report.has_batch else report.state
             )
@@ -154,6 +157,11 @@ class WorkerLog:
                 self.pass_starts[report.worker] = report.pass_start
             if report.pass_number == self._pass_number and report.has_batch:
                 self._queues[report.worker].append(report)
+
+
+def obstacle_in_workers() -> str:
+    """Why no new process could take over some loader's persistent workers. Cheap enough for each step."""
+    return next((log.refusal for log in list(_refusing) if log.is_past_first_pass), "") if _refusing else ""
 
 
 def _deliver(address: int, report: WorkerReport, batch: object) -> object:

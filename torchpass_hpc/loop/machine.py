@@ -197,6 +197,8 @@ class StepMachine(ABC):
         # Also where no snapshot is due, so that the user hears early of what cannot be saved.
         is_searching = is_first or mark.finished < _FIRST_SEARCHES or mark.finished.bit_count() == 1
         is_searching |= bool(search.obstacle) and mark.finished % _SEARCH_AGAIN_EVERY == 0
+        if (obstacle := data.obstacle_in_workers()) or worker.protection.is_refused:
+            worker.protection.refuse("data", obstacle)
         was_refused, is_wanted = worker.protection.is_refused, worker.wants_snapshot(stop)
         began = time.monotonic()
         if is_wanted or is_searching:

@@ -44,6 +44,15 @@ def test_it_is_named_and_falls_back_on_a_cold_restart(train, reference, feature,
     job.results.assert_identical_but_for_repeats(reference(feature, SCRIPT, 2, **ENV), 9)
 
 
+def test_a_cache_of_augmented_samples_ends_the_protection_before_any_move(train, reference):
+    script, env = "transparent/cached_samples.py", ENV | {"CACHES_DRAWS": "1"}
+    job = train("", [], script, nodes=2, options=["--transparent"], env=env)
+
+    assert job.wait() == 0
+    assert "keep `dataset.cache`" in job.events("unprotected")[0]["reason"]
+    job.results.assert_identical_to(reference("", script, 2, **env))
+
+
 @long
 def test_a_replacement_that_would_run_edited_code_for_want_of_the_stored_text_is_turned_down(
     train, reference, tmp_path
