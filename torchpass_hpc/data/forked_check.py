@@ -15,6 +15,8 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
 
+from torchpass_hpc import guard
+
 _MOST_COPIED = 1 << 24
 _LEAST_SECONDS, _MOST_SECONDS, _PATIENCE = 5, 60, 20
 _SET_DEATH_SIGNAL, _MOVE_TO_ADDRESS = 1, 3
@@ -74,13 +76,17 @@ class ForkedCheck:
                     os.waitpid(self._pid, 0)
 
 
-def _writes_of_thread() -> str | None:
-    with suppress(OSError), open("/proc/thread-self/io") as counts:
-        return next((line for line in counts if line.startswith("syscw")), None)
+def _writes_of_thread() -> int | None:
+    """It grows with each but those of one byte, which torch makes for a batch's shared memory."""
+    with suppress(OSError, KeyError), open("/proc/thread-self/io") as lines:
+        counts = dict(map(str.split, lines))
+        return int(counts["wchar:"]) - int(counts["syscw:"])
     return None
 
 
 def _isolate(kept: int) -> None:
+    guard.detach()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGSEGV])  # No handler may make a page writable.
     libc = ctypes.CDLL(None)
     libc.prctl(_SET_DEATH_SIGNAL, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -6,6 +6,7 @@ since the snapshot have done (journal.py). These functions do nothing in a proce
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -209,6 +210,12 @@ def note_signal() -> None:
     """Before one of the script's handlers runs."""
     if _guard:
         _guard.library.native.tp_note_signal()
+
+
+def detach() -> None:
+    """In a forked process that changes no file, and must note nothing."""
+    if is_preloaded():
+        ctypes.CDLL(None).tp_detach()
 
 
 def park() -> None:

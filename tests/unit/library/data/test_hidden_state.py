@@ -266,6 +266,6 @@ def test_a_forked_check_ends_before_it_changes_a_file(tmp_path, act):
 
 def test_a_check_does_not_repeat_work_that_has_written(tmp_path):
     copy = ForkedCheck(str)
-    (tmp_path / "log").write_text("x")
+    (tmp_path / "log").write_text("loaded")
     copy.begin(1)
     assert copy.result() is None
