@@ -197,8 +197,9 @@ class WorkerSupervisor:
             del self.workers[worker.rank]
 
     def _finish_stopping(self, order):
+        was_member = not all(worker.is_tentative for worker in self.workers.values())
         self._stop(list(self.workers.values()))
-        if order.vacate and self.agent_status.slot:
+        if order.vacate and (self.agent_status.slot or was_member):
             self.update(slot=None, has_left=True, is_quarantined=order.quarantine)
             self.backup_peer = ()
             self.replicas.begin(None)
@@ -235,6 +236,8 @@ class WorkerSupervisor:
         if members:
             slot, is_settled = members[0].start.slot, not (self._has_fault or members[0].is_on_trial)
             self.update(slot=slot, has_left=False, generation=order.attempt, is_settled=is_settled)
+        elif not order.is_member and self.agent_status.slot:
+            self.update(slot=None, has_left=True)
         for worker in self.running() if members else ():
             worker.post(order)
             if order.boundary:

@@ -193,7 +193,7 @@ class WorkerSupervisor:
         if has_failed:
             failed = [worker.exit for worker in workers if worker.exit and worker.exit.status]
             self.failure_report = await self._server.failure_report(failed)
-        if vacate and self.agent_status.slot:
+        if vacate and (self.agent_status.slot or not all(worker.is_tentative for worker in workers)):
             self._notes.clear()
             self.snapshots.vacate()
             self._memory.vacate()
@@ -312,6 +312,9 @@ class WorkerSupervisor:
         self._memory.begin_generation(has_new_worker)
         if not order.is_member:
             self._worker_server.broadcast(order)
+            if self.agent_status.slot:
+                # The spare may step at once, so no later coordinator may let these workers go on.
+                self._update(slot=None, has_left=True)
         self._aggregator = ReplyAggregator()
         if members:
             # A fault that has crossed this order may have gone to a coordinator that is no more.
