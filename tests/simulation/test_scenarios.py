@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from simulation.scenario import play
+from torchpass_launcher.coordinator import workers
 
 SCENARIOS = sorted(Path(__file__).with_name("scenarios").glob("*.txt"))
 
@@ -16,3 +17,10 @@ def test_scenario(path, request):
         path.write_text(played)
 
     assert played == path.read_text()
+
+
+def test_a_spare_that_keeps_its_copies_through_a_cold_restart_is_caught(monkeypatch):
+    monkeypatch.setattr(workers, "_empty_spares", lambda attempt: ())
+
+    with pytest.raises(AssertionError, match="voided timeline"):
+        play((SCENARIOS[0].parent / "spare_misses_a_cold_restart.txt").read_text())

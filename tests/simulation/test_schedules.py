@@ -6,7 +6,7 @@ from simulation import campaign
 from simulation.model.weights import Weights
 from simulation.schedules import WITH_BUDGET, WITH_NCCL, WITH_REPLICAS
 from torchpass_hpc.worker.rounds import SnapshotRounds
-from torchpass_launcher.coordinator import budget, election, membership, recovery, workers
+from torchpass_launcher.coordinator import budget, election, membership, recovery
 from torchpass_launcher.coordinator.inventory import Inventory
 from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
@@ -15,7 +15,6 @@ SEEDS = range(1500)
 BUDGET_SEEDS = range(WITH_BUDGET, WITH_BUDGET + 800)
 REPLICA_SEEDS = range(WITH_REPLICAS, WITH_REPLICAS + 800)
 NCCL_SEEDS = range(WITH_NCCL, WITH_NCCL + 500)
-SPARE_MISSES_A_RESTART = 2001440
 ONCE_FAILED = (
     2019,
     2603,
@@ -59,7 +58,7 @@ def test_invariants_hold_where_ranks_agree_on_each_snapshot():
 
 
 def test_invariants_hold_where_survivors_donate_their_weights():
-    summary = campaign.run([*REPLICA_SEEDS, SPARE_MISSES_A_RESTART])
+    summary = campaign.run(REPLICA_SEEDS)
 
     assert not summary.failures, "\n".join(campaign.replay(seeds[0]) for seeds in summary.failures.values())
     assert summary.donations > 50 and summary.faults["kill_in_optimizer"] and summary.faults["kill_donor"]
@@ -76,12 +75,6 @@ def test_an_abort_before_all_ranks_are_fenced_is_caught(monkeypatch):
     monkeypatch.setattr(recovery, "_may_abort", lambda *_: True)
 
     assert any("given garbage" in each for seed in NCCL_SEEDS for each in campaign.run([seed]).failures)
-
-
-def test_a_spare_that_keeps_its_copies_through_a_cold_restart_is_caught(monkeypatch):
-    monkeypatch.setattr(workers, "_empty_spares", lambda attempt: ())
-
-    assert any("voided timeline" in failure for failure in campaign.run([SPARE_MISSES_A_RESTART]).failures)
 
 
 def test_a_seed_always_plays_the_same():

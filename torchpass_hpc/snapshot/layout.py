@@ -80,8 +80,9 @@ class LiveTensors:
     def take(self, name: str | None, layout: tuple[object, ...]) -> torch.Tensor | None:
         """To be overwritten. Once only, since two names may share memory by now."""
         tensor = self.find(name, layout)
-        is_free = tensor is not None and self.roles.pop((tensor.data_ptr(), tensor.nbytes), None)
-        return tensor if is_free else None
+        if tensor is None or self.roles.pop((tensor.data_ptr(), tensor.nbytes), None) is None:
+            return None
+        return tensor
 
     def _add(self, name: str, tensor: torch.Tensor, kind: str, replicas: Replicas | None) -> None:
         if type(tensor) not in _STOCK and dtensor.is_dtensor(tensor):
