@@ -55,7 +55,14 @@ NATIVE = (
 )
 """Their stubs lack some names."""
 
-OF_OTHER_RELEASES = {"_partial_reduce_output_layout", "_reconfigure"}
+PRESENT_FROM = {
+    (2, 13): "_fsdp_param_groups _initialize_pp_stages _last_post_reduce_events _pg_registry",
+    (2, 15): "_partial_reduce_output_layout _reconfigure",
+}
+"""By the first tested release that has them. The library does without them on earlier ones."""
+OF_OTHER_RELEASES = {
+    name for first, names in PRESENT_FROM.items() if torch.__version__ < first for name in names.split()
+}
 PARTS_OF_NAMES = {
     *("_always_called", "_with_kwargs", "_global_", "_cached_", "_sdp", "_sdp_enabled", "_initialized"),
     *("_forward_initialized", "_backward_initialized", "_dynamo", "_fsdp", "_has_dynamo", "_specialized"),

@@ -77,4 +77,5 @@ def test_it_fails_and_new_backends_work(tmp_path):
         text=True,
         timeout=120,
     )
-    assert (done.stdout, done.returncode) == ("2.0\n", 0), done.stderr
+    # torch 2.10 prints a line for each connection.
+    assert (done.stdout.splitlines()[-1:], done.returncode) == (["2.0"], 0), done.stderr
