@@ -107,6 +107,11 @@ transfer:
   interface: null
   # The most connections over which one piece of a rank's state is fetched at once.
   streams: 4
+  # Whether a live swap sends large pieces of state over the job's own backend, such as NCCL, with TCP as the
+  # fallback. auto: only on nodes that have GPUs. always, or never.
+  fabric: auto
+  # A smaller piece goes over TCP, since the backend takes a while to connect.
+  fabric_min_size: 256MiB
 
 network:
   # The ports on which the launcher, the agents and torch's store listen, such as 20000-20999. A job takes up

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.local_job import Launch, Training
+from support.local_job import Launch, Training, site_settings
 from support.training import SCRIPTS
 
 
@@ -31,5 +31,16 @@ def train(launches, tmp_path):
             Training(tmp_path, SCRIPTS / script, features, holds, nodes, nproc, spares, **options)
         )
         return launches[-1]
+
+    return start
+
+
+@pytest.fixture
+def replicated(train, tmp_path):
+    def start(features, faults="", overhead="50%", nodes=2, settings=(), **options):
+        env = site_settings(tmp_path, snapshots={"overhead": overhead}, **dict(settings))
+        flags = ["--snapshot-every", "auto", *(["--transparent"] if "transparent" in features else [])]
+        env |= {"TEST_FAULTS": faults}
+        return train(features, script="replicated.py", nodes=nodes, options=flags, env=env, **options)
 
     return start

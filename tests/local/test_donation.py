@@ -5,35 +5,11 @@ import re
 import pytest
 
 from support.agents import lose_while_held
-from support.local_job import site_settings
-
-
-@pytest.fixture
-def replicated(train, tmp_path):
-    def start(features, faults="", overhead="50%", nodes=2, settings=(), **options):
-        env = site_settings(tmp_path, snapshots={"overhead": overhead}, **dict(settings))
-        flags = ["--snapshot-every", "auto", *(["--transparent"] if "transparent" in features else [])]
-        env |= {"TEST_FAULTS": faults}
-        return train(features, script="replicated.py", nodes=nodes, options=flags, env=env, **options)
-
-    return start
-
-
-def recoveries(job):
-    assert job.wait() == 0
-    events = job.events("recovery_finished")
-    return [(event["rung"], event["step"], event["steps_redone"], event["donors"]) for event in events]
+from support.replicated import assert_exact, recoveries
 
 
 def verdicts(job):
     return [(event["are_taken"], event["reason"]) for event in job.events("small_snapshots")]
-
-
-def assert_exact(job, reference, features, most_repeats):
-    expected = reference(features, "replicated.py", job.world_size)
-    job.results.assert_identical_but_for_repeats(expected, most_repeats)
-    for name in (f"{kind}{rank}.txt" for kind in ("log", "latest") for rank in range(job.world_size)):
-        assert (job.directory / name).read_text() == (expected.directory / name).read_text()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import cProfile
 import ctypes
 import functools
+import itertools
+import sys
 import time
 
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import torchpass_hpc as tp
+from torchpass_hpc.worker import fabric
 from torchpass_hpc.worker.worker import Worker
 
 EPOCHS, STEPS = (2, 8) if "epochs" in FEATURES else (1, 40 if "fulls" in FEATURES else 16)
@@ -28,6 +31,22 @@ def arrange():
         worker.small.note_cost = lambda seconds: None
     if worker and "wide" in FEATURES:
         worker.recover = note_bytes_read(worker.recover)
+        fabric._CHUNK_BYTES = 1 << 20
+        worker._fabric._finish = disturb(worker._fabric._finish)
+
+
+def disturb(finish):
+    """A fault at "transfer" strikes a sender, and its step counts the chunks."""
+    chunks = itertools.count()
+
+    def finish_chunk(order, work, device):
+        finish(order, work, device)
+        if order.is_sender:
+            strike(next(chunks), "transfer")
+        elif "flips" in FEATURES:
+            sys._getframe(1).f_locals["chunk"][0] ^= 1
+
+    return finish_chunk
 
 
 def wait_for_decision():

@@ -20,6 +20,7 @@ class Summary:
     """For each broken invariant, the seeds that break it."""
     count: int = 0
     donations: int = 0
+    fabric_uses: int = 0
 
     def add(self, seed):
         world = schedules.build(seed)
@@ -33,6 +34,7 @@ class Summary:
         self.rungs.update(world.invariants.rungs)
         self.count += 1
         self.donations += world.invariants.donations
+        self.fabric_uses += world.invariants.fabric_uses
 
 
 def run(seeds):
@@ -57,7 +59,7 @@ def main():
     parser.add_argument("first_seed", type=int, nargs="?", help="without it, all kinds of job take turns")
     options = parser.parse_args()
     began, summary = time.process_time(), Summary()
-    kinds = [0, schedules.WITH_BUDGET, schedules.WITH_REPLICAS, schedules.WITH_NCCL]
+    kinds = [0, schedules.WITH_BUDGET, schedules.WITH_REPLICAS, schedules.WITH_FABRIC, schedules.WITH_NCCL]
     firsts = kinds if options.first_seed is None else [options.first_seed]
     seeds = [firsts[number % len(firsts)] + number // len(firsts) for number in range(options.count)]
     with suppress(KeyboardInterrupt):

@@ -27,7 +27,7 @@ _WEIGHTS = {
     "slurmctld_down": 3,
 }
 _WITH_REPLICAS = {"kill_in_optimizer": 10, "kill_donor": 8}
-WITH_BUDGET, WITH_REPLICAS = 10**6, 2 * 10**6
+WITH_BUDGET, WITH_REPLICAS, WITH_FABRIC = 10**6, 2 * 10**6, 3 * 10**6
 WITH_NCCL = 9 * 10**6
 _MOMENTS = ("Commit", "Start", "Fetch", "Abort", "Halted", "Restore", "StopWorkers", "HandOver", "Hello")
 
@@ -36,7 +36,8 @@ def build(seed):
     """The first fault comes by the clock. Most others wait for a message, to land in a change under way.
 
     The job of a negative seed gets spares from the queue. From `WITH_BUDGET` on, ranks agree on snapshots.
-    From `WITH_REPLICAS` on they take small ones in between. From `WITH_NCCL` on they fence before they abort.
+    From `WITH_REPLICAS` on they take small ones in between. From `WITH_FABRIC` on, workers carry the state.
+    From `WITH_NCCL` on they fence before they abort.
     """
     dice = random.Random(seed)
     shape = _shape(dice)
@@ -52,6 +53,9 @@ def build(seed):
             shape, replicas=True, budget=dice.choice((3, 8, 20)), write=write if dice.random() < 0.3 else ()
         )
         weights, moments = _WEIGHTS | _WITH_REPLICAS, (*_MOMENTS, *["CollectSlices", "SettleDonation"] * 2)
+    if seed >= WITH_FABRIC:
+        shape = dataclasses.replace(shape, fabric=dice.choice((1000, 2000)))
+        weights, moments = weights | {"kill_sender": 15}, (*moments, "Prepared", "Fetch", "Fetched")
     if seed >= WITH_NCCL:
         shape = dataclasses.replace(shape, nccl=True)
         moments = (*moments, *["ReadyToAbort", "AbortCommunicators"] * 3)
@@ -120,7 +124,7 @@ def _arguments(kind, world, dice):
     node = dice.choice((dice.choice(names), dice.choice(busy), dice.choice(busy), world.claims[-1].node))
     some = sorted({node, dice.choice(names)}) if dice.random() < 0.25 else [node]
     match kind:
-        case "kill" | "kill_in_optimizer" | "kill_donor" | "device_error" | "fail_script":
+        case "kill" | "kill_in_optimizer" | "kill_donor" | "kill_sender" | "device_error" | "fail_script":
             return dice.choice(busy), dice.randrange(2)
         case "curse":
             rank = dice.randrange(world.shape.slots * world.shape.nproc)

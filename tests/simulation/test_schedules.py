@@ -4,7 +4,7 @@ import pytest
 
 from simulation import campaign
 from simulation.model.weights import Weights
-from simulation.schedules import WITH_BUDGET, WITH_NCCL, WITH_REPLICAS
+from simulation.schedules import WITH_BUDGET, WITH_FABRIC, WITH_NCCL, WITH_REPLICAS
 from torchpass_hpc.worker.rounds import SnapshotRounds
 from torchpass_launcher.coordinator import budget, election, membership, recovery
 from torchpass_launcher.coordinator.inventory import Inventory
@@ -62,6 +62,13 @@ def test_invariants_hold_where_survivors_donate_their_weights():
 
     assert not summary.failures, "\n".join(campaign.replay(seeds[0]) for seeds in summary.failures.values())
     assert summary.donations > 50 and summary.faults["kill_in_optimizer"] and summary.faults["kill_donor"]
+
+
+def test_invariants_hold_where_workers_carry_the_state():
+    summary = campaign.run(range(WITH_FABRIC, WITH_FABRIC + 400))
+
+    assert not summary.failures, "\n".join(campaign.replay(seeds[0]) for seeds in summary.failures.values())
+    assert summary.fabric_uses > 20 and summary.faults["kill_sender"]
 
 
 def test_invariants_hold_where_an_abort_gives_garbage():

@@ -106,6 +106,11 @@ def timeout(backend: Backend) -> float:
     return seconds
 
 
+def is_watchdog_lenient() -> bool:
+    """That of a backend which is made now."""
+    return all(os.environ.get(name) == value for name, value in LENIENT_WATCHDOG.items())
+
+
 def create(
     store: dist.Store, name: str, ranks: Sequence[int], rank: int, like: Backend, device: torch.device | None
 ) -> Backend:

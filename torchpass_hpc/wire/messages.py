@@ -328,6 +328,24 @@ class Donate(Order, frozen=True):
     slices: tuple[str, ...]
 
 
+class Transfer(Order, frozen=True):
+    """Send the attached memory over the job's fabric, or fill it. The other worker gets the same name."""
+
+    name: str
+    store: Address
+    patience: float
+    """For how many seconds the other may be silent."""
+    is_sender: bool = False
+    size: int = 0
+
+
+class Transferred(Message, frozen=True):
+    name: str
+    backend: str = ""
+    checksum: int = 0
+    failure: str = ""
+
+
 class Commit(Order, frozen=True):
     boundary: Boundary | None = None
     """Where the new generation begins. Snapshots of any other boundary are void."""
@@ -469,6 +487,7 @@ ToWorker = (
     | RoundOrder
     | WorkerOrder
     | Donate
+    | Transfer
 )
 _News = ProtectionReport | Notice | Progress | Pin | Retain | Trained | Ending
 FromWorker = (
@@ -479,6 +498,7 @@ FromWorker = (
     | SmallReady
     | SmallReport
     | SlicesDonated
+    | Transferred
     | SnapshotEvicted
     | RoundReply
     | LoopEnded

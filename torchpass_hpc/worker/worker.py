@@ -29,6 +29,7 @@ from torchpass_hpc.worker.abort import CommAborter, exit_without_cleanup
 from torchpass_hpc.worker.autocast_cache import STALE, AutocastCache
 from torchpass_hpc.worker.collective_replay import CollectiveReplay
 from torchpass_hpc.worker.connection import AgentConnection, shorten
+from torchpass_hpc.worker.fabric import FabricTransfers
 from torchpass_hpc.worker.mailbox import Aborted, Mailbox
 from torchpass_hpc.worker.protection import Protection
 from torchpass_hpc.worker.reconnect import Reconnection
@@ -127,6 +128,7 @@ class Worker:
         self.reconnection = Reconnection(connection, self.groups, self.aborter)
         self._warm_up = WarmUp(connection, self.state, self._layouts.compiled_shapes)
         self._repeatability = RepeatabilityNotice(connection, lambda: bool(self.groups.communicators()))
+        self._fabric = FabricTransfers(connection, self.groups.communicators)
         self.in_setup = True
         self.loops_of: Literal["library", "script"] | None = None
         """Whose loops are followed: whichever has come first."""
@@ -154,6 +156,7 @@ class Worker:
     def obey(self, order: m.ToWorker, descriptors: list[int]) -> None:
         """What the script's thread has to act on waits for it in the mailbox."""
         self.snapshotter.obey(order)
+        self._fabric.obey(order, descriptors)
         if self.small:
             self.small.obey(order)
         match order:

@@ -27,6 +27,7 @@ from torchpass_launcher.agent.leader.scheduler_link import SchedulerLink, relay_
 from torchpass_launcher.agent.output_relay import relay_output
 from torchpass_launcher.agent.repair import Repair
 from torchpass_launcher.agent.resources import Gpus
+from torchpass_launcher.agent.snapshots.fabric import FabricRequest
 from torchpass_launcher.agent.snapshots.replication import ExtraStream, ReplicaOffer
 from torchpass_launcher.agent.snapshots.small import SmallCopy
 from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
@@ -345,6 +346,7 @@ class Agent:
             p.Hello
             | p.Migrate
             | p.BlobKey
+            | FabricRequest
             | ReplicaOffer
             | ExtraStream
             | SmallCopy
@@ -353,7 +355,9 @@ class Agent:
         )
         host = self._host if self._host and not self._host.is_over else None
         match opening:
-            case p.BlobKey() | ReplicaOffer() | ExtraStream() | SmallCopy() if self._supervisor:
+            case p.BlobKey() | FabricRequest() | ReplicaOffer() | ExtraStream() | SmallCopy() if (
+                self._supervisor
+            ):
                 await self._supervisor.snapshots.serve(connection, opening)
             case HeartbeatProbe() if host:
                 host.serve_heartbeat_probe(connection, opening)

@@ -21,6 +21,7 @@ Name = Annotated[str, units.parse_name]
 Command = Annotated[tuple[str, ...], "program and arguments"]
 HealthAction = Literal["ignore", "log", "move", "fail"]
 ColdRestart = Literal["auto", "always", "never"]
+FabricChoice = Literal["auto", "always", "never"]
 
 MINUTE = 60.0
 GIB = 2**30
@@ -96,6 +97,8 @@ class MoveSettings(Struct, frozen=True):
 class TransferSettings(Struct, frozen=True):
     interface: Name | None = None
     streams: Count = 4
+    fabric: FabricChoice = "auto"
+    fabric_min_size: Bytes = 256 * 2**20
 
 
 class NetworkSettings(Struct, frozen=True):

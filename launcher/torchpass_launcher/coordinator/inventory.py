@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
+from torchpass_launcher.coordinator import fetching
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.coordinator.procedure import Attempt, Procedure
@@ -169,14 +170,14 @@ class Inventory:
         names = at_step.holders[want.slice_key] if want.slice_key else [at_step.first_holders[want.rank]]
         return self._job.nodes[names[turn % len(names)]]
 
-    def deliver(self, attempt: Attempt, wants: Mapping[str, list[p.BlobKey]]) -> Procedure[list[p.Fetched]]:
-        """Brings each node what it wants and lacks."""
-        job, fetching, turns = self._job, [], itertools.count()
+    def sources(self, wants: Mapping[str, list[p.BlobKey]]) -> dict[str, list[p.Source]]:
+        """For what each node wants and lacks."""
+        sources, turns = {}, itertools.count()
         for name, wanted in wants.items():
             boundary, *others = {want.boundary for want in wanted} or {None}
             if not others and self._pieces_at(boundary).is_all_on(name, [want.rank for want in wanted]):
                 continue
-            sources = tuple(
+            sources[name] = [
                 p.Source(
                     want,
                     self._marks[want.boundary] if want.boundary else None,
@@ -184,14 +185,24 @@ class Inventory:
                 )
                 for want in self.pieces(wanted)
                 if not self._pieces_at(want.boundary).is_on(name, want)
-            )
-            if sources:
-                job.send([job.nodes[name]], p.Fetch(attempt.number, sources))
-                fetching.append(job.nodes[name])
-        fetched = yield from attempt.gather(
-            fetching, p.Fetched, job.settings.move.pause_timeout, "fetch the state"
-        )
-        return list(fetched.values())
+            ]
+        return sources
+
+    def split_off_bulk(
+        self, sources: fetching.Sources, receivers: Iterable[str]
+    ) -> tuple[fetching.Sources, fetching.Sources]:
+        """What to fetch at once, and what is worth waiting for until new workers can use the fabric.
+
+        A rank-local state may have only one holder left, so it waits only if it is large itself.
+        """
+        job, at_once, bulk = self._job, dict(sources), {}
+        least = job.settings.transfer.fabric_min_size
+        for name in receivers if fetching.uses_fabric(job) else ():
+            own = sources.get(name, ())
+            if large := {each for each in own if each.mark and self.size([each.want]) >= least}:
+                bulk[name] = [each for each in own if each in large or each.want.slice_key]
+                at_once[name] = [each for each in own if each not in bulk[name]]
+        return at_once, bulk
 
     def _complete(self) -> Iterable[m.Boundary]:
         return (boundary for boundary in sorted(self._marks, reverse=True) if not self.lacking(boundary))

@@ -9,7 +9,7 @@ from typing import Literal
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import describe, queue_spares, workers
+from torchpass_launcher.coordinator import describe, fetching, queue_spares, workers
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node, best_first
@@ -94,14 +94,14 @@ class Move:
         attempt, limits = self._begin(), self._limits
         members = [*self._survivors, *self._spares]
         store = yield from workers.open_store(attempt, self._first_node())
-        yield from self._fetch(None, limits.prepare_timeout)
+        yield from fetching.fetch(attempt, self._sources(None), timeout=limits.prepare_timeout)
         ranks = {name: slot.ranks for name, slot in self._slots.items()}
         workers.start(attempt, ranks, store, "live", self._slots)
         yield from workers.wait_until_prepared(attempt, self._spares, is_training=True)
         moved = tuple(rank for each in ranks.values() for rank in each)
         self._job.send(members, m.Connect(attempt.number, store, "early", moved))
         yield from attempt.gather(members, m.Connected, limits.pause_timeout, "connect")
-        pause = yield from self._pause_and_transfer(self._leavers)
+        pause = yield from self._pause_and_transfer(self._leavers, store)
         connect = m.Connect(attempt.number, store, "late")
         yield from workers.swap_in(attempt, pause.mark, self._phases, self._spares, members, connect)
         workers.reassign(self._pairs)
@@ -130,19 +130,22 @@ class Move:
         first = self._job.training()[0]
         return next((spare for leaver, spare in self._pairs if leaver is first), first)
 
-    def _fetch(self, mark: m.SnapshotId | None, timeout: float) -> Procedure[dict[str, p.Fetched]]:
-        for leaver, spare in self._pairs:
-            wants = [
-                p.BlobKey(rank, mark.boundary if mark else None) for rank in self._slots[spare.name].ranks
+    def _sources(self, mark: m.SnapshotId | None) -> fetching.Sources:
+        """With no mark: of the set-up records."""
+        return {
+            spare.name: [
+                p.Source(p.BlobKey(rank, mark.boundary if mark else None), mark, leaver.addresses)
+                for rank in self._slots[spare.name].ranks
             ]
-            sources = tuple(p.Source(want, mark, leaver.addresses) for want in wants)
-            self._job.send([spare], p.Fetch(self._attempt.number, sources))
-        return (yield from self._attempt.gather(self._spares, p.Fetched, timeout, "fetch the state"))
+            for leaver, spare in self._pairs
+        }
 
-    def _pause_and_transfer(self, saving: list[Node]) -> Procedure[Pause]:
+    def _pause_and_transfer(self, saving: list[Node], store: m.Address | None = None) -> Procedure[Pause]:
         self._phases.end("prepare")
         pause = yield from _pause(self._attempt, saving, self._phases)
-        self._fetched = yield from self._fetch(pause.mark, self._limits.pause_timeout)
+        self._fetched = yield from fetching.fetch(
+            self._attempt, self._sources(pause.mark), store, with_slices=True
+        )
         self._phases.end("transfer")
         return pause
 
@@ -266,12 +269,9 @@ def _log_finished(
 ) -> str:
     """Returns the line. Nothing is fetched for a change of GPUs."""
     paused = job.now - pause.since
-    size, rate, interface = 0, 0.0, ""
-    reason = f"{what}; paused {paused:.2f} s; "
-    if fetched:
-        size, rate, interface = fetched.size, fetched.size / max(fetched.seconds, 1e-6), fetched.interface
-        reason += f"{wording.size(size)} over {interface} at {wording.size(rate)}/s; "
-    reason += f"no step redone; {wording.count(len(job.spares()), 'spare')} left"
+    carried, transfer = fetching.summarise([fetched] if fetched else [])
+    left = f"{wording.count(len(job.spares()), 'spare')} left"
+    reason = "; ".join([what, f"paused {paused:.2f} s", *carried, "no step redone", left])
     job.log(
         "move_finished",
         reason,
@@ -282,9 +282,7 @@ def _log_finished(
         steps_redone=0,
         pause_seconds=round(paused, 4),
         phases=phases.seconds,
-        bytes=size,
-        bytes_per_second=round(rate),
-        interface=interface,
+        **transfer,
     )
     return reason
 

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import budget, describe, donation, persist, queue_spares, workers
+from torchpass_launcher.coordinator import (
+    budget,
+    describe,
+    donation,
+    fetching,
+    persist,
+    queue_spares,
+    workers,
+)
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.concerns import RetryBudget
 from torchpass_launcher.coordinator.inventory import Inventory, list_snapshots
@@ -334,12 +342,15 @@ class Recovery:
         wants = self._snapshots(mark)
         for name, ranks in replaced.items():
             wants[name] += [p.BlobKey(rank, None) for rank in ranks]
-        fetched = yield from stopped.inventory.deliver(attempt, wants)
+        at_once, bulk = stopped.inventory.split_off_bulk(stopped.inventory.sources(wants), replaced)
+        fetched = [*(yield from fetching.fetch(attempt, at_once)).values()]
         self._phases.end("transfer")
         workers.start(attempt, unstarted, store, "live")
         newcomers = [job.nodes[name] for name in replaced if job.nodes[name].prepared_in != attempt.number]
         yield from workers.wait_until_prepared(attempt, newcomers, is_training=False)
         self._phases.end("prepare")
+        fetched += (yield from fetching.fetch(attempt, bulk, store)).values()
+        self._phases.end("transfer")
         connect = m.Connect(attempt.number, store, "all")
         yield from workers.swap_in(attempt, mark, self._phases, training, training, connect)
         workers.commit(attempt, mark.boundary)
@@ -350,7 +361,8 @@ class Recovery:
 
     def _restart_warm(self, stopped: _HaltedJob, mark: m.SnapshotId) -> Procedure[None]:
         job = self._job
-        fetched = yield from stopped.inventory.deliver(Attempt(job), self._snapshots(mark))
+        sources = stopped.inventory.sources(self._snapshots(mark))
+        fetched = [*(yield from fetching.fetch(Attempt(job), sources)).values()]
         self._phases.end("transfer")
         yield from workers.stop_all(job, signal.SIGKILL)
         attempt = yield from workers.restart_warm(job, mark, self._phases, self._overdue)
@@ -402,16 +414,14 @@ class Recovery:
         moves = [
             f"{describe.ranks(job.slots[index])} on {name}" for index, name in sorted(self._moved.items())
         ]
-        size = sum(each.size for each in fetched)
-        rate = size / max([1e-6, *(each.seconds for each in fetched)])
-        interface = fetched[0].interface if fetched else None
+        carried, transfer = fetching.summarise(fetched)
         donors = len(self._donated[1]) if mark and self._donated and self._donated[0] == mark.boundary else 0
         steps = wording.count(redone, "step") if redone else "no step"
         parts = [
             f"recovered by a {rung.replace('_', ' ')}" + (f" at step {mark.step}" if mark else ""),
             *([f"now {', '.join(moves)}"] if moves else []),
             f"took {seconds:.2f} s",
-            *([f"{wording.size(size)} over {interface} at {wording.size(rate)}/s"] if fetched else []),
+            *carried,
             *([f"weights from {wording.count(donors, 'survivor')}"] if donors else []),
             start if isinstance(start, str) else f"{steps} redone",
             f"{wording.count(len(job.spares()), 'spare')} left",
@@ -430,9 +440,7 @@ class Recovery:
             to=sorted(self._moved.values()),
             pause_seconds=round(seconds, 4),
             phases=self._phases.seconds,
-            bytes=size,
-            bytes_per_second=round(rate),
-            interface=interface,
+            **transfer,
         )
 
 

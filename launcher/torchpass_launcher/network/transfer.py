@@ -194,7 +194,7 @@ async def send(
     connection.write(preface)
     if len(connections := streams.for_size(connection, size)) > 1:
         await streams.run(size, functools.partial(_view, piece, size, is_only_stream=True))
-    await _all_of([stream(each) for each in connections])
+    await all_of([stream(each) for each in connections])
 
 
 async def receive(
@@ -205,19 +205,19 @@ async def receive(
         await streams.run(size, reused.touch)
     piece = reused or SharedBuffer(shared_memory.create(), size)
     piece.size, connections = size, streams.for_size(connection, size)
-    await _all_of(
+    await all_of(
         [_take(each, piece, number, len(connections), streams) for number, each in enumerate(connections)]
     )
     return piece
 
 
-async def _all_of(works: list[Coroutine[None, None, None]]) -> None:
+async def all_of(works: list[Coroutine[None, None, Result]]) -> list[Result]:
+    """The first that fails cancels the others."""
     if len(works) == 1:
-        await works.pop()
-        return
+        return [await works.pop()]
     tasks = list(map(asyncio.create_task, works))
     try:
-        await asyncio.gather(*tasks)
+        return await asyncio.gather(*tasks)
     finally:
         while tasks:
             tasks.pop().cancel()
@@ -252,7 +252,7 @@ async def fetch(
         piece.size = size
         filling.append(piece)
         count = max(1, min(most_streams, _MOST_STREAMS, size // _WORTH_A_STREAM))
-        await _all_of([stream(number, count) for number in range(count)])
+        await all_of([stream(number, count) for number in range(count)])
         return piece, first.local_host
     finally:
         filling.clear()

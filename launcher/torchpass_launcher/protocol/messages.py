@@ -309,12 +309,24 @@ class SettleDonation(m.Order, frozen=True):
 
 class Fetch(m.Order, frozen=True):
     sources: tuple[Source, ...]
+    with_slices: bool = False
+    """Whether to fetch the slices that a snapshot needs too, from the same node."""
+    store: m.Address | None = None
+    """If given, large pieces go over the job's fabric. Workers find each other there."""
+
+
+class FabricUse(Struct, frozen=True):
+    backend: str = ""
+    size: int = 0
+    failure: str = ""
+    """Why the rest has gone over TCP."""
 
 
 class Fetched(m.Reply, frozen=True):
     size: int
     seconds: float
     interface: str
+    fabric: FabricUse = FabricUse()
 
 
 class Start(m.Order, frozen=True):

@@ -42,6 +42,11 @@ class Faults:
         if worker := self._worker(node, index):
             worker.dies_in = "donation"
 
+    def kill_sender(self, node, index=0):
+        """When it next sends state over the fabric."""
+        if worker := self._worker(node, index):
+            worker.dies_in = "transfer"
+
     def device_error(self, node, index=0):
         if (worker := self._worker(node, index)) and worker.phase in ACTIVE:
             worker.fail("device")

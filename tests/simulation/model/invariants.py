@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from simulation.model.worker import Phase
+from simulation.model.worker import ACTIVE, Phase
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.protocol import messages as p
 
 _HARMLESS = {"delay", "echo", "slurmctld_down", "flap", "warn", "equip", "heal", "report_pace"}
 _ANNOUNCED = {"drain", "migrate"}
-_DEATHS = {"kill", "kill_in_optimizer", "kill_donor", "device_error"}
+_DEATHS = {"kill", "kill_in_optimizer", "kill_donor", "kill_sender", "device_error"}
 _SURVIVABLE = {"kill", "kill_in_optimizer", "device_error", "crash", "kill_agent", "partition"}
 _EXCUSES_FOR_FAILING = {"fail_script", "curse", "terminate", "cancel", "mismatch"}
 
@@ -17,7 +17,7 @@ _EXCUSES_FOR_FAILING = {"fail_script", "curse", "terminate", "cancel", "mismatch
 class Invariants:
     def __init__(self, world):
         self.rungs = Counter()
-        self.donations = 0
+        self.donations = self.fabric_uses = 0
         self._world = world
         self._files_at = None
         """The step to which a rank has taken the job's files back, until training goes on."""
@@ -89,6 +89,8 @@ class Invariants:
                 self._judged = (role, order.attempt)
                 self._check_fenced(role)
                 self._check_commit(role, order)
+            case e.Send(name, p.Fetch() as order) if order.store:
+                self._check_fabric(name, order)
             case e.Send(_, p.Publish() as order):
                 step = order.mark.boundary[1]
                 self._check_trusted(step, self._history[step : step + 1])
@@ -191,6 +193,14 @@ class Invariants:
             is_excused = is_excused or shape.stored
             assert not shape.resume_from or is_excused, "the stored snapshot is passed over"
 
+    def _check_fabric(self, name, order):
+        agents = self._world.agents
+        new = [each for each in agents[name].supervisor.running() if each.is_tentative]
+        assert all(each.phase is not Phase.SETUP for each in new), "a receiver is still in its set-up"
+        for source in order.sources:
+            senders = agents[source.addresses[0].host].supervisor.running()
+            assert not any(each.phase in ACTIVE for each in senders), "a sender is still training"
+
     def _check_fenced(self, role):
         present = {node.name for node in role.machine.job.present()}
         for name in self._world.claims[-1].members:
@@ -218,3 +228,4 @@ class Invariants:
         if "rung" in log.details:
             self.rungs[log.details["rung"]] += 1
         self.donations += bool(log.details.get("donors"))
+        self.fabric_uses += bool(log.details.get("fabric"))

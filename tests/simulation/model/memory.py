@@ -89,5 +89,5 @@ class SnapshotCache:
     def _info(self, rank, step):
         keys = (self.needs[rank, step] or ())[:1]
         return BlobInfo(
-            rank, mark(step), 1000, keys, {key: 1000 for key in keys if (step, key) in self.slices}
+            rank, mark(step), 1000, keys, {key: 2000 for key in keys if (step, key) in self.slices}
         )

@@ -277,12 +277,26 @@ class WorkerSupervisor:
         return agent.is_alive and self._world.network.reaches(self.name, agent.name)
 
     def _fetch(self, order):
+        fabric = p.FabricUse()
         for source in order.sources:
             donor = self._donor(source)
             if not (self.reaches(donor) and donor.supervisor.memory.has(source.want)):
                 return m.Refused(order.attempt, f"the state could not be fetched from {donor.name}")
+            if order.store and not fabric.failure:
+                fabric = self._carry(source, donor.supervisor, fabric)
             self.memory.take(source.want, donor.supervisor.memory)
-        return p.Fetched(order.attempt, 1000 * len(order.sources), 0.1, "ib0")
+        return p.Fetched(order.attempt, 1000 * len(order.sources), 0.1, "ib0", fabric)
+
+    def _carry(self, source, other, fabric):
+        """The piece comes over TCP if this fails, since the other agent holds it."""
+        senders = [each for each in other.running() if not each.is_tentative]
+        if not senders or (2000 if source.want.slice_key else 1000) < self._world.shape.fabric:
+            return fabric
+        if (sender := senders[source.want.rank % len(senders)]).dies_in == "transfer":
+            sender.die()
+        if sender.phase not in (Phase.HELD, Phase.PARKED) or other.takes_refusal():
+            return replace(fabric, failure=f"rank {sender.rank} cannot send")
+        return p.FabricUse("nccl", fabric.size + 1000)
 
     def _use_disk(self, order):
         world = self._world

@@ -62,7 +62,7 @@ def _details(order):
                 f"{f'step {each.mark.step}' if each.mark else 'record'} of rank {each.want.rank} "
                 f"from {each.addresses[0].host}"
                 for each in order.sources
-            )
+            ) + (", by the fabric" if order.store else "")
         case p.CollectSlices():
             return f"step {order.boundary[1]} from ranks {','.join(map(str, order.donors)) or 'none'}"
         case p.SettleDonation():

@@ -22,6 +22,7 @@ from torchpass_launcher.config.settings import (
     Settings,
     SlurmSettings,
     SparesSettings,
+    TransferSettings,
 )
 from torchpass_launcher.coordinator.job import JobSpec
 from torchpass_launcher.protocol import messages as p
@@ -69,6 +70,8 @@ class Shape:
     """With a budget: whether all ranks have the same weights, and take small snapshots."""
     shards: bool = False
     """With replicas: whether only the ranks of one node have the same."""
+    fabric: int = 0
+    """The least size of a piece that goes over it. A rank-local state has 1000 bytes, and a slice 2000."""
     write: tuple[int, ...] = ()
     """A rank, and the step in which the script changes the weights on that rank alone."""
     nccl: bool = False
@@ -83,6 +86,9 @@ class World:
         policy = (HealthRule("straggler", shape.stragglers, sustain=3.0),)
         self.settings = replace(_SETTINGS, health=HealthSettings(0.5, (), policy, bool(shape.log_only)))
         self.settings = replace(self.settings, recovery=RecoverySettings(cold_restart=shape.cold_restart))
+        if shape.fabric:
+            transfer = TransferSettings(fabric="always", fabric_min_size=shape.fabric)
+            self.settings = replace(self.settings, transfer=transfer)
         resume = "requeued" if shape.resume_from else ""
         self.spec = JobSpec(
             "7", shape.slots, names, self.settings, int(bool(resume)), resume, "state", bool(shape.queue_time)

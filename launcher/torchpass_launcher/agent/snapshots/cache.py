@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -12,6 +12,7 @@ import msgspec
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
 from torchpass_hpc.wire.archive_header import read_needs, slice_of
+from torchpass_launcher.agent.snapshots.fabric import FabricFetch
 from torchpass_launcher.network import addresses, transfer
 from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
@@ -214,28 +215,27 @@ class SnapshotCache:
         )
         return (*records, *snapshots)
 
-    async def fetch(self, order: p.Fetch) -> p.Fetched | m.Refused:
-        """A slice that the order does not name comes from the same node as the snapshot that needs it."""
+    async def fetch(self, order: p.Fetch, fabric: FabricFetch | None = None) -> p.Fetched | m.Refused:
         started = time.monotonic()
         try:
-            fetched = await self._fetch_all(order.sources)
-            local_states = {
-                each.want.rank: each for each in order.sources if each.mark and not each.want.slice_key
-            }
-            boundary = next((each.want.boundary for each in local_states.values()), None)
-            fetched += await self._fetch_all(
-                p.Source(
-                    p.BlobKey(rank, boundary, key), local_states[rank].mark, local_states[rank].addresses
-                )
-                for key, rank in (self.lacking(local_states, boundary) if boundary else {}).items()
-            )
+            fetched = await self._fetch_all(order.sources, fabric)
+            if order.with_slices:
+                fetched += await self._fetch_all(self._slices_for(order.sources), fabric)
         except OSError as error:
             return m.Refused(order.attempt, f"the state could not be fetched: {error}")
         size, seconds = sum(piece.size for piece, _ in fetched), time.monotonic() - started
         await self._fetch_warm_ups(order.sources)
         if not any(each.mark or self.all_of(each.want.rank) for each in order.sources):
             await self._prepare_for(order.sources)
-        return p.Fetched(order.attempt, size, seconds, addresses.interface_of(fetched[0][1]))
+        interface = addresses.interface_of(fetched[0][1])
+        return p.Fetched(order.attempt, size, seconds, interface, fabric.use if fabric else p.FabricUse())
+
+    def _slices_for(self, snapshots: Sequence[p.Source]) -> list[p.Source]:
+        by_rank, boundary = {each.want.rank: each for each in snapshots}, snapshots[0].want.boundary
+        return [
+            p.Source(p.BlobKey(rank, boundary, key), by_rank[rank].mark, by_rank[rank].addresses)
+            for key, rank in (self.lacking(by_rank, boundary) if boundary else {}).items()
+        ]
 
     async def _prepare_for(self, records: Iterable[p.Source]) -> None:
         """Those ranks are coming, and training goes on until they are ready. None of this is needed."""
@@ -289,20 +289,19 @@ class SnapshotCache:
         self._set_aside = {}
         self._lent.clear()
 
-    async def _fetch_all(self, sources: Iterable[p.Source]) -> list[tuple[SharedBuffer, str]]:
+    async def _fetch_one(self, source: p.Source, fabric: FabricFetch | None) -> tuple[SharedBuffer, str]:
+        def take_memory() -> SharedBuffer | None:
+            return self._reserve.pop(_place_of(source.want), None)
+
+        if fabric and (carried := await fabric.fetch(source, take_memory)):
+            return carried
+        return await transfer.fetch(source.addresses, self._secret, source.want, self._streams, take_memory())
+
+    async def _fetch_all(
+        self, sources: Iterable[p.Source], fabric: FabricFetch | None
+    ) -> list[tuple[SharedBuffer, str]]:
         ordered = sorted(sources, key=lambda source: bool(source.want.slice_key))
-        fetched = await asyncio.gather(
-            *(
-                transfer.fetch(
-                    each.addresses,
-                    self._secret,
-                    each.want,
-                    self._streams,
-                    self._reserve.pop(_place_of(each.want), None),
-                )
-                for each in ordered
-            )
-        )
+        fetched = await transfer.all_of([self._fetch_one(each, fabric) for each in ordered])
         for source, (piece, _) in zip(ordered, fetched, strict=True):
             want = source.want
             if source.mark is None:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.agent.snapshots.donations import Donations
+from torchpass_launcher.agent.snapshots.fabric import Fabric, FabricFetch, FabricRequest
 from torchpass_launcher.agent.snapshots.replica_checker import ReplicaChecker
 from torchpass_launcher.agent.snapshots.replication import ExtraStream, ReplicaOffer, Replicator
 from torchpass_launcher.agent.snapshots.small import SmallCopy, SmallSnapshots
@@ -35,9 +36,10 @@ class NodeSnapshots:
         report: Callable[[p.FromAgent], None],
         on_change: Callable[[], None],
         hear_workers: Callable[[], None],
+        fabric: Fabric,
     ) -> None:
         """`on_change` is called when what the coordinator is told of the snapshots may have changed."""
-        self._console = console
+        self._console, self.fabric = console, fabric
         self._tell_rank, self._tell_all, self._on_change = tell_rank, tell_all, on_change
         secret, settings = assignment.secret, assignment.settings
         self.cache = SnapshotCache(secret, settings.transfer.streams)
@@ -104,8 +106,14 @@ class NodeSnapshots:
                 self._replicator.halt()
                 self.donations.drop()
 
+    async def fetch(self, order: p.Fetch) -> p.Fetched | m.Refused:
+        fabric = FabricFetch(self.fabric, order.attempt, order.store) if order.store else None
+        return await self.cache.fetch(order, fabric)
+
     async def serve(
-        self, connection: Connection, opening: p.BlobKey | ReplicaOffer | ExtraStream | SmallCopy
+        self,
+        connection: Connection,
+        opening: p.BlobKey | FabricRequest | ReplicaOffer | ExtraStream | SmallCopy,
     ) -> None:
         """Another node asks for a piece, or offers its copies."""
         if isinstance(opening, ReplicaOffer):
@@ -114,6 +122,8 @@ class NodeSnapshots:
             self._replicator.add_stream(connection, opening)
         elif isinstance(opening, SmallCopy):
             await self.small.take_in(connection, opening)
+        elif isinstance(opening, FabricRequest):
+            await self.fabric.serve(connection, opening, self.cache.find(opening.want))
         else:
             await transfer.send(connection, self.cache.find(opening))
 

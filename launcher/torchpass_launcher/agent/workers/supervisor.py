@@ -15,6 +15,7 @@ from torchpass_launcher.agent import step_notes
 from torchpass_launcher.agent.resources import Gpus
 from torchpass_launcher.agent.snapshots.cache import take_inventory
 from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
+from torchpass_launcher.agent.snapshots.fabric import Fabric
 from torchpass_launcher.agent.snapshots.node import NodeSnapshots
 from torchpass_launcher.agent.snapshots.rounds import RoundReplies
 from torchpass_launcher.agent.workers.memory_watch import Level, MemoryWatch
@@ -71,6 +72,7 @@ class WorkerSupervisor:
             report,
             self._update,
             self._worker_server.drain,
+            Fabric(assignment.secret, assignment.settings, self._ranks, self._worker_server.send),
         )
         self.snapshots.cache.follows_source = command.snapshot_every == "auto"
         self._cache = self.snapshots.cache
@@ -121,7 +123,7 @@ class WorkerSupervisor:
                     await self._stores.close_all_but(None)
                 self._report(await self._stores.open(order.attempt))
             case p.Fetch():
-                self._run_task(self._cache.fetch(order))
+                self._run_task(self.snapshots.fetch(order))
             case p.ListSnapshots():
                 self._report(p.SnapshotsListed(order.attempt, take_inventory(self._cache.holdings())))
             case p.DropSnapshots():
@@ -332,6 +334,8 @@ class WorkerSupervisor:
                 self.snapshots.small.take_report(rank, message)
             case m.SlicesDonated():
                 self.snapshots.donations.take(rank, message, descriptors)
+            case m.Transferred():
+                self.snapshots.fabric.take(message)
             case m.ComputeTime():
                 pass
             case m.Attach():
@@ -380,6 +384,10 @@ class WorkerSupervisor:
                 expected = sum(each.is_tentative or not is_from_newcomers for each in self.workers)
                 if reply := self._aggregator.add(rank, message, expected):
                     self._report(reply)
+
+    def _ranks(self, are_new: bool) -> dict[int, int]:
+        """By their local ranks."""
+        return {each.local_rank: each.rank for each in self.workers.running() if each.is_tentative == are_new}
 
     def _note_set_up(self, worker: Worker) -> None:
         """Only a set-up that all ranks run together is a measure: a replacement's includes its waiting."""

@@ -219,7 +219,7 @@ def test_a_spare_has_touched_the_memory_that_the_state_then_arrives_in():
         async with server(answer, b"k") as address:
             ways = (address,)
             sources = [p.Source(p.BlobKey(rank, mark and mark.boundary), mark, ways) for rank in (0, 1)]
-            assert isinstance(await spare.fetch(p.Fetch(1, tuple(sources))), p.Fetched)
+            assert isinstance(await spare.fetch(p.Fetch(1, tuple(sources), with_slices=True)), p.Fetched)
 
     asyncio.run(fetch(None))
     reserved = list(spare._reserve.values())
