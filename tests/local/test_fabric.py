@@ -63,8 +63,8 @@ def test_a_leaver_that_dies_as_it_sends_is_recovered_from_the_snapshot_of_the_pa
 
 
 @pytest.mark.long
-def test_a_donor_that_dies_as_it_sends_is_replaced_too(carried, reference):
-    job = carried("wide held", "0:2:transfer:SIGKILL:1", holds=[6])
+def test_the_only_donor_dies_as_it_sends_and_the_job_restarts_from_its_donation(carried, reference):
+    job = carried("wide held", "0:2:transfer:SIGKILL", holds=[6])
     lose_while_held(job, "n2")
     assert recoveries(job) == [("warm_restart", 6, 0, 1)]
     assert job.results.strikes() == 1 and way_of(job.events("recovery_finished")[0])[1] is None
