@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from torchpass_hpc.comms import devices, gloo, nccl
+from torchpass_hpc.comms import devices, gloo, interruptible, nccl
 from torchpass_hpc.comms.backends import Backend
 from torchpass_hpc.refusal import Refusal, describe
 from torchpass_hpc.values import tensors
@@ -44,6 +44,8 @@ class FabricTransfers:
         if isinstance(order, m.Abort | m.Cancel | m.Restore | m.Commit | m.Leave):
             self._ended = max(self._ended, order.attempt)
         elif isinstance(order, m.Transfer):
+            if order.attempt > self._ended:  # A parked rank has none of the script's operations left to end.
+                interruptible.resume()
             thread = threading.Thread(target=self._run, args=(order, descriptors[0]), daemon=True)
             thread.start()
             self._threads = [*(each for each in self._threads if each.is_alive()), thread]
