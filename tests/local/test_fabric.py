@@ -54,7 +54,7 @@ def test_donated_weights_go_over_the_fabric_and_the_donors_node_can_be_lost_next
 
 @pytest.mark.long
 def test_a_leaver_that_dies_as_it_sends_is_recovered_from_the_snapshot_of_the_pause(carried, reference):
-    job = carried("wide", "1:2:transfer:SIGKILL", holds=[5])
+    job = carried("wide", "1:2:sending:SIGKILL", holds=[5])
     job.migrate("n2")
     ((rung, _, redone, _),) = recoveries(job)
     assert (rung, redone) == ("live_swap", 0)
@@ -63,8 +63,16 @@ def test_a_leaver_that_dies_as_it_sends_is_recovered_from_the_snapshot_of_the_pa
 
 
 @pytest.mark.long
+def test_a_receiver_that_dies_leaves_the_job_training_where_it_was(carried, reference):
+    job = carried("wide", "1:2:receiving:SIGKILL", holds=[5])
+    assert job.migrate("n2").returncode == 1 and recoveries(job) == []
+    assert job.results.strikes() == 1 and job.events("move_cancelled") and not job.events("move_finished")
+    assert_exact(job, reference, "wide", 0)
+
+
+@pytest.mark.long
 def test_the_only_donor_dies_as_it_sends_and_the_job_restarts_from_its_donation(carried, reference):
-    job = carried("wide held", "0:2:transfer:SIGKILL", holds=[6])
+    job = carried("wide held", "0:2:sending:SIGKILL", holds=[6])
     lose_while_held(job, "n2")
     assert recoveries(job) == [("warm_restart", 6, 0, 1)]
     assert job.results.strikes() == 1 and way_of(job.events("recovery_finished")[0])[1] is None
@@ -74,7 +82,7 @@ def test_the_only_donor_dies_as_it_sends_and_the_job_restarts_from_its_donation(
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("feature", "faults", "why"),
-    [("flips", "", "checksum does not match"), ("", "1:2:transfer:stall", "Timed out")],
+    [("flips", "", "checksum does not match"), ("", "1:2:sending:stall", "Timed out")],
 )
 def test_what_the_fabric_does_not_bring_intact_comes_over_tcp(carried, reference, feature, faults, why):
     job = carried(f"wide {feature}", faults, holds=[5])

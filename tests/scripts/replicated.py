@@ -36,14 +36,13 @@ def arrange():
 
 
 def disturb(finish):
-    """A fault at "transfer" strikes a sender, and its step counts the chunks."""
+    """The step of a fault at "sending" or "receiving" counts the chunks."""
     chunks = itertools.count()
 
     def finish_chunk(order, work, device):
         finish(order, work, device)
-        if order.is_sender:
-            strike(next(chunks), "transfer")
-        elif "flips" in FEATURES:
+        strike(next(chunks), "sending" if order.is_sender else "receiving")
+        if "flips" in FEATURES and not order.is_sender:
             sys._getframe(1).f_locals["chunk"][0] ^= 1
 
     return finish_chunk

@@ -335,6 +335,8 @@ class Transfer(Order, frozen=True):
     store: Address
     patience: float
     """For how many seconds the other may be silent."""
+    holds_pickles: bool
+    """Then its checksum must stand up to forgery, since anyone who reaches the store can pose as the peer."""
     is_sender: bool = False
     size: int = 0
 
@@ -342,7 +344,7 @@ class Transfer(Order, frozen=True):
 class Transferred(Message, frozen=True):
     name: str
     backend: str = ""
-    checksum: int = 0
+    checksum: str = ""
     failure: str = ""
 
 

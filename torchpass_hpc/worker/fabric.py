@@ -4,12 +4,14 @@ The two workers make a group of their own for it. Their agents compare the check
 """
 
 import atexit
+import hashlib
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -63,10 +65,11 @@ class FabricTransfers:
             os.close(descriptor)
         self._connection.send(reply)
 
-    def _carry(self, order: m.Transfer, memory: torch.Tensor, like: nccl.Backend | None) -> int:
+    def _carry(self, order: m.Transfer, memory: torch.Tensor, like: nccl.Backend | None) -> str:
         """Returns the checksum of the host's memory, so it covers both GPUs and all that lies between."""
         self._check(order)
-        checksum, timeout = xxhash.xxh3_64(), timedelta(seconds=order.patience)
+        checksum: Any = hashlib.sha256() if order.holds_pickles else xxhash.xxh3_128()
+        timeout = timedelta(seconds=order.patience)
         store = dist.TCPStore(order.store.host, order.store.port, is_master=False, timeout=timeout)
         with _connected(store, order, like) as (backend, device):
             buffer = torch.empty(min(order.size, _CHUNK_BYTES), dtype=torch.uint8, device=device)
@@ -83,7 +86,7 @@ class FabricTransfers:
                 self._wait_until(order, lambda: dist.Store.check(store, [f"{order.name}/received"]))
             else:
                 dist.Store.set(store, f"{order.name}/received", "yes")
-        return checksum.intdigest()
+        return str(checksum.hexdigest())
 
     def _finish(self, order: m.Transfer, work: dist.Work, device: torch.device) -> None:
         """gloo's wait has a deadline. NCCL's would tie the script's stream to a kernel that may not end."""

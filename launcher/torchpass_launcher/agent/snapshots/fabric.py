@@ -123,8 +123,8 @@ class FabricFetch:
     async def _fetch(
         self, source: p.Source, local_rank: int, take_memory: Callable[[], SharedBuffer | None]
     ) -> tuple[SharedBuffer, str] | None:
-        fabric = self._fabric
-        order = m.Transfer(self._attempt, f"transfer/{secrets.token_hex(8)}", self._store, fabric.patience)
+        fabric, name = self._fabric, f"transfer/{secrets.token_hex(8)}"
+        order = m.Transfer(self._attempt, name, self._store, fabric.patience, not source.want.slice_key)
         connection = await dial(source.addresses, fabric.secret)
         try:
             connection.send(FabricRequest(source.want, order, local_rank))
