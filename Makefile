@@ -2,6 +2,7 @@
 # TEST_REFERENCES=DIR keeps torchrun's results from one run to the next.
 VENV := .venv
 FRAMEWORKS := .venv-frameworks
+GPU_WHEELS := build/wheels
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt
 # Tests on Slurm take turns in one process, while another runs the rest.
@@ -10,18 +11,12 @@ CORE_TESTS := -m "not long" tests/unit/library tests/local/transparent \
 	$(addprefix tests/local/test_,layouts.py checkpoints.py replicas.py torch_releases.py) \
 	tests/local/test_worker_faults.py::test_only_the_failed_rank_gets_a_new_process
 
-define beside_own_torch
-	test -x $(BIN)/python || "$(PYTHON)" -m venv --system-site-packages $(VENV)
-	$(BIN)/python -m pip install $(1)
-	$(BIN)/python -m pip install --editable '.[dev]'
-endef
-
 CANDIDATES := python3 python3.13 python3.12 python3.11 python3.10 /usr/bin/python3
 SUITABLE := import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 10))
 PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c '$(SUITABLE)' 2>/dev/null && echo $$p && break; done)
 
 .PHONY: demo cluster test test-unit test-long test-gpu test-torch soak simulate lint setup
-.PHONY: test-frameworks test-frameworks-quick setup-frameworks bench bench-scale
+.PHONY: test-frameworks test-frameworks-quick setup-frameworks bench bench-scale gpu-wheels gpu-table
 
 demo: $(VENV)/.installed
 	$(BIN)/torchpass demo
@@ -39,11 +34,21 @@ test-unit: setup
 test-long: setup
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m long $(PYTEST_ARGS)
 
-# On a node with GPUs, with PYTHON naming an interpreter whose torch is a CUDA build.
+# On a node with a GPU, where python3 or PYTHON has a CUDA build of torch. docs/gpus.md has the variables.
 test-gpu: VENV := .venv-gpu
 test-gpu:
-	$(call beside_own_torch,torch)
-	$(BIN)/pytest -s tests/gpu tests/unit/library/test_cuda_names.py $(PYTEST_ARGS)
+	"$(if $(filter file,$(origin PYTHON)),python3,$(PYTHON))" tests/gpu/environment.py install $(VENV) \
+		$(addprefix --wheels=,$(or $(WHEELS),$(wildcard $(GPU_WHEELS))))
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m gpu $(CASES) \
+		$(addprefix --device=,$(DEVICE)) $(addprefix --results=,$(RESULTS)) $(addprefix --minutes=,$(MINUTES))
+
+# For `make test-gpu` on a node with no network.
+gpu-wheels: $(VENV)/.installed
+	$(BIN)/python tests/gpu/environment.py download $(or $(WHEELS),$(GPU_WHEELS)) \
+		$(addprefix --processor=,$(PROCESSOR)) $(if $(PYTHONS),--pythons $(PYTHONS))
+
+gpu-table: $(VENV)/.installed
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m gpu.page
 
 # TORCH=2.16 chooses the release. Unless PYTHON has it, uv installs it, which shares its files between environments.
 test-torch: VENV := .venv-$(TORCH)

@@ -6,6 +6,7 @@ import os
 
 import torch
 import torch.distributed as dist
+from gpus import take_gpu
 from harness import FEATURES, OUT, RANK, end_step, hold_checkpoint, note, strike, wait_for_gloo_to_rest
 from torch import nn
 from torch.distributed import _functional_collectives as functional
@@ -219,10 +220,7 @@ def main():
     torch.manual_seed(0)
     if DEVICE.type == "cuda":
         torch.use_deterministic_algorithms(True)
-        torch.cuda.set_device(RANK)
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl", device_id=torch.device("cuda", torch.cuda.current_device())
-        )
+        dist.init_process_group("cpu:gloo,cuda:nccl", device_id=take_gpu())
     else:
         dist.init_process_group("gloo")
     model, run, share = build()

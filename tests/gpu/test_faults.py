@@ -1,0 +1,128 @@
+"""Jobs of three or four ranks go through moves and failures, and end with plain torchrun's bits and files."""
+
+import psutil
+import pytest
+
+from gpu.jobs import ON_GPU, SCRIPT, SMALL, assert_ends_like, move
+from support.local_job import site_settings
+from support.training import SCRIPTS
+
+long = pytest.mark.long
+DDP = "zero_first"
+# At step 5 the survivors read a gradient and log it. At step 8 nothing in the script waits for the device.
+KILL = "1:5:backward:SIGKILL"
+FREEZE = "0:8:backward:SIGSTOP"
+EACH_STEP = {"TORCHPASS_SNAPSHOT_EVERY": "1"}
+WITHOUT_THE_LIBRARY = {
+    "import torchpass_hpc as tp": "",
+    "tp.register(": "dict(",
+    "tp.steps(range(STEPS))": "range(STEPS)",
+    "with tp.step():": "if True:",
+}
+
+
+@pytest.fixture
+def start(train, reference):
+    """Gives the job, and torchrun's results. Those come first, so a fault of the machine shows as one."""
+
+    def run(features, faults, holds=(), nodes=3, nproc=1, script=SCRIPT, env=None, options=()):
+        expected = reference(features, SCRIPT, nodes * nproc, **SMALL)
+        env = SMALL | {"TEST_FAULTS": faults, "TORCHPASS_SNAPSHOT_EVERY": "auto"} | (env or {})
+        return train(features, holds, script, nodes, nproc, env=env, options=options), expected
+
+    return run
+
+
+def replaced(job):
+    return [event["ranks"] for event in job.events("recovery_finished")]
+
+
+def steps_ahead(results):
+    """Those in which rank 0 had queued its backward pass before the GPU had done it."""
+    return sum(note["is_ahead"] for note in results.notes(0, "queue"))
+
+
+@long
+def test_torchrun_repeats_itself(reference, record):
+    """If this fails, the other tests cannot tell anything about torchpass."""
+    first, second = reference(DDP, SCRIPT, 3, **SMALL), reference(DDP, SCRIPT, 3, **SMALL, TEST_RUN="2")
+    record(ranks=3)
+    second.assert_identical_to(first)
+
+
+@pytest.mark.parametrize(
+    ("features", "nodes", "nproc", "env"),
+    [
+        pytest.param(DDP, 3, 1, {}, id="ddp"),
+        pytest.param("fsdp2 zero_first", 3, 1, EACH_STEP, id="fsdp2", marks=long),
+        pytest.param("hsdp device_id", 2, 2, {}, id="hsdp", marks=long),
+    ],
+)
+def test_a_move_a_kill_and_a_freeze(start, record, features, nodes, nproc, env):
+    job, expected = start(features, f"{KILL} {FREEZE}", [2], nodes, nproc, env=env)
+    move(job, f"n{nodes}")
+    assert_ends_like(job, expected, ["live_swap"] * 3, strikes=2)
+    assert replaced(job) == [[1], [0]]
+    if ON_GPU:
+        record(steps_ahead=steps_ahead(job.results), steps_ahead_under_torchrun=steps_ahead(expected))
+        assert steps_ahead(expected) > 0
+
+
+@long
+def test_compile(start):
+    job, expected = start("compile", KILL, [2])
+    move(job, "n3")
+    assert_ends_like(job, expected, ["live_swap"] * 2, strikes=1)
+    assert replaced(job) == [[1]]
+
+
+@long
+def test_transparent(start, tmp_path):
+    source = (SCRIPTS / SCRIPT).read_text()
+    for line, plain in WITHOUT_THE_LIBRARY.items():
+        assert line in source
+        source = source.replace(line, plain)
+    script = tmp_path / "plain.py"
+    script.write_text(source)
+
+    env = {"PYTHONPATH": str(SCRIPTS)}
+    job, expected = start(DDP, KILL, [2], script=script, env=env, options=["--transparent"])
+    move(job, "n3")
+    assert_ends_like(job, expected, ["live_swap"] * 2, strikes=1)
+    assert replaced(job) == [[1]]
+
+
+@long
+def test_an_illegal_memory_access(start, record):
+    job, expected = start(DDP, "1:4:forward:bug")
+    assert_ends_like(job, expected, ["live_swap"], strikes=1)
+    fault = job.events("worker_fault")[0]
+    record(fault=fault["kind"], signals=sorted({event["signal"] for event in job.events("health_signal")}))
+    assert replaced(job) == [[1]]
+    # One of torch's threads or destructors may meet the error first, and abort the process.
+    assert fault["kind"] in (("device", "killed") if ON_GPU else ("killed",))
+
+
+@long
+def test_a_stall_that_only_the_collectives_timeout_shows(start):
+    job, expected = start(DDP, "1:6:forward:stall", env=EACH_STEP | {"TEST_TIMEOUT": "25"})
+    assert_ends_like(job, expected, ["live_swap"], strikes=1)
+    assert replaced(job) == [[1]]
+
+
+@long
+def test_warm_restarts(start, tmp_path):
+    env = EACH_STEP | site_settings(tmp_path, recovery={"live_swap": False})
+    job, expected = start(DDP, KILL, [2], env=env)
+    move(job, "n3")
+    assert_ends_like(job, expected, ["warm_restart"] * 2, strikes=1)
+
+
+@long
+def test_a_survivor_in_a_long_backward_pass_keeps_its_process(start):
+    job, expected = start(DDP, "0:6:backward:dawdle")
+    job.wait_for(job.results.strikes, "rank 0 to be in its backward pass")
+    ((_, pid),) = job.results.processes(1)
+    psutil.Process(pid).kill()
+    assert_ends_like(job, expected, ["live_swap"], strikes=1)
+    assert replaced(job) == [[1]]
