@@ -39,10 +39,14 @@ _HARDWARE = re.compile(
     re.IGNORECASE,
 )
 _FROM_GPU = re.compile(r"(CUDA|CUDA driver|HIP|cuBLAS|cuDNN) error|Triton Error \[|_STATUS_", re.IGNORECASE)
-_TIMEOUT = re.compile(r"Timed out waiting|Watchdog caught collective|Application timeout", re.IGNORECASE)
+_TIMEOUT = re.compile(
+    r"Timed out waiting|Watchdog caught collective|Application timeout|NCCL (operation timed out|timeout)",
+    re.IGNORECASE,
+)
 _CONNECTION = re.compile(r"Connection (closed|reset) by peer", re.IGNORECASE)
 _BACKEND = re.compile(
-    r"gloo/transport|caused pair closure|NCCL (error|communicator)|nccl(System|Remote)Error|" + ABANDONED,
+    r"gloo/transport|caused pair closure|nccl(System|Remote)Error"
+    r"|NCCL (error|communicator|timeout|Last Error|operation (timed out|failed))|" + ABANDONED,
     re.IGNORECASE,
 )
 
@@ -83,7 +87,7 @@ def _kind(error: BaseException, files: list[str]) -> FaultKind | None:
         is_fault = True
     elif is_from_collective or is_aborted():
         is_fault = any(pattern.search(text) for pattern in (_TIMEOUT, _CONNECTION, _BACKEND))
-    else:  # `work.wait()` fails in the script's own frame, and gloo's errors have no type.
+    else:  # `work.wait()` fails in the script's own frame, and many backends' errors have no type.
         is_fault = is_from_torch and bool(_BACKEND.search(text))
     if is_fault:
         return "hang" if _TIMEOUT.search(text) else "communication"

@@ -49,6 +49,17 @@ CUBLAS = (
 )
 
 
+def from_new_nccl(call, result, last=""):
+    """A plain RuntimeError, as are all that NCCL's new backend raises when an operation is begun."""
+    return f"{call}: {result} \nNCCL Last Error: {last}"
+
+
+PEER_GONE = from_new_nccl("NCCL Async Error", "remote process exited or there was a network error")
+NO_LINK = from_new_nccl("NCCL AllReduce failed", "unhandled system error")
+MISUSED = from_new_nccl("NCCL Send failed", "invalid usage")
+NO_BUFFERS = from_new_nccl("NCCL GroupEnd failed", "unhandled cuda error", "Cuda failure 2 'out of memory'")
+
+
 def caught(function, *arguments):
     with pytest.raises(Exception) as raised:
         function(*arguments)
@@ -72,6 +83,10 @@ def by_native_code(text):
     [
         (by_native_code, CLOSED, "communication"),
         (by_native_code, TIMED_OUT, "hang"),
+        (by_native_code, "NCCL operation timed out", "hang"),
+        (dist.DistBackendError, "NCCL timeout in: NCCLUtils.cpp:1", "hang"),
+        *((by_native_code, text, "communication") for text in (PEER_GONE, NO_LINK, "NCCL operation failed")),
+        *((by_native_code, text, None) for text in (MISUSED, NO_BUFFERS)),
         *(
             (by_native_code, text, "device")
             for text in (ECC, NVLINK, TRITON, TRANSFORMER_ENGINE, CUDNN, CUBLAS)
