@@ -9,9 +9,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,6 +27,12 @@ from torchpass_hpc.worker.connection import AgentConnection, shorten
 
 _CHUNK_BYTES = 32 << 20
 """All that a transfer takes of a GPU's memory, beside NCCL's own buffers."""
+_ROOM_BYTES = 1 << 30
+"""What must be free on the GPU for a communicator."""
+_CHECKSUM_THREADS = 4
+"""One thread's SHA-256 is slower than TCP."""
+_LEAST_TOUCH_RATE = 5e8
+"""Bytes a second at which a receiver gets fresh pages."""
 _SENDER, _RECEIVER = 0, 1
 _POLL_INTERVAL = 0.0002
 _EXIT_PATIENCE = 10.0
@@ -68,11 +74,14 @@ class FabricTransfers:
     def _carry(self, order: m.Transfer, memory: torch.Tensor, like: nccl.Backend | None) -> str:
         """Returns the checksum of the host's memory, so it covers both GPUs and all that lies between."""
         self._check(order)
-        checksum: Any = hashlib.sha256() if order.holds_pickles else xxhash.xxh3_128()
+        device = torch.device("cpu") if like is None else _prepare_gpu()
         timeout = timedelta(seconds=order.patience)
         store = dist.TCPStore(order.store.host, order.store.port, is_master=False, timeout=timeout)
-        with _connected(store, order, like) as (backend, device):
+        # Nothing can end NCCL's wait for a peer that never connects.
+        self._meet(order, store, "ready", order.patience + order.size / _LEAST_TOUCH_RATE)
+        with ThreadPoolExecutor(_CHECKSUM_THREADS) as pool, _connected(store, order, like, device) as backend:
             buffer = torch.empty(min(order.size, _CHUNK_BYTES), dtype=torch.uint8, device=device)
+            checksums = []
             for part in memory.split(_CHUNK_BYTES):
                 chunk = buffer[: len(part)]
                 if order.is_sender:
@@ -80,27 +89,30 @@ class FabricTransfers:
                 else:
                     self._finish(order, backend.recv([chunk], _SENDER, 0), device)
                     part.copy_(chunk)
-                checksum.update(tensors.memory(part))
-            # Closing a backend drops what is still on its way. The store's own methods count as the script's.
-            if order.is_sender:
-                self._wait_until(order, lambda: dist.Store.check(store, [f"{order.name}/received"]))
-            else:
-                dist.Store.set(store, f"{order.name}/received", "yes")
-        return str(checksum.hexdigest())
+                checksums.append(pool.submit(_checksum, part, order.holds_pickles))
+            # Closing a backend drops what is still on its way.
+            self._meet(order, store, "done", order.patience)
+        return hashlib.sha256(b"".join(each.result() for each in checksums)).hexdigest()
+
+    def _meet(self, order: m.Transfer, store: dist.Store, stage: str, patience: float) -> None:
+        """Returns once the peer has come as far. The store's own methods would count as the script's."""
+        keys = {is_sender: f"{order.name}/{stage}/{is_sender}" for is_sender in (False, True)}
+        dist.Store.set(store, keys[order.is_sender], "")
+        self._wait_until(order, lambda: dist.Store.check(store, [*keys.values()]), patience)
 
     def _finish(self, order: m.Transfer, work: dist.Work, device: torch.device) -> None:
         """gloo's wait has a deadline. NCCL's would tie the script's stream to a kernel that may not end."""
         if device.type != "cpu":
-            self._wait_until(order, work.is_completed)
+            self._wait_until(order, work.is_completed, order.patience)
         work.wait()
         self._check(order)
 
-    def _wait_until(self, order: m.Transfer, is_done: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + order.patience
+    def _wait_until(self, order: m.Transfer, is_done: Callable[[], bool], patience: float) -> None:
+        deadline = time.monotonic() + patience
         while not is_done():
             self._check(order)
             if time.monotonic() > deadline:
-                raise Refusal(f"its peer has been silent for {order.patience:g} s")
+                raise Refusal(f"its peer has been silent for {patience:.0f} s")
             time.sleep(_POLL_INTERVAL)
 
     def _check(self, order: m.Transfer) -> None:
@@ -113,20 +125,34 @@ class FabricTransfers:
             thread.join(_EXIT_PATIENCE)
 
 
-@contextmanager
-def _connected(
-    store: dist.Store, order: m.Transfer, like: nccl.Backend | None
-) -> Iterator[tuple[Backend, torch.device]]:
-    ranks, rank = (_SENDER, _RECEIVER), _SENDER if order.is_sender else _RECEIVER
-    if like is None:
-        yield gloo.connect(store, order.name, ranks, rank, store.timeout), torch.device("cpu")
-        return
+def _checksum(part: torch.Tensor, holds_pickles: bool) -> bytes:
+    memory = tensors.memory(part)
+    return hashlib.sha256(memory).digest() if holds_pickles else xxhash.xxh3_128_digest(memory)
+
+
+def _prepare_gpu() -> torch.device:
+    """The script's, though a stray tensor may lie on another. NCCL cannot use what torch has cached."""
     if not nccl.is_watchdog_lenient():
         raise Refusal("torch's watchdog would end the process if its peer failed")
-    device = torch.device("cuda", devices.in_use()[0])
+    device = torch.device("cuda", max(devices.in_use(), key=torch.cuda.memory_reserved))
     torch.cuda.set_device(device)
+    if torch.cuda.mem_get_info(device)[0] < _ROOM_BYTES:
+        torch.cuda.empty_cache()
+    if (free := torch.cuda.mem_get_info(device)[0]) < _ROOM_BYTES:
+        raise Refusal(f"its GPU has only {free >> 20} MiB free")
+    return device
+
+
+@contextmanager
+def _connected(
+    store: dist.Store, order: m.Transfer, like: nccl.Backend | None, device: torch.device
+) -> Iterator[Backend]:
+    ranks, rank = (_SENDER, _RECEIVER), _SENDER if order.is_sender else _RECEIVER
+    if like is None:
+        yield gloo.connect(store, order.name, ranks, rank, store.timeout)
+        return
     backend = nccl.create(store, order.name, ranks, rank, like, device)
     try:
-        yield backend, device
+        yield backend
     finally:
         nccl.abort([backend])  # Unlike a shutdown it needs no peer.

@@ -26,7 +26,9 @@ class Sender:
         self.transfers = FabricTransfers(mocker.Mock(send=self.replies.put), lambda: [object()])
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True)
 
-    def begin(self, patience):
+    def begin(self, patience, is_peer_ready=True):
+        if is_peer_ready:
+            self._store.set("piece/ready/False", "")
         order = m.Transfer(3, "piece", m.Address("127.0.0.1", self._store.port), patience, False, True, 100)
         self.transfers.obey(order, [shared_memory.create()])
 
@@ -39,7 +41,10 @@ def sender(mocker):
     empty = torch.empty
     mocker.patch("torch.empty", lambda size, dtype, device: empty(size, dtype=dtype))
     mocker.patch("torch.cuda.set_device")
-    mocker.patch("torchpass_hpc.comms.devices.in_use", lambda: [2])
+    mocker.patch("torchpass_hpc.comms.devices.in_use", lambda: [0, 2])
+    mocker.patch("torch.cuda.memory_reserved", {0: 2 << 20, 2: 70 << 30}.get)
+    mocker.patch("torch.cuda.mem_get_info", return_value=(10 << 30, 80 << 30))
+    mocker.patch("torch.cuda.empty_cache")
     mocker.patch.dict(os.environ, nccl.LENIENT_WATCHDOG)
     return Sender(mocker)
 
@@ -63,6 +68,19 @@ def test_an_order_that_comes_after_its_attempt_connects_nothing_beside_the_train
     sender.transfers.obey(m.Cancel(3), [])
     sender.begin(patience=600.0)
     assert "called off" in sender.failure() and not sender.create.called
+
+
+def test_nccl_is_not_left_waiting_for_a_peer_that_never_comes(sender):
+    sender.begin(patience=1.0, is_peer_ready=False)
+    assert "silent for 1 s" in sender.failure() and not sender.create.called
+    assert not torch.cuda.empty_cache.called
+
+
+@pytest.mark.parametrize(("cached", "failure"), [(0, "only 100 MiB free"), (20 << 30, "silent")])
+def test_a_full_gpu_gives_up_its_cache_or_connects_nothing(sender, cached, failure):
+    torch.cuda.mem_get_info.side_effect = lambda _: ((100 << 20) + cached * torch.cuda.empty_cache.called, 0)
+    sender.begin(patience=1.0)
+    assert failure in sender.failure() and sender.create.called == bool(cached)
 
 
 def test_nothing_is_sent_where_a_peers_death_would_end_the_process(sender):
