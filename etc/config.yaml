@@ -108,9 +108,10 @@ transfer:
   # The most connections over which one piece of a rank's state is fetched at once.
   streams: 4
   # Whether a live swap sends large pieces of state over the job's own backend, such as NCCL, with TCP as the
-  # fallback. auto: only on nodes that have GPUs. always, or never.
+  # fallback. auto: only on nodes that have GPUs, and after a failure only if it should be quicker. always, or never.
   fabric: auto
-  # A smaller piece goes over TCP, since the backend takes a while to connect.
+  # A smaller piece goes over TCP, since the backend takes a while to connect. After a failure, a
+  # larger one does not hold up the replacement's set-up.
   fabric_min_size: 256MiB
 
 network:

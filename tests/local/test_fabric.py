@@ -11,8 +11,8 @@ STATE = 3 * 2 * 4 * 1024**2
 
 @pytest.fixture
 def carried(replicated):
-    def start(features, faults="", least="1MiB", **options):
-        settings = {"transfer": {"fabric": "always", "fabric_min_size": least}}
+    def start(features, faults="", least="1MiB", choice="always", **options):
+        settings = {"transfer": {"fabric": choice, "fabric_min_size": least}}
         return replicated(features, faults, settings=settings, **options)
 
     return start
@@ -50,6 +50,16 @@ def test_donated_weights_go_over_the_fabric_and_the_donors_node_can_be_lost_next
     assert recoveries(job) == [("live_swap", 6, 0, 1), ("live_swap", 10, 0, 1)]
     assert [*map(way_of, job.events("recovery_finished"))] == [("live_swap", "gloo", 1.0, "lo")] * 2
     assert_exact(job, reference, "wide held", 2)
+
+
+@pytest.mark.long
+def test_by_default_tcp_brings_the_weights_during_the_setup(carried, reference):
+    job = carried("wide held", choice="auto", holds=[6])
+    lose_while_held(job, "n2")
+    assert recoveries(job) == [("live_swap", 6, 0, 1)]
+    (recovery,) = job.events("recovery_finished")
+    assert way_of(recovery) == ("live_swap", None, 0.0, "lo") and recovery["bytes"] > STATE
+    assert_exact(job, reference, "wide held", 1)
 
 
 @pytest.mark.long

@@ -54,7 +54,8 @@ def build(seed):
         )
         weights, moments = _WEIGHTS | _WITH_REPLICAS, (*_MOMENTS, *["CollectSlices", "SettleDonation"] * 2)
     if seed >= WITH_FABRIC:
-        shape = dataclasses.replace(shape, fabric=dice.choice((1000, 2000)))
+        choice = "auto" if seed < WITH_NCCL and seed % 4 == 0 else "always"
+        shape = dataclasses.replace(shape, fabric=dice.choice((1000, 2000)), fabric_choice=choice)
         weights, moments = weights | {"kill_sender": 15}, (*moments, "Prepared", "Fetch", "Fetched")
     if seed >= WITH_NCCL:
         shape = dataclasses.replace(shape, nccl=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from simulation.scenario import play
-from torchpass_launcher.coordinator import workers
+from torchpass_launcher.coordinator import fetching, workers
 
 SCENARIOS = sorted(Path(__file__).with_name("scenarios").glob("*.txt"))
 
@@ -17,6 +17,12 @@ def test_scenario(path, request):
         path.write_text(played)
 
     assert played == path.read_text()
+
+
+def test_a_state_that_tcp_would_bring_long_after_the_setup_waits_for_the_fabric(monkeypatch):
+    monkeypatch.setattr(fetching, "_TCP_RATE", 10.0)
+
+    assert "by the fabric" in play((SCENARIOS[0].parent / "state_comes_during_the_setup.txt").read_text())
 
 
 def test_a_spare_that_keeps_its_copies_through_a_cold_restart_is_caught(monkeypatch):

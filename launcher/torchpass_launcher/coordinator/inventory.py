@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import fetching
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.coordinator.procedure import Attempt, Procedure
@@ -187,22 +186,6 @@ class Inventory:
                 if not self._pieces_at(want.boundary).is_on(name, want)
             ]
         return sources
-
-    def split_off_bulk(
-        self, sources: fetching.Sources, receivers: Iterable[str]
-    ) -> tuple[fetching.Sources, fetching.Sources]:
-        """What to fetch at once, and what is worth waiting for until new workers can use the fabric.
-
-        A rank-local state may have only one holder left, so it waits only if it is large itself.
-        """
-        job, at_once, bulk = self._job, dict(sources), {}
-        least = job.settings.transfer.fabric_min_size
-        for name in receivers if fetching.uses_fabric(job) else ():
-            own = sources.get(name, ())
-            if large := {each for each in own if each.mark and self.size([each.want]) >= least}:
-                bulk[name] = [each for each in own if each in large or each.want.slice_key]
-                at_once[name] = [each for each in own if each not in bulk[name]]
-        return at_once, bulk
 
     def _complete(self) -> Iterable[m.Boundary]:
         return (boundary for boundary in sorted(self._marks, reverse=True) if not self.lacking(boundary))

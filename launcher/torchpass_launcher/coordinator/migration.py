@@ -94,7 +94,7 @@ class Move:
         attempt, limits = self._begin(), self._limits
         members = [*self._survivors, *self._spares]
         store = yield from workers.open_store(attempt, self._first_node())
-        yield from fetching.fetch(attempt, self._sources(None), timeout=limits.prepare_timeout)
+        yield from fetching.fetch(attempt, self._sources(None), is_move=True, timeout=limits.prepare_timeout)
         ranks = {name: slot.ranks for name, slot in self._slots.items()}
         workers.start(attempt, ranks, store, "live", self._slots)
         yield from workers.wait_until_prepared(attempt, self._spares, is_training=True)
@@ -144,7 +144,7 @@ class Move:
         self._phases.end("prepare")
         pause = yield from _pause(self._attempt, saving, self._phases)
         self._fetched = yield from fetching.fetch(
-            self._attempt, self._sources(pause.mark), store, with_slices=True
+            self._attempt, self._sources(pause.mark), store, is_move=True
         )
         self._phases.end("transfer")
         return pause

@@ -342,10 +342,15 @@ class Recovery:
         wants = self._snapshots(mark)
         for name, ranks in replaced.items():
             wants[name] += [p.BlobKey(rank, None) for rank in ranks]
-        at_once, bulk = stopped.inventory.split_off_bulk(stopped.inventory.sources(wants), replaced)
+        inventory = stopped.inventory
+        at_once, bulk = fetching.split_off_bulk(job, inventory, inventory.sources(wants), replaced)
         fetched = [*(yield from fetching.fetch(attempt, at_once)).values()]
         self._phases.end("transfer")
         workers.start(attempt, unstarted, store, "live")
+        if not fetching.waits_for_fabric(attempt, inventory, bulk):
+            fetched += (yield from fetching.fetch(attempt, bulk)).values()
+            self._phases.end("transfer")
+            bulk = {}
         newcomers = [job.nodes[name] for name in replaced if job.nodes[name].prepared_in != attempt.number]
         yield from workers.wait_until_prepared(attempt, newcomers, is_training=False)
         self._phases.end("prepare")

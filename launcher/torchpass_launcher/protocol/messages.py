@@ -309,8 +309,8 @@ class SettleDonation(m.Order, frozen=True):
 
 class Fetch(m.Order, frozen=True):
     sources: tuple[Source, ...]
-    with_slices: bool = False
-    """Whether to fetch the slices that a snapshot needs too, from the same node."""
+    is_move: bool = False
+    """Then a snapshot's slices come from the same node, and a record has the spare make room for them all."""
     store: m.Address | None = None
     """If given, large pieces go over the job's fabric. Workers find each other there."""
 

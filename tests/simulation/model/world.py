@@ -72,6 +72,7 @@ class Shape:
     """With replicas: whether only the ranks of one node have the same."""
     fabric: int = 0
     """The least size of a piece that goes over it. A rank-local state has 1000 bytes, and a slice 2000."""
+    fabric_choice: str = "always"
     write: tuple[int, ...] = ()
     """A rank, and the step in which the script changes the weights on that rank alone."""
     nccl: bool = False
@@ -87,7 +88,7 @@ class World:
         self.settings = replace(_SETTINGS, health=HealthSettings(0.5, (), policy, bool(shape.log_only)))
         self.settings = replace(self.settings, recovery=RecoverySettings(cold_restart=shape.cold_restart))
         if shape.fabric:
-            transfer = TransferSettings(fabric="always", fabric_min_size=shape.fabric)
+            transfer = TransferSettings(fabric=shape.fabric_choice, fabric_min_size=shape.fabric)
             self.settings = replace(self.settings, transfer=transfer)
         resume = "requeued" if shape.resume_from else ""
         self.spec = JobSpec(

@@ -219,13 +219,13 @@ class SnapshotCache:
         started = time.monotonic()
         try:
             fetched = await self._fetch_all(order.sources, fabric)
-            if order.with_slices:
+            if order.is_move:
                 fetched += await self._fetch_all(self._slices_for(order.sources), fabric)
         except OSError as error:
             return m.Refused(order.attempt, f"the state could not be fetched: {error}")
         size, seconds = sum(piece.size for piece, _ in fetched), time.monotonic() - started
         await self._fetch_warm_ups(order.sources)
-        if not any(each.mark or self.all_of(each.want.rank) for each in order.sources):
+        if order.is_move and not any(each.mark or self.all_of(each.want.rank) for each in order.sources):
             await self._prepare_for(order.sources)
         interface = addresses.interface_of(fetched[0][1])
         return p.Fetched(order.attempt, size, seconds, interface, fabric.use if fabric else p.FabricUse())

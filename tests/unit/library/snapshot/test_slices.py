@@ -215,12 +215,14 @@ def test_a_spare_has_touched_the_memory_that_the_state_then_arrives_in():
     async def answer(connection):
         await transfer.send(connection, leaver.find(await connection.receive(p.BlobKey)))
 
-    async def fetch(mark):
+    async def fetch(mark, is_move=True):
         async with server(answer, b"k") as address:
             ways = (address,)
             sources = [p.Source(p.BlobKey(rank, mark and mark.boundary), mark, ways) for rank in (0, 1)]
-            assert isinstance(await spare.fetch(p.Fetch(1, tuple(sources), with_slices=True)), p.Fetched)
+            assert isinstance(await spare.fetch(p.Fetch(1, tuple(sources), is_move)), p.Fetched)
 
+    asyncio.run(fetch(None, is_move=False))
+    assert not spare._reserve  # After a failure the set-up would wait for this.
     asyncio.run(fetch(None))
     reserved = list(spare._reserve.values())
     assert all(512 * os.fstat(piece.descriptor).st_blocks >= piece.size for piece in reserved)
