@@ -135,7 +135,12 @@ class CommAborter:
     @property
     def obstacle(self) -> str:
         """Why this process cannot go on after a failure."""
-        return "its NCCL communicators cannot be aborted" if self.uses_nccl and not self._may_abort else ""
+        return "its NCCL communicators cannot be aborted" if self.uses_nccl and not self._will_abort else ""
+
+    @property
+    def _will_abort(self) -> bool:
+        """The script may have ruled a live swap out since it made its first group."""
+        return self._may_abort and not self._protection.obstacle
 
     def begin_step(self) -> None:
         self._fence.stage = "step"
@@ -216,7 +221,7 @@ class CommAborter:
     def _free(self, order: m.Abort) -> None:
         with self._one_at_a_time:
             interruptible.give_up()
-            if self.uses_nccl and self._may_abort and not self._protection.obstacle:
+            if self.uses_nccl and self._will_abort:
                 stuck = self._close_fence(order) or self._abort(order)
             else:
                 self._is_free.set()

@@ -398,3 +398,13 @@ def test_after_a_shutdown_has_hung_no_abort_is_tried(make_rank):
     threading.Thread(target=rank.aborter.wait_until_free, daemon=True).start()
     wait_until(lambda: rank.heard(m.Stuck), "the rank to give up")
     assert rank.nccl.calls == ["shutdown"] and not rank.heard(m.ReadyToAbort)
+
+
+def test_a_rank_that_will_not_abort_after_all_knows_that_its_gpu_may_be_blocked(make_rank):
+    """Or it would read the weights for a donation, and never park."""
+    rank = make_rank()
+    assert not rank.aborter.obstacle
+    rank.aborter._protection.needs_restart("a CUDA graph may hold the old communicators")
+    rank.fail_peer()
+    rank.step(bool)
+    assert not rank.nccl.calls and rank.aborter.obstacle
