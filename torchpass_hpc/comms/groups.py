@@ -178,7 +178,7 @@ class Groups:
             return False
         if obstacle := backends.obstacle(kinds):
             self._on_obstacle(obstacle)
-        if "nccl" in kinds.values():
+        if any("nccl" in kind for kind in kinds.values()):  # "nccl2" and its like have the same watchdog.
             if not (self._in_setup or obstacle):
                 self._on_obstacle(LATE_NCCL)
             self._before_nccl(not obstacle)
