@@ -1,5 +1,6 @@
 """Gets this process out of its collectives after a failure, and out of the job after a move."""
 
+import atexit
 import functools
 import math
 import os
@@ -87,6 +88,9 @@ class CommAborter:
         self._is_free = threading.Event()
         self._is_free.set()
         self._one_at_a_time = threading.Lock()
+        self._watcher = threading.Thread(target=self._watch_communicators, daemon=True)
+        self._is_exiting = threading.Event()
+        atexit.register(self._stop_watching)
         errors.is_aborted = lambda: mailbox.abort is not None
         mailbox.has_comm_error = self.has_comm_error
         is_restarting = connection.welcome.origin not in ("fresh", "live")
@@ -96,12 +100,15 @@ class CommAborter:
         """While there are snapshots, torch's watchdog must never abort, whichever rung will follow."""
         has_snapshots = bool(self._connection.welcome.snapshot_every)
         if has_snapshots and not self.uses_nccl:
-            threading.Thread(target=self._watch_communicators, daemon=True).start()
+            self._watcher.start()
             if not self._protection.obstacle:
                 self._prepare_to_abort()
         self.uses_nccl = True
         if has_snapshots and not self._connection.is_dormant:
-            nccl.make_watchdog_lenient() if is_tracked else nccl.make_watchdog_end_the_process()
+            if is_tracked:
+                nccl.make_watchdog_lenient()
+            else:
+                nccl.make_watchdog_end_the_process()
 
     def end_setup(self) -> None:
         watch_workers(self._die_with_loader)
@@ -304,8 +311,7 @@ class CommAborter:
     def _watch_communicators(self) -> None:
         """The lenient watchdog only notes an error, and knows nothing of a communicator that connects."""
         place, since = None, time.monotonic()
-        while True:
-            time.sleep(_POLL_INTERVAL)
+        while not self._is_exiting.wait(_POLL_INTERVAL):
             self.has_comm_error()
             before, place = place, self._fence.place() if self._is_connecting else None
             if place is None or place != before or self._order:
@@ -316,6 +322,12 @@ class CommAborter:
                 if time.monotonic() > since + timeout:
                     self._is_connecting = False
                     self._connection.report("hang", f"NCCL has not connected within {timeout:g} s")
+
+    def _stop_watching(self) -> None:
+        """A thread that comes back from torch's C++ while Python shuts down aborts the process."""
+        self._is_exiting.set()
+        if self._watcher.is_alive():
+            self._watcher.join(self._timeout)
 
 
 def exit_without_cleanup() -> NoReturn:

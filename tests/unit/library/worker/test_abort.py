@@ -148,6 +148,7 @@ def make_rank(monkeypatch):
         each.mailbox.abort, each.aborter._fence.stage = None, "waiting"
         with each.aborter._one_at_a_time:  # Its thread must not outlive the double.
             each.aborter.before_restore()
+        each.aborter._stop_watching()
     signal.signal(fence.SIGNAL, signal.SIG_IGN)
 
 
@@ -408,3 +409,13 @@ def test_a_rank_that_will_not_abort_after_all_knows_that_its_gpu_may_be_blocked(
     rank.fail_peer()
     rank.step(bool)
     assert not rank.nccl.calls and rank.aborter.obstacle
+
+
+def test_no_thread_asks_a_communicator_once_the_exit_handlers_have_run(make_rank, monkeypatch):
+    handlers = []
+    monkeypatch.setattr(abort, "atexit", SimpleNamespace(register=handlers.append))
+    watcher = make_rank().aborter._watcher
+    assert watcher.is_alive()
+    for handler in handlers:
+        handler()
+    assert not watcher.is_alive()
