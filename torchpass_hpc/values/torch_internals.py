@@ -4,9 +4,11 @@ It is in use before the script imports torch, so it must not import torch itself
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
+
+from torchpass_hpc.imports import when_imported
 
 LAYERS, PARAMETERS, BUFFERS = MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 """The attributes in which an `nn.Module` keeps these by name."""
@@ -58,3 +60,8 @@ def forget_unscaling(scaler: Any) -> None:
     """Between `unscale_` and `update`, it would refuse to unscale the repeated step's gradients."""
     if scaler.is_enabled():
         scaler._per_optimizer_states.clear()
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """For calls after a graph break. Unlike `torch.compiler.disable`, this adds nothing to each."""
+    when_imported("torch._dynamo.eval_frame", lambda module: module.skip_code(function.__code__))

@@ -8,12 +8,13 @@ the script's thread is fenced on all of them. That is so in two places:
   returns, and so is every later read of a tensor.
 
 A signal tells the second from a thread that runs, sleeps or waits for a lock, where Python answers at once.
-The same signal's handler is the first code to run after the call.
+The same signal's handler is the first code to run after the call. Python runs none after an operator, so the
+conversions behind `if loss:` and `"%f" % loss` are turned into calls.
 """
 
 import ctypes
-import dis
 import functools
+import inspect
 import os
 import signal
 import sys
@@ -30,6 +31,7 @@ import torch.distributed as dist
 from torchpass_hpc import interrupts
 from torchpass_hpc.comms.errors import ABANDONED
 from torchpass_hpc.patching import patched
+from torchpass_hpc.values.torch_internals import never_compile
 from torchpass_hpc.wire import messages as m
 
 Place = tuple[int, CodeType, int]
@@ -40,9 +42,11 @@ SIGNAL = signal.SIGRTMIN + m.FENCE_SIGNAL_OFFSET
 _AUTOGRAD = os.path.dirname(torch.autograd.__file__)
 _TIME_TO_ANSWER = 0.2
 _POLL_INTERVAL = 0.01
+_CONVERSIONS = ("__bool__", "__float__", "__int__", "__index__", "__complex__")
 _READERS = (
-    *("item", "tolist", "numpy", "cpu", "to", "copy_", "untyped_storage"),
-    *("__bool__", "__float__", "__int__", "__index__", "__complex__", "__repr__", "__reduce_ex__"),
+    *("item", "tolist", "numpy", "cpu", "to", "copy_", "untyped_storage", "__repr__", "__reduce_ex__"),
+    "shape",  # That of `x[mask]` comes from the GPU.
+    *_CONVERSIONS,
 )
 
 
@@ -62,6 +66,8 @@ class ScriptFence:
         """Only the main thread can. A script on another one is never found blocked, and is replaced."""
         with suppress(ValueError):
             signal.signal(SIGNAL, self._on_signal)
+            for name in _CONVERSIONS:
+                setattr(torch.Tensor, name, _called_from_python(getattr(torch.Tensor, name)))
 
     def place(self) -> Place | None:
         frame = sys._current_frames().get(self._script)
@@ -101,7 +107,7 @@ class ScriptFence:
         self._blocked_at = None
 
     def _interrupt(self) -> bool:
-        if not (self.is_blocked() and (place := self.place())) or _formats_unseen(place):
+        if not (self.is_blocked() and (place := self.place())):
             return False
         self._blocked_at = place
         if self._is_asked and self.stage == "step":
@@ -126,6 +132,8 @@ class ScriptFence:
 
     def _refuse(self, holder: type, name: str, is_refused: Callable[[Any], bool]) -> None:
         stock = getattr(holder, name)
+        if is_property := inspect.isdatadescriptor(stock):
+            stock = stock.__get__
 
         @functools.wraps(stock)
         def refuse(instance: Any, *args: Any, **kwargs: Any) -> Any:
@@ -133,7 +141,16 @@ class ScriptFence:
                 raise dist.DistBackendError(ABANDONED)
             return stock(instance, *args, **kwargs)
 
-        self._patches.enter_context(patched(holder, name, refuse))
+        self._patches.enter_context(patched(holder, name, property(refuse) if is_property else refuse))
+
+
+def _called_from_python(conversion: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+    @functools.wraps(conversion)
+    def convert(tensor: torch.Tensor) -> Any:
+        return conversion(tensor)
+
+    never_compile(convert)
+    return convert
 
 
 def _interrupt_hooks() -> None:
@@ -154,12 +171,3 @@ def _places_of_hooks() -> dict[int, Place]:
 
 def _place_of(frame: FrameType) -> Place:
     return id(frame), frame.f_code, frame.f_lasti
-
-
-def _formats_unseen(place: Place) -> bool:
-    """Python runs no handler after an operator, so `print("%f" % loss)` would print first."""
-    _, code, offset = place
-    return any(
-        each.offset == offset and (each.opname == "BINARY_MODULO" or each.argrepr == "%")
-        for each in dis.get_instructions(code)
-    )

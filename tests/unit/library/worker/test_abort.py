@@ -4,6 +4,7 @@ Each check is also run with the fault put back that it looks for.
 """
 
 import _thread
+import functools
 import hashlib
 import io
 import os
@@ -24,6 +25,7 @@ from support.cuda_double import Communicator, Gpu, NativeWait
 from support.waiting import wait_until
 from torchpass_hpc import interrupts
 from torchpass_hpc.comms import devices, errors, nccl
+from torchpass_hpc.patching import patched
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker import abort, fence, snapshotter, watchdog
@@ -142,6 +144,8 @@ def make_rank(monkeypatch):
         made.append(Rank(monkeypatch, **options))
         return made[-1]
 
+    for name in fence._CONVERSIONS:  # So that the fence's own are taken out again.
+        monkeypatch.setattr(torch.Tensor, name, getattr(torch.Tensor, name))
     with mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="1", TORCH_NCCL_BLOCKING_WAIT="1"):
         yield make
     for each in made:
@@ -171,6 +175,31 @@ def a_read_after_some_work(make_rank):
     rank.step(body)
     assert not rank.log, "aborted under a running script"
     assert rank.nccl.calls == ["abort"]
+
+
+def blocked_in_an_operator(make_rank, name, kind, body):
+    """The operator's native method waits for the GPU, and returns a zero of that kind."""
+    read = NativeWait()
+    with patched(torch.Tensor, name, functools.partial(next, map(kind, iter(read.wait, None)))):
+        rank = make_rank()
+        rank.fail_peer()
+        rank.gpu.queue("", read.end)
+        rank.step(lambda: body(rank.loss, functools.partial(rank.log.append)))
+        rank.aborter.before_restore()
+    assert rank.nccl.calls == ["abort"] and not rank.heard(m.Stuck)
+    assert not rank.log, "garbage in the log"
+
+
+def a_branch_on_a_tensor(make_rank):
+    blocked_in_an_operator(make_rank, "__bool__", bool, lambda loss, log: log("yes" if loss else "no"))
+
+
+def a_percent_format(make_rank):
+    blocked_in_an_operator(make_rank, "__float__", float, lambda loss, log: log("%f" % loss))  # noqa: UP031
+
+
+def the_shape_of_a_selection(make_rank):
+    blocked_in_an_operator(make_rank, "__getitem__", torch.zeros, lambda loss, log: log(loss[loss].shape))
 
 
 def a_checkpoint_in_an_except_block(make_rank):
@@ -311,6 +340,9 @@ def answer_only(script_fence, *_):
 
 PLANTED = {
     a_read_under_way: (ScriptFence, "_on_signal", answer_only, "garbage in the log"),
+    a_branch_on_a_tensor: (fence, "_CONVERSIONS", (), "garbage in the log"),
+    a_percent_format: (fence, "_CONVERSIONS", (), "garbage in the log"),
+    the_shape_of_a_selection: (fence, "_READERS", (), "garbage in the log"),
     a_read_in_a_backward_hook: (fence, "_interrupt_hooks", never, "garbage in the log"),
     a_read_after_some_work: (ScriptFence, "try_to_close", lambda _: True, "under a running script"),
     a_checkpoint_in_an_except_block: (fence, "_READERS", (), "garbage in the checkpoint"),
@@ -339,8 +371,8 @@ def test_a_planted_bug_is_caught(check, make_rank, monkeypatch):
 
 
 def test_the_patches_are_gone_before_the_restore(make_rank):
-    before = dict(vars(torch.Tensor)), dict(vars(dist.Work))
     rank = make_rank()
+    before = dict(vars(torch.Tensor)), dict(vars(dist.Work))
     rank.fail_peer_once_blocked()
     rank.step(lambda: rank.gpu.item(rank.loss))
     assert vars(torch.Tensor) != before[0] and vars(dist.Work) != before[1]
@@ -361,17 +393,30 @@ def test_a_rank_whose_thread_is_writing_holds_the_abort_back(make_rank):
     assert rank.log == [[]] and rank.nccl.calls == ["abort"]
 
 
-@pytest.mark.parametrize("is_in_step", [False, True], ids=["between steps", "in a % format"])
-def test_a_read_that_cannot_be_interrupted_gets_the_rank_replaced(make_rank, monkeypatch, is_in_step):
+def test_a_read_between_steps_gets_the_rank_replaced(make_rank, monkeypatch):
     monkeypatch.setattr(abort, "_TIME_BETWEEN_STEPS", 0.1)
     rank, read = make_rank(), NativeWait()
     rank.on_stuck = read.end
-    blocking = type("Loss", (), {"__int__": staticmethod(read.wait)})()
-    if is_in_step:
-        rank.aborter.begin_step()
     rank.fail_peer()
-    assert "%d" % blocking == "0"  # noqa: UP031
+    read.wait()
     assert rank.heard(m.Stuck | m.ReadyToAbort) == [m.Stuck(1, is_in_collective=True)]
+
+
+def test_the_fence_changes_nothing_that_the_compiler_does(make_rank):
+    from torch._dynamo.utils import counters
+
+    def branch(x):
+        return x * float(x[0]) if x.sum() > 0 else x + [1, 2][x[0].long() + 1]
+
+    def compiled():
+        torch.compiler.reset()
+        counters.clear()
+        function = torch.compile(branch, backend="eager")
+        return [function(sign * torch.ones(2)).tolist() for sign in (1, -1)], dict(counters["frames"])
+
+    before = compiled()
+    make_rank()
+    assert compiled() == before
 
 
 def test_a_communicator_that_connects_through_the_abort_gets_the_rank_replaced_and_not_blamed(make_rank):
