@@ -48,6 +48,7 @@ class Rank(Worker):
         self.nccl, self.sent, self.snapshots, self.log = Communicator(self.gpu), [], [], []
         self.weight, self.loss = torch.ones(3), torch.ones(())
         self.small, self.is_writing, self.may_donate = None, False, False
+        self._fabric = mock.Mock()
         self.on_stuck, self.before_optimizer = self.nccl.release, bool
         for module, name in (
             (abort, "STORES"),
@@ -95,8 +96,12 @@ class Rank(Worker):
         self.gpu.run = mock.Mock(wraps=self.gpu.run)
 
         def order():
-            wait_until(lambda: self.gpu.run.called, "the script to wait for the GPU")
-            self.obey(m.Abort(1), [])
+            try:
+                wait_until(lambda: self.gpu.run.called, "the script to wait for the GPU")
+                self.obey(m.Abort(1), [])
+            except BaseException:
+                self.nccl.release()  # No timeout could end the test's native wait.
+                raise
 
         threading.Thread(target=order, daemon=True).start()
 
