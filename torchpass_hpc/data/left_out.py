@@ -11,6 +11,8 @@ from torchpass_hpc.values import trees
 
 Values = dict[Path, bytes]
 
+_CLOCKS = frozenset({"time", "monotonic", "perf_counter", "process_time", "thread_time"})
+
 
 class LeftOut:
     """For one pass. What its first fetch changes does not count, since a resumed pass does that too."""
@@ -19,8 +21,10 @@ class LeftOut:
         things = {path: thing for path, thing in walk(roots) if is_followed(type(thing).__module__)}
         self._owners = {path: attributes_of(thing) for path, thing in things.items()}
         self._covered = set(names_to_leave())
+        self._timed: set[str] = set()
         for kind in set(map(type, things.values())):
             self._covered |= _names_in_state_dict(kind)
+            self._timed |= _names_beside_a_clock(kind)
         self._first: Values | None = None
         self._changed: set[Path] = set()
 
@@ -30,7 +34,9 @@ class LeftOut:
             (*path, name): contents
             for path, members in self._owners.items()
             for name, value in list(members.items())
-            if name not in self._covered and (contents := small_contents(value)) is not None
+            if name not in self._covered
+            and not (type(value) is float and name in self._timed)
+            and (contents := small_contents(value)) is not None
         }
         self._first = now if self._first is None else self._first
         self._changed.update(path for path, contents in now.items() if self._first.get(path) != contents)
@@ -47,9 +53,11 @@ class LeftOut:
                 members[name] = value
 
 
-def comparable(values: Values) -> list[tuple[Path, bytes]]:
-    """A float may be a time."""
-    return sorted((each for each in values.items() if type(stored.loads(each[1])) is not float), key=repr)
+def _names_beside_a_clock(kind: type) -> set[str]:
+    """In the methods that read one. A float of such a name may be a time, which never comes out the same."""
+    members = (each for base in kind.__mro__ for each in vars(base).values())
+    named = (global_names(each.__code__) for each in members if type(each) is types.FunctionType)
+    return {name for names in named if not _CLOCKS.isdisjoint(names) for name in names}
 
 
 def _names_in_state_dict(kind: type) -> set[str]:

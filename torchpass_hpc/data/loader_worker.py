@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from torchpass_hpc.data import attributes, torch_internals
 from torchpass_hpc.data.cursor import IncompleteState, PositionError, attempt, known
-from torchpass_hpc.data.left_out import LeftOut, comparable
+from torchpass_hpc.data.left_out import LeftOut
 from torchpass_hpc.data.rehearsals import Rehearsals
 from torchpass_hpc.data.state_dicts import checksum, is_stateful, reopen, save
 from torchpass_hpc.data.walk import Path
@@ -241,7 +241,11 @@ class _Reporter:
     def _with_outcome(self, state: LoaderWorkerState, batch: object) -> LoaderWorkerState:
         with self._sending:
             left_out = self._left_out.capture() if self._left_out else {}
-            found = samples.BatchSample(batch).digest(), checksum(state.source_state), comparable(left_out)
+            found = (
+                samples.BatchSample(batch).digest(),
+                checksum(state.source_state),
+                sorted(map(repr, left_out.items())),
+            )
         return replace(state, left_out=left_out, outcome=xxhash.xxh3_64_intdigest(repr(found).encode()))
 
     def _at_rest(self) -> LoaderWorkerState:

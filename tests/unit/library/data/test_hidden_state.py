@@ -5,6 +5,7 @@ import os
 import random
 import struct
 import sys
+import time
 import types
 from collections import deque
 
@@ -155,18 +156,23 @@ def test_the_hash_looks_into_libraries_objects(library, make, change):
 class ForgetsItsCount(Resumable):
     """The count changes no sample until the end of the pass."""
 
-    def __init__(self):
+    def __init__(self, count):
         super().__init__(60)
-        self.count = 0
+        self.count, self.loaded_at = count, 0.0
+
+    def note_time(self):
+        self.loaded_at = time.monotonic()
 
     def __iter__(self):
         for sample in super().__iter__():
             self.count += 1
+            self.note_time()
             yield sample + self.count * (self.done > 50)
 
 
-def test_an_attribute_that_a_state_dict_leaves_out_is_carried_without_a_replay():
-    script = Script(lambda: DataLoader(ForgetsItsCount(), 2, **WORKERS))
+@pytest.mark.parametrize("count", [0, 0.5])
+def test_an_attribute_that_a_state_dict_leaves_out_is_carried_without_a_replay(count):
+    script = Script(lambda: DataLoader(ForgetsItsCount(count), 2, **WORKERS))
     assert_exact(script, [(0, 15), (0, 18)])
     loads = []
     for places in ([], [(0, 15)]):
