@@ -298,10 +298,11 @@ def _set_attribute(owner: object, name: str, carried: tuple[object] | bytes) -> 
         members[name] = new
 
 
-def freeze_plain(value: object) -> bytes | None:
+def freeze_plain(value: object, limit: int = PLAIN_LIMIT) -> bytes | None:
     """None unless the value is made only of numbers, text, containers and arrays, and fits the limit."""
     sink = _LimitedSink()
     pickler = _PlainPickler(sink, protocol=4)
+    sink.limit = pickler.limit = limit
     pickler.fast = True  # without the memo, equal values give equal bytes
     try:
         pickler.dump(value)
@@ -311,22 +312,26 @@ def freeze_plain(value: object) -> bytes | None:
 
 
 class _LimitedSink(io.BytesIO):
+    limit: int
+
     def write(self, data: Any) -> int:
-        if self.tell() + len(data) > PLAIN_LIMIT:
+        if self.tell() + len(data) > self.limit:
             raise pickle.PicklingError("too large")
         return super().write(data)
 
 
 class _PlainPickler(pickle.Pickler):
+    limit: int
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is torch.Tensor and value.is_cpu and not value.requires_grad and value.nbytes <= PLAIN_LIMIT:
+        if kind is torch.Tensor and value.is_cpu and not value.requires_grad and value.nbytes <= self.limit:
             return _tensor, (to_bytes(value), value.dtype, tuple(value.shape))
         if isinstance(value, type | torch.dtype | range | deque | dict | PurePath) or value is _tensor:
             return NotImplemented
         numpy = sys.modules.get("numpy")
         if numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic | numpy.dtype)):
-            if getattr(value, "nbytes", 0) <= PLAIN_LIMIT:
+            if getattr(value, "nbytes", 0) <= self.limit:
                 return NotImplemented
         elif callable(value) and getattr(value, "__name__", "") in ("_reconstruct", "scalar"):
             return NotImplemented  # how NumPy rebuilds the above

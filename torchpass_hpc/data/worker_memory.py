@@ -263,9 +263,7 @@ def small_contents(value: Any) -> bytes | None:
     """None unless it is small and plain."""
     is_short = not isinstance(value, _CONTAINERS) or len(value) <= _MOST_ITEMS
     if is_short and (type(value) in _SCALARS or _is_private_and_small(value)):
-        contents = attributes.freeze_plain(value)
-        if contents is not None and len(contents) <= _MOST_BYTES:
-            return contents
+        return attributes.freeze_plain(value, _MOST_BYTES)
     return None
 
 

@@ -6,6 +6,7 @@ import random
 import struct
 import sys
 import time
+import tracemalloc
 import types
 from collections import deque
 
@@ -19,6 +20,7 @@ from torchpass_hpc.catalog import kinds, trust
 from torchpass_hpc.data import PositionError, open_cursor
 from torchpass_hpc.data.content_hash import ContentHasher
 from torchpass_hpc.data.forked_check import ForkedCheck
+from torchpass_hpc.data.left_out import LeftOut
 from unit.library.data.test_kit import (
     LOADS,
     PERSISTENT,
@@ -180,6 +182,18 @@ def test_an_attribute_that_a_state_dict_leaves_out_is_carried_without_a_replay(c
         moved(script, places)
         loads.append(LOADS.value)
     assert loads[1] - loads[0] < 30
+
+
+def test_a_short_list_of_large_shards_is_not_copied_for_each_batch():
+    dataset = Resumable()
+    dataset.shards = [np.zeros(1 << 20) for _ in range(3)]
+    left_out = LeftOut({"dataset": dataset})
+    tracemalloc.start()
+    try:
+        left_out.capture()
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
 
 
 class ForgetsItsBuffer(Resumable):
