@@ -1,8 +1,9 @@
 """The tags by which a snapshot names this package's classes and functions.
 
 pickle names them by module, so moving a file would break every stored snapshot. A tagged one counts as a
-member of this module instead. Its tag, and a tagged class's fields, are part of the format and never change.
-Nor does the `__name__` of a class whose objects a script can hold, which the object graph stores too.
+member of this module instead. Its tag is part of the format and never changes. Nor does the `__name__` of a
+class whose objects a script can hold, which the object graph stores too. A new field needs a default, and a
+new version of the archive, since an older release would ignore it.
 """
 
 import dataclasses

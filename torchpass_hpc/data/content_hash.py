@@ -48,11 +48,14 @@ class ContentHasher:
         skip: Iterable[object] = (),
         private: set[tuple[int, int]] | None = None,
         find_carried: Callable[[], Iterable[object]] = tuple,
+        opens_libraries: bool = True,
     ) -> None:
         """`private` keeps, from one hasher to the next, the storages that have been found private.
 
-        `find_carried` gives the generators that are saved anyway.
+        `find_carried` gives the generators that are saved anyway. Without `opens_libraries`, a hash is as
+        archives before version 7 have it.
         """
+        self._opens_libraries = opens_libraries
         self.has_met_native = False
         """Whether the latest value holds a native object whose state cannot be read."""
         self._opened = 0
@@ -90,11 +93,11 @@ class ContentHasher:
     def inside(self, thing: Any) -> list[Any]:
         self._cost += 1 / _OBJECTS_PER_BATCH
         kind, numpy = type(thing), sys.modules.get("numpy")
-        if issubclass(kind, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        if self._opens_libraries and issubclass(kind, getattr(sys.modules.get("PIL.Image"), "Image", ())):
             return self._pixels(thing)
         if id(thing) in self._skip:
             return []
-        if issubclass(kind, rng.rng_types()):
+        if self._opens_libraries and issubclass(kind, rng.rng_types()):
             return [] if id(thing) in self._carried else [rng.freeze(thing).data]
         if issubclass(kind, torch.Tensor):
             dense = tensors.dense(thing) if self._is_private(thing) else None
@@ -123,7 +126,8 @@ class ContentHasher:
             return gc.get_referents(thing)
         if self._is_own(str(kind.__module__)):
             return self._members(thing)
-        return [] if kinds.is_process_local(kind) else self._inside_of_librarys(thing)
+        is_open = self._opens_libraries and not kinds.is_process_local(kind)
+        return self._inside_of_librarys(thing) if is_open else []
 
     def _inside_of_librarys(self, thing: Any) -> list[Any]:
         kind = type(thing)

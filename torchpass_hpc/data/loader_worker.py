@@ -285,7 +285,8 @@ class _Reporter:
                 stock.fetch(indices)
                 self._watch.note_bindings()
         hashes, self._first_pass = self._watch.hashes(), old.first_pass
-        if different := [path for path, expected in old.kept if hashes.get(path) != expected]:
+        found = self._watch.hashes_before_version_7() if old.is_before_version_7 else hashes
+        if different := [path for path, expected in old.kept if found.get(path) != expected]:
             self.refuse(different)
         attributes.restore_globals(self._seeded)
         self._is_first_pass, self._after_first_pass = False, dict(hashes)

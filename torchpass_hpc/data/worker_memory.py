@@ -117,6 +117,11 @@ class WorkerMemory:
         self._look_at_all(check=True)
         return self._hashes
 
+    def hashes_before_version_7(self) -> dict[Path, int]:
+        """The same, as those archives have them."""
+        hasher = ContentHasher(self._things.values(), self._private, opens_libraries=False)
+        return {path: hasher.hash(self._members(path[:-1])[str(path[-1])]) for path in self.hashes()}
+
     def note_bindings(self) -> None:
         """For `kept`, after each batch."""
         for path in self._owners:

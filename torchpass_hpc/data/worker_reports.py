@@ -47,6 +47,11 @@ class LoaderWorkerState:
     outcome: int | None = None
     """Of such a dataset's latest fetch."""
 
+    @property
+    def is_before_version_7(self) -> bool:
+        """Whether it comes from such an archive, whose states lack the last fields."""
+        return "outcome" not in vars(self)
+
 
 @stored_as("loader_worker_fetch")
 @dataclass(frozen=True)

@@ -120,7 +120,7 @@ def digest_of_targets(frame: FrameType) -> digest.Digest:
         name: scope[name] for name in _targets(frame.f_code, frame.f_lasti) if name != "_" and name in scope
     }
     numbers = {name: value for name, value in values.items() if isinstance(value, int)}
-    return digest.digest(values, tensors_only=True) or digest.digest(numbers)
+    return digest.of_batch(values) or digest.digest(numbers)
 
 
 @functools.cache

@@ -33,6 +33,11 @@ def digest(tree: Any, tensors_only: bool = False) -> Digest:
     return {path: checksum(leaf) for path, leaf in leaves(tree)}
 
 
+def of_batch(tree: Any) -> Digest:
+    """Of its tensors. Stored snapshots hold it, so the sum must stay the same, also on a GPU."""
+    return {path: _with_form(leaf, tensors.checksum(leaf)) for path, leaf in _tensors_in(tree)}
+
+
 def quick_digest(tree: Any) -> Digest:
     """Of all leaves, for a comparison within this process."""
     return {path: _quick_checksum(leaf) for path, leaf in leaves(tree)}
@@ -88,7 +93,11 @@ def _quick_checksum(leaf: Any) -> str:
         return checksum(leaf)
     if (found := known_sums.get(leaf)) is None:
         known_sums.note(leaf, found := known_sums.compute(leaf))
-    return f"{leaf.dtype}{tuple(leaf.shape)}{found}"
+    return _with_form(leaf, found)
+
+
+def _with_form(tensor: torch.Tensor, found: int) -> str:
+    return f"{tensor.dtype}{tuple(tensor.shape)}{found}"
 
 
 def _is_array(value: Any) -> bool:

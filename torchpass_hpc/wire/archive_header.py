@@ -9,7 +9,7 @@ import struct
 
 import msgspec
 
-VERSION = 6
+VERSION = 7
 _OLDEST = 3
 MAGIC = b"torchpas"
 HEADER = struct.Struct("<8sIQQQQ")
