@@ -40,6 +40,7 @@ _PROCESS_LOCAL = """
     _contextvars _lsprof tqdm rich matplotlib click typer pynvml triton
     tensorboard tensorboardX wandb mlflow comet_ml neptune clearml aim swanlab
     tokenizers tiktoken sentencepiece transformers.tokenization pyarrow h5py lmdb
+    safetensors builtins.safe_open
     datasets.arrow_dataset datasets.table datasets.info datasets.features
     torch._ torch.Stream torch.Event torch.Script torch.jit torch.fx torch.library torch.cuda.streams
     torch.cuda.graphs torch.profiler torch.autograd.profiler torch.utils.tensorboard torch.utils.hooks

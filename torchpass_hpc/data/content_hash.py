@@ -82,6 +82,13 @@ class ContentHasher:
             self._digest.update(os.urandom(8))
         return self._digest.intdigest()
 
+    def is_unreadable(self, thing: object) -> bool:
+        """Whether it is itself a third party's native object, whose state cannot be read."""
+        if not self._is_of_third_party(kinds.native_base(type(thing))):
+            return False
+        self.hash(thing)
+        return self.has_met_native
+
     def batches_to_pay(self) -> int:
         """Over how many batches the work so far should be spread."""
         return int(self._cost)

@@ -17,6 +17,7 @@ from torchpass_hpc.data.cursor import IncompleteState, PositionError, Unknown, a
 from torchpass_hpc.data.iterators import IteratorOwner, new_pass
 from torchpass_hpc.data.loader_info import PassStart, is_iterable, state_of
 from torchpass_hpc.data.loader_worker import WorkerResumePlan
+from torchpass_hpc.data.native_objects import NativeObjectCheck
 from torchpass_hpc.data.rng_log import RecordedIterator, RngLog, RngRecorder
 from torchpass_hpc.data.shared_iterators import SharedIteratorCheck
 from torchpass_hpc.data.state_dicts import StateDicts, checksum, reopen, save
@@ -150,7 +151,8 @@ class InlineCursor(_LoaderCursor):
     def __init__(self, loader: Any, mark: InlineMark | None = None) -> None:
         super().__init__(loader, mark.loader if mark else None, None, hold=False)
         self._before: tuple[State, StateDicts | None] | Unknown = ({}, None)
-        self._globals = _FetchGlobals({"dataset": loader.dataset, "collate": loader.collate_fn})
+        roots = {"dataset": loader.dataset, "collate": loader.collate_fn}
+        self._globals, self._natives = _FetchGlobals(roots), NativeObjectCheck(roots)
         self._to_refetch = mark if mark and mark.loader.index >= 0 else None
         if self._to_refetch is not None:
             self._skip(self._to_refetch.loader.index)
@@ -163,9 +165,12 @@ class InlineCursor(_LoaderCursor):
             self._state.restore(mark.before)
         self._before = attempt(lambda: (self._state.capture_with_globals(), save(dataset)))
         with self._globals.fetching((mark.changed_globals or {}) if mark else {}):
-            return self._fetch()
+            batch = self._fetch()
+        self._natives.after_fetch()
+        return batch
 
     def mark(self) -> InlineMark:
+        self._natives.check()
         return InlineMark(self._mark(), *known(self._before), self._globals.changes())
 
 

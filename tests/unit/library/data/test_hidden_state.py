@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset
 
 from torchpass_hpc.catalog import kinds, trust
 from torchpass_hpc.data import PositionError, open_cursor
@@ -126,6 +126,26 @@ class CountsInNative(Noisy):
 
 def test_a_native_object_that_cannot_be_read_is_replayed(native):
     assert_exact(Script(lambda: DataLoader(CountsInNative(20), 2, **WORKERS)), [(0, 6)])
+
+
+class OpensEachTime(Noisy):
+    def __getitem__(self, index):
+        self.counter = struct.Struct("")
+        return index
+
+
+def test_a_native_object_that_a_loader_with_no_workers_keeps_is_refused(native, monkeypatch):
+    def mark(dataset):
+        cursor = open_cursor(DataLoader(dataset, 2))
+        for _ in range(4):
+            next(cursor)
+        return cursor.mark()
+
+    with pytest.raises(PositionError, match=r"`dataset.datasets.0.counter`.*TORCHPASS_LEAVE=counter"):
+        mark(ConcatDataset([CountsInNative(20)]))
+    assert mark(OpensEachTime()).loader.index == 3
+    monkeypatch.setenv("TORCHPASS_LEAVE", "counter")
+    assert mark(CountsInNative(20)).loader.index == 3
 
 
 @pytest.mark.long
