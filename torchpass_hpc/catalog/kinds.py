@@ -81,6 +81,12 @@ def process_local_count() -> int:
     return len(_PROCESS_LOCAL)
 
 
+def module_of(named: Any) -> str:
+    """Of a class or function. Empty where `__module__` is None, or a descriptor as in Cython's own types."""
+    module = getattr(named, "__module__", None)
+    return module if isinstance(module, str) else ""
+
+
 def full_name(named: Any) -> str:
     return f"{getattr(named, '__module__', None)}.{getattr(named, '__qualname__', '')}"
 
@@ -113,7 +119,7 @@ def is_process_local(kind: type) -> bool:
 
 
 def is_pickled(kind: type) -> bool:
-    return kind.__module__.startswith(_PICKLED)
+    return module_of(kind).startswith(_PICKLED)
 
 
 def is_scalar(value: object) -> bool:
@@ -138,7 +144,7 @@ def is_atom(kind: type) -> bool:
 @per_type
 def names_in_libraries(kind: type) -> frozenset[str]:
     """The names that the code around its base classes uses, where those are not the script's."""
-    bases = (base.__module__ for base in kind.__mro__ if base is not torch.nn.Module)
+    bases = (module_of(base) for base in kind.__mro__ if base is not torch.nn.Module)
     return frozenset().union(*(_names_in_package(each) for each in bases if not is_own_module(each)))
 
 
@@ -185,7 +191,7 @@ def slots_of(kind: type) -> dict[str, Any]:
 
 
 def _is_mixin(base: type) -> bool:
-    return base.__module__.startswith(
+    return module_of(base).startswith(
         ("torch.distributed.checkpoint", "torch.distributed.algorithms", "contextlib")
     )
 

@@ -126,19 +126,19 @@ class ContentHasher:
                 [thing.__closure__, thing.__defaults__, thing.__kwdefaults__, vars(thing)] if is_own else []
             )
         if issubclass(kind, type):
-            own = (base for base in thing.__mro__ if self._is_own(str(base.__module__)))
+            own = (base for base in thing.__mro__ if self._is_own(kinds.module_of(base)))
             # Python adds some names of its own when they are first used.
             return [each for base in own for name, each in vars(base).items() if name not in _ADDED_LATE]
         if issubclass(kind, _CONTAINERS + _WRAPPERS):
             return gc.get_referents(thing)
-        if self._is_own(str(kind.__module__)):
+        if self._is_own(kinds.module_of(kind)):
             return self._members(thing)
         is_open = self._opens_libraries and not kinds.is_process_local(kind)
         return self._inside_of_librarys(thing) if is_open else []
 
     def _inside_of_librarys(self, thing: Any) -> list[Any]:
         kind = type(thing)
-        module = str(kind.__module__)
+        module = kinds.module_of(kind)
         if module.startswith("numpy.random"):  # A bit generator, or a sequence of seeds.
             return [getattr(thing, "state", None)]
         if kind is types.GeneratorType:
@@ -160,7 +160,7 @@ class ContentHasher:
         """Rust's and SWIG's classes often name no module."""
         if kind.__module__ == "builtins":
             return bool(kind.__flags__ & _HEAP_TYPE) or kind.__name__ == "SwigPyObject"
-        return self._is_watched(str(kind.__module__)) and not issubclass(kind, io.IOBase | types.ModuleType)
+        return self._is_watched(kinds.module_of(kind)) and not issubclass(kind, io.IOBase | types.ModuleType)
 
     def _members(self, thing: Any) -> list[Any]:
         kind = type(thing)
@@ -239,7 +239,7 @@ class ContentHasher:
 
 def _is_table(kind: type) -> bool:
     """A frame's index cannot be changed, and builds tables as it is used."""
-    module = str(kind.__module__)
+    module = kinds.module_of(kind)
     is_index = issubclass(kind, getattr(sys.modules.get("pandas"), "Index", ()))
     return f"{module}.".startswith(("pandas.", "scipy.sparse.")) and not is_index
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.data import creation_sites, torch_internals
 from torchpass_hpc.data.cursor import PositionError, Unknown, attempt, known
 from torchpass_hpc.data.loader_info import (
@@ -250,7 +251,7 @@ def open_loaders_with(opener: Callable[[Any], Any]) -> None:
 
 
 def _hook_if_stateful(kind: type) -> None:
-    if kind.__name__ == "StatefulDataLoader" and kind.__module__.startswith("torchdata."):
+    if kind.__name__ == "StatefulDataLoader" and kinds.module_of(kind).startswith("torchdata."):
         _hook(kind)
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data as stock
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.data import torch_internals
 from torchpass_hpc.data.attributes import AttributeState, State
 from torchpass_hpc.data.cursor import IncompleteState, PositionError, Unknown, attempt, diverged, known
@@ -141,7 +142,9 @@ def _draws_once(loader: Any) -> bool:
     """torch's samplers use a global generator only as a pass begins, unless they have been given one."""
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     sampler = sampler.sampler if type(sampler) is stock.BatchSampler else sampler
-    is_stock = type(sampler) in _STOCK_SAMPLERS and type(sampler).__iter__.__module__.startswith("torch.")
+    is_stock = type(sampler) in _STOCK_SAMPLERS and kinds.module_of(type(sampler).__iter__).startswith(
+        "torch."
+    )
     return is_stock and getattr(sampler, "generator", None) is not torch.default_generator
 
 

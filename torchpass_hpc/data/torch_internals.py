@@ -13,6 +13,7 @@ from typing import Any
 from torch.utils.data import dataloader
 from torch.utils.data._utils import signal_handling, worker
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.imports import when_imported
 
 _Iterator: Any = dataloader._BaseDataLoaderIter
@@ -37,7 +38,7 @@ def cached_iterator(loader: Any) -> Any:
 def kept_by_loader(loader: Any) -> list[str]:
     """Its attributes that the data position looks after. A subclass may use their names for its own ends."""
     members = vars(loader)
-    is_stateful = any(base.__module__.startswith("torchdata.") for base in type(loader).__mro__)
+    is_stateful = any(kinds.module_of(base).startswith("torchdata.") for base in type(loader).__mro__)
     iterator = members.get(CACHED_ITERATOR)
     is_cached = isinstance(iterator, _Iterator) and (is_stateful or members.get("persistent_workers"))
     return [*PASS_ATTRIBUTES[:1] * bool(iterator is None or is_cached), *PASS_ATTRIBUTES[1:] * is_stateful]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from torchpass_hpc.catalog import trust
+from torchpass_hpc.catalog import kinds, trust
 from torchpass_hpc.source.user_code import is_own_module
 from torchpass_hpc.values import trees
 from torchpass_hpc.values.rng import rng_types
@@ -88,7 +88,7 @@ def attributes_of(thing: object) -> dict[str, Any]:
 
 
 def is_custom(thing: object) -> bool:
-    return _is_custom_module(type(thing).__module__)
+    return _is_custom_module(kinds.module_of(type(thing)))
 
 
 def is_followed(module: object) -> bool:

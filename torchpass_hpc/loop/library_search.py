@@ -10,6 +10,7 @@ from types import FrameType, GeneratorType
 from typing import Any
 
 from torchpass_hpc import data, frameworks
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.data.iterators import TrackedIterator
 from torchpass_hpc.data.sources import without_progress_bar
 from torchpass_hpc.loop import loop_variables
@@ -73,7 +74,7 @@ class LibrarySearch(RegisteredExemptions):
                 return True
             if any(thing is without_progress_bar(each) for each in self.sources):
                 return True
-        if str(type(thing).__module__).startswith(_LIBRARY):
+        if kinds.module_of(type(thing)).startswith(_LIBRARY):
             return True
         if not iterators.is_stream(thing) or data.is_stock_loader(thing) or id(thing) in self._streams:
             return False

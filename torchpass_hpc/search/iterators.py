@@ -18,6 +18,7 @@ from torch.nn import Module
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchpass_hpc import data
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.imports import when_imported
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.source.resumable_generators import is_resumable
@@ -239,12 +240,9 @@ def _needs_cursor(source: Any, is_loops_own: bool) -> bool:
             return False
     elif is_own_module(opener.__module__):
         return False
-    is_of_torch = (
-        opener.__module__.startswith(("torch.", "torchpass_hpc.")) and "utils.data" not in opener.__module__
-    )
-    is_of_python = opener.__module__.partition(".")[0] in sys.stdlib_module_names and not is_own_module(
-        opener.__module__
-    )
+    module = kinds.module_of(opener)
+    is_of_torch = module.startswith(("torch.", "torchpass_hpc.")) and "utils.data" not in module
+    is_of_python = module.partition(".")[0] in sys.stdlib_module_names and not is_own_module(module)
     # Following every item is too dear for a table that the set-up goes through.
     is_table = hasattr(type(source), "__getitem__") and not isinstance(source, DataLoader)
     return not (is_of_torch or is_of_python) and (is_loops_own or not is_table)

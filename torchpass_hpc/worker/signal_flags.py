@@ -92,7 +92,7 @@ def _scopes(is_interrupting: bool) -> Iterator[tuple[int, Any]]:
 
 def _inside(value: Any) -> Iterator[tuple[object, Any]]:
     kind = type(value)
-    if str(kind.__module__).partition(".")[0] in ("torch", "torchpass_hpc", "logging"):
+    if kinds.module_of(kind).partition(".")[0] in ("torch", "torchpass_hpc", "logging"):
         return
     if issubclass(kind, baseline.CODE) and not _is_users(value):
         return

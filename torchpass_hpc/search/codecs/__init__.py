@@ -113,7 +113,7 @@ def codec_of(kind: type) -> Codec | None:
     if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
         return NAMED["array"]
     if any(
-        base.__module__.partition(".")[0] in _SHARED and "sharedctypes" not in base.__module__
+        kinds.module_of(base).partition(".")[0] in _SHARED and "sharedctypes" not in kinds.module_of(base)
         for base in kind.__mro__
     ):
         return natives.Opaque()

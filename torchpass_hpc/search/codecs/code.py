@@ -61,7 +61,7 @@ def _is_our_patch(function: types.FunctionType) -> bool:
 
 def _by_package(function: types.FunctionType) -> Node | None:
     """A patch may stand only where a package exports the function."""
-    package = str(function.__module__)
+    package = kinds.module_of(function)
     while package := package.rpartition(".")[0]:
         if process_local.look_up(package, function.__qualname__) is function:
             return Node("named", "function", (package, function.__qualname__))

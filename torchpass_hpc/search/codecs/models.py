@@ -80,7 +80,9 @@ class Model(Codec):
 
 @kinds.per_type
 def is_wrapper(kind: type) -> bool:
-    return any(base.__name__ in _WRAPPERS and base.__module__.startswith("torch.") for base in kind.__mro__)
+    return any(
+        base.__name__ in _WRAPPERS and kinds.module_of(base).startswith("torch.") for base in kind.__mro__
+    )
 
 
 def _is_the_scripts(wrapper: Any, name: str, value: Any) -> bool:

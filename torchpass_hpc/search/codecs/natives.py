@@ -64,13 +64,13 @@ class ProcessLocal(Codec):
         held = [
             members[name]
             for name in _LOOKED_THROUGH
-            if name in members and kind.__module__.startswith(("csv", "torch.distributed.pipelining"))
+            if name in members and kinds.module_of(kind).startswith(("csv", "torch.distributed.pipelining"))
         ]
         if kind.__module__ == "_csv":
             held = [each.__self__ for each in gc.get_referents(thing) if hasattr(each, "__self__")]
-        if kind.__module__.startswith(("torch._ops", "torch._higher_order_ops", "torch._inductor")) and (
-            name := _operator_name(thing)
-        ):
+        if kinds.module_of(kind).startswith(
+            ("torch._ops", "torch._higher_order_ops", "torch._inductor")
+        ) and (name := _operator_name(thing)):
             return Node("named", "operator", name)
         # A database's cursor that has selected nothing is only written through.
         if isinstance(thing, Iterator) and getattr(thing, "description", True):
@@ -89,7 +89,7 @@ class ProcessLocal(Codec):
             return Node("own", kind.__name__, recipe=(logging.getLogger, thing.name))
         if isinstance(thing, threading.Thread) and thing.ident and not thing.is_alive():
             return Node("own", kind.__name__, recipe=(background.finished_thread,))
-        if kind.__module__.startswith("tqdm") and "n" in members:
+        if kinds.module_of(kind).startswith("tqdm") and "n" in members:
             attributes = {"n": thing.n, "iterable": encoder.value(thing.iterable)}
             return Node("own", kind.__name__, None, attributes, recipe=(_idle_bar,))
         if kind is threading.Event:
@@ -174,7 +174,9 @@ def _empty_queue(store: Any, name: str) -> tuple[bytes, ...]:
 
 def _settings_of(thing: Any) -> dict[str, Any] | None:
     """A tokenizer or a processor decides the batches, and scripts change it, say to pad on the left."""
-    bases = {base.__name__ for base in type(thing).__mro__ if base.__module__.startswith("transformers.")}
+    bases = {
+        base.__name__ for base in type(thing).__mro__ if kinds.module_of(base).startswith("transformers.")
+    }
     if "ProcessorMixin" in bases:
         return dict(vars(thing))
     if "PreTrainedTokenizerBase" in bases:
@@ -322,7 +324,7 @@ class Pickled(Codec):
     def encode(self, thing: Any, encoder: Encoder) -> Node:
         # A section of an OmegaConf configuration stays a part of the whole.
         if (
-            type(thing).__module__.startswith("omegaconf")
+            kinds.module_of(type(thing)).startswith("omegaconf")
             and (parent := vars(thing).get("_parent")) is not None
         ):
             key = thing._key()

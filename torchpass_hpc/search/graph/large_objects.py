@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchpass_hpc.catalog import kinds
 from torchpass_hpc.search.graph import baseline, hashing, version1
 from torchpass_hpc.search.graph.baseline import Baseline
 
@@ -52,7 +53,7 @@ class LargeObjects:
         size = thing.untyped_storage().nbytes() if isinstance(thing, torch.Tensor) else hashing.size_of(found)
         cost = size + items * _BYTES_PER_ITEM + len(inside) * _BYTES_PER_OBJECT
         # A DTensor's placement has nothing that a set-up could make differently.
-        if cost <= self._room and not type(thing).__module__.startswith("torch.distributed"):
+        if cost <= self._room and not kinds.module_of(type(thing)).startswith("torch.distributed"):
             self._room -= cost
             self._carried[id(thing)] = thing
             return

@@ -147,7 +147,7 @@ class _Cache:
             function = self.cache.__wrapped__
             while type(inner := vars(function).get("__wrapped__")) is types.FunctionType:
                 function = inner
-            reached = bytecode.reached([function.__code__], trust.package(function.__module__))
+            reached = bytecode.reached([function.__code__], trust.package(kinds.module_of(function)))
             self._names = _names_in([function.__code__]), _names_in(reached)
         names = self._names[follows_calls]
         return not (names.isdisjoint(_DRAWS) and names.isdisjoint(changing))

@@ -45,7 +45,7 @@ class UnsavedCounters:
                 break
             now[way] = state = _state_of(each)
             has_changed = before.get(way, state) != state and state == state and state is not None
-            home = trust.package(type(holder).__module__)
+            home = trust.package(kinds.module_of(type(holder)))
             if self._counts(key, each, has_changed, home if trust.is_watched(home) else package):
                 self._found[name] = f"{name}.{key}" if type(key) is str else name
         return self._found.get(name)

@@ -91,7 +91,7 @@ class MonkeyPatches:
     def with_memory(self) -> Iterator[tuple[Path, Any]]:
         """The closures and objects that others have put there already."""
         is_foreign = functools.cache(_is_foreign_module)
-        is_foreign_class = kinds.per_type(lambda kind: is_foreign(str(kind.__module__)))
+        is_foreign_class = kinds.per_type(lambda kind: is_foreign(kinds.module_of(kind)))
         for space in self._namespaces.values():
             for name, each in space.first.items():
                 if type(each) is types.FunctionType:
@@ -137,14 +137,16 @@ def _is_moved(value: Any, name: str) -> bool:
         return _is_moved(value.func, "")
     if not issubclass(type(value), types.FunctionType | types.BuiltinFunctionType | type):
         return False
-    is_elsewhere = value.__name__ != name and trust.package(str(value.__module__)) == "torch"
-    return is_elsewhere and process_local.look_up(value.__module__, value.__name__) is value
+    is_elsewhere = value.__name__ != name and trust.package(kinds.module_of(value)) == "torch"
+    return is_elsewhere and process_local.look_up(kinds.module_of(value), value.__name__) is value
 
 
 def is_data(value: Any) -> bool:
     kind = type(value)
     is_plain = kinds.is_scalar(value) or kinds.is_numeric_array(value) or kinds.is_atom(kind)
-    return is_plain or issubclass(kind, (*_DATA, *rng.rng_types())) or _is_foreign_module(kind.__module__)
+    return (
+        is_plain or issubclass(kind, (*_DATA, *rng.rng_types())) or _is_foreign_module(kinds.module_of(kind))
+    )
 
 
 def _is_foreign_module(name: object) -> bool:
@@ -187,7 +189,7 @@ def _is_assigned_by_others(space: Namespace, name: str) -> bool:
                 return True
     if len(space.path) == 1 and bytecode.assigns_global(home, name):
         return False
-    bases = [base.__module__ for base in space.owner.__mro__] if len(space.path) > 1 else [home]
+    bases = [kinds.module_of(base) for base in space.owner.__mro__] if len(space.path) > 1 else [home]
     trusted = [*bases, *filter(trust.is_trusted_module, modules)]
     return not any(True for module in trusted for _ in bytecode.owners_assigned(module, name))
 

@@ -27,6 +27,7 @@ from unit.library.data.test_kit import (
     QUIET,
     WORKERS,
     Noisy,
+    OwnGenerators,
     Resumable,
     Script,
     assert_exact,
@@ -96,6 +97,11 @@ def native(monkeypatch):
 def test_a_librarys_globals_are_carried_across_epochs(library):
     script = Script(lambda: DataLoader(Noisy(transform=library().Jitter()), 2, **PERSISTENT))
     assert_exact(script, [(1, 3)])
+
+
+def test_a_transform_whose_class_has_no_module_is_followed():
+    kind = type("Nameless", (OwnGenerators,), {"__module__": None})
+    assert_exact(Script(lambda: DataLoader(Noisy(transform=kind()), 2)), [(1, 3)])
 
 
 class OneOf:

@@ -49,6 +49,10 @@ CASES = {
         "from numpy.random.bit_generator import _coerce_to_uint32_array as words",
         "return words(n).tolist()",
     ),
+    "class with no module": (
+        "box = type('Box', (), {'__module__': None})(); box.total = 0",
+        "box.total += n; return box.total",
+    ),
     "long tuple": ("order = tuple(range(20_000))", "global order; order = order[n > 2 :]; return order[0]"),
     "cursor that writes": (
         "import sqlite3; out = sqlite3.connect(':memory:').execute('create table t (n)')",
