@@ -3,7 +3,7 @@
     v1/changes/RANK/TIME-SNAPSHOT-NODE-LAUNCH-RUN   a segment: records, from that snapshot on
     v1/changes/RANK/pruned                          the latest snapshot after which records have been deleted
     v1/changes/rollbacks/NAME.json                  which records a rollback has undone
-    v1/changes/whole                                there from the start, unless the folder has been deleted
+    v1/changes/whole                                there from a run's start, unless the folder was deleted
 
 A snapshot is named by its boundary, as one number.
 """

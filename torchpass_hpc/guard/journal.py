@@ -75,9 +75,7 @@ class ChangeJournal:
         """For a start from the top."""
         shutil.rmtree(self.folder / self._rank, ignore_errors=True)
         self.trash.empty()
-        with suppress(OSError):
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            (self.folder / changes.WHOLE).touch(0o600)
+        self._note_whole()
 
     def mark(self, snapshot: int) -> None:
         """From now on, changes count as later than that snapshot."""
@@ -137,6 +135,8 @@ class ChangeJournal:
         self.trash.forget_snapshots()
         self._library.shared.does_more |= bool(saved and saved["does_more"])
         self._library.native.tp_forget_recent()
+        if not saved or saved["run"] != self._run:  # The earlier run's journal may not have come along.
+            deadline.attempt(self._note_whole)
         lost = saved if saved and self._has_lost_memory(saved, snapshot) else None
 
         def is_gone(path: str) -> bool:
@@ -187,6 +187,11 @@ class ChangeJournal:
         if not (self._has_left_node and self._is_local(path)):
             why = f"its lost node's last changes to files are unknown, as {_UNNOTED}"
             self.unexplained = f"{why}, and {path} may be one of them. {_WAY_OUT}"
+
+    def _note_whole(self) -> None:
+        with suppress(OSError):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            (self.folder / changes.WHOLE).touch(0o600)
 
     def _watch_for_unnoted(self, lost: Saved, until: int, expected: list[str]) -> None:
         """Nobody knows where the rank has begun new files, but the replay will come to them."""

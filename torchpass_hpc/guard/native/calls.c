@@ -388,7 +388,8 @@ EXPORT int mkdirat(int folder, const char *path, mode_t mode) {
     if (!is_watching() || !resolve(folder, path, false, full)) return REAL(mkdirat)(folder, path, mode);
     if (in_mode(UP)) return view_mkdir(full, mode);
     if (!exists(full)) journal_name(MKDIR, full, "");
-    if (REAL(mkdirat)(folder, path, mode)) return errno == EEXIST && is_forgiven(full) ? 0 : -1;
+    if (REAL(mkdirat)(folder, path, mode))
+        return errno == EEXIST && (is_forgiven(full) || is_unnoted_folder(full)) ? 0 : -1;
     note_made(full);
     return 0;
 }

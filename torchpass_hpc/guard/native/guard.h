@@ -68,6 +68,7 @@ enum {
     NEW_DISK = 1 << 15, /* a node's own disk, which holds nothing of the job's yet */
     MOUNT = 1 << 16,    /* where a NEW_DISK ends */
     TRASH = 1 << 17,    /* a folder for deleted files, outside the state directory */
+    UNNOTED = 1 << 18,  /* a folder that a lost node may have made, and that no step has made again yet */
 };
 enum { RECORDING = 1, UP = 2, HIDING = 4, NOTING_READS = 8 };
 enum { ENTRIES = 1 << 18, NOTES = 1 << 24, MOST_DESCRIPTORS = 1 << 16, NO_SNAPSHOT = -1 };
@@ -203,6 +204,7 @@ ssize_t journal_write(int fd, const void *data, size_t length, off_t offset);
 void journal_mapped(const char *path, uint64_t inode, int64_t offset, const void *old, int64_t length);
 void note_activity(void);
 void note_if_unexplained(int folder, const char *path);
+bool is_unnoted_folder(const char *path);
 bool is_followed(int fd);
 int64_t made_after(int fd);
 void note_unseen_writes(int fd);

@@ -90,19 +90,38 @@ void note_activity(void) {
     if (read_clock(CLOCK_REALTIME) - noted_at > SECOND / 2) journal_name(SNAPSHOT, "", "");
 }
 
-/* Before a step reads, seeks or adds to a file. An empty one is a flag, which says the same to a replay. */
-void note_if_unexplained(int folder, const char *path) {
+/* When a file was last written, or a folder made. Not every file system knows the latter. */
+static int64_t written_at(int folder, const char *path, const struct stat *status, bool is_making) {
+    struct statx found;
+    int64_t changed = status->st_mtim.tv_sec * SECOND + status->st_mtim.tv_nsec;
+    if (!S_ISDIR(status->st_mode)) return S_ISREG(status->st_mode) && status->st_size ? changed : 0;
+    if (!syscall(SYS_statx, folder, path, 0, STATX_BTIME, &found) && found.stx_mask & STATX_BTIME)
+        return found.stx_btime.tv_sec * SECOND + found.stx_btime.tv_nsec;
+    return is_making ? changed : 0;
+}
+
+static void look_for_unnoted(int folder, const char *path, bool is_making) {
     char full[PATH_MAX];
     struct stat status;
     if (!is_journalling() || !shared->unnoted_until) return;
     int error = errno;
-    if (!raw_stat(folder, path, &status, 0) && S_ISREG(status.st_mode) && status.st_size) {
-        int64_t time = status.st_mtim.tv_sec * SECOND + status.st_mtim.tv_nsec;
+    if (!raw_stat(folder, path, &status, 0)) {
+        int64_t time = written_at(folder, path, &status, is_making);
+        uint32_t is_folder = S_ISDIR(status.st_mode), known = is_folder ? EXPLAINED | CREATED : EXPLAINED;
         if (shared->unnoted_from <= time && time <= shared->unnoted_until &&
-            resolve(folder, path, true, full) && !(flags_of(full) & EXPLAINED))
-            set_flags(full, EXPLAINED, 0), note('U', full, "");
+            resolve(folder, path, true, full) && !(flags_of(full) & known) && !below(shared->journal, full))
+            set_flags(full, is_folder ? EXPLAINED | UNNOTED : EXPLAINED, 0), note('U', full, "");
     }
     errno = error;
+}
+
+/* Before a step reads, seeks or adds to a file. An empty one is a flag, which says the same to a replay. */
+void note_if_unexplained(int folder, const char *path) { look_for_unnoted(folder, path, false); }
+
+/* For a mkdir that has found it there. It then succeeds, so that the job stops by name after the step. */
+bool is_unnoted_folder(const char *path) {
+    look_for_unnoted(AT_FDCWD, path, true);
+    return flags_of(path) & UNNOTED && !set_flags(path, 0, UNNOTED);
 }
 
 /* In nanoseconds, by the file system's own clock: from the file's creation until it was last linked. */

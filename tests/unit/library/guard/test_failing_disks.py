@@ -1,6 +1,7 @@
 """The state directory fails, lies on another file system, or a node is lost with writes in its cache."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -101,6 +102,8 @@ def test_a_lost_node_that_has_done_more_and_whose_notes_may_be_missing_is_named(
     [
         ("print(1, file=open('new', 'a'))", True),
         ("os.path.exists('new') or Path('new').write_text('w')", True),
+        ("os.mkdir('new')", True),
+        ("os.makedirs('new/inner')", True),
         ("Path('new').write_text('w'); Path('new').read_text(); Path('data').read_text()", False),
     ],
 )
@@ -116,8 +119,23 @@ def test_a_lost_nodes_first_file_is_named_unless_the_replay_overwrites_it(job, d
     (worker := replace(job, worker, "")).restore(snapshot)
     worker(step)
     worker.snapshot(1)
-    assert ("job/new may be one of them" in worker("result = guard.unexplained_file()")) == is_named
-    assert is_named or worker("result = guard.unexplained_file()") == ""
+    reason = worker("result = guard.unexplained_file()")
+    assert re.search(r"job/new\S* may be one of them", reason) if is_named else reason == ""
+
+
+def test_a_job_that_resumes_without_the_earlier_journal_has_all_its_notes(job):
+    snapshot = job.start().snapshot(0)
+    job.requeue()
+    shutil.rmtree(job.setup / "v1" / "changes")
+    (worker := job.start("warm")).restore(snapshot)
+    snapshot = worker.snapshot(1)
+    (job.folder / "settings").write_text("from outside")
+    job.lose_node()
+    job.attempt += 1
+    (worker := replace(job, worker, "")).restore(snapshot)
+    worker("Path('settings').read_text()")
+    worker.snapshot(2)
+    assert worker("result = guard.unexplained_file()") == ""
 
 
 @pytest.mark.long
