@@ -178,9 +178,10 @@ class SnapshotCache:
         self.warm_ups |= {rank: piece for rank, piece in warm_ups.items() if rank in self._snapshots}
 
     def sizes(self, own_ranks: Collection[int]) -> tuple[int, int, int]:
-        """Of those ranks' set-up records, of their snapshots, and of all that is held for other ranks."""
+        """Of those ranks' records and warm-ups, of their snapshots, and of all that is held for others."""
         records = snapshots = others = 0
-        for each in self.holdings():
+        warm_ups = (BlobInfo(rank, None, piece.size) for rank, piece in self.warm_ups.items())
+        for each in (*self.holdings(), *warm_ups):
             size = each.size + sum(each.slices.values())
             if each.rank not in own_ranks:
                 others += size
@@ -195,7 +196,9 @@ class SnapshotCache:
         self._snapshots = {rank: held for rank, held in self._snapshots.items() if rank not in ranks}
 
     def drop_records(self) -> None:
+        """And the warm-ups."""
         self._records.clear()
+        self.warm_ups.clear()
 
     def drop_reserve(self) -> None:
         self._reserve.clear()

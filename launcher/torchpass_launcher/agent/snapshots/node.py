@@ -137,8 +137,10 @@ class NodeSnapshots:
             case m.SnapshotReady(mark=m.SnapshotId() as mark):
                 self._keep(rank, mark, message, descriptors)
             case m.SnapshotReady(is_warm_up=True):
-                self.cache.warm_ups[rank] = SharedBuffer(descriptors[0], message.size)
-                self._replicator.offer_warm_up(rank)
+                piece = SharedBuffer(descriptors[0], message.size)
+                if self._keeps_records:
+                    self.cache.warm_ups[rank] = piece
+                    self._replicator.offer_warm_up(rank)
             case m.SnapshotReady():
                 self.cache.keep_record(rank, SharedBuffer(descriptors[0], message.size))
                 if not self._keeps_records:

@@ -165,3 +165,14 @@ def test_a_warm_up_is_copied_as_it_changes_and_stays_with_the_ranks_snapshots():
             assert not peer.cache.warm_ups
 
     asyncio.run(main())
+
+
+def test_warm_ups_count_as_memory_and_are_given_up_with_the_records():
+    cache = SnapshotCache(SECRET)
+    cache.keep_record(0, buffer(bytes(1)))
+    cache.warm_ups = {0: buffer(bytes(20)), 1: buffer(bytes(300))}
+    assert cache.sizes([0]) == (21, 0, 300)
+    cache.drop_copies([0])
+    assert cache.sizes([0]) == (21, 0, 0)
+    cache.drop_records()
+    assert cache.sizes([0]) == (0, 0, 0)
