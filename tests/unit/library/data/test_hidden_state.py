@@ -21,6 +21,7 @@ from torchpass_hpc.data import PositionError, open_cursor
 from torchpass_hpc.data.content_hash import ContentHasher
 from torchpass_hpc.data.forked_check import ForkedCheck
 from torchpass_hpc.data.left_out import LeftOut
+from torchpass_hpc.data.worker_memory import WorkerMemory
 from unit.library.data.test_kit import (
     LOADS,
     PERSISTENT,
@@ -315,3 +316,12 @@ def test_a_check_does_not_repeat_work_that_has_written(tmp_path):
     (tmp_path / "log").write_text("loaded")
     copy.begin(1)
     assert copy.result() is None
+
+
+def test_a_cache_is_hashed_as_archives_before_version_7_have_it():
+    dataset = Stream(decode, {0: Image.new("L", (2, 2)), 1: deque([random.Random(1)]), 2: iter([1])})
+    stored = ContentHasher().hash({0: object(), 1: deque([object()]), 2: object()})
+    memory = WorkerMemory({"dataset": dataset})
+    assert (
+        memory.hashes_before_version_7()["dataset", "cache"] == stored != memory.hashes()["dataset", "cache"]
+    )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from torchpass_hpc.data import attributes
-from torchpass_hpc.values import rng, samples
+from torchpass_hpc.values import digest, known_sums, rng, samples
 
 
 @pytest.mark.parametrize(
@@ -59,3 +59,10 @@ def test_a_source_that_is_captured_again_and_again_shows_each_change():
         before = [state.capture() for _ in range(3)][-1]
         change()
         assert before != state.capture() == attributes.AttributeState({"source": source}).capture()
+
+
+def test_a_stored_digest_of_a_batch_does_not_follow_the_quick_sum(monkeypatch):
+    batch = {"x": torch.arange(4)}
+    stored = digest.digest(batch, tensors_only=True)
+    monkeypatch.setattr(known_sums, "compute", lambda _: 0)  # As for a large tensor on a GPU.
+    assert digest.of_batch(batch) == stored != digest.digest(batch, tensors_only=True)
