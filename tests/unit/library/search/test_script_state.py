@@ -360,6 +360,11 @@ REFUSED = {
         r"`d.q` .* is a queue.Queue",
     ),
     "queue": ("q = queue.Queue()", "q.put(n)", r"`q` .* is a queue.Queue"),
+    "queue to a process": (
+        "import multiprocessing; q = multiprocessing.Queue()",
+        "q.put(n)",
+        r"`q` .* is a multiprocessing.queues.Queue",
+    ),
     "attribute": (
         "class C:\n  def __init__(self):\n    self.sum = hashlib.md5()\nc = [C()]",
         "c[0].sum.update(b'x')",
