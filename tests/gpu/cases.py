@@ -29,6 +29,7 @@ QUICK = {
         _FAULTS + "a_stall_that_only_the_collectives_timeout_shows",
     ),
     "transparent": Case("`--transparent`: a move and a kill", _FAULTS + "transparent"),
+    "fabric": Case("State goes over the job's backend: a move and a lost node", _FAULTS + "the_fabric"),
     "illegal_access": Case("An illegal memory access", _FAULTS + "an_illegal_memory_access"),
     "snapshot": Case(
         "A snapshot of tensors that are overwritten at once",

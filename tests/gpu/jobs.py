@@ -29,6 +29,8 @@ def sized(width, depth, rows, steps):
 
 
 SMALL = sized(width=512, depth=4, rows=256, steps=STEPS)
+OVER_THE_FABRIC = {"TEST_FABRIC": "1"}
+"""In a move a rank's old process sends to its new one, and they share a GPU however many there are."""
 
 
 def changes(job):

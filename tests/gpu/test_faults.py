@@ -3,7 +3,8 @@
 import psutil
 import pytest
 
-from gpu.jobs import ON_GPU, SCRIPT, SMALL, assert_ends_like, move
+from gpu.jobs import ON_GPU, OVER_THE_FABRIC, SCRIPT, SMALL, assert_ends_like, changes, move
+from support.agents import lose_while_held
 from support.local_job import site_settings
 from support.training import SCRIPTS
 
@@ -90,6 +91,20 @@ def test_transparent(start, tmp_path):
     move(job, "n3")
     assert_ends_like(job, expected, ["live_swap"] * 2, strikes=1)
     assert replaced(job) == [[1]]
+
+
+@long
+def test_the_fabric(train, reference, tmp_path):
+    """TCP would hide its failure from every other test."""
+    variables = SMALL | OVER_THE_FABRIC
+    expected = reference("fsdp2", SCRIPT, 3, **variables)
+    settings = site_settings(tmp_path, transfer={"fabric": "always", "fabric_min_size": 1})
+    job = train("fsdp2", [2, 7], SCRIPT, spares=2, env=variables | EACH_STEP | settings)
+    move(job, "n3")
+    lose_while_held(job, "n2")
+    assert_ends_like(job, expected, ["live_swap"] * 2)
+    assert [event["reason"] for event in job.events("fabric_failed")] == []
+    assert [event["fabric"] for event in changes(job)] == ["nccl" if ON_GPU else "gloo"] * 2
 
 
 @long

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gpu.jobs import NO_HURRY, ON_GPU, SCRIPT, assert_ends_like, changes, move, sized
+from gpu.jobs import NO_HURRY, ON_GPU, OVER_THE_FABRIC, SCRIPT, assert_ends_like, changes, move, sized
 from support.training import SCRIPTS, Results
 
 pytestmark = pytest.mark.long
@@ -36,7 +36,7 @@ def test_step_time(train, launch, record, tmp_path_factory):
 
 
 def test_restore_time(train, reference, record):
-    variables = sized(**LARGE, rows=64, steps=6)
+    variables = sized(**LARGE, rows=64, steps=6) | OVER_THE_FABRIC
     expected = reference("measured", SCRIPT, 2, **variables)
     env = variables | {"TEST_FAULTS": "0:4:backward:SIGKILL", "TORCHPASS_SNAPSHOT_EVERY": "1"}
     job = train("measured", [1], SCRIPT, 2, env=env)
@@ -46,6 +46,7 @@ def test_restore_time(train, reference, record):
     record(
         state_bytes=expected.notes(0, "final")[0]["state_bytes"],
         restore_seconds=recovered["phases"]["restore"],
+        move_fabric=moved["fabric"],
         move_phases=moved["phases"],
         recovery_phases=recovered["phases"],
     )

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-# NCCL refuses two ranks on one GPU of one host, so each rank passes for a host of its own, behind a socket.
+# NCCL refuses two ranks on one GPU of one host, so each process passes for a host of its own, behind a socket.
 _AS_SEPARATE_HOSTS = {
     "NCCL_NET": "Socket",
     "NCCL_IB_DISABLE": "1",
@@ -17,7 +17,7 @@ _AS_SEPARATE_HOSTS = {
 def take_gpu():
     """Call it before `init_process_group`, since NCCL reads its variables once."""
     rank, count = int(os.environ["RANK"]), torch.cuda.device_count()
-    if count < int(os.environ["WORLD_SIZE"]):
-        os.environ.update(_AS_SEPARATE_HOSTS, NCCL_HOSTID=f"rank{rank}")
+    if count < int(os.environ["WORLD_SIZE"]) or "TEST_FABRIC" in os.environ:
+        os.environ.update(_AS_SEPARATE_HOSTS, NCCL_HOSTID=f"process{os.getpid()}")
     torch.cuda.set_device(rank % count)
     return torch.device("cuda", rank % count)
