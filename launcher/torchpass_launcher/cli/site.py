@@ -3,21 +3,16 @@
 import argparse
 import os
 import re
-import socket
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from torchpass_launcher.cli import health_check
 from torchpass_launcher.cli.common import Subparsers
 from torchpass_launcher.config import loader
-from torchpass_launcher.console import announcement
 from torchpass_launcher.errors import FINISHED, UsageError
 from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands, node_states
-from torchpass_launcher.scheduler.node_states import ask_sinfo
-
-_LONGEST_REASON = 250
-_OUT_OF_SERVICE = frozenset({"drain", "fail", "down"})
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -33,10 +28,7 @@ def add_parser(subparsers: Subparsers) -> None:
     spares.add_argument("--partition", metavar="NAMES", help="default: Slurm's default partition")
     spares.set_defaults(handler=partial(_asking_slurm, _spares))
 
-    check = actions.add_parser("health-check", help="probe this node, and drain it if it is bad")
-    check.add_argument("--partition", metavar="NAME", help="apply this partition's settings")
-    check.add_argument("--dry-run", action="store_true", help="print the reason, and do not drain")
-    check.set_defaults(handler=partial(_asking_slurm, _health_check))
+    health_check.add_parser(actions)
 
 
 def _asking_slurm(action: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> int:
@@ -76,24 +68,6 @@ def _spares(args: argparse.Namespace) -> None:
                 f"(spares.max). Ask for {cap} or fewer."
             )
     print(int(args.wanted))
-
-
-def _health_check(args: argparse.Namespace) -> None:
-    """Root runs the checks that the settings name, so it reads no file but the site's, and no job's word."""
-    from torchpass_launcher.health.once import reasons_to_drain  # The filter should not wait for this import.
-
-    node = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
-    settings = loader.load(None, {}, args.partition).settings
-    reasons = reasons_to_drain(settings)
-    if not reasons:
-        return
-    reason = announcement("; ".join(reasons))[:_LONGEST_REASON]
-    print(reason)
-    if args.dry_run or settings.health.log_only:
-        return
-    state = ask_sinfo([node]).get(node)
-    if not (state and _OUT_OF_SERVICE.intersection(state.words)):  # Somebody else's reason stays.
-        commands.run(["scontrol", "update", f"nodename={node}", "state=drain", f"reason={reason}"])
 
 
 def _default_partition() -> str:
