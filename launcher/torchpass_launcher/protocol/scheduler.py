@@ -80,8 +80,8 @@ class Scheduler:
         """What polls have had to say since the last call."""
         return []
 
-    def show_idle_nodes(self, spares: Sequence[str], vacated: Sequence[str]) -> None:
-        """Tell the admins which of the job's nodes do not train."""
+    def show_idle_nodes(self, spares: Sequence[str], vacated: Sequence[str], queued: Sequence[str]) -> None:
+        """Tell the admins which of the job's nodes do not train. Spare jobs hold those in `queued`."""
 
     def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
         """Those of `nodes` that it is no use asking for, each with the reason."""

@@ -1,6 +1,7 @@
 """Runs Slurm's commands so that the user's settings cannot change what they print."""
 
 import os
+import secrets
 import subprocess
 from collections.abc import Mapping
 
@@ -37,11 +38,15 @@ def start_detached(command: list[str]) -> None:
     subprocess.Popen(command, cwd="/", env=_environment(), stdin=null, stdout=null, stderr=null)
 
 
-def table(command: list[str], columns: list[str]) -> list[list[str]]:
-    """Rows from sinfo or squeue, hidden partitions included. Only the last column may hold free text."""
-    layout = ":|,".join(columns) + f":{_END_OF_ROW}"
+def table(command: list[str], columns: list[str], is_of_others: bool = False) -> list[list[str]]:
+    """Rows from sinfo or squeue, hidden partitions included. Only the last column may hold free text.
+
+    With `is_of_others` any may, and the separators are random, so that no user's text can pass for a row.
+    """
+    mark = secrets.token_hex(8) if is_of_others else ""
+    layout = f":|{mark},".join(columns) + f":{_END_OF_ROW}{mark}"
     output = run([*command, "--all", "--noheader", f"--Format={layout}"])
-    rows = (row.split("|", len(columns) - 1) for row in output.split(f"{_END_OF_ROW}\n"))
+    rows = (row.split(f"|{mark}", len(columns) - 1) for row in output.split(f"{_END_OF_ROW}{mark}\n"))
     return [row for row in rows if len(row) == len(columns)]
 
 

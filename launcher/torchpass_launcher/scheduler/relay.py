@@ -18,6 +18,8 @@ from torchpass_launcher.scheduler.spare_jobs import SpareJobs
 class CommentCall(Message, frozen=True):
     spares: tuple[str, ...]
     vacated: tuple[str, ...]
+    queued: tuple[str, ...] = ()
+    """Those of the spares that spare jobs hold."""
 
 
 class CommentResult(Message, frozen=True):
@@ -86,8 +88,8 @@ class Caller:
         match call:
             case e.Poll(nodes):
                 return e.Polled(scheduler.poll(nodes), remarks=tuple(scheduler.take_remarks()))
-            case CommentCall(spares, vacated):
-                scheduler.show_idle_nodes(spares, vacated)
+            case CommentCall(spares, vacated, queued):
+                scheduler.show_idle_nodes(spares, vacated, queued)
                 return CommentResult()
             case e.Release(nodes, only_check):
                 return e.Released(nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes))

@@ -16,7 +16,8 @@ from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, Sc
 from torchpass_launcher.reaping import signals_blocked
 from torchpass_launcher.scheduler import commands, options, output_files
 from torchpass_launcher.scheduler.allocation import asked_nodes
-from torchpass_launcher.scheduler.jobs import own_rows, read_facts, read_job
+from torchpass_launcher.scheduler.comment import set_comment
+from torchpass_launcher.scheduler.jobs import read_facts, read_job
 from torchpass_launcher.scheduler.node_states import NEVER, Maintenance, StateFile, StateSources
 
 # The first match wins. A reboot stands before a drain because `scontrol reboot ASAP` sets both.
@@ -31,7 +32,6 @@ _KIND_OF_STATE: dict[str, Literal["down", "fail", "reboot", "drain"]] = {
 # the future. So `now` would not do: this many seconds must outlast the job's exit and the epilog.
 _RESTART_DELAY = 15
 _TIME_TO_EXIT = 15
-_OURS = re.compile(r"(?:^|; )torchpass: (?:spares=\S+ vacated=\S+|ended: .*)\Z")
 _BATCH_HOST_STAYS = (
     "it is the job's batch host, which Slurm never releases. "
     "Setting it DOWN fails the whole job on Slurm before 25.11.6"
@@ -68,13 +68,14 @@ class Slurm(Scheduler):
         remarks, self._sources.remarks = self._sources.remarks, []
         return remarks
 
-    def show_idle_nodes(self, spares: Sequence[str], vacated: Sequence[str]) -> None:
+    def show_idle_nodes(self, spares: Sequence[str], vacated: Sequence[str], queued: Sequence[str]) -> None:
         """For admins, after the owner's own comment. Nodes that the job no longer holds are left out."""
         job = read_job(self._job_id)
+        held = {*job.nodes, *queued}
         spare_list, vacated_list = (
-            ",".join(node for node in nodes if node in job.nodes) or "none" for nodes in (spares, vacated)
+            ",".join(node for node in nodes if node in held) or "none" for nodes in (spares, vacated)
         )
-        _set_comment(self._job_id, job.selector, f"spares={spare_list} vacated={vacated_list}")
+        set_comment(self._job_id, job.selector, f"spares={spare_list} vacated={vacated_list}")
 
     def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
         batch_host = read_job(self._job_id).batch_host
@@ -186,17 +187,10 @@ def leave_reason(job_id: str, env: Mapping[str, str], reason: str, in_comment: b
     """Why the job ends, for when neither srun nor the state directory can pass that on."""
     if in_comment:
         with suppress(SchedulerError):
-            _set_comment(job_id, read_job(job_id).selector, f"ended: {reason}")
+            set_comment(job_id, read_job(job_id).selector, f"ended: {reason}")
     with suppress(SchedulerError, OSError):
         for file in output_files.read_files(job_id, env)[1:]:
             output_files.append_line(file, announcement(reason, "error"))
-
-
-def _set_comment(job_id: str, selector: str, ours: str) -> None:
-    before = next((text for (text,) in own_rows(job_id, ["Comment"]) if text != "(null)"), "")
-    parts = [_OURS.sub("", before), f"torchpass: {ours}"]
-    if (after := "; ".join(filter(None, parts))) != before:
-        commands.run(["scontrol", "update", f"jobid={selector}", f"comment={after}"])
 
 
 def choose_scheduler(assignment: Assignment) -> Scheduler:

@@ -285,7 +285,10 @@ def idle_nodes(job: Job, allocated: Sequence[str], flags: Mapping[str, NodeFlag]
             continue
         else:
             (spares if node.is_free and not flag else vacated).append(name)
-    return CommentCall(tuple(spares), tuple(vacated))
+    queued = [node.hello.spare_job.host for node in job.present() if node.hello.spare_job and node.is_free]
+    # A node that was handed back may have returned through the queue.
+    vacated = [name for name in vacated if name not in queued]
+    return CommentCall((*spares, *queued), tuple(vacated), tuple(queued))
 
 
 def _is_going_back(job: Job, node: Node) -> bool:

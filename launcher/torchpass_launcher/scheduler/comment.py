@@ -1,0 +1,30 @@
+"""A job's Comment in Slurm, which it shares with its owner and with the site's tools."""
+
+import json
+import re
+
+from torchpass_launcher.scheduler import commands
+from torchpass_launcher.scheduler.jobs import own_rows
+
+_OURS = re.compile(r"(?:^|; )torchpass: (?:spares=\S+ vacated=\S+|ended: .*)\Z")
+
+
+def set_comment(job_id: str, selector: str, ours: str) -> None:
+    """After the owner's own text. JSON gets nothing, not even a key: its reader may know all its keys."""
+    before = next((text for (text,) in own_rows(job_id, ["Comment"]) if text != "(null)"), "")
+    owners = before if _is_json(before) else _OURS.sub("", before)
+    after = owners if _is_json(owners) else "; ".join(filter(None, [owners, f"torchpass: {ours}"]))
+    if after != before:
+        commands.run(["scontrol", "update", f"jobid={selector}", f"comment={after}"])
+
+
+def has_our_part(comment: str) -> bool:
+    return bool(_OURS.search(comment))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return True
