@@ -40,8 +40,15 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     node_rank: int | None = None
     spare_gpus: int = 0
     requeues: int = 0
+    planned_requeues: int = 0
+    """Those of the requeues that the job has made while it was healthy."""
+    chained: int = 0
+    """Those of the planned ones that were for --chain."""
+    chain: int = 0
+    is_long_run: bool = False
+    """With --chain or --resume auto."""
     resume_dir: str = ""
-    """What the user has given to --resume."""
+    """The state directory that --resume leads to."""
     launch: str = ""
     """Names this call of torchpass-run over the job's requeues. Empty until it has been chosen."""
     seed: int = 0

@@ -345,6 +345,7 @@ class Agent:
         opening = await connection.receive(
             p.Hello
             | p.Migrate
+            | p.StoreSnapshot
             | p.BlobKey
             | FabricRequest
             | ReplicaOffer
@@ -363,7 +364,7 @@ class Agent:
                 host.serve_heartbeat_probe(connection, opening)
             case Inquiry():
                 connection.send(self._failover.answer(opening, self._client.is_connected))
-            case p.Migrate() if host:
+            case p.Migrate() | p.StoreSnapshot() if host:
                 await host.serve_request(connection, opening)
             case p.Hello():
                 if self._host and self._host.has_resigned:

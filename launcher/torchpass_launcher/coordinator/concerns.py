@@ -102,6 +102,14 @@ class Pin:
     """Whether storing it has been tried."""
 
 
+@dataclass(frozen=True, eq=False)
+class StoreRequest:
+    occasion: str
+    requeue: p.RequeueKind | None
+    since: float
+    ticket: int | None = None
+
+
 @dataclass
 class Snapshots:
     """Which snapshots the job has, must keep, or is to store."""
@@ -119,7 +127,10 @@ class Snapshots:
     """The snapshot that an announced warm restart has saved, until a generation has begun."""
     stored: m.SnapshotId | None = None
     """The snapshot that this coordinator has last written to disk."""
+    folder: str = ""
+    """Where it has written that."""
     is_stored_for_signal: bool = False
+    requests: list[StoreRequest] = field(default_factory=list)
     save_at: float | None = None
     """When to store one because of the time limit, which is `lead` seconds later."""
     lead: float = 0.0

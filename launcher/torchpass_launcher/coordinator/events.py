@@ -32,6 +32,11 @@ class Requested(Struct, frozen=True):
     request: p.Migrate
 
 
+class StoreRequested(Struct, frozen=True):
+    ticket: int
+    request: p.StoreSnapshot
+
+
 class Rejected(Message, frozen=True):
     """Bad input, from an agent that cannot even find the coordinator. The launcher passes it on."""
 
@@ -72,8 +77,11 @@ class Claimed(Struct, frozen=True):
 
 
 _FromScheduler = Polled | Released | JobQueried | Requeued | SparesArranged
+_FromCommand = Requested | StoreRequested
 # A bare `Signalled` is the launcher's. An agent's comes inside `Heard`.
-Event = Joined | Heard | Disconnected | Tick | Claimed | _FromScheduler | Requested | p.Signalled | Rejected
+Event = (
+    Joined | Heard | Disconnected | Tick | Claimed | _FromScheduler | _FromCommand | p.Signalled | Rejected
+)
 
 
 class Send(Struct, frozen=True):
@@ -104,6 +112,8 @@ class Requeue(Message, frozen=True):
 
     has_trained: bool = True
     """Note it for the next run, which must then not start over unasked."""
+    kind: p.RequeueKind | None = None
+    """None after a failure."""
 
 
 class Release(Message, frozen=True):

@@ -71,6 +71,7 @@ class JobSpec:
     """In rank order, spares last. None where hosts make themselves known by joining."""
     settings: Settings = field(default_factory=Settings)
     requeues: int = 0
+    """Without the planned ones, which recovery.max_requeues does not count."""
     resume: Literal["", "asked", "requeued"] = ""
     state_dir: str = ""
     has_queue: bool = False
@@ -80,7 +81,16 @@ class JobSpec:
     stalled: str = ""
     """Why there is no use in starting again after this requeue."""
     has_trained: bool = False
-    """Whether the run before this one had, and then requeued the job for want of a spare."""
+    """Whether the run before this one had, and then requeued the job itself."""
+    chain: int = 0
+    chained: int = 0
+    """How many requeues --chain has made."""
+    is_long_run: bool = False
+    """Whether the command line says that a later run is to go on from this one."""
+
+    @property
+    def has_links_left(self) -> bool:
+        return self.chained < self.chain
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from torchpass_launcher.coordinator import (
     queue_spares,
     rendezvous,
     speculation,
+    storing,
     workers,
 )
 from torchpass_launcher.coordinator import events as e
@@ -79,8 +80,8 @@ def _attend(job: Job) -> Procedure[Ending | None]:
         yield from _forward_signal(job, job.signals.pop(0))
     elif (pin := job.snapshots.pin) and not pin.is_tried and job.now >= pin.since + migration.SIGNAL_SPREAD:
         yield from persist.save_pinned(job)
-    elif job.snapshots.save_at is not None and job.now >= job.snapshots.save_at and job.is_movable():
-        yield from persist.save_before_time_limit(job)
+    elif storing.is_due(job):
+        return (yield from storing.store(job))
     elif roles := speculation.pick_suspect(job):
         if prepared := (yield from speculation.prepare(job, *roles)):
             return (yield from Recovery(job, prepared).run())
@@ -162,6 +163,7 @@ def _tidy(job: Job) -> None:
             _announce_protection(job)
     else:
         migration.explain_staying(job)
+        storing.explain_waiting(job)
     persist.discard_unpinned(job)
     queue_spares.give_back(job)
     migration.release_vacated(job)
@@ -212,9 +214,7 @@ def _idle(job: Job) -> Procedure[None]:
 
 def _stop(job: Job, signum: int) -> Procedure[p.Outcome]:
     delivered = not (job.phase.needs_start or job.faults) and (yield from _raise_at_boundary(job, signum))
-    yield from workers.stop_all(job, 0 if delivered else signum)
-    way_on = (yield from persist.save_if_evicted(job)) if signum == signal.SIGTERM else ""
-    return p.Outcome(1, f"stopped by {wording.signal_name(signum)}{way_on}", "signal")
+    return (yield from persist.stop_for_signal(job, signum, delivered))
 
 
 def _exiting_rank(job: Job) -> Procedure[int | None]:

@@ -13,6 +13,7 @@ from torchpass_launcher.coordinator import (
     persist,
     queue_spares,
     retention,
+    storing,
 )
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Fault, Job, JobSpec, Phase
@@ -80,6 +81,7 @@ class Coordinator:
             job.actions.append(
                 e.Answer(asked.ticket, p.Outcome(1, "the job has ended or changed hands first"))
             )
+        storing.close(job)
         if isinstance(ending, p.HandOver):
             job.actions.append(e.Resign(ending))
             return
@@ -110,6 +112,7 @@ class Coordinator:
                 job.settle_claim(is_ours)
             case e.JobQueried():
                 persist.take_facts(job, event)
+                storing.take_facts(job, event.facts)
             case e.Polled():
                 self._take_flags(event)
             case e.Released():
@@ -119,6 +122,10 @@ class Coordinator:
             case e.Requested():
                 self._requests.append(event)
                 self._take_requests()
+            case e.StoreRequested(ticket, request):
+                who = "an administrator" if request.by_admin else "the job's owner"
+                what = "a requeue" if request.requeue else "a snapshot"
+                storing.request(job, f"{who} has asked for {what}", request.requeue, ticket)
             case p.Signalled(signum):
                 stops_job = signum in job.first.stop_signals if job.nodes else signum not in _WARNINGS
                 self._take_signal(_LAUNCHER, signum, stops_job)

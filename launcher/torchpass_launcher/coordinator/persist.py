@@ -16,7 +16,6 @@ from torchpass_launcher.coordinator.procedure import (
     Interrupted,
     PhaseTimer,
     Procedure,
-    stop_at_boundary,
     wait_for,
     wait_for_claims,
 )
@@ -27,7 +26,9 @@ _SCHEDULER_TIMEOUT = 45.0
 _LISTING_TIMEOUT = 30.0
 _SIGNAL_TIMEOUT = 2.0
 _LIMIT_IS_NEAR = 90.0
-_AFTER_A_SIGNAL = 15.0
+_TIME_TO_HANDLE = 2.0
+
+REQUEUED = p.Outcome(75, "the job has been requeued", "requeue")
 
 
 def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome]:
@@ -46,13 +47,17 @@ def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[
             how = "to go on if the script loads a checkpoint of its own"
         reason = f"{cause}, and no spare is left: the job goes back to the queue, {how}"
         job.warn("requeue", reason, rung="requeue", step=mark.step if mark else None)
-        job.actions.append(e.Requeue(has_trained=not job.is_untrained))
-        result = yield from wait_for(job, e.Requeued, _SCHEDULER_TIMEOUT)
-        if result and not result.refusal:
-            return p.Outcome(75, "the job has been requeued", "requeue")
-        obstacle = result.refusal if result else "Slurm does not answer"
+        if not (obstacle := (yield from requeue(job, e.Requeue(has_trained=not job.is_untrained)))):
+            return REQUEUED
     outcome = stopped(job, f"{cause}, and no spare is left ({obstacle})")
     return p.Outcome(75, outcome.reason) if may_start_over else outcome
+
+
+def requeue(job: Job, call: e.Requeue) -> Procedure[str]:
+    """Returns why Slurm would not, if so."""
+    job.actions.append(call)
+    result = yield from wait_for(job, e.Requeued, _SCHEDULER_TIMEOUT)
+    return result.refusal if result else "Slurm does not answer"
 
 
 def store_and_stop(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome]:
@@ -74,46 +79,19 @@ def stop_for_loss(job: Job, cause: str) -> Procedure[p.Outcome]:
 def store_best(job: Job, inventory: Inventory, occasion: str) -> Procedure[m.SnapshotId | None]:
     """Returns the snapshot that is then on disk, which may be an earlier one."""
     if mark := inventory.to_store():
-        yield from _store(job, inventory, mark, occasion)
+        yield from store(job, inventory, mark, occasion)
     return job.snapshots.stored
 
 
 def stopped(job: Job, cause: str) -> p.Outcome:
     """The ending of a job that could have trained on, with the way to do that."""
+    return p.Outcome(75 if job.snapshots.stored else 1, f"{cause}. {way_on(job)}")
+
+
+def way_on(job: Job) -> str:
     if mark := job.snapshots.stored:
-        return p.Outcome(
-            75, f"{cause}. To go on at step {mark.step}, run torchpass-run again{_resume_flag(job)}"
-        )
-    return p.Outcome(
-        1, f"{cause}. No snapshot is stored. To go on, run the script again from a checkpoint of its own"
-    )
-
-
-def save_before_time_limit(job: Job) -> Procedure[None]:
-    job.snapshots.save_at = None
-    yield from _inquire(job, _SCHEDULER_TIMEOUT)  # The limit may have been raised.
-    if job.is_troubled or (job.snapshots.save_at and job.snapshots.save_at > job.now):
-        return
-    # The warning of the time limit, most likely. If its effect passes, this is tried again.
-    if job.snapshots.pin:
-        yield from save_pinned(job)
-        job.snapshots.save_at = job.now + _AFTER_A_SIGNAL
-        return
-    attempt = Attempt(job, yields=True)
-    try:
-        pause = yield from stop_at_boundary(attempt, job.training(), job.settings.move.pause_timeout)
-        inventory = yield from list_snapshots(attempt)
-        if job.snapshots.pin:
-            raise Interrupted("a signal handler has run")
-        yield from _store(job, inventory, pause.mark, "the time limit is near")
-    except Interrupted:
-        job.snapshots.save_at = job.now
-    except AttemptFailed as error:
-        job.warn("snapshot_failed", f"no snapshot is written before the time limit: {error}")
-        job.snapshots.save_at = None
-    else:
-        job.snapshots.save_at = job.now if job.doubt(pause.mark.boundary) else None
-    job.send(job.training(), m.Cancel(attempt.number))
+        return f"To go on at step {mark.step}, run torchpass-run again{_resume_flag(job)}"
+    return "No snapshot is stored. To go on, run the script again from a checkpoint of its own"
 
 
 def save_pinned(job: Job) -> Procedure[None]:
@@ -129,7 +107,7 @@ def save_pinned(job: Job) -> Procedure[None]:
         is_only_one = job.snapshots.is_stored_for_signal or not (
             job.snapshots.stored or job.spec.resume or job.is_successor
         )
-        if (yield from _store(job, inventory, mark, "the script has handled a signal")):
+        if not (yield from store(job, inventory, mark, "the script has handled a signal")):
             job.snapshots.is_stored_for_signal = is_only_one
 
 
@@ -140,18 +118,25 @@ def discard_unpinned(job: Job) -> None:
         job.send([job.nodes[job.host]], p.Discard())
 
 
-def save_if_evicted(job: Job) -> Procedure[str]:
-    """The workers have been stopped by SIGTERM. Returns how to go on, if there is a snapshot for that."""
-    try:
-        inventory = yield from list_snapshots(Attempt(job, is_last=True))
-    except AttemptFailed:
-        return ""
-    if mark := inventory.to_store():
-        facts = yield from _inquire(job, _SIGNAL_TIMEOUT)
-        if _is_eviction(facts) and (yield from _store(job, inventory, mark, "Slurm is ending the job")):
-            again = f"run torchpass-run again{_resume_flag(job)}"
-            return f". To go on at step {mark.step}, unless Slurm requeues the job, {again}"
-    return ""
+def stop_for_signal(job: Job, signum: int, is_delivered: bool) -> Procedure[p.Outcome]:
+    """If Slurm is ending the job, its SIGKILL may come at any moment. A snapshot counts only once whole."""
+    cause, occasion = f"stopped by {wording.signal_name(signum)}", "the job is being ended"
+    facts = (yield from inquire(job, _SIGNAL_TIMEOUT)) if signum == signal.SIGTERM else None
+    if signum != signal.SIGTERM or not (job.spec.is_long_run or _is_ended_by_slurm(facts)):
+        yield from workers.stop_all(job, 0 if is_delivered else signum)
+        return p.Outcome(1, cause, "signal")
+    deadline = job.now + (_TIME_TO_HANDLE if is_delivered else 0.0)
+    while job.now < deadline and job.unfinished and not job.failure:
+        yield
+    yield from save_pinned(job)  # A script that handles the signal may use up all of the grace time.
+    yield from workers.stop_all(job, 0 if is_delivered else signum)
+    with suppress(AttemptFailed):
+        yield from store_best(job, (yield from list_snapshots(Attempt(job, is_last=True))), occasion)
+    if not (mark := job.snapshots.stored):
+        return p.Outcome(1, cause, "signal")
+    unless = "" if facts and facts.stage == "cancelled" else "unless Slurm requeues the job, "
+    again = f"{unless}run torchpass-run again{_resume_flag(job)}"
+    return p.Outcome(1, f"{cause}. To go on at step {mark.step}, {again}", "signal")
 
 
 def resume(job: Job) -> Procedure[p.Outcome | None]:
@@ -195,12 +180,6 @@ def load(job: Job) -> Procedure[m.SnapshotId | None]:
 
 
 def take_facts(job: Job, queried: e.JobQueried) -> None:
-    if queried.facts and queried.facts.seconds_left is not None:
-        # In a short job the usual lead would come at the very start.
-        job.snapshots.lead = job.snapshots.lead or min(
-            job.settings.snapshots.time_limit_lead, queried.facts.seconds_left / 2
-        )
-        job.snapshots.save_at = job.now + queried.facts.seconds_left - job.snapshots.lead - 1
     if queried.lacks_no_kill and len(job.spec.nodes or ()) > 1 and not job.is_successor:
         job.warn_once(
             "no_kill_missing",
@@ -209,20 +188,18 @@ def take_facts(job: Job, queried: e.JobQueried) -> None:
         )
 
 
-def _is_eviction(facts: JobFacts | None) -> bool:
-    """A job that its owner has cancelled needs no snapshot. If Slurm does not say, it gets one."""
-    if facts is None:
+def _is_ended_by_slurm(facts: JobFacts | None) -> bool:
+    """True if Slurm does not say."""
+    if facts is None or facts.is_ending:
         return True
-    if facts.stage != "running":
-        return facts.stage == "evicted"
-    return facts.is_preempted or (facts.seconds_left is not None and facts.seconds_left < _LIMIT_IS_NEAR)
+    return facts.seconds_left is not None and facts.seconds_left < _LIMIT_IS_NEAR
 
 
 def _resume_flag(job: Job) -> str:
     return f" with --resume {shlex.quote(job.spec.state_dir)} before the script's name"
 
 
-def _inquire(job: Job, timeout: float) -> Procedure[JobFacts | None]:
+def inquire(job: Job, timeout: float = _SCHEDULER_TIMEOUT) -> Procedure[JobFacts | None]:
     job.actions.append(e.QueryJob())
     queried = yield from wait_for(job, e.JobQueried, timeout)
     return queried.facts if queried else None
@@ -231,14 +208,17 @@ def _inquire(job: Job, timeout: float) -> Procedure[JobFacts | None]:
 def _obstacle_to_requeue(job: Job) -> Procedure[str]:
     if job.spec.requeues >= job.settings.recovery.max_requeues:
         return f"it has been requeued {wording.count(job.spec.requeues, 'time')}: recovery.max_requeues"
-    facts = yield from _inquire(job, _SCHEDULER_TIMEOUT)
+    facts = yield from inquire(job)
     return "Slurm does not answer" if facts is None else "" if facts.can_requeue else "it cannot be requeued"
 
 
-def _store(job: Job, inventory: Inventory, mark: m.SnapshotId, occasion: str) -> Procedure[bool]:
+def store(
+    job: Job, inventory: Inventory, mark: m.SnapshotId, occasion: str, is_wanted: bool = False
+) -> Procedure[str]:
+    """Returns why it could not be written, if so. `is_wanted` means that the user has asked to have it."""
     job.snapshots.is_stored_for_signal = False
-    if job.snapshots.pin and mark == job.snapshots.stored:
-        return True
+    if job.snapshots.pin and mark == job.snapshots.stored and not is_wanted:
+        return ""
     attempt, timeout = Attempt(job, is_last=True), job.settings.move.prepare_timeout
     host, world_size = job.nodes[job.host], job.slots[0].world_size
     try:
@@ -261,12 +241,12 @@ def _store(job: Job, inventory: Inventory, mark: m.SnapshotId, occasion: str) ->
         if doubt := job.doubt(mark.boundary):  # A later job would know nothing of it.
             raise AttemptFailed(doubt)
         parts = tuple(part for reply in written.values() for part in reply.parts)
-        job.send([host], p.Publish(attempt.number, folder, mark, parts))
+        job.send([host], p.Publish(attempt.number, folder, mark, parts, is_wanted))
         yield from attempt.gather([host], p.Published, timeout, "publish the snapshot")
     except AttemptFailed as error:
         job.warn("snapshot_failed", f"{occasion}, and the snapshot cannot be written: {error}")
-        return False
-    job.snapshots.stored = mark
+        return str(error)
+    job.snapshots.stored, job.snapshots.folder = mark, folder
     reason = f"{occasion}: wrote the snapshot of step {mark.step} ({wording.size(size)}) to {folder}"
     job.log("snapshot_stored", reason, step=mark.step, bytes=size, folder=folder)
-    return True
+    return ""

@@ -391,6 +391,8 @@ class Publish(m.Order, frozen=True):
     folder: str
     mark: m.SnapshotId
     parts: tuple[Part, ...]
+    is_wanted: bool = False
+    """Whether the user has asked to have it. It then outlasts the end of training."""
 
 
 class Published(m.Reply, frozen=True):
@@ -423,6 +425,17 @@ class Migrate(Message, frozen=True):
 
     node: str
     to: str | None
+
+
+class StoreSnapshot(Message, frozen=True):
+    """From `torchpass snapshot`."""
+
+    requeue: bool = False
+    by_admin: bool = False
+
+
+RequeueKind = Literal["chain", "planned"]
+"""Why a healthy job requeues itself: for --chain, or for a command or maintenance."""
 
 
 class Outcome(Message, frozen=True):

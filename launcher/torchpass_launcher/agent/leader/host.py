@@ -65,13 +65,16 @@ class CoordinatorHost:
             assignment.slots,
             assignment.nodes,
             assignment.settings,
-            assignment.requeues,
+            assignment.requeues - assignment.planned_requeues,
             "requeued" if assignment.requeues else "asked" if assignment.resume_dir else "",
             assignment.state_dir,
             assignment.has_queue,
             is_set_up,
             stalled,
             has_trained,
+            chain=assignment.chain,
+            chained=assignment.chained,
+            is_long_run=assignment.is_long_run,
         )
         self._machine = Coordinator(spec, claim, 0.0)
         self._assignment = assignment
@@ -164,10 +167,13 @@ class CoordinatorHost:
         self._handle(e.Heard(probe.node, probe.heartbeat))
         self._newcomer = None
 
-    async def serve_request(self, connection: Connection, request: p.Migrate) -> None:
+    async def serve_request(self, connection: Connection, request: p.Migrate | p.StoreSnapshot) -> None:
         ticket = next(self._tickets)
         answer = self._answers[ticket] = asyncio.get_running_loop().create_future()
-        self._handle(e.Requested(ticket, request))
+        if isinstance(request, p.Migrate):
+            self._handle(e.Requested(ticket, request))
+        else:
+            self._handle(e.StoreRequested(ticket, request))
         await asyncio.wait([answer, self._ending], return_when=asyncio.FIRST_COMPLETED)
         if answer.done():
             connection.send(answer.result())
@@ -273,8 +279,8 @@ class CoordinatorHost:
                     self._scheduler.tell_launcher(relay.Line(announcement(reason, level)))
             case e.Poll() | e.Release() | e.QueryJob() | e.ArrangeSpares():
                 self._scheduler.ask(action)
-            case e.Requeue(has_trained):
-                background.spawn(self._tasks, self._requeue(has_trained))
+            case e.Requeue():
+                background.spawn(self._tasks, self._requeue(action))
             case e.RecordSetUp():
                 background.spawn(self._tasks, _briefly(self._assignment.launch_dir.mark, "set-up"))
             case e.Claim(claim):
@@ -321,9 +327,9 @@ class CoordinatorHost:
         async with self._claiming:
             return await _briefly(self._run.claim, claim) is not False
 
-    async def _requeue(self, has_trained: bool) -> None:
-        if has_trained:
-            mark = f"requeued.{self._assignment.requeues}"
+    async def _requeue(self, call: e.Requeue) -> None:
+        for kind in filter(None, (call.has_trained and "requeued", call.kind)):
+            mark = f"{kind}.{self._assignment.requeues}"
             if await _briefly(self._assignment.launch_dir.mark, mark) is None:
                 # The next run would take itself for the first, and start over.
                 self._handle(e.Requeued(f"the state directory {self._run.state_dir} cannot be written"))
