@@ -18,12 +18,13 @@ def show(plan: Plan) -> None:
     job, failures = plan.assumptions, _figure(plan.expected_failures)
     console = Console(highlight=False, markup=False)
     console.print(
-        f"{count(job.nodes, 'node')} for {job.hours:g} h can expect {failures} failures. "
-        f"For {100 * job.confidence:g}% confidence, hold {count(plan.spares, 'spare')}:\n",
+        f"{count(job.nodes, 'node')} for {job.hours:g} h can expect {failures} failures. {_advice(plan)}:\n",
         soft_wrap=True,
     )
     console.print(f"  #SBATCH --nodes={job.nodes + plan.spares} --no-kill", style="bold")
     console.print(f"  torchpass-run --nnodes {job.nodes} --spares {plan.spares} ...", style="bold")
+    for line in _queue_lines(plan) if plan.spares < plan.spares_for_confidence else ():
+        console.print(line, soft_wrap=True)
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in _COLUMNS:
         table.add_column(heading, justify="right")
@@ -46,6 +47,25 @@ def show(plan: Plan) -> None:
         "  Nodes fail one at a time, and spares as often as the others.",
     ]:
         console.print(line, soft_wrap=True)
+
+
+def _advice(plan: Plan) -> str:
+    if plan.spares == plan.spares_for_confidence:
+        return f"For {100 * plan.assumptions.confidence:g}% confidence, hold {count(plan.spares, 'spare')}"
+    if plan.spares:
+        return f"Hold {count(plan.spares, 'spare')}, since another would cost more node-hours than it saves"
+    return "Hold no spare, since one would cost more node-hours than it saves"
+
+
+def _queue_lines(plan: Plan) -> list[str]:
+    confidence, needed = 100 * plan.assumptions.confidence, count(plan.spares_for_confidence, "spare")
+    return [
+        "",
+        f"Use the queue {'beyond that' if plan.spares else 'instead'}. Where the site sets spares.partition, "
+        "the job asks for a node when it needs one.",
+        "Elsewhere it requeues, and goes on from its latest snapshot.",
+        f"To finish without a restart, with {confidence:g}% confidence, would take {needed}.",
+    ]
 
 
 def _snapshot_lines(estimate: SnapshotEstimate) -> list[str]:

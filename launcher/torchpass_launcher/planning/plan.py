@@ -5,6 +5,7 @@ lasts with probability exp(-wear).
 """
 
 import bisect
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -131,6 +132,16 @@ def fewest_spares(nodes: int, wear: float, confidence: float) -> int:
     )
 
 
+def spares_that_pay(job: Assumptions, most: int) -> int:
+    """Each further spare saves less than the one before, so this finds the first that costs more."""
+
+    @functools.cache
+    def useful(spares: int) -> float:
+        return with_spares(job, spares).useful_share_of_allocation
+
+    return bisect.bisect_left(range(most), True, key=lambda spares: useful(spares + 1) <= useful(spares))
+
+
 def expected_requeues(nodes: int, spares: int, wear: float) -> float:
     """Each `spares + 1` failures are one requeue, after which the job has all of its spares again.
 
@@ -211,6 +222,8 @@ def measure(state_dirs: Iterable[Path]) -> Measured:
 class Plan(Struct, frozen=True, kw_only=True):
     version: int = 1
     spares: int
+    """The number to hold: no more than pay for themselves."""
+    spares_for_confidence: int
     expected_failures: float
     """Of training nodes."""
     assumptions: Assumptions
@@ -233,13 +246,17 @@ def make_plan(job: Assumptions, measured: Measured | None, also: Iterable[int] =
         )
     needed = fewest_spares(job.nodes, job.wear, job.confidence)
     fewer = range(needed) if needed <= _SHORT_TABLE else (0, 1, needed // 4, needed // 2, needed - 1)
+    paying = spares_that_pay(job, needed)
     return Plan(
-        spares=needed,
+        spares=paying,
+        spares_for_confidence=needed,
         expected_failures=job.nodes * job.wear,
         assumptions=job,
         measured=measured,
         torchrun=under_torchrun(job),
-        torchpass=[with_spares(job, each) for each in sorted({*fewer, needed, needed + 1, *also})],
+        torchpass=[
+            with_spares(job, each) for each in sorted({*fewer, paying, paying + 1, needed, needed + 1, *also})
+        ],
     )
 
 

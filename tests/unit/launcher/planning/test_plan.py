@@ -77,12 +77,26 @@ def test_the_forecasts_match_a_simulation(plan, nodes, hours, rate):
         assert row["useful_share"] * row["hours_to_finish"] == pytest.approx(hours)
         held = (nodes + row["spares"]) * row["hours_to_finish"]
         assert row["useful_share_of_allocation"] * held == pytest.approx(nodes * hours)
-    assert statistics.fmean(lasting[found["spares"] - 1]) < 0.9 <= statistics.fmean(lasting[found["spares"]])
+    needed = found["spares_for_confidence"]
+    assert statistics.fmean(lasting[needed - 1]) < 0.9 <= statistics.fmean(lasting[needed])
 
     runs = [train_with_checkpoints(draw_life, nodes, hours, 15) for _ in range(TRIALS)]
     assert_is_mean(found["torchrun"]["chance_of_no_restart"], [float(not restarts) for restarts, _ in runs])
     assert_is_mean(found["torchrun"]["restarts"], [restarts for restarts, _ in runs])
     assert_is_mean(found["torchrun"]["hours_to_finish"], [spent + 2 * restarts for restarts, spent in runs])
+
+
+@pytest.mark.parametrize("restart", ["1m", "15m", "2h", "12h", "1000h"])
+@pytest.mark.parametrize(("nodes", "hours"), [(1, 2000), (4, 720), (32, 72), (128, 72), (1024, 48)])
+def test_the_advice_is_the_count_with_the_most_useful_node_hours(plan, nodes, hours, restart):
+    arguments = f"--nodes {nodes} --hours {hours} --restart-time {restart}"
+    found = plan(f"{arguments} --spares {' '.join(map(str, range(24)))} --json")
+    rows = found["torchpass"][: found["spares_for_confidence"] + 1]
+
+    assert found["spares"] == max(rows, key=lambda row: row["useful_share_of_allocation"])["spares"]
+    text = plan(arguments)
+    assert f"--nnodes {nodes} --spares {found['spares']} " in text
+    assert ("Use the queue" in text) == (found["spares"] < found["spares_for_confidence"])
 
 
 def test_without_spares_every_failure_is_a_requeue_even_in_a_huge_job(plan):
@@ -92,7 +106,7 @@ def test_without_spares_every_failure_is_a_requeue_even_in_a_huge_job(plan):
 
 
 def test_the_table_gives_the_lines_to_use(plan):
-    text = plan("--nodes 128 --hours 72 --confidence 0.99 --spares 20")
+    text = plan("--nodes 128 --hours 72 --confidence 0.99 --spares 20 --restart-time 1000h")
     assert "For 99% confidence, hold 7 spares" in text
     assert "#SBATCH --nodes=135 --no-kill\n  torchpass-run --nnodes 128 --spares 7" in text
     assert "7 spares *" in text and "20 spares" in text and "Meta" in text
