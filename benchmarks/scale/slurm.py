@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from torchpass_launcher.protocol.scheduler import SchedulerError
-from torchpass_launcher.scheduler import commands, node_states
+from torchpass_launcher.scheduler import commands, node_states, slurm
 
 
 class Slurm:
@@ -32,6 +32,7 @@ class Slurm:
         with (
             mock.patch.object(commands, "run", self._run),
             mock.patch.object(node_states, "pyslurm_version", lambda: None),
+            mock.patch.object(slurm.Slurm, "lacks_no_kill", lambda _: False),
             mock.patch.dict(os.environ, ENVIRONMENT=""),
         ):
             yield

@@ -64,6 +64,7 @@ def build(seed):
     policy = own.choice(("auto", "auto", "always", "never"))
     shape = dataclasses.replace(shape, cold_restart=policy, resumes=own.random() < 0.5)
     shape = dataclasses.replace(shape, shards=shape.replicas and shape.nproc > 1 and own.random() < 0.5)
+    shape = dataclasses.replace(shape, no_kill=own.random() < 0.5)
     world = World(shape, dice)
     faults = Faults(world)
 
@@ -81,7 +82,15 @@ def build(seed):
 
     world.after(dice.uniform(0, world.shape.steps + 2), strike, dice.choice((0, 1, 2, 2, 3, 4, 6)))
     _add_health_faults(faults, world, random.Random(f"health {seed}"))
+    _add_maintenance(faults, world, random.Random(f"maintenance {seed}"))
     return world
+
+
+def _add_maintenance(faults, world, dice):
+    if dice.random() < 0.1:
+        nodes = dice.sample(world.spec.nodes, dice.randint(1, len(world.spec.nodes)))
+        flag = dice.choice((("reboot", "asap"), ("reboot", "idle"), ("reserve", 1000)))
+        world.after(dice.uniform(0, world.shape.steps), faults.inflict, *flag, *nodes)
 
 
 def _add_health_faults(faults, world, dice):

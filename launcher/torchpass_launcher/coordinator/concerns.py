@@ -6,7 +6,7 @@ from typing import Literal
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.scheduler import SpareDemand
+from torchpass_launcher.protocol.scheduler import NodeFlag, SpareDemand
 
 _ON_ONE_NODE = 3
 _IN_ALL = 10
@@ -213,6 +213,21 @@ class Setup:
     """Why no replacement is to run it beside running peers."""
     complete_slots: set[int] = field(default_factory=set)
     seconds: float = 0.0
+
+
+@dataclass
+class Releases:
+    """What a coordinator remembers of handing lost nodes back. Its successor asks Slurm again."""
+
+    is_queried: bool = False
+    has_no_kill: bool = False
+    """Whether the job is known to have that flag."""
+    flags: dict[str, NodeFlag] = field(default_factory=dict)
+    """Of the last poll, which covers lost nodes too."""
+    asked: tuple[str, ...] = ()
+    done: set[str] = field(default_factory=set)
+    refusals: int = 0
+    retry_at: float = 0.0
 
 
 @dataclass

@@ -4,6 +4,7 @@ from torchpass_launcher.coordinator.job import Fault
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.protocol.findings import Finding
 from torchpass_launcher.protocol.messages import Exit, Slot
+from torchpass_launcher.protocol.scheduler import NodeFlag
 from torchpass_launcher.wording import signal_name
 
 _FLAGS = {
@@ -20,11 +21,13 @@ def ranks(slot: Slot) -> str:
     return f"rank {slot.first_rank}" if slot.nproc == 1 else f"ranks {slot.first_rank}-{slot.ranks[-1]}"
 
 
+def flag(node: str, flagged: NodeFlag) -> str:
+    return f"{node} {_FLAGS[flagged.kind]}" + (f' ("{flagged.reason}")' if flagged.reason else "")
+
+
 def why_leaving(node: Node) -> str:
     if node.flag:
-        return f"{node.name} {_FLAGS[node.flag.kind]}" + (
-            f' ("{node.flag.reason}")' if node.flag.reason else ""
-        )
+        return flag(node.name, node.flag)
     if node.terminated:
         return f"{node.name} got {signal_name(node.terminated[0])}"
     if node.worst_finding:

@@ -55,12 +55,15 @@ class Polled(Message, frozen=True):
 class Released(Message, frozen=True):
     nodes: tuple[str, ...]
     kept: dict[str, str]
+    not_held: tuple[str, ...] = ()
+    """Lost nodes that had left the allocation already."""
 
 
 class JobQueried(Message, frozen=True):
     facts: JobFacts | None
     """None if the scheduler could not be asked."""
-    lacks_no_kill: bool = False
+    lacks_no_kill: bool | None = None
+    """None if that was not asked, or cannot be seen."""
 
 
 class Requeued(Message, frozen=True):
@@ -119,6 +122,7 @@ class Requeue(Message, frozen=True):
 class Release(Message, frozen=True):
     nodes: tuple[str, ...]
     only_check: bool = False
+    are_lost: bool = False
 
 
 class ArrangeSpares(Message, frozen=True):

@@ -12,6 +12,7 @@ from torchpass_launcher.coordinator.concerns import (
     Budget,
     HealthHistory,
     Leadership,
+    Releases,
     Restarts,
     Setup,
     Snapshots,
@@ -138,6 +139,7 @@ class Job:
         self.restarts = Restarts(claim)
         self.setup = Setup(spec.is_set_up, claim.no_lone_setup)
         self.spare_requests = SpareRequestState()
+        self.releases = Releases()
 
         # The nodes, and which ranks they hold.
         self.host = claim.node
@@ -314,14 +316,24 @@ class Job:
         free.sort(key=lambda node: (node.failed_attempts, node.has_left, place_of(node)))
         return best_first(free, leaver.health.model, leaver) if leaver else free
 
+    def standbys(self) -> list[Node]:
+        """Idle nodes with a routine flag. They take no move, but replace a lost node if no spare can."""
+        return sorted((node for node in self.nodes.values() if node.is_standby), key=lambda n: n.has_left)
+
+    @property
+    def reserve(self) -> int:
+        """How many spares the job tries to keep: as many as it began with, and with a queue at least one."""
+        return max(int(self.spec.has_queue), len(self.spec.nodes or self.nodes) - self.spec.slots)
+
     def fill_vacancies(self) -> dict[p.Slot, Node] | None:
-        """A spare for each vacant slot, or None if there are too few."""
+        """A spare or a standby for each vacant slot, or None if there are too few."""
         chosen: dict[p.Slot, Node] = {}
         for slot in self.vacant():
-            left = (spare for spare in self.spares() if spare not in chosen.values())
-            if not (fitting := best_first(left, self.model_of(slot), self.last_nodes.get(slot.index))):
+            model, last = self.model_of(slot), self.last_nodes.get(slot.index)
+            ranked = (*best_first(self.spares(), model, last), *best_first(self.standbys(), model, last))
+            if not (best := next((node for node in ranked if node not in chosen.values()), None)):
                 return None
-            chosen[slot] = fitting[0]
+            chosen[slot] = best
         return chosen
 
     def _place_of(self) -> Callable[[Node], int]:

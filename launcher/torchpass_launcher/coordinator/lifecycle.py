@@ -8,11 +8,13 @@ from torchpass_launcher.coordinator import (
     backup_peers,
     budget,
     describe,
+    flags,
     health,
     membership,
     migration,
     persist,
     queue_spares,
+    release,
     rendezvous,
     speculation,
     storing,
@@ -136,9 +138,8 @@ def _hand_over(job: Job) -> p.HandOver | None:
     if queue_spares.may_be_submitting(job) and not host.terminated:
         return None
     # A sick spare waits until the ranks are under way, which no reply to their start would show.
-    if not (
-        host.has_left or host.terminated or host.hello.spare_job or (host.worst_finding and job.is_movable())
-    ):
+    is_unfit = (host.worst_finding or host in flags.unwanted(job)) and job.is_movable()
+    if not (host.has_left or host.terminated or host.hello.spare_job or is_unfit):
         return None
     for node in job.nodes.values():
         if node.request or node.is_being_released or (node.has_workers and not (node.slot or node.is_gone)):
@@ -158,6 +159,7 @@ def _hand_over(job: Job) -> p.HandOver | None:
 def _tidy(job: Job) -> None:
     if job.is_movable():
         budget.begin(job)
+        flags.leave_before_reservation(job)
         awaits_copy = job.first.has_budget and not (job.budget.complete or job.snapshots.stale_slots)
         if not awaits_copy and job.is_news("protected"):
             _announce_protection(job)
@@ -166,7 +168,7 @@ def _tidy(job: Job) -> None:
         storing.explain_waiting(job)
     persist.discard_unpinned(job)
     queue_spares.give_back(job)
-    migration.release_vacated(job)
+    release.release_idle(job)
     backup_peers.assign(job)
     for node in job.present():
         if not node.terminated or job.now < node.terminated[1] + migration.SIGNAL_SPREAD:

@@ -5,13 +5,13 @@ import signal
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import (
     budget,
-    describe,
+    flags,
     health,
     lifecycle,
     membership,
     migration,
-    persist,
     queue_spares,
+    release,
     retention,
     storing,
 )
@@ -62,6 +62,7 @@ class Coordinator:
         except StopIteration as stop:
             self._end(stop.value)
         if isinstance(event, e.Tick) and not self.has_ended:
+            release.release_lost(job)
             queue_spares.review(job)
         return self._hold_back_records(job.actions)
 
@@ -111,12 +112,12 @@ class Coordinator:
             case e.Claimed(is_ours):
                 job.settle_claim(is_ours)
             case e.JobQueried():
-                persist.take_facts(job, event)
+                release.take_facts(job, event)
                 storing.take_facts(job, event.facts)
             case e.Polled():
-                self._take_flags(event)
+                flags.take_poll(job, event)
             case e.Released():
-                migration.take_release(job, event)
+                release.take_result(job, event)
             case e.SparesArranged():
                 queue_spares.take_report(job, event)
             case e.Requested():
@@ -223,22 +224,3 @@ class Coordinator:
         for node in job.training():
             if node.terminated and job.now > node.terminated[1] + node.hello.grace:
                 job.stop_signal = job.stop_signal or node.terminated[0]
-
-    def _take_flags(self, polled: e.Polled) -> None:
-        job = self.job
-        if job.phase is Phase.REJOINING:
-            return
-        if polled.flags is None:
-            if job.is_news("blind"):
-                job.warn("drain_watching_off", f"drain watching is off until Slurm answers: {polled.trouble}")
-            return
-        job.spare_requests.knows_flags = True
-        for node in job.present():
-            flag, before = polled.flags.get(node.name), node.flag
-            node.flag = flag
-            if flag and not before and not (node.has_left and not node.slot and job.is_successor):
-                reason = describe.why_leaving(node) + ("" if node.slot else ", so it is not used as a spare")
-                (job.note if node.slot else job.log)("node_flagged", reason, node=node.name, flag=flag.kind)
-            elif before and not flag:
-                node.retry_at, node.release = 0.0, "" if node.release == "refused" else node.release
-                job.log("node_cleared", f"{node.name} is back in service", node=node.name)

@@ -4,13 +4,10 @@ Ranks go to a spare node by a live swap, or by a warm restart where the set-up c
 """
 
 import signal
-from collections.abc import Sequence
-from typing import Literal
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator import describe, fetching, queue_spares, workers
-from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node, best_first
 from torchpass_launcher.coordinator.procedure import (
@@ -36,13 +33,6 @@ _NO_SPARE = "no spare is left. Ask for more nodes and hold them back with --spar
 _NO_LIBRARY = (
     "the script has not imported torchpass_hpc. "
     "With torchpass-run --transparent, or with tp.register, tp.steps and tp.step in it, they would move"
-)
-
-_EXIT_REPORT = 1.0
-"""For Slurm to tell srun of a task's exit. Nothing shows when it has."""
-_SRUN_OUT_OF_SIGHT = (
-    "its launcher would have to exit, and no node can see whether srun would then end the job. "
-    "Start torchpass-run without srun before it"
 )
 
 
@@ -304,7 +294,7 @@ def check_request(job: Job, request: p.Migrate) -> str:
             return f"{request.to} has another GPU model than {request.node}. {choice}"
         return f"{request.to} is not a healthy spare of job {job.spec.job_id}. {choice}"
     if not (spares or queue_spares.is_expected(job, node)):
-        return f"{request.node} keeps {describe.ranks(node.slot)}: {_no_spare(node, job.spares())}."
+        return f"{request.node} keeps {describe.ranks(node.slot)}: {_no_spare(job, node, job.spares())}."
     return ""
 
 
@@ -332,7 +322,7 @@ def pair_up(job: Job) -> Pairs:
             elif queue_spares.is_expected(job, leaver):
                 _tell_of_wait(job, leaver)
             else:
-                _turn_down(job, leaver, _no_spare(leaver, left))
+                _turn_down(job, leaver, _no_spare(job, leaver, left))
             continue
         left.remove(spare)
         if not spare.has_workers:
@@ -358,10 +348,10 @@ def _urgency(node: Node) -> tuple[int, tuple[bool, int]]:
     return min(map(_URGENCY.index, triggers)), node.worst_finding.urgency if node.worst_finding else (True, 0)
 
 
-def _no_spare(leaver: Node, left: list[Node]) -> str:
+def _no_spare(job: Job, leaver: Node, left: list[Node]) -> str:
     if left:
         return f"no spare has its GPU model, {leaver.health.model}. Ask for one model, with --constraint"
-    return _NO_SPARE
+    return "the spares are flagged too" if job.standbys() else _NO_SPARE
 
 
 def _tell_of_wait(job: Job, leaver: Node) -> None:
@@ -379,51 +369,3 @@ def _turn_down(job: Job, leaver: Node, cause: str) -> None:
     if is_news:
         job.warn("move_impossible", reason, node=leaver.name, trigger=describe.trigger(leaver))
     job.answer(leaver, 1, reason)
-
-
-def release_vacated(job: Job) -> None:
-    """Hands vacated nodes back to Slurm, all together, since some versions let a job shrink only once.
-
-    A release kills the node's agent. The user's own srun would report that as the job's failure, so there the
-    agent exits first, and only once it is known that the node can be released at all.
-    """
-    if exiting := [node for node in job.nodes.values() if node.release == "exiting"]:
-        if all(node.is_gone and job.now > node.heard_at + _EXIT_REPORT for node in exiting):
-            _ask_for_release(job, exiting, "asked")
-        return
-    due = [node for node in job.present() if node.has_left and node.flag and not (node.slot or node.release)]
-    due = [node for node in due if not node.hello.spare_job]
-    if not due or not job.settings.slurm.release_drained:
-        return
-    if any(node.has_workers or node.name == job.host for node in due):
-        return
-    hazards = [node.hello.exit_hazard for node in job.nodes.values() if node.hello.exit_hazard is not None]
-    if hazard := max(hazards, default=_SRUN_OUT_OF_SIGHT):
-        for node in due:
-            _keep_allocated(job, node, hazard)
-    else:
-        _ask_for_release(job, due, "checking" if job.first.is_users_task else "asked")
-
-
-def take_release(job: Job, result: e.Released) -> None:
-    for node in (job.nodes[name] for name in result.nodes):
-        if node.name in result.kept:
-            _keep_allocated(job, node, result.kept[node.name])
-        elif node.release == "checking":
-            node.release = "exiting"
-            job.send([node], p.End(0))
-        else:
-            node.is_gone, node.release = True, ""
-            aside = "" if node.hello.is_users_task else " (srun will report its task as killed)"
-            job.log("node_released", f"{node.name} is handed back to Slurm{aside}", node=node.name)
-
-
-def _ask_for_release(job: Job, nodes: Sequence[Node], stage: Literal["checking", "asked"]) -> None:
-    for node in nodes:
-        node.release = stage
-    job.actions.append(e.Release(tuple(node.name for node in nodes), only_check=stage == "checking"))
-
-
-def _keep_allocated(job: Job, node: Node, reason: str) -> None:
-    node.release = "refused"
-    job.warn("release_refused", f"{node.name} is vacated, but stays allocated: {reason}", node=node.name)

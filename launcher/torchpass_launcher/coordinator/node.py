@@ -32,6 +32,13 @@ class Node:
     has_left: bool = False
     """It has trained and been vacated."""
     flag: NodeFlag | None = None
+    is_flag_routine: bool = False
+    deferred_flag: NodeFlag | None = None
+    """A routine flag on the batch host. It takes the place of `flag`, and moves no ranks."""
+    leave_by: float | None = None
+    """When the job is to be off it because of a reservation, which starts `lead` seconds later."""
+    lead: float = 0.0
+    is_requeue_tried: bool = False
     release: Literal["", "checking", "exiting", "asked", "refused"] = ""
     request: e.Requested | None = None
     terminated: tuple[int, float] | None = None
@@ -68,7 +75,15 @@ class Node:
 
     @property
     def is_free(self) -> bool:
-        is_unfit = self.is_gone or self.is_quarantined or self.flag or self.terminated or self.worst_finding
+        return not self.flag and self._is_idle_and_fit
+
+    @property
+    def is_standby(self) -> bool:
+        return bool(self.flag) and self.is_flag_routine and self._is_idle_and_fit
+
+    @property
+    def _is_idle_and_fit(self) -> bool:
+        is_unfit = self.is_gone or self.is_quarantined or self.terminated or self.worst_finding
         return not (self.slot or is_unfit or self.is_being_released)
 
     @property

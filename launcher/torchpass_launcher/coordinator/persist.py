@@ -179,15 +179,6 @@ def load(job: Job) -> Procedure[m.SnapshotId | None]:
     return marks.pop()
 
 
-def take_facts(job: Job, queried: e.JobQueried) -> None:
-    if queried.lacks_no_kill and len(job.spec.nodes or ()) > 1 and not job.is_successor:
-        job.warn_once(
-            "no_kill_missing",
-            "the batch script has no `#SBATCH --no-kill`. Unless sbatch was given that flag, Slurm ends "
-            "the whole job when a node dies",
-        )
-
-
 def _is_ended_by_slurm(facts: JobFacts | None) -> bool:
     """True if Slurm does not say."""
     if facts is None or facts.is_ending:

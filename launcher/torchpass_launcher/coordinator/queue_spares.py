@@ -5,7 +5,7 @@ import signal
 
 from msgspec.structs import replace
 
-from torchpass_launcher.coordinator import describe
+from torchpass_launcher.coordinator import describe, flags
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
@@ -118,10 +118,12 @@ def give_back(job: Job) -> None:
     if not job.spec.has_queue or not job.spare_requests.knows_flags:
         return
     usable = _usable(job)
-    surplus = usable[_needed(job) :]
+    surplus, unwanted = usable[_needed(job) :], flags.unwanted(job)
     for node in job.present():
         spare_job = node.hello.spare_job
         if not spare_job or node.slot or node.has_workers or node.name == job.host:
+            continue
+        if node.flag and node not in unwanted:
             continue
         if node.flag or node.worst_finding:
             why = describe.why_leaving(node)
@@ -147,11 +149,10 @@ def _usable(job: Job) -> list[Node]:
 
 
 def _needed(job: Job) -> int:
-    """As many as the job began with, and at least one. Nodes for empty slots are no spares under the cap."""
+    """Nodes for empty slots are no spares under the cap."""
     vacant, cap = len(job.vacant()), job.settings.spares.max
     leavers = sum(bool(node.flag or node.worst_finding or node.request) for node in job.training())
-    reserve = max(1, len(job.spec.nodes or ()) - job.spec.slots)
-    needed = max(reserve, vacant + (leavers if job.is_movable() else 0))
+    needed = max(job.reserve, vacant + (leavers if job.is_movable() else 0))
     return needed if cap is None else min(needed, cap + vacant)
 
 

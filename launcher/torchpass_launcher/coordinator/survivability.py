@@ -20,7 +20,7 @@ _WHY_UNPROTECTED = {
     "starting": "the script has not come to its first step",
     "over": "the script has left its step loop",
 }
-_NO_KILL = " (if sbatch was given --no-kill: the batch script lacks it)"
+_NO_KILL = " (a requeue for the batch host, unless sbatch was given --no-kill)"
 
 
 def nodes_of(job: Job) -> tuple[NodeStatus, ...]:
@@ -34,17 +34,15 @@ def survivability_of(job: Job, queried: e.JobQueried) -> Survivability | None:
     """None until the job has formed. `queried` is the scheduler's latest word."""
     if not job.slots:
         return None
-    free = job.spares()
-    models = {job.model_of(slot) for slot in job.slots}
-    spares = max(0, min(len(best_first(free, model, None)) for model in models) - len(job.vacant()))
+    spares, replacements = _count(job, job.spares()), _count(job, [*job.spares(), *job.standbys()])
     why = _why_no_snapshot(job) or _why_no_copy(job)
-    if spares:
+    if replacements:
         loss = _after_failure(job, len(job.slots) > 1, why)
     else:
         loss = _without_spare(job, bool(queried.facts and queried.facts.can_requeue), why)
     if hazard := max(node.hello.loss_hazard for node in job.nodes.values()):
         loss = ExpectedRecovery(None, f"the job ends: {hazard}")
-    elif queried.lacks_no_kill and len(job.spec.nodes or ()) > 1:
+    elif queried.lacks_no_kill and replacements:
         loss = ExpectedRecovery(loss.rung, loss.text + _NO_KILL)
     failure = _after_failure(job, job.slots[0].world_size > 1, _why_no_snapshot(job))
     return Survivability(_after_drain(job, spares), failure, loss, spares)
@@ -66,10 +64,16 @@ def failure_cost_of(job: Job, latest: Progress, step_seconds: float | None, now:
     return FailureCost(steps, seconds, interval or None, bool(budget.small.is_on))
 
 
+def _count(job: Job, idle: list[Node]) -> int:
+    """How many of them could take any slot."""
+    models = {job.model_of(slot) for slot in job.slots}
+    return max(0, min(len(best_first(idle, model, None)) for model in models) - len(job.vacant()))
+
+
 def _node(node: Node) -> NodeStatus:
     if node.is_gone:
         return NodeStatus(node.name, "absent")
-    role: Role = "training" if node.slot else "spare" if node.is_free else "vacated"
+    role: Role = "training" if node.slot else "spare" if node.is_free or node.is_standby else "vacated"
     return NodeStatus(node.name, role, tuple(node.slot.ranks) if node.slot else (), *_health(node))
 
 
@@ -80,6 +84,8 @@ def _health(node: Node) -> tuple[Health, str]:
         return "unhealthy", "a rank kept failing on it"
     if node.flag or node.terminated:
         return "flagged", describe.why_leaving(node).removeprefix(f"{node.name} ")
+    if node.deferred_flag:
+        return "flagged", describe.flag(node.name, node.deferred_flag).removeprefix(f"{node.name} ")
     if findings := [*node.confirmed.values(), *node.health.findings, *filter(None, [node.lag])]:
         return "warning", min(findings, key=lambda each: (not each.acts, each.urgency)).text
     if node.health.has_gpus and node.health.gaps and not node.health.model:

@@ -11,6 +11,12 @@ class NodeFlag(msgspec.Struct, frozen=True):
 
     kind: Literal["drain", "fail", "reboot", "maintenance", "down", "expiry"]
     reason: str = ""
+    can_wait: bool = False
+    """Whether the node is wanted only later: at a reservation's start, or for a reboot when it is free."""
+    starts_in: float | None = None
+    """Seconds to the start of a maintenance reservation on it, whatever `kind` is."""
+    is_on_batch_host: bool = False
+    """Set only for a reboot or a reservation."""
 
 
 class JobFacts(msgspec.Struct, frozen=True):
@@ -87,6 +93,10 @@ class Scheduler:
         """Those of `nodes` that it is no use asking for, each with the reason."""
         return {}
 
+    def held(self, nodes: Sequence[str]) -> list[str]:
+        """Those of `nodes` that the job still holds, if it still runs."""
+        return []
+
     def release(self, nodes: Sequence[str]) -> dict[str, str]:
         """Hand `nodes` back while the job runs. Returns those that stay allocated, each with the reason."""
         return {}
@@ -102,6 +112,6 @@ class Scheduler:
     def cancel(self) -> None:
         """End the job and its processes, the caller included."""
 
-    def lacks_no_kill(self) -> bool:
-        """Whether, as far as can be seen, the loss of any one node would end the job."""
+    def lacks_no_kill(self) -> bool | None:
+        """Whether the scheduler would end the job on finding one node dead. None if that cannot be seen."""
         return False

@@ -91,10 +91,13 @@ class Caller:
             case CommentCall(spares, vacated, queued):
                 scheduler.show_idle_nodes(spares, vacated, queued)
                 return CommentResult()
+            case e.Release(nodes, are_lost=True):
+                held = scheduler.held(nodes)
+                return e.Released(nodes, scheduler.release(held), tuple(sorted({*nodes} - {*held})))
             case e.Release(nodes, only_check):
                 return e.Released(nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes))
             case e.QueryJob(about_no_kill):
-                return e.JobQueried(scheduler.facts(), about_no_kill and scheduler.lacks_no_kill())
+                return e.JobQueried(scheduler.facts(), scheduler.lacks_no_kill() if about_no_kill else None)
             case e.Requeue():
                 scheduler.requeue()
                 return e.Requeued()

@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from msgspec.structs import replace
+
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import announcement
 from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, Scheduler, SchedulerError
@@ -48,6 +50,7 @@ class Slurm(Scheduler):
         self._job_id = job_id
         self._maintenance_lead = maintenance_lead
         self._sources = StateSources(state_file)
+        self._batch_host = ""
 
     def poll(self, nodes: Sequence[str]) -> dict[str, NodeFlag]:
         """Runs two commands, or none if the site publishes states, and one more when maintenance is near."""
@@ -58,10 +61,16 @@ class Slurm(Scheduler):
         states = self._sources.read(nodes)
         for node, state in states.nodes.items():
             if kind := next((kind for name, kind in _KIND_OF_STATE.items() if name in state.words), None):
-                flags[node] = NodeFlag(kind, state.reason)
+                can_wait = kind == "reboot" and {"drain", "reboot_issued"}.isdisjoint(state.words)
+                flags[node] = NodeFlag(kind, state.reason, can_wait)
             elif "maintenance" in state.words:
                 under_maintenance.add(node)
-        flags = self._maintenance_flags(set(nodes), under_maintenance, states.maintenance) | flags
+        for node, flag in self._maintenance_flags(set(nodes), under_maintenance, states.maintenance).items():
+            flags[node] = replace(flags.get(node, flag), starts_in=flag.starts_in)
+        if routine := {node for node, flag in flags.items() if flag.kind in ("reboot", "maintenance")}:
+            host = self._batch_host = self._batch_host or read_job(self._job_id).batch_host
+            if host in routine:
+                flags[host] = replace(flags[host], is_on_batch_host=True)
         return {node: flags[node] for node in nodes if node in flags}
 
     def take_remarks(self) -> list[Remark]:
@@ -80,6 +89,12 @@ class Slurm(Scheduler):
     def unreleasable(self, nodes: Sequence[str]) -> dict[str, str]:
         batch_host = read_job(self._job_id).batch_host
         return {batch_host: _BATCH_HOST_STAYS} if batch_host in nodes else {}
+
+    def held(self, nodes: Sequence[str]) -> list[str]:
+        """Once Slurm has requeued a job, a change of its node list would pin its next run to those nodes."""
+        if self.facts().stage != "running":
+            return []
+        return sorted(set(nodes).intersection(read_job(self._job_id).nodes))
 
     def release(self, nodes: Sequence[str]) -> dict[str, str]:
         if not nodes:
@@ -118,19 +133,18 @@ class Slurm(Scheduler):
         with signals_blocked([signal.SIGTERM]):
             commands.run(["scancel", selector])
 
-    def lacks_no_kill(self) -> bool:
-        """Slurm does not report it, so this goes by hints. Before 25.11 the command line is not one."""
-        if asked_nodes(os.environ) or self.facts().batch_host is None:
+    def lacks_no_kill(self) -> bool | None:
+        """Slurm does not report it, so this goes by the script, the variables and the command line."""
+        if asked_nodes(os.environ):
             return False
+        if self.facts().batch_host is None:
+            return None
         selector = read_job(self._job_id).selector
         # scontrol exits with 0 even if it cannot get the script.
         script = commands.run(["scontrol", "write", "batch_script", selector, "-"])
         if not script.startswith("#!"):
-            return False
-        submit_line = re.search(
-            r"^ +SubmitLine=(.*)", commands.run(["scontrol", "show", "job", selector]), re.M
-        )
-        return not options.asks_for_no_kill(script, os.environ, submit_line[1] if submit_line else "")
+            return None
+        return not options.asks_for_no_kill(script, os.environ, _submit_line(selector))
 
     def _maintenance_flags(
         self, nodes: set[str], under_maintenance: set[str], reservations: list[Maintenance]
@@ -149,10 +163,12 @@ class Slurm(Scheduler):
         if not near:
             return flags
         job = read_job(self._job_id)
+        self._batch_host = job.batch_host
         for reservation in sorted(near, key=lambda reservation: reservation.start):
             if reservation.name not in job.reservations and reservation.start < job.end_time:
                 start = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(reservation.start))
-                flag = NodeFlag("maintenance", f"reservation {reservation.name} from {start}")
+                left = reservation.start - now
+                flag = NodeFlag("maintenance", f"reservation {reservation.name} from {start}", left > 0, left)
                 flags = dict.fromkeys(reservation.nodes, flag) | flags
         return flags
 
@@ -163,6 +179,16 @@ def work_dir(job_id: str) -> Path | None:
         return read_job(job_id).work_dir
     except SchedulerError:
         return None
+
+
+def _submit_line(selector: str) -> str:
+    """Before 25.11 only the accounting database has it, if there is one."""
+    if shown := re.search(r"^ +SubmitLine=(.*)", commands.run(["scontrol", "show", "job", selector]), re.M):
+        return shown[1]
+    with suppress(SchedulerError):
+        sacct = ["sacct", "--allocations", "--noheader", "--parsable2", "--format=SubmitLine"]
+        return commands.run([*sacct, f"--jobs={selector}"])
+    return ""
 
 
 def _shrink(selector: str, keep: list[str]) -> None:

@@ -104,6 +104,13 @@ class Faults:
     def drain(self, node):
         self._world.scheduler.flags[node] = NodeFlag("drain", "fan swap")
 
+    def reboot(self, when, *nodes):
+        """`when` is "asap" or "idle"."""
+        self._world.scheduler.flags |= dict.fromkeys(nodes, NodeFlag("reboot", "kernel", when == "idle"))
+
+    def reserve(self, seconds, *nodes):
+        self._world.scheduler.reservations |= dict.fromkeys(nodes, self._world.now + seconds)
+
     def sicken(self, node, signal="ecc_corrected"):
         """With the action that the policy gives that signal."""
         self._world.agents[node].watcher.find(signal)

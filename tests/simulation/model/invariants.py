@@ -8,7 +8,7 @@ from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.protocol import messages as p
 
 _HARMLESS = {"delay", "echo", "slurmctld_down", "flap", "warn", "equip", "heal", "report_pace"}
-_ANNOUNCED = {"drain", "migrate"}
+_ANNOUNCED = {"drain", "migrate", "reboot", "reserve"}
 _DEATHS = {"kill", "kill_in_optimizer", "kill_donor", "kill_sender", "device_error"}
 _SURVIVABLE = {"kill", "kill_in_optimizer", "device_error", "crash", "kill_agent", "partition"}
 _EXCUSES_FOR_FAILING = {"fail_script", "curse", "terminate", "cancel", "mismatch"}
@@ -24,7 +24,7 @@ class Invariants:
         self._history = [0] * (world.shape.resume_from + 1)
         """For each boundary, the generation that has computed its state."""
         self._runners = {}
-        self._unfit = {}
+        self._flagged, self._unfit = {}, {}
         self._judged = None
         self._has_stepped = False
         self._newest_step = 0
@@ -71,7 +71,11 @@ class Invariants:
         spares = {
             node.name for node in role.machine.job.present() if not node.slot and role.machine.job.slots
         }
-        self._unfit.setdefault(role, set()).update(spares & flags.keys())
+        drained = {name for name, flag in flags.items() if flag.kind == "drain"}
+        holders = {node.name for node in role.machine.job.last_nodes.values()}
+        is_common = 2 * len(drained & holders) > self._world.shape.slots
+        self._flagged[role] = spares & flags.keys()
+        self._unfit[role] = set() if is_common else spares & drained
 
     def on_action(self, role, action):
         world = self._world
@@ -98,6 +102,8 @@ class Invariants:
                 assert world.shape.resumes, "a script that has loaded no checkpoint is let train"
             case e.Log():
                 self._check_log(action)
+            case e.Release(names, are_lost=True):
+                assert set(names).isdisjoint(world.claims[-1].members), "a member is handed back as lost"
             case e.Requeue():
                 self._check_fenced(role)
             case e.Resign() | e.Finish():
@@ -161,7 +167,8 @@ class Invariants:
         ) or (faults == ["partition"] and shape.slots == 2 and not shape.spares)
         may_stop = self._may_stop()
         if not (failures or shape.stored):
-            assert status == 0 and not self.rungs["cold_restart"], "a job without failures has suffered"
+            is_over = status == 0 or ("reserve" in faults and self.rungs["requeue"])
+            assert is_over and not self.rungs["cold_restart"], "a job without failures has suffered"
         elif len(faults) == 1 and faults[0] in _SURVIVABLE and has_spare and shape.script != "unprotected":
             assert status == 0 or is_election_unlucky or may_stop, (
                 "one failure has ended a job that had a spare"
@@ -179,6 +186,7 @@ class Invariants:
         is_newcomer = node.slot is None
         assert not (is_newcomer and node.worst_finding), f"{name} is sick"
         assert name not in self._unfit.get(role, ()), f"{name} is draining"
+        assert not (is_newcomer and name in self._flagged.get(role, ())), f"{name} is draining or reserved"
         if set(world.faults) <= {"fail_script"}:
             assert name == f"n{slot.index + 1}", "a script's failure has used a spare"
         if order.origin == "fresh":

@@ -51,6 +51,8 @@ class Shape:
     resumes: bool = False
     """Whether its set-up loads a checkpoint of its own, which it has from its first step on."""
     can_requeue: bool = True
+    no_kill: bool = True
+    batch_host: str = ""
     resume_from: int = 0
     stored: str = ""
     """What is wrong with the snapshot that it resumes from: "damaged", "passed_over" or "missing"."""

@@ -11,6 +11,7 @@ from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import background
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator.flags import unwanted
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.network.connection import Connection, dial
@@ -275,22 +276,24 @@ def idle_nodes(job: Job, allocated: Sequence[str], flags: Mapping[str, NodeFlag]
         return None
     spares: list[str] = []
     vacated: list[str] = []
+    going = unwanted(job)
     for name in allocated:
         node, flag = job.nodes.get(name), flags.get(name)
         if flag and flag.kind == "down":
             continue  # Slurm takes it out of the job.
         if node is None or node.is_gone:
             vacated.append(name)
-        elif node.slot or node.has_workers or (flag and _is_going_back(job, node)):
+        elif node.slot or node.has_workers or (node in going and _may_be_released(job, node)):
             continue
         else:
-            (spares if node.is_free and not flag else vacated).append(name)
+            is_unseen = flag and not (node.flag or node.deferred_flag)
+            (spares if (node.is_free or node.is_standby) and not is_unseen else vacated).append(name)
     queued = [node.hello.spare_job.host for node in job.present() if node.hello.spare_job and node.is_free]
     # A node that was handed back may have returned through the queue.
     vacated = [name for name in vacated if name not in queued]
     return CommentCall((*spares, *queued), tuple(vacated), tuple(queued))
 
 
-def _is_going_back(job: Job, node: Node) -> bool:
+def _may_be_released(job: Job, node: Node) -> bool:
     """It is not listed even briefly: after a release, some Slurm versions refuse to change the Comment."""
-    return node.has_left and job.settings.slurm.release_drained and node.release != "refused"
+    return job.settings.slurm.release_drained and node.release != "refused"

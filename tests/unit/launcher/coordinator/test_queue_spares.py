@@ -3,7 +3,7 @@
 import pytest
 
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.config.settings import Settings, SparesSettings
+from torchpass_launcher.config.settings import Settings, SlurmSettings, SparesSettings
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import JobSpec
 from torchpass_launcher.coordinator.machine import Coordinator
@@ -21,7 +21,7 @@ class Successor:
     def __init__(self, nodes, slots=1, cap=None, model=""):
         names = tuple(f"n{number + 1}" for number in range(nodes))
         self._slots = tuple(p.Slot(index, index, 1, slots, slots) for index in range(slots))
-        settings = Settings(spares=SparesSettings(max=cap, partition="spare"))
+        settings = Settings(SlurmSettings(release_drained=False), SparesSettings(max=cap, partition="spare"))
         claim = p.Claim(1, "n1", (), 1, names, self._slots, names[:slots])
         self.coordinator = Coordinator(JobSpec("1", slots, names, settings, has_queue=True), claim, 0.0)
         self.now, self.actions = 0.0, []

@@ -63,6 +63,12 @@ def test_maintenance_after_the_job_is_ignored_and_a_nodes_state_comes_first(repl
     assert kinds == {"n2": "drain", "n3": "fail", "n4": "reboot", "n5": "maintenance"}
 
 
+def test_a_reservation_says_when_it_starts(replay):
+    replay("flagged", seconds_later=60 * 25)
+    flag = Slurm(JOB_ID, 600).poll(NODES)["n5"]
+    assert flag.can_wait and 280 < flag.starts_in <= 300
+
+
 def test_release_is_one_update_that_spares_the_batch_host(replay):
     run = replay("release")
     kept = Slurm(JOB_ID, 0).release(["n1", "n2", "n3"])
