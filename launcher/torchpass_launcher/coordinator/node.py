@@ -49,6 +49,8 @@ class Node:
     failed_attempts: int = 0
     retry_at: float = 0.0
     health: p.Health = field(default_factory=p.Health)
+    peer_findings: tuple[Finding, ...] | None = None
+    """What it lacks beside the other nodes. None until it has been compared with them."""
     found_at: dict[Key, float] = field(default_factory=dict)
     confirmed: dict[Key, Finding] = field(default_factory=dict)
     """The findings that are no noise."""

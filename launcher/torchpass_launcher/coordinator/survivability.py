@@ -88,7 +88,7 @@ def _health(node: Node) -> tuple[Health, str]:
         return "flagged", describe.flag(node.name, node.deferred_flag).removeprefix(f"{node.name} ")
     if findings := [*node.confirmed.values(), *node.health.findings, *filter(None, [node.lag])]:
         return "warning", min(findings, key=lambda each: (not each.acts, each.urgency)).text
-    if node.health.has_gpus and node.health.gaps and not node.health.model:
+    if node.health.has_gpus and node.health.gaps and (node.health.is_blind or not node.health.model):
         return "unknown", node.health.gaps[0]
     return "ok", ""
 

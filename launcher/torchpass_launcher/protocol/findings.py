@@ -8,6 +8,12 @@ from torchpass_launcher.config.settings import HealthAction, HealthSettings
 Key = tuple[str, str]
 
 
+class Port(Struct, frozen=True):
+    name: str
+    rate: float | None
+    """In Gb/s, when it was first seen up. None if it never was."""
+
+
 class Finding(Struct, frozen=True):
     signal: str
     subject: str

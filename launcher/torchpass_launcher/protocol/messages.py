@@ -8,7 +8,7 @@ from msgspec import Struct, field, msgpack
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.packets import Message
-from torchpass_launcher.protocol.findings import Finding
+from torchpass_launcher.protocol.findings import Finding, Port
 from torchpass_launcher.protocol.scheduler import SpareJob
 
 
@@ -87,6 +87,10 @@ class Health(Message, frozen=True):
     nvlink_domain: str = ""
     taint: Taint | None = None
     """Until a generation has begun that is free of it."""
+    is_blind: bool = False
+    """Its GPUs are not watched at all."""
+    lacks_driver: bool = False
+    ports: tuple[Port, ...] = ()
 
 
 class ConfirmFinding(Message, frozen=True):
