@@ -16,7 +16,7 @@ SUITABLE := import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 10))
 PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c '$(SUITABLE)' 2>/dev/null && echo $$p && break; done)
 
 .PHONY: demo cluster test test-unit test-long test-gpu test-torch soak simulate lint setup
-.PHONY: test-frameworks test-frameworks-quick setup-frameworks bench bench-scale gpu-wheels gpu-table
+.PHONY: test-frameworks test-frameworks-quick setup-frameworks bench bench-scale gpu-wheels gpu-table test-newest-slurm
 
 demo: $(VENV)/.installed
 	$(BIN)/torchpass demo
@@ -33,6 +33,11 @@ test-unit: setup
 
 test-long: setup
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m long $(PYTEST_ARGS)
+
+# The whole cluster suite in a root of Debian testing, or of DEBIAN_SUITE. Needs root and debootstrap.
+test-newest-slurm: setup
+	TORCHPASS_REQUIRE_CLUSTER=1 tests/support/newest-slurm build/debian-$(or $(DEBIAN_SUITE),testing) $(BIN)/python \
+		$(BIN)/pytest $(or $(PYTEST_ARGS),tests/cluster)
 
 # On a node with a GPU, where python3 or PYTHON has a CUDA build of torch. docs/gpus.md has the variables.
 test-gpu: VENV := .venv-gpu
