@@ -4,7 +4,7 @@ import os
 
 import torch
 
-# NCCL refuses two ranks on one GPU of one host, so each process passes for a host of its own, behind a socket.
+# NCCL refuses two ranks on one GPU of one host, so each process passes for another host, behind a socket.
 _AS_SEPARATE_HOSTS = {
     "NCCL_NET": "Socket",
     "NCCL_IB_DISABLE": "1",
