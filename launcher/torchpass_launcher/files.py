@@ -32,10 +32,18 @@ def writing(
             if is_durable:
                 file.flush()
                 os.fsync(file.fileno())
-        # A link is exclusive even over NFS.
-        (os.link if is_exclusive else os.replace)(draft, path)
+        (_link if is_exclusive else os.replace)(draft, path)
     if is_durable:
         sync_directory(path.parent)
+
+
+def _link(draft: Path, path: Path) -> None:
+    """A link is exclusive even over NFS, but a request that is sent twice there finds its own link."""
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        if draft.stat().st_nlink == 1:
+            raise
 
 
 def replace_file(path: Path, content: bytes, mode: int | None = None) -> None:
