@@ -63,13 +63,18 @@ def _spares(args: argparse.Namespace) -> None:
         return
     for name, cap in sorted(caps.items(), key=lambda pair: pair[1]):
         if int(args.wanted) > cap:
+            where = name and f" in partition {name}"
             raise UsageError(
-                f"--torchpass-spares={args.wanted} is over the site's cap of {cap} in partition {name} "
+                f"--torchpass-spares={args.wanted} is over the site's cap of {cap}{where} "
                 f"(spares.max). Ask for {cap} or fewer."
             )
     print(int(args.wanted))
 
 
 def _default_partition() -> str:
-    names = commands.run(["sinfo", "--all", "--noheader", "--format=%P"]).split()
+    """Empty where PrivateData hides it. The partition's own cap is then checked at launch."""
+    try:
+        names = commands.run(["sinfo", "--all", "--noheader", "--format=%P"]).split()
+    except SchedulerError:
+        return ""
     return next((name.removesuffix("*") for name in names if name.endswith("*")), "")

@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor.findings import Finding, error, note, ok, warning
@@ -26,6 +26,8 @@ class Site:
     config: Fields = field(default_factory=dict)
     partitions: Mapping[str, Fields] = field(default_factory=dict)
     has_plugin: bool = False
+    has_stale_plugin: bool = False
+    """It was built for another release of Slurm."""
     trouble: Finding | None = None
     """Why Slurm could not be asked."""
 
@@ -37,11 +39,15 @@ def read_site() -> Site:
         return Site(trouble=warning("slurm", text, fix))
     try:
         config = commands.run(["scontrol", "show", "config"])
-        partitions = commands.run(["scontrol", "--all", "--oneliner", "show", "partition"])
-        has_plugin = "--torchpass-spares" in commands.run(["sbatch", "--help"])
+        is_hidden = re.search(r"^PrivateData *=.*\bpartitions\b", config, re.MULTILINE)
+        partitions = (
+            "" if is_hidden else commands.run(["scontrol", "--all", "--oneliner", "show", "partition"])
+        )
+        usage = commands.run(["sh", "-c", "sbatch --help 2>&1"])
     except SchedulerError as failure:
         return Site(trouble=error("slurm", str(failure), "Check that `sinfo` works here, or ask the admins."))
-    return parse_site(encodable(config), encodable(partitions), has_plugin)
+    site = parse_site(encodable(config), encodable(partitions), "--torchpass-spares" in usage)
+    return replace(site, has_stale_plugin=bool(re.search(r"Incompatible Slurm plugin.*torchpass", usage)))
 
 
 def parse_site(config: str, partitions: str, has_plugin: bool) -> Site:
@@ -68,7 +74,7 @@ def check_site(site: Site, settings: Settings, partition: str | None) -> Iterato
     yield from _check_config(site.config, settings)
     yield from _check_additions(site)
     yield from _check_state_file(settings)
-    if settings.spares.partition:
+    if settings.spares.partition and site.partitions:
         yield _check_queue(site, settings.spares.partition, site.partitions.get(partition or "", {}))
 
 
@@ -80,6 +86,8 @@ def check_fit(site: Site, request: Request, added: int, partition: str | None) -
         line = request.lines.get("torchpass-spares") or request.lines.get("torchpass")
         fix = "Count the spares in --nodes, add --no-kill, and give torchpass-run --spares."
         yield error("plugin", "this site's sbatch does not know --torchpass or --torchpass-spares", fix, line)
+    if not site.partitions:  # PrivateData hides them.
+        return
     if partition and partition not in site.partitions:
         fix = f"Name one of {', '.join(site.partitions)}."
         yield error("partition", f"there is no partition {partition}", fix, request.lines.get("partition"))
@@ -125,14 +133,32 @@ def _check_config(config: Fields, settings: Settings) -> Iterator[Finding]:
             f"a preempted job has KillWait ({config.get('KillWait')}) and its GraceTime to write its snapshot"
         )
         yield note("slurm", text, "Admins: for large models, raise the partition's GraceTime.")
-    for hidden, level, loss in [("nodes", warning, "drains"), ("reservations", note, "coming maintenance")]:
-        if hidden in config.get("PrivateData", "").split(",") and not settings.slurm.node_state_file:
-            fix = "Admins: run `torchpass site publish`, and set slurm.node_state_file."
-            yield level("slurm", f"PrivateData={hidden} hides {loss} from jobs", fix)
+    if "oomkillstep" in config.get("TaskPluginParam", "").lower():
+        text = "OOMKillStep makes a user's own srun end every task when one worker runs out of memory"
+        yield note("slurm", text, "Start torchpass-run without srun, or give srun --oom-kill-step=0.")
+    if "disable_job_shrink" in config.get("SchedulerParameters", "") and settings.slurm.release_drained:
+        text = "disable_job_shrink makes a job keep its drained and lost nodes"
+        yield warning("slurm", text, "Submit with --no-kill. Admins: take it out of SchedulerParameters.")
+    if not settings.slurm.node_state_file:
+        yield from _check_polling(config)
+
+
+def _check_polling(config: Fields) -> Iterator[Finding]:
+    fix = "Admins: run `torchpass site publish`, and set slurm.node_state_file."
+    for hidden in config.get("PrivateData", "").split(","):
+        if hidden in ("nodes", "partitions"):
+            yield warning("slurm", f"PrivateData={hidden} hides drains from jobs", fix)
+        elif hidden == "reservations":
+            yield note("slurm", "PrivateData=reservations hides coming maintenance from jobs", fix)
+    if "rl_enable" in config.get("SlurmctldParameters", ""):
+        yield note("slurm", "rl_enable limits each user's requests, and each job's poll makes three", fix)
 
 
 def _check_additions(site: Site) -> Iterator[Finding]:
-    if not site.has_plugin:
+    if site.has_stale_plugin:
+        text = "the plugin was built for another release of Slurm, so every sbatch complains and skips it"
+        yield warning("plugin", text, "Admins: run `make -C slurm install` again.")
+    elif not site.has_plugin:
         text = "sbatch has no --torchpass-spares, which jobs can do without"
         yield note("plugin", text, "Admins: `make -C slurm install` builds the plugin for this Slurm.")
     elif "lua" not in site.config.get("CliFilterPlugins", ""):

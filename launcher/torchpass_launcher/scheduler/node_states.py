@@ -64,10 +64,13 @@ class NodeStates(msgspec.Struct, frozen=True):
 def ask_sinfo(nodes: Sequence[str] | None) -> dict[str, NodeState]:
     """None for the whole cluster."""
     sinfo = ["sinfo", "--Node", *([] if nodes is None else [f"--nodes={','.join(nodes)}"])]
-    return {
-        node: NodeState(state, "" if reason == "none" else encodable(reason))
-        for node, state, reason in commands.table(sinfo, ["NodeList", "StateComplete", "Reason"])
-    }
+    try:
+        rows = commands.table(sinfo, ["NodeList", "StateComplete", "Reason"])
+    except SchedulerError as error:
+        if "permission denied" in str(error):
+            raise SchedulerError(f"{error}. Under PrivateData, the admins must publish node states") from None
+        raise
+    return {node: NodeState(state, "" if why == "none" else encodable(why)) for node, state, why in rows}
 
 
 def read_maintenance() -> list[Maintenance]:

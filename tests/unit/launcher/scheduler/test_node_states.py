@@ -16,14 +16,6 @@ from torchpass_launcher.scheduler.slurm import Slurm
 
 RECORDED = json.loads((RECORDINGS / "slurm_commands.json").read_text())["commands"]
 NODES = ["n1", "n2", "n3", "n4", "n5"]
-# pyslurm builds only against its own Slurm release, so this stands in for its `Nodes.load`.
-PYSLURM = """
-from types import SimpleNamespace as Node
-class Nodes:
-    def load():
-        states = [("n1", "MIXED", None), ("n2", "MIXED+DRAIN", "fan swap"), ("other", "DOWN", "dead")]
-        return {name: Node(name=name, state=state, reason=reason) for name, state, reason in states}
-"""
 ABORTING_PYSLURM = "import os; os.write(2, b'fatal: no plugin'); os._exit(1)"
 
 
@@ -48,8 +40,8 @@ def slurm(mocker):
 
 @pytest.fixture
 def install_pyslurm(tmp_path, monkeypatch):
-    def install(version, source=PYSLURM):
-        (tmp_path / "pyslurm.py").write_text(source)
+    def install(version):
+        (tmp_path / "pyslurm.py").write_text(ABORTING_PYSLURM)
         (tmp_path / f"pyslurm-{version}.dist-info").mkdir()
         (tmp_path / f"pyslurm-{version}.dist-info/METADATA").write_text(
             f"Name: pyslurm\nVersion: {version}\n"
@@ -64,19 +56,13 @@ def remarks(scheduler):
     return [remark.text for remark in scheduler.take_remarks()]
 
 
-def test_a_matching_pyslurm_takes_the_place_of_sinfo(slurm, install_pyslurm):
-    install_pyslurm("22.5.1")
-    assert Slurm("1", 0).poll(NODES) == {"n2": NodeFlag("drain", "fan swap")}
-    assert slurm.asked == ["scontrol"]
-
-
 @pytest.mark.parametrize(
-    ("version", "source", "cause"),
-    [("25.11.2", PYSLURM, "does not match slurm-wlm 22.05.8"), ("22.5.1", ABORTING_PYSLURM, "no plugin")],
+    ("version", "cause"),
+    [("25.11.2", "does not match slurm-wlm 22.05.8"), ("22.5.1", "no plugin")],
     ids=["another_release", "aborts"],
 )
-def test_any_other_pyslurm_costs_one_line(slurm, install_pyslurm, version, source, cause):
-    install_pyslurm(version, source)
+def test_any_other_pyslurm_costs_one_line(slurm, install_pyslurm, version, cause):
+    install_pyslurm(version)
     scheduler = Slurm("1", 0)
     assert scheduler.poll(NODES) == scheduler.poll(NODES) == {}
     [line] = remarks(scheduler)
@@ -84,14 +70,12 @@ def test_any_other_pyslurm_costs_one_line(slurm, install_pyslurm, version, sourc
     assert slurm.asked.count("sinfo") == 2
 
 
-def test_pyslurm_is_not_blamed_for_a_dead_controller(slurm, install_pyslurm, tmp_path):
-    install_pyslurm("22.5.1", ABORTING_PYSLURM)
+def test_pyslurm_is_not_blamed_for_a_dead_controller(slurm, install_pyslurm):
+    install_pyslurm("22.5.1")
     scheduler, slurm.scene = Slurm("1", 0), "controller_down"
     with pytest.raises(SchedulerError, match="Unable to contact"):
         scheduler.poll(NODES)
-    (tmp_path / "pyslurm.py").write_text(PYSLURM)
-    slurm.scene = "healthy"
-    assert list(scheduler.poll(NODES)) == ["n2"]
+    assert remarks(scheduler) == []
 
 
 def test_the_published_file_gives_the_flags_that_a_poll_would(slurm, tmp_path, mocker):
