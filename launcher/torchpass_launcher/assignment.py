@@ -20,6 +20,12 @@ _Names = tuple[tuple[str, ...] | None, tuple[str, ...] | None]
 """The nodes, and the watched ones if those are others."""
 
 
+class HeldGpus(msgspec.Struct, frozen=True):
+    by_hostlist: dict[str, int] = {}
+    were_asked_for: bool = True
+    """An --exclusive job also holds GPUs that it has not asked for. Its steps get none of those."""
+
+
 class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     """An agent's configuration: the job, its nodes and settings, and the way to its launcher."""
 
@@ -39,6 +45,7 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     """Empty where Slurm names it."""
     node_rank: int | None = None
     spare_gpus: int = 0
+    held_gpus: HeldGpus = msgspec.field(default_factory=HeldGpus)
     requeues: int = 0
     planned_requeues: int = 0
     """Those of the requeues that the job has made while it was healthy."""

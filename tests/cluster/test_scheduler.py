@@ -94,6 +94,24 @@ def test_poll_reports_each_kind_of_flag(cluster):
     assert "n1" not in poll(job)
 
 
+@pytest.mark.long
+@pytest.mark.skipif(not os.environ.get("TEST_PYSLURM"), reason="TEST_PYSLURM names no folder with pyslurm")
+def test_a_real_pyslurm_gives_the_flags_that_sinfo_does(make_cluster):
+    folder = os.environ["TEST_PYSLURM"]
+    cluster = make_cluster(nodes=5, conf="RebootProgram=/bin/true", expose=[folder])
+    job = start_job(cluster, "--no-kill")
+    cluster.drain("n1", "fan swap")
+    cluster.scontrol("update", "nodename=n2", "state=fail", "reason=ECC")
+    cluster.scontrol("update", "nodename=n3", "state=down", "reason=dead")
+    cluster.scontrol("reboot", "ASAP", "reason=kernel", "n4")
+    asking = f"[(slurm := Slurm({job.id!r}, 0)).poll({cluster.nodes}), slurm.take_remarks()]"
+
+    flags, [remark] = evaluate(cluster, asking, {"PYTHONPATH": folder})
+
+    assert remark["text"] == "node states come from pyslurm"
+    assert len(flags) == 4 and flags == evaluate(cluster, asking)[0]
+
+
 def test_poll_is_blind_to_the_users_settings_and_keeps_any_reason(cluster):
     job = start_job(cluster)
     cluster.scontrol("update", "partitionname=main", "hidden=yes")
@@ -209,6 +227,7 @@ def test_a_job_is_found_by_its_id_even_after_it_ends(cluster):
         ("--gpus-per-node=2 --cpus-per-gpu=2", EVERYTHING),
         ("--gpus=6 --ntasks-per-gpu=2", EVERYTHING),
         ("--exclusive --ntasks-per-node=1 --gres=gpu:2", EVERYTHING),
+        ("--exclusive", EVERYTHING),
         ("--cpus-per-task=4 --threads-per-core=1 --gres=gpu:2", EVERYTHING),
         ("--cpus-per-task=3 --gres=gpu:1", [f"n{i} cpus=3 gpus=0" for i in (1, 2, 3)]),
         ("--ntasks=5 --cpus-per-task=2 --gpus-per-task=1", [*EVERYTHING[:2], "n3 cpus=2 gpus=0"]),

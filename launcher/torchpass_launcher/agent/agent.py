@@ -143,7 +143,7 @@ class Agent:
         )
         self._handle_signals(tuple(self._server.torchrun.stop_signals))
         await self._health.attach(self._supervisor)
-        if notice := rendezvous.interface_notice(assignment):
+        for notice in rendezvous.notices(assignment):
             self._client.report(notice)
         hello = await rendezvous.hello(assignment, self._port, self._server.torchrun)
         return replace(hello, has_budget=self._command.snapshot_every == "auto")

@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -25,7 +25,7 @@ from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import dial
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.reaping import STOP_SIGNALS
-from torchpass_launcher.scheduler import srun
+from torchpass_launcher.scheduler import gpus, srun
 from torchpass_launcher.statedir.run_dir import RunDir
 
 Found = TypeVar("Found")
@@ -164,8 +164,10 @@ async def hello(assignment: Assignment, port: int, torchrun: Torchrun | None) ->
     )
 
 
-def interface_notice(assignment: Assignment) -> m.Notice | None:
+def notices(assignment: Assignment) -> Iterator[m.Notice]:
+    """What this node lacks."""
     interface = assignment.settings.transfer.interface
     if interface and assignment.scheduler != "local" and not addresses.interfaces().get(interface):
-        return m.Notice(f"transfer.interface is {interface}, which a node has no address on")
-    return None
+        yield m.Notice(f"transfer.interface is {interface}, which a node has no address on")
+    if missing := gpus.shortfall(assignment.held_gpus, assignment.node, os.environ):
+        yield m.Notice(missing)

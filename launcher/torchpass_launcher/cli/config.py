@@ -13,7 +13,8 @@ from torchpass_launcher.config import loader
 from torchpass_launcher.config.settings import Bytes, Ports, Seconds, Settings, Share, flatten
 from torchpass_launcher.config.units import format_duration, format_share, format_size
 from torchpass_launcher.config.values import field_types, key_types
-from torchpass_launcher.errors import FINISHED
+from torchpass_launcher.console import complain
+from torchpass_launcher.errors import FINISHED, UsageError
 from torchpass_launcher.wording import printable
 
 _COMMENT_COLUMN = 32
@@ -48,6 +49,8 @@ def _check(args: argparse.Namespace) -> int:
         loaded = loader.load(args.site_config, os.environ, args.partition)
     else:
         loaded = loader.load_alone(args.file, args.partition)
+    if loaded.unknown:
+        raise UsageError(loaded.unknown[0])
     for path in loaded.files:
         _print(f"{path}: ok")
     if not loaded.files:
@@ -58,6 +61,8 @@ def _check(args: argparse.Namespace) -> int:
 def _show(args: argparse.Namespace) -> int:
     """Prints YAML, so that the output can serve as a site's file."""
     loaded = loader.load(args.site_config, os.environ, args.partition)
+    for text in loaded.warnings():
+        complain(text, "warning")
     values = flatten(loaded.settings)
     for section, struct in field_types(Settings).items():
         print(f"{section}:")

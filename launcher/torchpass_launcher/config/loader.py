@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from torchpass_launcher.config import yaml_tree
 from torchpass_launcher.config.settings import Name, Settings
 from torchpass_launcher.config.values import (
-    advice_for_unknown_lock,
+    OnUnknown,
     described,
     field_types,
     key_types,
     read_entries,
     read_value,
+    unknown_lock,
 )
 from torchpass_launcher.config.yaml_tree import (
     Entry,
@@ -22,6 +23,7 @@ from torchpass_launcher.config.yaml_tree import (
     Problem,
     Scalar,
     Sequence,
+    UnknownKey,
     dotted,
     is_null,
 )
@@ -48,6 +50,11 @@ class Loaded:
     # Dotted key to the "file:line" that forbids later files and flags to change it.
     locks: dict[str, str]
     files: tuple[str, ...]
+    # The keys that were skipped, each as an error would name it.
+    unknown: tuple[str, ...] = ()
+
+    def warnings(self) -> list[str]:
+        return [f"{text} It is skipped, as it may be a newer release's." for text in self.unknown]
 
 
 def load(site_config: str | None, env: Mapping[str, str], partition: str | None = None) -> Loaded:
@@ -85,9 +92,16 @@ def _overlay(base: Loaded, path: str, partition: str | None, named_by: str | Non
         raise UsageError(f"{named_by or 'the file name'} is empty. Name a YAML file, or leave it out.")
     # A shell leaves the tilde in --site-config=~/x alone.
     path = os.path.expanduser(path)
-    settings, origins, locks = base.settings, dict(base.origins), {}
+    settings, origins, locks, unknown = base.settings, dict(base.origins), {}, list(base.unknown)
+
+    def on_unknown(problem: UnknownKey) -> None:
+        # Users install releases of their own, and cannot mend the system's file.
+        if problem.is_slip and path != SYSTEM_FILE:
+            raise problem
+        unknown.append(printable(f"{path}:{problem.line}: {problem}"))
+
     try:
-        layers = read_layers(_read(path, named_by), partition)
+        layers = read_layers(_read(path, named_by), partition, on_unknown)
         # A file's locks bind what comes after it, and not its own partitions.
         for key, (value, line) in {
             key: each for layer in layers for key, each in layer.values.items()
@@ -101,7 +115,7 @@ def _overlay(base: Loaded, path: str, partition: str | None, named_by: str | Non
     if settings.spares.max is not None:
         locks[_CAP] = origins[_CAP]  # A cap that the next file could raise would be none.
     locks |= {key: f"{printable(path)}:{line}" for layer in layers for key, line in layer.locks.items()}
-    return Loaded(settings, origins, locks | base.locks, (*base.files, printable(path)))
+    return Loaded(settings, origins, locks | base.locks, (*base.files, printable(path)), tuple(unknown))
 
 
 def _read(path: str, named_by: str | None) -> bytes:
@@ -135,19 +149,21 @@ class Layer:
     locks: dict[str, int]
 
 
-def read_layers(data: bytes, partition: str | None) -> list[Layer]:
+def read_layers(data: bytes, partition: str | None, on_unknown: OnUnknown) -> list[Layer]:
     """Those that apply in `partition`, the weakest first. The other partitions' are checked all the same."""
-    entries = read_entries(yaml_tree.parse(data), Settings, "", also=(_PARTITIONS, _LOCKED))
-    layers = [_read_layer(entries, "")]
-    for name, body in _partitions(entries.get(_PARTITIONS)).items():
+    entries = read_entries(yaml_tree.parse(data), Settings, "", on_unknown, also=(_PARTITIONS, _LOCKED))
+    layers = [_read_layer(entries, "", on_unknown)]
+    for name, body in _partitions(entries.get(_PARTITIONS), on_unknown).items():
         parent = dotted(_PARTITIONS, name)
-        layer = _read_layer(read_entries(body.value, Settings, parent, also=(_LOCKED,)), parent)
+        layer = _read_layer(
+            read_entries(body.value, Settings, parent, on_unknown, also=(_LOCKED,)), parent, on_unknown
+        )
         if name == partition:
             layers.append(layer)
     return layers
 
 
-def _partitions(entry: Entry | None) -> dict[str, Entry]:
+def _partitions(entry: Entry | None, on_unknown: OnUnknown) -> dict[str, Entry]:
     if entry is None or is_null(entry.value):
         return {}
     if not isinstance(entry.value, yaml_tree.Mapping):
@@ -156,24 +172,29 @@ def _partitions(entry: Entry | None) -> dict[str, Entry]:
             entry.line, f"expected partitions, found {described(entry.value)}. {advice}", _PARTITIONS
         )
     for name, body in entry.value.entries.items():
-        if read_value(Scalar(body.line, name, bare=False), Name, _PARTITIONS) != name or "," in name:
+        if (
+            read_value(Scalar(body.line, name, bare=False), Name, _PARTITIONS, on_unknown) != name
+            or "," in name
+        ):
             advice = "Give each its own entry; a YAML alias can repeat one."
             raise Problem(body.line, f"{quoted(name)} is not one partition's name. {advice}", _PARTITIONS)
     return entry.value.entries
 
 
-def _read_layer(entries: dict[str, Entry], parent: str) -> Layer:
+def _read_layer(entries: dict[str, Entry], parent: str, on_unknown: OnUnknown) -> Layer:
     values: dict[str, tuple[object, int]] = {}
     for section, body in entries.items():
         if struct := field_types(Settings).get(section):
-            for name, entry in read_entries(body.value, struct, dotted(parent, section)).items():
+            for name, entry in read_entries(body.value, struct, dotted(parent, section), on_unknown).items():
                 key = dotted(section, name)
-                values[key] = read_value(entry.value, key_types()[key], dotted(parent, key)), entry.line
+                value = read_value(entry.value, key_types()[key], dotted(parent, key), on_unknown)
+                values[key] = value, entry.line
     locked = entries.get(_LOCKED)
-    return Layer(values, dict(_read_locks(locked.value, dotted(parent, _LOCKED))) if locked else {})
+    locks = dict(_read_locks(locked.value, dotted(parent, _LOCKED), on_unknown)) if locked else {}
+    return Layer(values, locks)
 
 
-def _read_locks(node: Node, key: str) -> Iterator[tuple[str, int]]:
+def _read_locks(node: Node, key: str, on_unknown: OnUnknown) -> Iterator[tuple[str, int]]:
     if is_null(node):
         return
     for item in node.items if isinstance(node, Sequence) else [node]:
@@ -182,6 +203,5 @@ def _read_locks(node: Node, key: str) -> Iterator[tuple[str, int]]:
             raise Problem(item.line, f"expected a key's name, found {described(item)}. {advice}", key)
         covered = [each for each in key_types() if item.text in (each, each.partition(".")[0])]
         if not covered:
-            advice = advice_for_unknown_lock(item.text)
-            raise Problem(item.line, f"{quoted(item.text)} is no key or section. {advice}", key)
+            on_unknown(unknown_lock(item, key))
         yield from ((each, item.line) for each in covered)

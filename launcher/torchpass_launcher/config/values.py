@@ -18,10 +18,14 @@ from torchpass_launcher.config.yaml_tree import (
     Problem,
     Scalar,
     Sequence,
+    UnknownKey,
     dotted,
     is_null,
 )
 from torchpass_launcher.wording import quoted
+
+OnUnknown = Callable[[UnknownKey], None]
+"""Raises it, or returns to have the key skipped."""
 
 _SIMILAR = 0.7
 _BAD_CHOICE = {
@@ -47,15 +51,17 @@ def key_types() -> dict[str, Any]:
     }
 
 
-def advice_for_unknown_lock(name: str) -> str:
+def unknown_lock(item: Scalar, key: str) -> UnknownKey:
+    name = item.text
     spelling = name.lower().replace("-", "_")
     candidates = [key for key in key_types() if key.partition(".")[2] == spelling]
     candidates += difflib.get_close_matches(spelling, [*key_types(), *field_types(Settings)], cutoff=_SIMILAR)
-    return f"Did you mean {candidates[0]}?" if candidates else "Write one such as slurm.poll_interval."
+    advice = f"Did you mean {candidates[0]}?" if candidates else "Write one such as slurm.poll_interval."
+    return UnknownKey(item.line, f"{quoted(name)} is no key or section. {advice}", key, bool(candidates))
 
 
-def advice_for_unknown(name: str, known: list[str]) -> str:
-    """What to write instead of `name`, where only the `known` keys can stand."""
+def advice_for_unknown(name: str, known: list[str]) -> str | None:
+    """What `name` was meant to be, where only the `known` keys can stand."""
     spelling = name.lower().replace("-", "_")
     if not name.isprintable():
         return "It holds an invisible character: type the line again."
@@ -75,7 +81,7 @@ def advice_for_unknown(name: str, known: list[str]) -> str:
                 return f"Did you mean {nearest}?"
             if advice := _where_it_belongs(nearest):
                 return advice
-    return f"The keys here are {', '.join(known)}."
+    return None
 
 
 def _where_it_belongs(spelling: str) -> str | None:
@@ -86,7 +92,9 @@ def _where_it_belongs(spelling: str) -> str | None:
     return None
 
 
-def read_entries(node: Node, struct: type[Struct], key: str, also: tuple[str, ...] = ()) -> dict[str, Entry]:
+def read_entries(
+    node: Node, struct: type[Struct], key: str, on_unknown: OnUnknown, also: tuple[str, ...] = ()
+) -> dict[str, Entry]:
     """The entries of a mapping, all of them fields of `struct` or in `also`. An empty section has none."""
     known = [*field_types(struct), *also]
     if is_null(node):
@@ -96,17 +104,19 @@ def read_entries(node: Node, struct: type[Struct], key: str, also: tuple[str, ..
         raise Problem(node.line, f"expected keys, found {described(node)}. {advice}", key)
     for name, entry in node.entries.items():
         if name not in known:
-            raise Problem(entry.line, f"unknown key. {advice_for_unknown(name, known)}", dotted(key, name))
-    return node.entries
+            meant = advice_for_unknown(name, known)
+            advice = meant or f"The keys here are {', '.join(known)}."
+            on_unknown(UnknownKey(entry.line, f"unknown key. {advice}", dotted(key, name), bool(meant)))
+    return {name: entry for name, entry in node.entries.items() if name in known}
 
 
-def read_value(node: Node, kind: Any, key: str) -> object:
+def read_value(node: Node, kind: Any, key: str, on_unknown: OnUnknown) -> object:
     if type(None) in get_args(kind):
-        return None if is_null(node) else read_value(node, get_args(kind)[0], key)
+        return None if is_null(node) else read_value(node, get_args(kind)[0], key, on_unknown)
     if kind == Command:
         return _read_command(node, key)
     if get_origin(kind) is tuple:
-        return _read_named_structs(node, get_args(kind)[0], key)
+        return _read_named_structs(node, get_args(kind)[0], key, on_unknown)
     if is_null(node):
         raise Problem(node.line, "has no value, and cannot be null. Give it one, or remove the key.", key)
     if not isinstance(node, Scalar):
@@ -125,14 +135,16 @@ def _read_scalar(node: Scalar, parse: Callable[[str], object], key: str) -> obje
         raise Problem(node.line, f"{quoted(node.text)} {error}", key) from None
 
 
-def _read_named_structs(node: Node, struct: type[Struct], key: str) -> tuple[Struct, ...]:
+def _read_named_structs(
+    node: Node, struct: type[Struct], key: str, on_unknown: OnUnknown
+) -> tuple[Struct, ...]:
     if is_null(node):
         return ()
     if not isinstance(node, Sequence):
         raise Problem(node.line, f'expected a list, found {described(node)}. Start each item with "- ".', key)
     by_name: dict[object, Struct] = {}
     for index, item in enumerate(node.items):
-        fields = _read_fields(item, struct, f"{key}[{index}]")
+        fields = _read_fields(item, struct, f"{key}[{index}]", on_unknown)
         if fields["name"] in by_name:
             name = quoted(str(fields["name"]))
             raise Problem(item.line, f"the name {name} is used twice. Give each its own.", f"{key}[{index}]")
@@ -142,13 +154,16 @@ def _read_named_structs(node: Node, struct: type[Struct], key: str) -> tuple[Str
     return tuple(by_name.values())
 
 
-def _read_fields(node: Node, struct: type[Struct], key: str) -> dict[str, object]:
-    entries = read_entries(node, struct, key)
+def _read_fields(node: Node, struct: type[Struct], key: str, on_unknown: OnUnknown) -> dict[str, object]:
+    entries = read_entries(node, struct, key, on_unknown)
     for field in structs.fields(struct):
         if field.required and field.name not in entries:
             raise Problem(node.line, f'has no {field.name}. Add "{field.name}: ...".', key)
     kinds = field_types(struct)
-    return {name: read_value(entry.value, kinds[name], dotted(key, name)) for name, entry in entries.items()}
+    return {
+        name: read_value(entry.value, kinds[name], dotted(key, name), on_unknown)
+        for name, entry in entries.items()
+    }
 
 
 def _read_command(node: Node, key: str) -> tuple[object, ...]:

@@ -33,6 +33,14 @@ class Problem(Exception):
         self.line = line
 
 
+class UnknownKey(Problem):
+    """It may be a newer release's, unless it looks like a slip in one of ours."""
+
+    def __init__(self, line: int, text: str, key: str, is_slip: bool) -> None:
+        super().__init__(line, text, key)
+        self.is_slip = is_slip
+
+
 @dataclass(frozen=True)
 class Scalar:
     line: int

@@ -8,7 +8,7 @@ from pathlib import Path
 from torchpass_launcher.config import loader
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor import slurm_site
-from torchpass_launcher.doctor.findings import Finding, note, ok, refusal
+from torchpass_launcher.doctor.findings import Finding, note, ok, refusal, warning
 from torchpass_launcher.doctor.host import check_directory, check_host
 from torchpass_launcher.doctor.network.driver import NodeChecks
 from torchpass_launcher.doctor.network.task import Rate
@@ -78,6 +78,9 @@ class Checks:
             loaded = loader.load(named, env, partition)
         except UsageError as refused:
             return Settings(), refusal("settings", refused)
+        if loaded.unknown:
+            fix = "Jobs skip it. Correct the key, or install the release that has it."
+            return loaded.settings, warning("settings", loaded.unknown[0], fix)
         return loaded.settings, ok("settings", "settings from " + (", ".join(loaded.files) or "the defaults"))
 
     def _directories(self, settings: Settings) -> dict[Path, str]:

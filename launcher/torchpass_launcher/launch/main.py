@@ -36,7 +36,7 @@ from torchpass_launcher.network.connection import Connection, serve
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.reaping import JOB_SIGNALS, STOP_SIGNALS
 from torchpass_launcher.report import registry
-from torchpass_launcher.scheduler import relay, slurm
+from torchpass_launcher.scheduler import gpus, relay, slurm
 from torchpass_launcher.scheduler.allocation import Allocation, remember_request
 from torchpass_launcher.scheduler.output_files import OutputCopy
 from torchpass_launcher.scheduler.slurm import choose_scheduler
@@ -125,7 +125,9 @@ class Launcher:
         agent = [*own_program("torchpass-run", AGENT_CODE, may_be_contained), *self._argv]
         if self._assignment.has_queue:
             SpareJobSpec.store(self._run, self._assignment, [*self._command.srun_args, *agent])
-        arguments, env = srun_command(allocation, os.environ, self._command.srun_args, agent)
+        arguments, env = srun_command(
+            allocation, os.environ, self._command.srun_args, agent, self._assignment.held_gpus
+        )
         try:
             self._start(arguments, env, "", signal.SIGTERM)
         except FileNotFoundError:
@@ -305,6 +307,12 @@ def _run(argv: list[str]) -> int:
         os.environ.update(remember_request(os.environ))
     allocation = _current_allocation(command)
     assignment = lay_out(command, settings, allocation, os.environ)
+    # Where each node has a launcher, one speaks and asks Slurm for all.
+    if not assignment.node or assignment.node in assignment.watched[:1]:
+        for text in loaded.warnings():
+            complain(text, "warning")
+        if assignment.scheduler == "slurm":
+            assignment = replace(assignment, held_gpus=gpus.read_held(assignment.job_id, os.environ))
     if assignment.node or assignment.scheduler == "hosts":
         run_agent(assignment, command)
     return asyncio.run(Launcher(assignment, command, argv).run(allocation))

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import psutil
 
+from torchpass_launcher.assignment import HeldGpus
 from torchpass_launcher.protocol.scheduler import SchedulerError
-from torchpass_launcher.scheduler import commands, options
+from torchpass_launcher.scheduler import commands, gpus, options
 from torchpass_launcher.scheduler.allocation import Allocation, first_nodes, read_variable
 from torchpass_launcher.scheduler.hostlist import expand_counts
 from torchpass_launcher.scheduler.jobs import read_job
@@ -78,7 +79,11 @@ def _site_config() -> dict[str, str]:
 
 
 def srun_command(
-    allocation: Allocation, env: Mapping[str, str], extra_args: list[str], command: list[str]
+    allocation: Allocation,
+    env: Mapping[str, str],
+    extra_args: list[str],
+    command: list[str],
+    held: HeldGpus | None = None,
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments and the environment that run `command` once on each of `allocation.job_nodes`.
 
@@ -91,6 +96,8 @@ def srun_command(
     options = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", "--ntasks-per-node=1"]
     # --no-kill alone does not override a site's KillOnBadExit and WaitTime.
     options += ["--no-kill", "-K0", "--wait=0"]
+    # A site's OOMKillStep would end every node's task for one worker. Older sruns lack the option.
+    step_env["SLURM_OOM_KILL_STEP"] = "0"
     export = "--export=ALL"
     if cpus := _cpus_per_node(env):
         options.append(f"--cpus-per-task={cpus}")
@@ -100,7 +107,7 @@ def srun_command(
         if asked := env.get("SLURM_CPUS_PER_TASK"):
             # Scripts size their data loaders by this: the tasks keep it, though srun must not see it.
             export += f",SLURM_CPUS_PER_TASK={asked}"
-    options += [export, *_gpu_options(env, nodes)]
+    options += [export, *gpus.step_options(env, nodes, held or gpus.read_held(allocation.job_id, env))]
     if allocation.inside_step:
         options.append("--overlap")
     if nodes != first_nodes(env):
@@ -139,26 +146,3 @@ def _cpus_per_node(env: Mapping[str, str]) -> int | None:
         return None
     counts = set(read_variable(env, "SLURM_JOB_CPUS_PER_NODE", expand_counts))
     return counts.pop() if len(counts) == 1 else None
-
-
-def _gpu_options(env: Mapping[str, str], nodes: list[str]) -> list[str]:
-    """A step inherits the job's GPU request, which is wrong if that counts tasks or departed nodes."""
-    at_first = first_nodes(env)
-    if "SLURM_GPUS_PER_TASK" in env:
-        tasks = read_variable(env, "SLURM_TASKS_PER_NODE", expand_counts)
-        tasks_on = dict(zip(at_first, tasks, strict=False))
-        total_tasks = sum(tasks_on.get(node, min(tasks)) for node in nodes)
-        requests = read_variable(env, "SLURM_GPUS_PER_TASK", _gpu_requests)
-        totals = [f"{model}{count * total_tasks}" for model, count in requests]
-    elif "SLURM_GPUS" in env and nodes != at_first:
-        requests = read_variable(env, "SLURM_GPUS", _gpu_requests)
-        totals = [f"{model}{count * len(nodes) // len(at_first)}" for model, count in requests]
-    else:
-        return []
-    return [f"--gpus={','.join(totals)}"]
-
-
-def _gpu_requests(text: str) -> list[tuple[str, int]]:
-    """`h100:2` is [("h100:", 2)], and `2` is [("", 2)]."""
-    parts = (request.rpartition(":") for request in text.split(","))
-    return [(model + colon, int(count)) for model, colon, count in parts]

@@ -351,7 +351,6 @@ def test_a_command_that_would_not_run_as_meant(command, cause):
         ("poll_interval: 1", "1: poll_interval: unknown key. Did you mean slurm.poll_interval?"),
         ("heartbeat.timeout: 1", "1: heartbeat.timeout: unknown key. Did you mean heartbeat.timeout? Write"),
         ("slurm:\n  health:\n", "2: slurm.health: unknown key. It is a section"),
-        ("heartbeat:\n  colour: 1", "2: heartbeat.colour: unknown key. The keys here are timeout."),
         ("move\u200b:", "1: move\\u200b: unknown key. It holds an invisible"),
         ("heartbeat:\n\xa0\xa0timeout: 1", "2: a no-break space"),
         (
@@ -468,3 +467,35 @@ def test_show_prints_a_harmless_file_with_the_same_settings(capsys):
     shown = capsys.readouterr().out
     assert shown.replace("\n", "").isprintable()
     assert values_of(shown) == values_of(content)
+
+
+@pytest.mark.parametrize(
+    "newer",
+    [
+        "quantum:\n  qubits: 3\n",
+        "network:\n  colour: red\n",
+        "partitions:\n  a:\n    quantum: {}\n",
+        "locked: [quantum.qubits]\n",
+    ],
+)
+def test_a_newer_releases_key_is_skipped_by_a_job_and_fails_the_check(newer):
+    loaded = loader.load(write(SAMPLE + newer), {})
+
+    assert flatten(loaded.settings) == SAMPLE_VALUES
+    [warning] = loaded.warnings()
+    assert warning.startswith("site.yaml:1") and "skipped" in warning
+    with pytest.raises(UsageError, match=r"site\.yaml:1"):
+        config_command._check(argparse.Namespace(file="site.yaml", partition=None))
+
+
+def test_an_unknown_key_is_shown_beside_the_known_ones():
+    [unknown] = loader.load(write("heartbeat:\n  colour: 1"), {}).unknown
+    assert unknown == "site.yaml:2: heartbeat.colour: unknown key. The keys here are timeout."
+
+
+def test_no_unknown_key_in_the_systems_file_stops_a_job(system_file):
+    system_file.write_text(SAMPLE.replace("timeout", "timeouts"))
+    loaded = loader.load(None, {})
+
+    assert (loaded.settings.slurm.poll_interval, len(loaded.settings.health.checks)) == (20, 1)
+    assert "health.checks[0].timeouts: unknown key" in loaded.warnings()[0]

@@ -4,6 +4,7 @@ import json
 import pytest
 
 from support.paths import RECORDINGS
+from torchpass_launcher.assignment import HeldGpus
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.scheduler.allocation import Allocation, Step
 from torchpass_launcher.scheduler.srun import srun_command
@@ -19,7 +20,7 @@ def has_terminal(mocker):
 
 def srun_for(env, extra_args=(), **changes):
     allocation = dataclasses.replace(Allocation.from_environment(env), **changes)
-    return srun_command(allocation, env, list(extra_args), ["agent"])
+    return srun_command(allocation, env, list(extra_args), ["agent"], HeldGpus())
 
 
 def test_there_is_no_allocation_outside_slurm():
@@ -112,6 +113,24 @@ def test_srun_names_no_cpu_count_for_unequal_nodes():
 def test_srun_keeps_the_gpu_model():
     argv, _ = srun_for(ENV["batch"] | {"SLURM_GPUS_PER_TASK": "h100:1"})
     assert "--gpus=h100:6" in argv
+
+
+@pytest.mark.parametrize(
+    ("per_task", "option"),
+    [
+        ("gres/gpu=1", "--gpus=6"),
+        ("gres/gpu:1", "--gpus=6"),
+        ("gres/gpu", "--gpus=6"),
+        ("cpu=2,gres/gpu:h100=2,gres/nic=1", "--gpus=h100:12"),
+        ("gres/gpu:1g.10gb:1", "--gpus=1g.10gb:6"),
+        ("cpu:2", None),
+        ("gres/gpumem=10", None),
+    ],
+)
+def test_srun_reads_gpus_per_task_as_newer_releases_give_it(per_task, option):
+    env = {name: value for name, value in ENV["batch"].items() if name != "SLURM_GPUS_PER_TASK"}
+    argv, _ = srun_for(env | {"SLURM_TRES_PER_TASK": per_task})
+    assert next((each for each in argv if each.startswith("--gpus")), None) == option
 
 
 def test_tasks_started_after_a_release_see_the_smaller_job():
