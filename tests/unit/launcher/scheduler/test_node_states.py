@@ -9,7 +9,7 @@ import time
 import pytest
 
 from support.paths import RECORDINGS
-from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
+from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import node_states
 from torchpass_launcher.scheduler.node_states import StateFile
 from torchpass_launcher.scheduler.slurm import Slurm
