@@ -54,6 +54,8 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     chain: int = 0
     is_long_run: bool = False
     """With --chain or --resume auto."""
+    is_finished: bool = False
+    """Whether an earlier run has finished this training, so that the script is not to run."""
     resume_dir: str = ""
     """The state directory that --resume leads to."""
     launch: str = ""
