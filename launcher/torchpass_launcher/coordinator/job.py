@@ -83,6 +83,7 @@ class JobSpec:
     """Why there is no use in starting again after this requeue."""
     has_trained: bool = False
     """Whether the run before this one had, and then requeued the job itself."""
+    is_finished: bool = False
     chain: int = 0
     chained: int = 0
     """How many requeues --chain has made."""

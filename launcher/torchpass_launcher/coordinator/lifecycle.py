@@ -50,6 +50,8 @@ def run(job: Job) -> Procedure[Ending]:
         yield from queue_spares.learn_flags(job)
     elif outcome := (yield from rendezvous.form(job)):
         return outcome
+    elif job.spec.is_finished:
+        return p.Outcome(0, "an earlier run has finished this training")
     elif job.spec.stalled:
         return p.Outcome(75, job.spec.stalled)
     job.actions.append(e.QueryJob())
