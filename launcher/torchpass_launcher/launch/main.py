@@ -80,6 +80,9 @@ class Launcher:
         self._run.create()
         self._assignment = launch_choice.join(self._assignment, self._command)
         registry.remember(self._assignment.job_id, self._run.state_dir)
+        if self._assignment.is_finished:
+            self._run.conclude(p.Outcome(0, "an earlier run has finished this training"))
+            return errors.FINISHED
         secret, is_local = self._run.secret() or b"", self._assignment.scheduler == "local"
         listener = addresses.listen(is_local, self._assignment.settings.network.port_range)
         hosts = [addresses.LOOPBACK] if is_local else addresses.own_hosts()
