@@ -28,6 +28,7 @@ class JobFacts(msgspec.Struct, frozen=True):
     """None unless it is a batch job."""
     stage: Literal["running", "cancelled", "evicted"] = "running"
     """Evicted: requeued, or ended by the scheduler. A preempted job runs on during its grace time."""
+    has_timed_out: bool = False
 
     @property
     def is_ending(self) -> bool:

@@ -96,4 +96,5 @@ def read_facts(job_id: str, env: Mapping[str, str]) -> JobFacts:
         can_requeue=is_batch and may_requeue == "1",
         batch_host=batch_host if is_batch else None,
         stage="running" if is_running else "evicted" if is_evicted else "cancelled",
+        has_timed_out=not (is_running or is_requeued or is_preempted) and reason == "TimeLimit",
     )
