@@ -134,6 +134,12 @@ def stop_for_signal(job: Job, signum: int, is_delivered: bool) -> Procedure[p.Ou
         yield from store_best(job, (yield from list_snapshots(Attempt(job, is_last=True))), occasion)
     if not (mark := job.snapshots.stored):
         return p.Outcome(1, cause, "signal")
+    if facts and facts.has_timed_out and facts.can_requeue and job.spec.has_links_left:
+        yield from wait_for_claims(job)
+        reason = f"the time limit has come: the job goes back to the queue, to go on at step {mark.step}"
+        job.log("requeue", reason, rung="requeue", step=mark.step, kind="chain")
+        if not (yield from requeue(job, e.Requeue(kind="chain"))):
+            return REQUEUED
     unless = "" if facts and facts.stage == "cancelled" else "unless Slurm requeues the job, "
     again = f"{unless}run torchpass-run again{_resume_flag(job)}"
     return p.Outcome(1, f"{cause}. To go on at step {mark.step}, {again}", "signal")
