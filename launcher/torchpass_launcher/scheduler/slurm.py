@@ -117,6 +117,8 @@ class Slurm(Scheduler):
 
     def requeue(self) -> None:
         """Slurm sends SIGTERM at once. If the caller dies of it, the job only waits longer to start."""
+        if self.facts().stage == "cancelled":  # Slurm would revive it.
+            raise SchedulerError("it has been cancelled")
         selector = read_job(self._job_id).selector
         files, restart = [], output_files.restart_count(os.environ) + 1
         with suppress(SchedulerError):  # The copy in the state directory is then put beside the output.
