@@ -65,7 +65,7 @@ def protect() -> None:
 
 
 def _found(source: Iterable[Any], numbered: bool) -> Iterator[Any]:
-    """Under --transparent, once it has found a training loop of the script's own, it finds this one too."""
+    """Once transparent mode has found a training loop of the script's own, it finds this one too."""
     from torchpass_hpc.source import calls
 
     return enumerate(calls.Unopened(source)) if numbered else calls.Unopened(source)

@@ -1,7 +1,8 @@
 """Connects a worker to its agent, and starts the runtime once the script has imported torch.
 
 The launcher attaches before the script's first line, so that the runtime sees the whole set-up. It is dormant
-until the script imports the library: it takes no snapshots, and an error ends it as under torchrun.
+until the script or transparent mode imports the library: it takes no snapshots, and an error ends it as under
+torchrun.
 """
 
 from __future__ import annotations
@@ -51,12 +52,10 @@ def runtime() -> Runtime | None:
     return _runtime
 
 
-def before_script(is_read_by_python: bool = True) -> None:
-    """Called by the launcher as the interpreter starts."""
+def before_script() -> None:
+    """As the interpreter starts."""
     global _is_dormant, _hidden, _held_output
     _begin(is_early=True)
-    if is_read_by_python:
-        process.check_main_script()
     _held_output = HeldOutput() if os.environ.get("TORCHPASS_TRIAL") == "1" else None
     _is_dormant, _hidden = True, HiddenModule("torchpass_hpc", on_import)
     _connect_after_torch(os.environ[_ADDRESS])
@@ -67,7 +66,7 @@ def before_script(is_read_by_python: bool = True) -> None:
 def on_import() -> None:
     """The script uses the library. Behind --no-python this is the first that is heard of it."""
     global _is_dormant
-    if _ADDRESS not in os.environ or (process.is_running_stored_script() and not _is_dormant):
+    if _ADDRESS not in os.environ:
         return
     _begin(is_early=False)
     process.share_with_spawned_children()

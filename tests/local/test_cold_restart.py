@@ -10,6 +10,7 @@ from support.local_job import Launch, site_settings
 from support.training import SCRIPTS
 
 SCRIPT = SCRIPTS / "transparent" / "restarting.py"
+UNPROTECTED = "--no-transparent"
 long = pytest.mark.long
 
 
@@ -49,10 +50,10 @@ def assert_files_are_the_first_runs(job, step):
 @pytest.mark.parametrize(
     ("features", "options", "why"),
     [
-        ("", [], "has loaded no checkpoint that this job wrote"),
-        pytest.param("clears", [], "has loaded no checkpoint that this job wrote", marks=long),
-        pytest.param("cannot_resume", [], "it has failed in its set-up", marks=long),
-        pytest.param("clears", ["--transparent", "--snapshot-every", 0], "has loaded no check", marks=long),
+        ("", [UNPROTECTED], "has loaded no checkpoint that this job wrote"),
+        pytest.param("clears", [UNPROTECTED], "has loaded no checkpoint that this job wrote", marks=long),
+        pytest.param("cannot_resume", [UNPROTECTED], "it has failed in its set-up", marks=long),
+        pytest.param("clears", ["--snapshot-every", 0], "has loaded no check", marks=long),
     ],
 )
 def test_a_script_that_would_start_over_is_stopped_with_its_files_untouched(start, features, options, why):
@@ -67,7 +68,7 @@ def test_a_script_that_would_start_over_is_stopped_with_its_files_untouched(star
 
 
 @pytest.mark.parametrize(
-    "options", [[], pytest.param(["--transparent", "--snapshot-every", 0], marks=long)], ids=str
+    "options", [[UNPROTECTED], pytest.param(["--snapshot-every", 0], marks=long)], ids=str
 )
 def test_a_script_whose_first_rank_loads_its_checkpoint_goes_on(start, expected, options):
     job = start("resumes killed_at_12 killed_at_22 killed_at_32", *options)
@@ -90,7 +91,7 @@ def test_a_script_whose_first_rank_loads_its_checkpoint_goes_on(start, expected,
     ],
 )
 def test_a_restart_that_the_user_allows_says_that_it_starts_again(start, expected, options, setting, said):
-    job = start("killed_at_25", *options, cold_restart=setting)
+    job = start("killed_at_25", UNPROTECTED, *options, cold_restart=setting)
 
     assert job.wait() == 0
     (recovery,) = job.events("recovery_finished")
@@ -102,10 +103,10 @@ def test_a_restart_that_the_user_allows_says_that_it_starts_again(start, expecte
 @pytest.mark.parametrize(
     ("moment", "options", "status"),
     [
-        ("exit", ["--max-restarts", 3], 1),
-        pytest.param("exit", ["--transparent"], 1, marks=long),
-        pytest.param("end", [], 1, marks=long),
-        pytest.param("end", ["--transparent"], 75, marks=long),
+        ("exit", [UNPROTECTED, "--max-restarts", 3], 1),
+        pytest.param("exit", [], 1, marks=long),
+        pytest.param("end", [UNPROTECTED], 1, marks=long),
+        pytest.param("end", [], 75, marks=long),
     ],
 )
 def test_a_crash_after_training_reruns_nothing(start, expected, moment, options, status):

@@ -43,7 +43,7 @@ def assert_same_setups(results, replaced):
     ("script", "options", "env"),
     [
         ("library.py", [], {}),
-        pytest.param("plain.py", ["--transparent"], {}, marks=long),
+        pytest.param("plain.py", [], {}, marks=long),
         pytest.param("library.py", [], {"TORCHPASS_COLD_START": "1"}, marks=long),
         pytest.param("library.py", ["--run-path"], {}, marks=long),
         pytest.param("library", ["-m"], {}, marks=long),
@@ -68,17 +68,15 @@ def test_a_live_swap_after_an_edit(launch, reference, code, tmp_path, script, op
 
 
 @long
-@pytest.mark.parametrize(("script", "options"), [("library.py", []), ("plain.py", ["--transparent"])])
-def test_a_later_job_gets_the_setup_and_its_clocks_leave_out_the_wait(
-    train, launch, reference, code, script, options
-):
-    job = train("", [6], code / script, nodes=2, spares=0, options=options, env=ENV)
+@pytest.mark.parametrize("script", ["library.py", "plain.py"])
+def test_a_later_job_gets_the_setup_and_its_clocks_leave_out_the_wait(train, launch, reference, code, script):
+    job = train("", [6], code / script, nodes=2, spares=0, env=ENV)
     lose_while_held(job, "n2")
     assert job.wait() == 75
     stopped, steps_before = time.time(), len(job.results.notes(0, "clocks"))
     edit(code)
 
-    flags = ["--standalone", "--nnodes", 2, *options, "--resume", job.state_dir, "--state-dir", "second"]
+    flags = ["--standalone", "--nnodes", 2, "--resume", job.state_dir, "--state-dir", "second"]
     env = ENV | job.results.environment() | {"OMP_NUM_THREADS": "1"}
     assert launch("torchpass-run", *flags, code / script, env=env, name="second").wait() == 0
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 
 from torchpass_hpc.imports import when_imported
@@ -19,6 +20,14 @@ ADAPTERS = {
     "transformers.trainer": "huggingface",
 }
 """By the module whose import attaches it."""
+_WITH_LOOPS = ("huggingface", "lightning", "megatron_training", "torchtitan")
+
+
+def when_loop_is_imported(callback: Callable[[], None]) -> None:
+    """Calls back for each framework that has a training loop of its own."""
+    for trigger, adapter in ADAPTERS.items():
+        if adapter in _WITH_LOOPS:
+            when_imported(trigger, lambda _: callback())
 
 
 def attach_on_import() -> None:

@@ -23,7 +23,6 @@ Saved = dict[str, Any]
 
 _START = "TORCHPASS_START"
 """The worker's origin, and a name for this run of the job."""
-_STORED_SCRIPT = "torchpass_hpc.stored_script"
 
 
 class _Process:
@@ -68,19 +67,6 @@ def begin(is_early: bool) -> None:
             path = getattr(module, "__dict__", {}).get("__file__")
             if isinstance(path, str) and path.endswith(".py") and is_users_file(path, name):
                 _process.sources.note_loaded(os.path.abspath(path))
-
-
-def check_main_script() -> None:
-    """Python is about to read the file itself, which no hook can prevent. After an edit it starts anew."""
-    if not sys.argv[0].startswith("-") and sources().exists(script := os.path.abspath(sys.argv[0])):
-        if sources().is_edited(script):
-            options = sys.orig_argv[1 : -len(sys.argv)]
-            os.execv(sys.executable, [sys.executable, *options, "-m", _STORED_SCRIPT, *sys.argv])
-        sources().load(script)
-
-
-def is_running_stored_script() -> bool:
-    return _STORED_SCRIPT in sys.orig_argv
 
 
 def has_edited_sources(env: Mapping[str, str]) -> bool:

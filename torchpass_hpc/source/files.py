@@ -84,6 +84,18 @@ def index(path: str) -> File | None:
     return read(path)
 
 
+def forget_all() -> None:
+    for known in (_files, indexed, functions, methods, modules, holders):
+        known.clear()
+
+
+def of_module(name: str) -> list[str]:
+    """The script's own files among those that `python -m name` would run."""
+    parts = [*name.split("."), "__main__"]
+    chains = (_chain(root, parts) for root in sys.path)
+    return [path for path in next(filter(any, chains), []) if path]
+
+
 def first_line(function: Function) -> int:
     return min([function.lineno, *(each.lineno for each in function.decorator_list)])
 

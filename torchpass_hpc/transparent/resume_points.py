@@ -87,7 +87,7 @@ class ResumePoints:
         with replacement.guarded():
             goal: ScriptPosition = replacement.snapshot().load("place")
             if not isinstance(goal, ScriptPosition):
-                self.fail("the snapshot is of a run without --transparent")
+                self.fail("the snapshot is of a run with the library's loops; add --no-transparent")
             own = checksums()
             for path, checksum in goal.sources.items():
                 if own.get(path, checksum) != checksum:

@@ -1,29 +1,71 @@
-"""Runs a script as `python` would, with its loops rewritten."""
+"""Turns transparent mode on in a worker, and rewrites the script's files as they are loaded."""
 
 import ast
-import functools
 import importlib.util
 import os
 import sys
-from contextlib import nullcontext
+import traceback
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FrameType, ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from torchpass_hpc import attach, frameworks
-from torchpass_hpc.imports import around_each_import
 from torchpass_hpc.setup import main_module
 from torchpass_hpc.source import calls, files, rewriting, user_code
+from torchpass_hpc.transparent import survey
 
 if TYPE_CHECKING:
     from torchpass_hpc.loop.runtime import Runtime
 
-_has_run = False
+_state: Literal["off", "watching", "on"] = "off"
+"""While it is watching, nothing has shown that the script trains, and its files run as they are."""
+_is_hooked = False
+_started_in = ""
+_address: dict[str, str] = {}
+
+
+def prepare(main_files: list[str], insists: bool) -> None:
+    """Before the script's first line. Unless the user insists, the script's source decides."""
+    global _state
+    _hook_imports()
+    if insists:
+        _turn_on()
+        return
+    _state = "watching"
+    _survey(main_files)
+    if _state == "watching":
+        frameworks.when_loop_is_imported(lambda: _turn_on() if _state == "watching" else None)
+
+
+def claim_module(name: str) -> list[str]:
+    """The package that -m names is the script's own. Returns the files that Python will run first."""
+    with suppress(ImportError, ValueError):  # Python will have its own complaint.
+        if (top := importlib.util.find_spec(name.partition(".")[0])) is not None:
+            for place in top.submodule_search_locations or filter(None, [top.origin]):
+                user_code.claim(place)
+    return files.of_module(name)
+
+
+def rewritten(path: str) -> CodeType | None:
+    """None if the file is to run as it is."""
+    if _state == "watching":
+        _survey([path])
+    if _state != "on":
+        return None
+    try:
+        files.forget_if_changed(path)
+        if not (file := files.index(path)):
+            return None
+        file.has_run = True
+        return rewriting.compile_file(file)
+    except (SyntaxError, RecursionError):  # Too deeply nested. If it trains, that will be refused by name.
+        return None
 
 
 def run_again(caller: FrameType) -> None:
     """From the start of a script that is running already, in its place."""
-    if _has_run:
+    if _state == "on":
         return
     main = sys.modules["__main__"]
     file = files.read(caller.f_code.co_filename) if caller.f_globals is vars(main) else None
@@ -46,35 +88,54 @@ def run_again(caller: FrameType) -> None:
 
 
 def run(arguments: list[str]) -> None:
-    global _has_run
-    _has_run, is_module = True, arguments[0] == "-m"
+    is_module = arguments[0] == "-m"
     sys.argv[:] = arguments[is_module:]
-    calls.install_builtin()
-    address = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT") if name in os.environ}
-    attach.when_started(functools.partial(_follow_loops, address, os.getcwd()))
-    frameworks.attach_on_import()
-    _rewrite_on_import()
+    _hook_imports()
+    _turn_on()
     main_module.run(_find_module if is_module else _find_script)
 
 
-def _follow_loops(address: dict[str, str], directory: str, runtime: "Runtime") -> None:
+def _survey(paths: list[str]) -> None:
+    global _state
+    known = set(files.indexed)
+    with suppress(RecursionError):
+        for path in paths:
+            files.index(path)
+        new = [each for each in files.indexed if each not in known]
+        if new and survey.uses_library_loops(files.indexed):
+            _state = "off"
+            files.forget_all()  # The library reads the files later, when the set-up may have changed them.
+        elif survey.may_train(new):
+            _turn_on()
+
+
+def _turn_on() -> None:
+    global _state
+    if _state == "on":
+        return
+    _state = "on"
+    calls.install_builtin()
+    attach.when_started(_follow_loops)
+    frameworks.attach_on_import()
+
+
+def _follow_loops(runtime: "Runtime") -> None:
     """Once the script has imported torch, as these modules do."""
+    importlib.import_module("torchpass_hpc")  # Wakes the runtime.
     from torchpass_hpc.comms import groups
     from torchpass_hpc.transparent.loops import LoopStack
 
-    groups.redirect_init_process_group(address)
-    calls.send_loops_to(LoopStack(runtime.worker, directory))
+    groups.redirect_init_process_group(_address)
+    calls.send_loops_to(LoopStack(runtime.worker, _started_in))
 
 
 def _find_script(path: str, script: ModuleType) -> CodeType:
     code = main_module.from_script(path, script)
-    return _rewritten(code.co_filename) or code
+    return rewritten(code.co_filename) or code
 
 
 def _find_module(name: str, script: ModuleType) -> CodeType:
-    if (top := importlib.util.find_spec(name.partition(".")[0])) is not None:
-        for place in top.submodule_search_locations or filter(None, [top.origin]):
-            user_code.claim(place)
+    claim_module(name)
     spec = importlib.util.find_spec(name)
     if spec and spec.submodule_search_locations is not None:
         spec = importlib.util.find_spec(f"{name}.__main__")
@@ -87,30 +148,28 @@ def _find_module(name: str, script: ModuleType) -> CodeType:
     return code
 
 
-def _rewrite_on_import() -> None:
-    stock = SourceFileLoader.get_code
+def _hook_imports() -> None:
+    """Also notes what the script may change before transparent mode is on."""
+    global _is_hooked, _started_in
+    if _is_hooked:
+        return
+    _is_hooked, _started_in, stock = True, os.getcwd(), SourceFileLoader.get_code
+    _address.update({name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT") if name in os.environ})
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         path, code = os.fspath(loader.path), stock(loader, name)  # That also settles which text runs.
-        return (_rewritten(path) if user_code.is_own_file(path) else None) or code
+        if _state == "off" or not user_code.is_own_file(path):
+            return code
+        _note_if_loaded_by_path(loader)
+        return rewritten(path) or code
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
-    around_each_import(_note_if_loaded_by_path)
 
 
-def _note_if_loaded_by_path(module: ModuleType) -> nullcontext[None]:
-    path = os.fspath(vars(module).get("__file__") or "")
-    if sys.modules.get(module.__name__) is not module and (not path or user_code.is_own_file(path)):
+def _note_if_loaded_by_path(loader: SourceFileLoader) -> None:
+    """Takes the module from its loader's frame. A wrapper around `exec_module` would show in tracebacks."""
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame = next((each for each in callers if each.f_code.co_name == "exec_module"), None)
+    module = frame.f_locals.get("module") if frame and frame.f_locals.get("self") is loader else None
+    if isinstance(module, ModuleType) and sys.modules.get(module.__name__) is not module:
         user_code.loaded[module.__name__] = module
-    return nullcontext()
-
-
-def _rewritten(path: str) -> CodeType | None:
-    files.forget_if_changed(path)
-    if not (file := files.index(path)):
-        return None
-    file.has_run = True
-    try:
-        return rewriting.compile_file(file)
-    except (SyntaxError, RecursionError):  # Too deeply nested. If it trains, that will be refused by name.
-        return None

@@ -1,5 +1,6 @@
 """Splits torchpass-run's command line into our flags, torchrun's options and the script. Needs no torch."""
 
+import re
 import shlex
 import subprocess
 import sys
@@ -18,7 +19,8 @@ from torchpass_launcher.errors import UsageError
 OUR_FLAGS = {
     "spares": ("N", "nodes held back; they are the last N in Slurm's order"),
     "spare-gpus": ("N", "GPUs held back on each node"),
-    "transparent": (None, "protect a script that does not import the library"),
+    "transparent": (None, "insist on finding the script's training loops (default: if its source trains)"),
+    "no-transparent": (None, "run the script as it is; only the library's loops protect it"),
     "snapshot-every": ("N", "steps between in-memory snapshots; 0 for none (default auto: by their cost)"),
     "state-dir": ("DIR", "the job's record, shared by all nodes (default .torchpass/<job id>)"),
     "resume": ("DIR", "continue from the snapshot in an earlier job's state directory"),
@@ -60,6 +62,8 @@ class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
     spares: int | None = None
     spare_gpus: int = 0
     transparent: bool = False
+    """Whether the user insists. With neither this nor the next, the script's source decides."""
+    no_transparent: bool = False
     snapshot_every: SnapshotEvery = "auto"
     state_dir: str | None = None
     resume: str | None = None
@@ -118,6 +122,8 @@ def parse(argv: Sequence[str], env: Mapping[str, str]) -> CommandLine:
     if not words:
         last = f" ({shlex.join(options[-2:])} names none)" if options else ""
         raise UsageError(f"no script to run{last}. Use: torchpass-run [options] SCRIPT [arguments].")
+    if "transparent" in given and "no-transparent" in given:
+        raise UsageError("--transparent and --no-transparent contradict each other. Leave one out.")
 
     values = {name: _typed(name, text) for name, text in given.items()} | word_lists
     fields: dict[str, Any] = {name.replace("-", "_"): value for name, value in values.items()}
@@ -221,7 +227,7 @@ def _typed(name: str, text: str) -> object:
         return text if text == "auto" else int(text)
     if name == "nnodes":
         return _node_range(text)
-    return True if name in (*SWITCHES, "transparent", "slurm-tasks") else text
+    return True if name in (*SWITCHES, "transparent", "no-transparent", "slurm-tasks") else text
 
 
 def _count(name: str, text: str, most: int | None) -> int:
@@ -271,7 +277,9 @@ def static_master(command: CommandLine) -> tuple[str, int] | None:
 
 def with_join_timeout(command: CommandLine, settings: Settings, locks: Mapping[str, str]) -> Settings:
     """--rdzv-conf is the one flag that overrides a setting. torchrun's backends have two names for it."""
-    pairs = dict(pair.strip().partition("=")[::2] for pair in command.rdzv_conf.split(",") if pair.strip())
+    # A command line that is kept in a shell variable keeps its quotes, and torchrun lets them pass.
+    unquoted = re.sub(r"""['"\\\s]""", "", command.rdzv_conf)
+    pairs = dict(pair.partition("=")[::2] for pair in unquoted.split(","))
     if (text := pairs.get("join_timeout") or pairs.get("timeout")) is None:
         return settings
     if not text.strip().isdecimal():

@@ -81,7 +81,7 @@ class ForkServer:
                     run_id=run_id,
                     accelerate_args=None if accelerate is None else list(map(os.fsencode, accelerate)),
                     slurm_tasks=command.slurm_tasks,
-                    transparent=command.transparent,
+                    transparent="always" if command.transparent else "" if command.no_transparent else "auto",
                 )
             )
             if reply.torchrun is None:

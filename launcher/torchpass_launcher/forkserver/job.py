@@ -19,7 +19,7 @@ from torch.distributed.run import config_from_args, determine_local_world_size, 
 
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.forkserver.children import compute_in_child
-from torchpass_launcher.forkserver.launch import RUN_PATH_SCRIPT, RUNNER
+from torchpass_launcher.forkserver.launch import RUN_PATH_SCRIPT
 from torchpass_launcher.forkserver.messages import Configure, Placement, Torchrun
 from torchpass_launcher.forkserver.sources import find_main
 
@@ -48,6 +48,12 @@ class Job:
         if self.is_run_path or getattr(sys.flags, "safe_path", False):
             return None
         return os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.script))
+
+    @property
+    def transparent_mode(self) -> dict[str, str]:
+        """The variable for `torchpass_hpc.startup`, which takes it out before the script can see it."""
+        mode = self.request.transparent + (" run-path" if self.is_run_path else "")
+        return {"TORCHPASS_TRANSPARENT": mode} if self.request.transparent and self.is_python else {}
 
     def settings(self, notify: Callable[[str], None]) -> Torchrun:
         """Also tells of each setting that will have no effect."""
@@ -101,8 +107,6 @@ def read_job(request: Configure, script_args: list[str]) -> Job:
     try:
         args = _parse([os.fsdecode(option) for option in request.options], script)
         args.training_script_args = script_args
-        if request.transparent and args.run_path:  # The runner does what --run-path is for.
-            args.run_path = args.module = False
         # LaunchConfig asks for CUDA only to choose a default NUMA binding, of which stock torch has none.
         with _replaced(torch.cuda, is_available=lambda: False):
             config, entrypoint, arguments = config_from_args(args)
@@ -113,8 +117,6 @@ def read_job(request: Configure, script_args: list[str]) -> Job:
 
     if isinstance(entrypoint, str):
         command = [entrypoint, *arguments]
-        if request.transparent:
-            command[2:2] = RUNNER  # After -u.
         name = script if entrypoint == sys.executable else entrypoint
     else:
         command = [sys.executable, "-u", RUN_PATH_SCRIPT, config.start_method, *arguments]

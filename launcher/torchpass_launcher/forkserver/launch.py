@@ -14,7 +14,7 @@ from torchpass_launcher.reaping import JOB_SIGNALS, signals_blocked
 STARTUP_DIRECTORY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 RUN_PATH_SCRIPT = os.path.join(STARTUP_DIRECTORY, "run_path.py")
 RUNNER = ("-m", "torchpass_hpc.transparent")
-"""Stands before the script under --transparent."""
+"""Protects a script behind --no-python."""
 
 # Holds the socket's number. Its padding is the room in which a worker shows its own variables.
 HANDOVER_VARIABLE = "TORCHPASS_FORK_SERVER"
@@ -69,8 +69,6 @@ def _loadable_guard() -> str:
 
 
 def _program(command: CommandLine) -> list[str]:
-    if command.transparent:
-        return [*RUNNER, *(["-m"] if command.module and not command.run_path else []), command.script]
     if command.run_path:
         return [RUN_PATH_SCRIPT, command.start_method, command.script]
     if command.no_python or command.script.startswith("-"):

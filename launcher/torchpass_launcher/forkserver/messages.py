@@ -1,5 +1,7 @@
 """What the agent and its fork server say to each other."""
 
+from typing import Literal
+
 import msgspec
 
 from torchpass_hpc.wire.packets import Message
@@ -49,7 +51,7 @@ class Configure(Call, frozen=True):
     run_id: str
     accelerate_args: list[bytes] | None = None
     slurm_tasks: bool = False
-    transparent: bool = False
+    transparent: Literal["", "auto", "always"] = ""
 
 
 class OpenStore(Call, frozen=True):

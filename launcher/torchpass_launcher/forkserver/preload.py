@@ -16,7 +16,7 @@ from torchpass_launcher.errors import UsageError
 EXTRA_MODULES = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor")
 # A hundred files that a replacement would read while its peers wait. Importing them patches nothing.
 LIBRARY = "torchpass_hpc.loop.runtime"
-ATTACH = "torchpass_hpc.attach"
+STARTUP = "torchpass_hpc.startup"
 GUARD = "torchpass_hpc.guard"
 
 
@@ -37,7 +37,7 @@ class Preload:
         if guess:
             os.environ["OMP_NUM_THREADS"] = "1"
         try:
-            self._import("torch", "torch.distributed.run", ATTACH)
+            self._import("torch", "torch.distributed.run", STARTUP)
         except Exception as error:
             raise UsageError(
                 f"{sys.executable} cannot import torch ({error}). Install torch 2.10 or later there."

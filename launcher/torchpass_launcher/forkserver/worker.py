@@ -21,7 +21,7 @@ from torch.numa import binding
 from torchpass_launcher.forkserver.fork_safety import READ_LATE, differing
 from torchpass_launcher.forkserver.job import Job
 from torchpass_launcher.forkserver.launch import with_startup_directory
-from torchpass_launcher.forkserver.preload import ATTACH, GUARD, Preload
+from torchpass_launcher.forkserver.preload import GUARD, STARTUP, Preload
 
 # Python ignores these from its start, and subprocess restores them for the programs it runs.
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -45,10 +45,10 @@ class NewWorker(BaseException):
 
     def become(self, preload: Preload) -> None:
         os.setsid()
-        attach = None
+        startup = None
         if "TORCHPASS_AGENT" in self.env and not self.cold:
-            attach = importlib.import_module(ATTACH)
-            self.cold = attach.process.has_edited_sources(self.env)
+            startup = importlib.import_module(STARTUP)
+            self.cold = startup.process.has_edited_sources(self.env)
         for standard, file in self.redirects.items():
             os.dup2(file, standard)
             os.close(file)
@@ -65,13 +65,13 @@ class NewWorker(BaseException):
         if arguments := len(sys.argv) - 1:
             sys.argv[1:] = sys.orig_argv[-arguments:] = self.command[-arguments:]
         atexit.register(_thaw_for_nanobind)
-        _forget_the_server(keeps_library=attach is not None)
+        _forget_the_server(keeps_library=startup is not None)
         sys.meta_path.insert(0, HiddenPackages(preload.startup_filters))
         # A signal that came meanwhile ends the process here, as it would a Python that is still starting.
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        if attach:
-            attach.before_script()
+        if startup:
+            startup.before_script()
 
     def _execute(self) -> NoReturn:
         command = with_numa_binding(self.command, self.local_rank, self.job.config.numa_options)

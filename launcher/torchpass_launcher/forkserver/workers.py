@@ -189,7 +189,7 @@ class Workers:
         logs = self._logs.open(placement, local_rank)
         try:
             variables |= logs.variables | extra_env
-            env = job.env | variables
+            env = job.env | variables | (job.transparent_mode if "TORCHPASS_AGENT" in variables else {})
             if job.request.slurm_tasks:
                 env = as_task(env, local_rank)
             reason = reason_for_cold(env)

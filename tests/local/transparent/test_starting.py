@@ -1,43 +1,102 @@
-"""Under --transparent a script starts as under torchrun, and other ways in lead to the same protection."""
+"""In transparent mode a script starts as under torchrun, and other ways in lead to the same protection."""
 
+import re
 import shutil
+import sys
 
 import pytest
 
 from support.agents import lose_while_held
-from support.training import SCRIPTS
+from support.puppets import our_lines
+from support.training import SCRIPTS, Results
 
 ENV = {"PYTHONPATH": str(SCRIPTS)}
 long = pytest.mark.long
 PROBE = """
-import sys
+import os, sys
 print([__name__, __file__, __package__, sys.argv, sys.path[0], sys.modules["__main__"].__dict__ is globals()])
+print(__spec__ and __spec__.name, type(__loader__).__name__, sys.orig_argv[-3:])
+print("Rewritten:", "__torchpass__" in dir(__builtins__))
 class optimizer:
     step = print
 for n in range(2):
     optimizer.step()
     1 / (n - 1)
 """
+IDLE = """
+import sys, traceback, torch
+def lines():
+    yield from iter(traceback.format_stack())
+print(*lines(), lines.__code__.co_varnames, sorted(globals()))
+sys.exit(3)
+"""
 
 
-@pytest.mark.parametrize("way", [["package/probe.py"], pytest.param(["-m", "package.probe"], marks=long)])
-def test_the_script_sees_the_same_and_its_traceback_has_its_lines(launch, tmp_path, way):
-    (tmp_path / "package").mkdir()
-    (tmp_path / "package/probe.py").write_text(PROBE)
-    ours = launch("torchpass-run", "--standalone", "--transparent", *way, "-x", "a b", name="ours")
-    theirs = launch("torchrun", "--standalone", "--local-addr", "127.0.0.1", *way, "-x", "a b", name="theirs")
-
+def run_both(launch, *words):
+    ours = launch("torchpass-run", "--standalone", *words, name="ours")
+    theirs = launch("torchrun", "--standalone", "--local-addr", "127.0.0.1", *words, name="theirs")
     assert ours.wait() == theirs.wait() == 1
-    assert ours.stdout == theirs.stdout and "'__main__'" in ours.stdout
-    trace = f'last):\n  File "{tmp_path}/package/probe.py", line 8, in <module>\n    1 / (n - 1)\n'
-    assert trace in ours.stderr
+    return ours, theirs
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        ["./package/probe.py"],
+        pytest.param(["-m", "package.probe"], marks=long),
+        pytest.param(["package"], marks=long),
+    ],
+    ids=" ".join,
+)
+def test_a_rewritten_script_sees_the_same_and_has_the_same_traceback(launch, tmp_path, way):
+    (tmp_path / "package").mkdir()
+    for name in ("probe", "__main__"):
+        (tmp_path / f"package/{name}.py").write_text(PROBE)
+    ours, theirs = run_both(launch, *way, "-x", "a b")
+
+    assert ours.stdout == theirs.stdout.replace(" False\n", " True\n") != theirs.stdout
+    trace = re.search("Traceback.*?ZeroDivisionError", theirs.stderr, re.S)[0]
+    assert trace in ours.stderr or sys.version_info < (3, 11)  # There it has one more frame.
+
+
+@long
+def test_a_script_that_does_not_train_is_left_as_it_is_and_one_line_says_so(launch, tmp_path):
+    (tmp_path / "idle.py").write_text(IDLE)
+    ours, theirs = run_both(launch, "idle.py")
+
+    assert ours.stdout == theirs.stdout and "in lines" in ours.stdout
+    assert [line for line in our_lines(ours.stderr) if "protected" in line] == [
+        "torchpass: warning: not protected: the script has not come to a training loop"
+    ]
+
+
+@long
+@pytest.mark.parametrize("way", ["--run-path", "-m", "by name", "by path"])
+def test_other_ways_to_the_loop_are_protected_with_no_flag(launch, reference, tmp_path, way):
+    script = SCRIPTS / "transparent/nested_epochs.py"
+    (tmp_path / "by name").write_text(
+        "import importlib, torch\nimportlib.import_module('nested' + '_epochs')\n"
+    )
+    (tmp_path / "by path").write_text(
+        f"import importlib.util as u\nspec = u.spec_from_file_location('job', '{script}')\n"
+        "spec.loader.exec_module(u.module_from_spec(spec))\n"
+    )
+    words = {"--run-path": [way, script], "-m": [way, script.stem]}.get(way, [way])
+    results = Results(tmp_path)
+    env = results.environment() | {"TEST_FAULTS": "1:8:forward:SIGKILL", "OMP_NUM_THREADS": "1"}
+    env["PYTHONPATH"] = f"{SCRIPTS}:{script.parent}"
+    job = launch("torchpass-run", "--standalone", "--nnodes", 2, *words, env=env)
+
+    assert job.wait() == 0 and results.strikes() == 1
+    assert [event["rung"] for event in job.events("recovery_finished")] == ["live_swap"]
+    results.assert_identical_but_for_repeats(reference("", "transparent/nested_epochs.py", 2, **ENV), 1)
 
 
 @long
 def test_one_line_in_the_script_does_the_same_as_the_flag(train, reference, tmp_path):
     script = shutil.copytree(SCRIPTS / "transparent", tmp_path / "code") / "imported_loop.py"
     script.write_text("import torchpass_hpc as tp; tp.protect()\n" + script.read_text())
-    job = train("", [7], script, nodes=2, env=ENV)
+    job = train("", [7], script, nodes=2, options=["--no-transparent"], env=ENV)
     assert job.migrate("n1").returncode == 0
 
     assert job.wait() == 0
@@ -67,7 +126,7 @@ def test_a_script_that_uses_the_library_is_left_to_it(train, reference, script):
 @long
 def test_a_later_job_goes_on_from_a_stored_snapshot(train, launch, reference, tmp_path):
     script = "transparent/endless_generator.py"
-    job = train("", [9], script, nodes=2, spares=0, options=["--transparent"], env=ENV)
+    job = train("", [9], script, nodes=2, spares=0, env=ENV)
     lose_while_held(job, "n2")
     assert job.wait() == 75
 
@@ -75,7 +134,6 @@ def test_a_later_job_goes_on_from_a_stored_snapshot(train, launch, reference, tm
         "--standalone",
         "--nnodes",
         2,
-        "--transparent",
         "--resume",
         job.state_dir,
         "--state-dir",

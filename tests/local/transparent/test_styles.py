@@ -17,7 +17,7 @@ def survive(train, reference):
     def run(style, env=ENV):
         script = f"transparent/{style}.py"
         faults = {"TEST_FAULTS": "1:4:optimizer:SIGKILL"}
-        job = train("", [8, 14], script, nodes=2, options=["--transparent"], env=env | faults)
+        job = train("", [8, 14], script, nodes=2, env=env | faults)
         done = job.migrate("n1")
         assert done.returncode == 0, done.stderr
         lose_while_held(job, "n2")
@@ -83,7 +83,7 @@ def test_a_training_loop_in_the_users_installed_package(survive, tmp_path):
 @long
 def test_a_slow_set_up_is_waited_for_when_no_original_node_is_left(train, reference):
     script, faults = "transparent/slow_set_up.py", {"TEST_FAULTS": "1:14:optimizer:SIGKILL"}
-    job = train("", [4, 10], script, nodes=1, nproc=2, options=["--transparent"], env=ENV | faults)
+    job = train("", [4, 10], script, nodes=1, nproc=2, env=ENV | faults)
     assert job.migrate("n1").returncode == 0
     job.wait_until_held()
     job.wait_for(lambda: job.events("coordinator_changed"), "the new node to coordinate")

@@ -32,12 +32,16 @@ def _serve() -> None:
 def _attach() -> None:
     address = os.environ.pop("TORCHPASS_AGENT")  # With it, the import would pass for the script's.
     try:
-        __import__("torchpass_hpc.attach")
-    except ImportError:
-        return  # PYTHON_EXEC names an interpreter without the library.
+        __import__("torchpass_hpc.startup")
+    except ImportError as error:  # PYTHON_EXEC names an interpreter without the library.
+        if os.environ.pop("TORCHPASS_TRANSPARENT", "").startswith("always"):
+            way_out = "Install torchpass-hpc there, or leave the flag out"
+            print(f"torchpass: error: --transparent: {sys.executable}: {error}. {way_out}.", file=sys.stderr)
+            os._exit(1)
+        return
     finally:
         os.environ["TORCHPASS_AGENT"] = address
-    sys.modules["torchpass_hpc.attach"].before_script()
+    sys.modules["torchpass_hpc.startup"].before_script()
 
 
 try:

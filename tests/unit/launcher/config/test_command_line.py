@@ -6,7 +6,8 @@ import pytest
 
 from support.local_job import BIN
 from torchpass_launcher.config import command_line
-from torchpass_launcher.config.command_line import CommandLine, help_text, parse
+from torchpass_launcher.config.command_line import CommandLine, help_text, parse, with_join_timeout
+from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
 
 
@@ -134,6 +135,7 @@ def test_no_option_of_torchrun_is_mistaken_for_another():
         ("--spares -1 t.py", {}, "--spares is '-1'"),
         ("--state-dir --tee 3 t.py", {}, "--state-dir needs a value"),
         ("--resume= t.py", {}, "--resume needs a value"),
+        ("--transparent --no_transparent t.py", {}, "contradict"),
         ("--transparent=1 t.py", {}, "takes no value"),
         ("--srun-args 'open t.py", {}, "closing quotation"),
         ("--nnodes 0 t.py", {}, "--nnodes is '0'"),
@@ -192,3 +194,12 @@ def test_snapshots_go_by_their_cost_unless_the_flag_or_else_the_variable_gives_a
     assert every(TORCHPASS_SNAPSHOT_EVERY="4") == every("--snapshot-every=4") == 4
     with pytest.raises(UsageError, match="Give auto, or a whole number"):
         every("--snapshot-every", "-1")
+
+
+@pytest.mark.parametrize(
+    "conf",
+    ['"a=1,timeout=90"', "'join_timeout=90'", 'timeout="90"', "a='x y', timeout = 90,", r"\"timeout=90\""],
+)
+def test_quotes_in_the_rendezvous_settings_are_passed_over(conf):
+    command = parse(["--rdzv-conf", conf, "t.py"], {})
+    assert with_join_timeout(command, Settings(), {}).launch.join_timeout == 90
