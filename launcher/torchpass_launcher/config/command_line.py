@@ -23,7 +23,8 @@ OUR_FLAGS = {
     "no-transparent": (None, "run the script as it is; only the library's loops protect it"),
     "snapshot-every": ("N", "steps between in-memory snapshots; 0 for none (default auto: by their cost)"),
     "state-dir": ("DIR", "the job's record, shared by all nodes (default .torchpass/<job id>)"),
-    "resume": ("DIR", "continue from the snapshot in an earlier job's state directory"),
+    "resume": ("DIR", "go on from an earlier job's snapshot; auto: from this training's in --state-dir"),
+    "chain": ("N", "before the time limit, store a snapshot and requeue, up to N times"),
     "site-config": ("FILE", "settings on top of /etc/torchpass/config.yaml"),
     "srun-args": ('"..."', "added to the launcher's own srun"),
     "accelerate-args": ('"..."', "the flags of `accelerate launch`, whose settings workers then get"),
@@ -36,7 +37,7 @@ _WORD_LISTS = ("srun-args", "accelerate-args")
 # Every other option of torchrun takes exactly one value, which is how the script is found.
 SWITCHES = ("help", "standalone", "module", "no-python", "run-path", "virtual-local-rank")
 SHORT_SWITCHES = {"h": "help", "m": "module"}
-_COUNTS = ("spares", "spare-gpus", "node-rank", "master-port")
+_COUNTS = ("chain", "spares", "spare-gpus", "node-rank", "master-port")
 
 _DEFAULT_PORTS = {"static": 29500, "c10d": 29400}
 
@@ -67,6 +68,7 @@ class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
     snapshot_every: SnapshotEvery = "auto"
     state_dir: str | None = None
     resume: str | None = None
+    chain: int = 0
     site_config: str | None = None
     srun_args: list[str] = []
     accelerate_args: list[str] | None = None
@@ -98,6 +100,11 @@ class CommandLine(msgspec.Struct, frozen=True, kw_only=True):
     options: list[str] = []
     script: str = ""
     script_args: list[str] = []
+
+    @property
+    def is_long_run(self) -> bool:
+        """Whether a later run is to go on from this one, and not to repeat it once it has finished."""
+        return bool(self.chain) or self.resume == "auto"
 
 
 def parse(argv: Sequence[str], env: Mapping[str, str]) -> CommandLine:
