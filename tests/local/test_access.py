@@ -36,7 +36,7 @@ def reply_to(address, data):
 
 async def assert_dropped_after(address, secret, data):
     with closing(await dial([address], secret)) as connection:
-        connection.write(data)
+        connection.write_signed(data)
         with pytest.raises(framing.WireError):
             await connection.read(1)
 

@@ -16,7 +16,7 @@ import xxhash
 
 from torchpass_hpc.parallel import zero
 from torchpass_hpc.snapshot import staging
-from torchpass_hpc.snapshot.staging import aligned
+from torchpass_hpc.snapshot.staging import Span, aligned
 from torchpass_hpc.values import dtensor, tensors
 from torchpass_hpc.values.replicas import Replicas
 from torchpass_hpc.wire.packets import MAX_DESCRIPTORS
@@ -213,6 +213,8 @@ class TensorLayout:
         self.own: list[Slot] = []
         """In the rank-local part, from wherever these begin there."""
         self.own_size = 0
+        self.numbers: list[Span] = []
+        """The runs of those that are no tensors of bytes, in which libraries keep pickles."""
         self.replica_slices: dict[ReplicaSlice, list[Slot]] = {}
         self._slices: dict[object, list[ReplicaSlice]] = {}
         placed: dict[object, tuple[Any, ...]] = {}
@@ -240,6 +242,10 @@ class TensorLayout:
             replica_slice.tensor_names.append(name or "")
         else:
             offset = aligned(self.own_size)
+            if dense.dtype not in (torch.uint8, torch.int8):
+                is_adjacent = self.numbers and sum(self.numbers[-1]) == self.own_size
+                start = self.numbers.pop()[0] if is_adjacent else offset
+                self.numbers.append((start, offset + dense.nbytes - start))
             self.own_size = offset + dense.nbytes
         is_raw = dense.is_cpu and not staging.is_on_gpu(dense) and dense.data_ptr() == tensor.data_ptr()
         home = None if kind == "gradients" else name

@@ -35,6 +35,8 @@ class Section(msgspec.Struct):
     """Of its tensors, once they are flushed."""
     start: int = 0
     """Where the table's offsets in the rank-local part count from."""
+    numbers: list[Span] = []
+    """From there too: the values of tensors. Between nodes, all else is signed as if it were a pickle."""
 
 
 class SnapshotWriter:
@@ -106,7 +108,7 @@ class SnapshotWriter:
         table = self.local.append(memoryview(self._layout.table))
         start = self.local.claim(self._layout.own_size)
         for section in sections:
-            section.table, section.start = table, start
+            section.table, section.start, section.numbers = table, start, self._layout.numbers
         self._copy(found, self._layout, start)
 
     def is_done(self) -> bool:

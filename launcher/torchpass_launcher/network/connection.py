@@ -1,4 +1,4 @@
-"""Connections between two processes of one job, each of which has proved the job's secret."""
+"""Connections between two processes of one job, which prove the job's secret and sign what they send."""
 
 import asyncio
 import fcntl
@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from torchpass_hpc.wire import framing
-from torchpass_hpc.wire.framing import WireError
+from torchpass_hpc.wire.framing import Signer, WireError
 from torchpass_hpc.wire.messages import Address
 from torchpass_launcher import background
 from torchpass_launcher.network.send_window import SendWindow
@@ -54,6 +54,10 @@ class Connection:
     It reads no further than the message asked for, so the socket can go on to carry raw bytes.
     """
 
+    outgoing: Signer
+    incoming: Signer
+    """Both are there after the handshake."""
+
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -90,9 +94,14 @@ class Connection:
 
     def send(self, message: msgspec.Struct) -> None:
         """Never waits, never raises: the reading side learns of a broken connection."""
-        self.write(framing.frame(message))
+        self.write_signed(framing.frame(message))
+
+    def write_signed(self, *parts: bytes) -> None:
+        """In one packet, each with its own signature. A frame is one part, and so is a `read_signed`."""
+        self.write(b"".join(each for part in parts for each in (part, self.outgoing.sign(part))))
 
     def write(self, data: bytes) -> None:
+        """Unsigned."""
         if self._backlog:
             self._backlog += data
         elif (sent := self._push(data)) < len(data):
@@ -107,11 +116,15 @@ class Connection:
             raise WireError("the other node takes no more")
 
     async def receive(self, kinds: Any, timeout: float | None = None) -> Any:
-        size = framing.body_size(await self.read(framing.LENGTH.size, timeout))
-        return framing.decode(decoder_of(kinds), await self.read(size, timeout))
+        length = await self.read(framing.LENGTH.size, timeout)
+        rest = await self.read(framing.body_size(length) + framing.SIGNATURE_BYTES, timeout)
+        return framing.decode(decoder_of(kinds), self.incoming.verified(length + rest)[len(length) :])
+
+    async def read_signed(self, size: int, timeout: float | None = None) -> bytes:
+        return bytes(self.incoming.verified(await self.read(size + framing.SIGNATURE_BYTES, timeout)))
 
     async def read(self, size: int, timeout: float | None = None) -> bytes:
-        """After a timeout the connection is of no more use."""
+        """Unchecked. After a timeout the connection is of no more use."""
         if len(data := self.take(size)) == size:
             return data
         reading = self._reading = _Reading(bytearray(data), size, self._loop.create_future())
@@ -141,6 +154,12 @@ class Connection:
         if most and not chunk:
             raise WireError("the connection was closed")
         return chunk
+
+    def duplicate(self) -> "Connection":
+        """One that stays open when this one is closed."""
+        other = Connection(self.socket.dup())
+        other.outgoing, other.incoming = self.outgoing, self.incoming
+        return other
 
     def unwatch(self) -> None:
         if self._is_watched:
@@ -271,6 +290,8 @@ async def _challenge(connection: Connection, secret: bytes) -> None:
     theirs, proof = answer[: framing.NONCE_BYTES], answer[framing.NONCE_BYTES :]
     framing.check_proof(proof, framing.proof(secret, b"client", ours, theirs))
     connection.write(framing.proof(secret, b"server", ours, theirs))
+    connection.outgoing = Signer(secret, b"server", ours, theirs)
+    connection.incoming = Signer(secret, b"client", ours, theirs)
 
 
 async def _respond(connection: Connection, secret: bytes) -> None:
@@ -282,6 +303,8 @@ async def _respond(connection: Connection, secret: bytes) -> None:
     framing.check_proof(
         await connection.read(framing.PROOF_BYTES), framing.proof(secret, b"server", theirs, ours)
     )
+    connection.outgoing = Signer(secret, b"client", theirs, ours)
+    connection.incoming = Signer(secret, b"server", theirs, ours)
 
 
 @functools.cache
@@ -307,10 +330,10 @@ class ConnectionPoller:
             try:
                 unread.extend(connection.take(_READ_AHEAD))
                 while len(unread) >= header and not ended.done():
-                    end = header + framing.body_size(unread)
+                    end = header + framing.body_size(unread) + framing.SIGNATURE_BYTES
                     if len(unread) < end:
                         return
-                    message = framing.decode(decoder, unread[header:end])
+                    message = framing.decode(decoder, connection.incoming.verified(unread[:end])[header:])
                     del unread[:end]
                     on_message(message)
             except Exception as error:

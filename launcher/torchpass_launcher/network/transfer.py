@@ -1,10 +1,12 @@
-"""Blocks of shared memory, and streaming one to another node: its size, its raw bytes, and their checksum.
+"""Blocks of shared memory, and streaming one to another node: a header, its raw bytes, and a signed checksum.
 
-Of a large block, the receiver then says which portion it wants, so that several streams can share the work.
+A small block is signed whole. Of a large one, the receiver says which portion it wants, so that several
+streams can share the work.
 """
 
 import asyncio
 import functools
+import hashlib
 import mmap
 import os
 import queue
@@ -23,7 +25,8 @@ import xxhash
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire import shared_memory
-from torchpass_hpc.wire.framing import WireError
+from torchpass_hpc.wire.archive_header import Span, spans_of_numbers
+from torchpass_hpc.wire.framing import WireError, frame
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.background import is_ready
 from torchpass_launcher.network.connection import Connection, dial
@@ -34,8 +37,6 @@ Result = TypeVar("Result")
 _WORTH_MAPPING = 1 << 18
 _SLOW_TO_FREE = 32 << 20
 
-_SIZE = struct.Struct("!Q")
-_CHECKSUM_BYTES = 8
 _PORTION = struct.Struct("!BB")
 _CHUNK = 1 << 20
 _BATCHES_IN_A_BUFFER = 8
@@ -51,11 +52,43 @@ _NICENESS = 10
 _STALL_TIMEOUT = 60.0
 
 
-async def _read_size(connection: Connection) -> int:
-    size: int = _SIZE.unpack(await connection.read(_SIZE.size, _STALL_TIMEOUT))[0]
-    if not size:
+class PieceHeader(Message, frozen=True):
+    size: int
+    numbers: tuple[Span, ...] = ()
+    """Where it holds only the values of tensors, in order."""
+
+
+async def _read_header(connection: Connection) -> PieceHeader:
+    header: PieceHeader = await connection.receive(PieceHeader, _STALL_TIMEOUT)
+    if not header.size:
         raise WireError("the other node does not hold it")
-    return size
+    return header
+
+
+class _Checksum:
+    """Of one stream. SHA-256 is slower than the network, so it takes only what may be a pickle.
+
+    It covers the portion too, which the receiver asks for without a signature.
+    """
+
+    def __init__(self, header: PieceHeader, seed: int, number: int, count: int) -> None:
+        self._strong, self._quick = hashlib.sha256(_PORTION.pack(number, count)), xxhash.xxh3_64(seed=seed)
+        self._numbers = list(reversed(header.numbers))
+
+    def update(self, offset: int, data: bytes | memoryview) -> None:
+        """Offsets only grow."""
+        rest, spans = memoryview(data), self._numbers
+        while rest:
+            while spans and sum(spans[-1]) <= offset:
+                spans.pop()
+            if spans and spans[-1][0] <= offset:
+                self._quick.update(part := rest[: sum(spans[-1]) - offset])
+            else:
+                self._strong.update(part := rest[: spans[-1][0] - offset] if spans else rest)
+            offset, rest = offset + len(part), rest[len(part) :]
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(self._strong.digest() + self._quick.digest()).digest()
 
 
 @dataclass
@@ -161,7 +194,7 @@ async def digest_of(record: SharedBuffer) -> str:
 async def send(
     connection: Connection,
     piece: SharedBuffer | None,
-    preface: bytes = b"",
+    preface: Message | None = None,
     streams: Streams = _ALONE,
     check: Callable[[], None] = lambda: None,
 ) -> None:
@@ -171,27 +204,28 @@ async def send(
     before their checksum is sent, without which the other node does not keep them.
     """
     size = piece.size if piece else 0  # Read once: a copy's buffer may be reused while this waits.
-    preface += _SIZE.pack(size)
+    frames = [frame(preface)] if preface else []
     connection.pace()
     if piece is None:
-        connection.write(preface)
+        connection.write_signed(*frames, frame(PieceHeader(0)))
         return
     if size < _WORTH_A_THREAD:
         content = os.pread(piece.descriptor, size, 0)
         check()
-        connection.write(b"".join((preface, content, xxhash.xxh3_64_digest(content))))
+        connection.write_signed(*frames, frame(PieceHeader(size)), content)
         return
+    header = PieceHeader(size, tuple(spans_of_numbers(piece.descriptor, size)))
 
     async def stream(each: Connection) -> None:
         await each.flush(_STALL_TIMEOUT)  # Or the thread's bytes would overtake those.
         # A thread gets a descriptor of its own, which stays valid if this task is cancelled.
         checksum = await streams.run(
-            size, functools.partial(_send, each.socket.dup(), each.pace(), piece, size)
+            size, functools.partial(_send, each.socket.dup(), each.pace(), piece, header, each.outgoing.seed)
         )
         check()
-        each.write(checksum)
+        each.write_signed(checksum)
 
-    connection.write(preface)
+    connection.write_signed(*frames, frame(header))
     if len(connections := streams.for_size(connection, size)) > 1:
         await streams.run(size, functools.partial(_view, piece, size, is_only_stream=True))
     await all_of([stream(each) for each in connections])
@@ -200,13 +234,17 @@ async def send(
 async def receive(
     connection: Connection, reused: SharedBuffer | None = None, streams: Streams = _ALONE
 ) -> SharedBuffer:
-    size = await _read_size(connection)
+    header = await _read_header(connection)
+    size = header.size
     if reused and reused.has_outgrown_mapping:
         await streams.run(size, reused.touch)
     piece = reused or SharedBuffer(shared_memory.create(), size)
     piece.size, connections = size, streams.for_size(connection, size)
     await all_of(
-        [_take(each, piece, number, len(connections), streams) for number, each in enumerate(connections)]
+        [
+            _take(each, piece, header, number, len(connections), streams)
+            for number, each in enumerate(connections)
+        ]
     )
     return piece
 
@@ -233,21 +271,22 @@ async def fetch(
     """The piece, and the local address at which it came in."""
     connections: list[Connection] = []
 
-    async def ask() -> tuple[Connection, int]:
+    async def ask() -> tuple[Connection, PieceHeader]:
         connections.append(connection := await dial(sources, secret))
         connection.send(want)
-        return connection, await _read_size(connection)
+        return connection, await _read_header(connection)
 
     async def stream(number: int, count: int) -> None:
-        connection, found = await ask() if number else (first, size)
-        if found != size:
+        connection, found = await ask() if number else (first, header)
+        if found != header:
             raise WireError("it has changed on the other node")
-        await _take(connection, filling[0], number, count)
+        await _take(connection, filling[0], header, number, count)
 
     # Emptied at the end: a failed stream's traceback can be in a cycle, which must not keep the piece.
     filling: list[SharedBuffer] = []
     try:
-        first, size = await ask()
+        first, header = await ask()
+        size = header.size
         piece = reused or SharedBuffer(shared_memory.create(), size)
         piece.size = size
         filling.append(piece)
@@ -262,20 +301,23 @@ async def fetch(
 
 
 async def _take(
-    connection: Connection, piece: SharedBuffer, number: int, count: int, streams: Streams = _ALONE
+    connection: Connection,
+    piece: SharedBuffer,
+    header: PieceHeader,
+    number: int,
+    count: int,
+    streams: Streams = _ALONE,
 ) -> None:
-    if piece.size >= _WORTH_A_THREAD:
-        await streams.run(
-            piece.size, functools.partial(_receive, connection.socket.dup(), piece, number, count)
-        )
+    if piece.size < _WORTH_A_THREAD:
+        content = await connection.read_signed(piece.size, _STALL_TIMEOUT)
+        shared_memory.write(piece.descriptor, memoryview(content), 0)
         return
-    data = memoryview(await connection.read(piece.size + _CHECKSUM_BYTES, _STALL_TIMEOUT))
-    _check(data[piece.size :], xxhash.xxh3_64_digest(data[: piece.size]))
-    shared_memory.write(piece.descriptor, data[: piece.size], 0)
-
-
-def _check(received: memoryview, computed: bytes) -> None:
-    if received != computed:
+    checksum = _Checksum(header, connection.incoming.seed, number, count)
+    await streams.run(
+        piece.size, functools.partial(_receive, connection.socket.dup(), piece, number, count, checksum)
+    )
+    computed = checksum.digest()
+    if await connection.read_signed(len(computed), _STALL_TIMEOUT) != computed:
         raise WireError("its checksum does not match")
 
 
@@ -285,9 +327,11 @@ def _chunks(size: int, number: int, count: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + _CHUNK, end)) for start in range(size * number // count, end, _CHUNK))
 
 
-def _send(sock: socket.socket, window: SendWindow, piece: SharedBuffer, size: int) -> bytes:
+def _send(
+    sock: socket.socket, window: SendWindow, piece: SharedBuffer, header: PieceHeader, seed: int
+) -> bytes:
     """Returns the checksum, which is still to be sent."""
-    checksum = xxhash.xxh3_64()
+    size = header.size
     with sock:
         sock.settimeout(_STALL_TIMEOUT)
         number, count = 0, 1
@@ -295,11 +339,12 @@ def _send(sock: socket.socket, window: SendWindow, piece: SharedBuffer, size: in
             number, count = _PORTION.unpack(_fill(sock, memoryview(bytearray(_PORTION.size))))
         if number >= count:
             raise WireError("there is no such stream")
+        checksum = _Checksum(header, seed, number, count)
         view = _view(piece, size, is_only_stream=count == 1)
         for start, end in _chunks(size, number, count):
-            checksum.update(mapped := view[start:end])
+            checksum.update(start, mapped := view[start:end])
             if rest := end - start - len(mapped):
-                checksum.update(os.pread(piece.descriptor, rest, end - rest))
+                checksum.update(end - rest, os.pread(piece.descriptor, rest, end - rest))
             _send_pages(sock, window, piece, start, end)
     return checksum.digest()
 
@@ -332,7 +377,7 @@ def _send_pages(sock: socket.socket, window: SendWindow, piece: SharedBuffer, st
                 raise TimeoutError("timed out") from None
 
 
-def _receive(sock: socket.socket, piece: SharedBuffer, number: int, count: int) -> None:
+def _receive(sock: socket.socket, piece: SharedBuffer, number: int, count: int, checksum: _Checksum) -> None:
     with sock:
         sock.settimeout(_STALL_TIMEOUT)
         if piece.size >= 2 * _WORTH_A_STREAM:
@@ -340,16 +385,15 @@ def _receive(sock: socket.socket, piece: SharedBuffer, number: int, count: int) 
                 sock.sendall(_PORTION.pack(number, count))
             except OSError as error:
                 raise WireError(str(error)) from error
-        checksum, buffer = xxhash.xxh3_64(), memoryview(bytearray())
+        buffer = memoryview(bytearray())
         for start, end in _chunks(piece.size, number, count):
             mapped = piece.mapped[start:end] if piece.mapped else buffer[:0]
             if mapped:
-                checksum.update(_fill(sock, mapped))
+                checksum.update(start, _fill(sock, mapped))
             if rest := end - start - len(mapped):
                 buffer = buffer if len(buffer) >= rest else memoryview(bytearray(rest))
-                checksum.update(_fill(sock, buffer[:rest]))
+                checksum.update(end - rest, _fill(sock, buffer[:rest]))
                 shared_memory.write(piece.descriptor, buffer[:rest], end - rest)
-        _check(_fill(sock, memoryview(bytearray(_CHECKSUM_BYTES))), checksum.digest())
 
 
 def _fill(sock: socket.socket, buffer: memoryview) -> memoryview:

@@ -255,7 +255,7 @@ class CoordinatorHost:
     def _send(self, actions: list[e.Action]) -> list[e.Action]:
         """Returns the other actions. Each node gets one packet, and what all are sent is encoded once."""
         others: list[e.Action] = []
-        packets: dict[str, bytes] = {}
+        packets: dict[str, list[bytes]] = {}
         message, framed = None, b""
         for action in actions:
             if type(action) is not e.Send:
@@ -263,11 +263,11 @@ class CoordinatorHost:
                 continue
             if action.message is not message:
                 message, framed = action.message, frame(action.message)
-            packets[action.node] = packets.get(action.node, b"") + framed
+            packets.setdefault(action.node, []).append(framed)
         newcomer = self._newcomer
         for node, packet in packets.items():
             if connection := newcomer[1] if newcomer and newcomer[0] == node else self._agents.get(node):
-                connection.write(packet)
+                connection.write_signed(*packet)
         return others
 
     def _carry_out(self, action: e.Action) -> None:
@@ -307,7 +307,7 @@ class CoordinatorHost:
         whole = frame(Term(claim, deputies))
         brief = frame(Term(claim.brief, deputies))
         for name, connection in self._agents.items():
-            connection.write(whole if name in deputies else brief)
+            connection.write_signed(whole if name in deputies else brief)
 
     async def _mute_if_orphaned(self, claim: p.Claim) -> None:
         if not claim.slots or self._is_orphaned:

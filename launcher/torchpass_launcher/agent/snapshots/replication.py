@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.archive_header import slice_of
-from torchpass_hpc.wire.framing import frame
 from torchpass_hpc.wire.packets import Message
 from torchpass_launcher import background
 from torchpass_launcher.agent.snapshots.cache import CachedSnapshot, SnapshotCache
@@ -141,9 +140,9 @@ class Replicator:
             if unused := self._extra_streams.pop(opening.name, None):
                 unused.close()
 
-        self._extra_streams[opening.name] = Connection(connection.socket.dup())
+        self._extra_streams[opening.name] = connection.duplicate()
         asyncio.get_running_loop().call_later(self._patience, drop_if_unused)
-        connection.write(_KEPT)
+        connection.write_signed(_KEPT)
 
     async def _take(self, connection: Connection, offer: ReplicaOffer) -> bool:
         """Apart from the wait for the next offer, which must hold no memory: a dead sender is silent."""
@@ -188,7 +187,7 @@ class Replicator:
                 self._cache.warm_ups[offer.rank] = record
             else:
                 self._cache.keep_record(offer.rank, record)
-            connection.write(_KEPT)
+            connection.write_signed(_KEPT)
         return is_accepted
 
     async def _take_slices(
@@ -208,7 +207,7 @@ class Replicator:
         for key in chosen:
             copy.slices[key] = await transfer.receive(connection, buffers.pop(slice_of(key), None), streams)
         if chosen:
-            connection.write(_KEPT)
+            connection.write_signed(_KEPT)
 
     async def _meet_own_ranks(self) -> None:
         """At the first boundary the sender may be ahead, and would send what this node is about to have."""
@@ -344,19 +343,19 @@ class _Line:
             for _ in range(transfer.streams_for(largest, self._most_streams) - 1):
                 other = others[name := secrets.token_hex(8)] = await dial(self._backup_peer, self._secret)
                 other.send(ExtraStream(name))
-                await other.read(len(_KEPT), self._patience)
+                await other.read_signed(len(_KEPT), self._patience)
             streams = Streams(list(others.values()), self._is_low_priority)
-            preface = frame(replace(offer, streams=tuple(others)))
+            preface = replace(offer, streams=tuple(others))
             if piece:
                 await transfer.send(connection, piece, preface, streams, self._check)
             else:
-                connection.write(preface)
+                connection.send(preface)
             choice = await connection.receive(SlicesWanted, self._patience)
             self._declined = {slice_of(key) for key in slices if key not in choice.slices}
             for key in choice.slices:
-                await transfer.send(connection, slices.get(key), b"", streams, self._check)
+                await transfer.send(connection, slices.get(key), None, streams, self._check)
             if choice.slices:
-                await connection.read(len(_KEPT), self._patience)
+                await connection.read_signed(len(_KEPT), self._patience)
         finally:
             _hang_up(others.values())
 

@@ -88,7 +88,7 @@ class SmallSnapshots:
 
     async def take_in(self, connection: Connection, copy: SmallCopy) -> None:
         while copy.ready.size <= m.MAX_SMALL_SNAPSHOT:
-            content = await connection.read(copy.ready.size)
+            content = await connection.read_signed(copy.ready.size)
             if copy.generation == self._generation:
                 self._keep(copy.rank, _Small(copy.ready, content))
             copy = await connection.receive(SmallCopy)
@@ -138,7 +138,7 @@ class SmallSnapshots:
         if connection := self._connection:
             assert self._generation is not None
             if connection.backlog <= min(len(self._ranks) * small.ready.size, _MOST_BACKLOG):
-                connection.write(frame(SmallCopy(self._generation, rank, small.ready)) + small.content)
+                connection.write_signed(frame(SmallCopy(self._generation, rank, small.ready)), small.content)
         elif self._backup_peer and not self._task:
             self._task = asyncio.create_task(self._stay_connected())
 

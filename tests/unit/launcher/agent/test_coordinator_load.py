@@ -193,7 +193,7 @@ def test_listening_passes_on_each_whole_message_and_then_raises(ending):
     notices, heard = [m.Notice("x" * size) for size in (0, 1, 70_000, 2)], []
 
     async def talk(connection):
-        connection.write(b"".join(map(frame, notices)) + ending)
+        connection.write_signed(*map(frame, notices), *filter(None, [ending]))
         await (connection.read(1) if ending else asyncio.sleep(0))
         while connection._backlog:
             await asyncio.sleep(0)

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import struct
 import weakref
 from contextlib import closing
 
@@ -50,7 +49,7 @@ def new_memory():
 def test_a_fetch_that_is_cut_short(pieces, size):
     async def promise_and_leave(connection):
         await connection.receive(p.BlobKey)
-        connection.write(struct.pack("!Q", size))
+        connection.send(transfer.PieceHeader(size))
 
     async def main():
         async with server(promise_and_leave) as address:
@@ -83,10 +82,10 @@ def test_a_ward_that_hangs_up(pieces, size, is_whole):
                     record = SharedBuffer(shared_memory.create(), size)
                     record.touch()
                     await transfer.send(sender, record)
-                    await sender.read(1)
+                    await sender.read_signed(1)
                     memory.keep_only(None, ())
                 else:
-                    sender.write(struct.pack("!Q", size))
+                    sender.send(transfer.PieceHeader(size))
             await has_ended.wait()
 
     asyncio.run(main())

@@ -6,13 +6,11 @@ import os
 import queue
 import random
 import socket
-import struct
 import threading
 import weakref
 from contextlib import closing, suppress
 
 import pytest
-import xxhash
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
@@ -140,7 +138,7 @@ def test_a_bad_frame_ends_its_own_connection_alone(data):
     async def main():
         async with server(echo) as address:
             with closing(await dial([address], SECRET)) as connection:
-                connection.write(data)
+                connection.write_signed(data)
                 with pytest.raises(WireError):
                     await connection.receive(Notice)
             await assert_echoes(address)
@@ -181,17 +179,6 @@ def fetch_from(handle, streams=1):
     piece, host = asyncio.run(main())
     assert host == addresses.LOOPBACK
     return os.pread(piece.descriptor, piece.size + 1, 0)
-
-
-def fetch_stream(stream):
-    async def write(connection):
-        connection.write(stream)
-
-    return fetch_from(write)
-
-
-def stream_of(content):
-    return struct.pack("!Q", len(content)) + content + xxhash.xxh3_64_digest(content)
 
 
 @pytest.mark.parametrize("size", [1, transfer._CHUNK, 2 * transfer._CHUNK + 1])
@@ -301,28 +288,3 @@ def test_a_read_gives_up_after_its_timeout():
 def test_a_missing_piece_is_an_error():
     with pytest.raises(WireError, match="does not hold it"):
         fetch_from(lambda connection: transfer.send(connection, None))
-
-
-def test_a_large_piece_with_a_flipped_bit_is_refused():
-    stream = bytearray(stream_of(bytes(transfer._CHUNK + 1)))
-    stream[transfer._CHUNK // 2] ^= 1
-
-    async def write(connection):
-        await asyncio.get_running_loop().sock_sendall(connection.socket, stream)
-
-    with pytest.raises(WireError, match="checksum"):
-        fetch_from(write)
-
-
-@untimed
-@given(st.binary(min_size=1, max_size=64), st.data())
-def test_a_transfer_with_a_flipped_bit_or_a_missing_end_is_refused(content, data):
-    stream = stream_of(content)
-    assert fetch_stream(stream) == content
-    place = data.draw(st.integers(0, len(stream) - 1))
-    flipped = bytearray(stream)
-    flipped[place] ^= 1 << data.draw(st.integers(0, 7))
-
-    for damaged in (bytes(flipped), stream[:place]):
-        with pytest.raises(WireError):
-            fetch_stream(damaged)

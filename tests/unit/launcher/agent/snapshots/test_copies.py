@@ -80,9 +80,9 @@ def received(monkeypatch):
     """For each stream of a large piece: its number, how many there are, and its thread's niceness."""
     streams, receive = [], transfer._receive
 
-    def note(sock, piece, number, count):
+    def note(sock, piece, number, count, checksum):
         streams.append((number, count, os.nice(0)))
-        receive(sock, piece, number, count)
+        receive(sock, piece, number, count, checksum)
 
     monkeypatch.setattr(transfer, "_receive", note)
     monkeypatch.setattr(transfer, "_WORTH_A_COPYS_STREAM", transfer._WORTH_A_STREAM)
