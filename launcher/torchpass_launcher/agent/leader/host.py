@@ -72,6 +72,7 @@ class CoordinatorHost:
             is_set_up,
             stalled,
             has_trained,
+            is_finished=assignment.is_finished,
             chain=assignment.chain,
             chained=assignment.chained,
             is_long_run=assignment.is_long_run,
