@@ -20,19 +20,19 @@ if TYPE_CHECKING:
 
 _state: Literal["off", "watching", "on"] = "off"
 """While it is watching, nothing has shown that the script trains, and its files run as they are."""
-_is_hooked = False
+_is_hooked = _is_by_default = False
 _started_in = ""
 _address: dict[str, str] = {}
 
 
 def prepare(main_files: list[str], insists: bool) -> None:
     """Before the script's first line. Unless the user insists, the script's source decides."""
-    global _state
+    global _state, _is_by_default
     _hook_imports()
     if insists:
         _turn_on()
         return
-    _state = "watching"
+    _state, _is_by_default = "watching", True
     _survey(main_files)
     if _state == "watching":
         frameworks.when_loop_is_imported(lambda: _turn_on() if _state == "watching" else None)
@@ -55,7 +55,8 @@ def rewritten(path: str) -> CodeType | None:
         return None
     try:
         files.forget_if_changed(path)
-        if not (file := files.index(path)):
+        # A file with the library's loops may be imported in a way that the survey could not follow.
+        if not (file := files.index(path)) or (_is_by_default and survey.uses_library_loops([file])):
             return None
         file.has_run = True
         return rewriting.compile_file(file)
@@ -88,7 +89,8 @@ def run_again(caller: FrameType) -> None:
 
 
 def run(arguments: list[str]) -> None:
-    is_module = arguments[0] == "-m"
+    global _is_by_default
+    _is_by_default, is_module = False, arguments[0] == "-m"
     sys.argv[:] = arguments[is_module:]
     _hook_imports()
     _turn_on()

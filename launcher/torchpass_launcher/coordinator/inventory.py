@@ -129,7 +129,7 @@ class Inventory:
         if protection.level == "absent" and not self._job.uses_library:
             return "the script is not protected"
         if not self._marks:
-            return "the script has not come to a step of torchpass_hpc's"
+            return "the script has not come to a training loop"
         if oldest := self.oldest():
             return f"{self._job.doubt(oldest.boundary)}, and no snapshot is known to be from before that"
         boundary = min(sorted(self._marks, reverse=True), key=lambda each: len(self.lacking(each)))

@@ -20,6 +20,7 @@ from torchpass_launcher.coordinator.concerns import (
 )
 from torchpass_launcher.coordinator.node import Node, best_first, weakest
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.scheduler import JobFacts
 
 _FINDINGS_HANDED_OVER = 500
 _MOST_COLD_RESTARTS = 10
@@ -140,6 +141,8 @@ class Job:
         self.restarts = Restarts(claim)
         self.setup = Setup(spec.is_set_up, claim.no_lone_setup)
         self.spare_requests = SpareRequestState()
+        self.facts: JobFacts | None = None
+        """What the scheduler said last."""
         self.releases = Releases()
 
         # The nodes, and which ranks they hold.
@@ -388,6 +391,9 @@ class Job:
     def warn_once(self, event: str, reason: str, **details: object) -> None:
         if self.is_news(reason):
             self.warn(event, reason, **details)
+
+    def has_said(self, topic: str) -> bool:
+        return topic in self._said
 
     def is_news(self, topic: str) -> bool:
         is_new = topic not in self._said

@@ -7,6 +7,7 @@ from torchpass_launcher import wording
 from torchpass_launcher.coordinator import (
     backup_peers,
     budget,
+    coverage,
     describe,
     flags,
     health,
@@ -58,7 +59,10 @@ def run(job: Job) -> Procedure[Ending]:
     if job.phase is Phase.STARTING and job.spec.resume and (outcome := (yield from persist.resume(job))):
         return outcome
     while True:
+        protection = job.protection()  # The workers are gone by the end.
         if ending := (yield from _attend(job)):
+            if isinstance(ending, p.Outcome):
+                coverage.explain_at_end(job, protection, ending.status)
             yield from wait_for_claims(job)
             return ending
 
@@ -164,8 +168,9 @@ def _tidy(job: Job) -> None:
         flags.leave_before_reservation(job)
         awaits_copy = job.first.has_budget and not (job.budget.complete or job.snapshots.stale_slots)
         if not awaits_copy and job.is_news("protected"):
-            _announce_protection(job)
+            coverage.announce_protection(job)
     else:
+        coverage.explain_while_running(job)
         migration.explain_staying(job)
         storing.explain_waiting(job)
     persist.discard_unpinned(job)
@@ -181,30 +186,6 @@ def _tidy(job: Job) -> None:
             job.log("node_left", f"{describe.why_leaving(node)} and leaves the job", node=node.name)
             job.send([node], p.End(0))
             node.is_gone = True
-
-
-def _announce_protection(job: Job) -> None:
-    protection, spares = job.protection(), len(job.spares())
-    how = "a live swap" if protection.level == "live" else f"a warm restart ({protection.reason})"
-    failure = (
-        "costs at most one snapshot interval"
-        if not job.snapshots.stale_slots
-        else "has no snapshot to go back to"
-    )
-    node = _fate_of_a_node(job)
-    reason = f"protected by {how}: a failed worker {failure}; {node}; {wording.count(spares, 'spare')} ready"
-    (job.log if spares else job.note)("protected", reason, level=protection.level, spares=spares)
-
-
-def _fate_of_a_node(job: Job) -> str:
-    lacks_copies = not all(each.agent_status.holds_copies for each in job.training())
-    is_at_risk = lacks_copies and not job.snapshots.stale_slots
-    which, risk = ("drained", "; a lost node may lose its state") if is_at_risk else ("drained or lost", "")
-    if job.spares():
-        return f"a {which} node's ranks move{risk}"
-    if job.spec.has_queue:
-        return f"a {which} node's ranks wait for a spare from the queue{risk}"
-    return f"a lost node ends this allocation{risk}"
 
 
 def _idle(job: Job) -> Procedure[None]:

@@ -112,6 +112,7 @@ class Coordinator:
             case e.Claimed(is_ours):
                 job.settle_claim(is_ours)
             case e.JobQueried():
+                job.facts = event.facts or job.facts
                 release.take_facts(job, event)
                 storing.take_facts(job, event.facts)
             case e.Polled():

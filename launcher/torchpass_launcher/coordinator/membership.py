@@ -82,6 +82,7 @@ def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None
     if agent_status.setup_seconds is not None:
         _note_set_up(job, node.slot, agent_status.setup_seconds)
     if agent_status.protection.level == "refused":
+        job.is_news("refused")
         job.warn_once("unprotected", f"not protected: {agent_status.protection.reason}")
     if agent_status.snapshots_are_stale:
         job.snapshots.stale_slots.add(node.slot.index)

@@ -7,7 +7,7 @@ import signal
 
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import describe, fetching, queue_spares, workers
+from torchpass_launcher.coordinator import coverage, describe, fetching, queue_spares, workers
 from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node, best_first
 from torchpass_launcher.coordinator.procedure import (
@@ -30,10 +30,6 @@ SIGNAL_SPREAD = 1.0
 """How long a signal that was meant for the whole job may take to reach a second node."""
 
 _NO_SPARE = "no spare is left. Ask for more nodes and hold them back with --spares"
-_NO_LIBRARY = (
-    "the script has not imported torchpass_hpc. "
-    "With torchpass-run --transparent, or with tp.register, tp.steps and tp.step in it, they would move"
-)
 
 
 class Move:
@@ -337,7 +333,7 @@ def explain_staying(job: Job) -> None:
         if protection.level == "refused":
             _turn_down(job, leaver, protection.reason)
         elif protection.level == "absent" and job.now >= job.started_at + _IMPORT_TIME:
-            _turn_down(job, leaver, _NO_LIBRARY)
+            _turn_down(job, leaver, coverage.why_absent(job, protection))
         elif protection.level == "over":
             job.answer(leaver, 1, "the script has left its step loop, so there is nothing to move")
 

@@ -2,7 +2,7 @@
 
 from torchpass_hpc.wire.messages import Progress
 from torchpass_launcher import wording
-from torchpass_launcher.coordinator import describe
+from torchpass_launcher.coordinator import coverage, describe
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Job
 from torchpass_launcher.coordinator.node import Node, best_first
@@ -16,7 +16,6 @@ from torchpass_launcher.protocol.status import (
 )
 
 _WHY_UNPROTECTED = {
-    "absent": "the script has not imported torchpass_hpc so far",
     "starting": "the script has not come to its first step",
     "over": "the script has left its step loop",
 }
@@ -96,6 +95,8 @@ def _health(node: Node) -> tuple[Health, str]:
 def _obstacle(job: Job) -> str:
     """Why no rank can be moved, if none can."""
     protection = job.protection()
+    if protection.level == "absent":
+        return coverage.why_absent(job, protection)
     return protection.reason if protection.level == "refused" else _WHY_UNPROTECTED.get(protection.level, "")
 
 

@@ -27,6 +27,7 @@ from torchpass_launcher.console import Console
 from torchpass_launcher.coordinator import describe
 from torchpass_launcher.coordinator.node import weakest
 from torchpass_launcher.forkserver.client import ForkServer
+from torchpass_launcher.forkserver.launch import RUNNER
 from torchpass_launcher.forkserver.messages import WorkerExit
 from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
@@ -85,6 +86,7 @@ class WorkerSupervisor:
         self._round_replies = RoundReplies(len(os.sched_getaffinity(0)))
         self._is_stopping = False
         self._may_be_opaque = command.no_python
+        self._absent = m.ProtectionReport("absent", _why_not_transparent(command))
         self._has_fault = False
         self._endings: dict[int, m.EndingStage] = {}
         self._trial: tuple[int, int] | None = None
@@ -459,12 +461,13 @@ class WorkerSupervisor:
         known = self.agent_status.setup_seconds
         endings = {worker.rank: stage for worker in workers if (stage := self._endings.get(worker.rank))}
         in_loop = {worker.rank for worker in workers if worker.protection.level in ("live", "restart")}
+        protection = weakest(worker.protection for worker in workers)
         agent_status = replace(
             self.agent_status,
             endings=endings,
             is_in_loop=not in_loop <= endings.keys(),
             setup_seconds=max(known or 0.0, *set_ups) if is_set_up else known,
-            protection=weakest(worker.protection for worker in workers),
+            protection=self._absent if protection.level == "absent" else protection,
             exits=tuple(
                 p.Exit(worker.rank, worker.exit.status)
                 for worker in workers
@@ -478,3 +481,16 @@ class WorkerSupervisor:
         if force or agent_status != self.agent_status:
             self.agent_status = agent_status
             self._report(agent_status)
+
+
+def _why_not_transparent(command: CommandLine) -> str:
+    if command.no_python:
+        return (
+            "--no-python hides the script, and its program has not used the library so far. "
+            f"Have that run `python {' '.join(RUNNER)} SCRIPT`"
+        )
+    if command.no_transparent:
+        return (
+            "--no-transparent is given, and the script has not used the library so far. Leave it out"
+        )
+    return ""

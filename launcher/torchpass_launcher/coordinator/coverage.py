@@ -1,0 +1,91 @@
+"""The line in every job's log that says what it would survive and what would add more, or why nothing."""
+
+from torchpass_hpc.wire.messages import ProtectionReport
+from torchpass_launcher import wording
+from torchpass_launcher.coordinator.job import Job
+
+_NO_LOOP = "the script has not come to a training loop"
+_PATIENCE = 30.0
+"""For a script that has shown nothing either way. It may still be importing torch."""
+_LOOP_NOT_FOUND = (
+    "the script trains, but its source shows no training loop before it runs. Add --transparent to insist"
+)
+_OUTSIDE_THE_LIBRARY = (
+    "the script trains, and has not come to tp.steps or tp.step so far. "
+    "Use them in the training loop, or add --transparent"
+)
+
+
+def announce_protection(job: Job) -> None:
+    protection, spares = job.protection(), len(job.spares())
+    has_snapshots = not job.snapshots.stale_slots
+    how = "a live swap" if protection.level == "live" else f"a warm restart ({protection.reason})"
+    failure = "costs at most one snapshot interval" if has_snapshots else "has no snapshot to go back to"
+    fates = [f"a failed worker {failure}"]
+    if job.facts and has_snapshots:
+        fates.append(
+            "a preempted or requeued job goes on from a stored snapshot"
+            if job.facts.can_requeue
+            else "a preempted job stores a snapshot for --resume"
+        )
+    fates += [_fate_of_a_node(job), f"{wording.count(spares, 'spare')} ready"]
+    reason = ". ".join([f"protected by {how}: {'; '.join(fates)}", *_what_would_add_more(job)])
+    job.log("protected", reason, level=protection.level, spares=spares)
+
+
+def explain_while_running(job: Job) -> None:
+    """Once it is plain that the script will not be protected, or it has been given time to show it."""
+    protection, waited = job.protection(), job.now - job.started_at
+    has_trained = any(node.agent_status.has_trained for node in job.training())  # In this allocation.
+    if protection.level == "absent" and not job.uses_library and (has_trained or waited > _PATIENCE):
+        _warn(job, why_absent(job, protection))
+    # Its set-up may step an optimizer too. The set-up's time is counted up to the first such step.
+    elif protection.level == "starting" and has_trained and waited > job.setup.seconds + _PATIENCE:
+        _warn(job, _OUTSIDE_THE_LIBRARY)
+
+
+def explain_at_end(job: Job, last: ProtectionReport, status: int) -> None:
+    """For a script that has ended sooner. One that fails in its set-up might have been protected."""
+    if last.level == "absent" and not job.uses_library:
+        _warn(job, why_absent(job, last))
+    elif last.level == "starting" and not status:
+        _warn(job, _OUTSIDE_THE_LIBRARY if job.has_trained else _NO_LOOP)
+
+
+def why_absent(job: Job, protection: ProtectionReport) -> str:
+    """An agent gives the reason where it lies in the command line."""
+    return protection.reason or (_LOOP_NOT_FOUND if job.has_trained else _NO_LOOP)
+
+
+def _warn(job: Job, reason: str) -> None:
+    # A job that began with a snapshot is protected, and a successor does not know what has been said.
+    is_known = job.is_successor or job.snapshots.stored or job.has_said("protected")
+    if job.generation and not (is_known or job.has_said("refused")) and job.is_news("unprotected"):
+        job.warn("unprotected", f"not protected: {reason}")
+
+
+def _fate_of_a_node(job: Job) -> str:
+    lacks_copies = not all(each.agent_status.holds_copies for each in job.training())
+    risk = "; a lost node may lose its state" if lacks_copies and not job.snapshots.stale_slots else ""
+    if hazard := max(node.hello.loss_hazard for node in job.nodes.values()):
+        risk = f"; a lost node ends the job, since {hazard}"
+    which = "drained" if risk else "drained or lost"
+    if job.spares():
+        return f"a {which} node's ranks move{risk}"
+    if job.spec.has_queue:
+        return f"a {which} node's ranks wait for a spare from the queue{risk}"
+    return "a lost node ends this allocation"
+
+
+def _what_would_add_more(job: Job) -> list[str]:
+    facts, more = job.facts, []
+    if job.snapshots.stale_slots:
+        more.append("With snapshots (--snapshot-every auto), it would survive a failure")
+    if not (job.spares() or job.spec.has_queue):
+        how = " (see torchpass doctor BATCH_SCRIPT --fix)" if facts and facts.batch_host else ""
+        more.append(f"With one more node and --spares 1{how}, a drained or lost node's ranks would move")
+    if facts and facts.batch_host and not facts.can_requeue:
+        more.append("With sbatch --requeue, it would go on by itself")
+    elif facts and facts.can_requeue and facts.seconds_left is not None and not job.spec.is_long_run:
+        more.append("With --chain N, it would outlast its time limit")
+    return more

@@ -1,0 +1,26 @@
+"""Every job's log says once what it would survive, or why nothing. The commands are those of scenario.py."""
+
+import re
+
+import pytest
+
+from simulation.scenario import play
+
+
+def said(shape, *commands):
+    transcript = play("\n".join([f"job {shape}", *commands, "finish"]))
+    return re.findall(r"\[(?:un)?protected\] (.*)", transcript)
+
+
+@pytest.mark.parametrize(("spares", "is_advised"), [(0, True), (1, False)])
+def test_a_protected_job_is_told_of_spares_only_if_it_has_none(spares, is_advised):
+    [line] = said(f"steps=50 spares={spares}")
+
+    assert line.startswith("protected by a live swap") and ("--spares 1" in line) == is_advised
+
+
+@pytest.mark.parametrize("commands", [(), ("run 4", "fail_script n2")])
+def test_an_unprotected_job_is_told_once_even_if_it_restarts(commands):
+    [line] = said("steps=200 script=unprotected max_restarts=1", *commands)
+
+    assert line.startswith("not protected: ")
