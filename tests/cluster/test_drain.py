@@ -135,9 +135,8 @@ def test_a_draining_spare_is_passed_over_and_with_none_left_training_goes_on(clu
     job = SlurmTraining(cluster, "torchpass-run --spares 2 $SCRIPT", holds=[4])
     job.wait_until_held()
 
-    cluster.drain("n3")
-    job.drain("n2")
-    job.wait_for_event("node_released", node="n2")
+    job.drain("n[2-3]")
+    job.wait_for(lambda: job.nodes() == ["n1", "n4"], "the leaver and the drained spare to be handed back")
     cluster.drain("n1")
     job.wait_for_event("move_impossible", node="n1")
     cluster.drain("n4")

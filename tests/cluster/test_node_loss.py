@@ -142,6 +142,32 @@ def test_an_agent_that_dies_leaves_no_worker_or_loader_worker_behind(cluster, re
     job.assert_exact(reference(features, world_size=2))
 
 
+@pytest.mark.slurm_conf("SlurmdTimeout=20")
+@pytest.mark.parametrize(
+    "srun",
+    [
+        pytest.param("", id="alone"),
+        pytest.param("srun", id="plain_srun", marks=pytest.mark.long),
+        pytest.param(USERS_SRUN, id="users_srun", marks=pytest.mark.long),
+    ],
+)
+def test_without_no_kill_a_dead_node_is_handed_back_before_slurm_notices(cluster, light_reference, srun):
+    lines = f"#!/bin/bash\n#SBATCH --nodes=3\n{srun} torchpass-run --spares 1 $SCRIPT\n"
+    job = SlurmTraining(cluster, cluster.write("job.sbatch", lines), holds=[6, 10], settings=QUICK_HEARTBEAT)
+
+    job.fail_by(lambda: cluster.crash("n2"))
+    job.wait_for(lambda: "down" in cluster.node_state("n2"), "Slurm to find n2 dead")
+    assert (job.state(), job.field("Restarts"), job.nodes()) == ("RUNNING", "0", ["n1", "n3"])
+    job.let_go()
+    assert job.wait(90) == "COMPLETED"
+
+    assert job.nodes_in("node_released") == ["n2"]
+    assert job.recoveries() == [("live_swap", [1], ["n3"])]
+    [warning] = job.events("no_kill_missing")
+    assert "batch host n1" in warning["reason"]
+    job.assert_exact(light_reference)
+
+
 @pytest.mark.long
 def test_a_missing_no_kill_and_too_little_memory_are_told_at_the_start(cluster, reference):
     wide = {"TEST_WIDTH": "2500", "TEST_STEPS": "4"}

@@ -43,7 +43,7 @@ from torchpass_launcher.network.connection import Connection, PeerIsGone, dial, 
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.reaping import JOB_SIGNALS, STOP_SIGNALS
 from torchpass_launcher.report import registry
-from torchpass_launcher.scheduler import relay, slurm, spare_jobs
+from torchpass_launcher.scheduler import relay, slurm, spare_jobs, srun
 from torchpass_launcher.scheduler.output_files import OutputCopy
 
 _FIRST_NODES_HEAD_START = 20.0
@@ -62,6 +62,7 @@ class Agent:
         self, assignment: Assignment, command: CommandLine, listener: socket.socket, console: Console
     ) -> None:
         self.may_be_unable_to_exit = False
+        self.ends_srun = False
         """It has given the job up, and has threads that wait for a hanging filesystem."""
         self._console = console
         self._assignment = assignment
@@ -261,7 +262,7 @@ class Agent:
         scheduler.close()
 
     async def _end(self, end: p.End) -> None:
-        is_last = self._host and not self._host.has_resigned
+        is_last, self.ends_srun = self._host and not self._host.has_resigned, end.ends_srun
         if self._supervisor:
             await self._supervisor.stop(signal.SIGTERM)
             # scancel signals the workers along with their agent: their deaths are not the script's fault.
@@ -468,6 +469,8 @@ async def _run(assignment: Assignment, command: CommandLine, at_exit: ExitStack)
     agent = Agent(assignment, command, listener, console)
     try:
         status = await agent.run()
+        if agent.ends_srun and not assignment.spare_job:
+            at_exit.callback(srun.end_own_srun, os.environ)
         if agent.may_be_unable_to_exit and assignment.watched:
             at_exit.callback(slurm.cancel_unless_exited, assignment.job_id)
     finally:

@@ -158,6 +158,7 @@ class Finish(Struct, frozen=True):
 
     outcome: p.Outcome
     members: tuple[str, ...] = ()
+    ends_srun: bool = False
 
 
 _ToScheduler = Poll | Release | QueryJob | ArrangeSpares | Requeue

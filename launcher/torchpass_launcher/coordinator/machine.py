@@ -91,7 +91,8 @@ class Coordinator:
         queue_spares.close(job)
         details = {"status": ending.status, "ended_by": ending.ended_by}
         job.actions.append(e.Log("job_ended", ending.reason, "error" if ending.status else "quiet", details))
-        job.actions.append(e.Finish(ending, tuple(node.name for node in job.present())))
+        members = tuple(node.name for node in job.present())
+        job.actions.append(e.Finish(ending, members, release.leaves_srun_waiting(job)))
 
     def _absorb(self, event: e.Event) -> bool:
         """Whether the procedure needs to hear of it."""

@@ -86,10 +86,26 @@ def take_result(job: Job, result: e.Released) -> None:
             job.log("node_released", f"{node.name} is handed back to Slurm{aside}", node=node.name)
 
 
+def sees_srun(job: Job) -> bool:
+    """Whether the user's one srun runs beside an agent, which can then end it."""
+    own = (node.hello for node in job.present() if node.name in job.places)
+    return any(hello.is_users_task and hello.exit_hazard is not None for hello in own)
+
+
+def leaves_srun_waiting(job: Job) -> bool:
+    """Whether a dead node may have been handed back under the user's srun, which is then never told."""
+    if job.releases.has_no_kill or not (job.releases.is_queried and job.nodes and job.first.is_users_task):
+        return False
+    lost = [name for name in _fenced_out(job) if name in job.lost or name not in job.nodes]
+    if sees_srun(job):
+        return bool(lost)
+    return len(lost) > 1 and (job.is_successor or not job.releases.done.isdisjoint(lost))
+
+
 def _fenced_out(job: Job) -> list[str]:
     """The job's own nodes that can never come back. One that has not joined yet still may."""
     names = []
-    for name in dict.fromkeys(job.spec.nodes or job.lost):
+    for name in job.spec.nodes or ():
         if name not in job.leadership.members:
             node = job.nodes.get(name)
             if (node.is_gone and not node.is_being_released) if node else job.is_successor:
@@ -99,10 +115,11 @@ def _fenced_out(job: Job) -> list[str]:
 
 def _must_go(job: Job, name: str) -> bool:
     """With --no-kill, Slurm takes a dead node out by itself, but not a live one whose agent has gone."""
-    if not job.releases.has_no_kill:
-        return True
-    flag = job.releases.flags.get(name)
-    return bool(flag and flag.kind != "down" and job.settings.slurm.release_drained and not _exit_hazard(job))
+    state = job.releases
+    if job.first.is_users_task:
+        return not state.has_no_kill and sees_srun(job)
+    flag = state.flags.get(name)
+    return not state.has_no_kill or bool(flag and flag.kind != "down" and job.settings.slurm.release_drained)
 
 
 def _take_lost(job: Job, result: e.Released) -> None:

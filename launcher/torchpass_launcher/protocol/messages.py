@@ -422,6 +422,8 @@ class HandOver(Message, frozen=True):
 class End(Message, frozen=True):
     status: int
     reason: str = ""
+    ends_srun: bool = False
+    """Whether the user's srun has to be told to stop waiting for a lost node."""
 
 
 class Migrate(Message, frozen=True):

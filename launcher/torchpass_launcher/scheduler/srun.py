@@ -1,7 +1,10 @@
 """The `srun` that starts the agents, one task a node: the launcher's own, or the user's."""
 
+import os
 import re
+import signal
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -17,6 +20,7 @@ from torchpass_launcher.scheduler.jobs import read_job
 from torchpass_launcher.scheduler.options import endings_of
 
 _FIX = "Give it --no-kill -K0 --wait=0"
+_TIME_FOR_OTHER_TASKS = 3.0
 AGENT_CODE = "from torchpass_launcher.launch.main import main; main()"
 
 # srun takes these for options. They describe the tasks that the job was sized for, or an enclosing step.
@@ -48,18 +52,34 @@ class Hazards(NamedTuple):
     of_loss: str = ""
 
 
+class _Srun(NamedTuple):
+    pid: int
+    arguments: list[str]
+
+
 def hazards(env: Mapping[str, str]) -> Hazards:
     """Whether the user's own `srun` lives on when a task ends, or a node dies."""
-    if not (arguments := _srun_arguments(env)):
+    if not (srun := _own_srun(env)):
         return Hazards(None)
-    given = options.parse(arguments[1:], options.SRUN)[0]
+    given = options.parse(srun.arguments[1:], options.SRUN)[0]
     has_no_kill, (kills, _), (wait, _) = endings_of(given, env, _site_config())
     of_exit = "" if wait == "0" else f"srun would end the job {wait} s after any task exits. {_FIX}"
     ends_all = not has_no_kill or kills != "0"
     return Hazards(of_exit, f"srun would kill every task. {_FIX}" if ends_all else of_exit)
 
 
-def _srun_arguments(env: Mapping[str, str]) -> list[str]:
+def end_own_srun(env: Mapping[str, str]) -> None:
+    """For the last moment of the step's last task: srun kills those that still run, and reports them.
+
+    Nobody tells srun of a dead node that has been handed back, so it would wait for that node for ever.
+    """
+    if srun := _own_srun(env):
+        time.sleep(_TIME_FOR_OTHER_TASKS)
+        with suppress(OSError):
+            os.kill(srun.pid, signal.SIGTERM)
+
+
+def _own_srun(env: Mapping[str, str]) -> _Srun | None:
     """A job may have several sruns. This step's listens on the port that its tasks are told."""
     with suppress(psutil.Error, OSError):
         for entry in psutil.net_connections("tcp"):
@@ -67,8 +87,8 @@ def _srun_arguments(env: Mapping[str, str]) -> list[str]:
             if entry.pid and port and str(port) == env.get("SLURM_SRUN_COMM_PORT"):
                 process = psutil.Process(entry.pid)
                 if process.name() == "srun" and process.environ().get("SLURM_JOB_ID") == env["SLURM_JOB_ID"]:
-                    return process.cmdline()
-    return []
+                    return _Srun(entry.pid, process.cmdline())
+    return None
 
 
 def _site_config() -> dict[str, str]:

@@ -17,11 +17,17 @@ from torchpass_launcher import background
 from torchpass_launcher.agent import step_notes
 from torchpass_launcher.agent.heartbeat import HeartbeatProbe, Term
 from torchpass_launcher.agent.leader.monitor import Monitor
-from torchpass_launcher.agent.leader.scheduler_link import SchedulerLink, idle_nodes, relay_to_launcher
+from torchpass_launcher.agent.leader.scheduler_link import (
+    SchedulerLink,
+    idle_nodes,
+    is_batch_job,
+    relay_to_launcher,
+)
 from torchpass_launcher.agent.repair import Repair
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import Console, announcement
 from torchpass_launcher.coordinator import events as e
+from torchpass_launcher.coordinator import release
 from torchpass_launcher.coordinator.election import DEPUTIES, addressed
 from torchpass_launcher.coordinator.job import JobSpec, Phase
 from torchpass_launcher.coordinator.machine import Coordinator
@@ -187,8 +193,10 @@ class CoordinatorHost:
         await background.within(_FILESYSTEM_TIMEOUT, self._monitor.conclude(finish.outcome.status))
         await self._scheduler.wait_for_spares_arranged(_FILESYSTEM_TIMEOUT)
         self._scheduler.tell_launcher(finish.outcome)
-        end, own = p.End(finish.outcome.status, finish.outcome.reason), self._claim.node
-        if await self._has_lost_batch_script(finish.members) and not await self._scheduler.is_ending():
+        end, own = p.End(finish.outcome.status, finish.outcome.reason, finish.ends_srun), self._claim.node
+        is_stuck = finish.ends_srun and is_batch_job() and not release.sees_srun(self._machine.job)
+        is_left_running = is_stuck or await self._has_lost_batch_script(finish.members)
+        if is_left_running and not await self._scheduler.is_ending():
             # This agent is the last, since it has to end the allocation: nothing else would.
             for name, connection in self._agents.items():
                 connection.send(end) if name != own else None

@@ -40,6 +40,10 @@ async def relay_to_launcher(assignment: Assignment, message: p.Outcome | relay.G
     return False
 
 
+def is_batch_job() -> bool:
+    return os.environ.get("ENVIRONMENT") == "BATCH"
+
+
 class SchedulerLink:
     """Polls Slurm and makes the coordinator's other calls to it. Answers come back as events.
 
@@ -120,7 +124,7 @@ class SchedulerLink:
         own = set(members).intersection(self._assignment.nodes or members)
         if len(own) >= len(self._assignment.watched):
             return False
-        return os.environ.get("ENVIRONMENT") == "BATCH" and not await self._reaches_batch_script()
+        return is_batch_job() and not await self._reaches_batch_script()
 
     async def is_ending(self) -> bool:
         """Whether Slurm is already taking the nodes back, perhaps to run the job again."""

@@ -490,7 +490,5 @@ def _why_not_transparent(command: CommandLine) -> str:
             f"Have that run `python {' '.join(RUNNER)} SCRIPT`"
         )
     if command.no_transparent:
-        return (
-            "--no-transparent is given, and the script has not used the library so far. Leave it out"
-        )
+        return "--no-transparent is given, and the script has not used the library so far. Leave it out"
     return ""

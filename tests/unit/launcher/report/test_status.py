@@ -210,7 +210,7 @@ def test_a_large_job_fits_on_a_screen(tmp_path, capsys):
 )
 def test_an_srun_that_dies_with_a_node_leaves_no_cover(given, site, is_covered, mocker):
     line = f"srun {given} torchpass-run train.py --no-kill --wait 5"
-    mocker.patch.object(srun, "_srun_arguments", return_value=line.split())
+    mocker.patch.object(srun, "_own_srun", return_value=srun._Srun(1, line.split()))
     mocker.patch.object(srun.commands, "run", return_value=site)
     job = job_with()
     job.nodes["n1"].hello = replace(job.nodes["n1"].hello, loss_hazard=srun.hazards({}).of_loss)
