@@ -11,6 +11,7 @@ from support.local_job import site_settings
 from support.records import picked, torchpass
 from support.waiting import wait_until
 
+IDENTITY = ("job_id", "user", "account", "partition")
 SPLIT = ("useful", "repeated", "downtime", "protection")
 
 
@@ -32,7 +33,7 @@ def metrics(path):
         sample for family in text_string_to_metric_families(path.read_text()) for sample in family.samples
     )
     return {
-        (sample.name, *(value for name, value in sample.labels.items() if name != "job_id")): sample.value
+        (sample.name, *(value for name, value in sample.labels.items() if name not in IDENTITY)): sample.value
         for sample in samples
     }
 

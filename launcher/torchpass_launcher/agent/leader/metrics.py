@@ -10,6 +10,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from torchpass_launcher.report.downtime import Interruption
+from torchpass_launcher.report.node_timeline import HELD_ROLES
 from torchpass_launcher.statedir.status_file import Status, StatusPhase
 from torchpass_launcher.wording import printable
 
@@ -19,8 +20,17 @@ _Samples = Mapping[Any, float | None]
 """By a tuple of the values of their labels. One that is not known is left out."""
 
 
-def render(status: Status, interruptions: Sequence[Interruption], exit_status: int | None) -> bytes:
-    return generate_latest(_Job(status, interruptions, exit_status))
+def render(
+    status: Status,
+    interruptions: Sequence[Interruption],
+    exit_status: int | None,
+    identity: Mapping[str, str] | None = None,
+) -> bytes:
+    """`identity` holds more labels for every series."""
+    # Prometheus keeps the label `job` for itself.
+    return generate_latest(
+        _Job(status, interruptions, exit_status, {"job_id": status.job, **(identity or {})})
+    )
 
 
 @dataclass
@@ -28,6 +38,7 @@ class _Job(Collector):
     status: Status
     interruptions: Sequence[Interruption]
     exit_status: int | None
+    identity: Mapping[str, str]
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
@@ -43,12 +54,13 @@ class _Job(Collector):
         phases = {(each,): is_running and each == status.phase for each in get_args(StatusPhase)}
         yield self._family("phase", "1 for what the job is doing.", ["phase"], phases)
         roles = Counter(node.role for node in status.nodes)
-        counts = {(role,): roles[role] for role in ("training", "spare", "vacated")}
+        counts = {(role,): roles[role] for role in HELD_ROLES}
         yield self._family("nodes", "Nodes that the job holds, by their role.", ["role"], counts)
-        unwell = {
-            (node.name, node.health): 1 for node in status.nodes if node.health not in ("ok", "unknown")
-        }
-        yield self._family("node_trouble", "1 for each node with a finding.", ["node", "health"], unwell)
+        held = (node for node in status.nodes if node.role in HELD_ROLES)
+        unwell = {(node.name, node.health): 1 for node in held if node.health != "ok"}
+        yield self._family(
+            "node_trouble", "1 for each node that is not known to be well.", ["node", "health"], unwell
+        )
         survivability = status.survives if is_running else None
         covered = {
             (trouble,): bool(survivability) and getattr(survivability, trouble).is_from_memory
@@ -85,7 +97,7 @@ class _Job(Collector):
         family = Metric(f"torchpass_{name.removesuffix('_total')}", meaning, kind)
         for values, value in samples.items():
             if value is not None:
-                # Prometheus keeps the label `job` for itself.
-                named = zip(["job_id", *labels], map(printable, (self.status.job, *values)), strict=True)
-                family.add_sample(f"torchpass_{name}", dict(named), float(value))
+                named = {**self.identity, **dict(zip(labels, values, strict=True))}
+                spelled_out = {label: printable(text) for label, text in named.items()}
+                family.add_sample(f"torchpass_{name}", spelled_out, float(value))
         return family

@@ -5,12 +5,14 @@ The state machine knows none of this, and nothing here is waited for until the j
 
 import asyncio
 import math
+import os
 import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from torchpass_hpc.wire import messages as m
@@ -25,6 +27,7 @@ from torchpass_launcher.errors import UsageError
 from torchpass_launcher.files import replace_file
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.report.record import History
+from torchpass_launcher.report.registry import user_name
 from torchpass_launcher.statedir import event_log
 from torchpass_launcher.statedir.event_log import EventLog, ProgressLog
 from torchpass_launcher.statedir.run_dir import LONGEST_SILENCE, RunDir
@@ -41,6 +44,11 @@ _POLLS = 4
 _REST = 20
 """For each second of work, so that a long record cannot keep the agent busy."""
 _ENDS_OF_PAUSES = ("move_finished", "move_cancelled", "recovery_finished", "restart", "resumed")
+
+
+def _billing() -> dict[str, str]:
+    """Empty outside Slurm. A spare job's agent has taken on the main job's variables."""
+    return {name: os.environ.get(f"SLURM_JOB_{name.upper()}", "") for name in ("account", "partition")}
 
 
 class Publisher:
@@ -66,7 +74,7 @@ class Publisher:
         from torchpass_launcher.agent.leader import metrics
 
         booked = self._history.interruptions if self._history else []
-        text = metrics.render(status, booked, exit_status)
+        text = metrics.render(status, booked, exit_status, self._identity)
         with self._writing_to(self._state_dir):
             replace_file(self._state_dir / METRICS_NAME, text)
         if exit_status is not None:
@@ -74,6 +82,11 @@ class Publisher:
         elif self._copy:
             with self._writing_to(self._copy.parent):
                 replace_file(self._copy, text, _READABLE_BY_EXPORTER)
+
+    @cached_property
+    def _identity(self) -> dict[str, str]:
+        """A container may know no name for its user."""
+        return {"user": os.environ.get("SLURM_JOB_USER") or user_name(os.getuid()), **_billing()}
 
     def withdraw(self) -> None:
         if self._copy:
@@ -85,7 +98,7 @@ class Publisher:
         with suppress(FileNotFoundError, UsageError):
             size = (self._state_dir / event_log.FILE_NAME).stat().st_size
             if size != self._size or (self._history and self._history.downtime.awaits_sample):
-                self._history, self._size = History(self._state_dir), size
+                self._history, self._size = History(self._state_dir.resolve()), size
 
     @contextmanager
     def _writing_to(self, directory: Path) -> Iterator[None]:
@@ -321,6 +334,7 @@ class Monitor:
                     "is_continuation": bool(assignment.requeues or assignment.resume_dir),
                     "earlier_launch_seen_at": self._predecessor_seen_at(),
                     "spare_gpus": assignment.spare_gpus,
+                    **_billing(),
                 }
             case "job_ended" if self._job.nodes:
                 return {"has_gpus": any(node.health.has_gpus for node in self._job.nodes.values())}
