@@ -2,16 +2,22 @@
 
 import json
 import sys
+import time
 from unittest import mock
 
 import pytest
 
+from support.formed_job import job_with
 from torchpass_launcher.cli.main import main
-from torchpass_launcher.protocol.scheduler import SchedulerError
+from torchpass_launcher.coordinator import survivability
+from torchpass_launcher.coordinator.events import JobQueried
+from torchpass_launcher.protocol.scheduler import JobFacts, SchedulerError
 from torchpass_launcher.scheduler import commands
+from torchpass_launcher.statedir.status_file import Status, write_status
 
 EPOCH = 1_700_000_000.0
 NODES = {"n1": [0, 1, 2, 3], "n2": [4, 5, 6, 7]}
+REQUEUEABLE = JobQueried(JobFacts(None, False, True, "n1"))
 NO_SLURM = SchedulerError("cannot run squeue: No such file or directory")
 
 
@@ -95,3 +101,17 @@ def torchpass(capsys, *arguments, status=0, squeue=NO_SLURM):
 def picked(entry, *names):
     """Fields by their names, less any `_seconds`."""
     return tuple(entry[name] if name in entry else entry[f"{name}_seconds"] for name in names)
+
+
+def publish_status(state_dir, job=None, id=None, **changes):
+    """As the coordinator of `job` would have just now. Its id defaults to the directory's name."""
+    job, now = job or job_with(), time.time()
+    known = {"job": id or state_dir.name, "coordinator": "n1", "phase": "training", "stale_after": 600.0}
+    pace = {"step": 4120, "step_began": now, "steps_per_second": 0.25}
+    view = {
+        "nodes": survivability.nodes_of(job),
+        "survives": survivability.survivability_of(job, REQUEUEABLE),
+    }
+    status = Status(**({"coordinating_since": EPOCH, "time": now} | known | pace | view | changes))
+    write_status(state_dir, status)
+    return status

@@ -9,7 +9,7 @@ import msgspec
 from torchpass_launcher.config.units import parse_duration
 from torchpass_launcher.console import complain
 from torchpass_launcher.report.record import Record
-from torchpass_launcher.wording import printable, quoted
+from torchpass_launcher.wording import printable, quoted, shortened
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -22,7 +22,8 @@ def print_json(value: object, indent: int | None = None) -> None:
 def warn_of_reuse(job: str, record: Record) -> None:
     """Says so if the record has gone on past the job that was asked for."""
     if job != record.job and any(launch.job == job for launch in record.history.launches):
-        text = f"job {record.job} has since used the state directory of job {job}, and shares its record"
+        later = shortened(record.job)
+        text = f"job {later} has since used the state directory of job {job}, and shares its record"
         complain(text, "warning")
 
 

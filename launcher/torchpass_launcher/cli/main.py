@@ -6,13 +6,14 @@ import sys
 from typing import NoReturn
 
 from torchpass_launcher import errors, version
-from torchpass_launcher.cli import config, demo, doctor, migrate, plan, report, site, status
+from torchpass_launcher.cli import config, demo, doctor, jobs, migrate, plan, report, site, status
 from torchpass_launcher.console import complain
 
 _COMMANDS = (
     demo,
     migrate,
     status,
+    jobs,
     report,
     doctor,
     plan,

@@ -9,16 +9,21 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from torchpass_launcher.errors import UsageError
+from torchpass_launcher.report import untrusted
 from torchpass_launcher.statedir import event_log
-from torchpass_launcher.statedir.event_log import Decoder, lines_of
+from torchpass_launcher.statedir.event_log import Decoder, last_entry
+from torchpass_launcher.wording import shortened
 
 _Seconds = Annotated[float, Meta(ge=-1e11, le=1e11)]
+_Count = Annotated[int, Meta(ge=-(10**15), le=10**15)]
+
+_MOST_DAMAGED = 10_000
 
 
 class Sample(Struct, gc=False):
     version: int
     time: _Seconds
-    step: int
+    step: _Count
     is_absolute: bool = False
     protection_seconds: _Seconds | None = None
     """Since the sample before. The first release had neither this nor `uses_gpu`."""
@@ -41,9 +46,11 @@ class RootCause(Struct, gc=False):
 class Event(Heading, gc=False):
     reason: str = ""
     job: str = ""
+    account: str = ""
+    partition: str = ""
     nodes: dict[str, tuple[int, ...]] | None = None
     spares: tuple[str, ...] | int = ()
-    spare_gpus: int = 0
+    spare_gpus: _Count = 0
     is_continuation: bool = False
     earlier_launch_seen_at: _Seconds | None = None
     node: str = ""
@@ -59,8 +66,8 @@ class Event(Heading, gc=False):
     faults: tuple[RootCause, ...] = ()
     rung: str | None = None
     generation: int | None = None
-    step: int | None = None
-    steps_redone: int | None = None
+    step: _Count | None = None
+    steps_redone: _Count | None = None
     pause_seconds: _Seconds = 0.0
     phases: dict[str, _Seconds] | None = None
     status: int | None = None
@@ -96,17 +103,31 @@ class Entries:
 
     def _events(self) -> Iterator[Heading | Sample]:
         path, headings, events = self._state_dir / event_log.FILE_NAME, Decoder(Heading), Decoder(Event)
-        for line in lines_of(path):
+        passed_over = 0
+        for line in map(last_entry, untrusted.lines_of(path)):
             entry = headings.decode(line)
             if entry and entry.version > event_log.VERSION:
-                raise UsageError(f"{path} has format {entry.version}, from a later release. Use that one.")
+                later = shortened(str(entry.version))
+                raise UsageError(f"{path} has format {later}, from a later release. Use that one.")
             if entry and entry.event in self._wanted:
                 entry = events.decode(line)
             if entry:
                 yield entry
-            elif line.endswith(b"\n") and line.strip():  # The last may still be being written.
+                continue
+            if line.endswith(b"\n") and line.strip():  # The last may still be being written.
                 self.damaged_lines += 1
+            _give_up_at(passed_over := passed_over + 1, path)
 
     def _samples(self) -> Iterator[Sample]:
-        samples = map(Decoder(Sample).decode, lines_of(self._state_dir / event_log.PROGRESS_FILE_NAME))
-        return (sample for sample in samples if sample and sample.version == event_log.PROGRESS_VERSION)
+        path, samples, passed_over = self._state_dir / event_log.PROGRESS_FILE_NAME, Decoder(Sample), 0
+        for sample in map(samples.decode, map(last_entry, untrusted.lines_of(path))):
+            if not sample:
+                _give_up_at(passed_over := passed_over + 1, path)
+            elif sample.version == event_log.PROGRESS_VERSION:
+                yield sample
+
+
+def _give_up_at(passed_over: int, path: Path) -> None:
+    """A damaged line takes far longer than a sound one."""
+    if passed_over > _MOST_DAMAGED:
+        raise untrusted.Refused(path, f"more than {_MOST_DAMAGED:,} of its lines are damaged")

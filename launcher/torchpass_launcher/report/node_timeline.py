@@ -10,12 +10,19 @@ EVENTS = frozenset(
     {"job_started", "move_finished", "move_impossible", "recovery_finished", "spare_joined"}
     | {"node_lost", "node_set_aside", "node_flagged", "node_cleared", "node_released", "node_left"}
 )
+HELD_ROLES: tuple[Role, ...] = ("training", "spare", "vacated")
 
 
 class Span(NamedTuple):
     role: Role
     began: float
     ended: float
+
+
+class Failure(NamedTuple):
+    node: str
+    kind: str
+    time: float
 
 
 @dataclass(slots=True)
@@ -36,8 +43,8 @@ class NodeTimeline:
     used_up: int = 0
     """How often a node has become unfit for service, however many events say so each time."""
     _unfit: set[str] = field(default_factory=set)
-    _unhealthy: dict[str, str] = field(default_factory=dict)
-    _once_unhealthy: list[tuple[str, str]] = field(default_factory=list)
+    _unhealthy: dict[str, Failure] = field(default_factory=dict)
+    _once_unhealthy: list[Failure] = field(default_factory=list)
     _vacant: list[tuple[int, ...]] = field(default_factory=list)
 
     def role_of(self, name: str) -> Role | None:
@@ -96,22 +103,22 @@ class NodeTimeline:
             span.ended - span.began for own in self.spans.values() for span in own if span.role in roles
         )
 
-    def unhealthy(self) -> list[tuple[str, str]]:
-        """Failures that neither a move nor a loss has followed, each as its node and its kind."""
-        return [*self._once_unhealthy, *self._unhealthy.items()]
+    def unhealthy(self) -> list[Failure]:
+        """Failures that neither a move nor a loss has followed."""
+        return [*self._once_unhealthy, *self._unhealthy.values()]
 
     def _note_unhealthy(self, event: Event) -> None:
         name, kind = event.node, event.flag or event.trigger
         match event.event:
             case "node_flagged" | "move_impossible" if kind in ("fail", "down", "health"):
                 if self.role_of(name) in ("training", "spare"):
-                    self._unhealthy.setdefault(name, kind)
+                    self._unhealthy.setdefault(name, Failure(name, kind, event.time))
             case "move_finished" | "node_lost" | "node_set_aside":
                 self._unhealthy.pop(name, None)
             case "node_cleared" if name in self._unhealthy:
-                self._once_unhealthy.append((name, self._unhealthy.pop(name)))
+                self._once_unhealthy.append(self._unhealthy.pop(name))
             case "job_started":
-                self._once_unhealthy += self._unhealthy.items()
+                self._once_unhealthy += self._unhealthy.values()
                 self._unhealthy.clear()
 
     def _count_use(self, event: Event) -> None:

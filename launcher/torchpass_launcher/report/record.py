@@ -1,5 +1,6 @@
 """Reads a job's record from first line to last, and works out with its latest status how the job stands."""
 
+import itertools
 import os
 import time
 from contextlib import suppress
@@ -11,11 +12,12 @@ from msgspec.structs import replace
 
 from torchpass_launcher.config.settings import MINUTE
 from torchpass_launcher.errors import OUT_OF_HARDWARE
-from torchpass_launcher.report import node_timeline
+from torchpass_launcher.report import node_timeline, registry, untrusted
 from torchpass_launcher.report.downtime import DowntimeAccount, Interruption
 from torchpass_launcher.report.entries import Entries, Event, Sample
 from torchpass_launcher.scheduler.jobs import has_left_queue
-from torchpass_launcher.statedir.status_file import StatusPhase, read_status
+from torchpass_launcher.statedir import status_file
+from torchpass_launcher.statedir.status_file import Status, StatusPhase
 
 CHECKPOINT_INTERVAL = 60 * MINUTE
 
@@ -35,6 +37,8 @@ State = StatusPhase | Literal["finished", "failed", "stopped", "requeued", "stal
 
 _STALE_AFTER = 60.0
 """For a record with no status file."""
+_DIGITS_OF_AN_ID = 10
+_LARGEST_STATUS = 2**22
 _LEFT_QUEUE = "it was requeued, and has left Slurm's queue without starting again"
 
 
@@ -46,6 +50,8 @@ class Launch:
     """One for each rank."""
     nodes: int = 0
     spare_gpus: int = 0
+    account: str = ""
+    partition: str = ""
     ending: Event | None = None
     has_asked_for_requeue: bool = False
     stored_step: int | None = None
@@ -76,8 +82,8 @@ class History:
         self.began = self.last_time = 0.0
         self.launch_seen_at = 0.0
         """The latest entry that cannot be from a next launch, which records some before it has formed."""
-        self.gaps = 0.0
-        """Seconds between launches that have nothing to do with each other."""
+        self.gaps: list[tuple[float, float]] = []
+        """The times between launches that have nothing to do with each other."""
         self.timeline = node_timeline.NodeTimeline()
         self.failed_spares: list[Event] = []
         self.downtime = DowntimeAccount(0.0, checkpoint_interval)
@@ -173,12 +179,13 @@ class History:
             if before.is_continued_by(start):
                 self._bridge(before, ended, start.time)
             else:
-                self.gaps += max(0.0, start.time - ended)
+                self.gaps.append((ended, start.time))
                 self.downtime.begin_anew(ended, start.time)
         nodes = start.nodes or {}
         self.launch = Launch(
             start.job, start.time, sum(map(len, nodes.values())), len(nodes), start.spare_gpus
         )
+        self.launch.account, self.launch.partition = start.account, start.partition
         self.downtime.gpus = self.launch.gpus
         self.launches.append(self.launch)
         self._last_move = (None, None)
@@ -285,8 +292,11 @@ class Record:
     ) -> None:
         """`is_over` is Slurm's word, from before the record is read."""
         self.state_dir = state_dir
+        self.owner = os.getuid()
+        with registry.explaining(state_dir):
+            self.owner = untrusted.owner_of(state_dir)
         # First, so that a job that ends in between is not taken for one that has started again.
-        status = read_status(state_dir)
+        status = _read_status(state_dir)
         self.history = history = History(state_dir, checkpoint_interval)
         launch, now = history.launch, time.time()
         self.status = status if status and not (launch and status.time < launch.began) else None
@@ -318,11 +328,14 @@ class Record:
         return self.state in ("starting", "training", "moving", "recovering")
 
     def is_over_for_slurm(self) -> bool:
-        """Only of the user's own jobs, since Slurm may hide those of others."""
-        with suppress(OSError):
-            is_own = self.state_dir.stat().st_uid == os.getuid()
-            return is_own and self.job.isdecimal() and has_left_queue(self.job)
-        return False
+        """Only of the user's own jobs, since Slurm may hide those of others from all but root."""
+        is_shown = self.owner == os.getuid() or untrusted.is_root()
+        return (
+            is_shown
+            and self.job.isdecimal()
+            and len(self.job) <= _DIGITS_OF_AN_ID
+            and has_left_queue(self.job)
+        )
 
     def _end_in_queue(self) -> None:
         self.state = "stopped"
@@ -354,11 +367,21 @@ class Record:
 
     def _recent_sign_of_life(self, now: float) -> float:
         """An old one is no guide to when the job died: copying the directory may have dated it."""
+        runs, pulse = self.state_dir / "runs", 0.0
         with suppress(OSError):
-            paths = (*self.state_dir.glob("runs/*/pulse"), *self.state_dir.glob("runs/*/secret"))
-            pulse = max((path.stat().st_mtime for path in paths), default=0.0)
-            return pulse if now - pulse <= _STALE_AFTER else 0.0
-        return 0.0
+            for run, name in itertools.product(untrusted.names_in(runs), ("pulse", "secret")):
+                with suppress(OSError):
+                    pulse = max(
+                        pulse, found.st_mtime if (found := untrusted.describe(runs / run, name)) else 0.0
+                    )
+        return min(pulse, now) if now - pulse <= _STALE_AFTER else 0.0
+
+
+def _read_status(state_dir: Path) -> Status | None:
+    with suppress(OSError):
+        lines = untrusted.lines_of(state_dir / status_file.FILE_NAME, _LARGEST_STATUS)
+        return status_file.decode_status(b"".join(lines))
+    return None
 
 
 def read_record(state_dir: Path, checkpoint_interval: float = CHECKPOINT_INTERVAL) -> Record:

@@ -1,6 +1,6 @@
 """The figures of `torchpass report` and `torchpass status`. These fields are their JSON."""
 
-import re
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,13 +11,15 @@ from msgspec import Struct
 from torchpass_launcher.config.settings import MINUTE
 from torchpass_launcher.protocol.status import FailureCost, NodeStatus, Survivability
 from torchpass_launcher.report.downtime import Interruption, Outcome
+from torchpass_launcher.report.node_timeline import Failure
+from torchpass_launcher.report.period import ALL_TIME, Period
 from torchpass_launcher.report.record import CHECKPOINT_INTERVAL, History, Launch, Record, State
+from torchpass_launcher.report.registry import user_name
 
 VERSION = 1
 TARGET = 0.9
 
 _HOUR = 3600.0
-_SPARE_JOBS_SUFFIX = re.compile(r"^(.*[^\d.].*)\.\d+$")
 
 _OVERVIEW_VERSION = 1
 
@@ -27,14 +29,14 @@ class Assumptions(Struct, frozen=True):
     restart_seconds: float = 15 * MINUTE
 
 
-def idle_gpu_seconds(history: History) -> float:
+def idle_gpu_seconds(history: History, period: Period = ALL_TIME) -> float:
     starts, total = [launch.began for launch in history.launches], 0.0
     for span in chain(*history.timeline.spans.values()):
         launch = history.launches[max(0, bisect_right(starts, span.began) - 1)]
         if span.role in ("spare", "vacated") and launch.nodes:
-            total += (span.ended - span.began) * (launch.gpus / launch.nodes + launch.spare_gpus)
+            total += period.overlap(span.began, span.ended) * (launch.gpus / launch.nodes + launch.spare_gpus)
         elif span.role == "training":
-            total += (span.ended - span.began) * launch.spare_gpus
+            total += period.overlap(span.began, span.ended) * launch.spare_gpus
     return total
 
 
@@ -101,6 +103,9 @@ class Figures(Struct, frozen=True, kw_only=True):
 
 class JobSummary(Struct, frozen=True, kw_only=True):
     job: str
+    user: str
+    account: str | None
+    partition: str | None
     state_dir: str
     state: State
     exit_status: int | None
@@ -123,21 +128,36 @@ class FailingNode(Struct, frozen=True):
 
 class Summary(Struct, frozen=True, kw_only=True):
     version: int = VERSION
+    since: float | None
+    until: float | None
     target: float
     assumptions: Assumptions
     jobs: list[JobSummary]
     totals: Figures
     failing_nodes: list[FailingNode]
+    problems: Sequence[str]
+    """Why jobs of the period may be missing."""
 
 
-def summarise(records: Sequence[Record], assumptions: Assumptions, target: float) -> Summary:
-    jobs = [_job(record, _figures([record], assumptions, target)) for record in records]
+def summarise(
+    records: Sequence[Record],
+    assumptions: Assumptions,
+    target: float,
+    period: Period = ALL_TIME,
+    problems: Sequence[str] = (),
+) -> Summary:
+    """Of a job that reaches beyond the period, only the part within it counts."""
+    jobs = [_job(record, _figures([record], assumptions, target, period), period) for record in records]
+    since, until = (each if math.isfinite(each) else None for each in period)
     return Summary(
+        since=since,
+        until=until,
+        problems=problems,
         target=target,
         assumptions=assumptions,
         jobs=jobs,
-        totals=jobs[0].figures if len(jobs) == 1 else _figures(records, assumptions, target),
-        failing_nodes=_failing_nodes(records),
+        totals=jobs[0].figures if len(jobs) == 1 else _figures(records, assumptions, target, period),
+        failing_nodes=_failing_nodes(records, period),
     )
 
 
@@ -165,10 +185,13 @@ def line_of(interruption: Interruption) -> InterruptionLine:
     )
 
 
-def _job(record: Record, figures: Figures) -> JobSummary:
-    history, ending = record.history, record.ending
+def _job(record: Record, figures: Figures, period: Period) -> JobSummary:
+    history, ending, launch = record.history, record.ending, record.history.launch
     return JobSummary(
         job=record.job,
+        user=user_name(record.owner),
+        account=launch.account or None if launch else None,
+        partition=launch.partition or None if launch else None,
         state_dir=str(record.state_dir),
         state=record.state,
         exit_status=ending.status if ending else None,
@@ -179,26 +202,35 @@ def _job(record: Record, figures: Figures) -> JobSummary:
         gpus=history.launch.gpus if history.launch else 0,
         damaged_lines=history.damaged_lines,
         figures=figures,
-        interruptions=[line_of(each) for each in history.interruptions],
+        interruptions=[line_of(each) for each in _booked(history, period)],
     )
 
 
-def _figures(records: Sequence[Record], assumptions: Assumptions, target: float) -> Figures:
+def _booked(history: History, period: Period) -> list[Interruption]:
+    """Each counts whole, in the period in which it began."""
+    return [each for each in history.interruptions if period.holds(each.began)]
+
+
+def _wall(history: History, ended: float, period: Period = ALL_TIME) -> float:
+    return max(0.0, period.overlap(history.began, ended) - sum(period.overlap(*gap) for gap in history.gaps))
+
+
+def _figures(records: Sequence[Record], assumptions: Assumptions, target: float, period: Period) -> Figures:
     histories = [(record.history, record.ended) for record in records if record.history.launch]
-    booked = [each for history, _ in histories for each in history.interruptions]
-    wall = sum(max(0.0, ended - history.began - history.gaps) for history, ended in histories)
+    booked = [each for history, _ in histories for each in _booked(history, period)]
+    wall = sum(_wall(history, ended, period) for history, ended in histories)
     repeated, downtime = sum(each.repeated for each in booked), sum(each.downtime for each in booked)
     redone = [each.steps_redone for each in booked if each.counts]
     share = redone.count(0) / len(redone) if redone else None
     launches = [launch for history, _ in histories for launch in history.launches]
     is_known = {launch.protection_seconds is not None for launch in launches}
-    costs = {history: _protection(history, ended) for history, ended in histories}
+    costs = {history: _protection(history, ended, period) for history, ended in histories}
     protection = sum(seconds for each in costs.values() for seconds in each)
     on_gpus = [history for history in costs if _has_gpus(history.launches) is not False]
     saved = (
-        sum(each.gpus * _saved(each, assumptions) for job in on_gpus for each in job.interruptions) / _HOUR
+        sum(each.gpus * _saved(each, assumptions) for job in on_gpus for each in _booked(job, period)) / _HOUR
     )
-    idle = sum(map(idle_gpu_seconds, on_gpus)) / _HOUR
+    idle = sum(idle_gpu_seconds(job, period) for job in on_gpus) / _HOUR
     spent = (
         sum(each.gpus * cost for job in on_gpus for each, cost in zip(job.launches, costs[job], strict=True))
         / _HOUR
@@ -224,11 +256,13 @@ def _figures(records: Sequence[Record], assumptions: Assumptions, target: float)
     )
 
 
-def _protection(history: History, ended: float) -> list[float]:
+def _protection(history: History, ended: float, period: Period) -> list[float]:
     """For each launch. What it cost the steps that were lost is a part of the repeated compute."""
     costs = [launch.protection_seconds or 0.0 for launch in history.launches]
-    trained = ended - history.began - history.gaps - sum(each.downtime for each in history.interruptions)
+    wall = _wall(history, ended)
+    trained = wall - sum(each.downtime for each in history.interruptions)
     lasting = max(0.0, trained - sum(each.repeated for each in history.interruptions))
+    lasting *= _wall(history, ended, period) / wall if wall else 0.0
     return [cost * lasting / max(trained, sum(costs)) if cost else 0.0 for cost in costs]
 
 
@@ -237,26 +271,33 @@ def _has_gpus(launches: Sequence[Launch]) -> bool | None:
     return True if True in told else False if told == {False} else None
 
 
-def _failing_nodes(records: Sequence[Record]) -> list[FailingNode]:
+def _failing_nodes(records: Sequence[Record], period: Period) -> list[FailingNode]:
     """The worst first."""
     kinds: dict[str, Counter[str]] = {}
     jobs: dict[str, dict[str, None]] = {}
     for record in records:
-        for (name, kind), times in Counter(_failures(record)).items():
-            node = _SPARE_JOBS_SUFFIX.sub(r"\1", name)
+        failures = ((each.node, each.kind) for each in _failures(record) if period.holds(each.time))
+        for (name, kind), times in Counter(failures).items():
+            node = _host_of(name)
             kinds.setdefault(node, Counter())[kind] += times
             jobs.setdefault(node, {})[record.job] = None
     nodes = (FailingNode(node, own.total(), dict(own), list(jobs[node])) for node, own in kinds.items())
     return sorted(nodes, key=lambda each: (-each.failures, each.node))
 
 
-def _failures(record: Record) -> Iterator[tuple[str, str]]:
+def _host_of(name: str) -> str:
+    """Without the id of the spare job that has brought it. An address has no such id."""
+    host, _, suffix = name.rpartition(".")
+    return host if suffix.isdecimal() and host.strip("0123456789.") else name
+
+
+def _failures(record: Record) -> Iterator[Failure]:
     """A node counts once in an interruption, however many of its ranks have failed."""
     for each in record.history.interruptions:
         if each.blames_nodes:
-            yield from ((node, each.kind) for node in each.nodes)
+            yield from (Failure(node, each.kind, each.began) for node in each.nodes)
     for event in record.history.failed_spares:
-        yield event.node, "lost" if event.event == "node_lost" else "health"
+        yield Failure(event.node, "lost" if event.event == "node_lost" else "health", event.time)
     yield from record.history.timeline.unhealthy()
 
 

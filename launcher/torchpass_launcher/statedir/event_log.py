@@ -28,15 +28,10 @@ _GAP_FOR_EACH_SECOND = 0.01
 """A job of seconds gets a chart, and one of weeks a small file."""
 
 
-def lines_of(path: Path) -> Iterator[bytes]:
+def last_entry(line: bytes) -> bytes:
     """Of a line that was cut off and then appended to, only what was appended."""
-    try:
-        with open(path, "rb") as file:
-            for line in file:
-                start = line.rfind(_LINE_START)
-                yield line[start:] if start > 0 else line
-    except FileNotFoundError:
-        return
+    start = line.rfind(_LINE_START)
+    return line[start:] if start > 0 else line
 
 
 class Decoder(Generic[Decoded]):
@@ -82,7 +77,8 @@ class EventLog(RecordFile):
 def read_events(state_dir: Path) -> Iterator[dict[str, Any]]:
     """Passes over a line that is still being written, or was cut off."""
     decoder = Decoder(dict[str, Any])
-    return filter(None, map(decoder.decode, lines_of(state_dir / FILE_NAME)))
+    with suppress(FileNotFoundError), open(state_dir / FILE_NAME, "rb") as file:
+        yield from filter(None, map(decoder.decode, map(last_entry, file)))
 
 
 class ProgressLog(RecordFile):

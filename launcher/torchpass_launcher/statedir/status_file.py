@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from torchpass_launcher.files import replace_file
 from torchpass_launcher.protocol.status import FailureCost, NodeStatus, Survivability
-from torchpass_launcher.statedir.event_log import Decoder
 
 VERSION = 1
 FILE_NAME = "status.json"
+
+_LARGEST_NUMBER = 1e15
 
 StatusPhase = Literal["starting", "training", "moving", "recovering"]
 
@@ -41,9 +42,30 @@ def write_status(state_dir: Path, status: Status) -> None:
 
 
 def read_status(state_dir: Path) -> Status | None:
-    """None if there is none that this release can read. The events then tell most of it."""
+    """For the job itself."""
     try:
-        status = Decoder(Status).decode((state_dir / FILE_NAME).read_bytes())
+        return decode_status((state_dir / FILE_NAME).read_bytes())
     except OSError:
         return None
-    return status if status and status.version == VERSION else None
+
+
+def decode_status(text: bytes) -> Status | None:
+    """None if this release cannot read it. The events then tell most of it."""
+    try:
+        fields = json.loads(
+            text.decode(errors="replace"),
+            parse_int=lambda digits: int(_number(digits)),
+            parse_float=_number,
+            parse_constant=_number,
+        )
+        status = msgspec.convert(fields, Status)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+    return status if status.version == VERSION else None
+
+
+def _number(text: str) -> float:
+    """Only one with which no date or quotient overflows."""
+    if not abs(number := float(text)) <= _LARGEST_NUMBER:
+        raise ValueError(text)
+    return number if abs(number) >= 1 / _LARGEST_NUMBER else 0.0

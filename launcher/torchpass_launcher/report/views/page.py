@@ -108,7 +108,7 @@ def tag(name: str, /, *contents: Content, **attributes: str | float) -> Markup:
 
 def _content(content: Content) -> str:
     if isinstance(content, str):
-        return content if isinstance(content, Markup) else html.escape(printable(content))
+        return content if isinstance(content, Markup) else html.escape(printable(phrases.bounded(content)))
     return "".join(map(_content, content))
 
 
@@ -133,15 +133,16 @@ def write(path: Path, summary: Summary, records: Sequence[Record]) -> None:
 
 def _render(summary: Summary, records: Sequence[Record]) -> str:
     title = f"torchpass report: {wording.names(job.job for job in summary.jobs)}"
-    sections = [
-        tag("section", _job(*pair, summary.target)) for pair in zip(summary.jobs, records, strict=True)
-    ]
+    if summary.since is None:
+        pairs = zip(summary.jobs, records, strict=True)
+        sections = [tag("section", _job(*pair, summary.target)) for pair in pairs]
+    else:
+        sections = [tag("section", _period(summary))]
+    has_totals = summary.since is None and len(records) > 1
     if nodes := phrases.node_rows(summary.failing_nodes)[:_MOST_SHOWN]:
         failing = _table(phrases.NODE_COLUMNS, nodes, ["Failures"])
-        sections.insert(
-            0 if len(records) > 1 else 1, tag("section", tag("h2", "Nodes that keep failing"), failing)
-        )
-    if len(records) > 1:
+        sections.insert(0 if has_totals else 1, tag("section", tag("h2", "Nodes that keep failing"), failing))
+    if has_totals:
         jobs = _table(phrases.JOB_COLUMNS, map(phrases.job_row, summary.jobs), phrases.JOB_COLUMNS[2:])
         heading = tag("h2", f"All {len(records)} jobs")
         sections.insert(0, tag("section", heading, _figures(summary.totals, summary.target), jobs))
@@ -149,6 +150,14 @@ def _render(summary: Summary, records: Sequence[Record]) -> str:
     sections.append(tag("section", tag("h2", "Assumptions"), assumed))
     body = tag("body", tag("main", tag("h1", "torchpass report"), sections))
     return f"<!doctype html>\n{tag('html', tag('head', _HEAD, tag('title', title)), body, lang='en')}\n"
+
+
+def _period(summary: Summary) -> Iterator[Markup]:
+    yield tag("h2", phrases.period(summary))
+    yield _figures(summary.totals, summary.target)
+    columns = phrases.PERIOD_COLUMNS
+    yield _table(columns, phrases.period_rows(summary, _MOST_SHOWN), columns[3:])
+    yield tag("p", " ".join(phrases.period_footnotes(summary, _MOST_SHOWN)), class_="faint")
 
 
 def _job(job: JobSummary, record: Record, target: float) -> Iterator[Markup | Iterable[Markup]]:
@@ -303,7 +312,7 @@ class Charts:
         for name, own in spans.items():
             is_alone = len(spans) <= _MOST_ROWS or name in struck
             rows.setdefault(name if is_alone else tuple(own), []).append(name)
-        return list(rows.values())
+        return list(rows.values())[:_MOST_SHOWN]
 
     def _bars(self, names: Sequence[str], spans: Sequence[Span], top: float) -> Iterator[Markup]:
         """One that is too narrow to be seen gives way to its neighbours."""

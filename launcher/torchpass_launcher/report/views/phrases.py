@@ -11,11 +11,18 @@ from torchpass_launcher.wording import count, names
 _PHASE_COLUMNS = ("Detect", "Prepare", "Transfer", "Reconnect")
 INTERRUPTION_COLUMNS = ("When", "Cause", "Rung", "Step", "Redone", "Downtime", *_PHASE_COLUMNS, "Repeated")
 JOB_COLUMNS = ("Job", "State", "Wall clock", "Useful", "Interruptions", "Lossless", "Net GPU-hours")
+PERIOD_COLUMNS = ("Job", "User", "State", "Wall clock", "Interruptions", "Saved", "Idle", "Net GPU-hours")
 NODE_COLUMNS = ("Node", "Kinds", "Jobs", "Failures")
 
 _UNKNOWN = "?"
 _NOT_RECOVERED = {"cancelled": "cancelled", "ended": "ended the job", "ongoing": "under way"}
 _KEEPS_FAILING = 2
+_LONGEST_TEXT = 1000
+
+
+def bounded(text: str) -> str:
+    """A record's text may be of any length."""
+    return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."
 
 
 def duration(seconds: float) -> str:
@@ -176,6 +183,33 @@ def job_row(job: JobSummary) -> tuple[str, ...]:
         str(figures.lost_no_progress),
         "-" if figures.has_gpus is False else gpu_hours(figures.gpu_hours_net),
     )
+
+
+def period(summary: Summary) -> str:
+    assert summary.since is not None
+    until = "now" if summary.until is None else moment(summary.until)
+    return f"{count(len(summary.jobs), 'job')} from {moment(summary.since)} until {until}"
+
+
+def period_rows(summary: Summary, most: int) -> list[tuple[str, ...]]:
+    """Those with the most idle GPU-hours first."""
+    rows = []
+    for job in sorted(summary.jobs, key=lambda job: -job.figures.gpu_hours_idle)[:most]:
+        figures = job.figures
+        hours = (figures.gpu_hours_saved, figures.gpu_hours_idle, figures.gpu_hours_net)
+        cells = ("-" if figures.has_gpus is False else gpu_hours(each) for each in hours)
+        rows.append(
+            (job.job, job.user, job.state, duration(figures.wall_seconds), str(figures.interruptions), *cells)
+        )
+    return rows
+
+
+def period_footnotes(summary: Summary, most: int) -> list[str]:
+    notes = {
+        f"Only the {most} with the most idle GPU-hours are shown; --json has all.": len(summary.jobs) > most,
+        f"Jobs may be missing: see the {count(len(summary.problems), 'warning')}.": summary.problems,
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def node_rows(nodes: Iterable[FailingNode]) -> list[tuple[str, ...]]:

@@ -1,4 +1,4 @@
-"""`torchpass report` and `torchpass status` on a terminal. rich is never left to read markup in a text."""
+"""`torchpass report`, `status` and `jobs` on a terminal. rich is never left to read markup in a text."""
 
 import itertools
 import sys
@@ -10,6 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from torchpass_launcher.protocol.status import ExpectedRecovery, NodeStatus, Survivability
+from torchpass_launcher.report.node_timeline import HELD_ROLES
+from torchpass_launcher.report.running import RunningJob, RunningJobs
 from torchpass_launcher.report.summary import Figures, InterruptionLine, JobSummary, Overview, Summary
 from torchpass_launcher.report.views import phrases
 from torchpass_launcher.wording import count, printable
@@ -18,7 +20,9 @@ _MOST_SHOWN = 100
 _WIDTH_FOR_A_TABLE = 150
 _STATE_STYLES = {"training": "green", "finished": "green", "failed": "red", "stale": "red"}
 _HEALTH_STYLES = {"ok": "green", "warning": "yellow", "flagged": "yellow", "unhealthy": "red"}
+_RUNNING_COLUMNS = ("Job", "User", "Partition", "State", "Step", "Training", "Spare", "Vacated", "Node loss")
 _MOST_LISTED = 16
+_MOST_NODE_ROWS = 500
 _LONG_STEP = 30.0
 _OVERDUE_STEPS = 5
 
@@ -26,8 +30,13 @@ _WIDTH_OF_A_FILE = 200
 
 
 def render(summary: Summary, width: int) -> Group:
-    parts = [part for job in summary.jobs for part in _job(job, summary.target, width)]
-    if len(summary.jobs) > 1:
+    if summary.since is not None:
+        parts = list(_period(summary))
+        if not summary.jobs:
+            return Group(*parts[:-1])
+    else:
+        parts = [part for job in summary.jobs for part in _job(job, summary.target, width)]
+    if summary.since is None and len(summary.jobs) > 1:
         rows = map(phrases.job_row, summary.jobs)
         parts += [text(f"All {len(summary.jobs)} jobs", "bold"), _figures(summary.totals, summary.target), ""]
         parts += [table(phrases.JOB_COLUMNS, rows, phrases.JOB_COLUMNS[2:]), ""]
@@ -41,6 +50,15 @@ def render(summary: Summary, width: int) -> Group:
         parts += [text("No node has failed twice."), ""]
     parts.append(text("Assumptions", "bold"))
     return Group(*parts, *(text(each, "dim") for each in phrases.assumptions(summary)))
+
+
+def _period(summary: Summary) -> Iterator[RenderableType]:
+    yield text(phrases.period(summary), "bold")
+    if rows := phrases.period_rows(summary, _MOST_SHOWN):
+        yield from (_figures(summary.totals, summary.target), "")
+        yield table(phrases.PERIOD_COLUMNS, rows, phrases.PERIOD_COLUMNS[3:])
+    yield from (text(note, "dim") for note in phrases.period_footnotes(summary, _MOST_SHOWN))
+    yield ""
 
 
 def _job(job: JobSummary, target: float, width: int) -> Iterator[RenderableType]:
@@ -80,6 +98,41 @@ def _interruptions(lines: Sequence[InterruptionLine], width: int) -> RenderableT
     return facts(entries)
 
 
+def render_jobs(found: RunningJobs) -> RenderableType:
+    if not found.jobs:
+        where = f"holds {found.node}" if found.node else "is running"
+        return text(f"No protected job that you may see {where}.")
+    if found.node:
+        drains = ((job, job.drain) for job in found.jobs if job.drain)
+        return table(
+            ("Job", "User", "Role", f"If {found.node} is drained"),
+            (
+                (
+                    job.job,
+                    job.user,
+                    drain.role or "-",
+                    text(drain.text, "green" if drain.frees_node else "yellow"),
+                )
+                for job, drain in drains
+            ),
+        )
+    return table(_RUNNING_COLUMNS, map(_running_row, found.jobs), _RUNNING_COLUMNS[4:-1])
+
+
+def _running_row(job: RunningJob) -> tuple[str | Text, ...]:
+    roles = [node.role for node in job.nodes]
+    counts = (str(roles.count(role)) if roles else "-" for role in HELD_ROLES)
+    loss = text("-")
+    if job.survives:
+        expected = job.survives.node_loss
+        loss = text(
+            (expected.rung or "job ends").replace("_", " "), "green" if expected.is_from_memory else "yellow"
+        )
+    state = text(job.state or "unknown", _STATE_STYLES.get(job.state or "", "yellow"))
+    step = "-" if job.step is None else str(job.step)
+    return job.job, job.user, job.partition or "-", state, step, *counts, loss
+
+
 def render_status(overview: Overview, now: float) -> Group:
     style = _STATE_STYLES.get(overview.state, "yellow")
     parts: list[RenderableType] = [
@@ -87,7 +140,11 @@ def render_status(overview: Overview, now: float) -> Group:
         facts(_facts(overview, now)),
     ]
     if overview.nodes:
-        parts += ["", table(("Node", "Role", "Ranks", "Health", "Note"), _rows(overview.nodes))]
+        rows = _rows(overview.nodes)
+        shown = itertools.islice(rows, _MOST_NODE_ROWS)
+        parts += ["", table(("Node", "Role", "Ranks", "Health", "Note"), shown)]
+        if next(rows, None):
+            parts.append(text("More nodes follow; --json has all.", "dim"))
     if overview.survives:
         parts += ["", facts([*_expectations(overview.survives), *_costs(overview)])]
     return Group(*parts)
@@ -185,7 +242,9 @@ def show(console: Console, content: RenderableType, end: str = "") -> None:
 def text(words: str, style: str = "") -> Text:
     """A batch job's locale may be ASCII."""
     encoding = sys.stdout.encoding or "utf-8"
-    return Text(printable(words).encode(encoding, "backslashreplace").decode(encoding), style)
+    return Text(
+        printable(phrases.bounded(words)).encode(encoding, "backslashreplace").decode(encoding), style
+    )
 
 
 def table(
@@ -193,7 +252,7 @@ def table(
 ) -> Table:
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for name in columns:
-        made.add_column(name, justify="right" if name in figures else "left", overflow="fold")
+        made.add_column(text(name), justify="right" if name in figures else "left", overflow="fold")
     for row in rows:
         made.add_row(*(text(cell) if isinstance(cell, str) else cell for cell in row))
     return made

@@ -9,7 +9,17 @@ import pytest
 from msgspec.structs import replace
 
 from support.formed_job import job_with
-from support.records import EPOCH, NO_SLURM, NODES, Written, eventful, picked, torchpass
+from support.records import (
+    EPOCH,
+    NO_SLURM,
+    NODES,
+    REQUEUEABLE,
+    Written,
+    eventful,
+    picked,
+    publish_status,
+    torchpass,
+)
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.agent.leader import monitor
 from torchpass_launcher.agent.leader.monitor import StepRate
@@ -17,13 +27,12 @@ from torchpass_launcher.cli.main import main
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator import health, survivability
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, SchedulerError
+from torchpass_launcher.protocol.scheduler import NodeFlag, SchedulerError
 from torchpass_launcher.report import registry
 from torchpass_launcher.report.record import read_record
 from torchpass_launcher.scheduler import srun
-from torchpass_launcher.statedir.status_file import Status, read_status, write_status
+from torchpass_launcher.statedir.status_file import read_status
 
-REQUEUEABLE = e.JobQueried(JobFacts(None, False, True, "n1"))
 FORGOTTEN = SchedulerError("squeue failed: slurm_load_jobs error: Invalid job id specified")
 
 
@@ -33,16 +42,7 @@ def rungs(job, queried=REQUEUEABLE):
 
 
 def publish(state_dir, when, job=None, **changes):
-    job = job or job_with()
-    known = {"job": "811", "coordinator": "n1", "phase": "training", "stale_after": 40.0}
-    pace = {"step": 4120, "step_began": when, "steps_per_second": 0.25}
-    view = {
-        "nodes": survivability.nodes_of(job),
-        "survives": survivability.survivability_of(job, REQUEUEABLE),
-    }
-    write_status(
-        state_dir, replace(Status(coordinating_since=EPOCH, time=when, **known, **pace, **view), **changes)
-    )
+    publish_status(state_dir, job, id="811", time=when, step_began=when, stale_after=40.0, **changes)
 
 
 @pytest.fixture(autouse=True)
