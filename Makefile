@@ -15,11 +15,17 @@ CANDIDATES := python3 python3.13 python3.12 python3.11 python3.10 /usr/bin/pytho
 SUITABLE := import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 10))
 PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c '$(SUITABLE)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: demo cluster test test-unit test-long test-gpu test-torch soak simulate lint setup
+.PHONY: demo install-site cluster test test-unit test-long test-gpu test-torch soak simulate lint setup
 .PHONY: test-frameworks test-frameworks-quick setup-frameworks bench bench-scale gpu-wheels gpu-table test-newest-slurm
 
 demo: $(VENV)/.installed
 	$(BIN)/torchpass demo
+
+# For admins: the command without torch, and Slurm's plugin. docs/site.md has the variables.
+install-site: SITE_VENV ?= /opt/torchpass
+install-site:
+	slurm/install-command "$(PYTHON)" "$(SITE_VENV)"
+	$(MAKE) -C slurm install TORCHPASS="$(abspath $(SITE_VENV))/bin/torchpass"
 
 # Needs root and Slurm's programs, and says which.
 cluster: $(VENV)/.installed

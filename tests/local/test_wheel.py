@@ -9,9 +9,9 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
 from support.local_job import clean_environment
+from support.packages import dependencies, link_into
 from torchpass_hpc.wire import guard_library
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -35,23 +35,6 @@ def run(*command, cwd):
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def dependencies(distribution, extras=(), seen=None):
-    """The installed distributions that it declares, directly or not."""
-    seen = set() if seen is None else seen
-    for wanted in map(Requirement, distribution.requires or ()):
-        applies = not wanted.marker or any(wanted.marker.evaluate({"extra": each}) for each in ("", *extras))
-        if applies and wanted not in seen:
-            seen.add(wanted)
-            yield (found := metadata.distribution(wanted.name))
-            yield from dependencies(found, wanted.extras, seen)
-
-
-def link_into(site_packages, distribution):
-    for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-        if not (site_packages / name).exists():
-            (site_packages / name).symlink_to(distribution.locate_file(name))
 
 
 @pytest.fixture(scope="module")
