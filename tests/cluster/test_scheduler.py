@@ -15,7 +15,8 @@ PRELUDE = """
 import dataclasses, os, subprocess, sys
 import msgspec
 from torchpass_launcher.scheduler.allocation import Allocation
-from torchpass_launcher.scheduler.slurm import Slurm, work_dir
+from torchpass_launcher.scheduler.listing import list_jobs
+from torchpass_launcher.scheduler.slurm import Slurm
 from torchpass_launcher.scheduler.srun import current_nodes, srun_command
 
 def show(value):
@@ -213,8 +214,8 @@ def test_a_job_is_found_by_its_id_even_after_it_ends(cluster):
     job = cluster.sbatch("true", f"--chdir={directory}")
     job.wait()
 
-    assert evaluate(cluster, f"str(work_dir({job.id!r}))") == str(directory)
-    assert evaluate(cluster, "[work_dir('999'), work_dir('x'), current_nodes('999')]") == [None] * 3
+    assert evaluate(cluster, "[str(each.work_dir) for each in list_jobs('--states=all')]") == [str(directory)]
+    assert evaluate(cluster, "current_nodes('999')") is None
 
 
 @pytest.mark.parametrize(

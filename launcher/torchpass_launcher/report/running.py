@@ -138,23 +138,29 @@ def _line(record: Record) -> RunningJob:
 
 def _drain(job: RunningJob, names: Sequence[str]) -> Drain:
     """`names` are what the job may call the node. Slurm's name comes last."""
-    roles = {each.name: each.role for each in job.nodes}
-    role = next((roles[name] for name in names if name in roles), None)
+    known = {each.name: each for each in job.nodes}
+    node = next((known[name] for name in names if name in known), None)
     if not job.survives:
         why = f"the job is {job.state}" if job.state else "its record cannot be read"
-        return Drain(role, None, None, f"not known: {why}")
-    if names[-1] == job.batch_host:
-        command = f"torchpass snapshot {job.job} --requeue"
-        return Drain(role, None, False, f"it is the batch host, and stays in the job. `{command}` frees it")
-    if role == "training":
-        expected = job.survives.drain
-        if not expected.rung:
-            return Drain(role, None, False, expected.text)
-        return Drain(role, expected.rung, True, f"{expected.text}; {_spares_left(job.survives)}")
-    if role == "spare":
-        return Drain(role, None, True, f"training goes on; {_spares_left(job.survives)}")
-    return Drain(role, None, None, "training goes on: the job holds the node, but does not use it")
+        return Drain(node.role if node else None, None, None, f"not known: {why}")
+    drain = _effect(node, job.survives)
+    if names[-1] != job.batch_host:
+        return drain
+    way_out = f"`torchpass snapshot {job.job} --requeue` frees it"
+    return replace(
+        drain, frees_node=False, text=f"{drain.text}. As the batch host it stays in the job: {way_out}"
+    )
 
 
-def _spares_left(survives: Survivability) -> str:
-    return f"{count(max(0, survives.spares - 1), 'spare')} left"
+def _effect(node: NodeStatus | None, survives: Survivability) -> Drain:
+    if not node or node.role not in ("training", "spare"):
+        return Drain(
+            node.role if node else None, None, None, "training goes on: the job does not use the node"
+        )
+    if node.role == "training" and not survives.drain.rung:
+        return Drain(node.role, None, False, survives.drain.text)
+    is_counted = node.role == "training" or node.health != "flagged"
+    left = f"{count(max(0, survives.spares - is_counted), 'spare')} left"
+    if node.role == "training":
+        return Drain(node.role, survives.drain.rung, True, f"{survives.drain.text}; {left}")
+    return Drain(node.role, None, True, f"training goes on; {left}")

@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal
 
 from msgspec.structs import replace
@@ -173,14 +172,6 @@ class Slurm(Scheduler):
                 flag = NodeFlag("maintenance", f"reservation {reservation.name} from {start}", left > 0, left)
                 flags = dict.fromkeys(reservation.nodes, flag) | flags
         return flags
-
-
-def work_dir(job_id: str) -> Path | None:
-    """The directory that a job runs in. None if Slurm cannot be asked, or has forgotten the job."""
-    try:
-        return read_job(job_id).work_dir
-    except SchedulerError:
-        return None
 
 
 def _submit_line(selector: str) -> str:

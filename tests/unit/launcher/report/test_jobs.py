@@ -60,7 +60,7 @@ def test_what_a_drain_would_do_to_each_job_on_the_node(site, jobs, as_root):
         ("2", "spare", None, True),
         ("3", "vacated", None, None),
     ]
-    assert effects("n1")[0] == ("1", "training", None, False)
+    assert effects("n1")[0] == ("1", "training", "live_swap", False)
     assert "`torchpass snapshot 1 --requeue` frees it" in as_root("jobs", "--node", "n1")
     assert "a live swap, with no step redone; 0 spares left" in as_root("jobs", "--node", "n2")
     assert as_root("jobs", "--node", "n7") == "No protected job that you may see holds n7.\n"

@@ -10,7 +10,8 @@ import pytest
 from support.paths import RECORDINGS
 from torchpass_launcher.protocol.scheduler import NodeFlag, Scheduler, SchedulerError
 from torchpass_launcher.scheduler import commands
-from torchpass_launcher.scheduler.slurm import Slurm, work_dir
+from torchpass_launcher.scheduler.jobs import read_job
+from torchpass_launcher.scheduler.slurm import Slurm
 from torchpass_launcher.scheduler.srun import current_nodes
 
 RECORDED = json.loads((RECORDINGS / "slurm_commands.json").read_text())["commands"]
@@ -96,7 +97,7 @@ def test_an_update_that_changed_nothing_is_not_believed(replay):
 def test_a_job_is_looked_up_by_id(replay):
     before, _, after = RECORDED["release"]["calls"]
     replay("release", calls=[before, after])
-    assert work_dir(JOB_ID) == Path("/mini/home")
+    assert read_job(JOB_ID).work_dir == Path("/mini/home")
     assert current_nodes(JOB_ID) == ["n1", "n4", "n5"]
 
 
@@ -116,7 +117,6 @@ def test_without_slurms_commands_nothing_can_be_asked(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
 
     assert current_nodes(JOB_ID) is None
-    assert work_dir(JOB_ID) is None
     with pytest.raises(SchedulerError, match="cannot run sinfo"):
         Slurm(JOB_ID, 0).poll(NODES)
 
