@@ -90,7 +90,8 @@ class Coordinator:
             job.answer(node, 1, f"the job ended first: {ending.reason}")
         queue_spares.close(job)
         details = {"status": ending.status, "ended_by": ending.ended_by}
-        job.actions.append(e.Log("job_ended", ending.reason, "error" if ending.status else "quiet", details))
+        is_error = ending.status and ending.ended_by != "requeue"
+        job.actions.append(e.Log("job_ended", ending.reason, "error" if is_error else "quiet", details))
         members = tuple(node.name for node in job.present())
         job.actions.append(e.Finish(ending, members, release.leaves_srun_waiting(job)))
 
