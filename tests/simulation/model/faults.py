@@ -133,6 +133,11 @@ class Faults:
             role.tickets.add(ticket := len(self._world.faults))
             role.handle(e.Requested(ticket, p.Migrate(node, to)))
 
+    def snapshot(self, requeue=0):
+        if role := self._world.role:
+            role.tickets.add(ticket := len(self._world.faults))
+            role.handle(e.StoreRequested(ticket, p.StoreSnapshot(bool(requeue))))
+
     def terminate(self, node):
         self._world.agents[node].take_signal(signal.SIGTERM)
 

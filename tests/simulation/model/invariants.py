@@ -8,7 +8,7 @@ from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.protocol import messages as p
 
 _HARMLESS = {"delay", "echo", "slurmctld_down", "flap", "warn", "equip", "heal", "report_pace"}
-_ANNOUNCED = {"drain", "migrate", "reboot", "reserve"}
+_ANNOUNCED = {"drain", "migrate", "reboot", "reserve", "snapshot"}
 _DEATHS = {"kill", "kill_in_optimizer", "kill_donor", "kill_sender", "device_error"}
 _SURVIVABLE = {"kill", "kill_in_optimizer", "device_error", "crash", "kill_agent", "partition"}
 _EXCUSES_FOR_FAILING = {"fail_script", "curse", "terminate", "cancel", "mismatch"}
@@ -167,7 +167,8 @@ class Invariants:
         ) or (faults == ["partition"] and shape.slots == 2 and not shape.spares)
         may_stop = self._may_stop()
         if not (failures or shape.stored):
-            is_over = status == 0 or ("reserve" in faults and self.rungs["requeue"])
+            is_planned = "reserve" in faults or "snapshot" in faults or shape.chain
+            is_over = status == 0 or (is_planned and self.rungs["requeue"])
             assert is_over and not self.rungs["cold_restart"], "a job without failures has suffered"
         elif len(faults) == 1 and faults[0] in _SURVIVABLE and has_spare and shape.script != "unprotected":
             assert status == 0 or is_election_unlucky or may_stop, (

@@ -57,6 +57,8 @@ class Shape:
     stored: str = ""
     """What is wrong with the snapshot that it resumes from: "damaged", "passed_over" or "missing"."""
     time_limit: int = 0
+    chain: int = 0
+    chained: int = 0
     disk_delay: float = 0.02
     switches: str = ""
     """A letter for each node."""
@@ -97,6 +99,7 @@ class World:
             "7", shape.slots, names, self.settings, int(bool(resume)), resume, "state", bool(shape.queue_time)
         )
         self.spec = dataclasses.replace(self.spec, has_trained=shape.stored == "missing")
+        self.spec = dataclasses.replace(self.spec, chain=shape.chain, chained=shape.chained)
         self.now = 0.0
         self.ending = None
         self.claims = [p.Claim(0, names[0], ())]
