@@ -83,8 +83,13 @@ health:
   log_only: false
   # How long NVML may take to answer. After that its process is replaced.
   probe_timeout: 30s
-  # Where the kernel shows the InfiniBand and RoCE ports. null: they are not watched.
+  # Where the kernel shows the InfiniBand, RoCE and EFA ports. null: they are not watched.
   infiniband: /sys/class/infiniband
+  # Devices that are not watched: adapters, ports, and GPUs by UUID or model. * and ? work as in a shell.
+  # For example: [mlx5_2, "mlx5_4:1", "NVIDIA T400*"]
+  ignore_devices: []
+  # A node with fewer ports up than this has the signal ib_down. null: any number will do.
+  min_ports: null
 
 launch:
   # How long a job waits for its nodes' agents to join.

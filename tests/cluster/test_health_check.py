@@ -1,53 +1,97 @@
-"""Slurm runs the installed HealthCheckProgram, which drains the nodes that it finds bad itself."""
+"""Slurm runs the installed health check itself, with no wrapper and so with next to no environment."""
 
 import json
 
-from support.fake_nvml import FakeNvml
-from support.slurm_plugin import TORCHPASS, make_install
+import pytest
+
+from support.fake_nvml import DRIVER_NOT_LOADED, FakeNvml
+from support.fake_ports import write_port
+from support.slurm_plugin import make_install
 from support.waiting import wait_until
 
-# Each run is recorded once it has ended. The cluster's slurm.conf is not where Slurm's commands look.
-WRAPPER = """\
-#!/bin/sh
-[ -e /etc/torchpass/config.yaml ] || exit
-export SLURM_CONF=/etc/slurm.conf TORCHPASS_CONFIG={directory}/users.yaml
-export LD_LIBRARY_PATH={directory} FAKE_NVML={directory}
-{torchpass} "$@" >>{directory}/$SLURMD_NODENAME.log 2>&1
-echo "ended with $?" >>{directory}/$SLURMD_NODENAME.log
-"""
+
+@pytest.fixture
+def site(tmp_path):
+    (directory := tmp_path / "site").mkdir(0o755)
+    return directory
 
 
-def checking(name, *command):
-    return json.dumps({"health": {"interval": 0.2, "checks": [{"name": name, "command": command}]}})
+def configure(cluster, site, **health):
+    """The hosts' loader finds the fake NVML as it would a real driver's."""
+    cluster.run(["ldconfig", "-X", "-C", cluster.directory / "etc/ld.so.cache", site], user="root")
+    cluster.write_system_config(json.dumps({"health": {"interval": 0.2} | health}))
 
 
-def test_only_what_root_finds_drains_a_node_and_an_admins_reason_stays(make_cluster, tmp_path):
-    (site := tmp_path / "site").mkdir(0o755)
-    FakeNvml(site, ["n1", "n2", "n3", "n4"]).raise_uncorrected_error("n4")
-    wrapper = site / "torchpass"
-    wrapper.write_text(WRAPPER.format(directory=site, torchpass=TORCHPASS))
-    wrapper.chmod(0o755)
-    (site / "users.yaml").write_text(checking("a user's word", "false"))
-    program = make_install(site, wrapper) / "health-check"
+def drain_reason(cluster, node):
+    """Empty if it is not drained."""
+    state, _, reason = cluster.run(["sinfo", "-h", "-N", "-n", node, "-o", "%T|%E"]).stdout.partition("|")
+    return reason.strip() if "drain" in state else ""
+
+
+def wait_for_drain(cluster, node):
+    return wait_until(lambda: drain_reason(cluster, node), f"{node} to be drained")
+
+
+def test_only_what_root_finds_drains_a_node_and_an_admins_reason_stays(make_cluster, site):
+    nvml = FakeNvml(site, ["n1", "n2", "n3"], gpus=2)
+    program = make_install(site) / "health-check"
     cluster = make_cluster(
-        nodes=4, conf=f"HealthCheckProgram={program}\nHealthCheckInterval=3", expose=[site]
+        nodes=3, conf=f"HealthCheckProgram={program}\nHealthCheckInterval=8", expose=[site]
     )
     cluster.drain("n3", "fan swap")
-    for node in ("n2", "n3"):
-        cluster.run(["touch", "/run/broken"], user="root", node=node)
-    cluster.write_system_config(checking("scratch; $(id)", "test", "!", "-e", "/run/broken"))
+    nvml.remove_last("n2")
+    nvml.set("n3", init=DRIVER_NOT_LOADED)
+    check = {"name": "scratch; $(id)", "command": ["sh", "-c", "test $TORCHPASS_NODE != n2"]}
+    configure(cluster, site, checks=[check])
 
-    def verdict(node):
-        log = site / f"{node}.log"
-        wait_until(lambda: log.exists() and "ended with" in log.read_text(), f"the check of {node}")
-        assert "ended with 0" in log.read_text(), log.read_text()
-        reason = cluster.run(["sinfo", "-h", "-N", "-n", node, "-o", "%E"]).stdout.strip()
-        return "drain" in cluster.node_state(node), reason
+    assert wait_for_drain(cluster, "n2") == (
+        "torchpass: GPU 1 is missing: Slurm counts 2, and NVML finds 1 GPU; "
+        "the check scratch; $(id) exits with status 1"
+    )
 
-    assert verdict("n1") == (False, "none")
-    is_drained, reason = verdict("n2")
-    assert is_drained and reason.startswith("torchpass: ") and "scratch; $(id)" in reason
-    assert verdict("n3") == (True, "fan swap")
-    assert "scratch" in (site / "n3.log").read_text()
-    is_drained, reason = verdict("n4")
-    assert is_drained and "uncorrected" in reason
+    users = cluster.write("users.yaml", json.dumps({"health": {"checks": [check | {"command": ["false"]}]}}))
+
+    def by_hand(node, *options):
+        env = {"TORCHPASS_CONFIG": users}
+        done = cluster.run([program, *options], user="root", node=node, env=env, check=False)
+        return done.returncode, done.stdout.strip()
+
+    no_driver = "torchpass: Slurm counts 2 GPUs, but the driver does not load: Driver Not Loaded"
+    assert (by_hand("n1"), by_hand("n3")) == ((0, ""), (1, no_driver))
+    assert [drain_reason(cluster, node) for node in ("n1", "n3")] == ["", "fan swap"]
+
+
+@pytest.mark.long
+def test_the_epilog_and_the_prolog_keep_a_bad_node_from_the_next_job(make_cluster, site):
+    nvml, ports = FakeNvml(site, ["n1", "n2"], gpus=2), site / "infiniband"
+    write_port(ports, "mlx5_0")
+    write_port(ports, "uncabled", is_up=False)
+    program = make_install(site) / "health-check"
+    cluster = make_cluster(nodes=2, conf=f"Prolog={program}\nEpilog={program}", expose=[site])
+    configure(cluster, site, infiniband=str(ports), policy=[{"name": "ib_down", "sustain": 0.5}])
+
+    def run_on_n1(meanwhile):
+        job = cluster.sbatch("echo started; until rm go; do sleep 0.1; done", "--nodelist=n1", "--gres=gpu:1")
+        job.wait_for_output("started")
+        meanwhile()
+        cluster.write("go", "")
+        assert job.wait() == "COMPLETED"
+        wait_until(lambda: not cluster.run("squeue -h -t completing").stdout, "the Epilog's end")
+        return drain_reason(cluster, "n1")
+
+    config = cluster.directory / "etc/torchpass/config.yaml"
+    good = config.read_text()
+    assert run_on_n1(lambda: config.write_text("health: {interval: soon}")) == ""
+    config.write_text(good)
+    assert run_on_n1(lambda: write_port(ports, "mlx5_0", is_up=False)) == (
+        "torchpass: port mlx5_0:1 is down (1: DOWN)"
+    )
+
+    nvml.raise_uncorrected_error("n2")
+    dry_run = cluster.run([program, "--dry-run"], user="root", node="n2", check=False)
+    assert (dry_run.returncode, drain_reason(cluster, "n2")) == (1, "")
+    job = cluster.sbatch("touch ran", "--nodelist=n2")
+    assert "uncorrected ECC error" in wait_for_drain(cluster, "n2")
+    wait_until(lambda: job.state() not in ("RUNNING", "COMPLETING"), "the job to be turned away")
+    assert "uncorrected ECC error" in drain_reason(cluster, "n2")
+    assert not (cluster.home / "ran").exists()

@@ -1,23 +1,25 @@
-/* A libnvidia-ml.so.1 that answers from files: $FAKE_NVML/$TORCHPASS_NODE/<gpu>.<key>. See fake_nvml.py. */
+/* A libnvidia-ml.so.1 that answers from files: DIRECTORY/$TORCHPASS_NODE/<gpu>.<key>. See fake_nvml.py. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10 };
+enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10, LOST = 15, VERSION = 25 };
 typedef unsigned long long u64;
 typedef struct { int index; u64 registered; } *Gpu;
 typedef struct { unsigned id, scope; long long stamp, latency; unsigned type, status; u64 value; } Field;
 typedef struct { Gpu gpu; u64 type, data; unsigned instance, compute; } Event;
-typedef struct { unsigned version; unsigned char cluster[16]; unsigned status, clique; unsigned char state; } Fabric;
+typedef struct { unsigned version; unsigned char cluster[16]; unsigned status, clique; unsigned char state;
+                 unsigned mask; unsigned char summary; } Fabric;
+typedef struct { unsigned version; u64 counts[11]; unsigned is_exceeded; } Sram;
 
-static struct { int index; u64 registered; } gpus[16];
+static struct { int index; u64 registered; } gpus[32]; /* From 16 on, each GPU's one MIG instance. */
 static long events_read;
 
 static FILE *open_file(const char *name, const char *mode) {
     char path[4096];
-    snprintf(path, sizeof path, "%s/%s/%s", getenv("FAKE_NVML"), getenv("TORCHPASS_NODE"), name);
+    snprintf(path, sizeof path, "%s/%s/%s", DIRECTORY, getenv("TORCHPASS_NODE"), name);
     return fopen(path, mode);
 }
 
@@ -45,8 +47,8 @@ static int read_number(Gpu gpu, const char *key, u64 *number) {
     if (status != NOT_SUPPORTED && status != OK) return status;
     if ((status = read_text(gpu->index, key, text))) return status;
     clock_gettime(CLOCK_REALTIME, &now);
-    int is_growing = sscanf(text, "+%lf %lf", &rate, &since) == 2;
-    *number = is_growing ? rate * (now.tv_sec + now.tv_nsec / 1e9 - since) : strtoull(text, 0, 0);
+    if (sscanf(text, "+%lf %lf", &rate, &since) == 2) *number = rate * (now.tv_sec + now.tv_nsec / 1e9 - since);
+    else *number = strtoull(text, 0, 0);
     return OK;
 }
 
@@ -59,12 +61,18 @@ static int read_unsigned(Gpu gpu, const char *key, unsigned *out) {
 
 int nvmlInitWithFlags(unsigned flags) {
     char text[96];
-    for (int index = 0; index < 16; index++) gpus[index].index = index;
+    for (int index = 0; index < 32; index++) gpus[index].index = index;
     return read_text(0, "init", text);
 }
 
 const char *nvmlErrorString(int status) { return "An error of the fake"; }
-int nvmlDeviceGetUUID(Gpu gpu, char *text, unsigned size) { return read_text(gpu->index, "uuid", text); }
+
+int nvmlDeviceGetUUID(Gpu gpu, char *text, unsigned size) {
+    int status = read_text(gpu->index % 16, "uuid", text);
+    if (gpu->index >= 16) memcpy(text, "MIG", 3);
+    return status;
+}
+
 int nvmlDeviceGetName(Gpu gpu, char *text, unsigned size) { return read_text(gpu->index, "model", text); }
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
@@ -79,16 +87,28 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu *gpu) {
     return read_number(*gpu, "uuid", &unused);
 }
 
-/* A MIG device is named after its parent, and here it has the parent's handle. */
+/* As with the real one, a search fails if any GPU is lost. A MIG instance is named after its parent. */
 int nvmlDeviceGetHandleByUUID(const char *uuid, Gpu *gpu) {
     char text[96];
     for (int index = 0; index < 16; index++)
+        if (read_text(index, "every", text) == LOST) return LOST;
+    for (int index = 0; index < 16; index++)
         if (!read_text(index, "uuid", text) && !strcmp(text + 3, uuid + 3))
-            return nvmlDeviceGetHandleByIndex_v2(index, gpu);
+            return *gpu = (Gpu)&gpus[index + 16 * (uuid[0] == 'M')], OK;
     return NOT_FOUND;
 }
 
-int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(Gpu mig, Gpu *gpu) { return *gpu = mig, OK; }
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(Gpu mig, Gpu *gpu) { return *gpu = (Gpu)&gpus[mig->index - 16], OK; }
+int nvmlDeviceGetMigMode(Gpu gpu, unsigned *mode, unsigned *pending) { return read_unsigned(gpu, "mig", mode); }
+int nvmlDeviceGetMaxMigDeviceCount(Gpu gpu, unsigned *count) { return *count = 7, OK; }
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Gpu gpu, unsigned index, Gpu *mig) {
+    return *mig = (Gpu)&gpus[gpu->index + 16], index == 3 ? OK : NOT_FOUND;
+}
+
+int nvmlDeviceGetSramEccErrorStatus(Gpu gpu, Sram *sram) {
+    return sram->version == (1 << 24 | sizeof *sram) ? read_unsigned(gpu, "sram", &sram->is_exceeded) : VERSION;
+}
 
 int nvmlDeviceGetTotalEccErrors(Gpu gpu, unsigned kind, unsigned counter, u64 *count) {
     return counter ? INVALID : read_number(gpu, kind ? "uncorrected" : "corrected", count);
@@ -109,7 +129,12 @@ int nvmlDeviceGetRetiredPages(Gpu gpu, unsigned cause, unsigned *count, u64 *pag
 }
 
 int nvmlDeviceGetRetiredPagesPendingStatus(Gpu gpu, unsigned *out) { return read_unsigned(gpu, "pending", out); }
+int nvmlDeviceGetMarginTemperature(Gpu gpu, unsigned *out) { return read_unsigned(gpu, "margin", out + 1); }
+#ifdef OLD_DRIVER
 int nvmlDeviceGetTemperature(Gpu gpu, unsigned sensor, unsigned *out) { return read_unsigned(gpu, "temperature", out); }
+#else
+int nvmlDeviceGetTemperatureV(Gpu gpu, unsigned *out) { return read_unsigned(gpu, "temperature", out + 2); }
+#endif
 int nvmlDeviceGetCurrentClocksEventReasons(Gpu gpu, u64 *out) { return read_number(gpu, "clock_reasons", out); }
 int nvmlDeviceGetSupportedEventTypes(Gpu gpu, u64 *out) { return read_number(gpu, "event_types", out); }
 
@@ -133,10 +158,19 @@ int nvmlDeviceGetFieldValues(Gpu gpu, int count, Field *fields) {
     return OK;
 }
 
+/* A GPU with no "clique" has no fabric. */
 int nvmlDeviceGetGpuFabricInfoV(Gpu gpu, Fabric *fabric) {
+    unsigned state, summary;
+#ifdef OLD_DRIVER
+    if (fabric->version >> 24 != 2) return VERSION;
+#endif
     memset(fabric->cluster, 7, sizeof fabric->cluster);
-    fabric->state = 3;
-    return fabric->version >> 24 == 2 ? read_unsigned(gpu, "clique", &fabric->clique) : INVALID;
+    fabric->state = read_unsigned(gpu, "fabric_state", &state) ? 3 : state;
+    read_unsigned(gpu, "fabric_status", &fabric->status);
+    read_unsigned(gpu, "fabric_mask", &fabric->mask);
+    read_unsigned(gpu, "fabric_summary", &summary);
+    if (fabric->version >> 24 == 3) fabric->summary = summary;
+    return read_unsigned(gpu, "clique", &fabric->clique);
 }
 
 /* As with the real one, nothing from before is seen. */

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from support.waiting import wait_until
 
-NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, LOST, RESET_REQUIRED, UNKNOWN = (
-    f"!{code}" for code in (3, 4, 9, 15, 16, 999)
+NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, LOST, RESET_REQUIRED, MISMATCH, UNKNOWN = (
+    f"!{code}" for code in (3, 4, 9, 15, 16, 18, 999)
 )
 _XID, _UNCORRECTED = 8, 2
 _HEALTHY = {
@@ -17,6 +17,7 @@ _HEALTHY = {
     "uncorrected": 0,
     "rows": 0,
     "pending": 0,
+    "sram": 0,
     "temperature": 50,
     "slowdown_temperature": 90,
     "clock_reasons": 0,
@@ -33,14 +34,16 @@ def rising(per_second):
 
 
 class FakeNvml:
-    def __init__(self, directory, nodes, gpus=1):
+    def __init__(self, directory, nodes, gpus=1, old_driver=False):
+        """An old driver has only the calls that have since been deprecated, and a new one lacks those."""
         self.directory = Path(directory)
         self.directory.mkdir(exist_ok=True)
         source, library = Path(__file__).with_suffix(".c"), self.directory / "libnvidia-ml.so.1"
-        subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, source], check=True)
+        options = ["-shared", "-fPIC", "-Wall", "-Werror", f"-Wl,-soname,{library.name}"]
+        options += [f'-DDIRECTORY="{self.directory}"', *["-DOLD_DRIVER"] * old_driver]
+        subprocess.run(["cc", *options, "-o", library, source], check=True)
         self.env = {
             "LD_LIBRARY_PATH": str(self.directory),
-            "FAKE_NVML": str(self.directory),
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
         }
         for node in nodes:
@@ -54,6 +57,10 @@ class FakeNvml:
             draft = self.directory / node / "draft"
             draft.write_text(str(value))
             draft.replace(draft.with_name(f"{gpu}.{key}"))
+
+    def remove_last(self, node):
+        """NVML no longer lists that node's last GPU."""
+        max((self.directory / node).glob("*.uuid"), key=lambda path: int(path.stem)).unlink()
 
     def hold_after_a_clean_reading(self, node):
         """Returns with the probe in a round that began after this call, past the ECC counters."""

@@ -57,9 +57,13 @@ def may_multicast() -> bool:
 def _is_in_cluster(gpu: Any) -> bool:
     import pynvml
 
-    info = pynvml.c_nvmlGpuFabricInfo_t()
+    info = (getattr(pynvml, "c_nvmlGpuFabricInfo_v2_t", None) or pynvml.c_nvmlGpuFabricInfoV_t)()
     with suppress(pynvml.NVMLError_NotSupported):
-        pynvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info))
+        try:
+            pynvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(info))
+        except pynvml.NVMLError_FunctionNotFound:  # An older driver has only the deprecated call.
+            info = pynvml.c_nvmlGpuFabricInfo_t()
+            pynvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info))
     return any(bytes(info.clusterUuid))
 
 

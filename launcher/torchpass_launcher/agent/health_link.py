@@ -16,7 +16,6 @@ from torchpass_launcher.agent.resources import Gpus
 from torchpass_launcher.agent.workers.processes import Worker
 from torchpass_launcher.agent.workers.supervisor import WorkerSupervisor
 from torchpass_launcher.assignment import Assignment
-from torchpass_launcher.health.gpus import NO_DRIVER
 from torchpass_launcher.health.watcher import Watcher
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.findings import Finding, Key
@@ -155,7 +154,7 @@ class HealthLink:
     def update(self) -> None:
         if not self._supervisor:
             return
-        findings, gaps = self._findings(), self._watcher.gaps()
+        findings, source = self._findings(), self._watcher.gpu_source
         if not self._settings.log_only:
             self._note_taints(findings, [each for each in self._supervisor.workers if not each.is_tentative])
             self._failed_gpus |= {
@@ -167,8 +166,11 @@ class HealthLink:
         health = p.Health(
             findings=tuple(self._in_context(each, self._supervisor) for each in findings),
             suspected=self._watcher.suspected(),
-            gaps=gaps,
-            has_gpus=NO_DRIVER not in gaps or bool(self._supervisor.gpus.in_use),
+            gaps=self._watcher.gaps(),
+            has_gpus=source.has_gpus,
+            is_blind=source.is_blind and source.has_gpus,
+            lacks_driver=source.lacks_driver,
+            ports=self._watcher.ports.summary,
             model=", ".join(sorted({gpu.model for gpu in gpus if gpu.model})),
             nvlink_domain=next((gpu.nvlink_domain for gpu in gpus if gpu.nvlink_domain), ""),
             taint=self._taint,

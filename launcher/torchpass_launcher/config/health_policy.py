@@ -29,8 +29,12 @@ RULES = {
     "gpu_lost": Rule("fail"),
     "xid_fatal": Rule("fail", sustain=None),
     "gpu_reset": Rule("fail"),
+    "gpu_driver": Rule("move"),
+    "gpu_missing": Rule("move"),
+    "fabric_down": Rule("move"),
     "gpu_drain": Rule("move"),
     "row_remap_failed": Rule("move"),
+    "sram_threshold": Rule("move"),
     "ib_down": Rule("move", sustain=30.0),
     "nvlink_down": Rule("move", sustain=30.0),
     "check": Rule("move"),
@@ -39,11 +43,15 @@ RULES = {
     "ib_flap": Rule("move", limit=3),
     "nvlink_errors": Rule("move", limit=100, sustain=2 * MINUTE),
     "ib_errors": Rule("move", limit=100, sustain=2 * MINUTE),
+    "fabric_degraded": Rule("move", sustain=2 * MINUTE),
     "hw_slowdown": Rule("move", sustain=2 * MINUTE),
     "temperature": Rule("move", limit=3, sustain=2 * MINUTE),
     "driver_hang": Rule("log"),
     "memory_repair": Rule("log"),
     "ib_slow": Rule("log", sustain=30.0),
+    "ib_retransmits": Rule("log", limit=100, sustain=2 * MINUTE),
+    "ib_saturated": Rule("log"),
+    "sw_slowdown": Rule("log", sustain=2 * MINUTE),
     "temperature_trend": Rule("log", limit=2, sustain=2 * MINUTE),
     "straggler": Rule("log", limit=50, sustain=2 * MINUTE),
     "replica_mismatch": Rule("log", sustain=None),
@@ -52,8 +60,8 @@ RULES = {
 }
 XID_GROUPS = {
     "xid_application": (13, 31, 43, 45),
-    "xid_memory": (48, 95, 140),
-    "xid_fatal": (46, 62, 64, 79, 110, 119, 120, 136, 143, 151, 155, 156, 158),
+    "xid_memory": (48, 95, 140, 171, 172),
+    "xid_fatal": (46, 62, 64, 79, 110, 119, 120, 136, 143, 151, 155, 156, 158, 167, 169),
 }
 ACTING: tuple[HealthAction, ...] = ("fail", "move")
 

@@ -19,6 +19,7 @@ AbsolutePath = Annotated[str, units.parse_path]
 Ports = Annotated[tuple[int, int], units.parse_ports]
 Name = Annotated[str, units.parse_name]
 Command = Annotated[tuple[str, ...], "program and arguments"]
+Patterns = Annotated[tuple[str, ...], "names, with * and ? as in a shell"]
 HealthAction = Literal["ignore", "log", "move", "fail"]
 ColdRestart = Literal["auto", "always", "never"]
 FabricChoice = Literal["auto", "always", "never"]
@@ -81,6 +82,8 @@ class HealthSettings(Struct, frozen=True):
     log_only: bool = False
     probe_timeout: Seconds = 30.0
     infiniband: AbsolutePath | None = "/sys/class/infiniband"
+    ignore_devices: Patterns = ()
+    min_ports: Count | None = None
 
 
 class LaunchSettings(Struct, frozen=True):

@@ -9,7 +9,14 @@ from typing import Any, get_args, get_origin, get_type_hints
 from msgspec import Struct, structs
 
 from torchpass_launcher.config.health_policy import objection
-from torchpass_launcher.config.settings import ColdRestart, Command, HealthAction, HealthRule, Settings
+from torchpass_launcher.config.settings import (
+    ColdRestart,
+    Command,
+    HealthAction,
+    HealthRule,
+    Patterns,
+    Settings,
+)
 from torchpass_launcher.config.units import parse_boolean, parse_text
 from torchpass_launcher.config.yaml_tree import (
     Entry,
@@ -115,6 +122,8 @@ def read_value(node: Node, kind: Any, key: str, on_unknown: OnUnknown) -> object
         return None if is_null(node) else read_value(node, get_args(kind)[0], key, on_unknown)
     if kind == Command:
         return _read_command(node, key)
+    if kind == Patterns:
+        return _read_patterns(node, key, on_unknown)
     if get_origin(kind) is tuple:
         return _read_named_structs(node, get_args(kind)[0], key, on_unknown)
     if is_null(node):
@@ -164,6 +173,15 @@ def _read_fields(node: Node, struct: type[Struct], key: str, on_unknown: OnUnkno
         name: read_value(entry.value, kinds[name], dotted(key, name), on_unknown)
         for name, entry in entries.items()
     }
+
+
+def _read_patterns(node: Node, key: str, on_unknown: OnUnknown) -> tuple[str, ...]:
+    """A list, or one text with commas as in NCCL_IB_HCA."""
+    items = () if is_null(node) else node.items if isinstance(node, Sequence) else [node]
+    words = (
+        word.strip() for item in items for word in str(read_value(item, str, key, on_unknown)).split(",")
+    )
+    return tuple(filter(None, words))
 
 
 def _read_command(node: Node, key: str) -> tuple[object, ...]:

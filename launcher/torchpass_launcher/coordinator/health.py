@@ -11,6 +11,7 @@ from torchpass_launcher.coordinator import describe, replica_votes
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import Failure, Fault, Job, Phase
 from torchpass_launcher.coordinator.node import Node
+from torchpass_launcher.coordinator.peers import Peers
 from torchpass_launcher.coordinator.procedure import Procedure
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.findings import Finding, time_for_retry
@@ -34,6 +35,9 @@ _NODES_PRINTED = 5
 
 
 def take_report(job: Job, node: Node, report: p.Health) -> None:
+    if node.peer_findings:
+        merged = {each.key: each for each in (*node.peer_findings, *report.findings)}
+        report = replace(report, findings=tuple(merged.values()))
     node.health = report
     found = {finding.key: finding for finding in report.findings}
     node.found_at = {key: node.found_at.get(key, job.now) for key in found}
@@ -75,6 +79,7 @@ def review(job: Job, at_launch: bool = False) -> None:
         return
     nodes = job.present()
     job.last_nodes.update((node.slot.index, node) for node in nodes if node.slot)
+    _compare_newcomers(job, nodes)
     if not any(node.health.findings or node.health.taint for node in nodes):
         return
     _find_widespread(job, nodes)
@@ -84,6 +89,16 @@ def review(job: Job, at_launch: bool = False) -> None:
                 _confirm(job, node, finding)
         if job.phase is not Phase.FORMING and not job.settings.health.log_only:
             _enforce(job, node)
+
+
+def _compare_newcomers(job: Job, nodes: list[Node]) -> None:
+    """Each node once. Whatever breaks later, its own watcher sees."""
+    if newcomers := [node for node in nodes if node.peer_findings is None]:
+        peers = Peers([node.health for node in nodes], Policy(job.settings.health))
+        for node in newcomers:
+            node.peer_findings = peers.findings(node.health)
+            if node.peer_findings:
+                take_report(job, node, node.health)
 
 
 def check_gpus(job: Job) -> Procedure[None]:

@@ -6,8 +6,7 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -15,27 +14,25 @@ import pynvml
 
 from torchpass_launcher import reaping
 from torchpass_launcher.health import readings as r
+from torchpass_launcher.health.nvml_devices import UNSUPPORTED, Devices, Unresolved, read_fabric
 from torchpass_launcher.health.readings import Gpu, Reading
 
 LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NOT_FOUND)
-_NEVER = (
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_NO_PERMISSION,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    pynvml.NVML_ERROR_INVALID_ARGUMENT,
-)
+_OUT_OF_REACH = (*UNSUPPORTED, pynvml.NVML_ERROR_OPERATING_SYSTEM, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+"""These tell of a sandbox or an old library, and not of the node."""
 _TRIES = 3
-_RESET = 1
+_RESET, _DRAIN_AND_RESET = 1, 4
 
 # Field ids by number: an older binding lacks the names.
 _RECOVERY_ACTION = 230
+_NEEDS_RESET, _NEEDS_DRAIN = 226, 227
+_SLOWDOWN_MARGIN = 194
 _LINK_COUNT = 91
 _ERRORS_OF_ALL_LINKS = (38, 45, 52, 59)
 _ERRORS_OF_ONE_LINK = ((161, 162, 163), (208, 215))
 """Each generation of NVLink has its own fields."""
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
-_FABRIC_IS_READY = 3
-_FabricInfo = getattr(pynvml, "c_nvmlGpuFabricInfo_v2_t", None) or pynvml.c_nvmlGpuFabricInfoV_t
+_SRAM, _FABRIC = "SRAM errors", "the NVLink fabric"
 _EVENTS = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEccError
 _POLL_INTERVAL = 0.1
 """An event is dated to within two of these."""
@@ -47,10 +44,10 @@ _LEAST_GAP = 1.0
 class Meter:
     """Reads one GPU's counters and flags."""
 
-    def __init__(self, name: str, handle: Any) -> None:
+    def __init__(self, gpu: Gpu, handle: Any) -> None:
         self.handle = handle
         self.gaps: dict[str, str] = {}
-        self._name = name
+        self._name = gpu.name
         self._failures: dict[str, int] = {}
         self._probes: dict[str, Callable[[Reading], None]] = {
             "the driver's recovery action": self._recovery_action,
@@ -59,7 +56,10 @@ class Meter:
             "temperature": self._temperature,
             "hardware slowdown": self._slowdown,
             "NVLink": self._nvlink,
+            _SRAM: self._sram,
         }
+        if not gpu.is_split:  # MIG turns NVLink off.
+            self._probes[_FABRIC] = self._fabric
 
     def read(self) -> Reading:
         reading = Reading(self._name, is_lost=self.handle is None)
@@ -78,15 +78,24 @@ class Meter:
             reading.is_lost = True
         elif error.value == pynvml.NVML_ERROR_RESET_REQUIRED:
             reading.recovery_action = _RESET
+        elif error.value in UNSUPPORTED and topic in (_SRAM, _FABRIC):
+            del self._probes[topic]  # No gap: only root may ask for the one, and many GPUs lack the other.
         else:
             self._failures[topic] = self._failures.get(topic, 0) + 1
-            if error.value in _NEVER:
+            if error.value in UNSUPPORTED:
                 del self._probes[topic]
-            if error.value in _NEVER or self._failures[topic] >= _TRIES:
+            if error.value in UNSUPPORTED or self._failures[topic] >= _TRIES:
                 self.gaps[topic] = str(error)
 
     def _recovery_action(self, reading: Reading) -> None:
-        reading.recovery_action = self._field(_RECOVERY_ACTION)
+        try:
+            reading.recovery_action = self._field(_RECOVERY_ACTION)
+        except pynvml.NVMLError as error:
+            if error.value not in UNSUPPORTED:
+                raise
+            # Drivers before 570 have two flags instead.
+            needs_reset, needs_drain = self._field(_NEEDS_RESET), self._field(_NEEDS_DRAIN)
+            reading.recovery_action = _RESET if needs_reset else _DRAIN_AND_RESET if needs_drain else 0
 
     def _ecc(self, reading: Reading) -> None:
         reading.uncorrected, reading.corrected = (
@@ -100,7 +109,7 @@ class Meter:
             corrected, uncorrected, pending, failed = pynvml.nvmlDeviceGetRemappedRows(self.handle)
             reading.remapped_rows, reading.has_remap_failed = corrected + uncorrected, bool(failed)
         except pynvml.NVMLError as error:
-            if error.value not in _NEVER:
+            if error.value not in UNSUPPORTED:
                 raise
             causes = range(pynvml.NVML_PAGE_RETIREMENT_CAUSE_COUNT)
             reading.retired_pages = sum(
@@ -109,11 +118,31 @@ class Meter:
             pending = pynvml.nvmlDeviceGetRetiredPagesPendingStatus(self.handle)
         reading.is_repair_pending = bool(pending)
 
+    def _sram(self, reading: Reading) -> None:
+        status = pynvml.c_nvmlEccSramErrorStatus_v1_t()
+        pynvml.nvmlDeviceGetSramEccErrorStatus(self.handle, ctypes.byref(status))
+        reading.is_sram_worn = bool(status.bThresholdExceeded)
+
     def _temperature(self, reading: Reading) -> None:
-        reading.temperature = pynvml.nvmlDeviceGetTemperature(self.handle, pynvml.NVML_TEMPERATURE_GPU)
-        reading.slowdown_temperature = pynvml.nvmlDeviceGetTemperatureThreshold(
-            self.handle, pynvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN
-        )
+        try:
+            degrees = pynvml.nvmlDeviceGetTemperatureV(self.handle, pynvml.NVML_TEMPERATURE_GPU)
+        except (pynvml.NVMLError_FunctionNotFound, pynvml.NVMLError_NotSupported):
+            degrees = pynvml.nvmlDeviceGetTemperature(self.handle, pynvml.NVML_TEMPERATURE_GPU)
+        reading.temperature = degrees
+        try:
+            reading.slowdown_temperature = pynvml.nvmlDeviceGetTemperatureThreshold(
+                self.handle, pynvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN
+            )
+        except pynvml.NVMLError as error:
+            if error.value not in (*UNSUPPORTED, pynvml.NVML_ERROR_DEPRECATED):
+                raise
+            # From Ada on, a GPU has a margin that falls as it warms, and slows down at a margin such as -2.
+            margin = pynvml.nvmlDeviceGetMarginTemperature(self.handle)
+            slows_at = ctypes.c_int32(self._field(_SLOWDOWN_MARGIN)).value
+            reading.slowdown_temperature = degrees + margin - slows_at
+
+    def _fabric(self, reading: Reading) -> None:
+        reading.fabric = read_fabric(self.handle)
 
     def _slowdown(self, reading: Reading) -> None:
         try:
@@ -148,77 +177,9 @@ def _number(field: Any) -> int:
     return int(getattr(field.value, _VALUE_MEMBERS[field.valueType]))
 
 
-class Unresolved(Exception):
-    """Watching the wrong GPUs would be worse than watching none."""
-
-
-def find_gpus(env: Mapping[str, str]) -> tuple[Gpu, ...]:
-    """The job's own. NVML ignores CUDA_VISIBLE_DEVICES, so its entries are resolved to UUIDs here."""
-    accessible = _accessible()
-    visible = env.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return tuple(accessible)
-    # CUDA numbers the fastest first, and GPUs of one model as NVML does.
-    models = {gpu.model for gpu in accessible if gpu.model}
-    is_in_order = len(models) < 2 or env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    found = []
-    for name in filter(None, map(str.strip, visible.split(","))):
-        if name.isdecimal() and not is_in_order:
-            raise Unresolved("they are of several models. Set CUDA_DEVICE_ORDER=PCI_BUS_ID")
-        if name.startswith("MIG-"):
-            parent = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(
-                pynvml.nvmlDeviceGetHandleByUUID(name)
-            )
-            found.append(_describe(name, parent))
-            continue
-        matches = [gpu for gpu in accessible if name == gpu.name or _is_start_of(name, gpu.uuid)]
-        if not matches and name.startswith("GPU-"):  # One that is off the bus no longer tells its UUID.
-            matches = [gpu for gpu in accessible if not gpu.uuid][:1]
-        if len(matches) != 1:
-            raise Unresolved(f"CUDA_VISIBLE_DEVICES has {name}, which names no single GPU of this node")
-        found.append(Gpu(name, matches[0].uuid, matches[0].model, matches[0].nvlink_domain))
-    return tuple(found)
-
-
-def _is_start_of(name: str, uuid: str) -> bool:
-    return name.startswith("GPU-") and uuid.startswith(name)
-
-
-def _accessible() -> list[Gpu]:
-    """Numbered from 0, without those that the job's cgroup hides."""
-    gpus: list[Gpu] = []
-    for index in range(pynvml.nvmlDeviceGetCount()):
-        try:
-            gpus.append(_describe(str(len(gpus)), pynvml.nvmlDeviceGetHandleByIndex(index)))
-        except pynvml.NVMLError as error:
-            if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
-                gpus.append(Gpu(str(len(gpus)), ""))
-            elif error.value != pynvml.NVML_ERROR_NO_PERMISSION:
-                raise
-    return gpus
-
-
-def _describe(name: str, handle: Any) -> Gpu:
-    return Gpu(name, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), _domain(handle))
-
-
-def _domain(handle: Any) -> str:
-    """GPUs of one cluster and clique reach each other over NVLink, across nodes."""
-    for call, info in (
-        (pynvml.nvmlDeviceGetGpuFabricInfoV, _FabricInfo()),
-        (pynvml.nvmlDeviceGetGpuFabricInfo, pynvml.c_nvmlGpuFabricInfo_t()),
-    ):
-        with suppress(pynvml.NVMLError):
-            call(handle, ctypes.byref(info))
-            cluster = bytes(info.clusterUuid)
-            is_joined = info.state == _FABRIC_IS_READY and not info.status and any(cluster)
-            return f"{cluster.hex()}.{info.cliqueId}" if is_joined else ""
-    return ""
-
-
 class Probe:
-    def __init__(self, gpus: tuple[Gpu, ...]) -> None:
-        self._meters = {gpu.name: Meter(gpu.name, _handle(gpu.uuid)) for gpu in gpus}
+    def __init__(self, gpus: tuple[Gpu, ...], devices: Devices) -> None:
+        self._meters = {gpu.name: Meter(gpu, devices.handles.get(gpu.uuid)) for gpu in gpus}
         self._names: dict[int | None, list[str]] = {}
         self._clean_at = time.monotonic()
         self._events: Any = None
@@ -282,15 +243,6 @@ class Probe:
         return has_news
 
 
-def _handle(uuid: str) -> Any:
-    try:
-        return pynvml.nvmlDeviceGetHandleByUUID(uuid) if uuid else None
-    except pynvml.NVMLError as error:
-        if error.value in LOST:
-            return None
-        raise
-
-
 def _address(handle: Any) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value
 
@@ -316,11 +268,13 @@ def main() -> None:
     brief = msgspec.json.decode(sys.argv[1], type=r.Brief)
     try:
         pynvml.nvmlInit()
-        gpus = find_gpus(os.environ) if brief.known is None else brief.known
+        devices = Devices()
+        gpus = devices.to_watch(os.environ, brief) if brief.known is None else brief.known
         _send(r.Found(gpus))
-        probe = Probe(gpus)
+        probe = Probe(gpus, devices)
     except pynvml.NVMLError as error:
-        _send(r.Blind(str(error), error.value in (pynvml.NVML_ERROR_NOT_READY, pynvml.NVML_ERROR_UNKNOWN)))
+        may_pass = error.value in (pynvml.NVML_ERROR_NOT_READY, pynvml.NVML_ERROR_UNKNOWN)
+        _send(r.Blind(str(error), may_pass, is_of_driver=error.value not in _OUT_OF_REACH))
     except Unresolved as error:
         _send(r.Blind(str(error)))
     else:

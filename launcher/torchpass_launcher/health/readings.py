@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+FABRIC_IS_READY = 3
+
 
 class Gpu(Struct, frozen=True):
     name: str
@@ -10,17 +12,25 @@ class Gpu(Struct, frozen=True):
     """Empty if it was lost from the start."""
     model: str = ""
     nvlink_domain: str = ""
+    is_split: bool = False
+    """Into MIG instances."""
+    absence: str = ""
+    """If NVML does not list it at all: why it should."""
 
 
 class Brief(Struct, frozen=True):
     interval: float
     known: tuple[Gpu, ...] | None = None
     """From an earlier process. Numbers may have changed since, if a GPU has gone."""
+    expected: int = 0
+    """The GPUs that Slurm counts."""
+    ignored: tuple[str, ...] = ()
 
 
 class Blind(Struct, frozen=True, tag=True):
     reason: str
     may_pass: bool = False
+    is_of_driver: bool = False
 
 
 class Found(Struct, frozen=True, tag=True):
@@ -32,6 +42,17 @@ class Event(Struct, frozen=True, tag=True):
     xid: int | None
     """None for an uncorrected ECC error."""
     clean_at: float
+
+
+class Fabric(Struct, frozen=True):
+    """A GPU's place in the NVLink switch fabric, with NVML's numbers."""
+
+    state: int
+    failure: str = ""
+    health_mask: int = 0
+    health_summary: int = 0
+    domain: str = ""
+    """GPUs of one domain reach each other over NVLink, across nodes."""
 
 
 class Reading(Struct):
@@ -46,11 +67,13 @@ class Reading(Struct):
     has_remap_failed: bool = False
     retired_pages: int | None = None
     is_repair_pending: bool = False
+    is_sram_worn: bool = False
     temperature: int | None = None
     slowdown_temperature: int | None = None
     clock_reasons: int | None = None
     nvlink_errors: int | None = None
     nvlinks_down: tuple[int, ...] | None = None
+    fabric: Fabric | None = None
 
 
 class Round(Struct, frozen=True, tag=True):

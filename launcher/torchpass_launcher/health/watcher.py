@@ -11,7 +11,7 @@ from torchpass_launcher.config.settings import HealthSettings
 from torchpass_launcher.health.checks import Check
 from torchpass_launcher.health.findings import Judge, Look
 from torchpass_launcher.health.gpus import GpuSource
-from torchpass_launcher.health.infiniband import Ports
+from torchpass_launcher.health.infiniband import Ports, Sighting
 from torchpass_launcher.health.readings import Gpu
 from torchpass_launcher.protocol.findings import Finding
 
@@ -37,16 +37,18 @@ class Watcher:
         node: str,
         env: Mapping[str, str],
         on_look: Callable[[], object],
-        from_boot: bool = False,
+        configured_gpus: int | None = None,
+        sightings: Mapping[str, Sighting] | None = None,
     ) -> None:
-        """`on_look` is called on the sources' threads."""
+        """`on_look` is called on the sources' threads. The last two are for a look with no job."""
         env = {**env, NODE_VARIABLE: node}
-        self._gpu_source = GpuSource(settings, env, from_boot)
+        self.gpu_source = GpuSource(settings, env, configured_gpus)
+        self.ports = Ports(settings, sightings)
         self.patience = max([settings.probe_timeout, *(check.timeout for check in settings.checks)])
         """For the first look of every source."""
         self._policy = Policy(settings)
         self._on_look = on_look
-        self._sources = {_GPUS: self._gpu_source.looks(), "InfiniBand ports": Ports(settings).looks()}
+        self._sources = {_GPUS: self.gpu_source.looks(), "InfiniBand ports": self.ports.looks()}
         for check in settings.checks:
             self._sources[f"the results of {check.name}"] = Check(check, settings.interval, env).looks()
         self._views = dict.fromkeys(self._sources, _View())
@@ -57,10 +59,10 @@ class Watcher:
 
     @property
     def gpus(self) -> tuple[Gpu, ...] | None:
-        return self._gpu_source.gpus
+        return self.gpu_source.gpus
 
     def hurry_gpus(self) -> None:
-        self._gpu_source.hurry()
+        self.gpu_source.hurry()
 
     def has_looked(self, since: float = 0.0, only_at_gpus: bool = False) -> bool:
         return _GPUS not in self.behind(since) if only_at_gpus else not self.behind(since)

@@ -22,6 +22,7 @@ from torchpass_launcher.health.watcher import Watcher
 
 def show():
     view = [watcher.findings(), watcher.gaps(), watcher.gpus, watcher.has_looked()]
+    view += [{name: getattr(watcher.gpu_source, name) for name in ("has_gpus", "is_blind", "lacks_driver")}]
     os.write(1, msgspec.json.encode(view) + b"\\n")
 
 watcher = Watcher(msgspec.json.decode(sys.argv[1], type=HealthSettings), "n1", os.environ, show)
@@ -32,6 +33,7 @@ SUSTAINED = (
     "ecc_corrected",
     "nvlink_errors",
     "nvlink_down",
+    "fabric_degraded",
     "hw_slowdown",
     "temperature",
     "temperature_trend",
@@ -66,6 +68,9 @@ class Watching:
 
     def gpus(self):
         return self._views()[-1][2]
+
+    def flags(self):
+        return {name for name, is_set in self._views()[-1][4].items() if is_set}
 
     def let_look(self, times=3):
         seen = len(self._views())
@@ -104,6 +109,7 @@ def test_each_signal_is_found_on_its_gpu_and_old_damage_is_not(tmp_path, watch):
         ("gpu_reset", "fail", {"field230_0": 1}),
         ("gpu_reset", "fail", {"every": fake_nvml.RESET_REQUIRED}),
         ("gpu_drain", "move", {"field230_0": 4}),
+        ("sram_threshold", "move", {"sram": 1}),
         ("retired_pages", "move", {"pages": 40}),
     ]
     old, healthy = len(faults) - 1, len(faults)
@@ -184,7 +190,7 @@ def test_a_hung_or_killed_probe_is_replaced_and_the_baseline_stays(tmp_path, wat
         ({"corrected": fake_nvml.NOT_SUPPORTED}, "0,1", "NVML does not report ECC errors (Not Supported)"),
         ({"temperature": fake_nvml.UNKNOWN}, "0", "NVML does not report temperature (Unknown Error)"),
         ({"event_types": 0}, "0", "NVML does not report Xid events"),
-        ({}, "7", "CUDA_VISIBLE_DEVICES has 7, which names no single GPU"),
+        ({}, "GPU-", "CUDA_VISIBLE_DEVICES has GPU-, which names no single GPU"),
         ({"model": "NVIDIA T400"}, "1", "Set CUDA_DEVICE_ORDER=PCI_BUS_ID"),
     ],
 )
@@ -195,6 +201,120 @@ def test_what_cannot_be_watched_is_no_fault(tmp_path, watch, values, visible, ga
     (said,) = wait_until(watching.gaps, "the gap")
     assert gap in said
     assert watching.findings() == {}
+
+
+def test_a_fabric_that_is_not_up_is_found_and_no_fabric_is_no_fault(tmp_path, watch):
+    states = [
+        ("fabric_down", {"fabric_state": 1}),
+        ("fabric_down", {"fabric_state": 2}),
+        ("fabric_down", {"fabric_status": 23}),
+        ("fabric_down", {"fabric_mask": 0x199}),
+        ("fabric_down", {"fabric_mask": 0x5AA}),
+        ("fabric_down", {"fabric_summary": 2}),
+        ("fabric_degraded", {"fabric_mask": 0x1A9}),
+        (None, {"fabric_mask": 0x1AA, "fabric_summary": 1}),
+        (None, {"fabric_state": 0, "fabric_status": 999}),
+        (None, {"fabric_status": 3}),
+        (None, {"clique": fake_nvml.NOT_SUPPORTED}),
+        (None, {"fabric_state": 1, "mig": 1}),
+    ]
+    nvml = FakeNvml(tmp_path, ["n1"], gpus=len(states))
+    for gpu, (_, values) in enumerate(states):
+        nvml.set("n1", gpu, **{"clique": 1} | values)
+    watching = watch(nvml)
+    expected = {(name, str(gpu)): "move" for gpu, (name, _) in enumerate(states) if name}
+    wait_until(lambda: watching.actions() == expected, "every fault, and no other")
+    assert watching.gaps() == []
+
+    nvml.set("n1", 7, fabric_mask=0x19A)
+    wait_until(lambda: ("fabric_down", "7") in watching.findings(), "a route that fails later")
+
+
+@pytest.mark.parametrize("old_driver", [False, True])
+def test_old_and_new_drivers_tell_the_same_through_different_calls(tmp_path, watch, old_driver):
+    nvml = FakeNvml(tmp_path, ["n1"], gpus=3, old_driver=old_driver)
+    for gpu in range(3):
+        if old_driver:
+            nvml.set("n1", gpu, field230_0=fake_nvml.NOT_SUPPORTED, field226_0=0, field227_0=0)
+        else:
+            nvml.set("n1", gpu, slowdown_temperature=fake_nvml.NOT_SUPPORTED, margin=38, field194_0=-2)
+    nvml.set("n1", 0, temperature=88, margin=0)
+    nvml.set("n1", 1, clique=1, fabric_state=1, **{"field226_0" if old_driver else "field230_0": 1})
+    watching = watch(nvml)
+    expected = {("temperature", "0"): "move", ("gpu_reset", "1"): "fail", ("fabric_down", "1"): "move"}
+    wait_until(lambda: watching.actions() == expected, "the three faults")
+    assert watching.findings()["temperature", "0"]["text"].endswith("is at 88 C, and slows down at 90 C")
+    assert watching.gaps() == []
+
+
+def in_job(visible, held=None):
+    slurm = {"SLURM_JOB_ID": "811"} | ({"SLURM_GPUS_ON_NODE": str(held)} if held else {})
+    return slurm | {"CUDA_VISIBLE_DEVICES": visible}
+
+
+@pytest.mark.parametrize(
+    ("env", "missing", "watched"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "0,1,2"}, ["2"], 2),
+        (in_job("0,1,2", 3), ["2"], 2),
+        (in_job("2", 1), ["2"], 0),
+        (in_job("GPU-0n1,GPU-2n1,MIG-2n1", 3), ["GPU-2n1", "MIG-2n1"], 1),
+        (in_job(None, 3), ["2"], 2),
+        (in_job("0,1,2,3,4,5,6,7", 2), [], 2),
+        (in_job("0", 3), [], 1),
+        (in_job("1,-1,5", 2), [], 1),
+        (in_job("NoDevFiles"), [], 0),
+    ],
+)
+def test_a_gpu_that_the_job_should_have_is_missed_and_the_rest_are_watched(
+    tmp_path, watch, env, missing, watched
+):
+    nvml = FakeNvml(tmp_path, ["n1"], gpus=2)
+    del nvml.env["CUDA_VISIBLE_DEVICES"]
+    watching = watch(nvml, {name: value for name, value in env.items() if value})
+    assert watching.actions() == {("gpu_missing", name): "move" for name in missing}
+    assert (sum(bool(gpu["uuid"]) for gpu in watching.gpus()), watching.gaps()) == (watched, [])
+
+
+def test_mig_instances_are_not_counted_as_cards(tmp_path, watch):
+    nvml = FakeNvml(tmp_path, ["n1"])
+    nvml.set("n1", mig=1)
+    del nvml.env["CUDA_VISIBLE_DEVICES"]
+    assert watch(nvml, {"SLURM_GPUS_ON_NODE": "7"}).findings() == {}
+
+
+BLIND = {"has_gpus", "is_blind"}
+
+
+@pytest.mark.parametrize(
+    ("init", "env", "found", "flags"),
+    [
+        (fake_nvml.DRIVER_NOT_LOADED, in_job("0", 1), ["gpu_driver"], BLIND | {"lacks_driver"}),
+        (fake_nvml.MISMATCH, in_job("0", 1), ["gpu_driver"], BLIND | {"lacks_driver"}),
+        (fake_nvml.NO_PERMISSION, in_job("0", 1), [], BLIND),
+        (fake_nvml.DRIVER_NOT_LOADED, in_job("0"), [], BLIND),
+        (fake_nvml.DRIVER_NOT_LOADED, in_job(None), [], {"is_blind"}),
+        (fake_nvml.DRIVER_NOT_LOADED, in_job("", 1), [], {"is_blind"}),
+    ],
+)
+def test_a_driver_that_does_not_load_is_a_fault_only_if_slurm_gave_gpus(
+    tmp_path, watch, init, env, found, flags
+):
+    nvml = FakeNvml(tmp_path, ["n1"])
+    nvml.set("n1", init=init)
+    del nvml.env["CUDA_VISIBLE_DEVICES"]
+    watching = watch(nvml, {name: value for name, value in env.items() if value is not None})
+    assert ([name for name, _ in watching.findings()], watching.flags()) == (found, flags)
+
+
+def test_a_lost_gpu_does_not_make_its_neighbours_look_lost_and_an_ignored_one_is_not_read(tmp_path, watch):
+    nvml = FakeNvml(tmp_path, ["n1"], gpus=5)
+    nvml.set("n1", 0, every=fake_nvml.LOST)
+    nvml.set("n1", 3, remap_failed=1)
+    nvml.set("n1", 4, remap_failed=1)
+    watching = watch(nvml, {"CUDA_VISIBLE_DEVICES": "1,MIG-2n1,3,4"}, ignore_devices=["GPU-3*"])
+    assert [gpu["uuid"] for gpu in watching.gpus()] == ["GPU-1n1", "GPU-2n1", "GPU-4n1"]
+    assert watching.actions() == {("row_remap_failed", "4"): "move"}
 
 
 def probe_once(directory, env, **health):

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from support.fake_ports import write_port
 from support.formed_job import job_with
 from support.paths import ROOT
 from support.waiting import has_ended, wait_until
@@ -19,6 +20,7 @@ from torchpass_launcher.coordinator import health
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.health import readings as r
 from torchpass_launcher.health.checks import Check
+from torchpass_launcher.health.expected import has_nvidia_cards
 from torchpass_launcher.health.findings import Judge, Sign
 from torchpass_launcher.health.gpus import GpuSigns
 from torchpass_launcher.health.infiniband import Ports
@@ -48,6 +50,7 @@ def first_found(look):
         ("temperature", lambda now: min(70, 30 + now // 5), {}),
         ("temperature", lambda now: 65 + now // 20, {"temperature_trend": 320, "temperature": 560}),
         ("clock_reasons", lambda now: 0x08 * (now == 100), {}),
+        ("clock_reasons", lambda now: 0x20, {"sw_slowdown": 120}),
         ("clock_reasons", lambda now: 0x40 * (now % 30 == 0), {"hw_slowdown": 150}),
     ],
 )
@@ -93,16 +96,6 @@ def test_only_snapshots_from_before_an_error_are_trusted():
     assert (taken.has_used("1", 1.3), taken.trusted("1", 1.3, [4])) == (False, (0, 7))
 
 
-def write_port(root, device, is_up=True, rate=400, **counters):
-    port = root / device / "ports" / "1"
-    (port / "counters").mkdir(parents=True, exist_ok=True)
-    (port / "state").write_text("4: ACTIVE\n" if is_up else "1: DOWN\n")
-    (port / "phys_state").write_text("5: LinkUp\n" if is_up else "2: Polling\n")
-    (port / "rate").write_text(f"{rate} Gb/sec (4X NDR)\n")
-    for name, value in ({"link_downed": 9, "symbol_error": 500} | counters).items():
-        (port / "counters" / name).write_text(f"{value}\n")
-
-
 @pytest.mark.parametrize(
     ("port", "expected"),
     [
@@ -113,6 +106,17 @@ def write_port(root, device, is_up=True, rate=400, **counters):
         (lambda now: {"link_downed": "N/A (no PMA)", "is_up": now % 100 != 50}, {"ib_flap": 250}),
         (lambda now: {"symbol_error": 500 + 10**4 * (now >= 100)}, {}),
         (lambda now: {"symbol_error": 100 * now}, {"ib_errors": 125}),
+        (
+            lambda now: {"symbol_error": min(65535, 1667 * now)},
+            {"ib_saturated": 40, "ib_errors": 125},
+        ),
+        (lambda now: {"symbol_error": 65535}, {"ib_saturated": 0}),
+        (lambda now: {"symbol_error": min(65535, 65435 + now)}, {"ib_saturated": 100}),
+        (lambda now: {"hw": {"rx_icrc_encapsulated": 100 * now}}, {"ib_errors": 125}),
+        (lambda now: {"hw": {"local_ack_timeout_err": 100 * now}}, {"ib_retransmits": 125}),
+        (lambda now: {"hw": {"retrans_timeout_events": 100 * now}}, {"ib_retransmits": 125}),
+        (lambda now: {"hw": {"rdma_write_wr_err": 100 * now}}, {"ib_errors": 125}),
+        (lambda now: {"hw": {"rx_bytes": 10**9 * now, "retrans_pkts": 100 * now}}, {}),
         (lambda now: {"rate": 400 if now < 100 else 200}, {"ib_slow": 130}),
     ],
 )
@@ -132,6 +136,66 @@ def test_an_adapter_that_has_gone_is_down(tmp_path):
     assert ports.look(0).signs == ()
     shutil.rmtree(tmp_path / "mlx5_0")
     assert [sign.text for sign in ports.look(5).signs] == ["port mlx5_0:1 is down (it has gone)"]
+
+
+def test_ignored_ports_are_not_read_and_do_not_count_towards_the_sites_minimum(tmp_path):
+    ports = Ports(HealthSettings(infiniband=str(tmp_path), ignore_devices=("mlx5_1", "*_2:1"), min_ports=2))
+    for device in ("mlx5_0", "mlx5_1", "mlx5_2", "mlx5_10"):
+        write_port(tmp_path, device)
+    assert ports.look(0).signs == ()
+    assert [port.name for port in ports.summary] == ["mlx5_0:1", "mlx5_10:1"]
+    write_port(tmp_path, "mlx5_10", is_up=False)
+    assert ports.look(5).signs[-1].text == "1 port is up, and health.min_ports is 2"
+
+
+def test_counters_that_keep_failing_are_left_alone_and_named(tmp_path):
+    ports = Ports(HealthSettings(infiniband=str(tmp_path)))
+    write_port(tmp_path, "mlx5_0", link_downed="", symbol_error="")
+    for now in range(3):
+        ports.look(now)
+    write_port(tmp_path, "mlx5_0", symbol_error=65535)
+    look = ports.look(3)
+    assert (look.signs, look.gaps) == ((), ("no error counter can be read for port mlx5_0:1",))
+
+
+@pytest.mark.parametrize(
+    ("later", "change", "expected"),
+    [
+        (300, {}, []),
+        (300, {"is_up": False}, ["ib_down"]),
+        (300, {"link_downed": 12}, ["ib_flap"]),
+        (3000, {"link_downed": 12}, []),
+        (300, {"symbol_error": 65535}, ["ib_errors", "ib_saturated"]),
+        (300, {"symbol_error": 30000}, []),
+    ],
+)
+def test_a_later_process_sees_what_has_become_of_a_port_that_was_up(tmp_path, later, change, expected):
+    settings = HealthSettings(infiniband=str(tmp_path))
+    write_port(tmp_path, "mlx5_0")
+    write_port(tmp_path, "uncabled", is_up=False)
+    (first := Ports(settings)).look(0)
+    write_port(tmp_path, "mlx5_0", **change)
+    second = Ports(settings, first.sightings)
+    second.look(later)
+    assert [sign.signal for sign in second.look(later + 100).signs] == expected
+
+
+@pytest.mark.parametrize(
+    ("devices", "expected"),
+    [
+        ([("0x030000", "0x1a03")], None),
+        ([("0x030000", "0x1a03"), ("0x120000", "0x1002")], False),
+        ([("0x038000", "0x8086"), ("0x030200", "0x10de")], True),
+        ([("0x060400", "0x10de")], None),
+    ],
+)
+def test_the_pci_bus_tells_whose_gpus_slurm_counts(tmp_path, monkeypatch, devices, expected):
+    monkeypatch.setattr("torchpass_launcher.health.expected._PCI_DEVICES", tmp_path)
+    for number, (kind, vendor) in enumerate(devices):
+        (device := tmp_path / str(number)).mkdir()
+        (device / "class").write_text(f"{kind}\n")
+        (device / "vendor").write_text(f"{vendor}\n")
+    assert has_nvidia_cards() is expected
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ def plug_in(monkeypatch, gpus=8, generation=9, multicast=1, driver_status=0, clu
         "nvmlDeviceGetHandleByIndex": lambda index: index,
         "nvmlDeviceGetCudaComputeCapability": lambda gpu: (generation, 0),
         "nvmlDeviceGetGpuFabricInfo": fabric,
+        "nvmlDeviceGetGpuFabricInfoV": fabric,
     }
     for name, function in nvml.items():
         monkeypatch.setattr(pynvml, name, function)
