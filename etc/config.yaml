@@ -63,6 +63,8 @@ snapshots:
   directory: null
   # It is written this long before the job's time limit.
   time_limit_lead: 5m
+  # How many of a training's snapshots stay on disk, to go back to. While training lasts the latest always stays.
+  keep: 3
 
 # Every node watches its GPUs and ports, and runs these checks. docs/health.md has the signals.
 health:

@@ -60,6 +60,7 @@ class SnapshotsSettings(Struct, frozen=True):
     overhead: Share = 0.01
     directory: AbsolutePath | None = None
     time_limit_lead: Seconds = 5 * MINUTE
+    keep: Count = 3
 
 
 class HealthCheck(Struct, frozen=True):
