@@ -101,7 +101,8 @@ def _apply(job: Job, node: Node, flag: NodeFlag | None) -> None:
         if not node.slot:
             use = "would only replace a lost node" if node.is_standby else "is not used as a spare"
             reason += f", so it {use}"
-        (job.note if node.slot else job.log)("node_flagged", reason, node=node.name, flag=flag.kind)
+        record = job.note if node.slot else job.log
+        record("node_flagged", reason, node=node.name, flag=flag.kind, stands_by=node.is_standby)
     elif (before or was_deferred) and not flag:
         node.retry_at, node.release = 0.0, "" if node.release == "refused" else node.release
         job.log("node_cleared", f"{node.name} is back in service", node=node.name)

@@ -59,6 +59,7 @@ class Event(Heading, gc=False):
     trigger: str = ""
     kind: str = ""
     flag: str = ""
+    stands_by: bool = False
     signal: str = ""
     struck_at: _Seconds | None = None
     struck_after: _Seconds | None = None

@@ -88,7 +88,7 @@ class NodeTimeline:
             case "node_flagged" | "node_cleared" if role:
                 is_flagged = event.event == "node_flagged"
                 if role in ("spare", "vacated"):
-                    self._assign(name, "vacated" if is_flagged else "spare", now)
+                    self._assign(name, "vacated" if is_flagged and not event.stands_by else "spare", now)
                 self.members[name].note = event.reason if is_flagged else ""
             case "node_released" | "node_left":
                 self._assign(name, "released", now, note=event.reason)
