@@ -5,6 +5,7 @@ import os
 import pickle
 from array import array
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -44,9 +45,16 @@ class SnapshotReader:
 
         A tensor that was one of the `live_tensors` is read straight into it, so a GPU needs no room for two.
         """
+        return self._unpickle(name, _Unpickler, live_tensors)
+
+    def outline(self, name: str) -> Any:
+        """The tree, with an `UnreadTensor` in the place of each tensor."""
+        return self._unpickle(name, _OutlineUnpickler, None)
+
+    def _unpickle(self, name: str, kind: "type[_Unpickler]", live_tensors: LiveTensors | None) -> Any:
         section = self._sections[name]
         arrays = [self._read(*span) for span in section.arrays]
-        unpickler = _Unpickler(io.BytesIO(self._read(*section.skeleton)), buffers=arrays)
+        unpickler = kind(io.BytesIO(self._read(*section.skeleton)), buffers=arrays)
         unpickler.reader, unpickler.live_tensors, unpickler.loaded = self, live_tensors or LiveTensors(), {}
         unpickler.section, unpickler.compared = section, set()
         return unpickler.load()
@@ -165,3 +173,25 @@ class _Unpickler(stored.Unpickler):
                     return {}
                 homes[offset] = home
         return homes
+
+
+@dataclass(eq=False)
+class UnreadTensor:
+    """Good while its reader is open."""
+
+    reader: SnapshotReader
+    entry: tuple[Any, ...]
+    start: int
+
+    def read(self) -> torch.Tensor:
+        """On the CPU, whichever device it was on."""
+        _, _, buffer, offset, dtype, shape, strides, *_ = self.entry
+        tensor = torch.empty_strided(shape, strides, dtype=dtype)
+        self.reader.read_into(tensors.memory(tensor), offset + (0 if buffer else self.start), buffer)
+        return tensor
+
+
+class _OutlineUnpickler(_Unpickler):
+    def _stored_tensor(self, index: int) -> Any:
+        assert self.section.table
+        return UnreadTensor(self.reader, self.reader.table(self.section.table)[index], self.section.start)

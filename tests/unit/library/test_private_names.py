@@ -45,6 +45,8 @@ FENCED = {
     "values/dtensor.py": "torch/distributed/device_mesh.py torch/distributed/tensor/*.py",
     "values/torch_internals.py": f"{TENSORS} {MODULES} {PIPELINES} torch/amp/grad_scaler.py "
     "torch/__init__.py",
+    "weights.py": f"{MODULES} torch/_utils.py torch/_dynamo/eval_frame.py "
+    "torch/distributed/tensor/placement_types.py torch/distributed/algorithms/_checkpoint/*.py",
     "writes/dcp.py": "torch/distributed/checkpoint/*.py",
 }
 """Each with the files that hold its names."""
@@ -70,7 +72,7 @@ PARTS_OF_NAMES = {
 """Prefixes and suffixes. Tests of behaviour cover them."""
 NOT_TORCHS = set(
     """
-    _DummyThread
+    _DummyThread _run_module_as_main
     _SimpleCData _abc_impl _args _attributes _closed _csv _current_frames _data _event _exit _flag _get_value
     _getframe _initializer _initializing _inst _io _kwargs _make _max_workers _mp_context _name_
     _normal_accessor _popen _queue _register_atexit _replace _shutdown _shutdown_thread _success _target
