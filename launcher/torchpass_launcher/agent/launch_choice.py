@@ -1,122 +1,162 @@
 """Decides which earlier launch this call of torchpass-run continues, or else begins a new one.
 
-The script, its arguments and the working directory must be the same. The environment cannot be, since
-batch scripts put ports, hosts and dates there. So a launch is compared with all earlier ones, and continues
-the nearest, unless they differ in something that the script may depend on.
+The script, its arguments and the working directory must be the same. A launch is compared with all such
+earlier ones, and continues the nearest, unless they differ in something that the script may depend on.
 """
 
-import ast
 import hashlib
-import ipaddress
-import os
-import re
 import secrets
-import socket
-import sys
 import time
-import warnings
-from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
+from torchpass_launcher.agent.auto_resume import EarlierLaunches, Origin
+from torchpass_launcher.agent.launch_comparison import Comparison, identify
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.console import complain
-from torchpass_launcher.statedir import status_file, stored_snapshot
-from torchpass_launcher.statedir.launch_dir import Identity, Launch, LaunchDir, Traits
-from torchpass_launcher.wording import encodable
-
-_WITH_DOCSTRING = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-_OF_THE_ALLOCATION = re.compile(
-    r"(?!SLURM_ARRAY_TASK_ID)(SLURMD?|SRUN|SBATCH|PMIX?|OMPI|TORCHPASS|TORCHELASTIC|PET|SSH|XDG|DBUS|GLOO|UCX)_.*"
-    r"|(CUDA|ROCR|HIP|NVIDIA)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|KRB5CCNAME"
-    r"|((NODE|GROUP|MACHINE|LOCAL)_)?RANK|OLDPWD|SHLVL|_"
-)
-_OF_THE_ATTEMPT = re.compile(
-    r"(\b|_)(PORT|ADDR|ADDRESS|IP|HOST|HOSTNAME|HOSTFILE|NODE|NODELIST|ENDPOINT|RDZV|IFNAME|PID"
-    r"|RESTARTS?|RESTARTED|REQUEUE[DS]?|RESUMED?|ATTEMPTS?|(RE)?TRY|RETRIES|DEADLINE|TIMESTAMP"
-    r"|TMP|TMPDIR|PORTS|HOSTS)(\b|_)",
-    re.IGNORECASE,
-)
-_OF_A_SERIES = re.compile("SEED|FOLD|SPLIT|TRIAL|TASK|INDEX", re.IGNORECASE)
-"""Such a variable may count from 0 like the restarts, and be another launch's for all that."""
-_DATE_FORMATS = (
-    *("%Y-%m-%d", "%Y%m%d", "%Y_%m_%d", "%Y/%m/%d", "%Y.%m.%d", "%y%m%d", "%m%d", "%m-%d", "%m/%d"),
-    *("%b %e", "%b %d", "%b%d", "%d %b", "%d-%m", "%d.%m.", "%d/%m"),
-)
-_TIME_OF_DAY = r"(?:[-_T. ]?\d\d(?:[-_:.h]?\d\d){0,2})?"
-_AS_A_VARIABLE = re.compile(rb"""(?:["'$]|\$\{|env:)(\w+)""")
-"""In quotes, or as a shell or a configuration file names one."""
-_DAY = 86400
-_LARGEST_FILE = 1 << 20
-_MOST_FILES = 200
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.statedir import stored_snapshot
+from torchpass_launcher.statedir.launch_dir import Identity, Launch, LaunchDir
+from torchpass_launcher.wording import printable
 
 _CHOOSERS_TIME = 30.0
 
 
+class _Choice(msgspec.Struct, frozen=True):
+    """The fields of the assignment that all of a run's processes must agree on."""
+
+    launch: str
+    seed: int
+    resume_dir: str
+    is_finished: bool
+    planned_requeues: int
+    chained: int
+
+
 def join(assignment: Assignment, command: CommandLine) -> Assignment:
-    """Fills in the launch and its seed. The first process of a run chooses for all. Blocks."""
+    """Fills in the launch and what follows from it. The first process of a run chooses for all. Blocks."""
     if assignment.launch:
         return assignment
     run = assignment.run_dir
+    assignment = replace(assignment, chain=command.chain, is_long_run=command.is_long_run)
     with run.explaining_errors():
         deadline = 0.0 if run.mark("role", "chooser") else time.monotonic() + _CHOOSERS_TIME
-        while not (chosen := run.kept("launch", tuple[str, int])):
+        while not (chosen := run.kept("launch", _Choice)):
+            if refusal := run.kept("refusal", str):
+                raise UsageError(refusal)
             if time.monotonic() < deadline:
                 time.sleep(0.02)
-            else:
+                continue
+            try:
                 folder = _choose(assignment, command)
-                run.keep("launch", (folder.id, folder.read().seed))
-    return replace(assignment, launch=chosen[0], seed=chosen[1])
+                run.keep("launch", _describe(folder, assignment, command))
+                run.mark("launch", folder.id)
+                _explain(folder, assignment, command)
+            except (UsageError, stored_snapshot.SnapshotError) as error:
+                run.keep("refusal", printable(str(error)))
+    return replace(assignment, **msgspec.structs.asdict(chosen))
+
+
+def _describe(folder: LaunchDir, assignment: Assignment, command: CommandLine) -> _Choice:
+    state_dir, launch = Path(assignment.state_dir), folder.read()
+    source = resume_source(state_dir, command, launch)
+    of_job = [
+        each for each, other in LaunchDir.oldest_first(state_dir).items() if other.job_id == launch.job_id
+    ]
+    chained, planned = (
+        {run for run in range(assignment.requeues) if any(each.has(f"{kind}.{run}") for each in of_job)}
+        for kind in ("chain", "planned")
+    )
+    resume_dir = printable(str(source)) if source else ""
+    return _Choice(
+        folder.id, launch.seed, resume_dir, folder.has("finished"), len(chained | planned), len(chained)
+    )
+
+
+def _explain(folder: LaunchDir, assignment: Assignment, command: CommandLine) -> None:
+    state_dir = assignment.state_dir
+    if folder.has("finished"):
+        again = "give it another --state-dir" if command.resume == "auto" else "submit it as a new job"
+        text = f"this training has finished, as {state_dir} shows, so it does not run. To repeat it, {again}"
+        complain(text, "info")
+    elif command.resume == "auto" and not (command.state_dir or assignment.requeues):
+        complain(
+            "--resume auto has no --state-dir, so a new job would not find this one's snapshot", "warning"
+        )
+
+
+def resume_source(state_dir: Path, command: CommandLine, launch: Launch) -> Path | None:
+    """The state directory that --resume leads to."""
+    if command.resume == "auto":
+        return state_dir if launch.is_resumed else None
+    return stored_snapshot.locate(Path(command.resume))[0] if command.resume else None
 
 
 def _choose(assignment: Assignment, command: CommandLine) -> LaunchDir:
+    """The folder keeps its mark of being finished only if the script is not to run."""
     state_dir, this_run = Path(assignment.state_dir), f"run.{assignment.requeues}"
-    own = Comparison(assignment, command)
+    own, launches = Comparison(assignment, command), LaunchDir.oldest_first(state_dir)
     alike = {
-        folder: launch
-        for folder, launch in LaunchDir.oldest_first(state_dir).items()
-        if launch.traits.command == own.traits.command
+        folder: launch for folder, launch in launches.items() if launch.traits.command == own.traits.command
     }
     siblings = {folder: launch for folder, launch in alike.items() if launch.job_id == assignment.job_id}
     turn = sum(folder.has(this_run) for folder in siblings)
     folder, is_continued = (
-        _claim_earlier(own, siblings, this_run, turn) if assignment.requeues else (None, False)
+        _claim_earlier(own, siblings, this_run, turn, command) if assignment.requeues else (None, False)
     )
+    if folder and command.is_long_run:
+        return folder
     folder = folder or LaunchDir(state_dir, secrets.token_hex(6))
-    if not is_continued:
-        arguments = hashlib.sha256(ascii(command.script_args).encode()).hexdigest()
-        identity = replace(identify(command.script, command.module), arguments=arguments)
-        resumed = _find_resumed(Path(command.resume), own, identity) if command.resume else None
-        superseded = [
-            each.id
-            for each, other in alike.items()
-            if each not in siblings and not own.leaves_doubt(other.traits)
-        ]
-        if command.resume and Path(command.resume).resolve() == state_dir.resolve():
-            superseded.append(resumed.id if resumed else "")
-        elif _has_unnamed_snapshot(state_dir, identity):
-            superseded.append("")
-        launch = Launch(
-            supersedes=tuple(superseded),
-            job_id=assignment.job_id,
-            created=siblings[folder].created if folder in siblings else time.time(),
-            turn=turn,
-            seed=resumed.read().seed if resumed else secrets.randbits(64),
-            identity=identity,
-            traits=own.traits,
-            resumed=resumed.id if resumed else "",
-        )
-        folder.create(launch, resumed)
-        folder.mark(this_run)
     folder.unmark("finished")
+    if is_continued:
+        return folder
+    arguments = hashlib.sha256(ascii(command.script_args).encode()).hexdigest()
+    identity = replace(identify(command.script, command.module), arguments=arguments)
+    has_unnamed = _has_unnamed_snapshot(state_dir, identity)
+    earlier = EarlierLaunches(assignment, own, identity, launches)
+    if command.resume == "auto":
+        origin = earlier.find_own(turn, has_unnamed)
+    else:
+        if command.chain and assignment.requeues:
+            earlier.check_none_is_left(only_of_this_job=True)
+        origin = _find_asked_for(Path(command.resume), own, identity) if command.resume else None
+    before = origin.latest.read() if origin and origin.latest else None
+    undoes = (origin.latest.id, *before.undoes) if origin and origin.latest and before else ()
+    superseded = [
+        each.id
+        for each, other in alike.items()
+        if each not in siblings and not own.leaves_doubt(other.traits)
+    ]
+    if origin and origin.state_dir.resolve() == state_dir.resolve():
+        superseded += [origin.launch, *undoes, *(before.supersedes if before else ())]
+    elif has_unnamed:
+        superseded.append("")
+    launch = Launch(
+        supersedes=tuple(dict.fromkeys(superseded)),
+        job_id=assignment.job_id,
+        created=siblings[folder].created if folder in siblings else time.time(),
+        turn=turn,
+        seed=before.seed if before else secrets.randbits(64),
+        identity=identity,
+        traits=own.traits,
+        is_resumed=bool(origin and not origin.is_finished),
+        resumed=origin.launch if origin else "",
+        resumed_folder=origin.folder if origin else "",
+        undoes=undoes,
+    )
+    folder.create(launch, origin.latest if origin and not origin.is_finished else None)
+    folder.mark(this_run)
+    if origin and origin.is_finished:
+        folder.mark("finished")
     return folder
 
 
 def _claim_earlier(
-    own: "Comparison", siblings: dict[LaunchDir, Launch], this_run: str, turn: int
+    own: Comparison, siblings: dict[LaunchDir, Launch], this_run: str, turn: int, command: CommandLine
 ) -> tuple[LaunchDir | None, bool]:
     """The folder to use, if an earlier one, and whether what it holds is this launch's."""
     all_traits = [launch.traits for launch in siblings.values()]
@@ -125,7 +165,7 @@ def _claim_earlier(
             continue
         own.add_texts(folder.stored_texts())
         if objections := own.objections(launch.traits, all_traits, is_in_turn=turn == launch.turn):
-            if not folder.has("finished"):
+            if not (folder.has("finished") or command.is_long_run):  # That is refused later.
                 text = (
                     f"this launch starts afresh, since it differs in {', '.join(objections[:5])} from the "
                     "one that the requeue has interrupted. If it is that one, give it --resume"
@@ -138,7 +178,21 @@ def _claim_earlier(
     return None, False
 
 
-def _find_resumed(source: Path, own: "Comparison", identity: Identity) -> LaunchDir | None:
+def _find_asked_for(path: Path, own: Comparison, identity: Identity) -> Origin:
+    """`path` is a state directory, or the folder of one of its snapshots."""
+    source, name = stored_snapshot.locate(path)
+    if not name:
+        resumed = _find_resumed(source, own, identity)
+        return Origin(source, resumed.id if resumed else "", "", resumed)
+    taken_by = stored_snapshot.read_kept(source, name).launch
+    # The last to have trained on from it has the notes of all changes to files since.
+    heirs = [
+        each for each, other in LaunchDir.oldest_first(source).items() if taken_by in (each.id, *other.undoes)
+    ]
+    return Origin(source, taken_by, name, next((each for each in heirs[::-1] if each.setup_is_kept), None))
+
+
+def _find_resumed(source: Path, own: Comparison, identity: Identity) -> LaunchDir | None:
     """Of the launches in that state directory, the one that is most like this. Loading says what is wrong."""
     candidates = {}
     for folder, launch in LaunchDir.oldest_first(source).items():
@@ -160,152 +214,3 @@ def _has_unnamed_snapshot(state_dir: Path, identity: Identity) -> bool:
                 and manifest.identity.arguments == identity.arguments
             )
     return False
-
-
-def _idle_since(state_dir: Path) -> float:
-    """When a launch last ran. An older file may be its output, and says nothing."""
-    with suppress(OSError):
-        return (state_dir / status_file.FILE_NAME).stat().st_mtime
-    return 0.0
-
-
-def identify(script: str, is_module: bool) -> Identity:
-    """Checksums by which a script is recognised, without importing it."""
-    name = encodable(script if is_module else Path(script).name)
-    if (source := read_script(script, is_module)) is None:
-        return Identity(name, "")
-    return Identity(name, hashlib.sha256(source).hexdigest(), code=_code_checksum(source))
-
-
-def read_script(script: str, is_module: bool) -> bytes | None:
-    """Not through importlib, which would import the packages above a module."""
-    stems = (Path(root, *script.split(".")) for root in (".", *sys.path))
-    modules = (file for stem in stems for file in (stem / "__main__.py", Path(f"{stem}.py")))
-    for file in modules if is_module else [Path(script)]:
-        with suppress(OSError):
-            if file.is_file():
-                return file.read_bytes()
-    return None
-
-
-def _code_checksum(source: bytes) -> str:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The workers will print them.
-            tree = ast.parse(source)
-        for node in ast.walk(tree):
-            if isinstance(node, _WITH_DOCSTRING) and ast.get_docstring(node) is not None:
-                del node.body[0]
-        return hashlib.sha256(ascii(ast.dump(tree)).encode()).hexdigest()
-    except (SyntaxError, ValueError, RecursionError):
-        return ""
-
-
-class Comparison:
-    """Compares a launch that is starting with earlier ones."""
-
-    def __init__(self, assignment: Assignment, command: CommandLine) -> None:
-        env, requeues, idle_since = os.environ, assignment.requeues, _idle_since(Path(assignment.state_dir))
-        arguments = command.script_args
-        text = (read_script(command.script, command.module) or b"").decode(errors="replace")
-        self._words = set(re.findall(r"\w+", " ".join([text, *arguments])))
-        values = {"the script": _checksum(text), "--nproc-per-node": _checksum(command.nproc_per_node)}
-        masked, current = {}, _current_facts(assignment.watched or assignment.nodes or ())
-        for name, value in env.items():
-            if not _OF_THE_ALLOCATION.fullmatch(name):
-                values[key := f"${ascii(name)[1:-1]}"] = _checksum(value)
-                rest = current.sub(_mask, value)
-                if not _OF_A_SERIES.search(name):
-                    rest = re.sub(rf"(?<!\d)(?<!\d\.){requeues}(?!\.?\d)", "", rest)
-                if rest != value:
-                    masked[key] = _checksum(rest)
-        hints = {
-            "options": _checksum(command.options),
-            "output": _checksum(os.path.realpath("/proc/self/fd/1")),
-            "GPUs": _checksum(env.get("CUDA_VISIBLE_DEVICES")),
-        }
-        self._old_files: set[str] = set()
-        named = [word.rpartition("=")[2] for word in arguments] + re.findall(
-            r"[\"']([\w./-]+\.\w+)[\"']", text
-        )
-        for name in list(dict.fromkeys(named))[:_MOST_FILES]:
-            with suppress(OSError, ValueError):
-                if (file := Path(name)).is_file() and (status := file.stat()).st_size <= _LARGEST_FILE:
-                    values[key := f"the file {name!a}"] = _checksum(file.read_bytes())
-                    self._old_files |= {key} if status.st_mtime < idle_since else set()
-        self.traits = Traits(_checksum((command.script, arguments, os.getcwd())), values, masked, hints)
-
-    def add_texts(self, texts: Iterable[bytes]) -> None:
-        """What the user's modules and configuration files name counts as named by the script."""
-        self._words.update(word.decode() for text in texts for word in _AS_A_VARIABLE.findall(text))
-
-    def distance(self, other: Traits) -> tuple[bool, int, int]:
-        hints = len(self.traits.hints.items() - other.hints.items())
-        is_other = other.command != self.traits.command
-        return is_other, len(self.differences(other)), len(self._changes(other)) + hints
-
-    def differences(self, other: Traits) -> list[str]:
-        """Those that a new allocation does not explain."""
-        return [
-            key
-            for key in self._changes(other)
-            if not (key.startswith("$") and _OF_THE_ATTEMPT.search(key))
-            and _masked(self.traits, key) != _masked(other, key)
-        ]
-
-    def leaves_doubt(self, other: Traits) -> bool:
-        """Whether anything differs that is unexplained, or that the script names."""
-        named = (key for key in self._changes(other) if key[1:] in self._words)
-        return bool(self.differences(other)) or any(not key.startswith("$MASTER_") for key in named)
-
-    def objections(self, other: Traits, siblings: Collection[Traits], is_in_turn: bool) -> list[str]:
-        """The differences that make this another launch: the script names them, or launches differ in them.
-
-        `is_in_turn` says that as many launches have come before this one as had before the other.
-        """
-        return [
-            key
-            for key in self.differences(other)
-            if (key.startswith("$") and key[1:] in self._words)
-            or (not is_in_turn and any(each.values.get(key) != other.values.get(key) for each in siblings))
-        ]
-
-    def _changes(self, other: Traits) -> list[str]:
-        own = self.traits.values
-        # A file that only the other had may have been deleted by it.
-        keys = {*own, *(key for key in other.values if key.startswith("$"))} - self._old_files
-        return sorted(key for key in keys if own.get(key) != other.values.get(key))
-
-
-def _masked(traits: Traits, key: str) -> str:
-    """Slurm's restart count is not set in the first run."""
-    return traits.masked.get(key) or traits.values.get(key) or _checksum("")
-
-
-def _current_facts(hosts: Collection[str]) -> re.Pattern[str]:
-    now = time.time()
-    moments = [clock(now - age) for clock in (time.localtime, time.gmtime) for age in (0, _DAY)]
-    dates = "|".join(re.escape(time.strftime(form, each)) for form in _DATE_FORMATS for each in moments)
-    names = "|".join(map(re.escape, {*hosts, socket.gethostname()}))
-    return re.compile(
-        r"(?P<seconds>(?<![\d.])\d{10})(?:\.?\d+)?"
-        r"|(?P<address>\d+\.\d+\.\d+\.\d+)(?::\d+)?"
-        rf"|(?:[A-Z][a-z][a-z],? )?(?<![\d.])(?:{dates})(?!\d{{7}}){_TIME_OF_DAY}(?:[ \d:+-]|[A-Z]{{2,4}}\b)*"
-        r"|\b\d\d:\d\d:\d\d\b"
-        rf"|(?<![a-zA-Z0-9])(?:{names}|localhost)(?![a-zA-Z0-9])(?:\.[a-z][\w-]*)*(?::\d+)?"
-        r"|\btmp\.\w{10}\b"  # From mktemp.
-    )
-
-
-def _mask(match: re.Match[str]) -> str:
-    if match["seconds"] and abs(int(match["seconds"]) - time.time()) > 30 * _DAY:
-        return match[0]
-    try:
-        ipaddress.ip_address(match["address"] or "::")
-    except ValueError:
-        return match[0]
-    return "\0"
-
-
-def _checksum(value: object) -> str:
-    return hashlib.sha256(value if isinstance(value, bytes) else ascii(value).encode()).hexdigest()[:16]

@@ -6,12 +6,26 @@ import sys
 from typing import NoReturn
 
 from torchpass_launcher import errors, version
-from torchpass_launcher.cli import config, demo, doctor, jobs, migrate, plan, report, site, status
+from torchpass_launcher.cli import (
+    config,
+    demo,
+    doctor,
+    jobs,
+    migrate,
+    plan,
+    report,
+    site,
+    snapshot,
+    status,
+    weights,
+)
 from torchpass_launcher.console import complain
 
 _COMMANDS = (
     demo,
     migrate,
+    snapshot,
+    weights,
     status,
     jobs,
     report,

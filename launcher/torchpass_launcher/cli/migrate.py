@@ -32,6 +32,10 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 async def request_move(run: RunDir, request: p.Migrate) -> p.Outcome:
+    return await ask(run, request, "move")
+
+
+async def ask(run: RunDir, request: p.Migrate | p.StoreSnapshot, verb: str) -> p.Outcome:
     """The coordinator's role may be changing hands just then, so a failed connection is tried again."""
     deadline = time.monotonic() + _HAND_OVER_TIME
     while not (outcome := run.outcome()):
@@ -47,7 +51,7 @@ async def request_move(run: RunDir, request: p.Migrate) -> p.Outcome:
                     1, f"the job does not answer ({error}). Is it running, and in reach of this host?"
                 )
             await asyncio.sleep(0.1)
-    return p.Outcome(2, f"the job has ended ({outcome.reason}), so there is nothing to move.")
+    return p.Outcome(2, f"the job has ended ({outcome.reason}), so there is nothing to {verb}.")
 
 
 def _migrate(args: argparse.Namespace) -> int:
@@ -66,7 +70,7 @@ def _find_run(job: str | None, node: str) -> RunDir:
             )
         # Jobs that were started with the same endpoint's port share their default state directory.
         return next((run for run in runs if not run.outcome() and node in run.signed_in()), runs[0])
-    runs = [run for run in registry.running() if _has_node(run, node) and asyncio.run(_answers(run))]
+    runs = [run for run in registry.running() if _has_node(run, node) and asyncio.run(answers(run))]
     if not runs:
         raise UsageError(f"none of your running jobs has a node {node}. Name the job with --job.")
     if len(runs) > 1:
@@ -80,7 +84,7 @@ def _has_node(run: RunDir, node: str) -> bool:
     return not starts or node in (*starts[-1]["nodes"], *starts[-1]["spares"], *run.signed_in())
 
 
-async def _answers(run: RunDir) -> bool:
+async def answers(run: RunDir) -> bool:
     """A job that was killed outright has left no outcome."""
     try:
         (await _reach(run)).close()

@@ -55,8 +55,13 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     seed: int
     identity: Identity
     traits: Traits
+    is_resumed: bool = False
     resumed: str = ""
     """The launch whose snapshot --resume asks for. Empty for whichever snapshot.json names."""
+    resumed_folder: str = ""
+    """The name of that snapshot's folder, if it is not simply the latest."""
+    undoes: tuple[str, ...] = ()
+    """The launches whose notes of changes to files this one has taken over."""
     supersedes: tuple[str, ...] = ()
     """Earlier jobs' launches in this state directory, whose snapshots go when this one stores or finishes."""
 
@@ -109,6 +114,11 @@ class LaunchDir:
             return msgspec.json.decode((self.path / "launch.json").read_bytes(), type=Launch)
         except msgspec.DecodeError as error:
             raise OSError(f"{self.path / 'launch.json'} is damaged ({error})") from None
+
+    @property
+    def setup_is_kept(self) -> bool:
+        """Not if the launch has only found its training finished."""
+        return any(self.setup.glob("*"))
 
     def stored_texts(self) -> Iterator[bytes]:
         """The user's modules and configuration files, as the workers have read them."""

@@ -34,6 +34,10 @@ class Reached(msgspec.Struct, frozen=True, kw_only=True):
     directory: str
     """The working directory."""
 
+    def has_gone_behind(self, step: int) -> bool:
+        """Then the job's files no longer lead up to that step."""
+        return "resumed" in self.circumstances and self.first is not None and self.first < step
+
 
 def write(state_dir: Path, reached: Reached) -> None:
     (state_dir / _FOLDER).mkdir(mode=0o700, exist_ok=True)
@@ -50,12 +54,12 @@ def runs_of(state_dir: Path, launch: str) -> list[Reached]:
 
 
 def beyond(state_dir: Path, launch: str, step: int) -> list[Reached]:
-    """Jobs that have passed that launch's snapshot, in that state directory or this working directory."""
+    """Jobs that have left that launch's snapshot behind, in that state directory or this working one."""
     return [
         each
         for each in _read(state_dir, "*.json")
         if launch in each.follows
-        and each.last > step
+        and (each.last > step or each.has_gone_behind(step))
         and (each.directory == encodable(os.getcwd()) or (state_dir / "launches" / each.launch).exists())
     ]
 

@@ -1,6 +1,7 @@
-"""The last safe snapshot on disk: a file for each rank and each slice, and a manifest that joins them.
+"""Snapshots on disk: a folder with a file for each rank and each slice, and a manifest that joins them.
 
-Each launch has at most one. The first to store one gets snapshot.json, and others snapshot.<launch>.json.
+The state directory has a copy of the manifest of each launch's latest, which a later run goes on from. The
+first launch to store one gets snapshot.json, and others snapshot.<launch>.json.
 Any node may write parts. One caller for each launch makes folders, publishes and deletes. All calls block.
 
 Each snapshot has an entry in `snapshots/`: its folder, or a link to that in the site's directory. Folders are
@@ -13,7 +14,7 @@ import re
 import secrets
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,12 +24,15 @@ import msgspec
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.files import sync_directory, writing
 from torchpass_launcher.protocol.messages import Part
+from torchpass_launcher.statedir import event_log
 from torchpass_launcher.statedir.launch_dir import Identity
 
-VERSION = 2
+VERSION = 3
 MANIFEST_NAME = "snapshot.json"
 
 _CHUNK = 4 * 2**20
+_MARGIN = 16 * 2**20
+"""For the manifests, and for the files' last blocks."""
 _WRITE_ELSEWHERE = "Make room there, or set snapshots.directory to a writable directory that all nodes share."
 
 _ENTRIES = "snapshots"
@@ -52,6 +56,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     parts: tuple[Part, ...]
     launch: str = ""
     """Empty in version 1."""
+    time: float = 0.0
+    """When it was stored. This and the next came with version 3."""
+    is_wanted: bool = False
+    """Whether the user has asked to have it."""
 
 
 def new_folder(
@@ -59,8 +67,7 @@ def new_folder(
 ) -> Path:
     with _explaining(f"cannot make a snapshot's folder in {site_directory or state_dir}", _WRITE_ELSEWHERE):
         parent = _parent_of_folders(state_dir, site_directory)
-        if shutil.disk_usage(parent).free < total_bytes:
-            _remove_unpublished(state_dir, launch)
+        _make_room(state_dir, launch, lambda: shutil.disk_usage(parent).free >= total_bytes + _MARGIN)
         space = shutil.disk_usage(parent)
         # Some network filesystems report no size at all.
         if space.total and space.free < total_bytes:
@@ -75,7 +82,7 @@ def write_part(folder: Path, piece: int | str, descriptor: int, size: int) -> Pa
 
 
 def publish(state_dir: Path, manifest: Manifest) -> None:
-    """An incomplete snapshot is refused, and the one before it stays."""
+    """An incomplete snapshot is refused, and the one before it stays the latest."""
     path = manifest_path(state_dir, manifest.launch)
     folder = _entry(state_dir, manifest.folder)
     with _explaining(f"cannot write {state_dir / MANIFEST_NAME}", _WRITE_ELSEWHERE):
@@ -90,10 +97,62 @@ def publish(state_dir: Path, manifest: Manifest) -> None:
         if path.exists() or not _write_unless_taken(state_dir / MANIFEST_NAME, content):
             with writing(path, 0o600, is_durable=True) as file:
                 file.write(content)
-    for entry in _entries(state_dir, manifest.launch):
-        if entry != folder:
-            with suppress(OSError):  # The snapshot stands, and the next one tries again.
+    # Without this copy it is lost only once there is a later one.
+    with suppress(OSError), writing(folder / MANIFEST_NAME, 0o600, is_durable=True) as file:
+        file.write(content)
+
+
+def prune(state_dir: Path, launches: Collection[str], keep: int, only_wanted: bool = False) -> None:
+    """Leaves the last `keep` of those launches' snapshots, and always each launch's latest."""
+    found = [each for each in kept(state_dir) if each.launch in launches]
+    found = [each for each in found if each.is_wanted or not only_wanted]
+    staying = [*found[::-1][:keep], *filter(None, (read_manifest(state_dir, each) for each in launches))]
+    names = {Path(each.folder).name for each in staying}
+    for entry in (entry for launch in launches for entry in _entries(state_dir, launch)):
+        if entry.name not in names:
+            with suppress(OSError):  # The next snapshot tries again.
                 _remove_entry(entry)
+
+
+def retire(state_dir: Path, launch: str) -> None:
+    """No run is to go on from that launch's snapshots, unless it names a folder."""
+    if (manifest := read_manifest(state_dir, launch)) and manifest.launch == launch:
+        manifest_path(state_dir, launch).unlink()
+
+
+def kept(state_dir: Path) -> list[Manifest]:
+    """All whose manifests are sound, the oldest first. Before version 3 a folder had no copy of its own."""
+    found = {}
+    for path in (*state_dir.glob("snapshot*.json"), *state_dir.glob(f"{_ENTRIES}/*/{MANIFEST_NAME}")):
+        with suppress(SnapshotError):
+            if manifest := _read(path):
+                found[Path(manifest.folder).name] = manifest
+    return sorted(found.values(), key=lambda each: each.time)
+
+
+def read_kept(state_dir: Path, folder: str) -> Manifest:
+    """By the name of its folder."""
+    manifest = _read(_entry(state_dir, folder) / MANIFEST_NAME)
+    manifest = manifest or next((each for each in kept(state_dir) if Path(each.folder).name == folder), None)
+    if manifest is None:
+        raise SnapshotError(
+            f"{_entry(state_dir, folder)} holds no whole snapshot. It may have been deleted "
+            f"(snapshots.keep). `torchpass snapshot {state_dir} --list` shows those that are left."
+        )
+    return manifest
+
+
+def locate(path: Path) -> tuple[Path, str]:
+    """A state directory, and the name of a snapshot's folder if `path` is one."""
+    path = Path(os.path.abspath(path))
+    if not _is_folder_name(path):
+        return path, ""
+    is_inside = path.parent.name == _ENTRIES and (path.parent.parent / event_log.FILE_NAME).exists()
+    return (None if is_inside else _owner(path)) or path.parent.parent, path.name
+
+
+def folder_of(state_dir: Path, manifest: Manifest) -> Path:
+    return _entry(state_dir, manifest.folder)
 
 
 def take_first_name(state_dir: Path, launch: str) -> None:
@@ -104,25 +163,12 @@ def take_first_name(state_dir: Path, launch: str) -> None:
 
 
 def abandon(folder: Path) -> None:
-    """Never fails, and spares a published folder. What stays behind goes with `publish` or `delete`."""
+    """Never fails, and spares a published folder. What stays behind goes with `prune`."""
     with suppress(OSError, SnapshotError):
         if state_dir := _owner(folder):
             manifest = read_manifest(state_dir, _launch_of(folder))
             if not manifest or Path(manifest.folder).name != folder.name:
                 _remove_entry(_entry(state_dir, folder.name))
-
-
-def delete(state_dir: Path, launch: str = "") -> None:
-    with _explaining(f"cannot delete the snapshot in {state_dir}", "Delete it by hand."):
-        manifest_path(state_dir, launch).unlink(missing_ok=True)
-        failure = None
-        for entry in _entries(state_dir, launch):
-            try:
-                _remove_entry(entry)
-            except OSError as error:
-                failure = OSError(f"{error.filename}: {error.strerror}")
-        if failure:
-            raise failure
 
 
 def manifest_path(state_dir: Path, launch: str) -> Path:
@@ -143,7 +189,10 @@ def exists(state_dir: Path, launch: str) -> bool:
 
 def read_manifest(state_dir: Path, launch: str = "") -> Manifest | None:
     """With no launch: snapshot.json, whichever launch that is from."""
-    path = manifest_path(state_dir, launch)
+    return _read(manifest_path(state_dir, launch))
+
+
+def _read(path: Path) -> Manifest | None:
     with _explaining(f"cannot use the snapshot {path}", _start_afresh(path)):
         try:
             with _open_trusted(path) as file:
@@ -193,6 +242,17 @@ def read_part(state_dir: Path, manifest: Manifest, piece: int | str) -> tuple[in
             return os.dup(memory.fileno()), part.size
 
 
+def check_part(state_dir: Path, manifest: Manifest, part: Part) -> Path:
+    """Its file, for a reader that needs no copy in memory."""
+    folder = _entry(state_dir, manifest.folder)
+    path = _part_file(folder, part.piece)
+    with _explaining(f"cannot use {path}", "Restore a good copy, or take another snapshot."):
+        with _open_part(folder, part) as file, open(os.devnull, "wb") as nowhere:
+            if _copy(file.fileno(), nowhere, part.size) != part.checksum:
+                raise OSError("it is damaged (its checksum does not match)")
+        return path
+
+
 def _checksum(fields: dict[str, Any]) -> str:
     return hashlib.sha256(msgspec.json.encode(fields)).hexdigest()
 
@@ -213,12 +273,16 @@ def _check_consistent(manifest: Manifest) -> None:
         raise OSError(f"{manifest.folder!r} is not a snapshot's folder")
 
 
-def _remove_unpublished(state_dir: Path, launch: str) -> None:
-    """What a failed or killed attempt has left may take the very room that this one needs."""
+def _make_room(state_dir: Path, launch: str, has_room: Callable[[], bool]) -> None:
+    """What failed attempts have left goes first, then the oldest snapshots, and never the latest."""
+    if has_room():
+        return
     with suppress(OSError, SnapshotError):
-        manifest = read_manifest(state_dir, launch)
-        for entry in _entries(state_dir, launch):
-            if not manifest or entry.name != Path(manifest.folder).name:
+        latest = read_manifest(state_dir, launch)
+        ages = {Path(each.folder).name: number for number, each in enumerate(kept(state_dir))}
+        for entry in sorted(_entries(state_dir, launch), key=lambda each: ages.get(each.name, -1)):
+            is_latest = latest and entry.name == Path(latest.folder).name
+            if not (is_latest or (entry.name in ages and has_room())):
                 _remove_entry(entry)
 
 
@@ -357,6 +421,7 @@ def _remove_folder(folder: Path) -> None:
     """Goes by names and follows no link, so that nothing else can be deleted by mistake."""
     if not _is_folder_name(folder) or folder.is_symlink() or not folder.is_dir():
         return
+    (folder / MANIFEST_NAME).unlink(missing_ok=True)  # First, so that what is left passes for no snapshot.
     for file in folder.iterdir():
         if _FILE_NAME.fullmatch(file.name):
             file.unlink(missing_ok=True)

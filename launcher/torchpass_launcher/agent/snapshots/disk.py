@@ -3,13 +3,14 @@
 import asyncio
 import functools
 import os
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from torchpass_hpc.wire import leftovers
 from torchpass_hpc.wire import messages as m
-from torchpass_launcher.agent import step_notes
+from torchpass_launcher.agent import launch_choice, step_notes
 from torchpass_launcher.agent.snapshots.cache import SnapshotCache
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
@@ -48,7 +49,7 @@ class DiskSnapshots:
         self._report = report
         self._assignment = assignment
         self._state_dir = Path(assignment.state_dir)
-        self._asked_for = Path(command.resume).absolute() if command.resume else None
+        self._command = command
         self._cache = cache
 
     async def obey(self, order: p.StorageOrder) -> p.StorageReply | m.Refused:
@@ -83,17 +84,20 @@ class DiskSnapshots:
             return m.Refused(order.attempt, printable(f"{error}{earlier}"))  # A path need not be UTF-8.
 
     def finish(self) -> None:
-        """Training has finished."""
+        """Training has finished. Only the snapshots that the user has asked for stay."""
         with suppress(stored.SnapshotError, OSError):
             self._assignment.launch_dir.mark("finished")
             self._assignment.launch_dir.mark(f"finished.{self._assignment.requeues}")
+            self._retire_superseded()
             self.discard()
-            self._delete_superseded()
+            self._prune(only_wanted=True)
         leftovers.delete(self._assignment.launch_dir.setup)
 
     def discard(self) -> None:
-        with suppress(stored.SnapshotError):
-            stored.delete(self._state_dir, self._assignment.launch)
+        launch, keep = self._assignment.launch, self._assignment.settings.snapshots.keep
+        with suppress(stored.SnapshotError, OSError):
+            stored.manifest_path(self._state_dir, launch).unlink(missing_ok=True)
+            stored.prune(self._state_dir, [launch], keep, only_wanted=True)
 
     def _name_earlier(self) -> str:
         with suppress(stored.SnapshotError, OSError):
@@ -115,17 +119,22 @@ class DiskSnapshots:
             finished=order.mark.finished,
             parts=order.parts,
             launch=self._assignment.launch,
+            time=time.time(),
+            is_wanted=order.is_wanted,
         )
         stored.publish(self._state_dir, manifest)
         with suppress(stored.SnapshotError, OSError):
-            self._delete_superseded()
+            self._retire_superseded()
+            self._prune()
             stored.take_first_name(self._state_dir, manifest.launch)
 
-    def _delete_superseded(self) -> None:
+    def _retire_superseded(self) -> None:
         for launch in self._launch.supersedes:
-            manifest = stored.read_manifest(self._state_dir, launch)
-            if manifest and manifest.launch == launch:
-                stored.delete(self._state_dir, launch)
+            stored.retire(self._state_dir, launch)
+
+    def _prune(self, only_wanted: bool = False) -> None:
+        launches = (self._assignment.launch, *self._launch.supersedes)
+        stored.prune(self._state_dir, launches, self._assignment.settings.snapshots.keep, only_wanted)
 
     async def _write(self, order: p.Write, which: int | str) -> p.Part:
         is_rank = isinstance(which, int)
@@ -203,9 +212,11 @@ class DiskSnapshots:
         return (self._state_dir, manifest) if manifest else None
 
     def _find_asked_for(self) -> tuple[Path, stored.Manifest] | None:
-        if not (source := self._asked_for):
+        if not (source := launch_choice.resume_source(self._state_dir, self._command, self._launch)):
             return None
-        if manifest := stored.read_manifest(source, self._launch.resumed):
+        folder = self._launch.resumed_folder
+        manifest = stored.read_kept(source, folder) if folder else None
+        if manifest := manifest or stored.read_manifest(source, self._launch.resumed):
             self._check_not_overtaken(source, manifest)
             return source, manifest
         if self._launch.resumed:
@@ -216,8 +227,12 @@ class DiskSnapshots:
         raise OSError(f"{source} holds no snapshot. Give the state directory that the earlier job named.")
 
     def _check_not_overtaken(self, source: Path, manifest: stored.Manifest) -> None:
-        """Going back would overwrite what the later job has written."""
-        passed = reached_steps.beyond(source, manifest.launch, manifest.step)
+        """Going back would overwrite what the later job has written, unless this one can undo that."""
+        passed = [
+            each
+            for each in reached_steps.beyond(source, manifest.launch, manifest.step)
+            if each.launch not in self._launch.undoes or each.has_gone_behind(manifest.step)
+        ]
         if later := [each for each in passed if each.launch != self._assignment.launch]:
             furthest = max(later, key=lambda each: each.last)
             has_own = stored.exists(Path(furthest.state_dir), furthest.launch)
@@ -227,9 +242,10 @@ class DiskSnapshots:
                 else "Leave --resume out, to go on from the script's own checkpoint"
             )
             notes = " ".join(str(reached_steps.path_of(source, each)) for each in later)
+            went = f"gone back to step {furthest.first} and " * furthest.has_gone_behind(manifest.step)
             raise OSError(
                 f"the snapshot in {source} is of step {manifest.step}, and job {furthest.job_id} has since "
-                f"reached step {furthest.last}. {way_on}. To go back all the same, delete {notes}"
+                f"{went}reached step {furthest.last}. {way_on}. To go back all the same, delete {notes}"
             )
 
     def _check_not_in_circles(self, manifest: stored.Manifest) -> None:

@@ -32,10 +32,10 @@ def script(tmp_path, monkeypatch):
 class Call:
     """One call of torchpass-run, as far as the state directory sees it."""
 
-    def __init__(self, requeues=0, job="7", state="state", resume=None, arguments=(), **env):
+    def __init__(self, requeues=0, job="7", state="state", resume=None, arguments=(), chain=0, **env):
         run = RunDir(Path(state).absolute(), secrets.token_hex(4))
         run.create()
-        self.command = CommandLine(script="train.py", script_args=list(arguments), resume=resume)
+        self.command = CommandLine(script="train.py", script_args=list(arguments), resume=resume, chain=chain)
         self.given = Assignment(
             job_id=job,
             run_id="none",
@@ -46,7 +46,6 @@ class Call:
             slots=1,
             nodes=(f"n{requeues + 1}",),
             requeues=requeues,
-            resume_dir=os.path.abspath(resume) if resume else "",
         )
         with mock.patch.dict(os.environ, env):
             self.assignment = launch_choice.join(self.given, self.command)
@@ -55,10 +54,11 @@ class Call:
         memory.find.side_effect = lambda _: SharedBuffer(shared_memory.create(), 0)
         self.storage = DiskSnapshots(self.assignment, self.command, memory, lambda _: None)
 
-    def store(self, step):
+    def store(self, step, is_wanted=False):
         folder = self._obey(p.OpenFolder(1, 0)).path
         parts = self._obey(p.Write(1, folder, (0, step), (0,))).parts
-        assert self._obey(p.Publish(1, folder, m.SnapshotId((0, step), step, step), parts)) == p.Published(1)
+        mark = m.SnapshotId((0, step), step, step)
+        assert self._obey(p.Publish(1, folder, mark, parts, is_wanted)) == p.Published(1)
         return self
 
     def load(self):
@@ -227,7 +227,6 @@ def test_a_later_job_in_the_same_state_directory_replaces_the_snapshot(resume):
     Call(0, "8", "state", resume).train(20, 30).store(30)
 
     assert [path.name for path in Path("state").glob("snapshot*.json")] == ["snapshot.json"]
-    assert len(list(Path("state/snapshots").iterdir())) == 1
     assert Call(0, "9", "state", "state").load() == 30
 
 

@@ -50,6 +50,11 @@ def save(state_dir, site=None, step=7):
     return manifest
 
 
+def delete(state_dir):
+    stored.retire(state_dir, "")
+    stored.prune(state_dir, [""], keep=0)
+
+
 def load(state_dir):
     manifest, blocks = stored.read_manifest(state_dir), []
     for rank in range(manifest.world_size):
@@ -82,14 +87,15 @@ def test_a_snapshot_is_read_back_once_published_and_by_its_owner_alone(state_dir
     assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
 
 
-def test_publishing_and_deleting_clear_this_state_directorys_folders_only(state_dir, site, tmp_path):
+def test_pruning_and_deleting_clear_this_state_directorys_folders_only(state_dir, site, tmp_path):
     save(tmp_path / "other", site)
     superseded, unfinished = save(state_dir, site), write(state_dir, site)
     latest = save(state_dir, site, step=9)
+    stored.prune(state_dir, [""], keep=0)
     assert [os.path.exists(each.folder) for each in (superseded, unfinished, latest)] == [False, False, True]
 
-    stored.delete(state_dir)
-    stored.delete(state_dir)
+    delete(state_dir)
+    delete(state_dir)
     assert not os.path.exists(latest.folder)
     assert [path.name for path in state_dir.rglob("*")] == ["snapshots"]
     assert load(tmp_path / "other") == BLOCKS
@@ -107,7 +113,7 @@ def test_a_moved_state_directory_keeps_its_snapshot(state_dir, site, tmp_path):
     save(state_dir, site)
     moved = state_dir.rename(tmp_path / "moved")
     assert load(moved) == BLOCKS
-    stored.delete(moved)
+    delete(moved)
     assert list(tmp_path.rglob("rank-*")) == []
 
 
@@ -116,7 +122,7 @@ def test_a_copy_of_a_state_directory_leaves_the_original_alone(state_dir, site, 
     copy = shutil.copytree(state_dir, tmp_path / "copy", symlinks=True)
     assert load(copy) == BLOCKS
     save(copy, site)
-    stored.delete(copy)
+    delete(copy)
     assert load(state_dir) == BLOCKS
 
 
@@ -130,7 +136,9 @@ def test_deleting_touches_nothing_else(state_dir, tmp_path):
     (state_dir / stored.MANIFEST_NAME).write_text(json.dumps({"version": 1, "folder": str(precious)}))
 
     stored.abandon(precious)
-    assert str(folder) in refusal(stored.delete, state_dir)
+    (state_dir / stored.MANIFEST_NAME).unlink()
+    delete(state_dir)
+    assert [path.name for path in folder.iterdir()] == ["notes"]
     assert (precious / "rank-0").read_text() == (folder / "notes").read_text() == "mine"
 
 
@@ -196,7 +204,7 @@ def test_no_damage_to_the_manifest_goes_unnoticed(state_dir):
 def test_version_1_is_still_read(state_dir):
     manifest, file = save(state_dir), state_dir / stored.MANIFEST_NAME
     fields = json.loads(file.read_text()) | {"version": 1}
-    del fields["checksum"], fields["launch"], fields["identity"]["code"]
+    del fields["checksum"], fields["time"], fields["is_wanted"], fields["launch"], fields["identity"]["code"]
     checksum = hashlib.sha256(json.dumps(fields, separators=(",", ":")).encode()).hexdigest()
     file.write_text(json.dumps(fields | {"checksum": checksum}))
 
@@ -219,8 +227,8 @@ def test_comments_and_layout_do_not_change_a_script_but_code_does(tmp_path):
 def test_a_newer_format_is_not_called_damaged(state_dir):
     file = state_dir / stored.MANIFEST_NAME
     file.touch(mode=0o600)
-    file.write_text('{"version": 3, "shards": []}')
-    assert "format version 3" in refusal(stored.read_manifest, state_dir)
+    file.write_text('{"version": 4, "shards": []}')
+    assert "format version 4" in refusal(stored.read_manifest, state_dir)
 
 
 def test_only_the_same_script_and_world_size_fit(state_dir):

@@ -1,0 +1,116 @@
+"""`torchpass snapshot`: has a running job store a snapshot, or lists those that a job has stored."""
+
+import argparse
+import asyncio
+import os
+import pwd
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from torchpass_launcher import errors, wording
+from torchpass_launcher.cli import migrate
+from torchpass_launcher.cli.common import Subparsers, print_json
+from torchpass_launcher.console import announcement
+from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.scheduler import SchedulerError
+from torchpass_launcher.report import registry
+from torchpass_launcher.scheduler import commands
+from torchpass_launcher.statedir import status_file, stored_snapshot
+from torchpass_launcher.statedir.run_dir import RunDir
+
+
+def add_parser(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser("snapshot", help="store a snapshot of a running job now")
+    parser.add_argument("job", metavar="JOB", help="a job's id or state directory")
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--requeue", action="store_true", help="then requeue the job, with no step lost")
+    action.add_argument("--list", action="store_true", help="only list the snapshots that it has stored")
+    parser.add_argument("--json", action="store_true", help="list them as JSON")
+    parser.set_defaults(handler=_snapshot)
+
+
+def _snapshot(args: argparse.Namespace) -> int:
+    if args.json and not args.list:
+        raise errors.UsageError("--json goes with --list. Add that, or leave it out.")
+    by_admin = _act_as_owner(args.job)
+    state_dir = registry.find(args.job)
+    if args.list:
+        _list(state_dir, args.json)
+        return errors.FINISHED
+    runs = RunDir.newest_first(state_dir)
+    if not runs:
+        raise errors.UsageError(
+            f"job {args.job} has not started, or belongs to another user. Only its owner and root can ask it."
+        )
+    latest = status_file.read_status(state_dir)
+    if latest and args.job.isdecimal() and latest.job != args.job and not Path(args.job).is_dir():
+        raise errors.UsageError(
+            f"job {latest.job} has taken over the state directory of job {args.job}. Name that one."
+        )
+    # Launches may run side by side. The requeue ends them all, so it comes last.
+    others = [run for run in runs[1:] if not run.outcome() and asyncio.run(migrate.answers(run))]
+    runs = [*others, *([] if others and runs[0].outcome() else runs[:1])]
+    for run in runs:
+        request = p.StoreSnapshot(args.requeue and run is runs[-1], by_admin)
+        outcome = asyncio.run(migrate.ask(run, request, "store"))
+        if outcome.status:
+            print(announcement(outcome.reason, "error"), file=sys.stderr)
+            return outcome.status
+        print(announcement(outcome.reason))
+    return errors.FINISHED
+
+
+def _list(state_dir: Path, as_json: bool) -> None:
+    rows = [
+        (
+            each.step,
+            each.time,
+            sum(part.size for part in each.parts),
+            stored_snapshot.folder_of(state_dir, each),
+        )
+        for each in stored_snapshot.kept(state_dir)
+    ]
+    if as_json:
+        print_json(
+            [{"step": n, "time": at or None, "bytes": size, "folder": str(to)} for n, at, size, to in rows]
+        )
+        return
+    if not rows:
+        print(announcement(f"{state_dir} holds no snapshot"))
+    for step, stored_at, size, folder in rows:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(stored_at)) if stored_at else ""
+        print(f"step {step:<8} {when:19}  {wording.size(size):>8}  {wording.printable(str(folder))}")
+
+
+def _act_as_owner(job: str) -> bool:
+    """Root becomes the job's owner for good, and returns True.
+
+    It then reads nothing with its own rights that a user has written, and a file server that distrusts root
+    lets it in.
+    """
+    if os.geteuid() or not (uid := _owner(job)):
+        return False
+    try:
+        user = pwd.getpwuid(uid)
+    except KeyError:
+        raise errors.UsageError(
+            f"job {job} belongs to user id {uid}, whom this host does not know. Ask from a login node."
+        ) from None
+    os.initgroups(user.pw_name, user.pw_gid)
+    os.setgid(user.pw_gid)
+    os.setuid(uid)
+    os.environ["HOME"] = user.pw_dir
+    os.environ.pop("XDG_STATE_HOME", None)
+    return True
+
+
+def _owner(job: str) -> int | None:
+    if job.replace("_", "", 1).isdecimal():
+        with suppress(SchedulerError):
+            for (uid,) in commands.table(["squeue", f"--jobs={job}", "--states=all"], ["UserID"]):
+                return int(uid)
+    with suppress(OSError):
+        return Path(job, "runs").stat().st_uid
+    return None
