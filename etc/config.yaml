@@ -33,6 +33,14 @@ spares:
   partition: null
   # How long a hard failure waits for such a spare before the job requeues.
   wait: 5m
+  # Ask for a spare job only when a node has to be replaced, so that many jobs can share a few idle nodes.
+  on_demand: false
+  # The QOS of spare jobs. null: the job's own.
+  qos: null
+  # The reservation that spare jobs run in. null: none.
+  reservation: null
+  # More options for their sbatch, such as "--nice=-100 --licenses=fabric". They win over the job's own.
+  options: null
 
 heartbeat:
   # A node this long silent is lost.

@@ -156,3 +156,26 @@ def test_a_job_that_cannot_be_requeued_stores_one_snapshot_and_trains_on():
     story = Story("can_requeue=0", "reserve 60 n1 n2 n3")
 
     assert story.has_finished and len(story.said("snapshot_stored")) == 1
+
+
+@pytest.mark.parametrize("need", ["drain n2", "crash n2", "migrate n2", "curse 1 8 n2"])
+def test_on_demand_a_job_asks_for_one_spare_and_only_when_it_needs_it(need):
+    story = Story("spares=0 queue_time=10 on_demand=1", need)
+
+    assert story.has_finished and len(story.said("spare_requested")) == 1
+    assert story.time_of("[spare_requested]") >= 4
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ("has_blocks=1 switches=abbbb", "n2, n3, n4, n5"),
+        ("has_blocks=1 switches=aabbb", "n1, n2, n3, n4"),
+        ("has_blocks=1 switches=aaaab", "n1, n2, n3, n4"),
+        ("switches=abbbb", "n1, n2, n3, n4"),
+    ],
+)
+def test_the_nodes_that_train_are_in_as_few_blocks_as_can_be(shape, expected):
+    story = Story(f"slots=4 {shape}")
+
+    assert story.has_finished and f"4 ranks on {expected};" in story.said("job_started")[0]

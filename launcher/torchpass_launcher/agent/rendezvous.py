@@ -142,11 +142,13 @@ async def hello(assignment: Assignment, port: int, torchrun: Torchrun | None) ->
     is_local = assignment.scheduler == "local"
     fast = None if is_local else addresses.fast_host(interface, os.environ, addresses.interfaces())
     switches = () if is_local else tuple(os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:-1])
+    has_blocks = os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN") == "block.node"
     greeting = p.Hello(
         assignment.node,
         p.Contact("", port, "", fast),
         assignment.node_rank,
         switches=switches,
+        block=".".join(switches) if has_blocks else "",
         spare_job=assignment.spare_job,
     )
     if torchrun is None:

@@ -18,6 +18,7 @@ Count = Annotated[int, units.parse_count]
 AbsolutePath = Annotated[str, units.parse_path]
 Ports = Annotated[tuple[int, int], units.parse_ports]
 Name = Annotated[str, units.parse_name]
+Options = Annotated[str, units.parse_options]
 Command = Annotated[tuple[str, ...], "program and arguments"]
 Patterns = Annotated[tuple[str, ...], "names, with * and ? as in a shell"]
 HealthAction = Literal["ignore", "log", "move", "fail"]
@@ -42,6 +43,10 @@ class SparesSettings(Struct, frozen=True):
     max: Count | None = None
     partition: Name | None = None
     wait: Seconds = 5 * MINUTE
+    on_demand: bool = False
+    qos: Name | None = None
+    reservation: Name | None = None
+    options: Options | None = None
 
 
 class HeartbeatSettings(Struct, frozen=True):

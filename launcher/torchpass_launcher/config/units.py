@@ -1,6 +1,7 @@
 """The values of settings, from text and back. A ValueError completes the sentence '"<text>" ...'."""
 
 import re
+import shlex
 
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DURATION_SPELLINGS = {
@@ -119,6 +120,16 @@ def parse_text(text: str) -> str:
     if not text.strip() or not _JOINERS.sub("", text).isprintable():
         raise ValueError("is empty or holds an invisible character. Write one line of plain text.")
     return text
+
+
+def parse_options(text: str) -> str:
+    try:
+        words = shlex.split(parse_text(text))
+    except ValueError:
+        words = []
+    if not words or not all(word.startswith("-") for word in words):
+        raise ValueError("is not a line of options. Write each as one word, such as --nice=10, or null.")
+    return text.strip()
 
 
 def format_duration(seconds: float) -> str:

@@ -325,9 +325,16 @@ class Job:
         return sorted((node for node in self.nodes.values() if node.is_standby), key=lambda n: n.has_left)
 
     @property
+    def asks_on_demand(self) -> bool:
+        return self.spec.has_queue and self.settings.spares.on_demand
+
+    @property
     def reserve(self) -> int:
-        """How many spares the job tries to keep: as many as it began with, and with a queue at least one."""
-        return max(int(self.spec.has_queue), len(self.spec.nodes or self.nodes) - self.spec.slots)
+        """As many spares as the job began with, and at least one if it asks the queue ahead of need."""
+        return max(
+            int(self.spec.has_queue and not self.asks_on_demand),
+            len(self.spec.nodes or self.nodes) - self.spec.slots,
+        )
 
     def fill_vacancies(self) -> dict[p.Slot, Node] | None:
         """A spare or a standby for each vacant slot, or None if there are too few."""

@@ -152,7 +152,7 @@ def _needed(job: Job) -> int:
     """Nodes for empty slots are no spares under the cap."""
     vacant, cap = len(job.vacant()), job.settings.spares.max
     leavers = sum(bool(node.flag or node.worst_finding or node.request) for node in job.training())
-    needed = max(job.reserve, vacant + (leavers if job.is_movable() else 0))
+    needed = max(0 if job.asks_on_demand else job.reserve, vacant + (leavers if job.is_movable() else 0))
     return needed if cap is None else min(needed, cap + vacant)
 
 

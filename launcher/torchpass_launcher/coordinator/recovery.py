@@ -282,7 +282,7 @@ class Recovery:
             if judgement == "give up":
                 return f"{describe.fault(fault)}, as on its previous node: the program is at fault"
             if judgement == "move" and node.slot:
-                if len(job.spares(node)) <= len(job.vacant()):
+                if len(job.spares(node)) <= len(job.vacant()) and not job.asks_on_demand:
                     return f"{describe.fault(fault)}, again and again, and there is no spare to try it on"
                 job.warn("node_set_aside", f"rank {fault.rank} keeps failing on {node.name}", node=node.name)
                 node.slot, node.has_left, node.is_quarantined = None, True, True

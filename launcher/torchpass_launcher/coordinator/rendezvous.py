@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+from collections import Counter
 
 from msgspec.structs import replace
 
@@ -53,7 +54,7 @@ def form(job: Job) -> Procedure[p.Outcome | None]:
     if missing:
         job.warn("nodes_missing", f"starting without {missing}, which did not join in time")
     health.review(job, at_launch=True)
-    _slot(job, _without_sick(job, chosen))
+    _slot(job, _without_sick(job, _in_fewest_blocks(job, chosen)))
     health.tell_of_launch(job)
     return None
 
@@ -141,6 +142,19 @@ def _chosen(job: Job) -> list[Node]:
     if None in by_rank:
         return _in_order(job)[:slots]
     return [by_rank[rank] for rank in range(slots) if rank in by_rank]
+
+
+def _in_fewest_blocks(job: Job, chosen: list[Node]) -> list[Node]:
+    """Under block topology a spare may come first in Slurm's order, alone in another block than the rest."""
+    nodes = _in_order(job)
+    if job.spec.nodes is None or len({node.hello.nproc for node in nodes}) > 1:
+        return chosen
+    sizes = Counter(node.hello.block for node in nodes)
+    places = {block: place for place, (block, _) in enumerate(sizes.most_common())}
+    best = set(sorted(nodes, key=lambda node: places[node.hello.block])[: len(chosen)])
+    if len({node.hello.block for node in best}) < len({node.hello.block for node in chosen}):
+        return [node for node in nodes if node in best]
+    return chosen
 
 
 def _without_sick(job: Job, chosen: list[Node]) -> list[Node]:

@@ -11,6 +11,7 @@ from torchpass_launcher.doctor.script.request import Request, number
 from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands
 from torchpass_launcher.scheduler.node_states import StateFile
+from torchpass_launcher.scheduler.spare_jobs import why_unreachable
 from torchpass_launcher.wording import encodable
 
 _COMMANDS = ("scontrol", "sinfo", "squeue", "srun", "sbatch", "scancel")
@@ -189,6 +190,9 @@ def _check_state_file(settings: Settings) -> Iterator[Finding]:
 def _check_queue(site: Site, name: str, own: Fields) -> Finding:
     if not (spare := site.partitions.get(name)):
         return error("queue", f"spares.partition is {name}, which Slurm does not have", "Correct that key.")
+    if obstacle := why_unreachable(site.config.get("SwitchType", "")):
+        fix = "Hold spares in the job itself, with --spares."
+        return warning("queue", f"jobs of several nodes get no spares from the queue: {obstacle}", fix)
     if spare.get("State") != "UP":
         fix = f"Admins: scontrol update partitionname={name} state=up"
         return warning("queue", f"partition {name} is {spare.get('State')}, so no spare job starts", fix)

@@ -143,6 +143,8 @@ class Hello(Message, frozen=True):
     spare_job: SpareJob | None = None
     has_budget: bool = False
     """Whether the coordinator is to set the interval between snapshots."""
+    block: str = ""
+    """The node's, under Slurm's block topology."""
 
 
 class AlertMoves(Struct, frozen=True):

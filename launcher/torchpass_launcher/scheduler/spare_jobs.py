@@ -18,10 +18,11 @@ from typing import TypeVar
 import msgspec
 
 from torchpass_launcher.assignment import Assignment
-from torchpass_launcher.config.settings import Settings
+from torchpass_launcher.config.settings import Settings, SparesSettings
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.protocol.scheduler import SchedulerError, SpareDemand, SparesReport
 from torchpass_launcher.scheduler import commands
+from torchpass_launcher.scheduler.comment import owners_comment
 from torchpass_launcher.scheduler.jobs import read_facts, read_hostlist, read_job
 from torchpass_launcher.scheduler.slurm import choose_scheduler
 from torchpass_launcher.scheduler.srun import AGENT_CODE
@@ -39,7 +40,11 @@ _NEEDED_TO_START = (
 )
 _NO_ANSWER = re.compile("gave no answer|Unable to contact slurm controller|timed out")
 _SUBMISSION_TIME = commands.DEADLINE + 15
-_COPIED = {"Account": "--account", "QOS": "--qos"}
+_COPIED = {"Account": "--account", "QOS": "--qos", "WCKey": "--wckey", "Network": "--network"}
+_CLOSED_FABRICS = {
+    "switch/hpe_slingshot": "gives each job step its own Slingshot network",
+    "switch/nvidia_imex": "gives each job its own IMEX channel",
+}
 _SHARE = re.compile(r"^ +Nodes=\S+ CPU_IDs=([\d,-]+) Mem=(\d+) GRES=(\S*)", re.MULTILINE)
 _RESOURCE = re.compile(r"(?:^|,)(\w+(?::[\w.-]+)?:\d+)\(")
 # `stable*1` and `[a*2&b*4]` ask for a feature on some of the nodes only.
@@ -129,6 +134,7 @@ class SpareJobs:
         self._settings = settings
         self._name = f"torchpass-spare.{job_id}.{run.key}"
         self._unanswered_since: dict[int, float] = {}
+        self._switch_type: str | None = None
 
     def arrange(self, demand: SpareDemand) -> SparesReport | None:
         """Cancels what is of no use, and submits at most one job. Any number of callers may do so at once.
@@ -198,17 +204,24 @@ class SpareJobs:
         spec, job = SpareJobSpec.read(self._run), read_job(self._job_id)
         if not spec:
             raise SchedulerError(f"the job's command could not be stored in {self._run.path}")
+        if spec.assignment.slots > 1 and (obstacle := why_unreachable(self._read_switch_type())):
+            raise SchedulerError(obstacle)
         description = commands.run(["scontrol", "--details", "show", "job", job.selector])
         unwanted = read_hostlist(_field(description, "ExcNodeList"))
         # With its own nodes excluded, a spare partition of a higher tier cannot preempt the job itself.
         excluded = {*job.nodes, *taken, *self._run.marks("shunned"), *unwanted}
         state_dir = str(self._run.state_dir)
         program = [spec.python, "-m", "torchpass_launcher.launch.spare_job", state_dir, self._run.key]
+        cluster = spec.environment.get("SLURM_CLUSTER_NAME")
         sbatch = [
-            *("sbatch", "--parsable", "--no-requeue", f"--job-name={self._name}"),
-            f"--partition={self._settings.spares.partition}",
+            "sbatch",
             *shape_options(description),
             *time_options(seconds_left),
+            *([f"--comment={comment}"] if (comment := owners_comment(self._job_id)) else []),
+            # Or a federation would offer the spare job to all its clusters.
+            *([f"--clusters={cluster}"] if cluster and _field(description, "FedOrigin") else []),
+            *site_options(self._settings.spares),
+            *("--parsable", "--no-requeue", f"--job-name={self._name}"),
             f"--exclude={','.join(sorted(filter(None, excluded)))}",
             f"--chdir={spec.directory}",
             f"--output={state_dir.replace('%', '%%')}/spare-%j.out",
@@ -222,6 +235,12 @@ class SpareJobs:
             return commands.run(sbatch, env=env).strip().rpartition("\n")[2].partition(";")[0]
         finally:
             self._run.mark("answered", str(ticket))
+
+    def _read_switch_type(self) -> str:
+        if self._switch_type is None:
+            found = re.search(r"^SwitchType *= *(\S+)", commands.run(["scontrol", "show", "config"]), re.M)
+            self._switch_type = found[1] if found else ""
+        return self._switch_type
 
     def _is_expiring(self, job: _Listed, seconds_left: float | None) -> bool:
         lead = min(self._settings.slurm.maintenance_lead, (job.end - job.start) / 2)
@@ -253,11 +272,26 @@ def shape_options(description: str) -> list[str]:
     features = _COUNTED_FEATURE.sub("", _field(description, "Features"))
     if constraint := "&".join(filter(None, features.split("&"))).strip("|,"):
         options.append(f"--constraint={constraint}")
-    if _field(description, "OverSubscribe") == "NO":
-        options.append("--exclusive")
-    return options + [
-        f"{flag}={text}" for name, flag in _COPIED.items() if (text := _field(description, name))
-    ]
+    # From 26.05 a job that shares its nodes has OverSubscribe=NO too, and a new field tells them apart.
+    sharing = _field(description, "OverSubscribe")
+    exclusive = _field(description, "Exclusive") or ("NODE" if sharing == "NO" else sharing)
+    if exclusive in ("NODE", "USER", "MCS", "TOPO"):
+        options.append("--exclusive" if exclusive == "NODE" else f"--exclusive={exclusive.lower()}")
+    copied = {flag: _field(description, name) for name, flag in _COPIED.items()}
+    # A star marks the default WCKey.
+    return options + [f"{flag}={text}" for flag, text in copied.items() if text and not text.startswith("*")]
+
+
+def site_options(spares: SparesSettings) -> list[str]:
+    """They follow the job's own, since sbatch takes the last of two."""
+    named = {"--partition": spares.partition, "--qos": spares.qos, "--reservation": spares.reservation}
+    return [*shlex.split(spares.options or ""), *(f"{flag}={name}" for flag, name in named.items() if name)]
+
+
+def why_unreachable(switch_type: str) -> str:
+    """Why a spare job's ranks could not reach the job's over the fabric, if so."""
+    effect = _CLOSED_FABRICS.get(switch_type)
+    return f"SwitchType={switch_type} {effect}, so a spare job could not reach the ranks" if effect else ""
 
 
 def time_options(seconds_left: float | None) -> list[str]:
@@ -270,8 +304,9 @@ def time_options(seconds_left: float | None) -> list[str]:
 
 
 def _field(description: str, name: str) -> str:
-    """The first line, which has the job's name, is free text."""
-    found = re.search(rf"(?<!\S){name}=(\S*)", description.partition("\n")[2])
+    """The first line, which has the job's name, is free text. So are those from its command on."""
+    fields = description.partition("\n")[2].partition("\n   Command=")[0]
+    found = re.search(rf"(?<!\S){name}=(\S*)", fields)
     return found[1] if found and found[1] != "(null)" else ""
 
 

@@ -138,6 +138,7 @@ class Agent:
         probe = self._probe(host.name)
         if probe == "reached" and host.role and not host.role.is_over:
             self._link, self._unanswered, self._echoed_at = Link(self._world, self, host.role), 0, 0.0
+            switch = self._world.shape.switches[int(self.name[1:]) - 1 :][:1]
             hello = p.Hello(
                 self.name,
                 p.Contact(self.name, 1, host.name),
@@ -147,7 +148,8 @@ class Agent:
                 agent_status=self.supervisor.agent_status,
                 is_rejoining=self._has_joined,
                 leaving_on=self._leaving_on,
-                switches=("top", self._world.shape.switches[int(self.name[1:]) - 1 :][:1]),
+                switches=("top", switch),
+                block=switch if self._world.shape.has_blocks else "",
                 health=self.watcher.latest,
                 spare_job=self.spare_job,
                 has_budget=bool(self._world.shape.budget),

@@ -188,7 +188,7 @@ class Invariants:
         assert not (is_newcomer and node.worst_finding), f"{name} is sick"
         assert name not in self._unfit.get(role, ()), f"{name} is draining"
         assert not (is_newcomer and name in self._flagged.get(role, ())), f"{name} is draining or reserved"
-        if set(world.faults) <= {"fail_script"}:
+        if set(world.faults) <= {"fail_script"} and not shape.has_blocks:
             assert name == f"n{slot.index + 1}", "a script's failure has used a spare"
         if order.origin == "fresh":
             self._check_fenced(role)

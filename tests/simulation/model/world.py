@@ -52,6 +52,9 @@ class Shape:
     """Whether its set-up loads a checkpoint of its own, which it has from its first step on."""
     can_requeue: bool = True
     no_kill: bool = True
+    on_demand: bool = False
+    has_blocks: bool = False
+    """Whether each of `switches` is a block."""
     batch_host: str = ""
     resume_from: int = 0
     stored: str = ""
@@ -91,6 +94,8 @@ class World:
         policy = (HealthRule("straggler", shape.stragglers, sustain=3.0),)
         self.settings = replace(_SETTINGS, health=HealthSettings(0.5, (), policy, bool(shape.log_only)))
         self.settings = replace(self.settings, recovery=RecoverySettings(cold_restart=shape.cold_restart))
+        spares = replace(self.settings.spares, on_demand=bool(shape.on_demand))
+        self.settings = replace(self.settings, spares=spares)
         if shape.fabric:
             transfer = TransferSettings(fabric=shape.fabric_choice, fabric_min_size=shape.fabric)
             self.settings = replace(self.settings, transfer=transfer)
