@@ -10,7 +10,7 @@ from support.training import SCRIPTS
 pytestmark = pytest.mark.nodes(2)
 
 SCRIPT = "transparent/trainer_class.py"
-ENV = {"PYTHONPATH": str(SCRIPTS)}
+ENV = {"PYTHONPATH": f"{SCRIPTS}:{SCRIPTS}/transparent"}
 BATCH_SCRIPT = """#!/bin/bash
 #SBATCH --job-name=multi_node
 #SBATCH --ntasks=2
@@ -22,7 +22,7 @@ head_ip=$(srun --nodes=1 --ntasks=1 -w "${hosts[0]}" hostname --ip-address)
 export PYTHONFAULTHANDLER=1
 
 srun torchrun --nnodes 2 --nproc_per_node 1 --rdzv_id 101 --rdzv_backend c10d \\
-    --rdzv_endpoint "$head_ip:29500" -m transparent.trainer_class
+    --rdzv_endpoint "$head_ip:29500" -m trainer_class
 """
 
 
