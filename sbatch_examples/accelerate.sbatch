@@ -13,5 +13,5 @@
 #
 # The file's settings are kept. Its counts of machines and processes, and its address, are not used.
 
-torchpass-run --transparent --spares 1 --nproc-per-node "$SLURM_GPUS_ON_NODE" \
+torchpass-run --spares 1 --nproc-per-node "$SLURM_GPUS_ON_NODE" \
     --accelerate-args "--config_file accelerate.yaml" "$@"

@@ -14,4 +14,4 @@
 # No hostfile is needed. The deepspeed command adds --local_rank to a script's arguments, and torchrun
 # does not: if yours needs it, end the line below with '--local_rank=${local_rank}', in single quotes.
 
-torchpass-run --transparent --spares 1 --nproc-per-node "$SLURM_GPUS_ON_NODE" "$@"
+torchpass-run --spares 1 --nproc-per-node "$SLURM_GPUS_ON_NODE" "$@"

@@ -11,4 +11,4 @@
 #
 #   sbatch huggingface.sbatch train.py --output_dir out
 
-torchpass-run --transparent --spares 1 --nproc-per-node "$SLURM_GPUS_ON_NODE" "$@"
+torchpass-run --spares 1 --nproc-per-node "$SLURM_GPUS_ON_NODE" "$@"

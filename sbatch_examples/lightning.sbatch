@@ -13,4 +13,4 @@
 #
 # Its Trainer counts the nodes that train: num_nodes=2, devices=2. SLURM_NNODES says 2 in the script.
 
-torchpass-run --transparent --spares 1 --nproc-per-node "$SLURM_GPUS_ON_NODE" "$@"
+torchpass-run --spares 1 --nproc-per-node "$SLURM_GPUS_ON_NODE" "$@"

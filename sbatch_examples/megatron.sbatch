@@ -12,4 +12,4 @@
 #   sbatch megatron.sbatch pretrain_gpt.py --tensor-model-parallel-size 2 ...
 
 export CUDA_DEVICE_MAX_CONNECTIONS=1  # Megatron's tensor parallelism asks for it.
-torchpass-run --transparent --spares 1 --nproc-per-node "$SLURM_GPUS_ON_NODE" "$@"
+torchpass-run --spares 1 --nproc-per-node "$SLURM_GPUS_ON_NODE" "$@"

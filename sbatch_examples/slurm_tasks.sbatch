@@ -14,4 +14,4 @@
 #
 # Each worker finds its own SLURM_PROCID and SLURM_LOCALID. MASTER_ADDR and MASTER_PORT are set for it.
 
-torchpass-run --transparent --slurm-tasks --spares 1 --nproc-per-node "$SLURM_NTASKS_PER_NODE" "$@"
+torchpass-run --slurm-tasks --spares 1 --nproc-per-node "$SLURM_NTASKS_PER_NODE" "$@"

@@ -11,5 +11,5 @@
 #
 #   sbatch torchtitan.sbatch --module llama3 --config llama3_debugmodel
 
-torchpass-run --transparent --spares 1 --nproc-per-node "$SLURM_GPUS_ON_NODE" \
+torchpass-run --spares 1 --nproc-per-node "$SLURM_GPUS_ON_NODE" \
     -m "${TRAIN_MODULE:-torchtitan.train}" "$@"

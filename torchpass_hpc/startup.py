@@ -31,18 +31,14 @@ def before_script() -> None:
     code = None
     if mode:
         with main_module.as_when_running(script):
-            runner.prepare([path] if is_file else _main_files(script), insists=mode == "always")
+            module = sys.orig_argv[-len(sys.argv)] if script == "-m" else ""
+            main_file = path if is_file else os.path.join(path, "__main__.py")
+            runner.prepare(runner.claim_module(module) if module else [main_file], mode == "always", module)
             code = runner.rewritten(path) if is_file else None
     if code:  # cloudpickle sends a function to another process with the globals that it names.
         vars(sys.modules["__main__"])[CALLS] = calls
     if code or is_edited:
         main_module.run_in_place(path, code or text)
-
-
-def _main_files(script: str) -> list[str]:
-    if script == "-m":
-        return runner.claim_module(sys.orig_argv[-len(sys.argv)])
-    return [os.path.join(os.getcwd(), script, "__main__.py")] if os.path.isdir(script) else []
 
 
 def _rewrite_run_path(script: str) -> None:

@@ -174,9 +174,10 @@ def test_an_unprotected_script_runs_on_and_a_hostile_drain_reason_stays_text(clu
     ]
     assert job.events("move_started") == []
     assert reason in warning["reason"]
-    [line] = job.warnings()
+    unprotected, line = sorted(job.warnings(), key=lambda line: "draining" in line)
+    assert "not protected: --no-python" in unprotected
     assert reason.replace("\x1b", r"\x1b").replace("\n", r"\n") in line
-    assert "tp.register" in line and "--transparent" in line
+    assert "python -m torchpass_hpc.transparent" in line
     assert not any("\x1b" in path.read_text() for path in [job.output_path, *job.state_dir.glob("*.*")])
     assert not (cluster.home / "pwned").exists()
 

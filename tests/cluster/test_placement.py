@@ -113,9 +113,9 @@ def test_workers_get_the_jobs_cpus_per_task_and_too_few_cpus_bring_a_warning(clu
     assert job.wait() == "COMPLETED"
 
     assert job.lines("cpus ") == ["cpus 3 3"] * 4
-    assert job.warnings() == [
-        "torchpass: warning: 2 workers on a node share 1 CPU; ask Slurm for more with --cpus-per-task"
-    ]
+    cpus, unprotected = job.warnings()
+    assert cpus.endswith("warning: 2 workers on a node share 1 CPU; ask Slurm for more with --cpus-per-task")
+    assert "not protected: --no-python" in unprotected
 
 
 @pytest.mark.nodes(1)

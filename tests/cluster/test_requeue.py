@@ -172,7 +172,7 @@ def test_the_snapshot_is_stored_before_the_time_limit_and_not_again_on_scancel(c
 def test_a_sweep_that_is_requeued_in_its_second_launch_resumes_that_one_from_before_its_handler(cluster):
     batch_script = """
         export MASTER_PORT=$((20000 + RANDOM % 1000)) STARTED=$(date)
-        for rate in 0.01 0.1; do RATE=$rate torchpass-run --transparent $SCRIPT || exit; done
+        for rate in 0.01 0.1; do RATE=$rate torchpass-run $SCRIPT || exit; done
         for rate in 0.01 0.1; do RATE=$rate torchrun --standalone --nproc-per-node 2 $SCRIPT >>expected; done
     """
     env = {
@@ -198,7 +198,7 @@ def test_a_job_that_is_requeued_with_no_snapshot_goes_on_only_from_its_checkpoin
         "SCRIPT": SCRIPTS / "transparent" / "restarting.py",
         "TEST_FEATURES": f"{features} stalls killed_at_25",
     }
-    job = Launched(cluster, NO_SPARES, "--open-mode=append", env=env)
+    job = Launched(cluster, "torchpass-run --no-transparent $SCRIPT", "--open-mode=append", env=env)
     job.wait_for_output("stalled")
 
     job.agent("n2").kill(signal.SIGKILL)

@@ -180,7 +180,7 @@ def test_the_write_guard_works_in_a_container_with_its_own_root(cluster, referen
     if cluster.run("unshare --map-current-user true", check=False).returncode:
         pytest.skip("needs user namespaces")
     script, env = "transparent/side_effects.py", {"PYTHONPATH": str(SCRIPTS)}
-    batch_script = f"torchpass-run --transparent --spares 1 --srun-args {container} $SCRIPT"
+    batch_script = f"torchpass-run --spares 1 --srun-args {container} $SCRIPT"
     faults = {"TEST_FAULTS": "0:8:end:SIGKILL"}
     job = SlurmTraining(
         cluster, batch_script, script=script, features="mappings names", holds=[3], env=env | faults
@@ -203,6 +203,7 @@ def test_under_the_users_srun_with_no_slurm_commands_the_job_forms_and_says_that
     assert job.wait() == "COMPLETED"
 
     assert sorted(job.lines("rank ")) == ["rank 0 of 2 on n1", "rank 1 of 2 on n2"]
-    [warning] = job.warnings()
+    warning, unprotected = sorted(job.warnings(), key=lambda line: "not protected" in line)
+    assert "not protected: --no-python" in unprotected
     assert "drain watching is off" in warning
     assert "sinfo" in warning

@@ -27,11 +27,13 @@ def reference(tmp_path_factory):
 
 @pytest.fixture
 def train(tmp_path):
-    """Starts a case under `torchpass-run --transparent`, with one spare."""
+    """Starts a case under `torchpass-run`, with one spare."""
     jobs = []
 
     def start(case, holds, spares=1, options=(), **variables):
-        layout, options = (case.nodes, case.nproc, spares), ["--transparent", *options]
+        layout = (case.nodes, case.nproc, spares)
+        if case.script_name == "tracked_loop":  # It has the library's loops beside its plain ones.
+            options = ["--transparent", *options]
         env = ENVIRONMENT | variables
         jobs.append(Training(tmp_path, case.script, case.features, holds, *layout, options, env))
         return jobs[-1]

@@ -49,7 +49,8 @@ def test_one_line_in_the_script_attaches_the_adapter(reference, tmp_path):
     case, script = CASES["lightning"], tmp_path / "attached.py"
     expected = reference(case)
     script.write_text("import torchpass_hpc as tp; tp.protect()\n" + case.script.read_text())
-    job = Training(tmp_path, script, case.features, [7], case.nodes, case.nproc, 1, env=ENVIRONMENT)
+    layout = (case.nodes, case.nproc, 1)
+    job = Training(tmp_path, script, case.features, [7], *layout, ["--no-transparent"], ENVIRONMENT)
     try:
         assert job.migrate("n1").returncode == 0
         assert job.wait() == 0

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.hosts import Network
-from support.puppets import PUPPET, STEPPER, Puppets, our_lines
+from support.puppets import NOT_PROTECTED, PUPPET, STEPPER, Puppets, our_lines
 from support.training import SCRIPTS, Results
 
 ALIAS = ["10.0.0.1 a-ib"]
@@ -96,7 +96,8 @@ def test_on_ipv6_only_hosts_with_an_alias_as_endpoint_one_coordinator_starts_and
     assert ranks.variable("WORLD_SIZE") == [["2"], ["2"]]
     claims = [json.loads(path.read_text()) for path in tmp_path.glob(".torchpass/demo/runs/*/coordinator.*")]
     assert len({claim["node"] for claim in claims}) == len(jobs[0].events("job_started")) == 1
-    assert not any("error" in line or "warning" in line for job in jobs for line in our_lines(job.stderr))
+    said = [line for job in jobs for line in our_lines(job.stderr) if "error" in line or "warning" in line]
+    assert set(said) == {NOT_PROTECTED}
 
 
 @pytest.mark.long
@@ -136,7 +137,7 @@ def test_the_same_command_runs_again_and_an_abnormal_end_never_exits_0_on_any_ho
 
     assert [job.wait() for job in finished] == [0, 0]
     for job in failed:
-        (line,) = our_lines(job.stderr)
+        (line,) = (line for line in our_lines(job.stderr) if line != NOT_PROTECTED)
         assert line.startswith("torchpass: error: the script failed: rank 1 exited with status 3 on ")
     assert [event["status"] for event in failed[0].events("job_ended")] == [1, 0]
     assert ranks.variable("TORCHPASS_REPLACEMENT") == [[None, None]] * 2

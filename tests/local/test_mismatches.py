@@ -8,7 +8,6 @@ long = pytest.mark.long
 @pytest.fixture
 def planted(train):
     def start(features, faults="", holds=(), options=()):
-        options = ["--transparent", *options]
         return train(features, holds, "planted.py", nodes=2, options=options, env={"TEST_FAULTS": faults})
 
     return start

@@ -7,6 +7,7 @@ from support.training import SCRIPTS
 
 PUPPET = SCRIPTS / "puppet.py"
 STEPPER = SCRIPTS / "stepper.py"
+NOT_PROTECTED = "torchpass: warning: not protected: the script has not come to a training loop"
 
 
 class Puppets:

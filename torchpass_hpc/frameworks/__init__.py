@@ -20,13 +20,13 @@ ADAPTERS = {
     "transformers.trainer": "huggingface",
 }
 """By the module whose import attaches it."""
-_WITH_LOOPS = ("huggingface", "lightning", "megatron_training", "torchtitan")
+WITH_LOOPS = ("lightning", "megatron.training", "pytorch_lightning", "torchtitan", "transformers.trainer")
+"""The packages and modules that have a training loop of their own."""
 
 
 def when_loop_is_imported(callback: Callable[[], None]) -> None:
-    """Calls back for each framework that has a training loop of its own."""
-    for trigger, adapter in ADAPTERS.items():
-        if adapter in _WITH_LOOPS:
+    for trigger in ADAPTERS:
+        if trigger.startswith(WITH_LOOPS):
             when_imported(trigger, lambda _: callback())
 
 

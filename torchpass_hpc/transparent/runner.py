@@ -25,8 +25,8 @@ _started_in = ""
 _address: dict[str, str] = {}
 
 
-def prepare(main_files: list[str], insists: bool) -> None:
-    """Before the script's first line. Unless the user insists, the script's source decides."""
+def prepare(main_files: list[str], insists: bool, module: str = "") -> None:
+    """Before the script's first line. Unless the user insists, its source decides, or the name after -m."""
     global _state, _is_by_default
     _hook_imports()
     if insists:
@@ -34,7 +34,9 @@ def prepare(main_files: list[str], insists: bool) -> None:
         return
     _state, _is_by_default = "watching", True
     _survey(main_files)
-    if _state == "watching":
+    if _state == "watching" and module.partition(".")[0] in frameworks.WITH_LOOPS:
+        _turn_on()
+    elif _state == "watching":
         frameworks.when_loop_is_imported(lambda: _turn_on() if _state == "watching" else None)
 
 

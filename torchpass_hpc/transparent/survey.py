@@ -4,12 +4,16 @@ import ast
 import re
 from collections.abc import Sequence
 
+from torchpass_hpc import frameworks
 from torchpass_hpc.source import files, loop_detection
 from torchpass_hpc.source.files import File, Loop
 
 _LIBRARY = "torchpass_hpc"
 _LIBRARY_LOOPS = {"epochs", "step", "steps"}
-_TRAINING = re.compile(r"\b(backward|zero_grad|fit|train|pretrain)\(|Trainer\b|\boptim\b")
+_FRAMEWORKS = "|".join(frameworks.WITH_LOOPS)
+_TRAINING = re.compile(
+    rf"\b(backward|zero_grad|fit|train|pretrain)\(|Trainer\b|\boptim\b|(from|import) ({_FRAMEWORKS})\b"
+)
 
 
 def uses_library_loops(sources: Sequence[File]) -> bool:

@@ -22,7 +22,7 @@ def announce_protection(job: Job) -> None:
     how = "a live swap" if protection.level == "live" else f"a warm restart ({protection.reason})"
     failure = "costs at most one snapshot interval" if has_snapshots else "has no snapshot to go back to"
     fates = [f"a failed worker {failure}"]
-    if job.facts and has_snapshots:
+    if job.facts and job.facts.batch_host and has_snapshots:
         fates.append(
             "a preempted or requeued job goes on from a stored snapshot"
             if job.facts.can_requeue

@@ -29,7 +29,7 @@ def assert_as_under_torchrun(job, reference, most_repeats):
 def test_a_move_a_kill_beside_a_store_and_a_killed_loader_worker(train, reference):
     # A row that is fetched in mid-epoch: before an epoch's first snapshot it would take a warm restart.
     env = PATH | {"TEST_FAULTS": "1:7:store:SIGKILL 0:64:loader:SIGKILL"}
-    job = train("", [4], SCRIPT, 2, options=["--transparent"], env=env)
+    job = train("", [4], SCRIPT, 2, env=env)
     assert job.migrate("n1").returncode == 0
 
     assert job.wait() == 0
@@ -43,7 +43,7 @@ def test_a_move_a_kill_beside_a_store_and_a_killed_loader_worker(train, referenc
 @pytest.mark.long
 def test_a_save_that_is_in_flight_as_its_node_is_lost_is_written_again(train, reference, tmp_path):
     (slow := tmp_path / "slow8").touch()
-    job = train("", [11], SCRIPT, 2, options=["--transparent"], env=PATH)
+    job = train("", [11], SCRIPT, 2, env=PATH)
     job.wait_until_held()
     assert not (tmp_path / "checkpoint8/.metadata").exists()
     lose_while_held(job, "n2")
@@ -57,7 +57,7 @@ def test_a_save_that_is_in_flight_as_its_node_is_lost_is_written_again(train, re
 
 def test_a_script_may_import_any_patched_function_by_name(train, reference):
     script, env = "transparent/imported_names.py", PATH | {"TEST_FAULTS": "1:4:optimizer:SIGKILL"}
-    job = train("", [], script, 2, options=["--transparent"], env=env)
+    job = train("", [], script, 2, env=env)
 
     assert job.wait() == 0 and not job.events("unprotected")
     assert {"torch.distributed..destroy_process_group", "os..system"} <= set(job.stdout.split())

@@ -1,4 +1,4 @@
-"""What --transparent cannot carry is named in the first steps, and the script trains all the same."""
+"""What transparent mode cannot carry is named in the first steps, and the script trains all the same."""
 
 import re
 import shutil
@@ -31,7 +31,7 @@ def line_of(text):
 )
 def test_it_is_named_and_falls_back_on_a_cold_restart(train, reference, feature, reason, line):
     faults = {"TEST_FAULTS": "1:8:optimizer:SIGKILL"}
-    options = ["--transparent", "--max-restarts", 1]
+    options = ["--max-restarts", 1]
     job = train(feature, [5], SCRIPT, nodes=2, options=options, env=ENV | faults)
     done = job.migrate("n1")
 
@@ -46,7 +46,7 @@ def test_it_is_named_and_falls_back_on_a_cold_restart(train, reference, feature,
 
 def test_a_cache_of_augmented_samples_ends_the_protection_before_any_move(train, reference):
     script, env = "transparent/cached_samples.py", ENV | {"CACHES_DRAWS": "1"}
-    job = train("", [], script, nodes=2, options=["--transparent"], env=env)
+    job = train("", [], script, nodes=2, env=env)
 
     assert job.wait() == 0
     assert "keep `dataset.cache`" in job.events("unprotected")[0]["reason"]
@@ -58,7 +58,7 @@ def test_a_replacement_that_would_run_edited_code_for_want_of_the_stored_text_is
     train, reference, tmp_path
 ):
     script = shutil.copytree(SCRIPTS / "transparent", tmp_path / "code") / "while_true.py"
-    job = train("", [3, 8], script, nodes=2, options=["--transparent"], env=ENV)
+    job = train("", [3, 8], script, nodes=2, env=ENV)
     job.wait_until_held()
     script.write_text("# A comment changes nothing.\n" + script.read_text())
     assert job.migrate("n1").returncode == 0
@@ -75,7 +75,7 @@ def test_a_replacement_that_would_run_edited_code_for_want_of_the_stored_text_is
 
 @long
 def test_a_replacement_whose_state_differs_from_the_leavers_cancels_the_move(train, reference):
-    job = train("urandom", [5], SCRIPT, nodes=2, options=["--transparent"], env=ENV)
+    job = train("urandom", [5], SCRIPT, nodes=2, env=ENV)
     done = job.migrate("n1")
 
     assert done.returncode == 1 and re.search(r"`table` .* is large, .* it is different here", done.stderr)

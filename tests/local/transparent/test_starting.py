@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from support.agents import lose_while_held
-from support.puppets import our_lines
+from support.puppets import NOT_PROTECTED, our_lines
 from support.training import SCRIPTS, Results
 
 ENV = {"PYTHONPATH": str(SCRIPTS)}
@@ -65,9 +65,7 @@ def test_a_script_that_does_not_train_is_left_as_it_is_and_one_line_says_so(laun
     ours, theirs = run_both(launch, "idle.py")
 
     assert ours.stdout == theirs.stdout and "in lines" in ours.stdout
-    assert [line for line in our_lines(ours.stderr) if "protected" in line] == [
-        "torchpass: warning: not protected: the script has not come to a training loop"
-    ]
+    assert [line for line in our_lines(ours.stderr) if "protected" in line] == [NOT_PROTECTED]
 
 
 @long
@@ -83,7 +81,7 @@ def test_other_ways_to_the_loop_are_protected_with_no_flag(launch, reference, tm
     )
     words = {"--run-path": [way, script], "-m": [way, script.stem]}.get(way, [way])
     results = Results(tmp_path)
-    env = results.environment() | {"TEST_FAULTS": "1:8:forward:SIGKILL", "OMP_NUM_THREADS": "1"}
+    env = results.environment() | {"TEST_FAULTS": "1:8:optimizer:SIGKILL", "OMP_NUM_THREADS": "1"}
     env["PYTHONPATH"] = f"{SCRIPTS}:{script.parent}"
     job = launch("torchpass-run", "--standalone", "--nnodes", 2, *words, env=env)
 
