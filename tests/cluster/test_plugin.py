@@ -77,6 +77,23 @@ def test_the_filter_sizes_jobs_within_the_sites_rules_and_leaves_others_alone(cl
     assert "no spares were added" in refusal(cluster, "-N2", "--torchpass-spares=1")
 
 
+def test_a_batch_script_sees_the_counts_that_it_asked_for_and_its_steps_reach_the_spare(cluster, installed):
+    steps = ["", "-N $SLURM_NNODES -n $SLURM_NTASKS", "-N1 -n1 -G1", "-n1 -G1", "-w n1,n2"]
+    script = [
+        "echo $SLURM_NNODES $SLURM_JOB_NUM_NODES $SLURM_NTASKS $SLURM_NPROCS $SLURM_GPUS $SLURM_OPEN_MODE",
+        *(f"echo $(srun -Q {step} printenv SLURMD_NODENAME 2>/dev/null | sort)" for step in steps),
+        "srun echo torchrun | wc -l",
+    ]
+    job = cluster.sbatch("\n".join(script), "-N2", "-n4", "--gpus=4", "--torchpass-spares=1")
+    assert job.wait() == "COMPLETED"
+
+    counts, bare, sized, one_node, one_task, named, torchrun = job.output().splitlines()
+    assert counts == "2 2 4 4 4 a"
+    assert bare == sized and (len(bare.split()), set(bare.split())) == (6, {"n1", "n2", "n3"})
+    assert (len(one_node.split()), len(one_task.split())) == (1, 1)
+    assert (set(named.split()), torchrun) == ({"n1", "n2"}, "4")
+
+
 def test_an_unchanged_script_trains_on_its_own_node_count_and_outlives_a_node(
     cluster, installed, light_reference
 ):
