@@ -12,7 +12,9 @@ from torchpass_launcher.doctor.findings import Finding, note, ok, refusal, warni
 from torchpass_launcher.doctor.host import check_directory, check_host
 from torchpass_launcher.doctor.network.driver import NodeChecks
 from torchpass_launcher.doctor.network.task import Rate
-from torchpass_launcher.doctor.script.checks import Script
+from torchpass_launcher.doctor.script.checks import Script, without_contradictions
+from torchpass_launcher.doctor.script.conversion import Conversion
+from torchpass_launcher.doctor.script.edits import diff
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.report.registry import DEFAULT_PARENT
 from torchpass_launcher.scheduler.allocation import Allocation
@@ -42,8 +44,7 @@ class Checks:
         yield "site", [loading, *slurm_site.check_site(site, settings, partition)]
 
         if script:
-            fit = slurm_site.check_fit(site, script.request, script.added_spares(settings), partition)
-            yield "script", [*fit, *script.check(settings, site.config)]
+            yield "script", _check_script(script, site, settings, partition)
 
         is_alone = allocation is not None and not allocation.step
         has_peers = allocation is not None and len(allocation.job_nodes) > 1
@@ -71,6 +72,16 @@ class Checks:
                 fix = "Run `salloc --nodes=2 torchpass doctor`, with the job's own options and no srun."
                 yield "nodes", [note("nodes", "the other nodes and the network are not checked", fix)]
 
+    def fix(self, script: Script) -> tuple[str, list[Finding]]:
+        """The diff that converts the script, and what there is still to say of the result."""
+        env, site = {**os.environ, **script.exports}, slurm_site.read_site()
+        partition = slurm_site.partition_of(site, script.request, env)
+        settings, loading = self._load(env, partition)
+        conversion = Conversion(script, settings, site.config)
+        found = _check_script(script.with_text(conversion.text), site, settings, partition)
+        findings = [*([] if loading.level == "ok" else [loading]), *conversion.findings, *found]
+        return diff(script.path, script.raw, conversion.text), without_contradictions(findings)
+
     def _load(self, env: Mapping[str, str], partition: str | None) -> tuple[Settings, Finding]:
         """The other checks go on with the defaults if a file is bad."""
         named = self.site_config or (self.script.site_config if self.script else None)
@@ -90,3 +101,10 @@ class Checks:
         if settings.snapshots.directory:
             directories.setdefault(Path(settings.snapshots.directory), "snapshots.directory")
         return directories
+
+
+def _check_script(
+    script: Script, site: slurm_site.Site, settings: Settings, partition: str | None
+) -> list[Finding]:
+    fit = slurm_site.check_fit(site, script.request, script.added_spares(settings), partition)
+    return without_contradictions([*fit, *script.check(settings, site.config)])

@@ -15,7 +15,14 @@ from torchpass_launcher.wording import count, names
 
 Level = Literal["ok", "note", "warning", "error"]
 
-_TITLES = {"site": "The site", "script": "The batch script", "host": "This host", "nodes": "The nodes"}
+_TITLES = {
+    "site": "The site",
+    "script": "The batch script",
+    "host": "This host",
+    "nodes": "The nodes",
+    "fixed": "The batch script, once it is patched",
+    "unchanged": "The batch script, with nothing to patch",
+}
 _STYLES = {"ok": "green", "note": "cyan", "warning": "yellow", "error": "bold red"}
 _MARGIN = 11
 
@@ -50,8 +57,8 @@ def refusal(check: str, refused: UsageError, line: int | None = None) -> Finding
 
 
 class Display:
-    def __init__(self) -> None:
-        self._console = Console(highlight=False)
+    def __init__(self, stderr: bool = False) -> None:
+        self._console = Console(highlight=False, stderr=stderr)
 
     def section(self, name: str, findings: Sequence[Finding]) -> None:
         self._console.print(Text(_TITLES[name], "bold"))

@@ -55,6 +55,13 @@ def lay_out(
         command = _less_used_spares(command, allocation, env)
         slots = _slots(command, len(allocation.job_nodes), f"job {allocation.job_id}", "sbatch")
         assignment = replace(base, slots=slots, nodes=tuple(allocation.job_nodes))
+    has_own_spares = assignment.scheduler == "local" and len(assignment.nodes or ()) > assignment.slots
+    if has_own_spares and allocation and len(allocation.job_nodes) > 1:
+        flag = "--standalone" if command.standalone else "port 0 in --rdzv-endpoint"
+        raise UsageError(
+            f"with {flag} a spare is only a process on this host, and job {allocation.job_id}'s other nodes "
+            "stay unused. Leave it out, and the spares are nodes of their own."
+        )
     if assignment.scheduler == "slurm":
         refuse_over_cap(assignment.slots, len(assignment.nodes or ()), settings)
         assignment = replace(assignment, watched=assignment.nodes or ())

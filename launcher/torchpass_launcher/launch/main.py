@@ -30,7 +30,7 @@ from torchpass_launcher.config.command_line import CommandLine, with_join_timeou
 from torchpass_launcher.console import complain
 from torchpass_launcher.coordinator.events import Rejected
 from torchpass_launcher.forkserver.launch import RUNNER
-from torchpass_launcher.launch.layout import lay_out
+from torchpass_launcher.launch.spare_checks import lay_out_checked
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, serve
 from torchpass_launcher.protocol import messages as p
@@ -45,6 +45,8 @@ from torchpass_launcher.scheduler.srun import AGENT_CODE, current_nodes, own_pro
 from torchpass_launcher.statedir.event_log import EventLog
 from torchpass_launcher.wording import signal_name
 
+# An agent that has lost its variables must not take itself for a launcher, and train alone.
+_AS_AGENT = "--as-agent"
 _NOT_FOR_USERS = {"SIGKILL", "SIGSTOP", "SIGCHLD"}
 _LINGERING = 15.0
 _POLL_INTERVAL = 1.0
@@ -125,7 +127,7 @@ class Launcher:
 
     def _start_step(self, allocation: Allocation) -> None:
         may_be_contained = bool(self._command.srun_args) or not importlib.util.find_spec("torch")
-        agent = [*own_program("torchpass-run", AGENT_CODE, may_be_contained), *self._argv]
+        agent = [*own_program("torchpass-run", AGENT_CODE, may_be_contained), _AS_AGENT, *self._argv]
         if self._assignment.has_queue:
             SpareJobSpec.store(self._run, self._assignment, [*self._command.srun_args, *agent])
         arguments, env = srun_command(
@@ -291,6 +293,13 @@ def main() -> NoReturn:
 
 
 def _run(argv: list[str]) -> int:
+    if argv[:1] == [_AS_AGENT]:
+        argv = argv[1:]
+        if assignments.VARIABLE not in os.environ:
+            raise errors.UsageError(
+                f"the wrapper in --srun-args has removed {assignments.VARIABLE}, so this node cannot join "
+                "the job. Let it pass the environment on: take --cleanenv, --containall or `env -i` off it."
+            )
     command = command_line.parse(argv, os.environ)
     if command.help:
         print(command_line.help_text(), end="")
@@ -309,7 +318,7 @@ def _run(argv: list[str]) -> int:
     if command.slurm_tasks:
         os.environ.update(remember_request(os.environ))
     allocation = _current_allocation(command)
-    assignment = lay_out(command, settings, allocation, os.environ)
+    assignment = lay_out_checked(command, settings, allocation, argv)
     # Where each node has a launcher, one speaks and asks Slurm for all.
     if not assignment.node or assignment.node in assignment.watched[:1]:
         for text in loaded.warnings():

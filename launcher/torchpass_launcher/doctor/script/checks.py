@@ -1,19 +1,31 @@
 """All that the doctor says of one batch script, and what that script means for the other checks."""
 
+import dataclasses
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from torchpass_launcher.config import command_line
+from msgspec.structs import replace
+
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.doctor.findings import Finding, error, note, ok, refusal, warning
 from torchpass_launcher.doctor.script import request
 from torchpass_launcher.doctor.script.request import Request, number
-from torchpass_launcher.doctor.script.shell import UNKNOWN, Variables, read_commands
 from torchpass_launcher.errors import UsageError
+from torchpass_launcher.launch.batch.counts import (
+    Flow,
+    Size,
+    Trace,
+    correct,
+    counts_with_spares,
+    split_arguments,
+)
+from torchpass_launcher.launch.batch.launches import ACCELERATE, OURS, Launch, find_launches
+from torchpass_launcher.launch.batch.shell import Command, read_commands
+from torchpass_launcher.launch.batch.values import UNKNOWN, Variables
 from torchpass_launcher.launch.layout import lay_out
 from torchpass_launcher.report.registry import DEFAULT_PARENT
 from torchpass_launcher.scheduler import options
@@ -21,88 +33,39 @@ from torchpass_launcher.scheduler.allocation import Allocation, Step
 from torchpass_launcher.scheduler.options import endings_of
 from torchpass_launcher.wording import count
 
-OURS = "torchpass-run"
-
-_LAUNCHERS = (OURS, "torchrun", "torch.distributed.run", "torch.distributed.launch")
-_ONLY_NAMING = (
-    "echo",
-    "printf",
-    "which",
-    "type",
-    "command",
-    "ls",
-    "pgrep",
-    "pkill",
-    "grep",
-    "test",
-    "[",
-    "[[",
-)
-
 _OWN_SRUN = {"no-kill": "", "kill-on-bad-exit": "0", "wait": "0"}
 _OF_SRUN = ("SLURM_NO_KILL", "SLURM_KILL_BAD_EXIT", "SLURM_WAIT")
 _OF_NCCL = ("NCCL_", "GLOO_", "TORCH_DIST")
 _SRUN_FIX = "Write `srun --no-kill -K0 --wait=0`, or take srun away: torchpass-run starts its own."
 
+_CLEANING = re.compile(
+    r"\b(env (?:-i?|--ignore-environment))(?!\S)"
+    r"|(?:apptainer|singularity) (?:exec|run) (?:-\S+ (?:[^-\s]\S* )??)*?"
+    r"(--cleanenv|--containall|--compat|-[eC])(?!\S)"
+)
+
 _JOB = "?"
 _SIZES = ("nodes", "ntasks", "ntasks-per-node")
-
-
-@dataclass(frozen=True)
-class Launch:
-    line: int
-    program: str
-    arguments: list[str]
-    variables: Variables
-    srun: dict[str, str] | None
-    """The options of the user's own srun, if there is one."""
-
-    def parse(self) -> tuple[CommandLine, set[str]]:
-        """The command, and those of its fields that depend on what is not known. Raises UsageError."""
-        one, other = self.guesses()
-        return one, {name for name in one.__struct_fields__ if getattr(one, name) != getattr(other, name)}
-
-    def guesses(self) -> list[CommandLine]:
-        """The command twice, with different numbers for all that is not known."""
-        return [self._guess(number) for number in "12"]
-
-    def _guess(self, number: str) -> CommandLine:
-        env = {name: number if UNKNOWN in text else text for name, text in self.variables.items()}
-        return command_line.parse([word.replace(UNKNOWN, number) for word in self.arguments], env)
-
-
-def find_launches(script: str, variables: Variables) -> Iterator[Launch]:
-    for command in read_commands(script, variables):
-        words = [*command.outer, *command.words]
-        programs = [os.path.basename(word) for word in words]
-        own = range(len(command.outer), len(words))
-        start = next((index for index in own if programs[index] in _LAUNCHERS), None)
-        if start is None or command.words[0] in _ONLY_NAMING or "--help" in words[start + 1 : start + 2]:
-            continue
-        srun = None
-        if "srun" in programs[:start]:
-            given = words[programs.index("srun") + 1 : start]
-            srun, rest = options.parse(given, options.SRUN)
-            if rest[:1] == [UNKNOWN]:  # It may hold options.
-                srun = options.parse([word for word in given if word != UNKNOWN], options.SRUN)[0] | {
-                    UNKNOWN: ""
-                }
-        yield Launch(command.line, programs[start], words[start + 1 :], command.variables, srun)
 
 
 class Script:
     """As it would run if it were submitted from the working directory, with `env`."""
 
-    def __init__(self, path: str, env: Mapping[str, str], sbatch_args: Sequence[str] = ()) -> None:
-        self._path = path
-        self._raw = request.read_script(path)
-        self._text = request.tidied(self._raw)
-        self.request = Request(self._text, env, sbatch_args)
+    def __init__(
+        self, path: str, env: Mapping[str, str], sbatch_args: Sequence[str] = (), raw: str | None = None
+    ) -> None:
+        self.path, self._given = path, (env, sbatch_args)
+        self.raw = request.read_script(path) if raw is None else raw
+        self.text = request.tidied(self.raw)
+        self.request = Request(self.text, env, sbatch_args)
         self._env = {name: text for name, text in env.items() if not name.startswith("SLURM")}
         self._env |= {name: env[name] for name in _OF_SRUN if name in env}
         self._env["SLURM_SUBMIT_DIR"] = os.getcwd()
         self._env["PWD"] = os.path.abspath(self.request.options.get("chdir", ""))
-        self._first = next((each for each in self._launches(0) if each.program == OURS), None)
+        self._first = next((each for each in self.launches(0) if each.program == OURS), None)
+
+    def with_text(self, text: str) -> "Script":
+        return Script(self.path, *self._given, text)
 
     @property
     def state_dir(self) -> str | None:
@@ -138,11 +101,11 @@ class Script:
     def check(self, settings: Settings, config: Mapping[str, str]) -> list[Finding]:
         added = self.added_spares(settings)
         findings = [
-            *request.check_form(self._raw),
+            *request.check_form(self.raw),
             *check_job(self.request, config),
             *check_request(self.request),
         ]
-        launches = self._launches(added)
+        launches = self.launches(added)
         for launch in launches:
             findings += self._check_launch(launch, added, settings, config)
         if not launches:
@@ -150,7 +113,7 @@ class Script:
                 f"Start the training with {OURS}. If another file does, its flags and its srun are unchecked."
             )
             findings.append(warning("launch", f"no line of the script calls {OURS}", fix))
-        return sorted(findings, key=lambda finding: finding.line or 0)
+        return sorted(without_contradictions(findings), key=lambda finding: finding.line or 0)
 
     def _guesses(self, field: str) -> list[str]:
         with suppress(UsageError):
@@ -163,19 +126,53 @@ class Script:
         resolved = os.path.join(directory, os.path.expanduser(path))
         return None if UNKNOWN in resolved else resolved
 
-    def _launches(self, added: int) -> list[Launch]:
+    def variables(self, added: int) -> Variables:
+        """As the script starts. The plugin leaves its nodes out of the counts."""
+        return self._env | self.request.variables(0 if self.request.uses_plugin else added)
+
+    def commands(self, added: int) -> list[Command]:
         try:
-            return list(find_launches(self._text, self._env | self.request.variables(added)))
+            return list(read_commands(self.text, self.variables(added)))
         except RecursionError:
-            raise UsageError(f"{self._path} is nested too deeply to read. Check it with bash -n.") from None
+            raise UsageError(f"{self.path} is nested too deeply to read. Check it with bash -n.") from None
+
+    def launches(self, added: int) -> list[Launch]:
+        return list(find_launches(self.commands(added)))
+
+    def size(self, added: int, spares: int, launches: Sequence[Launch]) -> Size | None:
+        """None if the job's is not known, or has no room for those spares."""
+        if not self.request.nodes or not 0 < spares < (total := self.request.nodes + added):
+            return None
+        given = (split_arguments(each.arguments)[0].get("nproc-per-node", "") for each in launches)
+        found = counts_with_spares(self.request.variables(added), total, spares, number(next(given, "")))
+        return Size(total, spares, found, is_hidden=added > 0)
+
+    def _check_counts(self, launch: Launch, added: int, spares: int) -> Iterator[Finding]:
+        def pick(flows: list[Flow]) -> list[Flow]:
+            return [flow for flow in flows if flow.launch.line == launch.line]
+
+        if size := self.size(added, spares, [launch]):
+            for each in correct({"": self.text}, self.variables(added), size, pick):
+                fix = f"Write line {each.line}{f' of {each.path}' if each.path else ''} as: {each.corrected}"
+                yield error("counts", each.problem, fix, launch.line if each.path else each.line)
+
+    def _counts_nnodes(self, launch: Launch, command: CommandLine) -> bool:
+        """Whether it says `--nnodes $SLURM_NNODES --spares N`, which the launcher takes for all the rest."""
+        size = self.size(0, command.spares or 0, [launch])
+        if not size or self.request.uses_plugin or command.nnodes != (size.nodes, size.nodes):
+            return False
+        flows = Trace({"": self.text}, self.variables(0), size).flows()
+        return any(flow.nnodes for flow in flows if flow.launch.line == launch.line)
 
     def _check_launch(
         self, launch: Launch, added: int, settings: Settings, config: Mapping[str, str]
     ) -> Iterator[Finding]:
         if launch.program != OURS:
             level = warning if self._first else error
-            fix = f"Write {OURS} instead: it takes the same flags."
+            fix = f"Write {OURS} instead. `torchpass doctor {self.path} --fix` prints the change."
             yield level("launch", f"{launch.program} does not protect the job", fix, launch.line)
+        if launch.program == ACCELERATE:
+            return
         if launch.srun is not None and self.request.nodes != 1 and not is_one_node_step(launch):
             yield from check_srun(launch, launch.srun, config)
         try:
@@ -186,10 +183,28 @@ class Script:
         if launch.srun is None and "srun_args" not in unknown:
             given = options.parse(command.srun_args, options.SRUN)[0]
             yield from check_srun(launch, _OWN_SRUN | given, config)
-        yield from check_nodes(self.request, added, launch, command, unknown, settings)
+        if launch.program == OURS:
+            yield from check_wrapper([*launch.before, *command.srun_args], launch.line)
+        if self._counts_nnodes(launch, command):
+            command = replace(command, nnodes=None)
+        layout, spares = check_nodes(self.request, added, launch, command, unknown, settings)
+        yield from layout
+        yield from self._check_counts(launch, added, spares)
         yield from check_gpus(self.request, launch, command, unknown)
-        if not ("script" in unknown or command.module or command.no_python or command.transparent):
+        if command.no_transparent and not ("script" in unknown or command.module or command.no_python):
             yield from _check_library(launch, command)
+
+
+def without_contradictions(findings: Sequence[Finding]) -> list[Finding]:
+    """What is in order by itself does not hold for a job that is refused, or dies with a node."""
+    has_error = any(finding.level == "error" for finding in findings)
+    return [finding for finding in findings if not (has_error and finding.level == "ok")]
+
+
+def check_wrapper(words: Sequence[str], line: int) -> Iterator[Finding]:
+    if match := _CLEANING.search(" ".join(words)):
+        text = f"`{match[1] or match[2]}` hides the job's variables from torchpass-run on each node"
+        yield error("launch", text, "Take it out, and unset single variables instead.", line)
 
 
 def _check_library(launch: Launch, command: CommandLine) -> Iterator[Finding]:
@@ -198,7 +213,9 @@ def _check_library(launch: Launch, command: CommandLine) -> Iterator[Finding]:
     with suppress(OSError):
         if path.is_file() and b"torchpass_hpc" not in path.read_bytes():
             text = f"{command.script} does not import torchpass_hpc, and is unprotected unless its modules do"
-            yield note("library", text, "Add the library's lines to it, or use --transparent.", launch.line)
+            yield note(
+                "library", text, "Add the library's lines to it, or leave --no-transparent out.", launch.line
+            )
 
 
 def check_job(request: Request, config: Mapping[str, str]) -> Iterator[Finding]:
@@ -217,8 +234,7 @@ def check_job(request: Request, config: Mapping[str, str]) -> Iterator[Finding]:
         fix = "Use #SBATCH --requeue, or submit it again with the --resume flag that it prints."
         yield note("requeue", text, fix, request.lines.get("requeue"))
         return
-    site_mode = "append" if config.get("JobFileAppend") == "1" else "truncate"
-    if not request.options.get("open-mode", site_mode).lower().startswith("a"):
+    if not request.appends(config):
         fix = "Add #SBATCH --open-mode=append."
         yield warning(
             "requeue", "a requeue would split the job's output", fix, request.lines.get("open-mode")
@@ -284,41 +300,41 @@ def check_gpus(
 
 def check_nodes(
     request: Request, added: int, launch: Launch, command: CommandLine, unknown: set[str], settings: Settings
-) -> Iterator[Finding]:
-    """The launcher's own rules judge them."""
+) -> tuple[list[Finding], int]:
+    """The launcher's own rules judge them. Also returns the number of spares, where that is known."""
     if not request.nodes:
-        return
+        return [], 0
     total = request.nodes + added
     srun = launch.srun or {}
     hides_flags = "script" in unknown and not (command.nnodes or command.spares is not None)
     hides_size = UNKNOWN in "".join([*srun, *(srun.get(name, "") for name in _SIZES)])
     if hides_flags or hides_size or unknown & {"nnodes", "spares"}:
         text = "the counts depend on what only the running script knows, so they are not checked"
-        yield note("counts", text, "Export those variables before you run the doctor.", launch.line)
-        return
+        fix = "Export those variables before you run the doctor."
+        return [note("counts", text, fix, launch.line)], 0 if "spares" in unknown else command.spares or 0
     nodes = [f"n{index}" for index in range(total)]
-    step = None if launch.srun is None else _step(launch, nodes)
+    step = None if launch.srun is None else _step(launch, nodes[: request.nodes])
     if step and len(step.nodes) > total:
         text = f"srun asks for {len(step.nodes)} nodes, and the job has {total}"
-        yield error("counts", text, "Take --nodes off the srun line.", launch.line)
-        return
+        return [error("counts", text, "Take --nodes off the srun line.", launch.line)], 0
+    if step and len(step.nodes) == request.nodes and "nodelist" not in srun:  # The plugin adds its nodes.
+        step = dataclasses.replace(step, nodes=nodes)
     env = {"SLURM_JOB_NODELIST": ",".join(nodes), **request.variables(added)}
     try:
         assignment = lay_out(command, settings, Allocation(_JOB, 0, nodes, step), env)
     except UsageError as refused:
-        yield refusal("counts", UsageError(str(refused).replace(f"job {_JOB}", "the job")), launch.line)
-        return
+        return [refusal("counts", UsageError(str(refused).replace(f"job {_JOB}", "the job")), launch.line)], 0
     if assignment.scheduler == "local" and total == 1:
-        yield ok("counts", "training on this one node, with --standalone", launch.line)
-    elif assignment.scheduler == "local":
+        return [ok("counts", "training on this one node, with --standalone", launch.line)], 0
+    if assignment.scheduler == "local":
         text = f"with --standalone, or port 0, each launcher trains alone, and the job has {total} nodes"
-        yield warning("counts", text, "Leave the rendezvous flags out.", launch.line)
-    elif assignment.scheduler == "slurm" and step and len(step.nodes) < total:
+        return [warning("counts", text, "Leave the rendezvous flags out.", launch.line)], 0
+    if assignment.scheduler == "slurm" and step and len(step.nodes) < total:
         text = f"srun starts a launcher on {len(step.nodes)} of {total} nodes, and only those can be spares"
         fix = "Give srun --ntasks-per-node=1, and no --nodes or --ntasks."
-        yield warning("counts", text, fix, launch.line)
-    else:
-        yield _judge_spares(assignment.slots, total - assignment.slots, settings, launch.line)
+        return [warning("counts", text, fix, launch.line)], 0
+    spares = total - assignment.slots
+    return [_judge_spares(assignment.slots, spares, settings, launch.line)], spares
 
 
 def is_one_node_step(launch: Launch) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from torchpass_launcher.doctor.findings import Finding, error, warning
-from torchpass_launcher.doctor.script.shell import UNKNOWN, Variables
 from torchpass_launcher.errors import UsageError
+from torchpass_launcher.launch.batch.values import UNKNOWN, Variables
 from torchpass_launcher.scheduler import hostlist, options
 from torchpass_launcher.scheduler.options import DIRECTIVE, read_directives
 
@@ -34,6 +34,11 @@ class Request:
 
     def count(self, name: str) -> int | None:
         return number(self.options.get(name, ""))
+
+    def appends(self, config: Mapping[str, str]) -> bool:
+        """Whether the output of a requeued job goes after that of its earlier runs."""
+        default = "append" if self.uses_plugin or config.get("JobFileAppend") == "1" else "truncate"
+        return self.options.get("open-mode", default).lower().startswith("a")
 
     @property
     def nodes(self) -> int | None:
@@ -66,19 +71,21 @@ class Request:
         return _gpus(self.options.get("gpus", ""))
 
     def variables(self, added: int) -> Variables:
-        """What Slurm will tell the script, once the plugin has added that many nodes."""
+        """What Slurm tells a step on all nodes, once the plugin has added that many."""
         nodes = self.nodes and self.nodes + added
         tasks, per_node = self.count("ntasks"), self.count("ntasks-per-node")
         counts = {
             "SLURM_NNODES": nodes,
             "SLURM_JOB_NUM_NODES": nodes,
             "SLURM_NTASKS": nodes and self.nodes and (tasks * nodes // self.nodes if tasks else None),
+            "SLURM_GPUS": nodes and self.nodes and (self.count("gpus") or 0) * nodes // self.nodes,
             "SLURM_NTASKS_PER_NODE": per_node,
             "SLURM_GPUS_ON_NODE": self.gpus_per_node,
             "SLURM_GPUS_PER_NODE": self.count("gpus-per-node"),
         }
         if nodes and per_node and not tasks:
             counts["SLURM_NTASKS"] = nodes * per_node
+        counts["SLURM_NPROCS"] = counts["SLURM_NTASKS"]
         asked = str(self.nodes or UNKNOWN) if self.uses_plugin else ""
         return {name: str(each) for name, each in counts.items() if each} | {"SLURM_TORCHPASS_NODES": asked}
 
@@ -110,7 +117,7 @@ def read_script(path: str) -> str:
         raise UsageError(
             f"{path} is not a batch script in UTF-8 or ASCII. Name the file that you give sbatch."
         )
-    return data.decode(errors="replace")
+    return data.decode(errors="surrogateescape")  # So that a diff has the file's own bytes.
 
 
 def tidied(script: str) -> str:

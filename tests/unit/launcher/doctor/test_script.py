@@ -61,6 +61,9 @@ def test_the_examples_are_ready(path):
         "#!/bin/sh\n#SBATCH -N 2\n#SBATCH -vN 5 --no-k --open=append -J 'a b'\n" + RUN,
         "#!/bin/sh\n#SBATCH -n 40 --tasks-per-node=8 -k --open-mode=append\n" + RUN,
         "#!/bin/sh\n#SBATCH -N4 --torchpass --open-mode=append\ntorchpass-run --nnodes $SLURM_NNODES t.py",
+        "#!/bin/sh\n#SBATCH -N4 -n4 --torchpass\n"
+        + f"{SRUN} -N $SLURM_NNODES torchpass-run t.py $SLURM_NTASKS",
+        HEAD + "torchpass-run --nnodes $SLURM_NNODES --spares 1 t.py",
         HEAD + "N=$((SLURM_NNODES - 1))\nexec ~/bin/torchpass-run \\\n  --nnodes=$N \\\n  t.py --spares 9",
         HEAD + 'torchpass-run --nnodes 4:5 --nproc_per_node "$SLURM_GPUS_ON_NODE" "$SCRIPT" "$@" >log 2>&1',
         HEAD + f"echo torchrun t.py\n# srun torchrun t.py\nsrun -K1 hostname\n{SRUN} {RUN} --wait 5 -K1",
@@ -118,6 +121,11 @@ def test_sound_scripts_get_no_complaint(script, text):
             ["error 4...need 5 GPUs, and a node gets 4...--nproc-per-node 3"],
         ),
         (HEAD + f"#SBATCH --torchpass-spares=2\n{RUN}", ["error 4...could mean those or more"]),
+        (HEAD + "torchpass-run --standalone --spares 1 t.py", ["error 3...only a process on this host"]),
+        (HEAD + f"N=$SLURM_NNODES\n{RUN} $N", ["error 3...counts the spares...N=$((SLURM_NNODES - 1))"]),
+        (HEAD + f"{SRUN} apptainer exec -B /a --nv --cleanenv a.sif {RUN}", ["error 3...`--cleanenv` hides"]),
+        (HEAD + "torchpass-run --srun-args 'env -i A=1' --spares 1 t.py", ["error 3...`env -i` hides"]),
+        (HEAD + "srun accelerate launch --multi_gpu t.py", ["error 3...does not protect...--fix"]),
         (HEAD + "python train.py", ["warning...no line of the script calls"]),
         (HEAD + f"{SRUN} torchrun --nnodes 4 t.py", ["error 3...Write torchpass-run instead"]),
         (HEAD + f"srun {RUN}", ["error 3...no --no-kill...`srun --no-kill -K0 --wait=0`"]),
@@ -133,7 +141,9 @@ def test_sound_scripts_get_no_complaint(script, text):
     ],
 )
 def test_each_fault_comes_with_its_line_and_its_fix(script, text, expected):
-    assert_finds(script(text).check(Settings(), {}), *expected)
+    findings = script(text).check(Settings(), {})
+    assert_finds(findings, *expected)
+    assert not {"ok", "error"} <= {each.level for each in findings}
 
 
 def test_a_job_of_one_node_needs_no_way_to_outlive_it(script):
@@ -165,7 +175,10 @@ def test_paths_are_found_from_where_the_script_goes(script, tmp_path):
     (tmp_path / "work").mkdir()
     (tmp_path / "work/train.py").write_text("import torch")
     flags = "--state-dir runs/job-$SLURM_JOB_ID --site-config site.yaml"
-    given = script(HEAD + f"cd work\nexport NCCL_NVLS_ENABLE=0\ntorchpass-run {flags} --spares 1 train.py")
+    given = script(
+        HEAD
+        + f"cd work\nexport NCCL_NVLS_ENABLE=0\ntorchpass-run {flags} --no-transparent --spares 1 train.py"
+    )
 
     assert_finds(given.check(Settings(), {}), "note 5...train.py does not import torchpass_hpc")
     assert given.state_dir == str(tmp_path / "work/runs")

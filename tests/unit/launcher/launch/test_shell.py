@@ -1,4 +1,4 @@
-"""The doctor reads a script's words as bash does, and knows what it cannot know."""
+"""A script's words are read as bash reads them, and what cannot be known is marked."""
 
 import subprocess
 from contextlib import suppress
@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchpass_launcher.doctor.script.shell import UNKNOWN, read_commands
+from torchpass_launcher.launch.batch.shell import read_commands
+from torchpass_launcher.launch.batch.values import UNKNOWN
 
 SHOW = r"show() { printf '%s\0' show ${1+" + '"$@"' + r"}; printf '\1'; }; export -f show"
 
@@ -22,6 +23,7 @@ def shown(script):
         "show a \\\n  b\\\nc # d \\\nshow e#f '#' \\# \"\" ''",
         'A=\'1  2\'; B="$A x"; show $A "$A" \'$A\' ${B}y "\\$A \\a" a\\ b',
         'export N=$GIVEN M=2; show $((N - 1)) $(( $N * M )) ${UNSET:-$N} ${N:-9} ${U:-"a"}',
+        r"show $(( (GIVEN + 2) * ${GIVEN} / 5 % 3 )) $(((1 - 8) / 2)) $(expr $GIVEN \* 2) $[GIVEN + 1]",
         'N=3; E=; show $N $E ${E:-5} "$E"',
         'A=(--x 1 # it\'s one\n \'b\'\n); A+=("$GIVEN"); E=(); show "${A[@]}" "${E[@]}" ${A[*]}',
         "A=a; A+=' b'; A=c true; show $A",
@@ -61,7 +63,7 @@ def test_words_are_those_of_bash(script):
         "N=5; ((N--))",
         "N=5; let N=N-1",
         "N=1; read -r N <file",
-        "N=$(( (GIVEN + 2) * 2 ))",
+        "N=$((GIVEN ** 2))",
         ": ${N:=3}",
         "N=('b c')",
         "main() { local N=7",

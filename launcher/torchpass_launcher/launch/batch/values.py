@@ -1,0 +1,104 @@
+"""The values of a script's variables, and arithmetic on them.
+
+A value may carry *tags*. Each is one private character, which names a place in the script that reads a count
+of the job's nodes. Whatever is computed from a tagged value has its tags too, unless the spares cancel out.
+"""
+
+import ast
+import operator
+import re
+from collections.abc import Callable
+from fractions import Fraction
+
+UNKNOWN = "\ufffc"
+"""Stands for text that only the running script will know."""
+
+FIRST_TAG = 0xF0000
+TAG = re.compile("[\U000f0000-\U000ffffd]")
+
+Variables = dict[str, str]
+
+# Entries of Variables that no script can name.
+SHARE = "the spares' share of the nodes"
+IS_NEW = "whether the script was written for a job without spares"
+
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: lambda left, right: int(Fraction(left, right)),
+    ast.Mod: lambda left, right: left - right * int(Fraction(left, right)),
+}
+_TESTS = {
+    **{f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "=": operator.eq,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
+
+def tags(text: str) -> str:
+    return "".join(dict.fromkeys(TAG.findall(text)))
+
+
+def untagged(text: str) -> str:
+    return TAG.sub("", text)
+
+
+def as_number(value: str) -> int | None:
+    return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text := untagged(value)) else None
+
+
+def mentioned_tags(code: str, variables: Variables) -> str:
+    """Of the variables that `code` names. One that it subtracts from is taken to be without the spares."""
+    subtraction = "" if IS_NEW in variables else r"(?!}?\"?(?: - |-)[\d$A-Z])"
+    return tags("".join(variables.get(name, "") for name in re.findall(rf"\b\w+\b{subtraction}", code)))
+
+
+def calculate(expression: str, variables: Variables) -> str:
+    """What `$((expression))` gives. It names its variables without a `$`."""
+    try:
+        return _evaluate(ast.parse(expression.strip(), mode="eval").body, variables)
+    except (SyntaxError, ValueError, MemoryError):
+        return UNKNOWN + mentioned_tags(expression, variables)
+
+
+def _evaluate(node: ast.expr, variables: Variables) -> str:
+    match node:
+        case ast.Constant(value=int() as value):
+            return str(value)
+        case ast.Name(id=name):
+            return variables.get(name, UNKNOWN)
+        case ast.BinOp(op=sign) if type(sign) in _OPERATORS:
+            return _apply(sign, _evaluate(node.left, variables), _evaluate(node.right, variables), variables)
+    raise ValueError(node)
+
+
+def _apply(sign: ast.operator, left: str, right: str, variables: Variables) -> str:
+    one, other, kept = as_number(left), as_number(right), tags(left + right)
+    if isinstance(sign, ast.Div) and tags(left) and tags(right):  # Such as tasks for each node.
+        kept = ""
+    if isinstance(sign, ast.Sub) and tags(left) and IS_NEW not in variables:
+        takes_spares_off = one is None or other is None or one * Fraction(variables[SHARE]) == other
+        kept = tags(right) if takes_spares_off else kept
+    if one is None or other is None or (other == 0 and isinstance(sign, ast.Div | ast.Mod)):
+        return UNKNOWN + kept
+    return f"{_OPERATORS[type(sign)](one, other)}{kept}"
+
+
+def deciding_tags(test: list[str], variables: Variables) -> str:
+    """Of the counts that would send an `if` or a `case` another way in a job without spares."""
+    if test[1:2] == ["in"]:
+        return tags(test[0])
+    found = ""
+    for left, sign, right in zip(test, test[1:], test[2:], strict=False):
+        numbers = [number for each in (left, right) if (number := as_number(each)) is not None]
+        if sign in _TESTS and len(numbers) == 2 and tags(left + right):
+            scales = (1 - Fraction(variables[SHARE]) if tags(each) else 1 for each in (left, right))
+            if _TESTS[sign](*numbers) != _TESTS[sign](*map(operator.mul, numbers, scales)):
+                found += tags(left + right)
+    return found

@@ -1,0 +1,87 @@
+"""A spare never changes what is trained: the launcher refuses, and `doctor --fix` converts."""
+
+import pytest
+
+from support.slurm_training import QUICK_HEARTBEAT, SAY_RANK, USERS_SRUN, Launched, SlurmTraining
+from support.training import SCRIPTS
+
+pytestmark = pytest.mark.nodes(3)
+
+SAY_ARGUMENT = "--no-python sh -c 'echo trained $WORLD_SIZE $0 $NODES'"
+# As TorchTitan's and PyTorch's own are laid out.
+FOR_TORCHRUN = """\
+#!/bin/bash
+#SBATCH --job-name=pretrain
+
+#SBATCH --ntasks=2
+#SBATCH --nodes=2
+#SBATCH --gpus-per-task=1
+#SBATCH --cpus-per-task=2
+
+hosts=( $(scontrol show hostnames $SLURM_JOB_NODELIST) )
+first_ip=$(srun --nodes=1 --ntasks=1 -w "${hosts[0]}" hostname --ip-address)
+export SHARDS=$((SLURM_NNODES * 4))
+echo "shards $SHARDS"
+srun torchrun --nnodes 2 --nproc_per_node 1 --rdzv_id 7 --rdzv_backend c10d \\
+    --rdzv_endpoint "$first_ip:29500" $SCRIPT
+"""
+
+
+def test_a_spare_that_would_change_the_training_or_is_not_real_is_refused(cluster):
+    attempts = [
+        f"torchpass-run --spares 1 {SAY_ARGUMENT} $((60 / SLURM_NNODES))",
+        f"torchpass-run --standalone --spares 1 {SAY_RANK}",
+        f'torchpass-run --spares 1 --srun-args "env -i PATH=$PATH" {SAY_RANK}',
+        f"{USERS_SRUN} env -i PATH=$PATH torchpass-run --spares 1 {SAY_RANK}",
+        "export NODES=$SLURM_NNODES\n"
+        f"torchpass-run --nnodes $NODES --spares 1 {SAY_ARGUMENT} $((60 / (SLURM_NNODES - 1)))",
+    ]
+    job = Launched(cluster, "\n".join(f"{attempt}; echo status $?" for attempt in attempts))
+    job.wait()
+
+    assert job.lines("status") == ["status 2"] * 4 + ["status 0"]
+    assert (job.lines("rank"), job.lines("trained")) == ([], ["trained 2 30 2"] * 2)
+    count, standalone, *cleaned = job.lines("torchpass: error: ")
+    assert "$SLURM_NNODES counts the spares" in count and "$((60 / (SLURM_NNODES - 1)))" in count
+    assert "only a process on this host" in standalone
+    assert sum("--srun-args has removed" in line for line in cleaned) == 3
+    assert sum("each node would train alone" in line for line in cleaned) == 3
+
+
+def test_a_left_over_ntasks_is_refused(cluster):
+    text = f"#!/bin/bash\n#SBATCH --nodes=3\n#SBATCH --ntasks=2\ntorchpass-run --spares 1 {SAY_RANK}\n"
+    job = Launched(cluster, cluster.write("train.sbatch", text))
+
+    assert (job.wait(), job.exit_code(), job.lines("rank")) == ("FAILED", 2, [])
+    assert "Write `#SBATCH --ntasks=3`" in job.lines("torchpass: error: ")[0]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("submit", "srun"), [("salloc", ""), ("sbatch", USERS_SRUN)])
+def test_counts_are_followed_however_the_job_starts(cluster, submit, srun):
+    inner = cluster.write("inner.sh", f"#!/bin/bash\ntorchpass-run --spares 1 {SAY_ARGUMENT} $SLURM_NNODES\n")
+    job = Launched(cluster, f"{srun} bash {inner}", submit=getattr(type(cluster), submit))
+
+    assert job.wait() == "FAILED" and job.lines("trained") == []
+    [refusal] = job.lines("torchpass: error: ")
+    assert "line 2 of" in refusal and refusal.endswith("$((SLURM_NNODES - 1))")
+
+
+@pytest.mark.parametrize("fault", [pytest.param("drain", marks=pytest.mark.long), "lost_node"])
+def test_a_script_for_torchrun_survives_once_the_doctor_has_fixed_it(cluster, reference, fault):
+    script, env = "transparent/nested_epochs.py", {"PYTHONPATH": str(SCRIPTS)}
+    batch_script = cluster.write("train.sbatch", FOR_TORCHRUN)
+    cluster.run("torchpass doctor train.sbatch --fix >fix.diff && patch train.sbatch fix.diff")
+    job = SlurmTraining(cluster, batch_script, script=script, holds=[3], env=env, settings=QUICK_HEARTBEAT)
+
+    if fault == "drain":
+        job.drain("n2")
+        assert job.finish() == "COMPLETED"
+        assert job.moves() == [("n2", "n3", "drain", "live_swap")]
+    else:
+        job.fail_by(lambda: cluster.crash("n2"))
+        assert job.wait() == "COMPLETED"
+        assert job.recoveries() == [("live_swap", [1], ["n3"])]
+
+    assert job.hosts() == {0: ["n1"], 1: ["n2", "n3"]} and job.lines("shards") == ["shards 8"]
+    job.assert_exact(reference("range", script, 2, **env))
