@@ -142,15 +142,9 @@ def test_an_agent_that_dies_leaves_no_worker_or_loader_worker_behind(cluster, re
     job.assert_exact(reference(features, world_size=2))
 
 
+@pytest.mark.long
 @pytest.mark.slurm_conf("SlurmdTimeout=20")
-@pytest.mark.parametrize(
-    "srun",
-    [
-        pytest.param("", id="alone"),
-        pytest.param("srun", id="plain_srun", marks=pytest.mark.long),
-        pytest.param(USERS_SRUN, id="users_srun", marks=pytest.mark.long),
-    ],
-)
+@pytest.mark.parametrize("srun", ["", "srun", USERS_SRUN], ids=["alone", "plain_srun", "users_srun"])
 def test_without_no_kill_a_dead_node_is_handed_back_before_slurm_notices(cluster, light_reference, srun):
     lines = f"#!/bin/bash\n#SBATCH --nodes=3\n{srun} torchpass-run --spares 1 $SCRIPT\n"
     job = SlurmTraining(cluster, cluster.write("job.sbatch", lines), holds=[6, 10], settings=QUICK_HEARTBEAT)
