@@ -14,12 +14,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torchpass_hpc.guard import changes, tasks, view
+from torchpass_hpc.guard import changes, originals, tasks, view
 from torchpass_hpc.guard.journal import Saved
 from torchpass_hpc.guard.library import NO_SNAPSHOT, Flag, is_preloaded
 from torchpass_hpc.guard.without_library import WriteDetector
 from torchpass_hpc.guard.worker import Guard
 from torchpass_hpc.setup.journal import Journal
+from torchpass_hpc.wire import rehearsal
 from torchpass_hpc.wire.guard_library import VARIABLE
 
 # Libraries fill these by themselves, under names that stand for the content.
@@ -45,11 +46,16 @@ def begin(journal: Journal, environment: Mapping[str, str] = os.environ) -> None
         return
     folders = [*_caches(environment), os.path.dirname(journal.folder)]
     folders += filter(None, environment.get("TORCHPASS_UNGUARDED", "").split(":"))
+    if rehearsed := environment.get(rehearsal.VARIABLE):
+        folders.append(rehearsed)
+        originals.refuse_without_library()
     _unguarded.extend(os.path.realpath(os.path.expanduser(each)) for each in folders)
     if not is_preloaded():
         _watch = WriteDetector(_unguarded)
         return
     _guard = Guard(journal, environment, _unguarded)
+    if rehearsed:
+        originals.keep(_guard.library, rehearsal.Folder(rehearsed), _caches(environment))
     # The script sees the variables that it would under torchrun. Its children are guarded all the same.
     variables = os.environ._data  # type: ignore[attr-defined]
     variables.pop(VARIABLE.encode(), None)

@@ -37,18 +37,18 @@ class Disks:
 
     def names(self) -> list[str]:
         """Of the local ones, for a later process to know them by."""
-        return sorted({" ".join((*_machine(), self._devices[each])) for each in self.local})
+        return sorted({" ".join((*machine(), self._devices[each])) for each in self.local})
 
     def other_than(self, names: Collection[str]) -> set[str]:
         """The local mounts that are certainly none of those. A restarted machine numbers its disks anew."""
-        (host, boot), known = _machine(), [each.split(" ") for each in names]
+        (host, boot), known = machine(), [each.split(" ") for each in names]
         if any(each[0] == host and each[1] != boot for each in known):
             return set()
         devices = {each[2] for each in known if each[1] == boot}
         return {each for each in self.local if self._devices[each] not in devices}
 
 
-def _machine() -> tuple[str, str]:
+def machine() -> tuple[str, str]:
     boot = "unknown"
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

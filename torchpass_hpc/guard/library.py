@@ -35,6 +35,7 @@ class Flag(enum.IntFlag):
     APPENDED = 1 << 14
     NEW_DISK = 1 << 15
     MOUNT = 1 << 16
+    UNKEPT = 1 << 19
 
 
 class Mode(enum.IntFlag):
@@ -58,9 +59,10 @@ class Shared(ctypes.Structure):
         *((name, c_uint32) for name in ("mode", "generation", "segment", "noted", "opens", "trashed")),
         *((name, c_uint32) for name in ("repeats", "journalled", "posted", "answered")),
         *(("is_served", c_uint32), ("is_recent_locked", c_uint32), ("does_more", c_int64)),
-        *(("failure", c_int64), ("device", c_uint64), ("streams", c_uint64 * 4)),
-        *((name, _PATH) for name in ("private_folder", "journal", "trash", "library")),
+        *(("failure", c_int64), ("device", c_uint64), ("streams", c_uint64 * 4), ("machine", c_uint64)),
+        *((name, _PATH) for name in ("private_folder", "journal", "trash", "library", "originals")),
         *((name, c_char * 64) for name in ("address", "spool", "writer", "trash_name")),
+        ("node", c_char * 256),
         *(("recent", c_char * RECENT_BYTES), ("entries", Entry * _ENTRIES), ("notes", c_char * _NOTES)),
     )
 

@@ -129,6 +129,8 @@ class StepMachine(ABC):
         try:
             mark, safe, stop = worker.reach((self.number, self.index), step, may_stop, is_first)
             worker.progress.begin_step(step, is_absolute, mark.finished)
+            if worker.observer:
+                worker.observer.reach(mark, safe)
             if safe and (difference := worker.replicas.difference(mark.finished)):
                 worker.stop_for_mismatch(f"before step {step}, {difference}")
             if safe and not self._save(stop, mark, is_first):
@@ -150,6 +152,8 @@ class StepMachine(ABC):
             self._worker.step_digests.begin_step((self.number, self.index), step)
             self._worker.trackers.begin_step((self.number, self.index))
             self._worker.progress.seconds_at_boundaries += time.monotonic() - began
+            if self._worker.observer:
+                self._worker.observer.enter_step()
         self.index += 1
 
     def _wait_for_peers(self) -> None:
@@ -251,6 +255,8 @@ class StepMachine(ABC):
         self._note_snapshot(mark)
         if worker.small:
             worker.small.note_restored(snapshot)
+        if worker.observer:
+            worker.observer.note_restored(mark)
         return mark
 
     def _note_snapshot(self, mark: m.SnapshotId, is_small: bool = False) -> None:

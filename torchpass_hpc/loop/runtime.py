@@ -13,6 +13,7 @@ from torchpass_hpc.source import user_code
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.connection import AgentConnection
 from torchpass_hpc.worker.held_output import HeldOutput
+from torchpass_hpc.worker.rehearsal import Rehearsal
 from torchpass_hpc.worker.telemetry import EndingReporter
 from torchpass_hpc.worker.trial import Trial
 from torchpass_hpc.worker.worker import Worker
@@ -31,6 +32,7 @@ class Runtime:
         self._manual_loop = ManualLoop(self._worker, search)
         self.loops = LibraryLoops(self._worker, search)
         EndingReporter(connection)
+        Rehearsal.start_if_asked(self._worker)
         # After the rank's, so that its hooks come first.
         self._trial = (
             Trial(connection, connection.welcome.trial, output) if connection.welcome.trial else None

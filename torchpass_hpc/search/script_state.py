@@ -18,7 +18,7 @@ from torchpass_hpc.search import codecs, iterators, undo
 from torchpass_hpc.search.autograd_history import AutogradHistoryCheck
 from torchpass_hpc.search.codecs.base import made_too_late
 from torchpass_hpc.search.codecs.models import is_wrapper
-from torchpass_hpc.search.codecs.variables import Roots
+from torchpass_hpc.search.codecs.variables import Roots, Scope
 from torchpass_hpc.search.exemptions import Exemptions
 from torchpass_hpc.search.graph import background, comparison, memory, naming, packing
 from torchpass_hpc.search.graph.chunks import Chunks
@@ -137,6 +137,10 @@ class ScriptState:
 
     def is_from_setup(self, thing: object) -> bool:
         return id(thing) in self._setup.numbers
+
+    def scopes(self) -> list[Scope]:
+        """The script's running functions and its modules."""
+        return [each for each in self._find_roots().values() if type(each) is Scope]
 
     def members(self) -> list[Any]:
         return [*(member for find in self._members if (member := find()) is not None), *self._hook_states]

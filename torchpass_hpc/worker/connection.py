@@ -35,7 +35,9 @@ class AgentConnection:
         sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         sock.settimeout(None)  # The script may have set a default.
         sock.connect("\0" + name)
-        _, owner, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        self.agent_pid, owner, _ = struct.unpack(
+            "3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )
         if owner != os.getuid():
             raise ConnectionError(f"torchpass: the socket {name} belongs to user {owner}, not to this job")
         sock.send(bytes.fromhex(key))

@@ -38,12 +38,16 @@ class Protection:
     def is_refused(self) -> bool:
         return any(self._refusals.values())
 
+    @property
+    def refusal(self) -> str:
+        return next(filter(None, self._refusals.values()), "")
+
     def needs_restart(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
         self._tell()
 
     def _tell(self) -> None:
-        if refusal := next(filter(None, self._refusals.values()), ""):
+        if refusal := self.refusal:
             protection = m.ProtectionReport("refused", shorten(refusal), has_snapshots=False)
         elif self._phase == "live" and self.obstacle:
             protection = m.ProtectionReport("restart", self.obstacle, self._has_snapshots)

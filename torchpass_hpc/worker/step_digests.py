@@ -139,6 +139,10 @@ class StepDigests:
         self._write(is_last=True)
         self._boundary = None
 
+    def checksum_of(self, what: str) -> int | None:
+        """In the step that has just ended."""
+        return self._entries.get(_key(what)) if _key(what) in self._found else None
+
     def drop_unread(self) -> None:
         """After an abort, since the GPU may have computed them from garbage."""
         self._on_gpu = []

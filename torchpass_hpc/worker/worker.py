@@ -31,6 +31,7 @@ from torchpass_hpc.worker.collective_replay import CollectiveReplay
 from torchpass_hpc.worker.connection import AgentConnection, shorten
 from torchpass_hpc.worker.fabric import FabricTransfers
 from torchpass_hpc.worker.mailbox import Aborted, Mailbox
+from torchpass_hpc.worker.observer import Observer
 from torchpass_hpc.worker.protection import Protection
 from torchpass_hpc.worker.reconnect import Reconnection
 from torchpass_hpc.worker.repeatability import RepeatabilityNotice
@@ -129,6 +130,7 @@ class Worker:
         self._warm_up = WarmUp(connection, self.state, self._layouts.compiled_shapes)
         self._repeatability = RepeatabilityNotice(connection, lambda: bool(self.groups.communicators()))
         self._fabric = FabricTransfers(connection, self.groups.communicators)
+        self.observer: Observer | None = None
         self.in_setup = True
         self.loops_of: Literal["library", "script"] | None = None
         """Whose loops are followed: whichever has come first."""

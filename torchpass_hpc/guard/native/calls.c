@@ -74,6 +74,9 @@ static int open_any(int folder, const char *path, int flags, mode_t mode, bool m
     bool follows = !(flags & O_NOFOLLOW) && !(flags & O_CREAT && flags & O_EXCL);
     bool writes = flags & (O_ACCMODE | O_CREAT | O_TRUNC) && !(flags & (O_PATH | O_DIRECTORY));
     int fd, how = follows ? 0 : AT_SYMLINK_NOFOLLOW;
+    if (writes && may_be_lazy && defers_keeping(folder, path, flags))
+        flags &= ~(O_RDWR | O_CREAT), writes = false;
+    if (writes && keep_original(folder, path, how, true)) return -1;
     note_use(path, writes);
     if (!(flags & O_TRUNC)) note_if_unexplained(folder, path);
     if (writes && resolve(folder, path, follows, full)) {
@@ -135,7 +138,7 @@ EXPORT FILE *fopen(const char *path, const char *mode) {
 
 EXPORT FILE *freopen(const char *path, const char *mode, FILE *stream) {
     char link[40];
-    if (!is_watching() || !path) return REAL(freopen)(path, mode, stream);
+    if (!(is_watching() || is_keeping()) || !path) return REAL(freopen)(path, mode, stream);
     int fd = open_any(AT_FDCWD, path, flags_for(mode), 0666, false);
     if (fd < 0) return NULL;
     snprintf(link, sizeof link, "/proc/thread-self/fd/%d", fd);
@@ -150,6 +153,7 @@ ALSO(freopen, freopen64);
 
 static void after_making(enum change change, const char *path) {
     char full[PATH_MAX];
+    keep_absence(path);
     if (!is_watching() || !resolve(AT_FDCWD, path, false, full)) return;
     note_made(full);
     journal_name(change, full, "");
@@ -260,7 +264,7 @@ EXPORT int ftruncate(int fd, off_t length) {
 }
 
 EXPORT int truncate(const char *path, off_t length) {
-    if (!is_watching()) return REAL(truncate)(path, length);
+    if (!(is_watching() || is_keeping())) return REAL(truncate)(path, length);
     int fd = open_any(AT_FDCWD, path, O_WRONLY | O_CLOEXEC, 0, false);
     int result = fd < 0 ? -1 : ftruncate(fd, length), error = errno;
     if (fd >= 0) close(fd);
@@ -277,6 +281,8 @@ EXPORT void *mmap(void *address, size_t length, int protection, int flags, int f
     if (fd >= 0 && flags & MAP_SHARED && protection & PROT_WRITE && is_lazy(fd)) {
         if (in_mode(UP) && path_of(fd, path))
             note('P', path, ""), flags = (flags & ~MAP_SHARED) | MAP_PRIVATE | MAP_NORESERVE;
+        else if (is_keeping())
+            flags = (flags & ~MAP_SHARED) | MAP_PRIVATE | MAP_NORESERVE;
         else
             make_writable(fd);
     }
@@ -383,8 +389,13 @@ ALSO(readdir, readdir64);
 
 /* ---- Names ---- */
 
+static int keep_name(int folder, const char *path) {
+    return keep_original(folder, path, AT_SYMLINK_NOFOLLOW, false);
+}
+
 EXPORT int mkdirat(int folder, const char *path, mode_t mode) {
     char full[PATH_MAX];
+    if (keep_name(folder, path)) return -1;
     if (!is_watching() || !resolve(folder, path, false, full)) return REAL(mkdirat)(folder, path, mode);
     if (in_mode(UP)) return view_mkdir(full, mode);
     if (!exists(full)) journal_name(MKDIR, full, "");
@@ -397,6 +408,7 @@ EXPORT int mkdir(const char *path, mode_t mode) { return mkdirat(AT_FDCWD, path,
 
 EXPORT int unlinkat(int folder, const char *path, int flags) {
     char full[PATH_MAX];
+    if (keep_name(folder, path)) return -1;
     if (!is_watching() || !resolve(folder, path, false, full)) return REAL(unlinkat)(folder, path, flags);
     if (in_mode(UP)) return view_remove(full, flags);
     journal_removal(full);
@@ -424,6 +436,7 @@ static int plain_rename(int from_folder, const char *from, int to_folder, const 
 
 EXPORT int renameat2(int from_folder, const char *from, int to_folder, const char *to, unsigned flags) {
     char source[PATH_MAX] = "", target[PATH_MAX] = "";
+    if (keep_for_rename(from_folder, from, to_folder, to, flags)) return -1;
     if (!is_watching()) return plain_rename(from_folder, from, to_folder, to, flags);
     bool guards_source = resolve(from_folder, from, false, source),
          guards_target = resolve(to_folder, to, false, target);
@@ -461,6 +474,7 @@ static int after_linking(int result, const char *path) {
 
 EXPORT int symlinkat(const char *target, int folder, const char *path) {
     char full[PATH_MAX];
+    if (keep_name(folder, path)) return -1;
     if (!is_watching() || !resolve(folder, path, false, full)) return REAL(symlinkat)(target, folder, path);
     return in_mode(UP) ? view_link(target, full, true)
                        : after_linking(REAL(symlinkat)(target, folder, path), full);
@@ -469,6 +483,8 @@ EXPORT int symlink(const char *target, const char *path) { return symlinkat(targ
 
 EXPORT int linkat(int from_folder, const char *from, int folder, const char *path, int flags) {
     char source[PATH_MAX] = "", full[PATH_MAX];
+    int how = flags & AT_SYMLINK_FOLLOW ? 0 : AT_SYMLINK_NOFOLLOW;
+    if (keep_original(from_folder, from, how, false) || keep_name(folder, path)) return -1;
     if (!is_watching() || !resolve(folder, path, false, full))
         return REAL(linkat)(from_folder, from, folder, path, flags);
     if (!in_mode(UP)) return after_linking(REAL(linkat)(from_folder, from, folder, path, flags), full);
@@ -483,7 +499,7 @@ EXPORT int link(const char *from, const char *path) { return linkat(AT_FDCWD, fr
     ({                                                                                                       \
         char buffer[PATH_MAX];                                                                               \
         const char *seen = view_for_attributes(folder, path, flags, buffer);                                 \
-        seen || !path ? (call) : 0;                                                                          \
+        keep_original(folder, path, flags, false) ? -1 : seen || !path ? (call) : 0;                         \
     })
 
 EXPORT int fchmodat(int folder, const char *path, mode_t mode, int flags) {

@@ -7,6 +7,7 @@
  *   tasks.c     which step the work of an older thread or process belongs to
  *   spool.c     the journal's way to the state directory
  *   recent.c    what a lost node may not have sent to the file server
+ *   originals.c the user's files as they were before a run of `torchpass verify`
  *   shared.c    the memory that a rank's processes share, and paths
  */
 #define _GNU_SOURCE
@@ -69,6 +70,7 @@ enum {
     MOUNT = 1 << 16,    /* where a NEW_DISK ends */
     TRASH = 1 << 17,    /* a folder for deleted files, outside the state directory */
     UNNOTED = 1 << 18,  /* a folder that a lost node may have made, and that no step has made again yet */
+    UNKEPT = 1 << 19,   /* a folder whose originals are not kept: a cache, or the launcher's own */
 };
 enum { RECORDING = 1, UP = 2, HIDING = 4, NOTING_READS = 8 };
 enum { ENTRIES = 1 << 18, NOTES = 1 << 24, MOST_DESCRIPTORS = 1 << 16, NO_SNAPSHOT = -1 };
@@ -108,8 +110,9 @@ struct shared {
     int64_t failure;     /* errno, while records do not reach the state directory */
     uint64_t device;     /* the state directory's */
     uint64_t streams[4]; /* device and inode of the worker's standard output and error */
-    char private_folder[PATH_MAX], journal[PATH_MAX], trash[PATH_MAX], library[PATH_MAX];
-    char address[64], spool[64], writer[64], trash_name[64];
+    uint64_t machine;    /* tells this running kernel from others */
+    char private_folder[PATH_MAX], journal[PATH_MAX], trash[PATH_MAX], library[PATH_MAX], originals[PATH_MAX];
+    char address[64], spool[64], writer[64], trash_name[64], node[256];
     struct recent recent[RECENT_FILES];
     struct entry entries[ENTRIES];
     char notes[NOTES];
@@ -118,6 +121,7 @@ struct shared {
 extern struct shared *shared;
 static inline bool in_mode(uint32_t mode) { return shared && (shared->mode & mode); }
 static inline bool is_journalling(void) { return shared && shared->snapshot != NO_SNAPSHOT; }
+static inline bool is_keeping(void) { return shared && *shared->originals; }
 static inline int fail(int error) {
     errno = error;
     return -1;
@@ -157,6 +161,7 @@ extern bool is_loaded;
 bool is_vforked(void);
 
 /* shared.c */
+uint64_t hash_of(const char *path);
 struct entry *tp_entry(const char *path, bool adds);
 uint32_t flags_of(const char *path);
 uint32_t inherited_flags(const char *path);
@@ -166,7 +171,9 @@ bool join(char *out, const char *first, const char *separator, const char *secon
 const char *below(const char *path, const char *folder);
 bool read_link(const char *path, char *out);
 bool path_of(int fd, char *out);
+bool is_users(const char *path);
 bool is_guarded(const char *path);
+bool resolve_any(int folder, const char *path, bool follows, char *out);
 bool resolve(int folder, const char *path, bool follows, char *out);
 void make_parents(const char *path, mode_t mode);
 int copy_file(const char *from, const char *to);
@@ -179,6 +186,7 @@ void note_lookup(int folder, const char *path, bool follows, bool is_found);
 void note_made(const char *path);
 void note_removed(const char *path);
 void disguise(int fd, const char *private_path, uint64_t *device, uint64_t *inode);
+bool is_database(const char *path);
 int view_open(const char *path, int flags, mode_t mode, bool may_be_lazy);
 int view_mkdir(const char *path, mode_t mode);
 int view_remove(const char *path, int flags);
@@ -239,6 +247,12 @@ bool is_spool_full(void);
 void forget_spool(int fd);
 bool tp_send(bool insists);
 void tp_start_sending(int fd);
+
+/* originals.c */
+int keep_original(int folder, const char *path, int flags, bool writes);
+void keep_absence(const char *path);
+int keep_for_rename(int from_folder, const char *from, int to_folder, const char *to, unsigned flags);
+bool defers_keeping(int folder, const char *path, int flags);
 
 /* recent.c */
 void remember(int fd, bool is_log, uint64_t device, uint64_t inode, const char *data, int64_t length,

@@ -154,6 +154,7 @@ static bool link_into_trash(const char *path, uint64_t device, char *other) {
         if (!join(folder, folder, TRASH_PREFIX, shared->trash_name)) break;
         syscall(SYS_mkdirat, AT_FDCWD, folder, 0700);
         if (raw_lstat(folder, &status) || !S_ISDIR(status.st_mode) || status.st_uid != geteuid()) continue;
+        keep_absence(folder);
         if (link_into(folder, path, other)) {
             if (!(flags_of(folder) & TRASH) && !set_flags(folder, TRASH, 0)) note('T', folder, "");
             return true;

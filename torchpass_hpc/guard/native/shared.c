@@ -30,11 +30,13 @@ static struct entry *find(uint64_t key, bool adds) {
     return NULL;
 }
 
-EXPORT struct entry *tp_entry(const char *path, bool adds) {
+uint64_t hash_of(const char *path) {
     uint64_t hash = HASH_START;
     while (*path) hash = HASH_STEP(hash, *path++);
-    return find(hash, adds);
+    return hash;
 }
+
+EXPORT struct entry *tp_entry(const char *path, bool adds) { return find(hash_of(path), adds); }
 
 EXPORT void tp_clear_flags(uint32_t flags) {
     for (struct entry *entry = shared->entries; entry < shared->entries + ENTRIES; entry++)
@@ -101,7 +103,7 @@ bool path_of(int fd, char *out) {
 static bool starts_with(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
 
 /* Not the kernel's files, nor what Python and torch keep for themselves and make again when it is missing. */
-bool is_guarded(const char *path) {
+bool is_users(const char *path) {
     if (starts_with(path, "/dev/") &&
         (!starts_with(path, "/dev/shm/") || starts_with(path, "/dev/shm/torch_") ||
          starts_with(path, "/dev/shm/nccl-") || starts_with(path, "/dev/shm/sem.")))
@@ -110,8 +112,10 @@ bool is_guarded(const char *path) {
         return false;
     if (strstr(path, "/__pycache__") || strstr(path, "/pymp-") || strstr(path, "/torchinductor_"))
         return false;
-    return !strstr(path, "/" TRASH_PREFIX) && !(inherited_flags(path) & UNGUARDED);
+    return !strstr(path, "/" TRASH_PREFIX);
 }
+
+bool is_guarded(const char *path) { return is_users(path) && !(inherited_flags(path) & UNGUARDED); }
 
 /* Makes `path` absolute and free of links, in place. Its last parts need not exist. */
 static bool resolve_folder(char *path) {
@@ -131,8 +135,8 @@ static bool resolve_folder(char *path) {
     }
 }
 
-/* The one name by which the guard knows a file. False if the file is none of its business. */
-bool resolve(int folder, const char *path, bool follows, char *out) {
+/* The one name by which the guard knows a file. */
+bool resolve_any(int folder, const char *path, bool follows, char *out) {
     char name[PATH_MAX];
     int error = errno;
     bool is_good =
@@ -157,7 +161,12 @@ bool resolve(int folder, const char *path, bool follows, char *out) {
         is_good = *name == '/' ? join(out, name, "", "") : join(out, out, "/", name);
     }
     errno = error;
-    return is_good && is_guarded(out);
+    return is_good;
+}
+
+/* False if the file is none of the guard's business. */
+bool resolve(int folder, const char *path, bool follows, char *out) {
+    return resolve_any(folder, path, follows, out) && is_guarded(out);
 }
 
 void make_parents(const char *path, mode_t mode) {

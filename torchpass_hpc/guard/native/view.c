@@ -138,7 +138,7 @@ void disguise(int fd, const char *private, uint64_t *device, uint64_t *inode) {
     if (path && !raw_lstat(path, &status)) *device = status.st_dev, *inode = status.st_ino;
 }
 
-static bool is_database(const char *path) {
+bool is_database(const char *path) {
     char header[16] = "";
     int fd = raw_open(path, O_RDONLY, 0);
     syscall(SYS_read, fd, header, sizeof header - 1);
@@ -196,18 +196,20 @@ int view_open(const char *path, int flags, mode_t mode, bool may_be_lazy) {
 bool is_lazy(int fd) {
     char path[PATH_MAX];
     int error = errno;
-    bool result = shared && *shared->private_folder && !(syscall(SYS_fcntl, fd, F_GETFL) & O_ACCMODE) &&
-                  path_of(fd, path) && flags_of(path) & LAZY;
+    bool result = shared && (*shared->private_folder || is_keeping()) &&
+                  !(syscall(SYS_fcntl, fd, F_GETFL) & O_ACCMODE) && path_of(fd, path) &&
+                  flags_of(path) & LAZY;
     errno = error;
     return result;
 }
 
-/* After a write has failed on a descriptor that `view_open` opened only for reading. */
+/* After a write has failed on a descriptor that has been opened only for reading. */
 bool make_writable(int fd) {
     char path[PATH_MAX], private[PATH_MAX];
     if (!is_lazy(fd) || !path_of(fd, path)) return false;
     off_t offset = lseek(fd, 0, SEEK_CUR);
     if (in_mode(UP) && !(flags_of(path) & PRIVATE) && copy_up(path)) return false;
+    if (!in_mode(UP) && keep_original(AT_FDCWD, path, 0, true)) return false;
     return !reopen(fd, in_mode(UP) ? private_path(path, private) : path, O_RDWR) &&
            lseek(fd, offset, SEEK_SET) >= 0;
 }
