@@ -86,14 +86,13 @@ def test_torchpass_run_is_installed(prefix, tmp_path):
 def test_it_runs_the_demo(prefix, launch, tmp_path):
     demo = launch(prefix / "bin" / "torchpass", "demo", env=STRAY_VARIABLES | {"PYTHONPATH": ""})
     assert demo.wait(timeout=840) == 0
-    assert re.search(r"ok  rank 1 moved n2 -> n3 at step \d+: paused [\d.]+ s, 0 steps redone", demo.stdout)
-    assert "ok  rank 0 kept its process" in demo.stdout
-    assert re.search(r"ok  rank 0 was killed, and came back by a .* [01] steps? redone", demo.stdout)
-    assert demo.stdout.endswith("Identical: the faults changed nothing.\n")
-    losses = [float(loss) for loss in re.findall(r"^step \d+/\d+  loss (\S+)$", demo.stdout, re.MULTILINE)]
-    assert losses[-1] < losses[0] / 2
+    assert re.search(r"^a move of rank 0 at step \d+ +exact +live swap +[\d.]+ s +0$", demo.stdout, re.M)
+    assert re.search(r"^a killed worker at step \d+ +exact +live swap ", demo.stdout, re.M)
+    assert demo.stdout.endswith("plain torchrun, bit for bit.\nIdentical: the faults changed nothing.\n")
+    first, last = map(float, re.search(r"loss fell from (\S+) to (\S+)\. ", demo.stdout).groups())
+    assert last < first / 2
     assert demo.stderr == ""
     page = tmp_path / "torchpass-demo.html"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["launcher.err", "launcher.out", page.name]
     assert str(page) in demo.stdout
-    assert "n2 was asked to migrate" in page.read_text() and "killed by SIGKILL" in page.read_text()
+    assert "n1 was asked to migrate" in page.read_text() and "killed by SIGKILL" in page.read_text()

@@ -5,11 +5,10 @@ import time
 from collections import Counter
 from random import Random
 
-from soak import faults, trees
+from soak import faults, results, trees
 from soak.growth import Growth
+from soak.results import Finding
 from soak.runs import PlainRun, ProtectedRun
-from torchpass_launcher.demo import results
-from torchpass_launcher.demo.results import Finding
 
 RUNGS = ("live_swap", "warm_restart", "cold_restart")
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import psutil
 
-from torchpass_launcher.demo.results import Finding
+from soak.results import Finding
 
 _SLACK = {"threads": 4, "descriptors": 8, "MiB": 8}
 """For pools that fill up, and for the coordinator's role, which may pass to the watched agent."""

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from soak.results import Results
 from support.local_job import Launch
 from support.tracked import OFFLINE
-from torchpass_launcher.demo.results import Results
 
 RANKS = 3
 

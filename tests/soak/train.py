@@ -1,4 +1,4 @@
-"""A light DDP script with all that a recovery has to get right. It writes what the demo's script writes."""
+"""A light DDP script with all that a recovery has to get right. results.py reads what it writes."""
 
 import argparse
 import hashlib

@@ -5,8 +5,8 @@ import pickle
 import sqlite3
 from contextlib import closing
 
+from soak.results import Finding
 from support.tracked import tracked
-from torchpass_launcher.demo.results import Finding
 
 _TRACKERS = {"wandb", "mlruns"}
 

@@ -8,7 +8,7 @@ from torchpass_launcher.demo import PAGE
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    summary = "train a small GPT on this machine, move a node, kill a rank, and compare with torchrun"
+    summary = "train a small GPT on this machine with faults, and compare with torchrun"
     parser = subparsers.add_parser("demo", help=summary, description=summary)
     parser.add_argument(
         "--html", type=Path, default=PAGE, metavar="FILE", help="where its report goes (default: %(default)s)"
@@ -17,7 +17,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _demo(args: argparse.Namespace) -> int:
-    # Imported late: the other subcommands start faster without rich.
+    # Imported late: the other subcommands start faster without it.
     from torchpass_launcher.demo.driver import run_demo
 
     return run_demo(page=args.html)

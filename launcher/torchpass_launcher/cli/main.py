@@ -17,12 +17,14 @@ from torchpass_launcher.cli import (
     site,
     snapshot,
     status,
+    verify,
     weights,
 )
 from torchpass_launcher.console import complain
 
 _COMMANDS = (
     demo,
+    verify,
     migrate,
     snapshot,
     weights,

@@ -1,159 +1,128 @@
-"""The demo from start to end: a run with faults, a run without, and the comparison."""
+"""The demo: `torchpass verify` on a small GPT, and then the same script under torchrun."""
 
 import os
-import signal
+import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+import msgspec
+
+from torchpass_launcher import reaping
+from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.console import complain
-from torchpass_launcher.demo import PAGE, results
-from torchpass_launcher.demo.results import Finding, Results
-from torchpass_launcher.demo.runs import (
-    NODES,
-    DemoFailed,
-    Display,
-    PlainRun,
-    ProtectedRun,
-    Workspace,
-    open_workspace,
-)
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.report.record import Record
 from torchpass_launcher.report.summary import TARGET, Assumptions, summarise
 from torchpass_launcher.report.views.page import write
-from torchpass_launcher.wording import count, printable
+from torchpass_launcher.verify import display
+from torchpass_launcher.verify.job import prepare
+from torchpass_launcher.verify.runs import Result
+from torchpass_launcher.verify.verdict import FAULTS, verify
+from torchpass_launcher.verify.workspace import check_signals, in_own_session, open_workspace
+from torchpass_launcher.wording import printable
 
-Event = Mapping[str, Any]
-SCRIPT = ("-m", "torchpass_launcher.demo.training.train")
-STEPS = 500
-
-_STEPS_AFTER_FAULT = 20
-_SPARES = 1
-"""Enough for any number of faults: a migrated node becomes the spare, and a kill uses none."""
-
-
-@dataclass(frozen=True)
-class Migration:
-    node: str
-    closing_event = "move_finished"
-
-    def command(self, run: ProtectedRun) -> str:
-        return f"torchpass migrate {self.node}"
-
-    def inject(self, run: ProtectedRun) -> None:
-        process = run.workspace.start("torchpass", ["migrate", self.node, "--job", run.state_dir]).process
-        run.wait_for(lambda: process.poll() is not None, f"an answer to `{self.command(run)}`")
-        if process.returncode:
-            raise DemoFailed(f"`{self.command(run)}` ended with status {process.returncode}")
-
-    def outcome(self, closing: Event) -> str:
-        return f"rank {', '.join(map(str, closing['ranks']))} moved {closing['node']} -> {closing['to']}"
-
-
-@dataclass(frozen=True)
-class Kill:
-    rank: int
-    closing_event = "recovery_finished"
-
-    def command(self, run: ProtectedRun) -> str:
-        return f"kill -9 {run.results.pids[self.rank]}  # rank {self.rank}"
-
-    def inject(self, run: ProtectedRun) -> None:
-        try:
-            os.kill(run.results.pids[self.rank], signal.SIGKILL)
-        except ProcessLookupError:
-            raise DemoFailed(f"rank {self.rank} had ended before it could be killed") from None
-
-    def outcome(self, closing: Event) -> str:
-        return f"rank {self.rank} was killed, and came back by a {closing['rung'].replace('_', ' ')}"
+_STEPS = 100
+_RANKS = 2
+_SCRIPT = ("-m", "torchpass_launcher.demo.training.train", "--steps", str(_STEPS))
+_TORCHRUN_PATIENCE = 600.0
+_FOREIGN_VARIABLES = (
+    "SLURM",
+    "PET_",
+    "TORCHPASS_",
+    "TORCHELASTIC_",
+    "TORCH_",
+    "GLOO_",
+    "NCCL_",
+    "PYTHON_EXEC",
+)
+_OWN_VARIABLES = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # The order of a sum, and so its last bit, depends on the number of threads.
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    # Or torchrun opens a store for its workers on every interface.
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+}
 
 
-Fault = Migration | Kill
-"""`command` is what a user would type to do the same. `closing_event` says that the fault is over."""
-FAULTS: tuple[Fault, ...] = (Migration("n2"), Kill(0))
-
-
-def run_demo(
-    script: Sequence[str] = SCRIPT, steps: int = STEPS, faults: Sequence[Fault] = FAULTS, page: Path = PAGE
-) -> int:
+def run_demo(page: Path) -> int:
     """The exit status: 0 if every fault was survived and no bit differs."""
-    display = Display()
-    display.say("Training a small GPT twice, with faults and without. Nodes are processes on this machine.")
-    display.say("Text: Python's language reference (Python Software Foundation, PSF License).", "dim")
-    with open_workspace() as workspace:
-        try:
-            run, findings = _train_with_faults(workspace, display, script, steps, faults)
-            ours = run.results
-            with display.run(f"2. Plain torchrun: {NODES} ranks, no fault", ours.steps_done):
-                plain = PlainRun(workspace, display, script, ours.steps_done).finish()
-        except DemoFailed as failure:
-            return _fail(workspace, str(failure))
-        findings.append(results.compare_losses(ours.ranks, plain.ranks))
-        findings.append(results.compare_weights(ours.ranks, plain.ranks))
-        _summarise(display, findings, ours)
-        _write_report(display, run.state_dir, page)
-        if failed := [finding for finding in findings if not finding.holds]:
-            return _fail(workspace, failed[0].text)
-    display.say("Identical: the faults changed nothing.", "bold green")
+
+    def in_scratch_folder() -> int:
+        with tempfile.TemporaryDirectory(prefix="torchpass-demo-") as folder:
+            return _demo(Path(folder).resolve(), page)
+
+    return in_own_session(in_scratch_folder)
+
+
+def _demo(folder: Path, page: Path) -> int:
+    print(f"Training a small GPT for {_STEPS} steps under `torchpass verify`, on {_RANKS} nodes and a spare.")
+    print("The nodes are processes on this machine. The text is Python's language reference (PSF License).\n")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN_VARIABLES)}
+    env |= _OWN_VARIABLES | {"TMPDIR": str(folder)}
+    job = prepare(["--nnodes", str(_RANKS), *_SCRIPT], env)
+    # The site's own settings are meant for its compute nodes.
+    job = replace(job, directory=folder, settings=msgspec.to_builtins(Settings()))
+    with open_workspace(folder, job.place) as workspace:
+        with closing(display.Progress(sys.stdout)) as progress:
+            verdict, results = verify(workspace, job, _STEPS + 1, progress)
+        print(f"\n{display.describe(verdict)}\n")
+        if verdict.faults:
+            _write_report([results[each] for each in FAULTS], page)
+    if not verdict.passed:
+        return 1
+    texts = {Path(path).name: output.text for path, output in results["none"].outputs.items()}
+    print(texts["summary.txt"].encode("ascii", "backslashreplace").decode())
+    if failure := _compare_with_torchrun(folder, env, texts):
+        complain(f"the demo failed: {failure}")
+        return 1
+    print(
+        f"All {_RANKS * _STEPS} losses and the final weights equal those under plain torchrun, bit for bit."
+    )
+    print("Identical: the faults changed nothing.")
     return 0
 
 
-def _train_with_faults(
-    workspace: Workspace, display: Display, script: Sequence[str], steps: int, faults: Sequence[Fault]
-) -> tuple[ProtectedRun, list[Finding]]:
-    findings = []
-    with display.run(f"1. torchpass-run: {NODES} nodes and {count(_SPARES, 'spare')}", steps):
-        run = ProtectedRun(workspace, display, script, steps, _SPARES)
-        for number, fault in enumerate(faults, 1):
-            run.wait_for_steps(max(1, steps * number // (len(faults) + 1)))
-            findings += _survive(run, display, fault)
-        run.finish()
-    return run, findings
-
-
-def _survive(run: ProtectedRun, display: Display, fault: Fault) -> list[Finding]:
-    closing = fault.closing_event
-    before, earlier = run.results.pids, len(run.events(closing))
-    display.say(f"$ {fault.command(run)}", "yellow")
-    fault.inject(run)
-    event, *_ = run.wait_for(lambda: run.events(closing)[earlier:], f"a {closing} event")
-    display.say(event["reason"], "cyan")
-    run.results.read_on()
-    run.wait_for_steps(run.results.steps_done + _STEPS_AFTER_FAULT)
-    return [
-        results.check_cost(fault.outcome(event), event),
-        *results.check_processes(event["ranks"], before, run.results.pids),
-    ]
-
-
-def _summarise(display: Display, findings: Sequence[Finding], results: Results) -> None:
-    display.say()
-    if final := results.ranks[0].final:
-        display.say(f"The model writes: {final.sample!a}", "dim")
-        display.say()
-    for finding in findings:
-        display.say(
-            f"{'ok' if finding.holds else 'FAILED':>6}  {finding.text}", "" if finding.holds else "red"
+def _compare_with_torchrun(folder: Path, env: Mapping[str, str], texts: Mapping[str, str]) -> str:
+    """Its processes meet through files, because torch's store listens on every interface."""
+    meeting = ["--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file", "--local-addr", "127.0.0.1"]
+    options = ["--nproc-per-node", str(_RANKS), *meeting, "--rdzv-endpoint", str(folder / "rendezvous")]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, *_SCRIPT]
+    with open(log := folder / "torchrun.log", "wb") as output:
+        process = subprocess.Popen(
+            [*command, "--init-method", f"file://{folder / 'store'}"],
+            cwd=folder,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
         )
-    display.say()
+    deadline = time.monotonic() + _TORCHRUN_PATIENCE
+    try:
+        while process.poll() is None and time.monotonic() < deadline:
+            check_signals()
+            time.sleep(0.1)
+    finally:
+        reaping.kill_descendants()
+    if process.returncode != 0:
+        print(log.read_text(errors="replace"), file=sys.stderr)
+        return "torchrun did not come to its end"
+    differing = (name for name, text in texts.items() if (folder / name).read_text("utf-8") != text)
+    return next((f"{name} differs from torchrun's" for name in differing), "")
 
 
-def _write_report(display: Display, state_dir: Path, page: Path) -> None:
+def _write_report(results: list[Result], page: Path) -> None:
     """A directory that cannot be written to is no reason to withhold the verdict."""
-    records = [Record(state_dir)]
+    records = [Record(each.state_dir) for each in results]
     try:
         write(page, summarise(records, Assumptions(), TARGET), records)
     except UsageError as error:
-        display.say(f"No report: {error} Name another file with --html.", "yellow")
+        print(f"No report: {error} Name another file with --html.")
     else:
-        display.say(f"The report, with charts: {printable(str(page.absolute()))}")
-
-
-def _fail(workspace: Workspace, cause: str) -> int:
-    for program in workspace.programs:
-        print(f"--- output of {program.name} ---\n{program.output or '(none)'}", file=sys.stderr)
-    complain(f"the demo failed: {cause}")
-    return 1
+        print(f"The report, with charts: {printable(str(page.absolute()))}")

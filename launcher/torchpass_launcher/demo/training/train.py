@@ -2,8 +2,7 @@
 
 import argparse
 import hashlib
-import itertools
-import json
+import math
 import os
 import re
 from pathlib import Path
@@ -37,9 +36,7 @@ def passages(length: int) -> TensorDataset:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, required=True, help="a directory for the losses")
     parser.add_argument("--steps", type=int, required=True)
-    parser.add_argument("--go-on-while", type=Path, help="train past --steps while this file exists")
     parser.add_argument("--init-method", default="env://")
     args = parser.parse_args()
 
@@ -47,12 +44,14 @@ def main() -> None:
     dist.init_process_group("gloo", args.init_method, rank=rank, world_size=world_size)
     torch.manual_seed(rank)  # Each rank has its own dropout. DDP hands out the first rank's weights.
     gpt = GPT()
-    train(DistributedDataParallel(gpt), args)
-    record(args.out, kind="final", weights=checksum(gpt), sample=gpt.eval().write("The ", 64))
+    losses = train(DistributedDataParallel(gpt), args.steps)
+    if not rank:
+        summary = f"The loss fell from {losses[0]:.3f} to {losses[-1]:.3f}. Weights: sha256 {checksum(gpt)}\n"
+        Path("summary.txt").write_text(f"{summary}The model writes: {gpt.eval().write('The ', 64)!a}\n")
     dist.destroy_process_group()
 
 
-def train(model: nn.Module, args: argparse.Namespace) -> None:
+def train(model: nn.Module, steps: int) -> list[float]:
     dataset = passages(CONTEXT)
     sampler: DistributedSampler[int] = DistributedSampler(dataset, shuffle=True)
     loader = DataLoader(dataset, BATCH_SIZE, sampler=sampler, drop_last=True)
@@ -60,36 +59,27 @@ def train(model: nn.Module, args: argparse.Namespace) -> None:
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=WARM_UP_STEPS)
     tp.register(model=model, optimizer=optimizer, scheduler=scheduler)
 
-    for epoch in tp.epochs(itertools.count()):
+    losses: list[float] = []
+    for epoch in tp.epochs(range(math.ceil(steps / len(loader)))):
         sampler.set_epoch(epoch)
-        for index, (inputs, targets) in tp.steps(loader):
+        for _, (inputs, targets) in tp.steps(loader):
             with tp.step():
                 loss = nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
                 loss.backward()
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
-                step = epoch * len(loader) + index
-                record(args.out, kind="step", step=step, loss=float(loss.item()).hex(), pid=os.getpid())
-                if step + 1 >= args.steps and not is_asked_to_go_on(args.go_on_while):
-                    return
-
-
-def is_asked_to_go_on(flag: Path | None) -> bool:
-    """The first rank decides for all, since the file may vanish between two ranks' looks at it."""
-    answer = torch.tensor(int(flag is not None and flag.exists()))
-    dist.broadcast(answer, src=0)
-    return bool(answer)
+                losses.append(loss.item())
+                with open(f"losses-{dist.get_rank()}.txt", "a") as log:
+                    print(losses[-1].hex(), file=log)
+            if len(losses) == steps:
+                break
+    return losses
 
 
 def checksum(model: nn.Module) -> str:
     weights = torch.cat([tensor.flatten().view(torch.uint8) for tensor in model.state_dict().values()])
     return hashlib.sha256(bytes(weights.tolist())).hexdigest()
-
-
-def record(directory: Path, **entry: object) -> None:
-    with open(directory / f"rank{dist.get_rank()}.jsonl", "a") as file:
-        file.write(json.dumps(entry) + "\n")
 
 
 if __name__ == "__main__":

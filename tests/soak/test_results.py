@@ -1,9 +1,9 @@
-"""How the demo reads its results and judges them."""
+"""How the soak reads its results and judges them."""
 
 import pytest
 
-from torchpass_launcher.demo import results
-from torchpass_launcher.demo.results import Final, RankResults, Results, Step
+from soak import results
+from soak.results import Final, RankResults, Results, Step
 
 
 def two_ranks(*losses, weights="abc"):
@@ -33,24 +33,6 @@ def test_losses_must_match_bit_for_bit(losses, holds):
 @pytest.mark.parametrize(("weights", "holds"), [("abc", True), ("abd", False), (None, False)])
 def test_every_rank_must_end_with_the_same_weights(weights, holds):
     assert results.compare_weights(two_ranks(weights=weights), two_ranks()).holds == holds
-
-
-@pytest.mark.parametrize(
-    ("after", "holds"),
-    [
-        pytest.param([10, 21], [True, True], id="moved"),
-        pytest.param([10, 11], [True, False], id="reported but not moved"),
-        pytest.param([20, 21], [False, True], id="survivor restarted"),
-    ],
-)
-def test_only_the_moved_rank_may_have_a_new_pid(after, holds):
-    assert [finding.holds for finding in results.check_processes([1], [10, 11], after)] == holds
-
-
-@pytest.mark.parametrize(("redone", "holds"), [(0, True), (1, True), (2, False), (None, False)])
-def test_a_fault_may_cost_one_step_at_most(redone, holds):
-    closing = {"ranks": [0], "step": 9, "pause_seconds": 0.1, "steps_redone": redone}
-    assert results.check_cost("rank 0 was killed", closing).holds == holds
 
 
 def test_a_half_written_line_is_read_when_it_is_whole(tmp_path):

@@ -1,14 +1,10 @@
 """What the training script has written, and the verdict on it, which takes nothing from the launcher."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
 import msgspec
-
-from torchpass_launcher.wording import count
 
 
 class Step(msgspec.Struct, frozen=True, tag_field="kind", tag="step"):
@@ -51,10 +47,6 @@ class Results:
         return min(rank.steps[-1].step + 1 if rank.steps else 0 for rank in self.ranks)
 
     @property
-    def latest_loss(self) -> float | None:
-        return fmean(float.fromhex(rank.steps[-1].loss) for rank in self.ranks) if self.steps_done else None
-
-    @property
     def pids(self) -> list[int]:
         """The process that ran each rank's latest step."""
         return [rank.steps[-1].pid for rank in self.ranks]
@@ -75,22 +67,6 @@ class Results:
 class Finding:
     holds: bool
     text: str
-
-
-def check_cost(outcome: str, closing: Mapping[str, Any]) -> Finding:
-    """A cold restart repeats the same losses too, so equal bits alone would not show it."""
-    redone = closing["steps_redone"]
-    if redone is None:
-        return Finding(False, f"{outcome}: the training so far was lost")
-    cost = f"paused {closing['pause_seconds']:.2f} s, {count(redone, 'step')} redone"
-    return Finding(bool(closing["ranks"]) and redone <= 1, f"{outcome} at step {closing['step']}: {cost}")
-
-
-def check_processes(moved: Collection[int], before: Sequence[int], after: Sequence[int]) -> Iterator[Finding]:
-    """The ranks that were replaced, and no others, have a new pid."""
-    for rank, (old, new) in enumerate(zip(before, after, strict=True)):
-        fate = f"kept its process (pid {old})" if old == new else f"has a new process (pid {old} -> {new})"
-        yield Finding((old != new) == (rank in moved), f"rank {rank} {fate}")
 
 
 def compare_losses(ours: Sequence[RankResults], plain: Sequence[RankResults]) -> Finding:

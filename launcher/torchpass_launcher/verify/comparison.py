@@ -1,0 +1,238 @@
+"""Finds the first thing in which a run with a fault differs from the runs without."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from torchpass_hpc.wire.rehearsal import BATCH, MODEL_INPUT, RANDOM_STATE, Report
+from torchpass_launcher.verify.originals import Output
+from torchpass_launcher.wording import count, quoted
+
+Reports = Mapping[int, list[Report]]
+Outputs = Mapping[str, Output]
+Kind = Literal["repeat", "restore", "step", "file"]
+
+_MOST_NAMES = 5
+_NUMBER = re.compile(r"[0-9a-f]{6,}|\d+")
+
+_SEED = "seed every generator before the model and the data are made, as with torch.manual_seed(0)"
+_KERNELS = (
+    "use no clock, no os.urandom and no other process's state in a step. "
+    "On a GPU, see 'Repeatable runs' in docs/layouts.md"
+)
+_OUTSIDE = (
+    "it depends on something that no snapshot holds, such as another process, a server, the pid or the host. "
+    "Keep that state in a variable, or give tp.register a save and a load function for it"
+)
+_DATA = (
+    "the data depends on something that no snapshot holds, such as a server or a stream. "
+    "Make each batch follow from its index, or give the data set a state_dict and a load_state_dict"
+)
+_UNUSED = "; or, if it has no bearing on the training, set TORCHPASS_LEAVE={}"
+_NOT_RESTORED = "give tp.register a save and a load function for it"
+_FILE = (
+    "write nothing to it that depends on the process, the host or the time; "
+    "or, if it need not be the same, name it in TORCHPASS_UNGUARDED"
+)
+
+
+class Difference(msgspec.Struct, frozen=True):
+    kind: Kind
+    """Between the runs without a fault; between saved and restored; in a step after the fault; in a file."""
+    variable: str
+    """Or the file's path."""
+    expected: str
+    found: str
+    fix: str
+    step: int | None = None
+    """The step that it came from, counted from 0. None for the set-up, and for a file."""
+    rank: int | None = None
+    others: list[str] = []
+    """Some more that differ there."""
+
+
+class _Pair(NamedTuple):
+    rank: int
+    expected: Report
+    found: Report
+    before: Report | None
+    """The rank's report before `found`."""
+
+
+class Baseline:
+    """What the two runs without a fault agree on. A value that differs between them is never compared."""
+
+    def __init__(self, first: Reports, second: Reports, outputs: tuple[Outputs, Outputs]) -> None:
+        self._reports, self._outputs = first, outputs
+        self.varying: set[str] = set()
+        for pair in _pairs(first, second):
+            self.varying.update(_differing(pair.expected.variables, pair.found.variables))
+            self.varying.update(_differing(pair.expected.temporaries, pair.found.temporaries))
+        self.unrepeatable = unrepeatable(first, second) or _missing_step(first, second, "repeat")
+
+    def difference(self, reports: Reports, outputs: Outputs | None) -> Difference | None:
+        """`outputs` is None for a run that has not come to its end."""
+        if (found := _unrestored(reports)) or self.unrepeatable:
+            return found
+        for pair in _pairs(self._reports, reports):
+            variables = _differing(pair.expected.variables, pair.found.variables, self.varying)
+            if names := [*variables, *_differing(pair.expected.training, pair.found.training)]:
+                return self._explain(pair, names)
+        if outputs is None:
+            return None
+        return _missing_step(self._reports, reports, "step") or self._file_difference(outputs)
+
+    @property
+    def varying_files(self) -> list[str]:
+        first, second = self._outputs
+        return sorted(path for path, output in first.items() if second.get(path) != output)
+
+    def _explain(self, pair: _Pair, names: list[str]) -> Difference:
+        """Of the step's own variables, the one that was assigned first is likely to be the cause."""
+        found, before = pair.found.temporaries, pair.before.temporaries if pair.before else {}
+        temporaries = _differing(pair.expected.temporaries, found, self.varying)
+        # One that has not changed is left over from before the restore.
+        names = [*(each for each in temporaries if found[each] != before.get(each)), *names]
+        is_data = BATCH in names
+        has_trained_alike = not _differing(pair.expected.training, pair.found.training)
+        fix = _DATA if is_data else _OUTSIDE
+        return _describe("step", pair, names, fix + (_way_to_leave(names[-1]) if has_trained_alike else ""))
+
+    def _file_difference(self, outputs: Outputs) -> Difference | None:
+        """A name that not all runs have may hold a date or a pid, so those files go by the rest of it."""
+        runs = (*self._outputs, outputs)
+        common = runs[0].keys() & runs[1].keys() & runs[2].keys()
+        first, second, found = (_grouped(each, common) for each in runs)
+        has_random_names = first.keys() != second.keys()
+        for key in sorted(first.keys() & second.keys() | (set() if has_random_names else found.keys())):
+            if difference := _in_files(first.get(key, {}), second.get(key, {}), found.get(key, {})):
+                return difference
+        return None
+
+
+def unrepeatable(first: Reports, second: Reports, until: int | None = None) -> Difference | None:
+    """In the training itself, in the first `until` steps and before any restore."""
+    for pair in _pairs(first, {rank: _before_restore(each) for rank, each in second.items()}):
+        if until is not None and pair.found.step > until:
+            break
+        if names := _differing(pair.expected.training, pair.found.training):
+            is_input = names[0].startswith((BATCH, MODEL_INPUT))
+            states = _differing(pair.expected.variables, pair.found.variables)
+            is_unseeded = not pair.found.step or is_input or f"torch{RANDOM_STATE}" in states
+            return _describe("repeat", pair, names, _SEED if is_unseeded else _KERNELS)
+    return None
+
+
+def redone_differently(reports: Reports) -> Difference | None:
+    """A step that ran twice in one run, from the same state."""
+    for pair in _pairs(reports, reports):
+        if names := _differing(pair.expected.training, pair.found.training):
+            return _describe("repeat", pair, names, _KERNELS)
+    return None
+
+
+def _unrestored(reports: Reports) -> Difference | None:
+    for rank, own in sorted(reports.items()):
+        saved: dict[tuple[int, int], Report] = {}
+        for report in own:
+            if report.kind == "reached":
+                saved[report.boundary] = report
+            elif report.kind == "restored" and (expected := saved.get(report.boundary)):
+                names = _differing(expected.variables, report.variables)
+                if names := names + _differing(expected.training, report.training):
+                    fix = _NOT_RESTORED + _way_to_leave(names[0])
+                    return _describe("restore", _Pair(rank, expected, report, None), names, fix)
+    return None
+
+
+def _before_restore(reports: list[Report]) -> list[Report]:
+    return reports[: next((at for at, each in enumerate(reports) if each.kind == "restored"), None)]
+
+
+def _pairs(expected: Reports, found: Reports) -> list[_Pair]:
+    """The earliest steps first. A step that has run twice comes twice."""
+    pairs = []
+    for rank, own in found.items():
+        known = {_place(each): each for each in reversed(expected.get(rank, []))}
+        for before, report in zip([None, *own], own, strict=False):
+            if counterpart := known.get(_place(report)):
+                pairs.append(_Pair(rank, counterpart, report, before))
+    return sorted(pairs, key=lambda each: (each.found.step, each.found.kind == "final", each.rank))
+
+
+def _place(report: Report) -> object:
+    return "final" if report.kind == "final" else report.boundary
+
+
+def _differing(
+    expected: Mapping[str, str], found: Mapping[str, str], skipped: set[str] | None = None
+) -> list[str]:
+    names = (name for name, value in expected.items() if found.get(name, value) != value)
+    return [name for name in names if name not in (skipped or ())]
+
+
+def _missing_step(expected: Reports, found: Reports, kind: Kind) -> Difference | None:
+    for rank in sorted(expected.keys() | found.keys()):
+        steps = [{each.step for each in run.get(rank, [])} for run in (expected, found)]
+        if unmatched := steps[0] ^ steps[1]:
+            counts = (str(max(each, default=0)) for each in steps)
+            fix = _KERNELS if kind == "repeat" else _OUTSIDE
+            step = max(min(unmatched) - 1, 0)
+            return Difference(kind, "the number of steps", next(counts), next(counts), fix, step, rank)
+    return None
+
+
+def _describe(kind: Kind, pair: _Pair, names: list[str], fix: str) -> Difference:
+    expected, found = (
+        (each.temporaries | each.variables | each.training)[names[0]] for each in (pair.expected, pair.found)
+    )
+    step = pair.found.step - 1 if pair.found.step else None
+    return Difference(kind, names[0], expected, found, fix, step, pair.rank, names[1 : 1 + _MOST_NAMES])
+
+
+def _way_to_leave(name: str) -> str:
+    words = re.findall(r"(?:^|[. ])([A-Za-z_]\w*)(?=$|[.\[])", name)
+    return _UNUSED.format(words[-1]) if words and not name.endswith(RANDOM_STATE) else ""
+
+
+def _grouped(outputs: Outputs, common: set[str]) -> dict[str, dict[str, Output]]:
+    groups: dict[str, dict[str, Output]] = defaultdict(dict)
+    for path in sorted(outputs):
+        groups[path if path in common else _NUMBER.sub("\0", path)][path] = outputs[path]
+    return groups
+
+
+def _in_files(first: Outputs, second: Outputs, found: Outputs) -> Difference | None:
+    """Where the content varies by itself, as with time stamps, only the lines are counted."""
+    if len(first) != len(second):
+        return None
+    if not (first and found):
+        ends = ("written", "missing") if first else ("missing", "written")
+        return _file(min(first or found), *ends) if first or found else None
+    if len(found) != len(first):
+        return _file(min(first), *(f"{count(len(each), 'file')} like it" for each in (first, found)))
+    checksums = [sorted(each.checksum for each in run.values()) for run in (first, second, found)]
+    lines = [sum(each.lines or 0 for each in run.values()) for run in (first, second, found)]
+    if checksums[0] == checksums[1] != checksums[2]:
+        pairs = zip(first.values(), found.items(), strict=True)
+        expected, (path, output) = next(each for each in pairs if each[0].checksum != each[1][1].checksum)
+        texts = zip_longest(expected.text.splitlines(), output.text.splitlines())
+        for number, pair in enumerate(texts if expected.text and output.text else (), 1):
+            if pair[0] != pair[1]:
+                shown = (
+                    f"no line {number}" if one is None else f"line {number} {quoted(one)}" for one in pair
+                )
+                return _file(path, *shown)
+        return _file(path, expected.checksum, output.checksum)
+    if lines[0] == lines[1] != lines[2]:
+        return _file(min(found), count(lines[0], "line"), count(lines[2], "line"))
+    return None
+
+
+def _file(path: str, expected: str, found: str) -> Difference:
+    return Difference("file", path.removeprefix(os.path.join(os.getcwd(), "")), expected, found, _FILE)

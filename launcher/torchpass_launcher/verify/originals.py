@@ -1,0 +1,212 @@
+"""Puts the user's files back after a run, from what the write guard has kept. See guard/native/originals.c.
+
+Each step can be taken again, so a restore that was cut short is simply repeated.
+"""
+
+import filecmp
+import os
+import re
+import shutil
+import stat
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+from torchpass_hpc.wire.leftovers import TRASH_PREFIX
+from torchpass_launcher.files import temporary_in
+
+SHARED = ""
+"""In place of a node's name."""
+
+_FORMAT = 1
+_LONGEST_TEXT = 1 << 16
+_TEMPORARY = re.compile(r"^/dev/shm/|/tmp[a-z0-9_]{8}($|[/.])")
+"""A killed process leaves these behind."""
+
+
+class File(NamedTuple):
+    """What stood at a path."""
+
+    mode: int = 0
+    """0 if nothing did."""
+    inode: int = 0
+    group: int = 0
+    modified: int = 0
+    link: Path | None = None
+    copy: Path = Path()
+    """Where there is a link, it is there only if the file has been written to."""
+    target: str = ""
+
+
+class Original(NamedTuple):
+    entry: Path
+    node: str
+    path: Path
+    is_guarded: bool
+    file: File
+
+
+class Output(msgspec.Struct, frozen=True):
+    """A file as the run has left it."""
+
+    checksum: str
+    lines: int | None = None
+    """Of a text."""
+    text: str = ""
+    """If it is short."""
+
+
+def read(folder: Path, nodes: Collection[str] | None = None) -> list[Original]:
+    """Of those nodes, or of all. Folders come before what is in them."""
+    entries = []
+    for entry in folder.glob("*.name"):
+        with suppress(FileNotFoundError):  # Another node's, and restored by now.
+            numbers, *texts = entry.read_bytes().split(b"\0")
+            entries.append((list(map(int, numbers.split())), entry, list(map(os.fsdecode, texts))))
+    found, files = [], dict[tuple[str, int, int], File]()
+    for (version, *numbers), entry, (node, path, target, _) in sorted(entries):
+        if version != _FORMAT:
+            raise OSError(f"{entry} is from another version of torchpass")
+        _, device, inode, mode, group, modified, is_linked, is_guarded = numbers
+        link = folder / f"{inode:016x}.link" if is_linked else None
+        file = File(mode, inode, group, modified, link, (link or entry).with_suffix(".copy"), target)
+        if stat.S_ISREG(mode):  # By its second name, a file may have been changed through its first.
+            file = files.setdefault((node, device, inode), file)
+        if nodes is None or node in nodes:
+            found.append(Original(entry, node, Path(path), bool(is_guarded), file))
+    # A folder that the run has made held nothing before, though the guard may not have seen all being made.
+    made = {(each.node, each.path) for each in found if not each.file.mode}
+    for number, each in enumerate(found):
+        if any((each.node, parent) in made for parent in each.path.parents):
+            found[number] = each._replace(file=File())
+    return sorted(found, key=lambda each: len(each.path.parts))
+
+
+def outputs(originals: Iterable[Original]) -> dict[str, Output]:
+    """Before the restore. By path, with bytes that are not UTF-8 spelled out."""
+    found = {}
+    for each in originals:
+        if each.is_guarded and not _TEMPORARY.search(str(each.path)):
+            with suppress(OSError):
+                if output := _output(each):
+                    found[os.fsencode(each.path).decode(errors="backslashreplace")] = output
+    return found
+
+
+def restore(originals: list[Original]) -> list[str]:
+    """Forgets each original that is back in its place. Returns what is wrong with the others."""
+    troubles: dict[Original, str] = {}
+    for work, order in ((_open_up, 1), (_clear, -1), (_put_back, 1), (_set_rights, -1)):
+        for each in originals[::order]:
+            try:
+                # Behind a link that the run has made lie other files.
+                if each not in troubles and each.path.parent == each.path.parent.resolve():
+                    work(each)
+            except OSError as error:
+                troubles[each] = f"{each.path}: {error.strerror}"
+    for each in originals:
+        if each not in troubles:
+            each.entry.unlink()
+    return list(troubles.values())
+
+
+def _mode_now(path: Path) -> int:
+    try:
+        return path.lstat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def _output(original: Original) -> Output | None:
+    path, mode = original.path, _mode_now(original.path)
+    if stat.S_ISLNK(mode):
+        return Output(f"a link to {os.readlink(path)!a}")
+    if not stat.S_ISREG(mode):
+        return Output("deleted") if original.file.mode and not mode else None
+    checksum, lines, is_text = xxhash.xxh3_64(), 0, True
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            checksum.update(piece)
+            is_text = is_text and b"\0" not in piece
+            lines += piece.count(b"\n") if is_text else 0
+        is_short = is_text and file.tell() <= _LONGEST_TEXT
+    text = path.read_bytes().decode(errors="replace") if is_short else ""
+    return Output(checksum.hexdigest(), lines if is_text else None, text)
+
+
+def _open_up(original: Original) -> None:
+    """A script may make a finished checkpoint's folder read-only."""
+    mode = _mode_now(original.path)
+    if stat.S_ISDIR(mode) and not os.access(original.path, os.W_OK | os.X_OK):
+        with suppress(PermissionError):
+            original.path.chmod(mode | stat.S_IRWXU)
+
+
+def _clear(original: Original) -> None:
+    """Removes what stands in the original's way. A folder stays if something else has put files in it."""
+    path, mode = original.path, _mode_now(original.path)
+    if not mode or (stat.S_IFMT(mode) == stat.S_IFMT(original.file.mode) and not stat.S_ISLNK(mode)):
+        return
+    if not stat.S_ISDIR(mode):
+        path.unlink()
+    elif path.name.startswith(TRASH_PREFIX):
+        shutil.rmtree(path)
+    else:
+        shutil.rmtree(path / "__pycache__", ignore_errors=True)
+        try:
+            path.rmdir()
+        except OSError:
+            if original.file.mode:
+                raise
+
+
+def _put_back(original: Original) -> None:
+    path, file = original.path, original.file
+    if stat.S_ISDIR(file.mode):
+        path.mkdir(exist_ok=True)
+    elif stat.S_ISLNK(file.mode):
+        path.symlink_to(file.target)
+    elif stat.S_ISFIFO(file.mode) and not _mode_now(path):
+        os.mkfifo(path)
+    elif stat.S_ISREG(file.mode):
+        _put_file_back(path, file)
+
+
+def _put_file_back(path: Path, file: File) -> None:
+    if file.link and file.copy.exists():
+        _rewrite(file.copy, file.link)
+    if not (_mode_now(path) and path.lstat().st_ino == file.inode):
+        with temporary_in(path.parent) as draft:
+            if file.link:
+                os.link(file.link, draft)
+            else:
+                shutil.copy(file.copy, draft)
+            draft.replace(path)
+    elif not file.link:
+        _rewrite(file.copy, path)
+    if (status := path.stat()).st_mtime_ns != file.modified:
+        with suppress(PermissionError):  # Another user's file.
+            os.utime(path, ns=(status.st_atime_ns, file.modified))
+
+
+def _rewrite(copy: Path, path: Path) -> None:
+    """In place, so that the file keeps its owner and its other names."""
+    filecmp.clear_cache()
+    if not filecmp.cmp(copy, path, shallow=False):
+        if not os.access(path, os.W_OK):
+            path.chmod(0o600)
+        shutil.copyfile(copy, path)
+
+
+def _set_rights(original: Original) -> None:
+    path, file = original.path, original.file
+    if stat.S_ISREG(file.mode) or stat.S_ISDIR(file.mode):
+        with suppress(PermissionError):
+            if path.stat().st_gid != file.group:
+                os.chown(path, -1, file.group)
+        if path.stat().st_mode != file.mode:
+            path.chmod(stat.S_IMODE(file.mode))

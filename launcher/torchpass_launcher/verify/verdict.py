@@ -1,0 +1,165 @@
+"""Makes the six runs, and judges them."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from statistics import median
+
+import msgspec
+
+from torchpass_hpc.wire.rehearsal import Fault, Plan
+from torchpass_launcher.errors import UsageError
+from torchpass_launcher.verify import comparison
+from torchpass_launcher.verify.comparison import Baseline, Difference
+from torchpass_launcher.verify.job import Job
+from torchpass_launcher.verify.runs import FIRST_PATIENCE, Result, Run
+from torchpass_launcher.verify.workspace import Workspace
+
+DEFAULT_STEPS = 20
+LEAST_STEPS = 4
+"""Two before a script counts as protected, and two around the fault."""
+
+TITLES: dict[Fault, str] = {
+    "none": "no fault",
+    "move": "a move of rank 0",
+    "kill": "a killed worker",
+    "lose_node": "a lost node",
+    "stop": "a stop and resume",
+    "delay": "no fault, again",
+}
+"""In the order of running. A date that the first and the last run share is then the same in all."""
+FAULTS: tuple[Fault, ...] = ("move", "kill", "lose_node", "stop")
+
+_LEAST_PATIENCE = 300.0
+
+
+class Row(msgspec.Struct, frozen=True):
+    """How one fault has come out."""
+
+    fault: Fault
+    step: int
+    """In which it came."""
+    is_exact: bool
+    rung: str | None = None
+    pause_seconds: float | None = None
+    steps_redone: int | None = None
+    difference: Difference | None = None
+    failure: str | None = None
+    """Why the run did not come to its end."""
+
+
+class Verdict(msgspec.Struct, kw_only=True):
+    version: int = 1
+    passed: bool = False
+    failure: str | None = None
+    """Why no fault could be judged."""
+    steps: int = 0
+    world_size: int | None = None
+    is_repeatable: bool | None = None
+    unrepeatable: Difference | None = None
+    redone_differently: Difference | None = None
+    faults: list[Row] = []
+    step_seconds: float | None = None
+    cost_seconds: float | None = None
+    """Of protection, in a usual step."""
+    files: int = 0
+    varying_files: list[str] = []
+    logs: str | None = None
+
+
+def verify(
+    workspace: Workspace, job: Job, steps: int, watcher: Callable[[Result], None]
+) -> tuple[Verdict, dict[Fault, Result]]:
+    results: dict[Fault, Result] = {}
+
+    def run(plan: Plan, patience: float) -> Result:
+        name = TITLES[plan.fault].replace(",", "").replace(" ", "-")
+        results[plan.fault] = Run(workspace, job, f"{len(results) + 1}-{name}", plan, patience).complete(
+            watcher
+        )
+        return results[plan.fault]
+
+    first = run(Plan(steps), FIRST_PATIENCE)
+    if first.is_bad_usage:
+        raise UsageError(first.failure)
+    verdict = Verdict(failure=_obstacle(first) or None, steps=_steps_of(first))
+    if not verdict.failure:
+        fault_step = min(first.steps // 2, first.steps - 2)
+        for fault in (*FAULTS, "delay"):
+            run(Plan(steps, fault, fault_step, job.nodes), max(_LEAST_PATIENCE, 10 * first.seconds))
+        _judge(verdict, results)
+    if not verdict.passed and (logs := workspace.keep_logs()):
+        verdict.logs = str(logs)
+    return verdict, results
+
+
+def _steps_of(result: Result) -> int:
+    return min((each[-1].step for each in result.reports.values()), default=0)
+
+
+def _obstacle(first: Result) -> str:
+    if first.failure:
+        return first.failure
+    reached = [[one for one in each if one.kind == "reached"] for each in first.reports.values()]
+    refusal = next((each[-1].refusal for each in reached if each and each[-1].refusal), "")
+    if refusal or not any(reached):
+        return first.why_unprotected(refusal)
+    if first.steps < LEAST_STEPS:
+        return (
+            f"the script ends before it has trained {LEAST_STEPS} steps and begun another, which leaves no "
+            "room for a fault. Give it arguments with which it trains for longer"
+        )
+    return ""
+
+
+def _judge(verdict: Verdict, results: dict[Fault, Result]) -> None:
+    first, second = results["none"], results["delay"]
+    if second.failure:
+        verdict.failure = f"the second run without a fault has failed: {second.failure}"
+        return
+    baseline = Baseline(first.reports, second.reports, (first.outputs, second.outputs))
+    faulted = [results[each] for each in FAULTS]
+    for each in faulted:  # Two runs may agree by chance.
+        early = comparison.unrepeatable(first.reports, each.reports, until=each.plan.fault_step)
+        baseline.unrepeatable = baseline.unrepeatable or early
+    verdict.world_size = len(first.reports)
+    verdict.is_repeatable, verdict.unrepeatable = not baseline.unrepeatable, baseline.unrepeatable
+    if baseline.unrepeatable:
+        redone = (comparison.redone_differently(each.reports) for each in faulted)
+        verdict.redone_differently = next(filter(None, redone), None)
+    else:
+        verdict.files, verdict.varying_files = len(first.outputs), baseline.varying_files
+    verdict.faults = [_row(baseline, each) for each in faulted]
+    verdict.passed = all(each.is_exact for each in verdict.faults)
+    _add_costs(verdict, first)
+
+
+def _row(baseline: Baseline, result: Result) -> Row:
+    closing, failure = result.closing or {}, result.failure
+    is_restored = any(one.kind == "restored" for each in result.reports.values() for one in each)
+    if not (failure or (closing and is_restored)):
+        failure = "the run has ended without a recovery from the fault"
+    difference = baseline.difference(result.reports, None if failure else result.outputs)
+    pause, redone = closing.get("pause_seconds"), closing.get("steps_redone")
+    if result.plan.fault == "stop" and closing:
+        pause, redone = round(result.restart_seconds, 4), _steps_redone(result)
+    is_exact = not (failure or difference)
+    rung = closing.get("rung")
+    return Row(
+        result.plan.fault, result.plan.fault_step, is_exact, rung, pause, redone, difference, failure or None
+    )
+
+
+def _steps_redone(result: Result) -> int:
+    own = result.reports[0]
+    return sum(before.step - each.step for before, each in pairwise(own) if each.kind == "restored")
+
+
+def _add_costs(verdict: Verdict, first: Result) -> None:
+    """On the slowest rank. The first steps are left out, since they touch fresh memory."""
+    for own in first.reports.values():
+        later = [each for each in own if each.kind == "reached" and each.step > 2 and each.boundary[1]]
+        if later:
+            verdict.step_seconds = max(verdict.step_seconds or 0, median(each.step_seconds for each in later))
+            verdict.cost_seconds = max(
+                verdict.cost_seconds or 0, median(each.protection_seconds for each in later)
+            )

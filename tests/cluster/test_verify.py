@@ -1,0 +1,34 @@
+"""`torchpass verify` in an allocation uses its real nodes, and leaves the allocation as it was."""
+
+import json
+
+import pytest
+
+from support.slurm_training import Launched
+from support.training import SCRIPTS
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.nodes(3)
+def test_it_rehearses_on_the_nodes_and_restores_their_own_disks(cluster):
+    text = (SCRIPTS / "verified.py").read_text()
+    local = 'with open("/tmp/cache.txt", "w") as cache:\n    cache.write("changed")\nstarted ='
+    script = cluster.write("verified.py", text.replace("started =", local))
+    job = Launched(
+        cluster,
+        f"""
+        srun sh -c 'echo $SLURMD_NODENAME > /tmp/cache.txt'
+        mkdir verify-out && echo mine > verify-out/old.pt
+        torchpass verify --json --steps 4 {script} verify-out > verdict.json
+        echo "status $?; left $(ls verify-out) $(cat verify-out/old.pt)"
+        echo "disks" $(srun cat /tmp/cache.txt | sort)
+        echo "verdict $(tr -d '\\n' < verdict.json)"
+        """,
+    )
+    assert job.wait(840) == "COMPLETED"
+    assert job.lines("status") == ["status 0; left old.pt mine"], job.output()
+    assert job.lines("disks") == ["disks n1 n2 n3"]
+    verdict = json.loads(job.lines("verdict")[0].removeprefix("verdict"))
+    assert verdict["world_size"] == 2
+    assert [row["rung"] for row in verdict["faults"]] == ["live_swap"] * 3 + ["requeue"]

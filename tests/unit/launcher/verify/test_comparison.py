@@ -1,0 +1,79 @@
+"""How the runs' reports and files are judged."""
+
+import pytest
+from msgspec.structs import replace
+
+from torchpass_hpc.wire.rehearsal import LOSS, Report
+from torchpass_launcher.verify.comparison import Baseline
+from torchpass_launcher.verify.originals import Output
+
+
+def reached(step, loss=None, **variables):
+    training = {LOSS: str(step if loss is None else loss)}
+    return Report("reached", step, (0, step), training, {"count": str(step)} | variables)
+
+
+def restored(step, **changes):
+    return replace(reached(step, **changes), kind="restored")
+
+
+PLAIN = [reached(0), reached(1), reached(2)]
+
+
+def judge(found, second=PLAIN, first=PLAIN):
+    difference = Baseline({0: first}, {0: second}, ({}, {})).difference({0: found}, {})
+    return difference and (difference.kind, difference.step, difference.variable)
+
+
+@pytest.mark.parametrize(
+    ("found", "difference"),
+    [
+        ([*PLAIN, restored(1), reached(2)], None),
+        ([*PLAIN, restored(1), reached(2, loss=9)], ("step", 1, LOSS)),
+        ([*PLAIN, restored(1), reached(2, count="9")], ("step", 1, "count")),
+        ([*PLAIN, restored(1, count="9"), reached(2)], ("restore", 0, "count")),
+        (PLAIN[:2], ("step", 1, "the number of steps")),
+    ],
+)
+def test_the_first_difference_is_named(found, difference):
+    assert judge(found) == difference
+
+
+def test_a_variable_that_differs_without_a_fault_is_left_out():
+    first, second, found = ([reached(0, began=each)] for each in "123")
+    assert judge(found, second, first) is None
+
+
+def test_an_unrepeatable_script_is_judged_only_by_its_restores():
+    second, own = [reached(0), reached(1, loss=8), reached(2)], [reached(0), reached(1, loss=9)]
+    assert judge([*own, restored(1, loss=9), reached(2, loss=7)], second) is None
+    assert judge([*own, restored(1, loss=1), reached(2)], second) == ("restore", 0, LOSS)
+
+
+def files(**texts):
+    return {name: Output(text, text.count("\n"), text) for name, text in texts.items()}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "found", "expected"),
+    [
+        (files(log="a\n"), files(log="a\n"), files(log="a\n"), None),
+        (files(log="a\n"), files(log="a\n"), files(log="a\na\n"), ("log", "no line 2", 'line 2 "a"')),
+        (files(log="1s\n"), files(log="2s\n"), files(log="3s\n"), None),
+        (files(log="1s\n"), files(log="2s\n"), files(log="3s\n4s\n"), ("log", "1 line", "2 lines")),
+        (files(a="x"), files(a="x"), files(), ("a", "written", "missing")),
+        (files(), files(), files(b="x"), ("b", "missing", "written")),
+        (files(run1="x"), files(run2="x"), files(run3="x"), None),
+        (files(run1="x"), files(run2="x"), files(run3="y"), ("run3", 'line 1 "x"', 'line 1 "y"')),
+        (
+            files(run1="x"),
+            files(run2="x"),
+            files(run3="x", run4="x"),
+            ("run1", "1 file like it", "2 files like it"),
+        ),
+        (files(red="x"), files(blue="x"), files(green="x"), None),
+    ],
+)
+def test_files(first, second, found, expected):
+    difference = Baseline({}, {}, (first, second)).difference({}, found)
+    assert (difference and (difference.variable, difference.expected, difference.found)) == expected
