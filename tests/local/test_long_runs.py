@@ -112,6 +112,9 @@ def test_the_weights_of_a_snapshot_load_into_the_bare_model(start, layout, tmp_p
     (snapshot,) = listed(job)
 
     done = job.torchpass("weights", snapshot["folder"], "weights.pt")
+    if layout == "ddp":  # Only then has the script a second model.
+        assert done.returncode == 2 and "self.model" in done.stderr and "self.teacher" in done.stderr
+        done = job.torchpass("weights", job.state_dir, "weights.pt", "--model", "self.model")
 
     assert done.returncode == 0, done.stderr
     script = runpy.run_path(str(SCRIPT))

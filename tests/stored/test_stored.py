@@ -60,6 +60,21 @@ def test_a_stored_snapshot_resumes_exactly(release, name, reference, tmp_path):
     assert job.events("protected") and not job.events("unprotected"), job.stderr
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_resume_auto_finds_a_stored_snapshot(release, tmp_path):
+    shutil.unpack_archive(release / "own-loop-ddp.tar.xz", earlier := tmp_path / "earlier")
+
+    job = start(CASES["own-loop-ddp"], tmp_path / "job", "--resume", "auto", "--state-dir", earlier)
+    try:
+        assert job.wait() == 0, job.stderr
+    finally:
+        job.kill()
+
+    assert job.results.notes(0, "step")[0]["step"] == STEP
+    assert not list(earlier.glob("snapshots/*"))
+
+
 @pytest.mark.parametrize("command", ["report", "status"])
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_a_stored_record_reads_as_it_did(release, command, capsys):

@@ -144,7 +144,7 @@ def read_kept(state_dir: Path, folder: str) -> Manifest:
 
 def locate(path: Path) -> tuple[Path, str]:
     """A state directory, and the name of a snapshot's folder if `path` is one."""
-    path = Path(os.path.abspath(path))
+    path = path.absolute()
     if not _is_folder_name(path):
         return path, ""
     is_inside = path.parent.name == _ENTRIES and (path.parent.parent / event_log.FILE_NAME).exists()

@@ -43,6 +43,7 @@ class Trainer:
         self.steps, self.step, self.rank = steps, 0, dist.get_rank()
         self.net = self.model = Net()
         if layout == "ddp":
+            self.teacher = Net()
             self.model = nn.parallel.DistributedDataParallel(self.net)
         elif layout == "fsdp2":
             fully_shard(self.net, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
