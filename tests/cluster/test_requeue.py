@@ -84,7 +84,7 @@ def test_with_no_spare_left_the_job_is_requeued_and_goes_on_at_the_same_step(
 @pytest.mark.long
 def test_requeues_are_bounded_and_the_sites_directory_holds_only_the_latest_snapshot(cluster):
     site = cluster.write("scratch/keep", "").parent
-    settings = {"recovery": {"max_requeues": 1}, "snapshots": {"directory": str(site)}}
+    settings = {"recovery": {"max_requeues": 1}, "snapshots": {"directory": str(site), "keep": 1}}
     job = SlurmTraining(cluster, NO_SPARES, "--open-mode=append", holds=[4, 8], settings=settings)
 
     job.wait_until_held()
@@ -150,7 +150,7 @@ def test_a_job_that_is_preempted_with_a_grace_time_says_how_to_resume(cluster, l
 
 @pytest.mark.long
 @pytest.mark.slurm_conf("KillWait=30")
-def test_the_snapshot_is_stored_before_the_time_limit_and_not_again_on_scancel(cluster, light_reference):
+def test_the_snapshot_is_stored_before_the_time_limit_and_again_on_scancel(cluster, light_reference):
     job = SlurmTraining(cluster, NO_SPARES, "--time=2", holds=[6])
     stored = job.wait_for_event("snapshot_stored")
     cluster.scontrol("update", f"jobid={job.id}", "timelimit=60")
@@ -158,13 +158,13 @@ def test_the_snapshot_is_stored_before_the_time_limit_and_not_again_on_scancel(c
 
     job.cancel()
     assert job.wait() == "CANCELLED"
-    assert job.lines("torchpass: error: ") == ["torchpass: error: stopped by SIGTERM"]
-    later = resume_in_new_job(job, f"--resume {job.state_dir}")
+    later = resume_as_told(job)
     assert later.wait() == "COMPLETED"
 
     assert "the time limit is near" in stored["reason"]
-    assert steps(job, "snapshot_stored") == steps(later, "resumed") == [stored["step"]]
-    job.results.assert_identical_but_for_repeats(light_reference, 8 - stored["step"])
+    before_limit, at_cancel = steps(job, "snapshot_stored")
+    assert before_limit <= at_cancel and steps(later, "resumed") == [at_cancel]
+    job.results.assert_identical_but_for_repeats(light_reference, 1)
 
 
 @pytest.mark.long
