@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from support.slurm_training import Launched
 from support.training import SCRIPTS
 
 
@@ -15,20 +14,23 @@ def test_it_rehearses_on_the_nodes_and_restores_their_own_disks(cluster):
     text = (SCRIPTS / "verified.py").read_text()
     local = 'with open("/tmp/cache.txt", "w") as cache:\n    cache.write("changed")\nstarted ='
     script = cluster.write("verified.py", text.replace("started =", local))
-    job = Launched(
-        cluster,
+    # Without --no-kill, with which a real job would hand a lost node back.
+    job = cluster.sbatch(
         f"""
         srun sh -c 'echo $SLURMD_NODENAME > /tmp/cache.txt'
         mkdir verify-out && echo mine > verify-out/old.pt
         torchpass verify --json --steps 4 {script} verify-out > verdict.json
         echo "status $?; left $(ls verify-out) $(cat verify-out/old.pt)"
         echo "disks" $(srun cat /tmp/cache.txt | sort)
-        echo "verdict $(tr -d '\\n' < verdict.json)"
+        tr -d '\\n' < verdict.json; echo
         """,
+        "--nodes=3",
+        "--cpus-per-task=2",
     )
+
     assert job.wait(840) == "COMPLETED"
-    assert job.lines("status") == ["status 0; left old.pt mine"], job.output()
-    assert job.lines("disks") == ["disks n1 n2 n3"]
-    verdict = json.loads(job.lines("verdict")[0].removeprefix("verdict"))
+    *_, status, disks, text = job.output().splitlines()
+    assert (status, disks) == ("status 0; left old.pt mine", "disks n1 n2 n3"), job.output()
+    verdict = json.loads(text)
     assert verdict["world_size"] == 2
     assert [row["rung"] for row in verdict["faults"]] == ["live_swap"] * 3 + ["requeue"]

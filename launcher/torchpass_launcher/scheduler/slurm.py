@@ -11,6 +11,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from torchpass_hpc.wire import rehearsal
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import announcement
 from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, Scheduler, SchedulerError
@@ -213,7 +214,8 @@ def leave_reason(job_id: str, env: Mapping[str, str], reason: str, in_comment: b
 
 
 def choose_scheduler(assignment: Assignment) -> Scheduler:
-    if not assignment.watched:
+    # A rehearsal's faults must not cost the allocation a node.
+    if not assignment.watched or rehearsal.VARIABLE in os.environ:
         return Scheduler()
     site = assignment.settings.slurm
     file = StateFile(site.node_state_file, site.node_state_max_age) if site.node_state_file else None

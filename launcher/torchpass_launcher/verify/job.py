@@ -28,13 +28,10 @@ _SETTINGS = {
     "monitoring.hook": None,
     "monitoring.metrics_directory": None,
     "recovery.cold_restart": "never",
-    "recovery.max_requeues": 0,
-    "slurm.comment": False,
-    "slurm.release_drained": False,
     "snapshots.directory": None,
     "spares.partition": None,
 }
-"""A rehearsal alerts nobody, and leaves the allocation as it is."""
+"""A rehearsal alerts nobody, starts nothing over, and asks the queue for nothing."""
 
 
 @dataclass(frozen=True)
