@@ -3,7 +3,10 @@
 import pytest
 
 from support.fake_nvml import FakeNvml, rising
+from support.fake_ports import write_port
+from support.slurm_plugin import make_install
 from support.slurm_training import SlurmTraining
+from support.waiting import wait_until
 
 
 @pytest.mark.nodes(3)
@@ -30,3 +33,31 @@ def test_rising_ecc_on_one_node_moves_its_rank(cluster, light_reference):
     assert job.results.takeovers() == {0: [], 1: [5]}
     job.results.assert_identical_to(light_reference)
     assert [cluster.processes(node) for node in cluster.nodes] == [[]] * 3
+
+
+@pytest.mark.long
+def test_nodes_that_are_broken_at_the_launch_get_no_ranks_and_root_drains_what_it_sees_too(
+    make_cluster, light_reference, tmp_path
+):
+    (site := tmp_path / "site").mkdir(0o755)
+    cluster = make_cluster(nodes=4, conf=f"Epilog={make_install(site)}/health-check", expose=[site])
+    nvml = FakeNvml(site, cluster.nodes, gpus=2)
+    nvml.install(cluster)
+    nvml.remove_last("n2")
+    for node in cluster.nodes:
+        write_port(site / node / "ports", "mlx5_0", is_up=node != "n3")
+        write_port(site / node / "ports", "uncabled", is_up=False)
+        cluster.run(["ln", "-s", site / node / "ports", "/run/infiniband"], user="root", node=node)
+    cluster.write_system_config("health: {infiniband: /run/infiniband}")
+
+    job = SlurmTraining(cluster, "torchpass-run --spares 2 $SCRIPT", "--gres=gpu:2")
+    assert job.wait() == "COMPLETED"
+
+    missing, down = job.warnings()
+    assert "n2" in missing and "GPU 1 is missing" in missing
+    assert "n3" in down and "port mlx5_0:1 is down, though it is up on other nodes" in down
+    assert job.hosts() == {0: ["n1"], 1: ["n4"]}
+    job.results.assert_identical_to(light_reference)
+    wait_until(lambda: not cluster.run("squeue -h -t completing").stdout, "the Epilog's end")
+    # Root has never seen n3's port up, and takes no job's word.
+    assert [node for node in cluster.nodes if "drain" in cluster.node_state(node)] == ["n2"]

@@ -16,9 +16,8 @@ def site(tmp_path):
     return directory
 
 
-def configure(cluster, site, **health):
-    """The hosts' loader finds the fake NVML as it would a real driver's."""
-    cluster.run(["ldconfig", "-X", "-C", cluster.directory / "etc/ld.so.cache", site], user="root")
+def configure(cluster, nvml, **health):
+    nvml.install(cluster)
     cluster.write_system_config(json.dumps({"health": {"interval": 0.2} | health}))
 
 
@@ -42,7 +41,7 @@ def test_only_what_root_finds_drains_a_node_and_an_admins_reason_stays(make_clus
     nvml.remove_last("n2")
     nvml.set("n3", init=DRIVER_NOT_LOADED)
     check = {"name": "scratch; $(id)", "command": ["sh", "-c", "test $TORCHPASS_NODE != n2"]}
-    configure(cluster, site, checks=[check])
+    configure(cluster, nvml, checks=[check])
 
     assert wait_for_drain(cluster, "n2") == (
         "torchpass: GPU 1 is missing: Slurm counts 2, and NVML finds 1 GPU; "
@@ -68,7 +67,7 @@ def test_the_epilog_and_the_prolog_keep_a_bad_node_from_the_next_job(make_cluste
     write_port(ports, "uncabled", is_up=False)
     program = make_install(site) / "health-check"
     cluster = make_cluster(nodes=2, conf=f"Prolog={program}\nEpilog={program}", expose=[site])
-    configure(cluster, site, infiniband=str(ports), policy=[{"name": "ib_down", "sustain": 0.5}])
+    configure(cluster, nvml, infiniband=str(ports), policy=[{"name": "ib_down", "sustain": 0.5}])
 
     def run_on_n1(meanwhile):
         job = cluster.sbatch("echo started; until rm go; do sleep 0.1; done", "--nodelist=n1", "--gres=gpu:1")

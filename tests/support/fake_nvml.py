@@ -52,6 +52,12 @@ class FakeNvml:
             for gpu in range(gpus):
                 self.set(node, gpu, uuid=f"GPU-{gpu}{node}", **_HEALTHY)
 
+    def install(self, cluster):
+        """From `write_system_config` on, the hosts' loader finds it as it would a real driver's library."""
+        cluster.run(
+            ["ldconfig", "-X", "-C", cluster.directory / "etc/ld.so.cache", self.directory], user="root"
+        )
+
     def set(self, node, gpu=0, **values):
         for key, value in values.items():
             draft = self.directory / node / "draft"

@@ -87,5 +87,6 @@ class Watcher:
                 self._on_look()
             self._views[name] = replace(self._views[name], began=math.inf)
         except Exception as error:  # A broken watcher must stop nothing.
+            self.gpu_source.is_blind |= name == _GPUS
             self._views[name] = _View(math.inf, gaps=(f"{name} are no longer watched: {error!r}",))
         self._on_look()

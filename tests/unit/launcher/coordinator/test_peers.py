@@ -3,9 +3,10 @@
 import pytest
 
 from support.formed_job import job_with
-from torchpass_launcher.coordinator import health
+from torchpass_launcher.coordinator import health, membership
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.findings import Port
+from torchpass_launcher.protocol.scheduler import SpareJob
 
 
 def node(*rates, model="H100"):
@@ -58,3 +59,10 @@ def test_the_finding_outlasts_a_report_that_the_node_sent_before_it_knew():
     job = launched(BOTH, BOTH, FIRST)
     health.take_report(job, job.nodes["n3"], FIRST)
     assert list(unfit(job)) == ["n3"]
+
+
+def test_a_spare_that_joins_later_is_compared_too():
+    job = launched(BOTH, BOTH, BOTH)
+    membership.join(job, p.Hello("n9", p.Contact("", 0, ""), health=FIRST, spare_job=SpareJob("812", "n9")))
+    health.review(job)
+    assert list(unfit(job)) == ["n9"]
