@@ -47,10 +47,18 @@ def signals_blocked(signums: Iterable[int]) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def signal_main_thread(pid: int, signum: int) -> None:
+def catches(pid: int, signum: int) -> bool:
+    """Whether that process has a handler for it."""
+    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        masks = (int(line.split()[1], 16) for line in status if line.startswith(b"SigCgt:"))
+        return bool(next(masks, 0) >> (signum - 1) & 1)
+    return False
+
+
+def signal_thread(pid: int, thread_id: int, signum: int) -> None:
     """In a stopped process, any thread could take a plain signal, while the main thread runs on."""
     if number := _TGKILL.get(platform.machine()):
-        _libc.syscall(number, pid, pid, signum)
+        _libc.syscall(number, pid, thread_id, signum)
     else:
         os.kill(pid, signum)
 

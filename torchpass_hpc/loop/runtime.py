@@ -12,6 +12,7 @@ from torchpass_hpc.loop.manual_loop import ManualLoop
 from torchpass_hpc.source import user_code
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.worker.connection import AgentConnection
+from torchpass_hpc.worker.exit_guard import ExitGuard
 from torchpass_hpc.worker.held_output import HeldOutput
 from torchpass_hpc.worker.rehearsal import Rehearsal
 from torchpass_hpc.worker.telemetry import EndingReporter
@@ -32,6 +33,7 @@ class Runtime:
         self._manual_loop = ManualLoop(self._worker, search)
         self.loops = LibraryLoops(self._worker, search)
         EndingReporter(connection)
+        ExitGuard(connection)
         Rehearsal.start_if_asked(self._worker)
         # After the rank's, so that its hooks come first.
         self._trial = (

@@ -42,6 +42,8 @@ FATAL_STACK_SIGNAL_OFFSET = 8
 """On this one it does the same, and dies."""
 FENCE_SIGNAL_OFFSET = 9
 """With this one it interrupts its own step after a failure."""
+EXIT_SIGNAL_OFFSET = 10
+"""This one interrupts an exit that hangs. It has a handler only once the script has ended."""
 MAX_REASON = 2000
 NEGLIGIBLE_BYTES = 16 << 20
 """On one node. No protection is given up to save so little memory."""
@@ -216,6 +218,19 @@ class Trained(Message, frozen=True):
 class Ending(Message, frozen=True):
     stage: EndingStage
     """Empty if it trains on after all."""
+
+
+class Exiting(Message, frozen=True):
+    """The script has ended, well or not. Python now waits for its threads, and runs the exit handlers."""
+
+
+class Listening(Message, frozen=True):
+    thread_id: int
+    """Of the thread that receives orders."""
+
+
+class WriteStacks(Message, frozen=True):
+    """Attached: the file for them."""
 
 
 class SnapshotEvicted(Message, frozen=True):
@@ -490,10 +505,13 @@ ToWorker = (
     | WorkerOrder
     | Donate
     | Transfer
+    | WriteStacks
 )
 _News = ProtectionReport | Notice | Progress | Pin | Retain | Trained | Ending
 FromWorker = (
     Attach
+    | Listening
+    | Exiting
     | _News
     | RoomWanted
     | SnapshotReady

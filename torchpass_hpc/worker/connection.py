@@ -19,8 +19,8 @@ from torchpass_hpc.wire.archive_header import set_of
 from torchpass_hpc.wire.packets import ChannelClosed, Message, PacketChannel
 
 _AGENT_GONE = 75
-_SENT_WHILE_DORMANT = (m.Refused, m.Trained, m.Ending, m.Tried)
-"""They decide whether any script, protected or not, may be started again."""
+_SENT_WHILE_DORMANT = (m.Refused, m.Trained, m.Ending, m.Exiting, m.Listening, m.Tried)
+"""They decide whether any script, protected or not, may be started again, or has to be ended."""
 
 
 class AgentConnection:
@@ -58,9 +58,14 @@ class AgentConnection:
         """Calls back on a thread of its own, so that orders are heard in the middle of a step."""
 
         def receive() -> None:
+            self.send(m.Listening(threading.get_native_id()))
             with suppress(ChannelClosed):
                 while True:
-                    on_order(*self._channel.receive())
+                    order, descriptors = self._channel.receive()
+                    if isinstance(order, m.WriteStacks):
+                        _write_stacks(descriptors)
+                    else:
+                        on_order(order, descriptors)
             self._is_lost = True
             if not self.is_dormant:  # Else a program that the script has started may have taken its place.
                 os._exit(_AGENT_GONE)  # Nobody could stop this rank any more.
@@ -104,6 +109,12 @@ class AgentConnection:
 
     def close(self) -> None:
         self._channel.close()
+
+
+def _write_stacks(descriptors: list[int]) -> None:
+    for descriptor in descriptors:  # None, if the process has too many files open.
+        faulthandler.dump_traceback(descriptor)
+        os.close(descriptor)
 
 
 def shorten(text: str) -> str:

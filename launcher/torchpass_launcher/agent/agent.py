@@ -22,6 +22,7 @@ from torchpass_launcher.agent import launch_choice, rendezvous, resources
 from torchpass_launcher.agent.election import Failover, Inquiry, NoSuccessor
 from torchpass_launcher.agent.health_link import HealthLink
 from torchpass_launcher.agent.heartbeat import CoordinatorClient, HeartbeatProbe
+from torchpass_launcher.agent.leader import stacks
 from torchpass_launcher.agent.leader.host import CoordinatorHost
 from torchpass_launcher.agent.leader.scheduler_link import SchedulerLink, relay_to_launcher
 from torchpass_launcher.agent.output_relay import relay_output
@@ -41,6 +42,7 @@ from torchpass_launcher.forkserver.messages import WorkerExit
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.connection import Connection, PeerIsGone, dial, serve
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.stacks import AskStacks
 from torchpass_launcher.reaping import JOB_SIGNALS, STOP_SIGNALS
 from torchpass_launcher.report import registry
 from torchpass_launcher.scheduler import relay, slurm, spare_jobs, srun
@@ -354,6 +356,7 @@ class Agent:
             | SmallCopy
             | HeartbeatProbe
             | Inquiry
+            | AskStacks
         )
         host = self._host if self._host and not self._host.is_over else None
         match opening:
@@ -363,6 +366,10 @@ class Agent:
                 await self._supervisor.snapshots.serve(connection, opening)
             case HeartbeatProbe() if host:
                 host.serve_heartbeat_probe(connection, opening)
+            case AskStacks(of_job=True) if host:
+                await stacks.collect(connection, host.job, self._assignment.secret)
+            case AskStacks(of_job=False) if self._supervisor:
+                connection.send(await self._supervisor.stacks())
             case Inquiry():
                 connection.send(self._failover.answer(opening, self._client.is_connected))
             case p.Migrate() | p.StoreSnapshot() if host:

@@ -37,7 +37,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def _status(args: argparse.Namespace) -> int:
     job = args.job or os.environ.get("SLURM_JOB_ID")
-    state_dir = registry.find(job) if job else _likeliest()
+    state_dir = registry.find(job) if job else likeliest()
     record = read_record(state_dir)
     warn_of_reuse(job or record.job, record)
     overviews = _follow(state_dir) if args.watch else [overview_of(record)]
@@ -49,7 +49,7 @@ def _status(args: argparse.Namespace) -> int:
     return FINISHED
 
 
-def _likeliest() -> Path:
+def likeliest() -> Path:
     running = [record for run in registry.running() if (record := Record(run.state_dir)).is_running]
     if len(running) > 1:
         raise UsageError(

@@ -55,6 +55,7 @@ class HeartbeatSettings(Struct, frozen=True):
 
 class RecoverySettings(Struct, frozen=True):
     hang_timeout: Seconds | None = None
+    exit_timeout: Seconds | None = 2 * MINUTE
     max_requeues: Count = 3
     live_swap: bool = True
     cold_restart: ColdRestart = "auto"

@@ -5,6 +5,7 @@ import signal
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import (
     budget,
+    exit_hangs,
     flags,
     health,
     lifecycle,
@@ -108,6 +109,7 @@ class Coordinator:
                 membership.renew_own_lease(job)
                 health.find_stragglers(job)
                 retention.expire_pin(job)
+                exit_hangs.review(job)
                 health.review(job)
                 self._check_leavers()
                 self._take_requests()

@@ -73,7 +73,8 @@ def _node(node: Node) -> NodeStatus:
     if node.is_gone:
         return NodeStatus(node.name, "absent")
     role: Role = "training" if node.slot else "spare" if node.is_free or node.is_standby else "vacated"
-    return NodeStatus(node.name, role, tuple(node.slot.ranks) if node.slot else (), *_health(node))
+    ranks = tuple(node.slot.ranks) if node.slot else ()
+    return NodeStatus(node.name, role, ranks, *_health(node), tuple(map(node.agent_status.pids.get, ranks)))
 
 
 def _health(node: Node) -> tuple[Health, str]:

@@ -11,6 +11,9 @@ from torchpass_hpc.wire.packets import Message
 from torchpass_launcher.protocol.findings import Finding, Port
 from torchpass_launcher.protocol.scheduler import SpareJob
 
+ExitHang = Literal["waiting", "stuck"]
+"""A rank that is waiting at its exit can be interrupted. One that is stuck can only be killed."""
+
 
 class Slot(Struct, frozen=True):
     """The ranks of one training node. They stay together, whichever node holds them."""
@@ -65,6 +68,9 @@ class AgentStatus(Message, frozen=True):
     """Whether any of its ranks is in a step loop, or has died in one."""
     endings: dict[int, m.EndingStage] = field(default_factory=dict)
     """By rank, for those that are near their end."""
+    exit_hangs: dict[int, ExitHang] = field(default_factory=dict)
+    pids: dict[int, int] = field(default_factory=dict)
+    """By rank, for those that run."""
 
 
 class Taint(Struct, frozen=True):
@@ -201,6 +207,13 @@ class Heartbeat(Message, frozen=True):
 
 class LogOnly(Message, frozen=True):
     """srun is dead. Output that is left waiting for it would get this node drained when the job ends."""
+
+
+class EndExitHangs(Message, frozen=True):
+    """No rank is at work any more."""
+
+    kills: bool
+    """Otherwise it interrupts those that are waiting."""
 
 
 class Fence(Message, frozen=True):
@@ -475,6 +488,7 @@ ToSupervisor = (
     | Discard
     | SetBackupPeer
     | LogOnly
+    | EndExitHangs
     | m.LoopEnded
     | m.Pin
     | m.Retained

@@ -14,6 +14,8 @@ class NodeStatus(Struct, frozen=True):
     ranks: tuple[int, ...] = ()
     health: Health = "unknown"
     note: str = ""
+    pids: tuple[int | None, ...] = ()
+    """In the order of the ranks. None for one that has no process."""
 
 
 class ExpectedRecovery(Struct, frozen=True):

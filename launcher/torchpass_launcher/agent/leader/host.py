@@ -29,7 +29,7 @@ from torchpass_launcher.console import Console, announcement
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator import release
 from torchpass_launcher.coordinator.election import DEPUTIES, addressed
-from torchpass_launcher.coordinator.job import JobSpec, Phase
+from torchpass_launcher.coordinator.job import Job, JobSpec, Phase
 from torchpass_launcher.coordinator.machine import Coordinator
 from torchpass_launcher.network.connection import Connection, ConnectionPoller
 from torchpass_launcher.protocol import messages as p
@@ -108,6 +108,10 @@ class CoordinatorHost:
         self._tick = min(_TICK, self._timeout / 20)
         self._awake = 0.0
         self._began = self._last_event = time.monotonic()
+
+    @property
+    def job(self) -> Job:
+        return self._machine.job
 
     @property
     def is_over(self) -> bool:

@@ -22,7 +22,7 @@ from torchpass_launcher.forkserver.messages import Placement, WorkerExit
 from torchpass_launcher.network import addresses
 from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.reaping import signal_main_thread
+from torchpass_launcher.reaping import signal_thread
 
 _TIME_TO_FLUSH = 5.0
 _TIME_FOR_STACKS = 0.3
@@ -83,6 +83,8 @@ class Worker:
     pid: int = 0
     script_pid: int = 0
     """Of the process that has connected, which may be a wrapper's child."""
+    thread_id: int = 0
+    """Of the library's thread in that process."""
     stacks: SharedBuffer | None = None
     protection: m.ProtectionReport = field(default_factory=lambda: m.ProtectionReport("absent"))
     exit: WorkerExit | None = None
@@ -92,6 +94,12 @@ class Worker:
     started_at: float = field(default_factory=time.monotonic)
     setup_seconds: float | None = None
     """Up to its first step, and later up to the end of that, which a replacement may rehearse."""
+    has_closed: bool = False
+    """Whether it has destroyed its process group."""
+    is_exiting: bool = False
+    exit_hang: p.ExitHang | None = None
+    exit_interrupts: int = 0
+    is_killed_for_hang: bool = False
 
     @property
     def local_rank(self) -> int:
@@ -210,7 +218,7 @@ class Workers:
                 os.lseek(stacks.descriptor, 0, os.SEEK_SET)
                 is_given_up = worker.is_dismissed and worker.stopped_for
                 offset = m.FATAL_STACK_SIGNAL_OFFSET if is_given_up else m.STACK_SIGNAL_OFFSET
-                signal_main_thread(worker.script_pid, signal.SIGRTMIN + offset)
+                signal_thread(worker.script_pid, worker.script_pid, signal.SIGRTMIN + offset)
                 if not self.are_frozen:
                     os.kill(worker.script_pid, signal.SIGCONT)
         for _ in range(10):

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import time
 from collections.abc import Awaitable, Callable
 
@@ -18,6 +19,8 @@ from torchpass_launcher.agent.snapshots.disk import DiskSnapshots
 from torchpass_launcher.agent.snapshots.fabric import Fabric
 from torchpass_launcher.agent.snapshots.node import NodeSnapshots
 from torchpass_launcher.agent.snapshots.rounds import RoundReplies
+from torchpass_launcher.agent.workers import stacks
+from torchpass_launcher.agent.workers.exit_watch import ExitWatch
 from torchpass_launcher.agent.workers.memory_watch import Level, MemoryWatch
 from torchpass_launcher.agent.workers.processes import Stores, Worker, Workers
 from torchpass_launcher.agent.workers.server import ReplyAggregator, WorkerServer
@@ -31,6 +34,7 @@ from torchpass_launcher.forkserver.launch import RUNNER
 from torchpass_launcher.forkserver.messages import WorkerExit
 from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
+from torchpass_launcher.protocol.stacks import NodeStacks, RankStacks
 
 _NOT_STARTED = 127
 _TIME_TO_TIDY = 10.0
@@ -82,6 +86,10 @@ class WorkerSupervisor:
         self._memory = MemoryWatch(
             assignment.node, self.workers, self.snapshots, self._worker_server.send, report
         )
+        exit_timeout = assignment.settings.recovery.exit_timeout
+        self._exit_watch = ExitWatch(
+            assignment.node, exit_timeout, self.workers, self._stacks_of, report, self._update
+        )
         self._aggregator = ReplyAggregator()
         self._round_replies = RoundReplies(len(os.sched_getaffinity(0)))
         self._is_stopping = False
@@ -118,6 +126,13 @@ class WorkerSupervisor:
             case p.SettleDonation():
                 self.snapshots.donations.settle(order)
                 self._report(p.SnapshotsListed(order.attempt, take_inventory(self._cache.holdings())))
+            case p.EndExitHangs(kills=True):
+                for worker in self._exit_watch.kill():
+                    self._fail(worker, "killed", "it hung at its exit, and was killed")
+                self._update(force=True)
+            case p.EndExitHangs():
+                self._exit_watch.interrupt()
+                self._update(force=True)
             case p.LogOnly():
                 self._console.log_only()
             case p.OpenStore():
@@ -212,6 +227,13 @@ class WorkerSupervisor:
         if not self.snapshots.pinned:
             await background.attempt(self._disk.finish, _TIME_TO_TIDY)
 
+    async def stacks(self) -> NodeStacks:
+        ranks = await asyncio.gather(*map(self._stacks_of, self.workers))
+        return NodeStacks(self._assignment.node, socket.gethostname(), tuple(ranks))
+
+    async def _stacks_of(self, worker: Worker, patience: float = 0.0) -> RankStacks:
+        return await stacks.read(worker, self._worker_server.send, self.workers.are_frozen, patience)
+
     def look_for_frozen(self, interval: float) -> None:
         self.workers.note_stopped(interval)
         for worker in self.workers.running():
@@ -226,7 +248,7 @@ class WorkerSupervisor:
         self.workers.note_change()
         ending = describe.ending(p.Exit(worker.rank, ended.status))
         self._console.say(f"{ending} (pid {ended.pid})", "quiet")
-        if worker.is_dismissed:
+        if worker.is_dismissed or worker.is_killed_for_hang:
             return
         if -ended.status in _FAULT_SIGNALS:
             self._fail(worker, "killed", f"it was killed by {wording.signal_name(-ended.status)}")
@@ -350,8 +372,18 @@ class WorkerSupervisor:
                 if not self.agent_status.has_trained:
                     step_notes.note_training(self._assignment.launch_dir)
                 self._update(has_trained=True)
+            case m.Listening():
+                worker.thread_id = message.thread_id
+                worker.has_closed = worker.is_exiting = False  # A wrapper may start a second program.
+                self._exit_watch.follow(worker)
+                self._update()
+            case m.Exiting():
+                worker.is_exiting = True
+                self._exit_watch.follow(worker)
+                self._update()
             case m.Ending():
-                self._endings[rank] = message.stage
+                self._endings[rank], worker.has_closed = message.stage, bool(message.stage)
+                self._exit_watch.follow(worker)
                 self._update()
             case m.SnapshotReady() | m.SnapshotEvicted() | m.Pin() | m.Retain():
                 self.snapshots.take(rank, message, descriptors)
@@ -396,13 +428,13 @@ class WorkerSupervisor:
         start, elapsed = worker.start, time.monotonic() - worker.started_at
         worker.setup_seconds = start.setup_seconds if start.origin == "live" else elapsed
 
-    def _welcome(self, worker: Worker, pid: int, stacks: int) -> None:
+    def _welcome(self, worker: Worker, pid: int, stack_file: int) -> None:
         start, settings = worker.start, self._assignment.settings
         # A wrapper's second program must not be given the first one's snapshots.
         is_second = worker.protection.level != "absent" and any(
             holding.rank == worker.rank for holding in self._cache.holdings()
         )
-        worker.script_pid, worker.stacks = pid, SharedBuffer(stacks, 0)
+        worker.script_pid, worker.stacks = pid, SharedBuffer(stack_file, 0)
         warm_up = self._cache.warm_ups.get(worker.rank) if worker.is_tentative else None
         welcome = m.Welcome(
             rank=worker.rank,
@@ -465,6 +497,8 @@ class WorkerSupervisor:
         agent_status = replace(
             self.agent_status,
             endings=endings,
+            exit_hangs=self._exit_watch.hangs(),
+            pids={each.rank: pid for each in self.workers.running() if (pid := each.script_pid or each.pid)},
             is_in_loop=not in_loop <= endings.keys(),
             setup_seconds=max(known or 0.0, *set_ups) if is_set_up else known,
             protection=self._absent if protection.level == "absent" else protection,

@@ -142,7 +142,7 @@ def render_status(overview: Overview, now: float) -> Group:
     if overview.nodes:
         rows = _rows(overview.nodes)
         shown = itertools.islice(rows, _MOST_NODE_ROWS)
-        parts += ["", table(("Node", "Role", "Ranks", "Health", "Note"), shown)]
+        parts += ["", table(("Node", "Role", "Ranks", "Pids", "Health", "Note"), shown)]
         if next(rows, None):
             parts.append(text("More nodes follow; --json has all.", "dim"))
     if overview.survives:
@@ -201,7 +201,8 @@ def _rows(nodes: Sequence[NodeStatus]) -> Iterator[tuple[str | Text, ...]]:
         health = text(
             "-" if first.health == "unknown" else first.health, _HEALTH_STYLES.get(first.health, "")
         )
-        yield name, text(first.role, "red" if first.role == "lost" else ""), ranks, health, first.note
+        pids = "" if others else " ".join(str(pid or "-") for pid in first.pids if any(first.pids))
+        yield name, text(first.role, "red" if first.role == "lost" else ""), ranks, pids, health, first.note
 
 
 def _expectations(survivability: Survivability) -> Iterator[tuple[str, Text]]:
