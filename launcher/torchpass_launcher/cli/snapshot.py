@@ -15,7 +15,7 @@ from torchpass_launcher.cli.common import Subparsers, print_json
 from torchpass_launcher.console import announcement
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.scheduler import SchedulerError
-from torchpass_launcher.report import registry
+from torchpass_launcher.report import registry, untrusted
 from torchpass_launcher.scheduler import commands
 from torchpass_launcher.statedir import status_file, stored_snapshot
 from torchpass_launcher.statedir.run_dir import RunDir
@@ -112,5 +112,7 @@ def _owner(job: str) -> int | None:
             for (uid,) in commands.table(["squeue", f"--jobs={job}", "--states=all"], ["UserID"]):
                 return int(uid)
     with suppress(OSError):
-        return Path(job, "runs").stat().st_uid
+        # If it is a link, whoever made the link.
+        if runs := untrusted.describe(Path(job), "runs"):
+            return runs.st_uid
     return None

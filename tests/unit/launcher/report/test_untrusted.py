@@ -10,6 +10,7 @@ import threading
 import pytest
 
 from support.records import EPOCH, Written, eventful, publish_status
+from torchpass_launcher.cli import snapshot
 from torchpass_launcher.protocol.status import FailureCost
 from torchpass_launcher.report import untrusted
 from torchpass_launcher.report.record import Record
@@ -114,6 +115,13 @@ def test_neither_a_users_list_nor_a_working_directory_passes_off_anothers_record
     site.list("811", "bob")
     site.rows[:] = [[*site.rows[1][:-1], str(private.parents[1])]]
     assert "does not belong to the job's owner" in as_root("status", "811", status=2)
+
+
+def test_a_link_cannot_make_root_act_as_another_user(site):
+    (bobs := site.run("812", "bob").path / "runs").mkdir()
+    (anns := site.run("811", "ann").path / "runs").symlink_to(bobs)
+    site.hand_over()
+    assert snapshot._owner(str(anns.parent)) == anns.lstat().st_uid != bobs.stat().st_uid
 
 
 def test_long_lines_are_skipped_and_long_texts_cut(site, as_root):
