@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.slurm_cluster import Cluster
+from support.slurm_cluster import CHECKOUT, Cluster
 from support.slurm_plugin import load_plugin
 from support.slurm_training import SAY_RANK, USERS_SRUN, Launched, SlurmTraining
 
@@ -21,15 +21,17 @@ partitions:
   small:
     spares: {max: 1}
 """
-SITES_OWN_FILTER = """\
-local torchpass = dofile("{}/torchpass.lua")
+OTHER_HOOKS = """\
 function slurm_cli_setup_defaults() return slurm.SUCCESS end
 function slurm_cli_post_submit() return slurm.SUCCESS end
-function slurm_cli_pre_submit(options, offset)
-    options["comment"] = "ours"
-    return {}
-end
 """
+
+
+def sites_own_filter(directory):
+    """The manual's, with a rule of the site's own."""
+    snippet = (CHECKOUT / "docs/site.md").read_text().partition("```lua")[2].partition("```")[0]
+    with_rule = snippet.replace("-- your own rules", 'options["comment"] = "ours"')
+    return OTHER_HOOKS + with_rule.replace("/usr/local/lib/torchpass", str(directory))
 
 
 @pytest.fixture
@@ -70,10 +72,11 @@ def test_the_filter_sizes_jobs_within_the_sites_rules_and_leaves_others_alone(cl
     assert "Use --export" in refusal(cluster, "--torchpass", "-N1", "--export-file=/dev/null")
 
     own_filter = cluster.directory / "etc/cli_filter.lua"
-    own_filter.write_text(SITES_OWN_FILTER.format(installed, "torchpass.pre_submit(options, offset)"))
+    own_filter.write_text(sites_own_filter(installed))
     job = cluster.sbatch("true", "--hold", "-N2", "-n2", "--torchpass-spares=1")
     assert (job.field("Comment"), job.field("NumTasks")) == ("ours", "3")
-    own_filter.write_text(SITES_OWN_FILTER.format(installed, "slurm.SUCCESS"))
+    own_filter.write_text(sites_own_filter("/not/installed"))
+    assert size(cluster, "-N2 -n2") == (2, 2)
     assert "no spares were added" in refusal(cluster, "-N2", "--torchpass-spares=1")
 
 
