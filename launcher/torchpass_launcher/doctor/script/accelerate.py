@@ -26,6 +26,7 @@ def convert(edits: Edits, launch: Launch, near: int, nodes: int | None, gpus: in
     given = {name: value or "" for name, _, value in flags}
     settings = _read_file(launch, given.get("config_file")) | given
     machines = as_number(settings.get("num_machines", "1"))
+    nodes = nodes or machines
     if not nodes or machines != nodes:
         raise CannotConvert("its --num_machines is not known to be the job's --nodes")
     processes = as_number(settings["num_processes"]) if "num_processes" in settings else gpus and gpus * nodes

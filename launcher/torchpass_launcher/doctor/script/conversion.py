@@ -210,7 +210,7 @@ class Conversion:
                 if name in ("kill-on-bad-exit", "wait", "no-kill"):
                     edits.remove(statement.starts[first], statement.starts[last] + len(statement.words[last]))
             added = ["--no-kill -K0 --wait=0"]
-            if self._new and srun.keys() & {"nodes", "ntasks"}:  # The last of each counts.
+            if self._new and srun.keys() & {"nodes", "ntasks", UNKNOWN}:  # The last of each counts.
                 added.append('--nodes="$SLURM_NNODES" --ntasks="$SLURM_NNODES"')
             edits.replace(statement.starts[rest], statement.starts[rest], " ".join(added) + " ")
             return []
@@ -284,10 +284,11 @@ def _split_options(
     while first < len(words):
         name = re.fullmatch(r'"?\$\{?(\w+)(?:\[[@*]])?}?"?', words[first])
         value = launch.variables.get(name[1], UNKNOWN).strip() if name else words[first]
-        if value and not value.startswith("-"):
+        is_before_option = value == UNKNOWN and any(word[0] == "-" for word in words[first + 1 : first + 2])
+        if value and not value.startswith("-") and not is_before_option:
             break
         given, rest = options.parse([words[first], "value"], options.SRUN)
-        last = first + (not rest and not words[first + 1].startswith("-"))
+        last = first + (not rest and not "".join(words[first + 1 : first + 2]).startswith("-"))
         found.append((UNKNOWN if name else next(iter(given), ""), first, last))
         first = last + 1
     return found, first

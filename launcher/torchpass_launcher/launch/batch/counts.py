@@ -89,7 +89,7 @@ class Flow:
     """Each with the part of the training that it reaches."""
     nnodes: list[Place] = field(default_factory=list)
     copies: list[str] = field(default_factory=list)
-    """Exported variables that only repeat the number of nodes, for --nnodes."""
+    """Exported variables that only repeat the number of nodes, for --nnodes or srun."""
 
 
 @dataclass(frozen=True)
@@ -145,9 +145,10 @@ class Trace:
         counts = dict(self.size.counts)
         counts |= {name: counts.get(same, self.size.nodes) for name, same in _STEP_COUNTS.items()}
         for copy, name in re.findall(r"\b(\w+)=\"?\$\{?(\w+)}?\"?(?=[\s;]|$)", text):
-            # If the script takes the spares off a copy in one place, the others are corrected one by one.
-            is_lessened = re.search(rf"\b{copy}}}? *- *[\w$]+ *\)", text) and not self.size.is_new
-            if name in counts and is_lessened and len(re.findall(rf"\b{copy}=", text)) == 1:
+            # Where a copy has to keep the spares, for srun or to subtract them, its uses are corrected instead.
+            is_needed = _sizes_srun(copy, text) or re.search(rf"\b{copy}}}? *- *[\w$]+ *\)", text)
+            is_set_once = len(re.findall(rf"\b{copy}=", text)) == 1
+            if name in counts and is_needed and is_set_once and not self.size.is_new:
                 counts[copy] = counts[name]
         for name, total in counts.items():
             own = re.search(rf"(?m)^[ \t]*(?:export +)?{name}=.*", text) if name in self.size.counts else None
@@ -199,7 +200,8 @@ class Trace:
         environment = {name: launch.variables.get(name, "") for name in sorted(launch.command.exported)}
         environment |= dict(re.findall(r"(?<![\w-])(\w+)=([^\s,]*)", given))
         for name, value in environment.items():
-            if value == flags.get("nnodes") and as_number(value) == self.size.nodes and tags(value):
+            is_copy = tags(value) and as_number(value) == self.size.nodes
+            if is_copy and (value == flags.get("nnodes") or _sizes_srun(name, self.texts[""])):
                 flow.copies.append(name)
             elif not (_is_set_for_workers(name) or _is_for_launcher(value)):
                 reached.append((value, f"the training's environment as {name}"))
@@ -267,6 +269,10 @@ def split_arguments(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
         is_switch = name in (*SWITCHES, "m") or (name in OUR_FLAGS and OUR_FLAGS[name][0] is None)
         flags[name] = value if equals or is_switch or not words else words.pop(0)
     return flags, words
+
+
+def _sizes_srun(name: str, text: str) -> bool:
+    return bool(re.search(rf"(?<![\w-])(?:--nodes|--ntasks|-[Nn])[= ]*\"?\$\{{?{re.escape(name)}\b", text))
 
 
 def _is_set_for_workers(name: str) -> bool:

@@ -114,6 +114,13 @@ def test_a_half_converted_script_is_corrected_and_gets_no_second_spare():
     )
 
 
+def test_sruns_options_that_are_not_known_are_overridden():
+    script, _ = fixed(f"{HEAD}srun $MORE -K1 {TORCHRUN} {TRAIN}")
+    assert (
+        'srun $MORE --no-kill -K0 --wait=0 --nodes="$SLURM_NNODES" --ntasks="$SLURM_NNODES" ' in script.text
+    )
+
+
 def test_a_job_of_one_node_gets_a_second_as_its_spare():
     script, _ = fixed("#!/bin/bash\n#SBATCH -N1\ntorchrun --standalone --nproc-per-node 8 t.py\n")
     assert "-N2\n" in script.text and script.text.endswith(

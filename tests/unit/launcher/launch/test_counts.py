@@ -77,6 +77,7 @@ def test_a_count_that_reaches_the_training_is_found_and_its_correction_is_right(
         f"N=$SLURM_NNODES\nprintf %s $N\n{RUN}",
         "torchpass-run --nnodes $SLURM_NNODES --rdzv-id $SLURM_NTASKS --spares 1 train.py",
         f"srun -N $SLURM_NNODES --ntasks=$SLURM_NTASKS {RUN}",
+        f"export N=$SLURM_NNODES\nsrun --nodes=$N {RUN}",
         f"export WORLD_SIZE=$((SLURM_NNODES * 8))\n{RUN}",
         'export GO="torchpass-run --nnodes $SLURM_NNODES"\nexport CMD="$GO train.py"\nsrun bash -c "$CMD"',
         'export FLAGS="--nproc_per_node 8 --nnodes $SLURM_NNODES"\ntorchpass-run $FLAGS train.py',
@@ -101,6 +102,7 @@ def test_a_count_that_does_not_reach_the_training_is_left_alone(text):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        (f"N=$SLURM_NNODES\nsrun -N $N {RUN} $N", f"N=$SLURM_NNODES\nsrun -N $N {RUN} $((N - 1))"),
         (f"{RUN} $((SLURM_NNODES - 2))", f"{RUN} $((SLURM_NNODES - 1))"),
         (
             f"N=$SLURM_NNODES\nT=$((N - 1))\n{RUN} $T $N",
