@@ -226,7 +226,7 @@ def check_job(request: Request, config: Mapping[str, str]) -> Iterator[Finding]:
     if request.has_no_kill:
         yield ok("no-kill", "the job outlives a node", request.lines.get("no-kill"))
     elif request.nodes != 1:
-        text = "without --no-kill, Slurm ends the whole job when a node dies"
+        text = "without --no-kill, Slurm ends the whole job if the batch host dies, or a node is set DOWN"
         yield error("no-kill", text, "Add #SBATCH --no-kill above the first command.")
     site_default = "no" if config.get("JobRequeue") == "0" else "yes"
     if request.options.get("requeue", site_default) == "no":

@@ -145,7 +145,7 @@ class Trace:
         counts = dict(self.size.counts)
         counts |= {name: counts.get(same, self.size.nodes) for name, same in _STEP_COUNTS.items()}
         for copy, name in re.findall(r"\b(\w+)=\"?\$\{?(\w+)}?\"?(?=[\s;]|$)", text):
-            # Where a copy has to keep the spares, for srun or to subtract them, its uses are corrected instead.
+            # A copy may have to keep the spares, for srun or to subtract them. Then its uses are corrected.
             is_needed = _sizes_srun(copy, text) or re.search(rf"\b{copy}}}? *- *[\w$]+ *\)", text)
             is_set_once = len(re.findall(rf"\b{copy}=", text)) == 1
             if name in counts and is_needed and is_set_once and not self.size.is_new:
