@@ -68,6 +68,8 @@ def test_the_filter_sizes_jobs_within_the_sites_rules_and_leaves_others_alone(cl
     for options in (["-N1-2"], ["-n4"]):
         assert "Give --nodes=N" in refusal(cluster, "--torchpass", *options)
     assert "cannot share evenly" in refusal(cluster, "--torchpass", "-N2", "--gpus=3")
+    if "--segment" in cluster.run(["sbatch", "--help"]).stdout:
+        assert "Give --torchpass-spares=2" in refusal(cluster, "-N2", "--segment=2", "--torchpass-spares=1")
     assert "heterogeneous" in refusal(cluster, "-N1", ":", "-N1", "--torchpass")
     assert "Use --export" in refusal(cluster, "--torchpass", "-N1", "--export-file=/dev/null")
 

@@ -17,6 +17,7 @@ from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.report import registry, untrusted
 from torchpass_launcher.scheduler import commands
+from torchpass_launcher.scheduler.jobs import read_row
 from torchpass_launcher.statedir import status_file, stored_snapshot
 from torchpass_launcher.statedir.run_dir import RunDir
 
@@ -52,14 +53,33 @@ def _snapshot(args: argparse.Namespace) -> int:
     # Launches may run side by side. The requeue ends them all, so it comes last.
     others = [run for run in runs[1:] if not run.outcome() and asyncio.run(migrate.answers(run))]
     runs = [*others, *([] if others and runs[0].outcome() else runs[:1])]
+    job_id = latest.job if latest else args.job
+    restarts = _restarts(job_id) if args.requeue else None
     for run in runs:
         request = p.StoreSnapshot(args.requeue and run is runs[-1], by_admin)
         outcome = asyncio.run(migrate.ask(run, request, "store"))
+        if outcome.status and restarts is not None and (_restarts(job_id) or 0) > restarts:
+            outcome = _requeued(job_id, state_dir, outcome)
         if outcome.status:
             print(announcement(outcome.reason, "error"), file=sys.stderr)
             return outcome.status
         print(announcement(outcome.reason))
     return errors.FINISHED
+
+
+def _restarts(job_id: str) -> int | None:
+    with suppress(SchedulerError):
+        return int(read_row(job_id, ["RestartCnt"])[0]) if job_id.isdecimal() else None
+    return None
+
+
+def _requeued(job_id: str, state_dir: Path, unanswered: p.Outcome) -> p.Outcome:
+    """The requeue may kill the coordinator before it has answered."""
+    if not (stored := stored_snapshot.kept(state_dir)):
+        return unanswered
+    return p.Outcome(
+        0, f"job {job_id} has been requeued, and its latest snapshot is of step {stored[-1].step}"
+    )
 
 
 def _list(state_dir: Path, as_json: bool) -> None:
