@@ -71,9 +71,9 @@ def test_a_script_that_does_not_train_is_left_as_it_is_and_one_line_says_so(laun
 @long
 @pytest.mark.parametrize("way", ["--run-path", "-m", "by name", "by path"])
 def test_other_ways_to_the_loop_are_protected_with_no_flag(launch, reference, tmp_path, way):
-    script = SCRIPTS / "transparent/nested_epochs.py"
+    script = SCRIPTS / "transparent/while_true.py"
     (tmp_path / "by name").write_text(
-        "import importlib, torch\nimportlib.import_module('nested' + '_epochs')\n"
+        "import importlib, torch\nimportlib.import_module('while' + '_true')\n"
     )
     (tmp_path / "by path").write_text(
         f"import importlib.util as u\nspec = u.spec_from_file_location('job', '{script}')\n"
@@ -87,7 +87,7 @@ def test_other_ways_to_the_loop_are_protected_with_no_flag(launch, reference, tm
 
     assert job.wait() == 0 and results.strikes() == 1
     assert [event["rung"] for event in job.events("recovery_finished")] == ["live_swap"]
-    results.assert_identical_but_for_repeats(reference("", "transparent/nested_epochs.py", 2, **ENV), 1)
+    results.assert_identical_but_for_repeats(reference("", "transparent/while_true.py", 2, **ENV), 1)
 
 
 @long
