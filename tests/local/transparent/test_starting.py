@@ -72,9 +72,7 @@ def test_a_script_that_does_not_train_is_left_as_it_is_and_one_line_says_so(laun
 @pytest.mark.parametrize("way", ["--run-path", "-m", "by name", "by path"])
 def test_other_ways_to_the_loop_are_protected_with_no_flag(launch, reference, tmp_path, way):
     script = SCRIPTS / "transparent/while_true.py"
-    (tmp_path / "by name").write_text(
-        "import importlib, torch\nimportlib.import_module('while' + '_true')\n"
-    )
+    (tmp_path / "by name").write_text("import importlib, torch\nimportlib.import_module('while' + '_true')\n")
     (tmp_path / "by path").write_text(
         f"import importlib.util as u\nspec = u.spec_from_file_location('job', '{script}')\n"
         "spec.loader.exec_module(u.module_from_spec(spec))\n"
