@@ -1,8 +1,11 @@
 """`torchpass verify` on this machine: what it passes, what it fails, and what it leaves behind."""
 
+import itertools
 import json
 import re
 import signal
+import threading
+from socketserver import TCPServer
 
 import pytest
 
@@ -58,6 +61,21 @@ def test_it_fails_a_script_with_state_in_another_process_and_names_the_variable(
     assert "another process" in move["fix"]
     assert tree(out) == before
     assert not (run.directory / ".torchpass").exists()
+
+
+@pytest.mark.long
+def test_it_fails_a_script_whose_server_counts_on_from_run_to_run(verify):
+    numbers = itertools.count(1)
+    with TCPServer(("127.0.0.1", 0), lambda client, *_: client.sendall(b"%d" % next(numbers))) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            run = verify("--steps", 4, features=["server", server.server_address[1]])
+            assert run.wait(840) == 1
+        finally:
+            server.shutdown()
+    assert "The script is not repeatable in itself" in run.stdout
+    assert re.search(r"^a killed worker at step 2 +DIFFERS", run.stdout, re.M)
+    assert "Fix: the step reads from a connection at verified.py line" in run.stdout
 
 
 @pytest.mark.long

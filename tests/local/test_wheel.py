@@ -87,7 +87,7 @@ def test_it_runs_the_demo(prefix, launch, tmp_path):
     demo = launch(prefix / "bin" / "torchpass", "demo", env=STRAY_VARIABLES | {"PYTHONPATH": ""})
     assert demo.wait(timeout=840) == 0
     assert re.search(r"^a move of rank 0 at step \d+ +exact +live swap +[\d.]+ s +0$", demo.stdout, re.M)
-    assert re.search(r"^a killed worker at step \d+ +exact +live swap ", demo.stdout, re.M)
+    assert re.search(r"^a killed worker at step \d+ +exact +live swap +[\d.]+ s +[01]$", demo.stdout, re.M)
     assert demo.stdout.endswith("plain torchrun, bit for bit.\nIdentical: the faults changed nothing.\n")
     first, last = map(float, re.search(r"loss fell from (\S+) to (\S+)\. ", demo.stdout).groups())
     assert last < first / 2

@@ -1,9 +1,10 @@
 """A small script for `torchpass verify`. It resumes from, overwrites and deletes checkpoints.
 
-Arguments: the folder for its output, and any of `unseeded`, `outside` and `endless`.
+Arguments: the folder for its output, and any of `unseeded`, `outside`, `endless` and `server PORT`.
 """
 
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -57,5 +58,8 @@ steps, weight = range(10**9 if "endless" in features else 7), 1
 for step in steps:
     if "outside" in features:
         weight = 1 / count()
+    if "server" in features:
+        with socket.create_connection(("127.0.0.1", int(features[-1]))) as server:
+            weight = 1 / int(server.recv(64))
     train(step)
 dist.destroy_process_group()

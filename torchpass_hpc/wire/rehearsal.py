@@ -43,6 +43,8 @@ class Report(msgspec.Struct, frozen=True, omit_defaults=True):
     variables: dict[str, str] = {}
     temporaries: dict[str, str] = {}
     """Variables that the script will not read again. They decide nothing, but may explain a difference."""
+    read_at: str = ""
+    """Where the last step has read from a connection."""
     refusal: str = ""
     step_seconds: float = 0.0
     protection_seconds: float = 0.0

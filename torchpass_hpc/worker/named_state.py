@@ -49,7 +49,7 @@ class NamedState:
 
     def read(self, scopes: list[Scope], unnamed: dict[str, Any]) -> None:
         """`unnamed` are the models and optimizers, of which a framework may hold the only reference."""
-        live, dead = {}, {}
+        live, dead = dict[str, tuple[str, Any]](), dict[str, tuple[str, Any]]()
         for scope in scopes:
             for name, value in scope.read().items():
                 if not (is_special(name) or name in self._left):

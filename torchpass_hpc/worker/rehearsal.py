@@ -3,6 +3,8 @@
 import atexit
 import os
 import signal
+import socket
+import threading
 import time
 from collections.abc import Callable
 from typing import Literal, NoReturn
@@ -12,7 +14,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchpass_hpc.guard import open_files
+from torchpass_hpc.patching import patch_before
 from torchpass_hpc.search.graph.process_local import ProcessFacts
+from torchpass_hpc.source import user_code
 from torchpass_hpc.wire import messages as m
 from torchpass_hpc.wire.rehearsal import BATCH, LOSS, MODEL_INPUT, VARIABLE, Folder, Plan, Report
 from torchpass_hpc.worker.named_state import NamedState, checksum
@@ -50,6 +54,9 @@ class Rehearsal:
         """The time and the cost of protection at the latest report."""
         register_optimizer_step_post_hook(self._after_optimizer)
         atexit.register(self._at_exit)
+        self._thread, self._read_at = threading.get_ident(), ""
+        for name in ("recv", "recv_into", "recvfrom"):
+            patch_before(socket.socket, name, self._before_receiving)
 
     def reach(self, mark: m.SnapshotId, is_safe: bool) -> None:
         """At a boundary, before its snapshot."""
@@ -128,6 +135,12 @@ class Rehearsal:
             if self._steps_without_loop == _MOST_STEPS_WITHOUT_LOOP:
                 self._write(Report("no_loop", 0, refusal=self._worker.protection.refusal))
 
+    def _before_receiving(self) -> None:
+        """On a GPU it would prove nothing, since a kernel may be what makes a step differ."""
+        is_scripts = threading.get_ident() == self._thread and not torch.cuda.is_initialized()
+        if is_scripts and (frame := user_code.own_caller()):
+            self._read_at = f"{os.path.basename(frame.f_code.co_filename)} line {frame.f_lineno}"
+
     def _protection_seconds(self) -> float:
         return self._worker.progress.seconds_at_boundaries + self._worker.snapshotter.seconds_waited
 
@@ -136,13 +149,14 @@ class Rehearsal:
         seconds, cost = time.monotonic() - then, self._protection_seconds() - cost
         self._facts = self._facts or ProcessFacts()
         state = NamedState(self._facts)
-        unnamed = {f"<model {number}>": each for number, each in enumerate(worker.state.modules().values())}
+        models = enumerate(worker.state.modules().values())
+        unnamed: dict[str, object] = {f"<model {number}>": each for number, each in models}
         unnamed |= {f"<optimizer {number}>": each for number, each in worker.optimizers.from_setup().items()}
         with worker.state.without_side_effects(is_audited=True):
             state.read(worker.search.scopes(), unnamed)
             training = self._in_step | {name: checksum(each) for name, each in state.trained.items()}
         self._trained, self._in_step, self._reported = state.trained, {}, mark.finished
-        values = (training, state.variables, state.temporaries)
+        values, self._read_at = (training, state.variables, state.temporaries, self._read_at), ""
         self._write(
             Report(kind, mark.finished, mark.boundary, *values, worker.protection.refusal, seconds, cost)
         )

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from torchpass_hpc.wire.rehearsal import Fault
 from torchpass_launcher import reaping
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.console import complain
@@ -22,12 +23,13 @@ from torchpass_launcher.report.views.page import write
 from torchpass_launcher.verify import display
 from torchpass_launcher.verify.job import prepare
 from torchpass_launcher.verify.runs import Result
-from torchpass_launcher.verify.verdict import FAULTS, verify
+from torchpass_launcher.verify.verdict import verify
 from torchpass_launcher.verify.workspace import check_signals, in_own_session, open_workspace
 from torchpass_launcher.wording import printable
 
 _STEPS = 100
 _RANKS = 2
+_FAULTS: tuple[Fault, ...] = ("move", "kill")
 _SCRIPT = ("-m", "torchpass_launcher.demo.training.train", "--steps", str(_STEPS))
 _TORCHRUN_PATIENCE = 600.0
 _FOREIGN_VARIABLES = (
@@ -66,15 +68,16 @@ def _demo(folder: Path, page: Path) -> int:
     print("The nodes are processes on this machine. The text is Python's language reference (PSF License).\n")
     env = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN_VARIABLES)}
     env |= _OWN_VARIABLES | {"TMPDIR": str(folder)}
-    job = prepare(["--nnodes", str(_RANKS), *_SCRIPT], env)
+    # It is over in less than the default's interval between two snapshots.
+    job = prepare(["--nnodes", str(_RANKS), "--snapshot-every", "1", *_SCRIPT], env)
     # The site's own settings are meant for its compute nodes.
     job = replace(job, directory=folder, settings=msgspec.to_builtins(Settings()))
     with open_workspace(folder, job.place) as workspace:
-        with closing(display.Progress(sys.stdout)) as progress:
-            verdict, results = verify(workspace, job, _STEPS + 1, progress)
+        with closing(display.Progress(sys.stdout, len(_FAULTS))) as progress:
+            verdict, results = verify(workspace, job, _STEPS + 1, progress, _FAULTS)
         print(f"\n{display.describe(verdict)}\n")
         if verdict.faults:
-            _write_report([results[each] for each in FAULTS], page)
+            _write_report([results[each] for each in _FAULTS], page)
     if not verdict.passed:
         return 1
     texts = {Path(path).name: output.text for path, output in results["none"].outputs.items()}

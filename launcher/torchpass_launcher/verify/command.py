@@ -12,7 +12,7 @@ from torchpass_hpc.wire.rehearsal import Folder
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.verify import display, nodes
 from torchpass_launcher.verify.job import Job, prepare, take_flags
-from torchpass_launcher.verify.verdict import DEFAULT_STEPS, LEAST_STEPS, verify
+from torchpass_launcher.verify.verdict import DEFAULT_STEPS, FAULTS, LEAST_STEPS, verify
 from torchpass_launcher.verify.workspace import in_own_session, open_workspace, restore_after_kill
 
 _FLAGS = {"steps": True, "json": False, "restore": True, "help": False}
@@ -55,7 +55,7 @@ def _restore(path: Path) -> int:
 
 def _verify(job: Job, steps: int, is_json: bool) -> int:
     with open_workspace(job.parent, job.place) as workspace:
-        with closing(display.Progress(sys.stderr)) as progress:
+        with closing(display.Progress(sys.stderr, len(FAULTS))) as progress:
             verdict, results = verify(workspace, job, steps, progress)
         for result in results.values():
             if verdict.failure and result.failure and result.latest("worker_failed"):

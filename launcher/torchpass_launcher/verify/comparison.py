@@ -33,6 +33,10 @@ _DATA = (
     "the data depends on something that no snapshot holds, such as a server or a stream. "
     "Make each batch follow from its index, or give the data set a state_dict and a load_state_dict"
 )
+_SERVER = (
+    "the step reads from a connection at {}, and comes out differently when it runs again. "
+    "Ask for the answer by the step's number, so that it is the same each time"
+)
 _UNUSED = "; or, if it has no bearing on the training, set TORCHPASS_LEAVE={}"
 _NOT_RESTORED = "give tp.register a save and a load function for it"
 _FILE = (
@@ -77,8 +81,10 @@ class Baseline:
 
     def difference(self, reports: Reports, outputs: Outputs | None) -> Difference | None:
         """`outputs` is None for a run that has not come to its end."""
-        if (found := _unrestored(reports)) or self.unrepeatable:
+        if found := _unrestored(reports):
             return found
+        if self.unrepeatable:
+            return _asked_twice(reports)
         for pair in _pairs(self._reports, reports):
             variables = _differing(pair.expected.variables, pair.found.variables, self.varying)
             if names := [*variables, *_differing(pair.expected.training, pair.found.training)]:
@@ -89,8 +95,12 @@ class Baseline:
 
     @property
     def varying_files(self) -> list[str]:
-        first, second = self._outputs
-        return sorted(path for path, output in first.items() if second.get(path) != output)
+        """Those whose content cannot be compared."""
+        first, second = (
+            _grouped(each, self._outputs[0].keys() & self._outputs[1].keys()) for each in self._outputs
+        )
+        varying = (each for key, each in first.items() if _checksums(each) != _checksums(second.get(key, {})))
+        return [_shown(path) for each in varying for path in each]
 
     def _explain(self, pair: _Pair, names: list[str]) -> Difference:
         """Of the step's own variables, the one that was assigned first is likely to be the cause."""
@@ -133,6 +143,14 @@ def redone_differently(reports: Reports) -> Difference | None:
     for pair in _pairs(reports, reports):
         if names := _differing(pair.expected.training, pair.found.training):
             return _describe("repeat", pair, names, _KERNELS)
+    return None
+
+
+def _asked_twice(reports: Reports) -> Difference | None:
+    """A server that keeps its state from run to run makes a script look merely unrepeatable."""
+    for pair in _pairs(reports, reports):
+        if (names := _differing(pair.expected.training, pair.found.training)) and pair.found.read_at:
+            return _describe("step", pair, names, _SERVER.format(pair.found.read_at))
     return None
 
 
@@ -216,7 +234,7 @@ def _in_files(first: Outputs, second: Outputs, found: Outputs) -> Difference | N
         return _file(min(first or found), *ends) if first or found else None
     if len(found) != len(first):
         return _file(min(first), *(f"{count(len(each), 'file')} like it" for each in (first, found)))
-    checksums = [sorted(each.checksum for each in run.values()) for run in (first, second, found)]
+    checksums = [_checksums(run) for run in (first, second, found)]
     lines = [sum(each.lines or 0 for each in run.values()) for run in (first, second, found)]
     if checksums[0] == checksums[1] != checksums[2]:
         pairs = zip(first.values(), found.items(), strict=True)
@@ -234,5 +252,13 @@ def _in_files(first: Outputs, second: Outputs, found: Outputs) -> Difference | N
     return None
 
 
+def _checksums(outputs: Outputs) -> list[str]:
+    return sorted(each.checksum for each in outputs.values())
+
+
+def _shown(path: str) -> str:
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
 def _file(path: str, expected: str, found: str) -> Difference:
-    return Difference("file", path.removeprefix(os.path.join(os.getcwd(), "")), expected, found, _FILE)
+    return Difference("file", _shown(path), expected, found, _FILE)

@@ -17,13 +17,14 @@ _LOG_LINES = 20
 class Progress:
     """One line for each run, which on a terminal also counts the steps."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO, faults: int) -> None:
+        self._stream, self._runs, self._number = stream, faults + 2, 0
         self._shown: tuple[Result | None, int] = (None, 0)
 
     def __call__(self, result: Result) -> None:
         (latest, steps), fault, is_live = self._shown, result.plan.fault, self._stream.isatty()
-        text = announcement(f"run {list(TITLES).index(fault) + 1} of {len(TITLES)}: {TITLES[fault]}")
+        self._number += result is not latest
+        text = announcement(f"run {self._number} of {self._runs}: {TITLES[fault]}")
         if is_live and (result is not latest or result.steps != steps):
             print(f"{_ERASE}{text}, step {result.steps}", end="", file=self._stream, flush=True)
         elif result is not latest:
@@ -74,9 +75,7 @@ def _notes(verdict: Verdict) -> list[str]:
     if verdict.unrepeatable:
         lines += ["", f"The script is not repeatable in itself: {_sentence(verdict.unrepeatable)}"]
         lines.append(f"  To make it so: {verdict.unrepeatable.fix}.")
-        lines.append(
-            "  Until then it is judged only by its restored state, and state outside it goes unnoticed."
-        )
+        lines.append("  Until then it is judged only by its restored state, which can miss state outside it.")
         if again := verdict.redone_differently:
             lines.append(f"  A step that ran twice from the same state differed too: {_sentence(again)}")
     elif verdict.varying_files:

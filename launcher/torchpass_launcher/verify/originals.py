@@ -65,8 +65,8 @@ def read(folder: Path, nodes: Collection[str] | None = None) -> list[Original]:
     entries = []
     for entry in folder.glob("*.name"):
         with suppress(FileNotFoundError):  # Another node's, and restored by now.
-            numbers, *texts = entry.read_bytes().split(b"\0")
-            entries.append((list(map(int, numbers.split())), entry, list(map(os.fsdecode, texts))))
+            head, *texts = entry.read_bytes().split(b"\0")
+            entries.append((list(map(int, head.split())), entry, list(map(os.fsdecode, texts))))
     found, files = [], dict[tuple[str, int, int], File]()
     for (version, *numbers), entry, (node, path, target, _) in sorted(entries):
         if version != _FORMAT:

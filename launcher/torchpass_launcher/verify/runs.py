@@ -143,6 +143,7 @@ class Run:
 
     def _launch(self, *flags: str) -> None:
         own = ["--state-dir", self.result.state_dir, "--site-config", self._folder.path / "settings.yaml"]
+        own += ["--log-dir", self._folder.path / "logs"]  # Or each launch leaves a folder in $TMPDIR.
         self._launcher = self._start(AGENT_CODE, [*self._job.options, *own, *flags, "--", *self._job.script])
 
     def _command(self, *arguments: str) -> None:

@@ -1,6 +1,6 @@
-"""Makes the six runs, and judges them."""
+"""Makes the runs, and judges them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import median
 
@@ -26,7 +26,6 @@ TITLES: dict[Fault, str] = {
     "stop": "a stop and resume",
     "delay": "no fault, again",
 }
-"""In the order of running. A date that the first and the last run share is then the same in all."""
 FAULTS: tuple[Fault, ...] = ("move", "kill", "lose_node", "stop")
 
 _LEAST_PATIENCE = 300.0
@@ -67,7 +66,11 @@ class Verdict(msgspec.Struct, kw_only=True):
 
 
 def verify(
-    workspace: Workspace, job: Job, steps: int, watcher: Callable[[Result], None]
+    workspace: Workspace,
+    job: Job,
+    steps: int,
+    watcher: Callable[[Result], None],
+    faults: Sequence[Fault] = FAULTS,
 ) -> tuple[Verdict, dict[Fault, Result]]:
     results: dict[Fault, Result] = {}
 
@@ -84,7 +87,8 @@ def verify(
     verdict = Verdict(failure=_obstacle(first) or None, steps=_steps_of(first))
     if not verdict.failure:
         fault_step = min(first.steps // 2, first.steps - 2)
-        for fault in (*FAULTS, "delay"):
+        # The second run without a fault is the last. A date that it shares with the first, all runs share.
+        for fault in (*faults, "delay"):
             run(Plan(steps, fault, fault_step, job.nodes), max(_LEAST_PATIENCE, 10 * first.seconds))
         _judge(verdict, results)
     if not verdict.passed and (logs := workspace.keep_logs()):
@@ -117,7 +121,7 @@ def _judge(verdict: Verdict, results: dict[Fault, Result]) -> None:
         verdict.failure = f"the second run without a fault has failed: {second.failure}"
         return
     baseline = Baseline(first.reports, second.reports, (first.outputs, second.outputs))
-    faulted = [results[each] for each in FAULTS]
+    faulted = [each for fault, each in results.items() if fault in FAULTS]
     for each in faulted:  # Two runs may agree by chance.
         early = comparison.unrepeatable(first.reports, each.reports, until=each.plan.fault_step)
         baseline.unrepeatable = baseline.unrepeatable or early
@@ -135,13 +139,12 @@ def _judge(verdict: Verdict, results: dict[Fault, Result]) -> None:
 
 def _row(baseline: Baseline, result: Result) -> Row:
     closing, failure = result.closing or {}, result.failure
-    is_restored = any(one.kind == "restored" for each in result.reports.values() for one in each)
-    if not (failure or (closing and is_restored)):
+    redone = _steps_redone(result)
+    if not (failure or (closing and redone is not None)):
         failure = "the run has ended without a recovery from the fault"
     difference = baseline.difference(result.reports, None if failure else result.outputs)
-    pause, redone = closing.get("pause_seconds"), closing.get("steps_redone")
-    if result.plan.fault == "stop" and closing:
-        pause, redone = round(result.restart_seconds, 4), _steps_redone(result)
+    is_resumed = result.plan.fault == "stop" and closing
+    pause = round(result.restart_seconds, 4) if is_resumed else closing.get("pause_seconds")
     is_exact = not (failure or difference)
     rung = closing.get("rung")
     return Row(
@@ -149,15 +152,16 @@ def _row(baseline: Baseline, result: Result) -> Row:
     )
 
 
-def _steps_redone(result: Result) -> int:
-    own = result.reports[0]
-    return sum(before.step - each.step for before, each in pairwise(own) if each.kind == "restored")
+def _steps_redone(result: Result) -> int | None:
+    """By the ranks' own reports. The job cannot know how far a lost node had come."""
+    pairs = (pair for own in result.reports.values() for pair in pairwise(own))
+    return max((before.step - each.step for before, each in pairs if each.kind == "restored"), default=None)
 
 
 def _add_costs(verdict: Verdict, first: Result) -> None:
-    """On the slowest rank. The first steps are left out, since they touch fresh memory."""
+    """On the slowest rank. The first half is left out, in which the job measures its snapshots."""
     for own in first.reports.values():
-        later = [each for each in own if each.kind == "reached" and each.step > 2 and each.boundary[1]]
+        later = [each for each in own[len(own) // 2 :] if each.kind == "reached" and each.boundary[1]]
         if later:
             verdict.step_seconds = max(verdict.step_seconds or 0, median(each.step_seconds for each in later))
             verdict.cost_seconds = max(

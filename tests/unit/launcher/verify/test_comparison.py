@@ -50,6 +50,13 @@ def test_an_unrepeatable_script_is_judged_only_by_its_restores():
     assert judge([*own, restored(1, loss=1), reached(2)], second) == ("restore", 0, LOSS)
 
 
+def test_an_unrepeatable_script_fails_if_a_server_has_answered_a_redone_step_differently():
+    second, own = [reached(0), reached(1, loss=8), reached(2)], [reached(0), reached(1, loss=9), restored(0)]
+    assert judge([*own, reached(1, loss=7), reached(2)], second) is None
+    asking = replace(reached(1, loss=7), read_at="train.py line 3")
+    assert judge([*own, asking, reached(2)], second) == ("step", 0, LOSS)
+
+
 def files(**texts):
     return {name: Output(text, text.count("\n"), text) for name, text in texts.items()}
 
