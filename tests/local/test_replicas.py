@@ -9,6 +9,8 @@ from support.agents import agents, lose_while_held
 WIDTH = 256
 WEIGHTS = 4 * 9 * WIDTH**2
 """Of layouts.py, in bytes. AdamW's moments take twice that, and each rank's set-up record once."""
+NOTES = 768 << 10
+"""What a rank notes of its latest steps, to check them if they run again. It is the same for any model."""
 
 
 def snapshot_memory(agent):
@@ -26,7 +28,8 @@ def test_a_lost_nodes_replicated_state_comes_from_a_replica(train, reference, fe
     size = {"TEST_WIDTH": str(WIDTH)}
     job = train(features, [6], "layouts.py", 2, 2, env=size | {"TEST_FAULTS": "2:2:optimizer:SIGKILL"})
     job.wait_until_held()
-    assert snapshot_memory(agents(job)["n1"]) == pytest.approx((3 * (copies + 2) + 4) * WEIGHTS, rel=0.05)
+    expected = (3 * (copies + 2) + 4) * WEIGHTS + 2 * NOTES
+    assert snapshot_memory(agents(job)["n1"]) == pytest.approx(expected, rel=0.05)
     lose_while_held(job, "n2")
 
     assert job.wait() == 0
