@@ -149,7 +149,7 @@ def _connected(
 ) -> Iterator[Backend]:
     ranks, rank = (_SENDER, _RECEIVER), _SENDER if order.is_sender else _RECEIVER
     if like is None:
-        yield gloo.connect(store, order.name, ranks, rank, store.timeout)
+        yield gloo.connect(store, order.name, ranks, rank, store.timeout)  # type: ignore[attr-defined]
         return
     backend = nccl.create(store, order.name, ranks, rank, like, device)
     try:

@@ -131,8 +131,9 @@ class ScriptFence:
         return self.stage == "step" and tensor.is_cuda
 
     def _refuse(self, holder: type, name: str, is_refused: Callable[[Any], bool]) -> None:
-        stock = getattr(holder, name)
-        if is_property := inspect.isdatadescriptor(stock):
+        stock: Any = getattr(holder, name)
+        is_property = bool(inspect.isdatadescriptor(stock))
+        if is_property:
             stock = stock.__get__
 
         @functools.wraps(stock)
@@ -163,10 +164,15 @@ def _interrupt_hooks() -> None:
 
 
 def _places_of_hooks() -> dict[int, Place]:
-    """Of the threads on which native code has called into Python."""
-    threads = (each for each in threading.enumerate() if type(each).__name__ != "_DummyThread")
-    started = {each.ident for each in threads}
-    return {thread: _place_of(top) for thread, top in sys._current_frames().items() if thread not in started}
+    tops = sys._current_frames().items()
+    return {thread: _place_of(top) for thread, top in tops if _name_of(thread).startswith(b"pt_autograd")}
+
+
+def _name_of(thread: int) -> bytes:
+    """The system's name for it. The GIL stays held, so the thread cannot end during the call."""
+    name = ctypes.create_string_buffer(16)
+    ctypes.PyDLL(None).pthread_getname_np(ctypes.c_ulong(thread), name, ctypes.c_size_t(len(name)))
+    return name.value
 
 
 def _place_of(frame: FrameType) -> Place:

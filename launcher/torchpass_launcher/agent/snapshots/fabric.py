@@ -77,7 +77,8 @@ class Fabric:
 
     async def carry(self, rank: int, order: m.Transfer, piece: SharedBuffer) -> m.Transferred:
         """The worker has deadlines of its own. This one is for a call that never returns."""
-        reply = self._replies[order.name] = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[m.Transferred] = asyncio.get_running_loop().create_future()
+        self._replies[order.name] = reply
         self._tell_rank(rank, replace(order, size=piece.size), [piece.descriptor])
         try:
             return await asyncio.wait_for(reply, seconds := self.seconds_for(piece.size))

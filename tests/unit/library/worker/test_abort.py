@@ -283,8 +283,13 @@ def in_autograd(backward):
     )
 
 
+def become_autograds_thread():
+    Path(f"/proc/self/task/{threading.get_native_id()}/comm").write_text("pt_autograd_0")
+
+
 def a_read_in_a_backward_hook(make_rank):
     def hook():
+        become_autograds_thread()
         with suppress(dist.DistBackendError):  # Autograd hands it to the script's thread.
             rank.log.append(rank.gpu.item(rank.loss))
         backward.end()
@@ -308,7 +313,7 @@ def a_long_backward_pass(make_rank):
 
 def a_long_backward_pass_over_gloo(make_rank):
     def compute():
-        Path(f"/proc/self/task/{threading.get_native_id()}/comm").write_text("pt_autograd_0")
+        become_autograds_thread()
         data, end = bytes(1 << 24), time.monotonic() + LONG_PASS
         while time.monotonic() < end:
             hashlib.sha256(data)
@@ -373,6 +378,21 @@ def test_a_planted_bug_is_caught(check, make_rank, monkeypatch):
     monkeypatch.setattr(owner, name, replacement)
     with pytest.raises(AssertionError, match=symptom):
         check(make_rank)
+
+
+def test_another_librarys_native_thread_is_left_alone(make_rank):
+    def serve():
+        try:
+            request.wait()
+            endings.append("served")
+        except dist.DistBackendError:
+            endings.append("interrupted")
+
+    request, endings = NativeWait(), []
+    _thread.start_new_thread(serve, ())
+    a_read_in_a_backward_hook(make_rank)
+    request.end()
+    assert wait_until(lambda: endings, "the thread to end") == ["served"]
 
 
 def test_the_patches_are_gone_before_the_restore(make_rank):
