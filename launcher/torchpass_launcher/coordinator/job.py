@@ -179,6 +179,7 @@ class Job:
         """Why a move or a requeued job cannot go on from its snapshot, until a recovery deals with it."""
         self.failure: Failure | None = None
         self.signals: list[int] = []
+        self.is_requeuing = False
 
     def enter(self, phase: Phase) -> None:
         assert phase in TRANSITIONS[self.phase], f"a job cannot go from {self.phase.name} to {phase.name}"
@@ -306,6 +307,8 @@ class Job:
         return [slot for slot in self.slots if slot.index not in taken]
 
     def lose_slot(self, name: str, slot: p.Slot | None, cause: str) -> None:
+        if self.is_requeuing:  # Slurm kills the agents in any order, and no node is to blame.
+            return
         self.lost.append(name)
         self.warn("node_lost", f"{name} is lost: {cause}", node=name, ranks=list(slot.ranks) if slot else [])
         # A node whose ranks have all finished is missed only if the job has to start again.

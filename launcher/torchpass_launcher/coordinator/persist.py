@@ -56,6 +56,7 @@ def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[
 def requeue(job: Job, call: e.Requeue) -> Procedure[str]:
     """Returns why Slurm would not, if so."""
     job.actions.append(call)
+    job.is_requeuing = True
     result = yield from wait_for(job, e.Requeued, _SCHEDULER_TIMEOUT)
     return result.refusal if result else "Slurm does not answer"
 
