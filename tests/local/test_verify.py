@@ -99,7 +99,7 @@ def test_an_unseeded_library_script_is_told_so_and_judged_by_its_restored_state(
     (script := tmp_path / "library.py").write_text(
         text.replace("    train(step)", "    with tp.step(): train(step)")
     )
-    run = verify("--steps=4", "--json", script=script, features=["unseeded", "endless"])
+    run = verify("--steps=4", "--nnodes=2", "--json", script=script, features=["unseeded", "endless"])
     assert run.wait(840) == 0
     verdict = json.loads(run.stdout)
     assert (verdict["steps"], verdict["is_repeatable"], rungs(verdict)) == (4, False, RUNGS)

@@ -25,7 +25,7 @@ _KERNELS = (
     "use no clock, no os.urandom and no other process's state in a step. "
     "On a GPU, see 'Repeatable runs' in docs/layouts.md"
 )
-_OUTSIDE = (
+OUTSIDE = (
     "it depends on something that no snapshot holds, such as another process, a server, the pid or the host. "
     "Keep that state in a variable, or give tp.register a save and a load function for it"
 )
@@ -110,7 +110,7 @@ class Baseline:
         names = [*(each for each in temporaries if found[each] != before.get(each)), *names]
         is_data = BATCH in names
         has_trained_alike = not _differing(pair.expected.training, pair.found.training)
-        fix = _DATA if is_data else _OUTSIDE
+        fix = _DATA if is_data else OUTSIDE
         return _describe("step", pair, names, fix + (_way_to_leave(names[-1]) if has_trained_alike else ""))
 
     def _file_difference(self, outputs: Outputs) -> Difference | None:
@@ -199,7 +199,7 @@ def _missing_step(expected: Reports, found: Reports, kind: Kind) -> Difference |
         steps = [{each.step for each in run.get(rank, [])} for run in (expected, found)]
         if unmatched := steps[0] ^ steps[1]:
             counts = (str(max(each, default=0)) for each in steps)
-            fix = _KERNELS if kind == "repeat" else _OUTSIDE
+            fix = _KERNELS if kind == "repeat" else OUTSIDE
             step = max(min(unmatched) - 1, 0)
             return Difference(kind, "the number of steps", next(counts), next(counts), fix, step, rank)
     return None

@@ -4,14 +4,14 @@ import sys
 from typing import TextIO
 
 from torchpass_launcher.console import announcement
-from torchpass_launcher.verify.comparison import Difference
+from torchpass_launcher.verify.comparison import OUTSIDE, Difference
 from torchpass_launcher.verify.runs import Result
 from torchpass_launcher.verify.verdict import TITLES, Row, Verdict
 from torchpass_launcher.wording import count, names, printable
 
 _HEADINGS = ("Run", "Result", "Rung", "Pause", "Steps redone")
 _ERASE = "\r\x1b[K"
-_LOG_LINES = 20
+_LOG_LINES = 50
 
 
 class Progress:
@@ -90,6 +90,8 @@ def _notes(verdict: Verdict) -> list[str]:
             lines.append(f"  Fix: {row.difference.fix}.")
         if row.failure:
             lines += ["", f"After {TITLES[row.fault]} the run failed: {row.failure}"]
+            if "ran again" in row.failure:
+                lines.append(f"  Fix: {OUTSIDE}.")
     return [*lines, ""]
 
 

@@ -25,13 +25,14 @@ class Restored(msgspec.Struct):
     troubles: list[str] = []
 
 
-def restore(folder: Folder, srun_args: list[str], is_on_nodes: bool) -> Restored:
+def restore(folder: Folder, srun_args: list[str], is_on_nodes: bool, is_finished: bool) -> Restored:
     """With `srun_args` the workers may have run in a container, where a path can mean another file."""
     found, result = originals.read(folder.originals), Restored()
     if not (is_on_nodes and srun_args):
         own = [each for each in found if each.node in (SHARED, _this_node())]
-        # In an allocation a move changes which node's disk a rank writes to.
-        result.outputs = originals.outputs(each for each in own if each.node == SHARED or not is_on_nodes)
+        if is_finished:  # Otherwise Slurm may be about to kill this process.
+            # In an allocation a move changes which node's disk a rank writes to.
+            result.outputs = originals.outputs(each for each in own if each.node == SHARED or not is_on_nodes)
         result.troubles = originals.restore(own)
         found = [each for each in found if each.node not in (SHARED, _this_node())]
     if found:

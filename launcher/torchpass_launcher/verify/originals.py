@@ -103,8 +103,10 @@ def restore(originals: list[Original]) -> list[str]:
     for work, order in ((_open_up, 1), (_clear, -1), (_put_back, 1), (_set_rights, -1)):
         for each in originals[::order]:
             try:
-                # Behind a link that the run has made lie other files.
-                if each not in troubles and each.path.parent == each.path.parent.resolve():
+                if each.path.parent != each.path.parent.resolve():  # Behind a new link lie other files.
+                    if each.file.mode and work is _put_back:
+                        troubles[each] = f"{each.path}: its folder is now a link"
+                elif each not in troubles:
                     work(each)
             except OSError as error:
                 troubles[each] = f"{each.path}: {error.strerror}"

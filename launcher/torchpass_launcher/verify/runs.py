@@ -1,6 +1,7 @@
 """One run of the script: starts it, brings its fault about, and collects what it has left."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -39,6 +40,8 @@ _CLOSING = {
     "lose_node": "recovery_finished",
     "stop": "resumed",
 }
+_WAY_ON = re.compile(r"\. (To go on|No snapshot is stored)\b.*")
+"""A job's last line says how to resume it, which is of no use after a rehearsal."""
 _TROUBLES = ("move_cancelled", "move_impossible", "snapshot_failed", "resume_refused", "unprotected")
 
 
@@ -98,17 +101,19 @@ class Run:
         result, began, self._watcher = self.result, time.monotonic(), watcher
         self._folder.create(result.plan)
         (self._folder.path / "settings.yaml").write_text(yaml.safe_dump(self._job.settings))
+        is_finished = False
         try:
             self._launch()
             if result.plan.fault != "none":
                 self._bring_fault_about()
             self._wait_for_exit(0)
+            is_finished = True
         except RunFailed as failure:
             result.failure = str(failure)
         finally:
             _end_processes()
             result.seconds = time.monotonic() - began
-            result.outputs = self._workspace.restore(self._folder)
+            result.outputs = self._workspace.restore(self._folder, is_finished)
         return result
 
     def _bring_fault_about(self) -> None:
@@ -181,7 +186,7 @@ class Run:
             if status is not None:
                 self.result.is_bad_usage = status == errors.BAD_USAGE
                 ending = self.result.reason_of("job_ended") if status else f"the script ended before {what}"
-                raise RunFailed(ending or self._last_line())
+                raise RunFailed(_WAY_ON.sub("", ending) or self._last_line())
             if time.monotonic() > deadline:
                 raise RunFailed(f"it made no progress for {self._patience:.0f} s, before {what}")
             time.sleep(_POLL_INTERVAL)

@@ -44,9 +44,9 @@ class Workspace:
     def __init__(self, path: Path, place: Place) -> None:
         self.path, self.place = path, place
 
-    def restore(self, folder: Folder) -> dict[str, Output]:
-        """Returns the files as the run had left them."""
-        restored = nodes.restore(folder, self.place.srun_args, self.place.is_on_nodes)
+    def restore(self, folder: Folder, is_finished: bool = False) -> dict[str, Output]:
+        """Returns the files as a finished run had left them."""
+        restored = nodes.restore(folder, self.place.srun_args, self.place.is_on_nodes, is_finished)
         if troubles := restored.troubles:
             raise NotRestored(
                 f"{count(len(troubles), 'file')} could not be put back, such as {troubles[0]}. "
