@@ -76,7 +76,7 @@ def test_the_library_in_a_branch_that_is_never_taken_leaves_transparent_mode_on(
     script.write_text(unused + (SCRIPTS / "transparent/nested_epochs.py").read_text())
     env = {"PYTHONPATH": f"{SCRIPTS}:{SCRIPTS / 'transparent'}"}
     faults = {"TEST_FAULTS": "1:4:optimizer:SIGKILL"}
-    job = train(script=script, nodes=2, options=["--transparent"], env=env | faults)
+    job = train(script=script, nodes=2, env=env | faults)
     assert job.wait() == 0
     assert [event["rung"] for event in job.events("recovery_finished")] == ["live_swap"]
     job.results.assert_identical_but_for_repeats(reference("", script, 2, **env), 1)

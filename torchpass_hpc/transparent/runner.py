@@ -58,7 +58,7 @@ def rewritten(path: str) -> CodeType | None:
     try:
         files.forget_if_changed(path)
         # A file with the library's loops may be imported in a way that the survey could not follow.
-        if not (file := files.index(path)) or (_is_by_default and survey.uses_library_loops([file])):
+        if not (file := files.index(path)) or (_is_by_default and survey.is_left_to_library([file])):
             return None
         file.has_run = True
         return rewriting.compile_file(file)
@@ -106,7 +106,7 @@ def _survey(paths: list[str]) -> None:
         for path in paths:
             files.index(path)
         new = [each for each in files.indexed if each not in known]
-        if new and survey.uses_library_loops(files.indexed):
+        if new and survey.is_left_to_library(files.indexed):
             _state = "off"
             files.forget_all()  # The library reads the files later, when the set-up may have changed them.
         elif survey.may_train(new):

@@ -7,16 +7,59 @@ from collections.abc import Sequence
 from torchpass_hpc import frameworks
 from torchpass_hpc.source import files, loop_detection
 from torchpass_hpc.source.files import File, Loop
+from torchpass_hpc.source.loop_detection import Role
 
 _LIBRARY = "torchpass_hpc"
 _LIBRARY_LOOPS = {"epochs", "step", "steps"}
 _FRAMEWORKS = "|".join(frameworks.WITH_LOOPS)
+_TRAINER = re.compile(r"Trainer\(")
 _TRAINING = re.compile(
     rf"\b(backward|zero_grad|fit|train|pretrain)\(|Trainer\b|\boptim\b|(from|import) ({_FRAMEWORKS})\b"
 )
 
 
-def uses_library_loops(sources: Sequence[File]) -> bool:
+def is_left_to_library(sources: Sequence[File]) -> bool:
+    """If a plain loop or a framework may train in its place, the first to run decides."""
+    return _uses_library_loops(sources) and not any(
+        _TRAINER.search(file.text) or _has_plain_step_loop(file.tree, _library_names(file))
+        for file in sources
+    )
+
+
+def _library_names(file: File) -> set[str]:
+    """With those that the file gives them, as in `guard = tp.step`."""
+    names = set(_LIBRARY_LOOPS)
+    for _, node in files.statements(file.tree):
+        if isinstance(node, ast.Assign):
+            for each in node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]:
+                if isinstance(each, ast.Attribute) and each.attr in _LIBRARY_LOOPS:
+                    names |= {name.id for name in ast.walk(node.targets[0]) if isinstance(name, ast.Name)}
+    return names
+
+
+def _has_plain_step_loop(holder: ast.AST, names: set[str]) -> bool:
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for node in getattr(holder, field, ()):
+            if isinstance(node, Loop):
+                if any(_is_librarys(each, names) for each in ast.walk(node)):
+                    continue
+                if loop_detection.role_of(node) is Role.STEPS:
+                    return True
+            if _has_plain_step_loop(node, names):
+                return True
+    return False
+
+
+def _is_librarys(node: ast.AST, names: set[str]) -> bool:
+    """Whether it is `for ... in tp.steps(...)`, `with tp.step()` or their like."""
+    if isinstance(node, ast.With):
+        heads = [item.context_expr for item in node.items]
+    else:
+        heads = [node.iter] if isinstance(node, ast.For) else []
+    return any(isinstance(head, ast.Call) and files.last_name(head.func) in names for head in heads)
+
+
+def _uses_library_loops(sources: Sequence[File]) -> bool:
     """One file may import the library, and another take the name from it."""
     names = set()
     for file in sources:
