@@ -156,7 +156,7 @@ class Rig:
         return await self._measure(self._succeed(), "recovered by a live swap")
 
     async def drain_all(self) -> Cost:
-        return await self._measure(self._drain(*self.names), "but it keeps")
+        return await self._measure(self._drain(*(node.name for node in self._job.present())), "but it keeps")
 
     async def lose_node_without_spare(self) -> Cost:
         return await self._measure(self._command("kill_agent", self._victim), "run torchpass-run again with")

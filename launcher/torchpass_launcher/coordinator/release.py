@@ -5,7 +5,7 @@ from typing import Literal
 
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator import flags
-from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.job import Job, Phase
 from torchpass_launcher.coordinator.node import Node
 from torchpass_launcher.protocol import messages as p
 
@@ -118,8 +118,12 @@ def _must_go(job: Job, name: str) -> bool:
     state = job.releases
     if job.first.is_users_task:
         return not state.has_no_kill and sees_srun(job)
-    flag = state.flags.get(name)
-    return not state.has_no_kill or bool(flag and flag.kind != "down" and job.settings.slurm.release_drained)
+    if not state.has_no_kill:
+        return True
+    # Any other that a successor finds flagged and absent has most likely been handed back already.
+    flag = state.flags.get(name) if name in job.lost else None
+    trains_on = job.phase is Phase.RUNNING and not job.is_troubled
+    return bool(flag and flag.kind != "down" and trains_on and job.settings.slurm.release_drained)
 
 
 def _take_lost(job: Job, result: e.Released) -> None:
