@@ -117,7 +117,9 @@ def test_a_late_import_behind_no_python_is_refused_by_name(launch, code, tmp_pat
 @long
 def test_a_python_wrapper_leaves_the_rank_to_the_program_that_it_starts(train, reference, tmp_path):
     (wrapper := tmp_path / "wrapper.py").write_text(
-        f"import subprocess, sys, torch\nsys.exit(subprocess.call([sys.executable, '{SCRIPTS}/train.py']))\n"
+        "import subprocess, sys, torch\n"
+        f"def train():\n    return subprocess.call([sys.executable, '{SCRIPTS}/train.py'])\n"
+        "sys.exit(train())\n"
     )
     job = train("", [4], wrapper)
     assert job.migrate("n1").returncode == 0

@@ -408,6 +408,7 @@ class ScriptStepLoop(Loop, StepMachine):
             return
         if not (self.index or loop_stack.has_unused_gradients):
             worker.optimizers.note_gradients_used()
+        worker.protection.set_guess(False)
         loop_stack.note_boundary()
         self._pass_boundary(loop_stack.step, may_stop=has_stepped or not self.index)
 

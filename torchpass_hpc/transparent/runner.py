@@ -125,6 +125,7 @@ def _turn_on() -> None:
 
 def _follow_loops(runtime: "Runtime") -> None:
     """Once the script has imported torch, as these modules do."""
+    runtime.worker.protection.set_guess(_is_by_default and not survey.names_library(files.indexed))
     importlib.import_module("torchpass_hpc")  # Wakes the runtime.
     from torchpass_hpc.comms import groups
     from torchpass_hpc.transparent.loops import LoopStack

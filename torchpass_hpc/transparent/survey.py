@@ -16,6 +16,12 @@ _TRAINER = re.compile(r"Trainer\(")
 _TRAINING = re.compile(
     rf"\b(backward|zero_grad|fit|train|pretrain)\(|Trainer\b|\boptim\b|(from|import) ({_FRAMEWORKS})\b"
 )
+_SURE_TRAINING = re.compile(rf"\.(backward|zero_grad)\(|Trainer\(|(from|import) ({_FRAMEWORKS})\b")
+_STARTS_PROGRAM = re.compile(r"\bsubprocess\b|\bos\.(system|popen|exec|spawn|posix_spawn)")
+
+
+def names_library(sources: Sequence[File]) -> bool:
+    return any(_LIBRARY in file.text for file in sources)
 
 
 def is_left_to_library(sources: Sequence[File]) -> bool:
@@ -82,4 +88,6 @@ def _uses_library_loops(sources: Sequence[File]) -> bool:
 def may_train(sources: Sequence[File]) -> bool:
     """Generous, since the loop may be a framework's, and a file that has run cannot be rewritten later."""
     loops = (node for file in sources for _, node in files.statements(file.tree) if isinstance(node, Loop))
-    return any(_TRAINING.search(file.text) for file in sources) or any(map(loop_detection.may_train, loops))
+    # A wrapper talks of training too. In transparent mode it would keep the rank from the program it starts.
+    signs = _SURE_TRAINING if any(_STARTS_PROGRAM.search(file.text) for file in sources) else _TRAINING
+    return any(signs.search(file.text) for file in sources) or any(map(loop_detection.may_train, loops))

@@ -100,6 +100,8 @@ class ProtectionReport(Message, frozen=True):
     level: ProtectionLevel
     reason: str = ""
     has_snapshots: bool = False
+    is_guess: bool = False
+    """Only the script's source suggests that it trains. What it has done so far may be its real work."""
 
 
 class Progress(Message, frozen=True):

@@ -83,6 +83,8 @@ class AgentConnection:
 
     def send(self, message: Message, descriptors: tuple[int, ...] = ()) -> None:
         if self.is_dormant and not isinstance(message, _SENT_WHILE_DORMANT):
+            if isinstance(message, m.ProtectionReport):  # It replaces those before it.
+                self._held = [each for each in self._held if isinstance(each, m.Notice)]
             if isinstance(message, m.ProtectionReport | m.Notice):
                 self._held.append(message)
             return

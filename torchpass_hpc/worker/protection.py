@@ -12,13 +12,20 @@ class Protection:
         self._phase: m.ProtectionLevel = "starting"
         self._refusals: dict[str, str] = {}
         self.obstacle = ""
+        self._is_guess = False
         self._has_snapshots = bool(connection.welcome.snapshot_every)
         self._told: m.ProtectionReport | None = None
         self._tell()
 
     def enter(self, phase: m.ProtectionLevel) -> None:
         self._phase = phase
+        self._is_guess &= phase != "live"
         self._tell()
+
+    def set_guess(self, is_guess: bool) -> None:
+        if is_guess != self._is_guess:
+            self._is_guess = is_guess
+            self._tell()
 
     def refuse(self, topic: str, reason: str) -> None:
         """No move while this stands. An empty reason lifts it."""
@@ -48,11 +55,11 @@ class Protection:
 
     def _tell(self) -> None:
         if refusal := self.refusal:
-            protection = m.ProtectionReport("refused", shorten(refusal), has_snapshots=False)
+            protection = m.ProtectionReport("refused", shorten(refusal), False, self._is_guess)
         elif self._phase == "live" and self.obstacle:
             protection = m.ProtectionReport("restart", self.obstacle, self._has_snapshots)
         else:
-            protection = m.ProtectionReport(self._phase, "", self._has_snapshots)
+            protection = m.ProtectionReport(self._phase, "", self._has_snapshots, self._is_guess)
         if protection != self._told:
             self._told = protection
             self._connection.send(protection)

@@ -7,6 +7,8 @@ from torchpass_launcher.coordinator.job import Job
 _NO_LOOP = "the script has not come to a training loop"
 _PATIENCE = 30.0
 """For a script that has shown nothing either way. It may still be importing torch."""
+_PATIENCE_FOR_A_SET_UP = 600.0
+"""For one whose source looks like training."""
 _LOOP_NOT_FOUND = (
     "the script trains, but its source shows no training loop before it runs. Add --transparent to insist"
 )
@@ -41,15 +43,21 @@ def explain_while_running(job: Job) -> None:
         _warn(job, why_absent(job, protection))
     # Its set-up may step an optimizer too. The set-up's time is counted up to the first such step.
     elif protection.level == "starting" and has_trained and waited > job.setup.seconds + _PATIENCE:
-        _warn(job, _OUTSIDE_THE_LIBRARY)
+        _warn(job, _why_still_starting(protection))
+    elif protection.is_guess and waited > _PATIENCE_FOR_A_SET_UP:
+        _warn(job, f"{_NO_LOOP} so far")
 
 
 def explain_at_end(job: Job, last: ProtectionReport, status: int) -> None:
     """For a script that has ended sooner. One that fails in its set-up might have been protected."""
     if last.level == "absent" and not job.uses_library:
         _warn(job, why_absent(job, last))
-    elif last.level == "starting" and not status:
-        _warn(job, _OUTSIDE_THE_LIBRARY if job.has_trained else _NO_LOOP)
+    elif (last.level == "starting" or last.is_guess) and not status:
+        _warn(job, _why_still_starting(last) if job.has_trained else _NO_LOOP)
+
+
+def _why_still_starting(protection: ProtectionReport) -> str:
+    return f"{_NO_LOOP} so far" if protection.is_guess else _OUTSIDE_THE_LIBRARY
 
 
 def why_absent(job: Job, protection: ProtectionReport) -> str:

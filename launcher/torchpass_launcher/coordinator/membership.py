@@ -62,7 +62,7 @@ def join(job: Job, hello: p.Hello) -> bool:
 def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None:
     node.agent_status = agent_status
     job.has_trained |= agent_status.has_trained
-    job.uses_library |= agent_status.protection.level != "absent"
+    job.uses_library |= agent_status.protection.level != "absent" and not agent_status.protection.is_guess
     if agent_status.pin != node.pin:
         node.pin = agent_status.pin
         retention.take_pin(job, node, agent_status.pin)

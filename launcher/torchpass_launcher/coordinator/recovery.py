@@ -463,7 +463,7 @@ def _is_late(job: Job, root_causes: list[Fault], has_snapshot: bool, noticed_at:
     levels = {agent_status.protection.level for agent_status in agent_statuses}
     if "starting" in levels or any(agent_status.is_in_loop for agent_status in agent_statuses):
         return False
-    if levels == {"over"}:
+    if levels == {"over"} and job.uses_library:
         return bool(job.first_finish) or (
             not has_snapshot and all(each.node in job.nodes for each in root_causes)
         )

@@ -30,6 +30,22 @@ def lines():
 print(*lines(), lines.__code__.co_varnames, sorted(globals()))
 sys.exit(3)
 """
+EVALUATION = """
+import os, torch
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+def run_epoch(is_training):
+    for batch in torch.ones(3, 1):
+        loss = model(batch)
+        if is_training:
+            loss.backward()
+            optimizer.step()
+with torch.no_grad():
+    run_epoch(False)
+with open("scores", "a") as file:
+    file.write("score\\n")
+os.kill(os.getpid(), 9)
+"""
 
 
 def run_both(launch, *words):
@@ -66,6 +82,16 @@ def test_a_script_that_does_not_train_is_left_as_it_is_and_one_line_says_so(laun
 
     assert ours.stdout == theirs.stdout and "in lines" in ours.stdout
     assert [line for line in our_lines(ours.stderr) if "protected" in line] == [NOT_PROTECTED]
+
+
+@long
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_a_script_that_only_looks_like_training_runs_as_often_as_under_torchrun(launch, tmp_path, restarts):
+    (tmp_path / "evaluate.py").write_text(EVALUATION)
+    job = launch("torchpass-run", "--standalone", "--max-restarts", restarts, "evaluate.py")
+
+    assert job.wait() == 1 and "killed by SIGKILL" in job.stderr
+    assert (tmp_path / "scores").read_text() == "score\n" * (1 + restarts)
 
 
 @long
