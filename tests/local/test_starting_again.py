@@ -6,7 +6,7 @@ from support.local_job import Launch
 from support.training import SCRIPTS, events
 
 SCRIPT = SCRIPTS / "transparent" / "interruptible.py"
-LAYOUT = ["--standalone", "--nnodes", 2, "--spares", 0]
+LAYOUT = ["--transparent", "--standalone", "--nnodes", 2, "--spares", 0]
 
 
 def lines(job, start):

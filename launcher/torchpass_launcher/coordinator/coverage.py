@@ -12,6 +12,7 @@ _PATIENCE_FOR_A_SET_UP = 600.0
 _LOOP_NOT_FOUND = (
     "the script trains, but its source shows no training loop before it runs. Add --transparent to insist"
 )
+_OUTSIDE_A_LOOP = "the script trains, but so far in no loop that could be found"
 _OUTSIDE_THE_LIBRARY = (
     "the script trains, and has not come to tp.steps or tp.step so far. "
     "Use them in the training loop, or add --transparent"
@@ -57,7 +58,7 @@ def explain_at_end(job: Job, last: ProtectionReport, status: int) -> None:
 
 
 def _why_still_starting(protection: ProtectionReport) -> str:
-    return f"{_NO_LOOP} so far" if protection.is_guess else _OUTSIDE_THE_LIBRARY
+    return _OUTSIDE_A_LOOP if protection.is_guess else _OUTSIDE_THE_LIBRARY
 
 
 def why_absent(job: Job, protection: ProtectionReport) -> str:
