@@ -8,6 +8,7 @@ Each snapshot has an entry in `snapshots/`: its folder, or a link to that in the
 found through these entries alone, so a state directory can be moved.
 """
 
+import errno
 import hashlib
 import os
 import re
@@ -25,7 +26,7 @@ from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.files import sync_directory, writing
 from torchpass_launcher.protocol.messages import Part
 from torchpass_launcher.statedir import event_log
-from torchpass_launcher.statedir.launch_dir import Identity
+from torchpass_launcher.statedir.launch_dir import Identity, LaunchDir
 
 VERSION = 3
 MANIFEST_NAME = "snapshot.json"
@@ -33,6 +34,8 @@ MANIFEST_NAME = "snapshot.json"
 _CHUNK = 4 * 2**20
 _MARGIN = 16 * 2**20
 """For the manifests, and for the files' last blocks."""
+_MOST_TRIES = 8
+"""To write one part on a full disk."""
 _WRITE_ELSEWHERE = "Make room there, or set snapshots.directory to a writable directory that all nodes share."
 
 _ENTRIES = "snapshots"
@@ -67,18 +70,28 @@ def new_folder(
 ) -> Path:
     with _explaining(f"cannot make a snapshot's folder in {site_directory or state_dir}", _WRITE_ELSEWHERE):
         parent = _parent_of_folders(state_dir, site_directory)
-        _make_room(state_dir, launch, lambda: shutil.disk_usage(parent).free >= total_bytes + _MARGIN)
-        space = shutil.disk_usage(parent)
-        # Some network filesystems report no size at all.
-        if space.total and space.free < total_bytes:
-            raise OSError(f"it needs {total_bytes:,} bytes, and {space.free:,} are free")
+        if shutil.disk_usage(parent).total:  # Some network filesystems report no size at all.
+            _make_room(state_dir, launch, lambda: shutil.disk_usage(parent).free >= total_bytes + _MARGIN)
+            if (free := shutil.disk_usage(parent).free) < total_bytes:
+                raise OSError(f"it needs {total_bytes:,} bytes, and {free:,} are free")
         return _create_folder(state_dir, parent, job_id, launch)
 
 
 def write_part(folder: Path, piece: int | str, descriptor: int, size: int) -> Part:
-    path = _part_file(folder, piece)
-    with _explaining(f"cannot write {path}", _WRITE_ELSEWHERE), writing(path, 0o600, is_durable=True) as file:
-        return Part(piece, size, _copy(descriptor, file, size))
+    """A quota does not show in the free space, so older snapshots may have to go here too."""
+    path, tries = _part_file(folder, piece), 0
+    with _explaining(f"cannot write {path}", _WRITE_ELSEWHERE):
+        while True:
+            try:
+                with writing(path, 0o600, is_durable=True) as file:
+                    return Part(piece, size, _copy(descriptor, file, size))
+            except OSError as error:
+                tries += 1
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or tries > _MOST_TRIES:
+                    raise
+                # Another writer may have removed the last one since the first try began.
+                if not _remove_oldest(folder) and tries > 1:
+                    raise
 
 
 def publish(state_dir: Path, manifest: Manifest) -> None:
@@ -274,16 +287,38 @@ def _check_consistent(manifest: Manifest) -> None:
 
 
 def _make_room(state_dir: Path, launch: str, has_room: Callable[[], bool]) -> None:
-    """What failed attempts have left goes first, then the oldest snapshots, and never the latest."""
+    """What failed attempts have left goes first, then the oldest snapshots."""
     if has_room():
         return
     with suppress(OSError, SnapshotError):
-        latest = read_manifest(state_dir, launch)
-        ages = {Path(each.folder).name: number for number, each in enumerate(kept(state_dir))}
-        for entry in sorted(_entries(state_dir, launch), key=lambda each: ages.get(each.name, -1)):
-            is_latest = latest and entry.name == Path(latest.folder).name
-            if not (is_latest or (entry.name in ages and has_room())):
+        leftovers, older = _dispensable(state_dir, launch)
+        for entry in (*leftovers, *older):
+            if entry in leftovers or not has_room():
                 _remove_entry(entry)
+
+
+def _remove_oldest(folder: Path) -> bool:
+    """Of the snapshots before the one in `folder`. False if there is none."""
+    older: list[Path] = []
+    with suppress(OSError, SnapshotError):  # Other writers may be removing the same one.
+        if state_dir := _owner(folder):
+            older = _dispensable(state_dir, _launch_of(folder))[1]
+        for entry in older[:1]:
+            _remove_entry(entry)
+    return bool(older)
+
+
+def _dispensable(state_dir: Path, launch: str) -> tuple[list[Path], list[Path]]:
+    """The training's unpublished folders, and its snapshots that no run goes on from, the oldest first."""
+    launches, needed = [launch], set[str]()
+    with suppress(FileNotFoundError):
+        own = LaunchDir(state_dir, launch).read()
+        launches, needed = [launch, *own.supersedes], {own.resumed_folder}
+    needed |= {Path(latest.folder).name for each in launches if (latest := read_manifest(state_dir, each))}
+    found = {entry.name: entry for each in launches for entry in _entries(state_dir, each)}
+    found = {name: entry for name, entry in found.items() if name not in needed}
+    older = [found.pop(name) for each in kept(state_dir) if (name := Path(each.folder).name) in found]
+    return list(found.values()), older
 
 
 def _start_afresh(manifest: Path) -> str:

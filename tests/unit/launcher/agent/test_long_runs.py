@@ -1,5 +1,6 @@
 """What --resume auto and --chain find in a state directory, and which snapshots stay there."""
 
+import errno
 import os
 from pathlib import Path
 
@@ -123,6 +124,36 @@ def test_the_last_three_stay_over_several_jobs_and_only_wanted_ones_after_the_en
 
     last.storage.finish()
     assert list(kept()) == [30] and len(os.listdir("state/snapshots")) == 1
+
+
+@pytest.mark.parametrize("shortage", ["free space", "quota"])
+@pytest.mark.parametrize(("goes_back", "left"), [(False, [20, 30, 40]), (True, [10, 30, 40])])
+def test_an_earlier_jobs_older_snapshots_make_room(mocker, shortage, goes_back, left):
+    note_text(auto("7"), "").store(10).store(20).store(30)
+    later = Call(0, "8", resume=kept()[10] if goes_back else "auto")
+    copy = stored_snapshot._copy
+
+    def copy_within_quota(*arguments):
+        if len(kept()) > 2:
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        return copy(*arguments)
+
+    if shortage == "quota":
+        mocker.patch.object(stored_snapshot, "_copy", copy_within_quota)
+    else:
+        mocker.patch(
+            "shutil.disk_usage", lambda _: mocker.Mock(total=1, free=-1 if len(kept()) > 2 else 2**40)
+        )
+    later.store(40)
+
+    assert list(kept()) == left
+
+
+def test_a_filesystem_that_reports_no_size_keeps_its_snapshots(mocker):
+    mocker.patch("shutil.disk_usage", return_value=mocker.Mock(total=0, free=0))
+    auto("7").store(10).store(20).store(30)
+
+    assert list(kept()) == [10, 20, 30]
 
 
 def test_after_going_back_auto_follows_the_new_way_and_the_old_one_is_refused():
