@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import sys
 from textwrap import dedent
 
 import psutil
@@ -122,6 +123,26 @@ def test_a_hung_exit_is_interrupted_only_after_the_last_rank_has_done_its_work(s
     for rank in range(2):
         assert (tmp_path / f"handler{rank}").exists()
         assert (tmp_path / f"log{rank}").read_text() == "not flushed"
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="its sleep has no deadline that can be read")
+def test_a_sleep_that_ends_soon_is_waited_for_and_an_endless_one_is_not(start, tmp_path):
+    script = """
+        def save(name, seconds):
+            time.sleep(seconds)
+            pathlib.Path(name).touch()
+        if rank == 0:
+            atexit.register(save, "by the handler", 4)
+            threading.Thread(target=save, args=("by the thread", 4)).start()
+        else:
+            atexit.register(save, "never", 3600)
+    """
+    job = start(TRAIN + dedent(script), recovery={"exit_timeout": "2s"})
+
+    assert job.wait() == 0, job.stderr
+    assert re.search(r"rank 1 on n2 .* hangs at its exit.* in save", job.stderr)
+    assert (tmp_path / "by the handler").exists() and (tmp_path / "by the thread").exists()
 
 
 @pytest.mark.long

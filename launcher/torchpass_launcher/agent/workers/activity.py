@@ -22,6 +22,11 @@ _SOCKET = struct.Struct("=16x 4x2s2s44x16xI")
 _TCP_INFO = struct.Struct("=44xI4xI64xQQ")
 """Milliseconds since data was sent and received, and the bytes acknowledged and received."""
 
+_SLEEP = {"x86_64": 230, "aarch64": 115, "ppc64le": 248}.get(os.uname().machine)
+"""The number of clock_nanosleep, which `time.sleep` calls with a monotonic deadline since Python 3.11."""
+_MONOTONIC_DEADLINE = ["0x1", "0x1"]
+_TIMESPEC = struct.Struct("=qq")
+
 
 @dataclass
 class Activity:
@@ -34,6 +39,8 @@ class Activity:
     """Whether a thread waits for a disk, as in a long fsync."""
     awaits_reply: bool = False
     """Whether it has had the last word on an open connection."""
+    wakes_at: set[float] = field(default_factory=set)
+    """The monotonic times until which threads sleep."""
 
     def shows_work_since(self, earlier: "Activity", seconds: float) -> bool:
         is_computing = self.cpu_seconds - earlier.cpu_seconds > _BUSY_SHARE * seconds
@@ -53,6 +60,7 @@ def measure(pid: int, store_port: int) -> Activity | None:
             activity.moved[process.pid] = (counters.write_chars, counters.read_bytes)
             stats = (each.read_bytes() for each in folder.glob("task/*/stat"))
             activity.is_in_kernel |= any(stat.rpartition(b") ")[2].startswith(b"D") for stat in stats)
+            activity.wakes_at.update(_sleeps(folder))
             for link in (folder / "fd").iterdir():
                 with suppress(FileNotFoundError):
                     sockets.add(os.readlink(link))
@@ -63,6 +71,17 @@ def measure(pid: int, store_port: int) -> Activity | None:
     except (OSError, psutil.Error, struct.error):
         return None
     return activity
+
+
+def _sleeps(process: Path) -> Iterator[float]:
+    for file in process.glob("task/*/syscall"):
+        with suppress(OSError):  # A site may forbid this look.
+            call = file.read_text().split()
+            if call[:3] == [str(_SLEEP), *_MONOTONIC_DEADLINE]:
+                with open(process / "mem", "rb", buffering=0) as memory:
+                    deadline = os.pread(memory.fileno(), _TIMESPEC.size, int(call[3], 16))
+                seconds, nanoseconds = _TIMESPEC.unpack(deadline)
+                yield seconds + nanoseconds / 1e9
 
 
 def _connections() -> Iterator[tuple[str, list[int], tuple[int, ...]]]:

@@ -7,6 +7,7 @@ import asyncio
 import functools
 import os
 import signal
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -26,6 +27,8 @@ _SHORTEST_INTERVAL = 0.5
 """The kernel counts CPU time in hundredths of a second."""
 _TIMEOUTS_FOR_A_REPLY = 5
 """A server may take minutes to confirm a large upload."""
+_TIMEOUTS_FOR_A_SLEEP = 5
+"""A handler that sleeps for a set time may save something next. A sleep that ends later is a hang."""
 _MOST_INTERRUPTS = 2
 _TIME_TO_ANSWER = 20.0
 """Long, so that a crowded machine does not pass for a deadlock."""
@@ -79,14 +82,18 @@ class ExitWatch:
     async def _watch(self, worker: Worker, timeout: float) -> None:
         interval = max(timeout / _SAMPLES, _SHORTEST_INTERVAL)
         measure = functools.partial(activity.measure, worker.pid, worker.start.store.port)
-        before, idle = None, 0.0
+        before, idle, slept = None, 0.0, 0.0
         while any(each is worker for each in self._workers.running()):
             await asyncio.sleep(interval)
             now = await background.attempt(measure, timeout)
             is_awake = stacks.state_of(worker.script_pid) in _MAY_HANG
             hang = worker.exit_hang
             if not (now and before and is_awake) or now.shows_work_since(before, interval):
-                hang, idle = None, 0.0
+                hang, idle, slept = None, 0.0, 0.0
+            elif worker.is_exiting and _ends_within(
+                now.wakes_at & before.wakes_at, _TIMEOUTS_FOR_A_SLEEP * timeout - slept
+            ):
+                hang, idle, slept = None, 0.0, slept + idle + interval
             elif (idle := idle + interval) >= timeout and not hang:
                 is_patient = now.awaits_reply and idle < _TIMEOUTS_FOR_A_REPLY * timeout
                 hang = await self._judge(worker, idle, is_patient)
@@ -112,3 +119,7 @@ class ExitWatch:
         )
         self._report(m.Notice(text, topic=f"exit of {worker.rank}, {worker.exit_interrupts}"))
         return "stuck" if is_deadlocked or worker.exit_interrupts >= _MOST_INTERRUPTS else "waiting"
+
+
+def _ends_within(deadlines: set[float], seconds: float) -> bool:
+    return seconds > 0 and any(each < time.monotonic() + seconds for each in deadlines)
