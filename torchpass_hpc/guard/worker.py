@@ -9,7 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchpass_hpc.guard import changes, deadline, memmaps, open_files, setup_record, twins, view
+from torchpass_hpc.guard import (
+    changes,
+    deadline,
+    memmaps,
+    open_files,
+    safetensors_files,
+    setup_record,
+    twins,
+    view,
+)
 from torchpass_hpc.guard.disks import Disks
 from torchpass_hpc.guard.journal import ChangeJournal, Saved
 from torchpass_hpc.guard.library import NO_SNAPSHOT, Flag, Library, Mode
@@ -42,6 +51,7 @@ class Guard:
             self._begin(origin == "fresh", environment, unguarded)
         os.putenv(VARIABLE, os.fsdecode(library.shared.address))
         when_imported("numpy", functools.partial(memmaps.follow, library))
+        when_imported("safetensors", safetensors_files.follow)
         when_imported("secrets", twins.follow_secrets)
         atexit.register(self._at_exit)
 
