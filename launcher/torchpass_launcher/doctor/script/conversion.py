@@ -205,7 +205,10 @@ class Conversion:
         is_written = rest < len(statement.words) and program >= statement.starts[rest]
         is_contained = wrapper or launch.command.outer or any(name.startswith("container") for name in srun)
         others = srun.keys() - _LAYOUT
-        if launch.program != _PYTHON and (is_contained or (others and not is_written)):
+        # The step's share of a node may decide how many workers there are.
+        workers = counts.split_arguments(launch.arguments)[0].get("nproc-per-node")
+        is_sizing = workers in ("gpu", "auto") and srun.keys() & {"gres", "gpus-per-node", "gpus-per-task"}
+        if launch.program != _PYTHON and (is_contained or is_sizing or (others and not is_written)):
             for name, first, last in own:
                 if name in ("kill-on-bad-exit", "wait", "no-kill"):
                     edits.remove(statement.starts[first], statement.starts[last] + len(statement.words[last]))
@@ -261,7 +264,9 @@ class Conversion:
     def _correct_counts(self) -> None:
         converted, texts = self._script.with_text(self.text), {"": self.text}
         spares = self._new + self._held + self._added
-        if spares and (size := converted.size(self._added, spares, converted.launches(self._added))):
+        # A total that has just been raised counts the spare, even if it now equals the number of workers.
+        launches = [] if self._new else converted.launches(self._added)
+        if spares and (size := converted.size(self._added, spares, launches)):
             variables = converted.variables(self._added)
             counts.correct(texts, variables, replace(size, is_new=bool(self._new)), lambda flows: flows)
         self.text = texts[""]

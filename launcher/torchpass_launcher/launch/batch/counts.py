@@ -12,7 +12,7 @@ from fractions import Fraction
 
 from torchpass_launcher.config.command_line import OUR_FLAGS, SWITCHES
 from torchpass_launcher.launch.batch.launches import OURS, Launch, find_launches
-from torchpass_launcher.launch.batch.shell import Command, Shell
+from torchpass_launcher.launch.batch.shell import Command, Shell, substitution_around
 from torchpass_launcher.launch.batch.values import (
     FIRST_TAG,
     IS_NEW,
@@ -155,7 +155,9 @@ class Trace:
             for match in re.compile(rf"\b{name}\b(?!=[^=])").finditer(
                 text, 0, own.end() if own else len(text)
             ):
-                yield match, total, True
+                reader = _reader_by_name(match)
+                if not (reader and reader[0].startswith(f"$({name}=")):
+                    yield match, total, True
         lists = _node_lists(text)
         for match in re.finditer(rf"{_WORD_COUNT}|\$\{{#\w+\[[@*]]}}", text):
             if re.search(lists, match[0]) and not _PICKING.search(match[0]):
@@ -166,6 +168,9 @@ class Trace:
 
     def _place(self, path: str, match: re.Match[str], total: int, is_variable: bool) -> Place:
         text, (start, end) = match.string, match.span()
+        if is_variable and (reader := _reader_by_name(match)):
+            name, start = match[0], reader.start() + len("$(")
+            return Place(path, start, start, name, f"{name}=$(({name} - {self._excess(total)})); ")
         if is_variable and (dollar := re.search(r"\$(\{)?$", text[max(start - 2, 0) : start])):
             start -= len(dollar[0])
             rest = re.compile(r"(?:[^{}]|\{[^{}]*})*}").match(text, end) if dollar[1] else None
@@ -196,6 +201,8 @@ class Trace:
         reached = [(word, "the training's arguments") for word in training]
         reached += [(flags.get("nproc-per-node", ""), "--nproc-per-node")]
         reached += [(flags.get("accelerate-args", "").partition("--num_")[0], "--accelerate-args")]
+        if self.size.is_new:  # Otherwise the author may have meant a branch for the job with spares.
+            reached.append((launch.command.deciding_tags, "the choice of the launch"))
         given = " ".join([*launch.before, flags.get("srun-args", "")])
         environment = {name: launch.variables.get(name, "") for name in sorted(launch.command.exported)}
         environment |= dict(re.findall(r"(?<![\w-])(\w+)=([^\s,]*)", given))
@@ -205,7 +212,9 @@ class Trace:
                 flow.copies.append(name)
             elif not (_is_set_for_workers(name) or _is_for_launcher(value)):
                 reached.append((value, f"the training's environment as {name}"))
-        files = {match[0] for word in training if (match := _CONFIGURATION.search(word))}
+        files = {
+            match[0] for word in (*training, *environment.values()) if (match := _CONFIGURATION.search(word))
+        }
         reached += _written(self._commands[: self._commands.index(launch.command)], files)
         for text, what in reached:
             for place in self._tagged(text):
@@ -215,6 +224,8 @@ class Trace:
 
 class _TracingShell(Shell):
     """Keeps the last value that a variable may have, with the tags of all the others."""
+
+    follows_calls = True
 
     def __init__(self, variables: Variables, trace: Trace, in_step: bool) -> None:
         super().__init__(variables | (trace.values if in_step else {}))
@@ -271,6 +282,13 @@ def split_arguments(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
     return flags, words
 
 
+def _reader_by_name(count: re.Match[str]) -> re.Match[str] | None:
+    """The `$(command)` around it, if that looks the count up in its environment, as Python does."""
+    lookup = rf"""(?:["']|printenv +){count[0]}\b"""
+    around = re.search(lookup, count.string) and substitution_around(count.string, count.start())
+    return around if around and re.search(lookup, around[0]) else None
+
+
 def _sizes_srun(name: str, text: str) -> bool:
     return bool(re.search(rf"(?<![\w-])(?:--nodes|--ntasks|-[Nn])[= ]*\"?\$\{{?{re.escape(name)}\b", text))
 
@@ -286,12 +304,15 @@ def _is_for_launcher(value: str) -> bool:
 
 def _written(commands: list[Command], files: set[str]) -> Iterator[tuple[str, str]]:
     """What earlier commands may have put into those files."""
+    given = ""
     for command in commands:
+        piped = given if command.statement.before == "|" else ""
+        given = piped + " ".join(command.words) + command.input_tags
         is_writer = command.words[0] not in ("echo", "printf") and not any(find_launches([command]))
         named = [word.rpartition("=")[2] for word in command.words] if is_writer else []
         for file in files.intersection([*command.outputs, *named]):
             if file in command.outputs or not file.endswith(".py"):
-                yield " ".join(command.words) + command.input_tags, f"the training's {os.path.basename(file)}"
+                yield given, f"the training's {os.path.basename(file)}"
 
 
 def _node_lists(text: str) -> str:

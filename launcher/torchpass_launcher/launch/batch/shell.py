@@ -8,11 +8,13 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import pairwise, takewhile, zip_longest
 
 from torchpass_launcher.launch.batch.values import (
     SHARE,
     UNKNOWN,
     Variables,
+    as_number,
     calculate,
     deciding_tags,
     mentioned_tags,
@@ -74,6 +76,8 @@ class Command:
     outputs: list[str]
     input_tags: str
     """Those of its here-documents."""
+    deciding_tags: str
+    """Those that decide whether it runs."""
     outer: tuple[str, ...] = ()
     """The words that start its shell, as in `srun bash -c "..."`."""
 
@@ -85,6 +89,9 @@ def read_commands(text: str, variables: Variables) -> Iterator[Command]:
 class Shell:
     """One shell's variables. One that is set in a block, or after `&&` or `||`, is unknown from there on."""
 
+    follows_calls = False
+    """Whether a function's commands come again at each call, with the values that they have there."""
+
     def __init__(self, variables: Variables) -> None:
         self.variables = dict(variables)
         self._exported = set(variables)
@@ -92,6 +99,7 @@ class Shell:
         self._blocks: list[str] = []
         """For each open block, the tags that decide whether it runs."""
         self._files = 0
+        self._functions: dict[str, list[Statement]] = {}
 
     def maybe(self, old: str, new: str, deciding: str) -> str:
         """A variable's value after an assignment that may not be run."""
@@ -105,8 +113,16 @@ class Shell:
         return Shell(variables)
 
     def read(self, text: str) -> Iterator[Command]:
+        found = statements(text)
+        for name, body in _functions(found) if self.follows_calls else ():
+            self._functions[name] = body
+            printed = (" ".join(each.words) for each in body if {"echo", "printf"} & {*each.words[:2]})
+            self.variables[f"{name}()"] = mentioned_tags(" ".join(printed), self.variables)
+        return self._read(found)
+
+    def _read(self, found: list[Statement]) -> Iterator[Command]:
         last_test = ""
-        for statement in statements(text):
+        for statement, following in zip_longest(found, found[1:]):
             words = statement.words[2:] if statement.words[0] == "function" else list(statement.words)
             is_test = False
             while words and words[0] in _KEYWORDS:
@@ -132,6 +148,27 @@ class Shell:
                 self._exports_all &= not re.search(r" \+\w*a|\+o allexport", " ".join(command.words))
             if command.words:
                 yield from self._with_inner(command)
+            if command.words and not (following and _defined(statement, following)):
+                yield from self._call(command.words[0], command.words[1:])
+
+    def _call(self, name: str, arguments: list[str]) -> Iterator[Command]:
+        if name == "shift" and self.follows_calls:
+            outer = self._take_positionals()
+            given = [outer[key] for key in sorted(filter(str.isdecimal, outer), key=int)]
+            self.variables |= _positional(given[as_number("".join(arguments)) or 1 :])
+        elif self._files < _DEEPEST_FILE and (body := self._functions.pop(name, None)):  # It may call itself.
+            outer = self._take_positionals()
+            self.variables |= _positional(arguments)
+            self._files += 1
+            yield from self._read(body)
+            self._files -= 1
+            self._functions[name] = body
+            self._take_positionals()
+            self.variables |= outer
+
+    def _take_positionals(self) -> Variables:
+        names = [name for name in self.variables if name.isdecimal() or name in ("@", "*")]
+        return {name: self.variables.pop(name) for name in names}
 
     def _deciding(self, words: list[str], is_test: bool) -> str:
         if SHARE not in self.variables or not words:
@@ -169,6 +206,7 @@ class Shell:
             statement,
             fields(statement.outputs, self.variables),
             tags("".join(_value(each, self.variables) for each in expansions)),
+            "".join(self._blocks),
         )
 
     def _with_inner(self, command: Command) -> Iterator[Command]:
@@ -206,6 +244,13 @@ class Shell:
             yield replace(inner, line=command.line, statement=command.statement, outer=(*outer, *inner.outer))
 
 
+def substitution_around(text: str, position: int) -> re.Match[str] | None:
+    """The innermost `$(command)` that holds that place."""
+    starts = [each.start() for each in re.finditer(r"\$\((?!\()", text[:position])]
+    found = (re.compile(_EXPANSION, re.DOTALL).match(text, start) for start in reversed(starts))
+    return next((each for each in found if each and each.end() > position), None)
+
+
 def _path(command: Command, index: int) -> str:
     return os.path.join(command.variables.get("PWD", ""), os.path.expanduser(command.words[index]))
 
@@ -213,6 +258,26 @@ def _path(command: Command, index: int) -> str:
 def _positional(arguments: list[str]) -> Variables:
     numbered = {str(number): word for number, word in enumerate(arguments, 1)}
     return numbered | dict.fromkeys("@*", " ".join(arguments)) if arguments else {}
+
+
+def _defined(statement: Statement, following: Statement) -> str:
+    """The name of the function whose definition begins there, if one does."""
+    if statement.words[0] == "function":
+        return "".join(statement.words[1:2])
+    has_body = following.before == ")" and following.words[0] == "{"
+    return statement.words[0] if has_body and len(statement.words) == 1 else ""
+
+
+def _functions(found: list[Statement]) -> Iterator[tuple[str, list[Statement]]]:
+    for index, pair in enumerate(pairwise(found)):
+        if name := _defined(*pair):
+            first, body, depth = replace(pair[0], words=pair[0].words[2:]), [], 0
+            for each in [first] * bool(first.words) + found[index + 1 :]:
+                keywords = list(takewhile(_KEYWORDS.__contains__, each.words))
+                body.append(each)
+                if (depth := depth + keywords.count("{") - keywords.count("}")) <= 0:
+                    break
+            yield name, body
 
 
 def _computed(words: list[str], variables: Variables) -> Variables:
@@ -253,6 +318,12 @@ def _changes(command: Command) -> Variables:
             return {"PWD": os.path.join(command.variables.get("PWD", UNKNOWN), os.path.expanduser(directory))}
         case ["unset", *names]:
             return dict.fromkeys(names, "")
+        case ["set", "--", *arguments]:
+            return _positional(arguments)
+        case ["printf", "-v", name, *rest]:
+            return {name: UNKNOWN + tags("".join(rest))}
+        case ["read", *words]:
+            return dict.fromkeys(filter(str.isidentifier, words), UNKNOWN + command.input_tags)
     return {}
 
 
@@ -272,6 +343,8 @@ def statements(text: str) -> list[Statement]:
             current.starts.append(token.start())
         elif token["redirection"] in ("<<", "<<-") and token["target"]:
             documents.append((token["target"], current))
+        elif token["redirection"] == "<<<" and token["target"]:
+            current.documents.append(token["target"])
         elif token["redirection"] in (">", ">>", ">|") and token["target"]:
             current.outputs.append(token["target"])
         elif separator := token["separator"]:
@@ -324,7 +397,9 @@ def _value(expansion: str, variables: Variables) -> str:
         return _calculated("".join(match.groups("")), variables)
     if not (match := _PARAMETER.fullmatch(expansion)):
         is_step = expansion.lstrip("$(` ").startswith("srun ")  # Its counts say only where it runs.
-        return UNKNOWN + ("" if is_step else mentioned_tags(expansion, variables))
+        called = re.split(r"[\s)`]", expansion.lstrip("$(` "))[0]
+        printed = variables.get(f"{called}()", "")
+        return UNKNOWN + ("" if is_step else tags(mentioned_tags(expansion, variables) + printed))
     name, has_default, default = match.groups()
     # Slurm is yet to set its own, and the others may come from whoever submits.
     found = variables.get(name, "" if has_default and not name.startswith("SLURM") else UNKNOWN)

@@ -15,6 +15,8 @@ UNKNOWN = "\ufffc"
 
 FIRST_TAG = 0xF0000
 TAG = re.compile("[\U000f0000-\U000ffffd]")
+_UNEVEN = "\U000ffffd"
+"""A tag for no place. The value is not in proportion to the count, so dividing by one does not cancel it."""
 
 Variables = dict[str, str]
 
@@ -80,8 +82,12 @@ def _evaluate(node: ast.expr, variables: Variables) -> str:
 
 def _apply(sign: ast.operator, left: str, right: str, variables: Variables) -> str:
     one, other, kept = as_number(left), as_number(right), tags(left + right)
-    if isinstance(sign, ast.Div) and tags(left) and tags(right):  # Such as tasks for each node.
+    are_both = tags(left) and tags(right)
+    if isinstance(sign, ast.Div) and are_both and _UNEVEN not in kept:  # Such as tasks for each node.
         kept = ""
+    is_scaled = isinstance(sign, ast.Mult) or (isinstance(sign, ast.Div) and not tags(right))
+    is_even = not are_both if is_scaled else are_both and isinstance(sign, ast.Add | ast.Sub)
+    kept = tags(kept + _UNEVEN) if kept and not is_even else kept
     if isinstance(sign, ast.Sub) and tags(left) and IS_NEW not in variables:
         takes_spares_off = one is None or other is None or one * Fraction(variables[SHARE]) == other
         kept = tags(right) if takes_spares_off else kept

@@ -129,6 +129,27 @@ def test_a_job_of_one_node_gets_a_second_as_its_spare():
 
 
 @pytest.mark.parametrize(
+    "body",
+    [
+        "#SBATCH --ntasks=1\ntorchrun --nproc-per-node 2 t.py $SLURM_NTASKS",
+        "if [ $SLURM_NNODES -gt 1 ]; then\n srun torchrun t.py many\nelse\n torchrun t.py one\nfi",
+        "run() { torchrun t.py $1; }\nrun $(((64 + SLURM_NNODES - 1) / SLURM_NNODES))",
+    ],
+)
+def test_a_second_node_does_not_change_what_a_job_of_one_trains(body):
+    script, findings = fixed(text := f"#!/bin/bash\n#SBATCH -N1\n{body}\n")
+    assert findings == [] and script.request.nodes == 2
+    assert training_sees(script.text, 2) == training_sees(text, 1)
+
+
+def test_the_number_of_workers_stays():
+    script, _ = fixed("#!/bin/bash\n#SBATCH -N1 -n4\ntorchrun --nproc-per-node $SLURM_NTASKS t.py\n")
+    assert "-N2 -n8\n" in script.text and "--nproc-per-node $((SLURM_NTASKS - 4)) " in script.text
+    script, _ = fixed(f"{HEAD}srun --gres=gpu:4 torchrun --nnodes 4 --nproc-per-node gpu t.py\n")
+    assert "\nsrun --gres=gpu:4 --no-kill -K0 --wait=0 torchpass-run --spares 1 " in script.text
+
+
+@pytest.mark.parametrize(
     ("directive", "given"),
     [
         ("#SBATCH --torchpass\n", {}),

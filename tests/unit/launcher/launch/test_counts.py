@@ -57,6 +57,21 @@ def corrected(text, is_hidden=False):
         f'cat >ds.json <<END\n{{"batch": $((8 * SLURM_NNODES))}}\nEND\n{RUN} --config=ds.json',
         f'echo X >ds.json\nsed -i "s/X/$SLURM_NNODES/" ds.json\n{RUN} ds.json',
         f"ALL=$((80 * SLURM_NNODES))\n{RUN} $ALL $((ALL / SLURM_NNODES))",
+        f"W=$((SLURM_NNODES * 8))\n{RUN} $(((6400 + W - 1) / W))",
+        f"{RUN} $((6400 / SLURM_NNODES / SLURM_NTASKS))",
+        f"run() {{ {RUN} --batch $1; }}\nrun $((640 / SLURM_NNODES))",
+        f'function run {{ {RUN} "$@"; }}\nmain()\n{{\n run "$1"\n}}\nmain $SLURM_NNODES',
+        f"run() {{\n  {RUN} $B\n}}\nB=$((640 / SLURM_NNODES))\nrun",
+        f"share() {{ echo $(($1 / SLURM_NNODES)); }}\n{RUN} $(share 640)",
+        f'set -- --batch $((640 / SLURM_NNODES))\n{RUN} "$@"',
+        f"""{RUN} $(python3 -c 'import os; print(640 // int(os.getenv("SLURM_NNODES", 1)))')""",
+        f"N=$(printenv SLURM_NNODES)\n{RUN} $N $SLURM_NNODES",
+        f'run() {{ shift; {RUN} "$@"; }}\nrun name $SLURM_NNODES',
+        f"printf -v B %d $((640 / SLURM_NNODES))\n{RUN} $B",
+        f"read B <<< $((640 / SLURM_NNODES))\n{RUN} $B",
+        f"read -r -d '' A <<END || true\n--batch $((640 / SLURM_NNODES))\nEND\n{RUN} $A",
+        f"echo $((640 / SLURM_NNODES)) | tee ds.json\n{RUN} ds.json",
+        f"export CONFIG=ds.json\necho $((640 / SLURM_NNODES)) >$CONFIG\n{RUN}",
     ],
 )
 def test_a_count_that_reaches_the_training_is_found_and_its_correction_is_right(text):
@@ -91,6 +106,8 @@ def test_a_count_that_reaches_the_training_is_found_and_its_correction_is_right(
         f"B=$SLURM_NNODES\nB=4\n{RUN} $B  # not $SLURM_NNODES\nexport LATER=$SLURM_NNODES",
         f"SLURM_NNODES=4\n{RUN} $SLURM_NNODES",
         "torchpass-run --spares 1 --no-python sh -c 'echo $SLURM_NNODES'",
+        f'log() {{ echo "$@"; log; }}\nlog $SLURM_NNODES\n{RUN} "$@" $1',
+        f"W=$((SLURM_NNODES * 8)); G=$((W * 4 + SLURM_NTASKS))\n{RUN} $((G / (W / 2)))",
         f"torchrun eval.py $SLURM_NNODES\n{RUN}",
     ],
 )
@@ -126,6 +143,11 @@ def test_the_plugin_corrects_the_batch_scripts_variables_but_not_a_steps_or_the_
     assert corrected(f'srun bash -c "{RUN} $SLURM_NNODES"', is_hidden=True)[1] == []
     assert corrected(f"srun bash -c '{RUN} $SLURM_NNODES'", is_hidden=True)[1]
     assert corrected(f"{RUN} $(scontrol show hostnames | wc -l)", is_hidden=True)[1]
+
+
+def test_a_functions_argument_that_only_reaches_nnodes_is_left_alone():
+    text = 'run() { N=$1; shift; torchpass-run --nnodes $N --spares 1 "$@"; }\nrun $SLURM_NNODES train.py'
+    assert corrected(text)[1] == []
 
 
 def test_an_exported_copy_for_nnodes_is_no_reason_to_refuse():
