@@ -140,3 +140,13 @@ def test_after_a_kill_of_all_its_processes_the_next_one_says_how_to_restore(veri
     assert refused.returncode == 2
     assert run.torchpass(*re.search("`torchpass (.*?)`", refused.stderr)[1].split()).returncode == 0
     assert tree(out) == before
+
+
+@pytest.mark.long
+def test_it_refuses_to_run_beside_a_job_with_the_same_command(launch, out):
+    job = launch("torchpass-run", "--standalone", SCRIPT, out, "endless")
+    job.wait_for(lambda: not (out / "old.pt").exists(), "the job to train")
+    refused = job.torchpass("verify", SCRIPT, out, "endless")
+    assert refused.returncode == 2 and "is running this same command" in refused.stderr
+    other = job.torchpass("verify", "--no-transparent", SCRIPT, out.with_name("other"), "endless")
+    assert other.returncode == 1 and "Failed: not protected" in other.stdout

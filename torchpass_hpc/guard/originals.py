@@ -1,11 +1,17 @@
 """Has the guard keep the user's files as they were, for `torchpass verify`. See native/originals.c."""
 
 import os
+import re
 
 from torchpass_hpc.guard import disks
 from torchpass_hpc.guard.library import Flag, Library, is_preloaded
 from torchpass_hpc.setup.journal import digest
 from torchpass_hpc.wire.rehearsal import Folder
+
+_NAME_OF_A_CACHE = re.compile(
+    r"cache|triton|inductor|extensions|^(hf.*|hub|datasets|modules|kernels|\.nv)$", re.I
+)
+"""A cache's variable may also name a whole scratch space, with the user's checkpoints in it."""
 
 
 def refuse_without_library() -> None:
@@ -21,6 +27,7 @@ def refuse_without_library() -> None:
 def keep(library: Library, folder: Folder, caches: list[str]) -> None:
     """The caches stay filled, so that a model or a data set is downloaded only once."""
     downloads = os.path.join(os.environ.get("TORCH_HOME") or "~/.cache/torch", "hub")
+    caches = [each for each in caches if _NAME_OF_A_CACHE.search(os.path.basename(each))]
     own = (str(folder.path), os.fsdecode(library.shared.private_folder))
     for each in filter(None, (*own, *caches, os.path.realpath(os.path.expanduser(downloads)))):
         library.set(each, Flag.UNKEPT)

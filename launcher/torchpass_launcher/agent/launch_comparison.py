@@ -63,6 +63,10 @@ def identify(script: str, is_module: bool) -> Identity:
     return Identity(name, hashlib.sha256(source).hexdigest(), code=_code_checksum(source))
 
 
+def command_checksum(command: CommandLine) -> str:
+    return _checksum((command.script, command.script_args, os.getcwd()))
+
+
 def read_script(script: str, is_module: bool) -> bytes | None:
     """Not through importlib, which would import the packages above a module."""
     stems = (Path(root, *script.split(".")) for root in (".", *sys.path))
@@ -119,7 +123,7 @@ class Comparison:
                 if (file := Path(name)).is_file() and (status := file.stat()).st_size <= _LARGEST_FILE:
                     values[key := f"the file {name!a}"] = _checksum(file.read_bytes())
                     self._old_files |= {key} if status.st_mtime < idle_since else set()
-        self.traits = Traits(_checksum((command.script, arguments, os.getcwd())), values, masked, hints)
+        self.traits = Traits(command_checksum(command), values, masked, hints)
 
     def add_texts(self, texts: Iterable[bytes]) -> None:
         """What the user's modules and configuration files name counts as named by the script."""

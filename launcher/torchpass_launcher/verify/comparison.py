@@ -19,6 +19,8 @@ Kind = Literal["repeat", "restore", "step", "file"]
 
 _MOST_NAMES = 5
 _NUMBER = re.compile(r"[0-9a-f]{6,}|\d+")
+_TEMPORARY = re.compile(r"^/dev/shm/[^/]+|/tmp[a-z0-9_]{8}(?=$|[/.])")
+"""A killed process leaves these behind. One that both runs without a fault have is the user's own name."""
 
 _SEED = "seed every generator before the model and the data are made, as with torch.manual_seed(0)"
 _KERNELS = (
@@ -72,7 +74,9 @@ class Baseline:
     """What the two runs without a fault agree on. A value that differs between them is never compared."""
 
     def __init__(self, first: Reports, second: Reports, outputs: tuple[Outputs, Outputs]) -> None:
-        self._reports, self._outputs = first, outputs
+        one, other = (set().union(*map(_temporary_parts, each)) for each in outputs)
+        self._fixed_names = one & other
+        self._reports, self._outputs = first, [self._lasting(each) for each in outputs]
         self.varying: set[str] = set()
         for pair in _pairs(first, second):
             self.varying.update(_differing(pair.expected.variables, pair.found.variables))
@@ -91,7 +95,11 @@ class Baseline:
                 return self._explain(pair, names)
         if outputs is None:
             return None
-        return _missing_step(self._reports, reports, "step") or self._file_difference(outputs)
+        return _missing_step(self._reports, reports, "step") or self._file_difference(self._lasting(outputs))
+
+    @property
+    def files(self) -> int:
+        return len(self._outputs[0])
 
     @property
     def varying_files(self) -> list[str]:
@@ -101,6 +109,9 @@ class Baseline:
         )
         varying = (each for key, each in first.items() if _checksums(each) != _checksums(second.get(key, {})))
         return [_shown(path) for each in varying for path in each]
+
+    def _lasting(self, outputs: Outputs) -> Outputs:
+        return {path: each for path, each in outputs.items() if _temporary_parts(path) <= self._fixed_names}
 
     def _explain(self, pair: _Pair, names: list[str]) -> Difference:
         """Of the step's own variables, the one that was assigned first is likely to be the cause."""
@@ -216,6 +227,10 @@ def _describe(kind: Kind, pair: _Pair, names: list[str], fix: str) -> Difference
 def _way_to_leave(name: str) -> str:
     words = re.findall(r"(?:^|[. ])([A-Za-z_]\w*)(?=$|[.\[])", name)
     return _UNUSED.format(words[-1]) if words and not name.endswith(RANDOM_STATE) else ""
+
+
+def _temporary_parts(path: str) -> set[str]:
+    return {path[: each.end()] for each in _TEMPORARY.finditer(path)}
 
 
 def _grouped(outputs: Outputs, common: set[str]) -> dict[str, dict[str, Output]]:

@@ -114,4 +114,5 @@ def _conclusion(verdict: Verdict) -> str:
     if not verdict.is_repeatable:
         return "Passed: after each fault, the state was restored exactly."
     compared = f"{count(verdict.steps, 'step')} on {count(verdict.world_size or 0, 'rank')}"
-    return f"Passed: no fault changed a bit in {compared}, the final state or {count(verdict.files, 'file')}."
+    files = count(verdict.files - len(verdict.varying_files), "file")
+    return f"Passed: no fault changed a bit in {compared}, the final state or {files}."

@@ -11,14 +11,17 @@ from typing import Any
 import msgspec
 
 from torchpass_hpc.wire import guard_library
+from torchpass_launcher.agent.launch_comparison import command_checksum
 from torchpass_launcher.config import command_line
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.loader import load
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.launch.layout import lay_out
-from torchpass_launcher.report.registry import DEFAULT_PARENT
+from torchpass_launcher.report.record import Record
+from torchpass_launcher.report.registry import DEFAULT_PARENT, running
 from torchpass_launcher.scheduler.allocation import Allocation
+from torchpass_launcher.statedir.launch_dir import LaunchDir
 from torchpass_launcher.verify.workspace import Place
 from torchpass_launcher.wording import count
 
@@ -74,6 +77,7 @@ def prepare(argv: Sequence[str], env: Mapping[str, str]) -> Job:
     options = [*words[: -len(script)]]
     options = [*(options[:-1] if options[-1:] == ["--"] else options), "--max-restarts=0"]
     _check_interpreter(env)
+    _check_is_not_running(given)
     loaded = load(given.site_config, env)
     settings = msgspec.to_builtins(loaded.settings)
     for key in _SETTINGS.keys() - loaded.locks.keys():
@@ -123,6 +127,18 @@ def _allocation(env: Mapping[str, str]) -> Allocation | None:
 
 def _spares(command: CommandLine, settings: Settings, allocation: Allocation, env: Mapping[str, str]) -> int:
     return len(allocation.job_nodes) - lay_out(command, settings, allocation, env).slots
+
+
+def _check_is_not_running(command: CommandLine) -> None:
+    """To put the files back would also take back what that job has written to them meanwhile."""
+    for run in running():
+        for folder, launch in LaunchDir.oldest_first(run.state_dir).items():
+            is_same = launch.traits.command == command_checksum(command) and folder.id in run.marks("launch")
+            if is_same and Record(run.state_dir).is_running:
+                raise UsageError(
+                    f"job {launch.job_id} is running this same command here, and would lose what it writes "
+                    "during the rehearsal. Wait for it, or give the script another folder for its output."
+                )
 
 
 def _check_interpreter(env: Mapping[str, str]) -> None:

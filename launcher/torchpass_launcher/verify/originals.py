@@ -5,7 +5,6 @@ Each step can be taken again, so a restore that was cut short is simply repeated
 
 import filecmp
 import os
-import re
 import shutil
 import stat
 from collections.abc import Collection, Iterable
@@ -24,8 +23,6 @@ SHARED = ""
 
 _FORMAT = 1
 _LONGEST_TEXT = 1 << 16
-_TEMPORARY = re.compile(r"^/dev/shm/|/tmp[a-z0-9_]{8}($|[/.])")
-"""A killed process leaves these behind."""
 
 
 class File(NamedTuple):
@@ -90,7 +87,7 @@ def outputs(originals: Iterable[Original]) -> dict[str, Output]:
     """Before the restore. By path, with bytes that are not UTF-8 spelled out."""
     found = {}
     for each in originals:
-        if each.is_guarded and not _TEMPORARY.search(str(each.path)):
+        if each.is_guarded:
             with suppress(OSError):
                 if output := _output(each):
                     found[os.fsencode(each.path).decode(errors="backslashreplace")] = output

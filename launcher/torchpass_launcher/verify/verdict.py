@@ -131,7 +131,7 @@ def _judge(verdict: Verdict, results: dict[Fault, Result]) -> None:
         redone = (comparison.redone_differently(each.reports) for each in faulted)
         verdict.redone_differently = next(filter(None, redone), None)
     else:
-        verdict.files, verdict.varying_files = len(first.outputs), baseline.varying_files
+        verdict.files, verdict.varying_files = baseline.files, baseline.varying_files
     verdict.faults = [_row(baseline, each) for each in faulted]
     verdict.passed = all(each.is_exact for each in verdict.faults)
     _add_costs(verdict, first)

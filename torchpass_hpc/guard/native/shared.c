@@ -187,7 +187,7 @@ int copy_file(const char *from, const char *to) {
     while (sent > 0) sent = syscall(SYS_sendfile, target, source, NULL, 1 << 30);
     int error = errno;
     raw_close(source);
-    raw_close(target);
+    if (raw_close(target) && !sent) return -1; /* NFS may report a full disk only now. */
     return sent ? fail(error) : 0;
 }
 

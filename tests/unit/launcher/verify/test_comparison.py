@@ -79,6 +79,11 @@ def files(**texts):
             ("run1", "1 file like it", "2 files like it"),
         ),
         (files(red="x"), files(blue="x"), files(green="x"), None),
+        (files(), files(), files(**{"/a/tmpx3_k9qzw/part": "x", "/dev/shm/psm_1": "x"}), None),
+        *(
+            (*(files(**{path: text}) for text in "xxy"), (path, 'line 1 "x"', 'line 1 "y"'))
+            for path in ("/tmp/tmpx3_k9qzw/log", "/a/tmp_trainer/log", "/dev/shm/out/log")
+        ),
     ],
 )
 def test_files(first, second, found, expected):

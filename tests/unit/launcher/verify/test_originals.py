@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -95,3 +96,15 @@ def test_anothers_file_in_a_new_folder_stays(process, folder):
     (process.job.folder / "new" / "theirs").touch()
     assert originals.restore(originals.read(folder.originals)) == []
     assert tree(process.job.folder) == {"new": None, "new/theirs": b""}
+
+
+def test_a_cache_stays_filled_but_not_a_scratch_space_that_is_used_as_one(tmp_path, folder):
+    for name in ("scratch", "triton-cache"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a").write_text("old")
+    caches = {"HF_DATASETS_CACHE": f"{tmp_path}/scratch", "TRITON_CACHE_DIR": f"{tmp_path}/triton-cache"}
+    with closing(Job(tmp_path, folder.path)) as job:
+        process = job.start(**caches, **{VARIABLE: str(folder.path)})
+        process("Path('../scratch/a').write_text('new'); Path('../triton-cache/a').write_text('new')")
+    assert originals.restore(originals.read(folder.originals)) == []
+    assert [(tmp_path / name / "a").read_text() for name in ("scratch", "triton-cache")] == ["old", "new"]
