@@ -37,7 +37,7 @@ def describe_from_inside(cluster, directives, env=None):
 def test_facts_and_hints_of_batch_jobs_and_of_salloc(cluster):
     plain = describe_from_inside(cluster, "--nodelist=n2 --time=10")
     assert 0 < plain.pop("seconds_left") <= 600
-    assert plain.pop("stage") == "running"
+    assert (plain.pop("stage"), plain.pop("has_timed_out")) == ("running", False)
     assert plain == {"is_preempted": False, "can_requeue": True, "batch_host": "n2", "lacks": True}
 
     protected = describe_from_inside(cluster, "-k --no-requeue")

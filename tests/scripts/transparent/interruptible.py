@@ -1,5 +1,6 @@
 """A script with signal handlers, which brings about the trouble named in TEST_FEATURES, once each."""
 
+import gc
 import os
 import signal
 import time
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, by the optimizer, it would keep the process group for ever.
 
 RANK = int(os.environ["RANK"])
 FEATURES = os.environ.get("TEST_FEATURES", "").split()
@@ -63,4 +65,6 @@ for step in range(40):
             break
 else:
     os.write(1, f"result {RATE} {RANK} {model.module.weight.tolist()}\n".encode())
+del model, optimizer  # A thread of gloo's that outlives the group's end can abort the exit.
+gc.collect()
 dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """Trains the GPT under torchrun or torchpass-run, and writes each rank's losses to a file of its own."""
 
 import argparse
+import gc
 import hashlib
 import math
 import os
@@ -10,6 +11,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, by the optimizer, it would keep the process group for ever.
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -48,6 +50,8 @@ def main() -> None:
     if not rank:
         summary = f"The loss fell from {losses[0]:.3f} to {losses[-1]:.3f}. Weights: sha256 {checksum(gpt)}\n"
         Path("summary.txt").write_text(f"{summary}The model writes: {gpt.eval().write('The ', 64)!a}\n")
+    # gloo's threads end only with the group's last user. One that still runs at Python's exit can abort it.
+    gc.collect()
     dist.destroy_process_group()
 
 
