@@ -245,7 +245,8 @@ def add_up(memory, index):
 )
 def test_a_buffer_that_persistent_workers_would_lose_is_refused_by_name(memory, remember):
     script = Script(lambda: DataLoader(Remembering(memory, remember), 2, **PERSISTENT))
-    with pytest.raises(PositionError, match=r"persistent workers keep `dataset\.memory`"):
+    # The check of caches runs beside the worker, and may find the counts before the epoch's end does.
+    with pytest.raises(PositionError, match=r"workers keep `dataset\.memory`.*persistent_workers=False"):
         moved(script, [(1, 0)])
 
 
