@@ -38,6 +38,8 @@ def submit(cluster, *options):
 
 def test_it_survives_a_killed_worker_and_its_log_says_what_would_add_more(cluster, reference):
     job = submit(cluster)
+    stacks = cluster.run(["torchpass", "stacks", job.id]).stdout
+    assert "trainer_class.py" in stacks and all(f"pid {job.worker(rank).pid}" in stacks for rank in (0, 1))
 
     job.fail_by(lambda: job.worker(1).kill(signal.SIGKILL))
     assert job.wait() == "COMPLETED"

@@ -32,8 +32,6 @@ def train(tmp_path):
 
     def start(case, holds, spares=1, options=(), **variables):
         layout = (case.nodes, case.nproc, spares)
-        if case.script_name == "tracked_loop":  # It has the library's loops beside its plain ones.
-            options = ["--transparent", *options]
         env = ENVIRONMENT | variables
         jobs.append(Training(tmp_path, case.script, case.features, holds, *layout, options, env))
         return jobs[-1]
@@ -45,10 +43,11 @@ def train(tmp_path):
 
 
 @pytest.fixture
-def cluster(tmp_path_factory):
+def cluster(request, tmp_path_factory):
+    """Of three nodes, or as many as an indirect parameter says."""
     if reason := why_unavailable():
         pytest.skip(reason)
-    with Cluster(tmp_path_factory.mktemp("cluster"), nodes=3) as running:
+    with Cluster(tmp_path_factory.mktemp("cluster"), nodes=getattr(request, "param", 3)) as running:
         running.variables = SNAPSHOT_EVERY
         yield running
         print(running.logs())

@@ -20,10 +20,11 @@ _TIMED = re.compile(r"^_|runtime|per_second")
 
 
 def tensorboard_runs(directory):
-    """One for each event file."""
+    """One for each event file, but for what a resumed job has set aside in its state directory."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-    for path in directory.rglob("events.out.tfevents.*"):
+    set_aside = set(directory.glob(".torchpass/**/undone/**/*"))
+    for path in set(directory.rglob("events.out.tfevents.*")) - set_aside:
         events = LegacyEventFileLoader(str(path)).Load()
         yield _run(
             (each.tag, event.step, each.simple_value) for event in events for each in event.summary.value
