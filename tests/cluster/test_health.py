@@ -53,7 +53,7 @@ def test_nodes_that_are_broken_at_the_launch_get_no_ranks_and_root_drains_what_i
     job = SlurmTraining(cluster, "torchpass-run --spares 2 $SCRIPT", "--gres=gpu:2")
     assert job.wait() == "COMPLETED"
 
-    missing, down = job.warnings()
+    missing, down = sorted(job.warnings())  # The nodes join in any order.
     assert "n2" in missing and "GPU 1 is missing" in missing
     assert "n3" in down and "port mlx5_0:1 is down, though it is up on other nodes" in down
     assert job.hosts() == {0: ["n1"], 1: ["n4"]}
