@@ -71,7 +71,7 @@ def test_a_chain_goes_on_after_a_step_that_outlasts_the_limit(cluster):
     job.wait_for_event("resumed")
     assert job.wait() == "COMPLETED"
 
-    assert requeue["reason"].startswith("the time limit has come")
+    assert requeue["reason"].startswith("the time limit has come") and not job.events("unprotected")
     assert logs(cluster.home) == under_torchrun(cluster, 3)
 
 

@@ -214,6 +214,7 @@ class StepMachine(ABC):
             worker.snapshotter.note_search(time.monotonic() - began)
         if self._is_proven(mark):
             worker.protection.enter("live")
+        worker.protection.note_loop()
         is_small = not (is_wanted or stop) and worker.wants_small_snapshot()
         if worker.small and is_small and self._save_small(mark, is_prepared=is_searching):
             worker.small.note_cost(time.monotonic() - began)

@@ -102,6 +102,8 @@ class ProtectionReport(Message, frozen=True):
     has_snapshots: bool = False
     is_guess: bool = False
     """Only the script's source suggests that it trains. What it has done so far may be its real work."""
+    has_loop: bool = False
+    """It has begun a step loop, though it is still starting."""
 
 
 class Progress(Message, frozen=True):

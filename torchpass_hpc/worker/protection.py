@@ -12,7 +12,7 @@ class Protection:
         self._phase: m.ProtectionLevel = "starting"
         self._refusals: dict[str, str] = {}
         self.obstacle = ""
-        self._is_guess = False
+        self._is_guess = self._has_loop = False
         self._has_snapshots = bool(connection.welcome.snapshot_every)
         self._told: m.ProtectionReport | None = None
         self._tell()
@@ -25,6 +25,11 @@ class Protection:
     def set_guess(self, is_guess: bool) -> None:
         if is_guess != self._is_guess:
             self._is_guess = is_guess
+            self._tell()
+
+    def note_loop(self) -> None:
+        if not self._has_loop:
+            self._has_loop = True
             self._tell()
 
     def refuse(self, topic: str, reason: str) -> None:
@@ -59,7 +64,8 @@ class Protection:
         elif self._phase == "live" and self.obstacle:
             protection = m.ProtectionReport("restart", self.obstacle, self._has_snapshots)
         else:
-            protection = m.ProtectionReport(self._phase, "", self._has_snapshots, self._is_guess)
+            has_loop = self._has_loop and self._phase == "starting"
+            protection = m.ProtectionReport(self._phase, "", self._has_snapshots, self._is_guess, has_loop)
         if protection != self._told:
             self._told = protection
             self._connection.send(protection)

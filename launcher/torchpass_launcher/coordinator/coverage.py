@@ -12,6 +12,7 @@ _PATIENCE_FOR_A_SET_UP = 600.0
 _LOOP_NOT_FOUND = (
     "the script trains, but its source shows no training loop before it runs. Add --transparent to insist"
 )
+_IN_FIRST_STEPS = "the loop that was found has not finished its first steps so far"
 _OUTSIDE_A_LOOP = "the script trains, but so far in no loop that could be found"
 _OUTSIDE_THE_LIBRARY = (
     "the script trains, and has not come to tp.steps or tp.step so far. "
@@ -42,6 +43,9 @@ def explain_while_running(job: Job) -> None:
     has_trained = any(node.agent_status.has_trained for node in job.training())  # In this allocation.
     if protection.level == "absent" and not job.uses_library and (has_trained or waited > _PATIENCE):
         _warn(job, why_absent(job, protection))
+    elif protection.has_loop:  # Its first steps may just be slow.
+        if waited > job.setup.seconds + _PATIENCE_FOR_A_SET_UP:
+            _warn(job, _IN_FIRST_STEPS)
     # Its set-up may step an optimizer too. The set-up's time is counted up to the first such step.
     elif protection.level == "starting" and has_trained and waited > job.setup.seconds + _PATIENCE:
         _warn(job, _why_still_starting(protection))
@@ -58,6 +62,8 @@ def explain_at_end(job: Job, last: ProtectionReport, status: int) -> None:
 
 
 def _why_still_starting(protection: ProtectionReport) -> str:
+    if protection.has_loop:
+        return _IN_FIRST_STEPS
     return _OUTSIDE_A_LOOP if protection.is_guess else _OUTSIDE_THE_LIBRARY
 
 

@@ -2,10 +2,12 @@
 
 import os
 import secrets
+import signal
 import subprocess
 from collections.abc import Mapping
 
 from torchpass_launcher.protocol.scheduler import SchedulerError
+from torchpass_launcher.reaping import signals_blocked
 
 DEADLINE = 30.0  # seconds; well above Slurm's default MessageTimeout, so that its own error comes first
 
@@ -19,9 +21,11 @@ def run(command: list[str], cwd: str | None = None, env: Mapping[str, str] | Non
     if env is None:
         env = _environment()
     try:
-        result = subprocess.run(
-            command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=DEADLINE
-        )
+        # Slurm signals every process of a job that it ends, just when the job must ask why.
+        with signals_blocked([signal.SIGTERM]):
+            result = subprocess.run(
+                command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=DEADLINE
+            )
     except subprocess.TimeoutExpired:
         raise SchedulerError(f"{command[0]} gave no answer in {DEADLINE:g} s") from None
     except OSError as error:
