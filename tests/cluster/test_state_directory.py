@@ -14,7 +14,9 @@ def start(make_cluster, disk, srun="", slurmd_timeout=60):
     """As on a real site, Slurm gives a node up later than the job does."""
     cluster = make_cluster(nodes=3, conf=f"SlurmdTimeout={slurmd_timeout}", expose=[disk.path])
     batch_script = f"{srun} torchpass-run --spares 1 --state-dir {disk.path}/state $SCRIPT"
-    job = SlurmTraining(cluster, batch_script, holds=[4, 10], settings=QUICK_HEARTBEAT)
+    # A job stops if it loses a node that has done more than append while the state directory fails.
+    options = {"features": "range only_appends", "holds": [4, 10], "settings": QUICK_HEARTBEAT}
+    job = SlurmTraining(cluster, batch_script, **options)
     job.state_dir = disk.path / "state"
     job.wait_until_held()
     return job
