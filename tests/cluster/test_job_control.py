@@ -45,7 +45,7 @@ def test_facts_and_hints_of_batch_jobs_and_of_salloc(cluster):
     assert not describe_from_inside(cluster, "--nodes=2", env={"SBATCH_NO_KILL": "set"})["lacks"]
 
     shell = json.loads(cluster.run(f"salloc {IN_SCRIPT}").stdout)
-    assert (shell["can_requeue"], shell["batch_host"], shell["lacks"]) == (False, None, False)
+    assert (shell["can_requeue"], shell["batch_host"], shell["lacks"]) == (False, None, None)
     refused = cluster.run(["salloc", "python", "-c", f"{PRELUDE}slurm.requeue()"], check=False)
     assert "SchedulerError: scontrol failed: Only batch jobs" in refused.stderr
 
