@@ -102,6 +102,8 @@ for epoch in range(3):
         if step % 4 == 0 and rank == 0:
             loss = loss + (writing.result() if writing else 0)
             writing = pool.submit(write_slowly, step)
+        if step == 1 and writing:  # Protection begins at a boundary with no write in flight.
+            writing.result()
         harness.end_step(step, loss.item())
 
 student(x).sum().backward()
