@@ -64,8 +64,8 @@ class Agent:
         self, assignment: Assignment, command: CommandLine, listener: socket.socket, console: Console
     ) -> None:
         self.may_be_unable_to_exit = False
-        self.ends_srun = False
         """It has given the job up, and has threads that wait for a hanging filesystem."""
+        self.ends_srun = False
         self._console = console
         self._assignment = assignment
         self._node = assignment.node

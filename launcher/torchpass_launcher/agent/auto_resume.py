@@ -2,16 +2,14 @@
 
 import asyncio
 import shlex
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher import background
+from torchpass_launcher.agent.election import probe
 from torchpass_launcher.agent.launch_comparison import Comparison
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.network.connection import dial
 from torchpass_launcher.statedir import stored_snapshot
 from torchpass_launcher.statedir.launch_dir import Identity, Launch, LaunchDir
 from torchpass_launcher.statedir.run_dir import RunDir
@@ -119,14 +117,10 @@ class EarlierLaunches:
         runs = (run for run in RunDir.newest_first(self._state_dir) if folder.id in run.marks("launch"))
         if not (run := next(runs, None)) or run.outcome():
             return
-        if (claim := run.latest_claim()) and (secret := run.secret()):
-
-            async def knock() -> None:
-                (await dial(claim.addresses, secret)).close()
-
-            with suppress(WireError):
-                background.start(lambda: asyncio.run(knock())).result()
-                raise UsageError(
-                    f"job {launch.job_id} is still running this training in {self._state_dir}. "
-                    "Wait for it to end, as with sbatch --dependency=singleton, or cancel it."
-                )
+        if not ((claim := run.latest_claim()) and (secret := run.secret())):
+            return
+        if background.start(lambda: asyncio.run(probe(claim.addresses, secret))).result() == "reached":
+            raise UsageError(
+                f"job {launch.job_id} is still running this training in {self._state_dir}. "
+                "Wait for it to end, as with sbatch --dependency=singleton, or cancel it."
+            )
