@@ -22,7 +22,7 @@ from torchpass_launcher.launch.layout import lay_out
 from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands, options
 from torchpass_launcher.scheduler.allocation import Allocation, asked_nodes, first_nodes
-from torchpass_launcher.scheduler.jobs import read_job
+from torchpass_launcher.scheduler.jobs import read_batch_script, read_job
 from torchpass_launcher.wording import count
 
 # Set by the site's plugin, where it has taken the spares out of the batch script's counts.
@@ -141,9 +141,7 @@ def _directives(script: str) -> dict[str, str]:
 def _script(job_id: str) -> str:
     """The batch script, or else the shell script that this process runs under. Empty if there is neither."""
     with suppress(SchedulerError):
-        # scontrol exits with 0 even if it cannot get the script.
-        script = commands.run(["scontrol", "write", "batch_script", read_job(job_id).selector, "-"])
-        if script.startswith("#!"):
+        if script := read_batch_script(read_job(job_id).selector):
             return script
     with suppress(psutil.Error):
         for parent in psutil.Process().parents():

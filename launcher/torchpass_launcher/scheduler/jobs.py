@@ -49,6 +49,12 @@ def read_job(job_id: str) -> Job:
     )
 
 
+def read_batch_script(selector: str) -> str:
+    """Empty if Slurm has none to give, in which case scontrol still exits with 0."""
+    script = commands.run(["scontrol", "write", "batch_script", selector, "-"])
+    return script if script.startswith("#!") else ""
+
+
 def read_row(job_id: str, columns: list[str]) -> list[str]:
     """Raises SchedulerError if Slurm cannot be asked, or has forgotten the job."""
     if not (rows := own_rows(job_id, columns)):

@@ -19,7 +19,7 @@ from torchpass_launcher.reaping import signals_blocked
 from torchpass_launcher.scheduler import commands, options, output_files
 from torchpass_launcher.scheduler.allocation import asked_nodes
 from torchpass_launcher.scheduler.comment import set_comment
-from torchpass_launcher.scheduler.jobs import read_facts, read_job
+from torchpass_launcher.scheduler.jobs import read_batch_script, read_facts, read_job
 from torchpass_launcher.scheduler.node_states import NEVER, Maintenance, StateFile, StateSources
 
 # The first match wins. A reboot stands before a drain because `scontrol reboot ASAP` sets both.
@@ -142,9 +142,7 @@ class Slurm(Scheduler):
         if self.facts().batch_host is None:
             return None
         selector = read_job(self._job_id).selector
-        # scontrol exits with 0 even if it cannot get the script.
-        script = commands.run(["scontrol", "write", "batch_script", selector, "-"])
-        if not script.startswith("#!"):
+        if not (script := read_batch_script(selector)):
             return None
         return not options.asks_for_no_kill(script, os.environ, _submit_line(selector))
 
