@@ -82,6 +82,24 @@ def test_with_no_spare_left_the_job_is_requeued_and_goes_on_at_the_same_step(
 
 
 @pytest.mark.long
+@pytest.mark.nodes(3)
+@pytest.mark.parametrize("node", ["n2", pytest.param("n1", id="batch_host")])
+def test_a_job_with_gpus_has_them_again_after_a_requeue_for_a_dead_node(cluster, light_reference, node):
+    options = ["--nodes=2", "--gpus-per-node=1", "--open-mode=append"]
+    job = SlurmTraining(cluster, NO_SPARES, *options, holds=[6], settings=QUICK_HEARTBEAT)
+    job.wait_until_held()
+
+    cluster.crash(node)
+    job.let_go()
+    start_again_now(job)
+
+    assert job.wait() == "COMPLETED"
+    assert job.nodes_in("node_lost") == [node]
+    assert steps(job, "requeue") == steps(job, "resumed") == [6]
+    job.assert_exact(light_reference)
+
+
+@pytest.mark.long
 def test_requeues_are_bounded_and_the_sites_directory_holds_only_the_latest_snapshot(cluster):
     site = cluster.write("scratch/keep", "").parent
     settings = {"recovery": {"max_requeues": 1}, "snapshots": {"directory": str(site), "keep": 1}}

@@ -1,12 +1,10 @@
 """Batch scripts that were written without torchpass, with real frameworks on Slurm."""
 
 import signal
-import subprocess
 
 import pytest
 
 from frameworks.cases import CASES, ENVIRONMENT, assert_same_run
-from support.slurm_cluster import SYSTEM_PATH
 from support.slurm_training import QUICK_HEARTBEAT, SlurmTraining
 
 HEAD = """\
@@ -47,11 +45,6 @@ def test_torchtitan_with_one_word_changed_survives_a_kill(cluster, reference):
     job.assert_exact(expected)
 
 
-@pytest.mark.xfail(
-    " 22.05." in subprocess.getoutput(f"PATH={SYSTEM_PATH} slurmd -V"),
-    reason="Slurm 22.05 starts no step with GPUs in a job that was requeued with a dead node",
-    strict=True,
-)
 @pytest.mark.parametrize("cluster", [5], indirect=True)
 def test_torchtitan_after_the_doctors_fix_survives_a_drain_and_then_a_lost_node(cluster, reference):
     expected = reference(case := CASES["torchtitan-fsdp"])

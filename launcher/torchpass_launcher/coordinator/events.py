@@ -68,6 +68,7 @@ class JobQueried(Message, frozen=True):
 
 class Requeued(Message, frozen=True):
     refusal: str = ""
+    is_too_early: bool = False
 
 
 class SparesArranged(Message, frozen=True):
@@ -117,6 +118,8 @@ class Requeue(Message, frozen=True):
     """Note it for the next run, which must then not start over unasked."""
     kind: p.RequeueKind | None = None
     """None after a failure."""
+    lost: tuple[str, ...] = ()
+    """The job's nodes that have no agent in it."""
 
 
 class Release(Message, frozen=True):

@@ -4,6 +4,8 @@ import shlex
 import signal
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from torchpass_hpc.wire import messages as m
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator import events as e
@@ -55,10 +57,18 @@ def give_up_allocation(job: Job, inventory: Inventory, cause: str) -> Procedure[
 
 def requeue(job: Job, call: e.Requeue) -> Procedure[str]:
     """Returns why Slurm would not, if so."""
-    job.actions.append(call)
     job.is_requeuing = True
-    result = yield from wait_for(job, e.Requeued, _SCHEDULER_TIMEOUT)
-    return result.refusal if result else "Slurm does not answer"
+    while True:
+        present = {node.name for node in job.present()}
+        job.actions.append(replace(call, lost=tuple(n for n in job.spec.nodes or () if n not in present)))
+        result = yield from wait_for(job, e.Requeued, _SCHEDULER_TIMEOUT)
+        if not (result and result.is_too_early):  # The scheduler bounds this wait.
+            return result.refusal if result else "Slurm does not answer"
+        if job.is_news("the requeue waits"):
+            job.log("notice", f"the requeue waits: {result.refusal}")
+        ask_at = job.now + job.settings.slurm.poll_interval
+        while job.now < ask_at:
+            yield
 
 
 def store_and_stop(job: Job, inventory: Inventory, cause: str) -> Procedure[p.Outcome]:

@@ -106,6 +106,10 @@ class Scheduler:
         """The job as it stands now."""
         return JobFacts(seconds_left=None, is_preempted=False, can_requeue=False, batch_host=None)
 
+    def obstacle_to_requeue(self, lost: Sequence[str]) -> str:
+        """Why a requeue must wait, if it must. `lost` are the nodes that the job has given up."""
+        return ""
+
     def requeue(self) -> None:
         """Send the job back to the queue, which ends its processes, the caller included."""
         raise SchedulerError("there is no queue outside Slurm")

@@ -1,6 +1,7 @@
 """Runs Slurm's commands so that the user's settings cannot change what they print."""
 
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -34,6 +35,11 @@ def run(command: list[str], cwd: str | None = None, env: Mapping[str, str] | Non
         complaint = " ".join((result.stderr or result.stdout).decode(errors="replace").split())
         raise SchedulerError(f"{command[0]} failed: {complaint or f'exit status {result.returncode}'}")
     return os.fsdecode(result.stdout)
+
+
+def site_config() -> dict[str, str]:
+    """slurm.conf, as the controller has it."""
+    return dict(re.findall(r"^(\w+) *= *(.*)", run(["scontrol", "show", "config"]), re.MULTILINE))
 
 
 def start_detached(command: list[str]) -> None:

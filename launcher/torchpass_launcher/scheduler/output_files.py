@@ -92,8 +92,7 @@ def emptied_by_requeue(job_id: str, env: Mapping[str, str]) -> list[OutputFile]:
     """As `read_files`, but empty if Slurm appends."""
     mode = env.get("SLURM_OPEN_MODE")
     if not mode:
-        config = commands.run(["scontrol", "show", "config"])
-        mode = "a" if re.search(r"^JobFileAppend *= *(1|yes)", config, re.M | re.I) else "t"
+        mode = "a" if commands.site_config().get("JobFileAppend", "").lower() in ("1", "yes") else "t"
     return [] if mode.startswith("a") else read_files(job_id, env)
 
 

@@ -98,7 +98,9 @@ class Caller:
                 return e.Released(nodes, (scheduler.unreleasable if only_check else scheduler.release)(nodes))
             case e.QueryJob(about_no_kill):
                 return e.JobQueried(scheduler.facts(), scheduler.lacks_no_kill() if about_no_kill else None)
-            case e.Requeue():
+            case e.Requeue(lost=lost):
+                if obstacle := scheduler.obstacle_to_requeue(lost):
+                    return e.Requeued(obstacle, is_too_early=True)
                 scheduler.requeue()
                 return e.Requeued()
             case e.ArrangeSpares(demand):

@@ -1,5 +1,6 @@
 """Slurm as the job's scheduler: which nodes it wants emptied, handing them back, and ending the job."""
 
+import math
 import os
 import re
 import signal
@@ -16,7 +17,7 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.console import announcement
 from torchpass_launcher.protocol.scheduler import JobFacts, NodeFlag, Remark, Scheduler, SchedulerError
 from torchpass_launcher.reaping import signals_blocked
-from torchpass_launcher.scheduler import commands, options, output_files
+from torchpass_launcher.scheduler import commands, dead_nodes, options, output_files
 from torchpass_launcher.scheduler.allocation import asked_nodes
 from torchpass_launcher.scheduler.comment import set_comment
 from torchpass_launcher.scheduler.jobs import read_batch_script, read_facts, read_job
@@ -34,6 +35,7 @@ _KIND_OF_STATE: dict[str, Literal["down", "fail", "reboot", "drain"]] = {
 # the future. So `now` would not do: this many seconds must outlast the job's exit and the epilog.
 _RESTART_DELAY = 15
 _TIME_TO_EXIT = 15
+_TIME_TO_REQUEUE = 30
 _BATCH_HOST_STAYS = (
     "it is the job's batch host, which Slurm never releases. "
     "Setting it DOWN fails the whole job on Slurm before 25.11.6"
@@ -51,6 +53,7 @@ class Slurm(Scheduler):
         self._maintenance_lead = maintenance_lead
         self._sources = StateSources(state_file)
         self._batch_host = ""
+        self._requeue_by: float | None = None
 
     def poll(self, nodes: Sequence[str]) -> dict[str, NodeFlag]:
         """Runs two commands, or none if the site publishes states, and one more when maintenance is near."""
@@ -114,6 +117,20 @@ class Slurm(Scheduler):
 
     def facts(self) -> JobFacts:
         return read_facts(self._job_id, os.environ)
+
+    def obstacle_to_requeue(self, lost: Sequence[str]) -> str:
+        """Slurm would hold the requeued job until it has found the node dead in any case."""
+        with suppress(SchedulerError):
+            if not (held := lost and self.held(lost)):
+                return ""
+            if self._requeue_by is None:
+                patience = dead_nodes.time_to_notice(read_job(self._job_id).selector)
+                time_left = self.facts().seconds_left or math.inf
+                self._requeue_by = time.monotonic() + min(patience, time_left - _TIME_TO_REQUEUE)
+            dead = time.monotonic() < self._requeue_by and dead_nodes.first_dead(held)
+            if dead and dead in self.release(held):
+                return f"this release of Slurm must first find {dead} dead, or the next run would get no GPUs"
+        return ""
 
     def requeue(self) -> None:
         """Slurm sends SIGTERM at once. If the caller dies of it, the job only waits longer to start."""

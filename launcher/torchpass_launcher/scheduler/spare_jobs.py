@@ -238,8 +238,7 @@ class SpareJobs:
 
     def _read_switch_type(self) -> str:
         if self._switch_type is None:
-            found = re.search(r"^SwitchType *= *(\S+)", commands.run(["scontrol", "show", "config"]), re.M)
-            self._switch_type = found[1] if found else ""
+            self._switch_type = commands.site_config().get("SwitchType", "")
         return self._switch_type
 
     def _is_expiring(self, job: _Listed, seconds_left: float | None) -> bool:

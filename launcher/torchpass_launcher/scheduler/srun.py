@@ -1,7 +1,6 @@
 """The `srun` that starts the agents, one task a node: the launcher's own, or the user's."""
 
 import os
-import re
 import signal
 import sys
 import time
@@ -92,9 +91,9 @@ def _own_srun(env: Mapping[str, str]) -> _Srun | None:
 
 
 def _site_config() -> dict[str, str]:
-    """The settings that are numbers."""
+    """Without the units."""
     with suppress(SchedulerError):
-        return dict(re.findall(r"^(\w+)\s*=\s*(\d+)", commands.run(["scontrol", "show", "config"]), re.M))
+        return {name: text.partition(" ")[0] for name, text in commands.site_config().items()}
     return {}
 
 

@@ -349,7 +349,7 @@ class CoordinatorHost:
                 return
         await _briefly(self._monitor.flush)
         await _briefly(self._console.flush)
-        self._scheduler.send(e.Requeue())
+        self._scheduler.send(call)
 
     async def _keep_showing_life(self) -> None:
         while not self.is_over:
