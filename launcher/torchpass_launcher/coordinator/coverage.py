@@ -81,7 +81,8 @@ def _warn(job: Job, reason: str) -> None:
 
 def _fate_of_a_node(job: Job) -> str:
     lacks_copies = not all(each.agent_status.holds_copies for each in job.training())
-    risk = "; a lost node may lose its state" if lacks_copies and not job.snapshots.stale_slots else ""
+    may_lose_state = lacks_copies and not job.snapshots.stale_slots
+    risk = "; a lost node may lose its state" if may_lose_state else ""
     if hazard := max(node.hello.loss_hazard for node in job.nodes.values()):
         risk = f"; a lost node ends the job, since {hazard}"
     which = "drained" if risk else "drained or lost"
@@ -89,7 +90,7 @@ def _fate_of_a_node(job: Job) -> str:
         return f"a {which} node's ranks move{risk}"
     if job.spec.has_queue:
         return f"a {which} node's ranks wait for a spare from the queue{risk}"
-    return "a lost node ends this allocation"
+    return "a lost node ends this allocation" + (", and may lose its state" if may_lose_state else "")
 
 
 def _what_would_add_more(job: Job) -> list[str]:
