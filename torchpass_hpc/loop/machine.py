@@ -200,6 +200,7 @@ class StepMachine(ABC):
         is_needed = bool(stop and stop.save)
         # Also where no snapshot is due, so that the user hears early of what cannot be saved.
         is_searching = is_first or mark.finished < _FIRST_SEARCHES or mark.finished.bit_count() == 1
+        is_searching |= worker.protection.is_starting and self._is_proven(mark)
         is_searching |= bool(search.obstacle) and mark.finished % _SEARCH_AGAIN_EVERY == 0
         if (obstacle := data.obstacle_in_workers()) or worker.protection.is_refused:
             worker.protection.refuse("data", obstacle)

@@ -47,6 +47,10 @@ class Protection:
         return self._has_snapshots and not self.is_refused
 
     @property
+    def is_starting(self) -> bool:
+        return self._phase == "starting" and not self.is_refused
+
+    @property
     def is_refused(self) -> bool:
         return any(self._refusals.values())
 

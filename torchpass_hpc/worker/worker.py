@@ -192,7 +192,7 @@ class Worker:
             self.protection.refuse("autocast", STALE)
         every = self.snapshotter.every if self.protection.has_snapshots else 0
         is_due = self.snapshotter.arrive(mark, is_first, ends_step, safe) and bool(every)
-        is_quiet = safe and self.writes.allows_snapshot(is_due, self._is_aborted)
+        is_quiet = safe and self.writes.allows_snapshot(is_due, self._is_aborted, self.protection.is_starting)
         self.protection.refuse("writes", self.writes.refusal)
         is_quiet = is_quiet and not self.checkpoints.is_cut_short()
         if is_quiet and self.audit_due:

@@ -39,6 +39,7 @@ class Writes:
         self._last_begun = self._begun_before = -2
         self._in_setup = True
         self._blocked: set[Work] = set()
+        self._flew_last: set[Work] = set()
         self._awaited: tuple[int, float, list[Work]] = (-1, 0.0, [])
         self._is_told = False
         self._starts = Starts(self.add)
@@ -69,9 +70,15 @@ class Writes:
         """After a restore, once their writes reach the job's files."""
         monitors.start_missing(self._starts.start_thread)
 
-    def allows_snapshot(self, is_due: bool, is_aborted: Callable[[], bool]) -> bool:
-        """At a boundary where the job does not stop."""
+    def allows_snapshot(
+        self, is_due: bool, is_aborted: Callable[[], bool], is_starting: bool = False
+    ) -> bool:
+        """At a boundary where the job does not stop. A rank `is_starting` until it is protected."""
         flying = self._in_flight()
+        # Protection begins at a boundary with no write in flight, and overlapping writes would leave none.
+        if is_starting and self._flew_last and set(flying) - self._flew_last and self.wait(is_aborted):
+            flying = []
+        self._flew_last = {each for each in flying if is_starting and not each.is_periodic}
         self.is_quiet = all(each.is_periodic for each in flying)
         if is_due and flying and all(each.is_periodic for each in flying):
             deadline = time.monotonic() + _PATIENCE_WITH_TURN

@@ -267,3 +267,19 @@ def test_the_job_retains_the_last_snapshot_that_all_ranks_have(reports, kept):
         retention.take_retained(job, nodes[name])
     everything = [(0, turn) for turn in range(10)]
     assert [orders[id(node)].among(everything) for node in nodes.values()] == [kept and (0, kept)] * 2
+
+
+def test_a_rank_that_is_not_yet_protected_waits_for_writes_that_overlap_but_not_for_one(rank, go):
+    def is_quiet(is_starting):
+        return rank.writes.allows_snapshot(False, lambda: False, is_starting)
+
+    def write():
+        while not go.is_set():
+            os.sched_yield()
+
+    threading.Thread(target=write).start()
+    assert not is_quiet(is_starting=True) and not is_quiet(is_starting=True)
+
+    ending = threading.Thread(target=lambda: (subprocess.run(["sleep", "0.2"]), go.set()))
+    ending.start()
+    assert is_quiet(is_starting=True) and not ending.is_alive()
