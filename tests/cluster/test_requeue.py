@@ -83,6 +83,7 @@ def test_with_no_spare_left_the_job_is_requeued_and_goes_on_at_the_same_step(
 
 @pytest.mark.long
 @pytest.mark.nodes(3)
+@pytest.mark.slurm_conf("SlurmdTimeout=25")  # So that the job is first to notice.
 @pytest.mark.parametrize("node", ["n2", pytest.param("n1", id="batch_host")])
 def test_a_job_with_gpus_has_them_again_after_a_requeue_for_a_dead_node(cluster, light_reference, node):
     options = ["--nodes=2", "--gpus-per-node=1", "--open-mode=append"]
@@ -96,6 +97,8 @@ def test_a_job_with_gpus_has_them_again_after_a_requeue_for_a_dead_node(cluster,
     assert job.wait() == "COMPLETED"
     assert job.nodes_in("node_lost") == [node]
     assert steps(job, "requeue") == steps(job, "resumed") == [6]
+    has_waited = any("the requeue waits" in event["reason"] for event in job.events("notice"))
+    assert has_waited == (node == "n1" and " 22.05." in cluster.scontrol("--version"))
     job.assert_exact(light_reference)
 
 
