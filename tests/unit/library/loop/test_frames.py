@@ -68,7 +68,7 @@ def run(tmp_path, body):
         ("for _ in [epoch]:\n  train()", "a plain `for` loop"),
         ("with contextlib.suppress():\n  train()", "a `with` block"),
         ("try:\n  1 / 0\nexcept Exception:\n  train()", "cannot be followed"),
-        ("decorated()", "a call of decorate_context"),
+        ("decorated()", "torch/utils/_contextlib.py"),
         ("with_closure()", "its variable `step`"),
         ("if epoch:\n  train()\nelse:\n  train()", "another step loop"),
     ],
