@@ -19,10 +19,17 @@ pytestmark = pytest.mark.skipif(
 )
 NEW = getattr(c10d, "ProcessGroupNCCL2", None)
 KINDS = {getattr(c10d, "ProcessGroupNCCL", None), NEW} - {None}
+needs_classic = pytest.mark.skipif(not KINDS - {NEW}, reason="this torch has no classic backend")
 
 
 def missing(holder, names):
     return [name for name in names.split() if not hasattr(holder, name)]
+
+
+def preloading(folder, source):
+    (folder / "other.c").write_text(source)
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "other.so", "other.c"], cwd=folder, check=True)
+    return os.environ | {"LD_PRELOAD": str(folder / "other.so")}
 
 
 def test_the_backends_and_their_options():
@@ -33,10 +40,8 @@ def test_the_backends_and_their_options():
 
 
 def test_the_version_is_that_of_the_library_that_is_loaded(tmp_path):
-    (tmp_path / "other.c").write_text("int ncclGetVersion(int *version) { *version = 22805; return 0; }")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", "other.so", "other.c"], cwd=tmp_path, check=True)
+    env = preloading(tmp_path, "int ncclGetVersion(int *version) { *version = 22805; return 0; }")
     script = "from torchpass_hpc.comms import nccl; print(nccl.obstacle())"
-    env = os.environ | {"LD_PRELOAD": str(tmp_path / "other.so")}
     assert subprocess.check_output([sys.executable, "-c", script], env=env).startswith(
         b"NCCL 2.28.5 can hang"
     )
@@ -59,15 +64,42 @@ def test_a_new_backend_gets_the_old_ones_options():
     assert options.config.max_ctas == 7
 
 
-@pytest.mark.skipif(c10d.__dict__.get("ProcessGroupNCCL") is NEW, reason="this torch has no classic backend")
-def test_the_unconnected_classic_backend_reaches_the_real_constructor():
-    with nccl.unconnected():
-        arguments = (dist.HashStore(), 0, 2, c10d.ProcessGroupNCCL.Options())
-        if torch.cuda.is_available():
-            assert c10d.ProcessGroupNCCL(*arguments).size() == 2
-        else:
-            with pytest.raises((ValueError, RuntimeError), match=r"no GPUs found|driver"):
-                c10d.ProcessGroupNCCL(*arguments)
+ONE_GPU = """
+int cudaGetDeviceCount(int *count) { *count = 1; return 0; }
+int cudaGetDevice(int *device) { *device = 0; return 0; }
+"""
+CLASSIC_GROUPS = """
+import datetime, torch, torch.distributed as dist
+from torchpass_hpc.comms import groups, links, nccl
+from torchpass_hpc.wire.messages import Address
+torch.cuda.is_initialized = lambda: True
+dist.ProcessGroupNCCL.eager_connect_single_device = lambda backend, _: print("connect", backend.size())
+tracker = groups.Groups(print, lambda _: nccl.make_watchdog_lenient())
+tracker.detach(2, {}, print)
+dist.init_process_group("nccl", device_id=torch.device("cuda", 0), timeout=datetime.timedelta(seconds=25))
+mesh = dist.init_device_mesh("cuda", (2, 2))
+tracker.end_setup()
+store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+for number, end in enumerate((nccl.shut_down, nccl.abort), 1):
+    end(old := tracker.communicators())
+    tracker.switch(links.Generation(number, Address("127.0.0.1", store.port)), tracker.late())
+    for each in tracker.communicators():
+        assert type(each) is dist.ProcessGroupNCCL and each not in old and not nccl.trouble(each)
+        print(each.rank(), each.options.global_ranks_in_group, nccl.timeout(each))
+dist.destroy_process_group()
+"""
+
+
+@needs_classic
+def test_a_replacements_real_classic_backends_are_rebuilt_after_a_shutdown_and_an_abort(tmp_path):
+    """Until it connects, the backend asks CUDA only how many GPUs there are and which is the current one."""
+    env = preloading(tmp_path, ONE_GPU) | {"TORCH_DIST_USE_NCCL2": "0", "RANK": "2", "WORLD_SIZE": "4"}
+    printed = subprocess.check_output([sys.executable, "-c", CLASSIC_GROUPS], env=env, text=True)
+    rebuild = ["connect 4", "connect 2", "connect 2", "2 [0, 1, 2, 3] 25.0"]
+    rebuild += [
+        f"{place} {c10d.default_pg_nccl_timeout.total_seconds()}" for place in ("1 [0, 2]", "0 [2, 3]")
+    ]
+    assert printed.splitlines() == rebuild * 2
 
 
 NEW_GROUPS = """
