@@ -1,4 +1,4 @@
-"""A snapshot and the health watcher on this machine's device, with no job."""
+"""The choice of a GPU, a snapshot and the health watcher on this machine's device, with no job."""
 
 import os
 import subprocess
@@ -9,13 +9,27 @@ import msgspec
 import pytest
 import torch
 
-from gpu.jobs import DEVICE, ON_GPU
+from gpu.jobs import DEVICE, ON_GPU, OVER_THE_FABRIC
+from scripts.gpus import take_gpu
 from support import fake_nvml
 from support.local_job import clean_environment
 from torchpass_hpc.snapshot.layout import LiveTensors
 from torchpass_hpc.snapshot.reader import SnapshotReader
 from torchpass_hpc.snapshot.writer import SnapshotWriter
 from torchpass_launcher.health import readings
+
+
+@pytest.mark.parametrize(
+    ("gpus", "env", "index", "is_shared"),
+    [(1, {}, 0, True), (3, {}, 2, False), (3, OVER_THE_FABRIC, 2, True)],
+)
+def test_a_worker_that_shares_its_gpu_passes_for_a_host_of_its_own(mocker, gpus, env, index, is_shared):
+    mocker.patch.dict(os.environ, {"RANK": "2", "WORLD_SIZE": "3", **env}, clear=True)
+    mocker.patch.object(torch.cuda, "device_count", return_value=gpus)
+    set_device = mocker.patch.object(torch.cuda, "set_device")
+    assert take_gpu() == torch.device("cuda", index)
+    set_device.assert_called_once_with(index)
+    assert (str(os.getpid()) in os.environ.get("NCCL_HOSTID", "")) == is_shared
 
 
 def test_a_snapshot_is_exact_and_takes_no_room_on_the_gpu():

@@ -26,9 +26,9 @@ WITHOUT_THE_LIBRARY = {
 def start(train, reference):
     """Gives the job, and torchrun's results. Those come first, so a fault of the machine shows as one."""
 
-    def run(features, faults, holds=(), nodes=3, nproc=1, script=SCRIPT, env=None, options=()):
-        expected = reference(features, SCRIPT, nodes * nproc, **SMALL)
-        env = SMALL | {"TEST_FAULTS": faults, "TORCHPASS_SNAPSHOT_EVERY": "auto"} | (env or {})
+    def run(features, faults, holds=(), nodes=3, nproc=1, script=SCRIPT, env=None, options=(), sizes=SMALL):
+        expected = reference(features, SCRIPT, nodes * nproc, **sizes)
+        env = sizes | {"TEST_FAULTS": faults, "TORCHPASS_SNAPSHOT_EVERY": "auto"} | (env or {})
         return train(features, holds, script, nodes, nproc, env=env, options=options), expected
 
     return run
@@ -71,7 +71,8 @@ def test_a_move_a_kill_and_a_freeze(start, record, features, nodes, nproc, env):
 
 @long
 def test_compile(start):
-    job, expected = start("compile", KILL, [2])
+    """The model is wide enough, on the CPU too, for the compiler to split its graph at DDP's buckets."""
+    job, expected = start("compile", KILL, [2], sizes=SMALL if ON_GPU else SMALL | {"TEST_WIDTH": "256"})
     move(job, "n3")
     assert_ends_like(job, expected, ["live_swap"] * 2, strikes=1)
     assert replaced(job) == [[1]]
