@@ -33,6 +33,8 @@ def reference(tmp_path_factory):
                 assert torchrun.wait() == 0, torchrun.stderr
             finally:
                 torchrun.kill()
+                # For a run that hangs, and for NCCL, which warns on the standard output.
+                print(f"==> {torchrun.process.args}\n{torchrun.stdout}{torchrun.stderr}")
 
         case = [script, features, world_size, sorted(variables.items())]
         packages = [*path.parent.glob("*.yaml"), *path.parent.glob("*/__init__.py")]
