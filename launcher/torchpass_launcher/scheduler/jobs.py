@@ -1,8 +1,10 @@
 """What Slurm knows of a job right now."""
 
 import math
+import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,6 +55,16 @@ def read_batch_script(selector: str) -> str:
     """Empty if Slurm has none to give, in which case scontrol still exits with 0."""
     script = commands.run(["scontrol", "write", "batch_script", selector, "-"])
     return script if script.startswith("#!") else ""
+
+
+def read_submit_line(selector: str) -> str:
+    """The job's sbatch command. Before 25.11 only the accounting database has it, if there is one."""
+    if shown := re.search(r"^ +SubmitLine=(.*)", commands.run(["scontrol", "show", "job", selector]), re.M):
+        return shown[1]
+    with suppress(SchedulerError):
+        sacct = ["sacct", "--allocations", "--noheader", "--parsable2", "--format=SubmitLine"]
+        return commands.run([*sacct, f"--jobs={selector}"])
+    return ""
 
 
 def read_row(job_id: str, columns: list[str]) -> list[str]:
