@@ -48,6 +48,21 @@ def test_a_spare_that_would_change_the_training_or_is_not_real_is_refused(cluste
     assert sum("each node would train alone" in line for line in cleaned) == 3
 
 
+@pytest.mark.long
+def test_a_loop_that_counts_the_hosts_is_refused_and_a_launch_that_cannot_be_followed_is_told(cluster):
+    loop = "n=0; for h in $(scontrol show hostnames{}); do n=$((n + 1)); done\n"
+    launch = f"torchpass-run --spares 1 {SAY_ARGUMENT} $((60 / n))"
+    refused = Launched(cluster, loop.format("") + launch)
+    assert refused.wait() == "FAILED" and refused.lines("trained") == []
+    [refusal] = refused.lines("torchpass: error: ")
+    assert refusal.endswith(loop.format(" | head -n -1").strip())
+
+    hidden = launch.replace("torchpass-run", "$(printf %s-run torchpass)")
+    job = Launched(cluster, loop.format(" | head -n -1") + f"echo $SLURM_NNODES\n{hidden}")
+    assert job.wait() == "COMPLETED" and job.lines("trained") == ["trained 2 30"] * 2
+    assert sum("in a way that cannot be followed" in line for line in job.warnings()) == 1
+
+
 def test_a_left_over_ntasks_is_refused(cluster):
     text = f"#!/bin/bash\n#SBATCH --nodes=3\n#SBATCH --ntasks=2\ntorchpass-run --spares 1 {SAY_RANK}\n"
     job = Launched(cluster, cluster.write("train.sbatch", text))

@@ -16,6 +16,8 @@ def training_sees(text, nodes, tasks_per_node=1):
     for name, code in programs.items():
         Path("bin", name).write_text(f"#!/bin/bash\n{code}\n")
         Path("bin", name).chmod(0o755)
+    for file in Path().glob("*.json"):
+        file.unlink()
     Path("seen").write_text("")
     env = {"PATH": f"{Path('bin').resolve()}:/usr/bin:/bin", "SLURM_JOB_ID": "7"}
     env |= {

@@ -14,15 +14,16 @@ from msgspec.structs import replace
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
+from torchpass_launcher.console import complain
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.launch.batch import counts
 from torchpass_launcher.launch.batch.counts import Flow, Size, Trace
 from torchpass_launcher.launch.batch.values import UNKNOWN, Variables, as_number, untagged
 from torchpass_launcher.launch.layout import lay_out
 from torchpass_launcher.protocol.scheduler import SchedulerError
-from torchpass_launcher.scheduler import commands, options
+from torchpass_launcher.scheduler import options
 from torchpass_launcher.scheduler.allocation import Allocation, asked_nodes, first_nodes
-from torchpass_launcher.scheduler.jobs import read_batch_script, read_job
+from torchpass_launcher.scheduler.jobs import read_batch_script, read_job, read_submit_line
 from torchpass_launcher.wording import count
 
 # Set by the site's plugin, where it has taken the spares out of the batch script's counts.
@@ -50,7 +51,7 @@ def lay_out_checked(
 
     total, launched = len(first_nodes(env)), _Launched(allocation, command, argv)
     if command.spares or (command.nnodes and command.nnodes[0] > total):
-        _refuse_dropped_nodes(allocation.job_id, total)
+        _refuse_dropped_nodes(allocation, total)
     named = command.spares or 0
     is_all_nodes = 0 < named < total and command.nnodes == (total, total) and not asked_nodes(env)
     if is_all_nodes and any(flow.nnodes for flow in launched.flows(named)):
@@ -62,6 +63,12 @@ def lay_out_checked(
     )
     if spares > 0 and (command.spares or is_whole_job or asked_nodes(env)):
         launched.refuse_flows(spares)
+        if (doubt := launched.doubt(spares)) and assignment.node in ("", *assignment.watched[:1]):
+            complain(
+                f"{doubt}, so nothing has checked that no count with the spares in it reaches the training. "
+                f"Where the script computes from $SLURM_NNODES or the list of hosts, subtract {spares}.",
+                "warning",
+            )
         for name in (name for flow in launched.flows(spares) for name in flow.copies if name in env):
             env[name] = str(assignment.slots)
     if not allocation.step and (hidden := as_number(env.get(_HIDDEN_SPARES, ""))) and "SLURM_GPUS" in env:
@@ -79,25 +86,43 @@ class _Launched:
         self._job_id, self._command, self._argv = allocation.job_id, command, set(argv)
         self._nodes = len(first_nodes(os.environ))
         self._in_step = allocation.step is not None
+        self._traces: dict[int, Trace] = {}
+
+    def _trace(self, spares: int) -> Trace:
+        if spares not in self._traces:
+            script = _script(self._job_id)
+            self._traces[spares] = Trace({"": script}, self._variables(script), self._size(spares))
+        return self._traces[spares]
 
     def flows(self, spares: int) -> list[Flow]:
-        script = _script(self._job_id)
-        with suppress(RecursionError):
-            return self._pick(Trace({"": script}, self._variables(script), self._size(spares)).flows())
-        return []
+        return self._pick(self._trace(spares).flows())
+
+    def doubt(self, spares: int) -> str:
+        """Why the script could not be checked, if it could not."""
+        trace = self._trace(spares)
+        if trace.unread:
+            return f"the batch script cannot be followed ({trace.unread})"
+        if trace.reads_counts and not trace.flows():
+            return "the batch script starts torchpass-run in a way that cannot be followed"
+        is_unread = os.environ.get("ENVIRONMENT") == "BATCH" and not _script(self._job_id)
+        return (
+            "scontrol does not give the batch script here" if is_unread and not trace.size.is_hidden else ""
+        )
 
     def refuse_flows(self, spares: int) -> None:
-        script, found = _script(self._job_id), []
-        with suppress(RecursionError):
-            found = counts.correct({"": script}, self._variables(script), self._size(spares), self._pick)
-        if found:
-            lines = (
+        if not (self._trace(spares).unread or any(flow.places for flow in self.flows(spares))):
+            return
+        script = _script(self._job_id)
+        if found := counts.correct({"": script}, self._variables(script), self._size(spares), self._pick):
+            lines = "; and ".join(
                 f"line {each.line} of {each.path or 'the batch script'} as: {each.corrected}"
                 for each in found
+                if each.corrected
             )
+            ways = [f"{each.advice}." for each in found if each.advice] + [f"Write {lines}"] * bool(lines)
             raise UsageError(
-                f"{found[0].problem}, so the result would differ from that of "
-                f"{count(self._nodes - spares, 'node')}. Write {'; and '.join(lines)}"
+                f"{found[0].problem}, so the result {'would' if lines else 'could'} differ from that of "
+                f"{count(self._nodes - spares, 'node')}. {' '.join(ways)}"
             )
 
     def _size(self, spares: int) -> Size:
@@ -138,10 +163,16 @@ def _directives(script: str) -> dict[str, str]:
 
 
 @cache
+def _selector(job_id: str) -> str:
+    """Under a user's srun every node comes here, so Slurm is asked only about a job array."""
+    return read_job(job_id).selector if "SLURM_ARRAY_JOB_ID" in os.environ else job_id
+
+
+@cache
 def _script(job_id: str) -> str:
     """The batch script, or else the shell script that this process runs under. Empty if there is neither."""
     with suppress(SchedulerError):
-        if script := read_batch_script(read_job(job_id).selector):
+        if script := read_batch_script(_selector(job_id)):
             return script
     with suppress(psutil.Error):
         for parent in psutil.Process().parents():
@@ -153,17 +184,16 @@ def _script(job_id: str) -> str:
     return ""
 
 
-def _refuse_dropped_nodes(job_id: str, total: int) -> None:
+def _refuse_dropped_nodes(allocation: Allocation, total: int) -> None:
     """sbatch gives a job no more nodes than it has tasks."""
     if os.environ.get("ENVIRONMENT") != "BATCH":
         return
-    asked = _directives(_script(job_id))
-    if "ntasks" not in asked:
+    asked = _directives(_script(allocation.job_id))
+    if "ntasks" not in asked and (allocation.step or os.environ.get("SLURM_NTASKS") != str(total)):
         return
     with suppress(SchedulerError, ValueError):
-        shown = commands.run(["scontrol", "show", "job", read_job(job_id).selector])
-        if submitted := re.search(r"^ +SubmitLine=\S+(.*)", shown, re.MULTILINE):
-            asked |= options.parse(shlex.split(submitted[1]), options.SBATCH)[0]
+        submitted = shlex.split(read_submit_line(_selector(allocation.job_id)))
+        asked |= options.parse(submitted[1:], options.SBATCH)[0]
     nodes, tasks, per_node = (
         as_number(asked.get(name, "")) for name in ("nodes", "ntasks", "ntasks-per-node")
     )

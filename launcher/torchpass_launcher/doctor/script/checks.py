@@ -154,7 +154,8 @@ class Script:
         if size := self.size(added, spares, [launch]):
             for each in correct({"": self.text}, self.variables(added), size, pick):
                 fix = f"Write line {each.line}{f' of {each.path}' if each.path else ''} as: {each.corrected}"
-                yield error("counts", each.problem, fix, launch.line if each.path else each.line)
+                line = each.line if each.corrected and not each.path else launch.line
+                yield error("counts", each.problem, fix if each.corrected else f"{each.advice}.", line)
 
     def _counts_nnodes(self, launch: Launch, command: CommandLine) -> bool:
         """Whether it says `--nnodes $SLURM_NNODES --spares N`, which the launcher takes for all the rest."""

@@ -16,10 +16,13 @@ from torchpass_launcher.launch.batch.values import (
     Variables,
     as_number,
     calculate,
+    counted,
     deciding_tags,
+    list_tags,
     mentioned_tags,
     tags,
     untagged,
+    without_lists,
 )
 
 # The alternatives in each repetition exclude each other, or a missing bracket could take for ever to match.
@@ -38,16 +41,18 @@ _TOKEN = re.compile(
     re.DOTALL,
 )
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+_ELEMENT = re.compile(r"([A-Za-z_]\w*)\[(.*?)]\+?=(.*)", re.DOTALL)
+_WHOLE_LIST = re.compile(r"\$\{!?(\w+)(?:\[[@*]](?!:\d+:)|/|[%#][^*]*}$)")
 _PARAMETER = re.compile(r"\$\{?(\w+|[@*])(?:\[[@*]])?(?::?(-)(.*?)|:?\?.*)?}?", re.DOTALL)
 _CALCULATION = re.compile(r"\$\(\((.*)\)\)|\$\[(.*)]|(?:\$\(|`) *expr (.*)[)`]", re.DOTALL)
 _LONGEST = 1 << 14
-_DEEPEST_FILE = 4
+_DEEPEST_CALL = 12
 
-_OPENING = ("if", "for", "while", "until", "case", "{")
-_CLOSING = ("fi", "done", "esac", "}")
-_KEYWORDS = (*_OPENING, *_CLOSING, "then", "else", "elif", "do", "!")
+OPENING = ("if", "for", "while", "until", "case", "{")
+CLOSING = ("fi", "done", "esac", "}")
+_KEYWORDS = (*OPENING, *CLOSING, "then", "else", "elif", "do", "!")
 _DECLARING = ("export", "local", "declare", "readonly", "typeset")
-_READING = ("read", "mapfile")
+READING = ("read", "mapfile", "readarray")
 _SHELLS = ("sh", "bash", "zsh", "dash")
 
 
@@ -61,8 +66,10 @@ class Statement:
     """Where each word is in the text."""
     before: str = ""
     """The separator."""
-    outputs: list[str] = field(default_factory=list)
-    documents: list[str] = field(default_factory=list)
+    redirections: list[tuple[str, str]] = field(default_factory=list)
+    """Of its standard input and output, each with its target."""
+    documents: list[tuple[str, bool]] = field(default_factory=list)
+    """Its here-documents, each with whether the shell expands it."""
 
 
 @dataclass(frozen=True)
@@ -73,11 +80,8 @@ class Command:
     exported: frozenset[str]
     statement: Statement
     """For a command of an inner shell, that which starts the shell."""
-    outputs: list[str]
-    input_tags: str
-    """Those of its here-documents."""
     deciding_tags: str
-    """Those that decide whether it runs."""
+    """The tags that decide whether it runs."""
     outer: tuple[str, ...] = ()
     """The words that start its shell, as in `srun bash -c "..."`."""
 
@@ -98,7 +102,8 @@ class Shell:
         self._exports_all = False
         self._blocks: list[str] = []
         """For each open block, the tags that decide whether it runs."""
-        self._files = 0
+        self._calls: tuple[str, ...] = ()
+        """The functions and files that are being read."""
         self._functions: dict[str, list[Statement]] = {}
 
     def maybe(self, old: str, new: str, deciding: str) -> str:
@@ -112,26 +117,43 @@ class Shell:
     def inner(self, variables: Variables, in_step: bool) -> "Shell":
         return Shell(variables)
 
+    def before(self, statement: Statement) -> None:
+        """Called before each statement is read."""
+
+    def after(self, command: Command, following: Statement | None) -> None:
+        """Called once a statement has been read, with all that it calls. Its command may have no words."""
+
+    def give_up(self, reason: str) -> None:
+        """Called where a part of the script is not read."""
+
+    def _may_call(self, name: str, most: int) -> bool:
+        """What calls itself is read at most that often."""
+        if self._calls.count(name) >= most:
+            return False
+        if len(self._calls) >= _DEEPEST_CALL:
+            self.give_up(f"its functions and files call each other more than {_DEEPEST_CALL} deep")
+            return False
+        return True
+
     def read(self, text: str) -> Iterator[Command]:
         found = statements(text)
-        for name, body in _functions(found) if self.follows_calls else ():
-            self._functions[name] = body
-            printed = (" ".join(each.words) for each in body if {"echo", "printf"} & {*each.words[:2]})
-            self.variables[f"{name}()"] = mentioned_tags(" ".join(printed), self.variables)
+        self._functions |= _functions(found) if self.follows_calls else ()
         return self._read(found)
 
     def _read(self, found: list[Statement]) -> Iterator[Command]:
         last_test = ""
         for statement, following in zip_longest(found, found[1:]):
+            self.before(statement)
             words = statement.words[2:] if statement.words[0] == "function" else list(statement.words)
             is_test = False
             while words and words[0] in _KEYWORDS:
                 keyword = words.pop(0)
-                self._blocks += [""] * (keyword in _OPENING)
-                if keyword in _CLOSING and self._blocks:
+                self._blocks += [""] * (keyword in OPENING)
+                if keyword in CLOSING and self._blocks:
                     self._blocks.pop()
                 is_test |= keyword in ("if", "elif", "case")
-                words = ["read", *words[:1]] if keyword == "for" else words
+                if keyword == "for" and not "".join(words).startswith("(("):
+                    words = ["read", *words[:1]]
             is_chained = statement.before in ("&&", "||")
             last_test = (last_test if is_chained else "") + self._deciding(words, is_test)
             if is_test and self._blocks:
@@ -150,19 +172,19 @@ class Shell:
                 yield from self._with_inner(command)
             if command.words and not (following and _defined(statement, following)):
                 yield from self._call(command.words[0], command.words[1:])
+            self.after(command, following)
 
     def _call(self, name: str, arguments: list[str]) -> Iterator[Command]:
         if name == "shift" and self.follows_calls:
             outer = self._take_positionals()
             given = [outer[key] for key in sorted(filter(str.isdecimal, outer), key=int)]
             self.variables |= _positional(given[as_number("".join(arguments)) or 1 :])
-        elif self._files < _DEEPEST_FILE and (body := self._functions.pop(name, None)):  # It may call itself.
+        elif (body := self._functions.get(name)) and self._may_call(name, most=1):
             outer = self._take_positionals()
             self.variables |= _positional(arguments)
-            self._files += 1
+            self._calls += (name,)
             yield from self._read(body)
-            self._files -= 1
-            self._functions[name] = body
+            self._calls = self._calls[:-1]
             self._take_positionals()
             self.variables |= outer
 
@@ -188,24 +210,28 @@ class Shell:
         is_declaration = bool(words) and words[0] in _DECLARING
         is_export = self._exports_all or (is_declaration and (words[0] == "export" or "-x" in words))
         assigned: Variables = {}
+        while words and (element := _ELEMENT.fullmatch(words[0])):
+            name, key, value = element[1], element[2], " ".join(fields([element[3]], self.variables))
+            self.variables[name] = UNKNOWN + tags(self.variables.get(name, "") + value)
+            self.variables[f"${{{name}[{key}]}}"] = tags(value)
+            words.pop(0)
         while words and ((match := _ASSIGNMENT.fullmatch(words[0])) or is_declaration):
             if match:
                 assigned[match[1]] = _assigned(match, self.variables | assigned)
+                if match[3].startswith("("):
+                    self.variables[f"{match[1]}[]"] = ""  # It is an array.
             word = words.pop(0)
             if is_export:
                 self._exported.add(match[1] if match else word)
         return assigned
 
     def _command(self, statement: Statement, words: list[str], assigned: Variables) -> Command:
-        expansions = (each[0] for text in statement.documents for each in re.finditer(_EXPANSION, text))
         return Command(
             statement.line,
             fields(words, self.variables),
             self.variables | assigned,
             frozenset({*self._exported, *assigned}),
             statement,
-            fields(statement.outputs, self.variables),
-            tags("".join(_value(each, self.variables) for each in expansions)),
             "".join(self._blocks),
         )
 
@@ -216,10 +242,10 @@ class Shell:
             return
         yield command
         if words[0] in ("source", ".") and words[1:]:
-            if self._files < _DEEPEST_FILE and (text := self.open(_path(command, 1), False)):
-                self._files += 1
+            if (text := self.open(path := _path(command, 1), False)) and self._may_call(path, most=1):
+                self._calls += (path,)
                 yield from self.read(text)
-                self._files -= 1
+                self._calls = self._calls[:-1]
             return
         shell = next((at for at, word in enumerate(words) if os.path.basename(word) in _SHELLS), len(words))
         for index, word in enumerate(words[shell + 1 : -1], shell + 1):
@@ -230,16 +256,18 @@ class Shell:
                 return
         if shell == len(words) and words[0] not in ("srun", "exec", "time") and "/" not in words[0]:
             return
-        for index, word in enumerate(words if self._files < _DEEPEST_FILE else ()):
-            if word[:1] != "-" and (text := self.open(_path(command, index), "srun" in words[:index])):
-                yield from self._run(command, words[:index], text, _positional(words[index + 1 :]), files=1)
+        for index, word in enumerate(words):
+            path = _path(command, index)
+            if word[:1] != "-" and (text := self.open(path, "srun" in words[:index])):
+                if self._may_call(path, most=2):  # A script may start itself under srun.
+                    yield from self._run(command, words[:index], text, _positional(words[index + 1 :]), path)
                 return
 
     def _run(
-        self, command: Command, outer: list[str], text: str, arguments: Variables, files: int = 0
+        self, command: Command, outer: list[str], text: str, arguments: Variables, *paths: str
     ) -> Iterator[Command]:
         shell = self.inner(command.variables | arguments, "srun" in outer)
-        shell._exported, shell._files = set(command.exported), self._files + files
+        shell._exported, shell._calls = set(command.exported), self._calls + paths
         for inner in shell.read(text):
             yield replace(inner, line=command.line, statement=command.statement, outer=(*outer, *inner.outer))
 
@@ -256,8 +284,15 @@ def _path(command: Command, index: int) -> str:
 
 
 def _positional(arguments: list[str]) -> Variables:
-    numbered = {str(number): word for number, word in enumerate(arguments, 1)}
+    numbered = {str(number): without_lists(word) for number, word in enumerate(arguments, 1)}
     return numbered | dict.fromkeys("@*", " ".join(arguments)) if arguments else {}
+
+
+def leading_keywords(statement: Statement) -> tuple[list[str], list[str]]:
+    """Its keywords, and the words after them."""
+    words = statement.words[2:] if statement.words[0] == "function" else statement.words
+    keywords = list(takewhile(_KEYWORDS.__contains__, words))
+    return keywords, words[len(keywords) :]
 
 
 def _defined(statement: Statement, following: Statement) -> str:
@@ -290,8 +325,8 @@ def _computed(words: list[str], variables: Variables) -> Variables:
             name: UNKNOWN + tags(_calculated(f"{name} {sign} ({value})" if sign else value, variables))
             for name, sign, value in changes
         }
-    if words and words[0] in _READING:
-        return dict.fromkeys(re.findall(r"(?<![\w${])[A-Za-z_]\w*", text), UNKNOWN)
+    if words and words[0] in READING:
+        return dict.fromkeys(re.findall(r"(?<![\w${-])[A-Za-z_]\w*", text), UNKNOWN)
     defaults = (re.match(r"\$\{(\w+):?=(.*)}", each[0]) for each in re.finditer(_EXPANSION, text))
     return {
         each[1]: UNKNOWN + tags(variables.get(each[1]) or "".join(fields([each[2]], variables)))
@@ -322,13 +357,11 @@ def _changes(command: Command) -> Variables:
             return _positional(arguments)
         case ["printf", "-v", name, *rest]:
             return {name: UNKNOWN + tags("".join(rest))}
-        case ["read", *words]:
-            return dict.fromkeys(filter(str.isidentifier, words), UNKNOWN + command.input_tags)
     return {}
 
 
 def statements(text: str) -> list[Statement]:
-    position, line, counted = 0, 1, 0
+    position, line, passed = 0, 1, 0
     found: list[Statement] = []
     current = Statement(line)
     documents: list[tuple[str, Statement]] = []
@@ -336,26 +369,26 @@ def statements(text: str) -> list[Statement]:
         position = token.end()
         if token["word"]:
             if not current.words:
-                line, counted = line + text.count("\n", counted, token.start()), token.start()
+                line, passed = line + text.count("\n", passed, token.start()), token.start()
                 current = replace(current, line=line)
                 found.append(current)
             current.words.append(token["word"])
             current.starts.append(token.start())
         elif token["redirection"] in ("<<", "<<-") and token["target"]:
             documents.append((token["target"], current))
-        elif token["redirection"] == "<<<" and token["target"]:
-            current.documents.append(token["target"])
-        elif token["redirection"] in (">", ">>", ">|") and token["target"]:
-            current.outputs.append(token["target"])
+        elif token["redirection"] == "<" and (process := re.compile(_BRACKETS).match(text, position)):
+            current.redirections.append(("<<<", f"${process[0]}"))
+        elif token["target"] and not re.match("[2-9]>", token[0]):
+            owner = found[-1] if found and not current.words and current.before == ")" else current
+            owner.redirections.append((token["redirection"], token["target"]))
         elif separator := token["separator"]:
-            if current.words or separator != "\n":
+            if current.words or (separator != "\n" and current.before + separator != "|("):
                 current = Statement(line, before=separator)
             while documents and separator == "\n":
                 written, reader = documents.pop(0)
                 last = written.strip("'\"\\")
                 end = re.compile(rf"(?m)^\t*{re.escape(last)}$").search(text, position)
-                if written == last:  # Otherwise nothing in it is expanded.
-                    reader.documents.append(text[position : end.start() if end else len(text)])
+                reader.documents.append((text[position : end.start() if end else len(text)], written == last))
                 position = end.end() if end else len(text)
     return found
 
@@ -380,6 +413,24 @@ def fields(words: list[str], variables: Variables) -> list[str]:
         return [UNKNOWN + mentioned_tags(" ".join(words), variables)]
 
 
+def expanded(document: str, variables: Variables) -> str:
+    """A here-document, as its command gets it."""
+    return re.sub(
+        rf"(?s)\\([$`\\\n])|{_EXPANSION}",
+        lambda match: match[1].strip("\n") if match[1] else _value(match[0], variables),
+        document,
+    )
+
+
+def substitutions(text: str, is_document: bool = False) -> Iterator[str]:
+    """Each `$(command)` that the shell runs to expand `text`, but for those inside another."""
+    for match in re.finditer(rf"\\.|{_EXPANSION}" if is_document else _SPECIAL, text, re.DOTALL):
+        if match[0].startswith(('"', "$((", "${", "$[")):
+            yield from substitutions(match[0][1:].removeprefix("("), is_document=True)
+        elif match[0].startswith(("$(", "`")):
+            yield match[0]
+
+
 def _calculated(expression: str, variables: Variables) -> str:
     inner: Variables = {}
 
@@ -396,13 +447,26 @@ def _value(expansion: str, variables: Variables) -> str:
     if match := _CALCULATION.fullmatch(expansion):
         return _calculated("".join(match.groups("")), variables)
     if not (match := _PARAMETER.fullmatch(expansion)):
-        is_step = expansion.lstrip("$(` ").startswith("srun ")  # Its counts say only where it runs.
-        called = re.split(r"[\s)`]", expansion.lstrip("$(` "))[0]
-        printed = variables.get(f"{called}()", "")
-        return UNKNOWN + ("" if is_step else tags(mentioned_tags(expansion, variables) + printed))
+        return UNKNOWN + _carried(expansion, variables)
     name, has_default, default = match.groups()
     # Slurm is yet to set its own, and the others may come from whoever submits.
     found = variables.get(name, "" if has_default and not name.startswith("SLURM") else UNKNOWN)
+    if f"{name}[]" in variables and "[" not in expansion:  # Its first element.
+        found = without_lists(found)
     if has_default and not untagged(found):
         return " ".join(fields([default], variables))
     return found if len(found) < _LONGEST else UNKNOWN + tags(found)
+
+
+def _carried(expansion: str, variables: Variables) -> str:
+    """The tags of an expansion whose text is not known. `variables` may have some under that expansion."""
+    if expansion.startswith("${") and expansion in variables and "$" not in expansion[1:]:
+        return variables[expansion]
+    if length := re.match(r"\$#|\$\{#(\w+)(?:\[[@*]])?}", expansion):
+        return counted(list_tags(variables.get(length[1] or "@", "")))
+    whole = _WHOLE_LIST.match(expansion)
+    is_step = expansion.lstrip("$(` ").startswith("srun ")  # Its counts say only where it runs.
+    return variables.get(expansion, "") + tags(
+        (list_tags(variables.get(whole[1], "")) if whole else "")
+        + ("" if is_step else mentioned_tags(expansion, variables))
+    )

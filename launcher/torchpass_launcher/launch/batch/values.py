@@ -2,6 +2,9 @@
 
 A value may carry *tags*. Each is one private character, which names a place in the script that reads a count
 of the job's nodes. Whatever is computed from a tagged value has its tags too, unless the spares cancel out.
+
+A *list tag* marks a list that the spares make longer. Its length has the place's plain tag, and one of its
+elements has none.
 """
 
 import ast
@@ -14,6 +17,8 @@ UNKNOWN = "\ufffc"
 """Stands for text that only the running script will know."""
 
 FIRST_TAG = 0xF0000
+FIRST_LIST_TAG = 0xF8000
+_LIST_TAG = re.compile("[\U000f8000-\U000fefff]")
 TAG = re.compile("[\U000f0000-\U000ffffd]")
 _UNEVEN = "\U000ffffd"
 """A tag for no place. The value is not in proportion to the count, so dividing by one does not cancel it."""
@@ -51,6 +56,24 @@ def untagged(text: str) -> str:
     return TAG.sub("", text)
 
 
+def without_lists(text: str) -> str:
+    return _LIST_TAG.sub("", text)
+
+
+def list_tags(text: str) -> str:
+    return tags("".join(_LIST_TAG.findall(text)))
+
+
+def counted(text: str) -> str:
+    """The tags of a number that is computed from `text`."""
+    return tags(_LIST_TAG.sub(lambda tag: chr(ord(tag[0]) - FIRST_LIST_TAG + FIRST_TAG), text))
+
+
+def repeated(text: str) -> str:
+    """The tags of a list whose length depends on `text`."""
+    return "".join(chr(ord(tag) - FIRST_TAG + FIRST_LIST_TAG) for tag in counted(text) if tag != _UNEVEN)
+
+
 def as_number(value: str) -> int | None:
     return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text := untagged(value)) else None
 
@@ -58,7 +81,8 @@ def as_number(value: str) -> int | None:
 def mentioned_tags(code: str, variables: Variables) -> str:
     """Of the variables that `code` names. One that it subtracts from is taken to be without the spares."""
     subtraction = "" if IS_NEW in variables else r"(?!}?\"?(?: - |-)[\d$A-Z])"
-    return tags("".join(variables.get(name, "") for name in re.findall(rf"\b\w+\b{subtraction}", code)))
+    names = re.findall(rf"\b\w+\b{subtraction}", code)
+    return tags(without_lists("".join(variables.get(name, "") for name in names)))
 
 
 def calculate(expression: str, variables: Variables) -> str:
@@ -81,7 +105,7 @@ def _evaluate(node: ast.expr, variables: Variables) -> str:
 
 
 def _apply(sign: ast.operator, left: str, right: str, variables: Variables) -> str:
-    one, other, kept = as_number(left), as_number(right), tags(left + right)
+    one, other, kept = as_number(left), as_number(right), counted(left + right)
     are_both = tags(left) and tags(right)
     if isinstance(sign, ast.Div) and are_both and _UNEVEN not in kept:  # Such as tasks for each node.
         kept = ""
@@ -99,7 +123,7 @@ def _apply(sign: ast.operator, left: str, right: str, variables: Variables) -> s
 def deciding_tags(test: list[str], variables: Variables) -> str:
     """Of the counts that would send an `if` or a `case` another way in a job without spares."""
     if test[1:2] == ["in"]:
-        return tags(test[0])
+        return tags(without_lists(test[0]))
     found = ""
     for left, sign, right in zip(test, test[1:], test[2:], strict=False):
         numbers = [number for each in (left, right) if (number := as_number(each)) is not None]
@@ -107,4 +131,8 @@ def deciding_tags(test: list[str], variables: Variables) -> str:
             scales = (1 - Fraction(variables[SHARE]) if tags(each) else 1 for each in (left, right))
             if _TESTS[sign](*numbers) != _TESTS[sign](*map(operator.mul, numbers, scales)):
                 found += tags(left + right)
+        elif sign in _TESTS and len(numbers) == 1 and (UNKNOWN in left + right):
+            # The count is not known. Tests for "none" and "several" seldom depend on the spares.
+            is_near = numbers[0] > 1 or (numbers[0] == 1 and Fraction(variables[SHARE]) >= Fraction(1, 2))
+            found += without_lists(tags(left + right)) if is_near else ""
     return found
