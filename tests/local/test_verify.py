@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import threading
+from pathlib import Path
 from socketserver import TCPServer
 
 import pytest
@@ -79,6 +80,30 @@ def test_it_fails_a_script_whose_server_counts_on_from_run_to_run(verify):
 
 
 @pytest.mark.long
+def test_it_fails_an_unseeded_script_with_state_in_another_process(verify):
+    run = verify("--steps", 5, features=["outside", "unseeded"])
+    assert run.wait(840) == 1
+    assert "The script is not repeatable in itself" in run.stdout
+    assert "After a killed worker: `weight` first differs" in run.stdout
+
+
+@pytest.mark.long
+def test_a_second_verify_of_the_same_files_is_refused_and_anothers_write_is_kept(verify, out, tmp_path):
+    before, run = tree(out), verify("--steps", 10**6, features=["endless"])
+    run.wait_for(lambda: not (out / "step-1.pt").exists(), "the script to delete a checkpoint")
+    (other := tmp_path / "other.py").write_text(f"import torch\nopen({str(out / 'log.txt')!r}, 'w')\n")
+    refused = run.torchpass("verify", "--state-dir", tmp_path / "second", other)
+    assert refused.returncode == 2 and "another verify, in " in refused.stderr
+    (out / "draft").write_text("theirs")
+    (out / "draft").replace(out / "old.pt")
+    run.process.terminate()
+    assert run.wait() == 143
+    assert tree(out) == before
+    folder = re.search(rf"may have written to .*{out / 'old.pt'}.* kept in (\S+)", run.stderr)[1]
+    assert [each.read_text() for each in Path(folder).glob("*-old.pt")] == ["theirs"]
+
+
+@pytest.mark.long
 def test_a_plain_script_passes_and_no_run_finds_anothers_checkpoint(verify, out):
     before, run = tree(out), verify("--nnodes", 2)
     assert run.wait(840) == 0
@@ -103,6 +128,7 @@ def test_an_unseeded_library_script_is_told_so_and_judged_by_its_restored_state(
     assert run.wait(840) == 0
     verdict = json.loads(run.stdout)
     assert (verdict["steps"], verdict["is_repeatable"], rungs(verdict)) == (4, False, RUNGS)
+    assert verdict["judged_by"] == "restored_state"
     assert verdict["unrepeatable"]["step"] is None and "manual_seed" in verdict["unrepeatable"]["fix"]
 
 

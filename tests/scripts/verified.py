@@ -30,7 +30,7 @@ if "outside" in features:
     counter = subprocess.Popen(
         ["sh", "-c", counting], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
     )
-    ask, hear = os.dup(counter.stdin.fileno()), os.dup(counter.stdout.fileno())
+    ask, hear = os.dup2(counter.stdin.fileno(), 900), os.dup2(counter.stdout.fileno(), 901)
 
 
 def count():

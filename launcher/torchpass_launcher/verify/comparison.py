@@ -78,17 +78,19 @@ class Baseline:
         self._fixed_names = one & other
         self._reports, self._outputs = first, [self._lasting(each) for each in outputs]
         self.varying: set[str] = set()
-        for pair in _pairs(first, second):
-            self.varying.update(_differing(pair.expected.variables, pair.found.variables))
-            self.varying.update(_differing(pair.expected.temporaries, pair.found.temporaries))
+        self._note_varying(second)
         self.unrepeatable = unrepeatable(first, second) or _missing_step(first, second, "repeat")
+
+    def add_start(self, reports: Reports) -> None:
+        """Of a run with a fault. In an unrepeatable script, two runs may agree on a variable by chance."""
+        self._note_varying({rank: _before_restore(each) for rank, each in reports.items()})
 
     def difference(self, reports: Reports, outputs: Outputs | None) -> Difference | None:
         """`outputs` is None for a run that has not come to its end."""
         if found := _unrestored(reports):
             return found
         if self.unrepeatable:
-            return _asked_twice(reports)
+            return _asked_twice(reports) or self._steady_difference(reports)
         for pair in _pairs(self._reports, reports):
             variables = _differing(pair.expected.variables, pair.found.variables, self.varying)
             if names := [*variables, *_differing(pair.expected.training, pair.found.training)]:
@@ -110,15 +112,35 @@ class Baseline:
         varying = (each for key, each in first.items() if _checksums(each) != _checksums(second.get(key, {})))
         return [_shown(path) for each in varying for path in each]
 
+    def _note_varying(self, reports: Reports) -> None:
+        for pair in _pairs(self._reports, reports):
+            self.varying.update(_differing(pair.expected.variables, pair.found.variables))
+            self.varying.update(_differing(pair.expected.temporaries, pair.found.temporaries))
+
+    def _steady_difference(self, reports: Reports) -> Difference | None:
+        """A variable that all runs agree on has changed in a step that ran again, and so has the training."""
+        for pair in _pairs(reports, reports):
+            if trained := _differing(pair.expected.training, pair.found.training):
+                variables = _differing(pair.expected.variables, pair.found.variables, self.varying)
+                known = {_place(each): each for each in self._reports.get(pair.rank, [])}
+                usual = known.get(_place(pair.found))
+                values = usual.temporaries | usual.variables if usual else {}
+                if names := [each for each in (*self._assigned(pair), *variables) if each in values]:
+                    return _describe("step", pair, names + trained, OUTSIDE)
+        return None
+
+    def _assigned(self, pair: _Pair) -> list[str]:
+        """The step's own variables that differ. One that has not changed is left from before the restore."""
+        found, before = pair.found.temporaries, pair.before.temporaries if pair.before else {}
+        differing = _differing(pair.expected.temporaries, found, self.varying)
+        return [each for each in differing if found[each] != before.get(each)]
+
     def _lasting(self, outputs: Outputs) -> Outputs:
         return {path: each for path, each in outputs.items() if _temporary_parts(path) <= self._fixed_names}
 
     def _explain(self, pair: _Pair, names: list[str]) -> Difference:
         """Of the step's own variables, the one that was assigned first is likely to be the cause."""
-        found, before = pair.found.temporaries, pair.before.temporaries if pair.before else {}
-        temporaries = _differing(pair.expected.temporaries, found, self.varying)
-        # One that has not changed is left over from before the restore.
-        names = [*(each for each in temporaries if found[each] != before.get(each)), *names]
+        names = [*self._assigned(pair), *names]
         is_data = BATCH in names
         has_trained_alike = not _differing(pair.expected.training, pair.found.training)
         fix = _DATA if is_data else OUTSIDE

@@ -44,6 +44,7 @@ def show_log(result: Result) -> None:
 
 def describe(verdict: Verdict) -> str:
     lines = [*_table(verdict), "", *_notes(verdict)] if verdict.faults else []
+    lines += [f"What another process may have written meanwhile is kept in {each}" for each in verdict.kept]
     if verdict.logs:
         lines.append(f"The runs' output is in {verdict.logs}")
     return "\n".join(map(printable, [*lines, _conclusion(verdict)]))
@@ -75,7 +76,7 @@ def _notes(verdict: Verdict) -> list[str]:
     if verdict.unrepeatable:
         lines += ["", f"The script is not repeatable in itself: {_sentence(verdict.unrepeatable)}"]
         lines.append(f"  To make it so: {verdict.unrepeatable.fix}.")
-        lines.append("  Until then it is judged only by its restored state, which can miss state outside it.")
+        lines.append("  Until then it is judged by its restored state.")
         if again := verdict.redone_differently:
             lines.append(f"  A step that ran twice from the same state differed too: {_sentence(again)}")
     elif verdict.varying_files:
@@ -110,9 +111,19 @@ def _conclusion(verdict: Verdict) -> str:
         return f"Failed: {verdict.failure.rstrip('.')}."
     if not verdict.passed:
         wrong = sum(not each.is_exact for each in verdict.faults)
-        return f"Failed: {wrong} of {len(verdict.faults)} faults did not come out as the run without one."
+        how = (
+            "did not come out as the run without one"
+            if verdict.is_repeatable
+            else "were not survived exactly"
+        )
+        return f"Failed: {wrong} of {len(verdict.faults)} faults {how}."
     if not verdict.is_repeatable:
-        return "Passed: after each fault, the state was restored exactly."
+        doubt = " A step did come out differently when it ran again." if verdict.redone_differently else ""
+        return (
+            "Passed for the restored state only: after each fault it was as saved. The script is not "
+            "repeatable, so the later steps, the final state and the files were not compared, and state "
+            f"outside the script is not ruled out.{doubt}"
+        )
     compared = f"{count(verdict.steps, 'step')} on {count(verdict.world_size or 0, 'rank')}"
     files = count(verdict.files - len(verdict.varying_files), "file")
     return f"Passed: no fault changed a bit in {compared}, the final state or {files}."

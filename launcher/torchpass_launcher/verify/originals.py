@@ -17,6 +17,7 @@ import xxhash
 
 from torchpass_hpc.wire.leftovers import TRASH_PREFIX
 from torchpass_launcher.files import temporary_in
+from torchpass_launcher.verify import other_versions
 
 SHARED = ""
 """In place of a node's name."""
@@ -45,6 +46,8 @@ class Original(NamedTuple):
     path: Path
     is_guarded: bool
     file: File
+    intruder: Path | None = None
+    """Has what the guard has found at the path, though the run had made its folder."""
 
 
 class Output(msgspec.Struct, frozen=True):
@@ -70,7 +73,10 @@ def read(folder: Path, nodes: Collection[str] | None = None) -> list[Original]:
             raise OSError(f"{entry} is from another version of torchpass")
         _, device, inode, mode, group, modified, is_linked, is_guarded = numbers
         link = folder / f"{inode:016x}.link" if is_linked else None
-        file = File(mode, inode, group, modified, link, (link or entry).with_suffix(".copy"), target)
+        copy = (link or entry).with_suffix(".copy")
+        if link and link.is_symlink():  # The second name is on the file's own disk.
+            link = link.readlink()
+        file = File(mode, inode, group, modified, link, copy, target)
         if stat.S_ISREG(mode):  # By its second name, a file may have been changed through its first.
             file = files.setdefault((node, device, inode), file)
         if nodes is None or node in nodes:
@@ -79,7 +85,8 @@ def read(folder: Path, nodes: Collection[str] | None = None) -> list[Original]:
     made = {(each.node, each.path) for each in found if not each.file.mode}
     for number, each in enumerate(found):
         if any((each.node, parent) in made for parent in each.path.parents):
-            found[number] = each._replace(file=File())
+            kept = [one for one in (each.file.copy, each.file.link) if one and stat.S_ISREG(each.file.mode)]
+            found[number] = each._replace(file=File(), intruder=next(filter(Path.exists, kept), None))
     return sorted(found, key=lambda each: len(each.path.parts))
 
 
@@ -97,6 +104,7 @@ def outputs(originals: Iterable[Original]) -> dict[str, Output]:
 def restore(originals: list[Original]) -> list[str]:
     """Forgets each original that is back in its place. Returns what is wrong with the others."""
     troubles: dict[Original, str] = {}
+    stamps = other_versions.read_stamps(originals[0].entry.parent) if originals else set()
     for work, order in ((_open_up, 1), (_clear, -1), (_put_back, 1), (_set_rights, -1)):
         for each in originals[::order]:
             try:
@@ -104,13 +112,26 @@ def restore(originals: list[Original]) -> list[str]:
                     if each.file.mode and work is _put_back:
                         troubles[each] = f"{each.path}: its folder is now a link"
                 elif each not in troubles:
+                    if work in (_clear, _put_back):
+                        _set_aside(each, stamps)
                     work(each)
             except OSError as error:
                 troubles[each] = f"{each.path}: {error.strerror}"
     for each in originals:
         if each not in troubles:
             each.entry.unlink()
+    if originals and not troubles:
+        _remove_far_links(originals[0].entry.parent)
     return list(troubles.values())
+
+
+def _remove_far_links(folder: Path) -> None:
+    """Those that this node can reach, unless an original that is left may need them."""
+    needed = {each.file.link for each in read(folder)}
+    for link in filter(Path.is_symlink, folder.glob("*.link")):
+        with suppress(OSError):
+            if link.readlink() not in needed:
+                link.readlink().unlink()
 
 
 def _mode_now(path: Path) -> int:
@@ -143,6 +164,25 @@ def _open_up(original: Original) -> None:
     if stat.S_ISDIR(mode) and not os.access(original.path, os.W_OK | os.X_OK):
         with suppress(PermissionError):
             original.path.chmod(mode | stat.S_IRWXU)
+
+
+def _set_aside(original: Original, stamps: set[other_versions.Stamp]) -> None:
+    """Saves whatever the restore would destroy and the run is not known to have written."""
+    folder, path, file = original.entry.parent, original.path, original.file
+    if original.intruder:
+        other_versions.add(folder, path, original.intruder, may_move=False)
+    for source in (path, *([file.link] if file.link and file.copy.exists() else [])):
+        if not stat.S_ISREG(_mode_now(source)):
+            continue
+        status = source.lstat()
+        is_original = bool(file.mode) and status.st_ino == file.inode
+        if not status.st_size or other_versions.stamp_of(status) in stamps:
+            continue
+        if is_original and (not file.copy.exists() or _is_equal(file.copy, source)):
+            continue
+        # Moved, it also gets what is still written to it. But the original keeps its owner and other names.
+        is_bound = is_original and (file.link or status.st_nlink > 1 or status.st_uid != os.geteuid())
+        other_versions.add(folder, path, source, may_move=not is_bound)
 
 
 def _clear(original: Original) -> None:
@@ -194,11 +234,15 @@ def _put_file_back(path: Path, file: File) -> None:
 
 def _rewrite(copy: Path, path: Path) -> None:
     """In place, so that the file keeps its owner and its other names."""
-    filecmp.clear_cache()
-    if not filecmp.cmp(copy, path, shallow=False):
+    if not _is_equal(copy, path):
         if not os.access(path, os.W_OK):
             path.chmod(0o600)
         shutil.copyfile(copy, path)
+
+
+def _is_equal(one: Path, other: Path) -> bool:
+    filecmp.clear_cache()
+    return filecmp.cmp(one, other, shallow=False)
 
 
 def _set_rights(original: Original) -> None:

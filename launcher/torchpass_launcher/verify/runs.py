@@ -19,6 +19,7 @@ from torchpass_hpc.wire.rehearsal import VARIABLE, Folder, Plan, Report
 from torchpass_launcher import errors, reaping
 from torchpass_launcher.scheduler.srun import AGENT_CODE
 from torchpass_launcher.statedir.event_log import read_events
+from torchpass_launcher.verify import claims
 from torchpass_launcher.verify.job import Job
 from torchpass_launcher.verify.nodes import COMMAND_CODE
 from torchpass_launcher.verify.originals import Output
@@ -100,6 +101,7 @@ class Run:
         """Leaves no process behind, and the user's files as they were, however it ends."""
         result, began, self._watcher = self.result, time.monotonic(), watcher
         self._folder.create(result.plan)
+        claims.offer(self._workspace.path, self._folder)
         (self._folder.path / "settings.yaml").write_text(yaml.safe_dump(self._job.settings))
         is_finished = False
         try:
@@ -179,6 +181,7 @@ class Run:
         while True:
             check_signals()
             status = self._launcher.poll()  # First, so that all it wrote before it ended is still read.
+            claims.check(self._folder)
             if self._follow():
                 deadline = time.monotonic() + self._patience
             if look():

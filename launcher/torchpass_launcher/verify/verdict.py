@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import median
+from typing import Literal
 
 import msgspec
 
@@ -54,6 +55,8 @@ class Verdict(msgspec.Struct, kw_only=True):
     steps: int = 0
     world_size: int | None = None
     is_repeatable: bool | None = None
+    judged_by: Literal["whole_run", "restored_state"] | None = None
+    """What `passed` and each `is_exact` speak of."""
     unrepeatable: Difference | None = None
     redone_differently: Difference | None = None
     faults: list[Row] = []
@@ -63,6 +66,7 @@ class Verdict(msgspec.Struct, kw_only=True):
     files: int = 0
     varying_files: list[str] = []
     logs: str | None = None
+    kept: list[str] = []
 
 
 def verify(
@@ -91,6 +95,7 @@ def verify(
         for fault in (*faults, "delay"):
             run(Plan(steps, fault, fault_step, job.nodes), max(_LEAST_PATIENCE, 10 * first.seconds))
         _judge(verdict, results)
+    verdict.kept = workspace.kept
     if not verdict.passed and (logs := workspace.keep_logs()):
         verdict.logs = str(logs)
     return verdict, results
@@ -127,7 +132,10 @@ def _judge(verdict: Verdict, results: dict[Fault, Result]) -> None:
         baseline.unrepeatable = baseline.unrepeatable or early
     verdict.world_size = len(first.reports)
     verdict.is_repeatable, verdict.unrepeatable = not baseline.unrepeatable, baseline.unrepeatable
+    verdict.judged_by = "restored_state" if baseline.unrepeatable else "whole_run"
     if baseline.unrepeatable:
+        for each in faulted:
+            baseline.add_start(each.reports)
         redone = (comparison.redone_differently(each.reports) for each in faulted)
         verdict.redone_differently = next(filter(None, redone), None)
     else:

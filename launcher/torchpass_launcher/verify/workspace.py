@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,9 +19,9 @@ from torchpass_launcher import errors, reaping
 from torchpass_launcher.console import complain
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.report.registry import users_directory
-from torchpass_launcher.verify import nodes
+from torchpass_launcher.verify import claims, nodes, other_versions
 from torchpass_launcher.verify.originals import Output
-from torchpass_launcher.wording import count
+from torchpass_launcher.wording import count, names
 
 _stop_signal = 0
 
@@ -43,10 +44,13 @@ class Place(msgspec.Struct, frozen=True):
 class Workspace:
     def __init__(self, path: Path, place: Place) -> None:
         self.path, self.place = path, place
+        self.kept: list[str] = []
+        """The folders with what other processes may have written during a run."""
 
     def restore(self, folder: Folder, is_finished: bool = False) -> dict[str, Output]:
         """Returns the files as a finished run had left them."""
         restored = nodes.restore(folder, self.place.srun_args, self.place.is_on_nodes, is_finished)
+        self._keep_other_versions(folder)
         if troubles := restored.troubles:
             raise NotRestored(
                 f"{count(len(troubles), 'file')} could not be put back, such as {troubles[0]}. "
@@ -55,12 +59,32 @@ class Workspace:
         shutil.rmtree(folder.originals, ignore_errors=True)
         return restored.outputs
 
+    def _keep_other_versions(self, folder: Folder) -> None:
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{folder.path.name}"
+        target = self.path.with_name("verify-kept") / name
+        try:
+            paths = other_versions.move_out(folder.originals, target)
+        except OSError as error:
+            raise NotRestored(
+                f"cannot move files that another process may have written to {target}: {error.strerror}. "
+                f"Mend that, and run `{self.restore_command}`"
+            ) from None
+        if paths:
+            self.kept.append(str(target))
+            with suppress(OSError):  # The terminal may be gone.
+                complain(
+                    f"another process may have written to {names(paths)} during the run. "
+                    f"That is taken back too, and kept in {target}",
+                    "warning",
+                )
+
     @property
     def restore_command(self) -> str:
         return f"torchpass verify --restore {self.path}"
 
     def unrestored(self) -> list[Folder]:
-        return [Folder(each.parent) for each in self.path.glob("*/originals") if any(each.glob("*.name"))]
+        folders = (Folder(each.parent) for each in self.path.glob("*/originals"))
+        return [each for each in folders if any(each.originals.glob("*.name")) or _has_other(each)]
 
     def keep_logs(self) -> Path | None:
         """Outside the user's project, in place of the last verify's."""
@@ -71,6 +95,10 @@ class Workspace:
                 shutil.copyfile(log, target / log.name)
             return target
         return None
+
+
+def _has_other(folder: Folder) -> bool:
+    return bool(other_versions.entries(folder.originals))
 
 
 @contextmanager
@@ -94,10 +122,12 @@ def open_workspace(parent: Path, place: Place) -> Iterator[Workspace]:
         for each in workspace.path.glob("*.log"):
             each.unlink()
         (workspace.path / "place.json").write_bytes(msgspec.json.encode(place))
+        claims.begin(workspace.path)
         try:
             yield workspace
         finally:
             if not workspace.unrestored():
+                claims.end(workspace.path)
                 shutil.rmtree(workspace.path, ignore_errors=True)
                 for each in missing:
                     with suppress(OSError):
@@ -113,6 +143,7 @@ def restore_after_kill(path: Path) -> None:
     with _locked(path):
         for folder in workspace.unrestored():
             workspace.restore(folder)
+        claims.end(workspace.path)
         shutil.rmtree(path, ignore_errors=True)
 
 

@@ -4,6 +4,8 @@
 #include <pthread.h>
 #include <spawn.h>
 #include <stdarg.h>
+#include <stdio_ext.h>
+#include <sys/sendfile.h>
 #include <sys/sysmacros.h>
 #include <sys/time.h>
 #include <sys/xattr.h>
@@ -205,16 +207,30 @@ EXPORT int dup3(int from, int to, int flags) {
     return before_closing(to), after_copying(REAL(dup3)(from, to, flags));
 }
 
+/* `call` writes as many bytes as it returns, at `offset`, or where the descriptor is if that is negative. */
+#define STAMPED(fd, offset, call)                                                                            \
+    ({                                                                                                       \
+        int64_t own = is_keeping() ? size_if_own(fd) : -1;                                                   \
+        ssize_t result = (call);                                                                             \
+        if (own >= 0 && result > 0) stamp_write(fd, own, offset, result);                                    \
+        result;                                                                                              \
+    })
+
+static void stamp_write(int fd, int64_t size, int64_t offset, int64_t length) {
+    if (offset < 0 && !(syscall(SYS_fcntl, fd, F_GETFL) & O_APPEND)) offset = lseek(fd, 0, SEEK_CUR) - length;
+    renew_stamp(fd, (offset > size ? offset : size) + length);
+}
+
 EXPORT ssize_t write(int fd, const void *data, size_t length) {
-    return catch_up(), buffered_write(fd, data, length);
+    return catch_up(), STAMPED(fd, -1, buffered_write(fd, data, length));
 }
 EXPORT ssize_t pwrite(int fd, const void *data, size_t length, off_t offset) {
-    return offset < 0 ? fail(EINVAL) : (catch_up(), journal_write(fd, data, length, offset));
+    if (offset < 0) return fail(EINVAL);
+    return catch_up(), STAMPED(fd, offset, journal_write(fd, data, length, offset));
 }
 ALSO(pwrite, pwrite64);
 
-EXPORT ssize_t writev(int fd, const struct iovec *parts, int count) {
-    catch_up();
+static ssize_t write_parts(int fd, const struct iovec *parts, int count) {
     if (!is_followed(fd)) return REAL(writev)(fd, parts, count);
     ssize_t total = 0;
     for (const struct iovec *part = parts; part < parts + count; part++) {
@@ -226,18 +242,35 @@ EXPORT ssize_t writev(int fd, const struct iovec *parts, int count) {
     return total;
 }
 
+EXPORT ssize_t writev(int fd, const struct iovec *parts, int count) {
+    return catch_up(), STAMPED(fd, -1, write_parts(fd, parts, count));
+}
+
+EXPORT ssize_t sendfile(int fd, int from, off_t *offset, size_t length) {
+    return STAMPED(fd, -1, REAL(sendfile)(fd, from, offset, length));
+}
+ALSO(sendfile, sendfile64);
+
+EXPORT ssize_t copy_file_range(int from, off64_t *source, int fd, off64_t *target, size_t length,
+                               unsigned flags) {
+    return STAMPED(fd, target ? *target - result : -1,
+                   syscall(SYS_copy_file_range, from, source, fd, target, length, flags));
+}
+
+static bool is_stamped(FILE *stream) { return is_keeping() && stream && __fwriting(stream); }
+
 static int descriptor_of(FILE *stream) { return shared && stream ? stream->_fileno : -1; }
 
 EXPORT int fflush(FILE *stream) {
     catch_up();
     follow_stream(descriptor_of(stream));
-    int result = REAL(fflush)(stream);
+    int result = is_stamped(stream) ? flush_and_stamp(stream, REAL(fflush)) : REAL(fflush)(stream);
     note_unseen_writes(descriptor_of(stream));
     return result;
 }
 
 EXPORT int fclose(FILE *stream) {
-    if (is_followed(descriptor_of(stream))) fflush(stream);
+    if (is_followed(descriptor_of(stream)) || is_stamped(stream)) fflush(stream);
     forget_descriptor(descriptor_of(stream));
     return REAL(fclose)(stream);
 }
@@ -259,7 +292,9 @@ EXPORT size_t fwrite_unlocked(const void *data, size_t size, size_t count, FILE 
 EXPORT int ftruncate(int fd, off_t length) {
     catch_up();
     journal_resize(fd, length);
+    bool is_own = is_keeping() && size_if_own(fd) >= 0;
     int result = REAL(ftruncate)(fd, length);
+    if (is_own) renew_stamp(fd, length);
     return result && make_writable(fd) ? ftruncate(fd, length) : result;
 }
 
@@ -515,14 +550,27 @@ EXPORT int chown(const char *path, uid_t user, gid_t group) {
 EXPORT int lchown(const char *path, uid_t user, gid_t group) {
     return fchownat(AT_FDCWD, path, user, group, AT_SYMLINK_NOFOLLOW);
 }
+
+/* The file stays the run's own, though its time is another. */
+#define CHANGE_TIMES(folder, path, flags, call)                                                              \
+    CHANGE(folder, path, flags, ({                                                                           \
+               int how = O_PATH | O_CLOEXEC | (flags & AT_SYMLINK_NOFOLLOW ? O_NOFOLLOW : 0);                \
+               int fd = is_keeping() && seen ? syscall(SYS_openat, folder, seen, how) : -1;                  \
+               int64_t own = fd >= 0 ? size_if_own(fd) : -1;                                                 \
+               int result = (call);                                                                          \
+               if (own >= 0) renew_stamp(fd, own);                                                           \
+               if (fd >= 0) raw_close(fd);                                                                   \
+               result;                                                                                       \
+           }))
+
 EXPORT int utimensat(int folder, const char *path, const struct timespec times[2], int flags) {
-    return CHANGE(folder, path, flags, REAL(utimensat)(folder, seen, times, flags));
+    return CHANGE_TIMES(folder, path, flags, REAL(utimensat)(folder, seen, times, flags));
 }
 EXPORT int utimes(const char *path, const struct timeval times[2]) {
-    return CHANGE(AT_FDCWD, path, 0, REAL(utimes)(seen, times));
+    return CHANGE_TIMES(AT_FDCWD, path, 0, REAL(utimes)(seen, times));
 }
 EXPORT int utime(const char *path, const struct utimbuf *times) {
-    return CHANGE(AT_FDCWD, path, 0, REAL(utime)(seen, times));
+    return CHANGE_TIMES(AT_FDCWD, path, 0, REAL(utime)(seen, times));
 }
 EXPORT int setxattr(const char *path, const char *name, const void *value, size_t size, int flags) {
     return CHANGE(AT_FDCWD, path, 0, REAL(setxattr)(seen, name, value, size, flags));

@@ -248,7 +248,17 @@ void forget_spool(int fd);
 bool tp_send(bool insists);
 void tp_start_sending(int fd);
 
+/* stamps.c */
+enum stamp_state { NO_STAMP, STAMP_MATCHES, STAMP_DIFFERS };
+enum stamp_state check_stamp(int fd, const struct stat *status);
+void write_stamp(int fd, const struct stat *status);
+int64_t size_if_own(int fd);
+void renew_stamp(int fd, int64_t largest_size);
+int flush_and_stamp(FILE *stream, int (*flush)(FILE *));
+
 /* originals.c */
+bool entry_path(char *out, uint64_t number, const char *kind);
+uint64_t local_disk_of(int fd);
 int keep_original(int folder, const char *path, int flags, bool writes);
 void keep_absence(const char *path);
 int keep_for_rename(int from_folder, const char *from, int to_folder, const char *to, unsigned flags);

@@ -4,6 +4,11 @@
  *
  *   KEY.name    what a path was         INODE.link  a second name for a file that is deleted or renamed
  *   KEY.copy    its content             INODE.copy  that file's content, if it is written to as well
+ *   N.other     a version of a file that another process may have written, with its path in the link N.path
+ *   N.stamp     see stamps.c
+ *   claims      leads to the folder in which all of the user's verifies claim paths, each with a link
+ *   owner       what this verify's claims lead to. It is there for as long as they hold
+ *   taken       leads to the claim that has stopped a change, and `wanted` to that change's path
  *
  * Each entry appears whole and before the change, and the first one stays. So no lock is needed.
  */
@@ -13,7 +18,7 @@
 
 enum { LARGEST_EAGER_COPY = 16 << 20 };
 
-static bool entry_path(char *out, uint64_t number, const char *kind) {
+bool entry_path(char *out, uint64_t number, const char *kind) {
     return snprintf(out, PATH_MAX, "%s/%016lx.%s", shared->originals, number, kind) < PATH_MAX;
 }
 
@@ -28,43 +33,75 @@ static int publish(const char *draft, const char *entry, bool is_whole) {
     return exists(entry) ? 0 : fail(error);
 }
 
-static int keep_copy(const char *path, uint64_t number) {
+static int keep_copy(const char *path, uint64_t number, const char *kind) {
     char draft[PATH_MAX], entry[PATH_MAX];
-    if (!entry_path(entry, number, "copy") || !draft_path(draft)) return fail(ENAMETOOLONG);
+    if (!entry_path(entry, number, kind) || !draft_path(draft)) return fail(ENAMETOOLONG);
     return exists(entry) ? 0 : publish(draft, entry, !copy_file(path, draft));
 }
 
 static bool has_link(const struct stat *status) {
     char entry[PATH_MAX];
     struct stat kept;
-    return entry_path(entry, status->st_ino, "link") && !raw_lstat(entry, &kept) &&
+    return entry_path(entry, status->st_ino, "link") && !raw_stat(AT_FDCWD, entry, &kept, 0) &&
            kept.st_dev == status->st_dev && kept.st_ino == status->st_ino;
 }
 
-/* Stands for the node's own disk that the path is on, or is 0. disks.py has the same kinds. */
-static uint64_t local_disk(const char *path) {
+/* Stands for the node's own disk that the file is on, or is 0. disks.py has the same kinds. */
+static uint64_t disk_of(int fd, bool counts_ours) {
     static const uint32_t kinds[] = {0xef53,     0x58465342, 0x9123683e, 0x2fc12fc1,
                                      0xf2f52010, 0x01021994, 0x858458f6, 0x794c7630};
-    char folder[PATH_MAX];
     struct stat status, own;
     struct statfs system;
-    strcpy(folder, path);
-    do {
-        char *slash = strrchr(folder, '/');
-        slash[slash == folder] = 0;
-    } while (raw_lstat(folder, &status) && folder[1]);
-    if (raw_lstat(shared->originals, &own) || own.st_dev == status.st_dev) return 0;
-    if (syscall(SYS_statfs, folder, &system)) return 0;
+    if (raw_fstat(fd, &status) || raw_lstat(shared->originals, &own)) return 0;
+    if ((own.st_dev == status.st_dev && !counts_ours) || syscall(SYS_fstatfs, fd, &system)) return 0;
     for (size_t each = 0; each < sizeof kinds / sizeof *kinds; each++)
         if ((uint32_t)system.f_type == kinds[each]) return shared->machine + status.st_dev;
     return 0;
 }
+
+/* The disk that has the originals counts as shared. */
+uint64_t local_disk_of(int fd) { return disk_of(fd, false); }
+
+static uint64_t disk_at(const char *path, bool counts_ours) {
+    char folder[PATH_MAX];
+    int fd;
+    strcpy(folder, path);
+    do {
+        char *slash = strrchr(folder, '/');
+        slash[slash == folder] = 0;
+    } while ((fd = raw_open(folder, O_PATH | O_NOFOLLOW, 0)) < 0 && folder[1]);
+    uint64_t disk = disk_of(fd, counts_ours);
+    raw_close(fd);
+    return disk;
+}
+
+static uint64_t local_disk(const char *path) { return disk_at(path, false); }
 
 static uint64_t key_of(const char *path, uint64_t disk) { return hash_of(path) ^ disk; }
 
 static bool is_kept(const char *path) {
     char entry[PATH_MAX];
     return entry_path(entry, key_of(path, local_disk(path)), "name") && exists(entry);
+}
+
+static bool make_link(const char *target, const char *path) {
+    return !syscall(SYS_symlinkat, target, AT_FDCWD, path);
+}
+
+/* A link cannot leave its disk, so it goes into the highest folder there, and `entry` leads to it. Without
+ * one, a file that is written to and then deleted would stay changed under its other names. */
+static void link_on_its_disk(const char *path, const struct stat *status, const char *entry) {
+    char other[PATH_MAX];
+    for (const char *slash = path; slash && !exists(entry); slash = strchr(slash + 1, '/')) {
+        if (snprintf(other, PATH_MAX, "%.*s/.torchpass-original-%016lx", (int)(slash - path), path,
+                     hash_of(entry) ^ status->st_ctim.tv_nsec) >= PATH_MAX)
+            return;
+        if (syscall(SYS_linkat, AT_FDCWD, path, AT_FDCWD, other, 0) && errno != EEXIST) continue;
+        char winner[PATH_MAX];
+        if (!make_link(other, entry) && !(read_link(entry, winner) && !strcmp(winner, other)))
+            raw_unlink(other);
+        return;
+    }
 }
 
 /* A mode of 0 says that nothing was there. */
@@ -76,9 +113,11 @@ static int keep_name(const char *path, const struct stat *status, bool writes) {
     bool is_linked = false;
     if (S_ISREG(status->st_mode)) {
         /* The journal treats a file with two names differently, so one that stays gets no second. */
-        if ((!writes || status->st_nlink > 1) && entry_path(other, status->st_ino, "link"))
-            syscall(SYS_linkat, AT_FDCWD, path, AT_FDCWD, other, 0);
-        if (!(is_linked = has_link(status)) && keep_copy(path, key)) return exists(entry) ? 0 : -1;
+        if ((!writes || status->st_nlink > 1) && entry_path(other, status->st_ino, "link") &&
+            syscall(SYS_linkat, AT_FDCWD, path, AT_FDCWD, other, 0) && errno == EXDEV && status->st_nlink > 1)
+            link_on_its_disk(path, status, other);
+        if (!(is_linked = has_link(status)) && keep_copy(path, key, "copy"))
+            return exists(entry) ? 0 : -1;
     }
     if (!S_ISLNK(status->st_mode) || !read_link(path, other)) *other = 0;
     snprintf(numbers, sizeof numbers, "1 %ld %lu %lu %u %u %lld %d %d", read_clock(CLOCK_REALTIME),
@@ -95,6 +134,46 @@ static int keep_name(const char *path, const struct stat *status, bool writes) {
     return publish(draft, entry, is_whole);
 }
 
+/* Of two verifies that change one file, each would take the other's version for the original. */
+static int claim(const char *path) {
+    char entry[PATH_MAX], owner[PATH_MAX], other[PATH_MAX];
+    uint64_t key = key_of(path, disk_at(path, true));
+    if (!join(entry, shared->originals, "/", "owner") || !read_link(entry, owner) ||
+        snprintf(entry, PATH_MAX, "%s/claims/%016lx", shared->originals, key) >= PATH_MAX)
+        return 0;
+    while (!make_link(owner, entry)) {
+        if (errno != EEXIST || !read_link(entry, other) || !strcmp(other, owner)) return 0;
+        if (exists(other)) {
+            if (join(entry, shared->originals, "/", "wanted") && make_link(path, entry) &&
+                join(entry, shared->originals, "/", "taken"))
+                make_link(other, entry);
+            return fail(EBUSY);
+        }
+        if (raw_unlink(entry)) return 0;
+    }
+    return 0;
+}
+
+/* The run is about to overwrite or delete what may be another process's work, and no original has that. */
+static int keep_others_version(const char *path, bool is_first_change) {
+    char entry[PATH_MAX];
+    struct stat status;
+    int fd = raw_open(path, O_PATH, 0), result = 0;
+    if (fd < 0) return 0;
+    if (!raw_fstat(fd, &status) && status.st_size) {
+        enum stamp_state state = check_stamp(fd, &status);
+        if (state == STAMP_DIFFERS || (state == NO_STAMP && !is_first_change)) {
+            uint64_t key = hash_of(path) ^ (status.st_mtim.tv_sec * SECOND + status.st_mtim.tv_nsec);
+            key += status.st_size;
+            if (entry_path(entry, key, "path")) make_link(path, entry);
+            result = exists(entry) ? keep_copy(path, key, "other") : -1;
+        }
+        if (state != STAMP_MATCHES && !result) write_stamp(fd, &status);
+    }
+    raw_close(fd);
+    return result;
+}
+
 static bool is_wanted(const char *path) { return is_users(path) && !(inherited_flags(path) & UNKEPT); }
 
 static int keep(const char *path, bool writes) {
@@ -103,8 +182,13 @@ static int keep(const char *path, bool writes) {
     if (!is_wanted(path)) return 0;
     if (raw_lstat(path, &status) && errno != ENOENT && errno != ENOTDIR) return -1;
     if (writes && status.st_mode && !S_ISREG(status.st_mode)) return 0;
+    bool is_first_change = !is_kept(path);
+    if (is_first_change && !S_ISDIR(status.st_mode) && claim(path)) return -1;
+    /* A replacement changes only its private copy, and the rank's old process may be writing. */
+    bool is_private = in_mode(UP) && is_guarded(path) && !is_first_change;
+    if (S_ISREG(status.st_mode) && !is_private && keep_others_version(path, is_first_change)) return -1;
     if (keep_name(path, &status, writes)) return -1;
-    return writes && status.st_mode && has_link(&status) ? keep_copy(path, status.st_ino) : 0;
+    return writes && status.st_mode && has_link(&status) ? keep_copy(path, status.st_ino, "copy") : 0;
 }
 
 /* Before a change, which must not be made if this fails. `flags` are those of fstatat. */

@@ -57,6 +57,19 @@ def test_an_unrepeatable_script_fails_if_a_server_has_answered_a_redone_step_dif
     assert judge([*own, asking, reached(2)], second) == ("step", 0, LOSS)
 
 
+def test_an_unrepeatable_script_fails_if_a_variable_that_all_runs_agree_on_differs_in_a_redone_step():
+    def run(loss, weight="1"):
+        return [reached(0), reached(1, loss=loss, weight=weight)]
+
+    found = [*run(3), restored(0), reached(1, loss=4, weight="2")]
+    baseline = Baseline({0: run(1)}, {0: run(2)}, ({}, {}))
+    difference = baseline.difference({0: found}, {})
+    assert (difference.kind, difference.variable, difference.found) == ("step", "weight", "2")
+    assert baseline.difference({0: [*found[:-1], reached(1, loss=3, weight="2")]}, {}) is None
+    baseline.add_start({0: run(5, weight="7")})
+    assert baseline.difference({0: found}, {}) is None
+
+
 def files(**texts):
     return {name: Output(text, text.count("\n"), text) for name, text in texts.items()}
 
