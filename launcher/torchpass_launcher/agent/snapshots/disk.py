@@ -16,7 +16,7 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
-from torchpass_launcher.statedir import reached_steps
+from torchpass_launcher.statedir import reached_steps, retention, snapshot_writing
 from torchpass_launcher.statedir import stored_snapshot as stored
 from torchpass_launcher.statedir.launch_dir import Launch
 from torchpass_launcher.wording import printable
@@ -58,7 +58,12 @@ class DiskSnapshots:
                 case p.OpenFolder():
                     site, job_id = self._assignment.settings.snapshots.directory, self._assignment.job_id
                     folder = await asyncio.to_thread(
-                        stored.new_folder, self._state_dir, site, job_id, order.size, self._assignment.launch
+                        snapshot_writing.new_folder,
+                        self._state_dir,
+                        site,
+                        job_id,
+                        order.size,
+                        self._assignment.launch,
                     )
                     return p.FolderOpened(order.attempt, str(folder))
                 case p.Write():
@@ -79,7 +84,7 @@ class DiskSnapshots:
             if isinstance(order, p.Write) and not await asyncio.to_thread(os.path.isdir, order.folder):
                 await asyncio.sleep(_TIME_FOR_THE_CAUSE)
             if isinstance(order, (p.Write, p.Publish)):
-                await asyncio.to_thread(stored.abandon, Path(order.folder))
+                await asyncio.to_thread(retention.abandon, Path(order.folder))
             earlier = "" if isinstance(order, p.Load) else await asyncio.to_thread(self._name_earlier)
             return m.Refused(order.attempt, printable(f"{error}{earlier}"))  # A path need not be UTF-8.
 
@@ -97,7 +102,7 @@ class DiskSnapshots:
         launch, keep = self._assignment.launch, self._assignment.settings.snapshots.keep
         with suppress(stored.SnapshotError, OSError):
             stored.manifest_path(self._state_dir, launch).unlink(missing_ok=True)
-            stored.prune(self._state_dir, [launch], keep, only_wanted=True)
+            retention.prune(self._state_dir, [launch], keep, only_wanted=True)
 
     def _name_earlier(self) -> str:
         with suppress(stored.SnapshotError, OSError):
@@ -134,7 +139,7 @@ class DiskSnapshots:
 
     def _prune(self, only_wanted: bool = False) -> None:
         launches = (self._assignment.launch, *self._launch.supersedes)
-        stored.prune(self._state_dir, launches, self._assignment.settings.snapshots.keep, only_wanted)
+        retention.prune(self._state_dir, launches, self._assignment.settings.snapshots.keep, only_wanted)
 
     async def _write(self, order: p.Write, which: int | str) -> p.Part:
         is_rank = isinstance(which, int)
@@ -144,7 +149,7 @@ class DiskSnapshots:
         if piece is None:
             raise OSError(f"the snapshot of {'rank' if is_rank else 'slice'} {which} is no longer in memory")
         return await asyncio.to_thread(
-            stored.write_part, Path(order.folder), which, piece.descriptor, piece.size
+            snapshot_writing.write_part, Path(order.folder), which, piece.descriptor, piece.size
         )
 
     async def _write_warm_ups(self, order: p.Write) -> list[p.Part]:
@@ -153,7 +158,11 @@ class DiskSnapshots:
         async def write(rank: int, piece: SharedBuffer) -> p.Part | None:
             with suppress(stored.SnapshotError):
                 return await asyncio.to_thread(
-                    stored.write_part, Path(order.folder), _warm_up_of(rank), piece.descriptor, piece.size
+                    snapshot_writing.write_part,
+                    Path(order.folder),
+                    _warm_up_of(rank),
+                    piece.descriptor,
+                    piece.size,
                 )
             return None
 

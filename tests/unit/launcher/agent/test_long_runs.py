@@ -8,7 +8,7 @@ import pytest
 
 from torchpass_hpc.setup.journal import Journal
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.statedir import stored_snapshot
+from torchpass_launcher.statedir import snapshot_writing, stored_snapshot
 from unit.launcher.agent.test_launch_choice import Call, script  # noqa: F401
 
 
@@ -131,7 +131,7 @@ def test_the_last_three_stay_over_several_jobs_and_only_wanted_ones_after_the_en
 def test_an_earlier_jobs_older_snapshots_make_room(mocker, shortage, goes_back, left):
     note_text(auto("7"), "").store(10).store(20).store(30)
     later = Call(0, "8", resume=kept()[10] if goes_back else "auto")
-    copy = stored_snapshot._copy
+    copy = snapshot_writing.copy_with_checksum
 
     def copy_within_quota(*arguments):
         if len(kept()) > 2:
@@ -139,7 +139,7 @@ def test_an_earlier_jobs_older_snapshots_make_room(mocker, shortage, goes_back, 
         return copy(*arguments)
 
     if shortage == "quota":
-        mocker.patch.object(stored_snapshot, "_copy", copy_within_quota)
+        mocker.patch.object(snapshot_writing, "copy_with_checksum", copy_within_quota)
     else:
         mocker.patch(
             "shutil.disk_usage", lambda _: mocker.Mock(total=1, free=-1 if len(kept()) > 2 else 2**40)

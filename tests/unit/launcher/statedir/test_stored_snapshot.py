@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from torchpass_hpc.wire import shared_memory
 from torchpass_launcher.agent.launch_choice import identify
+from torchpass_launcher.statedir import retention, snapshot_writing
 from torchpass_launcher.statedir import stored_snapshot as stored
 from torchpass_launcher.statedir.launch_dir import Identity
 from torchpass_launcher.statedir.stored_snapshot import Manifest, SnapshotError
@@ -33,11 +34,13 @@ def site(request, tmp_path):
 def write_part(folder, rank, block, size=None):
     with open(shared_memory.create(), "wb", buffering=0) as memory:
         memory.write(block + b"beyond the size")
-        return stored.write_part(folder, rank, memory.fileno(), len(block) if size is None else size)
+        return snapshot_writing.write_part(
+            folder, rank, memory.fileno(), len(block) if size is None else size
+        )
 
 
 def write(state_dir, site=None, step=7):
-    folder = stored.new_folder(state_dir, site, "81/1", sum(map(len, BLOCKS)))
+    folder = snapshot_writing.new_folder(state_dir, site, "81/1", sum(map(len, BLOCKS)))
     parts = tuple(write_part(folder, rank, block) for rank, block in enumerate(BLOCKS))
     return Manifest(
         folder=str(folder), identity=SCRIPT, world_size=3, step=step, boundary=(1, 2), finished=6, parts=parts
@@ -52,7 +55,7 @@ def save(state_dir, site=None, step=7):
 
 def delete(state_dir):
     stored.retire(state_dir, "")
-    stored.prune(state_dir, [""], keep=0)
+    retention.prune(state_dir, [""], keep=0)
 
 
 def load(state_dir):
@@ -91,7 +94,7 @@ def test_pruning_and_deleting_clear_this_state_directorys_folders_only(state_dir
     save(tmp_path / "other", site)
     superseded, unfinished = save(state_dir, site), write(state_dir, site)
     latest = save(state_dir, site, step=9)
-    stored.prune(state_dir, [""], keep=0)
+    retention.prune(state_dir, [""], keep=0)
     assert [os.path.exists(each.folder) for each in (superseded, unfinished, latest)] == [False, False, True]
 
     delete(state_dir)
@@ -104,7 +107,7 @@ def test_pruning_and_deleting_clear_this_state_directorys_folders_only(state_dir
 def test_abandon_spares_a_published_folder(state_dir, site):
     published, unfinished = save(state_dir, site), write(state_dir, site)
     for manifest in (published, unfinished, unfinished):
-        stored.abandon(Path(manifest.folder))
+        retention.abandon(Path(manifest.folder))
     assert not os.path.exists(unfinished.folder)
     assert load(state_dir) == BLOCKS
 
@@ -135,7 +138,7 @@ def test_deleting_touches_nothing_else(state_dir, tmp_path):
     (state_dir / "snapshots" / f"snapshot-1-{'0' * 16}").symlink_to(precious)
     (state_dir / stored.MANIFEST_NAME).write_text(json.dumps({"version": 1, "folder": str(precious)}))
 
-    stored.abandon(precious)
+    retention.abandon(precious)
     (state_dir / stored.MANIFEST_NAME).unlink()
     delete(state_dir)
     assert [path.name for path in folder.iterdir()] == ["notes"]
@@ -152,10 +155,10 @@ def test_an_incomplete_snapshot_does_not_replace_a_good_one(state_dir, site):
 
 
 def test_failures_to_write_name_the_place(state_dir, tmp_path):
-    assert "are free" in refusal(stored.new_folder, state_dir, None, "1", 2**70)
+    assert "are free" in refusal(snapshot_writing.new_folder, state_dir, None, "1", 2**70)
     unmounted = str(tmp_path / "unmounted" / "site")
-    assert unmounted in refusal(stored.new_folder, state_dir, unmounted, "1", 1)
-    folder = stored.new_folder(state_dir, None, "1", 1)
+    assert unmounted in refusal(snapshot_writing.new_folder, state_dir, unmounted, "1", 1)
+    folder = snapshot_writing.new_folder(state_dir, None, "1", 1)
     assert f"{folder}/rank-0: the data ends" in refusal(write_part, folder, 0, b"short", 100)
     assert [file.name for file in folder.iterdir()] == ["state-directory"]
 
