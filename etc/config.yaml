@@ -50,7 +50,8 @@ recovery:
   # A rank that keeps its peers waiting this long is hung. null: the script's collective timeout.
   hang_timeout: null
   # A rank that has done nothing for this long at its exit is hung, and is ended once no other rank is at
-  # work. Computing, writing and network traffic count as work. null: the job waits, as under torchrun.
+  # work. Computing, writing and network traffic count as work. One that polls or waits for a child process
+  # gets 15 times as long. null: the job waits, as under torchrun.
   exit_timeout: 2m
   # How often a job that has no spare left goes back to the queue. After that it exits with status 75.
   # So does one that has been requeued more often than this (and than 3) without saving any progress.

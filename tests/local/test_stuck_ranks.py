@@ -1,6 +1,7 @@
 """`torchpass stacks`, and ranks that hang at their exit."""
 
 import json
+import os
 import re
 import signal
 import sys
@@ -143,6 +144,37 @@ def test_a_sleep_that_ends_soon_is_waited_for_and_an_endless_one_is_not(start, t
     assert job.wait() == 0, job.stderr
     assert re.search(r"rank 1 on n2 .* hangs at its exit.* in save", job.stderr)
     assert (tmp_path / "by the handler").exists() and (tmp_path / "by the thread").exists()
+
+
+@pytest.mark.long
+def test_an_exit_that_polls_or_waits_for_a_child_loses_nothing_and_an_endless_one_ends(start, tmp_path):
+    script = """
+        def save(wait, *arguments):
+            wait(*arguments)
+            pathlib.Path(f"saved{rank}").touch()
+        def idle():
+            while True:
+                time.sleep(0.2)
+        if rank == 0:
+            atexit.register(save, wait_for, "go")
+        elif rank == 1:
+            threading.Thread(target=save, args=(os.system, "read line < pipe")).start()
+        elif rank == 2:
+            threading.Thread(target=idle).start()
+        else:
+            atexit.register(save, wait_for, "never")
+    """
+    os.mkfifo(tmp_path / "pipe")
+    job = start(TRAIN + dedent(script), nproc=2, recovery={"exit_timeout": "2s"})
+    named = [f"rank {rank} on n. .pid \\d+. is slow to exit" for rank in (0, 1, 3)] + ["rank 2 .* hangs at"]
+    job.wait_for(lambda: all(re.search(each, job.stderr) for each in named), "the ranks to be named")
+    (tmp_path / "go").touch()
+    (tmp_path / "pipe").write_text("done\n")
+
+    assert job.wait() == 0, job.stderr
+    assert sorted(each.name for each in tmp_path.glob("saved*")) == ["saved0", "saved1"]
+    assert sorted(re.findall(r"rank (\d) .* hangs at its exit", job.stderr)) == ["2", "3"]
+    assert not re.search("rank 2 .* is slow to exit", job.stderr)
 
 
 @pytest.mark.long

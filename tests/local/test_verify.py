@@ -114,6 +114,7 @@ def test_a_plain_script_passes_and_no_run_finds_anothers_checkpoint(verify, out)
     assert f"only their lines are counted: {out / 'times.txt'}\n" in run.stdout
     assert "Cost a step: " in run.stdout
     assert "Passed: no fault changed a bit in 7 steps on 2 ranks" in run.stdout
+    assert "another process may have written" not in run.stderr
     assert tree(out) == before
 
 

@@ -228,6 +228,14 @@ class Exiting(Message, frozen=True):
     """The script has ended, well or not. Python now waits for its threads, and runs the exit handlers."""
 
 
+class ExitWaits(Message, frozen=True):
+    """What an exit is waiting for. It comes before the answer to each `WriteStacks`."""
+
+    threads: tuple[int, ...] = ()
+    """The native ids of those that may yet end by themselves."""
+    is_for_child: bool = False
+
+
 class Listening(Message, frozen=True):
     thread_id: int
     """Of the thread that receives orders."""
@@ -516,6 +524,7 @@ FromWorker = (
     Attach
     | Listening
     | Exiting
+    | ExitWaits
     | _News
     | RoomWanted
     | SnapshotReady

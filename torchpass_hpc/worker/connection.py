@@ -19,7 +19,7 @@ from torchpass_hpc.wire.archive_header import set_of
 from torchpass_hpc.wire.packets import ChannelClosed, Message, PacketChannel
 
 _AGENT_GONE = 75
-_SENT_WHILE_DORMANT = (m.Refused, m.Trained, m.Ending, m.Exiting, m.Listening, m.Tried)
+_SENT_WHILE_DORMANT = (m.Refused, m.Trained, m.Ending, m.Exiting, m.ExitWaits, m.Listening, m.Tried)
 """They decide whether any script, protected or not, may be started again, or has to be ended."""
 
 
@@ -29,6 +29,7 @@ class AgentConnection:
     def __init__(self, address: str, is_dormant: bool = False) -> None:
         self.is_dormant = is_dormant
         """Until the script imports the library. The agent must take it for one that never does."""
+        self.before_stacks: Callable[[], None] = lambda: None
         self._held: list[Message] = []
         self._is_lost = False
         name, key = address.split(":")
@@ -63,6 +64,7 @@ class AgentConnection:
                 while True:
                     order, descriptors = self._channel.receive()
                     if isinstance(order, m.WriteStacks):
+                        self.before_stacks()
                         _write_stacks(descriptors)
                     else:
                         on_order(order, descriptors)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torchpass_hpc.guard import open_files
 from torchpass_hpc.patching import patch_before, patch_before_with_arguments
 from torchpass_hpc.wire import messages as m
+from torchpass_hpc.worker import exit_waits
 from torchpass_hpc.worker.connection import AgentConnection
 
 
@@ -37,6 +38,7 @@ class ExitGuard:
         with suppress(ValueError):  # Only the main thread may.
             # Unwrapped, or this would pass for a handler of the script's, whose effects are followed.
             inspect.unwrap(_signal.signal)(signal.SIGRTMIN + m.EXIT_SIGNAL_OFFSET, _interrupt)
+            self._connection.before_stacks = lambda: self._connection.send(exit_waits.find())
             self._connection.send(m.Exiting())
 
 

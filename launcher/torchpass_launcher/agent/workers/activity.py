@@ -1,6 +1,7 @@
 """Tells from outside whether a process and its descendants are doing anything."""
 
 import os
+import re
 import socket
 import struct
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ _SOCKET = struct.Struct("=16x 4x2s2s44x16xI")
 _TCP_INFO = struct.Struct("=44xI4xI64xQQ")
 """Milliseconds since data was sent and received, and the bytes acknowledged and received."""
 
+_WAKEUPS = re.compile(rb"^voluntary_ctxt_switches:\s*(\d+)", re.MULTILINE)
+
 _SLEEP = {"x86_64": 230, "aarch64": 115, "ppc64le": 248}.get(os.uname().machine)
 """The number of clock_nanosleep, which `time.sleep` calls with a monotonic deadline since Python 3.11."""
 _MONOTONIC_DEADLINE = ["0x1", "0x1"]
@@ -41,6 +44,13 @@ class Activity:
     """Whether it has had the last word on an open connection."""
     wakes_at: set[float] = field(default_factory=set)
     """The monotonic times until which threads sleep."""
+    wakeups: dict[int, int] = field(default_factory=dict)
+    """How often each thread has gone back to waiting."""
+    awaiting_child: set[int] = field(default_factory=set)
+    """The threads that wait for a child process to end."""
+
+    def woken_since(self, earlier: "Activity") -> set[int]:
+        return {thread for thread, count in self.wakeups.items() if count != earlier.wakeups.get(thread)}
 
     def shows_work_since(self, earlier: "Activity", seconds: float) -> bool:
         is_computing = self.cpu_seconds - earlier.cpu_seconds > _BUSY_SHARE * seconds
@@ -61,6 +71,7 @@ def measure(pid: int, store_port: int) -> Activity | None:
             stats = (each.read_bytes() for each in folder.glob("task/*/stat"))
             activity.is_in_kernel |= any(stat.rpartition(b") ")[2].startswith(b"D") for stat in stats)
             activity.wakes_at.update(_sleeps(folder))
+            _note_threads(activity, folder)
             for link in (folder / "fd").iterdir():
                 with suppress(FileNotFoundError):
                     sockets.add(os.readlink(link))
@@ -71,6 +82,15 @@ def measure(pid: int, store_port: int) -> Activity | None:
     except (OSError, psutil.Error, struct.error):
         return None
     return activity
+
+
+def _note_threads(activity: Activity, process: Path) -> None:
+    for task in (process / "task").iterdir():
+        with suppress(OSError):  # It may have ended.
+            if found := _WAKEUPS.search((task / "status").read_bytes()):
+                activity.wakeups[int(task.name)] = int(found[1])
+            if (task / "wchan").read_bytes().startswith(b"do_wait"):
+                activity.awaiting_child.add(int(task.name))
 
 
 def _sleeps(process: Path) -> Iterator[float]:

@@ -1,6 +1,7 @@
 """Finds the workers that hang at their exit, and ends them when the coordinator says so.
 
 One that computes, writes or uses the network is never hung, nor is one that waits in the script's code.
+One that polls or waits for a child may be slow or hung, and gets much longer than one that is blocked.
 """
 
 import asyncio
@@ -29,6 +30,8 @@ _TIMEOUTS_FOR_A_REPLY = 5
 """A server may take minutes to confirm a large upload."""
 _TIMEOUTS_FOR_A_SLEEP = 5
 """A handler that sleeps for a set time may save something next. A sleep that ends later is a hang."""
+_TIMEOUTS_FOR_A_POLL = 15
+"""What it waits for may be going on elsewhere, as an upload does. Nothing shows whether that will end."""
 _MOST_INTERRUPTS = 2
 _TIME_TO_ANSWER = 20.0
 """Long, so that a crowded machine does not pass for a deadlock."""
@@ -83,11 +86,14 @@ class ExitWatch:
         interval = max(timeout / _SAMPLES, _SHORTEST_INTERVAL)
         measure = functools.partial(activity.measure, worker.pid, worker.start.store.port)
         before, idle, slept = None, 0.0, 0.0
+        woke_at: dict[int, float] = {}
         while any(each is worker for each in self._workers.running()):
             await asyncio.sleep(interval)
             now = await background.attempt(measure, timeout)
             is_awake = stacks.state_of(worker.script_pid) in _MAY_HANG
             hang = worker.exit_hang
+            if now and before:
+                woke_at |= dict.fromkeys(now.woken_since(before) | now.awaiting_child, time.monotonic())
             if not (now and before and is_awake) or now.shows_work_since(before, interval):
                 hang, idle, slept = None, 0.0, 0.0
             elif worker.is_exiting and _ends_within(
@@ -95,27 +101,41 @@ class ExitWatch:
             ):
                 hang, idle, slept = None, 0.0, slept + idle + interval
             elif (idle := idle + interval) >= timeout and not hang:
-                is_patient = now.awaits_reply and idle < _TIMEOUTS_FOR_A_REPLY * timeout
-                hang = await self._judge(worker, idle, is_patient)
+                polling = {thread for thread, at in woke_at.items() if at > time.monotonic() - timeout}
+                hang = await self._judge(worker, idle, timeout, now.awaits_reply, polling)
                 now = await background.attempt(measure, timeout)  # Writing its stacks was no work.
             before = now
             if hang != worker.exit_hang:
                 worker.exit_hang = hang
                 self._on_change()
 
-    async def _judge(self, worker: Worker, idle: float, is_patient: bool) -> p.ExitHang | None:
+    async def _judge(
+        self, worker: Worker, idle: float, timeout: float, awaits_reply: bool, polling: set[int]
+    ) -> p.ExitHang | None:
         found = await self._read_stacks(worker, min(idle, _TIME_TO_ANSWER))
         main = found.threads[0] if found.threads else ()
         is_deadlocked = stacks.NO_PYTHON in found.note or any(
             call.endswith(" in destroy_process_group") for call in main
         )
-        if not is_deadlocked and (is_patient or not worker.is_exiting):
-            return None
+        who = f"rank {worker.rank} on {self._node} (pid {found.pid})"
         where = f", at {main[-1]}" if main else ""
+        if not is_deadlocked:
+            if not worker.is_exiting:
+                return None
+            waits, longest = worker.exit_waits, _TIMEOUTS_FOR_A_POLL * timeout
+            if idle < longest and (waits.is_for_child or polling.intersection(waits.threads)):
+                text = (
+                    f"{who} is slow to exit{where}. It polls or waits for a child process, so it counts as "
+                    f"hung only after {longest:.0f} s without work ({_TIMEOUTS_FOR_A_POLL} times "
+                    "recovery.exit_timeout)"
+                )
+                self._report(m.Notice(text, topic=f"slow exit of {worker.rank}"))
+                return None
+            if awaits_reply and idle < _TIMEOUTS_FOR_A_REPLY * timeout:
+                return None
         text = (
-            f"rank {worker.rank} on {self._node} (pid {found.pid}) hangs at its exit{where}. "
-            f"It has done nothing for {idle:.0f} s, and is ended once no other rank is at work "
-            "(recovery.exit_timeout)"
+            f"{who} hangs at its exit{where}. It has done nothing for {idle:.0f} s, and is ended once no "
+            "other rank is at work (recovery.exit_timeout)"
         )
         self._report(m.Notice(text, topic=f"exit of {worker.rank}, {worker.exit_interrupts}"))
         return "stuck" if is_deadlocked or worker.exit_interrupts >= _MOST_INTERRUPTS else "waiting"

@@ -98,6 +98,7 @@ class Worker:
     """Whether it has destroyed its process group."""
     is_exiting: bool = False
     exit_hang: p.ExitHang | None = None
+    exit_waits: m.ExitWaits = field(default_factory=m.ExitWaits)
     exit_interrupts: int = 0
     is_killed_for_hang: bool = False
 

@@ -381,6 +381,8 @@ class WorkerSupervisor:
                 worker.is_exiting = True
                 self._exit_watch.follow(worker)
                 self._update()
+            case m.ExitWaits():
+                worker.exit_waits = message
             case m.Ending():
                 self._endings[rank], worker.has_closed = message.stage, bool(message.stage)
                 self._exit_watch.follow(worker)
