@@ -367,7 +367,9 @@ class ScriptState:
         return has_run_script
 
     def _unsaved(self, encoder: Encoder) -> list[Any]:
-        left = (encoder.objects[number] for number in encoder.by_codec.get("left", ()))
+        """The walk also lists as left what it describes last, such as a large number or a hook's handle."""
+        nodes, listed = encoder.graph.nodes, encoder.by_codec.get("left", ())
+        left = (encoder.objects[number] for number in listed if nodes[number].codec in ("left", "own"))
         return [each for each in left if not self._setup.exemptions.is_saved_elsewhere(each)]
 
     def _check_newcomers(self, encoder: Encoder) -> None:

@@ -834,3 +834,18 @@ def test_float32_precision_comes_back_in_both_of_torchs_interfaces(start):
     for saved, expected in (early, late, early):
         program.restore(saved())
         assert precision() == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "unsaved"),
+    [
+        ("2**50 + n", []),
+        ("layer.register_forward_hook(print)", []),
+        ("weakref.ref(layer)", []),
+        ("threading.Timer(1, print)", ["Timer"]),
+    ],
+)
+def test_only_what_a_restore_would_leave_counts_as_unsaved(start, value, unsaved):
+    module, program = start("layer = nn.Linear(1, 1); made = None", f"global made; made = {value}")
+    module.step(1)
+    assert [type(each).__name__ for each in program.unsaved_since_setup()] == unsaved
