@@ -81,6 +81,15 @@ def test_what_cannot_be_saved_for_a_step_ends_small_snapshots_and_not_the_protec
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("last", [12, 16])
+def test_small_snapshots_that_have_ended_do_not_hide_the_full_one(replicated, reference, last):
+    """Steps 8 to 15 run under another call than the full snapshot's, as an evaluation may."""
+    job = replicated(f"transparent two_calls last_small_at_{last}", f"1:{last + 2}:forward:SIGKILL")
+    assert recoveries(job) == [("live_swap", 1, last + 1, 0)]
+    assert_exact(job, reference, "transparent two_calls", last + 1)
+
+
+@pytest.mark.long
 def test_a_moved_rank_donates_to_one_that_has_stayed(replicated, reference):
     job = replicated("", "0:10:forward:SIGKILL", holds=[5])
     assert job.migrate("n2").returncode == 0

@@ -95,6 +95,8 @@ def train(step):
         profile = cProfile.Profile() if step == ODD_STEP else None
     if step == 7 and "loses_donated" in FEATURES and Worker.current:
         Worker.current.snapshotter.rounds.give_up((0, 5))
+    if f"last_small_at_{step}" in FEATURES and Worker.current:
+        Worker.current.small.give_up("")
     if step == 3:
         wait_for_decision()
     if "late_zero" in FEATURES:
@@ -130,6 +132,11 @@ def train(step):
     time.sleep(0.4 if "measured" in FEATURES else 0.01)
 
 
+def train_epoch(epoch):
+    for index in range(8):
+        train(epoch * 8 + index)
+
+
 arrange()
 dist.init_process_group("gloo")
 torch.manual_seed(0)
@@ -150,7 +157,12 @@ else:
 optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 torch.manual_seed(RANK)
-if "transparent" in FEATURES:
+if "two_calls" in FEATURES:
+    for epoch in (0, 2):
+        train_epoch(epoch)
+        if not epoch:
+            train_epoch(1)
+elif "transparent" in FEATURES:
     for epoch in range(EPOCHS):
         for index in range(STEPS):
             train(epoch * STEPS + index)

@@ -57,6 +57,11 @@ class History:
     def at(self, boundary: m.Boundary) -> Record | None:
         return next((each for each in self.records if each.boundary == boundary), None)
 
+    def latest(self) -> Record | None:
+        """The one that a failure would go back to. Small ones count only while they are being taken."""
+        may_donate = bool(self._worker.small and self._worker.small.may_donate)
+        return next((each for each in reversed(self.records) if may_donate or not each.is_small), None)
+
     def obstacle(self, record: Record) -> str:
         """What the script has done since then that no restore takes back."""
         if record.groups_made != self._worker.groups.calls:

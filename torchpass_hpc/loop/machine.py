@@ -268,6 +268,8 @@ class StepMachine(ABC):
         """The earliest boundary that this process can return to, and why none before it."""
         earliest = None
         for each in reversed(self._history.records):
+            if each.is_small and self._obstacle_to_return(each):
+                continue  # It must not hide the full one before it. If the job picks it, `_load` refuses.
             if obstacle := self._history.obstacle(each) or self._obstacle_to_return(each):
                 return earliest, obstacle
             earliest = each.boundary

@@ -419,7 +419,7 @@ class ScriptStepLoop(Loop, StepMachine):
         return Place(self._loop_stack.position(self, mark), self._loop_stack.first_points())
 
     def _prepare_to_return(self) -> None:
-        if not (records := self._history.records) or (latest := records[-1]).route is self._made_for:
+        if not (latest := self._history.latest()) or latest.route is self._made_for:
             return
         has_iterator = isinstance(latest.baselines, SourceBaselines) and latest.baselines.has_iterator()
         if (has_iterator or self._obstacle_to_return(latest)) and self._loop_stack.reentry.plan():
