@@ -8,7 +8,6 @@ from support.agents import lose_while_held
 from support.local_job import site_settings
 from support.training import SCRIPTS
 
-long = pytest.mark.long
 DDP = "zero_first"
 # At step 5 the survivors read a gradient and log it. At step 8 nothing in the script waits for the device.
 KILL = "1:5:backward:SIGKILL"
@@ -43,7 +42,6 @@ def steps_ahead(results):
     return sum(note["is_ahead"] for note in results.notes(0, "queue"))
 
 
-@long
 def test_torchrun_repeats_itself(reference, record):
     """If this fails, the other tests cannot tell anything about torchpass."""
     first, second = reference(DDP, SCRIPT, 3, **SMALL), reference(DDP, SCRIPT, 3, **SMALL, TEST_RUN="2")
@@ -55,8 +53,8 @@ def test_torchrun_repeats_itself(reference, record):
     ("features", "nodes", "nproc", "env"),
     [
         pytest.param(DDP, 3, 1, {}, id="ddp"),
-        pytest.param("fsdp2 zero_first", 3, 1, EACH_STEP, id="fsdp2", marks=long),
-        pytest.param("hsdp device_id", 2, 2, {}, id="hsdp", marks=long),
+        pytest.param("fsdp2 zero_first", 3, 1, EACH_STEP, id="fsdp2"),
+        pytest.param("hsdp device_id", 2, 2, {}, id="hsdp"),
     ],
 )
 def test_a_move_a_kill_and_a_freeze(start, record, features, nodes, nproc, env):
@@ -69,7 +67,6 @@ def test_a_move_a_kill_and_a_freeze(start, record, features, nodes, nproc, env):
         assert steps_ahead(expected) > 0
 
 
-@long
 def test_compile(start):
     """The model is wide enough, on the CPU too, for the compiler to split its graph at DDP's buckets."""
     job, expected = start("compile", KILL, [2], sizes=SMALL if ON_GPU else SMALL | {"TEST_WIDTH": "256"})
@@ -78,7 +75,6 @@ def test_compile(start):
     assert replaced(job) == [[1]]
 
 
-@long
 def test_transparent(start, tmp_path):
     source = (SCRIPTS / SCRIPT).read_text()
     for line, plain in WITHOUT_THE_LIBRARY.items():
@@ -94,7 +90,6 @@ def test_transparent(start, tmp_path):
     assert replaced(job) == [[1]]
 
 
-@long
 def test_the_fabric(train, reference, tmp_path):
     """TCP would hide its failure from every other test."""
     variables = SMALL | OVER_THE_FABRIC
@@ -108,7 +103,6 @@ def test_the_fabric(train, reference, tmp_path):
     assert [event["fabric"] for event in changes(job)] == ["nccl" if ON_GPU else "gloo"] * 2
 
 
-@long
 def test_an_illegal_memory_access(start, record):
     job, expected = start(DDP, "1:4:forward:bug")
     assert_ends_like(job, expected, ["live_swap"], strikes=1)
@@ -119,14 +113,13 @@ def test_an_illegal_memory_access(start, record):
     assert fault["kind"] in (("device", "killed") if ON_GPU else ("killed",))
 
 
-@long
 def test_a_stall_that_only_the_collectives_timeout_shows(start):
     job, expected = start(DDP, "1:6:forward:stall", env=EACH_STEP | {"TEST_TIMEOUT": "25"})
     assert_ends_like(job, expected, ["live_swap"], strikes=1)
     assert replaced(job) == [[1]]
 
 
-@long
+@pytest.mark.long
 def test_warm_restarts(start, tmp_path):
     env = EACH_STEP | site_settings(tmp_path, recovery={"live_swap": False})
     job, expected = start(DDP, KILL, [2], env=env)
@@ -134,7 +127,7 @@ def test_warm_restarts(start, tmp_path):
     assert_ends_like(job, expected, ["warm_restart"] * 2, strikes=1)
 
 
-@long
+@pytest.mark.long
 def test_a_survivor_in_a_long_backward_pass_keeps_its_process(start):
     job, expected = start(DDP, "0:6:backward:dawdle")
     job.wait_for(job.results.strikes, "rank 0 to be in its backward pass")

@@ -1,12 +1,10 @@
 """Step time and restore time with 3 GB of state in 870 tensors. Times are recorded, never asserted."""
 
-import pytest
 import torch
 
 from gpu.jobs import NO_HURRY, ON_GPU, OVER_THE_FABRIC, SCRIPT, assert_ends_like, changes, move, sized
 from support.training import SCRIPTS, Results
 
-pytestmark = pytest.mark.long
 LARGE = {"width": 1152, "depth": 48}
 
 
