@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import signal
 import tempfile
 import time
@@ -20,7 +19,7 @@ from torchpass_launcher.reaping import signals_blocked
 from torchpass_launcher.scheduler import commands, dead_nodes, options, output_files
 from torchpass_launcher.scheduler.allocation import asked_nodes
 from torchpass_launcher.scheduler.comment import set_comment
-from torchpass_launcher.scheduler.jobs import read_batch_script, read_facts, read_job
+from torchpass_launcher.scheduler.jobs import read_batch_script, read_facts, read_job, read_submit_line
 from torchpass_launcher.scheduler.node_states import NEVER, Maintenance, StateFile, StateSources
 
 # The first match wins. A reboot stands before a drain because `scontrol reboot ASAP` sets both.
@@ -161,7 +160,7 @@ class Slurm(Scheduler):
         selector = read_job(self._job_id).selector
         if not (script := read_batch_script(selector)):
             return None
-        return not options.asks_for_no_kill(script, os.environ, _submit_line(selector))
+        return not options.asks_for_no_kill(script, os.environ, read_submit_line(selector))
 
     def _maintenance_flags(
         self, nodes: set[str], under_maintenance: set[str], reservations: list[Maintenance]
@@ -188,16 +187,6 @@ class Slurm(Scheduler):
                 flag = NodeFlag("maintenance", f"reservation {reservation.name} from {start}", left > 0, left)
                 flags = dict.fromkeys(reservation.nodes, flag) | flags
         return flags
-
-
-def _submit_line(selector: str) -> str:
-    """Before 25.11 only the accounting database has it, if there is one."""
-    if shown := re.search(r"^ +SubmitLine=(.*)", commands.run(["scontrol", "show", "job", selector]), re.M):
-        return shown[1]
-    with suppress(SchedulerError):
-        sacct = ["sacct", "--allocations", "--noheader", "--parsable2", "--format=SubmitLine"]
-        return commands.run([*sacct, f"--jobs={selector}"])
-    return ""
 
 
 def _shrink(selector: str, keep: list[str]) -> None:
