@@ -6,7 +6,6 @@ its snapshot, and the script's calls then go to the new store, which is filled f
 
 import functools
 import os
-import pickle
 import threading
 import time
 import weakref
@@ -14,8 +13,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
+import msgspec
 import torch.distributed as dist
 
 from torchpass_hpc.comms import errors
@@ -30,6 +30,10 @@ _MOST_CALLS = 200_000
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.02
 _STOCK: Any = dist.Store
 """Only its subclasses are patched, so its methods are the real ones."""
+
+_LoggedMethod = Literal["set", "add", "append", "delete_key", "queue_push", "queue_pop"]
+_SharedWrites = dict[str, list[tuple[tuple[int, int], _LoggedMethod, tuple[bytes | int, ...]]]]
+"""A log as it lies in the store. Anyone who reaches the store can change that, so it is no pickle."""
 
 
 @stored_as("store_log")
@@ -156,7 +160,7 @@ class Stores:
         self._root, self._moved, self._is_filled = root, dist.PrefixStore("torchpass/script", root), False
         self._log.generation += 1
         self._is_restarting, self._ranks = False, dist.get_world_size()
-        _STOCK.set(root, f"torchpass/log/{dist.get_rank()}", pickle.dumps(self._log.writes))
+        _STOCK.set(root, f"torchpass/log/{dist.get_rank()}", _pack(self._log))
 
     def _note(self, store: dist.Store, view: _View) -> None:
         self._views[id(store)] = view
@@ -314,7 +318,7 @@ class Stores:
             writes = [
                 (order, name, key, values)
                 for log in _STOCK.multi_get(root, logs)
-                for key, own in pickle.loads(log).items()
+                for key, own in msgspec.msgpack.decode(log, type=_SharedWrites).items()
                 for order, name, values in own
             ]
             for _, name, key, values in sorted(writes, key=lambda write: write[0]):
@@ -326,6 +330,22 @@ class Stores:
             _STOCK.set(root, "torchpass/filled", "")
         _wait(lambda: _STOCK.check(root, ["torchpass/filled"]), logs, timeout)
         self._is_filled = True
+
+
+def _pack(log: Log) -> bytes:
+    return msgspec.msgpack.encode(
+        {
+            key: [(order, name, [*map(_plain, values)]) for order, name, values in writes]
+            for key, writes in log.writes.items()
+        }
+    )
+
+
+def _plain(value: Any) -> bytes | int:
+    """As the store takes it. A count may be a tensor, and a text an enum."""
+    if isinstance(value, str):
+        return value.encode()
+    return bytes(value) if isinstance(value, bytes | bytearray) else int(value)
 
 
 def _wait(is_ready: Callable[[], object], keys: object, timeout: timedelta) -> None:

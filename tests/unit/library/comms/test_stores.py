@@ -6,9 +6,9 @@ import sys
 from support.local_job import clean_environment
 
 SCRIPT = """
-import copy, sys
+import copy, pickle, sys
 from datetime import timedelta
-import pytest, torch.distributed as dist
+import msgspec, numpy, pytest, torch.distributed as dist
 from torchpass_hpc.comms import errors
 from torchpass_hpc.comms.stores import STORES
 
@@ -21,10 +21,11 @@ STORES.note_default(store)
 STORES.in_setup = False
 
 store.multi_set(["a", "gone"], ["1", "2"])
-store.append("a", "2")
+store.append("a", b"2")
+store.set("bytes", bytearray([255]))
 store.delete_key("gone")
 store.compare_set("first", "", "won"), store.compare_set("first", "", "lost")
-store.add("count", 3), store.add("count", 4)
+store.add("count", 3), store.add("count", numpy.int64(4))
 saved = copy.deepcopy(STORES.capture())
 store.add("count", 100), store.set("later", "")
 for _ in range(2):
@@ -32,6 +33,13 @@ for _ in range(2):
     STORES.move_to(dist.HashStore())
     assert store.multi_get(["a", "first"]) == [b"12", b"won"] and store.add("count", 0) == 7
     assert not store.check(["gone"]) and not store.clone().check(["later"])
+    assert store.get("bytes") == bytes([255])
+
+STORES.move_to(altered := dist.HashStore())
+altered.set("torchpass/log/0", pickle.dumps(saved.writes))
+with pytest.raises(msgspec.DecodeError):
+    store.get("a")
+STORES.move_to(dist.HashStore())
 
 with pytest.raises(dist.DistStoreError) as timed_out:
     store.wait(["never"], timedelta(milliseconds=1))
