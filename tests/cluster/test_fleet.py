@@ -104,6 +104,10 @@ def test_root_sees_a_users_job_and_a_drain_does_what_was_foretold(cluster):
         "n4": [],
     }
 
+    assert "rank 1 on n2" in cluster.run(["torchpass", "stacks", job.id], user="root").stdout
+    refused = cluster.run(["torchpass", "migrate", "n4", "--job", job.id], user="root", check=False)
+    assert refused.returncode == 2 and "n4" in refused.stderr
+
     assert picked(job.drain("n2"), "rung", "to") == ("live_swap", "n3")
     job.wait_for_event("node_released", node="n2")
     assert jobs("--node", "n2") == [] and comment_of(job) == COMMENT

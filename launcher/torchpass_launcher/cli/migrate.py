@@ -10,6 +10,7 @@ from typing import Any
 
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher.cli.common import Subparsers
+from torchpass_launcher.cli.owner import act_as_owner
 from torchpass_launcher.console import announcement
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.network.connection import Connection, dial
@@ -63,10 +64,11 @@ def _migrate(args: argparse.Namespace) -> int:
 
 def _find_run(job: str | None, node: str) -> RunDir:
     if job := job or os.environ.get("SLURM_JOB_ID"):
-        runs = RunDir.newest_first(registry.find(job))
+        act_as_owner(state_dir := registry.find(job))
+        runs = RunDir.newest_first(state_dir)
         if not runs:
             raise UsageError(
-                f"job {job} has not started, or belongs to another user. Only its owner can move it."
+                f"job {job} has not started, or belongs to another user. Only its owner and root can move it."
             )
         # Jobs that were started with the same endpoint's port share their default state directory.
         return next((run for run in runs if not run.outcome() and node in run.signed_in()), runs[0])

@@ -2,8 +2,6 @@
 
 import argparse
 import asyncio
-import os
-import pwd
 import sys
 import time
 from contextlib import suppress
@@ -12,11 +10,11 @@ from pathlib import Path
 from torchpass_launcher import errors, wording
 from torchpass_launcher.cli import migrate
 from torchpass_launcher.cli.common import Subparsers, print_json
+from torchpass_launcher.cli.owner import act_as_owner
 from torchpass_launcher.console import announcement
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.protocol.scheduler import SchedulerError
-from torchpass_launcher.report import registry, untrusted
-from torchpass_launcher.scheduler import commands
+from torchpass_launcher.report import registry
 from torchpass_launcher.scheduler.jobs import read_row
 from torchpass_launcher.statedir import status_file, stored_snapshot
 from torchpass_launcher.statedir.run_dir import RunDir
@@ -35,8 +33,8 @@ def add_parser(subparsers: Subparsers) -> None:
 def _snapshot(args: argparse.Namespace) -> int:
     if args.json and not args.list:
         raise errors.UsageError("--json goes with --list. Add that, or leave it out.")
-    by_admin = _act_as_owner(args.job)
     state_dir = registry.find(args.job)
+    by_admin = act_as_owner(state_dir)
     if args.list:
         _list(state_dir, args.json)
         return errors.FINISHED
@@ -102,37 +100,3 @@ def _list(state_dir: Path, as_json: bool) -> None:
     for step, stored_at, size, folder in rows:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(stored_at)) if stored_at else ""
         print(f"step {step:<8} {when:19}  {wording.size(size):>8}  {wording.printable(str(folder))}")
-
-
-def _act_as_owner(job: str) -> bool:
-    """Root becomes the job's owner for good, and returns True.
-
-    It then reads nothing with its own rights that a user has written, and a file server that distrusts root
-    lets it in.
-    """
-    if os.geteuid() or not (uid := _owner(job)):
-        return False
-    try:
-        user = pwd.getpwuid(uid)
-    except KeyError:
-        raise errors.UsageError(
-            f"job {job} belongs to user id {uid}, whom this host does not know. Ask from a login node."
-        ) from None
-    os.initgroups(user.pw_name, user.pw_gid)
-    os.setgid(user.pw_gid)
-    os.setuid(uid)
-    os.environ["HOME"] = user.pw_dir
-    os.environ.pop("XDG_STATE_HOME", None)
-    return True
-
-
-def _owner(job: str) -> int | None:
-    if job.replace("_", "", 1).isdecimal():
-        with suppress(SchedulerError):
-            for (uid,) in commands.table(["squeue", f"--jobs={job}", "--states=all"], ["UserID"]):
-                return int(uid)
-    with suppress(OSError):
-        # If it is a link, whoever made the link.
-        if runs := untrusted.describe(Path(job), "runs"):
-            return runs.st_uid
-    return None

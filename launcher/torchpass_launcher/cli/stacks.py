@@ -8,6 +8,7 @@ from contextlib import closing
 
 from torchpass_hpc.wire.framing import WireError
 from torchpass_launcher.cli.common import Subparsers
+from torchpass_launcher.cli.owner import act_as_owner
 from torchpass_launcher.cli.status import likeliest
 from torchpass_launcher.console import complain
 from torchpass_launcher.errors import FINISHED, UsageError
@@ -40,10 +41,11 @@ def add_parser(subparsers: Subparsers) -> None:
 def _stacks(args: argparse.Namespace) -> int:
     job = args.job or os.environ.get("SLURM_JOB_ID")
     state_dir = registry.find(job) if job else likeliest()
+    act_as_owner(state_dir)
     if not (runs := RunDir.newest_first(state_dir)):
         raise UsageError(
             f"job {job or state_dir} has not started, or belongs to another user. "
-            "Only its owner can read its stacks."
+            "Only its owner and root can read its stacks."
         )
     if outcome := runs[0].outcome():
         raise UsageError(f"job {job or state_dir} has ended ({outcome.reason}), so it has no stacks.")

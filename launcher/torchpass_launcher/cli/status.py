@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchpass_launcher.cli.common import Subparsers, print_json, warn_of_reuse
 from torchpass_launcher.errors import FINISHED, UsageError
-from torchpass_launcher.report import registry
+from torchpass_launcher.report import registry, untrusted
 from torchpass_launcher.report.record import Record, read_record
 from torchpass_launcher.report.summary import Overview, overview_of
 from torchpass_launcher.statedir import event_log
@@ -60,7 +60,8 @@ def likeliest() -> Path:
     dated = []
     for state_dir in registry.known():
         with suppress(OSError):
-            dated.append(((state_dir / event_log.FILE_NAME).stat().st_mtime, state_dir))
+            if events := untrusted.describe(state_dir, event_log.FILE_NAME):
+                dated.append((events.st_mtime, state_dir))
     if not dated:
         raise UsageError("no job of yours is on record. Give a job's id, or the path of its state directory.")
     return max(dated)[1]

@@ -92,7 +92,7 @@ def running() -> list[RunDir]:
 
 def is_own(state_dir: Path) -> bool:
     with suppress(OSError):
-        return untrusted.owner_of(state_dir) == os.getuid()
+        return (untrusted.writer_of if untrusted.is_root() else untrusted.owner_of)(state_dir) == os.getuid()
     return False
 
 

@@ -43,6 +43,13 @@ def owner_of(directory: Path) -> int:
         return _owner(descriptor)
 
 
+def writer_of(directory: Path) -> int:
+    """The user who decides what is in a state directory. It is root only if no part of it is a user's."""
+    with _entered(directory) as (descriptor, _):
+        parts = (_describe(name, descriptor) for name in (event_log.FILE_NAME, "runs", "."))
+        return next((part.st_uid for part in parts if part and part.st_uid), 0)
+
+
 def names_in(directory: Path) -> list[str]:
     with _entered(directory) as (descriptor, _), _closing(_open(".", os.O_RDONLY, descriptor)) as opened:
         return sorted(os.listdir(opened))

@@ -2,22 +2,27 @@
 
 import json
 import os
+import pwd
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 
 from support.records import EPOCH, Written, eventful, publish_status
-from torchpass_launcher.cli import snapshot
+from torchpass_launcher.protocol.messages import Outcome
 from torchpass_launcher.protocol.status import FailureCost
 from torchpass_launcher.report import untrusted
 from torchpass_launcher.report.record import Record
 from torchpass_launcher.report.summary import TARGET, Assumptions, overview_of, summarise
 from torchpass_launcher.report.views import page, terminal
+from torchpass_launcher.statedir.run_dir import RunDir
 
 SECRET = "for root's eyes"
+TORCHPASS = [sys.executable, "-c", "from torchpass_launcher.cli.main import main; main()"]
 FLEET = (["jobs"], ["jobs", "--node", "n2"], ["report", "--since", "2020-01-01"])
 
 
@@ -121,7 +126,49 @@ def test_a_link_cannot_make_root_act_as_another_user(site):
     (bobs := site.run("812", "bob").path / "runs").mkdir()
     (anns := site.run("811", "ann").path / "runs").symlink_to(bobs)
     site.hand_over()
-    assert snapshot._owner(str(anns.parent)) == anns.lstat().st_uid != bobs.stat().st_uid
+    assert untrusted.writer_of(anns.parent) == anns.lstat().st_uid != bobs.stat().st_uid
+
+
+@pytest.fixture
+def open_directory():
+    """One that any user can enter, unlike pytest's."""
+    if os.geteuid():
+        pytest.skip("only root can give files to other users")
+    with tempfile.TemporaryDirectory() as path:
+        os.chmod(path, 0o755)
+        yield Path(path)
+
+
+@pytest.mark.parametrize(
+    "command", [["migrate", "n2", "--job"], ["stacks"], ["snapshot"]], ids=lambda c: c[0]
+)
+def test_root_asks_a_users_job_with_only_that_users_rights(open_directory, command):
+    roots, users = (RunDir(Written(open_directory / name).path, "key") for name in ("private", "811"))
+    for run, reason in ((roots, SECRET), (users, "as the user has it")):
+        run.create()
+        run.conclude(Outcome(0, reason))
+    for path in (users.state_dir, *users.state_dir.rglob("*")):
+        os.chown(path, pwd.getpwnam("nobody").pw_uid, -1)
+
+    def ask(run):
+        done = subprocess.run(
+            [*TORCHPASS, *command, run.state_dir], capture_output=True, text=True, timeout=60
+        )
+        assert done.returncode and "Traceback" not in done.stderr
+        return done.stderr
+
+    assert SECRET in ask(roots) and "as the user has it" in ask(users)
+    shutil.rmtree(users.path)
+    users.path.symlink_to(roots.path)
+    assert "has not started, or belongs to another user" in ask(users)
+
+
+@pytest.mark.parametrize("kind", ["link", "FIFO", "directory"])
+def test_only_regular_files_count_in_a_runs_folder(tmp_path, kind):
+    other, run = RunDir(tmp_path, "other"), RunDir(tmp_path, "key")
+    other.create(), run.create()
+    replace_with(kind, run.path / "secret", other.path)
+    assert other.secret() and run.secret() is None
 
 
 def test_long_lines_are_skipped_and_long_texts_cut(site, as_root):
@@ -154,13 +201,7 @@ def test_a_root_that_may_not_override_modes_reads_as_the_owner(site):
         path.chmod(0o700)
     squashed = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
     assert subprocess.run([*squashed, "ls", record.path], capture_output=True).returncode
-    status = [
-        sys.executable,
-        "-c",
-        "from torchpass_launcher.cli.main import main; main()",
-        "status",
-        "--json",
-    ]
+    status = [*TORCHPASS, "status", "--json"]
     assert json.loads(subprocess.check_output([*squashed, *status, record.path]))["step"] == 4120
 
 
