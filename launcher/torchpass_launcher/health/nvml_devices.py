@@ -140,7 +140,9 @@ def read_fabric(handle: Any) -> Fabric:
             if error.value in UNSUPPORTED:
                 continue
             raise
-        is_ready, cluster = info.state == FABRIC_IS_READY, bytes(info.clusterUuid)
+        is_ready = info.state == FABRIC_IS_READY
+        # Older releases of the binding take this field for text, and decode it.
+        cluster = bytes(info)[type(info).clusterUuid.offset :][: pynvml.NVML_GPU_FABRIC_UUID_LEN]
         has_failed = is_ready and info.status not in (0, pynvml.NVML_ERROR_NOT_SUPPORTED)
         return Fabric(
             info.state,

@@ -8,11 +8,13 @@ import subprocess
 import sys
 
 import psutil
+import pynvml
 import pytest
 
 from support import fake_nvml
 from support.fake_nvml import FakeNvml, rising
 from support.waiting import has_ended, wait_until
+from torchpass_launcher.health.nvml_devices import read_fabric
 
 # In a process of its own, since the loader reads LD_LIBRARY_PATH only at the start.
 WATCH = """
@@ -228,6 +230,20 @@ def test_a_fabric_that_is_not_up_is_found_and_no_fabric_is_no_fault(tmp_path, wa
 
     nvml.set("n1", 7, fabric_mask=0x19A)
     wait_until(lambda: ("fabric_down", "7") in watching.findings(), "a route that fails later")
+
+
+def test_the_fabric_is_read_through_a_binding_that_takes_its_uuid_for_text(mocker):
+    """As nvidia-ml-py 12.570 does."""
+
+    numbers = [(name, ctypes.c_uint) for name in ("status", "cliqueId", "state")]
+
+    class Info(pynvml._PrintableStructure):
+        _fields_ = (("version", ctypes.c_uint), ("clusterUuid", ctypes.c_char * 16), *numbers)
+
+    info = Info(1, b"\xff" * 16, 0, 7, 3)
+    mocker.patch.object(pynvml, "c_nvmlGpuFabricInfo_v3_t", lambda: info, create=True)
+    mocker.patch.object(pynvml, "nvmlDeviceGetGpuFabricInfoV")
+    assert read_fabric(None).domain == "ff" * 16 + ".7"
 
 
 @pytest.mark.parametrize("old_driver", [False, True])
