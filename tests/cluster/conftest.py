@@ -47,6 +47,7 @@ def light_reference(reference):
 def pytest_configure(config):
     config.addinivalue_line("markers", "nodes(count): the size of the test's cluster; 5 by default")
     config.addinivalue_line("markers", "slurm_conf(*lines): more lines for the cluster's slurm.conf")
+    config.addinivalue_line("markers", "optional: may skip under TORCHPASS_REQUIRE_CLUSTER=1")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by marker
@@ -62,7 +63,8 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    forbid_skip(report)
+    if not item.get_closest_marker("optional") or why_unavailable():
+        forbid_skip(report)
     if report.failed:
         for cluster in item.stash.get(CLUSTERS, []):
             report.sections.append((f"Logs of {cluster.directory.name}", cluster.logs()))

@@ -25,6 +25,7 @@ def under_torchrun(directory, script, ranks_a_node):
 @pytest.mark.long
 @pytest.mark.nodes(3)
 @pytest.mark.timeout(600)
+@pytest.mark.optional
 @pytest.mark.skipif(
     torch.cuda.is_available(), reason="the example would take Slurm's fake GPUs for real ones"
 )

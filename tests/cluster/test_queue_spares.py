@@ -140,6 +140,7 @@ def test_drains_wait_for_spares_that_preempt_other_work_and_end_with_the_job(clu
 
 
 @pytest.mark.long
+@pytest.mark.optional
 @pytest.mark.skipif(bool(why_no_accounting()), reason=str(why_no_accounting()))
 def test_a_spare_job_is_charged_to_the_jobs_account_and_qos(make_cluster, light_reference):
     cluster = make_cluster(nodes=3, conf="PartitionName=spare Nodes=ALL", accounting=True)

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shlex
+from collections import Counter
 
 import pytest
 
@@ -96,6 +98,7 @@ def test_poll_reports_each_kind_of_flag(cluster):
 
 
 @pytest.mark.long
+@pytest.mark.optional
 @pytest.mark.skipif(not os.environ.get("TEST_PYSLURM"), reason="TEST_PYSLURM names no folder with pyslurm")
 def test_a_real_pyslurm_gives_the_flags_that_sinfo_does(make_cluster):
     folder = os.environ["TEST_PYSLURM"]
@@ -111,6 +114,24 @@ def test_a_real_pyslurm_gives_the_flags_that_sinfo_does(make_cluster):
 
     assert remark["text"] == "node states come from pyslurm"
     assert len(flags) == 4 and flags == evaluate(cluster, asking)[0]
+
+
+@pytest.mark.long
+@pytest.mark.slurm_conf("FederationParameters=fed_display")
+def test_a_poll_and_a_look_at_the_job_ask_only_this_cluster(cluster):
+    def requests():
+        by_type = cluster.run("sdiag", user="root").stdout
+        counts = re.findall(r"^\s+(REQUEST_\w+_INFO\w*) +\( *\d+\) count:(\d+)", by_type, re.MULTILINE)
+        return Counter({name: int(count) for name, count in counts if name != "REQUEST_STATS_INFO"})
+
+    job = start_job(cluster)
+    before = requests()
+    assert poll(job) == {}
+    polled = requests()
+    evaluate(cluster, f"Slurm({job.id!r}, 0).facts()")
+
+    assert (polled - before).total() == 3
+    assert 0 < (requests() - polled).total() <= 2
 
 
 def test_poll_is_blind_to_the_users_settings_and_keeps_any_reason(cluster):

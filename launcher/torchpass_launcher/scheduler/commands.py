@@ -62,4 +62,6 @@ def table(command: list[str], columns: list[str], is_of_others: bool = False) ->
 
 def _environment() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
-    return kept | {"SLURM_TIME_FORMAT": "%s"}
+    # These stand for --local. Other clusters of a federation may have nodes of the same names, and to ask
+    # whether there is one costs a request.
+    return kept | {"SLURM_TIME_FORMAT": "%s", "SINFO_LOCAL": "1", "SQUEUE_LOCAL": "1"}

@@ -9,8 +9,8 @@ from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import commands
 from torchpass_launcher.scheduler.allocation import first_nodes, read_variable
 from torchpass_launcher.scheduler.hostlist import expand, expand_counts
+from torchpass_launcher.scheduler.shares import shares_in
 
-_ON_NODES = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S+ Mem=\S+ GRES=(\S*)", re.MULTILINE)
 _HELD = re.compile(r"(?:^|,)gpu(?::[^:,(]+)?:(\d+)(?=\(|,|$)")
 _REQUEST = re.compile(r"^ +TresPer\w+=\S*\bgpu\b", re.MULTILINE)
 _PER_TASK = re.compile(r"(?:^|,)gres[/:]gpu(?::(?!\d+(?:,|$))([^,:=]+))?(?:[:=](\d+))?(?=,|$)")
@@ -24,7 +24,7 @@ def read_held(job_id: str, env: Mapping[str, str]) -> HeldGpus:
             shown = commands.run(["scontrol", "--details", "show", "job", job_id])
             for job in re.split(r"^(?=JobId=)", shown, flags=re.MULTILINE):
                 if job.startswith(f"JobId={job_id} "):
-                    held = {on: sum(map(int, _HELD.findall(gres))) for on, gres in _ON_NODES.findall(job)}
+                    held = {each.hostlist: sum(map(int, _HELD.findall(each.gres))) for each in shares_in(job)}
                     return HeldGpus(held, bool(_REQUEST.search(job)))
     return HeldGpus()
 

@@ -24,6 +24,7 @@ from torchpass_launcher.protocol.scheduler import SchedulerError, SpareDemand, S
 from torchpass_launcher.scheduler import commands
 from torchpass_launcher.scheduler.comment import owners_comment
 from torchpass_launcher.scheduler.jobs import read_facts, read_hostlist, read_job
+from torchpass_launcher.scheduler.shares import shares_in
 from torchpass_launcher.scheduler.slurm import choose_scheduler
 from torchpass_launcher.scheduler.srun import AGENT_CODE
 from torchpass_launcher.statedir.run_dir import RunDir
@@ -45,7 +46,6 @@ _CLOSED_FABRICS = {
     "switch/hpe_slingshot": "gives each job step its own Slingshot network",
     "switch/nvidia_imex": "gives each job its own IMEX channel",
 }
-_SHARE = re.compile(r"^ +Nodes=\S+ CPU_IDs=([\d,-]+) Mem=(\d+) GRES=(\S*)", re.MULTILINE)
 _RESOURCE = re.compile(r"(?:^|,)(\w+(?::[\w.-]+)?:\d+)\(")
 # `stable*1` and `[a*2&b*4]` ask for a feature on some of the nodes only.
 _COUNTED_FEATURE = re.compile(r"\[[^]]*\*[^]]*]|(?:\([^)]*\)|[^&|,()]+)\*\d+")
@@ -256,17 +256,13 @@ def shape_options(description: str) -> list[str]:
 
     From `scontrol --details show job`. Where the nodes' shares differ, the largest.
     """
-    shares = [
-        (_count_cpus(cpus), int(memory), _RESOURCE.findall(resources))
-        for cpus, memory, resources in _SHARE.findall(description)
-    ]
-    if not shares:
+    if not (shares := shares_in(description)):
         raise SchedulerError("scontrol does not show what the job has on each node")
-    options = ["--nodes=1", "--ntasks=1", f"--cpus-per-task={max(share[0] for share in shares)}"]
+    options = ["--nodes=1", "--ntasks=1", f"--cpus-per-task={max(share.cpus for share in shares)}"]
     # Nodes differ a little in their memory, so "all of it" must not become a number.
-    memory = 0 if _field(description, "MinMemoryNode") == "0" else max(share[1] for share in shares)
+    memory = 0 if _field(description, "MinMemoryNode") == "0" else max(share.megabytes for share in shares)
     options.append(f"--mem={memory}")
-    if resources := max((share[2] for share in shares), key=_count_resources):
+    if resources := max((_RESOURCE.findall(share.gres) for share in shares), key=_count_resources):
         options.append(f"--gres={','.join(resources)}")
     features = _COUNTED_FEATURE.sub("", _field(description, "Features"))
     if constraint := "&".join(filter(None, features.split("&"))).strip("|,"):
@@ -307,11 +303,6 @@ def _field(description: str, name: str) -> str:
     fields = description.partition("\n")[2].partition("\n   Command=")[0]
     found = re.search(rf"(?<!\S){name}=(\S*)", fields)
     return found[1] if found and found[1] != "(null)" else ""
-
-
-def _count_cpus(ranges: str) -> int:
-    ends = (part.split("-") for part in ranges.split(","))
-    return sum(int(pair[-1]) - int(pair[0]) + 1 for pair in ends)
 
 
 def _count_resources(resources: list[str]) -> int:
