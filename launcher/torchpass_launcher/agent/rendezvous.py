@@ -141,7 +141,9 @@ async def hello(assignment: Assignment, port: int, torchrun: Torchrun | None) ->
     interface = assignment.settings.transfer.interface
     is_local = assignment.scheduler == "local"
     fast = None if is_local else addresses.fast_host(interface, os.environ, addresses.interfaces())
-    switches = () if is_local else tuple(os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:-1])
+    # It ends in the node's name, which may have dots too.
+    place = os.environ.get("SLURM_TOPOLOGY_ADDR", "").removesuffix(os.environ.get("SLURMD_NODENAME", ""))
+    switches = () if is_local else tuple(place.split(".")[:-1])
     has_blocks = os.environ.get("SLURM_TOPOLOGY_ADDR_PATTERN") == "block.node"
     greeting = p.Hello(
         assignment.node,

@@ -87,6 +87,7 @@ def check_fit(site: Site, request: Request, added: int, partition: str | None) -
         line = request.lines.get("torchpass-spares") or request.lines.get("torchpass")
         fix = "Count the spares in --nodes, add --no-kill, and give torchpass-run --spares."
         yield error("plugin", "this site's sbatch does not know --torchpass or --torchpass-spares", fix, line)
+    yield from _check_segment(request, added)
     if not site.partitions:  # PrivateData hides them.
         return
     if partition and partition not in site.partitions:
@@ -100,6 +101,17 @@ def check_fit(site: Site, request: Request, added: int, partition: str | None) -
             yield error(
                 "partition", text, "Ask for fewer, or in another partition.", request.lines.get("nodes")
             )
+
+
+def _check_segment(request: Request, added: int) -> Iterator[Finding]:
+    """Slurm takes a job that is no larger than its segment as it is."""
+    segment, nodes = request.count("segment"), (request.count("nodes") or 0) + added
+    if segment and nodes > segment and (more := -nodes % segment):
+        text = f"the job needs {nodes} nodes, spares included, which --segment={segment} does not divide"
+        fix = f"Give --torchpass-spares={added + more}."
+        if not request.uses_plugin:
+            fix = f"Give --nodes={nodes + more}, and add {more} to torchpass-run's --spares."
+        yield error("segment", text, fix, request.lines.get("segment"))
 
 
 def _check_version(config: Fields, settings: Settings) -> Iterator[Finding]:

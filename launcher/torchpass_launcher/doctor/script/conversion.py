@@ -53,7 +53,7 @@ class Conversion:
         has_cover = self._held or self._request.uses_plugin or settings.spares.partition
         # A size that is given on sbatch's command line cannot be raised here.
         self._new = int(bool(launches and self._request.nodes and None not in lines and not has_cover))
-        self._new *= settings.spares.max != 0
+        self._new *= _least_spares(self._request, settings)
         if not self._convert_launches(launches):
             self._new = 0
         self._correct_directives()
@@ -121,7 +121,7 @@ class Conversion:
         if nodes != 1 and (is_one_node_step(launch) or not self._covers_job(launch)):
             raise CannotConvert("its srun does not run on all of the job's nodes")
         program = edits.find(rf"(?<![\w.-])(?:{_WRITTEN[launch.program]})(?![\w./=-])", near)
-        flags = ["--spares 1"] * self._new
+        flags = [f"--spares {self._new}"] if self._new else []
         if launch.program == ACCELERATE:
             flags += accelerate.convert(edits, launch, near, nodes, self._request.gpus_per_node)
         elif launch.program == _PYTHON:
@@ -304,3 +304,10 @@ def _training(launch: Launch) -> list[str]:
     if launch.program == ACCELERATE:
         return accelerate.script_and_arguments(launch.arguments)
     return counts.split_arguments([each for each in launch.arguments if each not in _USE_ENV])[1]
+
+
+def _least_spares(request: Request, settings: Settings) -> int:
+    """One, or as many as make whole segments. 0 if the site does not allow that many."""
+    nodes, segment = request.nodes or 0, request.count("segment") or 1
+    least = 1 if nodes < segment else segment - nodes % segment
+    return 0 if settings.spares.max is not None and least > settings.spares.max else least

@@ -188,3 +188,11 @@ def test_the_command_prints_only_the_diff_and_changes_no_file():
     assert done.stdout.startswith("--- my job.sbatch") and "training on 4 nodes, with 1 spare" in done.stderr
     subprocess.run(["patch", "--silent", "-p0"], input=done.stdout, text=True, check=True)
     assert "--nodes=5  # all train" in Path("my job.sbatch").read_text()
+
+
+def test_spares_are_added_in_whole_segments():
+    original = f"{HEAD}#SBATCH --segment=2\nsrun {TORCHRUN} {TRAIN}\n"
+    text = fixed(original)[0].text
+
+    assert "--nodes=6" in text and "--spares 2 " in text and "640 / (SLURM_NNODES - 2)" in text
+    assert "--nodes=4" in fixed(original, Settings(spares=SparesSettings(max=1)))[0].text
