@@ -6,7 +6,6 @@ A state directory may see several runs: after a requeue, or when a batch script 
 import asyncio
 import os
 import secrets
-import stat
 import time
 import zlib
 from collections.abc import Iterator
@@ -26,7 +25,6 @@ Stored = TypeVar("Stored")
 
 _SECRET_BYTES = 32
 _WORTH_PACKING = 4096
-_UNTRUSTED = os.O_NOFOLLOW | os.O_NONBLOCK
 LONGEST_SILENCE = 3
 """In heartbeat timeouts: a coordinator's loss, and the election after it."""
 
@@ -194,8 +192,7 @@ class RunDir:
         file = self.path / name
         try:
             os.close(os.open(file.parent, os.O_DIRECTORY))  # Makes NFS forget that the name was missing.
-            # Root's commands come here too, and must neither follow a link nor wait on a FIFO.
-            with open(file, "rb", opener=lambda name, flags: os.open(name, flags | _UNTRUSTED)) as opened:
-                return opened.read() if stat.S_ISREG(os.fstat(opened.fileno()).st_mode) else None
+            with open(file, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW)) as opened:
+                return opened.read()
         except OSError:
             return None

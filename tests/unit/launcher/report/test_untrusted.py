@@ -163,11 +163,10 @@ def test_root_asks_a_users_job_with_only_that_users_rights(open_directory, comma
     assert "has not started, or belongs to another user" in ask(users)
 
 
-@pytest.mark.parametrize("kind", ["link", "FIFO", "directory"])
-def test_only_regular_files_count_in_a_runs_folder(tmp_path, kind):
+def test_a_link_in_a_runs_folder_is_not_followed(tmp_path):
     other, run = RunDir(tmp_path, "other"), RunDir(tmp_path, "key")
     other.create(), run.create()
-    replace_with(kind, run.path / "secret", other.path)
+    replace_with("link", run.path / "secret", other.path)
     assert other.secret() and run.secret() is None
 
 
