@@ -110,6 +110,10 @@ def test_srun_names_no_cpu_count_for_unequal_nodes():
     assert not any(argument.startswith("--cpus-per-task") for argument in argv)
 
 
+def test_one_worker_that_runs_out_of_memory_does_not_end_the_step():
+    assert srun_for(ENV["batch"] | {"SLURM_OOM_KILL_STEP": "1"})[1]["SLURM_OOM_KILL_STEP"] == "0"
+
+
 def test_srun_keeps_the_gpu_model():
     argv, _ = srun_for(ENV["batch"] | {"SLURM_GPUS_PER_TASK": "h100:1"})
     assert "--gpus=h100:6" in argv
