@@ -47,19 +47,20 @@ print(json.dumps(found))
 
 def test_a_spare_job_is_submitted_once_and_is_shaped_like_one_node_of_its_job(cluster):
     cluster.scontrol("update", "nodename=n[1-4]", "availablefeatures=a,b", "activefeatures=a,b")
+    has_own_field = cluster.scontrol("--version").split()[1] >= "26.05"
     shapes = {
-        "--ntasks=3 --cpus-per-task=2 --mem-per-cpu=100 --gpus-per-task=1 --constraint=a*1&b --exclude=n4": {
+        "--ntasks=3 --cpus-per-task=2 --mem-per-cpu=100 --gpus-per-task=1 --constraint=[a*1]&b -x n4": {
             "NumCPUs": "4",
             "MinMemoryNode": "400M",
             "Features": "b",
             "ExcNodeList": "n[1-2,4]",
-            "OverSubscribe": "OK",
+            **({"Exclusive": "NO"} if has_own_field else {"OverSubscribe": "OK"}),
         },
         "--exclusive --mem=0 --gres=gpu:2 --constraint=[a|b] --job-name=Account=x": {
             "NumCPUs": "4",
             "MinMemoryNode": "0",
             "Features": "[a|b]",
-            "OverSubscribe": "NO",
+            **({"Exclusive": "NODE"} if has_own_field else {"OverSubscribe": "NO"}),
             "Account": "(null)",
         },
     }
