@@ -130,13 +130,15 @@ def test_a_job_that_fits_its_cgroup_without_snapshots_finishes(train, bare_in_cg
             cgroup.limit(limit)
         env, options = {"TEST_PEAK": str(PEAK), "TEST_PEAK_FROM": "4"}, ["--snapshot-every", 1]
         job = train(
-            is_in_time * "gradually", [3], "swelling.py", 1, 1, 0, options=options, env=env, cgroup=cgroup
+            is_in_time * "gradually", [3, 5], "swelling.py", 1, 1, 0, options=options, env=env, cgroup=cgroup
         )
         job.wait_until_held()
         assert "do not fit" not in job.stderr and cgroup.used() + PEAK > limit
         cgroup.limit(limit)
         job.let_go()
         job.wait_for(lambda: "--snapshot-every 0" in job.stderr, "snapshots to be given up")
+        job.wait_until_held()
+        job.wait_for(lambda: cgroup.shared() < STATE, "the last snapshot to be freed")
         job.let_go()
         assert job.wait() == 0
         assert cgroup.kills() == (not is_in_time)

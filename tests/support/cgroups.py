@@ -37,6 +37,10 @@ class MemoryCgroup:
         """In MiB, without cached files."""
         return -memory_use.CgroupLimit(0, self._path / "memory.stat", "").free(0, 0) / 2**20
 
+    def shared(self):
+        """In MiB."""
+        return int(re.search(r"^shmem (\d+)", (self._path / "memory.stat").read_text(), re.M)[1]) / 2**20
+
     def kills(self):
         text = (self._path / ("memory.oom_control" if self._is_v1 else "memory.events")).read_text()
         return int(re.search(r"oom_kill (\d+)", text)[1])

@@ -83,6 +83,8 @@ class Snapshotter:
         self._latest: SnapshotWriter | None = None
         self._handing_over: threading.Thread | None = None
         self._held: dict[m.Boundary, SnapshotWriter] = {}
+        self._inherited: set[m.Boundary] = set()
+        """Those that the agent has kept for this generation. Another process may have taken them."""
         self._free: list[SnapshotWriter] = []
         self._failures = 0
         self._to_skip = 0
@@ -114,6 +116,8 @@ class Snapshotter:
                 self._room.obey(order)
                 if order.no_snapshots and self.every:
                     threading.Thread(target=self._give_back, daemon=True).start()
+            case m.Commit(is_member=True):
+                self._inherited = set(filter(None, (order.boundary, order.keep)))
             case m.Raise():
                 self._stopped_at = self._last_boundary
         if rounds := self.rounds:
@@ -301,11 +305,11 @@ class Snapshotter:
                 return
             if handing_over := self._handing_over:
                 handing_over.join()
-            for boundary in self._held:
+            for boundary in {*self._held, *self._inherited}:
                 self._connection.send(m.SnapshotEvicted(boundary))
             for writer in (*self._held.values(), *self._free):
                 writer.close()
-            self._held, self._free, self._latest = {}, [], None
+            self._held, self._inherited, self._free, self._latest = {}, set(), [], None
 
     def wait(self) -> None:
         """Before a backward pass."""
