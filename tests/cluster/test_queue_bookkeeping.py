@@ -47,20 +47,23 @@ print(json.dumps(found))
 
 def test_a_spare_job_is_submitted_once_and_is_shaped_like_one_node_of_its_job(cluster):
     cluster.scontrol("update", "nodename=n[1-4]", "availablefeatures=a,b", "activefeatures=a,b")
-    has_own_field = cluster.scontrol("--version").split()[1] >= "26.05"
+    is_new = cluster.scontrol("--version").split()[1] >= "26.05"
+    # 26.05 wants brackets around a counted feature, and has a field of its own for --exclusive.
+    counted = "[a*1]" if is_new else "a*1"
     shapes = {
-        "--ntasks=3 --cpus-per-task=2 --mem-per-cpu=100 --gpus-per-task=1 --constraint=[a*1]&b -x n4": {
+        "--ntasks=3 --cpus-per-task=2 --mem-per-cpu=100 --gpus-per-task=1 --constraint=b --exclude=n4": {
             "NumCPUs": "4",
             "MinMemoryNode": "400M",
             "Features": "b",
             "ExcNodeList": "n[1-2,4]",
-            **({"Exclusive": "NO"} if has_own_field else {"OverSubscribe": "OK"}),
+            **({"Exclusive": "NO"} if is_new else {"OverSubscribe": "OK"}),
         },
+        f"--constraint={counted}&b": {"Features": "b"},
         "--exclusive --mem=0 --gres=gpu:2 --constraint=[a|b] --job-name=Account=x": {
             "NumCPUs": "4",
             "MinMemoryNode": "0",
             "Features": "[a|b]",
-            **({"Exclusive": "NODE"} if has_own_field else {"OverSubscribe": "NO"}),
+            **({"Exclusive": "NODE"} if is_new else {"OverSubscribe": "NO"}),
             "Account": "(null)",
         },
     }
@@ -74,5 +77,5 @@ def test_a_spare_job_is_submitted_once_and_is_shaped_like_one_node_of_its_job(cl
         callers = ("at_once", "later", "while_another_submits", "after_a_deposed_caller")
         assert found == {name: [spare.id] for name in callers}
         assert {name: spare.field(name) for name in expected} == expected
-        assert spare.field("TresPerNode").endswith("gpu:2")
+        assert "gpu" not in options or spare.field("TresPerNode").endswith("gpu:2")
         job.cancel()
