@@ -71,7 +71,7 @@ def _demo(folder: Path, page: Path) -> int:
     # It is over in less than the default's interval between two snapshots.
     job = prepare(["--nnodes", str(_RANKS), "--snapshot-every", "1", *_SCRIPT], env)
     # The site's own settings are meant for its compute nodes.
-    job = replace(job, directory=folder, settings=msgspec.to_builtins(Settings()))
+    job = replace(job, directory=folder, is_private=True, settings=msgspec.to_builtins(Settings()))
     with open_workspace(folder, job.place) as workspace:
         with closing(display.Progress(sys.stdout, len(_FAULTS))) as progress:
             verdict, results = verify(workspace, job, _STEPS + 1, progress, _FAULTS)

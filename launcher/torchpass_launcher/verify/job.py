@@ -51,6 +51,8 @@ class Job:
     """Of the workspace."""
     directory: Path | None = None
     """In which it runs, if not in the working directory."""
+    is_private: bool = False
+    """Whether it writes only where no other verify can."""
 
 
 def take_flags(argv: Sequence[str], wanted: Mapping[str, bool]) -> tuple[dict[str, str], list[str]]:

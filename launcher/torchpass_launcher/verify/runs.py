@@ -101,7 +101,8 @@ class Run:
         """Leaves no process behind, and the user's files as they were, however it ends."""
         result, began, self._watcher = self.result, time.monotonic(), watcher
         self._folder.create(result.plan)
-        claims.offer(self._workspace.path, self._folder)
+        if not self._job.is_private:
+            claims.offer(self._workspace.path, self._folder)
         (self._folder.path / "settings.yaml").write_text(yaml.safe_dump(self._job.settings))
         is_finished = False
         try:
