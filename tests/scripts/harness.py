@@ -8,10 +8,10 @@ import signal
 import socket
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import torch
+from gloo_threads import wait_for_gloo_to_rest
 
 import torchpass_hpc as tp
 from torchpass_hpc import attach, guard
@@ -92,21 +92,6 @@ def finish(*modules):
             digest.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
     note("final", weights=digest.hexdigest(), next_draw=torch.rand(1).item())
     wait_for_gloo_to_rest()
-
-
-def wait_for_gloo_to_rest():
-    """Its threads need the GIL to drop their last operation, which can abort a process that is ending."""
-
-    def states():
-        statuses = (task.joinpath("status") for task in Path("/proc/self/task").iterdir())
-        with suppress(OSError):
-            texts = [text for status in statuses if "pt_gloo_runloop" in (text := status.read_text())]
-            return [re.findall(r"State:\s+(\w)|ctxt_switches:\s+(\d+)", text) for text in texts]
-
-    before = None
-    while (now := states()) is None or now != before or any(state[0][0] != "S" for state in now):
-        before = now
-        time.sleep(0.01)
 
 
 def hold_checkpoint(step):

@@ -72,6 +72,10 @@ class Trainer:
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[1]))
+    from gloo_threads import wait_for_gloo_to_rest
+
     Trainer(sys.argv[1], int(sys.argv[2])).train()
     dist.barrier()
+    wait_for_gloo_to_rest()
     dist.destroy_process_group()
