@@ -28,7 +28,8 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config import command_line
 from torchpass_launcher.config.command_line import CommandLine, with_join_timeout
 from torchpass_launcher.console import complain
-from torchpass_launcher.coordinator.events import Rejected
+from torchpass_launcher.coordinator.events import Rejected, Requeued
+from torchpass_launcher.coordinator.persist import REQUEUED
 from torchpass_launcher.forkserver.launch import RUNNER
 from torchpass_launcher.launch.spare_checks import lay_out_checked
 from torchpass_launcher.network import addresses
@@ -43,6 +44,7 @@ from torchpass_launcher.scheduler.slurm import choose_scheduler
 from torchpass_launcher.scheduler.spare_jobs import SpareJobSpec, spare_jobs_of
 from torchpass_launcher.scheduler.srun import AGENT_CODE, current_nodes, own_program, srun_command
 from torchpass_launcher.statedir.event_log import EventLog
+from torchpass_launcher.statedir.run_dir import RunDir
 from torchpass_launcher.wording import signal_name
 
 # An agent that has lost its variables must not take itself for a launcher, and train alone.
@@ -212,7 +214,8 @@ class Launcher:
                 errors.BAD_USAGE,
                 f"{starter} ended with status {statuses[-1] if statuses else 0} at once.{hint}",
             )
-        complain(outcome.reason)
+        if outcome is not REQUEUED:
+            complain(outcome.reason)
         if not is_hanging:
             futures.wait([background.start(lambda: self._record_end(outcome))], _TIME_TO_RECORD)
         return outcome.status
@@ -222,12 +225,15 @@ class Launcher:
         warn = partial(complain, level="warning")
         with suppress(OSError):
             self._run.conclude(outcome)
+            # Slurm may have lost track of this process, which must not end the record of the job's next run.
+            runs = RunDir.newest_first(self._run.state_dir)
+            if outcome.ended_by in ("signal", "requeue") and runs and runs[0].key != self._run.key:
+                return
         hook = Hook(self._assignment.settings.monitoring, self._run, self._assignment.job_id, warn)
         hook.skip_earlier_runs()
         record = EventLog(self._run.state_dir)
-        record.record(
-            "job_ended", outcome.reason, "error", {"status": outcome.status, "ended_by": outcome.ended_by}
-        )
+        details = {"status": outcome.status, "ended_by": outcome.ended_by}
+        record.record("job_ended", outcome.reason, "quiet" if outcome is REQUEUED else "error", details)
         record.flush()
         hook.finish()
 
@@ -248,9 +254,8 @@ class Launcher:
             self._unsent.append(message)
 
     async def _serve(self, connection: Connection) -> None:
-        caller = relay.Caller(
-            choose_scheduler(self._assignment), spare_jobs_of(self._assignment), connection.send
-        )
+        answer = partial(self._answer, connection)
+        caller = relay.Caller(choose_scheduler(self._assignment), spare_jobs_of(self._assignment), answer)
         try:
             with suppress(WireError):
                 while True:
@@ -259,6 +264,11 @@ class Launcher:
             caller.close()
             if self._coordinator is connection:
                 self._coordinator = None
+
+    def _answer(self, connection: Connection, result: relay.Result) -> None:
+        if result == Requeued():  # Slurm may kill the coordinator before it hears of that.
+            self._fallback = REQUEUED
+        connection.send(result)
 
     def _take(self, message: relay.ToLauncher, connection: Connection, caller: relay.Caller) -> None:
         match message:
