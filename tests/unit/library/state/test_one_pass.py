@@ -11,6 +11,7 @@ import torch
 import xxhash
 from torch import nn
 
+from torchpass_hpc.garbage import gc_paused
 from torchpass_hpc.refusal import Refusal
 from torchpass_hpc.search.codecs.variables import Roots, Scope
 from torchpass_hpc.search.libraries.variables import LibraryVariables
@@ -78,6 +79,13 @@ def script(monkeypatch, tmp_path):
     (tmp_path / "script.py").write_text("model.train()")
     monkeypatch.setitem(sys.modules, "script", module)
     monkeypatch.setattr(LibraryVariables, "watch", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def no_collections():
+    """One would call Hypothesis's callback and other tests' finalizers, which rightly count as other code."""
+    with gc_paused():
+        yield
 
 
 def test_each_weight_is_read_once_and_not_summed_again(monkeypatch):
