@@ -8,6 +8,7 @@ import socket
 from collections.abc import Collection
 
 from torchpass_launcher.scheduler import commands
+from torchpass_launcher.scheduler.shares import shares_in
 
 _MENDED_IN = (23, 2, 2)
 _ANSWER_TIMEOUT = 3.0
@@ -21,7 +22,8 @@ def time_to_notice(selector: str) -> float:
     version = tuple(map(int, re.findall(r"\d+", config["SLURM_VERSION"])))
     if version >= _MENDED_IN:
         return 0.0
-    has_gres = re.search(r" GRES=\w", commands.run(["scontrol", "--details", "show", "job", selector]))
+    shares = shares_in(commands.run(["scontrol", "--details", "show", "job", selector]))
+    has_gres = any(share.gres[:1].isalnum() for share in shares)
     timeout = int(config["SlurmdTimeout"].split()[0])
     return _TIMEOUTS * timeout + _MARGIN if has_gres and timeout else 0.0
 

@@ -1,6 +1,5 @@
 """Slurm as the job's scheduler: which nodes it wants emptied, handing them back, and ending the job."""
 
-import math
 import os
 import signal
 import tempfile
@@ -124,8 +123,9 @@ class Slurm(Scheduler):
                 return ""
             if self._requeue_by is None:
                 patience = dead_nodes.time_to_notice(read_job(self._job_id).selector)
-                time_left = self.facts().seconds_left or math.inf
-                self._requeue_by = time.monotonic() + min(patience, time_left - _TIME_TO_REQUEUE)
+                if (time_left := self.facts().seconds_left) is not None:
+                    patience = min(patience, time_left - _TIME_TO_REQUEUE)
+                self._requeue_by = time.monotonic() + patience
             dead = time.monotonic() < self._requeue_by and dead_nodes.first_dead(held)
             if dead and dead in self.release(held):
                 return f"this release of Slurm must first find {dead} dead, or the next run would get no GPUs"
