@@ -17,7 +17,9 @@ from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.console import complain
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.launch.batch import counts
-from torchpass_launcher.launch.batch.counts import Flow, Size, Trace
+from torchpass_launcher.launch.batch.corrections import correct
+from torchpass_launcher.launch.batch.counts import Flow, Trace
+from torchpass_launcher.launch.batch.places import TASK_COUNTS, Size, counts_with_spares
 from torchpass_launcher.launch.batch.values import UNKNOWN, Variables, as_number, untagged
 from torchpass_launcher.launch.layout import lay_out
 from torchpass_launcher.protocol.scheduler import SchedulerError
@@ -113,7 +115,7 @@ class _Launched:
         if not (self._trace(spares).unread or any(flow.places for flow in self.flows(spares))):
             return
         script = _script(self._job_id)
-        if found := counts.correct({"": script}, self._variables(script), self._size(spares), self._pick):
+        if found := correct({"": script}, self._variables(script), self._size(spares), self._pick):
             lines = "; and ".join(
                 f"line {each.line} of {each.path or 'the batch script'} as: {each.corrected}"
                 for each in found
@@ -128,18 +130,16 @@ class _Launched:
     def _size(self, spares: int) -> Size:
         env = dict(os.environ)
         hidden = as_number(env.get(_HIDDEN_SPARES, "")) or 0
-        for name in counts.TASK_COUNTS if hidden and not self._in_step else ():
+        for name in TASK_COUNTS if hidden and not self._in_step else ():
             env.pop(name, None)
         workers = as_number(self._command.nproc_per_node)
-        return Size(
-            self._nodes, spares, counts.counts_with_spares(env, self._nodes, spares, workers), hidden > 0
-        )
+        return Size(self._nodes, spares, counts_with_spares(env, self._nodes, spares, workers), hidden > 0)
 
     def _variables(self, script: str) -> Variables:
         """As at the script's start: what it may have exported since is left out."""
         own = set(re.findall(r"\w+", " ".join(re.findall(r"\bexport\b.*", re.sub(r"\$\{?\w+", "", script)))))
         inherited = {name: text for name, text in os.environ.items() if name not in own}
-        unset = dict.fromkeys(("SLURM_TORCHPASS_NODES", *counts.TASK_COUNTS), "")
+        unset = dict.fromkeys(("SLURM_TORCHPASS_NODES", *TASK_COUNTS), "")
         return unset | inherited | {"PWD": _first_directory(script)}
 
     def _pick(self, flows: list[Flow]) -> list[Flow]:

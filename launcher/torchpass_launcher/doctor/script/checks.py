@@ -15,15 +15,10 @@ from torchpass_launcher.doctor.findings import Finding, error, note, ok, refusal
 from torchpass_launcher.doctor.script import request
 from torchpass_launcher.doctor.script.request import Request, number
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.launch.batch.counts import (
-    Flow,
-    Size,
-    Trace,
-    correct,
-    counts_with_spares,
-    split_arguments,
-)
+from torchpass_launcher.launch.batch.corrections import correct
+from torchpass_launcher.launch.batch.counts import Flow, Trace, split_arguments
 from torchpass_launcher.launch.batch.launches import ACCELERATE, OURS, Launch, find_launches
+from torchpass_launcher.launch.batch.places import Size, counts_with_spares
 from torchpass_launcher.launch.batch.shell import Command, read_commands
 from torchpass_launcher.launch.batch.values import UNKNOWN, Variables
 from torchpass_launcher.launch.layout import lay_out

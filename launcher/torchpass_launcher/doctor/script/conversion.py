@@ -13,6 +13,7 @@ from torchpass_launcher.doctor.script.edits import BLANK, VALUE, CannotConvert, 
 from torchpass_launcher.doctor.script.request import Request, number
 from torchpass_launcher.errors import UsageError
 from torchpass_launcher.launch.batch import counts
+from torchpass_launcher.launch.batch.corrections import correct
 from torchpass_launcher.launch.batch.launches import ACCELERATE, OURS, Launch
 from torchpass_launcher.launch.batch.shell import Statement
 from torchpass_launcher.launch.batch.values import UNKNOWN
@@ -268,7 +269,7 @@ class Conversion:
         launches = [] if self._new else converted.launches(self._added)
         if spares and (size := converted.size(self._added, spares, launches)):
             variables = converted.variables(self._added)
-            counts.correct(texts, variables, replace(size, is_new=bool(self._new)), lambda flows: flows)
+            correct(texts, variables, replace(size, is_new=bool(self._new)), lambda flows: flows)
         self.text = texts[""]
 
 

@@ -144,10 +144,9 @@ class Shell:
         last_test = ""
         for statement, following in zip_longest(found, found[1:]):
             self.before(statement)
-            words = statement.words[2:] if statement.words[0] == "function" else list(statement.words)
+            keywords, words = leading_keywords(statement)
             is_test = False
-            while words and words[0] in _KEYWORDS:
-                keyword = words.pop(0)
+            for keyword in keywords:
                 self._blocks += [""] * (keyword in OPENING)
                 if keyword in CLOSING and self._blocks:
                     self._blocks.pop()

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from support.batch_scripts import training_sees
-from torchpass_launcher.launch.batch.counts import Size, Trace, correct, counts_with_spares
+from torchpass_launcher.launch.batch.corrections import correct
+from torchpass_launcher.launch.batch.counts import Trace
+from torchpass_launcher.launch.batch.places import Size, counts_with_spares
 
 RUN = "torchpass-run --spares 1 train.py"
 NODES = "$(scontrol show hostnames $SLURM_JOB_NODELIST)"
