@@ -3,6 +3,7 @@
 from torchpass_hpc.wire.messages import ProtectionReport
 from torchpass_launcher import wording
 from torchpass_launcher.coordinator.job import Job
+from torchpass_launcher.coordinator.node import weakest
 
 _NO_LOOP = "the script has not come to a training loop"
 _PATIENCE = 30.0
@@ -13,6 +14,7 @@ _LOOP_NOT_FOUND = (
     "the script trains, but its source shows no training loop before it runs. Add --transparent to insist"
 )
 _IN_FIRST_STEPS = "the loop that was found has not finished its first steps so far"
+_OVER_IN_FIRST_STEPS = "the training loop has ended within its first steps"
 _OUTSIDE_A_LOOP = "the script trains, but so far in no loop that could be found"
 _OUTSIDE_THE_LIBRARY = (
     "the script trains, and has not come to tp.steps or tp.step so far. "
@@ -20,8 +22,21 @@ _OUTSIDE_THE_LIBRARY = (
 )
 
 
-def announce_protection(job: Job) -> None:
-    protection, spares = job.protection(), len(job.spares())
+def announce_after_loop(job: Job) -> None:
+    """A short loop can be over before the coordinator has seen all ranks in it."""
+    if job.has_said("protected") or not (job.first_finish or job.protection().level == "over"):
+        return
+    protection = weakest(node.agent_status.protection_in_loop for node in job.training())
+    if protection.level in ("live", "restart") and not job.has_said("refused"):
+        announce_protection(job, protection)
+    elif protection.level == "starting" and job.has_trained and job.protection().level == "over":
+        _warn(job, _OVER_IN_FIRST_STEPS)
+
+
+def announce_protection(job: Job, protection: ProtectionReport) -> None:
+    if not job.is_news("protected"):
+        return
+    spares = len(job.spares())
     has_snapshots = not job.snapshots.stale_slots
     how = "a live swap" if protection.level == "live" else f"a warm restart ({protection.reason})"
     failure = "costs at most one snapshot interval" if has_snapshots else "has no snapshot to go back to"

@@ -60,6 +60,7 @@ def run(job: Job) -> Procedure[Ending]:
         return outcome
     while True:
         protection = job.protection()  # The workers are gone by the end.
+        coverage.announce_after_loop(job)
         if ending := (yield from _attend(job)):
             if isinstance(ending, p.Outcome):
                 coverage.explain_at_end(job, protection, ending.status)
@@ -167,8 +168,8 @@ def _tidy(job: Job) -> None:
         budget.begin(job)
         flags.leave_before_reservation(job)
         awaits_copy = job.first.has_budget and not (job.budget.complete or job.snapshots.stale_slots)
-        if not awaits_copy and job.is_news("protected"):
-            coverage.announce_protection(job)
+        if not awaits_copy:
+            coverage.announce_protection(job, job.protection())
     else:
         coverage.explain_while_running(job)
         migration.explain_staying(job)

@@ -53,6 +53,8 @@ class AgentStatus(Message, frozen=True):
     replica_signature: str | None = None
     """Equal on nodes whose ranks use the same replicated state. None until each has taken a snapshot."""
     protection: m.ProtectionReport = m.ProtectionReport("absent")
+    protection_in_loop: m.ProtectionReport = m.ProtectionReport("absent")
+    """The same, but a rank that has left its step loop counts as it was before."""
     exits: tuple[Exit, ...] = ()
     setup_seconds: float | None = None
     """How long its slowest rank took to come to its first step. None until all have, once."""

@@ -84,6 +84,19 @@ def test_a_script_that_does_not_train_is_left_as_it_is_and_one_line_says_so(laun
     assert [line for line in our_lines(ours.stderr) if "protected" in line] == [NOT_PROTECTED]
 
 
+@pytest.mark.parametrize(("steps", "line"), [(1, "ended within its first steps"), (8, "protected by a live")])
+def test_the_log_says_what_protected_a_loop_that_is_over_at_once(launch, tmp_path, steps, line):
+    (tmp_path / "short.py").write_text(
+        "import torch\nweight = torch.zeros(1, requires_grad=True)\noptimizer = torch.optim.SGD([weight])\n"
+        f"for step in range({steps}):\n    weight.sum().backward()\n    optimizer.step()\n"
+    )
+    job = launch("torchpass-run", "--standalone", "--spares", 1, "--snapshot-every", "auto", "short.py")
+
+    assert job.wait() == 0
+    [said] = job.events("protected") + job.events("unprotected")
+    assert line in said["reason"]
+
+
 @long
 @pytest.mark.parametrize("restarts", [0, 1])
 def test_a_script_that_only_looks_like_training_runs_as_often_as_under_torchrun(launch, tmp_path, restarts):

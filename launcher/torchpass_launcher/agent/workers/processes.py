@@ -87,6 +87,7 @@ class Worker:
     """Of the library's thread in that process."""
     stacks: SharedBuffer | None = None
     protection: m.ProtectionReport = field(default_factory=lambda: m.ProtectionReport("absent"))
+    protection_in_loop: m.ProtectionReport = field(default_factory=lambda: m.ProtectionReport("absent"))
     exit: WorkerExit | None = None
     is_dismissed: bool = False
     halt: m.HaltReply | None = None

@@ -398,6 +398,8 @@ class WorkerSupervisor:
                     )
             case m.ProtectionReport():
                 worker.protection = message
+                if message.level != "over":
+                    worker.protection_in_loop = message
                 if message.level in ("live", "restart") and worker.setup_seconds is None:
                     self._note_set_up(worker)
                 self.snapshots.note_protection(rank, message)
@@ -504,6 +506,7 @@ class WorkerSupervisor:
             is_in_loop=not in_loop <= endings.keys(),
             setup_seconds=max(known or 0.0, *set_ups) if is_set_up else known,
             protection=self._absent if protection.level == "absent" else protection,
+            protection_in_loop=weakest(worker.protection_in_loop for worker in workers),
             exits=tuple(
                 p.Exit(worker.rank, worker.exit.status)
                 for worker in workers
