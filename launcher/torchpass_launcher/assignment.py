@@ -68,6 +68,8 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
     """The host at which the first coordinator is, if the user has named one."""
     spare_job: SpareJob | None = None
     """The job in which this agent runs, if that is not the main one."""
+    problem: str = ""
+    """Bad input that only this node can see. It tells the coordinator, so that all nodes end."""
     packed_names: bytes = b""
     """In the variable, this stands for `nodes` and `watched`."""
 

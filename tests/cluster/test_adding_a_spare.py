@@ -2,7 +2,14 @@
 
 import pytest
 
-from support.slurm_training import QUICK_HEARTBEAT, SAY_RANK, USERS_SRUN, Launched, SlurmTraining
+from support.slurm_training import (
+    QUICK_HEARTBEAT,
+    SAY_RANK,
+    USERS_SRUN,
+    Launched,
+    SlurmTraining,
+    path_without_slurm,
+)
 from support.training import SCRIPTS
 
 pytestmark = pytest.mark.nodes(3)
@@ -49,23 +56,70 @@ def test_a_spare_that_would_change_the_training_or_is_not_real_is_refused(cluste
 
 
 @pytest.mark.long
-def test_a_loop_that_counts_the_hosts_is_refused_and_a_launch_that_cannot_be_followed_is_told(cluster):
+def test_a_loop_that_counts_the_hosts_is_refused_even_where_the_launch_cannot_be_seen(cluster):
     loop = "n=0; for h in $(scontrol show hostnames{}); do n=$((n + 1)); done\n"
     launch = f"torchpass-run --spares 1 {SAY_ARGUMENT} $((60 / n))"
-    refused = Launched(cluster, loop.format("") + launch)
-    assert refused.wait() == "FAILED" and refused.lines("trained") == []
-    [refusal] = refused.lines("torchpass: error: ")
-    assert refusal.endswith(loop.format(" | head -n -1").strip())
-
     hidden = launch.replace("torchpass-run", "$(printf %s-run torchpass)")
+    for each in (launch, hidden):
+        refused = Launched(cluster, loop.format("") + each)
+        assert refused.wait() == "FAILED" and refused.lines("trained") == []
+        [refusal] = refused.lines("torchpass: error: ")
+        assert refusal.endswith(loop.format(" | head -n -1").strip())
+
     job = Launched(cluster, loop.format(" | head -n -1") + f"echo $SLURM_NNODES\n{hidden}")
     assert job.wait() == "COMPLETED" and job.lines("trained") == ["trained 2 30"] * 2
-    assert sum("in a way that cannot be followed" in line for line in job.warnings()) == 1
 
 
-def test_a_left_over_ntasks_is_refused(cluster):
-    text = f"#!/bin/bash\n#SBATCH --nodes=3\n#SBATCH --ntasks=2\ntorchpass-run --spares 1 {SAY_RANK}\n"
-    job = Launched(cluster, cluster.write("train.sbatch", text))
+@pytest.mark.long
+def test_a_makefile_or_a_program_that_passes_a_count_on_is_refused(cluster):
+    launch = "torchpass-run --spares 1 --no-python echo trained"
+    cluster.write("Makefile", f"train:\n\t@{launch} $(SLURM_NNODES)\n")
+    nodes = "int(os.environ['SLURM_NNODES'])"
+    for name, number in (("all.py", nodes), ("fewer.py", f"{nodes} - 1")):
+        cluster.write(name, f"import os\nn = {number}\nos.system(f'{launch} {{n}}')\n")
+    job = Launched(cluster, "make train; python all.py; python fewer.py")
+
+    assert job.wait() == "COMPLETED" and job.lines("trained") == ["trained 2"] * 2
+    by_make, by_python = job.lines("torchpass: error: ")
+    assert "Makefile reads $SLURM_NNODES" in by_make and by_python.endswith("Subtract 1 there.")
+
+
+def test_no_list_of_hosts_shows_the_training_a_spare(cluster):
+    lists = (
+        "export ROWS=$(scontrol show hostnames) SLOTS=$(scontrol show hostnames | sed s/$/:8/ | paste -sd,)"
+    )
+    say = "echo trained $ROWS $SLOTS $SLURM_NODELIST $SLURM_JOB_NODELIST $SLURM_STEP_NODELIST"
+    job = Launched(cluster, f"{lists}\ntorchpass-run --spares 1 --no-python sh -c '{say}'")
+
+    assert job.wait() == "COMPLETED"
+    assert job.lines("trained") == ["trained n1 n2 n1:8,n2:8 n[1-2] n[1-2] n[1-2]"] * 2
+
+
+@pytest.mark.long
+def test_without_scontrol_the_batch_script_is_still_checked_or_the_job_is_refused(cluster):
+    def run(start="", argument="$((60 / (SLURM_NNODES - 1)))"):
+        inside = f"env PATH={image} torchpass-run --spares 1 {SAY_ARGUMENT} {argument}"
+        text = f"#!/bin/bash\n#SBATCH --nodes=3\n{start}\n{USERS_SRUN} {inside}\n"
+        job = Launched(cluster, cluster.write("train.sbatch", text))
+        job.wait()
+        return job.lines("trained"), " ".join(job.lines("torchpass: error: "))
+
+    image = path_without_slurm(cluster)
+    assert run() == (["trained 2 30"] * 2, "")
+    trained, refusal = run(argument="$((60 / SLURM_NNODES))")
+    assert not trained and refusal.endswith("$((60 / (SLURM_NNODES - 1)))")
+
+    # Here the batch shell is gone, as if the container hid it.
+    gone = 'exec bash -c "$(tail -n 1 "$0")"'
+    trained, refusal = run(gone)
+    assert not trained and "export TORCHPASS_BATCH_SCRIPT=PATH" in refusal
+    assert run(f"export TORCHPASS_BATCH_SCRIPT=train.sbatch; {gone}") == (["trained 2 30"] * 2, "")
+
+
+@pytest.mark.parametrize(("directive", "options"), [("#SBATCH --ntasks=2", []), ("", ["--ntasks=2"])])
+def test_a_left_over_ntasks_is_refused(cluster, directive, options):
+    text = f"#!/bin/bash\n#SBATCH --nodes=3\n{directive}\ntorchpass-run --spares 1 {SAY_RANK}\n"
+    job = Launched(cluster, cluster.write("train.sbatch", text), *options)
 
     assert (job.wait(), job.exit_code(), job.lines("rank")) == ("FAILED", 2, [])
     assert "Write `#SBATCH --ntasks=3`" in job.lines("torchpass: error: ")[0]

@@ -1,6 +1,5 @@
 """The ways of starting torchpass-run in an allocation, other than alone in a batch script."""
 
-import sys
 import venv
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 from support.containers import CONTAINER
 from support.guarded import output_of
 from support.slurm_cluster import Cluster
-from support.slurm_training import SAY_RANK, USERS_SRUN, Launched, SlurmTraining
+from support.slurm_training import SAY_RANK, USERS_SRUN, Launched, SlurmTraining, path_without_slurm
 from support.training import SCRIPTS
 
 pytestmark = pytest.mark.nodes(3)
@@ -29,13 +28,6 @@ LAUNCHERS_PACKAGES = [
 
 def has_launcher(cluster, node):
     return any("torchpass-run" in " ".join(process.cmdline[:2]) for process in cluster.processes(node))
-
-
-def path_without_slurm(cluster):
-    """What an image might hold: the training's Python, and a shell."""
-    directory = cluster.write("image/keep", "").parent
-    (directory / "sh").symlink_to("/bin/sh")
-    return f"{Path(sys.executable).parent}:{directory}"
 
 
 def python_without_torch(cluster):

@@ -3,6 +3,8 @@
 import itertools
 import json
 import re
+import sys
+from pathlib import Path
 
 from support.slurm_cluster import Cluster, Job
 from support.training import SCRIPTS, Results, events
@@ -142,3 +144,10 @@ class SlurmTraining(Launched):
     def hosts(self):
         """For each rank, the node of each process that has trained it."""
         return {rank: [host for host, _ in self.results.processes(rank)] for rank in self.results.ranks}
+
+
+def path_without_slurm(cluster):
+    """What an image might hold: the training's Python, and a shell."""
+    directory = cluster.write("image/keep", "").parent
+    (directory / "sh").symlink_to("/bin/sh")
+    return f"{Path(sys.executable).parent}:{directory}"

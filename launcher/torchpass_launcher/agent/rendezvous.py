@@ -152,6 +152,7 @@ async def hello(assignment: Assignment, port: int, torchrun: Torchrun | None) ->
         switches=switches,
         block=".".join(switches) if has_blocks else "",
         spare_job=assignment.spare_job,
+        problem=assignment.problem,
     )
     if torchrun is None:
         return greeting

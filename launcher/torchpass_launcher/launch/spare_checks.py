@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -14,22 +14,23 @@ from msgspec.structs import replace
 from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
-from torchpass_launcher.console import complain
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.launch.batch import counts
+from torchpass_launcher.launch.batch import source
 from torchpass_launcher.launch.batch.corrections import correct
 from torchpass_launcher.launch.batch.counts import Flow, Trace
 from torchpass_launcher.launch.batch.places import TASK_COUNTS, Size, counts_with_spares
+from torchpass_launcher.launch.batch.programs import passes_on
 from torchpass_launcher.launch.batch.values import UNKNOWN, Variables, as_number, untagged
 from torchpass_launcher.launch.layout import lay_out
 from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import options
 from torchpass_launcher.scheduler.allocation import Allocation, asked_nodes, first_nodes
-from torchpass_launcher.scheduler.jobs import read_batch_script, read_job, read_submit_line
+from torchpass_launcher.scheduler.jobs import read_submit_line
 from torchpass_launcher.wording import count
 
 # Set by the site's plugin, where it has taken the spares out of the batch script's counts.
 _HIDDEN_SPARES = "SLURM_TORCHPASS_SPARES"
+_NO_SCRIPT = "scontrol does not give the batch script here, so its counts cannot be checked for the spares."
 
 
 def lay_out_checked(
@@ -52,8 +53,9 @@ def lay_out_checked(
         return assignment
 
     total, launched = len(first_nodes(env)), _Launched(allocation, command, argv)
-    if command.spares or (command.nnodes and command.nnodes[0] > total):
-        _refuse_dropped_nodes(allocation, total)
+    is_batch = env.get("ENVIRONMENT") == "BATCH"
+    if is_batch and (command.spares or (command.nnodes and command.nnodes[0] > total)):
+        _refuse_dropped_nodes(allocation, command, launched.script, total)
     named = command.spares or 0
     is_all_nodes = 0 < named < total and command.nnodes == (total, total) and not asked_nodes(env)
     if is_all_nodes and any(flow.nnodes for flow in launched.flows(named)):
@@ -65,14 +67,17 @@ def lay_out_checked(
     )
     if spares > 0 and (command.spares or is_whole_job or asked_nodes(env)):
         launched.refuse_flows(spares)
-        if (doubt := launched.doubt(spares)) and assignment.node in ("", *assignment.watched[:1]):
-            complain(
-                f"{doubt}, so nothing has checked that no count with the spares in it reaches the training. "
-                f"Where the script computes from $SLURM_NNODES or the list of hosts, subtract {spares}.",
-                "warning",
-            )
-        for name in (name for flow in launched.flows(spares) for name in flow.copies if name in env):
+        launched.refuse_counting_parents(spares)
+        if is_batch and not source.batch_script(allocation.job_id):
+            if not allocation.step and not launched.script:
+                raise UsageError(f"{_NO_SCRIPT} Start the job again when `scontrol` answers.")
+            if allocation.step and assignment.node in assignment.watched[:1]:
+                assignment = replace(assignment, problem=_unseen_by_others(allocation, command, argv, spares))
+        flows = launched.flows(spares)
+        for name in {name for flow in flows for name in flow.copies} & env.keys():
             env[name] = str(assignment.slots)
+        for name in {name for flow in flows for name in flow.host_lists} & env.keys():
+            env[name] = _without_spares(env[name], first_nodes(env), spares)
     if not allocation.step and (hidden := as_number(env.get(_HIDDEN_SPARES, ""))) and "SLURM_GPUS" in env:
         # The launcher's srun inherits it, and runs on the spares too.
         env["SLURM_GPUS"] = re.sub(
@@ -84,37 +89,38 @@ def lay_out_checked(
 class _Launched:
     """This call of torchpass-run, as the job's script shows it."""
 
-    def __init__(self, allocation: Allocation, command: CommandLine, argv: Sequence[str]) -> None:
+    def __init__(
+        self, allocation: Allocation, command: CommandLine, argv: Sequence[str], script: str = ""
+    ) -> None:
         self._job_id, self._command, self._argv = allocation.job_id, command, set(argv)
         self._nodes = len(first_nodes(os.environ))
         self._in_step = allocation.step is not None
         self._traces: dict[int, Trace] = {}
+        self._given = script
+
+    @cached_property
+    def script(self) -> str:
+        """Every node of a step must come to the same one, since it decides what they correct."""
+        return (
+            self._given
+            or source.batch_script(self._job_id)
+            or ("" if self._in_step else source.running_batch_script(self._job_id))
+            or source.parent_script()
+        )
 
     def _trace(self, spares: int) -> Trace:
         if spares not in self._traces:
-            script = _script(self._job_id)
+            script = self.script
             self._traces[spares] = Trace({"": script}, self._variables(script), self._size(spares))
         return self._traces[spares]
 
     def flows(self, spares: int) -> list[Flow]:
         return self._pick(self._trace(spares).flows())
 
-    def doubt(self, spares: int) -> str:
-        """Why the script could not be checked, if it could not."""
-        trace = self._trace(spares)
-        if trace.unread:
-            return f"the batch script cannot be followed ({trace.unread})"
-        if trace.reads_counts and not trace.flows():
-            return "the batch script starts torchpass-run in a way that cannot be followed"
-        is_unread = os.environ.get("ENVIRONMENT") == "BATCH" and not _script(self._job_id)
-        return (
-            "scontrol does not give the batch script here" if is_unread and not trace.size.is_hidden else ""
-        )
-
     def refuse_flows(self, spares: int) -> None:
         if not (self._trace(spares).unread or any(flow.places for flow in self.flows(spares))):
             return
-        script = _script(self._job_id)
+        script = self.script
         if found := correct({"": script}, self._variables(script), self._size(spares), self._pick):
             lines = "; and ".join(
                 f"line {each.line} of {each.path or 'the batch script'} as: {each.corrected}"
@@ -126,6 +132,17 @@ class _Launched:
                 f"{found[0].problem}, so the result {'would' if lines else 'could'} differ from that of "
                 f"{count(self._nodes - spares, 'node')}. {' '.join(ways)}"
             )
+
+    def refuse_counting_parents(self, spares: int) -> None:
+        """A program between the batch script and the launcher may look a count up by itself."""
+        size = self._size(spares)
+        for path, text in source.parent_programs() if self._in_step or not size.is_hidden else ():
+            for name, total in size.counts.items():
+                if passes_on(name, text):
+                    raise UsageError(
+                        f"{path} reads ${name}, which counts the spares too, so the result could differ from "
+                        f"that of {count(self._nodes - spares, 'node')}. Subtract {size.excess(total)} there."
+                    )
 
     def _size(self, spares: int) -> Size:
         env = dict(os.environ)
@@ -162,38 +179,44 @@ def _directives(script: str) -> dict[str, str]:
     return {name: text for words in lines for name, text in options.parse(words, options.SBATCH)[0].items()}
 
 
-@cache
-def _selector(job_id: str) -> str:
-    """Under a user's srun every node comes here, so Slurm is asked only about a job array."""
-    return read_job(job_id).selector if "SLURM_ARRAY_JOB_ID" in os.environ else job_id
-
-
-@cache
-def _script(job_id: str) -> str:
-    """The batch script, or else the shell script that this process runs under. Empty if there is neither."""
-    with suppress(SchedulerError):
-        if script := read_batch_script(_selector(job_id)):
-            return script
-    with suppress(psutil.Error):
-        for parent in psutil.Process().parents():
-            if parent.name() in ("salloc", "slurmstepd"):
-                break
-            program, *words = parent.cmdline() or [""]
-            if program.endswith("sh") and words and not words[0].startswith("-"):
-                return counts.read_shell_script(os.path.join(parent.cwd(), words[0])) or ""
+def _unseen_by_others(allocation: Allocation, command: CommandLine, argv: Sequence[str], spares: int) -> str:
+    """Why the job must not start, in a step whose nodes cannot get the batch script from Slurm."""
+    way_out = f"Put `export {source.VARIABLE}=PATH` into it, with a path to it that every node can read."
+    if not (script := source.running_batch_script(allocation.job_id)):
+        return f"{_NO_SCRIPT} {way_out}"
+    launched = _Launched(allocation, command, argv, script)
+    try:
+        launched.refuse_flows(spares)
+    except UsageError as error:
+        return str(error)
+    if names := [name for flow in launched.flows(spares) for name in (*flow.copies, *flow.host_lists)]:
+        return f"{names[0]} counts the spares too, and each node needs the batch script to mend it. {way_out}"
     return ""
 
 
-def _refuse_dropped_nodes(allocation: Allocation, total: int) -> None:
+def _without_spares(hosts: str, nodes: Sequence[str], spares: int) -> str:
+    """`hosts` has entries for each of `nodes`. Where they do not name the nodes, they are in their order."""
+    separator = next((each for each in "\n,; " if each in hosts.strip()), " ")
+    entries = hosts.strip().strip(separator).split(separator)
+    names = re.compile("|".join(rf"(?<![^\W_]){re.escape(each)}(?![^\W_])" for each in nodes[-spares:]))
+    kept = [each for each in entries if not names.search(each)]
+    if kept == entries and len(entries) == len(nodes):
+        kept = entries[:-spares]
+    return hosts.replace(separator.join(entries), separator.join(kept))
+
+
+def _refuse_dropped_nodes(allocation: Allocation, command: CommandLine, script: str, total: int) -> None:
     """sbatch gives a job no more nodes than it has tasks."""
-    if os.environ.get("ENVIRONMENT") != "BATCH":
-        return
-    asked = _directives(_script(allocation.job_id))
+    asked = _directives(script)
     if "ntasks" not in asked and (allocation.step or os.environ.get("SLURM_NTASKS") != str(total)):
         return
+    submitted = []
     with suppress(SchedulerError, ValueError):
-        submitted = shlex.split(read_submit_line(_selector(allocation.job_id)))
-        asked |= options.parse(submitted[1:], options.SBATCH)[0]
+        submitted = shlex.split(read_submit_line(source.selector(allocation.job_id)))
+    asked |= options.parse(submitted[1:], options.SBATCH)[0]
+    is_inferred = not (submitted or command.nnodes or asked.keys() & {"ntasks", "ntasks-per-node"})
+    if is_inferred:  # Only sbatch's command line can have set SLURM_NTASKS, and Slurm does not show that.
+        asked["ntasks"] = str(total)
     nodes, tasks, per_node = (
         as_number(asked.get(name, "")) for name in ("nodes", "ntasks", "ntasks-per-node")
     )
@@ -201,6 +224,8 @@ def _refuse_dropped_nodes(allocation: Allocation, total: int) -> None:
         raise UsageError(
             f"--ntasks={tasks} made sbatch lower --nodes={nodes} to {total}, so fewer nodes would train. "
             f"Write `#SBATCH --ntasks={tasks // total * nodes}`, or use --ntasks-per-node instead."
+            + f" If you meant {count(total, 'node')}, give torchpass-run --nnodes."
+            * is_inferred
         )
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections.abc import Iterable
 
 _NAME = r"(?:[^\[\],\s]|\[[^\[\]]*\])+"
 _RANGE = re.compile(r"([0-9]+)(?:-([0-9]+))?")
@@ -44,6 +45,25 @@ def _numbers(ranges: str) -> list[str]:
             raise ValueError(f"bad range {part!r}")
         numbers += (str(value).zfill(len(match[1])) for value in values)
     return numbers
+
+
+def compress(hosts: Iterable[str]) -> str:
+    """The reverse of `expand`."""
+    names = []
+    split = (re.split(r"([0-9]*)$", host, maxsplit=1)[:2] for host in hosts)
+    for (prefix, has_number), group in itertools.groupby(split, lambda each: (each[0], bool(each[1]))):
+        numbers = [number for _, number in group]
+        if not has_number or len(numbers) == 1:
+            names += [prefix + number for number in numbers]
+            continue
+        runs = [[numbers[0]]]
+        for number in numbers[1:]:
+            if number == str(int(runs[-1][-1]) + 1).zfill(len(runs[-1][0])):
+                runs[-1][1:] = [number]
+            else:
+                runs.append([number])
+        names.append(f"{prefix}[{','.join(map('-'.join, runs))}]")
+    return ",".join(names)
 
 
 def expand_counts(text: str) -> list[int]:

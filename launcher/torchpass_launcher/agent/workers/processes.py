@@ -23,6 +23,7 @@ from torchpass_launcher.network import addresses
 from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.reaping import signal_thread
+from torchpass_launcher.scheduler import hostlist
 
 _TIME_TO_FLUSH = 5.0
 _TIME_FOR_STACKS = 0.3
@@ -309,6 +310,11 @@ class Workers:
             counts = ("NNODES", "NTASKS", "NPROCS", "JOB_NUM_NODES", "STEP_NUM_NODES", "STEP_NUM_TASKS")
             variables |= {f"SLURM_{name}": str(order.slot.slots) for name in counts}
             variables |= {f"SLURM_{name}": str(order.slot.index) for name in ("NODEID", "PROCID")}
+            nodes = self._assignment.nodes or ()
+            if nodes[order.slot.slots :] or self._assignment.spare_job:
+                # The same after a move, since a script may write it into its checkpoints.
+                hosts = hostlist.compress(nodes[: order.slot.slots])
+                variables |= {f"SLURM_{name}NODELIST": hosts for name in ("", "JOB_", "STEP_")}
         return variables
 
 

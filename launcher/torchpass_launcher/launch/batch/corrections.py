@@ -39,9 +39,7 @@ def correct(
             if each[0].advice
         ]
         if trace.unread and trace.reads_counts:
-            problem = (
-                f"the script reads a count that includes the spares, and cannot be followed: {trace.unread}"
-            )
+            problem = f"the script may read a count with the spares, and cannot be followed: {trace.unread}"
             advised.append(
                 Correction(
                     "", 0, problem, advice="Simplify it, or write the numbers out in place of Slurm's counts"

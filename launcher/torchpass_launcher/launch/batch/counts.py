@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torchpass_launcher.config.command_line import OUR_FLAGS, SWITCHES
-from torchpass_launcher.launch.batch.launches import OURS, Launch, find_launches
+from torchpass_launcher.launch.batch.launches import OURS, Launch, find_launches, possible_launches
 from torchpass_launcher.launch.batch.places import (
     PICKING,
     Kind,
@@ -20,15 +20,14 @@ from torchpass_launcher.launch.batch.places import (
     find_places,
     sizes_srun,
 )
+from torchpass_launcher.launch.batch.programs import LARGEST_FILE, read_text, slurm_names_in
 from torchpass_launcher.launch.batch.shell import Command, Statement
 from torchpass_launcher.launch.batch.streams import (
     CONFIGURATION,
     EVALUATED,
-    LARGEST_FILE,
     StreamingShell,
     configurations_in,
     file_key,
-    read_text,
     written_files,
 )
 from torchpass_launcher.launch.batch.values import (
@@ -64,6 +63,8 @@ class Flow:
     nnodes: list[Place] = field(default_factory=list)
     copies: list[str] = field(default_factory=list)
     """Exported variables that only repeat the number of nodes, for --nnodes or srun."""
+    host_lists: list[str] = field(default_factory=list)
+    """Exported variables that have an entry for each host."""
 
 
 class Trace:
@@ -78,23 +79,28 @@ class Trace:
         self._marked: dict[str, str] = {}
         self.unread = ""
         """Why a part of the script was not read, if one was not."""
+        self.may_hide_counts = False
+        """Whether that part may read counts itself."""
         variables = variables | {SHARE: f"{size.spares}/{size.nodes}"} | ({IS_NEW: ""} if size.is_new else {})
         shell = _TracingShell(variables, self, in_step=False)
         self._commands: list[Command] = []
         try:
             self._commands.extend(shell.read(shell.prepare("")))
         except RecursionError:
-            self.unread = "it is nested too deeply"
+            self.unread, self.may_hide_counts = "it is nested too deeply", True
+        self._functions = shell.functions
 
     @property
     def reads_counts(self) -> bool:
-        return any(place.kind != "hosts" for place in self._places) or any(
-            not PICKING.search(self.texts.get(place.path, "")[place.end :].partition("\n")[0])
+        return self.may_hide_counts or any(
+            place.kind != "hosts"
+            or not PICKING.search(self.texts.get(place.path, "")[place.end :].partition("\n")[0])
             for place in self._places
         )
 
     def flows(self) -> list[Flow]:
-        return [self._flow(each) for each in find_launches(self._commands) if each.program == OURS]
+        ours = [each for each in find_launches(self._commands) if each.program == OURS]
+        return [self._flow(each) for each in ours or possible_launches(self._commands, self._functions)]
 
     def marked(self, path: str, in_step: bool) -> tuple[str, Variables]:
         """The script with a variable in each place, and the values of those."""
@@ -129,7 +135,8 @@ class Trace:
                 f"$({name}=" in each or assignment(name, each) for each in self.texts.values()
             )
             if not is_set and re.search(rf"""(?m)^[^#\n]*["'${{.]{name}\b(?!.*\) *- *\w)""", text):
-                advice = f"Start {program} with `{name}=$(({name} - {self.size.excess(total)}))` before its command"
+                setting = f"{name}=$(({name} - {self.size.excess(total)}))"
+                advice = f"Start {program} with `{setting}` before its command"
                 found += self._add(Place(path, 0, 0, f"${name} in {program}", "", advice=advice))
         if re.search(r"show\W+hostname", text) and not re.search(r"\[(?:0]|:)|\bhead\b", text):
             advice = f"Have {program} cut the spares off the end of that list, as with [:-{self.size.spares}]"
@@ -161,7 +168,9 @@ class Trace:
             if is_copy and tags(without_lists(value)):
                 flow.copies.append(name)
             elif not (_is_set_for_workers(name) or _is_for_launcher(value)):
-                reached.append((self._without_hosts(value), f"the training's environment as {name}"))
+                others = self._without_hosts(value)
+                reached.append((others, f"the training's environment as {name}"))
+                flow.host_lists += [name] * (list_tags(others) != list_tags(value))
         reached.append((launch.variables.get(EVALUATED, ""), "code that the script runs before the training"))
         reached += _files_read(launch, [*training, flags.get("accelerate-args", "")], [*environment.values()])
         for text, what in reached:
@@ -170,7 +179,7 @@ class Trace:
         return flow
 
     def _without_hosts(self, value: str) -> str:
-        """Scripts export the job's hosts to print them. Like $SLURM_JOB_NODELIST, that is no count."""
+        """Scripts export the job's hosts to print them. The launcher takes the spares out of those."""
         others = (tag for tag in list_tags(value) if all(each.kind != "hosts" for each in self._tagged(tag)))
         return without_lists(value) + "".join(others)
 
@@ -209,6 +218,10 @@ class _TracingShell(StreamingShell):
             if len(text) > LARGEST_FILE:
                 if text.startswith("#!") or path.endswith("sh"):
                     self.give_up(f"{path} is longer than {LARGEST_FILE >> 10} KiB")
+                    named = slurm_names_in(path)
+                    self._trace.may_hide_counts |= any(
+                        each in named for each in (*self._trace.size.counts, "hostname")
+                    )
                 return None
             self._trace.texts[path] = text
         return self.prepare(path, in_step)

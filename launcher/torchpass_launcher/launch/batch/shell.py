@@ -104,7 +104,7 @@ class Shell:
         """For each open block, the tags that decide whether it runs."""
         self._calls: tuple[str, ...] = ()
         """The functions and files that are being read."""
-        self._functions: dict[str, list[Statement]] = {}
+        self.functions: dict[str, list[Statement]] = {}
 
     def maybe(self, old: str, new: str, deciding: str) -> str:
         """A variable's value after an assignment that may not be run."""
@@ -137,7 +137,7 @@ class Shell:
 
     def read(self, text: str) -> Iterator[Command]:
         found = statements(text)
-        self._functions |= _functions(found) if self.follows_calls else ()
+        self.functions |= _functions(found) if self.follows_calls else ()
         return self._read(found)
 
     def _read(self, found: list[Statement]) -> Iterator[Command]:
@@ -178,7 +178,7 @@ class Shell:
             outer = self._take_positionals()
             given = [outer[key] for key in sorted(filter(str.isdecimal, outer), key=int)]
             self.variables |= _positional(given[as_number("".join(arguments)) or 1 :])
-        elif (body := self._functions.get(name)) and self._may_call(name, most=1):
+        elif (body := self.functions.get(name)) and self._may_call(name, most=1):
             outer = self._take_positionals()
             self.variables |= _positional(arguments)
             self._calls += (name,)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from torchpass_launcher.launch.batch.launches import find_launches
+from torchpass_launcher.launch.batch.launches import SILENT, SLURMS_OWN, find_launches
 from torchpass_launcher.launch.batch.loops import Loop
+from torchpass_launcher.launch.batch.programs import imported_text, module_files, read_text, slurm_names_in
 from torchpass_launcher.launch.batch.shell import (
     CLOSING,
     OPENING,
@@ -38,13 +39,11 @@ from torchpass_launcher.scheduler import options
 EVALUATED = "the tags of what was run as code, and is not known"
 CONFIGURATION = re.compile(r"[^\s=\"']+\.(?:json|ya?ml|toml|ini|cfg|conf|gin|py)$")
 
-LARGEST_FILE = 1 << 18
-
 _FILE = "file "
+_OPENED = "the tags of what exec has opened for reading"
 _LOG = re.compile(r"(?i)(?<![a-z])logs?(?:file)?(?![a-z])|\.(?:out|err)$")
 _INTERPRETER = re.compile(r"python[\d.]*|perl|ruby|node|uv|envsubst|j2|jinja2|.*\.(?:py|pl|rb)")
 _WRITES = re.compile(r"""["'][wax]b?["']|write|dump|save""")
-_SILENT = "[ [[ test : true cd set shift unset sleep mkdir rm chmod exit return eval source .".split()  # noqa: SIM905
 _COUNTING = re.compile(
     r"wc\b|nl\b|grep .*(?:-\w*c\b|--count)|sed .*\$=|awk .*(?:END.*print *\(?\w|print +NF)|.*\blen\("
 )
@@ -130,7 +129,7 @@ class StreamingShell(Shell):
         if code.startswith("mktemp"):  # It needs a name of its own to be followed.
             return f"temporary{len(self.variables)}"
         shell = self.child(self.variables, False)
-        shell._functions, shell._calls = dict(self._functions), self._calls
+        shell.functions, shell._calls = dict(self.functions), self._calls
         for _ in shell.read(code):
             pass
         self.variables |= written_files(shell.variables)
@@ -153,6 +152,12 @@ class StreamingShell(Shell):
         statement, (start, piped) = command.statement, self._reading.pop()
         keywords, written = leading_keywords(statement)
         given = piped + self._input(statement)
+        if written == ["exec"]:
+            self.variables[_OPENED] = self.variables.get(_OPENED, "") + tags(given)
+        elif "-u" in written or any(sign == "<&" for sign, _ in statement.redirections):
+            given += self.variables.get(_OPENED, "")
+        if given and "read" in written and keywords[-1:] == ["while"] and (reader := self._open[-1].loop):
+            reader.tags += tags(given)
         if self._child and command.words[:1] == ["eval"]:
             self.variables |= self._child.variables
             self._exported |= self._child._exported
@@ -164,7 +169,7 @@ class StreamingShell(Shell):
         if "for" in keywords and (header := self._open[-1].loop):
             item = UNKNOWN + ("" if header.is_index else without_lists(header.tags))
             self.variables |= dict.fromkeys(header.counters, item)
-        elif command.words and not (self._child or command.words[0] in self._functions):
+        elif command.words and not (self._child or command.words[0] in self.functions):
             self._printed += filter(None, [self._output(command, given)])
         if written[:1] in (["eval"], ["export"]):
             self._evaluate("\n".join(fields(written[1:], self.variables)))
@@ -250,12 +255,16 @@ class StreamingShell(Shell):
         if program in ("cp", "mv", "sbcast") and operands[1:]:
             self._write(operands[-1], "".join(map(self._held, operands[:-1])), is_appended=False)
             return ""
-        if program in _SILENT or program.startswith("(("):
+        if program in SILENT or program.startswith("(("):
             return ""
         if program == "cat":
             return given + held
         found, targets = tags("".join(words) + given + held), list(_targets(words))
         is_program = not in_step and any(_INTERPRETER.fullmatch(os.path.basename(each)) for each in words[:4])
+        if not (is_program or in_step or program in SLURMS_OWN) and "/" in words[0]:
+            path = os.path.join(self.variables.get("PWD", ""), words[0])
+            if os.path.isfile(path) and read_text(path) is None:  # It is compiled.
+                found += self.looked_up(path, slurm_names_in(path), command.statement)
         if is_program and (source := self._source(command, given)):
             text, looked_up = source
             found += looked_up
@@ -280,21 +289,16 @@ class StreamingShell(Shell):
         names = [each for each in words if re.fullmatch(r"\S+\.(?:py|pl|rb|js|j2|jinja)", each)]
         names += fields([target for sign, target in statement.redirections if sign == "<"], self.variables)
         inline = next((code for flag, code in pairwise(words) if flag in ("-c", "-e")), given)
-        path = os.path.join(self.variables.get("PWD", ""), names[0]) if names else words[0]
-        text = read_text(path) if names else inline
-        return (text, self.looked_up(path, text, statement)) if text else None
-
-
-def read_text(path: str) -> str | None:
-    """Of a longer file, one character more than LARGEST_FILE."""
-    try:
-        if not os.path.isfile(path):
+        directory = self.variables.get("PWD", "")
+        modules = [name for flag, name in pairwise(words) if flag == "-m"]
+        files = [os.path.join(directory, each) for each in names]
+        files = [each for name in modules for each in module_files(name, directory)[-1:]] or files
+        path, text = (files[0], read_text(files[0])) if files else (words[0], inline)
+        if not text:
             return None
-        with open(path, encoding="utf-8", errors="surrogateescape") as file:
-            text = file.read(LARGEST_FILE + 1)
-    except (OSError, ValueError):
-        return None
-    return None if "\0" in text else text
+        home = os.path.dirname(path) if files else directory
+        imported = imported_text(text, home, directory if modules else home)
+        return text, self.looked_up(path, f"{text}\n{imported}", statement)
 
 
 def configurations_in(source: str) -> list[str]:

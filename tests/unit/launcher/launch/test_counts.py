@@ -9,9 +9,11 @@ from support.batch_scripts import training_sees
 from torchpass_launcher.launch.batch.corrections import correct
 from torchpass_launcher.launch.batch.counts import Trace
 from torchpass_launcher.launch.batch.places import Size, counts_with_spares
+from torchpass_launcher.launch.batch.programs import passes_on
 
 RUN = "torchpass-run --spares 1 train.py"
 NODES = "$(scontrol show hostnames $SLURM_JOB_NODELIST)"
+HIDDEN = "$(printf %s-run torchpass)"
 COUNTS = counts_with_spares({"SLURM_NTASKS": "10"}, 5, 1, None)
 START = {"PWD": "", "SLURM_TORCHPASS_NODES": ""}
 
@@ -99,6 +101,14 @@ def corrected(text, is_hidden=False):
         f"for ((i=0; i<=SLURM_NNODES-1; i++)); do n=$((n+1)); done; {RUN} $n",
         f"for i in $(seq 0 $((SLURM_NNODES-1))); do last=$i; done; {RUN} $last",
         f"scontrol show hostnames >h; while read -u 3 h; do n=$((n+1)); done 3<h; {RUN} $n",
+        f"exec 3< <(scontrol show hostnames); while read -u 3 h; do n=$((n+1)); done; {RUN} $n",
+        f"scontrol show hostnames >h; exec 4<h; while read h <&4; do n=$((n+1)); done; {RUN} $n",
+        f"exec 3< <(scontrol show hostnames); mapfile -u 3 A; {RUN} ${{#A[@]}}",
+        # A launch that cannot be seen.
+        f"{HIDDEN} --no-python sh -c true train.py $SLURM_NNODES",
+        f"{HIDDEN} train.py $((640 / SLURM_NNODES))",
+        f"export ACCUMULATE=$((640 / SLURM_NNODES))\nsrun -N $SLURM_NNODES {HIDDEN} train.py",
+        f"echo $SLURM_NNODES >ds.json\ntimeout 9 {HIDDEN} train.py ds.json",
         # Arrays and lists.
         f'for h in {NODES}; do A+=("$h"); done\n{RUN} ${{#A[@]}}',
         f'for i in $(seq $SLURM_NNODES); do A+=(--shard $i); done\n{RUN} "${{A[@]}}"',
@@ -273,17 +283,25 @@ def test_a_new_spare_is_taken_off_a_list_and_not_off_its_length_too():
         f"python3 make.py\n{RUN} --config own.json",
         f"B=$(python3 make.py)\n{RUN} $B",
         f"python3 - <<'END' >ds.json\nprint(os.environ['SLURM_NNODES'])\nEND\n{RUN} ds.json",
+        f"python3 outer.py >ds.json\n{RUN} ds.json",
+        f"B=$(python3 -m tools.size)\n{RUN} $B",
+        f"B=$(./compiled)\n{RUN} $B",
         f"envsubst <template >ds.yaml\n{RUN} ds.yaml",
     ],
 )
 def test_a_program_that_looks_a_count_up_is_named_with_the_way_out(text):
     Path("make.py").write_text('import os\nopen("own.json", "w").write(os.environ["SLURM_NNODES"])\n')
+    Path("tools").mkdir()
+    Path("outer.py").write_text("import json, tools.size as size\n")
+    Path("tools/size.py").write_text("from .inner import nodes\n")
+    Path("tools/inner.py").write_text('nodes = os.environ["SLURM_NNODES"]\n')
+    Path("compiled").write_bytes(b"\x7fELF\0getenv\0SLURM_NNODES\0")
     Path("template").write_text("nodes: ${SLURM_NNODES}\n")
     [found] = corrected(text)[1]
     assert "$SLURM_NNODES in " in found.problem and corrected(text, is_hidden=True)[1] == []
 
     setting = found.advice.split("`")[1]
-    assert corrected(re.sub("python3|envsubst", rf"{setting} \g<0>", text))[1] == []
+    assert corrected(re.sub("python3|envsubst|./compiled", rf"{setting} \g<0>", text))[1] == []
     assert corrected(text.partition("train.py")[0] + "train.py")[1] == []
 
 
@@ -301,3 +319,41 @@ def test_a_script_that_cannot_be_followed_does_not_pass(start, reason):
     Path("long.sh").write_text("#\n" * 200_000)
     [found] = corrected(f"{start}\necho $SLURM_NNODES\n{RUN}")[1]
     assert reason in found.problem and found.advice
+
+
+def test_a_file_that_is_too_long_to_follow_passes_only_if_no_count_is_read():
+    Path("long.sh").write_text("#\n" * 200_000)
+    assert corrected(f"source long.sh\n{RUN} $B")[1] == []
+
+    Path("long.sh").write_text("#\n" * 200_000 + "B=$SLURM_NNODES\n")
+    [found] = corrected(f"source long.sh\n{RUN} $B")[1]
+    assert "long.sh is longer" in found.problem
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "make train",
+        f"srun --nodes $SLURM_NNODES {HIDDEN} --nnodes $SLURM_NNODES train.py",
+        f'srun bash -c "{HIDDEN} --nnodes=$SLURM_NNODES train.py"',
+    ],
+)
+def test_beside_a_launch_that_cannot_be_seen_a_count_may_still_be_printed(launch):
+    text = f'say() {{ echo "$@"; }}\nsay $SLURM_NNODES\nscontrol show hostnames | tee hosts.log\n{launch}'
+    assert corrected(text)[1] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "is_passed_on"),
+    [
+        ('run(["train.py", str(640 // int(os.environ["SLURM_NNODES"]))])', True),
+        ('n = int(os.environ["SLURM_NNODES"])\nrun(f"--nnodes {n} train.py --lr {n * 0.1}")', True),
+        ("train:\n\ttorchpass-run train.py --shards $(SLURM_NNODES)", True),
+        ('n = os.environ["SLURM_NNODES"]\nprint(n, "nodes")\nrun(["--nnodes", n, "train.py"])', False),
+        ('n = int(os.environ["SLURM_NNODES"]) - 1\nrun(f"train.py {n}")  # not SLURM_NNODES', False),
+        ('os.environ.pop("SLURM_NNODES")\nos.environ["SLURM_NNODES"] = "1"', False),
+        ("train:\n\t@echo $(SLURM_NNODES)\n\ttorchpass-run --nnodes $(SLURM_NNODES) train.py", False),
+    ],
+)
+def test_a_program_that_starts_the_launcher_may_print_a_count_or_give_it_to_nnodes(text, is_passed_on):
+    assert passes_on("SLURM_NNODES", text) == is_passed_on

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from support.paths import RECORDINGS
-from torchpass_launcher.scheduler.hostlist import expand, expand_counts
+from torchpass_launcher.scheduler.hostlist import compress, expand, expand_counts
 
 RECORDED = json.loads((RECORDINGS / "slurm_hostlists.json").read_text())["hostlists"]
 
@@ -38,3 +38,13 @@ def test_counts_repeat():
 def test_malformed_counts_are_refused(text):
     with pytest.raises(ValueError):
         expand_counts(text)
+
+
+@pytest.mark.parametrize("text", RECORDED)
+def test_a_compressed_list_expands_to_the_same_hosts(text):
+    assert expand(compress(RECORDED[text])) == RECORDED[text]
+
+
+@pytest.mark.parametrize("text", ["n1", "n[1-3,7]", "gpu[008-011],login,r2n[9-10]"])
+def test_a_list_is_compressed_as_slurm_writes_it(text):
+    assert compress(expand(text)) == text
