@@ -1,6 +1,7 @@
 """The SPANK plugin and the filter, installed by `make install` and loaded by a real Slurm."""
 
 import re
+import subprocess
 
 import pytest
 
@@ -152,3 +153,15 @@ def test_added_nodes_are_spares_however_the_job_starts(cluster, installed, submi
     assert job.wait() == "COMPLETED"
     assert sorted(job.lines("rank ")) == ["rank 0 of 2 on n1", "rank 1 of 2 on n2"]
     assert job.events("job_started")[0]["spares"] == ["n3"]
+
+
+@pytest.mark.long
+def test_the_doctor_names_a_plugin_that_was_built_for_another_slurm(cluster, installed):
+    assert "built for another release" not in cluster.run("torchpass doctor", check=False).stdout
+
+    [plugin] = installed.glob("*.so")
+    plugin.unlink()
+    source = 'const char plugin_name[] = "torchpass", plugin_type[] = "spank"; const int plugin_version = 1;'
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", plugin], input=source, text=True, check=True)
+
+    assert "built for another release" in cluster.run("torchpass doctor", check=False).stdout
