@@ -213,6 +213,11 @@ def capture_globals() -> State:
     return state | {_IMPORTS: (imports,)} if (imports := rng_imports.so_far()) else state
 
 
+def capture_unseeded() -> State:
+    """Where the seeds of a loader's new workers come from."""
+    return {(_GLOBAL, rng.UNSEEDED): rng.freeze_state(rng.UNSEEDED, process.unseeded_draws())}
+
+
 def _freeze_global(name: str, sign: object, read: Callable[[], Any]) -> FrozenRng:
     if (known := _frozen.get(name)) is None or known[0] != sign:
         known = _frozen[name] = sign, rng.freeze_state(name, read())

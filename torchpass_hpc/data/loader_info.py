@@ -10,10 +10,11 @@ from typing import Any
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from torchpass_hpc.data import torch_internals
-from torchpass_hpc.data.attributes import AttributeState, State
+from torchpass_hpc.data.attributes import AttributeState, State, capture_unseeded
 from torchpass_hpc.data.cursor import PositionError, Unknown, attempt, known
 from torchpass_hpc.data.loader_worker import CheckRequest, WorkerInit, WorkerResumePlan
 from torchpass_hpc.data.worker_reports import LoaderWorkerState, Reported, WorkerLog
+from torchpass_hpc.setup import process
 from torchpass_hpc.stored import stored_as
 
 COMPONENTS = ("dataset", "collate_fn", "worker_init_fn", "generator", "sampler", "batch_sampler")
@@ -78,15 +79,21 @@ class LoaderInfo:
             self.early = attempt(lambda: start_of(loader))
         self.reporters = None
         wanted = loader.persistent_workers or self._orders is not None or not self._opening
-        if not (loader.num_workers and wanted) or isinstance(loader.dataset, IterDataPipe):
+        if not loader.num_workers:
             return stock(loader)
+        if not wanted or isinstance(loader.dataset, IterDataPipe):
+            with process.starting_loader_workers():
+                return stock(loader)
         orders = self._orders or [WorkerResumePlan()] * loader.num_workers
         log = WorkerLog([order.pass_start for order in orders], is_iterable(loader))
-        origin = attempt(lambda: state_of(loader).capture(deep=True)) if loader.persistent_workers else {}
+        origin: State | Unknown = {}
+        if loader.persistent_workers:
+            origin = attempt(lambda: state_of(loader).capture(deep=True) | capture_unseeded())
         script_init = loader.worker_init_fn
         loader.worker_init_fn = WorkerInit(script_init, log.address, tuple(orders), loader.persistent_workers)
         try:
-            iterator = stock(loader)
+            with process.starting_loader_workers():
+                iterator = stock(loader)
         finally:
             loader.worker_init_fn = script_init
         self.reporters = LoaderWorkers(log, torch_internals.base_seed(iterator), origin)

@@ -68,9 +68,9 @@ class Dates:
 class Clocks:
     """How far the script's clocks are from this node's, in nanoseconds."""
 
-    def __init__(self, run: str, dates: Dates) -> None:
+    def __init__(self, run: str, dates: Dates, for_seed: Callable[[FrameType | None], int | None]) -> None:
         """`run` names this run of the job. The time between two runs does not count."""
-        self._run = run
+        self._run, self._for_seed = run, for_seed
         self._dates: Dates | None = dates
         """Until the end of the set-up."""
         self._shifts = dict.fromkeys(_TRUE, 0)
@@ -104,6 +104,8 @@ class Clocks:
             self._shifts["time"] = 0
 
     def _read(self, clock: str, caller: FrameType | None, is_number: bool) -> int:
+        if clock == "time" and is_number and (derived := self._for_seed(caller)):
+            return derived
         if (dates := self._dates) and clock == "time":
             return dates.read(_TRUE[clock](), caller, is_number)
         return _TRUE[clock]() + self._shift(clock, caller)

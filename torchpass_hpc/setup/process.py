@@ -7,16 +7,18 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
 from torchpass_hpc.imports import when_imported
+from torchpass_hpc.setup import descriptors
 from torchpass_hpc.setup.clocks import Clocks, Dates
 from torchpass_hpc.setup.config_files import ConfigFiles
 from torchpass_hpc.setup.inputs import Inputs
 from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.setup.libraries import is_users_file
-from torchpass_hpc.setup.seeds import Seeds
+from torchpass_hpc.setup.seeds import Roots, Seeds
 from torchpass_hpc.setup.sources import Sources
 
 Saved = dict[str, Any]
@@ -41,17 +43,22 @@ class _Process:
         _hide_hash_seed(seed)
         self.sources = Sources(journal)
         self.config_files = ConfigFiles(journal)
-        self.seeds = Seeds(journal, f"{seed} {journal.rank} {restart}")
-        self.clocks = Clocks(run, Dates(journal))
+        common = journal.earlier.get("common", f"{seed} {os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
+        journal.add("common", common)
+        self.seeds = Seeds(journal, Roots(f"{seed} {journal.rank} {restart}", common))
+        self.clocks = Clocks(run, Dates(journal), self.seeds.time_for)
         self.inputs = Inputs()
         self.is_live = origin == "live"
         self.sources.install()
         self.config_files.install()
         self.seeds.install(is_early)
         self.clocks.install(is_replacement=origin != "fresh")
+        descriptors.install()
 
 
 _process: _Process | None = None
+_seeds: Seeds | None = None
+"""The process's. A spawned loader worker has them too."""
 
 
 def has_begun() -> bool:
@@ -60,8 +67,9 @@ def has_begun() -> bool:
 
 def begin(is_early: bool) -> None:
     """`is_early` means that Python has not looked at the script yet."""
-    global _process
+    global _process, _seeds
     _process = _Process(is_early)
+    _seeds = _process.seeds
     if not is_early:
         for name, module in list(sys.modules.items()):
             path = getattr(module, "__dict__", {}).get("__file__")
@@ -153,12 +161,16 @@ def restore(saved: Saved | None) -> None:
 
 def unseeded_draws() -> tuple[tuple[str, int], ...]:
     """How many seeds each place has had. Like a generator's state, it decides what comes next."""
-    return tuple(sorted(_process.seeds.draws.items())) if _process else ()
+    return tuple(sorted(_seeds.draws.items())) if _seeds else ()
 
 
 def set_unseeded_draws(draws: tuple[tuple[str, int], ...]) -> None:
-    if _process:
-        _process.seeds.draws = Counter(dict(draws))
+    if _seeds:
+        _seeds.draws = Counter(dict(draws))
+
+
+def starting_loader_workers() -> AbstractContextManager[None]:
+    return _seeds.starting_loader_workers() if _seeds else nullcontext()
 
 
 def _hide_hash_seed(seed: str) -> None:
@@ -176,10 +188,21 @@ class _ForChild:
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert _process
-        return _follow_parent, (_process.journal.folder, _process.journal.rank)
+        return _follow_parent, (
+            _process.journal.folder,
+            _process.journal.rank,
+            _process.seeds.for_spawned_child(),
+        )
 
 
-def _follow_parent(folder: str, rank: str) -> None:
+def _follow_parent(folder: str, rank: str, roots: Roots | None) -> None:
+    global _seeds
     journal = Journal(folder, rank)
     journal.read()
     Sources(journal).install()
+    if roots:
+        descriptors.install()
+        _seeds = Seeds(nowhere := Journal("", ""), roots)
+        _seeds.enter_loader_worker(roots)
+        _seeds.install(is_early=False)
+        Clocks("", Dates(nowhere), _seeds.time_for).install(is_replacement=False)

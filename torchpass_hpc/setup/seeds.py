@@ -2,36 +2,56 @@
 
 Where a generator would ask the system for a seed, it gets one that follows from the launch's seed, the rank
 and the place of the call. A seed that the set-up makes up itself, from the clock say, is kept in the journal.
-So is a UUID, which may name a log. `os.urandom`, `secrets` and `tempfile` stay as they are.
+So is a UUID, which may name a log. After the set-up, and in a loader's workers, the clock, the pid and
+`os.urandom` follow from the launch's seed too, but only where they are read to make a seed.
 """
 
 import functools
 import hashlib
 import numbers
 import os
+import posix
 import random
 import sys
 import threading
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchpass_hpc.imports import when_imported
-from torchpass_hpc.patching import Patches, set_attribute
+from torchpass_hpc.patching import Patches, as_builtin, set_attribute
 from torchpass_hpc.setup.journal import Journal
 from torchpass_hpc.setup.libraries import is_users_frame, package_of
+from torchpass_hpc.setup.seed_sources import makes_seed
 
 _MOST_GIVEN_SEEDS = 256
+_LOADER_STARTS = "starts of loader workers"
+_SECOND = 10**9
+_EARLIEST_SECOND = 1_700_000_000
+
+
+class Roots(NamedTuple):
+    """What a process's seeds follow from."""
+
+    own: str
+    common: str = ""
+    """The same on all ranks."""
 
 
 class Seeds:
     """The seeds of one rank, since the script was last started from the top."""
 
-    def __init__(self, journal: Journal, root: str) -> None:
+    def __init__(self, journal: Journal, roots: Roots) -> None:
         self.draws: Counter[str] = Counter()
         """How many seeds each place has had. Snapshots hold it, so that none is given twice."""
         self._journal = journal
-        self._root = root
+        self._roots = roots
+        self._starting: Roots | None = None
+        """For the loader workers that are being started."""
+        self._started = 0
+        self._is_loader_worker = False
         self._given: Counter[str] = Counter()
         self._for_setup = Patches()
         self._in_setup = True
@@ -48,10 +68,74 @@ class Seeds:
             when_imported(name, for_numpy)
         when_imported("uuid", self._install_uuid)
         when_imported("torch", functools.partial(self._install_torch, is_untouched["torch"]))
+        self._install_system()
+        os.register_at_fork(after_in_parent=self._count_child, after_in_child=self._enter_child)
 
     def end_setup(self) -> None:
         self._in_setup = False
         self._for_setup.undo()
+
+    @contextmanager
+    def starting_loader_workers(self) -> Iterator[None]:
+        """Each start counts as a draw, so a pass that is begun again gets the same seeds, and no other."""
+        if not self._is_own_thread():
+            yield
+            return
+        self.draws[_LOADER_STARTS] += 1
+        self._starting = Roots(*(f"{root} {self.draws[_LOADER_STARTS]}" for root in self._roots))
+        self._started = 0
+        try:
+            yield
+        finally:
+            self._starting = None
+
+    def for_spawned_child(self) -> Roots | None:
+        """None unless it is a loader's worker."""
+        roots = self._roots_of_child() if self._is_own_thread() else None
+        self._count_child()
+        return roots
+
+    def enter_loader_worker(self, roots: Roots) -> None:
+        self._roots, self._is_loader_worker, self._in_setup = roots, True, False
+        self._thread = os.getpid(), threading.get_ident()
+        self.draws = Counter()
+
+    def time_for(self, caller: FrameType | None) -> int | None:
+        """In nanoseconds, if it is read to make a seed. As on true clocks, all ranks have one second."""
+        if not (caller and self._is_for_seed(caller) and (name := self._count(caller))):
+            return None
+        second = _EARLIEST_SECOND + _derive(self._roots.common, name, 28)
+        return second * _SECOND + self._derive(name, 29)
+
+    def _roots_of_child(self) -> Roots | None:
+        return self._starting and self._starting._replace(own=f"{self._starting.own} {self._started}")
+
+    def _count_child(self) -> None:
+        self._started += self._is_own_thread()
+
+    def _enter_child(self) -> None:
+        roots, self._starting = self._roots_of_child(), None
+        if roots and threading.get_ident() == self._thread[1]:
+            self.enter_loader_worker(roots)
+
+    def _install_system(self) -> None:
+        true_pid, true_bytes = os.getpid, os.urandom
+
+        def getpid() -> int:
+            return 2 + self._derive("pid", 22) if self._is_for_seed(sys._getframe().f_back) else true_pid()
+
+        def urandom(size: int) -> bytes:
+            caller, found = sys._getframe().f_back, true_bytes(size)
+            drawn = self._draw(caller, 8 * size) if caller and self._is_for_seed(caller) else None
+            return found if drawn is None else drawn.to_bytes(size, "little")
+
+        for function in (getpid, urandom):
+            stand_in = as_builtin("posix", function.__name__, function)
+            for module in (os, posix):
+                setattr(module, function.__name__, stand_in)
+
+    def _is_for_seed(self, caller: FrameType | None) -> bool:
+        return bool(caller and not self._in_setup and makes_seed(caller) and self._is_scripts(caller))
 
     def _install_random(self, is_untouched: bool) -> None:
         stock = random.Random.seed
@@ -67,7 +151,8 @@ class Seeds:
             caller = _caller()
             if a is not None:
                 a = self._replay(a, caller)
-            elif is_users_frame(caller):  # Libraries make such generators for names that must not collide.
+            # Libraries make such generators for names that must not collide, and in a loader to shuffle.
+            elif is_users_frame(caller) or (self._is_loader_worker and not _is_pythons(caller)):
                 a = self._draw(caller, 128)
             stock(generator, a, version)
 
@@ -157,23 +242,47 @@ class Seeds:
         return seed if before == plain else before
 
     def _draw(self, caller: FrameType, bits: int) -> int | None:
-        if not self._is_scripts(caller):
-            return None
+        return self._derive(name, bits) if (name := self._count(caller)) else None
+
+    def _count(self, caller: FrameType) -> str:
+        """A name for this draw. Empty if a replacement might not make it."""
+        if not self._is_scripts(caller) or (self._is_loader_worker and _is_in_import(caller)):
+            return ""
         # No line number, which a comment may have changed if the journal has been lost.
         self.draws[place := f"{caller.f_globals.get('__name__')}.{caller.f_code.co_name}"] += 1
-        return self._derive(f"{place} {self.draws[place]}", bits)
+        return f"{place} {self.draws[place]}"
 
     def _is_scripts(self, caller: FrameType) -> bool:
-        """Other threads call in no fixed order, and forked children would all get the same."""
-        return (os.getpid(), threading.get_ident()) == self._thread and not _is_ours(caller)
+        return self._is_own_thread() and not _is_ours(caller)
+
+    def _is_own_thread(self) -> bool:
+        """Other threads call in no fixed order, and other forked children would all get the same."""
+        return (os.getpid(), threading.get_ident()) == self._thread
 
     def _derive(self, name: str, bits: int) -> int:
-        stream = hashlib.shake_256(f"{self._root} {name}".encode())
-        return int.from_bytes(stream.digest(bits // 8 + 1), "little") % (1 << bits)
+        return _derive(self._roots.own, name, bits)
 
     def _as_before(self, key: str, value: Any) -> Any:
         self._journal.add(key, value)
         return self._journal.earlier.get(key, value)
+
+
+def _derive(root: str, name: str, bits: int) -> int:
+    stream = hashlib.shake_256(f"{root} {name}".encode())
+    return int.from_bytes(stream.digest(bits // 8 + 1), "little") % (1 << bits)
+
+
+def _is_in_import(frame: FrameType | None) -> bool:
+    """In a loader's worker. The worker that takes its place may import that module in another batch."""
+    while frame and frame.f_code.co_name != "_worker_loop":
+        if frame.f_code.co_name == "<module>":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _is_pythons(frame: FrameType) -> bool:
+    return package_of(frame) in sys.stdlib_module_names
 
 
 def _caller() -> FrameType:

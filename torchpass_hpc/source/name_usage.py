@@ -24,6 +24,10 @@ def is_used_as_attribute(name: str) -> bool:
     return name in _all_attributes(tuple(files.indexed))
 
 
+def is_given_a_fileno(name: str) -> bool:
+    return name in _given_filenos(tuple(files.indexed))
+
+
 def assigned_from_outside() -> frozenset[str]:
     """The attributes that are assigned on anything but `self`."""
     return _assigned_from_outside(tuple(files.indexed))
@@ -171,4 +175,15 @@ def _all_attributes(indexed: tuple[File, ...]) -> frozenset[str]:
 def _assigned_from_outside(indexed: tuple[File, ...]) -> frozenset[str]:
     return frozenset(
         node.attr for file in indexed for node in _stores(file) if last_name(node.value) != "self"
+    )
+
+
+@functools.lru_cache(1)
+def _given_filenos(indexed: tuple[File, ...]) -> frozenset[str]:
+    return frozenset(
+        last_name(target)
+        for file in indexed
+        for node in ast.walk(file.tree)
+        if isinstance(node, ast.Assign) and last_name(getattr(node.value, "func", node)) == "fileno"
+        for target in node.targets
     )

@@ -19,6 +19,7 @@ from torchpass_hpc import refusal
 from torchpass_hpc.search.codecs.variables import Scope
 from torchpass_hpc.search.graph.nodes import is_special
 from torchpass_hpc.search.graph.process_local import ProcessFacts
+from torchpass_hpc.setup.descriptors import Descriptor
 from torchpass_hpc.source.user_code import is_own_module
 from torchpass_hpc.values import digest, rng, samples, tensors
 from torchpass_hpc.wire.rehearsal import RANDOM_STATE
@@ -69,7 +70,8 @@ class NamedState:
     def _values(self, path: str, key: object, value: Any, depth: int = 0) -> Iterator[tuple[str, str]]:
         kind = type(value)  # A proxy may answer isinstance by running code.
         if value is None or issubclass(kind, bool | int | float | str):
-            if not self._facts.facts_in(key, value):  # A pid, a host or a port is each process's own.
+            # A pid, a host, a port or a descriptor is each process's own.
+            if kind is not Descriptor and not self._facts.facts_in(key, value):
                 yield path, _short(repr(value))
             return
         if id(value) in self._seen or depth > _DEEPEST:

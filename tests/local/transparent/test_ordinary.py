@@ -63,3 +63,30 @@ def test_a_script_may_import_any_patched_function_by_name(train, reference):
     assert {"torch.distributed..destroy_process_group", "os..system"} <= set(job.stdout.split())
     assert rungs(job, "recovery_finished") == ["live_swap"]
     job.results.assert_identical_but_for_repeats(reference("", script, 2, **PATH), 1)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        "persistent",
+        *(
+            pytest.param(each, marks=pytest.mark.long)
+            for each in ("", "inline", "spawn", "augmented", "augmented persistent", "augmented inline")
+        ),
+    ],
+)
+def test_seeds_from_the_clock_and_raw_descriptors_come_out_as_with_no_fault(train, tmp_path, features):
+    """torchrun could not repeat this script. So a step that is run again must give what it gave."""
+    script = "transparent/own_sources.py"
+    env = PATH | {"TEST_FAULTS": "1:15:optimizer:SIGKILL", "TORCHPASS_SNAPSHOT_EVERY": "4"}
+    job = train(features, [8], script, 2, env=env)
+    assert job.migrate("n1").returncode == 0
+
+    assert job.wait() == 0 and job.results.strikes() == 1
+    assert rungs(job, "move_finished") == rungs(job, "recovery_finished") == ["live_swap"]
+    notes = [
+        (rank, each["step"], each["total"]) for rank in (0, 1) for each in job.results.notes(rank, "batch")
+    ]
+    assert len(notes) > len(set(notes)) == len({total for *_, total in notes}) == 2 * 18
+    for rank in (0, 1):
+        assert (tmp_path / f"bytes{rank}").read_bytes() == (SCRIPTS / script).read_bytes()[: 3 * 18]

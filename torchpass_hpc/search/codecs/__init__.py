@@ -17,6 +17,7 @@ from torchpass_hpc.catalog import kinds
 from torchpass_hpc.search.codecs import arrays, code, data_sets, models, natives, objects, variables
 from torchpass_hpc.search.codecs.base import Codec, Exempt, Refused, Skipped, Unsaved
 from torchpass_hpc.search.iterators import ResumableIterator
+from torchpass_hpc.setup.descriptors import Descriptor
 from torchpass_hpc.source.user_code import is_own_module
 from torchpass_hpc.values.rng import rng_types
 
@@ -72,7 +73,7 @@ _BY_BASE: list[tuple[type | tuple[type, ...], str]] = [
     ((weakref.ref, *weakref.ProxyTypes), "weakref"),
     (torch.utils.hooks.RemovableHandle, "handle"),
     (Future, "future"),
-    ((io.StringIO, io.BytesIO), "reduced"),
+    ((io.StringIO, io.BytesIO, Descriptor), "reduced"),
     (io.IOBase, "file"),
 ]
 _WRAPPERS = (staticmethod, classmethod, property, functools.cached_property, type(functools.cache(int)))

@@ -17,6 +17,7 @@ import psutil
 
 from torchpass_hpc.catalog import kinds
 from torchpass_hpc.guard.twins import own_names
+from torchpass_hpc.source import name_usage
 from torchpass_hpc.source.user_code import is_own_code, is_own_module
 from torchpass_hpc.stored import stored_as
 
@@ -67,7 +68,7 @@ class ProcessFacts:
         if number in _PORTS:
             found["port"] = str(number) == self._places.get("MASTER_PORT") or number in self._ports
         # Nearly any small number is an open descriptor, so here the name has to agree.
-        if isinstance(key, str) and _DESCRIPTOR.search(key):
+        if isinstance(key, str) and (_DESCRIPTOR.search(key) or name_usage.is_given_a_fileno(key)):
             found["descriptor"] = os.path.lexists(f"/proc/self/fd/{number}")
         return {name: number for name, is_so in found.items() if is_so}
 

@@ -603,6 +603,17 @@ def test_a_port_and_a_temporary_folder_stay_each_processs_own(start):
         os.rmdir(module.folder)
 
 
+def test_a_files_number_stays_each_processs_own_under_any_name(start):
+    setup = "source = open(os.__file__); handle = source.fileno()"
+    first, program = start(setup, "pass")
+    saved = snapshot(program)
+    second, program = start(setup, "pass")
+    program.restore(saved())
+    assert second.handle == second.source.fileno() != first.handle
+    for module in (first, second):
+        module.source.close()
+
+
 def test_a_hook_from_a_module_with_a_trackers_name_is_carried(start, load):
     hook = "class Hook:\n  n = 0\n  def __call__(self, *_): self.n += 1; return self.n"
     load(hook, "aim")

@@ -2,7 +2,6 @@
 
 import random
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch
 from torchpass_hpc.data import attributes
 from torchpass_hpc.setup import process
 from torchpass_hpc.setup.journal import Journal
-from torchpass_hpc.setup.seeds import Seeds
+from torchpass_hpc.setup.seeds import Roots, Seeds
 from torchpass_hpc.values import rng
 
 
@@ -19,8 +18,8 @@ from torchpass_hpc.values import rng
     [(rng.capture, rng.restore), (attributes.capture_globals, attributes.restore_globals)],
 )
 def test_generators_that_are_made_again_with_no_seed_get_the_same_ones(monkeypatch, capture, restore):
-    seeds = Seeds(Journal("", "0"), "root")
-    monkeypatch.setattr(process, "_process", SimpleNamespace(seeds=seeds))
+    seeds = Seeds(Journal("", "0"), Roots("root"))
+    monkeypatch.setattr(process, "_seeds", seeds)
 
     def draw():
         return seeds._draw(sys._getframe(), 64)

@@ -1,0 +1,60 @@
+"""Finds the calls that read the clock, the pid or the system's random bytes in order to make a seed."""
+
+import ast
+import functools
+import linecache
+from types import FrameType
+
+_SOURCES = frozenset({"time", "time_ns", "getpid", "urandom"})
+_SEEDING = frozenset(
+    {"Random", "RandomState", "default_rng", "SeedSequence", "PCG64", "seed", "manual_seed", "set_seed"}
+)
+_COARSE = (ast.Div, ast.FloorDiv, ast.Sub, ast.RShift)
+"""With these the script may mean the day, or the time since some event."""
+
+
+def makes_seed(caller: FrameType) -> bool:
+    code = caller.f_code
+    return not _SEEDING.isdisjoint(code.co_names) and caller.f_lineno in _lines(code.co_filename)
+
+
+@functools.cache
+def _lines(path: str) -> set[int]:
+    """Those on which every such call is for a seed."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(path)))
+    except (SyntaxError, ValueError, RecursionError):
+        return set()
+    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    calls = [node for node in parents if isinstance(node, ast.Call) and _name(node.func) in _SOURCES]
+    return {call.lineno for call in calls} - {
+        call.lineno for call in calls if not _is_for_seed(call, parents)
+    }
+
+
+def _is_for_seed(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
+    """It is a part of a seeding call, or of a variable that is named as a seed and given to one."""
+    while not isinstance(node, ast.stmt):
+        node = parents[node]
+        if _is_seeding(node):
+            return True
+        if isinstance(node, ast.Compare) or isinstance(getattr(node, "op", None), _COARSE):
+            return False
+    if not isinstance(node, ast.Assign) or "seed" not in (name := _name(node.targets[0])).lower():
+        return False
+    while not isinstance(node, ast.FunctionDef | ast.Module):
+        node = parents[node]
+    arguments = (each for call in filter(_is_seeding, ast.walk(node)) for each in _arguments(call))
+    return any(_name(part) == name for each in arguments for part in ast.walk(each))
+
+
+def _is_seeding(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and _name(node.func) in _SEEDING
+
+
+def _arguments(call: ast.AST) -> list[ast.AST]:
+    return list(ast.iter_child_nodes(call))[1:]
+
+
+def _name(node: ast.AST) -> str:
+    return getattr(node, "attr", None) or getattr(node, "id", "")
