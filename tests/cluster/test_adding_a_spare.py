@@ -59,7 +59,7 @@ def test_a_spare_that_would_change_the_training_or_is_not_real_is_refused(cluste
 def test_a_loop_that_counts_the_hosts_is_refused_even_where_the_launch_cannot_be_seen(cluster):
     loop = "n=0; for h in $(scontrol show hostnames{}); do n=$((n + 1)); done\n"
     launch = f"torchpass-run --spares 1 {SAY_ARGUMENT} $((60 / n))"
-    hidden = launch.replace("torchpass-run", "$(printf %s-run torchpass)")
+    hidden = launch.replace("torchpass-run", "hostname; $(printf %s-run torchpass)")
     for each in (launch, hidden):
         refused = Launched(cluster, loop.format("") + each)
         assert refused.wait() == "FAILED" and refused.lines("trained") == []

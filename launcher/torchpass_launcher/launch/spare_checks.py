@@ -15,7 +15,7 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
-from torchpass_launcher.launch.batch import source
+from torchpass_launcher.launch.batch import host_lists, source
 from torchpass_launcher.launch.batch.corrections import correct
 from torchpass_launcher.launch.batch.counts import Flow, Trace
 from torchpass_launcher.launch.batch.places import TASK_COUNTS, Size, counts_with_spares
@@ -76,8 +76,9 @@ def lay_out_checked(
         flows = launched.flows(spares)
         for name in {name for flow in flows for name in flow.copies} & env.keys():
             env[name] = str(assignment.slots)
-        for name in {name for flow in flows for name in flow.host_lists} & env.keys():
-            env[name] = _without_spares(env[name], first_nodes(env), spares)
+        lists = {name for flow in flows for name in flow.host_lists}
+        env.update(host_lists.without_spares(env, lists, spares))
+        host_lists.refuse_in_arguments(env, argv)
     if not allocation.step and (hidden := as_number(env.get(_HIDDEN_SPARES, ""))) and "SLURM_GPUS" in env:
         # The launcher's srun inherits it, and runs on the spares too.
         env["SLURM_GPUS"] = re.sub(
@@ -161,6 +162,8 @@ class _Launched:
 
     def _pick(self, flows: list[Flow]) -> list[Flow]:
         """A script may hold several launches. This is the one whose words fit best."""
+        if not all(flow.launch.program for flow in flows):
+            return flows
 
         def misfit(flow: Flow) -> int:
             words = {untagged(word) for word in flow.launch.arguments if UNKNOWN not in word}
@@ -192,17 +195,6 @@ def _unseen_by_others(allocation: Allocation, command: CommandLine, argv: Sequen
     if names := [name for flow in launched.flows(spares) for name in (*flow.copies, *flow.host_lists)]:
         return f"{names[0]} counts the spares too, and each node needs the batch script to mend it. {way_out}"
     return ""
-
-
-def _without_spares(hosts: str, nodes: Sequence[str], spares: int) -> str:
-    """`hosts` has entries for each of `nodes`. Where they do not name the nodes, they are in their order."""
-    separator = next((each for each in "\n,; " if each in hosts.strip()), " ")
-    entries = hosts.strip().strip(separator).split(separator)
-    names = re.compile("|".join(rf"(?<![^\W_]){re.escape(each)}(?![^\W_])" for each in nodes[-spares:]))
-    kept = [each for each in entries if not names.search(each)]
-    if kept == entries and len(entries) == len(nodes):
-        kept = entries[:-spares]
-    return hosts.replace(separator.join(entries), separator.join(kept))
 
 
 def _refuse_dropped_nodes(allocation: Allocation, command: CommandLine, script: str, total: int) -> None:

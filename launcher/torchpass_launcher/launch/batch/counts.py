@@ -137,7 +137,9 @@ class Trace:
             if not is_set and re.search(rf"""(?m)^[^#\n]*["'${{.]{name}\b(?!.*\) *- *\w)""", text):
                 setting = f"{name}=$(({name} - {self.size.excess(total)}))"
                 advice = f"Start {program} with `{setting}` before its command"
-                found += self._add(Place(path, 0, 0, f"${name} in {program}", "", advice=advice))
+                found += self._add(
+                    Place(path, 0, 0, f"${name} in {program} or its modules", "", advice=advice)
+                )
         if re.search(r"show\W+hostname", text) and not re.search(r"\[(?:0]|:)|\bhead\b", text):
             advice = f"Have {program} cut the spares off the end of that list, as with [:-{self.size.spares}]"
             found += self._add(Place(path, 0, 0, f"the list of hosts in {program}", "", "hosts", advice))

@@ -8,12 +8,16 @@ from contextlib import suppress
 LARGEST_FILE = 1 << 18
 
 _IMPORT = re.compile(r"(?m)^[ \t]*(?:from +([\w.]+) +)?import +\(?([\w., ]+)")
+_DEFINITION = re.compile(r"(?m)^(?:def|class) +(\w+).*\n?(?:[ \t)#].*\n?|\n)*")
 _MOST_MODULES = 200
 _NAME = rb"SLURM_[A-Z_]+|show\W+hostname"
 _HARMLESS = re.compile(
-    r"#.*|^\W*(?:print|echo|log(?:ger|ging)?|del|unset|os\.environ\.pop)\b.*|\w+['\"]] *=(?!=)"
-    r"|--nnodes\W*(?:str\()?[^\s,]*"
+    r'''^[ \t]*"""(?s:.*?)"""|#.*|\b\w+['"]] *=(?!=)'''
+    r"|^[ \t@]*(?:print|echo|log(?:ger|ging)?|del|unset|os\.environ\.pop)\b(?!.*(?:file=|>|\|)).*"
+    r"|(?:--nnodes|(?<=srun)[^\n]*?(?:--nodes|--ntasks|-[Nn])\b)\W*(?:str\()?[^\s,]*",
+    re.MULTILINE,
 )
+_SUBTRACTION = r"""["']?(?:, *["']?\w+["']?)?[])} ]*-(?: *\d| +\w)"""
 
 
 def read_text(path: str) -> str | None:
@@ -40,7 +44,7 @@ def slurm_names_in(path: str) -> str:
 
 
 def imported_text(text: str, home: str, directory: str) -> str:
-    """Of all that a Python program in `home` imports from `directory`, also by way of other modules."""
+    """What a Python program in `home` may run of the modules in `directory`, also by way of others."""
     texts: dict[str, str] = {}
     waiting = [(text, home)]
     while waiting and len(texts) < _MOST_MODULES:
@@ -52,7 +56,19 @@ def imported_text(text: str, home: str, directory: str) -> str:
                     if path not in texts and (found := read_text(path)) is not None:
                         texts[path] = found
                         waiting.append((found, os.path.dirname(path)))
-    return "\n".join(texts.values())
+    return _reachable(text, "\n".join(texts.values()))
+
+
+def _reachable(program: str, modules: str) -> str:
+    """A function or a class counts once anything that counts has named it."""
+    definitions: dict[str, str] = {}
+    for each in _DEFINITION.finditer(modules):
+        definitions[each[1]] = definitions.get(each[1], "") + each[0]
+    reached = _DEFINITION.sub("", modules)
+    new = program + _IMPORT.sub("", reached)
+    while new := "".join(definitions.pop(name, "") for name in set(re.findall(r"\w+", new))):
+        reached += f"\n{new}"
+    return reached
 
 
 def module_files(name: str, directory: str) -> list[str]:
@@ -64,11 +80,11 @@ def module_files(name: str, directory: str) -> list[str]:
 
 
 def passes_on(name: str, text: str) -> bool:
-    """Whether a program does more with a variable than print it, give it to --nnodes or subtract from it."""
-    lines = [_HARMLESS.sub("", line) for line in text.split("\n")]
+    """Whether a program does more with it than print it, subtract from it or size srun or --nnodes."""
+    lines = _HARMLESS.sub("", text).split("\n")
 
     def uses(word: str) -> list[str]:
-        return [line for line in lines if re.search(rf"\b{word}\b(?![^-*/]*-(?: *\d| +\w))", line)]
+        return [line for line in lines if re.search(rf"(?<![\\-])\b{word}\b(?!{_SUBTRACTION})", line)]
 
     for line in uses(name):
         copy = re.match(r"\s*(\w+) *[:?]?=(?!=)", line)

@@ -352,8 +352,27 @@ def test_beside_a_launch_that_cannot_be_seen_a_count_may_still_be_printed(launch
         ('n = os.environ["SLURM_NNODES"]\nprint(n, "nodes")\nrun(["--nnodes", n, "train.py"])', False),
         ('n = int(os.environ["SLURM_NNODES"]) - 1\nrun(f"train.py {n}")  # not SLURM_NNODES', False),
         ('os.environ.pop("SLURM_NNODES")\nos.environ["SLURM_NNODES"] = "1"', False),
+        ('n = int(os.environ["SLURM_NNODES"])\nrun([str(512 // n), "1e-4", "llama-7b"])', True),
+        ('print(512 // int(os.environ["SLURM_NNODES"]), file=config)', True),
+        ('train:\n\techo "batch: $$((512 / SLURM_NNODES))" > c.yaml', True),
+        ("train:\n\tsrun -N $(SLURM_NNODES) torchpass-run train.py", False),
+        ('"""Of SLURM_NNODES."""\nn = getenv("SLURM_NNODES")\nrun(["--nnodes",\n str(n), "-n\\n"])', False),
+        ('n = int(os.environ.get("SLURM_NNODES", "2")) - SPARES\nrun([n])', False),
         ("train:\n\t@echo $(SLURM_NNODES)\n\ttorchpass-run --nnodes $(SLURM_NNODES) train.py", False),
     ],
 )
 def test_a_program_that_starts_the_launcher_may_print_a_count_or_give_it_to_nnodes(text, is_passed_on):
     assert passes_on("SLURM_NNODES", text) == is_passed_on
+
+
+def test_a_function_that_a_helper_never_calls_does_not_count():
+    Path("utils.py").write_text(
+        "def load():\n    return 1\n\ndef size():\n    return _nodes()\n\n"
+        "def _nodes():\n    return os.environ['SLURM_NNODES']\n"
+    )
+    text = f"{RUN} $(python helper.py)"
+    Path("helper.py").write_text("from utils import load\nprint(load())\n")
+    assert corrected(text)[1] == []
+
+    Path("helper.py").write_text("import utils\nprint(utils.size())\n")
+    assert corrected(text)[1]
