@@ -42,8 +42,10 @@ static void spool(struct record record, const char *path, const char *other, con
     record.snapshot = shared->snapshot, record.time = noted_at = read_clock(CLOCK_REALTIME);
     record.step = shared->step;
     if (record.change != SNAPSHOT) is_holding = false;
+    /* A rename onto such a file stays along with the removal of that file, or the name would be lost. */
+    const char *named = record.change == RENAME && flags_of(other) & NATIVE ? other : path;
     record.born =
-        flags_of(path) & NATIVE && !(record.flags & IS_MAPPED) && !has_mapping(path) ? NO_SNAPSHOT : born;
+        flags_of(named) & NATIVE && !(record.flags & IS_MAPPED) && !has_mapping(named) ? NO_SNAPSHOT : born;
     record.path_size = strlen(path), record.other_size = strlen(other);
     if ((record.change > CREATE && record.change <= RENAME) || record.change == RESIZE ||
         record.flags & IS_UNSEEN || (record.change == WRITE && record.offset != record.file_size))

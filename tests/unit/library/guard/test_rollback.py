@@ -415,3 +415,17 @@ def test_an_older_process_that_would_update_or_rotate_a_file_twice_is_named(job,
     worker(f"pool.apply(exec, ['import os; from pathlib import Path\\n' + {work!r}, {{}}]); pool.terminate()")
     worker.park()
     assert ("older than the snapshot" in worker.roll_back(snapshot)) == is_named
+
+
+def test_a_file_that_a_library_keeps_open_is_not_lost_when_a_step_has_replaced_it(job):
+    (worker := job.start())("""
+        import ctypes
+        Path('index').write_text('first')
+        ctypes.CDLL(None).open(b'index', os.O_WRONLY)
+    """)
+    snapshot = worker.snapshot(0)
+    worker("Path('index.new').write_text('second'); os.replace('index.new', 'index')")
+    worker.park()
+    worker.restore(snapshot)
+
+    assert (job.folder / "index").read_text() == "second"
