@@ -15,6 +15,7 @@ from typing import Any
 
 from torchpass_hpc.guard.disks import Disks
 from torchpass_hpc.guard.library import Flag, Library
+from torchpass_hpc.setup import descriptors
 
 _LAYERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 """From the top."""
@@ -61,6 +62,13 @@ class OpenFiles:
         """After a rollback, which may have put an earlier file in the place of one that is open."""
         for descriptor, path in self._paths.items():
             if not (files := self._files(descriptor)):
+                with suppress(OSError):
+                    if (
+                        descriptors.is_scripts(descriptor)
+                        and not os.fstat(descriptor).st_nlink
+                        and os.path.exists(path)
+                    ):
+                        switch(descriptor, path)
                 continue
             with suppress(OSError, ValueError):
                 if not os.fstat(descriptor).st_nlink:
@@ -96,7 +104,9 @@ class OpenFiles:
         with_objects = {paths[each] for each in self._objects}
         for descriptor in unknown:
             self._native.add((descriptor, path := paths[descriptor]))
-            if path not in with_objects and not _is_database(descriptor, path):
+            if not (
+                path in with_objects or descriptors.is_scripts(descriptor) or _is_database(descriptor, path)
+            ):
                 self._library.set(path, Flag.NATIVE)
         self._paths = paths
         self._served = [each for each, path in paths.items() if self._disks.is_served(path)]

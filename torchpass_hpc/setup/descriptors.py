@@ -5,44 +5,31 @@ In a new process that number would lead to another file, or to none.
 
 import functools
 import os
+import posix
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from torchpass_hpc.imports import when_imported
-from torchpass_hpc.refusal import Refusal
-from torchpass_hpc.setup.libraries import is_users_frame, package_of
-from torchpass_hpc.stored import stored_as
-
-_ONLY_AT_FIRST = os.O_CREAT | os.O_EXCL | os.O_TRUNC
+from torchpass_hpc.setup.libraries import is_users_frame
 
 
 class Descriptor(int):
-    """It is saved as its file and its offset. With no path, as for a pipe, each process keeps its own."""
+    """A number that remembers which file it was opened for. `path` is the one that the script gave."""
 
     _path: str
-    _flags: int
     _file: os.stat_result | None
 
-    def __new__(cls, number: int, path: str = "", flags: int = 0) -> "Descriptor":
+    def __new__(cls, number: int, path: str = "") -> "Descriptor":
         made = super().__new__(cls, number)
-        made._path, made._flags, made._file = path, flags, os.fstat(number) if number >= 0 else None
+        made._path, made._file = path, os.fstat(number) if number >= 0 else None
+        _latest[int(number)] = made
         return made
 
-    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
-        if package_of(sys._getframe(1)) != "torchpass_hpc":  # The script may send it to a forked child.
-            return int, (int(self),)
-        if not self._is_open():
-            return _reopen, (None, 0)
-        offset = None
-        if self._path and not (self._flags & os.O_APPEND or os.path.isdir(self._path)):
-            with suppress(OSError):
-                offset = os.lseek(self, 0, os.SEEK_CUR)
-        return _reopen, (self._path, self._flags), None if offset is None else (offset,)
-
-    def __setstate__(self, state: tuple[int]) -> None:
-        os.lseek(self, state[0], os.SEEK_SET)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The script may send it to a forked child."""
+        return int, (int(self),)
 
     def __copy__(self) -> "Descriptor":
         return self
@@ -50,51 +37,43 @@ class Descriptor(int):
     def __deepcopy__(self, _: object) -> "Descriptor":
         return self
 
-    def _is_open(self) -> bool:
+    def is_open(self) -> bool:
         """Its number may have gone to another file since. A rollback may have replaced its own."""
         with suppress(OSError):
             now = os.fstat(self)
-            return bool(self._file and os.path.samestat(now, self._file)) or os.path.samestat(
-                now, os.stat(self._path)
-            )
+            if self._file and os.path.samestat(now, self._file):
+                return True
+            return os.path.samestat(now, os.stat(self._path))
         return False
 
 
-@stored_as("raw_descriptor")
-def _reopen(path: str | None, flags: int) -> Descriptor:
-    if path is None:
-        return Descriptor(-1)
-    if not path:
-        raise Refusal(
-            "a pipe or a temporary file that was opened during training is kept as a descriptor, and a new "
-            "process would lack it. Open it before the training loop"
-        )
-    return Descriptor(os.open(path, flags), path, flags)
+_latest: dict[int, Descriptor] = {}
+
+
+def is_scripts(number: int) -> bool:
+    """Whether the script has opened it, and not a library."""
+    return number in _latest and _latest[number].is_open()
 
 
 def install() -> None:
-    _mark(os, "open", _opened)
+    _mark([os, posix], "open", lambda number, path, *_, **__: Descriptor(number, os.fsdecode(path)))
     os.supports_dir_fd.add(os.open)
-    _mark(os, "dup", lambda number, old: Descriptor(number))
-    _mark(os, "pipe", lambda ends: tuple(map(Descriptor, ends)))
+    _mark([os, posix], "dup", lambda number, _: Descriptor(number))
+    _mark([os, posix], "pipe", lambda ends: tuple(map(Descriptor, ends)))
     when_imported(
         "tempfile",
-        lambda module: _mark(module, "mkstemp", lambda made, *_, **__: (Descriptor(made[0]), made[1])),
+        lambda module: _mark([module], "mkstemp", lambda made, *_, **__: (Descriptor(*made), made[1])),
     )
 
 
-def _opened(number: int, path: Any, flags: int, mode: int = 0, *, dir_fd: int | None = None) -> Descriptor:
-    has_name = dir_fd is None and flags & os.O_TMPFILE != os.O_TMPFILE
-    return Descriptor(number, os.path.abspath(os.fsdecode(path)) if has_name else "", flags & ~_ONLY_AT_FIRST)
-
-
-def _mark(module: object, name: str, mark: Callable[..., Any]) -> None:
-    stock = getattr(module, name)
+def _mark(modules: list[object], name: str, mark: Callable[..., Any]) -> None:
+    stock, is_finalizing = getattr(modules[0], name), sys.is_finalizing
 
     @functools.wraps(stock, updated=())
     def marking(*args: Any, **kwargs: Any) -> Any:
-        made, caller = stock(*args, **kwargs), sys._getframe().f_back
+        made, caller = stock(*args, **kwargs), None if is_finalizing() else sys._getframe().f_back
         return mark(made, *args, **kwargs) if caller and is_users_frame(caller) else made
 
     del marking.__wrapped__
-    setattr(module, name, marking)
+    for module in modules:
+        setattr(module, name, marking)

@@ -38,14 +38,25 @@ def _is_for_seed(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
         node = parents[node]
         if _is_seeding(node):
             return True
-        if isinstance(node, ast.Compare) or isinstance(getattr(node, "op", None), _COARSE):
+        if _needs_true_value(node):
             return False
     if not isinstance(node, ast.Assign) or "seed" not in (name := _name(node.targets[0])).lower():
         return False
+    is_local = isinstance(node.targets[0], ast.Name)
     while not isinstance(node, ast.FunctionDef | ast.Module):
         node = parents[node]
+    is_local &= not any(isinstance(each, ast.Global | ast.Nonlocal) for each in ast.walk(node))
+    uses = filter(_needs_true_value, ast.walk(node) if is_local else parents)
+    if any(_name(part) == name for each in uses for part in ast.walk(each)):
+        return False
     arguments = (each for call in filter(_is_seeding, ast.walk(node)) for each in _arguments(call))
     return any(_name(part) == name for each in arguments for part in ast.walk(each))
+
+
+def _needs_true_value(node: ast.AST) -> bool:
+    if isinstance(node, ast.Compare):
+        return not isinstance(node.ops[0], ast.Is | ast.IsNot)
+    return isinstance(node, ast.Subscript) or isinstance(getattr(node, "op", None), _COARSE)
 
 
 def _is_seeding(node: ast.AST) -> bool:

@@ -119,13 +119,16 @@ class Seeds:
             self.enter_loader_worker(roots)
 
     def _install_system(self) -> None:
-        true_pid, true_bytes = os.getpid, os.urandom
+        # Finalizers call these when this module's globals are gone.
+        true_pid, true_bytes, is_finalizing = os.getpid, os.urandom, sys.is_finalizing
 
         def getpid() -> int:
-            return 2 + self._derive("pid", 22) if self._is_for_seed(sys._getframe().f_back) else true_pid()
+            if is_finalizing() or not self._is_for_seed(sys._getframe().f_back):
+                return true_pid()
+            return 2 + self._derive("pid", 22)
 
         def urandom(size: int) -> bytes:
-            caller, found = sys._getframe().f_back, true_bytes(size)
+            found, caller = true_bytes(size), None if is_finalizing() else sys._getframe().f_back
             drawn = self._draw(caller, 8 * size) if caller and self._is_for_seed(caller) else None
             return found if drawn is None else drawn.to_bytes(size, "little")
 

@@ -90,3 +90,5 @@ def test_seeds_from_the_clock_and_raw_descriptors_come_out_as_with_no_fault(trai
     assert len(notes) > len(set(notes)) == len({total for *_, total in notes}) == 2 * 18
     for rank in (0, 1):
         assert (tmp_path / f"bytes{rank}").read_bytes() == (SCRIPTS / script).read_bytes()[: 3 * 18]
+        assert (tmp_path / f"lines{rank}").read_text().split() == list(map(str, range(18)))
+        assert (tmp_path / f"last{rank}").read_bytes() == bytes([17])

@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+import tempfile
 import time
 
 import harness
@@ -57,7 +58,11 @@ if __name__ == "__main__":
     shards = [os.open(__file__, os.O_RDONLY)]
     log = os.open(harness.OUT / f"bytes{rank}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     assert pickle.loads(pickle.dumps(log)) == log
-    step = 0
+    lines = os.open(harness.OUT / f"lines{rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    unlinked = os.open(harness.OUT / f"scratch{os.getpid()}", os.O_RDWR | os.O_CREAT)
+    os.write(unlinked, b"own")
+    os.unlink(harness.OUT / f"scratch{os.getpid()}")
+    last, step = None, 0
     for _ in range(3):
         torch.manual_seed(rank)  # So every pass has the same base seed.
         for batch in loader:
@@ -67,6 +72,14 @@ if __name__ == "__main__":
             optimizer.step()
             optimizer.zero_grad()
             os.write(log, os.read(shards[0], 3))
+            os.write(lines, b"%d\n" % step)
+            assert os.pread(unlinked, 3, 0) == b"own"
+            if last is not None:
+                assert os.pread(last, 9, 0) == bytes([step - 1])
+                os.close(last)
+            last, path = tempfile.mkstemp(dir=harness.OUT)
+            os.write(last, bytes([step]))
+            os.replace(path, harness.OUT / f"last{rank}")
             harness.note("batch", step=step, total=batch.sum().item())
             harness.end_step(step, loss.item())
             step += 1

@@ -46,6 +46,7 @@ NAMED: dict[str, Codec] = {
     "own": natives.ProcessLocal(),
     "table": data_sets.Table(),
     "file": natives.File(),
+    "descriptor": natives.RawDescriptor(),
     "future": natives.EndedFuture(),
     "pickled": natives.Pickled(),
     **dict.fromkeys(("reduced", "buffer"), natives.Native()),
@@ -73,7 +74,8 @@ _BY_BASE: list[tuple[type | tuple[type, ...], str]] = [
     ((weakref.ref, *weakref.ProxyTypes), "weakref"),
     (torch.utils.hooks.RemovableHandle, "handle"),
     (Future, "future"),
-    ((io.StringIO, io.BytesIO, Descriptor), "reduced"),
+    ((io.StringIO, io.BytesIO), "reduced"),
+    (Descriptor, "descriptor"),
     (io.IOBase, "file"),
 ]
 _WRAPPERS = (staticmethod, classmethod, property, functools.cached_property, type(functools.cache(int)))

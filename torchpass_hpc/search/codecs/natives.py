@@ -1,11 +1,13 @@
 """Objects that are written in C, and those that belong to the process."""
 
+import fcntl
 import gc
 import importlib
 import io
 import logging
 import os
 import pickle
+import stat
 import sys
 import threading
 import warnings
@@ -29,6 +31,7 @@ from torchpass_hpc.search.graph.encoder import Encoder
 from torchpass_hpc.search.graph.naming import Unserializable
 from torchpass_hpc.search.graph.nodes import MISSING, Node
 from torchpass_hpc.search.graph.process_local import look_up, names_this_process
+from torchpass_hpc.setup.descriptors import Descriptor
 from torchpass_hpc.stored import stored_as
 from torchpass_hpc.values import digest, torch_internals
 from torchpass_hpc.writes import monitors, queues
@@ -295,6 +298,39 @@ class File(Codec):
     def fill(self, thing: Any, node: Node, decoder: Decoder) -> None:
         if isinstance(node.data, int):
             thing.seek(node.data)
+
+
+class RawDescriptor(Codec):
+    """One from the set-up stays each process's own. Any other is opened again. Both go on at the offset."""
+
+    def encode(self, thing: Descriptor, encoder: Encoder) -> Node:
+        if not thing.is_open():
+            return Node("descriptor", "descriptor", "closed")
+        status, flags = os.fstat(thing), fcntl.fcntl(thing, fcntl.F_GETFL)
+        has_offset = stat.S_ISREG(status.st_mode) and not flags & (os.O_APPEND | os.O_PATH)
+        offset = os.lseek(thing, 0, os.SEEK_CUR) if has_offset else None
+        path = os.readlink(f"/proc/self/fd/{thing}")
+        if not (status.st_nlink and os.path.isabs(path)) and not encoder.is_from_setup(thing):
+            raise Unserializable(
+                "is the descriptor of a pipe or a deleted file, which a new process would lack",
+                "close it within the step, or open it before the training loop",
+            )
+        return Node("descriptor", "descriptor", offset, recipe=(path, flags))
+
+    def obtain(self, node: Node, live: Any, decoder: Decoder) -> Any:
+        is_open = type(live) is Descriptor and live.is_open()
+        if not node.recipe:
+            return live if type(live) is Descriptor and not is_open else Descriptor(-1)
+        path, flags = node.recipe
+        if is_open and (
+            decoder.number in decoder.graph.from_setup or os.readlink(f"/proc/self/fd/{live}") == path
+        ):
+            return live
+        return Descriptor(os.open(path, flags), path)
+
+    def fill(self, thing: Any, node: Node, decoder: Decoder) -> None:
+        if isinstance(node.data, int):
+            os.lseek(thing, node.data, os.SEEK_SET)
 
 
 class EndedFuture(Codec):
