@@ -18,12 +18,12 @@ from torchpass_hpc.setup.libraries import is_users_frame
 class Descriptor(int):
     """A number that remembers which file it was opened for. `path` is the one that the script gave."""
 
-    _path: str
-    _file: os.stat_result | None
+    path: str
+    status: os.stat_result | None
 
     def __new__(cls, number: int, path: str = "") -> "Descriptor":
         made = super().__new__(cls, number)
-        made._path, made._file = path, os.fstat(number) if number >= 0 else None
+        made.path, made.status = path, os.fstat(number) if number >= 0 else None
         _latest[int(number)] = made
         return made
 
@@ -41,9 +41,9 @@ class Descriptor(int):
         """Its number may have gone to another file since. A rollback may have replaced its own."""
         with suppress(OSError):
             now = os.fstat(self)
-            if self._file and os.path.samestat(now, self._file):
+            if self.status and os.path.samestat(now, self.status):
                 return True
-            return os.path.samestat(now, os.stat(self._path))
+            return os.path.samestat(now, os.stat(self.path))
         return False
 
 

@@ -14,6 +14,7 @@ import posix
 import random
 import sys
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,7 +52,7 @@ class Seeds:
         self._starting: Roots | None = None
         """For the loader workers that are being started."""
         self._started = 0
-        self._is_loader_worker = False
+        self._is_loader_worker, self._modules = False, 0
         self._given: Counter[str] = Counter()
         self._for_setup = Patches()
         self._in_setup = True
@@ -98,7 +99,7 @@ class Seeds:
     def enter_loader_worker(self, roots: Roots) -> None:
         self._roots, self._is_loader_worker, self._in_setup = roots, True, False
         self._thread = os.getpid(), threading.get_ident()
-        self.draws = Counter()
+        self.draws, self._modules = Counter(), _running_modules()
 
     def time_for(self, caller: FrameType | None) -> int | None:
         """In nanoseconds, if it is read to make a seed. As on true clocks, all ranks have one second."""
@@ -249,8 +250,8 @@ class Seeds:
 
     def _count(self, caller: FrameType) -> str:
         """A name for this draw. Empty if a replacement might not make it."""
-        if not self._is_scripts(caller) or (self._is_loader_worker and _is_in_import(caller)):
-            return ""
+        if not self._is_scripts(caller) or (self._is_loader_worker and _running_modules() > self._modules):
+            return ""  # The worker that takes this one's place may make that import in another batch.
         # No line number, which a comment may have changed if the journal has been lost.
         self.draws[place := f"{caller.f_globals.get('__name__')}.{caller.f_code.co_name}"] += 1
         return f"{place} {self.draws[place]}"
@@ -275,13 +276,8 @@ def _derive(root: str, name: str, bits: int) -> int:
     return int.from_bytes(stream.digest(bits // 8 + 1), "little") % (1 << bits)
 
 
-def _is_in_import(frame: FrameType | None) -> bool:
-    """In a loader's worker. The worker that takes its place may import that module in another batch."""
-    while frame and frame.f_code.co_name != "_worker_loop":
-        if frame.f_code.co_name == "<module>":
-            return True
-        frame = frame.f_back
-    return False
+def _running_modules() -> int:
+    return sum(frame.f_code.co_name == "<module>" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _is_pythons(frame: FrameType) -> bool:
