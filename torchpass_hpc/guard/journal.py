@@ -23,6 +23,7 @@ from torchpass_hpc.guard.repeats import Repeats
 from torchpass_hpc.guard.set_aside import SetAside
 from torchpass_hpc.guard.spool import Spool
 from torchpass_hpc.guard.trash import Trash
+from torchpass_hpc.guard.withdrawing import Withdrawing
 from torchpass_hpc.setup import process
 from torchpass_hpc.setup.journal import digest
 from torchpass_hpc.wire import shared_memory
@@ -53,7 +54,9 @@ class ChangeJournal:
         self._library, self._disks, self._rank = library, disks, rank
         self._node, self._launch, self._run = map(_word, (os.uname().nodename, setup_folder.parent.name, run))
         self.trash = Trash(library, setup_folder, rank, _word(str(setup_folder)))
-        self.set_aside = SetAside(library, setup_folder, f"{self._launch}-{self._run}")
+        name = f"{self._launch}-{self._run}"
+        self.set_aside = SetAside(library, setup_folder.parent / "undone" / name, f".torchpass-undone/{name}")
+        self._withdrawing = Withdrawing(library, setup_folder, rank, self._is_local)
         self._snapshots: deque[int] = deque(maxlen=_KEPT_SNAPSHOTS)
         self._segment_began = 0.0
         self._opens = 0
@@ -98,6 +101,7 @@ class ChangeJournal:
                 native.tp_note_snapshot()
         self.trash.prune(snapshot, self._wanted())
         self.set_aside.mark(shared.step)
+        self._withdrawing.mark(shared.step)
 
     def capture(self, is_pausing: bool) -> Saved:
         """What a process on another node needs to know about this one's writes. Plain values."""
@@ -137,6 +141,7 @@ class ChangeJournal:
         self._library.native.tp_forget_recent()
         if not saved or saved["run"] != self._run:  # The earlier run's journal may not have come along.
             deadline.attempt(self._note_whole)
+            self._withdrawing.take_away()
         lost = saved if saved and self._has_lost_memory(saved, snapshot) else None
 
         def is_gone(path: str) -> bool:
@@ -270,7 +275,9 @@ class ChangeJournal:
         # First as if all went well: undoing a change twice would do harm, and not undoing it does little.
         is_noted = bool(name) and self._note_rollback(name, snapshot, due, set())
         may_cut = self.set_aside.keep_end if earlier else lambda path, start: True
-        outcome = undoing.undo(standing, snapshot, reach if is_noted else "nothing", left, may_cut)
+        own = [each for each in due if each.segment.run == self._run and is_noted]
+        with self._withdrawing.around_undoing(own):
+            outcome = undoing.undo(standing, snapshot, reach if is_noted else "nothing", left, may_cut)
         if earlier:
             self.set_aside.note_rollback(max(each.step for each in earlier))
         staying = {each.path for each in outcome.kept} | {_ALL_FILES}

@@ -12,7 +12,6 @@ from pathlib import Path
 from torchpass_hpc.guard.library import Flag, Library
 from torchpass_hpc.guard.undoing import LARGEST_REWRITTEN
 
-_HIDDEN = ".torchpass-undone"
 _LARGEST_COPIED = 16 << 20
 _LARGEST_COMPARED_IN_STEP = 256 << 20
 
@@ -22,9 +21,9 @@ _Version = tuple[int, int, int] | None
 class SetAside:
     """A file keeps its whole path under a folder of this run's, until the replay has made it again."""
 
-    def __init__(self, library: Library, setup_folder: Path, run: str) -> None:
-        self._library, self._run = library, run
-        self._main = setup_folder.parent / "undone" / run
+    def __init__(self, library: Library, main: Path, hidden: str) -> None:
+        """`hidden` is the folder's path on another file system, from the user's highest folder there."""
+        self._library, self._main, self._hidden = library, main, hidden
         self._kept: dict[str, tuple[Path, _Version]] = {}
         """By path: the folder that has the file, and what had that name when it was last looked at."""
         self._folders_for_good: set[Path] = set()
@@ -68,6 +67,9 @@ class SetAside:
             else:
                 self._kept[path] = folder, now
 
+    def copies(self) -> dict[str, Path]:
+        return {path: folder / path.lstrip("/") for path, (folder, _) in self._kept.items()}
+
     def folders(self) -> list[str]:
         return sorted(map(str, {folder for folder, _ in list(self._kept.values())} | self._folders_for_good))
 
@@ -100,9 +102,7 @@ class SetAside:
         with suppress(OSError):
             if not changes_in_place and (size := os.lstat(path).st_size) > LARGEST_REWRITTEN:
                 beside = _own_folders_above(path) if size > _LARGEST_COPIED else []
-                ways = [
-                    (each, os.link) for each in (self._main, *(up / _HIDDEN / self._run for up in beside))
-                ]
+                ways = [(each, os.link) for each in (self._main, *(up / self._hidden for up in beside))]
         ways.append((self._main, shutil.copy2))
         for folder, make in ways:
             place = folder / path.lstrip("/")

@@ -11,6 +11,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from torchpass_hpc.wire import withdrawn
+
 TRASH_PREFIX = ".torchpass-trash-"
 
 
@@ -37,6 +39,8 @@ def noted(setup: str | Path) -> list[Path]:
 
 
 def delete(setup: str | Path) -> None:
+    for listed in withdrawn.read(Path(setup)):
+        withdrawn.drop(*listed)
     for path in noted(setup):
         with suppress(OSError):
             if path.is_symlink():

@@ -276,6 +276,8 @@ class Agent:
                 self._console.pass_on(self._supervisor.failure_report)
             if end.status == errors.FINISHED and is_last:
                 await self._supervisor.tidy_up()
+            elif end.status != errors.FINISHED:
+                await self._supervisor.put_files_back(bool(is_last))
         # A launcher that was started by itself has its own terminal, which the coordinator's lines miss.
         if self._assignment.scheduler == "hosts" and end.status and end.reason and not is_last:
             self._console.say(end.reason, "error")

@@ -142,3 +142,27 @@ def test_a_resumed_job_repeats_steps_that_have_rotated_checkpoints(train, refere
     with closing(sqlite3.connect(job.directory / "out/0/db")) as database:
         rows = [row for (row,) in database.execute("select * from steps")]
     assert rows == list(range(len(rows))) and len(rows) > 10
+
+
+FAILS_FOR_GOOD = """
+import os, signal, torch
+weight = torch.zeros(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight])
+for step in range(30):
+    if step == 25 or os.path.exists("failing"):
+        os.makedirs("failing", exist_ok=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+    weight.sum().backward()
+    optimizer.step()
+    if step % 10 == 9:
+        torch.save(step, f"{step}.pt")
+"""
+
+
+def test_a_job_that_stops_during_its_replay_still_has_its_checkpoints(launch, tmp_path):
+    (tmp_path / "train.py").write_text(FAILS_FOR_GOOD)
+    job = launch("torchpass-run", "--standalone", "--snapshot-every", 100, "train.py")
+
+    assert job.wait() != 0
+    assert job.events("recovery_finished")[0]["step"] < 9 and "put back 2 files" in job.stderr
+    assert sorted(each.name for each in tmp_path.glob("*.pt")) == ["19.pt", "9.pt"]

@@ -35,6 +35,8 @@ static struct new_file {
 } new_files[NEW_FILES];
 static int64_t noted_at;
 
+static bool is_native(const char *path) { return flags_of(path) & NATIVE && !has_mapping(path); }
+
 /* A journal that cannot be written costs the undoing, never the script's own write. */
 static void spool(struct record record, const char *path, const char *other, const void *old,
                   const void *new) {
@@ -43,9 +45,8 @@ static void spool(struct record record, const char *path, const char *other, con
     record.step = shared->step;
     if (record.change != SNAPSHOT) is_holding = false;
     /* A rename onto such a file stays along with the removal of that file, or the name would be lost. */
-    const char *named = record.change == RENAME && flags_of(other) & NATIVE ? other : path;
-    record.born =
-        flags_of(named) & NATIVE && !(record.flags & IS_MAPPED) && !has_mapping(named) ? NO_SNAPSHOT : born;
+    bool is_onto_native = record.change == RENAME && is_native(other) && !has_mapping(path);
+    record.born = !(record.flags & IS_MAPPED) && (is_native(path) || is_onto_native) ? NO_SNAPSHOT : born;
     record.path_size = strlen(path), record.other_size = strlen(other);
     if ((record.change > CREATE && record.change <= RENAME) || record.change == RESIZE ||
         record.flags & IS_UNSEEN || (record.change == WRITE && record.offset != record.file_size))

@@ -1,6 +1,7 @@
 """The workers of one node: carries out the coordinator's orders on them, and reports how they stand."""
 
 import asyncio
+import functools
 import os
 import signal
 import socket
@@ -10,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from torchpass_hpc.wire import messages as m
-from torchpass_hpc.wire import shared_memory
+from torchpass_hpc.wire import shared_memory, withdrawn
 from torchpass_launcher import background, wording
 from torchpass_launcher.agent import step_notes
 from torchpass_launcher.agent.resources import Gpus
@@ -226,6 +227,18 @@ class WorkerSupervisor:
         """After training. A script that exits after a signal may only have saved its work, for a requeue."""
         if not self.snapshots.pinned:
             await background.attempt(self._disk.finish, _TIME_TO_TIDY)
+
+    async def put_files_back(self, is_last: bool) -> None:
+        """The job has ended early, perhaps before it has repeated the steps that a recovery has undone."""
+        hosts = (os.uname().nodename, *[""] * is_last)
+        work = functools.partial(withdrawn.put_back, self._assignment.launch_dir.setup, hosts)
+        done, folders = await background.attempt(work, _TIME_TO_TIDY) or (0, [])
+        if done:
+            self._console.say(f"put back {wording.count(done, 'file')} of steps that were not repeated")
+        if folders:
+            self._console.say(
+                f"files of steps that were not repeated are kept in {', '.join(folders)}", "warning"
+            )
 
     async def stacks(self) -> NodeStacks:
         ranks = await asyncio.gather(*map(self._stacks_of, self.workers))

@@ -4,9 +4,12 @@ import random
 import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import numpy
 import pytest
+
+from torchpass_hpc.wire import withdrawn
 
 SETUP = """
     import glob, logging, logging.handlers
@@ -429,3 +432,51 @@ def test_a_file_that_a_library_keeps_open_is_not_lost_when_a_step_has_replaced_i
     worker.restore(snapshot)
 
     assert (job.folder / "index").read_text() == "second"
+
+
+SAVE = """
+    os.mkdir('ckpt{n}.tmp'); Path('ckpt{n}.tmp/w').write_bytes(b'{n}' * {size})
+    os.rename('ckpt{n}.tmp', 'ckpt{n}')
+    Path('latest').write_bytes(b'{n}' * {size})
+"""
+
+
+@pytest.mark.parametrize("size", [3, 1_100_000])
+@pytest.mark.parametrize("again", ["requeue", "resume"])
+def test_checkpoints_come_back_if_the_job_ends_before_its_replay_and_go_again_on_resume(job, size, again):
+    def train(worker, steps):
+        for step in steps:
+            worker(f"guard.mark((0, 0), None, {step})")
+            worker(SAVE.format(n=step, size=size) if step in (2, 4) else "print(file=open('log', 'a'))")
+
+    (worker := job.start())("Path('latest').write_text('none'); Path('log').touch()")
+    snapshot, at_snapshot = worker.snapshot(0), job.tree()
+    train(worker, range(6))
+    furthest = job.tree()
+    worker.park()
+    worker.restore(snapshot)
+    assert job.tree() == at_snapshot
+
+    worker.kill()
+    assert withdrawn.put_back(job.setup, ("",)) == (3, [])
+    assert job.tree() == furthest | {"log": b""}
+
+    getattr(job, again)()
+    job.attempt += 1
+    (worker := job.start("warm")).restore(snapshot)
+    assert job.tree() == at_snapshot
+    train(worker, range(8))
+    assert job.tree() == furthest | {"log": b"\n" * 6}
+    assert not list(job.setup.parents[1].glob("*/files/withdrawn*")) and not list(withdrawn.read(job.setup))
+
+
+def test_a_file_that_may_be_half_written_does_not_come_back_over_a_whole_one(job):
+    (worker := job.start())("Path('latest').write_text('whole')")
+    snapshot = worker.snapshot(0)
+    worker("Path('latest').write_text('ha')")
+    worker.park()
+    worker.restore(snapshot)
+
+    done, [folder] = withdrawn.put_back(job.setup, ("",))
+    assert (done, job.tree()) == (0, {"latest": b"whole"})
+    assert [each.read_text() for each in Path(folder).rglob("latest")] == ["ha"]
