@@ -189,7 +189,8 @@ class ChangeJournal:
         return next((f"{each}. {_WAY_OUT}" for each in obstacles if each), "")
 
     def note_unexplained(self, path: str) -> None:
-        if not (self._has_left_node and self._is_local(path)):
+        is_marker = os.path.isdir(path) and not changes.names_in(Path(path))  # No rollback would remove it.
+        if not (is_marker or (self._has_left_node and self._is_local(path))):
             why = f"its lost node's last changes to files are unknown, as {_UNNOTED}"
             self.unexplained = f"{why}, and {path} may be one of them. {_WAY_OUT}"
 

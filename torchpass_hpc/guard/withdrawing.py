@@ -31,9 +31,11 @@ class Withdrawing:
     def around_undoing(self, due: list[Change]) -> Iterator[None]:
         made = NewFiles(due, set(due)).paths
         sizes = {path: found[0] for path in made if (found := withdrawn.version(path))}
-        name = f"withdrawn-{self._rank}-{time.time_ns()}"
+        name = f"{self._rank}-{time.time_ns()}"
         aside = SetAside(
-            self._library, leftovers.trash(self._setup) / name, f"{leftovers.TRASH_PREFIX}withdrawn/{name}"
+            self._library,
+            self._setup.parent / "withdrawn" / name,
+            f"{leftovers.TRASH_PREFIX}withdrawn/{name}",
         )
         with suppress(OSError):  # The replay needs room to write them again.
             if sizes and shutil.disk_usage(max(sizes, key=sizes.__getitem__)).free > sum(sizes.values()):

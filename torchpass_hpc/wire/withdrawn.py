@@ -3,6 +3,7 @@
 If the job ends before that, its agents put them back. A run that goes on from the snapshot takes them away.
 
 setup/v1/withdrawn/RANK-TIME.msgpack   one rollback's files, each with the place of its copy
+withdrawn/RANK-TIME/PATH               a copy, unless it is large and lies on another file system
 """
 
 import os

@@ -102,7 +102,7 @@ def test_a_lost_node_that_has_done_more_and_whose_notes_may_be_missing_is_named(
     [
         ("print(1, file=open('new', 'a'))", True),
         ("os.path.exists('new') or Path('new').write_text('w')", True),
-        ("os.mkdir('new')", True),
+        ("os.mkdir('new')", False),  # With its note, an empty folder would have stayed too.
         ("os.makedirs('new/inner')", True),
         ("Path('new').write_text('w'); Path('new').read_text(); Path('data').read_text()", False),
     ],

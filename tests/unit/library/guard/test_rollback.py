@@ -467,7 +467,7 @@ def test_checkpoints_come_back_if_the_job_ends_before_its_replay_and_go_again_on
     assert job.tree() == at_snapshot
     train(worker, range(8))
     assert job.tree() == furthest | {"log": b"\n" * 6}
-    assert not list(job.setup.parents[1].glob("*/files/withdrawn*")) and not list(withdrawn.read(job.setup))
+    assert not list(job.setup.parents[1].glob("*/withdrawn")) and not list(withdrawn.read(job.setup))
 
 
 def test_a_file_that_may_be_half_written_does_not_come_back_over_a_whole_one(job):
