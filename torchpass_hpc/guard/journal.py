@@ -141,7 +141,6 @@ class ChangeJournal:
         self._library.native.tp_forget_recent()
         if not saved or saved["run"] != self._run:  # The earlier run's journal may not have come along.
             deadline.attempt(self._note_whole)
-            self._withdrawing.take_away()
         lost = saved if saved and self._has_lost_memory(saved, snapshot) else None
 
         def is_gone(path: str) -> bool:
@@ -157,6 +156,7 @@ class ChangeJournal:
         if changes.segments(self.folder):
             name = f"{self._run}-{attempt}"
             reports.append(self._roll_back_shared(name, snapshot, check))
+            self._withdrawing.take_away(is_shared=False)
             own = changes.standing(self.folder, snapshot, self._rank)
             local = [each for each in self._on_local_disks(own) if each.segment.node == self._node]
             if any(each.snapshot >= snapshot for each in local):
@@ -252,6 +252,8 @@ class ChangeJournal:
             name = ""
         except OSError:
             name = ""
+        if name:
+            self._withdrawing.take_away(is_shared=True)
         report = self._undo(name, self._on_shared_disks(snapshot), snapshot)
         if name:
             try:
@@ -314,6 +316,7 @@ class ChangeJournal:
             doubts.update((each.path, why) for each in unrepeatable)
         else:
             touched = earlier_runs.touched(earlier, self._disks.is_served)
+            touched = [each for each in touched if each not in self._withdrawing.touched]
             self.set_aside.keep_for_good(earlier_runs.strangers(earlier, touched))
             leave(touched, "it has been changed since the earlier run")
             made = NewFiles(earlier, set(earlier) - left).paths

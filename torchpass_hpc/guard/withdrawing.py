@@ -25,6 +25,8 @@ class Withdrawing:
     ) -> None:
         self._library, self._setup, self._rank, self._is_local = library, setup_folder, rank, is_local
         self._kept: dict[Path, withdrawn.Rollback] = {}
+        self.touched: set[str] = set()
+        """The files and folders whose times `take_away` has changed."""
         deadline.attempt(self._read)
 
     @contextmanager
@@ -46,16 +48,13 @@ class Withdrawing:
             return
         # A rank's last step may have been cut short in the middle of a file.
         ends = {each.segment.rank: each.step for each in due}
-        late = [each for each in due if each.step == ends[each.segment.rank] == last_step]
+        late = [each for each in due if each.step == ends[each.segment.rank]]
         doubtful = {each.path for each in late if each.kind in (Kind.CREATE, Kind.REPLACE)}
-        files = [
-            withdrawn.File(
-                os.fsencode(path),
-                os.fsencode(copy),
-                None if made[path] or path in doubtful else withdrawn.version(path),
-            )
-            for path, copy in copies.items()
-        ]
+        rotated = {each.path for each in due if each.kind is Kind.RENAME}
+        files = []
+        for path, copy in copies.items():
+            older = None if made[path] or path in rotated else withdrawn.version(path)
+            files.append(withdrawn.File(os.fsencode(path), os.fsencode(copy), path not in doubtful, older))
         gone = {str(each) for path in copies for each in Path(path).parents if not each.exists()}
         host = os.uname().nodename if any(map(self._is_local, copies)) else ""
         folders, holders = (
@@ -69,16 +68,22 @@ class Withdrawing:
             )
             self._read()
 
-    def take_away(self) -> None:
-        """Before a rollback to an earlier run's snapshot. That run may have put files back as it ended."""
+    def take_away(self, is_shared: bool) -> None:
+        """An earlier run may have put files back as it ended. One rank does this, just before it undoes."""
+        host, rank = ("", "*") if is_shared else (os.uname().nodename, self._rank)
         found: list[tuple[Path, withdrawn.Rollback]] = []
-        deadline.attempt(lambda: found.extend(withdrawn.read(self._setup)))
+        deadline.attempt(lambda: found.extend(withdrawn.read(self._setup, rank)))
         for note, rollback in found:
-            if process.may_write_elsewhere({os.fsdecode(each.path) for each in rollback.files}):
-                note.unlink(missing_ok=True)
-            elif rollback.host in ("", os.uname().nodename):
-                withdrawn.take_away(rollback)
-        deadline.attempt(self._read)
+            placed = {os.fsdecode(each.path) for each in rollback.files if each.placed}
+            if rollback.host == host and placed:
+                is_elsewhere = process.may_write_elsewhere(placed)
+                with suppress(OSError):
+                    taken = [
+                        Path(os.fsdecode(each)) for each in withdrawn.take_away(note, rollback, is_elsewhere)
+                    ]
+                    self.touched.update(str(each) for path in taken for each in (path, *path.parents))
+                    if is_elsewhere:  # No replay will make them again, so their copies stay.
+                        note.unlink()
 
     def mark(self, step: int) -> None:
         """Another rank may be a step behind."""

@@ -22,8 +22,11 @@ Version = tuple[int, int] | None
 class File(msgspec.Struct):
     path: bytes
     copy: bytes
+    is_whole: bool
     may_replace: Version
-    """What the rollback has left under that name, if the copy is known to be a whole and later version."""
+    """What the rollback has left under that name, if the copy is simply a later version of that."""
+    placed: Version = None
+    """Once it has been put back."""
 
 
 class Rollback(msgspec.Struct):
@@ -46,7 +49,7 @@ def version(path: str | bytes) -> Version:
 
 def write(setup: Path, rank: str, rollback: Rollback) -> None:
     _folder(setup).mkdir(0o700, parents=True, exist_ok=True)
-    (_folder(setup) / f"{rank}-{time.time_ns()}.msgpack").write_bytes(msgspec.msgpack.encode(rollback))
+    _save(_folder(setup) / f"{rank}-{time.time_ns()}.msgpack", rollback)
 
 
 def read(setup: Path, rank: str = "*") -> Iterator[tuple[Path, Rollback]]:
@@ -56,7 +59,10 @@ def read(setup: Path, rank: str = "*") -> Iterator[tuple[Path, Rollback]]:
 
 
 def drop(note: Path, rollback: Rollback) -> None:
-    note.unlink(missing_ok=True)
+    try:
+        note.unlink()
+    except FileNotFoundError:  # The copies are to stay.
+        return
     for holder in rollback.holders:
         shutil.rmtree(holder, ignore_errors=True)
         with suppress(OSError):
@@ -66,32 +72,60 @@ def drop(note: Path, rollback: Rollback) -> None:
 def put_back(setup: Path, hosts: tuple[str, ...]) -> tuple[int, list[str]]:
     """Returns how many files are back, and the folders with those that are not."""
     done, left, seen = 0, set[bytes](), set[bytes]()
-    rollbacks = (each for _, each in read(setup) if each.host in hosts)
-    for rollback in sorted(rollbacks, key=lambda each: -each.step):
-        for file in (each for each in rollback.files if each.path not in seen and version(each.copy)):
-            seen.add(file.path)
-            try:
-                if (present := version(file.path)) not in (None, file.may_replace):
-                    raise FileExistsError
-                if present:
-                    _duplicate(file.path, _older(file))
-                os.makedirs(os.path.dirname(file.path), exist_ok=True)
-                _duplicate(file.copy, file.path)
+    own = (each for each in read(setup) if each[1].host in hosts)
+    for note, rollback in sorted(own, key=lambda each: -each[1].step):
+        files = [
+            each
+            for each in rollback.files
+            if each.path not in seen and not each.placed and version(each.copy)
+        ]
+        seen.update(each.path for each in rollback.files)
+        for file in files:
+            if file.is_whole and version(file.path) in (None, file.may_replace):
+                file.placed = version(file.copy)
+        _save(note, rollback)  # First, since Slurm may kill the agent at any moment.
+        for file in files:
+            if file.placed and _place(file):
                 done += 1
-            except OSError:
+            else:
                 left.update(each for each in rollback.holders if file.copy.startswith(each))
     return done, sorted(map(os.fsdecode, left))
 
 
-def take_away(rollback: Rollback) -> None:
-    """Undoes `put_back`, where nobody has changed the file since. Several ranks may do so at once."""
-    files = [each for each in rollback.files if version(each.copy) == (version(each.path) or ())]
+def take_away(note: Path, rollback: Rollback, only_replaced: bool) -> list[bytes]:
+    """Undoes `put_back`, where nobody has changed the file since. Returns those files."""
+    placed = [each for each in rollback.files if each.placed]
+    files = [each for each in placed if each.placed == version(each.path)]
     for file in files:
         with suppress(OSError):
-            _duplicate(_older(file), file.path) if version(_older(file)) else os.unlink(file.path)
+            if version(_older(file)):
+                _duplicate(_older(file), file.path)
+                os.unlink(_older(file))
+            elif not only_replaced:
+                os.unlink(file.path)
     for folder in rollback.folders if files else ():
         with suppress(OSError):
             os.rmdir(folder)
+    for file in placed:
+        file.placed = None
+    if placed:
+        _save(note, rollback)
+    return [each.path for each in files]
+
+
+def _place(file: File) -> bool:
+    with suppress(OSError):
+        if version(file.path):
+            _duplicate(file.path, _older(file))
+        os.makedirs(os.path.dirname(file.path), exist_ok=True)
+        _duplicate(file.copy, file.path)
+        return True
+    return False
+
+
+def _save(note: Path, rollback: Rollback) -> None:
+    (partial := note.with_suffix(".partial")).write_bytes(msgspec.msgpack.encode(rollback))
+    partial.replace(note)
 
 
 def _folder(setup: Path) -> Path:

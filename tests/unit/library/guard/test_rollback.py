@@ -470,13 +470,31 @@ def test_checkpoints_come_back_if_the_job_ends_before_its_replay_and_go_again_on
     assert not list(job.setup.parents[1].glob("*/withdrawn")) and not list(withdrawn.read(job.setup))
 
 
-def test_a_file_that_may_be_half_written_does_not_come_back_over_a_whole_one(job):
+def test_a_file_that_may_be_half_written_stays_in_the_folder_that_is_named(job):
     (worker := job.start())("Path('latest').write_text('whole')")
     snapshot = worker.snapshot(0)
-    worker("Path('latest').write_text('ha')")
+    worker("Path('latest').write_text('ha'); Path('new').write_text('ha')")
     worker.park()
     worker.restore(snapshot)
 
     done, [folder] = withdrawn.put_back(job.setup, ("",))
     assert (done, job.tree()) == (0, {"latest": b"whole"})
     assert [each.read_text() for each in Path(folder).rglob("latest")] == ["ha"]
+
+
+def test_a_resumed_job_takes_away_only_what_was_put_back_and_has_not_been_edited(job):
+    copy = "shutil.copy2('config', 'copied')"
+    (worker := job.start())("Path('config').write_text('c')")
+    first = worker.snapshot(0)
+    worker(f"{copy}; guard.mark((0, 0), None, 5); Path('later').write_text('5'); guard.mark((0, 0), None, 7)")
+    worker.park()
+    worker.restore(first)
+    worker(copy)
+    second = worker.snapshot(1)
+    job.requeue()
+    assert withdrawn.put_back(job.setup, ("",))[0] == 1
+    (job.folder / "later").write_text("edited")
+
+    job.attempt += 1
+    job.start("warm").restore(second)
+    assert job.tree() == {"config": b"c", "copied": b"c", "later": b"edited"}
