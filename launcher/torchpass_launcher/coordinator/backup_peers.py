@@ -14,6 +14,7 @@ from torchpass_launcher.protocol import messages as p
 
 
 def assign(job: Job) -> None:
+    job.snapshots.have_groups_changed = False
     # A lone node is better guarded by a spare that may not train than by none.
     unfit = [node for node in job.present() if not (node.slot or node.is_being_released)]
     spares = job.spares() or (unfit if len(job.slots) == 1 else [])

@@ -118,6 +118,8 @@ class Snapshots:
     """Their ranks have trained on without snapshots."""
     replica_signatures: dict[int, str] = field(default_factory=dict)
     """By slot, so that a replacement is paired with a backup peer before it has taken a snapshot."""
+    have_groups_changed: bool = False
+    """The last node of a replica group has a new signature, so the backup peers must be chosen again."""
     backup_basis: object = None
     """All that the backup peers were last chosen by."""
     pin: Pin | None = None

@@ -196,6 +196,8 @@ def _idle(job: Job) -> Procedure[None]:
         event = yield
         if not isinstance(event, (e.Heard, e.Joined)) or job.signals or not job.unfinished:
             return
+        if job.snapshots.have_groups_changed:
+            return
 
 
 def _stop(job: Job, signum: int) -> Procedure[p.Outcome]:

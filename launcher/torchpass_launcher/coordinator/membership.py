@@ -89,7 +89,10 @@ def take_agent_status(job: Job, node: Node, agent_status: p.AgentStatus) -> None
     else:
         job.snapshots.stale_slots.discard(node.slot.index)
     if agent_status.replica_signature is not None and agent_status.slot == node.slot:
-        job.snapshots.replica_signatures[node.slot.index] = agent_status.replica_signature
+        signatures = job.snapshots.replica_signatures
+        earlier, signatures[node.slot.index] = signatures.get(node.slot.index), agent_status.replica_signature
+        if earlier not in (None, agent_status.replica_signature) and earlier not in signatures.values():
+            job.snapshots.have_groups_changed = True
     for ended in agent_status.exits:
         if not ended.status:
             job.first_finish = job.first_finish or (None if job.failure else (ended.rank, job.now))
