@@ -1,7 +1,11 @@
 """A spare never changes what is trained: the launcher refuses, and `doctor --fix` converts."""
 
+import itertools
+import re
+
 import pytest
 
+from support.slurm_cluster import Cluster
 from support.slurm_training import (
     QUICK_HEARTBEAT,
     SAY_RANK,
@@ -134,6 +138,49 @@ def test_counts_are_followed_however_the_job_starts(cluster, submit, srun):
     assert job.wait() == "FAILED" and job.lines("trained") == []
     [refusal] = job.lines("torchpass: error: ")
     assert "line 2 of" in refusal and refusal.endswith("$((SLURM_NNODES - 1))")
+
+
+def test_numbers_that_are_typed_into_an_salloc_shell_are_refused_until_they_have_been_checked(cluster):
+    launch = f"torchpass-run --spares 1 {SAY_ARGUMENT}"
+    cluster.write("inner.sh", f"#!/bin/bash\n{launch} $1\n")
+    cluster.write("reads.py", "import os; print(os.environ['BATCH'])")
+    typed = [
+        f"{launch} $((60 / SLURM_NNODES))",
+        "bash inner.sh $((60 / SLURM_NNODES))",
+        f"{USERS_SRUN} {launch} --lr=0.$SLURM_NNODES",
+        f"BATCH=$((60 / SLURM_NNODES)) {launch} word",
+        f"BATCH=$((60 / SLURM_NNODES)) {USERS_SRUN} torchpass-run --spares 1 reads.py",
+        f"{launch} word",
+        f"TORCHPASS_COUNTS_CHECKED=1 {launch} 30",
+    ]
+    cluster.write("typed", "".join(f"{each} </dev/null; echo status $?\n" for each in typed))
+    job = Launched(cluster, "bash <typed", submit=Cluster.salloc)
+    job.wait()
+
+    assert job.lines("status") == ["status 2"] * 5 + ["status 0"] * 2
+    assert job.lines("trained") == ["trained 2 word"] * 2 + ["trained 2 30"] * 2
+    named = re.findall(r"and the \w+ (\S+) may have been computed", job.output())
+    assert [each for each, _ in itertools.groupby(named)] == ["20", "--lr=0.3", "BATCH"]
+
+
+@pytest.mark.long
+def test_a_command_that_was_typed_before_the_job_existed_is_not_refused(cluster):
+    for start in ("salloc", USERS_SRUN):
+        done = cluster.run(f"{start} --nodes=3 torchpass-run --spares 1 {SAY_ARGUMENT} 30")
+        assert done.stdout.count("trained 2 30") == 2
+
+
+@pytest.mark.long
+def test_the_command_of_sallocs_own_shell_is_read(cluster):
+    job = Launched(cluster, "", submit=_alone(f"torchpass-run --spares 1 {SAY_ARGUMENT} $SLURM_NNODES"))
+
+    assert job.wait() == "FAILED" and job.lines("trained") == []
+    assert job.lines("torchpass: error: ")[0].endswith("$((SLURM_NNODES - 1))")
+
+
+def _alone(command):
+    """bash becomes a command that is all of its text."""
+    return lambda cluster, _, *options, env: cluster.salloc(command, *options, env=env)
 
 
 @pytest.mark.parametrize("fault", [pytest.param("drain", marks=pytest.mark.long), "lost_node"])

@@ -15,6 +15,7 @@ from torchpass_launcher.assignment import Assignment
 from torchpass_launcher.config.command_line import CommandLine
 from torchpass_launcher.config.settings import Settings
 from torchpass_launcher.errors import UsageError
+from torchpass_launcher.launch import typed_commands
 from torchpass_launcher.launch.batch import host_lists, source
 from torchpass_launcher.launch.batch.corrections import correct
 from torchpass_launcher.launch.batch.counts import Flow, Trace
@@ -73,6 +74,16 @@ def lay_out_checked(
                 raise UsageError(f"{_NO_SCRIPT} Start the job again when `scontrol` answers.")
             if allocation.step and assignment.node in assignment.watched[:1]:
                 assignment = replace(assignment, problem=_unseen_by_others(allocation, command, argv, spares))
+        if not (is_batch or source.batch_script(allocation.job_id)):
+            for text in source.parent_commands():
+                _Launched(allocation, command, argv, text).refuse_flows(spares)
+            if not allocation.step:
+                if problem := typed_commands.problem(allocation, argv, total, spares):
+                    raise UsageError(problem)
+            elif assignment.node in assignment.watched[:1]:
+                assignment = replace(
+                    assignment, problem=typed_commands.problem(allocation, argv, total, spares)
+                )
         flows = launched.flows(spares)
         for name in {name for flow in flows for name in flow.copies} & env.keys():
             env[name] = str(assignment.slots)

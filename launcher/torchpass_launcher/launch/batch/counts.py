@@ -169,7 +169,7 @@ class Trace:
                 is_copy = number == self.size.nodes and (is_nnodes or sizes_srun(name, self.texts[""]))
             if is_copy and tags(without_lists(value)):
                 flow.copies.append(name)
-            elif not (_is_set_for_workers(name) or _is_for_launcher(value)):
+            elif not (is_set_for_workers(name) or _is_for_launcher(value)):
                 others = self._without_hosts(value)
                 reached.append((others, f"the training's environment as {name}"))
                 flow.host_lists += [name] * (list_tags(others) != list_tags(value))
@@ -270,7 +270,7 @@ def _stand_in(name: str, written: str, kind: Kind) -> str:
     return f"{program}${{{name}}}"
 
 
-def _is_set_for_workers(name: str) -> bool:
+def is_set_for_workers(name: str) -> bool:
     return name in _OWN_WORLD_SIZES or bool(_SET_FOR_WORKERS.fullmatch(name) and "WORLD_SIZE" not in name)
 
 

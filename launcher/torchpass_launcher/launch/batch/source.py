@@ -1,6 +1,8 @@
 """Gets the text of the scripts that have started this launcher."""
 
+import itertools
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -15,6 +17,7 @@ from torchpass_launcher.scheduler.jobs import read_batch_script, read_job
 
 VARIABLE = "TORCHPASS_BATCH_SCRIPT"
 _MAKEFILES = ("GNUmakefile", "makefile", "Makefile")
+_STARTERS = ("salloc", "slurmstepd")
 _SHELLS_SCRIPT = 255
 """The descriptor on which bash keeps its script open."""
 
@@ -70,11 +73,26 @@ def parent_programs() -> Iterator[tuple[str, str]]:
                 yield path, text
 
 
-def _parents() -> Iterator[tuple[str, str, list[str]]]:
-    """Those inside the job, each with its directory, its program's name and its arguments."""
+def parent_commands() -> Iterator[str]:
+    """The text after each `sh -c` that this process runs under. salloc still has it if its shell is gone."""
     with suppress(psutil.Error):
         for parent in psutil.Process().parents():
-            if parent.name() in ("salloc", "slurmstepd"):
+            words = parent.cmdline()
+            for shell, flag, text in zip(words, words[1:], words[2:], strict=False):
+                if shell.endswith("sh") and re.fullmatch(r"-[a-z]*c[a-z]*", flag):
+                    yield text
+            if parent.name() in _STARTERS:
                 return
+
+
+def parents() -> Iterator[psutil.Process]:
+    """Those inside the job, the nearest first."""
+    return itertools.takewhile(lambda each: each.name() not in _STARTERS, psutil.Process().parents())
+
+
+def _parents() -> Iterator[tuple[str, str, list[str]]]:
+    """Each with its directory, its program's name and its arguments."""
+    with suppress(psutil.Error):
+        for parent in parents():
             program, *words = parent.cmdline() or [""]
             yield parent.cwd(), os.path.basename(program), words
