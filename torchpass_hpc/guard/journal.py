@@ -26,7 +26,7 @@ from torchpass_hpc.guard.trash import Trash
 from torchpass_hpc.guard.withdrawing import Withdrawing
 from torchpass_hpc.setup import process
 from torchpass_hpc.setup.journal import digest
-from torchpass_hpc.wire import shared_memory
+from torchpass_hpc.wire import atomic, shared_memory
 
 _SEGMENT_SECONDS = 60
 _KEPT_SECONDS = 3600
@@ -56,7 +56,7 @@ class ChangeJournal:
         self.trash = Trash(library, setup_folder, rank, _word(str(setup_folder)))
         name = f"{self._launch}-{self._run}"
         self.set_aside = SetAside(library, setup_folder.parent / "undone" / name, f".torchpass-undone/{name}")
-        self._withdrawing = Withdrawing(library, setup_folder, rank, self._is_local)
+        self._withdrawing = Withdrawing(library, setup_folder, rank, _word(str(setup_folder)), self._is_local)
         self._snapshots: deque[int] = deque(maxlen=_KEPT_SNAPSHOTS)
         self._segment_began = 0.0
         self._opens = 0
@@ -78,6 +78,7 @@ class ChangeJournal:
         """For a start from the top."""
         shutil.rmtree(self.folder / self._rank, ignore_errors=True)
         self.trash.empty()
+        self._withdrawing.forget()
         self._note_whole()
 
     def mark(self, snapshot: int) -> None:
@@ -277,9 +278,15 @@ class ChangeJournal:
         reach, doubts = self._judge(judged, snapshot, left)
         # First as if all went well: undoing a change twice would do harm, and not undoing it does little.
         is_noted = bool(name) and self._note_rollback(name, snapshot, due, set())
-        may_cut = self.set_aside.keep_end if earlier else lambda path, start: True
         own = [each for each in due if each.segment.run == self._run and is_noted]
-        with self._withdrawing.around_undoing(own):
+        with self._withdrawing.around_undoing(own) as keep_end:
+
+            def may_cut(path: str, start: int) -> bool:
+                if earlier:
+                    return self.set_aside.keep_end(path, start)
+                keep_end(path, start)
+                return True
+
             outcome = undoing.undo(standing, snapshot, reach if is_noted else "nothing", left, may_cut)
         if earlier:
             self.set_aside.note_rollback(max(each.step for each in earlier))
@@ -401,8 +408,7 @@ def _report(due: list[Change], outcome: undoing.Outcome, snapshot: int) -> dict[
 
 def _write(path: Path, content: dict[str, Any]) -> None:
     path.parent.mkdir(exist_ok=True)
-    (partial := path.with_name(f"{path.name}.partial")).write_text(json.dumps(content))
-    partial.replace(path)
+    atomic.write(path, json.dumps(content).encode())
 
 
 def _word(text: str) -> str:

@@ -46,7 +46,7 @@ class SetAside:
 
     def keep_end(self, path: str, start: int) -> bool:
         """What is about to be cut from a log, for good. False if there is no room."""
-        place = self._main / f"{path.lstrip('/')}.cut"
+        place = self.place_of_end(path)
         try:
             self._main.parent.mkdir(0o700, exist_ok=True)
             place.parent.mkdir(parents=True, exist_ok=True)
@@ -57,6 +57,9 @@ class SetAside:
             return False
         self._folders_for_good.add(self._main)
         return True
+
+    def place_of_end(self, path: str) -> Path:
+        return self._main / f"{path.lstrip('/')}.cut"
 
     def note_rollback(self, last_step: int) -> None:
         """After it. The earlier run has changed no file beyond that step."""

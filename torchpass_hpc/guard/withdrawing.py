@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,8 +20,9 @@ class Withdrawing:
     """One rank's part. It keeps what its own rollbacks remove, until all ranks are past those steps."""
 
     def __init__(
-        self, library: Library, setup_folder: Path, rank: str, is_local: Callable[[str], bool]
+        self, library: Library, setup_folder: Path, rank: str, launch: str, is_local: Callable[[str], bool]
     ) -> None:
+        self._hidden = f"{leftovers.TRASH_PREFIX}{launch}-withdrawn"
         self._library, self._setup, self._rank, self._is_local = library, setup_folder, rank, is_local
         self._kept: dict[Path, withdrawn.Rollback] = {}
         self.touched: set[str] = set()
@@ -30,33 +30,37 @@ class Withdrawing:
         deadline.attempt(self._read)
 
     @contextmanager
-    def around_undoing(self, due: list[Change]) -> Iterator[None]:
+    def around_undoing(self, due: list[Change]) -> Iterator[Callable[[str, int], None]]:
+        """Gives the function to call before a log is cut."""
         made = NewFiles(due, set(due)).paths
-        sizes = {path: found[0] for path in made if (found := withdrawn.version(path))}
         name = f"{self._rank}-{time.time_ns()}"
-        aside = SetAside(
-            self._library,
-            self._setup.parent / "withdrawn" / name,
-            f"{leftovers.TRASH_PREFIX}withdrawn/{name}",
-        )
-        with suppress(OSError):  # The replay needs room to write them again.
-            if sizes and shutil.disk_usage(max(sizes, key=sizes.__getitem__)).free > sum(sizes.values()):
-                aside.keep({path: bool(made[path]) for path in sizes})
-        yield
+        aside = SetAside(self._library, self._setup.parent / "withdrawn" / name, f"{self._hidden}/{name}")
+        unkept = aside.keep({path: bool(writes) for path, writes in made.items()})
+        ends: dict[str, Path] = {}
+
+        def keep_end(path: str, start: int) -> None:
+            if aside.keep_end(path, start):
+                ends[path] = aside.place_of_end(path)
+
+        yield keep_end
         aside.note_rollback(last_step := max((each.step for each in due), default=0))
-        if not (copies := aside.copies()):
+        copies = aside.copies()
+        files = [withdrawn.File(os.fsencode(path), b"", False, None) for path in unkept]
+        files += (
+            withdrawn.File(os.fsencode(path), os.fsencode(end), False, None) for path, end in ends.items()
+        )
+        if not (files or copies):
             return
         # A rank's last step may have been cut short in the middle of a file.
-        ends = {each.segment.rank: each.step for each in due}
-        late = [each for each in due if each.step == ends[each.segment.rank]]
+        last = {each.segment.rank: each.step for each in due}
+        late = [each for each in due if each.step == last[each.segment.rank]]
         doubtful = {each.path for each in late if each.kind in (Kind.CREATE, Kind.REPLACE)}
         rotated = {each.path for each in due if each.kind is Kind.RENAME}
-        files = []
         for path, copy in copies.items():
             older = None if made[path] or path in rotated else withdrawn.version(path)
             files.append(withdrawn.File(os.fsencode(path), os.fsencode(copy), path not in doubtful, older))
         gone = {str(each) for path in copies for each in Path(path).parents if not each.exists()}
-        host = os.uname().nodename if any(map(self._is_local, copies)) else ""
+        host = os.uname().nodename if any(map(self._is_local, (*copies, *ends, *unkept))) else ""
         folders, holders = (
             [*map(os.fsencode, each)] for each in (sorted(gone, reverse=True), aside.folders())
         )
@@ -89,6 +93,11 @@ class Withdrawing:
         """Another rank may be a step behind."""
         for note in [note for note, rollback in self._kept.items() if step > rollback.step + 1]:
             deadline.attempt(functools.partial(withdrawn.drop, note, self._kept.pop(note)))
+
+    def forget(self) -> None:
+        """For a start from the top, after which no rollback may take away what has been put back."""
+        while self._kept:
+            deadline.attempt(functools.partial(withdrawn.forget, *self._kept.popitem()))
 
     def _read(self) -> None:
         self._kept = dict(withdrawn.read(self._setup, self._rank))

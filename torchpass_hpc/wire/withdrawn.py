@@ -1,9 +1,11 @@
 """Files that a rollback has removed, such as checkpoints, until the replay has made them again.
 
-If the job ends before that, its agents put them back. A run that goes on from the snapshot takes them away.
+If the job ends or starts over before that, its agents put them back. A run that goes on from the snapshot
+takes them away. The write guard deletes the copies if a write finds the disk full.
 
 setup/v1/withdrawn/RANK-TIME.msgpack   one rollback's files, each with the place of its copy
 withdrawn/RANK-TIME/PATH               a copy, unless it is large and lies on another file system
+withdrawn/RANK-TIME/PATH.cut           the lines that were cut from a log
 """
 
 import os
@@ -13,8 +15,11 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
+
+from torchpass_hpc.wire import atomic
 
 Version = tuple[int, int] | None
 
@@ -22,6 +27,7 @@ Version = tuple[int, int] | None
 class File(msgspec.Struct):
     path: bytes
     copy: bytes
+    """Empty if there was no room for one."""
     is_whole: bool
     may_replace: Version
     """What the rollback has left under that name, if the copy is simply a later version of that."""
@@ -39,6 +45,13 @@ class Rollback(msgspec.Struct):
     """Those of the files' that are gone, the innermost first."""
     holders: list[bytes]
     """The folders that hold the copies."""
+
+
+class Outcome(NamedTuple):
+    done: int = 0
+    folders: tuple[str, ...] = ()
+    """They hold what has not been put back."""
+    lost: tuple[str, ...] = ()
 
 
 def version(path: str | bytes) -> Version:
@@ -69,9 +82,15 @@ def drop(note: Path, rollback: Rollback) -> None:
             os.rmdir(os.path.dirname(holder))
 
 
-def put_back(setup: Path, hosts: tuple[str, ...]) -> tuple[int, list[str]]:
-    """Returns how many files are back, and the folders with those that are not."""
-    done, left, seen = 0, set[bytes](), set[bytes]()
+def forget(note: Path, rollback: Rollback) -> None:
+    """The copies stay if any is the only one."""
+    if all(each.placed or not version(each.copy) for each in rollback.files):
+        drop(note, rollback)
+    note.unlink(missing_ok=True)
+
+
+def put_back(setup: Path, hosts: tuple[str, ...]) -> Outcome:
+    done, left, seen, lost = 0, set[bytes](), set[bytes](), set[bytes]()
     own = (each for each in read(setup) if each[1].host in hosts)
     for note, rollback in sorted(own, key=lambda each: -each[1].step):
         files = [
@@ -79,6 +98,7 @@ def put_back(setup: Path, hosts: tuple[str, ...]) -> tuple[int, list[str]]:
             for each in rollback.files
             if each.path not in seen and not each.placed and version(each.copy)
         ]
+        lost.update(each.path for each in rollback.files if not version(each.copy))
         seen.update(each.path for each in rollback.files)
         for file in files:
             if file.is_whole and version(file.path) in (None, file.may_replace):
@@ -89,7 +109,8 @@ def put_back(setup: Path, hosts: tuple[str, ...]) -> tuple[int, list[str]]:
                 done += 1
             else:
                 left.update(each for each in rollback.holders if file.copy.startswith(each))
-    return done, sorted(map(os.fsdecode, left))
+    lost = {each for each in lost if not version(each)}
+    return Outcome(done, *(tuple(sorted(map(os.fsdecode, each))) for each in (left, lost)))
 
 
 def take_away(note: Path, rollback: Rollback, only_replaced: bool) -> list[bytes]:
@@ -124,8 +145,7 @@ def _place(file: File) -> bool:
 
 
 def _save(note: Path, rollback: Rollback) -> None:
-    (partial := note.with_suffix(".partial")).write_bytes(msgspec.msgpack.encode(rollback))
-    partial.replace(note)
+    atomic.write(note, msgspec.msgpack.encode(rollback))
 
 
 def _folder(setup: Path) -> Path:

@@ -157,9 +157,18 @@ def _start_all(job: Job, origin: m.Origin, boundary: m.Boundary | None) -> Proce
     attempt = Attempt(job)
     if origin == "fresh" and job.generation:
         yield from _empty_spares(attempt)
+    if origin == "fresh" and (job.generation or job.spec.requeues or job.spec.resume):
+        yield from _put_files_back(attempt)
     store = yield from open_store(attempt, job.training()[0])
     start(attempt, job.ranks_by_node(), store, origin, None, boundary)
     return attempt
+
+
+def _put_files_back(attempt: Attempt) -> Procedure[None]:
+    nodes = attempt.job.training()
+    for node in nodes:
+        attempt.job.send([node], p.PutFilesBack(attempt.number, is_for_all=node is nodes[0]))
+    yield from attempt.gather(nodes, p.FilesPutBack, _STORE_TIMEOUT, "put files back")
 
 
 def _empty_spares(attempt: Attempt) -> Procedure[None]:

@@ -226,6 +226,17 @@ class Signalled(Message, frozen=True):
     signum: int
 
 
+class PutFilesBack(m.Order, frozen=True):
+    """Those that a recovery has removed, and that a script which starts over may want to load."""
+
+    is_for_all: bool
+    """Whether this node also sees to the disks that all share."""
+
+
+class FilesPutBack(m.Reply, frozen=True):
+    pass
+
+
 class OpenStore(m.Order, frozen=True):
     pass
 
@@ -476,13 +487,16 @@ NodeOrder = (
     | Fetch
     | ListSnapshots
     | DropSnapshots
+    | PutFilesBack
     | Start
     | Signal
     | StopWorkers
     | CollectSlices
     | SettleDonation
 )
-NodeReply = StoreOpened | Fetched | SnapshotsListed | Halted | WorkersStopped | GpusChecked | Donated
+NodeReply = (
+    StoreOpened | Fetched | SnapshotsListed | Halted | WorkersStopped | GpusChecked | Donated | FilesPutBack
+)
 ToSupervisor = (
     m.WorkerOrder
     | NodeOrder

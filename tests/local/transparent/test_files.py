@@ -166,3 +166,22 @@ def test_a_job_that_stops_during_its_replay_still_has_its_checkpoints(launch, tm
     assert job.wait() != 0
     assert job.events("recovery_finished")[0]["step"] < 9 and "put back 2 files" in job.stderr
     assert sorted(each.name for each in tmp_path.glob("*.pt")) == ["19.pt", "9.pt"]
+
+
+def test_a_script_that_starts_over_finds_the_checkpoints_that_a_recovery_had_removed(launch, tmp_path):
+    resume = """
+import glob, os
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+    print("found", *sorted(glob.glob("*.pt")))
+    raise SystemExit
+"""
+    fails = FAILS_FOR_GOOD.replace("step == 25 or ", "step == 25 or step == 2 and ").replace(
+        'exists("failing"):', 'exists("failing"):\n        assert step == 25'
+    )
+    (tmp_path / "train.py").write_text(resume + fails)
+    job = launch("torchpass-run", "--standalone", "--snapshot-every", 100, "--max-restarts", 1, "train.py")
+
+    assert job.wait() == 0
+    assert job.events("recovery_finished")[0]["step"] < 9
+    assert [each["rung"] for each in job.events("restart")] == ["cold_restart"]
+    assert "found 19.pt 9.pt" in job.stdout

@@ -136,6 +136,8 @@ class WorkerSupervisor:
                 self.replicas.collect(order)
             case p.SettleDonation():
                 self.replicas.settle(order)
+            case p.PutFilesBack():
+                self.report(p.FilesPutBack(order.attempt))
             case p.OpenStore():
                 self.report(p.StoreOpened(order.attempt, 1))
             case p.Fetch():

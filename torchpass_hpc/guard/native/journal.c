@@ -354,7 +354,10 @@ struct emptying {
 static int delete_from(const char *name, void *context) {
     char path[PATH_MAX];
     struct emptying *trash = context;
-    trash->count += join(path, trash->folder, "/", name) && !raw_unlink(path);
+    if (!join(path, trash->folder, "/", name)) return 0;
+    struct emptying inner = {path, !raw_unlink(path)};
+    if (!inner.count && errno == EISDIR) each_name(path, delete_from, &inner);
+    trash->count += inner.count;
     return 0;
 }
 
@@ -384,6 +387,7 @@ bool makes_room(void) {
     *strrchr(folder, '/') = 0;
     each_name(folder, empty_trash, &trash);
     *strrchr(folder, '/') = 0;
+    delete_from("withdrawn", &trash); /* See wire/withdrawn.py. The replay is making those files again. */
     if (join(folder, folder, "/", "setup/leftovers")) each_name(folder, empty_trash, &trash);
     for (const char *next = shared->notes; *next; next = strchr(strchr(next, 0) + 1, 0) + 1)
         if (*next == 'T') trash.folder = next + 1, each_name(trash.folder, delete_from, &trash);

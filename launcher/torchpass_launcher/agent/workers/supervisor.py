@@ -147,6 +147,9 @@ class WorkerSupervisor:
             case p.DropSnapshots():
                 self.snapshots.start_afresh()
                 self._report(p.SnapshotsListed(order.attempt, ()))
+            case p.PutFilesBack():
+                await self.put_files_back(order.is_for_all)
+                self._report(p.FilesPutBack(order.attempt))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
                 self._run_task(self._disk.obey(order))
             case p.Discard():
@@ -228,17 +231,20 @@ class WorkerSupervisor:
         if not self.snapshots.pinned:
             await background.attempt(self._disk.finish, _TIME_TO_TIDY)
 
-    async def put_files_back(self, is_last: bool) -> None:
-        """The job has ended early, perhaps before it has repeated the steps that a recovery has undone."""
-        hosts = (os.uname().nodename, *[""] * is_last)
+    async def put_files_back(self, is_for_all: bool) -> None:
+        """The job ends or starts over, perhaps before it has repeated the steps that were undone."""
+        hosts = (os.uname().nodename, *[""] * is_for_all)
         work = functools.partial(withdrawn.put_back, self._assignment.launch_dir.setup, hosts)
-        done, folders = await background.attempt(work, _TIME_TO_TIDY) or (0, [])
+        done, folders, lost = await background.attempt(work, _TIME_TO_TIDY) or withdrawn.Outcome()
         if done:
             self._console.say(f"put back {wording.count(done, 'file')} of steps that were not repeated")
         if folders:
             self._console.say(
                 f"files of steps that were not repeated are kept in {', '.join(folders)}", "warning"
             )
+        if lost:
+            why = "the disk was too full to keep these files of steps that were not repeated"
+            self._console.say(f"{why}: {wording.names(lost)}", "warning")
 
     async def stacks(self) -> NodeStacks:
         ranks = await asyncio.gather(*map(self._stacks_of, self.workers))

@@ -8,6 +8,7 @@ import pytest
 
 from support.disks import Disk
 from support.guarded import Job
+from torchpass_hpc.wire import withdrawn
 
 LOG = "log = open('log', 'a', buffering=1)"
 
@@ -185,6 +186,26 @@ def test_another_ranks_deleted_checkpoint_makes_room_for_the_next(tmp_path, is_b
         second("Path('new').write_bytes(b'n' * (10 << 20))")
         first.park(), second.park()
         assert "old cannot be undone" in first.roll_back(snapshot)
+
+
+@pytest.mark.parametrize("is_beside_state", [False, True])
+def test_a_checkpoint_that_is_rolled_back_is_kept_until_its_room_is_needed(tmp_path, is_beside_state):
+    def save(name):
+        worker(f"Path('{name}').write_bytes(bytes(20 << 20)); guard.mark((0, 0), None, 5); open('end', 'w')")
+
+    with Disk(tmp_path / "disk", "30m") as disk:
+        job = Job(disk.path, state=None if is_beside_state else tmp_path / "state")
+        snapshot = (worker := job.start()).snapshot(0)
+        save("first.pt")
+        worker.park()
+        worker.restore(snapshot)
+        assert "first.pt" not in os.listdir(job.folder) and list(tmp_path.rglob("first.pt"))
+
+        save("second.pt")
+        assert withdrawn.put_back(job.setup, ("", os.uname().nodename)).lost == (
+            str(job.folder / "first.pt"),
+        )
+        job.close()
 
 
 def test_a_lost_node_that_rotates_files_and_whose_notes_may_be_missing_is_named(job, disk):

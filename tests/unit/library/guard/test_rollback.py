@@ -458,7 +458,9 @@ def test_checkpoints_come_back_if_the_job_ends_before_its_replay_and_go_again_on
     assert job.tree() == at_snapshot
 
     worker.kill()
-    assert withdrawn.put_back(job.setup, ("",)) == (3, [])
+    done, [folder], lost = withdrawn.put_back(job.setup, ("",))
+    assert (done, lost) == (3, ())
+    assert [each.read_bytes() for each in Path(folder).rglob("log.cut")] == [furthest["log"]]
     assert job.tree() == furthest | {"log": b""}
 
     getattr(job, again)()
@@ -477,7 +479,7 @@ def test_a_file_that_may_be_half_written_stays_in_the_folder_that_is_named(job):
     worker.park()
     worker.restore(snapshot)
 
-    done, [folder] = withdrawn.put_back(job.setup, ("",))
+    done, [folder], _ = withdrawn.put_back(job.setup, ("",))
     assert (done, job.tree()) == (0, {"latest": b"whole"})
     assert [each.read_text() for each in Path(folder).rglob("latest")] == ["ha"]
 
@@ -498,3 +500,33 @@ def test_a_resumed_job_takes_away_only_what_was_put_back_and_has_not_been_edited
     job.attempt += 1
     job.start("warm").restore(second)
     assert job.tree() == {"config": b"c", "copied": b"c", "later": b"edited"}
+
+
+def test_after_a_start_from_the_top_no_rollback_takes_away_what_was_put_back(job):
+    snapshot = (worker := job.start()).snapshot(0)
+    worker("Path('9.pt').write_text('9'); guard.mark((0, 0), None, 12); Path('12.pt').write_text('1')")
+    worker.park()
+    worker.restore(snapshot)
+    worker.kill()
+    done, [folder], _ = withdrawn.put_back(job.setup, ("",))
+
+    job.attempt += 1
+    snapshot = (worker := job.start()).snapshot(0)
+    worker("Path('new').write_text('n')")
+    worker.park()
+    worker.restore(snapshot)
+    assert (done, job.tree()) == (1, {"9.pt": b"9"})
+    assert [each.read_text() for each in Path(folder).rglob("12.pt")] == ["1"]
+
+
+def test_a_trial_that_fails_leaves_the_notes_that_a_resumed_job_needs(job):
+    (worker := job.start())("Path('log').touch()")
+    snapshot = worker.snapshot(0)
+    worker("print(1, file=open('log', 'a'))")
+    worker.kill()
+    (trial := job.start(TORCHPASS_TRIAL="1"))("guard.drop_changes()")
+    trial.kill()
+
+    job.resume()
+    job.start("warm").restore(snapshot)
+    assert job.tree() == {"log": b""}
