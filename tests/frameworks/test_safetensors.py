@@ -15,6 +15,14 @@ def save(number, name): save_file({"a": numpy.array([number])}, name, metadata={
 """
 
 
+IN_A_PROGRAM = f"""
+import subprocess, sys
+from safetensors.numpy import load_file
+def save(*given): subprocess.run([sys.executable, "-I", "-c", {IMPORTS!r} + f"save{{given}}"], check=True)
+"""
+everywhere = pytest.mark.parametrize("imports", [IMPORTS, IN_A_PROGRAM], ids=["worker", "program"])
+
+
 @pytest.fixture
 def job(tmp_path):
     with closing(Job(tmp_path)) as made:
@@ -32,8 +40,9 @@ def test_verify_puts_back_the_weights_that_a_run_has_overwritten(tmp_path):
     assert job.tree() == {"model": b"mine"}
 
 
-def test_a_rollback_takes_a_save_back(job):
-    (process := job.start())(f"{IMPORTS}save(1, 'model')")
+@everywhere
+def test_a_rollback_takes_a_save_back(job, imports):
+    (process := job.start())(f"{imports}save(1, 'model')")
     before, snapshot = job.tree(), process.snapshot(1)
     process("save(2, 'model'); save(3, 'best')")
     process.park()
@@ -41,8 +50,9 @@ def test_a_rollback_takes_a_save_back(job):
     assert {name: each for name, each in job.tree().items() if name[0] != "."} == before
 
 
-def test_a_replacements_set_up_sees_its_own_save_and_leaves_the_jobs_file(job):
-    set_up = f"{IMPORTS}save(1, 'model'); result = int(load_file('model')['a'][0])"
+@everywhere
+def test_a_replacements_set_up_sees_its_own_save_and_leaves_the_jobs_file(job, imports):
+    set_up = f"{imports}save(1, 'model'); result = int(load_file('model')['a'][0])"
     (process := job.start())(set_up)
     process.snapshot(1)
     process("save(2, 'model')")

@@ -1,6 +1,10 @@
-"""Shows the guard what safetensors saves. From 0.8 on, it renames its draft without the C library."""
+"""Shows the guard what safetensors saves. From 0.8 on, it renames its draft without the C library.
+
+native/python.c runs this file in other interpreters too, so it needs only the standard library.
+"""
 
 import functools
+import importlib
 import os
 import sys
 from contextlib import suppress
@@ -11,7 +15,8 @@ from typing import Any
 def follow(safetensors: ModuleType) -> None:
     if not hasattr(safetensors, "TensorSpec"):  # New in 0.8.
         return
-    stock = safetensors.serialize_file
+    if hasattr(stock := safetensors.serialize_file, "__wrapped__"):
+        return
 
     @functools.wraps(stock)
     def serialize_file(tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
@@ -29,6 +34,10 @@ def follow(safetensors: ModuleType) -> None:
                 os.unlink(draft)
             raise
 
-    for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
+    for name in (safetensors.__name__, "safetensors.torch", "safetensors.numpy"):
         if getattr(sys.modules.get(name), "serialize_file", None) is stock:
             vars(sys.modules[name])["serialize_file"] = serialize_file
+
+
+if "__file__" not in globals():  # In another program.
+    follow(importlib.import_module("safetensors._safetensors_rust"))

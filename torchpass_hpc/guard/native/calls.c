@@ -34,6 +34,7 @@ __attribute__((constructor)) static void load(void) {
         catch_up();
         follow_stream(STDOUT_FILENO);
         follow_stream(STDERR_FILENO);
+        follow_python();
     }
     errno = error;
 }

@@ -264,6 +264,9 @@ void keep_absence(const char *path);
 int keep_for_rename(int from_folder, const char *from, int to_folder, const char *to, unsigned flags);
 bool defers_keeping(int folder, const char *path, int flags);
 
+/* python.c */
+void follow_python(void);
+
 /* recent.c */
 void remember(int fd, bool is_log, uint64_t device, uint64_t inode, const char *data, int64_t length,
               int64_t end);
