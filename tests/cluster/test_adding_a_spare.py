@@ -150,11 +150,11 @@ def test_numbers_that_are_typed_into_an_salloc_shell_are_refused_until_they_have
         f"{USERS_SRUN} {launch} --lr=0.$SLURM_NNODES",
         f"BATCH=$((60 / SLURM_NNODES)) {launch} word",
         f"BATCH=$((60 / SLURM_NNODES)) {USERS_SRUN} torchpass-run --spares 1 reads.py",
-        f"{launch} word",
+        f"CONDA_SHLVL=2 timeout 100 {launch} word",
         f"TORCHPASS_COUNTS_CHECKED=1 {launch} 30",
     ]
     cluster.write("typed", "".join(f"{each} </dev/null; echo status $?\n" for each in typed))
-    job = Launched(cluster, "bash <typed", submit=Cluster.salloc)
+    job = Launched(cluster, "bash --rcfile /dev/null <typed", submit=Cluster.salloc)
     job.wait()
 
     assert job.lines("status") == ["status 2"] * 5 + ["status 0"] * 2
@@ -176,6 +176,15 @@ def test_the_command_of_sallocs_own_shell_is_read(cluster):
 
     assert job.wait() == "FAILED" and job.lines("trained") == []
     assert job.lines("torchpass: error: ")[0].endswith("$((SLURM_NNODES - 1))")
+
+
+@pytest.mark.long
+def test_a_copy_of_the_count_in_that_command_loses_the_spares(cluster):
+    launch = f"torchpass-run --nnodes 2 --spares 1 {SAY_ARGUMENT} a"
+    command = f"export NODES=$SLURM_NNODES; {launch}; srun -N $NODES true"
+    job = Launched(cluster, "", submit=_alone(command))
+
+    assert job.wait() == "COMPLETED" and job.lines("trained") == ["trained 2 a 2"] * 2
 
 
 def _alone(command):

@@ -18,7 +18,7 @@ def save(number, name): save_file({"a": numpy.array([number])}, name, metadata={
 IN_A_PROGRAM = f"""
 import subprocess, sys
 from safetensors.numpy import load_file
-def save(*given): subprocess.run([sys.executable, "-I", "-c", {IMPORTS!r} + f"save{{given}}"], check=True)
+def save(*given): subprocess.run([sys.executable, "-IXdev", "-c", {IMPORTS!r} + f"save{{given}}"], check=True)
 """
 everywhere = pytest.mark.parametrize("imports", [IMPORTS, IN_A_PROGRAM], ids=["worker", "program"])
 

@@ -59,6 +59,19 @@ def test_warm_restarts_that_repeat_many_steps(train, reference, tmp_path):
     assert_same_points(job, reference(case))
 
 
+def test_a_wandb_run_whose_journal_is_lost_goes_on_in_a_folder_that_is_named(train):
+    job = train(CASES["plain"], holds=[4], TEST_FAULTS="0:6:forward:SIGKILL")
+    job.wait_until_held()
+    [journal] = job.state_dir.rglob("wandb-*")
+    journal.unlink()
+    job.let_go()
+
+    assert job.wait() == 0 and rungs(job) == ["live_swap"]
+    first, second = job.directory.rglob("run-*.wandb")
+    assert first.name == second.name
+    assert sum(f"a second folder, {each.parent}," in job.stderr for each in (first, second)) == 1
+
+
 def test_a_job_that_resumes_a_stored_snapshot(train, reference):
     case, options = CASES["plain"], ["--snapshot-every", 5]
     first = train(case, holds=[7], spares=0, options=options)

@@ -98,11 +98,12 @@ def test_a_survivor_goes_back_to_the_jobs_first_boundary(replay, features):
 
 
 @long
-@pytest.mark.parametrize("features", ["library workers", "workers persistent"])
+@pytest.mark.parametrize("features", ["library workers rotation", "workers persistent rotation"])
 def test_a_replay_of_300_steps_keeps_no_batches(replay, features):
     job = replay(features, "1:350:forward:SIGKILL", batches=110)
     (recovery,) = job.events("recovery_finished")
     assert recovery["rung"] == "live_swap" and recovery["steps_redone"] >= 300
+    assert "steps1.log.8" in files(job.results)
     first, *later = (each["count"] for each in job.results.notes(0, "descriptors"))
     assert len(later) == 6 and max(later) < first + 20
 

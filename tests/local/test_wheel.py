@@ -30,8 +30,26 @@ STRAY_VARIABLES = {
 }
 
 
-def run(*command, cwd):
-    env = clean_environment(cwd, PYTHONPATH="")
+TRAINS = """
+import os, signal, sys, time, torch
+if sys.argv[1:]:
+    open("log", "w").close()
+weight = torch.zeros(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight], 1.0)
+for step in range(20):
+    weight.sum().backward()
+    optimizer.step()
+    while step == 10 and not os.path.exists("go"):
+        time.sleep(0.01)
+    if step == 15 and not os.path.exists("struck"):
+        os.mkdir("struck")
+        os.kill(os.getpid(), signal.SIGKILL)
+print("result", weight.item())
+"""
+
+
+def run(*command, cwd, **variables):
+    env = clean_environment(cwd, PYTHONPATH="", **variables)
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -47,8 +65,11 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prefix(wheel, tmp_path_factory):
+    return install(wheel, tmp_path_factory.mktemp("installed"))
+
+
+def install(wheel, directory):
     """An environment with the wheel and only what it declares, borrowed from this one to save a download."""
-    directory = tmp_path_factory.mktemp("installed")
     venv.create(directory, symlinks=True, with_pip=True)
     (site_packages,) = directory.glob("lib/python*/site-packages")
     (described,) = (path for path in zipfile.Path(wheel).iterdir() if path.name.endswith(".dist-info"))
@@ -96,3 +117,27 @@ def test_it_runs_the_demo(prefix, launch, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["launcher.err", "launcher.out", page.name]
     assert str(page) in demo.stdout
     assert "n1 was asked to migrate" in page.read_text() and "killed by SIGKILL" in page.read_text()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("writes", [False, True])
+def test_without_a_compiler_a_job_is_recovered_only_if_its_set_up_writes_nothing(
+    wheel, launch, tmp_path, writes
+):
+    build = ["wheel", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
+    run(sys.executable, "-m", "pip", *build, *wheel.parent.glob("*.tar.gz"), cwd=tmp_path, CC="false")
+    installed = install(*tmp_path.glob("*.whl"), tmp_path / "installed")
+    (tmp_path / "train.py").write_text(TRAINS)
+    env = {"CC": "false", "PYTHONPATH": ""}
+    job = launch(installed / "bin/torchpass-run", "--standalone", "train.py", *["writes"] * writes, env=env)
+    job.wait_for(lambda: "protected" in job.stderr, "the line on protection")
+    (tmp_path / "log").write_text("the job's")
+    (tmp_path / "go").touch()
+
+    assert job.wait() == writes and (tmp_path / "struck").exists()
+    assert (
+        not list(installed.glob("lib/*/*/torchpass_hpc/*/native/*.so"))
+        and (tmp_path / "log").read_text() == "the job's"
+    )
+    assert ("where there is a C compiler" in job.stderr) == writes
+    assert ("recovered by a warm restart" in job.stderr and "result -210.0" in job.stdout) != writes

@@ -6,7 +6,7 @@ TEST_FEATURES picks among what such scripts have. Every file but the harness's g
 import contextlib
 import heapq
 import itertools
-import logging
+import logging.handlers
 import os
 import random
 import threading
@@ -69,6 +69,8 @@ def train_step(step, x, y):
     strike(step, "optimizer")
     if "evaluate_in_step" in FEATURES and step % 5 == 4:
         loss = loss + evaluate(step)
+    if "rotation" in FEATURES:
+        logging.getLogger("steps").warning("step %d: %f", step, loss.item())
     return loss.item()
 
 
@@ -226,6 +228,9 @@ samples = Samples(BATCH * BATCHES * dist.get_world_size())
 shared_loader = make_loader(seed=0)
 validation = DataLoader(Samples(2 * BATCH), BATCH, shuffle=True, **WORKERS)
 best = float("inf")
+if "rotation" in FEATURES:
+    handler = logging.handlers.RotatingFileHandler(RUN / f"steps{RANK}.log", maxBytes=700, backupCount=8)
+    logging.getLogger("steps").addHandler(handler)
 if "failure_at_boundary" in FEATURES:
     meet_failure_at((1, 2))
 main()

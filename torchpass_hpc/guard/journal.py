@@ -48,6 +48,7 @@ class ChangeJournal:
 
     def __init__(self, library: Library, disks: Disks, setup_folder: Path, rank: str, run: str) -> None:
         self.folder = setup_folder / "v1" / "changes"
+        self._earlier_notes = self.folder.with_name(f"changes-before-trial-{rank}")
         self.repeats = Repeats(library)
         self.spool_descriptor: int | None = None
         self.retained: int | None = None
@@ -75,11 +76,23 @@ class ChangeJournal:
         return Spool(self._library, shared_memory.create() if given is None else given)
 
     def clear(self) -> None:
-        """For a start from the top."""
+        """For a start from the top. If that is a trial that fails, `--resume` will need the notes again."""
+        with suppress(OSError):
+            (self.folder / self._rank).rename(self._earlier_notes)
         shutil.rmtree(self.folder / self._rank, ignore_errors=True)
+        self._note_whole()
+
+    def forget_earlier(self) -> None:
+        """After `clear`, once the start is final."""
+        shutil.rmtree(self._earlier_notes, ignore_errors=True)
         self.trash.empty()
         self._withdrawing.forget()
-        self._note_whole()
+
+    def return_to_earlier(self) -> None:
+        """After `clear`, if the trial has failed."""
+        shutil.rmtree(self.folder / self._rank, ignore_errors=True)
+        with suppress(OSError):
+            self._earlier_notes.rename(self.folder / self._rank)
 
     def mark(self, snapshot: int) -> None:
         """From now on, changes count as later than that snapshot."""

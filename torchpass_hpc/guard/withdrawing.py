@@ -45,7 +45,7 @@ class Withdrawing:
         yield keep_end
         aside.note_rollback(last_step := max((each.step for each in due), default=0))
         copies = aside.copies()
-        files = [withdrawn.File(os.fsencode(path), b"", False, None) for path in unkept]
+        files = [withdrawn.File(os.fsencode(path), b"", False, withdrawn.version(path)) for path in unkept]
         files += (
             withdrawn.File(os.fsencode(path), os.fsencode(end), False, None) for path, end in ends.items()
         )

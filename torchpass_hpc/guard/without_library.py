@@ -1,10 +1,12 @@
 """Where no compiler has built the guard: watches what Python does to files, to say what rules a rung out."""
 
+import fcntl
 import functools
 import mmap
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 from torchpass_hpc.imports import when_imported
@@ -15,6 +17,7 @@ _CHANGES = {"os.remove": "deletes", "os.rmdir": "deletes", "os.rename": "renames
 _PROGRAMS = ("subprocess.Popen", "os.system", "os.posix_spawn")
 _EVENTS = frozenset(("open", "sqlite3.connect", *_CHANGES, *_PROGRAMS))
 _NATIVE_WRITERS = {"torch": "save", "safetensors.torch": "save_file", "h5py._hl.files": "make_fid"}
+_PATH = (str, bytes, os.PathLike)
 _LEFT = ("/dev/", "/proc/", "/sys/")
 _MADE_AGAIN = ("/__pycache__", "/pymp-", "/torchinductor_")
 
@@ -26,12 +29,19 @@ class WriteDetector:
         self.in_setup = True
         self._unguarded = unguarded
         self._own: set[str] = set()
+        self._written: set[str] = set()
+        """The files that this step has begun anew."""
         self._findings = {True: mmap.mmap(-1, 1024), False: mmap.mmap(-1, 1024)}
         sys.addaudithook(self._on_event)
         for module, name in _NATIVE_WRITERS.items():
             when_imported(module, functools.partial(self._watch_writer, name))
 
     def obstacle(self, in_setup: bool) -> str:
+        """For training, it is called between any two steps."""
+        if not in_setup and self._written:
+            written, self._written = self._written, set()
+            for path in written.intersection(_open_for_writing()):
+                self._note(f"keeps {path} open to write to it")
         finding = os.fsdecode(self._findings[in_setup][:].rstrip(b"\0"))
         who = "the set-up" if in_setup else "training"
         return finding and f"{who} {finding}, and would do so a second time; {_WAY_OUT}"
@@ -41,10 +51,11 @@ class WriteDetector:
 
         @functools.wraps(stock)
         def write(*args: Any, **kwargs: Any) -> Any:
-            if self.in_setup and any(
-                isinstance(each, str | bytes | os.PathLike) for each in (*args, *kwargs.values())
-            ):
+            paths = [each for each in (*args, *kwargs.values()) if isinstance(each, _PATH)]
+            is_update = name == "make_fid" and args[1] in ("a", "r+")
+            if paths and (self.in_setup or is_update):
                 self._note(f"writes a file with {module.__name__}")
+            self._written.update(os.path.realpath(os.fsdecode(each)) for each in paths)
             return stock(*args, **kwargs)
 
         setattr(module, name, write)
@@ -53,21 +64,29 @@ class WriteDetector:
         if event not in _EVENTS:
             return
         if event in _PROGRAMS:
-            if self.in_setup and _is_called_by_script():
+            if _is_called_by_script():
                 self._note(f"runs {arguments[0]!s:.200}")
             return
-        if not isinstance(arguments[0], str | bytes | os.PathLike) or arguments[0] == ":memory:":
+        if not isinstance(arguments[0], _PATH) or arguments[0] == ":memory:":
             return
-        flags = arguments[2] if event == "open" else os.O_RDWR | (0 if event == "os.rename" else os.O_APPEND)
+        flags = arguments[2] if event == "open" else os.O_RDWR
         if not flags & (os.O_WRONLY | os.O_RDWR) or flags & os.O_DIRECTORY:
             return
-        path = os.path.abspath(os.fsdecode(arguments[0]))
-        if flags & os.O_EXCL or (event == "open" and os.path.isdir(path)):  # As temporary files are made.
+        path = os.path.realpath(os.fsdecode(arguments[0]))
+        is_temporary = flags & os.O_EXCL and arguments[1] is None  # By `os.open`.
+        if is_temporary or (event == "open" and os.path.isdir(path)):
             self._own.add(path)
-        elif (self.in_setup or flags & os.O_APPEND) and self._is_guarded(path):
+        elif event == "os.rename" and (path in self._written or not self._is_guarded(path)):
+            self._overwrite(os.path.realpath(os.fsdecode(arguments[1])))
+        elif flags & os.O_TRUNC:
+            self._overwrite(path)
+        elif self._is_guarded(path):
             self._note(f"{_CHANGES.get(event, 'writes to')} {path}")
-        elif event == "os.rename" and self._is_guarded(target := os.path.abspath(os.fsdecode(arguments[1]))):
-            self._note(f"writes to {target}") if self.in_setup else None
+
+    def _overwrite(self, path: str) -> None:
+        """A step that writes a whole file may do so again."""
+        if self._is_guarded(path):
+            self._note(f"writes to {path}") if self.in_setup else self._written.add(path)
 
     def _is_guarded(self, path: str) -> bool:
         is_left = path.startswith(_LEFT) and not path.startswith("/dev/shm/")
@@ -85,3 +104,10 @@ def _is_called_by_script() -> bool:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names:
         frame = frame.f_back
     return is_users_file(frame.f_code.co_filename, frame.f_globals.get("__name__", ""))
+
+
+def _open_for_writing() -> Iterator[str]:
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            if fcntl.fcntl(int(name), fcntl.F_GETFL) & os.O_ACCMODE:
+                yield os.readlink(f"/proc/self/fd/{name}")

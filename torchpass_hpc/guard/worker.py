@@ -137,14 +137,15 @@ class Guard:
         self.library.shared.generation += 1
 
     def keep_changes(self) -> None:
-        """Until a trial has passed, the journal may be needed to resume from the stored snapshot."""
-        mode, self.library.shared.mode = self.library.shared.mode, 0
-        self.changes.clear()
-        self.library.shared.mode = mode
         open_files.flush_all()
         view.publish(self.library)
         self.lower([])
         open_files.lock_databases(self.library)
+        self.changes.forget_earlier()
+
+    def drop_changes(self) -> None:
+        view.discard(self.library)
+        self.changes.return_to_earlier()
 
     def _begin(self, is_fresh: bool, environment: Mapping[str, str], unguarded: list[str]) -> None:
         library, is_trial = self.library, environment.get("TORCHPASS_TRIAL") == "1"
@@ -155,8 +156,10 @@ class Guard:
             with suppress(OSError):
                 found = os.fstat(stream)
                 library.shared.streams[2 * stream - 2 : 2 * stream] = (found.st_dev, found.st_ino)
-        if is_fresh and not is_trial:
+        if is_fresh:
             self.changes.clear()
+        if is_fresh and not is_trial:
+            self.changes.forget_earlier()
             library.shared.mode = Mode.RECORDING
             return
         disks, earlier = self._disks, self._journal.earlier

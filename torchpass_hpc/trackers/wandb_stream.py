@@ -87,6 +87,11 @@ class Stream:
             old_file = _take_away(settings.sync_file.value)
         else:
             settings.sync_file.value, entries = _in_new_folder(settings.sync_file.value), []
+        if settings._offline.value and not is_whole:
+            self._context.tell(
+                f"the journal of the wandb run {self._id} is incomplete, so the run goes on in a second "
+                f"folder, {os.path.dirname(settings.sync_file.value)}, and may repeat steps there"
+            )
         self.length = self.length if is_whole else -1
         self._switch(settings)
         self._backlog, self.is_waiting = deque(), False

@@ -84,7 +84,7 @@ def drop(note: Path, rollback: Rollback) -> None:
 
 def forget(note: Path, rollback: Rollback) -> None:
     """The copies stay if any is the only one."""
-    if all(each.placed or not version(each.copy) for each in rollback.files):
+    if all(version(each.copy) in (None, version(each.path)) for each in rollback.files):
         drop(note, rollback)
     note.unlink(missing_ok=True)
 
@@ -98,7 +98,8 @@ def put_back(setup: Path, hosts: tuple[str, ...]) -> Outcome:
             for each in rollback.files
             if each.path not in seen and not each.placed and version(each.copy)
         ]
-        lost.update(each.path for each in rollback.files if not version(each.copy))
+        gone = (each for each in rollback.files if each.path not in seen and not version(each.copy))
+        lost.update(each.path for each in gone if version(each.path) in (None, each.may_replace))
         seen.update(each.path for each in rollback.files)
         for file in files:
             if file.is_whole and version(file.path) in (None, file.may_replace):
@@ -109,7 +110,6 @@ def put_back(setup: Path, hosts: tuple[str, ...]) -> Outcome:
                 done += 1
             else:
                 left.update(each for each in rollback.holders if file.copy.startswith(each))
-    lost = {each for each in lost if not version(each)}
     return Outcome(done, *(tuple(sorted(map(os.fsdecode, each))) for each in (left, lost)))
 
 

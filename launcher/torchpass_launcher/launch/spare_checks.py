@@ -74,9 +74,11 @@ def lay_out_checked(
                 raise UsageError(f"{_NO_SCRIPT} Start the job again when `scontrol` answers.")
             if allocation.step and assignment.node in assignment.watched[:1]:
                 assignment = replace(assignment, problem=_unseen_by_others(allocation, command, argv, spares))
+        flows = launched.flows(spares)
         if not (is_batch or source.batch_script(allocation.job_id)):
             for text in source.parent_commands():
-                _Launched(allocation, command, argv, text).refuse_flows(spares)
+                (outer := _Launched(allocation, command, argv, text)).refuse_flows(spares)
+                flows += outer.flows(spares)
             if not allocation.step:
                 if problem := typed_commands.problem(allocation, argv, total, spares):
                     raise UsageError(problem)
@@ -84,7 +86,6 @@ def lay_out_checked(
                 assignment = replace(
                     assignment, problem=typed_commands.problem(allocation, argv, total, spares)
                 )
-        flows = launched.flows(spares)
         for name in {name for flow in flows for name in flow.copies} & env.keys():
             env[name] = str(assignment.slots)
         lists = {name for flow in flows for name in flow.host_lists}

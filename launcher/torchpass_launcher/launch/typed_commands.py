@@ -16,8 +16,11 @@ from torchpass_launcher.scheduler.allocation import Allocation
 from torchpass_launcher.scheduler.jobs import read_row
 
 CHECKED = "TORCHPASS_COUNTS_CHECKED"
-_NUMBER = re.compile(r"(?<![^\s=,\[])-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?(?![^\s,\]])")
-_NOT_FOR_TRAINING = re.compile(r"SHLVL|LINES|COLUMNS|(?:TORCHPASS|SLURMD?|SRUN)_\w+")
+_NUMBER = re.compile(
+    r"""(?:^-[a-zA-Z]|(?<![^\s=:,\[("']))-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?(?![^\s,\])}"'])"""
+)
+_WITH_VALUE = re.compile(r"(?<!\S)(?:--rcfile|--init-file|[-+][oO]) \S+")
+_NOT_FOR_TRAINING = re.compile(r"\w*SHLVL|LINES|COLUMNS|DISPLAY|LS_COLORS|(?:TORCHPASS|SLURMD?|SRUN)_\w+")
 
 
 def problem(allocation: Allocation, argv: Sequence[str], nodes: int, spares: int) -> str:
@@ -43,7 +46,8 @@ def _numbers(allocation: Allocation, argv: Sequence[str]) -> Iterator[str]:
         variables = {name: text for name, text in typed.environ().items() if name in named}
     else:
         return
-    words = training if typed is line[0] else typed.cmdline()
+    is_launch = typed is line[0] or OURS in map(os.path.basename, typed.cmdline())  # As behind `uv run`.
+    words = training if is_launch else typed.cmdline()
     yield from (f"the argument {word}" for word in words if _NUMBER.search(word))
     for name, text in variables.items():
         if _NUMBER.search(text) and not (_NOT_FOR_TRAINING.fullmatch(name) or is_set_for_workers(name)):
@@ -51,8 +55,8 @@ def _numbers(allocation: Allocation, argv: Sequence[str]) -> Iterator[str]:
 
 
 def _in_job(job_id: str) -> Iterator[psutil.Process]:
-    with suppress(psutil.Error):
-        for parent in source.parents():
+    for parent in source.parents():
+        with suppress(psutil.Error):  # A container's starter may be root's.
             if parent.environ().get("SLURM_JOB_ID") == job_id:
                 yield parent
 
@@ -60,7 +64,9 @@ def _in_job(job_id: str) -> Iterator[psutil.Process]:
 def _reads_commands(process: psutil.Process) -> bool:
     """Whether it is a shell with neither a script nor `-c`."""
     program, *words = process.cmdline() or [""]
-    return program.endswith("sh") and all(each.startswith("-") for each in words)
+    return program.endswith("sh") and all(
+        each.startswith("-") for each in re.sub(_WITH_VALUE, "", " ".join(words)).split()
+    )
 
 
 def _is_jobs_command(job_id: str) -> bool:
@@ -71,6 +77,8 @@ def _is_jobs_command(job_id: str) -> bool:
 
 
 def _source_of(training: list[str]) -> str:
+    """With the files that its arguments name."""
     paths = [each for word in training[:1] for each in (word, *module_files(word, "."))]
     texts = {os.path.dirname(each): read_text(each) or "" for each in paths}
-    return "\n".join(text + imported_text(text, home, home) for home, text in texts.items())
+    named = (read_text(word.rpartition("=")[2]) or "" for word in training[1:])
+    return "\n".join([*named, *(text + imported_text(text, home, home) for home, text in texts.items())])

@@ -185,3 +185,34 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
     assert job.events("recovery_finished")[0]["step"] < 9
     assert [each["rung"] for each in job.events("restart")] == ["cold_restart"]
     assert "found 19.pt 9.pt" in job.stdout
+
+
+KILLED_IN_SAVE = """
+import os, signal, torch
+class Dies:
+    def __reduce__(self):
+        if step == 20 and not os.path.exists("struck"):
+            os.mkdir("struck")
+            os.kill(os.getpid(), signal.SIGKILL)
+        return int, ()
+weight, start = torch.zeros(1, requires_grad=True), 0
+optimizer = torch.optim.SGD([weight], 1.0)
+if os.path.exists("last.pt"):
+    weight.data, start, _ = torch.load("last.pt", weights_only=False)
+for step in range(start, 30):
+    optimizer.zero_grad()
+    weight.sum().backward()
+    optimizer.step()
+    if step % 10 == 0:
+        torch.save((weight.data, step + 1, Dies()), "last.pt")
+print("result", weight.item(), torch.load("last.pt", weights_only=False)[1])
+"""
+
+
+def test_a_checkpoint_that_a_killed_worker_has_torn_does_not_reach_the_resume_code(launch, tmp_path):
+    (tmp_path / "train.py").write_text(KILLED_IN_SAVE)
+    job = launch("torchpass-run", "--standalone", "--snapshot-every", 3, "train.py")
+
+    assert job.wait() == 0 and (tmp_path / "struck").exists()
+    assert [each["rung"] for each in job.events("recovery_finished")] == ["warm_restart"]  # No rank survives.
+    assert "result -30.0 21" in job.stdout

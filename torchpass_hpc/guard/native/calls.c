@@ -18,6 +18,7 @@ static bool is_watching(void) { return in_mode(UP | RECORDING) || is_journalling
 static int64_t birth(void) { return shared && shared->snapshot < born ? shared->snapshot : born; }
 
 static pid_t process;
+static bool is_started_by_worker;
 bool is_loaded;
 static void after_fork(void) { born = birth(), process = getpid(), unlock_mappings(), forget_tasks(); }
 /* A child of vfork shares its parent's memory, but not its descriptors. */
@@ -34,7 +35,7 @@ __attribute__((constructor)) static void load(void) {
         catch_up();
         follow_stream(STDOUT_FILENO);
         follow_stream(STDERR_FILENO);
-        follow_python();
+        is_started_by_worker = true;
     }
     errno = error;
 }
@@ -59,7 +60,7 @@ static int open_to_write(const char *path, int flags, mode_t mode, bool may_be_l
     if (in_mode(UP)) return view_open(path, flags, mode, may_be_lazy);
     if (is_journalling()) {
         int fd = journal_open(path, flags, mode);
-        return fd < 0 && (makes_room() || (flags & O_CREAT && remakes_parents(path)))
+        return fd < 0 && (makes_room(-1, path) || (flags & O_CREAT && remakes_parents(path)))
                    ? journal_open(path, flags, mode)
                    : fd;
     }
@@ -74,6 +75,7 @@ static int open_to_write(const char *path, int flags, mode_t mode, bool may_be_l
 static int open_any(int folder, const char *path, int flags, mode_t mode, bool may_be_lazy) {
     char full[PATH_MAX];
     if (!shared) return REAL(openat)(folder, path, flags, mode);
+    if (is_started_by_worker) follow_python(path);
     bool follows = !(flags & O_NOFOLLOW) && !(flags & O_CREAT && flags & O_EXCL);
     bool writes = flags & (O_ACCMODE | O_CREAT | O_TRUNC) && !(flags & (O_PATH | O_DIRECTORY));
     int fd, how = follows ? 0 : AT_SYMLINK_NOFOLLOW;
@@ -247,15 +249,23 @@ EXPORT ssize_t writev(int fd, const struct iovec *parts, int count) {
     return catch_up(), STAMPED(fd, -1, write_parts(fd, parts, count));
 }
 
+#define WITH_ROOM(fd, path, call)                                                                            \
+    ({                                                                                                       \
+        ssize_t done;                                                                                        \
+        do done = (call);                                                                                    \
+        while (done < 0 && makes_room(fd, path));                                                            \
+        done;                                                                                                \
+    })
+
 EXPORT ssize_t sendfile(int fd, int from, off_t *offset, size_t length) {
-    return STAMPED(fd, -1, REAL(sendfile)(fd, from, offset, length));
+    return STAMPED(fd, -1, WITH_ROOM(fd, NULL, REAL(sendfile)(fd, from, offset, length)));
 }
 ALSO(sendfile, sendfile64);
 
 EXPORT ssize_t copy_file_range(int from, off64_t *source, int fd, off64_t *target, size_t length,
                                unsigned flags) {
     return STAMPED(fd, target ? *target - result : -1,
-                   syscall(SYS_copy_file_range, from, source, fd, target, length, flags));
+                   WITH_ROOM(fd, NULL, syscall(SYS_copy_file_range, from, source, fd, target, length, flags)));
 }
 
 static bool is_stamped(FILE *stream) { return is_keeping() && stream && __fwriting(stream); }
@@ -435,7 +445,7 @@ EXPORT int mkdirat(int folder, const char *path, mode_t mode) {
     if (!is_watching() || !resolve(folder, path, false, full)) return REAL(mkdirat)(folder, path, mode);
     if (in_mode(UP)) return view_mkdir(full, mode);
     if (!exists(full)) journal_name(MKDIR, full, "");
-    if (REAL(mkdirat)(folder, path, mode))
+    if (WITH_ROOM(-1, full, REAL(mkdirat)(folder, path, mode)))
         return errno == EEXIST && (is_forgiven(full) || is_unnoted_folder(full)) ? 0 : -1;
     note_made(full);
     return 0;

@@ -219,7 +219,7 @@ void note_unseen_writes(int fd);
 void forget_descriptor(int fd);
 void follow_stream(int fd);
 bool is_forgiven(const char *path);
-bool makes_room(void);
+bool makes_room(int fd, const char *path);
 void catch_up(void);
 
 /* mappings.c */
@@ -265,7 +265,7 @@ int keep_for_rename(int from_folder, const char *from, int to_folder, const char
 bool defers_keeping(int folder, const char *path, int flags);
 
 /* python.c */
-void follow_python(void);
+void follow_python(const char *opened);
 
 /* recent.c */
 void remember(int fd, bool is_log, uint64_t device, uint64_t inode, const char *data, int64_t length,

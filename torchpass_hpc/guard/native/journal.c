@@ -348,23 +348,26 @@ bool is_forgiven(const char *path) {
 
 struct emptying {
     const char *folder;
+    dev_t device;
     int count;
 };
 
 static int delete_from(const char *name, void *context) {
     char path[PATH_MAX];
     struct emptying *trash = context;
-    if (!join(path, trash->folder, "/", name)) return 0;
-    struct emptying inner = {path, !raw_unlink(path)};
-    if (!inner.count && errno == EISDIR) each_name(path, delete_from, &inner);
-    trash->count += inner.count;
+    struct emptying inner = {path, trash->device};
+    struct stat status;
+    if (!join(path, trash->folder, "/", name) || raw_lstat(path, &status) || status.st_dev != trash->device)
+        return 0;
+    if (S_ISDIR(status.st_mode)) each_name(path, delete_from, &inner);
+    trash->count += inner.count + !raw_unlink(path);
     return 0;
 }
 
 /* The name is that of a rank's trash, or of a note with the path of a hidden one. See wire/leftovers.py. */
 static int empty_trash(const char *name, void *context) {
     char path[PATH_MAX], noted[PATH_MAX] = "";
-    struct emptying *parent = context, trash = {path};
+    struct emptying *parent = context, trash = {path, parent->device};
     if (!join(path, parent->folder, "/", name)) return 0;
     if (strstr(name, ".path")) {
         int fd = raw_open(path, O_RDONLY, 0);
@@ -378,12 +381,16 @@ static int empty_trash(const char *name, void *context) {
     return 0;
 }
 
-/* After a failed call. Any rank may have deleted the last checkpoint to have room for the next. */
-bool makes_room(void) {
+/* After a call has failed for that descriptor, or for that new path if there is one.
+ * Any rank may have deleted the last checkpoint to have room for the next. */
+bool makes_room(int fd, const char *path) {
     char folder[PATH_MAX];
     int error = errno;
     if (!is_journalling() || (error != ENOSPC && error != EDQUOT)) return false;
-    struct emptying trash = {strcpy(folder, shared->trash)};
+    struct stat status = {0};
+    if (path) strrchr(strcpy(folder, path), '/')[1] = 0;
+    path ? raw_lstat(folder, &status) : raw_fstat(fd, &status);
+    struct emptying trash = {strcpy(folder, shared->trash), status.st_dev};
     *strrchr(folder, '/') = 0;
     each_name(folder, empty_trash, &trash);
     *strrchr(folder, '/') = 0;
@@ -400,7 +407,7 @@ bool makes_room(void) {
 static ssize_t plain_write(int fd, const void *data, size_t length, off_t offset) {
     ssize_t written;
     do written = offset < 0 ? REAL(write)(fd, data, length) : REAL(pwrite)(fd, data, length, offset);
-    while (written < 0 && (makes_room() || (errno == EBADF && make_writable(fd))));
+    while (written < 0 && (makes_room(fd, NULL) || (errno == EBADF && make_writable(fd))));
     return written;
 }
 

@@ -39,6 +39,7 @@ from torchpass_launcher.protocol.stacks import NodeStacks, RankStacks
 
 _NOT_STARTED = 127
 _TIME_TO_TIDY = 10.0
+_TIME_TO_PUT_BACK = 60.0
 _FAULT_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 
 
@@ -148,8 +149,7 @@ class WorkerSupervisor:
                 self.snapshots.start_afresh()
                 self._report(p.SnapshotsListed(order.attempt, ()))
             case p.PutFilesBack():
-                await self.put_files_back(order.is_for_all)
-                self._report(p.FilesPutBack(order.attempt))
+                self._run_task(self._prepare_files(order))
             case p.OpenFolder() | p.Write() | p.Publish() | p.Load():
                 self._run_task(self._disk.obey(order))
             case p.Discard():
@@ -231,11 +231,11 @@ class WorkerSupervisor:
         if not self.snapshots.pinned:
             await background.attempt(self._disk.finish, _TIME_TO_TIDY)
 
-    async def put_files_back(self, is_for_all: bool) -> None:
+    async def put_files_back(self, is_for_all: bool, seconds: float = _TIME_TO_TIDY) -> None:
         """The job ends or starts over, perhaps before it has repeated the steps that were undone."""
         hosts = (os.uname().nodename, *[""] * is_for_all)
         work = functools.partial(withdrawn.put_back, self._assignment.launch_dir.setup, hosts)
-        done, folders, lost = await background.attempt(work, _TIME_TO_TIDY) or withdrawn.Outcome()
+        done, folders, lost = await background.attempt(work, seconds) or withdrawn.Outcome()
         if done:
             self._console.say(f"put back {wording.count(done, 'file')} of steps that were not repeated")
         if folders:
@@ -245,6 +245,10 @@ class WorkerSupervisor:
         if lost:
             why = "the disk was too full to keep these files of steps that were not repeated"
             self._console.say(f"{why}: {wording.names(lost)}", "warning")
+
+    async def _prepare_files(self, order: p.PutFilesBack) -> p.FilesPutBack:
+        await self.put_files_back(order.is_for_all, _TIME_TO_PUT_BACK)
+        return p.FilesPutBack(order.attempt)
 
     async def stacks(self) -> NodeStacks:
         ranks = await asyncio.gather(*map(self._stacks_of, self.workers))

@@ -189,7 +189,10 @@ def test_another_ranks_deleted_checkpoint_makes_room_for_the_next(tmp_path, is_b
 
 
 @pytest.mark.parametrize("is_beside_state", [False, True])
-def test_a_checkpoint_that_is_rolled_back_is_kept_until_its_room_is_needed(tmp_path, is_beside_state):
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_checkpoint_that_is_rolled_back_is_kept_until_its_room_is_needed(
+    tmp_path, is_beside_state, is_copied
+):
     def save(name):
         worker(f"Path('{name}').write_bytes(bytes(20 << 20)); guard.mark((0, 0), None, 5); open('end', 'w')")
 
@@ -201,7 +204,13 @@ def test_a_checkpoint_that_is_rolled_back_is_kept_until_its_room_is_needed(tmp_p
         worker.restore(snapshot)
         assert "first.pt" not in os.listdir(job.folder) and list(tmp_path.rglob("first.pt"))
 
-        save("second.pt")
+        with Disk(tmp_path / "other", "1m") as other:
+            worker(f"assert os.system('head -c 2M /dev/zero >{other.path}/full')")
+            os.unlink(other.path / "full")
+        assert list(tmp_path.rglob("first.pt"))
+
+        (tmp_path / "second.pt").write_bytes(bytes(20 << 20))
+        worker(f"shutil.copy('{tmp_path}/second.pt', '.')") if is_copied else save("second.pt")
         assert withdrawn.put_back(job.setup, ("", os.uname().nodename)).lost == (
             str(job.folder / "first.pt"),
         )

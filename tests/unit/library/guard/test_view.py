@@ -417,6 +417,12 @@ def test_the_script_sees_none_of_the_guards_variables(job):
         ("import sqlite3; sqlite3.connect('db')", "", "the set-up writes to"),
         ("import multiprocessing as m; m.Pool(1).apply(os.system, ['true'])", "", "the set-up runs"),
         ("", "open('log', 'a')", "training writes to"),
+        ("", "log = open('log', 'w')", "training keeps"),
+        ("", "open('count', 'w'); open('count', 'r+')", "training writes to"),
+        ("", "open('once', 'x')", "training writes to"),
+        ("", "os.system('echo >>log')", "training runs"),
+        ("", "open('draft', 'w'); os.replace('draft', 'last.pt'); import tempfile; tempfile.mkstemp()", None),
+        ("", "open('log', 'w'); guard.obstacle_to_steps(); os.rename('log', 'log.1')", "training renames"),
     ],
 )
 def test_without_the_library_what_would_happen_twice_is_named(job, setup, training, named):

@@ -603,6 +603,13 @@ def test_a_port_and_a_temporary_folder_stay_each_processs_own(start):
         os.rmdir(module.folder)
 
 
+def test_a_compressed_file_that_is_kept_open_is_refused_by_name(start, tmp_path):
+    module, program = start(f"import gzip; log = gzip.open('{tmp_path}/a.gz', 'wt')", "print(n, file=log)")
+    with module.log:
+        module.step(0)
+        assert not program.prepare() and "log" in program.obstacle and "compressed file" in program.obstacle
+
+
 def test_a_files_number_stays_each_processs_own_under_any_name(start):
     setup = "source = open(os.__file__); handle = source.fileno()"
     first, program = start(setup, "pass")
