@@ -10,6 +10,8 @@ SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup
 CORE_TESTS := -m "not long" tests/unit/library tests/local/transparent \
 	$(addprefix tests/local/test_,layouts.py checkpoints.py replicas.py torch_releases.py) \
 	tests/local/test_worker_faults.py::test_only_the_failed_rank_gets_a_new_process
+LONG_CORE_TESTS := -m long $(addprefix tests/local/test_,layouts.py nccl_order.py torch_releases.py) \
+	-k 'hsdp or unused-hook or nccl_order or torch_releases'
 
 CANDIDATES := python3 python3.13 python3.12 python3.11 python3.10 /usr/bin/python3
 SUITABLE := import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 10))
@@ -73,6 +75,7 @@ test-torch:
 		$(BIN)/python -m uv pip install --python $(BIN)/python 'torch==$(TORCH).*' --editable '.[dev]'; \
 	fi
 	$(BIN)/pytest $(SIDE_BY_SIDE) $(or $(PYTEST_ARGS),$(CORE_TESTS))
+	$(if $(PYTEST_ARGS),,$(BIN)/pytest $(SIDE_BY_SIDE) $(LONG_CORE_TESTS))
 
 test-frameworks: setup-frameworks
 	$(FRAMEWORKS)/bin/python -m pytest $(or $(PYTEST_ARGS),tests/frameworks)
