@@ -68,3 +68,11 @@ def test_kills_in_the_middle_of_large_messages_cost_no_survivor(train, reference
         ("live_swap", [each]) for each in victims
     ]
     job.results.assert_identical_but_for_repeats(reference(features, "layouts.py", **size), len(victims))
+
+
+@long
+def test_a_job_stops_if_a_pipelines_extra_pass_cannot_be_taken_back(train):
+    job = train("pipeline large_tally", [], "layouts.py", 2, env={"TEST_FAULTS": "1:3:forward:SIGKILL"})
+    assert job.wait() == 75 and job.results.strikes() == 1
+    assert "`TALLY.counts`" in job.stderr.splitlines()[-1] and "extra pass" in job.stderr.splitlines()[-1]
+    assert [event["step"] for event in job.events("snapshot_stored")] == [3]

@@ -93,3 +93,31 @@ def test_where_an_abort_is_unsafe_all_ranks_restart(train, reference, tmp_path, 
     assert "abort" not in (tmp_path / "nccl1.jsonl").read_text()
     assert calls(job, 1)[0]["handling"] == ("3" if "TEST_NCCL_VERSION" in env else "0")
     job.results.assert_identical_but_for_repeats(reference(script=SCRIPT), 1)
+
+
+@pytest.mark.long
+def test_after_a_device_fault_only_the_survivors_abort_and_a_spare_takes_over_if_it_lasts(train, reference):
+    job = train("benchmark", script=SCRIPT, env={"TEST_FAULTS": "0:6:forward:device:3"})
+    assert job.wait() == 0
+    recoveries = [(each["rung"], each["ranks"], each["to"]) for each in job.events("recovery_finished")]
+    assert recoveries == [("live_swap", [0], to) for to in ([], [], ["n4"])]
+    assert ["abort" in names(calls(job, rank)) for rank in range(3)] == [False, True, True]
+    assert job.stderr.count("may not give the same bits twice: cudnn.benchmark") == 1
+    job.results.assert_identical_but_for_repeats(reference("benchmark", script=SCRIPT), 3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("features", "cause"), [("deep_ep", "DeepEP's Buffer"), ("late_group", "an NCCL group during training")]
+)
+def test_a_communicator_that_cannot_be_rebuilt_means_warm_restarts(
+    train, reference, tmp_path, features, cause
+):
+    (tmp_path / "deep_ep.py").write_text("class Buffer:\n    def __init__(self): pass")
+    env = {"PYTHONPATH": str(tmp_path)}
+    job = train(features, [3], SCRIPT, env=env | {"TEST_FAULTS": "0:6:forward:SIGKILL"})
+    assert job.migrate("n3").returncode == 0
+    assert job.wait() == 0
+    ended = (*job.events("move_finished"), *job.events("recovery_finished"))
+    assert [event["rung"] for event in ended] == ["warm_restart"] * 2 and cause in job.stderr
+    job.results.assert_identical_but_for_repeats(reference(script=SCRIPT), 1)

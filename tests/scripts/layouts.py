@@ -27,6 +27,22 @@ MICROBATCHES = 4
 NOISE = torch.Generator().manual_seed(1)
 
 
+class Tally:
+    """It is registered, and each forward pass of a pipeline changes it."""
+
+    def __init__(self):
+        self.counts = torch.zeros(300_000 if "large_tally" in FEATURES else 1)
+
+    def state_dict(self):
+        return {"counts": self.counts}
+
+    def load_state_dict(self, state):
+        self.counts.copy_(state["counts"])
+
+
+TALLY = Tally()
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -52,6 +68,8 @@ class Net(nn.Module):
         self.uses_all = False
 
     def forward(self, x):
+        if "pipeline" in FEATURES:
+            x = x + TALLY.counts.add_(1)[-1].item() / 100
         x = self.first(x + torch.rand((), generator=NOISE).item())
         for block in self.blocks:
             x = block(x)
@@ -180,6 +198,8 @@ def build():
 def register(model, optimizer):
     from torch.distributed.checkpoint import state_dict as states
 
+    if "pipeline" in FEATURES:
+        tp.register(tally=TALLY)
     if not FEATURES & {"get_state_dict", "full_state"}:
         tp.register(model=model, optimizer=optimizer)
         return

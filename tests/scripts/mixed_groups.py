@@ -1,11 +1,12 @@
 """Trains over `cpu:gloo,cuda:nccl` groups with a device, made in each way that torch has."""
 
 import os
+from unittest import mock
 
 import nccl_double
 import torch
 import torch.distributed as dist
-from harness import OUT, RANK, end_step, finish, strike
+from harness import FEATURES, OUT, RANK, end_step, finish, strike
 
 import torchpass_hpc as tp
 
@@ -17,6 +18,12 @@ with nccl_double.with_accelerator():
     urgent.is_high_priority_stream = True
     pair = dist.new_group([0, 1], pg_options=urgent)
 
+if "deep_ep" in FEATURES:
+    import deep_ep
+
+    deep_ep.Buffer()
+if "benchmark" in FEATURES:
+    torch.backends.cudnn.benchmark = True
 torch.manual_seed(RANK)
 model = torch.nn.Linear(4, 4)
 optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
@@ -25,6 +32,9 @@ tp.register(model=model, optimizer=optimizer)
 for step in tp.steps(range(12)):
     with tp.step():
         strike(step, "forward")
+        if "late_group" in FEATURES and step in (1, 5):
+            with nccl_double.with_accelerator():
+                dist.new_group([0, 1, 2])
         if (timeout := OUT / f"timeout{RANK}.{step}").exists():
             timeout.unlink()
             nccl = dist.group.WORLD._get_backend(nccl_double.GPU)
@@ -33,7 +43,10 @@ for step in tp.steps(range(12)):
             print("the loss is", loss)
         else:
             loss = model(torch.randn(4)).square().sum()
-            loss.backward()
+            with mock.patch.multiple(
+                torch.cuda, is_initialized=lambda: "benchmark" in FEATURES, is_current_stream_capturing=bool
+            ):
+                loss.backward()
             for group, members in ((None, (0, 1, 2)), (pair, (0, 1)), (split, (1, 2))):
                 if RANK in members:
                     dist.all_reduce(model.weight.grad, group=group)

@@ -103,3 +103,12 @@ def test_the_runner_on_the_cpu(tmp_path):
     outcomes = {name: case["outcome"] for name, case in result["cases"].items()}
     assert outcomes == dict.fromkeys(CASES, NOT_RUN) | {"snapshot": PASSED}
     assert "1 passed" in (tmp_path / "log.txt").read_text()
+
+
+@pytest.mark.long
+def test_the_runner_begins_no_case_that_its_time_has_no_room_for(tmp_path):
+    command = [sys.executable, "-m", "gpu", "--minutes=0.1", "--device=cpu", f"--results={tmp_path}"]
+    assert subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}).returncode == 1
+    cases = result_file.read(tmp_path / "result.json")["cases"]
+    assert {case["outcome"] for case in cases.values()} == {NOT_RUN}
+    assert cases["snapshot"]["reason"] == "no time was left"

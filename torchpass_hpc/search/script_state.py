@@ -180,7 +180,7 @@ class ScriptState:
         found = comparison.first_difference(before.graph, expected, self._look_in_step().graph, ())
         if found := found or comparison.first_changed_pickle(before.graph, before.objects):
             changed = naming.Unserializable(
-                "was changed by the extra pass that a pipeline makes after a swap, so results now differ",
+                "was changed by the extra pass that a pipeline makes after a swap, so results would differ",
                 "keep it in a buffer",
             )
             self._refuse(naming.explain(before.graph.nodes, found[0], changed, found[1]))

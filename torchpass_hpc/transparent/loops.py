@@ -58,7 +58,7 @@ class LoopStack:
         self.search = ScriptState(
             self._roots,
             self._put_back,
-            lambda reason: worker.protection.refuse("history", reason),
+            worker.stop_for_mismatch,
             started_in,
         )
         self.resume_points = ResumePoints(worker, self.search)

@@ -24,7 +24,10 @@ _TORCHS_ATTENTION = (
 )
 _OTHER_ATTENTION = ("FlashAttn", "FusedAttn")
 """Of flash-attn and of Transformer Engine, which each have a switch of their own."""
+_OPAQUE = ("CompiledFunctionBackward", "CheckpointFunctionBackward")
+"""The graph does not show their kernels."""
 
+_UNSEEN = "compiled code or a reentrant checkpoint may hold attention that adds in no fixed order"
 _ATTENTION = "attention's backward pass adds in no fixed order"
 _CONVOLUTIONS = "cuDNN's convolutions may add in no fixed order"
 _RNN_DROPOUT = "the dropout inside a cuDNN RNN has a random state that cannot be saved"
@@ -87,9 +90,9 @@ def _nodes_behind(tensors: Any) -> set[Any]:
 
 def _cause_in(node: Any) -> str:
     name, is_deterministic = type(node).__name__, torch.are_deterministic_algorithms_enabled()
-    if name.startswith(_TORCHS_ATTENTION):
+    if name.startswith((*_TORCHS_ATTENTION, *_OPAQUE)):
         is_strict = is_deterministic and not torch.is_deterministic_algorithms_warn_only_enabled()
-        return "" if is_strict else _ATTENTION
+        return "" if is_strict else _UNSEEN if name in _OPAQUE else _ATTENTION
     if name.startswith(_OTHER_ATTENTION):
         settings = getattr(node, "backward_objects", node)  # Newer releases of Transformer Engine have that.
         return "" if getattr(settings, "deterministic", False) else _ATTENTION

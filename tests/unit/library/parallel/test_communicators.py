@@ -80,6 +80,22 @@ def test_nvshmem_whoever_starts_it(watch, tmp_path, monkeypatch):
     assert obstacles == ["NVSHMEM is connected to the old peers"]
 
 
+@pytest.mark.parametrize(
+    ("module", "holder", "name", "named"),
+    [
+        ("torch.cuda", "CUDAGraph", "capture_begin", "CUDA graph"),
+        ("torch.cuda", "nccl", "init_rank", "init_rank"),
+        ("torch.distributed", "_symmetric_memory", "rendezvous", "symmetric memory"),
+    ],
+)
+def test_torchs_own(watch, module, holder, name, named):
+    importlib.import_module("torch.distributed._symmetric_memory")
+    _, obstacles = watch()
+    with pytest.raises(TypeError):  # Only a GPU could make the arguments.
+        getattr(getattr(sys.modules[module], holder), name)()
+    assert [named in each for each in obstacles] == [True]
+
+
 def test_a_registered_memory_pool(watch, monkeypatch):
     if not dist.is_nccl_available():
         double = type("ProcessGroupNCCL", (), {"register_mem_pool": lambda self, pool: None})

@@ -483,7 +483,7 @@ def test_an_extra_pass_is_taken_back_or_owned_up_to(start, name):
     with program.preserved(), rng.preserved():
         module.step(3)
     if name in NOT_TAKEN_BACK:
-        assert "results now differ" in refusals[0]
+        assert "results would differ" in refusals[0]
     else:
         assert (found + run(module, range(3, 6)), refusals) == (expected, [])
 

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -90,3 +90,16 @@ def test_no_thread_calls_cuda_on_another_gpu(cuda):
         handing_over.join()
         started.wait()
     assert cuda.contexts == {OWN.index}
+
+
+def test_gradients_that_are_kept_through_the_forward_pass_are_caught(cuda, monkeypatch):
+    monkeypatch.setattr(staging, "_reuse_after", lambda _, source: cuda.log.append(source))
+    with pytest.raises(AssertionError, match=r"gradient\(\)|<weakref"):
+        test_gradients_are_let_go_at_once_and_weights_when_the_copy_is_done(cuda)
+
+
+def test_a_context_on_gpu_0_is_caught(cuda, monkeypatch):
+    monkeypatch.setattr(staging, "_current", nullcontext)
+    with pytest.raises(AssertionError):
+        test_no_thread_calls_cuda_on_another_gpu(cuda)
+    assert 0 in cuda.contexts

@@ -53,6 +53,12 @@ def test_each_gpus_state_is_carried_and_only_one_that_has_changed_is_set(mocker)
     assert [(call.args[0].tolist(), call.args[1]) for call in setter.call_args_list] == [([3, 4, 5], 1)]
 
 
+def test_setting_an_unchanged_gpus_state_is_caught(mocker):
+    mocker.patch.object(rng, "_restore_cuda", lambda states: torch.cuda.set_rng_state(states[0], 0))
+    with pytest.raises(AssertionError, match="to not have been called"):
+        test_each_gpus_state_is_carried_and_only_one_that_has_changed_is_set(mocker)
+
+
 def test_a_process_that_has_not_started_cuda_sets_every_gpus_state(mocker):
     mocker.patch.multiple(torch.cuda, is_initialized=lambda: False, device_count=lambda: 2)
     setter = mocker.patch.object(torch.cuda, "set_rng_state")

@@ -335,6 +335,59 @@ def a_long_step_beside_a_stopped_worker(make_rank):
     assert not rank.heard(m.Stuck), "a healthy rank is killed"
 
 
+def a_wait_for_an_operation_that_has_failed(make_rank):
+    def body():
+        rank.fail_peer()
+        wait_until(lambda: looked, "the fence to look")
+        dist.Work.wait(None)
+
+    def is_blocked(script_fence, stock=ScriptFence.is_blocked):
+        looked.append(True)
+        return stock(script_fence)
+
+    looked = []
+    with (
+        patched(dist.Work, "wait", lambda _: rank.log.append("torch's abort")),
+        patched(ScriptFence, "is_blocked", is_blocked),
+    ):
+        rank = make_rank()
+        rank.step(body)
+        rank.aborter.before_restore()
+    assert not rank.log, "torch may abort"
+
+
+def a_communicator_that_connects_through_the_abort(make_rank):
+    rank, connecting = make_rank(abort_timeout=1.0), NativeWait()
+    rank.on_stuck = rank.connection.let_go = connecting.end
+    rank.step(lambda: (rank.fail_peer(), connecting.wait()))
+    assert rank.heard(m.Stuck) == [m.Stuck(1, is_in_collective=True)], "the job would hang"
+
+
+def a_failure_after_a_shutdown_has_hung(make_rank):
+    rank = make_rank(abort_timeout=0.1)
+    assert not rank.aborter.shut_down_communicators()
+    rank.fail_peer()
+    threading.Thread(target=rank.aborter.wait_until_free, daemon=True).start()
+    wait_until(lambda: rank.heard(m.Stuck | m.ReadyToAbort), "the rank to answer")
+    assert not rank.heard(m.ReadyToAbort), "an abort behind the shutdown's lock"
+    assert rank.nccl.calls == ["shutdown"]
+
+
+def abort_with_no_deadline(aborter, order, stock=CommAborter._abort):
+    if stock(aborter, order):
+        aborter._connection.let_go()  # Or the test would hang too.
+
+
+def shut_down_and_forget(aborter, stock=CommAborter.shut_down_communicators):
+    has_ended, aborter._will_not_end = stock(aborter), False
+    return has_ended
+
+
+def refuse_only_reads(script_fence, holder, *rest, stock=ScriptFence._refuse):
+    if holder is torch.Tensor:
+        stock(script_fence, holder, *rest)
+
+
 def free_with_the_old_clock(aborter, order, free=CommAborter._free):
     aborter._watchdog.follow(order)
     free(aborter, order)
@@ -364,6 +417,19 @@ PLANTED = {
     a_long_backward_pass: (CommAborter, "_free", free_with_the_old_clock, "a healthy rank is killed"),
     a_long_backward_pass_over_gloo: (HangWatchdog, "has_work_in_hand", never, "a healthy rank is killed"),
     a_long_step_beside_a_stopped_worker: (m.Abort, "seeks_culprit", True, "a healthy rank is killed"),
+    a_wait_for_an_operation_that_has_failed: (ScriptFence, "_refuse", refuse_only_reads, "torch may abort"),
+    a_communicator_that_connects_through_the_abort: (
+        CommAborter,
+        "_abort",
+        abort_with_no_deadline,
+        "would hang",
+    ),
+    a_failure_after_a_shutdown_has_hung: (
+        CommAborter,
+        "shut_down_communicators",
+        shut_down_and_forget,
+        "lock",
+    ),
 }
 
 
@@ -444,13 +510,6 @@ def test_the_fence_changes_nothing_that_the_compiler_does(make_rank):
     assert compiled() == before
 
 
-def test_a_communicator_that_connects_through_the_abort_gets_the_rank_replaced_and_not_blamed(make_rank):
-    rank, connecting = make_rank(abort_timeout=1.0), NativeWait()
-    rank.on_stuck = connecting.end
-    rank.step(lambda: (rank.fail_peer(), connecting.wait()))
-    assert rank.heard(m.Stuck) == [m.Stuck(1, is_in_collective=True)]
-
-
 def test_connecting_after_a_swap_has_the_groups_timeout(make_rank, monkeypatch):
     monkeypatch.setattr(abort, "_POLL_INTERVAL", 0.05)
     rank, connecting = make_rank(), NativeWait()
@@ -460,15 +519,6 @@ def test_connecting_after_a_swap_has_the_groups_timeout(make_rank, monkeypatch):
     rank.aborter.before_connecting()
     connecting.wait()
     assert rank.log == [("hang", "NCCL has not connected within 0.2 s")]
-
-
-def test_after_a_shutdown_has_hung_no_abort_is_tried(make_rank):
-    rank = make_rank(abort_timeout=0.1)
-    assert not rank.aborter.shut_down_communicators()
-    rank.fail_peer()
-    threading.Thread(target=rank.aborter.wait_until_free, daemon=True).start()
-    wait_until(lambda: rank.heard(m.Stuck), "the rank to give up")
-    assert rank.nccl.calls == ["shutdown"] and not rank.heard(m.ReadyToAbort)
 
 
 def test_a_rank_that_will_not_abort_after_all_knows_that_its_gpu_may_be_blocked(make_rank):

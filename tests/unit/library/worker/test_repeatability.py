@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import CheckpointFunction
 
 from torchpass_hpc.worker import repeatability
 
@@ -61,6 +62,8 @@ ATTENTION = kernel("ScaledDotProductFlashAttention")
     [
         ({"layer": ATTENTION}, "attention"),
         ({"layer": kernel("FlashAttnVarlenFunc", deterministic=False), "strict": True}, "attention"),
+        ({"layer": kernel("CompiledFunction")}, "compiled code"),
+        ({"layer": kernel(CheckpointFunction.__name__)}, "reentrant checkpoint"),
         ({"layer": convolution}, "convolutions"),
         ({"layer": kernel("CudnnRnn", _saved_train=True, _saved_dropout=0.1), "strict": True}, "cuDNN RNN"),
         ({"benchmark": True}, "cudnn.benchmark"),
@@ -82,6 +85,7 @@ def test_each_cause_is_named_once_with_what_is_still_promised(train, job, named)
         {},
         {"layer": convolution, "benchmark": True, "inductor": True, "gpu": False},
         {"layer": lambda x: ATTENTION(convolution(x)), "inductor": True, "strict": True},
+        {"layer": kernel("CompiledFunction"), "strict": True},
         {"layer": kernel("FlashAttnFunc", deterministic=True)},
         {"layer": kernel("FusedAttnFunc", backward_objects=SimpleNamespace(deterministic=True))},
         {"layer": kernel("CudnnRnn", _saved_train=True, _saved_dropout=0.0)},
