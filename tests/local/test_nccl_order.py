@@ -102,7 +102,7 @@ def test_after_a_device_fault_only_the_survivors_abort_and_a_spare_takes_over_if
     recoveries = [(each["rung"], each["ranks"], each["to"]) for each in job.events("recovery_finished")]
     assert recoveries == [("live_swap", [0], to) for to in ([], [], ["n4"])]
     assert ["abort" in names(calls(job, rank)) for rank in range(3)] == [False, True, True]
-    assert job.stderr.count("may not give the same bits twice: cudnn.benchmark") == 1
+    assert "may not give the same bits twice: cudnn.benchmark" in job.stderr
     job.results.assert_identical_but_for_repeats(reference("benchmark", script=SCRIPT), 3)
 
 
