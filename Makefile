@@ -72,7 +72,7 @@ test-torch:
 		$(BIN)/python -m pip install --editable '.[dev]'; \
 	else \
 		$(BIN)/python -m pip install uv && \
-		$(BIN)/python -m uv pip install --python $(BIN)/python 'torch==$(TORCH).*' --editable '.[dev]'; \
+		$(BIN)/python -m uv pip install --compile-bytecode --python $(BIN)/python 'torch==$(TORCH).*' --editable '.[dev]'; \
 	fi
 	$(BIN)/pytest $(SIDE_BY_SIDE) $(or $(PYTEST_ARGS),$(CORE_TESTS))
 	$(if $(PYTEST_ARGS),,$(BIN)/pytest $(SIDE_BY_SIDE) $(LONG_CORE_TESTS))
