@@ -217,14 +217,16 @@ def test_a_script_for_torchrun_survives_once_the_doctor_has_fixed_it(cluster, re
     "launch",
     [
         "#SBATCH --ntasks=4 --ntasks-per-node=2\nsrun python say.py $((64 / SLURM_NTASKS))",
-        "#SBATCH --ntasks-per-node=1\nN=$SLURM_NNODES\n"
+        "#SBATCH --ntasks-per-node=1 --gpus=2\nN=$SLURM_NNODES\n"
         'GO="torchrun --nnodes $N --master_addr n1 --node_rank \\$SLURM_PROCID"\n'
         'srun -N $N --wait=60 bash -c "$GO say.py $((64 / N))"',
     ],
     ids=["srun_python", "shell_under_srun"],
 )
 def test_each_worker_of_a_converted_script_is_told_what_it_was_before(cluster, launch):
-    names = "{SLURM_PROCID} {SLURM_LOCALID} {SLURM_NTASKS} {SLURM_NNODES}"
+    names = "{SLURM_PROCID} {SLURM_LOCALID} {SLURM_NTASKS} {SLURM_NNODES}" + " {SLURM_GPUS}" * (
+        "--gpus" in launch
+    )
     line = f"'told {names} {{}}\\n'.format(sys.argv[1], **os.environ)"
     cluster.write("say.py", f"import os, sys\nsys.stdout.write({line})")  # One write, or ranks' lines mix.
     batch_script = cluster.write("train.sbatch", f"#!/bin/bash\n#SBATCH --nodes=2\n{launch}\n")

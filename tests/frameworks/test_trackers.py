@@ -82,7 +82,7 @@ def test_a_job_that_resumes_a_stored_snapshot(train, reference):
     assert [event["step"] for event in first.events("snapshot_stored")] == [6]  # An epoch begins there.
 
     second = train(case, holds=[], spares=0, options=[*options, "--resume", first.state_dir])
-    assert second.wait() == 0
+    assert second.wait() == 0 and [event["step"] for event in second.events("resumed")] == [6]
     assert_same_points(second, reference(case))
 
 

@@ -76,3 +76,6 @@ def test_a_job_stops_if_a_pipelines_extra_pass_cannot_be_taken_back(train):
     assert job.wait() == 75 and job.results.strikes() == 1
     assert "`TALLY.counts`" in job.stderr.splitlines()[-1] and "extra pass" in job.stderr.splitlines()[-1]
     assert [event["step"] for event in job.events("snapshot_stored")] == [3]
+
+    options, env = ["--resume", job.state_dir], {"TORCHPASS_LEAVE": "counts"}
+    assert train("pipeline large_tally", [], "layouts.py", 2, options=options, env=env).wait() == 0

@@ -2,6 +2,8 @@
 
 import pytest
 
+from support.local_job import site_settings
+
 long = pytest.mark.long
 
 
@@ -41,6 +43,22 @@ def test_replicas_that_differ_after_a_move_stop_the_job(planted):
     assert job.migrate("n2").returncode == 0
     assert_stopped(job, 6, "before step 7, `module.4.weight` was equal on ranks", "and is no longer")
     assert [event["rung"] for event in job.events("move_finished")] == ["live_swap"]
+
+
+@long
+def test_local_sgd_that_begins_just_after_a_move_stops_nothing(planted):
+    job = planted("local_sgd", holds=[5])
+    assert job.migrate("n2").returncode == 0
+    assert job.wait() == 0 and [event["rung"] for event in job.events("move_finished")] == ["live_swap"]
+    assert len({job.results.notes(rank, "final")[-1]["weights"] for rank in range(2)}) == 2
+
+
+@long
+def test_a_step_is_compared_after_a_warm_restart_too(train, tmp_path):
+    env = site_settings(tmp_path, recovery={"live_swap": False}) | {"TEST_FAULTS": "1:6:optimizer:SIGKILL"}
+    job = train("rate", (), "planted.py", nodes=2, env=env)
+    assert_stopped(job, 6, "when step 6 ran again, the learning rate")
+    assert [event["rung"] for event in job.events("recovery_finished")] == ["warm_restart"]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from support.agents import lose_while_held
+from support.local_job import site_settings
 from support.training import SCRIPTS, Results
 
 ENV = {"PYTHONPATH": str(SCRIPTS)}
@@ -75,6 +76,7 @@ def test_a_later_job_gets_the_setup_and_its_clocks_leave_out_the_wait(train, lau
     assert job.wait() == 75
     stopped, steps_before = time.time(), len(job.results.notes(0, "clocks"))
     edit(code)
+    (code / script).write_text(f"# A comment.\n{(code / script).read_text()}")
 
     flags = ["--standalone", "--nnodes", 2, "--resume", job.state_dir, "--state-dir", "second"]
     env = ENV | job.results.environment() | {"OMP_NUM_THREADS": "1"}
@@ -87,6 +89,23 @@ def test_a_later_job_gets_the_setup_and_its_clocks_leave_out_the_wait(train, lau
     wait = job.results.notes(0, "set-up")[1]["at"] - stopped
     for earlier, later in zip(before["clocks"], after["clocks"], strict=True):
         assert 0 < later - earlier < after["true"] - before["true"] - wait
+
+
+@long
+def test_a_move_and_a_warm_restart_after_an_edit(train, reference, code, tmp_path):
+    env = ENV | site_settings(tmp_path, recovery={"live_swap": False})
+    job = train("", [3], code / "plain.py", nodes=2, env=env | {"TEST_FAULTS": "1:8:forward:SIGKILL"})
+    job.wait_until_held()
+    edit(code, "plain.py")
+    assert job.migrate("n1").returncode == 0
+
+    assert job.wait() == 0
+    ended = (*job.events("move_finished"), *job.events("recovery_finished"))
+    assert [event["rung"] for event in ended] == ["warm_restart"] * 2
+    assert_same_setups(job.results, replaced=[2, 2])
+    job.results.assert_identical_but_for_repeats(reference("", "edited/plain.py", 2, **ENV), 1)
+    for readings in zip(*(note["clocks"] for note in job.results.notes(0, "clocks")), strict=True):
+        assert list(readings) == sorted(readings)
 
 
 @long

@@ -195,3 +195,12 @@ def test_a_deadlock_after_training_is_killed_but_a_wait_in_the_script_is_only_na
     assert "rank 3 on n2 has failed: it hung at its exit" in our_lines(job.stderr)[-1]
     assert "nothing runs again" in our_lines(job.stderr)[-1]
     assert (tmp_path / "model").exists() and (tmp_path / "log3").read_text() == "not flushed"
+
+
+@pytest.mark.long
+def test_a_rank_that_waits_in_destroy_process_group_is_named_and_ended(start):
+    blocked = "if rank:\n    dist.ProcessGroup.shutdown = lambda _: threading.Event().wait()\n"
+    job = start(blocked + TRAIN, recovery={"exit_timeout": "1s"})
+
+    assert job.wait() == 1
+    assert "rank 1 on n2 has failed: it hung at its exit" in our_lines(job.stderr)[-1]

@@ -135,7 +135,7 @@ def test_two_static_hosts_of_unequal_size(both):
 def test_two_c10d_hosts(both):
     common = ["--nnodes=2", "--rdzv_backend=c10d", "--rdzv_endpoint=head:29411", "--rdzv_id=run7"]
     theirs, ours = both(
-        [*common, "--rdzv_conf=is_host=1", "--local_addr=10.0.0.1", "puppet.py"],
+        [*common, '--rdzv_conf=is_host=1,note="it\'s"', "--local_addr=10.0.0.1", "puppet.py"],
         [*common, "--local_addr=10.0.0.2", "puppet.py"],
         world_size=2,
     )

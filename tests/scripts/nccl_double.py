@@ -5,6 +5,7 @@ except one that is stuck.
 """
 
 import _thread
+import copy
 import ctypes
 import enum
 import json
@@ -127,6 +128,7 @@ def _split(parent, members, timeout, opts, group_name, group_desc, **_):
     store = dist.PrefixStore(group_name, parent.get_group_store())
     rank, size = members.index(parent.rank()), len(members)
     group = dist.ProcessGroup(store, rank, size)
+    opts = opts or copy.copy(parent._get_backend(GPU).options)  # From 2.16 the native code copies them.
     opts.global_ranks_in_group, opts._timeout = members, timeout
     group._set_default_backend(group.BackendType.NCCL)
     group._register_backend(torch.device("cpu"), group.BackendType.GLOO, GLOO(store, rank, size))

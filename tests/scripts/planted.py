@@ -29,6 +29,7 @@ for step in range(24):
         optimizer.param_groups[0]["lr"] = lost_count() / 100
     if "input" in FEATURES:
         x += lost_count()
+    model.require_backward_grad_sync = not ("local_sgd" in FEATURES and step > 6)
     loss = (model(x) - 1).square().mean()
     if "draws" in FEATURES:
         torch.rand(int(1000 * lost_count()))
@@ -45,6 +46,8 @@ for step in range(24):
         optimizer.param_groups[0]["lr"] = 0.01 / (1 + toy.mean_over_ranks(loss.detach()))
     if "decay" in FEATURES:
         model.module[4].weight.data.mul_(1 - lost_count() / 100)
+        with torch.no_grad():  # An evaluation must not pass for a step without an all-reduce.
+            model(x)
     harness.strike(step, "optimizer")
     harness.end_step(step, loss.detach())
 harness.finish(model)

@@ -19,6 +19,20 @@ def test_a_protected_job_is_told_of_spares_only_if_it_has_none(spares, is_advise
     assert line.startswith("protected by a live swap") and ("--spares 1" in line) == is_advised
 
 
+@pytest.mark.parametrize(
+    ("shape", "advice"),
+    [
+        ("batch_host=n1 can_requeue=0", "With sbatch --requeue"),
+        ("batch_host=n1 can_requeue=1 time_limit=9000", "With --chain N"),
+        ("snapshot_every=0", "With snapshots"),
+    ],
+)
+def test_it_is_told_what_else_would_add_more(shape, advice):
+    [line] = said(f"steps=50 spares=1 {shape}")
+
+    assert advice in line
+
+
 @pytest.mark.parametrize("commands", [(), ("run 4", "fail_script n2")])
 def test_an_unprotected_job_is_told_once_even_if_it_restarts(commands):
     [line] = said("steps=200 script=unprotected max_restarts=1", *commands)

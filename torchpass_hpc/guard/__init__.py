@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torchpass_hpc.guard import changes, originals, tasks
+from torchpass_hpc.guard import changes, originals, tasks, view
 from torchpass_hpc.guard.journal import Saved
 from torchpass_hpc.guard.library import NO_SNAPSHOT, Flag, is_preloaded
 from torchpass_hpc.guard.without_library import WriteDetector
@@ -119,7 +119,7 @@ def keep_changes() -> None:
 def drop_changes() -> None:
     """Ends a trial that has failed. The process must exit at once."""
     if _guard and _guard.is_up:
-        _guard.drop_changes()
+        view.discard(_guard.library)
 
 
 def show_products() -> None:

@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import os
-import shutil
 import sys
 import time
 from collections import defaultdict, deque
@@ -48,7 +47,7 @@ class ChangeJournal:
 
     def __init__(self, library: Library, disks: Disks, setup_folder: Path, rank: str, run: str) -> None:
         self.folder = setup_folder / "v1" / "changes"
-        self._earlier_notes = self.folder.with_name(f"changes-before-trial-{rank}")
+        self._earlier_notes: list[Path] = []
         self.repeats = Repeats(library)
         self.spool_descriptor: int | None = None
         self.retained: int | None = None
@@ -75,24 +74,19 @@ class ChangeJournal:
         given = self.spool_descriptor
         return Spool(self._library, shared_memory.create() if given is None else given)
 
-    def clear(self) -> None:
-        """For a start from the top. If that is a trial that fails, `--resume` will need the notes again."""
-        with suppress(OSError):
-            (self.folder / self._rank).rename(self._earlier_notes)
-        shutil.rmtree(self.folder / self._rank, ignore_errors=True)
-        self._note_whole()
+    def start_over(self) -> None:
+        """The earlier notes stay until `forget_earlier`, since `--resume` needs them if a trial fails."""
+        own = self.folder / self._rank
+        self._earlier_notes = [own / name for name in changes.names_in(own)]
 
     def forget_earlier(self) -> None:
-        """After `clear`, once the start is final."""
-        shutil.rmtree(self._earlier_notes, ignore_errors=True)
+        """Once the start from the top is final."""
+        for path in self._earlier_notes:
+            with suppress(OSError):
+                path.unlink()
         self.trash.empty()
         self._withdrawing.forget()
-
-    def return_to_earlier(self) -> None:
-        """After `clear`, if the trial has failed."""
-        shutil.rmtree(self.folder / self._rank, ignore_errors=True)
-        with suppress(OSError):
-            self._earlier_notes.rename(self.folder / self._rank)
+        self._note_whole()
 
     def mark(self, snapshot: int) -> None:
         """From now on, changes count as later than that snapshot."""

@@ -5,6 +5,7 @@ import functools
 import mmap
 import os
 import sys
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
@@ -31,6 +32,9 @@ class WriteDetector:
         self._own: set[str] = set()
         self._written: set[str] = set()
         """The files that this step has begun anew."""
+        self._by_threads: set[str] = set()
+        """Such a write may take several steps, and holds back the snapshots meanwhile."""
+        self._script = threading.get_ident()
         self._findings = {True: mmap.mmap(-1, 1024), False: mmap.mmap(-1, 1024)}
         sys.addaudithook(self._on_event)
         for module, name in _NATIVE_WRITERS.items():
@@ -51,11 +55,13 @@ class WriteDetector:
 
         @functools.wraps(stock)
         def write(*args: Any, **kwargs: Any) -> Any:
-            paths = [each for each in (*args, *kwargs.values()) if isinstance(each, _PATH)]
+            given = (*args[name != "make_fid" :][:1], kwargs.get("f"), kwargs.get("filename"))
+            paths = [each for each in given if isinstance(each, _PATH)]
             is_update = name == "make_fid" and args[1] in ("a", "r+")
             if paths and (self.in_setup or is_update):
                 self._note(f"writes a file with {module.__name__}")
-            self._written.update(os.path.realpath(os.fsdecode(each)) for each in paths)
+            for each in paths:
+                self._overwrite(os.path.realpath(os.fsdecode(each)))
             return stock(*args, **kwargs)
 
         setattr(module, name, write)
@@ -76,7 +82,10 @@ class WriteDetector:
         is_temporary = flags & os.O_EXCL and arguments[1] is None  # By `os.open`.
         if is_temporary or (event == "open" and os.path.isdir(path)):
             self._own.add(path)
-        elif event == "os.rename" and (path in self._written or not self._is_guarded(path)):
+        elif event == "os.rename" and (
+            path in self._written or path in self._by_threads or not self._is_guarded(path)
+        ):
+            self._by_threads.discard(path)
             self._overwrite(os.path.realpath(os.fsdecode(arguments[1])))
         elif flags & os.O_TRUNC:
             self._overwrite(path)
@@ -85,8 +94,12 @@ class WriteDetector:
 
     def _overwrite(self, path: str) -> None:
         """A step that writes a whole file may do so again."""
-        if self._is_guarded(path):
-            self._note(f"writes to {path}") if self.in_setup else self._written.add(path)
+        if not self._is_guarded(path):
+            return
+        if self.in_setup:
+            self._note(f"writes to {path}")
+        else:
+            (self._written if threading.get_ident() == self._script else self._by_threads).add(path)
 
     def _is_guarded(self, path: str) -> bool:
         is_left = path.startswith(_LEFT) and not path.startswith("/dev/shm/")

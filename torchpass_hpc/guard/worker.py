@@ -143,10 +143,6 @@ class Guard:
         open_files.lock_databases(self.library)
         self.changes.forget_earlier()
 
-    def drop_changes(self) -> None:
-        view.discard(self.library)
-        self.changes.return_to_earlier()
-
     def _begin(self, is_fresh: bool, environment: Mapping[str, str], unguarded: list[str]) -> None:
         library, is_trial = self.library, environment.get("TORCHPASS_TRIAL") == "1"
         for folder in unguarded:
@@ -157,7 +153,7 @@ class Guard:
                 found = os.fstat(stream)
                 library.shared.streams[2 * stream - 2 : 2 * stream] = (found.st_dev, found.st_ino)
         if is_fresh:
-            self.changes.clear()
+            self.changes.start_over()
         if is_fresh and not is_trial:
             self.changes.forget_earlier()
             library.shared.mode = Mode.RECORDING

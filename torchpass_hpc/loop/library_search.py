@@ -51,7 +51,11 @@ class LibrarySearch(RegisteredExemptions):
         for module in scopes.own_modules().values():
             files.index(str(module.__file__))
         worker = self._worker
-        program = ScriptState(self._roots, refuse=worker.stop_for_mismatch)
+        program = ScriptState(
+            self._roots,
+            refuse=lambda reason: worker.protection.refuse("history", reason),
+            stop=worker.stop_for_mismatch,
+        )
         worker.end_setup(is_manual_loop, program, self)
 
     def note_loop(self) -> None:

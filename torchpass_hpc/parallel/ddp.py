@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchpass_hpc.comms import intercept
 from torchpass_hpc.parallel import comm_hooks
@@ -50,17 +51,26 @@ class DdpWrappers:
             weakref.WeakKeyDictionary()
         )
         self._instances = InstanceTracker(DistributedDataParallel, self._note_parameters)
+        self._has_stepped_alone: bool | None = None
+        register_optimizer_step_post_hook(self._after_step)
 
     def alive(self) -> list[DistributedDataParallel]:
         return self._instances.alive()
 
     def may_drift(self) -> bool:
         """Whether the last step has let the replicas differ on purpose, as local SGD does."""
-        return any(
-            not wrapper.require_forward_param_sync
-            or any(type(state).__name__ == "PostLocalSGDState" for state in comm_hook_states(wrapper))
-            for wrapper in self.alive()
-        )
+        if self._has_stepped_alone is None:  # The script changes its weights by hand.
+            return not all(wrapper.require_forward_param_sync for wrapper in self.alive())
+        states = (state for wrapper in self.alive() for state in comm_hook_states(wrapper))
+        return self._has_stepped_alone or any(type(each).__name__ == "PostLocalSGDState" for each in states)
+
+    def _after_step(self, *_: object) -> None:
+        """Not later, since an evaluation leaves the same mark as `no_sync`. So does a teacher."""
+        if not torch.compiler.is_compiling():
+            self._has_stepped_alone = any(
+                not wrapper.require_forward_param_sync and any(each.grad is not None for each in parameters)
+                for wrapper, parameters in self._parameters.items()
+            )
 
     def end_setup(self) -> None:
         for wrapper in self._parameters:

@@ -13,7 +13,7 @@ from torchpass_hpc.search.graph.encoder import Encoder
 from torchpass_hpc.search.graph.nodes import Node, way_to
 
 _MOST_WATCHED = 64
-"""A sum of losses keeps every step's history, and would keep every hook."""
+"""Of those from earlier snapshots. A sum of losses keeps every step's history, and would keep every hook."""
 
 
 class AutogradHistoryCheck:
@@ -23,14 +23,14 @@ class AutogradHistoryCheck:
         self._handles: deque[RemovableHandle] = deque()
 
     def watch(self, encoder: Encoder) -> None:
-        graph = encoder.graph
+        graph, earlier = encoder.graph, len(self._handles)
         for number in (*encoder.by_codec.get("tensor", ()), *encoder.by_codec.get("whole", ())):
             tensor = encoder.objects[number]
             if not (tensor.is_leaf or number in graph.from_setup or id(tensor) in self._watched):
                 self._watched[id(tensor)] = tensor
                 hook = unserializable_hook(functools.partial(self._report, graph.nodes, number))
                 self._handles.append(tensor.register_hook(hook))
-        while len(self._handles) > _MOST_WATCHED:
+        for _ in range(earlier - _MOST_WATCHED if len(self._handles) > earlier else 0):
             self._handles.popleft().remove()
 
     def _report(self, nodes: list[Node], number: int, _: torch.Tensor) -> None:

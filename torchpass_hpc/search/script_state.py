@@ -53,6 +53,7 @@ class ScriptState:
         put_back: Callable[[Roots], None] = lambda _: None,
         refuse: Callable[[str], None] = lambda _: None,
         started_in: str = "",
+        stop: Callable[[str], None] | None = None,
     ) -> None:
         """`put_back` gets the roots after a restore. `refuse` hears of what shows only in a later step."""
         self.obstacle = ""
@@ -61,7 +62,7 @@ class ScriptState:
         """What `small_values` last found that was made after the set-up, and cannot be built."""
         self._find_roots = find_roots
         self._put_back = put_back
-        self._refuse = refuse
+        self._stop = stop or refuse
         self._autograd = AutogradHistoryCheck(refuse)
         self._setup = SetupObjects()
         self._libraries = LibraryVariables(self._setup)
@@ -183,7 +184,7 @@ class ScriptState:
                 "was changed by the extra pass that a pipeline makes after a swap, so results would differ",
                 "keep it in a buffer",
             )
-            self._refuse(naming.explain(before.graph.nodes, found[0], changed, found[1]))
+            self._stop(naming.explain(before.graph.nodes, found[0], changed, found[1]))
 
     def finish_restore(self) -> None:
         """Once the data has been replayed, which may import, and all gradients have been given copies.

@@ -70,7 +70,7 @@ class _File:
         self._parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
         self._holders_of_end = self._holders({END_TIME})
         self._readings = {
-            _name(target)
+            name_of(target)
             for node in self._parents
             if isinstance(node, ast.Assign | ast.AnnAssign) and node.value and _reads_clock(node.value)
             for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
@@ -78,13 +78,16 @@ class _File:
         self._holders_of_outside = self._holders(_OUTSIDE_TIMES)
 
     def calls_at(self, line: int) -> list[ast.Call]:
-        calls = (node for node in self._parents if isinstance(node, ast.Call) and _name(node.func) in _CLOCKS)
+        calls = (
+            node for node in self._parents if isinstance(node, ast.Call) and name_of(node.func) in _CLOCKS
+        )
         return [call for call in calls if line in (call.lineno, call.func.end_lineno)]
 
     def is_steered(self) -> bool:
         calls = {f"{name}()" for name in _ALL_CLOCKS}  # A variable may be called `now` too.
         timed = {*calls, *self._holders(calls)}
-        return any(timed & _words(each) for node in self._parents for each in _steering(node))
+        deciding = (node for node in self._parents if any(timed & _words(each) for each in _steering(node)))
+        return not all(_only_reports(node, timed) for node in deciding)
 
     def use_of(self, value: ast.AST, followed: frozenset[str] = frozenset()) -> Use:
         parent = self._parents[value]
@@ -106,7 +109,7 @@ class _File:
     def _use_in_arithmetic(self, expression: ast.AST, reading: ast.AST) -> Use:
         others = (each for each in ast.iter_child_nodes(expression) if each is not reading)
         # What the script's own reading is taken from is elapsed time, whatever it is then compared with.
-        is_interval = any(_name(each) in self._readings for each in others)
+        is_interval = any(name_of(each) in self._readings for each in others)
         while isinstance(self._parents[expression], ast.BinOp | ast.Compare):
             expression = self._parents[expression]
         words = _words(expression)
@@ -123,7 +126,7 @@ class _File:
         for node in self._parents:
             if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
                 targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                made += [(_name(target), node, _words(node.value)) for target in targets]
+                made += [(name_of(target), node, _words(node.value)) for target in targets]
             elif isinstance(node, ast.Return) and isinstance(function := self._scope(node), _Function):
                 made.append((function.name, function, _words(node)))
         holders: dict[str, ast.AST] = {}
@@ -160,25 +163,39 @@ def _steering(node: ast.AST) -> list[ast.AST]:
             return [node.test]
         case ast.Assign(targets=[ast.Subscript(slice=ast.Constant(value="lr"))]):
             return [node.value]
-        case ast.Call() if _name(node.func).endswith("LR"):
+        case ast.Call() if name_of(node.func).endswith("LR"):
             return [node]
     return []
 
 
-def _name(node: ast.AST) -> str:
+def _only_reports(node: ast.AST, timed: set[str]) -> bool:
+    """Whether a branch does no more than log, or work out other times."""
+    match node:
+        case ast.If():
+            return all(_only_reports(each, timed) for each in (*node.body, *node.orelse))
+        case ast.IfExp():
+            return any(timed & _words(each) for each in (node.body, node.orelse))
+        case ast.Assign(targets=[ast.Name() | ast.Attribute()]):
+            return bool(timed & _words(node.value))
+        case ast.Expr(value=ast.Call() as call):
+            return _called(call) in _OUTPUTS
+    return isinstance(node, ast.Pass)
+
+
+def name_of(node: ast.AST) -> str:
     return getattr(node, "attr", None) or getattr(node, "id", "")
 
 
 def _reads_clock(expression: ast.AST) -> bool:
-    return any(isinstance(node, ast.Call) and _name(node.func) in _CLOCKS for node in ast.walk(expression))
+    return any(isinstance(node, ast.Call) and name_of(node.func) in _CLOCKS for node in ast.walk(expression))
 
 
 def _called(node: ast.Attribute | ast.Call) -> str:
-    return _name(node.func if isinstance(node, ast.Call) else node)
+    return name_of(node.func if isinstance(node, ast.Call) else node)
 
 
 def _words(expression: ast.AST) -> set[str]:
     nodes = list(ast.walk(expression))
     texts = {node.value for node in nodes if isinstance(node, ast.Constant) and node.value == END_TIME}
-    calls = {f"{_name(node.func)}()" for node in nodes if isinstance(node, ast.Call)}
-    return {*filter(None, map(_name, nodes)), *map(str, texts), *calls}
+    calls = {f"{name_of(node.func)}()" for node in nodes if isinstance(node, ast.Call)}
+    return {*filter(None, map(name_of, nodes)), *map(str, texts), *calls}

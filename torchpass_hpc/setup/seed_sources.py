@@ -5,6 +5,8 @@ import functools
 import linecache
 from types import FrameType
 
+from torchpass_hpc.setup.clock_uses import name_of
+
 _SOURCES = frozenset({"time", "time_ns", "getpid", "urandom"})
 _SEEDING = frozenset(
     {"Random", "RandomState", "default_rng", "SeedSequence", "PCG64", "seed", "manual_seed", "set_seed"}
@@ -26,7 +28,7 @@ def _lines(path: str) -> set[int]:
     except (SyntaxError, ValueError, RecursionError):
         return set()
     parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-    calls = [node for node in parents if isinstance(node, ast.Call) and _name(node.func) in _SOURCES]
+    calls = [node for node in parents if isinstance(node, ast.Call) and name_of(node.func) in _SOURCES]
     return {call.lineno for call in calls} - {
         call.lineno for call in calls if not _is_for_seed(call, parents)
     }
@@ -40,17 +42,17 @@ def _is_for_seed(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
             return True
         if _needs_true_value(node):
             return False
-    if not isinstance(node, ast.Assign) or "seed" not in (name := _name(node.targets[0])).lower():
+    if not isinstance(node, ast.Assign) or "seed" not in (name := name_of(node.targets[0])).lower():
         return False
     is_local = isinstance(node.targets[0], ast.Name)
     while not isinstance(node, ast.FunctionDef | ast.Module):
         node = parents[node]
     is_local &= not any(isinstance(each, ast.Global | ast.Nonlocal) for each in ast.walk(node))
     uses = filter(_needs_true_value, ast.walk(node) if is_local else parents)
-    if any(_name(part) == name for each in uses for part in ast.walk(each)):
+    if any(name_of(part) == name for each in uses for part in ast.walk(each)):
         return False
     arguments = (each for call in filter(_is_seeding, ast.walk(node)) for each in _arguments(call))
-    return any(_name(part) == name for each in arguments for part in ast.walk(each))
+    return any(name_of(part) == name for each in arguments for part in ast.walk(each))
 
 
 def _needs_true_value(node: ast.AST) -> bool:
@@ -60,12 +62,8 @@ def _needs_true_value(node: ast.AST) -> bool:
 
 
 def _is_seeding(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and _name(node.func) in _SEEDING
+    return isinstance(node, ast.Call) and name_of(node.func) in _SEEDING
 
 
 def _arguments(call: ast.AST) -> list[ast.AST]:
     return list(ast.iter_child_nodes(call))[1:]
-
-
-def _name(node: ast.AST) -> str:
-    return getattr(node, "attr", None) or getattr(node, "id", "")

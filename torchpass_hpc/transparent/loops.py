@@ -58,8 +58,9 @@ class LoopStack:
         self.search = ScriptState(
             self._roots,
             self._put_back,
-            worker.stop_for_mismatch,
+            lambda reason: worker.protection.refuse("history", reason),
             started_in,
+            worker.stop_for_mismatch,
         )
         self.resume_points = ResumePoints(worker, self.search)
         self.history = History(worker)

@@ -123,6 +123,8 @@ def _choose(assignment: Assignment, command: CommandLine) -> LaunchDir:
     else:
         if command.chain and assignment.requeues:
             earlier.check_none_is_left(only_of_this_job=True)
+        elif assignment.requeues and not siblings:
+            _warn_of_other_arguments(assignment, identity, launches, this_run)
         origin = _find_asked_for(Path(command.resume), own, identity) if command.resume else None
     before = origin.latest.read() if origin and origin.latest else None
     undoes = (origin.latest.id, *before.undoes) if origin and origin.latest and before else ()
@@ -176,6 +178,23 @@ def _claim_earlier(
             # A finished launch has nothing to lose, so any doubt starts it over.
             return folder, not (folder.has("finished") and own.leaves_doubt(launch.traits))
     return None, False
+
+
+def _warn_of_other_arguments(
+    assignment: Assignment, identity: Identity, launches: dict[LaunchDir, Launch], this_run: str
+) -> None:
+    """As with a date among them. It may also be the next launch of a sweep, so it does not take that over."""
+    state_dir = Path(assignment.state_dir)
+    for folder, launch in launches.items():
+        is_alike = launch.job_id == assignment.job_id and launch.identity.is_same_script(identity)
+        is_left = not (folder.has(this_run) or folder.has("finished"))
+        if is_alike and is_left and stored_snapshot.exists(state_dir, folder.id):
+            text = (
+                "this launch starts afresh, since its arguments or its directory differ from those of the one"
+            )
+            way_out = f"If it is that one, give it --resume {state_dir}"
+            complain(f"{text} that the requeue has interrupted. {way_out}", "warning")
+            return
 
 
 def _find_asked_for(path: Path, own: Comparison, identity: Identity) -> Origin:

@@ -26,6 +26,7 @@ from torchpass_launcher.launch.layout import lay_out
 from torchpass_launcher.protocol.scheduler import SchedulerError
 from torchpass_launcher.scheduler import options
 from torchpass_launcher.scheduler.allocation import Allocation, asked_nodes, first_nodes
+from torchpass_launcher.scheduler.gpus import scale_total
 from torchpass_launcher.scheduler.jobs import read_submit_line
 from torchpass_launcher.wording import count
 
@@ -93,9 +94,7 @@ def lay_out_checked(
         host_lists.refuse_in_arguments(env, argv)
     if not allocation.step and (hidden := as_number(env.get(_HIDDEN_SPARES, ""))) and "SLURM_GPUS" in env:
         # The launcher's srun inherits it, and runs on the spares too.
-        env["SLURM_GPUS"] = re.sub(
-            r"\b\d+(?=,|$)", lambda gpus: str(int(gpus[0]) * total // (total - hidden)), env["SLURM_GPUS"]
-        )
+        env["SLURM_GPUS"] = scale_total(env["SLURM_GPUS"], total, total - hidden)
     return assignment
 
 

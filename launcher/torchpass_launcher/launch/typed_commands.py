@@ -55,10 +55,11 @@ def _numbers(allocation: Allocation, argv: Sequence[str]) -> Iterator[str]:
 
 
 def _in_job(job_id: str) -> Iterator[psutil.Process]:
-    for parent in source.parents():
-        with suppress(psutil.Error):  # A container's starter may be root's.
-            if parent.environ().get("SLURM_JOB_ID") == job_id:
-                yield parent
+    with suppress(psutil.Error):
+        for parent in source.parents():
+            with suppress(psutil.Error):  # A container's starter may be root's.
+                if parent.environ().get("SLURM_JOB_ID") == job_id:
+                    yield parent
 
 
 def _reads_commands(process: psutil.Process) -> bool:

@@ -29,6 +29,13 @@ def read_held(job_id: str, env: Mapping[str, str]) -> HeldGpus:
     return HeldGpus()
 
 
+def scale_total(total: str, nodes: int, of: int) -> str:
+    """A value of SLURM_GPUS for another number of nodes. One that they do not share evenly stays."""
+    return re.sub(
+        r"\b\d+(?=,|$)", lambda gpus: gpus[0] if int(gpus[0]) % of else str(int(gpus[0]) // of * nodes), total
+    )
+
+
 def step_options(env: Mapping[str, str], nodes: list[str], held: HeldGpus) -> list[str]:
     """A step inherits the job's GPU request, which is wrong if that counts tasks or departed nodes."""
     at_first = first_nodes(env)

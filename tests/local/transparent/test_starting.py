@@ -84,6 +84,16 @@ def test_a_script_that_does_not_train_is_left_as_it_is_and_one_line_says_so(laun
     assert [line for line in our_lines(ours.stderr) if "protected" in line] == [NOT_PROTECTED]
 
 
+@long
+def test_one_line_says_that_the_flag_has_left_a_training_unprotected(launch, tmp_path):
+    (tmp_path / "short.py").write_text("import torch; torch.optim.SGD([torch.zeros(1)]).step()")
+    job = launch("torchpass-run", "--standalone", "--no-transparent", "short.py")
+
+    assert job.wait() == 0
+    [line] = [line for line in our_lines(job.stderr) if "protected" in line]
+    assert "not protected: " in line and "--no-transparent" in line
+
+
 @pytest.mark.parametrize(("steps", "line"), [(1, "ended within its first steps"), (8, "protected by a live")])
 def test_the_log_says_what_protected_a_loop_that_is_over_at_once(launch, tmp_path, steps, line):
     (tmp_path / "short.py").write_text(

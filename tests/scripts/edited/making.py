@@ -27,6 +27,7 @@ def draws():
     np.random.seed()
     found += [random.random(), np.random.rand(), torch.seed(), torch.Generator().seed()]
     found.append(uuid.uuid4().hex)
+    found.append(str(torch.utils.data.random_split(range(100_000), [3, 99_997])[0].indices))
     random.seed(time.time())
     np.random.seed(os.getpid())
     torch.manual_seed(int.from_bytes(os.urandom(4), "little"))

@@ -191,7 +191,7 @@ class DiskSnapshots:
         if manifest.identity.arguments != identity.arguments:
             text = (
                 f"the snapshot in {source} was taken with other script arguments; "
-                "where they set registered state or a range's end, its values win"
+                "where they set a number that the snapshot holds, such as a range's end, the snapshot's wins"
             )
             self._report(m.Notice(printable(text)))
         mark = m.SnapshotId(manifest.boundary, manifest.step, manifest.finished)

@@ -24,6 +24,7 @@ from torchpass_launcher.network.transfer import SharedBuffer
 from torchpass_launcher.protocol import messages as p
 from torchpass_launcher.reaping import signal_thread
 from torchpass_launcher.scheduler import hostlist
+from torchpass_launcher.scheduler.gpus import scale_total
 
 _TIME_TO_FLUSH = 5.0
 _TIME_FOR_STACKS = 0.3
@@ -315,6 +316,8 @@ class Workers:
                 # The same after a move, since a script may write it into its checkpoints.
                 hosts = hostlist.compress(nodes[: order.slot.slots])
                 variables |= {f"SLURM_{name}NODELIST": hosts for name in ("", "JOB_", "STEP_")}
+            if nodes[order.slot.slots :] and (gpus := os.environ.get("SLURM_GPUS")):
+                variables["SLURM_GPUS"] = scale_total(gpus, order.slot.slots, len(nodes))
         return variables
 
 

@@ -128,6 +128,15 @@ def test_a_variable_that_the_script_names_makes_another_launch(capsys):
     assert Call(1, LR="0.1").load() == 20
 
 
+def test_a_requeue_with_other_arguments_says_that_it_starts_afresh(capsys):
+    Call(arguments=["--out", "monday"]).store(20)
+
+    assert Call(1, arguments=["--out", "tuesday"]).load() is None
+    assert "starts afresh, since its arguments" in capsys.readouterr().err
+    assert Call(2, arguments=["--out", "monday"]).load() == 20
+    assert Call(2, arguments=["--out", "next"]).load() is None and not capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("text", "is_named"),
     [("os.getenv('DECAY')", True), ("decay: ${oc.env:DECAY,0}", True), ("DECAY = 0.1", False)],

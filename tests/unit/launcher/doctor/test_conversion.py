@@ -70,6 +70,7 @@ def fixed(data, settings=None, sbatch_args=()):
             "--accelerate-args= ",
         ),
         ("#SBATCH --ntasks-per-node=8 -c 4\nsrun python -u train.py $SLURM_NNODES", "--slurm-tasks"),
+        ("#SBATCH --ntasks-per-node=8 -c 4\nsrun python train.py", "export OMP_NUM_THREADS=4\n"),
         (
             f"#SBATCH --ntasks=32 --gpus-per-task=1\nsrun -n1 python -V\nsrun python {TRAIN}",
             "--virtual-local-rank",

@@ -376,3 +376,10 @@ def test_a_function_that_a_helper_never_calls_does_not_count():
 
     Path("helper.py").write_text("import utils\nprint(utils.size())\n")
     assert corrected(text)[1]
+
+
+@pytest.mark.parametrize(("name", "total", "spare"), [("SLURM_GPUS", "40", 8), ("SLURM_NPROCS", "10", 2)])
+def test_the_other_totals_lose_the_spares_share(name, total, spare):
+    texts, size = {"": f"{RUN} $((640 / {name}))"}, Size(5, 1, counts_with_spares({name: total}, 5, 1, None))
+    assert correct(texts, START, size, lambda flows: flows)
+    assert texts[""] == f"{RUN} $((640 / ({name} - {spare})))"

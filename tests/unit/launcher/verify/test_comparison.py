@@ -39,6 +39,14 @@ def test_the_first_difference_is_named(found, difference):
     assert judge(found) == difference
 
 
+def test_the_final_state_is_compared():
+    def ending(weights):
+        return [*PLAIN, Report("final", 3, (0, 3), {"model.weight": weights}, {})]
+
+    assert judge(ending("1"), ending("1"), ending("1")) is None
+    assert judge(ending("2"), ending("1"), ending("1"))[2] == "model.weight"
+
+
 def test_a_variable_that_differs_without_a_fault_is_left_out():
     first, second, found = ([reached(0, began=each)] for each in "123")
     assert judge(found, second, first) is None

@@ -24,6 +24,7 @@ def test_a_batch_scripts_line_neither_resumes_nor_requeues_nor_alerts(tmp_path):
     assert job.options == ["--max-restarts=0", "--standalone", "--spares=1"]
     assert job.script == ["train.py", "--resume", "x"]
     assert (job.settings["monitoring"]["hook"], job.settings["heartbeat"]["timeout"]) == (None, 7)
+    assert job.environment["WANDB_MODE"] == "offline"
 
 
 @pytest.mark.parametrize(("flags", "nodes"), [([], 2), (["--spares", "2"], 1), (["--nnodes", "2"], 2)])

@@ -519,14 +519,26 @@ def test_after_a_start_from_the_top_no_rollback_takes_away_what_was_put_back(job
     assert [each.read_text() for each in Path(folder).rglob("12.pt")] == ["1"]
 
 
-def test_a_trial_that_fails_leaves_the_notes_that_a_resumed_job_needs(job):
+@pytest.mark.parametrize("ending", ["guard.drop_changes()", "pass"], ids=["turned_down", "killed"])
+def test_a_trial_that_fails_leaves_the_notes_that_a_resumed_job_needs(job, ending):
     (worker := job.start())("Path('log').touch()")
     snapshot = worker.snapshot(0)
     worker("print(1, file=open('log', 'a'))")
     worker.kill()
-    (trial := job.start(TORCHPASS_TRIAL="1"))("guard.drop_changes()")
+    (trial := job.start(TORCHPASS_TRIAL="1"))(ending)
     trial.kill()
 
     job.resume()
     job.start("warm").restore(snapshot)
     assert job.tree() == {"log": b""}
+
+
+def test_after_a_trial_has_passed_no_rollback_undoes_the_earlier_steps(job):
+    (worker := job.start()).snapshot(0)
+    worker("Path('last.pt').write_text('5')")
+    worker.kill()
+    snapshot = (trial := job.start(TORCHPASS_TRIAL="1")).snapshot(0)
+    trial("guard.keep_changes(); Path('new').write_text('n')")
+    trial.park()
+    trial.restore(snapshot)
+    assert job.tree() == {"last.pt": b"5"}

@@ -419,6 +419,13 @@ def test_the_script_sees_none_of_the_guards_variables(job):
         ("", "open('log', 'a')", "training writes to"),
         ("", "log = open('log', 'w')", "training keeps"),
         ("", "open('count', 'w'); open('count', 'r+')", "training writes to"),
+        ("import torch", "torch.save(b'\\0', 'draft'); os.replace('draft', 'last.pt')", None),
+        (
+            "from concurrent.futures import ThreadPoolExecutor; run = ThreadPoolExecutor(1).submit",
+            "file = run(open, 'draft', 'w').result(); guard.obstacle_to_steps()\n"
+            "file.close(); os.replace('draft', 'last')",
+            None,
+        ),
         ("", "open('once', 'x')", "training writes to"),
         ("", "os.system('echo >>log')", "training runs"),
         ("", "open('draft', 'w'); os.replace('draft', 'last.pt'); import tempfile; tempfile.mkstemp()", None),

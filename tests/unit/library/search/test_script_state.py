@@ -603,6 +603,15 @@ def test_a_port_and_a_temporary_folder_stay_each_processs_own(start):
         os.rmdir(module.folder)
 
 
+def test_the_autograd_history_of_one_tensor_among_many_is_named(start):
+    refusals, step = [], "global kept; kept = [weight * 2 for _ in range(200)]"
+    module, program = start("weight = torch.ones(1, requires_grad=True)", step, refusals.append)
+    module.step(0)
+    assert program.prepare()
+    module.kept[0].backward()
+    assert ["autograd history" in each for each in refusals] == [True]
+
+
 def test_a_compressed_file_that_is_kept_open_is_refused_by_name(start, tmp_path):
     module, program = start(f"import gzip; log = gzip.open('{tmp_path}/a.gz', 'wt')", "print(n, file=log)")
     with module.log:
