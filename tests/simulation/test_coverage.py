@@ -24,7 +24,6 @@ def test_a_protected_job_is_told_of_spares_only_if_it_has_none(spares, is_advise
     [
         ("batch_host=n1 can_requeue=0", "With sbatch --requeue"),
         ("batch_host=n1 can_requeue=1 time_limit=9000", "With --chain N"),
-        ("snapshot_every=0", "With snapshots"),
     ],
 )
 def test_it_is_told_what_else_would_add_more(shape, advice):

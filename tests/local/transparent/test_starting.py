@@ -94,13 +94,20 @@ def test_one_line_says_that_the_flag_has_left_a_training_unprotected(launch, tmp
     assert "not protected: " in line and "--no-transparent" in line
 
 
-@pytest.mark.parametrize(("steps", "line"), [(1, "ended within its first steps"), (8, "protected by a live")])
-def test_the_log_says_what_protected_a_loop_that_is_over_at_once(launch, tmp_path, steps, line):
+@pytest.mark.parametrize(
+    ("steps", "every", "line"),
+    [
+        (1, "auto", "ended within its first steps"),
+        (8, "auto", "protected by a live"),
+        (8, 0, "With snapshots"),
+    ],
+)
+def test_the_log_says_what_protected_a_loop_that_is_over_at_once(launch, tmp_path, steps, every, line):
     (tmp_path / "short.py").write_text(
         "import torch\nweight = torch.zeros(1, requires_grad=True)\noptimizer = torch.optim.SGD([weight])\n"
         f"for step in range({steps}):\n    weight.sum().backward()\n    optimizer.step()\n"
     )
-    job = launch("torchpass-run", "--standalone", "--spares", 1, "--snapshot-every", "auto", "short.py")
+    job = launch("torchpass-run", "--standalone", "--spares", 1, "--snapshot-every", every, "short.py")
 
     assert job.wait() == 0
     [said] = job.events("protected") + job.events("unprotected")

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 import torch
 
 from torchpass_hpc.catalog import kinds
-from torchpass_hpc.search.codecs import arrays, code, data_sets, models, natives, objects, variables
+from torchpass_hpc.search.codecs import arrays, code, data_sets, files, models, natives, objects, variables
 from torchpass_hpc.search.codecs.base import Codec, Exempt, Refused, Skipped, Unsaved
 from torchpass_hpc.search.iterators import ResumableIterator
 from torchpass_hpc.setup.descriptors import Descriptor
@@ -45,8 +45,8 @@ NAMED: dict[str, Codec] = {
     "weakref": code.WeakReference(),
     "own": natives.ProcessLocal(),
     "table": data_sets.Table(),
-    "file": natives.File(),
-    "descriptor": natives.RawDescriptor(),
+    "file": files.File(),
+    "descriptor": files.RawDescriptor(),
     "future": natives.EndedFuture(),
     "pickled": natives.Pickled(),
     **dict.fromkeys(("reduced", "buffer"), natives.Native()),
