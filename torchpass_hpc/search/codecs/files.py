@@ -44,7 +44,7 @@ class File(Codec):
             )
         if type(thing).__module__ != "_io" or not isinstance(name, str):
             return Node("file", "file", offset)
-        path = path_of(thing.fileno())
+        path = os.readlink(f"/proc/self/fd/{thing.fileno()}")  # A deleted one must match no other file.
         is_the_jobs = offset is None and not names_this_process(name) and not name.startswith("<")
         return Node(
             "file", "file", offset, recipe=(name, mode, getattr(thing, "encoding", None), path, is_the_jobs)
