@@ -11,6 +11,7 @@ from typing import Any
 from torchpass_hpc.data.attributes import AttributeState, State
 from torchpass_hpc.data.cursor import Unknown, attempt
 from torchpass_hpc.data.loader_info import COMPONENTS, state_of
+from torchpass_hpc.values.rng import is_rng
 
 Stack = tuple[tuple[str, int], ...]
 
@@ -33,7 +34,8 @@ class Component:
     """A dataset, sampler or generator given to a site's loaders. It may outlive them."""
 
     name: str
-    thing: "weakref.ref[Any]"
+    thing: Callable[[], Any]
+    """None once the script has let go of it."""
     initial_state: State
     first_loader: "weakref.ref[Any]"
     shared: bool = False
@@ -63,6 +65,7 @@ registry: dict[Stack, CreationSite] = {}
 _members: dict[int, TrackedLoader] = {}
 found: "weakref.WeakValueDictionary[bytes, Any]" = weakref.WeakValueDictionary()
 """The loaders that the search for state has restored or built, by the key that each was saved under."""
+_held: "weakref.WeakValueDictionary[int, _Held]" = weakref.WeakValueDictionary()
 _clock = 0
 uses = 0
 turn = 0
@@ -147,10 +150,25 @@ def _note_component(site: CreationSite, loader: Any, name: str) -> None:
         if component.thing() is thing:
             component.shared = True
             return
-    if type(thing).__weakrefoffset__:
-        component = Component(name, weakref.ref(thing), {}, weakref.ref(loader))
+    if type(thing).__weakrefoffset__ or is_rng(thing):
+        component = Component(name, reference_to(thing), {}, weakref.ref(loader))
         component.initial_state = component.capture()
         site.components.append(component)
+
+
+def reference_to(thing: Any) -> Callable[[], Any]:
+    """A weak one, also for a generator of torch 2.10, which takes none."""
+    if type(thing).__weakrefoffset__:
+        return weakref.ref(thing)
+    return _held.setdefault(id(thing), _Held(thing))
+
+
+class _Held:
+    def __init__(self, thing: Any) -> None:
+        self._thing = thing
+
+    def __call__(self) -> Any:
+        return self._thing if sys.getrefcount(self._thing) > 2 else None
 
 
 def _stack() -> Stack:

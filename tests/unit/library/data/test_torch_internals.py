@@ -1,15 +1,14 @@
-"""Pins the private loader names in loop/data/internals.py. A failure here means that torch has changed."""
+"""Pins the private loader names in data/torch_internals.py. A failure here means that torch has changed."""
 
 import subprocess
 import sys
-import weakref
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from torchpass_hpc.data import torch_internals, track_loaders
+from torchpass_hpc.data import creation_sites, torch_internals, track_loaders
 from unit.library.data.test_kit import QUIET
 
 pytestmark = QUIET
@@ -116,8 +115,10 @@ def test_a_worker_can_replace_its_fetcher_and_add_to_its_end_notice(kind):
 
 
 def test_a_generator_can_be_followed_without_keeping_it_alive():
-    reference = weakref.ref(torch.Generator())
-    assert reference() is None
+    references = [creation_sites.reference_to(generator := torch.Generator()) for _ in range(2)]
+    assert all(each() is generator for each in references)
+    generator = None
+    assert [each() for each in references] == [None, None]
 
 
 def test_neither_numpy_nor_torchdata_is_needed():
