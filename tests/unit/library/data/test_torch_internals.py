@@ -115,7 +115,8 @@ def test_a_worker_can_replace_its_fetcher_and_add_to_its_end_notice(kind):
 
 
 def test_a_generator_can_be_followed_without_keeping_it_alive():
-    references = [creation_sites.reference_to(generator := torch.Generator()) for _ in range(2)]
+    generator = torch.Generator()
+    references = [creation_sites.reference_to(generator), creation_sites.reference_to(generator)]
     assert all(each() is generator for each in references)
     generator = None
     assert [each() for each in references] == [None, None]
