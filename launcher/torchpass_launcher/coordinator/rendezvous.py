@@ -92,11 +92,15 @@ def rejoin(job: Job) -> Procedure[None]:
     without_slot = [node for node in job.present() if node.has_workers and not node.slot]
     job.send([node for node in job.present() if node not in without_slot], m.Cancel(job.begin_attempt()))
     workers.order_stop(job, without_slot, signal.SIGKILL)
-    for node in holders.values():
-        if not (
-            job.faults or (node.agent_status.is_settled and node.agent_status.generation == job.generation)
-        ):
-            job.faults.append(Fault("the coordinator", 0, "lost", "in the middle of a change"))
+    statuses = {node.name: node.agent_status for node in holders.values()}
+    if all(
+        (each.is_settled or each.faults) and each.generation == job.generation for each in statuses.values()
+    ):
+        for name, status in statuses.items():
+            told = (Fault(name, each.rank, each.kind, each.text) for each in status.faults)
+            job.faults += [each for each in told if each not in job.faults]
+    elif not job.faults:
+        job.faults.append(Fault("the coordinator", 0, "lost", "in the middle of a change"))
     job.restarts.is_on_trial &= bool(job.faults)  # Ranks on trial are not settled.
 
 

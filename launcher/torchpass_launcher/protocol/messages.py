@@ -45,6 +45,8 @@ class AgentStatus(Message, frozen=True):
     has_workers: bool = False
     is_settled: bool = False
     """Whether its workers have run undisturbed since that generation began."""
+    faults: tuple[m.Fault, ...] = ()
+    """What has disturbed them, until a coordinator acts on it. The one that was told may have resigned."""
     has_left: bool = False
     is_quarantined: bool = False
     snapshots_are_stale: bool = False
@@ -73,6 +75,10 @@ class AgentStatus(Message, frozen=True):
     exit_hangs: dict[int, ExitHang] = field(default_factory=dict)
     pids: dict[int, int] = field(default_factory=dict)
     """By rank, for those that run."""
+
+    def faults_with(self, fault: m.Fault) -> tuple[m.Fault, ...]:
+        """One that comes in the middle of a change does not explain why the workers are not settled."""
+        return (*self.faults, fault) if self.is_settled or self.faults else ()
 
 
 class Taint(Struct, frozen=True):

@@ -89,7 +89,9 @@ class WorkerSupervisor:
         self._has_fault = True
         fault = m.Fault(worker.rank, kind, text)
         self.update(
-            is_settled=False, mismatch=self.agent_status.mismatch or (fault if kind == "mismatch" else None)
+            faults=self.agent_status.faults_with(fault),
+            is_settled=False,
+            mismatch=self.agent_status.mismatch or (fault if kind == "mismatch" else None),
         )
         self.report(fault)
         if worker.is_tentative:
@@ -154,7 +156,7 @@ class WorkerSupervisor:
             case m.Abort():
                 self.generation, self._has_fault = None, False
                 self.replicas.drop()
-                self.update(is_settled=False)
+                self.update(is_settled=False, faults=())
                 workers = self.workers.values()
                 self._stop(
                     [each for each in workers if each.is_tentative or each.is_dismissed or each.is_on_trial]
@@ -206,7 +208,7 @@ class WorkerSupervisor:
             self.backup_peer = ()
             self.replicas.begin(None)
             self.memory.keep_only(None, ())
-        self.update(is_settled=False)
+        self.update(is_settled=False, faults=())
         self.report(p.WorkersStopped(order.attempt))
         self._is_busy = self._has_fault = False
         self.after_order(order)
@@ -214,7 +216,7 @@ class WorkerSupervisor:
 
     def _start(self, order):
         self._stop([self.workers[rank] for rank in order.ranks if rank in self.workers])
-        self.agent_status = replace(self.agent_status, restarts=order.restarts, is_settled=False)
+        self.agent_status = replace(self.agent_status, restarts=order.restarts, is_settled=False, faults=())
         if order.origin == "fresh":
             self.generation = None
             self.replicas.begin(None)

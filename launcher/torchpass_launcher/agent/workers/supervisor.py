@@ -158,7 +158,7 @@ class WorkerSupervisor:
                 self.snapshots.obey(order)
                 for worker in self.workers if self._is_on_trial else ():
                     worker.is_dismissed = True
-                self._update(is_settled=False)
+                self._update(is_settled=False, faults=())
                 # A worker that waits on a store for a dead peer is freed by its closing.
                 await self._stores.close_all_but(None)
                 self._run_task(self._halt(order))
@@ -224,7 +224,7 @@ class WorkerSupervisor:
         if vacate:
             await self._stores.close_all_but(None)
         self._has_fault = False
-        self._update(is_settled=False)
+        self._update(is_settled=False, faults=())
 
     async def tidy_up(self) -> None:
         """After training. A script that exits after a signal may only have saved its work, for a requeue."""
@@ -284,7 +284,7 @@ class WorkerSupervisor:
         self._has_fault = True
         fault = m.Fault(worker.rank, kind, text)
         mismatch = self.agent_status.mismatch or (fault if kind == "mismatch" else None)
-        self._update(is_settled=False, mismatch=mismatch)
+        self._update(is_settled=False, mismatch=mismatch, faults=self.agent_status.faults_with(fault))
         self._report(fault)
         if worker.is_tentative:
             self._report(
@@ -314,7 +314,7 @@ class WorkerSupervisor:
             [worker for worker in self.workers if worker.rank in order.ranks], signal.SIGKILL
         )
         self.failure_report = ""
-        self.agent_status = replace(self.agent_status, restarts=order.restarts, is_settled=False)
+        self.agent_status = replace(self.agent_status, restarts=order.restarts, is_settled=False, faults=())
         self._endings = {rank: stage for rank, stage in self._endings.items() if rank not in order.ranks}
         self._is_on_trial, self._trial, self._verdict = order.is_trial, None, None
         if order.is_trial and (obstacle := await self._prepare_trial()):

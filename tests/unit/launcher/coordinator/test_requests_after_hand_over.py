@@ -1,5 +1,6 @@
-"""`torchpass migrate` may reach a new coordinator before the agents do."""
+"""A request may reach a new coordinator before the agents do, and a failure may miss the old one."""
 
+from torchpass_hpc.wire import messages as m
 from torchpass_launcher.coordinator import events as e
 from torchpass_launcher.coordinator.job import JobSpec
 from torchpass_launcher.coordinator.machine import Coordinator
@@ -38,3 +39,13 @@ def test_a_bad_request_is_refused_once_the_agents_have_had_their_time():
     answers = answers_to(coordinator, PLAN.settings.heartbeat.timeout, e.Tick(), e.Claimed(True), e.Tick())
 
     assert answers == [p.Outcome(2, "n9 holds no ranks of job job. Name one of n2.")]
+
+
+def test_a_failure_during_the_hand_over_is_taken_for_what_it_is():
+    coordinator, settled = Coordinator(PLAN, CLAIM, 0.0), p.AgentStatus(SLOT, generation=2, is_settled=True)
+    status = p.AgentStatus(SLOT, generation=2, faults=settled.faults_with(m.Fault(0, "killed", "by SIGKILL")))
+    failed = e.Joined(p.Hello("n2", p.Contact("host", 1, "host"), agent_status=status, is_rejoining=True))
+
+    answers_to(coordinator, 0.0, failed, rejoin("n1"), e.Tick())
+
+    assert [(each.node, each.kind) for each in coordinator.job.faults] == [("n2", "killed")]
