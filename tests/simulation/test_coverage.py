@@ -37,3 +37,10 @@ def test_an_unprotected_job_is_told_once_even_if_it_restarts(commands):
     [line] = said("steps=200 script=unprotected max_restarts=1", *commands)
 
     assert line.startswith("not protected: ")
+
+
+def test_a_job_whose_requeues_bring_no_progress_ends_before_it_starts_a_worker():
+    transcript = play("job resume_from=4 stalled=no-progress\nfinish")
+
+    assert "[job_ended] no-progress" in transcript and "Start#" not in transcript
+    assert re.search(r"\b75\b", transcript.splitlines()[-1])

@@ -56,6 +56,8 @@ class Shape:
     has_blocks: bool = False
     """Whether each of `switches` is a block."""
     batch_host: str = ""
+    stalled: str = ""
+    """Why the job's requeues have brought no progress."""
     resume_from: int = 0
     stored: str = ""
     """What is wrong with the snapshot that it resumes from: "damaged", "passed_over" or "missing"."""
@@ -105,6 +107,7 @@ class World:
         )
         self.spec = dataclasses.replace(self.spec, has_trained=shape.stored == "missing")
         self.spec = dataclasses.replace(self.spec, chain=shape.chain, chained=shape.chained)
+        self.spec = dataclasses.replace(self.spec, stalled=shape.stalled)
         self.now = 0.0
         self.ending = None
         self.claims = [p.Claim(0, names[0], ())]
