@@ -86,9 +86,11 @@ def test_copies_for_a_peer_go_first_and_a_failed_worker_is_still_replaced(limite
 
 
 def test_memory_is_given_back_in_the_step_that_needs_it_and_a_move_still_works(limited, reference):
-    job, limit = limited(0, "gradually", [3, 4, 5], TEST_PEAK_FROM="4")
+    job, limit = limited(-STATE // 3, "gradually", [3, 4, 5], TEST_PEAK_FROM="4")
     job.wait_until_held()
     job.wait_for(lambda: job.events("protected"), "the job to be protected")
+    # The copy for the peer is sent in the background.
+    job.wait_for(lambda: used_by(agents(job)["n1"]) + PEAK > limit, "the snapshots to take the peak's room")
     before = used_by(agents(job)["n1"])
     assert "do not fit" not in job.stderr and before + PEAK > limit
     job.let_go()
