@@ -264,8 +264,9 @@ ALSO(sendfile, sendfile64);
 
 EXPORT ssize_t copy_file_range(int from, off64_t *source, int fd, off64_t *target, size_t length,
                                unsigned flags) {
-    return STAMPED(fd, target ? *target - result : -1,
-                   WITH_ROOM(fd, NULL, syscall(SYS_copy_file_range, from, source, fd, target, length, flags)));
+    return STAMPED(
+        fd, target ? *target - result : -1,
+        WITH_ROOM(fd, NULL, syscall(SYS_copy_file_range, from, source, fd, target, length, flags)));
 }
 
 static bool is_stamped(FILE *stream) { return is_keeping() && stream && __fwriting(stream); }

@@ -4,8 +4,7 @@
 
 enum { LARGEST_INLINE = 1 << 20, LONGEST_APPEND = 1 << 16, SAMPLE = 256 };
 enum { NEW_FILES = 1 << 12, ALWAYS_KEPT = 1 << 14 };
-enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4, IS_MAPPED = 8, IS_READ = 16, IS_SIGNAL = 32,
-       IS_WHOLE = 64 };
+enum { IS_LOST = 1, IS_LINK = 2, IS_UNSEEN = 4, IS_MAPPED = 8, IS_READ = 16, IS_SIGNAL = 32, IS_WHOLE = 64 };
 
 /* Followed by the path, another path, the old content, and the start of the new. */
 struct record {
