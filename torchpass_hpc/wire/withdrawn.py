@@ -52,6 +52,7 @@ class Outcome(NamedTuple):
     folders: tuple[str, ...] = ()
     """They hold what has not been put back."""
     lost: tuple[str, ...] = ()
+    cut_lines: tuple[str, ...] = ()
 
 
 def version(path: str | bytes) -> Version:
@@ -90,7 +91,7 @@ def forget(note: Path, rollback: Rollback) -> None:
 
 
 def put_back(setup: Path, hosts: tuple[str, ...]) -> Outcome:
-    done, left, seen, lost = 0, set[bytes](), set[bytes](), set[bytes]()
+    done, (left, seen, lost, cut) = 0, (set[bytes]() for _ in range(4))
     own = (each for each in read(setup) if each[1].host in hosts)
     for note, rollback in sorted(own, key=lambda each: -each[1].step):
         files = [
@@ -108,9 +109,11 @@ def put_back(setup: Path, hosts: tuple[str, ...]) -> Outcome:
         for file in files:
             if file.placed and _place(file):
                 done += 1
+            elif file.copy.endswith(file.path + b".cut"):
+                cut.add(file.copy)
             else:
                 left.update(each for each in rollback.holders if file.copy.startswith(each))
-    return Outcome(done, *(tuple(sorted(map(os.fsdecode, each))) for each in (left, lost)))
+    return Outcome(done, *(tuple(sorted(map(os.fsdecode, each))) for each in (left, lost, cut)))
 
 
 def take_away(note: Path, rollback: Rollback, only_replaced: bool) -> list[bytes]:

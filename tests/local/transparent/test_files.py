@@ -6,6 +6,7 @@ import shlex
 import sqlite3
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -98,6 +99,9 @@ def test_the_job_stops_where_a_row_would_be_inserted_twice(start):
         assert [row for (row,) in database.execute("select * from steps")] == [*range(6), "other"]
     assert f"the changes to {path} cannot be undone" in job.stderr.splitlines()[-1]
     assert [event["step"] for event in job.events("snapshot_stored")] == [5]
+    logs = "".join(each.read_text() for each in job.state_dir.glob("n?.log"))
+    cut = re.findall(r"not repeated are kept in (\S+/1/log.cut)", logs)
+    assert [Path(each).read_text() for each in cut] == ["step 5\n"]
     assert not job.events("recovery_finished")
 
 

@@ -235,7 +235,9 @@ class WorkerSupervisor:
         """The job ends or starts over, perhaps before it has repeated the steps that were undone."""
         hosts = (os.uname().nodename, *[""] * is_for_all)
         work = functools.partial(withdrawn.put_back, self._assignment.launch_dir.setup, hosts)
-        done, folders, lost = await background.attempt(work, seconds) or withdrawn.Outcome()
+        done, folders, lost, cut = await background.attempt(work, seconds) or withdrawn.Outcome()
+        for path in cut:  # Most jobs that stop have some, and the reason for the stop should come last.
+            self._console.say(f"a log's lines of steps that were not repeated are kept in {path}", "quiet")
         if done:
             self._console.say(f"put back {wording.count(done, 'file')} of steps that were not repeated")
         if folders:

@@ -458,9 +458,8 @@ def test_checkpoints_come_back_if_the_job_ends_before_its_replay_and_go_again_on
     assert job.tree() == at_snapshot
 
     worker.kill()
-    done, [folder], lost = withdrawn.put_back(job.setup, ("",))
-    assert (done, lost) == (3, ())
-    assert [each.read_bytes() for each in Path(folder).rglob("log.cut")] == [furthest["log"]]
+    done, folders, lost, [cut] = withdrawn.put_back(job.setup, ("",))
+    assert (done, folders, lost) == (3, (), ()) and Path(cut).read_bytes() == furthest["log"]
     assert job.tree() == furthest | {"log": b""}
 
     getattr(job, again)()
@@ -479,7 +478,7 @@ def test_a_file_that_may_be_half_written_stays_in_the_folder_that_is_named(job):
     worker.park()
     worker.restore(snapshot)
 
-    done, [folder], _ = withdrawn.put_back(job.setup, ("",))
+    done, [folder], *_ = withdrawn.put_back(job.setup, ("",))
     assert (done, job.tree()) == (0, {"latest": b"whole"})
     assert [each.read_text() for each in Path(folder).rglob("latest")] == ["ha"]
 
@@ -508,7 +507,7 @@ def test_after_a_start_from_the_top_no_rollback_takes_away_what_was_put_back(job
     worker.park()
     worker.restore(snapshot)
     worker.kill()
-    done, [folder], _ = withdrawn.put_back(job.setup, ("",))
+    done, [folder], *_ = withdrawn.put_back(job.setup, ("",))
 
     job.attempt += 1
     snapshot = (worker := job.start()).snapshot(0)
