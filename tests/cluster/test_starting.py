@@ -97,9 +97,9 @@ def test_under_an_srun_that_ends_with_its_first_task_no_node_is_released(cluster
 
 
 def test_under_an_srun_on_the_login_host_whose_options_no_node_sees_none_is_released(cluster):
-    job = SlurmTraining(
-        cluster, f"srun --wait=20 torchpass-run {RENDEZVOUS} $SCRIPT", holds=[4], submit=Cluster.salloc
-    )
+    # No node sees where the harness's numbers come from.
+    launch = f"TORCHPASS_COUNTS_CHECKED=1 srun --wait=20 torchpass-run {RENDEZVOUS} $SCRIPT"
+    job = SlurmTraining(cluster, launch, holds=[4], submit=Cluster.salloc)
 
     assert job.drain("n2")["rung"] == "live_swap"
     job.wait_for(lambda: job.events("release_refused") + job.events("node_released"), "a decision")
